@@ -1,0 +1,179 @@
+//! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
+
+mod cpu;
+
+use crate::{
+    activation::Activation,
+    device::{Device, Target},
+    error::{Result, require},
+    gemm::Projection,
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, Matrix, compute_dtypes},
+    tensor::{DType, Tensor, TensorMut},
+};
+
+/// Sends each token through its experts and sums the results by their weights.
+///
+/// A slot is used when its id is at least 0 and below the number of experts; the weight of any other slot is not
+/// used. An id named twice in a token counts twice.
+#[derive(Clone, Copy, Debug)]
+pub struct Experts<'a> {
+    x: Tensor<'a>,
+    ids: Tensor<'a>,
+    topk_weights: Tensor<'a>,
+    gate_up: Tensor<'a>,
+    down: Tensor<'a>,
+    activation: Activation,
+    interleaved: bool,
+    gate_up_bias: Option<Tensor<'a>>,
+    down_bias: Option<Tensor<'a>>,
+}
+
+/// An [`Experts`] whose inputs have been checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Layer {
+    /// `[tokens, hidden]`, of the weights' type.
+    pub x: Matrix,
+    /// `[tokens, top_k]`, dense, int32 or int64.
+    pub ids: Matrix,
+    /// `[tokens, top_k]`, dense, any float type.
+    pub topk_weights: Matrix,
+    pub gate_up: Projection,
+    pub down: Projection,
+}
+
+impl Layer {
+    /// Tokens times top-k.
+    pub fn slots(&self) -> usize {
+        self.ids.rows * self.ids.cols
+    }
+
+    fn scratch_bytes(&self, device: &Device) -> usize {
+        match &device.0 {
+            Target::Cpu => cpu::scratch_bytes(self),
+        }
+    }
+}
+
+impl<'a> Experts<'a> {
+    /// `x` is `[T, H]`, `ids` and `topk_weights` are `[T, k]`, `gate_up` is `[E, 2I, H]` with the gate rows first
+    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order.
+    pub fn new(
+        x: Tensor<'a>,
+        ids: Tensor<'a>,
+        topk_weights: Tensor<'a>,
+        gate_up: Tensor<'a>,
+        down: Tensor<'a>,
+    ) -> Self {
+        let activation = Activation::default();
+        Self {
+            x,
+            ids,
+            topk_weights,
+            gate_up,
+            down,
+            activation,
+            interleaved: false,
+            gate_up_bias: None,
+            down_bias: None,
+        }
+    }
+
+    /// Replaces plain SwiGLU.
+    #[must_use]
+    pub fn activation(self, activation: Activation) -> Self {
+        Self { activation, ..self }
+    }
+
+    /// Says that even rows of `gate_up` (and of its bias) are gates, and odd rows are ups.
+    #[must_use]
+    pub fn interleaved(self, interleaved: bool) -> Self {
+        Self { interleaved, ..self }
+    }
+
+    /// Adds `bias`, `[E, rows of gate_up]`, before the activation.
+    #[must_use]
+    pub fn gate_up_bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { gate_up_bias: bias.into(), ..self }
+    }
+
+    /// Adds `bias`, `[E, H]`, before the routing weight is applied.
+    #[must_use]
+    pub fn down_bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { down_bias: bias.into(), ..self }
+    }
+
+    /// The size of the `scratch` that [`run`](Self::run) needs.
+    pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
+        Ok(self.check(device)?.0.scratch_bytes(device))
+    }
+
+    /// Writes `out`, of `x`'s shape and type. `scratch` is bytes whose contents do not matter.
+    pub fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
+        let (layer, inputs) = self.check(device)?;
+        let out = Argument::new("out", &out.0, device, &[layer.x.dtype])?
+            .shaped(self.x.shape(), "the shape of `x`")?
+            .apart_from(inputs.clone())?;
+        let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
+            .apart_from(inputs.chain([out]))?
+            .scratch(layer.scratch_bytes(device))?;
+        let out = out.vector_rows()?;
+        if out.rows == 0 {
+            return Ok(());
+        }
+        match &device.0 {
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run(&layer, &out, scratch) },
+        }
+    }
+
+    fn check(&self, device: &Device) -> Result<(Layer, impl Iterator<Item = Argument<'_>> + Clone)> {
+        let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
+        let ids = Argument::new("ids", &self.ids, device, INDICES)?;
+        let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
+        let gate_up = Argument::new("gate_up", &self.gate_up, device, &[self.x.dtype()])?;
+        let down = Argument::new("down", &self.down, device, &[self.x.dtype()])?;
+        let gate_up_bias =
+            self.gate_up_bias.as_ref().map(|bias| Argument::new("gate_up_bias", bias, device, FLOATS)).transpose()?;
+        let down_bias =
+            self.down_bias.as_ref().map(|bias| Argument::new("down_bias", bias, device, FLOATS)).transpose()?;
+
+        let [tokens, hidden] = x.dims(["tokens", "hidden"])?;
+        let [_, top_k] = ids.dims(["tokens", "top_k"])?;
+        let [experts, _, intermediate] = down.dims(["experts", "hidden", "intermediate"])?;
+        require!((1..=MAX_TOP_K).contains(&top_k), "`ids` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}");
+        require!(
+            tokens <= MAX_ROWS / top_k,
+            "`x` has {tokens} tokens, but at most {} fit in one call with {top_k} slots each; split it",
+            MAX_ROWS / top_k
+        );
+        require!(
+            self.activation.is_gated() || !self.interleaved,
+            "`interleaved` is set, but {} has no gate to interleave; leave it out",
+            self.activation.kind.name()
+        );
+        let (projected, meaning) = match self.activation.is_gated() {
+            true => (intermediate.saturating_mul(2), "[experts, 2 * intermediate, hidden] for this `x` and `down`"),
+            false => (intermediate, "[experts, intermediate, hidden] for this `x`, `down` and ungated activation"),
+        };
+        let bias = |bias: Option<Argument<'_>>, width, meaning| {
+            bias.map(|bias| bias.shaped(&[experts, width], meaning)?.matrix()).transpose()
+        };
+        let layer = Layer {
+            down: Projection::plain(
+                down.shaped(&[experts, hidden, intermediate], "[experts, hidden, intermediate] for this `x`")?
+                    .weights()?,
+                bias(down_bias, hidden, "[experts, hidden]")?,
+            ),
+            gate_up: Projection {
+                weights: gate_up.shaped(&[experts, projected, hidden], meaning)?.weights()?,
+                bias: bias(gate_up_bias, projected, "[experts, rows of `gate_up`]")?,
+                activation: Some(self.activation),
+                interleaved: self.interleaved,
+            },
+            x: x.vector_rows()?,
+            ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
+            topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
+        };
+        Ok((layer, [x, ids, topk_weights, gate_up, down].into_iter().chain(gate_up_bias).chain(down_bias)))
+    }
+}

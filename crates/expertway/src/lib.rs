@@ -1,0 +1,26 @@
+//! The Mixture-of-Experts layer on NVIDIA GPUs and on CPUs, with nothing compiled or linked against CUDA.
+//!
+//! Each operation ([`Route`], [`Experts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
+//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns.
+
+mod activation;
+mod device;
+mod error;
+mod gemm;
+mod layer;
+mod operand;
+mod route;
+mod tensor;
+
+pub use activation::Activation;
+pub use device::{Backend, Device};
+pub use error::{Error, Result};
+pub use gemm::{GroupedLinear, Linear};
+pub use half::{bf16, f16};
+pub use layer::Experts;
+pub use route::{Route, Score};
+pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
+
+/// What Expertway's own command line and Python binding need. It may change in any release.
+#[doc(hidden)]
+pub mod internal {}

@@ -1,0 +1,220 @@
+//! Turns the caller's tensors into operands that the back ends can trust.
+
+use crate::{
+    device::Device,
+    error::{Error, Result, require},
+    tensor::{DType, Memory, Tensor},
+};
+
+/// The most experts in one call.
+pub(crate) const MAX_EXPERTS: usize = 2048;
+/// The most experts one token can name.
+pub(crate) const MAX_TOP_K: usize = 32;
+/// The most rows (tokens times top-k) in one call. Row numbers are 32-bit on the GPU.
+pub(crate) const MAX_ROWS: usize = 1 << 30;
+/// The most features on either side of a weight.
+pub(crate) const MAX_FEATURES: usize = 1 << 24;
+/// GPU kernels move 16 bytes at a time.
+const VECTOR_BYTES: usize = 16;
+
+pub(crate) const FLOATS: &[DType] = &[DType::BF16, DType::F16, DType::F32];
+pub(crate) const INDICES: &[DType] = &[DType::I32, DType::I64];
+
+/// Rows whose elements are adjacent. A vector is one row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Matrix {
+    pub address: usize,
+    pub dtype: DType,
+    pub rows: usize,
+    pub cols: usize,
+    /// In elements.
+    pub row_stride: usize,
+}
+
+impl Matrix {
+    /// Whether every row starts and ends on a 16-byte boundary.
+    pub fn is_vector_aligned(&self) -> bool {
+        let bytes = self.dtype.bytes();
+        [self.address, self.row_stride * bytes, self.cols * bytes].iter().all(|n| n.is_multiple_of(VECTOR_BYTES))
+    }
+}
+
+/// One `[outputs, inputs]` matrix for each group.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Weights {
+    pub address: usize,
+    pub dtype: DType,
+    pub groups: usize,
+    pub outputs: usize,
+    pub inputs: usize,
+    /// Whether outputs, and not inputs, are adjacent in memory.
+    pub transposed: bool,
+    /// Elements from one output to the next, or from one input to the next when transposed.
+    pub stride: usize,
+    /// Elements from one group to the next.
+    pub group_stride: usize,
+}
+
+/// A tensor with the name that errors call it by.
+#[derive(Clone, Copy)]
+pub(crate) struct Argument<'t> {
+    name: &'static str,
+    tensor: &'t Tensor<'t>,
+}
+
+impl<'t> Argument<'t> {
+    /// Checks that the tensor is where `device` can reach it, and has one of `dtypes`.
+    pub fn new(name: &'static str, tensor: &'t Tensor<'t>, device: &Device, dtypes: &[DType]) -> Result<Self> {
+        let place = |memory| if memory == Memory::Host { "the CPU" } else { "a GPU" };
+        require!(
+            tensor.memory == device.memory(),
+            "`{name}` is on {}, but the operation runs on {}; move it there",
+            place(tensor.memory),
+            place(device.memory())
+        );
+        if !dtypes.contains(&tensor.dtype()) {
+            let allowed: Vec<String> = dtypes.iter().map(DType::to_string).collect();
+            let (found, allowed, place) = (tensor.dtype(), allowed.join(" or "), place(tensor.memory));
+            return Err(Error::Type(format!("`{name}` is {found}, but must be {allowed} in this call on {place}")));
+        }
+        Ok(Self { name, tensor })
+    }
+
+    /// The shape, which must have one dimension for each of `names`.
+    pub fn dims<const N: usize>(self, names: [&str; N]) -> Result<[usize; N]> {
+        let shape = self.tensor.shape();
+        shape.try_into().map_err(|_| {
+            Error::Value(format!("`{}` has shape {shape:?}, but must be [{}]", self.name, names.join(", ")))
+        })
+    }
+
+    /// Checks the whole shape. `meaning` names its dimensions.
+    pub fn shaped(self, expected: &[usize], meaning: &str) -> Result<Self> {
+        let (name, shape) = (self.name, self.tensor.shape());
+        require!(shape == expected, "`{name}` has shape {shape:?}, but must be {expected:?}, which is {meaning}");
+        Ok(self)
+    }
+
+    /// A tensor of one or two dimensions, the last of them contiguous.
+    pub fn matrix(self) -> Result<Matrix> {
+        let (name, tensor) = (self.name, self.tensor);
+        let (rows, cols, row_stride, step) = match (tensor.shape(), tensor.strides()) {
+            (&[cols], &[step]) => (1, cols, cols, step),
+            (&[rows, cols], &[row_stride, step]) => (rows, cols, if rows > 1 { row_stride } else { cols }, step),
+            (shape, _) => return Err(Error::Value(format!("`{name}` has shape {shape:?}, but must be a matrix"))),
+        };
+        require!(
+            step == 1 || cols <= 1 || rows == 0,
+            "`{name}` has strides {:?}, but its last dimension must be contiguous",
+            tensor.strides()
+        );
+        require!(rows <= MAX_ROWS, "`{name}` has {rows} rows, but at most {MAX_ROWS} fit in one call; split it");
+        Ok(Matrix { address: tensor.address, dtype: tensor.dtype(), rows, cols, row_stride })
+    }
+
+    /// A matrix with no gaps between its rows.
+    pub fn dense(self) -> Result<Matrix> {
+        let matrix = self.matrix()?;
+        let (name, strides) = (self.name, self.tensor.strides());
+        require!(matrix.row_stride == matrix.cols, "`{name}` has strides {strides:?}, but must be contiguous");
+        Ok(matrix)
+    }
+
+    /// A matrix whose rows share no memory.
+    pub fn distinct_rows(self) -> Result<Matrix> {
+        let matrix = self.matrix()?;
+        let (name, strides) = (self.name, self.tensor.strides());
+        require!(
+            matrix.row_stride >= matrix.cols,
+            "`{name}` has strides {strides:?}, but its rows must not overlap; make it contiguous"
+        );
+        Ok(matrix)
+    }
+
+    /// A matrix that a GPU moves in 16-byte pieces.
+    pub fn vector_rows(self) -> Result<Matrix> {
+        let matrix = self.distinct_rows()?;
+        self.require_aligned(&[matrix.row_stride])?;
+        Ok(matrix)
+    }
+
+    /// `[outputs, inputs]` or `[groups, outputs, inputs]`, in either storage order.
+    pub fn weights(self) -> Result<Weights> {
+        let (name, tensor, strides) = (self.name, self.tensor, self.tensor.strides());
+        let ([groups, outputs, inputs], [group_stride, output_stride, input_stride]) = match (tensor.shape(), strides) {
+            (&[n, k], &[sn, sk]) => ([1, n, k], [0, sn, sk]),
+            (&[g, n, k], &[sg, sn, sk]) => ([g, n, k], [sg, sn, sk]),
+            (shape, _) => return Err(Error::Value(format!("`{name}` has shape {shape:?}, but must hold matrices"))),
+        };
+        require!(
+            (1..=MAX_EXPERTS).contains(&groups),
+            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
+        );
+        require!(
+            (1..=MAX_FEATURES).contains(&outputs) && (1..=MAX_FEATURES).contains(&inputs),
+            "`{name}` has shape {:?}, but its last two dimensions must be 1 to {MAX_FEATURES}",
+            tensor.shape()
+        );
+        require!(
+            inputs.is_multiple_of(8),
+            "`{name}` has shape {:?}, but its last dimension must be a multiple of 8",
+            tensor.shape()
+        );
+        let transposed = input_stride != 1;
+        let (lines, line_len, stride) =
+            if transposed { (inputs, outputs, input_stride) } else { (outputs, inputs, output_stride) };
+        let stride = if lines > 1 { stride } else { line_len };
+        let group_stride = if groups > 1 { group_stride } else { lines.saturating_mul(stride) };
+        require!(
+            (!transposed || output_stride == 1 || outputs == 1) && stride >= line_len && group_stride > 0,
+            "`{name}` has strides {strides:?}, but must be a contiguous tensor, or a slice or transpose of one"
+        );
+        self.require_aligned(&[stride, group_stride])?;
+        let (address, dtype) = (tensor.address, tensor.dtype());
+        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride })
+    }
+
+    fn require_aligned(self, strides: &[usize]) -> Result<()> {
+        let (name, tensor) = (self.name, self.tensor);
+        if tensor.memory == Memory::Host || tensor.span().is_empty() {
+            return Ok(());
+        }
+        let step = VECTOR_BYTES / tensor.dtype().bytes();
+        require!(
+            tensor.address.is_multiple_of(VECTOR_BYTES) && strides.iter().all(|stride| stride.is_multiple_of(step)),
+            "`{name}` starts at {:#x} with strides {:?}, but on a GPU it must start on a {VECTOR_BYTES}-byte boundary \
+             and its outer strides must be multiples of {step}; pass a contiguous copy",
+            tensor.address,
+            tensor.strides()
+        );
+        Ok(())
+    }
+
+    /// Checks that this argument, which is written to, lies apart from all of `others`.
+    pub fn apart_from(self, others: impl IntoIterator<Item = Self>) -> Result<Self> {
+        let mine = self.tensor.span();
+        for other in others {
+            let theirs = other.tensor.span();
+            require!(
+                mine.start.max(theirs.start) >= mine.end.min(theirs.end),
+                "`{}` overlaps `{}` in memory, but must be a separate tensor",
+                self.name,
+                other.name
+            );
+        }
+        Ok(self)
+    }
+
+    /// The address of a byte buffer that holds at least `bytes`.
+    pub fn scratch(self, bytes: usize) -> Result<usize> {
+        let buffer = self.dense()?;
+        let found = buffer.rows * buffer.cols;
+        require!(found >= bytes, "`{}` holds {found} bytes, but this call needs {bytes}", self.name);
+        Ok(buffer.address)
+    }
+}
+
+/// The types that matrix products take on `device`.
+pub(crate) fn compute_dtypes(device: &Device) -> &'static [DType] {
+    if device.memory() == Memory::Host { FLOATS } else { &[DType::BF16, DType::F16] }
+}

@@ -1,0 +1,182 @@
+//! Routing: from a token's logits to its experts and their weights.
+
+mod cpu;
+
+use crate::{
+    device::{Device, Target},
+    error::{Error, Result, require},
+    operand::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K, Matrix},
+    tensor::{DType, Tensor, TensorMut},
+};
+
+/// How logits become scores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Score {
+    /// A softmax over all experts.
+    #[default]
+    Softmax,
+    /// The sigmoid of each logit.
+    Sigmoid,
+}
+
+impl std::str::FromStr for Score {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "softmax" => Ok(Self::Softmax),
+            "sigmoid" => Ok(Self::Sigmoid),
+            _ => Err(Error::Value(format!("`score` is {name:?}, but must be \"softmax\" or \"sigmoid\""))),
+        }
+    }
+}
+
+/// Chooses each token's `top_k` experts, in FP32.
+///
+/// Experts are ranked by score plus `bias` (by the logit itself when there is neither a bias nor a group to drop, so
+/// scores that round alike do not tie). Slots come best first, ties go to the lower id, and NaN ranks last. A slot's
+/// weight is its unbiased score, divided by the sum of the chosen scores (plus 1e-20) when renormalising, times `scale`.
+#[derive(Clone, Copy, Debug)]
+pub struct Route<'a> {
+    logits: Tensor<'a>,
+    top_k: usize,
+    score: Score,
+    renormalize: bool,
+    bias: Option<Tensor<'a>>,
+    groups: usize,
+    keep_groups: usize,
+    scale: f32,
+}
+
+/// A [`Route`] whose arguments have been checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Routing {
+    /// `[tokens, experts]`, any float type.
+    pub logits: Matrix,
+    /// `[1, experts]`, any float type.
+    pub bias: Option<Matrix>,
+    pub score: Score,
+    pub renormalize: bool,
+    /// 1 whenever no group is dropped.
+    pub groups: usize,
+    pub keep_groups: usize,
+    pub scale: f32,
+    /// `[tokens, top_k]`, dense, int32 or int64.
+    pub ids: Matrix,
+    /// `[tokens, top_k]`, dense, float32.
+    pub weights: Matrix,
+}
+
+impl Routing {
+    /// Whether experts are ranked by their logits and not by score plus bias.
+    pub fn ranks_logits(&self) -> bool {
+        self.bias.is_none() && self.groups == 1
+    }
+}
+
+impl<'a> Route<'a> {
+    /// Routes `logits`, `[tokens, experts]`, by a renormalised softmax.
+    pub fn new(logits: Tensor<'a>, top_k: usize) -> Self {
+        Self {
+            logits,
+            top_k,
+            score: Score::Softmax,
+            renormalize: true,
+            bias: None,
+            groups: 1,
+            keep_groups: 1,
+            scale: 1.0,
+        }
+    }
+
+    /// Sets how logits become scores.
+    #[must_use]
+    pub fn score(self, score: Score) -> Self {
+        Self { score, ..self }
+    }
+
+    /// Sets whether a token's weights are divided by their sum.
+    #[must_use]
+    pub fn renormalize(self, renormalize: bool) -> Self {
+        Self { renormalize, ..self }
+    }
+
+    /// Adds `bias`, `[experts]`, to the scores for ranking only.
+    #[must_use]
+    pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { bias: bias.into(), ..self }
+    }
+
+    /// Cuts the experts into `groups` equal runs, and chooses only from the `keep_groups` runs whose two best biased
+    /// scores have the largest sums.
+    #[must_use]
+    pub fn groups(self, groups: usize, keep_groups: usize) -> Self {
+        Self { groups, keep_groups, ..self }
+    }
+
+    /// Multiplies every weight by `scale`.
+    #[must_use]
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Writes `ids` (int32 or int64) and `topk_weights` (float32), both `[tokens, top_k]`.
+    pub fn run(&self, device: &Device, ids: TensorMut<'_>, topk_weights: TensorMut<'_>) -> Result<()> {
+        let routing = self.check(device, &ids.0, &topk_weights.0)?;
+        if routing.logits.rows == 0 {
+            return Ok(());
+        }
+        match &device.0 {
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run(&routing) },
+        }
+    }
+
+    fn check(&self, device: &Device, ids: &Tensor<'_>, weights: &Tensor<'_>) -> Result<Routing> {
+        let Self { top_k, score, renormalize, groups, keep_groups, scale, .. } = *self;
+        let logits = Argument::new("logits", &self.logits, device, FLOATS)?;
+        let [tokens, experts] = logits.dims(["tokens", "experts"])?;
+        require!(
+            (1..=MAX_EXPERTS).contains(&experts),
+            "`logits` has {experts} experts, but must have 1 to {MAX_EXPERTS}"
+        );
+        require!(
+            groups > 0 && experts.is_multiple_of(groups),
+            "`groups` is {groups}, but must divide the number of experts, {experts}"
+        );
+        require!(
+            (1..=groups).contains(&keep_groups),
+            "`keep_groups` is {keep_groups}, but must be 1 to `groups`, {groups}"
+        );
+        let (groups, keep_groups) = if keep_groups == groups { (1, 1) } else { (groups, keep_groups) };
+        require!(
+            groups == 1 || experts / groups >= 2,
+            "`groups` is {groups}, but must be at most {}: a group is ranked by its two best experts",
+            experts / 2
+        );
+        let candidates = experts / groups * keep_groups;
+        require!(
+            (1..=candidates.min(MAX_TOP_K)).contains(&top_k),
+            "`top_k` is {top_k}, but must be 1 to {}: there are {candidates} experts to choose from, and the limit is \
+             {MAX_TOP_K}",
+            candidates.min(MAX_TOP_K)
+        );
+        require!(scale.is_finite(), "`scale` is {scale}, but must be finite");
+        let bias = self.bias.as_ref().map(|bias| Argument::new("bias", bias, device, FLOATS)).transpose()?;
+        let inputs = [Some(logits), bias].into_iter().flatten();
+        let ids = Argument::new("ids", ids, device, INDICES)?.apart_from(inputs.clone())?;
+        let weights = Argument::new("topk_weights", weights, device, &[DType::F32])?.apart_from(inputs.chain([ids]))?;
+        Ok(Routing {
+            logits: logits.matrix()?,
+            bias: bias.map(|bias| bias.shaped(&[experts], "[experts]")?.matrix()).transpose()?,
+            score,
+            renormalize,
+            groups,
+            keep_groups,
+            scale,
+            ids: ids.shaped(&[tokens, top_k], "[tokens, top_k]")?.dense()?,
+            weights: weights.shaped(&[tokens, top_k], "[tokens, top_k]")?.dense()?,
+        })
+    }
+}
