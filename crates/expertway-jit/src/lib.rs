@@ -1,1 +1,28 @@
 //! Finds NVRTC and the CUDA driver at run time, compiles and caches kernels, and launches them.
+//!
+//! [`Gpu::load`] turns [`Source`]s into [`Kernel`]s, and [`Nvrtc::compile`] compiles one with no GPU present.
+//! Nothing here is linked against CUDA, and a missing library is an [`Error`], never a panic.
+
+mod arch;
+mod build;
+mod cache;
+mod driver;
+mod error;
+mod info;
+mod nvrtc;
+mod parallel;
+mod source;
+
+pub use arch::{Arch, Target, Version};
+pub use driver::gpu::{ContextGuard, Gpu};
+pub use driver::kernel::{Kernel, Launch};
+pub use driver::memory::DeviceBuffer;
+pub use driver::stream::{Event, Graph, OwnedStream, Stream};
+pub use driver::tensor_map::{TensorMap, TensorMapSpec};
+pub use error::{Error, Result};
+pub use info::GpuInfo;
+pub use nvrtc::library::{Compiled, Nvrtc};
+pub use nvrtc::log::Usage;
+pub use nvrtc::search::add_search_roots;
+pub use parallel::parallel_map;
+pub use source::{Header, Source};

@@ -1,0 +1,158 @@
+//! Streams, events and graphs.
+
+use std::ffi::{c_uint, c_void};
+use std::ptr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::api::{Driver, Handle};
+use crate::{Error, Gpu, Result};
+
+const STREAM_NON_BLOCKING: c_uint = 1;
+const CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
+
+/// A borrowed `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(pub *mut c_void);
+
+// SAFETY: a stream may be used from any thread, and whatever uses this pointer is itself unsafe.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// The context's default stream.
+    pub const DEFAULT: Stream = Stream(ptr::null_mut());
+}
+
+type Destroy = unsafe fn(&Driver, Handle) -> Result<()>;
+
+/// A driver object that is destroyed, in its context, on drop.
+#[derive(Debug)]
+struct Owned {
+    gpu: Arc<Gpu>,
+    handle: Handle,
+    destroy: Destroy,
+}
+
+// SAFETY: streams, events and graphs may be used from any thread.
+unsafe impl Send for Owned {}
+
+impl Owned {
+    /// # Safety
+    /// If `create` succeeds, it has written a new handle of the kind that `destroy` takes.
+    unsafe fn new(
+        gpu: &Arc<Gpu>,
+        destroy: Destroy,
+        create: impl FnOnce(&Driver, &mut Handle) -> Result<()>,
+    ) -> Result<Self> {
+        let mut handle = ptr::null_mut();
+        gpu.with_context(|driver| create(driver, &mut handle))?;
+        Ok(Self { gpu: gpu.clone(), handle, destroy })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: the promise made to `new`; the handle is destroyed once.
+        let _ = self.gpu.with_context(|driver| unsafe { (self.destroy)(driver, self.handle) });
+    }
+}
+
+/// A stream of our own, which does not synchronise with the default stream.
+#[derive(Debug)]
+pub struct OwnedStream(Owned);
+
+// SAFETY: several threads may use one stream at once.
+unsafe impl Sync for OwnedStream {}
+
+impl OwnedStream {
+    /// Creates a stream in `gpu`'s context.
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: the two calls are a pair.
+        unsafe {
+            Owned::new(gpu, Driver::cuStreamDestroy, |driver, new| driver.cuStreamCreate(new, STREAM_NON_BLOCKING))
+        }
+        .map(Self)
+    }
+
+    /// The handle, valid while `self` lives.
+    pub fn stream(&self) -> Stream {
+        Stream(self.0.handle)
+    }
+
+    /// Waits for all queued work, and reports a kernel's fault.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.0.gpu.with_context(|driver| unsafe { driver.cuStreamSynchronize(self.0.handle) })
+    }
+
+    /// Records the work that `queue` puts on this stream as a graph, without running it.
+    ///
+    /// The outer result is the capture's own; the inner is `queue`'s.
+    pub fn capture<E>(&self, queue: impl FnOnce() -> Result<(), E>) -> Result<Result<Graph, E>, Error> {
+        let Owned { gpu, handle: stream, .. } = &self.0;
+        // SAFETY: the stream is live.
+        gpu.with_context(|driver| unsafe { driver.cuStreamBeginCapture(*stream, CAPTURE_MODE_THREAD_LOCAL) })?;
+        let queued = queue();
+        // SAFETY: ending a capture makes a graph.
+        let graph =
+            unsafe { Owned::new(gpu, Driver::cuGraphDestroy, |driver, new| driver.cuStreamEndCapture(*stream, new)) };
+        if let Err(error) = queued {
+            return Ok(Err(error));
+        }
+        let graph = graph?;
+        // SAFETY: instantiating makes an executable graph, which does not need the original.
+        let executable = unsafe {
+            Owned::new(gpu, Driver::cuGraphExecDestroy, |driver, new| {
+                driver.cuGraphInstantiateWithFlags(new, graph.handle, 0)
+            })
+        };
+        Ok(Ok(Graph(executable?)))
+    }
+}
+
+/// A point in a stream, for timing.
+#[derive(Debug)]
+pub struct Event(Owned);
+
+impl Event {
+    /// Creates an event in `gpu`'s context.
+    pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: the two calls are a pair.
+        unsafe { Owned::new(gpu, Driver::cuEventDestroy, |driver, new| driver.cuEventCreate(new, 0)) }.map(Self)
+    }
+
+    /// Marks the end of the work queued so far.
+    pub fn record(&self, stream: &OwnedStream) -> Result<()> {
+        // SAFETY: both handles are live.
+        self.0.gpu.with_context(|driver| unsafe { driver.cuEventRecord(self.0.handle, stream.0.handle) })
+    }
+
+    /// Waits for this event, and gives the device time from `start` to it.
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both handles are live.
+        self.0.gpu.with_context(|driver| unsafe {
+            driver.cuEventSynchronize(self.0.handle)?;
+            driver.cuEventElapsedTime(&mut milliseconds, start.0.handle, self.0.handle)
+        })?;
+        Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3)
+            .map_err(|_| Error::invalid("start", format!("{} ms later", -milliseconds), "recorded first"))
+    }
+}
+
+/// Work recorded by [`OwnedStream::capture`].
+#[derive(Debug)]
+pub struct Graph(Owned);
+
+impl Graph {
+    /// Queues the recorded work.
+    ///
+    /// # Safety
+    /// All memory that the work uses must stay valid until it ends.
+    pub unsafe fn replay(&self, stream: &OwnedStream) -> Result<()> {
+        // SAFETY: both handles are live; the rest is the caller's promise.
+        self.0.gpu.with_context(|driver| unsafe { driver.cuGraphLaunch(self.0.handle, stream.0.handle) })
+    }
+}

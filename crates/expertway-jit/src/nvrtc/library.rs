@@ -1,0 +1,226 @@
+//! One copy of NVRTC, opened at run time.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::{ptr, thread};
+
+use libloading::Library;
+
+use super::choice::Compiler;
+use super::log::{self, Usage};
+use crate::driver::gpu::lock;
+use crate::{Arch, Error, Result, Source, Target, Version, source};
+
+/// The compiler recurses as deep as templates nest, and expects a main thread's stack or more.
+const STACK_BYTES: usize = 64 << 20;
+
+type Program = *mut c_void;
+type Strings = *const *const c_char;
+
+/// The pair of functions that fetches one of a program's outputs.
+#[derive(Clone, Copy, Debug)]
+struct Output {
+    size: unsafe extern "C" fn(Program, *mut usize) -> c_int,
+    read: unsafe extern "C" fn(Program, *mut c_char) -> c_int,
+}
+
+/// An open NVRTC library. Several versions can be open at once, and none is ever closed.
+#[derive(Debug)]
+pub struct Nvrtc {
+    path: PathBuf,
+    pub(crate) compiler: Compiler,
+    create: unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Strings, Strings) -> c_int,
+    compile: unsafe extern "C" fn(Program, c_int, Strings) -> c_int,
+    destroy: unsafe extern "C" fn(*mut Program) -> c_int,
+    describe: unsafe extern "C" fn(c_int) -> *const c_char,
+    log: Output,
+    cubin: Output,
+    ptx: Output,
+}
+
+/// The result of a compile.
+#[derive(Clone, Debug)]
+pub struct Compiled {
+    /// A cubin, or NUL-terminated PTX.
+    pub image: Vec<u8>,
+    /// All that the compiler and assembler said.
+    pub log: String,
+    /// Registers, spills and warnings, read from the log.
+    pub usage: Usage,
+}
+
+static OPENED: Mutex<BTreeMap<PathBuf, &'static Nvrtc>> = Mutex::new(BTreeMap::new());
+
+impl Nvrtc {
+    /// Opens the library file at `path`, and the builtins library beside it.
+    pub fn open(path: impl AsRef<Path>) -> Result<&'static Self> {
+        let path = path.as_ref();
+        let bad = |reason: String| Error::BadNvrtc { path: path.into(), reason };
+        let real_path = path.canonicalize().map_err(|error| bad(error.to_string()))?;
+        if real_path.is_dir() {
+            return Err(bad("it is a folder; name the library file, such as libnvrtc.so.12".into()));
+        }
+        let mut opened = lock(&OPENED);
+        if let Some(nvrtc) = opened.get(&real_path) {
+            return Ok(nvrtc);
+        }
+        let nvrtc = Box::leak(Box::new(Self::bind(&real_path).map_err(|error| bad(error.to_string()))?));
+        // NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is loaded already. The name
+        // holds the minor version, so each NVRTC gets its own. If none is here, the loader's path may still have it.
+        let variant = if path.to_string_lossy().contains("libnvrtc.alt.") { ".alt" } else { "" };
+        let builtins = format!("libnvrtc-builtins{variant}.so.{}", nvrtc.version());
+        let _ = keep_open(&real_path.with_file_name(&builtins)).or_else(|_| keep_open(&path.with_file_name(&builtins)));
+        opened.insert(real_path, nvrtc);
+        Ok(nvrtc)
+    }
+
+    fn bind(path: &Path) -> Result<Self, libloading::Error> {
+        let library = keep_open(path)?;
+        // SAFETY: each symbol is given its signature in nvrtc.h, and each query the room it asks for.
+        unsafe {
+            let (mut major, mut minor, mut count) = (0, 0, 0);
+            type Query = unsafe extern "C" fn(*mut c_int) -> c_int;
+            library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>(b"nvrtcVersion")?(
+                &mut major, &mut minor,
+            );
+            library.get::<Query>(b"nvrtcGetNumSupportedArchs")?(&mut count);
+            let mut archs = vec![0; count.max(0) as usize];
+            library.get::<Query>(b"nvrtcGetSupportedArchs")?(archs.as_mut_ptr());
+            let output = |name: &str| -> Result<Output, libloading::Error> {
+                Ok(Output {
+                    size: *library.get(format!("{name}Size").as_bytes())?,
+                    read: *library.get(name.as_bytes())?,
+                })
+            };
+            Ok(Self {
+                path: path.into(),
+                compiler: Compiler {
+                    version: Version(major as u32, minor as u32),
+                    archs: archs.into_iter().map(|arch| Arch(arch as u32)).collect(),
+                },
+                create: *library.get(b"nvrtcCreateProgram")?,
+                compile: *library.get(b"nvrtcCompileProgram")?,
+                destroy: *library.get(b"nvrtcDestroyProgram")?,
+                describe: *library.get(b"nvrtcGetErrorString")?,
+                log: output("nvrtcGetProgramLog")?,
+                cubin: output("nvrtcGetCUBIN")?,
+                ptx: output("nvrtcGetPTX")?,
+            })
+        }
+    }
+
+    /// The library file, with links resolved.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Its CUDA version.
+    pub fn version(&self) -> Version {
+        self.compiler.version
+    }
+
+    /// The architectures it makes cubins for, oldest first.
+    pub fn archs(&self) -> &[Arch] {
+        &self.compiler.archs
+    }
+
+    /// Compiles `source` to a cubin for `arch`. Needs no GPU or driver, and bypasses the cache.
+    pub fn compile(&self, source: &Source, arch: Arch) -> Result<Compiled> {
+        self.compile_for(source, arch, Target::Cubin(arch))
+    }
+
+    /// Compiles the source path of `source_arch` for `target`.
+    pub fn compile_for(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
+        thread::scope(|scope| {
+            thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, || self.run(source, source_arch, target))
+                .map_err(|error| Error::system("start a thread to compile on", error))?
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    }
+
+    fn run(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
+        let mut options = Vec::from(source::options(source_arch));
+        options.push(format!("-arch={target}"));
+        if self.version() >= Version(12, 9) {
+            // NVRTC's own cache initialises the driver, and its hits come without the assembler's log.
+            options.push("--no-cache".into());
+        }
+        let options = CStrings::new(options.iter().map(String::as_str))?;
+        let unit = CStrings::new([source.text.as_str(), &source.file_name()])?;
+        let texts = CStrings::new(source.headers.iter().map(|header| header.text))?;
+        let names = CStrings::new(source.headers.iter().map(|header| header.name))?;
+
+        let mut program = ptr::null_mut();
+        // SAFETY: the strings outlive the program, which is destroyed once, after its last use.
+        let (status, log, image) = unsafe {
+            let [text, name] = [unit.pointers[0], unit.pointers[1]];
+            match (self.create)(&mut program, text, name, texts.len(), texts.pointers.as_ptr(), names.pointers.as_ptr())
+            {
+                0 => {
+                    let status = (self.compile)(program, options.len(), options.pointers.as_ptr());
+                    let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
+                    let outputs = (status, self.log.fetch(program), output.fetch(program));
+                    (self.destroy)(&mut program);
+                    outputs
+                }
+                status => (status, Vec::new(), Vec::new()),
+            }
+        };
+        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
+        if status == 0 && !image.is_empty() {
+            return Ok(Compiled { image, usage: Usage::parse(&log), log });
+        }
+        // SAFETY: every status has a static description.
+        let describe = || unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy().into_owned();
+        let first_error = log::first_error(&log).unwrap_or_else(describe);
+        Err(Error::Compile { kernel: source.name.clone(), nvrtc: self.version(), target, first_error, log })
+    }
+}
+
+impl Output {
+    /// Empty if the program has no such output.
+    ///
+    /// # Safety
+    /// `program` is live, and from the same library.
+    unsafe fn fetch(self, program: Program) -> Vec<u8> {
+        let mut size = 0;
+        // SAFETY: the caller's promise; the buffer has the size that the library asks for.
+        unsafe {
+            if (self.size)(program, &mut size) != 0 || size == 0 {
+                return Vec::new();
+            }
+            let mut bytes = vec![0; size];
+            if (self.read)(program, bytes.as_mut_ptr().cast()) == 0 { bytes } else { Vec::new() }
+        }
+    }
+}
+
+/// Opens a library for the life of the process, with its symbols kept out of the global scope.
+pub(crate) fn keep_open(path: &Path) -> Result<&'static Library, libloading::Error> {
+    // SAFETY: the user or the search named this as one of NVIDIA's libraries, whose initialisers have no preconditions.
+    Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
+}
+
+/// An array of C strings.
+struct CStrings {
+    pointers: Vec<*const c_char>,
+    _owned: Vec<CString>,
+}
+
+impl CStrings {
+    fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        let owned = texts.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>().map_err(|error| {
+            Error::invalid("source", format!("text with a NUL at byte {}", error.nul_position()), "free of them")
+        })?;
+        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned })
+    }
+
+    fn len(&self) -> c_int {
+        self.pointers.len() as c_int
+    }
+}
