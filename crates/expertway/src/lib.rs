@@ -6,9 +6,11 @@
 mod activation;
 mod device;
 mod error;
+mod format;
 mod gemm;
 mod layer;
 mod operand;
+mod reference;
 mod route;
 mod tensor;
 
@@ -23,4 +25,11 @@ pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
 
 /// What Expertway's own command line and Python binding need. It may change in any release.
 #[doc(hidden)]
-pub mod internal {}
+pub mod internal {
+    pub use crate::gemm::cpu::{cpu_isa, set_cpu_threads};
+
+    /// The layer in plain float64, and the measure by which a result matches it.
+    pub mod reference {
+        pub use crate::reference::{experts, tolerance, worst_error};
+    }
+}

@@ -126,7 +126,7 @@ impl<'a> Experts<'a> {
         }
     }
 
-    fn check(&self, device: &Device) -> Result<(Layer, impl Iterator<Item = Argument<'_>> + Clone)> {
+    pub(crate) fn check(&self, device: &Device) -> Result<(Layer, impl Iterator<Item = Argument<'_>> + Clone)> {
         let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
         let ids = Argument::new("ids", &self.ids, device, INDICES)?;
         let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;

@@ -1,10 +1,112 @@
 //! Routing on the CPU.
 
-use super::Routing;
-use crate::error::Result;
+use super::{Routing, Score};
+use crate::{error::Result, gemm::cpu::for_each};
+
+/// Logits in one task: enough to pay for waking a thread.
+const TASK_LOGITS: usize = 1 << 13;
 
 /// # Safety
 /// The operands must be host memory that is valid for the call.
-pub(super) unsafe fn run(_routing: &Routing) -> Result<()> {
-    todo!()
+pub(super) unsafe fn run(routing: &Routing) -> Result<()> {
+    let (tokens, experts) = (routing.logits.rows, routing.logits.cols);
+    let task_tokens = TASK_LOGITS.div_ceil(experts);
+    for_each(tokens.div_ceil(task_tokens), |task| {
+        let mut buffers = Buffers::default();
+        for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
+            // SAFETY: the token is in range, and belongs to this task alone.
+            unsafe { route_token(routing, token, &mut buffers) };
+        }
+    });
+    Ok(())
+}
+
+#[derive(Default)]
+struct Buffers {
+    scores: Vec<f32>,
+    experts: Vec<Ranked>,
+    groups: Vec<Ranked>,
+}
+
+/// A value and its index, ordered best first: by falling value with NaN last, then by rising index.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ranked(u64);
+
+impl Ranked {
+    fn new(value: f32, index: usize) -> Self {
+        // Adding 0 turns -0 into +0, so that they tie.
+        let key = if value.is_nan() { u32::MAX } else { Self::flip((value + 0.0).to_bits()) };
+        Self(u64::from(key) << 32 | index as u64)
+    }
+
+    /// Maps a float's bits to a key that rises as the float falls, and back.
+    fn flip(bits: u32) -> u32 {
+        if bits >> 31 == 0 { bits ^ (u32::MAX >> 1) } else { bits }
+    }
+
+    fn value(self) -> f32 {
+        f32::from_bits(Self::flip((self.0 >> 32) as u32))
+    }
+
+    fn index(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+/// Moves the best `count` to the front, in order, and returns them.
+fn best(ranked: &mut [Ranked], count: usize) -> &[Ranked] {
+    ranked.select_nth_unstable(count - 1);
+    ranked[..count].sort_unstable();
+    &ranked[..count]
+}
+
+/// # Safety
+/// As for [`run`], and nothing else may use this token's outputs.
+unsafe fn route_token(routing: &Routing, token: usize, buffers: &mut Buffers) {
+    let Buffers { scores, experts, groups } = buffers;
+    scores.clear();
+    // SAFETY: the token and the experts are in range.
+    scores.extend((0..routing.logits.cols).map(|expert| unsafe { routing.logits.float(token, expert) }));
+    experts.clear();
+    if routing.ranks_logits() {
+        experts.extend(scores.iter().enumerate().map(|(expert, &logit)| Ranked::new(logit, expert)));
+    }
+    logits_to_scores(routing.score, scores);
+    if !routing.ranks_logits() {
+        // SAFETY: there is a bias for each expert.
+        let bias = |expert| routing.bias.map_or(0.0, |bias| unsafe { bias.float(0, expert) });
+        experts.extend(scores.iter().enumerate().map(|(expert, &score)| Ranked::new(score + bias(expert), expert)));
+    }
+    if routing.groups > 1 {
+        let size = scores.len() / routing.groups;
+        let top_two = |members: &mut [Ranked]| best(members, 2).iter().map(|member| member.value()).sum();
+        groups.clear();
+        groups.extend(experts.chunks_mut(size).map(top_two).enumerate().map(|(group, sum)| Ranked::new(sum, group)));
+        groups.select_nth_unstable(routing.keep_groups - 1);
+        for dropped in &groups[routing.keep_groups..] {
+            experts[dropped.index() * size..][..size].fill(Ranked(u64::MAX));
+        }
+    }
+    let chosen = best(experts, routing.ids.cols);
+    let sum: f32 = chosen.iter().map(|expert| scores[expert.index()]).sum();
+    let divisor = if routing.renormalize { sum + 1e-20 } else { 1.0 };
+    for (slot, expert) in chosen.iter().map(|expert| expert.index()).enumerate() {
+        // SAFETY: the token and the slot are in range.
+        unsafe {
+            routing.ids.set_index(token, slot, expert as i32);
+            routing.weights.set_float(token, slot, scores[expert] / divisor * routing.scale);
+        }
+    }
+}
+
+fn logits_to_scores(score: Score, values: &mut [f32]) {
+    match score {
+        Score::Sigmoid => values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + (-*value).exp())),
+        Score::Softmax => {
+            let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+            values.iter_mut().for_each(|value| *value = (*value - largest).exp());
+            let sum: f32 = values.iter().sum();
+            values.iter_mut().for_each(|value| *value /= sum);
+        }
+    }
 }

@@ -1,0 +1,3 @@
+//! Number formats.
+
+pub(crate) mod host;
