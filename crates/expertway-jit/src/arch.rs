@@ -15,7 +15,6 @@ impl Arch {
     /// The only architecture with WGMMA. It compiles as `sm_90a`.
     pub const HOPPER: Arch = Arch(90);
 
-    /// A cubin runs on later GPUs of the same major version.
     pub(crate) fn major(self) -> u32 {
         self.0 / 10
     }
@@ -74,6 +73,16 @@ pub enum Target {
     Cubin(Arch),
     /// PTX that the driver finishes, for a GPU newer than the compiler.
     Ptx(Arch),
+}
+
+impl Target {
+    pub(crate) fn runs_on(self, gpu: Arch) -> bool {
+        match self {
+            // A family's first member runs on all the later ones, which is not so of the embedded chips between.
+            Self::Cubin(arch) => arch == gpu || arch.0 == 10 * gpu.major(),
+            Self::Ptx(arch) => arch <= gpu,
+        }
+    }
 }
 
 /// As NVRTC's `-arch` option spells it.

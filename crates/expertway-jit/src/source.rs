@@ -30,6 +30,13 @@ impl Source {
         format!("{}.cu", self.name)
     }
 
+    /// The text, then every header in a block that the preprocessor skips: all a reader needs, in one file.
+    pub(crate) fn listing(&self) -> String {
+        let headers =
+            self.headers.iter().map(|header| format!("\n#if 0  // {}\n{}\n#endif\n", header.name, header.text));
+        self.text.clone() + &headers.collect::<String>()
+    }
+
     /// Covers everything that changes the binary but the compiler and its target, which a cache entry's name holds.
     pub(crate) fn digest(&self, source_arch: Arch) -> Digest256 {
         let options = options(source_arch).join(" ");

@@ -93,6 +93,7 @@ entry_points! {
     2000 cuDeviceGetName(name: *mut c_char, capacity: c_int, device: c_int);
     2000 cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int);
     3020 cuDeviceTotalMem(bytes: *mut usize, device: c_int);
+    4000 cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
     7000 cuDevicePrimaryCtxRetain(context: *mut Handle, device: c_int);
 
     4000 cuCtxGetCurrent(context: *mut Handle);

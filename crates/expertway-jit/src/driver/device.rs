@@ -40,6 +40,12 @@ impl Driver {
         Ok(device)
     }
 
+    pub(crate) fn can_map(&self, device: c_int, peer: c_int) -> bool {
+        let mut can = 0;
+        // SAFETY: writes one integer.
+        unsafe { self.cuDeviceCanAccessPeer(&mut can, device, peer) }.is_ok() && can != 0
+    }
+
     /// The device as it is, however old, and whatever `EXPERTWAY_ARCH` says.
     pub(crate) fn device_info(&self, device: c_int) -> Result<GpuInfo> {
         let get = |attribute: Attribute| {

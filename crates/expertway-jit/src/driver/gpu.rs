@@ -1,13 +1,16 @@
 //! A context, and the kernels loaded into it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{c_uint, c_void};
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::{fmt, ptr};
 
 use super::api::{Driver, Handle};
+use crate::cache::Key;
 use crate::source::Digest256;
+use crate::system::lock;
 use crate::{Error, GpuInfo, Kernel, Result, Source, build};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
@@ -101,22 +104,26 @@ impl Gpu {
     ///
     /// Each is loaded at once, and may launch with all the dynamic shared memory that [`GpuInfo`] allows.
     pub fn load(&self, sources: &[Source]) -> Result<Vec<Kernel>> {
-        let digests: Vec<_> = sources.iter().map(|source| source.digest(self.info.source_arch)).collect();
-        let mut missing: BTreeMap<_, _> = digests.iter().copied().zip(sources).collect();
-        missing.retain(|digest, _| !lock(&self.kernels).contains_key(digest));
-        let missing: Vec<_> = missing.into_iter().collect();
+        let keys: Vec<_> = sources.iter().map(|source| Key::new(source, self.info.source_arch)).collect();
+        let mut seen: HashSet<_> = lock(&self.kernels).keys().copied().collect();
+        let missing: Vec<_> = keys.iter().copied().filter(|key| seen.insert(key.digest)).collect();
         let images = build::images(&missing, &self.info, self.driver.version)?;
 
         let _current = self.enter()?;
         let _relaxed = RelaxedCapture::begin(self.driver)?;
         let mut kernels = lock(&self.kernels);
-        for ((digest, source), image) in missing.iter().zip(images) {
-            if !kernels.contains_key(digest) {
+        for (key, image) in missing.iter().zip(images) {
+            if let Entry::Vacant(slot) = kernels.entry(key.digest) {
                 // SAFETY: the context is current, and the image is NVRTC's output, checksummed if it was stored.
-                kernels.insert(*digest, unsafe { Kernel::load(self, &source.name, &image) }?);
+                slot.insert(unsafe { Kernel::load(self, &key.source.name, &image) }?);
             }
         }
-        Ok(digests.iter().map(|digest| kernels[digest].clone()).collect())
+        Ok(keys.iter().map(|key| kernels[&key.digest].clone()).collect())
+    }
+
+    /// How many distinct kernels are loaded. While it stays the same, nothing is being compiled for this GPU.
+    pub fn loaded_kernels(&self) -> usize {
+        lock(&self.kernels).len()
     }
 
     /// Runs driver calls with the context current.
@@ -130,11 +137,6 @@ impl fmt::Debug for Gpu {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gpu").field("context", &self.context).field("info", &self.info).finish_non_exhaustive()
     }
-}
-
-/// The maps behind these locks only ever gain whole entries, so a panic elsewhere cannot spoil them.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Keeps a context current on this thread, and restores the previous one when dropped.

@@ -6,11 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{ptr, thread};
 
-use libloading::Library;
-
 use super::choice::Compiler;
 use super::log::{self, Usage};
-use crate::driver::gpu::lock;
+use crate::locate::keep_open;
+use crate::system::lock;
 use crate::{Arch, Error, Result, Source, Target, Version, source};
 
 /// The compiler recurses as deep as templates nest, and expects a main thread's stack or more.
@@ -66,14 +65,26 @@ impl Nvrtc {
         if let Some(nvrtc) = opened.get(&real_path) {
             return Ok(nvrtc);
         }
-        let nvrtc = Box::leak(Box::new(Self::bind(&real_path).map_err(|error| bad(error.to_string()))?));
-        // NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is loaded already. The name
-        // holds the minor version, so each NVRTC gets its own. If none is here, the loader's path may still have it.
-        let variant = if path.to_string_lossy().contains("libnvrtc.alt.") { ".alt" } else { "" };
-        let builtins = format!("libnvrtc-builtins{variant}.so.{}", nvrtc.version());
-        let _ = keep_open(&real_path.with_file_name(&builtins)).or_else(|_| keep_open(&path.with_file_name(&builtins)));
+        let nvrtc = Self::bind(&real_path).map_err(|error| bad(error.to_string()))?;
+        nvrtc.open_builtins(path).map_err(bad)?;
+        let nvrtc = Box::leak(Box::new(nvrtc));
         opened.insert(real_path, nvrtc);
         Ok(nvrtc)
+    }
+
+    /// NVRTC opens its builtins by bare name, which finds a wheel's copy only if that is loaded already. The name
+    /// holds the minor version, so each NVRTC in the process gets its own.
+    fn open_builtins(&self, named_as: &Path) -> Result<(), String> {
+        let variant = if self.path.to_string_lossy().contains("libnvrtc.alt.") { ".alt" } else { "" };
+        let name = format!("libnvrtc-builtins{variant}.so.{}", self.version());
+        if [&self.path, named_as].iter().any(|library| keep_open(&library.with_file_name(&name)).is_ok()) {
+            return Ok(());
+        }
+        // They may be on the loader's path instead, which only a compile can tell.
+        let arch = self.archs().last().copied().unwrap_or(Arch::OLDEST);
+        let empty = Source { name: "empty".into(), text: "\n".into(), headers: &[] };
+        let compiled = self.compile_for(&empty, arch, Target::Ptx(arch));
+        compiled.map(drop).map_err(|_| format!("it cannot compile, and {name} is not beside it"))
     }
 
     fn bind(path: &Path) -> Result<Self, libloading::Error> {
@@ -136,34 +147,57 @@ impl Nvrtc {
         thread::scope(|scope| {
             thread::Builder::new()
                 .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || self.run(source, source_arch, target))
+                .spawn_scoped(scope, || self.compile_here(source, source_arch, target))
                 .map_err(|error| Error::system("start a thread to compile on", error))?
                 .join()
                 .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 
-    fn run(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
-        let mut options = Vec::from(source::options(source_arch));
-        options.push(format!("-arch={target}"));
+    fn compile_here(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
+        let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
+        let Run { status, log, output: image } =
+            self.run(source, source_arch, &[&format!("-arch={target}")], output)?;
+        if status == 0 && !image.is_empty() {
+            return Ok(Compiled { image, usage: Usage::parse(&log), log });
+        }
+        let first_error = match log::first_error(&log) {
+            Some(error) if log::ptx_error(&error).is_some() => self.trace(source, source_arch, target).unwrap_or(error),
+            Some(error) => error,
+            // SAFETY: every status has a static description.
+            None => unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy().into_owned(),
+        };
+        Err(Error::Compile { kernel: source.name.clone(), nvrtc: self.version(), target, first_error, log })
+    }
+
+    /// The assembler points at a line of PTX. Compiling again with line tables finds the source line behind it.
+    fn trace(&self, source: &Source, source_arch: Arch, target: Target) -> Option<String> {
+        let run = |arch: &str| self.run(source, source_arch, &[&format!("-arch={arch}"), "-lineinfo"], self.ptx).ok();
+        let error = log::first_error(&run(&target.to_string())?.log)?;
+        let ptx = run(&target.to_string().replace("sm_", "compute_"))?.output;
+        log::trace_to_source(&error, &String::from_utf8_lossy(&ptx), source)
+    }
+
+    fn run(&self, source: &Source, source_arch: Arch, more_options: &[&str], output: Output) -> Result<Run> {
+        let common = source::options(source_arch);
+        let mut options: Vec<_> = common.iter().map(String::as_str).chain(more_options.iter().copied()).collect();
         if self.version() >= Version(12, 9) {
             // NVRTC's own cache initialises the driver, and its hits come without the assembler's log.
-            options.push("--no-cache".into());
+            options.push("--no-cache");
         }
-        let options = CStrings::new(options.iter().map(String::as_str))?;
+        let options = CStrings::new(options)?;
         let unit = CStrings::new([source.text.as_str(), &source.file_name()])?;
         let texts = CStrings::new(source.headers.iter().map(|header| header.text))?;
         let names = CStrings::new(source.headers.iter().map(|header| header.name))?;
 
         let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, which is destroyed once, after its last use.
-        let (status, log, image) = unsafe {
+        let (status, log, output) = unsafe {
             let [text, name] = [unit.pointers[0], unit.pointers[1]];
             match (self.create)(&mut program, text, name, texts.len(), texts.pointers.as_ptr(), names.pointers.as_ptr())
             {
                 0 => {
                     let status = (self.compile)(program, options.len(), options.pointers.as_ptr());
-                    let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
                     let outputs = (status, self.log.fetch(program), output.fetch(program));
                     (self.destroy)(&mut program);
                     outputs
@@ -171,15 +205,16 @@ impl Nvrtc {
                 status => (status, Vec::new(), Vec::new()),
             }
         };
-        let log = String::from_utf8_lossy(&log).trim_end_matches('\0').to_owned();
-        if status == 0 && !image.is_empty() {
-            return Ok(Compiled { image, usage: Usage::parse(&log), log });
-        }
-        // SAFETY: every status has a static description.
-        let describe = || unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy().into_owned();
-        let first_error = log::first_error(&log).unwrap_or_else(describe);
-        Err(Error::Compile { kernel: source.name.clone(), nvrtc: self.version(), target, first_error, log })
+        // The log has a NUL at its end, and another where the assembler's errors begin.
+        Ok(Run { status, log: String::from_utf8_lossy(&log).replace('\0', ""), output })
     }
+}
+
+/// What one call of the compiler left.
+struct Run {
+    status: c_int,
+    log: String,
+    output: Vec<u8>,
 }
 
 impl Output {
@@ -198,12 +233,6 @@ impl Output {
             if (self.read)(program, bytes.as_mut_ptr().cast()) == 0 { bytes } else { Vec::new() }
         }
     }
-}
-
-/// Opens a library for the life of the process, with its symbols kept out of the global scope.
-pub(crate) fn keep_open(path: &Path) -> Result<&'static Library, libloading::Error> {
-    // SAFETY: the user or the search named this as one of NVIDIA's libraries, whose initialisers have no preconditions.
-    Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
 }
 
 /// An array of C strings.
