@@ -1,0 +1,135 @@
+//! The operations. One that needs scratch memory takes two steps, so that the front can allocate in between.
+
+use expertway::{Activation, Device, Experts, GroupedLinear, Linear, Route, Score};
+use pyo3::{exceptions::PyValueError, prelude::*};
+
+use crate::{
+    exception,
+    view::{Place, View, optional},
+};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Call>()?;
+    module.add_function(wrap_pyfunction!(check_activation, module)?)?;
+    module.add_function(wrap_pyfunction!(experts, module)?)?;
+    module.add_function(wrap_pyfunction!(linear, module)?)?;
+    module.add_function(wrap_pyfunction!(route, module)?)
+}
+
+#[allow(clippy::large_enum_variant, reason = "there is one per call, inside a Python object")]
+enum Operation {
+    Experts(Experts<'static>),
+    Linear(Linear<'static>),
+    GroupedLinear(GroupedLinear<'static>),
+}
+
+/// Evaluates an expression on whichever operation this is.
+macro_rules! on_each {
+    ($operation:expr, $name:ident => $body:expr) => {
+        match $operation {
+            Operation::Experts($name) => $body,
+            Operation::Linear($name) => $body,
+            Operation::GroupedLinear($name) => $body,
+        }
+    };
+}
+
+/// An operation whose inputs have been checked.
+#[pyclass(frozen, module = "expertway._native")]
+struct Call {
+    operation: Operation,
+    place: Place,
+    device: Device,
+    #[pyo3(get)]
+    scratch_bytes: usize,
+}
+
+impl Call {
+    fn new(operation: Operation, place: Place) -> PyResult<Self> {
+        let device = place.device()?;
+        let scratch_bytes = on_each!(&operation, op => op.scratch_bytes(&device)).map_err(exception)?;
+        Ok(Self { operation, place, device, scratch_bytes })
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn run(&self, py: Python<'_>, out: View<'_>, scratch: View<'_>) -> PyResult<()> {
+        let (out, scratch) = (out.tensor_mut(self.place)?, scratch.tensor_mut(self.place)?);
+        py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
+    }
+}
+
+/// `(kind, limit, alpha)`.
+#[derive(FromPyObject)]
+struct ActivationSpec<'py>(Bound<'py, PyAny>, Option<f32>, Option<f32>);
+
+impl ActivationSpec<'_> {
+    fn parse(&self) -> PyResult<Activation> {
+        let mut activation = Activation::new(self.0.extract()?);
+        if let Some(limit) = self.1 {
+            activation = activation.and_then(|activation| activation.limit(limit));
+        }
+        if let Some(alpha) = self.2 {
+            activation = activation.and_then(|activation| activation.alpha(alpha));
+        }
+        activation.map_err(exception)
+    }
+}
+
+#[pyfunction]
+fn check_activation(activation: ActivationSpec<'_>) -> PyResult<()> {
+    activation.parse().map(drop)
+}
+
+#[pyfunction]
+fn experts(
+    place: Place,
+    tokens: (View<'_>, View<'_>, View<'_>),
+    weights: (View<'_>, View<'_>),
+    biases: (Option<View<'_>>, Option<View<'_>>),
+    activation: ActivationSpec<'_>,
+    interleaved: bool,
+) -> PyResult<Call> {
+    let ((x, ids, topk_weights), (gate_up, down), (gate_up_bias, down_bias)) = (tokens, weights, biases);
+    let tensor = |view: View<'_>| view.tensor(place);
+    let experts = Experts::new(tensor(x)?, tensor(ids)?, tensor(topk_weights)?, tensor(gate_up)?, tensor(down)?)
+        .activation(activation.parse()?)
+        .interleaved(interleaved)
+        .gate_up_bias(optional(gate_up_bias, place)?)
+        .down_bias(optional(down_bias, place)?);
+    Call::new(Operation::Experts(experts), place)
+}
+
+#[pyfunction]
+fn linear(place: Place, x: View<'_>, w: View<'_>, counts: Option<View<'_>>, bias: Option<View<'_>>) -> PyResult<Call> {
+    let (x, w, bias) = (x.tensor(place)?, w.tensor(place)?, optional(bias, place)?);
+    let operation = match optional(counts, place)? {
+        Some(counts) => Operation::GroupedLinear(GroupedLinear::new(x, w, counts).bias(bias)),
+        None => Operation::Linear(Linear::new(x, w).bias(bias)),
+    };
+    Call::new(operation, place)
+}
+
+#[pyfunction]
+fn route(
+    py: Python<'_>,
+    place: Place,
+    inputs: (View<'_>, Option<View<'_>>),
+    choice: (i64, i64, i64),
+    scoring: (&str, bool, f32),
+    outputs: (View<'_>, View<'_>),
+) -> PyResult<()> {
+    let ((logits, bias), (top_k, groups, keep_groups), (score, renormalize, scale)) = (inputs, choice, scoring);
+    let count = |name, value: i64| {
+        usize::try_from(value).map_err(|_| PyValueError::new_err(format!("`{name}` is {value}, but must be above 0")))
+    };
+    let route = Route::new(logits.tensor(place)?, count("top_k", top_k)?)
+        .score(score.parse::<Score>().map_err(exception)?)
+        .renormalize(renormalize)
+        .bias(optional(bias, place)?)
+        .groups(count("groups", groups)?, count("keep_groups", keep_groups)?)
+        .scale(scale);
+    let (device, ids, topk_weights) = (place.device()?, outputs.0.tensor_mut(place)?, outputs.1.tensor_mut(place)?);
+    py.detach(|| route.run(&device, ids, topk_weights)).map_err(exception)
+}

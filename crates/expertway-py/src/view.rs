@@ -1,0 +1,70 @@
+//! How the front describes a tensor and a device.
+
+use expertway::{DType, Device, Memory, Tensor, TensorMut};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
+
+use crate::exception;
+
+/// The front names a type by its position here.
+pub const DTYPES: [DType; 6] = [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8];
+const MAX_RANK: usize = 3;
+
+/// `(argument name, address, type, shape, strides)`.
+///
+/// The front vouches for the memory: it is on the call's device, and its owner is kept alive until the call has run.
+/// On a GPU, PyTorch's allocator then reuses it only in stream order.
+#[derive(FromPyObject)]
+pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Bound<'py, PyTuple>);
+
+type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
+
+impl View<'_> {
+    pub fn tensor(&self, place: Place) -> PyResult<Tensor<'static>> {
+        self.convert(place, Tensor::from_raw)
+    }
+
+    pub fn tensor_mut(&self, place: Place) -> PyResult<TensorMut<'static>> {
+        self.convert(place, TensorMut::from_raw)
+    }
+
+    fn convert<T>(&self, place: Place, from_raw: FromRaw<T>) -> PyResult<T> {
+        let Self(name, address, dtype, shape, strides) = self;
+        let rank = shape.len();
+        if rank > MAX_RANK {
+            let shape: Vec<usize> = shape.extract()?;
+            return Err(PyValueError::new_err(format!("`{name}` has shape {shape:?}, which is too many dimensions")));
+        }
+        let (mut sizes, mut steps) = ([0; MAX_RANK], [0; MAX_RANK]);
+        for dim in 0..rank {
+            sizes[dim] = shape.get_borrowed_item(dim)?.extract()?;
+            steps[dim] = strides.get_borrowed_item(dim)?.extract()?;
+        }
+        // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
+        unsafe { from_raw(place.memory(), *address, DTYPES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
+            .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
+    }
+}
+
+/// An optional argument.
+pub fn optional(view: Option<View<'_>>, place: Place) -> PyResult<Option<Tensor<'static>>> {
+    view.map(|view| view.tensor(place)).transpose()
+}
+
+/// `(GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all)`.
+#[derive(Clone, Copy, FromPyObject)]
+pub struct Place(isize, usize, usize);
+
+impl Place {
+    fn memory(self) -> Memory {
+        if self.0 < 0 { Memory::Host } else { Memory::Cuda }
+    }
+
+    pub fn device(self) -> PyResult<Device> {
+        let Self(ordinal, _stream, workers) = self;
+        if ordinal < 0 {
+            expertway::internal::set_cpu_threads(workers);
+            return Ok(Device::cpu());
+        }
+        Err(exception(expertway::Error::Gpu("this build has no GPU back end".into())))
+    }
+}

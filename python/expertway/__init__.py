@@ -1,0 +1,40 @@
+"""The Mixture-of-Experts layer for PyTorch, on GPUs and CPUs, with no CUDA build."""
+
+import importlib
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._native import Error
+from ._native import __version__ as __version__
+
+if TYPE_CHECKING:
+    from ._activation import Activation
+    from ._ops import experts, grouped_linear, linear, route
+
+__all__ = ["Activation", "Error", "experts", "grouped_linear", "linear", "route"]
+
+# NVIDIA's wheels of the run-time compiler are installed beside the other packages.
+_native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)])
+
+# These modules import PyTorch, which the command line must be able to start without.
+_HOMES = {
+    "Activation": "_activation",
+    "MoE": "moe",
+    "experts": "_ops",
+    "grouped_linear": "_ops",
+    "linear": "_ops",
+    "route": "_ops",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,169 @@
+"""What the operations do with real tensors: describe them to the native module, allocate, and run.
+
+Only PyTorch's dispatcher calls in here, and only with dense CPU or CUDA tensors whose memory holds their values.
+Every tensor that has been described stays in a local variable until the call has run, which keeps its address valid.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from . import _native
+
+_DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_native.DTYPES)}
+_BYTE = _DTYPE_CODES[torch.uint8]
+_VECTOR_BYTES = 16
+
+# Tests replace these two, to run on fewer SMs and to start from memory that is not clean.
+sm_budget = 0
+allocate = torch.empty
+
+
+def _place(index: int) -> _native.Place:
+    if index < 0:
+        return index, 0, torch.get_num_threads()
+    return index, torch._C._cuda_getCurrentRawStream(index), sm_budget
+
+
+def _view(name: str, tensor: Tensor, index: int) -> _native.View:
+    if tensor.get_device() != index:
+        expected = "cpu" if index < 0 else f"cuda:{index}"
+        raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
+    address = tensor.data_ptr()
+    # Without storage the address is a bare offset. Real ones are seldom that low, which spares most calls the test.
+    if address < 2**40 and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"`{name}` has had its storage freed, but must hold its values")
+    try:
+        return name, address, _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
+    except KeyError:
+        raise TypeError(
+            f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"
+        ) from None
+
+
+def _rows(x: Tensor) -> Tensor:
+    """`x` itself if kernels can read its rows where they lie, or else a copy."""
+    if x.data_ptr() % _VECTOR_BYTES == 0:
+        if x.is_contiguous():
+            return x
+        if x.dim() == 2:
+            row_stride, step = x.stride()
+            if step == 1 and row_stride >= x.shape[1] and row_stride * x.element_size() % _VECTOR_BYTES == 0:
+                return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    if tensor.is_contiguous() and tensor.data_ptr() % tensor.element_size() == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _run(call: _native.Call, out: Tensor, device: torch.device, index: int) -> None:
+    size = call.scratch_bytes
+    scratch = allocate(size, dtype=torch.uint8, device=device)
+    call.run(_view("out", out, index), ("scratch", scratch.data_ptr(), _BYTE, (size,), (1,)))
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    score: str,
+    renormalize: bool,
+    bias: Tensor | None,
+    groups: int,
+    keep_groups: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    index, device = logits.get_device(), logits.device
+    logits, bias = _dense(logits), None if bias is None else _dense(bias)
+    shape = routing_shape(logits, top_k)
+    ids = allocate(shape, dtype=torch.int64, device=device)
+    topk_weights = allocate(shape, dtype=torch.float32, device=device)
+    _native.route(
+        _place(index),
+        (_view("logits", logits, index), None if bias is None else _view("bias", bias, index)),
+        (top_k, groups, keep_groups),
+        (score, renormalize, scale),
+        (_view("ids", ids, index), _view("topk_weights", topk_weights, index)),
+    )
+    return ids, topk_weights
+
+
+def routing_shape(logits: Tensor, top_k: int) -> tuple[int, int]:
+    """The shape of both results of `route`. Bad arguments get an empty one, and the native module refuses them."""
+    if logits.dim() != 2 or not 0 < top_k <= logits.shape[1]:
+        return 0, 0
+    return logits.shape[0], top_k
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    activation: str,
+    limit: float | None,
+    alpha: float | None,
+    interleaved: bool,
+    out: Tensor | None = None,
+    *,
+    warm_up: bool = False,
+) -> Tensor:
+    """With `warm_up`, first compiles what any number of tokens would need."""
+    index, device = x.get_device(), x.device
+    x, ids, topk_weights = _rows(x), _dense(ids), _dense(topk_weights)
+    gate_up_bias = None if gate_up_bias is None else _dense(gate_up_bias)
+    down_bias = None if down_bias is None else _dense(down_bias)
+    call = _native.experts(
+        _place(index),
+        (_view("x", x, index), _view("ids", ids, index), _view("topk_weights", topk_weights, index)),
+        (_view("gate_up", gate_up, index), _view("down", down, index)),
+        (
+            None if gate_up_bias is None else _view("gate_up_bias", gate_up_bias, index),
+            None if down_bias is None else _view("down_bias", down_bias, index),
+        ),
+        (activation, limit, alpha),
+        interleaved,
+    )
+    if warm_up:
+        call.warm_up()
+    if out is None:
+        out = allocate(x.shape, dtype=x.dtype, device=device)
+    _run(call, out, device, index)
+    return out
+
+
+def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    """A grouped product when there are `counts`. Otherwise `x` may have any number of leading dimensions."""
+    index, device, leading = x.get_device(), x.device, x.shape[:-1]
+    flatten = counts is None and x.dim() not in (0, 2)
+    rows = _rows(x.reshape(math.prod(leading), x.shape[-1]) if flatten else x)
+    counts, bias = None if counts is None else _dense(counts), None if bias is None else _dense(bias)
+    call = _native.linear(
+        _place(index),
+        _view("x", rows, index),
+        _view("w", w, index),
+        None if counts is None else _view("counts", counts, index),
+        None if bias is None else _view("bias", bias, index),
+    )
+    shape = (*leading, w.shape[-2])
+    if out is None:
+        out = allocate(shape, dtype=x.dtype, device=device)
+    _run(call, _flat_out(out, shape) if flatten else out, device, index)
+    return out
+
+
+def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if out.shape != shape:
+        raise ValueError(f"`out` has shape {list(out.shape)}, but must be {list(shape)}")
+    try:
+        return out.view(math.prod(shape[:-1]), shape[-1])
+    except RuntimeError:
+        raise ValueError(f"`out` has strides {list(out.stride())}, but its rows must be evenly spaced") from None

@@ -1,0 +1,124 @@
+"""Registers the operations with PyTorch's dispatcher. The schemas are private.
+
+The dispatcher is what keeps tensors without plain storage (fake, meta, sparse, distributed, lazily negated) away
+from the kernels. The low-level interface is used because `torch.library.custom_op` costs several times as much a call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from . import _kernels
+from ._native import Error
+
+_library = torch.library.Library("expertway", "DEF")
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
+    for key in ("CPU", "CUDA"):
+        _library.impl(name, kernel, key)
+
+    def checked_fake(*args: Any) -> Any:
+        devices = {str(arg.device) for arg in args if isinstance(arg, Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"the tensors are on {' and '.join(sorted(devices))}, but must all be on one device")
+        return fake(*args)
+
+    torch.library.register_fake(f"expertway::{name}", checked_fake, lib=_library)
+    return getattr(torch.ops.expertway, name).default
+
+
+def _raise_no_gradient(grad: Tensor, name: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+    raise Error(f"expertway.{name} has no gradient; detach its inputs, or train with another implementation")
+
+
+# An operation and not a plain `raise`, because torch.compile traces the backward pass before anyone asks for it.
+_no_gradient = _define(
+    "no_gradient",
+    "(Tensor grad, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
+    _raise_no_gradient,
+    lambda grad, name, shape, dtype: grad.new_empty(shape, dtype=dtype),
+)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties an operation's results to its inputs, so that a backward pass through it fails instead of stopping there."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Any, name: str, keys: Any, *args: Any) -> Any:
+        ctx.op_name = name
+        ctx.inputs = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) and arg.requires_grad else None for arg in args]
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return None, None, None, *(like and _no_gradient(grads[-1], ctx.op_name, *like) for like in ctx.inputs)
+
+
+def _refuse_tangents(name: str, args: tuple[Any, ...]) -> None:
+    if any(isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args):
+        raise Error(f"expertway.{name} has no forward-mode gradient; pass tensors without tangents")
+
+
+def _define_functional(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    op = _define(name, signature, kernel, fake)
+
+    def autograd(keys: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, args)
+        if torch.is_grad_enabled() and _any_requires_grad(*args):
+            return _NoGradient.apply(op, name, keys, *args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    _library.impl(name, autograd, "Autograd", with_keyset=True)
+    return op
+
+
+def _define_writing(name: str, arguments: str, kernel: Callable[..., Tensor]) -> Any:
+    """The form of an operation that takes `out` as its last argument."""
+
+    def write(*args: Any) -> None:
+        kernel(*args)
+        torch.autograd.graph.increment_version(args[-1])
+
+    op = _define(f"{name}_into", f"({arguments}, Tensor(a!) out) -> ()", write, lambda *args: None)
+
+    def autograd(keys: Any, *args: Any) -> None:
+        if forward_ad._current_level >= 0:
+            _refuse_tangents(name, args)
+        if torch.is_grad_enabled() and _any_requires_grad(*args):
+            raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
+        with torch._C._AutoDispatchBelowAutograd():
+            op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    _library.impl(f"{name}_into", autograd, "Autograd", with_keyset=True)
+    return op
+
+
+def _fake_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
+    shape = _kernels.routing_shape(logits, top_k)
+    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
+
+
+_ROUTE = "Tensor logits, int top_k, str score, bool renormalize, Tensor? bias, int groups, int keep_groups, float scale"
+_EXPERTS = (
+    "Tensor x, Tensor ids, Tensor topk_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
+    "str activation, float? limit, float? alpha, bool interleaved"
+)
+_LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
+
+route = _define_functional("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
+experts = _define_functional("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
+experts_into = _define_writing("experts", _EXPERTS, _kernels.experts)
+linear = _define_functional(
+    "linear", f"({_LINEAR}) -> Tensor", _kernels.linear, lambda x, w, *_: x.new_empty((*x.shape[:-1], w.shape[-2]))
+)
+linear_into = _define_writing("linear", _LINEAR, _kernels.linear)

@@ -1,0 +1,118 @@
+"""The public operations."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _library
+from ._activation import Activation
+
+_PLAIN_DEVICES = ("cpu", "cuda", "meta")
+
+
+def route(
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    scale: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """Chooses each token's experts from `logits`, [T, E]. Returns int64 ids and float32 weights, both [T, top_k].
+
+    Experts are ranked by `score` ("softmax" or "sigmoid") plus `bias`, [E]. With `groups`, only the `keep_groups`
+    runs of experts whose two best have the largest sums are considered. Slots come best first, and ties go to the
+    lower id. A slot's weight is its unbiased score, divided by the token's sum if `renormalize`, times `scale`.
+    """
+    return _call(_library.route, logits, top_k, score, renormalize, bias, groups, keep_groups, scale)
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    topk_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    *,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Sends each token of `x`, [T, H], through the experts `ids`, [T, k], and sums the results by `topk_weights`.
+
+    `gate_up` is [E, 2I, H], with the gate rows first unless `interleaved` ([E, I, H] for an ungated activation), and
+    `down` is [E, H, I]. Both are read in place; pass a transposed view of weights stored the other way round.
+    A slot whose id is outside 0 <= id < E is skipped.
+    """
+    gate = (
+        (activation.kind, activation.limit, activation.alpha)
+        if isinstance(activation, Activation)
+        else (activation, None, None)
+    )
+    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+    if out is None:
+        return _call(_library.experts, *args)
+    _call(_library.experts_into, *args, out)
+    return out
+
+
+def linear(x: Tensor, w: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32."""
+    return _linear(x, w, None, bias, out)
+
+
+def grouped_linear(
+    x: Tensor, w: Tensor, counts: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+) -> Tensor:
+    """A `linear` for each expert of `w`, [E, outputs, inputs], over rows of `x` that are sorted by expert.
+
+    `counts`, [E] on `x`'s device, gives each expert's rows. Rows beyond their sum come out as zeros.
+    """
+    if counts is None:
+        raise TypeError("`counts` is None, but must be a tensor")
+    return _linear(x, w, counts, bias, out)
+
+
+def _linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is None:
+        return _call(_library.linear, x, w, counts, bias)
+    _call(_library.linear_into, x, w, counts, bias, out)
+    return out
+
+
+def _call(op: Any, *args: Any) -> Any:
+    try:
+        return op(*args)
+    except (RuntimeError, AttributeError, TypeError):
+        # The dispatcher's own complaints name no argument. Looking for the culprit only now keeps good calls cheap.
+        for parameter, value in zip(op._schema.arguments, args, strict=True):
+            if problem := _problem(str(parameter.type), value):
+                raise TypeError(f"`{parameter.name}` {problem}") from None
+        raise
+
+
+def _problem(schema_type: str, value: object) -> str | None:
+    """Why `value` cannot be an argument of this type, if it cannot."""
+    kind = schema_type.removeprefix("Optional[").removesuffix("]")
+    if value is None and kind != schema_type:
+        return None
+    if kind != "Tensor":
+        allowed = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
+        if not isinstance(value, allowed):
+            return f"is {value!r}, but must be of type {kind}"
+        return f"is {value}, but must fit in 64 bits" if isinstance(value, int) and value.bit_length() > 63 else None
+    if not isinstance(value, Tensor):
+        return f"is of type {type(value).__name__}, but must be a tensor"
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_neg():
+        return "is sparse, nested, quantized or lazily negated, but must be a plain dense tensor"
+    if value.device.type not in _PLAIN_DEVICES:
+        return f"is on {value.device}, but must be on the CPU or a CUDA device"
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch.compiler.is_compiling():
+        return f"is a {type(value).__name__}, but must be a plain tensor that holds its own values"
+    return None

@@ -1,0 +1,116 @@
+"""The operations in float64, written to be too simple to doubt, and the element-by-element comparison with them."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+import expertway as ew
+
+TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-14}
+
+
+def activate(y, activation, interleaved=False):
+    if isinstance(activation, str):
+        activation = ew.Activation(activation)
+    kind, limit, alpha = activation.kind, activation.limit, activation.alpha
+    if kind == "relu2":
+        return y.clamp(min=0) ** 2
+    if limit is None:
+        limit = 7.0 if kind == "swiglu_oai" else math.inf
+    gate, up = (y[:, 0::2], y[:, 1::2]) if interleaved else y.chunk(2, dim=1)
+    g, u = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if kind == "swiglu_oai":
+        return g * torch.sigmoid((1.702 if alpha is None else alpha) * g) * (u + 1)
+    if kind == "swiglu_post_clamp":
+        return F.silu(gate).clamp(max=limit) * u
+    if kind == "swiglu":
+        return F.silu(g) * u
+    return F.gelu(g, approximate={"geglu": "none", "geglu_tanh": "tanh"}[kind]) * u
+
+
+def _workplace(x, multiplications):
+    """Small references run on the CPU, so that compute-sanitizer and a shared GPU see little but our own kernels."""
+    return x.device if multiplications > 2**28 else torch.device("cpu")
+
+
+def _affine(rows, w, bias):
+    result = rows @ w.to(rows.device).double().T
+    return result if bias is None else result + bias.to(rows.device).double()
+
+
+def experts(
+    x, ids, topk_weights, gate_up, down, activation="swiglu", interleaved=False, gate_up_bias=None, down_bias=None
+):
+    place = _workplace(x, ids.numel() * gate_up[0].numel())
+    if gate_up.numel() < 2**24:
+        gate_up, down = gate_up.to(place), down.to(place)
+    x, topk_weights = x.to(place).double(), topk_weights.to(place).double().flatten()
+    sorted_ids, slots = ids.flatten().to(place).sort()
+    used, counts = sorted_ids.unique_consecutive(return_counts=True)
+    y = torch.zeros_like(x)
+    for e, slot in zip(used.tolist(), slots.split(counts.tolist()), strict=True):
+        if 0 <= e < len(gate_up):
+            token = slot // ids.shape[1]
+            h = _affine(x[token], gate_up[e], None if gate_up_bias is None else gate_up_bias[e])
+            h = _affine(activate(h, activation, interleaved), down[e], None if down_bias is None else down_bias[e])
+            y.index_add_(0, token, h * topk_weights[slot, None])
+    return y
+
+
+def linear(x, w, bias=None):
+    return _affine(x.to(_workplace(x, x.numel() * len(w))).double(), w, bias)
+
+
+def grouped_linear(x, w, counts, bias=None):
+    x = x.to(_workplace(x, len(x) * w[0].numel())).double()
+    y, start = x.new_zeros(len(x), w.shape[1]), 0
+    for e, count in enumerate(counts.tolist()):
+        if count:
+            y[start : start + count] = _affine(x[start : start + count], w[e], None if bias is None else bias[e])
+        start += count
+    return y
+
+
+def assert_matches(got, want):
+    """For every element, |got - want| <= tolerance * (|want| + the RMS of want's row). NaN fails."""
+    rms = want.square().mean(dim=-1, keepdim=True).sqrt()
+    assert_within(got, want, TOLERANCE[got.dtype] * (want.abs() + rms))
+
+
+def assert_product(got, product, x, w, *counts, bias=None):
+    """One matrix product is held to more than a layer: FP32 sums, and then a single rounding."""
+    want = product(x, w, *counts, bias)
+    magnitude = product(x.abs(), w.abs(), *counts, None if bias is None else bias.abs())
+    assert_within(got, want, torch.finfo(got.dtype).eps * want.abs() + 2**-18 * magnitude)
+
+
+def assert_within(got, want, bound):
+    assert got.shape == want.shape
+    got = got.detach().to(want.device).double()
+    _assert_everywhere((got - want).abs() <= bound, got, want)
+
+
+def assert_same_bits(got, want):
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    integers = {2: torch.int16, 4: torch.int32, 8: torch.int64}[got.element_size()]
+    _assert_everywhere(got.view(integers) == want.view(integers), got, want)
+
+
+def _assert_everywhere(good, got, want):
+    if good.all():
+        return
+    bad, got, want = (t.reshape(-1, t.shape[-1]).cpu() for t in (~good, got, want))
+    samples = [f"[{r}, {c}] is {got[r, c]:.6g}, not {want[r, c]:.6g}" for r, c in bad.nonzero()[:4].tolist()]
+    raise AssertionError(
+        f"{int(bad.sum())} of {list(bad.shape)} elements differ"
+        f" ({int(got[bad].isnan().sum())} NaN, {int((got[bad] == 0).sum())} zero)\n"
+        f"rows {_runs(bad.any(dim=1))}\ncolumns {_runs(bad.any(dim=0))}\n" + "; ".join(samples)
+    )
+
+
+def _runs(flags):
+    """Such as `0-63, 128 (65 in all)`."""
+    edges = F.pad(flags.int(), (1, 1)).diff().nonzero().view(-1, 2).tolist()
+    runs = [str(start) if end == start + 1 else f"{start}-{end - 1}" for start, end in edges[:12]]
+    return f"{', '.join(runs)}{', ...' if len(edges) > 12 else ''} ({int(flags.sum())} in all)"
