@@ -1,8 +1,14 @@
 //! Where operations run.
 
-use std::fmt;
+use std::{ffi::c_void, fmt};
 
-use crate::tensor::Memory;
+use expertway_jit::{Arch, Gpu, Stream};
+
+use crate::{
+    cuda::Cuda,
+    error::{Result, require},
+    tensor::Memory,
+};
 
 /// The family of kernels that a [`Device`] uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,6 +39,7 @@ pub struct Device(pub(crate) Target);
 #[derive(Clone)]
 pub(crate) enum Target {
     Cpu,
+    Cuda(Cuda),
 }
 
 impl Device {
@@ -41,16 +48,61 @@ impl Device {
         Self(Target::Cpu)
     }
 
+    /// The default stream of a GPU's primary context, which is the context that PyTorch and the CUDA runtime use.
+    /// Operations return once they are queued.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        Ok(Self(Target::Cuda(Cuda::new(Gpu::primary(ordinal)?))))
+    }
+
+    /// The default stream of the caller's `CUcontext`.
+    ///
+    /// # Safety
+    /// `context` must be live whenever the device, or one made from it, is used.
+    pub unsafe fn from_cuda_context(context: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Ok(Self(Target::Cuda(Cuda::new(unsafe { Gpu::from_context(context) }?))))
+    }
+
+    /// The same GPU, queueing on the caller's `CUstream`. The CPU has no streams, and is returned as it is.
+    ///
+    /// # Safety
+    /// `stream` must belong to this device's context, and be live whenever the result is used.
+    #[must_use]
+    pub unsafe fn on_stream(mut self, stream: *mut c_void) -> Self {
+        if let Target::Cuda(cuda) = &mut self.0 {
+            cuda.stream = Stream(stream);
+        }
+        self
+    }
+
+    /// The same GPU, with its matrix products kept to at most `sms` multiprocessors. The CPU is returned as it is.
+    pub fn limit_sms(mut self, sms: usize) -> Result<Self> {
+        require!(sms > 0, "`sms` is 0, but must be at least 1");
+        if let Target::Cuda(cuda) = &mut self.0 {
+            cuda.sms = sms.min(cuda.info().sms as usize) as u32;
+        }
+        Ok(self)
+    }
+
     /// The kernels this device runs.
     pub fn backend(&self) -> Backend {
         match &self.0 {
             Target::Cpu => Backend::Cpu,
+            Target::Cuda(cuda) if cuda.info().source_arch == Arch::HOPPER => Backend::Hopper,
+            Target::Cuda(_) => Backend::Portable,
         }
     }
 
     pub(crate) fn memory(&self) -> Memory {
         match &self.0 {
             Target::Cpu => Memory::Host,
+            Target::Cuda(_) => Memory::Cuda,
         }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.backend()).finish()
     }
 }

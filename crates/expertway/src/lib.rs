@@ -4,6 +4,8 @@
 //! runs on a [`Device`], writing to outputs and scratch memory that the caller owns.
 
 mod activation;
+mod catalogue;
+mod cuda;
 mod device;
 mod error;
 mod format;
@@ -26,6 +28,9 @@ pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
 /// What Expertway's own command line and Python binding need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
+    pub use expertway_jit as jit;
+
+    pub use crate::catalogue::kernel_sources;
     pub use crate::gemm::cpu::{cpu_isa, set_cpu_threads};
 
     /// The layer in plain float64, and the measure by which a result matches it.

@@ -14,6 +14,8 @@ pub(crate) const MAX_TOP_K: usize = 32;
 pub(crate) const MAX_ROWS: usize = 1 << 30;
 /// The most features on either side of a weight.
 pub(crate) const MAX_FEATURES: usize = 1 << 24;
+/// The most elements between rows of activations. The distance in bytes is 32-bit on the GPU.
+const MAX_ROW_STRIDE: usize = 1 << 30;
 /// GPU kernels move 16 bytes at a time.
 const VECTOR_BYTES: usize = 16;
 
@@ -134,6 +136,12 @@ impl<'t> Argument<'t> {
     /// A matrix that a GPU moves in 16-byte pieces.
     pub fn vector_rows(self) -> Result<Matrix> {
         let matrix = self.distinct_rows()?;
+        require!(
+            matrix.row_stride <= MAX_ROW_STRIDE,
+            "`{}` has rows {} elements apart, but the limit is {MAX_ROW_STRIDE}; pass a contiguous copy",
+            self.name,
+            matrix.row_stride
+        );
         self.require_aligned(&[matrix.row_stride])?;
         Ok(matrix)
     }

@@ -1,6 +1,6 @@
 //! The public matrix products, and their checks.
 
-use super::{Product, Projection, cpu};
+use super::{Product, Projection, cpu, cuda};
 use crate::{
     device::{Device, Target},
     error::Result,
@@ -27,6 +27,11 @@ impl<'a> Linear<'a> {
     /// The size of the `scratch` that [`run`](Self::run) needs.
     pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
         self.0.scratch_bytes(device)
+    }
+
+    /// Compiles now, in parallel, all that these weights need at any number of rows.
+    pub fn warm_up(&self, device: &Device) -> Result<()> {
+        self.0.warm_up(device)
     }
 
     /// Writes `out`, `[rows, outputs]`, of `x`'s type or float32. `scratch` is bytes whose contents do not matter.
@@ -57,6 +62,11 @@ impl<'a> GroupedLinear<'a> {
     /// The size of the `scratch` that [`run`](Self::run) needs.
     pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
         self.0.scratch_bytes(device)
+    }
+
+    /// Compiles now, in parallel, all that these weights need at any number of rows.
+    pub fn warm_up(&self, device: &Device) -> Result<()> {
+        self.0.warm_up(device)
     }
 
     /// Writes `out`, `[rows, outputs]`, of `x`'s type or float32. `scratch` is bytes whose contents do not matter.
@@ -101,6 +111,14 @@ impl Inputs<'_> {
         Ok(scratch_bytes(&self.check(device)?.0, device))
     }
 
+    fn warm_up(&self, device: &Device) -> Result<()> {
+        let (product, _) = self.check(device)?;
+        match &device.0 {
+            Target::Cpu => Ok(()),
+            Target::Cuda(gpu) => cuda::warm_up(gpu, &product),
+        }
+    }
+
     fn run(&self, device: &Device, out: &Tensor<'_>, scratch: &Tensor<'_>) -> Result<()> {
         let (product, inputs) = self.check(device)?;
         let out_dtypes = [product.x.dtype, DType::F32];
@@ -114,6 +132,8 @@ impl Inputs<'_> {
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::run(&product, &out, scratch) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &product, &out, scratch) },
         }
     }
 }
@@ -121,5 +141,6 @@ impl Inputs<'_> {
 fn scratch_bytes(product: &Product, device: &Device) -> usize {
     match &device.0 {
         Target::Cpu => cpu::scratch_bytes(product),
+        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, product),
     }
 }

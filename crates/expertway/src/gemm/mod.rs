@@ -1,6 +1,7 @@
 //! The grouped matrix product behind every projection.
 
 pub(crate) mod cpu;
+pub(crate) mod cuda;
 mod linear;
 
 pub use linear::{GroupedLinear, Linear};

@@ -1,6 +1,7 @@
 //! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
 
 mod cpu;
+pub(crate) mod cuda;
 
 use crate::{
     activation::Activation,
@@ -50,6 +51,7 @@ impl Layer {
     fn scratch_bytes(&self, device: &Device) -> usize {
         match &device.0 {
             Target::Cpu => cpu::scratch_bytes(self),
+            Target::Cuda(gpu) => cuda::scratch_bytes(gpu, self),
         }
     }
 }
@@ -107,6 +109,15 @@ impl<'a> Experts<'a> {
         Ok(self.check(device)?.0.scratch_bytes(device))
     }
 
+    /// Compiles now, in parallel, all that these weights need at any number of tokens.
+    pub fn warm_up(&self, device: &Device) -> Result<()> {
+        let (layer, _) = self.check(device)?;
+        match &device.0 {
+            Target::Cpu => Ok(()),
+            Target::Cuda(gpu) => gpu.load(&cuda::sources(gpu.info(), &layer)),
+        }
+    }
+
     /// Writes `out`, of `x`'s shape and type. `scratch` is bytes whose contents do not matter.
     pub fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
         let (layer, inputs) = self.check(device)?;
@@ -123,6 +134,8 @@ impl<'a> Experts<'a> {
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::run(&layer, &out, scratch) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &layer, &out, scratch) },
         }
     }
 

@@ -1,8 +1,11 @@
 //! Routing: from a token's logits to its experts and their weights.
 
 mod cpu;
+pub(crate) mod cuda;
 
+use self::cuda::RouteKernel;
 use crate::{
+    cuda::kernel::Kernel,
     device::{Device, Target},
     error::{Error, Result, require},
     operand::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K, Matrix},
@@ -121,6 +124,14 @@ impl<'a> Route<'a> {
         Self { scale, ..self }
     }
 
+    /// Compiles now what [`run`](Self::run) would compile on its first call.
+    pub fn warm_up(&self, device: &Device) -> Result<()> {
+        match &device.0 {
+            Target::Cpu => Ok(()),
+            Target::Cuda(gpu) => gpu.load(&[RouteKernel.source()]),
+        }
+    }
+
     /// Writes `ids` (int32 or int64) and `topk_weights` (float32), both `[tokens, top_k]`.
     pub fn run(&self, device: &Device, ids: TensorMut<'_>, topk_weights: TensorMut<'_>) -> Result<()> {
         let routing = self.check(device, &ids.0, &topk_weights.0)?;
@@ -130,6 +141,8 @@ impl<'a> Route<'a> {
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::run(&routing) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &routing) },
         }
     }
 

@@ -1,0 +1,52 @@
+//! Every kernel there is. A launch refuses one that is not listed here.
+
+use expertway_jit::{GpuInfo, Source};
+
+use crate::{
+    cuda::kernel::Kernel,
+    gemm::cuda::{GemmKernel, ScheduleKernel},
+    layer::cuda::{SortKernel, SumKernel},
+    route::cuda::RouteKernel,
+};
+
+/// The source of every kernel that can be launched on `gpu`.
+pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
+    fn all<K: Kernel>(gpu: &GpuInfo) -> Vec<Source> {
+        K::all(gpu).iter().map(K::source).collect()
+    }
+    [all::<RouteKernel>, all::<SortKernel>, all::<ScheduleKernel>, all::<GemmKernel>, all::<SumKernel>]
+        .iter()
+        .flat_map(|sources| sources(gpu))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use expertway_jit::Arch;
+
+    use super::*;
+    use crate::cuda::kernel::HEADERS;
+
+    fn sources(arch: u32) -> Vec<Source> {
+        kernel_sources(&GpuInfo::typical(Arch(arch)).unwrap())
+    }
+
+    #[test]
+    fn every_cu_file_is_some_kernels_source() {
+        let sources = [sources(80), sources(90)].concat();
+        for file in HEADERS.iter().filter(|header| header.name.ends_with(".cu")) {
+            assert!(sources.iter().any(|source| source.text.contains(file.name)), "{} is unused", file.name);
+        }
+    }
+
+    #[test]
+    fn names_are_distinct() {
+        for arch in [75, 80, 86, 90, 100, 120] {
+            let sources = sources(arch);
+            let names: HashSet<&str> = sources.iter().map(|source| source.name.as_str()).collect();
+            assert_eq!(names.len(), sources.len(), "sm_{arch}");
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! How a kernel's description becomes its source.
+
+use std::hash::Hash;
+
+use expertway_jit::{GpuInfo, Header, Source};
+
+use super::params::Params;
+use crate::tensor::DType;
+
+/// Every CUDA file of the crate.
+pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+
+/// What is fixed when a kernel is compiled. Shapes are not: they are among its parameters.
+pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
+    type Params: Params;
+
+    /// Every variant that a plan can choose on `gpu`.
+    fn all(gpu: &GpuInfo) -> Vec<Self>;
+
+    fn threads(&self) -> u32;
+
+    fn entry(&self) -> Entry;
+
+    fn source(&self) -> Source {
+        let Entry { name, file, config, function } = self.entry();
+        let (threads, params, checks) = (self.threads(), Self::Params::NAME, Self::Params::layout_checks());
+        let text = format!(
+            "#include \"{file}\"\n\n{checks}\n{config}\n\
+             extern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}(const __grid_constant__ {params} p) {{\n    \
+             {function}(p);\n}}\n"
+        );
+        Source { name, text, headers: HEADERS }
+    }
+}
+
+/// A kernel's entry point, which passes its parameters to a device function.
+pub(crate) struct Entry {
+    pub name: String,
+    /// The `.cu` file that defines `function`.
+    pub file: &'static str,
+    /// Declarations that `function` refers to.
+    pub config: String,
+    pub function: String,
+}
+
+impl Entry {
+    /// The entry point of a function that has no variants.
+    pub fn plain(file: &'static str, function: &str) -> Self {
+        Self { name: format!("expertway_{function}"), file, config: String::new(), function: function.into() }
+    }
+}
+
+/// The 16-bit types that GPU kernels multiply. Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Half {
+    BF16,
+    F16,
+}
+
+impl Half {
+    pub const ALL: [Self; 2] = [Self::BF16, Self::F16];
+
+    /// For an operand already checked to be one of them.
+    pub fn of(dtype: DType) -> Self {
+        if dtype == DType::BF16 { Self::BF16 } else { Self::F16 }
+    }
+}

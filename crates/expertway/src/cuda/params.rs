@@ -1,0 +1,62 @@
+//! Structs that Rust fills and CUDA reads.
+
+use crate::{operand::Matrix, tensor::DType};
+
+/// A `#[repr(C)]` struct with a CUDA twin of the same name.
+pub(crate) trait Params {
+    const NAME: &'static str;
+
+    /// `static_assert`s that fail unless the twin's fields have the same names, offsets and sizes.
+    fn layout_checks() -> String;
+}
+
+/// Declares a [`Params`] struct. Fields that are such structs themselves are listed after `nests`.
+macro_rules! params {
+    (
+        $(#[$meta:meta])* $vis:vis struct $name:ident { $($field_vis:vis $field:ident: $type:ty,)+ }
+        $(nests $($nested:ty),+)?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, Default)]
+        #[repr(C)]
+        $vis struct $name { $($field_vis $field: $type,)+ }
+
+        impl $crate::cuda::params::Params for $name {
+            const NAME: &'static str = stringify!($name);
+
+            fn layout_checks() -> String {
+                let mut checks = format!("static_assert(sizeof({}) == {});\n", Self::NAME, size_of::<Self>());
+                $(checks += &format!(
+                    "EW_CHECK_FIELD({}, {}, {}, {});\n",
+                    Self::NAME, stringify!($field), std::mem::offset_of!(Self, $field), size_of::<$type>()
+                );)+
+                $($(checks += &<$nested as $crate::cuda::params::Params>::layout_checks();)+)?
+                checks
+            }
+        }
+    };
+}
+pub(crate) use params;
+
+params! {
+    /// A matrix whose element type the kernel learns at run time. The default is an operand that was left out.
+    pub(crate) struct Array {
+        data: u64,
+        row_stride: u64,
+        dtype: u32,
+    }
+}
+
+impl From<&Matrix> for Array {
+    fn from(matrix: &Matrix) -> Self {
+        let dtype = match matrix.dtype {
+            DType::BF16 => 0,
+            DType::F16 => 1,
+            DType::F32 => 2,
+            DType::I32 => 3,
+            DType::I64 => 4,
+            DType::U8 => 5,
+        };
+        Self { data: matrix.address as u64, row_stride: matrix.row_stride as u64, dtype }
+    }
+}

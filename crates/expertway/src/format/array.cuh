@@ -1,0 +1,32 @@
+// Small operands whose element type is an argument, so that it does not multiply the kernels.
+#pragma once
+#include "ptx/number.cuh"
+
+enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8 };
+
+// `data` is null for an operand that was left out.
+struct Array {
+    void* data;
+    u64 row_stride;
+    DType dtype;
+
+    EW_DEVICE float real(u64 row, u32 column) const {
+        const u64 index = row * row_stride + column;
+        if (dtype == DType::kF32) return static_cast<const float*>(data)[index];
+        const u32 bits = static_cast<const u16*>(data)[index];
+        return dtype == DType::kBF16 ? BF16::low(bits) : F16::low(bits);
+    }
+
+    // Integer operands are dense, so one index reaches every element.
+    EW_DEVICE i64 integer(u64 index) const {
+        return dtype == DType::kI64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+    }
+
+    EW_DEVICE void set_integer(u64 index, int value) const {
+        if (dtype == DType::kI64) {
+            static_cast<i64*>(data)[index] = value;
+        } else {
+            static_cast<int*>(data)[index] = value;
+        }
+    }
+};

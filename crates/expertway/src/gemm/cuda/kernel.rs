@@ -1,0 +1,174 @@
+//! The GEMM kernels' variants and parameters.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+use expertway_jit::{GpuInfo, TensorMap};
+
+use super::{Plan, schedule::BandTable};
+use crate::{
+    activation::{Activation, ActivationKind},
+    cuda::{
+        kernel::{Entry, Half, Kernel},
+        params::{Array, params},
+    },
+    device::Backend,
+    gemm::Projection,
+    tensor::DType,
+};
+
+params! {
+    pub(super) struct Schedule {
+        pub table: BandTable,
+        pub rows: u32,
+        pub feature_tiles: u32,
+    }
+    nests BandTable
+}
+
+params! {
+    pub(super) struct GateParams {
+        gate_limit: f32,
+        result_limit: f32,
+        up_limit: f32,
+        up_offset: f32,
+        slope: f32,
+        cubic: f32,
+    }
+}
+
+params! {
+    pub(crate) struct GemmParams {
+        pub(super) weights_map: TensorMap,
+        pub(super) rows_map: TensorMap,
+        pub(super) weights: u64,
+        pub(super) weight_stride: u64,
+        pub(super) group_stride: u64,
+        pub(super) x: u64,
+        pub(super) token_of_row: u64,
+        pub(super) bias: Array,
+        pub(super) out: Array,
+        pub(super) schedule: Schedule,
+        pub(super) gate: GateParams,
+        pub(super) x_row_bytes: u32,
+        pub(super) inputs: u32,
+        pub(super) outputs: u32,
+        pub(super) width: u32,
+        pub(super) out_aligned: u32,
+    }
+    nests Array, Schedule, GateParams
+}
+
+impl From<Activation> for GateParams {
+    fn from(Activation { kind, limit, alpha }: Activation) -> Self {
+        let swiglu = Self {
+            gate_limit: limit,
+            result_limit: f32::INFINITY,
+            up_limit: limit,
+            up_offset: 0.0,
+            slope: LOG2_E,
+            cubic: 0.0,
+        };
+        match kind {
+            ActivationKind::Swiglu | ActivationKind::Geglu | ActivationKind::Relu2 => swiglu,
+            ActivationKind::SwigluPostClamp => Self { gate_limit: f32::INFINITY, result_limit: limit, ..swiglu },
+            ActivationKind::SwigluOai => Self { up_offset: 1.0, slope: alpha * LOG2_E, ..swiglu },
+            ActivationKind::GegluTanh => {
+                // (1 + tanh(z)) / 2 is sigmoid(2z).
+                let slope = 2.0 * FRAC_2_PI.sqrt() * LOG2_E;
+                Self { slope, cubic: 0.044715 * slope, ..swiglu }
+            }
+        }
+    }
+}
+
+/// What a kernel does with its accumulators. `gemm.cuh` describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Epilogue {
+    Plain,
+    Float,
+    Relu2,
+    Halves,
+    Interleaved,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Gate {
+    Sigmoid,
+    Erf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct GemmKernel {
+    plan: Plan,
+    element: Half,
+    transposed: bool,
+    epilogue: Epilogue,
+    gate: Gate,
+}
+
+impl GemmKernel {
+    pub fn new(plan: Plan, projection: &Projection, out_dtype: DType) -> Self {
+        let kind = projection.activation.map(|activation| activation.kind);
+        let epilogue = match kind {
+            None if out_dtype == DType::F32 => Epilogue::Float,
+            None => Epilogue::Plain,
+            Some(ActivationKind::Relu2) => Epilogue::Relu2,
+            Some(_) if projection.interleaved => Epilogue::Interleaved,
+            Some(_) => Epilogue::Halves,
+        };
+        let gate = if kind == Some(ActivationKind::Geglu) { Gate::Erf } else { Gate::Sigmoid };
+        let weights = &projection.weights;
+        Self { plan, element: Half::of(weights.dtype), transposed: weights.transposed, epilogue, gate }
+    }
+
+    /// Whether rows are found through `token_of_row`. Only a layer's first product does so, and only it has an
+    /// activation.
+    pub(super) fn gathers(&self) -> bool {
+        !matches!(self.epilogue, Epilogue::Plain | Epilogue::Float)
+    }
+}
+
+impl Kernel for GemmKernel {
+    type Params = GemmParams;
+
+    fn all(gpu: &GpuInfo) -> Vec<Self> {
+        let ungated = [Epilogue::Plain, Epilogue::Float, Epilogue::Relu2].map(|epilogue| (epilogue, Gate::Sigmoid));
+        let gated = |gate| [(Epilogue::Halves, gate), (Epilogue::Interleaved, gate)];
+        let mut kernels = Vec::new();
+        for plan in Plan::candidates(gpu) {
+            for (epilogue, gate) in ungated.into_iter().chain(gated(Gate::Sigmoid)).chain(gated(Gate::Erf)) {
+                for element in Half::ALL {
+                    kernels.extend([false, true].map(|transposed| Self { plan, element, transposed, epilogue, gate }));
+                }
+            }
+        }
+        kernels
+    }
+
+    fn threads(&self) -> u32 {
+        self.plan.threads()
+    }
+
+    fn entry(&self) -> Entry {
+        let Self { plan, element, transposed, epilogue, gate } = *self;
+        let Plan { backend, tile_rows, stages } = plan;
+        let (smem_bytes, box_rows, gathers) = (plan.smem_bytes(), plan.box_rows(), self.gathers());
+        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed")];
+        let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
+        Entry {
+            name: format!("expertway_{backend}_gemm_{tile_rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
+            file: if backend == Backend::Hopper { "gemm/cuda/hopper.cu" } else { "gemm/cuda/portable.cu" },
+            config: format!(
+                "struct Config {{
+    using Element = {element:?};
+    static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
+    static constexpr bool kTransposed = {transposed}, kGather = {gathers};
+    static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
+    static constexpr Gate kGate = Gate::k{gate:?};
+}};
+"
+            ),
+            function: format!("{backend}_gemm<Config>"),
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! Chooses a GEMM's tiles. Pure: it sees only sizes and the facts about the GPU.
+
+use expertway_jit::{Arch, GpuInfo};
+
+use crate::device::Backend;
+
+/// Outputs of the weights in one tile.
+pub(super) const TILE_OUTPUTS: u32 = 128;
+/// Inputs in one pipeline stage.
+pub(super) const STEP_INPUTS: u32 = 64;
+const LINE_BYTES: u32 = 2 * STEP_INPUTS;
+/// The Hopper kernel's staging buffers, for two warpgroups.
+const STAGING_BYTES: u32 = 2 * 2 * 16 * (2 * TILE_OUTPUTS + 16);
+/// What the system keeps of an SM's shared memory for each block.
+const RESERVED_BYTES: u32 = 1024;
+/// The rows of a tile in the plan for few rows per group, which spends its shared memory on weights in flight.
+const FEW_ROWS: u32 = 32;
+
+/// The tiles and pipeline of a GEMM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Plan {
+    pub backend: Backend,
+    /// The most rows in a tile.
+    pub tile_rows: u32,
+    pub stages: u32,
+}
+
+impl Plan {
+    /// The plans for few and for many rows per group.
+    pub fn candidates(gpu: &GpuInfo) -> [Self; 2] {
+        if gpu.source_arch == Arch::HOPPER {
+            // 192 rows is the most whose accumulators fit in a warpgroup's registers.
+            return [FEW_ROWS, 192].map(|tile_rows| Self::deepest(Backend::Hopper, tile_rows, 8, gpu.smem_per_block));
+        }
+        // Two blocks to an SM where they fit, so that one multiplies while the other stores.
+        let budget = gpu.smem_per_block.min(gpu.smem_per_sm / 2 - RESERVED_BYTES);
+        let widest = if gpu.source_arch >= Arch(80) && budget >= 2 * stage_bytes(128) { 128 } else { 64 };
+        [FEW_ROWS, widest].map(|tile_rows| Self::deepest(Backend::Portable, tile_rows, 4, budget))
+    }
+
+    /// The plan for `rows` rows spread over `groups` groups in a way that only the device knows.
+    pub fn choose(gpu: &GpuInfo, rows: usize, groups: usize) -> Self {
+        let [few, many] = Self::candidates(gpu);
+        // Half a tile on average leaves room for uneven groups.
+        let fits = rows <= (groups * few.tile_rows as usize / 2).max(few.tile_rows as usize);
+        if fits { few } else { many }
+    }
+
+    fn deepest(backend: Backend, tile_rows: u32, most_stages: u32, smem_bytes: u32) -> Self {
+        let plan = |stages| Self { backend, tile_rows, stages };
+        (3..=most_stages).rev().map(plan).find(|plan| plan.smem_bytes() <= smem_bytes).unwrap_or(plan(2))
+    }
+
+    pub fn smem_bytes(&self) -> u32 {
+        let stages = self.stages * stage_bytes(self.tile_rows);
+        if self.backend == Backend::Hopper { stages + STAGING_BYTES + (2 * self.stages + 2) * 8 } else { stages }
+    }
+
+    pub fn threads(&self) -> u32 {
+        if self.backend == Backend::Hopper { 384 } else { 128 }
+    }
+
+    /// The rows that one tensor copy moves.
+    pub fn box_rows(&self) -> u32 {
+        self.tile_rows.min(64)
+    }
+
+    /// The blocks that `sms` SMs run at once. No block waits for another, so this affects only speed.
+    pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
+        let per_sm = gpu.smem_per_sm / (self.smem_bytes() + RESERVED_BYTES);
+        // Under a budget, a second block for an SM would be placed on another SM.
+        if self.backend == Backend::Hopper || sms < gpu.sms { sms } else { sms * per_sm.clamp(1, 2) }
+    }
+
+    /// The most row tiles that `rows` rows can make, however they fall into `groups` groups.
+    pub fn most_row_tiles(&self, rows: usize, groups: usize) -> usize {
+        let started = groups.min(rows);
+        started + (rows - started) / self.tile_rows as usize
+    }
+}
+
+fn stage_bytes(tile_rows: u32) -> u32 {
+    (TILE_OUTPUTS + tile_rows) * LINE_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plans_fit_every_gpu_and_sm_budget() {
+        for arch in [75, 80, 86, 87, 89, 90, 100, 120].map(Arch) {
+            let native = GpuInfo::typical(arch).unwrap();
+            let forced = native.clone().with_source_arch(Arch(75)).unwrap();
+            for gpu in [native, forced] {
+                for plan in Plan::candidates(&gpu) {
+                    assert!(plan.smem_bytes() <= gpu.smem_per_block, "{plan:?} on {arch}");
+                    assert_eq!(plan.backend == Backend::Hopper, gpu.source_arch == Arch::HOPPER);
+                    for sms in [1, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
+                        assert_eq!(plan.resident_blocks(&gpu, sms), sms);
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn few_rows_per_group_get_the_deep_pipeline() {
+        let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
+        let [few, many] = Plan::candidates(&gpu);
+        assert!(few.stages > many.stages);
+        assert_eq!(
+            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, r, g)),
+            [few, few, many, many]
+        );
+    }
+
+    #[test]
+    fn the_bound_on_row_tiles_is_reached_and_never_passed() {
+        let plan = Plan::candidates(&GpuInfo::typical(Arch::HOPPER).unwrap())[0];
+        let tiles = |rows: usize| rows.div_ceil(plan.tile_rows as usize);
+        for rows in 0..140 {
+            let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
+            let most = splits.map(|counts| counts.map(tiles).iter().sum::<usize>()).max();
+            assert_eq!(Some(plan.most_row_tiles(rows, 3)), most, "{rows} rows");
+            assert_eq!(plan.most_row_tiles(rows, 1), tiles(rows));
+        }
+    }
+}

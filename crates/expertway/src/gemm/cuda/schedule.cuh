@@ -1,0 +1,111 @@
+// How the rows of all groups are cut into tiles, and the order in which blocks take them.
+//
+// A group's rows are cut into bands of up to `kBandTiles` row tiles. Work goes band by band, and within a band row tile
+// first, so the blocks that run together share weights and rows in L2. A band's rows are spread evenly over its tiles
+// in steps of `kRowStep`, and a tile costs only as many steps as it holds.
+#pragma once
+#include "ptx/base.cuh"
+
+constexpr u32 kRowStep = 16;
+constexpr u32 kBandTiles = 16;
+
+struct alignas(16) Band {
+    u32 group;
+    u32 first_row;
+    u32 rows;        // 0 past the last band
+    u32 first_tile;  // the row tiles of all earlier bands
+};
+
+// The band that holds the row tile `tile` of a group.
+EW_DEVICE Band band_of(u32 tile, u32 tile_rows, const Band& group) {
+    const u32 skipped_tiles = tile / kBandTiles * kBandTiles, skipped_rows = skipped_tiles * tile_rows;
+    const u32 rows = min(group.rows - skipped_rows, kBandTiles * tile_rows);
+    return {group.group, group.first_row + skipped_rows, rows, group.first_tile + skipped_tiles};
+}
+
+// One entry for each row tile, holding its band. Row counts stay on the device, so `entries` is an upper bound.
+struct BandTable {
+    Band* bands;
+    u32 entries;
+    u32 tile_rows;
+};
+
+// Replaces `rows[g]`, the count of each of `groups` groups, by the group's first row, and sets `tiles[g]` to its first
+// row tile. Both arrays are in shared memory and get the totals at `[groups]`. The whole block calls this.
+EW_DEVICE void scan_groups(u32* rows, u32* tiles, u32 groups, u32 tile_rows) {
+    __syncthreads();
+    if (threadIdx.x < kWarpLanes) {
+        u32 rows_before = 0, tiles_before = 0;
+        for (u32 first = 0; first <= groups; first += kWarpLanes) {
+            const u32 group = first + lane_index();
+            const u32 own_rows = group < groups ? rows[group] : 0, own_tiles = divide_up(own_rows, tile_rows);
+            u32 row_sum = own_rows, tile_sum = own_tiles;
+#pragma unroll
+            for (u32 distance = 1; distance < kWarpLanes; distance *= 2) {
+                const u32 more_rows = __shfl_up_sync(kAllLanes, row_sum, distance);
+                const u32 more_tiles = __shfl_up_sync(kAllLanes, tile_sum, distance);
+                if (lane_index() >= distance) row_sum += more_rows, tile_sum += more_tiles;
+            }
+            if (group <= groups) {
+                rows[group] = rows_before + row_sum - own_rows;
+                tiles[group] = tiles_before + tile_sum - own_tiles;
+            }
+            rows_before += __shfl_sync(kAllLanes, row_sum, kWarpLanes - 1);
+            tiles_before += __shfl_sync(kAllLanes, tile_sum, kWarpLanes - 1);
+        }
+    }
+    __syncthreads();
+}
+
+// Fills the table from the results of `scan_groups`. The whole grid calls this.
+EW_DEVICE void write_bands(const BandTable& table, const u32* first_row, const u32* first_tile, u32 groups) {
+    for (u32 tile = blockIdx.x * blockDim.x + threadIdx.x; tile < table.entries; tile += gridDim.x * blockDim.x) {
+        Band band = {};
+        if (tile < first_tile[groups]) {
+            u32 group = 0, after = groups;
+            while (after - group > 1) {
+                const u32 middle = (group + after) / 2;
+                if (first_tile[middle] <= tile) {
+                    group = middle;
+                } else {
+                    after = middle;
+                }
+            }
+            const Band whole = {group, first_row[group], first_row[group + 1] - first_row[group], first_tile[group]};
+            band = band_of(tile - whole.first_tile, table.tile_rows, whole);
+        }
+        table.bands[tile] = band;
+    }
+}
+
+// A row tile against one tile of its group's weights.
+struct Tile {
+    u32 group;
+    u32 first_row;
+    u32 rows;
+    u32 feature_tile;
+    bool sole_reader;  // no other tile of the band reads these weights
+};
+
+// Numbers the tiles of one product. Block `b` takes tiles `b`, `b + gridDim.x` and so on, until a band has no rows.
+struct Schedule {
+    BandTable table;  // with no `bands`, there is one group
+    u32 rows;
+    u32 feature_tiles;
+
+    template <u32 kTileRows>
+    EW_DEVICE Band band(u32 work) const {
+        const u32 row_tile = work / feature_tiles;
+        if (row_tile >= table.entries) return {};
+        return table.bands ? table.bands[row_tile] : band_of(row_tile, kTileRows, {0, 0, rows, 0});
+    }
+
+    template <u32 kTileRows>
+    EW_DEVICE Tile tile(u32 work, const Band& band) const {
+        const u32 row_tiles = divide_up(band.rows, kTileRows), steps = divide_up(band.rows, kRowStep);
+        const u32 within = work - band.first_tile * feature_tiles, row_tile = within % row_tiles;
+        const u32 begin = steps * row_tile / row_tiles * kRowStep;
+        const u32 end = min(steps * (row_tile + 1) / row_tiles * kRowStep, band.rows);
+        return {band.group, band.first_row + begin, end - begin, within / row_tiles, row_tiles == 1};
+    }
+};

@@ -1,0 +1,107 @@
+//! Launches the sort of the slots by expert.
+
+use expertway_jit::GpuInfo;
+
+use crate::{
+    cuda::{
+        Cuda, Grid, Scratch,
+        kernel::{Entry, Kernel},
+        params::{Array, params},
+    },
+    error::Result,
+    gemm::cuda::{BandTable, Plan},
+    layer::Layer,
+};
+
+const BLOCK_WARPS: u32 = 16;
+/// Up to this many slots, one block is quicker than a second launch.
+const ONE_BLOCK_SLOTS: u32 = 4096;
+const BLOCK_SLOTS: u32 = 2048;
+/// Every block reads the counts of all the others.
+const MOST_BLOCKS: u32 = 64;
+/// Each ranking warp keeps a counter for every expert in shared memory.
+const MOST_COUNTERS: u32 = 8192;
+
+params! {
+    pub(crate) struct SortParams {
+        ids: Array,
+        pub(super) table: BandTable,
+        block_counts: u64,
+        pub(super) token_of_row: u64,
+        pub(super) row_of_slot: u64,
+        slots: u32,
+        top_k: u32,
+        experts: u32,
+        ranking_warps: u32,
+        warp_slots: u32,
+    }
+    nests Array, BandTable
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum SortKernel {
+    Count,
+    Sort,
+}
+
+impl Kernel for SortKernel {
+    type Params = SortParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self::Count, Self::Sort]
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("layer/cuda/sort.cu", if *self == Self::Count { "count_slots" } else { "sort_slots" })
+    }
+}
+
+/// A sort that has its memory.
+pub(super) struct Sort {
+    pub params: SortParams,
+    blocks: u32,
+}
+
+impl Sort {
+    pub fn lay_out(cuda: &Cuda, layer: &Layer, plan: Plan, scratch: &mut Scratch) -> Self {
+        let (slots, experts) = (layer.slots() as u32, layer.down.weights.groups as u32);
+        let blocks =
+            if slots <= ONE_BLOCK_SLOTS { 1 } else { slots.div_ceil(BLOCK_SLOTS).min(MOST_BLOCKS).min(cuda.sms) };
+        let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts);
+        let params = SortParams {
+            ids: Array::from(&layer.ids),
+            table: BandTable::reserve(scratch, plan, slots as usize, experts as usize),
+            block_counts: scratch.take((blocks * experts) as usize * 4),
+            token_of_row: scratch.take(slots as usize * 4),
+            row_of_slot: scratch.take(slots as usize * 4),
+            slots,
+            top_k: layer.ids.cols as u32,
+            experts,
+            ranking_warps,
+            warp_slots: slots.div_ceil(blocks * ranking_warps).next_multiple_of(32),
+        };
+        Self { params, blocks }
+    }
+
+    /// # Safety
+    /// The ids and the scratch must be memory of this GPU that stays valid until the stream has run the call.
+    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        let Self { params, blocks } = *self;
+        let array_bytes = (params.experts + 1) * 4;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if blocks > 1 {
+                cuda.launch(SortKernel::Count, Grid { blocks, smem_bytes: array_bytes }, &params)?;
+            }
+            cuda.launch(
+                SortKernel::Sort,
+                Grid { blocks, smem_bytes: (3 + params.ranking_warps) * array_bytes },
+                &params,
+            )
+        }
+    }
+}

@@ -1,0 +1,51 @@
+// The weighted sum of each token's expert rows, in slot order and in FP32. A warp takes 256 features of one token.
+#include "format/array.cuh"
+
+struct SumParams {
+    const uint4* rows;  // dense
+    const int* row_of_slot;
+    Array topk_weights;
+    Array out;
+    u32 tokens;
+    u32 top_k;
+    u32 row_pieces;  // 16-byte pieces in a row
+};
+
+template <class T>
+EW_DEVICE void sum_slots(const SumParams& p) {
+    constexpr u32 kBatch = 8;
+    const u32 lane = lane_index(), spans = divide_up(p.row_pieces, kWarpLanes), block_warps = blockDim.x / kWarpLanes;
+    const u64 items = static_cast<u64>(p.tokens) * spans;
+    follow_previous_kernel();
+    for (u64 item = blockIdx.x * block_warps + warp_index(); item < items; item += gridDim.x * block_warps) {
+        const u64 token = item / spans;
+        const u32 piece = (item - token * spans) * kWarpLanes + lane;
+        const int own_row = lane < p.top_k ? p.row_of_slot[token * p.top_k + lane] : -1;
+        const float given_weight = p.topk_weights.real(token, min(lane, p.top_k - 1));
+        const float own_weight = own_row >= 0 ? given_weight : 0.0f;
+        float sum[8] = {};
+        for (u32 first = 0; first < p.top_k; first += kBatch) {
+            uint4 values[kBatch];
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) {
+                const int row = __shfl_sync(kAllLanes, own_row, first + i);
+                const bool exists = row >= 0 && piece < p.row_pieces;
+                values[i] = exists ? p.rows[static_cast<u64>(row) * p.row_pieces + piece] : uint4{};
+            }
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) {
+                const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
+                const u32 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
+#pragma unroll
+                for (u32 j = 0; j < 4; ++j) {
+                    sum[2 * j] = fmaf(weight, T::low(pairs[j]), sum[2 * j]);
+                    sum[2 * j + 1] = fmaf(weight, T::high(pairs[j]), sum[2 * j + 1]);
+                }
+            }
+        }
+        if (piece < p.row_pieces) {
+            reinterpret_cast<uint4*>(static_cast<u16*>(p.out.data) + token * p.out.row_stride)[piece] = make_uint4(
+                T::pack(sum[0], sum[1]), T::pack(sum[2], sum[3]), T::pack(sum[4], sum[5]), T::pack(sum[6], sum[7]));
+        }
+    }
+}

@@ -1,0 +1,41 @@
+// Integer names, thread positions and launch ordering. EW_ARCH is the architecture whose source path is compiled.
+#pragma once
+
+#define EW_DEVICE __device__ __forceinline__
+
+// Rust states where it puts each field of a parameter struct. `offsetof` needs a header, and this is what it expands
+// to.
+#define EW_CHECK_FIELD(type, field, offset, bytes)                                                            \
+    static_assert(__INTADDR__(&static_cast<type*>(nullptr)->field) == offset && sizeof(type::field) == bytes, \
+                  "Rust and CUDA disagree on " #type "::" #field)
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+using i64 = long long;
+
+constexpr u32 kWarpLanes = 32;
+constexpr u32 kAllLanes = 0xffffffff;
+constexpr u32 kWarpgroupThreads = 128;
+
+__host__ __device__ constexpr u32 divide_up(u32 value, u32 divisor) { return (value + divisor - 1) / divisor; }
+
+EW_DEVICE u32 lane_index() { return threadIdx.x % kWarpLanes; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+EW_DEVICE u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpLanes, 0); }
+
+EW_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
+
+// Waits for the 128 threads that use barrier `id`, which must not be 0 unless they are the whole block.
+EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+
+// Every kernel calls this before it touches global memory, since it may have been launched while the one before it
+// still runs. It waits for that one's writes, then lets the next kernel start launching in turn.
+EW_DEVICE void follow_previous_kernel() {
+#if EW_ARCH >= 90
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -1,0 +1,84 @@
+// Per-thread copies into shared memory, and 8x8 matrix moves between shared memory and registers.
+#pragma once
+#include "ptx/base.cuh"
+
+EW_DEVICE uint4 load_shared(u32 address) {
+    uint4 v;
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "r"(address)
+                 : "memory");
+    return v;
+}
+
+// Fills 16 bytes of shared memory with the first `bytes` (an even number) at `source`, then zeros. The copy has landed
+// once `wait_for_copies` covers its group.
+EW_DEVICE void copy_async(u32 target, const void* source, u32 bytes) {
+#if EW_ARCH >= 80
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+                 : "memory");
+#else
+    uint4 v = {};
+    if (bytes == 16) {
+        v = *static_cast<const uint4*>(source);
+    } else {
+        u64 low = 0, high = 0;
+#pragma unroll 1
+        for (u32 i = 0; i < bytes / 2; ++i) {
+            const u64 element = static_cast<u64>(static_cast<const u16*>(source)[i]) << i % 4 * 16;
+            low |= i < 4 ? element : 0;
+            high |= i < 4 ? 0 : element;
+        }
+        v = make_uint4(low, low >> 32, high, high >> 32);
+    }
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+#endif
+}
+
+EW_DEVICE void close_copy_group() {
+#if EW_ARCH >= 80
+    asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `kPending` of this thread's groups are still in flight.
+template <int kPending>
+EW_DEVICE void wait_for_copies() {
+#if EW_ARCH >= 80
+    asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+#endif
+}
+
+// Loads four 8x8 matrices of 16-bit values. Lane `l` gives the address of row `l % 8` of matrix `l / 8`.
+template <bool kTranspose>
+EW_DEVICE void load_matrices(u32 (&m)[4], u32 row_address) {
+    if constexpr (kTranspose) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(row_address)
+                     : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+                     : "r"(row_address)
+                     : "memory");
+    }
+}
+
+// The inverse of `load_matrices<true>`.
+EW_DEVICE void store_matrices_transposed(u32 row_address, const u32 (&m)[4]) {
+#if EW_ARCH >= 90
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+#else
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+        u32 pair;
+        asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(m[i]));
+        const u32 address = __shfl_sync(kAllLanes, row_address, i * 8 + lane_index() / 4) + lane_index() % 4 * 4;
+        asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(pair) : "memory");
+    }
+#endif
+}

@@ -1,0 +1,71 @@
+// 16-bit floats and their conversions. Arithmetic is always done in FP32.
+#pragma once
+#include "ptx/base.cuh"
+
+// `pack` rounds two values to nearest even, the first into the low half; `low` and `high` undo it.
+struct BF16 {
+    static constexpr bool kIsBF16 = true;
+    static EW_DEVICE float low(u32 pair) { return __uint_as_float(pair << 16); }
+    static EW_DEVICE float high(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
+    static EW_DEVICE u32 pack(float low, float high) {
+#if EW_ARCH >= 80
+        u32 pair;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+        return pair;
+#else
+        const auto round = [](float value) {
+            const u32 bits = __float_as_uint(value);
+            return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        };
+        return round(low) | round(high) << 16;
+#endif
+    }
+};
+
+struct F16 {
+    static constexpr bool kIsBF16 = false;
+    static EW_DEVICE float low(u32 pair) {
+        float value;
+        asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(pair)));
+        return value;
+    }
+    static EW_DEVICE float high(u32 pair) { return low(pair >> 16); }
+    static EW_DEVICE u32 pack(float low, float high) {
+        u32 pair;
+#if EW_ARCH >= 80
+        asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+#else
+        asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+            : "=r"(pair)
+            : "f"(low), "f"(high));
+#endif
+        return pair;
+    }
+};
+
+// Unlike fminf and fmaxf, these keep a NaN `value`.
+EW_DEVICE float at_most(float value, float limit) {
+#if EW_ARCH >= 80
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+#else
+    return value > limit ? limit : value;
+#endif
+}
+
+EW_DEVICE float at_least(float value, float limit) {
+#if EW_ARCH >= 80
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+    return value;
+#else
+    return value < limit ? limit : value;
+#endif
+}
+
+// 1 / (1 + 2^-z) from the special function unit, good to about 2^-21.
+EW_DEVICE float sigmoid_base2(float z) {
+    float power, result;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(-z));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1.0f + power));
+    return result;
+}

@@ -1,0 +1,80 @@
+//! Routing on a GPU.
+
+use expertway_jit::GpuInfo;
+
+use super::{Routing, Score};
+use crate::{
+    cuda::{
+        Cuda, Grid,
+        kernel::{Entry, Kernel},
+        params::{Array, params},
+    },
+    error::Result,
+};
+
+const BLOCK_WARPS: u32 = 4;
+const BLOCKS_PER_SM: u32 = 16;
+
+params! {
+    pub(crate) struct RouteParams {
+        logits: Array,
+        bias: Array,
+        ids: Array,
+        weights: u64,
+        tokens: u32,
+        experts: u32,
+        top_k: u32,
+        groups: u32,
+        keep_groups: u32,
+        sigmoid: u32,
+        renormalize: u32,
+        ranks_logits: u32,
+        scale: f32,
+    }
+    nests Array
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct RouteKernel;
+
+impl Kernel for RouteKernel {
+    type Params = RouteParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("route/route.cu", "route_tokens")
+    }
+}
+
+/// # Safety
+/// The operands must be memory of this GPU that stays valid until the stream has run the call.
+pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
+    let params = RouteParams {
+        logits: Array::from(&routing.logits),
+        bias: routing.bias.as_ref().map(Array::from).unwrap_or_default(),
+        ids: Array::from(&routing.ids),
+        weights: routing.weights.address as u64,
+        tokens: routing.logits.rows as u32,
+        experts: routing.logits.cols as u32,
+        top_k: routing.ids.cols as u32,
+        groups: routing.groups as u32,
+        keep_groups: routing.keep_groups as u32,
+        sigmoid: (routing.score == Score::Sigmoid).into(),
+        renormalize: routing.renormalize.into(),
+        ranks_logits: routing.ranks_logits().into(),
+        scale: routing.scale,
+    };
+    let grid = Grid {
+        blocks: params.tokens.div_ceil(BLOCK_WARPS).min(cuda.sms * BLOCKS_PER_SM),
+        smem_bytes: BLOCK_WARPS * (params.experts + params.groups) * 4,
+    };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(RouteKernel, grid, &params) }
+}

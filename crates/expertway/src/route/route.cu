@@ -1,0 +1,118 @@
+// Every router in one kernel. A warp takes a token, and keeps a ranking key for each expert in shared memory.
+#include "format/array.cuh"
+
+struct RouteParams {
+    Array logits;
+    Array bias;
+    Array ids;
+    float* weights;
+    u32 tokens;
+    u32 experts;
+    u32 top_k;
+    u32 groups;
+    u32 keep_groups;
+    u32 sigmoid;
+    u32 renormalize;
+    u32 ranks_logits;
+    float scale;
+};
+
+// Keys order like their values. Below every number comes NaN, and below that whatever can no longer be chosen.
+constexpr u32 kExcluded = 0, kNanKey = 1, kSignBit = 0x80000000, kMinusInfinity = 0xff800000;
+
+EW_DEVICE u32 key_of(float value) {
+    const u32 bits = value == 0.0f ? 0 : __float_as_uint(value);
+    return value != value ? kNanKey : bits & kSignBit ? ~bits : bits | kSignBit;
+}
+
+EW_DEVICE float value_of(u32 key) { return __uint_as_float(key & kSignBit ? key ^ kSignBit : ~key); }
+
+template <class T, class Merge>
+EW_DEVICE T across_warp(T value, const Merge& merge) {
+#pragma unroll
+    for (u32 distance = kWarpLanes / 2; distance; distance /= 2) {
+        value = merge(value, __shfl_xor_sync(kAllLanes, value, distance));
+    }
+    return value;
+}
+
+EW_DEVICE float warp_sum(float value) {
+    return across_warp(value, [](float a, float b) { return a + b; });
+}
+
+// Excludes the greatest of `count` keys, the first of them in a tie, and returns its index.
+EW_DEVICE u32 take_best(u32* keys, u32 count) {
+    u64 best = 0;
+    for (u32 i = lane_index(); i < count; i += kWarpLanes) best = max(best, static_cast<u64>(keys[i]) << 32 | ~i);
+    const u32 index = ~static_cast<u32>(across_warp(best, [](u64 a, u64 b) { return max(a, b); }));
+    if (index % kWarpLanes == lane_index()) keys[index] = kExcluded;
+    __syncwarp();
+    return index;
+}
+
+EW_DEVICE void drop_groups(const RouteParams& p, u32* keys, u32* group_keys) {
+    const u32 size = p.experts / p.groups;
+    for (u32 group = lane_index(); group < p.groups; group += kWarpLanes) {
+        u32 best = kExcluded, second = kExcluded;
+        for (u32 i = 0; i < size; ++i) {
+            const u32 key = keys[group * size + i];
+            second = max(second, min(best, key));
+            best = max(best, key);
+        }
+        group_keys[group] = key_of(value_of(best) + value_of(second));
+    }
+    __syncwarp();
+    for (u32 i = 0; i < p.keep_groups; ++i) take_best(group_keys, p.groups);
+    for (u32 e = lane_index(); e < p.experts; e += kWarpLanes) {
+        if (group_keys[e / size] != kExcluded) keys[e] = kExcluded;
+    }
+    __syncwarp();
+}
+
+EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* keys) {
+    const u32 lane = lane_index();
+    float peak = __uint_as_float(kMinusInfinity), total = 0.0f;
+#pragma unroll 4
+    for (u32 e = lane; e < p.experts; e += kWarpLanes) {
+        const float logit = p.logits.real(token, e);
+        keys[e] = key_of(logit);
+        peak = fmaxf(peak, logit);
+    }
+    if (!p.sigmoid) {
+        peak = across_warp(peak, [](float a, float b) { return fmaxf(a, b); });
+        for (u32 e = lane; e < p.experts; e += kWarpLanes) total += expf(value_of(keys[e]) - peak);
+        total = warp_sum(total);
+    }
+    const auto score = [&](float logit) {
+        return p.sigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
+    };
+    if (!p.ranks_logits) {
+        for (u32 e = lane; e < p.experts; e += kWarpLanes) {
+            keys[e] = key_of(score(value_of(keys[e])) + (p.bias.data ? p.bias.real(0, e) : 0.0f));
+        }
+    }
+    __syncwarp();
+    if (p.groups > 1) drop_groups(p, keys, keys + p.experts);
+
+    u32 expert = 0;
+    for (u32 slot = 0; slot < p.top_k; ++slot) {
+        const u32 best = take_best(keys, p.experts);
+        if (slot == lane) expert = best;
+    }
+    float weight = lane < p.top_k ? score(p.logits.real(token, expert)) : 0.0f;
+    if (p.renormalize) weight /= warp_sum(weight) + 1e-20f;
+    if (lane < p.top_k) {
+        p.ids.set_integer(token * p.top_k + lane, expert);
+        p.weights[token * p.top_k + lane] = weight * p.scale;
+    }
+}
+
+// Shared memory: `experts + groups` words for each warp.
+EW_DEVICE void route_tokens(const RouteParams& p) {
+    extern __shared__ u32 words[];
+    const u32 warp = warp_index(), block_warps = blockDim.x / kWarpLanes;
+    follow_previous_kernel();
+    for (u32 token = blockIdx.x * block_warps + warp; token < p.tokens; token += gridDim.x * block_warps) {
+        route_token(p, token, words + warp * (p.experts + p.groups));
+    }
+}
