@@ -76,6 +76,14 @@ pub enum Target {
 }
 
 impl Target {
+    /// The oldest driver that loads this from NVRTC `nvrtc`: any of its major version for a cubin, its own for PTX.
+    pub fn oldest_driver(self, nvrtc: Version) -> Version {
+        match self {
+            Self::Cubin(_) => Version(nvrtc.0, 0),
+            Self::Ptx(_) => nvrtc,
+        }
+    }
+
     pub(crate) fn runs_on(self, gpu: Arch) -> bool {
         match self {
             // A family's first member runs on all the later ones, which is not so of the embedded chips between.

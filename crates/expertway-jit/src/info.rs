@@ -91,7 +91,7 @@ impl GpuInfo {
     }
 
     /// Refuses a GPU that is too old, and applies `EXPERTWAY_ARCH`.
-    pub(crate) fn for_kernels(self) -> Result<Self> {
+    pub fn for_kernels(self) -> Result<Self> {
         if self.arch < Arch::OLDEST {
             return Err(Error::GpuTooOld { name: self.name, arch: self.arch });
         }

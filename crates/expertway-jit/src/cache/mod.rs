@@ -18,7 +18,6 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::nvrtc::choice::driver_loads;
 use crate::source::{Digest256, digest};
 use crate::system::{children, variable};
 use crate::{Arch, Compiled, Source, Target, Version};
@@ -94,7 +93,7 @@ impl Variant {
     }
 
     fn runs_on(self, gpu: Arch, driver: Version) -> bool {
-        self.target.runs_on(gpu) && driver_loads(driver, self.nvrtc, self.target)
+        self.target.runs_on(gpu) && driver >= self.target.oldest_driver(self.nvrtc)
     }
 }
 

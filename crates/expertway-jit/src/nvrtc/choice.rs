@@ -26,20 +26,12 @@ impl Compiler {
             return Err(format!("it no longer compiles for {gpu}"));
         };
         match driver {
-            Some(driver) if !driver_loads(driver, self.version, target) => Err(match target {
+            Some(driver) if driver < target.oldest_driver(self.version) => Err(match target {
                 Target::Cubin(_) => format!("a CUDA {driver} driver cannot run CUDA {} cubins", self.version.0),
                 Target::Ptx(_) => format!("it does not know {gpu}, and a CUDA {driver} driver cannot read its PTX"),
             }),
             _ => Ok(target),
         }
-    }
-}
-
-/// A driver runs cubins up to its own major version, but reads PTX only up to its own minor version.
-pub(crate) fn driver_loads(driver: Version, nvrtc: Version, target: Target) -> bool {
-    match target {
-        Target::Cubin(_) => nvrtc.0 <= driver.0,
-        Target::Ptx(_) => nvrtc <= driver,
     }
 }
 
