@@ -15,6 +15,7 @@ mod operand;
 mod reference;
 mod route;
 mod tensor;
+mod threads;
 
 pub use activation::Activation;
 pub use device::{Backend, Device};
@@ -31,7 +32,7 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::gemm::cpu::{cpu_isa, set_cpu_threads};
+    pub use crate::{gemm::cpu::cpu_isa, threads::set_cpu_threads};
 
     /// The layer in plain float64, and the measure by which a result matches it.
     pub mod reference {

@@ -1,27 +1,33 @@
 //! Routing on the CPU.
 
 use super::{Routing, Score};
-use crate::{error::Result, gemm::cpu::for_each};
+use crate::{error::Result, operand::MAX_TOP_K, threads::Team};
 
 /// Logits in one task: enough to pay for waking a thread.
-const TASK_LOGITS: usize = 1 << 13;
+const TASK_LOGITS: usize = 1 << 11;
 
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(routing: &Routing) -> Result<()> {
     let (tokens, experts) = (routing.logits.rows, routing.logits.cols);
     let task_tokens = TASK_LOGITS.div_ceil(experts);
-    for_each(tokens.div_ceil(task_tokens), |task| {
-        let mut buffers = Buffers::default();
+    let tasks = tokens.div_ceil(task_tokens);
+    let mut bias = vec![0.0; if routing.ranks_logits() { 0 } else { experts }];
+    if let Some(given) = routing.bias {
+        // SAFETY: there is a bias for each expert.
+        unsafe { given.read_floats(0, 0, &mut bias) };
+    }
+    let route_tokens = |task: usize| {
+        let mut buffers = Buffers { scores: vec![0.0; experts], experts: Vec::new(), groups: Vec::new() };
         for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
             // SAFETY: the token is in range, and belongs to this task alone.
-            unsafe { route_token(routing, token, &mut buffers) };
+            unsafe { route_token(routing, &bias, token, &mut buffers) };
         }
-    });
+    };
+    Team::new(tasks > 1).run(&[(tasks, &route_tokens)]);
     Ok(())
 }
 
-#[derive(Default)]
 struct Buffers {
     scores: Vec<f32>,
     experts: Vec<Ranked>,
@@ -62,20 +68,17 @@ fn best(ranked: &mut [Ranked], count: usize) -> &[Ranked] {
 
 /// # Safety
 /// As for [`run`], and nothing else may use this token's outputs.
-unsafe fn route_token(routing: &Routing, token: usize, buffers: &mut Buffers) {
+unsafe fn route_token(routing: &Routing, bias: &[f32], token: usize, buffers: &mut Buffers) {
     let Buffers { scores, experts, groups } = buffers;
-    scores.clear();
-    // SAFETY: the token and the experts are in range.
-    scores.extend((0..routing.logits.cols).map(|expert| unsafe { routing.logits.float(token, expert) }));
+    // SAFETY: the token is in range, and there is a score for each logit.
+    unsafe { routing.logits.read_floats(token, 0, scores) };
     experts.clear();
     if routing.ranks_logits() {
         experts.extend(scores.iter().enumerate().map(|(expert, &logit)| Ranked::new(logit, expert)));
     }
     logits_to_scores(routing.score, scores);
     if !routing.ranks_logits() {
-        // SAFETY: there is a bias for each expert.
-        let bias = |expert| routing.bias.map_or(0.0, |bias| unsafe { bias.float(0, expert) });
-        experts.extend(scores.iter().enumerate().map(|(expert, &score)| Ranked::new(score + bias(expert), expert)));
+        experts.extend(scores.iter().enumerate().map(|(expert, &score)| Ranked::new(score + bias[expert], expert)));
     }
     if routing.groups > 1 {
         let size = scores.len() / routing.groups;
@@ -90,13 +93,14 @@ unsafe fn route_token(routing: &Routing, token: usize, buffers: &mut Buffers) {
     let chosen = best(experts, routing.ids.cols);
     let sum: f32 = chosen.iter().map(|expert| scores[expert.index()]).sum();
     let divisor = if routing.renormalize { sum + 1e-20 } else { 1.0 };
+    let mut weights = [0.0; MAX_TOP_K];
     for (slot, expert) in chosen.iter().map(|expert| expert.index()).enumerate() {
+        weights[slot] = scores[expert] / divisor * routing.scale;
         // SAFETY: the token and the slot are in range.
-        unsafe {
-            routing.ids.set_index(token, slot, expert as i32);
-            routing.weights.set_float(token, slot, scores[expert] / divisor * routing.scale);
-        }
+        unsafe { routing.ids.set_index(token, slot, expert as i32) };
     }
+    // SAFETY: likewise.
+    unsafe { routing.weights.write_floats(token, 0, &weights[..chosen.len()]) };
 }
 
 fn logits_to_scores(score: Score, values: &mut [f32]) {

@@ -1,97 +1,103 @@
 //! The grouped matrix product on the CPU.
+//!
+//! A [`Gemm`] cuts its output into tiles, each a task for one thread. [`tile`] computes one, generic over an
+//! instruction set ([`isa`]) and a weight format ([`decode`]), with the loops of [`few_rows`] or [`many_rows`].
+//!
+//! The order in which a sum is added depends on the shapes and the counts alone, never on how columns are cut into
+//! tiles. So the tiles may follow the number of threads, and the bits do not.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+mod activate;
+mod decode;
+mod few_rows;
+mod isa;
+mod many_rows;
+mod tile;
 
+use std::{cmp::Reverse, ops::Range};
+
+pub use isa::cpu_isa;
+
+use self::tile::{Kernel, TILE_ROWS, Tile};
 use super::{Product, Projection};
 use crate::{
-    activation::{Activation, ActivationKind},
     error::{Result, require},
-    format::host::read_float,
     operand::Matrix,
+    threads::Team,
 };
 
-static THREADS: AtomicUsize = AtomicUsize::new(0);
+pub(crate) const CACHE_LINE: usize = 64;
+/// Tiles start on a multiple of this many columns.
+const COL_STEP: usize = 32;
+/// Tiles get narrower until each thread has this many, so that all finish at about the same time.
+const TASKS_PER_THREAD: usize = 4;
+/// Below this many multiplications, waking threads costs more than it saves.
+const PARALLEL_MULTIPLIES: usize = 1 << 18;
 
-/// Sets how many threads a CPU call uses. 0 means one for each available core.
-pub fn set_cpu_threads(threads: usize) {
-    THREADS.store(threads, Ordering::Relaxed);
+/// The threads for putting `rows` through `projection`.
+pub(crate) fn team_for(projection: &Projection, rows: usize) -> Team {
+    let weights = &projection.weights;
+    Team::new(rows.saturating_mul(weights.outputs).saturating_mul(weights.inputs) >= PARALLEL_MULTIPLIES)
 }
 
-/// The name of the instruction set that CPU calls use.
-pub fn cpu_isa() -> &'static str {
-    "plain"
+/// The input of a product, sorted by group.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    pub matrix: Matrix,
+    /// Which of the matrix's rows each row is, if they are not in order.
+    pub gather: Option<&'a [u32]>,
 }
 
-/// Calls `task` with every index below `tasks`.
-pub(crate) fn for_each(tasks: usize, task: impl Fn(usize) + Sync) {
-    let threads = match THREADS.load(Ordering::Relaxed) {
-        0 => std::thread::available_parallelism().map_or(1, usize::from),
-        threads => threads,
-    };
-    let next = AtomicUsize::new(0);
-    let work =
-        || std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&i| i < tasks).for_each(&task);
-    std::thread::scope(|scope| {
-        for _ in 1..threads.min(tasks) {
-            scope.spawn(work);
-        }
-        work();
-    });
+/// A grouped product, cut into tasks.
+pub(crate) struct Gemm<'a> {
+    x: Rows<'a>,
+    projection: &'a Projection,
+    out: Matrix,
+    kernel: Kernel,
+    /// A group and up to [`TILE_ROWS`] of its rows, longest first.
+    bands: Vec<(usize, Range<usize>)>,
+    tile_cols: usize,
 }
 
-fn activate(activation: &Activation, gate: f32, up: f32) -> f32 {
-    let limit = activation.limit;
-    let cap = |value: f32| if value > limit { limit } else { value };
-    let swish = |value: f32, slope: f32| value / (1.0 + (-slope).exp());
-    let (g, u) = (cap(gate), up.clamp(-limit, limit));
-    match activation.kind {
-        ActivationKind::Swiglu => swish(g, g) * u,
-        ActivationKind::SwigluPostClamp => cap(swish(gate, gate)) * u,
-        ActivationKind::SwigluOai => swish(g, activation.alpha * g) * (u + 1.0),
-        ActivationKind::GegluTanh => swish(g, 1.595_769_2 * (g + 0.044_715 * g * g * g)) * u,
-        ActivationKind::Geglu => {
-            // Abramowitz and Stegun 26.2.17.
-            let t = 1.0 / (1.0 + 0.231_641_9 * g.abs());
-            let series = [1.330_274_4, -1.821_256, 1.781_477_9, -0.356_563_78, 0.319_381_53];
-            let tail = series.iter().fold(0.0, |sum, term| (sum + term) * t) * 0.398_942_3 * (-0.5 * g * g).exp();
-            g * if g > 0.0 { 1.0 - tail } else { tail } * u
+impl<'a> Gemm<'a> {
+    /// `counts` gives each group's rows.
+    pub fn new(x: Rows<'a>, projection: &'a Projection, counts: &[usize], out: Matrix, team: Team) -> Result<Self> {
+        let kernel = isa::kernel(projection.weights.dtype)?;
+        let (mut bands, mut start) = (Vec::new(), 0);
+        for (group, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
+            let (end, rows) = (start + count, even_part(count, TILE_ROWS, kernel.row_step));
+            bands.extend((start..end).step_by(rows).map(|first| (group, first..end.min(first + rows))));
+            start = end;
         }
-        ActivationKind::Relu2 => {
-            if up < 0.0 {
-                0.0
-            } else {
-                up * up
-            }
-        }
+        bands.sort_by_key(|(_, rows)| Reverse(rows.len()));
+
+        let most_rows = bands.first().map_or(0, |(_, rows)| rows.len());
+        let widest = kernel.tile_outputs(most_rows) / if projection.is_gated() { 2 } else { 1 };
+        let tiles_per_band = (TASKS_PER_THREAD * team.size()).div_ceil(bands.len().max(1));
+        let balanced = (out.cols / tiles_per_band).max(1).next_multiple_of(COL_STEP);
+        let tile_cols = even_part(out.cols, widest.min(balanced), COL_STEP);
+        Ok(Self { x, projection, out, kernel, bands, tile_cols })
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.bands.len() * self.out.cols.div_ceil(self.tile_cols)
+    }
+
+    /// # Safety
+    /// The operands must be valid host memory of matching shapes, with the rows that the counts and the gather name.
+    /// No task may run twice at once.
+    pub unsafe fn run(&self, task: usize) {
+        let Self { x, projection, out, kernel, bands, tile_cols } = self;
+        let tiles_per_band = out.cols.div_ceil(*tile_cols);
+        let ((group, rows), col) = (bands[task / tiles_per_band].clone(), task % tiles_per_band * tile_cols);
+        let cols = col..out.cols.min(col + tile_cols);
+        // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
+        unsafe { kernel.run(&Tile { x, projection, out, group, rows, cols }) }
     }
 }
 
-/// One row through one group's weights.
-///
-/// # Safety
-/// The projection must be readable host memory that has this group.
-pub(crate) unsafe fn project(projection: &Projection, group: usize, row: &[f32]) -> Vec<f32> {
-    let w = &projection.weights;
-    let (output_step, input_step) = if w.transposed { (1, w.stride) } else { (w.stride, 1) };
-    let output = |n: usize| {
-        let start = group * w.group_stride + n * output_step;
-        // SAFETY: the group, the output and the input are in range.
-        let weight = |k: usize| unsafe { read_float(w.address, w.dtype, start + k * input_step) };
-        let mut sums = [0.0f32; 8];
-        for (block, values) in row.chunks_exact(8).enumerate() {
-            (0..8).for_each(|lane| sums[lane] += values[lane] * weight(block * 8 + lane));
-        }
-        // SAFETY: the bias is `[groups, outputs]`.
-        sums.iter().sum::<f32>() + projection.bias.map_or(0.0, |bias| unsafe { bias.float(group, n) })
-    };
-    let width = projection.width();
-    let column = |n| match &projection.activation {
-        None => output(n),
-        Some(activation) if !activation.is_gated() => activate(activation, 0.0, output(n)),
-        Some(activation) if projection.interleaved => activate(activation, output(2 * n), output(2 * n + 1)),
-        Some(activation) => activate(activation, output(n), output(width + n)),
-    };
-    (0..width).map(column).collect()
+/// The length, a multiple of `step` as `limit` is, that cuts `total` into the fewest and most even parts up to `limit`.
+fn even_part(total: usize, limit: usize, step: usize) -> usize {
+    total.div_ceil(total.div_ceil(limit)).next_multiple_of(step)
 }
 
 pub(super) fn scratch_bytes(_product: &Product) -> usize {
@@ -99,24 +105,32 @@ pub(super) fn scratch_bytes(_product: &Product) -> usize {
 }
 
 /// # Safety
-/// The operands must be host memory that is valid for the call, and `scratch` must hold [`scratch_bytes`].
+/// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Result<()> {
     let Product { x, projection, counts } = product;
-    let mut ends = Vec::new();
-    for group in 0..projection.weights.groups {
-        // SAFETY: there is a count for each group.
-        let count = counts.map_or(x.rows as i64, |counts| unsafe { counts.index(0, group) });
-        require!(count >= 0, "`counts[{group}]` is {count}, but must not be negative");
-        let end = ends.last().unwrap_or(&0) + count as u64;
-        require!(end <= x.rows as u64, "`counts` sums to {end} by expert {group}, but `x` has only {} rows", x.rows);
-        ends.push(end);
+    // SAFETY: by this function's contract.
+    let counts = counts.map_or_else(|| Ok(vec![x.rows]), |counts| unsafe { read_counts(&counts, x.rows) })?;
+    let used_rows = counts.iter().sum();
+    let team = team_for(projection, used_rows);
+    let gemm = Gemm::new(Rows { matrix: *x, gather: None }, projection, &counts, *out, team)?;
+    // SAFETY: the counts fit the rows, and the team gives each task to one thread.
+    team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
+    for row in used_rows..out.rows {
+        // SAFETY: the row is in range, and zero has no bit set in any float type.
+        unsafe { out.at::<u8>(row, 0).write_bytes(0, out.cols * out.dtype.bytes()) };
     }
-    // SAFETY: rows and columns are in range, and each task writes its own row.
-    for_each(x.rows, |row| unsafe {
-        let group = ends.partition_point(|&end| end <= row as u64);
-        let input: Vec<f32> = (0..x.cols).map(|col| x.float(row, col)).collect();
-        let result = if group < ends.len() { project(projection, group, &input) } else { vec![0.0; out.cols] };
-        result.iter().enumerate().for_each(|(col, &value)| out.set_float(row, col, value));
-    });
     Ok(())
+}
+
+/// # Safety
+/// `counts` must be a readable row of indices.
+unsafe fn read_counts(counts: &Matrix, rows: usize) -> Result<Vec<usize>> {
+    // SAFETY: by this function's contract.
+    let counts: Vec<i64> = (0..counts.cols).map(|group| unsafe { counts.index(0, group) }).collect();
+    for (group, &count) in counts.iter().enumerate() {
+        require!(count >= 0, "`counts` is {count} for expert {group}, but must not be negative");
+    }
+    let sum: i128 = counts.iter().copied().map(i128::from).sum();
+    require!(sum <= rows as i128, "`counts` sums to {sum}, but must sum to at most the {rows} rows of `x`");
+    Ok(counts.into_iter().map(|count| count as usize).collect())
 }

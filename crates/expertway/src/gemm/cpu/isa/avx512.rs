@@ -1,0 +1,134 @@
+//! AVX-512 with BF16 dot products.
+#![expect(unsafe_op_in_unsafe_fn, reason = "every function has the contract of `Simd`, and needs nothing else")]
+
+use std::{arch::x86_64::*, mem::transmute};
+
+use half::{bf16, f16};
+
+use super::{
+    MAX_LANES, Pairs, Simd,
+    avx2::{self, Avx2},
+};
+use crate::{
+    gemm::cpu::{
+        decode::{Paired, Widened},
+        many_rows::Registers,
+        tile::Kernel,
+    },
+    tensor::DType,
+};
+
+pub(super) fn is_available() -> bool {
+    avx2::is_available()
+        && is_x86_feature_detected!("avx512f")
+        && is_x86_feature_detected!("avx512bw")
+        && is_x86_feature_detected!("avx512dq")
+        && is_x86_feature_detected!("avx512vl")
+        && is_x86_feature_detected!("avx512bf16")
+}
+
+pub(super) fn kernel(dtype: DType) -> Kernel {
+    match dtype {
+        DType::BF16 => Kernel::new::<Paired<Avx512>, Registers>(),
+        DType::F16 => Kernel::new::<Widened<Avx512, f16>, Registers>(),
+        _ => Kernel::new::<Widened<Avx512, f32>, Registers>(),
+    }
+}
+
+pub(super) struct Avx512;
+
+impl Simd for Avx512 {
+    type Vector = __m512;
+    const LANES: usize = 16;
+    const REGISTERS: usize = 32;
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    unsafe fn enter(work: impl FnOnce()) {
+        work();
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: f32) -> __m512 {
+        _mm512_set1_ps(word)
+    }
+
+    #[inline(always)]
+    unsafe fn load(at: *const f32) -> __m512 {
+        _mm512_loadu_ps(at)
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(at: *const bf16) -> __m512 {
+        _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()))))
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(at: *const f16) -> __m512 {
+        _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn store(at: *mut f32, vector: __m512) {
+        _mm512_storeu_ps(at, vector);
+    }
+
+    #[inline(always)]
+    unsafe fn store_transposed(square: &[__m512; MAX_LANES], at: *mut f32, stride: usize) {
+        const EVEN_QUADS: i32 = 0x88;
+        const ODD_QUADS: i32 = 0xdd;
+        let (a, b) = (transpose_quads(&square[..4]), transpose_quads(&square[4..8]));
+        let (c, d) = (transpose_quads(&square[8..12]), transpose_quads(&square[12..]));
+        // Quad `q` of each of a[i], b[i], c[i] and d[i], in that order, makes up lane `4q + i`.
+        for i in 0..4 {
+            let (ab_02, ab_13) =
+                (_mm512_shuffle_f32x4::<EVEN_QUADS>(a[i], b[i]), _mm512_shuffle_f32x4::<ODD_QUADS>(a[i], b[i]));
+            let (cd_02, cd_13) =
+                (_mm512_shuffle_f32x4::<EVEN_QUADS>(c[i], d[i]), _mm512_shuffle_f32x4::<ODD_QUADS>(c[i], d[i]));
+            Self::store(at.add(i * stride), _mm512_shuffle_f32x4::<EVEN_QUADS>(ab_02, cd_02));
+            Self::store(at.add((4 + i) * stride), _mm512_shuffle_f32x4::<EVEN_QUADS>(ab_13, cd_13));
+            Self::store(at.add((8 + i) * stride), _mm512_shuffle_f32x4::<ODD_QUADS>(ab_02, cd_02));
+            Self::store(at.add((12 + i) * stride), _mm512_shuffle_f32x4::<ODD_QUADS>(ab_13, cd_13));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn add_to(at: *mut f32, vector: __m512) {
+        Self::store(at, _mm512_add_ps(Self::load(at), vector));
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(a: __m512, b: __m512, sums: __m512) -> __m512 {
+        _mm512_fmadd_ps(a, b, sums)
+    }
+
+    #[inline(always)]
+    unsafe fn sum(vector: __m512) -> f32 {
+        Avx2::sum(_mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector)))
+    }
+}
+
+impl Pairs for Avx512 {
+    #[inline(always)]
+    unsafe fn load_pairs(first: *const bf16, second: *const bf16) -> __m512 {
+        let low = _mm512_castsi512_ps(_mm512_cvtepu16_epi32(_mm256_loadu_si256(first.cast())));
+        _mm512_or_ps(low, Self::load_bf16(second))
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add_pairs(a: __m512, b: __m512, sums: __m512) -> __m512 {
+        _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+    }
+}
+
+/// Transposes each 128-bit quad of four vectors by itself.
+#[inline(always)]
+unsafe fn transpose_quads(v: &[__m512]) -> [__m512; 4] {
+    let (low_01, high_01) = (_mm512_unpacklo_ps(v[0], v[1]), _mm512_unpackhi_ps(v[0], v[1]));
+    let (low_23, high_23) = (_mm512_unpacklo_ps(v[2], v[3]), _mm512_unpackhi_ps(v[2], v[3]));
+    [
+        _mm512_shuffle_ps::<0x44>(low_01, low_23),
+        _mm512_shuffle_ps::<0xee>(low_01, low_23),
+        _mm512_shuffle_ps::<0x44>(high_01, high_23),
+        _mm512_shuffle_ps::<0xee>(high_01, high_23),
+    ]
+}

@@ -1,0 +1,120 @@
+//! The instruction sets, and the choice among them.
+
+#[cfg(target_arch = "x86_64")]
+mod amx;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod plain;
+
+use std::sync::OnceLock;
+
+use half::{bf16, f16};
+
+use super::{decode::Widened, many_rows::Registers, tile::Kernel};
+use crate::{
+    error::{Error, Result},
+    tensor::DType,
+};
+
+/// The most words in a vector.
+pub(super) const MAX_LANES: usize = 16;
+
+/// Operations on vectors of 32-bit words.
+///
+/// Each needs the processor to have the instructions, and its pointers to be valid for a vector's worth of elements.
+/// They need no alignment.
+pub(super) trait Simd {
+    type Vector: Copy;
+    const LANES: usize;
+    const REGISTERS: usize;
+
+    /// Calls `work`, which is compiled for this instruction set if it is `#[inline(always)]`, as must be all that it
+    /// calls on the way to the other functions here.
+    unsafe fn enter(work: impl FnOnce());
+
+    unsafe fn splat(word: f32) -> Self::Vector;
+    unsafe fn load(at: *const f32) -> Self::Vector;
+    unsafe fn load_bf16(at: *const bf16) -> Self::Vector;
+    unsafe fn load_f16(at: *const f16) -> Self::Vector;
+    unsafe fn store(at: *mut f32, vector: Self::Vector);
+    /// Stores lane `i` of the first [`LANES`](Self::LANES) vectors of `square` at `at + i * stride`, for every `i`.
+    unsafe fn store_transposed(square: &[Self::Vector; MAX_LANES], at: *mut f32, stride: usize);
+    unsafe fn add_to(at: *mut f32, vector: Self::Vector);
+    /// `a * b + sums`.
+    unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
+    /// Adds the lanes, in a fixed order.
+    unsafe fn sum(vector: Self::Vector) -> f32;
+}
+
+/// Operations on words that hold two BF16, the first in the low half.
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
+pub(super) trait Pairs: Simd {
+    /// Pairs each element at `first` with the one in the same place at `second`.
+    unsafe fn load_pairs(first: *const bf16, second: *const bf16) -> Self::Vector;
+    /// Adds both products of each lane to its FP32 sum.
+    unsafe fn multiply_add_pairs(a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
+}
+
+/// Asks for the cache line at any address, valid or not, to be brought near.
+#[inline(always)]
+pub(super) fn prefetch(at: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(at.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = at;
+}
+
+struct Isa {
+    name: &'static str,
+    is_available: fn() -> bool,
+    kernel: fn(DType) -> Kernel,
+}
+
+/// Best first.
+const ISAS: &[Isa] = &[
+    #[cfg(target_arch = "x86_64")]
+    Isa { name: "amx", is_available: amx::is_available, kernel: amx::kernel },
+    #[cfg(target_arch = "x86_64")]
+    Isa { name: "avx512", is_available: avx512::is_available, kernel: avx512::kernel },
+    #[cfg(target_arch = "x86_64")]
+    Isa { name: "avx2", is_available: avx2::is_available, kernel: widening_kernel::<avx2::Avx2> },
+    Isa { name: "plain", is_available: || true, kernel: widening_kernel::<plain::Plain> },
+];
+
+/// The kernel that widens weights of `dtype` to FP32.
+fn widening_kernel<S: Simd>(dtype: DType) -> Kernel {
+    match dtype {
+        DType::BF16 => Kernel::new::<Widened<S, bf16>, Registers>(),
+        DType::F16 => Kernel::new::<Widened<S, f16>, Registers>(),
+        _ => Kernel::new::<Widened<S, f32>, Registers>(),
+    }
+}
+
+fn chosen() -> &'static std::result::Result<&'static Isa, String> {
+    static CHOSEN: OnceLock<std::result::Result<&Isa, String>> = OnceLock::new();
+    CHOSEN.get_or_init(|| {
+        let wanted = std::env::var_os("EXPERTWAY_CPU").unwrap_or_default();
+        let named = |isa: &&Isa| wanted.is_empty() || wanted == isa.name;
+        let available = |isa: &&Isa| (isa.is_available)();
+        ISAS.iter().filter(named).find(available).ok_or_else(|| {
+            let names: Vec<&str> = ISAS.iter().filter(available).map(|isa| isa.name).collect();
+            format!("EXPERTWAY_CPU is {wanted:?}, but must be unset or one that this machine has: {}", names.join(", "))
+        })
+    })
+}
+
+/// The instruction set that CPU calls use: `amx`, `avx512`, `avx2` or `plain`. It is `none` when `EXPERTWAY_CPU` names
+/// one that cannot be used, and a matrix product then says why.
+pub fn cpu_isa() -> &'static str {
+    chosen().as_ref().map_or("none", |isa| isa.name)
+}
+
+/// A kernel that this processor can run, for weights of `dtype`.
+pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
+    chosen().as_ref().map(|isa| (isa.kernel)(dtype)).map_err(|message| Error::Value(message.clone()))
+}

@@ -1,0 +1,105 @@
+//! Any processor: arrays of four, which the compiler turns into its baseline vectors (SSE2, NEON).
+#![expect(unsafe_op_in_unsafe_fn, reason = "every function has the contract of `Simd`, and needs nothing else")]
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{MAX_LANES, Simd};
+use crate::format::host::widen_bf16;
+
+pub(super) struct Plain;
+
+impl Simd for Plain {
+    type Vector = [f32; 4];
+    const LANES: usize = 4;
+    const REGISTERS: usize = 16;
+
+    #[inline(never)]
+    unsafe fn enter(work: impl FnOnce()) {
+        work();
+    }
+
+    #[inline(always)]
+    unsafe fn splat(word: f32) -> [f32; 4] {
+        [word; 4]
+    }
+
+    #[inline(always)]
+    unsafe fn load(at: *const f32) -> [f32; 4] {
+        at.cast::<[f32; 4]>().read_unaligned()
+    }
+
+    #[inline(always)]
+    unsafe fn load_bf16(at: *const bf16) -> [f32; 4] {
+        let [a, b, c, d] = at.cast::<[u16; 4]>().read_unaligned();
+        [widen_bf16(a), widen_bf16(b), widen_bf16(c), widen_bf16(d)]
+    }
+
+    #[inline(always)]
+    unsafe fn load_f16(at: *const f16) -> [f32; 4] {
+        let [a, b, c, d] = at.cast::<[u16; 4]>().read_unaligned();
+        [widen_f16(a), widen_f16(b), widen_f16(c), widen_f16(d)]
+    }
+
+    #[inline(always)]
+    unsafe fn store(at: *mut f32, vector: [f32; 4]) {
+        at.cast::<[f32; 4]>().write_unaligned(vector);
+    }
+
+    #[inline(always)]
+    unsafe fn store_transposed(square: &[[f32; 4]; MAX_LANES], at: *mut f32, stride: usize) {
+        (0..4).for_each(|lane| Self::store(at.add(lane * stride), from_fn(|vector| square[vector][lane])));
+    }
+
+    #[inline(always)]
+    unsafe fn add_to(at: *mut f32, vector: [f32; 4]) {
+        let sums = Self::load(at);
+        Self::store(at, from_fn(|lane| sums[lane] + vector[lane]));
+    }
+
+    #[inline(always)]
+    unsafe fn multiply_add(a: [f32; 4], b: [f32; 4], sums: [f32; 4]) -> [f32; 4] {
+        [
+            multiply_add(a[0], b[0], sums[0]),
+            multiply_add(a[1], b[1], sums[1]),
+            multiply_add(a[2], b[2], sums[2]),
+            multiply_add(a[3], b[3], sums[3]),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn sum([a, b, c, d]: [f32; 4]) -> f32 {
+        (a + c) + (b + d)
+    }
+}
+
+/// Fused where that is sure to be an instruction, and not a call.
+#[inline(always)]
+fn multiply_add(a: f32, b: f32, sum: f32) -> f32 {
+    if cfg!(target_arch = "aarch64") { a.mul_add(b, sum) } else { a * b + sum }
+}
+
+/// With no branch or call, unlike `f16::to_f32`.
+#[inline(always)]
+fn widen_f16(bits: u16) -> f32 {
+    const EXPONENT_ONE: u32 = 1 << 23;
+    let (sign, shifted) = (u32::from(bits & 0x8000) << 16, u32::from(bits & 0x7fff) << 13);
+    // The exponent's bias goes from 15 to 127, and its largest value from 31 to 255.
+    let normal = shifted + if shifted >= 31 * EXPONENT_ONE { 224 } else { 112 } * EXPONENT_ONE;
+    let subnormal = f32::from_bits(shifted + 113 * EXPONENT_ONE) - f32::from_bits(113 * EXPONENT_ONE);
+    f32::from_bits(sign | if shifted < EXPONENT_ONE { subnormal.to_bits() } else { normal })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_f16_widens_as_in_the_half_crate() {
+        for bits in 0..=u16::MAX {
+            let (got, want) = (widen_f16(bits), f16::from_bits(bits).to_f32());
+            assert!(got.to_bits() == want.to_bits() || (got.is_nan() && want.is_nan()), "{bits:#x}");
+        }
+    }
+}

@@ -1,0 +1,238 @@
+//! One tile of a product: stage its rows, add up their products in FP32, activate, round and store.
+
+use std::{cell::Cell, ops::Range, slice};
+
+use super::{
+    COL_STEP, Rows,
+    activate::activate,
+    decode::{Decoder, Lines},
+    few_rows,
+    isa::{MAX_LANES, Simd},
+    many_rows::{self, Ahead, PanelProduct},
+};
+use crate::{gemm::Projection, operand::Matrix};
+
+/// The most rows in a tile: a multiple of every row step.
+pub(super) const TILE_ROWS: usize = 192;
+/// The most outputs in a tile of many rows.
+const MANY_ROWS_OUTPUTS: usize = 512;
+/// The most outputs in a tile of few rows, which reads transposed weights in runs of that length.
+const FEW_ROWS_OUTPUTS: usize = 2048;
+/// Staged rows are padded with zeros to a multiple of this many words, and rows of both buffers lie this much further
+/// apart than their length, so that they fall in different cache sets.
+pub(super) const WORD_STEP: usize = MAX_LANES;
+
+const STAGED_WORDS: usize = TILE_ROWS * many_rows::ROW_STRIDE;
+const SUM_WORDS: usize = TILE_ROWS * (MANY_ROWS_OUTPUTS + WORD_STEP);
+
+/// Some columns of the results of some of one group's rows.
+pub(super) struct Tile<'a> {
+    pub x: &'a Rows<'a>,
+    pub projection: &'a Projection,
+    pub out: &'a Matrix,
+    pub group: usize,
+    pub rows: Range<usize>,
+    pub cols: Range<usize>,
+}
+
+/// The work of one pass of an inner loop: `sums += staged * weights[outputs, inputs]^T`.
+///
+/// A function that takes one needs its decoder's instruction set, those weights to be readable, and buffers laid out
+/// as [`compute`] lays them out.
+#[derive(Clone, Copy)]
+pub(super) struct Block {
+    pub lines: Lines,
+    pub transposed: bool,
+    pub first_output: usize,
+    pub outputs: usize,
+    pub first_input: usize,
+    pub inputs: usize,
+    pub rows: usize,
+    /// The words of each row, at the stride of the loop that reads them.
+    pub staged: *const f32,
+    /// Each row has room for `outputs` rounded up to [`COL_STEP`].
+    pub sums: *mut f32,
+    pub sums_stride: usize,
+}
+
+/// A thread's working memory, about 640 KiB.
+#[repr(C, align(64))]
+struct Buffers {
+    staged: [f32; STAGED_WORDS],
+    sums: [f32; SUM_WORDS],
+    panel: [f32; many_rows::PANEL_WORDS],
+    activated: [f32; FEW_ROWS_OUTPUTS],
+}
+
+thread_local! {
+    static BUFFERS: Cell<Option<Box<Buffers>>> = const { Cell::new(None) };
+}
+
+/// The code for one instruction set and weight format, and the tiles it takes.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel {
+    compute: unsafe fn(&Tile<'_>, &mut Buffers),
+    few_rows: usize,
+    /// Rows that its inner loop takes at once.
+    pub row_step: usize,
+}
+
+impl Kernel {
+    pub fn new<D: Decoder, P: PanelProduct<D>>() -> Self {
+        const {
+            assert!(TILE_ROWS.is_multiple_of(P::ROW_STEP) && COL_STEP.is_multiple_of(2 * D::Isa::LANES));
+            assert!(P::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
+            assert!(P::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
+        }
+        Self { compute: compute::<D, P>, few_rows: P::FEW_ROWS, row_step: P::ROW_STEP }
+    }
+
+    /// The most outputs (gates and ups together) in a tile of this many rows.
+    pub fn tile_outputs(&self, rows: usize) -> usize {
+        if rows <= self.few_rows { FEW_ROWS_OUTPUTS } else { MANY_ROWS_OUTPUTS }
+    }
+
+    /// # Safety
+    /// The processor must have the kernel's instruction set. The tile must lie within valid operands and within
+    /// [`TILE_ROWS`] and [`tile_outputs`](Self::tile_outputs), and nothing else may use its part of `out`.
+    pub unsafe fn run(&self, tile: &Tile<'_>) {
+        let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
+            let layout = std::alloc::Layout::new::<Buffers>();
+            // SAFETY: the layout is not empty, and zeros are valid floats. The buffers are too large to pass through
+            // a small stack.
+            unsafe {
+                let memory = std::alloc::alloc_zeroed(layout);
+                if memory.is_null() { std::alloc::handle_alloc_error(layout) } else { Box::from_raw(memory.cast()) }
+            }
+        });
+        // SAFETY: by this function's contract.
+        unsafe { (self.compute)(tile, &mut buffers) };
+        // This fails only in a thread that is exiting, which then frees the buffers.
+        let _ = BUFFERS.try_with(|kept| kept.set(Some(buffers)));
+    }
+}
+
+/// The runs of a weight's outputs that a tile needs, and where their sums lie in a row of the buffer.
+struct Runs {
+    /// The first output and the first sum of each run.
+    starts: [(usize, usize); 2],
+    count: usize,
+    len: usize,
+    sums_stride: usize,
+}
+
+impl Runs {
+    fn new(&Tile { projection, ref cols, .. }: &Tile<'_>) -> Self {
+        let (first, len, count) = match (projection.is_gated(), projection.interleaved) {
+            (false, _) => (cols.start, cols.len(), 1),
+            (true, false) => (cols.start, cols.len(), 2),
+            (true, true) => (2 * cols.start, 2 * cols.len(), 1),
+        };
+        let padded = len.next_multiple_of(COL_STEP);
+        let starts = [(first, 0), (projection.width() + first, padded)];
+        Self { starts, count, len, sums_stride: count * padded + WORD_STEP }
+    }
+
+    fn starts(&self) -> &[(usize, usize)] {
+        &self.starts[..self.count]
+    }
+}
+
+/// # Safety
+/// As for [`Kernel::run`].
+unsafe fn compute<D: Decoder, P: PanelProduct<D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
+    let (weights, rows, runs) = (&tile.projection.weights, tile.rows.len(), Runs::new(tile));
+    let few = rows <= P::FEW_ROWS;
+    let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
+    let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
+    let Buffers { staged, sums, panel, activated } = buffers;
+    // SAFETY: by this function's contract; `Kernel::new` has checked that such a tile fits the buffers.
+    unsafe {
+        start_sums(tile, &runs, sums);
+        let (staged, sums_start) = (staged.as_mut_ptr(), sums.as_mut_ptr());
+        let block = |first_input: usize, &(first_output, first_sum): &(usize, usize)| Block {
+            lines: Lines::new(weights, tile.group),
+            transposed: weights.transposed,
+            first_output,
+            outputs: runs.len,
+            first_input,
+            inputs: block_inputs.min(weights.inputs - first_input),
+            rows,
+            staged,
+            sums: sums_start.add(first_sum),
+            sums_stride: runs.sums_stride,
+        };
+        let firsts = (0..weights.inputs).step_by(block_inputs);
+        let mut blocks = firsts.flat_map(|first| runs.starts().iter().map(move |run| block(first, run))).peekable();
+        while let Some(block) = blocks.next() {
+            if block.sums == sums_start {
+                D::Isa::enter(
+                    #[inline(always)]
+                    || stage::<D>(tile, &block, staged, row_stride),
+                );
+            }
+            if few {
+                few_rows::multiply::<D>(&block);
+            } else {
+                let after = blocks.peek().map_or(Ahead::NOTHING, |next| Ahead::panel::<D>(next, 0));
+                many_rows::multiply::<D, P>(&block, panel.as_mut_ptr(), after);
+            }
+        }
+        D::Isa::enter(
+            #[inline(always)]
+            || finish(tile, &runs, sums, activated),
+        );
+    }
+}
+
+/// Sets each row of sums to the bias.
+unsafe fn start_sums(tile: &Tile<'_>, runs: &Runs, sums: &mut [f32]) {
+    let sums = &mut sums[..tile.rows.len() * runs.sums_stride];
+    let Some(bias) = tile.projection.bias else { return sums.fill(0.0) };
+    let (first, others) = sums.split_at_mut(runs.sums_stride);
+    first.fill(0.0);
+    for &(output, sum) in runs.starts() {
+        // SAFETY: the bias has this group and these outputs.
+        unsafe { bias.read_floats(tile.group, output, &mut first[sum..][..runs.len]) };
+    }
+    others.chunks_exact_mut(runs.sums_stride).for_each(|row| row.copy_from_slice(first));
+}
+
+/// Gathers the block's inputs of each row as words.
+#[inline(always)]
+unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, row_stride: usize) {
+    let (Rows { matrix, gather }, words) = (tile.x, block.inputs / D::WORD_INPUTS);
+    for (index, row) in tile.rows.clone().enumerate() {
+        let row = gather.map_or(row, |gather| gather[row] as usize);
+        // SAFETY: the row has these inputs, and the buffer has room for them. Paired weights come with BF16 rows.
+        unsafe {
+            let staged = slice::from_raw_parts_mut(staged.add(index * row_stride), words.next_multiple_of(WORD_STEP));
+            if D::WORD_INPUTS == 1 {
+                matrix.read_floats(row, block.first_input, &mut staged[..words]);
+            } else {
+                staged
+                    .as_mut_ptr()
+                    .cast::<u16>()
+                    .copy_from_nonoverlapping(matrix.at(row, block.first_input), block.inputs);
+            }
+            staged[words..].fill(0.0);
+        }
+    }
+}
+
+/// Activates, rounds and stores each row of sums.
+#[inline(always)]
+unsafe fn finish(tile: &Tile<'_>, runs: &Runs, sums: &[f32], activated: &mut [f32]) {
+    let (projection, cols) = (tile.projection, tile.cols.len());
+    let activated = &mut activated[..cols];
+    for (row, sums) in tile.rows.clone().zip(sums.chunks(runs.sums_stride)) {
+        let mut results = &sums[..cols];
+        if let Some(activation) = &projection.activation {
+            let ups = (!projection.interleaved).then_some(&sums[runs.starts[runs.count - 1].1..]);
+            activate(activation, sums, ups, activated);
+            results = activated;
+        }
+        // SAFETY: these elements are the tile's.
+        unsafe { tile.out.write_floats(row, tile.cols.start, results) };
+    }
+}
