@@ -5,6 +5,7 @@
 
 mod activation;
 mod catalogue;
+mod checkpoint;
 mod cuda;
 mod device;
 mod error;
@@ -18,6 +19,7 @@ mod tensor;
 mod threads;
 
 pub use activation::Activation;
+pub use checkpoint::{LayerConfig, Part, StoredLayer};
 pub use device::{Backend, Device};
 pub use error::{Error, Result};
 pub use gemm::{GroupedLinear, Linear};
@@ -33,6 +35,11 @@ pub mod internal {
 
     pub use crate::catalogue::kernel_sources;
     pub use crate::{gemm::cpu::cpu_isa, threads::set_cpu_threads};
+
+    /// Reading a checkpoint into memory that the caller owns.
+    pub mod checkpoint {
+        pub use crate::checkpoint::{activation_settings, named_parts, plain_config, read_part};
+    }
 
     /// The layer in plain float64, and the measure by which a result matches it.
     pub mod reference {

@@ -1,0 +1,77 @@
+//! Brings one stored matrix to row-major order and to the type asked for.
+
+use std::ops::Range;
+
+use half::{bf16, f16};
+
+use super::{
+    parts::{Order, Piece},
+    refuse, zeroed,
+};
+use crate::{error::Result, tensor::DType};
+
+/// Columns copied together when transposing, so that the lines they read stay in the cache from row to row.
+const TILE: usize = 64;
+
+/// Writes `elements` of the piece, counted in row-major order, to `out` as `dtype`.
+pub(super) fn read(piece: &Piece, elements: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
+    let tensor = &piece.tensor;
+    let size = tensor.dtype.bytes();
+    let piece_bytes = piece.rows * piece.cols * size;
+    let start = tensor.offset + (piece.index * piece_bytes) as u64;
+    let in_order = piece.order == Order::default();
+    if in_order && tensor.dtype == dtype {
+        return tensor.file.read_at(start + (elements.start * size) as u64, out);
+    }
+    let mut bytes = zeroed(piece_bytes)?;
+    tensor.file.read_at(start, &mut bytes)?;
+    if !in_order {
+        bytes = if size == 2 { reordered::<2>(piece, &bytes)? } else { reordered::<4>(piece, &bytes)? };
+    }
+    let bytes = &bytes[elements.start * size..elements.end * size];
+    if tensor.dtype == dtype {
+        out.copy_from_slice(bytes);
+        return Ok(());
+    }
+    for (from, to) in bytes.chunks_exact(size).zip(out.chunks_exact_mut(dtype.bytes())) {
+        let value = decode(from, tensor.dtype);
+        if !encode(value, dtype, to) && value.is_finite() {
+            refuse!("`{}` holds {value}, which is too large for {dtype}; load it as {}", tensor.name, tensor.dtype);
+        }
+    }
+    Ok(())
+}
+
+fn reordered<const SIZE: usize>(piece: &Piece, stored: &[u8]) -> Result<Vec<u8>> {
+    let &Piece { rows, cols, order, .. } = piece;
+    let mut bytes = zeroed(stored.len())?;
+    let (from, to) = (stored.as_chunks::<SIZE>().0, bytes.as_chunks_mut::<SIZE>().0);
+    let (row_step, col_step) = if order.transposed { (1, rows) } else { (cols, 1) };
+    for first in (0..cols).step_by(TILE) {
+        for row in 0..rows {
+            let stored_row = if order.interleaved { row % (rows / 2) * 2 + row / (rows / 2) } else { row };
+            for col in first..cols.min(first + TILE) {
+                to[row * cols + col] = from[stored_row * row_step + col * col_step];
+            }
+        }
+    }
+    Ok(bytes)
+}
+
+fn decode(bytes: &[u8], dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+        DType::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
+        _ => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+    }
+}
+
+/// Returns whether what was written is finite.
+fn encode(value: f32, dtype: DType, out: &mut [u8]) -> bool {
+    match dtype {
+        DType::BF16 => out.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+        DType::F16 => out.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
+        _ => out.copy_from_slice(&value.to_le_bytes()),
+    }
+    decode(out, dtype).is_finite()
+}

@@ -1,0 +1,174 @@
+//! Finds the tensors of one layer's MoE block in one safetensors file or many.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Component, Path},
+    sync::Arc,
+};
+
+use safetensors::{Dtype, tensor::Metadata};
+
+use super::{
+    refuse,
+    source::{File, MAX_JSON_BYTES, Source},
+    zeroed,
+};
+use crate::{
+    error::{Error, Result},
+    tensor::DType,
+};
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+/// A safetensors file starts with the length of its header, in this many bytes.
+const LENGTH_BYTES: u64 = 8;
+
+/// Where one tensor lies. It is inside its file.
+#[derive(Clone)]
+pub(super) struct FileTensor {
+    pub name: String,
+    pub file: Arc<File>,
+    pub offset: u64,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
+/// The tensors of one MoE block, by their names within it.
+pub(super) type Block = BTreeMap<String, FileTensor>;
+
+struct Shard {
+    file: Arc<File>,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Shard {
+    fn new(file: File) -> Result<Self> {
+        let File { name, bytes, .. } = &file;
+        if *bytes < LENGTH_BYTES {
+            refuse!("{name} is cut off: it has {bytes} bytes; download it again");
+        }
+        let mut length = [0; LENGTH_BYTES as usize];
+        file.read_at(0, &mut length)?;
+        if &length == b"version " {
+            refuse!("{name} is a Git LFS pointer and holds no weights; run `git lfs pull` in its folder");
+        }
+        let header_bytes = u64::from_le_bytes(length);
+        if header_bytes > MAX_JSON_BYTES {
+            refuse!(
+                "{name} is not safetensors: its header would have {header_bytes} bytes, of {MAX_JSON_BYTES} at most"
+            );
+        }
+        let data_start = LENGTH_BYTES + header_bytes;
+        if data_start > *bytes {
+            refuse!(
+                "{name} is cut off: it has {bytes} bytes, but its header alone needs {data_start}; download it again"
+            );
+        }
+        let mut text = zeroed(header_bytes as usize)?;
+        file.read_at(LENGTH_BYTES, &mut text)?;
+        // Parsing checks that the tensors tile the data, each with the size that its shape and type give.
+        let header: Metadata = serde_json::from_slice(&text)
+            .map_err(|error| Error::Checkpoint(format!("{name} has a bad header: {:.200}", error.to_string())))?;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if expected != *bytes {
+            let fault = if expected > *bytes { "cut off" } else { "too long" };
+            refuse!("{name} is {fault}: it has {bytes} bytes, but its header describes {expected}; download it again");
+        }
+        Ok(Self { file: Arc::new(file), header, data_start })
+    }
+
+    fn add_tensors(&self, layer: usize, block: &mut Block) -> Result<()> {
+        for (name, info) in self.header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
+            let Some((_, within)) = split_name(&name).filter(|(number, _)| *number == layer) else { continue };
+            let dtype = match info.dtype {
+                Dtype::BF16 => DType::BF16,
+                Dtype::F16 => DType::F16,
+                Dtype::F32 => DType::F32,
+                other => refuse!("`{name}` is {other}, but must be BF16, F16 or F32; quantised weights cannot be read"),
+            };
+            let (file, offset) = (self.file.clone(), self.data_start + info.data_offsets.0 as u64);
+            let tensor = FileTensor { name: name.clone(), file, offset, dtype, shape: info.shape.clone() };
+            if let Some(other) = block.insert(within.to_owned(), tensor) {
+                refuse!("`{name}` in {} repeats `{}` in {}", self.file.name, other.name, other.file.name);
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Splits the name of a tensor in a language model's feed-forward block into its layer and its name within the block.
+fn split_name(mut name: &str) -> Option<(usize, &str)> {
+    while let Some(rest) = name.strip_prefix("model.").or_else(|| name.strip_prefix("language_model.")) {
+        name = rest;
+    }
+    let (layer, rest) = name.strip_prefix("layers.")?.split_once('.')?;
+    Some((layer.parse().ok()?, rest.strip_prefix("mlp.").or_else(|| rest.strip_prefix("block_sparse_moe."))?))
+}
+
+pub(super) struct Shards<'a> {
+    source: &'a Source,
+    /// The file of each tensor.
+    files: BTreeMap<String, String>,
+    /// The only file, when there is no index.
+    single: Option<Shard>,
+}
+
+impl<'a> Shards<'a> {
+    pub fn open(source: &'a Source) -> Result<Self> {
+        let file = source.open_first(&[SINGLE, INDEX])?;
+        if file.name == SINGLE {
+            let shard = Shard::new(file)?;
+            let files = shard.header.tensors().into_keys().map(|name| (name, SINGLE.to_owned())).collect();
+            return Ok(Self { source, files, single: Some(shard) });
+        }
+        let Some(Ok(files)) = file.json()?.remove("weight_map").map(serde_json::from_value) else {
+            refuse!("{INDEX} must have a `weight_map` from tensor names to file names");
+        };
+        Ok(Self { source, files, single: None })
+    }
+
+    /// Opens only the files that hold a tensor of the block.
+    pub fn moe_block(self, layer: usize) -> Result<Block> {
+        self.require_experts(layer)?;
+        let mut block = Block::new();
+        if let Some(shard) = &self.single {
+            shard.add_tensors(layer, &mut block)?;
+            return Ok(block);
+        }
+        let listed = || {
+            let in_layer = |name| split_name(name).filter(|(number, _)| *number == layer);
+            self.files.iter().filter_map(move |(name, file)| Some((name, in_layer(name)?.1, file)))
+        };
+        for file in listed().map(|(_, _, file)| file).collect::<BTreeSet<_>>() {
+            if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
+                refuse!("{INDEX} names {file:?}, but may only name files inside the model's folder");
+            }
+            Shard::new(self.source.open_first(&[file])?)?.add_tensors(layer, &mut block)?;
+        }
+        for (name, within, file) in listed() {
+            if !block.get(within).is_some_and(|tensor| tensor.name == *name && tensor.file.name == *file) {
+                refuse!("{INDEX} puts `{name}` in {file}, which does not hold it");
+            }
+        }
+        Ok(block)
+    }
+
+    fn require_experts(&self, layer: usize) -> Result<()> {
+        let names = || self.files.keys().filter_map(|name| split_name(name));
+        let is_expert = |within: &str| within.starts_with("experts.") || within.starts_with("input_linear.");
+        let sparse: BTreeSet<usize> = names().filter(|(_, within)| is_expert(within)).map(|(n, _)| n).collect();
+        let (Some(first), Some(last)) = (sparse.first(), sparse.last()) else {
+            refuse!("it has no experts under `model.layers.N.mlp` or `model.layers.N.block_sparse_moe`");
+        };
+        if sparse.contains(&layer) {
+            return Ok(());
+        }
+        let fault = if names().any(|(number, _)| number == layer) { "is a dense layer" } else { "does not exist" };
+        let choices = match last - first == sparse.len() - 1 {
+            true => format!("{first} to {last}"),
+            false => sparse.iter().map(usize::to_string).collect::<Vec<_>>().join(", "),
+        };
+        Err(Error::Value(format!("`layer` is {layer}, which {fault}; the model's MoE layers are {choices}")))
+    }
+}
