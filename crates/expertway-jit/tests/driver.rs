@@ -137,6 +137,9 @@ fn memory_streams_events_and_graphs_work_and_are_destroyed() {
     buffer.upload(2, &[1, 2], &stream).unwrap();
     buffer.download(1, &mut bytes, &stream).unwrap();
     assert_eq!(bytes, [9, 1, 2, 9]);
+    buffer.copy_from(1, &buffer, 3, 1, &stream).unwrap();
+    buffer.download(1, &mut bytes, &stream).unwrap();
+    assert_eq!(bytes, [2, 1, 2, 9]);
     assert!(buffer.upload(4, &[1, 2], &stream).is_err() && buffer.download(usize::MAX, &mut bytes, &stream).is_err());
 
     assert_eq!(stream.capture(|| Err("refused")).unwrap().unwrap_err(), "refused");

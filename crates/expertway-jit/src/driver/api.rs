@@ -118,6 +118,7 @@ entry_points! {
     3020 cuMemFree(address: u64);
     3020 cuMemcpyHtoDAsync(to: u64, from: *const c_void, bytes: usize, stream: Handle);
     3020 cuMemcpyDtoHAsync(to: *mut c_void, from: u64, bytes: usize, stream: Handle);
+    3020 cuMemcpyDtoDAsync(to: u64, from: u64, bytes: usize, stream: Handle);
     3020 cuMemsetD8Async(to: u64, byte: u8, bytes: usize, stream: Handle);
 
     2000 cuStreamCreate(stream: *mut Handle, flags: c_uint);

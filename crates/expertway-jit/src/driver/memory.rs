@@ -57,6 +57,13 @@ impl DeviceBuffer {
         stream.synchronize()
     }
 
+    /// Queues copying `len` bytes at `from` in `source` to `to`.
+    pub fn copy_from(&self, to: usize, source: &Self, from: usize, len: usize, stream: &OwnedStream) -> Result<()> {
+        let (to, from) = (self.range(to, len)?, source.range(from, len)?);
+        // SAFETY: both ranges are in bounds, and freeing either buffer waits for work in flight.
+        self.gpu.with_context(|driver| unsafe { driver.cuMemcpyDtoDAsync(to, from, len, stream.stream().0) })
+    }
+
     /// Queues setting every byte to `byte`.
     pub fn fill(&self, byte: u8, stream: &OwnedStream) -> Result<()> {
         // SAFETY: the range is the allocation, and freeing it waits for work in flight.

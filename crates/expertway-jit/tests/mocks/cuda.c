@@ -152,6 +152,7 @@ int cuMemAlloc_v3020(void** address, size_t bytes) {
 int cuMemFree_v3020(void* address) { IN_CONTEXT((free(address), trace("destroy memory\n"))); }
 int cuMemcpyHtoDAsync_v3020(void* to, void* from, size_t n, void* stream) { IN_CONTEXT((memcpy(to, from, n), 0)); }
 int cuMemcpyDtoHAsync_v3020(void* to, void* from, size_t n, void* stream) { IN_CONTEXT((memcpy(to, from, n), 0)); }
+int cuMemcpyDtoDAsync_v3020(void* to, void* from, size_t n, void* stream) { IN_CONTEXT((memcpy(to, from, n), 0)); }
 int cuMemsetD8Async_v3020(void* to, uint8_t byte, size_t n, void* stream) { IN_CONTEXT((memset(to, byte, n), 0)); }
 
 int cuStreamCreate_v2000(size_t* stream, unsigned flags) { IN_CONTEXT((*stream = 7, trace("create stream\n"))); }

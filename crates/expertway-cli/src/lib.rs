@@ -1,0 +1,89 @@
+//! The `expertway` command, as a function that the binary and the Python package both call.
+
+mod bench;
+mod layer;
+mod limit;
+mod machine;
+mod measure;
+mod models;
+mod random;
+mod run;
+mod verify;
+mod workload;
+
+use std::{
+    ffi::OsString,
+    fmt::Display,
+    io::{self, Write},
+};
+
+use clap::{Parser, Subcommand};
+use serde::Serialize;
+
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// The Mixture-of-Experts layer on GPUs and CPUs, with no CUDA build.
+#[derive(Parser)]
+#[command(name = "expertway", bin_name = "expertway", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON object
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one layer, router included; check it against float64, and time it
+    Run(run::Arguments),
+    /// Check and time the experts of named model shapes over token counts
+    Bench(bench::Arguments),
+}
+
+/// Runs the command in `args`, whose first item is the program's name.
+///
+/// Returns the exit status: 0 for success, 1 for a failure or a wrong result, 2 for bad usage.
+pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    let Arguments { command, json } = match Arguments::try_parse_from(args) {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let output = Output { json };
+    let outcome = match command {
+        Command::Run(arguments) => run::main(&arguments, output),
+        Command::Bench(arguments) => bench::main(&arguments, output),
+    };
+    let Err(error) = outcome else { return 0 };
+    if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        let _ = writeln!(io::stderr(), "error: {error}");
+    }
+    1
+}
+
+/// Standard output, which gets either lines of text or one JSON object.
+#[derive(Clone, Copy)]
+struct Output {
+    json: bool,
+}
+
+impl Output {
+    /// Prints a line, unless JSON was asked for.
+    fn line(self, text: impl Display) -> Result<()> {
+        if !self.json {
+            writeln!(io::stdout(), "{text}")?;
+        }
+        Ok(())
+    }
+
+    /// Prints the report, if JSON was asked for.
+    fn report(self, report: &impl Serialize) -> Result<()> {
+        if self.json {
+            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(report)?)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,5 @@
+//! The `expertway` command.
+
+fn main() -> std::process::ExitCode {
+    expertway_cli::main(std::env::args_os()).into()
+}

@@ -1,0 +1,123 @@
+//! Times a call with cold caches, as a layer runs inside a model that is larger than they are.
+
+use std::{
+    fs,
+    hint::black_box,
+    time::{Duration, Instant},
+};
+
+use expertway_jit::{DeviceBuffer, Event, Graph};
+use memmap2::MmapMut;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::{
+    Result,
+    machine::{Cuda, Machine, host_memory},
+};
+
+const MIN_FLUSH_BYTES: usize = 256 << 20;
+const MIN_RUNS: usize = 5;
+const MAX_RUNS: usize = 1000;
+/// How long a GPU is timed for, flushes included.
+const GPU_BUDGET: Duration = Duration::from_millis(100);
+const CPU_BUDGET: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Timing {
+    pub median_us: f64,
+    pub p90_us: f64,
+    pub runs: usize,
+}
+
+impl Timing {
+    fn new(mut times: Vec<Duration>) -> Self {
+        times.sort();
+        let at = |percent: usize| times[times.len() * percent / 100].as_nanos() as f64 / 1e3;
+        Self { median_us: at(50), p90_us: at(90), runs: times.len() }
+    }
+}
+
+/// Owns the memory that is swept through the caches between runs.
+pub enum Stopwatch<'m> {
+    Cpu(MmapMut),
+    Gpu(&'m Cuda, DeviceBuffer),
+}
+
+impl<'m> Stopwatch<'m> {
+    pub fn new(machine: &'m Machine) -> Result<Self> {
+        if let Some(cuda) = &machine.cuda {
+            let bytes = MIN_FLUSH_BYTES.max(2 * cuda.gpu.info().l2_bytes as usize);
+            return Ok(Self::Gpu(cuda, DeviceBuffer::alloc(&cuda.gpu, bytes)?));
+        }
+        let l3 = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").unwrap_or_default();
+        let l3_bytes = l3.trim().trim_end_matches('K').parse::<usize>().unwrap_or(0) << 10;
+        let mut memory = host_memory(MIN_FLUSH_BYTES.max(2 * l3_bytes))?;
+        // Pages that were never written are all one page of zeros.
+        memory.par_chunks_mut(1 << 21).for_each(|chunk| chunk.fill(1));
+        Ok(Self::Cpu(memory))
+    }
+
+    pub fn method(&self) -> &'static str {
+        match self {
+            Self::Cpu(_) => "calls, with the caches flushed between them",
+            Self::Gpu(..) => "CUDA graph replays, with L2 flushed between them",
+        }
+    }
+
+    /// Times `call`, which has run before. It must use only memory that outlives this function.
+    pub fn time(&self, mut call: impl FnMut() -> Result<()>) -> Result<Timing> {
+        match self {
+            Self::Cpu(memory) => {
+                let (began, mut times) = (Instant::now(), Vec::new());
+                while times.len() < MIN_RUNS || (times.len() < MAX_RUNS && began.elapsed() < CPU_BUDGET) {
+                    sweep(memory);
+                    let start = Instant::now();
+                    call()?;
+                    times.push(start.elapsed());
+                }
+                Ok(Timing::new(times))
+            }
+            Self::Gpu(cuda, flush) => {
+                let graph = cuda.stream.capture(call)??;
+                replay(cuda, &graph, flush, 1)?;
+                let start = Instant::now();
+                replay(cuda, &graph, flush, MIN_RUNS)?;
+                let runs = (GPU_BUDGET.div_duration_f64(start.elapsed()) * MIN_RUNS as f64) as usize;
+                replay(cuda, &graph, flush, (runs / 4).min(MAX_RUNS))?;
+                Ok(Timing::new(replay(cuda, &graph, flush, runs.clamp(MIN_RUNS, MAX_RUNS))?))
+            }
+        }
+    }
+}
+
+/// Queues all runs before it waits, so that the host's time to launch one hides behind the flush before it.
+fn replay(Cuda { gpu, stream }: &Cuda, graph: &Graph, flush: &DeviceBuffer, runs: usize) -> Result<Vec<Duration>> {
+    let events = (0..runs).map(|_| Ok([Event::new(gpu)?, Event::new(gpu)?])).collect::<Result<Vec<_>>>()?;
+    for [start, end] in &events {
+        flush.fill(0, stream)?;
+        start.record(stream)?;
+        // SAFETY: the graph's memory outlives `Stopwatch::time`, which waits for the stream.
+        unsafe { graph.replay(stream) }?;
+        end.record(stream)?;
+    }
+    stream.synchronize()?;
+    events.iter().map(|[start, end]| Ok(end.elapsed_since(start)?)).collect()
+}
+
+/// Reads every cache line of `memory` on all threads. Each thread follows several streams, which keeps more reads in
+/// flight than one stream does.
+pub fn sweep(memory: &[u8]) {
+    const LINE: usize = 64;
+    const STREAMS: usize = 8;
+    const STREAM_BYTES: usize = 1 << 16;
+    memory.par_chunks_exact(STREAMS * STREAM_BYTES).for_each(|chunk| {
+        let mut sum = 0u8;
+        for offset in (0..STREAM_BYTES).step_by(LINE) {
+            for stream in 0..STREAMS {
+                sum ^= chunk[stream * STREAM_BYTES + offset];
+            }
+        }
+        black_box(sum);
+    });
+}

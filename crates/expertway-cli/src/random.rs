@@ -1,0 +1,131 @@
+//! Seeded random inputs, made fast enough for the weights of the largest models.
+
+use std::f64::consts::TAU;
+
+use expertway::bf16;
+use rayon::prelude::*;
+
+/// SplitMix64.
+struct Random(u64);
+
+impl Random {
+    fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        mixed ^ (mixed >> 31)
+    }
+
+    /// In (0, 1].
+    fn uniform(&mut self) -> f64 {
+        ((self.bits() >> 11) + 1) as f64 / (1u64 << 53) as f64
+    }
+
+    fn normal(&mut self) -> f64 {
+        (-2.0 * self.uniform().ln()).sqrt() * (TAU * self.uniform()).cos()
+    }
+}
+
+/// `len` values with mean 0, drawn from a table of normal ones.
+pub fn normal(len: usize, deviation: f64, seed: u64) -> Vec<bf16> {
+    const CHUNK: usize = 1 << 16;
+    let mut random = Random(seed);
+    let pairs = (0..1 << 15).map(|_| bf16::from_f64(deviation * random.normal()));
+    let table: Vec<bf16> = pairs.flat_map(|value| [value, -value]).collect();
+    let seeds: Vec<u64> = (0..len.div_ceil(CHUNK)).map(|_| random.bits()).collect();
+    let mut values = Vec::new();
+    values.par_extend(rayon::iter::repeat_n(bf16::ZERO, len));
+    values.par_chunks_mut(CHUNK).zip(seeds).for_each(|(chunk, seed)| {
+        let mut random = Random(seed);
+        for four in chunk.chunks_mut(4) {
+            let mut bits = random.bits();
+            for value in four {
+                *value = table[usize::from(bits as u16)];
+                bits >>= 16;
+            }
+        }
+    });
+    values
+}
+
+/// How tokens choose their experts.
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Spread {
+    /// Every expert is as likely as any other
+    Uniform,
+    /// The n-th most popular expert is 1/sqrt(n) as likely as the first
+    Skewed,
+}
+
+/// Each token's experts and their weights, `[tokens, top_k]`.
+pub struct Slots {
+    pub ids: Vec<i32>,
+    pub weights: Vec<f32>,
+}
+
+impl Slots {
+    /// `top_k` different experts for each token, with weights that sum to 1.
+    pub fn random(tokens: usize, experts: usize, top_k: usize, spread: Spread) -> Self {
+        let mut random = Random(tokens as u64);
+        let mut by_popularity: Vec<i32> = (0..experts as i32).collect();
+        by_popularity.sort_by_cached_key(|_| random.bits());
+        let mut total = 0.0;
+        let cumulative = (1..=experts).map(|rank| {
+            total += if spread == Spread::Skewed { (rank as f64).sqrt().recip() } else { 1.0 };
+            total
+        });
+        let cumulative: Vec<f64> = cumulative.collect();
+
+        let mut slots = Self { ids: Vec::new(), weights: Vec::new() };
+        for token in 0..tokens {
+            while slots.ids.len() < (token + 1) * top_k {
+                let point = random.uniform() * total;
+                let id = by_popularity[cumulative.partition_point(|&sum| sum < point)];
+                if !slots.ids[token * top_k..].contains(&id) {
+                    slots.ids.push(id);
+                }
+            }
+            // No weight is so small that a check would miss the loss of its slot.
+            let weights: Vec<f64> = (0..top_k).map(|_| 1.0 + random.uniform()).collect();
+            let sum: f64 = weights.iter().sum();
+            slots.weights.extend(weights.iter().map(|weight| (weight / sum) as f32));
+        }
+        slots
+    }
+
+    /// Sends every token to expert 0 with weight 1.
+    pub fn shared(tokens: usize) -> Self {
+        Self { ids: vec![0; tokens], weights: vec![1.0; tokens] }
+    }
+
+    /// The number of rows that each expert gets.
+    pub fn loads(&self, experts: usize) -> Vec<usize> {
+        let mut loads = vec![0; experts];
+        for &id in self.ids.iter().filter(|&&id| (0..experts as i32).contains(&id)) {
+            loads[id as usize] += 1;
+        }
+        loads
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn values_have_the_deviation_asked_for() {
+        let values = normal(200_001, 0.5, 1);
+        let moment = |power| values.iter().map(|value| value.to_f64().powi(power)).sum::<f64>() / values.len() as f64;
+        assert!(moment(1).abs() < 0.01 && (moment(2).sqrt() - 0.5).abs() < 0.01);
+        assert_ne!(values[..100], values[1 << 16..][..100]);
+    }
+
+    #[test]
+    fn only_skewed_routing_has_a_busy_expert() {
+        let busiest = |spread| *Slots::random(4096, 32, 4, spread).loads(32).iter().max().unwrap() as f64 / 512.0;
+        assert!(busiest(Spread::Uniform) < 1.2);
+        assert!(busiest(Spread::Skewed) > 2.5);
+        assert_eq!(Slots::random(5, 8, 8, Spread::Skewed).loads(8), [5; 8]);
+    }
+}
