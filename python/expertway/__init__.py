@@ -12,8 +12,9 @@ from ._native import __version__ as __version__
 if TYPE_CHECKING:
     from ._activation import Activation
     from ._ops import experts, grouped_linear, linear, route
+    from .moe import MoE
 
-__all__ = ["Activation", "Error", "experts", "grouped_linear", "linear", "route"]
+__all__ = ["Activation", "Error", "MoE", "experts", "grouped_linear", "linear", "route"]
 
 # NVIDIA's wheels of the run-time compiler are installed beside the other packages.
 _native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)])

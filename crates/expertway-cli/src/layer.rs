@@ -123,7 +123,10 @@ impl Layer {
             config: *stored.config(),
             router: required(Part::Router)?,
             router_bias: optional(Part::RouterBias)?,
-            correction_bias: stored.shape(Part::CorrectionBias).map(|_| stored.read(Part::CorrectionBias)).transpose()?,
+            correction_bias: stored
+                .shape(Part::CorrectionBias)
+                .map(|_| stored.read(Part::CorrectionBias))
+                .transpose()?,
             routed: Bank {
                 gate_up_bias: optional(Part::GateUpBias)?,
                 down_bias: optional(Part::DownBias)?,

@@ -74,7 +74,13 @@ impl Limit {
     fn of_gpu(info: &GpuInfo) -> Self {
         // Dense 16-bit tensor-core operations of one SM in a cycle. GeForce cards reach half when summing in FP32.
         let per_cycle = match info.arch.0 {
-            75 | 86 | 89 | 120 => if info.name.contains("GeForce") { 512.0 } else { 1024.0 },
+            75 | 86 | 89 | 120 => {
+                if info.name.contains("GeForce") {
+                    512.0
+                } else {
+                    1024.0
+                }
+            }
             80 | 87 => 2048.0,
             90 => 4096.0,
             100 | 103 => 8192.0,

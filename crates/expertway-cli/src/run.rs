@@ -56,7 +56,8 @@ pub fn announce(machine: &Machine, output: Output) -> Result<()> {
 
 pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     let machine = Machine::open(arguments.device)?;
-    let (built_in, default_tokens) = if machine.cuda.is_some() { (models::QWEN3, 1024) } else { (models::GRANITE, 128) };
+    let (built_in, default_tokens) =
+        if machine.cuda.is_some() { (models::QWEN3, 1024) } else { (models::GRANITE, 128) };
     let (name, layer) = match arguments.model.as_ref().zip(arguments.layer) {
         Some((model, n)) => (format!("{}, layer {n}", model.display()), Layer::read(&StoredLayer::open(model, n)?)?),
         None => (format!("random weights shaped like {built_in}"), Layer::random(&built_in.parse::<Model>()?)?),

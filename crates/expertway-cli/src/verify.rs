@@ -142,8 +142,10 @@ mod tests {
         (layer.config.score, layer.config.groups, layer.config.keep_groups) = (Score::Sigmoid, 4, 2);
         layer.correction_bias = Some((0..16).map(|expert| (expert % 3) as f32 / 8.0).collect());
         let x = random::normal(tokens * 64, 1.0, 0);
-        let (bank, input) = (layer.routed.try_map(|stack| machine.upload_stack(stack))?, machine.upload(&x, &[100, 64])?);
-        let mut call = ExpertsCall::new(&machine, layer.config, &bank, &input, DeviceSlots::poisoned(&machine, 100, 4)?)?;
+        let (bank, input) =
+            (layer.routed.try_map(|stack| machine.upload_stack(stack))?, machine.upload(&x, &[100, 64])?);
+        let mut call =
+            ExpertsCall::new(&machine, layer.config, &bank, &input, DeviceSlots::poisoned(&machine, 100, 4)?)?;
         let mut routing = RouterCall::new(&machine, &layer, &input)?;
         routing.queue(&input, &mut call.slots)?;
         call.queue(&input)?;
@@ -151,7 +153,8 @@ mod tests {
         let matches = |spoil: &dyn Fn(&mut Vec<f64>, &mut Slots, &mut Vec<bf16>)| -> Result<[bool; 2]> {
             let (mut logits, mut slots, mut out) = (routing.logits()?, call.slots.download()?, call.out.download()?);
             spoil(&mut logits, &mut slots, &mut out);
-            let checks = [router(&layer, &x, &logits, &slots), experts(&layer.config, &layer.routed, &x, &slots, &out)?];
+            let checks =
+                [router(&layer, &x, &logits, &slots), experts(&layer.config, &layer.routed, &x, &slots, &out)?];
             Ok(checks.map(|check| check.matches))
         };
         assert_eq!(matches(&|_, _, _| {})?, [true, true]);

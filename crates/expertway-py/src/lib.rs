@@ -1,9 +1,10 @@
 //! `expertway._native`: addresses, shapes and strides in, exceptions out. It knows nothing of PyTorch.
 
 mod call;
+mod checkpoint;
 mod view;
 
-use std::path::PathBuf;
+use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::{
     create_exception,
@@ -28,11 +29,20 @@ fn add_search_roots(folders: Vec<PathBuf>) {
     expertway_jit::add_search_roots(folders);
 }
 
+/// Runs the `expertway` command, and returns its exit status.
+#[pyfunction]
+#[pyo3(name = "main")]
+fn command_line(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    py.detach(|| expertway_cli::main(args))
+}
+
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("DTYPES", view::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
+    module.add_function(wrap_pyfunction!(command_line, module)?)?;
+    module.add_class::<checkpoint::StoredLayer>()?;
     call::register(module)
 }

@@ -55,6 +55,8 @@ pub fn optional(view: Option<View<'_>>, place: Place) -> PyResult<Option<Tensor<
 pub struct Place(isize, usize, usize);
 
 impl Place {
+    pub const CPU: Self = Self(-1, 0, 0);
+
     fn memory(self) -> Memory {
         if self.0 < 0 { Memory::Host } else { Memory::Cuda }
     }
