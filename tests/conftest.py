@@ -33,9 +33,8 @@ class Memory:
         self.byte = 0xFF  # NaN in every float type, and -1 in every integer type
         self.scratch_bytes = None
 
-    def __call__(self, shape, *, dtype, device):
-        tensor = torch.empty(shape, dtype=dtype, device=device)
-        if dtype == torch.uint8:
+    def soil(self, tensor):
+        if tensor.dtype == torch.uint8:
             self.scratch_bytes = tensor.numel()
         if tensor.numel():
             tensor.view(-1).view(torch.uint8).fill_(self.byte)
@@ -44,8 +43,10 @@ class Memory:
 
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
-    monkeypatch.setattr(_kernels, "allocate", Memory())
-    return _kernels.allocate
+    memory = Memory()
+    monkeypatch.setattr(_kernels, "empty_like", lambda like: memory.soil(torch.empty_like(like)))
+    monkeypatch.setattr(_kernels, "new_empty", lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype)))
+    return memory
 
 
 @pytest.fixture(params=[pytest.param(sms, marks=pytest.mark.cuda, id=f"{sms}sms") for sms in (78, 16, 1)])

@@ -29,9 +29,9 @@ def activate(y, activation, interleaved=False):
     return F.gelu(g, approximate={"geglu": "none", "geglu_tanh": "tanh"}[kind]) * u
 
 
-def _workplace(x, multiplications):
+def _workplace(x, weights, multiplications):
     """Small references run on the CPU, so that compute-sanitizer and a shared GPU see little but our own kernels."""
-    return x.device if multiplications > 2**28 else torch.device("cpu")
+    return x.device if multiplications > 2**28 or weights.numel() > 2**23 else torch.device("cpu")
 
 
 def _affine(rows, w, bias):
@@ -42,9 +42,9 @@ def _affine(rows, w, bias):
 def experts(
     x, ids, topk_weights, gate_up, down, activation="swiglu", interleaved=False, gate_up_bias=None, down_bias=None
 ):
-    place = _workplace(x, ids.numel() * gate_up[0].numel())
-    if gate_up.numel() < 2**24:
-        gate_up, down = gate_up.to(place), down.to(place)
+    place = _workplace(x, gate_up, ids.numel() * gate_up[0].numel())
+    gate_up, down = gate_up.to(place), down.to(place)
+    gate_up_bias, down_bias = (None if bias is None else bias.to(place) for bias in (gate_up_bias, down_bias))
     x, topk_weights = x.to(place).double(), topk_weights.to(place).double().flatten()
     sorted_ids, slots = ids.flatten().to(place).sort()
     used, counts = sorted_ids.unique_consecutive(return_counts=True)
@@ -59,11 +59,12 @@ def experts(
 
 
 def linear(x, w, bias=None):
-    return _affine(x.to(_workplace(x, x.numel() * len(w))).double(), w, bias)
+    return _affine(x.to(_workplace(x, w, x.numel() * len(w))).double(), w, bias)
 
 
 def grouped_linear(x, w, counts, bias=None):
-    x = x.to(_workplace(x, len(x) * w[0].numel())).double()
+    x = x.to(_workplace(x, w, len(x) * w[0].numel())).double()
+    w, bias = w.to(x.device), None if bias is None else bias.to(x.device)
     y, start = x.new_zeros(len(x), w.shape[1]), 0
     for e, count in enumerate(counts.tolist()):
         if count:
@@ -72,10 +73,10 @@ def grouped_linear(x, w, counts, bias=None):
     return y
 
 
-def assert_matches(got, want):
+def assert_matches(got, want, slack=1.0):
     """For every element, |got - want| <= tolerance * (|want| + the RMS of want's row). NaN fails."""
     rms = want.square().mean(dim=-1, keepdim=True).sqrt()
-    assert_within(got, want, TOLERANCE[got.dtype] * (want.abs() + rms))
+    assert_within(got, want, slack * TOLERANCE[got.dtype] * (want.abs() + rms))
 
 
 def assert_product(got, product, x, w, *counts, bias=None):

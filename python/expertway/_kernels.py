@@ -17,9 +17,10 @@ _DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_native.D
 _BYTE = _DTYPE_CODES[torch.uint8]
 _VECTOR_BYTES = 16
 
-# Tests replace these two, to run on fewer SMs and to start from memory that is not clean.
+# Tests replace these, to run on fewer SMs and to start from memory that is not clean.
 sm_budget = 0
-allocate = torch.empty
+empty_like = torch.empty_like
+new_empty = Tensor.new_empty
 
 
 def _place(index: int) -> _native.Place:
@@ -62,9 +63,9 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _run(call: _native.Call, out: Tensor, device: torch.device, index: int) -> None:
+def _run(call: _native.Call, out: Tensor, index: int) -> None:
     size = call.scratch_bytes
-    scratch = allocate(size, dtype=torch.uint8, device=device)
+    scratch = new_empty(out, size, dtype=torch.uint8)
     call.run(_view("out", out, index), ("scratch", scratch.data_ptr(), _BYTE, (size,), (1,)))
 
 
@@ -78,11 +79,11 @@ def route(
     keep_groups: int,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
-    index, device = logits.get_device(), logits.device
+    index = logits.get_device()
     logits, bias = _dense(logits), None if bias is None else _dense(bias)
     shape = routing_shape(logits, top_k)
-    ids = allocate(shape, dtype=torch.int64, device=device)
-    topk_weights = allocate(shape, dtype=torch.float32, device=device)
+    ids = new_empty(logits, shape, dtype=torch.int64)
+    topk_weights = new_empty(logits, shape, dtype=torch.float32)
     _native.route(
         _place(index),
         (_view("logits", logits, index), None if bias is None else _view("bias", bias, index)),
@@ -117,7 +118,7 @@ def experts(
     warm_up: bool = False,
 ) -> Tensor:
     """With `warm_up`, first compiles what any number of tokens would need."""
-    index, device = x.get_device(), x.device
+    index = x.get_device()
     x, ids, topk_weights = _rows(x), _dense(ids), _dense(topk_weights)
     gate_up_bias = None if gate_up_bias is None else _dense(gate_up_bias)
     down_bias = None if down_bias is None else _dense(down_bias)
@@ -135,14 +136,14 @@ def experts(
     if warm_up:
         call.warm_up()
     if out is None:
-        out = allocate(x.shape, dtype=x.dtype, device=device)
-    _run(call, out, device, index)
+        out = empty_like(x)
+    _run(call, out, index)
     return out
 
 
 def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
     """A grouped product when there are `counts`. Otherwise `x` may have any number of leading dimensions."""
-    index, device, leading = x.get_device(), x.device, x.shape[:-1]
+    index, leading = x.get_device(), x.shape[:-1]
     flatten = counts is None and x.dim() not in (0, 2)
     rows = _rows(x.reshape(math.prod(leading), x.shape[-1]) if flatten else x)
     counts, bias = None if counts is None else _dense(counts), None if bias is None else _dense(bias)
@@ -155,8 +156,8 @@ def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out
     )
     shape = (*leading, w.shape[-2])
     if out is None:
-        out = allocate(shape, dtype=x.dtype, device=device)
-    _run(call, _flat_out(out, shape) if flatten else out, device, index)
+        out = new_empty(x, shape)
+    _run(call, _flat_out(out, shape) if flatten else out, index)
     return out
 
 

@@ -16,6 +16,11 @@ from ._native import Error
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_Key = torch._C.DispatchKey
+_PLAIN_KEYS = {
+    torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
+    for backend, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
+}
 _any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 
 
@@ -67,14 +72,22 @@ def _refuse_tangents(name: str, args: tuple[Any, ...]) -> None:
         raise Error(f"expertway.{name} has no forward-mode gradient; pass tensors without tangents")
 
 
-def _define_functional(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def _define_guarded(
+    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], *, writes: bool = False
+) -> Any:
+    """An operation that no gradient gets past unnoticed."""
     op = _define(name, signature, kernel, fake)
 
     def autograd(keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, args)
         if torch.is_grad_enabled() and _any_requires_grad(*args):
+            if writes:
+                raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
             return _NoGradient.apply(op, name, keys, *args)
+        # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
+        if keys.raw_repr() in _PLAIN_KEYS:
+            return kernel(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
 
@@ -86,21 +99,9 @@ def _define_writing(name: str, arguments: str, kernel: Callable[..., Tensor]) ->
     """The form of an operation that takes `out` as its last argument."""
 
     def write(*args: Any) -> None:
-        kernel(*args)
-        torch.autograd.graph.increment_version(args[-1])
+        torch.autograd.graph.increment_version(kernel(*args))
 
-    op = _define(f"{name}_into", f"({arguments}, Tensor(a!) out) -> ()", write, lambda *args: None)
-
-    def autograd(keys: Any, *args: Any) -> None:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(name, args)
-        if torch.is_grad_enabled() and _any_requires_grad(*args):
-            raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
-        with torch._C._AutoDispatchBelowAutograd():
-            op.redispatch(keys & _BELOW_AUTOGRAD, *args)
-
-    _library.impl(f"{name}_into", autograd, "Autograd", with_keyset=True)
-    return op
+    return _define_guarded(name, f"({arguments}, Tensor(a!) out) -> ()", write, lambda *args: None, writes=True)
 
 
 def _fake_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
@@ -115,10 +116,10 @@ _EXPERTS = (
 )
 _LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
 
-route = _define_functional("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
-experts = _define_functional("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
-experts_into = _define_writing("experts", _EXPERTS, _kernels.experts)
-linear = _define_functional(
+route = _define_guarded("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
+experts = _define_guarded("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
+experts_into = _define_writing("experts_into", _EXPERTS, _kernels.experts)
+linear = _define_guarded(
     "linear", f"({_LINEAR}) -> Tensor", _kernels.linear, lambda x, w, *_: x.new_empty((*x.shape[:-1], w.shape[-2]))
 )
-linear_into = _define_writing("linear", _LINEAR, _kernels.linear)
+linear_into = _define_writing("linear_into", _LINEAR, _kernels.linear)
