@@ -52,6 +52,7 @@ def test_shapes(device, dtype, T, H, I, E, k):
         memcheck([0, 193, 0, 385, 192, 384]),
         [3200, 1, 0, 40],
         [2] * 100 + [3300],
+        [1] * 60 + [600, 31, 32, 33],
         [rows + step for rows in range(16, 193, 16) for step in (-1, 0, 1)],
     ],
     ids=lambda counts: f"{len(counts)}experts-{sum(counts)}rows",

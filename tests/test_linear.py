@@ -103,6 +103,7 @@ def test_float32_on_the_cpu(transposed):
         [16, 16, 16, 0],
         memcheck([1, 7, 33, 129]),
         [0, 3200, 1, 0, 193],
+        [1] * 60 + [600, 31, 32, 33],
         [e % 3 for e in range(2048)],
         [rows + step for rows in range(16, 193, 16) for step in (-1, 0, 1)],
     ],

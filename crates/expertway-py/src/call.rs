@@ -58,6 +58,10 @@ impl Call {
         let (out, scratch) = (out.tensor_mut(self.place)?, scratch.tensor_mut(self.place)?);
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
     }
+
+    fn warm_up(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| on_each!(&self.operation, op => op.warm_up(&self.device))).map_err(exception)
+    }
 }
 
 /// `(kind, limit, alpha)`.

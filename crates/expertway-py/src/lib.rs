@@ -26,7 +26,7 @@ fn exception(error: expertway::Error) -> PyErr {
 /// Names folders in which NVIDIA's wheels may be installed.
 #[pyfunction]
 fn add_search_roots(folders: Vec<PathBuf>) {
-    expertway_jit::add_search_roots(folders);
+    expertway::internal::jit::add_search_roots(folders);
 }
 
 /// Runs the `expertway` command, and returns its exit status.

@@ -62,11 +62,14 @@ impl Place {
     }
 
     pub fn device(self) -> PyResult<Device> {
-        let Self(ordinal, _stream, workers) = self;
-        if ordinal < 0 {
+        let Self(ordinal, stream, workers) = self;
+        let Ok(ordinal) = usize::try_from(ordinal) else {
             expertway::internal::set_cpu_threads(workers);
             return Ok(Device::cpu());
-        }
-        Err(exception(expertway::Error::Gpu("this build has no GPU back end".into())))
+        };
+        let device = Device::cuda(ordinal).map_err(exception)?;
+        // SAFETY: the front passes PyTorch's current stream on this GPU, which belongs to the primary context.
+        let device = unsafe { device.on_stream(std::ptr::with_exposed_provenance_mut(stream)) };
+        if workers == 0 { Ok(device) } else { device.limit_sms(workers).map_err(exception) }
     }
 }
