@@ -1,0 +1,71 @@
+//! After `warm_up`, no token count compiles anything. The driver and compiler are mocks, so no address is touched.
+
+#[path = "../../expertway-jit/tests/mocks/mod.rs"]
+mod mocks;
+
+use std::{env, fs};
+
+use expertway::{DType, DType::*, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut};
+use mocks::{Machine, pass, role};
+
+/// Each `place` is a terabyte of its own.
+fn input(place: usize, dtype: DType, shape: &[usize]) -> Tensor<'static> {
+    // SAFETY: the mock driver runs no kernel.
+    unsafe { Tensor::from_raw(Memory::Cuda, place << 40, dtype, shape, None) }.unwrap()
+}
+
+fn output(place: usize, dtype: DType, shape: &[usize]) -> TensorMut<'static> {
+    // SAFETY: the mock driver runs no kernel.
+    unsafe { TensorMut::from_raw(Memory::Cuda, place << 40, dtype, shape, None) }.unwrap()
+}
+
+fn kernels_loaded() -> usize {
+    let trace = fs::read_to_string(env::var("MOCK_TRACE").unwrap()).unwrap();
+    trace.lines().filter(|line| line.starts_with("load ")).count()
+}
+
+fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], logits: DType) -> Result<()> {
+    let operations = |tokens| {
+        let (x, slots) = (input(1, BF16, &[tokens, hidden]), [tokens, top_k]);
+        let gate_up = input(2, BF16, &[experts, 2 * intermediate, hidden]);
+        let down = input(3, BF16, &[experts, hidden, intermediate]);
+        (
+            Linear::new(x, input(4, BF16, &[experts, hidden])),
+            Route::new(input(5, logits, &[tokens, experts]), top_k),
+            Experts::new(x, input(6, I64, &slots), input(7, F32, &slots), gate_up, down),
+        )
+    };
+    let device = Device::cuda(0)?;
+    let (linear, route, layer) = operations(1);
+    linear.warm_up(&device)?;
+    route.warm_up(&device)?;
+    layer.warm_up(&device)?;
+    let warm = kernels_loaded();
+    assert!(warm > 0);
+
+    // With the context current already, the mock has less to write down.
+    let _current = expertway::internal::jit::Gpu::primary(0)?.enter()?;
+    for tokens in 1..=16384 {
+        let (linear, route, layer) = operations(tokens);
+        linear.run(&device, output(5, logits, &[tokens, experts]), output(9, U8, &[linear.scratch_bytes(&device)?]))?;
+        route.run(&device, output(6, I64, &[tokens, top_k]), output(7, F32, &[tokens, top_k]))?;
+        layer.run(&device, output(8, BF16, &[tokens, hidden]), output(9, U8, &[layer.scratch_bytes(&device)?]))?;
+    }
+    assert_eq!(kernels_loaded(), warm);
+    Ok(())
+}
+
+#[test]
+fn no_token_count_loads_another_kernel() -> Result<()> {
+    match role().as_deref() {
+        Some("many experts") => return warm_up_and_sweep([2048, 768, 128, 8], BF16),
+        Some(_) => return warm_up_and_sweep([2880, 1408, 6, 2], F32),
+        None => {}
+    }
+    let machine = Machine::usual();
+    for (shape, arch) in [("many experts", "sm_90"), ("few experts", "sm_90"), ("many experts", "sm_80")] {
+        machine.clear_trace();
+        pass(machine.this_test(shape).env("EXPERTWAY_ARCH", arch));
+    }
+    Ok(())
+}
