@@ -1,6 +1,8 @@
 //! The `expertway` command, as a function that the binary and the Python package both call.
 
 mod bench;
+mod check;
+mod doctor;
 mod layer;
 mod limit;
 mod machine;
@@ -9,6 +11,7 @@ mod models;
 mod random;
 mod run;
 mod verify;
+mod warm_up;
 mod workload;
 
 use std::{
@@ -39,6 +42,12 @@ enum Command {
     Run(run::Arguments),
     /// Check and time the experts of named model shapes over token counts
     Bench(bench::Arguments),
+    /// Report the GPUs, driver, compilers and cache, and test each device
+    Doctor,
+    /// Compile kernels across NVRTC versions and architectures, with no GPU
+    Check(check::Arguments),
+    /// Compile every kernel into the cache, for GPUs that need not be present
+    WarmUp(warm_up::Arguments),
 }
 
 /// Runs the command in `args`, whose first item is the program's name.
@@ -56,6 +65,9 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     let outcome = match command {
         Command::Run(arguments) => run::main(&arguments, output),
         Command::Bench(arguments) => bench::main(&arguments, output),
+        Command::Doctor => doctor::main(output),
+        Command::Check(arguments) => check::main(&arguments, output),
+        Command::WarmUp(arguments) => warm_up::main(&arguments, output),
     };
     let Err(error) = outcome else { return 0 };
     if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {

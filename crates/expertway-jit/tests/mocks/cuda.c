@@ -33,12 +33,13 @@ static __thread int *stack[8], depth, capture_mode;
 static const char* setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
 
 static int trace(const char* format, ...) {
-    FILE* file = fopen(setting("MOCK_TRACE", "/dev/null"), "a");
+    static FILE* file;
+    if (!file) file = fopen(setting("MOCK_TRACE", "/dev/null"), "a");
     va_list values;
     va_start(values, format);
     vfprintf(file, format, values);
     va_end(values);
-    return fclose(file);
+    return fflush(file);
 }
 
 #define IN_CONTEXT(result) return depth == 0 ? kInvalidContext : (result)

@@ -1,0 +1,114 @@
+//! The results of `expertway check`, and how they are printed.
+
+use std::io::{self, IsTerminal};
+
+use expertway_jit::{Nvrtc, Target};
+use serde::Serialize;
+
+use crate::{Output, Result};
+
+const LABEL_WIDTH: usize = 12;
+const CELL_WIDTH: usize = 10;
+
+#[derive(Clone, Serialize)]
+pub struct KernelResult {
+    pub name: String,
+    pub registers: u32,
+    pub spill_bytes: u32,
+    pub stack_bytes: u32,
+    pub warnings: Vec<String>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+enum Status {
+    Ok,
+    Failed,
+    /// The compiler does not know the architecture.
+    Unsupported,
+}
+
+/// One compiler and one architecture.
+#[derive(Serialize)]
+pub struct Cell {
+    nvrtc: String,
+    library: String,
+    arch: String,
+    status: Status,
+    /// The most of any kernel, like the spills.
+    registers: u32,
+    spill_bytes: u32,
+    first_error: Option<String>,
+    kernels: Vec<KernelResult>,
+}
+
+impl Cell {
+    pub fn new(nvrtc: &Nvrtc, target: Target, kernels: Vec<KernelResult>) -> Self {
+        let first_error = kernels.iter().find_map(|kernel| kernel.error.clone());
+        Self {
+            nvrtc: nvrtc.version().to_string(),
+            library: nvrtc.path().display().to_string(),
+            arch: target.to_string(),
+            status: match first_error {
+                Some(_) => Status::Failed,
+                None if kernels.is_empty() => Status::Unsupported,
+                None => Status::Ok,
+            },
+            registers: kernels.iter().map(|kernel| kernel.registers).max().unwrap_or(0),
+            spill_bytes: kernels.iter().map(|kernel| kernel.spill_bytes).max().unwrap_or(0),
+            first_error,
+            kernels,
+        }
+    }
+
+    pub fn failed(&self) -> bool {
+        self.status == Status::Failed
+    }
+
+    fn summary(&self, in_colour: bool) -> String {
+        const RED: u8 = 31;
+        const GREEN: u8 = 32;
+        const YELLOW: u8 = 33;
+        let (text, colour) = match self.status {
+            Status::Unsupported => ("-".into(), 0),
+            Status::Failed => ("FAILED".into(), RED),
+            Status::Ok => {
+                (format!("{}/{}", self.registers, self.spill_bytes), if self.spill_bytes > 0 { YELLOW } else { GREEN })
+            }
+        };
+        if in_colour { format!("\x1b[{colour}m{text:>CELL_WIDTH$}\x1b[0m") } else { format!("{text:>CELL_WIDTH$}") }
+    }
+
+    /// For each of errors, spills and warnings that the cell has, one kernel's, and how many others share the fault.
+    fn notes(&self) -> impl Iterator<Item = String> {
+        type Describe = fn(&KernelResult) -> Option<String>;
+        const FAULTS: [Describe; 3] = [
+            |kernel| Some(format!("fails:\n    {}", kernel.error.as_ref()?.replace('\n', "\n    "))),
+            |kernel| (kernel.spill_bytes > 0).then(|| format!("spills {} bytes", kernel.spill_bytes)),
+            |kernel| Some(format!("warns:\n    {}", kernel.warnings.first()?)),
+        ];
+        FAULTS.into_iter().filter_map(|describe| {
+            let mut faults = self.kernels.iter().filter_map(|kernel| Some((&kernel.name, describe(kernel)?)));
+            let (name, fault) = faults.next()?;
+            let others = match faults.count() {
+                0 => String::new(),
+                count => format!(" (like {count} more)"),
+            };
+            Some(format!("NVRTC {}, {}: {name}{others} {fault}", self.nvrtc, self.arch))
+        })
+    }
+}
+
+/// `cells` holds a row of `columns` architectures for each compiler.
+pub fn print(cells: &[Cell], columns: usize, output: Output) -> Result<()> {
+    let in_colour = io::stdout().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let heading: String = cells[..columns].iter().map(|cell| format!("{:>CELL_WIDTH$}", cell.arch)).collect();
+    output.line(format_args!("{:LABEL_WIDTH$}{heading}", ""))?;
+    for row in cells.chunks(columns) {
+        let summaries: String = row.iter().map(|cell| cell.summary(in_colour)).collect();
+        output.line(format_args!("{:LABEL_WIDTH$}{summaries}", format!("NVRTC {}", row[0].nvrtc)))?;
+    }
+    output.line("\nmost registers/most spilled bytes of any kernel; - where the compiler does not know the GPU")?;
+    cells.iter().flat_map(Cell::notes).try_for_each(|note| output.line(format_args!("\n{note}")))
+}

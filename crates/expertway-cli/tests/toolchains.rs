@@ -1,0 +1,129 @@
+//! `expertway check` with real compilers, which `scripts/fetch-nvrtc` downloads.
+//!
+//! Run with `cargo test --test toolchains -- --ignored`.
+
+use std::{
+    fs,
+    process::{Command, Stdio},
+    sync::LazyLock,
+};
+
+use serde_json::Value;
+
+/// NVRTC 12.1, 12.4, 12.8, 13.0 and the newest.
+static COMPILERS: LazyLock<String> = LazyLock::new(|| {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/fetch-nvrtc");
+    let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
+    assert!(output.status.success());
+    String::from_utf8(output.stdout).unwrap()
+});
+
+struct Grid {
+    cells: Vec<Value>,
+}
+
+impl Grid {
+    fn of(arguments: &[&str]) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_expertway"));
+        // With no environment there is no host compiler, header or library path to lean on.
+        command.env_clear().args(["check", "--json"]).args(arguments);
+        let output = command.args(COMPILERS.lines().flat_map(|path| ["--nvrtc", path])).output().unwrap();
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
+        let grid = Self { cells: report["cells"].as_array().unwrap().clone() };
+        assert_eq!(output.status.code(), Some(i32::from(!grid.errors().is_empty())));
+        grid
+    }
+
+    fn of_file(text: &str, arguments: &[&str]) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("planted.cu");
+        fs::write(&file, text).unwrap();
+        Self::of(&[&[file.to_str().unwrap()], arguments].concat())
+    }
+
+    /// A word for each compiler, with a mark for each architecture: `.` compiles, `X` fails, `-` is unknown to it.
+    fn picture(&self) -> String {
+        let mark = |cell: &Value| match cell["status"].as_str().unwrap() {
+            "ok" => '.',
+            "failed" => 'X',
+            _ => '-',
+        };
+        let rows = self.cells.chunk_by(|a, b| a["library"] == b["library"]);
+        rows.map(|row| row.iter().map(mark).collect()).collect::<Vec<String>>().join(" ")
+    }
+
+    fn errors(&self) -> Vec<&str> {
+        self.cells.iter().filter_map(|cell| cell["first_error"].as_str()).collect()
+    }
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn a_covering_sample_of_our_kernels_compiles_everywhere() {
+    let grid = Grid::of(&["--sample"]);
+    assert_eq!(grid.picture(), ".....-- .....-- ....... ....... .......", "{}", grid.errors().join("\n"));
+    let column = |key| grid.cells.iter().map(|cell| cell[key].as_str().unwrap()).collect::<Vec<_>>();
+    assert_eq!(column("arch")[..7], ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]);
+    assert_eq!([0, 7, 14, 21].map(|cell| column("nvrtc")[cell]), ["12.1", "12.4", "12.8", "13.0"]);
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn a_bulk_copy_to_shared_cta_fails_before_nvrtc_12_8() {
+    let kernel = r#"extern "C" __global__ void copy(const char* from, unsigned to, unsigned barrier) {
+#if EW_ARCH >= 90
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], 16, [%2];"
+                 :: "r"(to), "l"(from), "r"(barrier) : "memory");
+#endif
+}"#;
+    let grid = Grid::of_file(kernel, &[]);
+    assert_eq!(grid.picture(), "....X-- ....X-- ....... ....... .......");
+    for error in grid.errors() {
+        assert!(error.starts_with("planted.cu(3): error: State space") && error.contains("shared::cta"), "{error}");
+    }
+    let portable = Grid::of_file(&kernel.replace("shared::cta", "shared::cluster"), &["--arch", "sm_90a"]);
+    assert_eq!(portable.picture(), ". . . . .");
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn bf16_arithmetic_fails_on_sm_75() {
+    let kernel = r#"extern "C" __global__ void square(unsigned* pair) {
+    asm("fma.rn.bf16x2 %0, %0, %0, %0;" : "+r"(*pair));
+}"#;
+    let grid = Grid::of_file(kernel, &[]);
+    assert_eq!(grid.picture(), "X....-- X....-- X...... X...... X......");
+    for error in grid.errors() {
+        assert!(error.starts_with("planted.cu(2): error:") && error.contains("asm(\"fma.rn.bf16x2"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn every_compiler_reports_registers_and_spills() {
+    let kernel = r#"extern "C" __global__ void __launch_bounds__(1024, 2) reverse(float* values) {
+    float held[64];
+    _Pragma("unroll") for (int i = 0; i < 64; ++i) held[i] = values[i * threadIdx.x];
+    __syncthreads();
+    _Pragma("unroll") for (int i = 0; i < 64; ++i) values[i + threadIdx.x] = held[63 - i];
+}"#;
+    let grid = Grid::of_file(kernel, &["--arch", "sm_80"]);
+    assert_eq!(grid.picture(), ". . . . .");
+    for cell in grid.cells {
+        assert!(cell["registers"] == 32 && cell["spill_bytes"].as_u64().unwrap() >= 32 * 4, "{cell}");
+    }
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn the_first_error_is_the_real_one() {
+    for (text, want) in [
+        ("__global__ void k() {\n    int error;\n    missing();\n}", "planted.cu(3): error: identifier \"missing\""),
+        ("#include <cuda_bf16.h>", "could not open source file \"cuda_bf16.h\""),
+        ("__device__ void never_called() { asm(\"nonsense;\"); }", "no `__global__` function was compiled"),
+    ] {
+        let grid = Grid::of_file(text, &["--arch", "sm_80"]);
+        assert_eq!(grid.picture(), "X X X X X");
+        assert!(grid.errors().iter().all(|error| error.contains(want)), "{:?}", grid.errors());
+    }
+}
