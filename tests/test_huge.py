@@ -8,7 +8,8 @@ import reference
 from problems import BF16, Data, check_layer
 from reference import assert_matches, assert_product
 
-pytestmark = pytest.mark.huge
+# One worker runs them all, so that only one is in memory at a time.
+pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
 
 
 def sample(count, device):

@@ -1,0 +1,145 @@
+"""Finds out which activation a transformers experts module applies, by running the module's own code.
+
+Names and attributes cannot be trusted for this: models override the gate, and call their clamps different things.
+"""
+
+import copy
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._activation import Activation
+from ._native import Error
+from ._ops import experts
+
+# The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
+_TOLERANCE = 1e-5
+_FAR = 2.0**40
+_WIDTH = 8
+
+
+def operands(module: Any) -> dict[str, Any]:
+    """The module's weights, as arguments of `experts`."""
+    gate_up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
+    if module.is_transposed:
+        gate_up, down = gate_up.transpose(1, 2), down.transpose(1, 2)
+    found = {"gate_up": gate_up, "down": down, "interleaved": module.has_gate and not module.is_concatenated}
+    if module.has_bias:
+        found["gate_up_bias"] = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+        found["down_bias"] = module.down_proj_bias
+    return found
+
+
+def identify(module: Any) -> Activation:
+    """The activation with which `experts` computes what `module` does. Raises `Error` if there is none."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    known = {first, "down_proj"} | ({f"{first}_bias", "down_proj_bias"} if module.has_bias else set())
+    held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+    if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
+        raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")
+
+    function = module._apply_gate if module.has_gate else module.act_fn
+    name = (
+        f"its gate function ({_name(function)}{f' with {_name(module.act_fn)}' if hasattr(module, 'act_fn') else ''})"
+    )
+    try:
+        error, activation = _closest(module, function)
+    except Exception as problem:
+        raise _refusal(module, f"{name} fails on a sample of values: {problem}") from problem
+    if not error <= _TOLERANCE:
+        raise _refusal(module, f"{name} is none of the activations that expertway.Activation describes")
+    if _forward_differs(module, first, activation):
+        raise _refusal(module, f"its forward method does more than two projections around {name}")
+    return activation
+
+
+def _refusal(module: Any, reason: str) -> Error:
+    return Error(f'Expertway cannot run {type(module).__name__}: {reason}. Use experts_implementation="eager".')
+
+
+def _name(function: Any) -> str:
+    return getattr(function, "__qualname__", type(function).__name__)
+
+
+def _closest(module: Any, function: Callable[[Tensor], Tensor]) -> tuple[float, Activation]:
+    """The known activation nearest to `function`, and how far from it that is at worst."""
+    width = module.down_proj.shape[1 if module.is_transposed else 2]
+
+    def apply(gate: Tensor, up: Tensor) -> Tensor:
+        """Evaluates at the module's own width, with the values repeated to fill it."""
+        count = len(gate)
+        positions = torch.arange(-(-count // width) * width).view(-1, width) % count
+        y = up[positions]
+        if module.has_gate:
+            y = torch.stack([gate[positions], y], dim=1 if module.is_concatenated else 2).flatten(1)
+        return function(y).double().reshape(positions.numel())[:count]
+
+    far = 2.0 ** torch.arange(4, 41, 2, dtype=torch.float64)
+    values = torch.cat([torch.arange(-48, 49, dtype=torch.float64) / 4, far, -far])
+    gate, up = torch.cartesian_prod(values, values).unbind(1)
+    want = apply(gate, up)
+
+    def distance(activation: Activation) -> float:
+        limit = activation.limit or math.inf
+        scale = (1 + gate.clamp(-8, limit).abs()) * (1 + up.abs().clamp(max=limit)) if module.has_gate else 1
+        return ((_evaluate(activation, gate, up) - want).abs() / (want.abs() + scale)).nan_to_num(math.inf).max().item()
+
+    candidates = _gated_candidates(apply) if module.has_gate else [Activation("relu2")]
+    return min(((distance(candidate), candidate) for candidate in candidates), key=lambda pair: pair[0])
+
+
+def _gated_candidates(apply: Callable[[Tensor, Tensor], Tensor]) -> list[Activation]:
+    """Every gated kind is `curve(gate) * (clamp(up) + constant)`, so four points give its parameters."""
+    small = 0.25
+    up = torch.tensor([small, -small, _FAR, -_FAR], dtype=torch.float64)
+    above, below, top, bottom = apply(torch.full_like(up, small), up)
+    curve = (above - below) / (2 * small)
+    # Six digits turn 6.9999999 back into the 7 that the model meant.
+    limit, alpha = (float(f"{value:.6g}") for value in ((top - bottom) / (2 * curve), (curve / small).logit() / small))
+    clamp = limit if small <= limit < _FAR / 2 else None
+    candidates = [Activation(kind, limit=clamp) for kind in ("swiglu", "swiglu_post_clamp", "geglu", "geglu_tanh")]
+    if math.isfinite(alpha):
+        candidates.append(Activation("swiglu_oai", limit=clamp or math.inf, alpha=alpha))
+    return candidates
+
+
+def _evaluate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+    """What our CPU kernels make of each pair, between weights that change nothing."""
+    eye = torch.eye(2 * _WIDTH, dtype=torch.float32)[None]
+    x = torch.zeros(len(gate), 2 * _WIDTH, dtype=torch.float32)
+    x[:, 0], x[:, _WIDTH] = gate, up
+    ids = torch.zeros(len(x), 1, dtype=torch.int64)
+    gate_up = eye[:, _WIDTH:] if activation.kind == "relu2" else eye
+    return experts(x, ids, (ids + 1).float(), gate_up, eye[:, :, :_WIDTH], activation=activation)[:, 0].double()
+
+
+def _forward_differs(module: Any, first: str, activation: Activation) -> bool:
+    """Compares the model's eager code with ours, on a copy of the module that has tiny weights.
+
+    Code that cannot run on such a copy is taken to keep to the hook's contract, as transformers' own kernels take it.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+    count, projected = module.down_proj.shape[0], _WIDTH * (2 if module.has_gate else 1)
+    x = normal(16, _WIDTH) * torch.tensor([0.1, 1, 30, 1000], dtype=torch.float32).repeat(4)[:, None]
+    ids, topk_weights = torch.randint(count, (16, 2), generator=generator), normal(16, 2)
+    try:
+        eager = next(cls.forward for cls in type(module).__mro__ if hasattr(cls.forward, "__wrapped__"))
+        tiny = copy.copy(module)
+        tiny._parameters = {}
+        for name, outputs in ((first, projected), ("down_proj", _WIDTH)):
+            weights = normal(count, outputs, _WIDTH)
+            tiny._parameters[name] = weights.mT.contiguous() if module.is_transposed else weights
+            tiny._parameters[f"{name}_bias"] = normal(count, outputs)
+        want = inspect.unwrap(eager)(tiny, x, ids, topk_weights)
+    except Exception:
+        return False
+    got = experts(x, ids, topk_weights, **operands(tiny), activation=activation)
+    return got.shape != want.shape or not ((got - want).abs() <= 1e-3 * (want.abs().amax(1, keepdim=True) + 1)).all()

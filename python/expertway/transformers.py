@@ -1,0 +1,80 @@
+"""Importing this module lets transformers' models take `experts_implementation="expertway"`."""
+
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.comptime import comptime
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+from . import _probe
+from ._activation import Activation
+from ._ops import experts
+
+__all__: list[str] = []
+
+# For each module: what it looked like when it was probed, and the answer.
+_probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
+_tracing = threading.local()
+
+
+def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    activation = _traced_activation(module) if torch.compiler.is_dynamo_compiling() else _activation(module)
+    operands = _probe.operands(module)
+    dtype = operands["down"].dtype
+    if hidden_states.dtype == dtype:
+        return experts(hidden_states, top_k_index, top_k_weights, **operands, activation=activation)
+    # Under autocast, a norm can hand over float32.
+    y = experts(hidden_states.to(dtype), top_k_index, top_k_weights, **operands, activation=activation)
+    return y.to(hidden_states.dtype)
+
+
+def _numbers(module: Any) -> tuple[tuple[str, float], ...]:
+    return tuple([item for item in vars(module).items() if isinstance(item[1], (int, float))])
+
+
+def _activation(module: Any) -> Activation:
+    """Probes a module on first use, and again whenever one of its numbers or functions has been replaced."""
+    gate = module._apply_gate
+    state = _numbers(module), getattr(gate, "__func__", gate), getattr(module, "act_fn", None)
+    known = _probed.get(module)
+    if known is None or known[0] != state:
+        # PyTorch's modes belong to a thread, so a new one is free of fake tensors, tracing, autocast and the like.
+        with ThreadPoolExecutor(1) as thread:
+            known = _probed[module] = state, thread.submit(_probe.identify, module).result()
+    return known[1]
+
+
+def _traced_activation(module: Any) -> Activation:
+    """Probes while torch.compile traces. The graph can be reused for any other module that has the same gate."""
+    comptime(_probe_traced_module)
+    kind, limit, alpha, numbers = _traced_finding()
+    # These lines are here for the guards that they leave: on every number, and on all else that the gate reads.
+    for name, value in numbers:
+        if getattr(module, name) != value:
+            raise RuntimeError(f"`{name}` of an experts module was changed inside a compiled function")
+    width = module.down_proj.shape[1 if module.is_transposed else 2]
+    sample = module.down_proj.new_zeros(1, 2 * width)
+    (module._apply_gate if module.has_gate else module.act_fn)(sample)
+    return Activation(kind, limit=limit, alpha=alpha)
+
+
+def _probe_traced_module(context: Any) -> None:
+    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
+    activation = _activation(module)
+    floats = tuple(item for item in _numbers(module) if isinstance(item[1], float) and item[1] == item[1])
+    _tracing.finding = activation.kind, activation.limit, activation.alpha, floats
+
+
+@torch.compiler.assume_constant_result
+def _traced_finding() -> Any:
+    return _tracing.finding
+
+
+ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
+# FP8 modules consult a table of their own. They are refused, with a reason, for the scales that they hold.
+ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
