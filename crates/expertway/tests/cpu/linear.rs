@@ -90,7 +90,7 @@ fn any_shape_and_layout_is_exact() {
 #[test]
 fn sizes_beyond_one_block_are_exact() {
     let many_rows = [[192, 33, 24], [193, 33, 24], [391, 520, 8], [14, 1100, 16], [35, 70, 1064]];
-    let few_rows = [[5, 37, 8232], [2, 70_001, 8], [12, 20_000, 8]];
+    let few_rows = [[5, 37, 8232], [2, 70_001, 8], [6, 20_000, 8], [10, 20_000, 8]];
     for shape in many_rows.into_iter().chain(few_rows) {
         for dtype in FLOATS {
             Case::dense(dtype, shape, false).check();
@@ -126,7 +126,7 @@ fn elements_beyond_two_to_the_32_are_reached() {
         };
         // The odd group stride keeps the groups' elements apart.
         let w = sparse(&[groups, outputs, inputs], &[strides[0] + 101, strides[1], strides[2]]);
-        let (x, mut out) = (sparse(&[rows, inputs], &[far * 8, 1]), sparse(&[rows, outputs], &[far * 8, 1]));
+        let (x, mut out) = (sparse(&[rows, inputs], &[far * 4, 1]), sparse(&[rows, outputs], &[far * 4, 1]));
         let mut counts = Array::dense(DType::I64, &[groups]).filled(|| 0.0);
         counts.set(groups - 1, rows as f64);
         run_grouped(GroupedLinear::new(x.tensor(), w.tensor(), counts.tensor()), &mut out).unwrap();

@@ -184,7 +184,7 @@ pub(super) struct Registers;
 
 impl<D: Decoder> PanelProduct<D> for Registers {
     const ROW_STEP: usize = D::Isa::REGISTERS * 3 / 8;
-    const FEW_ROWS: usize = 12;
+    const FEW_ROWS: usize = 10;
 
     unsafe fn multiply(strip: Strip, rows: usize, mut ahead: Ahead) {
         let mut row = 0;

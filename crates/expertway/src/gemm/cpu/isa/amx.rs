@@ -4,9 +4,11 @@
 //! and tmm5 the upper and lower rows, and tmm6 and tmm7 the left and right outputs. The compiler never uses them, so
 //! they keep their values from one `asm!` to the next.
 
-use std::arch::{asm, x86_64::__cpuid_count};
+use std::arch::x86_64::__cpuid_count;
 
 use super::avx512::{self, Avx512};
+#[cfg(emulate_avx512)]
+use super::emulated::tile;
 use crate::{
     gemm::cpu::{
         decode::Paired,
@@ -25,7 +27,7 @@ pub(super) fn is_available() -> bool {
     #[allow(unused_unsafe, reason = "it is safe in newer versions of Rust")]
     // SAFETY: every x86-64 processor has `cpuid`, and one with AVX-512 has this leaf.
     let has_amx = || unsafe { __cpuid_count(7, 0) }.edx & AMX_BF16_AND_TILE == AMX_BF16_AND_TILE;
-    avx512::is_available() && has_amx() && is_permitted()
+    avx512::is_available() && (cfg!(emulate_avx512) || has_amx() && is_permitted())
 }
 
 /// Linux saves the registers only for a process that has asked it to. The grant covers every thread, and forks.
@@ -48,7 +50,7 @@ pub(super) fn kernel(dtype: DType) -> Kernel {
 
 /// The operand of `ldtilecfg`.
 #[repr(C, align(64))]
-struct Config {
+pub(super) struct Config {
     palette: u8,
     zeros: [u8; 15],
     row_bytes: [u16; 16],
@@ -62,27 +64,47 @@ static CONFIG: Config = Config {
     rows: [16, 16, 16, 16, 16, 16, 16, 16, 0, 0, 0, 0, 0, 0, 0, 0],
 };
 
-/// One instruction, on registers given by number. A stride is in words.
-macro_rules! tile {
-    (configure $config:expr) => { tile!(@ "ldtilecfg [{}]", in(reg) $config) };
-    (release) => { tile!(@ "tilerelease") };
-    (load $register:literal, $at:expr, $stride:expr) => {
-        tile!(@ "tileloadd tmm{}, [{} + {} * 4]", const $register, in(reg) $at, in(reg) $stride)
-    };
-    (store $register:literal, $at:expr, $stride:expr) => {
-        tile!(@ "tilestored [{} + {} * 4], tmm{}", in(reg) $at, in(reg) $stride, const $register)
-    };
-    (multiply_add $sums:literal, $rows:literal, $weights:literal) => {
-        tile!(@ "tdpbf16ps tmm{}, tmm{}, tmm{}", const $sums, const $rows, const $weights)
-    };
-    (@ $($instruction:tt)+) => {
-        asm!(
-            $($instruction)+,
-            out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
-            out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _,
-            options(nostack, preserves_flags),
-        )
-    };
+/// One instruction to a function, on registers given by number. Strides are in words.
+#[cfg(not(emulate_avx512))]
+mod tile {
+    macro_rules! instruction {
+        ($($text_and_operands:tt)+) => {
+            // SAFETY: the caller has AMX, has configured it, and passes memory for all 16 rows.
+            unsafe {
+                std::arch::asm!(
+                    $($text_and_operands)+,
+                    out("tmm0") _, out("tmm1") _, out("tmm2") _, out("tmm3") _,
+                    out("tmm4") _, out("tmm5") _, out("tmm6") _, out("tmm7") _,
+                    options(nostack, preserves_flags),
+                )
+            }
+        };
+    }
+
+    #[inline(always)]
+    pub unsafe fn configure(config: &super::Config) {
+        instruction!("ldtilecfg [{}]", in(reg) config);
+    }
+
+    #[inline(always)]
+    pub unsafe fn release() {
+        instruction!("tilerelease");
+    }
+
+    #[inline(always)]
+    pub unsafe fn load<const TILE: usize>(at: *const f32, stride: usize) {
+        instruction!("tileloadd tmm{}, [{} + {} * 4]", const TILE, in(reg) at, in(reg) stride);
+    }
+
+    #[inline(always)]
+    pub unsafe fn store<const TILE: usize>(at: *mut f32, stride: usize) {
+        instruction!("tilestored [{} + {} * 4], tmm{}", in(reg) at, in(reg) stride, const TILE);
+    }
+
+    #[inline(always)]
+    pub unsafe fn multiply_add<const SUMS: usize, const ROWS: usize, const WEIGHTS: usize>() {
+        instruction!("tdpbf16ps tmm{}, tmm{}, tmm{}", const SUMS, const ROWS, const WEIGHTS);
+    }
 }
 
 struct Amx;
@@ -95,7 +117,7 @@ impl PanelProduct<Paired<Avx512>> for Amx {
     unsafe fn multiply(strip: Strip, rows: usize, mut ahead: Ahead) {
         // SAFETY: by the trait's contract. Releasing leaves the unit as other libraries on this thread expect it.
         unsafe {
-            tile!(configure &raw const CONFIG);
+            tile::configure(&CONFIG);
             for row in (0..rows).step_by(2 * SIDE) {
                 if rows - row > SIDE {
                     multiply_rows::<true>(strip.skip(row), &mut ahead);
@@ -103,7 +125,7 @@ impl PanelProduct<Paired<Avx512>> for Amx {
                     multiply_rows::<false>(strip.skip(row), &mut ahead);
                 }
             }
-            tile!(release);
+            tile::release();
         }
     }
 }
@@ -114,31 +136,31 @@ unsafe fn multiply_rows<const LOWER: bool>(upper: Strip, ahead: &mut Ahead) {
     let (lower, stride) = (upper.skip(SIDE), upper.sums_stride);
     // SAFETY: as for `PanelProduct::multiply`, which has configured the registers.
     unsafe {
-        tile!(load 0, upper.sums, stride);
-        tile!(load 1, upper.sums.add(SIDE), stride);
+        tile::load::<0>(upper.sums, stride);
+        tile::load::<1>(upper.sums.add(SIDE), stride);
         if LOWER {
-            tile!(load 2, lower.sums, stride);
-            tile!(load 3, lower.sums.add(SIDE), stride);
+            tile::load::<2>(lower.sums, stride);
+            tile::load::<3>(lower.sums.add(SIDE), stride);
         }
         for word in (0..upper.steps).map(|step| step * SIDE) {
             let weights = upper.panel.add(word * 2 * SIDE);
-            tile!(load 4, upper.staged.add(word), ROW_STRIDE);
-            tile!(load 6, weights, 2 * SIDE);
-            tile!(multiply_add 0, 4, 6);
-            tile!(load 7, weights.add(SIDE), 2 * SIDE);
-            tile!(multiply_add 1, 4, 7);
+            tile::load::<4>(upper.staged.add(word), ROW_STRIDE);
+            tile::load::<6>(weights, 2 * SIDE);
+            tile::multiply_add::<0, 4, 6>();
+            tile::load::<7>(weights.add(SIDE), 2 * SIDE);
+            tile::multiply_add::<1, 4, 7>();
             if LOWER {
-                tile!(load 5, lower.staged.add(word), ROW_STRIDE);
-                tile!(multiply_add 2, 5, 6);
-                tile!(multiply_add 3, 5, 7);
+                tile::load::<5>(lower.staged.add(word), ROW_STRIDE);
+                tile::multiply_add::<2, 5, 6>();
+                tile::multiply_add::<3, 5, 7>();
             }
             ahead.fetch();
         }
-        tile!(store 0, upper.sums, stride);
-        tile!(store 1, upper.sums.add(SIDE), stride);
+        tile::store::<0>(upper.sums, stride);
+        tile::store::<1>(upper.sums.add(SIDE), stride);
         if LOWER {
-            tile!(store 2, lower.sums, stride);
-            tile!(store 3, lower.sums.add(SIDE), stride);
+            tile::store::<2>(lower.sums, stride);
+            tile::store::<3>(lower.sums.add(SIDE), stride);
         }
     }
 }

@@ -1,10 +1,14 @@
 //! AVX-512 with BF16 dot products.
 #![expect(unsafe_op_in_unsafe_fn, reason = "every function has the contract of `Simd`, and needs nothing else")]
 
-use std::{arch::x86_64::*, mem::transmute};
+#[cfg(not(emulate_avx512))]
+use std::arch::x86_64::*;
+use std::mem::transmute;
 
 use half::{bf16, f16};
 
+#[cfg(emulate_avx512)]
+use super::emulated::*;
 use super::{
     MAX_LANES, Pairs, Simd,
     avx2::{self, Avx2},
@@ -19,12 +23,12 @@ use crate::{
 };
 
 pub(super) fn is_available() -> bool {
-    avx2::is_available()
-        && is_x86_feature_detected!("avx512f")
+    let has_avx512 = is_x86_feature_detected!("avx512f")
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl")
-        && is_x86_feature_detected!("avx512bf16")
+        && is_x86_feature_detected!("avx512bf16");
+    avx2::is_available() && (has_avx512 || cfg!(emulate_avx512))
 }
 
 pub(super) fn kernel(dtype: DType) -> Kernel {
@@ -42,7 +46,7 @@ impl Simd for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;
 
-    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    #[cfg_attr(not(emulate_avx512), target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16"))]
     unsafe fn enter(work: impl FnOnce()) {
         work();
     }
@@ -103,7 +107,7 @@ impl Simd for Avx512 {
 
     #[inline(always)]
     unsafe fn sum(vector: __m512) -> f32 {
-        Avx2::sum(_mm256_add_ps(_mm512_castps512_ps256(vector), _mm512_extractf32x8_ps::<1>(vector)))
+        Avx2::sum(_mm256_add_ps(_mm512_extractf32x8_ps::<0>(vector), _mm512_extractf32x8_ps::<1>(vector)))
     }
 }
 

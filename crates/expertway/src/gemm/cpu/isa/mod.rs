@@ -6,6 +6,8 @@ mod amx;
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(all(target_arch = "x86_64", emulate_avx512))]
+mod emulated;
 mod plain;
 
 use std::sync::OnceLock;
