@@ -29,6 +29,12 @@ fn add_search_roots(folders: Vec<PathBuf>) {
     expertway::internal::jit::add_search_roots(folders);
 }
 
+/// The instruction set of the CPU back end.
+#[pyfunction]
+fn cpu_isa() -> &'static str {
+    expertway::internal::cpu_isa()
+}
+
 /// Runs the `expertway` command, and returns its exit status.
 #[pyfunction]
 #[pyo3(name = "main")]
@@ -42,6 +48,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("DTYPES", view::DTYPES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
+    module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<checkpoint::StoredLayer>()?;
     call::register(module)
