@@ -105,7 +105,7 @@ class MoE(nn.Module):
 
     def warm_up(self) -> None:
         """Compiles, in parallel, every kernel that the layer can need on its device and in its type."""
-        if not self.router.is_cuda:
+        if self.router.is_meta:
             return
         index, token = self.router.get_device(), self.router[:1]
 
