@@ -80,9 +80,12 @@ impl Client {
         let seconds = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<f64>().ok());
         let seconds = seconds.filter(|&seconds| seconds > 0.0).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
         let timeout = Some(Duration::from_secs_f64(seconds.min(86_400.0)));
+        let tls = TlsConfig::builder()
+            .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
+            .root_certs(root_certificates());
         let config = Agent::config_builder()
             .user_agent(concat!("expertway/", env!("CARGO_PKG_VERSION")))
-            .tls_config(TlsConfig::builder().root_certs(root_certificates()).build())
+            .tls_config(tls.build())
             .redirect_auth_headers(RedirectAuthHeaders::SameHost)
             .http_status_as_error(false)
             .timeout_resolve(timeout)
