@@ -80,6 +80,7 @@ impl Client {
         let seconds = setting("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<f64>().ok());
         let seconds = seconds.filter(|&seconds| seconds > 0.0).unwrap_or(DEFAULT_TIMEOUT_SECONDS);
         let timeout = Some(Duration::from_secs_f64(seconds.min(86_400.0)));
+        #[allow(deprecated, reason = "ring has no post-quantum key exchange, but the other provider builds in minutes")]
         let tls = TlsConfig::builder()
             .unversioned_rustls_crypto_provider(rustls::crypto::ring::default_provider().into())
             .root_certs(root_certificates());
