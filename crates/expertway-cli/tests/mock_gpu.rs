@@ -3,7 +3,7 @@
 #[path = "../../expertway-jit/tests/mocks/mod.rs"]
 mod mocks;
 
-use std::fs;
+use std::{fs, path::Path};
 
 use expertway::{DType, Device, Experts, Memory, Tensor, TensorMut};
 use expertway_jit::Gpu;
@@ -50,7 +50,10 @@ fn doctor_explains_each_compiler_and_fails_a_gpu_that_computes_nothing() {
     machine.install_nvrtc(&WHEEL.replace("cuda_nvrtc", "cu13"), 13, 0);
     machine.install_nvrtc("driver", 12, 8);
     let (status, report, text) = expertway(&machine, "doctor", &[("MOCK_DRIVER", "12080"), ("MOCK_GPUS", "90,120,90")]);
-    let reasons = |index: usize| [0, 1].map(|gpu| report["nvrtc"]["found"][index]["verdicts"][gpu]["reason"].clone());
+    // The checkout's own `.venv` is searched too.
+    let is_mock = |found: &&Value| Path::new(found["path"].as_str().unwrap()).starts_with(machine.path(""));
+    let mocks: Vec<_> = report["nvrtc"]["found"].as_array().unwrap().iter().filter(is_mock).collect();
+    let reasons = |index: usize| [0, 1].map(|gpu| mocks[index]["verdicts"][gpu]["reason"].clone());
     assert_eq!(reasons(0), ["a CUDA 12.8 driver cannot run CUDA 13 cubins"; 2], "{text}");
     assert_eq!(
         reasons(1),
