@@ -47,6 +47,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn open(choice: Choice) -> Result<Self> {
+        // The layer gets as many threads as the limits that it is held against are measured on.
+        expertway::internal::set_cpu_threads(rayon::current_num_threads());
         let cpu = |gpu_problem| Self { device: Device::cpu(), cuda: None, gpu_problem };
         let count = match choice {
             Choice::Cpu => return Ok(cpu(None)),
