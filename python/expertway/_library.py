@@ -21,7 +21,7 @@ _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
     for backend, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
 }
-_any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_any_requires_grad = torch._C._any_requires_grad
 
 
 def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:

@@ -130,8 +130,9 @@ def _forward_differs(module: Any, first: str, activation: Activation) -> bool:
     count, projected = module.down_proj.shape[0], _WIDTH * (2 if module.has_gate else 1)
     x = normal(16, _WIDTH) * torch.tensor([0.1, 1, 30, 1000], dtype=torch.float32).repeat(4)[:, None]
     ids, topk_weights = torch.randint(count, (16, 2), generator=generator), normal(16, 2)
+    classes: tuple[Any, ...] = type(module).__mro__
     try:
-        eager = next(cls.forward for cls in type(module).__mro__ if hasattr(cls.forward, "__wrapped__"))
+        eager = next(cls.forward for cls in classes if hasattr(cls.forward, "__wrapped__"))
         tiny = copy.copy(module)
         tiny._parameters = {}
         for name, outputs in ((first, projected), ("down_proj", _WIDTH)):
