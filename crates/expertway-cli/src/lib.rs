@@ -70,7 +70,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
         Command::WarmUp(arguments) => warm_up::main(&arguments, output),
     };
     let Err(error) = outcome else { return 0 };
-    if !error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if error.downcast_ref::<io::Error>().is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe) {
         let _ = writeln!(io::stderr(), "error: {error}");
     }
     1
