@@ -150,7 +150,8 @@ mod tests {
         routing.queue(&input, &mut call.slots)?;
         call.queue(&input)?;
 
-        let matches = |spoil: &dyn Fn(&mut Vec<f64>, &mut Slots, &mut Vec<bf16>)| -> Result<[bool; 2]> {
+        type Spoil<'a> = &'a dyn Fn(&mut Vec<f64>, &mut Slots, &mut Vec<bf16>);
+        let matches = |spoil: Spoil<'_>| -> Result<[bool; 2]> {
             let (mut logits, mut slots, mut out) = (routing.logits()?, call.slots.download()?, call.out.download()?);
             spoil(&mut logits, &mut slots, &mut out);
             let checks =
