@@ -21,7 +21,6 @@ _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
     for backend, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
 }
-_any_requires_grad = torch._C._any_requires_grad
 
 
 def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -81,7 +80,7 @@ def _define_guarded(
     def autograd(keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, args)
-        if torch.is_grad_enabled() and _any_requires_grad(*args):
+        if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
             if writes:
                 raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
             return _NoGradient.apply(op, name, keys, *args)
