@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import inspect
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,12 @@ importlib.import_module("expertway.transformers")
 use_experts_implementation = transformers.integrations.moe.use_experts_implementation
 
 E, H, I = 6, 40, 24
+REFUSED = {
+    "ErgoExperts": "it normalises each expert's result",
+    "Inkling2Experts": "its gate function",
+    "Inkling2LoopExperts": "its gate function",
+    "MuseSparkExperts": "it normalises each expert's result",
+}
 
 
 def hooked_classes():
@@ -41,12 +48,15 @@ def config_for(model):
     names = [name for suffix in ("TextConfig", "Config") for name in vars(module) if name.endswith(suffix)]
     classes = (getattr(module, name) for name in names)
     defaults = next(cls for cls in classes if cls.__module__ == module.__name__)()
-    values = {name: getattr(defaults, name) for name in defaults.attribute_map if hasattr(defaults, name)}
+    computed = [name for name, value in vars(type(defaults)).items() if isinstance(value, property)]
+    values = {name: getattr(defaults, name) for name in (*defaults.attribute_map, *computed) if hasattr(defaults, name)}
     values |= vars(defaults) | dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), E)
-    return SimpleNamespace(**values | {"hidden_size": H, "intermediate_size": I, "moe_intermediate_size": I})
+    values |= {"hidden_size": H, "moe_hidden_size": H, "intermediate_size": I, "moe_intermediate_size": I}
+    return SimpleNamespace(**values)
 
 
-def build(cls, config, data, **arguments):
+def build(cls, config, data):
+    arguments = {"layer_idx": 0} if "layer_idx" in inspect.signature(cls).parameters else {}
     module = cls(config, **arguments).to(data.device, data.dtype).requires_grad_(False)
     for parameter in module.parameters():
         parameter.copy_(data.normal(*parameter.shape, std=0.2))
@@ -72,10 +82,15 @@ def check_against_eager(module, data):
 
 
 @pytest.mark.parametrize(("model", "name"), list(hooked_classes()))
-def test_every_hooked_module_is_right(model, name):
-    """None of them is refused today. In float32, the bound tells even the two forms of GELU apart."""
-    cls, data = load(model, name), Data("cpu", F32)
-    check_against_eager(build(cls, config_for(model), data), data)
+def test_every_hooked_module_is_right_or_refused(model, name):
+    """In float32, the bound tells even the two forms of GELU apart."""
+    data = Data("cpu", F32)
+    module = build(load(model, name), config_for(model), data)
+    if name in REFUSED:
+        with pytest.raises(ew.Error, match=f"{name}: {REFUSED[name]}"):
+            run(module, "expertway", *tokens(data))
+    else:
+        check_against_eager(module, data)
 
 
 def mixtral(data, cls=None, **settings):
@@ -103,9 +118,12 @@ def test_every_named_activation_is_right_or_refused(name):
 
 @pytest.mark.parametrize("limit", [None, 1.5, 7.0])
 def test_the_clamp_after_the_activation_of_step3p7(limit):
-    """That model does not use the hook, so it is given one here."""
+    """In transformers 5.17 that model does not use the hook, so it is given one here."""
     cls, data = use_experts_implementation(type("Hooked", (load("step3p7", "Step3p7Experts"),), {})), Data("cpu", F32)
-    check_against_eager(build(cls, config_for("step3p7"), data, swiglu_limit=limit), data)
+    module = build(cls, config_for("step3p7"), data)
+    assert module.limit in (None, float("inf"))
+    module.limit = limit or module.limit
+    check_against_eager(module, data)
 
 
 @pytest.mark.parametrize(
@@ -156,6 +174,11 @@ def test_a_module_that_does_more_is_refused():
     scaled.register_buffer("expert_scales", torch.ones(E))
     with pytest.raises(ew.Error, match="holds expert_scales"):
         run(scaled, "expertway", *tokens(data))
+    normalised = mixtral(data)
+    normalised.has_post_expert_norm = True
+    normalised.post_expert_norm = torch.nn.RMSNorm(H, elementwise_affine=False)
+    with pytest.raises(ew.Error, match="normalises each expert's result"):
+        run(normalised, "expertway", *tokens(data))
 
 
 def test_a_changed_gate_is_noticed():

@@ -36,6 +36,8 @@ def operands(module: Any) -> dict[str, Any]:
 
 def identify(module: Any) -> Activation:
     """The activation with which `experts` computes what `module` does. Raises `Error` if there is none."""
+    if getattr(module, "has_post_expert_norm", False):
+        raise _refusal(module, "it normalises each expert's result before weighting it")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     known = {first, "down_proj"} | ({f"{first}_bias", "down_proj_bias"} if module.has_bias else set())
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
