@@ -7,7 +7,7 @@ import torch
 
 import expertway as ew
 from problems import BF16, HALVES
-from reference import assert_matches
+from reference import assert_matches, assert_same_bits
 
 transformers = pytest.importorskip("transformers")
 importlib.import_module("expertway.transformers")
@@ -78,5 +78,7 @@ def test_generating_works_and_training_is_refused(device):
 @torch.no_grad()
 def test_a_model_compiles_whole_before_its_first_eager_call(device):
     model, tokens = tiny_model("mixtral", device, BF16)
+    # With SDPA, traced code may take another attention kernel, whose rounding can turn a near tie in a router.
+    model.set_attn_implementation("eager")
     got = torch.compile(model, fullgraph=True, backend="eager")(tokens, use_cache=False).logits
-    assert_matches(got, model(tokens, use_cache=False).logits.double())
+    assert_same_bits(got, model(tokens, use_cache=False).logits)
