@@ -3,7 +3,7 @@
 `scripts/check-install` does the slower checks, on the release wheel.
 """
 
-import importlib.util
+import importlib.metadata
 import json
 import os
 import re
@@ -17,7 +17,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 MISSING = [tool for tool in ("cargo", "clang", "readelf") if not shutil.which(tool)]
-MISSING += [module for module in ("maturin", "pip") if not importlib.util.find_spec(module)]
+# Looking for pip as a module would make setuptools withdraw its distutils, which torch.compile needs.
+MISSING += [name for name in ("maturin", "pip") if not any(importlib.metadata.distributions(name=name))]
 C_RUNTIME = r"(libc|libm|libdl|libpthread|librt|libutil|libgcc_s|ld-linux[\w-]*)\.so\.\d"
 
 pytestmark = [pytest.mark.cpu, pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")]
