@@ -19,6 +19,11 @@ pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
 
     fn threads(&self) -> u32;
 
+    /// The blocks in a cluster.
+    fn cluster(&self) -> u32 {
+        1
+    }
+
     fn entry(&self) -> Entry;
 
     fn source(&self) -> Source {

@@ -103,8 +103,13 @@ impl Cuda {
         let loaded = self.loaded(kernel).map_or_else(|| self.first_use(kernel), Ok)?;
         // A kernel that starts early waits on whichever SM is free, which a budget promises to others.
         let overlap = self.sms == self.info().sms;
-        let launch =
-            Launch { blocks: grid.blocks, threads: kernel.threads(), smem_bytes: grid.smem_bytes, cluster: 1, overlap };
+        let launch = Launch {
+            blocks: grid.blocks,
+            threads: kernel.threads(),
+            smem_bytes: grid.smem_bytes,
+            cluster: kernel.cluster(),
+            overlap,
+        };
         let _current = self.gpu().enter()?;
         // SAFETY: the context is current, the compiler has checked the layout of `K::Params`, and the rest is the
         // caller's promise.

@@ -31,6 +31,11 @@ impl Projection {
         self.activation.is_some_and(|activation| activation.is_gated())
     }
 
+    /// Whether a GPU finds rows through their tokens. Only a layer's first product does, and only it has an activation.
+    pub fn gathers(&self) -> bool {
+        self.activation.is_some()
+    }
+
     /// The length of a result row.
     pub fn width(&self) -> usize {
         self.weights.outputs / if self.is_gated() { 2 } else { 1 }

@@ -33,4 +33,20 @@ EW_DEVICE void copy_box(u32 target, const TensorMap& map, u32 x, u32 y, u32 z, u
         "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
         : "memory");
 }
+
+// As `copy_box`, to the same address and barrier in both blocks of a cluster of two.
+EW_DEVICE void copy_box_to_pair(u32 target, const TensorMap& map, u32 x, u32 y, u32 z, u32 barrier, u64 policy) {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(target),
+        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(static_cast<u16>(3)), "l"(policy)
+        : "memory");
+}
+
+// True in one lane of a converged warp. Behind this test, the compiler issues a tensor copy without a loop over lanes.
+EW_DEVICE bool elect_lane() {
+    u32 elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+    return elected;
+}
 #endif

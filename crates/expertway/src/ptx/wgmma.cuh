@@ -29,7 +29,7 @@ EW_DEVICE void wgmma_wait() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Stops the compiler from moving uses of the accumulators above a `wgmma_wait`.
+// Stops the compiler from moving uses of the accumulators across a `wgmma_begin` or `wgmma_wait`.
 template <u32 kCount>
 EW_DEVICE void pin_accumulators(float* d) {
 #pragma unroll
@@ -51,25 +51,24 @@ EW_DEVICE void pin_accumulators(float* d) {
 #define EW_VALUES_160 EW_VALUES_144, EW_EIGHT(72)
 #define EW_VALUES_176 EW_VALUES_160, EW_EIGHT(80)
 #define EW_VALUES_192 EW_VALUES_176, EW_EIGHT(88)
-#define EW_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
-#define EW_NAMES_32 EW_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
-#define EW_NAMES_48 EW_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
-#define EW_NAMES_64 EW_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
-#define EW_NAMES_80 EW_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
-#define EW_NAMES_96 EW_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define EW_NAMES_112 EW_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
-#define EW_NAMES_128 EW_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
-#define EW_NAMES_144 EW_NAMES_128 ", %67, %68, %69, %70, %71, %72, %73, %74"
-#define EW_NAMES_160 EW_NAMES_144 ", %75, %76, %77, %78, %79, %80, %81, %82"
-#define EW_NAMES_176 EW_NAMES_160 ", %83, %84, %85, %86, %87, %88, %89, %90"
-#define EW_NAMES_192 EW_NAMES_176 ", %91, %92, %93, %94, %95, %96, %97, %98"
+#define EW_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
+#define EW_NAMES_32 EW_NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
+#define EW_NAMES_48 EW_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
+#define EW_NAMES_64 EW_NAMES_48 ", %26, %27, %28, %29, %30, %31, %32, %33"
+#define EW_NAMES_80 EW_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41"
+#define EW_NAMES_96 EW_NAMES_80 ", %42, %43, %44, %45, %46, %47, %48, %49"
+#define EW_NAMES_112 EW_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57"
+#define EW_NAMES_128 EW_NAMES_112 ", %58, %59, %60, %61, %62, %63, %64, %65"
+#define EW_NAMES_144 EW_NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73"
+#define EW_NAMES_160 EW_NAMES_144 ", %74, %75, %76, %77, %78, %79, %80, %81"
+#define EW_NAMES_176 EW_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89"
+#define EW_NAMES_192 EW_NAMES_176 ", %90, %91, %92, %93, %94, %95, %96, %97"
 
 // The inputs are listed as outputs so that they come first, and the accumulators have the same numbers at every width.
 #define EW_WGMMA(n, type, transposed)                                                              \
-    asm volatile("{ .reg .pred add; setp.ne.b32 add, %2, 0;\n"                                     \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
-                 " {" EW_NAMES_##n "}, %0, %1, add, 1, 1, " transposed ", 0; }"                    \
-                 : "+l"(a), "+l"(b), "+r"(accumulate), EW_VALUES_##n)
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
+                 " {" EW_NAMES_##n "}, %0, %1, 1, 1, 1, " transposed ", 0;"                        \
+                 : "+l"(a), "+l"(b), EW_VALUES_##n)
 #define EW_WIDTH(n)                                                                                \
     if constexpr (kWidth == n) {                                                                   \
         if constexpr (T::kIsBF16 && kTransposedA) EW_WGMMA(n, "bf16", "1");                        \
@@ -78,9 +77,9 @@ EW_DEVICE void pin_accumulators(float* d) {
         else EW_WGMMA(n, "f16", "0");                                                              \
     }
 
-// d = a * b^T (+ d), for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators.
+// d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators.
 template <class T, u32 kWidth, bool kTransposedA>
-EW_DEVICE void wgmma(float* d, u64 a, u64 b, u32 accumulate) {
+EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
     static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 192, "no wrapper for this width");
     EW_WIDTH(16) EW_WIDTH(32) EW_WIDTH(48) EW_WIDTH(64) EW_WIDTH(80) EW_WIDTH(96)
     EW_WIDTH(112) EW_WIDTH(128) EW_WIDTH(144) EW_WIDTH(160) EW_WIDTH(176) EW_WIDTH(192)

@@ -9,8 +9,12 @@
 template <class Cfg>
 constexpr bool kIsGated = Cfg::kEpilogue == Epilogue::kHalves || Cfg::kEpilogue == Epilogue::kInterleaved;
 
-// Two buffers of sixteen rows. The padding spreads a matrix's rows over all banks.
-constexpr u32 kStagingPitch = 2 * kBlockOutputs * 2 + 16;
+// A tile's results are stored in parts of 64 features.
+template <class Cfg>
+constexpr u32 kParts = kIsGated<Cfg> ? 1 : 2;
+
+// Two buffers of sixteen rows of 64 results. The padding spreads a matrix's rows over all banks.
+constexpr u32 kStagingPitch = kLineBytes + 16;
 constexpr u32 kStagingBytes = 2 * kRowStep * kStagingPitch;
 
 template <Gate kGate>
@@ -21,9 +25,9 @@ EW_DEVICE float gated(const GateParams& p, float gate, float up) {
     return at_most(g * fraction, p.result_limit) * (at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset);
 }
 
-// Writes sixteen rows of results to `buffer`, given their biased values for both blocks.
+// Writes one part of sixteen rows of results to `buffer`, given their biased values for both blocks.
 template <class Cfg>
-EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 buffer) {
+EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 part, u32 buffer) {
     using T = typename Cfg::Element;
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4;
     const u32 row_address = buffer + (lane / 16 * 8 + lane % 8) * kStagingPitch, odd_matrix = lane / 8 % 2;
@@ -46,17 +50,14 @@ EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 b
         }
         store_matrices_transposed(row_address + (odd_matrix * 32 + warp * 8) * 2, matrices);
     } else {
+        const auto result = [&](u32 i) {
+            if constexpr (kIsGated<Cfg>) return gated<Cfg::kGate>(p.gate, value[0][i], value[1][i]);
+            const float positive = at_least(value[part][i], 0.0f);
+            return Cfg::kEpilogue == Epilogue::kRelu2 ? positive * positive : value[part][i];
+        };
 #pragma unroll
-        for (u32 block = 0; block < (kIsGated<Cfg> ? 1 : 2); ++block) {
-            const auto result = [&](u32 i) {
-                if constexpr (kIsGated<Cfg>) return gated<Cfg::kGate>(p.gate, value[0][i], value[1][i]);
-                const float positive = at_least(value[block][i], 0.0f);
-                return Cfg::kEpilogue == Epilogue::kRelu2 ? positive * positive : value[block][i];
-            };
-#pragma unroll
-            for (u32 m = 0; m < 4; ++m) matrices[m] = T::pack(result(2 * m), result(2 * m + 1));
-            store_matrices_transposed(row_address + (block * kBlockOutputs + warp * 16 + odd_matrix * 8) * 2, matrices);
-        }
+        for (u32 m = 0; m < 4; ++m) matrices[m] = T::pack(result(2 * m), result(2 * m + 1));
+        store_matrices_transposed(row_address + (warp * 16 + odd_matrix * 8) * 2, matrices);
     }
 }
 
@@ -70,23 +71,18 @@ EW_DEVICE void store_elements(u16* target, uint4 piece, u32 count) {
     }
 }
 
-// Copies the sixteen staged rows from `first` on to the output.
+// Copies one part of the sixteen staged rows from `first` on to the output.
 template <class Cfg>
-EW_DEVICE void flush_step(const GemmParams& p, const Tile& tile, u32 first, u32 buffer) {
-    constexpr u32 kPieces = (kIsGated<Cfg> ? 1 : 2) * kBlockOutputs / 8, kRowsAtOnce = kWarpgroupThreads / kPieces;
-    const u32 thread = threadIdx.x % kWarpgroupThreads, piece = thread % kPieces;
-    const u32 feature = (tile.feature_tile * kPieces + piece) * 8;
-#pragma unroll
-    for (u32 i = 0; i < kRowStep / kRowsAtOnce; ++i) {
-        const u32 row = i * kRowsAtOnce + thread / kPieces;
-        const uint4 values = load_shared(buffer + row * kStagingPitch + piece * 16);
-        u16* target = static_cast<u16*>(p.out.data) + (tile.first_row + first + row) * p.out.row_stride + feature;
-        if (first + row >= tile.rows || feature >= p.width) continue;
-        if (Cfg::kEpilogue != Epilogue::kPlain || p.out_aligned) {
-            *reinterpret_cast<uint4*>(target) = values;
-        } else {
-            store_elements(target, values, min(p.width - feature, 8u));
-        }
+EW_DEVICE void flush_step(const GemmParams& p, const Tile& tile, u32 first, u32 part, u32 buffer) {
+    const u32 row = threadIdx.x % kWarpgroupThreads / 8, piece = threadIdx.x % 8;
+    const u32 feature = (tile.feature_tile * kParts<Cfg> + part) * kBlockOutputs + piece * 8;
+    const uint4 values = load_shared(buffer + row * kStagingPitch + piece * 16);
+    u16* target = static_cast<u16*>(p.out.data) + (tile.first_row + first + row) * p.out.row_stride + feature;
+    if (first + row >= tile.rows || feature >= p.width) return;
+    if (Cfg::kEpilogue != Epilogue::kPlain || p.out_aligned) {
+        *reinterpret_cast<uint4*>(target) = values;
+    } else {
+        store_elements(target, values, min(p.width - feature, 8u));
     }
 }
 
@@ -95,7 +91,8 @@ template <class Cfg>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, const float (&acc)[2][Cfg::kTileRows / 2], u32 staging,
                           u32 barrier) {
     const auto output = [&](u32 block, u32 half) {
-        return first_output<Cfg>(p, tile, block) + threadIdx.x / kWarpLanes % 4 * 16 + lane_index() / 4 + half * 8;
+        return first_output<Cfg>(p, tile.feature_tile, block) + threadIdx.x / kWarpLanes % 4 * 16 + lane_index() / 4 +
+               half * 8;
     };
     float bias[2][2] = {};
     if (p.bias.data) {
@@ -120,10 +117,13 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, const float (&a
                 if (row < tile.rows && feature < p.width) *target = value[i / 8][i % 8];
             }
         } else {
-            const u32 buffer = staging + step % 2 * kRowStep * kStagingPitch;
-            stage_step<Cfg>(p, value, buffer);
-            sync_warpgroup(barrier);
-            flush_step<Cfg>(p, tile, step * kRowStep, buffer);
+#pragma unroll
+            for (u32 part = 0; part < kParts<Cfg>; ++part) {
+                const u32 buffer = staging + (step * kParts<Cfg> + part) % 2 * kRowStep * kStagingPitch;
+                stage_step<Cfg>(p, value, part, buffer);
+                sync_warpgroup(barrier);
+                flush_step<Cfg>(p, tile, step * kRowStep, part, buffer);
+            }
         }
     }
 }

@@ -3,7 +3,7 @@
 // The operands are swapped: weights are the matrix instructions' M side, in two blocks of 64 outputs, and rows are the
 // N side, whose width each tile chooses. A warpgroup owns a whole tile.
 //
-// A kernel's `Cfg` gives: `Element`; `kTileRows`; `kStages`; `kSmemBytes`; `kTransposed`, for weights stored as
+// A kernel's `Cfg` gives: `Element`; the fields of the plan in `plan.rs`; `kTransposed`, for weights stored as
 // [inputs, outputs]; `kGather`, for rows found through `token_of_row`; `kEpilogue`; and `kGate`.
 #pragma once
 #include "format/array.cuh"
@@ -15,7 +15,7 @@ constexpr u32 kBlockOutputs = 64;
 constexpr u32 kStepInputs = 64;
 constexpr u32 kLineBytes = 128;
 constexpr u32 kBlockBytes = kBlockOutputs * kLineBytes;
-constexpr u32 kWeightBytes = 2 * kBlockBytes;
+constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
 
 enum class Epilogue {
     kPlain,
@@ -57,17 +57,21 @@ struct GemmParams {
     u32 out_aligned;  // whether result rows start and end on 16-byte boundaries
 };
 
-// One step of the inputs: 128 lines of weights, then a line for each row.
+// A stage is one step of the inputs: 128 lines for each tile of weights, then a line for each row.
 template <class Cfg>
-constexpr u32 kStageBytes = kWeightBytes + Cfg::kTileRows * kLineBytes;
+constexpr u32 kWeightTiles = Cfg::kPaired ? 2 : 1;
+template <class Cfg>
+constexpr u32 kRowsOffset = kWeightTiles<Cfg> * kWeightTileBytes;
+template <class Cfg>
+constexpr u32 kStageBytes = kRowsOffset<Cfg> + Cfg::kTileRows * kLineBytes;
 
 // Where the 128-byte swizzle puts a line's 16-byte piece, from a base that is a multiple of 1024.
 EW_DEVICE u32 swizzled(u32 line, u32 piece) { return line * kLineBytes + (piece ^ line % 8) * 16; }
 
 template <class Cfg>
-EW_DEVICE u32 first_output(const GemmParams& p, const Tile& tile, u32 block) {
-    if constexpr (Cfg::kEpilogue == Epilogue::kHalves) return block * p.width + tile.feature_tile * kBlockOutputs;
-    return (2 * tile.feature_tile + block) * kBlockOutputs;
+EW_DEVICE u32 first_output(const GemmParams& p, u32 feature_tile, u32 block) {
+    if constexpr (Cfg::kEpilogue == Epilogue::kHalves) return block * p.width + feature_tile * kBlockOutputs;
+    return (2 * feature_tile + block) * kBlockOutputs;
 }
 
 template <u32 kValue>
@@ -103,7 +107,7 @@ struct RowCopier {
         const u32 piece = threadIdx.x % 8, input = step * kStepInputs + piece * 8;
         const bool exists = input < p.inputs;
         const u8* column = p.x + (exists ? input * 2 : 0);
-        const u32 target = stage + kWeightBytes + swizzled(line(), piece);
+        const u32 target = stage + kRowsOffset<Cfg> + swizzled(line(), piece);
 #pragma unroll
         for (u32 i = 0; i < Cfg::kTileRows / kRowStep; ++i) {
             const u8* source = column + static_cast<u64>(source_row[i]) * p.x_row_bytes;

@@ -91,6 +91,13 @@ enum Epilogue {
     Interleaved,
 }
 
+impl Epilogue {
+    /// As [`Projection::gathers`].
+    fn gathers(self) -> bool {
+        !matches!(self, Self::Plain | Self::Float)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Gate {
     Sigmoid,
@@ -120,12 +127,6 @@ impl GemmKernel {
         let weights = &projection.weights;
         Self { plan, element: Half::of(weights.dtype), transposed: weights.transposed, epilogue, gate }
     }
-
-    /// Whether rows are found through `token_of_row`. Only a layer's first product does so, and only it has an
-    /// activation.
-    pub(super) fn gathers(&self) -> bool {
-        !matches!(self.epilogue, Epilogue::Plain | Epilogue::Float)
-    }
 }
 
 impl Kernel for GemmKernel {
@@ -135,8 +136,8 @@ impl Kernel for GemmKernel {
         let ungated = [Epilogue::Plain, Epilogue::Float, Epilogue::Relu2].map(|epilogue| (epilogue, Gate::Sigmoid));
         let gated = |gate| [(Epilogue::Halves, gate), (Epilogue::Interleaved, gate)];
         let mut kernels = Vec::new();
-        for plan in Plan::candidates(gpu) {
-            for (epilogue, gate) in ungated.into_iter().chain(gated(Gate::Sigmoid)).chain(gated(Gate::Erf)) {
+        for (epilogue, gate) in ungated.into_iter().chain(gated(Gate::Sigmoid)).chain(gated(Gate::Erf)) {
+            for plan in Plan::candidates(gpu) {
                 for element in Half::ALL {
                     kernels.extend([false, true].map(|transposed| Self { plan, element, transposed, epilogue, gate }));
                 }
@@ -149,10 +150,14 @@ impl Kernel for GemmKernel {
         self.plan.threads()
     }
 
+    fn cluster(&self) -> u32 {
+        self.plan.cluster_blocks()
+    }
+
     fn entry(&self) -> Entry {
         let Self { plan, element, transposed, epilogue, gate } = *self;
-        let Plan { backend, tile_rows, stages } = plan;
-        let (smem_bytes, box_rows, gathers) = (plan.smem_bytes(), plan.box_rows(), self.gathers());
+        let Plan { backend, tile_rows, stages, paired, box_rows } = plan;
+        let (smem_bytes, gathers) = (plan.smem_bytes(), epilogue.gathers());
         let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed")];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         Entry {
@@ -162,7 +167,7 @@ impl Kernel for GemmKernel {
                 "struct Config {{
     using Element = {element:?};
     static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
-    static constexpr bool kTransposed = {transposed}, kGather = {gathers};
+    static constexpr bool kPaired = {paired}, kTransposed = {transposed}, kGather = {gathers};
     static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
     static constexpr Gate kGate = Gate::k{gate:?};
 }};

@@ -46,7 +46,7 @@ impl Gemm<'_> {
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
         let Self { plan, table, projection, x, token_of_row, out } = *self;
         let (kernel, weights) = (self.kernel(), &projection.weights);
-        let feature_tiles = (weights.outputs as u32).div_ceil(TILE_OUTPUTS);
+        let feature_tiles = (weights.outputs as u32).div_ceil(plan.output_span());
         let most_tiles = u64::from(table.entries) * u64::from(feature_tiles);
         require!(
             most_tiles < 1 << 31,
@@ -73,11 +73,11 @@ impl Gemm<'_> {
         };
         if plan.backend == Backend::Hopper {
             params.weights_map = weights_map(cuda, weights)?;
-            if !kernel.gathers() {
-                params.rows_map = rows_map(cuda, x, plan.box_rows())?;
+            if !projection.gathers() {
+                params.rows_map = rows_map(cuda, x, plan.box_rows)?;
             }
         }
-        let blocks = plan.resident_blocks(cuda.info(), cuda.sms).min(most_tiles as u32);
+        let blocks = plan.resident_blocks(cuda.info(), cuda.sms).min(most_tiles as u32 * plan.cluster_blocks());
         // SAFETY: the caller's promise.
         unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: plan.smem_bytes() }, &params) }
     }
@@ -120,7 +120,7 @@ pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
 
 fn lay_out(cuda: &Cuda, product: &Product, scratch: &mut Scratch) -> (Plan, BandTable) {
     let (rows, groups) = (product.x.rows, product.projection.weights.groups);
-    let plan = Plan::choose(cuda.info(), rows, groups);
+    let plan = Plan::choose(cuda.info(), cuda.sms, rows, groups);
     let table = match product.counts {
         Some(_) => BandTable::reserve(scratch, plan, rows, groups),
         None => BandTable::dense(plan, rows),

@@ -10,7 +10,7 @@ pub(super) const TILE_OUTPUTS: u32 = 128;
 pub(super) const STEP_INPUTS: u32 = 64;
 const LINE_BYTES: u32 = 2 * STEP_INPUTS;
 /// The Hopper kernel's staging buffers, for two warpgroups.
-const STAGING_BYTES: u32 = 2 * 2 * 16 * (2 * TILE_OUTPUTS + 16);
+const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
 /// What the system keeps of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1024;
 /// The rows of a tile in the plan for few rows per group, which spends its shared memory on weights in flight.
@@ -23,36 +23,46 @@ pub(crate) struct Plan {
     /// The most rows in a tile.
     pub tile_rows: u32,
     pub stages: u32,
+    /// Whether a stage holds two tiles of weights, which a cluster of two blocks shares.
+    pub paired: bool,
+    /// The rows that one tensor copy moves.
+    pub box_rows: u32,
 }
 
 impl Plan {
     /// The plans for few and for many rows per group.
     pub fn candidates(gpu: &GpuInfo) -> [Self; 2] {
         if gpu.source_arch == Arch::HOPPER {
-            // 192 rows is the most whose accumulators fit in a warpgroup's registers.
-            return [FEW_ROWS, 192].map(|tile_rows| Self::deepest(Backend::Hopper, tile_rows, 8, gpu.smem_per_block));
+            let few = Self { box_rows: 8, ..Self::plain(Backend::Hopper, FEW_ROWS) };
+            // 176 rows is the most that leaves room for four stages.
+            let many = Self { paired: true, box_rows: 88, ..Self::plain(Backend::Hopper, 176) };
+            return [few, many].map(|plan| plan.deepest(8, gpu.smem_per_block));
         }
         // Two blocks to an SM where they fit, so that one multiplies while the other stores.
         let budget = gpu.smem_per_block.min(gpu.smem_per_sm / 2 - RESERVED_BYTES);
         let widest = if gpu.source_arch >= Arch(80) && budget >= 2 * stage_bytes(128) { 128 } else { 64 };
-        [FEW_ROWS, widest].map(|tile_rows| Self::deepest(Backend::Portable, tile_rows, 4, budget))
+        [FEW_ROWS, widest].map(|tile_rows| Self::plain(Backend::Portable, tile_rows).deepest(4, budget))
     }
 
-    /// The plan for `rows` rows spread over `groups` groups in a way that only the device knows.
-    pub fn choose(gpu: &GpuInfo, rows: usize, groups: usize) -> Self {
+    /// The plan for `rows` rows spread over `groups` groups in a way that only the device knows, on `sms` SMs.
+    pub fn choose(gpu: &GpuInfo, sms: u32, rows: usize, groups: usize) -> Self {
         let [few, many] = Self::candidates(gpu);
         // Half a tile on average leaves room for uneven groups.
         let fits = rows <= (groups * few.tile_rows as usize / 2).max(few.tile_rows as usize);
-        if fits { few } else { many }
+        if fits || sms < many.cluster_blocks() { few } else { many }
     }
 
-    fn deepest(backend: Backend, tile_rows: u32, most_stages: u32, smem_bytes: u32) -> Self {
-        let plan = |stages| Self { backend, tile_rows, stages };
+    fn plain(backend: Backend, tile_rows: u32) -> Self {
+        Self { backend, tile_rows, stages: 2, paired: false, box_rows: tile_rows }
+    }
+
+    fn deepest(self, most_stages: u32, smem_bytes: u32) -> Self {
+        let plan = |stages| Self { stages, ..self };
         (3..=most_stages).rev().map(plan).find(|plan| plan.smem_bytes() <= smem_bytes).unwrap_or(plan(2))
     }
 
     pub fn smem_bytes(&self) -> u32 {
-        let stages = self.stages * stage_bytes(self.tile_rows);
+        let stages = self.stages * (self.output_span() + self.tile_rows) * LINE_BYTES;
         if self.backend == Backend::Hopper { stages + STAGING_BYTES + (2 * self.stages + 2) * 8 } else { stages }
     }
 
@@ -60,22 +70,32 @@ impl Plan {
         if self.backend == Backend::Hopper { 384 } else { 128 }
     }
 
-    /// The rows that one tensor copy moves.
-    pub fn box_rows(&self) -> u32 {
-        self.tile_rows.min(64)
+    pub fn cluster_blocks(&self) -> u32 {
+        if self.paired { 2 } else { 1 }
     }
 
-    /// The blocks that `sms` SMs run at once. No block waits for another, so this affects only speed.
+    /// The most rows that a cluster takes at once.
+    pub fn row_span(&self) -> u32 {
+        self.tile_rows * self.cluster_blocks()
+    }
+
+    /// The outputs that a cluster takes at once.
+    pub fn output_span(&self) -> u32 {
+        if self.paired { 2 * TILE_OUTPUTS } else { TILE_OUTPUTS }
+    }
+
+    /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
     pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
         let per_sm = gpu.smem_per_sm / (self.smem_bytes() + RESERVED_BYTES);
         // Under a budget, a second block for an SM would be placed on another SM.
-        if self.backend == Backend::Hopper || sms < gpu.sms { sms } else { sms * per_sm.clamp(1, 2) }
+        let blocks = if self.backend == Backend::Hopper || sms < gpu.sms { sms } else { sms * per_sm.clamp(1, 2) };
+        blocks - blocks % self.cluster_blocks()
     }
 
     /// The most row tiles that `rows` rows can make, however they fall into `groups` groups.
     pub fn most_row_tiles(&self, rows: usize, groups: usize) -> usize {
         let started = groups.min(rows);
-        started + (rows - started) / self.tile_rows as usize
+        started + (rows - started) / self.row_span() as usize
     }
 }
 
@@ -96,8 +116,12 @@ mod tests {
                 for plan in Plan::candidates(&gpu) {
                     assert!(plan.smem_bytes() <= gpu.smem_per_block, "{plan:?} on {arch}");
                     assert_eq!(plan.backend == Backend::Hopper, gpu.source_arch == Arch::HOPPER);
-                    for sms in [1, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
-                        assert_eq!(plan.resident_blocks(&gpu, sms), sms);
+                }
+                for sms in [1, 2, 15, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
+                    for plan in [1, 100_000].map(|rows| Plan::choose(&gpu, sms, rows, 8)) {
+                        let blocks = plan.resident_blocks(&gpu, sms);
+                        assert!((1.max(sms - 1)..=sms).contains(&blocks), "{plan:?} on {sms} SMs");
+                        assert_eq!(blocks % plan.cluster_blocks(), 0);
                     }
                 }
             }
@@ -110,7 +134,7 @@ mod tests {
         let [few, many] = Plan::candidates(&gpu);
         assert!(few.stages > many.stages);
         assert_eq!(
-            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, r, g)),
+            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, gpu.sms, r, g)),
             [few, few, many, many]
         );
     }

@@ -9,7 +9,7 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, u32 stage, u3
     const u32 lines = Cfg::kTransposed ? p.inputs : p.outputs, line_length = Cfg::kTransposed ? p.outputs : p.inputs;
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
-        const u32 output = first_output<Cfg>(p, tile, block), input = step * kStepInputs;
+        const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = step * kStepInputs;
         const u32 line = (Cfg::kTransposed ? input : output) + first_line;
         const u32 column = (Cfg::kTransposed ? output : input) + piece * 8;
         const u32 bytes = column < line_length ? min(line_length - column, 8u) * 2 : 0;
@@ -36,7 +36,7 @@ EW_DEVICE void multiply_stage(float (&acc)[2][Cfg::kTileRows / 2], u32 stage) {
         u32 weights[2][4];
         load_matrices<Cfg::kTransposed>(weights[0], stage + weight_offset);
         load_matrices<Cfg::kTransposed>(weights[1], stage + kBlockBytes + weight_offset);
-        const u32 rows_address = stage + kWeightBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
+        const u32 rows_address = stage + kRowsOffset<Cfg> + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
 #pragma unroll
         for (u32 row = 0; row < kWidth; row += kRowStep) {
             u32 rows[4];

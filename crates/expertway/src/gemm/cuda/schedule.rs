@@ -27,12 +27,12 @@ impl BandTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
     pub fn reserve(scratch: &mut Scratch, plan: Plan, rows: usize, groups: usize) -> Self {
         let entries = plan.most_row_tiles(rows, groups);
-        Self { bands: scratch.take(entries * BAND_BYTES), entries: entries as u32, tile_rows: plan.tile_rows }
+        Self { bands: scratch.take(entries * BAND_BYTES), entries: entries as u32, tile_rows: plan.row_span() }
     }
 
     /// One group, which needs no memory.
     pub(super) fn dense(plan: Plan, rows: usize) -> Self {
-        Self { bands: 0, entries: plan.most_row_tiles(rows, 1) as u32, tile_rows: plan.tile_rows }
+        Self { bands: 0, entries: plan.most_row_tiles(rows, 1) as u32, tile_rows: plan.row_span() }
     }
 }
 

@@ -34,7 +34,7 @@ struct Workspace {
 impl Workspace {
     fn lay_out(cuda: &Cuda, layer: &Layer, scratch: &mut Scratch) -> Self {
         let (rows, dtype) = (layer.slots(), layer.x.dtype);
-        let plan = Plan::choose(cuda.info(), rows, layer.down.weights.groups);
+        let plan = Plan::choose(cuda.info(), cuda.sms, rows, layer.down.weights.groups);
         let sort = Sort::lay_out(cuda, layer, plan, scratch);
         let mut results = |projection: &Projection| {
             let cols = projection.width();
