@@ -6,6 +6,8 @@ import sys
 
 import pytest
 
+import checkpoints
+
 pytestmark = pytest.mark.cpu
 
 PRELUDE = """
@@ -57,3 +59,12 @@ def test_a_child_may_be_the_first_to_import():
         if stat.read().rpartition(")")[2].split()[6] == "0":
             pytest.skip("this kernel does not report process flags, so a fork before the first call cannot be seen")
     run("in_child(product)")
+
+
+def test_a_forked_child_reads_a_checkpoint_after_its_parent(tmp_path):
+    run(f"""
+import expertway as ew
+load = lambda: ew.MoE.from_pretrained({str(checkpoints.write(tmp_path))!r}, layer=1)
+load()
+in_child(load)
+""")

@@ -13,9 +13,15 @@ mod progress;
 mod shards;
 mod source;
 
-use std::{collections::BTreeMap, path::Path, ptr, slice};
+use std::{
+    collections::BTreeMap,
+    path::Path,
+    ptr, slice,
+    sync::{Mutex, PoisonError},
+    thread,
+};
 
-use rayon::prelude::*;
+use expertway_jit::parallel_map;
 
 pub use self::{
     config::{LayerConfig, activation_settings, plain_config},
@@ -141,19 +147,22 @@ pub fn read_part(
         let overlap = wanted.start.clamp(start, end) - start..wanted.end.clamp(start, end) - start;
         if !overlap.is_empty() {
             let (head, tail) = rest.split_at_mut(overlap.len() * dtype.bytes());
-            jobs.push((piece, overlap, head));
+            jobs.push((piece, overlap, Mutex::new(head)));
             rest = tail;
         }
         start = end;
     }
     let progress = Progress::new(part.name(), span.len());
-    for batch in jobs.chunks_mut(rayon::current_num_threads()) {
+    for batch in jobs.chunks(thread::available_parallelism().map_or(1, usize::from)) {
         if !go_on() {
             refuse!("reading `{}` was interrupted", part.name());
         }
-        batch.par_iter_mut().try_for_each(|(piece, overlap, out)| {
-            convert::read(piece, overlap.clone(), dtype, out).map(|()| progress.advance(out.len()))
-        })?;
+        // Not rayon's global pool: a forked child would wait for ever on its parent's threads.
+        let outcomes = parallel_map(batch, |(piece, overlap, out)| {
+            let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
+            convert::read(piece, overlap.clone(), dtype, &mut out).map(|()| progress.advance(out.len()))
+        });
+        outcomes.into_iter().collect::<Result<()>>()?;
     }
     Ok(())
 }
