@@ -47,6 +47,10 @@ def main() -> None:
         print(first_call())
         return
 
+    import torch
+
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
     seconds = {}
     with tempfile.TemporaryDirectory() as cache:
         for name in ("first call, empty cache", "first call, filled cache"):
