@@ -125,6 +125,7 @@ def test_route(device):
         *(("top_k", top_k, ValueError) for top_k in (0, -1, 33, 65, 2**40)),
         *(("top_k", top_k, TypeError) for top_k in (2.0, None, 2**70)),
         ("score", "tanh", ValueError),
+        *((option, None, TypeError) for option in ("score", "renormalize", "groups", "keep_groups", "scale")),
         ("bias", logits[0, 1:], ValueError),
         *(("groups", groups, ValueError) for groups in (0, -2, 5, 64)),
         ("keep_groups", 2, ValueError),

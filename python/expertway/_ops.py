@@ -28,6 +28,9 @@ def route(
     runs of experts whose two best have the largest sums are considered. Slots come best first, and ties go to the
     lower id. A slot's weight is its unbiased score, divided by the token's sum if `renormalize`, times `scale`.
     """
+    # The dispatcher would take None for False, the opposite of the default.
+    if renormalize is None:
+        raise TypeError("`renormalize` is None, but must be of type bool")
     return _call(_library.route, logits, top_k, score, renormalize, bias, groups, keep_groups, scale)
 
 
