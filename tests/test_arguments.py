@@ -116,6 +116,16 @@ def test_linears(device):
             call()
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("shape", [(), (16,)])
+def test_meta_weights_that_are_no_matrix(shape):
+    x, w = torch.empty(6, 16, device="meta"), torch.empty(shape, device="meta")
+    with pytest.raises(ValueError, match=r"`w` .* must be \[outputs, inputs\]"):
+        ew.linear(x, w)
+    with pytest.raises(ValueError, match=r"`w` .* must be \[experts, outputs, inputs\]"):
+        ew.grouped_linear(x, w, x.new_empty(2, dtype=torch.int64))
+
+
 def test_route(device):
     logits = Data(device).normal(3, 64)
     for name, value, error in [

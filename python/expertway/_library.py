@@ -108,6 +108,13 @@ def _fake_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tens
     return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
 
 
+def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None) -> Tensor:
+    if w.dim() < 2:
+        expected = "[outputs, inputs]" if counts is None else "[experts, outputs, inputs]"
+        raise ValueError(f"`w` has shape {list(w.shape)}, but must be {expected}")
+    return x.new_empty((*x.shape[:-1], w.shape[-2]))
+
+
 _ROUTE = "Tensor logits, int top_k, str score, bool renormalize, Tensor? bias, int groups, int keep_groups, float scale"
 _EXPERTS = (
     "Tensor x, Tensor ids, Tensor topk_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
@@ -119,6 +126,9 @@ route = _define_guarded("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.rou
 experts = _define_guarded("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
 experts_into = _define_writing("experts_into", _EXPERTS, _kernels.experts)
 linear = _define_guarded(
-    "linear", f"({_LINEAR}) -> Tensor", _kernels.linear, lambda x, w, *_: x.new_empty((*x.shape[:-1], w.shape[-2]))
+    "linear",
+    f"({_LINEAR}) -> Tensor",
+    _kernels.linear,
+    _fake_linear,
 )
 linear_into = _define_writing("linear_into", _LINEAR, _kernels.linear)
