@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
+use super::shared::{Access, Allocation};
 use crate::{Error, Result, Version};
 
 /// A `CUcontext`, `CUstream`, `CUmodule` or other opaque pointer.
@@ -100,6 +101,7 @@ entry_points! {
     4000 cuCtxPushCurrent(context: Handle);
     4000 cuCtxPopCurrent(context: *mut Handle);
     2000 cuCtxGetDevice(device: *mut c_int);
+    2000 cuCtxSynchronize();
     12000 cuCtxGetId(context: Handle, id: *mut u64);
 
     2000 cuModuleLoadData(module: *mut Handle, image: *const c_void);
@@ -120,13 +122,29 @@ entry_points! {
     3020 cuMemcpyDtoHAsync(to: *mut c_void, from: u64, bytes: usize, stream: Handle);
     3020 cuMemcpyDtoDAsync(to: u64, from: u64, bytes: usize, stream: Handle);
     3020 cuMemsetD8Async(to: u64, byte: u8, bytes: usize, stream: Handle);
+    2020 cuMemHostAlloc(address: *mut *mut c_void, bytes: usize, flags: c_uint);
+    2000 cuMemFreeHost(address: *mut c_void);
+
+    10020 cuMemGetAllocationGranularity(bytes: *mut usize, allocation: *const Allocation, option: c_uint);
+    10020 cuMemCreate(handle: *mut u64, bytes: usize, allocation: *const Allocation, flags: u64);
+    10020 cuMemRelease(handle: u64);
+    10020 cuMemExportToShareableHandle(file: *mut c_int, handle: u64, kind: c_uint, flags: u64);
+    10020 cuMemImportFromShareableHandle(handle: *mut u64, file: usize, kind: c_uint);
+    10020 cuMemAddressReserve(address: *mut u64, bytes: usize, alignment: usize, hint: u64, flags: u64);
+    10020 cuMemAddressFree(address: u64, bytes: usize);
+    10020 cuMemMap(address: u64, bytes: usize, offset: usize, handle: u64, flags: u64);
+    10020 cuMemUnmap(address: u64, bytes: usize);
+    10020 cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
 
     2000 cuStreamCreate(stream: *mut Handle, flags: c_uint);
     4000 cuStreamDestroy(stream: Handle);
     2000 cuStreamSynchronize(stream: Handle);
+    3020 cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);
+    10000 cuStreamIsCapturing(stream: Handle, status: *mut c_uint);
     2000 cuEventCreate(event: *mut Handle, flags: c_uint);
     4000 cuEventDestroy(event: Handle);
     2000 cuEventRecord(event: Handle, stream: Handle);
+    2000 cuEventQuery(event: Handle);
     2000 cuEventSynchronize(event: Handle);
     2000 cuEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle);
 

@@ -5,5 +5,6 @@ pub(crate) mod device;
 pub(crate) mod gpu;
 pub(crate) mod kernel;
 pub(crate) mod memory;
+pub(crate) mod shared;
 pub(crate) mod stream;
 pub(crate) mod tensor_map;

@@ -10,6 +10,8 @@ use crate::{Error, Gpu, Result};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
+const EVENT_DISABLE_TIMING: c_uint = 2;
+const ERROR_NOT_READY: i32 = 600;
 
 /// A borrowed `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +25,25 @@ unsafe impl Sync for Stream {}
 impl Stream {
     /// The context's default stream.
     pub const DEFAULT: Stream = Stream(ptr::null_mut());
+}
+
+impl Gpu {
+    /// Whether work that is queued on `stream` goes into a graph.
+    ///
+    /// # Safety
+    /// `stream` is live, and of this context.
+    pub unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the caller's promise; writes one integer.
+        self.with_context(|driver| unsafe { driver.cuStreamIsCapturing(stream.0, &mut status) })?;
+        Ok(status != 0)
+    }
+
+    /// Waits for every stream of the context.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        self.with_context(|driver| unsafe { driver.cuCtxSynchronize() })
+    }
 }
 
 type Destroy = unsafe fn(&Driver, Handle) -> Result<()>;
@@ -112,7 +133,7 @@ impl OwnedStream {
     }
 }
 
-/// A point in a stream, for timing.
+/// A point in a stream.
 #[derive(Debug)]
 pub struct Event(Owned);
 
@@ -123,10 +144,46 @@ impl Event {
         unsafe { Owned::new(gpu, Driver::cuEventDestroy, |driver, new| driver.cuEventCreate(new, 0)) }.map(Self)
     }
 
+    /// Creates an event that costs less, and has no time.
+    pub fn untimed(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: the two calls are a pair.
+        unsafe {
+            Owned::new(gpu, Driver::cuEventDestroy, |driver, new| driver.cuEventCreate(new, EVENT_DISABLE_TIMING))
+        }
+        .map(Self)
+    }
+
     /// Marks the end of the work queued so far.
     pub fn record(&self, stream: &OwnedStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        unsafe { self.record_on(stream.stream()) }
+    }
+
+    /// The same, on the caller's stream.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn record_on(&self, stream: Stream) -> Result<()> {
         // SAFETY: both handles are live.
-        self.0.gpu.with_context(|driver| unsafe { driver.cuEventRecord(self.0.handle, stream.0.handle) })
+        self.0.gpu.with_context(|driver| unsafe { driver.cuEventRecord(self.0.handle, stream.0) })
+    }
+
+    /// Makes the later work of `stream` wait for this event.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    pub unsafe fn hold_back(&self, stream: Stream) -> Result<()> {
+        // SAFETY: both handles are live.
+        self.0.gpu.with_context(|driver| unsafe { driver.cuStreamWaitEvent(stream.0, self.0.handle, 0) })
+    }
+
+    /// Whether the stream has reached it.
+    pub fn has_passed(&self) -> Result<bool> {
+        // SAFETY: the handle is live.
+        match self.0.gpu.with_context(|driver| unsafe { driver.cuEventQuery(self.0.handle) }) {
+            Err(Error::Driver { code: ERROR_NOT_READY, .. }) => Ok(false),
+            outcome => outcome.map(|()| true),
+        }
     }
 
     /// Waits for this event, and gives the device time from `start` to it.

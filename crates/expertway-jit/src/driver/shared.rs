@@ -1,0 +1,213 @@
+//! Memory that more than one party reaches: the GPUs of several processes, or a GPU and its host.
+
+use std::ffi::{c_int, c_uint};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::ptr;
+use std::sync::Arc;
+
+use super::api::Driver;
+use crate::{Error, Gpu, Result, Stream};
+
+const ALLOCATION_PINNED: c_uint = 1;
+const HANDLE_FILE_DESCRIPTOR: c_uint = 1;
+const LOCATION_DEVICE: c_uint = 1;
+const ACCESS_READ_WRITE: c_uint = 3;
+const GRANULARITY_MINIMUM: c_uint = 0;
+const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
+
+/// `CUmemLocation`.
+#[repr(C)]
+struct Location {
+    kind: c_uint,
+    device: c_int,
+}
+
+impl Location {
+    /// The device of the current context.
+    fn current(driver: &Driver) -> Result<Self> {
+        let mut device = 0;
+        // SAFETY: writes one integer.
+        unsafe { driver.cuCtxGetDevice(&mut device) }.map(|()| Self { kind: LOCATION_DEVICE, device })
+    }
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub(crate) struct Allocation {
+    kind: c_uint,
+    handle_kinds: c_uint,
+    location: Location,
+    unused: [u64; 2],
+}
+
+impl Allocation {
+    /// An allocation on the current device, and the size that holds `bytes` there.
+    fn for_bytes(driver: &Driver, bytes: usize) -> Result<(Self, usize)> {
+        let location = Location::current(driver)?;
+        let allocation =
+            Self { kind: ALLOCATION_PINNED, handle_kinds: HANDLE_FILE_DESCRIPTOR, location, unused: [0; 2] };
+        let mut step = 0;
+        // SAFETY: writes one size.
+        unsafe { driver.cuMemGetAllocationGranularity(&mut step, &allocation, GRANULARITY_MINIMUM) }?;
+        Ok((allocation, bytes.next_multiple_of(step.max(1))))
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(crate) struct Access {
+    location: Location,
+    flags: c_uint,
+}
+
+/// Device memory that another process can map through a file descriptor. It lives until all have let go of it.
+///
+/// Dropping one does not wait for the kernels that use it.
+#[derive(Debug)]
+pub struct SharedBuffer {
+    gpu: Arc<Gpu>,
+    file: OwnedFd,
+    address: u64,
+    bytes: usize,
+}
+
+impl SharedBuffer {
+    /// At least `bytes` on `gpu`, with arbitrary contents.
+    pub fn alloc(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        let create = |driver: &Driver| {
+            let ((allocation, bytes), mut handle, mut file) = (Allocation::for_bytes(driver, bytes)?, 0, -1);
+            // SAFETY: each call writes one value. The exported file is ours, and a mapping holds its own reference.
+            unsafe {
+                driver.cuMemCreate(&mut handle, bytes, &allocation, 0)?;
+                let exported = driver.cuMemExportToShareableHandle(&mut file, handle, HANDLE_FILE_DESCRIPTOR, 0);
+                let buffer = exported.and_then(|()| {
+                    // Unlike the original, the copy is sure to be closed by `exec`.
+                    let file = OwnedFd::from_raw_fd(file).try_clone();
+                    Self::map(gpu, handle, file.map_err(|error| Error::system("open a file", error))?, bytes)
+                });
+                driver.cuMemRelease(handle).and(buffer)
+            }
+        };
+        let action = || format!("allocate {bytes} shareable bytes on {}", gpu.info().name);
+        gpu.with_context(create).map_err(|cause| Error::system(action(), cause))
+    }
+
+    /// Maps, for `gpu`, the buffer that another process allocated with the same `bytes`.
+    pub fn import(gpu: &Arc<Gpu>, file: OwnedFd, bytes: usize) -> Result<Self> {
+        gpu.with_context(|driver| {
+            let ((_, bytes), mut handle) = (Allocation::for_bytes(driver, bytes)?, 0);
+            // SAFETY: writes one handle, and a mapping holds its own reference.
+            unsafe {
+                driver.cuMemImportFromShareableHandle(
+                    &mut handle,
+                    file.as_raw_fd() as usize,
+                    HANDLE_FILE_DESCRIPTOR,
+                )?;
+                let buffer = Self::map(gpu, handle, file, bytes);
+                driver.cuMemRelease(handle).and(buffer)
+            }
+        })
+    }
+
+    /// # Safety
+    /// `gpu`'s context is current, and `handle` is live.
+    unsafe fn map(gpu: &Arc<Gpu>, handle: u64, file: OwnedFd, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: writes one address.
+        unsafe { gpu.driver.cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }?;
+        let buffer = Self { gpu: gpu.clone(), file, address, bytes };
+        // SAFETY: the range has just been reserved.
+        unsafe { gpu.driver.cuMemMap(address, bytes, 0, handle, 0) }?;
+        buffer.admit(gpu).map(|()| buffer)
+    }
+
+    /// Lets `gpu` read and write the buffer at its address in this process.
+    pub fn admit(&self, gpu: &Gpu) -> Result<()> {
+        gpu.with_context(|driver| {
+            let access = Access { location: Location::current(driver)?, flags: ACCESS_READ_WRITE };
+            // SAFETY: the range is mapped.
+            unsafe { driver.cuMemSetAccess(self.address, self.bytes, &access, 1) }
+        })
+    }
+
+    /// What another process needs to import the buffer.
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The size, as the driver has rounded it up.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// Zeroes the first `bytes` after the stream's earlier work, and waits for that.
+    ///
+    /// # Safety
+    /// The range is within the buffer, and `stream` is live.
+    pub unsafe fn clear(&self, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.gpu.with_context(|driver| unsafe {
+            driver.cuMemsetD8Async(self.address, 0, bytes, stream.0)?;
+            driver.cuStreamSynchronize(stream.0)
+        })
+    }
+
+    /// Fills `bytes` from `offset` after the stream's earlier work, and waits for the copy.
+    ///
+    /// # Safety
+    /// The range is within the buffer, and `stream` is live.
+    pub unsafe fn download(&self, offset: usize, bytes: &mut [u8], stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise, and `bytes` is borrowed until the copy is done.
+        self.gpu.with_context(|driver| unsafe {
+            driver.cuMemcpyDtoHAsync(bytes.as_mut_ptr().cast(), self.address + offset as u64, bytes.len(), stream.0)?;
+            driver.cuStreamSynchronize(stream.0)
+        })
+    }
+}
+
+impl Drop for SharedBuffer {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and is freed once. Unmapping one that was never mapped only fails.
+        let _ = self.gpu.with_context(|driver| unsafe {
+            let _ = driver.cuMemUnmap(self.address, self.bytes);
+            driver.cuMemAddressFree(self.address, self.bytes)
+        });
+    }
+}
+
+/// Host memory that kernels reach at the same address.
+#[derive(Debug)]
+pub struct PinnedBuffer {
+    gpu: Arc<Gpu>,
+    address: usize,
+}
+
+impl PinnedBuffer {
+    /// Allocates `bytes` zeros.
+    pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        let mut memory = ptr::null_mut();
+        // SAFETY: writes one address.
+        gpu.with_context(|driver| unsafe { driver.cuMemHostAlloc(&mut memory, bytes, HOST_PORTABLE_AND_MAPPED) })?;
+        // SAFETY: the allocation has that size.
+        unsafe { memory.cast::<u8>().write_bytes(0, bytes) };
+        Ok(Self { gpu: gpu.clone(), address: memory.expose_provenance() })
+    }
+
+    /// The address of the first byte.
+    pub fn address(&self) -> usize {
+        self.address
+    }
+}
+
+impl Drop for PinnedBuffer {
+    fn drop(&mut self) {
+        let memory = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: the allocation is ours, and is freed once.
+        let _ = self.gpu.with_context(|driver| unsafe { driver.cuMemFreeHost(memory) });
+    }
+}
