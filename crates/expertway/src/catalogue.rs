@@ -4,6 +4,7 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::{
     cuda::kernel::Kernel,
+    exchange::cuda::ExchangeKernel,
     gemm::cuda::{GemmKernel, ScheduleKernel},
     layer::cuda::{SortKernel, SumKernel},
     route::cuda::RouteKernel,
@@ -14,10 +15,17 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
     fn all<K: Kernel>(gpu: &GpuInfo) -> Vec<Source> {
         K::all(gpu).iter().map(K::source).collect()
     }
-    [all::<RouteKernel>, all::<SortKernel>, all::<ScheduleKernel>, all::<GemmKernel>, all::<SumKernel>]
-        .iter()
-        .flat_map(|sources| sources(gpu))
-        .collect()
+    [
+        all::<RouteKernel>,
+        all::<SortKernel>,
+        all::<ScheduleKernel>,
+        all::<GemmKernel>,
+        all::<SumKernel>,
+        all::<ExchangeKernel>,
+    ]
+    .iter()
+    .flat_map(|sources| sources(gpu))
+    .collect()
 }
 
 #[cfg(test)]

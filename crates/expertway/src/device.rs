@@ -75,7 +75,7 @@ impl Device {
         self
     }
 
-    /// The same GPU, with its matrix products kept to at most `sms` multiprocessors. The CPU is returned as it is.
+    /// The same GPU, with its matrix products and exchanges kept to at most `sms` multiprocessors. The CPU is returned as it is.
     pub fn limit_sms(mut self, sms: usize) -> Result<Self> {
         require!(sms > 0, "`sms` is 0, but must be at least 1");
         if let Target::Cuda(cuda) = &mut self.0 {

@@ -16,6 +16,9 @@ pub enum Error {
     /// A checkpoint cannot be fetched or read, or holds something unsupported.
     #[error("{0}")]
     Checkpoint(String),
+    /// A rank of an expert group is late, has left or disagrees. The group cannot be used again.
+    #[error("{0}")]
+    Group(String),
 }
 
 /// The result of every fallible call.

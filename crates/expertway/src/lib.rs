@@ -1,7 +1,8 @@
 //! The Mixture-of-Experts layer on NVIDIA GPUs and on CPUs, with nothing compiled or linked against CUDA.
 //!
 //! Each operation ([`Route`], [`Experts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
-//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns.
+//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. An [`ExpertGroup`] spreads
+//! experts over the ranks of a machine.
 
 mod activation;
 mod catalogue;
@@ -9,6 +10,7 @@ mod checkpoint;
 mod cuda;
 mod device;
 mod error;
+mod exchange;
 mod format;
 mod gemm;
 mod layer;
@@ -22,6 +24,11 @@ pub use activation::Activation;
 pub use checkpoint::{LayerConfig, Part, StoredLayer};
 pub use device::{Backend, Device};
 pub use error::{Error, Result};
+pub use exchange::{
+    Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
+    Statistics, Terms,
+};
+pub use format::fp8::F8E4M3;
 pub use gemm::{GroupedLinear, Linear};
 pub use half::{bf16, f16};
 pub use layer::Experts;
@@ -34,7 +41,8 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::{gemm::cpu::cpu_isa, threads::set_cpu_threads};
+    pub use crate::exchange::{join_group, refuse, set_interrupt};
+    pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
 
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {

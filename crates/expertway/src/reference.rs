@@ -131,6 +131,7 @@ unsafe fn element(address: usize, dtype: DType, index: usize) -> f64 {
             DType::I32 => f64::from(at.cast::<i32>().read()),
             DType::I64 => at.cast::<i64>().read() as f64,
             DType::U8 => f64::from(at.read()),
+            DType::F8E4M3 => f64::from(crate::F8E4M3(at.read()).to_f32()),
         }
     }
 }

@@ -4,7 +4,10 @@ use std::{fmt, marker::PhantomData, ops::Range};
 
 use half::{bf16, f16};
 
-use crate::error::{Result, require};
+use crate::{
+    error::{Result, require},
+    format::fp8::F8E4M3,
+};
 
 const MAX_RANK: usize = 3;
 
@@ -24,13 +27,15 @@ pub enum DType {
     I64,
     /// Bytes, as scratch memory is given.
     U8,
+    /// 8-bit floats with 4 exponent bits and no infinity, as PyTorch's `float8_e4m3fn`.
+    F8E4M3,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         match self {
-            Self::U8 => 1,
+            Self::U8 | Self::F8E4M3 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -47,6 +52,7 @@ impl fmt::Display for DType {
             Self::I32 => "int32",
             Self::I64 => "int64",
             Self::U8 => "uint8",
+            Self::F8E4M3 => "float8_e4m3fn",
         })
     }
 }
@@ -69,7 +75,7 @@ macro_rules! elements {
         }
     )+};
 }
-elements!(bf16 => BF16, f16 => F16, f32 => F32, i32 => I32, i64 => I64, u8 => U8);
+elements!(bf16 => BF16, f16 => F16, f32 => F32, i32 => I32, i64 => I64, u8 => U8, F8E4M3 => F8E4M3);
 
 /// Where an address points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -15,6 +15,7 @@ mod source;
 
 use std::{
     collections::BTreeMap,
+    ops::Range,
     path::Path,
     ptr, slice,
     sync::{Mutex, PoisonError},
@@ -94,9 +95,16 @@ impl StoredLayer {
 
     /// Reads `part` in row-major order as `bf16`, `f16` or `f32`. A value too large for `T` is an error.
     pub fn read<T: Element>(&self, part: Part) -> Result<Vec<T>> {
-        let stored = self.stored(part)?;
-        let mut values = zeroed::<T>(stored.shape.iter().product())?;
-        read_part(self, part, 0, TensorMut::new(&mut values, &stored.shape)?, &mut || true)?;
+        self.read_experts(part, 0..self.stored(part)?.shape[0])
+    }
+
+    /// As [`read`](Self::read), but only a range of the first dimension, such as a rank's own experts.
+    pub fn read_experts<T: Element>(&self, part: Part, experts: Range<usize>) -> Result<Vec<T>> {
+        let mut shape = self.stored(part)?.shape.clone();
+        require!(experts.end <= shape[0], "`experts` is {experts:?}, but must lie within 0..{}", shape[0]);
+        shape[0] = experts.len();
+        let mut values = zeroed::<T>(shape.iter().product())?;
+        read_part(self, part, experts.start, TensorMut::new(&mut values, &shape)?, &mut || true)?;
         Ok(values)
     }
 

@@ -14,6 +14,9 @@ pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/heade
 pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
     type Params: Params;
 
+    /// Whether it calls `follow_previous_kernel`, and so may be launched early.
+    const OVERLAPS: bool = true;
+
     /// Every variant that a plan can choose on `gpu`.
     fn all(gpu: &GpuInfo) -> Vec<Self>;
 

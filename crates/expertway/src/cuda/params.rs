@@ -17,9 +17,16 @@ macro_rules! params {
         $(nests $($nested:ty),+)?
     ) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, Default)]
+        #[derive(Clone, Copy, Debug)]
         #[repr(C)]
         $vis struct $name { $($field_vis $field: $type,)+ }
+
+        impl Default for $name {
+            fn default() -> Self {
+                // SAFETY: such a struct holds only numbers.
+                unsafe { std::mem::zeroed() }
+            }
+        }
 
         impl $crate::cuda::params::Params for $name {
             const NAME: &'static str = stringify!($name);
@@ -47,16 +54,16 @@ params! {
     }
 }
 
+/// Kernels name a type by its position here.
+pub const DTYPE_CODES: [DType; 7] =
+    [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8, DType::F8E4M3];
+
+pub(crate) fn dtype_code(dtype: DType) -> u32 {
+    DTYPE_CODES.iter().take_while(|&&known| known != dtype).count() as u32
+}
+
 impl From<&Matrix> for Array {
     fn from(matrix: &Matrix) -> Self {
-        let dtype = match matrix.dtype {
-            DType::BF16 => 0,
-            DType::F16 => 1,
-            DType::F32 => 2,
-            DType::I32 => 3,
-            DType::I64 => 4,
-            DType::U8 => 5,
-        };
-        Self { data: matrix.address as u64, row_stride: matrix.row_stride as u64, dtype }
+        Self { data: matrix.address as u64, row_stride: matrix.row_stride as u64, dtype: dtype_code(matrix.dtype) }
     }
 }

@@ -2,13 +2,18 @@
 #pragma once
 #include "ptx/number.cuh"
 
-enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8 };
+enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3 };
 
 // `data` is null for an operand that was left out.
 struct Array {
     void* data;
     u64 row_stride;
     DType dtype;
+
+    template <class T>
+    EW_DEVICE T* row(u64 index) const {
+        return static_cast<T*>(data) + index * row_stride;
+    }
 
     EW_DEVICE float real(u64 row, u32 column) const {
         const u64 index = row * row_stride + column;

@@ -1,3 +1,4 @@
 //! Number formats.
 
+pub(crate) mod fp8;
 pub(crate) mod host;

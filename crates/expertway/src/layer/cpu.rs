@@ -16,12 +16,12 @@ const SUM_TASK_ELEMENTS: usize = 1 << 16;
 /// Columns that are summed at a time, on the stack.
 const SUM_COLS: usize = 512;
 
-/// The sizes of the scratch's parts, each with an entry for every slot: the token of a sorted row, the sorted row of a
-/// slot, the activations, and the experts' results.
+/// The sizes of the scratch's parts: the token of each sorted row, the sorted row of each slot, the activations, and
+/// the experts' results.
 fn part_bytes(layer: &Layer) -> [usize; 4] {
-    let element = layer.x.dtype.bytes();
-    [size_of::<u32>(), size_of::<u32>(), layer.gate_up.width() * element, layer.x.cols * element]
-        .map(|bytes| (layer.slots() * bytes).next_multiple_of(CACHE_LINE))
+    let (indices, column) = (layer.slots() * size_of::<u32>(), layer.most_rows * layer.x.dtype.bytes());
+    [indices, indices, layer.gate_up.width() * column, layer.x.cols * column]
+        .map(|bytes| bytes.next_multiple_of(CACHE_LINE))
 }
 
 pub(super) fn scratch_bytes(layer: &Layer) -> usize {
@@ -40,12 +40,12 @@ pub(super) unsafe fn run(layer: &Layer, out: &Matrix, scratch: usize) -> Result<
     // SAFETY: these two parts of the scratch are aligned, apart, and hold an index for each slot.
     let [tokens, rows] =
         [tokens, rows].map(|at| unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(at), slots) });
-    let matrix = |address, cols| Matrix { address, dtype: out.dtype, rows: slots, cols, row_stride: cols };
+    let matrix = |address, cols| Matrix { address, dtype: out.dtype, rows: layer.most_rows, cols, row_stride: cols };
     let (activations, results) = (matrix(activations, layer.gate_up.width()), matrix(results, out.cols));
 
     // SAFETY: the ids are valid.
     let counts = unsafe { sort(layer, tokens, rows) };
-    let team = team_for(&layer.gate_up, slots);
+    let team = team_for(&layer.gate_up, layer.likely_rows);
     let x = Rows { matrix: layer.x, gather: Some(tokens) };
     let gate_up = Gemm::new(x, &layer.gate_up, &counts, activations, team)?;
     let down = Gemm::new(Rows { matrix: activations, gather: None }, &layer.down, &counts, results, team)?;

@@ -1,5 +1,6 @@
 //! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
 
+mod across;
 mod cpu;
 pub(crate) mod cuda;
 
@@ -40,6 +41,10 @@ pub(crate) struct Layer {
     pub topk_weights: Matrix,
     pub gate_up: Projection,
     pub down: Projection,
+    /// At most this many slots are used.
+    pub most_rows: usize,
+    /// About this many are, which only guides the plan.
+    pub likely_rows: usize,
 }
 
 impl Layer {
@@ -52,6 +57,18 @@ impl Layer {
         match &device.0 {
             Target::Cpu => cpu::scratch_bytes(self),
             Target::Cuda(gpu) => cuda::scratch_bytes(gpu, self),
+        }
+    }
+
+    /// # Safety
+    /// The operands, and [`Self::scratch_bytes`] at `scratch`, must be valid on `device` until it has run the call.
+    unsafe fn run(&self, device: &Device, out: &Matrix, scratch: usize) -> Result<()> {
+        match &device.0 {
+            _ if out.rows == 0 => Ok(()),
+            // SAFETY: the caller's promise.
+            Target::Cpu => unsafe { cpu::run(self, out, scratch) },
+            // SAFETY: likewise.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, self, out, scratch) },
         }
     }
 }
@@ -127,16 +144,9 @@ impl<'a> Experts<'a> {
         let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
             .apart_from(inputs.chain([out]))?
             .scratch(layer.scratch_bytes(device))?;
-        let out = out.vector_rows()?;
-        if out.rows == 0 {
-            return Ok(());
-        }
-        match &device.0 {
-            // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { cpu::run(&layer, &out, scratch) },
-            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &layer, &out, scratch) },
-        }
+        // SAFETY: the operands were checked against views, which are borrowed for this call and on a GPU promise to
+        // stay valid until the stream is done with them.
+        unsafe { layer.run(device, &out.vector_rows()?, scratch) }
     }
 
     pub(crate) fn check(&self, device: &Device) -> Result<(Layer, impl Iterator<Item = Argument<'_>> + Clone)> {
@@ -186,6 +196,8 @@ impl<'a> Experts<'a> {
             x: x.vector_rows()?,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
+            most_rows: tokens * top_k,
+            likely_rows: tokens * top_k,
         };
         Ok((layer, [x, ids, topk_weights, gate_up, down].into_iter().chain(gate_up_bias).chain(down_bias)))
     }

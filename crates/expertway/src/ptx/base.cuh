@@ -28,11 +28,13 @@ EW_DEVICE u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpLa
 
 EW_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+EW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 // Waits for the 128 threads that use barrier `id`, which must not be 0 unless they are the whole block.
 EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
 
-// Every kernel calls this before it touches global memory, since it may have been launched while the one before it
-// still runs. It waits for that one's writes, then lets the next kernel start launching in turn.
+// A kernel that may be launched while the one before it still runs calls this before it touches global memory.
+// It waits for that one's writes, then lets the next kernel start launching in turn.
 EW_DEVICE void follow_previous_kernel() {
 #if EW_ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -1,4 +1,4 @@
-// 16-bit floats and their conversions. Arithmetic is always done in FP32.
+// Small floats and their conversions. Arithmetic is always done in FP32.
 #pragma once
 #include "ptx/base.cuh"
 
@@ -42,6 +42,46 @@ struct F16 {
         return pair;
     }
 };
+
+// Rounds two values to nearest even and saturates them at 448, the first into the low byte.
+EW_DEVICE u32 pack_e4m3(float low, float high) {
+#if EW_ARCH >= 89
+    u16 pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    const auto round = [](float value) {
+        const float magnitude = fminf(fabsf(value), 448.0f);
+        const u32 bits = __float_as_uint(magnitude), subnormal = __float_as_uint(magnitude + 16384.0f) & 0xf;
+        const u32 normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3);
+        return value != value ? 0x7f
+                              : (magnitude < 1.0f / 64 ? subnormal : normal) | (__float_as_uint(value) >> 24 & 0x80);
+    };
+    return round(low) | round(high) << 8;
+#endif
+}
+
+// Eight values in 16 bytes, and back.
+template <class T>
+EW_DEVICE void unpack_piece(uint4 piece, float (&values)[8]) {
+    const u32 pairs[4] = {piece.x, piece.y, piece.z, piece.w};
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) values[i] = i % 2 ? T::high(pairs[i / 2]) : T::low(pairs[i / 2]);
+}
+
+template <class T>
+EW_DEVICE uint4 pack_piece(const float (&v)[8]) {
+    return make_uint4(T::pack(v[0], v[1]), T::pack(v[2], v[3]), T::pack(v[4], v[5]), T::pack(v[6], v[7]));
+}
+
+// `sums += weight * piece`, by fused multiply-adds.
+template <class T>
+EW_DEVICE void add_piece(float (&sums)[8], float weight, uint4 piece) {
+    float values[8];
+    unpack_piece<T>(piece, values);
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) sums[i] = fmaf(weight, values[i], sums[i]);
+}
 
 // Unlike fminf and fmaxf, these keep a NaN `value`.
 EW_DEVICE float at_most(float value, float limit) {

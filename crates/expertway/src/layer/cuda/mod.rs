@@ -25,16 +25,16 @@ use crate::{
 struct Workspace {
     plan: Plan,
     sort: Sort,
-    /// `[slots, intermediate]`, sorted by expert.
+    /// `[rows, intermediate]`, sorted by expert.
     activated: Matrix,
-    /// `[slots, hidden]`, in the same order.
+    /// `[rows, hidden]`, in the same order.
     projected: Matrix,
 }
 
 impl Workspace {
     fn lay_out(cuda: &Cuda, layer: &Layer, scratch: &mut Scratch) -> Self {
-        let (rows, dtype) = (layer.slots(), layer.x.dtype);
-        let plan = Plan::choose(cuda.info(), cuda.sms, rows, layer.down.weights.groups);
+        let (rows, dtype) = (layer.most_rows, layer.x.dtype);
+        let plan = Plan::choose(cuda.info(), cuda.sms, layer.likely_rows, layer.down.weights.groups);
         let sort = Sort::lay_out(cuda, layer, plan, scratch);
         let mut results = |projection: &Projection| {
             let cols = projection.width();

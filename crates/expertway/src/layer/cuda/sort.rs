@@ -74,9 +74,9 @@ impl Sort {
         let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts);
         let params = SortParams {
             ids: Array::from(&layer.ids),
-            table: BandTable::reserve(scratch, plan, slots as usize, experts as usize),
+            table: BandTable::reserve(scratch, plan, layer.most_rows, experts as usize),
             block_counts: scratch.take((blocks * experts) as usize * 4),
-            token_of_row: scratch.take(slots as usize * 4),
+            token_of_row: scratch.take(layer.most_rows * 4),
             row_of_slot: scratch.take(slots as usize * 4),
             slots,
             top_k: layer.ids.cols as u32,

@@ -33,19 +33,9 @@ EW_DEVICE void sum_slots(const SumParams& p) {
                 values[i] = exists ? p.rows[static_cast<u64>(row) * p.row_pieces + piece] : uint4{};
             }
 #pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
-                const float weight = __shfl_sync(kAllLanes, own_weight, first + i);
-                const u32 pairs[4] = {values[i].x, values[i].y, values[i].z, values[i].w};
-#pragma unroll
-                for (u32 j = 0; j < 4; ++j) {
-                    sum[2 * j] = fmaf(weight, T::low(pairs[j]), sum[2 * j]);
-                    sum[2 * j + 1] = fmaf(weight, T::high(pairs[j]), sum[2 * j + 1]);
-                }
-            }
+            for (u32 i = 0; i < kBatch; ++i)
+                add_piece<T>(sum, __shfl_sync(kAllLanes, own_weight, first + i), values[i]);
         }
-        if (piece < p.row_pieces) {
-            reinterpret_cast<uint4*>(static_cast<u16*>(p.out.data) + token * p.out.row_stride)[piece] = make_uint4(
-                T::pack(sum[0], sum[1]), T::pack(sum[2], sum[3]), T::pack(sum[4], sum[5]), T::pack(sum[6], sum[7]));
-        }
+        if (piece < p.row_pieces) reinterpret_cast<uint4*>(p.out.row<u16>(token))[piece] = pack_piece<T>(sum);
     }
 }

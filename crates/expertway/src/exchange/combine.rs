@@ -1,0 +1,189 @@
+//! Sending the experts' results back, and summing them for each token.
+
+use std::str::FromStr;
+
+use super::{
+    ExchangeRoute, ExpertGroup, cpu,
+    layout::{Header, Kind, Load, Step},
+    operands::{Operands, movable_rows, optional},
+    turn::{Flight, Turn},
+};
+use crate::{
+    cuda::params::dtype_code,
+    device::Device,
+    error::{Error, Result, require},
+    operand::{Argument, FLOATS, compute_dtypes},
+    tensor::{Memory, Tensor, TensorMut},
+};
+
+/// What a token's sum is made of, and in which order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Terms {
+    /// One for each rank, in the order of ranks. A rank first sums its own experts' rows, and rounds the result.
+    #[default]
+    Ranks,
+    /// The same terms, each in the place of the last slot that names one of its rank's experts.
+    RanksBySlot,
+    /// One for each slot, in their order. The rows must be sorted by expert.
+    Slots,
+}
+
+impl FromStr for Terms {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "ranks" => Ok(Self::Ranks),
+            "ranks_by_slot" => Ok(Self::RanksBySlot),
+            "slots" => Ok(Self::Slots),
+            _ => {
+                Err(Error::Value(format!("`terms` is {name:?}, but must be \"ranks\", \"ranks_by_slot\" or \"slots\"")))
+            }
+        }
+    }
+}
+
+/// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the terms.
+#[derive(Clone, Copy, Debug)]
+pub struct Combine<'a> {
+    rows: Tensor<'a>,
+    route: ExchangeRoute<'a>,
+    terms: Terms,
+    row_weights: Option<Tensor<'a>>,
+    topk_weights: Option<Tensor<'a>>,
+    biases: [Option<Tensor<'a>>; 2],
+}
+
+impl<'a> Combine<'a> {
+    /// `rows` has a row for each that the dispatch received, of any width. Padding and unused rows are not read.
+    pub fn new(rows: Tensor<'a>, route: &ExchangeRoute<'a>) -> Self {
+        Self { rows, route: *route, terms: Terms::Ranks, row_weights: None, topk_weights: None, biases: [None; 2] }
+    }
+
+    /// Replaces [`Terms::Ranks`].
+    #[must_use]
+    pub fn terms(self, terms: Terms) -> Self {
+        Self { terms, ..self }
+    }
+
+    /// Multiplies each row by its weight, `[rows]`, before it is sent. The rows must be sorted by expert.
+    #[must_use]
+    pub fn row_weights(self, row_weights: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { row_weights: row_weights.into(), ..self }
+    }
+
+    /// Multiplies each term by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
+    #[must_use]
+    pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { topk_weights: topk_weights.into(), ..self }
+    }
+
+    /// Starts the sums from up to two tensors of the result's shape and type.
+    #[must_use]
+    pub fn biases(self, first: impl Into<Option<Tensor<'a>>>, second: impl Into<Option<Tensor<'a>>>) -> Self {
+        Self { biases: [first.into(), second.into()], ..self }
+    }
+
+    /// Both halves of the exchange. `out` is `[T, width of the rows]`.
+    pub fn run(&self, group: &ExpertGroup, device: &Device, out: TensorMut<'_>) -> Result<()> {
+        self.send(group, device).inspect_err(|error| spoil(device, &out.0, error))?.receive(device, out)
+    }
+
+    /// The first half. It waits only for ranks that are two exchanges behind.
+    pub fn send(&self, group: &ExpertGroup, device: &Device) -> Result<SentCombine<'a>> {
+        group.0.send(device, |turn| {
+            let (step, sent, summed) = self.check(turn)?;
+            // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
+            let flight = unsafe { turn.take_off(step, sent) }?;
+            Ok(SentCombine { flight, combine: *self, summed })
+        })
+    }
+
+    fn inputs(&self, device: &Device) -> Result<[Option<Argument<'_>>; 5]> {
+        let dtype = [self.rows.dtype()];
+        Ok([
+            Some(Argument::new("rows", &self.rows, device, compute_dtypes(device))?),
+            optional("row_weights", self.row_weights.as_ref(), device, FLOATS)?,
+            optional("topk_weights", self.topk_weights.as_ref(), device, FLOATS)?,
+            optional("bias", self.biases[0].as_ref(), device, &dtype)?,
+            optional("bias", self.biases[1].as_ref(), device, &dtype)?,
+        ])
+    }
+
+    /// The step, and the operands of its two halves. The second's rows are yet to be replaced by the output.
+    fn check(&self, turn: &Turn<'_>) -> Result<(Step, Operands, Operands)> {
+        let (device, team, route) = (turn.device, turn.group.team, &self.route);
+        route.check_group(turn.group.id)?;
+        let [_, row_weights, topk_weights, biases @ ..] = self.inputs(device)?;
+        let rows = Argument::new("rows", &self.rows, device, compute_dtypes(device))?;
+        let mut sent = Operands::new(movable_rows("rows", rows, device)?);
+        let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
+        rows.shaped(&[route.rows, width], "[rows that the dispatch received, hidden]")?;
+        require!(
+            route.tables.alignment != 0 || (!per_slot && row_weights.is_none()),
+            "{} needs rows that are sorted by expert, but the route has one for each token; dispatch `by_expert`",
+            if per_slot { "a term for each slot" } else { "`row_weights`" }
+        );
+        require!(
+            per_slot || topk_weights.is_none(),
+            "`topk_weights` is given, but a rank's term holds several slots; set `terms` to slots, or use `row_weights`"
+        );
+        sent.weights = row_weights.map(|weights| weights.shaped(&[route.rows], "[rows]")?.dense()).transpose()?;
+
+        let mut summed = Operands { by_rank: self.terms == Terms::Ranks, ..Operands::new(sent.rows) };
+        let slots = [route.tokens, route.top_k];
+        summed.weights = topk_weights.map(|weights| weights.shaped(&slots, "[tokens, top_k]")?.dense()).transpose()?;
+        for (matrix, bias) in summed.biases.iter_mut().zip(biases) {
+            *matrix =
+                bias.map(|bias| bias.shaped(&[route.tokens, width], "[tokens, hidden]")?.vector_rows()).transpose()?;
+        }
+        let header = Header {
+            kind: if per_slot { Kind::CombineSlots } else { Kind::CombineRanks } as u32,
+            dtype: dtype_code(dtype),
+            width: width as u32,
+            top_k: route.top_k as u32,
+            tokens: route.tokens as u32,
+            ..Header::default()
+        };
+        let parts = Load { row_bytes: sent.row_bytes(), rows: route.top_k, slots: 0, scales: 0 }.parts(&team)?;
+        let most_tokens = route.most_tokens as u32;
+        Ok((Step { team, tables: route.tables, parts, header, most_tokens, ticket: 0 }, sent, summed))
+    }
+}
+
+/// On the CPU, leaves NaN in the result of an exchange that has failed, as a GPU's kernels do.
+pub(crate) fn spoil(device: &Device, out: &Tensor<'_>, error: &Error) {
+    if let (Memory::Host, Error::Group(_)) = (device.memory(), error)
+        && let Ok(out) = Argument::new("out", out, device, FLOATS).and_then(Argument::matrix)
+    {
+        // SAFETY: callers pass a view that they may write to.
+        unsafe { cpu::fill_rows(&out, 0..out.rows, 0xff) };
+    }
+}
+
+/// A [`Combine`] that has been sent. Dropping it ends the group.
+#[derive(Debug)]
+#[must_use = "every rank waits until this one has received the exchange"]
+pub struct SentCombine<'a> {
+    flight: Flight,
+    combine: Combine<'a>,
+    summed: Operands,
+}
+
+impl SentCombine<'_> {
+    /// Waits, on the device, until every rank has sent, and writes the sums to `out`, `[T, width of the rows]`.
+    pub fn receive(mut self, device: &Device, out: TensorMut<'_>) -> Result<()> {
+        let (group, combine) = (self.flight.group.clone(), &self.combine);
+        let outcome = group.take_turn(device, |turn| {
+            let rows = Argument::new("out", &out.0, device, &[combine.rows.dtype()])?
+                .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
+                .apart_from(combine.inputs(device)?.into_iter().flatten())?
+                .vector_rows()?;
+            turn.approach(&self.flight)?;
+            // SAFETY: the operands were checked against views that are still borrowed.
+            unsafe { turn.land(&mut self.flight, &Operands { rows, ..self.summed }) }
+        });
+        outcome.inspect_err(|error| spoil(device, &out.0, error))
+    }
+}

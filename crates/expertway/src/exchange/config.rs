@@ -1,0 +1,150 @@
+//! What every rank of a group must agree on.
+
+use std::{ops::Range, str::FromStr, time::Duration};
+
+use super::layout::MAX_RANKS;
+use crate::{
+    error::{Error, Result, require},
+    operand::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
+};
+
+/// Far longer than any real wait, and short enough to count in nanoseconds.
+const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+
+/// How many rows a dispatch's results have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Sizes {
+    /// On a GPU, `Worst` in a graph capture or where that takes little memory. Otherwise as many as arrive.
+    #[default]
+    Auto,
+    /// As many as arrive, which the host waits to learn. Only with this may a batch exceed `max_tokens`.
+    Exact,
+    /// As many as could arrive. The host never waits for a GPU.
+    Worst,
+}
+
+impl Sizes {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Auto => "auto",
+            Self::Exact => "exact",
+            Self::Worst => "worst",
+        }
+    }
+}
+
+impl FromStr for Sizes {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found = [Self::Auto, Self::Exact, Self::Worst].into_iter().find(|sizes| sizes.name() == name);
+        found.ok_or_else(|| Error::Value(format!("`sizes` is {name:?}, but must be \"auto\", \"exact\" or \"worst\"")))
+    }
+}
+
+/// The settings of an [`ExpertGroup`](super::ExpertGroup). All but the timeout must be the same on every rank.
+#[derive(Clone, Copy, Debug)]
+pub struct GroupConfig {
+    pub(super) experts: usize,
+    pub(super) max_tokens: usize,
+    pub(super) hidden: usize,
+    pub(super) top_k: usize,
+    pub(super) sizes: Sizes,
+    pub(super) timeout: Duration,
+    pub(super) mask_failed: bool,
+}
+
+impl GroupConfig {
+    /// `num_experts` counts those of all ranks, and `max_tokens` those of one. `hidden` and `top_k` size the window; a
+    /// call may have others.
+    pub fn new(num_experts: usize, max_tokens: usize, hidden: usize, top_k: usize) -> Self {
+        let timeout = Duration::from_secs(600);
+        Self { experts: num_experts, max_tokens, hidden, top_k, sizes: Sizes::Auto, timeout, mask_failed: false }
+    }
+
+    /// Replaces [`Sizes::Auto`].
+    #[must_use]
+    pub fn sizes(self, sizes: Sizes) -> Self {
+        Self { sizes, ..self }
+    }
+
+    /// How long to wait for another rank. The default is ten minutes.
+    #[must_use]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
+    #[must_use]
+    pub fn mask_failed(self, mask_failed: bool) -> Self {
+        Self { mask_failed, ..self }
+    }
+
+    pub(super) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
+        let Self { experts, max_tokens, hidden, top_k, timeout, .. } = *self;
+        require!((1..=MAX_RANKS).contains(&ranks), "the group has {ranks} ranks, but must have 1 to {MAX_RANKS}");
+        require!(rank < ranks, "`rank` is {rank}, but must be below the number of ranks, {ranks}");
+        require!(
+            (ranks..=MAX_EXPERTS).contains(&experts),
+            "`num_experts` is {experts}, but must be from the number of ranks, {ranks}, to {MAX_EXPERTS}"
+        );
+        require!((1..=MAX_TOP_K).contains(&top_k), "`top_k` is {top_k}, but must be 1 to {MAX_TOP_K}");
+        require!(
+            (8..=MAX_FEATURES).contains(&hidden) && hidden.is_multiple_of(8),
+            "`hidden` is {hidden}, but must be a multiple of 8, from 8 to {MAX_FEATURES}"
+        );
+        let most = MAX_ROWS / ranks / top_k;
+        require!(
+            (1..=most).contains(&max_tokens),
+            "`max_tokens` is {max_tokens}, but must be 1 to {most} with {ranks} ranks and {top_k} slots a token"
+        );
+        check_timeout(timeout)
+    }
+
+    /// The settings that ranks compare, by name.
+    pub(super) fn agreed(&self) -> [(&'static str, String); 6] {
+        [
+            ("num_experts", self.experts.to_string()),
+            ("max_tokens", self.max_tokens.to_string()),
+            ("hidden", self.hidden.to_string()),
+            ("top_k", self.top_k.to_string()),
+            ("sizes", self.sizes.name().to_owned()),
+            ("mask_failed", self.mask_failed.to_string()),
+        ]
+    }
+}
+
+pub(super) fn check_timeout(timeout: Duration) -> Result<()> {
+    require!(
+        !timeout.is_zero() && timeout <= MAX_TIMEOUT,
+        "`timeout` is {timeout:?}, but must be above 0 and at most a year"
+    );
+    Ok(())
+}
+
+/// The experts of `rank`. The first `experts % ranks` ranks hold one more than the others.
+pub(super) fn experts_of(rank: usize, ranks: usize, experts: usize) -> Range<usize> {
+    let first = |rank: usize| rank * (experts / ranks) + rank.min(experts % ranks);
+    first(rank)..first(rank + 1)
+}
+
+/// The inverse of [`experts_of`].
+pub(super) fn rank_of(expert: usize, ranks: usize, experts: usize) -> usize {
+    let (each, larger) = (experts / ranks, experts % ranks);
+    if expert < larger * (each + 1) { expert / (each + 1) } else { (expert - larger) / each }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_expert_has_one_rank_and_the_first_ranks_hold_more() {
+        for (ranks, experts) in [(1, 1), (1, 9), (3, 3), (8, 30), (8, 256), (72, 73), (72, 2048)] {
+            let owners = (0..ranks).flat_map(|rank| experts_of(rank, ranks, experts).map(move |expert| (expert, rank)));
+            assert!(owners.eq((0..experts).map(|expert| (expert, rank_of(expert, ranks, experts)))));
+        }
+        assert_eq!([0, 5, 6, 7].map(|rank| experts_of(rank, 8, 30)), [0..4, 20..24, 24..27, 27..30]);
+    }
+}

@@ -1,0 +1,168 @@
+//! A dispatch's two halves: staging tokens in the sender's buffer, and pulling them from there.
+
+use std::ops::Range;
+
+use super::{Job, copy_row, entry, entry_mut, fill_rows};
+use crate::{
+    cuda::params::dtype_code,
+    exchange::{
+        layout::{DEPTH, Kind, Slot},
+        route::Origin,
+    },
+    format::fp8::{BLOCK, cast_block},
+    operand::{MAX_TOP_K, Matrix},
+    tensor::DType,
+};
+
+impl Job<'_> {
+    fn buffer_scales(&self, rank: usize) -> Matrix {
+        let (address, cols) = (self.part(rank, self.step.parts.scales) as usize, self.step.header.scales as usize);
+        Matrix { address, dtype: DType::F32, rows: self.step.parts.capacity as usize, cols, row_stride: cols }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work).
+    pub(super) unsafe fn stage(&self) {
+        let (step, operands, own, top_k) = (self.step, self.operands, self.step.team.rank as usize, self.top_k());
+        let (rows, scales, x) = (self.buffer_rows(own), self.buffer_scales(own), &operands.rows);
+        // SAFETY: the caller's promise, and each token has its own places in the buffer.
+        self.for_each(0..step.share(step.header.tokens), |place| unsafe {
+            let (token, mut weights) = (step.first_token() + place, [0.0; MAX_TOP_K]);
+            if let Some(given) = &operands.weights {
+                given.read_floats(token, 0, &mut weights[..top_k]);
+            }
+            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, top_k);
+            for ((staged, &slot), weight) in
+                staged.iter_mut().zip(entry::<Slot>(step.tables.slots, token, top_k)).zip(weights)
+            {
+                *staged = Slot { weight, ..slot };
+            }
+            if step.header.dtype == dtype_code(x.dtype) {
+                operands.scales.inspect(|given| copy_row(given, token, &scales, place));
+                return copy_row(x, token, &rows, place);
+            }
+            let cast = &mut entry_mut(rows.address as u64, place, step.parts.pitch as usize)[..x.cols];
+            for (block, cast) in cast.chunks_mut(BLOCK).enumerate() {
+                let values = &mut [0.0; BLOCK][..cast.len()];
+                x.read_floats(token, block * BLOCK, values);
+                *scales.at(place, block) = cast_block(values, cast);
+            }
+        });
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work).
+    pub(super) unsafe fn pull(&self) {
+        let team = &self.step.team;
+        // SAFETY: the caller's promise, and the tokens of all sources have rows of their own.
+        unsafe {
+            for source in self.unmasked() {
+                let tokens = (*team.control(team.rank as usize)).headers[self.number as usize % DEPTH][source].tokens;
+                self.for_each(0..self.step.share(tokens), |place| self.pull_token(source, place));
+            }
+            if self.step.header.round == 0 {
+                self.fill_the_rest();
+            }
+            self.clear_masked();
+        }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work), and no other thread has this token.
+    unsafe fn pull_token(&self, source: usize, place: usize) {
+        let (step, out, top_k) = (self.step, self.operands, self.top_k());
+        let (team, tables, experts) = (&step.team, &step.tables, step.team.local_experts as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let slots = entry::<Slot>(self.part(source, step.parts.slots), place, top_k);
+            let Some(first) = slots.iter().position(|slot| team.local(slot.expert).is_some()) else { return };
+            let token = (entry::<u32>(tables.first_of_rank, source, 1)[0] + slots[first].token_place) as usize;
+            if step.is(Kind::Dispatch) {
+                entry_mut(tables.origins, token, 1)[0] =
+                    Origin { rank: source as u32, token: (step.first_token() + place) as u32 };
+            }
+            for (index, slot) in slots.iter().enumerate() {
+                let local = team.local(slot.expert);
+                let row = local.map(|expert| match tables.alignment {
+                    0 => token,
+                    _ => {
+                        let earlier = entry::<u32>(tables.earlier_rows, source, experts)[expert];
+                        (entry::<u32>(tables.first_of_expert, expert, 1)[0] + earlier + slot.expert_place) as usize
+                    }
+                });
+                if step.is(Kind::Dispatch) {
+                    entry_mut(tables.rows, token, top_k)[index] = row.map_or(-1, |row| row as i32);
+                }
+                if tables.alignment == 0 {
+                    out.ids.inspect(|ids| ids.set_index(token, index, local.map_or(-1, |expert| expert as i32)));
+                    out.weights.inspect(|weights| *weights.at(token, index) = local.map_or(0.0, |_| slot.weight));
+                } else if let Some((weights, row)) = out.weights.zip(row) {
+                    *weights.at(0, row) = slot.weight;
+                }
+                if let Some(row) = row.filter(|_| tables.alignment != 0 || index == first) {
+                    copy_row(&self.buffer_rows(source), place, &out.rows, row);
+                    out.scales.inspect(|scales| copy_row(&self.buffer_scales(source), place, scales, row));
+                }
+            }
+        }
+    }
+
+    /// Writes the counts and offsets, the padding, and what marks the rows past the last as unused.
+    ///
+    /// # Safety
+    /// As for [`work`](super::work).
+    unsafe fn fill_the_rest(&self) {
+        let (team, tables, out) = (&self.step.team, &self.step.tables, self.operands);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let counts = entry::<u32>(tables.counts, 0, team.local_experts as usize);
+            let offsets = match tables.alignment {
+                0 => entry::<u32>(tables.first_of_rank, 0, team.ranks as usize + 1),
+                _ => entry::<u32>(tables.first_of_expert, 0, counts.len() + 1),
+            };
+            for (matrix, values) in [(out.counts, counts), (out.offsets, offsets)] {
+                let Some(matrix) = matrix else { continue };
+                values.iter().enumerate().for_each(|(index, &value)| matrix.set_index(0, index, value as i32));
+            }
+            for (expert, count) in counts.iter().enumerate().filter(|_| tables.alignment != 0) {
+                self.clear((offsets[expert] + count) as usize..offsets[expert + 1] as usize, true);
+            }
+            self.clear(offsets[offsets.len() - 1] as usize..out.rows.rows, false);
+        }
+    }
+
+    /// Clears the rows of a route whose sources have been masked since it was made.
+    ///
+    /// # Safety
+    /// As for [`work`](super::work).
+    unsafe fn clear_masked(&self) {
+        let (tables, ranks) = (&self.step.tables, self.step.team.ranks as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let first = entry::<u32>(tables.first_of_rank, 0, ranks + 1);
+            let tokens =
+                (0..ranks).filter(|&rank| self.masked[rank] != 0).flat_map(|rank| first[rank]..first[rank + 1]);
+            for &row in tokens.flat_map(|token| entry::<i32>(tables.rows, token as usize, self.top_k())) {
+                if let Ok(row) = usize::try_from(row) {
+                    self.clear(row..row + 1, true);
+                }
+            }
+        }
+    }
+
+    /// Gives rows no slots and no weight, and with `values` makes them zeros.
+    ///
+    /// # Safety
+    /// The outputs have these rows.
+    unsafe fn clear(&self, rows: Range<usize>, values: bool) {
+        let out = self.operands;
+        let as_column = |weights: Matrix| Matrix { cols: 1, row_stride: 1, ..weights };
+        let weights = if self.step.tables.alignment == 0 { out.weights } else { out.weights.map(as_column) };
+        let zeroed = [weights, Some(out.rows).filter(|_| values), out.scales.filter(|_| values)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            out.ids.inspect(|ids| fill_rows(ids, rows.clone(), 0xff));
+            zeroed.iter().flatten().for_each(|matrix| fill_rows(matrix, rows.clone(), 0));
+        }
+    }
+}

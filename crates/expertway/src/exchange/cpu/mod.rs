@@ -1,0 +1,104 @@
+//! The exchange between CPU ranks, over shared memory.
+
+mod combine;
+mod dispatch;
+mod gate;
+
+use std::{ops::Range, ptr::with_exposed_provenance_mut, slice};
+
+pub(super) use self::gate::open;
+use super::{layout::Step, notices::Notices, operands::Operands, protocol::Half};
+use crate::{operand::Matrix, threads::Team};
+
+/// The bytes that one task moves. Less than this in all is left to the caller's thread.
+const TASK_BYTES: usize = 1 << 18;
+
+/// Moves a half's rows, and tells the other ranks.
+///
+/// # Safety
+/// The half has been opened, and the step's tables and the operands are valid host memory.
+pub(super) unsafe fn work(step: &Step, half: Half, operands: &Operands, notices: &Notices) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let mut rank = gate::rank(step, notices);
+        let number = if half == Half::Send { rank.progress.sent } else { rank.progress.received };
+        let job = Job { step, operands, number, masked: &rank.progress.masked };
+        match (step.combines(), half) {
+            (false, Half::Send) => job.stage(),
+            (false, Half::Receive) => job.pull(),
+            (true, Half::Send) => job.push(),
+            (true, Half::Receive) => job.sum(),
+        }
+        rank.close(half);
+    }
+}
+
+/// One half of a step, while its buffers are this rank's to use.
+struct Job<'a> {
+    step: &'a Step,
+    operands: &'a Operands,
+    number: u64,
+    masked: &'a [u32],
+}
+
+impl Job<'_> {
+    fn top_k(&self) -> usize {
+        self.step.header.top_k as usize
+    }
+
+    fn unmasked(&self) -> impl Iterator<Item = usize> {
+        (0..self.step.team.ranks as usize).filter(|&rank| self.masked[rank] == 0)
+    }
+
+    /// The address of a part of `rank`'s buffer.
+    fn part(&self, rank: usize, offset: u64) -> u64 {
+        self.step.team.buffer(rank, self.number) as u64 + offset
+    }
+
+    /// The rows of `rank`'s buffer, as a matrix like the operands' own.
+    fn buffer_rows(&self, rank: usize) -> Matrix {
+        let Matrix { dtype, cols, .. } = self.operands.rows;
+        let (address, parts) = (self.part(rank, self.step.parts.rows) as usize, &self.step.parts);
+        let rows = parts.capacity as usize * parts.terms as usize;
+        Matrix { address, dtype, rows, cols, row_stride: parts.pitch as usize / dtype.bytes() }
+    }
+
+    /// Calls `visit` with each of `items`, on as many threads as their rows are worth.
+    fn for_each(&self, items: Range<usize>, visit: impl Fn(usize) + Sync) {
+        let each = TASK_BYTES.div_ceil(self.operands.row_bytes());
+        let task = |task: usize| items.clone().skip(task * each).take(each).for_each(&visit);
+        Team::new(items.len() > each).run(&[(items.len().div_ceil(each), &task)]);
+    }
+}
+
+/// Entry `index` of a table whose entries are `len` values each.
+///
+/// # Safety
+/// The entry must be readable, and written by nobody meanwhile.
+unsafe fn entry<'m, T>(address: u64, index: usize, len: usize) -> &'m [T] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(with_exposed_provenance_mut::<T>(address as usize).add(index * len), len) }
+}
+
+/// # Safety
+/// As for [`entry`], and nobody else may read it either.
+unsafe fn entry_mut<'m, T>(address: u64, index: usize, len: usize) -> &'m mut [T] {
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut::<T>(address as usize).add(index * len), len) }
+}
+
+/// # Safety
+/// Both rows must be valid and apart, and of the same type and length.
+unsafe fn copy_row(from: &Matrix, from_row: usize, to: &Matrix, to_row: usize) {
+    // SAFETY: the caller's promise.
+    unsafe { to.at::<u8>(to_row, 0).copy_from_nonoverlapping(from.at(from_row, 0), from.cols * from.dtype.bytes()) }
+}
+
+/// # Safety
+/// The rows must be writable.
+pub(super) unsafe fn fill_rows(matrix: &Matrix, rows: Range<usize>, byte: u8) {
+    for row in rows.filter(|_| matrix.cols > 0) {
+        // SAFETY: the caller's promise.
+        unsafe { matrix.at::<u8>(row, 0).write_bytes(byte, matrix.cols * matrix.dtype.bytes()) };
+    }
+}

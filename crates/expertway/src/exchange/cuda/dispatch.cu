@@ -1,0 +1,190 @@
+// A dispatch's workers: staging tokens in the sender's buffer, and pulling them from there. Lane `s` has slot `s`.
+#include "exchange/cuda/worker.cuh"
+#include "format/fp8.cuh"
+
+// Where a token lies in a buffer.
+struct Staged {
+    Slot* slots;
+    float* scales;
+    u8* row;
+
+    EW_DEVICE Staged(const Step& step, u8* buffer, u64 place)
+        : slots(reinterpret_cast<Slot*>(buffer + step.parts.slots) + place * step.header.top_k),
+          scales(reinterpret_cast<float*>(buffer + step.parts.scales) + place * step.header.scales),
+          row(buffer + step.parts.rows + place * step.parts.pitch) {}
+};
+
+EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& staged) {
+    if (lane_index() >= p.step.header.top_k) return;
+    Slot slot = p.step.tables.slots[token * p.step.header.top_k + lane_index()];
+    slot.weight = p.weights.data ? p.weights.real(token, lane_index()) : 0.0f;
+    staged.slots[lane_index()] = slot;
+}
+
+template <class T>
+EW_DEVICE void stage_cast(const ExchangeParams& p, u8* buffer) {
+    constexpr u32 kBatch = kPartPieces / kWarpLanes;
+    const Step& step = p.step;
+    const u32 pieces = step.header.width / 8;
+    for_each_item(step.share(step.header.tokens), divide_up(pieces, kPartPieces), [&](u32 place, u32 part) {
+        const u32 token = step.first_token() + place;
+        const Staged staged(step, buffer, place);
+        const auto piece = [&](u32 i) { return part * kPartPieces + i * kWarpLanes + lane_index(); };
+        uint4 values[kBatch];
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            values[i] = piece(i) < pieces ? reinterpret_cast<const uint4*>(p.row(token))[piece(i)] : uint4{};
+        }
+        if (part == 0) stage_slots(p, token, staged);
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            float scale;
+            const uint2 cast = cast_piece<T>(values[i], scale);
+            if (piece(i) >= pieces) continue;
+            reinterpret_cast<uint2*>(staged.row)[piece(i)] = cast;
+            if (piece(i) % kBlockLanes == 0) staged.scales[piece(i) / kBlockLanes] = scale;
+        }
+    });
+}
+
+EW_DEVICE void stage_tokens(const ExchangeParams& p) {
+    const Step& step = p.step;
+    const u64 number = step_number(step.team, Half::kSend);
+    if (step.team.own().failed) return;
+    u8* buffer = step.team.buffer(step.team.rank, number);
+    if (step.header.dtype != p.rows.dtype) {
+        p.rows.dtype == DType::kBF16 ? stage_cast<BF16>(p, buffer) : stage_cast<F16>(p, buffer);
+    } else {
+        Mover mover(p);
+        for_each_item(step.share(step.header.tokens), 2, [&](u32 place, u32 part) {
+            const u32 token = step.first_token() + place;
+            const Staged staged(step, buffer, place);
+            if (part == 0) return mover.copy(p.row(token), staged.row, 1);
+            stage_slots(p, token, staged);
+            copy_values<float>(p.scales.row<float>(token), step.header.scales, staged.scales, 1);
+        });
+        mover.finish();
+    }
+    close_half(step.team, Half::kSend, number);
+}
+
+// `first_token` is the number of tokens that come from lower ranks.
+EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& staged, Origin origin, u32 first_token) {
+    const Team& team = p.step.team;
+    const Tables& tables = p.step.tables;
+    const u32 top_k = p.step.header.top_k, lane = lane_index();
+    const Slot slot = lane < top_k ? staged.slots[lane] : Slot{-1};
+    const int expert = team.local(slot.expert);
+    const u32 here = __ballot_sync(kAllLanes, expert >= 0);
+    if (!here) return;
+    const u32 token = first_token + __shfl_sync(kAllLanes, slot.token_place, lowest_lane(here));
+    u32 row = token;
+    if (tables.alignment && expert >= 0) {
+        const u32 earlier = tables.earlier_rows[origin.rank * team.local_experts + expert];
+        row = tables.first_of_expert[expert] + earlier + slot.expert_place;
+    }
+    const u32 targets = tables.alignment ? here : 1, index = token * top_k + lane;
+    mover.copy(staged.row, p.row(row), targets);
+    copy_values<float>(staged.scales, p.step.header.scales, p.scales.row<float>(row), targets);
+
+    if (lane >= top_k) return;
+    if (p.step.header.kind == Kind::kDispatch) {
+        if (lane == 0) tables.origins[token] = origin;
+        tables.rows[index] = expert >= 0 ? static_cast<int>(row) : -1;
+    }
+    if (p.ids.data) p.ids.set_integer(index, expert);
+    if (p.weights.data && (expert >= 0 || !tables.alignment)) {
+        p.weights.row<float>(0)[tables.alignment ? row : index] = expert >= 0 ? slot.weight : 0.0f;
+    }
+}
+
+// Gives `count` rows no slots and no weight, with this thread as number `thread` of `threads`.
+EW_DEVICE void clear_slots(const ExchangeParams& p, u32 first, u32 count, u32 thread, u32 threads) {
+    const u32 slots = p.step.tables.alignment ? 1 : p.step.header.top_k;
+    for (u32 i = first * slots + thread; i < (first + count) * slots; i += threads) {
+        if (p.ids.data) p.ids.set_integer(i, -1);
+        if (p.weights.data) p.weights.row<float>(0)[i] = 0.0f;
+    }
+}
+
+// A warp makes a row zeros.
+EW_DEVICE void clear_row(const ExchangeParams& p, u32 row) {
+    if (p.aligned) {
+        fill(p.row(row), p.row_bytes / 16, uint4{}, lane_index(), kWarpLanes);
+    } else {
+        fill(p.row(row), p.row_bytes / 8, uint2{}, lane_index(), kWarpLanes);
+    }
+    fill(p.scales.row<float>(row), p.step.header.scales, 0.0f, lane_index(), kWarpLanes);
+    clear_slots(p, row, 1, lane_index(), kWarpLanes);
+}
+
+// Without a route, they are zeros.
+EW_DEVICE void write_counts(const ExchangeParams& p, bool has_route) {
+    const Tables& tables = p.step.tables;
+    const u32 experts = p.step.team.local_experts, last = tables.alignment ? experts : p.step.team.ranks;
+    const u32* offsets = tables.alignment ? tables.first_of_expert : tables.first_of_rank;
+    for (u32 i = grid_thread(); i <= max(experts, last); i += grid_threads()) {
+        if (p.counts.data && i < experts) p.counts.set_integer(i, has_route ? tables.counts[i] : 0);
+        if (p.offsets.data && i <= last) p.offsets.set_integer(i, has_route ? offsets[i] : 0);
+    }
+}
+
+// Writes the counts and offsets, the padding, and what marks the rows past the last as unused.
+EW_DEVICE void fill_the_rest(const ExchangeParams& p) {
+    const Tables& tables = p.step.tables;
+    const u32 experts = p.step.team.local_experts, gaps = tables.alignment - 1;
+    const u32 used = tables.alignment ? tables.first_of_expert[experts] : tables.first_of_rank[p.step.team.ranks];
+    write_counts(p, true);
+    clear_slots(p, used, p.row_count - used, grid_thread(), grid_threads());
+    if (!tables.alignment) return;
+    for (u32 i = grid_warp(); i < experts * gaps; i += grid_warps()) {
+        const u32 expert = i / gaps, row = tables.first_of_expert[expert] + tables.counts[expert] + i % gaps;
+        if (row < tables.first_of_expert[expert + 1]) clear_row(p, row);
+    }
+}
+
+// Clears the rows of a route whose sources have been masked since it was made.
+EW_DEVICE void clear_masked(const ExchangeParams& p) {
+    const Tables& tables = p.step.tables;
+    const u32 top_k = p.step.header.top_k;
+    for (u32 source = 0; source < p.step.team.ranks; ++source) {
+        if (!p.step.team.own().progress.masked[source]) continue;
+        const u32 begin = tables.first_of_rank[source] * top_k, end = tables.first_of_rank[source + 1] * top_k;
+        for (u32 i = begin + grid_warp(); i < end; i += grid_warps()) {
+            if (tables.rows[i] >= 0) clear_row(p, tables.rows[i]);
+        }
+    }
+}
+
+EW_DEVICE void pull_tokens(const ExchangeParams& p) {
+    __shared__ u32 shares[kMaxRanks], first_tokens[kMaxRanks], most;
+    const Step& step = p.step;
+    const Team& team = step.team;
+    const u64 number = step_number(team, Half::kReceive);
+    if (team.own().failed) {
+        spoil_rows(p);
+        fill(p.scales.data, static_cast<u64>(p.row_count) * step.header.scales, ~0u, grid_thread(), grid_threads());
+        clear_slots(p, 0, p.row_count, grid_thread(), grid_threads());
+        return write_counts(p, false);
+    }
+    if (threadIdx.x == 0) most = 0;
+    __syncthreads();
+    if (threadIdx.x < team.ranks) {
+        const u32 tokens = team.own().headers[number % kDepth][threadIdx.x].tokens;
+        first_tokens[threadIdx.x] = step.tables.first_of_rank[threadIdx.x];
+        shares[threadIdx.x] = is_peer(team) ? step.share(tokens) : 0;
+        atomicMax(&most, shares[threadIdx.x]);
+    }
+    __syncthreads();
+    Mover mover(p);
+    for_each_item(most, team.ranks, [&](u32 place, u32 part) {
+        const u32 source = peer_for(team, part);
+        if (place >= shares[source]) return;
+        const Staged staged(step, team.buffer(source, number), place);
+        pull_token(p, mover, staged, {source, step.first_token() + place}, first_tokens[source]);
+    });
+    if (step.header.round == 0) fill_the_rest(p);
+    if (team.masks && step.header.kind == Kind::kRedispatch) clear_masked(p);
+    mover.finish();
+    close_half(team, Half::kReceive, number);
+}

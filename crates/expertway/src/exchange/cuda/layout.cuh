@@ -1,0 +1,128 @@
+// The twins of the structs in `layout.rs` and `route.rs`, which say what each field means.
+#pragma once
+#include "format/array.cuh"
+
+constexpr u32 kMaxRanks = 72;
+constexpr u32 kMaxExperts = 2048;
+constexpr u32 kDepth = 2;
+constexpr u32 kAgreedFields = 8;
+
+enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots };
+enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted };
+
+struct Header {
+    Kind kind;
+    DType dtype;
+    u32 width, scales, top_k, weighted, round, route, tokens;
+};
+
+struct Progress {
+    u64 sent, received;
+    u64 wait_ns[kMaxRanks];
+    u32 masked[kMaxRanks];
+};
+
+struct Control {
+    u64 ready[kMaxRanks], done[kMaxRanks];
+    Header headers[kDepth][kMaxRanks];
+    u64 evicted_by, busy;
+    Progress progress;
+    u64 expert_load[kMaxExperts];
+    u64 tickets[kDepth];
+    u32 finished_blocks, failed;
+};
+
+struct alignas(16) Slot {
+    int expert;
+    u32 expert_place, token_place;
+    float weight;
+};
+
+struct alignas(8) Origin {
+    u32 rank, token;
+};
+
+struct Fault {
+    u32 kind, field, mine, theirs;
+    u32 blamed[kMaxRanks];
+};
+
+struct Totals {
+    u32 tokens, slots, rows, most_tokens;
+};
+
+struct Panel {
+    u64 timeout_ns;
+    u32 gone[kMaxRanks];
+    Fault fault;
+    Totals totals;
+};
+
+struct Team {
+    Control* windows[kMaxRanks];
+    Panel* panel;
+    u64 first_buffer, buffer_bytes;
+    u32 rank, ranks, experts, first_expert, local_experts, masks;
+
+    EW_DEVICE Control& own() const { return *windows[rank]; }
+
+    EW_DEVICE u8* buffer(u32 of, u64 number) const {
+        return reinterpret_cast<u8*>(windows[of]) + first_buffer + number % kDepth * buffer_bytes;
+    }
+
+    // The place of `expert` among this rank's own, or -1.
+    EW_DEVICE int local(int expert) const {
+        const u32 place = expert - first_expert;
+        return place < local_experts ? static_cast<int>(place) : -1;
+    }
+
+    EW_DEVICE int rank_of(int expert) const {
+        const u32 each = experts / ranks, larger = experts % ranks, index = expert;
+        if (expert < 0) return -1;
+        return index < larger * (each + 1) ? index / (each + 1) : (index - larger) / each;
+    }
+};
+
+struct Tables {
+    u32* id;
+    Slot* slots;
+    u32 *first_of_rank, *counts, *first_of_expert, *earlier_rows;
+    Origin* origins;
+    int* rows;
+    u32 alignment;
+};
+
+struct Parts {
+    u64 slots, scales, rows;
+    u32 pitch, terms, capacity;
+};
+
+struct Step {
+    Team team;
+    Tables tables;
+    Parts parts;
+    Header header;
+    u64 ticket;
+    u32 most_tokens;
+
+    EW_DEVICE u32 first_token() const { return header.round * parts.capacity; }
+    EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), parts.capacity); }
+    EW_DEVICE bool starts_route() const { return header.kind == Kind::kDispatch && header.round == 0; }
+    EW_DEVICE bool may_mask() const { return team.masks && (header.kind != Kind::kDispatch || header.round == 0); }
+};
+
+// A step, and the operands of one of its halves as `operands.rs` has them.
+struct ExchangeParams {
+    Step step;
+    Array rows, scales, ids, weights, counts, offsets;
+    Array biases[2];
+    u32 row_count, row_bytes;
+    u32 aligned;        // whether rows start and end on 16-byte boundaries, and not only on 8-byte ones
+    u32 piece_bytes;    // each warp's shared memory for bulk copies, or 0 for plain loads and stores
+    u32 ranking_warps;  // those that place slots
+    u32 by_rank;
+
+    EW_DEVICE u8* row(u64 index) const {
+        return rows.dtype == DType::kF8E4M3 ? rows.row<u8>(index) : reinterpret_cast<u8*>(rows.row<u16>(index));
+    }
+};

@@ -1,0 +1,160 @@
+//! The exchange between GPUs. Each half is two kernels: a gate of one block, which is the only one that waits, and a
+//! worker that moves rows.
+
+mod queue;
+
+use expertway_jit::{Arch, GpuInfo, Source};
+
+pub(super) use self::queue::Queue;
+use super::{
+    layout::{Control, Panel, Slot, Step},
+    operands::Operands,
+    protocol::Half,
+    route::Origin,
+};
+use crate::{
+    cuda::{
+        Cuda, Grid,
+        kernel::{Entry, Kernel},
+        params::{Array, Params, dtype_code, params},
+    },
+    error::Result,
+    operand::Matrix,
+};
+
+const BLOCK_WARPS: u32 = 32;
+/// The shared memory in which the send gate's warps count.
+const COUNTER_BYTES: u32 = 48 << 10;
+/// What a worker needs of shared memory besides the pieces of rows.
+const WORKER_BYTES: u32 = 3 << 10;
+
+params! {
+    pub(crate) struct ExchangeParams {
+        step: Step,
+        rows: Array,
+        scales: Array,
+        ids: Array,
+        weights: Array,
+        counts: Array,
+        offsets: Array,
+        biases: [Array; 2],
+        row_count: u32,
+        row_bytes: u32,
+        aligned: u32,
+        piece_bytes: u32,
+        ranking_warps: u32,
+        by_rank: u32,
+    }
+    nests Step, Array
+}
+
+impl ExchangeParams {
+    fn new(step: &Step, operands: &Operands) -> Self {
+        let array = |matrix: Option<Matrix>| matrix.as_ref().map(Array::from).unwrap_or_default();
+        Self {
+            step: *step,
+            rows: Array::from(&operands.rows),
+            scales: array(operands.scales),
+            ids: array(operands.ids),
+            weights: array(operands.weights),
+            counts: array(operands.counts),
+            offsets: array(operands.offsets),
+            biases: operands.biases.map(array),
+            row_count: operands.rows.rows as u32,
+            row_bytes: operands.row_bytes() as u32,
+            aligned: operands.rows.is_vector_aligned().into(),
+            by_rank: operands.by_rank.into(),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum ExchangeKernel {
+    SendGate,
+    ReceiveGate,
+    Stage,
+    Pull,
+    Push,
+    Sum,
+}
+
+impl ExchangeKernel {
+    const ALL: [Self; 6] = [Self::SendGate, Self::ReceiveGate, Self::Stage, Self::Pull, Self::Push, Self::Sum];
+}
+
+impl Kernel for ExchangeKernel {
+    type Params = ExchangeParams;
+
+    const OVERLAPS: bool = false;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        Self::ALL.into()
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        let (file, function) = match self {
+            Self::SendGate => ("exchange/cuda/gate.cu", "send_gate"),
+            Self::ReceiveGate => ("exchange/cuda/gate.cu", "receive_gate"),
+            Self::Stage => ("exchange/cuda/dispatch.cu", "stage_tokens"),
+            Self::Pull => ("exchange/cuda/dispatch.cu", "pull_tokens"),
+            Self::Push => ("exchange/cuda/combine.cu", "push_terms"),
+            Self::Sum => ("exchange/cuda/combine.cu", "sum_terms"),
+        };
+        let in_memory = [Control::layout_checks, Panel::layout_checks, Slot::layout_checks, Origin::layout_checks];
+        Entry { config: in_memory.map(|checks| checks()).concat(), ..Entry::plain(file, function) }
+    }
+}
+
+pub(super) fn sources() -> [Source; 6] {
+    ExchangeKernel::ALL.map(|kernel| kernel.source())
+}
+
+/// Queues a half's gate.
+///
+/// # Safety
+/// The windows, the step's tables and the operands are valid on this GPU until the stream has run the half.
+pub(super) unsafe fn open(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    let mut params = ExchangeParams::new(step, operands);
+    let warp_bytes = 4 * (step.team.experts + step.team.ranks);
+    if half == Half::Send && step.starts_route() {
+        let passes = step.header.tokens.div_ceil(32 / step.header.top_k);
+        params.ranking_warps = passes.clamp(1, BLOCK_WARPS).min(COUNTER_BYTES / warp_bytes);
+    }
+    let kernel = if half == Half::Send { ExchangeKernel::SendGate } else { ExchangeKernel::ReceiveGate };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(kernel, Grid { blocks: 1, smem_bytes: params.ranking_warps * warp_bytes }, &params) }
+}
+
+/// Queues a half's worker.
+///
+/// # Safety
+/// As for [`open`], which came just before.
+pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    let (kernel, tokens) = match (step.combines(), half) {
+        (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
+        (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
+        (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
+        (true, Half::Receive) => (ExchangeKernel::Sum, step.header.tokens),
+    };
+    let mut params = ExchangeParams::new(step, operands);
+    let copies = kernel != ExchangeKernel::Sum && step.header.dtype == dtype_code(operands.rows.dtype);
+    if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
+        params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
+    }
+    // Padding is written too, and can be most of a small batch.
+    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1;
+    let blocks = if padded { cuda.sms } else { (step.share(tokens) as u32).clamp(1, cuda.sms) };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: BLOCK_WARPS * params.piece_bytes }, &params) }
+}
+
+/// Cuts a row into the fewest equal pieces of which each warp can hold one.
+fn piece_bytes(row_bytes: u32, smem_bytes: u32) -> u32 {
+    let most = (smem_bytes - WORKER_BYTES) / BLOCK_WARPS / 128 * 128;
+    row_bytes.div_ceil(row_bytes.div_ceil(most)).next_multiple_of(128)
+}

@@ -1,0 +1,233 @@
+//! A rank's membership of a group, from its start to its end.
+
+use std::{
+    fmt,
+    mem::{self, ManuallyDrop, offset_of},
+    ops::Range,
+    process, slice,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    thread::JoinHandle,
+    time::Duration,
+};
+
+use super::{
+    GroupConfig,
+    config::{check_timeout, experts_of},
+    cuda::Queue,
+    layout::{Control, Progress, Team},
+    notices::Notices,
+    start::{self, AllGather, Member},
+    turn::InFlight,
+    window::Window,
+};
+use crate::{
+    device::{Device, Target},
+    error::{Error, Result, require},
+    operand::MAX_EXPERTS,
+};
+
+/// The ranks of one machine, each holding some of a layer's experts. Ranks may be processes or threads.
+///
+/// Every rank must make the same [`Dispatch`](super::Dispatch) and [`Combine`](super::Combine) calls in the same
+/// order. An error in one of them, even a refused argument, ends the group for all. Dropping the group closes it.
+pub struct ExpertGroup(pub(super) ManuallyDrop<Arc<Shared>>);
+
+/// What a group has in common with its exchanges in flight.
+pub(super) struct Shared {
+    pub id: u64,
+    pub config: GroupConfig,
+    pub team: Team,
+    pub notices: Arc<Notices>,
+    home: Device,
+    process: u32,
+    window_bytes: usize,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub in_flight: InFlight,
+    /// `None` on the CPU.
+    pub queue: Option<Queue>,
+    /// Empty once the group is closed.
+    windows: Vec<Arc<Window>>,
+    watcher: Option<JoinHandle<()>>,
+}
+
+/// Totals since the group was made, as one rank has seen them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The slots that have named each of this rank's experts.
+    pub expert_load: Vec<u64>,
+    /// How long this rank has waited for each rank.
+    pub wait: Vec<Duration>,
+    /// The ranks that this one goes on without.
+    pub masked: Vec<usize>,
+}
+
+/// As [`ExpertGroup::new`]. A rank whose `config` is an error only tells the others.
+pub fn join_group(
+    device: &Device,
+    config: Result<GroupConfig>,
+    rank: usize,
+    all_gather: AllGather<'_>,
+) -> Result<ExpertGroup> {
+    let (config, Member { id, team, windows, notices, links, queue }) = start::join(device, config, rank, all_gather)?;
+    let watcher = Some(notices.watch(links)?);
+    let (home, process, window_bytes) = (device.clone(), process::id(), windows[rank].bytes());
+    let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher });
+    let shared = Shared { id, config, team, notices, home, process, window_bytes, state };
+    Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
+}
+
+/// Ends the group, for a call that its caller has found to be wrong.
+pub fn refuse(group: &ExpertGroup, reason: &str) {
+    group.0.give_up(reason);
+}
+
+impl ExpertGroup {
+    /// Joins a group as `rank`. Every rank calls this at once, with a device of the same kind.
+    ///
+    /// `all_gather` is given the same number of bytes on every rank, and returns those of all ranks, joined in order.
+    /// It is called only here.
+    pub fn new(
+        device: &Device,
+        config: GroupConfig,
+        rank: usize,
+        mut all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        join_group(device, Ok(config), rank, &mut all_gather)
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.0.team.rank as usize
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.0.team.ranks as usize
+    }
+
+    /// This rank's experts. Where they do not divide evenly, the first ranks hold one more.
+    pub fn local_experts(&self) -> Range<usize> {
+        experts_of(self.rank(), self.ranks(), self.0.config.experts)
+    }
+
+    /// The memory that this rank holds for the exchange.
+    pub fn window_bytes(&self) -> usize {
+        self.0.window_bytes
+    }
+
+    /// How long this rank waits for another.
+    pub fn timeout(&self) -> Duration {
+        self.0.notices.panel.timeout()
+    }
+
+    /// Changes the timeout, also for waits under way and for captured graphs.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        check_timeout(timeout).map(|()| self.0.notices.panel.set_timeout(timeout))
+    }
+
+    /// Returns the error that has ended the group, if any. It does not wait: on a GPU, synchronise the stream first.
+    pub fn check(&self) -> Result<()> {
+        self.0.notices.check()
+    }
+
+    /// Reads the totals, after the work that is queued on `device`. This works after a fault too.
+    pub fn statistics(&self, device: &Device) -> Result<Statistics> {
+        self.0.check_device(device)?;
+        let (state, mut progress, mut load) = (self.0.lock(), Progress::default(), [0u64; MAX_EXPERTS]);
+        let window = state.windows.get(self.rank()).ok_or_else(|| Error::Group("the group is closed".into()))?;
+        // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
+        unsafe {
+            let bytes = slice::from_raw_parts_mut((&raw mut progress).cast(), size_of::<Progress>());
+            window.read(device, offset_of!(Control, progress), bytes)?;
+            let bytes = slice::from_raw_parts_mut(load.as_mut_ptr().cast(), size_of_val(&load));
+            window.read(device, offset_of!(Control, expert_load), bytes)?;
+        }
+        Ok(Statistics {
+            expert_load: load[..self.local_experts().len()].to_vec(),
+            wait: progress.wait_ns[..self.ranks()].iter().copied().map(Duration::from_nanos).collect(),
+            masked: (0..self.ranks()).filter(|&rank| progress.masked[rank] != 0).collect(),
+        })
+    }
+
+    /// Lets this rank's queued exchanges finish, then leaves the group and frees its window. It does not wait for
+    /// other ranks to close. Graphs that captured the group must not be replayed afterwards.
+    pub fn close(&self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.rank()));
+        if let Target::Cpu = self.0.home.0 {
+            // This also ends a wait on another thread, which holds the lock.
+            leave();
+        }
+        let mut state = self.0.lock();
+        if let Some(queue) = state.queue.take() {
+            // An error means that the context is lost, and with it every kernel.
+            let _ = queue.finish(&self.0.notices);
+            let _ = self.0.notices.check();
+            leave();
+            let _ = queue.gpu().synchronize();
+        }
+        leave();
+        if let Some(watcher) = state.watcher.take() {
+            let _ = watcher.join();
+        }
+        state.windows.clear();
+    }
+}
+
+impl Drop for ExpertGroup {
+    fn drop(&mut self) {
+        // A forked child must touch neither its parent's sockets nor the driver.
+        if !self.0.is_inherited() {
+            self.close();
+            // SAFETY: the field is not used again.
+            mem::drop(unsafe { ManuallyDrop::take(&mut self.0) });
+        }
+    }
+}
+
+impl fmt::Debug for ExpertGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rank, ranks) = (self.rank(), self.ranks());
+        f.debug_struct("ExpertGroup")
+            .field("rank", &rank)
+            .field("ranks", &ranks)
+            .field("config", &self.0.config)
+            .finish()
+    }
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    pub fn check_device(&self, device: &Device) -> Result<()> {
+        require!(
+            !self.is_inherited(),
+            "the group belongs to the process that this one was forked from; make a new one"
+        );
+        let same = match (&self.home.0, &device.0) {
+            (Target::Cuda(home), Target::Cuda(given)) => Arc::ptr_eq(home.gpu(), given.gpu()),
+            _ => self.home.memory() == device.memory(),
+        };
+        require!(same, "the call is on {device:?}, but must be on the device that the group was made with");
+        Ok(())
+    }
+
+    /// Leaves the group, so that no rank waits for a call that will not come.
+    pub fn give_up(&self, reason: impl fmt::Display) {
+        if !self.is_inherited() && self.notices.check().is_ok() {
+            self.notices.leave(format!("rank {} has left the group: {reason}", self.team.rank));
+        }
+    }
+}

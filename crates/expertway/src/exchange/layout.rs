@@ -1,0 +1,329 @@
+//! Where everything lies in a window. `cuda/layout.cuh` has the twins of these structs, which the compiler compares.
+//!
+//! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
+
+use std::ptr::with_exposed_provenance_mut;
+
+use super::{GroupConfig, config::rank_of, route::Tables};
+use crate::{
+    cuda::params::params,
+    error::{Result, require},
+    format::fp8::BLOCK,
+    operand::MAX_EXPERTS,
+    tensor::{DType, Memory},
+};
+
+pub(super) const MAX_RANKS: usize = 72;
+/// How many steps may be sent and not yet received.
+pub(super) const DEPTH: usize = 2;
+/// Each part of a window starts on a multiple of this.
+const ALIGNMENT: usize = 256;
+const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(ALIGNMENT);
+
+/// What a step does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Dispatch,
+    /// A dispatch along the route of an earlier one.
+    Redispatch,
+    CombineRanks,
+    CombineSlots,
+}
+
+params! {
+    /// What a rank tells each peer about a step. They must agree on everything before `tokens`.
+    pub(super) struct Header {
+        pub kind: u32,
+        pub dtype: u32,
+        pub width: u32,
+        pub scales: u32,
+        pub top_k: u32,
+        pub weighted: u32,
+        pub round: u32,
+        // The id of the route that is followed, which only the device knows.
+        pub route: u32,
+        pub tokens: u32,
+    }
+}
+
+impl Header {
+    pub fn agreed(&self) -> [u32; 8] {
+        [self.kind, self.dtype, self.width, self.scales, self.top_k, self.weighted, self.round, self.route]
+    }
+}
+
+params! {
+    /// How far a rank has come. Only it reads and writes this.
+    pub(super) struct Progress {
+        pub sent: u64,
+        pub received: u64,
+        pub wait_ns: [u64; MAX_RANKS],
+        pub masked: [u32; MAX_RANKS],
+    }
+}
+
+params! {
+    /// The start of a window, all zeros at first.
+    pub(super) struct Control {
+        // Written by peers, each in its own place: the steps it has sent, and those it has received.
+        pub ready: [u64; MAX_RANKS],
+        pub done: [u64; MAX_RANKS],
+        pub headers: [[Header; MAX_RANKS]; DEPTH],
+        // One more than a rank that has masked this one.
+        pub evicted_by: u64,
+        // Written by the owner: whether it is using other ranks' windows.
+        pub busy: u64,
+        // The rest is the owner's alone.
+        pub progress: Progress,
+        pub expert_load: [u64; MAX_EXPERTS],
+        // The host's name for the call that sent each step in flight.
+        pub tickets: [u64; DEPTH],
+        pub finished_blocks: u32,
+        pub failed: u32,
+    }
+    nests Header, Progress
+}
+
+params! {
+    /// One of a token's slots, as its source sees it.
+    pub(super) struct Slot {
+        // -1 if the slot is unused.
+        pub expert: i32,
+        // How many of the source's earlier slots name this expert.
+        pub expert_place: u32,
+        // How many of the source's earlier tokens go to this expert's rank.
+        pub token_place: u32,
+        pub weight: f32,
+    }
+}
+
+params! {
+    /// Why a gate stayed shut. `kind` is written last, and is 0 until then.
+    pub(super) struct Fault {
+        pub kind: u32,
+        pub field: u32,
+        pub mine: u32,
+        pub theirs: u32,
+        pub blamed: [u32; MAX_RANKS],
+    }
+}
+
+params! {
+    /// What a dispatch brings to a rank.
+    pub(super) struct Totals {
+        pub tokens: u32,
+        // Those that name one of this rank's experts.
+        pub slots: u32,
+        // The rows of the result, padding included.
+        pub rows: u32,
+        // The largest batch of any rank.
+        pub most_tokens: u32,
+    }
+}
+
+params! {
+    /// Host memory through which a rank's host and its gates talk.
+    pub(super) struct Panel {
+        pub timeout_ns: u64,
+        // Set by the host once a rank will send nothing more.
+        pub gone: [u32; MAX_RANKS],
+        pub fault: Fault,
+        pub totals: Totals,
+    }
+    nests Fault, Totals
+}
+
+params! {
+    /// A group, as one of its ranks sees it.
+    pub(super) struct Team {
+        pub windows: [u64; MAX_RANKS],
+        pub panel: u64,
+        pub first_buffer: u64,
+        pub buffer_bytes: u64,
+        pub rank: u32,
+        pub ranks: u32,
+        pub experts: u32,
+        pub first_expert: u32,
+        pub local_experts: u32,
+        pub masks: u32,
+    }
+}
+
+impl Team {
+    /// The place of `expert` among this rank's own.
+    pub fn local(&self, expert: i32) -> Option<usize> {
+        let local = (expert as u32).wrapping_sub(self.first_expert);
+        (local < self.local_experts).then_some(local as usize)
+    }
+
+    pub fn rank_of(&self, expert: i32) -> Option<usize> {
+        usize::try_from(expert).ok().map(|expert| rank_of(expert, self.ranks as usize, self.experts as usize))
+    }
+
+    pub fn control(&self, rank: usize) -> *mut Control {
+        with_exposed_provenance_mut(self.windows[rank] as usize)
+    }
+
+    /// The address of `rank`'s buffer for a step.
+    pub fn buffer(&self, rank: usize, step: u64) -> usize {
+        (self.windows[rank] + self.first_buffer + step % DEPTH as u64 * self.buffer_bytes) as usize
+    }
+}
+
+params! {
+    /// How a step divides a buffer.
+    ///
+    /// A dispatch stages, in the sender's own: a count for each expert and then for each rank; each token's slots;
+    /// its scales; and its row. A combine pushes `terms` rows for each token into the buffer of the token's source.
+    pub(super) struct Parts {
+        pub slots: u64,
+        pub scales: u64,
+        pub rows: u64,
+        pub pitch: u32,
+        pub terms: u32,
+        // The tokens of one rank that fit. A larger batch goes in rounds.
+        pub capacity: u32,
+    }
+}
+
+params! {
+    /// One round of a dispatch or combine: all that its two halves need besides the caller's tensors.
+    pub(super) struct Step {
+        pub team: Team,
+        pub tables: Tables,
+        pub parts: Parts,
+        pub header: Header,
+        pub ticket: u64,
+        // A bound on every rank's batch, the same on all of them. The largest value stands for one not known yet.
+        pub most_tokens: u32,
+    }
+    nests Team, Tables, Parts, Header
+}
+
+impl Step {
+    pub fn first_token(&self) -> usize {
+        self.header.round as usize * self.parts.capacity as usize
+    }
+
+    /// How many of a batch of `tokens` are in this round.
+    pub fn share(&self, tokens: u32) -> usize {
+        (tokens as usize).saturating_sub(self.first_token()).min(self.parts.capacity as usize)
+    }
+
+    pub fn rounds(&self) -> u32 {
+        self.most_tokens.div_ceil(self.parts.capacity).max(1)
+    }
+
+    pub fn is(&self, kind: Kind) -> bool {
+        self.header.kind == kind as u32
+    }
+
+    pub fn combines(&self) -> bool {
+        self.is(Kind::CombineRanks) || self.is(Kind::CombineSlots)
+    }
+
+    /// Whether this is the step that works out a route.
+    pub fn starts_route(&self) -> bool {
+        self.is(Kind::Dispatch) && self.header.round == 0
+    }
+
+    /// Whether a rank may be masked now. Half way through a dispatch, its rows have been counted already.
+    pub fn may_mask(&self) -> bool {
+        self.team.masks != 0 && (!self.is(Kind::Dispatch) || self.header.round == 0)
+    }
+}
+
+/// What one token takes up in a buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Load {
+    pub row_bytes: usize,
+    pub rows: usize,
+    pub slots: usize,
+    pub scales: usize,
+}
+
+impl Load {
+    fn part_bytes(self) -> [usize; 3] {
+        [self.slots * size_of::<Slot>(), self.scales * size_of::<f32>(), self.rows * self.pitch()]
+    }
+
+    fn pitch(self) -> usize {
+        self.row_bytes.next_multiple_of(16)
+    }
+
+    /// The parts of `team`'s buffers, for tokens like this.
+    pub fn parts(self, team: &Team) -> Result<Parts> {
+        let counts = counts_bytes(team.experts as usize, team.ranks as usize);
+        let ([slots, scales, _], each) = (self.part_bytes(), self.part_bytes().iter().sum::<usize>());
+        let room = team.buffer_bytes as usize - counts - 2 * ALIGNMENT;
+        let capacity = (room / each).min(1 << 30);
+        require!(
+            capacity > 0,
+            "one token takes {each} bytes, but the group's window has room for {room}; make the group with this \
+             `hidden` and `top_k`"
+        );
+        let scales_at = counts + (capacity * slots).next_multiple_of(ALIGNMENT);
+        Ok(Parts {
+            slots: counts as u64,
+            scales: scales_at as u64,
+            rows: (scales_at + (capacity * scales).next_multiple_of(ALIGNMENT)) as u64,
+            pitch: self.pitch() as u32,
+            terms: self.rows as u32,
+            capacity: capacity as u32,
+        })
+    }
+}
+
+fn counts_bytes(experts: usize, ranks: usize) -> usize {
+    ((experts + ranks) * size_of::<u32>()).next_multiple_of(ALIGNMENT)
+}
+
+/// Where a window's first buffer starts, and the size of each: room for `max_tokens` in either direction.
+pub(super) fn buffers(config: &GroupConfig, ranks: usize, memory: Memory) -> (usize, usize) {
+    let widest = if memory == Memory::Host { DType::F32 } else { DType::BF16 };
+    let row = Load { row_bytes: config.hidden * widest.bytes(), rows: 1, slots: 0, scales: 0 };
+    let dispatch = Load { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
+    let [there, back] =
+        [dispatch, Load { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
+    let tokens = (config.max_tokens * there.max(back)).next_multiple_of(ALIGNMENT);
+    (CONTROL_BYTES, counts_bytes(config.experts, ranks) + 2 * ALIGNMENT + tokens)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    use super::*;
+
+    #[test]
+    fn a_decoding_window_is_small() {
+        let (first, each) = buffers(&GroupConfig::new(256, 128, 7168, 8), 8, Memory::Cuda);
+        assert!(first + DEPTH * each < 30 << 20);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn parts_lie_apart_inside_the_buffer(
+            max_tokens in 1..5000usize, hidden in 1..1000usize, top_k in 1..=32usize, ranks in 1..=72usize,
+            row_bytes in 8..40_000usize, rows in 1..=32usize, slots in 0..=32usize, scales in 0..300usize,
+        ) {
+            let config = GroupConfig::new(100, max_tokens, 8 * hidden, top_k);
+            let buffer_bytes = buffers(&config, ranks, Memory::Cuda).1 as u64;
+            let team = Team { buffer_bytes, experts: 100, ranks: ranks as u32, ..Team::default() };
+            let usual = Load { row_bytes: 16 * hidden, rows: top_k, slots: 0, scales: 0 };
+            for load in [usual, Load { rows: 1, slots: top_k, ..usual }] {
+                prop_assert!(load.parts(&team).unwrap().capacity as usize >= max_tokens);
+            }
+            if let Ok(parts) = (Load { row_bytes, rows, slots, scales }).parts(&team) {
+                let tokens = parts.capacity as usize;
+                prop_assert!(4 * (100 + ranks) <= parts.slots as usize);
+                prop_assert!(parts.slots as usize + tokens * slots * 16 <= parts.scales as usize);
+                prop_assert!(parts.scales as usize + tokens * scales * 4 <= parts.rows as usize);
+                prop_assert!(parts.rows + (tokens * rows) as u64 * u64::from(parts.pitch) <= buffer_bytes);
+                prop_assert!(parts.pitch as usize >= row_bytes && parts.rows % 16 == 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Expert parallelism within a machine: tokens go to the ranks that hold their experts, and results come back.
+//!
+//! `layout` says where everything lies and `protocol` who may touch it when, for every back end. `docs/exchange.md`
+//! argues that the protocol is sound.
+
+mod combine;
+mod config;
+mod cpu;
+pub(crate) mod cuda;
+mod dispatch;
+mod fault;
+mod group;
+mod layout;
+mod notices;
+mod operands;
+mod protocol;
+mod receive;
+mod route;
+mod socket;
+mod start;
+mod turn;
+mod wait;
+mod window;
+
+pub(crate) use self::{combine::spoil, receive::Extent};
+pub use self::{
+    combine::{Combine, SentCombine, Terms},
+    config::{GroupConfig, Sizes},
+    dispatch::Dispatch,
+    group::{ExpertGroup, Statistics, join_group, refuse},
+    receive::{Arrival, Received, SentDispatch},
+    route::ExchangeRoute,
+    wait::set_interrupt,
+};

@@ -1,0 +1,73 @@
+//! The caller's side of half a step, once checked.
+
+use crate::{
+    device::Device,
+    error::{Result, require},
+    operand::{Argument, MAX_FEATURES, Matrix},
+    tensor::{DType, Memory, Tensor},
+};
+
+/// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Operands {
+    pub rows: Matrix,
+    pub scales: Option<Matrix>,
+    pub ids: Option<Matrix>,
+    /// One for each slot of a token. With rows sorted by expert, one for each row.
+    pub weights: Option<Matrix>,
+    pub counts: Option<Matrix>,
+    pub offsets: Option<Matrix>,
+    pub biases: [Option<Matrix>; 2],
+    /// Whether a sum takes its terms in the order of ranks, and not of slots.
+    pub by_rank: bool,
+}
+
+impl Operands {
+    pub fn new(rows: Matrix) -> Self {
+        Self {
+            rows,
+            scales: None,
+            ids: None,
+            weights: None,
+            counts: None,
+            offsets: None,
+            biases: [None; 2],
+            by_rank: false,
+        }
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.rows.cols * self.rows.dtype.bytes()
+    }
+}
+
+/// An argument that may have been left out.
+pub(super) fn optional<'t>(
+    name: &'static str,
+    tensor: Option<&'t Tensor<'t>>,
+    device: &Device,
+    dtypes: &[DType],
+) -> Result<Option<Argument<'t>>> {
+    tensor.map(|tensor| Argument::new(name, tensor, device, dtypes)).transpose()
+}
+
+/// Rows that `device` can move in whole words.
+pub(super) fn movable_rows(name: &str, argument: Argument<'_>, device: &Device) -> Result<Matrix> {
+    let [_, width] = argument.dims(["rows", "hidden"])?;
+    require!(
+        (8..=MAX_FEATURES).contains(&width) && width.is_multiple_of(8),
+        "`{name}` has rows of {width} elements, but must have a multiple of 8, from 8 to {MAX_FEATURES}"
+    );
+    let rows = argument.distinct_rows()?;
+    if rows.dtype != DType::F8E4M3 {
+        return argument.vector_rows();
+    }
+    require!(
+        device.memory() == Memory::Host || rows.rows == 0 || (rows.address | rows.row_stride).is_multiple_of(8),
+        "`{name}` starts at {:#x} with rows {} bytes apart, but on a GPU both must be multiples of 8; pass a \
+         contiguous copy",
+        rows.address,
+        rows.row_stride
+    );
+    Ok(rows)
+}

@@ -1,0 +1,89 @@
+//! What a dispatch leaves behind, so that rows can follow it again in either direction.
+
+use std::marker::PhantomData;
+
+use super::layout::{Slot, Team};
+use crate::{
+    cuda::{Scratch, params::params},
+    error::{Result, require},
+};
+
+params! {
+    /// Where a received token came from.
+    pub(super) struct Origin {
+        pub rank: u32,
+        pub token: u32,
+    }
+}
+
+params! {
+    /// The addresses of a route's tables, in the caller's memory.
+    pub(super) struct Tables {
+        // u32: the step that made the route, counted from 1.
+        pub id: u64,
+        // Slot[tokens][top_k]: this rank's own tokens.
+        pub slots: u64,
+        // u32[ranks + 1]: the tokens received from all lower ranks.
+        pub first_of_rank: u64,
+        // u32[local experts], and u32[local experts + 1]: each one's rows, and its first row when sorted by expert.
+        pub counts: u64,
+        pub first_of_expert: u64,
+        // u32[ranks][local experts]: an expert's rows from all lower ranks.
+        pub earlier_rows: u64,
+        // Origin[received tokens].
+        pub origins: u64,
+        // i32[received tokens][top_k]: the row that holds each slot's token, or -1 if its expert is elsewhere.
+        pub rows: u64,
+        // 0 if each token has one row.
+        pub alignment: u32,
+    }
+}
+
+impl Tables {
+    /// The tables whose sizes are known before anything is sent.
+    pub fn for_sending(scratch: &mut Scratch, team: &Team, slots: usize, alignment: usize) -> Self {
+        let (ranks, experts) = (team.ranks as usize, team.local_experts as usize);
+        let slots = scratch.take(slots * size_of::<Slot>());
+        let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
+            [1, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
+        let alignment = alignment as u32;
+        Self { id, slots, first_of_rank, counts, first_of_expert, earlier_rows, origins: 0, rows: 0, alignment }
+    }
+
+    /// The same, with the tables for `tokens` received tokens.
+    pub fn for_receiving(self, scratch: &mut Scratch, tokens: usize, top_k: usize) -> Self {
+        let origins = scratch.take(tokens * size_of::<Origin>());
+        Self { origins, rows: scratch.take(tokens * top_k * size_of::<i32>()), ..self }
+    }
+}
+
+/// The way that one dispatch's tokens went. It lives in the memory that was given to that dispatch, and can be used any
+/// number of times, in any order with other routes.
+#[derive(Clone, Copy, Debug)]
+pub struct ExchangeRoute<'r> {
+    pub(super) group: u64,
+    pub(super) tables: Tables,
+    pub(super) tokens: usize,
+    pub(super) top_k: usize,
+    pub(super) rows: usize,
+    /// A bound on every rank's batch, the same on all of them.
+    pub(super) most_tokens: usize,
+    pub(super) memory: PhantomData<&'r [u8]>,
+}
+
+impl ExchangeRoute<'_> {
+    pub(super) fn check_group(&self, id: u64) -> Result<()> {
+        require!(self.group == id, "`route` comes from another group, but must come from this one's dispatch");
+        Ok(())
+    }
+
+    /// The tokens that this rank sent.
+    pub fn tokens(&self) -> usize {
+        self.tokens
+    }
+
+    /// The rows of what this rank received.
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+}

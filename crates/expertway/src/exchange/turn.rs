@@ -1,0 +1,203 @@
+//! Runs the halves of steps in their turn, on either back end.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    sync::{Arc, MutexGuard},
+};
+
+use super::{
+    cpu,
+    group::{Shared, State},
+    layout::{DEPTH, Step, Totals},
+    operands::Operands,
+    protocol::Half,
+};
+use crate::{
+    device::{Device, Target},
+    error::{Result, require},
+};
+
+/// The exchanges that have been sent and not yet received.
+#[derive(Default)]
+pub(super) struct InFlight {
+    /// Oldest first: each one's ticket, and whether it must finish before another is sent.
+    exchanges: VecDeque<(u64, bool)>,
+    tickets: u64,
+}
+
+impl InFlight {
+    fn require_room(&self) -> Result<()> {
+        let count = self.exchanges.len();
+        require!(
+            count < DEPTH,
+            "{count} exchanges are in flight, which is the most; receive the first before sending another"
+        );
+        Ok(())
+    }
+}
+
+/// An exchange in flight. Dropping it unreceived ends the group.
+pub(super) struct Flight {
+    pub group: Arc<Shared>,
+    pub step: Step,
+    /// What it sends, for the rounds after the first.
+    sent: Operands,
+    landed: bool,
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        if !self.landed {
+            self.group.give_up("it dropped an exchange that it had not received");
+        }
+    }
+}
+
+impl fmt::Debug for Flight {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Flight").field("ticket", &self.step.ticket).finish_non_exhaustive()
+    }
+}
+
+/// Sole use of a sound group, for one call.
+pub(super) struct Turn<'g> {
+    pub group: &'g Arc<Shared>,
+    pub device: &'g Device,
+    /// Whether the call is being captured in a CUDA graph.
+    pub captured: bool,
+    state: MutexGuard<'g, State>,
+}
+
+impl Shared {
+    /// Runs a call, and ends the group if it fails.
+    pub fn take_turn<T>(self: &Arc<Self>, device: &Device, call: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
+        let run = || {
+            self.check_device(device)?;
+            let mut turn = Turn { group: self, device, captured: false, state: self.lock() };
+            self.notices.check()?;
+            if let (Some(queue), Target::Cuda(cuda)) = (&mut turn.state.queue, &device.0) {
+                turn.captured = queue.enter(cuda)?;
+            }
+            let outcome = call(&mut turn);
+            if let (Some(queue), false) = (&turn.state.queue, turn.captured) {
+                queue.mark()?;
+            }
+            outcome
+        };
+        run().inspect_err(|error| self.give_up(error))
+    }
+
+    /// The same for a call that sends. One too many is refused on every rank alike, so the group survives that.
+    pub fn send<T>(self: &Arc<Self>, device: &Device, call: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
+        self.take_turn(device, |turn| match turn.state.in_flight.require_room() {
+            Ok(()) => call(turn).map(Ok),
+            Err(refusal) => Ok(Err(refusal)),
+        })?
+    }
+}
+
+fn in_rounds(step: &Step, tokens: u32) -> String {
+    let capacity = step.parts.capacity;
+    format!(
+        "a batch of {tokens} tokens goes in rounds of {capacity}, and so cannot overlap another exchange; receive each \
+         before sending the next, or raise `max_tokens`"
+    )
+}
+
+impl Turn<'_> {
+    /// Waits until a half may use its buffers.
+    ///
+    /// # Safety
+    /// The step's tables and the operands are valid on the device until it has run the half.
+    unsafe fn open(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+        // SAFETY: the caller's promise. The windows are mapped, since the group has not left.
+        unsafe {
+            match &self.device.0 {
+                Target::Cpu => cpu::open(step, half, operands, &self.group.notices),
+                Target::Cuda(cuda) => super::cuda::open(cuda, step, half, operands),
+            }
+        }
+    }
+
+    /// Moves a half's rows, and tells the other ranks.
+    ///
+    /// # Safety
+    /// As for [`Self::open`], which came just before.
+    unsafe fn work(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.device.0 {
+                Target::Cpu => cpu::work(step, half, operands, &self.group.notices),
+                Target::Cuda(cuda) => super::cuda::work(cuda, step, half, operands)?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends the first round.
+    ///
+    /// # Safety
+    /// The step's tables and the operands are valid on the device until it has run the exchange's last round.
+    pub unsafe fn take_off(&mut self, step: Step, operands: Operands) -> Result<Flight> {
+        let in_flight = &mut self.state.in_flight;
+        require!(
+            in_flight.exchanges.iter().all(|&(_, alone)| !alone),
+            "the exchange in flight goes in rounds, or is half received, and so cannot overlap another; finish it first"
+        );
+        in_flight.tickets += 1;
+        let step = Step { ticket: in_flight.tickets, ..step };
+        let tokens = if step.most_tokens == u32::MAX { step.header.tokens } else { step.most_tokens };
+        in_flight.exchanges.push_back((step.ticket, tokens > step.parts.capacity));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.open(&step, Half::Send, &operands)?;
+            self.work(&step, Half::Send, &operands)?;
+        }
+        Ok(Flight { group: self.group.clone(), step, sent: operands, landed: false })
+    }
+
+    /// Waits until every rank has sent the first round.
+    pub fn approach(&mut self, flight: &Flight) -> Result<()> {
+        let oldest = self.state.in_flight.exchanges.front_mut().filter(|(ticket, _)| *ticket == flight.step.ticket);
+        require!(oldest.is_some(), "an earlier exchange is still in flight; receive them in the order they were sent");
+        oldest.into_iter().for_each(|(_, alone)| *alone = true);
+        // SAFETY: the promise made to `take_off`.
+        unsafe { self.open(&flight.step, Half::Receive, &flight.sent) }
+    }
+
+    /// What the dispatch that has just been approached brings. On a GPU this is the one wait of the host.
+    pub fn totals(&self) -> Result<Totals> {
+        if let Some(queue) = &self.state.queue {
+            queue.mark()?;
+            queue.wait(&self.group.notices)?;
+            self.group.notices.check()?;
+        }
+        // SAFETY: the gate that wrote them has ended, and the next cannot start during this turn.
+        Ok(unsafe { self.group.notices.panel.totals().read_volatile() })
+    }
+
+    /// Receives the first round, and then sends and receives any others.
+    ///
+    /// # Safety
+    /// The flight has been approached, and its tables and `received` are valid on the device until it has run the call.
+    pub unsafe fn land(&mut self, flight: &mut Flight, received: &Operands) -> Result<()> {
+        let Flight { mut step, ref sent, .. } = *flight;
+        let exchanges = &mut self.state.in_flight.exchanges;
+        exchanges.pop_front();
+        require!(step.rounds() == 1 || exchanges.is_empty(), "{}", in_rounds(&step, step.most_tokens));
+        // SAFETY: the caller's promise, and the one made to `take_off`.
+        unsafe {
+            self.work(&step, Half::Receive, received)?;
+            for round in 1..step.rounds() {
+                step.header.round = round;
+                for (half, operands) in [(Half::Send, sent), (Half::Receive, received)] {
+                    self.open(&step, half, operands)?;
+                    self.work(&step, half, operands)?;
+                }
+            }
+        }
+        flight.landed = true;
+        Ok(())
+    }
+}

@@ -1,0 +1,48 @@
+//! How a host thread waits for other ranks.
+
+use std::{
+    sync::OnceLock,
+    thread,
+    time::{Duration, Instant},
+};
+
+/// A wait shorter than this never sleeps, since waking up takes about as long.
+const EAGER: Duration = Duration::from_micros(300);
+const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Sets a function that long waits call on their own thread, and that ends the wait by returning true.
+pub fn set_interrupt(interrupted: fn() -> bool) {
+    INTERRUPT.get_or_init(|| interrupted);
+}
+
+pub(super) struct Waiter {
+    last_look: Instant,
+    last_asked: Instant,
+}
+
+impl Waiter {
+    pub fn new() -> Self {
+        let now = Instant::now();
+        Self { last_look: now, last_asked: now }
+    }
+
+    /// Lets other threads run. Returns the length of a wait that was `waited`, or `None` if it has been interrupted.
+    pub fn pause(&mut self, waited: Duration) -> Option<Duration> {
+        if waited < EAGER {
+            thread::yield_now()
+        } else {
+            thread::sleep(LONGEST_SLEEP.min(waited / 8))
+        }
+        let now = Instant::now();
+        if now - self.last_asked >= INTERRUPT_PERIOD {
+            self.last_asked = now;
+            if INTERRUPT.get().is_some_and(|interrupted| interrupted()) {
+                return None;
+            }
+        }
+        Some(waited + (now - std::mem::replace(&mut self.last_look, now)))
+    }
+}

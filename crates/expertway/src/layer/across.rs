@@ -1,0 +1,93 @@
+//! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
+
+use super::{Experts, Layer};
+use crate::{
+    cuda::Scratch,
+    device::Device,
+    error::{Result, require},
+    exchange::{Combine, Dispatch, ExpertGroup, Extent, Received, refuse, spoil},
+    operand::{Argument, Matrix},
+    tensor::{DType, Tensor, TensorMut},
+};
+
+type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
+
+/// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch.
+fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) -> (Layer, Matrix, Matrix, usize) {
+    let mut matrix = |dtype: DType, rows: usize, cols: usize| Matrix {
+        address: scratch.take(rows * cols * dtype.bytes()) as usize,
+        dtype,
+        rows,
+        cols,
+        row_stride: cols,
+    };
+    let [x, results] = [(); 2].map(|()| matrix(own.x.dtype, extent.rows, own.x.cols));
+    let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| matrix(dtype, extent.rows, own.ids.cols));
+    let layer = Layer { x, ids, topk_weights, most_rows: extent.most_slots, likely_rows: extent.likely_slots, ..*own };
+    (layer, results, matrix(DType::U8, 1, extent.route_bytes), scratch.take(layer.scratch_bytes(device)) as usize)
+}
+
+impl Experts<'_> {
+    /// What [`run_across`](Self::run_across) asks for in its two requests, in a group with worst-case sizes.
+    pub fn scratch_bytes_across(&self, group: &ExpertGroup, device: &Device) -> Result<[usize; 2]> {
+        let (own, _) = self.check(device)?;
+        let extent = Extent::worst_by_token(group, own.ids.cols);
+        Ok([
+            Dispatch::new(self.x, self.ids).route_bytes(group),
+            Scratch::measure(|scratch| lay_out(&own, device, extent, scratch)),
+        ])
+    }
+
+    /// As [`run`](Self::run), across `group`: ids count the experts of all ranks, and the weights are this rank's.
+    ///
+    /// Sizes depend on what arrives, so `allocate` is asked for scratch memory, by its bytes. It is called twice.
+    pub fn run_across<'s>(
+        &self,
+        group: &ExpertGroup,
+        device: &Device,
+        out: TensorMut<'_>,
+        mut allocate: impl FnMut(usize) -> Result<TensorMut<'s>>,
+    ) -> Result<()> {
+        self.exchange_and_run(group, device, &out.0, &mut allocate).inspect_err(|error| {
+            refuse(group, &error.to_string());
+            spoil(device, &out.0, error);
+        })
+    }
+
+    fn exchange_and_run(
+        &self,
+        group: &ExpertGroup,
+        device: &Device,
+        out: &Tensor<'_>,
+        allocate: Allocate<'_, '_>,
+    ) -> Result<()> {
+        let (own, inputs) = self.check(device)?;
+        let (held, local) = (own.down.weights.groups, group.local_experts());
+        require!(
+            held == local.len(),
+            "`gate_up` and `down` hold {held} experts, but must hold this rank's {}, which are {local:?}",
+            local.len()
+        );
+        Argument::new("out", out, device, &[own.x.dtype])?
+            .shaped(self.x.shape(), "the shape of `x`")?
+            .apart_from(inputs)?;
+
+        let dispatch = Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights);
+        let arrival = dispatch.send(group, device, allocate(dispatch.route_bytes(group))?)?.arrive(device)?;
+        let extent = arrival.extent;
+        let bytes = Scratch::measure(|scratch| lay_out(&own, device, extent, scratch));
+        let memory = allocate(bytes)?;
+        let start = Argument::new("scratch", &memory.0, device, &[DType::U8])?.scratch(bytes)?;
+        let (layer, results, route_memory, scratch) = lay_out(&own, device, extent, &mut Scratch::at(start));
+
+        // SAFETY: each matrix is a separate part of `memory`.
+        let view = |part: Matrix| unsafe {
+            TensorMut::from_raw(device.memory(), part.address, part.dtype, &[part.rows, part.cols], None)
+        };
+        let received = Received::new(view(layer.x)?).ids(view(layer.ids)?).topk_weights(view(layer.topk_weights)?);
+        let route = arrival.receive(device, received, view(route_memory)?)?;
+        // SAFETY: the weights were checked against views, and all else lies in `memory`.
+        unsafe { layer.run(device, &results, scratch) }?;
+        Combine::new(view(results)?.0, &route).run(group, device, TensorMut(*out))
+    }
+}

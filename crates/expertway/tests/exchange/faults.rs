@@ -1,0 +1,206 @@
+//! Late, absent and disagreeing ranks end in errors that name them.
+
+use std::{sync::Barrier, thread, time::Duration};
+
+use expertway::{DType, Error, GroupConfig, Result, Sizes, Terms};
+
+use crate::{
+    case::Case,
+    ranks::{Place, on_ranks, try_ranks},
+    trip::Trip,
+};
+
+on_each_place!(
+    a_late_rank_is_waited_for_and_shows_in_the_statistics,
+    ranks_later_than_the_timeout_are_named,
+    a_rank_that_leaves_is_named_at_once,
+    settings_that_differ_are_named_on_every_rank,
+    calls_that_differ_are_named_on_every_rank,
+    routes_that_differ_are_refused,
+    one_token_too_many_is_an_error_on_every_rank,
+    a_third_exchange_in_flight_is_refused_and_harms_nothing,
+    a_batch_in_rounds_cannot_overlap_another,
+    an_exchange_that_is_dropped_or_received_out_of_order_ends_the_group,
+    survivors_mask_a_late_rank_and_go_on,
+);
+
+const SHORT: Duration = Duration::from_millis(400);
+
+fn config() -> GroupConfig {
+    GroupConfig::new(8, 6, 64, 4)
+}
+
+#[track_caller]
+fn assert_says<T>(outcome: Result<T>, phrases: &[&str]) {
+    let message = outcome.err().expect("an error").to_string();
+    assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks one of {phrases:?}");
+}
+
+fn a_late_rank_is_waited_for_and_shows_in_the_statistics(place: Place) {
+    let case = Case::plain(8, &[6, 5, 4]);
+    on_ranks(place, 3, config(), |rank, group| {
+        thread::sleep(SHORT * u32::from(rank.number == 1));
+        (0..2).for_each(|_| Trip { rank, group, case: &case }.there_and_back().unwrap());
+        let statistics = group.statistics(&rank.device).unwrap();
+        assert!(statistics.expert_load.iter().copied().eq(case.rows_of(rank.number).2.iter().map(|&n| 2 * n as u64)));
+        let slowest = (0..3).max_by_key(|&peer| statistics.wait[peer]).unwrap();
+        assert!(rank.number == 1 || (slowest == 1 && statistics.wait[1] > SHORT / 2), "{statistics:?}");
+    });
+}
+
+fn ranks_later_than_the_timeout_are_named(place: Place) {
+    let (case, given_up) = (Case::plain(8, &[6; 4]), Barrier::new(4));
+    on_ranks(place, 4, config(), |rank, group| {
+        let trip = Trip { rank, group, case: &case };
+        let route = trip.dispatch('x', None).unwrap();
+        group.set_timeout(SHORT).unwrap();
+        if rank.number % 2 == 0 {
+            let out = trip.output();
+            assert_says(trip.finish_into(trip.send_back(&route).unwrap(), &out), &["rank 1, rank 3 did not", "400ms"]);
+            assert!(out.bytes().iter().all(|&byte| byte == 0xff));
+        }
+        given_up.wait();
+        assert_says(trip.combine(&route).and_then(|()| trip.combine(&route)), &["rank 1, rank 3 did not"]);
+        assert!(matches!(group.check(), Err(Error::Group(_))));
+        assert!(group.statistics(&rank.device).is_ok());
+    });
+}
+
+fn a_rank_that_leaves_is_named_at_once(place: Place) {
+    let case = Case::plain(8, &[6; 3]);
+    on_ranks(place, 3, config().sizes(Sizes::Worst), |rank, group| {
+        let trip = Trip { rank, group, case: &case };
+        trip.there_and_back().unwrap();
+        if rank.number == 2 {
+            thread::sleep(SHORT);
+            group.close();
+            return assert_says(trip.there_and_back(), &["rank 2 has closed"]);
+        }
+        let landed = trip.receive(trip.send('x', None).unwrap());
+        rank.synchronize();
+        assert_says(group.check(), &["rank 2 has closed"]);
+        // On a GPU the call has returned before the wait fails.
+        assert_eq!(landed.is_ok(), place == Place::Gpu);
+        assert!(
+            landed
+                .iter()
+                .all(|landed| [&landed.x, &landed.ids].iter().all(|a| a.bytes().iter().all(|&byte| byte == 0xff)))
+        );
+    });
+}
+
+fn settings_that_differ_are_named_on_every_rank(place: Place) {
+    let others = [
+        (GroupConfig::new(9, 6, 64, 4), "`num_experts` is 8 on rank 0 and 9 on rank 2"),
+        (GroupConfig::new(8, 7, 64, 4), "`max_tokens` is 6 on rank 0 and 7 on rank 2"),
+        (GroupConfig::new(8, 6, 72, 4), "`hidden` is 64 on rank 0 and 72 on rank 2"),
+        (config().sizes(Sizes::Exact), "`sizes` is auto on rank 0 and exact on rank 2"),
+        (GroupConfig::new(8, 6, 60, 4), "`hidden` is 60"),
+    ];
+    for (other, message) in others {
+        try_ranks(place, 3, |rank| if rank == 2 { other } else { config() }, |_, group| assert_says(group, &[message]));
+    }
+    try_ranks(place, 3, |_| GroupConfig::new(2, 6, 64, 4), |_, group| assert_says(group, &["`num_experts` is 2"]));
+}
+
+fn calls_that_differ_are_named_on_every_rank(place: Place) {
+    let usual = Case { alignment: Some(1), ..Case::plain(8, &[6; 3]) };
+    let others = [
+        (Case { dtype: DType::F16, ..usual.clone() }, ["sends bfloat16", "sends float16"]),
+        (Case { width: 32, ..usual.clone() }, ["rows of 64", "rows of 32"]),
+        (Case { top_k: 3, ..usual.clone() }, ["4 slots", "3 slots"]),
+        (Case { cast: true, ..usual.clone() }, ["sends bfloat16", "sends float8_e4m3fn"]),
+        (Case { terms: Terms::Slots, ..usual.clone() }, ["for each rank", "for each slot"]),
+    ];
+    for (other, phrases) in &others {
+        on_ranks(place, 3, config(), |rank, group| {
+            let case = if rank.number == 1 { other } else { &usual };
+            assert_says(Trip { rank, group, case }.there_and_back(), &[phrases[0], phrases[1], "rank 1"]);
+        });
+    }
+}
+
+fn routes_that_differ_are_refused(place: Place) {
+    let case = Case::plain(8, &[6; 2]);
+    let foreign = on_ranks(place, 2, config(), |rank, group| {
+        let trip = Trip { rank, group, case: &case };
+        let routes = [(); 2].map(|()| trip.dispatch('x', None).unwrap());
+        assert_says(trip.combine(&routes[rank.number]), &["route of exchange 1", "route of exchange 2"]);
+        routes[0]
+    });
+    on_ranks(place, 2, config(), |rank, group| {
+        assert_says(
+            Trip { rank, group, case: &case }.combine(&foreign[rank.number]),
+            &["`route` comes from another group"],
+        );
+    });
+}
+
+fn one_token_too_many_is_an_error_on_every_rank(place: Place) {
+    on_ranks(place, 3, config(), |rank, group| {
+        let outcome = Trip { rank, group, case: &Case::plain(8, &[6, 7, 6]) }.there_and_back();
+        assert_eq!(matches!(outcome, Err(Error::Value(_))), rank.number == 1);
+        assert_says(outcome, &["7 tokens", "`max_tokens` is 6"]);
+        assert_says(group.check(), &["rank 1 has left"]);
+    });
+}
+
+fn a_third_exchange_in_flight_is_refused_and_harms_nothing(place: Place) {
+    on_ranks(place, 2, config(), |rank, group| {
+        let trip = Trip { rank, group, case: &Case::plain(8, &[6, 3]) };
+        let sent = ['x', 'y'].map(|purpose| (purpose, trip.send(purpose, None).unwrap()));
+        assert_says(trip.send('z', None), &["2 exchanges are in flight"]);
+        for (purpose, sent) in sent {
+            trip.check_dispatch(purpose, &trip.receive(sent).unwrap(), &[]).unwrap();
+        }
+        trip.there_and_back().unwrap();
+    });
+}
+
+fn a_batch_in_rounds_cannot_overlap_another(place: Place) {
+    on_ranks(place, 2, config().sizes(Sizes::Exact), |rank, group| {
+        let trip = Trip { rank, group, case: &Case::plain(8, &[600, 3]) };
+        let overlapped = || {
+            let (first, _second) = (trip.send('x', None)?, trip.send('y', None)?);
+            trip.receive(first)
+        };
+        assert_says(overlapped(), &["rounds", "cannot overlap"]);
+    });
+}
+
+fn an_exchange_that_is_dropped_or_received_out_of_order_ends_the_group(place: Place) {
+    let case = Case::plain(8, &[6]);
+    on_ranks(place, 1, config(), |rank, group| {
+        drop(Trip { rank, group, case: &case }.send('x', None).unwrap());
+        assert_says(group.check(), &["dropped an exchange"]);
+    });
+    on_ranks(place, 1, config(), |rank, group| {
+        let trip = Trip { rank, group, case: &case };
+        let (_first, second) = (trip.send('x', None).unwrap(), trip.send('y', None).unwrap());
+        assert_says(trip.receive(second), &["in the order they were sent"]);
+    });
+}
+
+fn survivors_mask_a_late_rank_and_go_on(place: Place) {
+    for alignment in [None, Some(4)] {
+        let (whole, gone_on) = (Case { alignment, ..Case::plain(8, &[6; 4]) }, Barrier::new(4));
+        let without = Case { masked: vec![2], ..whole.clone() };
+        on_ranks(place, 4, config().mask_failed(true), |rank, group| {
+            let [before, after] = [&whole, &without].map(|case| Trip { rank, group, case });
+            let route = before.dispatch('x', None).unwrap();
+            if rank.number == 2 {
+                gone_on.wait();
+                return assert_says(before.combine(&route), &["rank 2 was late"]);
+            }
+            let timeout = group.timeout();
+            group.set_timeout(3 * SHORT).unwrap();
+            after.finish_into(before.send_back(&route).unwrap(), &after.output()).unwrap();
+            group.set_timeout(timeout).unwrap();
+            gone_on.wait();
+            let landed = before.receive(before.send('y', Some(&route)).unwrap()).unwrap();
+            before.check_dispatch('y', &landed, &[2]).unwrap();
+            (0..3).for_each(|_| after.there_and_back().unwrap());
+            assert_eq!(group.statistics(&rank.device).unwrap().masked, [2]);
+        });
+    }
+}
