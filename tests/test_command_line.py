@@ -53,6 +53,25 @@ def test_bench_checks_and_times_every_point(device):
         assert flops == pytest.approx(point["tokens"] * 2 * 6 * 128 * 72)
 
 
+def test_run_spreads_experts_over_ranks(tmp_path, device):
+    options = ["--model", checkpoints.write(tmp_path), "--layer", 1, "--device", device, "--ranks", 3]
+    report = json.loads(expertway("run", "--json", *options).stdout)
+    assert report["ranks"] == 3 and report["timing"]["median_us"] > 0
+    assert 0 < report["check"]["error"] <= report["check"]["tolerance"]
+
+
+def test_bench_times_the_exchange(device):
+    options = ["--model", "264x8x10x3", "--tokens", "1,600", "--ranks", 4, "--sms", 2, "--device", device]
+    points = json.loads(expertway("bench", "--exchange", "--json", *options).stdout)["points"]
+    assert [point["operation"] for point in points] == [
+        "dispatch FP8",
+        "dispatch, with cast",
+        "dispatch BF16",
+        "combine",
+    ] * 2
+    assert all(point["timing"]["median_us"] > 0 for point in points)
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize(
     ("args", "status", "message"),
@@ -61,6 +80,9 @@ def test_bench_checks_and_times_every_point(device):
         ("run --tokens 0", 2, "from 1 to 1048576"),
         ("run --device tpu", 2, "auto, cpu, cuda or cuda:N"),
         ("run --model /absent --layer 0 --device cpu", 1, "no such folder"),
+        ("run --ranks 73", 2, "from 1 to 72"),
+        ("run --ranks 33 --device cpu", 1, "`num_experts` is 32"),
+        ("bench --sms 4", 2, "--exchange"),
         ("bench --model llama", 2, "must be one of granite-1b-a400m"),
         ("bench --model 100x64x8x2", 2, "multiples of 8"),
         ("bench --model 64x64x2x3", 2, "at most E"),

@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::{
-    Output, Result,
+    Output, Result, exchange,
     layer::Layer,
     limit::{Limit, Speed, Work, three_digits},
     machine::{Choice, Machine},
@@ -22,7 +22,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     model: Vec<Model>,
     /// Every named shape
-    #[arg(long, conflicts_with = "model")]
+    #[arg(long, conflicts_with_all = ["model", "exchange"])]
     all: bool,
     /// Token counts [default: 1,16,128,1024,8192 on a GPU, 1,16,512 on the CPU]
     #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = token_count)]
@@ -33,6 +33,8 @@ pub struct Arguments {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: Choice,
+    #[command(flatten)]
+    exchange: exchange::Arguments,
 }
 
 #[derive(Serialize)]
@@ -91,7 +93,7 @@ impl Sweep<'_> {
         let bank = layer.routed.try_map(|stack| machine.upload_stack(stack))?;
         self.output.line(table_row(&COLUMNS))?;
         for &tokens in self.tokens {
-            let host_x = random_tokens(tokens, config.hidden)?;
+            let host_x = random_tokens(tokens, config.hidden, 0)?;
             let x = machine.upload(&host_x, &[tokens, config.hidden])?;
             for &routing in self.routings {
                 let slots = Slots::random(tokens, config.experts, config.top_k, routing);
@@ -119,6 +121,10 @@ impl Sweep<'_> {
 }
 
 pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
+    if arguments.exchange.exchange {
+        let Arguments { exchange, model, tokens, routing, device, .. } = arguments;
+        return exchange::main(exchange, model, tokens, routing, *device, output);
+    }
     let machine = Machine::open(arguments.device)?;
     let (default_models, default_tokens): (&[&str], &[usize]) = match machine.cuda {
         Some(_) => (&[models::QWEN3, models::DEEPSEEK_RANK], &[1, 16, 128, 1024, 8192]),

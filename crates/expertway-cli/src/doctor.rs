@@ -13,7 +13,7 @@ use crate::{
     workload::{DeviceSlots, ExpertsCall, RouterCall},
 };
 
-const FEATURES: [&str; 4] = ["route", "experts", "grouped_linear", "linear"];
+const FEATURES: [&str; 5] = ["route", "experts", "grouped_linear", "linear", "exchange"];
 /// No size is a whole number of tiles, and the token counts reach the plans for few and for many rows.
 const TEST_LAYER: &str = "264x136x8x2";
 const TEST_TOKENS: [usize; 2] = [3, 777];

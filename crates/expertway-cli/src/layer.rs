@@ -1,5 +1,7 @@
 //! A layer's weights in host memory, random or from a checkpoint.
 
+use std::ops::Range;
+
 use expertway::{DType, LayerConfig, Memory, Part, StoredLayer, Tensor, bf16};
 
 use crate::{Result, machine::require_host_memory, models::Model, random};
@@ -39,6 +41,13 @@ impl Stack {
 
     pub fn expert(&self, index: usize) -> &[bf16] {
         &self.values[index * self.step..][..self.elements_each()]
+    }
+
+    /// A copy of some of the experts.
+    pub fn part(&self, experts: Range<usize>) -> Self {
+        let values =
+            self.values[experts.start * self.step..(experts.end - 1) * self.step + self.elements_each()].to_vec();
+        Self { values, shape: [&[experts.len()], &self.shape[1..]].concat(), step: self.step }
     }
 
     pub fn view(&self) -> Result<Tensor<'_>> {

@@ -3,12 +3,14 @@
 mod bench;
 mod check;
 mod doctor;
+mod exchange;
 mod layer;
 mod limit;
 mod machine;
 mod measure;
 mod models;
 mod random;
+mod ranks;
 mod run;
 mod verify;
 mod warm_up;
@@ -40,7 +42,7 @@ struct Arguments {
 enum Command {
     /// Run one layer, router included; check it against float64, and time it
     Run(run::Arguments),
-    /// Check and time the experts of named model shapes over token counts
+    /// Check and time the experts of named model shapes over token counts, or the exchange between ranks
     Bench(bench::Arguments),
     /// Report the GPUs, driver, compilers and cache, and test each device
     Doctor,

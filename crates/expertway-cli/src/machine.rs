@@ -34,6 +34,7 @@ impl FromStr for Choice {
 }
 
 pub struct Cuda {
+    pub ordinal: usize,
     pub gpu: Arc<Gpu>,
     pub stream: OwnedStream,
 }
@@ -70,12 +71,12 @@ impl Machine {
     }
 
     /// Opens a GPU and runs a small kernel on it, which shows that there is a compiler for it too.
-    fn gpu(ordinal: usize) -> Result<Self> {
+    pub fn gpu(ordinal: usize) -> Result<Self> {
         let gpu = Gpu::primary(ordinal)?;
         let stream = OwnedStream::new(&gpu)?;
         // SAFETY: the stream is of the same primary context, and lives beside the device in the machine.
         let device = unsafe { Device::cuda(ordinal)?.on_stream(stream.stream().0) };
-        let machine = Self { device, cuda: Some(Cuda { gpu, stream }), gpu_problem: None };
+        let machine = Self { device, cuda: Some(Cuda { ordinal, gpu, stream }), gpu_problem: None };
         {
             let logits = machine.upload(&[0f32; 8], &[1, 8])?;
             let (mut ids, mut weights) = (machine.array(DType::I32, &[1, 1])?, machine.array(DType::F32, &[1, 1])?);
@@ -182,13 +183,23 @@ impl Array<'_> {
 
     /// The elements, once all queued work is done.
     pub fn download<T: Element + Default>(&self) -> Result<Vec<T>> {
+        self.download_part(0, self.bytes)
+    }
+
+    /// One row of a matrix, likewise.
+    pub fn download_row<T: Element + Default>(&self, row: usize) -> Result<Vec<T>> {
+        let bytes = self.shape[1] * size_of::<T>();
+        self.download_part(row * bytes, bytes)
+    }
+
+    fn download_part<T: Element + Default>(&self, offset: usize, len: usize) -> Result<Vec<T>> {
         assert_eq!(T::DTYPE, self.dtype);
-        let mut values = vec![T::default(); self.bytes / size_of::<T>()];
+        let mut values = vec![T::default(); len / size_of::<T>()];
         // SAFETY: the bytes are those of `values`, and every bit pattern is a valid `Element`.
-        let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), self.bytes) };
+        let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), len) };
         match &self.storage {
-            Storage::Host(memory) => bytes.copy_from_slice(&memory[..self.bytes]),
-            Storage::Cuda(buffer, stream) => buffer.download(0, bytes, stream)?,
+            Storage::Host(memory) => bytes.copy_from_slice(&memory[offset..][..len]),
+            Storage::Cuda(buffer, stream) => buffer.download(offset, bytes, stream)?,
         }
         Ok(values)
     }

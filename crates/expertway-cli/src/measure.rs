@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use expertway_jit::{DeviceBuffer, Event, Graph};
+use expertway_jit::{DeviceBuffer, Event};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -46,8 +46,13 @@ pub enum Stopwatch<'m> {
 
 impl<'m> Stopwatch<'m> {
     pub fn new(machine: &'m Machine) -> Result<Self> {
+        Self::for_streams(machine, 1)
+    }
+
+    /// The host needs longer to queue work on more streams, and so a longer flush to hide behind.
+    pub fn for_streams(machine: &'m Machine, streams: usize) -> Result<Self> {
         if let Some(cuda) = &machine.cuda {
-            let bytes = MIN_FLUSH_BYTES.max(2 * cuda.gpu.info().l2_bytes as usize);
+            let bytes = MIN_FLUSH_BYTES.max(2 * cuda.gpu.info().l2_bytes as usize) * streams.div_ceil(3).min(4);
             return Ok(Self::Gpu(cuda, DeviceBuffer::alloc(&cuda.gpu, bytes)?));
         }
         let l3 = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").unwrap_or_default();
@@ -66,7 +71,15 @@ impl<'m> Stopwatch<'m> {
     }
 
     /// Times `call`, which has run before. It must use only memory that outlives this function.
-    pub fn time(&self, mut call: impl FnMut() -> Result<()>) -> Result<Timing> {
+    pub fn time(&self, call: impl FnMut() -> Result<()>) -> Result<Timing> {
+        let Self::Gpu(cuda, _) = self else { return self.time_eagerly(call) };
+        let graph = cuda.stream.capture(call)??;
+        // SAFETY: the graph's memory outlives this function, which waits for the stream.
+        self.time_eagerly(|| Ok(unsafe { graph.replay(&cuda.stream) }?))
+    }
+
+    /// The same, without making a graph of it.
+    pub fn time_eagerly(&self, mut call: impl FnMut() -> Result<()>) -> Result<Timing> {
         match self {
             Self::Cpu(memory) => {
                 let (began, mut times) = (Instant::now(), Vec::new());
@@ -79,26 +92,29 @@ impl<'m> Stopwatch<'m> {
                 Ok(Timing::new(times))
             }
             Self::Gpu(cuda, flush) => {
-                let graph = cuda.stream.capture(call)??;
-                replay(cuda, &graph, flush, 1)?;
+                repeat(cuda, &mut call, flush, 1)?;
                 let start = Instant::now();
-                replay(cuda, &graph, flush, MIN_RUNS)?;
+                repeat(cuda, &mut call, flush, MIN_RUNS)?;
                 let runs = (GPU_BUDGET.div_duration_f64(start.elapsed()) * MIN_RUNS as f64) as usize;
-                replay(cuda, &graph, flush, (runs / 4).min(MAX_RUNS))?;
-                Ok(Timing::new(replay(cuda, &graph, flush, runs.clamp(MIN_RUNS, MAX_RUNS))?))
+                repeat(cuda, &mut call, flush, (runs / 4).min(MAX_RUNS))?;
+                Ok(Timing::new(repeat(cuda, &mut call, flush, runs.clamp(MIN_RUNS, MAX_RUNS))?))
             }
         }
     }
 }
 
 /// Queues all runs before it waits, so that the host's time to launch one hides behind the flush before it.
-fn replay(Cuda { gpu, stream }: &Cuda, graph: &Graph, flush: &DeviceBuffer, runs: usize) -> Result<Vec<Duration>> {
+fn repeat(
+    Cuda { gpu, stream, .. }: &Cuda,
+    call: &mut impl FnMut() -> Result<()>,
+    flush: &DeviceBuffer,
+    runs: usize,
+) -> Result<Vec<Duration>> {
     let events = (0..runs).map(|_| Ok([Event::new(gpu)?, Event::new(gpu)?])).collect::<Result<Vec<_>>>()?;
     for [start, end] in &events {
         flush.fill(0, stream)?;
         start.record(stream)?;
-        // SAFETY: the graph's memory outlives `Stopwatch::time`, which waits for the stream.
-        unsafe { graph.replay(stream) }?;
+        call()?;
         end.record(stream)?;
     }
     stream.synchronize()?;

@@ -13,13 +13,14 @@ const SHAPES: &[(&str, [usize; 4])] = &[
     (GPT_OSS, [2880, 2880, 32, 4]),
     ("mixtral-8x7b", [4096, 14336, 8, 2]),
     (DEEPSEEK_RANK, [7168, 2048, 32, 8]),
-    ("deepseek-v3", [7168, 2048, 256, 8]),
+    (DEEPSEEK, [7168, 2048, 256, 8]),
     ("kimi-k2", [7168, 2048, 384, 8]),
 ];
 pub const GRANITE: &str = "granite-1b-a400m";
 pub const QWEN3: &str = "qwen3-30b-a3b";
 /// What one of eight ranks holds and receives.
 pub const DEEPSEEK_RANK: &str = "deepseek-v3-rank";
+pub const DEEPSEEK: &str = "deepseek-v3";
 const GPT_OSS: &str = "gpt-oss-20b";
 
 const MAX_WIDTH: usize = 1 << 16;

@@ -2,18 +2,19 @@
 
 use std::path::PathBuf;
 
-use expertway::{StoredLayer, bf16};
+use expertway::{ExpertGroup, StoredLayer, bf16};
 use serde_json::json;
 
 use crate::{
     Output, Result,
-    layer::Layer,
+    layer::{Bank, Layer},
     limit::{Limit, Work, three_digits},
-    machine::{Choice, Machine, require_host_memory},
+    machine::{Array, Choice, Machine, require_host_memory},
     measure::Stopwatch,
     models::{self, Model},
     random::{self, Slots},
-    verify,
+    ranks::{Ranks, rank_count},
+    verify::{self, Check},
     workload::{DeviceSlots, ExpertsCall, RouterCall},
 };
 
@@ -31,6 +32,9 @@ pub struct Arguments {
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: Choice,
+    /// Spread the experts over this many ranks, each with its own tokens
+    #[arg(long, value_name = "R", value_parser = rank_count)]
+    ranks: Option<usize>,
 }
 
 pub fn token_count(text: &str) -> std::result::Result<usize, String> {
@@ -40,10 +44,10 @@ pub fn token_count(text: &str) -> std::result::Result<usize, String> {
 }
 
 /// Normal values for `tokens` rows.
-pub fn random_tokens(tokens: usize, hidden: usize) -> Result<Vec<bf16>> {
+pub fn random_tokens(tokens: usize, hidden: usize, rank: usize) -> Result<Vec<bf16>> {
     // A copy of the output comes back to the host as well.
     require_host_memory(2 * tokens * hidden * size_of::<bf16>())?;
-    Ok(random::normal(tokens * hidden, 1.0, 0))
+    Ok(random::normal(tokens * hidden, 1.0, (rank as u64) << 32))
 }
 
 /// Prints which device is used, and why it is not the GPU if there is one.
@@ -54,8 +58,78 @@ pub fn announce(machine: &Machine, output: Output) -> Result<()> {
     output.line(format_args!("back end  {} ({})", machine.device.backend(), machine.name()))
 }
 
+/// One rank's whole layer.
+struct Worker<'m> {
+    host_x: Vec<bf16>,
+    x: Array<'m>,
+    router: RouterCall<'m>,
+    /// The routed experts, and then the shared one.
+    calls: Vec<ExpertsCall<'m>>,
+}
+
+impl<'m> Worker<'m> {
+    fn new(
+        machine: &'m Machine,
+        group: Option<&'m ExpertGroup>,
+        layer: &Layer,
+        banks: &'m [Bank<Array<'m>>],
+        tokens: usize,
+    ) -> Result<Self> {
+        let config = layer.config;
+        let host_x = random_tokens(tokens, config.hidden, group.map_or(0, ExpertGroup::rank))?;
+        let x = machine.upload(&host_x, &[tokens, config.hidden])?;
+        let slots = [
+            (group, DeviceSlots::poisoned(machine, tokens, config.top_k)?),
+            (None, DeviceSlots::upload(machine, &Slots::shared(tokens), tokens)?),
+        ];
+        let calls = banks
+            .iter()
+            .zip(slots)
+            .map(|(bank, (group, slots))| ExpertsCall::across(group, machine, config, bank, &x, slots));
+        let calls = calls.collect::<Result<_>>()?;
+        let mut worker = Self { router: RouterCall::new(machine, layer, &x)?, calls, host_x, x };
+        // Loading a kernel can wait for another rank's, so none is left to be loaded once ranks wait for each other.
+        worker.queue_own()?;
+        Ok(worker)
+    }
+
+    fn queue_own(&mut self) -> Result<()> {
+        self.router.queue(&self.x, &mut self.calls[0].slots)?;
+        self.calls[1..].iter_mut().try_for_each(|call| call.queue(&self.x))
+    }
+
+    fn queue(&mut self) -> Result<()> {
+        self.queue_own()?;
+        self.calls[0].queue(&self.x)
+    }
+
+    fn check(&self, layer: &Layer) -> Result<(Check, Work)> {
+        let config = layer.config;
+        let mut check = verify::router(layer, &self.host_x, &self.router.logits()?, &self.calls[0].slots.download()?);
+        let mut work = Work::product(self.host_x.len() / config.hidden, 1, config.experts * config.hidden);
+        for (bank, call) in [&layer.routed].into_iter().chain(&layer.shared).zip(&self.calls) {
+            let slots = call.slots.download()?;
+            check = check.and(verify::experts(&config, bank, &self.host_x, &slots, &call.out.download()?)?);
+            work = work + Work::experts(bank, &slots);
+        }
+        Ok((check, work))
+    }
+}
+
+fn upload_banks<'m>(machine: &'m Machine, group: Option<&ExpertGroup>, layer: &Layer) -> Result<Vec<Bank<Array<'m>>>> {
+    let routed = layer.routed.try_map(|stack| match group {
+        Some(group) => machine.upload_stack(&stack.part(group.local_experts())),
+        None => machine.upload_stack(stack),
+    });
+    [routed]
+        .into_iter()
+        .chain(layer.shared.iter().map(|bank| bank.try_map(|stack| machine.upload_stack(stack))))
+        .collect()
+}
+
 pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
-    let machine = Machine::open(arguments.device)?;
+    let ranks = Ranks::open(arguments.device, arguments.ranks.unwrap_or(1))?;
+    let machine = &ranks.machines[0];
     let (built_in, default_tokens) =
         if machine.cuda.is_some() { (models::QWEN3, 1024) } else { (models::GRANITE, 128) };
     let (name, layer) = match arguments.model.as_ref().zip(arguments.layer) {
@@ -63,34 +137,26 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         None => (format!("random weights shaped like {built_in}"), Layer::random(&built_in.parse::<Model>()?)?),
     };
     let (config, tokens) = (layer.config, arguments.tokens.unwrap_or(default_tokens));
-    announce(&machine, output)?;
+    announce(machine, output)?;
     output.line(format_args!("layer     {name}: {}", models::describe(&config)))?;
     output.line(format_args!("input     {tokens} random tokens in bfloat16"))?;
+    let groups = if arguments.ranks.is_some() { ranks.join(&config, tokens)? } else { Vec::new() };
+    if let Some(group) = groups.first() {
+        let (experts, mebibytes) = (group.local_experts().len(), group.window_bytes().div_ceil(1 << 20));
+        output.line(format_args!(
+            "ranks     {ranks}, each with that input, up to {experts} experts and a window of {mebibytes} MiB"
+        ))?;
+    }
 
-    let host_x = random_tokens(tokens, config.hidden)?;
-    let x = machine.upload(&host_x, &[tokens, config.hidden])?;
-    let host_banks: Vec<_> = [&layer.routed].into_iter().chain(&layer.shared).collect();
-    let banks = host_banks.iter().map(|bank| bank.try_map(|stack| machine.upload_stack(stack)));
-    let banks = banks.collect::<Result<Vec<_>>>()?;
-    let slots = [
-        DeviceSlots::poisoned(&machine, tokens, config.top_k)?,
-        DeviceSlots::upload(&machine, &Slots::shared(tokens), tokens)?,
-    ];
-    let calls = banks.iter().zip(slots).map(|(bank, slots)| ExpertsCall::new(&machine, config, bank, &x, slots));
-    let mut calls = calls.collect::<Result<Vec<_>>>()?;
-    let mut router = RouterCall::new(&machine, &layer, &x)?;
-    let queue = |router: &mut RouterCall<'_>, calls: &mut [ExpertsCall<'_>]| {
-        router.queue(&x, &mut calls[0].slots)?;
-        calls.iter_mut().try_for_each(|call| call.queue(&x))
-    };
-    queue(&mut router, &mut calls)?;
-
-    let mut check = verify::router(&layer, &host_x, &router.logits()?, &calls[0].slots.download()?);
-    let mut work = Work::product(tokens, 1, config.experts * config.hidden);
-    for (bank, call) in host_banks.iter().zip(&calls) {
-        let slots = call.slots.download()?;
-        check = check.and(verify::experts(&config, bank, &host_x, &slots, &call.out.download()?)?);
-        work = work + Work::experts(bank, &slots);
+    let machines = || ranks.machines.iter().enumerate().map(|(rank, machine)| (machine, groups.get(rank)));
+    let banks = machines().map(|(machine, group)| upload_banks(machine, group, &layer)).collect::<Result<Vec<_>>>()?;
+    let workers =
+        machines().zip(&banks).map(|((machine, group), banks)| Worker::new(machine, group, &layer, banks, tokens));
+    let mut workers = workers.collect::<Result<Vec<_>>>()?;
+    ranks.run(&groups, &mut workers, Worker::queue)?;
+    let (mut check, work) = workers[0].check(&layer)?;
+    for worker in &workers[1..] {
+        check = check.and(worker.check(&layer)?.0);
     }
     output.line(format_args!(
         "error     {:.4}, at most {:.4} allowed: {} float64 on {} sampled tokens",
@@ -100,13 +166,22 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         check.sampled_tokens
     ))?;
 
-    let stopwatch = Stopwatch::new(&machine)?;
+    let stopwatch = Stopwatch::for_streams(machine, workers.len())?;
     let limit = Limit::new(&stopwatch);
-    let timing = check.matches.then(|| stopwatch.time(|| queue(&mut router, &mut calls))).transpose()?;
-    let speed = timing.map(|timing| limit.speed(work, timing));
+    let timing =
+        check.matches.then(|| ranks.time(&stopwatch, &groups, &mut workers, true, Worker::queue)).transpose()?;
+    if let Some(timing) = timing {
+        output.line(format_args!(
+            "time      {} us (median of {} {})",
+            three_digits(timing.median_us),
+            timing.runs,
+            stopwatch.method()
+        ))?;
+    }
+    // One rank's work says nothing about the limits of a device that several share.
+    let speed = timing.filter(|_| groups.is_empty()).map(|timing| limit.speed(work, timing));
     if let Some(speed) = &speed {
-        let [time, bandwidth, rate] = [speed.timing.median_us, speed.gb_per_s, speed.tflop_per_s].map(three_digits);
-        output.line(format_args!("time      {time} us (median of {} {})", speed.timing.runs, stopwatch.method()))?;
+        let [bandwidth, rate] = [speed.gb_per_s, speed.tflop_per_s].map(three_digits);
         output.line(format_args!("speed     {bandwidth} GB/s of weights, {rate} TFLOP/s: {} limit", speed.share()))?;
         output.line(format_args!("limit     {limit}"))?;
     }
@@ -120,6 +195,8 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         "shape": models::sizes(&config),
         "tokens": tokens,
         "check": check,
+        "ranks": arguments.ranks,
+        "timing": timing,
         "speed": speed,
     }))?;
     if check.matches { Ok(()) } else { Err("the layer does not match float64".into()) }

@@ -1,6 +1,6 @@
 //! The calls of a layer, with their operands in a machine's memory.
 
-use expertway::{DType, LayerConfig, Linear, bf16};
+use expertway::{DType, ExpertGroup, LayerConfig, Linear, bf16};
 
 use crate::{
     Result,
@@ -77,11 +77,12 @@ fn linear<'a>(x: &'a Array<'_>, weight: &'a Array<'_>, bias: Option<&'a Array<'_
 /// From tokens and slots to the weighted sums.
 pub struct ExpertsCall<'m> {
     machine: &'m Machine,
+    group: Option<&'m ExpertGroup>,
     config: LayerConfig,
     bank: &'m Bank<Array<'m>>,
     pub slots: DeviceSlots<'m>,
     pub out: Array<'m>,
-    scratch: Array<'m>,
+    scratch: Vec<Array<'m>>,
 }
 
 impl<'m> ExpertsCall<'m> {
@@ -92,15 +93,40 @@ impl<'m> ExpertsCall<'m> {
         x: &Array<'_>,
         slots: DeviceSlots<'m>,
     ) -> Result<Self> {
+        Self::across(None, machine, config, bank, x, slots)
+    }
+
+    /// With a group, `bank` holds this rank's experts.
+    pub fn across(
+        group: Option<&'m ExpertGroup>,
+        machine: &'m Machine,
+        config: LayerConfig,
+        bank: &'m Bank<Array<'m>>,
+        x: &Array<'_>,
+        slots: DeviceSlots<'m>,
+    ) -> Result<Self> {
         let call = bank.try_map(Array::view)?.call(&config, [x.view()?, slots.ids.view()?, slots.weights.view()?]);
-        let scratch = machine.array(DType::U8, &[call.scratch_bytes(&machine.device)?])?.poisoned()?;
+        let sizes = match group {
+            Some(group) => {
+                call.warm_up(&machine.device).and(call.scratch_bytes_across(group, &machine.device))?.to_vec()
+            }
+            None => vec![call.scratch_bytes(&machine.device)?],
+        };
+        let scratch =
+            sizes.iter().map(|&bytes| machine.array(DType::U8, &[bytes])?.poisoned()).collect::<Result<_>>()?;
         let out = machine.array(DType::BF16, x.view()?.shape())?.poisoned()?;
-        Ok(Self { machine, config, bank, slots, out, scratch })
+        Ok(Self { machine, group, config, bank, slots, out, scratch })
     }
 
     pub fn queue(&mut self, x: &Array<'_>) -> Result<()> {
         let inputs = [x.view()?, self.slots.ids.view()?, self.slots.weights.view()?];
         let call = self.bank.try_map(Array::view)?.call(&self.config, inputs);
-        Ok(call.run(&self.machine.device, self.out.view_mut()?, self.scratch.view_mut()?)?)
+        let (device, out) = (&self.machine.device, self.out.view_mut()?);
+        let mut scratch = self.scratch.iter_mut().rev().map(Array::view_mut).collect::<Result<Vec<_>>>()?;
+        let mut next = |_| scratch.pop().ok_or_else(|| expertway::Error::Value("no scratch memory is left".into()));
+        Ok(match self.group {
+            Some(group) => call.run_across(group, device, out, next),
+            None => call.run(device, out, next(0)?),
+        }?)
     }
 }
