@@ -11,10 +11,24 @@ from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._activation import Activation
+    from ._exchange import Pending, Received, Route
     from ._ops import experts, grouped_linear, linear, route
+    from .group import ExpertGroup
     from .moe import MoE
 
-__all__ = ["Activation", "Error", "MoE", "experts", "grouped_linear", "linear", "route"]
+__all__ = [
+    "Activation",
+    "Error",
+    "ExpertGroup",
+    "MoE",
+    "Pending",
+    "Received",
+    "Route",
+    "experts",
+    "grouped_linear",
+    "linear",
+    "route",
+]
 
 # NVIDIA's wheels of the run-time compiler are installed beside the other packages.
 _native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)])
@@ -22,7 +36,11 @@ _native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)
 # These modules import PyTorch, which the command line must be able to start without.
 _HOMES = {
     "Activation": "_activation",
+    "ExpertGroup": "group",
     "MoE": "moe",
+    "Pending": "_exchange",
+    "Received": "_exchange",
+    "Route": "_exchange",
     "experts": "_ops",
     "grouped_linear": "_ops",
     "linear": "_ops",

@@ -7,15 +7,24 @@ Every tensor that has been described stays in a local variable until the call ha
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from . import _native
 
+if TYPE_CHECKING:
+    from .group import ExpertGroup
+
 _DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_native.DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
 _VECTOR_BYTES = 16
+
+# The dispatcher passes only plain values, so an operation names its group by number.
+groups: WeakValueDictionary[int, ExpertGroup] = WeakValueDictionary()
 
 # Tests replace these, to run on fewer SMs and to start from memory that is not clean.
 sm_budget = 0
@@ -69,6 +78,16 @@ def _run(call: _native.Call, out: Tensor, index: int) -> None:
     call.run(_view("out", out, index), ("scratch", scratch.data_ptr(), _BYTE, (size,), (1,)))
 
 
+def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
+    """A source of scratch memory on `like`'s device, which lives as long as `owner` holds it."""
+
+    def allocate(size: int) -> _native.View:
+        owner.append(new_empty(like, size, dtype=torch.uint8))
+        return "scratch", owner[-1].data_ptr(), _BYTE, (size,), (1,)
+
+    return allocate
+
+
 def route(
     logits: Tensor,
     top_k: int,
@@ -116,6 +135,7 @@ def experts(
     out: Tensor | None = None,
     *,
     warm_up: bool = False,
+    run: Callable[[_native.Call, Tensor, int], None] = _run,
 ) -> Tensor:
     """With `warm_up`, first compiles what any number of tokens would need."""
     index = x.get_device()
@@ -137,8 +157,19 @@ def experts(
         call.warm_up()
     if out is None:
         out = empty_like(x)
-    _run(call, out, index)
+    run(call, out, index)
     return out
+
+
+def experts_across(group: int, *args: Any) -> Tensor:
+    if (found := groups.get(group)) is None:
+        raise _native.Error("the expert group of this call no longer exists")
+    try:
+        return experts(*args, run=found._run_layer)
+    except (ValueError, TypeError, RuntimeError) as error:
+        # A compiled graph comes straight here, so nobody else would tell the other ranks.
+        found._native.refuse(str(error))
+        raise
 
 
 def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None) -> Tensor:

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 # Argument name, address, position in DTYPES, shape, strides.
@@ -6,6 +7,8 @@ View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 Place: TypeAlias = tuple[int, int, int]
 # Kind, limit, alpha.
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
+# Gives that many bytes.
+Allocator: TypeAlias = Callable[[int], View]
 
 __version__: str
 DTYPES: list[str]
@@ -15,7 +18,45 @@ class Error(RuntimeError): ...
 class Call:
     scratch_bytes: int
     def run(self, out: View, scratch: View) -> None: ...
+    def run_across(self, group: Group, out: View, allocator: Allocator) -> None: ...
     def warm_up(self) -> None: ...
+
+class Route: ...
+
+class SentDispatch:
+    def receive(
+        self, place: Place, outputs: Callable[[int, int, int], list[View | None]], allocator: Allocator
+    ) -> Route: ...
+
+class SentCombine:
+    def receive(self, place: Place, out: View) -> None: ...
+
+class Group:
+    local_experts: tuple[int, int]
+    window_bytes: int
+    timeout: float
+    def __init__(
+        self,
+        place: Place,
+        settings: tuple[int, int, int, int, str, float, bool] | str,
+        rank: int,
+        all_gather: Callable[[bytes], bytes],
+    ) -> None: ...
+    def set_timeout(self, timeout: float) -> None: ...
+    def check(self) -> None: ...
+    def refuse(self, reason: str) -> None: ...
+    def close(self) -> None: ...
+    def statistics(self, place: Place) -> tuple[list[int], list[float], list[int]]: ...
+    def send_dispatch(
+        self,
+        place: Place,
+        inputs: tuple[View, View | Route, View | None, View | None],
+        options: tuple[bool, int | None],
+        allocator: Allocator,
+    ) -> SentDispatch: ...
+    def send_combine(
+        self, place: Place, rows: View, route: Route, terms: str, operands: list[View | None]
+    ) -> SentCombine: ...
 
 class StoredLayer:
     dtype: str
@@ -24,7 +65,7 @@ class StoredLayer:
     float32_logits: bool
     routing: dict[str, Any]
     def __init__(self, folder_or_hub_id: str, layer: int) -> None: ...
-    def read(self, name: str, out: View) -> None: ...
+    def read(self, name: str, first: int, out: View) -> None: ...
 
 def main(args: list[str]) -> int: ...
 def add_search_roots(folders: list[str]) -> None: ...

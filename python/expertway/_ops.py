@@ -1,12 +1,17 @@
 """The public operations."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from . import _library
 from ._activation import Activation
+
+if TYPE_CHECKING:
+    from .group import ExpertGroup
 
 _PLAIN_DEVICES = ("cpu", "cuda", "meta")
 
@@ -45,6 +50,8 @@ def experts(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    ep: ExpertGroup | None = None,
+    group: ExpertGroup | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Sends each token of `x`, [T, H], through the experts `ids`, [T, k], and sums the results by `topk_weights`.
@@ -52,6 +59,9 @@ def experts(
     `gate_up` is [E, 2I, H], with the gate rows first unless `interleaved` ([E, I, H] for an ungated activation), and
     `down` is [E, H, I]. Both are read in place; pass a transposed view of weights stored the other way round.
     A slot whose id is outside 0 <= id < E is skipped.
+
+    With `ep` (or `group`, its other name), all of its ranks call this at once. Ids then count the experts of all ranks,
+    and the weights are those of `ep.local_experts`.
     """
     gate = (
         (activation.kind, activation.limit, activation.alpha)
@@ -59,10 +69,33 @@ def experts(
         else (activation, None, None)
     )
     args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+    if ep is not None or group is not None:
+        return _experts_across(ep, group, args, out)
     if out is None:
         return _call(_library.experts, *args)
     _call(_library.experts_into, *args, out)
     return out
+
+
+def _require_group(name: str, value: Any) -> ExpertGroup:
+    # Importing the class would cost programs on one device a second.
+    if not hasattr(value, "_run_layer"):
+        raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be an ew.ExpertGroup")
+    return value
+
+
+def _experts_across(ep: Any, group: Any, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+    given = _require_group("group", group) if ep is None else _require_group("ep", ep)
+    try:
+        if ep is not None and group is not None:
+            raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
+        if out is None:
+            return _call(_library.experts_across, given._number, *args)
+        _call(_library.experts_across_into, given._number, *args, out)
+        return out
+    except Exception as error:
+        given._native.refuse(str(error))
+        raise
 
 
 def linear(x: Tensor, w: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:

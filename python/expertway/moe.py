@@ -7,17 +7,21 @@ import operator
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from . import _kernels, _native
 from ._activation import Activation
-from ._ops import experts, linear, route
+from ._ops import _require_group, experts, linear, route
+
+if TYPE_CHECKING:
+    from .group import ExpertGroup
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
+_ROUTED = ("gate_up", "gate_up_bias", "down", "down_bias")
 
 
 class MoE(nn.Module):
@@ -32,9 +36,14 @@ class MoE(nn.Module):
     down_bias: Tensor | None
     shared_gate_up: Tensor | None
     shared_down: Tensor | None
+    # Also the value in a layer that was pickled without it.
+    _ep: ExpertGroup | None = None
 
-    def __init__(self, *, _stored: _native.StoredLayer, _tensors: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self, *, _stored: _native.StoredLayer, _tensors: Mapping[str, Tensor], _ep: ExpertGroup | None = None
+    ) -> None:
         super().__init__()
+        self._ep = _ep
         kind, limit, alpha = _stored.activation
         self._activation = Activation(kind, limit=limit, alpha=alpha)
         self._routing = _stored.routing
@@ -52,10 +61,12 @@ class MoE(nn.Module):
         layer: int,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
+        ep: ExpertGroup | None = None,
     ) -> MoE:
         """Reads only the tensors of `layer`, counted from 0, from a model's folder or from the Hugging Face hub.
 
-        By default the layer is on PyTorch's default device, in the type that its experts are stored in.
+        By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
+        is on the group's device and reads only this rank's experts, and all ranks call it at once.
         """
         if not isinstance(folder_or_hub_id, str | os.PathLike):
             raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
@@ -65,20 +76,35 @@ class MoE(nn.Module):
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
         if dtype is not None and dtype not in _FLOATS:
             raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+        if ep is not None:
+            _require_group("ep", ep)
         # A device that does not exist fails here, before anything is downloaded.
-        device = torch.empty(0, device=device).device
+        device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
         stored = _native.StoredLayer(os.path.expanduser(folder_or_hub_id), operator.index(layer))
         dtype = dtype or getattr(torch, stored.dtype)
         tensors = {}
         for name, shape in stored.shapes:
+            first = 0
+            if ep and name in _ROUTED:
+                if shape[0] != ep._experts:
+                    raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shape[0]}")
+                first, shape[0] = ep.local_experts.start, len(ep.local_experts)
             tensor = torch.empty(shape, dtype=torch.float32 if name == "correction_bias" else dtype, device="cpu")
-            stored.read(name, _kernels._view(name, tensor, -1))
+            stored.read(name, first, _kernels._view(name, tensor, -1))
             tensors[name] = tensor.to(device)
-        return cls(_stored=stored, _tensors=tensors)
+        return cls(_stored=stored, _tensors=tensors, _ep=ep)
 
     def forward(self, x: Tensor) -> Tensor:
         """The layer's output for `x`, [..., H], in the same shape. No norm or residual is applied."""
+        try:
+            return self._forward(x)
+        except Exception as error:
+            if self._ep is not None:
+                self._ep._native.refuse(str(error))
+            raise
+
+    def _forward(self, x: Tensor) -> Tensor:
         hidden = self.router.shape[1]
         if not isinstance(x, Tensor) or x.dtype != self.router.dtype:
             found = x.dtype if isinstance(x, Tensor) else f"of type {type(x).__name__}"
@@ -97,6 +123,7 @@ class MoE(nn.Module):
             activation=self._activation,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
+            ep=self._ep,
         )
         if self.shared_gate_up is not None and self.shared_down is not None:
             slots = _first_experts(tokens, 1)
@@ -134,9 +161,11 @@ class MoE(nn.Module):
                 job.result()
 
     def extra_repr(self) -> str:
-        count, hidden, intermediate = self.down.shape
+        count, hidden, intermediate = len(self.router), *self.down.shape[1:]
+        held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
         shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
-        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={self._routing['top_k']}{shared}"
+        top_k = self._routing["top_k"]
+        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{held}"
 
     def _logits(self, tokens: Tensor) -> Tensor:
         if not self._float32_logits:

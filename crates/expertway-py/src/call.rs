@@ -5,6 +5,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
     exception,
+    group::{Group, allocate, call_back, waiting},
     view::{Place, View, optional},
 };
 
@@ -57,6 +58,16 @@ impl Call {
     fn run(&self, py: Python<'_>, out: View<'_>, scratch: View<'_>) -> PyResult<()> {
         let (out, scratch) = (out.tensor_mut(self.place)?, scratch.tensor_mut(self.place)?);
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
+    }
+
+    /// Runs a layer across `group`, with scratch memory from the function `allocator`.
+    fn run_across(&self, py: Python<'_>, group: &Group, out: View<'_>, allocator: Py<PyAny>) -> PyResult<()> {
+        let Operation::Experts(experts) = &self.operation else {
+            return Err(PyValueError::new_err("only experts run across a group"));
+        };
+        let out = out.tensor_mut(self.place)?;
+        let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.place));
+        waiting(py, || experts.run_across(&group.0, &self.device, out, scratch))
     }
 
     fn warm_up(&self, py: Python<'_>) -> PyResult<()> {

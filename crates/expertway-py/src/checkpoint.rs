@@ -56,15 +56,15 @@ impl StoredLayer {
         Ok(routing)
     }
 
-    /// Fills `out`, which is on the CPU, with the part called `name`. Ctrl-C stops it.
-    fn read(&self, py: Python<'_>, name: &str, out: View<'_>) -> PyResult<()> {
+    /// Fills `out`, which is on the CPU, with the part called `name` from index `first` on. Ctrl-C stops it.
+    fn read(&self, py: Python<'_>, name: &str, first: usize, out: View<'_>) -> PyResult<()> {
         let Some((_, part)) = named_parts(&self.0).find(|(known, _)| *known == name) else {
             return Err(PyValueError::new_err(format!("the layer has no `{name}`")));
         };
         let out = out.tensor_mut(Place::CPU)?;
         let mut signals = Ok(());
         let outcome = py.detach(|| {
-            read_part(&self.0, part, 0, out, &mut || {
+            read_part(&self.0, part, first, out, &mut || {
                 signals = Python::attach(|py| py.check_signals());
                 signals.is_ok()
             })

@@ -2,6 +2,7 @@
 
 mod call;
 mod checkpoint;
+mod group;
 mod view;
 
 use std::{ffi::OsString, path::PathBuf};
@@ -46,10 +47,11 @@ fn command_line(py: Python<'_>, args: Vec<OsString>) -> u8 {
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
-    module.add("DTYPES", view::DTYPES.map(|dtype| dtype.to_string()))?;
+    module.add("DTYPES", expertway::internal::DTYPE_CODES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<checkpoint::StoredLayer>()?;
+    group::register(module)?;
     call::register(module)
 }

@@ -1,15 +1,13 @@
 //! How the front describes a tensor and a device.
 
-use expertway::{DType, Device, Memory, Tensor, TensorMut};
+use expertway::{DType, Device, Memory, Tensor, TensorMut, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::exception;
 
-/// The front names a type by its position here.
-pub const DTYPES: [DType; 6] = [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8];
 const MAX_RANK: usize = 3;
 
-/// `(argument name, address, type, shape, strides)`.
+/// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides)`.
 ///
 /// The front vouches for the memory: it is on the call's device, and its owner is kept alive until the call has run.
 /// On a GPU, PyTorch's allocator then reuses it only in stream order.
@@ -40,7 +38,7 @@ impl View<'_> {
             steps[dim] = strides.get_borrowed_item(dim)?.extract()?;
         }
         // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
-        unsafe { from_raw(place.memory(), *address, DTYPES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
+        unsafe { from_raw(place.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
     }
 }
@@ -62,14 +60,18 @@ impl Place {
     }
 
     pub fn device(self) -> PyResult<Device> {
+        self.open().map_err(exception)
+    }
+
+    pub fn open(self) -> expertway::Result<Device> {
         let Self(ordinal, stream, workers) = self;
         let Ok(ordinal) = usize::try_from(ordinal) else {
             expertway::internal::set_cpu_threads(workers);
             return Ok(Device::cpu());
         };
-        let device = Device::cuda(ordinal).map_err(exception)?;
+        let device = Device::cuda(ordinal)?;
         // SAFETY: the front passes PyTorch's current stream on this GPU, which belongs to the primary context.
         let device = unsafe { device.on_stream(std::ptr::with_exposed_provenance_mut(stream)) };
-        if workers == 0 { Ok(device) } else { device.limit_sms(workers).map_err(exception) }
+        if workers == 0 { Ok(device) } else { device.limit_sms(workers) }
     }
 }

@@ -1,0 +1,219 @@
+//! An expert group and its exchanges. The front keeps every tensor alive for as long as an exchange or route uses it.
+
+use std::{sync::Mutex, time::Duration};
+
+use expertway::{
+    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, TensorMut,
+    internal::{DTYPE_CODES, join_group, refuse, set_interrupt},
+};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
+
+use crate::{
+    Error, exception,
+    view::{Place, View, optional},
+};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    set_interrupt(|| {
+        Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()) == Some(true)
+    });
+    module.add_class::<Group>()?;
+    module.add_class::<Route>()?;
+    module.add_class::<SentDispatch>()?;
+    module.add_class::<SentCombine>()
+}
+
+/// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
+pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result<T> + Send) -> PyResult<T> {
+    let outcome = py.detach(call);
+    PyErr::take(py).map_or_else(|| outcome.map_err(exception), Err)
+}
+
+/// Calls back into Python from within [`waiting`].
+pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::Result<T> {
+    Python::attach(|py| {
+        call(py).map_err(|error| {
+            let described = expertway::Error::Group(error.to_string());
+            error.restore(py);
+            described
+        })
+    })
+}
+
+/// Asks the front's function for that many bytes.
+pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize, place: Place) -> PyResult<TensorMut<'static>> {
+    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut(place)
+}
+
+fn seconds(timeout: f64) -> expertway::Result<Duration> {
+    Duration::try_from_secs_f64(timeout)
+        .map_err(|_| expertway::Error::Value(format!("`timeout` is {timeout}, but must be above 0 and at most a year")))
+}
+
+/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or why the front has refused them.
+#[derive(FromPyObject)]
+enum Settings {
+    Given(usize, usize, usize, usize, String, f64, bool),
+    Refused(String),
+}
+
+impl Settings {
+    fn parse(self) -> expertway::Result<GroupConfig> {
+        match self {
+            Self::Given(experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed) => {
+                let config = GroupConfig::new(experts, max_tokens, hidden, top_k);
+                Ok(config.sizes(sizes.parse()?).timeout(seconds(timeout)?).mask_failed(mask_failed))
+            }
+            Self::Refused(reason) => Err(expertway::Error::Value(reason)),
+        }
+    }
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+pub struct Group(pub ExpertGroup);
+
+#[pyclass(frozen, module = "expertway._native")]
+struct Route(ExchangeRoute<'static>);
+
+#[derive(FromPyObject)]
+enum Way<'py> {
+    Route(Bound<'py, Route>),
+    Ids(View<'py>),
+}
+
+impl Group {
+    /// Tells the other ranks if this one's arguments cannot even be read.
+    fn or_refuse<T>(&self, read: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+        read().inspect_err(|error| refuse(&self.0, &error.to_string()))
+    }
+}
+
+#[pymethods]
+impl Group {
+    #[new]
+    fn join(py: Python<'_>, place: Place, settings: Settings, rank: usize, all_gather: Py<PyAny>) -> PyResult<Self> {
+        let (device, config) = match place.open() {
+            Ok(device) => (device, settings.parse()),
+            Err(error) => (expertway::Device::cpu(), Err(error)),
+        };
+        let mut all_gather =
+            |message: &[u8]| call_back(|py| all_gather.call1(py, (PyBytes::new(py, message),))?.extract(py));
+        waiting(py, || join_group(&device, config, rank, &mut all_gather)).map(Self)
+    }
+
+    #[getter]
+    fn local_experts(&self) -> (usize, usize) {
+        (self.0.local_experts().start, self.0.local_experts().end)
+    }
+
+    #[getter]
+    fn window_bytes(&self) -> usize {
+        self.0.window_bytes()
+    }
+
+    #[getter]
+    fn timeout(&self) -> f64 {
+        self.0.timeout().as_secs_f64()
+    }
+
+    fn set_timeout(&self, timeout: f64) -> PyResult<()> {
+        seconds(timeout).and_then(|timeout| self.0.set_timeout(timeout)).map_err(exception)
+    }
+
+    fn check(&self) -> PyResult<()> {
+        self.0.check().map_err(exception)
+    }
+
+    fn refuse(&self, reason: &str) {
+        refuse(&self.0, reason);
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        waiting(py, || {
+            self.0.close();
+            Ok(())
+        })
+    }
+
+    /// Each local expert's load, the seconds waited for each rank, and the masked ranks.
+    fn statistics(&self, py: Python<'_>, place: Place) -> PyResult<(Vec<u64>, Vec<f64>, Vec<usize>)> {
+        let statistics = waiting(py, || self.0.statistics(&place.open()?))?;
+        Ok((statistics.expert_load, statistics.wait.iter().map(Duration::as_secs_f64).collect(), statistics.masked))
+    }
+
+    fn send_dispatch(
+        &self,
+        place: Place,
+        inputs: (View<'_>, Way<'_>, Option<View<'_>>, Option<View<'_>>),
+        options: (bool, Option<usize>),
+        allocator: Bound<'_, PyAny>,
+    ) -> PyResult<SentDispatch> {
+        let ((x, way, topk_weights, scales), (cast, alignment)) = (inputs, options);
+        let (device, dispatch, memory) = self.or_refuse(|| {
+            let dispatch = match way {
+                Way::Ids(ids) => Dispatch::new(x.tensor(place)?, ids.tensor(place)?),
+                Way::Route(route) => Dispatch::along(x.tensor(place)?, &route.get().0),
+            };
+            let dispatch =
+                dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
+            let dispatch = alignment.map_or(dispatch, |alignment| dispatch.by_expert(alignment));
+            Ok((place.device()?, dispatch, allocate(&allocator, dispatch.route_bytes(&self.0), place)?))
+        })?;
+        let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
+        Ok(SentDispatch(Mutex::new(Some(sent))))
+    }
+
+    fn send_combine(
+        &self,
+        place: Place,
+        rows: View<'_>,
+        route: Bound<'_, Route>,
+        terms: &str,
+        operands: [Option<View<'_>>; 4],
+    ) -> PyResult<SentCombine> {
+        let (device, combine) = self.or_refuse(|| {
+            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, place));
+            let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);
+            Ok((place.device()?, combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?)))
+        })?;
+        let sent = waiting(route.py(), || combine.send(&self.0, &device))?;
+        Ok(SentCombine(Mutex::new(Some(sent))))
+    }
+}
+
+fn take<T>(sent: &Mutex<Option<T>>) -> PyResult<T> {
+    sent.lock().ok().and_then(|mut sent| sent.take()).ok_or_else(|| Error::new_err("the exchange has been received"))
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>);
+
+#[pymethods]
+impl SentDispatch {
+    /// `outputs` is given the rows, their type and their scales. It returns the rows, scales, ids, weights, counts and
+    /// offsets to write.
+    fn receive(&self, place: Place, outputs: Bound<'_, PyAny>, allocator: Bound<'_, PyAny>) -> PyResult<Route> {
+        let (py, sent, device) = (outputs.py(), take(&self.0)?, place.device()?);
+        let arrival = waiting(py, || sent.arrive(&device))?;
+        let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
+        let views: [Option<View<'_>>; 6] = outputs.call1((arrival.rows(), dtype, arrival.scales()))?.extract()?;
+        let [x, scales, ids, weights, counts, offsets] =
+            views.map(|view| view.map(|view| view.tensor_mut(place)).transpose());
+        let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
+        let received =
+            Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
+        let memory = allocate(&allocator, arrival.route_bytes(), place)?;
+        waiting(py, || arrival.receive(&device, received, memory)).map(Route)
+    }
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+struct SentCombine(Mutex<Option<expertway::SentCombine<'static>>>);
+
+#[pymethods]
+impl SentCombine {
+    fn receive(&self, py: Python<'_>, place: Place, out: View<'_>) -> PyResult<()> {
+        let (sent, device, out) = (take(&self.0)?, place.device()?, out.tensor_mut(place)?);
+        waiting(py, || sent.receive(&device, out))
+    }
+}

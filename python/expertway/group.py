@@ -1,0 +1,351 @@
+"""Expert parallelism between the ranks of one machine."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from . import _kernels, _native
+from ._exchange import Held, Pending, Received, Route
+
+_DTYPES = [getattr(torch, name) for name in _native.DTYPES]
+_numbers = itertools.count(1)
+# A graph does not keep its group alive, and must not outlive it.
+_captured: set[ExpertGroup] = set()
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Totals since a group was made, as one rank has seen them."""
+
+    expert_load: list[int]
+    wait_seconds: list[float]
+    masked: list[int]
+
+
+class ExpertGroup:
+    """The ranks of `process_group`, each holding some of a layer's experts. All of them make it at once.
+
+    Every rank must make the same calls in the same order. An error in one, even a refused argument, ends the group for
+    all. `device` defaults to the current GPU, or to the CPU if there is none.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        num_experts: int,
+        max_tokens: int,
+        hidden: int,
+        top_k: int,
+        sizes: str = "auto",
+        timeout: float = 600,
+        device: torch.device | str | int | None = None,
+        sms: int | None = None,
+        mask_failed: bool = False,
+    ) -> None:
+        self._rank, self._ranks = _membership(process_group)
+        self._device, self._index, self._sms = torch.device("cpu"), -1, 0
+        refusal: Exception | None = None
+        try:
+            self._device = _group_device(device)
+            self._index, self.sms = -1 if self._device.type == "cpu" else self._device.index, sms
+            counts = {"num_experts": num_experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
+            options = _typed("sizes", sizes, str), _seconds(timeout), _typed("mask_failed", mask_failed, bool)
+            settings: Any = (*(_count(name, value) for name, value in counts.items()), *options)
+        except Exception as error:
+            refusal, settings = error, str(error)
+
+        def all_gather(message: bytes) -> bytes:
+            messages = [b""] * self._ranks
+            with nullcontext() if self._index < 0 else torch.cuda.device(self._device):
+                dist.all_gather_object(messages, message, process_group)
+            return b"".join(messages)
+
+        try:
+            self._native = _native.Group(self._place(), settings, self._rank, all_gather)
+        except ValueError as error:
+            raise refusal or error from None
+        self._experts, self._number = operator.index(num_experts), next(_numbers)
+        self._in_flight: deque[Pending] = deque()
+        _kernels.groups[self._number] = self
+        # This also runs at exit, so that queued exchanges finish before the process ends.
+        weakref.finalize(self, self._native.close)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def local_experts(self) -> range:
+        """This rank's experts. Where they do not divide evenly, the first ranks hold one more."""
+        return range(*self._native.local_experts)
+
+    @property
+    def window_bytes(self) -> int:
+        """The memory that this rank holds for the exchange, outside PyTorch's allocator."""
+        return self._native.window_bytes
+
+    @property
+    def timeout(self) -> float:
+        """Seconds to wait for another rank. A change also reaches waits under way, and captured graphs."""
+        return self._native.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
+        self._native.set_timeout(_seconds(timeout))
+
+    @property
+    def sms(self) -> int | None:
+        """The most SMs that `dispatch` and `combine` use, or None for all."""
+        return self._sms or None
+
+    @sms.setter
+    def sms(self, sms: int | None) -> None:
+        self._sms = 0 if sms is None else _count("sms", sms)
+
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        scales: Tensor | None = None,
+        cast: bool = False,
+        by_expert: bool = False,
+        alignment: int = 1,
+    ) -> Received:
+        """Sends each token of `x`, [T, H], to the ranks of its experts `ids`, [T, k], or along an earlier `route`.
+
+        A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
+        `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
+        """
+        return self.start_dispatch(
+            x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
+        ).wait()
+
+    @torch.compiler.disable
+    def start_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        scales: Tensor | None = None,
+        cast: bool = False,
+        by_expert: bool = False,
+        alignment: int = 1,
+    ) -> Pending[Received]:
+        """The sending half of `dispatch`. Two exchanges may be in flight at once."""
+        with self._refusing():
+            place, held, memory = self._place(), Held(self._device), Held(self._device)
+            if (ids is None) == (route is None):
+                raise TypeError("exactly one of `ids` and `route` must be given")
+            if alignment != 1 and not by_expert:
+                raise ValueError(f"`alignment` is {alignment!r}, but applies only with `by_expert=True`")
+            way = held.view("ids", ids) if ids is not None else _follow(route, place)._native
+            weights = held.optional("topk_weights", topk_weights)
+            inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
+            sorts = _typed("by_expert", by_expert, bool)
+            options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None
+        sent = self._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors))
+        tokens, width = x.shape
+        top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
+        sorts, experts = route._by_expert if route else sorts, len(self.local_experts)
+        out: list[Any] = []
+
+        def outputs(rows: int, dtype: int, scale_count: int) -> list[_native.View | None]:
+            parts = [
+                ((rows, width), _DTYPES[dtype]),
+                ((rows, scale_count), torch.float32) if scale_count else None,
+                None if sorts else ((rows, top_k), torch.int64),
+                None if weights is None else ((rows,) if sorts else (rows, top_k), torch.float32),
+                ((experts,), torch.int32),
+                ((1 + (experts if sorts else self._ranks),), torch.int32),
+            ]
+            out.extend(part and _kernels.new_empty(x, part[0], dtype=part[1]) for part in parts)
+            return [None if tensor is None else _kernels._view("out", tensor, self._index) for tensor in out]
+
+        def receive() -> Received:
+            with self._refusing():
+                place = self._place()
+                held.use_on(place[1])
+                (route._memory if route else memory).use_on(place[1])
+                made = sent.receive(place, outputs, _kernels.allocator(x, memory.tensors))
+                return Received(*out, route or Route(made, memory, tokens, top_k, sorts))  # type: ignore[call-arg]
+
+        return Pending(self._in_flight, receive)
+
+    def combine(
+        self,
+        rows: Tensor,
+        route: Route,
+        *,
+        terms: str = "ranks",
+        row_weights: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | Sequence[Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Sends `rows`, one for each that the dispatch received, back along `route`. Returns each token's sum, [T, H].
+
+        `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
+        before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
+        """
+        return self.start_combine(
+            rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
+        ).wait()
+
+    @torch.compiler.disable
+    def start_combine(
+        self,
+        rows: Tensor,
+        route: Route,
+        *,
+        terms: str = "ranks",
+        row_weights: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | Sequence[Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Pending[Tensor]:
+        """The sending half of `combine`."""
+        with self._refusing():
+            place, held = self._place(), Held(self._device)
+            biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
+            if len(biases) > 2:
+                raise ValueError(f"`bias` has {len(biases)} tensors, but may have at most 2")
+            operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
+            operands += [held.optional("bias", each, _kernels._rows) for each in [*biases, None, None][:2]]
+            inputs = held.view("rows", rows, _kernels._rows), _follow(route, place)._native, _typed("terms", terms, str)
+            held.optional("out", out, lambda out: out)
+        sent = self._native.send_combine(place, *inputs, operands)
+
+        def receive() -> Tensor:
+            with self._refusing():
+                place = self._place()
+                held.use_on(place[1])
+                _follow(route, place)
+                result = _kernels.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
+                sent.receive(place, _kernels._view("out", result, self._index))
+                torch.autograd.graph.increment_version(result)
+                return result
+
+        return Pending(self._in_flight, receive)
+
+    def check(self) -> None:
+        """Waits for the current stream, and raises the error that has ended the group, if any."""
+        if self._index >= 0:
+            torch.cuda.current_stream(self._device).synchronize()
+        self._native.check()
+
+    def statistics(self) -> Statistics:
+        """Waits for the current stream, and reads the totals. This works after a fault too."""
+        return Statistics(*self._native.statistics(self._place()))
+
+    def close(self) -> None:
+        """Lets this rank's queued work finish, leaves the group and frees its window, without meeting the others."""
+        self._native.close()
+        self._in_flight.clear()
+        _captured.discard(self)
+
+    def __enter__(self) -> ExpertGroup:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"ExpertGroup(rank {self._rank} of {self._ranks} on {self._device}, experts {self.local_experts})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an ExpertGroup cannot be copied or saved; save a layer's state_dict instead")
+
+    def _outlive_graphs(self) -> None:
+        if self._index >= 0 and torch.cuda.is_current_stream_capturing():
+            _captured.add(self)
+
+    def _place(self) -> _native.Place:
+        self._outlive_graphs()
+        index, stream, workers = _kernels._place(self._index)
+        return index, stream, self._sms if index >= 0 and self._sms else workers
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        """Tells the other ranks of an error, so that none waits for a call that will not come."""
+        try:
+            yield
+        except BaseException as error:
+            self._native.refuse(str(error) or type(error).__name__)
+            raise
+
+    def _run_layer(self, call: _native.Call, out: Tensor, index: int) -> None:
+        if index != self._index:
+            raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
+        if self._in_flight:
+            self._in_flight[-1].wait()
+        self._outlive_graphs()
+        call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []))
+
+
+def _membership(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError("torch.distributed has not been started; call torch.distributed.init_process_group first")
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(f"`process_group` is {process_group!r}, but must be a process group that this rank is in")
+    return dist.get_rank(process_group), dist.get_world_size(process_group)
+
+
+def _group_device(device: torch.device | str | int | None) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    found = torch.empty(0, device=default if device is None else device).device
+    if found.type not in ("cpu", "cuda"):
+        raise ValueError(f"`device` is {found}, but must be the CPU or a CUDA device")
+    return found
+
+
+def _follow(route: Route | None, place: _native.Place) -> Route:
+    if not isinstance(route, Route):
+        raise TypeError(f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result")
+    route._memory.use_on(place[1])
+    return route
+
+
+def _typed(name: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"`{name}` is {value!r}, but must be of type {kind.__name__}")
+    return value
+
+
+def _count(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"`{name}` is {value!r}, but must be an integer")
+    if not 0 < value < 2**63:
+        raise ValueError(f"`{name}` is {value}, but must be above 0 and fit in 64 bits")
+    return operator.index(value)
+
+
+def _seconds(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"`timeout` is {timeout!r}, but must be a number of seconds")
+    return float(timeout)
