@@ -1,10 +1,12 @@
 """Dispatch, combine and whole layers between processes. `crates/expertway/tests/exchange` has every mix of options."""
 
+import dataclasses
 import os
 import random
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,7 @@ import checkpoints
 import expertway as ew
 import reference
 from problems import BF16, F16, Data
-from ranks import cast, check_echo, check_received, on_ranks
+from ranks import Rank, cast, check_echo, check_received, on_ranks
 from reference import assert_matches, assert_same_bits
 
 
@@ -52,9 +54,19 @@ def rows_and_layers(rank):
                 assert (got.cpu() - want).norm() <= 1.2 * (alone.cpu() - want).norm()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 6, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 4, 6, 8])
 def test_rows_are_exact_and_layers_match_float64(device, ranks):
     on_ranks(ranks, device, rows_and_layers)
+
+
+@pytest.mark.memcheck
+def test_one_rank_in_this_process(device, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        rows_and_layers(Rank(0, 1, device))
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def own_experts_between_the_halves(rank):
@@ -136,16 +148,81 @@ def overlaps(rank):
     first, second = (group.start_dispatch(**tokens) for tokens in own[:2])
     with pytest.raises(ValueError, match="2 exchanges are in flight"):
         group.start_dispatch(**own[2])
-    with torch.cuda.stream(torch.cuda.Stream() if rank.device == "cuda" else None):
-        check_received(second.wait(), group, batches[1])
     back = group.start_combine(first.wait().x, first.wait().route)
     check_received(group.dispatch(**own[2]), group, batches[2])
+    check_received(second.wait(), group, batches[1])
     check_received(first.wait(), group, batches[0])
     check_echo(back.wait(), group, own[0], 7)
 
 
 def test_exchanges_overlap_in_deterministic_mode(device):
     on_ranks(3, device, overlaps)
+
+
+def two_streams(rank):
+    group, batches = rank.group(4, 30, 72, 3), [rank.batches([30, 17], 4, 72, 3, seed=seed) for seed in range(3)]
+    own, side = [rank.own(batch) for batch in batches], torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    first = group.start_dispatch(**own[0])
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        second = group.dispatch(**own[1])
+    # The side stream has yet to receive the first, and the third must come after the second.
+    early = dataclasses.replace(first.wait(), x=first.wait().x.clone())
+    third = group.dispatch(**own[2])
+    for received, batch in zip((early, second, third), batches, strict=True):
+        check_received(received, group, batch)
+
+
+@pytest.mark.cuda
+def test_calls_keep_their_order_across_streams():
+    on_ranks(2, "cuda", two_streams)
+
+
+def forgotten(rank):
+    group, other, own = rank.group(4, 30, 72, 3), rank.group(4, 30, 72, 3), rank.own(rank.batches([30, 17], 4, 72, 3))
+    received, graph = group.dispatch(**own), torch.cuda.CUDAGraph()
+    rows, route = received.x, weakref.ref(received.route)
+    with torch.cuda.graph(graph):
+        y = group.combine(rows, received.route)
+        del other, received
+    assert route() is not None
+    graph.replay()
+    check_echo(y, group, own, 4)
+    group.close()
+    assert route() is None
+
+
+@pytest.mark.cuda
+def test_a_graph_keeps_its_route_and_survives_the_end_of_another_group():
+    on_ranks(2, "cuda", forgotten)
+
+
+def compiled_order(rank):
+    from torch._inductor import config
+
+    # A cached graph would hide a change in what the operation declares.
+    config.fx_graph_cache, config.compile_threads = False, 1
+    tokens = [[2048, 8], [8, 2048]][rank.number]
+    group = rank.group(4, 2048, 64, 2, timeout=150)
+    first = make_layer(rank, group, 4, 64)[1]
+    second = {name: weight.flip(1) for name, weight in first.items()}
+    a, b = (rank.own(rank.batches([count] * 2, 4, 64, 2)) for count in tokens)
+
+    def layers(a, b):
+        u, v = ew.experts(**a, **first, ep=group), ew.experts(**b, **second, ep=group)
+        return u, v.amax(0)
+
+    want, compiled = layers(a, b), torch.compile(layers, fullgraph=True, mode="reduce-overhead")
+    for _ in range(3):
+        for got, wanted in zip(compiled(a, b), want, strict=True):
+            assert_same_bits(got, wanted)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] or rank.device == "cpu"
+
+
+def test_inductor_keeps_independent_layers_in_order(device):
+    """Left to itself it would run the smaller call last on each rank."""
+    on_ranks(2, device, compiled_order)
 
 
 def graphs(rank):
@@ -194,7 +271,11 @@ def pretrained(rank, folder):
     compiled = torch.compile(lambda x: (layer(2 * x), layer(x))[1], backend="aot_eager", fullgraph=True)
     group.timeout = 120
     assert_same_bits(compiled(x), y)
-    assert_same_bits(layer(x), y)
+    with torch.inference_mode():
+        assert_same_bits(layer(x), y)
+        assert_same_bits(compiled(x), y)
+    with pytest.raises(ew.Error, match="has no gradient"):
+        compiled(x.clone().requires_grad_()).sum().backward()
     with pytest.raises(ValueError, match="`ep` was made for 5 experts, but the layer has 4"):
         ew.MoE.from_pretrained(folder, layer=1, ep=rank.group(5, 20, checkpoints.H, 2))
 

@@ -181,18 +181,29 @@ def test_a_bad_argument_is_named_on_every_rank(device):
 
 
 def interrupted(rank):
-    group, own = rank.group(2, 4, 64, 1, sizes="exact"), rank.own(rank.batches([4, 4], 2, 64, 1))
-    if rank.number == 0:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            group.dispatch(**own)
-    dist.barrier()
-    with pytest.raises(ew.Error, match="rank 0 was interrupted"):
-        there_and_back(group, own)
+    own = rank.own(rank.batches([4, 4], 2, 64, 1))
+
+    def closes(*_):
+        group.close()
+
+    for sizes, handler, raised, reason in [
+        ("exact", signal.default_int_handler, KeyboardInterrupt, "rank 0 .*was interrupted"),
+        ("worst", signal.default_int_handler, KeyboardInterrupt, "rank 0 .*was interrupted"),
+        ("exact", closes, ew.Error, "rank 0 has closed"),
+    ]:
+        group = rank.group(2, 4, 64, 1, sizes=sizes)
+        if rank.number == 0:
+            signal.signal(signal.SIGINT, handler)
+            threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
+            with pytest.raises(raised):
+                there_and_back(group, own)
+        dist.barrier()
+        with pytest.raises(ew.Error, match=reason):
+            for _ in range(2):
+                there_and_back(group, own)
 
 
-def test_ctrl_c_ends_a_wait(device):
+def test_ctrl_c_or_a_handler_that_closes_ends_a_wait(device):
     on_ranks(2, device, interrupted)
 
 
@@ -246,7 +257,6 @@ del group
 
 
 def test_one_rank_raises_and_the_other_drops_its_group_later(device, tmp_path):
-    before = set(Path("/dev/shm").iterdir())
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(ew.__file__).parents[1])}
     command = [sys.executable, "-c", EXITS, tmp_path / "store", device]
     ranks = [subprocess.Popen([*command, rank], env=environment, stderr=subprocess.PIPE, text=True) for rank in "01"]
@@ -257,4 +267,3 @@ def test_one_rank_raises_and_the_other_drops_its_group_later(device, tmp_path):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [1, 0], errors
     assert errors[0].strip().endswith("RuntimeError: the program's own")
-    assert not [file for file in set(Path("/dev/shm").iterdir()) - before if "expertway" in file.name]

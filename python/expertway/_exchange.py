@@ -10,7 +10,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from . import _kernels, _native
+from . import _kernels, _native, _streams
 from ._native import Error
 from ._ops import _problem
 
@@ -23,6 +23,7 @@ class Held:
     def __init__(self, device: torch.device) -> None:
         self.device, self.index = device, -1 if device.type == "cpu" else device.index
         self.tensors: list[Tensor] = []
+        self.captured = _streams.is_capturing(device)
         self.streams = {_kernels._place(self.index)[1]}
 
     def view(self, name: str, tensor: Tensor, arrange: Callable[[Tensor], Tensor] = _kernels._dense) -> _native.View:
@@ -72,26 +73,31 @@ class Received:
 class Pending(Generic[_Result]):
     """An exchange that has been sent. Its inputs must not change until `wait` has been called."""
 
-    def __init__(self, _queue: deque[Pending], _receive: Callable[[], _Result]) -> None:
-        self._queue = _queue
+    def __init__(self, _queue: deque[Pending], _device: torch.device, _receive: Callable[[], _Result]) -> None:
+        self._queue, self._device = _queue, _device
+        self._mark: _streams.Mark | None = None
         self._receive: Callable[[], _Result] | None = _receive
         self._outcome: tuple[_Result] | BaseException = Error("the group was closed before this exchange was received")
         _queue.append(self)
 
     @torch.compiler.disable
     def wait(self) -> _Result:
-        """Receives it, after any that were sent earlier, on the current stream."""
+        """Receives it, after any that were sent earlier. The result is ready for use on the current stream."""
         while self._receive is not None and self._queue:
             self._queue.popleft()._finish()
         if isinstance(self._outcome, BaseException):
             raise self._outcome
-        return self._outcome[0]
+        (result,) = self._outcome
+        if self._mark:
+            self._mark.hand_over(vars(result).values() if isinstance(result, Received) else [result])
+        return result
 
     def _finish(self) -> None:
         receive, self._receive = self._receive, None
         assert receive is not None
         try:
             self._outcome = (receive(),)
+            self._mark = _streams.Mark(self._device) if self._device.type == "cuda" else None
         except BaseException as error:
             self._outcome = error
             raise

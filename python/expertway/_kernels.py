@@ -161,7 +161,7 @@ def experts(
     return out
 
 
-def experts_across(group: int, *args: Any) -> Tensor:
+def experts_across(turn: Tensor, group: int, *args: Any) -> Tensor:
     if (found := groups.get(group)) is None:
         raise _native.Error("the expert group of this call no longer exists")
     try:

@@ -125,15 +125,11 @@ _LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
 route = _define_guarded("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
 experts = _define_guarded("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
 experts_into = _define_writing("experts_into", _EXPERTS, _kernels.experts)
+_ACROSS = f"Tensor(b!) turn, int group, {_EXPERTS}"
 experts_across = _define_guarded(
-    "experts_across",
-    f"(int group, {_EXPERTS}) -> Tensor",
-    _kernels.experts_across,
-    lambda _, x, *rest: x.new_empty(x.shape),
+    "experts_across", f"({_ACROSS}) -> Tensor", _kernels.experts_across, lambda turn, group, x, *_: x.new_empty(x.shape)
 )
-experts_across_into = _define_writing("experts_across_into", f"int group, {_EXPERTS}", _kernels.experts_across)
-# Other ranks wait for the call even if this one does not use its result.
-torch.fx.node.has_side_effect(experts_across)
+experts_across_into = _define_writing("experts_across_into", _ACROSS, _kernels.experts_across)
 linear = _define_guarded(
     "linear",
     f"({_LINEAR}) -> Tensor",

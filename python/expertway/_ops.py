@@ -90,8 +90,8 @@ def _experts_across(ep: Any, group: Any, args: tuple[Any, ...], out: Tensor | No
         if ep is not None and group is not None:
             raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
         if out is None:
-            return _call(_library.experts_across, given._number, *args)
-        _call(_library.experts_across_into, given._number, *args, out)
+            return _call(_library.experts_across, given._turn, given._number, *args)
+        _call(_library.experts_across_into, given._turn, given._number, *args, out)
         return out
     except Exception as error:
         given._native.refuse(str(error))

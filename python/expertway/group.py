@@ -16,13 +16,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _kernels, _native
+from . import _kernels, _native, _streams
 from ._exchange import Held, Pending, Received, Route
 
 _DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _numbers = itertools.count(1)
-# A graph does not keep its group alive, and must not outlive it.
-_captured: set[ExpertGroup] = set()
+# A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
+_captured: dict[ExpertGroup, set[Route]] = {}
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,11 @@ class ExpertGroup:
 
         def all_gather(message: bytes) -> bytes:
             messages = [b""] * self._ranks
-            with nullcontext() if self._index < 0 else torch.cuda.device(self._device):
-                dist.all_gather_object(messages, message, process_group)
+            try:
+                with nullcontext() if self._index < 0 else torch.cuda.device(self._device):
+                    dist.all_gather_object(messages, message, process_group)
+            except RuntimeError as error:
+                raise _native.Error(f"`process_group` failed while the group was starting: {error}") from error
             return b"".join(messages)
 
         try:
@@ -78,10 +81,11 @@ class ExpertGroup:
         except ValueError as error:
             raise refusal or error from None
         self._experts, self._number = operator.index(num_experts), next(_numbers)
+        self._turn = _streams.turn(self._device)
         self._in_flight: deque[Pending] = deque()
         _kernels.groups[self._number] = self
         # This also runs at exit, so that queued exchanges finish before the process ends.
-        weakref.finalize(self, self._native.close)
+        weakref.finalize(self, _streams.close_forgotten, self._native, self._device)
 
     @property
     def rank(self) -> int:
@@ -123,6 +127,7 @@ class ExpertGroup:
     def sms(self, sms: int | None) -> None:
         self._sms = 0 if sms is None else _count("sms", sms)
 
+    @torch.compiler.disable
     def dispatch(
         self,
         x: Tensor,
@@ -140,6 +145,7 @@ class ExpertGroup:
         A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
         `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
         """
+        self._finish_in_flight()
         return self.start_dispatch(
             x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
         ).wait()
@@ -164,7 +170,7 @@ class ExpertGroup:
                 raise TypeError("exactly one of `ids` and `route` must be given")
             if alignment != 1 and not by_expert:
                 raise ValueError(f"`alignment` is {alignment!r}, but applies only with `by_expert=True`")
-            way = held.view("ids", ids) if ids is not None else _follow(route, place)._native
+            way = held.view("ids", ids) if ids is not None else self._follow(route, place)._native
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
@@ -195,8 +201,9 @@ class ExpertGroup:
                 made = sent.receive(place, outputs, _kernels.allocator(x, memory.tensors))
                 return Received(*out, route or Route(made, memory, tokens, top_k, sorts))  # type: ignore[call-arg]
 
-        return Pending(self._in_flight, receive)
+        return Pending(self._in_flight, self._device, receive)
 
+    @torch.compiler.disable
     def combine(
         self,
         rows: Tensor,
@@ -213,6 +220,7 @@ class ExpertGroup:
         `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
         before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
         """
+        self._finish_in_flight()
         return self.start_combine(
             rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
         ).wait()
@@ -237,7 +245,11 @@ class ExpertGroup:
                 raise ValueError(f"`bias` has {len(biases)} tensors, but may have at most 2")
             operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
             operands += [held.optional("bias", each, _kernels._rows) for each in [*biases, None, None][:2]]
-            inputs = held.view("rows", rows, _kernels._rows), _follow(route, place)._native, _typed("terms", terms, str)
+            inputs = (
+                held.view("rows", rows, _kernels._rows),
+                self._follow(route, place)._native,
+                _typed("terms", terms, str),
+            )
             held.optional("out", out, lambda out: out)
         sent = self._native.send_combine(place, *inputs, operands)
 
@@ -245,29 +257,29 @@ class ExpertGroup:
             with self._refusing():
                 place = self._place()
                 held.use_on(place[1])
-                _follow(route, place)
+                self._follow(route, place)
                 result = _kernels.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
                 sent.receive(place, _kernels._view("out", result, self._index))
                 torch.autograd.graph.increment_version(result)
                 return result
 
-        return Pending(self._in_flight, receive)
+        return Pending(self._in_flight, self._device, receive)
 
     def check(self) -> None:
         """Waits for the current stream, and raises the error that has ended the group, if any."""
-        if self._index >= 0:
-            torch.cuda.current_stream(self._device).synchronize()
+        self._synchronize()
         self._native.check()
 
     def statistics(self) -> Statistics:
         """Waits for the current stream, and reads the totals. This works after a fault too."""
+        self._synchronize()
         return Statistics(*self._native.statistics(self._place()))
 
     def close(self) -> None:
         """Lets this rank's queued work finish, leaves the group and frees its window, without meeting the others."""
         self._native.close()
         self._in_flight.clear()
-        _captured.discard(self)
+        _captured.pop(self, None)
 
     def __enter__(self) -> ExpertGroup:
         return self
@@ -281,9 +293,33 @@ class ExpertGroup:
     def __reduce__(self) -> Any:
         raise TypeError("an ExpertGroup cannot be copied or saved; save a layer's state_dict instead")
 
-    def _outlive_graphs(self) -> None:
-        if self._index >= 0 and torch.cuda.is_current_stream_capturing():
-            _captured.add(self)
+    def _outlive_graphs(self, route: Route | None = None) -> None:
+        if _streams.is_capturing(self._device):
+            routes = _captured.setdefault(self, set())
+            if route and not route._memory.captured:
+                routes.add(route)
+
+    def _follow(self, route: Route | None, place: _native.Place) -> Route:
+        if not isinstance(route, Route):
+            raise TypeError(
+                f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
+            )
+        if route._memory.device == self._device:
+            route._memory.use_on(place[1])
+            self._outlive_graphs(route)
+        return route
+
+    def _finish_in_flight(self) -> None:
+        if self._in_flight:
+            self._in_flight[-1].wait()
+
+    def _synchronize(self) -> None:
+        try:
+            _streams.synchronize(self._device)
+        except KeyboardInterrupt:
+            # Leaving also ends the wait of this rank's kernel.
+            self._native.refuse("it was interrupted")
+            raise
 
     def _place(self) -> _native.Place:
         self._outlive_graphs()
@@ -302,8 +338,7 @@ class ExpertGroup:
     def _run_layer(self, call: _native.Call, out: Tensor, index: int) -> None:
         if index != self._index:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
-        if self._in_flight:
-            self._in_flight[-1].wait()
+        self._finish_in_flight()
         self._outlive_graphs()
         call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []))
 
@@ -322,13 +357,6 @@ def _group_device(device: torch.device | str | int | None) -> torch.device:
     if found.type not in ("cpu", "cuda"):
         raise ValueError(f"`device` is {found}, but must be the CPU or a CUDA device")
     return found
-
-
-def _follow(route: Route | None, place: _native.Place) -> Route:
-    if not isinstance(route, Route):
-        raise TypeError(f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result")
-    route._memory.use_on(place[1])
-    return route
 
 
 def _typed(name: str, value: Any, kind: type) -> Any:

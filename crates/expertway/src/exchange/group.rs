@@ -5,7 +5,7 @@ use std::{
     mem::{self, ManuallyDrop, offset_of},
     ops::Range,
     process, slice,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
     thread::JoinHandle,
     time::Duration,
 };
@@ -18,6 +18,7 @@ use super::{
     notices::Notices,
     start::{self, AllGather, Member},
     turn::InFlight,
+    wait::is_interrupting,
     window::Window,
 };
 use crate::{
@@ -137,7 +138,7 @@ impl ExpertGroup {
     /// Reads the totals, after the work that is queued on `device`. This works after a fault too.
     pub fn statistics(&self, device: &Device) -> Result<Statistics> {
         self.0.check_device(device)?;
-        let (state, mut progress, mut load) = (self.0.lock(), Progress::default(), [0u64; MAX_EXPERTS]);
+        let (state, mut progress, mut load) = (self.0.lock()?, Progress::default(), [0u64; MAX_EXPERTS]);
         let window = state.windows.get(self.rank()).ok_or_else(|| Error::Group("the group is closed".into()))?;
         // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
         unsafe {
@@ -160,11 +161,13 @@ impl ExpertGroup {
             return;
         }
         let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.rank()));
-        if let Target::Cpu = self.0.home.0 {
-            // This also ends a wait on another thread, which holds the lock.
+        let idle = self.0.try_lock();
+        if idle.is_none() {
+            // This ends the wait of the call that holds the lock.
             leave();
         }
-        let mut state = self.0.lock();
+        // A signal handler cannot outwait the call that it has interrupted. The window then lasts until the drop.
+        let Some(mut state) = idle.or_else(|| self.0.lock().ok()) else { return };
         if let Some(queue) = state.queue.take() {
             // An error means that the context is lost, and with it every kernel.
             let _ = queue.finish(&self.0.notices);
@@ -203,8 +206,21 @@ impl fmt::Debug for ExpertGroup {
 }
 
 impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::Poisoned(state)) => Some(state.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        if is_interrupting() {
+            let busy =
+                || Error::Group("a signal handler can only close a group that is in the middle of a call".into());
+            return self.try_lock().ok_or_else(busy);
+        }
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     fn is_inherited(&self) -> bool {

@@ -1,6 +1,7 @@
 //! How a host thread waits for other ranks.
 
 use std::{
+    cell::Cell,
     sync::OnceLock,
     thread,
     time::{Duration, Instant},
@@ -12,6 +13,15 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
 static INTERRUPT: OnceLock<fn() -> bool> = OnceLock::new();
+
+thread_local! {
+    static INTERRUPTING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is inside the interrupt function, and so in the middle of a call of some group.
+pub(super) fn is_interrupting() -> bool {
+    INTERRUPTING.get()
+}
 
 /// Sets a function that long waits call on their own thread, and that ends the wait by returning true.
 pub fn set_interrupt(interrupted: fn() -> bool) {
@@ -39,7 +49,10 @@ impl Waiter {
         let now = Instant::now();
         if now - self.last_asked >= INTERRUPT_PERIOD {
             self.last_asked = now;
-            if INTERRUPT.get().is_some_and(|interrupted| interrupted()) {
+            let outer = INTERRUPTING.replace(true);
+            let interrupted = INTERRUPT.get().is_some_and(|interrupted| interrupted());
+            INTERRUPTING.set(outer);
+            if interrupted {
                 return None;
             }
         }

@@ -94,7 +94,7 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
     }
 }
 
-/// Whether no execution with at most `preemptions` has a race or reads the wrong step's rows.
+/// Whether no execution with at most `preemptions` has a race.
 fn is_sound(ranks: usize, script: &'static str, masks: bool, preemptions: usize, flaw: Flaw) -> bool {
     let explore = move || {
         let mut builder = loom::model::Builder::new();
@@ -118,7 +118,10 @@ fn is_sound(ranks: usize, script: &'static str, masks: bool, preemptions: usize,
             others.into_iter().for_each(|other| other.join().unwrap());
         });
     };
-    catch_unwind(explore).is_ok()
+    let Err(panic) = catch_unwind(explore) else { return true };
+    let message = panic.downcast_ref::<String>().map_or("", String::as_str);
+    assert!(message.contains("Causality violation"), "the model failed for another reason: {message}");
+    false
 }
 
 /// Each buffer is reused by the other kind of step, with two steps in flight.
