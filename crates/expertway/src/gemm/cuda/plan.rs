@@ -119,9 +119,9 @@ mod tests {
                 }
                 for sms in [1, 2, 15, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
                     for plan in [1, 100_000].map(|rows| Plan::choose(&gpu, sms, rows, 8)) {
-                        let blocks = plan.resident_blocks(&gpu, sms);
-                        assert!((1.max(sms - 1)..=sms).contains(&blocks), "{plan:?} on {sms} SMs");
-                        assert_eq!(blocks % plan.cluster_blocks(), 0);
+                        let whole_clusters = if plan.paired && sms == 15 { 14 } else { sms };
+                        assert_eq!(plan.resident_blocks(&gpu, sms), whole_clusters, "{plan:?} on {sms} SMs");
+                        assert_eq!(whole_clusters % plan.cluster_blocks(), 0);
                     }
                 }
             }
