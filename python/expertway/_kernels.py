@@ -19,7 +19,8 @@ from . import _native
 if TYPE_CHECKING:
     from .group import ExpertGroup
 
-_DTYPE_CODES = {getattr(torch, name): code for code, name in enumerate(_native.DTYPES)}
+DTYPES = [getattr(torch, name) for name in _native.DTYPES]
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
 _VECTOR_BYTES = 16
 

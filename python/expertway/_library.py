@@ -130,10 +130,5 @@ experts_across = _define_guarded(
     "experts_across", f"({_ACROSS}) -> Tensor", _kernels.experts_across, lambda turn, group, x, *_: x.new_empty(x.shape)
 )
 experts_across_into = _define_writing("experts_across_into", _ACROSS, _kernels.experts_across)
-linear = _define_guarded(
-    "linear",
-    f"({_LINEAR}) -> Tensor",
-    _kernels.linear,
-    _fake_linear,
-)
+linear = _define_guarded("linear", f"({_LINEAR}) -> Tensor", _kernels.linear, _fake_linear)
 linear_into = _define_writing("linear_into", _LINEAR, _kernels.linear)

@@ -19,7 +19,6 @@ from torch import Tensor
 from . import _kernels, _native, _streams
 from ._exchange import Held, Pending, Received, Route
 
-_DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _numbers = itertools.count(1)
 # A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
 _captured: dict[ExpertGroup, set[Route]] = {}
@@ -183,7 +182,7 @@ class ExpertGroup:
 
         def outputs(rows: int, dtype: int, scale_count: int) -> list[_native.View | None]:
             parts = [
-                ((rows, width), _DTYPES[dtype]),
+                ((rows, width), _kernels.DTYPES[dtype]),
                 ((rows, scale_count), torch.float32) if scale_count else None,
                 None if sorts else ((rows, top_k), torch.int64),
                 None if weights is None else ((rows,) if sorts else (rows, top_k), torch.float32),

@@ -36,8 +36,6 @@ class MoE(nn.Module):
     down_bias: Tensor | None
     shared_gate_up: Tensor | None
     shared_down: Tensor | None
-    # Also the value in a layer that was pickled without it.
-    _ep: ExpertGroup | None = None
 
     def __init__(
         self, *, _stored: _native.StoredLayer, _tensors: Mapping[str, Tensor], _ep: ExpertGroup | None = None

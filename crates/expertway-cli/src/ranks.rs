@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes};
+use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes, internal::MAX_RANKS};
 use expertway_jit::{Event, Gpu};
 
 use crate::{
@@ -16,7 +16,6 @@ use crate::{
     measure::{Stopwatch, Timing},
 };
 
-const MAX_RANKS: usize = 72;
 /// Streams that share one of a GPU's queues hold each other up, and the driver makes at most 32.
 const RANKS_PER_GPU: usize = 16;
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";

@@ -35,10 +35,16 @@ impl Check {
     }
 }
 
-/// The first token, the last, and as many evenly between as the budget allows.
+/// Up to `most` indices below `len`: the first, the last, and the others evenly between.
+pub fn evenly_spaced(len: usize, most: usize) -> impl Iterator<Item = usize> {
+    let count = most.min(len);
+    (0..count).map(move |index| index * (len - 1) / (count - 1).max(1))
+}
+
+/// As many tokens as the budget allows.
 fn sample(tokens: usize, multiplications_each: usize) -> Vec<usize> {
-    let count = (REFERENCE_BUDGET * rayon::current_num_threads() / multiplications_each).clamp(3, 64).min(tokens);
-    (0..count).map(|index| index * (tokens - 1) / (count - 1).max(1)).collect()
+    evenly_spaced(tokens, (REFERENCE_BUDGET * rayon::current_num_threads() / multiplications_each).clamp(3, 64))
+        .collect()
 }
 
 /// Checks sampled rows of `out` element by element, and that every row is finite.

@@ -41,7 +41,7 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::exchange::{join_group, refuse, set_interrupt};
+    pub use crate::exchange::{MAX_RANKS, join_group, refuse, set_interrupt};
     pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
 
     /// Reading a checkpoint into memory that the caller owns.

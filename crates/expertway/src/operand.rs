@@ -82,6 +82,16 @@ impl<'t> Argument<'t> {
         Ok(Self { name, tensor })
     }
 
+    /// The same for an argument that may have been left out.
+    pub fn optional(
+        name: &'static str,
+        tensor: &'t Option<Tensor<'t>>,
+        device: &Device,
+        dtypes: &[DType],
+    ) -> Result<Option<Self>> {
+        tensor.as_ref().map(|tensor| Self::new(name, tensor, device, dtypes)).transpose()
+    }
+
     /// The shape, which must have one dimension for each of `names`.
     pub fn dims<const N: usize>(self, names: [&str; N]) -> Result<[usize; N]> {
         let shape = self.tensor.shape();
@@ -220,6 +230,12 @@ impl<'t> Argument<'t> {
         require!(found >= bytes, "`{}` holds {found} bytes, but this call needs {bytes}", self.name);
         Ok(buffer.address)
     }
+}
+
+/// Checks the second dimension of `ids`.
+pub(crate) fn check_top_k(top_k: usize) -> Result<()> {
+    require!((1..=MAX_TOP_K).contains(&top_k), "`ids` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}");
+    Ok(())
 }
 
 /// The types that matrix products take on `device`.

@@ -9,6 +9,7 @@ use crate::{
     machine::{Array, Machine},
     random::{Slots, Spread},
     run::random_tokens,
+    verify::evenly_spaced,
 };
 
 const BLOCK: usize = 128;
@@ -30,10 +31,6 @@ pub struct Inputs {
     rows: Vec<bf16>,
     fp8: Vec<F8E4M3>,
     scales: Vec<f32>,
-}
-
-fn sample(count: usize) -> impl Iterator<Item = usize> {
-    (0..count.min(CHECKED_ROWS)).map(move |index| index * (count - 1) / (count.min(CHECKED_ROWS) - 1).max(1))
 }
 
 impl Inputs {
@@ -74,7 +71,7 @@ impl Inputs {
 
     /// Whether sampled rows of `out` are the sums of what was dispatched: each token, once for each of its ranks.
     pub fn is_sum(&self, groups: &[ExpertGroup], rank: usize, out: &Array<'_>) -> Result<bool> {
-        sample(self.tokens).try_fold(true, |right, token| {
+        evenly_spaced(self.tokens, CHECKED_ROWS).try_fold(true, |right, token| {
             let copies = groups.iter().filter(|group| self.goes_to(rank * self.tokens + token, group)).count() as f32;
             let row = &self.rows[(rank + token) * self.config.hidden..][..self.config.hidden];
             Ok(right
@@ -173,7 +170,7 @@ impl<'m> Sender<'m> {
         });
         let got = ids.download::<i64>()?.into_iter().zip(weights.download::<f32>()?);
         let slots_are_right = got.zip(slots.chain(std::iter::repeat((-1, 0.0)))).all(|(got, want)| got == want);
-        sample(tokens.len()).try_fold(slots_are_right, |right, row| {
+        evenly_spaced(tokens.len(), CHECKED_ROWS).try_fold(slots_are_right, |right, row| {
             let source = tokens[row] / inputs.tokens + tokens[row] % inputs.tokens;
             Ok(right
                 && match &self.received_scales {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::{
     ExchangeRoute, ExpertGroup, cpu,
     layout::{Header, Kind, Load, Step},
-    operands::{Operands, movable_rows, optional},
+    operands::{Operands, movable_rows},
     turn::{Flight, Turn},
 };
 use crate::{
@@ -100,23 +100,24 @@ impl<'a> Combine<'a> {
         })
     }
 
-    fn inputs(&self, device: &Device) -> Result<[Option<Argument<'_>>; 5]> {
+    /// The rows, and then both kinds of weights and both biases.
+    fn inputs(&self, device: &Device) -> Result<(Argument<'_>, [Option<Argument<'_>>; 4])> {
         let dtype = [self.rows.dtype()];
-        Ok([
-            Some(Argument::new("rows", &self.rows, device, compute_dtypes(device))?),
-            optional("row_weights", self.row_weights.as_ref(), device, FLOATS)?,
-            optional("topk_weights", self.topk_weights.as_ref(), device, FLOATS)?,
-            optional("bias", self.biases[0].as_ref(), device, &dtype)?,
-            optional("bias", self.biases[1].as_ref(), device, &dtype)?,
-        ])
+        let rows = Argument::new("rows", &self.rows, device, compute_dtypes(device))?;
+        let others = [
+            Argument::optional("row_weights", &self.row_weights, device, FLOATS)?,
+            Argument::optional("topk_weights", &self.topk_weights, device, FLOATS)?,
+            Argument::optional("bias", &self.biases[0], device, &dtype)?,
+            Argument::optional("bias", &self.biases[1], device, &dtype)?,
+        ];
+        Ok((rows, others))
     }
 
     /// The step, and the operands of its two halves. The second's rows are yet to be replaced by the output.
     fn check(&self, turn: &Turn<'_>) -> Result<(Step, Operands, Operands)> {
         let (device, team, route) = (turn.device, turn.group.team, &self.route);
         route.check_group(turn.group.id)?;
-        let [_, row_weights, topk_weights, biases @ ..] = self.inputs(device)?;
-        let rows = Argument::new("rows", &self.rows, device, compute_dtypes(device))?;
+        let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
         rows.shaped(&[route.rows, width], "[rows that the dispatch received, hidden]")?;
@@ -176,9 +177,10 @@ impl SentCombine<'_> {
     pub fn receive(mut self, device: &Device, out: TensorMut<'_>) -> Result<()> {
         let (group, combine) = (self.flight.group.clone(), &self.combine);
         let outcome = group.take_turn(device, |turn| {
+            let (sent, others) = combine.inputs(device)?;
             let rows = Argument::new("out", &out.0, device, &[combine.rows.dtype()])?
                 .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
-                .apart_from(combine.inputs(device)?.into_iter().flatten())?
+                .apart_from([sent].into_iter().chain(others.into_iter().flatten()))?
                 .vector_rows()?;
             turn.approach(&self.flight)?;
             // SAFETY: the operands were checked against views that are still borrowed.

@@ -3,7 +3,7 @@
 use super::{
     ExchangeRoute, ExpertGroup, SentDispatch, Sizes,
     layout::{Header, Kind, Load, Step},
-    operands::{Operands, movable_rows, optional},
+    operands::{Operands, movable_rows},
     route::Tables,
     turn::Turn,
 };
@@ -12,7 +12,7 @@ use crate::{
     device::Device,
     error::{Result, require},
     format::fp8::BLOCK,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, compute_dtypes},
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, check_top_k, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
 };
 
@@ -108,8 +108,8 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         let (device, group, team) = (turn.device, turn.group, turn.group.team);
         let dtypes = [compute_dtypes(device), if self.cast { &[] } else { &[DType::F8E4M3] }].concat();
         let x = Argument::new("x", &self.x, device, &dtypes)?;
-        let weights = optional("topk_weights", self.topk_weights.as_ref(), device, FLOATS)?;
-        let scales = optional("scales", self.scales.as_ref(), device, &[DType::F32])?;
+        let weights = Argument::optional("topk_weights", &self.topk_weights, device, FLOATS)?;
+        let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
         let mut operands = Operands::new(movable_rows("x", x, device)?);
         let (tokens, width, dtype) = (operands.rows.rows, operands.rows.cols, operands.rows.dtype);
 
@@ -181,7 +181,7 @@ fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize) -> Result<u32> {
         !(exact && turn.captured),
         "`sizes` is \"exact\", but a CUDA graph cannot wait for the host; make the group with \"auto\" or \"worst\""
     );
-    require!((1..=MAX_TOP_K).contains(&top_k), "`ids` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}");
+    check_top_k(top_k)?;
     let (batch, most) = (if exact { tokens } else { max_tokens }, MAX_ROWS / ranks / top_k);
     require!(
         batch <= most,

@@ -13,7 +13,8 @@ use crate::{
     tensor::{DType, Memory},
 };
 
-pub(super) const MAX_RANKS: usize = 72;
+/// The most ranks in a group.
+pub const MAX_RANKS: usize = 72;
 /// How many steps may be sent and not yet received.
 pub(super) const DEPTH: usize = 2;
 /// Each part of a window starts on a multiple of this.

@@ -28,6 +28,7 @@ pub use self::{
     config::{GroupConfig, Sizes},
     dispatch::Dispatch,
     group::{ExpertGroup, Statistics, join_group, refuse},
+    layout::MAX_RANKS,
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
     wait::set_interrupt,

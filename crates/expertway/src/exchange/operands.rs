@@ -4,7 +4,7 @@ use crate::{
     device::Device,
     error::{Result, require},
     operand::{Argument, MAX_FEATURES, Matrix},
-    tensor::{DType, Memory, Tensor},
+    tensor::{DType, Memory},
 };
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
@@ -39,16 +39,6 @@ impl Operands {
     pub fn row_bytes(&self) -> usize {
         self.rows.cols * self.rows.dtype.bytes()
     }
-}
-
-/// An argument that may have been left out.
-pub(super) fn optional<'t>(
-    name: &'static str,
-    tensor: Option<&'t Tensor<'t>>,
-    device: &Device,
-    dtypes: &[DType],
-) -> Result<Option<Argument<'t>>> {
-    tensor.map(|tensor| Argument::new(name, tensor, device, dtypes)).transpose()
 }
 
 /// Rows that `device` can move in whole words.

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::{
     ExchangeRoute, ExpertGroup, Sizes,
     layout::{Step, Team},
-    operands::{Operands, movable_rows, optional},
+    operands::{Operands, movable_rows},
     route::Tables,
     turn::Flight,
 };
@@ -189,7 +189,7 @@ impl<'o> Received<'o> {
             ("offsets", &self.offsets, INDICES, &[1 + if by_expert { experts } else { ranks }], &mut operands.offsets),
         ];
         for (name, tensor, dtypes, shape, matrix) in parts {
-            if let Some(output) = optional(name, tensor.as_ref(), device, dtypes)? {
+            if let Some(output) = Argument::optional(name, tensor, device, dtypes)? {
                 *matrix = Some(output.shaped(shape, "what arrives")?.apart_from(outputs.iter().copied())?.dense()?);
                 outputs.push(output);
             }

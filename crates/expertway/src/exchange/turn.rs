@@ -97,14 +97,6 @@ impl Shared {
     }
 }
 
-fn in_rounds(step: &Step, tokens: u32) -> String {
-    let capacity = step.parts.capacity;
-    format!(
-        "a batch of {tokens} tokens goes in rounds of {capacity}, and so cannot overlap another exchange; receive each \
-         before sending the next, or raise `max_tokens`"
-    )
-}
-
 impl Turn<'_> {
     /// Waits until a half may use its buffers.
     ///
@@ -185,7 +177,13 @@ impl Turn<'_> {
         let Flight { mut step, ref sent, .. } = *flight;
         let exchanges = &mut self.state.in_flight.exchanges;
         exchanges.pop_front();
-        require!(step.rounds() == 1 || exchanges.is_empty(), "{}", in_rounds(&step, step.most_tokens));
+        require!(
+            step.rounds() == 1 || exchanges.is_empty(),
+            "a batch of {} tokens goes in rounds of {}, and so cannot overlap another exchange; receive each before \
+             sending the next, or raise `max_tokens`",
+            step.most_tokens,
+            step.parts.capacity
+        );
         // SAFETY: the caller's promise, and the one made to `take_off`.
         unsafe {
             self.work(&step, Half::Receive, received)?;

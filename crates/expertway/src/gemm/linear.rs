@@ -87,8 +87,8 @@ impl Inputs<'_> {
     fn check(&self, device: &Device) -> Result<(Product, impl Iterator<Item = Argument<'_>> + Clone)> {
         let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
         let w = Argument::new("w", &self.w, device, &[self.x.dtype()])?;
-        let counts = self.counts.as_ref().map(|counts| Argument::new("counts", counts, device, INDICES)).transpose()?;
-        let bias = self.bias.as_ref().map(|bias| Argument::new("bias", bias, device, FLOATS)).transpose()?;
+        let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
+        let bias = Argument::optional("bias", &self.bias, device, FLOATS)?;
         let [rows, _] = x.dims(["rows", "inputs"])?;
         let bias_shaped = if let Some(counts) = counts {
             let [experts, outputs, _] = w.dims(["experts", "outputs", "inputs"])?;

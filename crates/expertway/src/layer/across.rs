@@ -68,9 +68,7 @@ impl Experts<'_> {
             "`gate_up` and `down` hold {held} experts, but must hold this rank's {}, which are {local:?}",
             local.len()
         );
-        Argument::new("out", out, device, &[own.x.dtype])?
-            .shaped(self.x.shape(), "the shape of `x`")?
-            .apart_from(inputs)?;
+        self.check_out(device, out, inputs)?;
 
         let dispatch = Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights);
         let arrival = dispatch.send(group, device, allocate(dispatch.route_bytes(group))?)?.arrive(device)?;

@@ -9,7 +9,7 @@ use crate::{
     device::{Device, Target},
     error::{Result, require},
     gemm::Projection,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, Matrix, compute_dtypes},
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, Matrix, check_top_k, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
 };
 
@@ -138,9 +138,7 @@ impl<'a> Experts<'a> {
     /// Writes `out`, of `x`'s shape and type. `scratch` is bytes whose contents do not matter.
     pub fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
         let (layer, inputs) = self.check(device)?;
-        let out = Argument::new("out", &out.0, device, &[layer.x.dtype])?
-            .shaped(self.x.shape(), "the shape of `x`")?
-            .apart_from(inputs.clone())?;
+        let out = self.check_out(device, &out.0, inputs.clone())?;
         let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
             .apart_from(inputs.chain([out]))?
             .scratch(layer.scratch_bytes(device))?;
@@ -149,21 +147,30 @@ impl<'a> Experts<'a> {
         unsafe { layer.run(device, &out.vector_rows()?, scratch) }
     }
 
+    fn check_out<'t>(
+        &self,
+        device: &Device,
+        out: &'t Tensor<'t>,
+        inputs: impl Iterator<Item = Argument<'t>>,
+    ) -> Result<Argument<'t>> {
+        Argument::new("out", out, device, &[self.x.dtype()])?
+            .shaped(self.x.shape(), "the shape of `x`")?
+            .apart_from(inputs)
+    }
+
     pub(crate) fn check(&self, device: &Device) -> Result<(Layer, impl Iterator<Item = Argument<'_>> + Clone)> {
         let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
         let ids = Argument::new("ids", &self.ids, device, INDICES)?;
         let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
         let gate_up = Argument::new("gate_up", &self.gate_up, device, &[self.x.dtype()])?;
         let down = Argument::new("down", &self.down, device, &[self.x.dtype()])?;
-        let gate_up_bias =
-            self.gate_up_bias.as_ref().map(|bias| Argument::new("gate_up_bias", bias, device, FLOATS)).transpose()?;
-        let down_bias =
-            self.down_bias.as_ref().map(|bias| Argument::new("down_bias", bias, device, FLOATS)).transpose()?;
+        let gate_up_bias = Argument::optional("gate_up_bias", &self.gate_up_bias, device, FLOATS)?;
+        let down_bias = Argument::optional("down_bias", &self.down_bias, device, FLOATS)?;
 
         let [tokens, hidden] = x.dims(["tokens", "hidden"])?;
         let [_, top_k] = ids.dims(["tokens", "top_k"])?;
         let [experts, _, intermediate] = down.dims(["experts", "hidden", "intermediate"])?;
-        require!((1..=MAX_TOP_K).contains(&top_k), "`ids` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}");
+        check_top_k(top_k)?;
         require!(
             tokens <= MAX_ROWS / top_k,
             "`x` has {tokens} tokens, but at most {} fit in one call with {top_k} slots each; split it",

@@ -176,7 +176,7 @@ impl<'a> Route<'a> {
             candidates.min(MAX_TOP_K)
         );
         require!(scale.is_finite(), "`scale` is {scale}, but must be finite");
-        let bias = self.bias.as_ref().map(|bias| Argument::new("bias", bias, device, FLOATS)).transpose()?;
+        let bias = Argument::optional("bias", &self.bias, device, FLOATS)?;
         let inputs = [Some(logits), bias].into_iter().flatten();
         let ids = Argument::new("ids", ids, device, INDICES)?.apart_from(inputs.clone())?;
         let weights = Argument::new("topk_weights", weights, device, &[DType::F32])?.apart_from(inputs.chain([ids]))?;
