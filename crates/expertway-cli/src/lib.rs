@@ -25,6 +25,8 @@ use std::{
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
+pub use crate::doctor::DeepEp;
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// The Mixture-of-Experts layer on GPUs and CPUs, with no CUDA build.
@@ -44,7 +46,7 @@ enum Command {
     Run(run::Arguments),
     /// Check and time the experts of named model shapes over token counts, or the exchange between ranks
     Bench(bench::Arguments),
-    /// Report the GPUs, driver, compilers and cache, and test each device
+    /// Report the GPUs, driver, compilers, cache and active deep_ep, and test each device
     Doctor,
     /// Compile kernels across NVRTC versions and architectures, with no GPU
     Check(check::Arguments),
@@ -56,6 +58,11 @@ enum Command {
 ///
 /// Returns the exit status: 0 for success, 1 for a failure or a wrong result, 2 for bad usage.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
+    main_with(args, None)
+}
+
+/// Like [`main`], for a Python process, which can tell `doctor` about its `deep_ep`.
+pub fn main_with(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, deep_ep: Option<DeepEp>) -> u8 {
     let Arguments { command, json } = match Arguments::try_parse_from(args) {
         Ok(arguments) => arguments,
         Err(usage) => {
@@ -67,7 +74,7 @@ pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
     let outcome = match command {
         Command::Run(arguments) => run::main(&arguments, output),
         Command::Bench(arguments) => bench::main(&arguments, output),
-        Command::Doctor => doctor::main(output),
+        Command::Doctor => doctor::main(deep_ep.as_ref(), output),
         Command::Check(arguments) => check::main(&arguments, output),
         Command::WarmUp(arguments) => warm_up::main(&arguments, output),
     };

@@ -38,9 +38,11 @@ fn cpu_isa() -> &'static str {
 
 /// Runs the `expertway` command, and returns its exit status.
 #[pyfunction]
-#[pyo3(name = "main")]
-fn command_line(py: Python<'_>, args: Vec<OsString>) -> u8 {
-    py.detach(|| expertway_cli::main(args))
+#[pyo3(name = "main", signature = (args, deep_ep = None))]
+fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool, Option<OsString>)>) -> u8 {
+    let deep_ep =
+        deep_ep.map(|(installed, ours, other)| expertway_cli::DeepEp { installed, ours, other: other.map(Into::into) });
+    py.detach(|| expertway_cli::main_with(args, deep_ep))
 }
 
 #[pymodule]
