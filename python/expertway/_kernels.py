@@ -39,16 +39,20 @@ def _place(index: int) -> _native.Place:
     return index, torch._C._cuda_getCurrentRawStream(index), sm_budget
 
 
-def _view(name: str, tensor: Tensor, index: int) -> _native.View:
-    if tensor.get_device() != index:
-        expected = "cpu" if index < 0 else f"cuda:{index}"
-        raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
+def _address(name: str, tensor: Tensor) -> int:
     address = tensor.data_ptr()
     # Without storage the address is a bare offset. Real ones are seldom that low, which spares most calls the test.
     if address < 2**40 and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"`{name}` has had its storage freed, but must hold its values")
+    return address
+
+
+def _view(name: str, tensor: Tensor, index: int) -> _native.View:
+    if tensor.get_device() != index:
+        expected = "cpu" if index < 0 else f"cuda:{index}"
+        raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
     try:
-        return name, address, _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
+        return name, _address(name, tensor), _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
     except KeyError:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"

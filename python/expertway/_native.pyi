@@ -9,6 +9,8 @@ Place: TypeAlias = tuple[int, int, int]
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
 # Gives that many bytes.
 Allocator: TypeAlias = Callable[[int], View]
+# From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
+Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[list[View | None], object]]
 
 __version__: str
 DTYPES: list[str]
@@ -24,9 +26,7 @@ class Call:
 class Route: ...
 
 class SentDispatch:
-    def receive(
-        self, place: Place, outputs: Callable[[int, int, int], list[View | None]], allocator: Allocator
-    ) -> Route: ...
+    def receive(self, place: Place, outputs: Outputs, allocator: Allocator) -> Route: ...
 
 class SentCombine:
     def receive(self, place: Place, out: View) -> None: ...
@@ -38,7 +38,7 @@ class Group:
     def __init__(
         self,
         place: Place,
-        settings: tuple[int, int, int, int, str, float, bool] | str,
+        settings: tuple[int, int, int, int, str, float, bool] | tuple[int, float, bool] | str,
         rank: int,
         all_gather: Callable[[bytes], bytes],
     ) -> None: ...
@@ -51,12 +51,28 @@ class Group:
         self,
         place: Place,
         inputs: tuple[View, View | Route, View | None, View | None],
-        options: tuple[bool, int | None],
+        options: tuple[bool, int | None, object],
         allocator: Allocator,
     ) -> SentDispatch: ...
     def send_combine(
-        self, place: Place, rows: View, route: Route, terms: str, operands: list[View | None]
+        self, place: Place, rows: View, route: Route, terms: str, operands: list[View | None], extras: object
     ) -> SentCombine: ...
+
+class Signal:
+    def __init__(self, group: Group, place: Place, refusal: str | None, watch: object) -> None: ...
+    def receive(self, place: Place) -> None: ...
+
+class Pipe:
+    bytes: int
+    def __init__(self, most_bytes: int, depth: int) -> None: ...
+    def send(self, group: Group, place: Place, data: View, peer: int) -> None: ...
+    def receive(self, group: Group, place: Place, data: View, peer: int) -> None: ...
+
+class Table:
+    own_shard: int
+    def __init__(self, group: Group, place: Place, entries: int, row_bytes: int) -> None: ...
+    def fetch(self, place: Place, views: tuple[View, View], scales: tuple[View, View] | None) -> None: ...
+    def close(self) -> None: ...
 
 class StoredLayer:
     dtype: str
@@ -87,3 +103,4 @@ def route(
     scoring: tuple[str, bool, float],
     outputs: tuple[View, View],
 ) -> None: ...
+def take_census(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...

@@ -173,14 +173,14 @@ class ExpertGroup:
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
-            options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None
+            options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, None
         sent = self._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors))
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
         sorts, experts = route._by_expert if route else sorts, len(self.local_experts)
         out: list[Any] = []
 
-        def outputs(rows: int, dtype: int, scale_count: int) -> list[_native.View | None]:
+        def outputs(rows: int, dtype: int, scale_count: int, *_: object) -> tuple[list[_native.View | None], None]:
             parts = [
                 ((rows, width), _kernels.DTYPES[dtype]),
                 ((rows, scale_count), torch.float32) if scale_count else None,
@@ -190,7 +190,7 @@ class ExpertGroup:
                 ((1 + (experts if sorts else self._ranks),), torch.int32),
             ]
             out.extend(part and _kernels.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            return [None if tensor is None else _kernels._view("out", tensor, self._index) for tensor in out]
+            return [None if tensor is None else _kernels._view("out", tensor, self._index) for tensor in out], None
 
         def receive() -> Received:
             with self._refusing():
@@ -250,7 +250,7 @@ class ExpertGroup:
                 _typed("terms", terms, str),
             )
             held.optional("out", out, lambda out: out)
-        sent = self._native.send_combine(place, *inputs, operands)
+        sent = self._native.send_combine(place, *inputs, operands, None)
 
         def receive() -> Tensor:
             with self._refusing():
@@ -342,11 +342,11 @@ class ExpertGroup:
         call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []))
 
 
-def _membership(process_group: dist.ProcessGroup | None) -> tuple[int, int]:
+def _membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("torch.distributed has not been started; call torch.distributed.init_process_group first")
     if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-        raise TypeError(f"`process_group` is {process_group!r}, but must be a process group that this rank is in")
+        raise TypeError(f"`{name}` is {process_group!r}, but must be a process group that this rank is in")
     return dist.get_rank(process_group), dist.get_world_size(process_group)
 
 

@@ -21,7 +21,7 @@ pub use cache::{Cache, CacheState};
 pub use driver::gpu::{ContextGuard, Gpu};
 pub use driver::kernel::{Kernel, Launch};
 pub use driver::memory::DeviceBuffer;
-pub use driver::shared::{PinnedBuffer, SharedBuffer};
+pub use driver::shared::{PinnedBuffer, PinnedRange, SharedBuffer};
 pub use driver::stream::{Event, Graph, OwnedStream, Stream};
 pub use driver::tensor_map::{TensorMap, TensorMapSpec};
 pub use error::{Error, Result};

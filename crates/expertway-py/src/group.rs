@@ -4,13 +4,14 @@ use std::{sync::Mutex, time::Duration};
 
 use expertway::{
     Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, TensorMut,
-    internal::{DTYPE_CODES, join_group, refuse, set_interrupt},
+    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, refuse, set_interrupt},
 };
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
 
 use crate::{
     Error, exception,
-    view::{Place, View, optional},
+    extras::{CombineView, DispatchView, ReceivedView},
+    view::{Place, View, optional, output},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -50,10 +51,12 @@ fn seconds(timeout: f64) -> expertway::Result<Duration> {
         .map_err(|_| expertway::Error::Value(format!("`timeout` is {timeout}, but must be above 0 and at most a year")))
 }
 
-/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or why the front has refused them.
+/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or `(bytes, timeout, mask_failed)`, or why
+/// the front has refused them.
 #[derive(FromPyObject)]
 enum Settings {
     Given(usize, usize, usize, usize, String, f64, bool),
+    Bytes(usize, f64, bool),
     Refused(String),
 }
 
@@ -63,6 +66,9 @@ impl Settings {
             Self::Given(experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed) => {
                 let config = GroupConfig::new(experts, max_tokens, hidden, top_k);
                 Ok(config.sizes(sizes.parse()?).timeout(seconds(timeout)?).mask_failed(mask_failed))
+            }
+            Self::Bytes(bytes, timeout, masks) => {
+                Ok(config_in_bytes(bytes).timeout(seconds(timeout)?).mask_failed(masks))
             }
             Self::Refused(reason) => Err(expertway::Error::Value(reason)),
         }
@@ -145,10 +151,10 @@ impl Group {
         &self,
         place: Place,
         inputs: (View<'_>, Way<'_>, Option<View<'_>>, Option<View<'_>>),
-        options: (bool, Option<usize>),
+        options: (bool, Option<usize>, Option<DispatchView<'_>>),
         allocator: Bound<'_, PyAny>,
     ) -> PyResult<SentDispatch> {
-        let ((x, way, topk_weights, scales), (cast, alignment)) = (inputs, options);
+        let ((x, way, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
         let (device, dispatch, memory) = self.or_refuse(|| {
             let dispatch = match way {
                 Way::Ids(ids) => Dispatch::new(x.tensor(place)?, ids.tensor(place)?),
@@ -157,6 +163,7 @@ impl Group {
             let dispatch =
                 dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
             let dispatch = alignment.map_or(dispatch, |alignment| dispatch.by_expert(alignment));
+            let dispatch = dispatch.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
             Ok((place.device()?, dispatch, allocate(&allocator, dispatch.route_bytes(&self.0), place)?))
         })?;
         let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
@@ -170,10 +177,12 @@ impl Group {
         route: Bound<'_, Route>,
         terms: &str,
         operands: [Option<View<'_>>; 4],
+        extras: Option<CombineView<'_>>,
     ) -> PyResult<SentCombine> {
         let (device, combine) = self.or_refuse(|| {
             let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, place));
             let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);
+            let combine = combine.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
             Ok((place.device()?, combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?)))
         })?;
         let sent = waiting(route.py(), || combine.send(&self.0, &device))?;
@@ -181,7 +190,7 @@ impl Group {
     }
 }
 
-fn take<T>(sent: &Mutex<Option<T>>) -> PyResult<T> {
+pub fn take<T>(sent: &Mutex<Option<T>>) -> PyResult<T> {
     sent.lock().ok().and_then(|mut sent| sent.take()).ok_or_else(|| Error::new_err("the exchange has been received"))
 }
 
@@ -190,18 +199,20 @@ struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>);
 
 #[pymethods]
 impl SentDispatch {
-    /// `outputs` is given the rows, their type and their scales. It returns the rows, scales, ids, weights, counts and
-    /// offsets to write.
+    /// `outputs` is given the rows, their type, their scales, the tokens and any counts. It returns the rows, scales,
+    /// ids, weights, counts and offsets to write, and any extras.
     fn receive(&self, place: Place, outputs: Bound<'_, PyAny>, allocator: Bound<'_, PyAny>) -> PyResult<Route> {
         let (py, sent, device) = (outputs.py(), take(&self.0)?, place.device()?);
         let arrival = waiting(py, || sent.arrive(&device))?;
         let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
-        let views: [Option<View<'_>>; 6] = outputs.call1((arrival.rows(), dtype, arrival.scales()))?.extract()?;
-        let [x, scales, ids, weights, counts, offsets] =
-            views.map(|view| view.map(|view| view.tensor_mut(place)).transpose());
+        let (tokens, counts) = arrival.tokens_and_counts();
+        let (views, extras): ([Option<View<'_>>; 6], Option<ReceivedView<'_>>) =
+            outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
+        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view, place));
         let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
         let received =
             Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
+        let received = received.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
         let memory = allocate(&allocator, arrival.route_bytes(), place)?;
         waiting(py, || arrival.receive(&device, received, memory)).map(Route)
     }

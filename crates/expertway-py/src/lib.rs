@@ -2,7 +2,9 @@
 
 mod call;
 mod checkpoint;
+mod extras;
 mod group;
+mod side;
 mod view;
 
 use std::{ffi::OsString, path::PathBuf};
@@ -55,5 +57,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<checkpoint::StoredLayer>()?;
     group::register(module)?;
+    side::register(module)?;
     call::register(module)
 }

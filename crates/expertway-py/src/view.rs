@@ -48,6 +48,11 @@ pub fn optional(view: Option<View<'_>>, place: Place) -> PyResult<Option<Tensor<
     view.map(|view| view.tensor(place)).transpose()
 }
 
+/// An optional result.
+pub fn output(view: Option<View<'_>>, place: Place) -> PyResult<Option<TensorMut<'static>>> {
+    view.map(|view| view.tensor_mut(place)).transpose()
+}
+
 /// `(GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all)`.
 #[derive(Clone, Copy, FromPyObject)]
 pub struct Place(isize, usize, usize);

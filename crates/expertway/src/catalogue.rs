@@ -4,7 +4,10 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::{
     cuda::kernel::Kernel,
-    exchange::cuda::ExchangeKernel,
+    exchange::{
+        cuda::ExchangeKernel,
+        side::{CensusKernel, FetchKernel, PipeKernel},
+    },
     gemm::cuda::{GemmKernel, ScheduleKernel},
     layer::cuda::{SortKernel, SumKernel},
     route::cuda::RouteKernel,
@@ -22,6 +25,9 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<GemmKernel>,
         all::<SumKernel>,
         all::<ExchangeKernel>,
+        all::<CensusKernel>,
+        all::<FetchKernel>,
+        all::<PipeKernel>,
     ]
     .iter()
     .flat_map(|sources| sources(gpu))

@@ -1,6 +1,6 @@
 //! Where operations run.
 
-use std::{ffi::c_void, fmt};
+use std::{ffi::c_void, fmt, sync::Arc};
 
 use expertway_jit::{Arch, Gpu, Stream};
 
@@ -90,6 +90,14 @@ impl Device {
             Target::Cpu => Backend::Cpu,
             Target::Cuda(cuda) if cuda.info().source_arch == Arch::HOPPER => Backend::Hopper,
             Target::Cuda(_) => Backend::Portable,
+        }
+    }
+
+    /// Whether both are the CPU, or streams of one context.
+    pub(crate) fn is_on(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Target::Cuda(mine), Target::Cuda(theirs)) => Arc::ptr_eq(mine.gpu(), theirs.gpu()),
+            _ => self.memory() == other.memory(),
         }
     }
 

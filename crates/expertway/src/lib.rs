@@ -44,6 +44,14 @@ pub mod internal {
     pub use crate::exchange::{MAX_RANKS, join_group, refuse, set_interrupt};
     pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
 
+    /// What the drop-in for DeepEP needs.
+    pub mod deep_ep {
+        pub use crate::exchange::{
+            CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Signal, Watch, config_in_bytes,
+            side::{Census, Fetch, Pipe, Table},
+        };
+    }
+
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
         pub use crate::checkpoint::{activation_settings, named_parts, plain_config, read_part};

@@ -124,6 +124,9 @@ entry_points! {
     3020 cuMemsetD8Async(to: u64, byte: u8, bytes: usize, stream: Handle);
     2020 cuMemHostAlloc(address: *mut *mut c_void, bytes: usize, flags: c_uint);
     2000 cuMemFreeHost(address: *mut c_void);
+    6050 cuMemHostRegister(address: *mut c_void, bytes: usize, flags: c_uint);
+    4000 cuMemHostUnregister(address: *mut c_void);
+    3020 cuMemHostGetDevicePointer(address: *mut u64, host: *mut c_void, flags: c_uint);
 
     10020 cuMemGetAllocationGranularity(bytes: *mut usize, allocation: *const Allocation, option: c_uint);
     10020 cuMemCreate(handle: *mut u64, bytes: usize, allocation: *const Allocation, flags: u64);

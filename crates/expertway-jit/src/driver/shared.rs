@@ -211,3 +211,41 @@ impl Drop for PinnedBuffer {
         let _ = self.gpu.with_context(|driver| unsafe { driver.cuMemFreeHost(memory) });
     }
 }
+
+/// Lets kernels reach host memory that has another owner. Dropping it waits for them.
+#[derive(Debug)]
+pub struct PinnedRange {
+    gpu: Arc<Gpu>,
+    host: usize,
+    address: u64,
+}
+
+impl PinnedRange {
+    /// # Safety
+    /// The `bytes` from `host` on are whole pages that stay mapped until this is dropped.
+    pub unsafe fn new(gpu: &Arc<Gpu>, host: usize, bytes: usize) -> Result<Self> {
+        let memory = ptr::with_exposed_provenance_mut(host);
+        // SAFETY: the caller's promise.
+        gpu.with_context(|driver| unsafe { driver.cuMemHostRegister(memory, bytes, HOST_PORTABLE_AND_MAPPED) })
+            .map_err(|cause| Error::system(format!("pin {bytes} bytes of host memory"), cause))?;
+        let mut range = Self { gpu: gpu.clone(), host, address: 0 };
+        // SAFETY: writes one address.
+        gpu.with_context(|driver| unsafe { driver.cuMemHostGetDevicePointer(&mut range.address, memory, 0) })?;
+        Ok(range)
+    }
+
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for PinnedRange {
+    fn drop(&mut self) {
+        // SAFETY: the range is registered, and is released once.
+        let _ = self.gpu.with_context(|driver| unsafe {
+            let _ = driver.cuCtxSynchronize();
+            driver.cuMemHostUnregister(ptr::with_exposed_provenance_mut(self.host))
+        });
+    }
+}

@@ -3,8 +3,8 @@
 use std::str::FromStr;
 
 use super::{
-    ExchangeRoute, ExpertGroup, cpu,
-    layout::{Header, Kind, Load, Step},
+    CombineExtras, ExchangeRoute, ExpertGroup, cpu,
+    layout::{CARRIED_BYTES, Header, Kind, Load, Step},
     operands::{Operands, movable_rows},
     turn::{Flight, Turn},
 };
@@ -12,8 +12,8 @@ use crate::{
     cuda::params::dtype_code,
     device::Device,
     error::{Error, Result, require},
-    operand::{Argument, FLOATS, compute_dtypes},
-    tensor::{Memory, Tensor, TensorMut},
+    operand::{Argument, FLOATS, INDICES, check_top_k, compute_dtypes},
+    tensor::{DType, Memory, Tensor, TensorMut},
 };
 
 /// What a token's sum is made of, and in which order.
@@ -53,12 +53,14 @@ pub struct Combine<'a> {
     row_weights: Option<Tensor<'a>>,
     topk_weights: Option<Tensor<'a>>,
     biases: [Option<Tensor<'a>>; 2],
+    extras: CombineExtras<'a>,
 }
 
 impl<'a> Combine<'a> {
     /// `rows` has a row for each that the dispatch received, of any width. Padding and unused rows are not read.
     pub fn new(rows: Tensor<'a>, route: &ExchangeRoute<'a>) -> Self {
-        Self { rows, route: *route, terms: Terms::Ranks, row_weights: None, topk_weights: None, biases: [None; 2] }
+        let (terms, extras) = Default::default();
+        Self { rows, route: *route, terms, row_weights: None, topk_weights: None, biases: [None; 2], extras }
     }
 
     /// Replaces [`Terms::Ranks`].
@@ -83,6 +85,12 @@ impl<'a> Combine<'a> {
     #[must_use]
     pub fn biases(self, first: impl Into<Option<Tensor<'a>>>, second: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { biases: [first.into(), second.into()], ..self }
+    }
+
+    #[doc(hidden)]
+    #[must_use]
+    pub fn extras(self, extras: CombineExtras<'a>) -> Self {
+        Self { extras, ..self }
     }
 
     /// Both halves of the exchange. `out` is `[T, width of the rows]`.
@@ -115,8 +123,9 @@ impl<'a> Combine<'a> {
 
     /// The step, and the operands of its two halves. The second's rows are yet to be replaced by the output.
     fn check(&self, turn: &Turn<'_>) -> Result<(Step, Operands, Operands)> {
-        let (device, team, route) = (turn.device, turn.group.team, &self.route);
+        let (device, route) = (turn.device, &self.route);
         route.check_group(turn.group.id)?;
+        let team = turn.group.team.with_experts(route.experts);
         let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
@@ -139,17 +148,42 @@ impl<'a> Combine<'a> {
             *matrix =
                 bias.map(|bias| bias.shaped(&[route.tokens, width], "[tokens, hidden]")?.vector_rows()).transpose()?;
         }
+        if let Some(ids) = Argument::optional("ids", &self.extras.ids, device, INDICES)? {
+            require!(per_slot, "`ids` is given, but a rank's term holds several slots");
+            summed.ids = Some(ids.shaped(&slots, "[tokens, top_k]")?.dense()?);
+        }
+        let carried = self.check_carried(device, &mut sent, &mut summed)?;
+
+        let kind = if per_slot { Kind::CombineSlots } else { Kind::CombineRanks };
         let header = Header {
-            kind: if per_slot { Kind::CombineSlots } else { Kind::CombineRanks } as u32,
             dtype: dtype_code(dtype),
             width: width as u32,
-            top_k: route.top_k as u32,
+            carried: carried as u32,
             tokens: route.tokens as u32,
-            ..Header::default()
+            ..Header::of(kind, &team, route.top_k, route.maker)
         };
-        let parts = Load { row_bytes: sent.row_bytes(), rows: route.top_k, slots: 0, scales: 0 }.parts(&team)?;
-        let most_tokens = route.most_tokens as u32;
-        Ok((Step { team, tables: route.tables, parts, header, most_tokens, ticket: 0 }, sent, summed))
+        let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
+        let terms = if per_slot { route.top_k } else { route.top_k.min(team.ranks as usize) };
+        let parts = Load { row_bytes, rows: terms, slots: 0, scales: 0 }.parts(&team)?;
+        let step = Step::new(team, route.tables, parts, header, route.most_tokens as u32);
+        Ok((self.extras.watch.apply(device, step)?, sent, summed))
+    }
+
+    /// Returns how many weights go with each term.
+    fn check_carried(&self, device: &Device, sent: &mut Operands, summed: &mut Operands) -> Result<usize> {
+        let (Some((given, out)), route) = (&self.extras.carried, &self.route) else { return Ok(0) };
+        let (given, out) = (
+            Argument::new("carried", given, device, &[DType::F32])?,
+            Argument::new("out", out, device, &[DType::F32])?,
+        );
+        let ([_, columns], by_expert) = (out.dims(["tokens", "top_k"])?, route.tables.alignment != 0);
+        let columns = if by_expert || self.extras.selects { route.top_k } else { columns };
+        check_top_k(columns)?;
+        let shape = [route.rows, columns];
+        sent.carried = Some(given.shaped(&shape[..if by_expert { 1 } else { 2 }], "one for each slot")?.dense()?);
+        summed.carried = Some(out.shaped(&[route.tokens, columns], "[tokens, top_k]")?.dense()?);
+        summed.style.selects = self.extras.selects.into();
+        Ok(columns)
     }
 }
 

@@ -10,6 +10,7 @@ use crate::{
 
 /// Far longer than any real wait, and short enough to count in nanoseconds.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_BYTES: usize = 1 << 44;
 
 /// How many rows a dispatch's results have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,14 +54,16 @@ pub struct GroupConfig {
     pub(super) sizes: Sizes,
     pub(super) timeout: Duration,
     pub(super) mask_failed: bool,
+    /// The size of both buffers, in a group whose calls each bring their own shape.
+    pub(super) bytes: Option<usize>,
 }
 
 impl GroupConfig {
     /// `num_experts` counts those of all ranks, and `max_tokens` those of one. `hidden` and `top_k` size the window; a
     /// call may have others.
     pub fn new(num_experts: usize, max_tokens: usize, hidden: usize, top_k: usize) -> Self {
-        let timeout = Duration::from_secs(600);
-        Self { experts: num_experts, max_tokens, hidden, top_k, sizes: Sizes::Auto, timeout, mask_failed: false }
+        let (sizes, timeout) = (Sizes::Auto, Duration::from_secs(600));
+        Self { experts: num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed: false, bytes: None }
     }
 
     /// Replaces [`Sizes::Auto`].
@@ -85,10 +88,9 @@ impl GroupConfig {
         let Self { experts, max_tokens, hidden, top_k, timeout, .. } = *self;
         require!((1..=MAX_RANKS).contains(&ranks), "the group has {ranks} ranks, but must have 1 to {MAX_RANKS}");
         require!(rank < ranks, "`rank` is {rank}, but must be below the number of ranks, {ranks}");
-        require!(
-            (ranks..=MAX_EXPERTS).contains(&experts),
-            "`num_experts` is {experts}, but must be from the number of ranks, {ranks}, to {MAX_EXPERTS}"
-        );
+        check_experts(experts, ranks)?;
+        let bytes = self.bytes.unwrap_or(0);
+        require!(bytes <= MAX_BYTES, "the buffer has {bytes} bytes, but may have at most {MAX_BYTES}");
         require!((1..=MAX_TOP_K).contains(&top_k), "`top_k` is {top_k}, but must be 1 to {MAX_TOP_K}");
         require!(
             (8..=MAX_FEATURES).contains(&hidden) && hidden.is_multiple_of(8),
@@ -103,8 +105,9 @@ impl GroupConfig {
     }
 
     /// The settings that ranks compare, by name.
-    pub(super) fn agreed(&self) -> [(&'static str, String); 6] {
+    pub(super) fn agreed(&self) -> [(&'static str, String); 7] {
         [
+            ("num_bytes", self.bytes.map_or("not given".into(), |bytes| bytes.to_string())),
             ("num_experts", self.experts.to_string()),
             ("max_tokens", self.max_tokens.to_string()),
             ("hidden", self.hidden.to_string()),
@@ -113,6 +116,20 @@ impl GroupConfig {
             ("mask_failed", self.mask_failed.to_string()),
         ]
     }
+}
+
+/// The settings of a group whose calls each bring their own shape, in [`DispatchExtras`](super::DispatchExtras). A call
+/// whose arguments are refused leaves it sound.
+pub fn config_in_bytes(bytes: usize) -> GroupConfig {
+    GroupConfig { bytes: Some(bytes), ..GroupConfig::new(MAX_EXPERTS, 1, 8, 1).sizes(Sizes::Exact) }
+}
+
+pub(super) fn check_experts(experts: usize, ranks: usize) -> Result<()> {
+    require!(
+        (ranks..=MAX_EXPERTS).contains(&experts),
+        "`num_experts` is {experts}, but must be from the number of ranks, {ranks}, to {MAX_EXPERTS}"
+    );
+    Ok(())
 }
 
 pub(super) fn check_timeout(timeout: Duration) -> Result<()> {

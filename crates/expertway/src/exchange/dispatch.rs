@@ -1,8 +1,9 @@
 //! Sending tokens to the ranks that hold their experts.
 
 use super::{
-    ExchangeRoute, ExpertGroup, SentDispatch, Sizes,
-    layout::{Header, Kind, Load, Step},
+    DispatchExtras, ExchangeRoute, ExpertGroup, ScaleFormat, SentDispatch, Sizes,
+    config::check_experts,
+    layout::{Header, Kind, Load, Step, Team},
     operands::{Operands, movable_rows},
     route::Tables,
     turn::Turn,
@@ -12,7 +13,7 @@ use crate::{
     device::Device,
     error::{Result, require},
     format::fp8::BLOCK,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, check_top_k, compute_dtypes},
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_top_k, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
 };
 
@@ -31,6 +32,7 @@ pub struct Dispatch<'a, 'r> {
     scales: Option<Tensor<'a>>,
     cast: bool,
     alignment: Option<usize>,
+    extras: DispatchExtras<'a>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,7 +53,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
     }
 
     fn on(x: Tensor<'a>, way: Way<'a, 'r>) -> Self {
-        Self { x, way, topk_weights: None, scales: None, cast: false, alignment: None }
+        Self { x, way, topk_weights: None, scales: None, cast: false, alignment: None, extras: Default::default() }
     }
 
     /// Carries a weight for each slot, `[T, k]`. They arrive as `f32`.
@@ -79,11 +81,31 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         Self { alignment: Some(alignment), ..self }
     }
 
+    #[doc(hidden)]
+    #[must_use]
+    pub fn extras(self, extras: DispatchExtras<'a>) -> Self {
+        Self { extras, ..self }
+    }
+
     /// The size of the memory that [`send`](Self::send) needs.
     pub fn route_bytes(&self, group: &ExpertGroup) -> usize {
         let Way::Ids(ids) = &self.way else { return 0 };
-        let slots = ids.shape().iter().fold(1, |slots: usize, &size| slots.saturating_mul(size)).min(MAX_ROWS);
-        Scratch::measure(|scratch| Tables::for_sending(scratch, &group.0.team, slots, 0))
+        let team = self.team(group.0.team).unwrap_or(group.0.team);
+        let slots = match self.extras.destinations {
+            Some(_) => ids.shape().first().map_or(0, |tokens| tokens.saturating_mul(destination_slots(&team))),
+            None => ids.shape().iter().fold(1, |slots: usize, &size| slots.saturating_mul(size)),
+        };
+        Scratch::measure(|scratch| Tables::for_sending(scratch, &team, slots.min(MAX_ROWS), 0))
+    }
+
+    /// The group's ranks with this call's experts.
+    fn team(&self, team: Team) -> Result<Team> {
+        let experts = match (&self.way, self.extras.experts) {
+            (Way::Route(route), _) => route.experts,
+            (_, Some(experts)) if team.any_shape != 0 => experts,
+            _ => return Ok(team),
+        };
+        check_experts(experts, team.ranks as usize).map(|()| team.with_experts(experts))
     }
 
     /// The first half of the exchange. `route_memory` is bytes whose contents do not matter, and holds part of the route.
@@ -105,43 +127,47 @@ impl<'a, 'r> Dispatch<'a, 'r> {
     }
 
     fn check(&self, turn: &Turn<'_>, route_memory: &Tensor<'_>, route_bytes: usize) -> Result<(Step, Operands)> {
-        let (device, group, team) = (turn.device, turn.group, turn.group.team);
+        let (device, group, extras) = (turn.device, turn.group, &self.extras);
         let dtypes = [compute_dtypes(device), if self.cast { &[] } else { &[DType::F8E4M3] }].concat();
         let x = Argument::new("x", &self.x, device, &dtypes)?;
         let weights = Argument::optional("topk_weights", &self.topk_weights, device, FLOATS)?;
         let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
         let mut operands = Operands::new(movable_rows("x", x, device)?);
         let (tokens, width, dtype) = (operands.rows.rows, operands.rows.cols, operands.rows.dtype);
+        if let Way::Route(route) = &self.way {
+            route.check_group(group.id)?;
+        }
+        let team = self.team(group.team)?;
 
-        let (kind, top_k, tables, most_tokens) = match &self.way {
+        let (header, tables, most_tokens) = match &self.way {
             Way::Ids(ids) => {
                 let ids = Argument::new("ids", ids, device, INDICES)?;
-                let [_, top_k] = ids.dims(["tokens", "top_k"])?;
-                operands.ids = Some(ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?);
-                let most_tokens = check_batch(turn, tokens, top_k)?;
-                let alignment = self.alignment.unwrap_or(0);
+                let (top_k, carried) = self.check_slots(turn, &team, ids, &mut operands)?;
+                let most_tokens = check_batch(turn, tokens, top_k.max(carried), extras.room.is_some())?;
+                let rounding = self.alignment.or(extras.rounding).unwrap_or(1);
                 require!(
-                    self.alignment.is_none() || (1..=MAX_ALIGNMENT).contains(&alignment),
-                    "`alignment` is {alignment}, but must be 1 to {MAX_ALIGNMENT}"
+                    (1..=MAX_ALIGNMENT).contains(&rounding),
+                    "`alignment` is {rounding}, but must be 1 to {MAX_ALIGNMENT}"
                 );
                 let memory = Argument::new("route_memory", route_memory, device, &[DType::U8])?
                     .apart_from([x, ids].into_iter().chain(weights).chain(scales))?
                     .scratch(route_bytes)?;
+                let alignment = self.alignment.unwrap_or(0);
                 let tables = Tables::for_sending(&mut Scratch::at(memory), &team, tokens * top_k, alignment);
-                (Kind::Dispatch, top_k, tables, most_tokens)
+                let header = Header { carried: carried as u32, ..Header::of(Kind::Dispatch, &team, top_k, group.name) };
+                (header, Tables { rounding: rounding as u32, ..tables }, most_tokens)
             }
             Way::Route(route) => {
-                route.check_group(group.id)?;
                 require!(
                     self.alignment.is_none(),
                     "`by_expert` is given, but a route keeps its own layout; leave it out"
                 );
                 x.shaped(&[route.tokens, width], "[tokens of the route, hidden]")?;
-                (Kind::Redispatch, route.top_k, route.tables, route.most_tokens as u32)
+                (Header::of(Kind::Redispatch, &team, route.top_k, route.maker), route.tables, route.most_tokens as u32)
             }
         };
-        operands.weights =
-            weights.map(|weights| weights.shaped(&[tokens, top_k], "[tokens, top_k]")?.dense()).transpose()?;
+        let slots = [tokens, header.shown_slots()];
+        operands.weights = weights.map(|weights| weights.shaped(&slots, "[tokens, top_k]")?.dense()).transpose()?;
         if let Some(scales) = scales {
             require!(dtype == DType::F8E4M3, "`scales` is given, but `x` is {dtype}; only FP8 rows have scales");
             let [_, count] = scales.dims(["tokens", "scales"])?;
@@ -149,27 +175,58 @@ impl<'a, 'r> Dispatch<'a, 'r> {
             operands.scales = Some(scales.shaped(&[tokens, count], "[tokens of `x`, scales]")?.matrix()?);
         }
 
-        let (dtype, scales) = match self.cast {
-            true => (DType::F8E4M3, width.div_ceil(BLOCK)),
-            false => (dtype, operands.scales.map_or(0, |scales| scales.cols)),
+        let (dtype, scales) = match (self.cast, extras.scale_format) {
+            (true, ScaleFormat::Packed) => (DType::F8E4M3, width.div_ceil(4 * BLOCK)),
+            (true, _) => (DType::F8E4M3, width.div_ceil(BLOCK)),
+            (false, _) => (dtype, operands.scales.map_or(0, |scales| scales.cols)),
         };
         let header = Header {
-            kind: kind as u32,
             dtype: dtype_code(dtype),
             width: width as u32,
             scales: scales as u32,
-            top_k: top_k as u32,
             weighted: weights.is_some().into(),
+            scale_format: extras.scale_format as u32,
             tokens: tokens as u32,
-            ..Header::default()
+            ..header
         };
-        let parts = Load { row_bytes: width * dtype.bytes(), rows: 1, slots: top_k, scales }.parts(&team)?;
-        Ok((Step { team, tables, parts, header, most_tokens, ticket: 0 }, operands))
+        let slots = (header.top_k + header.carried) as usize;
+        let parts = Load { row_bytes: width * dtype.bytes(), rows: 1, slots, scales }.parts(&team)?;
+        let step = Step::new(team, tables, parts, header, most_tokens);
+        let step = extras.room.filter(|_| step.starts_route()).map_or(Ok(step), |room| room.apply(step))?;
+        Ok((extras.watch.apply(device, step)?, operands))
+    }
+
+    /// Returns how many of a token's slots route it, and how many it only carries.
+    fn check_slots(
+        &self,
+        turn: &Turn<'_>,
+        team: &Team,
+        ids: Argument<'_>,
+        operands: &mut Operands,
+    ) -> Result<(usize, usize)> {
+        let ([_, columns], tokens) = (ids.dims(["tokens", "top_k"])?, operands.rows.rows);
+        let ids = ids.shaped(&[tokens, columns], "[tokens of `x`, top_k]")?;
+        if columns > 0 || self.extras.destinations.is_none() {
+            operands.ids = Some(ids.dense()?);
+            check_top_k(columns)?;
+        }
+        let Some((destinations, counts)) = &self.extras.destinations else { return Ok((columns, 0)) };
+        require!(self.alignment.is_none(), "rows cannot be sorted by expert when their ids do not route them");
+        let destinations = Argument::new("destinations", destinations, turn.device, &[DType::U8])?;
+        operands.destinations = Some(destinations.shaped(&[tokens, team.ranks as usize], "[tokens, ranks]")?.dense()?);
+        let counts = Argument::new("counts", counts, turn.device, INDICES)?;
+        operands.counts = Some(counts.shaped(&[team.experts as usize], "[experts]")?.dense()?);
+        Ok((destination_slots(team), columns))
     }
 }
 
+/// A token that is routed by its destinations has a slot for each, which names that rank's first expert.
+fn destination_slots(team: &Team) -> usize {
+    MAX_TOP_K.min(team.ranks as usize)
+}
+
 /// Returns the bound on every rank's batch, as far as it is known.
-fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize) -> Result<u32> {
+fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize, has_room: bool) -> Result<u32> {
     let (config, ranks) = (&turn.group.config, turn.group.team.ranks as usize);
     let (exact, max_tokens) = (config.sizes == Sizes::Exact, config.max_tokens);
     require!(
@@ -178,10 +235,9 @@ fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize) -> Result<u32> {
          `sizes` \"exact\", which sends larger batches in rounds"
     );
     require!(
-        !(exact && turn.captured),
+        !exact || has_room || !turn.captured,
         "`sizes` is \"exact\", but a CUDA graph cannot wait for the host; make the group with \"auto\" or \"worst\""
     );
-    check_top_k(top_k)?;
     let (batch, most) = (if exact { tokens } else { max_tokens }, MAX_ROWS / ranks / top_k);
     require!(
         batch <= most,

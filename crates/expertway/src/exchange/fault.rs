@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::layout::{Fault, Kind};
+use super::layout::{Fault, Header, Kind};
 use crate::cuda::params::DTYPE_CODES;
 
 /// The values of [`Fault::kind`].
@@ -15,7 +15,23 @@ pub(super) enum Cause {
     /// A half ran out of turn, which only a graph replay or a second stream can bring about.
     Order,
     Interrupted,
+    Overflow,
+    /// A route is followed that was made before some rank came back.
+    Stale,
 }
+
+/// The values of [`Fault::field`] in an overflow: what there is too much of.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Excess {
+    Tokens,
+    Rows,
+    ExpertRows,
+    Batch,
+    Destinations,
+}
+
+/// The [`Fault::field`] of a disagreement on the size of a pipe's message, in units of 16 bytes.
+pub(super) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;
 
 impl Fault {
     pub fn new(cause: Cause, ranks: impl IntoIterator<Item = usize>) -> Box<Self> {
@@ -24,8 +40,22 @@ impl Fault {
         fault
     }
 
-    /// `why_gone` says why a rank that has left did so.
-    pub fn describe(&self, rank: usize, timeout: Duration, why_gone: impl Fn(usize) -> String) -> String {
+    pub fn disagreement(peer: usize, field: u32, mine: u32, theirs: u32) -> Box<Self> {
+        Box::new(Self { field, mine, theirs, ..*Self::new(Cause::Disagreement, [peer]) })
+    }
+
+    pub fn overflow(excess: Excess, room: u32, needed: u32) -> Box<Self> {
+        Box::new(Self { field: excess as u32, mine: room, theirs: needed, ..*Self::new(Cause::Overflow, []) })
+    }
+
+    /// `why_gone` says why a rank that has left did so, and `why_refused` why one has refused its arguments.
+    pub fn describe(
+        &self,
+        rank: usize,
+        timeout: Duration,
+        why_gone: impl Fn(usize) -> String,
+        why_refused: impl Fn(usize) -> String,
+    ) -> String {
         let blamed: Vec<usize> = (0..self.blamed.len()).filter(|&peer| self.blamed[peer] != 0).collect();
         let names = blamed.iter().map(|peer| format!("rank {peer}")).collect::<Vec<_>>().join(", ");
         let is = |cause: Cause| self.kind == cause as u32;
@@ -37,16 +67,41 @@ impl Fault {
             reasons.sort();
             reasons.dedup();
             reasons.join("; ")
+        } else if is(Cause::Disagreement) && self.field == 0 && [self.mine, self.theirs].contains(&REFUSAL) {
+            let refuser = if self.mine == REFUSAL { rank } else { blamed[0] };
+            format!("rank {refuser} has refused a call that other ranks have made: {}", why_refused(refuser))
         } else if is(Cause::Disagreement) {
             let [mine, theirs] = [self.mine, self.theirs].map(|value| header_field(self.field, value));
             format!("ranks must make the same calls in the same order, but rank {rank} {mine} and {names} {theirs}")
         } else if is(Cause::Evicted) {
-            format!("rank {rank} was late, and {names} has masked it")
+            format!("rank {rank} was late, and rank {} has masked it", blamed[0])
         } else if is(Cause::Order) {
             format!("exchanges of rank {rank} ran out of order; finish those in flight before replaying a graph")
+        } else if is(Cause::Overflow) {
+            format!("rank {rank} {}", excess(self.field, self.mine, self.theirs))
+        } else if is(Cause::Stale) {
+            format!("rank {rank} follows a route from before a masked rank came back; dispatch again")
         } else {
             format!("rank {rank} was interrupted")
         }
+    }
+}
+
+const REFUSAL: u32 = Kind::Refusal as u32;
+
+fn excess(field: u32, room: u32, needed: u32) -> String {
+    let is = |excess: Excess| field == excess as u32;
+    let remedy = "raise the bound on tokens, and name no expert twice in a token";
+    if is(Excess::Tokens) {
+        format!("receives {needed} tokens, but has room for {room}; raise the bound on tokens")
+    } else if is(Excess::Rows) {
+        format!("receives {needed} rows, but has room for {room}; {remedy}")
+    } else if is(Excess::ExpertRows) {
+        format!("receives {needed} rows for one expert, but has room for {room}; {remedy}")
+    } else if is(Excess::Batch) {
+        format!("allows for batches of {room} tokens, but another rank sends {needed}; raise the bound on tokens")
+    } else {
+        format!("sends a token to more than {room} ranks, which is the most")
     }
 }
 
@@ -57,6 +112,7 @@ fn header_field(field: u32, value: u32) -> String {
         0 if is(Kind::Dispatch) => "dispatches".into(),
         0 if is(Kind::Redispatch) => "dispatches along a route".into(),
         0 if is(Kind::CombineRanks) => "combines a term for each rank".into(),
+        0 if is(Kind::Barrier) => "is at a barrier".into(),
         0 => "combines a term for each slot".into(),
         1 => format!("sends {}", DTYPE_CODES[value as usize]),
         2 => format!("sends rows of {value} elements"),
@@ -64,6 +120,12 @@ fn header_field(field: u32, value: u32) -> String {
         4 => format!("has {value} slots a token"),
         5 => format!("sends {}`topk_weights`", if value == 0 { "no " } else { "" }),
         6 => format!("is in round {value} of a large batch"),
-        _ => format!("follows the route of exchange {value}"),
+        7 => format!("follows the route of exchange {value}"),
+        8 => format!("has {value} experts in all"),
+        9 => format!("carries {value} slots with each row"),
+        10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize]),
+        11 => format!("follows a route of group {value:x}"),
+        12 => format!("is at exchange {value}"),
+        _ => format!("has a message of {} bytes", 16 * u64::from(value)),
     }
 }

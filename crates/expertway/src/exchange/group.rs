@@ -22,7 +22,7 @@ use super::{
     window::Window,
 };
 use crate::{
-    device::{Device, Target},
+    device::Device,
     error::{Error, Result, require},
     operand::MAX_EXPERTS,
 };
@@ -35,7 +35,10 @@ pub struct ExpertGroup(pub(super) ManuallyDrop<Arc<Shared>>);
 
 /// What a group has in common with its exchanges in flight.
 pub(super) struct Shared {
+    /// What the routes that it accepts have in common.
     pub id: u64,
+    /// The same on all ranks, and unlike that of any other group.
+    pub name: u32,
     pub config: GroupConfig,
     pub team: Team,
     pub notices: Arc<Notices>,
@@ -50,7 +53,7 @@ pub(super) struct State {
     /// `None` on the CPU.
     pub queue: Option<Queue>,
     /// Empty once the group is closed.
-    windows: Vec<Arc<Window>>,
+    pub windows: Vec<Arc<Window>>,
     watcher: Option<JoinHandle<()>>,
 }
 
@@ -73,11 +76,12 @@ pub fn join_group(
     rank: usize,
     all_gather: AllGather<'_>,
 ) -> Result<ExpertGroup> {
-    let (config, Member { id, team, windows, notices, links, queue }) = start::join(device, config, rank, all_gather)?;
+    let (config, Member { id, name, team, windows, notices, links, queue }) =
+        start::join(device, config, rank, all_gather)?;
     let watcher = Some(notices.watch(links)?);
     let (home, process, window_bytes) = (device.clone(), process::id(), windows[rank].bytes());
     let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher });
-    let shared = Shared { id, config, team, notices, home, process, window_bytes, state };
+    let shared = Shared { id, name, config, team, notices, home, process, window_bytes, state };
     Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
 }
 
@@ -232,11 +236,10 @@ impl Shared {
             !self.is_inherited(),
             "the group belongs to the process that this one was forked from; make a new one"
         );
-        let same = match (&self.home.0, &device.0) {
-            (Target::Cuda(home), Target::Cuda(given)) => Arc::ptr_eq(home.gpu(), given.gpu()),
-            _ => self.home.memory() == device.memory(),
-        };
-        require!(same, "the call is on {device:?}, but must be on the device that the group was made with");
+        require!(
+            self.home.is_on(device),
+            "the call is on {device:?}, but must be on the device that the group was made with"
+        );
         Ok(())
     }
 

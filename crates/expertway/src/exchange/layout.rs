@@ -4,12 +4,16 @@
 
 use std::ptr::with_exposed_provenance_mut;
 
-use super::{GroupConfig, config::rank_of, route::Tables};
+use super::{
+    GroupConfig,
+    config::{experts_of, rank_of},
+    route::Tables,
+};
 use crate::{
     cuda::params::params,
     error::{Result, require},
     format::fp8::BLOCK,
-    operand::MAX_EXPERTS,
+    operand::{MAX_EXPERTS, MAX_TOP_K},
     tensor::{DType, Memory},
 };
 
@@ -17,6 +21,8 @@ use crate::{
 pub const MAX_RANKS: usize = 72;
 /// How many steps may be sent and not yet received.
 pub(super) const DEPTH: usize = 2;
+/// What a term's weights take up after its row: one for each of the most slots.
+pub(super) const CARRIED_BYTES: usize = MAX_TOP_K * size_of::<f32>();
 /// Each part of a window starts on a multiple of this.
 const ALIGNMENT: usize = 256;
 const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(ALIGNMENT);
@@ -29,6 +35,9 @@ pub(super) enum Kind {
     Redispatch,
     CombineRanks,
     CombineSlots,
+    Barrier,
+    /// Stands in for a call whose arguments were refused.
+    Refusal,
 }
 
 params! {
@@ -43,13 +52,34 @@ params! {
         pub round: u32,
         // The id of the route that is followed, which only the device knows.
         pub route: u32,
+        pub experts: u32,
+        // The slots that go with each row and have no say in its route.
+        pub carried: u32,
+        pub scale_format: u32,
+        // The name of the group that made the route.
+        pub maker: u32,
+        // The low bits of the step's number, which also only the device knows.
+        pub number: u32,
         pub tokens: u32,
     }
 }
 
 impl Header {
-    pub fn agreed(&self) -> [u32; 8] {
-        [self.kind, self.dtype, self.width, self.scales, self.top_k, self.weighted, self.round, self.route]
+    pub const AGREED_FIELDS: usize = 13;
+
+    pub fn of(kind: Kind, team: &Team, top_k: usize, maker: u32) -> Self {
+        Self { kind: kind as u32, experts: team.experts, top_k: top_k as u32, maker, ..Self::default() }
+    }
+
+    pub fn agreed(&self) -> [u32; Self::AGREED_FIELDS] {
+        let Self { kind, dtype, width, scales, top_k, weighted, round, route, .. } = *self;
+        let Self { experts, carried, scale_format, maker, number, .. } = *self;
+        [kind, dtype, width, scales, top_k, weighted, round, route, experts, carried, scale_format, maker, number]
+    }
+
+    /// The columns of a dispatch's ids and weights.
+    pub fn shown_slots(&self) -> usize {
+        (if self.carried != 0 { self.carried } else { self.top_k }) as usize
     }
 }
 
@@ -58,7 +88,11 @@ params! {
     pub(super) struct Progress {
         pub sent: u64,
         pub received: u64,
+        // The id of the first route since a rank last came back, or 0.
+        pub rejoined: u64,
         pub wait_ns: [u64; MAX_RANKS],
+        // The value of each rank's `shut_by` at which it takes part.
+        pub admitted: [u64; MAX_RANKS],
         pub masked: [u32; MAX_RANKS],
     }
 }
@@ -70,8 +104,8 @@ params! {
         pub ready: [u64; MAX_RANKS],
         pub done: [u64; MAX_RANKS],
         pub headers: [[Header; MAX_RANKS]; DEPTH],
-        // One more than a rank that has masked this one.
-        pub evicted_by: u64,
+        // How often each has masked or unmasked this rank, and so odd while it masks it.
+        pub shut_by: [u64; MAX_RANKS],
         // Written by the owner: whether it is using other ranks' windows.
         pub busy: u64,
         // The rest is the owner's alone.
@@ -130,6 +164,8 @@ params! {
         pub gone: [u32; MAX_RANKS],
         pub fault: Fault,
         pub totals: Totals,
+        // Each local expert's slots, for a step that `tells_counts`.
+        pub counts: [u32; MAX_EXPERTS],
     }
     nests Fault, Totals
 }
@@ -141,16 +177,31 @@ params! {
         pub panel: u64,
         pub first_buffer: u64,
         pub buffer_bytes: u64,
+        // i32[ranks], or 0: the caller's own record of whom to mask, which both it and the gates write.
+        pub mask_table: u64,
         pub rank: u32,
         pub ranks: u32,
         pub experts: u32,
         pub first_expert: u32,
         pub local_experts: u32,
         pub masks: u32,
+        // Whether the group is sized in bytes. Its ranks may then differ in their bounds on a batch.
+        pub any_shape: u32,
     }
 }
 
 impl Team {
+    /// The same ranks, sharing that many experts.
+    pub fn with_experts(self, experts: usize) -> Self {
+        let own = experts_of(self.rank as usize, self.ranks as usize, experts);
+        Self { experts: experts as u32, first_expert: own.start as u32, local_experts: own.len() as u32, ..self }
+    }
+
+    /// The expert that a slot names, or -1 if it is unused.
+    pub fn expert(&self, id: i64) -> i32 {
+        if (0..i64::from(self.experts)).contains(&id) { id as i32 } else { -1 }
+    }
+
     /// The place of `expert` among this rank's own.
     pub fn local(&self, expert: i32) -> Option<usize> {
         let local = (expert as u32).wrapping_sub(self.first_expert);
@@ -174,8 +225,9 @@ impl Team {
 params! {
     /// How a step divides a buffer.
     ///
-    /// A dispatch stages, in the sender's own: a count for each expert and then for each rank; each token's slots;
-    /// its scales; and its row. A combine pushes `terms` rows for each token into the buffer of the token's source.
+    /// A dispatch stages, in the sender's own: a count for each expert and then for each rank; each token's slots,
+    /// followed by those that it carries; its scales; and its row. A combine pushes `terms` rows for each token into the
+    /// buffer of the token's source, each followed by the weights that it carries.
     pub(super) struct Parts {
         pub slots: u64,
         pub scales: u64,
@@ -195,13 +247,22 @@ params! {
         pub parts: Parts,
         pub header: Header,
         pub ticket: u64,
-        // A bound on every rank's batch, the same on all of them. The largest value stands for one not known yet.
+        // i64[ranks], or 0: gains the time that the receiving half waits for each.
+        pub waits: u64,
+        // A bound on every rank's batch. The largest value stands for one not known yet.
         pub most_tokens: u32,
+        // What a dispatch's results have room for. The largest value stands for whatever arrives.
+        pub room_tokens: u32,
+        pub room_rows: u32,
     }
     nests Team, Tables, Parts, Header
 }
 
 impl Step {
+    pub fn new(team: Team, tables: Tables, parts: Parts, header: Header, most_tokens: u32) -> Self {
+        Self { team, tables, parts, header, most_tokens, room_tokens: u32::MAX, room_rows: u32::MAX, ..Self::default() }
+    }
+
     pub fn first_token(&self) -> usize {
         self.header.round as usize * self.parts.capacity as usize
     }
@@ -221,6 +282,20 @@ impl Step {
 
     pub fn combines(&self) -> bool {
         self.is(Kind::CombineRanks) || self.is(Kind::CombineSlots)
+    }
+
+    /// Whether the step moves no rows.
+    pub fn signals(&self) -> bool {
+        self.is(Kind::Barrier) || self.is(Kind::Refusal)
+    }
+
+    pub fn tells_counts(&self) -> bool {
+        self.team.any_shape != 0 && self.room_rows == u32::MAX
+    }
+
+    /// Which of a token's places holds the term of `rank` that ends at `slot`.
+    pub fn term_place(&self, rank: usize, slot: usize) -> usize {
+        if self.parts.terms < self.header.top_k { rank } else { slot }
     }
 
     /// Whether this is the step that works out a route.
@@ -260,8 +335,8 @@ impl Load {
         let capacity = (room / each).min(1 << 30);
         require!(
             capacity > 0,
-            "one token takes {each} bytes, but the group's window has room for {room}; make the group with this \
-             `hidden` and `top_k`"
+            "one token takes {each} bytes, but the group's window has room for {room}; make the group with {}",
+            if team.any_shape != 0 { "more bytes" } else { "this `hidden` and `top_k`" }
         );
         let scales_at = counts + (capacity * slots).next_multiple_of(ALIGNMENT);
         Ok(Parts {
@@ -286,7 +361,8 @@ pub(super) fn buffers(config: &GroupConfig, ranks: usize, memory: Memory) -> (us
     let dispatch = Load { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
     let [there, back] =
         [dispatch, Load { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
-    let tokens = (config.max_tokens * there.max(back)).next_multiple_of(ALIGNMENT);
+    let tokens = config.bytes.map_or(config.max_tokens * there.max(back), |bytes| bytes.div_ceil(DEPTH));
+    let tokens = tokens.next_multiple_of(ALIGNMENT);
     (CONTROL_BYTES, counts_bytes(config.experts, ranks) + 2 * ALIGNMENT + tokens)
 }
 

@@ -8,6 +8,7 @@ mod config;
 mod cpu;
 pub(crate) mod cuda;
 mod dispatch;
+mod extras;
 mod fault;
 mod group;
 mod layout;
@@ -16,6 +17,8 @@ mod operands;
 mod protocol;
 mod receive;
 mod route;
+pub(crate) mod side;
+mod signal;
 mod socket;
 mod start;
 mod turn;
@@ -25,11 +28,13 @@ mod window;
 pub(crate) use self::{combine::spoil, receive::Extent};
 pub use self::{
     combine::{Combine, SentCombine, Terms},
-    config::{GroupConfig, Sizes},
+    config::{GroupConfig, Sizes, config_in_bytes},
     dispatch::Dispatch,
+    extras::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch},
     group::{ExpertGroup, Statistics, join_group, refuse},
     layout::MAX_RANKS,
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
+    signal::Signal,
     wait::set_interrupt,
 };

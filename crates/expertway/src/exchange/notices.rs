@@ -1,13 +1,13 @@
 //! Tells ranks that one of them has left, and why, so that none sits out a timeout for a rank that cannot come.
 
 use std::{
-    io::Read,
+    io::{ErrorKind, Read},
     net::Shutdown,
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd},
         unix::net::UnixStream,
     },
-    sync::{Arc, OnceLock, Weak, atomic::Ordering},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, atomic::Ordering},
     thread,
 };
 
@@ -39,12 +39,15 @@ pub(super) struct Notices {
     rank: usize,
     /// Why each rank has left, this one included.
     reasons: [OnceLock<String>; MAX_RANKS],
+    /// What each rank has said lately. A NUL ends why it refused a call; what follows the last is why it has left.
+    heard: [Mutex<Vec<u8>>; MAX_RANKS],
     links: OnceLock<Vec<Link>>,
 }
 
 impl Notices {
     pub fn new(rank: usize, panel: PanelMemory) -> Self {
-        Self { panel, rank, reasons: [const { OnceLock::new() }; MAX_RANKS], links: OnceLock::new() }
+        let (reasons, heard) = ([const { OnceLock::new() }; MAX_RANKS], [const { Mutex::new(Vec::new()) }; MAX_RANKS]);
+        Self { panel, rank, reasons, heard, links: OnceLock::new() }
     }
 
     /// Starts a thread that watches the links and the panel until this rank leaves.
@@ -73,14 +76,57 @@ impl Notices {
             let mut polled: Vec<_> = live.iter().map(|(.., file)| PollFd::new(file, PollFlags::IN)).collect();
             // A signal only ends this round early.
             let _ = poll(&mut polled, Some(&WATCH_PERIOD));
-            for (&(peer, mut socket, _), _) in live.iter().zip(&polled).filter(|(_, fd)| !fd.revents().is_empty()) {
-                let _ = socket.set_nonblocking(true);
-                let mut text = Vec::new();
-                let _ = socket.read_to_end(&mut text);
-                let said = (!text.is_empty()).then(|| String::from_utf8_lossy(&text).into_owned());
-                self.note(peer, said.unwrap_or_else(|| format!("the process of rank {peer} has ended")));
+            for (&(peer, socket, file), _) in live.iter().zip(&polled).filter(|(_, fd)| !fd.revents().is_empty()) {
+                if self.hear(peer, socket) || file.as_raw_fd() != socket.as_raw_fd() {
+                    let said = self.said(peer, 0);
+                    self.note(peer, said.unwrap_or_else(|| format!("the process of rank {peer} has ended")));
+                }
             }
         }
+    }
+
+    /// What `peer` has said, less all but its last refusal.
+    fn heard(&self, peer: usize) -> MutexGuard<'_, Vec<u8>> {
+        let mut heard = self.heard[peer].lock().unwrap_or_else(PoisonError::into_inner);
+        let old = heard.rsplitn(3, |&byte| byte == 0).nth(2).map_or(0, |old| old.len() + 1);
+        heard.drain(..old);
+        heard
+    }
+
+    /// Takes in what has arrived, and returns whether nothing more will.
+    fn hear(&self, peer: usize, mut socket: &UnixStream) -> bool {
+        let _ = socket.set_nonblocking(true);
+        !socket.read_to_end(&mut self.heard(peer)).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    }
+
+    /// One of the things that `peer` has said, counted from the last.
+    fn said(&self, peer: usize, age: usize) -> Option<String> {
+        let heard = self.heard(peer);
+        let text = heard.rsplit(|&byte| byte == 0).nth(age).filter(|text| !text.is_empty())?;
+        Some(String::from_utf8_lossy(text).into_owned())
+    }
+
+    /// Tells every rank why this one refuses a call, in case they do not.
+    pub fn explain_refusal(&self, reason: &str) {
+        let text = [wire(reason), vec![0]].concat();
+        self.heard(self.rank).extend(&text);
+        for link in self.links() {
+            match link {
+                Link::Thread(peer) => peer.upgrade().into_iter().for_each(|peer| peer.heard(self.rank).extend(&text)),
+                Link::Process(_, socket, _) => tell(socket, &text),
+            }
+        }
+    }
+
+    fn why_refused(&self, rank: usize) -> String {
+        for link in self.links() {
+            if let Link::Process(peer, socket, _) = link
+                && *peer == rank
+            {
+                self.hear(rank, socket);
+            }
+        }
+        self.said(rank, 1).unwrap_or_default()
     }
 
     fn note(&self, peer: usize, reason: String) {
@@ -98,9 +144,7 @@ impl Notices {
             match link {
                 Link::Thread(peer) => peer.upgrade().into_iter().for_each(|peer| peer.note(self.rank, reason.clone())),
                 Link::Process(_, socket, _) => {
-                    // A peer that cannot be told has left already.
-                    let text = &reason.as_bytes()[..reason.len().min(MAX_REASON_BYTES)];
-                    let _ = send(socket, text, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+                    tell(socket, &wire(&reason));
                     let _ = socket.shutdown(Shutdown::Both);
                 }
             }
@@ -109,7 +153,7 @@ impl Notices {
 
     pub fn fail(&self, fault: &Fault) {
         let why_gone = |peer: usize| self.reasons[peer].get().cloned().unwrap_or_default();
-        self.leave(fault.describe(self.rank, self.panel.timeout(), why_gone));
+        self.leave(fault.describe(self.rank, self.panel.timeout(), why_gone, |peer| self.why_refused(peer)));
     }
 
     /// Why this rank has left, which a fault on its panel makes it do.
@@ -125,4 +169,13 @@ impl Notices {
     pub fn check(&self) -> Result<()> {
         self.why_left().map_or(Ok(()), |reason| Err(Error::Group(reason.clone())))
     }
+}
+
+fn wire(reason: &str) -> Vec<u8> {
+    reason.bytes().filter(|&byte| byte != 0).take(MAX_REASON_BYTES).collect()
+}
+
+fn tell(socket: &UnixStream, text: &[u8]) {
+    // A peer that cannot be told has left already.
+    let _ = send(socket, text, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }

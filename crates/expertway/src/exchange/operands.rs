@@ -1,6 +1,8 @@
 //! The caller's side of half a step, once checked.
 
+use super::extras::Records;
 use crate::{
+    cuda::params::params,
     device::Device,
     error::{Result, require},
     operand::{Argument, MAX_FEATURES, Matrix},
@@ -20,6 +22,26 @@ pub(super) struct Operands {
     pub biases: [Option<Matrix>; 2],
     /// Whether a sum takes its terms in the order of ranks, and not of slots.
     pub by_rank: bool,
+    /// Bytes, `[tokens, ranks]`: where tokens go, if not to the ranks of their ids.
+    pub destinations: Option<Matrix>,
+    /// The weights that go with a combine's rows.
+    pub carried: Option<Matrix>,
+    pub records: Records,
+    pub style: Style,
+}
+
+params! {
+    /// How a receiving half departs from the usual way to write its outputs.
+    pub(super) struct Style {
+        // Unless 0, scales lie column by column within each block of this many rows.
+        pub scale_block: u32,
+        // Whether the weights of other ranks' slots arrive too.
+        pub all_weights: u32,
+        // Whether the rows between experts are left as they are.
+        pub leaves_gaps: u32,
+        // Whether a slot's carried weight is that of its own term, and not the sum over all terms.
+        pub selects: u32,
+    }
 }
 
 impl Operands {
@@ -33,6 +55,10 @@ impl Operands {
             offsets: None,
             biases: [None; 2],
             by_rank: false,
+            destinations: None,
+            carried: None,
+            records: Records::default(),
+            style: Style::default(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{
-    ExchangeRoute, ExpertGroup, Sizes,
+    ExchangeRoute, ExpertGroup, ReceivedExtras, Sizes,
     layout::{Step, Team},
     operands::{Operands, movable_rows},
     route::Tables,
@@ -36,7 +36,7 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
 
     /// Waits, on the device, until every rank has sent. For exact sizes the host waits too.
     pub fn arrive(mut self, device: &Device) -> Result<Arrival<'a, 'r>> {
-        let group = self.flight.group.clone();
+        let (group, mut counts) = (self.flight.group.clone(), Vec::new());
         let extent = group.take_turn(device, |turn| {
             turn.approach(&self.flight)?;
             let step = &mut self.flight.step;
@@ -51,6 +51,11 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
             if let Some(route) = self.route {
                 return Ok(Extent { rows: route.rows, ..Extent::default() });
             }
+            if step.room_rows != u32::MAX {
+                let (tokens, rows) = (step.room_tokens as usize, step.room_rows as usize);
+                let route_bytes = route_bytes(tokens, step.header.top_k as usize);
+                return Ok(Extent { tokens, rows, route_bytes, ..worst(step) });
+            }
             let exact = match group.config.sizes {
                 Sizes::Auto if device.memory() == Memory::Host => true,
                 Sizes::Auto => !turn.captured && worst(step).most_slots * step.parts.pitch as usize > SMALL_BYTES,
@@ -60,6 +65,7 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
                 return Ok(worst(step));
             }
             let totals = turn.totals()?;
+            counts = turn.counts(step);
             if step.most_tokens == u32::MAX {
                 step.most_tokens = totals.most_tokens;
             }
@@ -73,7 +79,7 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
                 route_bytes,
             })
         })?;
-        Ok(Arrival { sent: self, extent })
+        Ok(Arrival { sent: self, extent, counts })
     }
 }
 
@@ -115,6 +121,7 @@ fn route_bytes(tokens: usize, top_k: usize) -> usize {
 pub struct Arrival<'a, 'r> {
     sent: SentDispatch<'a, 'r>,
     pub(crate) extent: Extent,
+    counts: Vec<u32>,
 }
 
 /// Where a dispatch's results go. All are contiguous, and all but the rows are optional.
@@ -126,12 +133,14 @@ pub struct Received<'o> {
     topk_weights: Option<Tensor<'o>>,
     counts: Option<Tensor<'o>>,
     offsets: Option<Tensor<'o>>,
+    extras: ReceivedExtras<'o>,
 }
 
 impl<'o> Received<'o> {
     /// `x` is `[rows, H]`. With worst-case sizes, rows past those in use are left as they are.
     pub fn new(x: TensorMut<'o>) -> Self {
-        Self { x: x.0, scales: None, ids: None, topk_weights: None, counts: None, offsets: None }
+        let extras = ReceivedExtras::default();
+        Self { x: x.0, scales: None, ids: None, topk_weights: None, counts: None, offsets: None, extras }
     }
 
     /// `f32`, `[rows, scales]`. Required if there are any.
@@ -165,10 +174,17 @@ impl<'o> Received<'o> {
         Self { offsets: offsets.into().map(|view| view.0), ..self }
     }
 
-    fn check(&self, device: &Device, step: &Step, rows: usize) -> Result<(Operands, Vec<Argument<'_>>)> {
-        let (header, by_expert) = (&step.header, step.tables.alignment != 0);
-        let [width, top_k, experts, ranks, scale_count] =
-            [header.width, header.top_k, step.team.local_experts, step.team.ranks, header.scales].map(|n| n as usize);
+    #[doc(hidden)]
+    #[must_use]
+    pub fn extras(self, extras: ReceivedExtras<'o>) -> Self {
+        Self { extras, ..self }
+    }
+
+    fn check(&self, device: &Device, step: &Step, extent: Extent) -> Result<(Operands, Vec<Argument<'_>>)> {
+        let (header, by_expert, rows) = (&step.header, step.tables.alignment != 0, extent.rows);
+        let [width, experts, ranks, scale_count, scale_block] =
+            [header.width, step.team.local_experts, step.team.ranks, header.scales, self.extras.scale_block.max(1)]
+                .map(|n| n as usize);
         let x = Argument::new("out", &self.x, device, &[DTYPE_CODES[header.dtype as usize]])?
             .shaped(&[rows, width], "[rows that arrive, hidden]")?;
         x.dense()?;
@@ -180,9 +196,10 @@ impl<'o> Received<'o> {
         require!(self.ids.is_none() || !by_expert, "`ids` is given, but rows sorted by expert have none; leave it out");
         require!(self.topk_weights.is_none() || header.weighted != 0, "`topk_weights` is given, but none were sent");
 
-        let slots: &[usize] = if by_expert { &[rows] } else { &[rows, top_k] };
+        let slots: &[usize] = if by_expert { &[rows] } else { &[rows, header.shown_slots()] };
+        let scales = [rows.next_multiple_of(scale_block), scale_count];
         let parts: [(_, _, _, &[usize], _); 5] = [
-            ("scales", &self.scales, &[DType::F32][..], &[rows, scale_count], &mut operands.scales),
+            ("scales", &self.scales, &[DType::F32][..], &scales, &mut operands.scales),
             ("ids", &self.ids, INDICES, slots, &mut operands.ids),
             ("topk_weights", &self.topk_weights, &[DType::F32], slots, &mut operands.weights),
             ("counts", &self.counts, INDICES, &[experts], &mut operands.counts),
@@ -194,6 +211,7 @@ impl<'o> Received<'o> {
                 outputs.push(output);
             }
         }
+        self.extras.apply(device, step, extent.tokens, &mut operands)?;
         Ok((operands, outputs))
     }
 }
@@ -219,6 +237,13 @@ impl<'r> Arrival<'_, 'r> {
         self.extent.route_bytes
     }
 
+    /// The tokens that there must be room for and, after a wait of the host in a group that is sized in bytes, each
+    /// local expert's slots.
+    #[doc(hidden)]
+    pub fn tokens_and_counts(&self) -> (usize, &[u32]) {
+        (self.extent.tokens, &self.counts)
+    }
+
     fn step(&self) -> &Step {
         &self.sent.flight.step
     }
@@ -232,7 +257,7 @@ impl<'r> Arrival<'_, 'r> {
     ) -> Result<ExchangeRoute<'r>> {
         let (group, route_bytes, flight) = (self.sent.flight.group.clone(), self.route_bytes(), &mut self.sent.flight);
         group.take_turn(device, |turn| {
-            let (operands, outputs) = out.check(device, &flight.step, self.extent.rows)?;
+            let (operands, outputs) = out.check(device, &flight.step, self.extent)?;
             let top_k = flight.step.header.top_k as usize;
             if self.sent.route.is_none() {
                 let memory = Argument::new("route_memory", &route_memory.0, device, &[DType::U8])?
@@ -245,7 +270,9 @@ impl<'r> Arrival<'_, 'r> {
             unsafe { turn.land(flight, &operands) }?;
             Ok(ExchangeRoute {
                 group: group.id,
+                maker: flight.step.header.maker,
                 tables: flight.step.tables,
+                experts: flight.step.team.experts as usize,
                 tokens: flight.step.header.tokens as usize,
                 top_k,
                 rows: self.extent.rows,

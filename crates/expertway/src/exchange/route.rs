@@ -19,7 +19,7 @@ params! {
 params! {
     /// The addresses of a route's tables, in the caller's memory.
     pub(super) struct Tables {
-        // u32: the step that made the route, counted from 1.
+        // u32[2]: the step that made the route, counted from 1, and the largest batch of any rank.
         pub id: u64,
         // Slot[tokens][top_k]: this rank's own tokens.
         pub slots: u64,
@@ -36,6 +36,10 @@ params! {
         pub rows: u64,
         // 0 if each token has one row.
         pub alignment: u32,
+        // `first_of_expert` counts each expert's rows up to a multiple of this, whichever way the rows lie.
+        pub rounding: u32,
+        // Unless 0, the rows from one expert's first to the next one's, however many arrive.
+        pub expert_rows: u32,
     }
 }
 
@@ -45,9 +49,9 @@ impl Tables {
         let (ranks, experts) = (team.ranks as usize, team.local_experts as usize);
         let slots = scratch.take(slots * size_of::<Slot>());
         let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
-            [1, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
-        let alignment = alignment as u32;
-        Self { id, slots, first_of_rank, counts, first_of_expert, earlier_rows, origins: 0, rows: 0, alignment }
+            [2, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
+        let (alignment, rounding) = (alignment as u32, alignment.max(1) as u32);
+        Self { id, slots, first_of_rank, counts, first_of_expert, earlier_rows, alignment, rounding, ..Self::default() }
     }
 
     /// The same, with the tables for `tokens` received tokens.
@@ -62,11 +66,13 @@ impl Tables {
 #[derive(Clone, Copy, Debug)]
 pub struct ExchangeRoute<'r> {
     pub(super) group: u64,
+    pub(super) maker: u32,
     pub(super) tables: Tables,
+    pub(super) experts: usize,
     pub(super) tokens: usize,
     pub(super) top_k: usize,
     pub(super) rows: usize,
-    /// A bound on every rank's batch, the same on all of them.
+    /// A bound on every rank's batch.
     pub(super) most_tokens: usize,
     pub(super) memory: PhantomData<&'r [u8]>,
 }

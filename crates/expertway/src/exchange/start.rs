@@ -15,7 +15,6 @@ use serde_json::{Value, json};
 
 use super::{
     GroupConfig,
-    config::experts_of,
     cuda::Queue,
     layout::{self, DEPTH, Team},
     notices::{Link, Notices},
@@ -44,6 +43,7 @@ pub(super) type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 /// A rank's share of a group that has just formed.
 pub(super) struct Member {
     pub id: u64,
+    pub name: u32,
     pub team: Team,
     pub windows: Vec<Arc<Window>>,
     pub notices: Arc<Notices>,
@@ -221,7 +221,10 @@ pub(super) fn join(
     // All that can be checked without the number of ranks.
     let config = config.and_then(|config| config.check(0, 1).map(|()| config));
     let (config, listener, hellos) = greet(device, config, rank, all_gather)?;
-    let (ranks, id) = (hellos.len(), hellos[rank].password);
+    let (ranks, name, any_shape) = (hellos.len(), hellos[0].socket as u32, config.bytes.is_some());
+    // A route of one group that is sized in bytes suits any other. Ranks compare its maker's name.
+    let kind = u64::from(device.memory() == Memory::Host) << 32 | (ranks << 16 | rank) as u64;
+    let id = if any_shape { kind } else { hellos[rank].password };
     let (first_buffer, buffer_bytes) = layout::buffers(&config, ranks, device.memory());
     let window_bytes = first_buffer + DEPTH * buffer_bytes;
 
@@ -230,7 +233,7 @@ pub(super) fn join(
         if let Target::Cuda(cuda) = &device.0 {
             // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Later, such
             // a kernel could be the gate of a rank that waits for this one.
-            cuda.load(&super::cuda::sources())?;
+            cuda.load(&[super::cuda::sources(), if any_shape { super::side::sources() } else { Vec::new() }].concat())?;
             queue = Some(Queue::new(cuda)?);
         }
         let window = Arc::new(Window::new(device, window_bytes, first_buffer)?);
@@ -241,7 +244,6 @@ pub(super) fn join(
     let mapped = joining.collect(listener, config.timeout);
     let ((windows, links), _) = share(all_gather, mapped.map(|mapped| (mapped, json!({}))))?;
 
-    let experts = experts_of(rank, ranks, config.experts);
     let team = Team {
         windows: std::array::from_fn(|peer| windows.get(peer).map_or(0, |window| window.address())),
         panel: joining.notices.panel.address() as u64,
@@ -249,10 +251,10 @@ pub(super) fn join(
         buffer_bytes: buffer_bytes as u64,
         rank: rank as u32,
         ranks: ranks as u32,
-        experts: config.experts as u32,
-        first_expert: experts.start as u32,
-        local_experts: experts.len() as u32,
         masks: config.mask_failed.into(),
+        any_shape: any_shape.into(),
+        ..Team::default()
     };
-    Ok((config, Member { id, team, windows, notices: joining.notices, links, queue }))
+    let team = team.with_experts(config.experts);
+    Ok((config, Member { id, name, team, windows, notices: joining.notices, links, queue }))
 }

@@ -15,7 +15,8 @@ use super::{
 };
 use crate::{
     device::{Device, Target},
-    error::{Result, require},
+    error::{Error, Result, require},
+    tensor::Memory,
 };
 
 /// The exchanges that have been sent and not yet received.
@@ -88,10 +89,12 @@ impl Shared {
         run().inspect_err(|error| self.give_up(error))
     }
 
-    /// The same for a call that sends. One too many is refused on every rank alike, so the group survives that.
+    /// The same for a call that sends. One too many is refused on every rank alike, so the group survives that. A group
+    /// that is sized in bytes survives any refusal, of which its caller then tells the other ranks.
     pub fn send<T>(self: &Arc<Self>, device: &Device, call: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
-        self.take_turn(device, |turn| match turn.state.in_flight.require_room() {
-            Ok(()) => call(turn).map(Ok),
+        self.take_turn(device, |turn| match turn.state.in_flight.require_room().map(|()| call(turn)) {
+            Ok(Err(refusal @ (Error::Value(_) | Error::Type(_)))) if self.team.any_shape != 0 => Ok(Err(refusal)),
+            Ok(outcome) => outcome.map(Ok),
             Err(refusal) => Ok(Err(refusal)),
         })?
     }
@@ -169,6 +172,13 @@ impl Turn<'_> {
         Ok(unsafe { self.group.notices.panel.totals().read_volatile() })
     }
 
+    /// Each local expert's slots, after [`Self::totals`] of a step that tells them.
+    pub fn counts(&self, step: &Step) -> Vec<u32> {
+        let experts = if step.tells_counts() { step.team.local_experts as usize } else { 0 };
+        // SAFETY: as for the totals.
+        (0..experts).map(|expert| unsafe { self.group.notices.panel.counts().add(expert).read_volatile() }).collect()
+    }
+
     /// Receives the first round, and then sends and receives any others.
     ///
     /// # Safety
@@ -189,6 +199,9 @@ impl Turn<'_> {
             self.work(&step, Half::Receive, received)?;
             for round in 1..step.rounds() {
                 step.header.round = round;
+                if self.device.memory() == Memory::Host && cpu::is_idle_round(&step) {
+                    break;
+                }
                 for (half, operands) in [(Half::Send, sent), (Half::Receive, received)] {
                     self.open(&step, half, operands)?;
                     self.work(&step, half, operands)?;

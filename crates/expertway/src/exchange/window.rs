@@ -166,4 +166,10 @@ impl PanelMemory {
         // SAFETY: the field is inside the allocation.
         unsafe { &raw mut (*self.panel()).totals }
     }
+
+    /// Where it leaves each local expert's count.
+    pub fn counts(&self) -> *mut u32 {
+        // SAFETY: as above.
+        unsafe { (&raw mut (*self.panel()).counts).cast() }
+    }
 }

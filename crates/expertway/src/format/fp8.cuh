@@ -6,7 +6,7 @@ constexpr u32 kBlockLanes = 16;
 
 // A warp casts two blocks, each lane eight of their values. `scale` becomes what restores the lane's block.
 template <class T>
-EW_DEVICE uint2 cast_piece(uint4 piece, float& scale) {
+EW_DEVICE uint2 cast_piece(uint4 piece, bool power_of_two, float& scale) {
     float v[8], magnitude = 1e-4f;
     unpack_piece<T>(piece, v);
 #pragma unroll
@@ -16,7 +16,8 @@ EW_DEVICE uint2 cast_piece(uint4 piece, float& scale) {
         magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
     }
     scale = magnitude * (1.0f / 448.0f);
-    const float multiplier = 448.0f / magnitude;
+    if (power_of_two) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+    const float multiplier = (power_of_two ? 1.0f : 448.0f) / (power_of_two ? scale : magnitude);
     const auto pair = [&](u32 i) { return pack_e4m3(v[i] * multiplier, v[i + 1] * multiplier); };
     return make_uint2(pair(0) | pair(2) << 16, pair(4) | pair(6) << 16);
 }

@@ -40,12 +40,16 @@ impl F8E4M3 {
     }
 }
 
-/// Casts a block, and returns the scale that restores it.
-pub(crate) fn cast_block(values: &[f32], out: &mut [F8E4M3]) -> f32 {
+/// Casts a block, and returns the scale that restores it, which may be raised to a power of two.
+pub(crate) fn cast_block(values: &[f32], out: &mut [F8E4M3], power_of_two: bool) -> f32 {
     let magnitude = values.iter().fold(LEAST_MAGNITUDE, |most, value| most.max(value.abs()));
-    let multiplier = LARGEST / magnitude;
+    let (mut scale, mut multiplier) = (magnitude * (1.0 / LARGEST), LARGEST / magnitude);
+    if power_of_two {
+        scale = f32::from_bits((scale.to_bits() + 0x7f_ffff) & 0x7f80_0000);
+        multiplier = 1.0 / scale;
+    }
     out.iter_mut().zip(values).for_each(|(out, value)| *out = F8E4M3::from_f32(value * multiplier));
-    magnitude * (1.0 / LARGEST)
+    scale
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! A combine's two halves: pushing terms into their sources' buffers, and summing them there.
 //!
-//! A token has a place for each slot. A rank's term lies in that of the last slot that names one of its experts.
+//! A token has a place for each slot, and a rank's term lies in that of the last slot that names one of its experts.
+//! With fewer ranks than slots, it has a place for each rank instead.
 
-use super::{Job, copy_row, entry};
+use super::{Job, copy_row, entry, entry_mut};
 use crate::{
     exchange::{
         layout::{Kind, Slot},
@@ -33,7 +34,8 @@ impl Job<'_> {
                 let buffer = self.buffer_rows(source);
                 self.for_each(in_round, |index| {
                     let place = origins[index].token as usize - step.first_token();
-                    self.push_token(entry(tables.rows, first + index, self.top_k()), &buffer, place * self.top_k());
+                    let rows = entry(tables.rows, first + index, self.top_k());
+                    self.push_token(rows, &buffer, place * step.parts.terms as usize);
                 });
             }
         }
@@ -49,7 +51,7 @@ impl Job<'_> {
             used.map(|(slot, row)| (slot, (given, row, unsafe { weight(weights, 0, row) }))).unzip();
         let together = if self.step.is(Kind::CombineSlots) { 1 } else { terms.len() };
         for (slots, terms) in slots.chunks(together).zip(terms.chunks(together)) {
-            let place = first_place + slots[slots.len() - 1];
+            let place = first_place + self.step.term_place(self.step.team.rank as usize, slots[slots.len() - 1]);
             // SAFETY: likewise.
             unsafe {
                 if self.step.tables.alignment == 0 || (terms.len() == 1 && weights.is_none()) {
@@ -57,33 +59,75 @@ impl Job<'_> {
                 } else {
                     sum_rows(terms, buffer, place);
                 }
+                let Some(carried) = &self.operands.carried else { continue };
+                for (slot, value) in self.carried(buffer, place).iter_mut().enumerate() {
+                    *value = match self.step.tables.alignment {
+                        0 => *carried.at(terms[0].1, slot),
+                        _ => usize::try_from(rows[slot]).map_or(0.0, |row| *carried.at(0, row)),
+                    };
+                }
             }
         }
+    }
+
+    /// The weights that follow a term's row.
+    ///
+    /// # Safety
+    /// The place is this thread's alone.
+    unsafe fn carried<'m>(&self, buffer: &Matrix, place: usize) -> &'m mut [f32] {
+        // SAFETY: the caller's promise.
+        unsafe { entry_mut(buffer.at::<u8>(place, buffer.cols) as u64, 0, self.step.header.carried as usize) }
     }
 
     /// # Safety
     /// As for [`work`](super::work).
     pub(super) unsafe fn sum(&self) {
-        let (step, operands, top_k) = (self.step, self.operands, self.top_k());
-        let buffer = self.buffer_rows(step.team.rank as usize);
         // SAFETY: the caller's promise, and each token has its own row.
-        self.for_each(0..step.share(step.header.tokens), |place| unsafe {
-            let token = step.first_token() + place;
-            let ranks =
-                entry::<Slot>(step.tables.slots, token, top_k).iter().map(|slot| step.team.rank_of(slot.expert));
-            let ranks: Vec<_> = ranks.map(|rank| rank.filter(|&rank| self.masked[rank] == 0)).collect();
-            let is_last = |slot: usize| !ranks[slot + 1..].contains(&ranks[slot]);
-            let is_term = |&slot: &usize| ranks[slot].is_some() && (step.is(Kind::CombineSlots) || is_last(slot));
-            let mut slots: Vec<usize> = (0..top_k).filter(is_term).collect();
+        self.for_each(0..self.step.share(self.step.header.tokens), |place| unsafe { self.sum_token(place) });
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work), and no other thread has this token.
+    unsafe fn sum_token(&self, place: usize) {
+        let (step, operands, top_k) = (self.step, self.operands, self.top_k());
+        let (buffer, token) = (self.buffer_rows(step.team.rank as usize), step.first_token() + place);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let sent = entry::<Slot>(step.tables.slots, token, top_k);
+            let expert =
+                |slot: usize| operands.ids.map_or(sent[slot].expert, |ids| step.team.expert(ids.index(token, slot)));
+            let rank = |slot| step.team.rank_of(expert(slot)).filter(|&rank| self.masked[rank] == 0);
+            let ranks: Vec<_> = (0..top_k).map(rank).collect();
+            // The slot that each one's term ends at, and that term's place, if it has been sent.
+            let last = |slot: usize| match step.is(Kind::CombineSlots) {
+                true => slot,
+                false => ranks.iter().rposition(|&rank| rank == ranks[slot]).unwrap_or(slot),
+            };
+            let place_of = |slot: usize| {
+                let found = [last(slot)].into_iter().chain(0..top_k).find(|&at| sent[at].expert == expert(last(slot)));
+                Some(place * step.parts.terms as usize + step.term_place(ranks[slot]?, found?))
+            };
+            let mut slots: Vec<usize> =
+                (0..top_k).filter(|&slot| ranks[slot].is_some() && last(slot) == slot).collect();
             if operands.by_rank {
                 slots.sort_by_key(|&slot| ranks[slot]);
             }
             let biases = operands.biases.iter().flatten().map(|bias| (bias, token, 1.0));
-            let terms = slots
-                .iter()
-                .map(|&slot| (&buffer, place * top_k + slot, weight(operands.weights.as_ref(), token, slot)));
+            let terms = slots.iter().map(|&slot| match place_of(slot) {
+                Some(place) => (&buffer, place, weight(operands.weights.as_ref(), token, slot)),
+                None => (&buffer, place * step.parts.terms as usize, f32::NAN),
+            });
             sum_rows(&biases.chain(terms).collect::<Vec<_>>(), &operands.rows, token);
-        });
+
+            let Some(out) = &operands.carried else { return };
+            for column in 0..out.cols {
+                let of = |slot: usize| place_of(slot).map_or(0.0, |place| self.carried(&buffer, place)[column]);
+                *out.at(token, column) = match operands.style.selects {
+                    0 => slots.iter().fold(0.0, |sum, &slot| sum + of(slot)),
+                    _ => of(column),
+                };
+            }
+        }
     }
 }
 

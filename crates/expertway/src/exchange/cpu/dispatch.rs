@@ -6,6 +6,7 @@ use super::{Job, copy_row, entry, entry_mut, fill_rows};
 use crate::{
     cuda::params::dtype_code,
     exchange::{
+        ScaleFormat,
         layout::{DEPTH, Kind, Slot},
         route::Origin,
     },
@@ -28,24 +29,30 @@ impl Job<'_> {
         // SAFETY: the caller's promise, and each token has its own places in the buffer.
         self.for_each(0..step.share(step.header.tokens), |place| unsafe {
             let (token, mut weights) = (step.first_token() + place, [0.0; MAX_TOP_K]);
-            if let Some(given) = &operands.weights {
-                given.read_floats(token, 0, &mut weights[..top_k]);
+            let weights = &mut weights[..step.header.shown_slots()];
+            operands.weights.inspect(|given| given.read_floats(token, 0, weights));
+            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, self.staged_slots());
+            staged[..top_k].copy_from_slice(entry(step.tables.slots, token, top_k));
+            for (index, carried) in staged[top_k..].iter_mut().enumerate() {
+                carried.expert = step.team.expert(operands.ids.map_or(-1, |ids| ids.index(token, index)));
             }
-            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, top_k);
-            for ((staged, &slot), weight) in
-                staged.iter_mut().zip(entry::<Slot>(step.tables.slots, token, top_k)).zip(weights)
-            {
-                *staged = Slot { weight, ..slot };
-            }
+            staged.iter_mut().rev().zip(weights.iter().rev()).for_each(|(slot, &weight)| slot.weight = weight);
             if step.header.dtype == dtype_code(x.dtype) {
                 operands.scales.inspect(|given| copy_row(given, token, &scales, place));
                 return copy_row(x, token, &rows, place);
             }
             let cast = &mut entry_mut(rows.address as u64, place, step.parts.pitch as usize)[..x.cols];
+            let is = |format: ScaleFormat| step.header.scale_format == format as u32;
+            fill_rows(&scales, place..place + 1, 0);
             for (block, cast) in cast.chunks_mut(BLOCK).enumerate() {
                 let values = &mut [0.0; BLOCK][..cast.len()];
                 x.read_floats(token, block * BLOCK, values);
-                *scales.at(place, block) = cast_block(values, cast);
+                let scale = cast_block(values, cast, !is(ScaleFormat::Plain));
+                if is(ScaleFormat::Packed) {
+                    *scales.at::<u8>(place, 0).add(block) = (scale.to_bits() >> 23) as u8;
+                } else {
+                    *scales.at(place, block) = scale;
+                }
             }
         });
     }
@@ -74,7 +81,8 @@ impl Job<'_> {
         let (team, tables, experts) = (&step.team, &step.tables, step.team.local_experts as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            let slots = entry::<Slot>(self.part(source, step.parts.slots), place, top_k);
+            let staged = entry::<Slot>(self.part(source, step.parts.slots), place, self.staged_slots());
+            let slots = &staged[..top_k];
             let Some(first) = slots.iter().position(|slot| team.local(slot.expert).is_some()) else { return };
             let token = (entry::<u32>(tables.first_of_rank, source, 1)[0] + slots[first].token_place) as usize;
             if step.is(Kind::Dispatch) {
@@ -93,17 +101,36 @@ impl Job<'_> {
                 if step.is(Kind::Dispatch) {
                     entry_mut(tables.rows, token, top_k)[index] = row.map_or(-1, |row| row as i32);
                 }
-                if tables.alignment == 0 {
-                    out.ids.inspect(|ids| ids.set_index(token, index, local.map_or(-1, |expert| expert as i32)));
-                    out.weights.inspect(|weights| *weights.at(token, index) = local.map_or(0.0, |_| slot.weight));
-                } else if let Some((weights, row)) = out.weights.zip(row) {
+                if let Some((weights, row)) = out.weights.zip(row).filter(|_| tables.alignment != 0) {
                     *weights.at(0, row) = slot.weight;
                 }
                 if let Some(row) = row.filter(|_| tables.alignment != 0 || index == first) {
                     copy_row(&self.buffer_rows(source), place, &out.rows, row);
-                    out.scales.inspect(|scales| copy_row(&self.buffer_scales(source), place, scales, row));
+                    let scales = self.buffer_scales(source);
+                    self.write_scales(row, |column| *scales.at(place, column));
                 }
             }
+            let shown = &staged[staged.len() - step.header.shown_slots()..];
+            for (index, slot) in shown.iter().enumerate().filter(|_| tables.alignment == 0) {
+                let local = team.local(slot.expert);
+                let weight = if local.is_some() || out.style.all_weights != 0 { slot.weight } else { 0.0 };
+                out.ids.inspect(|ids| ids.set_index(token, index, local.map_or(-1, |expert| expert as i32)));
+                out.weights.inspect(|weights| *weights.at(token, index) = weight);
+            }
+            if step.is(Kind::Dispatch) {
+                self.record_token(token);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The outputs have this row, and no other thread is writing it.
+    unsafe fn write_scales(&self, row: usize, bits: impl Fn(usize) -> u32) {
+        let Some(scales) = self.operands.scales else { return };
+        let block = self.operands.style.scale_block.max(1) as usize;
+        for column in 0..scales.cols {
+            // SAFETY: the caller's promise, and the scales fill whole blocks.
+            unsafe { *scales.at(row / block * block, column * block + row % block) = bits(column) };
         }
     }
 
@@ -124,7 +151,9 @@ impl Job<'_> {
                 let Some(matrix) = matrix else { continue };
                 values.iter().enumerate().for_each(|(index, &value)| matrix.set_index(0, index, value as i32));
             }
-            for (expert, count) in counts.iter().enumerate().filter(|_| tables.alignment != 0) {
+            self.record_route();
+            let pads = tables.alignment != 0 && out.style.leaves_gaps == 0;
+            for (expert, count) in counts.iter().enumerate().filter(|_| pads) {
                 self.clear((offsets[expert] + count) as usize..offsets[expert + 1] as usize, true);
             }
             self.clear(offsets[offsets.len() - 1] as usize..out.rows.rows, false);
@@ -158,11 +187,12 @@ impl Job<'_> {
         let out = self.operands;
         let as_column = |weights: Matrix| Matrix { cols: 1, row_stride: 1, ..weights };
         let weights = if self.step.tables.alignment == 0 { out.weights } else { out.weights.map(as_column) };
-        let zeroed = [weights, Some(out.rows).filter(|_| values), out.scales.filter(|_| values)];
+        let zeroed = [weights, Some(out.rows).filter(|_| values)];
         // SAFETY: the caller's promise.
         unsafe {
             out.ids.inspect(|ids| fill_rows(ids, rows.clone(), 0xff));
             zeroed.iter().flatten().for_each(|matrix| fill_rows(matrix, rows.clone(), 0));
+            rows.filter(|_| values).for_each(|row| self.write_scales(row, |_| 0));
         }
     }
 }

@@ -9,17 +9,18 @@ use super::{entry, entry_mut};
 use crate::{
     error::Result,
     exchange::{
-        fault::Cause,
+        config::experts_of,
+        fault::{Cause, Excess},
         layout::{DEPTH, Fault, Header, Slot, Step, Team, Totals},
         notices::Notices,
         operands::Operands,
         protocol::{Half, Rank, Word, World},
         wait::Waiter,
     },
-    operand::Matrix,
+    operand::MAX_TOP_K,
 };
 
-pub(super) struct Windows<'a> {
+pub(in crate::exchange) struct Windows<'a> {
     team: &'a Team,
     notices: &'a Notices,
     waiter: Waiter,
@@ -34,7 +35,7 @@ impl Windows<'_> {
                 Word::Ready { at, of } => &raw mut (*control(at)).ready[of],
                 Word::Done { at, of } => &raw mut (*control(at)).done[of],
                 Word::Busy(rank) => &raw mut (*control(rank)).busy,
-                Word::EvictedBy(rank) => &raw mut (*control(rank)).evicted_by,
+                Word::Shut { at, of } => &raw mut (*control(at)).shut_by[of],
             })
         }
     }
@@ -68,13 +69,15 @@ impl World for Windows<'_> {
 }
 
 /// # Safety
-/// The team's windows are mapped, and no other thread is acting as this rank.
-pub(super) unsafe fn rank<'a>(step: &'a Step, notices: &'a Notices) -> Rank<'a, Windows<'a>> {
-    let (team, rank) = (&step.team, step.team.rank as usize);
+/// The team's windows and its table of masks are valid, and no other thread is acting as this rank.
+pub(in crate::exchange) unsafe fn rank<'a>(team: &'a Team, notices: &'a Notices) -> Rank<'a, Windows<'a>> {
+    let (rank, ranks) = (team.rank as usize, team.ranks as usize);
     // SAFETY: the caller's promise, and other ranks never touch this part of a window.
     let progress = unsafe { &mut (*team.control(rank)).progress };
+    // SAFETY: the caller's promise.
+    let table = (team.mask_table != 0).then(|| unsafe { entry_mut(team.mask_table, 0, ranks) });
     let world = Windows { team, notices, waiter: Waiter::new() };
-    Rank { world, progress, rank, ranks: team.ranks as usize, masks: team.masks != 0 }
+    Rank { world, progress, rank, ranks, masks: team.masks != 0, table }
 }
 
 /// Waits until a half may use its buffers.
@@ -90,41 +93,84 @@ pub(in crate::exchange) unsafe fn open(step: &Step, half: Half, operands: &Opera
     Ok(())
 }
 
+type Passed = std::result::Result<(), Box<Fault>>;
+
 /// # Safety
 /// As for [`open`].
-unsafe fn pass(step: &Step, half: Half, operands: &Operands, notices: &Notices) -> std::result::Result<(), Box<Fault>> {
+unsafe fn pass(step: &Step, half: Half, operands: &Operands, notices: &Notices) -> Passed {
     let (team, own) = (&step.team, step.team.rank as usize);
     // SAFETY: the caller's promise. Once the half is open, so are its buffer and its place for headers.
     unsafe {
-        let mut me = rank(step, notices);
+        let mut me = rank(team, notices);
+        let waited = me.progress.wait_ns;
         let number = me.open(half, step.may_mask())?;
         let header_of = |of: usize, at: usize| &raw mut (*team.control(at)).headers[number as usize % DEPTH][of];
         if half == Half::Send {
-            let route = if step.starts_route() { 0 } else { entry(step.tables.id, 0, 1)[0] };
-            me.unmasked().for_each(|peer| *header_of(own, peer) = Header { route, ..step.header });
-            if let Some(ids) = operands.ids.filter(|_| step.starts_route()) {
+            let follows = !step.starts_route() && !step.signals();
+            let route: u32 = if follows { entry(step.tables.id, 0, 1)[0] } else { 0 };
+            let (age, rejoined) = (((number + 1) as u32).wrapping_sub(route), me.progress.rejoined);
+            if follows && rejoined != 0 && u64::from(age) > number + 1 - rejoined {
+                return Err(Fault::new(Cause::Stale, []));
+            }
+            let header = Header { route, number: number as u32, ..step.header };
+            me.unmasked().chain([own]).for_each(|peer| *header_of(own, peer) = header);
+            if step.starts_route() {
                 let counts = entry_mut(team.buffer(own, number) as u64, 0, (team.experts + team.ranks) as usize);
-                place_slots(step, &ids, counts);
+                place_slots(step, operands, counts)?;
             }
             return Ok(());
+        }
+        for peer in (0..me.ranks).filter(|_| step.waits != 0) {
+            let total = &mut entry_mut::<u64>(step.waits, peer, 1)[0];
+            *total = total.wrapping_add((me.progress.wait_ns[peer] - waited[peer]) * u64::from(team.local_experts));
         }
         let mine = (*header_of(own, own)).agreed();
         for peer in me.unmasked() {
             let theirs = (*header_of(peer, own)).agreed();
             if let Some(field) = (0..mine.len()).find(|&field| mine[field] != theirs[field]) {
-                let fault = Fault::new(Cause::Disagreement, [peer]);
-                return Err(Box::new(Fault {
-                    field: field as u32,
-                    mine: mine[field],
-                    theirs: theirs[field],
-                    ..*fault
-                }));
+                return Err(Fault::disagreement(peer, field as u32, mine[field], theirs[field]));
             }
         }
         if step.starts_route() {
             let most_tokens = me.unmasked().map(|peer| (*header_of(peer, own)).tokens).max().unwrap_or(0);
-            *notices.panel.totals() = Totals { most_tokens, ..lay_out_rows(step, number, &me.progress.masked) };
+            entry_mut(step.tables.id, 0, 2).copy_from_slice(&[(number as u32).wrapping_add(1), most_tokens]);
+            let totals = Totals { most_tokens, ..lay_out_rows(step, number, &me.progress.masked) };
+            let counts = entry(step.tables.counts, 0, team.local_experts as usize);
+            *notices.panel.totals() = totals;
+            notices.panel.counts().copy_from(counts.as_ptr(), counts.len());
+            check_room(step, totals, counts)?;
         }
+    }
+    Ok(())
+}
+
+fn check_room(step: &Step, totals: Totals, counts: &[u32]) -> Passed {
+    let fullest = counts.iter().copied().max().filter(|_| step.tables.expert_rows != 0).unwrap_or(0);
+    let bounds = [
+        (Excess::Tokens, step.room_tokens, totals.tokens),
+        (Excess::Rows, step.room_rows, totals.rows),
+        (Excess::ExpertRows, step.tables.expert_rows, fullest),
+        (Excess::Batch, step.most_tokens, totals.most_tokens),
+    ];
+    let exceeded = bounds.into_iter().find(|&(_, room, needed)| needed > room);
+    exceeded.map_or(Ok(()), |(excess, room, needed)| Err(Fault::overflow(excess, room, needed)))
+}
+
+/// The ids that route a token.
+///
+/// # Safety
+/// The operands are valid.
+unsafe fn routing_ids(step: &Step, operands: &Operands, token: usize, ids: &mut [i64]) -> Passed {
+    let (ranks, experts) = (step.team.ranks as usize, step.team.experts as usize);
+    if let Some(destinations) = operands.destinations {
+        // SAFETY: the caller's promise.
+        let mut wanted = (0..ranks).filter(|&rank| unsafe { *destinations.at::<u8>(token, rank) } != 0);
+        ids.fill_with(|| wanted.next().map_or(-1, |rank| experts_of(rank, ranks, experts).start as i64));
+        return wanted.next().map_or(Ok(()), |_| Err(Fault::overflow(Excess::Destinations, ids.len() as u32, 0)));
+    }
+    for (index, id) in ids.iter_mut().enumerate() {
+        // SAFETY: likewise.
+        *id = operands.ids.map_or(-1, |given| unsafe { given.index(token, index) });
     }
     Ok(())
 }
@@ -132,21 +178,18 @@ unsafe fn pass(step: &Step, half: Half, operands: &Operands, notices: &Notices) 
 /// Gives each slot of the whole batch its places, and counts slots for each expert and then tokens for each rank.
 ///
 /// # Safety
-/// The ids and the step's tables are valid.
-unsafe fn place_slots(step: &Step, ids: &Matrix, counts: &mut [u32]) {
-    let team = &step.team;
+/// The operands and the step's tables are valid.
+unsafe fn place_slots(step: &Step, operands: &Operands, counts: &mut [u32]) -> Passed {
+    let (team, ids) = (&step.team, &mut [0; MAX_TOP_K][..step.header.top_k as usize]);
     counts.fill(0);
     let (of_expert, of_rank) = counts.split_at_mut(team.experts as usize);
-    for token in 0..ids.rows {
+    for token in 0..step.header.tokens as usize {
         let mut visited = 0u128;
         // SAFETY: the caller's promise.
-        for (index, slot) in unsafe { entry_mut::<Slot>(step.tables.slots, token, ids.cols) }.iter_mut().enumerate() {
-            // SAFETY: likewise.
-            let id = unsafe { ids.index(token, index) };
-            *slot = Slot {
-                expert: if (0..i64::from(team.experts)).contains(&id) { id as i32 } else { -1 },
-                ..Slot::default()
-            };
+        unsafe { routing_ids(step, operands, token, ids) }?;
+        // SAFETY: likewise.
+        for (slot, &id) in unsafe { entry_mut::<Slot>(step.tables.slots, token, ids.len()) }.iter_mut().zip(&*ids) {
+            *slot = Slot { expert: team.expert(id), ..Slot::default() };
             let Some(rank) = team.rank_of(slot.expert) else { continue };
             of_rank[rank] += u32::from(visited >> rank & 1 == 0);
             visited |= 1 << rank;
@@ -154,9 +197,14 @@ unsafe fn place_slots(step: &Step, ids: &Matrix, counts: &mut [u32]) {
             of_expert[id as usize] += 1;
         }
     }
+    if let Some(given) = operands.counts {
+        // SAFETY: likewise.
+        of_expert.iter_mut().enumerate().for_each(|(expert, count)| *count = unsafe { given.index(0, expert) } as u32);
+    }
+    Ok(())
 }
 
-/// Fills the tables that say where each source's rows go.
+/// Fills the tables that say where each source's rows go. Counts that a caller has given may be anything.
 ///
 /// # Safety
 /// The step's tables are valid, and every rank that is not masked has sent this step.
@@ -168,7 +216,6 @@ unsafe fn lay_out_rows(step: &Step, number: u64, masked: &[u32]) -> Totals {
     unsafe {
         let (first_of_rank, counts) =
             (entry_mut(tables.first_of_rank, 0, ranks + 1), entry_mut(tables.counts, 0, experts));
-        entry_mut(tables.id, 0, 1)[0] = (number as u32).wrapping_add(1);
         first_of_rank[0] = 0;
         counts.fill(0u32);
         for source in 0..ranks {
@@ -177,17 +224,19 @@ unsafe fn lay_out_rows(step: &Step, number: u64, masked: &[u32]) -> Totals {
             if masked[source] == 0 {
                 let theirs = entry::<u32>(team.buffer(source, number) as u64, 0, team.experts as usize + ranks);
                 first_of_rank[source + 1] += theirs[team.experts as usize + own];
-                counts.iter_mut().zip(&theirs[first..]).for_each(|(count, more)| *count += more);
+                counts.iter_mut().zip(&theirs[first..]).for_each(|(count, &more)| *count = count.wrapping_add(more));
             }
         }
         let first_of_expert = entry_mut(tables.first_of_expert, 0, experts + 1);
         first_of_expert[0] = 0;
         for (expert, &count) in counts.iter().enumerate() {
-            first_of_expert[expert + 1] = first_of_expert[expert] + count.next_multiple_of(tables.alignment.max(1));
+            let rows = count.div_ceil(tables.rounding).wrapping_mul(tables.rounding);
+            let rows = if tables.expert_rows != 0 { tables.expert_rows } else { rows };
+            first_of_expert[expert + 1] = rows.wrapping_add(first_of_expert[expert]);
             (*team.control(own)).expert_load[expert] += u64::from(count);
         }
         let tokens = first_of_rank[ranks];
         let rows = if tables.alignment == 0 { tokens } else { first_of_expert[experts] };
-        Totals { tokens, slots: counts.iter().sum(), rows, most_tokens: 0 }
+        Totals { tokens, slots: counts.iter().copied().fold(0, u32::wrapping_add), rows, most_tokens: 0 }
     }
 }

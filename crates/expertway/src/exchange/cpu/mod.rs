@@ -3,10 +3,11 @@
 mod combine;
 mod dispatch;
 mod gate;
+mod records;
 
 use std::{ops::Range, ptr::with_exposed_provenance_mut, slice};
 
-pub(super) use self::gate::open;
+pub(super) use self::gate::{open, rank};
 use super::{layout::Step, notices::Notices, operands::Operands, protocol::Half};
 use crate::{operand::Matrix, threads::Team};
 
@@ -20,10 +21,11 @@ const TASK_BYTES: usize = 1 << 18;
 pub(super) unsafe fn work(step: &Step, half: Half, operands: &Operands, notices: &Notices) {
     // SAFETY: the caller's promise.
     unsafe {
-        let mut rank = gate::rank(step, notices);
+        let mut rank = gate::rank(&step.team, notices);
         let number = if half == Half::Send { rank.progress.sent } else { rank.progress.received };
         let job = Job { step, operands, number, masked: &rank.progress.masked };
         match (step.combines(), half) {
+            _ if step.signals() => {}
             (false, Half::Send) => job.stage(),
             (false, Half::Receive) => job.pull(),
             (true, Half::Send) => job.push(),
@@ -31,6 +33,15 @@ pub(super) unsafe fn work(step: &Step, half: Half, operands: &Operands, notices:
         }
         rank.close(half);
     }
+}
+
+/// Whether no rank has tokens in this round. Where ranks' bounds may differ, all leave out such rounds.
+///
+/// # Safety
+/// The route's first round has been received.
+pub(super) unsafe fn is_idle_round(step: &Step) -> bool {
+    // SAFETY: the caller's promise.
+    step.team.any_shape != 0 && step.first_token() >= unsafe { entry::<u32>(step.tables.id, 1, 1)[0] } as usize
 }
 
 /// One half of a step, while its buffers are this rank's to use.
@@ -44,6 +55,11 @@ struct Job<'a> {
 impl Job<'_> {
     fn top_k(&self) -> usize {
         self.step.header.top_k as usize
+    }
+
+    /// The slots of a token in a dispatch's buffer: those that route it, and then those that it carries.
+    fn staged_slots(&self) -> usize {
+        self.top_k() + self.step.header.carried as usize
     }
 
     fn unmasked(&self) -> impl Iterator<Item = usize> {

@@ -1,5 +1,5 @@
 // A dispatch's workers: staging tokens in the sender's buffer, and pulling them from there. Lane `s` has slot `s`.
-#include "exchange/cuda/worker.cuh"
+#include "exchange/cuda/records.cuh"
 #include "format/fp8.cuh"
 
 // Where a token lies in a buffer.
@@ -9,16 +9,30 @@ struct Staged {
     u8* row;
 
     EW_DEVICE Staged(const Step& step, u8* buffer, u64 place)
-        : slots(reinterpret_cast<Slot*>(buffer + step.parts.slots) + place * step.header.top_k),
+        : slots(reinterpret_cast<Slot*>(buffer + step.parts.slots) + place * (step.header.top_k + step.header.carried)),
           scales(reinterpret_cast<float*>(buffer + step.parts.scales) + place * step.header.scales),
           row(buffer + step.parts.rows + place * step.parts.pitch) {}
 };
 
 EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& staged) {
-    if (lane_index() >= p.step.header.top_k) return;
-    Slot slot = p.step.tables.slots[token * p.step.header.top_k + lane_index()];
-    slot.weight = p.weights.data ? p.weights.real(token, lane_index()) : 0.0f;
-    staged.slots[lane_index()] = slot;
+    const u32 top_k = p.step.header.top_k, carried = p.step.header.carried, lane = lane_index();
+    Slot slot = lane < top_k ? p.step.tables.slots[token * top_k + lane] : Slot{};
+    const i64 id = lane < carried ? p.ids.integer(token * carried + lane) : -1;
+    slot.weight = p.weights.data && lane < p.step.header.shown_slots() ? p.weights.real(token, lane) : 0.0f;
+    if (lane < top_k) staged.slots[lane] = slot;
+    if (lane < carried) staged.slots[top_k + lane] = {p.step.team.expert(id), 0, 0, slot.weight};
+}
+
+// The last block of a row also clears the bytes that fill its word.
+EW_DEVICE void stage_scale(const Header& header, const Staged& staged, u32 block, float scale) {
+    if (header.scale_format != ScaleFormat::kPacked) {
+        staged.scales[block] = scale;
+        return;
+    }
+    u8* bytes = reinterpret_cast<u8*>(staged.scales);
+    bytes[block] = __float_as_uint(scale) >> 23;
+    if ((block + 1) * kBlockLanes * 8 < header.width) return;
+    while (++block % 4) bytes[block] = 0;
 }
 
 template <class T>
@@ -39,10 +53,10 @@ EW_DEVICE void stage_cast(const ExchangeParams& p, u8* buffer) {
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
             float scale;
-            const uint2 cast = cast_piece<T>(values[i], scale);
+            const uint2 cast = cast_piece<T>(values[i], step.header.scale_format != ScaleFormat::kPlain, scale);
             if (piece(i) >= pieces) continue;
             reinterpret_cast<uint2*>(staged.row)[piece(i)] = cast;
-            if (piece(i) % kBlockLanes == 0) staged.scales[piece(i) / kBlockLanes] = scale;
+            if (piece(i) % kBlockLanes == 0) stage_scale(step.header, staged, piece(i) / kBlockLanes, scale);
         }
     });
 }
@@ -50,7 +64,7 @@ EW_DEVICE void stage_cast(const ExchangeParams& p, u8* buffer) {
 EW_DEVICE void stage_tokens(const ExchangeParams& p) {
     const Step& step = p.step;
     const u64 number = step_number(step.team, Half::kSend);
-    if (step.team.own().failed) return;
+    if (step.team.own().failed || step.is_idle_round()) return;
     u8* buffer = step.team.buffer(step.team.rank, number);
     if (step.header.dtype != p.rows.dtype) {
         p.rows.dtype == DType::kBF16 ? stage_cast<BF16>(p, buffer) : stage_cast<F16>(p, buffer);
@@ -68,6 +82,14 @@ EW_DEVICE void stage_tokens(const ExchangeParams& p) {
     close_half(step.team, Half::kSend, number);
 }
 
+// Where a received row's first scale goes. The others follow `scale_step` apart.
+EW_DEVICE float* scales_of(const ExchangeParams& p, u32 row) {
+    const u32 place = p.style.scale_block ? row % p.style.scale_block : 0;
+    return p.scales.row<float>(row - place) + place;
+}
+
+EW_DEVICE u32 scale_step(const ExchangeParams& p) { return max(p.style.scale_block, 1u); }
+
 // `first_token` is the number of tokens that come from lower ranks.
 EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& staged, Origin origin, u32 first_token) {
     const Team& team = p.step.team;
@@ -83,24 +105,30 @@ EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& s
         const u32 earlier = tables.earlier_rows[origin.rank * team.local_experts + expert];
         row = tables.first_of_expert[expert] + earlier + slot.expert_place;
     }
-    const u32 targets = tables.alignment ? here : 1, index = token * top_k + lane;
+    const u32 targets = tables.alignment ? here : 1, columns = p.step.header.shown_slots();
+    const Slot shown = lane < p.step.header.carried ? staged.slots[top_k + lane] : slot;
     mover.copy(staged.row, p.row(row), targets);
-    copy_values<float>(staged.scales, p.step.header.scales, p.scales.row<float>(row), targets);
+    copy_values<float>(staged.scales, p.step.header.scales, scales_of(p, row), targets, scale_step(p));
 
-    if (lane >= top_k) return;
-    if (p.step.header.kind == Kind::kDispatch) {
+    if (lane < top_k && p.step.header.kind == Kind::kDispatch) {
+        const int own_row = expert >= 0 ? static_cast<int>(row) : -1;
         if (lane == 0) tables.origins[token] = origin;
-        tables.rows[index] = expert >= 0 ? static_cast<int>(row) : -1;
+        tables.rows[token * top_k + lane] = own_row;
+        record_slot(p, token, origin, own_row, highest_lane(here));
     }
-    if (p.ids.data) p.ids.set_integer(index, expert);
-    if (p.weights.data && (expert >= 0 || !tables.alignment)) {
-        p.weights.row<float>(0)[tables.alignment ? row : index] = expert >= 0 ? slot.weight : 0.0f;
+    if (lane >= columns) return;
+    const int local = team.local(shown.expert);
+    const u32 index = token * columns + lane;
+    if (p.ids.data) p.ids.set_integer(index, local);
+    if (p.weights.data && (local >= 0 || !tables.alignment)) {
+        p.weights.row<float>(0)[tables.alignment ? row : index] = local >= 0 || p.style.all_weights ? shown.weight : 0.0f;
     }
 }
 
 // Gives `count` rows no slots and no weight, with this thread as number `thread` of `threads`.
 EW_DEVICE void clear_slots(const ExchangeParams& p, u32 first, u32 count, u32 thread, u32 threads) {
-    const u32 slots = p.step.tables.alignment ? 1 : p.step.header.top_k;
+    if (!p.ids.data && !p.weights.data) return;
+    const u32 slots = p.step.tables.alignment ? 1 : p.step.header.shown_slots();
     for (u32 i = first * slots + thread; i < (first + count) * slots; i += threads) {
         if (p.ids.data) p.ids.set_integer(i, -1);
         if (p.weights.data) p.weights.row<float>(0)[i] = 0.0f;
@@ -114,7 +142,7 @@ EW_DEVICE void clear_row(const ExchangeParams& p, u32 row) {
     } else {
         fill(p.row(row), p.row_bytes / 8, uint2{}, lane_index(), kWarpLanes);
     }
-    fill(p.scales.row<float>(row), p.step.header.scales, 0.0f, lane_index(), kWarpLanes);
+    for (u64 i = lane_index(); i < p.step.header.scales; i += kWarpLanes) scales_of(p, row)[i * scale_step(p)] = 0.0f;
     clear_slots(p, row, 1, lane_index(), kWarpLanes);
 }
 
@@ -127,6 +155,7 @@ EW_DEVICE void write_counts(const ExchangeParams& p, bool has_route) {
         if (p.counts.data && i < experts) p.counts.set_integer(i, has_route ? tables.counts[i] : 0);
         if (p.offsets.data && i <= last) p.offsets.set_integer(i, has_route ? offsets[i] : 0);
     }
+    record_route(p, has_route);
 }
 
 // Writes the counts and offsets, the padding, and what marks the rows past the last as unused.
@@ -136,7 +165,7 @@ EW_DEVICE void fill_the_rest(const ExchangeParams& p) {
     const u32 used = tables.alignment ? tables.first_of_expert[experts] : tables.first_of_rank[p.step.team.ranks];
     write_counts(p, true);
     clear_slots(p, used, p.row_count - used, grid_thread(), grid_threads());
-    if (!tables.alignment) return;
+    if (!tables.alignment || p.style.leaves_gaps) return;
     for (u32 i = grid_warp(); i < experts * gaps; i += grid_warps()) {
         const u32 expert = i / gaps, row = tables.first_of_expert[expert] + tables.counts[expert] + i % gaps;
         if (row < tables.first_of_expert[expert + 1]) clear_row(p, row);
@@ -163,10 +192,12 @@ EW_DEVICE void pull_tokens(const ExchangeParams& p) {
     const u64 number = step_number(team, Half::kReceive);
     if (team.own().failed) {
         spoil_rows(p);
-        fill(p.scales.data, static_cast<u64>(p.row_count) * step.header.scales, ~0u, grid_thread(), grid_threads());
+        const u64 scaled_rows = divide_up(p.row_count, scale_step(p)) * scale_step(p);
+        fill(p.scales.data, scaled_rows * step.header.scales, ~0u, grid_thread(), grid_threads());
         clear_slots(p, 0, p.row_count, grid_thread(), grid_threads());
         return write_counts(p, false);
     }
+    if (step.is_idle_round()) return;
     if (threadIdx.x == 0) most = 0;
     __syncthreads();
     if (threadIdx.x < team.ranks) {

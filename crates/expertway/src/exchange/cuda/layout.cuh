@@ -1,31 +1,37 @@
-// The twins of the structs in `layout.rs` and `route.rs`, which say what each field means.
+// The twins of the structs in `layout.rs`, `route.rs` and `extras.rs`, which say what each field means.
 #pragma once
 #include "format/array.cuh"
 
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
-constexpr u32 kAgreedFields = 8;
+constexpr u32 kAgreedFields = 13;
 
-enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots };
-enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted };
+enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
+enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted, kOverflow, kStale };
+enum class Excess : u32 { kTokens, kRows, kExpertRows, kBatch, kDestinations };
+enum class ScaleFormat : u32 { kPlain, kPowerOfTwo, kPacked };
 
 struct Header {
     Kind kind;
     DType dtype;
-    u32 width, scales, top_k, weighted, round, route, tokens;
+    u32 width, scales, top_k, weighted, round, route, experts, carried;
+    ScaleFormat scale_format;
+    u32 maker, number, tokens;
+
+    EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
 };
 
 struct Progress {
-    u64 sent, received;
-    u64 wait_ns[kMaxRanks];
+    u64 sent, received, rejoined;
+    u64 wait_ns[kMaxRanks], admitted[kMaxRanks];
     u32 masked[kMaxRanks];
 };
 
 struct Control {
     u64 ready[kMaxRanks], done[kMaxRanks];
     Header headers[kDepth][kMaxRanks];
-    u64 evicted_by, busy;
+    u64 shut_by[kMaxRanks], busy;
     Progress progress;
     u64 expert_load[kMaxExperts];
     u64 tickets[kDepth];
@@ -56,19 +62,26 @@ struct Panel {
     u32 gone[kMaxRanks];
     Fault fault;
     Totals totals;
+    u32 counts[kMaxExperts];
 };
 
 struct Team {
     Control* windows[kMaxRanks];
     Panel* panel;
     u64 first_buffer, buffer_bytes;
-    u32 rank, ranks, experts, first_expert, local_experts, masks;
+    int* mask_table;
+    u32 rank, ranks, experts, first_expert, local_experts, masks, any_shape;
 
     EW_DEVICE Control& own() const { return *windows[rank]; }
 
     EW_DEVICE u8* buffer(u32 of, u64 number) const {
         return reinterpret_cast<u8*>(windows[of]) + first_buffer + number % kDepth * buffer_bytes;
     }
+
+    // The expert that a slot names, or -1 if it is unused.
+    EW_DEVICE int expert(i64 id) const { return id >= 0 && id < experts ? static_cast<int>(id) : -1; }
+
+    EW_DEVICE int first_expert_of(u32 of) const { return of * (experts / ranks) + min(of, experts % ranks); }
 
     // The place of `expert` among this rank's own, or -1.
     EW_DEVICE int local(int expert) const {
@@ -89,7 +102,7 @@ struct Tables {
     u32 *first_of_rank, *counts, *first_of_expert, *earlier_rows;
     Origin* origins;
     int* rows;
-    u32 alignment;
+    u32 alignment, rounding, expert_rows;
 };
 
 struct Parts {
@@ -103,12 +116,29 @@ struct Step {
     Parts parts;
     Header header;
     u64 ticket;
-    u32 most_tokens;
+    u64* waits;
+    u32 most_tokens, room_tokens, room_rows;
 
     EW_DEVICE u32 first_token() const { return header.round * parts.capacity; }
     EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), parts.capacity); }
     EW_DEVICE bool starts_route() const { return header.kind == Kind::kDispatch && header.round == 0; }
     EW_DEVICE bool may_mask() const { return team.masks && (header.kind != Kind::kDispatch || header.round == 0); }
+    EW_DEVICE bool tells_counts() const { return team.any_shape && room_rows == ~0u; }
+    EW_DEVICE u32 term_place(u32 rank, u32 slot) const { return parts.terms < header.top_k ? rank : slot; }
+
+    // Whether no rank has tokens in this round. Where ranks' bounds may differ, all leave out such rounds.
+    EW_DEVICE bool is_idle_round() const { return header.round && team.any_shape && first_token() >= tables.id[1]; }
+};
+
+struct Records {
+    u32 *tally, *rank_ends, *expert_ends;
+    u64* spans;
+    u32 *source_tokens, *sources;
+    u32 batch_stride;
+};
+
+struct Style {
+    u32 scale_block, all_weights, leaves_gaps, selects;
 };
 
 // A step, and the operands of one of its halves as `operands.rs` has them.
@@ -116,6 +146,9 @@ struct ExchangeParams {
     Step step;
     Array rows, scales, ids, weights, counts, offsets;
     Array biases[2];
+    Array destinations, carried;
+    Records records;
+    Style style;
     u32 row_count, row_bytes;
     u32 aligned;        // whether rows start and end on 16-byte boundaries, and not only on 8-byte ones
     u32 piece_bytes;    // each warp's shared memory for bulk copies, or 0 for plain loads and stores

@@ -7,8 +7,9 @@ use expertway_jit::{Arch, GpuInfo, Source};
 
 pub(super) use self::queue::Queue;
 use super::{
+    extras::Records,
     layout::{Control, Panel, Slot, Step},
-    operands::Operands,
+    operands::{Operands, Style},
     protocol::Half,
     route::Origin,
 };
@@ -38,6 +39,10 @@ params! {
         counts: Array,
         offsets: Array,
         biases: [Array; 2],
+        destinations: Array,
+        carried: Array,
+        records: Records,
+        style: Style,
         row_count: u32,
         row_bytes: u32,
         aligned: u32,
@@ -45,7 +50,7 @@ params! {
         ranking_warps: u32,
         by_rank: u32,
     }
-    nests Step, Array
+    nests Step, Array, Records, Style
 }
 
 impl ExchangeParams {
@@ -60,6 +65,10 @@ impl ExchangeParams {
             counts: array(operands.counts),
             offsets: array(operands.offsets),
             biases: operands.biases.map(array),
+            destinations: array(operands.destinations),
+            carried: array(operands.carried),
+            records: operands.records,
+            style: operands.style,
             row_count: operands.rows.rows as u32,
             row_bytes: operands.row_bytes() as u32,
             aligned: operands.rows.is_vector_aligned().into(),
@@ -110,8 +119,8 @@ impl Kernel for ExchangeKernel {
     }
 }
 
-pub(super) fn sources() -> [Source; 6] {
-    ExchangeKernel::ALL.map(|kernel| kernel.source())
+pub(super) fn sources() -> Vec<Source> {
+    ExchangeKernel::ALL.map(|kernel| kernel.source()).into()
 }
 
 /// Queues a half's gate.
@@ -136,6 +145,7 @@ pub(super) unsafe fn open(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
 /// As for [`open`], which came just before.
 pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
     let (kernel, tokens) = match (step.combines(), half) {
+        (_, Half::Receive) if step.signals() => (ExchangeKernel::Sum, 0),
         (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
         (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
         (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
@@ -147,7 +157,7 @@ pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
         params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
     }
     // Padding is written too, and can be most of a small batch.
-    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1;
+    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1 && operands.style.leaves_gaps == 0;
     let blocks = if padded { cuda.sms } else { (step.share(tokens) as u32).clamp(1, cuda.sms) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: BLOCK_WARPS * params.piece_bytes }, &params) }

@@ -15,13 +15,14 @@ pub(in crate::exchange) struct Queue {
     /// The end of the last call that was not captured, and that call's stream.
     end: Event,
     stream: Stream,
-    has_graphs: bool,
+    /// Whether there may be kernels that `end` does not follow.
+    has_strays: bool,
 }
 
 impl Queue {
     pub fn new(cuda: &Cuda) -> Result<Self> {
         let (gpu, stream) = (cuda.gpu().clone(), cuda.stream);
-        let queue = Self { end: Event::untimed(&gpu)?, gpu, stream, has_graphs: false };
+        let queue = Self { end: Event::untimed(&gpu)?, gpu, stream, has_strays: false };
         queue.mark().map(|()| queue)
     }
 
@@ -34,7 +35,7 @@ impl Queue {
         // SAFETY: a device's stream is live whenever it is used.
         unsafe {
             if self.gpu.is_capturing(cuda.stream)? {
-                self.has_graphs = true;
+                self.has_strays = true;
                 return Ok(true);
             }
             if std::mem::replace(&mut self.stream, cuda.stream) != cuda.stream {
@@ -42,6 +43,11 @@ impl Queue {
             }
         }
         Ok(false)
+    }
+
+    /// Notes a call that is in no order with the others.
+    pub fn stray(&mut self) {
+        self.has_strays = true;
     }
 
     /// Notes how far the call that has entered has come.
@@ -65,7 +71,7 @@ impl Queue {
     /// Waits for all of this rank's kernels. Where it can, it does not wait for other ranks' in the same context.
     pub fn finish(&self, notices: &Notices) -> Result<()> {
         self.wait(notices)?;
-        if self.has_graphs {
+        if self.has_strays {
             self.gpu.synchronize()?;
         }
         Ok(())

@@ -33,9 +33,9 @@ EW_DEVICE T* pointer_of_lane(T* pointer, u32 lane) {
     return reinterpret_cast<T*>(__shfl_sync(kAllLanes, reinterpret_cast<u64>(pointer), lane));
 }
 
-// A warp copies `count` values from `source` to the `target` of each of the lanes in `targets`.
+// A warp copies `count` values from `source` to the `target` of each of the lanes in `targets`, `step` apart.
 template <class T>
-EW_DEVICE void copy_values(const void* source, u32 count, void* target, u32 targets) {
+EW_DEVICE void copy_values(const void* source, u32 count, void* target, u32 targets, u64 step = 1) {
     constexpr u32 kBatch = 4;
     for (u32 first = 0; first < count; first += kBatch * kWarpLanes) {
         T values[kBatch];
@@ -46,7 +46,7 @@ EW_DEVICE void copy_values(const void* source, u32 count, void* target, u32 targ
             T* to = pointer_of_lane(static_cast<T*>(target), lowest_lane(rest));
 #pragma unroll
             for (u32 i = 0; i < kBatch; ++i) {
-                if (index(i) < count) to[index(i)] = values[i];
+                if (index(i) < count) to[index(i) * step] = values[i];
             }
         }
     }

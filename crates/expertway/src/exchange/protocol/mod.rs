@@ -6,7 +6,10 @@
 //! - **Receive** waits until every rank has sent this step, reads, and raises `done`.
 //!
 //! A rank that is masked is no longer waited for, so it must be kept out of everyone's buffers. It sets `busy` and then
-//! looks at `evicted_by`; whoever masks it sets `evicted_by` and then looks at `busy`. One of them sees the other.
+//! looks at `shut_by`; whoever masks it raises `shut_by` and then looks at `busy`. One of them sees the other.
+//!
+//! With a table of masks, ranks that have parted can meet again. Each tells the other how far it has come before it lets
+//! it in, and all go on from the furthest step.
 
 #[cfg(test)]
 mod model;
@@ -21,7 +24,7 @@ use super::{
     layout::{DEPTH, Fault, MAX_RANKS, Progress},
 };
 
-/// The longest that a rank's last writes may outlast the news of its end.
+/// The longest that a rank's last accesses may outlast the news of its end.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +39,7 @@ pub(super) enum Word {
     Ready { at: usize, of: usize },
     Done { at: usize, of: usize },
     Busy(usize),
-    EvictedBy(usize),
+    Shut { at: usize, of: usize },
 }
 
 /// The memory and the clock that the protocol runs on.
@@ -60,31 +63,58 @@ pub(super) struct Rank<'p, W> {
     pub ranks: usize,
     /// Whether ranks of this group mask one another.
     pub masks: bool,
+    /// Not 0 for each rank that is to be masked. Without it, a rank that finds itself masked fails.
+    pub table: Option<&'p mut [i32]>,
 }
 
 impl<W: World> Rank<'_, W> {
     /// Waits until this half of the next step may use its buffers, and returns the step's number.
     pub fn open(&mut self, half: Half, may_mask: bool) -> Result<u64, Box<Fault>> {
+        if self.table.is_some() {
+            self.follow_table(half)?;
+        }
         let (step, needed) = match half {
             Half::Send => (self.progress.sent, (self.progress.sent + 1).saturating_sub(DEPTH as u64)),
             Half::Receive => (self.progress.received, self.progress.received + 1),
         };
         let at = self.rank;
         let flag = |of| if half == Half::Send { Word::Done { at, of } } else { Word::Ready { at, of } };
-        let mut missing: Vec<usize> = self.unmasked().collect();
+        self.wait_for(self.unmasked().collect(), may_mask, |me, peer| {
+            me.world.load(flag(peer), Acquire) >= needed || (me.masks && me.is_shut_out_by(peer))
+        })?;
+        while self.masks {
+            self.world.store(Word::Busy(at), 1, Relaxed);
+            self.world.fence();
+            let matters = |&peer: &usize| self.table.is_none() || self.progress.masked[peer] == 0;
+            let Some(peer) = (0..self.ranks).filter(matters).find(|&peer| self.is_shut_out_by(peer)) else { break };
+            self.world.store(Word::Busy(at), 0, Release);
+            if self.table.is_none() || !may_mask {
+                return Err(Fault::new(Cause::Evicted, [peer]));
+            }
+            self.evict(peer)?;
+        }
+        Ok(step)
+    }
+
+    /// Waits until each of `missing` has arrived or, if that is allowed, has been masked.
+    pub fn wait_for(
+        &mut self,
+        mut missing: Vec<usize>,
+        may_mask: bool,
+        mut arrived: impl FnMut(&Self, usize) -> bool,
+    ) -> Result<(), Box<Fault>> {
         let mut waited = Duration::ZERO;
         loop {
             let mut gone = [false; MAX_RANKS];
             missing.retain(|&peer| {
                 gone[peer] = self.world.is_gone(peer);
-                let arrived = self.world.load(flag(peer), Acquire) >= needed;
+                let arrived = arrived(self, peer);
                 self.progress.wait_ns[peer] += if arrived { waited.as_nanos() as u64 } else { 0 };
                 !arrived
             });
             if missing.is_empty() {
-                break;
+                return Ok(());
             }
-            self.refuse_if_evicted()?;
             let any_gone = missing.iter().any(|&peer| gone[peer]);
             if any_gone || waited >= self.world.timeout() {
                 let lost: Vec<usize> = missing.extract_if(.., |peer| gone[*peer] || !any_gone).collect();
@@ -98,12 +128,6 @@ impl<W: World> Rank<'_, W> {
             }
             waited = self.world.pause(waited)?;
         }
-        if self.masks {
-            self.world.store(Word::Busy(at), 1, Relaxed);
-            self.world.fence();
-            self.refuse_if_evicted().inspect_err(|_| self.world.store(Word::Busy(at), 0, Release))?;
-        }
-        Ok(step)
     }
 
     /// Tells every rank that this half is over.
@@ -124,20 +148,27 @@ impl<W: World> Rank<'_, W> {
         (0..self.ranks).filter(|&peer| self.progress.masked[peer] == 0)
     }
 
-    fn refuse_if_evicted(&self) -> Result<(), Box<Fault>> {
-        match self.world.load(Word::EvictedBy(self.rank), Relaxed) {
-            0 => Ok(()),
-            by => Err(Fault::new(Cause::Evicted, [by as usize - 1])),
-        }
+    fn is_shut_out_by(&self, peer: usize) -> bool {
+        self.world.load(Word::Shut { at: self.rank, of: peer }, Relaxed) != self.progress.admitted[peer]
+    }
+
+    /// Tells `peer` that this rank masks it, or no longer does.
+    fn toggle_shut(&self, peer: usize) {
+        let word = Word::Shut { at: peer, of: self.rank };
+        self.world.store(word, self.world.load(word, Relaxed) + 1, Release);
+    }
+
+    fn linger(&self) -> Duration {
+        LINGER.min(self.world.timeout() / 4)
     }
 
     /// Masks `peer` once it is sure to touch no buffer again.
     fn evict(&mut self, peer: usize) -> Result<(), Box<Fault>> {
-        self.world.store(Word::EvictedBy(peer), self.rank as u64 + 1, Relaxed);
+        self.toggle_shut(peer);
         self.world.fence();
         let mut waited = Duration::ZERO;
         while self.world.load(Word::Busy(peer), Acquire) != 0 {
-            if self.world.is_gone(peer) && waited >= LINGER.min(self.world.timeout() / 4) {
+            if self.world.is_gone(peer) && waited >= self.linger() {
                 break;
             }
             if waited >= self.world.timeout() {
@@ -146,6 +177,47 @@ impl<W: World> Rank<'_, W> {
             waited = self.world.pause(waited)?;
         }
         self.progress.masked[peer] = 1;
+        self.table.iter_mut().for_each(|table| table[peer] = 1);
+        Ok(())
+    }
+
+    /// Masks the ranks that the table names. With nothing in flight, also lets the others back in.
+    fn follow_table(&mut self, half: Half) -> Result<(), Box<Fault>> {
+        let (at, received) = (self.rank, self.progress.received);
+        let idle = half == Half::Send && self.progress.sent == received;
+        let done = |me: &Self, of| me.world.load(Word::Done { at, of }, Acquire);
+        let mut rejoined = false;
+        for peer in 0..self.ranks {
+            let wanted = self.table.as_ref().is_some_and(|table| table[peer] != 0);
+            if wanted && self.progress.masked[peer] == 0 {
+                // A sound rank gets a moment to receive what it has been sent.
+                let mut waited = Duration::ZERO;
+                while done(self, peer) < received && !self.world.is_gone(peer) && waited < self.linger() {
+                    waited = self.world.pause(waited)?;
+                }
+                self.evict(peer)?;
+            } else if !wanted && self.progress.masked[peer] != 0 && idle {
+                (self.progress.masked[peer], rejoined) = (0, true);
+                self.world.store(Word::Done { at: peer, of: at }, received, Release);
+                self.toggle_shut(peer);
+            }
+        }
+        if !idle {
+            return Ok(());
+        }
+        let mut shut = [0; MAX_RANKS];
+        self.wait_for(self.unmasked().collect(), true, |me, of| {
+            shut[of] = me.world.load(Word::Shut { at, of }, Acquire);
+            shut[of] % 2 == 0
+        })?;
+        for peer in self.unmasked().collect::<Vec<_>>() {
+            rejoined |= std::mem::replace(&mut self.progress.admitted[peer], shut[peer]) != shut[peer];
+        }
+        if rejoined {
+            let furthest = self.unmasked().map(|peer| done(self, peer)).fold(received, u64::max);
+            (self.progress.sent, self.progress.received, self.progress.rejoined) = (furthest, furthest, furthest + 1);
+            self.unmasked().for_each(|peer| self.world.store(Word::Done { at: peer, of: at }, furthest, Release));
+        }
         Ok(())
     }
 }

@@ -72,13 +72,26 @@ impl World for Model {
 }
 
 /// Runs `script` as one rank, until its end or a fault. `D` and `C` send a dispatch and a combine; `d` and `c` receive.
+///
+/// A script with a `|` has a part for each of two ranks, and a table. There `+` and `-` mask and unmask the other rank,
+/// and `.` waits to be masked by it.
 fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
-    let (ranks, mut progress) = (windows.buffers.len(), Progress::default());
-    let world = Model { windows: windows.clone(), impatient: masks && rank == 0 };
-    let mut me = Rank { world, progress: &mut progress, rank, ranks, masks };
-    for action in script.chars() {
+    let (ranks, mut progress, mut table) = (windows.buffers.len(), Progress::default(), [0; 2]);
+    let by_hand = script.contains('|');
+    let world = Model { windows: windows.clone(), impatient: masks && rank == 0 && !by_hand };
+    let mut me = Rank { world, progress: &mut progress, rank, ranks, masks, table: by_hand.then_some(&mut table[..]) };
+    for action in script.split('|').cycle().nth(rank).unwrap().chars() {
+        while action == '.' && !me.is_shut_out_by(1 - rank) {
+            thread::yield_now();
+        }
+        if let ('+' | '-', Some(table)) = (action, &mut me.table) {
+            table[1 - rank] = (action == '+').into();
+        }
+        if !action.is_alphabetic() {
+            continue;
+        }
         let half = if action.is_uppercase() { Half::Send } else { Half::Receive };
-        let Ok(step) = me.open(half, masks) else { return assert!(masks, "a fault with no rank late") };
+        let Ok(step) = me.open(half, masks) else { return assert!(masks && !by_hand, "a fault with no rank late") };
         let buffer = |rank: usize| &windows.buffers[rank][step as usize % DEPTH];
         // SAFETY: loom checks each access.
         let write = |cell: &UnsafeCell<u64>| cell.with_mut(|value| unsafe { *value = step + 1 });
@@ -92,6 +105,7 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
         }
         me.close(half);
     }
+    assert!(!by_hand || me.unmasked().count() == ranks, "a rank has stayed masked");
 }
 
 /// Whether no execution with at most `preemptions` has a race.
@@ -101,8 +115,9 @@ fn is_sound(ranks: usize, script: &'static str, masks: bool, preemptions: usize,
         (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 100_000);
         builder.check(move || {
             let pairs = (0..ranks).flat_map(|at| (0..ranks).map(move |of| (at, of)));
-            let flags = pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }]);
-            let words = flags.chain((0..ranks).flat_map(|rank| [Word::Busy(rank), Word::EvictedBy(rank)]));
+            let flags =
+                pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }, Word::Shut { at, of }]);
+            let words = flags.chain((0..ranks).map(Word::Busy));
             let cells = || (0..ranks).map(|_| UnsafeCell::new(0)).collect();
             let windows = Arc::new(Windows {
                 words: words.map(|word| (word, AtomicU64::new(0))).collect(),
@@ -145,6 +160,13 @@ fn each_release_and_acquire_is_needed() {
 #[test]
 fn a_masked_rank_is_kept_out_of_the_buffers() {
     for script in ["DdDdDd", "CcDdDd"] {
+        assert!(is_sound(2, script, true, 2, Flaw::None));
+    }
+}
+
+#[test]
+fn ranks_that_have_parted_meet_again() {
+    for script in ["Dd+CcDdCc-DdCc|Dd.DdCc", "+Dd-CcDd|.+CcDd-CcDd"] {
         assert!(is_sound(2, script, true, 2, Flaw::None));
     }
 }

@@ -1,0 +1,107 @@
+//! What the front's `deep_ep` adds to an exchange. Each struct is read from an object with those attributes.
+
+use expertway::internal::deep_ep::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch};
+use pyo3::prelude::*;
+
+use crate::view::{Place, View, optional, output};
+
+#[derive(FromPyObject)]
+pub struct WatchView<'py> {
+    masks: Option<View<'py>>,
+    waits: Option<View<'py>>,
+    one_round: bool,
+}
+
+impl WatchView<'_> {
+    pub fn read(self, place: Place) -> PyResult<Watch<'static>> {
+        Ok(Watch {
+            masks: optional(self.masks, place)?,
+            waits: optional(self.waits, place)?,
+            one_round: self.one_round,
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+pub struct DispatchView<'py> {
+    experts: Option<usize>,
+    room: Option<[usize; 4]>,
+    rounding: Option<usize>,
+    destinations: Option<[View<'py>; 2]>,
+    power_of_two: bool,
+    packed: bool,
+    watch: WatchView<'py>,
+}
+
+impl DispatchView<'_> {
+    pub fn read(self, place: Place) -> PyResult<DispatchExtras<'static>> {
+        Ok(DispatchExtras {
+            experts: self.experts,
+            room: self.room.map(|[batch, tokens, rows, expert_rows]| Room { batch, tokens, rows, expert_rows }),
+            rounding: self.rounding,
+            destinations: match self.destinations {
+                Some([ranks, counts]) => Some((ranks.tensor(place)?, counts.tensor(place)?)),
+                None => None,
+            },
+            scale_format: match (self.packed, self.power_of_two) {
+                (true, _) => ScaleFormat::Packed,
+                (_, true) => ScaleFormat::PowerOfTwo,
+                _ => ScaleFormat::Plain,
+            },
+            watch: self.watch.read(place)?,
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+pub struct ReceivedView<'py> {
+    tally: Option<View<'py>>,
+    rank_ends: Option<View<'py>>,
+    expert_ends: Option<View<'py>>,
+    spans: Option<View<'py>>,
+    source_tokens: Option<View<'py>>,
+    sources: Option<View<'py>>,
+    batch_stride: u32,
+    scale_block: u32,
+    all_weights: bool,
+    leaves_gaps: bool,
+}
+
+impl ReceivedView<'_> {
+    pub fn read(self, place: Place) -> PyResult<ReceivedExtras<'static>> {
+        Ok(ReceivedExtras {
+            tally: output(self.tally, place)?,
+            rank_ends: output(self.rank_ends, place)?,
+            expert_ends: output(self.expert_ends, place)?,
+            spans: output(self.spans, place)?,
+            source_tokens: output(self.source_tokens, place)?,
+            sources: output(self.sources, place)?,
+            batch_stride: self.batch_stride,
+            scale_block: self.scale_block,
+            all_weights: self.all_weights,
+            leaves_gaps: self.leaves_gaps,
+        })
+    }
+}
+
+#[derive(FromPyObject)]
+pub struct CombineView<'py> {
+    ids: Option<View<'py>>,
+    carried: Option<[View<'py>; 2]>,
+    selects: bool,
+    watch: WatchView<'py>,
+}
+
+impl CombineView<'_> {
+    pub fn read(self, place: Place) -> PyResult<CombineExtras<'static>> {
+        Ok(CombineExtras {
+            ids: optional(self.ids, place)?,
+            carried: match self.carried {
+                Some([given, out]) => Some((given.tensor(place)?, out.tensor(place)?)),
+                None => None,
+            },
+            selects: self.selects,
+            watch: self.watch.read(place)?,
+        })
+    }
+}

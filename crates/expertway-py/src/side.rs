@@ -1,0 +1,130 @@
+//! What the front's `deep_ep` offers beside dispatch and combine.
+
+use std::sync::{Mutex, PoisonError, RwLock};
+
+use expertway::internal::deep_ep::{self, Census, Fetch};
+use pyo3::prelude::*;
+
+use crate::{
+    Error, exception,
+    extras::WatchView,
+    group::{Group, take, waiting},
+    view::{Place, View, output},
+};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(take_census, module)?)?;
+    module.add_class::<Signal>()?;
+    module.add_class::<Pipe>()?;
+    module.add_class::<Table>()
+}
+
+/// `outputs` has the counts for ranks, nodes and experts, and then each token's destinations.
+#[pyfunction]
+fn take_census(
+    py: Python<'_>,
+    place: Place,
+    ids: View<'_>,
+    outputs: (View<'_>, Option<View<'_>>, View<'_>, View<'_>),
+) -> PyResult<()> {
+    let census = Census {
+        per_rank: outputs.0.tensor_mut(place)?,
+        per_node: output(outputs.1, place)?,
+        per_expert: outputs.2.tensor_mut(place)?,
+        destinations: outputs.3.tensor_mut(place)?,
+    };
+    let ids = ids.tensor(place)?;
+    waiting(py, || census.take(&place.open()?, ids))
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+struct Signal(Mutex<Option<deep_ep::Signal>>);
+
+#[pymethods]
+impl Signal {
+    #[new]
+    fn send(
+        py: Python<'_>,
+        group: &Group,
+        place: Place,
+        refusal: Option<&str>,
+        watch: WatchView<'_>,
+    ) -> PyResult<Self> {
+        let watch = watch.read(place)?;
+        // SAFETY: the front keeps the tensors alive.
+        let sent = waiting(py, || unsafe { deep_ep::Signal::send(&group.0, &place.open()?, refusal, watch) })?;
+        Ok(Self(Mutex::new(Some(sent))))
+    }
+
+    fn receive(&self, py: Python<'_>, place: Place) -> PyResult<()> {
+        let sent = take(&self.0)?;
+        waiting(py, || sent.receive(&place.open()?))
+    }
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+struct Pipe(deep_ep::Pipe);
+
+#[pymethods]
+impl Pipe {
+    #[new]
+    fn new(most_bytes: usize, depth: usize) -> PyResult<Self> {
+        deep_ep::Pipe::new(most_bytes, depth).map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn bytes(&self) -> usize {
+        self.0.bytes()
+    }
+
+    fn send(&self, py: Python<'_>, group: &Group, place: Place, data: View<'_>, peer: usize) -> PyResult<()> {
+        let data = data.tensor(place)?;
+        waiting(py, || self.0.send(&group.0, &place.open()?, data, peer))
+    }
+
+    fn receive(&self, py: Python<'_>, group: &Group, place: Place, data: View<'_>, peer: usize) -> PyResult<()> {
+        let data = data.tensor_mut(place)?;
+        waiting(py, || self.0.receive(&group.0, &place.open()?, data, peer))
+    }
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+struct Table(RwLock<Option<deep_ep::Table>>);
+
+impl Table {
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&deep_ep::Table) -> expertway::Result<T> + Send,
+    ) -> PyResult<T> {
+        let run = || self.0.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(call).transpose();
+        waiting(py, run)?.ok_or_else(|| Error::new_err("the table has been closed"))
+    }
+}
+
+#[pymethods]
+impl Table {
+    #[new]
+    fn new(py: Python<'_>, group: &Group, place: Place, entries: usize, row_bytes: usize) -> PyResult<Self> {
+        let table = waiting(py, || deep_ep::Table::new(&group.0, &place.open()?, entries, row_bytes))?;
+        Ok(Self(RwLock::new(Some(table))))
+    }
+
+    #[getter]
+    fn own_shard(&self, py: Python<'_>) -> PyResult<usize> {
+        self.with(py, |table| Ok(table.own_shard()))
+    }
+
+    fn fetch(&self, py: Python<'_>, place: Place, views: [View<'_>; 2], scales: Option<[View<'_>; 2]>) -> PyResult<()> {
+        let scales = match scales {
+            Some([given, out]) => Some((given.tensor(place)?, out.tensor_mut(place)?)),
+            None => None,
+        };
+        let fetch = Fetch { indices: views[0].tensor(place)?, out: views[1].tensor_mut(place)?, scales };
+        self.with(py, |table| table.fetch(&place.open()?, fetch))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.0.write().unwrap_or_else(PoisonError::into_inner).take().map(drop));
+    }
+}

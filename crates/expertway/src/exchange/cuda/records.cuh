@@ -1,0 +1,38 @@
+// Describes a new route to its caller, in the forms that `ReceivedExtras` lists.
+#pragma once
+#include "exchange/cuda/worker.cuh"
+
+// Lane `s` calls this for slot `s` of a received token, with its row or -1. `last` is the last slot that has a row.
+EW_DEVICE void record_slot(const ExchangeParams& p, u32 token, Origin origin, int row, u32 last) {
+    const Records& records = p.records;
+    const u32 top_k = p.step.header.top_k;
+    if (records.source_tokens && row >= 0) records.source_tokens[row] = origin.token;
+    if (!records.sources) return;
+    u32* source = records.sources + static_cast<u64>(token) * (2 + top_k);
+    source[2 + lane_index()] = row;
+    if (lane_index() != 0) return;
+    source[0] = origin.rank * records.batch_stride + origin.token;
+    source[1] = origin.rank * top_k + last;
+}
+
+// The whole grid calls this. Without a route, nothing has arrived.
+EW_DEVICE void record_route(const ExchangeParams& p, bool has_route) {
+    const Records& records = p.records;
+    const Tables& tables = p.step.tables;
+    const u32 ranks = p.step.team.ranks, experts = p.step.team.local_experts;
+    const auto read = [&](const u32* table, u32 index) { return has_route ? table[index] : 0; };
+    for (u32 i = grid_thread(); i < experts * ranks; i += grid_threads()) {
+        if (records.rank_ends && i < ranks) records.rank_ends[i] = read(tables.first_of_rank, i + 1);
+        if (records.tally && i < experts) records.tally[i] += read(tables.counts, i);
+        if (records.expert_ends && i < experts) {
+            const u32 end = read(tables.first_of_expert, i) + read(tables.counts, i);
+            records.expert_ends[i] = tables.alignment ? end : read(tables.first_of_expert, i + 1);
+        }
+        if (records.spans) {
+            const u32 expert = i / ranks, rank = i % ranks, at = rank * experts + expert;
+            const u32 begin = read(tables.earlier_rows, at);
+            const u32 end = rank + 1 < ranks ? read(tables.earlier_rows, at + experts) : read(tables.counts, expert);
+            records.spans[i] = static_cast<u64>(begin) << 32 | (end - begin);
+        }
+    }
+}

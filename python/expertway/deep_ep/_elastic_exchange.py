@@ -1,0 +1,271 @@
+"""V2's dispatch and combine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _streams
+from . import _checks
+from ._call import Call, Way
+from ._checks import ArgumentError, require, up
+from ._extras import Receiving, Sending, Summing
+from ._order import Order, Timing
+from ._payload import Payload, Rows, first_of
+from ._runtime import Owner
+from .utils.event import EventHandle, EventOverlap, _handle_of
+
+ELASTIC = "V2"
+_MAX_ALIGNMENT = 2**16
+
+
+@dataclass(eq=False, repr=False)
+class EPHandle:
+    """What a dispatch has found. Changing a field does not change the way that later calls send rows."""
+
+    do_expand: bool
+    num_experts: int
+    expert_alignment: int
+    num_max_tokens_per_rank: int
+    num_sms: int
+    topk_idx: Tensor
+    psum_num_recv_tokens_per_scaleup_rank: Tensor
+    psum_num_recv_tokens_per_expert: Tensor
+    num_unaligned_recv_tokens_per_expert: Tensor
+    dst_buffer_slot_idx: Tensor
+    _way: Way
+    num_recv_tokens: int = field(init=False)
+    num_expanded_tokens: int = field(init=False)
+    num_recv_tokens_per_expert_list: list[int] = field(init=False)
+    recv_src_metadata: Tensor = field(init=False)
+    token_metadata_at_forward: Tensor | None = None
+    channel_linked_list: Tensor | None = None
+
+
+def _event(name: str, event: object) -> EventHandle | None:
+    if event is not None and not isinstance(event, EventHandle | EventOverlap):
+        raise ArgumentError(f"`{name}` is of type {type(event).__name__}, but must be an EventHandle or None")
+    return _handle_of(event)
+
+
+def _timing(previous_event: object, is_async: bool, allocate_on_comm_stream: bool) -> Timing:
+    previous = _event("previous_event", previous_event)
+    require(not previous or allocate_on_comm_stream, "`previous_event` is given, but needs `allocate_on_comm_stream`")
+    holds = bool(is_async) and os.environ.get("EP_AVOID_RECORD_STREAM", "0") not in ("", "0")
+    return Timing(previous, bool(is_async), bool(allocate_on_comm_stream), holds)
+
+
+def _with_rows(order: Order, tensor: Tensor, rows: int) -> Tensor:
+    """`tensor` with that many rows. Any that it lacks are NaN, in case they are not the unused ones."""
+    if len(tensor) >= rows:
+        return tensor if len(tensor) == rows else tensor[:rows]
+    whole = order.empty((rows, *tensor.shape[1:]), tensor.dtype)
+    order.tensors.append(tensor)
+    whole[: len(tensor)], whole[len(tensor) :] = tensor.detach(), torch.nan
+    return whole
+
+
+class ElasticExchange(Owner):
+    num_ranks: int
+    num_max_tokens_per_rank: int
+    allow_multiple_reduction: bool
+    _usual_sms: int
+    _host_seconds: float
+
+    @torch.compiler.disable
+    def dispatch(
+        self,
+        x: Rows,
+        topk_idx: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
+        """Sends each token to the ranks of its experts, or the way of an earlier `handle`.
+
+        A token gets one row on each such rank or, with `do_expand`, one for each expert. Returns the rows, their local
+        ids and weights, a handle and an event. Without `do_cpu_sync` they have worst-case sizes.
+        """
+        with Call(self._live(), ELASTIC, first_of(x)) as call:
+            device, stats, is_new = call.device, cumulative_local_expert_recv_stats, handle is None
+            sizes = {
+                "num_experts": num_experts,
+                "num_max_tokens_per_rank": num_max_tokens_per_rank,
+                "expert_alignment": expert_alignment,
+            }
+            syncs, expands = is_new if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
+            if handle is None:
+                payload = Payload(x, device)
+                ids = _checks.slots("topk_idx", topk_idx, device, payload.tokens)
+                experts, most, alignment = self._resolve(payload.tokens, **sizes)
+                held = experts // self.num_ranks
+                _checks.written("cumulative_local_expert_recv_stats", stats, device, torch.int32, (held,))
+                require(
+                    not (syncs and _streams.is_capturing(device)),
+                    "`do_cpu_sync` is on, but a CUDA graph cannot wait for the counts; set it to False",
+                )
+                way = Way(ELASTIC, device, payload.tokens, ids.shape[1], by_expert=expands)
+            else:
+                way = call.way_of(handle)
+                _check_cached(
+                    handle, sizes, expands, syncs, topk_idx=topk_idx, cumulative_local_expert_recv_stats=stats
+                )
+                payload = Payload(x, device, way.tokens)
+            if topk_weights is not None:
+                _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, (way.tokens, way.top_k))
+            require(expands or not do_zero_padding, "`do_zero_padding` is set, but needs `do_expand`")
+            sms = _checks.integer("num_sms", num_sms, 0) or (self._usual_sms if handle is None else handle.num_sms)
+            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+
+            order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
+            extras, slots = Sending(call.link.watch), order.optional("topk_idx", topk_idx)
+            if handle is None:
+                own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
+                handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
+                room = (most, handle.num_recv_tokens, handle.num_expanded_tokens if expands else handle.num_recv_tokens)
+                extras = Sending(call.link.watch, experts, None if syncs else (*room, 0), alignment)
+            rows, scales = payload.read(order)
+            inputs = rows, slots, order.optional("topk_weights", topk_weights), scales
+            results: list[Any] = []
+
+            def outputs(count: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, Receiving]:
+                way.rows, shape = count, (count,) if expands else (count, way.top_k)
+                landing = payload.land(order, count, bool(use_tma_aligned_col_major_sf))
+                pair = [
+                    None if expands else order.empty(shape, torch.int64),
+                    None if topk_weights is None else order.empty(shape, torch.float32),
+                ]
+                results.extend((landing.result, *pair))
+                views = [None if tensor is None else order.describe("top_k", tensor) for tensor in pair]
+                unaligned, records = None, Receiving()
+                if is_new:
+                    unaligned = order.describe("counts", handle.num_unaligned_recv_tokens_per_expert)
+                    records = _record(order, handle, tokens, counts, stats)
+                if epilogue:
+                    epilogue._hold_back(order.stream)
+                style = {"scale_block": landing.scale_block, "all_weights": not expands}
+                records = records._replace(leaves_gaps=not do_zero_padding, **style)  # type: ignore[arg-type]
+                return [landing.rows, landing.scales, *views, unaligned, None], records
+
+            with self._waiting_on_the_host(call) if syncs else nullcontext():
+                call.dispatch(way, inputs, extras, alignment=alignment if is_new and expands else None)(outputs)
+        return results[0], results[1], results[2], handle, call.event
+
+    @torch.compiler.disable
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | tuple[Tensor, Tensor] | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """Sends rows back, and sums them for each token in the order of slots. Each slot also gets its own weight."""
+        with Call(self._live(), ELASTIC, x) as call:
+            way = call.way_of(handle)
+            hidden = _checks.summands(x, call.device, ("rows" if way.by_expert else way.rows, "hidden")).shape[1]
+            biases, selected, carried = _checks.biases(bias, x, way.tokens), None, None
+            per_slot = way.by_expert and not self.allow_multiple_reduction
+            if topk_weights is not None:
+                require(
+                    not per_slot, "`topk_weights` is given with expanded rows, but needs `allow_multiple_reduction`"
+                )
+                shape = (len(x),) if way.by_expert else (way.rows, way.top_k)
+                _checks.tensor("topk_weights", topk_weights, call.device, _checks.FLOAT32, shape)
+            sms = _checks.integer("num_sms", num_sms, 0) or handle.num_sms
+            epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
+
+            order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
+            out = order.empty((way.tokens, hidden), x.dtype)
+            if topk_weights is not None:
+                selected = order.empty((way.tokens, way.top_k), torch.float32)
+                given = order.read("topk_weights", _with_rows(order, topk_weights, way.rows))
+                carried = given, order.describe("combined_topk_weights", selected)
+            terms, extras = "slots" if per_slot else "ranks_by_slot", Summing(call.link.watch, None, carried, True)
+            receive = call.combine(way, _with_rows(order, x, way.rows), out, terms, extras, biases=biases)
+            if epilogue:
+                epilogue._hold_back(order.stream)
+            receive()
+        return out, selected, call.event
+
+    def _resolve(
+        self, tokens: int, num_experts: int | None, num_max_tokens_per_rank: int | None, expert_alignment: int | None
+    ) -> tuple[int, int, int]:
+        most = self.num_max_tokens_per_rank if num_max_tokens_per_rank is None else num_max_tokens_per_rank
+        alignment = 1 if expert_alignment is None else expert_alignment
+        return (
+            _checks.expert_count(num_experts, self.num_ranks),
+            _checks.integer("num_max_tokens_per_rank", most, tokens, 2**31 // self.num_ranks - 1),
+            _checks.integer("expert_alignment", alignment, most=_MAX_ALIGNMENT),
+        )
+
+    def _new_handle(self, order: Order, way: Way, sizes: tuple[int, int, int, int], ids: Tensor) -> EPHandle:
+        """With worst-case counts."""
+        (experts, alignment, most, _), ranks = sizes, self.num_ranks
+        held = experts // ranks
+        rank_ends, expert_ends, counts = (order.empty((size,), torch.int32) for size in (ranks, held, held))
+        places = rank_ends.as_strided(ids.shape, (0, 0))
+        handle = EPHandle(way.by_expert, *sizes, ids, rank_ends, expert_ends, counts, places, way)
+        handle.num_recv_tokens = ranks * most
+        handle.num_expanded_tokens = up(ranks * most * min(way.top_k, held) + (alignment - 1) * held, alignment)
+        return handle
+
+    @contextmanager
+    def _waiting_on_the_host(self, call: Call) -> Iterator[None]:
+        usual = self._live().timeout
+        call.link.native.set_timeout(min(usual, self._host_seconds))
+        try:
+            yield
+        finally:
+            call.link.native.set_timeout(usual)
+
+
+def _check_cached(handle: EPHandle, sizes: dict[str, Any], expands: bool, syncs: bool, **absent: object) -> None:
+    for name, value in absent.items():
+        if value is not None:
+            raise ArgumentError(f"`{name}` is given, but must be None with a `handle`")
+    require(not syncs, "`do_cpu_sync` is set, but a `handle` leaves nothing to wait for")
+    for name, value in (sizes | {"do_expand": expands}).items():
+        if value is not None and value != (own := getattr(handle, name)):
+            raise ArgumentError(f"`{name}` is {value}, but must be that of the `handle`, {own}")
+
+
+def _record(order: Order, handle: EPHandle, tokens: int, counts: list[int], tally: Tensor | None) -> Receiving:
+    """Completes a new handle. `counts` is empty unless the host has waited."""
+    handle.num_recv_tokens = tokens
+    handle.num_recv_tokens_per_expert_list = [up(count, handle.expert_alignment) for count in counts]
+    if counts:
+        handle.num_expanded_tokens = sum(handle.num_recv_tokens_per_expert_list)
+    handle.recv_src_metadata = order.empty((tokens, handle._way.top_k + 2), torch.int32)
+    return Receiving(
+        tally=order.optional("tally", tally),
+        rank_ends=order.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
+        expert_ends=order.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),
+        sources=order.describe("sources", handle.recv_src_metadata),
+        batch_stride=handle.num_max_tokens_per_rank,
+    )

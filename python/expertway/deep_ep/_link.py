@@ -1,0 +1,53 @@
+"""One native group on one device, and the exchanges that it has sent and not yet received."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+
+import torch
+
+from .. import _kernels, _native, _streams
+from ._extras import Watch
+from ._ranks import Ranks
+
+
+class Link:
+    """Every rank makes it at once. With `masks`, it goes on without the ranks that are marked in `self.masks`."""
+
+    def __init__(self, ranks: Ranks, device: torch.device, size: int, timeout: float, masks: bool = False) -> None:
+        self.device, self.size = device, size
+        self.index = -1 if device.type == "cpu" else device.index
+        settings, place = (size, timeout, masks), _kernels._place(self.index)
+        self.native = _native.Group(place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message)))
+        weakref.finalize(self, _streams.close_forgotten, self.native, device)
+        # Each receives one exchange, oldest first.
+        self.pending: deque[Callable[[], None]] = deque()
+        with torch.inference_mode(False):
+            self.masks = torch.zeros(ranks.count, dtype=torch.int32, device=device) if masks else None
+        self.watch = Watch(None if self.masks is None else _kernels._view("masks", self.masks, self.index))
+        self._stream: torch.cuda.Stream | None = None
+        _streams.synchronize(device)
+
+    def receive_pending(self, keep: int = 0) -> None:
+        while len(self.pending) > keep:
+            self.pending.popleft()()
+
+    def move_to(self, stream: torch.cuda.Stream | None) -> None:
+        """Puts `stream` after the last call's inside a graph capture. Outside one, the native group does that."""
+        last, self._stream = self._stream, stream
+        if stream is not None and last is not None and last != stream and _streams.is_capturing(self.device):
+            with torch.cuda.stream(last):
+                is_captured_too = torch.cuda.is_current_stream_capturing()
+            if is_captured_too:
+                stream.wait_stream(last)
+
+    def meet(self) -> None:
+        """A barrier on the current stream."""
+        place = _kernels._place(self.index)
+        _native.Signal(self.native, place, None, self.watch).receive(place)
+
+    def close(self) -> None:
+        self.native.close()
+        self.pending.clear()

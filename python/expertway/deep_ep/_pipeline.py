@@ -1,0 +1,76 @@
+"""Pipeline send and receive, between neighbours in the ring of ranks."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import _kernels, _native
+from . import _checks
+from ._checks import MIB, ArgumentError, require, up
+from ._order import Order, Timing
+from ._runtime import CPU, Owner
+
+_PIPELINE = "pipeline"
+_MAX_BYTES, _MAX_MESSAGES = 2**35, 2**16
+
+
+def _limits(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> tuple[int, int]:
+    return (
+        _checks.integer("num_max_tensor_bytes", num_max_tensor_bytes, most=_MAX_BYTES),
+        _checks.integer("num_max_inflight_tensors", num_max_inflight_tensors, most=_MAX_MESSAGES),
+    )
+
+
+class Pipeline(Owner):
+    num_ranks: int
+    _pipe: _native.Pipe | None = None
+
+    @staticmethod
+    def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
+        size, depth = _limits(num_max_tensor_bytes, num_max_inflight_tensors)
+        return up(4 * up(size, 32) * depth, 2 * MIB)
+
+    def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
+        """Every rank sets the same limits at once, before any message, and with none unreceived."""
+        runtime = self._live()
+        runtime.synchronize()
+
+        def check() -> tuple[dict[str, object], tuple[int, int]]:
+            limits = _limits(num_max_tensor_bytes, num_max_inflight_tensors)
+            return {"`num_max_tensor_bytes`": limits[0], "`num_max_inflight_tensors`": limits[1]}, limits
+
+        pipe, self._pipe = _native.Pipe(*runtime.ranks.agree(check)[0]), None
+        # Only two ranks take part in a message, so the first on a device could not make all of them join.
+        for device in dict.fromkeys((CPU, runtime.ranks.home)):
+            runtime.join(_PIPELINE, device, pipe.bytes)
+        self._pipe = pipe
+
+    @torch.compiler.disable
+    def pp_send(self, t: Tensor, dst_rank_idx: int, num_sms: int = 0) -> None:
+        """Sends the bytes of `t` on the current stream, which waits only while the queue to that rank is full."""
+        self._transfer(t, _checks.integer("dst_rank_idx", dst_rank_idx, 0, self.num_ranks - 1), num_sms, sends=True)
+
+    @torch.compiler.disable
+    def pp_recv(self, t: Tensor, src_rank_idx: int, num_sms: int = 0) -> None:
+        """Fills `t` with the next message from that rank, on the current stream."""
+        self._transfer(t, _checks.integer("src_rank_idx", src_rank_idx, 0, self.num_ranks - 1), num_sms, sends=False)
+
+    def _transfer(self, t: Tensor, peer: int, num_sms: int, *, sends: bool) -> None:
+        runtime, pipe = self._live(), self._pipe
+        if pipe is None:
+            raise ArgumentError("the pipeline has no limits yet; call `pp_set_config` first")
+        device = runtime.device_of(t)
+        _checks.tensor("t", t, device, (), None)
+        require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
+        order, data = Order(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)), t.contiguous()
+        view = "t", _kernels._address("t", data), _kernels._BYTE, (data.nbytes,), (1,)
+        try:
+            (pipe.send if sends else pipe.receive)(runtime.links[_PIPELINE, device].native, order.place, view, peer)
+        except ValueError as error:
+            raise ArgumentError(error) from None
+        except BaseException as error:
+            runtime.end(error)
+            raise
+        if not sends:
+            torch.autograd.graph.increment_version(t)

@@ -1,0 +1,76 @@
+"""The ranks of a buffer, and how they pass Python objects to one another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .._native import Error
+from ..group import _membership
+from ._checks import ArgumentError, require
+
+_Value = TypeVar("_Value")
+
+
+def group_size(group: dist.ProcessGroup) -> int:
+    try:
+        return _membership(group, "group")[1]
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(error) from None
+
+
+def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
+    """The number of machines, and of ranks on each."""
+    return 1, group_size(group)
+
+
+def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
+    """The numbers of scale-out and of scale-up ranks."""
+    return get_physical_domain_size(group)
+
+
+class Ranks:
+    """Those of a process group or, without one, of an mpi4py communicator. `home` is the current GPU, or the CPU."""
+
+    def __init__(self, group: dist.ProcessGroup | None, comm: Any = None) -> None:
+        require(group is not None or comm is not None, "`group` and `comm` are both None, but one must be given")
+        self._group, self._comm = group, comm
+        self.count: int = comm.Get_size() if group is None else group_size(group)
+        self.rank: int = comm.Get_rank() if group is None else dist.get_rank(group)
+        has_gpu = torch.cuda.is_available()
+        self.home = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
+
+    def all_gather(self, value: Any) -> list[Any]:
+        if self._group is None:
+            return list(self._comm.allgather(value))
+        values = [None] * self.count
+        try:
+            with torch.cuda.device(self.home) if self.home.type == "cuda" else nullcontext():
+                dist.all_gather_object(values, value, self._group)
+        except RuntimeError as error:
+            raise Error(f"`group` failed while the ranks were comparing their settings: {error}") from error
+        return values
+
+    def agree(self, check: Callable[[], tuple[dict[str, object], _Value]]) -> list[_Value]:
+        """Runs `check` on every rank, and fails on all if it does on one.
+
+        It returns named settings, which must be the same everywhere, and a value. Those of all ranks are returned.
+        """
+        try:
+            own = check()
+        except Exception as error:
+            self.all_gather(str(error))
+            raise
+        heard = self.all_gather(own)
+        for peer, said in enumerate(heard):
+            if isinstance(said, str):
+                raise Error(f"rank {peer} has refused its arguments: {said}")
+        for peer, (settings, _) in enumerate(heard):
+            for name, first in heard[0][0].items():
+                other = settings.get(name)
+                require(first == other, f"{name} is {first} on rank 0 and {other} on rank {peer}, but must be the same")
+        return [value for _, value in heard]

@@ -1,0 +1,141 @@
+"""What a buffer holds, from its construction to its end."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from contextlib import suppress
+
+import torch
+
+from .. import _streams
+from .._native import Error
+from ._checks import ArgumentError, require
+from ._link import Link
+from ._ranks import Ranks
+
+CPU = torch.device("cpu")
+_TIMEOUT_VARIABLE, _MAX_SECONDS = "EXPERTWAY_DEEP_EP_TIMEOUT", 365 * 24 * 3600
+_never_destroyed: list[Runtime] = []
+
+
+def seconds(name: str, value: object) -> float:
+    """A timeout, unless the environment replaces it."""
+    if _TIMEOUT_VARIABLE in os.environ:
+        name, value = _TIMEOUT_VARIABLE, os.environ[_TIMEOUT_VARIABLE]
+    with suppress(TypeError, ValueError):
+        if 0 < (number := float(value)) <= _MAX_SECONDS:  # type: ignore[arg-type]
+            return number
+    raise ArgumentError(f"`{name}` is {value!r}, but must be a number of seconds, above 0 and at most a year")
+
+
+class Runtime:
+    """A link for each of a buffer's modes and devices. An error in one ends them all."""
+
+    def __init__(self, ranks: Ranks, timeout: float, stream: torch.cuda.Stream | None) -> None:
+        self.ranks, self.stream, self._timeout = ranks, stream, timeout
+        # Where hosts meet: unlike the process group, it notices a rank that has died.
+        self.meeting = Link(ranks, CPU, 0, timeout)
+        self.links: dict[tuple[str, torch.device], Link] = {}
+        # Calls that have no tensor go where the last one of their mode went.
+        self.latest: dict[str, Link] = {}
+
+    @property
+    def timeout(self) -> float:
+        """Seconds to wait for another rank. A change also reaches waits under way, and captured graphs."""
+        return self._timeout
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
+        for link in self._all():
+            link.native.set_timeout(timeout)
+        self._timeout = timeout
+
+    def check(self) -> None:
+        """Waits for the buffer's work and the current stream, and raises any error that has ended the buffer."""
+        try:
+            if self.stream is not None:
+                _streams.synchronize(self.ranks.home)
+                with torch.cuda.stream(self.stream):
+                    _streams.synchronize(self.ranks.home)
+            for link in self.links.values():
+                link.native.check()
+        except BaseException as error:
+            self.end(error)
+            raise
+
+    def synchronize(self) -> None:
+        """As `check`, for all of the GPU's streams."""
+        self.check()
+        if self.stream is not None:
+            torch.cuda.synchronize(self.ranks.home)
+
+    def join(self, mode: str, device: torch.device, size: int, masks: bool = False) -> Link:
+        """Every rank calls this at once."""
+        if earlier := self.links.pop((mode, device), None):
+            earlier.close()
+        link = self.links[mode, device] = self.latest[mode] = Link(self.ranks, device, size, self._timeout, masks)
+        return link
+
+    def switch(self, mode: str, device: torch.device) -> Link:
+        """The link of a collective call, which joins it if it is the first on that device."""
+        last = self.latest[mode]
+        if last.device == device:
+            return last
+        link = self.links.get((mode, device)) or self.join(mode, device, last.size, last.masks is not None)
+        if link.masks is not None and last.masks is not None:
+            link.masks.copy_(last.masks)
+        self.latest[mode] = link
+        return link
+
+    def device_of(self, first: object) -> torch.device:
+        """Where a call with this first argument runs."""
+        return CPU if isinstance(first, torch.Tensor) and first.is_cpu else self.ranks.home
+
+    def end(self, error: BaseException) -> None:
+        """Leaves, so that no rank waits for a call that will not come."""
+        for link in self._all():
+            link.native.refuse(str(error) or type(error).__name__)
+
+    def close(self) -> None:
+        # Leaving first releases any rank that still waits for this one in an exchange.
+        for link in self.links.values():
+            link.close()
+        try:
+            with suppress(Error):
+                self.meeting.meet()
+        finally:
+            self.meeting.close()
+
+    def _all(self) -> list[Link]:
+        return [self.meeting, *self.links.values()]
+
+
+class Owner:
+    """What both kinds of buffer do with their runtime."""
+
+    runtime: Runtime | None = None
+    explicitly_destroy: bool
+
+    def get_comm_stream(self) -> torch.cuda.Stream | None:
+        """The high-priority stream that exchanges run on, or None without a GPU."""
+        return self._live().stream
+
+    def destroy(self) -> None:
+        """Lets queued work finish, meets the other ranks and frees the memory. A second call does nothing."""
+        require(self.explicitly_destroy, "`destroy` needs a buffer that was made with `explicitly_destroy=True`")
+        runtime, self.runtime = self.runtime, None
+        if runtime is not None:
+            runtime.close()
+
+    def __del__(self) -> None:
+        if self.runtime is not None and self.explicitly_destroy and not sys.is_finalizing():
+            _never_destroyed.append(self.runtime)
+            message = "a buffer with `explicitly_destroy=True` was dropped without `destroy()`, and keeps its memory"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+    def _live(self) -> Runtime:
+        if self.runtime is None:
+            raise Error("the buffer is used after `destroy()`; make a new one")
+        return self.runtime

@@ -1,0 +1,5 @@
+"""Stream ordering."""
+
+from .event import EventHandle, EventOverlap
+
+__all__ = ["EventHandle", "EventOverlap"]
