@@ -32,7 +32,7 @@ def uneven(ranks):
 @functools.lru_cache(8)
 def batches(tokens, experts, hidden, top_k, seed=0):
     """A batch for each count in the tuple `tokens`. Ids are distinct or -1, and some tokens have only -1. Read only."""
-    data, result = Data("cpu", seed=seed), []
+    data, result = Data("cpu", seed=int(seed)), []
     for count in tokens:
         ids = data.ids(count, experts, top_k)
         ids[torch.rand(ids.shape, generator=data.generator) < 0.15] = -1

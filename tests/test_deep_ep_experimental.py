@@ -290,6 +290,9 @@ def gathers(rank, group):
 def gathers_in_place(rank, group):
     shapes = ((7, 9), (4, 32), (3,))
     buffer = gather_buffer(rank, group, Elastic.get_agrs_num_max_session_bytes(group, shapes, BF16), 2)
+    # In-place tensors lie on the device of the last call.
+    with buffer.agrs_new_session():
+        buffer.all_gather(parts(rank, 0, (1,))[0])[1]()
     for session in range(2):
         own, wholes = zip(*(parts(rank, 10 * session + n, shape) for n, shape in enumerate(shapes)), strict=True)
         with buffer.agrs_new_session():

@@ -48,7 +48,7 @@ def completion(rank, buffer):
 def wide_range(batch):
     """Rows from below the smallest amax to near overflow, zero groups, and amax on and beside 448 * 2^n."""
     x = batch.x * 2.0 ** torch.linspace(-30, 100, len(batch.x)).round()[:, None]
-    x[1::5, :128] = 0
+    x[1::6, :128] = 0
     for row, amax in zip(x[::3], [448, 450, 446, 7, 0.4375, 1e-4], strict=False):
         row[:128] = row[:128] / row[:128].abs().max() * amax
     return batch._replace(x=x.to(BF16))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ._checks import integer, require, up
+from ._checks import integer, up
 
 # A buffer of the hinted size combines this many tokens of each rank in one round.
 _ROUND_TOKENS = 1024
@@ -25,12 +25,7 @@ class Config:
         nvl_send = integer("num_max_nvl_chunked_send_tokens", num_max_nvl_chunked_send_tokens)
         integer("num_max_nvl_chunked_recv_tokens", num_max_nvl_chunked_recv_tokens, nvl_send + 1)
         rdma_send = integer("num_max_rdma_chunked_send_tokens", num_max_rdma_chunked_send_tokens)
-        rdma_recv = integer("num_max_rdma_chunked_recv_tokens", num_max_rdma_chunked_recv_tokens)
-        require(
-            2 * rdma_send <= up(rdma_recv, rdma_send),
-            f"`num_max_rdma_chunked_send_tokens` is {rdma_send}, but must be at most half of "
-            f"`num_max_rdma_chunked_recv_tokens`, {rdma_recv}",
-        )
+        integer("num_max_rdma_chunked_recv_tokens", num_max_rdma_chunked_recv_tokens, 2 * rdma_send)
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """A size that keeps the links busy. Any other works too."""

@@ -129,8 +129,8 @@ EW_DEVICE void push_terms(const ExchangeParams& p) {
     close_half(team, Half::kSend, number);
 }
 
-// Replaces the expert that this lane's slot was dispatched to by the one that the caller names now, and returns the slot
-// that was dispatched to that one. If none was, the weight becomes NaN.
+// Replaces the expert that this lane's slot was dispatched to by the one that the caller names now, and returns the
+// slot that was dispatched to that one. If none was, the weight becomes NaN.
 EW_DEVICE u32 follow_ids(const ExchangeParams& p, u32 token, int& expert, float& weight) {
     const u32 top_k = p.step.header.top_k, lane = lane_index();
     const int sent = expert;

@@ -121,7 +121,8 @@ EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& s
     const u32 index = token * columns + lane;
     if (p.ids.data) p.ids.set_integer(index, local);
     if (p.weights.data && (local >= 0 || !tables.alignment)) {
-        p.weights.row<float>(0)[tables.alignment ? row : index] = local >= 0 || p.style.all_weights ? shown.weight : 0.0f;
+        p.weights.row<float>(0)[tables.alignment ? row : index] =
+            local >= 0 || p.style.all_weights ? shown.weight : 0.0f;
     }
 }
 

@@ -198,7 +198,9 @@ EW_DEVICE void lay_out_rows(const Step& step, u64 number, const Header* headers)
     if (threadIdx.x < team.ranks) tokens[threadIdx.x] = own_tokens;
     scan_groups(slots, blocks, experts, tables.rounding);
     scan_groups(tokens, unused, team.ranks, 1);
-    const auto first_row = [&](u32 i) { return tables.expert_rows ? i * tables.expert_rows : blocks[i] * tables.rounding; };
+    const auto first_row = [&](u32 i) {
+        return tables.expert_rows ? i * tables.expert_rows : blocks[i] * tables.rounding;
+    };
     for (u32 i = threadIdx.x; i <= experts; i += blockDim.x) tables.first_of_expert[i] = first_row(i);
     if (threadIdx.x <= team.ranks) tables.first_of_rank[threadIdx.x] = tokens[threadIdx.x];
     const u32 rows = tables.alignment ? first_row(experts) : tokens[team.ranks];

@@ -24,7 +24,8 @@ EW_DEVICE void take_census(const CensusParams& p) {
         for (u32 slot = 0; slot < p.top_k; slot += kBatch) {
             i64 ids[kBatch];
 #pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) ids[i] = slot + i < p.top_k ? p.ids.integer(token * p.top_k + slot + i) : -1;
+            for (u32 i = 0; i < kBatch; ++i)
+                ids[i] = slot + i < p.top_k ? p.ids.integer(token * p.top_k + slot + i) : -1;
 #pragma unroll
             for (const i64 id : ids) {
                 if (id < first || id >= end) continue;

@@ -1,4 +1,5 @@
-// A pipe's message: a gate that waits for its place, the copy, and a gate that tells the peer. `pipe.rs` has the layout.
+// A pipe's message: a gate that waits for its place, the copy, and a gate that tells the peer. `pipe.rs` has the
+// layout.
 #include "exchange/cuda/worker.cuh"
 
 constexpr u32 kHeadBytes = 256;

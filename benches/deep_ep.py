@@ -1,0 +1,201 @@
+"""Checks, then times, V1 of `expertway.deep_ep` with several ranks as streams of one GPU.
+
+Each rank replays a CUDA graph of one call, so normal mode has `num_worst_tokens`. A figure is the median time from when
+all ranks may start until the last has ended, after a flush of L2, as in `expertway bench --exchange`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from expertway.deep_ep import Buffer, Config
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from deep_ep_reference import cast_as, goes_to, on_threads
+
+HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
+LOW_LATENCY_TOKENS, RUNS = 512, 60
+
+
+class Rank:
+    """One rank's buffer and batch. Each call leaves its results in `results`."""
+
+    def __init__(self, buffer: Buffer, tokens: int, sms: int) -> None:
+        self.buffer, self.config, self.tokens, self.stream = buffer, Config(sms), tokens, torch.cuda.Stream()
+        self.x = torch.randn(tokens, HIDDEN, device="cuda").bfloat16()
+        self.fp8 = cast_as(self.x)
+        self.weights, self.ids = torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K)
+        self.goes = goes_to(self.ids.cpu(), EXPERTS, buffer.group_size).cuda()
+        self.results: dict[str, Any] = {}
+
+    def layout(self) -> None:
+        self.results["layout"] = self.buffer.get_dispatch_layout(self.ids, EXPERTS)
+
+    def dispatch(self, x: Any, waits: bool = False) -> None:
+        per_rank, per_node, per_expert, in_rank, _ = self.results["layout"]
+        worst = 0 if waits else self.tokens * self.buffer.group_size
+        self.results["dispatch"] = self.buffer.dispatch(
+            x, None, per_rank, per_node, in_rank, per_expert, self.ids, self.weights, 1, worst, self.config
+        )
+
+    def combine(self) -> None:
+        rows, *_, handle, _ = self.results["dispatch"]
+        self.results["combine"] = self.buffer.combine(rows, handle, config=self.config)[0]
+
+    def low_latency_dispatch(self, use_fp8: bool) -> None:
+        self.results["dispatch"] = self.buffer.low_latency_dispatch(
+            self.x, self.ids, self.tokens, EXPERTS, use_fp8=use_fp8
+        )
+
+    def low_latency_combine(self) -> None:
+        rows, _, handle, *_ = self.results["dispatch"]
+        self.results["combine"] = self.buffer.low_latency_combine(rows, self.ids, self.weights, handle)[0]
+
+
+def parts(x: Any) -> Sequence[Tensor]:
+    return [part.view(torch.uint8) if part.element_size() == 1 else part for part in (x if type(x) is tuple else [x])]
+
+
+def check_layout(rank: Rank, ranks: list[Rank]) -> None:
+    per_rank, _, per_expert, in_rank, _ = rank.results["layout"]
+    assert torch.equal(in_rank, rank.goes) and torch.equal(per_rank, rank.goes.sum(dim=0))
+    assert torch.equal(per_expert, rank.ids.flatten().bincount(minlength=EXPERTS))
+
+
+def check_dispatch(rank: Rank, ranks: list[Rank]) -> None:
+    got = rank.results["dispatch"][0]
+    for index, part in enumerate(parts(got)):
+        sent = [parts(each.fp8 if type(got) is tuple else each.x)[index] for each in ranks]
+        want = torch.cat([rows[each.goes[:, rank.buffer.rank]] for rows, each in zip(sent, ranks, strict=True)])
+        assert torch.equal(part[: len(want)], want)
+
+
+def check_combine(rank: Rank, ranks: list[Rank]) -> None:
+    assert torch.equal(rank.results["combine"], (rank.x.float() * rank.goes.sum(dim=1, keepdim=True)).bfloat16())
+
+
+def check_low_latency_dispatch(rank: Rank, ranks: list[Rank]) -> None:
+    got, counts, *_ = rank.results["dispatch"]
+    ids = torch.cat([each.ids for each in ranks])
+    for index, part in enumerate(parts(got)):
+        sent = torch.cat([parts(each.fp8 if type(got) is tuple else each.x)[index] for each in ranks])
+        for local, count in enumerate(counts.tolist()):
+            assert torch.equal(part[local, :count], sent[(ids == rank.buffer.rank * len(counts) + local).any(dim=1)])
+
+
+def check_low_latency_combine(rank: Rank, ranks: list[Rank]) -> None:
+    want = rank.x.float() * rank.weights.sum(dim=1, keepdim=True)
+    torch.testing.assert_close(rank.results["combine"].float(), want, rtol=2**-8 * 1.01, atol=0)
+
+
+def operations(tokens: int) -> Iterator[tuple[str, Callable[[Rank], None], Callable[[Rank, list[Rank]], None]]]:
+    """Each uses the results of those before it."""
+    yield "layout", Rank.layout, check_layout
+    yield "dispatch FP8", lambda rank: rank.dispatch(rank.fp8), check_dispatch
+    yield "dispatch BF16", lambda rank: rank.dispatch(rank.x), check_dispatch
+    yield "combine", Rank.combine, check_combine
+    if tokens <= LOW_LATENCY_TOKENS:
+        yield "low-latency dispatch FP8", lambda rank: rank.low_latency_dispatch(True), check_low_latency_dispatch
+        yield "low-latency dispatch BF16", lambda rank: rank.low_latency_dispatch(False), check_low_latency_dispatch
+        yield "low-latency combine", Rank.low_latency_combine, check_low_latency_combine
+
+
+def join(count: int, tokens: int, sms: int, nvl_bytes: int | None) -> list[Rank]:
+    nvl = nvl_bytes or Config().get_nvl_buffer_size_hint(2 * HIDDEN, count)
+    rdma = Buffer.get_low_latency_rdma_size_hint(min(tokens, LOW_LATENCY_TOKENS), HIDDEN, count, EXPERTS)
+    buffers: dict[int, Buffer] = {}
+    on_threads(count, lambda comm: buffers.update({comm.number: Buffer(None, nvl, rdma, True, comm=comm)}))
+    torch.manual_seed(tokens)
+    return [Rank(buffers[number], tokens, sms) for number in range(count)]
+
+
+def replays(ranks: list[Rank], graphs: list[torch.cuda.CUDAGraph], runs: int) -> list[float]:
+    """The flush is long enough for the host to queue every rank's work behind it."""
+    flush, leader, events = torch.empty(2**30, dtype=torch.uint8, device="cuda"), ranks[0].stream, []
+    torch.cuda.synchronize()
+    for _ in range(runs):
+        with torch.cuda.stream(leader):
+            flush.zero_()
+        start = leader.record_event(torch.cuda.Event(enable_timing=True))
+        for rank, graph in zip(ranks, graphs, strict=True):
+            with torch.cuda.stream(rank.stream):
+                start.wait()
+                graph.replay()
+        for rank in ranks[1:]:
+            leader.wait_stream(rank.stream)
+        events.append((start, leader.record_event(torch.cuda.Event(enable_timing=True))))
+    torch.cuda.synchronize()
+    for rank in ranks:
+        rank.buffer._live().check()
+    return sorted(1e3 * start.elapsed_time(end) for start, end in events)
+
+
+def device_times(ranks: list[Rank]) -> Iterator[tuple[str, dict[str, float]]]:
+    kept = []
+    for name, call, check in operations(ranks[0].tokens):
+        graphs = [torch.cuda.CUDAGraph() for _ in ranks]
+        for rank, graph in zip(ranks, graphs, strict=True):
+            with torch.cuda.graph(graph):
+                call(rank)
+        kept.append(graphs)
+        replays(ranks, graphs, 3)
+        for rank in ranks:
+            check(rank, ranks)
+        times = replays(ranks, graphs, RUNS)
+        yield name, {"median_us": statistics.median(times), "p90_us": times[len(times) * 9 // 10]}
+
+
+def host_times(sms: int) -> dict[str, float]:
+    """The host's time in a call outside a graph, with one rank and a small batch."""
+    (rank,), times = join(1, 16, sms, None), {}
+    calls = [(name, call) for name, call, _ in operations(rank.tokens)]
+    for name, call in [*calls, ("dispatch BF16 that waits", lambda rank: rank.dispatch(rank.x, waits=True))]:
+        samples = []
+        for _ in range(RUNS):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            call(rank)
+            samples.append(1e6 * (time.perf_counter() - start))
+        times[name] = statistics.median(samples)
+    return times
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ranks", type=int, choices=[1, 2, 4, 8], default=8)
+    parser.add_argument("--tokens", nargs="+", type=int, default=[128, 4096], help="on each rank")
+    parser.add_argument("--sms", type=int, default=14, help="for each rank in normal mode")
+    parser.add_argument("--nvl-bytes", type=int, help="in place of the size hint")
+    parser.add_argument("--json", type=Path, default=Path("deep-ep.json"), help="where to write the results")
+    args = parser.parse_args()
+    # Ranks whose streams share one of the driver's queues would wait for each other.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    os.environ.setdefault("EXPERTWAY_DEEP_EP_TIMEOUT", "10")
+    if min(args.tokens) < 1:
+        parser.error("--tokens must be above 0")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+
+    gpu, points = torch.cuda.get_device_name(), []
+    print(f"{gpu}, {args.ranks} ranks; median and 90th percentile in microseconds")
+    for tokens in args.tokens:
+        for name, timing in device_times(join(args.ranks, tokens, args.sms, args.nvl_bytes)):
+            points.append({"tokens": tokens, "operation": name} | timing)
+            print(f"{tokens:>6}  {name:<28}{timing['median_us']:>9.1f}{timing['p90_us']:>9.1f}", flush=True)
+    host = host_times(args.sms)
+    print("\n".join(f"{'host':>6}  {name:<28}{us:>9.1f}" for name, us in host.items()))
+    report = {"gpu": gpu, "torch": torch.__version__, "ranks": args.ranks, "sms": args.sms, "points": points}
+    args.json.write_text(json.dumps(report | {"host_us": host}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
