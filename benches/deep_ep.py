@@ -24,6 +24,7 @@ from deep_ep_reference import cast_as, goes_to, on_threads
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
 LOW_LATENCY_TOKENS, RUNS = 512, 60
+WAITING = "dispatch BF16 that waits"
 
 
 class Rank:
@@ -100,6 +101,8 @@ def check_low_latency_combine(rank: Rank, ranks: list[Rank]) -> None:
 def operations(tokens: int) -> Iterator[tuple[str, Callable[[Rank], None], Callable[[Rank, list[Rank]], None]]]:
     """Each uses the results of those before it."""
     yield "layout", Rank.layout, check_layout
+    yield WAITING, lambda rank: rank.dispatch(rank.x, waits=True), check_dispatch
+    yield "combine, exact rows", Rank.combine, check_combine
     yield "dispatch FP8", lambda rank: rank.dispatch(rank.fp8), check_dispatch
     yield "dispatch BF16", lambda rank: rank.dispatch(rank.x), check_dispatch
     yield "combine", Rank.combine, check_combine
@@ -139,26 +142,53 @@ def replays(ranks: list[Rank], graphs: list[torch.cuda.CUDAGraph], runs: int) ->
     return sorted(1e3 * start.elapsed_time(end) for start, end in events)
 
 
+def wait_on_threads(ranks: list[Rank], call: Callable[[Rank], None]) -> None:
+    def body(comm: Any) -> None:
+        with torch.cuda.stream(ranks[comm.number].stream):
+            call(ranks[comm.number])
+
+    torch.cuda.synchronize()
+    on_threads(len(ranks), body)
+    torch.cuda.synchronize()
+
+
 def device_times(ranks: list[Rank]) -> Iterator[tuple[str, dict[str, float]]]:
-    kept = []
+    graphs = []
     for name, call, check in operations(ranks[0].tokens):
-        graphs = [torch.cuda.CUDAGraph() for _ in ranks]
-        for rank, graph in zip(ranks, graphs, strict=True):
+        if name == WAITING:
+            # Threads take turns in Python, so `host_times` times this with one rank.
+            wait_on_threads(ranks, call)
+            continue
+        graphs.append([torch.cuda.CUDAGraph() for _ in ranks])
+        for rank, graph in zip(ranks, graphs[-1], strict=True):
             with torch.cuda.graph(graph):
                 call(rank)
-        kept.append(graphs)
-        replays(ranks, graphs, 3)
+        replays(ranks, graphs[-1], 3)
         for rank in ranks:
             check(rank, ranks)
-        times = replays(ranks, graphs, RUNS)
+        times = replays(ranks, graphs[-1], RUNS)
         yield name, {"median_us": statistics.median(times), "p90_us": times[len(times) * 9 // 10]}
+
+
+def stall(rank: Rank) -> float:
+    """How much longer the GPU takes over a dispatch whose host waits for the counts."""
+    medians = []
+    for waits in (True, False):
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(RUNS)]
+        for start, end in events:
+            torch.cuda._sleep(1_000_000)
+            start.record()
+            rank.dispatch(rank.x, waits)
+            end.record()
+        torch.cuda.synchronize()
+        medians.append(statistics.median(1e3 * start.elapsed_time(end) for start, end in events))
+    return medians[0] - medians[1]
 
 
 def host_times(sms: int) -> dict[str, float]:
     """The host's time in a call outside a graph, with one rank and a small batch."""
     (rank,), times = join(1, 16, sms, None), {}
-    calls = [(name, call) for name, call, _ in operations(rank.tokens)]
-    for name, call in [*calls, ("dispatch BF16 that waits", lambda rank: rank.dispatch(rank.x, waits=True))]:
+    for name, call, _ in operations(rank.tokens):
         samples = []
         for _ in range(RUNS):
             torch.cuda.synchronize()
@@ -166,7 +196,7 @@ def host_times(sms: int) -> dict[str, float]:
             call(rank)
             samples.append(1e6 * (time.perf_counter() - start))
         times[name] = statistics.median(samples)
-    return times
+    return times | {"the GPU's stall in a wait": stall(rank)}
 
 
 def main() -> None:

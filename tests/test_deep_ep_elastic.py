@@ -109,6 +109,20 @@ def other_kinds_of_input(rank, buffer):
         same(y, case.combined(mode, case.x))
 
 
+def expanded_rows_of_another_length(rank, buffer):
+    case = Elastic(rank, [9] * rank.count)
+    for mode in MODES[2:]:
+        handle, rows = case.there_and_back(buffer, mode), case.outputs(mode)
+        used = int(rows.isfinite().all(dim=1).nonzero().max()) + 1
+        for count in (used, len(rows) + 3):
+            same(buffer.combine(reference.padded(rows[:used], count), handle)[0], case.combined(mode), f"{count} rows")
+        if mode.do_cpu_sync:
+            with pytest.raises(ValueError, match=f"`x` has {used - 1} rows"):
+                buffer.combine(rows[: used - 1], handle)
+        else:
+            assert buffer.combine(rows[:0], handle)[0][(case.ids >= 0).any(dim=1)].isnan().all()
+
+
 def handle_copy(rank, buffer):
     case = Elastic(rank)
     for mode in MODES:
@@ -397,6 +411,7 @@ def graphs(rank, buffer):
 BASICS = [every_mode, zero_padding, order_of_summation, cached_handles, more_than_the_buffer_holds, barrier]
 CHECKS = [*BASICS, defaults_and_tuning, shapes_and_empty_ranks, a_cap_for_each_call, rows_with_scales, statistics]
 CHECKS += [other_kinds_of_input, handle_copy, weights_come_back, a_replacement_buffer, events, unusual_settings]
+CHECKS += [expanded_rows_of_another_length]
 
 
 def run(rank, checks):

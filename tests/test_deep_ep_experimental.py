@@ -222,6 +222,8 @@ def pipeline_errors(rank, group):
                 with refused(word):
                     call(data[:32], peer)
     buffer.pp_send(data[:32], after)
+    with refused("receive them"):
+        buffer.pp_set_config(64, 2)
     buffer.pp_recv(data[32:64], before)
     assert data.tolist() == [rank.number + 1] * 32 + [before + 1] * 32 + [rank.number + 1] * 32
     dist.barrier(group)
@@ -337,7 +339,12 @@ def gather_errors(rank, group):
         *results, wait = buffer.all_gather([own] * 3)
         wait()
         same(torch.stack(results), torch.stack([whole] * 3), "a full session")
-    finish(buffer)
+    if rank.count > 1:
+        with pytest.raises(RuntimeError, match="size"):
+            with buffer.agrs_new_session():
+                buffer.all_gather(own[: 3 + rank.number % 2])
+            buffer.runtime.check()
+    buffer.destroy()
 
 
 def everything_on_one_buffer(rank, group):

@@ -177,6 +177,9 @@ def disagreements(rank):
     disagree("H", dispatch(usual), dispatch(Normal(rank, [9] * 4, hidden=88)), "(72|144)", "(88|176)")
     disagree("K", dispatch(usual), dispatch(Normal(rank, [9] * 4, top_k=7)), 4, 7)
     disagree("dtype", dispatch(usual), dispatch(usual, x=usual.x.half()), "bfloat16", "float16")
+    disagree(
+        "bytes", dispatch(usual, x=usual.x.view(torch.int32)), dispatch(usual, x=usual.x.view(torch.float32)), "type"
+    )
     disagree("kind", dispatch(usual), combine(0))
     disagree("handle", combine(0), combine(1))
     disagree("FP8", lambda buffer, _: low.dispatch(buffer), lambda buffer, _: low.dispatch(buffer, use_fp8=True))

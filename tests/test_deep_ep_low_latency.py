@@ -142,6 +142,11 @@ def out_and_logfmt(rank, buffer):
         assert finish(combine(case, buffer, handle, out=out, **mode), **mode)[0] is out
         same(out, case.combined(), f"`out` with {mode}")
         assert_margins_untouched(out)
+    rows = case.outputs()
+    inside = rows.view(-1, case.hidden)[: len(case.x)]
+    same(
+        buffer.low_latency_combine(rows, case.ids, case.weights, handle, out=inside)[0], case.combined(), "`out` in `x`"
+    )
     same(combine(case, buffer, handle, use_logfmt=True)[0], case.combined(), "use_logfmt")
 
 

@@ -1,5 +1,7 @@
 """V1's `Buffer` in normal mode: layout, dispatch, combine, streams and graphs."""
 
+import copy
+
 import pytest
 import torch
 
@@ -38,7 +40,8 @@ def handle_fields(rank, buffer):
     else:
         same(handle[0], case.route, "handle[0]")
         same(handle[-4], sums, "handle[-4]")
-    same(buffer.combine(case.outputs(), tuple([*handle]))[0], case.combined())
+    for copied in (tuple([*handle]), copy.deepcopy(handle)):
+        same(buffer.combine(case.outputs(), copied)[0], case.combined())
 
 
 def shapes_and_empty_ranks(rank, buffer):
@@ -180,6 +183,37 @@ def more_than_the_buffer_holds(rank, buffer):
     same(buffer.combine(wide.outputs(), narrow.there_and_back(buffer))[0], wide.combined(), "wider than its dispatch")
 
 
+def exact_room_beside_a_large_batch(rank, buffer):
+    """`num_worst_tokens` bounds what arrives, and says nothing of the other ranks' batches."""
+
+    def few_for_the_others(batch):
+        return batch._replace(
+            ids=torch.where(torch.arange(len(batch.ids))[:, None] % 16 == 0, batch.ids, batch.ids % 5)
+        )
+
+    case = Normal(rank, [900] + [3] * (rank.count - 1), 2048, 1, change=few_for_the_others)
+    sent, worst = [batch.x for batch in case.batches], max(case.received, 1)
+    assert rank.number == 0 or worst < 100
+    handle = case.there_and_back(buffer, worst)
+    sum_everything(case, buffer, handle, worst)
+    case.check_rows(buffer.dispatch(case.x, handle)[0], sent, worst)
+
+
+def under_torch_compile(rank, buffer):
+    case = Normal(rank)
+
+    @torch.compile(backend="aot_eager")
+    def layer(x):
+        options = {"previous_event": deep_ep.EventHandle(), "async_finish": True, "allocate_on_comm_stream": True}
+        rows, _, _, _, handle, event = buffer.dispatch(**case.arguments | {"x": x}, **options)
+        event.current_stream_wait()
+        return buffer.combine(rows * 2, handle)[0] / 2
+
+    want = (0.0 + case.x.float() * case.layout["is_token_in_rank"].sum(dim=1, keepdim=True)).bfloat16()
+    for _ in range(2):
+        same(layer(reference.late(case.x) if case.x.is_cuda else case.x), want)
+
+
 def another_buffer(rank, buffer):
     case, other = Normal(rank), reference.v1_buffer(rank, 4 * MIB + 128)
     same(other.combine(case.outputs(), case.there_and_back(buffer))[0], case.combined())
@@ -258,7 +292,7 @@ def unusual_settings(rank, buffer):
 
 
 def each_call(rank, buffer, seed):
-    """For each kind of call: its input, a function of that and the stream options, and the start of its first result."""
+    """For each kind of call: its input, a function of that and the stream options, and how its first result starts."""
     case = Normal(rank, seed=seed)
     handle, rows = case.there_and_back(buffer), case.arrivals([batch.x for batch in case.batches])
 
@@ -291,10 +325,10 @@ def after_the_previous_event(rank, buffer, source, call):
         source, previous = reference.late(source), buffer.capture()
     got, *_, event = call(source, previous_event=previous, async_finish=True, allocate_on_comm_stream=True)
     event.current_stream_wait()
-    copy, address = got.clone(), got.data_ptr()
+    cloned, address = got.clone(), got.data_ptr()
     pools = [s["stream"] for s in torch.cuda.memory_snapshot() if 0 <= address - s["address"] < s["total_size"]]
     assert pools == [buffer.get_comm_stream().cuda_stream]
-    return copy
+    return cloned
 
 
 def with_its_input_freed(rank, buffer, source, call):
@@ -376,6 +410,7 @@ CHECKS += [
     cached_handles,
     worst_case_sizes,
     more_than_the_buffer_holds,
+    exact_room_beside_a_large_batch,
     another_buffer,
     attributes_and_raw_memory,
     events,
@@ -391,12 +426,17 @@ def run(rank, checks):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_between_processes(device, ranks):
-    on_ranks(ranks, device, run, [*CHECKS, unusual_settings])
+    on_ranks(ranks, device, run, [*CHECKS, unusual_settings] + [under_torch_compile] * (ranks == 2))
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("ranks", "checks"), [(1, CHECKS), (2, [streams, graphs]), (8, [*BASICS, more_than_the_buffer_holds, graphs])]
+    ("ranks", "checks"),
+    [
+        (1, CHECKS),
+        (2, [streams, graphs]),
+        (8, [*BASICS, more_than_the_buffer_holds, exact_room_beside_a_large_batch, graphs]),
+    ],
 )
 def test_on_a_gpu(ranks, checks):
     on_ranks(ranks, "cuda", run, checks)

@@ -25,9 +25,10 @@ impl WatchView<'_> {
 #[derive(FromPyObject)]
 pub struct DispatchView<'py> {
     experts: Option<usize>,
-    room: Option<[usize; 4]>,
+    room: Option<[usize; 5]>,
     rounding: Option<usize>,
     destinations: Option<[View<'py>; 2]>,
+    label: u32,
     power_of_two: bool,
     packed: bool,
     watch: WatchView<'py>,
@@ -37,7 +38,14 @@ impl DispatchView<'_> {
     pub fn read(self, place: Place) -> PyResult<DispatchExtras<'static>> {
         Ok(DispatchExtras {
             experts: self.experts,
-            room: self.room.map(|[batch, tokens, rows, expert_rows]| Room { batch, tokens, rows, expert_rows }),
+            room: self.room.map(|[batch, likely_batch, tokens, rows, expert_rows]| Room {
+                batch,
+                likely_batch,
+                tokens,
+                rows,
+                expert_rows,
+            }),
+            label: self.label,
             rounding: self.rounding,
             destinations: match self.destinations {
                 Some([ranks, counts]) => Some((ranks.tensor(place)?, counts.tensor(place)?)),

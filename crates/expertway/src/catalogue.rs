@@ -5,7 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use crate::{
     cuda::kernel::Kernel,
     exchange::{
-        cuda::ExchangeKernel,
+        cuda::{ExchangeKernel, LateKernel},
         side::{CensusKernel, FetchKernel, PipeKernel},
     },
     gemm::cuda::{GemmKernel, ScheduleKernel},
@@ -25,6 +25,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<GemmKernel>,
         all::<SumKernel>,
         all::<ExchangeKernel>,
+        all::<LateKernel>,
         all::<CensusKernel>,
         all::<FetchKernel>,
         all::<PipeKernel>,

@@ -5,19 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from .. import _kernels, _native, _streams
 from .._native import Error
-from ._checks import ArgumentError
-from ._extras import Sending, Summing
+from ._checks import ArgumentError, raise_if_refusal
+from ._extras import Landing, Sending, Summing
 from ._link import Link
 from ._order import Order, Timing
 from ._runtime import Runtime
 from .utils.event import EventOverlap
 
+# From the rows and tokens that arrive, and each local expert's count if the host has waited for it.
+Lander: TypeAlias = Callable[[int, int, list[int]], Landing]
 _NO_MEMORY: _native.View = "scratch", 0, _kernels._BYTE, (0,), (1,)
 
 
@@ -38,6 +41,19 @@ class Way:
     by_expert: bool = False
     route: _native.Route | None = None
     memory: list[Tensor] = field(default_factory=list)
+    # The end of the last row in use, if the host knows it.
+    used_rows: int = 0
+
+    def __deepcopy__(self, memo: object) -> Way:
+        return self
+
+
+def way_of(holder: object, mode: str) -> Way:
+    """That of the handle which `holder` is part of."""
+    way = getattr(holder, "_way", None)
+    if not isinstance(way, Way) or way.mode != mode:
+        raise ArgumentError(f"`handle` must be what a dispatch in {mode} mode returned, with its own tensors")
+    return way
 
 
 class Call:
@@ -66,14 +82,10 @@ class Call:
             self._runtime.end(error)
         else:
             self._refuse(str(error) or type(error).__name__)
-        if isinstance(error, ValueError | TypeError) and not isinstance(error, ArgumentError):
-            raise ArgumentError(error) from None
+        raise_if_refusal(error)
 
     def way_of(self, holder: object) -> Way:
-        """That of the handle which `holder` is part of."""
-        way = getattr(holder, "_way", None)
-        if not isinstance(way, Way) or way.mode != self._mode:
-            raise ArgumentError(f"`handle` must be what a dispatch in {self._mode} mode returned, with its own tensors")
+        way = way_of(holder, self._mode)
         if way.device != self.device:
             raise ArgumentError(f"`handle` is of a dispatch on {way.device}, but `x` must be there too")
         return way
@@ -95,7 +107,7 @@ class Call:
         *,
         alignment: int | None = None,
         cast: bool = False,
-    ) -> Callable[[_native.Outputs], None]:
+    ) -> Callable[[Lander], None]:
         """Sends the rows, ids, weights and scales, or with no ids sends along `way`. Returns what receives them."""
         order, (x, ids, weights, scales) = self.order, inputs
 
@@ -105,7 +117,12 @@ class Call:
             order.follow()
             return order.describe("scratch", way.memory[-1]) if size else _NO_MEMORY
 
-        def receive(outputs: _native.Outputs) -> None:
+        def receive(land: Lander) -> None:
+            def outputs(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, object]:
+                way.rows = rows
+                *views, more = land(rows, tokens, counts)
+                return [*views, None], more
+
             route = sent.receive(order.place, outputs, allocate)
             way.route = way.route or route
 
@@ -174,7 +191,10 @@ class Call:
         with suppress(Error):
             order = self.start(Timing(), overlaps=on_cpu)
             receive = self.signal(reason)
-            self.link.pending.append(receive) if on_cpu else receive()
+            if on_cpu:
+                self.link.pending.append(receive)
+            else:
+                receive()
             order.leave()
 
 
@@ -190,6 +210,7 @@ def _receive_up_to(runtime: Runtime, link: Link, receive: Callable[[], None]) ->
         raise
 
 
+@torch.compiler.disable
 def barrier(runtime: Runtime, mode: str, *, here: bool) -> None:
     with Call(runtime, mode) as call:
         call.start(Timing(), here=here)

@@ -28,6 +28,12 @@ def require(condition: object, message: str) -> None:
         raise ArgumentError(message)
 
 
+def raise_if_refusal(error: BaseException | None) -> None:
+    """Gives the native module's refusals our type."""
+    if isinstance(error, ValueError | TypeError) and not isinstance(error, ArgumentError):
+        raise ArgumentError(error) from None
+
+
 def up(value: int, multiple: int) -> int:
     return value + -value % multiple
 

@@ -15,7 +15,7 @@ from .. import _streams
 from . import _checks
 from ._call import Call, Way
 from ._checks import ArgumentError, require, up
-from ._extras import Receiving, Sending, Summing
+from ._extras import Landing, Receiving, Room, Sending, Summing
 from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner
@@ -57,7 +57,7 @@ def _event(name: str, event: object) -> EventHandle | None:
 def _timing(previous_event: object, is_async: bool, allocate_on_comm_stream: bool) -> Timing:
     previous = _event("previous_event", previous_event)
     require(not previous or allocate_on_comm_stream, "`previous_event` is given, but needs `allocate_on_comm_stream`")
-    holds = bool(is_async) and os.environ.get("EP_AVOID_RECORD_STREAM", "0") not in ("", "0")
+    holds = os.environ.get("EP_AVOID_RECORD_STREAM", "0") not in ("", "0")
     return Timing(previous, bool(is_async), bool(allocate_on_comm_stream), holds)
 
 
@@ -138,38 +138,32 @@ class ElasticExchange(Owner):
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
             order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            extras, slots = Sending(call.link.watch), order.optional("topk_idx", topk_idx)
+            extras = Sending(call.link.watch, label=payload.label)
             if handle is None:
                 own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
                 handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
-                room = (most, handle.num_recv_tokens, handle.num_expanded_tokens if expands else handle.num_recv_tokens)
-                extras = Sending(call.link.watch, experts, None if syncs else (*room, 0), alignment)
+                tokens = handle.num_recv_tokens
+                room = None if syncs else Room(most, most, tokens, handle.num_expanded_tokens if expands else tokens)
+                extras = Sending(call.link.watch, experts, room, alignment, label=payload.label)
             rows, scales = payload.read(order)
-            inputs = rows, slots, order.optional("topk_weights", topk_weights), scales
-            results: list[Any] = []
+            inputs = rows, order.optional("topk_idx", topk_idx), order.optional("topk_weights", topk_weights), scales
 
-            def outputs(count: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, Receiving]:
-                way.rows, shape = count, (count,) if expands else (count, way.top_k)
-                landing = payload.land(order, count, bool(use_tma_aligned_col_major_sf))
-                pair = [
-                    None if expands else order.empty(shape, torch.int64),
-                    None if topk_weights is None else order.empty(shape, torch.float32),
-                ]
-                results.extend((landing.result, *pair))
-                views = [None if tensor is None else order.describe("top_k", tensor) for tensor in pair]
-                unaligned, records = None, Receiving()
+            def land(count: int, tokens: int, counts: list[int]) -> Landing:
+                shape = (count,) if expands else (count, way.top_k)
+                block = up(count, 4) if use_tma_aligned_col_major_sf and scales else None
+                landing = payload.land(
+                    order, count, ids=None if expands else shape, weights=inputs[2] and shape, scale_block=block
+                )
+                style = Receiving(scale_block=block or 0, all_weights=not expands, leaves_gaps=not do_zero_padding)
                 if is_new:
-                    unaligned = order.describe("counts", handle.num_unaligned_recv_tokens_per_expert)
-                    records = _record(order, handle, tokens, counts, stats)
+                    landing = _record(order, handle, landing, style, tokens, counts, stats)
                 if epilogue:
                     epilogue._hold_back(order.stream)
-                style = {"scale_block": landing.scale_block, "all_weights": not expands}
-                records = records._replace(leaves_gaps=not do_zero_padding, **style)  # type: ignore[arg-type]
-                return [landing.rows, landing.scales, *views, unaligned, None], records
+                return landing if is_new else landing._replace(extras=style)
 
             with self._waiting_on_the_host(call) if syncs else nullcontext():
-                call.dispatch(way, inputs, extras, alignment=alignment if is_new and expands else None)(outputs)
-        return results[0], results[1], results[2], handle, call.event
+                call.dispatch(way, inputs, extras, alignment=alignment if is_new and expands else None)(land)
+        return *payload.received, handle, call.event
 
     @torch.compiler.disable
     def combine(
@@ -189,6 +183,8 @@ class ElasticExchange(Owner):
         with Call(self._live(), ELASTIC, x) as call:
             way = call.way_of(handle)
             hidden = _checks.summands(x, call.device, ("rows" if way.by_expert else way.rows, "hidden")).shape[1]
+            if way.by_expert and x.shape[0] < way.used_rows:
+                raise ArgumentError(f"`x` has {len(x)} rows, but must have the {way.used_rows} that the `handle` uses")
             biases, selected, carried = _checks.biases(bias, x, way.tokens), None, None
             per_slot = way.by_expert and not self.allow_multiple_reduction
             if topk_weights is not None:
@@ -250,22 +246,35 @@ def _check_cached(handle: EPHandle, sizes: dict[str, Any], expands: bool, syncs:
         if value is not None:
             raise ArgumentError(f"`{name}` is given, but must be None with a `handle`")
     require(not syncs, "`do_cpu_sync` is set, but a `handle` leaves nothing to wait for")
-    for name, value in (sizes | {"do_expand": expands}).items():
+    require(expands == handle._way.by_expert, f"`do_expand` is {expands}, but must be that of the `handle`")
+    for name, value in sizes.items():
         if value is not None and value != (own := getattr(handle, name)):
             raise ArgumentError(f"`{name}` is {value}, but must be that of the `handle`, {own}")
 
 
-def _record(order: Order, handle: EPHandle, tokens: int, counts: list[int], tally: Tensor | None) -> Receiving:
-    """Completes a new handle. `counts` is empty unless the host has waited."""
-    handle.num_recv_tokens = tokens
+def _record(
+    order: Order,
+    handle: EPHandle,
+    landing: Landing,
+    style: Receiving,
+    tokens: int,
+    counts: list[int],
+    tally: Tensor | None,
+) -> Landing:
+    """Completes a new handle, and has its tensors written. `counts` is empty unless the host has waited."""
+    handle.num_recv_tokens, end = tokens, 0
     handle.num_recv_tokens_per_expert_list = [up(count, handle.expert_alignment) for count in counts]
-    if counts:
-        handle.num_expanded_tokens = sum(handle.num_recv_tokens_per_expert_list)
+    for count, padded in zip(counts, handle.num_recv_tokens_per_expert_list, strict=True):
+        handle._way.used_rows = end + count if count else handle._way.used_rows
+        handle.num_expanded_tokens = end = end + padded
     handle.recv_src_metadata = order.empty((tokens, handle._way.top_k + 2), torch.int32)
-    return Receiving(
+    records = style._replace(
         tally=order.optional("tally", tally),
         rank_ends=order.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
         expert_ends=order.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),
         sources=order.describe("sources", handle.recv_src_metadata),
         batch_stride=handle.num_max_tokens_per_rank,
+    )
+    return landing._replace(
+        counts=order.describe("counts", handle.num_unaligned_recv_tokens_per_expert), extras=records
     )

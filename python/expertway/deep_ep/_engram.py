@@ -95,13 +95,12 @@ class Engram(Owner):
                 order.read("sf", table.scales, dtype=torch.int32),
                 order.describe("sf", scales.view(torch.int32)),
             )
-        try:
+        with order:
             views = order.read("indices", indices), order.describe("data", data, torch.uint8)
             table.on(device).fetch(order.place, views, scale_views)
-        except ValueError as error:
-            raise ArgumentError(error) from None
         mark = None if device == CPU else _streams.Mark(device)
 
+        @torch.compiler.disable
         def wait() -> tuple[Tensor, Tensor | None]:
             if mark is not None:
                 mark.hand_over((data, scales))

@@ -14,13 +14,23 @@ class Watch(NamedTuple):
     one_round: bool = False
 
 
+class Room(NamedTuple):
+    """What a dispatch that does not wait has room for."""
+
+    batch: int
+    likely_batch: int
+    tokens: int
+    rows: int
+    expert_rows: int = 0
+
+
 class Sending(NamedTuple):
     watch: Watch
     experts: int | None = None
-    # Bounds on any rank's batch, on the tokens that arrive and on their rows, and each expert's rows or 0.
-    room: tuple[int, int, int, int] | None = None
+    room: Room | None = None
     rounding: int | None = None
     destinations: tuple[View, View] | None = None
+    label: int = 0
     power_of_two: bool = False
     packed: bool = False
 
@@ -36,6 +46,17 @@ class Receiving(NamedTuple):
     scale_block: int = 0
     all_weights: bool = False
     leaves_gaps: bool = False
+
+
+class Landing(NamedTuple):
+    """Where a dispatch's results go."""
+
+    rows: View
+    scales: View | None = None
+    ids: View | None = None
+    weights: View | None = None
+    counts: View | None = None
+    extras: Receiving | None = None
 
 
 class Summing(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from . import _checks
 from ._call import Call, Way, barrier, no_slots
 from ._checks import MIB, ArgumentError, require, up
 from ._elastic_exchange import ELASTIC
-from ._extras import Sending
+from ._extras import Landing, Room, Sending
 from ._order import Timing
 from ._payload import BYTES, first_of
 from ._ranks import group_size
@@ -110,17 +111,18 @@ class Gather(Owner):
             call.start(Timing(is_async=True, allocates_on_comm_stream=True)).tensors.extend(parts + results)
             for part, result in zip(parts, results, strict=True):
                 if part.numel():
-                    self._gather(call, _bytes_of(part.detach().contiguous()), _bytes_of(result))
+                    label = zlib.crc32(f"{part.numel()} {part.dtype}".encode())
+                    self._gather(call, _bytes_of(part.detach().contiguous()), _bytes_of(result), label)
             self._session_use = end, gathers + 1
         return *results, call.event.current_stream_wait
 
-    def _gather(self, call: Call, own: Tensor, whole: Tensor) -> None:
+    def _gather(self, call: Call, own: Tensor, whole: Tensor, label: int) -> None:
         order, ranks, size = call.order, self.num_ranks, len(own)
         width = math.gcd(size, _MOST_ROW_BYTES)
         if width < _LEAST_ROW_BYTES:
             padded = torch.nn.functional.pad(own, (0, -size % _LEAST_ROW_BYTES))
             gathered = order.empty((ranks, len(padded)), torch.uint8)
-            self._gather(call, padded, gathered.view(-1))
+            self._gather(call, padded, gathered.view(-1), label)
             whole.view(ranks, size).copy_(gathered[:, :size])
             return
         rows, counts = size // width, own.new_zeros(ranks, dtype=torch.int32)
@@ -131,10 +133,10 @@ class Gather(Owner):
             goes, count = own.new_zeros(rows, ranks), ranks * rows * (self.rank_idx in targets)
             goes[:, targets.start : targets.stop] = 1
             routes = order.read("destinations", goes), order.read("counts", counts)
-            extras = Sending(call.link.watch, ranks, (rows, count, count, 0), destinations=routes)
-            outputs = [order.describe("out", whole.view(-1, width)[:count], BYTES), None, None, None, None, None]
+            extras = Sending(call.link.watch, ranks, Room(rows, rows, count, count), None, routes, label)
+            landing = Landing(order.describe("out", whole.view(-1, width)[:count], BYTES))
             receive = call.dispatch(Way(ELASTIC, call.device, rows, 0), (x, no_slots(rows), None, None), extras)
-            receive(lambda *_, outputs=outputs: (outputs, None))  # type: ignore[misc]
+            receive(lambda *_, landing=landing: landing)
 
     def _open_session(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """What it has used, and its limits."""

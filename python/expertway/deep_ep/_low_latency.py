@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .. import _kernels
 from . import _checks
-from ._call import Call, Way, barrier
+from ._call import Call, Way, barrier, way_of
 from ._checks import ArgumentError, require, up
-from ._extras import Receiving, Sending, Summing, Watch
+from ._extras import Landing, Receiving, Room, Sending, Summing, Watch
 from ._link import Link
 from ._normal import Handle, second_of
 from ._order import Timing
@@ -22,6 +22,8 @@ from .utils.event import EventOverlap
 
 LOW_LATENCY = "low-latency"
 _MOST = "num_max_dispatch_tokens_per_rank"
+# With DeepSeek-V3's decoding shape on an H100, all SMs save a rank 4 us, and would hold up whatever runs beside it.
+_SMS = 32
 _SCALE_CHANNELS, _SLOT_BYTES = 128, 16
 
 Hook: TypeAlias = Callable[[], None]
@@ -36,7 +38,7 @@ def _needed_bytes(most: int, hidden: int, top_k: int) -> int:
 def _start(call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None) -> Watch:
     require(not (async_finish and return_recv_hook), "`async_finish` and `return_recv_hook` are both set; choose one")
     later = bool(return_recv_hook)
-    order = call.start(Timing(is_async=bool(async_finish), holds=True), here=later, overlaps=later)
+    order = call.start(Timing(is_async=bool(async_finish), holds=True), _SMS, here=later, overlaps=later)
     return Watch(call.link.watch.masks, order.optional("waits", waits), one_round=True)
 
 
@@ -49,7 +51,7 @@ class LowLatencyMode(Owner):
     def get_low_latency_rdma_size_hint(
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
-        """A size that holds such calls with any top-k."""
+        """A size that holds such calls with a top-k of up to 32, or of twice `num_experts` if that is less."""
         most, hidden = _checks.integer(_MOST, num_max_dispatch_tokens_per_rank), _checks.integer("hidden", hidden)
         top_k = min(2 * _checks.integer("num_experts", num_experts), _checks.MAX_TOP_K)
         return up(_needed_bytes(most, hidden, top_k), 128)
@@ -92,13 +94,12 @@ class LowLatencyMode(Owner):
             data = order.empty((held, share, hidden), BYTES if use_fp8 else x.dtype)
             counts, sources = order.empty((held,), torch.int32), order.empty((held, share), torch.int32)
             spans = order.empty((held, ranks), torch.int64)
-            views = [order.describe("recv_x", data, data.dtype, way.rows), None, None, None]
-            views += [order.describe("recv_count", counts), None]
             received: Rows = data
+            scale_view = None
             if use_fp8:
                 count = -(-hidden // (_SCALE_CHANNELS * (4 if use_ue8m0 else 1)))
                 scales = order.empty((held, count, share), torch.int32 if use_ue8m0 else torch.float32)
-                received, views[1] = (data, scales.mT), order.describe("scales", scales, torch.float32, way.rows)
+                received, scale_view = (data, scales.mT), order.describe("scales", scales, torch.float32, way.rows)
             records = Receiving(
                 tally=order.optional("tally", tally),
                 spans=order.describe("spans", spans),
@@ -106,11 +107,20 @@ class LowLatencyMode(Owner):
                 scale_block=share,
                 leaves_gaps=True,
             )
-            formats = {"power_of_two": bool(use_fp8 and round_scale), "packed": bool(use_fp8 and use_ue8m0)}
-            extras = Sending(watch, experts, (most, share, way.rows, share), **formats)  # type: ignore[arg-type]
+            rows_view, count_view = (
+                order.describe("recv_x", data, data.dtype, way.rows),
+                order.describe("counts", counts),
+            )
+            landing, room = (
+                Landing(rows_view, scale_view, None, None, count_view, records),
+                Room(most, most, share, way.rows, share),
+            )
+            extras = Sending(
+                watch, experts, room, power_of_two=bool(use_fp8 and round_scale), packed=bool(use_fp8 and use_ue8m0)
+            )
             inputs = order.read("x", x, _kernels._rows), order.read("topk_idx", topk_idx), None, None
             receive = call.dispatch(way, inputs, extras, alignment=1, cast=bool(use_fp8))
-            hook = _complete(call, lambda: receive(lambda *_: (views, records)), return_recv_hook)
+            hook = _complete(call, lambda: receive(lambda *_: landing), return_recv_hook)
         spans._way = way  # type: ignore[attr-defined]
         return received, counts, (sources, spans, most, hidden, experts), _holding(call.event), hook
 
@@ -163,8 +173,7 @@ class LowLatencyMode(Owner):
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """The BF16 rows that the next combine with `zero_copy` sends."""
         self._low_latency()
-        way = getattr(second_of(handle), "_way", None)
-        require(way and way.mode == LOW_LATENCY, "`handle` must be what `low_latency_dispatch` returned")
+        way_of(second_of(handle), LOW_LATENCY)
         rows, shape = self._next_rows, (*handle[0].shape, handle[3])
         if rows is None or (rows.shape, rows.device) != (shape, handle[0].device):
             with torch.inference_mode(False):
@@ -222,5 +231,6 @@ def _complete(call: Call, receive: Hook, later: Any) -> Hook | None:
 
 
 def _holding(event: EventOverlap) -> EventOverlap:
-    event.extra_tensors = event.event and event.event._kept
+    """Callers may keep the tensors, and let the event go."""
+    event.extra_tensors = None if event.event is None else event.event._kept
     return event

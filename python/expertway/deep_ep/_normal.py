@@ -12,7 +12,7 @@ from . import _checks
 from ._call import Call, Way, no_slots
 from ._checks import ArgumentError, require, up
 from ._config import CARRIED_BYTES, Config
-from ._extras import Receiving, Sending, Summing
+from ._extras import Landing, Receiving, Room, Sending, Summing
 from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner
@@ -21,6 +21,7 @@ from .utils.event import EventOverlap, _handle_of
 NORMAL = "normal"
 # With more ranks than this, DeepEP counts tokens for each node and lays its handle out differently.
 _NODE_RANKS = 8
+_ANY_BATCH = 2**30
 
 Handle: TypeAlias = tuple[Any, ...]
 Dispatched: TypeAlias = tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None, EventOverlap]
@@ -57,8 +58,7 @@ class NormalMode(Owner):
         runtime, ranks = self._live(), self.group_size
         device, experts = runtime.device_of(topk_idx), _checks.expert_count(num_experts, ranks)
         tokens = _checks.slots("topk_idx", topk_idx, device, "tokens").shape[0]
-        order = Order(device, runtime.stream, _timing(previous_event, async_finish, allocate_on_comm_stream))
-        try:
+        with Order(device, runtime.stream, _timing(previous_event, async_finish, allocate_on_comm_stream)) as order:
             per_rank, per_expert = order.empty((ranks,), torch.int32), order.empty((experts,), torch.int32)
             per_node = order.empty((-(-ranks // _NODE_RANKS),), torch.int32) if ranks > _NODE_RANKS else None
             in_rank, ids = order.empty((tokens, ranks), torch.bool), order.read("topk_idx", topk_idx)
@@ -70,11 +70,7 @@ class NormalMode(Owner):
             )
             order.follow()
             _native.take_census(order.place, ids, outputs)
-        except ValueError as error:
-            raise ArgumentError(error) from None
-        finally:
-            event = order.leave()
-        return per_rank, per_node, per_expert, in_rank, event
+        return per_rank, per_node, per_expert, in_rank, order.event
 
     @torch.compiler.disable
     def dispatch(
@@ -100,18 +96,45 @@ class NormalMode(Owner):
         for the counts, unless there is a handle or `num_worst_tokens`.
         """
         with self._normal_call(first_of(x)) as call:
-            timing, sms = _timing(previous_event, async_finish, allocate_on_comm_stream), self._sms_of(config)
-            if handle is None:
-                layout = num_tokens_per_rank, is_token_in_rank, num_tokens_per_expert
-                sizes = expert_alignment, num_worst_tokens
-                results = self._dispatch_anew(call, x, layout, (topk_idx, topk_weights), sizes, timing, sms)
-            else:
+            device, ranks, timing = (
+                call.device,
+                self.group_size,
+                _timing(previous_event, async_finish, allocate_on_comm_stream),
+            )
+            sms, top_k = self._sms_of(config), 0
+            if handle is not None:
                 require(
                     topk_idx is None and topk_weights is None,
                     "`topk_idx` or `topk_weights` is given, but must be None with a `handle`",
                 )
-                results = self._dispatch_again(call, x, handle, timing, sms), None, None, None, None
-        return *results, call.event
+                way = call.way_of(second_of(handle))
+                payload = Payload(x, device, way.tokens)
+                _dispatch_again(call, call.start(timing, sms), way, payload)
+                counts, handle = None, None
+            else:
+                payload = Payload(x, device)
+                _checks.tensor("num_tokens_per_rank", num_tokens_per_rank, device, _checks.INDICES, (ranks,))
+                in_rank = _checks.tensor(
+                    "is_token_in_rank", is_token_in_rank, device, (torch.bool,), (payload.tokens, ranks)
+                )
+                per_expert = _checks.tensor(
+                    "num_tokens_per_expert", num_tokens_per_expert, device, _checks.INDICES, ("experts",)
+                )
+                _checks.expert_count(per_expert.shape[0], ranks, "len(num_tokens_per_expert)")
+                alignment = _checks.integer("expert_alignment", expert_alignment)
+                worst = _checks.integer("num_worst_tokens", num_worst_tokens, 0)
+                if topk_idx is not None or topk_weights is not None or worst:
+                    top_k = _checks.slots("topk_idx", topk_idx, device, payload.tokens).shape[1]
+                    _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, (payload.tokens, top_k))
+                require(
+                    worst or not _streams.is_capturing(device),
+                    "`num_worst_tokens` is 0, but a CUDA graph cannot wait for the counts; give a bound on the rows",
+                )
+                call.start(timing, sms)
+                way = Way(NORMAL, device, payload.tokens, top_k)
+                counts, handle = _dispatch_anew(call, way, payload, in_rank, per_expert, topk_idx, topk_weights, worst)
+                counts = [up(count, alignment) for count in counts]
+        return *payload.received, counts, handle, call.event
 
     @torch.compiler.disable
     def combine(
@@ -176,74 +199,52 @@ class NormalMode(Owner):
             raise ArgumentError(f"`config` is of type {type(config).__name__}, but must be a Config or None")
         return config._sms
 
-    def _dispatch_anew(
-        self,
-        call: Call,
-        x: Rows,
-        layout: tuple[Any, Any, Any],
-        top_k_pair: tuple[Any, Any],
-        sizes: tuple[int, int],
-        timing: Timing,
-        sms: int,
-    ) -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Handle | None]:
-        (per_rank, in_rank, per_expert), (ids, weights) = layout, top_k_pair
-        device, ranks, payload = call.device, self.group_size, Payload(x, call.device)
-        _checks.tensor("num_tokens_per_rank", per_rank, device, _checks.INDICES, (ranks,))
-        _checks.tensor("is_token_in_rank", in_rank, device, (torch.bool,), (payload.tokens, ranks))
-        _checks.tensor("num_tokens_per_expert", per_expert, device, _checks.INDICES, ("experts",))
-        experts = _checks.expert_count(per_expert.shape[0], ranks, "len(num_tokens_per_expert)")
-        alignment = _checks.integer("expert_alignment", sizes[0])
-        worst, top_k = _checks.integer("num_worst_tokens", sizes[1], 0), 0
-        if ids is not None or weights is not None or worst:
-            top_k = _checks.slots("topk_idx", ids, device, payload.tokens).shape[1]
-            _checks.tensor("topk_weights", weights, device, _checks.FLOAT32, ids.shape)
-        require(
-            worst or not _streams.is_capturing(device),
-            "`num_worst_tokens` is 0, but a CUDA graph cannot wait for the counts; give a bound on the rows",
-        )
 
-        order, way = call.start(timing, sms), Way(NORMAL, device, payload.tokens, top_k)
-        rows, scales = payload.read(order)
-        slots = order.optional("topk_idx", ids) or no_slots(payload.tokens)
-        routes = order.read("is_token_in_rank", in_rank, dtype=torch.uint8), order.read("counts", per_expert)
-        room = (max(worst, self._round_tokens(call, payload.hidden)), worst, worst, 0) if worst else None
-        extras = Sending(call.link.watch, experts, room, destinations=routes)
-        receive = call.dispatch(way, (rows, slots, order.optional("topk_weights", weights), scales), extras)
-        ends, results = order.empty((ranks,), torch.int32), []
+def _dispatch_anew(
+    call: Call,
+    way: Way,
+    payload: Payload,
+    in_rank: Tensor,
+    per_expert: Tensor,
+    ids: Tensor | None,
+    weights: Tensor | None,
+    worst: int,
+) -> tuple[list[int], Handle]:
+    order, ranks, room = call.order, in_rank.shape[1], None
+    if worst:
+        # Nothing bounds the other ranks' batches, but one that needs no more rounds than these costs nothing.
+        term_bytes = up(2 * payload.hidden, 16) + CARRIED_BYTES
+        one_round = call.link.size // (2 * min(ranks, _checks.MAX_TOP_K) * term_bytes)
+        room = Room(_ANY_BATCH, max(-(-worst // ranks), one_round), worst, worst)
+    rows, scales = payload.read(order)
+    inputs = (
+        rows,
+        order.optional("topk_idx", ids) or no_slots(way.tokens),
+        order.optional("topk_weights", weights),
+        scales,
+    )
+    routes = order.read("is_token_in_rank", in_rank, dtype=torch.uint8), order.read("counts", per_expert)
+    ends, found = order.empty((ranks,), torch.int32), []
 
-        def outputs(count: int, _dtype: int, _scales: int, _tokens: int, counts: list[int]) -> tuple[Any, Receiving]:
-            way.rows, landing, sources = count, payload.land(order, count), order.empty((count,), torch.int32)
-            pair = [order.empty((count, top_k), dtype) if top_k else None for dtype in (torch.int64, torch.float32)]
-            results.append((landing.result, pair, counts, sources))
-            views = [None if tensor is None else order.describe("top_k", tensor) for tensor in pair]
-            records = Receiving(
-                rank_ends=order.describe("ends", ends), source_tokens=order.describe("sources", sources)
-            )
-            return [landing.rows, landing.scales, *views, None, None], records
+    def land(count: int, _tokens: int, counts: list[int]) -> Landing:
+        shape, sources = (count, way.top_k) if way.top_k else None, order.empty((count,), torch.int32)
+        found.append((counts, sources))
+        records = Receiving(rank_ends=order.describe("ends", ends), source_tokens=order.describe("sources", sources))
+        return payload.land(order, count, ids=shape, weights=shape)._replace(extras=records)
 
-        receive(outputs)
-        received, pair, counts, sources = results[0]
-        handle = _handle(way, ends, sources, in_rank, max(sms // 2, 1))
-        return received, pair[0], pair[1], [up(count, alignment) for count in counts], handle
+    call.dispatch(way, inputs, Sending(call.link.watch, per_expert.shape[0], room, None, routes, payload.label))(land)
+    ((counts, sources),) = found
+    return counts, _handle(way, ends, sources, in_rank, max(order.sms // 2, 1))
 
-    def _dispatch_again(self, call: Call, x: Rows, handle: Handle, timing: Timing, sms: int) -> Rows:
-        way = call.way_of(second_of(handle))
-        payload = Payload(x, call.device, way.tokens)
-        order = call.start(timing, sms)
-        (rows, scales), landing = payload.read(order), payload.land(order, way.rows)
-        receive = call.dispatch(way, (rows, None, None, scales), Sending(call.link.watch))
-        receive(lambda *_: ([landing.rows, landing.scales, None, None, None, None], None))
-        return landing.result
 
-    def _round_tokens(self, call: Call, hidden: int) -> int:
-        """The largest batch that one round of a combine carries. Allowing for as many on other ranks costs nothing."""
-        terms = min(self.group_size, _checks.MAX_TOP_K)
-        return call.link.size // (2 * terms * (up(2 * hidden, 16) + CARRIED_BYTES))
+def _dispatch_again(call: Call, order: Order, way: Way, payload: Payload) -> None:
+    (rows, scales), landing = payload.read(order), payload.land(order, way.rows)
+    call.dispatch(way, (rows, None, None, scales), Sending(call.link.watch, label=payload.label))(lambda *_: landing)
 
 
 def _handle(way: Way, ends: Tensor, sources: Tensor, in_rank: Tensor, channels: int) -> Handle:
     """Entries that are internal to DeepEP have its shapes, and no memory of their own."""
-    ranks = len(ends)
+    ranks = ends.shape[0]
     carrier = ends.as_strided((ranks, channels), (1, 0))
     carrier._way = way  # type: ignore[attr-defined]
     if ranks > _NODE_RANKS:

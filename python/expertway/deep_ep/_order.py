@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,7 +11,10 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _native
+from ._checks import raise_if_refusal
 from .utils.event import EventHandle, EventOverlap
+
+_of_this_thread = threading.local()
 
 
 class Timing(NamedTuple):
@@ -28,11 +32,21 @@ def _nothing_on(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device)
 
 
+def _hold_back(stream: torch.cuda.Stream, until: torch.cuda.Stream) -> None:
+    """As `wait_stream`, without the cost of a new event."""
+    events, gpu = vars(_of_this_thread), str(until.device_index)
+    event = events.get(gpu) or events.setdefault(gpu, torch.cuda.Event())
+    event.record(until)
+    event.wait(stream)
+
+
 class Order:
-    """Work for `stream`, or for the caller's own if that is None. It must end with `leave`."""
+    """Work for `stream`, or for the caller's own if that is None. It ends with `leave`, or its `with` block."""
+
+    event: EventOverlap
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, timing: Timing, sms: int = 0) -> None:
-        self._like, self._timing = _nothing_on(device), timing
+        self._like, self._timing, self.sms = _nothing_on(device), timing, sms
         self.tensors: list[Tensor] = []
         self._made: list[Tensor] = []
         self._switch: torch.cuda.StreamContext | None = None
@@ -41,7 +55,7 @@ class Order:
         if device.type == "cpu":
             self.place = _kernels._place(-1)
             return
-        caller = torch.cuda.current_stream(device)
+        caller = torch.cuda.current_stream(device.index)
         self.stream = caller if stream is None else stream
         self._caller = None if self.stream == caller else caller
         self.place = device.index, self.stream.cuda_stream, sms
@@ -54,6 +68,13 @@ class Order:
         # The caller's stream may be busy, so copies and allocations must not be queued behind it.
         self._switch = torch.cuda.stream(self.stream)
         self._switch.__enter__()
+
+    def __enter__(self) -> Order:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.event = self.leave()
+        raise_if_refusal(error)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         made = _kernels.new_empty(self._like, shape, dtype=dtype)
@@ -97,19 +118,19 @@ class Order:
 
     def follow(self) -> None:
         """Comes before each launch, since preparing for it may have queued copies and fills on the caller's stream."""
-        if self._caller is not None and self._switch is None:
-            self._caller.record_event().wait(self.stream)
+        if self._caller is not None and self.stream is not None and self._switch is None:
+            _hold_back(self.stream, self._caller)
 
     def leave(self) -> EventOverlap:
         timing, stream, caller = self._timing, self.stream, self._caller
         if self._switch is not None:
             self._switch.__exit__(None, None, None)
-            if caller is not None and not (timing.holds and timing.is_async):
+            if caller is not None and not timing.holds:
                 for tensor in self._made:
                     tensor.record_stream(caller)
         if not timing.is_async:
             if stream is not None and caller is not None:
-                stream.record_event().wait(caller)
+                _hold_back(caller, stream)
             return EventOverlap()
         tensors = self.tensors + self._made
         if stream is not None and not timing.holds:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, TypeAlias
+import functools
+import zlib
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from torch import Tensor
 from .. import _kernels, _native
 from . import _checks
 from ._checks import ArgumentError
+from ._extras import Landing
 from ._order import Order
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
@@ -21,16 +24,14 @@ def first_of(x: Any) -> Any:
     return x[0] if isinstance(x, tuple | list) and x else x
 
 
-class Landing(NamedTuple):
-    """Where a payload arrives."""
-
-    result: Rows
-    rows: _native.View
-    scales: _native.View | None = None
-    scale_block: int = 0
+@functools.cache
+def _label(*dtypes: torch.dtype) -> int:
+    return zlib.crc32(str(dtypes).encode())
 
 
 class Payload:
+    received: tuple[Rows, Tensor | None, Tensor | None]
+
     def __init__(self, x: Any, device: torch.device, tokens: int | str = "tokens") -> None:
         is_pair = isinstance(x, tuple | list)
         if is_pair and len(x) != 2:
@@ -40,20 +41,35 @@ class Payload:
         if not (row_bytes := self.hidden * self.data.element_size()) or row_bytes % 8:
             raise ArgumentError(f"`x` has rows of {row_bytes} bytes, but must have a positive multiple of 8")
         self.scales = _checks.tensor("x[1]", x[1], device, _checks.SCALES, (self.tokens, "scales")) if is_pair else None
-        # Where it can, it keeps its own type, so that ranks which differ in that are told.
         keeps_type = not is_pair and self.data.dtype in _checks.HALVES and self.hidden % 8 == 0
         self._sent_as = self.data.dtype if keeps_type else BYTES
+        # By this, ranks that would take each other's bytes for another type are told.
+        self.label = _label(self.data.dtype, torch.float32 if self.scales is None else self.scales.dtype)
 
     def read(self, order: Order) -> tuple[_native.View, _native.View | None]:
         scales = None if self.scales is None else order.read("x[1]", self.scales, dtype=torch.float32)
         return order.read("x", self.data, _kernels._rows, self._sent_as), scales
 
-    def land(self, order: Order, rows: int, by_column: bool = False) -> Landing:
+    def land(
+        self,
+        order: Order,
+        rows: int,
+        *,
+        ids: tuple[int, ...] | None = None,
+        weights: tuple[int, ...] | None = None,
+        scale_block: int | None = None,
+    ) -> Landing:
+        """Sets `received`, with ids and weights of those shapes. With `scale_block`, scales lie column by column."""
         data = order.empty((rows, self.hidden), self.data.dtype)
-        view = order.describe("recv_x", data, self._sent_as)
-        if self.scales is None:
-            return Landing(data, view)
-        count, block = self.scales.shape[1], _checks.up(rows, 4) if by_column else 0
-        scales = order.empty((block or rows, count), self.scales.dtype)
-        result = scales.as_strided((rows, count), (1, block)) if by_column else scales
-        return Landing((data, result), view, order.describe("scales", scales, torch.float32), block)
+        x: Rows = data
+        views: list[Any] = [order.describe("recv_x", data, self._sent_as), None]
+        if self.scales is not None:
+            count = self.scales.shape[1]
+            scales = order.empty((scale_block or rows, count), self.scales.dtype)
+            views[1] = order.describe("scales", scales, torch.float32)
+            x = data, scales if scale_block is None else scales.as_strided((rows, count), (1, scale_block))
+        got_ids = order.empty(ids, torch.int64) if ids else None
+        got_weights = order.empty(weights, torch.float32) if weights else None
+        self.received = x, got_ids, got_weights
+        views += [None if each is None else order.describe("slots", each) for each in (got_ids, got_weights)]
+        return Landing(*views)

@@ -25,6 +25,8 @@ def _limits(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> tuple[i
 class Pipeline(Owner):
     num_ranks: int
     _pipe: _native.Pipe | None = None
+    # The messages that this rank has sent, less those that it has received.
+    _surplus = 0
 
     @staticmethod
     def get_pp_buffer_size_hint(num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> int:
@@ -36,11 +38,13 @@ class Pipeline(Owner):
         runtime = self._live()
         runtime.synchronize()
 
-        def check() -> tuple[dict[str, object], tuple[int, int]]:
-            limits = _limits(num_max_tensor_bytes, num_max_inflight_tensors)
-            return {"`num_max_tensor_bytes`": limits[0], "`num_max_inflight_tensors`": limits[1]}, limits
+        def check() -> tuple[dict[str, object], int]:
+            size, depth = _limits(num_max_tensor_bytes, num_max_inflight_tensors)
+            return {"`num_max_tensor_bytes`": size, "`num_max_inflight_tensors`": depth}, self._surplus
 
-        pipe, self._pipe = _native.Pipe(*runtime.ranks.agree(check)[0]), None
+        unreceived = sum(runtime.ranks.agree(check))
+        require(unreceived <= 0, f"`pp_set_config` would lose {unreceived} messages; receive them first")
+        pipe, self._pipe, self._surplus = _native.Pipe(num_max_tensor_bytes, num_max_inflight_tensors), None, 0
         # Only two ranks take part in a message, so the first on a device could not make all of them join.
         for device in dict.fromkeys((CPU, runtime.ranks.home)):
             runtime.join(_PIPELINE, device, pipe.bytes)
@@ -63,14 +67,14 @@ class Pipeline(Owner):
         device = runtime.device_of(t)
         _checks.tensor("t", t, device, (), None)
         require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
-        order, data = Order(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)), t.contiguous()
-        view = "t", _kernels._address("t", data), _kernels._BYTE, (data.nbytes,), (1,)
-        try:
-            (pipe.send if sends else pipe.receive)(runtime.links[_PIPELINE, device].native, order.place, view, peer)
-        except ValueError as error:
-            raise ArgumentError(error) from None
-        except BaseException as error:
-            runtime.end(error)
-            raise
+        with Order(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as order:
+            data, link = t.contiguous(), runtime.links[_PIPELINE, device]
+            view = "t", _kernels._address("t", data), _kernels._BYTE, (data.nbytes,), (1,)
+            try:
+                (pipe.send if sends else pipe.receive)(link.native, order.place, view, peer)
+            except _native.Error as error:
+                runtime.end(error)
+                raise
+        self._surplus += 1 if sends else -1
         if not sends:
             torch.autograd.graph.increment_version(t)

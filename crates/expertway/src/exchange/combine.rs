@@ -166,6 +166,7 @@ impl<'a> Combine<'a> {
         let terms = if per_slot { route.top_k } else { route.top_k.min(team.ranks as usize) };
         let parts = Load { row_bytes, rows: terms, slots: 0, scales: 0 }.parts(&team)?;
         let step = Step::new(team, route.tables, parts, header, route.most_tokens as u32);
+        let step = Step { likely_tokens: route.likely_tokens, ..step };
         Ok((self.extras.watch.apply(device, step)?, sent, summed))
     }
 
@@ -212,9 +213,11 @@ impl SentCombine<'_> {
         let (group, combine) = (self.flight.group.clone(), &self.combine);
         let outcome = group.take_turn(device, |turn| {
             let (sent, others) = combine.inputs(device)?;
+            // The rows of a single round have all been read by now.
+            let sent = (!combine.extras.watch.one_round).then_some(sent);
             let rows = Argument::new("out", &out.0, device, &[combine.rows.dtype()])?
                 .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
-                .apart_from([sent].into_iter().chain(others.into_iter().flatten()))?
+                .apart_from(sent.into_iter().chain(others.into_iter().flatten()))?
                 .vector_rows()?;
             turn.approach(&self.flight)?;
             // SAFETY: the operands were checked against views that are still borrowed.

@@ -186,13 +186,17 @@ impl<'a, 'r> Dispatch<'a, 'r> {
             scales: scales as u32,
             weighted: weights.is_some().into(),
             scale_format: extras.scale_format as u32,
+            label: extras.label,
             tokens: tokens as u32,
             ..header
         };
         let slots = (header.top_k + header.carried) as usize;
         let parts = Load { row_bytes: width * dtype.bytes(), rows: 1, slots, scales }.parts(&team)?;
         let step = Step::new(team, tables, parts, header, most_tokens);
-        let step = extras.room.filter(|_| step.starts_route()).map_or(Ok(step), |room| room.apply(step))?;
+        let step = match self.way {
+            Way::Ids(_) => extras.room.map_or(Ok(step), |room| room.apply(step))?,
+            Way::Route(route) => Step { likely_tokens: route.likely_tokens, ..step },
+        };
         Ok((extras.watch.apply(device, step)?, operands))
     }
 

@@ -56,6 +56,8 @@ impl Watch<'_> {
 pub struct Room {
     /// A bound on every rank's batch.
     pub batch: usize,
+    /// Larger batches than this one's and this are slow on a GPU.
+    pub likely_batch: usize,
     /// On the tokens that arrive.
     pub tokens: usize,
     /// On their rows.
@@ -66,7 +68,7 @@ pub struct Room {
 
 impl Room {
     pub(super) fn apply(&self, mut step: Step) -> Result<Step> {
-        let Self { batch, tokens, rows, expert_rows } = *self;
+        let Self { batch, likely_batch, tokens, rows, expert_rows } = *self;
         let slots = step.header.shown_slots().max(step.header.top_k as usize);
         let (most, by_expert) = (MAX_ROWS / slots, step.tables.alignment != 0);
         require!(tokens <= most, "there is to be room for {tokens} tokens, but at most {most} fit with {slots} slots");
@@ -77,12 +79,13 @@ impl Room {
             "{self:?} does not suit the way that the rows lie"
         );
         step.most_tokens = batch.min(most / step.team.ranks as usize).max(step.header.tokens as usize) as u32;
+        step.likely_tokens = likely_batch.min(MAX_ROWS).max(step.header.tokens as usize) as u32;
         (step.room_tokens, step.room_rows, step.tables.expert_rows) = (tokens as u32, rows as u32, expert_rows as u32);
         Ok(step)
     }
 }
 
-/// More options of a [`Dispatch`](super::Dispatch). One along a route has only `watch` and `scale_format`.
+/// More options of a [`Dispatch`](super::Dispatch). One along a route has only `watch`, `label` and `scale_format`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DispatchExtras<'a> {
     /// The experts of all ranks, in a group that is sized in bytes.
@@ -94,6 +97,8 @@ pub struct DispatchExtras<'a> {
     /// Bytes, `[T, ranks]`, which say where each token goes, and integers, `[experts]`, which stand for the counts of
     /// this rank's slots. The ids, which may then have no columns, are only carried along.
     pub destinations: Option<(Tensor<'a>, Tensor<'a>)>,
+    /// Must be the same on every rank.
+    pub label: u32,
     /// For a cast.
     pub scale_format: ScaleFormat,
     /// See there.

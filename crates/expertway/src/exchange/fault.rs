@@ -125,7 +125,8 @@ fn header_field(field: u32, value: u32) -> String {
         9 => format!("carries {value} slots with each row"),
         10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize]),
         11 => format!("follows a route of group {value:x}"),
-        12 => format!("is at exchange {value}"),
+        12 => format!("sends data whose type and size have the checksum {value:x}"),
+        13 => format!("is at exchange {value}"),
         _ => format!("has a message of {} bytes", 16 * u64::from(value)),
     }
 }

@@ -58,6 +58,8 @@ params! {
         pub scale_format: u32,
         // The name of the group that made the route.
         pub maker: u32,
+        // What the caller says that the rows hold.
+        pub label: u32,
         // The low bits of the step's number, which also only the device knows.
         pub number: u32,
         pub tokens: u32,
@@ -65,7 +67,7 @@ params! {
 }
 
 impl Header {
-    pub const AGREED_FIELDS: usize = 13;
+    pub const AGREED_FIELDS: usize = 14;
 
     pub fn of(kind: Kind, team: &Team, top_k: usize, maker: u32) -> Self {
         Self { kind: kind as u32, experts: team.experts, top_k: top_k as u32, maker, ..Self::default() }
@@ -73,8 +75,23 @@ impl Header {
 
     pub fn agreed(&self) -> [u32; Self::AGREED_FIELDS] {
         let Self { kind, dtype, width, scales, top_k, weighted, round, route, .. } = *self;
-        let Self { experts, carried, scale_format, maker, number, .. } = *self;
-        [kind, dtype, width, scales, top_k, weighted, round, route, experts, carried, scale_format, maker, number]
+        let Self { experts, carried, scale_format, maker, label, number, .. } = *self;
+        [
+            kind,
+            dtype,
+            width,
+            scales,
+            top_k,
+            weighted,
+            round,
+            route,
+            experts,
+            carried,
+            scale_format,
+            maker,
+            label,
+            number,
+        ]
     }
 
     /// The columns of a dispatch's ids and weights.
@@ -251,6 +268,8 @@ params! {
         pub waits: u64,
         // A bound on every rank's batch. The largest value stands for one not known yet.
         pub most_tokens: u32,
+        // Batches beyond this take a slow way on a GPU, which spares the others idle rounds.
+        pub likely_tokens: u32,
         // What a dispatch's results have room for. The largest value stands for whatever arrives.
         pub room_tokens: u32,
         pub room_rows: u32,
@@ -260,7 +279,8 @@ params! {
 
 impl Step {
     pub fn new(team: Team, tables: Tables, parts: Parts, header: Header, most_tokens: u32) -> Self {
-        Self { team, tables, parts, header, most_tokens, room_tokens: u32::MAX, room_rows: u32::MAX, ..Self::default() }
+        let [likely_tokens, room_tokens, room_rows] = [u32::MAX; 3];
+        Self { team, tables, parts, header, most_tokens, likely_tokens, room_tokens, room_rows, ..Self::default() }
     }
 
     pub fn first_token(&self) -> usize {
@@ -274,6 +294,10 @@ impl Step {
 
     pub fn rounds(&self) -> u32 {
         self.most_tokens.div_ceil(self.parts.capacity).max(1)
+    }
+
+    pub fn likely_rounds(&self) -> u32 {
+        self.most_tokens.min(self.likely_tokens).div_ceil(self.parts.capacity).max(1)
     }
 
     pub fn is(&self, kind: Kind) -> bool {

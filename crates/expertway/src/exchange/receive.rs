@@ -277,6 +277,7 @@ impl<'r> Arrival<'_, 'r> {
                 top_k,
                 rows: self.extent.rows,
                 most_tokens: flight.step.most_tokens as usize,
+                likely_tokens: flight.step.likely_tokens,
                 memory: PhantomData,
             })
         })

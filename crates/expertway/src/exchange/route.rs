@@ -74,6 +74,7 @@ pub struct ExchangeRoute<'r> {
     pub(super) rows: usize,
     /// A bound on every rank's batch.
     pub(super) most_tokens: usize,
+    pub(super) likely_tokens: u32,
     pub(super) memory: PhantomData<&'r [u8]>,
 }
 

@@ -233,7 +233,10 @@ pub(super) fn join(
         if let Target::Cuda(cuda) = &device.0 {
             // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Later, such
             // a kernel could be the gate of a rank that waits for this one.
-            cuda.load(&[super::cuda::sources(), if any_shape { super::side::sources() } else { Vec::new() }].concat())?;
+            cuda.load(
+                &[super::cuda::sources(any_shape), if any_shape { super::side::sources() } else { Vec::new() }]
+                    .concat(),
+            )?;
             queue = Some(Queue::new(cuda)?);
         }
         let window = Arc::new(Window::new(device, window_bytes, first_buffer)?);

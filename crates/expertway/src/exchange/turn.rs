@@ -16,7 +16,6 @@ use super::{
 use crate::{
     device::{Device, Target},
     error::{Error, Result, require},
-    tensor::Memory,
 };
 
 /// The exchanges that have been sent and not yet received.
@@ -199,8 +198,13 @@ impl Turn<'_> {
             self.work(&step, Half::Receive, received)?;
             for round in 1..step.rounds() {
                 step.header.round = round;
-                if self.device.memory() == Memory::Host && cpu::is_idle_round(&step) {
-                    break;
+                match &self.device.0 {
+                    Target::Cpu if cpu::is_idle_round(&step) => break,
+                    Target::Cuda(cuda) if round == step.likely_rounds() => {
+                        super::cuda::run_late_rounds(cuda, &step, sent, received)?;
+                        break;
+                    }
+                    _ => {}
                 }
                 for (half, operands) in [(Half::Send, sent), (Half::Receive, received)] {
                     self.open(&step, half, operands)?;

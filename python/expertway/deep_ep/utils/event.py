@@ -15,9 +15,12 @@ class EventHandle:
 
     _kept: Sequence[Tensor] = ()
 
+    # Traced, an event would have no tie to the work around it, and could be moved past it.
+    @torch.compiler.disable
     def __init__(self) -> None:
         self._event = torch.cuda.current_stream().record_event() if torch.cuda.is_available() else None
 
+    @torch.compiler.disable
     def current_stream_wait(self) -> None:
         """Makes the current stream wait for it. The host does not."""
         if self._event is not None:

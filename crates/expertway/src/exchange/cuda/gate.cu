@@ -1,5 +1,5 @@
 // The gates: one block that waits for the other ranks, and works out a route's tables.
-#include "exchange/cuda/protocol.cuh"
+#include "exchange/cuda/headers.cuh"
 #include "gemm/cuda/schedule.cuh"
 
 // Those of `lanes` that have this lane's value, which is below `limit`. A vote for each bit is several times as quick
@@ -103,47 +103,16 @@ EW_DEVICE void send_gate(const ExchangeParams& p) {
     bool too_many = false;
     const u32* counts = step.starts_route() ? place_slots(p, too_many) : nullptr;
     u64 number;
-    if (!open_half(step, Half::kSend, number)) return;
+    if (!open_to_send(step, number)) return;
     if (p.destinations.data && __syncthreads_or(too_many)) {
         report(team, 0, Cause::kOverflow, static_cast<u32>(Excess::kDestinations), step.header.top_k, 0);
         return;
     }
-    Header header = step.header;
-    header.number = number;
-    if (!step.starts_route() && step.tables.id) {
-        header.route = *step.tables.id;
-        const u64 rejoined = team.mask_table ? team.own().progress.rejoined : 0;
-        if (rejoined && header.number + 1 - header.route > number + 1 - rejoined) {
-            report(team, 0, Cause::kStale, 0, 0, 0);
-            return;
-        }
-    }
-    if (is_peer(team) || threadIdx.x == team.rank) {
-        team.windows[threadIdx.x]->headers[number % kDepth][team.rank] = header;
-    }
-    if (threadIdx.x == 0) team.own().tickets[number % kDepth] = step.ticket;
     if (!step.starts_route()) return;
     u32* staged = reinterpret_cast<u32*>(team.buffer(team.rank, number));
     for (u32 i = threadIdx.x; i < team.experts + team.ranks; i += blockDim.x) {
         staged[i] = p.counts.data && i < team.experts ? p.counts.integer(i) : counts[i];
     }
-}
-
-// Returns whether every rank has sent the same kind of step. If not, the lowest rank that differs is reported.
-EW_DEVICE bool compare_headers(const Team& team, const Header* headers) {
-    __shared__ u32 lowest;
-    const u32* mine = reinterpret_cast<const u32*>(&headers[team.rank]);
-    const u32* theirs = reinterpret_cast<const u32*>(&headers[min(threadIdx.x, team.ranks - 1)]);
-    u32 field = kAgreedFields;
-    if (is_peer(team)) {
-#pragma unroll
-        for (u32 i = kAgreedFields; i-- > 0;) field = mine[i] != theirs[i] ? i : field;
-    }
-    if (threadIdx.x == 0) lowest = kMaxRanks;
-    if (!__syncthreads_or(field < kAgreedFields)) return true;
-    if (field < kAgreedFields) atomicMin(&lowest, threadIdx.x);
-    __syncthreads();
-    return !report(team, lowest, Cause::kDisagreement, field, mine[field], theirs[field]);
 }
 
 // Reports the first thing that the results have no room for. The whole block calls this, with the same values.
@@ -213,9 +182,7 @@ EW_DEVICE void lay_out_rows(const Step& step, u64 number, const Header* headers)
 }
 
 EW_DEVICE void receive_gate(const ExchangeParams& p) {
-    const Team& team = p.step.team;
     u64 number;
-    if (p.step.is_idle_round() || !open_half(p.step, Half::kReceive, number)) return;
-    const Header* headers = team.own().headers[number % kDepth];
-    if (compare_headers(team, headers) && p.step.starts_route()) lay_out_rows(p.step, number, headers);
+    if (p.step.is_idle_round() || !open_to_receive(p.step, number) || !p.step.starts_route()) return;
+    lay_out_rows(p.step, number, p.step.team.own().headers[number % kDepth]);
 }

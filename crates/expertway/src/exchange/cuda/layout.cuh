@@ -5,7 +5,7 @@
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
-constexpr u32 kAgreedFields = 13;
+constexpr u32 kAgreedFields = 14;
 
 enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
 enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted, kOverflow, kStale };
@@ -17,7 +17,7 @@ struct Header {
     DType dtype;
     u32 width, scales, top_k, weighted, round, route, experts, carried;
     ScaleFormat scale_format;
-    u32 maker, number, tokens;
+    u32 maker, label, number, tokens;
 
     EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
 };
@@ -117,7 +117,7 @@ struct Step {
     Header header;
     u64 ticket;
     u64* waits;
-    u32 most_tokens, room_tokens, room_rows;
+    u32 most_tokens, likely_tokens, room_tokens, room_rows;
 
     EW_DEVICE u32 first_token() const { return header.round * parts.capacity; }
     EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), parts.capacity); }

@@ -119,8 +119,49 @@ impl Kernel for ExchangeKernel {
     }
 }
 
-pub(super) fn sources() -> Vec<Source> {
-    ExchangeKernel::ALL.map(|kernel| kernel.source()).into()
+params! {
+    pub(crate) struct LateParams {
+        sent: ExchangeParams,
+        received: ExchangeParams,
+    }
+    nests ExchangeParams
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct LateKernel;
+
+impl Kernel for LateKernel {
+    type Params = LateParams;
+
+    const OVERLAPS: bool = false;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    /// Half of the others', since it needs more registers.
+    fn threads(&self) -> u32 {
+        16 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("exchange/cuda/late.cu", "late_rounds")
+    }
+}
+
+/// Only a group that is sized in bytes has late rounds.
+pub(super) fn sources(any_shape: bool) -> Vec<Source> {
+    ExchangeKernel::ALL.iter().map(Kernel::source).chain(any_shape.then(|| LateKernel.source())).collect()
+}
+
+/// Queues the step's round and any later ones that turn out to have tokens.
+///
+/// # Safety
+/// As for [`open`], with the operands of both halves.
+pub(super) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, received: &Operands) -> Result<()> {
+    let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }
 }
 
 /// Queues a half's gate.

@@ -60,6 +60,7 @@ class Mover {
   public:
     EW_DEVICE explicit Mover(const ExchangeParams& params) : p(params) {
         if constexpr (kHasBulkCopies) {
+            if (!p.piece_bytes) return;
             extern __shared__ __align__(128) u8 pieces[];
             __shared__ u64 barriers[kBlockWarps];
             piece = shared_address(pieces) + warp_index() * p.piece_bytes;
@@ -116,7 +117,7 @@ EW_DEVICE void fill(void* start, u64 count, T value, u32 thread, u32 threads) {
 EW_DEVICE u32 grid_thread() { return blockIdx.x * blockDim.x + threadIdx.x; }
 EW_DEVICE u32 grid_threads() { return gridDim.x * blockDim.x; }
 EW_DEVICE u32 grid_warp() { return warp_index() * gridDim.x + blockIdx.x; }
-EW_DEVICE u32 grid_warps() { return gridDim.x * kBlockWarps; }
+EW_DEVICE u32 grid_warps() { return grid_threads() / kWarpLanes; }
 
 // Sets every bit of the rows, which is NaN in each float type. The whole grid calls this.
 EW_DEVICE void spoil_rows(const ExchangeParams& p) {
