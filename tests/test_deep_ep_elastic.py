@@ -428,7 +428,12 @@ def test_between_processes(device, ranks):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("ranks", "checks"), [(1, [*CHECKS, graphs]), (2, [streams, barrier_on_streams, graphs]), (8, [*BASICS, graphs])]
+    ("ranks", "checks"),
+    [
+        pytest.param(1, CHECKS, marks=pytest.mark.memcheck),
+        (2, [streams, barrier_on_streams, graphs]),
+        (8, [*BASICS, graphs]),
+    ],
 )
 def test_on_a_gpu(ranks, checks):
     on_ranks(ranks, "cuda", run, checks)

@@ -378,7 +378,8 @@ def test_between_processes(device, ranks):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("ranks", "checks"), [(1, CHECKS), (2, [streams, graphs]), (8, [*BASICS, fp8_formats, graphs])]
+    ("ranks", "checks"),
+    [pytest.param(1, CHECKS, marks=pytest.mark.memcheck), (2, [streams, graphs]), (8, [*BASICS, fp8_formats, graphs])],
 )
 def test_on_a_gpu(ranks, checks):
     on_ranks(ranks, "cuda", run, checks)

@@ -433,7 +433,7 @@ def test_between_processes(device, ranks):
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        (1, CHECKS),
+        pytest.param(1, CHECKS, marks=pytest.mark.memcheck),
         (2, [streams, graphs]),
         (8, [*BASICS, more_than_the_buffer_holds, exact_room_beside_a_large_batch, graphs]),
     ],

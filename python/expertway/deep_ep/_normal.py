@@ -133,7 +133,7 @@ class NormalMode(Owner):
                 call.start(timing, sms)
                 way = Way(NORMAL, device, payload.tokens, top_k)
                 counts, handle = _dispatch_anew(call, way, payload, in_rank, per_expert, topk_idx, topk_weights, worst)
-                counts = [up(count, alignment) for count in counts]
+                counts = counts if alignment == 1 else [up(count, alignment) for count in counts]
         return *payload.received, counts, handle, call.event
 
     @torch.compiler.disable

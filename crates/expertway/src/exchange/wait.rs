@@ -9,6 +9,8 @@ use std::{
 
 /// A wait shorter than this never sleeps, since waking up takes about as long.
 const EAGER: Duration = Duration::from_micros(300);
+/// The same for a wait on a GPU, which stands idle for as long as the host oversleeps.
+const EAGER_FOR_GPU: Duration = Duration::from_millis(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(2);
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
@@ -29,6 +31,7 @@ pub fn set_interrupt(interrupted: fn() -> bool) {
 }
 
 pub(super) struct Waiter {
+    eager: Duration,
     last_look: Instant,
     last_asked: Instant,
 }
@@ -36,12 +39,16 @@ pub(super) struct Waiter {
 impl Waiter {
     pub fn new() -> Self {
         let now = Instant::now();
-        Self { last_look: now, last_asked: now }
+        Self { eager: EAGER, last_look: now, last_asked: now }
+    }
+
+    pub fn for_gpu() -> Self {
+        Self { eager: EAGER_FOR_GPU, ..Self::new() }
     }
 
     /// Lets other threads run. Returns the length of a wait that was `waited`, or `None` if it has been interrupted.
     pub fn pause(&mut self, waited: Duration) -> Option<Duration> {
-        if waited < EAGER {
+        if waited < self.eager {
             thread::yield_now()
         } else {
             thread::sleep(LONGEST_SLEEP.min(waited / 8))

@@ -58,7 +58,7 @@ impl Queue {
 
     /// Waits for the last mark. An interrupt makes the rank leave, which ends its gate's wait.
     pub fn wait(&self, notices: &Notices) -> Result<()> {
-        let (mut waiter, mut waited) = (Waiter::new(), Duration::ZERO);
+        let (mut waiter, mut waited) = (Waiter::for_gpu(), Duration::ZERO);
         while !self.end.has_passed()? {
             match waiter.pause(waited) {
                 Some(longer) => waited = longer,
