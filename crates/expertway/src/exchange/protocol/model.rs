@@ -166,7 +166,7 @@ fn a_masked_rank_is_kept_out_of_the_buffers() {
 
 #[test]
 fn ranks_that_have_parted_meet_again() {
-    for script in ["Dd+CcDdCc-DdCc|Dd.DdCc", "+Dd-CcDd|.+CcDd-CcDd"] {
+    for script in ["Dd+CcDdCc-DdCc|Dd.DdCc", "+Dd.-CcDd|.+CcDd-CcDd"] {
         assert!(is_sound(2, script, true, 2, Flaw::None));
     }
 }
