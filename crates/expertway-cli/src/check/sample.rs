@@ -61,6 +61,8 @@ mod tests {
         };
         let chosen = cover(&cells);
         assert_eq!(reach(&chosen), reach(&all));
-        assert!(chosen.len() < all.len() / 4, "{} of {}", chosen.len(), all.len());
+        // No sample can be smaller than the number of files in all cells.
+        let least = reach(&all).1.len();
+        assert!(chosen.len() <= least + least / 4, "{} of {}, and at least {least}", chosen.len(), all.len());
     }
 }
