@@ -50,12 +50,26 @@ def ints(values):
     return torch.tensor(list(values), dtype=torch.int32)
 
 
-class Elastic(Case):
-    """V2. `arrived` holds the local ids of the tokens that this rank receives, and `sizes` each expert's share."""
+def merged(rows, owners):
+    """For float32 [T, K, H]: the rounded sum of each owner's rows in its last slot, and zeros in all others."""
+    result = torch.zeros_like(rows)
+    for k in range(rows.shape[1]):
+        fellows = owners == owners[:, k, None]
+        last = (owners[:, k] >= 0) & ~fellows[:, k + 1 :].any(dim=1)
+        total = sum(torch.where(fellows[:, j, None], rows[:, j], 0) for j in range(k + 1))
+        result[:, k] = torch.where(last[:, None], total.to(BF16).float(), 0)
+    return result
 
-    def __init__(self, rank, *sizes, most=MOST, **options):
+
+class Elastic(Case):
+    """V2. `arrived` holds the local ids of the tokens that this rank receives, and `sizes` each expert's share.
+
+    `hybrid` is the `allow_hybrid_mode` of the buffers that it goes through.
+    """
+
+    def __init__(self, rank, *sizes, most=MOST, hybrid=True, **options):
         super().__init__(rank, *sizes, **options)
-        self.most, self.top_k = most, self.ids.shape[1]
+        self.most, self.top_k, self.hybrid = most, self.ids.shape[1], hybrid
         self.chosen = [goes_to(batch.ids, self.experts, rank.count)[:, rank.number] for batch in self.batches]
         self.arrived = local_ids(self.arrivals([b.ids for b in self.batches]), self.experts, rank.count, rank.number)
         self.received, self.mine = len(self.arrived), self.arrived >= 0
@@ -142,8 +156,9 @@ class Elastic(Case):
         same(handle.topk_idx.long(), self.own.ids, "the handle's topk_idx")
 
         ends = ints(offsets[:-1]) + ints(self.sizes) if mode.do_expand else ints(offsets[1:])
+        by_source = ints(int(chosen.sum()) for chosen in self.chosen).view(self.rank.domains(self.hybrid))
         tensors = {
-            "psum_num_recv_tokens_per_scaleup_rank": ints(itertools.accumulate(int(c.sum()) for c in self.chosen)),
+            "psum_num_recv_tokens_per_scaleup_rank": by_source.sum(dim=0).cumsum(0).int(),
             "psum_num_recv_tokens_per_expert": ends,
         }
         if mode.do_expand:
@@ -191,15 +206,15 @@ class Elastic(Case):
     def addends(self, mode=PLAIN, multiple_reduction=True):
         """[T, K, H] in float32: each term at the slot that orders it, and zeros, which change no sum, elsewhere."""
         rows, owners = self.term(self.rank.number).float(), self.own.ids // self.held
-        result = torch.zeros_like(rows)
-        for k in range(self.top_k):
-            fellows, used, term = owners == owners[:, k, None], owners[:, k] >= 0, rows[:, k]
-            if not mode.do_expand or multiple_reduction:
-                used &= ~fellows[:, k + 1 :].any(dim=1)
-            if mode.do_expand and multiple_reduction:
-                term = sum(torch.where(fellows[:, j, None], rows[:, j], 0) for j in range(k + 1)).to(BF16).float()
-            result[:, k] = torch.where(used[:, None], term, 0)
-        return result
+        used = owners >= 0
+        if not mode.do_expand:
+            used &= ~(owners[:, :, None] == owners[:, None]).triu(1).any(dim=2)
+        rows = torch.where(used[:, :, None], rows, 0)
+        if mode.do_expand and multiple_reduction:
+            rows = merged(rows, owners)
+        if self.rank.spans_nodes and self.hybrid and multiple_reduction:
+            rows = merged(rows, torch.tensor([*self.rank.nodes, -1])[owners])
+        return rows
 
     def combined(self, mode=PLAIN, *biases, multiple_reduction=True):
         addends = [bias.cpu().float() for bias in biases] + list(self.addends(mode, multiple_reduction).unbind(1))

@@ -304,10 +304,16 @@ class Normal(Case):
 
     def combined(self, *biases, term=None):
         rows = [(term or self.term)(self.rank.number, holder) for holder in range(self.rank.count)]
-        total = sum((bias.cpu().float() for bias in biases), torch.zeros(rows[0].shape))
-        for holder, row in enumerate(rows):
-            total = torch.where(self.route[:, holder, None], total + row.float(), total)
-        return total.to(rows[0].dtype)
+
+        def add(first, holders):
+            total = sum((row.cpu().float() for row in first), torch.zeros(rows[0].shape))
+            for holder in holders:
+                total = torch.where(self.route[:, holder, None], total + rows[holder].float(), total)
+            return total.to(rows[0].dtype)
+
+        if self.rank.spans_nodes:
+            return add([*biases, *(add([], node) for node in self.rank.members)], [])
+        return add(biases, range(self.rank.count))
 
     def there_and_back(self, buffer, worst=0):
         result = buffer.dispatch(**self.arguments, num_worst_tokens=worst)

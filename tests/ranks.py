@@ -1,6 +1,7 @@
 """Runs a function on ranks that are processes, and works out what they must receive."""
 
 import datetime
+import math
 import multiprocessing
 import os
 import signal
@@ -21,18 +22,43 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo"])
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 PATIENCE = 200
+_NCCL_OVER_LOOPBACK = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_RAS_ENABLE": "0"}
 
 
 class Rank:
-    def __init__(self, number, count, device):
-        self.number, self.count, self.device = number, count, device
+    """`nodes` has a label for each rank, and `members` each node's ranks, in the order of their lowest."""
+
+    def __init__(self, number, count, device, nodes=None, process_group=None):
+        self.number, self.count, self.device, self.process_group = number, count, device, process_group
+        self.nodes = list(nodes or [0] * count)
+        assert len(self.nodes) == count
+        self.members = [[r for r in range(count) if self.nodes[r] == node] for node in dict.fromkeys(self.nodes)]
+        self.far = [r for r in range(count) if self.nodes[r] != self.nodes[number]]
+        self.spans_nodes = bool(self.far)
+
+    def within(self, process_group):
+        """This rank as a member of a smaller group."""
+        nodes = [self.nodes[r] for r in dist.get_process_group_ranks(process_group)]
+        return Rank(process_group.rank(), len(nodes), self.device, nodes, process_group)
+
+    def domains(self, hybrid=True):
+        """DeepEP's numbers of scale-out and of scale-up ranks."""
+        borders = [r for r in range(1, self.count) if hybrid and self.nodes[r] != self.nodes[r - 1]]
+        size = math.gcd(self.count, *borders)
+        return self.count // size, size
+
+    def cycle(self, *values):
+        """One of `values` for each rank."""
+        return [values[r % len(values)] for r in range(self.count)]
 
     def group(self, experts, max_tokens, hidden, top_k, **options):
         sizes = {"num_experts": experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
         group = ew.ExpertGroup(
-            **sizes | {"device": self.device, "timeout": 10 if self.device == "cuda" else 60} | options
+            self.process_group,
+            **sizes | {"device": self.device, "timeout": 10 if self.device == "cuda" else 60} | options,
         )
-        dist.barrier()
+        group.made_by = self
+        dist.barrier(self.process_group)
         return group
 
     def batches(self, tokens, experts, hidden, top_k, dtype=BF16, seed=0):
@@ -59,6 +85,10 @@ def _main(body, rank, arguments, store, results, backend):
         memory = Memory()
         _kernels.new_empty = lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype))
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if rank.spans_nodes:
+            # NCCL lets ranks share a GPU only if it takes them for different machines.
+            os.environ |= _NCCL_OVER_LOOPBACK | {"NCCL_HOSTID": f"rank-{rank.number}"}
+            os.environ["EXPERTWAY_NODE"] = str(rank.nodes[rank.number])
         patience = datetime.timedelta(seconds=PATIENCE)
         dist.init_process_group(backend, f"file://{store}", patience, world_size=rank.count, rank=rank.number)
         body(rank, *arguments)
@@ -69,14 +99,17 @@ def _main(body, rank, arguments, store, results, backend):
         results.send(traceback.format_exc())
 
 
-def on_ranks(count, device, body, *arguments, killed=(), backend="gloo"):
-    """Calls `body(rank, *arguments)` in each of `count` processes. Only those in `killed` may end without returning."""
+def on_ranks(count, device, body, *arguments, killed=(), backend="gloo", nodes=None):
+    """Calls `body(rank, *arguments)` in each of `count` processes. Only those in `killed` may end without returning.
+
+    Ranks with the same label in `nodes` form a node.
+    """
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], []
         try:
             for number in range(count):
                 reader, writer = _context.Pipe(duplex=False)
-                settings = (body, Rank(number, count, device), arguments, f"{folder}/store", writer, backend)
+                settings = (body, Rank(number, count, device, nodes), arguments, f"{folder}/store", writer, backend)
                 processes.append(_context.Process(target=_main, args=settings))
                 processes[-1].start()
                 writer.close()
@@ -149,6 +182,8 @@ def check_echo(y, group, batch, experts, *, by_expert=False, masked=()):
     group.check()
     held = [experts // group.ranks + (rank < experts % group.ranks) for rank in range(group.ranks)]
     owners = torch.arange(group.ranks).repeat_interleave(torch.tensor(held))
-    live = [torch.isin(batch["ids"].cpu(), (owners == r).nonzero()) for r in range(group.ranks) if r not in masked]
-    copies = sum(slots.sum(dim=1) if by_expert else slots.any(dim=1).int() for slots in live)
-    assert_same_bits(y.cpu(), (0.0 + batch["x"].cpu().float() * copies[:, None]).to(y.dtype))
+    live = [torch.isin(batch["ids"].cpu(), (owners == r).nonzero()) & (r not in masked) for r in range(group.ranks)]
+    copies = torch.stack([slots.sum(dim=1) if by_expert else slots.any(dim=1).int() for slots in live])
+    x, nodes = batch["x"].cpu().float(), [list(range(group.ranks))] if by_expert else group.made_by.members
+    partial_sums = [(0.0 + x * copies[node].sum(dim=0)[:, None]).to(y.dtype).float() for node in nodes]
+    assert_same_bits(y.cpu(), sum(partial_sums).to(y.dtype))

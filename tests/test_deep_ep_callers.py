@@ -163,8 +163,8 @@ def test_an_event_orders_two_streams_without_blocking_the_host(mark):
 def package(rank):
     assert not torch.cuda.is_initialized()
     group = dist.group.WORLD
-    assert deep_ep.get_physical_domain_size(group) == (1, rank.count)
-    assert deep_ep.get_logical_domain_size(group) == deep_ep.get_logical_domain_size(group, False) == (1, rank.count)
+    assert deep_ep.get_physical_domain_size(group) == deep_ep.get_logical_domain_size(group) == rank.domains()
+    assert deep_ep.get_logical_domain_size(group, False) == (1, rank.count)
 
 
 def vllm_normal(rank):
@@ -237,7 +237,7 @@ def vllm_low_latency(rank):
         explicitly_destroy=True,
         allow_nvlink_for_low_latency_mode=True,
         allow_mnnvl=False,
-        enable_shrink=True,
+        enable_shrink=not rank.spans_nodes,
     )
     for seed, (fp8, packed) in enumerate([(False, False), (True, False), (True, True)]):
         case, options = LowLatency(rank, hidden=512, seed=seed), {"round_scale": packed, "use_ue8m0": packed}
@@ -253,6 +253,8 @@ def vllm_low_latency(rank):
         if hook is not None:
             hook()
         same(out, case.combined())
+        if rank.spans_nodes:
+            continue
         buffer.low_latency_query_mask_buffer(status)
         assert not status.any()
 

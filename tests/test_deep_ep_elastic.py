@@ -305,7 +305,7 @@ def subgroups(rank, _):
     """One rank alone, and all the others, whose numbers in their group differ from those in the world."""
     groups = [dist.new_group([0]), dist.new_group(list(range(1, rank.count)))]
     group = groups[rank.number > 0]
-    member = Rank(group.rank(), group.size(), rank.device)
+    member = rank.within(group)
     buffer = v2_buffer(member, group)
     assert (buffer.rank_idx, buffer.num_ranks) == (member.number, member.count)
     reference.run_checks(member, [every_mode, zero_padding, weights_come_back], buffer)

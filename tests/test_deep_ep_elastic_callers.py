@@ -73,15 +73,17 @@ def attributes(rank):
     opposite = {name: not value for name, value in usual.items()}
     first, second = ElasticBuffer(group, **sizes), ElasticBuffer(group, 6 * MIB, **sizes, **opposite)
     common = {"group": group, "rank_idx": rank.number, "num_ranks": rank.count, "num_max_tokens_per_rank": 512}
-    common |= {"num_scaleout_ranks": 1, "scaleout_rank_idx": 0, "num_rdma_ranks": 1}
-    common |= {"num_scaleup_ranks": rank.count, "scaleup_rank_idx": rank.number, "num_nvlink_ranks": rank.count}
+    common |= dict(zip(("num_rdma_ranks", "num_nvlink_ranks"), rank.domains(), strict=True))
     for buffer, own in [
         (first, usual | {"num_bytes": ElasticBuffer.get_buffer_size_hint(group, **sizes)}),
         (second, opposite | {"num_bytes": 6 * MIB, "num_allocated_qps": 17}),
     ]:
         assert {name: getattr(buffer, name) for name in common | own} == common | own
         assert buffer.runtime is not None and hasattr(buffer, "nccl_comm_handle")
-        assert buffer.get_physical_domain_size() == buffer.get_logical_domain_size() == (1, rank.count)
+        logical = rank.domains(own["allow_hybrid_mode"])
+        assert (buffer.get_physical_domain_size(), buffer.get_logical_domain_size()) == (rank.domains(), logical)
+        assert (buffer.num_scaleout_ranks, buffer.num_scaleup_ranks) == logical
+        assert (buffer.scaleout_rank_idx, buffer.scaleup_rank_idx) == divmod(rank.number, logical[1])
     assert first.num_allocated_qps in (65, 129)
     assert type(ElasticBuffer.capture()) is deep_ep.EventHandle
     stream = first.get_comm_stream()
@@ -206,7 +208,7 @@ def vllm(rank):
         )
         assert buffer.get_theoretical_num_sms(num_experts=5 * rank.count, num_topk=4) >= 4
         for prefill, most in [(True, MOST), (False, 1), (False, 2), (False, 16), (True, MOST)]:
-            case = Elastic(rank, None if prefill else [most] * rank.count, 256, most=most, seed=most)
+            case = Elastic(rank, None if prefill else [most] * rank.count, 256, most=most, hybrid=False, seed=most)
             (sent, x), mode = quantised(case, fp8), Mode(prefill, prefill)
             result = buffer.dispatch(
                 x=x,
@@ -248,7 +250,7 @@ def sglang(rank):
     )
     assert buffer.num_bytes > 0
     for seed, (expand, sync, packed) in enumerate([(False, True, False), (True, True, True), (True, False, True)]):
-        case, mode = Elastic(rank, hidden=1024, seed=seed), Mode(expand, sync, 128)
+        case, mode = Elastic(rank, hidden=1024, hybrid=False, seed=seed), Mode(expand, sync, 128)
         sent, (data, scales) = quantised(case, True, packed, packed)
         if packed:
             scales = scales.new_empty(2, reference.up(len(data), 4)).T[: len(data)].copy_(scales)

@@ -57,7 +57,7 @@ def refused(word, function, arguments):
 
 
 def refused_by_all(rank):
-    buffer, normal, low = start(rank), Normal(rank, [9] * 4), LowLatency(rank, [9] * 4)
+    buffer, normal, low = start(rank), Normal(rank, [9] * rank.count), LowLatency(rank, [9] * rank.count)
     x, ids, weights, rows, packed = normal.x, normal.ids, normal.weights, normal.outputs(), low.outputs()
     handle, low_handle, route = normal.there_and_back(buffer), low.there_and_back(buffer), normal.here(normal.route)
     fp8, counts = x.view(FP8), normal.layout["num_tokens_per_expert"]
@@ -73,7 +73,7 @@ def refused_by_all(rank):
     combine = [{"x": rows[1:]}, {"x": rows.view(torch.int16)}, {"x": rows[:, :68]}, {"handle": None}]
     combine += [{"bias": x[1:]}, {"bias": x.float()}, {"bias": (x, x, x)}, {"topk_weights": rows[1:, :4].float()}]
     low_dispatch = [{"x": low.x.view(torch.int16)}, {"topk_idx": low.ids[1:]}, {"use_ue8m0": True}]
-    low_dispatch += [{"num_experts": 21}, {"num_experts": 2052}, {"num_max_dispatch_tokens_per_rank": 8}]
+    low_dispatch += [{"num_experts": low.experts + 1}, {"num_experts": 2052}, {"num_max_dispatch_tokens_per_rank": 8}]
     low_dispatch += [{"async_finish": True, "return_recv_hook": True}, {"cumulative_local_expert_recv_stats": counts}]
     low_dispatch += [{"dispatch_wait_recv_cost_stats": ids[:4].clone()}]
     low_combine = [{"x": packed[:, 1:]}, {"x": packed[1:], "zero_copy": True}, {"topk_idx": low.ids[1:]}]
@@ -95,13 +95,13 @@ def refused_by_all(rank):
         low.there_and_back(buffer)
     for scales in (weights[1:], weights.half()):
         refused("x|scales", buffer.dispatch, normal.arguments | {"x": (fp8, scales)})
-    too_large = LowLatency(rank, [200] * 4, 2048, most=200)
+    too_large = LowLatency(rank, [200] * rank.count, 2048, most=200)
     refused("num_rdma_bytes", buffer.low_latency_dispatch, too_large.arguments)
     normal.there_and_back(buffer)
 
     if rank.number == ODD:
-        refused("topk_idx", buffer.get_dispatch_layout, {"topk_idx": weights, "num_experts": 20})
-        refused("num_experts.*21", buffer.get_dispatch_layout, {"topk_idx": ids, "num_experts": 21})
+        refused("topk_idx", buffer.get_dispatch_layout, {"topk_idx": weights, "num_experts": normal.experts})
+        refused("num_experts.*23", buffer.get_dispatch_layout, {"topk_idx": ids, "num_experts": 23})
         refused("enable_shrink", buffer.low_latency_update_mask_buffer, {"rank_to_mask": 0, "mask": True})
         refused("enable_shrink", buffer.low_latency_query_mask_buffer, {"mask_status": counts[:4]})
         refused("enable_shrink", buffer.low_latency_clean_mask_buffer, {})
@@ -123,7 +123,7 @@ def wrong_kind_of_buffer(rank):
 
 
 def refused_by_one(rank):
-    normal, low = Normal(rank, [9] * 4), LowLatency(rank, [9] * 4)
+    normal, low = Normal(rank, [9] * rank.count), LowLatency(rank, [9] * rank.count)
     for case, word, call in [
         (normal, "expert_alignment", lambda buffer, _: buffer.dispatch(**normal.arguments, expert_alignment=0)),
         (normal, "bias", lambda buffer, handle: buffer.combine(normal.outputs(), handle, bias=normal.x[1:])),
@@ -145,10 +145,10 @@ def overflows(rank):
             buffer.dispatch(**case.arguments, num_worst_tokens=worst)
     close(rank, buffer)
 
-    for tokens, top_k, most, numbers in [
-        ([5] * 4, 3, 5, (60, 20)),
-        ([3, 9, 9, 9], 1, 9 if rank.number else 3, (30, 12)),
-    ]:
+    crowds = [([5] * rank.count, 3, 5, (15 * rank.count, 5 * rank.count))]
+    if not rank.spans_nodes:
+        crowds.append(([3, 9, 9, 9], 1, 9 if rank.number else 3, (30, 12)))
+    for tokens, top_k, most, numbers in crowds:
         buffer, case = start(rank), LowLatency(rank, tokens, top_k=top_k, most=most)
         with named(f"T {tokens}"), ends(rank, buffer, *numbers * (rank.number == 0)):
             for _ in range(2):
@@ -157,7 +157,7 @@ def overflows(rank):
 
 
 def disagreements(rank):
-    usual, low = Normal(rank, [9] * 4), LowLatency(rank, [9] * 4)
+    usual, low = Normal(rank, [9] * rank.count), LowLatency(rank, [9] * rank.count)
 
     def disagree(name, most, odd, *words):
         buffer = start(rank)
@@ -173,9 +173,9 @@ def disagreements(rank):
     def combine(which):
         return lambda buffer, handles: buffer.combine(usual.outputs(), handles[which])
 
-    disagree("E", dispatch(usual), dispatch(Normal(rank, [9] * 4, held=7)), 20, 28)
-    disagree("H", dispatch(usual), dispatch(Normal(rank, [9] * 4, hidden=88)), "(72|144)", "(88|176)")
-    disagree("K", dispatch(usual), dispatch(Normal(rank, [9] * 4, top_k=7)), 4, 7)
+    disagree("E", dispatch(usual), dispatch(Normal(rank, [9] * rank.count, held=7)), 5 * rank.count, 7 * rank.count)
+    disagree("H", dispatch(usual), dispatch(Normal(rank, [9] * rank.count, hidden=88)), "(72|144)", "(88|176)")
+    disagree("K", dispatch(usual), dispatch(Normal(rank, [9] * rank.count, top_k=7)), 4, 7)
     disagree("dtype", dispatch(usual), dispatch(usual, x=usual.x.half()), "bfloat16", "float16")
     disagree(
         "bytes", dispatch(usual, x=usual.x.view(torch.int32)), dispatch(usual, x=usual.x.view(torch.float32)), "type"
@@ -197,7 +197,7 @@ def late_and_silent(rank):
     del os.environ["EXPERTWAY_DEEP_EP_TIMEOUT"]
     meet(rank)
     case.there_and_back(brief)
-    never_masks = start(rank, enable_shrink=True)
+    never_masks = start(rank, enable_shrink=not rank.spans_nodes)
     never_masks.runtime.timeout = 0.5
     for case, buffer, seconds in [(LowLatency(rank), brief, 1), (Normal(rank), never_masks, 0.5)]:
         meet(rank)

@@ -77,7 +77,8 @@ def shapes_and_empty_ranks(rank, buffer):
         with named(f"H {hidden}, K {top_k}, L {held}"):
             LowLatency(rank, [2] * rank.count, hidden, top_k, held, most=2).there_and_back(buffer, use_fp8=True)
     LowLatency(rank, change=lambda batch: batch._replace(ids=torch.full_like(batch.ids, -1))).there_and_back(buffer)
-    LowLatency(rank, most=37 + rank.number).there_and_back(buffer)
+    if not rank.spans_nodes:
+        LowLatency(rank, most=37 + rank.number).there_and_back(buffer)
 
 
 def a_full_buffer_of_the_hinted_size(rank, buffer):
@@ -220,7 +221,8 @@ def statistics(rank, buffer):
     combine(case, buffer, handle, combine_wait_recv_cost_stats=waits[1])
     gains = (waits - before).cpu()
     assert (before >= 2**40).all() and (gains >= 0).all()
-    if rank.number != rank.count - 1:
+    assert (waits[:, rank.far] == 2**40).all()
+    if rank.number != rank.count - 1 and not rank.spans_nodes:
         assert (gains[:, -1] > case.held * 10**7).all() and (gains[:, -1] > gains[:, rank.number]).all(), gains
 
 

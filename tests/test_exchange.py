@@ -51,7 +51,9 @@ def rows_and_layers(rank):
             if len(got) > 30:
                 alone = ew.experts(**own, **{name: tensor.to(rank.device) for name, tensor in whole.items()})
                 # Each rank's term is rounded, which makes four roundings of three: sqrt(4 / 3) times the error.
-                assert (got.cpu() - want).norm() <= 1.2 * (alone.cpu() - want).norm()
+                # A sum within one of several nodes is a fifth.
+                roundings = 5 if 1 < len(rank.members) < rank.count else 4
+                assert (got.cpu() - want).norm() <= 1.2 * (roundings / 4) ** 0.5 * (alone.cpu() - want).norm()
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 4, 6, 8])
@@ -72,7 +74,7 @@ def test_one_rank_in_this_process(device, tmp_path, monkeypatch):
 def own_experts_between_the_halves(rank):
     group = rank.group(6, 50, 136, 3, sms=2)
     whole, weights = make_layer(rank, group, 6, 136)
-    batches = rank.batches([50, 9], 6, 136, 3)
+    batches = rank.batches(rank.cycle(50, 9), 6, 136, 3)
     own, want = rank.own(batches), reference.experts(**batches[rank.number], **whole)
 
     received = group.dispatch(**own, by_expert=True, alignment=16)
@@ -99,9 +101,9 @@ def test_own_experts_between_the_halves(device):
     on_ranks(2, device, own_experts_between_the_halves)
 
 
-def random_exchanges(rank):
+def random_exchanges(rank, times=100):
     group, common, own_random = rank.group(10, 24, 400, 6), random.Random(0), random.Random(rank.number)
-    for seed in range(100):
+    for seed in range(times):
         tokens = [common.choice([0, 24, common.randrange(25)]) for _ in range(rank.count)]
         batches = rank.batches(tokens, 10, 8 * common.randint(1, 50), common.randint(1, 6), seed=seed)
         own, alignment = rank.own(batches), common.choice([None, 1, 4])
@@ -117,13 +119,13 @@ def test_200_exchanges_with_random_sizes_and_delays(device):
     on_ranks(4, device, random_exchanges)
 
 
-def repeats(rank):
+def repeats(rank, times=100):
     group = rank.group(8, 1024, 64, 4)
     _, weights = make_layer(rank, group, 8, 64)
-    own = rank.own(rank.batches([1024, 1024], 8, 64, 4))
+    own = rank.own(rank.batches(rank.cycle(1024), 8, 64, 4))
     first = ew.experts(**own, **weights, ep=group)
     assert_same_bits(
-        torch.stack([ew.experts(**own, **weights, ep=group) for _ in range(100)]), first.expand(100, -1, -1)
+        torch.stack([ew.experts(**own, **weights, ep=group) for _ in range(times)]), first.expand(times, -1, -1)
     )
 
     own["x"] = (own["x"] > 0).bfloat16()
@@ -132,7 +134,9 @@ def repeats(rank):
     first = group.combine(received.x, received.route)
     check_echo(first, group, own, 8)
     # Each buffer gets both kinds of rows, so that one read too early would show.
-    wrong = sum((group.combine(rows[n % 3 % 2], received.route) != first * (1 - n % 3 % 2)).sum() for n in range(1000))
+    wrong = sum(
+        (group.combine(rows[n % 3 % 2], received.route) != first * (1 - n % 3 % 2)).sum() for n in range(10 * times)
+    )
     assert wrong == 0
 
 
@@ -143,7 +147,7 @@ def test_repeats_give_the_same_bits(device):
 def overlaps(rank):
     torch.use_deterministic_algorithms(True)
     group = rank.group(7, 30, 72, 3)
-    batches = [rank.batches([30, 4, 17], 7, 72, 3, seed=seed) for seed in range(3)]
+    batches = [rank.batches(rank.cycle(30, 4, 17), 7, 72, 3, seed=seed) for seed in range(3)]
     own = [rank.own(batch) for batch in batches]
     first, second = (group.start_dispatch(**tokens) for tokens in own[:2])
     with pytest.raises(ValueError, match="2 exchanges are in flight"):
@@ -160,7 +164,8 @@ def test_exchanges_overlap_in_deterministic_mode(device):
 
 
 def two_streams(rank):
-    group, batches = rank.group(4, 30, 72, 3), [rank.batches([30, 17], 4, 72, 3, seed=seed) for seed in range(3)]
+    group = rank.group(4, 30, 72, 3)
+    batches = [rank.batches(rank.cycle(30, 17), 4, 72, 3, seed=seed) for seed in range(3)]
     own, side = [rank.own(batch) for batch in batches], torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     first = group.start_dispatch(**own[0])
@@ -180,7 +185,8 @@ def test_calls_keep_their_order_across_streams():
 
 
 def forgotten(rank):
-    group, other, own = rank.group(4, 30, 72, 3), rank.group(4, 30, 72, 3), rank.own(rank.batches([30, 17], 4, 72, 3))
+    group, other = rank.group(4, 30, 72, 3), rank.group(4, 30, 72, 3)
+    own = rank.own(rank.batches(rank.cycle(30, 17), 4, 72, 3))
     received, graph = group.dispatch(**own), torch.cuda.CUDAGraph()
     rows, route = received.x, weakref.ref(received.route)
     with torch.cuda.graph(graph):

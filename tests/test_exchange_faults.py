@@ -111,7 +111,7 @@ def disagreements(rank):
     with pytest.raises(TypeError if odd else ew.Error, match=r"`top_k` is 2\.0, but must be an integer"):
         rank.group(**usual | ({"top_k": 2.0} if odd else {}))
 
-    own = rank.own(rank.batches([8] * 3, 6, 64, 2))
+    own = rank.own(rank.batches([8] * rank.count, 6, 64, 2))
     with (
         rank.group(**usual) as group,
         pytest.raises(ew.Error, match=r"(?=.*sends bfloat16)(?=.*sends float16).*rank 1"),
@@ -121,7 +121,7 @@ def disagreements(rank):
         rank.group(**usual) as group,
         pytest.raises(ValueError if odd else ew.Error, match=r"9 tokens.*`max_tokens` is 8"),
     ):
-        there_and_back(group, rank.own(rank.batches([8, 9, 8], 6, 64, 2)))
+        there_and_back(group, rank.own(rank.batches(rank.cycle(8, 9, 8, 8), 6, 64, 2)))
 
 
 def test_disagreements_are_errors_on_every_rank(device):
@@ -129,7 +129,7 @@ def test_disagreements_are_errors_on_every_rank(device):
 
 
 def bad_arguments(rank):
-    own = rank.own(rank.batches([8, 8], 4, 64, 2))
+    own = rank.own(rank.batches([8] * rank.count, 2 * rank.count, 64, 2))
     x, ids, weights = own.values()
     gate_up, down = x.new_zeros(4, 16, 64), x.new_zeros(4, 64, 8)
     calls = [
@@ -166,7 +166,7 @@ def bad_arguments(rank):
         ),
     ]
     for kind, message, call in calls:
-        with rank.group(4, 8, 64, 2) as group:
+        with rank.group(2 * rank.count, 8, 64, 2) as group:
             received = group.dispatch(**own)
             group.check()
             dist.barrier()
