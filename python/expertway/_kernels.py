@@ -6,6 +6,7 @@ Every tensor that has been described stays in a local variable until the call ha
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
 _VECTOR_BYTES = 16
+_ALL_MEMORY = ctypes.c_uint8 * 2**47
 
 # The dispatcher passes only plain values, so an operation names its group by number.
 groups: WeakValueDictionary[int, ExpertGroup] = WeakValueDictionary()
@@ -91,6 +93,22 @@ def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
         return "scratch", owner[-1].data_ptr(), _BYTE, (size,), (1,)
 
     return allocate
+
+
+def far_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) -> _native.FarMemory:
+    """The same for an exchange between nodes, which says which of the two lists its memory belongs in."""
+
+    def allocate(size: int, for_route: bool) -> Tensor:
+        owner = of_route if for_route else scratch
+        owner.append(new_empty(like, size, dtype=torch.uint8))
+        return owner[-1]
+
+    return allocate
+
+
+def host_bytes(address: int, size: int) -> Tensor:
+    """A view of memory that the native module owns."""
+    return torch.frombuffer(_ALL_MEMORY.from_address(address), dtype=torch.uint8, count=size)
 
 
 def route(

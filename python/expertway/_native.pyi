@@ -1,6 +1,8 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from torch import Tensor
+
 # Argument name, address, position in DTYPES, shape, strides.
 View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 # GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all.
@@ -12,6 +14,9 @@ Allocator: TypeAlias = Callable[[int], View]
 # From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
 Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[list[View | None], object]]
 
+# Gives that many bytes for an exchange between nodes, and is told whether they belong to a route.
+FarMemory: TypeAlias = Callable[[int, bool], Tensor] | None
+
 __version__: str
 DTYPES: list[str]
 
@@ -20,7 +25,7 @@ class Error(RuntimeError): ...
 class Call:
     scratch_bytes: int
     def run(self, out: View, scratch: View) -> None: ...
-    def run_across(self, group: Group, out: View, allocator: Allocator) -> None: ...
+    def run_across(self, group: Group, out: View, allocator: Allocator, far_memory: FarMemory) -> None: ...
     def warm_up(self) -> None: ...
 
 class Route: ...
@@ -35,27 +40,33 @@ class Group:
     local_experts: tuple[int, int]
     window_bytes: int
     timeout: float
+    nodes: list[list[int]]
+    network_name: int | None
+    is_stalled: bool
     def __init__(
         self,
         place: Place,
-        settings: tuple[int, int, int, int, str, float, bool] | tuple[int, float, bool] | str,
+        settings: tuple[int, int, int, int, str, float, bool] | tuple[int, float, bool, bool] | str,
         rank: int,
         all_gather: Callable[[bytes], bytes],
+        make_wire: Callable[[int, int], object],
     ) -> None: ...
+    def hear(self, reason: str) -> None: ...
     def set_timeout(self, timeout: float) -> None: ...
     def check(self) -> None: ...
     def refuse(self, reason: str) -> None: ...
     def close(self) -> None: ...
-    def statistics(self, place: Place) -> tuple[list[int], list[float], list[int]]: ...
+    def statistics(self, place: Place) -> tuple[list[int], list[float], list[int], list[list[int]], int, int]: ...
     def send_dispatch(
         self,
         place: Place,
         inputs: tuple[View, View | Route, View | None, View | None],
         options: tuple[bool, int | None, object],
         allocator: Allocator,
+        far_memory: FarMemory,
     ) -> SentDispatch: ...
     def send_combine(
-        self, place: Place, rows: View, route: Route, terms: str, operands: list[View | None], extras: object
+        self, place: Place, inputs: tuple[View, Route, str], operands: list[View | None], extras: object, far_memory: FarMemory
     ) -> SentCombine: ...
 
 class Signal:

@@ -1,4 +1,4 @@
-"""Expert parallelism between the ranks of one machine."""
+"""Expert parallelism between the ranks of one machine or of many."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _kernels, _native, _streams
+from . import _kernels, _native, _network, _streams
 from ._exchange import Held, Pending, Received, Route
 
 _numbers = itertools.count(1)
@@ -31,6 +31,9 @@ class Statistics:
     expert_load: list[int]
     wait_seconds: list[float]
     masked: list[int]
+    nodes: list[list[int]]
+    node_bytes: int
+    network_bytes: int
 
 
 class ExpertGroup:
@@ -76,7 +79,7 @@ class ExpertGroup:
             return b"".join(messages)
 
         try:
-            self._native = _native.Group(self._place(), settings, self._rank, all_gather)
+            self._native = _network.join(self._place(), settings, self._rank, all_gather)
         except ValueError as error:
             raise refusal or error from None
         self._experts, self._number = operator.index(num_experts), next(_numbers)
@@ -174,7 +177,8 @@ class ExpertGroup:
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, None
-        sent = self._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors))
+        far = _kernels.far_memory(x, held.tensors, memory.tensors)
+        sent = self._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors), far)
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
         sorts, experts = route._by_expert if route else sorts, len(self.local_experts)
@@ -250,7 +254,13 @@ class ExpertGroup:
                 _typed("terms", terms, str),
             )
             held.optional("out", out, lambda out: out)
-        sent = self._native.send_combine(place, *inputs, operands, None)
+        try:
+            sent = self._native.send_combine(place, inputs, operands, None, _kernels.far_memory(rows, held.tensors, []))
+        except _native.Error:
+            # Across nodes, a fault can show before the native module has seen where the result goes.
+            if out is not None and out.is_floating_point():
+                out.fill_(torch.nan)
+            raise
 
         def receive() -> Tensor:
             with self._refusing():
@@ -339,7 +349,7 @@ class ExpertGroup:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
         self._finish_in_flight()
         self._outlive_graphs()
-        call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []))
+        call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []), _kernels.far_memory(out, [], []))
 
 
 def _membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes, internal::MAX_RANKS};
+use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes, internal::MAX_NODE_RANKS};
 use expertway_jit::{Event, Gpu};
 
 use crate::{
@@ -21,8 +21,8 @@ const RANKS_PER_GPU: usize = 16;
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 pub fn rank_count(text: &str) -> std::result::Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_RANKS).contains(count));
-    count.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_RANKS}"))
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX_NODE_RANKS).contains(count));
+    count.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_NODE_RANKS}"))
 }
 
 pub struct Ranks {

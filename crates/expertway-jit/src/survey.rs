@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use crate::driver::api::Driver;
-use crate::{Error, GpuInfo, Origin, Result, Version, locate};
+use crate::{Error, GpuInfo, Nccl, Origin, Result, Version, locate};
 
 /// The NVIDIA driver, and the GPUs it sees.
 #[derive(Clone, Debug)]
@@ -56,22 +56,16 @@ pub struct NcclReport {
     pub path: PathBuf,
     /// How it was found.
     pub origin: Origin,
-    /// Its version, such as `2.28.9`, or why it would not open.
+    /// Its version, such as `2.28.9`, or why it cannot be used.
     pub version: Result<String, String>,
 }
 
 impl NcclReport {
-    /// The first copy in the order that NVRTC is searched in.
+    /// The copy that would be used or, if none would do, the first.
     pub fn gather() -> Option<Self> {
-        let (origin, path) = locate::libraries("libnccl").next()?;
-        let version = locate::keep_open(&path).and_then(|library| {
-            let mut code = 0;
-            // SAFETY: this is the signature in nccl.h; it writes one integer and needs no GPU.
-            unsafe { library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"ncclGetVersion")?(&mut code) };
-            // Releases up to 2.8 gave the minor version one digit.
-            let major_unit = if code < 10_000 { 1000 } else { 10_000 };
-            Ok(format!("{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100))
-        });
-        Some(Self { path, origin, version: version.map_err(|error| error.to_string()) })
+        let usable = locate::libraries("libnccl").find(|(_, path)| Nccl::at(path).is_ok());
+        let (origin, path) = usable.or_else(|| locate::libraries("libnccl").next())?;
+        let version = Nccl::at(&path).map(|nccl| nccl.version);
+        Some(Self { path, origin, version })
     }
 }

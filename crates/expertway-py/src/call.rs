@@ -6,6 +6,7 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use crate::{
     exception,
     group::{Group, allocate, call_back, waiting},
+    network::device_with,
     view::{Place, View, optional},
 };
 
@@ -61,13 +62,20 @@ impl Call {
     }
 
     /// Runs a layer across `group`, with scratch memory from the function `allocator`.
-    fn run_across(&self, py: Python<'_>, group: &Group, out: View<'_>, allocator: Py<PyAny>) -> PyResult<()> {
+    fn run_across(
+        &self,
+        py: Python<'_>,
+        group: &Group,
+        out: View<'_>,
+        allocator: Py<PyAny>,
+        far_memory: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
         let Operation::Experts(experts) = &self.operation else {
             return Err(PyValueError::new_err("only experts run across a group"));
         };
-        let out = out.tensor_mut(self.place)?;
+        let (out, device) = (out.tensor_mut(self.place)?, device_with(self.place, far_memory)?);
         let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.place));
-        waiting(py, || experts.run_across(&group.0, &self.device, out, scratch))
+        waiting(py, || experts.run_across(&group.0, &device, out, scratch))
     }
 
     fn warm_up(&self, py: Python<'_>) -> PyResult<()> {

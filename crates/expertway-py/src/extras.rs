@@ -97,6 +97,7 @@ pub struct CombineView<'py> {
     ids: Option<View<'py>>,
     carried: Option<[View<'py>; 2]>,
     selects: bool,
+    flat: bool,
     watch: WatchView<'py>,
 }
 
@@ -109,6 +110,7 @@ impl CombineView<'_> {
                 None => None,
             },
             selects: self.selects,
+            flat: self.flat,
             watch: self.watch.read(place)?,
         })
     }

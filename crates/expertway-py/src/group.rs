@@ -3,14 +3,19 @@
 use std::{sync::Mutex, time::Duration};
 
 use expertway::{
-    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, TensorMut,
-    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, refuse, set_interrupt},
+    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics, TensorMut,
+    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
 };
-use pyo3::{exceptions::PyValueError, prelude::*, types::PyBytes};
+use pyo3::{
+    exceptions::PyValueError,
+    prelude::*,
+    types::{PyBytes, PyTuple},
+};
 
 use crate::{
     Error, exception,
     extras::{CombineView, DispatchView, ReceivedView},
+    network::{FrontWire, device_with},
     view::{Place, View, optional, output},
 };
 
@@ -51,12 +56,12 @@ fn seconds(timeout: f64) -> expertway::Result<Duration> {
         .map_err(|_| expertway::Error::Value(format!("`timeout` is {timeout}, but must be above 0 and at most a year")))
 }
 
-/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or `(bytes, timeout, mask_failed)`, or why
+/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or `(bytes, timeout, mask_failed, within_node)`, or why
 /// the front has refused them.
 #[derive(FromPyObject)]
 enum Settings {
     Given(usize, usize, usize, usize, String, f64, bool),
-    Bytes(usize, f64, bool),
+    Bytes(usize, f64, bool, bool),
     Refused(String),
 }
 
@@ -67,8 +72,8 @@ impl Settings {
                 let config = GroupConfig::new(experts, max_tokens, hidden, top_k);
                 Ok(config.sizes(sizes.parse()?).timeout(seconds(timeout)?).mask_failed(mask_failed))
             }
-            Self::Bytes(bytes, timeout, masks) => {
-                Ok(config_in_bytes(bytes).timeout(seconds(timeout)?).mask_failed(masks))
+            Self::Bytes(bytes, timeout, masks, within_node) => {
+                Ok(config_in_bytes(bytes, within_node).timeout(seconds(timeout)?).mask_failed(masks))
             }
             Self::Refused(reason) => Err(expertway::Error::Value(reason)),
         }
@@ -97,14 +102,43 @@ impl Group {
 #[pymethods]
 impl Group {
     #[new]
-    fn join(py: Python<'_>, place: Place, settings: Settings, rank: usize, all_gather: Py<PyAny>) -> PyResult<Self> {
+    fn join(
+        py: Python<'_>,
+        place: Place,
+        settings: Settings,
+        rank: usize,
+        all_gather: Py<PyAny>,
+        make_wire: Py<PyAny>,
+    ) -> PyResult<Self> {
         let (device, config) = match place.open() {
             Ok(device) => (device, settings.parse()),
             Err(error) => (expertway::Device::cpu(), Err(error)),
         };
         let mut all_gather =
             |message: &[u8]| call_back(|py| all_gather.call1(py, (PyBytes::new(py, message),))?.extract(py));
-        waiting(py, || join_group(&device, config, rank, &mut all_gather)).map(Self)
+        let mut make_wire = |name: u64, ranks: usize| {
+            call_back(|py| Ok(Box::new(FrontWire(make_wire.call1(py, (name, ranks))?)) as Box<dyn Wire>))
+        };
+        waiting(py, || join_group(&device, config, rank, &mut all_gather, Some(&mut make_wire))).map(Self)
+    }
+
+    #[getter]
+    fn nodes(&self) -> Vec<Vec<usize>> {
+        self.0.nodes().to_vec()
+    }
+
+    #[getter]
+    fn is_stalled(&self) -> bool {
+        self.0.network().is_some_and(|(_, stalled)| stalled)
+    }
+
+    #[getter]
+    fn network_name(&self) -> Option<u64> {
+        self.0.network().map(|(name, _)| name)
+    }
+
+    fn hear(&self, reason: String) {
+        self.0.hear(reason);
     }
 
     #[getter]
@@ -141,10 +175,12 @@ impl Group {
         })
     }
 
-    /// Each local expert's load, the seconds waited for each rank, and the masked ranks.
-    fn statistics(&self, py: Python<'_>, place: Place) -> PyResult<(Vec<u64>, Vec<f64>, Vec<usize>)> {
-        let statistics = waiting(py, || self.0.statistics(&place.open()?))?;
-        Ok((statistics.expert_load, statistics.wait.iter().map(Duration::as_secs_f64).collect(), statistics.masked))
+    /// The fields of the front's `Statistics`.
+    fn statistics<'py>(&self, py: Python<'py>, place: Place) -> PyResult<Bound<'py, PyTuple>> {
+        let Statistics { expert_load, wait, masked, nodes, node_bytes, network_bytes, .. } =
+            waiting(py, || self.0.statistics(&place.open()?))?;
+        let wait: Vec<f64> = wait.iter().map(Duration::as_secs_f64).collect();
+        (expert_load, wait, masked, nodes, node_bytes, network_bytes).into_pyobject(py)
     }
 
     fn send_dispatch(
@@ -153,6 +189,7 @@ impl Group {
         inputs: (View<'_>, Way<'_>, Option<View<'_>>, Option<View<'_>>),
         options: (bool, Option<usize>, Option<DispatchView<'_>>),
         allocator: Bound<'_, PyAny>,
+        far_memory: Option<Py<PyAny>>,
     ) -> PyResult<SentDispatch> {
         let ((x, way, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
         let (device, dispatch, memory) = self.or_refuse(|| {
@@ -164,7 +201,8 @@ impl Group {
                 dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
             let dispatch = alignment.map_or(dispatch, |alignment| dispatch.by_expert(alignment));
             let dispatch = dispatch.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
-            Ok((place.device()?, dispatch, allocate(&allocator, dispatch.route_bytes(&self.0), place)?))
+            let memory = allocate(&allocator, dispatch.route_bytes(&self.0), place)?;
+            Ok((device_with(place, far_memory)?, dispatch, memory))
         })?;
         let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
         Ok(SentDispatch(Mutex::new(Some(sent))))
@@ -173,17 +211,19 @@ impl Group {
     fn send_combine(
         &self,
         place: Place,
-        rows: View<'_>,
-        route: Bound<'_, Route>,
-        terms: &str,
+        (rows, route, terms): (View<'_>, Bound<'_, Route>, String),
         operands: [Option<View<'_>>; 4],
         extras: Option<CombineView<'_>>,
+        far_memory: Option<Py<PyAny>>,
     ) -> PyResult<SentCombine> {
         let (device, combine) = self.or_refuse(|| {
             let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, place));
             let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);
             let combine = combine.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
-            Ok((place.device()?, combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?)))
+            Ok((
+                device_with(place, far_memory)?,
+                combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?),
+            ))
         })?;
         let sent = waiting(route.py(), || combine.send(&self.0, &device))?;
         Ok(SentCombine(Mutex::new(Some(sent))))

@@ -4,6 +4,7 @@ mod call;
 mod checkpoint;
 mod extras;
 mod group;
+mod network;
 mod side;
 mod view;
 

@@ -6,6 +6,7 @@ use crate::{
     cuda::kernel::Kernel,
     exchange::{
         cuda::{ExchangeKernel, LateKernel},
+        network::NetworkKernel,
         side::{CensusKernel, FetchKernel, PipeKernel},
     },
     gemm::cuda::{GemmKernel, ScheduleKernel},
@@ -26,6 +27,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<SumKernel>,
         all::<ExchangeKernel>,
         all::<LateKernel>,
+        all::<NetworkKernel>,
         all::<CensusKernel>,
         all::<FetchKernel>,
         all::<PipeKernel>,

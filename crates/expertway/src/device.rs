@@ -6,7 +6,7 @@ use expertway_jit::{Arch, Gpu, Stream};
 
 use crate::{
     cuda::Cuda,
-    error::{Result, require},
+    error::{Error, Result, require},
     tensor::Memory,
 };
 
@@ -34,7 +34,11 @@ impl fmt::Display for Backend {
 
 /// The CPU, or a stream of one GPU. Cheap to clone.
 #[derive(Clone)]
-pub struct Device(pub(crate) Target);
+pub struct Device(pub(crate) Target, Option<Arc<Allocate>>);
+
+/// Keeps memory alive.
+pub(crate) type Owner = Box<dyn Send + Sync>;
+type Allocate = dyn Fn(usize, bool) -> Result<(usize, Owner)> + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Target {
@@ -45,13 +49,13 @@ pub(crate) enum Target {
 impl Device {
     /// The processor. Operations return when they have finished.
     pub fn cpu() -> Self {
-        Self(Target::Cpu)
+        Self(Target::Cpu, None)
     }
 
     /// The default stream of a GPU's primary context, which is the context that PyTorch and the CUDA runtime use.
     /// Operations return once they are queued.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        Ok(Self(Target::Cuda(Cuda::new(Gpu::primary(ordinal)?))))
+        Ok(Self(Target::Cuda(Cuda::new(Gpu::primary(ordinal)?)), None))
     }
 
     /// The default stream of the caller's `CUcontext`.
@@ -60,7 +64,7 @@ impl Device {
     /// `context` must be live whenever the device, or one made from it, is used.
     pub unsafe fn from_cuda_context(context: *mut c_void) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Ok(Self(Target::Cuda(Cuda::new(unsafe { Gpu::from_context(context) }?))))
+        Ok(Self(Target::Cuda(Cuda::new(unsafe { Gpu::from_context(context) }?)), None))
     }
 
     /// The same GPU, queueing on the caller's `CUstream`. The CPU has no streams, and is returned as it is.
@@ -82,6 +86,27 @@ impl Device {
             cuda.sms = sms.min(cuda.info().sms as usize) as u32;
         }
         Ok(self)
+    }
+
+    /// The same device, with a source of the memory that exchanges between nodes need.
+    ///
+    /// `allocate` is given a number of bytes, and whether they belong to a route. It returns their address and their
+    /// owner, which is dropped with the route, or once the exchange's last kernel has been queued.
+    ///
+    /// # Safety
+    /// The memory must be the device's and otherwise unused, and be reused only after the work that is queued on the
+    /// device's stream when its owner is dropped.
+    #[must_use]
+    pub unsafe fn with_allocator(
+        self,
+        allocate: impl Fn(usize, bool) -> Result<(usize, Box<dyn Send + Sync>)> + Send + Sync + 'static,
+    ) -> Self {
+        Self(self.0, Some(Arc::new(allocate)))
+    }
+
+    pub(crate) fn allocate(&self, bytes: usize, for_route: bool) -> Result<(usize, Owner)> {
+        let missing = || Error::Group("an exchange between nodes needs a device with `with_allocator`".into());
+        self.1.as_ref().ok_or_else(missing)?(bytes, for_route)
     }
 
     /// The kernels this device runs.

@@ -2,7 +2,7 @@
 //!
 //! Each operation ([`Route`], [`Experts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
 //! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. An [`ExpertGroup`] spreads
-//! experts over the ranks of a machine.
+//! experts over the ranks of one machine or of many.
 
 mod activation;
 mod catalogue;
@@ -41,8 +41,13 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::exchange::{MAX_RANKS, join_group, refuse, set_interrupt};
+    pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
     pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
+
+    /// What an exchange between nodes needs of the front, and what the command line reports of one.
+    pub mod network {
+        pub use crate::exchange::{Plan, Wire, find_nodes, machine_name, planned_window_bytes};
+    }
 
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {

@@ -2,7 +2,7 @@
 
 import torch
 
-from ._ranks import get_logical_domain_size, get_physical_domain_size
+from ._domains import get_logical_domain_size, get_physical_domain_size
 from .buffers.elastic import ElasticBuffer, EPHandle
 from .buffers.legacy import Buffer, Config
 from .utils.event import EventHandle, EventOverlap

@@ -127,7 +127,7 @@ class Call:
             way.route = way.route or route
 
         routed = x, ids or self._route(way), weights, scales
-        sent = self.link.native.send_dispatch(order.place, routed, (cast, alignment, extras), allocate)
+        sent = self.link.native.send_dispatch(order.place, routed, (cast, alignment, extras), allocate, self._far_memory(way))
         self._sent = True
         return receive
 
@@ -148,7 +148,7 @@ class Call:
         operands[2 : 2 + len(biases)] = (order.read("bias", bias, _kernels._rows) for bias in biases)
         rows, sums = order.read("x", x, _kernels._rows), order.describe("out", out)
         order.follow()
-        sent = self.link.native.send_combine(order.place, rows, route, terms, operands, extras)
+        sent = self.link.native.send_combine(order.place, (rows, route, terms), operands, extras, self._far_memory(way))
         self._sent = True
         return lambda: sent.receive(order.place, sums)
 
@@ -172,6 +172,16 @@ class Call:
 
         link.pending.append(on_its_stream)
         return lambda: _receive_up_to(runtime, link, on_its_stream)
+
+    def _far_memory(self, way: Way) -> _native.FarMemory:
+        def allocate(size: int, for_route: bool) -> Tensor:
+            memory = order.empty((size,), torch.uint8)
+            way.memory += [memory] * for_route
+            order.follow()
+            return memory
+
+        order = self.order
+        return allocate if len(self.link.nodes) > 1 else None
 
     def _route(self, way: Way) -> _native.Route:
         if way.route is None:

@@ -74,6 +74,8 @@ def _with_rows(order: Order, tensor: Tensor, rows: int) -> Tensor:
 class ElasticExchange(Owner):
     num_ranks: int
     num_max_tokens_per_rank: int
+    num_scaleup_ranks: int
+    allow_hybrid_mode: bool
     allow_multiple_reduction: bool
     _usual_sms: int
     _host_seconds: float
@@ -163,6 +165,8 @@ class ElasticExchange(Owner):
 
             with self._waiting_on_the_host(call) if syncs else nullcontext():
                 call.dispatch(way, inputs, extras, alignment=alignment if is_new and expands else None)(land)
+            if is_new and self.num_scaleup_ranks < self.num_ranks:
+                _fold_by_position(order, handle, self.num_scaleup_ranks)
         return *payload.received, handle, call.event
 
     @torch.compiler.disable
@@ -202,7 +206,8 @@ class ElasticExchange(Owner):
                 selected = order.empty((way.tokens, way.top_k), torch.float32)
                 given = order.read("topk_weights", _with_rows(order, topk_weights, way.rows))
                 carried = given, order.describe("combined_topk_weights", selected)
-            terms, extras = "slots" if per_slot else "ranks_by_slot", Summing(call.link.watch, None, carried, True)
+            flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
+            terms, extras = "slots" if per_slot else "ranks_by_slot", Summing(call.link.watch, None, carried, True, flat)
             receive = call.combine(way, _with_rows(order, x, way.rows), out, terms, extras, biases=biases)
             if epilogue:
                 epilogue._hold_back(order.stream)
@@ -250,6 +255,16 @@ def _check_cached(handle: EPHandle, sizes: dict[str, Any], expands: bool, syncs:
     for name, value in sizes.items():
         if value is not None and value != (own := getattr(handle, name)):
             raise ArgumentError(f"`{name}` is {value}, but must be that of the `handle`, {own}")
+
+
+def _fold_by_position(order: Order, handle: EPHandle, positions: int) -> None:
+    """Turns the sums over source ranks into those over their places in a node."""
+    ends, folded = handle.psum_num_recv_tokens_per_scaleup_rank, order.empty((positions,), torch.int32)
+    order.follow()
+    with nullcontext() if order.stream is None else torch.cuda.stream(order.stream):
+        counts = ends.diff(prepend=ends.new_zeros(1)).view(-1, positions)
+        folded.copy_(counts.sum(dim=0).cumsum(dim=0))
+    handle.psum_num_recv_tokens_per_scaleup_rank = folded
 
 
 def _record(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -54,6 +53,7 @@ class Engram(Owner):
     def engram_write(self, storage: Tensor, sf: Tensor | None = None) -> None:
         """Every rank gives its shard, [entries, hidden], at once. FP8 needs `sf`, the scales of all ranks' rows."""
         runtime = self._live()
+        runtime.require_one_node("engram_write")
         runtime.synchronize()
         runtime.ranks.agree(lambda: (self._check_shard(storage, sf), None))
         sizes = len(storage), storage[0].nbytes
@@ -64,8 +64,7 @@ class Engram(Owner):
                 self._table = _Table(link, *sizes)
             self._table.dtype, self._table.scales = storage.dtype, sf
             address = self._table.on(runtime.ranks.home).own_shard
-            shard = torch.frombuffer((ctypes.c_uint8 * storage.nbytes).from_address(address), dtype=storage.dtype)
-            shard.view(storage.shape).copy_(storage.detach())
+            _kernels.host_bytes(address, storage.nbytes).view(storage.dtype).view(storage.shape).copy_(storage.detach())
             runtime.meeting.meet()
         except BaseException as error:
             self._close_table()

@@ -64,3 +64,4 @@ class Summing(NamedTuple):
     ids: View | None = None
     carried: tuple[View, View] | None = None
     selects: bool = False
+    flat: bool = False

@@ -8,19 +8,27 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _kernels, _native, _streams
+from .. import _kernels, _native, _network, _streams
+from ._checks import ArgumentError
 from ._extras import Watch
 from ._ranks import Ranks
 
 
 class Link:
-    """Every rank makes it at once. With `masks`, it goes on without the ranks that are marked in `self.masks`."""
+    """Every rank makes it at once. With `masks`, it goes on without the ranks that are marked in `self.masks`.
 
-    def __init__(self, ranks: Ranks, device: torch.device, size: int, timeout: float, masks: bool = False) -> None:
+    With `within_node`, each node forms a link of its own.
+    """
+
+    def __init__(self, ranks: Ranks, device: torch.device, size: int, timeout: float, masks: bool = False, *, within_node: bool = False) -> None:
         self.device, self.size = device, size
         self.index = -1 if device.type == "cpu" else device.index
-        settings, place = (size, timeout, masks), _kernels._place(self.index)
-        self.native = _native.Group(place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message)))
+        settings, place = (size, timeout, masks, within_node), _kernels._place(self.index)
+        try:
+            self.native = _network.join(place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message)))
+        except ValueError as error:
+            raise ArgumentError(str(error).replace("`mask_failed`", "`enable_shrink`")) from None
+        self.nodes = self.native.nodes
         weakref.finalize(self, _streams.close_forgotten, self.native, device)
         # Each receives one exchange, oldest first.
         self.pending: deque[Callable[[], None]] = deque()

@@ -36,6 +36,7 @@ class Pipeline(Owner):
     def pp_set_config(self, num_max_tensor_bytes: int, num_max_inflight_tensors: int) -> None:
         """Every rank sets the same limits at once, before any message, and with none unreceived."""
         runtime = self._live()
+        runtime.require_one_node("pp_set_config")
         runtime.synchronize()
 
         def check() -> tuple[dict[str, object], int]:

@@ -23,16 +23,6 @@ def group_size(group: dist.ProcessGroup) -> int:
         raise ArgumentError(error) from None
 
 
-def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
-    """The number of machines, and of ranks on each."""
-    return 1, group_size(group)
-
-
-def get_logical_domain_size(group: dist.ProcessGroup, allow_hybrid_mode: bool = True) -> tuple[int, int]:
-    """The numbers of scale-out and of scale-up ranks."""
-    return get_physical_domain_size(group)
-
-
 class Ranks:
     """Those of a process group or, without one, of an mpi4py communicator. `home` is the current GPU, or the CPU."""
 

@@ -35,8 +35,8 @@ class Runtime:
 
     def __init__(self, ranks: Ranks, timeout: float, stream: torch.cuda.Stream | None) -> None:
         self.ranks, self.stream, self._timeout = ranks, stream, timeout
-        # Where hosts meet: unlike the process group, it notices a rank that has died.
-        self.meeting = Link(ranks, CPU, 0, timeout)
+        # Where the hosts of a node meet: unlike the process group, it notices a rank that has died.
+        self.meeting = Link(ranks, CPU, 0, timeout, within_node=True)
         self.links: dict[tuple[str, torch.device], Link] = {}
         # Calls that have no tensor go where the last one of their mode went.
         self.latest: dict[str, Link] = {}
@@ -89,6 +89,10 @@ class Runtime:
         self.latest[mode] = link
         return link
 
+    def require_one_node(self, call: str) -> None:
+        nodes = max(len(link.nodes) for link in self._all())
+        require(nodes == 1, f"`{call}` needs ranks of one node, but they form {nodes}")
+
     def device_of(self, first: object) -> torch.device:
         """Where a call with this first argument runs."""
         return CPU if isinstance(first, torch.Tensor) and first.is_cpu else self.ranks.home
@@ -99,6 +103,10 @@ class Runtime:
             link.native.refuse(str(error) or type(error).__name__)
 
     def close(self) -> None:
+        if far := next((link for link in self.latest.values() if len(link.nodes) > 1), None):
+            with suppress(Error):
+                far.receive_pending()
+                far.meet()
         # Leaving first releases any rank that still waits for this one in an exchange.
         for link in self.links.values():
             link.close()

@@ -140,6 +140,7 @@ entry_points! {
     10020 cuMemSetAccess(address: u64, bytes: usize, access: *const Access, count: usize);
 
     2000 cuStreamCreate(stream: *mut Handle, flags: c_uint);
+    5050 cuStreamCreateWithPriority(stream: *mut Handle, flags: c_uint, priority: c_int);
     4000 cuStreamDestroy(stream: Handle);
     2000 cuStreamSynchronize(stream: Handle);
     3020 cuStreamWaitEvent(stream: Handle, event: Handle, flags: c_uint);

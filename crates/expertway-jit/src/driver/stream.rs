@@ -39,6 +39,15 @@ impl Gpu {
         Ok(status != 0)
     }
 
+    /// Queues a copy within the GPU's memory.
+    ///
+    /// # Safety
+    /// `stream` is live, and both ranges are valid until it has run the copy.
+    pub unsafe fn copy(&self, to: u64, from: u64, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.with_context(|driver| unsafe { driver.cuMemcpyDtoDAsync(to, from, bytes, stream.0) })
+    }
+
     /// Waits for every stream of the context.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the context is current.
@@ -93,6 +102,17 @@ impl OwnedStream {
         // SAFETY: the two calls are a pair.
         unsafe {
             Owned::new(gpu, Driver::cuStreamDestroy, |driver, new| driver.cuStreamCreate(new, STREAM_NON_BLOCKING))
+        }
+        .map(Self)
+    }
+
+    /// The same, with the highest priority.
+    pub fn urgent(gpu: &Arc<Gpu>) -> Result<Self> {
+        // SAFETY: the two calls are a pair, and the driver clamps a priority to its range.
+        unsafe {
+            Owned::new(gpu, Driver::cuStreamDestroy, |driver, new| {
+                driver.cuStreamCreateWithPriority(new, STREAM_NON_BLOCKING, -100)
+            })
         }
         .map(Self)
     }

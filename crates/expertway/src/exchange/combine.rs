@@ -5,6 +5,7 @@ use std::str::FromStr;
 use super::{
     CombineExtras, ExchangeRoute, ExpertGroup, cpu,
     layout::{CARRIED_BYTES, Header, Kind, Load, Step},
+    network::{Crossing, Grain},
     operands::{Operands, movable_rows},
     turn::{Flight, Turn},
 };
@@ -16,7 +17,8 @@ use crate::{
     tensor::{DType, Memory, Tensor, TensorMut},
 };
 
-/// What a token's sum is made of, and in which order.
+/// What a token's sum is made of, and in which order. Across nodes, each node first sums its ranks' terms by the same
+/// rule, and rounds the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Terms {
@@ -45,7 +47,7 @@ impl FromStr for Terms {
 }
 
 /// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the terms.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Combine<'a> {
     rows: Tensor<'a>,
     route: ExchangeRoute<'a>,
@@ -60,7 +62,7 @@ impl<'a> Combine<'a> {
     /// `rows` has a row for each that the dispatch received, of any width. Padding and unused rows are not read.
     pub fn new(rows: Tensor<'a>, route: &ExchangeRoute<'a>) -> Self {
         let (terms, extras) = Default::default();
-        Self { rows, route: *route, terms, row_weights: None, topk_weights: None, biases: [None; 2], extras }
+        Self { rows, route: route.clone(), terms, row_weights: None, topk_weights: None, biases: [None; 2], extras }
     }
 
     /// Replaces [`Terms::Ranks`].
@@ -98,14 +100,31 @@ impl<'a> Combine<'a> {
         self.send(group, device).inspect_err(|error| spoil(device, &out.0, error))?.receive(device, out)
     }
 
-    /// The first half. It waits only for ranks that are two exchanges behind.
+    /// The first half. It waits only for ranks that are two exchanges behind, and across nodes for those of its node.
     pub fn send(&self, group: &ExpertGroup, device: &Device) -> Result<SentCombine<'a>> {
         group.0.send(device, |turn| {
             let (step, sent, summed) = self.check(turn)?;
+            let step = turn.enrol(step)?;
             // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
-            let flight = unsafe { turn.take_off(step, sent) }?;
-            Ok(SentCombine { flight, combine: *self, summed })
+            let flight = unsafe {
+                match group.0.lane.as_ref().zip(self.route.far.as_ref()) {
+                    Some((lane, far)) => {
+                        let crossing = Crossing::combine(turn, lane, (step, &sent, &summed), far, self.grain())?;
+                        turn.flight(step, sent, Some(crossing))
+                    }
+                    None => turn.take_off(step, sent)?,
+                }
+            };
+            Ok(SentCombine { flight, combine: self.clone(), summed })
         })
+    }
+
+    fn grain(&self) -> Grain {
+        match self.terms {
+            Terms::Slots => Grain::Slot,
+            _ if self.extras.flat => Grain::Rank,
+            _ => Grain::Node,
+        }
     }
 
     /// The rows, and then both kinds of weights and both biases.
@@ -125,7 +144,7 @@ impl<'a> Combine<'a> {
     fn check(&self, turn: &Turn<'_>) -> Result<(Step, Operands, Operands)> {
         let (device, route) = (turn.device, &self.route);
         route.check_group(turn.group.id)?;
-        let team = turn.group.team.with_experts(route.experts);
+        let team = turn.group.world.with_experts(route.experts);
         let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
@@ -219,7 +238,7 @@ impl SentCombine<'_> {
                 .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
                 .apart_from(sent.into_iter().chain(others.into_iter().flatten()))?
                 .vector_rows()?;
-            turn.approach(&self.flight)?;
+            turn.approach(&mut self.flight)?;
             // SAFETY: the operands were checked against views that are still borrowed.
             unsafe { turn.land(&mut self.flight, &Operands { rows, ..self.summed }) }
         });

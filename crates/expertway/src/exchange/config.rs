@@ -2,7 +2,6 @@
 
 use std::{ops::Range, str::FromStr, time::Duration};
 
-use super::layout::MAX_RANKS;
 use crate::{
     error::{Error, Result, require},
     operand::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
@@ -56,6 +55,8 @@ pub struct GroupConfig {
     pub(super) mask_failed: bool,
     /// The size of both buffers, in a group whose calls each bring their own shape.
     pub(super) bytes: Option<usize>,
+    /// Whether each node forms a group of its own.
+    pub(super) within_node: bool,
 }
 
 impl GroupConfig {
@@ -63,7 +64,17 @@ impl GroupConfig {
     /// call may have others.
     pub fn new(num_experts: usize, max_tokens: usize, hidden: usize, top_k: usize) -> Self {
         let (sizes, timeout) = (Sizes::Auto, Duration::from_secs(600));
-        Self { experts: num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed: false, bytes: None }
+        Self {
+            experts: num_experts,
+            max_tokens,
+            hidden,
+            top_k,
+            sizes,
+            timeout,
+            mask_failed: false,
+            bytes: None,
+            within_node: false,
+        }
     }
 
     /// Replaces [`Sizes::Auto`].
@@ -79,6 +90,7 @@ impl GroupConfig {
     }
 
     /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
+    /// The ranks must form one node.
     #[must_use]
     pub fn mask_failed(self, mask_failed: bool) -> Self {
         Self { mask_failed, ..self }
@@ -86,7 +98,7 @@ impl GroupConfig {
 
     pub(super) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
         let Self { experts, max_tokens, hidden, top_k, timeout, .. } = *self;
-        require!((1..=MAX_RANKS).contains(&ranks), "the group has {ranks} ranks, but must have 1 to {MAX_RANKS}");
+        require!((1..=MAX_EXPERTS).contains(&ranks), "the group has {ranks} ranks, but must have 1 to {MAX_EXPERTS}");
         require!(rank < ranks, "`rank` is {rank}, but must be below the number of ranks, {ranks}");
         check_experts(experts, ranks)?;
         let bytes = self.bytes.unwrap_or(0);
@@ -119,9 +131,9 @@ impl GroupConfig {
 }
 
 /// The settings of a group whose calls each bring their own shape, in [`DispatchExtras`](super::DispatchExtras). A call
-/// whose arguments are refused leaves it sound.
-pub fn config_in_bytes(bytes: usize) -> GroupConfig {
-    GroupConfig { bytes: Some(bytes), ..GroupConfig::new(MAX_EXPERTS, 1, 8, 1).sizes(Sizes::Exact) }
+/// whose arguments are refused leaves it sound. With `within_node`, each node forms a group of its own.
+pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
+    GroupConfig { bytes: Some(bytes), within_node, ..GroupConfig::new(MAX_EXPERTS, 1, 8, 1).sizes(Sizes::Exact) }
 }
 
 pub(super) fn check_experts(experts: usize, ranks: usize) -> Result<()> {

@@ -4,7 +4,9 @@ use super::{
     DispatchExtras, ExchangeRoute, ExpertGroup, ScaleFormat, SentDispatch, Sizes,
     config::check_experts,
     layout::{Header, Kind, Load, Step, Team},
+    network::Crossing,
     operands::{Operands, movable_rows},
+    receive::has_exact_sizes,
     route::Tables,
     turn::Turn,
 };
@@ -24,7 +26,7 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 ///
 /// By default a token arrives once on each such rank, in the order of source ranks and then of their tokens. A slot is
 /// used when its id is at least 0 and below the number of experts.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Dispatch<'a, 'r> {
     x: Tensor<'a>,
     way: Way<'a, 'r>,
@@ -35,7 +37,8 @@ pub struct Dispatch<'a, 'r> {
     extras: DispatchExtras<'a>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "there is one for each call")]
 enum Way<'a, 'r> {
     Ids(Tensor<'a>),
     Route(ExchangeRoute<'r>),
@@ -49,7 +52,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
 
     /// Sends `x` into the same rows as the dispatch that made `route`. The host does not wait.
     pub fn along(x: Tensor<'a>, route: &ExchangeRoute<'r>) -> Self {
-        Self::on(x, Way::Route(*route))
+        Self::on(x, Way::Route(route.clone()))
     }
 
     fn on(x: Tensor<'a>, way: Way<'a, 'r>) -> Self {
@@ -90,7 +93,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
     /// The size of the memory that [`send`](Self::send) needs.
     pub fn route_bytes(&self, group: &ExpertGroup) -> usize {
         let Way::Ids(ids) = &self.way else { return 0 };
-        let team = self.team(group.0.team).unwrap_or(group.0.team);
+        let team = self.team(group.0.world).unwrap_or(group.0.world);
         let slots = match self.extras.destinations {
             Some(_) => ids.shape().first().map_or(0, |tokens| tokens.saturating_mul(destination_slots(&team))),
             None => ids.shape().iter().fold(1, |slots: usize, &size| slots.saturating_mul(size)),
@@ -110,7 +113,8 @@ impl<'a, 'r> Dispatch<'a, 'r> {
 
     /// The first half of the exchange. `route_memory` is bytes whose contents do not matter, and holds part of the route.
     ///
-    /// It waits only for ranks that are two exchanges behind. Two exchanges may be in flight at once.
+    /// It waits only for ranks that are two exchanges behind, and across nodes, with exact sizes, for those that it sends
+    /// to. Two exchanges may be in flight at once.
     pub fn send(
         &self,
         group: &ExpertGroup,
@@ -120,9 +124,20 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         let route_bytes = self.route_bytes(group);
         group.0.send(device, |turn| {
             let (step, operands) = self.check(turn, &route_memory.0, route_bytes)?;
+            let (step, route) = (turn.enrol(step)?, if let Way::Route(route) = &self.way { Some(route) } else { None });
+            let exact = route.is_none() && has_exact_sizes(turn, &step);
             // SAFETY: both were checked against views that the result keeps borrowed.
-            let flight = unsafe { turn.take_off(step, operands) }?;
-            Ok(SentDispatch::new(flight, if let Way::Route(route) = self.way { Some(route) } else { None }))
+            let flight = unsafe {
+                match &group.0.lane {
+                    Some(lane) => {
+                        let far = route.and_then(|route| route.far.as_ref());
+                        let (crossing, inner, batch) = Crossing::dispatch(turn, lane, (step, &operands), far, exact)?;
+                        turn.flight(inner, batch, Some(crossing))
+                    }
+                    None => turn.take_off(step, operands)?,
+                }
+            };
+            Ok(SentDispatch::new(flight, route.cloned(), exact))
         })
     }
 
@@ -137,7 +152,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         if let Way::Route(route) = &self.way {
             route.check_group(group.id)?;
         }
-        let team = self.team(group.team)?;
+        let team = self.team(group.world)?;
 
         let (header, tables, most_tokens) = match &self.way {
             Way::Ids(ids) => {
@@ -154,7 +169,8 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     .scratch(route_bytes)?;
                 let alignment = self.alignment.unwrap_or(0);
                 let tables = Tables::for_sending(&mut Scratch::at(memory), &team, tokens * top_k, alignment);
-                let header = Header { carried: carried as u32, ..Header::of(Kind::Dispatch, &team, top_k, group.name) };
+                let header =
+                    Header { carried: carried as u32, ..Header::of(Kind::Dispatch, &team, top_k, group.name as u32) };
                 (header, Tables { rounding: rounding as u32, ..tables }, most_tokens)
             }
             Way::Route(route) => {
@@ -193,7 +209,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         let slots = (header.top_k + header.carried) as usize;
         let parts = Load { row_bytes: width * dtype.bytes(), rows: 1, slots, scales }.parts(&team)?;
         let step = Step::new(team, tables, parts, header, most_tokens);
-        let step = match self.way {
+        let step = match &self.way {
             Way::Ids(_) => extras.room.map_or(Ok(step), |room| room.apply(step))?,
             Way::Route(route) => Step { likely_tokens: route.likely_tokens, ..step },
         };
@@ -231,7 +247,7 @@ fn destination_slots(team: &Team) -> usize {
 
 /// Returns the bound on every rank's batch, as far as it is known.
 fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize, has_room: bool) -> Result<u32> {
-    let (config, ranks) = (&turn.group.config, turn.group.team.ranks as usize);
+    let (config, ranks) = (&turn.group.config, turn.group.world.ranks as usize);
     let (exact, max_tokens) = (config.sizes == Sizes::Exact, config.max_tokens);
     require!(
         exact || tokens <= max_tokens,

@@ -42,7 +42,7 @@ impl Watch<'_> {
         step.waits = address("waits", &self.waits, device, DType::I64, &ranks)?;
         require!(self.masks.is_none() || step.team.masks != 0, "`masks` is given, but the group masks no ranks");
         require!(
-            !self.one_round || step.rounds() == 1,
+            !self.one_round || step.team.has_guests() || step.rounds() == 1,
             "a batch may have {} tokens, but the buffer holds {} of this size; make it as large as its size hint",
             step.most_tokens,
             step.parts.capacity
@@ -146,7 +146,7 @@ pub struct ReceivedExtras<'o> {
 impl ReceivedExtras<'_> {
     /// Adds these to `operands`, which have room for `tokens` tokens.
     pub(super) fn apply(&self, device: &Device, step: &Step, tokens: usize, operands: &mut Operands) -> Result<()> {
-        let Team { ranks, local_experts, .. } = step.team;
+        let Team { sources: ranks, local_experts, .. } = step.team;
         let [ranks, experts, top_k] = [ranks, local_experts, step.header.top_k].map(|count| count as usize);
         let output = |name, tensor: &Option<TensorMut<'_>>, dtype, shape: &[usize]| {
             require!(tensor.is_none() || step.starts_route(), "`{name}` is given, but only a new route has that");
@@ -178,6 +178,8 @@ pub struct CombineExtras<'a> {
     pub carried: Option<(Tensor<'a>, Tensor<'a>)>,
     /// Gives each slot the carried weight of its own term, in place of the sum.
     pub selects: bool,
+    /// Across nodes, sends each rank's term to its source, in place of each node's sum.
+    pub flat: bool,
     /// See there.
     pub watch: Watch<'a>,
 }

@@ -48,19 +48,25 @@ impl Fault {
         Box::new(Self { field: excess as u32, mine: room, theirs: needed, ..*Self::new(Cause::Overflow, []) })
     }
 
-    /// `why_gone` says why a rank that has left did so, and `why_refused` why one has refused its arguments.
+    /// For the rank at `own` among `members`, its node's. `why_gone` says why one of those has left, and `why_refused`
+    /// why it has refused its arguments.
     pub fn describe(
         &self,
-        rank: usize,
+        own: usize,
+        members: &[usize],
         timeout: Duration,
         why_gone: impl Fn(usize) -> String,
         why_refused: impl Fn(usize) -> String,
     ) -> String {
-        let blamed: Vec<usize> = (0..self.blamed.len()).filter(|&peer| self.blamed[peer] != 0).collect();
-        let names = blamed.iter().map(|peer| format!("rank {peer}")).collect::<Vec<_>>().join(", ");
+        let (rank, blamed): (_, Vec<usize>) =
+            (members[own], (0..members.len()).filter(|&peer| self.blamed[peer] != 0).collect());
+        let ranks = blamed.iter().map(|&peer| members[peer]).chain((self.far as usize).checked_sub(1));
+        let names = ranks.map(|peer| format!("rank {peer}")).collect::<Vec<_>>().join(", ");
         let is = |cause: Cause| self.kind == cause as u32;
         if is(Cause::Late) {
-            format!("{names} did not reach an exchange within the timeout of {timeout:?}")
+            late(&names, timeout)
+        } else if is(Cause::Gone) && self.far != 0 {
+            format!("{names} has left the group")
         } else if is(Cause::Gone) {
             // Ranks that left because of another repeat its reason.
             let mut reasons: Vec<String> = blamed.into_iter().map(why_gone).collect();
@@ -68,13 +74,15 @@ impl Fault {
             reasons.dedup();
             reasons.join("; ")
         } else if is(Cause::Disagreement) && self.field == 0 && [self.mine, self.theirs].contains(&REFUSAL) {
-            let refuser = if self.mine == REFUSAL { rank } else { blamed[0] };
-            format!("rank {refuser} has refused a call that other ranks have made: {}", why_refused(refuser))
+            let (name, refuser) =
+                if self.mine == REFUSAL { (format!("rank {rank}"), Some(&own)) } else { (names, blamed.first()) };
+            let reason = refuser.map(|&refuser| format!(": {}", why_refused(refuser))).unwrap_or_default();
+            format!("{name} has refused a call that other ranks have made{reason}")
         } else if is(Cause::Disagreement) {
             let [mine, theirs] = [self.mine, self.theirs].map(|value| header_field(self.field, value));
             format!("ranks must make the same calls in the same order, but rank {rank} {mine} and {names} {theirs}")
         } else if is(Cause::Evicted) {
-            format!("rank {rank} was late, and rank {} has masked it", blamed[0])
+            format!("rank {rank} was late, and {names} has masked it")
         } else if is(Cause::Order) {
             format!("exchanges of rank {rank} ran out of order; finish those in flight before replaying a graph")
         } else if is(Cause::Overflow) {
@@ -85,6 +93,10 @@ impl Fault {
             format!("rank {rank} was interrupted")
         }
     }
+}
+
+pub(super) fn late(names: &str, timeout: Duration) -> String {
+    format!("{names} did not reach an exchange within the timeout of {timeout:?}")
 }
 
 const REFUSAL: u32 = Kind::Refusal as u32;
@@ -105,7 +117,7 @@ fn excess(field: u32, room: u32, needed: u32) -> String {
     }
 }
 
-/// What a rank did, given one of the values of `Header::agreed`.
+/// What a rank did, given one of the values of `Header::agreed`, or of those that follow them in a greeting.
 fn header_field(field: u32, value: u32) -> String {
     let is = |kind: Kind| value == kind as u32;
     match field {
@@ -114,7 +126,7 @@ fn header_field(field: u32, value: u32) -> String {
         0 if is(Kind::CombineRanks) => "combines a term for each rank".into(),
         0 if is(Kind::Barrier) => "is at a barrier".into(),
         0 => "combines a term for each slot".into(),
-        1 => format!("sends {}", DTYPE_CODES[value as usize]),
+        1 => format!("sends {}", DTYPE_CODES[value as usize % DTYPE_CODES.len()]),
         2 => format!("sends rows of {value} elements"),
         3 => format!("sends {value} scales a row"),
         4 => format!("has {value} slots a token"),
@@ -123,10 +135,13 @@ fn header_field(field: u32, value: u32) -> String {
         7 => format!("follows the route of exchange {value}"),
         8 => format!("has {value} experts in all"),
         9 => format!("carries {value} slots with each row"),
-        10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize]),
+        10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize % 3]),
         11 => format!("follows a route of group {value:x}"),
         12 => format!("sends data whose type and size have the checksum {value:x}"),
         13 => format!("is at exchange {value}"),
-        _ => format!("has a message of {} bytes", 16 * u64::from(value)),
+        14 => format!("has a message of {} bytes", 16 * u64::from(value)),
+        15 if value == u32::MAX => "sends exact sizes".into(),
+        15 => format!("pads its batch to {value} tokens"),
+        _ => format!("wants a term for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
     }
 }

@@ -15,6 +15,7 @@ use super::{
     config::{check_timeout, experts_of},
     cuda::Queue,
     layout::{Control, Progress, Team},
+    network::{Connect, Lane, Plan},
     notices::Notices,
     start::{self, AllGather, Member},
     turn::InFlight,
@@ -27,7 +28,10 @@ use crate::{
     operand::MAX_EXPERTS,
 };
 
-/// The ranks of one machine, each holding some of a layer's experts. Ranks may be processes or threads.
+/// Ranks that each hold some of a layer's experts. They may be processes or threads.
+///
+/// Those that can map one another's memory form a node. GPUs of several nodes need NCCL, and their calls need
+/// [`Device::with_allocator`].
 ///
 /// Every rank must make the same [`Dispatch`](super::Dispatch) and [`Combine`](super::Combine) calls in the same
 /// order. An error in one of them, even a refused argument, ends the group for all. Dropping the group closes it.
@@ -38,9 +42,14 @@ pub(super) struct Shared {
     /// What the routes that it accepts have in common.
     pub id: u64,
     /// The same on all ranks, and unlike that of any other group.
-    pub name: u32,
+    pub name: u64,
     pub config: GroupConfig,
+    /// This rank's node, and the whole group.
     pub team: Team,
+    pub world: Team,
+    pub plan: Arc<Plan>,
+    /// `None` in a group of one node.
+    pub lane: Option<Arc<Lane>>,
     pub notices: Arc<Notices>,
     home: Device,
     process: u32,
@@ -63,10 +72,16 @@ pub(super) struct State {
 pub struct Statistics {
     /// The slots that have named each of this rank's experts.
     pub expert_load: Vec<u64>,
-    /// How long this rank has waited for each rank.
+    /// How long this rank has waited for each rank, as far as it is of its own node.
     pub wait: Vec<Duration>,
     /// The ranks that this one goes on without.
     pub masked: Vec<usize>,
+    /// The ranks of each node.
+    pub nodes: Vec<Vec<usize>>,
+    /// Of the rows that this rank has pulled from other ranks of its node, or pushed to them.
+    pub node_bytes: u64,
+    /// All that this rank has sent to other nodes.
+    pub network_bytes: u64,
 }
 
 /// As [`ExpertGroup::new`]. A rank whose `config` is an error only tells the others.
@@ -75,13 +90,13 @@ pub fn join_group(
     config: Result<GroupConfig>,
     rank: usize,
     all_gather: AllGather<'_>,
+    make_wire: Connect<'_>,
 ) -> Result<ExpertGroup> {
-    let (config, Member { id, name, team, windows, notices, links, queue }) =
-        start::join(device, config, rank, all_gather)?;
-    let watcher = Some(notices.watch(links)?);
-    let (home, process, window_bytes) = (device.clone(), process::id(), windows[rank].bytes());
-    let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher });
-    let shared = Shared { id, name, config, team, notices, home, process, window_bytes, state };
+    let (config, Member { id, name, team, world, plan, lane, windows, notices, watcher, queue }) =
+        start::join(device, config, rank, all_gather, make_wire)?;
+    let (home, process, window_bytes) = (device.clone(), process::id(), windows[team.rank as usize].bytes());
+    let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher: Some(watcher) });
+    let shared = Shared { id, name, config, team, world, plan, lane, notices, home, process, window_bytes, state };
     Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
 }
 
@@ -101,17 +116,17 @@ impl ExpertGroup {
         rank: usize,
         mut all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>>,
     ) -> Result<Self> {
-        join_group(device, Ok(config), rank, &mut all_gather)
+        join_group(device, Ok(config), rank, &mut all_gather, None)
     }
 
     /// This rank's number.
     pub fn rank(&self) -> usize {
-        self.0.team.rank as usize
+        self.0.world.rank as usize
     }
 
     /// How many ranks there are.
     pub fn ranks(&self) -> usize {
-        self.0.team.ranks as usize
+        self.0.world.ranks as usize
     }
 
     /// This rank's experts. Where they do not divide evenly, the first ranks hold one more.
@@ -143,7 +158,8 @@ impl ExpertGroup {
     pub fn statistics(&self, device: &Device) -> Result<Statistics> {
         self.0.check_device(device)?;
         let (state, mut progress, mut load) = (self.0.lock()?, Progress::default(), [0u64; MAX_EXPERTS]);
-        let window = state.windows.get(self.rank()).ok_or_else(|| Error::Group("the group is closed".into()))?;
+        let window =
+            state.windows.get(self.0.team.rank as usize).ok_or_else(|| Error::Group("the group is closed".into()))?;
         // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
         unsafe {
             let bytes = slice::from_raw_parts_mut((&raw mut progress).cast(), size_of::<Progress>());
@@ -151,11 +167,38 @@ impl ExpertGroup {
             let bytes = slice::from_raw_parts_mut(load.as_mut_ptr().cast(), size_of_val(&load));
             window.read(device, offset_of!(Control, expert_load), bytes)?;
         }
+        let (members, mut wait) = (self.0.plan.members(), vec![Duration::ZERO; self.0.plan.ranks()]);
+        members.iter().zip(progress.wait_ns).for_each(|(&rank, ns)| wait[rank] = Duration::from_nanos(ns));
         Ok(Statistics {
             expert_load: load[..self.local_experts().len()].to_vec(),
-            wait: progress.wait_ns[..self.ranks()].iter().copied().map(Duration::from_nanos).collect(),
-            masked: (0..self.ranks()).filter(|&rank| progress.masked[rank] != 0).collect(),
+            wait,
+            masked: members
+                .iter()
+                .zip(progress.masked)
+                .filter(|&(_, masked)| masked != 0)
+                .map(|(&rank, _)| rank)
+                .collect(),
+            nodes: self.0.plan.nodes.clone(),
+            node_bytes: progress.moved_bytes,
+            network_bytes: self.0.lane.as_ref().map_or(0, |lane| lane.sent_bytes()),
         })
+    }
+
+    #[doc(hidden)]
+    pub fn nodes(&self) -> &[Vec<usize>] {
+        &self.0.plan.nodes
+    }
+
+    /// Across nodes: the group's name, and whether this rank is being kept waiting by the network.
+    #[doc(hidden)]
+    pub fn network(&self) -> Option<(u64, bool)> {
+        self.0.lane.as_ref().map(|lane| (self.0.name, lane.is_stalled()))
+    }
+
+    /// Leaves the group, for the reason that a rank of another node has given.
+    #[doc(hidden)]
+    pub fn hear(&self, reason: String) {
+        self.0.notices.leave(reason);
     }
 
     /// Lets this rank's queued exchanges finish, then leaves the group and frees its window. It does not wait for
@@ -164,7 +207,7 @@ impl ExpertGroup {
         if self.0.is_inherited() {
             return;
         }
-        let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.rank()));
+        let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.0.plan.rank));
         let idle = self.0.try_lock();
         if idle.is_none() {
             // This ends the wait of the call that holds the lock.
@@ -172,14 +215,15 @@ impl ExpertGroup {
         }
         // A signal handler cannot outwait the call that it has interrupted. The window then lasts until the drop.
         let Some(mut state) = idle.or_else(|| self.0.lock().ok()) else { return };
-        if let Some(queue) = state.queue.take() {
-            // An error means that the context is lost, and with it every kernel.
-            let _ = queue.finish(&self.0.notices);
-            let _ = self.0.notices.check();
-            leave();
-            let _ = queue.gpu().synchronize();
+        let queue = state.queue.take();
+        // An error means that the context is lost, and with it every kernel.
+        let _ = queue.as_ref().map(|queue| queue.finish(&self.0.notices));
+        if self.0.notices.check().is_ok() && state.in_flight.is_empty() {
+            self.0.lane.iter().for_each(|lane| lane.prepare_to_close());
         }
         leave();
+        let _ = queue.map(|queue| queue.gpu().synchronize());
+        self.0.lane.iter().for_each(|lane| lane.close());
         if let Some(watcher) = state.watcher.take() {
             let _ = watcher.join();
         }
@@ -246,7 +290,7 @@ impl Shared {
     /// Leaves the group, so that no rank waits for a call that will not come.
     pub fn give_up(&self, reason: impl fmt::Display) {
         if !self.is_inherited() && self.notices.check().is_ok() {
-            self.notices.leave(format!("rank {} has left the group: {reason}", self.team.rank));
+            self.notices.leave(format!("rank {} has left the group: {reason}", self.plan.rank));
         }
     }
 }

@@ -2,10 +2,14 @@
 //!
 //! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
 
-use std::ptr::with_exposed_provenance_mut;
+use std::{
+    ptr::with_exposed_provenance_mut,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
 
 use super::{
-    GroupConfig,
+    GroupConfig, Plan,
     config::{experts_of, rank_of},
     route::Tables,
 };
@@ -17,12 +21,16 @@ use crate::{
     tensor::{DType, Memory},
 };
 
-/// The most ranks in a group.
-pub const MAX_RANKS: usize = 72;
+/// The most ranks in a node.
+pub const MAX_NODE_RANKS: usize = 72;
 /// How many steps may be sent and not yet received.
 pub(super) const DEPTH: usize = 2;
 /// What a term's weights take up after its row: one for each of the most slots.
 pub(super) const CARRIED_BYTES: usize = MAX_TOP_K * size_of::<f32>();
+/// Across nodes, how much longer than the timeout a rank waits for one that may itself be waiting.
+pub(super) const GRACE: Duration = Duration::from_secs(1);
+/// A buffer grows with a host's guests up to this size.
+const HOSTING_BYTES: usize = 128 << 20;
 /// Each part of a window starts on a multiple of this.
 const ALIGNMENT: usize = 256;
 const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(ALIGNMENT);
@@ -107,10 +115,12 @@ params! {
         pub received: u64,
         // The id of the first route since a rank last came back, or 0.
         pub rejoined: u64,
-        pub wait_ns: [u64; MAX_RANKS],
+        // Of the rows that it has pulled from other ranks of its node, or pushed to them.
+        pub moved_bytes: u64,
+        pub wait_ns: [u64; MAX_NODE_RANKS],
         // The value of each rank's `shut_by` at which it takes part.
-        pub admitted: [u64; MAX_RANKS],
-        pub masked: [u32; MAX_RANKS],
+        pub admitted: [u64; MAX_NODE_RANKS],
+        pub masked: [u32; MAX_NODE_RANKS],
     }
 }
 
@@ -118,11 +128,11 @@ params! {
     /// The start of a window, all zeros at first.
     pub(super) struct Control {
         // Written by peers, each in its own place: the steps it has sent, and those it has received.
-        pub ready: [u64; MAX_RANKS],
-        pub done: [u64; MAX_RANKS],
-        pub headers: [[Header; MAX_RANKS]; DEPTH],
+        pub ready: [u64; MAX_NODE_RANKS],
+        pub done: [u64; MAX_NODE_RANKS],
+        pub headers: [[Header; MAX_NODE_RANKS]; DEPTH],
         // How often each has masked or unmasked this rank, and so odd while it masks it.
-        pub shut_by: [u64; MAX_RANKS],
+        pub shut_by: [u64; MAX_NODE_RANKS],
         // Written by the owner: whether it is using other ranks' windows.
         pub busy: u64,
         // The rest is the owner's alone.
@@ -156,7 +166,9 @@ params! {
         pub field: u32,
         pub mine: u32,
         pub theirs: u32,
-        pub blamed: [u32; MAX_RANKS],
+        // Unless 0, 1 more than the rank of another node that is blamed.
+        pub far: u32,
+        pub blamed: [u32; MAX_NODE_RANKS],
     }
 }
 
@@ -178,8 +190,10 @@ params! {
     pub(super) struct Panel {
         pub timeout_ns: u64,
         // Set by the host once a rank will send nothing more.
-        pub gone: [u32; MAX_RANKS],
+        pub gone: [u32; MAX_NODE_RANKS],
         pub fault: Fault,
+        // The network's, which runs beside the gates.
+        pub far_fault: Fault,
         pub totals: Totals,
         // Each local expert's slots, for a step that `tells_counts`.
         pub counts: [u32; MAX_EXPERTS],
@@ -187,13 +201,29 @@ params! {
     nests Fault, Totals
 }
 
+impl Panel {
+    /// # Safety
+    /// A panel in host memory is at `address`, and no other thread is reporting to it.
+    pub unsafe fn report_far(address: u64, fault: &Fault) {
+        // SAFETY: the caller's promise. Readers look at the rest only once they have seen the kind.
+        unsafe {
+            let to = &raw mut (*with_exposed_provenance_mut::<Self>(address as usize)).far_fault;
+            ((*to).field, (*to).mine, (*to).theirs, (*to).far) = (fault.field, fault.mine, fault.theirs, fault.far);
+            AtomicU32::from_ptr(&raw mut (*to).kind).store(fault.kind, Ordering::Release);
+        }
+    }
+}
+
 params! {
-    /// A group, as one of its ranks sees it.
+    /// A node, as one of its ranks sees it. In the outer step of an exchange across nodes it is the whole group, and its
+    /// windows are not used.
     pub(super) struct Team {
-        pub windows: [u64; MAX_RANKS],
+        pub windows: [u64; MAX_NODE_RANKS],
         pub panel: u64,
         pub first_buffer: u64,
         pub buffer_bytes: u64,
+        // The end of each buffer that holds the counts of a host's guests. It is 0 in a group of one node.
+        pub guest_bytes: u64,
         // i32[ranks], or 0: the caller's own record of whom to mask, which both it and the gates write.
         pub mask_table: u64,
         pub rank: u32,
@@ -204,6 +234,9 @@ params! {
         pub masks: u32,
         // Whether the group is sized in bytes. Its ranks may then differ in their bounds on a batch.
         pub any_shape: u32,
+        // The ranks of all nodes, and the number among those of each one here.
+        pub sources: u32,
+        pub members: [u16; MAX_NODE_RANKS],
     }
 }
 
@@ -229,6 +262,15 @@ impl Team {
         usize::try_from(expert).ok().map(|expert| rank_of(expert, self.ranks as usize, self.experts as usize))
     }
 
+    pub fn has_guests(&self) -> bool {
+        self.guest_bytes != 0
+    }
+
+    /// The address of the running totals of `host`'s guests for a step.
+    pub fn guest_counts(&self, host: usize, step: u64) -> u64 {
+        self.buffer(host, step) as u64 + self.buffer_bytes - self.guest_bytes
+    }
+
     pub fn control(&self, rank: usize) -> *mut Control {
         with_exposed_provenance_mut(self.windows[rank] as usize)
     }
@@ -243,7 +285,7 @@ params! {
     /// How a step divides a buffer.
     ///
     /// A dispatch stages, in the sender's own: a count for each expert and then for each rank; each token's slots,
-    /// followed by those that it carries; its scales; and its row. A combine pushes `terms` rows for each token into the
+    /// followed by those that it carries and any `Note`; its scales; and its row. A combine pushes `terms` rows for each token into the
     /// buffer of the token's source, each followed by the weights that it carries.
     pub(super) struct Parts {
         pub slots: u64,
@@ -298,6 +340,11 @@ impl Step {
 
     pub fn likely_rounds(&self) -> u32 {
         self.most_tokens.min(self.likely_tokens).div_ceil(self.parts.capacity).max(1)
+    }
+
+    /// What a token has in a dispatch's buffer: the slots that route it, those that it carries, and across nodes its note.
+    pub fn staged_slots(&self) -> usize {
+        (self.header.top_k + self.header.carried) as usize + usize::from(self.team.has_guests())
     }
 
     pub fn is(&self, kind: Kind) -> bool {
@@ -355,7 +402,7 @@ impl Load {
     pub fn parts(self, team: &Team) -> Result<Parts> {
         let counts = counts_bytes(team.experts as usize, team.ranks as usize);
         let ([slots, scales, _], each) = (self.part_bytes(), self.part_bytes().iter().sum::<usize>());
-        let room = team.buffer_bytes as usize - counts - 2 * ALIGNMENT;
+        let room = (team.buffer_bytes - team.guest_bytes) as usize - counts - 2 * ALIGNMENT;
         let capacity = (room / each).min(1 << 30);
         require!(
             capacity > 0,
@@ -378,16 +425,37 @@ fn counts_bytes(experts: usize, ranks: usize) -> usize {
     ((experts + ranks) * size_of::<u32>()).next_multiple_of(ALIGNMENT)
 }
 
-/// Where a window's first buffer starts, and the size of each: room for `max_tokens` in either direction.
-pub(super) fn buffers(config: &GroupConfig, ranks: usize, memory: Memory) -> (usize, usize) {
+/// A team with only the sizes of its windows. A buffer has room for `max_tokens` in either direction.
+pub(super) fn buffers(config: &GroupConfig, plan: &Plan, memory: Memory) -> Team {
     let widest = if memory == Memory::Host { DType::F32 } else { DType::BF16 };
     let row = Load { row_bytes: config.hidden * widest.bytes(), rows: 1, slots: 0, scales: 0 };
     let dispatch = Load { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
     let [there, back] =
         [dispatch, Load { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
     let tokens = config.bytes.map_or(config.max_tokens * there.max(back), |bytes| bytes.div_ceil(DEPTH));
-    let tokens = tokens.next_multiple_of(ALIGNMENT);
-    (CONTROL_BYTES, counts_bytes(config.experts, ranks) + 2 * ALIGNMENT + tokens)
+    let (guests, experts) = (if config.within_node { 1 } else { plan.most_guests }, config.experts);
+    let tokens = tokens.max(HOSTING_BYTES.min(tokens * guests)).next_multiple_of(ALIGNMENT);
+    let guest_bytes = match config.within_node || plan.nodes.len() == 1 {
+        true => 0,
+        false => (guests + 1) * counts_bytes(plan.node_experts(experts), plan.members().len()),
+    };
+    // A note takes the place of a slot.
+    let note_bytes = if guest_bytes == 0 { 0 } else { ALIGNMENT };
+    let buffer_bytes = counts_bytes(experts, plan.ranks()) + 2 * ALIGNMENT + tokens + note_bytes + guest_bytes;
+    let [first_buffer, buffer_bytes, guest_bytes] =
+        [CONTROL_BYTES, buffer_bytes, guest_bytes].map(|bytes| bytes as u64);
+    Team { first_buffer, buffer_bytes, guest_bytes, ..Team::default() }
+}
+
+impl Team {
+    pub fn window_bytes(&self) -> usize {
+        self.first_buffer as usize + DEPTH * self.buffer_bytes as usize
+    }
+}
+
+/// The size of the window that a rank with this plan has on a GPU, before the driver rounds it up.
+pub fn planned_window_bytes(config: &GroupConfig, plan: &Plan) -> usize {
+    buffers(config, plan, Memory::Cuda).window_bytes()
 }
 
 #[cfg(test)]
@@ -398,8 +466,19 @@ mod tests {
 
     #[test]
     fn a_decoding_window_is_small() {
-        let (first, each) = buffers(&GroupConfig::new(256, 128, 7168, 8), 8, Memory::Cuda);
-        assert!(first + DEPTH * each < 30 << 20);
+        assert!(planned_window_bytes(&GroupConfig::new(256, 128, 7168, 8), &nodes_of(8, 8)) < 30 << 20);
+    }
+
+    #[test]
+    fn a_window_hardly_grows_with_the_nodes() {
+        for (tokens, most_mib) in [(128, 260), (4096, 900)] {
+            let config = GroupConfig::new(2048, tokens, 7168, 8);
+            assert!(planned_window_bytes(&config, &nodes_of(8, 2048)) < most_mib << 20);
+        }
+    }
+
+    fn nodes_of(size: usize, ranks: usize) -> Plan {
+        Plan::new(crate::exchange::find_nodes(ranks, |a, b| a / size == b / size), 0)
     }
 
     proptest! {
@@ -411,7 +490,7 @@ mod tests {
             row_bytes in 8..40_000usize, rows in 1..=32usize, slots in 0..=32usize, scales in 0..300usize,
         ) {
             let config = GroupConfig::new(100, max_tokens, 8 * hidden, top_k);
-            let buffer_bytes = buffers(&config, ranks, Memory::Cuda).1 as u64;
+            let buffer_bytes = buffers(&config, &nodes_of(ranks, ranks), Memory::Cuda).buffer_bytes;
             let team = Team { buffer_bytes, experts: 100, ranks: ranks as u32, ..Team::default() };
             let usual = Load { row_bytes: 16 * hidden, rows: top_k, slots: 0, scales: 0 };
             for load in [usual, Load { rows: 1, slots: top_k, ..usual }] {

@@ -1,7 +1,7 @@
-//! Expert parallelism within a machine: tokens go to the ranks that hold their experts, and results come back.
+//! Expert parallelism: tokens go to the ranks that hold their experts, and results come back.
 //!
 //! `layout` says where everything lies and `protocol` who may touch it when, for every back end. `docs/exchange.md`
-//! argues that the protocol is sound.
+//! argues that the protocol is sound. `network` joins the exchanges of several nodes into one.
 
 mod combine;
 mod config;
@@ -12,6 +12,8 @@ mod extras;
 mod fault;
 mod group;
 mod layout;
+mod meeting;
+pub(crate) mod network;
 mod notices;
 mod operands;
 mod protocol;
@@ -32,9 +34,11 @@ pub use self::{
     dispatch::Dispatch,
     extras::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch},
     group::{ExpertGroup, Statistics, join_group, refuse},
-    layout::MAX_RANKS,
+    layout::{MAX_NODE_RANKS, planned_window_bytes},
+    network::{Plan, Wire, find_nodes},
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
     signal::Signal,
+    start::machine_name,
     wait::set_interrupt,
 };

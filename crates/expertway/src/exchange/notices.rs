@@ -1,4 +1,4 @@
-//! Tells ranks that one of them has left, and why, so that none sits out a timeout for a rank that cannot come.
+//! Tells the ranks of a node that one of them has left, and why, so that none sits out a timeout for a rank that cannot come.
 
 use std::{
     io::{ErrorKind, Read},
@@ -9,15 +9,19 @@ use std::{
     },
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, atomic::Ordering},
     thread,
+    time::Duration,
 };
 
+use expertway_jit::Event;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     net::{SendFlags, send},
 };
 
 use super::{
-    layout::{Fault, MAX_RANKS},
+    fault::Cause,
+    layout::{Fault, MAX_NODE_RANKS},
+    wait::Waiter,
     window::PanelMemory,
 };
 use crate::error::{Error, Result};
@@ -36,18 +40,21 @@ pub(super) enum Link {
 
 pub(super) struct Notices {
     pub panel: PanelMemory,
+    /// This rank's place among `members`, which are the numbers that its node's ranks have in the group.
     rank: usize,
+    members: Vec<usize>,
     /// Why each rank has left, this one included.
-    reasons: [OnceLock<String>; MAX_RANKS],
+    reasons: [OnceLock<String>; MAX_NODE_RANKS],
     /// What each rank has said lately. A NUL ends why it refused a call; what follows the last is why it has left.
-    heard: [Mutex<Vec<u8>>; MAX_RANKS],
+    heard: [Mutex<Vec<u8>>; MAX_NODE_RANKS],
     links: OnceLock<Vec<Link>>,
 }
 
 impl Notices {
-    pub fn new(rank: usize, panel: PanelMemory) -> Self {
-        let (reasons, heard) = ([const { OnceLock::new() }; MAX_RANKS], [const { Mutex::new(Vec::new()) }; MAX_RANKS]);
-        Self { panel, rank, reasons, heard, links: OnceLock::new() }
+    pub fn new(rank: usize, members: Vec<usize>, panel: PanelMemory) -> Self {
+        let (reasons, heard) =
+            ([const { OnceLock::new() }; MAX_NODE_RANKS], [const { Mutex::new(Vec::new()) }; MAX_NODE_RANKS]);
+        Self { panel, rank, members, reasons, heard, links: OnceLock::new() }
     }
 
     /// Starts a thread that watches the links and the panel until this rank leaves.
@@ -79,7 +86,10 @@ impl Notices {
             for (&(peer, socket, file), _) in live.iter().zip(&polled).filter(|(_, fd)| !fd.revents().is_empty()) {
                 if self.hear(peer, socket) || file.as_raw_fd() != socket.as_raw_fd() {
                     let said = self.said(peer, 0);
-                    self.note(peer, said.unwrap_or_else(|| format!("the process of rank {peer} has ended")));
+                    self.note(
+                        peer,
+                        said.unwrap_or_else(|| format!("the process of rank {} has ended", self.members[peer])),
+                    );
                 }
             }
         }
@@ -153,7 +163,21 @@ impl Notices {
 
     pub fn fail(&self, fault: &Fault) {
         let why_gone = |peer: usize| self.reasons[peer].get().cloned().unwrap_or_default();
-        self.leave(fault.describe(self.rank, self.panel.timeout(), why_gone, |peer| self.why_refused(peer)));
+        self.leave(
+            fault.describe(self.rank, &self.members, self.panel.timeout(), why_gone, |peer| self.why_refused(peer)),
+        );
+    }
+
+    /// Makes the host wait for a GPU. An interrupt makes the rank leave, which ends its kernels' waits.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        let (mut waiter, mut waited) = (Waiter::for_gpu(), Duration::ZERO);
+        while !event.has_passed()? {
+            match waiter.pause(waited) {
+                Some(longer) => waited = longer,
+                None => self.fail(&Fault::new(Cause::Interrupted, [])),
+            }
+        }
+        Ok(())
     }
 
     /// Why this rank has left, which a fault on its panel makes it do.

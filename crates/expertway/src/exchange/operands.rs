@@ -26,6 +26,8 @@ pub(super) struct Operands {
     pub destinations: Option<Matrix>,
     /// The weights that go with a combine's rows.
     pub carried: Option<Matrix>,
+    /// `[guests + 1, experts + ranks]`: running totals of the counts of a host's guests.
+    pub guest_counts: Option<Matrix>,
     pub records: Records,
     pub style: Style,
 }
@@ -41,6 +43,8 @@ params! {
         pub leaves_gaps: u32,
         // Whether a slot's carried weight is that of its own term, and not the sum over all terms.
         pub selects: u32,
+        // Unless 0, the `Grain` of the terms that a host sends on to their sources, in place of their sums.
+        pub forwards: u32,
     }
 }
 
@@ -57,9 +61,14 @@ impl Operands {
             by_rank: false,
             destinations: None,
             carried: None,
+            guest_counts: None,
             records: Records::default(),
             style: Style::default(),
         }
+    }
+
+    pub fn none() -> Self {
+        Self::new(Matrix { address: 0, dtype: DType::BF16, rows: 0, cols: 8, row_stride: 8 })
     }
 
     pub fn row_bytes(&self) -> usize {

@@ -7,7 +7,7 @@ use super::{
     layout::{Step, Team},
     operands::{Operands, movable_rows},
     route::Tables,
-    turn::Flight,
+    turn::{Flight, Turn},
 };
 use crate::{
     cuda::{Scratch, params::DTYPE_CODES},
@@ -26,60 +26,53 @@ const SMALL_BYTES: usize = 256 << 20;
 pub struct SentDispatch<'a, 'r> {
     flight: Flight,
     route: Option<ExchangeRoute<'r>>,
+    exact: bool,
     inputs: PhantomData<&'a [u8]>,
 }
 
 impl<'a, 'r> SentDispatch<'a, 'r> {
-    pub(super) fn new(flight: Flight, route: Option<ExchangeRoute<'r>>) -> Self {
-        Self { flight, route, inputs: PhantomData }
+    pub(super) fn new(flight: Flight, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
+        Self { flight, route, exact, inputs: PhantomData }
     }
 
     /// Waits, on the device, until every rank has sent. For exact sizes the host waits too.
     pub fn arrive(mut self, device: &Device) -> Result<Arrival<'a, 'r>> {
         let (group, mut counts) = (self.flight.group.clone(), Vec::new());
         let extent = group.take_turn(device, |turn| {
-            turn.approach(&self.flight)?;
-            let step = &mut self.flight.step;
-            let worst = |step: &Step| {
-                Extent::worst(
-                    &step.team,
-                    step.most_tokens as usize,
-                    step.header.top_k as usize,
-                    step.tables.alignment as usize,
-                )
-            };
-            if let Some(route) = self.route {
+            turn.approach(&mut self.flight)?;
+            if let Some(route) = &self.route {
                 return Ok(Extent { rows: route.rows, ..Extent::default() });
             }
+            let (outer, step) = (*self.flight.outer(), &mut self.flight.step);
+            let mut extent = Extent::worst_of(&outer);
+            if self.exact {
+                let totals = turn.totals()?;
+                counts = turn.counts(step);
+                if step.most_tokens == u32::MAX {
+                    step.most_tokens = totals.most_tokens;
+                }
+                let [tokens, rows, slots] = [totals.tokens, totals.rows, totals.slots].map(|count| count as usize);
+                extent = Extent { tokens, rows, most_slots: slots, likely_slots: slots, route_bytes: 0 };
+            }
             if step.room_rows != u32::MAX {
-                let (tokens, rows) = (step.room_tokens as usize, step.room_rows as usize);
-                let route_bytes = route_bytes(tokens, step.header.top_k as usize);
-                return Ok(Extent { tokens, rows, route_bytes, ..worst(step) });
+                (extent.tokens, extent.rows) = (step.room_tokens as usize, step.room_rows as usize);
             }
-            let exact = match group.config.sizes {
-                Sizes::Auto if device.memory() == Memory::Host => true,
-                Sizes::Auto => !turn.captured && worst(step).most_slots * step.parts.pitch as usize > SMALL_BYTES,
-                sizes => sizes == Sizes::Exact,
-            };
-            if !exact {
-                return Ok(worst(step));
-            }
-            let totals = turn.totals()?;
-            counts = turn.counts(step);
-            if step.most_tokens == u32::MAX {
-                step.most_tokens = totals.most_tokens;
-            }
-            let (slots, route_bytes) =
-                (totals.slots as usize, route_bytes(totals.tokens as usize, step.header.top_k as usize));
-            Ok(Extent {
-                tokens: totals.tokens as usize,
-                rows: totals.rows as usize,
-                most_slots: slots,
-                likely_slots: slots,
-                route_bytes,
-            })
+            Ok(Extent { route_bytes: route_bytes(extent.tokens, step.header.top_k as usize), ..extent })
         })?;
         Ok(Arrival { sent: self, extent, counts })
+    }
+}
+
+/// Whether the host waits to learn the sizes of a new route.
+pub(super) fn has_exact_sizes(turn: &Turn<'_>, step: &Step) -> bool {
+    if step.room_rows != u32::MAX {
+        // Streams of a fixed size need a bound on every batch.
+        return step.team.has_guests() && step.likely_tokens < step.most_tokens && !turn.captured;
+    }
+    match turn.group.config.sizes {
+        Sizes::Auto if turn.device.memory() == Memory::Host => true,
+        Sizes::Auto => !turn.captured && Extent::worst_of(step).most_slots * step.parts.pitch as usize > SMALL_BYTES,
+        sizes => sizes == Sizes::Exact,
     }
 }
 
@@ -105,9 +98,13 @@ impl Extent {
         Self { tokens, rows, most_slots, likely_slots: batch * top_k, route_bytes: route_bytes(tokens, top_k) }
     }
 
+    fn worst_of(step: &Step) -> Self {
+        Self::worst(&step.team, step.most_tokens as usize, step.header.top_k as usize, step.tables.alignment as usize)
+    }
+
     /// With worst-case sizes, and a row for each token.
     pub fn worst_by_token(group: &ExpertGroup, top_k: usize) -> Self {
-        Self::worst(&group.0.team, group.0.config.max_tokens, top_k, 0)
+        Self::worst(&group.0.world, group.0.config.max_tokens, top_k, 0)
     }
 }
 
@@ -183,7 +180,7 @@ impl<'o> Received<'o> {
     fn check(&self, device: &Device, step: &Step, extent: Extent) -> Result<(Operands, Vec<Argument<'_>>)> {
         let (header, by_expert, rows) = (&step.header, step.tables.alignment != 0, extent.rows);
         let [width, experts, ranks, scale_count, scale_block] =
-            [header.width, step.team.local_experts, step.team.ranks, header.scales, self.extras.scale_block.max(1)]
+            [header.width, step.team.local_experts, step.team.sources, header.scales, self.extras.scale_block.max(1)]
                 .map(|n| n as usize);
         let x = Argument::new("out", &self.x, device, &[DTYPE_CODES[header.dtype as usize]])?
             .shaped(&[rows, width], "[rows that arrive, hidden]")?;
@@ -268,16 +265,18 @@ impl<'r> Arrival<'_, 'r> {
             }
             // SAFETY: the flight has been approached, and the outputs were checked against views.
             unsafe { turn.land(flight, &operands) }?;
+            let outer = flight.outer();
             Ok(ExchangeRoute {
                 group: group.id,
-                maker: flight.step.header.maker,
-                tables: flight.step.tables,
-                experts: flight.step.team.experts as usize,
-                tokens: flight.step.header.tokens as usize,
-                top_k,
+                maker: outer.header.maker,
+                tables: outer.tables,
+                experts: outer.team.experts as usize,
+                tokens: outer.header.tokens as usize,
+                top_k: outer.header.top_k as usize,
                 rows: self.extent.rows,
-                most_tokens: flight.step.most_tokens as usize,
-                likely_tokens: flight.step.likely_tokens,
+                most_tokens: outer.most_tokens as usize,
+                likely_tokens: outer.likely_tokens,
+                far: flight.crossing.as_ref().and_then(|crossing| crossing.route(&flight.step)),
                 memory: PhantomData,
             })
         })

@@ -2,7 +2,10 @@
 
 use std::marker::PhantomData;
 
-use super::layout::{Slot, Team};
+use super::{
+    layout::{Slot, Team},
+    network::{FarRoute, Note},
+};
 use crate::{
     cuda::{Scratch, params::params},
     error::{Result, require},
@@ -34,6 +37,14 @@ params! {
         pub origins: u64,
         // i32[received tokens][top_k]: the row that holds each slot's token, or -1 if its expert is elsewhere.
         pub rows: u64,
+        // Across nodes, in the outer tables: u32[nodes][3], the sizes of this rank's streams. Its `slots` are `Leg`s.
+        pub stream_sizes: u64,
+        // In the inner tables: Note[tokens of the host's batch].
+        pub notes: u64,
+        // u32[sources + 1][1 + local experts]: the tokens, and each expert's rows, from all lower sources.
+        pub starts: u64,
+        // The same without its last row: what turns a source's places in its host's batch into those.
+        pub shifts: u64,
         // 0 if each token has one row.
         pub alignment: u32,
         // `first_of_expert` counts each expert's rows up to a multiple of this, whichever way the rows lie.
@@ -50,8 +61,27 @@ impl Tables {
         let slots = scratch.take(slots * size_of::<Slot>());
         let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
             [2, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
+        let stream_sizes = if team.has_guests() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 };
         let (alignment, rounding) = (alignment as u32, alignment.max(1) as u32);
-        Self { id, slots, first_of_rank, counts, first_of_expert, earlier_rows, alignment, rounding, ..Self::default() }
+        Self {
+            id,
+            slots,
+            first_of_rank,
+            counts,
+            first_of_expert,
+            earlier_rows,
+            stream_sizes,
+            alignment,
+            rounding,
+            ..Self::default()
+        }
+    }
+
+    /// The same, with the tables of a host whose batch has `tokens`.
+    pub fn for_hosting(self, scratch: &mut Scratch, team: &Team, tokens: usize) -> Self {
+        let words = (team.sources as usize + 1) * (1 + team.local_experts as usize);
+        let [starts, shifts] = [(); 2].map(|()| scratch.take(words * size_of::<u32>()));
+        Self { notes: scratch.take(tokens * size_of::<Note>()), starts, shifts, ..self }
     }
 
     /// The same, with the tables for `tokens` received tokens.
@@ -63,7 +93,7 @@ impl Tables {
 
 /// The way that one dispatch's tokens went. It lives in the memory that was given to that dispatch, and can be used any
 /// number of times, in any order with other routes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct ExchangeRoute<'r> {
     pub(super) group: u64,
     pub(super) maker: u32,
@@ -75,6 +105,7 @@ pub struct ExchangeRoute<'r> {
     /// A bound on every rank's batch.
     pub(super) most_tokens: usize,
     pub(super) likely_tokens: u32,
+    pub(super) far: Option<FarRoute>,
     pub(super) memory: PhantomData<&'r [u8]>,
 }
 

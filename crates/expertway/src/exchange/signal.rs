@@ -3,13 +3,12 @@
 use super::{
     ExpertGroup, Watch,
     layout::{Header, Kind, Parts, Step},
+    network::Crossing,
     operands::Operands,
     route::Tables,
     turn::Flight,
 };
-use crate::{device::Device, error::Result, operand::Matrix, tensor::DType};
-
-const NO_ROWS: Matrix = Matrix { address: 0, dtype: DType::BF16, rows: 0, cols: 8, row_stride: 8 };
+use crate::{device::Device, error::Result};
 
 /// A step with no rows that has been sent. Dropping it ends the group.
 #[derive(Debug)]
@@ -27,18 +26,25 @@ impl Signal {
             refusal.inspect(|reason| group.0.notices.explain_refusal(reason));
             let kind = if refusal.is_some() { Kind::Refusal } else { Kind::Barrier };
             let (header, parts) = (Header { kind: kind as u32, ..Header::default() }, Parts::default());
-            let step = Step::new(group.0.team, Tables::default(), Parts { capacity: 1, ..parts }, header, 0);
-            // SAFETY: the caller's promise, and there are neither tables nor rows.
-            unsafe { turn.take_off(watch.apply(device, step)?, Operands::new(NO_ROWS)) }.map(Self)
+            let step = Step::new(group.0.world, Tables::default(), Parts { capacity: 1, ..parts }, header, 0);
+            let step = turn.enrol(watch.apply(device, step)?)?;
+            match &group.0.lane {
+                Some(lane) => {
+                    let (crossing, inner) = Crossing::signal(turn, lane, step)?;
+                    Ok(Self(turn.flight(inner, Operands::none(), Some(crossing))))
+                }
+                // SAFETY: the caller's promise, and there are neither tables nor rows.
+                None => unsafe { turn.take_off(step, Operands::none()) }.map(Self),
+            }
         })
     }
 
     /// Waits, on the device, until every rank has sent it.
     pub fn receive(mut self, device: &Device) -> Result<()> {
         self.0.group.clone().take_turn(device, |turn| {
-            turn.approach(&self.0)?;
+            turn.approach(&mut self.0)?;
             // SAFETY: the flight has been approached, and has neither tables nor rows.
-            unsafe { turn.land(&mut self.0, &Operands::new(NO_ROWS)) }
+            unsafe { turn.land(&mut self.0, &Operands::none()) }
         })
     }
 }

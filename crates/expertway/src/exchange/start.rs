@@ -1,27 +1,34 @@
-//! Forms a group: ranks compare their settings, make their windows and map one another's.
+//! Forms a group: ranks compare their settings, find their nodes, and connect those.
 //!
 //! Each stage ends in an all-gather that carries its outcome, so a rank that fails takes the others with it.
 
 use std::{
-    collections::BTreeMap,
+    env, fs,
+    hash::{DefaultHasher, Hash, Hasher},
     io,
-    os::unix::net::{UnixListener, UnixStream},
-    sync::{Arc, LazyLock, Mutex, PoisonError, Weak},
-    time::Duration,
+    os::unix::net::UnixListener,
+    sync::{Arc, LazyLock},
+    thread::JoinHandle,
 };
 
-use rustix::rand::{GetRandomFlags, getrandom};
-use serde_json::{Value, json};
+use rustix::{
+    process::geteuid,
+    rand::{GetRandomFlags, getrandom},
+};
+use serde_json::{Value, from_value, json};
 
 use super::{
     GroupConfig,
     cuda::Queue,
-    layout::{self, DEPTH, Team},
-    notices::{Link, Notices},
+    layout::{self, Team},
+    meeting::{Hello, Meeting, Met},
+    network::{self, Connect, Lane, NetworkKernel, Plan, find_nodes},
+    notices::Notices,
     socket,
-    window::{PanelMemory, Window},
+    window::Window,
 };
 use crate::{
+    cuda::Cuda,
     device::{Device, Target},
     error::{Error, Result, require},
     tensor::Memory,
@@ -31,32 +38,21 @@ use crate::{
 const MESSAGE_BYTES: usize = 2048;
 /// The most characters of an error that fit in a message, however JSON escapes them.
 const ERROR_CHARS: usize = 320;
-/// How long to wait for a window that was sent before the last all-gather.
-const ALREADY_SENT: Duration = Duration::from_secs(1);
 
-/// What ranks that are threads of this process offer one another, by password.
-static OFFERS: Mutex<BTreeMap<u64, Offer>> = Mutex::new(BTreeMap::new());
-
-type Offer = (Weak<Window>, Weak<Notices>);
 pub(super) type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
 /// A rank's share of a group that has just formed.
 pub(super) struct Member {
     pub id: u64,
-    pub name: u32,
+    pub name: u64,
     pub team: Team,
+    pub world: Team,
+    pub plan: Arc<Plan>,
+    pub lane: Option<Arc<Lane>>,
     pub windows: Vec<Arc<Window>>,
     pub notices: Arc<Notices>,
-    pub links: Vec<Link>,
+    pub watcher: JoinHandle<()>,
     pub queue: Option<Queue>,
-}
-
-/// What a rank says first. A socket's name is public, and the password is known only inside the group.
-#[derive(Clone, Copy)]
-struct Hello {
-    process: u64,
-    socket: u64,
-    password: u64,
 }
 
 fn random() -> io::Result<u64> {
@@ -72,7 +68,7 @@ fn process_id() -> u64 {
 }
 
 /// Shares an outcome. If every rank succeeded, returns this one's, and what each had to say.
-fn share<T>(all_gather: AllGather<'_>, outcome: Result<(T, Value)>) -> Result<(T, Vec<Value>)> {
+pub(super) fn share<T>(all_gather: AllGather<'_>, outcome: Result<(T, Value)>) -> Result<(T, Vec<Value>)> {
     let said = match &outcome {
         Ok((_, said)) => said.clone(),
         Err(error) => json!({ "error": error.to_string().chars().take(ERROR_CHARS).collect::<String>() }),
@@ -109,7 +105,8 @@ fn greet(
         let place = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
         let mut agreed = vec![("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", place.into())];
         agreed.extend(config.agreed());
-        let said = json!({ "agreed": agreed, "rank": rank, "hello": [process_id(), socket, password] });
+        let said =
+            json!({ "agreed": agreed, "rank": rank, "hello": [process_id(), socket, password, hash(machine_name())] });
         Ok(((config, listener), said))
     };
     let ((config, listener), heard) = share(all_gather, prepare())?;
@@ -123,92 +120,56 @@ fn greet(
     }
     config.check(rank, heard.len())?;
     let hello = |said: &Value| {
-        let [process, socket, password] = [0, 1, 2].map(|index| said["hello"][index].as_u64().unwrap_or_default());
-        Hello { process, socket, password }
+        let [process, socket, password, machine] =
+            [0, 1, 2, 3].map(|index| said["hello"][index].as_u64().unwrap_or_default());
+        Hello { process, socket, password, machine }
     };
     Ok((config, listener, heard.iter().map(hello).collect()))
 }
 
-fn unreachable(peer: usize, error: impl ToString) -> Error {
-    Error::Group(format!(
-        "cannot share memory with rank {peer}: {}. Ranks must be one user's, on one machine and in one network \
-         namespace, and their GPUs need peer access",
-        error.to_string()
-    ))
+/// What ranks have in common if they may be able to share memory: `EXPERTWAY_NODE`, or else their kernel, network
+/// namespace and user.
+pub fn machine_name() -> String {
+    env::var("EXPERTWAY_NODE").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
+        format!("{} {} uid:{}", boot.trim(), network.display(), geteuid().as_raw())
+    })
 }
 
-/// One rank, while its group forms.
-struct Joining<'a> {
-    device: &'a Device,
-    rank: usize,
-    hellos: Vec<Hello>,
-    window_bytes: usize,
-    window: Arc<Window>,
-    notices: Arc<Notices>,
-    sockets: BTreeMap<usize, UnixStream>,
+/// Meets the ranks of each machine. Where two cannot share memory, their node is split and all meet again.
+fn form_nodes(
+    device: &Device,
+    (config, rank): (&GroupConfig, usize),
+    (listener, hellos): (&UnixListener, &[Hello]),
+    all_gather: AllGather<'_>,
+) -> Result<(Plan, Team, Met)> {
+    let mut nodes = find_nodes(hellos.len(), |a, b| hellos[a].machine == hellos[b].machine);
+    loop {
+        let plan = Plan::new(nodes, rank);
+        let sizes = layout::buffers(config, &plan, device.memory());
+        let own: Vec<Hello> = plan.members().iter().map(|&member| hellos[member]).collect();
+        let meeting = Meeting::offer(device, &plan, own, &sizes, config.timeout);
+        let (meeting, _) = share(all_gather, meeting.map(|meeting| (meeting, json!({}))))?;
+        let met = meeting.collect(listener, config.timeout);
+        let missed: Vec<usize> = met.as_ref().err().into_iter().flatten().map(|&peer| plan.members()[peer]).collect();
+        let (met, heard) = share(all_gather, Ok((met, json!({ "missed": missed }))))?;
+        let missed: Vec<Vec<usize>> =
+            heard.iter().map(|said| from_value(said["missed"].clone()).unwrap_or_default()).collect();
+        match met {
+            Ok(met) if missed.iter().all(Vec::is_empty) => return Ok((plan, sizes, met)),
+            _ => {}
+        }
+        let is_apart = |a: usize, b: usize| missed[a].contains(&b) || missed[b].contains(&a);
+        nodes = find_nodes(hellos.len(), |a, b| plan.node_of(a) == plan.node_of(b) && !is_apart(a, b));
+        require!(nodes != plan.nodes, "`all_gather` must return every rank's bytes unchanged");
+    }
 }
 
-impl Joining<'_> {
-    fn is_thread(&self, peer: usize) -> bool {
-        self.hellos[peer].process == self.hellos[self.rank].process
-    }
-
-    fn send_window(&self, socket: &UnixStream) -> io::Result<()> {
-        socket::send_file(socket, self.hellos[self.rank].password, self.window.file())
-    }
-
-    /// Offers this rank's window to threads, and sends it to the processes of lower rank.
-    fn offer(mut self) -> Result<Self> {
-        let offer = (Arc::downgrade(&self.window), Arc::downgrade(&self.notices));
-        let mut offers = OFFERS.lock().unwrap_or_else(PoisonError::into_inner);
-        offers.retain(|_, (window, _)| window.strong_count() > 0);
-        offers.insert(self.hellos[self.rank].password, offer);
-        drop(offers);
-        for peer in 0..self.rank {
-            if !self.is_thread(peer) {
-                let socket = socket::connect(self.hellos[peer].socket).map_err(|error| unreachable(peer, error))?;
-                self.send_window(&socket).map_err(|error| unreachable(peer, error))?;
-                self.sockets.insert(peer, socket);
-            }
-        }
-        Ok(self)
-    }
-
-    /// Answers the processes of higher rank, and maps every window.
-    fn collect(&mut self, listener: UnixListener, timeout: Duration) -> Result<(Vec<Arc<Window>>, Vec<Link>)> {
-        let mut files = BTreeMap::new();
-        while let Some(socket) = socket::accept(&listener).map_err(|error| unreachable(self.rank + 1, error))? {
-            let Ok((password, file)) = socket::receive_file(&socket, ALREADY_SENT) else { continue };
-            let Some(peer) = self.hellos.iter().position(|hello| hello.password == password) else { continue };
-            self.send_window(&socket).map_err(|error| unreachable(peer, error))?;
-            self.sockets.insert(peer, socket);
-            files.insert(peer, file);
-        }
-        let (mut windows, mut links) = (Vec::new(), Vec::new());
-        for peer in 0..self.hellos.len() {
-            if self.is_thread(peer) {
-                let offers = OFFERS.lock().unwrap_or_else(PoisonError::into_inner);
-                let offer = offers.get(&self.hellos[peer].password);
-                let offer = offer.and_then(|(window, notices)| Some((window.upgrade()?, notices.clone())));
-                let (window, notices) = offer.ok_or_else(|| unreachable(peer, "it has left"))?;
-                window.admit(self.device).map_err(|error| unreachable(peer, error))?;
-                windows.push(window);
-                links.extend((peer != self.rank).then_some(Link::Thread(notices)));
-                continue;
-            }
-            let socket = self.sockets.remove(&peer).ok_or_else(|| unreachable(peer, "its window did not arrive"))?;
-            let file = match files.remove(&peer) {
-                Some(file) => file,
-                None => socket::receive_file(&socket, timeout).map_err(|error| unreachable(peer, error))?.1,
-            };
-            let window =
-                Window::open(self.device, file, self.window_bytes).map_err(|error| unreachable(peer, error))?;
-            windows.push(Arc::new(window));
-            let end = socket::end_of_peer(&socket);
-            links.push(Link::Process(peer, socket, end));
-        }
-        Ok((windows, links))
-    }
+fn load_kernels(cuda: &Cuda, any_shape: bool, across: bool) -> Result<Queue> {
+    let sides = any_shape.then(super::side::sources).into_iter().chain(across.then(NetworkKernel::sources));
+    cuda.load(&super::cuda::sources(any_shape, across).into_iter().chain(sides.flatten()).collect::<Vec<_>>())?;
+    Queue::new(cuda)
 }
 
 /// `config` is an error on a rank that has refused its arguments already, and only has to tell the others.
@@ -217,47 +178,50 @@ pub(super) fn join(
     config: Result<GroupConfig>,
     rank: usize,
     all_gather: AllGather<'_>,
+    make_wire: Connect<'_>,
 ) -> Result<(GroupConfig, Member)> {
     // All that can be checked without the number of ranks.
     let config = config.and_then(|config| config.check(0, 1).map(|()| config));
     let (config, listener, hellos) = greet(device, config, rank, all_gather)?;
-    let (ranks, name, any_shape) = (hellos.len(), hellos[0].socket as u32, config.bytes.is_some());
-    // A route of one group that is sized in bytes suits any other. Ranks compare its maker's name.
-    let kind = u64::from(device.memory() == Memory::Host) << 32 | (ranks << 16 | rank) as u64;
-    let id = if any_shape { kind } else { hellos[rank].password };
-    let (first_buffer, buffer_bytes) = layout::buffers(&config, ranks, device.memory());
-    let window_bytes = first_buffer + DEPTH * buffer_bytes;
+    let (plan, sizes, Met { windows, notices, links }) =
+        form_nodes(device, (&config, rank), (&listener, &hellos), all_gather)?;
+    let (plan, across, any_shape) = (Arc::new(plan), sizes.has_guests(), config.bytes.is_some());
+    require!(
+        !across || !config.mask_failed,
+        "`mask_failed` is set, but the ranks form {} nodes; only those of one node can go on without each other",
+        plan.nodes.len()
+    );
+    // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Later, such a kernel
+    // could be the gate of a rank that waits for this one.
+    let queue =
+        if let Target::Cuda(cuda) = &device.0 { load_kernels(cuda, any_shape, across).map(Some) } else { Ok(None) };
+    let (queue, _) = share(all_gather, queue.map(|queue| (queue, json!({}))))?;
 
-    let mut queue = None;
-    let prepare = (|| {
-        if let Target::Cuda(cuda) = &device.0 {
-            // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Later, such
-            // a kernel could be the gate of a rank that waits for this one.
-            cuda.load(
-                &[super::cuda::sources(any_shape), if any_shape { super::side::sources() } else { Vec::new() }]
-                    .concat(),
-            )?;
-            queue = Some(Queue::new(cuda)?);
-        }
-        let window = Arc::new(Window::new(device, window_bytes, first_buffer)?);
-        let notices = Arc::new(Notices::new(rank, PanelMemory::new(device, config.timeout)?));
-        Joining { device, rank, hellos, window_bytes, window, notices, sockets: BTreeMap::new() }.offer()
-    })();
-    let (mut joining, _) = share(all_gather, prepare.map(|joining| (joining, json!({}))))?;
-    let mapped = joining.collect(listener, config.timeout);
-    let ((windows, links), _) = share(all_gather, mapped.map(|mapped| (mapped, json!({}))))?;
-
+    let (members, sources) = (plan.members(), if across { plan.ranks() } else { plan.members().len() });
     let team = Team {
         windows: std::array::from_fn(|peer| windows.get(peer).map_or(0, |window| window.address())),
-        panel: joining.notices.panel.address() as u64,
-        first_buffer: first_buffer as u64,
-        buffer_bytes: buffer_bytes as u64,
-        rank: rank as u32,
-        ranks: ranks as u32,
+        panel: notices.panel.address() as u64,
+        rank: plan.index() as u32,
+        ranks: members.len() as u32,
         masks: config.mask_failed.into(),
         any_shape: any_shape.into(),
-        ..Team::default()
+        sources: sources as u32,
+        members: std::array::from_fn(|peer| members.get(peer).filter(|_| across).map_or(peer, |&rank| rank) as u16),
+        ..sizes
     };
-    let team = team.with_experts(config.experts);
-    Ok((config, Member { id, name, team, windows, notices: joining.notices, links, queue }))
+    let world = if across { Team { rank: rank as u32, ranks: sources as u32, ..team } } else { team };
+    let (world, team) = (world.with_experts(config.experts), team.with_experts(plan.node_experts(config.experts)));
+    let name = hellos[0].socket;
+    let lane =
+        across.then(|| network::connect(device, (&plan, &team, &notices), name, all_gather, make_wire)).transpose()?;
+    // A route of one group that is sized in bytes suits any other of the same nodes. Ranks compare its maker's name.
+    let id = if any_shape { hash((device.memory() == Memory::Host, &plan.nodes, rank)) } else { hellos[rank].password };
+    let watcher = notices.watch(links)?;
+    Ok((config, Member { id, name, team, world, plan, lane, windows, notices, watcher, queue }))
+}
+
+fn hash(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }

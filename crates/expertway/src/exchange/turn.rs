@@ -10,6 +10,7 @@ use super::{
     cpu,
     group::{Shared, State},
     layout::{DEPTH, Step, Totals},
+    network::{Crossing, NetworkKernel},
     operands::Operands,
     protocol::Half,
 };
@@ -27,6 +28,10 @@ pub(super) struct InFlight {
 }
 
 impl InFlight {
+    pub fn is_empty(&self) -> bool {
+        self.exchanges.is_empty()
+    }
+
     fn require_room(&self) -> Result<()> {
         let count = self.exchanges.len();
         require!(
@@ -43,7 +48,16 @@ pub(super) struct Flight {
     pub step: Step,
     /// What it sends, for the rounds after the first.
     sent: Operands,
+    /// Across nodes. The step and the operands of a dispatch are then those of the node.
+    pub crossing: Option<Crossing>,
     landed: bool,
+}
+
+impl Flight {
+    /// The step of the whole group.
+    pub fn outer(&self) -> &Step {
+        self.crossing.as_ref().map_or(&self.step, |crossing| &crossing.outer)
+    }
 }
 
 impl Drop for Flight {
@@ -129,35 +143,64 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// Sends the first round.
-    ///
     /// # Safety
-    /// The step's tables and the operands are valid on the device until it has run the exchange's last round.
-    pub unsafe fn take_off(&mut self, step: Step, operands: Operands) -> Result<Flight> {
+    /// As for [`Self::open`].
+    unsafe fn run(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.open(step, half, operands).and_then(|()| self.work(step, half, operands)) }
+    }
+
+    /// Gives a step that is about to be sent its ticket. [`Self::flight`] then counts it as in flight.
+    pub fn enrol(&mut self, step: Step) -> Result<Step> {
         let in_flight = &mut self.state.in_flight;
         require!(
             in_flight.exchanges.iter().all(|&(_, alone)| !alone),
             "the exchange in flight goes in rounds, or is half received, and so cannot overlap another; finish it first"
         );
         in_flight.tickets += 1;
-        let step = Step { ticket: in_flight.tickets, ..step };
-        let tokens = if step.most_tokens == u32::MAX { step.header.tokens } else { step.most_tokens };
-        in_flight.exchanges.push_back((step.ticket, tokens > step.parts.capacity));
-        // SAFETY: the caller's promise.
-        unsafe {
-            self.open(&step, Half::Send, &operands)?;
-            self.work(&step, Half::Send, &operands)?;
-        }
-        Ok(Flight { group: self.group.clone(), step, sent: operands, landed: false })
+        Ok(Step { ticket: in_flight.tickets, ..step })
     }
 
-    /// Waits until every rank has sent the first round.
-    pub fn approach(&mut self, flight: &Flight) -> Result<()> {
+    pub fn flight(&mut self, step: Step, sent: Operands, crossing: Option<Crossing>) -> Flight {
+        let tokens = if step.most_tokens == u32::MAX { step.header.tokens } else { step.most_tokens };
+        self.state.in_flight.exchanges.push_back((step.ticket, crossing.is_none() && tokens > step.parts.capacity));
+        Flight { group: self.group.clone(), step, sent, crossing, landed: false }
+    }
+
+    /// Sends the first round of a step that has been enrolled.
+    ///
+    /// # Safety
+    /// The step's tables and the operands are valid on the device until it has run the exchange's last round.
+    pub unsafe fn take_off(&mut self, step: Step, operands: Operands) -> Result<Flight> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&step, Half::Send, &operands) }?;
+        Ok(self.flight(step, operands, None))
+    }
+
+    /// Waits until every rank has sent the first round. Across nodes, a host first sends it.
+    pub fn approach(&mut self, flight: &mut Flight) -> Result<()> {
         let oldest = self.state.in_flight.exchanges.front_mut().filter(|(ticket, _)| *ticket == flight.step.ticket);
         require!(oldest.is_some(), "an earlier exchange is still in flight; receive them in the order they were sent");
         oldest.into_iter().for_each(|(_, alone)| *alone = true);
-        // SAFETY: the promise made to `take_off`.
-        unsafe { self.open(&flight.step, Half::Receive, &flight.sent) }
+        let Flight { step, sent, crossing, .. } = flight;
+        // SAFETY: the promise made when it was sent.
+        unsafe {
+            match crossing {
+                None => self.open(step, Half::Receive, sent),
+                Some(_) if step.combines() => Ok(()),
+                Some(crossing) => {
+                    let if_new = |crossing: &Crossing, kernel| match step.starts_route() {
+                        true => crossing.run(kernel, self.device, step, sent),
+                        false => Ok(()),
+                    };
+                    crossing.await_tokens(self.device, step.parts.capacity as usize)?;
+                    if_new(crossing, NetworkKernel::Unpack)?;
+                    self.run(step, Half::Send, sent)?;
+                    self.open(step, Half::Receive, sent)?;
+                    if_new(crossing, NetworkKernel::OrderSources)
+                }
+            }
+        }
     }
 
     /// What the dispatch that has just been approached brings. On a GPU this is the one wait of the host.
@@ -183,36 +226,63 @@ impl Turn<'_> {
     /// # Safety
     /// The flight has been approached, and its tables and `received` are valid on the device until it has run the call.
     pub unsafe fn land(&mut self, flight: &mut Flight, received: &Operands) -> Result<()> {
-        let Flight { mut step, ref sent, .. } = *flight;
-        let exchanges = &mut self.state.in_flight.exchanges;
+        let Flight { step, ref sent, ref mut crossing, .. } = *flight;
+        let (device, exchanges) = (self.device, &mut self.state.in_flight.exchanges);
         exchanges.pop_front();
         require!(
-            step.rounds() == 1 || exchanges.is_empty(),
+            step.rounds() == 1 || exchanges.is_empty() || crossing.is_some(),
             "a batch of {} tokens goes in rounds of {}, and so cannot overlap another exchange; receive each before \
              sending the next, or raise `max_tokens`",
             step.most_tokens,
             step.parts.capacity
         );
-        // SAFETY: the caller's promise, and the one made to `take_off`.
+        // SAFETY: the caller's promise, and the one made when it was sent.
         unsafe {
-            self.work(&step, Half::Receive, received)?;
-            for round in 1..step.rounds() {
-                step.header.round = round;
-                match &self.device.0 {
-                    Target::Cpu if cpu::is_idle_round(&step) => break,
-                    Target::Cuda(cuda) if round == step.likely_rounds() => {
-                        super::cuda::run_late_rounds(cuda, &step, sent, received)?;
-                        break;
-                    }
-                    _ => {}
-                }
-                for (half, operands) in [(Half::Send, sent), (Half::Receive, received)] {
-                    self.open(&step, half, operands)?;
-                    self.work(&step, half, operands)?;
-                }
+            if let Some(crossing) = crossing.as_mut().filter(|_| step.combines()) {
+                crossing.end(device)?;
+                crossing.run(NetworkKernel::Sum, device, &step, received)?;
+            } else {
+                let next = step.parts.capacity as usize;
+                let mut await_next =
+                    |done| crossing.as_mut().map_or(Ok(()), |crossing| crossing.await_tokens(device, done + next));
+                self.work(&step, Half::Receive, received)?;
+                await_next(next)?;
+                self.run_rounds(step, 1, sent, received, &mut await_next)?;
+                crossing.as_mut().map_or(Ok(()), |crossing| crossing.end(device))?;
             }
         }
         flight.landed = true;
+        Ok(())
+    }
+
+    /// Sends and receives each round from `first` on, and tells `after_round` how many tokens of a batch have then gone.
+    ///
+    /// # Safety
+    /// The step's tables and the operands are valid on the device until it has run the last round.
+    pub unsafe fn run_rounds(
+        &self,
+        mut step: Step,
+        first: u32,
+        sent: &Operands,
+        received: &Operands,
+        after_round: &mut dyn FnMut(usize) -> Result<()>,
+    ) -> Result<()> {
+        for round in first..step.rounds() {
+            step.header.round = round;
+            // SAFETY: the caller's promise.
+            unsafe {
+                match &self.device.0 {
+                    Target::Cpu if round > 0 && cpu::is_idle_round(&step) => break,
+                    Target::Cuda(cuda) if round == step.likely_rounds() => {
+                        return super::cuda::run_late_rounds(cuda, &step, sent, received);
+                    }
+                    _ => {}
+                }
+                self.run(&step, Half::Send, sent)?;
+                self.run(&step, Half::Receive, received)?;
+            }
+            after_round(step.first_token() + step.parts.capacity as usize)?;
+        }
         Ok(())
     }
 }

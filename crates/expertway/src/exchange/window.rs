@@ -103,30 +103,42 @@ impl Window {
     }
 }
 
-/// Owns a [`Panel`], at an address that is the same for the host and the device.
-pub(super) enum PanelMemory {
-    Host(MmapRaw),
+/// Zeroed host memory, at an address that is the same for the host and the device.
+pub(super) enum HostMemory {
+    Plain(MmapRaw),
     Pinned(PinnedBuffer),
 }
 
-impl PanelMemory {
-    pub fn new(device: &Device, timeout: Duration) -> Result<Self> {
-        let bytes = size_of::<Panel>();
-        let panel = match &device.0 {
+impl HostMemory {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(match &device.0 {
             Target::Cpu => {
-                Self::Host(MmapOptions::new().len(bytes).map_anon().map_err(|e| no_memory(bytes, e))?.into())
+                Self::Plain(MmapOptions::new().len(bytes).map_anon().map_err(|e| no_memory(bytes, e))?.into())
             }
             Target::Cuda(cuda) => Self::Pinned(PinnedBuffer::zeroed(cuda.gpu(), bytes)?),
-        };
+        })
+    }
+
+    pub fn address(&self) -> usize {
+        match self {
+            Self::Plain(memory) => memory.as_mut_ptr().expose_provenance(),
+            Self::Pinned(buffer) => buffer.address(),
+        }
+    }
+}
+
+/// Owns a [`Panel`].
+pub(super) struct PanelMemory(HostMemory);
+
+impl PanelMemory {
+    pub fn new(device: &Device, timeout: Duration) -> Result<Self> {
+        let panel = Self(HostMemory::new(device, size_of::<Panel>())?);
         panel.set_timeout(timeout);
         Ok(panel)
     }
 
     pub fn address(&self) -> usize {
-        match self {
-            Self::Host(memory) => memory.as_mut_ptr().expose_provenance(),
-            Self::Pinned(buffer) => buffer.address(),
-        }
+        self.0.address()
     }
 
     fn panel(&self) -> *mut Panel {
@@ -136,11 +148,6 @@ impl PanelMemory {
     fn timeout_ns(&self) -> &AtomicU64 {
         // SAFETY: the field lives as long as `self`, and is only ever accessed atomically.
         unsafe { AtomicU64::from_ptr(&raw mut (*self.panel()).timeout_ns) }
-    }
-
-    fn fault_kind(&self) -> &AtomicU32 {
-        // SAFETY: as above.
-        unsafe { AtomicU32::from_ptr(&raw mut (*self.panel()).fault.kind) }
     }
 
     pub fn gone(&self, rank: usize) -> &AtomicU32 {
@@ -157,8 +164,12 @@ impl PanelMemory {
     }
 
     pub fn fault(&self) -> Option<Fault> {
-        // SAFETY: a fault is written once, before its kind.
-        (self.fault_kind().load(Ordering::Acquire) != 0).then(|| unsafe { (*self.panel()).fault })
+        // SAFETY: a fault is written once, before its kind, which is only ever accessed atomically.
+        unsafe {
+            let faults = [&raw mut (*self.panel()).far_fault, &raw mut (*self.panel()).fault];
+            let is_set = |&fault: &*mut Fault| AtomicU32::from_ptr(&raw mut (*fault).kind).load(Ordering::Acquire) != 0;
+            faults.into_iter().find(is_set).map(|fault| *fault)
+        }
     }
 
     /// Where a dispatch's gate leaves its totals.

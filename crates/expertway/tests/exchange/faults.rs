@@ -126,7 +126,7 @@ fn routes_that_differ_are_refused(place: Place) {
         let trip = Trip { rank, group, case: &case };
         let routes = [(); 2].map(|()| trip.dispatch('x', None).unwrap());
         assert_says(trip.combine(&routes[rank.number]), &["route of exchange 1", "route of exchange 2"]);
-        routes[0]
+        routes[0].clone()
     });
     on_ranks(place, 2, config(), |rank, group| {
         assert_says(

@@ -11,6 +11,7 @@ from .. import _checks, _ranks
 from .._call import barrier
 from .._checks import MIB, require, up
 from .._config import CARRIED_BYTES
+from .._domains import get_logical_domain_size, note_domains
 from .._elastic_exchange import ELASTIC, ElasticExchange, EPHandle
 from .._engram import Engram
 from .._gather import Gather
@@ -70,9 +71,6 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
         self.allow_hybrid_mode, self.allow_multiple_reduction = allow_hybrid_mode, allow_multiple_reduction
         self.prefer_overlap_with_compute, self.explicitly_destroy = prefer_overlap_with_compute, explicitly_destroy
         self.num_allocated_qps = num_allocated_qps or (129 if allow_hybrid_mode else 17)
-        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
-        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
-        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(ranks.rank, self.num_scaleup_ranks)
         self.nccl_comm_handle = None
 
         def check() -> tuple[dict[str, object], tuple[int, int, float]]:
@@ -88,12 +86,14 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
             one_round = 2 * most * _terms(ranks.count, num_topk, allow_multiple_reduction) * (row_bytes + CARRIED_BYTES)
             size = max(self.num_bytes - cpu, min(one_round, _ONE_ROUND_BYTES), 2 * MIB)
             self._host_seconds = seconds("num_cpu_timeout_secs", num_cpu_timeout_secs)
-            settings: dict[str, object] = {"`allow_multiple_reduction`": bool(allow_multiple_reduction)}
+            settings: dict[str, object] = {"`allow_multiple_reduction`": bool(allow_multiple_reduction), "`allow_hybrid_mode`": bool(allow_hybrid_mode)}
             return settings, (size, cpu, seconds("num_gpu_timeout_secs", num_gpu_timeout_secs))
 
         size, self._table_bytes, timeout = map(max, zip(*ranks.agree(check), strict=True))
         runtime = Runtime(ranks, timeout, _comm_stream(ranks.home))
-        runtime.join(ELASTIC, ranks.home, size)
+        self.num_rdma_ranks, self.num_nvlink_ranks = note_domains(group, runtime.join(ELASTIC, ranks.home, size).nodes)
+        self.num_scaleout_ranks, self.num_scaleup_ranks = get_logical_domain_size(group, allow_hybrid_mode)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = divmod(ranks.rank, self.num_scaleup_ranks)
         self._usual_sms = _OVERLAPPING_SMS if prefer_overlap_with_compute else _UNSHARED_SMS
         if runtime.stream is not None:
             sms = torch.cuda.get_device_properties(ranks.home).multi_processor_count
@@ -139,10 +139,10 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
         return min(16 * num_sms + 1 if self.allow_hybrid_mode else min(num_sms, 9), self.num_allocated_qps)
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        return _ranks.get_physical_domain_size(self.group)
+        return self.num_rdma_ranks, self.num_nvlink_ranks
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        return _ranks.get_logical_domain_size(self.group, self.allow_hybrid_mode)
+        return self.num_scaleout_ranks, self.num_scaleup_ranks
 
     @torch.compiler.disable
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False, sequential: bool = True) -> None:

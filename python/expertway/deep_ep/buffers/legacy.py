@@ -12,6 +12,7 @@ from torch import Tensor
 from .. import _checks
 from .._checks import MIB, require
 from .._config import Config
+from .._domains import note_domains
 from .._low_latency import LOW_LATENCY, LowLatencyMode
 from .._normal import NORMAL, NormalMode
 from .._ranks import Ranks
@@ -63,6 +64,8 @@ class Buffer(NormalMode, LowLatencyMode):
             runtime.join(NORMAL, ranks.home, max(nvl, 2 * MIB))
         if low_latency_mode:
             runtime.join(LOW_LATENCY, ranks.home, max(rdma, 2 * MIB), bool(enable_shrink))
+        if group is not None:
+            note_domains(group, next(iter(runtime.latest.values()), runtime.meeting).nodes)
         self.runtime = runtime
 
     @staticmethod

@@ -6,7 +6,9 @@
 use super::{Job, copy_row, entry, entry_mut};
 use crate::{
     exchange::{
-        layout::{Kind, Slot},
+        layout::{Kind, Slot, Step},
+        network::Note,
+        operands::Operands,
         route::Origin,
     },
     operand::Matrix,
@@ -60,7 +62,7 @@ impl Job<'_> {
                     sum_rows(terms, buffer, place);
                 }
                 let Some(carried) = &self.operands.carried else { continue };
-                for (slot, value) in self.carried(buffer, place).iter_mut().enumerate() {
+                for (slot, value) in carried_at(self.step, buffer, place).iter_mut().enumerate() {
                     *value = match self.step.tables.alignment {
                         0 => *carried.at(terms[0].1, slot),
                         _ => usize::try_from(rows[slot]).map_or(0.0, |row| *carried.at(0, row)),
@@ -70,63 +72,85 @@ impl Job<'_> {
         }
     }
 
-    /// The weights that follow a term's row.
-    ///
-    /// # Safety
-    /// The place is this thread's alone.
-    unsafe fn carried<'m>(&self, buffer: &Matrix, place: usize) -> &'m mut [f32] {
-        // SAFETY: the caller's promise.
-        unsafe { entry_mut(buffer.at::<u8>(place, buffer.cols) as u64, 0, self.step.header.carried as usize) }
-    }
-
     /// # Safety
     /// As for [`work`](super::work).
     pub(super) unsafe fn sum(&self) {
-        // SAFETY: the caller's promise, and each token has its own row.
-        self.for_each(0..self.step.share(self.step.header.tokens), |place| unsafe { self.sum_token(place) });
+        let (step, buffer) = (self.step, self.buffer_rows(self.step.team.rank as usize));
+        // SAFETY: the caller's promise, and each token has its own rows.
+        self.for_each(0..step.share(step.header.tokens), |place| unsafe {
+            let token = step.first_token() + place;
+            let sent: Vec<i32> =
+                entry::<Slot>(step.tables.slots, token, self.top_k()).iter().map(|slot| slot.expert).collect();
+            let owner = |expert| step.team.rank_of(expert).filter(|&rank| self.masked[rank] == 0);
+            let place_of = |rank, slot| place * step.parts.terms as usize + step.term_place(rank, slot);
+            sum_token(step, self.operands, token, &buffer, &sent, owner, place_of);
+        });
     }
+}
 
-    /// # Safety
-    /// As for [`work`](super::work), and no other thread has this token.
-    unsafe fn sum_token(&self, place: usize) {
-        let (step, operands, top_k) = (self.step, self.operands, self.top_k());
-        let (buffer, token) = (self.buffer_rows(step.team.rank as usize), step.first_token() + place);
-        // SAFETY: the caller's promise.
-        unsafe {
-            let sent = entry::<Slot>(step.tables.slots, token, top_k);
-            let expert =
-                |slot: usize| operands.ids.map_or(sent[slot].expert, |ids| step.team.expert(ids.index(token, slot)));
-            let rank = |slot| step.team.rank_of(expert(slot)).filter(|&rank| self.masked[rank] == 0);
-            let ranks: Vec<_> = (0..top_k).map(rank).collect();
-            // The slot that each one's term ends at, and that term's place, if it has been sent.
-            let last = |slot: usize| match step.is(Kind::CombineSlots) {
-                true => slot,
-                false => ranks.iter().rposition(|&rank| rank == ranks[slot]).unwrap_or(slot),
-            };
-            let place_of = |slot: usize| {
-                let found = [last(slot)].into_iter().chain(0..top_k).find(|&at| sent[at].expert == expert(last(slot)));
-                Some(place * step.parts.terms as usize + step.term_place(ranks[slot]?, found?))
-            };
-            let mut slots: Vec<usize> =
-                (0..top_k).filter(|&slot| ranks[slot].is_some() && last(slot) == slot).collect();
-            if operands.by_rank {
-                slots.sort_by_key(|&slot| ranks[slot]);
-            }
-            let biases = operands.biases.iter().flatten().map(|bias| (bias, token, 1.0));
-            let terms = slots.iter().map(|&slot| match place_of(slot) {
-                Some(place) => (&buffer, place, weight(operands.weights.as_ref(), token, slot)),
-                None => (&buffer, place * step.parts.terms as usize, f32::NAN),
-            });
-            sum_rows(&biases.chain(terms).collect::<Vec<_>>(), &operands.rows, token);
+/// The weights that follow a term's row.
+///
+/// # Safety
+/// The place is this thread's alone.
+unsafe fn carried_at<'m>(step: &Step, buffer: &Matrix, place: usize) -> &'m mut [f32] {
+    // SAFETY: the caller's promise.
+    unsafe { entry_mut(buffer.at::<u8>(place, buffer.cols) as u64, 0, step.header.carried as usize) }
+}
 
-            let Some(out) = &operands.carried else { return };
-            for column in 0..out.cols {
-                let of = |slot: usize| place_of(slot).map_or(0.0, |place| self.carried(&buffer, place)[column]);
-                *out.at(token, column) = match operands.style.selects {
-                    0 => slots.iter().fold(0.0, |sum, &slot| sum + of(slot)),
-                    _ => of(column),
-                };
+/// Sums, or sends on, the terms of a token whose slots were dispatched to the experts `sent`. Slots share a term where
+/// their experts have the same `owner`, and `place_of` finds it in `buffer` by that owner and its last slot.
+///
+/// # Safety
+/// The operands and the terms are valid, and no other thread has this token.
+pub(in crate::exchange) unsafe fn sum_token(
+    step: &Step,
+    operands: &Operands,
+    token: usize,
+    buffer: &Matrix,
+    sent: &[i32],
+    owner: impl Fn(i32) -> Option<usize>,
+    place_of: impl Fn(usize, usize) -> usize,
+) {
+    let top_k = sent.len();
+    // SAFETY: the caller's promise.
+    unsafe {
+        let expert = |slot: usize| operands.ids.map_or(sent[slot], |ids| step.team.expert(ids.index(token, slot)));
+        let owners: Vec<_> = (0..top_k).map(|slot| owner(expert(slot))).collect();
+        // The slot that each one's term ends at, and that term's place, if it has been sent.
+        let last = |slot: usize| match step.is(Kind::CombineSlots) {
+            true => slot,
+            false => owners.iter().rposition(|&owner| owner == owners[slot]).unwrap_or(slot),
+        };
+        let place_of = |slot: usize| {
+            let found = [last(slot)].into_iter().chain(0..top_k).find(|&at| sent[at] == expert(last(slot)));
+            Some(place_of(owners[slot]?, found?))
+        };
+        let mut slots: Vec<usize> = (0..top_k).filter(|&slot| owners[slot].is_some() && last(slot) == slot).collect();
+        if operands.by_rank {
+            slots.sort_by_key(|&slot| owners[slot]);
+        }
+        if let Some(grain) = (operands.style.forwards as usize).checked_sub(1) {
+            let first = entry::<Note>(step.tables.notes, token, 1)[0].places[grain] as usize;
+            for (index, place) in slots.into_iter().filter_map(place_of).enumerate() {
+                copy_row(buffer, place, &operands.rows, first + index);
+                carried_at(step, &operands.rows, first + index).copy_from_slice(carried_at(step, buffer, place));
             }
+            return;
+        }
+        let biases = operands.biases.iter().flatten().map(|bias| (bias, token, 1.0));
+        let terms = slots.iter().map(|&slot| match place_of(slot) {
+            Some(place) => (buffer, place, weight(operands.weights.as_ref(), token, slot)),
+            None => (buffer, 0, f32::NAN),
+        });
+        sum_rows(&biases.chain(terms).collect::<Vec<_>>(), &operands.rows, token);
+
+        let Some(out) = &operands.carried else { return };
+        for column in 0..out.cols {
+            let of = |slot: usize| place_of(slot).map_or(0.0, |place| carried_at(step, buffer, place)[column]);
+            *out.at(token, column) = match operands.style.selects {
+                0 => slots.iter().fold(0.0, |sum, &slot| sum + of(slot)),
+                _ => of(column),
+            };
         }
     }
 }

@@ -1,19 +1,55 @@
 //! A dispatch's two halves: staging tokens in the sender's buffer, and pulling them from there.
 
-use std::ops::Range;
+use std::{ops::Range, ptr};
 
 use super::{Job, copy_row, entry, entry_mut, fill_rows};
 use crate::{
     cuda::params::dtype_code,
     exchange::{
         ScaleFormat,
-        layout::{DEPTH, Kind, Slot},
+        layout::{DEPTH, Header, Kind, Slot},
+        network::Note,
+        operands::Operands,
         route::Origin,
     },
     format::fp8::{BLOCK, cast_block},
     operand::{MAX_TOP_K, Matrix},
     tensor::DType,
 };
+
+/// Copies or casts a token's row and scales into `place` of `rows` and `scales`.
+///
+/// # Safety
+/// The operands have the token, and the place is this thread's alone.
+pub(in crate::exchange) unsafe fn put_row(
+    header: &Header,
+    operands: &Operands,
+    token: usize,
+    rows: &Matrix,
+    scales: Option<&Matrix>,
+    place: usize,
+) {
+    let x = &operands.rows;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(scales) = scales.filter(|_| header.dtype != dtype_code(x.dtype)) else {
+            operands.scales.zip(scales).inspect(|(given, scales)| copy_row(given, token, scales, place));
+            return copy_row(x, token, rows, place);
+        };
+        let is = |format: ScaleFormat| header.scale_format == format as u32;
+        fill_rows(scales, place..place + 1, 0);
+        for (block, cast) in entry_mut(rows.at::<u8>(place, 0) as u64, 0, x.cols).chunks_mut(BLOCK).enumerate() {
+            let values = &mut [0.0; BLOCK][..cast.len()];
+            x.read_floats(token, block * BLOCK, values);
+            let scale = cast_block(values, cast, !is(ScaleFormat::Plain));
+            if is(ScaleFormat::Packed) {
+                *scales.at::<u8>(place, 0).add(block) = (scale.to_bits() >> 23) as u8;
+            } else {
+                *scales.at(place, block) = scale;
+            }
+        }
+    }
+}
 
 impl Job<'_> {
     fn buffer_scales(&self, rank: usize) -> Matrix {
@@ -25,36 +61,35 @@ impl Job<'_> {
     /// As for [`work`](super::work).
     pub(super) unsafe fn stage(&self) {
         let (step, operands, own, top_k) = (self.step, self.operands, self.step.team.rank as usize, self.top_k());
-        let (rows, scales, x) = (self.buffer_rows(own), self.buffer_scales(own), &operands.rows);
+        let (rows, scales) = (self.buffer_rows(own), self.buffer_scales(own));
         // SAFETY: the caller's promise, and each token has its own places in the buffer.
         self.for_each(0..step.share(step.header.tokens), |place| unsafe {
             let (token, mut weights) = (step.first_token() + place, [0.0; MAX_TOP_K]);
             let weights = &mut weights[..step.header.shown_slots()];
             operands.weights.inspect(|given| given.read_floats(token, 0, weights));
-            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, self.staged_slots());
+            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, step.staged_slots());
+            let (staged, note) = staged.split_at_mut(top_k + step.header.carried as usize);
+            note.copy_from_slice(entry(
+                if note.is_empty() { step.tables.slots } else { step.tables.notes },
+                token,
+                note.len(),
+            ));
             staged[..top_k].copy_from_slice(entry(step.tables.slots, token, top_k));
             for (index, carried) in staged[top_k..].iter_mut().enumerate() {
                 carried.expert = step.team.expert(operands.ids.map_or(-1, |ids| ids.index(token, index)));
             }
             staged.iter_mut().rev().zip(weights.iter().rev()).for_each(|(slot, &weight)| slot.weight = weight);
-            if step.header.dtype == dtype_code(x.dtype) {
-                operands.scales.inspect(|given| copy_row(given, token, &scales, place));
-                return copy_row(x, token, &rows, place);
-            }
-            let cast = &mut entry_mut(rows.address as u64, place, step.parts.pitch as usize)[..x.cols];
-            let is = |format: ScaleFormat| step.header.scale_format == format as u32;
-            fill_rows(&scales, place..place + 1, 0);
-            for (block, cast) in cast.chunks_mut(BLOCK).enumerate() {
-                let values = &mut [0.0; BLOCK][..cast.len()];
-                x.read_floats(token, block * BLOCK, values);
-                let scale = cast_block(values, cast, !is(ScaleFormat::Plain));
-                if is(ScaleFormat::Packed) {
-                    *scales.at::<u8>(place, 0).add(block) = (scale.to_bits() >> 23) as u8;
-                } else {
-                    *scales.at(place, block) = scale;
-                }
+            if staged[..top_k].iter().any(|slot| slot.expert >= 0) {
+                put_row(&step.header, operands, token, &rows, Some(&scales), place);
             }
         });
+        if let Some(totals) = operands.guest_counts.filter(|_| step.starts_route()) {
+            // SAFETY: the caller's promise, and a buffer has room for those of the most guests.
+            unsafe {
+                let totals = entry::<u32>(totals.address as u64, 0, totals.rows * totals.cols);
+                entry_mut(step.team.guest_counts(own, self.number), 0, totals.len()).copy_from_slice(totals);
+            }
+        }
     }
 
     /// # Safety
@@ -81,25 +116,34 @@ impl Job<'_> {
         let (team, tables, experts) = (&step.team, &step.tables, step.team.local_experts as usize);
         // SAFETY: the caller's promise.
         unsafe {
-            let staged = entry::<Slot>(self.part(source, step.parts.slots), place, self.staged_slots());
+            let staged = entry::<Slot>(self.part(source, step.parts.slots), place, step.staged_slots());
+            let (staged, note) = staged.split_at(top_k + step.header.carried as usize);
             let slots = &staged[..top_k];
             let Some(first) = slots.iter().position(|slot| team.local(slot.expert).is_some()) else { return };
-            let token = (entry::<u32>(tables.first_of_rank, source, 1)[0] + slots[first].token_place) as usize;
+            let visitor = entry::<u32>(tables.first_of_rank, source, 1)[0] + slots[first].token_place;
+            let from = Origin { rank: source as u32, token: (step.first_token() + place) as u32 };
+            // Tables count tokens in the order of their hosts, and results in that of their sources.
+            let (origin, token, earlier) = match note.first().map(|note| ptr::from_ref(note).cast::<Note>().read()) {
+                Some(Note { rank, token, .. }) => {
+                    let shifts = entry::<u32>(tables.shifts, rank as usize, 1 + experts);
+                    (Origin { rank, token }, visitor.wrapping_add(shifts[0]) as usize, &shifts[1..])
+                }
+                None => (from, visitor as usize, entry(tables.earlier_rows, source, experts)),
+            };
             if step.is(Kind::Dispatch) {
-                entry_mut(tables.origins, token, 1)[0] =
-                    Origin { rank: source as u32, token: (step.first_token() + place) as u32 };
+                entry_mut(tables.origins, visitor as usize, 1)[0] = from;
             }
             for (index, slot) in slots.iter().enumerate() {
                 let local = team.local(slot.expert);
                 let row = local.map(|expert| match tables.alignment {
                     0 => token,
                     _ => {
-                        let earlier = entry::<u32>(tables.earlier_rows, source, experts)[expert];
-                        (entry::<u32>(tables.first_of_expert, expert, 1)[0] + earlier + slot.expert_place) as usize
+                        let first: u32 = entry(tables.first_of_expert, expert, 1)[0];
+                        earlier[expert].wrapping_add(first + slot.expert_place) as usize
                     }
                 });
                 if step.is(Kind::Dispatch) {
-                    entry_mut(tables.rows, token, top_k)[index] = row.map_or(-1, |row| row as i32);
+                    entry_mut(tables.rows, visitor as usize, top_k)[index] = row.map_or(-1, |row| row as i32);
                 }
                 if let Some((weights, row)) = out.weights.zip(row).filter(|_| tables.alignment != 0) {
                     *weights.at(0, row) = slot.weight;
@@ -118,7 +162,7 @@ impl Job<'_> {
                 out.weights.inspect(|weights| *weights.at(token, index) = weight);
             }
             if step.is(Kind::Dispatch) {
-                self.record_token(token);
+                self.record_token(token, origin, entry(tables.rows, visitor as usize, top_k));
             }
         }
     }
@@ -144,7 +188,7 @@ impl Job<'_> {
         unsafe {
             let counts = entry::<u32>(tables.counts, 0, team.local_experts as usize);
             let offsets = match tables.alignment {
-                0 => entry::<u32>(tables.first_of_rank, 0, team.ranks as usize + 1),
+                0 => &(0..=team.sources as usize).map(|source| self.tokens_before(source)).collect::<Vec<_>>(),
                 _ => entry::<u32>(tables.first_of_expert, 0, counts.len() + 1),
             };
             for (matrix, values) in [(out.counts, counts), (out.offsets, offsets)] {

@@ -11,7 +11,7 @@ use crate::{
     exchange::{
         config::experts_of,
         fault::{Cause, Excess},
-        layout::{DEPTH, Fault, Header, Slot, Step, Team, Totals},
+        layout::{DEPTH, Fault, GRACE, Header, Slot, Step, Team, Totals},
         notices::Notices,
         operands::Operands,
         protocol::{Half, Rank, Word, World},
@@ -59,7 +59,7 @@ impl World for Windows<'_> {
     }
 
     fn timeout(&self) -> Duration {
-        self.notices.panel.timeout()
+        self.notices.panel.timeout() + if self.team.has_guests() { GRACE } else { Duration::ZERO }
     }
 
     fn pause(&mut self, waited: Duration) -> std::result::Result<Duration, Box<Fault>> {
@@ -121,7 +121,7 @@ unsafe fn pass(step: &Step, half: Half, operands: &Operands, notices: &Notices) 
             return Ok(());
         }
         for peer in (0..me.ranks).filter(|_| step.waits != 0) {
-            let total = &mut entry_mut::<u64>(step.waits, peer, 1)[0];
+            let total = &mut entry_mut::<u64>(step.waits, team.members[peer].into(), 1)[0];
             *total = total.wrapping_add((me.progress.wait_ns[peer] - waited[peer]) * u64::from(team.local_experts));
         }
         let mine = (*header_of(own, own)).agreed();

@@ -7,8 +7,17 @@ mod records;
 
 use std::{ops::Range, ptr::with_exposed_provenance_mut, slice};
 
-pub(super) use self::gate::{open, rank};
-use super::{layout::Step, notices::Notices, operands::Operands, protocol::Half};
+pub(super) use self::{
+    combine::sum_token,
+    dispatch::put_row,
+    gate::{open, rank},
+};
+use super::{
+    layout::{Kind, Step},
+    notices::Notices,
+    operands::Operands,
+    protocol::Half,
+};
 use crate::{operand::Matrix, threads::Team};
 
 /// The bytes that one task moves. Less than this in all is left to the caller's thread.
@@ -30,6 +39,9 @@ pub(super) unsafe fn work(step: &Step, half: Half, operands: &Operands, notices:
             (false, Half::Receive) => job.pull(),
             (true, Half::Send) => job.push(),
             (true, Half::Receive) => job.sum(),
+        }
+        if step.header.round == 0 && !step.signals() && step.combines() == (half == Half::Send) {
+            rank.progress.moved_bytes += job.moved_bytes();
         }
         rank.close(half);
     }
@@ -57,11 +69,6 @@ impl Job<'_> {
         self.step.header.top_k as usize
     }
 
-    /// The slots of a token in a dispatch's buffer: those that route it, and then those that it carries.
-    fn staged_slots(&self) -> usize {
-        self.top_k() + self.step.header.carried as usize
-    }
-
     fn unmasked(&self) -> impl Iterator<Item = usize> {
         (0..self.step.team.ranks as usize).filter(|&rank| self.masked[rank] == 0)
     }
@@ -79,26 +86,49 @@ impl Job<'_> {
         Matrix { address, dtype, rows, cols, row_stride: parts.pitch as usize / dtype.bytes() }
     }
 
-    /// Calls `visit` with each of `items`, on as many threads as their rows are worth.
     fn for_each(&self, items: Range<usize>, visit: impl Fn(usize) + Sync) {
-        let each = TASK_BYTES.div_ceil(self.operands.row_bytes());
-        let task = |task: usize| items.clone().skip(task * each).take(each).for_each(&visit);
-        Team::new(items.len() > each).run(&[(items.len().div_ceil(each), &task)]);
+        for_each_row(items, self.operands.row_bytes(), visit);
     }
+
+    /// The bytes of rows that this half moves between ranks, in all its rounds.
+    ///
+    /// # Safety
+    /// The step's tables are valid.
+    unsafe fn moved_bytes(&self) -> u64 {
+        let Step { team, tables, header, .. } = self.step;
+        let (own, ranks, experts) = (team.rank as usize, team.ranks as usize, team.local_experts as usize);
+        // SAFETY: the caller's promise.
+        let before = |rank| unsafe {
+            match self.step.is(Kind::CombineSlots) {
+                true if rank == ranks => entry::<u32>(tables.counts, 0, experts).iter().sum(),
+                true => entry::<u32>(tables.earlier_rows, rank, experts).iter().sum(),
+                false => entry::<u32>(tables.first_of_rank, rank, 1)[0],
+            }
+        };
+        let rows = before(ranks) - (before(own + 1) - before(own));
+        u64::from(rows) * (self.operands.row_bytes() as u64 + 4 * u64::from(header.scales))
+    }
+}
+
+/// Calls `visit` with each of `items`, on as many threads as their rows are worth.
+pub(super) fn for_each_row(items: Range<usize>, row_bytes: usize, visit: impl Fn(usize) + Sync) {
+    let each = TASK_BYTES.div_ceil(row_bytes);
+    let task = |task: usize| items.clone().skip(task * each).take(each).for_each(&visit);
+    Team::new(items.len() > each).run(&[(items.len().div_ceil(each), &task)]);
 }
 
 /// Entry `index` of a table whose entries are `len` values each.
 ///
 /// # Safety
 /// The entry must be readable, and written by nobody meanwhile.
-unsafe fn entry<'m, T>(address: u64, index: usize, len: usize) -> &'m [T] {
+pub(super) unsafe fn entry<'m, T>(address: u64, index: usize, len: usize) -> &'m [T] {
     // SAFETY: the caller's promise.
     unsafe { slice::from_raw_parts(with_exposed_provenance_mut::<T>(address as usize).add(index * len), len) }
 }
 
 /// # Safety
 /// As for [`entry`], and nobody else may read it either.
-unsafe fn entry_mut<'m, T>(address: u64, index: usize, len: usize) -> &'m mut [T] {
+pub(super) unsafe fn entry_mut<'m, T>(address: u64, index: usize, len: usize) -> &'m mut [T] {
     // SAFETY: the caller's promise.
     unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut::<T>(address as usize).add(index * len), len) }
 }

@@ -4,14 +4,24 @@ use super::{Job, entry, entry_mut};
 use crate::exchange::route::Origin;
 
 impl Job<'_> {
+    /// The tokens from all sources below `source`.
+    ///
     /// # Safety
-    /// As for [`work`](super::work). The route's tables hold this received token, which no other thread has.
-    pub(super) unsafe fn record_token(&self, token: usize) {
-        let (tables, records, top_k) = (&self.step.tables, &self.operands.records, self.top_k());
+    /// As for [`work`](super::work).
+    pub(super) unsafe fn tokens_before(&self, source: usize) -> u32 {
+        let (team, tables) = (&self.step.team, &self.step.tables);
+        let (table, columns) =
+            if team.has_guests() { (tables.starts, 1 + team.local_experts) } else { (tables.first_of_rank, 1) };
+        // SAFETY: the caller's promise.
+        unsafe { entry(table, source, columns as usize)[0] }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work), and no other thread has this token.
+    pub(super) unsafe fn record_token(&self, token: usize, origin: Origin, rows: &[i32]) {
+        let (records, top_k) = (&self.operands.records, self.top_k());
         // SAFETY: the caller's promise.
         unsafe {
-            let (origin, rows) =
-                (entry::<Origin>(tables.origins, token, 1)[0], entry::<i32>(tables.rows, token, top_k));
             for &row in rows.iter().filter(|&&row| row >= 0 && records.source_tokens != 0) {
                 entry_mut(records.source_tokens, row as usize, 1)[0] = origin.token;
             }
@@ -29,7 +39,7 @@ impl Job<'_> {
     /// As for [`work`](super::work).
     pub(super) unsafe fn record_route(&self) {
         let (team, tables, records) = (&self.step.team, &self.step.tables, &self.operands.records);
-        let (ranks, experts) = (team.ranks as usize, team.local_experts as usize);
+        let (ranks, experts) = (team.sources as usize, team.local_experts as usize);
         // SAFETY: the caller's promise.
         unsafe {
             let output = |address, len| if address == 0 { &mut [][..] } else { entry_mut::<u32>(address, 0, len) };
@@ -39,13 +49,15 @@ impl Job<'_> {
                 *tally = tally.wrapping_add(count);
             }
             for (rank, end) in output(records.rank_ends, ranks).iter_mut().enumerate() {
-                *end = entry(tables.first_of_rank, rank + 1, 1)[0];
+                *end = self.tokens_before(rank + 1);
             }
             for (expert, end) in output(records.expert_ends, experts).iter_mut().enumerate() {
                 *end = if tables.alignment == 0 { first[expert + 1] } else { first[expert] + counts[expert] };
             }
-            let earlier =
-                |rank, expert| (if rank < ranks { entry(tables.earlier_rows, rank, experts) } else { counts })[expert];
+            let earlier = |rank, expert: usize| match team.has_guests() {
+                true => entry(tables.starts, rank, 1 + experts)[1 + expert],
+                false => (if rank < ranks { entry(tables.earlier_rows, rank, experts) } else { counts })[expert],
+            };
             for index in (0..experts * ranks).filter(|_| records.spans != 0) {
                 let [begin, end]: [u32; 2] = [0, 1].map(|next| earlier(index % ranks + next, index / ranks));
                 entry_mut(records.spans, index, 1)[0] = u64::from(begin) << 32 | u64::from(end.wrapping_sub(begin));

@@ -2,68 +2,12 @@
 //
 // A token has a place for each slot, and a rank's term lies in that of the last slot that names one of its experts.
 // With fewer ranks than slots, it has a place for each rank instead.
-#include "exchange/cuda/worker.cuh"
-
-// The terms of one sum, in order: lane `i` has the row and the weight of term `i`.
-struct Terms {
-    const uint4* row;
-    float weight;
-    u32 count;
-
-    // From the rows and weights of `lanes`, in the order of their keys, which differ.
-    static EW_DEVICE Terms sorted(const void* row, float weight, u32 lanes, u32 key) {
-        u32 position = 0, from = 0;
-        for (u32 rest = lanes; rest; rest &= rest - 1) position += __shfl_sync(kAllLanes, key, lowest_lane(rest)) < key;
-        for (u32 rest = lanes; rest; rest &= rest - 1) {
-            if (__shfl_sync(kAllLanes, position, lowest_lane(rest)) == lane_index()) from = lowest_lane(rest);
-        }
-        const u32 count = __popc(lanes);
-        return {pointer_of_lane(static_cast<const uint4*>(row), from), __shfl_sync(kAllLanes, weight, from), count};
-    }
-};
-
-// A warp writes pieces `begin` to `end` of the sum of the token's biases and the terms.
-template <class T>
-EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
-    constexpr u32 kBatch = 6;
-    for (; begin < end; begin += kWarpLanes) {
-        const u32 piece = min(begin + lane_index(), end - 1);
-        float sums[8] = {};
-#pragma unroll
-        for (const Array& bias : p.biases) {
-            if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
-        }
-        for (u32 first = 0; first < terms.count; first += kBatch) {
-            uint4 values[kBatch];
-#pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
-                const uint4* row = pointer_of_lane(terms.row, first + i);
-                if (first + i < terms.count) values[i] = row[piece];
-            }
-#pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
-                if (first + i >= terms.count) break;
-                add_piece<T>(sums, __shfl_sync(kAllLanes, terms.weight, first + i), values[i]);
-            }
-        }
-        if (begin + lane_index() < end) static_cast<uint4*>(out)[piece] = pack_piece<T>(sums);
-    }
-}
-
-EW_DEVICE void sum_row(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
-    if (p.rows.dtype == DType::kBF16) return sum_pieces<BF16>(p, token, terms, out, begin, end);
-    sum_pieces<F16>(p, token, terms, out, begin, end);
-}
+#include "exchange/cuda/sums.cuh"
 
 // Of the term of `rank` that ends at `slot`.
 EW_DEVICE u8* place_of(const Step& step, u8* buffer, u32 token, u32 rank, u32 slot) {
     const u64 place = static_cast<u64>(token - step.first_token()) * step.parts.terms + step.term_place(rank, slot);
     return buffer + step.parts.rows + place * step.parts.pitch;
-}
-
-// This lane's among the weights that follow a term's row.
-EW_DEVICE float& carried_weight(const ExchangeParams& p, const void* row) {
-    return reinterpret_cast<float*>(reinterpret_cast<u64>(row) + p.row_bytes)[lane_index()];
 }
 
 // `index` counts the tokens that this rank has received.
@@ -74,7 +18,10 @@ EW_DEVICE void push_token(const ExchangeParams& p, Mover& mover, u8* buffer, u32
     const float weight = p.weights.data && row >= 0 ? p.weights.real(0, row) : 1.0f;
     const bool carries = lane < step.header.carried;
     float carried = 0.0f;
-    if (carries && !step.tables.alignment) carried = p.carried.row<float>(index)[lane];
+    if (step.header.carried && !step.tables.alignment) {
+        const int own_row = __shfl_sync(kAllLanes, row, lowest_lane(__ballot_sync(kAllLanes, row >= 0)));
+        if (carries) carried = p.carried.row<float>(own_row)[lane];
+    }
     if (carries && step.tables.alignment && row >= 0) carried = p.carried.row<float>(0)[row];
     for (u32 rest = __ballot_sync(kAllLanes, row >= 0), lanes; rest; rest &= ~lanes) {
         lanes = step.header.kind == Kind::kCombineSlots ? 1u << lowest_lane(rest) : rest;
@@ -121,6 +68,7 @@ EW_DEVICE void push_terms(const ExchangeParams& p) {
     }
     __syncthreads();
     Mover mover(p);
+    count_moved_bytes(p);
     for_each_item(most, team.ranks, [&](u32 index, u32 part) {
         const u32 source = peer_for(team, part);
         if (index < counts[source]) push_token(p, mover, team.buffer(source, number), firsts[source] + index);
@@ -129,47 +77,15 @@ EW_DEVICE void push_terms(const ExchangeParams& p) {
     close_half(team, Half::kSend, number);
 }
 
-// Replaces the expert that this lane's slot was dispatched to by the one that the caller names now, and returns the
-// slot that was dispatched to that one. If none was, the weight becomes NaN.
-EW_DEVICE u32 follow_ids(const ExchangeParams& p, u32 token, int& expert, float& weight) {
-    const u32 top_k = p.step.header.top_k, lane = lane_index();
-    const int sent = expert;
-    expert = p.step.team.expert(lane < top_k ? p.ids.integer(token * top_k + lane) : -1);
-    u32 slot = expert < 0 || expert == sent ? lane : top_k;
-    if (!__any_sync(kAllLanes, slot != lane)) return lane;
-    for (u32 other = 0; other < top_k; ++other) {
-        if (__shfl_sync(kAllLanes, sent, other) == expert && slot == top_k) slot = other;
-    }
-    if (slot == top_k) weight = __uint_as_float(~0u);
-    return slot == top_k ? lane : slot;
-}
-
-// `own_term` is that of this lane's slot, or null.
-EW_DEVICE void sum_carried(const ExchangeParams& p, u32 token, const Terms& terms, const u8* own_term) {
-    const bool carries = lane_index() < p.step.header.carried;
-    float sum = 0.0f;
-    if (p.style.selects) {
-        if (own_term) sum = carried_weight(p, own_term);
-    } else {
-        for (u32 i = 0; i < terms.count; ++i) {
-            const uint4* row = pointer_of_lane(terms.row, i);
-            if (carries) sum += carried_weight(p, row);
-        }
-    }
-    if (carries) p.carried.row<float>(token)[lane_index()] = sum;
-}
-
-EW_DEVICE void sum_terms(const ExchangeParams& p) {
+// Calls `visit(token, part, terms, own_term)` for each part of the round's tokens, and closes the half.
+template <class Visit>
+EW_DEVICE void for_each_sum(const ExchangeParams& p, const Visit& visit) {
     const Step& step = p.step;
     const Team& team = step.team;
     const u64 number = step_number(team, Half::kReceive);
-    if (team.own().failed) {
-        fill(p.carried.data, static_cast<u64>(p.row_count) * step.header.carried, ~0u, grid_thread(), grid_threads());
-        return spoil_rows(p);
-    }
     if (step.is_idle_round()) return;
-    const u32 top_k = step.header.top_k, lane = lane_index(), pieces = p.row_bytes / 16;
-    for_each_item(step.share(step.header.tokens), divide_up(pieces, kPartPieces), [&](u32 place, u32 part) {
+    const u32 top_k = step.header.top_k, lane = lane_index();
+    for_each_item(step.share(step.header.tokens), divide_up(p.row_bytes / 16, kPartPieces), [&](u32 place, u32 part) {
         const u32 token = step.first_token() + place;
         int expert = lane < top_k ? step.tables.slots[token * top_k + lane].expert : -1;
         float weight = p.weights.data && lane < top_k ? p.weights.real(token, lane) : 1.0f;
@@ -180,9 +96,28 @@ EW_DEVICE void sum_terms(const ExchangeParams& p) {
         const bool has_sent = rank >= 0 && !(team.masks && team.own().progress.masked[rank]);
         const u32 lanes = __ballot_sync(kAllLanes, has_sent && last == lane);
         const u8* row = place_of(step, team.buffer(team.rank, number), token, rank, per_slot ? slot : last);
-        const Terms terms = Terms::sorted(row, weight, lanes, p.by_rank ? rank : lane);
-        if (step.header.carried && part == 0) sum_carried(p, token, terms, has_sent ? row : nullptr);
-        sum_row(p, token, terms, p.row(token), part * kPartPieces, min((part + 1) * kPartPieces, pieces));
+        visit(token, part, Terms::sorted(row, weight, lanes, p.by_rank ? rank : lane), has_sent ? row : nullptr);
     });
     close_half(team, Half::kReceive, number);
+}
+
+EW_DEVICE void sum_terms(const ExchangeParams& p) {
+    if (p.step.team.own().failed) return spoil_sums(p);
+    for_each_sum(p, [&](u32 token, u32 part, const Terms& terms, const u8* own_term) {
+        if (p.step.header.carried && part == 0) sum_carried(p, token, terms, own_term);
+        sum_row(p, token, terms, p.row(token), part * kPartPieces, min((part + 1) * kPartPieces, p.row_bytes / 16));
+    });
+}
+
+EW_DEVICE void forward_terms(const ExchangeParams& p) {
+    if (p.step.team.own().failed) return;
+    for_each_sum(p, [&](u32 token, u32 part, const Terms& terms, const u8*) {
+        const u32 first = p.step.tables.notes[token].places[p.style.forwards - 1], begin = part * kPartPieces;
+        for (u32 i = 0; i < terms.count; ++i) {
+            const uint4* from = pointer_of_lane(terms.row, i);
+            uint4* to = reinterpret_cast<uint4*>(p.row(first + i));
+            copy_values<uint4>(from + begin, min(kPartPieces, p.row_bytes / 16 - begin), to + begin, 1);
+            if (part == 0 && lane_index() < p.step.header.carried) carried_weight(p, to) = carried_weight(p, from);
+        }
+    });
 }

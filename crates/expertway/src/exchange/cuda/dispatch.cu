@@ -1,6 +1,6 @@
 // A dispatch's workers: staging tokens in the sender's buffer, and pulling them from there. Lane `s` has slot `s`.
+#include "exchange/cuda/cast.cuh"
 #include "exchange/cuda/records.cuh"
-#include "format/fp8.cuh"
 
 // Where a token lies in a buffer.
 struct Staged {
@@ -9,7 +9,7 @@ struct Staged {
     u8* row;
 
     EW_DEVICE Staged(const Step& step, u8* buffer, u64 place)
-        : slots(reinterpret_cast<Slot*>(buffer + step.parts.slots) + place * (step.header.top_k + step.header.carried)),
+        : slots(reinterpret_cast<Slot*>(buffer + step.parts.slots) + place * step.staged_slots()),
           scales(reinterpret_cast<float*>(buffer + step.parts.scales) + place * step.header.scales),
           row(buffer + step.parts.rows + place * step.parts.pitch) {}
 };
@@ -21,44 +21,32 @@ EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& sta
     slot.weight = p.weights.data && lane < p.step.header.shown_slots() ? p.weights.real(token, lane) : 0.0f;
     if (lane < top_k) staged.slots[lane] = slot;
     if (lane < carried) staged.slots[top_k + lane] = {p.step.team.expert(id), 0, 0, slot.weight};
-}
-
-// The last block of a row also clears the bytes that fill its word.
-EW_DEVICE void stage_scale(const Header& header, const Staged& staged, u32 block, float scale) {
-    if (header.scale_format != ScaleFormat::kPacked) {
-        staged.scales[block] = scale;
-        return;
+    if (lane == 0 && p.step.team.has_guests()) {
+        *reinterpret_cast<Note*>(staged.slots + top_k + carried) = p.step.tables.notes[token];
     }
-    u8* bytes = reinterpret_cast<u8*>(staged.scales);
-    bytes[block] = __float_as_uint(scale) >> 23;
-    if ((block + 1) * kBlockLanes * 8 < header.width) return;
-    while (++block % 4) bytes[block] = 0;
 }
 
 template <class T>
 EW_DEVICE void stage_cast(const ExchangeParams& p, u8* buffer) {
-    constexpr u32 kBatch = kPartPieces / kWarpLanes;
     const Step& step = p.step;
-    const u32 pieces = step.header.width / 8;
-    for_each_item(step.share(step.header.tokens), divide_up(pieces, kPartPieces), [&](u32 place, u32 part) {
-        const u32 token = step.first_token() + place;
-        const Staged staged(step, buffer, place);
-        const auto piece = [&](u32 i) { return part * kPartPieces + i * kWarpLanes + lane_index(); };
-        uint4 values[kBatch];
-#pragma unroll
-        for (u32 i = 0; i < kBatch; ++i) {
-            values[i] = piece(i) < pieces ? reinterpret_cast<const uint4*>(p.row(token))[piece(i)] : uint4{};
-        }
-        if (part == 0) stage_slots(p, token, staged);
-#pragma unroll
-        for (u32 i = 0; i < kBatch; ++i) {
-            float scale;
-            const uint2 cast = cast_piece<T>(values[i], step.header.scale_format != ScaleFormat::kPlain, scale);
-            if (piece(i) >= pieces) continue;
-            reinterpret_cast<uint2*>(staged.row)[piece(i)] = cast;
-            if (piece(i) % kBlockLanes == 0) stage_scale(step.header, staged, piece(i) / kBlockLanes, scale);
-        }
-    });
+    for_each_item(step.share(step.header.tokens), divide_up(step.header.width / 8, kPartPieces),
+                  [&](u32 place, u32 part) {
+                      const u32 token = step.first_token() + place;
+                      const Staged staged(step, buffer, place);
+                      const auto meanwhile = [&] {
+                          if (part == 0) stage_slots(p, token, staged);
+                      };
+                      cast_part<T>(p, token, part, meanwhile, [&](u32 piece, uint2 cast, float scale) {
+                          store_cast(step.header, staged.row, staged.scales, piece, cast, scale);
+                      });
+                  });
+}
+
+// Whether a token of a host's batch is only padding.
+EW_DEVICE bool is_padding(const Step& step, u32 token) {
+    if (!step.team.has_guests()) return false;
+    const u32 top_k = step.header.top_k;
+    return !__any_sync(kAllLanes, lane_index() < top_k && step.tables.slots[token * top_k + lane_index()].expert >= 0);
 }
 
 EW_DEVICE void stage_tokens(const ExchangeParams& p) {
@@ -73,11 +61,14 @@ EW_DEVICE void stage_tokens(const ExchangeParams& p) {
         for_each_item(step.share(step.header.tokens), 2, [&](u32 place, u32 part) {
             const u32 token = step.first_token() + place;
             const Staged staged(step, buffer, place);
-            if (part == 0) return mover.copy(p.row(token), staged.row, 1);
+            if (part == 0) return is_padding(step, token) ? void() : mover.copy(p.row(token), staged.row, 1);
             stage_slots(p, token, staged);
             copy_values<float>(p.scales.row<float>(token), step.header.scales, staged.scales, 1);
         });
         mover.finish();
+    }
+    for (u32 i = grid_thread(); step.starts_route() && i < p.guest_words; i += grid_threads()) {
+        step.team.guest_counts(step.team.rank, number)[i] = p.guest_counts.row<u32>(0)[i];
     }
     close_half(step.team, Half::kSend, number);
 }
@@ -99,12 +90,18 @@ EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& s
     const int expert = team.local(slot.expert);
     const u32 here = __ballot_sync(kAllLanes, expert >= 0);
     if (!here) return;
-    const u32 token = first_token + __shfl_sync(kAllLanes, slot.token_place, lowest_lane(here));
-    u32 row = token;
-    if (tables.alignment && expert >= 0) {
-        const u32 earlier = tables.earlier_rows[origin.rank * team.local_experts + expert];
-        row = tables.first_of_expert[expert] + earlier + slot.expert_place;
+    // Tables count tokens in the order of their hosts, and results in that of their sources.
+    const u32 visitor = first_token + __shfl_sync(kAllLanes, slot.token_place, lowest_lane(here));
+    if (lane == 0 && p.step.header.kind == Kind::kDispatch) tables.origins[visitor] = origin;
+    u32 token = visitor;
+    const u32* earlier = tables.earlier_rows + origin.rank * team.local_experts;
+    if (team.has_guests()) {
+        origin = *reinterpret_cast<const Origin*>(staged.slots + top_k + p.step.header.carried);
+        earlier = tables.shifts + origin.rank * (1 + team.local_experts);
+        token += *earlier++;
     }
+    const u32 row =
+        tables.alignment && expert >= 0 ? tables.first_of_expert[expert] + earlier[expert] + slot.expert_place : token;
     const u32 targets = tables.alignment ? here : 1, columns = p.step.header.shown_slots();
     const Slot shown = lane < p.step.header.carried ? staged.slots[top_k + lane] : slot;
     mover.copy(staged.row, p.row(row), targets);
@@ -112,8 +109,7 @@ EW_DEVICE void pull_token(const ExchangeParams& p, Mover& mover, const Staged& s
 
     if (lane < top_k && p.step.header.kind == Kind::kDispatch) {
         const int own_row = expert >= 0 ? static_cast<int>(row) : -1;
-        if (lane == 0) tables.origins[token] = origin;
-        tables.rows[token * top_k + lane] = own_row;
+        tables.rows[visitor * top_k + lane] = own_row;
         record_slot(p, token, origin, own_row, highest_lane(here));
     }
     if (lane >= columns) return;
@@ -150,11 +146,13 @@ EW_DEVICE void clear_row(const ExchangeParams& p, u32 row) {
 // Without a route, they are zeros.
 EW_DEVICE void write_counts(const ExchangeParams& p, bool has_route) {
     const Tables& tables = p.step.tables;
-    const u32 experts = p.step.team.local_experts, last = tables.alignment ? experts : p.step.team.ranks;
-    const u32* offsets = tables.alignment ? tables.first_of_expert : tables.first_of_rank;
+    const u32 experts = p.step.team.local_experts, last = tables.alignment ? experts : p.step.team.sources;
     for (u32 i = grid_thread(); i <= max(experts, last); i += grid_threads()) {
         if (p.counts.data && i < experts) p.counts.set_integer(i, has_route ? tables.counts[i] : 0);
-        if (p.offsets.data && i <= last) p.offsets.set_integer(i, has_route ? offsets[i] : 0);
+        if (!p.offsets.data || i > last) continue;
+        p.offsets.set_integer(i, !has_route         ? 0
+                                 : tables.alignment ? tables.first_of_expert[i]
+                                                    : tokens_before(p.step, i));
     }
     record_route(p, has_route);
 }
@@ -209,6 +207,7 @@ EW_DEVICE void pull_tokens(const ExchangeParams& p) {
     }
     __syncthreads();
     Mover mover(p);
+    count_moved_bytes(p);
     for_each_item(most, team.ranks, [&](u32 place, u32 part) {
         const u32 source = peer_for(team, part);
         if (place >= shares[source]) return;

@@ -1,4 +1,5 @@
-// The twins of the structs in `layout.rs`, `route.rs` and `extras.rs`, which say what each field means.
+// The twins of the structs in `layout.rs`, `route.rs`, `extras.rs` and `network/layout.rs`, which say what each field
+// means.
 #pragma once
 #include "format/array.cuh"
 
@@ -23,7 +24,7 @@ struct Header {
 };
 
 struct Progress {
-    u64 sent, received, rejoined;
+    u64 sent, received, rejoined, moved_bytes;
     u64 wait_ns[kMaxRanks], admitted[kMaxRanks];
     u32 masked[kMaxRanks];
 };
@@ -48,8 +49,12 @@ struct alignas(8) Origin {
     u32 rank, token;
 };
 
+struct Note {
+    u32 rank, token, places[2];
+};
+
 struct Fault {
-    u32 kind, field, mine, theirs;
+    u32 kind, field, mine, theirs, far;
     u32 blamed[kMaxRanks];
 };
 
@@ -60,7 +65,7 @@ struct Totals {
 struct Panel {
     u64 timeout_ns;
     u32 gone[kMaxRanks];
-    Fault fault;
+    Fault fault, far_fault;
     Totals totals;
     u32 counts[kMaxExperts];
 };
@@ -68,14 +73,21 @@ struct Panel {
 struct Team {
     Control* windows[kMaxRanks];
     Panel* panel;
-    u64 first_buffer, buffer_bytes;
+    u64 first_buffer, buffer_bytes, guest_bytes;
     int* mask_table;
-    u32 rank, ranks, experts, first_expert, local_experts, masks, any_shape;
+    u32 rank, ranks, experts, first_expert, local_experts, masks, any_shape, sources;
+    u16 members[kMaxRanks];
 
     EW_DEVICE Control& own() const { return *windows[rank]; }
 
     EW_DEVICE u8* buffer(u32 of, u64 number) const {
         return reinterpret_cast<u8*>(windows[of]) + first_buffer + number % kDepth * buffer_bytes;
+    }
+
+    EW_DEVICE bool has_guests() const { return guest_bytes != 0; }
+
+    EW_DEVICE u32* guest_counts(u32 host, u64 number) const {
+        return reinterpret_cast<u32*>(buffer(host, number) + buffer_bytes - guest_bytes);
     }
 
     // The expert that a slot names, or -1 if it is unused.
@@ -102,6 +114,9 @@ struct Tables {
     u32 *first_of_rank, *counts, *first_of_expert, *earlier_rows;
     Origin* origins;
     int* rows;
+    u32* stream_sizes;
+    Note* notes;
+    u32 *starts, *shifts;
     u32 alignment, rounding, expert_rows;
 };
 
@@ -121,6 +136,7 @@ struct Step {
 
     EW_DEVICE u32 first_token() const { return header.round * parts.capacity; }
     EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), parts.capacity); }
+    EW_DEVICE u32 staged_slots() const { return header.top_k + header.carried + team.has_guests(); }
     EW_DEVICE bool starts_route() const { return header.kind == Kind::kDispatch && header.round == 0; }
     EW_DEVICE bool may_mask() const { return team.masks && (header.kind != Kind::kDispatch || header.round == 0); }
     EW_DEVICE bool tells_counts() const { return team.any_shape && room_rows == ~0u; }
@@ -138,7 +154,7 @@ struct Records {
 };
 
 struct Style {
-    u32 scale_block, all_weights, leaves_gaps, selects;
+    u32 scale_block, all_weights, leaves_gaps, selects, forwards;
 };
 
 // A step, and the operands of one of its halves as `operands.rs` has them.
@@ -146,7 +162,7 @@ struct ExchangeParams {
     Step step;
     Array rows, scales, ids, weights, counts, offsets;
     Array biases[2];
-    Array destinations, carried;
+    Array destinations, carried, guest_counts;
     Records records;
     Style style;
     u32 row_count, row_bytes;
@@ -154,6 +170,7 @@ struct ExchangeParams {
     u32 piece_bytes;    // each warp's shared memory for bulk copies, or 0 for plain loads and stores
     u32 ranking_warps;  // those that place slots
     u32 by_rank;
+    u32 guest_words;  // all of `guest_counts`
 
     EW_DEVICE u8* row(u64 index) const {
         return rows.dtype == DType::kF8E4M3 ? rows.row<u8>(index) : reinterpret_cast<u8*>(rows.row<u16>(index));

@@ -9,6 +9,7 @@ pub(super) use self::queue::Queue;
 use super::{
     extras::Records,
     layout::{Control, Panel, Slot, Step},
+    network::Note,
     operands::{Operands, Style},
     protocol::Half,
     route::Origin,
@@ -41,6 +42,7 @@ params! {
         biases: [Array; 2],
         destinations: Array,
         carried: Array,
+        guest_counts: Array,
         records: Records,
         style: Style,
         row_count: u32,
@@ -49,12 +51,13 @@ params! {
         piece_bytes: u32,
         ranking_warps: u32,
         by_rank: u32,
+        guest_words: u32,
     }
     nests Step, Array, Records, Style
 }
 
 impl ExchangeParams {
-    fn new(step: &Step, operands: &Operands) -> Self {
+    pub(in crate::exchange) fn new(step: &Step, operands: &Operands) -> Self {
         let array = |matrix: Option<Matrix>| matrix.as_ref().map(Array::from).unwrap_or_default();
         Self {
             step: *step,
@@ -67,6 +70,8 @@ impl ExchangeParams {
             biases: operands.biases.map(array),
             destinations: array(operands.destinations),
             carried: array(operands.carried),
+            guest_counts: array(operands.guest_counts),
+            guest_words: operands.guest_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
             records: operands.records,
             style: operands.style,
             row_count: operands.rows.rows as u32,
@@ -86,10 +91,13 @@ pub(crate) enum ExchangeKernel {
     Pull,
     Push,
     Sum,
+    /// A host's `Sum` that sends each term on.
+    Forward,
 }
 
 impl ExchangeKernel {
-    const ALL: [Self; 6] = [Self::SendGate, Self::ReceiveGate, Self::Stage, Self::Pull, Self::Push, Self::Sum];
+    const ALL: [Self; 7] =
+        [Self::SendGate, Self::ReceiveGate, Self::Stage, Self::Pull, Self::Push, Self::Sum, Self::Forward];
 }
 
 impl Kernel for ExchangeKernel {
@@ -113,8 +121,15 @@ impl Kernel for ExchangeKernel {
             Self::Pull => ("exchange/cuda/dispatch.cu", "pull_tokens"),
             Self::Push => ("exchange/cuda/combine.cu", "push_terms"),
             Self::Sum => ("exchange/cuda/combine.cu", "sum_terms"),
+            Self::Forward => ("exchange/cuda/combine.cu", "forward_terms"),
         };
-        let in_memory = [Control::layout_checks, Panel::layout_checks, Slot::layout_checks, Origin::layout_checks];
+        let in_memory = [
+            Control::layout_checks,
+            Panel::layout_checks,
+            Slot::layout_checks,
+            Origin::layout_checks,
+            Note::layout_checks,
+        ];
         Entry { config: in_memory.map(|checks| checks()).concat(), ..Entry::plain(file, function) }
     }
 }
@@ -149,9 +164,10 @@ impl Kernel for LateKernel {
     }
 }
 
-/// Only a group that is sized in bytes has late rounds.
-pub(super) fn sources(any_shape: bool) -> Vec<Source> {
-    ExchangeKernel::ALL.iter().map(Kernel::source).chain(any_shape.then(|| LateKernel.source())).collect()
+/// Only a group that is sized in bytes has late rounds, and only one across nodes forwards terms.
+pub(super) fn sources(any_shape: bool, across: bool) -> Vec<Source> {
+    let needed = ExchangeKernel::ALL.iter().filter(|&&kernel| across || kernel != ExchangeKernel::Forward);
+    needed.map(Kernel::source).chain(any_shape.then(|| LateKernel.source())).collect()
 }
 
 /// Queues the step's round and any later ones that turn out to have tokens.
@@ -190,10 +206,12 @@ pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
         (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
         (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
         (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
+        (true, Half::Receive) if operands.style.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
         (true, Half::Receive) => (ExchangeKernel::Sum, step.header.tokens),
     };
     let mut params = ExchangeParams::new(step, operands);
-    let copies = kernel != ExchangeKernel::Sum && step.header.dtype == dtype_code(operands.rows.dtype);
+    let copies = !matches!(kernel, ExchangeKernel::Sum | ExchangeKernel::Forward)
+        && step.header.dtype == dtype_code(operands.rows.dtype);
     if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
         params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
     }

@@ -8,7 +8,7 @@
 
 // How often a waiting thread reads the panel, which is across the PCIe bus.
 constexpr u64 kLookPeriodNs = 100000;
-constexpr u64 kLingerNs = 1000000000;
+constexpr u64 kLingerNs = 1000000000, kGraceNs = 1000000000;
 
 enum class Half { kSend, kReceive };
 
@@ -57,7 +57,7 @@ EW_DEVICE Cause await_peer(const Team& team, u32 peer, const volatile u32& stop,
         next_look = waited + kLookPeriodNs;
         const bool gone = load_acquire_sys(&team.panel->gone[peer]);
         if (arrived()) break;
-        if (waited >= load_relaxed_sys(&team.panel->timeout_ns)) cause = Cause::kLate;
+        if (waited >= load_relaxed_sys(&team.panel->timeout_ns) + team.has_guests() * kGraceNs) cause = Cause::kLate;
         if (gone) cause = Cause::kGone;
         if (load_acquire_sys(&team.panel->gone[team.rank])) cause = Cause::kInterrupted;
     }
@@ -171,6 +171,11 @@ EW_DEVICE bool open_half(const Step& step, Half half, u64& number) {
                                              : received < sent && own.tickets[received % kDepth] == step.ticket;
     number = half == Half::kSend ? sent : received;
     if (threadIdx.x == 0) stop = 0;
+    // What a host is about to send may be incomplete, if the network has failed or has been stopped.
+    if (threadIdx.x == 0 && half == Half::kSend && team.has_guests() &&
+        (load_acquire_sys(&team.panel->far_fault.kind) | load_acquire_sys(&team.panel->gone[team.rank]))) {
+        own.failed = 1;
+    }
     if (__syncthreads_or(own.failed)) return false;
     if (!in_turn) return !report(team, threadIdx.x == team.rank ? Cause::kOrder : Cause::kNone);
     if (team.mask_table) {
@@ -186,7 +191,8 @@ EW_DEVICE bool open_half(const Step& step, Half half, u64& number) {
         cause = wait_for(team, step.may_mask(), stop, [&] {
             return load_acquire_sys(flag) >= needed || (team.masks && is_shut_out_by(team, threadIdx.x));
         });
-        if (half == Half::kReceive && step.waits) step.waits[threadIdx.x] += (clock64() - start) * team.local_experts;
+        if (half == Half::kReceive && step.waits)
+            step.waits[team.members[threadIdx.x]] += (clock64() - start) * team.local_experts;
     }
     return !report(team, cause) && (!team.masks || take_lease(step));
 }

@@ -1,14 +1,10 @@
 //! Keeps a rank's kernels in order when its calls come on different streams.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use expertway_jit::{Event, Gpu, Stream};
 
-use crate::{
-    cuda::Cuda,
-    error::Result,
-    exchange::{fault::Cause, layout::Fault, notices::Notices, wait::Waiter},
-};
+use crate::{cuda::Cuda, error::Result, exchange::notices::Notices};
 
 pub(in crate::exchange) struct Queue {
     gpu: Arc<Gpu>,
@@ -56,16 +52,9 @@ impl Queue {
         Ok(unsafe { self.end.record_on(self.stream) }?)
     }
 
-    /// Waits for the last mark. An interrupt makes the rank leave, which ends its gate's wait.
+    /// Waits for the last mark.
     pub fn wait(&self, notices: &Notices) -> Result<()> {
-        let (mut waiter, mut waited) = (Waiter::for_gpu(), Duration::ZERO);
-        while !self.end.has_passed()? {
-            match waiter.pause(waited) {
-                Some(longer) => waited = longer,
-                None => notices.fail(&Fault::new(Cause::Interrupted, [])),
-            }
-        }
-        Ok(())
+        notices.wait_for(&self.end)
     }
 
     /// Waits for all of this rank's kernels. Where it can, it does not wait for other ranks' in the same context.

@@ -119,6 +119,24 @@ EW_DEVICE u32 grid_threads() { return gridDim.x * blockDim.x; }
 EW_DEVICE u32 grid_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 EW_DEVICE u32 grid_warps() { return grid_threads() / kWarpLanes; }
 
+// Adds the rows that this half moves between ranks, in all its rounds, to the total. One warp of the grid does.
+EW_DEVICE void count_moved_bytes(const ExchangeParams& p) {
+    const Team& team = p.step.team;
+    const Tables& tables = p.step.tables;
+    if (grid_warp() != grid_warps() - 1 || p.step.header.round) return;
+    const u32 experts = team.local_experts, own = team.rank;
+    u32 rows = 0;
+    if (p.step.header.kind == Kind::kCombineSlots) {
+        for (u32 i = lane_index(); i < experts; i += kWarpLanes) {
+            const u32* earlier = tables.earlier_rows + own * experts + i;
+            rows += earlier[0] + (own + 1 < team.ranks ? tables.counts[i] - earlier[experts] : 0);
+        }
+    } else if (lane_index() == 0) {
+        rows = tables.first_of_rank[team.ranks] - tables.first_of_rank[own + 1] + tables.first_of_rank[own];
+    }
+    if (rows) atomicAdd(&team.own().progress.moved_bytes, u64{rows} * (p.row_bytes + 4 * p.step.header.scales));
+}
+
 // Sets every bit of the rows, which is NaN in each float type. The whole grid calls this.
 EW_DEVICE void spoil_rows(const ExchangeParams& p) {
     for (u32 row = grid_warp(); row < p.row_count; row += grid_warps()) {

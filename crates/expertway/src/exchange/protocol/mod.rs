@@ -21,7 +21,7 @@ use std::{
 
 use super::{
     fault::Cause,
-    layout::{DEPTH, Fault, MAX_RANKS, Progress},
+    layout::{DEPTH, Fault, MAX_NODE_RANKS, Progress},
 };
 
 /// The longest that a rank's last accesses may outlast the news of its end.
@@ -105,7 +105,7 @@ impl<W: World> Rank<'_, W> {
     ) -> Result<(), Box<Fault>> {
         let mut waited = Duration::ZERO;
         loop {
-            let mut gone = [false; MAX_RANKS];
+            let mut gone = [false; MAX_NODE_RANKS];
             missing.retain(|&peer| {
                 gone[peer] = self.world.is_gone(peer);
                 let arrived = arrived(self, peer);
@@ -205,7 +205,7 @@ impl<W: World> Rank<'_, W> {
         if !idle {
             return Ok(());
         }
-        let mut shut = [0; MAX_RANKS];
+        let mut shut = [0; MAX_NODE_RANKS];
         self.wait_for(self.unmasked().collect(), true, |me, of| {
             shut[of] = me.world.load(Word::Shut { at, of }, Acquire);
             shut[of] % 2 == 0

@@ -19,7 +19,7 @@ use crate::{
     device::{Device, Target},
     error::{Result, require},
     exchange::{
-        ExpertGroup, MAX_RANKS, cpu,
+        ExpertGroup, MAX_NODE_RANKS, cpu,
         fault::MESSAGE_SIZE,
         layout::{DEPTH, Fault, Team},
         notices::Notices,
@@ -125,6 +125,7 @@ impl Pipe {
     fn transfer(&self, group: &ExpertGroup, device: &Device, data: Tensor<'_>, peer: usize, sends: bool) -> Result<()> {
         let group = &group.0;
         group.check_device(device)?;
+        require!(group.lane.is_none(), "a pipeline stays within a node, but the ranks form {}", group.plan.nodes.len());
         let (params, mut state) = (self.check(&group.team, device, &data, peer, sends)?, group.lock()?);
         group.notices.check()?;
         let (Target::Cuda(cuda), Some(queue)) = (&device.0, &mut state.queue) else {
@@ -194,7 +195,7 @@ impl Kernel for PipeKernel {
     }
 
     fn threads(&self) -> u32 {
-        if *self == Self::Gate { MAX_RANKS.next_multiple_of(32) as u32 } else { COPY_THREADS }
+        if *self == Self::Gate { MAX_NODE_RANKS.next_multiple_of(32) as u32 } else { COPY_THREADS }
     }
 
     fn entry(&self) -> Entry {

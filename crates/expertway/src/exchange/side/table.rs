@@ -12,7 +12,7 @@ use crate::{
     },
     device::{Device, Target},
     error::{Error, Result, require},
-    exchange::{ExpertGroup, MAX_RANKS, cpu::fill_rows, layout::DEPTH, window::Window},
+    exchange::{ExpertGroup, MAX_NODE_RANKS, cpu::fill_rows, layout::DEPTH, window::Window},
     operand::{Argument, INDICES, MAX_FEATURES, MAX_ROWS, Matrix},
     tensor::{DType, Tensor, TensorMut},
 };
@@ -24,7 +24,7 @@ pub struct Table {
     // Declared, and so dropped, before the memory that they pin.
     _pins: Vec<PinnedRange>,
     windows: Vec<Window>,
-    shards: [u64; MAX_RANKS],
+    shards: [u64; MAX_NODE_RANKS],
     own: usize,
     home: Device,
     entries: usize,
@@ -44,7 +44,7 @@ pub struct Fetch<'a> {
 
 params! {
     pub(crate) struct FetchParams {
-        shards: [u64; MAX_RANKS],
+        shards: [u64; MAX_NODE_RANKS],
         indices: Array,
         out: u64,
         scales: Array,
@@ -82,7 +82,7 @@ impl Table {
             Window::open(&cpu, file, window.bytes())
         };
         let windows = state.windows.iter().map(|window| map(window)).collect::<Result<Vec<_>>>()?;
-        let (mut pins, mut shards) = (Vec::new(), [0; MAX_RANKS]);
+        let (mut pins, mut shards) = (Vec::new(), [0; MAX_NODE_RANKS]);
         for (shard, window) in shards.iter_mut().zip(&windows) {
             if let Target::Cuda(cuda) = &device.0 {
                 // SAFETY: a mapping is whole pages, and is dropped after its pin.

@@ -1,0 +1,45 @@
+//! What an exchange between nodes takes from the front: memory, and on the CPU a way to move it.
+
+use expertway::{
+    Device, Result,
+    internal::{jit::Transfer, network::Wire},
+};
+use pyo3::prelude::*;
+
+use crate::{group::call_back, view::Place};
+
+/// `allocate` is given a number of bytes and whether they belong to a route, and returns a tensor.
+pub fn device_with(place: Place, allocate: Option<Py<PyAny>>) -> PyResult<Device> {
+    let device = place.device()?;
+    let Some(allocate) = allocate else { return Ok(device) };
+    let allocator = move |bytes, for_route| {
+        call_back(|py| {
+            let tensor = allocate.call1(py, (bytes, for_route))?;
+            Ok((tensor.call_method0(py, "data_ptr")?.extract(py)?, Box::new(tensor) as Box<dyn Send + Sync>))
+        })
+    };
+    // SAFETY: the front vouches for the memory, as it does for a view's.
+    Ok(unsafe { device.with_allocator(allocator) })
+}
+
+/// An object with the methods of the trait.
+pub struct FrontWire(pub Py<PyAny>);
+
+impl Wire for FrontWire {
+    fn start(&self, transfers: &[Transfer]) -> Result<()> {
+        let plain: Vec<_> = transfers.iter().map(|each| (each.peer, each.sends, each.address, each.bytes)).collect();
+        call_back(|py| self.0.call_method1(py, "start", (plain,)).map(drop))
+    }
+
+    fn wait(&self, batches: u64) -> Result<Option<(usize, bool)>> {
+        call_back(|py| self.0.call_method1(py, "wait", (batches,))?.extract(py))
+    }
+
+    fn close(&self) {
+        Python::try_attach(|py| {
+            let raised = PyErr::take(py);
+            self.0.call_method0(py, "close").err().into_iter().for_each(|error| error.write_unraisable(py, None));
+            raised.into_iter().for_each(|error| error.restore(py));
+        });
+    }
+}

@@ -1,0 +1,95 @@
+// Summing a token's terms, and the weights that go with them. Lane `s` has slot `s`.
+#pragma once
+#include "exchange/cuda/worker.cuh"
+
+// The terms of one sum, in order: lane `i` has the row and the weight of term `i`.
+struct Terms {
+    const uint4* row;
+    float weight;
+    u32 count;
+
+    // From the rows and weights of `lanes`, in the order of their keys, which differ.
+    static EW_DEVICE Terms sorted(const void* row, float weight, u32 lanes, u32 key) {
+        u32 position = 0, from = 0;
+        for (u32 rest = lanes; rest; rest &= rest - 1) position += __shfl_sync(kAllLanes, key, lowest_lane(rest)) < key;
+        for (u32 rest = lanes; rest; rest &= rest - 1) {
+            if (__shfl_sync(kAllLanes, position, lowest_lane(rest)) == lane_index()) from = lowest_lane(rest);
+        }
+        const u32 count = __popc(lanes);
+        return {pointer_of_lane(static_cast<const uint4*>(row), from), __shfl_sync(kAllLanes, weight, from), count};
+    }
+};
+
+// A warp writes pieces `begin` to `end` of the sum of the token's biases and the terms.
+template <class T>
+EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
+    constexpr u32 kBatch = 6;
+    for (; begin < end; begin += kWarpLanes) {
+        const u32 piece = min(begin + lane_index(), end - 1);
+        float sums[8] = {};
+#pragma unroll
+        for (const Array& bias : p.biases) {
+            if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
+        }
+        for (u32 first = 0; first < terms.count; first += kBatch) {
+            uint4 values[kBatch];
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) {
+                const uint4* row = pointer_of_lane(terms.row, first + i);
+                if (first + i < terms.count) values[i] = row[piece];
+            }
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) {
+                if (first + i >= terms.count) break;
+                add_piece<T>(sums, __shfl_sync(kAllLanes, terms.weight, first + i), values[i]);
+            }
+        }
+        if (begin + lane_index() < end) static_cast<uint4*>(out)[piece] = pack_piece<T>(sums);
+    }
+}
+
+EW_DEVICE void sum_row(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
+    if (p.rows.dtype == DType::kBF16) return sum_pieces<BF16>(p, token, terms, out, begin, end);
+    sum_pieces<F16>(p, token, terms, out, begin, end);
+}
+
+// This lane's among the weights that follow a term's row.
+EW_DEVICE float& carried_weight(const ExchangeParams& p, const void* row) {
+    return reinterpret_cast<float*>(reinterpret_cast<u64>(row) + p.row_bytes)[lane_index()];
+}
+
+// Replaces the expert that this lane's slot was dispatched to by the one that the caller names now, and returns the
+// slot that was dispatched to that one. If none was, the weight becomes NaN.
+EW_DEVICE u32 follow_ids(const ExchangeParams& p, u32 token, int& expert, float& weight) {
+    const u32 top_k = p.step.header.top_k, lane = lane_index();
+    const int sent = expert;
+    expert = p.step.team.expert(lane < top_k ? p.ids.integer(token * top_k + lane) : -1);
+    u32 slot = expert < 0 || expert == sent ? lane : top_k;
+    if (!__any_sync(kAllLanes, slot != lane)) return lane;
+    for (u32 other = 0; other < top_k; ++other) {
+        if (__shfl_sync(kAllLanes, sent, other) == expert && slot == top_k) slot = other;
+    }
+    if (slot == top_k) weight = __uint_as_float(~0u);
+    return slot == top_k ? lane : slot;
+}
+
+// `own_term` is that of this lane's slot, or null.
+EW_DEVICE void sum_carried(const ExchangeParams& p, u32 token, const Terms& terms, const u8* own_term) {
+    const bool carries = lane_index() < p.step.header.carried;
+    float sum = 0.0f;
+    if (p.style.selects) {
+        if (own_term) sum = carried_weight(p, own_term);
+    } else {
+        for (u32 i = 0; i < terms.count; ++i) {
+            const uint4* row = pointer_of_lane(terms.row, i);
+            if (carries) sum += carried_weight(p, row);
+        }
+    }
+    if (carries) p.carried.row<float>(token)[lane_index()] = sum;
+}
+
+// The whole grid calls this in place of summing.
+EW_DEVICE void spoil_sums(const ExchangeParams& p) {
+    fill(p.carried.data, static_cast<u64>(p.row_count) * p.step.header.carried, ~0u, grid_thread(), grid_threads());
+    spoil_rows(p);
+}

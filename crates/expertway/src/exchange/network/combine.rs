@@ -1,0 +1,82 @@
+//! The sending half of a combine across nodes, which includes the node's whole exchange.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use super::{
+    Crossing, FarRoute, Grain, Lane,
+    crossing::{total, transfers},
+    plan::hosted_span,
+};
+use crate::{
+    error::Result,
+    exchange::{
+        layout::{Load, Step},
+        operands::{Operands, Style},
+        turn::Turn,
+    },
+    operand::Matrix,
+    tensor::DType,
+};
+
+impl Crossing {
+    /// Gathers the node's terms at their hosts, and sends them on to their sources. `summed` says how those will sum.
+    ///
+    /// # Safety
+    /// The route's tables and `sent` are valid on the device until it has run the exchange.
+    pub unsafe fn combine(
+        turn: &Turn<'_>,
+        lane: &Arc<Lane>,
+        (outer, sent, summed): (Step, &Operands, &Operands),
+        route: &FarRoute,
+        grain: Grain,
+    ) -> Result<Self> {
+        let (device, streams, carried) = (turn.device, &route.streams, outer.header.carried as usize);
+        let mut crossing = Self::new(lane, outer, streams.batch, grain);
+        let mut inner = crossing.inner(turn, route.top_k, |step| {
+            let terms = if grain == Grain::Slot { route.top_k } else { route.top_k.min(step.team.ranks) };
+            Load { row_bytes: outer.parts.pitch as usize, rows: terms as usize, slots: 0, scales: 0 }.parts(&step.team)
+        })?;
+        (inner.tables, inner.most_tokens) = (route.tables, route.most_tokens);
+        inner.header.tokens = total(&streams.hosted, Grain::Node) as u32;
+
+        let pitch = sent.row_bytes() + (4 * carried).next_multiple_of(16);
+        let [own, hosted] = [&streams.own, &streams.hosted].map(|sizes| total(sizes, grain));
+        // A slot that has no term still reads the first.
+        let terms =
+            crossing.allocate(device, |scratch| [own.max(1), hosted].map(|terms| scratch.take(terms * pitch)))?;
+        (crossing.relay.cargo, crossing.relay.pitch) = (terms[0], pitch as u32);
+        let part = |offset: usize, dtype: DType, cols| Matrix {
+            address: terms[1] as usize + offset,
+            dtype,
+            rows: hosted,
+            cols,
+            row_stride: pitch / dtype.bytes(),
+        };
+        let gathered = Operands {
+            carried: (carried > 0).then(|| part(sent.row_bytes(), DType::F32, carried)),
+            by_rank: summed.by_rank || grain == Grain::Rank,
+            style: Style { forwards: grain as u32, ..summed.style },
+            ..Operands::new(part(0, sent.rows.dtype, sent.rows.cols))
+        };
+
+        crossing.open(device, false)?;
+        let mut stages = VecDeque::from(crossing.stages(streams, grain));
+        let mut send_up_to = |ready: usize| {
+            while let Some(stage) =
+                stages.front().filter(|stage| crossing.is_exact() && hosted_span(stage).end <= ready)
+            {
+                crossing.transfer(device, &transfers(stage, terms, pitch, false))?;
+                stages.pop_front();
+            }
+            Ok(())
+        };
+        // Only the device knows which of the other terms a round has finished.
+        let mut after_round = |tokens| if grain == Grain::Node { send_up_to(tokens) } else { Ok(()) };
+        // SAFETY: the caller's promise, and the terms are scratch.
+        unsafe { turn.run_rounds(inner, 0, sent, &gathered, &mut after_round) }?;
+        send_up_to(usize::MAX)?;
+        let rest = stages.iter().flat_map(|stage| transfers(stage, terms, pitch, false));
+        crossing.seal(device, 0, &rest.collect::<Vec<_>>())?;
+        Ok(crossing)
+    }
+}

@@ -1,0 +1,110 @@
+//! What crosses the network. `network.cuh` has the twins of these structs.
+//!
+//! A stream has a *head*, with its sizes and a count for each of the node's experts and ranks. For each token it has a
+//! *note*, followed by the token's ids within the node and any destinations there, and its *cargo*: row, scales, weights.
+
+use crate::{cuda::params::params, exchange::layout::Header};
+
+/// The [`Relay::batch`] of streams that have their exact sizes.
+pub(super) const EXACT: u32 = u32::MAX;
+/// A head's counts start after this many words.
+pub(super) const HEAD_SIZES: usize = 4;
+
+/// What a combine sends back a term for. A stream has a size in each of these units.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::exchange) enum Grain {
+    Node,
+    Rank,
+    Slot,
+}
+
+/// The values of [`Board::phase`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    Idle,
+    Greeting,
+    Moving,
+    Sealing,
+}
+
+params! {
+    /// One of a token's slots, as its source keeps it in place of a `Slot`.
+    pub(super) struct Leg {
+        // -1 if the slot is unused.
+        pub expert: i32,
+        // For each `Grain`, where the slot's term lies in the stream of its node.
+        pub places: [u32; 3],
+    }
+}
+
+params! {
+    /// Where a token of a host's batch came from.
+    pub(in crate::exchange) struct Note {
+        pub rank: u32,
+        pub token: u32,
+        // Its first term by rank and by slot: in its stream while it crosses, and then among all that the host sends back.
+        pub places: [u32; 2],
+    }
+}
+
+params! {
+    /// What peers tell each other before an exchange, and again as its seal. Its size never varies, so that ranks which
+    /// disagree can always find out.
+    pub(super) struct Greeting {
+        pub header: Header,
+        pub batch: u32,
+        pub grain: u32,
+        pub failed: u32,
+        // Of the stream for the peer's node, when a route is new.
+        pub sizes: [u32; 3],
+    }
+    nests Header
+}
+
+params! {
+    /// Host memory in which the watchdog sees how far the network has come. A greeting to each peer follows it, and then
+    /// one from each.
+    pub(super) struct Board {
+        pub sent_bytes: u64,
+        // Of the last greeting.
+        pub number: u32,
+        pub phase: u32,
+        // 1 more than a peer which says that it has failed, or 0.
+        pub broken: u32,
+    }
+}
+
+params! {
+    /// What the network's kernels need besides a step and its operands.
+    pub(in crate::exchange) struct Relay {
+        // The plan: u32[ranks][3] seats, the ranks node by node, u32[nodes + 1] starts of nodes among those, and the peers.
+        pub seats: u64,
+        pub members: u64,
+        pub first_member: u64,
+        pub peers: u64,
+        pub board: u64,
+        // Words that are not 0 once this rank has failed on the device, and once it has left.
+        pub failed: u64,
+        pub gone: u64,
+        // Those of this rank's streams while it sends, and then those of its guests.
+        pub heads: u64,
+        pub notes: u64,
+        pub cargo: u64,
+        // What a seal adds to the bytes sent.
+        pub bytes: u64,
+        pub nodes: u32,
+        pub peer_count: u32,
+        pub head_words: u32,
+        pub note_bytes: u32,
+        // The room for each of this rank's own streams of notes.
+        pub stream_notes: u32,
+        // Of the cargo, or of a combine's terms.
+        pub pitch: u32,
+        // The tokens that every stream is padded to, or `EXACT`.
+        pub batch: u32,
+        pub grain: u32,
+        // The `Phase` that a greeting is in, and the one that follows it.
+        pub phase: u32,
+        pub next_phase: u32,
+    }
+}

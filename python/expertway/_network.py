@@ -1,0 +1,143 @@
+"""What a group of several nodes takes from torch.distributed: Gloo for CPU ranks, and its store for news of a fault."""
+
+from __future__ import annotations
+
+import atexit
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import _kernels, _native
+
+_POLL_SECONDS = 0.02
+_START_TIME, _FOREVER = timedelta(seconds=120), timedelta(days=400)
+# Gloo resets its connections when it ends, which would drop what is still on its way.
+_LINGER_SECONDS = 0.1
+_reporters: weakref.WeakKeyDictionary[threading.Thread, _native.Group] = weakref.WeakKeyDictionary()
+
+
+def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
+    """Every rank calls this at once."""
+    wires: list[GlooWire] = []
+
+    def make_wire(name: int, ranks: int) -> GlooWire:
+        if (store := _store(name)) is None:
+            raise ValueError("CPU ranks of several nodes need torch.distributed; call `init_process_group` first")
+        wires.append(GlooWire(store, rank, ranks))
+        return wires[0]
+
+    group = _native.Group(place, settings, rank, all_gather, make_wire)
+    if (name := group.network_name) is not None and (store := _store(name)) is not None:
+        reporter = threading.Thread(target=_report, args=(group, store, wires), name="expertway-news", daemon=True)
+        _reporters[reporter] = group
+        reporter.start()
+    return group
+
+
+def _store(name: int) -> dist.Store | None:
+    if not (dist.is_available() and dist.is_initialized()):
+        return None
+    return dist.PrefixStore(f"expertway/{name}", dist.distributed_c10d._get_default_store())
+
+
+def _why_left(group: _native.Group) -> str | None:
+    try:
+        group.check()
+    except _native.Error as error:
+        return str(error)
+    return None
+
+
+def _report(group: _native.Group, store: dist.Store, wires: list[GlooWire]) -> None:
+    """Looks for another node's reason to leave while this rank is kept waiting, and then posts its own.
+
+    Without the store, whose host may be what has failed, waits end at their deadlines.
+    """
+    while (reason := _why_left(group)) is None:
+        with suppress(RuntimeError):
+            if group.is_stalled and store.check(["reason"]):
+                group.hear(store.get("reason").decode())
+        time.sleep(_POLL_SECONDS)
+    # Other ranks may be slow to finish an exchange after which this one has closed in good order.
+    if group.is_stalled or not reason.endswith("has closed the group"):
+        with suppress(RuntimeError):
+            store.compare_set("reason", "", reason)
+    for wire in wires:
+        wire.close()
+
+
+@atexit.register
+def _finish_reports() -> None:
+    for reporter, group in list(_reporters.items()):
+        if _why_left(group) is not None:
+            reporter.join(1)
+
+
+class GlooWire:
+    """A Gloo context of the group's own, so that a fault spoils none of the caller's.
+
+    Gloo's waits cannot be polled or interrupted, so a thread does them.
+    """
+
+    def __init__(self, store: dist.Store, rank: int, ranks: int) -> None:
+        self._gloo: Any = dist.ProcessGroupGloo(store, rank, ranks, _START_TIME)
+        # A peer and its transfer, or None for the end of a batch.
+        self._queue: queue.SimpleQueue[tuple[int, Any] | None] = queue.SimpleQueue()
+        self._changed, self._closing = threading.Condition(), threading.Lock()
+        self._started, self._ended, self._ended_at = 0, 0, 0.0
+        self._peer, self._broken = rank, False
+        self._peers: set[int] = set()
+        self._thread = threading.Thread(target=self._wait_for_all, name="expertway-gloo", daemon=True)
+        self._thread.start()
+
+    def start(self, transfers: list[tuple[int, bool, int, int]]) -> None:
+        with self._closing:
+            self._started += 1
+            for peer, sends, address, size in transfers:
+                work = None
+                if self._gloo is not None:
+                    with suppress(RuntimeError):
+                        work = (self._gloo.send if sends else self._gloo.recv)([_kernels.host_bytes(address, size)], peer, 0)
+                self._peers.add(peer)
+                self._queue.put((peer, work))
+            self._queue.put(None)
+
+    def wait(self, batches: int) -> tuple[int, bool] | None:
+        with self._changed:
+            has_ended = self._changed.wait_for(lambda: self._ended >= batches, _POLL_SECONDS)
+            return None if has_ended else (self._peer, self._broken)
+
+    def close(self) -> None:
+        with self._closing:
+            gloo, self._gloo = self._gloo, None
+            if gloo is None:
+                return
+            if self._ended == self._started:
+                time.sleep(max(0, self._ended_at + _LINGER_SECONDS - time.monotonic()))
+            # A wait that times out ends every transfer of the context, and nothing else does.
+            for peer in self._peers:
+                with suppress(RuntimeError):
+                    gloo.recv([torch.empty(1, device="cpu")], peer, 1).wait(timedelta(milliseconds=1))
+            self._queue.put((self._peer, None))
+            self._thread.join(1)
+
+    def _wait_for_all(self) -> None:
+        with suppress(RuntimeError):
+            while (item := self._queue.get()) is None or item[1] is not None:
+                if item is None:
+                    with self._changed:
+                        self._ended, self._ended_at = self._ended + 1, time.monotonic()
+                        self._changed.notify_all()
+                else:
+                    self._peer = item[0]
+                    item[1].wait(_FOREVER)
+            self._peer = item[0]
+        self._broken = True
