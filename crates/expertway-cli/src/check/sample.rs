@@ -61,8 +61,13 @@ mod tests {
         };
         let chosen = cover(&cells);
         assert_eq!(reach(&chosen), reach(&all));
-        // No sample can be smaller than the number of files in all cells.
-        let least = reach(&all).1.len();
-        assert!(chosen.len() <= least + least / 4, "{} of {}, and at least {least}", chosen.len(), all.len());
+        // A file needs a compilation for each of its kernels, and one for each of its cells.
+        let needs = |file: &str| {
+            let own: Vec<_> = all.iter().copied().filter(|&(cell, at)| file_of(&cells[cell][at]) == file).collect();
+            let (names, places) = reach(&own);
+            names.len().max(places.len())
+        };
+        let least: usize = cells.iter().flatten().map(file_of).collect::<BTreeSet<_>>().into_iter().map(needs).sum();
+        assert!(chosen.len() <= least + least / 20, "{} of {}, and at least {least}", chosen.len(), all.len());
     }
 }
