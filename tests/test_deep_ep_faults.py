@@ -132,7 +132,9 @@ def refused_by_one(rank):
         buffer = start(rank)
         handle = case.there_and_back(buffer)
         meet(rank)
-        with named(word), ends(rank, buffer, word, *[f"rank {ODD}"] * (rank.number != ODD)):
+        # Another node learns who has refused, but not why.
+        words = [word] if rank.number == ODD else [f"rank {ODD}"] + [word] * (not rank.spans_nodes)
+        with named(word), ends(rank, buffer, *words):
             call(buffer, handle) if rank.number == ODD else case.there_and_back(buffer)
         close(rank, buffer)
 

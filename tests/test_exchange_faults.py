@@ -143,7 +143,7 @@ def bad_arguments(rank):
         (ValueError, r"`ids` has shape \[7, 2\]", lambda group, got: group.dispatch(x, ids[1:])),
         (ValueError, "only FP8 rows have scales", lambda group, got: group.dispatch(x, ids, scales=weights)),
         (ValueError, "`alignment` is 8", lambda group, got: group.dispatch(x, ids, alignment=8)),
-        (ValueError, "window has room for", lambda group, got: group.dispatch(x.repeat(1, 99), ids)),
+        (ValueError, "window has room for", lambda group, got: group.dispatch(x.repeat(1, 999), ids)),
         (ew.Error, "`x` requires a gradient", lambda group, got: group.dispatch(x.clone().requires_grad_(), ids)),
         (TypeError, "`route` is of type Received", lambda group, got: group.combine(got.x, got)),
         (ValueError, "`rows` has shape", lambda group, got: group.combine(got.x[1:], got.route)),

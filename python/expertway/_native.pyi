@@ -66,7 +66,12 @@ class Group:
         far_memory: FarMemory,
     ) -> SentDispatch: ...
     def send_combine(
-        self, place: Place, inputs: tuple[View, Route, str], operands: list[View | None], extras: object, far_memory: FarMemory
+        self,
+        place: Place,
+        inputs: tuple[View, Route, str],
+        operands: list[View | None],
+        extras: object,
+        far_memory: FarMemory,
     ) -> SentCombine: ...
 
 class Signal:

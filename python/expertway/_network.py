@@ -105,7 +105,9 @@ class GlooWire:
                 work = None
                 if self._gloo is not None:
                     with suppress(RuntimeError):
-                        work = (self._gloo.send if sends else self._gloo.recv)([_kernels.host_bytes(address, size)], peer, 0)
+                        work = (self._gloo.send if sends else self._gloo.recv)(
+                            [_kernels.host_bytes(address, size)], peer, 0
+                        )
                 self._peers.add(peer)
                 self._queue.put((peer, work))
             self._queue.put(None)

@@ -349,7 +349,12 @@ class ExpertGroup:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
         self._finish_in_flight()
         self._outlive_graphs()
-        call.run_across(self._native, _kernels._view("out", out, index), _kernels.allocator(out, []), _kernels.far_memory(out, [], []))
+        call.run_across(
+            self._native,
+            _kernels._view("out", out, index),
+            _kernels.allocator(out, []),
+            _kernels.far_memory(out, [], []),
+        )
 
 
 def _membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:

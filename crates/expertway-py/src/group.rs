@@ -7,7 +7,7 @@ use expertway::{
     internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
 };
 use pyo3::{
-    exceptions::PyValueError,
+    exceptions::{PyKeyboardInterrupt, PyValueError},
     prelude::*,
     types::{PyBytes, PyTuple},
 };
@@ -39,7 +39,9 @@ pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result
 pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::Result<T> {
     Python::attach(|py| {
         call(py).map_err(|error| {
-            let described = expertway::Error::Group(error.to_string());
+            let interrupted = error.is_instance_of::<PyKeyboardInterrupt>(py);
+            let described =
+                expertway::Error::Group(if interrupted { "it was interrupted".into() } else { error.to_string() });
             error.restore(py);
             described
         })
@@ -199,7 +201,7 @@ impl Group {
             };
             let dispatch =
                 dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
-            let dispatch = alignment.map_or(dispatch, |alignment| dispatch.by_expert(alignment));
+            let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert);
             let dispatch = dispatch.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
             let memory = allocate(&allocator, dispatch.route_bytes(&self.0), place)?;
             Ok((device_with(place, far_memory)?, dispatch, memory))
@@ -211,11 +213,12 @@ impl Group {
     fn send_combine(
         &self,
         place: Place,
-        (rows, route, terms): (View<'_>, Bound<'_, Route>, String),
+        inputs: (View<'_>, Bound<'_, Route>, String),
         operands: [Option<View<'_>>; 4],
         extras: Option<CombineView<'_>>,
         far_memory: Option<Py<PyAny>>,
     ) -> PyResult<SentCombine> {
+        let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
             let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, place));
             let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);

@@ -127,7 +127,9 @@ class Call:
             way.route = way.route or route
 
         routed = x, ids or self._route(way), weights, scales
-        sent = self.link.native.send_dispatch(order.place, routed, (cast, alignment, extras), allocate, self._far_memory(way))
+        sent = self.link.native.send_dispatch(
+            order.place, routed, (cast, alignment, extras), allocate, self._far_memory(way)
+        )
         self._sent = True
         return receive
 

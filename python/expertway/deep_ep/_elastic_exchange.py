@@ -207,7 +207,10 @@ class ElasticExchange(Owner):
                 given = order.read("topk_weights", _with_rows(order, topk_weights, way.rows))
                 carried = given, order.describe("combined_topk_weights", selected)
             flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
-            terms, extras = "slots" if per_slot else "ranks_by_slot", Summing(call.link.watch, None, carried, True, flat)
+            terms, extras = (
+                "slots" if per_slot else "ranks_by_slot",
+                Summing(call.link.watch, None, carried, True, flat),
+            )
             receive = call.combine(way, _with_rows(order, x, way.rows), out, terms, extras, biases=biases)
             if epilogue:
                 epilogue._hold_back(order.stream)

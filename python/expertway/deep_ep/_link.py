@@ -20,12 +20,23 @@ class Link:
     With `within_node`, each node forms a link of its own.
     """
 
-    def __init__(self, ranks: Ranks, device: torch.device, size: int, timeout: float, masks: bool = False, *, within_node: bool = False) -> None:
+    def __init__(
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        size: int,
+        timeout: float,
+        masks: bool = False,
+        *,
+        within_node: bool = False,
+    ) -> None:
         self.device, self.size = device, size
         self.index = -1 if device.type == "cpu" else device.index
         settings, place = (size, timeout, masks, within_node), _kernels._place(self.index)
         try:
-            self.native = _network.join(place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message)))
+            self.native = _network.join(
+                place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
+            )
         except ValueError as error:
             raise ArgumentError(str(error).replace("`mask_failed`", "`enable_shrink`")) from None
         self.nodes = self.native.nodes

@@ -20,9 +20,17 @@ thread_local! {
     static INTERRUPTING: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Whether this thread is inside the interrupt function, and so in the middle of a call of some group.
+/// Whether this thread is inside [`call_out`], and so in the middle of a call of some group.
 pub(super) fn is_interrupting() -> bool {
     INTERRUPTING.get()
+}
+
+/// Runs the caller's code in the middle of a call. Its signal handlers may run there.
+pub(super) fn call_out<T>(call: impl FnOnce() -> T) -> T {
+    let outer = INTERRUPTING.replace(true);
+    let outcome = call();
+    INTERRUPTING.set(outer);
+    outcome
 }
 
 /// Sets a function that long waits call on their own thread, and that ends the wait by returning true.
@@ -56,10 +64,7 @@ impl Waiter {
         let now = Instant::now();
         if now - self.last_asked >= INTERRUPT_PERIOD {
             self.last_asked = now;
-            let outer = INTERRUPTING.replace(true);
-            let interrupted = INTERRUPT.get().is_some_and(|interrupted| interrupted());
-            INTERRUPTING.set(outer);
-            if interrupted {
+            if call_out(|| INTERRUPT.get().is_some_and(|interrupted| interrupted())) {
                 return None;
             }
         }

@@ -86,7 +86,10 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
             one_round = 2 * most * _terms(ranks.count, num_topk, allow_multiple_reduction) * (row_bytes + CARRIED_BYTES)
             size = max(self.num_bytes - cpu, min(one_round, _ONE_ROUND_BYTES), 2 * MIB)
             self._host_seconds = seconds("num_cpu_timeout_secs", num_cpu_timeout_secs)
-            settings: dict[str, object] = {"`allow_multiple_reduction`": bool(allow_multiple_reduction), "`allow_hybrid_mode`": bool(allow_hybrid_mode)}
+            settings: dict[str, object] = {
+                "`allow_multiple_reduction`": bool(allow_multiple_reduction),
+                "`allow_hybrid_mode`": bool(allow_hybrid_mode),
+            }
             return settings, (size, cpu, seconds("num_gpu_timeout_secs", num_gpu_timeout_secs))
 
         size, self._table_bytes, timeout = map(max, zip(*ranks.agree(check), strict=True))

@@ -19,6 +19,7 @@ use crate::{
         operands::Operands,
         route::Tables,
         turn::Turn,
+        wait::call_out,
     },
     tensor::Memory,
 };
@@ -116,7 +117,7 @@ impl Crossing {
 
     /// Memory until the exchange has been received.
     pub(super) fn allocate<T>(&mut self, device: &Device, lay_out: impl Fn(&mut Scratch) -> T) -> Result<T> {
-        let (address, owner) = device.allocate(Scratch::measure(&lay_out), false)?;
+        let (address, owner) = call_out(|| device.allocate(Scratch::measure(&lay_out), false))?;
         self.scratch.push(owner);
         Ok(lay_out(&mut Scratch::at(address)))
     }

@@ -19,6 +19,7 @@ use crate::{
         operands::Operands,
         route::Tables,
         turn::Turn,
+        wait::call_out,
     },
     operand::{MAX_TOP_K, Matrix},
     tensor::DType,
@@ -148,7 +149,7 @@ impl Crossing {
             let Tables { alignment, rounding, expert_rows, .. } = outer.tables;
             Tables { alignment, rounding, expert_rows, ..own }
         };
-        let (address, _memory) = device.allocate(Scratch::measure(lay_out), true)?;
+        let (address, _memory) = call_out(|| device.allocate(Scratch::measure(lay_out), true))?;
         inner.tables = lay_out(&mut Scratch::at(address));
         inner.most_tokens = if self.is_exact() { u32::MAX } else { plan.most_guests as u32 * self.relay.batch };
 

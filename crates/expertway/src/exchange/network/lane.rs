@@ -24,7 +24,7 @@ use crate::{
         layout::{Fault, GRACE, Step},
         notices::Notices,
         operands::Operands,
-        wait::Waiter,
+        wait::{Waiter, call_out},
         window::HostMemory,
     },
 };
@@ -192,7 +192,7 @@ impl Lane {
                 Line::Wire(wire) => {
                     let at = with_exposed_provenance_mut::<u8>;
                     copies.for_each(|(from, to, bytes)| at(to).copy_from_nonoverlapping(at(from), bytes));
-                    wire.start(&others)
+                    call_out(|| wire.start(&others))
                 }
             }
         }
@@ -259,7 +259,7 @@ impl Lane {
             (Mark::Event(event), _) => self.notices.wait_for(event)?,
             (&Mark::Batches(batches), Line::Wire(wire)) => {
                 let (mut waiter, mut stall, mut last) = (Waiter::new(), Stall::new(), None);
-                while let Some((peer, broken)) = wire.wait(batches)? {
+                while let Some((peer, broken)) = call_out(|| wire.wait(batches))? {
                     if last.replace(peer).is_some_and(|last| last != peer)
                         && self.board().phase != Phase::Greeting as u32
                     {
