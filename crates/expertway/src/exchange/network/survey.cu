@@ -45,6 +45,7 @@ struct Node {
 // The sum of `value` over the block's earlier threads. `total` becomes that over all.
 EW_DEVICE u64 sum_before(u64 value, u64& total) {
     __shared__ u64 of_warp[kBlockWarps];
+    const u32 own_warp = warp_index();
     u64 sum = value;
 #pragma unroll
     for (u32 distance = 1; distance < kWarpLanes; distance *= 2) {
@@ -52,11 +53,11 @@ EW_DEVICE u64 sum_before(u64 value, u64& total) {
         if (lane_index() >= distance) sum += more;
     }
     __syncthreads();
-    if (lane_index() == kWarpLanes - 1) of_warp[warp_index()] = sum;
+    if (lane_index() == kWarpLanes - 1) of_warp[own_warp] = sum;
     __syncthreads();
     total = 0;
     for (u32 warp = 0; warp < blockDim.x / kWarpLanes; ++warp) {
-        if (warp == warp_index()) sum += total;
+        if (warp == own_warp) sum += total;
         total += of_warp[warp];
     }
     return sum - value;
