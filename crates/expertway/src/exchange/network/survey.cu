@@ -96,7 +96,8 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
     const Team& team = given.step.team;
     const Header& header = given.step.header;
     const Node node(p);
-    const bool by_ids = !given.destinations.data;
+    // The destinations of an empty batch have no address.
+    const bool by_ids = !given.counts.data;
     const u32 columns = by_ids ? header.top_k : header.carried;
     const auto note_at = [&](u32 place) {
         return p.relay.notes + (static_cast<u64>(blockIdx.x) * p.relay.stream_notes + place) * p.relay.note_bytes;
