@@ -217,6 +217,16 @@ def caps_that_differ(rank):
         v1_faults.close(rank, buffer)
 
 
+def exact_beside_fixed(rank):
+    """Each rank agrees with its peers on other nodes, and not with those of its own."""
+    buffer, case = v2_buffer(rank), Elastic(rank)
+    dist.barrier()
+    buffer.runtime.timeout = TIMEOUT
+    with fails("exact sizes", "pads its batch", kind=RuntimeError):
+        case.there_and_back(buffer, Mode(do_cpu_sync=rank.number % 2 == 0))
+    v1_faults.close(rank, buffer)
+
+
 def not_offered(rank):
     with pytest.raises(ValueError, match="mask_failed"):
         rank.group(EXPERTS, TOKENS, HIDDEN, TOP_K, mask_failed=True)
@@ -232,7 +242,7 @@ def not_offered(rank):
 
 @topologies(PAIRS, UNEQUAL)
 def test_refusals_and_disagreements(device, nodes):
-    across(nodes, device, [not_offered, a_little_late, one_refuses_or_disagrees, caps_that_differ])
+    across(nodes, device, [not_offered, a_little_late, one_refuses_or_disagrees, caps_that_differ, exact_beside_fixed])
 
 
 def test_ctrl_c_or_a_handler_that_closes_ends_a_wait(device):

@@ -9,8 +9,13 @@ What does not run here, and why:
 """
 
 import itertools
+import json
 import os
+import socket
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -31,6 +36,7 @@ import test_exchange as exchange
 import test_exchange_faults as exchange_faults
 from deep_ep_elastic_reference import EXPANDED, MODES, PLAIN, Elastic, v2_buffer
 from deep_ep_reference import MIB, Normal, named, padded, same, terms
+from expertway import deep_ep
 from problems import BF16
 from ranks import Rank, check_echo, check_received, on_ranks
 
@@ -262,6 +268,49 @@ def test_one_node_uses_no_network(device):
 @pytest.mark.cpu
 def test_nodes_are_numbered_by_their_lowest_ranks():
     across([7, 2, 5, 2], "cpu", [statistics, every_kind_of_sum])
+
+
+def out_of_reach(rank):
+    """Rank 2 is on the others' machine, but is told sockets that they do not have, as if it were in a container."""
+    del os.environ["EXPERTWAY_NODE"]
+    gather = dist.all_gather_object
+
+    def misleading(messages, own, group):
+        gather(messages, own, group)
+        for peer in {0, 1} if rank.number == 2 else ():
+            if "hello" in (said := json.loads(messages[peer])):
+                said["hello"][1] ^= 1
+                messages[peer] = json.dumps(said).encode().ljust(len(own))
+
+    with mock.patch.object(dist, "all_gather_object", misleading):
+        statistics(rank)
+
+
+def test_ranks_that_cannot_share_memory_become_nodes_of_their_own(device):
+    across(UNEQUAL, device, [out_of_reach])
+
+
+@pytest.mark.cpu
+def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [Path(__file__).parents[1] / "benches/cluster.py", "--tokens=16", "--runs=2", f"--json={tmp_path}/out"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] = str(Path(deep_ep.__file__).parents[2])
+    nodes = [
+        subprocess.Popen([*command, f"--node-rank={node}", *script], env=environment | {"EXPERTWAY_NODE": node})
+        for node in "01"
+    ]
+    try:
+        assert [node.wait(120) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    report = json.loads((tmp_path / "out").read_text())
+    assert report["nodes"] == [[0, 1], [2, 3]] and len(report["points"]) == 3
+    assert all(point["network_bytes"] > 15 * 7168 for point in report["points"])
 
 
 @pytest.mark.cpu

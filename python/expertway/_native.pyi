@@ -41,8 +41,7 @@ class Group:
     window_bytes: int
     timeout: float
     nodes: list[list[int]]
-    network_name: int | None
-    is_stalled: bool
+    network: tuple[int, bool, bool] | None
     def __init__(
         self,
         place: Place,

@@ -18,6 +18,8 @@ import torch.distributed as dist
 from . import _kernels, _native
 
 _POLL_SECONDS = 0.02
+# Every rank of a cluster may be waiting for the same one, and all ask one store.
+_POLLS_PER_LOOK = 8
 _START_TIME, _FOREVER = timedelta(seconds=120), timedelta(days=400)
 # Gloo resets its connections when it ends, which would drop what is still on its way.
 _LINGER_SECONDS = 0.1
@@ -35,7 +37,7 @@ def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[b
         return wires[0]
 
     group = _native.Group(place, settings, rank, all_gather, make_wire)
-    if (name := group.network_name) is not None and (store := _store(name)) is not None:
+    if group.network is not None and (store := _store(group.network[0])) is not None:
         reporter = threading.Thread(target=_report, args=(group, store, wires), name="expertway-news", daemon=True)
         _reporters[reporter] = group
         reporter.start()
@@ -61,17 +63,19 @@ def _report(group: _native.Group, store: dist.Store, wires: list[GlooWire]) -> N
 
     Without the store, whose host may be what has failed, waits end at their deadlines.
     """
+    stalled_polls = 0
     while (reason := _why_left(group)) is None:
+        stalled_polls = stalled_polls + 1 if group.network and group.network[1] else 0
         with suppress(RuntimeError):
-            if group.is_stalled and store.check(["reason"]):
+            if stalled_polls % _POLLS_PER_LOOK == _POLLS_PER_LOOK - 1 and store.check(["reason"]):
                 group.hear(store.get("reason").decode())
         time.sleep(_POLL_SECONDS)
-    # Other ranks may be slow to finish an exchange after which this one has closed in good order.
-    if group.is_stalled or not reason.endswith("has closed the group"):
-        with suppress(RuntimeError):
-            store.compare_set("reason", "", reason)
     for wire in wires:
         wire.close()
+    # Other ranks may be slow to finish an exchange after which this one has closed in good order.
+    if group.network and not group.network[2]:
+        with suppress(RuntimeError):
+            store.compare_set("reason", "", reason)
 
 
 @atexit.register

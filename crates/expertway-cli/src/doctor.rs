@@ -2,7 +2,10 @@
 
 use std::{env, path::PathBuf};
 
-use expertway::Backend;
+use expertway::{
+    Backend,
+    internal::network::{find_nodes, machine_name},
+};
 use expertway_jit::{Arch, Cache, Candidate, DriverReport, Error, GpuReport, NcclReport, Nvrtc, Target, Version};
 use serde_json::{Value, json};
 
@@ -41,6 +44,7 @@ pub fn main(deep_ep: Option<&DeepEp>, output: Output) -> Result<()> {
     let gpu_facts = gpu_facts.collect::<Result<Vec<_>>>()?;
     let nvrtc = describe_compilers(gpus, cuda, output)?;
     let (nccl, cache) = (describe_nccl(output)?, describe_cache(output)?);
+    let topology = describe_topology(gpus, output)?;
     let deep_ep = describe_deep_ep(deep_ep, output)?;
 
     // An old GPU, like no GPU, is a fact about the machine and not a fault to be mended.
@@ -59,6 +63,7 @@ pub fn main(deep_ep: Option<&DeepEp>, output: Output) -> Result<()> {
         "gpus": gpu_facts,
         "nvrtc": nvrtc,
         "nccl": nccl,
+        "topology": topology,
         "cache": cache,
         "deep_ep": deep_ep,
         "devices": devices,
@@ -161,13 +166,26 @@ fn verdict(candidate: &Candidate, choice: Option<&Nvrtc>, arch: Arch, driver: Op
 
 fn describe_nccl(output: Output) -> Result<Value> {
     let Some(NcclReport { path, origin, version }) = NcclReport::gather() else {
-        output.line("NCCL      not found; nothing on one GPU needs it")?;
+        output.line("NCCL      not found; only GPUs of several nodes need it")?;
         return Ok(Value::Null);
     };
-    let named = version.clone().unwrap_or_else(|problem| format!("unreadable ({problem})"));
+    let named = version.clone().unwrap_or_else(|problem| format!("unusable ({problem})"));
     output.line(format_args!("NCCL      {named} from {origin}: {}", path.display()))?;
     let (path, origin) = (path.display().to_string(), origin.to_string());
     Ok(json!({ "path": path, "origin": origin, "version": version.as_ref().ok(), "problem": version.as_ref().err() }))
+}
+
+/// The nodes that a rank on each GPU would form.
+fn describe_topology(gpus: &[GpuReport], output: Output) -> Result<Value> {
+    let nodes = find_nodes(gpus.len(), |a, b| gpus[a].peers.contains(&b) && gpus[b].peers.contains(&a));
+    let name = machine_name();
+    output.line(format_args!("node      ranks may share memory with those that also print: {name}"))?;
+    if !gpus.is_empty() {
+        output.line(format_args!(
+            "          its GPUs form the nodes {nodes:?}: peer access within each, NCCL between them"
+        ))?;
+    }
+    Ok(json!({ "name": name, "gpu_nodes": nodes }))
 }
 
 fn describe_cache(output: Output) -> Result<Value> {

@@ -62,6 +62,7 @@ fn doctor_explains_each_compiler_and_fails_a_gpu_that_computes_nothing() {
     );
     assert_eq!(reasons(2), ["an earlier one fits too", "it is the first that builds sm_120"]);
     assert_eq!([0, 1].map(|gpu| report["gpus"][gpu]["peers"].clone()), [json!([2]), json!([])]);
+    assert_eq!(report["topology"]["gpu_nodes"], json!([[0, 2], [1]]));
     let devices = report["devices"].as_array().unwrap().iter();
     let found: Vec<_> =
         devices.map(|device| json!([device["backends"]["linear"], device["self_test"]["matches"]])).collect();

@@ -5,6 +5,8 @@ use std::path::Path;
 use std::ptr;
 use std::sync::{Arc, OnceLock};
 
+use libloading::Library;
+
 use crate::{Error, Gpu, Result, Stream, locate};
 
 const OLDEST_VERSION: c_int = 22100;
@@ -21,7 +23,6 @@ pub struct NcclId(pub [u8; 128]);
 /// The library's entry points.
 #[derive(Debug)]
 pub struct Nccl {
-    pub(crate) version: String,
     unique_id: unsafe extern "C" fn(*mut NcclId) -> c_int,
     init_rank: unsafe extern "C" fn(*mut Comm, c_int, NcclId, c_int) -> c_int,
     group_start: unsafe extern "C" fn() -> c_int,
@@ -32,6 +33,23 @@ pub struct Nccl {
     abort: unsafe extern "C" fn(Comm) -> c_int,
     destroy: unsafe extern "C" fn(Comm) -> c_int,
     error_string: unsafe extern "C" fn(c_int) -> *const c_char,
+}
+
+/// The copy at `path` and its version, if that is new enough.
+pub(crate) fn open(path: &Path) -> Result<(&'static Library, String), String> {
+    let (library, mut code) = (locate::keep_open(path).map_err(|error| error.to_string())?, 0);
+    // SAFETY: this is the signature in nccl.h; it writes one integer and needs no GPU.
+    unsafe {
+        let get_version = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"ncclGetVersion");
+        get_version.map_err(|error| error.to_string())?(&mut code)
+    };
+    // Releases up to 2.8 gave the minor version one digit.
+    let major_unit = if code < 10_000 { 1000 } else { 10_000 };
+    let version = format!("{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100);
+    if code < OLDEST_VERSION {
+        return Err(format!("it is {version}, older than 2.21"));
+    }
+    Ok((library, version))
 }
 
 impl Nccl {
@@ -52,23 +70,11 @@ impl Nccl {
         NCCL.get_or_init(find).as_ref().map_err(Error::clone)
     }
 
-    pub(crate) fn at(path: &Path) -> Result<Self, String> {
-        let (library, mut code) = (locate::keep_open(path).map_err(|error| error.to_string())?, 0);
-        // SAFETY: this is the signature in nccl.h; it writes one integer and needs no GPU.
-        unsafe {
-            let get_version = library.get::<unsafe extern "C" fn(*mut c_int) -> c_int>(b"ncclGetVersion");
-            get_version.map_err(|error| error.to_string())?(&mut code)
-        };
-        // Releases up to 2.8 gave the minor version one digit.
-        let major_unit = if code < 10_000 { 1000 } else { 10_000 };
-        let version = format!("{}.{}.{}", code / major_unit, code % major_unit / 100, code % 100);
-        if code < OLDEST_VERSION {
-            return Err(format!("it is {version}, older than 2.21"));
-        }
+    fn at(path: &Path) -> Result<Self, String> {
+        let (library, _) = open(path)?;
         // SAFETY: each field has its function's signature in nccl.h, and the library is never closed.
         let resolve = || unsafe {
             Ok::<_, libloading::Error>(Self {
-                version,
                 unique_id: *library.get(b"ncclGetUniqueId")?,
                 init_rank: *library.get(b"ncclCommInitRank")?,
                 group_start: *library.get(b"ncclGroupStart")?,

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use crate::driver::api::Driver;
-use crate::{Error, GpuInfo, Nccl, Origin, Result, Version, locate};
+use crate::{Error, GpuInfo, Origin, Result, Version, locate, nccl};
 
 /// The NVIDIA driver, and the GPUs it sees.
 #[derive(Clone, Debug)]
@@ -63,9 +63,9 @@ pub struct NcclReport {
 impl NcclReport {
     /// The copy that would be used or, if none would do, the first.
     pub fn gather() -> Option<Self> {
-        let usable = locate::libraries("libnccl").find(|(_, path)| Nccl::at(path).is_ok());
+        let usable = locate::libraries("libnccl").find(|(_, path)| nccl::open(path).is_ok());
         let (origin, path) = usable.or_else(|| locate::libraries("libnccl").next())?;
-        let version = Nccl::at(&path).map(|nccl| nccl.version);
+        let version = nccl::open(&path).map(|(_, version)| version);
         Some(Self { path, origin, version })
     }
 }

@@ -38,13 +38,16 @@ pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result
 /// Calls back into Python from within [`waiting`].
 pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::Result<T> {
     Python::attach(|py| {
-        call(py).map_err(|error| {
+        // The first exception stands, and Python cannot be called while it is set.
+        let earlier = PyErr::take(py);
+        let outcome = call(py).map_err(|error| {
             let interrupted = error.is_instance_of::<PyKeyboardInterrupt>(py);
-            let described =
-                expertway::Error::Group(if interrupted { "it was interrupted".into() } else { error.to_string() });
+            let described = if interrupted { "it was interrupted".into() } else { error.to_string() };
             error.restore(py);
-            described
-        })
+            expertway::Error::Group(described)
+        });
+        earlier.into_iter().for_each(|error| error.restore(py));
+        outcome
     })
 }
 
@@ -130,13 +133,8 @@ impl Group {
     }
 
     #[getter]
-    fn is_stalled(&self) -> bool {
-        self.0.network().is_some_and(|(_, stalled)| stalled)
-    }
-
-    #[getter]
-    fn network_name(&self) -> Option<u64> {
-        self.0.network().map(|(name, _)| name)
+    fn network(&self) -> Option<(u64, bool, bool)> {
+        self.0.network()
     }
 
     fn hear(&self, reason: String) {

@@ -1,5 +1,6 @@
 //! `expertway bench --exchange`: dispatch and combine between ranks, each checked before it is timed.
 
+mod cluster;
 mod traffic;
 
 use serde::Serialize;
@@ -19,6 +20,7 @@ use crate::{
 
 /// Up to this many tokens a rank, launching a kernel takes about as long as running it.
 const GRAPH_TOKENS: usize = 512;
+const GPU_TOKENS: [usize; 2] = [128, 4096];
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -32,6 +34,9 @@ pub struct Arguments {
     /// The SMs that each rank uses [default: 14]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..), requires = "exchange")]
     sms: Vec<u16>,
+    /// Run nothing: time the planning for 16 to 2048 ranks, and calculate their windows and traffic
+    #[arg(long, requires = "exchange", conflicts_with_all = ["ranks", "sms", "routing", "device"])]
+    plan: bool,
 }
 
 #[derive(Clone, Serialize)]
@@ -111,12 +116,16 @@ pub fn main(
     device: Choice,
     output: Output,
 ) -> Result<()> {
+    if arguments.plan {
+        let shapes = if shapes.is_empty() { vec![models::DEEPSEEK.parse()?] } else { shapes.to_vec() };
+        return cluster::main(&shapes, if tokens.is_empty() { &GPU_TOKENS } else { tokens }, output);
+    }
     let mut ranks = Ranks::open(device, arguments.ranks.unwrap_or(8))?;
     let on_gpu = ranks.gpus > 0;
     if !on_gpu && arguments.ranks.is_none() {
         ranks = Ranks::open(device, 2)?;
     }
-    let (shape, default_tokens) = if on_gpu { (models::DEEPSEEK, [128, 4096]) } else { (models::GRANITE, [16, 512]) };
+    let (shape, default_tokens) = if on_gpu { (models::DEEPSEEK, GPU_TOKENS) } else { (models::GRANITE, [16, 512]) };
     let shapes = if shapes.is_empty() { vec![shape.parse()?] } else { shapes.to_vec() };
     let tokens = if tokens.is_empty() { &default_tokens } else { tokens };
     let budgets = if arguments.sms.is_empty() { &[14] } else { &arguments.sms[..] };

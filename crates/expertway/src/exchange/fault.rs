@@ -138,10 +138,10 @@ fn header_field(field: u32, value: u32) -> String {
         10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize % 3]),
         11 => format!("follows a route of group {value:x}"),
         12 => format!("sends data whose type and size have the checksum {value:x}"),
-        13 => format!("is at exchange {value}"),
-        14 => format!("has a message of {} bytes", 16 * u64::from(value)),
-        15 if value == u32::MAX => "sends exact sizes".into(),
-        15 => format!("pads its batch to {value} tokens"),
+        13 if value == u32::MAX => "sends exact sizes".into(),
+        13 => format!("pads its batch to {value} tokens"),
+        14 => format!("is at exchange {value}"),
+        MESSAGE_SIZE => format!("has a message of {} bytes", 16 * u64::from(value)),
         _ => format!("wants a term for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
     }
 }

@@ -189,10 +189,11 @@ impl ExpertGroup {
         &self.0.plan.nodes
     }
 
-    /// Across nodes: the group's name, and whether this rank is being kept waiting by the network.
+    /// Across nodes: the group's name, whether the network keeps this rank waiting, and whether it has closed with
+    /// nothing under way.
     #[doc(hidden)]
-    pub fn network(&self) -> Option<(u64, bool)> {
-        self.0.lane.as_ref().map(|lane| (self.0.name, lane.is_stalled()))
+    pub fn network(&self) -> Option<(u64, bool, bool)> {
+        self.0.lane.as_ref().map(|lane| (self.0.name, lane.is_stalled(), lane.is_orderly()))
     }
 
     /// Leaves the group, for the reason that a rank of another node has given.
@@ -214,7 +215,9 @@ impl ExpertGroup {
             leave();
         }
         // A signal handler cannot outwait the call that it has interrupted. The window then lasts until the drop.
-        let Some(mut state) = idle.or_else(|| self.0.lock().ok()) else { return };
+        let Some(mut state) = idle.or_else(|| self.0.lock().ok()).filter(|state| !state.windows.is_empty()) else {
+            return;
+        };
         let queue = state.queue.take();
         // An error means that the context is lost, and with it every kernel.
         let _ = queue.as_ref().map(|queue| queue.finish(&self.0.notices));

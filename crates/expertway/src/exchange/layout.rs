@@ -68,6 +68,8 @@ params! {
         pub maker: u32,
         // What the caller says that the rows hold.
         pub label: u32,
+        // Across nodes, the tokens that every stream is padded to. The largest value stands for exact sizes.
+        pub batch: u32,
         // The low bits of the step's number, which also only the device knows.
         pub number: u32,
         pub tokens: u32,
@@ -75,7 +77,7 @@ params! {
 }
 
 impl Header {
-    pub const AGREED_FIELDS: usize = 14;
+    pub const AGREED_FIELDS: usize = 15;
 
     pub fn of(kind: Kind, team: &Team, top_k: usize, maker: u32) -> Self {
         Self { kind: kind as u32, experts: team.experts, top_k: top_k as u32, maker, ..Self::default() }
@@ -83,7 +85,7 @@ impl Header {
 
     pub fn agreed(&self) -> [u32; Self::AGREED_FIELDS] {
         let Self { kind, dtype, width, scales, top_k, weighted, round, route, .. } = *self;
-        let Self { experts, carried, scale_format, maker, label, number, .. } = *self;
+        let Self { experts, carried, scale_format, maker, label, batch, number, .. } = *self;
         [
             kind,
             dtype,
@@ -98,6 +100,7 @@ impl Header {
             scale_format,
             maker,
             label,
+            batch,
             number,
         ]
     }

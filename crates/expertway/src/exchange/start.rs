@@ -211,7 +211,7 @@ pub(super) fn join(
     };
     let world = if across { Team { rank: rank as u32, ranks: sources as u32, ..team } } else { team };
     let (world, team) = (world.with_experts(config.experts), team.with_experts(plan.node_experts(config.experts)));
-    let name = hellos[0].socket;
+    let name = hash(hellos[0].password);
     let lane =
         across.then(|| network::connect(device, (&plan, &team, &notices), name, all_gather, make_wire)).transpose()?;
     // A route of one group that is sized in bytes suits any other of the same nodes. Ranks compare its maker's name.

@@ -248,7 +248,12 @@ impl Turn<'_> {
                 self.work(&step, Half::Receive, received)?;
                 await_next(next)?;
                 self.run_rounds(step, 1, sent, received, &mut await_next)?;
-                crossing.as_mut().map_or(Ok(()), |crossing| crossing.end(device))?;
+                if let Some(crossing) = crossing {
+                    crossing.end(device)?;
+                    if crossing.is_exact() && !step.signals() {
+                        crossing.run(NetworkKernel::Verify, device, &step, received)?;
+                    }
+                }
             }
         }
         flight.landed = true;

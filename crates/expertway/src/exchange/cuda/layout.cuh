@@ -6,7 +6,7 @@
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
-constexpr u32 kAgreedFields = 14;
+constexpr u32 kAgreedFields = 15;
 
 enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
 enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted, kOverflow, kStale };
@@ -18,7 +18,7 @@ struct Header {
     DType dtype;
     u32 width, scales, top_k, weighted, round, route, experts, carried;
     ScaleFormat scale_format;
-    u32 maker, label, number, tokens;
+    u32 maker, label, batch, number, tokens;
 
     EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
 };

@@ -1,6 +1,6 @@
 //! The sending half of a combine across nodes, which includes the node's whole exchange.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use super::{
     Crossing, FarRoute, Grain, Lane,
@@ -60,23 +60,27 @@ impl Crossing {
         };
 
         crossing.open(device, false)?;
-        let mut stages = VecDeque::from(crossing.stages(streams, grain));
-        let mut send_up_to = |ready: usize| {
-            while let Some(stage) =
-                stages.front().filter(|stage| crossing.is_exact() && hosted_span(stage).end <= ready)
-            {
-                crossing.transfer(device, &transfers(stage, terms, pitch, false))?;
-                stages.pop_front();
+        // Only the device knows which terms of another grain a round has finished, and a graph may run in any order.
+        let (overlaps, mut rounds) = (crossing.is_exact() && grain == Grain::Node && !turn.captured, Vec::new());
+        let mut note_round = |tokens: usize| {
+            if overlaps {
+                rounds.push((tokens, lane.note(device)?));
             }
             Ok(())
         };
-        // Only the device knows which of the other terms a round has finished.
-        let mut after_round = |tokens| if grain == Grain::Node { send_up_to(tokens) } else { Ok(()) };
         // SAFETY: the caller's promise, and the terms are scratch.
-        unsafe { turn.run_rounds(inner, 0, sent, &gathered, &mut after_round) }?;
-        send_up_to(usize::MAX)?;
-        let rest = stages.iter().flat_map(|stage| transfers(stage, terms, pitch, false));
-        crossing.seal(device, 0, &rest.collect::<Vec<_>>())?;
+        unsafe { turn.run_rounds(inner, 0, sent, &gathered, &mut note_round) }?;
+        // Transfers are queued after all rounds: where two streams share a queue of the driver, ranks that mixed them in
+        // different orders would wait for one another.
+        let all_rounds = lane.note(device)?;
+        for stage in crossing.stages(streams, grain) {
+            let needed = rounds.iter().find(|&&(tokens, _)| tokens >= hosted_span(&stage).end);
+            crossing.transfer(
+                needed.map_or(&all_rounds, |(_, noted)| noted).as_ref(),
+                &transfers(&stage, terms, pitch, false),
+            )?;
+        }
+        crossing.seal(device, 0)?;
         Ok(crossing)
     }
 }

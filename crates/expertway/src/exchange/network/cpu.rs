@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{
     NetworkKernel,
-    layout::{Board, EXACT, Grain, Greeting, HEAD_SIZES, Leg, Note, Relay},
+    layout::{Board, EXACT, Grain, Greeting, HEAD_SIZES, Leg, Note, Phase, Relay, padded_sizes},
 };
 use crate::{
     exchange::{
@@ -36,6 +36,8 @@ pub(super) unsafe fn run(kernel: NetworkKernel, step: &Step, operands: &Operands
             NetworkKernel::Survey => job.survey(),
             NetworkKernel::Pack => job.pack(),
             NetworkKernel::Sum => job.sum(),
+            // A failure has been raised by now.
+            NetworkKernel::Verify => {}
             NetworkKernel::Unpack => job.unpack(),
             NetworkKernel::OrderSources => job.order_sources(),
         }
@@ -85,15 +87,17 @@ impl Job<'_> {
         let (step, (board, to, from, peers)) = (self.step, self.board());
         board.number = board.number.wrapping_add(1);
         let mut header = Header { number: board.number, ..step.header };
-        if step.starts_route() {
-            entry_mut(step.tables.id, 0, 1)[0] = board.number;
-        } else if !step.signals() {
-            header.route = entry(step.tables.id, 0, 1)[0];
+        let has_route = !step.signals() && self.relay.phase == Phase::Greeting as u32;
+        match (has_route, step.starts_route()) {
+            (true, true) => entry_mut(step.tables.id, 0, 1)[0] = board.number,
+            (true, false) => header.route = entry(step.tables.id, 0, 1)[0],
+            _ => {}
         }
         for (index, &peer) in peers.iter().enumerate() {
             let node = self.seats[peer as usize][0] as usize;
-            let sizes = if step.starts_route() { self.stream_sizes()[node] } else { [0; 3] };
-            to[index] = Greeting { header, batch: self.relay.batch, grain: self.relay.grain, failed: 0, sizes };
+            let sizes = if has_route && step.starts_route() { self.stream_sizes()[node] } else { [0; 3] };
+            // A CPU rank that has failed sends nothing more.
+            to[index] = Greeting { header, grain: self.relay.grain, failed: 0, sizes };
             if peer == step.team.rank {
                 from[index] = to[index];
             }
@@ -103,7 +107,7 @@ impl Job<'_> {
 
     unsafe fn read_greetings(&self) {
         let (board, to, from, peers) = self.board();
-        let agreed = |of: &Greeting| [&of.header.agreed()[..], &[0, of.batch, of.grain]].concat();
+        let agreed = |of: &Greeting| [&of.header.agreed()[..], &[0, of.grain]].concat();
         for ((mine, theirs), &peer) in to.iter().map(agreed).zip(from.iter().map(agreed)).zip(peers) {
             if let Some(field) = (0..mine.len()).find(|&field| mine[field] != theirs[field]) {
                 let (mine, theirs, field) = (mine[field], theirs[field], field as u32);
@@ -169,13 +173,13 @@ impl Job<'_> {
             }
             (sizes[0], sizes[1]) = (sizes[0] + 1, sizes[1] + visited.count_ones());
         }
-        if self.relay.batch != EXACT {
-            for place in sizes[0]..self.relay.batch {
+        if self.step.header.batch != EXACT {
+            for place in sizes[0]..self.step.header.batch {
                 let (_, ids, goes) = self.note(first_note + place as usize);
                 ids.fill(-1);
                 goes.fill(0);
             }
-            sizes = [1, top_k.min(members.len() as u32), top_k].map(|each| each * self.relay.batch);
+            sizes = padded_sizes(&self.step.header, members.len());
         }
         if let Some(counts) = given.counts {
             of_expert.iter_mut().zip(&experts).for_each(|(count, &expert)| *count = counts.index(0, expert) as u32);

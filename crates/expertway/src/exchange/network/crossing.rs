@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, fmt, sync::Arc};
 
-use expertway_jit::Transfer;
+use expertway_jit::{Event, Transfer};
 
 use super::{
     Lane, NetworkKernel,
@@ -32,7 +32,7 @@ const ROUND_BYTES: usize = 16 << 20;
 pub(super) struct Streams {
     pub own: Vec<[u32; 3]>,
     pub hosted: Vec<[u32; 3]>,
-    /// As in [`Relay`].
+    /// As in [`Header`].
     pub batch: u32,
     /// Of the inner tables.
     pub _memory: Owner,
@@ -82,20 +82,21 @@ impl Drop for Crossing {
 
 impl Crossing {
     pub(super) fn new(lane: &Arc<Lane>, outer: Step, batch: u32, grain: Grain) -> Self {
-        let (relay, (marks, scratch)) = (Relay { batch, grain: grain as u32, ..lane.relay }, Default::default());
+        let (relay, (marks, scratch)) = (Relay { grain: grain as u32, ..lane.relay }, Default::default());
+        let outer = Step { header: Header { batch, ..outer.header }, ..outer };
         Self { outer, lane: lane.clone(), relay, streams: None, marks, scratch, has_ended: false }
     }
 
     /// Sends a step that moves no rows, and returns its inner one too.
     pub fn signal(turn: &Turn<'_>, lane: &Arc<Lane>, outer: Step) -> Result<(Self, Step)> {
         let mut crossing = Self::new(lane, outer, EXACT, Grain::Node);
-        crossing.greet(turn.device, [Phase::Greeting, Phase::Idle], &[])?;
+        crossing.greet(turn.device, [Phase::Greeting, Phase::Idle])?;
         crossing.marks.push_back((0, lane.mark()?));
         Ok((crossing, Step { team: turn.group.team, ..outer }))
     }
 
     pub fn is_exact(&self) -> bool {
-        self.relay.batch == EXACT
+        self.outer.header.batch == EXACT
     }
 
     /// The node's step, before its tables are known.
@@ -122,29 +123,29 @@ impl Crossing {
         Ok(lay_out(&mut Scratch::at(address)))
     }
 
-    fn greet(&self, device: &Device, [phase, next]: [Phase; 2], transfers: &[Transfer]) -> Result<()> {
+    fn greet(&self, device: &Device, [phase, next]: [Phase; 2]) -> Result<()> {
         let relay = Relay { phase: phase as u32, next_phase: next as u32, ..self.relay };
-        self.lane.follow(device)?;
-        // SAFETY: the tables are the route's, and transfers are of scratch memory, which the lane adopts on a failure.
-        unsafe { self.lane.greet(device, &self.outer, &relay, transfers) }
+        self.lane.follow(self.lane.note(device)?.as_ref())?;
+        // SAFETY: the tables are those of the route, which outlives the exchange unless that fails.
+        unsafe { self.lane.greet(device, &self.outer, &relay) }
     }
 
     /// Greets the peers, and waits for theirs if `waits`. So does the CPU, whose wire cannot bear sizes that differ.
     pub(super) fn open(&self, device: &Device, waits: bool) -> Result<()> {
-        self.greet(device, [Phase::Greeting, Phase::Moving], &[])?;
+        self.greet(device, [Phase::Greeting, Phase::Moving])?;
         if waits || device.memory() == Memory::Host { self.lane.wait(&self.lane.mark()?) } else { Ok(()) }
     }
 
-    /// Starts transfers of scratch memory, once the device has done what is queued.
-    pub(super) fn transfer(&self, device: &Device, transfers: &[Transfer]) -> Result<()> {
-        self.lane.follow(device)?;
-        // SAFETY: as in `greet`.
+    /// Starts transfers of scratch memory, once the device has come as far as has been noted.
+    pub(super) fn transfer(&self, noted: Option<&Event>, transfers: &[Transfer]) -> Result<()> {
+        self.lane.follow(noted)?;
+        // SAFETY: the lane adopts the memory if the exchange fails.
         unsafe { self.lane.transfer(transfers) }
     }
 
-    /// The last transfers, with the word that this rank has not failed. `first` is as in `marks`.
-    pub(super) fn seal(&mut self, device: &Device, first: usize, transfers: &[Transfer]) -> Result<()> {
-        self.greet(device, [Phase::Sealing, Phase::Idle], transfers)?;
+    /// Tells the peers, after the last transfer, that this rank has not failed. `first` is as in `marks`.
+    pub(super) fn seal(&mut self, device: &Device, first: usize) -> Result<()> {
+        self.greet(device, [Phase::Sealing, Phase::Idle])?;
         self.marks.push_back((first, self.lane.mark()?));
         Ok(())
     }

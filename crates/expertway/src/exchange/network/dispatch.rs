@@ -7,7 +7,7 @@ use expertway_jit::Transfer;
 use super::{
     Crossing, FarRoute, Lane, NetworkKernel,
     crossing::{Streams, lengths, total, transfers},
-    layout::{EXACT, Grain, HEAD_SIZES, Note},
+    layout::{EXACT, Grain, HEAD_SIZES, Note, padded_sizes},
     plan::{Hop, hosted_span},
 };
 use crate::{
@@ -69,6 +69,7 @@ impl Crossing {
         let bound = if outer.likely_tokens < outer.most_tokens { outer.header.tokens } else { outer.most_tokens };
         let batch = route.map_or(if exact { EXACT } else { bound }, |route| route.streams.batch);
         let mut crossing = Self::new(lane, outer, batch, Grain::Node);
+        let outer = crossing.outer;
         crossing.relay.pitch = cargo_pitch(&outer) as u32;
         let own_top_k =
             operands.destinations.map_or(outer.header.top_k, |_| turn.group.team.ranks.min(MAX_TOP_K as u32));
@@ -87,7 +88,7 @@ impl Crossing {
             None => unsafe { crossing.describe(device, operands, &mut inner) }?,
         };
         if crossing.is_exact() && route.is_none() {
-            crossing.transfer(device, &std::mem::take(&mut together))?;
+            crossing.transfer(lane.note(device)?.as_ref(), &std::mem::take(&mut together))?;
             crossing.marks.push_back((0, lane.mark()?));
         }
 
@@ -97,14 +98,14 @@ impl Crossing {
         (crossing.relay.cargo, inner.header.tokens) = (cargo[0], tokens as u32);
         // SAFETY: the caller's promise.
         unsafe { crossing.run(NetworkKernel::Pack, device, &outer, operands) }?;
+        let packed = lane.note(device)?;
         for stage in crossing.stages(&streams, Grain::Node) {
             together.extend(transfers(&stage, cargo, pitch, true));
-            if crossing.is_exact() {
-                crossing.transfer(device, &std::mem::take(&mut together))?;
-                crossing.marks.push_back((hosted_span(&stage).start, lane.mark()?));
-            }
+            crossing.transfer(packed.as_ref(), &std::mem::take(&mut together))?;
+            crossing.marks.push_back((hosted_span(&stage).start, lane.mark()?));
         }
-        crossing.seal(device, if crossing.is_exact() { usize::MAX } else { 0 }, &together)?;
+        // With exact sizes the node works ahead of the seal, and its results are verified afterwards.
+        crossing.seal(device, if crossing.is_exact() { usize::MAX } else { 0 })?;
         crossing.streams = Some(streams);
         let Operands { rows, scales, weights, .. } = cargo_at(cargo[1], &outer, tokens);
         Ok((crossing, inner, Operands { rows, scales, weights, ..described }))
@@ -126,7 +127,7 @@ impl Crossing {
         let columns = (if by_ids { outer.header.top_k } else { outer.header.carried }) as usize;
         let head_words = HEAD_SIZES + widest * ((outer.team.experts as usize).div_ceil(plan.ranks()) + 1);
         let note_bytes = size_of::<Note>() + 4 * columns + if by_ids { 0 } else { widest.next_multiple_of(4) };
-        let room = (if self.is_exact() { outer.header.tokens } else { self.relay.batch }) as usize;
+        let room = (if self.is_exact() { outer.header.tokens } else { outer.header.batch }) as usize;
         let sizes = [4 * head_words, room * note_bytes];
         let [heads, notes] = self.allocate(device, |scratch| sizes.map(|bytes| scratch.take(nodes * bytes)))?;
         (self.relay.heads, self.relay.head_words) = (heads, head_words as u32);
@@ -136,8 +137,8 @@ impl Crossing {
         self.open(device, self.is_exact())?;
 
         let sizes_of = |peer: usize, sends: bool| {
-            let (top_k, node) = (outer.header.top_k, plan.node_of(if sends { peer } else { plan.rank }));
-            let fixed = || [1, top_k.min(plan.nodes[node].len() as u32), top_k].map(|each| each * self.relay.batch);
+            let fixed =
+                || padded_sizes(&outer.header, plan.nodes[plan.node_of(if sends { peer } else { plan.rank })].len());
             if self.is_exact() { self.lane.greeting(peer, sends).sizes } else { fixed() }
         };
         let own: Vec<_> = (0..nodes).map(|node| sizes_of(plan.host(node), true)).collect();
@@ -151,7 +152,7 @@ impl Crossing {
         };
         let (address, _memory) = call_out(|| device.allocate(Scratch::measure(lay_out), true))?;
         inner.tables = lay_out(&mut Scratch::at(address));
-        inner.most_tokens = if self.is_exact() { u32::MAX } else { plan.most_guests as u32 * self.relay.batch };
+        inner.most_tokens = if self.is_exact() { u32::MAX } else { plan.most_guests as u32 * outer.header.batch };
 
         let (experts, ranks) = (team.experts as usize, team.ranks as usize);
         let (their_heads, their_notes, batch) = self.allocate(device, |scratch| {
@@ -177,6 +178,6 @@ impl Crossing {
             true,
         ));
         (self.relay.heads, self.relay.notes) = (their_heads, their_notes);
-        Ok((Arc::new(Streams { own, hosted, batch: self.relay.batch, _memory }), batch, described))
+        Ok((Arc::new(Streams { own, hosted, batch: outer.header.batch, _memory }), batch, described))
     }
 }

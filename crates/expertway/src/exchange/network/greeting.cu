@@ -7,11 +7,13 @@ constexpr u64 kBrokenNs = 10000000000;
 EW_DEVICE void write_greetings(const NetworkParams& p) {
     const Step& step = p.exchange.step;
     const Relay& relay = p.relay;
-    Greeting greeting = {step.header, relay.batch, relay.grain, p.block_has_failed()};
+    Greeting greeting = {step.header, relay.grain, p.block_has_failed()};
     greeting.header.number = relay.board->number + 1;
-    if (!step.starts_route() && step.tables.id) greeting.header.route = *step.tables.id;
+    // After a failure, the route's memory may have been given to something else.
+    const bool has_route = step.tables.id && relay.phase == Phase::kGreeting && !greeting.failed;
+    if (has_route && !step.starts_route()) greeting.header.route = *step.tables.id;
     for (u32 i = threadIdx.x; i < relay.peer_count; i += blockDim.x) {
-        if (step.starts_route()) {
+        if (has_route && step.starts_route()) {
             const u32* sizes = step.tables.stream_sizes + 3 * relay.seats[relay.peers[i]].node;
 #pragma unroll
             for (u32 grain = 0; grain < 3; ++grain) greeting.sizes[grain] = sizes[grain];
@@ -21,14 +23,14 @@ EW_DEVICE void write_greetings(const NetworkParams& p) {
     }
     __syncthreads();
     if (threadIdx.x != 0) return;
-    if (step.starts_route()) *step.tables.id = greeting.header.number;
+    if (has_route && step.starts_route()) *step.tables.id = greeting.header.number;
     relay.board->number = greeting.header.number;
     store_release_sys(reinterpret_cast<u32*>(&relay.board->phase), static_cast<u32>(relay.phase));
 }
 
 EW_DEVICE void read_greetings(const NetworkParams& p) {
-    // The header's own, and then the batch and the grain.
-    constexpr u32 kWords = kAgreedFields + 3, kSkipped = kAgreedFields;
+    // The header's own, one that may differ, and then the grain.
+    constexpr u32 kWords = kAgreedFields + 2, kSkipped = kAgreedFields;
     __shared__ u32 first_wrong, broken;
     const Relay& relay = p.relay;
     const auto words = [&](u32 index) { return reinterpret_cast<const u32*>(relay.greetings() + index); };

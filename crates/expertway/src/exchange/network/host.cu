@@ -1,4 +1,4 @@
-// What a node does with a new route's streams, before and after its own exchange has laid them out.
+// What a node does with the streams of a dispatch, before and after its own exchange.
 #include "exchange/network/network.cuh"
 
 // A block for each guest turns its notes into the ids and destinations of the host's batch, and its counts into a row
@@ -56,4 +56,8 @@ EW_DEVICE void order_sources(const NetworkParams& p) {
     }
     __syncthreads();
     for (u32 i = threadIdx.x; i < items; i += blockDim.x) tables.starts[i] = counts[i], tables.shifts[i] += counts[i];
+}
+
+EW_DEVICE void verify_rows(const NetworkParams& p) {
+    if (p.block_has_failed()) spoil_rows(p.exchange);
 }

@@ -36,10 +36,12 @@ pub(crate) enum NetworkKernel {
     /// With a block for each of the rows of `guest_counts` but the first.
     Unpack,
     OrderSources,
+    /// Spoils the rows if a seal has shown, too late, that they may be wrong.
+    Verify,
 }
 
 impl NetworkKernel {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::WriteGreetings,
         Self::ReadGreetings,
         Self::Survey,
@@ -47,6 +49,7 @@ impl NetworkKernel {
         Self::Sum,
         Self::Unpack,
         Self::OrderSources,
+        Self::Verify,
     ];
 
     pub(in crate::exchange) fn sources() -> Vec<Source> {
@@ -63,6 +66,7 @@ impl NetworkKernel {
         };
         let (blocks, smem_bytes) = match self {
             Self::WriteGreetings | Self::ReadGreetings => (1, 0),
+            Self::Verify => (cuda.sms.min(8), 0),
             Self::Survey => (relay.nodes, 0),
             Self::Pack | Self::Sum => (step.header.tokens.clamp(1, cuda.sms), 0),
             Self::Unpack => (operands.guest_counts.map_or(1, |counts| counts.rows as u32 - 1), 0),
@@ -100,6 +104,7 @@ impl Kernel for NetworkKernel {
             Self::Sum => ("exchange/network/source.cu", "sum_streams"),
             Self::Unpack => ("exchange/network/host.cu", "unpack_notes"),
             Self::OrderSources => ("exchange/network/host.cu", "order_sources"),
+            Self::Verify => ("exchange/network/host.cu", "verify_rows"),
         };
         let checks = [Board::layout_checks, Greeting::layout_checks, Leg::layout_checks].map(|checks| checks());
         let config = format!("{}static_assert(kHeadSizes == {HEAD_SIZES});", checks.concat());

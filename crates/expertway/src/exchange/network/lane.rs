@@ -4,7 +4,10 @@ use std::{
     ptr::with_exposed_provenance_mut,
     sync::{
         Arc, Mutex, MutexGuard, PoisonError,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{
+            AtomicBool,
+            Ordering::{Relaxed, SeqCst},
+        },
     },
     time::{Duration, Instant},
 };
@@ -74,6 +77,8 @@ pub(in crate::exchange) struct Lane {
     board: HostMemory,
     books: Mutex<Books>,
     stalled: AtomicBool,
+    /// Whether the rank is closing with nothing under way.
+    pub(super) orderly: Arc<AtomicBool>,
 }
 
 /// A wait for the network that has seen no progress.
@@ -120,8 +125,8 @@ impl Lane {
             peer_count: plan.peers.len() as u32,
             ..Relay::default()
         };
-        let (books, stalled) = Default::default();
-        Ok(Self { plan, notices, line, relay, _tables: (tables, on_gpu), board, books, stalled })
+        let (books, stalled, orderly) = Default::default();
+        Ok(Self { plan, notices, line, relay, _tables: (tables, on_gpu), board, books, stalled, orderly })
     }
 
     fn books(&self) -> MutexGuard<'_, Books> {
@@ -142,6 +147,10 @@ impl Lane {
         self.stalled.load(Relaxed)
     }
 
+    pub fn is_orderly(&self) -> bool {
+        self.orderly.load(SeqCst)
+    }
+
     fn greeting_address(&self, peer: usize, sends: bool) -> usize {
         let index =
             self.plan.peers.partition_point(|&other| other < peer) + if sends { 0 } else { self.plan.peers.len() };
@@ -154,7 +163,7 @@ impl Lane {
         unsafe { with_exposed_provenance_mut::<Greeting>(self.greeting_address(peer, sends)).read_volatile() }
     }
 
-    pub(super) fn greetings(&self) -> Vec<Transfer> {
+    fn greetings(&self) -> Vec<Transfer> {
         let others = self.plan.peers.iter().filter(|&&peer| peer != self.plan.rank);
         let one = |peer, sends| Transfer {
             peer,
@@ -165,10 +174,19 @@ impl Lane {
         others.flat_map(|&peer| [one(peer, true), one(peer, false)]).collect()
     }
 
-    /// Makes later transfers wait for the work that is queued on `device`.
-    pub(super) fn follow(&self, device: &Device) -> Result<()> {
-        match (&self.line, &device.0) {
-            (Line::Nccl(line), Target::Cuda(cuda)) => line.follow(cuda.stream),
+    /// The present end of the work that is queued on a GPU.
+    pub(super) fn note(&self, device: &Device) -> Result<Option<Event>> {
+        let Target::Cuda(cuda) = &device.0 else { return Ok(None) };
+        let event = Event::untimed(cuda.gpu())?;
+        // SAFETY: a device's stream is live whenever it is used.
+        unsafe { event.record_on(cuda.stream) }?;
+        Ok(Some(event))
+    }
+
+    /// Makes later transfers wait for what has been noted.
+    pub(super) fn follow(&self, noted: Option<&Event>) -> Result<()> {
+        match (&self.line, noted) {
+            (Line::Nccl(line), Some(event)) => line.follow(event),
             _ => Ok(()),
         }
     }
@@ -178,6 +196,8 @@ impl Lane {
     /// # Safety
     /// Their memory is valid until they have ended, or until this lane has been closed.
     pub(super) unsafe fn transfer(&self, transfers: &[Transfer]) -> Result<()> {
+        // The communicator ends once the rank has left.
+        self.notices.check()?;
         let some = transfers.iter().copied().filter(|transfer| transfer.bytes > 0);
         let (own, others): (Vec<_>, Vec<_>) = some.partition(|transfer| transfer.peer == self.plan.rank);
         let mut books = self.books();
@@ -208,24 +228,18 @@ impl Lane {
         Err(Error::Group(error.to_string()))
     }
 
-    /// Swaps greetings with every peer, after `transfers`.
+    /// Swaps greetings with every peer.
     ///
     /// # Safety
-    /// As for [`Self::transfer`], and the step's tables are valid for as long.
-    pub(super) unsafe fn greet(
-        &self,
-        device: &Device,
-        step: &Step,
-        relay: &Relay,
-        transfers: &[Transfer],
-    ) -> Result<()> {
+    /// The step's tables are valid until that has ended, or this rank has left.
+    pub(super) unsafe fn greet(&self, device: &Device, step: &Step, relay: &Relay) -> Result<()> {
         let earlier = self.books().unread.as_ref().map(|&(batches, ..)| Mark::Batches(batches));
         earlier.map_or(Ok(()), |earlier| self.join(device, &earlier))?;
         let side = if let Line::Nccl(line) = &self.line { line.device(device) } else { device.clone() };
         // SAFETY: the caller's promise. Greetings take turns on the board.
         unsafe {
             NetworkKernel::WriteGreetings.run(&side, step, &Operands::none(), relay)?;
-            self.transfer(&[transfers, &self.greetings()].concat())?;
+            self.transfer(&self.greetings())?;
             let mut books = self.books();
             let relay = Relay { bytes: std::mem::take(&mut books.bytes), ..*relay };
             match self.line {
@@ -320,9 +334,7 @@ impl Lane {
 
     /// Says that all has been sent and received, so that leaving need not cut off what is still on its way.
     pub fn prepare_to_close(&self) {
-        if let Line::Nccl(line) = &self.line {
-            line.spare();
-        }
+        self.orderly.store(true, SeqCst);
     }
 
     /// Comes after the rank has left.

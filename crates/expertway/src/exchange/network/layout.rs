@@ -5,7 +5,7 @@
 
 use crate::{cuda::params::params, exchange::layout::Header};
 
-/// The [`Relay::batch`] of streams that have their exact sizes.
+/// The [`Header::batch`] of streams that have their exact sizes.
 pub(super) const EXACT: u32 = u32::MAX;
 /// A head's counts start after this many words.
 pub(super) const HEAD_SIZES: usize = 4;
@@ -16,6 +16,11 @@ pub(in crate::exchange) enum Grain {
     Node,
     Rank,
     Slot,
+}
+
+/// The sizes of a stream that is padded to the header's batch, for a node of `ranks`.
+pub(super) fn padded_sizes(header: &Header, ranks: usize) -> [u32; 3] {
+    [1, header.top_k.min(ranks as u32), header.top_k].map(|each| each * header.batch)
 }
 
 /// The values of [`Board::phase`].
@@ -52,7 +57,6 @@ params! {
     /// disagree can always find out.
     pub(super) struct Greeting {
         pub header: Header,
-        pub batch: u32,
         pub grain: u32,
         pub failed: u32,
         // Of the stream for the peer's node, when a route is new.
@@ -100,8 +104,6 @@ params! {
         pub stream_notes: u32,
         // Of the cargo, or of a combine's terms.
         pub pitch: u32,
-        // The tokens that every stream is padded to, or `EXACT`.
-        pub batch: u32,
         pub grain: u32,
         // The `Phase` that a greeting is in, and the one that follows it.
         pub phase: u32,

@@ -3,15 +3,15 @@
 use std::{
     ffi::c_void,
     sync::{
-        Arc, Mutex, PoisonError, Weak,
-        atomic::{AtomicBool, Ordering::SeqCst},
+        Arc, Mutex, OnceLock, PoisonError, Weak,
+        atomic::Ordering::SeqCst,
         mpsc::{self, Receiver},
     },
     thread,
     time::{Duration, Instant},
 };
 
-use expertway_jit::{Communicator, DeviceBuffer, Event, Gpu, Nccl, NcclId, OwnedStream, Stream, Transfer};
+use expertway_jit::{Communicator, DeviceBuffer, Event, Gpu, Nccl, NcclId, OwnedStream, Transfer};
 
 use super::{
     Plan,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     device::Device,
     error::{Error, Result},
-    exchange::layout::GRACE,
+    exchange::{layout::GRACE, wait::Waiter},
 };
 
 const WATCH_PERIOD: Duration = Duration::from_millis(10);
@@ -32,11 +32,22 @@ const END_TIME: Duration = Duration::from_secs(2);
 
 pub(super) struct NcclLine {
     gpu: Arc<Gpu>,
-    stream: OwnedStream,
-    /// `None` once the watchdog has taken it.
+    stream: Arc<OwnedStream>,
+    /// `None` once it has been taken, to be ended.
     communicator: Arc<Mutex<Option<Communicator>>>,
-    spared: Arc<AtomicBool>,
-    ended: Mutex<Option<Receiver<()>>>,
+    /// Tells when the watchdog has ended it.
+    ended: OnceLock<Mutex<Receiver<()>>>,
+}
+
+impl Drop for NcclLine {
+    fn drop(&mut self) {
+        if self.ended.get().is_none()
+            && let Some(communicator) = self.communicator.lock().unwrap_or_else(PoisonError::into_inner).take()
+        {
+            // SAFETY: only the thread that connects has a clone, and it makes no call after the one that this ends.
+            let _ = spawn(move || unsafe { communicator.end(true) });
+        }
+    }
 }
 
 fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Result<Receiver<T>> {
@@ -48,9 +59,11 @@ fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Result
 impl NcclLine {
     /// Every rank calls this at once. It connects to each peer, which NCCL would otherwise do in the first exchange.
     pub fn open(gpu: &Arc<Gpu>, id: NcclId, plan: &Plan, timeout: Duration) -> Result<Self> {
-        let (gpu, rank, ranks, peers) = (gpu.clone(), plan.rank, plan.ranks(), plan.peers.clone());
-        let connect = move || -> Result<Self> {
-            let (communicator, stream) = (Nccl::get()?.connect(&gpu, id, rank, ranks)?, OwnedStream::urgent(&gpu)?);
+        let stream = Arc::new(OwnedStream::urgent(gpu)?);
+        let line =
+            Self { gpu: gpu.clone(), stream: stream.clone(), communicator: Arc::default(), ended: OnceLock::new() };
+        let (gpu, shared, plan) = (gpu.clone(), Arc::downgrade(&line.communicator), plan.clone());
+        let connected = spawn(move || -> Result<()> {
             let bytes = DeviceBuffer::alloc(&gpu, 32)?;
             let one = |peer, sends| Transfer {
                 peer,
@@ -58,17 +71,31 @@ impl NcclLine {
                 address: bytes.address() as usize + 16 * usize::from(sends),
                 bytes: 16,
             };
-            let others = peers.into_iter().filter(|&peer| peer != rank);
-            let transfers: Vec<_> = others.flat_map(|peer| [one(peer, true), one(peer, false)]).collect();
+            let others = plan.peers.iter().filter(|&&peer| peer != plan.rank);
+            let transfers: Vec<_> = others.flat_map(|&peer| [one(peer, true), one(peer, false)]).collect();
+            let communicator = Nccl::get()?.connect(&gpu, id, plan.rank, plan.ranks())?;
             // SAFETY: the communicator is new, and the buffer outlives the wait.
-            unsafe { communicator.transfer(&transfers, stream.stream()) }?;
-            stream.synchronize()?;
-            let (spared, ended) = Default::default();
-            Ok(Self { gpu, stream, communicator: Arc::new(Mutex::new(Some(communicator))), spared, ended })
-        };
-        let limit = timeout.max(START_TIME);
-        let late = |_| Err(Error::Group(format!("NCCL has not connected the nodes within {limit:?}")));
-        spawn(connect)?.recv_timeout(limit).unwrap_or_else(late)
+            unsafe {
+                let Some(shared) = shared.upgrade() else {
+                    communicator.end(true);
+                    return Ok(());
+                };
+                *shared.lock().unwrap_or_else(PoisonError::into_inner) = Some(communicator.clone());
+                communicator.transfer(&transfers, stream.stream())?;
+            }
+            Ok(stream.synchronize()?)
+        })?;
+        let (limit, mut waiter, mut waited) = (timeout.max(START_TIME), Waiter::new(), Some(Duration::ZERO));
+        while let Some(so_far) = waited.filter(|&waited| waited < limit) {
+            if let Ok(outcome) = connected.try_recv() {
+                return outcome.map(|()| line);
+            }
+            waited = waiter.pause(so_far);
+        }
+        Err(Error::Group(
+            waited
+                .map_or("it was interrupted".into(), |_| format!("NCCL has not connected the nodes within {limit:?}")),
+        ))
     }
 
     pub fn upload(&self, words: &[u32]) -> Result<DeviceBuffer> {
@@ -85,10 +112,9 @@ impl NcclLine {
         unsafe { device.clone().on_stream(stream) }
     }
 
-    pub fn follow(&self, stream: Stream) -> Result<()> {
-        let event = Event::untimed(&self.gpu)?;
-        // SAFETY: both streams are live.
-        Ok(unsafe { event.record_on(stream).and_then(|()| event.hold_back(self.stream.stream())) }?)
+    pub fn follow(&self, event: &Event) -> Result<()> {
+        // SAFETY: the stream is live.
+        Ok(unsafe { event.hold_back(self.stream.stream()) }?)
     }
 
     pub fn mark(&self) -> Result<Event> {
@@ -116,14 +142,10 @@ impl NcclLine {
         }
     }
 
-    pub fn spare(&self) {
-        self.spared.store(true, SeqCst);
-    }
-
     /// Gives the watchdog a while to end the communicator, and waits for the stream.
     pub fn close(&self) {
-        if let Some(ended) = self.ended.lock().unwrap_or_else(PoisonError::into_inner).take() {
-            let _ = ended.recv_timeout(END_TIME);
+        if let Some(ended) = self.ended.get() {
+            let _ = ended.lock().unwrap_or_else(PoisonError::into_inner).recv_timeout(END_TIME);
             // An error means that the context is lost, and with it every kernel.
             let _ = self.stream.synchronize();
         }
@@ -133,7 +155,7 @@ impl NcclLine {
 /// Starts a thread that judges waits until the rank has left, and then ends the communicator.
 pub(super) fn watch(lane: &Arc<Lane>) -> Result<()> {
     let Line::Nccl(line) = &lane.line else { return Ok(()) };
-    let (shared, spared, lane) = (line.communicator.clone(), line.spared.clone(), Arc::downgrade(lane));
+    let (shared, orderly, lane) = (line.communicator.clone(), lane.orderly.clone(), Arc::downgrade(lane));
     let Some(communicator) = shared.lock().unwrap_or_else(PoisonError::into_inner).clone() else { return Ok(()) };
     let ended = spawn(move || {
         judge_until_left(&lane, &communicator);
@@ -143,9 +165,9 @@ pub(super) fn watch(lane: &Arc<Lane>) -> Result<()> {
             thread::sleep(WATCH_PERIOD);
         }
         // SAFETY: the rank has left, so no call starts any more.
-        unsafe { communicator.end(!spared.load(SeqCst)) }
+        unsafe { communicator.end(!orderly.load(SeqCst)) }
     })?;
-    *line.ended.lock().unwrap_or_else(PoisonError::into_inner) = Some(ended);
+    line.ended.get_or_init(|| Mutex::new(ended));
     Ok(())
 }
 

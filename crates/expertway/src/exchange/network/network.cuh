@@ -19,7 +19,7 @@ struct alignas(16) Leg {
 
 struct Greeting {
     Header header;
-    u32 batch, grain, failed;
+    u32 grain, failed;
     u32 sizes[3];
 };
 
@@ -38,7 +38,7 @@ struct Relay {
     u32* heads;
     u8 *notes, *cargo;
     u64 bytes;
-    u32 nodes, peer_count, head_words, note_bytes, stream_notes, pitch, batch;
+    u32 nodes, peer_count, head_words, note_bytes, stream_notes, pitch;
     Grain grain;
     Phase phase, next_phase;
 

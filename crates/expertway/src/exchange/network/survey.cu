@@ -142,13 +142,13 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
         write_destination_legs(p, node, token, goes, place);
     }
 
-    if (p.relay.batch != kExact) {
+    if (header.batch != kExact) {
         // Padding has no ids and no destinations.
         const u32 words = p.relay.note_bytes / 4, id_end = sizeof(Note) / 4 + columns;
-        for (u32 i = threadIdx.x; i < (p.relay.batch - records) * words; i += blockDim.x) {
+        for (u64 i = threadIdx.x; i < u64{header.batch - records} * words; i += blockDim.x) {
             reinterpret_cast<int*>(note_at(records))[i] = i % words < id_end ? -1 : 0;
         }
-        records = p.relay.batch, visits = records * min(header.top_k, node.ranks), slots = records * header.top_k;
+        records = header.batch, visits = records * min(header.top_k, node.ranks), slots = records * header.top_k;
     }
     for (u32 expert = threadIdx.x; !by_ids && expert < team.experts; expert += blockDim.x) {
         const int local = node.local(expert, index);
