@@ -24,7 +24,7 @@ def note_domains(group: dist.ProcessGroup, nodes: list[list[int]]) -> tuple[int,
 
 
 def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
-    """The number of nodes, and of ranks in each. Unless the group has had a buffer, every rank first calls it at once."""
+    """The number of nodes, and of ranks in each. Collective, unless the group has had a buffer or a call."""
     require(isinstance(group, dist.ProcessGroup), f"`group` is {group!r}, but must be a process group")
     if group in _known:
         return _known[group]
