@@ -3,8 +3,10 @@
 use std::str::FromStr;
 
 use super::{
-    CombineExtras, ExchangeRoute, ExpertGroup, cpu,
-    layout::{CARRIED_BYTES, Header, Kind, Load, Step},
+    CombineExtras, ExchangeRoute, ExpertGroup,
+    capacity::Load,
+    cpu,
+    layout::{CARRIED_BYTES, Header, Kind, Step},
     network::{Crossing, Grain},
     operands::{Operands, movable_rows},
     turn::{Flight, Turn},

@@ -2,8 +2,9 @@
 
 use super::{
     DispatchExtras, ExchangeRoute, ExpertGroup, ScaleFormat, SentDispatch, Sizes,
+    capacity::Load,
     config::check_experts,
-    layout::{Header, Kind, Load, Step, Team},
+    layout::{Header, Kind, Step, Team},
     network::Crossing,
     operands::{Operands, movable_rows},
     receive::has_exact_sizes,

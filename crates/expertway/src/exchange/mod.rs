@@ -3,6 +3,7 @@
 //! `layout` says where everything lies and `protocol` who may touch it when, for every back end. `docs/exchange.md`
 //! argues that the protocol is sound. `network` joins the exchanges of several nodes into one.
 
+mod capacity;
 mod combine;
 mod config;
 mod cpu;
@@ -27,14 +28,14 @@ mod turn;
 mod wait;
 mod window;
 
-pub(crate) use self::{combine::spoil, receive::Extent};
 pub use self::{
+    capacity::planned_window_bytes,
     combine::{Combine, SentCombine, Terms},
     config::{GroupConfig, Sizes, config_in_bytes},
     dispatch::Dispatch,
     extras::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch},
     group::{ExpertGroup, Statistics, join_group, refuse},
-    layout::{MAX_NODE_RANKS, planned_window_bytes},
+    layout::MAX_NODE_RANKS,
     network::{Plan, Wire, find_nodes},
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
@@ -42,3 +43,4 @@ pub use self::{
     start::machine_name,
     wait::set_interrupt,
 };
+pub(crate) use self::{combine::spoil, receive::Extent};

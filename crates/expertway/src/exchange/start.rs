@@ -19,8 +19,9 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     GroupConfig,
+    capacity::buffers,
     cuda::Queue,
-    layout::{self, Team},
+    layout::Team,
     meeting::{Hello, Meeting, Met},
     network::{self, Connect, Lane, NetworkKernel, Plan, find_nodes},
     notices::Notices,
@@ -147,7 +148,7 @@ fn form_nodes(
     let mut nodes = find_nodes(hellos.len(), |a, b| hellos[a].machine == hellos[b].machine);
     loop {
         let plan = Plan::new(nodes, rank);
-        let sizes = layout::buffers(config, &plan, device.memory());
+        let sizes = buffers(config, &plan, device.memory());
         let own: Vec<Hello> = plan.members().iter().map(|&member| hellos[member]).collect();
         let meeting = Meeting::offer(device, &plan, own, &sizes, config.timeout);
         let (meeting, _) = share(all_gather, meeting.map(|meeting| (meeting, json!({}))))?;

@@ -10,7 +10,8 @@ use super::{
 use crate::{
     error::Result,
     exchange::{
-        layout::{Load, Step},
+        capacity::Load,
+        layout::Step,
         operands::{Operands, Style},
         turn::Turn,
     },

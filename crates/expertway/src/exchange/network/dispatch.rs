@@ -14,13 +14,7 @@ use crate::{
     cuda::{Scratch, params::DTYPE_CODES},
     device::Device,
     error::Result,
-    exchange::{
-        layout::{Load, Step},
-        operands::Operands,
-        route::Tables,
-        turn::Turn,
-        wait::call_out,
-    },
+    exchange::{capacity::Load, layout::Step, operands::Operands, route::Tables, turn::Turn, wait::call_out},
     operand::{MAX_TOP_K, Matrix},
     tensor::DType,
 };
