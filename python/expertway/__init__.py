@@ -11,22 +11,31 @@ from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
     from ._activation import Activation
+    from ._cast import AmaxHistory, Cast, cast
     from ._exchange import Pending, Received, Route
     from ._ops import experts, grouped_linear, linear, route
+    from ._quantized import QuantizedWeight, quantize
+    from ._recipe import Recipe
     from .group import ExpertGroup
     from .moe import MoE
 
 __all__ = [
     "Activation",
+    "AmaxHistory",
+    "Cast",
     "Error",
     "ExpertGroup",
     "MoE",
     "Pending",
+    "QuantizedWeight",
     "Received",
+    "Recipe",
     "Route",
+    "cast",
     "experts",
     "grouped_linear",
     "linear",
+    "quantize",
     "route",
 ]
 
@@ -36,14 +45,20 @@ _native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)
 # These modules import PyTorch, which the command line must be able to start without.
 _HOMES = {
     "Activation": "_activation",
+    "AmaxHistory": "_cast",
+    "Cast": "_cast",
     "ExpertGroup": "group",
     "MoE": "moe",
     "Pending": "_exchange",
+    "QuantizedWeight": "_quantized",
     "Received": "_exchange",
+    "Recipe": "_recipe",
     "Route": "_exchange",
+    "cast": "_cast",
     "experts": "_ops",
     "grouped_linear": "_ops",
     "linear": "_ops",
+    "quantize": "_quantized",
     "route": "_ops",
 }
 

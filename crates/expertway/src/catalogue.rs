@@ -3,6 +3,7 @@
 use expertway_jit::{GpuInfo, Source};
 
 use crate::{
+    cast,
     cuda::kernel::Kernel,
     exchange::{
         cuda::{ExchangeKernel, LateKernel},
@@ -12,6 +13,7 @@ use crate::{
     gemm::cuda::{GemmKernel, ScheduleKernel},
     layer::cuda::{SortKernel, SumKernel},
     route::cuda::RouteKernel,
+    stages,
 };
 
 /// The source of every kernel that can be launched on `gpu`.
@@ -31,6 +33,8 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<CensusKernel>,
         all::<FetchKernel>,
         all::<PipeKernel>,
+        cast::cuda::all_sources,
+        stages::all_sources,
     ]
     .iter()
     .flat_map(|sources| sources(gpu))

@@ -5,6 +5,7 @@
 //! experts over the ranks of one machine or of many.
 
 mod activation;
+mod cast;
 mod catalogue;
 mod checkpoint;
 mod cuda;
@@ -17,10 +18,12 @@ mod layer;
 mod operand;
 mod reference;
 mod route;
+mod stages;
 mod tensor;
 mod threads;
 
 pub use activation::Activation;
+pub use cast::public::*;
 pub use checkpoint::{LayerConfig, Part, StoredLayer};
 pub use device::{Backend, Device};
 pub use error::{Error, Result};
@@ -28,7 +31,7 @@ pub use exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
     Statistics, Terms,
 };
-pub use format::fp8::F8E4M3;
+pub use format::fp8::{F8E4M3, F8E5M2};
 pub use gemm::{GroupedLinear, Linear};
 pub use half::{bf16, f16};
 pub use layer::Experts;
@@ -55,6 +58,11 @@ pub mod internal {
             CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Signal, Watch, config_in_bytes,
             side::{Census, Fetch, Pipe, Table},
         };
+    }
+
+    /// The steps of a layer and of its gradients, one at a time.
+    pub mod training {
+        pub use crate::{cast::internal::*, stages::*};
     }
 
     /// Reading a checkpoint into memory that the caller owns.

@@ -55,6 +55,17 @@ pub(crate) struct Weights {
     pub stride: usize,
     /// Elements from one group to the next.
     pub group_stride: usize,
+    /// Present when `dtype` is FP8. Such weights are not transposed, and their inputs are a multiple of 16.
+    pub scales: Option<Scales>,
+}
+
+/// The FP32 multipliers that restore FP8 values: one for each `block_lines` rows (or outputs) by 128 inputs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Scales {
+    pub address: usize,
+    pub block_lines: usize,
+    /// Elements to the next group, the next block of lines and the next block of inputs. Where one is 0, they share.
+    pub strides: [usize; 3],
 }
 
 /// A tensor with the name that errors call it by.
@@ -189,7 +200,7 @@ impl<'t> Argument<'t> {
         );
         self.require_aligned(&[stride, group_stride])?;
         let (address, dtype) = (tensor.address, tensor.dtype());
-        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride })
+        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride, scales: None })
     }
 
     fn require_aligned(self, strides: &[usize]) -> Result<()> {

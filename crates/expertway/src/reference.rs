@@ -132,6 +132,7 @@ unsafe fn element(address: usize, dtype: DType, index: usize) -> f64 {
             DType::I64 => at.cast::<i64>().read() as f64,
             DType::U8 => f64::from(at.read()),
             DType::F8E4M3 => f64::from(crate::F8E4M3(at.read()).to_f32()),
+            DType::F8E5M2 => f64::from(crate::F8E5M2(at.read()).to_f32()),
         }
     }
 }

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::{
     error::{Result, require},
-    format::fp8::F8E4M3,
+    format::fp8::{F8E4M3, F8E5M2},
 };
 
 const MAX_RANK: usize = 3;
@@ -29,13 +29,15 @@ pub enum DType {
     U8,
     /// 8-bit floats with 4 exponent bits and no infinity, as PyTorch's `float8_e4m3fn`.
     F8E4M3,
+    /// 8-bit floats with 5 exponent bits, as PyTorch's `float8_e5m2`.
+    F8E5M2,
 }
 
 impl DType {
     /// The size of one element.
     pub const fn bytes(self) -> usize {
         match self {
-            Self::U8 | Self::F8E4M3 => 1,
+            Self::U8 | Self::F8E4M3 | Self::F8E5M2 => 1,
             Self::BF16 | Self::F16 => 2,
             Self::F32 | Self::I32 => 4,
             Self::I64 => 8,
@@ -53,6 +55,7 @@ impl fmt::Display for DType {
             Self::I64 => "int64",
             Self::U8 => "uint8",
             Self::F8E4M3 => "float8_e4m3fn",
+            Self::F8E5M2 => "float8_e5m2",
         })
     }
 }
@@ -75,7 +78,7 @@ macro_rules! elements {
         }
     )+};
 }
-elements!(bf16 => BF16, f16 => F16, f32 => F32, i32 => I32, i64 => I64, u8 => U8, F8E4M3 => F8E4M3);
+elements!(bf16 => BF16, f16 => F16, f32 => F32, i32 => I32, i64 => I64, u8 => U8, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
 
 /// Where an address points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

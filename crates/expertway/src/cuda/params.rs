@@ -55,8 +55,8 @@ params! {
 }
 
 /// Kernels name a type by its position here.
-pub const DTYPE_CODES: [DType; 7] =
-    [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8, DType::F8E4M3];
+pub const DTYPE_CODES: [DType; 8] =
+    [DType::BF16, DType::F16, DType::F32, DType::I32, DType::I64, DType::U8, DType::F8E4M3, DType::F8E5M2];
 
 pub(crate) fn dtype_code(dtype: DType) -> u32 {
     DTYPE_CODES.iter().take_while(|&&known| known != dtype).count() as u32

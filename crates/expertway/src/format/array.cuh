@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/number.cuh"
 
-enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3 };
+enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3, kF8E5M2 };
 
 // `data` is null for an operand that was left out.
 struct Array {

@@ -1,10 +1,10 @@
 //! FP8 numbers, and the cast that gives each block of a row its own scale. `fp8.cuh` is the same on a GPU.
 
+use super::scale::ScaleRule;
+
 /// The elements that share a scale.
 pub(crate) const BLOCK: usize = 128;
 const LARGEST: f32 = 448.0;
-/// A block's magnitude is taken to be at least this, so that zeros stay zeros.
-const LEAST_MAGNITUDE: f32 = 1e-4;
 const NAN_BITS: u8 = 0x7f;
 
 /// The bits of an 8-bit float: a sign, 4 of exponent and 3 of mantissa, with no infinity.
@@ -40,14 +40,22 @@ impl F8E4M3 {
     }
 }
 
+/// The bits of an 8-bit float: a sign, 5 of exponent and 2 of mantissa.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct F8E5M2(pub u8);
+
+impl F8E5M2 {
+    /// The exact value.
+    pub fn to_f32(self) -> f32 {
+        half::f16::from_bits(u16::from(self.0) << 8).to_f32()
+    }
+}
+
 /// Casts a block, and returns the scale that restores it, which may be raised to a power of two.
 pub(crate) fn cast_block(values: &[f32], out: &mut [F8E4M3], power_of_two: bool) -> f32 {
-    let magnitude = values.iter().fold(LEAST_MAGNITUDE, |most, value| most.max(value.abs()));
-    let (mut scale, mut multiplier) = (magnitude * (1.0 / LARGEST), LARGEST / magnitude);
-    if power_of_two {
-        scale = f32::from_bits((scale.to_bits() + 0x7f_ffff) & 0x7f80_0000);
-        multiplier = 1.0 / scale;
-    }
+    let magnitude = values.iter().fold(0.0, |most: f32, value| most.max(value.abs()));
+    let (multiplier, scale) = ScaleRule::deep_ep(power_of_two).scaling(magnitude);
     out.iter_mut().zip(values).for_each(|(out, value)| *out = F8E4M3::from_f32(value * multiplier));
     scale
 }

@@ -2,3 +2,4 @@
 
 pub(crate) mod fp8;
 pub(crate) mod host;
+pub(crate) mod scale;

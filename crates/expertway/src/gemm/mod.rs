@@ -51,3 +51,9 @@ pub(crate) struct Product {
     /// `[1, groups]`, int32 or int64, with values not yet checked. `None` puts every row in the one group.
     pub counts: Option<Matrix>,
 }
+
+/// The most tiles of `tile_rows` that `rows` rows can make, however they fall into `groups` groups.
+pub(crate) fn most_tiles(rows: usize, groups: usize, tile_rows: u32) -> usize {
+    let started = groups.min(rows);
+    started + (rows - started) / tile_rows as usize
+}

@@ -19,7 +19,8 @@ EW_DEVICE void cast_part(const ExchangeParams& p, u32 token, u32 part, const Mea
 #pragma unroll
     for (u32 i = 0; i < kBatch; ++i) {
         float scale;
-        const uint2 cast = cast_piece<T>(values[i], p.step.header.scale_format != ScaleFormat::kPlain, scale);
+        const ScaleRule rule = deep_ep_rule(p.step.header.scale_format != ScaleFormat::kPlain);
+        const uint2 cast = cast_piece<T>(values[i], rule, scale);
         store(piece(i), cast, scale);
     }
 }

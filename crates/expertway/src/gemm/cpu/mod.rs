@@ -124,7 +124,7 @@ pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Re
 
 /// # Safety
 /// `counts` must be a readable row of indices.
-unsafe fn read_counts(counts: &Matrix, rows: usize) -> Result<Vec<usize>> {
+pub(crate) unsafe fn read_counts(counts: &Matrix, rows: usize) -> Result<Vec<usize>> {
     // SAFETY: by this function's contract.
     let counts: Vec<i64> = (0..counts.cols).map(|group| unsafe { counts.index(0, group) }).collect();
     for (group, &count) in counts.iter().enumerate() {

@@ -9,7 +9,7 @@ use expertway_jit::{GpuInfo, Source, TensorMap, TensorMapSpec};
 pub(crate) use self::{
     kernel::GemmKernel,
     plan::Plan,
-    schedule::{BandTable, ScheduleKernel},
+    schedule::{BandTable, ScheduleKernel, from_counts},
 };
 use self::{
     kernel::{GemmParams, Schedule},
@@ -122,8 +122,8 @@ fn lay_out(cuda: &Cuda, product: &Product, scratch: &mut Scratch) -> (Plan, Band
     let (rows, groups) = (product.x.rows, product.projection.weights.groups);
     let plan = Plan::choose(cuda.info(), cuda.sms, rows, groups);
     let table = match product.counts {
-        Some(_) => BandTable::reserve(scratch, plan, rows, groups),
-        None => BandTable::dense(plan, rows),
+        Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, groups),
+        None => BandTable::dense(plan.row_span(), rows),
     };
     (plan, table)
 }
@@ -143,7 +143,7 @@ pub(super) unsafe fn run(cuda: &Cuda, product: &Product, out: &Matrix, scratch: 
     // SAFETY: the caller's promise. The table is filled first, on the same stream.
     unsafe {
         if let Some(counts) = &product.counts {
-            schedule::from_counts(cuda, counts, out, table)?;
+            from_counts(cuda, counts, out.rows, table, Some(out))?;
         }
         Gemm { plan, table, projection: &product.projection, x: &product.x, token_of_row: 0, out }.launch(cuda)
     }

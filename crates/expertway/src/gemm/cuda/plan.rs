@@ -2,7 +2,7 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
-use crate::device::Backend;
+use crate::{device::Backend, gemm::most_tiles};
 
 /// Outputs of the weights in one tile.
 pub(super) const TILE_OUTPUTS: u32 = 128;
@@ -94,8 +94,7 @@ impl Plan {
 
     /// The most row tiles that `rows` rows can make, however they fall into `groups` groups.
     pub fn most_row_tiles(&self, rows: usize, groups: usize) -> usize {
-        let started = groups.min(rows);
-        started + (rows - started) / self.row_span() as usize
+        most_tiles(rows, groups, self.row_span())
     }
 }
 

@@ -35,6 +35,7 @@ EW_DEVICE void schedule_groups(const ScheduleParams& p) {
     scan_groups(first_row, first_tile, p.groups, p.table.tile_rows);
     write_bands(p.table, first_row, first_tile, p.groups);
 
+    if (!p.width) return;
     // All ones is a NaN in every float type.
     const u32 halves_per_element = p.out.dtype == DType::kF32 ? 2 : 1;
     for (u32 row = first_row[p.groups] + blockIdx.x; row < p.rows; row += gridDim.x) {

@@ -2,7 +2,6 @@
 
 use expertway_jit::GpuInfo;
 
-use super::Plan;
 use crate::{
     cuda::{
         Cuda, Grid, Scratch,
@@ -10,6 +9,7 @@ use crate::{
         params::{Array, params},
     },
     error::Result,
+    gemm::most_tiles,
     operand::Matrix,
 };
 
@@ -18,21 +18,21 @@ const BAND_BYTES: usize = 16;
 params! {
     pub(crate) struct BandTable {
         bands: u64,
-        pub(super) entries: u32,
+        pub entries: u32,
         tile_rows: u32,
     }
 }
 
 impl BandTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
-    pub fn reserve(scratch: &mut Scratch, plan: Plan, rows: usize, groups: usize) -> Self {
-        let entries = plan.most_row_tiles(rows, groups);
-        Self { bands: scratch.take(entries * BAND_BYTES), entries: entries as u32, tile_rows: plan.row_span() }
+    pub fn reserve(scratch: &mut Scratch, tile_rows: u32, rows: usize, groups: usize) -> Self {
+        let entries = most_tiles(rows, groups, tile_rows);
+        Self { bands: scratch.take(entries * BAND_BYTES), entries: entries as u32, tile_rows }
     }
 
     /// One group, which needs no memory.
-    pub(super) fn dense(plan: Plan, rows: usize) -> Self {
-        Self { bands: 0, entries: plan.most_row_tiles(rows, 1) as u32, tile_rows: plan.row_span() }
+    pub fn dense(tile_rows: u32, rows: usize) -> Self {
+        Self { bands: 0, entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows }
     }
 }
 
@@ -67,14 +67,21 @@ impl Kernel for ScheduleKernel {
     }
 }
 
-/// Fills `table` from `counts`, and the rows of `out` that no group owns.
+/// Fills `table` from the `counts` of `rows` rows, and the rows of `out` that no group owns.
 ///
 /// # Safety
-/// All three must be memory of this GPU that stays valid until the stream has run the call.
-pub(super) unsafe fn from_counts(cuda: &Cuda, counts: &Matrix, out: &Matrix, table: BandTable) -> Result<()> {
-    let (groups, rows, width) = (counts.cols as u32, out.rows as u32, out.cols as u32);
-    let params = ScheduleParams { counts: counts.into(), out: out.into(), table, groups, rows, width };
-    let grid = Grid { blocks: rows.div_ceil(16).min(cuda.sms), smem_bytes: 2 * (groups + 1) * 4 };
+/// All must be memory of this GPU that stays valid until the stream has run the call.
+pub(crate) unsafe fn from_counts(
+    cuda: &Cuda,
+    counts: &Matrix,
+    rows: usize,
+    table: BandTable,
+    out: Option<&Matrix>,
+) -> Result<()> {
+    let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
+    let out = out.map(Array::from).unwrap_or_default();
+    let params = ScheduleParams { counts: counts.into(), out, table, groups, rows, width };
+    let grid = Grid { blocks: rows.div_ceil(16).clamp(1, cuda.sms), smem_bytes: 2 * (groups + 1) * 4 };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(ScheduleKernel, grid, &params) }
 }

@@ -74,7 +74,7 @@ impl Sort {
         let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts);
         let params = SortParams {
             ids: Array::from(&layer.ids),
-            table: BandTable::reserve(scratch, plan, layer.most_rows, experts as usize),
+            table: BandTable::reserve(scratch, plan.row_span(), layer.most_rows, experts as usize),
             block_counts: scratch.take((blocks * experts) as usize * 4),
             token_of_row: scratch.take(layer.most_rows * 4),
             row_of_slot: scratch.take(slots as usize * 4),
