@@ -103,6 +103,10 @@ impl Inputs<'_> {
             x: x.shaped(&[rows, weights.inputs], "[rows, inputs of `w`]")?.vector_rows()?,
             projection: Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?),
             counts: counts.map(Argument::matrix).transpose()?,
+            x_scales: None,
+            gather: None,
+            kept: None,
+            cast: None,
         };
         Ok((product, [Some(x), Some(w), counts, bias].into_iter().flatten()))
     }

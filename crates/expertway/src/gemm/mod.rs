@@ -8,7 +8,8 @@ pub use linear::{GroupedLinear, Linear};
 
 use crate::{
     activation::Activation,
-    operand::{Matrix, Weights},
+    format::scale::ScaleRule,
+    operand::{Matrix, Scales, Weights},
 };
 
 /// What happens to a row on its way through one group's weights: `activation(row * W^T + bias)`.
@@ -42,14 +43,46 @@ impl Projection {
     }
 }
 
-/// A [`Linear`] or [`GroupedLinear`] whose inputs have been checked.
+/// A grouped product whose inputs have been checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Product {
-    /// `[rows, inputs]`, of the weights' type.
+    /// `[rows, inputs]`, of the weights' type unless that is FP8.
     pub x: Matrix,
+    /// Present when `x` is FP8, which only Hopper multiplies.
+    pub x_scales: Option<Scales>,
     pub projection: Projection,
     /// `[1, groups]`, int32 or int64, with values not yet checked. `None` puts every row in the one group.
     pub counts: Option<Matrix>,
+    /// `[1, rows]`, int32: each row's row of `x`. With it, results that no group owns are left as they are.
+    pub gather: Option<Matrix>,
+    /// `[rows, outputs]`: gets the values before the activation.
+    pub kept: Option<Matrix>,
+    /// On Hopper, casts the activation to E4M3, and writes its scales here.
+    pub cast: Option<(Scales, ScaleRule)>,
+}
+
+impl Product {
+    pub fn rows(&self) -> usize {
+        self.gather.map_or(self.x.rows, |gather| gather.cols)
+    }
+}
+
+/// A weight gradient whose inputs have been checked: for each group, `out[i][j]` is the sum over its rows of
+/// `other[row][i] * sorted[row][j]`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gradient {
+    /// `[rows, out.inputs]`.
+    pub sorted: Matrix,
+    /// `[rows, out.outputs]`, of the same type. Both widths are multiples of 8.
+    pub other: Matrix,
+    /// `[1, rows]`, int32: each row's row of `other`.
+    pub gather: Option<Matrix>,
+    /// On Hopper, those of `sorted` and `other`, which are then FP8 and transposed, with each group padded to 128 rows.
+    pub scales: Option<[Scales; 2]>,
+    /// As for a [`Product`].
+    pub counts: Option<Matrix>,
+    /// In either storage order, and of the operands' type unless that is FP8.
+    pub out: Weights,
 }
 
 /// The most tiles of `tile_rows` that `rows` rows can make, however they fall into `groups` groups.

@@ -1,7 +1,7 @@
 //! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
 
 mod across;
-mod cpu;
+pub(crate) mod cpu;
 pub(crate) mod cuda;
 
 use crate::{

@@ -107,7 +107,7 @@ pub(super) fn scratch_bytes(_product: &Product) -> usize {
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Result<()> {
-    let Product { x, projection, counts } = product;
+    let Product { x, projection, counts, .. } = product;
     // SAFETY: by this function's contract.
     let counts = counts.map_or_else(|| Ok(vec![x.rows]), |counts| unsafe { read_counts(&counts, x.rows) })?;
     let used_rows = counts.iter().sum();

@@ -17,14 +17,6 @@ constexpr u32 kParts = kIsGated<Cfg> ? 1 : 2;
 constexpr u32 kStagingPitch = kLineBytes + 16;
 constexpr u32 kStagingBytes = 2 * kRowStep * kStagingPitch;
 
-template <Gate kGate>
-EW_DEVICE float gated(const GateParams& p, float gate, float up) {
-    const float g = at_most(gate, p.gate_limit);
-    const float fraction =
-        kGate == Gate::kErf ? 0.5f * erfcf(g * -0.70710678f) : sigmoid_base2(g * fmaf(p.cubic * g, g, p.slope));
-    return at_most(g * fraction, p.result_limit) * (at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset);
-}
-
 // Writes one part of sixteen rows of results to `buffer`, given their biased values for both blocks.
 template <class Cfg>
 EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 part, u32 buffer) {

@@ -7,6 +7,7 @@
 // [inputs, outputs]; `kGather`, for rows found through `token_of_row`; `kEpilogue`; and `kGate`.
 #pragma once
 #include "format/array.cuh"
+#include "gemm/cuda/gate.cuh"
 #include "gemm/cuda/schedule.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/tma.cuh"
@@ -23,19 +24,6 @@ enum class Epilogue {
     kRelu2,
     kHalves,       // gated: block 0 holds gates and block 1 their ups
     kInterleaved,  // gated: even outputs are gates and odd ones their ups
-};
-
-enum class Gate { kSigmoid, kErf };
-
-// With g = min(gate, gate_limit), a gated activation is min(g * f(g), result_limit) * (clamp(up, up_limit) +
-// up_offset). For Gate::kSigmoid, f(g) = 1 / (1 + 2^-(slope * g + cubic * g^3)).
-struct GateParams {
-    float gate_limit;
-    float result_limit;
-    float up_limit;
-    float up_offset;
-    float slope;
-    float cubic;
 };
 
 struct GemmParams {

@@ -1,5 +1,6 @@
 //! The grouped matrix product on a GPU.
 
+mod gate;
 mod kernel;
 mod plan;
 mod schedule;
@@ -7,6 +8,7 @@ mod schedule;
 use expertway_jit::{GpuInfo, Source, TensorMap, TensorMapSpec};
 
 pub(crate) use self::{
+    gate::GateParams,
     kernel::GemmKernel,
     plan::Plan,
     schedule::{BandTable, ScheduleKernel, from_counts},

@@ -1,7 +1,7 @@
 //! The layer on a GPU: sort, two GEMMs and a sum, with no wait for the host.
 
-mod sort;
-mod sum;
+pub(crate) mod sort;
+pub(crate) mod sum;
 
 use expertway_jit::{GpuInfo, Source};
 

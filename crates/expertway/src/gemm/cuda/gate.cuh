@@ -1,0 +1,24 @@
+// The gated activations.
+#pragma once
+#include "ptx/number.cuh"
+
+enum class Gate { kSigmoid, kErf };
+
+// With g = min(gate, gate_limit), a gated activation is min(g * f(g), result_limit) * (clamp(up, up_limit) +
+// up_offset). For Gate::kSigmoid, f(g) = 1 / (1 + 2^-(slope * g + cubic * g^3)).
+struct GateParams {
+    float gate_limit;
+    float result_limit;
+    float up_limit;
+    float up_offset;
+    float slope;
+    float cubic;
+};
+
+template <Gate kGate>
+EW_DEVICE float gated(const GateParams& p, float gate, float up) {
+    const float g = at_most(gate, p.gate_limit);
+    const float fraction =
+        kGate == Gate::kErf ? 0.5f * erfcf(g * -0.70710678f) : sigmoid_base2(g * fmaf(p.cubic * g, g, p.slope));
+    return at_most(g * fraction, p.result_limit) * (at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset);
+}

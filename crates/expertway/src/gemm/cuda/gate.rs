@@ -1,0 +1,42 @@
+//! A gated activation as the numbers that `gate.cuh` reads.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+use crate::{
+    activation::{Activation, ActivationKind},
+    cuda::params::params,
+};
+
+params! {
+    pub(crate) struct GateParams {
+        gate_limit: f32,
+        result_limit: f32,
+        up_limit: f32,
+        up_offset: f32,
+        slope: f32,
+        cubic: f32,
+    }
+}
+
+impl From<Activation> for GateParams {
+    fn from(Activation { kind, limit, alpha }: Activation) -> Self {
+        let swiglu = Self {
+            gate_limit: limit,
+            result_limit: f32::INFINITY,
+            up_limit: limit,
+            up_offset: 0.0,
+            slope: LOG2_E,
+            cubic: 0.0,
+        };
+        match kind {
+            ActivationKind::Swiglu | ActivationKind::Geglu | ActivationKind::Relu2 => swiglu,
+            ActivationKind::SwigluPostClamp => Self { gate_limit: f32::INFINITY, result_limit: limit, ..swiglu },
+            ActivationKind::SwigluOai => Self { up_offset: 1.0, slope: alpha * LOG2_E, ..swiglu },
+            ActivationKind::GegluTanh => {
+                // (1 + tanh(z)) / 2 is sigmoid(2z).
+                let slope = 2.0 * FRAC_2_PI.sqrt() * LOG2_E;
+                Self { slope, cubic: 0.044715 * slope, ..swiglu }
+            }
+        }
+    }
+}
