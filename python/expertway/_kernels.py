@@ -18,11 +18,13 @@ from torch import Tensor
 from . import _native
 
 if TYPE_CHECKING:
+    from ._products import Scaled
     from .group import ExpertGroup
 
 DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
+_FP8_CODES = {_DTYPE_CODES[torch.float8_e4m3fn], _DTYPE_CODES[torch.float8_e5m2]}
 _VECTOR_BYTES = 16
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
 
@@ -59,6 +61,17 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"
         ) from None
+
+
+def weight_view(name: str, w: Tensor | Scaled, index: int) -> Any:
+    """What the native module takes for a weight: a view, or those of its data and scales and the rows of a block."""
+    if isinstance(w, tuple):
+        data, scales, block_rows = w
+        return _view(name, data, index), _view(f"{name}.scales", scales, index), block_rows
+    view = _view(name, w, index)
+    if view[2] in _FP8_CODES:
+        raise TypeError(f"`{name}` is {w.dtype}, which needs its scales; pass ew.QuantizedWeight.fp8({name}, scales)")
+    return view
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -147,8 +160,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     topk_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | Scaled,
+    down: Tensor | Scaled,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str,
@@ -168,7 +181,7 @@ def experts(
     call = _native.experts(
         _place(index),
         (_view("x", x, index), _view("ids", ids, index), _view("topk_weights", topk_weights, index)),
-        (_view("gate_up", gate_up, index), _view("down", down, index)),
+        (weight_view("gate_up", gate_up, index), weight_view("down", down, index)),
         (
             None if gate_up_bias is None else _view("gate_up_bias", gate_up_bias, index),
             None if down_bias is None else _view("down_bias", down_bias, index),
@@ -195,7 +208,9 @@ def experts_across(turn: Tensor, group: int, *args: Any) -> Tensor:
         raise
 
 
-def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, w: Tensor | Scaled, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None
+) -> Tensor:
     """A grouped product when there are `counts`. Otherwise `x` may have any number of leading dimensions."""
     index, leading = x.get_device(), x.shape[:-1]
     flatten = counts is None and x.dim() not in (0, 2)
@@ -204,11 +219,11 @@ def linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out
     call = _native.linear(
         _place(index),
         _view("x", rows, index),
-        _view("w", w, index),
+        weight_view("w", w, index),
         None if counts is None else _view("counts", counts, index),
         None if bias is None else _view("bias", bias, index),
     )
-    shape = (*leading, w.shape[-2])
+    shape = (*leading, (w[0] if isinstance(w, tuple) else w).shape[-2])
     if out is None:
         out = new_empty(x, shape)
     _run(call, _flat_out(out, shape) if flatten else out, index)

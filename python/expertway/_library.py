@@ -5,7 +5,7 @@ from the kernels. The low-level interface is used because `torch.library.custom_
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from . import _kernels
 from ._native import Error
+from ._products import Scaled
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
@@ -108,11 +109,48 @@ def _fake_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tens
     return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
 
 
-def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None) -> Tensor:
+def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, *_: Any) -> Tensor:
     if w.dim() < 2:
         expected = "[outputs, inputs]" if counts is None else "[experts, outputs, inputs]"
         raise ValueError(f"`w` has shape {list(w.shape)}, but must be {expected}")
     return x.new_empty((*x.shape[:-1], w.shape[-2]))
+
+
+def _with_scales(kernel: Callable[..., Tensor], arguments: str, *weights: str) -> tuple[str, Callable[..., Tensor]]:
+    """The form of an operation whose `weights` may be FP8: the scales and block rows of each follow `arguments`."""
+    names = [argument.split()[1] for argument in arguments.split(", ")]
+    places = [names.index(weight) for weight in weights]
+
+    def joined(*given: Any) -> Tensor:
+        args = list(given)
+        for place in places:
+            scales, block_rows = args.pop(len(names)), args.pop(len(names))
+            if scales is not None:
+                args[place] = Scaled(args[place], scales, block_rows)
+        return kernel(*args)
+
+    return arguments + "".join(f", Tensor? {weight}_scales, int {weight}_block_rows" for weight in weights), joined
+
+
+class Forms(NamedTuple):
+    """An operation that returns its result, and one that writes it to `out`."""
+
+    new: Any
+    into: Any
+
+
+def _define_forms(
+    name: str, arguments: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor], *weights: str
+) -> tuple[Forms, Forms]:
+    """The forms for plain weights, and those for FP8 ones. They are apart because every argument costs host time."""
+    plain, scaled = (
+        Forms(_define_guarded(op, f"({takes}) -> Tensor", run, fake), _define_writing(f"{op}_into", takes, run))
+        for op, takes, run in (
+            (name, arguments, kernel),
+            (f"scaled_{name}", *_with_scales(kernel, arguments, *weights)),
+        )
+    )
+    return plain, scaled
 
 
 _ROUTE = "Tensor logits, int top_k, str score, bool renormalize, Tensor? bias, int groups, int keep_groups, float scale"
@@ -123,12 +161,15 @@ _EXPERTS = (
 _LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
 
 route = _define_guarded("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
-experts = _define_guarded("experts", f"({_EXPERTS}) -> Tensor", _kernels.experts, lambda x, *_: x.new_empty(x.shape))
-experts_into = _define_writing("experts_into", _EXPERTS, _kernels.experts)
-_ACROSS = f"Tensor(b!) turn, int group, {_EXPERTS}"
-experts_across = _define_guarded(
-    "experts_across", f"({_ACROSS}) -> Tensor", _kernels.experts_across, lambda turn, group, x, *_: x.new_empty(x.shape)
+experts, scaled_experts = _define_forms(
+    "experts", _EXPERTS, _kernels.experts, lambda x, *_: x.new_empty(x.shape), "gate_up", "down"
 )
-experts_across_into = _define_writing("experts_across_into", _ACROSS, _kernels.experts_across)
-linear = _define_guarded("linear", f"({_LINEAR}) -> Tensor", _kernels.linear, _fake_linear)
-linear_into = _define_writing("linear_into", _LINEAR, _kernels.linear)
+experts_across, scaled_experts_across = _define_forms(
+    "experts_across",
+    f"Tensor(b!) turn, int group, {_EXPERTS}",
+    _kernels.experts_across,
+    lambda turn, group, x, *_: x.new_empty(x.shape),
+    "gate_up",
+    "down",
+)
+linear, scaled_linear = _define_forms("linear", _LINEAR, _kernels.linear, _fake_linear, "w")

@@ -11,6 +11,7 @@ from . import _library
 from ._activation import Activation
 
 if TYPE_CHECKING:
+    from ._quantized import QuantizedWeight
     from .group import ExpertGroup
 
 _PLAIN_DEVICES = ("cpu", "cuda", "meta")
@@ -43,8 +44,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     topk_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
     *,
     activation: str | Activation = "swiglu",
     interleaved: bool = False,
@@ -68,13 +69,21 @@ def experts(
         if isinstance(activation, Activation)
         else (activation, None, None)
     )
-    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+    plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+    scales: tuple[Any, ...] = ()
+    if not plain:
+        (gate_up, first), (down, second) = _split(gate_up), _split(down)
+        scales = (*first, *second)
+    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved, *scales)
     if ep is not None or group is not None:
-        return _experts_across(ep, group, args, out)
-    if out is None:
-        return _call(_library.experts, *args)
-    _call(_library.experts_into, *args, out)
-    return out
+        forms = _library.experts_across if plain else _library.scaled_experts_across
+        return _experts_across(forms, ep, group, args, out)
+    return _call_form(_library.experts if plain else _library.scaled_experts, args, out)
+
+
+def _split(w: Any) -> tuple[Tensor, tuple[Tensor | None, int]]:
+    """A weight's data, and its scales and block rows."""
+    return (w.data, (w.scales, w.block_rows)) if hasattr(w, "block_rows") else (w, (None, 0))
 
 
 def _require_group(name: str, value: Any) -> ExpertGroup:
@@ -84,27 +93,24 @@ def _require_group(name: str, value: Any) -> ExpertGroup:
     return value
 
 
-def _experts_across(ep: Any, group: Any, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
+def _experts_across(forms: _library.Forms, ep: Any, group: Any, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
     given = _require_group("group", group) if ep is None else _require_group("ep", ep)
     try:
         if ep is not None and group is not None:
             raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
-        if out is None:
-            return _call(_library.experts_across, given._turn, given._number, *args)
-        _call(_library.experts_across_into, given._turn, given._number, *args, out)
-        return out
+        return _call_form(forms, (given._turn, given._number, *args), out)
     except Exception as error:
         given._native.refuse(str(error))
         raise
 
 
-def linear(x: Tensor, w: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, w: Tensor | QuantizedWeight, *, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
     """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32."""
     return _linear(x, w, None, bias, out)
 
 
 def grouped_linear(
-    x: Tensor, w: Tensor, counts: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+    x: Tensor, w: Tensor | QuantizedWeight, counts: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
     """A `linear` for each expert of `w`, [E, outputs, inputs], over rows of `x` that are sorted by expert.
 
@@ -115,10 +121,19 @@ def grouped_linear(
     return _linear(x, w, counts, bias, out)
 
 
-def _linear(x: Tensor, w: Tensor, counts: Tensor | None, bias: Tensor | None, out: Tensor | None) -> Tensor:
+def _linear(
+    x: Tensor, w: Tensor | QuantizedWeight, counts: Tensor | None, bias: Tensor | None, out: Tensor | None
+) -> Tensor:
+    if isinstance(w, Tensor):
+        return _call_form(_library.linear, (x, w, counts, bias), out)
+    data, scales = _split(w)
+    return _call_form(_library.scaled_linear, (x, data, counts, bias, *scales), out)
+
+
+def _call_form(forms: _library.Forms, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
     if out is None:
-        return _call(_library.linear, x, w, counts, bias)
-    _call(_library.linear_into, x, w, counts, bias, out)
+        return _call(forms.new, *args)
+    _call(forms.into, *args, out)
     return out
 
 
