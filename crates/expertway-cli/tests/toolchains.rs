@@ -18,6 +18,9 @@ static COMPILERS: LazyLock<String> = LazyLock::new(|| {
     String::from_utf8(output.stdout).unwrap()
 });
 
+/// Where the sample keeps its passes. Delete it to compile everything again.
+const PASSES: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/passed-compiles");
+
 struct Grid {
     cells: Vec<Value>,
 }
@@ -60,11 +63,38 @@ impl Grid {
 #[test]
 #[ignore = "downloads five versions of NVRTC"]
 fn a_covering_sample_of_our_kernels_compiles_everywhere() {
-    let grid = Grid::of(&["--sample"]);
+    let grid = Grid::of(&["--sample", "--remember", PASSES]);
     assert_eq!(grid.picture(), ".....-- .....-- ....... ....... .......", "{}", grid.errors().join("\n"));
     let column = |key| grid.cells.iter().map(|cell| cell[key].as_str().unwrap()).collect::<Vec<_>>();
     assert_eq!(column("arch")[..7], ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]);
     assert_eq!([0, 7, 14, 21].map(|cell| column("nvrtc")[cell]), ["12.1", "12.4", "12.8", "13.0"]);
+}
+
+#[test]
+#[ignore = "downloads five versions of NVRTC"]
+fn only_a_pass_of_the_same_text_compiler_and_architecture_is_reused() {
+    let kernel = r#"extern "C" __global__ void square(unsigned* pair) {
+    asm("fma.rn.bf16x2 %0, %0, %0, %0;" : "+r"(*pair));
+}"#;
+    let folder = tempfile::tempdir().unwrap();
+    let check = |text, archs| Grid::of_file(text, &["--arch", archs, "--remember", folder.path().to_str().unwrap()]);
+    let files = || fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path()).collect::<Vec<_>>();
+    let marked = |grid: &Grid| grid.cells.iter().filter(|cell| cell["registers"] == 999).count();
+
+    assert_eq!(check(kernel, "sm_75,sm_80").picture(), "X. X. X. X. X.");
+    let passes = files();
+    assert_eq!(passes.len(), 5);
+    for file in &passes {
+        let mut result: Value = serde_json::from_slice(&fs::read(file).unwrap()).unwrap();
+        result["registers"] = 999.into();
+        fs::write(file, result.to_string()).unwrap();
+    }
+    fs::write(&passes[0], "{").unwrap();
+    let again = check(kernel, "sm_75,sm_80");
+    assert_eq!((again.picture().as_str(), marked(&again)), ("X. X. X. X. X.", 4));
+    let broken = kernel.replace("fma", "nonsense");
+    assert_eq!(check(&broken, "sm_80").picture(), "X X X X X");
+    assert_eq!(files().len(), 5);
 }
 
 #[test]

@@ -3,14 +3,14 @@
 use std::io::{self, IsTerminal};
 
 use expertway_jit::{Nvrtc, Target};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::{Output, Result};
 
 const LABEL_WIDTH: usize = 12;
 const CELL_WIDTH: usize = 10;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 pub struct KernelResult {
     pub name: String,
     pub registers: u32,

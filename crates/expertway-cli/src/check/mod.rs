@@ -1,6 +1,7 @@
 //! `expertway check`: compiles kernels across compilers and architectures, with no GPU.
 
 mod grid;
+mod passes;
 mod sample;
 
 use std::{
@@ -12,7 +13,10 @@ use std::{
 use expertway::internal::kernel_sources;
 use expertway_jit::{Arch, Error, GpuInfo, Nvrtc, Source, Target, parallel_map};
 
-use self::grid::{Cell, KernelResult};
+use self::{
+    grid::{Cell, KernelResult},
+    passes::Passes,
+};
 use crate::{Output, Result};
 
 const USUAL_ARCHS: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
@@ -35,10 +39,14 @@ pub struct Arguments {
     /// Compile each kernel in one cell only, and in each cell a kernel of every source file
     #[arg(long, conflicts_with = "file")]
     sample: bool,
+    /// Keep passing results in this folder, and reuse them while nothing that decides them changes
+    #[arg(long, value_name = "FOLDER", hide = true)]
+    remember: Option<PathBuf>,
 }
 
 pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     let file = arguments.file.as_deref().map(read_source).transpose()?;
+    let passes = arguments.remember.as_deref().map(Passes::at).transpose()?;
     let compilers = compilers(&arguments.nvrtc)?;
     let archs = archs(arguments, &compilers);
 
@@ -69,7 +77,13 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         jobs.len(),
         plural(compilers.len(), "version")
     ))?;
-    let results = parallel_map(&jobs, |&(cell, kernel)| compile(cells[cell].0, cells[cell].1, &sources[cell][kernel]));
+    let results = parallel_map(&jobs, |&(cell, kernel)| {
+        let ((nvrtc, arch), source) = (cells[cell], &sources[cell][kernel]);
+        match &passes {
+            Some(passes) => passes.recall_or_compile(nvrtc, arch, source),
+            None => compile(nvrtc, arch, source),
+        }
+    });
     let mut by_cell = vec![Vec::new(); cells.len()];
     for (&(cell, _), result) in jobs.iter().zip(results) {
         by_cell[cell].push(result);

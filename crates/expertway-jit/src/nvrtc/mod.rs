@@ -2,5 +2,6 @@
 
 pub(crate) mod choice;
 pub(crate) mod find;
+mod fingerprint;
 pub(crate) mod library;
 pub(crate) mod log;
