@@ -58,6 +58,7 @@ unsafe fn dot<D: Decoder, const ROWS: usize>(block: &Block, first_row: usize, fi
     let outputs: [usize; DOT_OUTPUTS] =
         std::array::from_fn(|index| block.first_output + (first_output + index).min(block.outputs - 1));
     let starts = outputs.map(|output| lines.at::<D>(output, first_input));
+    let scales = outputs.map(|output| lines.scales::<D>(output));
     let ahead = lines.stride_bytes.wrapping_mul(DOT_OUTPUTS);
     let cache_line_inputs = CACHE_LINE * 8 / D::BITS;
     let whole = inputs - inputs % cache_line_inputs;
@@ -70,10 +71,12 @@ unsafe fn dot<D: Decoder, const ROWS: usize>(block: &Block, first_row: usize, fi
             for start in starts {
                 prefetch(start.wrapping_add(ahead).wrapping_add(cache_line * CACHE_LINE));
             }
+            // A cache line's worth of inputs never crosses from one block of scales to the next.
+            let scales = scales.map(|scales| scales.at(first_input + cache_line * cache_line_inputs));
             for vector in 0..cache_line_inputs / D::VECTOR_INPUTS {
                 let input = cache_line * cache_line_inputs + vector * D::VECTOR_INPUTS;
-                for (weights, start) in weights.iter_mut().zip(starts) {
-                    *weights = D::decode(start.add(D::bytes(input)));
+                for ((weights, start), scale) in weights.iter_mut().zip(starts).zip(scales) {
+                    *weights = D::decode(start.add(D::bytes(input)), scale);
                 }
                 dot_step::<D, ROWS>(staged.add(input / D::WORD_INPUTS), &weights, &mut sums);
             }

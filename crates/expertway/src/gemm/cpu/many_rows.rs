@@ -10,7 +10,7 @@ use super::{
 };
 
 /// The most words of each row in a block.
-const DEPTH: usize = 256;
+pub(super) const DEPTH: usize = 256;
 /// Words from one staged row to the next.
 pub(super) const ROW_STRIDE: usize = DEPTH + WORD_STEP;
 pub(super) const PANEL_WORDS: usize = DEPTH * 2 * MAX_LANES;
@@ -134,10 +134,14 @@ unsafe fn pack_along<D: Decoder>(block: Block, first_output: usize, words: usize
         // SAFETY: see `Block`. Nothing is read past the block's outputs or inputs.
         unsafe {
             let whole = if outputs >= lanes { inputs / D::VECTOR_INPUTS * lanes } else { 0 };
+            let mut scales = [lines.scales::<D>(first); MAX_LANES];
+            for (output, scales) in scales[..lanes].iter_mut().enumerate() {
+                *scales = lines.scales::<D>(first + output);
+            }
             for word in (0..whole).step_by(lanes) {
-                let mut square = [D::Isa::splat(0.0); MAX_LANES];
+                let (input, mut square) = (first_input + word * D::WORD_INPUTS, [D::Isa::splat(0.0); MAX_LANES]);
                 for (output, vector) in square[..lanes].iter_mut().enumerate() {
-                    *vector = D::decode(lines.at::<D>(first + output, first_input + word * D::WORD_INPUTS));
+                    *vector = D::decode(lines.at::<D>(first + output, input), scales[output].at(input));
                 }
                 D::Isa::store_transposed(&square, panel.add(word * 2 * lanes + half), 2 * lanes);
             }

@@ -2,6 +2,7 @@
 //!
 //! A [`Gemm`] cuts its output into tiles, each a task for one thread. [`tile`] computes one, generic over an
 //! instruction set ([`isa`]) and a weight format ([`decode`]), with the loops of [`few_rows`] or [`many_rows`].
+//! [`gradient`] finds weight gradients with the same loops.
 //!
 //! The order in which a sum is added depends on the shapes and the counts alone, never on how columns are cut into
 //! tiles. So the tiles may follow the number of threads, and the bits do not.
@@ -9,12 +10,14 @@
 mod activate;
 mod decode;
 mod few_rows;
+mod gradient;
 mod isa;
 mod many_rows;
 mod tile;
 
-use std::{cmp::Reverse, ops::Range};
+use std::{cmp::Reverse, ops::Range, slice};
 
+pub(super) use gradient::{gradient_scratch_bytes, run_gradient};
 pub use isa::cpu_isa;
 
 use self::tile::{Kernel, TILE_ROWS, Tile};
@@ -47,11 +50,21 @@ pub(crate) struct Rows<'a> {
     pub gather: Option<&'a [u32]>,
 }
 
+impl Rows<'_> {
+    /// Which of the matrix's rows `row` is.
+    #[inline(always)]
+    fn source(&self, row: usize) -> usize {
+        self.gather.map_or(row, |gather| gather[row] as usize)
+    }
+}
+
 /// A grouped product, cut into tasks.
 pub(crate) struct Gemm<'a> {
     x: Rows<'a>,
     projection: &'a Projection,
     out: Matrix,
+    /// Gets the values before the activation.
+    kept: Option<Matrix>,
     kernel: Kernel,
     /// A group and up to [`TILE_ROWS`] of its rows, longest first.
     bands: Vec<(usize, Range<usize>)>,
@@ -75,7 +88,7 @@ impl<'a> Gemm<'a> {
         let tiles_per_band = (TASKS_PER_THREAD * team.size()).div_ceil(bands.len().max(1));
         let balanced = (out.cols / tiles_per_band).max(1).next_multiple_of(COL_STEP);
         let tile_cols = even_part(out.cols, widest.min(balanced), COL_STEP);
-        Ok(Self { x, projection, out, kernel, bands, tile_cols })
+        Ok(Self { x, projection, out, kept: None, kernel, bands, tile_cols })
     }
 
     pub fn tasks(&self) -> usize {
@@ -86,12 +99,12 @@ impl<'a> Gemm<'a> {
     /// The operands must be valid host memory of matching shapes, with the rows that the counts and the gather name.
     /// No task may run twice at once.
     pub unsafe fn run(&self, task: usize) {
-        let Self { x, projection, out, kernel, bands, tile_cols } = self;
+        let Self { x, projection, out, kept, kernel, bands, tile_cols } = self;
         let tiles_per_band = out.cols.div_ceil(*tile_cols);
         let ((group, rows), col) = (bands[task / tiles_per_band].clone(), task % tiles_per_band * tile_cols);
         let cols = col..out.cols.min(col + tile_cols);
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run(&Tile { x, projection, out, group, rows, cols }) }
+        unsafe { kernel.run(&Tile { x, projection, out, kept, group, rows, cols }) }
     }
 }
 
@@ -107,19 +120,45 @@ pub(super) fn scratch_bytes(_product: &Product) -> usize {
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Result<()> {
-    let Product { x, projection, counts, .. } = product;
+    let Product { x, projection, counts, gather, kept, .. } = product;
     // SAFETY: by this function's contract.
-    let counts = counts.map_or_else(|| Ok(vec![x.rows]), |counts| unsafe { read_counts(&counts, x.rows) })?;
+    let counts = unsafe { group_rows(*counts, out.rows) }?;
     let used_rows = counts.iter().sum();
+    // SAFETY: likewise, and the gather has an index for each row.
+    let x = Rows { matrix: *x, gather: unsafe { read_gather(gather, used_rows, x.rows) }? };
     let team = team_for(projection, used_rows);
-    let gemm = Gemm::new(Rows { matrix: *x, gather: None }, projection, &counts, *out, team)?;
+    let gemm = Gemm { kept: *kept, ..Gemm::new(x, projection, &counts, *out, team)? };
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.
     team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
-    for row in used_rows..out.rows {
+    for row in used_rows..if gather.is_some() { used_rows } else { out.rows } {
         // SAFETY: the row is in range, and zero has no bit set in any float type.
         unsafe { out.at::<u8>(row, 0).write_bytes(0, out.cols * out.dtype.bytes()) };
     }
     Ok(())
+}
+
+/// Each group's share of `rows`. Without `counts`, one group has them all.
+///
+/// # Safety
+/// As for [`read_counts`].
+unsafe fn group_rows(counts: Option<Matrix>, rows: usize) -> Result<Vec<usize>> {
+    // SAFETY: by this function's contract.
+    counts.map_or_else(|| Ok(vec![rows]), |counts| unsafe { read_counts(&counts, rows) })
+}
+
+/// The first `used` indices, each checked to be one of `rows` rows.
+///
+/// # Safety
+/// `gather` must be a row of that many int32, which stay readable and unchanged while the result is in use.
+unsafe fn read_gather(gather: &Option<Matrix>, used: usize, rows: usize) -> Result<Option<&[u32]>> {
+    let Some(gather) = gather.filter(|_| used > 0) else { return Ok(None) };
+    // SAFETY: by this function's contract.
+    let indices = unsafe { slice::from_raw_parts(gather.at::<u32>(0, 0), used) };
+    for (row, &index) in indices.iter().enumerate() {
+        let shown = index as i32;
+        require!((index as usize) < rows, "`gather` is {shown} for row {row}, but must be at least 0 and below {rows}");
+    }
+    Ok(Some(indices))
 }
 
 /// # Safety

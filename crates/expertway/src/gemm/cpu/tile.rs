@@ -7,6 +7,7 @@ use super::{
     activate::activate,
     decode::{Decoder, Lines},
     few_rows,
+    gradient::{self, Patch},
     isa::{MAX_LANES, Simd},
     many_rows::{self, Ahead, PanelProduct},
 };
@@ -15,7 +16,7 @@ use crate::{gemm::Projection, operand::Matrix};
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;
 /// The most outputs in a tile of many rows.
-const MANY_ROWS_OUTPUTS: usize = 512;
+pub(super) const MANY_ROWS_OUTPUTS: usize = 512;
 /// The most outputs in a tile of few rows, which reads transposed weights in runs of that length.
 const FEW_ROWS_OUTPUTS: usize = 2048;
 /// Staged rows are padded with zeros to a multiple of this many words, and rows of both buffers lie this much further
@@ -30,6 +31,7 @@ pub(super) struct Tile<'a> {
     pub x: &'a Rows<'a>,
     pub projection: &'a Projection,
     pub out: &'a Matrix,
+    pub kept: &'a Option<Matrix>,
     pub group: usize,
     pub rows: Range<usize>,
     pub cols: Range<usize>,
@@ -57,10 +59,10 @@ pub(super) struct Block {
 
 /// A thread's working memory, about 640 KiB.
 #[repr(C, align(64))]
-struct Buffers {
-    staged: [f32; STAGED_WORDS],
-    sums: [f32; SUM_WORDS],
-    panel: [f32; many_rows::PANEL_WORDS],
+pub(super) struct Buffers {
+    pub staged: [f32; STAGED_WORDS],
+    pub sums: [f32; SUM_WORDS],
+    pub panel: [f32; many_rows::PANEL_WORDS],
     activated: [f32; FEW_ROWS_OUTPUTS],
 }
 
@@ -68,10 +70,27 @@ thread_local! {
     static BUFFERS: Cell<Option<Box<Buffers>>> = const { Cell::new(None) };
 }
 
+/// Lends `work` this thread's buffers.
+fn with_buffers(work: impl FnOnce(&mut Buffers)) {
+    let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
+        let layout = std::alloc::Layout::new::<Buffers>();
+        // SAFETY: the layout is not empty, and zeros are valid floats. The buffers are too large to pass through a
+        // small stack.
+        unsafe {
+            let memory = std::alloc::alloc_zeroed(layout);
+            if memory.is_null() { std::alloc::handle_alloc_error(layout) } else { Box::from_raw(memory.cast()) }
+        }
+    });
+    work(&mut buffers);
+    // This fails only in a thread that is exiting, which then frees the buffers.
+    let _ = BUFFERS.try_with(|kept| kept.set(Some(buffers)));
+}
+
 /// The code for one instruction set and weight format, and the tiles it takes.
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     compute: unsafe fn(&Tile<'_>, &mut Buffers),
+    gradient: unsafe fn(&Patch<'_>, &mut Buffers),
     few_rows: usize,
     /// Rows that its inner loop takes at once.
     pub row_step: usize,
@@ -84,7 +103,12 @@ impl Kernel {
             assert!(P::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
             assert!(P::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
         }
-        Self { compute: compute::<D, P>, few_rows: P::FEW_ROWS, row_step: P::ROW_STEP }
+        Self {
+            compute: compute::<D, P>,
+            gradient: gradient::compute::<D, P>,
+            few_rows: P::FEW_ROWS,
+            row_step: P::ROW_STEP,
+        }
     }
 
     /// The most outputs (gates and ups together) in a tile of this many rows.
@@ -96,19 +120,15 @@ impl Kernel {
     /// The processor must have the kernel's instruction set. The tile must lie within valid operands and within
     /// [`TILE_ROWS`] and [`tile_outputs`](Self::tile_outputs), and nothing else may use its part of `out`.
     pub unsafe fn run(&self, tile: &Tile<'_>) {
-        let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
-            let layout = std::alloc::Layout::new::<Buffers>();
-            // SAFETY: the layout is not empty, and zeros are valid floats. The buffers are too large to pass through
-            // a small stack.
-            unsafe {
-                let memory = std::alloc::alloc_zeroed(layout);
-                if memory.is_null() { std::alloc::handle_alloc_error(layout) } else { Box::from_raw(memory.cast()) }
-            }
-        });
         // SAFETY: by this function's contract.
-        unsafe { (self.compute)(tile, &mut buffers) };
-        // This fails only in a thread that is exiting, which then frees the buffers.
-        let _ = BUFFERS.try_with(|kept| kept.set(Some(buffers)));
+        with_buffers(|buffers| unsafe { (self.compute)(tile, buffers) });
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), with up to [`TILE_ROWS`] lines of [`MANY_ROWS_OUTPUTS`] columns.
+    pub unsafe fn run_patch(&self, patch: &Patch<'_>) {
+        // SAFETY: by this function's contract.
+        with_buffers(|buffers| unsafe { (self.gradient)(patch, buffers) });
     }
 }
 
@@ -201,9 +221,9 @@ unsafe fn start_sums(tile: &Tile<'_>, runs: &Runs, sums: &mut [f32]) {
 /// Gathers the block's inputs of each row as words.
 #[inline(always)]
 unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, row_stride: usize) {
-    let (Rows { matrix, gather }, words) = (tile.x, block.inputs / D::WORD_INPUTS);
+    let (matrix, words) = (&tile.x.matrix, block.inputs / D::WORD_INPUTS);
     for (index, row) in tile.rows.clone().enumerate() {
-        let row = gather.map_or(row, |gather| gather[row] as usize);
+        let row = tile.x.source(row);
         // SAFETY: the row has these inputs, and the buffer has room for them. Paired weights come with BF16 rows.
         unsafe {
             let staged = slice::from_raw_parts_mut(staged.add(index * row_stride), words.next_multiple_of(WORD_STEP));
@@ -226,6 +246,12 @@ unsafe fn finish(tile: &Tile<'_>, runs: &Runs, sums: &[f32], activated: &mut [f3
     let (projection, cols) = (tile.projection, tile.cols.len());
     let activated = &mut activated[..cols];
     for (row, sums) in tile.rows.clone().zip(sums.chunks(runs.sums_stride)) {
+        if let Some(kept) = tile.kept {
+            for &(output, sum) in runs.starts() {
+                // SAFETY: these elements are the tile's.
+                unsafe { kept.write_floats(row, output, &sums[sum..][..runs.len]) };
+            }
+        }
         let mut results = &sums[..cols];
         if let Some(activation) = &projection.activation {
             let ups = (!projection.interleaved).then_some(&sums[runs.starts[runs.count - 1].1..]);

@@ -43,6 +43,15 @@ impl Simd for Avx2 {
         _mm256_cvtph_ps(_mm_loadu_si128(at.cast()))
     }
 
+    /// A code shifted into an FP16's place is 2^-8 of its value. Widening leaves a copy of the sign in the exponent's
+    /// top bit, which must be set only for a NaN: the one code from which adding 1 carries into that bit.
+    #[inline(always)]
+    unsafe fn load_e4m3(at: *const u8) -> __m256 {
+        let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(at.cast())));
+        let flip = _mm_and_si128(_mm_add_epi16(shifted, _mm_set1_epi16(1 << 7)), _mm_set1_epi16(1 << 14));
+        _mm256_mul_ps(_mm256_cvtph_ps(_mm_xor_si128(shifted, flip)), Self::splat(256.0))
+    }
+
     #[inline(always)]
     unsafe fn store(at: *mut f32, vector: __m256) {
         _mm256_storeu_ps(at, vector);
@@ -60,6 +69,11 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn add_to(at: *mut f32, vector: __m256) {
         Self::store(at, _mm256_add_ps(Self::load(at), vector));
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(a: __m256, b: __m256) -> __m256 {
+        _mm256_mul_ps(a, b)
     }
 
     #[inline(always)]

@@ -12,13 +12,10 @@ use super::emulated::*;
 use super::{
     MAX_LANES, Pairs, Simd,
     avx2::{self, Avx2},
+    widening_kernel,
 };
 use crate::{
-    gemm::cpu::{
-        decode::{Paired, Widened},
-        many_rows::Registers,
-        tile::Kernel,
-    },
+    gemm::cpu::{decode::Paired, many_rows::Registers, tile::Kernel},
     tensor::DType,
 };
 
@@ -32,11 +29,7 @@ pub(super) fn is_available() -> bool {
 }
 
 pub(super) fn kernel(dtype: DType) -> Kernel {
-    match dtype {
-        DType::BF16 => Kernel::new::<Paired<Avx512>, Registers>(),
-        DType::F16 => Kernel::new::<Widened<Avx512, f16>, Registers>(),
-        _ => Kernel::new::<Widened<Avx512, f32>, Registers>(),
-    }
+    if dtype == DType::BF16 { Kernel::new::<Paired<Avx512>, Registers>() } else { widening_kernel::<Avx512>(dtype) }
 }
 
 pub(super) struct Avx512;
@@ -71,6 +64,14 @@ impl Simd for Avx512 {
         _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()))
     }
 
+    /// As on AVX2.
+    #[inline(always)]
+    unsafe fn load_e4m3(at: *const u8) -> __m512 {
+        let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast())));
+        let flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(1 << 7)), _mm256_set1_epi16(1 << 14));
+        _mm512_mul_ps(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip)), Self::splat(256.0))
+    }
+
     #[inline(always)]
     unsafe fn store(at: *mut f32, vector: __m512) {
         _mm512_storeu_ps(at, vector);
@@ -98,6 +99,11 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn add_to(at: *mut f32, vector: __m512) {
         Self::store(at, _mm512_add_ps(Self::load(at), vector));
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(a: __m512, b: __m512) -> __m512 {
+        _mm512_mul_ps(a, b)
     }
 
     #[inline(always)]

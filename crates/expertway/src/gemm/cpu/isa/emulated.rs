@@ -27,6 +27,7 @@ lanewise! {
     _mm512_slli_epi32<BITS>(a: __m512) = |i| f32::from_bits(a[i].to_bits() << BITS);
     _mm512_or_ps(a: __m512, b: __m512) = |i| f32::from_bits(a[i].to_bits() | b[i].to_bits());
     _mm512_add_ps(a: __m512, b: __m512) = |i| a[i] + b[i];
+    _mm512_mul_ps(a: __m512, b: __m512) = |i| a[i] * b[i];
     _mm512_fmadd_ps(a: __m512, b: __m512, c: __m512) = |i| a[i].mul_add(b[i], c[i]);
     _mm512_unpacklo_ps(a: __m512, b: __m512) = |i| [a, b][i % 2][i / 4 * 4 + i % 4 / 2];
     _mm512_unpackhi_ps(a: __m512, b: __m512) = |i| [a, b][i % 2][i / 4 * 4 + i % 4 / 2 + 2];

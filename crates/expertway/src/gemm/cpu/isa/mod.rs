@@ -14,7 +14,11 @@ use std::sync::OnceLock;
 
 use half::{bf16, f16};
 
-use super::{decode::Widened, many_rows::Registers, tile::Kernel};
+use super::{
+    decode::{Rescaled, Widened},
+    many_rows::Registers,
+    tile::Kernel,
+};
 use crate::{
     error::{Error, Result},
     tensor::DType,
@@ -40,10 +44,13 @@ pub(super) trait Simd {
     unsafe fn load(at: *const f32) -> Self::Vector;
     unsafe fn load_bf16(at: *const bf16) -> Self::Vector;
     unsafe fn load_f16(at: *const f16) -> Self::Vector;
+    /// Exactly, subnormals and NaNs included.
+    unsafe fn load_e4m3(at: *const u8) -> Self::Vector;
     unsafe fn store(at: *mut f32, vector: Self::Vector);
     /// Stores lane `i` of the first [`LANES`](Self::LANES) vectors of `square` at `at + i * stride`, for every `i`.
     unsafe fn store_transposed(square: &[Self::Vector; MAX_LANES], at: *mut f32, stride: usize);
     unsafe fn add_to(at: *mut f32, vector: Self::Vector);
+    unsafe fn multiply(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + sums`.
     unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
     /// Adds the lanes, in a fixed order.
@@ -93,6 +100,7 @@ fn widening_kernel<S: Simd>(dtype: DType) -> Kernel {
     match dtype {
         DType::BF16 => Kernel::new::<Widened<S, bf16>, Registers>(),
         DType::F16 => Kernel::new::<Widened<S, f16>, Registers>(),
+        DType::F8E4M3 => Kernel::new::<Rescaled<S>, Registers>(),
         _ => Kernel::new::<Widened<S, f32>, Registers>(),
     }
 }

@@ -43,6 +43,12 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
+    unsafe fn load_e4m3(at: *const u8) -> [f32; 4] {
+        let [a, b, c, d] = at.cast::<[u8; 4]>().read_unaligned();
+        [widen_e4m3(a), widen_e4m3(b), widen_e4m3(c), widen_e4m3(d)]
+    }
+
+    #[inline(always)]
     unsafe fn store(at: *mut f32, vector: [f32; 4]) {
         at.cast::<[f32; 4]>().write_unaligned(vector);
     }
@@ -56,6 +62,11 @@ impl Simd for Plain {
     unsafe fn add_to(at: *mut f32, vector: [f32; 4]) {
         let sums = Self::load(at);
         Self::store(at, from_fn(|lane| sums[lane] + vector[lane]));
+    }
+
+    #[inline(always)]
+    unsafe fn multiply(a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        from_fn(|lane| a[lane] * b[lane])
     }
 
     #[inline(always)]
@@ -89,6 +100,13 @@ fn widen_f16(bits: u16) -> f32 {
     let normal = shifted + if shifted >= 31 * EXPONENT_ONE { 224 } else { 112 } * EXPONENT_ONE;
     let subnormal = f32::from_bits(shifted + 113 * EXPONENT_ONE) - f32::from_bits(113 * EXPONENT_ONE);
     f32::from_bits(sign | if shifted < EXPONENT_ONE { subnormal.to_bits() } else { normal })
+}
+
+/// A code shifted into an FP16's place is 2^-8 of its value.
+#[inline(always)]
+fn widen_e4m3(code: u8) -> f32 {
+    let (sign, magnitude) = (u16::from(code & 0x80) << 8, u16::from(code & 0x7f) << 7);
+    if code & 0x7f == 0x7f { f32::NAN } else { 256.0 * widen_f16(sign | magnitude) }
 }
 
 #[cfg(test)]
