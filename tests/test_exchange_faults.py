@@ -131,7 +131,7 @@ def test_disagreements_are_errors_on_every_rank(device):
 def bad_arguments(rank):
     own = rank.own(rank.batches([8] * rank.count, 2 * rank.count, 64, 2))
     x, ids, weights = own.values()
-    gate_up, down = x.new_zeros(4, 16, 64), x.new_zeros(4, 64, 8)
+    gate_up, down, trained = x.new_zeros(4, 16, 64), x.new_zeros(4, 64, 8), x.clone().requires_grad_()
     calls = [
         (TypeError, "`x` is of type list", lambda group, got: group.dispatch([1.0], ids)),
         (TypeError, "`x` is torch.float64", lambda group, got: group.dispatch(x.double(), ids)),
@@ -144,7 +144,8 @@ def bad_arguments(rank):
         (ValueError, "only FP8 rows have scales", lambda group, got: group.dispatch(x, ids, scales=weights)),
         (ValueError, "`alignment` is 8", lambda group, got: group.dispatch(x, ids, alignment=8)),
         (ValueError, "window has room for", lambda group, got: group.dispatch(x.repeat(1, 999), ids)),
-        (ew.Error, "`x` requires a gradient", lambda group, got: group.dispatch(x.clone().requires_grad_(), ids)),
+        (ew.Error, "`x` requires a gradient", lambda group, got: group.dispatch(trained, ids, cast=True)),
+        (ew.Error, "`out` is given", lambda group, got: group.combine(got.x, got.route, bias=trained, out=x)),
         (TypeError, "`route` is of type Received", lambda group, got: group.combine(got.x, got)),
         (ValueError, "`rows` has shape", lambda group, got: group.combine(got.x[1:], got.route)),
         (ValueError, '`terms` is "all"', lambda group, got: group.combine(got.x, got.route, terms="all")),

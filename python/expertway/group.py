@@ -15,9 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
 
-from . import _kernels, _native, _network, _streams
-from ._exchange import Held, Pending, Received, Route
+from . import _exchange_gradients, _kernels, _native, _network, _streams
+from ._exchange import Combine, Dispatch, Pending, Received, Route, _count, _typed
 
 _numbers = itertools.count(1)
 # A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
@@ -166,45 +167,8 @@ class ExpertGroup:
         alignment: int = 1,
     ) -> Pending[Received]:
         """The sending half of `dispatch`. Two exchanges may be in flight at once."""
-        with self._refusing():
-            place, held, memory = self._place(), Held(self._device), Held(self._device)
-            if (ids is None) == (route is None):
-                raise TypeError("exactly one of `ids` and `route` must be given")
-            if alignment != 1 and not by_expert:
-                raise ValueError(f"`alignment` is {alignment!r}, but applies only with `by_expert=True`")
-            way = held.view("ids", ids) if ids is not None else self._follow(route, place)._native
-            weights = held.optional("topk_weights", topk_weights)
-            inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
-            sorts = _typed("by_expert", by_expert, bool)
-            options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, None
-        far = _kernels.far_memory(x, held.tensors, memory.tensors)
-        sent = self._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors), far)
-        tokens, width = x.shape
-        top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
-        sorts, experts = route._by_expert if route else sorts, len(self.local_experts)
-        out: list[Any] = []
-
-        def outputs(rows: int, dtype: int, scale_count: int, *_: object) -> tuple[list[_native.View | None], None]:
-            parts = [
-                ((rows, width), _kernels.DTYPES[dtype]),
-                ((rows, scale_count), torch.float32) if scale_count else None,
-                None if sorts else ((rows, top_k), torch.int64),
-                None if weights is None else ((rows,) if sorts else (rows, top_k), torch.float32),
-                ((experts,), torch.int32),
-                ((1 + (experts if sorts else self._ranks),), torch.int32),
-            ]
-            out.extend(part and _kernels.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            return [None if tensor is None else _kernels._view("out", tensor, self._index) for tensor in out], None
-
-        def receive() -> Received:
-            with self._refusing():
-                place = self._place()
-                held.use_on(place[1])
-                (route._memory if route else memory).use_on(place[1])
-                made = sent.receive(place, outputs, _kernels.allocator(x, memory.tensors))
-                return Received(*out, route or Route(made, memory, tokens, top_k, sorts))  # type: ignore[call-arg]
-
-        return Pending(self._in_flight, self._device, receive)
+        call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
+        return Pending(self._in_flight, self._device, _exchange_gradients.send_dispatch(self, call))
 
     @torch.compiler.disable
     def combine(
@@ -241,38 +205,9 @@ class ExpertGroup:
         out: Tensor | None = None,
     ) -> Pending[Tensor]:
         """The sending half of `combine`."""
-        with self._refusing():
-            place, held = self._place(), Held(self._device)
-            biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
-            if len(biases) > 2:
-                raise ValueError(f"`bias` has {len(biases)} tensors, but may have at most 2")
-            operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
-            operands += [held.optional("bias", each, _kernels._rows) for each in [*biases, None, None][:2]]
-            inputs = (
-                held.view("rows", rows, _kernels._rows),
-                self._follow(route, place)._native,
-                _typed("terms", terms, str),
-            )
-            held.optional("out", out, lambda out: out)
-        try:
-            sent = self._native.send_combine(place, inputs, operands, None, _kernels.far_memory(rows, held.tensors, []))
-        except _native.Error:
-            # Across nodes, a fault can show before the native module has seen where the result goes.
-            if out is not None and out.is_floating_point():
-                out.fill_(torch.nan)
-            raise
-
-        def receive() -> Tensor:
-            with self._refusing():
-                place = self._place()
-                held.use_on(place[1])
-                self._follow(route, place)
-                result = _kernels.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
-                sent.receive(place, _kernels._view("out", result, self._index))
-                torch.autograd.graph.increment_version(result)
-                return result
-
-        return Pending(self._in_flight, self._device, receive)
+        biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
+        call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
+        return Pending(self._in_flight, self._device, _exchange_gradients.send_combine(self, call))
 
     def check(self) -> None:
         """Waits for the current stream, and raises the error that has ended the group, if any."""
@@ -335,13 +270,18 @@ class ExpertGroup:
         index, stream, workers = _kernels._place(self._index)
         return index, stream, self._sms if index >= 0 and self._sms else workers
 
+    def _refuse(self, error: BaseException) -> None:
+        """Tells the other ranks of an error, so that none waits for a call that will not come."""
+        # This one is how activation checkpointing ends its second pass, on every rank, once it has what it needs.
+        if not isinstance(error, _StopRecomputationError):
+            self._native.refuse(str(error) or type(error).__name__)
+
     @contextmanager
     def _refusing(self) -> Iterator[None]:
-        """Tells the other ranks of an error, so that none waits for a call that will not come."""
         try:
             yield
         except BaseException as error:
-            self._native.refuse(str(error) or type(error).__name__)
+            self._refuse(error)
             raise
 
     def _run_layer(self, call: _native.Call, out: Tensor, index: int) -> None:
@@ -371,20 +311,6 @@ def _group_device(device: torch.device | str | int | None) -> torch.device:
     if found.type not in ("cpu", "cuda"):
         raise ValueError(f"`device` is {found}, but must be the CPU or a CUDA device")
     return found
-
-
-def _typed(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"`{name}` is {value!r}, but must be of type {kind.__name__}")
-    return value
-
-
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` is {value!r}, but must be an integer")
-    if not 0 < value < 2**63:
-        raise ValueError(f"`{name}` is {value}, but must be above 0 and fit in 64 bits")
-    return operator.index(value)
 
 
 def _seconds(timeout: Any) -> float:

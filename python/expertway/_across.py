@@ -1,0 +1,46 @@
+"""A differentiable layer across ranks: a dispatch, this rank's experts, and a combine.
+
+Import this only once there is a group, since it brings in torch.compile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ._exchange import Dispatch, Pending
+from ._exchange_gradients import send_dispatch
+
+if TYPE_CHECKING:
+    from .group import ExpertGroup
+
+
+@torch.compiler.disable
+def experts(
+    group: ExpertGroup,
+    x: Tensor,
+    ids: Tensor,
+    topk_weights: Tensor,
+    local: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
+    *,
+    held: int,
+) -> Tensor:
+    """`local` runs `held` experts on the rows, ids and weights that arrive, and is told of any bound on the used slots.
+
+    Ranks must run the same exchanges in backward, so it must use its rows and weights even when there are none.
+    """
+    with group._refusing():
+        if held != len(own := group.local_experts):
+            raise ValueError(
+                f"`gate_up` and `down` hold {held} experts, but must hold this rank's {len(own)}, "
+                f"which are {own.start}..{own.stop}"
+            )
+        group._finish_in_flight()
+        receive = send_dispatch(group, Dispatch(x, ids, topk_weights), for_layer=True)
+        received = Pending(group._in_flight, group.device, receive).wait()
+        assert received.ids is not None
+        rows = local(received.x, received.ids, received.topk_weights, received.route._slots)  # type: ignore[arg-type]
+        return group.combine(rows, received.route)
