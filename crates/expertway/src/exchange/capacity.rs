@@ -2,7 +2,7 @@
 
 use super::{
     GroupConfig, Plan,
-    layout::{Control, DEPTH, Parts, Slot, Team},
+    layout::{CARRIED_BYTES, Control, DEPTH, Parts, Slot, Team},
 };
 use crate::{
     error::{Result, require},
@@ -68,7 +68,9 @@ pub(super) fn buffers(config: &GroupConfig, plan: &Plan, memory: Memory) -> Team
     let dispatch = Load { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
     let [there, back] =
         [dispatch, Load { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
-    let tokens = config.bytes.map_or(config.max_tokens * there.max(back), |bytes| bytes.div_ceil(DEPTH));
+    // A backward pass carries weights with its terms. It may go in rounds, but one token must fit.
+    let own = (config.max_tokens * there.max(back)).max(back + config.top_k * CARRIED_BYTES);
+    let tokens = config.bytes.map_or(own, |bytes| bytes.div_ceil(DEPTH));
     let (guests, experts) = (if config.within_node { 1 } else { plan.most_guests }, config.experts);
     let tokens = tokens.max(HOSTING_BYTES.min(tokens * guests)).next_multiple_of(ALIGNMENT);
     let guest_bytes = match config.within_node || plan.nodes.len() == 1 {

@@ -137,6 +137,17 @@ fn header_field(field: u32, value: u32) -> String {
         9 => format!("carries {value} slots with each row"),
         10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize % 3]),
         11 => format!("follows a route of group {value:x}"),
+        // The front's autograd gives small labels, and `deep_ep` checksums.
+        12 if value < 8 => {
+            let needs =
+                [(1, "`x`"), (2, "`topk_weights`"), (4, "its experts")].into_iter().filter(|(bit, _)| value & bit != 0);
+            let needs: Vec<_> = needs.map(|(_, name)| name).collect();
+            format!("tracks gradients for {}", if needs.is_empty() { "nothing".into() } else { needs.join(" and ") })
+        }
+        12 if value < 1 << 16 => {
+            let weights = if value & 2 != 0 { ", for `topk_weights` too" } else { "" };
+            format!("is in the backward pass of call {} along the route{weights}", value / 8)
+        }
         12 => format!("sends data whose type and size have the checksum {value:x}"),
         13 if value == u32::MAX => "sends exact sizes".into(),
         13 => format!("pads its batch to {value} tokens"),

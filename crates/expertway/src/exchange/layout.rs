@@ -355,7 +355,7 @@ impl Step {
     }
 
     pub fn tells_counts(&self) -> bool {
-        self.team.any_shape != 0 && self.room_rows == u32::MAX
+        self.room_rows == u32::MAX
     }
 
     /// Which of a token's places holds the term of `rank` that ends at `slot`.

@@ -234,8 +234,7 @@ impl<'r> Arrival<'_, 'r> {
         self.extent.route_bytes
     }
 
-    /// The tokens that there must be room for and, after a wait of the host in a group that is sized in bytes, each
-    /// local expert's slots.
+    /// The tokens that there must be room for and, after a wait of the host, each local expert's slots.
     #[doc(hidden)]
     pub fn tokens_and_counts(&self) -> (usize, &[u32]) {
         (self.extent.tokens, &self.counts)

@@ -139,7 +139,7 @@ struct Step {
     EW_DEVICE u32 staged_slots() const { return header.top_k + header.carried + team.has_guests(); }
     EW_DEVICE bool starts_route() const { return header.kind == Kind::kDispatch && header.round == 0; }
     EW_DEVICE bool may_mask() const { return team.masks && (header.kind != Kind::kDispatch || header.round == 0); }
-    EW_DEVICE bool tells_counts() const { return team.any_shape && room_rows == ~0u; }
+    EW_DEVICE bool tells_counts() const { return room_rows == ~0u; }
     EW_DEVICE u32 term_place(u32 rank, u32 slot) const { return parts.terms < header.top_k ? rank : slot; }
 
     // Whether no rank has tokens in this round. Where ranks' bounds may differ, all leave out such rounds.
