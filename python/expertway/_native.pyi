@@ -9,6 +9,10 @@ View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 Place: TypeAlias = tuple[int, int, int]
 # Kind, limit, alpha.
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
+# A view, or those of FP8 values and of their scales, and the rows of a block.
+Weight: TypeAlias = View | tuple[View, View, int]
+# Rows, their scales if they are FP8, and the row to take for each if they are gathered.
+Operand: TypeAlias = tuple[View, View | None, View | None]
 # Gives that many bytes.
 Allocator: TypeAlias = Callable[[int], View]
 # From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
@@ -105,12 +109,12 @@ def cpu_isa() -> str: ...
 def experts(
     place: Place,
     tokens: tuple[View, View, View],
-    weights: tuple[View, View],
+    weights: tuple[Weight, Weight],
     biases: tuple[View | None, View | None],
     activation: ActivationSpec,
     interleaved: bool,
 ) -> Call: ...
-def linear(place: Place, x: View, w: View, counts: View | None, bias: View | None) -> Call: ...
+def linear(place: Place, x: View, w: Weight, counts: View | None, bias: View | None) -> Call: ...
 def route(
     place: Place,
     inputs: tuple[View, View | None],
@@ -119,3 +123,14 @@ def route(
     outputs: tuple[View, View],
 ) -> None: ...
 def take_census(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
+def casts_activations(place: Place) -> bool: ...
+def product(
+    place: Place,
+    inputs: tuple[Operand, Weight, View | None, View | None],
+    activation: tuple[ActivationSpec, bool] | None,
+    results: tuple[View, int, View | None, tuple[View, bool] | None],
+    allocator: Allocator,
+) -> None: ...
+def weight_gradient(
+    place: Place, inputs: tuple[Operand, Operand, View | None], out: View, allocator: Allocator
+) -> None: ...

@@ -1,13 +1,13 @@
 //! The operations. One that needs scratch memory takes two steps, so that the front can allocate in between.
 
 use expertway::{Activation, Device, Experts, GroupedLinear, Linear, Route, Score};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::{
     exception,
     group::{Group, allocate, call_back, waiting},
     network::device_with,
-    view::{Place, View, optional},
+    view::{Place, View, optional, weight},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -85,10 +85,10 @@ impl Call {
 
 /// `(kind, limit, alpha)`.
 #[derive(FromPyObject)]
-struct ActivationSpec<'py>(Bound<'py, PyAny>, Option<f32>, Option<f32>);
+pub struct ActivationSpec<'py>(Bound<'py, PyAny>, Option<f32>, Option<f32>);
 
 impl ActivationSpec<'_> {
-    fn parse(&self) -> PyResult<Activation> {
+    pub fn parse(&self) -> PyResult<Activation> {
         let mut activation = Activation::new(self.0.extract()?);
         if let Some(limit) = self.1 {
             activation = activation.and_then(|activation| activation.limit(limit));
@@ -109,14 +109,15 @@ fn check_activation(activation: ActivationSpec<'_>) -> PyResult<()> {
 fn experts(
     place: Place,
     tokens: (View<'_>, View<'_>, View<'_>),
-    weights: (View<'_>, View<'_>),
+    weights: (Bound<'_, PyTuple>, Bound<'_, PyTuple>),
     biases: (Option<View<'_>>, Option<View<'_>>),
     activation: ActivationSpec<'_>,
     interleaved: bool,
 ) -> PyResult<Call> {
     let ((x, ids, topk_weights), (gate_up, down), (gate_up_bias, down_bias)) = (tokens, weights, biases);
     let tensor = |view: View<'_>| view.tensor(place);
-    let experts = Experts::new(tensor(x)?, tensor(ids)?, tensor(topk_weights)?, tensor(gate_up)?, tensor(down)?)
+    let (gate_up, down) = (weight(&gate_up, place)?, weight(&down, place)?);
+    let experts = Experts::new(tensor(x)?, tensor(ids)?, tensor(topk_weights)?, gate_up, down)
         .activation(activation.parse()?)
         .interleaved(interleaved)
         .gate_up_bias(optional(gate_up_bias, place)?)
@@ -125,8 +126,14 @@ fn experts(
 }
 
 #[pyfunction]
-fn linear(place: Place, x: View<'_>, w: View<'_>, counts: Option<View<'_>>, bias: Option<View<'_>>) -> PyResult<Call> {
-    let (x, w, bias) = (x.tensor(place)?, w.tensor(place)?, optional(bias, place)?);
+fn linear(
+    place: Place,
+    x: View<'_>,
+    w: Bound<'_, PyTuple>,
+    counts: Option<View<'_>>,
+    bias: Option<View<'_>>,
+) -> PyResult<Call> {
+    let (x, w, bias) = (x.tensor(place)?, weight(&w, place)?, optional(bias, place)?);
     let operation = match optional(counts, place)? {
         Some(counts) => Operation::GroupedLinear(GroupedLinear::new(x, w, counts).bias(bias)),
         None => Operation::Linear(Linear::new(x, w).bias(bias)),

@@ -1,6 +1,6 @@
 //! How the front describes a tensor and a device.
 
-use expertway::{DType, Device, Memory, Tensor, TensorMut, internal::DTYPE_CODES};
+use expertway::{DType, Device, Memory, Tensor, TensorMut, Weight, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::exception;
@@ -41,6 +41,19 @@ impl View<'_> {
         unsafe { from_raw(place.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
     }
+}
+
+/// FP8 values with their scales and the rows of a block.
+#[derive(FromPyObject)]
+struct Fp8View<'py>(View<'py>, View<'py>, usize);
+
+/// A weight, which is a [`View`] or an [`Fp8View`].
+pub fn weight(given: &Bound<'_, PyTuple>, place: Place) -> PyResult<Weight<'static>> {
+    if given.len() != 3 {
+        return Ok(given.extract::<View<'_>>()?.tensor(place)?.into());
+    }
+    let Fp8View(data, scales, block_rows) = given.extract()?;
+    Ok(Weight::fp8(data.tensor(place)?, scales.tensor(place)?).block_rows(block_rows))
 }
 
 /// An optional argument.

@@ -21,6 +21,7 @@ mod route;
 mod stages;
 mod tensor;
 mod threads;
+mod weight;
 
 pub use activation::Activation;
 pub use cast::public::*;
@@ -37,6 +38,7 @@ pub use half::{bf16, f16};
 pub use layer::Experts;
 pub use route::{Route, Score};
 pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
+pub use weight::Weight;
 
 /// What Expertway's own command line and Python binding need. It may change in any release.
 #[doc(hidden)]
@@ -62,7 +64,11 @@ pub mod internal {
 
     /// The steps of a layer and of its gradients, one at a time.
     pub mod training {
-        pub use crate::{cast::internal::*, stages::*};
+        pub use crate::{
+            cast::internal::*,
+            gemm::{Operand, ProductInputs, WeightGradient},
+            stages::*,
+        };
     }
 
     /// Reading a checkpoint into memory that the caller owns.

@@ -3,6 +3,7 @@
 use crate::{
     device::Device,
     error::{Error, Result, require},
+    format::fp8::BLOCK,
     tensor::{DType, Memory, Tensor},
 };
 
@@ -201,6 +202,24 @@ impl<'t> Argument<'t> {
         self.require_aligned(&[stride, group_stride])?;
         let (address, dtype) = (tensor.address, tensor.dtype());
         Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride, scales: None })
+    }
+
+    /// The scales of FP8 values of `shape`, which has two or three dimensions.
+    pub fn scales(self, shape: &[usize], block_lines: usize) -> Result<Scales> {
+        let (found, rank) = (self.tensor.shape(), shape.len());
+        let block = [1, block_lines, BLOCK];
+        let blocks = shape.iter().zip(&block[3 - rank..]).map(|(size, &block)| size.div_ceil(block));
+        require!(
+            found.len() == rank && blocks.clone().zip(found).all(|(blocks, &size)| size == blocks || size == 1),
+            "`{}` has shape {found:?}, but must be {:?} for blocks of {block_lines} by {BLOCK}, or 1 where it is shared",
+            self.name,
+            blocks.collect::<Vec<_>>()
+        );
+        let mut strides = [0; 3];
+        for ((stride, &step), &size) in strides[3 - rank..].iter_mut().zip(self.tensor.strides()).zip(found) {
+            *stride = if size > 1 { step } else { 0 };
+        }
+        Ok(Scales { address: self.tensor.address, block_lines: block_lines.min(shape[rank - 2]).max(1), strides })
     }
 
     fn require_aligned(self, strides: &[usize]) -> Result<()> {

@@ -12,7 +12,11 @@ use std::{
 use expertway_jit::{self as jit, Gpu, GpuInfo, Launch, Source, Stream};
 
 use self::kernel::Kernel;
-use crate::error::{Error, Result};
+use crate::{
+    error::{Error, Result},
+    operand::Matrix,
+    tensor::DType,
+};
 
 impl From<jit::Error> for Error {
     fn from(error: jit::Error) -> Self {
@@ -134,6 +138,10 @@ impl Scratch {
         let mut worst_start = Self::at(1);
         lay_out(&mut worst_start);
         worst_start.next - 1
+    }
+
+    pub fn matrix(&mut self, dtype: DType, rows: usize, cols: usize) -> Matrix {
+        Matrix { address: self.take(rows * cols * dtype.bytes()) as usize, dtype, rows, cols, row_stride: cols }
     }
 
     pub fn take(&mut self, bytes: usize) -> u64 {

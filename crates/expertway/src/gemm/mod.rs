@@ -2,12 +2,17 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+mod gradient;
+mod inputs;
 mod linear;
 
+pub use gradient::WeightGradient;
+pub use inputs::{Operand, ProductInputs};
 pub use linear::{GroupedLinear, Linear};
 
 use crate::{
     activation::Activation,
+    error::{Result, require},
     format::scale::ScaleRule,
     operand::{Matrix, Scales, Weights},
 };
@@ -28,13 +33,18 @@ impl Projection {
         Self { weights, bias, activation: None, interleaved: false }
     }
 
-    pub fn is_gated(&self) -> bool {
-        self.activation.is_some_and(|activation| activation.is_gated())
+    /// Checks that the outputs can be paired as `interleaved` says.
+    pub fn activated(self, activation: Activation, interleaved: bool) -> Result<Self> {
+        require!(
+            activation.is_gated() || !interleaved,
+            "`interleaved` is set, but {} has no gate to interleave; leave it out",
+            activation.kind.name()
+        );
+        Ok(Self { activation: Some(activation), interleaved, ..self })
     }
 
-    /// Whether a GPU finds rows through their tokens. Only a layer's first product does, and only it has an activation.
-    pub fn gathers(&self) -> bool {
-        self.activation.is_some()
+    pub fn is_gated(&self) -> bool {
+        self.activation.is_some_and(|activation| activation.is_gated())
     }
 
     /// The length of a result row.
@@ -62,6 +72,11 @@ pub(crate) struct Product {
 }
 
 impl Product {
+    /// One group, with nothing gathered or kept.
+    pub fn new(x: Matrix, projection: Projection) -> Self {
+        Self { x, x_scales: None, projection, counts: None, gather: None, kept: None, cast: None }
+    }
+
     pub fn rows(&self) -> usize {
         self.gather.map_or(self.x.rows, |gather| gather.cols)
     }

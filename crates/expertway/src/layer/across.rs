@@ -3,9 +3,11 @@
 use super::{Experts, Layer};
 use crate::{
     cuda::Scratch,
-    device::Device,
+    device::{Backend, Device},
     error::{Result, require},
     exchange::{Combine, Dispatch, ExpertGroup, Extent, Received, refuse, spoil},
+    format::fp8::BLOCK,
+    gemm::cuda::fp8_rows,
     operand::{Argument, Matrix},
     tensor::{DType, Tensor, TensorMut},
 };
@@ -14,17 +16,25 @@ type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
 
 /// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch.
 fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) -> (Layer, Matrix, Matrix, usize) {
-    let mut matrix = |dtype: DType, rows: usize, cols: usize| Matrix {
-        address: scratch.take(rows * cols * dtype.bytes()) as usize,
-        dtype,
-        rows,
-        cols,
-        row_stride: cols,
+    let (rows, hidden) = (extent.rows, own.x.cols);
+    let (x, x_scales) = match casts_in_dispatch(own, device) {
+        true => {
+            let (data, scales) = fp8_rows(scratch, rows, hidden, true);
+            (data, Some(scales))
+        }
+        false => (scratch.matrix(own.x.dtype, rows, hidden), None),
     };
-    let [x, results] = [(); 2].map(|()| matrix(own.x.dtype, extent.rows, own.x.cols));
-    let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| matrix(dtype, extent.rows, own.ids.cols));
-    let layer = Layer { x, ids, topk_weights, most_rows: extent.most_slots, likely_rows: extent.likely_slots, ..*own };
-    (layer, results, matrix(DType::U8, 1, extent.route_bytes), scratch.take(layer.scratch_bytes(device)) as usize)
+    let results = scratch.matrix(own.x.dtype, rows, hidden);
+    let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
+    let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
+    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, ..*own };
+    let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
+    (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
+}
+
+/// Rows that the GEMM needs as FP8 travel as FP8.
+fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
+    layer.gate_up.weights.scales.is_some() && device.backend() == Backend::Hopper
 }
 
 impl Experts<'_> {
@@ -70,7 +80,8 @@ impl Experts<'_> {
         );
         self.check_out(device, out, inputs)?;
 
-        let dispatch = Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights);
+        let dispatch =
+            Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights).cast(casts_in_dispatch(&own, device));
         let arrival = dispatch.send(group, device, allocate(dispatch.route_bytes(group))?)?.arrive(device)?;
         let extent = arrival.extent;
         let bytes = Scratch::measure(|scratch| lay_out(&own, device, extent, scratch));
@@ -83,7 +94,10 @@ impl Experts<'_> {
             TensorMut::from_raw(device.memory(), part.address, part.dtype, &[part.rows, part.cols], None)
         };
         let received = Received::new(view(layer.x)?).ids(view(layer.ids)?).topk_weights(view(layer.topk_weights)?);
-        let route = arrival.receive(device, received, view(route_memory)?)?;
+        let cols = layer.x.cols.div_ceil(BLOCK);
+        let scales =
+            layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
+        let route = arrival.receive(device, received.scales(scales.transpose()?), view(route_memory)?)?;
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe { layer.run(device, &results, scratch) }?;
         Combine::new(view(results)?.0, &route).run(group, device, TensorMut(*out))

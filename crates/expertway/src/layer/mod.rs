@@ -9,8 +9,9 @@ use crate::{
     device::{Device, Target},
     error::{Result, require},
     gemm::Projection,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, Matrix, check_top_k, compute_dtypes},
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, Matrix, Scales, check_top_k, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
+    weight::Weight,
 };
 
 /// Sends each token through its experts and sums the results by their weights.
@@ -22,8 +23,8 @@ pub struct Experts<'a> {
     x: Tensor<'a>,
     ids: Tensor<'a>,
     topk_weights: Tensor<'a>,
-    gate_up: Tensor<'a>,
-    down: Tensor<'a>,
+    gate_up: Weight<'a>,
+    down: Weight<'a>,
     activation: Activation,
     interleaved: bool,
     gate_up_bias: Option<Tensor<'a>>,
@@ -33,8 +34,10 @@ pub struct Experts<'a> {
 /// An [`Experts`] whose inputs have been checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layer {
-    /// `[tokens, hidden]`, of the weights' type.
+    /// `[tokens, hidden]`, of the weights' type unless that is FP8.
     pub x: Matrix,
+    /// Present when a dispatch has already cast `x` to FP8.
+    pub x_scales: Option<Scales>,
     /// `[tokens, top_k]`, dense, int32 or int64.
     pub ids: Matrix,
     /// `[tokens, top_k]`, dense, any float type.
@@ -75,21 +78,21 @@ impl Layer {
 
 impl<'a> Experts<'a> {
     /// `x` is `[T, H]`, `ids` and `topk_weights` are `[T, k]`, `gate_up` is `[E, 2I, H]` with the gate rows first
-    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order.
+    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order, or both FP8.
     pub fn new(
         x: Tensor<'a>,
         ids: Tensor<'a>,
         topk_weights: Tensor<'a>,
-        gate_up: Tensor<'a>,
-        down: Tensor<'a>,
+        gate_up: impl Into<Weight<'a>>,
+        down: impl Into<Weight<'a>>,
     ) -> Self {
         let activation = Activation::default();
         Self {
             x,
             ids,
             topk_weights,
-            gate_up,
-            down,
+            gate_up: gate_up.into(),
+            down: down.into(),
             activation,
             interleaved: false,
             gate_up_bias: None,
@@ -131,7 +134,7 @@ impl<'a> Experts<'a> {
         let (layer, _) = self.check(device)?;
         match &device.0 {
             Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => gpu.load(&cuda::sources(gpu.info(), &layer)),
+            Target::Cuda(gpu) => gpu.load(&cuda::sources(gpu, &layer)),
         }
     }
 
@@ -162,14 +165,14 @@ impl<'a> Experts<'a> {
         let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
         let ids = Argument::new("ids", &self.ids, device, INDICES)?;
         let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
-        let gate_up = Argument::new("gate_up", &self.gate_up, device, &[self.x.dtype()])?;
-        let down = Argument::new("down", &self.down, device, &[self.x.dtype()])?;
+        let gate_up = self.gate_up.argument(["gate_up", "gate_up.scales"], device, self.x.dtype())?;
+        let down = self.down.argument(["down", "down.scales"], device, self.x.dtype())?;
         let gate_up_bias = Argument::optional("gate_up_bias", &self.gate_up_bias, device, FLOATS)?;
         let down_bias = Argument::optional("down_bias", &self.down_bias, device, FLOATS)?;
 
         let [tokens, hidden] = x.dims(["tokens", "hidden"])?;
         let [_, top_k] = ids.dims(["tokens", "top_k"])?;
-        let [experts, _, intermediate] = down.dims(["experts", "hidden", "intermediate"])?;
+        let [experts, _, intermediate] = down.data.dims(["experts", "hidden", "intermediate"])?;
         check_top_k(top_k)?;
         require!(
             tokens <= MAX_ROWS / top_k,
@@ -177,9 +180,9 @@ impl<'a> Experts<'a> {
             MAX_ROWS / top_k
         );
         require!(
-            self.activation.is_gated() || !self.interleaved,
-            "`interleaved` is set, but {} has no gate to interleave; leave it out",
-            self.activation.kind.name()
+            gate_up.scales.is_some() == down.scales.is_some(),
+            "only `{}` is FP8, but both weights must be, or neither",
+            if down.scales.is_some() { "down" } else { "gate_up" }
         );
         let (projected, meaning) = match self.activation.is_gated() {
             true => (intermediate.saturating_mul(2), "[experts, 2 * intermediate, hidden] for this `x` and `down`"),
@@ -188,24 +191,22 @@ impl<'a> Experts<'a> {
         let bias = |bias: Option<Argument<'_>>, width, meaning| {
             bias.map(|bias| bias.shaped(&[experts, width], meaning)?.matrix()).transpose()
         };
+        down.data.shaped(&[experts, hidden, intermediate], "[experts, hidden, intermediate] for this `x`")?;
+        let second = Projection::plain(down.weights()?, bias(down_bias, hidden, "[experts, hidden]")?);
+        gate_up.data.shaped(&[experts, projected, hidden], meaning)?;
+        let first =
+            Projection::plain(gate_up.weights()?, bias(gate_up_bias, projected, "[experts, rows of `gate_up`]")?);
         let layer = Layer {
-            down: Projection::plain(
-                down.shaped(&[experts, hidden, intermediate], "[experts, hidden, intermediate] for this `x`")?
-                    .weights()?,
-                bias(down_bias, hidden, "[experts, hidden]")?,
-            ),
-            gate_up: Projection {
-                weights: gate_up.shaped(&[experts, projected, hidden], meaning)?.weights()?,
-                bias: bias(gate_up_bias, projected, "[experts, rows of `gate_up`]")?,
-                activation: Some(self.activation),
-                interleaved: self.interleaved,
-            },
+            gate_up: first.activated(self.activation, self.interleaved)?,
+            down: second,
             x: x.vector_rows()?,
+            x_scales: None,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
             most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
         };
-        Ok((layer, [x, ids, topk_weights, gate_up, down].into_iter().chain(gate_up_bias).chain(down_bias)))
+        let optional = [gate_up.scales, down.scales, gate_up_bias, down_bias].into_iter().flatten();
+        Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional)))
     }
 }

@@ -11,6 +11,24 @@ EW_DEVICE uint4 load_shared(u32 address) {
     return v;
 }
 
+EW_DEVICE u32 load_shared_word(u32 address) {
+    u32 word;
+    asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");
+    return word;
+}
+
+EW_DEVICE void store_shared_word(u32 address, u32 word) {
+    asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
+}
+
+#if EW_ARCH >= 80
+// As `copy_async`, for 4 bytes, or for a zero unless the word `exists`.
+EW_DEVICE void copy_word_async(u32 target, const void* source, bool exists) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0)
+                 : "memory");
+}
+#endif
+
 // Fills 16 bytes of shared memory with the first `bytes` (an even number) at `source`, then zeros. The copy has landed
 // once `wait_for_copies` covers its group.
 EW_DEVICE void copy_async(u32 target, const void* source, u32 bytes) {
@@ -78,7 +96,7 @@ EW_DEVICE void store_matrices_transposed(u32 row_address, const u32 (&m)[4]) {
         u32 pair;
         asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(m[i]));
         const u32 address = __shfl_sync(kAllLanes, row_address, i * 8 + lane_index() / 4) + lane_index() % 4 * 4;
-        asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(pair) : "memory");
+        store_shared_word(address, pair);
     }
 #endif
 }

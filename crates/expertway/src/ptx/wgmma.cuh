@@ -1,6 +1,6 @@
 // Warpgroup matrix products and register budgets (sm_90a only).
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/e4m3.cuh"
 
 template <int kRegisters>
 EW_DEVICE void shrink_registers() {
@@ -13,10 +13,10 @@ EW_DEVICE void grow_registers() {
 }
 
 // Describes an operand stored as 128-byte lines with the 128-byte swizzle, eight lines to every 1024 bytes. Adding
-// `bytes / 16` moves its start.
-EW_DEVICE u64 swizzled_operand(u32 address) {
-    constexpr u64 kSwizzle128 = 1ull << 62, kGroupStride = (1024ull / 16) << 32, kUnusedStride = 1ull << 16;
-    return kSwizzle128 | kGroupStride | kUnusedStride | (address & 0x3ffff) / 16;
+// `bytes / 16` moves its start. A transposed one that is wider than a line goes on `block_bytes` further.
+EW_DEVICE u64 swizzled_operand(u32 address, u32 block_bytes = 16) {
+    constexpr u64 kSwizzle128 = 1ull << 62, kGroupStride = (1024ull / 16) << 32;
+    return kSwizzle128 | kGroupStride | block_bytes / 16 << 16 | (address & 0x3ffff) / 16;
 }
 
 EW_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -65,23 +65,41 @@ EW_DEVICE void pin_accumulators(float* d) {
 #define EW_NAMES_192 EW_NAMES_176 ", %90, %91, %92, %93, %94, %95, %96, %97"
 
 // The inputs are listed as outputs so that they come first, and the accumulators have the same numbers at every width.
-#define EW_WGMMA(n, type, transposed)                                                              \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                   \
-                 " {" EW_NAMES_##n "}, %0, %1, 1, 1, 1, " transposed ", 0;"                        \
+#define EW_WGMMA(n, depth_and_types, options)                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n depth_and_types                            \
+                 " {" EW_NAMES_##n "}, %0, %1, " options ";"                                       \
                  : "+l"(a), "+l"(b), EW_VALUES_##n)
+#define EW_HALVES(n, types)                                                                        \
+    if constexpr (kTransposed == 2) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 1");                \
+    else if constexpr (kTransposed == 1) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 0");           \
+    else EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 0, 0");
+#define EW_BYTES(n, types)                                                                         \
+    if constexpr (kAdds) EW_WGMMA(n, "k32.f32." types, "1, 1, 1");                                 \
+    else EW_WGMMA(n, "k32.f32." types, "0, 1, 1");
 #define EW_WIDTH(n)                                                                                \
     if constexpr (kWidth == n) {                                                                   \
-        if constexpr (T::kIsBF16 && kTransposedA) EW_WGMMA(n, "bf16", "1");                        \
-        else if constexpr (T::kIsBF16) EW_WGMMA(n, "bf16", "0");                                   \
-        else if constexpr (kTransposedA) EW_WGMMA(n, "f16", "1");                                  \
-        else EW_WGMMA(n, "f16", "0");                                                              \
+        if constexpr (T::kIsBF16) { EW_HALVES(n, "bf16.bf16") } else { EW_HALVES(n, "f16.f16") }   \
+    }
+#define EW_FP8_WIDTH(n)                                                                            \
+    if constexpr (kWidth == n) {                                                                   \
+        if constexpr (kIsE5M2<T>) { EW_BYTES(n, "e4m3.e5m2") } else { EW_BYTES(n, "e4m3.e4m3") }   \
     }
 
-// d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators.
-template <class T, u32 kWidth, bool kTransposedA>
+// d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators. The first
+// `kTransposed` of the two operands have a line for each step of the depth.
+template <class T, u32 kWidth, u32 kTransposed>
 EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
     static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 192, "no wrapper for this width");
     EW_WIDTH(16) EW_WIDTH(32) EW_WIDTH(48) EW_WIDTH(64) EW_WIDTH(80) EW_WIDTH(96)
     EW_WIDTH(112) EW_WIDTH(128) EW_WIDTH(144) EW_WIDTH(160) EW_WIDTH(176) EW_WIDTH(192)
+}
+
+// The same for an E4M3 `a`, a `b` of type `T` and a depth of 32. It replaces `d` unless it `kAdds`. The sums keep only
+// about 14 bits.
+template <class T, u32 kWidth, bool kAdds>
+EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
+    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 128, "no wrapper for this width");
+    EW_FP8_WIDTH(16) EW_FP8_WIDTH(32) EW_FP8_WIDTH(48) EW_FP8_WIDTH(64)
+    EW_FP8_WIDTH(80) EW_FP8_WIDTH(96) EW_FP8_WIDTH(112) EW_FP8_WIDTH(128)
 }
 // clang-format on

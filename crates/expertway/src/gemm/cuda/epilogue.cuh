@@ -2,29 +2,37 @@
 //
 // `acc[block][8 * step + i]` belongs to output `16 * warp + lane / 4 + 8 * (i / 2 % 2)` of that block, and to row
 // `16 * step + 2 * (lane % 4) + i % 2 + 8 * (i / 4)` of the tile. Results are turned the right way round in shared
-// memory, sixteen rows at a time, and leave in 16-byte pieces.
+// memory, and leave in 16-byte pieces.
 #pragma once
-#include "gemm/cuda/gemm.cuh"
+#include "gemm/cuda/staging.cuh"
 
 template <class Cfg>
-constexpr bool kIsGated = Cfg::kEpilogue == Epilogue::kHalves || Cfg::kEpilogue == Epilogue::kInterleaved;
+using Accumulators = float[2][Cfg::kTileRows / 2];
 
-// A tile's results are stored in parts of 64 features.
+template <Epilogue kKind>
+constexpr bool kIsGated = kKind == Epilogue::kHalves || kKind == Epilogue::kInterleaved;
+
+// The barrier of both warpgroups of a wide tile.
+constexpr u32 kPairBarrier = 3;
+
 template <class Cfg>
-constexpr u32 kParts = kIsGated<Cfg> ? 1 : 2;
+EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
+    if constexpr (kIsFp8<Cfg>) {
+        return p.rounds_to_bf16 ? BF16::pack(low, high) : F16::pack(low, high);
+    } else {
+        return Cfg::Element::pack(low, high);
+    }
+}
 
-// Two buffers of sixteen rows of 64 results. The padding spreads a matrix's rows over all banks.
-constexpr u32 kStagingPitch = kLineBytes + 16;
-constexpr u32 kStagingBytes = 2 * kRowStep * kStagingPitch;
-
-// Writes one part of sixteen rows of results to `buffer`, given their biased values for both blocks.
-template <class Cfg>
-EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 part, u32 buffer) {
-    using T = typename Cfg::Element;
+// Writes 64 results of each of sixteen rows to `buffer`: the activations of both blocks if it is gated, or else those
+// of block `part`.
+template <class Cfg, Epilogue kKind>
+EW_DEVICE void stage_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part, u32 buffer) {
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4;
     const u32 row_address = buffer + (lane / 16 * 8 + lane % 8) * kStagingPitch, odd_matrix = lane / 8 % 2;
+    const float* value[2] = {&acc[0][8 * step], &acc[1][8 * step]};
     u32 matrices[4];
-    if constexpr (Cfg::kEpilogue == Epilogue::kInterleaved) {
+    if constexpr (kKind == Epilogue::kInterleaved) {
         // A gate and its up lie four lanes apart. The gate's lane takes the pair among the warp's first eight outputs
         // and the up's lane the pair among the last eight; one more shuffle puts the results in order.
         const bool holds_up = lane / 4 % 2;
@@ -38,84 +46,173 @@ EW_DEVICE void stage_step(const GemmParams& p, const float (&value)[2][8], u32 p
                 const float other = __shfl_xor_sync(kAllLanes, holds_up ? first : last, 4);
                 result[i] = gated<Cfg::kGate>(p.gate, holds_up ? other : first, holds_up ? last : other);
             }
-            matrices[m] = __shfl_sync(kAllLanes, T::pack(result[0], result[1]), source_lane);
+            matrices[m] = __shfl_sync(kAllLanes, pack<Cfg>(p, result[0], result[1]), source_lane);
         }
         store_matrices_transposed(row_address + (odd_matrix * 32 + warp * 8) * 2, matrices);
     } else {
         const auto result = [&](u32 i) {
-            if constexpr (kIsGated<Cfg>) return gated<Cfg::kGate>(p.gate, value[0][i], value[1][i]);
+            if constexpr (kIsGated<kKind>) return gated<Cfg::kGate>(p.gate, value[0][i], value[1][i]);
             const float positive = at_least(value[part][i], 0.0f);
-            return Cfg::kEpilogue == Epilogue::kRelu2 ? positive * positive : value[part][i];
+            return kKind == Epilogue::kUngated ? positive * positive : value[part][i];
         };
 #pragma unroll
-        for (u32 m = 0; m < 4; ++m) matrices[m] = T::pack(result(2 * m), result(2 * m + 1));
+        for (u32 m = 0; m < 4; ++m) matrices[m] = pack<Cfg>(p, result(2 * m), result(2 * m + 1));
         store_matrices_transposed(row_address + (warp * 16 + odd_matrix * 8) * 2, matrices);
     }
 }
 
-// Stores the first `count` of eight 16-bit values, to an address of any alignment.
-EW_DEVICE void store_elements(u16* target, uint4 piece, u32 count) {
-#pragma unroll 1
-    for (u32 i = 0; i < count; ++i) {
-        target[i] = piece.x;
-        piece = make_uint4(__funnelshift_r(piece.x, piece.y, 16), __funnelshift_r(piece.y, piece.z, 16),
-                           __funnelshift_r(piece.z, piece.w, 16), piece.w >> 16);
-    }
-}
-
-// Copies one part of the sixteen staged rows from `first` on to the output.
-template <class Cfg>
-EW_DEVICE void flush_step(const GemmParams& p, const Tile& tile, u32 first, u32 part, u32 buffer) {
-    const u32 row = threadIdx.x % kWarpgroupThreads / 8, piece = threadIdx.x % 8;
-    const u32 feature = (tile.feature_tile * kParts<Cfg> + part) * kBlockOutputs + piece * 8;
-    const uint4 values = load_shared(buffer + row * kStagingPitch + piece * 16);
-    u16* target = static_cast<u16*>(p.out.data) + (tile.first_row + first + row) * p.out.row_stride + feature;
-    if (first + row >= tile.rows || feature >= p.width) return;
-    if (Cfg::kEpilogue != Epilogue::kPlain || p.out_aligned) {
-        *reinterpret_cast<uint4*>(target) = values;
-    } else {
-        store_elements(target, values, min(p.width - feature, 8u));
-    }
-}
-
-// `staging` is `kStagingBytes` of shared memory and `barrier` a named barrier, both this warpgroup's own.
-template <class Cfg>
-EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, const float (&acc)[2][Cfg::kTileRows / 2], u32 staging,
-                          u32 barrier) {
-    const auto output = [&](u32 block, u32 half) {
-        return first_output<Cfg>(p, tile.feature_tile, block) + threadIdx.x / kWarpLanes % 4 * 16 + lane_index() / 4 +
-               half * 8;
-    };
-    float bias[2][2] = {};
-    if (p.bias.data) {
+// Fills a buffer from the tile's row `first` on.
+template <class Cfg, Epilogue kKind>
+EW_DEVICE void stage_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 first, u32 part,
+                          u32 buffer) {
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i)
-            bias[i / 2][i % 2] = p.bias.real(tile.group, min(output(i / 2, i % 2), p.outputs - 1));
+    for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
+        const u32 row = first + i * kRowStep;
+        if (row >= Cfg::kTileRows || (i && row >= tile.rows)) break;
+        stage_step<Cfg, kKind>(p, acc, row / kRowStep, part, buffer + i * kStagedStepBytes);
     }
-    sync_warpgroup(barrier);  // every warp has finished with whatever `staging` held
+}
+
+// Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`.
+template <class Cfg, Epilogue kKind>
+EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
+                          const Array& out) {
+    constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
+    const auto destination = [&](u32 part) -> Destination {
+        if constexpr (kIsGated<kKind>) return {out, tile.feature_tile * kBlockOutputs, p.width};
+        const u32 end = Cfg::kEpilogue == Epilogue::kHalves && part == 0 ? p.width : p.outputs;
+        return {out, first_output<Cfg>(p, tile.feature_tile, part), end};
+    };
+    sync_warpgroup(staging.barrier);  // every warp has finished with whatever the buffers held
+#pragma unroll
+    for (u32 first = 0; first < Cfg::kTileRows; first += kRows) {
+        if (first >= tile.rows) break;
+#pragma unroll
+        for (u32 part = 0; part < kParts; ++part) {
+            const u32 buffer = staging.buffers + (first / kRows * kParts + part) % 2 * kStagingBytes<Cfg> / 2;
+            stage_rows<Cfg, kKind>(p, tile, acc, first, part, buffer);
+            sync_warpgroup(staging.barrier);
+            flush<Cfg>(p, tile, first, buffer, destination(part));
+        }
+    }
+}
+
+// Stores the activations as E4M3. The 128 that share a scale are one warpgroup's two blocks, or if they are gated, lie
+// with both warpgroups, whose buffers are side by side.
+template <class Cfg>
+EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging) {
+    constexpr bool kShared = kIsGated<Cfg::kEpilogue>;
+    constexpr u32 kRows = Cfg::kStagedSteps * kRowStep, kBufferBytes = kStagingBytes<Cfg> / 2;
+    constexpr u32 kRowsAtOnce = (kShared ? 2 : 1) * kWarpgroupThreads / kBlockLanes;
+    const auto sync = [&] { kShared ? sync_warpgroup_pair(kPairBarrier) : sync_warpgroup(staging.barrier); };
+    sync_warpgroup(staging.barrier);
+#pragma unroll
+    for (u32 first = 0; first < Cfg::kTileRows; first += kRows) {
+        if (first >= tile.rows) break;
+        const u32 buffer = staging.buffers + (kShared ? first / kRows % 2 * kBufferBytes : 0);
+        stage_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, first, 0, buffer);
+        if constexpr (!kShared) stage_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, first, 1, buffer + kBufferBytes);
+        sync();
+        const u32 left = buffer - (kShared ? tile.feature_tile % 2 * kStagingBytes<Cfg> : 0);
+        const u32 right = left + (kShared ? kStagingBytes<Cfg> : kBufferBytes), block = tile.feature_tile >> kShared;
+        if (p.rounds_to_bf16) {
+            flush_cast<Cfg, BF16, kRowsAtOnce>(p, tile, first, left, right, block);
+        } else {
+            flush_cast<Cfg, F16, kRowsAtOnce>(p, tile, first, left, right, block);
+        }
+        if constexpr (!kShared) sync();
+    }
+    if constexpr (kShared) sync();
+}
+
+// Stores the tile as it lies in the accumulators, with a row of `out` for each output. Each warp stages its own sixteen
+// outputs, 64 of the tile's rows at a time.
+template <class Cfg>
+EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
+                                const Array& out) {
+    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4,
+              buffer = staging.buffers + warp * kStagedStepBytes;
+    sync_warpgroup(staging.barrier);
+#pragma unroll
+    for (u32 block = 0; block < 2; ++block) {
+#pragma unroll
+        for (u32 first = 0; first < Cfg::kTileRows; first += 64) {
+#pragma unroll
+            for (u32 i = 0; i < 16; ++i) {
+                const u32 pair = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
+                store_shared_word(buffer + (lane / 4 + i % 2 * 8) * kStagingPitch + i / 2 * 16 + lane % 4 * 4, pair);
+            }
+            __syncwarp();
+            uint4 values[4];
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i)
+                values[i] = load_shared(buffer + (4 * i + lane / 8) * kStagingPitch + lane % 8 * 16);
+            __syncwarp();
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) {
+                const u32 output = first_output<Cfg>(p, tile.feature_tile, block) + warp * 16 + 4 * i + lane / 8;
+                const u32 row = first + lane % 8 * 8;
+                u16* target = out.row<u16>(output) + tile.first_row + row;
+                if (output < p.outputs && row < tile.rows) *reinterpret_cast<uint4*>(target) = values[i];
+            }
+        }
+    }
+}
+
+template <class Cfg>
+EW_DEVICE u32 output_of(const GemmParams& p, const Tile& tile, u32 block, u32 index) {
+    const u32 line = threadIdx.x / kWarpLanes % 4 * 16 + lane_index() / 4 + index / 2 % 2 * 8;
+    return first_output<Cfg>(p, tile.feature_tile, block) + line;
+}
+
+template <class Cfg>
+EW_DEVICE void add_bias(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc) {
+#pragma unroll
+    for (u32 block = 0; block < 2; ++block) {
+        const auto of = [&](u32 i) {
+            return p.bias.real(tile.group, min(output_of<Cfg>(p, tile, block, i), p.outputs - 1));
+        };
+        const float bias[2] = {of(0), of(2)};
+#pragma unroll
+        for (u32 i = 0; i < Cfg::kTileRows / 2; ++i) acc[block][i] += bias[i / 2 % 2];
+    }
+}
+
+template <class Cfg>
+EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc) {
 #pragma unroll
     for (u32 step = 0; step < Cfg::kTileRows / kRowStep; ++step) {
         if (step * kRowStep >= tile.rows) break;
-        float value[2][8];
 #pragma unroll
-        for (u32 i = 0; i < 16; ++i) value[i / 8][i % 8] = acc[i / 8][8 * step + i % 8] + bias[i / 8][i / 2 % 2];
-
-        if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
-#pragma unroll
-            for (u32 i = 0; i < 16; ++i) {
-                const u32 row = step * kRowStep + lane_index() % 4 * 2 + i % 2 + i / 4 % 2 * 8;
-                const u32 feature = output(i / 8, i / 2 % 2);
-                float* target = static_cast<float*>(p.out.data) + (tile.first_row + row) * p.out.row_stride + feature;
-                if (row < tile.rows && feature < p.width) *target = value[i / 8][i % 8];
-            }
-        } else {
-#pragma unroll
-            for (u32 part = 0; part < kParts<Cfg>; ++part) {
-                const u32 buffer = staging + (step * kParts<Cfg> + part) % 2 * kRowStep * kStagingPitch;
-                stage_step<Cfg>(p, value, part, buffer);
-                sync_warpgroup(barrier);
-                flush_step<Cfg>(p, tile, step * kRowStep, part, buffer);
-            }
+        for (u32 i = 0; i < 16; ++i) {
+            const u32 row = step * kRowStep + lane_index() % 4 * 2 + i % 2 + i / 4 % 2 * 8;
+            const u32 output = output_of<Cfg>(p, tile, i / 8, i);
+            float* target = p.out.row<float>(tile.first_row + row) + output;
+            if (row < tile.rows && output < p.width) *target = acc[i / 8][8 * step + i % 8];
         }
+    }
+}
+
+template <class Cfg>
+EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
+    if (!kIsGradient<Cfg> && p.bias.data) add_bias<Cfg>(p, tile, acc);
+    if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
+        store_floats<Cfg>(p, tile, acc);
+    } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {
+        store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
+    } else if constexpr (kIsGradient<Cfg>) {
+        const Array out = {static_cast<u16*>(p.out.data) + tile.group * p.out_group_stride, p.out.row_stride};
+        if (p.out_transposed) {
+            store_transposed<Cfg>(p, tile, acc, staging, out);
+        } else {
+            store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, out);
+        }
+    } else {
+        if (p.kept.data) store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.kept);
+        if (!p.activates) return;
+        if constexpr (kIsFp8<Cfg>) {
+            if (p.out_scales.data) return store_cast<Cfg>(p, tile, acc, staging);
+        }
+        store_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, staging, p.out);
     }
 }

@@ -3,51 +3,93 @@
 // The operands are swapped: weights are the matrix instructions' M side, in two blocks of 64 outputs, and rows are the
 // N side, whose width each tile chooses. A warpgroup owns a whole tile.
 //
-// A kernel's `Cfg` gives: `Element`; the fields of the plan in `plan.rs`; `kTransposed`, for weights stored as
-// [inputs, outputs]; `kGather`, for rows found through `token_of_row`; `kEpilogue`; and `kGate`.
+// A kernel's `Cfg` gives: `Element`, the type of the rows; the fields of the plan in `plan.rs`; `kTransposed`, for
+// weights stored as [inputs, outputs]; `kEpilogue`; and `kGate`.
 #pragma once
 #include "format/array.cuh"
+#include "format/scale.cuh"
 #include "gemm/cuda/gate.cuh"
 #include "gemm/cuda/schedule.cuh"
 #include "ptx/copy.cuh"
+#include "ptx/e4m3.cuh"
 #include "ptx/tma.cuh"
 
 constexpr u32 kBlockOutputs = 64;
-constexpr u32 kStepInputs = 64;
 constexpr u32 kLineBytes = 128;
 constexpr u32 kBlockBytes = kBlockOutputs * kLineBytes;
 constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
+constexpr u32 kScaleInputs = 128;
 
+enum class MainLoop { kPlain, kScaled, kAcross };
+
+// The last three find their rows through `token_of_row`.
 enum class Epilogue {
     kPlain,
-    kFloat,  // FP32 results
-    kRelu2,
+    kFloat,        // FP32 results
+    kGradient,     // each group has its own result, and its own extent of the inputs
+    kUngated,      // squared ReLU, if `activates`
     kHalves,       // gated: block 0 holds gates and block 1 their ups
     kInterleaved,  // gated: even outputs are gates and odd ones their ups
+};
+
+// A scale for each `block_lines` lines by `kScaleInputs` inputs. `data` is null where there are none.
+struct ScaleArray {
+    float* data;
+    u64 group_stride;
+    u64 line_stride;
+    u64 step_stride;
+    u32 block_lines;
+
+    EW_DEVICE float* of_row(u32 row) const { return data + row * line_stride; }
+    EW_DEVICE float* of_output(u32 group, u32 output) const {
+        return of_row(output / block_lines) + group * group_stride;
+    }
 };
 
 struct GemmParams {
     TensorMap weights_map;
     TensorMap rows_map;
-    const u16* weights;
-    u64 weight_stride;
+    const u8* weights;
+    u64 weight_stride;  // in bytes, as is the next
     u64 group_stride;
     const u8* x;
     const u32* token_of_row;
+    const Band* extents;  // for a gradient with more than one group
+    u64 out_group_stride;
+    ScaleArray weight_scales;
+    ScaleArray row_scales;
+    ScaleArray out_scales;  // given when the activation is cast to E4M3, by `rule`
     Array bias;
+    Array kept;  // gets the values before the activation, which are the result unless it `activates`
     Array out;
     Schedule schedule;
     GateParams gate;
+    ScaleRule rule;
     u32 x_row_bytes;
     u32 inputs;
     u32 outputs;
-    u32 width;        // of a result row
-    u32 out_aligned;  // whether result rows start and end on 16-byte boundaries
+    u32 width;           // of a result row
+    u32 out_aligned;     // whether result rows start and end on 16-byte boundaries
+    u32 out_transposed;  // whether a gradient is stored as [outputs, rows]
+    u32 activates;
+    u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
 };
 
-// A stage is one step of the inputs: 128 lines for each tile of weights, then a line for each row.
 template <class Cfg>
-constexpr u32 kWeightTiles = Cfg::kPaired ? 2 : 1;
+constexpr bool kIsFp8 = kElementBytes<typename Cfg::Element> == 1;
+template <class Cfg>
+constexpr bool kIsGradient = Cfg::kEpilogue == Epilogue::kGradient;
+template <class Cfg>
+constexpr bool kGathers = Cfg::kEpilogue >= Epilogue::kUngated;
+template <class Cfg>
+constexpr bool kIsAcross = Cfg::kMainLoop == MainLoop::kAcross;
+
+// A stage is one step of the inputs: 128 lines for each tile of weights, then a line for each row. In `kAcross` the
+// rows are laid out as transposed weights are, in blocks of 64 with a line for each input.
+template <class Cfg>
+constexpr u32 kStepInputs = kLineBytes / kElementBytes<typename Cfg::Element>;
+template <class Cfg>
+constexpr u32 kWeightTiles = Cfg::kWide ? 2 : 1;
 template <class Cfg>
 constexpr u32 kRowsOffset = kWeightTiles<Cfg> * kWeightTileBytes;
 template <class Cfg>
@@ -62,6 +104,25 @@ EW_DEVICE u32 first_output(const GemmParams& p, u32 feature_tile, u32 block) {
     return (2 * feature_tile + block) * kBlockOutputs;
 }
 
+// The inputs that a group's products are summed over.
+template <class Cfg>
+struct Extent {
+    u32 first = 0;
+    u32 count;
+
+    EW_DEVICE Extent(const GemmParams& p, u32 group) : count(p.inputs) {
+        if (!kIsGradient<Cfg> || !p.extents) return;
+        const Band band = p.extents[group];
+        first = kIsFp8<Cfg> ? band.first_tile * kScaleInputs : band.first_row;
+        count = band.rows;
+    }
+
+    // An empty group takes one step, of zeros.
+    EW_DEVICE u32 steps() const { return divide_up(kIsGradient<Cfg> ? max(count, 1u) : count, kStepInputs<Cfg>); }
+    EW_DEVICE u32 start(u32 step) const { return first + step * kStepInputs<Cfg>; }
+    EW_DEVICE u32 inputs_in(u32 step) const { return min(count - step * kStepInputs<Cfg>, kStepInputs<Cfg>); }
+};
+
 template <u32 kValue>
 struct Constant {
     static constexpr u32 value = kValue;
@@ -75,33 +136,3 @@ EW_DEVICE void with_width(u32 rows, const Body& body) {
     }
     body(Constant<kWidth>());
 }
-
-// Copies a tile's rows with a warpgroup: eight threads to a line, so each thread serves every sixteenth row.
-template <class Cfg>
-struct RowCopier {
-    u32 source_row[Cfg::kTileRows / kRowStep];
-    u32 rows;
-
-    EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile) : rows(tile.rows) {
-#pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / kRowStep; ++i) {
-            // The lines that pad a tile to a whole step repeat its last row. Their results are never stored.
-            const u32 row = tile.first_row + min(i * kRowStep + line(), rows - 1);
-            source_row[i] = Cfg::kGather ? p.token_of_row[row] : row;
-        }
-    }
-
-    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) const {
-        const u32 piece = threadIdx.x % 8, input = step * kStepInputs + piece * 8;
-        const bool exists = input < p.inputs;
-        const u8* column = p.x + (exists ? input * 2 : 0);
-        const u32 target = stage + kRowsOffset<Cfg> + swizzled(line(), piece);
-#pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / kRowStep; ++i) {
-            const u8* source = column + static_cast<u64>(source_row[i]) * p.x_row_bytes;
-            if (i * kRowStep < rows) copy_async(target + i * kRowStep * kLineBytes, source, exists ? 16 : 0);
-        }
-    }
-
-    static EW_DEVICE u32 line() { return threadIdx.x % kWarpgroupThreads / 8; }
-};

@@ -2,7 +2,7 @@
 
 use expertway_jit::{GpuInfo, TensorMap};
 
-use super::{GateParams, Plan, schedule::BandTable};
+use super::{GateParams, MainLoop, Plan, schedule::BandTable};
 use crate::{
     activation::ActivationKind,
     cuda::{
@@ -10,7 +10,9 @@ use crate::{
         params::{Array, params},
     },
     device::Backend,
-    gemm::Projection,
+    format::scale::ScaleRule,
+    gemm::{Gradient, Product},
+    operand::Scales,
     tensor::DType,
 };
 
@@ -19,8 +21,28 @@ params! {
         pub table: BandTable,
         pub rows: u32,
         pub feature_tiles: u32,
+        pub dense_groups: u32,
     }
     nests BandTable
+}
+
+params! {
+    /// The default is no scales.
+    pub(super) struct ScaleArray {
+        data: u64,
+        group_stride: u64,
+        line_stride: u64,
+        step_stride: u64,
+        block_lines: u32,
+    }
+}
+
+impl From<Option<Scales>> for ScaleArray {
+    fn from(scales: Option<Scales>) -> Self {
+        let Some(Scales { address, block_lines, strides }) = scales else { return Self::default() };
+        let [group_stride, line_stride, step_stride] = strides.map(|stride| stride as u64);
+        Self { data: address as u64, group_stride, line_stride, step_stride, block_lines: block_lines as u32 }
+    }
 }
 
 params! {
@@ -32,17 +54,27 @@ params! {
         pub(super) group_stride: u64,
         pub(super) x: u64,
         pub(super) token_of_row: u64,
+        pub(super) extents: u64,
+        pub(super) out_group_stride: u64,
+        pub(super) weight_scales: ScaleArray,
+        pub(super) row_scales: ScaleArray,
+        pub(super) out_scales: ScaleArray,
         pub(super) bias: Array,
+        pub(super) kept: Array,
         pub(super) out: Array,
         pub(super) schedule: Schedule,
         pub(super) gate: GateParams,
+        pub(super) rule: ScaleRule,
         pub(super) x_row_bytes: u32,
         pub(super) inputs: u32,
         pub(super) outputs: u32,
         pub(super) width: u32,
         pub(super) out_aligned: u32,
+        pub(super) out_transposed: u32,
+        pub(super) activates: u32,
+        pub(super) rounds_to_bf16: u32,
     }
-    nests Array, Schedule, GateParams
+    nests ScaleArray, Array, Schedule, GateParams, ScaleRule
 }
 
 /// What a kernel does with its accumulators. `gemm.cuh` describes each.
@@ -50,16 +82,10 @@ params! {
 enum Epilogue {
     Plain,
     Float,
-    Relu2,
+    Gradient,
+    Ungated,
     Halves,
     Interleaved,
-}
-
-impl Epilogue {
-    /// As [`Projection::gathers`].
-    fn gathers(self) -> bool {
-        !matches!(self, Self::Plain | Self::Float)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -68,28 +94,70 @@ enum Gate {
     Erf,
 }
 
+/// The type of the rows. Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Element {
+    BF16,
+    F16,
+    E4M3,
+    E5M2,
+}
+
+impl Element {
+    fn of(dtype: DType) -> Self {
+        match (dtype, Half::of(dtype)) {
+            (DType::F8E4M3, _) => Self::E4M3,
+            (DType::F8E5M2, _) => Self::E5M2,
+            (_, Half::BF16) => Self::BF16,
+            (_, Half::F16) => Self::F16,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmKernel {
-    plan: Plan,
-    element: Half,
+    pub(super) plan: Plan,
+    element: Element,
     transposed: bool,
     epilogue: Epilogue,
     gate: Gate,
 }
 
 impl GemmKernel {
-    pub fn new(plan: Plan, projection: &Projection, out_dtype: DType) -> Self {
+    pub fn new(plan: Plan, product: &Product, out_dtype: DType) -> Self {
+        let projection = &product.projection;
         let kind = projection.activation.map(|activation| activation.kind);
         let epilogue = match kind {
             None if out_dtype == DType::F32 => Epilogue::Float,
-            None => Epilogue::Plain,
-            Some(ActivationKind::Relu2) => Epilogue::Relu2,
+            None if product.gather.is_none() => Epilogue::Plain,
+            None | Some(ActivationKind::Relu2) => Epilogue::Ungated,
             Some(_) if projection.interleaved => Epilogue::Interleaved,
             Some(_) => Epilogue::Halves,
         };
         let gate = if kind == Some(ActivationKind::Geglu) { Gate::Erf } else { Gate::Sigmoid };
-        let weights = &projection.weights;
-        Self { plan, element: Half::of(weights.dtype), transposed: weights.transposed, epilogue, gate }
+        Self { plan, element: Element::of(product.x.dtype), transposed: projection.weights.transposed, epilogue, gate }
+    }
+
+    pub(super) fn for_gradient(plan: Plan, gradient: &Gradient) -> Self {
+        let (element, transposed) = (Element::of(gradient.other.dtype), plan.main_loop == MainLoop::Across);
+        Self { plan, element, transposed, epilogue: Epilogue::Gradient, gate: Gate::Sigmoid }
+    }
+
+    /// Whether some call can choose this combination.
+    fn is_used(&self) -> bool {
+        let Self { plan, element, transposed, epilogue, gate } = *self;
+        let (is_fp8, is_gradient) = (matches!(element, Element::E4M3 | Element::E5M2), epilogue == Epilogue::Gradient);
+        let suits_loop = match plan.main_loop {
+            MainLoop::Plain => !is_fp8 && !is_gradient,
+            MainLoop::Across => !is_fp8 && is_gradient && transposed,
+            MainLoop::Scaled if plan.multiplies_fp8() => is_fp8 && !transposed,
+            MainLoop::Scaled => !is_fp8 && !is_gradient && !transposed,
+        };
+        match epilogue {
+            Epilogue::Halves | Epilogue::Interleaved => suits_loop && element != Element::E5M2,
+            Epilogue::Float if element == Element::E5M2 => false,
+            _ => suits_loop && gate == Gate::Sigmoid,
+        }
     }
 }
 
@@ -97,16 +165,19 @@ impl Kernel for GemmKernel {
     type Params = GemmParams;
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
-        let ungated = [Epilogue::Plain, Epilogue::Float, Epilogue::Relu2].map(|epilogue| (epilogue, Gate::Sigmoid));
-        let gated = |gate| [(Epilogue::Halves, gate), (Epilogue::Interleaved, gate)];
+        use Epilogue::*;
+        let mut plans =
+            [MainLoop::Plain, MainLoop::Scaled, MainLoop::Across].map(|each| Plan::candidates(gpu, each)).concat();
+        plans.dedup();
         let mut kernels = Vec::new();
-        for (epilogue, gate) in ungated.into_iter().chain(gated(Gate::Sigmoid)).chain(gated(Gate::Erf)) {
-            for plan in Plan::candidates(gpu) {
-                for element in Half::ALL {
+        for epilogue in [Plain, Float, Gradient, Ungated, Halves, Interleaved] {
+            for (&plan, gate) in plans.iter().flat_map(|plan| [(plan, Gate::Sigmoid), (plan, Gate::Erf)]) {
+                for element in [Element::BF16, Element::F16, Element::E4M3, Element::E5M2] {
                     kernels.extend([false, true].map(|transposed| Self { plan, element, transposed, epilogue, gate }));
                 }
             }
         }
+        kernels.retain(Self::is_used);
         kernels
     }
 
@@ -120,18 +191,28 @@ impl Kernel for GemmKernel {
 
     fn entry(&self) -> Entry {
         let Self { plan, element, transposed, epilogue, gate } = *self;
-        let Plan { backend, tile_rows, stages, paired, box_rows } = plan;
-        let (smem_bytes, gathers) = (plan.smem_bytes(), epilogue.gathers());
-        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed")];
+        let Plan { backend, main_loop, tile_rows, stages, wide, paired, box_rows, staged_steps } = plan;
+        let (smem_bytes, rows) = (plan.smem_bytes(), plan.row_span());
+        let decodes = main_loop == MainLoop::Scaled && !plan.multiplies_fp8();
+        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (decodes, "_fp8")];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
+        let tune = std::env::var("T_DEFS")
+            .unwrap_or_default()
+            .split(',')
+            .filter(|d| !d.is_empty())
+            .map(|d| format!("static constexpr u32 {d};"))
+            .collect::<String>();
+        let tune = if tune.is_empty() { "static constexpr u32 kTune = 0;".into() } else { tune };
         Entry {
-            name: format!("expertway_{backend}_gemm_{tile_rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
+            name: format!("expertway_{backend}_gemm_{rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
             file: if backend == Backend::Hopper { "gemm/cuda/hopper.cu" } else { "gemm/cuda/portable.cu" },
             config: format!(
-                "struct Config {{
+                "struct Config {{ {tune}
     using Element = {element:?};
     static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
-    static constexpr bool kPaired = {paired}, kTransposed = {transposed}, kGather = {gathers};
+    static constexpr u32 kStagedSteps = {staged_steps};
+    static constexpr bool kWide = {wide}, kPaired = {paired}, kTransposed = {transposed};
+    static constexpr MainLoop kMainLoop = MainLoop::k{main_loop:?};
     static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
     static constexpr Gate kGate = Gate::k{gate:?};
 }};

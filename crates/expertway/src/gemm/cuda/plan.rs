@@ -2,58 +2,101 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
-use crate::{device::Backend, gemm::most_tiles};
+use crate::{device::Backend, gemm::most_tiles, operand::Weights};
 
 /// Outputs of the weights in one tile.
 pub(super) const TILE_OUTPUTS: u32 = 128;
-/// Inputs in one pipeline stage.
-pub(super) const STEP_INPUTS: u32 = 64;
-const LINE_BYTES: u32 = 2 * STEP_INPUTS;
-/// The Hopper kernel's staging buffers, for two warpgroups.
+/// What a pipeline stage holds of each output's and each row's inputs.
+pub(super) const LINE_BYTES: u32 = 128;
+/// The Hopper kernel's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
 /// What the system keeps of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1024;
 /// The rows of a tile in the plan for few rows per group, which spends its shared memory on weights in flight.
 const FEW_ROWS: u32 = 32;
 
+/// The main loops, which need different tiles.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum MainLoop {
+    Plain,
+    /// FP8 weights. Each step's sums are scaled before they are added, which takes a second set of accumulators.
+    Scaled,
+    /// A 16-bit weight gradient, whose rows lie across the lines of a stage, 64 to a line.
+    Across,
+}
+
+impl MainLoop {
+    pub fn of(weights: &Weights) -> Self {
+        if weights.scales.is_some() { Self::Scaled } else { Self::Plain }
+    }
+}
+
 /// The tiles and pipeline of a GEMM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub backend: Backend,
+    pub main_loop: MainLoop,
     /// The most rows in a tile.
     pub tile_rows: u32,
     pub stages: u32,
-    /// Whether a stage holds two tiles of weights, which a cluster of two blocks shares.
+    /// Whether a stage holds a tile of weights for each of two warpgroups.
+    pub wide: bool,
+    /// Whether a cluster of two blocks shares those.
     pub paired: bool,
     /// The rows that one tensor copy moves.
     pub box_rows: u32,
+    /// How many times sixteen rows of results are staged at once.
+    pub staged_steps: u32,
 }
 
 impl Plan {
     /// The plans for few and for many rows per group.
-    pub fn candidates(gpu: &GpuInfo) -> [Self; 2] {
+    pub fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> [Self; 2] {
         if gpu.source_arch == Arch::HOPPER {
-            let few = Self { box_rows: 8, ..Self::plain(Backend::Hopper, FEW_ROWS) };
-            // 176 rows is the most that leaves room for four stages.
-            let many = Self { paired: true, box_rows: 88, ..Self::plain(Backend::Hopper, 176) };
-            return [few, many].map(|plan| plan.deepest(8, gpu.smem_per_block));
+            let plan = |tile_rows| Self::plain(Backend::Hopper, main_loop, tile_rows);
+            let plans = if main_loop == MainLoop::Plain {
+                // 176 rows is the most that leaves room for four stages.
+                [Self { box_rows: 8, ..plan(FEW_ROWS) }, Self { wide: true, paired: true, box_rows: 88, ..plan(176) }]
+            } else {
+                // A block's 128 activations share a scale, so both plans are wide.
+                let tune = |name, default: u32| std::env::var(name).map_or(default, |v| v.parse().unwrap());
+                let rows = if main_loop == MainLoop::Scaled { tune("T_ROWS", 128) } else { 128 };
+                let few = Self { wide: true, box_rows: 16, staged_steps: tune("T_STAGED", 2), ..plan(rows) };
+                [few, Self { paired: true, box_rows: if rows == 112 { 56 } else { 32 }, ..few }]
+            };
+            return plans.map(|plan| plan.deepest(8, gpu.smem_per_block));
         }
         // Two blocks to an SM where they fit, so that one multiplies while the other stores.
         let budget = gpu.smem_per_block.min(gpu.smem_per_sm / 2 - RESERVED_BYTES);
         let widest = if gpu.source_arch >= Arch(80) && budget >= 2 * stage_bytes(128) { 128 } else { 64 };
-        [FEW_ROWS, widest].map(|tile_rows| Self::plain(Backend::Portable, tile_rows).deepest(4, budget))
+        let rows = match main_loop {
+            MainLoop::Plain => [FEW_ROWS, widest],
+            MainLoop::Scaled => [FEW_ROWS, 64],
+            MainLoop::Across => [widest; 2],
+        };
+        rows.map(|tile_rows| Self::plain(Backend::Portable, main_loop, tile_rows).deepest(4, budget))
     }
 
     /// The plan for `rows` rows spread over `groups` groups in a way that only the device knows, on `sms` SMs.
-    pub fn choose(gpu: &GpuInfo, sms: u32, rows: usize, groups: usize) -> Self {
-        let [few, many] = Self::candidates(gpu);
-        // Half a tile on average leaves room for uneven groups.
-        let fits = rows <= (groups * few.tile_rows as usize / 2).max(few.tile_rows as usize);
+    pub fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, rows: usize, groups: usize) -> Self {
+        let [few, many] = Self::candidates(gpu, main_loop);
+        // A tile that is not full on average leaves room for uneven groups.
+        let average = if few.wide { few.tile_rows * 3 / 4 } else { few.tile_rows / 2 };
+        let fits = rows <= (groups * average as usize).max(few.tile_rows as usize);
         if fits || sms < many.cluster_blocks() { few } else { many }
     }
 
-    fn plain(backend: Backend, tile_rows: u32) -> Self {
-        Self { backend, tile_rows, stages: 2, paired: false, box_rows: tile_rows }
+    fn plain(backend: Backend, main_loop: MainLoop, tile_rows: u32) -> Self {
+        Self {
+            backend,
+            main_loop,
+            tile_rows,
+            stages: 2,
+            wide: false,
+            paired: false,
+            box_rows: tile_rows,
+            staged_steps: 1,
+        }
     }
 
     fn deepest(self, most_stages: u32, smem_bytes: u32) -> Self {
@@ -62,8 +105,17 @@ impl Plan {
     }
 
     pub fn smem_bytes(&self) -> u32 {
-        let stages = self.stages * (self.output_span() + self.tile_rows) * LINE_BYTES;
-        if self.backend == Backend::Hopper { stages + STAGING_BYTES + (2 * self.stages + 2) * 8 } else { stages }
+        let lines = self.stages * (self.output_span() + self.tile_rows);
+        if self.backend != Backend::Hopper {
+            return lines * LINE_BYTES;
+        }
+        let scale_bytes = if self.main_loop == MainLoop::Scaled { 4 } else { 0 };
+        lines * (LINE_BYTES + scale_bytes) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
+    }
+
+    /// Whether the rows must be FP8 too.
+    pub fn multiplies_fp8(&self) -> bool {
+        self.main_loop == MainLoop::Scaled && self.backend == Backend::Hopper
     }
 
     pub fn threads(&self) -> u32 {
@@ -81,7 +133,7 @@ impl Plan {
 
     /// The outputs that a cluster takes at once.
     pub fn output_span(&self) -> u32 {
-        if self.paired { 2 * TILE_OUTPUTS } else { TILE_OUTPUTS }
+        if self.wide { 2 * TILE_OUTPUTS } else { TILE_OUTPUTS }
     }
 
     /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
@@ -111,13 +163,16 @@ mod tests {
         for arch in [75, 80, 86, 87, 89, 90, 100, 120].map(Arch) {
             let native = GpuInfo::typical(arch).unwrap();
             let forced = native.clone().with_source_arch(Arch(75)).unwrap();
-            for gpu in [native, forced] {
-                for plan in Plan::candidates(&gpu) {
+            let main_loops = [MainLoop::Plain, MainLoop::Scaled, MainLoop::Across];
+            for (gpu, main_loop) in
+                [&native, &forced].into_iter().flat_map(|gpu| main_loops.map(|each| (gpu.clone(), each)))
+            {
+                for plan in Plan::candidates(&gpu, main_loop) {
                     assert!(plan.smem_bytes() <= gpu.smem_per_block, "{plan:?} on {arch}");
                     assert_eq!(plan.backend == Backend::Hopper, gpu.source_arch == Arch::HOPPER);
                 }
                 for sms in [1, 2, 15, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
-                    for plan in [1, 100_000].map(|rows| Plan::choose(&gpu, sms, rows, 8)) {
+                    for plan in [1, 100_000].map(|rows| Plan::choose(&gpu, sms, main_loop, rows, 8)) {
                         let whole_clusters = if plan.paired && sms == 15 { 14 } else { sms };
                         assert_eq!(plan.resident_blocks(&gpu, sms), whole_clusters, "{plan:?} on {sms} SMs");
                         assert_eq!(whole_clusters % plan.cluster_blocks(), 0);
@@ -130,17 +185,17 @@ mod tests {
     #[test]
     fn few_rows_per_group_get_the_deep_pipeline() {
         let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
-        let [few, many] = Plan::candidates(&gpu);
+        let [few, many] = Plan::candidates(&gpu, MainLoop::Plain);
         assert!(few.stages > many.stages);
         assert_eq!(
-            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, gpu.sms, r, g)),
+            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, gpu.sms, MainLoop::Plain, r, g)),
             [few, few, many, many]
         );
     }
 
     #[test]
     fn the_bound_on_row_tiles_is_reached_and_never_passed() {
-        let plan = Plan::candidates(&GpuInfo::typical(Arch::HOPPER).unwrap())[0];
+        let plan = Plan::candidates(&GpuInfo::typical(Arch::HOPPER).unwrap(), MainLoop::Plain)[0];
         let tiles = |rows: usize| rows.div_ceil(plan.tile_rows as usize);
         for rows in 0..140 {
             let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));

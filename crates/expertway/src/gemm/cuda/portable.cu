@@ -1,46 +1,69 @@
 // The grouped GEMM on `mma.sync`, for every GPU from sm_75 on. A block is one warpgroup that both loads and multiplies;
 // several share an SM and cover each other's epilogues.
 #include "gemm/cuda/epilogue.cuh"
+#include "gemm/cuda/rows.cuh"
 #include "ptx/mma.cuh"
 
+// FP8 weights fill the first half of each line, and are decoded on their way to the registers.
 template <class Cfg>
-EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, u32 stage, u32 step) {
-    const u32 piece = threadIdx.x % 8, first_line = threadIdx.x / 8;
-    const u32 lines = Cfg::kTransposed ? p.inputs : p.outputs, line_length = Cfg::kTransposed ? p.outputs : p.inputs;
+constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kScaled;
+
+template <class Cfg>
+EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 step) {
+    constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
+    const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
+    const u32 lines = Cfg::kTransposed ? end : p.outputs, line_length = Cfg::kTransposed ? p.outputs : end;
+    const u8* weights = p.weights + (kIsGradient<Cfg> ? 0 : tile.group * p.group_stride);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
-        const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = step * kStepInputs;
+        const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = extent.start(step);
         const u32 line = (Cfg::kTransposed ? input : output) + first_line;
-        const u32 column = (Cfg::kTransposed ? output : input) + piece * 8;
-        const u32 bytes = column < line_length ? min(line_length - column, 8u) * 2 : 0;
-        const u16* source = p.weights + tile.group * p.group_stride + (bytes ? column : 0);
+        const u32 column = (Cfg::kTransposed ? output : input) + piece * kPieceWeights;
+        const u32 bytes = column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
+        const u8* source = weights + (bytes ? column * kBytes : 0);
 #pragma unroll
-        for (u32 i = 0; i < kBlockOutputs; i += kWarpgroupThreads / 8) {
+        for (u32 i = 0; i < kBlockOutputs; i += kWarpgroupThreads / kPieces) {
             copy_async(stage + block * kBlockBytes + swizzled(first_line, piece) + i * kLineBytes,
-                       source + min(line + i, lines - 1) * p.weight_stride, line + i < lines ? bytes : 0);
+                       source + (line + i < lines ? line + i : 0) * p.weight_stride, line + i < lines ? bytes : 0);
         }
     }
 }
 
-template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_stage(float (&acc)[2][Cfg::kTileRows / 2], u32 stage) {
-    using T = typename Cfg::Element;
+// This warp's sixteen outputs of a block, for the inputs from `16 * k` on.
+template <class Cfg>
+EW_DEVICE void load_weights(u32 (&weights)[4], u32 block, u32 k) {
     const u32 warp = threadIdx.x / kWarpLanes, lane = lane_index();
-    const u32 odd_matrix = lane / 8 % 2, late_matrix = lane / 16;
+    if constexpr (kDecodes<Cfg>) {
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            const u32 word =
+                load_shared_word(block + swizzled(16 * warp + lane / 4 + i % 2 * 8, k) + i / 2 * 8 + lane / 2 % 2 * 4);
+            weights[i] = widen_e4m3<typename Cfg::Element>(word >> lane % 2 * 16);
+        }
+    } else if constexpr (Cfg::kTransposed) {
+        load_matrices<true>(weights, block + swizzled(16 * k + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
+    } else {
+        load_matrices<false>(weights, block + swizzled(16 * warp + lane % 16, 2 * k + lane / 16));
+    }
+}
+
+template <class Cfg, u32 kWidth>
+EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
+    using T = typename Cfg::Element;
+    const u32 lane = lane_index(), odd_matrix = lane / 8 % 2, late_matrix = lane / 16;
     constexpr int kUnroll = kMmaUnroll<T>;
 #pragma unroll kUnroll
-    for (u32 k = 0; k < kStepInputs / 16; ++k) {
-        const u32 weight_offset = Cfg::kTransposed
-                                      ? swizzled(16 * k + late_matrix * 8 + lane % 8, 2 * warp + odd_matrix)
-                                      : swizzled(16 * warp + lane % 16, 2 * k + late_matrix);
+    for (u32 k = 0; k < kStepInputs<Cfg> / 16; ++k) {
         u32 weights[2][4];
-        load_matrices<Cfg::kTransposed>(weights[0], stage + weight_offset);
-        load_matrices<Cfg::kTransposed>(weights[1], stage + kBlockBytes + weight_offset);
-        const u32 rows_address = stage + kRowsOffset<Cfg> + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
+        load_weights<Cfg>(weights[0], stage, k);
+        load_weights<Cfg>(weights[1], stage + kBlockBytes, k);
 #pragma unroll
         for (u32 row = 0; row < kWidth; row += kRowStep) {
+            const u32 offset = kIsAcross<Cfg>
+                                   ? row / 64 * kBlockBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
+                                   : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
             u32 rows[4];
-            load_matrices<false>(rows, rows_address + row * kLineBytes);
+            load_matrices<kIsAcross<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
 #pragma unroll
             for (u32 block = 0; block < 2; ++block) {
                 mma<T>(&acc[block][row / 2], weights[block], rows[0], rows[1]);
@@ -50,40 +73,62 @@ EW_DEVICE void multiply_stage(float (&acc)[2][Cfg::kTileRows / 2], u32 stage) {
     }
 }
 
+// The same for FP8 weights, whose products are scaled before they are added.
+template <class Cfg, u32 kWidth>
+EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage, u32 step) {
+    const u64 offset = step * kStepInputs<Cfg> / kScaleInputs * p.weight_scales.step_stride;
+    const auto scale = [&](u32 block) {
+        return p.weight_scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.outputs - 1))[offset];
+    };
+    const float scales[2] = {scale(0), scale(1)};
+    Accumulators<Cfg> sums = {};
+    multiply_stage<Cfg, kWidth>(sums, stage);
+#pragma unroll
+    for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = fmaf(scales[i % 2], sums[i % 2][i / 2], acc[i % 2][i / 2]);
+}
+
 template <class Cfg>
-EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, float (&acc)[2][Cfg::kTileRows / 2], u32 base) {
-    constexpr u32 kAhead = Cfg::kStages - 1;
-    const u32 steps = divide_up(p.inputs, kStepInputs);
-    const RowCopier<Cfg> rows(p, tile);
+EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 base) {
+    constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsGradient<Cfg> ? Cfg::kTileRows : Cfg::kTileRows / 2;
+    const Extent<Cfg> extent(p, tile.group);
+    const u32 steps = extent.steps();
+    RowCopier<Cfg> rows(p, tile);
     const auto stage = [&](u32 step) { return base + step % Cfg::kStages * kStageBytes<Cfg>; };
 #pragma unroll 1
     for (u32 loading = 0; loading < steps + kAhead; ++loading) {
+        if (loading < steps) rows.prepare(p, extent, loading);
         // After this, step `loading - kAhead` has landed, and no warp still reads the stage about to be refilled.
         wait_for_copies<kAhead - 1>();
         __syncthreads();
         if (loading < steps) {
-            copy_weights<Cfg>(p, tile, stage(loading), loading);
+            copy_weights<Cfg>(p, tile, extent, stage(loading), loading);
             rows.copy(p, stage(loading), loading);
         }
         close_copy_group();
         if (loading < kAhead) continue;
-        with_width<Cfg::kTileRows, Cfg::kTileRows / 2>(
-            tile.rows, [&](auto width) { multiply_stage<Cfg, decltype(width)::value>(acc, stage(loading - kAhead)); });
+        const u32 step = loading - kAhead;
+        with_width<Cfg::kTileRows, kWidthStep>(tile.rows, [&](auto width) {
+            if constexpr (kDecodes<Cfg>) {
+                multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(step), step);
+            } else {
+                multiply_stage<Cfg, decltype(width)::value>(acc, stage(step));
+            }
+        });
     }
 }
 
 template <class Cfg>
 EW_DEVICE void portable_gemm(const GemmParams& p) {
     static_assert(Cfg::kStages * kStageBytes<Cfg> == Cfg::kSmemBytes, "plan and kernel disagree on shared memory");
-    static_assert(kStagingBytes <= Cfg::kSmemBytes, "the epilogue borrows the stages");
+    static_assert(2 * kStagingBytes<Cfg> <= Cfg::kSmemBytes, "the epilogue borrows the stages");
     extern __shared__ __align__(1024) u8 memory[];
     follow_previous_kernel();
     for (u32 work = blockIdx.x;; work += gridDim.x) {
-        const Band band = p.schedule.band<Cfg::kTileRows>(work);
+        const Band band = p.schedule.band<Cfg::kTileRows, kIsGradient<Cfg>>(work);
         if (!band.rows) break;
         const Tile tile = p.schedule.tile<Cfg::kTileRows>(work, band);
-        float acc[2][Cfg::kTileRows / 2] = {};
+        Accumulators<Cfg> acc = {};
         multiply<Cfg>(p, tile, acc, shared_address(memory));
-        store_tile<Cfg>(p, tile, acc, shared_address(memory), 0);
+        store_tile<Cfg>(p, tile, acc, {shared_address(memory), 0});
     }
 }

@@ -6,6 +6,7 @@ struct ScheduleParams {
     Array counts;
     Array out;
     BandTable table;
+    Band* extents;  // if given, gets each group as one band
     u32 groups;
     u32 rows;
     u32 width;
@@ -34,6 +35,9 @@ EW_DEVICE void schedule_groups(const ScheduleParams& p) {
     }
     scan_groups(first_row, first_tile, p.groups, p.table.tile_rows);
     write_bands(p.table, first_row, first_tile, p.groups);
+    for (u32 group = threadIdx.x; p.extents && group < p.groups; group += blockDim.x) {
+        p.extents[group] = {group, first_row[group], first_row[group + 1] - first_row[group], first_tile[group]};
+    }
 
     if (!p.width) return;
     // All ones is a NaN in every float type.

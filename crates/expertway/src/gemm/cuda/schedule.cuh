@@ -89,15 +89,22 @@ struct Tile {
 
 // Numbers the tiles of one product. Block `b` takes tiles `b`, `b + gridDim.x` and so on, until a band has no rows.
 struct Schedule {
-    BandTable table;  // with no `bands`, there is one group
+    BandTable table;  // with no `bands`, each of `dense_groups` groups has all the rows
     u32 rows;
     u32 feature_tiles;
+    u32 dense_groups;
 
-    template <u32 kTileRows>
+    template <u32 kTileRows, bool kManyDense>
     EW_DEVICE Band band(u32 work) const {
         const u32 row_tile = work / feature_tiles;
-        if (row_tile >= table.entries) return {};
-        return table.bands ? table.bands[row_tile] : band_of(row_tile, kTileRows, {0, 0, rows, 0});
+        if constexpr (kManyDense) {
+            const u32 group = row_tile / table.entries, first_tile = group * table.entries;
+            return group < dense_groups ? band_of(row_tile - first_tile, kTileRows, {group, 0, rows, first_tile})
+                                        : Band{};
+        } else {
+            if (row_tile >= table.entries) return {};
+            return table.bands ? table.bands[row_tile] : band_of(row_tile, kTileRows, {0, 0, rows, 0});
+        }
     }
 
     template <u32 kTileRows>

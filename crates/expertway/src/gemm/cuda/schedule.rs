@@ -9,11 +9,14 @@ use crate::{
         params::{Array, params},
     },
     error::Result,
+    format::fp8::BLOCK,
     gemm::most_tiles,
     operand::Matrix,
 };
 
 const BAND_BYTES: usize = 16;
+/// A group's extent is one band of all its rows.
+pub(super) const EXTENT_BYTES: usize = BAND_BYTES;
 
 params! {
     pub(crate) struct BandTable {
@@ -41,6 +44,7 @@ params! {
         counts: Array,
         out: Array,
         table: BandTable,
+        extents: u64,
         groups: u32,
         rows: u32,
         width: u32,
@@ -80,8 +84,23 @@ pub(crate) unsafe fn from_counts(
 ) -> Result<()> {
     let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
     let out = out.map(Array::from).unwrap_or_default();
-    let params = ScheduleParams { counts: counts.into(), out, table, groups, rows, width };
-    let grid = Grid { blocks: rows.div_ceil(16).clamp(1, cuda.sms), smem_bytes: 2 * (groups + 1) * 4 };
+    let params = ScheduleParams { counts: counts.into(), out, table, extents: 0, groups, rows, width };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(ScheduleKernel, grid, &params) }
+    unsafe { launch(cuda, rows.div_ceil(16).clamp(1, cuda.sms), &params) }
+}
+
+/// Writes each group's extent, counting tiles of 128 rows.
+///
+/// # Safety
+/// As for [`from_counts`].
+pub(super) unsafe fn extents_from_counts(cuda: &Cuda, counts: &Matrix, rows: usize, extents: u64) -> Result<()> {
+    let (table, groups, rows) = (BandTable::dense(BLOCK as u32, 0), counts.cols as u32, rows as u32);
+    let params = ScheduleParams { counts: counts.into(), table, extents, groups, rows, ..Default::default() };
+    // SAFETY: the caller's promise.
+    unsafe { launch(cuda, 1, &params) }
+}
+
+unsafe fn launch(cuda: &Cuda, blocks: u32, params: &ScheduleParams) -> Result<()> {
+    // SAFETY: the callers' promise.
+    unsafe { cuda.launch(ScheduleKernel, Grid { blocks, smem_bytes: 2 * (params.groups + 1) * 4 }, params) }
 }

@@ -1,0 +1,88 @@
+//! A weight gradient as a launch of the GEMM: the sorted operand stands for the weights, the other one's columns for
+//! the rows, and a group's rows for the inputs.
+
+use super::{
+    BandTable, Gemm, GemmKernel, MainLoop, Plan,
+    launch::{launch, rows_map, tensor_map, weights_map},
+    schedule::{EXTENT_BYTES, extents_from_counts},
+};
+use crate::{
+    cuda::{Cuda, Scratch},
+    device::Backend,
+    error::Result,
+    gemm::{Gradient, Product, Projection},
+    operand::{Matrix, Weights},
+};
+
+/// The rows in a step of 16-bit operands.
+const STEP_ROWS: usize = 64;
+
+fn extents(gradient: &Gradient, scratch: &mut Scratch) -> u64 {
+    gradient.counts.map_or(0, |counts| scratch.take(counts.cols * EXTENT_BYTES))
+}
+
+pub(in crate::gemm) fn scratch_bytes(gradient: &Gradient) -> usize {
+    Scratch::measure(|scratch| extents(gradient, scratch))
+}
+
+/// # Safety
+/// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
+/// run the call.
+pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usize) -> Result<()> {
+    let Gradient { mut sorted, mut other, gather, scales, counts, out } = *gradient;
+    let (main_loop, rows) =
+        if scales.is_some() { (MainLoop::Scaled, sorted.cols) } else { (MainLoop::Across, sorted.rows) };
+    if rows == 0 {
+        // Nothing is read, but a tensor map needs an address and a size.
+        let stand_in = |matrix: Matrix| Matrix { address: out.address, rows: 1, cols: 16, row_stride: 16, ..matrix };
+        (sorted, other) = (stand_in(sorted), stand_in(other));
+    }
+    let weights = Weights {
+        address: sorted.address,
+        dtype: sorted.dtype,
+        groups: 1,
+        outputs: out.inputs,
+        inputs: rows.max(1),
+        transposed: scales.is_none(),
+        stride: sorted.row_stride,
+        group_stride: sorted.row_stride,
+        scales: scales.map(|[scales, _]| scales),
+    };
+    let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
+    let product = Product::new(other, Projection::plain(weights, None));
+    let gemm = Gemm {
+        plan,
+        table: BandTable::dense(plan.row_span(), out.outputs),
+        product: Product { x_scales: scales.map(|[_, scales]| scales), gather, ..product },
+        out: Matrix {
+            address: out.address,
+            dtype: out.dtype,
+            rows: out.outputs,
+            cols: out.inputs,
+            row_stride: out.stride,
+        },
+        dtype: out.dtype,
+    };
+    let mut params = gemm.params();
+    params.inputs = rows as u32;
+    params.extents = extents(gradient, &mut Scratch::at(scratch));
+    params.out_group_stride = out.group_stride as u64;
+    params.out_transposed = out.transposed.into();
+    params.schedule.dense_groups = out.groups as u32;
+    if scales.is_some() {
+        params.weights_map = weights_map(cuda, &Weights { group_stride: sorted.rows * sorted.row_stride, ..weights })?;
+        params.rows_map = rows_map(cuda, &other, plan.box_rows)?;
+    } else if plan.backend == Backend::Hopper {
+        // The box at (x, STEP_ROWS - n, row + n) holds n rows from `row` on and then zeros, wherever a group ends.
+        let start = sorted.address.wrapping_sub(STEP_ROWS * sorted.row_stride * sorted.dtype.bytes());
+        let dims = [sorted.cols, STEP_ROWS, sorted.rows + 1];
+        params.weights_map = tensor_map(cuda, (start, sorted.dtype), dims, [sorted.row_stride; 2], STEP_ROWS as u32)?;
+    }
+    // SAFETY: the caller's promise. The extents are filled first, on the same stream.
+    unsafe {
+        if let Some(counts) = &counts {
+            extents_from_counts(cuda, counts, rows, params.extents)?;
+        }
+        launch(cuda, GemmKernel::for_gradient(plan, gradient), &params)
+    }
+}

@@ -1,0 +1,127 @@
+//! Turns a product into a launch of the GEMM.
+
+use expertway_jit::{TensorMap, TensorMapSpec};
+
+use super::{
+    BandTable, GemmKernel, Plan,
+    kernel::{GemmParams, Schedule},
+    plan::{LINE_BYTES, TILE_OUTPUTS},
+};
+use crate::{
+    cuda::{Cuda, Grid, params::Array},
+    device::Backend,
+    error::{Result, require},
+    gemm::Product,
+    operand::{Matrix, Weights},
+    tensor::DType,
+};
+
+/// One launch of the grouped GEMM.
+#[derive(Clone, Copy)]
+pub(crate) struct Gemm {
+    pub plan: Plan,
+    pub table: BandTable,
+    /// Its counts are not read: the table stands for them.
+    pub product: Product,
+    pub out: Matrix,
+    /// What 16-bit values are rounded to.
+    pub dtype: DType,
+}
+
+impl Gemm {
+    pub fn kernel(&self) -> GemmKernel {
+        GemmKernel::new(self.plan, &self.product, self.out.dtype)
+    }
+
+    /// # Safety
+    /// The operands must be memory of this GPU that stays valid until the stream has run the call, and the table and
+    /// the gather must be filled by then.
+    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        let mut params = self.params();
+        if self.plan.backend == Backend::Hopper {
+            params.weights_map = weights_map(cuda, &self.product.projection.weights)?;
+            if self.product.gather.is_none() {
+                params.rows_map = rows_map(cuda, &self.product.x, self.plan.box_rows)?;
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { launch(cuda, self.kernel(), &params) }
+    }
+
+    /// All but the tensor maps.
+    pub(super) fn params(&self) -> GemmParams {
+        let Self { plan, table, product: Product { x, projection, .. }, out, dtype } = self;
+        let (product, weights) = (&self.product, &projection.weights);
+        let feature_tiles = (weights.outputs as u32).div_ceil(plan.output_span());
+        GemmParams {
+            weights: weights.address as u64,
+            weight_stride: (weights.stride * weights.dtype.bytes()) as u64,
+            group_stride: (weights.group_stride * weights.dtype.bytes()) as u64,
+            x: x.address as u64,
+            token_of_row: product.gather.map_or(0, |gather| gather.address as u64),
+            weight_scales: weights.scales.into(),
+            row_scales: product.x_scales.into(),
+            out_scales: product.cast.map(|(scales, _)| scales).into(),
+            bias: projection.bias.as_ref().map(Array::from).unwrap_or_default(),
+            kept: projection
+                .activation
+                .map_or(Some(out), |_| product.kept.as_ref())
+                .map(Array::from)
+                .unwrap_or_default(),
+            out: out.into(),
+            schedule: Schedule { table: *table, rows: out.rows as u32, feature_tiles, dense_groups: 1 },
+            gate: projection.activation.unwrap_or_default().into(),
+            rule: product.cast.map(|(_, rule)| rule).unwrap_or_default(),
+            x_row_bytes: (x.row_stride * x.dtype.bytes()) as u32,
+            inputs: weights.inputs as u32,
+            outputs: weights.outputs as u32,
+            width: projection.width() as u32,
+            out_aligned: out.is_vector_aligned().into(),
+            activates: projection.activation.is_some().into(),
+            rounds_to_bf16: (*dtype == DType::BF16).into(),
+            ..GemmParams::default()
+        }
+    }
+}
+
+/// # Safety
+/// As for [`Gemm::launch`].
+pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
+    let (plan, Schedule { table, rows, feature_tiles, dense_groups }) = (kernel.plan, params.schedule);
+    let most_tiles = u64::from(table.entries) * u64::from(feature_tiles) * u64::from(dense_groups);
+    require!(
+        most_tiles < 1 << 31,
+        "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
+        params.outputs
+    );
+    let blocks = plan.resident_blocks(cuda.info(), cuda.sms).min(most_tiles as u32 * plan.cluster_blocks());
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: plan.smem_bytes() }, params) }
+}
+
+/// Boxes of `box_lines` lines.
+pub(super) fn tensor_map(
+    cuda: &Cuda,
+    (address, dtype): (usize, DType),
+    dims: [usize; 3],
+    strides: [usize; 2],
+    box_lines: u32,
+) -> Result<TensorMap> {
+    Ok(cuda.gpu().tensor_map(&TensorMapSpec {
+        address: address as u64,
+        element_bytes: dtype.bytes() as u32,
+        dims: dims.map(|size| size as u64),
+        stride_bytes: strides.map(|stride| (stride * dtype.bytes()) as u64),
+        box_dims: [LINE_BYTES / dtype.bytes() as u32, box_lines, 1],
+    })?)
+}
+
+pub(super) fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
+    let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
+    let dims = if weights.transposed { [outputs, inputs, groups] } else { [inputs, outputs, groups] };
+    tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_OUTPUTS / 2)
+}
+
+pub(super) fn rows_map(cuda: &Cuda, x: &Matrix, box_rows: u32) -> Result<TensorMap> {
+    tensor_map(cuda, (x.address, x.dtype), [x.cols, x.rows, 1], [x.row_stride, x.row_stride * x.rows], box_rows)
+}

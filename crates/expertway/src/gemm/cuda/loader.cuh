@@ -1,0 +1,104 @@
+// The Hopper kernel's loader warpgroup.
+#pragma once
+#include "gemm/cuda/pipeline.cuh"
+#include "gemm/cuda/rows.cuh"
+
+// Starts the tensor copies of one step. One thread calls this.
+template <class Cfg>
+EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
+                          u32 filled) {
+    // Past the end of the inputs, a copy gives zeros.
+    const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs : extent.start(step);
+    const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : divide_up(tile.rows, Cfg::kBoxRows);
+    barrier_arrive_expecting(filled, kRowsOffset<Cfg> + row_boxes * Cfg::kBoxRows * kLineBytes);
+#pragma unroll
+    for (u32 i = 0; i < 2 * kWeightTiles<Cfg>; i += Work<Cfg>::kBlocks) {
+        const u32 block = i + Work<Cfg>::rank(), target = stage + block * kBlockBytes;
+        const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
+        const u64 policy = tile.sole_reader ? evict_first() : evict_normal();
+        const auto copy = Cfg::kPaired ? copy_box_to_pair : copy_box;
+        if constexpr (kIsAcross<Cfg>) {
+            // `gradient.rs` explains this map.
+            const u32 lines = extent.inputs_in(step);
+            copy(target, p.weights_map, output, kStepInputs<Cfg> - lines, input + lines, filled, policy);
+        } else {
+            copy(target, p.weights_map, Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
+                 kIsGradient<Cfg> ? 0 : tile.group, filled, policy);
+        }
+    }
+#pragma unroll
+    for (u32 row = 0; row < Cfg::kTileRows; row += Cfg::kBoxRows) {
+        if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
+        copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map, input, tile.first_row + row, 0, filled,
+                 evict_normal());
+    }
+}
+
+// Each thread copies the scale of one row, and those of the weights that have its number.
+template <class Cfg>
+struct ScaleCopier {
+    static constexpr u32 kWeightScales = kRowsOffset<Cfg> / kLineBytes / kScaleLines<Cfg>;
+    static constexpr u32 kRounds = divide_up(kWeightScales, kWarpgroupThreads);
+    const float* row_source;
+    const float* weight_source[kRounds];
+
+    EW_DEVICE ScaleCopier(const GemmParams& p, const Tile& tile) {
+        if constexpr (!kIsFp8<Cfg>) return;
+        const u32 row = tile.first_row + min(thread(), tile.rows - 1);
+        row_source = p.row_scales.of_row(kGathers<Cfg> ? p.token_of_row[row] : row);
+#pragma unroll
+        for (u32 i = 0; i < kRounds; ++i) {
+            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kBlockOutputs;
+            const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + line % kBlockOutputs;
+            weight_source[i] = p.weight_scales.of_output(tile.group, min(output, p.outputs - 1));
+        }
+    }
+
+    EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 step, Smem<Cfg> smem, u32 stage) const {
+        const bool exists = !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
+        const u32 block = exists ? extent.start(step) / kScaleInputs : 0, row = thread();
+        const u32 place = row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+        if (row < Cfg::kTileRows) {
+            copy_word_async(smem.row_scales(stage) + place * 4, row_source + block * p.row_scales.step_stride, exists);
+        }
+#pragma unroll
+        for (u32 i = 0; i < kRounds; ++i) {
+            const u32 index = i * kWarpgroupThreads + thread();
+            const float* source = weight_source[i] + block * p.weight_scales.step_stride;
+            if (index < kWeightScales) copy_word_async(smem.weight_scales(stage) + index * 4, source, exists);
+        }
+    }
+
+    static EW_DEVICE u32 thread() { return threadIdx.x % kWarpgroupThreads; }
+};
+
+// TMA cannot gather on this architecture, so gathered rows and scales take the whole warpgroup. Otherwise one warp does
+// it all.
+template <class Cfg>
+EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
+    const bool leads = warp_index() % kWarpgroupWarps == 0;
+    if (!kThreadsCopy<Cfg> && !leads) return;
+    Cursor<Cfg> cursor;
+    for (Work<Cfg> work(p.schedule, 0); work.remains();) {
+        const Tile tile = work.tile(p.schedule);
+        work.advance(p.schedule, 1);
+        const Extent<Cfg> extent(p, tile.group);
+        const ScaleCopier<Cfg> scales(p, tile);
+        RowCopier<Cfg> rows(p, tile);
+#pragma unroll 1
+        for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
+            rows.prepare(p, extent, step);
+            barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
+            if (leads && elect_lane()) {
+                copy_boxes<Cfg>(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
+            }
+            if constexpr (kThreadsCopyRows<Cfg>) rows.copy(p, smem.stage(cursor.stage), step);
+            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
+            if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
+        }
+    }
+    if constexpr (kThreadsCopy<Cfg>) {
+        close_copy_group();
+        wait_for_copies<0>();
+    }
+}

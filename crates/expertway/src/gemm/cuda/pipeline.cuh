@@ -1,0 +1,84 @@
+// What the roles of the Hopper kernel share: its shared memory, the ring of stages, and the order of its tiles.
+#pragma once
+#include "gemm/cuda/epilogue.cuh"
+#include "ptx/barrier.cuh"
+
+constexpr u32 kMathWarpgroups = 2;
+constexpr u32 kWarpgroupWarps = kWarpgroupThreads / kWarpLanes;
+
+// Whether the loader's threads copy the rows, and whether they copy anything. TMA does the rest.
+template <class Cfg>
+constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg>;
+template <class Cfg>
+constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kIsFp8<Cfg>;
+
+// The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise a warp's share one.
+template <class Cfg>
+constexpr u32 kScaleLines = kIsGradient<Cfg> ? 1 : 16;
+
+template <class Cfg>
+struct Smem {
+    static constexpr u32 kStaging = Cfg::kStages * kStageBytes<Cfg>;
+    static constexpr u32 kScales = kStaging + kMathWarpgroups * kStagingBytes<Cfg>;
+    static constexpr u32 kScaleBytes = kIsFp8<Cfg> ? kStageBytes<Cfg> / kLineBytes * 4 : 0;
+    static constexpr u32 kBarriers = kScales + Cfg::kStages * kScaleBytes;
+    static_assert(kBarriers + (2 * Cfg::kStages + kMathWarpgroups) * 8 == Cfg::kSmemBytes,
+                  "plan and kernel disagree on shared memory");
+    u32 base;
+
+    EW_DEVICE u32 stage(u32 s) const { return base + s * kStageBytes<Cfg>; }
+    EW_DEVICE u32 staging(u32 warpgroup) const { return base + kStaging + warpgroup * kStagingBytes<Cfg>; }
+    // Within each sixteen rows, the four that a thread accumulates lie together.
+    EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
+    EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileRows * 4; }
+    EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
+    EW_DEVICE u32 drained(u32 s) const { return filled(Cfg::kStages + s); }
+    EW_DEVICE u32 turn(u32 warpgroup) const { return filled(2 * Cfg::kStages + warpgroup); }
+};
+
+// A place in the ring of stages.
+template <class Cfg>
+struct Cursor {
+    u32 stage = 0;
+    u32 parity = 0;
+
+    EW_DEVICE void next() {
+        if (++stage == Cfg::kStages) stage = 0, parity ^= 1;
+    }
+    EW_DEVICE void skip(u32 steps) {
+        parity ^= (stage + steps) / Cfg::kStages % 2;
+        stage = (stage + steps) % Cfg::kStages;
+    }
+};
+
+// The tiles of this block. A cluster takes the schedule's tiles, and splits the rows of each.
+template <class Cfg>
+struct Work {
+    static constexpr u32 kBlocks = Cfg::kPaired ? 2 : 1, kRows = Cfg::kTileRows * kBlocks;
+    u32 index;
+    Band band;
+
+    EW_DEVICE Work(const Schedule& schedule, u32 skipped) : index(blockIdx.x / kBlocks) { advance(schedule, skipped); }
+
+    EW_DEVICE void advance(const Schedule& schedule, u32 tiles) {
+        index += tiles * (gridDim.x / kBlocks);
+        band = schedule.band<kRows, kIsGradient<Cfg>>(index);
+    }
+
+    // The shuffle tells the compiler that a branch on this cannot diverge.
+    EW_DEVICE bool remains() const { return __shfl_sync(kAllLanes, band.rows, 0); }
+
+    static EW_DEVICE u32 rank() { return blockIdx.x % kBlocks; }
+
+    EW_DEVICE Tile tile(const Schedule& schedule) const {
+        Tile tile = schedule.tile<kRows>(index, band);
+        tile.feature_tile *= kWeightTiles<Cfg>;
+        // A single step of rows cannot be split: both blocks compute it, and store the same bits.
+        if (Cfg::kPaired && tile.rows > kRowStep) {
+            const u32 half = divide_up(tile.rows, 2 * kRowStep) * kRowStep;
+            tile.first_row += rank() * half;
+            tile.rows = rank() ? tile.rows - half : half;
+        }
+        return tile;
+    }
+};

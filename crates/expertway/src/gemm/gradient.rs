@@ -1,0 +1,91 @@
+//! The gradient of a grouped product's weights, and its checks.
+
+use super::{Gradient, Operand, cpu, cuda};
+use crate::{
+    device::{Device, Target},
+    error::{Result, require},
+    operand::{Argument, INDICES, compute_dtypes},
+    tensor::{DType, Tensor, TensorMut},
+};
+
+/// For each group, `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.
+///
+/// FP8 operands are transposed, with each group's rows padded with zeros to a multiple of 128.
+#[derive(Clone, Copy, Debug)]
+pub struct WeightGradient<'a> {
+    /// Never gathered, and E4M3 if it is FP8.
+    pub sorted: Operand<'a>,
+    /// Gathered only if it is not FP8.
+    pub other: Operand<'a>,
+    /// Each group's rows. Without them there is one group, and `out` is a matrix.
+    pub counts: Option<Tensor<'a>>,
+    /// In either storage order.
+    pub out: Tensor<'a>,
+}
+
+impl WeightGradient<'_> {
+    fn check(&self, device: &Device) -> Result<(Gradient, impl Iterator<Item = Argument<'_>>)> {
+        let sorted = self.sorted.check("sorted", device, &[DType::F8E4M3])?;
+        let other = self.other.check("other", device, &[DType::F8E4M3, DType::F8E5M2])?;
+        let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
+        let (left, right, scales) = (other.matrix, sorted.matrix, sorted.scales.zip(other.scales));
+        require!(
+            sorted.gather.is_none()
+                && if scales.is_some() { other.gather.is_none() } else { left.dtype == right.dtype },
+            "the operands are {} and {}, but must both be FP8, or be of one type with at most `other` gathered",
+            right.dtype,
+            left.dtype
+        );
+        let (widths, rows) = match scales {
+            Some(_) => ([left.rows, right.rows], [left.cols, right.cols]),
+            None => ([left.cols, right.cols], [other.gather.map_or(left.rows, |gather| gather.cols), right.rows]),
+        };
+        require!(rows[0] == rows[1], "the operands have {rows:?} rows, but must have as many as each other");
+        require!(
+            widths.iter().all(|width| width.is_multiple_of(8)),
+            "the operands are {widths:?} wide, but both widths must be multiples of 8"
+        );
+        let inputs = sorted.arguments.into_iter().chain(other.arguments).chain([counts]).flatten();
+        let dtypes = [right.dtype];
+        let out =
+            Argument::new("out", &self.out, device, if scales.is_some() { compute_dtypes(device) } else { &dtypes })?;
+        let groups = counts.map(|counts| counts.dims(["experts"])).transpose()?;
+        let shape: Vec<usize> = groups.into_iter().flatten().chain(widths).collect();
+        let gradient = Gradient {
+            sorted: right,
+            other: left,
+            gather: other.gather,
+            scales: scales.map(Into::into),
+            counts: counts.map(Argument::matrix).transpose()?,
+            out: out.shaped(&shape, "the shape of the weights")?.apart_from(inputs.clone())?.weights()?,
+        };
+        Ok((gradient, inputs.chain([out])))
+    }
+
+    /// The size of the `scratch` that [`run`](Self::run) needs.
+    pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
+        Ok(scratch_bytes(&self.check(device)?.0, device))
+    }
+
+    /// # Safety
+    /// `out` must be writable. On a GPU, the `gather` of each row that a group owns must name a row of `other`.
+    pub unsafe fn run(&self, device: &Device, scratch: TensorMut<'_>) -> Result<()> {
+        let (gradient, arguments) = self.check(device)?;
+        let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
+            .apart_from(arguments)?
+            .scratch(scratch_bytes(&gradient, device))?;
+        match &device.0 {
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run_gradient(&gradient, scratch) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::gradient::run(gpu, &gradient, scratch) },
+        }
+    }
+}
+
+fn scratch_bytes(gradient: &Gradient, device: &Device) -> usize {
+    match &device.0 {
+        Target::Cpu => cpu::gradient_scratch_bytes(gradient),
+        Target::Cuda(_) => cuda::gradient::scratch_bytes(gradient),
+    }
+}

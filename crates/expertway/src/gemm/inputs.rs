@@ -1,0 +1,205 @@
+//! The arguments of a grouped product, and their checks.
+
+use super::{Product, Projection, cpu, cuda};
+use crate::{
+    activation::Activation,
+    device::{Backend, Device, Target},
+    error::{Result, require},
+    format::scale::ScaleRule,
+    operand::{Argument, FLOATS, INDICES, Matrix, Scales, compute_dtypes},
+    tensor::{DType, Tensor, TensorMut},
+    weight::{FP8_STEP, Weight},
+};
+
+/// Rows that training multiplies.
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<'a> {
+    /// `[rows, columns]`.
+    pub data: Tensor<'a>,
+    /// For FP8 values, one for each 128 columns of a row. A dimension whose size is 1 is shared.
+    pub scales: Option<Tensor<'a>>,
+    /// `[rows]`, int32: each row's row of `data`.
+    pub gather: Option<Tensor<'a>>,
+}
+
+impl<'a> From<Tensor<'a>> for Operand<'a> {
+    fn from(data: Tensor<'a>) -> Self {
+        Self { data, scales: None, gather: None }
+    }
+}
+
+/// An [`Operand`] that has been checked.
+pub(super) struct Rows<'t> {
+    pub matrix: Matrix,
+    pub scales: Option<Scales>,
+    pub gather: Option<Matrix>,
+    pub arguments: [Option<Argument<'t>>; 3],
+}
+
+impl Operand<'_> {
+    /// `fp8` lists the types that values with scales may have.
+    pub(super) fn check(&self, name: &'static str, device: &Device, fp8: &[DType]) -> Result<Rows<'_>> {
+        let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
+        let gather = Argument::optional("gather", &self.gather, device, &[DType::I32])?;
+        let backend = device.backend();
+        require!(scales.is_none() || backend == Backend::Hopper, "`{name}` is FP8, which {backend} cannot multiply");
+        let data =
+            Argument::new(name, &self.data, device, if scales.is_some() { fp8 } else { compute_dtypes(device) })?;
+        let shape = data.dims(["rows", "inputs"])?;
+        Ok(Rows {
+            matrix: data.vector_rows()?,
+            scales: scales.map(|scales| scales.scales(&shape, 1)).transpose()?,
+            gather: gather.map(|gather| gather.dims(["rows"]).and_then(|_| gather.dense())).transpose()?,
+            arguments: [Some(data), scales, gather],
+        })
+    }
+}
+
+/// A [`Linear`](super::Linear) or [`GroupedLinear`](super::GroupedLinear), with what training adds to them.
+#[derive(Clone, Copy, Debug)]
+pub struct ProductInputs<'a> {
+    /// FP8 rows need FP8 weights.
+    pub x: Operand<'a>,
+    /// `[outputs, inputs]`, or `[groups, outputs, inputs]` with `counts`.
+    pub w: Weight<'a>,
+    /// Each group's rows.
+    pub counts: Option<Tensor<'a>>,
+    /// Added before the activation.
+    pub bias: Option<Tensor<'a>>,
+    /// And whether its gates are interleaved. It needs gathered rows.
+    pub activation: Option<(Activation, bool)>,
+    /// Gets the values before the activation.
+    pub kept: Option<Tensor<'a>>,
+    /// On Hopper, with FP8 weights: gets the scales of the activation's cast to E4M3. And whether they are powers of two.
+    pub cast: Option<(Tensor<'a>, bool)>,
+    /// The type that values are rounded to, where `x` is FP8.
+    pub dtype: DType,
+}
+
+impl<'a> ProductInputs<'a> {
+    /// A dense product.
+    pub fn new(x: Operand<'a>, w: Weight<'a>) -> Self {
+        Self { x, w, counts: None, bias: None, activation: None, kept: None, cast: None, dtype: x.data.dtype() }
+    }
+
+    fn check(&self, device: &Device) -> Result<(Product, impl Iterator<Item = Argument<'_>> + Clone)> {
+        let x = self.x.check(
+            "x",
+            device,
+            &[DType::F8E4M3, DType::F8E5M2][..if self.activation.is_some() { 1 } else { 2 }],
+        )?;
+        let w = self.w.argument(["w", "w.scales"], device, self.dtype)?;
+        let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
+        let bias = Argument::optional("bias", &self.bias, device, FLOATS)?;
+        let bias_shaped = if let Some(counts) = counts {
+            let [experts, outputs, _] = w.data.dims(["experts", "outputs", "inputs"])?;
+            counts.shaped(&[experts], "[experts] of `w`")?;
+            bias.map(|bias| bias.shaped(&[experts, outputs], "[experts, outputs] of `w`"))
+        } else {
+            let [outputs, _] = w.data.dims(["outputs", "inputs"])?;
+            bias.map(|bias| bias.shaped(&[outputs], "[outputs] of `w`"))
+        };
+        let weights = w.weights()?;
+        if let Some(data) = x.arguments[0] {
+            data.shaped(&[x.matrix.rows, weights.inputs], "[rows, inputs of `w`]")?;
+        }
+        let fits = if x.scales.is_some() { w.scales.is_some() } else { self.dtype == x.matrix.dtype };
+        require!(
+            fits && compute_dtypes(device).contains(&self.dtype),
+            "`x` is {} and `w` is {}, which cannot make {}",
+            x.matrix.dtype,
+            weights.dtype,
+            self.dtype
+        );
+        let projection = Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?);
+        let counts_shaped = counts.map(Argument::matrix).transpose()?;
+        let product = Product {
+            x_scales: x.scales,
+            counts: counts_shaped,
+            gather: x.gather,
+            ..Product::new(x.matrix, projection)
+        };
+        let (product, results) = self.check_activation(device, product)?;
+        let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, counts, bias]).flatten();
+        results.into_iter().flatten().try_for_each(|result| result.apart_from(inputs.clone()).map(drop))?;
+        Ok((product, inputs.chain(results.into_iter().flatten())))
+    }
+
+    /// Adds the activation, and returns the two results that can come with it.
+    fn check_activation(&self, device: &Device, mut product: Product) -> Result<(Product, [Option<Argument<'_>>; 2])> {
+        let (rows, weights) = (product.rows(), product.projection.weights);
+        let Some((activation, interleaved)) = self.activation else {
+            require!(self.kept.is_none() && self.cast.is_none(), "`kept` or `cast` is given, but no `activation`");
+            return Ok((product, [None; 2]));
+        };
+        require!(product.gather.is_some(), "`activation` is given, but no `gather`");
+        product.projection = product.projection.activated(activation, interleaved)?;
+        let step = if weights.scales.is_some() { FP8_STEP } else { 8 } * if activation.is_gated() { 2 } else { 1 };
+        require!(
+            weights.outputs.is_multiple_of(step),
+            "`w` has {} outputs, but this activation needs a multiple of {step}",
+            weights.outputs
+        );
+        let kept = Argument::optional("kept", &self.kept, device, &[self.dtype])?;
+        product.kept =
+            kept.map(|kept| kept.shaped(&[rows, weights.outputs], "[rows, outputs]")?.vector_rows()).transpose()?;
+        let Some((scales, power_of_two)) = &self.cast else { return Ok((product, [kept, None])) };
+        require!(
+            device.backend() == Backend::Hopper && weights.scales.is_some(),
+            "`cast` is given, but needs FP8 weights on Hopper"
+        );
+        let scales = Argument::new("cast", scales, device, &[DType::F32])?;
+        let overflow = if self.dtype == DType::BF16 { half::bf16::MAX.to_f32() } else { half::f16::MAX.to_f32() };
+        let rule = ScaleRule::transformer_engine(448.0, 0.0, overflow, *power_of_two);
+        product.cast = Some((scales.scales(&[rows, product.projection.width()], 1)?, rule));
+        Ok((product, [kept, Some(scales)]))
+    }
+
+    /// The size of the `scratch` that [`run`](Self::run) needs.
+    pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
+        Ok(scratch_bytes(&self.check(device)?.0, device))
+    }
+
+    /// Compiles now, in parallel, all that these weights need at any number of rows.
+    pub fn warm_up(&self, device: &Device) -> Result<()> {
+        let (product, _) = self.check(device)?;
+        match &device.0 {
+            Target::Cpu => Ok(()),
+            Target::Cuda(gpu) => cuda::warm_up(gpu, &product),
+        }
+    }
+
+    /// # Safety
+    /// `kept` and the scales of `cast` must be writable. On a GPU, the `gather` of each row that a group owns must name
+    /// a row of `x`.
+    pub unsafe fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
+        let (product, inputs) = self.check(device)?;
+        let is_bare = product.gather.is_none() && product.x.dtype != DType::F8E5M2 && self.dtype != DType::F32;
+        let out_dtypes = [if product.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
+        let out = Argument::new("out", &out.0, device, &out_dtypes[..1 + usize::from(is_bare)])?
+            .shaped(&[product.rows(), product.projection.width()], "[rows, outputs]")?
+            .apart_from(inputs.clone())?;
+        let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
+            .apart_from(inputs.chain([out]))?
+            .scratch(scratch_bytes(&product, device))?;
+        let out = if product.gather.is_some() { out.vector_rows() } else { out.distinct_rows() }?;
+        require!(
+            product.gather.is_none() || out.cols.is_multiple_of(8),
+            "`w` has {} outputs, but gathered rows need a multiple of 8",
+            out.cols
+        );
+        match &device.0 {
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run(&product, &out, scratch) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &product, (&out, self.dtype), scratch) },
+        }
+    }
+}
+
+fn scratch_bytes(product: &Product, device: &Device) -> usize {
+    match &device.0 {
+        Target::Cpu => cpu::scratch_bytes(product),
+        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, product),
+    }
+}
