@@ -22,6 +22,11 @@ pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
 
     fn threads(&self) -> u32;
 
+    /// The blocks that must fit an SM at once, which bounds a thread's registers.
+    fn least_blocks(&self) -> u32 {
+        1
+    }
+
     /// The blocks in a cluster.
     fn cluster(&self) -> u32 {
         1
@@ -31,10 +36,11 @@ pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
 
     fn source(&self) -> Source {
         let Entry { name, file, config, function } = self.entry();
-        let (threads, params, checks) = (self.threads(), Self::Params::NAME, Self::Params::layout_checks());
+        let (params, checks) = (Self::Params::NAME, Self::Params::layout_checks());
+        let bounds = format!("{}, {}", self.threads(), self.least_blocks());
         let text = format!(
             "#include \"{file}\"\n\n{checks}\n{config}\n\
-             extern \"C\" __global__ void __launch_bounds__({threads}, 1) {name}(const __grid_constant__ {params} p) {{\n    \
+             extern \"C\" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ {params} p) {{\n    \
              {function}(p);\n}}\n"
         );
         Source { name, text, headers: HEADERS }

@@ -29,3 +29,12 @@ EW_DEVICE float scaling(const ScaleRule& rule, float magnitude, float& scale) {
     scale = 1.0f / multiplier;
     return multiplier;
 }
+
+// MXFP8's scale for a block: the byte `b` that stands for 2^(b - 127).
+EW_DEVICE u32 mx_exponent(float magnitude, float inverse_of_largest) {
+    const u32 bits = __float_as_uint(__fmul_rn(magnitude, inverse_of_largest));
+    return bits <= 0x400000 ? 0 : min((bits + 0x7fffff) >> 23, 0xfeu);
+}
+
+// 2^(byte - 127), or NaN for 0xff.
+EW_DEVICE float mx_value(u32 byte) { return __uint_as_float(byte << 23 | (byte == 0 || byte == 0xff ? 0x400000 : 0)); }

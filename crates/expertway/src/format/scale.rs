@@ -50,3 +50,14 @@ impl ScaleRule {
         (multiplier, 1.0 / multiplier)
     }
 }
+
+/// MXFP8's scale for a block: the byte `b` that stands for 2^(b - 127).
+pub(crate) fn mx_exponent(magnitude: f32, largest: f32) -> u8 {
+    let bits = (magnitude * (1.0 / largest)).to_bits();
+    if bits <= 0x40_0000 { 0 } else { ((bits + 0x7f_ffff) >> 23).min(0xfe) as u8 }
+}
+
+/// 2^(byte - 127), or NaN for 0xff.
+pub(crate) fn mx_value(byte: u8) -> f32 {
+    f32::from_bits(u32::from(byte) << 23 | if byte == 0 || byte == 0xff { 0x40_0000 } else { 0 })
+}

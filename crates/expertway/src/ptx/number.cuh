@@ -61,6 +61,18 @@ EW_DEVICE u32 pack_e4m3(float low, float high) {
 #endif
 }
 
+// Whether one instruction rounds two values to FP8.
+constexpr bool kRoundsToFp8 = EW_ARCH >= 89;
+
+// As `pack_e4m3`, saturating at 57344. It exists only where `kRoundsToFp8`.
+EW_DEVICE u32 pack_e5m2(float low, float high) {
+    u16 pair = 0;
+#if EW_ARCH >= 89
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
+    return pair;
+}
+
 // Eight values in 16 bytes, and back.
 template <class T>
 EW_DEVICE void unpack_piece(uint4 piece, float (&values)[8]) {
