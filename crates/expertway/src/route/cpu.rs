@@ -1,6 +1,6 @@
-//! Routing on the CPU.
+//! Routing, and its gradient, on the CPU.
 
-use super::{Routing, Score};
+use super::{Routing, Score, gradient::Backward};
 use crate::{error::Result, operand::MAX_TOP_K, threads::Team};
 
 /// Logits in one task: enough to pay for waking a thread.
@@ -113,4 +113,58 @@ fn logits_to_scores(score: Score, values: &mut [f32]) {
             values.iter_mut().for_each(|value| *value /= sum);
         }
     }
+}
+
+/// # Safety
+/// As for [`run`].
+pub(super) unsafe fn run_gradient(backward: &Backward) {
+    let (tokens, experts) = (backward.logits.rows, backward.logits.cols);
+    let task_tokens = TASK_LOGITS.div_ceil(experts);
+    let tasks = tokens.div_ceil(task_tokens);
+    let differentiate_tokens = |task: usize| {
+        let (mut logits, mut values) = (vec![0.0; experts], vec![0.0; experts]);
+        for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
+            // SAFETY: the token is in range, and belongs to this task alone.
+            unsafe { differentiate_token(backward, token, &mut logits, &mut values) };
+        }
+    };
+    Team::new(tasks > 1).run(&[(tasks, &differentiate_tokens)]);
+}
+
+/// A slot's `pull` is the gradient of the logarithm of its score. A softmax also takes the sum of the pulls, `shared`,
+/// from every expert by its score. Renormalised pulls cancel but for the divisor's 1e-20, so their sum is written that
+/// way, and leaves no rounding noise on the experts that were not chosen.
+///
+/// # Safety
+/// As for [`run`], and nothing else may use this token's output.
+unsafe fn differentiate_token(backward: &Backward, token: usize, logits: &mut [f32], values: &mut [f32]) {
+    let &Backward { score, renormalize, scale, .. } = backward;
+    let (mut grads, mut slots, mut used) = ([0.0; MAX_TOP_K], [(0, 0.0, 0.0); MAX_TOP_K], 0);
+    let grads = &mut grads[..backward.ids.cols];
+    // SAFETY: the token is in range.
+    unsafe {
+        backward.logits.read_floats(token, 0, logits);
+        backward.grads.read_floats(token, 0, grads);
+    }
+    values.copy_from_slice(logits);
+    logits_to_scores(score, values);
+    for (slot, grad) in grads.iter().enumerate() {
+        // SAFETY: the token and the slot are in range.
+        let id = unsafe { backward.ids.index(token, slot) };
+        if let Some(expert) = usize::try_from(id).ok().filter(|&expert| expert < values.len()) {
+            slots[used] = (expert, values[expert], grad * scale);
+            used += 1;
+        }
+    }
+    let slots = &slots[..used];
+    let divisor = if renormalize { slots.iter().map(|(_, score, _)| score).sum::<f32>() + 1e-20 } else { 1.0 };
+    let mean: f32 = slots.iter().map(|(_, score, grad)| grad * (score / divisor)).sum();
+    let shared = if renormalize { mean * (1e-20 / divisor) } else { mean };
+    values.iter_mut().for_each(|value| *value = if score == Score::Softmax { 0.0 - *value * shared } else { 0.0 });
+    for &(expert, chosen, grad) in slots {
+        let pull = chosen / divisor * if renormalize { grad - mean } else { grad };
+        values[expert] += if score == Score::Softmax { pull } else { pull / (1.0 + logits[expert].exp()) };
+    }
+    // SAFETY: the token is in range, and the caller's alone.
+    unsafe { backward.out.write_floats(token, 0, values) };
 }

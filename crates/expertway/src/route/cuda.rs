@@ -1,8 +1,8 @@
-//! Routing on a GPU.
+//! Routing, and its gradient, on a GPU.
 
 use expertway_jit::GpuInfo;
 
-use super::{Routing, Score};
+use super::{Routing, Score, gradient::Backward};
 use crate::{
     cuda::{
         Cuda, Grid,
@@ -77,4 +77,59 @@ pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
     };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(RouteKernel, grid, &params) }
+}
+
+params! {
+    pub(crate) struct RouteGradientParams {
+        logits: Array,
+        ids: Array,
+        grads: Array,
+        out: Array,
+        tokens: u32,
+        experts: u32,
+        top_k: u32,
+        sigmoid: u32,
+        renormalize: u32,
+        scale: f32,
+    }
+    nests Array
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct RouteGradientKernel;
+
+impl Kernel for RouteGradientKernel {
+    type Params = RouteGradientParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("route/route.cu", "route_gradient")
+    }
+}
+
+/// # Safety
+/// As for [`run`].
+pub(super) unsafe fn run_gradient(cuda: &Cuda, backward: &Backward) -> Result<()> {
+    let params = RouteGradientParams {
+        logits: Array::from(&backward.logits),
+        ids: Array::from(&backward.ids),
+        grads: Array::from(&backward.grads),
+        out: Array::from(&backward.out),
+        tokens: backward.logits.rows as u32,
+        experts: backward.logits.cols as u32,
+        top_k: backward.ids.cols as u32,
+        sigmoid: (backward.score == Score::Sigmoid).into(),
+        renormalize: backward.renormalize.into(),
+        scale: backward.scale,
+    };
+    let grid = Grid { blocks: params.tokens.div_ceil(BLOCK_WARPS).min(cuda.sms * BLOCKS_PER_SM), smem_bytes: 0 };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(RouteGradientKernel, grid, &params) }
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod gradient;
 
 use self::cuda::RouteKernel;
 use crate::{

@@ -1,4 +1,5 @@
-// Every router in one kernel. A warp takes a token, and keeps a ranking key for each expert in shared memory.
+// Every router in one kernel, and its gradient in another. A warp takes a token. The router keeps a ranking key for
+// each expert in shared memory.
 #include "format/array.cuh"
 
 struct RouteParams {
@@ -114,5 +115,67 @@ EW_DEVICE void route_tokens(const RouteParams& p) {
     follow_previous_kernel();
     for (u32 token = blockIdx.x * block_warps + warp; token < p.tokens; token += gridDim.x * block_warps) {
         route_token(p, token, words + warp * (p.experts + p.groups));
+    }
+}
+
+struct RouteGradientParams {
+    Array logits;
+    Array ids;
+    Array grads;
+    Array out;
+    u32 tokens;
+    u32 experts;
+    u32 top_k;
+    u32 sigmoid;
+    u32 renormalize;
+    float scale;
+};
+
+EW_DEVICE void store_gradient(const Array& out, u64 token, u32 expert, float value) {
+    if (out.dtype == DType::kF32) {
+        out.row<float>(token)[expert] = value;
+    } else {
+        out.row<u16>(token)[expert] = out.dtype == DType::kBF16 ? BF16::pack(value, 0.0f) : F16::pack(value, 0.0f);
+    }
+}
+
+// A lane takes a slot. `cpu.rs` explains `pull` and `shared`.
+EW_DEVICE void differentiate_token(const RouteGradientParams& p, u64 token) {
+    const u32 lane = lane_index();
+    float peak = __uint_as_float(kMinusInfinity), total = 0.0f;
+    if (!p.sigmoid) {
+        for (u32 e = lane; e < p.experts; e += kWarpLanes) peak = fmaxf(peak, p.logits.real(token, e));
+        peak = across_warp(peak, [](float a, float b) { return fmaxf(a, b); });
+        for (u32 e = lane; e < p.experts; e += kWarpLanes) total += expf(p.logits.real(token, e) - peak);
+        total = warp_sum(total);
+    }
+    const i64 id = lane < p.top_k ? p.ids.integer(token * p.top_k + lane) : -1;
+    const bool used = id >= 0 && id < p.experts;
+    const u32 expert = used ? static_cast<u32>(id) : p.experts;
+    const float logit = used ? p.logits.real(token, expert) : 0.0f;
+    const float grad = used ? p.grads.real(token, lane) * p.scale : 0.0f;
+    const float score = !used ? 0.0f : p.sigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
+    const float divisor = p.renormalize ? warp_sum(score) + 1e-20f : 1.0f;
+    const float share = score / divisor, mean = warp_sum(grad * share);
+    const float shared = p.renormalize ? mean * (1e-20f / divisor) : mean;
+    float pull = share * (p.renormalize ? grad - mean : grad);
+    if (p.sigmoid) pull /= 1.0f + expf(logit);
+
+    for (u32 first = 0; first < p.experts; first += kWarpLanes) {
+        const u32 e = min(first + lane, p.experts - 1);
+        float sum = p.sigmoid ? 0.0f : 0.0f - expf(p.logits.real(token, e) - peak) / total * shared;
+        for (u32 slot = 0; slot < p.top_k; ++slot) {
+            const float slot_pull = __shfl_sync(kAllLanes, pull, slot);
+            if (__shfl_sync(kAllLanes, expert, slot) == e) sum += slot_pull;
+        }
+        if (first + lane < p.experts) store_gradient(p.out, token, e, sum);
+    }
+}
+
+EW_DEVICE void route_gradient(const RouteGradientParams& p) {
+    const u32 warp = warp_index(), block_warps = blockDim.x / kWarpLanes;
+    follow_previous_kernel();
+    for (u32 token = blockIdx.x * block_warps + warp; token < p.tokens; token += gridDim.x * block_warps) {
+        differentiate_token(p, token);
     }
 }

@@ -7,7 +7,7 @@
 //! The order in which a sum is added depends on the shapes and the counts alone, never on how columns are cut into
 //! tiles. So the tiles may follow the number of threads, and the bits do not.
 
-mod activate;
+pub(crate) mod activate;
 mod decode;
 mod few_rows;
 mod gradient;

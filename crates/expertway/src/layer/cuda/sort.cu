@@ -11,6 +11,8 @@ struct SortParams {
     u32* block_counts;  // [blocks, experts]
     u32* token_of_row;
     int* row_of_slot;  // -1 for an unused slot
+    u32* counts;       // if wanted, and then the rows that no slot has get the token -1
+    u32 rows;          // a slot whose row would lie past these is left unused, but is counted
     u32 slots;
     u32 top_k;
     u32 experts;
@@ -91,12 +93,18 @@ EW_DEVICE void sort_slots(const SortParams& p) {
         int row = -1;
         if (expert >= 0) {
             row = first_row[expert] + taken[warp * pitch + expert] + rank;
-            p.token_of_row[row] = slot / p.top_k;
+            if (static_cast<u32>(row) >= p.rows) row = -1;
         }
+        if (row >= 0) p.token_of_row[row] = slot / p.top_k;
         if (slot >= 0) p.row_of_slot[slot] = row;
         __syncwarp();
         if (expert >= 0 && rank == 0) taken[warp * pitch + expert] += __popc(same);
         __syncwarp();
     });
     write_bands(p.table, first_row, first_tile, p.experts);
+    if (p.counts) {
+        const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
+        for (u32 e = thread; e < p.experts; e += threads) p.counts[e] = first_row[e + 1] - first_row[e];
+        for (u32 row = first_row[p.experts] + thread; row < p.rows; row += threads) p.token_of_row[row] = ~0u;
+    }
 }

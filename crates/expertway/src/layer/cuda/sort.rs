@@ -11,6 +11,7 @@ use crate::{
     error::Result,
     gemm::cuda::{BandTable, Plan},
     layer::Layer,
+    operand::Matrix,
 };
 
 const BLOCK_WARPS: u32 = 16;
@@ -29,6 +30,8 @@ params! {
         block_counts: u64,
         pub(super) token_of_row: u64,
         pub(super) row_of_slot: u64,
+        counts: u64,
+        rows: u32,
         slots: u32,
         top_k: u32,
         experts: u32,
@@ -61,28 +64,43 @@ impl Kernel for SortKernel {
 }
 
 /// A sort that has its memory.
-pub(super) struct Sort {
+pub(crate) struct Sort {
     pub params: SortParams,
     blocks: u32,
 }
 
 impl Sort {
     pub fn lay_out(cuda: &Cuda, layer: &Layer, plan: Plan, scratch: &mut Scratch) -> Self {
-        let (slots, experts) = (layer.slots() as u32, layer.down.weights.groups as u32);
+        let experts = layer.down.weights.groups;
+        let table = BandTable::reserve(scratch, plan.row_span(), layer.most_rows, experts);
+        let Self { params, blocks } = Self::without_outputs(cuda, &layer.ids, experts, layer.most_rows, scratch);
+        let (token_of_row, row_of_slot) = (scratch.take(layer.most_rows * 4), scratch.take(layer.slots() * 4));
+        Self { params: SortParams { table, token_of_row, row_of_slot, ..params }, blocks }
+    }
+
+    /// A sort with no band table, into the caller's counts, token of each row and row of each slot.
+    pub fn alone(cuda: &Cuda, ids: &Matrix, outputs: [&Matrix; 3], scratch: &mut Scratch) -> Self {
+        let Self { params, blocks } = Self::without_outputs(cuda, ids, outputs[0].cols, outputs[1].cols, scratch);
+        let [counts, token_of_row, row_of_slot] = outputs.map(|output| output.address as u64);
+        Self { params: SortParams { counts, token_of_row, row_of_slot, ..params }, blocks }
+    }
+
+    fn without_outputs(cuda: &Cuda, ids: &Matrix, experts: usize, rows: usize, scratch: &mut Scratch) -> Self {
+        let (slots, experts) = ((ids.rows * ids.cols) as u32, experts as u32);
         let blocks =
             if slots <= ONE_BLOCK_SLOTS { 1 } else { slots.div_ceil(BLOCK_SLOTS).min(MOST_BLOCKS).min(cuda.sms) };
         let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts);
         let params = SortParams {
-            ids: Array::from(&layer.ids),
-            table: BandTable::reserve(scratch, plan.row_span(), layer.most_rows, experts as usize),
+            ids: ids.into(),
+            table: BandTable::dense(1, 0),
             block_counts: scratch.take((blocks * experts) as usize * 4),
-            token_of_row: scratch.take(layer.most_rows * 4),
-            row_of_slot: scratch.take(slots as usize * 4),
+            rows: rows as u32,
             slots,
-            top_k: layer.ids.cols as u32,
+            top_k: ids.cols as u32,
             experts,
             ranking_warps,
             warp_slots: slots.div_ceil(blocks * ranking_warps).next_multiple_of(32),
+            ..SortParams::default()
         };
         Self { params, blocks }
     }

@@ -4,10 +4,11 @@
 struct SumParams {
     const uint4* rows;  // dense
     const int* row_of_slot;
-    Array topk_weights;
+    Array topk_weights;  // all 1 if left out
     Array out;
     u32 tokens;
     u32 top_k;
+    u32 row_count;
     u32 row_pieces;  // 16-byte pieces in a row
 };
 
@@ -20,9 +21,11 @@ EW_DEVICE void sum_slots(const SumParams& p) {
     for (u64 item = blockIdx.x * block_warps + warp_index(); item < items; item += gridDim.x * block_warps) {
         const u64 token = item / spans;
         const u32 piece = (item - token * spans) * kWarpLanes + lane;
-        const int own_row = lane < p.top_k ? p.row_of_slot[token * p.top_k + lane] : -1;
-        const float given_weight = p.topk_weights.real(token, min(lane, p.top_k - 1));
-        const float own_weight = own_row >= 0 ? given_weight : 0.0f;
+        const int named_row = lane < p.top_k ? p.row_of_slot[token * p.top_k + lane] : -1;
+        const float given_weight = p.topk_weights.data ? p.topk_weights.real(token, min(lane, p.top_k - 1)) : 1.0f;
+        // A row that does not exist is not read, and makes the sum NaN.
+        const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
+        const float own_weight = own_row >= 0 ? given_weight : named_row < 0 ? 0.0f : __int_as_float(0x7fffffff);
         float sum[8] = {};
         for (u32 first = 0; first < p.top_k; first += kBatch) {
             uint4 values[kBatch];

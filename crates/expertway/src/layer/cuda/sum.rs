@@ -23,6 +23,7 @@ params! {
         out: Array,
         tokens: u32,
         top_k: u32,
+        row_count: u32,
         row_pieces: u32,
     }
     nests Array
@@ -64,13 +65,30 @@ pub(super) unsafe fn launch(
     weights: &Matrix,
     out: &Matrix,
 ) -> Result<()> {
+    // SAFETY: the caller's promise.
+    unsafe { launch_with(cuda, rows, row_of_slot, weights.cols, Some(weights), out) }
+}
+
+/// The same with optional `weights`, without which every weight is 1.
+///
+/// # Safety
+/// As for [`launch`].
+pub(crate) unsafe fn launch_with(
+    cuda: &Cuda,
+    rows: &Matrix,
+    row_of_slot: u64,
+    top_k: usize,
+    weights: Option<&Matrix>,
+    out: &Matrix,
+) -> Result<()> {
     let params = SumParams {
         rows: rows.address as u64,
         row_of_slot,
-        topk_weights: weights.into(),
+        topk_weights: weights.map(Array::from).unwrap_or_default(),
         out: out.into(),
         tokens: out.rows as u32,
-        top_k: weights.cols as u32,
+        top_k: top_k as u32,
+        row_count: rows.rows as u32,
         row_pieces: out.cols as u32 / 8,
     };
     let warps = out.rows * params.row_pieces.div_ceil(32) as usize;
