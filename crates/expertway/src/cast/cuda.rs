@@ -279,14 +279,3 @@ pub(super) unsafe fn restore(cuda: &Cuda, copy: &Orientation, format: Format, ou
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(RestoreKernel, Grid { blocks, smem_bytes: 0 }, &params) }
 }
-pub(crate) fn source(_: crate::DType) -> Source {
-    unimplemented!()
-}
-pub(crate) unsafe fn cast_rows(
-    _: &crate::cuda::Cuda,
-    _: &crate::operand::Matrix,
-    _: &crate::operand::Matrix,
-    _: &crate::operand::Scales,
-) -> crate::Result<()> {
-    unimplemented!()
-}
