@@ -1,6 +1,7 @@
 """Every test that takes `device` runs on the CPU and on the GPU. EXPERTWAY_ARCH picks the GPU's back end."""
 
 import os
+import sys
 
 import pytest
 import torch
@@ -47,6 +48,13 @@ def memory(monkeypatch):
     monkeypatch.setattr(_kernels, "empty_like", lambda like: memory.soil(torch.empty_like(like)))
     monkeypatch.setattr(_kernels, "new_empty", lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype)))
     return memory
+
+
+@pytest.fixture
+def fresh_compiler():
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
 
 
 @pytest.fixture(params=[pytest.param(sms, marks=pytest.mark.cuda, id=f"{sms}sms") for sms in (78, 16, 1)])

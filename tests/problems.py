@@ -72,6 +72,33 @@ def check_layer(layer):
     return got
 
 
+def differentiate(operation, arguments, grad, names=None):
+    """The result of `operation`, and the gradients of `names`, by default all of its floating arguments."""
+    leaves = {name: arguments[name].detach().requires_grad_() for name in names or reference.floats(arguments)}
+    y = operation(**arguments | leaves)
+    return y.detach(), dict(zip(leaves, torch.autograd.grad(y, list(leaves.values()), grad), strict=True))
+
+
+def check_gradients(arguments, operation="experts", grad=None):
+    """Holds every gradient to float64, and the result to the bits of inference."""
+    inferred = getattr(ew, operation)(**arguments)
+    if grad is None:
+        grad = Data(inferred.device, inferred.dtype, seed=1).normal(*inferred.shape)
+    y, got = differentiate(getattr(ew, operation), arguments, grad)
+    reference.assert_same_bits(y, inferred)
+    want = reference.gradients(getattr(reference, operation), arguments, grad)
+    reference.assert_gradients_match(got, want, reference.TOLERANCE[y.dtype])
+    return got
+
+
+def assert_same_step(got, want):
+    """Two results of `differentiate` have the same bits."""
+    assert got[1].keys() == want[1].keys()
+    reference.assert_same_bits(got[0], want[0])
+    for name, gradient in got[1].items():
+        reference.assert_same_bits(gradient, want[1][name])
+
+
 def embedded(tensor, margin=8):
     """An equal tensor that is a slice of a larger one, with NaN on every side of it in every dimension."""
     if tensor.dim() > 1 and tensor.stride(-1) != 1:

@@ -43,7 +43,8 @@ def experts(
     x, ids, topk_weights, gate_up, down, activation="swiglu", interleaved=False, gate_up_bias=None, down_bias=None
 ):
     place = _workplace(x, gate_up, ids.numel() * gate_up[0].numel())
-    gate_up, down = gate_up.to(place), down.to(place)
+    # Autograd would make a whole gradient for each expert that is taken by its index.
+    gate_up, down = gate_up.to(place).unbind(), down.to(place).unbind()
     gate_up_bias, down_bias = (None if bias is None else bias.to(place) for bias in (gate_up_bias, down_bias))
     x, topk_weights = x.to(place).double(), topk_weights.to(place).double().flatten()
     sorted_ids, slots = ids.flatten().to(place).sort()
@@ -71,6 +72,36 @@ def grouped_linear(x, w, counts, bias=None):
             y[start : start + count] = _affine(x[start : start + count], w[e], None if bias is None else bias[e])
         start += count
     return y
+
+
+def gradients(operation, arguments, grad):
+    """The gradient of each floating argument of one of the operations above, by float64 autograd."""
+    leaves = {name: arguments[name].detach().double().requires_grad_() for name in floats(arguments)}
+    y = operation(**arguments | leaves)
+    if y.requires_grad:
+        y.backward(grad.to(y))
+    return {name: torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for name, leaf in leaves.items()}
+
+
+def floats(arguments):
+    return [name for name, value in arguments.items() if torch.is_tensor(value) and value.is_floating_point()]
+
+
+def assert_gradients_match(got, want, tolerance):
+    """`assert_matches` for each gradient, with two other choices of the row.
+
+    A layer's weight gradient is a sum of outer products, so both its rows and its columns differ in scale, and the
+    larger RMS counts. By either alone, PyTorch's own BF16 autograd fails. And k routing weights are too few for a row.
+    """
+    for name, gradient in got.items():
+        squares = want[name].square()
+        mean = squares.mean() if name == "topk_weights" else squares.mean(dim=-1, keepdim=True)
+        if name in ("gate_up", "down"):
+            mean = mean.maximum(squares.mean(dim=-2, keepdim=True))
+        try:
+            assert_within(gradient, want[name], tolerance * (want[name].abs() + mean.sqrt()))
+        except AssertionError as error:
+            raise AssertionError(f"the gradient of `{name}`: {error}") from None
 
 
 def assert_matches(got, want, slack=1.0):

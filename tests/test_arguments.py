@@ -46,6 +46,8 @@ BAD_LAYERS = [
     ("topk_weights", lambda weights: weights[:, :1], ValueError),
     ("topk_weights", lambda weights: weights.long(), TypeError),
     ("gate_up", lambda w: w.to(F16), TypeError),
+    ("gate_up", lambda w: w.to(torch.float8_e4m3fn), TypeError),
+    ("gate_up", lambda w: w.tolist(), TypeError),
     ("gate_up", lambda w: w[1:], ValueError),
     ("gate_up", lambda w: w.mT, ValueError),
     ("gate_up", lambda w: w.repeat_interleave(2, dim=2)[:, :, ::2], ValueError),
@@ -80,6 +82,23 @@ def test_experts(device):
     assert not layer["out"].any()
 
 
+def test_experts_with_a_gradient(device):
+    layer = Data(device).layer(biases=True)
+    layer["down_bias"].requires_grad_()
+    for name, spoil, error in BAD_LAYERS:
+        if name != "out":
+            with pytest.raises(error, match=f"`{name}`"):
+                ew.experts(**layer | {name: spoil(layer.get(name))})
+    with pytest.raises(ValueError, match="on one device"):
+        ew.experts(**layer | {"down": layer["down"].to("meta")})
+
+
+def test_fp8_values_need_their_scales(device):
+    x = Data(device).normal(16, 16)
+    with pytest.raises(TypeError, match=r"`w` is torch.float8_e4m3fn.* ew.QuantizedWeight.fp8\(w, scales\)"):
+        ew.linear(x, x.to(torch.float8_e4m3fn))
+
+
 @pytest.mark.cuda
 def test_what_only_a_gpu_refuses():
     layer = Data("cuda").layer(biases=True)
@@ -92,9 +111,11 @@ def test_what_only_a_gpu_refuses():
         ew.linear(layer["x"][:, :128], layer["gate_up"][0, :, 4:132])
 
 
-def test_linears(device):
+@pytest.mark.parametrize("trains", [False, True])
+def test_linears(device, trains):
     data = Data(device)
     x, w, counts = data.normal(6, 16), data.weights(2, 8, 16), torch.tensor([2, 4], device=device)
+    w.requires_grad_(trains)
     for name, error, call in [
         ("x", ValueError, lambda: ew.linear(x[0, 0], w[0])),
         ("x", ValueError, lambda: ew.linear(x[:, :8], w[0])),
@@ -112,7 +133,7 @@ def test_linears(device):
         ("counts", TypeError, lambda: ew.grouped_linear(x, w, [2, 4])),
         ("counts", TypeError, lambda: ew.grouped_linear(x, w[0], None)),
     ]:
-        with pytest.raises(error, match=f"`{name}`"):
+        with pytest.raises(ew.Error if trains and name == "out" else error, match=f"`{name}`"):
             call()
 
 

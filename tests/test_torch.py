@@ -14,12 +14,7 @@ import expertway as ew
 from problems import BF16, F32, Data
 from reference import assert_same_bits
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    yield
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 def block(x, router, gate_up, down, out):
@@ -63,31 +58,7 @@ def test_meta_tensors():
     assert [(result.device.type, *result.shape) for result in results] == [("meta", 5, 144), ("meta", 5, 6)]
 
 
-@pytest.mark.parametrize("name", ["x", "topk_weights", "gate_up", "down", "gate_up_bias", "down_bias"])
-def test_a_gradient_is_refused_at_backward(device, name):
-    layer = Data(device).layer(biases=True)
-    want = ew.experts(**layer)
-    got = ew.experts(**layer | {name: torch.nn.Parameter(layer[name])})
-    assert_same_bits(got.detach(), want)
-    with pytest.raises(ew.Error, match="experts has no gradient"):
-        got.sum().backward()
-
-
-@pytest.mark.parametrize("compiled", [False, True])
-def test_no_operation_drops_a_gradient(compiled):
-    x, w = Data("cpu").normal(4, 8).requires_grad_(), Data("cpu").weights(2, 8, 8)
-    for operation in (
-        lambda x: ew.route(x, 2)[1],
-        lambda x: ew.linear(x, w[0]),
-        lambda x: ew.grouped_linear(x, w, torch.tensor([1, 3])),
-        lambda x: ew.experts(x, torch.zeros(4, 1, dtype=torch.int64), x[:, :1], w, w, activation="relu2"),
-    ):
-        result = (torch.compile(operation, fullgraph=True, backend="aot_eager") if compiled else operation)(x)
-        with pytest.raises(ew.Error, match="has no gradient"):
-            (result.sum() + x.sum()).backward()
-
-
-def test_other_ways_to_ask_for_a_gradient_fail():
+def test_unsupported_ways_to_ask_for_a_gradient_fail():
     x, w = Data("cpu").normal(4, 8), Data("cpu").weights(8, 8)
     with pytest.raises(ew.Error, match="no_grad"):
         ew.linear(x, torch.nn.Parameter(w), out=torch.empty_like(x))

@@ -209,7 +209,14 @@ def experts_across(turn: Tensor, group: int, *args: Any) -> Tensor:
 
 
 def linear(
-    x: Tensor, w: Tensor | Scaled, counts: Tensor | None, bias: Tensor | None, out: Tensor | None = None
+    x: Tensor,
+    w: Tensor | Scaled,
+    counts: Tensor | None,
+    bias: Tensor | None,
+    out: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    run: Callable[[_native.Call, Tensor, int], None] = _run,
 ) -> Tensor:
     """A grouped product when there are `counts`. Otherwise `x` may have any number of leading dimensions."""
     index, leading = x.get_device(), x.shape[:-1]
@@ -225,8 +232,8 @@ def linear(
     )
     shape = (*leading, (w[0] if isinstance(w, tuple) else w).shape[-2])
     if out is None:
-        out = new_empty(x, shape)
-    _run(call, _flat_out(out, shape) if flatten else out, index)
+        out = new_empty(x, shape) if dtype is None else new_empty(x, shape, dtype=dtype)
+    run(call, _flat_out(out, shape) if flatten else out, index)
     return out
 
 

@@ -17,6 +17,7 @@ from ._products import Scaled
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_PLAIN_DEVICES = ("cpu", "cuda", "meta")
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
@@ -52,6 +53,43 @@ _no_gradient = _define(
 )
 
 
+def _call(op: Any, *args: Any) -> Any:
+    try:
+        return op(*args)
+    except (RuntimeError, AttributeError, TypeError):
+        # The dispatcher's own complaints name no argument. Looking for the culprit only now keeps good calls cheap.
+        for parameter, value in zip(op._schema.arguments, args, strict=True):
+            if problem := _problem(str(parameter.type), value):
+                raise TypeError(f"`{parameter.name}` {problem}") from None
+        raise
+
+
+def _problem(schema_type: str, value: object) -> str | None:
+    """Why `value` cannot be an argument of this type, if it cannot."""
+    kind = schema_type.removeprefix("Optional[").removesuffix("]")
+    if value is None and kind != schema_type:
+        return None
+    if kind != "Tensor":
+        allowed = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
+        if not isinstance(value, allowed):
+            return f"is {value!r}, but must be of type {kind}"
+        return f"is {value}, but must fit in 64 bits" if isinstance(value, int) and value.bit_length() > 63 else None
+    if not isinstance(value, Tensor):
+        return f"is of type {type(value).__name__}, but must be a tensor"
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_neg():
+        return "is sparse, nested, quantized or lazily negated, but must be a plain dense tensor"
+    if value.device.type not in _PLAIN_DEVICES:
+        return f"is on {value.device}, but must be on the CPU or a CUDA device"
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch.compiler.is_compiling():
+        return f"is a {type(value).__name__}, but must be a plain tensor that holds its own values"
+    return None
+
+
+def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+
 class _NoGradient(torch.autograd.Function):
     """Ties an operation's results to its inputs, so that a backward pass through it fails instead of stopping there."""
 
@@ -59,8 +97,7 @@ class _NoGradient(torch.autograd.Function):
     def forward(ctx: Any, op: Any, name: str, keys: Any, *args: Any) -> Any:
         ctx.op_name = name
         ctx.inputs = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) and arg.requires_grad else None for arg in args]
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+        return below_autograd(op, keys, *args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -73,23 +110,28 @@ def _refuse_tangents(name: str, args: tuple[Any, ...]) -> None:
 
 
 def _define_guarded(
-    name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], *, writes: bool = False
+    name: str,
+    signature: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    *,
+    writes: bool = False,
+    function: Any = _NoGradient,
 ) -> Any:
-    """An operation that no gradient gets past unnoticed."""
+    """An operation that no gradient gets past unnoticed. `function` takes over when one is needed."""
     op = _define(name, signature, kernel, fake)
 
     def autograd(keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0:
             _refuse_tangents(name, args)
-        if torch.is_grad_enabled() and any(getattr(arg, "requires_grad", False) for arg in args):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if writes:
                 raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
-            return _NoGradient.apply(op, name, keys, *args)
+            return function.apply(op, name, keys, *args)
         # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
         if keys.raw_repr() in _PLAIN_KEYS:
             return kernel(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+        return below_autograd(op, keys, *args)
 
     _library.impl(name, autograd, "Autograd", with_keyset=True)
     return op
@@ -104,11 +146,6 @@ def _define_writing(name: str, arguments: str, kernel: Callable[..., Tensor]) ->
     return _define_guarded(name, f"({arguments}, Tensor(a!) out) -> ()", write, lambda *args: None, writes=True)
 
 
-def _fake_route(logits: Tensor, top_k: int, *options: Any) -> tuple[Tensor, Tensor]:
-    shape = _kernels.routing_shape(logits, top_k)
-    return logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
-
-
 def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, *_: Any) -> Tensor:
     if w.dim() < 2:
         expected = "[outputs, inputs]" if counts is None else "[experts, outputs, inputs]"
@@ -116,12 +153,12 @@ def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, *_: Any) -> Tensor
     return x.new_empty((*x.shape[:-1], w.shape[-2]))
 
 
-def _with_scales(kernel: Callable[..., Tensor], arguments: str, *weights: str) -> tuple[str, Callable[..., Tensor]]:
+def _with_scales(kernel: Callable[..., Any], arguments: str, *weights: str) -> tuple[str, Callable[..., Any]]:
     """The form of an operation whose `weights` may be FP8: the scales and block rows of each follow `arguments`."""
     names = [argument.split()[1] for argument in arguments.split(", ")]
     places = [names.index(weight) for weight in weights]
 
-    def joined(*given: Any) -> Tensor:
+    def joined(*given: Any) -> Any:
         args = list(given)
         for place in places:
             scales, block_rows = args.pop(len(names)), args.pop(len(names))
@@ -153,14 +190,12 @@ def _define_forms(
     return plain, scaled
 
 
-_ROUTE = "Tensor logits, int top_k, str score, bool renormalize, Tensor? bias, int groups, int keep_groups, float scale"
 _EXPERTS = (
     "Tensor x, Tensor ids, Tensor topk_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
     "str activation, float? limit, float? alpha, bool interleaved"
 )
 _LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
 
-route = _define_guarded("route", f"({_ROUTE}) -> (Tensor, Tensor)", _kernels.route, _fake_route)
 experts, scaled_experts = _define_forms(
     "experts", _EXPERTS, _kernels.experts, lambda x, *_: x.new_empty(x.shape), "gate_up", "down"
 )

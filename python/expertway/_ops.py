@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from . import _library
+from . import _library, _training
 from ._activation import Activation
+from ._library import _call, _problem
+from ._quantized import FLOATS, QuantizedWeight
+from ._recipe import Recipe
 
 if TYPE_CHECKING:
-    from ._quantized import QuantizedWeight
     from .group import ExpertGroup
 
-_PLAIN_DEVICES = ("cpu", "cuda", "meta")
+_NO_SCALES = (None, 0)
 
 
 def route(
@@ -37,7 +39,7 @@ def route(
     # The dispatcher would take None for False, the opposite of the default.
     if renormalize is None:
         raise TypeError("`renormalize` is None, but must be of type bool")
-    return _call(_library.route, logits, top_k, score, renormalize, bias, groups, keep_groups, scale)
+    return _call(_training.route, logits, top_k, score, renormalize, bias, groups, keep_groups, scale)
 
 
 def experts(
@@ -51,6 +53,7 @@ def experts(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    recipe: Recipe | None = None,
     ep: ExpertGroup | None = None,
     group: ExpertGroup | None = None,
     out: Tensor | None = None,
@@ -59,7 +62,7 @@ def experts(
 
     `gate_up` is [E, 2I, H], with the gate rows first unless `interleaved` ([E, I, H] for an ungated activation), and
     `down` is [E, H, I]. Both are read in place; pass a transposed view of weights stored the other way round.
-    A slot whose id is outside 0 <= id < E is skipped.
+    A slot whose id is outside 0 <= id < E is skipped. With a `recipe`, the products run in FP8.
 
     With `ep` (or `group`, its other name), all of its ranks call this at once. Ids then count the experts of all ranks,
     and the weights are those of `ep.local_experts`.
@@ -69,21 +72,53 @@ def experts(
         if isinstance(activation, Activation)
         else (activation, None, None)
     )
+    if torch._C._is_any_autocast_enabled() and out is None:
+        x, gate_up, down = _autocast(x, gate_up, down)
     plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
     scales: tuple[Any, ...] = ()
     if not plain:
         (gate_up, first), (down, second) = _split(gate_up), _split(down)
         scales = (*first, *second)
-    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved, *scales)
-    if ep is not None or group is not None:
+    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+    trains = recipe is not None or (
+        out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
+    )
+    if ep is None and group is None:
+        if trains:
+            return _trained_experts(args, None, _recipe_number(recipe, scales, out), scales)
+        return _call_form(_library.experts if plain else _library.scaled_experts, args + scales, out)
+
+    given = _require_group("group", group) if ep is None else _require_group("ep", ep)
+    try:
+        if ep is not None and group is not None:
+            raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
+        if trains:
+            return _trained_across(given, args, _recipe_number(recipe, scales, out), scales)
         forms = _library.experts_across if plain else _library.scaled_experts_across
-        return _experts_across(forms, ep, group, args, out)
-    return _call_form(_library.experts if plain else _library.scaled_experts, args, out)
+        return _call_form(forms, (given._turn, given._number, *args, *scales), out)
+    except Exception as error:
+        given._refuse(error)
+        raise
 
 
-def _split(w: Any) -> tuple[Tensor, tuple[Tensor | None, int]]:
-    """A weight's data, and its scales and block rows."""
-    return (w.data, (w.scales, w.block_rows)) if hasattr(w, "block_rows") else (w, (None, 0))
+def _trained_experts(args: tuple[Any, ...], most_rows: int | None, recipe: int, scales: tuple[Any, ...]) -> Tensor:
+    # The operation turns `keep` on by itself when a gradient is needed.
+    return _call(_training.experts, *args, most_rows, recipe, False, *(scales or _NO_SCALES * 2))[0]
+
+
+def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scales: tuple[Any, ...]) -> Tensor:
+    # It imports the compiler, which takes a second.
+    from . import _across
+
+    def local(x: Tensor, ids: Tensor, topk_weights: Tensor, most_rows: int | None) -> Tensor:
+        return _trained_experts((x, ids, topk_weights, *args[3:]), most_rows, recipe, scales)
+
+    gate_up = args[3]
+    if not isinstance(gate_up, Tensor):
+        raise TypeError(f"`gate_up` {_problem('Tensor', gate_up)}")
+    if gate_up.dim() != 3:
+        raise ValueError(f"`gate_up` has shape {list(gate_up.shape)}, but must be [experts, outputs, hidden]")
+    return _across.experts(group, args[0], args[1], args[2], local, held=gate_up.shape[0])
 
 
 def _require_group(name: str, value: Any) -> ExpertGroup:
@@ -93,24 +128,26 @@ def _require_group(name: str, value: Any) -> ExpertGroup:
     return value
 
 
-def _experts_across(forms: _library.Forms, ep: Any, group: Any, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
-    given = _require_group("group", group) if ep is None else _require_group("ep", ep)
-    try:
-        if ep is not None and group is not None:
-            raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
-        return _call_form(forms, (given._turn, given._number, *args), out)
-    except Exception as error:
-        given._native.refuse(str(error))
-        raise
-
-
-def linear(x: Tensor, w: Tensor | QuantizedWeight, *, bias: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor,
+    w: Tensor | QuantizedWeight,
+    *,
+    bias: Tensor | None = None,
+    recipe: Recipe | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
     """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32."""
-    return _linear(x, w, None, bias, out)
+    return _linear(x, w, None, bias, recipe, out)
 
 
 def grouped_linear(
-    x: Tensor, w: Tensor | QuantizedWeight, counts: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+    x: Tensor,
+    w: Tensor | QuantizedWeight,
+    counts: Tensor,
+    *,
+    bias: Tensor | None = None,
+    recipe: Recipe | None = None,
+    out: Tensor | None = None,
 ) -> Tensor:
     """A `linear` for each expert of `w`, [E, outputs, inputs], over rows of `x` that are sorted by expert.
 
@@ -118,16 +155,67 @@ def grouped_linear(
     """
     if counts is None:
         raise TypeError("`counts` is None, but must be a tensor")
-    return _linear(x, w, counts, bias, out)
+    return _linear(x, w, counts, bias, recipe, out)
+
+
+def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
+    """A `linear` whose FP32 sums are not rounded, for a router's logits."""
+    if torch._C._is_any_autocast_enabled():
+        x, w = _autocast(x, w)
+    return _call(_training.linear, x, w, None, bias, True, 0, *_NO_SCALES)
 
 
 def _linear(
-    x: Tensor, w: Tensor | QuantizedWeight, counts: Tensor | None, bias: Tensor | None, out: Tensor | None
+    x: Tensor, w: Any, counts: Tensor | None, bias: Tensor | None, recipe: Recipe | None, out: Tensor | None
 ) -> Tensor:
-    if isinstance(w, Tensor):
-        return _call_form(_library.linear, (x, w, counts, bias), out)
-    data, scales = _split(w)
-    return _call_form(_library.scaled_linear, (x, data, counts, bias, *scales), out)
+    if torch._C._is_any_autocast_enabled() and out is None:
+        x, w = _autocast(x, w)
+    w, scales = (w, ()) if isinstance(w, Tensor) else _split(w)
+    if recipe is not None or (out is None and torch.is_grad_enabled() and _any_requires_grad(x, w, bias)):
+        number = _recipe_number(recipe, scales, out)
+        return _call(_training.linear, x, w, counts, bias, False, number, *(scales or _NO_SCALES))
+    return _call_form(_library.scaled_linear if scales else _library.linear, (x, w, counts, bias, *scales), out)
+
+
+def _split(w: Any) -> tuple[Tensor, tuple[Any, ...]]:
+    """A weight's data, and its scales and block rows. A quantised weight is frozen."""
+    if isinstance(w, QuantizedWeight):
+        return _frozen(w.data), (_frozen(w.scales), w.block_rows)
+    return w, _NO_SCALES
+
+
+def _frozen(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _any_requires_grad(*values: Any) -> bool:
+    for value in values:  # noqa: SIM110 - a generator would take twice as long
+        if isinstance(value, Tensor) and value.requires_grad:
+            return True
+    return False
+
+
+def _autocast(x: Any, *weights: Any) -> tuple[Any, ...]:
+    """Like PyTorch's own rule, this leaves float64 alone."""
+    kind = x.device.type if isinstance(x, Tensor) else None
+    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+        return x, *weights
+    dtype = torch.get_autocast_dtype(kind)
+    return tuple(
+        each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in (x, *weights)
+    )
+
+
+def _recipe_number(recipe: Any, scales: tuple[Any, ...], out: Tensor | None) -> int:
+    if recipe is None:
+        return 0
+    if not isinstance(recipe, Recipe):
+        raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, such as ew.Recipe('block')")
+    if any(isinstance(each, Tensor) for each in scales):
+        raise TypeError("`recipe` is given with a QuantizedWeight, but casts 16-bit weights; leave it out")
+    if out is not None:
+        raise TypeError("`recipe` and `out` are both given, but a recipe makes its own result; leave `out` out")
+    return recipe._number
 
 
 def _call_form(forms: _library.Forms, args: tuple[Any, ...], out: Tensor | None) -> Tensor:
@@ -135,35 +223,3 @@ def _call_form(forms: _library.Forms, args: tuple[Any, ...], out: Tensor | None)
         return _call(forms.new, *args)
     _call(forms.into, *args, out)
     return out
-
-
-def _call(op: Any, *args: Any) -> Any:
-    try:
-        return op(*args)
-    except (RuntimeError, AttributeError, TypeError):
-        # The dispatcher's own complaints name no argument. Looking for the culprit only now keeps good calls cheap.
-        for parameter, value in zip(op._schema.arguments, args, strict=True):
-            if problem := _problem(str(parameter.type), value):
-                raise TypeError(f"`{parameter.name}` {problem}") from None
-        raise
-
-
-def _problem(schema_type: str, value: object) -> str | None:
-    """Why `value` cannot be an argument of this type, if it cannot."""
-    kind = schema_type.removeprefix("Optional[").removesuffix("]")
-    if value is None and kind != schema_type:
-        return None
-    if kind != "Tensor":
-        allowed = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
-        if not isinstance(value, allowed):
-            return f"is {value!r}, but must be of type {kind}"
-        return f"is {value}, but must fit in 64 bits" if isinstance(value, int) and value.bit_length() > 63 else None
-    if not isinstance(value, Tensor):
-        return f"is of type {type(value).__name__}, but must be a tensor"
-    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_neg():
-        return "is sparse, nested, quantized or lazily negated, but must be a plain dense tensor"
-    if value.device.type not in _PLAIN_DEVICES:
-        return f"is on {value.device}, but must be on the CPU or a CUDA device"
-    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch.compiler.is_compiling():
-        return f"is a {type(value).__name__}, but must be a plain tensor that holds its own values"
-    return None
