@@ -1,6 +1,9 @@
 //! Products of small whole numbers are exact in FP32, so these results must be right to the last bit.
 
-use expertway::{DType, Device, GroupedLinear, Linear, Result};
+use expertway::{
+    DType, Device, F8E4M3, GroupedLinear, Linear, Result, Weight,
+    internal::training::{Operand, WeightGradient},
+};
 use proptest::prelude::*;
 
 use crate::{FLOATS, Random, any_float, any_index, array::Array, for_all};
@@ -135,5 +138,71 @@ fn elements_beyond_two_to_the_32_are_reached() {
         let want: Vec<f64> =
             x.chunks(inputs).flat_map(|x| lines().map(move |w| x.iter().zip(w).map(|(x, w)| x * w).sum())).collect();
         assert_eq!(out.values(), want);
+    }
+}
+
+#[test]
+fn fp8_weights_are_exact() {
+    for (dtype, rows, outputs, inputs) in
+        [(DType::BF16, 1, 256, 16), (DType::F16, 5, 41, 4240), (DType::F32, 35, 131, 272), (DType::BF16, 13, 16, 144)]
+    {
+        let mut random = Random(rows as u64);
+        let x = Array::dense(dtype, &[rows, inputs]).filled(|| random.whole(-2, 2));
+        // Codes below 1, subnormals included, keep every sum within 24 bits.
+        let mut w = Array::stale(DType::F8E4M3, &[outputs, inputs], false, 3)
+            .filled(|| random.whole(0, 0x37) + 128.0 * random.whole(0, 1));
+        w.set(inputs - 1, 127.0);
+        w.set(2 * inputs, 255.0);
+        let blocks = [outputs.div_ceil(128), inputs.div_ceil(128)];
+        let scales = Array::dense(DType::F32, &blocks).filled(|| random.whole(1, 3));
+
+        let call = Linear::new(x.tensor(), Weight::fp8(w.tensor(), scales.tensor()));
+        let mut got = Array::dense(DType::F32, &[rows, outputs]);
+        call.run(&Device::cpu(), got.tensor_mut(), Array::scratch(0).tensor_mut()).unwrap();
+        let (x, w, scales) = (x.values(), w.values(), scales.values());
+        for (index, got) in got.values().into_iter().enumerate() {
+            let (row, output) = (index / outputs, index % outputs);
+            let term = |input: usize| {
+                let weight = F8E4M3(w[output * inputs + input] as u8).to_f32();
+                x[row * inputs + input] * f64::from(weight) * scales[output / 128 * blocks[1] + input / 128]
+            };
+            let want: f64 = (0..inputs).map(term).sum();
+            assert!(got == want || (got.is_nan() && want.is_nan()), "[{row}, {output}] is {got}, not {want}");
+        }
+    }
+}
+
+#[test]
+fn weight_gradients_are_exact() {
+    const TOKENS: usize = 9;
+    let shapes: [(&[usize], usize, usize); 3] = [(&[1, 0, 33], 200, 24), (&[2, 515], 8, 40), (&[7], 24, 520)];
+    for (counts, outputs, inputs) in shapes {
+        for (dtype, transposed) in FLOATS.into_iter().flat_map(|dtype| [(dtype, false), (dtype, true)]) {
+            let (rows, mut random, mut sizes) = (counts.iter().sum(), Random(outputs as u64), counts.iter());
+            let sorted = Array::stale(dtype, &[rows, inputs], false, 1).filled(|| random.whole(-4, 4));
+            let other = Array::stale(dtype, &[TOKENS, outputs], false, 1).filled(|| random.whole(-4, 4));
+            let gather = Array::dense(DType::I32, &[rows]).filled(|| random.whole(0, TOKENS as i64 - 1));
+            let sizes = Array::dense(DType::I64, &[counts.len()]).filled(|| *sizes.next().unwrap() as f64);
+
+            let mut sums = vec![0.0; counts.len() * outputs * inputs];
+            let row_groups = counts.iter().enumerate().flat_map(|(group, &count)| vec![group; count]);
+            for (row, (right, group)) in sorted.values().chunks(inputs).zip(row_groups).enumerate() {
+                for (output, sums) in sums.chunks_mut(inputs).skip(group * outputs).take(outputs).enumerate() {
+                    let left = other.get(gather.get(row) as usize * outputs + output);
+                    sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
+                }
+            }
+            let [got, want] = [(); 2].map(|()| Array::stale(dtype, &[counts.len(), outputs, inputs], transposed, 2));
+            let call = WeightGradient {
+                sorted: sorted.tensor().into(),
+                other: Operand { gather: Some(gather.tensor()), ..other.tensor().into() },
+                counts: Some(sizes.tensor()),
+                out: got.tensor(),
+            };
+            // SAFETY: an array's memory is writable.
+            unsafe { call.run(&Device::cpu(), Array::scratch(0).tensor_mut()) }.unwrap();
+            let mut sums = sums.into_iter();
+            assert!(got.bytes() == want.filled(|| sums.next().unwrap()).bytes(), "{dtype} {counts:?} {transposed}");
+        }
     }
 }
