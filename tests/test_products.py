@@ -90,7 +90,7 @@ def fp8_weights(data, *shape, block_rows=128):
 
 
 def lossless(data):
-    """Makes rows that a cast to E4M3 in blocks leaves as they are, so that every back end multiplies the same values."""
+    """Makes rows that a cast to E4M3 in blocks leaves as they are, so every back end multiplies the same values."""
 
     def make(rows, cols):
         values = (128 * torch.randn(rows, cols, generator=data.generator)).clamp(-448, 448).to(E4M3).float()
