@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use expertway::{ExpertGroup, StoredLayer, bf16};
+use expertway::{DType, ExpertGroup, StoredLayer, bf16};
 use serde_json::json;
 
 use crate::{
@@ -133,7 +133,11 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     let (built_in, default_tokens) =
         if machine.cuda.is_some() { (models::QWEN3, 1024) } else { (models::GRANITE, 128) };
     let (name, layer) = match arguments.model.as_ref().zip(arguments.layer) {
-        Some((model, n)) => (format!("{}, layer {n}", model.display()), Layer::read(&StoredLayer::open(model, n)?)?),
+        Some((model, n)) => {
+            let stored = StoredLayer::open(model, n)?;
+            let decoded = if stored.dtype() == DType::F8E4M3 { ", decoded from FP8 to bfloat16" } else { "" };
+            (format!("{}, layer {n}{decoded}", model.display()), Layer::read(&stored)?)
+        }
         None => (format!("random weights shaped like {built_in}"), Layer::random(&built_in.parse::<Model>()?)?),
     };
     let (config, tokens) = (layer.config, arguments.tokens.unwrap_or(default_tokens));

@@ -1,6 +1,6 @@
 //! Reads a layer of a checkpoint into tensors that the front has allocated.
 
-use std::path::PathBuf;
+use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::{
     Score,
@@ -31,6 +31,12 @@ impl StoredLayer {
     #[getter]
     fn shapes(&self) -> Vec<(&'static str, &[usize])> {
         named_parts(&self.0).filter_map(|(name, part)| Some((name, self.0.shape(part)?))).collect()
+    }
+
+    /// For each part that can be read as FP8, the rows that share a scale.
+    #[getter]
+    fn block_rows(&self) -> BTreeMap<&'static str, usize> {
+        named_parts(&self.0).filter_map(|(name, part)| Some((name, self.0.block_rows(part)?))).collect()
     }
 
     #[getter]

@@ -2,11 +2,15 @@
 
 use serde_json::{Map, Value};
 
-use super::refuse;
+use super::{
+    refuse,
+    scales::{BlockSize, STEP, WHOLE},
+};
 use crate::{
     activation::Activation,
     device::Device,
     error::{Error, Result},
+    format::fp8::BLOCK,
     operand::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K},
     route::{Route, Score},
     tensor::{Tensor, TensorMut},
@@ -169,7 +173,8 @@ fn positive(value: &Value) -> Option<f32> {
     value.as_f64().map(|number| number as f32).filter(|number| number.is_finite() && *number > 0.0)
 }
 
-pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig)> {
+/// The last result is present if weights may be FP8.
+pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig, Option<BlockSize>)> {
     let outer = Settings(json);
     let settings = outer.optional("text_config", "an object", Value::as_object)?.map_or(outer, Settings);
     let named_by = if settings.get("model_type").is_some() { settings } else { outer };
@@ -178,10 +183,8 @@ pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig)> 
         let known: Vec<_> = MODEL_TYPES.iter().map(|(name, _)| *name).collect();
         refuse!("its model type is {model_type:?}, but the MoE layer is known only for {}", known.join(", "));
     };
-    if let Some(quantization) = [outer, settings].iter().find_map(|object| object.get("quantization_config")) {
-        let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-        refuse!("it is quantised with {method}; use a bfloat16, float16 or float32 release of the model");
-    }
+    let quantization = [outer, settings].iter().find_map(|object| object.get("quantization_config"));
+    let block_size = quantization.map(fp8_block_size).transpose()?;
 
     let inner = if settings.get("moe_intermediate_size").is_some() || family == Family::DeepseekV3 {
         "moe_intermediate_size"
@@ -212,7 +215,25 @@ pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig)> 
         Family::Mixtral | Family::Qwen3Vl | Family::GptOss => {}
     }
     check_routing(&config).map_err(|why| Error::Checkpoint(format!("the router in config.json cannot work: {why}")))?;
-    Ok((family, config))
+    Ok((family, config, block_size))
+}
+
+fn fp8_block_size(quantization: &Value) -> Result<BlockSize> {
+    let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
+    let Some(settings) = quantization.as_object().filter(|_| method == "fp8").map(Settings) else {
+        refuse!("it is quantised with {method}; use an FP8, bfloat16, float16 or float32 release of the model");
+    };
+    settings.assume("fmt", "e4m3")?;
+    settings.optional("activation_scheme", "dynamic or static", |scheme| {
+        (scheme == "dynamic" || scheme == "static").then_some(())
+    })?;
+    let side = |value, step| whole(value).filter(|side| (1..WHOLE).contains(side) && side.is_multiple_of(step));
+    let what = format!("a multiple of {STEP} and then a multiple of {BLOCK}, such as [128, 128]");
+    let size = settings.optional("weight_block_size", &what, |size| match size.as_array()?.as_slice() {
+        [rows, cols] => Some([side(rows, STEP)?, side(cols, BLOCK)?]),
+        _ => None,
+    })?;
+    Ok(size.unwrap_or([WHOLE; 2]))
 }
 
 fn activation(settings: Settings<'_>, family: Family) -> Result<Activation> {

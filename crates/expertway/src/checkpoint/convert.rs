@@ -5,10 +5,16 @@ use std::ops::Range;
 use half::{bf16, f16};
 
 use super::{
-    parts::{Order, Piece},
-    refuse, zeroed,
+    parts::{Content, Order, Piece},
+    refuse,
+    shards::FileTensor,
+    zeroed,
 };
-use crate::{error::Result, tensor::DType};
+use crate::{
+    error::Result,
+    format::fp8::{BLOCK, F8E4M3},
+    tensor::DType,
+};
 
 /// Columns copied together when transposing, so that the lines they read stay in the cache from row to row.
 const TILE: usize = 64;
@@ -16,6 +22,11 @@ const TILE: usize = 64;
 /// Writes `elements` of the piece, counted in row-major order, to `out` as `dtype`.
 pub(super) fn read(piece: &Piece, elements: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
     let tensor = &piece.tensor;
+    if let Content::ScalesOnly { scales, block_rows } = &piece.content {
+        let scale = scales.read(piece.index)?;
+        let values = elements.map(|at| scale(at / piece.cols * block_rows, at % piece.cols * BLOCK));
+        return write(piece, values, dtype, out);
+    }
     let size = tensor.dtype.bytes();
     let piece_bytes = piece.rows * piece.cols * size;
     let start = tensor.offset + (piece.index * piece_bytes) as u64;
@@ -26,17 +37,38 @@ pub(super) fn read(piece: &Piece, elements: Range<usize>, dtype: DType, out: &mu
     let mut bytes = zeroed(piece_bytes)?;
     tensor.file.read_at(start, &mut bytes)?;
     if !in_order {
-        bytes = if size == 2 { reordered::<2>(piece, &bytes)? } else { reordered::<4>(piece, &bytes)? };
+        bytes = match size {
+            1 => reordered::<1>(piece, &bytes)?,
+            2 => reordered::<2>(piece, &bytes)?,
+            _ => reordered::<4>(piece, &bytes)?,
+        };
     }
     let bytes = &bytes[elements.start * size..elements.end * size];
     if tensor.dtype == dtype {
         out.copy_from_slice(bytes);
         return Ok(());
     }
-    for (from, to) in bytes.chunks_exact(size).zip(out.chunks_exact_mut(dtype.bytes())) {
-        let value = decode(from, tensor.dtype);
+    let Content::Fp8(scales) = &piece.content else {
+        return write(piece, bytes.chunks_exact(size).map(|from| decode(from, tensor.dtype)), dtype, out);
+    };
+    let scale = scales.read(piece.index)?;
+    // `elements` holds whole rows, since it is cut along a part's first dimension.
+    let values = bytes.chunks_exact(piece.cols).zip(elements.start / piece.cols..).flat_map(|(codes, row)| {
+        let blocks = codes.chunks(BLOCK).enumerate().map(move |(block, codes)| (codes, row, block * BLOCK));
+        blocks.flat_map(|(codes, row, col)| {
+            let scale = scale(row, col);
+            codes.iter().map(move |&code| F8E4M3(code).to_f32() * scale)
+        })
+    });
+    write(piece, values, dtype, out)
+}
+
+fn write(piece: &Piece, values: impl Iterator<Item = f32>, dtype: DType, out: &mut [u8]) -> Result<()> {
+    for (value, to) in values.zip(out.chunks_exact_mut(dtype.bytes())) {
         if !encode(value, dtype, to) && value.is_finite() {
-            refuse!("`{}` holds {value}, which is too large for {dtype}; load it as {}", tensor.name, tensor.dtype);
+            let FileTensor { name, dtype: stored, .. } = &piece.tensor;
+            let wider = if *stored == DType::F8E4M3 { DType::F32 } else { *stored };
+            refuse!("`{name}` holds {value}, which is too large for {dtype}; load it as {wider}");
         }
     }
     Ok(())
@@ -58,7 +90,7 @@ fn reordered<const SIZE: usize>(piece: &Piece, stored: &[u8]) -> Result<Vec<u8>>
     Ok(bytes)
 }
 
-fn decode(bytes: &[u8], dtype: DType) -> f32 {
+pub(super) fn decode(bytes: &[u8], dtype: DType) -> f32 {
     match dtype {
         DType::BF16 => bf16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),
         DType::F16 => f16::from_le_bytes([bytes[0], bytes[1]]).to_f32(),

@@ -1,7 +1,8 @@
 //! One MoE layer of a model in the Hugging Face format.
 //!
 //! `source` reaches files (through `hub` when they are remote), `shards` finds tensors in them, `config` reads what the
-//! layer computes, `parts` matches tensors to their roles, and `convert` brings them to one layout.
+//! layer computes, `parts` matches tensors to their roles, `scales` does so for the scales of FP8 weights, and
+//! `convert` brings them to one layout.
 
 mod config;
 mod convert;
@@ -10,6 +11,7 @@ mod download;
 mod hub;
 mod parts;
 mod progress;
+mod scales;
 mod shards;
 mod source;
 
@@ -68,9 +70,9 @@ impl StoredLayer {
         let model = folder_or_hub_id.as_ref();
         let open = || {
             let mut source = Source::new(model)?;
-            let (family, config) = config::parse(&source.config()?)?;
+            let (family, config, block_size) = config::parse(&source.config()?)?;
             let block = Shards::open(&source)?.moe_block(layer)?;
-            Ok(Self { parts: parts::assign(block, family, &config)?, config })
+            Ok(Self { parts: parts::assign(block, family, &config, block_size)?, config })
         };
         open().map_err(|error| match error {
             Error::Checkpoint(why) => Error::Checkpoint(format!("cannot load {}: {why}", model.display())),
@@ -83,9 +85,17 @@ impl StoredLayer {
         &self.config
     }
 
-    /// The type that the experts' weights are stored in.
+    /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are.
     pub fn dtype(&self) -> DType {
-        self.parts[&Part::GateUp].pieces[0].tensor.dtype
+        let pieces = [Part::GateUp, Part::Down].into_iter().flat_map(|part| &self.parts[&part].pieces);
+        pieces.map(|piece| piece.tensor.dtype).find(|&dtype| dtype != DType::F8E4M3).unwrap_or(DType::F8E4M3)
+    }
+
+    /// If `part` can be read as [`F8E4M3`](crate::F8E4M3), the number of its rows that share a scale.
+    ///
+    /// The scales are a part of their own, such as [`Part::GateUpScales`].
+    pub fn block_rows(&self, part: Part) -> Option<usize> {
+        self.parts.get(&part)?.block_rows
     }
 
     /// The shape of `part`, if the layer has it.
@@ -94,6 +104,8 @@ impl StoredLayer {
     }
 
     /// Reads `part` in row-major order as `bf16`, `f16` or `f32`. A value too large for `T` is an error.
+    ///
+    /// FP8 weights are multiplied by their scales, unless they are read as [`F8E4M3`](crate::F8E4M3).
     pub fn read<T: Element>(&self, part: Part) -> Result<Vec<T>> {
         self.read_experts(part, 0..self.stored(part)?.shape[0])
     }
@@ -132,7 +144,8 @@ pub fn read_part(
     go_on: &mut dyn FnMut() -> bool,
 ) -> Result<()> {
     let (stored, out) = (layer.stored(part)?, &out.0);
-    Argument::new("out", out, &Device::cpu(), FLOATS)?;
+    let fp8 = stored.block_rows.map(|_| DType::F8E4M3);
+    Argument::new("out", out, &Device::cpu(), &[FLOATS, fp8.as_slice()].concat())?;
     let (dtype, whole, shape, span) = (out.dtype(), &stored.shape, out.shape(), out.span());
     require!(
         shape.len() == whole.len() && shape[1..] == whole[1..] && first.saturating_add(shape[0]) <= whole[0],

@@ -5,9 +5,10 @@ use std::collections::BTreeMap;
 use super::{
     config::{Family, LayerConfig},
     refuse,
+    scales::{BlockSize, Matrices, STEP, Scales},
     shards::{Block, FileTensor},
 };
-use crate::error::Result;
+use crate::{error::Result, format::fp8::BLOCK, tensor::DType};
 
 /// A tensor of a layer. The letters are the sizes in [`LayerConfig`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -31,7 +32,21 @@ pub enum Part {
     SharedGateUp,
     /// `[1, H, S]`. Optional.
     SharedDown,
+    /// `[E, ceil(2I / block_rows), ceil(H / 128)]`; read it as `f32`. Present when the routed experts are FP8.
+    GateUpScales,
+    /// `[E, ceil(H / block_rows), ceil(I / 128)]`, likewise.
+    DownScales,
+    /// `[1, ceil(2S / block_rows), ceil(H / 128)]`; read it as `f32`. Present when the shared expert is FP8.
+    SharedGateUpScales,
+    /// `[1, ceil(H / block_rows), ceil(S / 128)]`, likewise.
+    SharedDownScales,
 }
+
+/// The two weights of each kind of expert, with their scales.
+const BANKS: [[(Part, Part); 2]; 2] = [
+    [(Part::GateUp, Part::GateUpScales), (Part::Down, Part::DownScales)],
+    [(Part::SharedGateUp, Part::SharedGateUpScales), (Part::SharedDown, Part::SharedDownScales)],
+];
 
 impl Part {
     pub(super) fn name(self) -> &'static str {
@@ -45,6 +60,10 @@ impl Part {
             Self::DownBias => "down_bias",
             Self::SharedGateUp => "shared_gate_up",
             Self::SharedDown => "shared_down",
+            Self::GateUpScales => "gate_up_scales",
+            Self::DownScales => "down_scales",
+            Self::SharedGateUpScales => "shared_gate_up_scales",
+            Self::SharedDownScales => "shared_down_scales",
         }
     }
 }
@@ -58,7 +77,19 @@ pub(super) struct Order {
     pub interleaved: bool,
 }
 
+/// What the elements of a [`Piece`] are.
+#[derive(Clone)]
+pub(super) enum Content {
+    /// The tensor's own.
+    Plain,
+    /// The tensor's FP8 values, which are multiplied by their scales if read as another type.
+    Fp8(Scales),
+    /// Those scales, with one for each `block_rows` rows by 128 columns of the tensor.
+    ScalesOnly { scales: Scales, block_rows: usize },
+}
+
 /// One matrix of a stored tensor.
+#[derive(Clone)]
 pub(super) struct Piece {
     pub tensor: FileTensor,
     /// Which of the tensor's matrices.
@@ -66,40 +97,81 @@ pub(super) struct Piece {
     pub rows: usize,
     pub cols: usize,
     pub order: Order,
+    pub content: Content,
 }
 
 /// A part, as the pieces whose concatenation it is.
 pub(super) struct Stored {
     pub shape: Vec<usize>,
     pub pieces: Vec<Piece>,
+    /// Present if the part can be read as FP8, with its scales as another part.
+    pub block_rows: Option<usize>,
+}
+
+impl Stored {
+    fn new(shape: &[usize], pieces: Vec<Piece>) -> Self {
+        Self { shape: shape.to_vec(), pieces, block_rows: None }
+    }
+
+    /// The scales of a stack of matrices and the rows that share one, if every piece is FP8.
+    fn scales(&self) -> Option<(Self, usize)> {
+        let fp8 = self.pieces.iter().map(|piece| match &piece.content {
+            Content::Fp8(scales) => Some((piece, scales)),
+            _ => None,
+        });
+        let fp8: Vec<_> = fp8.collect::<Option<_>>()?;
+        let block_rows =
+            fp8.iter().map(|(piece, scales)| scales.block_rows(piece.rows, piece.rows < self.shape[1])).min()?;
+        let cols = self.shape[2].div_ceil(BLOCK);
+        let pieces = fp8.into_iter().map(|(piece, scales)| {
+            let content = Content::ScalesOnly { scales: scales.clone(), block_rows };
+            Piece { rows: piece.rows.div_ceil(block_rows), cols, content, ..piece.clone() }
+        });
+        Some((Self::new(&[self.shape[0], self.shape[1].div_ceil(block_rows), cols], pieces.collect()), block_rows))
+    }
 }
 
 struct Assignment {
     block: Block,
+    block_size: Option<BlockSize>,
     parts: BTreeMap<Part, Stored>,
 }
 
 impl Assignment {
     /// Removes from the block the first of `names` that it has, which must be of `shape`.
-    fn take(&mut self, names: &[&str], shape: &[usize]) -> Result<FileTensor> {
-        let Some(tensor) = names.iter().find_map(|name| self.block.remove(*name)) else {
+    ///
+    /// It may be FP8 if `matrices` says how they lie.
+    fn take(&mut self, names: &[&str], shape: &[usize], matrices: Option<Matrices>) -> Result<(FileTensor, Content)> {
+        let Some((name, tensor)) = names.iter().find_map(|name| self.block.remove_entry(*name)) else {
             refuse!("the layer's MoE block has no `{}`", names.join("` or `"));
         };
         if tensor.shape != shape {
             let FileTensor { name, shape: found, .. } = tensor;
             refuse!("`{name}` has shape {found:?}, but config.json and its model type make it {shape:?}");
         }
-        Ok(tensor)
+        if tensor.dtype != DType::F8E4M3 {
+            return Ok((tensor, Content::Plain));
+        }
+        let Some(size) = self.block_size else {
+            refuse!("`{}` is F8_E4M3, but config.json has no `quantization_config`", tensor.name);
+        };
+        let Some(matrices) = matrices else {
+            refuse!("`{}` is F8_E4M3, but a bias or an interleaved weight must be BF16, F16 or F32", tensor.name);
+        };
+        let scales = Scales::take(&mut self.block, &name, &tensor, size, matrices)?;
+        Ok((tensor, Content::Fp8(scales)))
     }
 
     fn matrix(&mut self, names: &[&str], shape: &[usize]) -> Result<Piece> {
         let (rows, cols) = (shape[0], shape[1..].iter().product());
-        Ok(Piece { tensor: self.take(names, shape)?, index: 0, rows, cols, order: Order::default() })
+        let matrices = Matrices { count: None, rows, cols, transposed: false, halves: false };
+        let (tensor, content) = self.take(names, shape, (shape.len() == 2).then_some(matrices))?;
+        Ok(Piece { tensor, index: 0, rows, cols, order: Order::default(), content })
     }
 
     fn plain(&mut self, part: Part, names: &[&str], shape: &[usize]) -> Result<()> {
         let pieces = vec![self.matrix(names, shape)?];
-        self.parts.insert(part, Stored { shape: shape.to_vec(), pieces });
+        self.parts.insert(part, Stored::new(shape, pieces));
         Ok(())
     }
 
@@ -109,10 +181,13 @@ impl Assignment {
         if order.transposed {
             stored_shape.swap(1, 2);
         }
-        let tensor = self.take(names, &stored_shape)?;
-        let (rows, cols) = (shape[1], shape[2..].iter().product());
-        let pieces = (0..shape[0]).map(|index| Piece { tensor: tensor.clone(), index, rows, cols, order }).collect();
-        self.parts.insert(part, Stored { shape: shape.to_vec(), pieces });
+        let (rows, cols, transposed) = (shape[1], shape[2..].iter().product(), order.transposed);
+        let matrices = Matrices { count: Some(shape[0]), rows, cols, transposed, halves: part == Part::GateUp };
+        let (tensor, content) =
+            self.take(names, &stored_shape, (shape.len() == 3 && !order.interleaved).then_some(matrices))?;
+        let first = Piece { tensor, index: 0, rows, cols, order, content };
+        let pieces = (0..shape[0]).map(|index| Piece { index, ..first.clone() }).collect();
+        self.parts.insert(part, Stored::new(shape, pieces));
         Ok(())
     }
 
@@ -131,8 +206,22 @@ impl Assignment {
             first.push(self.matrix(&[&up], &[inner, hidden])?);
             second.push(self.matrix(&[&down], &[hidden, inner])?);
         }
-        self.parts.insert(gate_up, Stored { shape: vec![modules.len(), 2 * inner, hidden], pieces: first });
-        self.parts.insert(down, Stored { shape: vec![modules.len(), hidden, inner], pieces: second });
+        self.parts.insert(gate_up, Stored::new(&[modules.len(), 2 * inner, hidden], first));
+        self.parts.insert(down, Stored::new(&[modules.len(), hidden, inner], second));
+        Ok(())
+    }
+
+    /// Offers a kind of expert as FP8 if all of its matrices are.
+    fn offer_fp8(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
+        let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)?.scales()) else { return Ok(()) };
+        let [hidden, inner] = [1, 2].map(|dim| self.parts[&bank[1].0].shape[dim]);
+        if !hidden.is_multiple_of(STEP) || !inner.is_multiple_of(STEP) {
+            refuse!("its FP8 experts are {hidden} by {inner}, but both sizes must be multiples of {STEP}");
+        }
+        for ((part, scales_part), (scales, block_rows)) in bank.into_iter().zip([first, second]) {
+            self.parts.entry(part).and_modify(|stored| stored.block_rows = Some(block_rows));
+            self.parts.insert(scales_part, scales);
+        }
         Ok(())
     }
 }
@@ -157,13 +246,18 @@ fn fused_order(block: &Block, family: Family, config: &LayerConfig) -> Order {
     Order { transposed, interleaved: family == Family::GptOss }
 }
 
-pub(super) fn assign(block: Block, family: Family, config: &LayerConfig) -> Result<BTreeMap<Part, Stored>> {
+pub(super) fn assign(
+    block: Block,
+    family: Family,
+    config: &LayerConfig,
+    block_size: Option<BlockSize>,
+) -> Result<BTreeMap<Part, Stored>> {
     let &LayerConfig { hidden, intermediate, experts, shared_intermediate, .. } = config;
     let fused = family == Family::GptOss || FUSED_GATE_UP.iter().any(|name| block.contains_key(*name));
     let order = fused_order(&block, family, config);
     let numbered = block.contains_key("experts.0.w1.weight");
 
-    let mut found = Assignment { block, parts: BTreeMap::new() };
+    let mut found = Assignment { block, block_size, parts: BTreeMap::new() };
     found.plain(Part::Router, &["gate.weight", "router.weight", "router.layer.weight"], &[experts, hidden])?;
     if fused {
         found.stacked(Part::GateUp, &FUSED_GATE_UP, &[experts, 2 * intermediate, hidden], order)?;
@@ -192,5 +286,6 @@ pub(super) fn assign(block: Block, family: Family, config: &LayerConfig) -> Resu
     if let Some(unknown) = found.block.values().next() {
         refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
     }
+    BANKS.into_iter().try_for_each(|bank| found.offer_fp8(bank))?;
     Ok(found.parts)
 }

@@ -29,6 +29,7 @@ pub(super) struct FileTensor {
     pub name: String,
     pub file: Arc<File>,
     pub offset: u64,
+    /// `U8` stands for E8M0, which only scales may be.
     pub dtype: DType,
     pub shape: Vec<usize>,
 }
@@ -85,7 +86,9 @@ impl Shard {
                 Dtype::BF16 => DType::BF16,
                 Dtype::F16 => DType::F16,
                 Dtype::F32 => DType::F32,
-                other => refuse!("`{name}` is {other}, but must be BF16, F16 or F32; quantised weights cannot be read"),
+                Dtype::F8_E4M3 => DType::F8E4M3,
+                Dtype::F8_E8M0 | Dtype::U8 if name.ends_with("_scale_inv") || name.ends_with("_scale") => DType::U8,
+                other => refuse!("`{name}` is {other}, but must be BF16, F16, F32 or F8_E4M3"),
             };
             let (file, offset) = (self.file.clone(), self.data_start + info.data_offsets.0 as u64);
             let tensor = FileTensor { name: name.clone(), file, offset, dtype, shape: info.shape.clone() };
