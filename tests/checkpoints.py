@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import save_file
 
+from quantized import decode, random_blocks
+
 H, I, E = 32, 16, 4
 BLOCK = "model.layers.1.mlp."
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -38,6 +40,24 @@ def make_tensors(dtype=torch.bfloat16):
     return {name: tensor if name.endswith("bias") else tensor.to(dtype) for name, tensor in tensors.items()}
 
 
+def make_fp8(hidden=272, inner=80, block=(128, 128), scale_dtype=torch.float32, **quantization):
+    """A config, the tensors of layer 1 with FP8 experts, and the same tensors decoded to float32."""
+    generator = torch.Generator().manual_seed(0)
+    tensors = {BLOCK + "gate.weight": (torch.randn(E, hidden, generator=generator) / hidden**0.5).bfloat16()}
+    tensors[BLOCK + "gate.e_score_correction_bias"] = torch.randn(E, generator=generator) / 8
+    plain = {name: tensor.float() for name, tensor in tensors.items()}
+    for module in [*(f"experts.{e}" for e in range(E)), "shared_experts"]:
+        for projection, shape in (("gate", (inner, hidden)), ("up", (inner, hidden)), ("down", (hidden, inner))):
+            name = f"{BLOCK}{module}.{projection}_proj.weight"
+            data, scales = random_blocks(generator, shape, block or shape)
+            scales = scales.to(scale_dtype)
+            tensors |= {name: data, f"{name}_scale_inv": scales if block else scales.view(())}
+            plain[name] = decode(data, scales, block).float()
+    quantization = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block} | quantization
+    sizes = {"hidden_size": hidden, "moe_intermediate_size": inner}
+    return CONFIG | sizes | {"quantization_config": quantization}, tensors, plain
+
+
 def write(folder, config=CONFIG, tensors=None, sharded=False):
     """When sharded, layer 1 straddles `a` and `b`, and everything else is in `c`."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -51,6 +71,14 @@ def write(folder, config=CONFIG, tensors=None, sharded=False):
         save_file({name: tensor for name, tensor in tensors.items() if files[name] == file}, folder / file)
     (folder / INDEX).write_text(json.dumps({"weight_map": files}))
     return folder
+
+
+def decoded_state(layer):
+    """The layer's state, with each FP8 weight and its scales replaced by the float32 values that they stand for."""
+    state = dict(layer.state_dict())
+    for name, block_rows in layer._block_rows.items():
+        state[name] = decode(state[name], state.pop(f"{name}_scales"), (block_rows, 128)).float()
+    return state
 
 
 def assert_holds_layer_1(layer, tensors=None):
@@ -68,4 +96,4 @@ def assert_holds_layer_1(layer, tensors=None):
         "shared_gate_up": stack(["shared_experts"], "gate", "up"),
         "shared_down": stack(["shared_experts"], "down"),
     }
-    torch.testing.assert_close(dict(layer.state_dict()), want, rtol=0, atol=0)
+    torch.testing.assert_close(decoded_state(layer), want, rtol=0, atol=0)

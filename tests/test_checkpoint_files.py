@@ -58,7 +58,7 @@ def test_config_may_have_a_byte_order_mark_and_whole_numbers_written_as_floats(t
     [
         ({"model_type": "deepseek_v4"}, 'model type is "deepseek_v4"'),
         ({"model_type": None}, "no `model_type`"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantised with fp8"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         ({"quantization_config": []}, "quantised"),
         ({"scoring_func": "softmax"}, '`scoring_func` in config.json is "softmax"'),
         ({"topk_method": "greedy"}, '`topk_method` in config.json is "greedy"'),
@@ -184,6 +184,8 @@ def test_an_index_must_point_at_the_right_file_in_its_own_folder(tmp_path, file,
         ({"layer": 3}, ValueError, "`layer` is 3, which does not exist"),
         ({"layer": -1}, ValueError, "`layer` is -1"),
         ({"layer": "1"}, TypeError, "`layer` is '1'"),
+        ({"quantize": "int3"}, ValueError, "`quantize` is 'int3', but must be 'fp8'"),
+        ({"quantize": True}, TypeError, "`quantize` is True"),
         ({"dtype": torch.float64}, TypeError, "`dtype` is torch.float64"),
     ],
 )

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import checkpoints
 import expertway as ew
+from problems import Data
 from reference import assert_matches, assert_same_bits
 
 SIZES = {"vocab_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
@@ -113,6 +114,43 @@ def test_a_layer_of_the_real_granite_matches_transformers():
     assert_computes(layer.float(), block)
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", ["deepseek_v3", "qwen3_moe", "gpt_oss"])
+def test_gradients_match_transformers(tmp_path, name):
+    block = save_tiny(tmp_path, *MODELS[name])
+    layer, data = ew.MoE.from_pretrained(tmp_path, layer=1, dtype=torch.float32), Data("cpu", torch.float32)
+    x, grads = data.normal(1, 50, 64).requires_grad_(), data.normal(1, 50, 64)
+    assert not layer(x.detach()).requires_grad
+
+    def gradients(module, *parameters):
+        y = module.requires_grad_()(x)
+        return torch.autograd.grad(y[0] if isinstance(y, tuple) else y, (x, *parameters), grads)
+
+    router = block.router if name == "gpt_oss" else block.gate
+    want = gradients(block, router.weight, block.experts.down_proj)
+    got = gradients(layer, *layer.parameters())
+    assert all(gradient.any() for gradient in got)
+    got = dict(zip(("x", *dict(layer.named_parameters())), got, strict=True))
+    assert_matches(got["x"], want[0].double())
+    assert_matches(got["router"], want[1].double())
+    assert_matches(got["down"].flatten(1), (want[2].mT if name == "gpt_oss" else want[2]).flatten(1).double())
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
+def test_float32_master_weights_train_under_autocast(tmp_path, name, device):
+    save_tiny(tmp_path, *MODELS[name])
+    narrow = ew.MoE.from_pretrained(tmp_path, layer=1, device=device).requires_grad_()
+    wide, x = copy.deepcopy(narrow).float(), Data(device).normal(50, 64)
+    with torch.autocast(device, torch.bfloat16):
+        got = wide(x.float())
+    want = narrow(x)
+    assert_same_bits(got, want)
+    torch.autograd.backward([got, want], [x, x])
+    for master, parameter in zip(wide.parameters(), narrow.parameters(), strict=True):
+        assert master.grad.dtype == torch.float32
+        assert_matches(parameter.grad, master.grad.double())
+
+
 @pytest.fixture
 def layer(tmp_path, device):
     return ew.MoE.from_pretrained(checkpoints.write(tmp_path), layer=1, device=device)
@@ -135,7 +173,7 @@ def test_any_leading_dimensions_are_kept(layer, device):
 
 
 @pytest.mark.parametrize("device", [pytest.param("cpu", marks=pytest.mark.cpu)])
-def test_bad_input_and_gradients_are_refused(layer, device):
+def test_bad_input_is_refused(layer, device):
     x = tokens(4, device=device)
     with pytest.raises(ValueError, match=r"`x` has shape \[4, 16\], but must be \[\.\.\., 32\]"):
         layer(x[:, :16])
@@ -143,9 +181,38 @@ def test_bad_input_and_gradients_are_refused(layer, device):
         layer(x.float())
     with pytest.raises(ValueError, match="`x` is on meta"):
         layer(x.to("meta"))
-    y = layer(x.requires_grad_())
-    with pytest.raises(ew.Error, match="no gradient"):
-        y.sum().backward()
+    with pytest.raises(TypeError, match=r"`recipe` is 'block', but must be None or an ew\.Recipe"):
+        layer.recipe = "block"
+
+
+def test_the_routing_serves_a_balancing_loss(layer, device):
+    x = tokens(3, 7, device=device)
+    y, routing = layer.requires_grad_()(x, return_routing=True)
+    assert_same_bits(y, layer(x))
+    rows = x.view(21, -1).double()
+    assert_matches(routing.logits, rows @ layer.router.detach().double().T)
+    ids, _ = ew.route(routing.logits, 2, score="sigmoid", bias=layer.correction_bias, groups=2)
+    assert routing.counts.tolist() == ids.flatten().bincount(minlength=checkpoints.E).tolist()
+    (routing.logits * routing.counts).sum().backward()
+    assert_matches(layer.router.grad, routing.counts.double()[:, None] * rows.sum(dim=0))
+    assert layer.gate_up.grad is None
+    assert layer(x[:0], return_routing=True)[1].counts.tolist() == [0] * checkpoints.E
+
+
+def test_a_recipe_reaches_the_routed_experts_and_a_copy_the_shared_one(layer, device):
+    x = tokens(40, device=device)
+    plain = layer.requires_grad_()(x)
+    layer.recipe = recipe = ew.Recipe("delayed")
+    assert layer.recipe is recipe and layer.shared_recipe is not recipe
+    both = layer(x)
+    both.backward(x)
+    assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in layer.parameters())
+    assert 0 < (both - plain).norm() < 0.15 * plain.norm()
+    layer.recipe = ew.Recipe("block")
+    both, layer.shared_recipe = layer(x), None
+    assert not torch.equal(layer(x), both) and not torch.equal(layer(x), plain)
+    layer.recipe = None
+    assert_same_bits(layer(x), plain)
 
 
 def test_the_correction_bias_keeps_every_bit_through_casts_and_moves(layer, device):
@@ -170,14 +237,26 @@ def test_it_compiles_to_one_graph(layer, device):
         assert_same_bits(compiled(x), layer(x))
 
 
+def test_training_compiles_to_one_graph(layer, device):
+    def step(module):
+        y, routing = module(tokens(9, device=device), return_routing=True)
+        loss = y.sum() + (routing.logits.softmax(dim=1) * routing.counts).sum()
+        return torch.autograd.grad(loss, list(layer.parameters()))
+
+    layer.requires_grad_().recipe = ew.Recipe("block")
+    for got, want in zip(step(torch.compile(layer, fullgraph=True, backend="aot_eager")), step(layer), strict=True):
+        assert_same_bits(got, want)
+
+
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_a_cuda_graph_follows_new_tokens(layer, device):
     x, graph = tokens(8, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = layer(x)
+        y, routing = layer(x, return_routing=True)
     x.copy_(tokens(9, device=device)[:8])
     graph.replay()
     assert_same_bits(y, layer(x))
+    assert torch.equal(routing.counts, layer(x, return_routing=True)[1].counts)
 
 
 WARM_UP = """
@@ -193,7 +272,8 @@ assert y.isfinite().all() and warm and entries() == warm, entries() - warm
 
 
 @pytest.mark.cuda
-def test_nothing_is_compiled_after_warm_up(tmp_path):
-    folder, cache = checkpoints.write(tmp_path / "model"), tmp_path / "cache"
+@pytest.mark.parametrize("files", [lambda: (), lambda: checkpoints.make_fp8()[:2]], ids=["bf16", "fp8"])
+def test_nothing_is_compiled_after_warm_up(tmp_path, files):
+    folder, cache = checkpoints.write(tmp_path / "model", *files()), tmp_path / "cache"
     environment = os.environ | {"EXPERTWAY_CACHE": str(cache), "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", WARM_UP, folder, cache], env=environment, check=True, timeout=120)

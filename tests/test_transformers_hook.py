@@ -220,6 +220,18 @@ def test_compiled_code_is_shared_only_between_equal_gates(dynamic):
     check((4.0, "gelu"), (2.0,))
 
 
+def test_compiled_code_follows_the_recipe():
+    torch.compiler.reset()
+    data = Data("cpu")
+    config = SimpleNamespace(**vars(config_for("mixtral")) | {"hidden_size": 48, "intermediate_size": 32})
+    module, inputs = build(load("mixtral", "MixtralExperts"), config, data), data.tokens(data.ids(9, E, 2), 48).values()
+    plain, compiled = run(module, "expertway", *inputs), torch.compile(module, fullgraph=True, backend="eager")
+    assert_same_bits(compiled(*inputs), plain)
+    ew.transformers.set_recipe(module, "block")
+    assert_same_bits(compiled(*inputs), module(*inputs))
+    assert not torch.equal(module(*inputs), plain)
+
+
 def test_first_use_under_modes_that_hide_values():
     data = Data("cpu")
     with torch.device("meta"):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import expertway as ew
-from problems import BF16, HALVES
+from problems import BF16, F32, HALVES
 from reference import assert_matches, assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -67,12 +67,56 @@ def test_logits_match_eager(device, dtype, name):
         assert_matches(model(tokens).logits, want, slack=2.0)
 
 
-def test_generating_works_and_training_is_refused(device):
+def test_generating_works(device):
     model, tokens = tiny_model("qwen3_moe", device, BF16)
     assert model.generate(tokens, max_new_tokens=3, min_new_tokens=3, do_sample=False).shape == (2, 24)
-    loss = model(tokens, labels=tokens).loss
-    with pytest.raises(ew.Error, match="no gradient"):
-        loss.backward()
+
+
+def gradients(model, tokens):
+    model.zero_grad()
+    model(tokens, labels=tokens, use_cache=False).loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "gpt_oss"])
+def test_gradients_match_eager(name):
+    """In float32, where no rounding turns a near tie in a router."""
+    model, tokens = tiny_model(name, "cpu", F32)
+    got = gradients(model, tokens)
+    model.set_experts_implementation("eager")
+    want = gradients(model, tokens)
+    assert got.keys() == want.keys() and any(".experts." in key for key in got)
+    for key, gradient in got.items():
+        assert_matches(gradient.flatten(), want[key].flatten().double())
+
+
+def test_each_module_trains_with_its_own_recipe(device):
+    model, tokens = tiny_model("gpt_oss", device, F32)
+    modules, recipe = [layer.mlp.experts for layer in model.model.layers], ew.Recipe("delayed", margin=1)
+
+    def step(recipe):
+        ew.transformers.set_recipe(model, recipe)
+        with torch.autocast(device, BF16):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        return torch.autograd.grad(loss, modules[0].down_proj)[0]
+
+    plain = step(None)
+    assert 0 < (step("block") - plain).norm() < 0.5 * plain.norm()
+    step(recipe)
+    states = [each.state_dict() for each in (recipe, *(module.expertway_recipe for module in modules))]
+    assert len({repr(state) for state in states}) == 3
+    assert_same_bits(step(None), plain)
+
+
+def test_a_recipe_that_would_do_nothing_is_refused():
+    model, _ = tiny_model("gpt_oss", "cpu", BF16)
+    with pytest.raises(ValueError, match="'mxfp8'"):
+        ew.transformers.set_recipe(model, "mxfp8")
+    with pytest.raises(TypeError, match="`recipe` is True"):
+        ew.transformers.set_recipe(model, True)
+    model.set_experts_implementation("eager")
+    with pytest.raises(ValueError, match="no experts that run on Expertway"):
+        ew.transformers.set_recipe(model, "block")
 
 
 @torch.no_grad()

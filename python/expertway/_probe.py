@@ -15,15 +15,76 @@ from torch import Tensor
 from ._activation import Activation
 from ._native import Error
 from ._ops import experts
+from ._quantized import BLOCK, STEP, QuantizedWeight
 
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
 _FAR = 2.0**40
 _WIDTH = 8
+_FP8_SUFFIXES = ("scale_inv", "activation_scale")
 
 
 def operands(module: Any) -> dict[str, Any]:
     """The module's weights, as arguments of `experts`."""
+    found = _plain_operands(module)
+    if is_fp8(module):
+        found["gate_up"] = _fp8_weight(module, "gate_up_proj" if module.has_gate else "up_proj")
+        found["down"] = _fp8_weight(module, "down_proj")
+    return found
+
+
+def is_fp8(module: Any) -> bool:
+    return "down_proj_scale_inv" in module._parameters and hasattr(module, "block_size")
+
+
+def _fp8_weight(module: Any, name: str) -> QuantizedWeight:
+    """Float32 scales of the usual blocks are read in place. Others are converted on every call, and so never stale."""
+    data, scales = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach()
+    if data.dtype != torch.float8_e4m3fn:
+        raise _refusal(module, f"its {name} is {data.dtype}, not E4M3")
+    if module.is_transposed or not module.is_concatenated:
+        raise _refusal(module, "its FP8 weights are transposed or interleaved")
+    count, rows, columns = data.shape
+    hidden, width = module.down_proj.shape[1:]
+    if hidden % STEP or width % STEP:
+        raise _refusal(module, f"its FP8 experts are {hidden} by {width}, not multiples of {STEP}")
+    if module.block_size is None:
+        block_rows, block_columns, scales = rows, columns, scales.reshape(count, -1, 1)
+    else:
+        block_rows, block_columns = module.block_size
+        if block_rows % STEP or block_columns % BLOCK:
+            raise _refusal(
+                module, f"its blocks are {block_rows} by {block_columns}, not multiples of {STEP} by {BLOCK}"
+            )
+
+    # transformers joins the scales of gate and up as they are, though a checkpoint cuts each into blocks on its own.
+    half = rows // 2 if name == "gate_up_proj" else rows
+    each, across = -(-half // block_rows), -(-columns // block_columns)
+    together = scales.shape == (count, -(-rows // block_rows), across)
+    apart = half < rows and half % block_rows != 0 and scales.shape == (count, 2 * each, across)
+    if together and apart:
+        raise _refusal(
+            module,
+            f"its scales do not show whether gate and up, of {half} rows each, were cut into blocks of {block_rows} "
+            "together or apart",
+        )
+    if not together and not apart:
+        raise _refusal(module, f"its {name}_scale_inv has shape {list(scales.shape)}, which does not fit its blocks")
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    scales = scales.float()
+    if apart and each == 1:
+        block_rows = half
+    elif apart:
+        common = math.gcd(half, block_rows)
+        scales = scales.unflatten(1, (2, each)).repeat_interleave(block_rows // common, dim=2)
+        scales, block_rows = scales[:, :, : half // common].flatten(1, 2), common
+    if across > 1 and block_columns > BLOCK:
+        scales = scales.repeat_interleave(block_columns // BLOCK, dim=2)[:, :, : -(-columns // BLOCK)]
+    return QuantizedWeight.fp8(data, scales, block_rows=BLOCK if scales.shape[1] == 1 else block_rows)
+
+
+def _plain_operands(module: Any) -> dict[str, Any]:
     gate_up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
     if module.is_transposed:
         gate_up, down = gate_up.transpose(1, 2), down.transpose(1, 2)
@@ -40,9 +101,15 @@ def identify(module: Any) -> Activation:
         raise _refusal(module, "it normalises each expert's result before weighting it")
     first = "gate_up_proj" if module.has_gate else "up_proj"
     known = {first, "down_proj"} | ({f"{first}_bias", "down_proj_bias"} if module.has_bias else set())
+    if is_fp8(module):
+        # Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
+        known |= {f"{name}_{suffix}" for name in (first, "down_proj") for suffix in _FP8_SUFFIXES}
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
         raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")
+    # Packed weights are refused here, before their width can mislead the probe.
+    if is_fp8(module) and module.down_proj.dtype == torch.int8:
+        raise _refusal(module, "its weights are packed FP4")
 
     function = module._apply_gate if module.has_gate else module.act_fn
     name = (
@@ -141,8 +208,10 @@ def _forward_differs(module: Any, first: str, activation: Activation) -> bool:
             weights = normal(count, outputs, _WIDTH)
             tiny._parameters[name] = weights.mT.contiguous() if module.is_transposed else weights
             tiny._parameters[f"{name}_bias"] = normal(count, outputs)
+            # An FP8 module looks its scales up, and then ignores them for weights as wide as these.
+            tiny._parameters |= {f"{name}_{suffix}": torch.ones(count) for suffix in _FP8_SUFFIXES}
         want = inspect.unwrap(eager)(tiny, x, ids, topk_weights)
     except Exception:
         return False
-    got = experts(x, ids, topk_weights, **operands(tiny), activation=activation)
+    got = experts(x, ids, topk_weights, **_plain_operands(tiny), activation=activation)
     return got.shape != want.shape or not ((got - want).abs() <= 1e-3 * (want.abs().amax(1, keepdim=True) + 1)).all()

@@ -10,7 +10,9 @@ from ._products import Scaled
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = ("fp8",)
 BLOCK = 128
-_ROW_STEP = 16
+STEP = 16
+# Elements, which bounds the float32 temporary to 256 MiB.
+_DECODED_AT_ONCE = 2**26
 
 
 class QuantizedWeight:
@@ -40,9 +42,9 @@ class QuantizedWeight:
         _require_float(dtype)
         if isinstance(block_rows, bool) or not isinstance(block_rows, int):
             raise TypeError(f"`block_rows` is {block_rows!r}, but must be an integer")
-        if not 0 < block_rows < 2**31 or block_rows % _ROW_STEP:
-            raise ValueError(f"`block_rows` is {block_rows}, but must be a positive multiple of {_ROW_STEP} below 2^31")
-        blocks = [*data.shape[:-2], -(-data.shape[-2] // block_rows), -(-data.shape[-1] // BLOCK)]
+        if not 0 < block_rows < 2**31 or block_rows % STEP:
+            raise ValueError(f"`block_rows` is {block_rows}, but must be a positive multiple of {STEP} below 2^31")
+        blocks = _blocks(data, block_rows)
         if scales.dim() != data.dim() or any(
             scales.shape[i] != 1 and scales.shape[i] != n for i, n in enumerate(blocks)
         ):
@@ -65,12 +67,21 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, worked out in float32 and rounded to `dtype`, by default `self.dtype`."""
+        # That module imports the operations, which import this one.
+        from ._cast import Cast
+
         dtype = self.dtype if dtype is None else _require_float(dtype)
-        scales = self.scales
-        for dim, size in ((-2, self.block_rows), (-1, BLOCK)):
-            if scales.shape[dim] != 1:
-                scales = scales.index_select(dim, torch.arange(self.shape[dim], device=self.device) // size)
-        return (self.data.float() * scales).to(dtype)
+        data, scales = self.data.detach(), self.scales.detach()
+        if self.block_rows == BLOCK:
+            return Cast(data, scales.expand(_blocks(data, BLOCK)), block=(BLOCK, BLOCK)).dequantize(dtype)
+        if data.dim() == 2:
+            return _decode(data, scales, self.block_rows).to(dtype)
+        result, scales = data.new_empty(data.shape, dtype=dtype), scales.expand(data.shape[0], -1, -1)
+        step = max(1, _DECODED_AT_ONCE // max(1, data.shape[1] * data.shape[2]))
+        for first in range(0, data.shape[0], step):
+            some = slice(first, first + step)
+            result[some] = _decode(data[some], scales[some], self.block_rows)
+        return result
 
     def to(self, device: torch.device | str | int) -> QuantizedWeight:
         """The same weight on `device`."""
@@ -105,6 +116,20 @@ def quantize(weight: Tensor, format: str) -> QuantizedWeight:
     require_format("format", format)
     blocks = cast(weight.detach(), "e4m3", block=(BLOCK, BLOCK))
     return QuantizedWeight.fp8(blocks.data, blocks.scales, dtype=weight.dtype)
+
+
+def _blocks(data: Tensor, block_rows: int) -> list[int]:
+    return [*data.shape[:-2], -(-data.shape[-2] // block_rows), -(-data.shape[-1] // BLOCK)]
+
+
+def _decode(data: Tensor, scales: Tensor, block_rows: int) -> Tensor:
+    """For the blocks that `Cast` does not have."""
+    if scales.shape[-2] != 1:
+        scales = scales.index_select(-2, torch.arange(data.shape[-2], device=data.device) // block_rows)
+    values, whole = data.float(), data.shape[-1] // BLOCK
+    values[..., : whole * BLOCK].unflatten(-1, (whole, BLOCK)).mul_(scales[..., :whole, None])
+    values[..., whole * BLOCK :].mul_(scales[..., -1:])
+    return values
 
 
 def require_format(name: str, format: object) -> None:

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import operator
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _native
+from . import _kernels, _native, _quantized
 from ._activation import Activation
-from ._ops import _require_group, experts, linear, route
+from ._ops import _require_group, experts, float32_linear, linear, route
+from ._quantized import FLOATS, QuantizedWeight
+from ._recipe import Recipe
 
 if TYPE_CHECKING:
     from .group import ExpertGroup
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
-_ROUTED = ("gate_up", "gate_up_bias", "down", "down_bias")
+_MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
+_FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
+_ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
+
+
+class Routing(NamedTuple):
+    """What a loss that balances the experts needs, for the T tokens of one call on one rank."""
+
+    logits: Tensor
+    """[T, E], which gradients flow through."""
+    counts: Tensor
+    """[E], int64: the slots that name each expert."""
 
 
 class MoE(nn.Module):
@@ -36,20 +49,32 @@ class MoE(nn.Module):
     down_bias: Tensor | None
     shared_gate_up: Tensor | None
     shared_down: Tensor | None
+    shared_recipe: Recipe | None
 
     def __init__(
-        self, *, _stored: _native.StoredLayer, _tensors: Mapping[str, Tensor], _ep: ExpertGroup | None = None
+        self,
+        *,
+        _stored: _native.StoredLayer,
+        _tensors: Mapping[str, Tensor],
+        _block_rows: Mapping[str, int],
+        _ep: ExpertGroup | None = None,
     ) -> None:
         super().__init__()
         self._ep = _ep
+        self._block_rows = dict(_block_rows)
         kind, limit, alpha = _stored.activation
         self._activation = Activation(kind, limit=limit, alpha=alpha)
         self._routing = _stored.routing
         self._float32_logits = _stored.float32_logits
         for name in _WEIGHTS:
             weight = _tensors.get(name)
-            self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
-        self.register_buffer("correction_bias", _tensors.get("correction_bias"))
+            if name in _block_rows:
+                self.register_buffer(name, weight)
+            else:
+                self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
+        for name in _FLOAT32:
+            self.register_buffer(name, _tensors.get(name))
+        self.recipe = None
 
     @classmethod
     def from_pretrained(
@@ -57,6 +82,7 @@ class MoE(nn.Module):
         folder_or_hub_id: str | os.PathLike[str],
         *,
         layer: int,
+        quantize: str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         ep: ExpertGroup | None = None,
@@ -65,6 +91,8 @@ class MoE(nn.Module):
 
         By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
         is on the group's device and reads only this rank's experts, and all ranks call it at once.
+
+        Experts that are stored as FP8 stay so, in a bfloat16 layer by default. `quantize="fp8"` makes the others FP8.
         """
         if not isinstance(folder_or_hub_id, str | os.PathLike):
             raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
@@ -72,39 +100,74 @@ class MoE(nn.Module):
             raise TypeError(f"`layer` is {layer!r}, but must be an integer")
         if not 0 <= layer < 2**32:
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
-        if dtype is not None and dtype not in _FLOATS:
+        if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+        if quantize is not None:
+            _quantized.require_format("quantize", quantize)
         if ep is not None:
             _require_group("ep", ep)
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
         stored = _native.StoredLayer(os.path.expanduser(folder_or_hub_id), operator.index(layer))
-        dtype = dtype or getattr(torch, stored.dtype)
-        tensors = {}
-        for name, shape in stored.shapes:
+        if dtype is None:
+            dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
+        shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
+        if quantize and any(size % _quantized.STEP for size in shapes["down"][1:]):
+            raise ValueError(
+                f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
+                f"layer's are {shapes['down'][1]} and {shapes['down'][2]}; leave it out"
+            )
+        for name, shape in shapes.items():
             first = 0
             if ep and name in _ROUTED:
                 if shape[0] != ep._experts:
                     raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shape[0]}")
                 first, shape[0] = ep.local_experts.start, len(ep.local_experts)
-            tensor = torch.empty(shape, dtype=torch.float32 if name == "correction_bias" else dtype, device="cpu")
+            element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
+            tensor = torch.empty(shape, dtype=element, device="cpu")
             stored.read(name, first, _kernels._view(name, tensor, -1))
             tensors[name] = tensor.to(device)
-        return cls(_stored=stored, _tensors=tensors, _ep=ep)
+            if quantize and name in _MATRICES and name not in block_rows:
+                weight = _quantized.quantize(tensors[name], quantize)
+                tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
+                block_rows[name] = weight.block_rows
+        return cls(_stored=stored, _tensors=tensors, _block_rows=block_rows, _ep=ep)
 
-    def forward(self, x: Tensor) -> Tensor:
+    @property
+    def recipe(self) -> Recipe | None:
+        """How the routed experts train in FP8. Setting it also puts a copy in `shared_recipe`."""
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        if recipe is not None and not isinstance(recipe, Recipe):
+            raise TypeError(f"`recipe` is {recipe!r}, but must be None or an ew.Recipe, such as ew.Recipe('block')")
+        if recipe is not None and self._block_rows:
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
+        self._recipe = recipe
+        self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
+
+    def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
         """The layer's output for `x`, [..., H], in the same shape. No norm or residual is applied."""
         try:
-            return self._forward(x)
+            y, logits, ids = self._forward(x)
         except Exception as error:
             if self._ep is not None:
-                self._ep._native.refuse(str(error))
+                self._ep._refuse(error)
             raise
+        if not return_routing:
+            return y
+        # torch.bincount would wait for the GPU.
+        slots = ids.flatten()
+        return y, Routing(logits, slots.new_zeros(self.router.shape[0]).scatter_add_(0, slots, torch.ones_like(slots)))
 
-    def _forward(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self.router.shape[1]
-        if not isinstance(x, Tensor) or x.dtype != self.router.dtype:
+        if isinstance(x, Tensor) and x.dtype in FLOATS and (dtype := autocast_dtype(x)):
+            # Once, and not in each of the three operations, which would each keep a copy for the backward pass.
+            x = x.to(dtype)
+        elif not isinstance(x, Tensor) or x.dtype != self.router.dtype:
             found = x.dtype if isinstance(x, Tensor) else f"of type {type(x).__name__}"
             raise TypeError(f"`x` is {found}, but must be a tensor of the layer's type, {self.router.dtype}")
         if x.dim() == 0 or x.shape[-1] != hidden:
@@ -113,31 +176,37 @@ class MoE(nn.Module):
             raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
 
         tokens = x.reshape(math.prod(x.shape[:-1]), hidden)
+        logits = self._logits(tokens)
+        ids, topk_weights = self._route(logits)
         y = experts(
             tokens,
-            *self._route(self._logits(tokens)),
-            self.gate_up,
-            self.down,
+            ids,
+            topk_weights,
+            self._weight("gate_up"),
+            self._weight("down"),
             activation=self._activation,
             gate_up_bias=self.gate_up_bias,
             down_bias=self.down_bias,
+            recipe=self._recipe,
             ep=self._ep,
         )
-        if self.shared_gate_up is not None and self.shared_down is not None:
-            slots = _first_experts(tokens, 1)
-            y = y + experts(tokens, *slots, self.shared_gate_up, self.shared_down, activation=self._activation)
-        return y.view(x.shape)
+        if self.shared_down is not None:
+            slots, weights = _first_experts(tokens, 1), (self._weight("shared_gate_up"), self._weight("shared_down"))
+            y = y + experts(tokens, *slots, *weights, activation=self._activation, recipe=self.shared_recipe)
+        return y.view(x.shape), logits, ids
 
     def warm_up(self) -> None:
-        """Compiles, in parallel, every kernel that the layer can need on its device and in its type."""
+        """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
         if self.router.is_meta:
             return
         index, token = self.router.get_device(), self.router[:1]
 
-        def view(tensor: Tensor | None) -> Any:
-            return None if tensor is None else _kernels._view("weights", tensor, index)
+        def view(w: Tensor | QuantizedWeight | None) -> Any:
+            if w is None:
+                return None
+            return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._scaled(), index)
 
-        def experts_call(slots: tuple[Tensor, Tensor], *weights: Tensor | None) -> _native.Call:
+        def experts_call(slots: tuple[Tensor, Tensor], *weights: Tensor | QuantizedWeight | None) -> _native.Call:
             gate_up, down, gate_up_bias, down_bias = map(view, weights)
             inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
             spec = (gate.kind, gate.limit, gate.alpha)
@@ -146,11 +215,11 @@ class MoE(nn.Module):
         place = _kernels._place(index)
         routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
         calls = [
-            experts_call(routed, self.gate_up, self.down, self.gate_up_bias, self.down_bias),
+            experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
             _native.linear(place, view(token), view(self.router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
-            calls.append(experts_call(shared, self.shared_gate_up, self.shared_down, None, None))
+            calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))
         with ThreadPoolExecutor(len(calls)) as pool:
             compiling = [pool.submit(call.warm_up) for call in calls]
             # Routing has one kernel, whatever the number of tokens.
@@ -162,26 +231,55 @@ class MoE(nn.Module):
         count, hidden, intermediate = len(self.router), *self.down.shape[1:]
         held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
         shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
-        top_k = self._routing["top_k"]
-        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{held}"
+        top_k, fp8 = self._routing["top_k"], ", format=fp8" if "down" in self._block_rows else ""
+        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{fp8}{held}"
+
+    def _weight(self, name: str) -> Tensor | QuantizedWeight:
+        weight: Tensor = getattr(self, name)
+        if name not in self._block_rows:
+            return weight
+        return QuantizedWeight.fp8(weight, getattr(self, f"{name}_scales"), block_rows=self._block_rows[name])
 
     def _logits(self, tokens: Tensor) -> Tensor:
-        if not self._float32_logits:
-            return linear(tokens, self.router, bias=self.router_bias)
-        out = tokens.new_empty((tokens.shape[0], self.router.shape[0]), dtype=torch.float32)
-        # `out` refuses inputs that require a gradient. A backward pass to `tokens` is still refused, by `experts`.
-        return linear(tokens.detach(), self.router, bias=self.router_bias, out=out)
+        if self._float32_logits:
+            return float32_linear(tokens, self.router, self.router_bias)
+        return linear(tokens, self.router, bias=self.router_bias)
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return route(logits, bias=self.correction_bias, **self._routing)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
-        # The differences between experts' biases are smaller than a 16-bit type can hold, so casts leave them alone.
-        exact = self.correction_bias
-        super()._apply(fn, recurse)
-        if exact is not None and self.correction_bias is not None and self.correction_bias.dtype != exact.dtype:
-            self.correction_bias = exact.to(self.correction_bias.device)
+        # Casts only move the buffers: FP8 weights, their scales, and biases whose differences 16 bits cannot hold.
+        buffers = {id(buffer) for buffer in self.buffers(recurse=False)}
+
+        def apply(tensor: Tensor) -> Tensor:
+            if id(tensor) in buffers and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
+                return tensor.to(sample.device)
+            return fn(tensor)
+
+        super()._apply(apply, recurse)
         return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
+        # PyTorch would convert between the two as if there were no scales.
+        for name in _MATRICES:
+            given, held = state_dict.get(prefix + name), getattr(self, name)
+            if (
+                isinstance(given, Tensor)
+                and held is not None
+                and (given.element_size() == 1) != (held.element_size() == 1)
+            ):
+                raise TypeError(
+                    f"`{prefix}{name}` is {given.dtype}, but the layer's is {held.dtype}; "
+                    "load both layers with the same `quantize`"
+                )
+        super()._load_from_state_dict(state_dict, prefix, *args, **options)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type that autocast gives the products of `x`, if it is on."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
 
 
 def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

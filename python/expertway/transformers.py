@@ -1,12 +1,13 @@
 """Importing this module lets transformers' models take `experts_implementation="expertway"`."""
 
+import copy
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.comptime import comptime
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -14,23 +15,46 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from . import _probe
 from ._activation import Activation
 from ._ops import experts
+from ._recipe import Recipe
+from .moe import autocast_dtype
 
-__all__: list[str] = []
+__all__ = ["set_recipe"]
 
 # For each module: what it looked like when it was probed, and the answer.
 _probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
 _tracing = threading.local()
 
 
+def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
+    """Trains the routed experts of `model` in FP8, or with None in their own type again.
+
+    Each experts module gets its own copy of `recipe`, as `expertway_recipe`. A string stands for `Recipe(recipe)`.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` is of type {type(model).__name__}, but must be a torch.nn.Module")
+    if not isinstance(recipe, str | Recipe | None):
+        raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, a string such as 'block', or None")
+    chosen = Recipe(recipe) if isinstance(recipe, str) else recipe
+    modules: list[Any] = [module for module in model.modules() if hasattr(module, "is_concatenated")]
+    if chosen is not None:
+        if not any(module.config._experts_implementation == "expertway" for module in modules):
+            raise ValueError(
+                '`model` has no experts that run on Expertway; load it with experts_implementation="expertway"'
+            )
+        if any(map(_probe.is_fp8, modules)):
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are FP8; pass None")
+    for module in modules:
+        module.expertway_recipe = copy.deepcopy(chosen)
+
+
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     activation = _traced_activation(module) if torch.compiler.is_dynamo_compiling() else _activation(module)
-    operands = _probe.operands(module)
-    dtype = operands["down"].dtype
-    if hidden_states.dtype == dtype:
-        return experts(hidden_states, top_k_index, top_k_weights, **operands, activation=activation)
-    # Under autocast, a norm can hand over float32.
-    y = experts(hidden_states.to(dtype), top_k_index, top_k_weights, **operands, activation=activation)
-    return y.to(hidden_states.dtype)
+    x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
+    # A norm can hand over float32.
+    if isinstance(operands["down"], Tensor) and x.dtype != operands["down"].dtype and not autocast_dtype(x):
+        x = x.to(operands["down"].dtype)
+    y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, recipe=recipe)
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
 def _numbers(module: Any) -> tuple[tuple[str, float], ...]:
@@ -58,7 +82,7 @@ def _traced_activation(module: Any) -> Activation:
         if getattr(module, name) != value:
             raise RuntimeError(f"`{name}` of an experts module was changed inside a compiled function")
     width = module.down_proj.shape[1 if module.is_transposed else 2]
-    sample = module.down_proj.new_zeros(1, 2 * width)
+    sample = module.down_proj.new_zeros(1, 2 * width, dtype=torch.float32)
     (module._apply_gate if module.has_gate else module.act_fn)(sample)
     return Activation(kind, limit=limit, alpha=alpha)
 
@@ -76,5 +100,5 @@ def _traced_finding() -> Any:
 
 
 ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
-# FP8 modules consult a table of their own. They are refused, with a reason, for the scales that they hold.
+# FP8 modules consult a table of their own.
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
