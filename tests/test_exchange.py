@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import checkpoints
 import expertway as ew
@@ -280,8 +281,11 @@ def pretrained(rank, folder):
     with torch.inference_mode():
         assert_same_bits(layer(x), y)
         assert_same_bits(compiled(x), y)
-    with pytest.raises(ew.Error, match="has no gradient"):
-        compiled(x.clone().requires_grad_()).sum().backward()
+    across, within = (x.clone().requires_grad_() for _ in range(2))
+    # Checkpointing ends its second pass with an exception, which must not end the group.
+    checkpoint(layer, across, use_reentrant=False).backward(y)
+    alone(within).backward(y)
+    assert_matches(across.grad, within.grad.double())
     with pytest.raises(ValueError, match="`ep` was made for 5 experts, but the layer has 4"):
         ew.MoE.from_pretrained(folder, layer=1, ep=rank.group(5, 20, checkpoints.H, 2))
 

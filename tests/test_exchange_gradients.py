@@ -157,7 +157,7 @@ def disagreements(rank):
         *(one_of_two_combines, one_of_two_dispatches, slot_weights),
     ]:
         with rank.group(E, 5, H, K) as group:
-            with pytest.raises(ew.Error, match="ranks must make the same calls"):
+            with pytest.raises(ew.Error, match="the same calls .* (tracks gradients for|in the backward pass of call)"):
                 call(group)
                 group.check()
             dist.barrier()
@@ -169,11 +169,16 @@ def failures(rank):
         received = group.dispatch(trip.got["x"], trip.ids)
         rows = 2 * received.x
         rows.register_hook(lambda grad: grad + 1 / rank.number)
-        with pytest.raises(*(ew.Error,) if rank.number else (ZeroDivisionError,)) as raised:
+        with pytest.raises(ew.Error if rank.number else ZeroDivisionError) as raised:
             group.combine(rows, received.route).sum().backward()
             group.check()
         assert rank.number == 0 or raised.match("rank 0 .*its backward pass has failed")
         dist.barrier()
+    with rank.group(E, 5, H, K) as group, pytest.raises(ew.Error, match="combine has no second gradient"):
+        y = trip.combine(group, trip.dispatch(group, True).wait(), *SUMS[-1]).wait()
+        group.check()
+        dist.barrier()
+        torch.autograd.grad(y.sum(), trip.got["x"], create_graph=True)
     with rank.group(E, 5, H, K) as group, forward_ad.dual_level(), pytest.raises(ew.Error, match="no forward-mode"):
         group.dispatch(forward_ad.make_dual(trip.got["grad"], trip.got["grad"]), trip.ids)
 

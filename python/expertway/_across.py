@@ -42,5 +42,5 @@ def experts(
         receive = send_dispatch(group, Dispatch(x, ids, topk_weights), for_layer=True)
         received = Pending(group._in_flight, group.device, receive).wait()
         assert received.ids is not None
-        rows = local(received.x, received.ids, received.topk_weights, received.route._slots)  # type: ignore[arg-type]
+        rows = local(received.x, received.ids, received.topk_weights, received.route._slots)
         return group.combine(rows, received.route)

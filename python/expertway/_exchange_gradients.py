@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _kernels
 from ._exchange import Combine, Dispatch, Pending, Received, Route
 from ._native import Error
+from ._training import _refuse_second_order
 
 if TYPE_CHECKING:
     from .group import ExpertGroup
@@ -81,10 +81,10 @@ class _Dispatched(torch.autograd.Function):
         return received.x, received.topk_weights
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grads: Tensor | None, weight_grads: Tensor | None) -> Any:
         group, route, (*_, needs_x, needs_weights) = ctx.group, ctx.route, ctx.needs_input_grad
         _leave_on_failure(group)
+        _refuse_second_order("dispatch")
         # What this rank has not used still has to be sent, since the others may have used theirs.
         if not needs_x:
             grads = _no_rows(group, ctx.shape[0])
@@ -117,11 +117,11 @@ class _Combined(torch.autograd.Function):
         return result[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         group, route = ctx.group, ctx.route
         needs_rows, needs_row_weights, needs_topk_weights, *needs_biases = ctx.needs_input_grad[4:]
         _leave_on_failure(group)
+        _refuse_second_order("combine")
         rows, row_weights, topk_weights = ctx.saved_tensors
         sent = topk_weights
         if sent is None and route._by_expert:
