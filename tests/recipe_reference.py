@@ -57,8 +57,12 @@ def grouped_linear(cast, grad, x, w, counts):
     }
 
 
-def experts(cast, grad, x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias):
-    """The result and the gradients, for SwiGLU."""
+def experts(cast, grad, staged, x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias):
+    """The result and the gradients, for SwiGLU.
+
+    `staged` is the layer's own `kept_grads` and `weighted`. They are checked and then taken over, because a difference
+    in the last bit can flip their casts, and one flip can move a weight's gradient by a quarter.
+    """
     grad, x, topk_weights, down_bias = (each.cpu().double() for each in (grad, x, topk_weights, down_bias))
     slots = [(ids.cpu().flatten() == e).nonzero()[:, 0] for e in range(len(down))]
     counts, slot = [len(each) for each in slots], torch.cat(slots)
@@ -76,8 +80,12 @@ def experts(cast, grad, x, ids, topk_weights, gate_up, down, gate_up_bias, down_
     kept = rounded(projected).requires_grad_()
     again = reference.activate(kept, "swiglu")
     activation_grads = rounded(_products(cast("grads", grads, ROWS), [each.T for each in down]))
-    kept_grads = torch.autograd.grad(again, kept, weight * activation_grads)[0].split(counts)
-    weighted = (weight * again.detach()).split(counts)
+    kept_grads, weighted = (each[: len(slot)].cpu().double() for each in staged)
+    own = torch.autograd.grad(again, kept, weight * activation_grads)[0], weight * again.detach()
+    reference.assert_gradients_match(
+        {"kept_grads": kept_grads, "weighted": weighted}, {"kept_grads": own[0], "weighted": own[1]}, 2**-5
+    )
+    kept_grads, weighted = kept_grads.split(counts), weighted.split(counts)
     x_rows = rounded(_products(cast("kept_grads", kept_grads, ROWS), [each.T for each in gate_up]))
     dots = (activation_grads * again.detach()).sum(1) + torch.cat(
         [g @ b for g, b in zip(grads, down_bias, strict=True)]

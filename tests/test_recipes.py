@@ -4,6 +4,7 @@ import copy
 import io
 import math
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 import expertway as ew
 import recipe_reference
 import reference
-from expertway import _recipe
+from expertway import _recipe, _stages
 from problems import BF16, F16, F32, Data, assert_same_step, differentiate, embedded, memcheck
 from recipe_reference import E4M3, E5M2
 from reference import TOLERANCE, assert_gradients_match, assert_same_bits
@@ -37,14 +38,23 @@ def scales_of(recipe):
 def check_step(operation, arguments, grad, recipe, meaning):
     """One step, held to the reference that casts as the back end does. Returns the gradients and that reference."""
     casts = recipe_reference.Casts(grad.dtype, _recipe.casts_activations(grad), *meaning, scales_of(recipe))
-    want_y, want = getattr(recipe_reference, operation)(casts, grad, **arguments)
     with torch.no_grad():
         inferred = getattr(ew, operation)(**arguments, recipe=recipe)
-    y, got = differentiate(getattr(ew, operation), arguments | {"recipe": recipe}, grad)
+    staged, activation_gradient = [], _stages.activation_gradient
+
+    def spy(*args):
+        results = activation_gradient(*args)
+        staged.append(results[:2])
+        return results
+
+    with mock.patch.object(_stages, "activation_gradient", spy):
+        y, got = differentiate(getattr(ew, operation), arguments | {"recipe": recipe}, grad)
     assert_same_bits(y, inferred)
-    # A value that the layer computes and then casts may round the other way.
-    tolerance = 2**-3 if casts.of_activations and operation == "experts" else TOLERANCE[y.dtype]
-    assert_gradients_match(got | {"y": y}, want | {"y": want_y}, tolerance)
+    want_y, want = getattr(recipe_reference, operation)(casts, grad, *staged, **arguments)
+    # The cast of an activation may round the other way, and FP8 tensor cores sum to only about 13 bits.
+    whole_fp8_layer = casts.of_activations and operation == "experts"
+    assert_gradients_match({"y": y}, {"y": want_y}, 2**-3 if whole_fp8_layer else TOLERANCE[y.dtype])
+    assert_gradients_match(got, want, 2**-5 if whole_fp8_layer else TOLERANCE[y.dtype])
     return got, casts
 
 
@@ -137,8 +147,7 @@ def test_delayed_scales_follow_the_history(device, algorithm, remembered):
         for role, scale in scales_of(recipe).items():
             largest = torch.finfo(E5M2 if role.endswith("grads") else E4M3).max
             want = largest / 2 / max(step[role] for step in seen[-remembered:]) if role in seen[-1] else 1
-            computed = role in ("activation", "weighted", "kept_grads")
-            assert float(scale) == pytest.approx(float(want), rel=2**-5 if computed else 2**-22)
+            assert float(scale) == pytest.approx(float(want), rel=2**-5 if role == "activation" else 2**-22)
 
 
 def test_only_a_backward_pass_updates_the_scales(device):

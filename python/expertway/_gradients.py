@@ -212,7 +212,7 @@ def _transposed(casts: Casts, role: str, w: Tensor | Scaled, dtype: torch.dtype)
 
 def _ones(rows: Tensor) -> Tensor:
     factors = rows.new_zeros(len(rows), _STEP)
-    factors[:, 0] = 1
+    factors[:, 0].fill_(1)
     return factors
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -13,6 +13,10 @@ from torch import Tensor
 
 from ._native import Error
 from ._products import Scaled, casts_activations
+
+# `_cast` imports the operations, which import this, so it is imported where it is used.
+if TYPE_CHECKING:
+    from ._cast import AmaxHistory
 
 _VERSION = 1
 _BLOCK = 128
@@ -62,7 +66,7 @@ class Recipe:
         self._power_of_two = scaling == "block" if power_of_two is None else power_of_two
         self._gradients = gradients or ("e4m3" if scaling == "block" else "e5m2")
         self._options = {"history": history, "margin": margin, "algorithm": algorithm}
-        self._histories: dict[str, Any] = {}
+        self._histories: dict[str, AmaxHistory] = {}
         self._served: str | None = None
         if scaling == "delayed":
             if power_of_two:
