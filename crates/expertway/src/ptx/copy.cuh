@@ -21,6 +21,10 @@ EW_DEVICE void store_shared_word(u32 address, u32 word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+EW_DEVICE void store_shared_half(u32 address, u16 half) {
+    asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(half) : "memory");
+}
+
 #if EW_ARCH >= 80
 // As `copy_async`, for 4 bytes, or for a zero unless the word `exists`.
 EW_DEVICE void copy_word_async(u32 target, const void* source, bool exists) {
@@ -82,6 +86,21 @@ EW_DEVICE void load_matrices(u32 (&m)[4], u32 row_address) {
                      : "r"(row_address)
                      : "memory");
     }
+}
+
+// Stores a warp's 16 by 16 values, held as an accumulator is, in lines that are `pitch` bytes apart.
+EW_DEVICE void store_square(u32 address, u32 pitch, const u32* m) {
+#if EW_ARCH >= 90
+    const u32 row_address = address + lane_index() % 16 * pitch + lane_index() / 16 * 16;
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address), "r"(m[0]),
+                 "r"(m[1]), "r"(m[2]), "r"(m[3])
+                 : "memory");
+#else
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+        store_shared_word(address + (lane_index() / 4 + i % 2 * 8) * pitch + i / 2 * 16 + lane_index() % 4 * 4, m[i]);
+    }
+#endif
 }
 
 // The inverse of `load_matrices<true>`.

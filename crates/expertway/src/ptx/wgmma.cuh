@@ -73,16 +73,12 @@ EW_DEVICE void pin_accumulators(float* d) {
     if constexpr (kTransposed == 2) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 1");                \
     else if constexpr (kTransposed == 1) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 0");           \
     else EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 0, 0");
-#define EW_BYTES(n, types)                                                                         \
-    if constexpr (kAdds) EW_WGMMA(n, "k32.f32." types, "1, 1, 1");                                 \
-    else EW_WGMMA(n, "k32.f32." types, "0, 1, 1");
+#define EW_BYTES(types)                                                                            \
+    if constexpr (kAdds) EW_WGMMA(128, "k32.f32." types, "1, 1, 1");                               \
+    else EW_WGMMA(128, "k32.f32." types, "0, 1, 1");
 #define EW_WIDTH(n)                                                                                \
     if constexpr (kWidth == n) {                                                                   \
         if constexpr (T::kIsBF16) { EW_HALVES(n, "bf16.bf16") } else { EW_HALVES(n, "f16.f16") }   \
-    }
-#define EW_FP8_WIDTH(n)                                                                            \
-    if constexpr (kWidth == n) {                                                                   \
-        if constexpr (kIsE5M2<T>) { EW_BYTES(n, "e4m3.e5m2") } else { EW_BYTES(n, "e4m3.e4m3") }   \
     }
 
 // d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators. The first
@@ -94,12 +90,12 @@ EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
     EW_WIDTH(112) EW_WIDTH(128) EW_WIDTH(144) EW_WIDTH(160) EW_WIDTH(176) EW_WIDTH(192)
 }
 
-// The same for an E4M3 `a`, a `b` of type `T` and a depth of 32. It replaces `d` unless it `kAdds`. The sums keep only
-// about 14 bits.
-template <class T, u32 kWidth, bool kAdds>
+// The same for FP8 operands of types `A` and `B`, a width of 128 and a depth of 32. It replaces `d` unless it `kAdds`.
+// The sums keep only about 14 bits.
+template <class A, class B, bool kAdds>
 EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
-    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 128, "no wrapper for this width");
-    EW_FP8_WIDTH(16) EW_FP8_WIDTH(32) EW_FP8_WIDTH(48) EW_FP8_WIDTH(64)
-    EW_FP8_WIDTH(80) EW_FP8_WIDTH(96) EW_FP8_WIDTH(112) EW_FP8_WIDTH(128)
+    if constexpr (kIsE5M2<A>) { EW_BYTES("e5m2.e4m3") }
+    else if constexpr (kIsE5M2<B>) { EW_BYTES("e4m3.e5m2") }
+    else { EW_BYTES("e4m3.e4m3") }
 }
 // clang-format on

@@ -12,9 +12,6 @@ using Accumulators = float[2][Cfg::kTileRows / 2];
 template <Epilogue kKind>
 constexpr bool kIsGated = kKind == Epilogue::kHalves || kKind == Epilogue::kInterleaved;
 
-// The barrier of both warpgroups of a wide tile.
-constexpr u32 kPairBarrier = 3;
-
 template <class Cfg>
 EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
     if constexpr (kIsFp8<Cfg>) {
@@ -80,8 +77,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
     constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
     const auto destination = [&](u32 part) -> Destination {
         if constexpr (kIsGated<kKind>) return {out, tile.feature_tile * kBlockOutputs, p.width};
-        const u32 end = Cfg::kEpilogue == Epilogue::kHalves && part == 0 ? p.width : p.outputs;
-        return {out, first_output<Cfg>(p, tile.feature_tile, part), end};
+        return plain_destination<Cfg>(p, out, tile.feature_tile, part);
     };
     sync_warpgroup(staging.barrier);  // every warp has finished with whatever the buffers held
 #pragma unroll
@@ -97,64 +93,23 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
     }
 }
 
-// Stores the activations as E4M3. The 128 that share a scale are one warpgroup's two blocks, or if they are gated, lie
-// with both warpgroups, whose buffers are side by side.
-template <class Cfg>
-EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging) {
-    constexpr bool kShared = kIsGated<Cfg::kEpilogue>;
-    constexpr u32 kRows = Cfg::kStagedSteps * kRowStep, kBufferBytes = kStagingBytes<Cfg> / 2;
-    constexpr u32 kRowsAtOnce = (kShared ? 2 : 1) * kWarpgroupThreads / kBlockLanes;
-    const auto sync = [&] { kShared ? sync_warpgroup_pair(kPairBarrier) : sync_warpgroup(staging.barrier); };
-    sync_warpgroup(staging.barrier);
-#pragma unroll
-    for (u32 first = 0; first < Cfg::kTileRows; first += kRows) {
-        if (first >= tile.rows) break;
-        const u32 buffer = staging.buffers + (kShared ? first / kRows % 2 * kBufferBytes : 0);
-        stage_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, first, 0, buffer);
-        if constexpr (!kShared) stage_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, first, 1, buffer + kBufferBytes);
-        sync();
-        const u32 left = buffer - (kShared ? tile.feature_tile % 2 * kStagingBytes<Cfg> : 0);
-        const u32 right = left + (kShared ? kStagingBytes<Cfg> : kBufferBytes), block = tile.feature_tile >> kShared;
-        if (p.rounds_to_bf16) {
-            flush_cast<Cfg, BF16, kRowsAtOnce>(p, tile, first, left, right, block);
-        } else {
-            flush_cast<Cfg, F16, kRowsAtOnce>(p, tile, first, left, right, block);
-        }
-        if constexpr (!kShared) sync();
-    }
-    if constexpr (kShared) sync();
-}
-
 // Stores the tile as it lies in the accumulators, with a row of `out` for each output. Each warp stages its own sixteen
 // outputs, 64 of the tile's rows at a time.
 template <class Cfg>
 EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
                                 const Array& out) {
-    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4,
-              buffer = staging.buffers + warp * kStagedStepBytes;
+    const u32 warp = threadIdx.x / kWarpLanes % 4;
     sync_warpgroup(staging.barrier);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
+        const u32 output = first_output<Cfg>(p, tile.feature_tile, block) + warp * 16;
 #pragma unroll
         for (u32 first = 0; first < Cfg::kTileRows; first += 64) {
+            u32 pairs[16];
 #pragma unroll
-            for (u32 i = 0; i < 16; ++i) {
-                const u32 pair = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
-                store_shared_word(buffer + (lane / 4 + i % 2 * 8) * kStagingPitch + i / 2 * 16 + lane % 4 * 4, pair);
-            }
-            __syncwarp();
-            uint4 values[4];
-#pragma unroll
-            for (u32 i = 0; i < 4; ++i)
-                values[i] = load_shared(buffer + (4 * i + lane / 8) * kStagingPitch + lane % 8 * 16);
-            __syncwarp();
-#pragma unroll
-            for (u32 i = 0; i < 4; ++i) {
-                const u32 output = first_output<Cfg>(p, tile.feature_tile, block) + warp * 16 + 4 * i + lane / 8;
-                const u32 row = first + lane % 8 * 8;
-                u16* target = out.row<u16>(output) + tile.first_row + row;
-                if (output < p.outputs && row < tile.rows) *reinterpret_cast<uint4*>(target) = values[i];
-            }
+            for (u32 i = 0; i < 16; ++i) pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
+            store_lines(pairs, staging.buffers + warp * kStagedStepBytes, {out, tile.first_row + first, tile.first_row + tile.rows},
+                        output, count_between(output, p.outputs), true);
         }
     }
 }
@@ -210,9 +165,6 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
     } else {
         if (p.kept.data) store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.kept);
         if (!p.activates) return;
-        if constexpr (kIsFp8<Cfg>) {
-            if (p.out_scales.data) return store_cast<Cfg>(p, tile, acc, staging);
-        }
         store_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, staging, p.out);
     }
 }

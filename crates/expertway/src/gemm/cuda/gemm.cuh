@@ -1,7 +1,8 @@
 // What the GEMM kernels share: their parameters, and the layout of a tile in shared memory.
 //
 // The operands are swapped: weights are the matrix instructions' M side, in two blocks of 64 outputs, and rows are the
-// N side, whose width each tile chooses. A warpgroup owns a whole tile.
+// N side, whose width each tile chooses. A warpgroup owns a whole tile. Only FP8 products are upright, since a scale
+// for each column of the N side would make them a seventh slower.
 //
 // A kernel's `Cfg` gives: `Element`, the type of the rows; the fields of the plan in `plan.rs`; `kTransposed`, for
 // weights stored as [inputs, outputs]; `kEpilogue`; and `kGate`.
@@ -72,6 +73,7 @@ struct GemmParams {
     u32 out_aligned;     // whether result rows start and end on 16-byte boundaries
     u32 out_transposed;  // whether a gradient is stored as [outputs, rows]
     u32 activates;
+    u32 coarse_scales;  // whether each 64 lines of the N side share their scales
     u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
 };
 
@@ -79,6 +81,8 @@ template <class Cfg>
 constexpr bool kIsFp8 = kElementBytes<typename Cfg::Element> == 1;
 template <class Cfg>
 constexpr bool kIsGradient = Cfg::kEpilogue == Epilogue::kGradient;
+template <class Cfg>
+constexpr bool kIsUpright = kIsFp8<Cfg> && !kIsGradient<Cfg>;
 template <class Cfg>
 constexpr bool kGathers = Cfg::kEpilogue >= Epilogue::kUngated;
 template <class Cfg>

@@ -68,6 +68,7 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
     params.extents = extents(gradient, &mut Scratch::at(scratch));
     params.out_group_stride = out.group_stride as u64;
     params.out_transposed = out.transposed.into();
+    params.coarse_scales = scales.is_some_and(|[_, scales]| scales.strides[1] == 0).into();
     params.schedule.dense_groups = out.groups as u32;
     if scales.is_some() {
         params.weights_map = weights_map(cuda, &Weights { group_stride: sorted.rows * sorted.row_stride, ..weights })?;

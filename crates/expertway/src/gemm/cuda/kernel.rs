@@ -72,6 +72,7 @@ params! {
         pub(super) out_aligned: u32,
         pub(super) out_transposed: u32,
         pub(super) activates: u32,
+        pub(super) coarse_scales: u32,
         pub(super) rounds_to_bf16: u32,
     }
     nests ScaleArray, Array, Schedule, GateParams, ScaleRule

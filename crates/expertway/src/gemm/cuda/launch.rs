@@ -11,7 +11,7 @@ use crate::{
     cuda::{Cuda, Grid, params::Array},
     device::Backend,
     error::{Result, require},
-    gemm::Product,
+    gemm::{Product, Projection},
     operand::{Matrix, Weights},
     tensor::DType,
 };
@@ -78,10 +78,18 @@ impl Gemm {
             width: projection.width() as u32,
             out_aligned: out.is_vector_aligned().into(),
             activates: projection.activation.is_some().into(),
+            coarse_scales: has_coarse_scales(projection).into(),
             rounds_to_bf16: (*dtype == DType::BF16).into(),
             ..GemmParams::default()
         }
     }
+}
+
+/// Whether every block of a tile lies under one row of scales.
+fn has_coarse_scales(projection: &Projection) -> bool {
+    let (weights, is_whole) = (&projection.weights, |lines: usize| lines.is_multiple_of(TILE_OUTPUTS as usize / 2));
+    let starts_whole = projection.interleaved || !projection.is_gated() || is_whole(projection.width());
+    weights.scales.is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
 }
 
 /// # Safety

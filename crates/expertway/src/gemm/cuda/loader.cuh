@@ -57,10 +57,8 @@ struct ScaleCopier {
     EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 step, Smem<Cfg> smem, u32 stage) const {
         const bool exists = !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
         const u32 block = exists ? extent.start(step) / kScaleInputs : 0, row = thread();
-        const u32 place = row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-        if (row < Cfg::kTileRows) {
-            copy_word_async(smem.row_scales(stage) + place * 4, row_source + block * p.row_scales.step_stride, exists);
-        }
+        const u32 place = kIsUpright<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+        copy_word_async(smem.row_scales(stage) + place * 4, row_source + block * p.row_scales.step_stride, exists);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
             const u32 index = i * kWarpgroupThreads + thread();

@@ -5,6 +5,8 @@
 
 constexpr u32 kMathWarpgroups = 2;
 constexpr u32 kWarpgroupWarps = kWarpgroupThreads / kWarpLanes;
+// The rows that a warpgroup takes of an upright tile.
+constexpr u32 kWarpgroupRows = 64;
 
 // Whether the loader's threads copy the rows, and whether they copy anything. TMA does the rest.
 template <class Cfg>
@@ -12,7 +14,7 @@ constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg>;
 template <class Cfg>
 constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kIsFp8<Cfg>;
 
-// The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise a warp's share one.
+// The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise sixteen share one.
 template <class Cfg>
 constexpr u32 kScaleLines = kIsGradient<Cfg> ? 1 : 16;
 
@@ -28,7 +30,7 @@ struct Smem {
 
     EW_DEVICE u32 stage(u32 s) const { return base + s * kStageBytes<Cfg>; }
     EW_DEVICE u32 staging(u32 warpgroup) const { return base + kStaging + warpgroup * kStagingBytes<Cfg>; }
-    // Within each sixteen rows, the four that a thread accumulates lie together.
+    // In a gradient, the four of each sixteen rows that a thread accumulates lie together.
     EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
     EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileRows * 4; }
     EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
@@ -71,14 +73,25 @@ struct Work {
     static EW_DEVICE u32 rank() { return blockIdx.x % kBlocks; }
 
     EW_DEVICE Tile tile(const Schedule& schedule) const {
-        Tile tile = schedule.tile<kRows>(index, band);
+        Tile tile = schedule.tile<kRows, kIsUpright<Cfg>>(index, band);
         tile.feature_tile *= kWeightTiles<Cfg>;
         // A single step of rows cannot be split: both blocks compute it, and store the same bits.
-        if (Cfg::kPaired && tile.rows > kRowStep) {
-            const u32 half = divide_up(tile.rows, 2 * kRowStep) * kRowStep;
+        constexpr u32 kStep = kIsUpright<Cfg> ? kWarpgroupRows : kRowStep;
+        if (Cfg::kPaired && tile.rows > kStep) {
+            const u32 half = divide_up(tile.rows, 2 * kStep) * kStep;
             tile.first_row += rank() * half;
             tile.rows = rank() ? tile.rows - half : half;
         }
         return tile;
     }
 };
+
+// Tells every loader that writes to this block that the calling warp has finished with a stage.
+template <class Cfg>
+EW_DEVICE void release(u32 drained) {
+    if constexpr (!Cfg::kPaired) {
+        if (lane_index() == 0) barrier_arrive(drained);
+    } else {
+        if (lane_index() < Work<Cfg>::kBlocks) barrier_arrive_in_block(drained, lane_index());
+    }
+}

@@ -58,11 +58,9 @@ impl Plan {
                 // 176 rows is the most that leaves room for four stages.
                 [Self { box_rows: 8, ..plan(FEW_ROWS) }, Self { wide: true, paired: true, box_rows: 88, ..plan(176) }]
             } else {
-                // A block's 128 activations share a scale, so both plans are wide.
-                let tune = |name, default: u32| std::env::var(name).map_or(default, |v| v.parse().unwrap());
-                let rows = if main_loop == MainLoop::Scaled { tune("T_ROWS", 128) } else { 128 };
-                let few = Self { wide: true, box_rows: 16, staged_steps: tune("T_STAGED", 2), ..plan(rows) };
-                [few, Self { paired: true, box_rows: if rows == 112 { 56 } else { 32 }, ..few }]
+                // Both are wide, so that a warpgroup has all 128 activations that share a scale.
+                let few = Self { wide: true, box_rows: 16, staged_steps: 2, ..plan(128) };
+                [few, Self { paired: true, box_rows: 64, ..few }]
             };
             return plans.map(|plan| plan.deepest(8, gpu.smem_per_block));
         }

@@ -1,6 +1,5 @@
 // How staged results leave shared memory. A buffer holds `kStagedSteps` times sixteen rows of 64 results.
 #pragma once
-#include "format/fp8.cuh"
 #include "gemm/cuda/gemm.cuh"
 
 // The padding spreads a matrix's rows over all banks.
@@ -53,23 +52,47 @@ EW_DEVICE void flush(const GemmParams& p, const Tile& tile, u32 first, u32 buffe
     }
 }
 
-// Casts 128 results of each row to E4M3, the first 64 from `left` and the rest from `right`. The threads that share
-// this take `kRows` rows at a time.
-template <class Cfg, class T, u32 kRows>
-EW_DEVICE void flush_cast(const GemmParams& p, const Tile& tile, u32 first, u32 left, u32 right, u32 block) {
-    constexpr u32 kRounds = Cfg::kStagedSteps * kRowStep / kRows;
-    const u32 piece = threadIdx.x % kBlockLanes, column = block * kScaleInputs + piece * 8;
-    const u32 own_row = threadIdx.x / kBlockLanes % kRows, source = (piece < 8 ? left : right) + piece % 8 * 16;
-    uint4 values[kRounds];
+// Where a warp's sixteen staged lines go. Lines from `rows` on, and bytes from `bytes` on, do not exist.
+struct LineDestination {
+    u8* start;
+    u64 row_bytes;
+    u32 rows;
+    u32 bytes;
+};
+
+// A warp copies lines that it has staged itself. Unless they are `aligned`, they are of 16-bit values.
+EW_DEVICE void flush_lines(u32 buffer, const LineDestination& to, bool aligned) {
+    const u32 row = lane_index() / 8, offset = lane_index() % 8 * 16;
+    uint4 values[4];
+    __syncwarp();
 #pragma unroll
-    for (u32 i = 0; i < kRounds; ++i) values[i] = load_shared(source + (i * kRows + own_row) * kStagingPitch);
+    for (u32 i = 0; i < 4; ++i) values[i] = load_shared(buffer + (4 * i + row) * kStagingPitch + offset);
+    __syncwarp();
 #pragma unroll
-    for (u32 i = 0; i < kRounds; ++i) {
-        const u32 row = first + i * kRows + own_row;
-        const bool exists = row < tile.rows && column < p.width;
-        float scale;
-        const uint2 cast = cast_piece<T>(exists ? values[i] : uint4{}, p.rule, scale);
-        if (exists) *reinterpret_cast<uint2*>(p.out.row<u8>(tile.first_row + row) + column) = cast;
-        if (exists && piece == 0) p.out_scales.of_row(tile.first_row + row)[block * p.out_scales.step_stride] = scale;
+    for (u32 i = 0; i < 4; ++i) {
+        u8* target = to.start + (4 * i + row) * to.row_bytes + offset;
+        if (4 * i + row >= to.rows || offset >= to.bytes) continue;
+        if (aligned) {
+            *reinterpret_cast<uint4*>(target) = values[i];
+        } else {
+            store_elements(reinterpret_cast<u16*>(target), values[i], min((to.bytes - offset) / 2, 8u));
+        }
     }
+}
+
+EW_DEVICE u32 count_between(u32 first, u32 end) { return end - min(first, end); }
+
+// Stores a warp's 16 by 64 values, held in `pairs` as accumulators are, from `to.out`'s row `first_row` on.
+EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Destination& to, u32 first_row, u32 rows, bool aligned) {
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, pairs + 4 * i);
+    u8* start = reinterpret_cast<u8*>(to.out.row<u16>(first_row) + to.first_column);
+    flush_lines(buffer, {start, to.out.row_stride * 2, rows, count_between(to.first_column, to.end_column) * 2}, aligned);
+}
+
+// Where block `block` of a tile of weights goes, with no activation.
+template <class Cfg>
+EW_DEVICE Destination plain_destination(const GemmParams& p, const Array& out, u32 feature_tile, u32 block) {
+    const u32 end = Cfg::kEpilogue == Epilogue::kHalves && block == 0 ? p.width : p.outputs;
+    return {out, first_output<Cfg>(p, feature_tile, block), end};
 }

@@ -1,0 +1,143 @@
+// The Hopper kernel's main loop for FP8 operands.
+//
+// A warpgroup makes two products of 64 by 128 in each step. They start afresh, and are then scaled and added in FP32.
+// While one warpgroup does that, the other has the tensor cores.
+#pragma once
+#include "gemm/cuda/pipeline.cuh"
+#include "ptx/wgmma.cuh"
+
+constexpr u32 kFp8Sums = 64;
+
+EW_DEVICE float load_scale(u32 scales, u32 index) { return __uint_as_float(load_shared_word(scales + index * 4)); }
+
+// Which of a product's 64 lines on the M side this thread holds, with the one eight further on.
+EW_DEVICE u32 own_line() { return threadIdx.x / kWarpLanes % kWarpgroupWarps * 16 + lane_index() / 4; }
+
+// The scales of one step of an upright tile. `kSpan` outputs share one.
+template <u32 kSpan>
+struct UprightScales {
+    float rows[2];
+    float weights[2 * kBlockOutputs / kSpan];
+
+    template <class Cfg>
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, u32 warpgroup, u32 product) {
+#pragma unroll
+        for (u32 i = 0; i < 2 && product == 0; ++i) {
+            rows[i] = load_scale(smem.row_scales(stage), warpgroup * kWarpgroupRows + own_line() + 8 * i);
+        }
+#pragma unroll
+        for (u32 line = 0; line < 2 * kBlockOutputs; line += kSpan) {
+            weights[line / kSpan] = load_scale(smem.weight_scales(stage), (product * 2 * kBlockOutputs + line) / kScaleLines<Cfg>);
+        }
+    }
+
+    EW_DEVICE void add(float* acc, const float* sums) const {
+#pragma unroll
+        for (u32 i = 0; i < kFp8Sums; ++i) acc[i] = fmaf(rows[i / 2 % 2] * weights[2 * i / kSpan], sums[i], acc[i]);
+    }
+};
+
+// Those of a gradient, whose rows have a scale each unless it is `kCoarse`. Half of those fit in the registers.
+template <bool kCoarse>
+struct GradientScales {
+    static constexpr u32 kSteps = kFp8Sums / 8, kHeld = kCoarse ? 1 : kSteps / 2;
+    uint4 held[kHeld];
+    float weights[2];
+    u32 rows_address;
+
+    template <class Cfg>
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, u32 warpgroup, u32 product) {
+        const u32 line = (2 * warpgroup + product) * kBlockOutputs + own_line();
+        weights[0] = load_scale(smem.weight_scales(stage), line);
+        weights[1] = load_scale(smem.weight_scales(stage), line + 8);
+        rows_address = smem.row_scales(stage) + lane_index() % 4 * 16;
+#pragma unroll
+        for (u32 i = 0; i < kHeld && product == 0; ++i) held[i] = load_shared(rows_address + i * kRowStep * 4);
+    }
+
+    EW_DEVICE void add(float* acc, const float* sums) const {
+#pragma unroll
+        for (u32 step = 0; step < kSteps; ++step) {
+            const uint4 four = kCoarse || step < kHeld ? held[step % kHeld] : load_shared(rows_address + step * kRowStep * 4);
+            const u32 rows[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) {
+                const float scale = weights[i / 2 % 2] * __uint_as_float(rows[kCoarse ? 0 : i / 4 * 2 + i % 2]);
+                acc[8 * step + i] = fmaf(scale, sums[8 * step + i], acc[8 * step + i]);
+            }
+        }
+    }
+};
+
+template <class Cfg, bool kAdds>
+EW_DEVICE void multiply_slice(float* sums, u64 weights, u64 rows) {
+    if constexpr (kIsUpright<Cfg>) {
+        wgmma_fp8<typename Cfg::Element, E4M3, kAdds>(sums, rows, weights);
+    } else {
+        wgmma_fp8<E4M3, typename Cfg::Element, kAdds>(sums, weights, rows);
+    }
+}
+
+template <class Cfg, class Scales>
+EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps, u32 warpgroup) {
+    static_assert(Cfg::kWide && Cfg::kTileRows == 2 * kFp8Sums, "FP8 has one size of tile");
+    constexpr u32 kProductBytes = kIsUpright<Cfg> ? kWeightTileBytes : kBlockBytes;
+    const u32 own_rows = kRowsOffset<Cfg> + (kIsUpright<Cfg> ? warpgroup * kWarpgroupRows * kLineBytes : 0);
+    const u32 own_weights = kIsUpright<Cfg> ? 0 : warpgroup * kWeightTileBytes;
+    float sums[kFp8Sums];
+#pragma unroll
+    for (u32 i = 0; i < kFp8Sums; ++i) acc[0][i] = acc[1][i] = sums[i] = 0.0f;
+    __builtin_assume(steps > 0);
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, cursor.next()) {
+        const u64 rows = swizzled_operand(smem.stage(cursor.stage) + own_rows);
+        const u64 weights = swizzled_operand(smem.stage(cursor.stage) + own_weights);
+        barrier_wait(smem.filled(cursor.stage), cursor.parity);
+        if constexpr (kThreadsCopyRows<Cfg> && !(Cfg::kTune & 2)) fence_shared_for_async_reads();
+        Scales scales;
+#pragma unroll
+        for (u32 product = 0; product < 2; ++product) {
+            const u64 own = weights + product * kProductBytes / 16;
+            pin_accumulators<kFp8Sums>(sums);
+            if (Cfg::kTune & 1) asm volatile("bar.sync %0, 256;" ::"r"(4 + warpgroup) : "memory"); //T
+            wgmma_begin();
+            multiply_slice<Cfg, false>(sums, own, rows);
+#pragma unroll
+            for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
+            wgmma_close_group();
+            if (Cfg::kTune & 1) asm volatile("bar.arrive %0, 256;" ::"r"(5 - warpgroup) : "memory"); //T
+            scales.load(smem, cursor.stage, warpgroup, product);
+            wgmma_wait<0>();
+            pin_accumulators<kFp8Sums>(sums);
+            // Upright scales are all in registers by now, so the stage can go before the last additions.
+            if (product == 1 && kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+            scales.add(acc[product], sums);
+        }
+        if constexpr (!kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+    }
+}
+
+template <class Cfg>
+EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,
+                            u32 warpgroup) {
+    if constexpr (kIsUpright<Cfg>) {
+        if (p.coarse_scales) return multiply_scaled<Cfg, UprightScales<kBlockOutputs>>(acc, smem, cursor, steps, warpgroup);
+        multiply_scaled<Cfg, UprightScales<kScaleLines<Cfg>>>(acc, smem, cursor, steps, warpgroup);
+    } else {
+        if (p.coarse_scales) return multiply_scaled<Cfg, GradientScales<true>>(acc, smem, cursor, steps, warpgroup);
+        multiply_scaled<Cfg, GradientScales<false>>(acc, smem, cursor, steps, warpgroup);
+    }
+}
+
+// For a warpgroup that has none of an upright tile's rows.
+template <class Cfg>
+EW_DEVICE void pass_stages(Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps) {
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, cursor.next()) {
+        barrier_wait(smem.filled(cursor.stage), cursor.parity);
+        // A lane that fell a whole phase behind would wait for ever.
+        __syncwarp();
+        for (u32 i = 0; i < 2 * (Cfg::kTune & 1); ++i) { asm volatile("bar.sync 5, 256; bar.arrive 4, 256;" ::: "memory"); } //T
+        release<Cfg>(smem.drained(cursor.stage));
+    }
+}
