@@ -160,24 +160,33 @@ EW_DEVICE void write_copy(const CastParams& p, CastMemory& memory, const CastTil
                           bool from_table, float multiplier) {
     const u32 r = thread_column_piece(), c = thread_row_piece();
     const u32 first_piece = (kColumns ? r : c) & ~(block_pieces(p.blocking) - 1);
-    float4 four = make_float4(multiplier, multiplier, multiplier, multiplier);
-    // Lines are asked for in order.
-    const auto codes_of = [&](u32 line) {
-        if (line % 4 == 0 && from_table) four = memory.tables[kColumns].template own<kColumns>(first_piece, line);
-        const float own = line % 4 == 0 ? four.x : line % 4 == 1 ? four.y : line % 4 == 2 ? four.z : four.w;
-        float values[8];
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) values[i] = __fmul_rn(patch.template at<kColumns>(line, i), own);
-        return p.element.round_piece(values);
-    };
     const Matrices& out = p.copies[kColumns].codes;
-    if constexpr (kColumns) {
+    // Four lines at a time, because the codes of eight do not fit in registers beside the patch.
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) memory.turned[8 * c + i][r ^ c] = codes_of(i);
+    for (u32 first = 0; first < 8; first += 4) {
+        float4 four = make_float4(multiplier, multiplier, multiplier, multiplier);
+        if (from_table) four = memory.tables[kColumns].template own<kColumns>(first_piece, first);
+        const float multipliers[4] = {four.x, four.y, four.z, four.w};
+        uint2 codes[4];
+        p.element.with_rounding([&](auto round_piece) {
+#pragma unroll
+            for (u32 line = first; line < first + 4; ++line) {
+                float values[8];
+#pragma unroll
+                for (u32 i = 0; i < 8; ++i) {
+                    values[i] = __fmul_rn(patch.template at<kColumns>(line, i), multipliers[line % 4]);
+                }
+                (kColumns ? memory.turned[8 * c + line][r ^ c] : codes[line % 4]) = round_piece(values);
+            }
+        });
+        if constexpr (!kColumns) store_lines(out, p.element.bits, tile.span(p, false), first, codes);
+    }
+    if constexpr (kColumns) {
         __syncthreads();
-        store_lines(out, p.element.bits, tile.span(p, true), [&](u32 i) { return memory.turned[8 * r + i][r ^ c]; });
-    } else {
-        store_lines(out, p.element.bits, tile.span(p, false), codes_of);
+        uint2 codes[8];
+#pragma unroll
+        for (u32 line = 0; line < 8; ++line) codes[line] = memory.turned[8 * r + line][r ^ c];
+        store_lines(out, p.element.bits, tile.span(p, true), 0, codes);
     }
 }
 

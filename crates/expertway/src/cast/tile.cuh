@@ -118,25 +118,28 @@ struct Patch {
     }
 };
 
-// Writes the codes of piece `c` of lines `8 * r` to `8 * r + 7`, which `codes_of` gives. Half a warp writes a line.
-template <class CodesOf>
-EW_DEVICE void store_lines(const Matrices& out, u32 bits, const TileSpan& span, CodesOf codes_of) {
-    const u32 first_line = 8 * thread_column_piece(), first_value = 8 * thread_row_piece();
+// Writes the `codes` of piece `c` of the lines from `8 * r + skipped` on. Half a warp writes a line.
+template <u32 kLines>
+EW_DEVICE void store_lines(const Matrices& out, u32 bits, const TileSpan& span, u32 skipped,
+                           const uint2 (&codes)[kLines]) {
+    const u32 first_line = 8 * thread_column_piece() + skipped, first_value = 8 * thread_row_piece();
     if (first_value >= span.values) return;
     const u32 bytes = min(span.values - first_value, 8u) * bits / 8;
-    const u32 whole_bytes = out.aligned && bytes == bits ? bytes : 0;
     u8* target = out.row(span.matrix, span.first_line + first_line) + (span.first_value + first_value) / 8 * bits;
+    const auto each_line = [&](auto store) {
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i, target += out.row_bytes) {
-        if (first_line + i >= span.lines) break;
-        const uint2 codes = codes_of(i);
-        if (whole_bytes == 8) {
-            *reinterpret_cast<uint2*>(target) = codes;
-        } else if (whole_bytes == 4) {
-            *reinterpret_cast<u32*>(target) = codes.x;
-        } else {
-#pragma unroll 1
-            for (u32 byte = 0; byte < bytes; ++byte) target[byte] = __byte_perm(codes.x, codes.y, byte);
+        for (u32 i = 0; i < kLines; ++i, target += out.row_bytes) {
+            if (first_line + i < span.lines) store(codes[i]);
         }
+    };
+    if (out.aligned && bytes == 8) {
+        each_line([&](uint2 piece) { *reinterpret_cast<uint2*>(target) = piece; });
+    } else if (out.aligned && bytes == bits) {
+        each_line([&](uint2 piece) { *reinterpret_cast<u32*>(target) = piece.x; });
+    } else {
+        each_line([&](uint2 piece) {
+#pragma unroll 1
+            for (u32 byte = 0; byte < bytes; ++byte) target[byte] = __byte_perm(piece.x, piece.y, byte);
+        });
     }
 }

@@ -22,19 +22,26 @@ struct SmallFloat {
         return value != value ? sign_bit - 1 : code | (__float_as_uint(value) >> (32 - bits) & sign_bit);
     }
 
-    // Eight codes, the first in the lowest bits. They fill `bits` bytes.
-    EW_DEVICE uint2 round_piece(const float (&v)[8]) const {
-        const auto in_pairs = [&](auto pack) {
+    // Calls `use` with a function from eight values to their codes, which fill `bits` bytes from the lowest bits up.
+    // Choosing it once, outside the caller's loops, keeps the instructions that run close together.
+    template <class Use>
+    EW_DEVICE void with_rounding(Use use) const {
+        using Piece = const float (&)[8];
+        const auto in_pairs = [](Piece v, auto pack) {
             return make_uint2(pack(v[0], v[1]) | pack(v[2], v[3]) << 16, pack(v[4], v[5]) | pack(v[6], v[7]) << 16);
         };
-        if (kRoundsToFp8 && bits == 8) {
-            if (dropped_bits == kE4M3DroppedBits) return in_pairs([](float a, float b) { return pack_e4m3(a, b); });
-            return in_pairs([](float a, float b) { return pack_e5m2(a, b); });
-        }
-        u32 halves[2] = {};
+        if (kRoundsToFp8 && dropped_bits == kE4M3DroppedBits) {
+            use([&](Piece v) { return in_pairs(v, [](float a, float b) { return pack_e4m3(a, b); }); });
+        } else if (kRoundsToFp8 && dropped_bits == kE5M2DroppedBits) {
+            use([&](Piece v) { return in_pairs(v, [](float a, float b) { return pack_e5m2(a, b); }); });
+        } else {
+            use([&](Piece v) {
+                u32 halves[2] = {};
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) halves[i / 4] |= round(v[i]) << i % 4 * bits;
-        return bits == 8 ? make_uint2(halves[0], halves[1]) : make_uint2(halves[0] | halves[1] << 16, 0);
+                for (u32 i = 0; i < 8; ++i) halves[i / 4] |= round(v[i]) << i % 4 * bits;
+                return make_uint2(bits == 8 ? halves[0] : halves[0] | halves[1] << 16, halves[1]);
+            });
+        }
     }
 
     // The exact values of codes. Each is an F16 with fewer bits, and so another bias.
