@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _cast_kernels, _kernels
 from ._cast_kernels import FORMATS, TILE
-from ._ops import _call
+from ._library import _call
 from ._products import Scaled
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
