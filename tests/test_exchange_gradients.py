@@ -157,7 +157,7 @@ def disagreements(rank):
         *(one_of_two_combines, one_of_two_dispatches, slot_weights),
     ]:
         with rank.group(E, 5, H, K) as group:
-            with pytest.raises(ew.Error, match="the same calls .* (tracks gradients for|in the backward pass of call)"):
+            with pytest.raises(ew.Error, match=r"the same calls .* (tracks gradients for|the backward pass of call)"):
                 call(group)
                 group.check()
             dist.barrier()
