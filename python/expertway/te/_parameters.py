@@ -1,0 +1,84 @@
+"""Shows a parameter for each expert to the kernels as one tensor, and hands its gradient back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._native import Error
+
+_VECTOR_BYTES = 16
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter)
+
+
+def view_as_one(parts: Sequence[Tensor]) -> Tensor | None:
+    """`torch.stack(parts)` with no copy, if they lie in one buffer at even, rising steps."""
+    first = parts[0]
+    if not all(map(is_plain, parts)):
+        return None
+    storage, start, shape, dtype = first.untyped_storage(), first.storage_offset(), first.shape, first.dtype
+    step = parts[1].storage_offset() - start if len(parts) > 1 else first.numel()
+    if step < first.numel() or any(elements * dtype.itemsize % _VECTOR_BYTES for elements in (start, step)):
+        return None
+    for index, part in enumerate(parts):
+        in_place = part.untyped_storage() is storage and part.storage_offset() == start + index * step
+        if not (in_place and part.shape == shape and part.dtype == dtype and part.is_contiguous()):
+            return None
+    return first.detach().as_strided((len(parts), *shape), (step, *first.stride()))
+
+
+def _add_to_main_grad(weight: Any, grad: Tensor, overwrite: bool) -> Tensor | None:
+    """Returns what autograd should put in `weight.grad`."""
+    total = weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+    if total is None or total.shape != grad.shape:
+        found = "no `main_grad`" if total is None else f"a `main_grad` of shape {list(total.shape)}"
+        raise Error(f"a weight has {found}, but `fuse_wgrad_accumulation` needs one of shape {list(grad.shape)}")
+    if overwrite or getattr(weight, "overwrite_main_grad", False):
+        total.copy_(grad)
+    else:
+        total.add_(grad)
+    if not hasattr(weight, "grad_added_to_main_grad"):
+        return None
+    # Megatron's hook runs only if a gradient arrives, and then discards it unless `zero_out_wgrad` is set.
+    weight.grad_added_to_main_grad = True
+    return torch.zeros_like(grad) if getattr(weight, "zero_out_wgrad", False) else grad
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, single: bool, fused: bool, overwrite: bool, *parts: Tensor) -> Tensor:
+        # Not saved for backward: hooks on saved tensors would hand back copies, which have no `main_grad`.
+        ctx.single, ctx.overwrite, ctx.owners = single, overwrite, parts if fused else None
+        if single:
+            return parts[0].detach()
+        view = view_as_one(parts)
+        return torch.stack(parts) if view is None else view
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grads: Sequence[Tensor | None] = [grad] if ctx.single else grad.unbind()
+        if ctx.owners is not None:
+            triples: Any = zip(ctx.owners, grads, ctx.needs_input_grad[3:], strict=True)
+            grads = [_add_to_main_grad(owner, own, ctx.overwrite) if wanted else None for owner, own, wanted in triples]
+        return None, None, None, *grads
+
+
+@torch._disable_dynamo
+def _join_eagerly(*args: Any) -> Tensor:
+    return _Join.apply(*args)
+
+
+def join(parts: Sequence[Tensor], single: bool, *, fused: bool = False, overwrite: bool = False) -> Tensor:
+    """All experts' `parts` as one tensor, which a `single` part is already. `fused` gradients go to `main_grad`."""
+    if single and not fused:
+        return parts[0]
+    # A compiled graph cannot see where its inputs lie.
+    if not fused and torch.compiler.is_compiling():
+        return torch.stack(list(parts))
+    return _join_eagerly(single, fused, overwrite, *parts)

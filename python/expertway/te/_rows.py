@@ -1,0 +1,110 @@
+"""Copies tokens to rows and sums rows into tokens. Each is the other's gradient.
+
+`row_of_slot`, int32 [T, slots], names each token's rows, with -1 for none. No row is named twice.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import _library, _stages
+
+MAX_SLOTS = 32
+MAX_EXPERTS = 2048
+_WIDTH_STEP = 8
+# Bounds the float32 products that the weights' gradient is summed from.
+_CHUNK_ELEMENTS = 2**25
+
+
+def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
+    count, width = rows.shape
+    crowded, beyond = (row_of_slot[:, MAX_SLOTS:] >= 0).any(dim=1, keepdim=True), row_of_slot[:, :MAX_SLOTS] >= count
+    if rows.is_cpu and crowded.any():
+        raise ValueError(f"token {int(crowded.nonzero()[0, 0])} has over {MAX_SLOTS} experts, which is the limit")
+    if rows.is_cpu and beyond.any():
+        raise ValueError(f"`row_id_map` names row {int(row_of_slot.max())}, but `inp` has {count} rows")
+    if not rows.numel() or not row_of_slot.numel():
+        return rows.new_zeros(len(row_of_slot), width)
+    # A GPU cannot report those two faults without a wait, so their tokens become NaN.
+    faulty = crowded | beyond
+    weights = torch.where(faulty, math.nan, 1.0 if weights is None else weights[:, :MAX_SLOTS]).float()
+    row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_SLOTS])
+    if width % _WIDTH_STEP:
+        rows = F.pad(rows, (0, -width % _WIDTH_STEP))
+    return _stages.sum_slots(rows.contiguous(), row_of_slot.contiguous(), weights.contiguous())[:, :width].contiguous()
+
+
+def _sort(ids: Tensor) -> Tensor:
+    return _stages.sort(ids, MAX_EXPERTS)[2]
+
+
+_sum_slots = _library._define(
+    "te_sum",
+    "(Tensor rows, Tensor row_of_slot, Tensor? weights) -> Tensor",
+    _sum,
+    lambda rows, row_of_slot, weights: rows.new_empty(row_of_slot.shape[0], rows.shape[1]),
+)
+sort = _library._define(
+    "te_sort", "(Tensor ids) -> Tensor", _sort, lambda ids: ids.new_empty(ids.shape, dtype=torch.int32)
+)
+
+
+def slot_of_row(row_of_slot: Tensor, rows: int) -> Tensor:
+    """The inverse map, with one past the last slot for a row that none names."""
+    places = row_of_slot.flatten().long()
+    slots = torch.arange(places.shape[0], device=places.device)
+    places = torch.where((places >= 0) & (places < rows), places, rows)
+    return places.new_full((rows + 1,), places.shape[0]).scatter(0, places, slots)[:rows]
+
+
+def pick(values: Tensor, index: Tensor) -> Tensor:
+    """`values[index]`, with zeros for one past the last. Lengthening `values` costs less than masking the result."""
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).index_select(0, index)
+
+
+class Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, row_of_slot: Tensor, slots: Tensor) -> Tensor:
+        ctx.save_for_backward(row_of_slot)
+        return pick(tokens, slots // row_of_slot.shape[1])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grads: Tensor) -> Any:
+        return _sum_slots(grads, ctx.saved_tensors[0], None), None, None
+
+
+class Merge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
+        ctx.rows = rows.shape[0]
+        ctx.save_for_backward(rows if weights is not None and weights.requires_grad else None, row_of_slot, weights)
+        return _sum_slots(rows, row_of_slot, weights)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grads: Tensor) -> Any:
+        rows, row_of_slot, weights = ctx.saved_tensors
+        slots = slot_of_row(row_of_slot, ctx.rows)
+        tokens = slots // row_of_slot.shape[1]
+        if weights is None:
+            return pick(grads, tokens), None, None
+        row_grads = weight_grads = None
+        if ctx.needs_input_grad[0]:
+            # As a sum of one term, which is multiplied in FP32 and rounded once.
+            sources = torch.where(tokens < grads.shape[0], tokens, -1).int()
+            row_grads = _sum_slots(grads, sources[:, None], pick(weights.flatten(), slots)[:, None])
+        if rows is not None:
+            step = max(1, _CHUNK_ELEMENTS // max(1, rows.shape[1]))
+            padded = F.pad(grads, (0, 0, 0, 1))
+            chunks = zip(tokens.split(step), rows.split(step), strict=True)
+            dots = torch.cat([(padded.index_select(0, own).float() * chunk).sum(dim=1) for own, chunk in chunks])
+            index = torch.where(row_of_slot < 0, ctx.rows, row_of_slot.clamp(max=ctx.rows))
+            weight_grads = pick(dots, index.flatten()).view(weights.shape)
+        return row_grads, None, weight_grads
