@@ -51,51 +51,67 @@ EW_DEVICE void pin_accumulators(float* d) {
 #define EW_VALUES_160 EW_VALUES_144, EW_EIGHT(72)
 #define EW_VALUES_176 EW_VALUES_160, EW_EIGHT(80)
 #define EW_VALUES_192 EW_VALUES_176, EW_EIGHT(88)
-#define EW_NAMES_16 "%2, %3, %4, %5, %6, %7, %8, %9"
-#define EW_NAMES_32 EW_NAMES_16 ", %10, %11, %12, %13, %14, %15, %16, %17"
-#define EW_NAMES_48 EW_NAMES_32 ", %18, %19, %20, %21, %22, %23, %24, %25"
-#define EW_NAMES_64 EW_NAMES_48 ", %26, %27, %28, %29, %30, %31, %32, %33"
-#define EW_NAMES_80 EW_NAMES_64 ", %34, %35, %36, %37, %38, %39, %40, %41"
-#define EW_NAMES_96 EW_NAMES_80 ", %42, %43, %44, %45, %46, %47, %48, %49"
-#define EW_NAMES_112 EW_NAMES_96 ", %50, %51, %52, %53, %54, %55, %56, %57"
-#define EW_NAMES_128 EW_NAMES_112 ", %58, %59, %60, %61, %62, %63, %64, %65"
-#define EW_NAMES_144 EW_NAMES_128 ", %66, %67, %68, %69, %70, %71, %72, %73"
-#define EW_NAMES_160 EW_NAMES_144 ", %74, %75, %76, %77, %78, %79, %80, %81"
-#define EW_NAMES_176 EW_NAMES_160 ", %82, %83, %84, %85, %86, %87, %88, %89"
-#define EW_NAMES_192 EW_NAMES_176 ", %90, %91, %92, %93, %94, %95, %96, %97"
+#define EW_NAMES_16 "%5, %6, %7, %8, %9, %10, %11, %12"
+#define EW_NAMES_32 EW_NAMES_16 ", %13, %14, %15, %16, %17, %18, %19, %20"
+#define EW_NAMES_48 EW_NAMES_32 ", %21, %22, %23, %24, %25, %26, %27, %28"
+#define EW_NAMES_64 EW_NAMES_48 ", %29, %30, %31, %32, %33, %34, %35, %36"
+#define EW_NAMES_80 EW_NAMES_64 ", %37, %38, %39, %40, %41, %42, %43, %44"
+#define EW_NAMES_96 EW_NAMES_80 ", %45, %46, %47, %48, %49, %50, %51, %52"
+#define EW_NAMES_112 EW_NAMES_96 ", %53, %54, %55, %56, %57, %58, %59, %60"
+#define EW_NAMES_128 EW_NAMES_112 ", %61, %62, %63, %64, %65, %66, %67, %68"
+#define EW_NAMES_144 EW_NAMES_128 ", %69, %70, %71, %72, %73, %74, %75, %76"
+#define EW_NAMES_160 EW_NAMES_144 ", %77, %78, %79, %80, %81, %82, %83, %84"
+#define EW_NAMES_176 EW_NAMES_160 ", %85, %86, %87, %88, %89, %90, %91, %92"
+#define EW_NAMES_192 EW_NAMES_176 ", %93, %94, %95, %96, %97, %98, %99, %100"
 
-// The inputs are listed as outputs so that they come first, and the accumulators have the same numbers at every width.
-#define EW_WGMMA(n, depth_and_types, options)                                                      \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n depth_and_types                            \
-                 " {" EW_NAMES_##n "}, %0, %1, " options ";"                                       \
-                 : "+l"(a), "+l"(b), EW_VALUES_##n)
-#define EW_HALVES(n, types)                                                                        \
-    if constexpr (kTransposed == 2) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 1");                \
-    else if constexpr (kTransposed == 1) EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 1, 0");           \
-    else EW_WGMMA(n, "k16.f32." types, "1, 1, 1, 0, 0");
-#define EW_BYTES(types)                                                                            \
-    if constexpr (kAdds) EW_WGMMA(128, "k32.f32." types, "1, 1, 1");                               \
-    else EW_WGMMA(128, "k32.f32." types, "0, 1, 1");
-#define EW_WIDTH(n)                                                                                \
+// The inputs are listed as five outputs so that they come first, and the accumulators always have the same numbers.
+#define EW_START(n, depth_and_types) "wgmma.mma_async.sync.aligned.m64n" #n depth_and_types " {" EW_NAMES_##n "}, "
+#define EW_SHARED(n, depth_and_types, options)                                                     \
+    asm volatile(EW_START(n, depth_and_types) "%1, %0, " options ";"                               \
+                 : "+l"(b), "+l"(a), "=r"(unused[0]), "=r"(unused[1]), "=r"(unused[2]), EW_VALUES_##n)
+#define EW_HELD(n, depth_and_types, options)                                                       \
+    asm volatile(EW_START(n, depth_and_types) "{%1, %2, %3, %4}, %0, " options ";"                 \
+                 : "+l"(b), "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), EW_VALUES_##n)
+#define EW_WIDTH(form, n)                                                                          \
     if constexpr (kWidth == n) {                                                                   \
-        if constexpr (T::kIsBF16) { EW_HALVES(n, "bf16.bf16") } else { EW_HALVES(n, "f16.f16") }   \
+        if constexpr (T::kIsBF16) { form(n, "k16.f32.bf16.bf16") } else { form(n, "k16.f32.f16.f16") } \
     }
+#define EW_WIDTHS(form)                                                                            \
+    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 192, "no wrapper for this width"); \
+    EW_WIDTH(form, 16) EW_WIDTH(form, 32) EW_WIDTH(form, 48) EW_WIDTH(form, 64)                    \
+    EW_WIDTH(form, 80) EW_WIDTH(form, 96) EW_WIDTH(form, 112) EW_WIDTH(form, 128)                  \
+    EW_WIDTH(form, 144) EW_WIDTH(form, 160) EW_WIDTH(form, 176) EW_WIDTH(form, 192)
+#define EW_SHARED_HALVES(n, types)                                                                 \
+    if constexpr (kTransposed == 2) EW_SHARED(n, types, "1, 1, 1, 1, 1");                          \
+    else if constexpr (kTransposed == 1) EW_SHARED(n, types, "1, 1, 1, 1, 0");                     \
+    else EW_SHARED(n, types, "1, 1, 1, 0, 0");
+#define EW_BYTES(form, n, types)                                                                   \
+    if constexpr (kAdds) form(n, "k32.f32." types, "1, 1, 1");                                     \
+    else form(n, "k32.f32." types, "0, 1, 1");
+#define EW_BYTE_TYPES(form, n)                                                                     \
+    if constexpr (kIsE5M2<A>) { EW_BYTES(form, n, "e5m2.e4m3") }                                   \
+    else if constexpr (kIsE5M2<B>) { EW_BYTES(form, n, "e4m3.e5m2") }                              \
+    else { EW_BYTES(form, n, "e4m3.e4m3") }
 
 // d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators. The first
 // `kTransposed` of the two operands have a line for each step of the depth.
 template <class T, u32 kWidth, u32 kTransposed>
 EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
-    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 192, "no wrapper for this width");
-    EW_WIDTH(16) EW_WIDTH(32) EW_WIDTH(48) EW_WIDTH(64) EW_WIDTH(80) EW_WIDTH(96)
-    EW_WIDTH(112) EW_WIDTH(128) EW_WIDTH(144) EW_WIDTH(160) EW_WIDTH(176) EW_WIDTH(192)
+    u32 unused[3];
+    EW_WIDTHS(EW_SHARED_HALVES)
 }
 
 // The same for FP8 operands of types `A` and `B`, a width of 128 and a depth of 32. It replaces `d` unless it `kAdds`.
 // The sums keep only about 14 bits.
 template <class A, class B, bool kAdds>
 EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
-    if constexpr (kIsE5M2<A>) { EW_BYTES("e5m2.e4m3") }
-    else if constexpr (kIsE5M2<B>) { EW_BYTES("e4m3.e5m2") }
-    else { EW_BYTES("e4m3.e4m3") }
+    u32 unused[3];
+    EW_BYTE_TYPES(EW_SHARED, 128)
+}
+
+// With `a` in registers, laid out as for `mma`. They must not change until the product has been waited for.
+template <class A, class B, bool kAdds, u32 kN = 128>
+EW_DEVICE void wgmma_fp8(float* d, u32 (&a)[4], u64 b) {
+    if constexpr (kN == 128) { EW_BYTE_TYPES(EW_HELD, 128) } else { EW_BYTE_TYPES(EW_HELD, 64) }
 }
 // clang-format on
