@@ -85,13 +85,10 @@ EW_DEVICE void pin_accumulators(float* d) {
     if constexpr (kTransposed == 2) EW_SHARED(n, types, "1, 1, 1, 1, 1");                          \
     else if constexpr (kTransposed == 1) EW_SHARED(n, types, "1, 1, 1, 1, 0");                     \
     else EW_SHARED(n, types, "1, 1, 1, 0, 0");
-#define EW_BYTES(form, n, types)                                                                   \
-    if constexpr (kAdds) form(n, "k32.f32." types, "1, 1, 1");                                     \
-    else form(n, "k32.f32." types, "0, 1, 1");
-#define EW_BYTE_TYPES(form, n)                                                                     \
-    if constexpr (kIsE5M2<A>) { EW_BYTES(form, n, "e5m2.e4m3") }                                   \
-    else if constexpr (kIsE5M2<B>) { EW_BYTES(form, n, "e4m3.e5m2") }                              \
-    else { EW_BYTES(form, n, "e4m3.e4m3") }
+#define EW_HELD_HALVES(n, types) EW_HELD(n, types, "1, 1, 1, 0");
+#define EW_BYTES(types)                                                                            \
+    if constexpr (kAdds) EW_SHARED(128, "k32.f32." types, "1, 1, 1");                              \
+    else EW_SHARED(128, "k32.f32." types, "0, 1, 1");
 
 // d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators. The first
 // `kTransposed` of the two operands have a line for each step of the depth.
@@ -101,17 +98,19 @@ EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
     EW_WIDTHS(EW_SHARED_HALVES)
 }
 
-// The same for FP8 operands of types `A` and `B`, a width of 128 and a depth of 32. It replaces `d` unless it `kAdds`.
-// The sums keep only about 14 bits.
+// The same with `a` in registers, laid out as for `mma`. They must not change until the product has been waited for.
+template <class T, u32 kWidth>
+EW_DEVICE void wgmma(float* d, u32 (&a)[4], u64 b) {
+    EW_WIDTHS(EW_HELD_HALVES)
+}
+
+// For FP8 operands of types `A` and `B`, a width of 128 and a depth of 32. It replaces `d` unless it `kAdds`. The sums
+// keep only about 14 bits.
 template <class A, class B, bool kAdds>
 EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
     u32 unused[3];
-    EW_BYTE_TYPES(EW_SHARED, 128)
-}
-
-// With `a` in registers, laid out as for `mma`. They must not change until the product has been waited for.
-template <class A, class B, bool kAdds, u32 kN = 128>
-EW_DEVICE void wgmma_fp8(float* d, u32 (&a)[4], u64 b) {
-    if constexpr (kN == 128) { EW_BYTE_TYPES(EW_HELD, 128) } else { EW_BYTE_TYPES(EW_HELD, 64) }
+    if constexpr (kIsE5M2<A>) { EW_BYTES("e5m2.e4m3") }
+    else if constexpr (kIsE5M2<B>) { EW_BYTES("e4m3.e5m2") }
+    else { EW_BYTES("e4m3.e4m3") }
 }
 // clang-format on

@@ -124,7 +124,8 @@ struct Extent {
     // An empty group takes one step, of zeros.
     EW_DEVICE u32 steps() const { return divide_up(kIsGradient<Cfg> ? max(count, 1u) : count, kStepInputs<Cfg>); }
     EW_DEVICE u32 start(u32 step) const { return first + step * kStepInputs<Cfg>; }
-    EW_DEVICE u32 inputs_in(u32 step) const { return min(count - step * kStepInputs<Cfg>, kStepInputs<Cfg>); }
+    // In `kAcross`, a step that is short starts with this many lines of zeros.
+    EW_DEVICE u32 missing(u32 step) const { return max((step + 1) * kStepInputs<Cfg>, count) - count; }
 };
 
 template <u32 kValue>

@@ -74,10 +74,9 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
         params.weights_map = weights_map(cuda, &Weights { group_stride: sorted.rows * sorted.row_stride, ..weights })?;
         params.rows_map = rows_map(cuda, &other, plan.box_rows)?;
     } else if plan.backend == Backend::Hopper {
-        // The box at (x, STEP_ROWS - n, row + n) holds n rows from `row` on and then zeros, wherever a group ends.
-        let start = sorted.address.wrapping_sub(STEP_ROWS * sorted.row_stride * sorted.dtype.bytes());
-        let dims = [sorted.cols, STEP_ROWS, sorted.rows + 1];
-        params.weights_map = tensor_map(cuda, (start, sorted.dtype), dims, [sorted.row_stride; 2], STEP_ROWS as u32)?;
+        // The box at (x, n - STEP_ROWS, row) holds zeros and then n rows from `row` on, wherever a group ends.
+        let (start, dims) = ((sorted.address, sorted.dtype), [sorted.cols, STEP_ROWS, sorted.rows]);
+        params.weights_map = tensor_map(cuda, start, dims, [sorted.row_stride; 2], STEP_ROWS as u32)?;
     }
     // SAFETY: the caller's promise. The extents are filled first, on the same stream.
     unsafe {

@@ -133,7 +133,6 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
     } else {
         grow_registers<232>();
         if (kIsFp8<Cfg> && (Cfg::kTune & 1) && warpgroup) asm volatile("bar.arrive 4, 256;" ::: "memory"); //T
-        if ((Cfg::kTune & 64) && warpgroup) barrier_wait(smem.filled(0) , 0), __nanosleep(1000); //T
         if constexpr (kIsUpright<Cfg>) {
             multiply_and_store_upright<Cfg>(p, smem, warpgroup);
         } else {

@@ -8,7 +8,7 @@ template <class Cfg>
 EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
                           u32 filled) {
     // Past the end of the inputs, a copy gives zeros.
-    const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs : extent.start(step);
+    const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
     const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : divide_up(tile.rows, Cfg::kBoxRows);
     barrier_arrive_expecting(filled, kRowsOffset<Cfg> + row_boxes * Cfg::kBoxRows * kLineBytes);
 #pragma unroll
@@ -19,8 +19,7 @@ EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cf
         const auto copy = Cfg::kPaired ? copy_box_to_pair : copy_box;
         if constexpr (kIsAcross<Cfg>) {
             // `gradient.rs` explains this map.
-            const u32 lines = extent.inputs_in(step);
-            copy(target, p.weights_map, output, kStepInputs<Cfg> - lines, input + lines, filled, policy);
+            copy(target, p.weights_map, output, -extent.missing(step), input, filled, policy);
         } else {
             copy(target, p.weights_map, Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
                  kIsGradient<Cfg> ? 0 : tile.group, filled, policy);
@@ -91,7 +90,7 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
                 copy_boxes<Cfg>(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
             }
             if constexpr (kThreadsCopyRows<Cfg>) rows.copy(p, smem.stage(cursor.stage), step);
-            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
+            if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 8)) scales.copy(p, extent, step, smem, cursor.stage);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
         }
     }

@@ -12,7 +12,7 @@ constexpr u32 kWarpgroupRows = 64;
 template <class Cfg>
 constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg>;
 template <class Cfg>
-constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kIsFp8<Cfg>;
+constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || (kIsFp8<Cfg> && !(Cfg::kTune & 8));
 
 // The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise sixteen share one.
 template <class Cfg>

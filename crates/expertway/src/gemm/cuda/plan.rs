@@ -2,7 +2,7 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
-use crate::{device::Backend, gemm::most_tiles, operand::Weights};
+use crate::{device::Backend, operand::Weights};
 
 /// Outputs of the weights in one tile.
 pub(super) const TILE_OUTPUTS: u32 = 128;
@@ -141,11 +141,6 @@ impl Plan {
         let blocks = if self.backend == Backend::Hopper || sms < gpu.sms { sms } else { sms * per_sm.clamp(1, 2) };
         blocks - blocks % self.cluster_blocks()
     }
-
-    /// The most row tiles that `rows` rows can make, however they fall into `groups` groups.
-    pub fn most_row_tiles(&self, rows: usize, groups: usize) -> usize {
-        most_tiles(rows, groups, self.row_span())
-    }
 }
 
 fn stage_bytes(tile_rows: u32) -> u32 {
@@ -155,6 +150,7 @@ fn stage_bytes(tile_rows: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::gemm::most_tiles;
 
     #[test]
     fn plans_fit_every_gpu_and_sm_budget() {
@@ -198,8 +194,8 @@ mod tests {
         for rows in 0..140 {
             let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
             let most = splits.map(|counts| counts.map(tiles).iter().sum::<usize>()).max();
-            assert_eq!(Some(plan.most_row_tiles(rows, 3)), most, "{rows} rows");
-            assert_eq!(plan.most_row_tiles(rows, 1), tiles(rows));
+            assert_eq!(Some(most_tiles(rows, 3, plan.tile_rows)), most, "{rows} rows");
+            assert_eq!(most_tiles(rows, 1, plan.tile_rows), tiles(rows));
         }
     }
 }

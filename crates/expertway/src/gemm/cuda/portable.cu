@@ -13,18 +13,20 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
     constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
     const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
     const u32 lines = Cfg::kTransposed ? end : p.outputs, line_length = Cfg::kTransposed ? p.outputs : end;
+    const u32 missing = kIsAcross<Cfg> ? extent.missing(step) : 0;
     const u8* weights = p.weights + (kIsGradient<Cfg> ? 0 : tile.group * p.group_stride);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
         const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = extent.start(step);
-        const u32 line = (Cfg::kTransposed ? input : output) + first_line;
+        const u32 line = (Cfg::kTransposed ? input : output) + first_line - missing;
         const u32 column = (Cfg::kTransposed ? output : input) + piece * kPieceWeights;
         const u32 bytes = column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
         const u8* source = weights + (bytes ? column * kBytes : 0);
 #pragma unroll
         for (u32 i = 0; i < kBlockOutputs; i += kWarpgroupThreads / kPieces) {
+            const bool exists = kIsAcross<Cfg> ? first_line + i >= missing : line + i < lines;
             copy_async(stage + block * kBlockBytes + swizzled(first_line, piece) + i * kLineBytes,
-                       source + (line + i < lines ? line + i : 0) * p.weight_stride, line + i < lines ? bytes : 0);
+                       source + (exists ? line + i : 0) * p.weight_stride, exists ? bytes : 0);
         }
     }
 }
