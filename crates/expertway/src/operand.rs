@@ -4,6 +4,7 @@ use crate::{
     device::Device,
     error::{Error, Result, require},
     format::fp8::BLOCK,
+    packed::Packing,
     tensor::{DType, Memory, Tensor},
 };
 
@@ -58,6 +59,8 @@ pub(crate) struct Weights {
     pub group_stride: usize,
     /// Present when `dtype` is FP8. Such weights are not transposed, and their inputs are a multiple of 16.
     pub scales: Option<Scales>,
+    /// Present for low-bit weights, whose `dtype` is bytes and whose `stride` means nothing.
+    pub packing: Option<Packing>,
 }
 
 /// The FP32 multipliers that restore FP8 values: one for each `block_lines` rows (or outputs) by 128 inputs.
@@ -201,7 +204,20 @@ impl<'t> Argument<'t> {
         );
         self.require_aligned(&[stride, group_stride])?;
         let (address, dtype) = (tensor.address, tensor.dtype());
-        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride, scales: None })
+        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride, scales: None, packing: None })
+    }
+
+    /// `[bytes]` or `[groups, bytes]` of matrices that are packed by `packing`.
+    pub fn packed_weights(self, packing: Packing) -> Result<Weights> {
+        let (name, Packing { outputs, inputs, .. }) = (self.name, packing);
+        let Matrix { address, dtype, rows: groups, row_stride: group_stride, .. } = self.distinct_rows()?;
+        require!(
+            (1..=MAX_EXPERTS).contains(&groups),
+            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
+        );
+        self.require_aligned(&[group_stride])?;
+        let (transposed, packing) = (false, Some(packing));
+        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride: 0, group_stride, scales: None, packing })
     }
 
     /// The scales of FP8 values of `shape`, which has two or three dimensions.

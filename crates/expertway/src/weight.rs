@@ -1,10 +1,11 @@
-//! Weights as the caller gives them: a tensor, or FP8 values with their scales.
+//! Weights as the caller gives them: a tensor, FP8 values with their scales, or packed low-bit values.
 
 use crate::{
     device::Device,
     error::{Result, require},
     format::fp8::BLOCK,
     operand::{Argument, Weights},
+    packed::Packing,
     tensor::{DType, Tensor},
 };
 
@@ -14,14 +15,16 @@ pub(crate) const FP8_STEP: usize = 16;
 /// The weights of a product. A [`Tensor`] converts to one.
 #[derive(Clone, Copy, Debug)]
 pub struct Weight<'a> {
+    /// For a packed weight, this gives only the shape.
     data: Tensor<'a>,
     scales: Option<Tensor<'a>>,
     block_rows: usize,
+    packed: Option<(Tensor<'a>, Packing)>,
 }
 
 impl<'a> From<Tensor<'a>> for Weight<'a> {
     fn from(data: Tensor<'a>) -> Self {
-        Self { data, scales: None, block_rows: BLOCK }
+        Self { data, scales: None, block_rows: BLOCK, packed: None }
     }
 }
 
@@ -40,6 +43,21 @@ impl<'a> Weight<'a> {
         Self { block_rows, ..self }
     }
 
+    /// Low-bit matrices that `packing` has packed: `[bytes]` for one, or `[experts, bytes]`.
+    pub fn packed(data: Tensor<'a>, packing: Packing) -> Result<Self> {
+        let (bytes, Packing { outputs, inputs, .. }) = (packing.bytes(), packing);
+        let (found, rank) = (data.shape(), data.shape().len());
+        require!(
+            data.dtype() == DType::U8 && (1..=2).contains(&rank) && found[rank - 1] == bytes,
+            "`data` is {} of shape {found:?}, but must be uint8 of shape [{bytes}] or [experts, {bytes}]",
+            data.dtype()
+        );
+        let shape = &[found[0], outputs, inputs][2 - rank..];
+        // SAFETY: every element is the first byte of `data`, and there are none if that has none.
+        let shaped = unsafe { Tensor::from_raw(data.memory, data.address, DType::U8, shape, Some(&[0; 3][..=rank])) }?;
+        Ok(Self { packed: Some((data, packing)), ..shaped.into() })
+    }
+
     /// `names` are those of the values and of their scales. Unquantised values must be of `dtype`.
     pub(crate) fn argument(
         &self,
@@ -48,8 +66,10 @@ impl<'a> Weight<'a> {
         dtype: DType,
     ) -> Result<WeightArgument<'_>> {
         let scales = Argument::optional(scales_name, &self.scales, device, &[DType::F32])?;
-        let data = Argument::new(name, &self.data, device, &[if scales.is_some() { DType::F8E4M3 } else { dtype }])?;
-        Ok(WeightArgument { name, data, scales, weight: self })
+        let dtype = if scales.is_some() { DType::F8E4M3 } else { self.packed.map_or(dtype, |_| DType::U8) };
+        let data = Argument::new(name, &self.data, device, &[dtype])?;
+        let packed = self.packed.as_ref().map(|(bytes, _)| Argument::new(name, bytes, device, &[dtype])).transpose()?;
+        Ok(WeightArgument { name, data, scales, packed, weight: self })
     }
 }
 
@@ -59,12 +79,21 @@ pub(crate) struct WeightArgument<'t> {
     name: &'static str,
     pub data: Argument<'t>,
     pub scales: Option<Argument<'t>>,
+    pub packed: Option<Argument<'t>>,
     weight: &'t Weight<'t>,
 }
 
 impl WeightArgument<'_> {
+    /// How errors name the way it is stored.
+    pub fn kind(&self) -> &'static str {
+        self.scales.map(|_| "FP8").or(self.packed.map(|_| "low-bit")).unwrap_or("a plain tensor")
+    }
+
     pub fn weights(self) -> Result<Weights> {
-        let (name, &Weight { data, block_rows, .. }) = (self.name, self.weight);
+        let (name, &Weight { data, block_rows, packed, .. }) = (self.name, self.weight);
+        if let Some((bytes, (_, packing))) = self.packed.zip(packed) {
+            return bytes.packed_weights(packing);
+        }
         let Some(scales) = self.scales else { return self.data.weights() };
         require!(
             data.shape().last().is_none_or(|inputs| inputs.is_multiple_of(FP8_STEP)),

@@ -120,7 +120,7 @@ impl<'a> ProductInputs<'a> {
             ..Product::new(x.matrix, projection)
         };
         let (product, results) = self.check_activation(device, product)?;
-        let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, counts, bias]).flatten();
+        let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, w.packed, counts, bias]).flatten();
         results.into_iter().flatten().try_for_each(|result| result.apart_from(inputs.clone()).map(drop))?;
         Ok((product, inputs.chain(results.into_iter().flatten())))
     }

@@ -78,7 +78,8 @@ impl Layer {
 
 impl<'a> Experts<'a> {
     /// `x` is `[T, H]`, `ids` and `topk_weights` are `[T, k]`, `gate_up` is `[E, 2I, H]` with the gate rows first
-    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order, or both FP8.
+    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order,
+    /// both FP8, or both low-bit.
     pub fn new(
         x: Tensor<'a>,
         ids: Tensor<'a>,
@@ -184,6 +185,12 @@ impl<'a> Experts<'a> {
             "only `{}` is FP8, but both weights must be, or neither",
             if down.scales.is_some() { "down" } else { "gate_up" }
         );
+        require!(
+            gate_up.kind() == down.kind(),
+            "`gate_up` is {} and `down` is {}, but both must be low-bit, or neither",
+            gate_up.kind(),
+            down.kind()
+        );
         let (projected, meaning) = match self.activation.is_gated() {
             true => (intermediate.saturating_mul(2), "[experts, 2 * intermediate, hidden] for this `x` and `down`"),
             false => (intermediate, "[experts, intermediate, hidden] for this `x`, `down` and ungated activation"),
@@ -206,7 +213,7 @@ impl<'a> Experts<'a> {
             most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
         };
-        let optional = [gate_up.scales, down.scales, gate_up_bias, down_bias].into_iter().flatten();
-        Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional)))
+        let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];
+        Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional.into_iter().flatten())))
     }
 }

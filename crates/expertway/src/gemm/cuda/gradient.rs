@@ -47,6 +47,7 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
         stride: sorted.row_stride,
         group_stride: sorted.row_stride,
         scales: scales.map(|[scales, _]| scales),
+        packing: None,
     };
     let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
     let product = Product::new(other, Projection::plain(weights, None));
