@@ -14,21 +14,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _kernels, _stages
-from ._products import Scaled, product, weight_gradient
-from ._quantized import QuantizedWeight
+from . import _kernels, _packed, _stages
+from ._products import Packed, Scaled, Weight, product, weight_gradient
+from ._quantized import BLOCK, QuantizedWeight
 from ._recipe import Casts
 
 # Products take widths in steps of 16 bytes.
 _STEP = 8
+_MOST_DECODED_BYTES = 2**28
 
 
 def experts_forward(
     x: Tensor,
     ids: Tensor,
     topk_weights: Tensor,
-    gate_up: Tensor | Scaled,
-    down: Tensor | Scaled,
+    gate_up: Weight,
+    down: Weight,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     kind: str,
@@ -46,7 +47,7 @@ def experts_forward(
     _kernels.experts(x, ids, topk_weights, *weights, *activation, interleaved, x, run=_only_check)
     casts.check(gate_up=gate_up, down=down)
 
-    experts, projected, _ = _data(gate_up).shape
+    experts, projected, _ = gate_up.shape
     counts, token_of_row, row_of_slot = _stages.sort(ids, experts, most_rows)
     kept = _kernels.new_empty(x, (len(token_of_row) if keep else 0, projected))
     rows = product(
@@ -99,7 +100,7 @@ def experts_backward(
         down_bias_grad = _bias_gradient(grad, factors, counts, down_bias, token_of_row)
     if any(needs[:-1]):
         rows = casts.tokens("grads", grad, row_of_slot)
-        rows = product(rows, _transposed(casts, "down", down, dtype), counts, dtype, gather=token_of_row)
+        rows = _input_gradient(casts, "down", rows, down, counts, dtype, token_of_row)
         kept_grads, weighted, slot_grads = _stages.activation_gradient(
             kept, rows, row_of_slot, topk_weights, (kind, limit, alpha), interleaved
         )
@@ -120,7 +121,7 @@ def experts_backward(
         del kept_grads
         # The [T * k, H] rows come and go before the largest gradient is made.
         if needs_x:
-            rows = product(rows, _transposed(casts, "gate_up", gate_up, dtype), counts, dtype)
+            rows = _input_gradient(casts, "gate_up", rows, gate_up, counts, dtype)
             x_grad = _stages.sum_slots(rows, row_of_slot, None)
         del rows
         if needs_gate_up:
@@ -131,7 +132,7 @@ def experts_backward(
 
 
 def linear_forward(
-    x: Tensor, w: Tensor | Scaled, counts: Tensor | None, bias: Tensor | None, float32: bool, recipe: int
+    x: Tensor, w: Weight, counts: Tensor | None, bias: Tensor | None, float32: bool, recipe: int
 ) -> Tensor:
     dtype, casts = torch.float32 if float32 else x.dtype, Casts(recipe, x)
     if not recipe:
@@ -161,14 +162,14 @@ def linear_backward(
     grad, padded = grad.to(dtype), w
     if padding:
         grad = F.pad(grad, (0, padding))
-        padded = F.pad(_decoded(w, dtype), (0, 0, 0, padding)).contiguous()
+        padded = _padded(w) if isinstance(w, Tensor) else w
     grad = _flat(grad)
 
     if needs_bias:
         bias_grad = _bias_gradient(grad, _ones(grad), counts, bias)
     rows, columns = casts.both("grads", grad, counts, rows=needs_x, columns=needs_w)
     if needs_x:
-        rows = product(rows, _transposed(casts, "w", padded, dtype), counts, dtype)
+        rows = _input_gradient(casts, "w", rows, padded, counts, dtype)
         x_grad = rows.view(*leading, rows.shape[-1])
     if needs_w:
         w_grad = weight_gradient(columns, casts.columns("x", _flat(x), counts), counts, padded)
@@ -195,19 +196,34 @@ def _flat(x: Tensor) -> Tensor:
     return _kernels._rows(x.reshape(math.prod(x.shape[:-1]), x.shape[-1]))
 
 
-def _data(w: Tensor | Scaled) -> Tensor:
-    return w.data if isinstance(w, Scaled) else w
+def _padded(w: Tensor) -> Tensor:
+    """With zeros for the outputs that fill a step."""
+    padding = -w.shape[-2] % _STEP
+    return F.pad(w, (0, 0, 0, padding)).contiguous() if padding else w
 
 
-def _decoded(w: Tensor | Scaled, dtype: torch.dtype) -> Tensor:
-    if isinstance(w, Scaled):
-        return QuantizedWeight.fp8(w.data, w.scales, block_rows=w.block_rows).dequantize(dtype)
-    return w
+def _input_gradient(
+    casts: Casts, role: str, grads: Any, w: Any, counts: Tensor | None, dtype: torch.dtype, gather: Tensor | None = None
+) -> Tensor:
+    """`grads @ w`. A quantised weight is decoded a range of inputs at a time."""
+    if isinstance(w, Tensor):
+        return product(grads, casts.weight(role, w, transposed=True), counts, dtype, gather=gather)
+    *others, inputs = w.shape
+    most = max(_STEP, min(inputs // 4, _MOST_DECODED_BYTES // (math.prod(others) * dtype.itemsize)))
+    # A range holds whole blocks of FP8 scales, or lies inside one.
+    width = most - most % BLOCK or 2 ** (most.bit_length() - 1)
+    result = _kernels.new_empty(grads, (len(grads if gather is None else gather), inputs), dtype=dtype)
+    for first in range(0, inputs, width):
+        out = result[:, first : first + width]
+        product(grads, _padded(_decoded(w, first, out.shape[1], dtype)).mT, counts, dtype, gather=gather, out=out)
+    return result
 
 
-def _transposed(casts: Casts, role: str, w: Tensor | Scaled, dtype: torch.dtype) -> Tensor | Scaled:
-    """The weight of the product that gives an input's gradient."""
-    return casts.weight(role, _decoded(w, dtype), transposed=True)
+def _decoded(w: Scaled | Packed, first: int, count: int, dtype: torch.dtype) -> Tensor:
+    if isinstance(w, Packed):
+        return _packed.decode(w.data, w.packing, first, count, dtype)
+    scales = w.scales if w.scales.shape[-1] == 1 else w.scales[..., first // BLOCK : -(-(first + count) // BLOCK)]
+    return QuantizedWeight.fp8(w.data[..., first : first + count], scales, block_rows=w.block_rows).dequantize(dtype)
 
 
 def _ones(rows: Tensor) -> Tensor:

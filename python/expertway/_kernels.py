@@ -18,7 +18,7 @@ from torch import Tensor
 from . import _native
 
 if TYPE_CHECKING:
-    from ._products import Scaled
+    from ._products import Weight
     from .group import ExpertGroup
 
 DTYPES = [getattr(torch, name) for name in _native.DTYPES]
@@ -63,9 +63,11 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
         ) from None
 
 
-def weight_view(name: str, w: Tensor | Scaled, index: int) -> Any:
-    """What the native module takes for a weight: a view, or those of its data and scales and the rows of a block."""
+def weight_view(name: str, w: Weight, index: int) -> Any:
+    """What the native module takes for a weight: see `_native.Weight`."""
     if isinstance(w, tuple):
+        if len(w) == 2:
+            return _view(name, w[0], index), w[1]
         data, scales, block_rows = w
         return _view(name, data, index), _view(f"{name}.scales", scales, index), block_rows
     view = _view(name, w, index)
@@ -160,8 +162,8 @@ def experts(
     x: Tensor,
     ids: Tensor,
     topk_weights: Tensor,
-    gate_up: Tensor | Scaled,
-    down: Tensor | Scaled,
+    gate_up: Weight,
+    down: Weight,
     gate_up_bias: Tensor | None,
     down_bias: Tensor | None,
     activation: str,
@@ -210,7 +212,7 @@ def experts_across(turn: Tensor, group: int, *args: Any) -> Tensor:
 
 def linear(
     x: Tensor,
-    w: Tensor | Scaled,
+    w: Weight,
     counts: Tensor | None,
     bias: Tensor | None,
     out: Tensor | None = None,
@@ -230,7 +232,7 @@ def linear(
         None if counts is None else _view("counts", counts, index),
         None if bias is None else _view("bias", bias, index),
     )
-    shape = (*leading, (w[0] if isinstance(w, tuple) else w).shape[-2])
+    shape = (*leading, w.shape[-2])
     if out is None:
         out = new_empty(x, shape) if dtype is None else new_empty(x, shape, dtype=dtype)
     run(call, _flat_out(out, shape) if flatten else out, index)

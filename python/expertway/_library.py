@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from . import _kernels
 from ._native import Error
-from ._products import Scaled
+from ._products import Packed, Scaled
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
@@ -67,7 +67,8 @@ def _call(op: Any, *args: Any) -> Any:
 def _problem(schema_type: str, value: object) -> str | None:
     """Why `value` cannot be an argument of this type, if it cannot."""
     kind = schema_type.removeprefix("Optional[").removesuffix("]")
-    if value is None and kind != schema_type:
+    # Lists come from the library itself.
+    if kind.startswith("List") or (value is None and kind != schema_type):
         return None
     if kind != "Tensor":
         allowed = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
@@ -153,20 +154,34 @@ def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, *_: Any) -> Tensor
     return x.new_empty((*x.shape[:-1], w.shape[-2]))
 
 
-def _with_scales(kernel: Callable[..., Any], arguments: str, *weights: str) -> tuple[str, Callable[..., Any]]:
-    """The form of an operation whose `weights` may be FP8: the scales and block rows of each follow `arguments`."""
+def _with_scales(
+    kernel: Callable[..., Any], fake: Callable[..., Any], arguments: str, *weights: str
+) -> tuple[str, Callable[..., Any], Callable[..., Any]]:
+    """The arguments, kernel and fake of the form of an operation whose `weights` may be quantised.
+
+    The scales and format of each follow `arguments`: FP8 scales and `[block_rows]`, None and a packing, or None and `[]`.
+    """
     names = [argument.split()[1] for argument in arguments.split(", ")]
     places = [names.index(weight) for weight in weights]
 
     def joined(*given: Any) -> Any:
         args = list(given)
         for place in places:
-            scales, block_rows = args.pop(len(names)), args.pop(len(names))
-            if scales is not None:
-                args[place] = Scaled(args[place], scales, block_rows)
+            scales, format = args.pop(len(names)), args.pop(len(names))
+            if format:
+                args[place] = Packed(args[place], format) if scales is None else Scaled(args[place], scales, *format)
         return kernel(*args)
 
-    return arguments + "".join(f", Tensor? {weight}_scales, int {weight}_block_rows" for weight in weights), joined
+    def shaped(*given: Any) -> Any:
+        args = list(given)
+        for number, place in enumerate(places):
+            scales, format = given[len(names) + 2 * number :][:2]
+            if format and scales is None:
+                args[place] = args[place].new_empty(Packed(args[place], format).shape)
+        return fake(*args)
+
+    takes = arguments + "".join(f", Tensor? {weight}_scales, int[] {weight}_format" for weight in weights)
+    return takes, joined, shaped
 
 
 class Forms(NamedTuple):
@@ -179,12 +194,12 @@ class Forms(NamedTuple):
 def _define_forms(
     name: str, arguments: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor], *weights: str
 ) -> tuple[Forms, Forms]:
-    """The forms for plain weights, and those for FP8 ones. They are apart because every argument costs host time."""
+    """The forms for plain weights, and those for quantised ones: apart, because every argument costs host time."""
     plain, scaled = (
-        Forms(_define_guarded(op, f"({takes}) -> Tensor", run, fake), _define_writing(f"{op}_into", takes, run))
-        for op, takes, run in (
-            (name, arguments, kernel),
-            (f"scaled_{name}", *_with_scales(kernel, arguments, *weights)),
+        Forms(_define_guarded(op, f"({takes}) -> Tensor", run, shape), _define_writing(f"{op}_into", takes, run))
+        for op, takes, run, shape in (
+            (name, arguments, kernel, fake),
+            (f"scaled_{name}", *_with_scales(kernel, fake, arguments, *weights)),
         )
     )
     return plain, scaled

@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -9,8 +9,12 @@ View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 Place: TypeAlias = tuple[int, int, int]
 # Kind, limit, alpha.
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
-# A view, or those of FP8 values and of their scales, and the rows of a block.
-Weight: TypeAlias = View | tuple[View, View, int]
+# The fields of `_packed.Packing`.
+Packing: TypeAlias = Sequence[int]
+# A view; or those of FP8 values and of their scales, and the rows of a block; or that of packed bytes, and their packing.
+Weight: TypeAlias = View | tuple[View, View, int] | tuple[View, Packing]
+# The address and size of a run of host memory.
+Bytes: TypeAlias = tuple[int, int]
 # Rows, their scales if they are FP8, and the row to take for each if they are gathered.
 Operand: TypeAlias = tuple[View, View | None, View | None]
 # Gives that many bytes.
@@ -122,6 +126,13 @@ def route(
     scoring: tuple[str, bool, float],
     outputs: tuple[View, View],
 ) -> None: ...
+def check_packing(packing: Packing) -> tuple[tuple[int, ...], int]: ...
+def pack(place: Place, packing: Packing, parts: list[Bytes], out: Bytes) -> None: ...
+def unpack(place: Place, packing: Packing, data: Bytes, parts: list[Bytes]) -> None: ...
+def quantize(place: Place, packing: Packing, weight: View, out: Bytes) -> None: ...
+def decode(place: Place, w: Weight, first_input: int, out: View) -> None: ...
+def tile(shape: tuple[int, int], inner_k_tiles: int, codes: Bytes, out: Bytes) -> None: ...
+def untile(shape: tuple[int, int], inner_k_tiles: int, tiled: Bytes, out: Bytes) -> None: ...
 def take_census(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
 def casts_activations(place: Place) -> bool: ...
 def product(

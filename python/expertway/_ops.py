@@ -10,13 +10,14 @@ from torch import Tensor
 from . import _library, _training
 from ._activation import Activation
 from ._library import _call, _problem
+from ._products import Packed
 from ._quantized import FLOATS, QuantizedWeight
 from ._recipe import Recipe
 
 if TYPE_CHECKING:
     from .group import ExpertGroup
 
-_NO_SCALES = (None, 0)
+_NO_SCALES = (None, ())
 
 
 def route(
@@ -116,8 +117,9 @@ def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scal
     gate_up = args[3]
     if not isinstance(gate_up, Tensor):
         raise TypeError(f"`gate_up` {_problem('Tensor', gate_up)}")
-    if gate_up.dim() != 3:
-        raise ValueError(f"`gate_up` has shape {list(gate_up.shape)}, but must be [experts, outputs, hidden]")
+    shape = Packed(gate_up, scales[1]).shape if scales and scales[0] is None and scales[1] else gate_up.shape
+    if len(shape) != 3:
+        raise ValueError(f"`gate_up` has shape {list(shape)}, but must be [experts, outputs, hidden]")
     return _across.experts(group, args[0], args[1], args[2], local, held=gate_up.shape[0])
 
 
@@ -178,9 +180,11 @@ def _linear(
 
 
 def _split(w: Any) -> tuple[Tensor, tuple[Any, ...]]:
-    """A weight's data, and its scales and block rows. A quantised weight is frozen."""
+    """A weight's data, and its scales and format. A quantised weight is frozen."""
     if isinstance(w, QuantizedWeight):
-        return _frozen(w.data), (_frozen(w.scales), w.block_rows)
+        if w._packing:
+            return w.data, (None, w._packing)
+        return _frozen(w.data), (_frozen(w.scales), (w.block_rows,))
     return w, _NO_SCALES
 
 
@@ -211,7 +215,7 @@ def _recipe_number(recipe: Any, scales: tuple[Any, ...], out: Tensor | None) -> 
         return 0
     if not isinstance(recipe, Recipe):
         raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, such as ew.Recipe('block')")
-    if any(isinstance(each, Tensor) for each in scales):
+    if any(scales[1::2]):
         raise TypeError("`recipe` is given with a QuantizedWeight, but casts 16-bit weights; leave it out")
     if out is not None:
         raise TypeError("`recipe` and `out` are both given, but a recipe makes its own result; leave `out` out")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,24 @@ class Scaled(NamedTuple):
     scales: Tensor
     block_rows: int
 
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape
+
+
+class Packed(NamedTuple):
+    """Low-bit matrices, [bytes] or [experts, bytes], and the fields of their `_packed.Packing`."""
+
+    data: Tensor
+    packing: Sequence[int]
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.data.shape[:-1], self.packing[1], self.packing[2]))
+
+
+Weight = Tensor | Scaled | Packed
+
 
 def casts_activations(like: Tensor) -> bool:
     """Whether `like`'s device multiplies FP8 by FP8."""
@@ -30,7 +49,7 @@ def casts_activations(like: Tensor) -> bool:
 
 def product(
     x: Tensor | Scaled,
-    w: Tensor | Scaled,
+    w: Weight,
     counts: Tensor | None,
     dtype: torch.dtype,
     *,
@@ -40,6 +59,7 @@ def product(
     interleaved: bool = False,
     kept: Tensor | None = None,
     cast: bool | None = None,
+    out: Tensor | None = None,
 ) -> Any:
     """Row r of the result is `activation(x[gather[r]] @ w[its group].T + bias)`, and `kept` gets the activation's input.
 
@@ -49,8 +69,9 @@ def product(
     rows, scales = _parts(x)
     index, count = rows.get_device(), len(rows if gather is None else gather)
     counts, bias = (None if each is None else _kernels._dense(each) for each in (counts, bias))
-    width = (w.data if isinstance(w, Scaled) else w).shape[-2] // (2 if activation and activation[0] != "relu2" else 1)
-    out = _kernels.new_empty(rows, (count, width), dtype=dtype if cast is None else torch.float8_e4m3fn)
+    width = w.shape[-2] // (2 if activation and activation[0] != "relu2" else 1)
+    if out is None:
+        out = _kernels.new_empty(rows, (count, width), dtype=dtype if cast is None else torch.float8_e4m3fn)
     result: Tensor | Scaled = out
     cast_view = None
     if cast is not None:

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
-from ._products import Scaled
+from . import _packed, _saved
+from ._library import _call, _problem
+from ._packed import Packing
+from ._products import Packed, Scaled
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-FORMATS = ("fp8",)
+FORMATS = ("fp8", "fp6", *_packed.FORMATS)
 BLOCK = 128
 STEP = 16
 # Elements, which bounds the float32 temporary to 256 MiB.
@@ -18,14 +26,18 @@ _DECODED_AT_ONCE = 2**26
 class QuantizedWeight:
     """A weight, [N, K] or [E, N, K], that `experts`, `linear` and `grouped_linear` take in place of a tensor.
 
-    Make one with `quantize`, or wrap tensors that are already quantised with `QuantizedWeight.fp8`.
+    Make one with `quantize`, or wrap tensors that are already quantised with `fp8`, `int4`, `fp6` or `mxfp4`.
     """
 
-    def __init__(self, *, _format: str, _data: Tensor, _scales: Tensor, _block_rows: int, _dtype: torch.dtype) -> None:
+    # Only an FP8 weight has these two.
+    scales: Tensor
+    block_rows: int
+    # Only a low-bit weight has one. Its `data` is then in a private layout, which must never reach a file.
+    _packing: tuple[int, ...] = ()
+
+    def __init__(self, *, _format: str, _data: Tensor, _dtype: torch.dtype) -> None:
         self.format = _format
         self.data = _data
-        self.scales = _scales
-        self.block_rows = _block_rows
         self.dtype = _dtype
 
     @staticmethod
@@ -54,16 +66,87 @@ class QuantizedWeight:
             )
         if scales.device != data.device:
             raise ValueError(f"`scales` is on {scales.device}, but `data` is on {data.device}; move it there")
-        return QuantizedWeight(_format="fp8", _data=data, _scales=scales.float(), _block_rows=block_rows, _dtype=dtype)
+        return QuantizedWeight._blockwise(data, scales.float(), block_rows, dtype)
+
+    @staticmethod
+    def int4(
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        *,
+        group_size: int,
+        groups: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> QuantizedWeight:
+        """Packs a copy of uint8 `codes`, [.., N, K / 2], which have the even inputs in their low nibbles.
+
+        `scales` and `zeros` are [.., N, ceil(K / group_size)]. A code `q` stands for `(q - 8) * scale` without `zeros`,
+        `(q - zero) * scale` if they are uint8, and `(q - 8) * scale + zero` if they are of the scales' type.
+        A `group_size` of -1 is a whole row. `groups`, int32 [.., K], gives each input's group if groups are not runs.
+        """
+        _require_tensor("scales", scales, FLOATS)
+        if zeros is not None:
+            _require_tensor("zeros", zeros, (torch.uint8, scales.dtype))
+        if groups is not None:
+            _require_tensor("groups", groups, (torch.int32,))
+        kind = "symmetric" if zeros is None else "integer" if zeros.dtype == torch.uint8 else "float"
+        shape = _coded_shape(codes, 4)
+        packing = _packed.packing("int4", shape, scales.dtype, group_size, kind, reordered=groups is not None)
+        return _from_parts(packing, [codes, scales, zeros, groups], dtype)
+
+    @staticmethod
+    def fp6(
+        codes: Tensor, scales: Tensor, *, format: str = "fp6_e3m2", dtype: torch.dtype = torch.bfloat16
+    ) -> QuantizedWeight:
+        """Packs a copy of uint8 `codes`, [.., N, K * 3 / 4], low bits first. `scales` is [.., N, 1]."""
+        _require_tensor("scales", scales, FLOATS)
+        if format not in ("fp6_e3m2", "fp6_e2m3"):
+            raise ValueError(f"`format` is {format!r}, but must be 'fp6_e3m2' or 'fp6_e2m3'")
+        packing = _packed.packing(format, _coded_shape(codes, 6), scales.dtype)
+        return _from_parts(packing, [codes, scales, None, None], dtype)
+
+    @staticmethod
+    def mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> QuantizedWeight:
+        """Packs a copy of uint8 `codes`, [.., N, K / 2], low nibbles first. `scales` is E8M0, [.., N, ceil(K / 32)]."""
+        _require_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu))
+        packing = _packed.packing("mxfp4", _coded_shape(codes, 4), torch.uint8)
+        return _from_parts(packing, [codes, scales.view(torch.uint8), None, None], dtype)
+
+    @staticmethod
+    def from_torchao(weight: Tensor) -> QuantizedWeight:
+        """A copy of torchao's `Int4TilePackedTo4dTensor`, with the same codes, scales and zeros."""
+        from .torchao import _from_tensor
+
+        return _from_tensor(weight)
+
+    def to_torchao(self) -> Tensor:
+        """A copy as torchao's `Int4TilePackedTo4dTensor`, if that can hold the same values."""
+        from .torchao import _to_tensor
+
+        return _to_tensor(self)
+
+    @staticmethod
+    def from_state_dict(state: Mapping[str, Tensor], *, prefix: str = "") -> QuantizedWeight:
+        """The weight whose `state_dict` is the entries that start with `prefix`, on the device of its codes."""
+        return _saved.load(QuantizedWeight, state, prefix)
+
+    def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
+        """CPU tensors in a versioned layout that depends on no device or kernel. Their names start with `prefix`."""
+        return _saved.save(self, prefix)
 
     @property
     def shape(self) -> torch.Size:
         """The shape of the weight that this stands for."""
-        return self.data.shape
+        return Packed(self.data, self._packing).shape if self._packing else self.data.shape
 
     @property
     def device(self) -> torch.device:
         return self.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes, scales included."""
+        return self.data.nbytes + (0 if self._packing else self.scales.nbytes)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, worked out in float32 and rounded to `dtype`, by default `self.dtype`."""
@@ -71,6 +154,8 @@ class QuantizedWeight:
         from ._cast import Cast
 
         dtype = self.dtype if dtype is None else _require_float(dtype)
+        if self._packing:
+            return _call(_packed.dequantize, self.data, self._packing, dtype)
         data, scales = self.data.detach(), self.scales.detach()
         if self.block_rows == BLOCK:
             return Cast(data, scales.expand(_blocks(data, BLOCK)), block=(BLOCK, BLOCK)).dequantize(dtype)
@@ -87,35 +172,110 @@ class QuantizedWeight:
         """The same weight on `device`."""
         if not isinstance(device, torch.device | str | int):
             raise TypeError(f"`device` is {device!r}, but must be a device; `dequantize` gives other types")
-        return QuantizedWeight(
-            _format=self.format,
-            _data=self.data.to(device),
-            _scales=self.scales.to(device),
-            _block_rows=self.block_rows,
-            _dtype=self.dtype,
-        )
+        if self._packing:
+            return QuantizedWeight._packed(self.data.to(device), self._packing, self.dtype)
+        return QuantizedWeight._blockwise(self.data.to(device), self.scales.to(device), self.block_rows, self.dtype)
 
     def __repr__(self) -> str:
+        options = "" if self._packing else f"block_rows={self.block_rows}, "
+        if self.format == "int4":
+            packing = Packing(*self._packing)
+            options = f"group_size={packing.group_size}, zeros={_packed.ZEROS[packing.zeros]!r}, "
         return (
-            f"QuantizedWeight(format={self.format!r}, shape={list(self.shape)}, block_rows={self.block_rows}, "
+            f"QuantizedWeight(format={self.format!r}, shape={list(self.shape)}, {options}"
             f"dtype={self.dtype}, device='{self.device}')"
         )
 
-    def _scaled(self) -> Scaled:
-        return Scaled(self.data, self.scales, self.block_rows)
+    def __getstate__(self) -> dict[str, Any]:
+        if not self._packing:
+            return vars(self)
+        # The device goes as a tensor, so that `torch.load` can map it.
+        return {"saved": self.state_dict(), "place": self.data.new_empty(0)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "saved" in state:
+            state = vars(QuantizedWeight.from_state_dict(state["saved"]).to(state["place"].device))
+        vars(self).update(state)
+
+    def __copy__(self) -> QuantizedWeight:
+        return self.to(self.device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedWeight:
+        result = copy.copy(self)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
+
+    @staticmethod
+    def _blockwise(data: Tensor, scales: Tensor, block_rows: int, dtype: torch.dtype) -> QuantizedWeight:
+        w = QuantizedWeight(_format="fp8", _data=data, _dtype=dtype)
+        w.scales, w.block_rows = scales, block_rows
+        return w
+
+    @staticmethod
+    def _packed(data: Tensor, packing: Sequence[int], dtype: torch.dtype) -> QuantizedWeight:
+        w = QuantizedWeight(_format=_packed.FORMATS[packing[0]], _data=data, _dtype=dtype)
+        w._packing = tuple(packing)
+        return w
+
+    def _scaled(self) -> Scaled | Packed:
+        """What `_kernels` takes."""
+        return Packed(self.data, self._packing) if self._packing else Scaled(self.data, self.scales, self.block_rows)
 
 
-def quantize(weight: Tensor, format: str) -> QuantizedWeight:
-    """Quantises `weight`, [N, K] or [E, N, K], on its own device. No gradient flows back to it.
+def quantize(weight: Tensor, format: str, *, group_size: int | None = None, zeros: str | None = None) -> QuantizedWeight:
+    """Quantises `weight`, [N, K] or [E, N, K]. The result is on its device, and no gradient flows back to it.
 
-    `"fp8"` is E4M3 with a float32 scale for each 128 by 128 block of each matrix.
+    `"fp8"` is E4M3 with a float32 scale for each 128 by 128 block of each matrix. `"fp6"` (or `"fp6_e3m2"`) and
+    `"fp6_e2m3"` have a scale for each row, and `"mxfp4"` a power of two for each 32 inputs. `"int4"` has a scale for each
+    `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` "float" (the default), "integer" or "symmetric".
     """
     from ._cast import cast
 
     _require_matrices("weight", weight, FLOATS)
     require_format("format", format)
+    for name, value in (("group_size", group_size), ("zeros", zeros)):
+        if value is not None and format != "int4":
+            raise ValueError(f"`{name}` is {value!r}, but applies only to 'int4', not to {format!r}; leave it out")
+    if format != "fp8":
+        _require_plain("weight", weight)
+        options = (128 if group_size is None else group_size, "float" if zeros is None else zeros)
+        format = "fp6_e3m2" if format == "fp6" else format
+        packing = _packed.packing(format, weight.shape, weight.dtype, *(options if format == "int4" else ()))
+        return QuantizedWeight._packed(_packed.quantize(weight.detach(), packing), packing, weight.dtype)
     blocks = cast(weight.detach(), "e4m3", block=(BLOCK, BLOCK))
     return QuantizedWeight.fp8(blocks.data, blocks.scales, dtype=weight.dtype)
+
+
+def _coded_shape(codes: Tensor, bits: int) -> list[int]:
+    _require_matrices("codes", codes, (torch.uint8,))
+    if codes.shape[-1] % bits:
+        raise ValueError(
+            f"`codes` has shape {list(codes.shape)}, but a row must be a multiple of {bits} bytes, which hold 8 inputs"
+        )
+    return [*codes.shape[:-1], codes.shape[-1] * 8 // bits]
+
+
+def _from_parts(packing: tuple[int, ...], parts: list[Any], dtype: torch.dtype) -> QuantizedWeight:
+    codes = parts[0]
+    _require_float(dtype)
+    for name, (shape, _) in Packing(*packing).parts().items():
+        part, shape = parts[_packed.PARTS.index(name)], [*codes.shape[:-2], *shape]
+        _require_plain(name, part)
+        if list(part.shape) != shape:
+            groups = f" in groups of {Packing(*packing).group_size}" if packing[0] == 0 else ""
+            raise ValueError(
+                f"`{name}` has shape {list(part.shape)}, but must be {shape} for `codes` of shape "
+                f"{list(codes.shape)}{groups}"
+            )
+        if part.device != codes.device:
+            raise ValueError(f"`{name}` is on {part.device}, but `codes` is on {codes.device}; move it there")
+    data = _packed.pack(*(None if part is None else part.detach() for part in parts), packing)
+    return QuantizedWeight._packed(data, packing, dtype)
+
+
+def _require_plain(name: str, value: Tensor) -> None:
+    if not isinstance(value, FakeTensor) and (problem := _problem("Tensor", value)):
+        raise TypeError(f"`{name}` {problem}")
 
 
 def _blocks(data: Tensor, block_rows: int) -> list[int]:

@@ -50,7 +50,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, name: str, keys: Any, *args: Any) -> Any:
         x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, _, recipe, _ = args[:-4]
-        gate_up_scales, gate_up_block_rows, down_scales, down_block_rows = args[-4:]
+        gate_up_scales, gate_up_format, down_scales, down_format = args[-4:]
         y, *kept = below_autograd(op, keys, *args[:-5], True, *args[-4:])
         needs = _needs(x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         ctx.mark_non_differentiable(*kept)
@@ -60,7 +60,7 @@ class _Experts(torch.autograd.Function):
             ids if needs[1] and down_bias is not None else None,
             *(topk_weights, gate_up, down, gate_up_bias, down_bias, *kept, gate_up_scales, down_scales),
         )
-        ctx.options, ctx.block_rows = (*gate, recipe, needs), (gate_up_block_rows, down_block_rows)
+        ctx.options, ctx.formats = (*gate, recipe, needs), (gate_up_format, down_format)
         # This keeps a recipe alive that the caller made for one call.
         ctx.recipe = numbered(recipe)
         return y, *kept
@@ -71,14 +71,14 @@ class _Experts(torch.autograd.Function):
         if grads[0] is None:
             return (None,) * len(ctx.needs_input_grad)
         *saved, gate_up_scales, down_scales = ctx.saved_tensors
-        scales = gate_up_scales, ctx.block_rows[0], down_scales, ctx.block_rows[1]
+        scales = gate_up_scales, ctx.formats[0], down_scales, ctx.formats[1]
         return _placed(ctx, _experts_backward(grads[0], *saved, *ctx.options, *scales))
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Any, name: str, keys: Any, *args: Any) -> Any:
-        x, w, counts, bias, _, recipe, scales, ctx.block_rows = args
+        x, w, counts, bias, _, recipe, scales, ctx.format = args
         y = below_autograd(op, keys, *args)
         needs = _needs(x, w, bias)
         ctx.save_for_backward(x if needs[1] else None, w, counts, bias, scales)
@@ -90,7 +90,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         _refuse_second_order(ctx.op_name)
         *saved, scales = ctx.saved_tensors
-        return _placed(ctx, _linear_backward(grads[0], *saved, *ctx.options, scales, ctx.block_rows))
+        return _placed(ctx, _linear_backward(grads[0], *saved, *ctx.options, scales, ctx.format))
 
 
 def _needs(*inputs: Tensor | None) -> list[bool]:
@@ -142,31 +142,33 @@ _route_backward = _define(
     lambda logits, *_: logits.new_empty(logits.shape),
 )
 
-_takes, _kernel = _with_scales(
-    _gradients.experts_forward, f"{_EXPERTS}, SymInt? most_rows, int recipe, bool keep", "gate_up", "down"
+_takes, _kernel, _fake = _with_scales(
+    _gradients.experts_forward, _fake_experts, f"{_EXPERTS}, SymInt? most_rows, int recipe, bool keep", "gate_up", "down"
 )
 experts = _define_guarded(
     "trained_experts",
     f"({_takes}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
-    _fake_experts,
+    _fake,
     function=_Experts,
 )
-_takes, _kernel = _with_scales(
+_takes, _kernel, _fake = _with_scales(
     _gradients.experts_backward,
+    _fake_experts_backward,
     "Tensor grad, Tensor? x, Tensor? ids, Tensor topk_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
     "Tensor? down_bias, Tensor kept, Tensor counts, Tensor token_of_row, Tensor row_of_slot, str activation, "
     "float? limit, float? alpha, bool interleaved, int recipe, bool[] needs",
     "gate_up",
     "down",
 )
-_experts_backward = _define("experts_backward", f"({_takes}) -> Tensor[]", _kernel, _fake_experts_backward)
+_experts_backward = _define("experts_backward", f"({_takes}) -> Tensor[]", _kernel, _fake)
 
-_takes, _kernel = _with_scales(_gradients.linear_forward, f"{_LINEAR}, bool float32, int recipe", "w")
-linear = _define_guarded("trained_linear", f"({_takes}) -> Tensor", _kernel, _fake_trained_linear, function=_Linear)
-_takes, _kernel = _with_scales(
+_takes, _kernel, _fake = _with_scales(_gradients.linear_forward, _fake_trained_linear, f"{_LINEAR}, bool float32, int recipe", "w")
+linear = _define_guarded("trained_linear", f"({_takes}) -> Tensor", _kernel, _fake, function=_Linear)
+_takes, _kernel, _fake = _with_scales(
     _gradients.linear_backward,
+    _fake_linear_backward,
     "Tensor grad, Tensor? x, Tensor w, Tensor? counts, Tensor? bias, ScalarType dtype, int recipe, bool[] needs",
     "w",
 )
-_linear_backward = _define("linear_backward", f"({_takes}) -> Tensor[]", _kernel, _fake_linear_backward)
+_linear_backward = _define("linear_backward", f"({_takes}) -> Tensor[]", _kernel, _fake)

@@ -6,6 +6,7 @@ mod checkpoint;
 mod extras;
 mod group;
 mod network;
+mod packed;
 mod products;
 mod side;
 mod stages;
@@ -72,6 +73,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     group::register(module)?;
     side::register(module)?;
     cast::register(module)?;
+    packed::register(module)?;
     stages::register(module)?;
     products::register(module)?;
     call::register(module)

@@ -3,7 +3,7 @@
 use expertway::{DType, Device, Memory, Tensor, TensorMut, Weight, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
-use crate::exception;
+use crate::{exception, packed::packing};
 
 const MAX_RANK: usize = 3;
 
@@ -47,13 +47,19 @@ impl View<'_> {
 #[derive(FromPyObject)]
 struct Fp8View<'py>(View<'py>, View<'py>, usize);
 
-/// A weight, which is a [`View`] or an [`Fp8View`].
+/// A weight, which is a [`View`], an [`Fp8View`], or a view of packed bytes with their packing.
 pub fn weight(given: &Bound<'_, PyTuple>, place: Place) -> PyResult<Weight<'static>> {
-    if given.len() != 3 {
-        return Ok(given.extract::<View<'_>>()?.tensor(place)?.into());
+    match given.len() {
+        2 => {
+            let (data, fields): (View<'_>, _) = given.extract()?;
+            Weight::packed(data.tensor(place)?, packing(fields)?).map_err(exception)
+        }
+        3 => {
+            let Fp8View(data, scales, block_rows) = given.extract()?;
+            Ok(Weight::fp8(data.tensor(place)?, scales.tensor(place)?).block_rows(block_rows))
+        }
+        _ => Ok(given.extract::<View<'_>>()?.tensor(place)?.into()),
     }
-    let Fp8View(data, scales, block_rows) = given.extract()?;
-    Ok(Weight::fp8(data.tensor(place)?, scales.tensor(place)?).block_rows(block_rows))
 }
 
 /// An optional argument.

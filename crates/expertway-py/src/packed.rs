@@ -1,0 +1,99 @@
+//! Low-bit weights: packing, quantising and decoding.
+
+use expertway::{
+    Packing, Unpacked,
+    internal::packed::{PackingFields, Tiling, packing_fields, packing_from_fields},
+};
+use pyo3::{prelude::*, types::PyTuple};
+
+use crate::{
+    exception,
+    view::{Place, View, weight},
+};
+
+pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(check_packing, module)?)?;
+    module.add_function(wrap_pyfunction!(pack, module)?)?;
+    module.add_function(wrap_pyfunction!(unpack, module)?)?;
+    module.add_function(wrap_pyfunction!(quantize, module)?)?;
+    module.add_function(wrap_pyfunction!(decode, module)?)?;
+    module.add_function(wrap_pyfunction!(tile, module)?)?;
+    module.add_function(wrap_pyfunction!(untile, module)?)
+}
+
+/// The packing that the front's tuple describes.
+pub fn packing(fields: PackingFields) -> PyResult<Packing> {
+    packing_from_fields(fields).map_err(exception)
+}
+
+/// The front's tuple for `packing`.
+pub fn describe(py: Python<'_>, packing: Packing) -> PyResult<Bound<'_, PyTuple>> {
+    PyTuple::new(py, packing_fields(packing))
+}
+
+/// `(address, size)` of host memory. The front keeps it alive during the call, and has just allocated what is written.
+#[derive(Clone, Copy, FromPyObject)]
+struct Bytes(usize, usize);
+
+impl Bytes {
+    fn read<'a>(self) -> &'a [u8] {
+        // SAFETY: the front vouches for the memory.
+        if self.1 == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start(), self.1) } }
+    }
+
+    fn write<'a>(self) -> &'a mut [u8] {
+        // SAFETY: the front vouches for the memory, which nothing else refers to yet.
+        if self.1 == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(self.start(), self.1) } }
+    }
+
+    fn start(self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+}
+
+/// Runs `work` on the threads that `place` allows, without the GIL.
+fn on_host(py: Python<'_>, place: Place, work: impl FnOnce() -> expertway::Result<()> + Send) -> PyResult<()> {
+    place.device()?;
+    py.detach(work).map_err(exception)
+}
+
+/// The usual form of `fields`, and the bytes of a matrix.
+#[pyfunction]
+fn check_packing(py: Python<'_>, fields: PackingFields) -> PyResult<(Bound<'_, PyTuple>, usize)> {
+    let packing = packing(fields)?;
+    Ok((describe(py, packing)?, packing.bytes()))
+}
+
+#[pyfunction]
+fn pack(py: Python<'_>, place: Place, fields: PackingFields, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
+    let (packing, [codes, scales, zeros, groups]) = (packing(fields)?, parts.map(Bytes::read));
+    on_host(py, place, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
+}
+
+#[pyfunction]
+fn unpack(py: Python<'_>, place: Place, fields: PackingFields, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
+    let (packing, [codes, scales, zeros, groups]) = (packing(fields)?, parts.map(Bytes::write));
+    on_host(py, place, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
+}
+
+#[pyfunction]
+fn quantize(py: Python<'_>, place: Place, fields: PackingFields, weight: View<'_>, out: Bytes) -> PyResult<()> {
+    let (packing, weight) = (packing(fields)?, weight.tensor(place)?);
+    on_host(py, place, || packing.quantize(weight, out.write()))
+}
+
+#[pyfunction]
+fn decode(py: Python<'_>, place: Place, w: Bound<'_, PyTuple>, first_input: usize, out: View<'_>) -> PyResult<()> {
+    let (w, out, device) = (weight(&w, place)?, out.tensor_mut(place)?, place.device()?);
+    py.detach(|| w.dequantize(&device, first_input, out)).map_err(exception)
+}
+
+#[pyfunction]
+fn tile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, codes: Bytes, out: Bytes) -> PyResult<()> {
+    py.detach(|| Tiling::new(shape, inner_k_tiles)?.tile(codes.read(), out.write())).map_err(exception)
+}
+
+#[pyfunction]
+fn untile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, tiled: Bytes, out: Bytes) -> PyResult<()> {
+    py.detach(|| Tiling::new(shape, inner_k_tiles)?.untile(tiled.read(), out.write())).map_err(exception)
+}
