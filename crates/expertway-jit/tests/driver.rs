@@ -26,6 +26,7 @@ const MAP: TensorMapSpec = TensorMapSpec {
     dims: [72, 9, 3],
     stride_bytes: [144, 1296],
     box_dims: [64, 8, 1],
+    swizzled: true,
 };
 
 #[test]

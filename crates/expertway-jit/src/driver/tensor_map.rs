@@ -6,6 +6,7 @@ use std::ptr;
 use crate::{Error, Gpu, Result};
 
 const INTERLEAVE_NONE: c_uint = 0;
+const SWIZZLE_NONE: c_uint = 0;
 const SWIZZLE_128_BYTES: c_uint = 3;
 const L2_PROMOTION_256_BYTES: c_uint = 3;
 const FILL_WITH_ZEROS: c_uint = 0;
@@ -21,8 +22,10 @@ pub struct TensorMapSpec {
     pub dims: [u64; 3],
     /// Strides of the outer two dimensions, multiples of 16 below 2^40.
     pub stride_bytes: [u64; 2],
-    /// Extents of the box, each from 1 to 256. The innermost spans a multiple of 16 bytes, and 128 at most.
+    /// Extents of the box, each from 1 to 256. The innermost spans a multiple of 16 bytes.
     pub box_dims: [u32; 3],
+    /// Whether boxes land with the 128-byte swizzle. Their innermost extent then spans 128 bytes at most.
+    pub swizzled: bool,
 }
 
 /// A `CUtensorMap`, to be passed in a kernel's `__grid_constant__` parameter.
@@ -37,7 +40,7 @@ impl Default for TensorMap {
 }
 
 impl Gpu {
-    /// Encodes a map with a 128-byte swizzle, which reads zeros out of bounds.
+    /// Encodes a map that reads zeros out of bounds.
     pub fn tensor_map(&self, spec: &TensorMapSpec) -> Result<TensorMap> {
         /// The hardware needs 64-byte alignment, but CUDA 13 declares the type with 128.
         #[repr(align(128))]
@@ -64,7 +67,7 @@ impl Gpu {
                 spec.box_dims.as_ptr(),
                 [1u32; 3].as_ptr(),
                 INTERLEAVE_NONE,
-                SWIZZLE_128_BYTES,
+                if spec.swizzled { SWIZZLE_128_BYTES } else { SWIZZLE_NONE },
                 L2_PROMOTION_256_BYTES,
                 FILL_WITH_ZEROS,
             )

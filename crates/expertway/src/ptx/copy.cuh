@@ -11,6 +11,12 @@ EW_DEVICE uint4 load_shared(u32 address) {
     return v;
 }
 
+EW_DEVICE uint2 load_shared_pair(u32 address) {
+    uint2 v;
+    asm volatile("ld.shared.v2.b32 {%0, %1}, [%2];" : "=r"(v.x), "=r"(v.y) : "r"(address) : "memory");
+    return v;
+}
+
 EW_DEVICE u32 load_shared_word(u32 address) {
     u32 word;
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(word) : "r"(address) : "memory");

@@ -36,6 +36,13 @@ EW_DEVICE void pin_accumulators(float* d) {
     for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
+// The same for an operand in registers.
+template <u32 kCount>
+EW_DEVICE void pin_words(u32* a) {
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
 // clang-format off
 #define EW_EIGHT(i) \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])

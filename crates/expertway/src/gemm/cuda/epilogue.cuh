@@ -120,16 +120,17 @@ EW_DEVICE u32 output_of(const GemmParams& p, const Tile& tile, u32 block, u32 in
     return first_output<Cfg>(p, tile.feature_tile, block) + line;
 }
 
-template <class Cfg>
-EW_DEVICE void add_bias(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc) {
+// Replaces each accumulator by `apply(it, its output's entry of values)`.
+template <class Cfg, class Apply>
+EW_DEVICE void by_output(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, const Array& values, const Apply& apply) {
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
         const auto of = [&](u32 i) {
-            return p.bias.real(tile.group, min(output_of<Cfg>(p, tile, block, i), p.outputs - 1));
+            return values.real(tile.group, min(output_of<Cfg>(p, tile, block, i), p.outputs - 1));
         };
-        const float bias[2] = {of(0), of(2)};
+        const float own[2] = {of(0), of(2)};
 #pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / 2; ++i) acc[block][i] += bias[i / 2 % 2];
+        for (u32 i = 0; i < Cfg::kTileRows / 2; ++i) acc[block][i] = apply(acc[block][i], own[i / 2 % 2]);
     }
 }
 
@@ -150,7 +151,12 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
 
 template <class Cfg>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
-    if (!kIsGradient<Cfg> && p.bias.data) add_bias<Cfg>(p, tile, acc);
+    if constexpr (Cfg::kDecoder == Decoder::kFp6) {
+        by_output<Cfg>(p, tile, acc, p.packed.scales, [](float sum, float scale) { return sum * scale; });
+    }
+    if (!kIsGradient<Cfg> && p.bias.data) {
+        by_output<Cfg>(p, tile, acc, p.bias, [](float sum, float bias) { return sum + bias; });
+    }
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
         store_floats<Cfg>(p, tile, acc);
     } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {

@@ -5,12 +5,13 @@
 // for each column of the N side would make them a seventh slower.
 //
 // A kernel's `Cfg` gives: `Element`, the type of the rows; the fields of the plan in `plan.rs`; `kTransposed`, for
-// weights stored as [inputs, outputs]; `kEpilogue`; and `kGate`.
+// weights stored as [inputs, outputs]; `kDecoder`, for low-bit ones; `kEpilogue`; and `kGate`.
 #pragma once
 #include "format/array.cuh"
 #include "format/scale.cuh"
 #include "gemm/cuda/gate.cuh"
 #include "gemm/cuda/schedule.cuh"
+#include "packed/decode.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/tma.cuh"
@@ -21,7 +22,10 @@ constexpr u32 kBlockBytes = kBlockOutputs * kLineBytes;
 constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
 constexpr u32 kScaleInputs = 128;
 
-enum class MainLoop { kPlain, kScaled, kAcross };
+enum class MainLoop { kPlain, kScaled, kAcross, kPacked };
+
+// `kInt4Mixed` has scales of another type than the rows.
+enum class Decoder { kNone, kInt4, kInt4Mixed, kFp6, kMxfp4 };
 
 // The last three find their rows through `token_of_row`.
 enum class Epilogue {
@@ -60,6 +64,7 @@ struct GemmParams {
     ScaleArray weight_scales;
     ScaleArray row_scales;
     ScaleArray out_scales;  // given when the activation is cast to E4M3, by `rule`
+    PackedParams packed;
     Array bias;
     Array kept;  // gets the values before the activation, which are the result unless it `activates`
     Array out;
@@ -87,17 +92,26 @@ template <class Cfg>
 constexpr bool kGathers = Cfg::kEpilogue >= Epilogue::kUngated;
 template <class Cfg>
 constexpr bool kIsAcross = Cfg::kMainLoop == MainLoop::kAcross;
+template <class Cfg>
+constexpr bool kIsPacked = Cfg::kMainLoop == MainLoop::kPacked;
 
 // A stage is one step of the inputs: 128 lines for each tile of weights, then a line for each row. In `kAcross` the
-// rows are laid out as transposed weights are, in blocks of 64 with a line for each input.
+// rows are laid out as transposed weights are, in blocks of 64 with a line for each input. Low-bit weights have shorter
+// lines, and the scales of their groups come last.
 template <class Cfg>
 constexpr u32 kStepInputs = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
 constexpr u32 kWeightTiles = Cfg::kWide ? 2 : 1;
 template <class Cfg>
-constexpr u32 kRowsOffset = kWeightTiles<Cfg> * kWeightTileBytes;
+constexpr u32 kCodeBytes = !kIsPacked<Cfg> ? kLineBytes : Cfg::kDecoder == Decoder::kFp6 ? 48 : 32;
 template <class Cfg>
-constexpr u32 kStageBytes = kRowsOffset<Cfg> + Cfg::kTileRows * kLineBytes;
+constexpr u32 kGroupBytes = !kIsPacked<Cfg> || Cfg::kDecoder == Decoder::kFp6 ? 0 : Cfg::kDecoder == Decoder::kInt4Mixed ? 16 : 8;
+template <class Cfg>
+constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockOutputs * kCodeBytes<Cfg>;
+template <class Cfg>
+constexpr u32 kGroupsOffset = kRowsOffset<Cfg> + Cfg::kTileRows * kLineBytes;
+template <class Cfg>
+constexpr u32 kStageBytes = kGroupsOffset<Cfg> + kWeightTiles<Cfg> * 2 * kBlockOutputs * kGroupBytes<Cfg>;
 
 // Where the 128-byte swizzle puts a line's 16-byte piece, from a base that is a multiple of 1024.
 EW_DEVICE u32 swizzled(u32 line, u32 piece) { return line * kLineBytes + (piece ^ line % 8) * 16; }
@@ -136,7 +150,7 @@ struct Constant {
 // Calls `body` with the least multiple of `kStep` that holds `rows`, as a `Constant`.
 template <u32 kWidth, u32 kStep, class Body>
 EW_DEVICE void with_width(u32 rows, const Body& body) {
-    if constexpr (kWidth > kStep) {
+    if constexpr (kWidth > kStep) { //T
         if (rows <= kWidth - kStep) return with_width<kWidth - kStep, kStep>(rows, body);
     }
     body(Constant<kWidth>());

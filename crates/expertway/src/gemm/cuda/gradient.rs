@@ -54,6 +54,7 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
     let gemm = Gemm {
         plan,
         table: BandTable::dense(plan.row_span(), out.outputs),
+        reorder: None,
         product: Product { x_scales: scales.map(|[_, scales]| scales), gather, ..product },
         out: Matrix {
             address: out.address,

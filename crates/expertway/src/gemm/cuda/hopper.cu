@@ -5,6 +5,7 @@
 // - Otherwise (`kWide`), they multiply the same rows by a tile of weights each. With many rows (`kPaired`), two blocks
 //   form a cluster that splits the rows and shares the weights. This reads the least from L2, and under the GPU's power
 //   limit that decides speed.
+// - Low-bit weights are wide but never paired, since they are the smaller operand.
 // - FP8 products are wide too, but each warpgroup takes 64 of the rows and both tiles of weights.
 //
 // filled[s]:  loader -> math, once stage s has landed.
@@ -12,6 +13,7 @@
 // turn[g]:    the other math warpgroup -> warpgroup g, once it has issued its tile's last product.
 #include "gemm/cuda/fp8_loop.cuh"
 #include "gemm/cuda/loader.cuh"
+#include "gemm/cuda/packed_loop.cuh"
 #include "gemm/cuda/upright.cuh"
 
 template <class Cfg, u32 kWidth>
@@ -59,7 +61,7 @@ template <class Cfg>
 EW_DEVICE void multiply_and_store(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     constexpr u32 kTurns = Cfg::kWide ? 1 : kMathWarpgroups;
     // A gradient's rows are features, which seldom leave a tile short.
-    constexpr u32 kWidthStep = kIsGradient<Cfg> ? Cfg::kTileRows : kRowStep;
+    constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kWidthStep<Cfg>;
     Cursor<Cfg> cursor;
     if constexpr (!Cfg::kWide) cursor.skip(warpgroup * Extent<Cfg>(p, 0).steps());
     u32 turn_parity = warpgroup ^ 1;
@@ -73,8 +75,12 @@ EW_DEVICE void multiply_and_store(const GemmParams& p, Smem<Cfg> smem, u32 warpg
         if constexpr (kIsFp8<Cfg>) {
             multiply_fp8<Cfg>(p, acc, smem, cursor, steps, warpgroup);
         } else {
-            with_width<Cfg::kTileRows, kWidthStep>(__shfl_sync(kAllLanes, tile.rows, 0), [&](auto width) {
-                multiply<Cfg, decltype(width)::value>(acc, smem, cursor, steps, warpgroup);
+            with_width<Cfg::kTileRows, kStep>(__shfl_sync(kAllLanes, tile.rows, 0), [&](auto width) {
+                if constexpr (kIsPacked<Cfg>) {
+                    multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, steps, warpgroup);
+                } else {
+                    multiply<Cfg, decltype(width)::value>(acc, smem, cursor, steps, warpgroup);
+                }
             });
         }
         store_tile<Cfg>(p, tile, acc, {smem.staging(warpgroup), 1 + warpgroup});

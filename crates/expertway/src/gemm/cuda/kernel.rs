@@ -13,6 +13,7 @@ use crate::{
     format::scale::ScaleRule,
     gemm::{Gradient, Product},
     operand::Scales,
+    packed::cuda::PackedParams,
     tensor::DType,
 };
 
@@ -59,6 +60,7 @@ params! {
         pub(super) weight_scales: ScaleArray,
         pub(super) row_scales: ScaleArray,
         pub(super) out_scales: ScaleArray,
+        pub(super) packed: PackedParams,
         pub(super) bias: Array,
         pub(super) kept: Array,
         pub(super) out: Array,
@@ -75,7 +77,7 @@ params! {
         pub(super) coarse_scales: u32,
         pub(super) rounds_to_bf16: u32,
     }
-    nests ScaleArray, Array, Schedule, GateParams, ScaleRule
+    nests ScaleArray, PackedParams, Schedule, GateParams, ScaleRule
 }
 
 /// What a kernel does with its accumulators. `gemm.cuh` describes each.
@@ -152,7 +154,7 @@ impl GemmKernel {
             MainLoop::Plain => !is_fp8 && !is_gradient,
             MainLoop::Across => !is_fp8 && is_gradient && transposed,
             MainLoop::Scaled if plan.multiplies_fp8() => is_fp8 && !transposed,
-            MainLoop::Scaled => !is_fp8 && !is_gradient && !transposed,
+            MainLoop::Scaled | MainLoop::Packed(_) => !is_fp8 && !is_gradient && !transposed,
         };
         match epilogue {
             Epilogue::Halves | Epilogue::Interleaved => suits_loop && element != Element::E5M2,
@@ -167,8 +169,7 @@ impl Kernel for GemmKernel {
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
         use Epilogue::*;
-        let mut plans =
-            [MainLoop::Plain, MainLoop::Scaled, MainLoop::Across].map(|each| Plan::candidates(gpu, each)).concat();
+        let mut plans = MainLoop::ALL.map(|each| Plan::candidates(gpu, each)).concat();
         plans.dedup();
         let mut kernels = Vec::new();
         for epilogue in [Plain, Float, Gradient, Ungated, Halves, Interleaved] {
@@ -194,8 +195,12 @@ impl Kernel for GemmKernel {
         let Self { plan, element, transposed, epilogue, gate } = *self;
         let Plan { backend, main_loop, tile_rows, stages, wide, paired, box_rows, staged_steps } = plan;
         let (smem_bytes, rows) = (plan.smem_bytes(), plan.row_span());
-        let decodes = main_loop == MainLoop::Scaled && !plan.multiplies_fp8();
-        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (decodes, "_fp8")];
+        let (main_loop, decoder, weights) = match main_loop {
+            MainLoop::Packed(decoder) => ("Packed".into(), format!("{decoder:?}"), format!("_{decoder:?}")),
+            MainLoop::Scaled if !plan.multiplies_fp8() => ("Scaled".into(), "None".into(), "_fp8".into()),
+            other => (format!("{other:?}"), "None".into(), String::new()),
+        };
+        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (true, &weights)];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         let tune = std::env::var("T_DEFS")
             .unwrap_or_default()
@@ -213,7 +218,8 @@ impl Kernel for GemmKernel {
     static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
     static constexpr u32 kStagedSteps = {staged_steps};
     static constexpr bool kWide = {wide}, kPaired = {paired}, kTransposed = {transposed};
-    static constexpr MainLoop kMainLoop = MainLoop::k{main_loop:?};
+    static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
+    static constexpr Decoder kDecoder = Decoder::k{decoder};
     static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
     static constexpr Gate kGate = Gate::k{gate:?};
 }};

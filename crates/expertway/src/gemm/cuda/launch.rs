@@ -1,18 +1,19 @@
 //! Turns a product into a launch of the GEMM.
 
-use expertway_jit::{TensorMap, TensorMapSpec};
+use expertway_jit::{Source, TensorMap, TensorMapSpec};
 
 use super::{
-    BandTable, GemmKernel, Plan,
+    BandTable, GemmKernel, Plan, ReorderKernel, ReorderParams,
     kernel::{GemmParams, Schedule},
     plan::{LINE_BYTES, TILE_OUTPUTS},
 };
 use crate::{
-    cuda::{Cuda, Grid, params::Array},
+    cuda::{Cuda, Grid, kernel::Kernel, params::Array},
     device::Backend,
     error::{Result, require},
     gemm::{Product, Projection},
     operand::{Matrix, Weights},
+    packed::layout::STRIP_OUTPUTS,
     tensor::DType,
 };
 
@@ -21,6 +22,8 @@ use crate::{
 pub(crate) struct Gemm {
     pub plan: Plan,
     pub table: BandTable,
+    /// Makes the product's rows, if there is one.
+    pub reorder: Option<ReorderParams>,
     /// Its counts are not read: the table stands for them.
     pub product: Product,
     pub out: Matrix,
@@ -31,6 +34,10 @@ pub(crate) struct Gemm {
 impl Gemm {
     pub fn kernel(&self) -> GemmKernel {
         GemmKernel::new(self.plan, &self.product, self.out.dtype)
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
+        [self.kernel().source()].into_iter().chain(self.reorder.map(|_| ReorderKernel.source()))
     }
 
     /// # Safety
@@ -45,12 +52,15 @@ impl Gemm {
             }
         }
         // SAFETY: the caller's promise.
-        unsafe { launch(cuda, self.kernel(), &params) }
+        unsafe {
+            self.reorder.map_or(Ok(()), |reorder| reorder.launch(cuda))?;
+            launch(cuda, self.kernel(), &params)
+        }
     }
 
     /// All but the tensor maps.
     pub(super) fn params(&self) -> GemmParams {
-        let Self { plan, table, product: Product { x, projection, .. }, out, dtype } = self;
+        let Self { plan, table, product: Product { x, projection, .. }, out, dtype, .. } = self;
         let (product, weights) = (&self.product, &projection.weights);
         let feature_tiles = (weights.outputs as u32).div_ceil(plan.output_span());
         GemmParams {
@@ -62,6 +72,7 @@ impl Gemm {
             weight_scales: weights.scales.into(),
             row_scales: product.x_scales.into(),
             out_scales: product.cast.map(|(scales, _)| scales).into(),
+            packed: weights.into(),
             bias: projection.bias.as_ref().map(Array::from).unwrap_or_default(),
             kept: projection
                 .activation
@@ -121,11 +132,24 @@ pub(super) fn tensor_map(
         dims: dims.map(|size| size as u64),
         stride_bytes: strides.map(|stride| (stride * dtype.bytes()) as u64),
         box_dims: [LINE_BYTES / dtype.bytes() as u32, box_lines, 1],
+        swizzled: true,
     })?)
 }
 
 pub(super) fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
     let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
+    if let Some(layout) = weights.packing.map(|packing| packing.layout()) {
+        // A box holds one step of eight strips.
+        let (strip_bytes, strips) = (STRIP_OUTPUTS * layout.line_bytes, layout.padded_outputs / STRIP_OUTPUTS);
+        return Ok(cuda.gpu().tensor_map(&TensorMapSpec {
+            address: address as u64,
+            element_bytes: 4,
+            dims: [layout.steps * strip_bytes / 4, strips, groups].map(|size| size as u64),
+            stride_bytes: [layout.steps * strip_bytes, group_stride].map(|stride| stride as u64),
+            box_dims: [strip_bytes as u32 / 4, TILE_OUTPUTS / 2 / STRIP_OUTPUTS as u32, 1],
+            swizzled: false,
+        })?);
+    }
     let dims = if weights.transposed { [outputs, inputs, groups] } else { [inputs, outputs, groups] };
     tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_OUTPUTS / 2)
 }

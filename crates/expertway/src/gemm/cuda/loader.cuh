@@ -1,5 +1,6 @@
 // The Hopper kernel's loader warpgroup.
 #pragma once
+#include "gemm/cuda/codes.cuh"
 #include "gemm/cuda/pipeline.cuh"
 #include "gemm/cuda/rows.cuh"
 
@@ -13,13 +14,16 @@ EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cf
     barrier_arrive_expecting(filled, kRowsOffset<Cfg> + row_boxes * Cfg::kBoxRows * kLineBytes);
 #pragma unroll
     for (u32 i = 0; i < 2 * kWeightTiles<Cfg>; i += Work<Cfg>::kBlocks) {
-        const u32 block = i + Work<Cfg>::rank(), target = stage + block * kBlockBytes;
+        const u32 block = i + Work<Cfg>::rank(), target = stage + block * kBlockOutputs * kCodeBytes<Cfg>;
         const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
         const u64 policy = tile.sole_reader ? evict_first() : evict_normal();
         const auto copy = Cfg::kPaired ? copy_box_to_pair : copy_box;
         if constexpr (kIsAcross<Cfg>) {
             // `gradient.rs` explains this map.
             copy(target, p.weights_map, output, -extent.missing(step), input, filled, policy);
+        } else if constexpr (kIsPacked<Cfg>) {
+            constexpr u32 kStripWords = kStripOutputs * kCodeBytes<Cfg> / 4;
+            copy(target, p.weights_map, step * kStripWords, output / kStripOutputs, tile.group, filled, policy);
         } else {
             copy(target, p.weights_map, Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
                  kIsGradient<Cfg> ? 0 : tile.group, filled, policy);
@@ -81,6 +85,7 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
         work.advance(p.schedule, 1);
         const Extent<Cfg> extent(p, tile.group);
         const ScaleCopier<Cfg> scales(p, tile);
+        GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
 #pragma unroll 1
         for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
@@ -91,6 +96,7 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             }
             if constexpr (kThreadsCopyRows<Cfg>) rows.copy(p, smem.stage(cursor.stage), step);
             if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 8)) scales.copy(p, extent, step, smem, cursor.stage);
+            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), step);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
         }
     }

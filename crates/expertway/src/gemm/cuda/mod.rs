@@ -5,6 +5,7 @@ pub(super) mod gradient;
 mod kernel;
 mod launch;
 mod plan;
+mod reorder;
 mod schedule;
 
 use expertway_jit::Source;
@@ -14,6 +15,7 @@ pub(crate) use self::{
     kernel::GemmKernel,
     launch::Gemm,
     plan::{MainLoop, Plan},
+    reorder::{ReorderKernel, ReorderParams},
     schedule::{BandTable, ScheduleKernel, from_counts},
 };
 use super::Product;
@@ -68,7 +70,9 @@ pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered
 
 pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
     let mut sources = Vec::from_iter(product.counts.map(|_| ScheduleKernel.source()));
-    for plan in Plan::candidates(cuda.info(), MainLoop::of(&product.projection.weights)) {
+    let weights = &product.projection.weights;
+    sources.extend(weights.packing.filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
+    for plan in Plan::candidates(cuda.info(), MainLoop::of(weights, product.x.dtype)) {
         let mut product = *product;
         sources.extend(RowCast::insert(plan, &mut product, &mut Scratch::at(0)).map(|cast| cast.source()));
         sources.extend([product.x.dtype, DType::F32].map(|dtype| GemmKernel::new(plan, &product, dtype).source()));
@@ -76,14 +80,14 @@ pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
     cuda.load(&sources)
 }
 
-fn lay_out(cuda: &Cuda, product: &mut Product, scratch: &mut Scratch) -> (Plan, BandTable, Option<RowCast>) {
+fn lay_out(cuda: &Cuda, product: &mut Product, scratch: &mut Scratch) -> (Plan, BandTable, Option<RowCast>, Option<ReorderParams>) {
     let (rows, weights) = (product.rows(), &product.projection.weights);
-    let plan = Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights), rows, weights.groups);
+    let plan = Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
     let table = match product.counts {
         Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, weights.groups),
         None => BandTable::dense(plan.row_span(), rows),
     };
-    (plan, table, RowCast::insert(plan, product, scratch))
+    (plan, table, RowCast::insert(plan, product, scratch), ReorderParams::insert(product, table, scratch))
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, product: &Product) -> usize {
@@ -100,13 +104,13 @@ pub(super) unsafe fn run(cuda: &Cuda, product: &Product, (out, dtype): (&Matrix,
         return Ok(());
     }
     let mut product = *product;
-    let (plan, table, cast) = lay_out(cuda, &mut product, &mut Scratch::at(scratch));
+    let (plan, table, cast, reorder) = lay_out(cuda, &mut product, &mut Scratch::at(scratch));
     // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
     unsafe {
         cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
         if let Some(counts) = &product.counts {
             from_counts(cuda, counts, out.rows, table, product.gather.is_none().then_some(out))?;
         }
-        Gemm { plan, table, product, out: *out, dtype }.launch(cuda)
+        Gemm { plan, table, reorder, product, out: *out, dtype }.launch(cuda)
     }
 }

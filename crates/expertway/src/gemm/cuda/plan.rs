@@ -2,7 +2,7 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
-use crate::{device::Backend, operand::Weights};
+use crate::{device::Backend, operand::Weights, packed::LowBit, tensor::DType};
 
 /// Outputs of the weights in one tile.
 pub(super) const TILE_OUTPUTS: u32 = 128;
@@ -23,11 +23,52 @@ pub(crate) enum MainLoop {
     Scaled,
     /// A 16-bit weight gradient, whose rows lie across the lines of a stage, 64 to a line.
     Across,
+    /// Low-bit weights, which are decoded in registers.
+    Packed(Decoder),
+}
+
+/// Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Decoder {
+    Int4,
+    /// With scales of another type than the rows.
+    Int4Mixed,
+    Fp6,
+    Mxfp4,
 }
 
 impl MainLoop {
-    pub fn of(weights: &Weights) -> Self {
-        if weights.scales.is_some() { Self::Scaled } else { Self::Plain }
+    pub const ALL: [Self; 7] = [
+        Self::Plain,
+        Self::Scaled,
+        Self::Across,
+        Self::Packed(Decoder::Int4),
+        Self::Packed(Decoder::Int4Mixed),
+        Self::Packed(Decoder::Fp6),
+        Self::Packed(Decoder::Mxfp4),
+    ];
+
+    /// For rows of `dtype`.
+    pub fn of(weights: &Weights, dtype: DType) -> Self {
+        let Some(packing) = weights.packing else {
+            return if weights.scales.is_some() { Self::Scaled } else { Self::Plain };
+        };
+        Self::Packed(match packing.format {
+            LowBit::Int4 if packing.scale_dtype == dtype => Decoder::Int4,
+            LowBit::Int4 => Decoder::Int4Mixed,
+            LowBit::Fp6E3M2 | LowBit::Fp6E2M3 => Decoder::Fp6,
+            LowBit::Mxfp4 => Decoder::Mxfp4,
+        })
+    }
+
+    /// What a stage holds for each output: its weights, and low-bit ones' scales.
+    fn output_bytes(self) -> u32 {
+        match self {
+            Self::Packed(Decoder::Int4 | Decoder::Mxfp4) => 32 + 8,
+            Self::Packed(Decoder::Int4Mixed) => 32 + 16,
+            Self::Packed(Decoder::Fp6) => 48,
+            _ => LINE_BYTES,
+        }
     }
 }
 
@@ -54,13 +95,21 @@ impl Plan {
     pub fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> [Self; 2] {
         if gpu.source_arch == Arch::HOPPER {
             let plan = |tile_rows| Self::plain(Backend::Hopper, main_loop, tile_rows);
-            let plans = if main_loop == MainLoop::Plain {
+            let plans = match main_loop {
                 // 176 rows is the most that leaves room for four stages.
-                [Self { box_rows: 8, ..plan(FEW_ROWS) }, Self { wide: true, paired: true, box_rows: 88, ..plan(176) }]
-            } else {
-                // Both are wide, so that a warpgroup has all 128 activations that share a scale.
-                let few = Self { wide: true, box_rows: 16, staged_steps: 2, ..plan(128) };
-                [few, Self { paired: true, box_rows: 64, ..few }]
+                MainLoop::Plain => {
+                    [Self { box_rows: 8, ..plan(FEW_ROWS) }, Self { wide: true, paired: true, box_rows: 88, ..plan(176) }]
+                }
+                MainLoop::Packed(_) => {
+                    let get = |name, default| std::env::var(name).map_or(default, |v| v.parse().unwrap()); //T
+                    let (rows, box_rows, staged_steps) = (get("T_ROWS", 160), get("T_BOX", 16), get("T_STAGED", 1)); //T
+                    return [Self { wide: true, box_rows, staged_steps, ..plan(rows) }.deepest(16, gpu.smem_per_block); 2];
+                }
+                MainLoop::Scaled | MainLoop::Across => {
+                    // Both are wide, so that a warpgroup has all 128 activations that share a scale.
+                    let few = Self { wide: true, box_rows: 16, staged_steps: 2, ..plan(128) };
+                    [few, Self { paired: true, box_rows: 64, ..few }]
+                }
             };
             return plans.map(|plan| plan.deepest(8, gpu.smem_per_block));
         }
@@ -71,6 +120,7 @@ impl Plan {
             MainLoop::Plain => [FEW_ROWS, widest],
             MainLoop::Scaled => [FEW_ROWS, 64],
             MainLoop::Across => [widest; 2],
+            MainLoop::Packed(_) => [64; 2],
         };
         rows.map(|tile_rows| Self::plain(Backend::Portable, main_loop, tile_rows).deepest(4, budget))
     }
@@ -103,12 +153,12 @@ impl Plan {
     }
 
     pub fn smem_bytes(&self) -> u32 {
-        let lines = self.stages * (self.output_span() + self.tile_rows);
+        let stage = self.output_span() * self.main_loop.output_bytes() + self.tile_rows * LINE_BYTES;
         if self.backend != Backend::Hopper {
-            return lines * LINE_BYTES;
+            return self.stages * stage;
         }
-        let scale_bytes = if self.main_loop == MainLoop::Scaled { 4 } else { 0 };
-        lines * (LINE_BYTES + scale_bytes) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
+        let scales = if self.main_loop == MainLoop::Scaled { 4 * (self.output_span() + self.tile_rows) } else { 0 };
+        self.stages * (stage + scales) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
     }
 
     /// Whether the rows must be FP8 too.
@@ -157,9 +207,8 @@ mod tests {
         for arch in [75, 80, 86, 87, 89, 90, 100, 120].map(Arch) {
             let native = GpuInfo::typical(arch).unwrap();
             let forced = native.clone().with_source_arch(Arch(75)).unwrap();
-            let main_loops = [MainLoop::Plain, MainLoop::Scaled, MainLoop::Across];
             for (gpu, main_loop) in
-                [&native, &forced].into_iter().flat_map(|gpu| main_loops.map(|each| (gpu.clone(), each)))
+                [&native, &forced].into_iter().flat_map(|gpu| MainLoop::ALL.map(|each| (gpu.clone(), each)))
             {
                 for plan in Plan::candidates(&gpu, main_loop) {
                     assert!(plan.smem_bytes() <= gpu.smem_per_block, "{plan:?} on {arch}");

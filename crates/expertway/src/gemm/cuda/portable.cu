@@ -1,5 +1,6 @@
 // The grouped GEMM on `mma.sync`, for every GPU from sm_75 on. A block is one warpgroup that both loads and multiplies;
 // several share an SM and cover each other's epilogues.
+#include "gemm/cuda/codes.cuh"
 #include "gemm/cuda/epilogue.cuh"
 #include "gemm/cuda/rows.cuh"
 #include "ptx/mma.cuh"
@@ -31,6 +32,18 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
     }
 }
 
+template <class Cfg>
+EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 step) {
+    constexpr u32 kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
+#pragma unroll
+    for (u32 first = 0; first < kRowsOffset<Cfg>; first += 16 * kWarpgroupThreads) {
+        const u32 offset = first + 16 * threadIdx.x, strip = offset / kStripBytes;
+        const u32 output = first_output<Cfg>(p, tile.feature_tile, strip / 8) + strip % 8 * kStripOutputs;
+        const u64 place = u64{min(output, p.outputs - 1) / kStripOutputs} * p.packed.steps + step;
+        copy_async(stage + offset, p.weights + tile.group * p.group_stride + place * kStripBytes + offset % kStripBytes, 16);
+    }
+}
+
 // This warp's sixteen outputs of a block, for the inputs from `16 * k` on.
 template <class Cfg>
 EW_DEVICE void load_weights(u32 (&weights)[4], u32 block, u32 k) {
@@ -49,30 +62,52 @@ EW_DEVICE void load_weights(u32 (&weights)[4], u32 block, u32 k) {
     }
 }
 
+// Multiplies the sixteen inputs from `16 * k` on.
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
+EW_DEVICE void multiply_slice(Accumulators<Cfg>& acc, const u32 (&weights)[2][4], u32 stage, u32 k) {
     using T = typename Cfg::Element;
     const u32 lane = lane_index(), odd_matrix = lane / 8 % 2, late_matrix = lane / 16;
-    constexpr int kUnroll = kMmaUnroll<T>;
+#pragma unroll
+    for (u32 row = 0; row < kWidth; row += kRowStep) {
+        const u32 offset = kIsAcross<Cfg>
+                               ? row / 64 * kBlockBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
+                               : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
+        u32 rows[4];
+        load_matrices<kIsAcross<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
+#pragma unroll
+        for (u32 block = 0; block < 2; ++block) {
+            mma<T>(&acc[block][row / 2], weights[block], rows[0], rows[1]);
+            mma<T>(&acc[block][row / 2 + 4], weights[block], rows[2], rows[3]);
+        }
+    }
+}
+
+template <class Cfg, u32 kWidth>
+EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
+    constexpr int kUnroll = kMmaUnroll<typename Cfg::Element>;
 #pragma unroll kUnroll
     for (u32 k = 0; k < kStepInputs<Cfg> / 16; ++k) {
         u32 weights[2][4];
         load_weights<Cfg>(weights[0], stage, k);
         load_weights<Cfg>(weights[1], stage + kBlockBytes, k);
-#pragma unroll
-        for (u32 row = 0; row < kWidth; row += kRowStep) {
-            const u32 offset = kIsAcross<Cfg>
-                                   ? row / 64 * kBlockBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
-                                   : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
-            u32 rows[4];
-            load_matrices<kIsAcross<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
-#pragma unroll
-            for (u32 block = 0; block < 2; ++block) {
-                mma<T>(&acc[block][row / 2], weights[block], rows[0], rows[1]);
-                mma<T>(&acc[block][row / 2 + 4], weights[block], rows[2], rows[3]);
-            }
-        }
+        multiply_slice<Cfg, kWidth>(acc, weights, stage, k);
     }
+}
+
+// The same for low-bit weights, which are decoded once for all widths.
+template <class Cfg>
+EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage) {
+    constexpr int kUnroll = kMmaUnroll<typename Cfg::Element>;
+    u32 weights[4][2][4];
+    CodeReader<Cfg> reader(p, 0);
+    reader.fetch(stage);
+#pragma unroll
+    for (u32 k = 0; k < 4; ++k) reader.decode(weights[k], k);
+    const auto multiply = [&](auto width) {
+#pragma unroll kUnroll
+        for (u32 k = 0; k < 4; ++k) multiply_slice<Cfg, decltype(width)::value>(acc, weights[k], stage, k);
+    };
+    tile.rows <= kRowStep ? multiply(Constant<kRowStep>()) : multiply(Constant<Cfg::kTileRows>());
 }
 
 // The same for FP8 weights, whose products are scaled before they are added.
@@ -94,6 +129,7 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsGradient<Cfg> ? Cfg::kTileRows : Cfg::kTileRows / 2;
     const Extent<Cfg> extent(p, tile.group);
     const u32 steps = extent.steps();
+    GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
     const auto stage = [&](u32 step) { return base + step % Cfg::kStages * kStageBytes<Cfg>; };
 #pragma unroll 1
@@ -103,19 +139,28 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
         wait_for_copies<kAhead - 1>();
         __syncthreads();
         if (loading < steps) {
-            copy_weights<Cfg>(p, tile, extent, stage(loading), loading);
+            if constexpr (kIsPacked<Cfg>) {
+                copy_codes<Cfg>(p, tile, stage(loading), loading);
+            } else {
+                copy_weights<Cfg>(p, tile, extent, stage(loading), loading);
+            }
+            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, stage(loading), loading);
             rows.copy(p, stage(loading), loading);
         }
         close_copy_group();
         if (loading < kAhead) continue;
         const u32 step = loading - kAhead;
-        with_width<Cfg::kTileRows, kWidthStep>(tile.rows, [&](auto width) {
-            if constexpr (kDecodes<Cfg>) {
-                multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(step), step);
-            } else {
-                multiply_stage<Cfg, decltype(width)::value>(acc, stage(step));
-            }
-        });
+        if constexpr (kIsPacked<Cfg>) {
+            multiply_codes<Cfg>(p, tile, acc, stage(step));
+        } else {
+            with_width<Cfg::kTileRows, kWidthStep>(tile.rows, [&](auto width) {
+                if constexpr (kDecodes<Cfg>) {
+                    multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(step), step);
+                } else {
+                    multiply_stage<Cfg, decltype(width)::value>(acc, stage(step));
+                }
+            });
+        }
     }
 }
 

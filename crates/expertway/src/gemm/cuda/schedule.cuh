@@ -107,12 +107,12 @@ struct Schedule {
         }
     }
 
-    // With `kFill`, all of a band's tiles but the last are full.
-    template <u32 kTileRows, bool kFill = false>
+    // All of a band's tiles but the last have a multiple of `kStep` rows.
+    template <u32 kTileRows, u32 kStep = kRowStep>
     EW_DEVICE Tile tile(u32 work, const Band& band) const {
-        const u32 row_tiles = divide_up(band.rows, kTileRows), steps = divide_up(band.rows, kRowStep);
+        const u32 row_tiles = divide_up(band.rows, kTileRows), steps = divide_up(band.rows, kStep);
         const u32 within = work - band.first_tile * feature_tiles, row_tile = within % row_tiles;
-        const auto start = [&](u32 tile) { return kFill ? tile * kTileRows : steps * tile / row_tiles * kRowStep; };
+        const auto start = [&](u32 tile) { return (kStep == kTileRows ? tile : steps * tile / row_tiles) * kStep; };
         const u32 begin = start(row_tile), end = min(start(row_tile + 1), band.rows);
         return {band.group, band.first_row + begin, end - begin, within / row_tiles, row_tiles == 1};
     }

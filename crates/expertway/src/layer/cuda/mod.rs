@@ -17,7 +17,7 @@ use crate::{
     format::scale::ScaleRule,
     gemm::{
         Product,
-        cuda::{Gemm, MainLoop, Plan, RowCast, fp8_rows},
+        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, fp8_rows},
     },
     operand::Matrix,
     tensor::DType,
@@ -34,8 +34,8 @@ struct Steps {
 }
 
 impl Steps {
-    /// `dtype` is that of the layer's result.
-    fn lay_out(cuda: &Cuda, layer: &Layer, plan: Plan, dtype: DType, scratch: &mut Scratch) -> Self {
+    /// `dtype` is that of the layer's result. The two plans have the same row span.
+    fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
         let sort = Sort::lay_out(cuda, layer, plan, scratch);
         let (table, address) = (sort.params.table, sort.params.token_of_row as usize);
@@ -46,26 +46,34 @@ impl Steps {
 
         let cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
         let mut first = Product { x_scales: layer.x_scales, gather, cast, ..Product::new(layer.x, layer.gate_up) };
-        let second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
+        let mut second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
+        let (cast, out) = (RowCast::insert(plan, &mut first, scratch), scratch.matrix(dtype, rows, layer.x.cols));
+        let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
         Self {
-            cast: RowCast::insert(plan, &mut first, scratch),
+            cast,
             sort,
-            gate_up: Gemm { plan, table, product: first, out: activated, dtype },
-            down: Gemm { plan, table, product: second, out: scratch.matrix(dtype, rows, layer.x.cols), dtype },
+            gate_up: Gemm { plan, table, reorder: reorder[0], product: first, out: activated, dtype },
+            down: Gemm { plan: down_plan, table, reorder: reorder[1], product: second, out, dtype },
         }
     }
 
     fn sources(&self) -> Vec<Source> {
         let sum = SumKernel(Half::of(self.down.dtype)).source();
-        let gemms = [self.gate_up, self.down].map(|gemm| gemm.kernel().source());
+        let gemms = [self.gate_up, self.down].into_iter().flat_map(|gemm| gemm.sources());
         let others = [SortKernel::Count.source(), SortKernel::Sort.source(), sum];
-        gemms.into_iter().chain(others).chain(self.cast.map(|cast| cast.source())).collect()
+        gemms.chain(others).chain(self.cast.map(|cast| cast.source())).collect()
     }
 }
 
-fn plan(cuda: &Cuda, layer: &Layer) -> Plan {
-    let weights = &layer.down.weights;
-    Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights), layer.likely_rows, weights.groups)
+fn main_loops(layer: &Layer) -> [MainLoop; 2] {
+    [&layer.gate_up, &layer.down].map(|projection| MainLoop::of(&projection.weights, layer.x.dtype))
+}
+
+fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
+    let choose = |main_loop| Plan::choose(cuda.info(), cuda.sms, main_loop, layer.likely_rows, layer.down.weights.groups);
+    let [first, second] = main_loops(layer);
+    let plan = choose(first);
+    [plan, if first == second { plan } else { choose(second) }]
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
@@ -75,8 +83,9 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
-    let sources = |plan| Steps::lay_out(cuda, layer, plan, layer.x.dtype, &mut Scratch::at(0)).sources();
-    Plan::candidates(cuda.info(), MainLoop::of(&layer.down.weights)).map(sources).concat()
+    let [first, second] = main_loops(layer).map(|main_loop| Plan::candidates(cuda.info(), main_loop));
+    let sources = |i: usize| Steps::lay_out(cuda, layer, [first[i], second[i]], layer.x.dtype, &mut Scratch::at(0)).sources();
+    [0, 1].map(sources).concat()
 }
 
 /// # Safety

@@ -1,0 +1,176 @@
+// Low-bit weights in a stage: how their scales get there, and how a warp decodes them into registers.
+//
+// Scales follow the rows. For int4 they are `[scales, zeros][half of the step][output]`, and for MXFP4
+// `[output][half of the step]`. FP6's multiply the sums.
+#pragma once
+#include "gemm/cuda/gemm.cuh"
+
+template <class Cfg>
+constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kBlockOutputs / kStripOutputs;
+// The room for a strip's scales.
+template <class Cfg>
+constexpr u32 kStripScaleBytes = Cfg::kDecoder == Decoder::kInt4Mixed ? 32 : 16;
+template <class Cfg>
+constexpr u32 kHalfScaleBytes = kStageStrips<Cfg> * kStripScaleBytes<Cfg>;
+
+// Whether the halves of a step can lie in different groups.
+EW_DEVICE bool splits_steps(const PackedParams& packed) { return packed.group_steps % 2; }
+
+// A thread copies one strip's scales or zeros, for one half of each step.
+template <class Cfg>
+struct GroupCopier {
+    static constexpr bool kIsInt4 = Cfg::kDecoder != Decoder::kMxfp4;
+    const u8* source;
+    u32 steps_left;  // of `kGroupStep` inputs, before `source` moves to the next group
+
+    EW_DEVICE GroupCopier(const GemmParams& p, const Tile& tile) {
+        if constexpr (!kGroupBytes<Cfg>) return;
+        const u32 strip = thread() % kStageStrips<Cfg>, block = strip / 8;
+        const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
+        const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2;
+        source = p.packed.scales_of(tile.group) + min(output, p.packed.padded_outputs - kStripOutputs) * bytes;
+        if (part() >= 2 && p.packed.zeros != Zeros::kSymmetric) source += p.packed.zeros_offset;
+        steps_left = p.packed.group_steps;
+        if (part() % 2) advance(p);
+    }
+
+    // Steps come in order.
+    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) {
+        const u32 target = stage + kGroupsOffset<Cfg> + thread() * kStripScaleBytes<Cfg>;
+        if constexpr (!kIsInt4) {
+            if (part() == 0) copy_async(target, source, 16);
+            source += p.packed.scale_row_bytes;
+        } else {
+            // What lies past the last input, and zeros that there are none of, are not read.
+            const bool exists = step * kPackedStep + part() % 2 * kGroupStep < p.inputs &&
+                                (part() < 2 || p.packed.zeros != Zeros::kSymmetric);
+            if (part() < 4 && (part() % 2 == 0 || splits_steps(p.packed))) {
+                const u8* from = exists ? source : p.weights;
+                copy_async(target, from, exists ? 16 : 0);
+                if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
+                    copy_async(target + 16, from + 16, exists ? 16 : 0);
+                }
+            }
+            advance(p), advance(p);
+        }
+    }
+
+    EW_DEVICE void advance(const GemmParams& p) {
+        if (--steps_left == 0) steps_left = p.packed.group_steps, source += p.packed.scale_row_bytes;
+    }
+
+    static EW_DEVICE u32 thread() { return threadIdx.x % kWarpgroupThreads; }
+    static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
+};
+
+// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen inputs.
+template <class Cfg>
+struct CodeReader {
+    using T = typename Cfg::Element;
+    static constexpr Decoder kDecoder = Cfg::kDecoder;
+    static constexpr u32 kWords = kCodeBytes<Cfg> / 16, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
+    const PackedParams& packed;
+    u32 codes_offset, groups_offset;
+    u32 words[2][2][4];  // by block and strip
+    u32 groups[4];       // the scales of each block, then the zeros. The first strip's are the low halves.
+    u32 offsets[2];
+    u32 groups_address;
+
+    // `tile` says which of the stage's tiles of weights.
+    EW_DEVICE CodeReader(const GemmParams& p, u32 tile) : packed(p.packed) {
+        const u32 lane = lane_index(), strip = tile * 16 + threadIdx.x / kWarpLanes % 4 * 2;
+        codes_offset = strip * kStripBytes + lane * kWords * 4;
+        // A transposed load gives each lane its own output of two strips, if they are the matrix's even and odd rows.
+        const u32 plane = kDecoder == Decoder::kInt4 ? lane / 16 * 2 * kHalfScaleBytes<Cfg> : 0;
+        const u32 own = kDecoder == Decoder::kInt4Mixed ? lane / 4 * packed.scale_bytes() : (lane / 8 % 2 * 8 + lane % 2) * 16;
+        groups_offset = kGroupsOffset<Cfg> + strip * kStripScaleBytes<Cfg> + plane + own;
+    }
+
+    EW_DEVICE void fetch(u32 stage) {
+        groups_address = stage + groups_offset;
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            const u32 address = stage + codes_offset + (i / 2 * 8 + i % 2) * kStripBytes;
+            u32(&own)[4] = words[i / 2][i % 2];
+            if constexpr (kDecoder == Decoder::kFp6) {
+#pragma unroll
+                for (u32 word = 0; word < 3; ++word) own[word] = load_shared_word(address + 4 * word);
+                own[3] = fourth_fp6_word(own[0], own[1], own[2]);
+            } else {
+                const uint2 pair = load_shared_pair(address);
+                own[0] = pair.x, own[1] = pair.y;
+            }
+        }
+        if constexpr (kDecoder == Decoder::kMxfp4) load_matrices<true>(groups, groups_address);
+    }
+
+    // Gives the first operand of `mma` for each block.
+    EW_DEVICE void decode(u32 (&weights)[2][4], u32 k) {
+        if (k == 2 && kDecoder != Decoder::kMxfp4 && splits_steps(packed)) groups_address += kHalfScaleBytes<Cfg>;
+        if constexpr (kDecoder == Decoder::kInt4) {
+            if (k % 2 == 0) fetch_groups();
+        }
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) {
+            const u32 block = i / 2, strip = i % 2;
+            u32 pairs[2];
+            if constexpr (kDecoder == Decoder::kFp6) {
+                const Minifloat<T> small(6, packed.exponent_bits);
+                pairs[0] = small.pair(words[block][strip][k], false), pairs[1] = small.pair(words[block][strip][k], true);
+            } else if constexpr (kDecoder == Decoder::kMxfp4) {
+                decode_mxfp4(pairs, block, strip, k);
+            } else if constexpr (kDecoder == Decoder::kInt4Mixed) {
+                decode_mixed(pairs, block, strip, k);
+            } else {
+                decode_int4(pairs, block, strip, k);
+            }
+            weights[block][strip] = pairs[0], weights[block][strip + 2] = pairs[1];
+        }
+    }
+
+    // Integer zeros move to `offsets`, and float ones stay.
+    EW_DEVICE void fetch_groups() {
+        load_matrices<true>(groups, groups_address);
+        const u32 integer = packed.zeros == Zeros::kInteger ? ~0u : 0;
+#pragma unroll
+        for (u32 block = 0; block < 2; ++block) {
+            offsets[block] = int4_offset<T>(groups[2 + block] & integer | power_pair<T>(3) & ~integer);
+            groups[2 + block] &= ~integer;
+        }
+    }
+
+    EW_DEVICE void decode_int4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            const u32 whole = int4_pair<T>(words[block][strip][k / 2], k % 2 * 2 + i, repeat_half(offsets[block], strip));
+            pairs[i] = fma_pairs<T>(whole, repeat_half(groups[block], strip), repeat_half(groups[2 + block], strip));
+        }
+    }
+
+    // The scales are of another type than the rows, so the arithmetic is FP32.
+    EW_DEVICE void decode_mixed(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
+        const auto real = [&](u32 plane) {
+            const u32 address = groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
+            const u32 word = load_shared_word(address & ~3), half = word >> address % 4 * 8;
+            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word) : T::kIsBF16 ? F16::low(half) : BF16::low(half);
+        };
+        const float scale = real(0), zero = real(1);
+        const bool integer = packed.zeros == Zeros::kInteger;
+        const float carried_zero = BF16::low(kCarrier<BF16>) + (integer ? zero : 8.0f);
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            const u32 carried = mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
+            const auto value = [&](float code) { return fmaf(code - carried_zero, scale, integer ? 0.0f : zero); };
+            pairs[i] = T::pack(value(BF16::low(carried)), value(BF16::high(carried)));
+        }
+    }
+
+    EW_DEVICE void decode_mxfp4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
+        const u32 word = words[block][strip][k / 2], scale = repeat_half(e8m0_pair(groups[block], k / 2), strip);
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            const u32 pair = multiply_pairs<BF16>(Minifloat<BF16>(4, 2).pair(i ? word : word << 4, k % 2), scale);
+            pairs[i] = T::kIsBF16 ? pair : T::pack(BF16::low(pair), BF16::high(pair));
+        }
+    }
+};

@@ -1,0 +1,77 @@
+//! The copy of the rows that weights with reordered inputs need.
+
+use expertway_jit::GpuInfo;
+
+use super::BandTable;
+use crate::{
+    cuda::{
+        Cuda, Grid, Scratch,
+        kernel::{Entry, Kernel},
+        params::{Array, params},
+    },
+    error::Result,
+    gemm::Product,
+    operand::Matrix,
+    packed::cuda::PackedParams,
+};
+
+params! {
+    pub(crate) struct ReorderParams {
+        x: Array,
+        out: Array,
+        token_of_row: u64,
+        own_rows: u64,
+        packed: PackedParams,
+        table: BandTable,
+        rows: u32,
+        inputs: u32,
+    }
+    nests PackedParams, BandTable
+}
+
+impl ReorderParams {
+    /// If `product` needs the copy, takes its memory and makes it the product's rows.
+    pub fn insert(product: &mut Product, table: BandTable, scratch: &mut Scratch) -> Option<Self> {
+        let (rows, Product { x, gather, projection, .. }) = (product.rows(), *product);
+        projection.weights.packing.filter(|packing| packing.reordered)?;
+        let own_rows = scratch.take(4 * rows);
+        product.x = scratch.matrix(x.dtype, rows, x.cols);
+        product.gather = gather.map(|gather| Matrix { address: own_rows as usize, ..gather });
+        Some(Self {
+            x: Array::from(&x),
+            out: Array::from(&product.x),
+            token_of_row: gather.map_or(0, |gather| gather.address as u64),
+            own_rows,
+            packed: PackedParams::from(&projection.weights),
+            table,
+            rows: rows as u32,
+            inputs: x.cols as u32,
+        })
+    }
+
+    /// # Safety
+    /// As for [`Gemm::launch`](super::Gemm::launch).
+    pub(super) unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { cuda.launch(ReorderKernel, Grid { blocks: self.rows.clamp(1, 8 * cuda.sms), smem_bytes: 0 }, self) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ReorderKernel;
+
+impl Kernel for ReorderKernel {
+    type Params = ReorderParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        256
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("gemm/cuda/reorder.cu", "reorder_inputs")
+    }
+}

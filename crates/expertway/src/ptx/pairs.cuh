@@ -1,0 +1,44 @@
+// Arithmetic on two 16-bit floats at once, and the bit moves that make them.
+#pragma once
+#include "ptx/number.cuh"
+
+// `a * b + c` in each half, rounded once.
+template <class T>
+EW_DEVICE u32 fma_pairs(u32 a, u32 b, u32 c) {
+    u32 result;
+    if constexpr (!T::kIsBF16) {
+        asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    } else {
+#if EW_ARCH >= 80
+        asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+#else
+        result = T::pack(fmaf(T::low(a), T::low(b), T::low(c)), fmaf(T::high(a), T::high(b), T::high(c)));
+#endif
+    }
+    return result;
+}
+
+template <class T>
+EW_DEVICE u32 multiply_pairs(u32 a, u32 b) {
+    return fma_pairs<T>(a, b, 0x80008000);
+}
+
+// One half of `pair` in both. Spelt this way, it costs the arithmetic that follows nothing.
+EW_DEVICE u32 repeat_half(u32 pair, bool high) {
+    u16 halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(halves[high]));
+    return pair;
+}
+
+// `bits & mask | others`, which the compiler would make two instructions if both are constants.
+EW_DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(bits) : "r"(mask), "r"(others));
+    return bits;
+}
+
+// Bytes 0 and 2 of `word`, or the `odd` ones, each widened to 16 bits with its sign.
+EW_DEVICE u32 widen_signed_bytes(u32 word, bool odd) {
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(odd ? 0xb391 : 0xa280));
+    return word;
+}
