@@ -2,7 +2,8 @@
 
 Each figure is the median of CUDA-graph replays with L2 flushed between them. `expertway` and `transformers` run the
 whole layer. `torch` (`torch._grouped_mm`) and `deepgemm` run only the two grouped GEMMs, on rows already sorted.
-With FP8 weights, `expertway` still starts from BF16 tokens, and `deepgemm` gets rows that are already cast.
+With FP8 weights, `expertway` still starts from BF16 tokens, and `deepgemm` gets rows that are already cast. None of the
+peers takes low-bit weights.
 """
 
 import argparse
@@ -46,7 +47,7 @@ class Problem:
 
     @property
     def fp8(self) -> bool:
-        return isinstance(self.down, ew.QuantizedWeight)
+        return isinstance(self.down, ew.QuantizedWeight) and self.down.format == "fp8"
 
     def counts(self) -> Tensor:
         return self.ids.flatten().bincount(minlength=self.down.shape[0])
@@ -56,8 +57,8 @@ class Problem:
         x, ids, topk_weights = self.x[rows], self.ids[rows], self.topk_weights[rows]
         assert y.isfinite().all(), "some results are not finite"
         if not self.fp8:
-            want = reference.experts(x, ids, topk_weights, self.gate_up, self.down)
-            return reference.assert_matches(y[rows], want, slack)
+            gate_up, down = (w if isinstance(w, Tensor) else w.dequantize() for w in (self.gate_up, self.down))
+            return reference.assert_matches(y[rows], reference.experts(x, ids, topk_weights, gate_up, down), slack)
         casts = casts_activations(x)
         operand = (lambda a: decode_rows(*cast_rows(a.bfloat16()))) if casts else Tensor.double
         want = torch.zeros_like(x, dtype=torch.float64)
@@ -180,7 +181,7 @@ def deepgemm_gemms(p: Problem) -> Contender:
 
 PEERS = {"transformers": transformers_layer, "torch": torch_gemms, "deepgemm": deepgemm_gemms}
 BARE_GEMMS = ("torch", "deepgemm")
-FP8_PEERS = ["deepgemm"]
+PEERS_BY_WEIGHTS = {"bf16": list(PEERS), "fp8": ["deepgemm"], "int4": [], "fp6": [], "mxfp4": []}
 
 
 def time_calls(run: Callable[[], Any], seconds: float) -> dict[str, float]:
@@ -222,7 +223,8 @@ def compare(p: Problem, peers: list[str], absent: dict[str, str], seconds: float
     ours = measure(expertway_layer(p), seconds) | eager_costs(p)
     counts, per_expert = p.counts(), p.gate_up.shape[1:].numel() + p.down.shape[1:].numel()
     ours["tflops"] = 2 * p.ids.numel() * per_expert / ours["us"] / 1e6
-    ours["weight_gb_per_s"] = int(counts.count_nonzero()) * per_expert * p.down.data.itemsize / ours["us"] / 1e3
+    active = int(counts.count_nonzero()) / len(counts)
+    ours["weight_gb_per_s"] = active * (p.gate_up.nbytes + p.down.nbytes) / ours["us"] / 1e3
     result: dict[str, Any] = {"busiest_over_mean": float(counts.max() / counts.float().mean()), "expertway": ours}
     for name in peers:
         if name not in absent:
@@ -266,17 +268,17 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", type=shape_name, default=list(SHAPES), help=shapes)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 1024, 8192])
     parser.add_argument("--routings", nargs="+", choices=["uniform", "skewed"], default=["uniform", "skewed"])
-    parser.add_argument("--weights", choices=["bf16", "fp8"], default="bf16")
+    parser.add_argument("--weights", choices=PEERS_BY_WEIGHTS, default="bf16")
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="by default, all that take such weights")
     parser.add_argument("--seconds", type=float, default=0.25, help="time spent on each figure")
     parser.add_argument("--json", type=Path, default=Path("layer.json"), help="where to write the results")
     args = parser.parse_args()
     if min(args.tokens) < 1 or not args.seconds > 0:
         parser.error("--tokens and --seconds must be above 0")
-    able = FP8_PEERS if args.weights == "fp8" else list(PEERS)
+    able = PEERS_BY_WEIGHTS[args.weights]
     args.peers = able if args.peers is None else args.peers
     if not set(args.peers) <= set(able):
-        parser.error(f"with --weights {args.weights}, --peers can only name {', '.join(able)}")
+        parser.error(f"with --weights {args.weights}, --peers can only name {', '.join(able) or 'none'}")
     if not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; benches/cpu.py times the CPU")
 
@@ -289,8 +291,8 @@ def main() -> None:
     for shape in args.shapes:
         hidden, intermediate, experts, top_k = SHAPES[shape]
         gate_up, down = draw_weights(hidden, intermediate, experts)
-        if args.weights == "fp8":
-            gate_up, down = ew.quantize(gate_up, "fp8"), ew.quantize(down, "fp8")
+        if args.weights != "bf16":
+            gate_up, down = ew.quantize(gate_up, args.weights), ew.quantize(down, args.weights)
         for routing in args.routings:
             for tokens in args.tokens:
                 result = compare(draw(tokens, top_k, routing, gate_up, down), args.peers, absent, args.seconds)
