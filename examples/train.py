@@ -23,47 +23,56 @@ import expertway.transformers
 LAST_STEPS = 20
 BF16_LIMIT, FP8_LIMIT = 0.01, 0.03
 # Low enough that runs which differ only in rounding stay together.
-PEAK_RATE = 1.5e-3
+PEAK_RATE = 1e-3
+BALANCING = 0.02
 
 
 def make_model(implementation: str, args: argparse.Namespace) -> torch.nn.Module:
-    """The experts hold nine tenths of its parameters."""
+    """The experts hold four fifths of its parameters."""
     config = Qwen3MoeConfig(
         vocab_size=256,
         hidden_size=128,
         num_hidden_layers=args.layers,
-        num_attention_heads=2,
-        num_key_value_heads=2,
-        head_dim=64,
+        num_attention_heads=4,
+        num_key_value_heads=4,
+        head_dim=32,
+        # With full attention, 200 steps learn little more than pairs of bytes, which hardly needs experts.
+        use_sliding_window=True,
+        sliding_window=4,
         num_experts=args.experts,
-        num_experts_per_tok=2,
-        moe_intermediate_size=256,
+        num_experts_per_tok=args.experts // 2,
+        moe_intermediate_size=128,
         norm_topk_prob=True,
+        output_router_logits=True,
+        router_aux_loss_coef=BALANCING,
+        initializer_range=0.05,
         use_cache=False,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(args.seed)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, experts_implementation=implementation)
-    # With faint embeddings all tokens soon look alike to the routers, and rounding decides which experts they favour.
-    torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.5)
+    torch.nn.init.normal_(model.get_input_embeddings().weight, std=0.1)
+    # Rounding can swap a token's last expert for the next best. A decided router gives that one little weight.
+    for layer in model.model.layers:
+        torch.nn.init.normal_(layer.mlp.gate.weight, std=0.2)
     return model.to(args.device).train()
 
 
 def make_batches(text: bytes, args: argparse.Namespace) -> Tensor:
     """[steps, batch, length] bytes, from random places in the text."""
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, args.length, 1)
-    starts = torch.randint(len(windows), (args.steps, args.batch), generator=torch.Generator().manual_seed(0))
+    starts = torch.randint(len(windows), (args.steps, args.batch), generator=torch.Generator().manual_seed(args.seed))
     return windows[starts].long().to(args.device)
 
 
 def train(model: torch.nn.Module, batches: Tensor) -> list[float]:
-    """Returns each step's loss. The model is BF16, and the optimizer keeps an FP32 copy of it."""
+    """Returns each step's loss, less the balancing term. The model is BF16, and the optimizer keeps an FP32 copy of it."""
     weights = list(model.parameters())
     masters = [weight.detach().float() for weight in weights]
     optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), fused=True)
     losses = []
     for step, tokens in enumerate(batches):
-        loss = model(tokens, labels=tokens).loss
-        for master, grad in zip(masters, torch.autograd.grad(loss, weights), strict=True):
+        output = model(tokens, labels=tokens)
+        for master, grad in zip(masters, torch.autograd.grad(output.loss, weights), strict=True):
             master.grad = grad.float()
         torch.nn.utils.clip_grad_norm_(masters, 1.0)
         warm_up, decay = min(1, 10 * (step + 1) / len(batches)), (1 + math.cos(math.pi * step / len(batches))) / 2
@@ -71,7 +80,7 @@ def train(model: torch.nn.Module, batches: Tensor) -> list[float]:
         optimizer.step()
         for weight, master in zip(weights, masters, strict=True):
             weight.detach().copy_(master)
-        losses.append(loss.detach())
+        losses.append((output.loss - BALANCING * output.aux_loss).detach())
     return torch.stack(losses).tolist()
 
 
@@ -86,12 +95,13 @@ def parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, bytes]:
     parser.add_argument("text", nargs="?", type=Path, help="a file; by default, the manual that ships with Python")
     parser.add_argument("--recipes", nargs="*", choices=["block", "current", "delayed"], default=["block"])
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    for name, default in {"steps": 200, "batch": 32, "length": 128, "layers": 2, "experts": 8}.items():
+    for name, default in {"steps": 200, "batch": 8, "length": 64, "layers": 2, "experts": 8}.items():
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"default: {default}")
+    parser.add_argument("--seed", type=int, default=0, help="of the first weights and the batches")
     parser.add_argument("--json", type=Path, help="where to write the results, with every step's loss")
     args = parser.parse_args(argv)
-    if min(args.length, args.experts) < 2:
-        parser.error("--length and --experts must be at least 2")
+    if args.length < 2 or not 2 <= args.experts <= 64:
+        parser.error("--length must be at least 2, and --experts, of which each token uses half, 2 to 64")
     try:
         text = args.text.read_bytes() if args.text else "\n".join(topics.values()).encode()
     except OSError as error:

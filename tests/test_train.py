@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from expertway import _gradients
+
 pytest.importorskip("transformers")
 
-TINY = ["--device=cpu", "--steps=6", "--batch=2", "--length=32", "--layers=1", "--experts=4"]
+TINY = ["--device=cpu", "--steps=40", "--batch=2", "--length=32", "--layers=1", "--experts=4"]
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +29,14 @@ def test_a_few_steps_follow_transformers(main, tmp_path):
     assert (status, list(results)) == (0, ["stock", "bf16", "fp8", "fp8-delayed"])
     assert len({tuple(result["losses"]) for result in results.values()}) == 4, "some run repeats another"
     assert all(result["losses"][-1] < 0.9 * result["losses"][0] for result in results.values())
+
+
+@pytest.mark.cpu
+def test_experts_that_do_not_learn_fail(main, tmp_path, monkeypatch):
+    weight_gradient = _gradients.weight_gradient
+    monkeypatch.setattr(_gradients, "weight_gradient", lambda *args, **more: weight_gradient(*args, **more).zero_())
+    status, results = run(main, tmp_path, *TINY, "--steps=100")
+    assert (status, [result["follows"] for result in results.values()]) == (1, [True, False, False])
 
 
 @pytest.mark.cpu
@@ -50,4 +60,5 @@ def test_the_whole_run_follows_transformers(main, tmp_path):
     status, results = run(main, tmp_path, "--device=cuda")
     assert (status, list(results)) == (0, ["stock", "bf16", "fp8"])
     assert len({result["loss"] for result in results.values()}) == 3, "some run repeats another"
-    assert results["stock"]["loss"] < 2.0
+    # Knowing only the byte before gives about 2.4.
+    assert results["stock"]["loss"] < 2.2
