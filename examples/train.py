@@ -65,7 +65,7 @@ def make_batches(text: bytes, args: argparse.Namespace) -> Tensor:
 
 
 def train(model: torch.nn.Module, batches: Tensor) -> list[float]:
-    """Returns each step's loss, less the balancing term. The model is BF16, and the optimizer keeps an FP32 copy of it."""
+    """Returns each step's loss without the balancing term. The optimizer keeps an FP32 copy of the BF16 model."""
     weights = list(model.parameters())
     masters = [weight.detach().float() for weight in weights]
     optimizer = torch.optim.AdamW(masters, betas=(0.9, 0.95), fused=True)

@@ -35,8 +35,8 @@ def test_a_few_steps_follow_transformers(main, tmp_path):
 def test_experts_that_do_not_learn_fail(main, tmp_path, monkeypatch):
     weight_gradient = _gradients.weight_gradient
     monkeypatch.setattr(_gradients, "weight_gradient", lambda *args, **more: weight_gradient(*args, **more).zero_())
-    status, results = run(main, tmp_path, *TINY, "--steps=100")
-    assert (status, [result["follows"] for result in results.values()]) == (1, [True, False, False])
+    status, results = run(main, tmp_path, *TINY, "--recipes")
+    assert status == 1 and results["bf16"]["distance"] > 0.02
 
 
 @pytest.mark.cpu
@@ -60,5 +60,5 @@ def test_the_whole_run_follows_transformers(main, tmp_path):
     status, results = run(main, tmp_path, "--device=cuda")
     assert (status, list(results)) == (0, ["stock", "bf16", "fp8"])
     assert len({result["loss"] for result in results.values()}) == 3, "some run repeats another"
-    # Knowing only the byte before gives about 2.4.
+    # Knowing only the byte before gives 2.45 at best.
     assert results["stock"]["loss"] < 2.2
