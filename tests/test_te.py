@@ -136,12 +136,19 @@ def test_a_move_to_the_same_place_leaves_parameters_in_their_owners_buffer(devic
     assert not any(parameter.any() for parameter in module.parameters())
 
 
-def test_a_weight_changed_before_backward_is_noticed(device):
-    module = make(device)
+@pytest.mark.parametrize("change", [lambda module: module, materialize], ids=["new", "from_meta"])
+def test_a_weight_changed_before_backward_is_noticed(device, change):
+    module = change(make(device))
     y = module(rows(device)[0], SPLITS)
     module.weight2.detach().mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+def test_a_module_made_in_inference_mode_runs(device):
+    want = make(device)(rows(device)[0], SPLITS).detach()
+    with torch.inference_mode():
+        assert_same_bits(make(device)(rows(device)[0], SPLITS), want)
 
 
 @pytest.mark.parametrize("source", LAYOUTS)

@@ -30,7 +30,7 @@ def view_as_one(parts: Sequence[Tensor]) -> Tensor | None:
         in_place = part.untyped_storage() is storage and part.storage_offset() == start + index * step
         if not (in_place and part.shape == shape and part.dtype == dtype and part.is_contiguous()):
             return None
-    return first.detach().as_strided((len(parts), *shape), (step, *first.stride()))
+    return first.as_strided((len(parts), *shape), (step, *first.stride())).detach()
 
 
 def _add_to_main_grad(weight: Any, grad: Tensor, overwrite: bool) -> Tensor | None:
@@ -55,13 +55,15 @@ class _Join(torch.autograd.Function):
     def forward(ctx: Any, single: bool, fused: bool, overwrite: bool, *parts: Tensor) -> Tensor:
         # Not saved for backward: hooks on saved tensors would hand back copies, which have no `main_grad`.
         ctx.single, ctx.overwrite, ctx.owners = single, overwrite, parts if fused else None
-        if single:
-            return parts[0].detach()
-        view = view_as_one(parts)
-        return torch.stack(parts) if view is None else view
+        whole = parts[0].detach() if single else view_as_one(parts)
+        # Through the view autograd watches only the first part, and the others may count their changes apart from it.
+        ctx.versions = [] if whole is None else [(part, part._version) for part in parts[1:] if not part.is_inference()]
+        return torch.stack(parts) if whole is None else whole
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if any(part._version != version for part, version in ctx.versions):
+            raise Error("a parameter of `GroupedLinear` was modified by an inplace operation before the backward pass")
         grads: Sequence[Tensor | None] = [grad] if ctx.single else grad.unbind()
         if ctx.owners is not None:
             triples: Any = zip(ctx.owners, grads, ctx.needs_input_grad[3:], strict=True)
