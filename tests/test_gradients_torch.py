@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
-from expertway import _gradients, _ops
+from expertway import _gradients, _ops, te
 from problems import BF16, F32, HALVES, Data, assert_same_step, differentiate
 from reference import assert_same_bits
 
@@ -85,6 +85,22 @@ def test_a_weight_that_changes_before_backward_is_noticed():
     layer["down"].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize("recipe", [None, ew.Recipe()], ids=["plain", "fp8"])
+def test_a_result_may_be_changed_in_place(recipe):
+    layer = Data("cpu").layer(9, 32, 32)
+    x, w = layer["x"].requires_grad_(), layer["down"]
+    for operation in (
+        lambda: ew.experts(**layer, recipe=recipe),
+        lambda: ew.linear(x.view(3, 3, 32), w[0], recipe=recipe),
+        lambda: ew.grouped_linear(x, w, torch.tensor([1, 2, 0, 3, 2, 1]), recipe=recipe),
+        lambda: te.moe_permute(x, layer["ids"], map_type="index")[0],
+        lambda: te.moe_unpermute(*te.moe_permute(x, layer["ids"], map_type="index"), map_type="index"),
+        lambda: te.moe_unpermute(*te.moe_permute(x[:1, :13], layer["ids"][:1] >= 0)),
+    ):
+        got, want = (torch.autograd.grad(relu(operation()).sum(), x)[0] for relu in (torch.relu_, torch.relu))
+        assert_same_bits(got, want)
 
 
 def test_a_second_gradient_is_refused():

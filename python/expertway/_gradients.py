@@ -140,7 +140,8 @@ def linear_forward(
     casts.check(w=w)
     counts = None if counts is None else _kernels._dense(counts)
     rows = casts.rows("x", _flat(x), counts)
-    return product(rows, casts.weight("w", w), counts, dtype, bias=bias).view(shape)
+    # Autograd would not let the caller change a view in place.
+    return product(rows, casts.weight("w", w), counts, dtype, bias=bias).view(shape).detach()
 
 
 def linear_backward(

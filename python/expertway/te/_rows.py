@@ -37,7 +37,9 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
     row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_SLOTS])
     if width % _WIDTH_STEP:
         rows = F.pad(rows, (0, -width % _WIDTH_STEP))
-    return _stages.sum_slots(rows.contiguous(), row_of_slot.contiguous(), weights.contiguous())[:, :width].contiguous()
+    sums = _stages.sum_slots(rows.contiguous(), row_of_slot.contiguous(), weights.contiguous())
+    # Autograd would not let the caller change a view in place.
+    return sums[:, :width].clone(memory_format=torch.contiguous_format) if width % _WIDTH_STEP else sums
 
 
 def _sort(ids: Tensor) -> Tensor:
