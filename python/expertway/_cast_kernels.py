@@ -86,7 +86,7 @@ def run(
     """Casts by rows and by columns, as `sides` asks. `delayed` is the multiplier and the history to raise."""
     # A transposed view is read where it lies, with the two orientations trading places.
     swap = x.dim() in (2, 3) and x.stride(-1) != 1 and x.stride(-2) == 1 and gather is None and counts is None
-    order = slice(None, None, -1 if swap else 1)
+    by_rows, by_columns = reversed(sides) if swap else sides
     x, index = _readable(x.mT if swap else x), x.get_device()
     gather, counts = None if gather is None else _dense(gather), None if counts is None else _dense(counts)
     multiplier, amax = (None, None) if delayed is None else (delayed[0], delayed[1][:1])
@@ -108,12 +108,12 @@ def run(
         padded_rows = TILE * (started + (rows - started) // TILE)
     copies = [
         _allocate(x, format, lines, length, align, _kernels.new_empty) if wanted else None
-        for wanted, (lines, length) in zip(sides[order], ((rows, columns), (columns, padded_rows)), strict=True)
+        for wanted, lines, length in ((by_rows, rows, columns), (by_columns, columns, padded_rows))
     ]
     scratch = _kernels.new_empty(x, call.scratch_bytes, dtype=torch.uint8)
     plain, transposed = (None if copy is None else copy.views(index) for copy in copies)
     call.run(plain, transposed, _optional("history", amax, index), _view("scratch", scratch, index))
-    return copies[order]
+    return copies[::-1] if swap else copies
 
 
 def _flat(copies: list[Coded | None]) -> list[Tensor]:

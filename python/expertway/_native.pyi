@@ -13,6 +13,10 @@ ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
 Weight: TypeAlias = View | tuple[View, View, int]
 # Rows, their scales if they are FP8, and the row to take for each if they are gathered.
 Operand: TypeAlias = tuple[View, View | None, View | None]
+# A format's name, and the rows of a block with a float32 scale.
+FormatSpec: TypeAlias = tuple[str, int | None]
+# Data, scales, and NVFP4's scale of the whole tensor.
+CodedViews: TypeAlias = tuple[View, View, View | None]
 # Gives that many bytes.
 Allocator: TypeAlias = Callable[[int], View]
 # From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
@@ -31,6 +35,12 @@ class Call:
     def run(self, out: View, scratch: View) -> None: ...
     def run_across(self, group: Group, out: View, allocator: Allocator, far_memory: FarMemory) -> None: ...
     def warm_up(self) -> None: ...
+
+class CastCall:
+    scratch_bytes: int
+    def run(
+        self, plain: CodedViews | None, transposed: CodedViews | None, amax: View | None, scratch: View
+    ) -> None: ...
 
 class Route: ...
 
@@ -96,6 +106,7 @@ class Table:
 class StoredLayer:
     dtype: str
     shapes: list[tuple[str, list[int]]]
+    block_rows: dict[str, int]
     activation: ActivationSpec
     float32_logits: bool
     routing: dict[str, Any]
@@ -133,4 +144,24 @@ def product(
 ) -> None: ...
 def weight_gradient(
     place: Place, inputs: tuple[Operand, Operand, View | None], out: View, allocator: Allocator
+) -> None: ...
+def cast(
+    place: Place,
+    x: View,
+    format: FormatSpec,
+    rule: tuple[str, bool, float],
+    extras: tuple[View | None, View | None, View | None],
+) -> CastCall: ...
+def dequantize(place: Place, coded: CodedViews, format: FormatSpec, out: View) -> None: ...
+def sort_slots(place: Place, ids: View, outputs: tuple[View, View, View], scratch: Allocator) -> None: ...
+def sum_slots(place: Place, rows: View, row_of_slot: View, topk_weights: View | None, out: View) -> None: ...
+def activation_gradient(
+    place: Place,
+    inputs: tuple[View, View, View, View],
+    activation: ActivationSpec,
+    interleaved: bool,
+    outputs: tuple[View, View, View],
+) -> None: ...
+def route_gradient(
+    place: Place, inputs: tuple[View, View, View], scoring: tuple[str, bool, float], out: View
 ) -> None: ...

@@ -41,7 +41,7 @@ def product(
     kept: Tensor | None = None,
     cast: bool | None = None,
 ) -> Any:
-    """Row r of the result is `activation(x[gather[r]] @ w[its group].T + bias)`, and `kept` gets the activation's input.
+    """Row r of the result is `activation(x[gather[r]] @ w[its group].T + bias)`. `kept` gets the activation's input.
 
     Rows that no group owns are zeros, or with `gather` are left unwritten. Unless `cast` is None, the result is a
     `Scaled`, and `cast` says whether its scales are powers of two.

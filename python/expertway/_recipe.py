@@ -5,18 +5,15 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from ._cast import AmaxHistory, cast_operand
 from ._native import Error
 from ._products import Scaled, casts_activations
-
-# `_cast` imports the operations, which import this, so it is imported where it is used.
-if TYPE_CHECKING:
-    from ._cast import AmaxHistory
 
 _VERSION = 1
 _BLOCK = 128
@@ -75,8 +72,6 @@ class Recipe:
                 raise TypeError(f"`history` is {history!r}, but must be an integer")
             if history < 1:
                 raise ValueError(f"`history` is {history}, but must be above 0")
-            from ._cast import AmaxHistory
-
             self._histories = {role: AmaxHistory(length=history, margin=margin, algorithm=algorithm) for role in _ROLES}
         else:
             for name, value in self._options.items():
@@ -209,8 +204,6 @@ class Casts:
             history.update()
 
     def _cast(self, role: str, x: Tensor, block_rows: int, **options: Any) -> tuple[Scaled | None, Scaled | None]:
-        from ._cast import cast_operand
-
         recipe = self._recipe
         assert recipe is not None
         return cast_operand(
