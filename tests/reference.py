@@ -90,8 +90,9 @@ def floats(arguments):
 def assert_gradients_match(got, want, tolerance):
     """`assert_matches` for each gradient, with two other choices of the row.
 
-    A layer's weight gradient is a sum of outer products, so both its rows and its columns differ in scale, and the
-    larger RMS counts. By either alone, PyTorch's own BF16 autograd fails. And k routing weights are too few for a row.
+    A row of a layer's weight gradient can be a single rounded factor times a vector, and that factor can be close to
+    zero, so the larger of the row's and the column's RMS counts. And k routing weights are too few for a row, so they
+    take the whole tensor's. By rows alone, PyTorch's own BF16 autograd fails both.
     """
     for name, gradient in got.items():
         squares = want[name].square()

@@ -87,6 +87,16 @@ def test_a_dropped_slot_fails_the_measure():
             assert_gradients_match({name: gradient}, want, TOLERANCE[BF16])
 
 
+@pytest.mark.parametrize("name", ["x", "topk_weights", "gate_up"])
+def test_a_dropped_tile_of_k_fails_the_measure(name):
+    data = Data("cpu")
+    layer, grad = data.layer(300, 2880, E=2), data.normal(300, 2880)
+    want = reference.gradients(reference.experts, layer, grad)
+    grad[:, -16:] = 0
+    with pytest.raises(AssertionError, match=f"`{name}`"):
+        assert_gradients_match(differentiate(ew.experts, layer, grad, [name])[1], want, TOLERANCE[BF16])
+
+
 def test_each_gradient_alone(device):
     data = Data(device)
     layer, grad = data.layer(biases=True), data.normal(37, 136)
