@@ -11,6 +11,7 @@ import cast_reference
 import expertway as ew
 from cast_reference import assert_cast, assert_same_bits
 from expertway._cast import cast_operand
+from problems import memcheck
 from test_cast import draw
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -136,9 +137,10 @@ def check_groups(x, counts, gather, scaling, counts_type=torch.int32):
         assert_same_bits(history.amaxes[0], cast_reference.amax(used.cpu().float().numpy()))
 
 
-@pytest.mark.memcheck
 @pytest.mark.parametrize("scaling", ["block", "current", "delayed"])
-@pytest.mark.parametrize("counts", [[1, 7, 0, 33, 129, 128], [0, 0, 0, 0], [16, 16, 16, 0], [2200, 3]], ids=str)
+@pytest.mark.parametrize(
+    "counts", [memcheck([1, 7, 0, 33, 129, 128]), [0, 0, 0, 0], [16, 16, 16, 0], [2200, 3]], ids=str
+)
 def test_groups(device, counts, scaling):
     used = sum(counts)
     x = draw(device, used + 40, 136 if used < 1000 else 24)

@@ -13,7 +13,7 @@ from problems import BF16, F16, F32, Data, embedded, memcheck
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RAGGED = [1, 7, 33, 129, 64, 300]
-COUNTS = [memcheck([0, 0, 0, 0]), memcheck([16, 16, 16, 0]), RAGGED, None]
+COUNTS = [[0, 0, 0, 0], memcheck([16, 16, 16, 0]), RAGGED, None]
 SWIGLU, RELU2 = ("swiglu", None, None), ("relu2", None, None)
 ACTIVATIONS = [(SWIGLU, False), (("swiglu_oai", None, None), True), (("geglu", 1.5, None), False), (RELU2, False)]
 TOKENS = 50
