@@ -5,7 +5,7 @@ mod mocks;
 
 use std::{env, fs};
 
-use expertway::{DType, DType::*, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut};
+use expertway::{DType, DType::*, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut, Weight};
 use mocks::{Machine, pass, role};
 
 /// Each `place` is a terabyte of its own.
@@ -24,11 +24,17 @@ fn kernels_loaded() -> usize {
     trace.lines().filter(|line| line.starts_with("load ")).count()
 }
 
-fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], logits: DType) -> Result<()> {
+/// FP8 weights have their scales ten places on.
+fn weight(place: usize, dtype: DType, shape: [usize; 3]) -> Weight<'static> {
+    let (data, blocks) = (input(place, dtype, &shape), [shape[0], shape[1].div_ceil(128), shape[2].div_ceil(128)]);
+    if dtype == F8E4M3 { Weight::fp8(data, input(place + 10, F32, &blocks)) } else { data.into() }
+}
+
+fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], weights: DType, logits: DType) -> Result<()> {
     let operations = |tokens| {
         let (x, slots) = (input(1, BF16, &[tokens, hidden]), [tokens, top_k]);
-        let gate_up = input(2, BF16, &[experts, 2 * intermediate, hidden]);
-        let down = input(3, BF16, &[experts, hidden, intermediate]);
+        let gate_up = weight(2, weights, [experts, 2 * intermediate, hidden]);
+        let down = weight(3, weights, [experts, hidden, intermediate]);
         (
             Linear::new(x, input(4, BF16, &[experts, hidden])),
             Route::new(input(5, logits, &[tokens, experts]), top_k),
@@ -58,12 +64,19 @@ fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], logits:
 #[test]
 fn no_token_count_loads_another_kernel() -> Result<()> {
     match role().as_deref() {
-        Some("many experts") => return warm_up_and_sweep([2048, 768, 128, 8], BF16),
-        Some(_) => return warm_up_and_sweep([2880, 1408, 6, 2], F32),
+        Some("many experts") => return warm_up_and_sweep([2048, 768, 128, 8], BF16, BF16),
+        Some("fp8") => return warm_up_and_sweep([2048, 768, 128, 8], F8E4M3, BF16),
+        Some(_) => return warm_up_and_sweep([2880, 1408, 6, 2], BF16, F32),
         None => {}
     }
     let machine = Machine::usual();
-    for (shape, arch) in [("many experts", "sm_90"), ("few experts", "sm_90"), ("many experts", "sm_80")] {
+    for (shape, arch) in [
+        ("many experts", "sm_90"),
+        ("few experts", "sm_90"),
+        ("many experts", "sm_80"),
+        ("fp8", "sm_90"),
+        ("fp8", "sm_80"),
+    ] {
         machine.clear_trace();
         pass(machine.this_test(shape).env("EXPERTWAY_ARCH", arch));
     }
