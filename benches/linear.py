@@ -14,6 +14,7 @@ from torch import Tensor
 
 import expertway as ew
 import layer
+from expertway.torchao import export
 from layer import reference
 
 GROUP_SIZE = 128
@@ -35,10 +36,10 @@ def main() -> None:
     torch.manual_seed(0)
     w = ew.quantize(layer.normal(outputs, inputs, std=inputs**-0.5), "int4", group_size=GROUP_SIZE)
     decoded, columns = w.dequantize(), slice(-min(outputs, 1024), None)
-    tiles, scales_and_zeros = TILES(w)
+    tiles, scales_and_zeros, group_size = export(w)
     products = {
         "expertway": lambda x: ew.linear(x, w),
-        "torchao": lambda x: torch._weight_int4pack_mm(x, tiles, GROUP_SIZE, scales_and_zeros),
+        "torchao": lambda x: torch._weight_int4pack_mm(x, tiles, group_size, scales_and_zeros),
         "cublas_bf16": lambda x: F.linear(x, decoded),
     }
 

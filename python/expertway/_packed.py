@@ -68,7 +68,7 @@ def packing(
 
 def empty(like: Tensor, experts: Sequence[int], packing: Sequence[int]) -> Tensor:
     """Room on `like`'s device for one packed matrix, or for as many as `experts` holds."""
-    return like.new_empty((*experts, _native.check_packing(packing)[1]), dtype=torch.uint8)
+    return _kernels.new_empty(like, (*experts, _native.check_packing(packing)[1]), dtype=torch.uint8)
 
 
 def span(name: str, tensor: Tensor | None) -> _native.Bytes:

@@ -16,7 +16,7 @@ from torch import Tensor
 from . import _native, _packed
 from ._quantized import QuantizedWeight, _require_matrices, _require_plain, _require_tensor
 
-__all__ = ["dequantize", "load", "pack", "unpack"]
+__all__ = ["dequantize", "export", "load", "pack", "unpack"]
 
 _INNER_K_TILES = (2, 4, 8)
 _GROUP_SIZES = (32, 64, 128, 256)
@@ -32,8 +32,7 @@ def pack(codes: Tensor, inner_k_tiles: int) -> Tensor:
     """
     _require_matrices("codes", codes, (torch.uint8,))
     _require_values("codes", codes)
-    if not isinstance(inner_k_tiles, int) or inner_k_tiles not in _INNER_K_TILES:
-        raise ValueError(f"`inner_k_tiles` is {inner_k_tiles!r}, but must be 2, 4 or 8")
+    _require_tiles(inner_k_tiles)
     held = _packed.on_host("codes", codes)
     return _tiled(held << 4 | held >> 4, inner_k_tiles).to(codes.device)
 
@@ -52,6 +51,20 @@ def load(packed: Tensor, scales_and_zeros: Tensor, group_size: int) -> Quantized
 def dequantize(packed: Tensor, scales_and_zeros: Tensor, group_size: int) -> Tensor:
     """That weight's values, bfloat16 [N, K]."""
     return load(packed, scales_and_zeros, group_size).dequantize()
+
+
+def export(w: QuantizedWeight, *, inner_k_tiles: int = 8) -> tuple[Tensor, Tensor, int]:
+    """The arguments of `load`, for an int4 weight with bfloat16 scales and float or symmetric zeros.
+
+    N is padded to a multiple of 8, and K to one of `16 * inner_k_tiles` and of the group size. Pad `x` with zeros.
+    """
+    _require_tiles(inner_k_tiles)
+    return _export(w, inner_k_tiles, _TILE_INPUTS * inner_k_tiles)
+
+
+def _require_tiles(inner_k_tiles: object) -> None:
+    if not isinstance(inner_k_tiles, int) or inner_k_tiles not in _INNER_K_TILES:
+        raise ValueError(f"`inner_k_tiles` is {inner_k_tiles!r}, but must be 2, 4 or 8")
 
 
 def _require_values(name: str, tensor: Tensor) -> None:
@@ -130,27 +143,29 @@ def _from_tensor(weight: Any) -> QuantizedWeight:
     return _load(weight.qdata, weight.scale_and_zero, group_size, weight.shape)
 
 
-def _to_tensor(w: QuantizedWeight) -> Tensor:
+def _export(w: QuantizedWeight, inner_k_tiles: int, input_step: int) -> tuple[Tensor, Tensor, int]:
+    if not isinstance(w, QuantizedWeight):
+        raise TypeError(f"`w` is of type {type(w).__name__}, but must be an ew.QuantizedWeight")
     _require_values("w", w.data)
     parts = w.state_dict() if w.format == "int4" else {}
-    floats = [parts[name].dtype for name in ("scales", "zeros") if name in parts]
-    if set(floats) != {torch.bfloat16} or "groups" in parts:
+    if {parts[name].dtype for name in ("scales", "zeros") if name in parts} != {torch.bfloat16} or "groups" in parts:
         raise ValueError(
             f"torchao's layout cannot hold {w!r}: it needs int4 with bfloat16 scales, float or symmetric zeros, and "
             "no `groups`"
         )
-    from torchao.quantization import Int4TilePackedTo4dTensor
-
-    outputs, inputs = w.shape[-2:]
-    more_outputs, more_inputs = -outputs % _TILE_OUTPUTS, -inputs % _TENSOR_INPUTS
-    packed = _tiled(F.pad(parts["codes"], (0, more_inputs // 2, 0, more_outputs)), _TENSOR_TILES)
     # A group of a size that torchao lacks becomes several with the same scale.
-    ours = _packed.Packing(*w._packing).group_size
+    (outputs, inputs), ours = w.shape[-2:], _packed.Packing(*w._packing).group_size
     group_size = math.gcd(ours, _GROUP_SIZES[-1])
+    more_outputs, more_inputs = -outputs % _TILE_OUTPUTS, -inputs % max(input_step, group_size)
+    packed = _tiled(F.pad(parts["codes"], (0, more_inputs // 2, 0, more_outputs)), inner_k_tiles)
     grid = torch.stack((parts["scales"], parts.get("zeros", torch.zeros_like(parts["scales"]))), dim=-1)
     grid = grid.repeat_interleave(ours // group_size, dim=-2)[..., : -(-inputs // group_size), :]
     grid = F.pad(grid, (0, 0, 0, (inputs + more_inputs) // group_size - grid.shape[-2], 0, more_outputs))
-    block_size = [1] * (len(w.shape) - 1) + [group_size]
-    return Int4TilePackedTo4dTensor(
-        packed.to(w.device), grid.transpose(-3, -2).contiguous().to(w.device), block_size, w.shape
-    )
+    return packed.to(w.device), grid.transpose(-3, -2).contiguous().to(w.device), group_size
+
+
+def _to_tensor(w: QuantizedWeight) -> Tensor:
+    from torchao.quantization import Int4TilePackedTo4dTensor
+
+    packed, scales_and_zeros, group_size = _export(w, _TENSOR_TILES, _TENSOR_INPUTS)
+    return Int4TilePackedTo4dTensor(packed, scales_and_zeros, [1] * (len(w.shape) - 1) + [group_size], w.shape)
