@@ -37,7 +37,7 @@ pub use format::fp8::{F8E4M3, F8E5M2};
 pub use gemm::{GroupedLinear, Linear};
 pub use half::{bf16, f16};
 pub use layer::Experts;
-pub use packed::{LowBit, Packing, Zeros};
+pub use packed::{LowBit, Packing, Unpacked, Zeros};
 pub use route::{Route, Score};
 pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
 pub use weight::Weight;

@@ -1,12 +1,12 @@
 //! Weights as the caller gives them: a tensor, FP8 values with their scales, or packed low-bit values.
 
 use crate::{
-    device::Device,
-    error::{Result, require},
+    device::{Device, Target},
+    error::{Error, Result, require},
     format::fp8::BLOCK,
-    operand::{Argument, Weights},
-    packed::Packing,
-    tensor::{DType, Tensor},
+    operand::{Argument, FLOATS, Matrix, Weights},
+    packed::{self, Packing},
+    tensor::{DType, Tensor, TensorMut},
 };
 
 /// An FP8 row starts on a 16-byte boundary, and the 16 outputs of a warp share a scale.
@@ -56,6 +56,49 @@ impl<'a> Weight<'a> {
         // SAFETY: every element is the first byte of `data`, and there are none if that has none.
         let shaped = unsafe { Tensor::from_raw(data.memory, data.address, DType::U8, shape, Some(&[0; 3][..=rank])) }?;
         Ok(Self { packed: Some((data, packing)), ..shaped.into() })
+    }
+
+    /// Writes the values of a low-bit weight's inputs from `first_input` on to `out`, which is `[.., outputs, count]`,
+    /// contiguous and of any float type. `first_input` and `count` are multiples of 8.
+    ///
+    /// Each value is one fused multiply-add in FP32, rounded to `out`'s type.
+    pub fn dequantize(&self, device: &Device, first_input: usize, out: TensorMut<'_>) -> Result<()> {
+        let weight = self.argument(["weight", "weight.scales"], device, self.data.dtype())?;
+        let Some((_, packing)) = self.packed else {
+            return Err(Error::Type(format!("`weight` is {}, but must be low-bit", weight.kind())));
+        };
+        let (weights, out, inputs) = (weight.weights()?, &out.0, packing.inputs);
+        let (mut shape, count) = (self.data.shape().to_vec(), out.shape().last().copied().unwrap_or(0));
+        shape.pop();
+        shape.push(count);
+        Argument::new("out", out, device, FLOATS)?.shaped(&shape, "[.., outputs, count]")?.apart_from(weight.packed)?;
+        require!(
+            (first_input | count).is_multiple_of(8) && first_input <= inputs && count <= inputs - first_input,
+            "`first_input` is {first_input} and `out` has {count} columns, but both must be multiples of 8, with a sum \
+             of at most the weight's {inputs} inputs"
+        );
+        if count == 0 {
+            return Ok(());
+        }
+        let (rows, dense) = (weights.groups * weights.outputs, &[weights.outputs * count, count, 1][3 - shape.len()..]);
+        require!(
+            shape.iter().zip(dense).zip(out.strides()).all(|((&size, dense), stride)| size == 1 || dense == stride),
+            "`out` has strides {:?}, but must be contiguous",
+            out.strides()
+        );
+        let out = Matrix { address: out.address, dtype: out.dtype(), rows, cols: count, row_stride: count };
+        match &device.0 {
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { packed::cpu::dequantize(&weights, packing, first_input, &out) },
+            Target::Cuda(cuda) => {
+                require!(
+                    out.is_vector_aligned(),
+                    "`out` starts at {:#x}, but on a GPU it must start on a 16-byte boundary",
+                    out.address
+                );
+                Err(Error::Gpu(format!("{} cannot decode low-bit weights", cuda.info().name)))
+            }
+        }
     }
 
     /// `names` are those of the values and of their scales. Unquantised values must be of `dtype`.

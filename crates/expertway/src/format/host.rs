@@ -20,6 +20,26 @@ fn round_to_bf16(value: f32) -> u16 {
     (if value.is_nan() { u32::from(bf16::NAN.to_bits()) } else { rounded }) as u16
 }
 
+/// The bits of the nearest float of `dtype`.
+#[inline(always)]
+pub(crate) fn narrow(value: f32, dtype: DType) -> u32 {
+    match dtype {
+        DType::BF16 => round_to_bf16(value).into(),
+        DType::F16 => f16::from_f32(value).to_bits().into(),
+        _ => value.to_bits(),
+    }
+}
+
+/// The float of `dtype` that has these bits.
+#[inline(always)]
+pub(crate) fn widen(bits: u32, dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => widen_bf16(bits as u16),
+        DType::F16 => f16::from_bits(bits as u16).to_f32(),
+        _ => f32::from_bits(bits),
+    }
+}
+
 // These are always inlined, and so compiled for the instruction set of their caller.
 impl Matrix {
     /// Where element (`row`, `col`) lies.

@@ -1,4 +1,4 @@
-//! Floats of 8 and 4 bits whose kind is known only at run time. `small.cuh` is the same on a GPU.
+//! Floats of 8, 6 and 4 bits whose kind is known only at run time. `small.cuh` is the same on a GPU.
 
 use super::fp8::{F8E4M3, F8E5M2};
 use crate::cuda::params::params;
@@ -17,6 +17,8 @@ params! {
 impl SmallFloat {
     pub const E4M3: Self = Self { largest: 448.0, least_normal: 1.0 / 64.0, dropped_bits: 20, bits: 8 };
     pub const E5M2: Self = Self { largest: 57344.0, least_normal: 1.0 / 16384.0, dropped_bits: 21, bits: 8 };
+    pub const E3M2: Self = Self { largest: 28.0, least_normal: 0.25, dropped_bits: 21, bits: 6 };
+    pub const E2M3: Self = Self { largest: 7.5, least_normal: 1.0, dropped_bits: 20, bits: 6 };
     pub const E2M1: Self = Self { largest: 6.0, least_normal: 1.0, dropped_bits: 22, bits: 4 };
 
     pub fn per_byte(self) -> usize {
@@ -46,8 +48,20 @@ impl SmallFloat {
         } else if self == Self::E5M2 {
             F8E5M2(code).to_f32()
         } else {
-            [0.0f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)].copysign(f32::from((code << 4) as i8))
+            self.finite_value(code)
         }
+    }
+
+    /// The same for the kinds of fewer than 8 bits, in which every code is a number.
+    pub const fn finite_value(self, code: u8) -> f32 {
+        let (sign_bit, binade_codes) = (1 << (self.bits - 1), 1 << (23 - self.dropped_bits));
+        let steps = code as u32 & (sign_bit - 1);
+        let magnitude = if steps < binade_codes {
+            self.least_normal * steps as f32 / binade_codes as f32
+        } else {
+            f32::from_bits(self.least_normal.to_bits() + ((steps - binade_codes) << self.dropped_bits))
+        };
+        if code as u32 & sign_bit == 0 { magnitude } else { -magnitude }
     }
 }
 
@@ -57,7 +71,8 @@ mod tests {
 
     #[test]
     fn values_round_to_the_nearest_code_and_ties_to_the_even_one() {
-        for (kind, last) in [(SmallFloat::E4M3, 0x7e), (SmallFloat::E5M2, 0x7b), (SmallFloat::E2M1, 7)] {
+        let finite = [(SmallFloat::E3M2, 31), (SmallFloat::E2M3, 31), (SmallFloat::E2M1, 7)];
+        for (kind, last) in [(SmallFloat::E4M3, 0x7e), (SmallFloat::E5M2, 0x7b)].into_iter().chain(finite) {
             let sign = 1 << (kind.bits - 1);
             for code in (0..last).chain(sign..sign + last) {
                 let [low, high] = [code, code + 1].map(|code| kind.value(code));

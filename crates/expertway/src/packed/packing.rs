@@ -3,6 +3,7 @@
 use super::layout::SCALE_INPUTS;
 use crate::{
     error::{Error, Result, require},
+    format::small::SmallFloat,
     operand::{FLOATS, MAX_FEATURES},
     tensor::DType,
 };
@@ -80,7 +81,9 @@ impl Packing {
     pub fn scale_dtype(self, scale_dtype: DType) -> Result<Self> {
         require!(self.format != LowBit::Mxfp4, "`scale_dtype` is given, but MXFP4's scales are E8M0; leave it out");
         if !FLOATS.contains(&scale_dtype) {
-            return Err(Error::Type(format!("`scale_dtype` is {scale_dtype}, but must be bfloat16, float16 or float32")));
+            return Err(Error::Type(format!(
+                "`scale_dtype` is {scale_dtype}, but must be bfloat16, float16 or float32"
+            )));
         }
         Ok(Self { scale_dtype, ..self })
     }
@@ -100,6 +103,25 @@ impl Packing {
     /// The size of one packed matrix, a multiple of 16.
     pub fn bytes(&self) -> usize {
         self.layout().bytes
+    }
+
+    /// What the codes are, unless they are integers.
+    pub(crate) fn small_float(&self) -> Option<SmallFloat> {
+        match self.format {
+            LowBit::Int4 => None,
+            LowBit::Fp6E3M2 => Some(SmallFloat::E3M2),
+            LowBit::Fp6E2M3 => Some(SmallFloat::E2M3),
+            LowBit::Mxfp4 => Some(SmallFloat::E2M1),
+        }
+    }
+
+    pub(crate) fn code_bits(&self) -> usize {
+        self.small_float().map_or(4, |kind| kind.bits as usize)
+    }
+
+    /// The scales of one output.
+    pub(crate) fn groups(&self) -> usize {
+        self.inputs.div_ceil(self.group_size)
     }
 
     fn require_int4(&self, option: &str) -> Result<()> {

@@ -5,7 +5,9 @@ mod arguments;
 mod array;
 mod experts;
 mod linear;
+mod packed;
 mod process;
+mod quantize;
 mod route;
 
 use std::fmt::Debug;
