@@ -33,6 +33,10 @@ EW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.glob
 // Waits for the 128 threads that use barrier `id`, which must not be 0 unless they are the whole block.
 EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
 
+// One warpgroup waits at barrier `id` until another has arrived at it.
+EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
+EW_DEVICE void arrive_in_warpgroup_pair(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
+
 // A kernel that may be launched while the one before it still runs calls this before it touches global memory.
 // It waits for that one's writes, then lets the next kernel start launching in turn.
 EW_DEVICE void follow_previous_kernel() {

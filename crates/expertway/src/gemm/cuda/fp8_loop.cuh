@@ -10,6 +10,20 @@ constexpr u32 kFp8Sums = 64;
 
 EW_DEVICE float load_scale(u32 scales, u32 index) { return __uint_as_float(load_shared_word(scales + index * 4)); }
 
+// Has the two math warpgroups issue products strictly in turn. Each calls `take` and `pass` equally often.
+struct Alternation {
+    static constexpr u32 kFirstBarrier = 4;
+
+    static EW_DEVICE void take(u32 warpgroup) { sync_warpgroup_pair(kFirstBarrier + warpgroup); }
+    static EW_DEVICE void pass(u32 warpgroup) { arrive_in_warpgroup_pair(kFirstBarrier + 1 - warpgroup); }
+    static EW_DEVICE void begin(u32 warpgroup) {
+        if (warpgroup == 1) pass(warpgroup);
+    }
+    static EW_DEVICE void end(u32 warpgroup) {
+        if (warpgroup == 0) take(warpgroup);
+    }
+};
+
 // Which of a product's 64 lines on the M side this thread holds, with the one eight further on.
 EW_DEVICE u32 own_line() { return threadIdx.x / kWarpLanes % kWarpgroupWarps * 16 + lane_index() / 4; }
 
@@ -99,13 +113,13 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
         for (u32 product = 0; product < 2; ++product) {
             const u64 own = weights + product * kProductBytes / 16;
             pin_accumulators<kFp8Sums>(sums);
-            if (Cfg::kTune & 1) asm volatile("bar.sync %0, 256;" ::"r"(4 + warpgroup) : "memory"); //T
+            if (!(Cfg::kTune & 1)) Alternation::take(warpgroup);
             wgmma_begin();
             multiply_slice<Cfg, false>(sums, own, rows);
 #pragma unroll
             for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
             wgmma_close_group();
-            if (Cfg::kTune & 1) asm volatile("bar.arrive %0, 256;" ::"r"(5 - warpgroup) : "memory"); //T
+            if (!(Cfg::kTune & 1)) Alternation::pass(warpgroup);
             scales.load(smem, cursor.stage, warpgroup, product);
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
@@ -130,7 +144,7 @@ EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cf
     }
 }
 
-// For a warpgroup that has none of an upright tile's rows.
+// For the second warpgroup, when it has none of an upright tile's rows.
 template <class Cfg>
 EW_DEVICE void pass_stages(Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps) {
 #pragma unroll 1
@@ -138,7 +152,8 @@ EW_DEVICE void pass_stages(Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps) {
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
         // A lane that fell a whole phase behind would wait for ever.
         __syncwarp();
-        for (int i = 0; i < 2 * int(Cfg::kTune & 1); ++i) { asm volatile("bar.sync 5, 256; bar.arrive 4, 256;" ::: "memory"); } //T
+        if (!(Cfg::kTune & 1))
+        for (u32 product = 0; product < 2; ++product) Alternation::take(1), Alternation::pass(1);
         release<Cfg>(smem.drained(cursor.stage));
     }
 }

@@ -132,12 +132,13 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         load_tiles<Cfg>(p, smem);
     } else {
         grow_registers<232>();
-        if (kIsFp8<Cfg> && (Cfg::kTune & 1) && warpgroup) asm volatile("bar.arrive 4, 256;" ::: "memory"); //T
+        if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 1)) Alternation::begin(warpgroup);
         if constexpr (kIsUpright<Cfg>) {
             multiply_and_store_upright<Cfg>(p, smem, warpgroup);
         } else {
             multiply_and_store<Cfg>(p, smem, warpgroup);
         }
+        if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 1)) Alternation::end(warpgroup);
     }
     // A block's barriers must outlive its partner's last arrival.
     if constexpr (Cfg::kPaired) sync_cluster();
