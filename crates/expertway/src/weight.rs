@@ -96,7 +96,8 @@ impl<'a> Weight<'a> {
                     "`out` starts at {:#x}, but on a GPU it must start on a 16-byte boundary",
                     out.address
                 );
-                Err(Error::Gpu(format!("{} cannot decode low-bit weights", cuda.info().name)))
+                // SAFETY: the operands were checked against views, which must outlive the stream's work.
+                unsafe { packed::cuda::dequantize(cuda, &weights, first_input, &out) }
             }
         }
     }
