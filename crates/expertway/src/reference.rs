@@ -1,6 +1,7 @@
 //! The layer in plain float64, and the measure by which a result matches it.
 //!
-//! Nothing here is shared with a kernel, and nothing is rounded on the way.
+//! Nothing here is shared with a kernel, and nothing is rounded on the way. Low-bit weights have the FP32 values of
+//! [`Weight::dequantize`](crate::Weight::dequantize).
 
 use std::{f64::consts::PI, ptr::with_exposed_provenance};
 
@@ -10,9 +11,11 @@ use crate::{
     activation::{Activation, ActivationKind},
     device::Device,
     error::{Result, require},
+    format::fp8::BLOCK,
     gemm::Projection,
     layer::Experts,
-    operand::Matrix,
+    operand::{Matrix, Scales, Weights},
+    packed,
     tensor::DType,
 };
 
@@ -28,7 +31,7 @@ pub fn experts(call: &Experts<'_>, tokens: Option<&[usize]>) -> Result<Vec<f64>>
         let mut sums = vec![0.0; hidden];
         for (id, weight) in row(&layer.ids, token).into_iter().zip(row(&layer.topk_weights, token)) {
             if id >= 0.0 && id < experts as f64 {
-                let y = project(&layer.down, id as usize, &project(&layer.gate_up, id as usize, &x));
+                let y = project(&layer.down, id as usize, &project(&layer.gate_up, id as usize, &x)?)?;
                 sums.iter_mut().zip(y).for_each(|(sum, y)| *sum += weight * y);
             }
         }
@@ -64,22 +67,50 @@ pub fn tolerance(dtype: DType) -> f64 {
     }
 }
 
-fn project(projection: &Projection, group: usize, x: &[f64]) -> Vec<f64> {
+fn project(projection: &Projection, group: usize, x: &[f64]) -> Result<Vec<f64>> {
     let w = &projection.weights;
+    let decoded = decode(w, group)?;
     let mut y = projection.bias.map_or_else(|| vec![0.0; w.outputs], |bias| row(&bias, group));
     for (output, y) in y.iter_mut().enumerate() {
         for (input, x) in x.iter().enumerate() {
-            let index = if w.transposed { input * w.stride + output } else { output * w.stride + input };
-            // SAFETY: the weights were checked, and all three indices are in range.
-            *y += x * unsafe { element(w.address, w.dtype, group * w.group_stride + index) };
+            *y += x * match &decoded {
+                Some(values) => f64::from(values[output * w.inputs + input]),
+                // SAFETY: the weights were checked, and all three indices are in range.
+                None => unsafe { weight(w, [group, output, input]) },
+            };
         }
     }
-    let Some(activation) = &projection.activation else { return y };
+    let Some(activation) = &projection.activation else { return Ok(y) };
     let half = y.len() / 2;
-    match (activation.is_gated(), projection.interleaved) {
+    Ok(match (activation.is_gated(), projection.interleaved) {
         (false, _) => y.iter().map(|&up| activate(activation, 0.0, up)).collect(),
         (true, false) => (0..half).map(|i| activate(activation, y[i], y[half + i])).collect(),
         (true, true) => (0..half).map(|i| activate(activation, y[2 * i], y[2 * i + 1])).collect(),
+    })
+}
+
+/// One group's matrix, if the weights are low-bit.
+fn decode(w: &Weights, group: usize) -> Result<Option<Vec<f32>>> {
+    let Some(packing) = w.packing else { return Ok(None) };
+    let mut values = vec![0.0; w.outputs * w.inputs];
+    let address = values.as_mut_ptr().expose_provenance();
+    let out = Matrix { address, dtype: DType::F32, rows: w.outputs, cols: w.inputs, row_stride: w.inputs };
+    let one = Weights { address: w.address + group * w.group_stride, groups: 1, ..*w };
+    // SAFETY: the weights were checked and have this group, and `out` is `values`.
+    unsafe { packed::cpu::dequantize(&one, packing, 0, &out) }?;
+    Ok(Some(values))
+}
+
+/// # Safety
+/// The weights must be readable host memory that is not packed, and the indices in range.
+unsafe fn weight(w: &Weights, [group, output, input]: [usize; 3]) -> f64 {
+    let index = if w.transposed { input * w.stride + output } else { output * w.stride + input };
+    // SAFETY: by this function's contract.
+    unsafe {
+        let scale = w.scales.map_or(1.0, |Scales { address, block_lines, strides: [next, down, along] }| {
+            element(address, DType::F32, group * next + output / block_lines * down + input / BLOCK * along)
+        });
+        scale * element(w.address, w.dtype, group * w.group_stride + index)
     }
 }
 

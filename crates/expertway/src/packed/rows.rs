@@ -171,4 +171,11 @@ impl Packing {
         }
         Ok(positions)
     }
+
+    /// The inverse of [`positions`](Self::positions): the input that is stored at each.
+    pub(crate) fn input_order(&self, data: &[u8]) -> Result<Vec<u32>> {
+        let mut order = vec![0; self.inputs];
+        self.positions(data)?.into_iter().zip(0..).for_each(|(position, input)| order[position as usize] = input);
+        Ok(order)
+    }
 }

@@ -1,12 +1,18 @@
 //! The layer against the float64 reference.
 
 use expertway::{
-    Activation, DType, Device, Experts,
+    Activation, DType, Device, Experts, Weight,
     internal::{reference, set_cpu_threads},
 };
 use proptest::prelude::*;
 
-use crate::{FLOATS, Random, any_float, any_index, array::Array, for_all};
+use crate::{
+    FLOATS, Random, any_float, any_index,
+    array::Array,
+    for_all,
+    low_bit::Stack,
+    packed::{Format, any_format},
+};
 
 const KINDS: [&str; 6] = ["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2"];
 
@@ -68,12 +74,16 @@ impl Case {
 
 impl Layer {
     pub fn call(&self) -> Experts<'_> {
-        let Self { case, x, ids, topk_weights, gate_up, down, biases } = self;
+        self.call_with(self.gate_up.tensor().into(), self.down.tensor().into())
+    }
+
+    fn call_with<'a>(&'a self, gate_up: Weight<'a>, down: Weight<'a>) -> Experts<'a> {
+        let Self { case, x, ids, topk_weights, biases, .. } = self;
         let mut activation = Activation::new(case.kind).unwrap();
         if let Some(limit) = case.limit.filter(|_| case.kind != "relu2") {
             activation = activation.limit(limit).unwrap();
         }
-        Experts::new(x.tensor(), ids.tensor(), topk_weights.tensor(), gate_up.tensor(), down.tensor())
+        Experts::new(x.tensor(), ids.tensor(), topk_weights.tensor(), gate_up, down)
             .activation(activation)
             .interleaved(case.interleaved && case.kind != "relu2")
             .gate_up_bias(biases[0].as_ref().map(Array::tensor))
@@ -121,6 +131,68 @@ fn any_shape_layout_and_activation_matches_float64() {
         },
     );
     for_all(300, cases, |case| case.build().check());
+}
+
+/// Gives the layer low-bit weights, whose values replace its own, and returns the bytes of the result.
+fn check_low_bit(case: Case, formats: [Format; 2]) -> Vec<u8> {
+    let (mut layer, [tokens, hidden, intermediate, experts, _]) = (case.build(), case.sizes);
+    let shapes = [[layer.gate_up.len() / experts / hidden, hidden], [hidden, intermediate]];
+    let [gate_up, down] = [0, 1].map(|index| {
+        let bound = 0.3 / (shapes[index][1] as f64).sqrt();
+        Stack::new(formats[index], experts, shapes[index], |random| (bound * (0.5 + random.unit())) as f32)
+    });
+    let (call, mut out) =
+        (layer.call_with(gate_up.weight(), down.weight()), Array::dense(case.dtype, &[tokens, hidden]));
+    call.run(&Device::cpu(), out.tensor_mut(), Array::scratch(layer.scratch_bytes()).tensor_mut()).unwrap();
+    let want = reference::experts(&call, None).unwrap();
+    let error = reference::worst_error(&out.values(), &want, hidden);
+    assert!(error <= reference::tolerance(case.dtype), "the error is {error} for {case:?} {formats:?}");
+    if case.dtype == DType::F32 {
+        (layer.gate_up, layer.down) = (gate_up.decoded(), down.decoded());
+        assert!(reference::experts(&layer.call(), None).unwrap() == want, "the reference is wrong for {formats:?}");
+    }
+    out.bytes().to_vec()
+}
+
+#[test]
+fn low_bit_weights_match_float64() {
+    let sizes = (prop_oneof![0..6usize, 0..40usize], 3..20usize, 3..14usize, 1..5usize, 1..4usize);
+    let options = (prop::sample::select(&KINDS[..]), any::<bool>(), prop::option::of(any_float()));
+    let cases = (any_float(), sizes, options, [any_format(), any_format()]);
+    for_all(60, cases, |(dtype, (t, h, i, e, k), (kind, interleaved, bias), formats)| {
+        let case = Case { kind, interleaved, biases: [bias; 2], ..Case::new(dtype, [t, 8 * h, 8 * i, e, k]) };
+        check_low_bit(case, formats);
+    });
+}
+
+#[test]
+fn low_bit_results_do_not_depend_on_threads() {
+    let formats = [1, 3].map(|kind| Format::new(crate::packed::KINDS[kind], DType::F16));
+    let [one, many] = [1, 7].map(|threads| {
+        set_cpu_threads(threads);
+        check_low_bit(Case::new(DType::F16, [12, 136, 104, 2, 4]), formats)
+    });
+    set_cpu_threads(0);
+    assert!(one == many);
+}
+
+#[test]
+fn the_reference_applies_fp8_scales() {
+    let (mut layer, mut random) = (Case::new(DType::F32, [3, 144, 80, 2, 2]).build(), Random(2));
+    let parts = [[2, 160, 144], [2, 144, 80]].map(|[experts, outputs, inputs]: [usize; 3]| {
+        let data = Array::dense(DType::F8E4M3, &[experts, outputs, inputs])
+            .filled(|| random.whole(0, 0x37) + 128.0 * random.whole(0, 1));
+        (
+            data,
+            Array::dense(DType::F32, &[experts, outputs.div_ceil(128), inputs.div_ceil(128)]).filled(|| random.unit()),
+        )
+    });
+    layer.ids.set(0, 1.0);
+    let [gate_up, down] = parts.each_ref().map(|(data, scales)| Weight::fp8(data.tensor(), scales.tensor()));
+    let (call, mut out) = (layer.call_with(gate_up, down), Array::dense(DType::F32, &[3, 144]));
+    call.run(&Device::cpu(), out.tensor_mut(), Array::scratch(layer.scratch_bytes()).tensor_mut()).unwrap();
+    let error = reference::worst_error(&out.values(), &reference::experts(&call, None).unwrap(), 144);
+    assert!(error <= reference::tolerance(DType::F32), "{error}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod arguments;
 mod array;
 mod experts;
 mod linear;
+mod low_bit;
 mod packed;
 mod process;
 mod quantize;

@@ -54,7 +54,7 @@ pub(in crate::gemm) unsafe fn run_gradient(gradient: &Gradient, _scratch: usize)
     let mut groups: Vec<(usize, Range<usize>)> = ranges.enumerate().collect();
     groups.sort_by_key(|(_, rows)| Reverse(rows.len()));
 
-    let kernel = isa::kernel(out.dtype)?;
+    let kernel = isa::kernel(out.dtype, None)?;
     let team = Team::new((used_rows + groups.len()).saturating_mul(lines * cols) >= PARALLEL_MULTIPLIES);
     let tile_lines = even_part(lines, TILE_ROWS, LINE_STEP);
     let bands = lines.div_ceil(tile_lines);

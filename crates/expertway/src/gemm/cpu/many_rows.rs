@@ -72,11 +72,15 @@ impl Ahead {
             false => (block.lines.at::<D>(first, block.first_input), outputs, block.inputs),
             true => (block.lines.at::<D>(block.first_input, first), block.inputs, outputs),
         };
-        let line_bytes = D::bytes(len) + line.addr() % CACHE_LINE;
-        Self { line, stride_bytes: block.lines.stride_bytes, line_bytes, lines, ..Self::NOTHING }
+        Self::lines(line, block.lines.stride_bytes, D::bytes(len), lines)
     }
 
-    fn spread_over(self, calls: usize) -> Self {
+    /// `lines` runs of `bytes`, the first at `line`.
+    pub fn lines(line: *const u8, stride_bytes: usize, bytes: usize, lines: usize) -> Self {
+        Self { line, stride_bytes, line_bytes: bytes + line.addr() % CACHE_LINE, lines, ..Self::NOTHING }
+    }
+
+    pub fn spread_over(self, calls: usize) -> Self {
         Self { pace: (self.lines * self.line_bytes.div_ceil(CACHE_LINE)).div_ceil(calls), ..self }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A [`Gemm`] cuts its output into tiles, each a task for one thread. [`tile`] computes one, generic over an
 //! instruction set ([`isa`]) and a weight format ([`decode`]), with the loops of [`few_rows`] or [`many_rows`].
-//! [`gradient`] finds weight gradients with the same loops.
+//! [`gradient`] finds weight gradients with the same loops. [`low_bit`] has those for packed weights.
 //!
 //! The order in which a sum is added depends on the shapes and the counts alone, never on how columns are cut into
 //! tiles. So the tiles may follow the number of threads, and the bits do not.
@@ -12,6 +12,7 @@ mod decode;
 mod few_rows;
 mod gradient;
 mod isa;
+mod low_bit;
 mod many_rows;
 mod tile;
 
@@ -25,6 +26,7 @@ use super::{Product, Projection};
 use crate::{
     error::{Result, require},
     operand::Matrix,
+    packed::cpu::matrix_bytes,
     threads::Team,
 };
 
@@ -69,17 +71,35 @@ pub(crate) struct Gemm<'a> {
     /// A group and up to [`TILE_ROWS`] of its rows, longest first.
     bands: Vec<(usize, Range<usize>)>,
     tile_cols: usize,
+    /// For each group that has rows, the order in which its weights store the inputs, if it is not their own.
+    orders: Vec<Vec<u32>>,
 }
 
 impl<'a> Gemm<'a> {
     /// `counts` gives each group's rows.
-    pub fn new(x: Rows<'a>, projection: &'a Projection, counts: &[usize], out: Matrix, team: Team) -> Result<Self> {
-        let kernel = isa::kernel(projection.weights.dtype)?;
+    ///
+    /// # Safety
+    /// The weights must be valid host memory, with a group for each count.
+    pub unsafe fn new(
+        x: Rows<'a>,
+        projection: &'a Projection,
+        counts: &[usize],
+        out: Matrix,
+        team: Team,
+    ) -> Result<Self> {
+        let weights = &projection.weights;
+        let kernel = isa::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?;
+        let mut orders = Vec::new();
         let (mut bands, mut start) = (Vec::new(), 0);
         for (group, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
             let (end, rows) = (start + count, even_part(count, TILE_ROWS, kernel.row_step));
             bands.extend((start..end).step_by(rows).map(|first| (group, first..end.min(first + rows))));
             start = end;
+            if let Some(packing) = weights.packing.filter(|packing| packing.reordered) {
+                orders.resize(group, Vec::new());
+                // SAFETY: by this function's contract.
+                orders.push(packing.input_order(unsafe { matrix_bytes(weights, &packing, group) })?);
+            }
         }
         bands.sort_by_key(|(_, rows)| Reverse(rows.len()));
 
@@ -88,7 +108,7 @@ impl<'a> Gemm<'a> {
         let tiles_per_band = (TASKS_PER_THREAD * team.size()).div_ceil(bands.len().max(1));
         let balanced = (out.cols / tiles_per_band).max(1).next_multiple_of(COL_STEP);
         let tile_cols = even_part(out.cols, widest.min(balanced), COL_STEP);
-        Ok(Self { x, projection, out, kept: None, kernel, bands, tile_cols })
+        Ok(Self { x, projection, out, kept: None, kernel, bands, tile_cols, orders })
     }
 
     pub fn tasks(&self) -> usize {
@@ -99,12 +119,12 @@ impl<'a> Gemm<'a> {
     /// The operands must be valid host memory of matching shapes, with the rows that the counts and the gather name.
     /// No task may run twice at once.
     pub unsafe fn run(&self, task: usize) {
-        let Self { x, projection, out, kept, kernel, bands, tile_cols } = self;
+        let Self { x, projection, out, kept, kernel, bands, tile_cols, orders } = self;
         let tiles_per_band = out.cols.div_ceil(*tile_cols);
         let ((group, rows), col) = (bands[task / tiles_per_band].clone(), task % tiles_per_band * tile_cols);
-        let cols = col..out.cols.min(col + tile_cols);
+        let (cols, order) = (col..out.cols.min(col + tile_cols), orders.get(group).map_or(&[][..], Vec::as_slice));
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run(&Tile { x, projection, out, kept, group, rows, cols }) }
+        unsafe { kernel.run(&Tile { x, projection, out, kept, group, order, rows, cols }) }
     }
 }
 
@@ -127,7 +147,8 @@ pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Re
     // SAFETY: likewise, and the gather has an index for each row.
     let x = Rows { matrix: *x, gather: unsafe { read_gather(gather, used_rows, x.rows) }? };
     let team = team_for(projection, used_rows);
-    let gemm = Gemm { kept: *kept, ..Gemm::new(x, projection, &counts, *out, team)? };
+    // SAFETY: the weights are valid, and the counts are theirs.
+    let gemm = Gemm { kept: *kept, ..unsafe { Gemm::new(x, projection, &counts, *out, team) }? };
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.
     team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
     for row in used_rows..if gather.is_some() { used_rows } else { out.rows } {

@@ -9,9 +9,14 @@ use super::{
     few_rows,
     gradient::{self, Patch},
     isa::{MAX_LANES, Simd},
+    low_bit::{FromCodes, LowBitLoops},
     many_rows::{self, Ahead, PanelProduct},
 };
-use crate::{gemm::Projection, operand::Matrix};
+use crate::{
+    gemm::Projection,
+    operand::Matrix,
+    packed::{Packing, layout::SCALE_INPUTS},
+};
 
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;
@@ -33,6 +38,8 @@ pub(super) struct Tile<'a> {
     pub out: &'a Matrix,
     pub kept: &'a Option<Matrix>,
     pub group: usize,
+    /// The input that the weights store at each position, unless they are in order.
+    pub order: &'a [u32],
     pub rows: Range<usize>,
     pub cols: Range<usize>,
 }
@@ -55,6 +62,38 @@ pub(super) struct Block {
     /// Each row has room for `outputs` rounded up to [`COL_STEP`].
     pub sums: *mut f32,
     pub sums_stride: usize,
+}
+
+/// The inner loops for one way of storing weights.
+///
+/// The unsafe functions have the contract of [`Block`], and need a `panel` of [`many_rows::PANEL_WORDS`].
+pub(super) trait Loops<D: Decoder, P: PanelProduct<D>> {
+    fn new(tile: &Tile<'_>) -> Self;
+    /// Follows each staging of few rows.
+    unsafe fn prepare_few(&self, _block: &Block, _panel: *mut f32) {}
+    unsafe fn multiply_few(&self, block: &Block, panel: *mut f32);
+    /// Also fetches the start of the `next` block.
+    unsafe fn multiply_many(&self, block: &Block, panel: *mut f32, next: Option<&Block>);
+}
+
+/// The loops for weights that lie in [`Lines`].
+struct LineLoops;
+
+impl<D: Decoder, P: PanelProduct<D>> Loops<D, P> for LineLoops {
+    fn new(_tile: &Tile<'_>) -> Self {
+        Self
+    }
+
+    unsafe fn multiply_few(&self, block: &Block, _panel: *mut f32) {
+        // SAFETY: by the trait's contract.
+        unsafe { few_rows::multiply::<D>(block) }
+    }
+
+    unsafe fn multiply_many(&self, block: &Block, panel: *mut f32, next: Option<&Block>) {
+        let after = next.map_or(Ahead::NOTHING, |next| Ahead::panel::<D>(next, 0));
+        // SAFETY: by the trait's contract.
+        unsafe { many_rows::multiply::<D, P>(block, panel, after) }
+    }
 }
 
 /// A thread's working memory, about 640 KiB.
@@ -104,10 +143,20 @@ impl Kernel {
             assert!(P::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
         }
         Self {
-            compute: compute::<D, P>,
+            compute: compute::<D, P, LineLoops>,
             gradient: gradient::compute::<D, P>,
             few_rows: P::FEW_ROWS,
             row_step: P::ROW_STEP,
+        }
+    }
+
+    /// As [`new`](Self::new), or for weights that have a `packing`.
+    pub fn with_packing<D: FromCodes, P: PanelProduct<D>>(packing: Option<Packing>) -> Self {
+        let plain = Self::new::<D, P>();
+        match packing {
+            None => plain,
+            Some(packing) if packing.is_fp6() => Self { compute: compute::<D, P, LowBitLoops<6>>, ..plain },
+            Some(_) => Self { compute: compute::<D, P, LowBitLoops<4>>, ..plain },
         }
     }
 
@@ -160,16 +209,16 @@ impl Runs {
 
 /// # Safety
 /// As for [`Kernel::run`].
-unsafe fn compute<D: Decoder, P: PanelProduct<D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
+unsafe fn compute<D: Decoder, P: PanelProduct<D>, L: Loops<D, P>>(tile: &Tile<'_>, buffers: &mut Buffers) {
     let (weights, rows, runs) = (&tile.projection.weights, tile.rows.len(), Runs::new(tile));
-    let few = rows <= P::FEW_ROWS;
+    let (few, loops) = (rows <= P::FEW_ROWS, L::new(tile));
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
     let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
     let Buffers { staged, sums, panel, activated } = buffers;
     // SAFETY: by this function's contract; `Kernel::new` has checked that such a tile fits the buffers.
     unsafe {
         start_sums(tile, &runs, sums);
-        let (staged, sums_start) = (staged.as_mut_ptr(), sums.as_mut_ptr());
+        let (staged, sums_start, panel) = (staged.as_mut_ptr(), sums.as_mut_ptr(), panel.as_mut_ptr());
         let block = |first_input: usize, &(first_output, first_sum): &(usize, usize)| Block {
             lines: Lines::new(weights, tile.group),
             transposed: weights.transposed,
@@ -190,12 +239,14 @@ unsafe fn compute<D: Decoder, P: PanelProduct<D>>(tile: &Tile<'_>, buffers: &mut
                     #[inline(always)]
                     || stage::<D>(tile, &block, staged, row_stride),
                 );
+                if few {
+                    loops.prepare_few(&block, panel);
+                }
             }
             if few {
-                few_rows::multiply::<D>(&block);
+                loops.multiply_few(&block, panel);
             } else {
-                let after = blocks.peek().map_or(Ahead::NOTHING, |next| Ahead::panel::<D>(next, 0));
-                many_rows::multiply::<D, P>(&block, panel.as_mut_ptr(), after);
+                loops.multiply_many(&block, panel, blocks.peek());
             }
         }
         D::Isa::enter(
@@ -218,16 +269,24 @@ unsafe fn start_sums(tile: &Tile<'_>, runs: &Runs, sums: &mut [f32]) {
     others.chunks_exact_mut(runs.sums_stride).for_each(|row| row.copy_from_slice(first));
 }
 
-/// Gathers the block's inputs of each row as words.
+/// Gathers the block's inputs of each row as words, with zeros up to a whole step and a whole low-bit group.
 #[inline(always)]
 unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, row_stride: usize) {
     let (matrix, words) = (&tile.x.matrix, block.inputs / D::WORD_INPUTS);
+    let padded = words.next_multiple_of(WORD_STEP.max(SCALE_INPUTS / D::WORD_INPUTS));
     for (index, row) in tile.rows.clone().enumerate() {
         let row = tile.x.source(row);
         // SAFETY: the row has these inputs, and the buffer has room for them. Paired weights come with BF16 rows.
         unsafe {
-            let staged = slice::from_raw_parts_mut(staged.add(index * row_stride), words.next_multiple_of(WORD_STEP));
-            if D::WORD_INPUTS == 1 {
+            let staged = slice::from_raw_parts_mut(staged.add(index * row_stride), padded);
+            if !tile.order.is_empty() {
+                for (at, &input) in tile.order[block.first_input..][..block.inputs].iter().enumerate() {
+                    match D::WORD_INPUTS {
+                        1 => matrix.read_floats(row, input as usize, &mut staged[at..=at]),
+                        _ => *staged.as_mut_ptr().cast::<u16>().add(at) = *matrix.at(row, input as usize),
+                    }
+                }
+            } else if D::WORD_INPUTS == 1 {
                 matrix.read_floats(row, block.first_input, &mut staged[..words]);
             } else {
                 staged

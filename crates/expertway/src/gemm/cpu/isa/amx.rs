@@ -15,6 +15,7 @@ use crate::{
         many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
         tile::{Kernel, WORD_STEP},
     },
+    packed::Packing,
     tensor::DType,
 };
 
@@ -44,8 +45,12 @@ fn is_permitted() -> bool {
     false
 }
 
-pub(super) fn kernel(dtype: DType) -> Kernel {
-    if dtype == DType::BF16 { Kernel::new::<Paired<Avx512>, Amx>() } else { avx512::kernel(dtype) }
+pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
+    if dtype == DType::BF16 {
+        Kernel::with_packing::<Paired<Avx512>, Amx>(packing)
+    } else {
+        avx512::kernel(dtype, packing)
+    }
 }
 
 /// The operand of `ldtilecfg`.

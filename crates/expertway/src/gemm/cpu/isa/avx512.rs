@@ -10,12 +10,13 @@ use half::{bf16, f16};
 #[cfg(emulate_avx512)]
 use super::emulated::*;
 use super::{
-    MAX_LANES, Pairs, Simd,
+    MAX_LANES, Pairs, Simd, Table,
     avx2::{self, Avx2},
     widening_kernel,
 };
 use crate::{
     gemm::cpu::{decode::Paired, many_rows::Registers, tile::Kernel},
+    packed::Packing,
     tensor::DType,
 };
 
@@ -28,8 +29,12 @@ pub(super) fn is_available() -> bool {
     avx2::is_available() && (has_avx512 || cfg!(emulate_avx512))
 }
 
-pub(super) fn kernel(dtype: DType) -> Kernel {
-    if dtype == DType::BF16 { Kernel::new::<Paired<Avx512>, Registers>() } else { widening_kernel::<Avx512>(dtype) }
+pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
+    if dtype == DType::BF16 {
+        Kernel::with_packing::<Paired<Avx512>, Registers>(packing)
+    } else {
+        widening_kernel::<Avx512>(dtype, packing)
+    }
 }
 
 pub(super) struct Avx512;
@@ -97,8 +102,8 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn add_to(at: *mut f32, vector: __m512) {
-        Self::store(at, _mm512_add_ps(Self::load(at), vector));
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
     }
 
     #[inline(always)]
@@ -115,6 +120,42 @@ impl Simd for Avx512 {
     unsafe fn sum(vector: __m512) -> f32 {
         Avx2::sum(_mm256_add_ps(_mm512_extractf32x8_ps::<0>(vector), _mm512_extractf32x8_ps::<1>(vector)))
     }
+
+    #[inline(always)]
+    unsafe fn load_quads([first, second]: [*const u8; 2], line_bytes: usize) -> [__m512; 4] {
+        let mut lines = [Self::splat(0.0); 4];
+        for (line, quads) in lines.iter_mut().enumerate() {
+            let (near, far) = (line * line_bytes, (line + 4) * line_bytes);
+            *quads = _mm512_castps128_ps512(_mm_loadu_ps(first.add(near).cast()));
+            *quads = _mm512_insertf32x4::<1>(*quads, _mm_loadu_ps(first.add(far).cast()));
+            *quads = _mm512_insertf32x4::<2>(*quads, _mm_loadu_ps(second.add(near).cast()));
+            *quads = _mm512_insertf32x4::<3>(*quads, _mm_loadu_ps(second.add(far).cast()));
+        }
+        transpose_quads(&lines)
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(words: __m512, bits: usize) -> __m512 {
+        _mm512_castsi512_ps(_mm512_sllv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits as i32)))
+    }
+
+    #[inline(always)]
+    unsafe fn merge(a: __m512, b: __m512, mask: u8) -> __m512 {
+        let mask = Self::splat(f32::from_ne_bytes([mask; 4]));
+        _mm512_or_ps(_mm512_and_ps(mask, a), _mm512_andnot_ps(mask, b))
+    }
+
+    #[inline(always)]
+    unsafe fn nibble(table: &Table, words: __m512, index: usize) -> __m512 {
+        _mm512_permutexvar_ps(shift_right(words, 4 * index), Self::load(table.floats.as_ptr()))
+    }
+
+    #[inline(always)]
+    unsafe fn sextet(table: &Table, words: __m512, index: usize) -> __m512 {
+        let (low, high) = (Self::load(table.floats.as_ptr()), Self::load(table.floats[16..].as_ptr()));
+        let sign = _mm512_and_ps(Self::shift_left(words, 24 - 8 * index), Self::splat(-0.0));
+        _mm512_or_ps(_mm512_permutex2var_ps(low, shift_right(words, 8 * index + 2), high), sign)
+    }
 }
 
 impl Pairs for Avx512 {
@@ -128,6 +169,38 @@ impl Pairs for Avx512 {
     unsafe fn multiply_add_pairs(a: __m512, b: __m512, sums: __m512) -> __m512 {
         _mm512_dpbf16_ps(sums, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
     }
+
+    #[inline(always)]
+    unsafe fn round_pairs(first: __m512, second: __m512) -> __m512 {
+        const ALTERNATE: [u16; 32] = [
+            0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14,
+            30, 15, 31,
+        ];
+        let rounded = transmute::<__m512bh, __m512i>(_mm512_cvtne2ps_pbh(second, first));
+        _mm512_castsi512_ps(_mm512_permutexvar_epi16(load_halves(&ALTERNATE), rounded))
+    }
+
+    #[inline(always)]
+    unsafe fn nibble_pairs(table: &Table, words: __m512, index: usize) -> __m512 {
+        _mm512_castsi512_ps(_mm512_permutexvar_epi16(shift_right(words, 4 * index), load_halves(&table.bf16_bits)))
+    }
+
+    #[inline(always)]
+    unsafe fn sextet_pairs(table: &Table, words: __m512, index: usize) -> __m512 {
+        let (low, high) = (load_halves(&table.bf16_bits), load_halves(&table.bf16_bits[32..]));
+        _mm512_castsi512_ps(_mm512_permutex2var_epi16(low, shift_right(words, 8 * index + 2), high))
+    }
+}
+
+#[inline(always)]
+unsafe fn shift_right(words: __m512, bits: usize) -> __m512i {
+    _mm512_srlv_epi32(_mm512_castps_si512(words), _mm512_set1_epi32(bits as i32))
+}
+
+/// The first 32.
+#[inline(always)]
+unsafe fn load_halves(halves: &[u16]) -> __m512i {
+    _mm512_castps_si512(Avx512::load(halves.as_ptr().cast()))
 }
 
 /// Transposes each 128-bit quad of four vectors by itself.

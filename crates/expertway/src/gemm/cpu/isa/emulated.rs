@@ -8,6 +8,7 @@ use std::{array::from_fn, cell::RefCell, mem::transmute};
 use super::amx::Config;
 
 pub(super) type __m512 = [f32; 16];
+pub(super) type __m512i = __m512;
 pub(super) type __m512bh = [u16; 32];
 
 macro_rules! lanewise {
@@ -26,6 +27,18 @@ lanewise! {
     _mm512_cvtph_ps(a: __m256i) = |i| transmute::<__m256i, [half::f16; 16]>(a)[i].to_f32();
     _mm512_slli_epi32<BITS>(a: __m512) = |i| f32::from_bits(a[i].to_bits() << BITS);
     _mm512_or_ps(a: __m512, b: __m512) = |i| f32::from_bits(a[i].to_bits() | b[i].to_bits());
+    _mm512_and_ps(a: __m512, b: __m512) = |i| f32::from_bits(a[i].to_bits() & b[i].to_bits());
+    _mm512_andnot_ps(a: __m512, b: __m512) = |i| f32::from_bits(!a[i].to_bits() & b[i].to_bits());
+    _mm512_set1_epi32(word: i32) = |_| f32::from_bits(word as u32);
+    _mm512_castps_si512(a: __m512) = |i| a[i];
+    _mm512_sllv_epi32(a: __m512, bits: __m512) = |i| f32::from_bits(a[i].to_bits() << bits[i].to_bits());
+    _mm512_srlv_epi32(a: __m512, bits: __m512) = |i| f32::from_bits(a[i].to_bits() >> bits[i].to_bits());
+    _mm512_castps128_ps512(a: __m128) = |i| if i < 4 { quad(a)[i] } else { f32::NAN };
+    _mm512_insertf32x4<QUAD>(a: __m512, b: __m128) = |i| if i / 4 == QUAD as usize { quad(b)[i % 4] } else { a[i] };
+    _mm512_permutexvar_ps(at: __m512, a: __m512) = |i| a[at[i].to_bits() as usize % 16];
+    _mm512_permutex2var_ps(a: __m512, at: __m512, b: __m512) = |i| word_of([&a, &b], at[i].to_bits());
+    _mm512_permutexvar_epi16(at: __m512, a: __m512) = |i| halves_of([&a, &a], at[i].to_bits());
+    _mm512_permutex2var_epi16(a: __m512, at: __m512, b: __m512) = |i| halves_of([&a, &b], at[i].to_bits());
     _mm512_add_ps(a: __m512, b: __m512) = |i| a[i] + b[i];
     _mm512_mul_ps(a: __m512, b: __m512) = |i| a[i] * b[i];
     _mm512_fmadd_ps(a: __m512, b: __m512, c: __m512) = |i| a[i].mul_add(b[i], c[i]);
@@ -38,6 +51,24 @@ lanewise! {
 
 fn field(order: i32, index: usize) -> usize {
     (order >> (2 * index) & 3) as usize
+}
+
+unsafe fn quad(a: __m128) -> [f32; 4] {
+    transmute(a)
+}
+
+fn word_of(tables: [&__m512; 2], index: u32) -> f32 {
+    tables[index as usize / 16 % 2][index as usize % 16]
+}
+
+/// Each half of `indices` picks one of the tables' 64 halves.
+fn halves_of(tables: [&__m512; 2], indices: u32) -> f32 {
+    let half = |index: u32| word_of(tables, index / 2).to_bits() >> (index % 2 * 16) & 0xffff;
+    f32::from_bits(half(indices) | half(indices >> 16) << 16)
+}
+
+pub(super) unsafe fn _mm512_cvtne2ps_pbh(high: __m512, low: __m512) -> __m512bh {
+    from_fn(|i| half::bf16::from_f32(if i < 16 { low[i] } else { high[i - 16] }).to_bits())
 }
 
 fn add_pair(sum: f32, a: &[u16], b: &[u16]) -> f32 {

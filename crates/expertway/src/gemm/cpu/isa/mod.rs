@@ -16,11 +16,13 @@ use half::{bf16, f16};
 
 use super::{
     decode::{Rescaled, Widened},
+    low_bit::Table,
     many_rows::Registers,
     tile::Kernel,
 };
 use crate::{
     error::{Error, Result},
+    packed::Packing,
     tensor::DType,
 };
 
@@ -35,6 +37,8 @@ pub(super) trait Simd {
     type Vector: Copy;
     const LANES: usize;
     const REGISTERS: usize;
+    /// The power of two that [`nibble`](Self::nibble) multiplies values by.
+    const NIBBLE_GAIN: f32 = 1.0;
 
     /// Calls `work`, which is compiled for this instruction set if it is `#[inline(always)]`, as must be all that it
     /// calls on the way to the other functions here.
@@ -49,12 +53,28 @@ pub(super) trait Simd {
     unsafe fn store(at: *mut f32, vector: Self::Vector);
     /// Stores lane `i` of the first [`LANES`](Self::LANES) vectors of `square` at `at + i * stride`, for every `i`.
     unsafe fn store_transposed(square: &[Self::Vector; MAX_LANES], at: *mut f32, stride: usize);
-    unsafe fn add_to(at: *mut f32, vector: Self::Vector);
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     unsafe fn multiply(a: Self::Vector, b: Self::Vector) -> Self::Vector;
     /// `a * b + sums`.
     unsafe fn multiply_add(a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
     /// Adds the lanes, in a fixed order.
     unsafe fn sum(vector: Self::Vector) -> f32;
+
+    /// Four words of each of [`LANES`](Self::LANES) lines, a line to a lane. Eight lines start at each of `strips`.
+    unsafe fn load_quads(strips: [*const u8; 2], line_bytes: usize) -> [Self::Vector; 4];
+    unsafe fn shift_left(words: Self::Vector, bits: usize) -> Self::Vector;
+    /// In each byte, the bits of `a` that `mask` has, and the others of `b`.
+    unsafe fn merge(a: Self::Vector, b: Self::Vector, mask: u8) -> Self::Vector;
+    /// The value of the 4-bit code in nibble `index` of each word.
+    unsafe fn nibble(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    /// The value of the 6-bit code at the top of byte `index` of each word.
+    unsafe fn sextet(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+
+    #[inline(always)]
+    unsafe fn add_to(at: *mut f32, vector: Self::Vector) {
+        // SAFETY: by the trait's contract.
+        unsafe { Self::store(at, Self::add(Self::load(at), vector)) }
+    }
 }
 
 /// Operations on words that hold two BF16, the first in the low half.
@@ -64,6 +84,12 @@ pub(super) trait Pairs: Simd {
     unsafe fn load_pairs(first: *const bf16, second: *const bf16) -> Self::Vector;
     /// Adds both products of each lane to its FP32 sum.
     unsafe fn multiply_add_pairs(a: Self::Vector, b: Self::Vector, sums: Self::Vector) -> Self::Vector;
+    /// Rounds to nearest even, and pairs each lane of `first` with that of `second`.
+    unsafe fn round_pairs(first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// As [`nibble`](Simd::nibble), in each half of a word and with no gain.
+    unsafe fn nibble_pairs(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    /// As [`sextet`](Simd::sextet), in each half of a word.
+    unsafe fn sextet_pairs(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
 }
 
 /// Asks for the cache line at any address, valid or not, to be brought near.
@@ -81,7 +107,7 @@ pub(super) fn prefetch(at: *const u8) {
 struct Isa {
     name: &'static str,
     is_available: fn() -> bool,
-    kernel: fn(DType) -> Kernel,
+    kernel: fn(DType, Option<Packing>) -> Kernel,
 }
 
 /// Best first.
@@ -95,13 +121,13 @@ const ISAS: &[Isa] = &[
     Isa { name: "plain", is_available: || true, kernel: widening_kernel::<plain::Plain> },
 ];
 
-/// The kernel that widens weights of `dtype` to FP32.
-fn widening_kernel<S: Simd>(dtype: DType) -> Kernel {
-    match dtype {
-        DType::BF16 => Kernel::new::<Widened<S, bf16>, Registers>(),
-        DType::F16 => Kernel::new::<Widened<S, f16>, Registers>(),
-        DType::F8E4M3 => Kernel::new::<Rescaled<S>, Registers>(),
-        _ => Kernel::new::<Widened<S, f32>, Registers>(),
+/// The kernel that widens weights to FP32.
+fn widening_kernel<S: Simd>(dtype: DType, packing: Option<Packing>) -> Kernel {
+    match (dtype, packing) {
+        (DType::BF16, None) => Kernel::new::<Widened<S, bf16>, Registers>(),
+        (DType::F16, None) => Kernel::new::<Widened<S, f16>, Registers>(),
+        (DType::F8E4M3, None) => Kernel::new::<Rescaled<S>, Registers>(),
+        _ => Kernel::with_packing::<Widened<S, f32>, Registers>(packing),
     }
 }
 
@@ -124,7 +150,7 @@ pub fn cpu_isa() -> &'static str {
     chosen().as_ref().map_or("none", |isa| isa.name)
 }
 
-/// A kernel that this processor can run, for weights of `dtype`.
-pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
-    chosen().as_ref().map(|isa| (isa.kernel)(dtype)).map_err(|message| Error::Value(message.clone()))
+/// A kernel that this processor can run, for weights of `dtype`, or for those of a `packing` and rows of `dtype`.
+pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Result<Kernel> {
+    chosen().as_ref().map(|isa| (isa.kernel)(dtype, packing)).map_err(|message| Error::Value(message.clone()))
 }

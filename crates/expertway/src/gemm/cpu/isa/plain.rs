@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, Simd, Table};
 use crate::format::host::widen_bf16;
 
 pub(super) struct Plain;
@@ -59,9 +59,8 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
-    unsafe fn add_to(at: *mut f32, vector: [f32; 4]) {
-        let sums = Self::load(at);
-        Self::store(at, from_fn(|lane| sums[lane] + vector[lane]));
+    unsafe fn add(a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
+        from_fn(|lane| a[lane] + b[lane])
     }
 
     #[inline(always)]
@@ -83,6 +82,39 @@ impl Simd for Plain {
     unsafe fn sum([a, b, c, d]: [f32; 4]) -> f32 {
         (a + c) + (b + d)
     }
+
+    #[inline(always)]
+    unsafe fn load_quads([strip, _]: [*const u8; 2], line_bytes: usize) -> [[f32; 4]; 4] {
+        let lines: [_; 4] = from_fn(|line| Self::load(strip.add(line * line_bytes).cast()));
+        from_fn(|word| from_fn(|line| f32::from_bits(u32::from_le(lines[line][word].to_bits()))))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(words: [f32; 4], bits: usize) -> [f32; 4] {
+        from_fn(|lane| f32::from_bits(words[lane].to_bits() << bits))
+    }
+
+    #[inline(always)]
+    unsafe fn merge(a: [f32; 4], b: [f32; 4], mask: u8) -> [f32; 4] {
+        let mask = u32::from_ne_bytes([mask; 4]);
+        from_fn(|lane| f32::from_bits(a[lane].to_bits() & mask | b[lane].to_bits() & !mask))
+    }
+
+    #[inline(always)]
+    unsafe fn nibble(table: &Table, words: [f32; 4], index: usize) -> [f32; 4] {
+        look_up(table, words, 4 * index)
+    }
+
+    #[inline(always)]
+    unsafe fn sextet(table: &Table, words: [f32; 4], index: usize) -> [f32; 4] {
+        look_up(table, words, 8 * index + 2)
+    }
+}
+
+#[inline(always)]
+fn look_up(table: &Table, [a, b, c, d]: [f32; 4], first_bit: usize) -> [f32; 4] {
+    let value = |word: f32| table.floats[(word.to_bits() >> first_bit) as usize % table.floats.len()];
+    [value(a), value(b), value(c), value(d)]
 }
 
 /// Fused where that is sure to be an instruction, and not a call.

@@ -1,0 +1,228 @@
+//! Reads a packed matrix a column at a time: as many outputs as a vector has lanes, each output in its own lane.
+//!
+//! The words of a step are transposed while they are still packed, which is an eighth of the work of transposing
+//! weights. Scales then load as they are stored, and a row's inputs are broadcast in their natural order.
+
+use half::{bf16, f16};
+
+use super::Table;
+use crate::{
+    format::scale::mx_value,
+    gemm::cpu::{
+        CACHE_LINE,
+        decode::{Decoder, Paired, Vector, Widened},
+        isa::{MAX_LANES, Pairs, Simd, prefetch},
+    },
+    packed::{
+        LowBit, Packing, Zeros,
+        layout::{Layout, STRIP_OUTPUTS},
+    },
+    tensor::DType,
+};
+
+/// The layout deals the pairs of inputs in each eighth of a step to this many seats, which it calls lanes.
+pub(super) const SEATS: usize = 4;
+/// Eighths in half a step, which is the fewest inputs that share a scale.
+pub(super) const HALF_EIGHTHS: usize = 4;
+
+/// A [`Decoder`] whose words can also be made from codes. The functions need its instruction set.
+pub(in crate::gemm::cpu) trait FromCodes: Decoder {
+    /// A word whose inputs are all 1.
+    const ONES: f32;
+    /// What [`codes`](Self::codes) multiplies the values of 4-bit codes by.
+    const NIBBLE_GAIN: f32;
+
+    /// The unscaled word that starts at the even or the `odd` input of an eighth, from the packed `word` that has it.
+    unsafe fn codes<const BITS: usize>(table: &Table, word: Vector<Self>, eighth: usize, odd: usize) -> Vector<Self>;
+
+    /// Stores the weights of an even input and of the next as words that lie `stride` apart.
+    unsafe fn store_weights(weights: [Vector<Self>; 2], at: *mut f32, stride: usize);
+}
+
+impl<S: Simd> FromCodes for Widened<S, f32> {
+    const ONES: f32 = 1.0;
+    const NIBBLE_GAIN: f32 = S::NIBBLE_GAIN;
+
+    #[inline(always)]
+    unsafe fn codes<const BITS: usize>(table: &Table, word: S::Vector, eighth: usize, odd: usize) -> S::Vector {
+        // SAFETY: by the trait's contract.
+        unsafe {
+            if BITS == 4 {
+                S::nibble(table, word, eighth + 4 * odd)
+            } else {
+                S::sextet(table, word, eighth % 2 + 2 * odd)
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_weights([even, odd]: [S::Vector; 2], at: *mut f32, stride: usize) {
+        // SAFETY: by the trait's contract.
+        unsafe {
+            S::store(at, even);
+            S::store(at.add(stride), odd);
+        }
+    }
+}
+
+impl<S: Pairs> FromCodes for Paired<S> {
+    const ONES: f32 = f32::from_bits(0x3f80_3f80);
+    const NIBBLE_GAIN: f32 = 1.0;
+
+    #[inline(always)]
+    unsafe fn codes<const BITS: usize>(table: &Table, word: S::Vector, eighth: usize, _odd: usize) -> S::Vector {
+        // SAFETY: by the trait's contract.
+        unsafe {
+            if BITS == 4 { S::nibble_pairs(table, word, eighth) } else { S::sextet_pairs(table, word, eighth % 2) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_weights([even, odd]: [S::Vector; 2], at: *mut f32, _stride: usize) {
+        // SAFETY: by the trait's contract.
+        unsafe { S::store(at, S::round_pairs(even, odd)) }
+    }
+}
+
+/// One group's packed matrix.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    pub data: *const u8,
+    pub packing: Packing,
+    pub layout: Layout,
+    pub table: &'static Table,
+}
+
+impl Packed {
+    /// Where an output's codes of a step lie, or would lie if they are out of range.
+    #[inline(always)]
+    pub fn line(&self, output: usize, step: usize) -> *const u8 {
+        self.data.wrapping_add(self.layout.line(output, step))
+    }
+
+    #[inline(always)]
+    pub fn strip_bytes(&self) -> usize {
+        self.layout.line(STRIP_OUTPUTS, 0)
+    }
+}
+
+/// The packed words of one step of a column.
+pub(super) struct Step<S: Simd>([S::Vector; 4 * SEATS]);
+
+impl<S: Simd> Step<S> {
+    /// # Safety
+    /// The processor must have the instruction set.
+    #[inline(always)]
+    pub unsafe fn new() -> Self {
+        // SAFETY: by this function's contract.
+        Self([unsafe { S::splat(0.0) }; 4 * SEATS])
+    }
+
+    /// The word that has a seat's inputs of an eighth of one `half`.
+    #[inline(always)]
+    pub fn word<const BITS: usize>(&self, half: usize, eighth: usize, seat: usize) -> S::Vector {
+        let word = if BITS == 4 { half } else { 2 * half + eighth / 2 };
+        self.0[if word < 3 { seat * BITS / 2 + word } else { 3 * SEATS + seat }]
+    }
+}
+
+/// With these, a group's weights are `(value + shift) * scale + offset`.
+pub(super) struct Terms<S: Simd> {
+    pub scale: S::Vector,
+    pub shift: Option<S::Vector>,
+    pub offset: Option<S::Vector>,
+}
+
+/// A vector's worth of outputs. Lanes past the matrix's last strip hold anything.
+///
+/// The unsafe functions need the instruction set, and the matrix to be readable and to have what they name.
+#[derive(Clone, Copy)]
+pub(super) struct Column<'a> {
+    matrix: &'a Packed,
+    output: usize,
+    /// Outputs from this column's first to the end of the last strip.
+    stored: usize,
+    /// The first line of the column's first strip, and of its second if it has one.
+    strips: [*const u8; 2],
+}
+
+impl<'a> Column<'a> {
+    /// `output` is a multiple of a strip, or of the lanes if they are fewer.
+    #[inline(always)]
+    pub fn new(matrix: &'a Packed, output: usize) -> Self {
+        let stored = matrix.layout.padded_outputs - output;
+        let second = if stored > STRIP_OUTPUTS { output + STRIP_OUTPUTS } else { output };
+        Self { matrix, output, stored, strips: [matrix.line(output, 0), matrix.line(second, 0)] }
+    }
+
+    /// Asks for the same step of the next column.
+    #[inline(always)]
+    pub fn fetch_next<S: Simd, const BITS: usize>(&self, step: usize) {
+        let (strips, step_bytes) = (S::LANES.div_ceil(STRIP_OUTPUTS), STRIP_OUTPUTS * 8 * BITS);
+        for strip in &self.strips[..strips] {
+            let next = strip.wrapping_add(strips * self.matrix.strip_bytes() + step * step_bytes);
+            for line in 0..step_bytes / CACHE_LINE {
+                prefetch(next.wrapping_add(line * CACHE_LINE));
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn read<S: Simd, const BITS: usize>(&self, step: usize, Step(words): &mut Step<S>) {
+        let line_bytes = 8 * BITS;
+        // SAFETY: see the type.
+        unsafe {
+            for quad in 0..BITS / 2 {
+                let offset = step * STRIP_OUTPUTS * line_bytes + quad * 16;
+                let strips = [self.strips[0].add(offset), self.strips[1].add(offset)];
+                words.as_chunks_mut().0[quad] = S::load_quads(strips, line_bytes);
+            }
+            for seat in 0..if BITS == 6 { SEATS } else { 0 } {
+                let high = S::merge(S::shift_left(words[3 * seat], 6), S::shift_left(words[3 * seat + 1], 4), 0xc0);
+                words[3 * SEATS + seat] = S::merge(high, S::shift_left(words[3 * seat + 2], 2), 0xf0);
+            }
+        }
+    }
+
+    /// Also asks for those of the columns that follow.
+    #[inline(always)]
+    pub unsafe fn terms<S: Simd>(&self, group: usize) -> Terms<S> {
+        let Packed { data, packing, layout, .. } = self.matrix;
+        // SAFETY: see the type.
+        unsafe {
+            if packing.format == LowBit::Mxfp4 {
+                let at = data.add(layout.scales + group / 2 * layout.scale_row_bytes + 2 * self.output);
+                let mut lanes = [0.0; MAX_LANES];
+                S::store(lanes.as_mut_ptr(), self.floats::<S>(at, DType::BF16));
+                for lane in &mut lanes[..S::LANES] {
+                    *lane = mx_value((lane.to_bits() >> (16 + group % 2 * 8)) as u8);
+                }
+                return Terms { scale: S::load(lanes.as_ptr()), shift: None, offset: None };
+            }
+            let dtype = packing.scale_dtype;
+            let at = data.add(group * layout.scale_row_bytes + self.output * dtype.bytes());
+            let mut terms = Terms { scale: self.floats::<S>(at.add(layout.scales), dtype), shift: None, offset: None };
+            if packing.zeros != Zeros::Symmetric {
+                let zero = self.floats::<S>(at.add(layout.zeros), dtype);
+                match packing.zeros {
+                    Zeros::Integer => terms.shift = Some(S::multiply_add(zero, S::splat(-1.0), S::splat(8.0))),
+                    _ => terms.offset = Some(zero),
+                }
+            }
+            terms
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn floats<S: Simd>(&self, at: *const u8, dtype: DType) -> S::Vector {
+        prefetch(at.wrapping_add(2 * CACHE_LINE));
+        // SAFETY: see the type.
+        unsafe {
+            match dtype {
+                DType::BF16 => Widened::<S, bf16>::interleave(at, at, self.stored),
+                DType::F16 => Widened::<S, f16>::interleave(at, at, self.stored),
+                _ => Widened::<S, f32>::interleave(at, at, self.stored),
+            }
+        }
+    }
+}
