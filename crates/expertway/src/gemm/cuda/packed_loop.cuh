@@ -8,7 +8,7 @@ template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
                                u32 steps, u32 warpgroup) {
     // How many times sixteen inputs are decoded at once, which takes sixteen registers each.
-    constexpr u32 kSlices = (Cfg::kTune & 128) && kWidth <= 128 ? 4 : (Cfg::kTune & 1) ? 2 : 1;
+    constexpr u32 kSlices = (Cfg::kTune & 512) ? 4 : (Cfg::kTune & 256) ? 2 : 1;
 #pragma unroll
     for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = 0.0f;
     pin_accumulators<kWidth / 2>(acc[0]);
