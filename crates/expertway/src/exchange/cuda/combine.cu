@@ -58,7 +58,7 @@ EW_DEVICE void push_terms(const ExchangeParams& p) {
     __syncthreads();
     if (threadIdx.x < team.ranks) {
         u32 begin = step.tables.first_of_rank[threadIdx.x], end = step.tables.first_of_rank[threadIdx.x + 1];
-        if (step.most_tokens > step.parts.capacity && step.tables.id[1] > step.parts.capacity) {
+        if (step.header.round || (step.most_tokens > step.parts.capacity && step.tables.id[1] > step.parts.capacity)) {
             begin = first_from(step.tables.origins, begin, end, step.first_token());
             end = first_from(step.tables.origins, begin, end, step.first_token() + step.parts.capacity);
         }
