@@ -22,41 +22,44 @@ struct GroupCopier {
     static constexpr bool kIsInt4 = Cfg::kDecoder != Decoder::kMxfp4;
     const u8* source;
     u32 steps_left;  // of `kGroupStep` inputs, before `source` moves to the next group
+    u32 steps;       // that have something to read. In the others, and for zeros that there are none of, it stores 0.
+    bool is_needed;
 
     EW_DEVICE GroupCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kGroupBytes<Cfg>) return;
         const u32 strip = thread() % kStageStrips<Cfg>, block = strip / 8;
         const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
-        const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2;
+        const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2, half = part() % 2;
+        const bool exists = part() < 2 || p.packed.zeros != Zeros::kSymmetric;
         source = p.packed.scales_of(tile.group) + min(output, p.packed.padded_outputs - kStripOutputs) * bytes;
-        if (part() >= 2 && p.packed.zeros != Zeros::kSymmetric) source += p.packed.zeros_offset;
+        if (part() >= 2 && exists) source += p.packed.zeros_offset;
         steps_left = p.packed.group_steps;
-        if (part() % 2) advance(p);
+        steps = exists ? (p.inputs + kPackedStep - 1 - half * kGroupStep) / kPackedStep : 0;
+        is_needed = kIsInt4 ? part() < 4 && (!half || splits_steps(p.packed)) : part() == 0;
+        if (half) advance(p);
     }
 
     // Steps come in order.
     EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) {
+        if (!is_needed) return;
         const u32 target = stage + kGroupsOffset<Cfg> + thread() * kStripScaleBytes<Cfg>;
         if constexpr (!kIsInt4) {
-            if (part() == 0) copy_async(target, source, 16);
+            copy_async(target, source, 16);
             source += p.packed.scale_row_bytes;
         } else {
-            // What lies past the last input, and zeros that there are none of, are not read.
-            const bool exists = step * kPackedStep + part() % 2 * kGroupStep < p.inputs &&
-                                (part() < 2 || p.packed.zeros != Zeros::kSymmetric);
-            if (part() < 4 && (part() % 2 == 0 || splits_steps(p.packed))) {
-                const u8* from = exists ? source : p.weights;
-                copy_async(target, from, exists ? 16 : 0);
-                if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
-                    copy_async(target + 16, from + 16, exists ? 16 : 0);
-                }
+            const u8* from = step < steps ? source : p.weights;
+            copy_async(target, from, step < steps ? 16 : 0);
+            if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
+                copy_async(target + 16, from + 16, step < steps ? 16 : 0);
             }
             advance(p), advance(p);
         }
     }
 
     EW_DEVICE void advance(const GemmParams& p) {
-        if (--steps_left == 0) steps_left = p.packed.group_steps, source += p.packed.scale_row_bytes;
+        const bool ends = steps_left == 1;
+        steps_left = ends ? p.packed.group_steps : steps_left - 1;
+        source += ends ? p.packed.scale_row_bytes : 0;
     }
 
     static EW_DEVICE u32 thread() { return threadIdx.x % kWarpgroupThreads; }
@@ -102,13 +105,14 @@ struct CodeReader {
             }
         }
         if constexpr (kDecoder == Decoder::kMxfp4) load_matrices<true>(groups, groups_address);
+        if constexpr (kDecoder == Decoder::kInt4) fetch_groups();
     }
 
     // Gives the first operand of `mma` for each block.
     EW_DEVICE void decode(u32 (&weights)[2][4], u32 k) {
         if (k == 2 && kDecoder != Decoder::kMxfp4 && splits_steps(packed)) groups_address += kHalfScaleBytes<Cfg>;
         if constexpr (kDecoder == Decoder::kInt4) {
-            if (k % 2 == 0) fetch_groups();
+            if (k == 2) fetch_groups();
         }
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {

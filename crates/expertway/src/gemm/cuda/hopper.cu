@@ -119,7 +119,7 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         prefetch_tensor_map(p.weights_map);
         if (!kThreadsCopyRows<Cfg>) prefetch_tensor_map(p.rows_map);
         for (u32 s = 0; s < Cfg::kStages; ++s) {
-            barrier_init(smem.filled(s), 1 + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
+            barrier_init(smem.filled(s), (Cfg::kTune & 1024 ? kWarpgroupWarps : 1) + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
             barrier_init(smem.drained(s), kWarpgroupWarps * kWeightTiles<Cfg> * Work<Cfg>::kBlocks);
         }
         for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.turn(g), kWarpgroupWarps);
@@ -138,13 +138,13 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         load_tiles<Cfg>(p, smem);
     } else {
         grow_registers<232>();
-        if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 1)) Alternation::begin(warpgroup);
+        if constexpr ((kIsFp8<Cfg> && !(Cfg::kTune & 1)) || (Cfg::kTune & 2048)) Alternation::begin(warpgroup);
         if constexpr (kIsUpright<Cfg>) {
             multiply_and_store_upright<Cfg>(p, smem, warpgroup);
         } else {
             multiply_and_store<Cfg>(p, smem, warpgroup);
         }
-        if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 1)) Alternation::end(warpgroup);
+        if constexpr ((kIsFp8<Cfg> && !(Cfg::kTune & 1)) || (Cfg::kTune & 2048)) Alternation::end(warpgroup);
     }
     // A block's barriers must outlive its partner's last arrival.
     if constexpr (Cfg::kPaired) sync_cluster();

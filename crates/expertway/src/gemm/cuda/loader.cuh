@@ -37,6 +37,55 @@ EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cf
     }
 }
 
+// A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest steps.
+template <class Cfg>
+struct BoxCopier {
+    static constexpr u32 kBlocks = Work<Cfg>::kBlocks, kBoxBytes = kBlockOutputs * kCodeBytes<Cfg>;
+    static constexpr u32 kWeightBoxes = 2 * kWeightTiles<Cfg> / kBlocks, kRowStride = kWarpgroupWarps * Cfg::kBoxRows;
+    u32 warp, output, first_row, bytes;
+    u64 policy;
+
+    EW_DEVICE BoxCopier(const GemmParams& p, const Tile& tile) : warp(warp_index() % kWarpgroupWarps) {
+        output = first_output<Cfg>(p, tile.feature_tile + block() / 2, block() % 2);
+        first_row = (kWarpgroupWarps - 1 - warp) * Cfg::kBoxRows;
+        const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : (tile.rows + kRowStride - 1 - first_row) / kRowStride;
+        // In a cluster, as many bytes of weights come from the same warp of the other block.
+        bytes = (warp < kWeightBoxes ? kBlocks * kBoxBytes : 0) + row_boxes * Cfg::kBoxRows * kLineBytes;
+        policy = tile.sole_reader ? evict_first() : evict_normal();
+    }
+
+    // One lane calls this.
+    EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
+                        u32 filled) const {
+        // Past the end of the inputs, a copy gives zeros.
+        const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
+        barrier_arrive_expecting(filled, bytes);
+        if (warp < kWeightBoxes) {
+            const auto copy = [&](u32 first, u32 second, u32 third) {
+                const auto start = Cfg::kPaired ? copy_box_to_pair : copy_box;
+                start(stage + block() * kBoxBytes, p.weights_map, first, second, third, filled, policy);
+            };
+            if constexpr (kIsAcross<Cfg>) {
+                // `gradient.rs` explains this map.
+                copy(output, -extent.missing(step), input);
+            } else if constexpr (kIsPacked<Cfg>) {
+                copy(step * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group);
+            } else {
+                copy(Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output, kIsGradient<Cfg> ? 0 : tile.group);
+            }
+        }
+#pragma unroll
+        for (u32 i = 0; i < divide_up(Cfg::kTileRows, kRowStride); ++i) {
+            const u32 row = first_row + i * kRowStride;
+            if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
+            copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map, input, tile.first_row + row, 0, filled,
+                     evict_normal());
+        }
+    }
+
+    EW_DEVICE u32 block() const { return warp * kBlocks + Work<Cfg>::rank(); }
+};
+
 // Each thread copies the scale of one row, and those of the weights that have its number.
 template <class Cfg>
 struct ScaleCopier {
@@ -78,19 +127,24 @@ struct ScaleCopier {
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     const bool leads = warp_index() % kWarpgroupWarps == 0;
-    if (!kThreadsCopy<Cfg> && !leads) return;
+    if (!(Cfg::kTune & 1024) && !kThreadsCopy<Cfg> && !leads) return;
     Cursor<Cfg> cursor;
     for (Work<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
         work.advance(p.schedule, 1);
         const Extent<Cfg> extent(p, tile.group);
         const ScaleCopier<Cfg> scales(p, tile);
+        const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
 #pragma unroll 1
         for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
             rows.prepare(p, extent, step);
             barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
+            if constexpr (Cfg::kTune & 1024) {
+            if (elect_lane()) boxes.copy(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
+            __syncwarp();
+            } else
             if (leads && elect_lane()) {
                 copy_boxes<Cfg>(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
             }

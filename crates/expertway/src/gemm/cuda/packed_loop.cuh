@@ -1,6 +1,7 @@
 // The Hopper kernel's main loop for low-bit weights. While WGMMA reads some from registers, the next are decoded.
 #pragma once
 #include "gemm/cuda/codes.cuh"
+#include "gemm/cuda/fp8_loop.cuh"
 #include "gemm/cuda/pipeline.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -15,6 +16,37 @@ EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem
     pin_accumulators<kWidth / 2>(acc[1]);
     __builtin_assume(steps > 0);
     CodeReader<Cfg> reader(p, warpgroup);
+    if constexpr (Cfg::kTune & 4096) {
+    const auto fetch = [&] {
+        barrier_wait(smem.filled(cursor.stage), cursor.parity);
+        reader.fetch(smem.stage(cursor.stage));
+        if constexpr (kThreadsCopyRows<Cfg> && !(Cfg::kTune & 2)) fence_shared_for_async_reads();
+    };
+    fetch();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step) {
+        const u64 rows = swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>);
+        const u32 drained = smem.drained(cursor.stage);
+        u32 weights[4][2][4];
+#pragma unroll
+        for (u32 k = 0; k < 4; ++k) reader.decode(weights[k], k);
+        pin_words<32>(weights[0][0]);
+        if (Cfg::kTune & 2048) Alternation::take(warpgroup);
+        wgmma_begin();
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) wgmma<typename Cfg::Element, kWidth>(acc[i % 2], weights[i / 2][i % 2], rows + i / 2 * 2);
+        wgmma_close_group();
+        if (Cfg::kTune & 2048) Alternation::pass(warpgroup);
+        cursor.next();
+        if (kWidth <= 128 && step + 1 < steps) fetch();
+        wgmma_wait<0>();
+        release<Cfg>(drained);
+        if (kWidth > 128 && step + 1 < steps) fetch();
+    }
+    pin_accumulators<kWidth / 2>(acc[0]);
+    pin_accumulators<kWidth / 2>(acc[1]);
+    return;
+    }
     u32 in_use = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, cursor.next()) {
