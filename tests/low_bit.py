@@ -149,3 +149,10 @@ def random_layer(data, kind, *sizes, down_kind=None, **options):
 def assert_equal(got, want):
     """`got` is `want` rounded to float32 and then to its own type, with NaN in the same places."""
     torch.testing.assert_close(got.cpu(), want.float().to(got.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_same_state(got, want):
+    got, want = got.state_dict(), want.state_dict()
+    assert got.keys() == want.keys()
+    for name, part in got.items():
+        assert part.dtype == want[name].dtype and torch.equal(part, want[name]), name

@@ -87,7 +87,9 @@ def test_an_mxfp4_scale_of_nan_spoils_only_its_own_output(device):
     scales = torch.full((64, 4), 127, dtype=torch.uint8)
     scales[5, 3] = 255
     parts = every_code(MXFP4)._replace(scales=scales)
-    assert_equal(ew.linear(torch.ones(1, 128, dtype=BF16, device=device), parts.weight(device))[0], parts.values().sum(1))
+    assert_equal(
+        ew.linear(torch.ones(1, 128, dtype=BF16, device=device), parts.weight(device))[0], parts.values().sum(1)
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

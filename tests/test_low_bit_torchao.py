@@ -9,7 +9,18 @@ from torchao.quantization import Int4TilePackedTo4dTensor, Int4WeightOnlyConfig,
 import expertway as ew
 import expertway.torchao as tiled
 import reference
-from low_bit import ACT_ORDER, FIELDS, FP6, INT4, Kind, assert_equal, random_parts, random_weight, to_stream
+from low_bit import (
+    ACT_ORDER,
+    FIELDS,
+    FP6,
+    INT4,
+    Kind,
+    assert_equal,
+    assert_same_state,
+    random_parts,
+    random_weight,
+    to_stream,
+)
 from problems import BF16, F16, F32, Data
 from reference import assert_matches, assert_product, assert_same_bits
 
@@ -28,13 +39,6 @@ def random_codes(*shape):
     return codes, (codes[..., ::2] << 4 | codes[..., 1::2]).byte()
 
 
-def assert_same_state(got, want):
-    got, want = got.state_dict(), want.state_dict()
-    assert got.keys() == want.keys()
-    for name, part in got.items():
-        assert part.dtype == want[name].dtype and torch.equal(part, want[name]), name
-
-
 def groupwise(weight, group_size, domain):
     """torchao's codes, scales and zeros, its values of them in float32, and our weight of them."""
     options = {"groupsize": group_size, "zero_point_domain": domain}
@@ -45,7 +49,11 @@ def groupwise(weight, group_size, domain):
     wide = zeros if domain == Domain.INT else zeros.float()
     values = utils.groupwise_affine_dequantize_tensor_from_qparams(codes, scales.float(), wide, **options)
     own = zeros.byte() if domain == Domain.INT else zeros
-    return (codes, scales, zeros), values, ew.QuantizedWeight.int4(to_stream(codes, 4), scales, own, group_size=group_size)
+    return (
+        (codes, scales, zeros),
+        values,
+        ew.QuantizedWeight.int4(to_stream(codes, 4), scales, own, group_size=group_size),
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16], ids=str)
@@ -67,7 +75,9 @@ def test_groupwise_weights_load_to_torchaos_values(group_size, domain, dtype):
 @pytest.mark.parametrize("group_size", GROUP_SIZES)
 def test_quantize_gives_torchaos_int4(group_size):
     weight = uneven(Data("cpu"), 40, 1024)
-    assert_same_state(ew.quantize(weight, "int4", group_size=group_size), groupwise(weight, group_size, Domain.FLOAT)[2])
+    assert_same_state(
+        ew.quantize(weight, "int4", group_size=group_size), groupwise(weight, group_size, Domain.FLOAT)[2]
+    )
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)

@@ -5,7 +5,7 @@ Only decoding runs on a GPU. For the rest, its tensors pass through the host one
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from ._products import Packed
 FORMATS = ("int4", "fp6_e3m2", "fp6_e2m3", "mxfp4")
 ZEROS = ("symmetric", "integer", "float")
 PARTS = ("codes", "scales", "zeros", "groups")
+_MOST_FEATURES = 2**24
 
 
 class Packing(NamedTuple):
@@ -31,6 +32,11 @@ class Packing(NamedTuple):
     scale_dtype: int
     zeros: int
     reordered: int
+
+    @property
+    def group_inputs(self) -> int:
+        """The inputs that share a scale. `group_size` is rounded up when it is a whole row."""
+        return min(self.group_size, self.inputs)
 
     def parts(self) -> dict[str, tuple[list[int], torch.dtype]]:
         """The shape and type of each part that one saved matrix has."""
@@ -45,6 +51,7 @@ class Packing(NamedTuple):
 
 
 def packing(
+    name: str,
     format: str,
     shape: Sequence[int],
     scale_dtype: torch.dtype,
@@ -53,14 +60,19 @@ def packing(
     *,
     reordered: bool = False,
 ) -> tuple[int, ...]:
-    """The checked packing of matrices of `shape`. MXFP4 ignores `scale_dtype`."""
+    """The checked packing of matrices of `shape`, which the argument `name` holds. MXFP4 ignores `scale_dtype`."""
     if isinstance(group_size, bool) or not isinstance(group_size, int):
         raise TypeError(f"`group_size` is {group_size!r}, but must be an integer")
-    if group_size < -1:
+    if group_size != -1 and (group_size <= 0 or (group_size % 32 and group_size < shape[-1])):
         raise ValueError(f"`group_size` is {group_size}, but must be a multiple of 32, or -1 for a whole row")
     if not isinstance(zeros, str) or zeros not in ZEROS:
         raise ValueError(f"`zeros` is {zeros!r}, but must be 'float', 'integer' or 'symmetric'")
     outputs, inputs = shape[-2:]
+    if not (0 < outputs <= _MOST_FEATURES and 0 < inputs <= _MOST_FEATURES) or inputs % 8:
+        raise ValueError(
+            f"`{name}` has {outputs} outputs and {inputs} inputs, but a low-bit weight must have 1 to 2^24 of each, "
+            "and a multiple of 8 inputs"
+        )
     group_size = inputs if group_size == -1 else min(group_size, inputs)
     choices = _kernels._DTYPE_CODES[scale_dtype], ZEROS.index(zeros), reordered
     return _native.check_packing((FORMATS.index(format), outputs, inputs, group_size, *choices))[0]
@@ -82,13 +94,17 @@ def on_host(name: str, tensor: Tensor) -> Tensor:
     return tensor.contiguous().cpu()
 
 
-def _filling(data: Tensor) -> Iterator[tuple[tuple[int, ...], _native.Bytes]]:
-    """Each matrix's index, and host memory to pack it into."""
+def _filled(data: Tensor, write: Callable[[tuple[int, ...], _native.Bytes], None]) -> Tensor:
+    """`write` is given each matrix's index, and host memory to pack it into."""
     staged = None if data.is_cpu else torch.empty(data.shape[-1], dtype=torch.uint8, device="cpu")
     for index in matrices(data.shape[:-1]):
-        yield index, span("data", data[index] if staged is None else staged)
+        try:
+            write(index, span("data", data[index] if staged is None else staged))
+        except ValueError as error:
+            raise ValueError(f"in expert {index[0]}, {error}" if index else str(error)) from None
         if staged is not None:
             data[index].copy_(staged)
+    return data
 
 
 def matrices(experts: Sequence[int]) -> list[tuple[int, ...]]:
@@ -96,21 +112,23 @@ def matrices(experts: Sequence[int]) -> list[tuple[int, ...]]:
 
 
 def _quantize(weight: Tensor, packing: Sequence[int]) -> Tensor:
-    _kernels._address("weight", weight)
-    data = empty(weight, weight.shape[:-2], packing)
-    for index, out in _filling(data):
+    def write(index: tuple[int, ...], out: _native.Bytes) -> None:
         matrix = _kernels._dense(weight[index]).cpu()
         _native.quantize(_kernels._place(-1), packing, _kernels._view("weight", matrix, -1), out)
-    return data
+
+    _kernels._address("weight", weight)
+    return _filled(empty(weight, weight.shape[:-2], packing), write)
 
 
 def _pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, packing: Sequence[int]) -> Tensor:
-    data = empty(codes, codes.shape[:-2], packing)
-    given = dict(zip(PARTS, (codes, scales, zeros, groups), strict=True))
-    for index, out in _filling(data):
-        held = {name: on_host(name, part[index]) for name, part in given.items() if part is not None}
+    def write(index: tuple[int, ...], out: _native.Bytes) -> None:
+        held = {name: on_host(name, part[index]) for name, part in given.items()}
         _native.pack(_kernels._place(-1), packing, [span(name, held.get(name)) for name in PARTS], out)
-    return data
+
+    given = {name: part for name, part in zip(PARTS, (codes, scales, zeros, groups), strict=True) if part is not None}
+    for name, part in given.items():
+        _kernels._address(name, part)
+    return _filled(empty(codes, codes.shape[:-2], packing), write)
 
 
 def unpack(data: Tensor, packing: Sequence[int]) -> dict[str, Tensor]:
@@ -120,7 +138,10 @@ def unpack(data: Tensor, packing: Sequence[int]) -> dict[str, Tensor]:
         name: data.new_empty((*experts, *shape), dtype=dtype, device="cpu" if real else None)
         for name, (shape, dtype) in Packing(*packing).parts().items()
     }
-    for index in matrices(experts) if real else ():
+    if not real:
+        return parts
+    _kernels._address("data", data)
+    for index in matrices(experts):
         held = on_host("data", data[index])
         outs = [span(name, parts[name][index] if name in parts else None) for name in PARTS]
         _native.unpack(_kernels._place(-1), packing, span("data", held), outs)

@@ -16,7 +16,7 @@ from ._packed import Packing
 from ._products import Packed, Scaled
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
-FORMATS = ("fp8", "fp6", *_packed.FORMATS)
+FORMATS = ("fp8", *_packed.FORMATS, "fp6")
 BLOCK = 128
 STEP = 16
 # Elements, which bounds the float32 temporary to 256 MiB.
@@ -91,7 +91,7 @@ class QuantizedWeight:
             _require_tensor("groups", groups, (torch.int32,))
         kind = "symmetric" if zeros is None else "integer" if zeros.dtype == torch.uint8 else "float"
         shape = _coded_shape(codes, 4)
-        packing = _packed.packing("int4", shape, scales.dtype, group_size, kind, reordered=groups is not None)
+        packing = _packed.packing("codes", "int4", shape, scales.dtype, group_size, kind, reordered=groups is not None)
         return _from_parts(packing, [codes, scales, zeros, groups], dtype)
 
     @staticmethod
@@ -102,14 +102,14 @@ class QuantizedWeight:
         _require_tensor("scales", scales, FLOATS)
         if format not in ("fp6_e3m2", "fp6_e2m3"):
             raise ValueError(f"`format` is {format!r}, but must be 'fp6_e3m2' or 'fp6_e2m3'")
-        packing = _packed.packing(format, _coded_shape(codes, 6), scales.dtype)
+        packing = _packed.packing("codes", format, _coded_shape(codes, 6), scales.dtype)
         return _from_parts(packing, [codes, scales, None, None], dtype)
 
     @staticmethod
     def mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> QuantizedWeight:
         """Packs a copy of uint8 `codes`, [.., N, K / 2], low nibbles first. `scales` is E8M0, [.., N, ceil(K / 32)]."""
         _require_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu))
-        packing = _packed.packing("mxfp4", _coded_shape(codes, 4), torch.uint8)
+        packing = _packed.packing("codes", "mxfp4", _coded_shape(codes, 4), torch.uint8)
         return _from_parts(packing, [codes, scales.view(torch.uint8), None, None], dtype)
 
     @staticmethod
@@ -180,7 +180,7 @@ class QuantizedWeight:
         options = "" if self._packing else f"block_rows={self.block_rows}, "
         if self.format == "int4":
             packing = Packing(*self._packing)
-            options = f"group_size={packing.group_size}, zeros={_packed.ZEROS[packing.zeros]!r}, "
+            options = f"group_size={packing.group_inputs}, zeros={_packed.ZEROS[packing.zeros]!r}, "
         return (
             f"QuantizedWeight(format={self.format!r}, shape={list(self.shape)}, {options}"
             f"dtype={self.dtype}, device='{self.device}')"
@@ -222,12 +222,15 @@ class QuantizedWeight:
         return Packed(self.data, self._packing) if self._packing else Scaled(self.data, self.scales, self.block_rows)
 
 
-def quantize(weight: Tensor, format: str, *, group_size: int | None = None, zeros: str | None = None) -> QuantizedWeight:
+def quantize(
+    weight: Tensor, format: str, *, group_size: int | None = None, zeros: str | None = None
+) -> QuantizedWeight:
     """Quantises `weight`, [N, K] or [E, N, K]. The result is on its device, and no gradient flows back to it.
 
     `"fp8"` is E4M3 with a float32 scale for each 128 by 128 block of each matrix. `"fp6"` (or `"fp6_e3m2"`) and
-    `"fp6_e2m3"` have a scale for each row, and `"mxfp4"` a power of two for each 32 inputs. `"int4"` has a scale for each
-    `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` "float" (the default), "integer" or "symmetric".
+    `"fp6_e2m3"` have a scale for each row, and `"mxfp4"` a power of two for each 32 inputs. `"int4"` has a scale for
+    each `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` that are "float" (the default),
+    "integer" or "symmetric".
     """
     from ._cast import cast
 
@@ -240,7 +243,7 @@ def quantize(weight: Tensor, format: str, *, group_size: int | None = None, zero
         _require_plain("weight", weight)
         options = (128 if group_size is None else group_size, "float" if zeros is None else zeros)
         format = "fp6_e3m2" if format == "fp6" else format
-        packing = _packed.packing(format, weight.shape, weight.dtype, *(options if format == "int4" else ()))
+        packing = _packed.packing("weight", format, weight.shape, weight.dtype, *(options if format == "int4" else ()))
         return QuantizedWeight._packed(_packed.quantize(weight.detach(), packing), packing, weight.dtype)
     blocks = cast(weight.detach(), "e4m3", block=(BLOCK, BLOCK))
     return QuantizedWeight.fp8(blocks.data, blocks.scales, dtype=weight.dtype)
@@ -262,7 +265,7 @@ def _from_parts(packing: tuple[int, ...], parts: list[Any], dtype: torch.dtype) 
         part, shape = parts[_packed.PARTS.index(name)], [*codes.shape[:-2], *shape]
         _require_plain(name, part)
         if list(part.shape) != shape:
-            groups = f" in groups of {Packing(*packing).group_size}" if packing[0] == 0 else ""
+            groups = f" in groups of {Packing(*packing).group_inputs}" if packing[0] == 0 else ""
             raise ValueError(
                 f"`{name}` has shape {list(part.shape)}, but must be {shape} for `codes` of shape "
                 f"{list(codes.shape)}{groups}"

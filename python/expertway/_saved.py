@@ -42,7 +42,7 @@ def _header(w: QuantizedWeight) -> _Header:
     block, zeros, reordered = w.block_rows if w.format == "fp8" else 0, 0, 0
     if w.format == "int4":
         packing = _packed.Packing(*w._packing)
-        block, reordered = packing.group_size, packing.reordered
+        block, reordered = packing.group_inputs, packing.reordered
         zeros = _CHOICES["zeros"].index(_packed.ZEROS[packing.zeros])
     format, dtype = _CHOICES["format"].index(w.format), _CHOICES["dtype"].index(w.dtype)
     experts, outputs, inputs = (0, *w.shape)[-3:]

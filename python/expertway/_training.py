@@ -143,7 +143,11 @@ _route_backward = _define(
 )
 
 _takes, _kernel, _fake = _with_scales(
-    _gradients.experts_forward, _fake_experts, f"{_EXPERTS}, SymInt? most_rows, int recipe, bool keep", "gate_up", "down"
+    _gradients.experts_forward,
+    _fake_experts,
+    f"{_EXPERTS}, SymInt? most_rows, int recipe, bool keep",
+    "gate_up",
+    "down",
 )
 experts = _define_guarded(
     "trained_experts",
@@ -163,7 +167,9 @@ _takes, _kernel, _fake = _with_scales(
 )
 _experts_backward = _define("experts_backward", f"({_takes}) -> Tensor[]", _kernel, _fake)
 
-_takes, _kernel, _fake = _with_scales(_gradients.linear_forward, _fake_trained_linear, f"{_LINEAR}, bool float32, int recipe", "w")
+_takes, _kernel, _fake = _with_scales(
+    _gradients.linear_forward, _fake_trained_linear, f"{_LINEAR}, bool float32, int recipe", "w"
+)
 linear = _define_guarded("trained_linear", f"({_takes}) -> Tensor", _kernel, _fake, function=_Linear)
 _takes, _kernel, _fake = _with_scales(
     _gradients.linear_backward,
