@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import expertway as ew
+import quantized
 import reference
 from expertway import _gradients, _packed
 from low_bit import ACT_ORDER, FP6, INT4, KINDS, MXFP4, Kind, Parts, assert_equal, random_layer, random_weight
@@ -284,6 +285,15 @@ def test_backward_decodes_a_part_of_the_weight_at_a_time(device, most_bytes, mon
     assert_product(got["x"], reference.linear, grad, values.T)
     assert sum(sizes) == 2 * values.numel()
     assert max(sizes) <= min(most_bytes, sum(sizes) / 4)
+
+
+@pytest.mark.parametrize("blocks", [{}, {"block_rows": 48}, {"one_scale": True}], ids=str)
+@pytest.mark.parametrize("inputs", [16, 272, 1168])
+def test_backward_finds_the_scales_of_a_part_of_an_fp8_weight(device, inputs, blocks):
+    data, counts = Data(device), torch.tensor([4, 5], device=device)
+    w, grad = quantized.random_weight(data, 2, 144, inputs, **blocks), data.normal(9, 144)
+    _, got = differentiate(ew.grouped_linear, {"x": data.normal(9, inputs), "w": w, "counts": counts}, grad)
+    assert_product(got["x"], reference.grouped_linear, grad, quantized.decoded(w).float().to(BF16).mT, counts)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -159,7 +159,7 @@ def _with_scales(
 ) -> tuple[str, Callable[..., Any], Callable[..., Any]]:
     """The arguments, kernel and fake of the form of an operation whose `weights` may be quantised.
 
-    The scales and format of each follow `arguments`: FP8 scales and `[block_rows]`, None and a packing, or None and `[]`.
+    Each one's scales and format follow `arguments`: FP8 scales and `[block_rows]`, None and a packing, or None and [].
     """
     names = [argument.split()[1] for argument in arguments.split(", ")]
     places = [names.index(weight) for weight in weights]

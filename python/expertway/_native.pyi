@@ -11,7 +11,7 @@ Place: TypeAlias = tuple[int, int, int]
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
 # The fields of `_packed.Packing`.
 Packing: TypeAlias = Sequence[int]
-# A view; or those of FP8 values and of their scales, and the rows of a block; or that of packed bytes, and their packing.
+# A view; or FP8 values, their scales and the rows of a block; or packed bytes and their packing.
 Weight: TypeAlias = View | tuple[View, View, int] | tuple[View, Packing]
 # The address and size of a run of host memory.
 Bytes: TypeAlias = tuple[int, int]

@@ -44,7 +44,7 @@ def unpack(packed: Tensor) -> Tensor:
 
 
 def load(packed: Tensor, scales_and_zeros: Tensor, group_size: int) -> QuantizedWeight:
-    """The weight by which `torch._weight_int4pack_mm` multiplies. `scales_and_zeros` is bfloat16 [K / group_size, N, 2]."""
+    """The weight of `torch._weight_int4pack_mm`. `scales_and_zeros` is bfloat16 [K / group_size, N, 2]."""
     return _load(packed, scales_and_zeros, group_size, None)
 
 
@@ -135,7 +135,7 @@ def _from_tensor(weight: Any) -> QuantizedWeight:
         )
     if weight.act_pre_scale is not None:
         raise ValueError(
-            "`weight` has an `act_pre_scale`, which a QuantizedWeight cannot hold; set it to None, and multiply `x` by it"
+            "`weight` has an `act_pre_scale`, which a QuantizedWeight cannot hold; multiply `x` by it and set it to None"
         )
     *others, group_size = weight.block_size
     if any(size != 1 for size in others):
