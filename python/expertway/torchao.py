@@ -134,9 +134,7 @@ def _from_tensor(weight: Any) -> QuantizedWeight:
             "int4_packing_format='tile_packed_to_4d'"
         )
     if weight.act_pre_scale is not None:
-        raise ValueError(
-            "`weight` has an `act_pre_scale`, which a QuantizedWeight cannot hold; multiply `x` by it and set it to None"
-        )
+        raise ValueError("`weight` has an `act_pre_scale`, which cannot be kept; multiply `x` by it and set it to None")
     *others, group_size = weight.block_size
     if any(size != 1 for size in others):
         raise ValueError(f"`weight` has the `block_size` {weight.block_size}, but its groups must lie within a row")
