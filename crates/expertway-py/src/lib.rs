@@ -43,14 +43,6 @@ fn cpu_isa() -> &'static str {
     expertway::internal::cpu_isa()
 }
 
-/// The name and text of every kernel of an architecture.
-#[pyfunction]
-fn kernel_texts(arch: u32) -> Vec<(String, String)> {
-    use expertway::internal::{jit, kernel_sources};
-    let sources = jit::GpuInfo::typical(jit::Arch(arch)).map(|gpu| kernel_sources(&gpu)).unwrap_or_default();
-    sources.into_iter().map(|source| (source.name, source.text)).collect()
-}
-
 /// Runs the `expertway` command, and returns its exit status.
 #[pyfunction]
 #[pyo3(name = "main", signature = (args, deep_ep = None))]
@@ -66,7 +58,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Error", module.py().get_type::<Error>())?;
     module.add("DTYPES", expertway::internal::DTYPE_CODES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
-    module.add_function(wrap_pyfunction!(kernel_texts, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<checkpoint::StoredLayer>()?;

@@ -43,7 +43,7 @@ pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
              extern \"C\" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ {params} p) {{\n    \
              {function}(p);\n}}\n"
         );
-        Source { name, text, headers: *T_HEADERS }
+        Source { name, text, headers: HEADERS }
     }
 }
 
@@ -79,9 +79,3 @@ impl Half {
         if dtype == DType::BF16 { Self::BF16 } else { Self::F16 }
     }
 }
-
-static T_HEADERS: std::sync::LazyLock<&'static [Header]> = std::sync::LazyLock::new(|| {
-    let Ok(root) = std::env::var("T_SRC") else { return HEADERS };
-    let read = |name| &*std::fs::read_to_string(format!("{root}/{name}")).unwrap().leak();
-    HEADERS.iter().map(|header| Header { name: header.name, text: read(header.name) }).collect::<Vec<_>>().leak()
-});

@@ -11,8 +11,8 @@ enum class Zeros : u32 { kSymmetric, kInteger, kFloat };
 
 // What a kernel needs besides the codes.
 struct PackedParams {
-    Array scales;  // a row for each matrix. MXFP4's are bytes.
-    u64 zeros_offset;  // in bytes from the scales, as is the next
+    Array scales;          // a row for each matrix. MXFP4's are bytes.
+    u64 zeros_offset;      // in bytes from the scales, as is the next
     u64 positions_offset;  // 0 unless the inputs are reordered
     u32 scale_row_bytes;
     u32 scale_rows;
@@ -38,7 +38,7 @@ constexpr u32 kBothHalves = 0x10001;
 
 template <class T>
 EW_DEVICE constexpr u32 power_pair(u32 exponent) {
-    return (kExponentBias<T> + exponent << kMantissaBits<T>) * kBothHalves;
+    return (kExponentBias<T> + exponent << kMantissaBits<T>)*kBothHalves;
 }
 
 // The last place of this number is worth 1, so a small integer can be put in its low bits.

@@ -17,7 +17,8 @@ EW_DEVICE float weight_at(const DequantizeParams& p, u32 matrix, u32 output, u32
     const PackedParams& packed = p.packed;
     const u32 step = place / kPackedStep, eighth = place / 8 % 8, odd = place % 2, words = packed.bits / 2;
     const u64 line = (u64{output / kStripOutputs} * packed.steps + step) * kStripOutputs + output % kStripOutputs;
-    const u32* own = reinterpret_cast<const u32*>(p.codes + matrix * p.group_stride) + (4 * line + place / 2 % 4) * words;
+    const u32* own =
+        reinterpret_cast<const u32*>(p.codes + matrix * p.group_stride) + (4 * line + place / 2 % 4) * words;
     const Minifloat<BF16> small(packed.bits, max(packed.exponent_bits, 1u));
     if (packed.bits == 6) {
         const u32 word = eighth < 6 ? own[eighth / 2] : fourth_fp6_word(own[0], own[1], own[2]);

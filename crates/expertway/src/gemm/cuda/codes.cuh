@@ -66,7 +66,8 @@ struct GroupCopier {
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
-// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen inputs.
+// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen
+// inputs.
 template <class Cfg>
 struct CodeReader {
     using T = typename Cfg::Element;
@@ -85,7 +86,8 @@ struct CodeReader {
         codes_offset = strip * kStripBytes + lane * kWords * 4;
         // A transposed load gives each lane its own output of two strips, if they are the matrix's even and odd rows.
         const u32 plane = kDecoder == Decoder::kInt4 ? lane / 16 * 2 * kHalfScaleBytes<Cfg> : 0;
-        const u32 own = kDecoder == Decoder::kInt4Mixed ? lane / 4 * packed.scale_bytes() : (lane / 8 % 2 * 8 + lane % 2) * 16;
+        const u32 own =
+            kDecoder == Decoder::kInt4Mixed ? lane / 4 * packed.scale_bytes() : (lane / 8 % 2 * 8 + lane % 2) * 16;
         groups_offset = kGroupsOffset<Cfg> + strip * kStripScaleBytes<Cfg> + plane + own;
     }
 
@@ -120,7 +122,8 @@ struct CodeReader {
             u32 pairs[2];
             if constexpr (kDecoder == Decoder::kFp6) {
                 const Minifloat<T> small(6, packed.exponent_bits);
-                pairs[0] = small.pair(words[block][strip][k], false), pairs[1] = small.pair(words[block][strip][k], true);
+                pairs[0] = small.pair(words[block][strip][k], false),
+                pairs[1] = small.pair(words[block][strip][k], true);
             } else if constexpr (kDecoder == Decoder::kMxfp4) {
                 decode_mxfp4(pairs, block, strip, k);
             } else if constexpr (kDecoder == Decoder::kInt4Mixed) {
@@ -146,7 +149,8 @@ struct CodeReader {
     EW_DEVICE void decode_int4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 whole = int4_pair<T>(words[block][strip][k / 2], k % 2 * 2 + i, repeat_half(offsets[block], strip));
+            const u32 whole =
+                int4_pair<T>(words[block][strip][k / 2], k % 2 * 2 + i, repeat_half(offsets[block], strip));
             pairs[i] = fma_pairs<T>(whole, repeat_half(groups[block], strip), repeat_half(groups[2 + block], strip));
         }
     }
@@ -154,16 +158,20 @@ struct CodeReader {
     // The scales are of another type than the rows, so the arithmetic is FP32.
     EW_DEVICE void decode_mixed(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
         const auto real = [&](u32 plane) {
-            const u32 address = groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
+            const u32 address =
+                groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
             const u32 word = load_shared_word(address & ~3), half = word >> address % 4 * 8;
-            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word) : T::kIsBF16 ? F16::low(half) : BF16::low(half);
+            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word)
+                   : T::kIsBF16                       ? F16::low(half)
+                                                      : BF16::low(half);
         };
         const float scale = real(0), zero = real(1);
         const bool integer = packed.zeros == Zeros::kInteger;
         const float carried_zero = BF16::low(kCarrier<BF16>) + (integer ? zero : 8.0f);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 carried = mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
+            const u32 carried =
+                mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
             const auto value = [&](float code) { return fmaf(code - carried_zero, scale, integer ? 0.0f : zero); };
             pairs[i] = T::pack(value(BF16::low(carried)), value(BF16::high(carried)));
         }

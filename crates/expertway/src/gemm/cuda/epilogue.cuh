@@ -107,9 +107,11 @@ EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Acc
         for (u32 first = 0; first < Cfg::kTileRows; first += 64) {
             u32 pairs[16];
 #pragma unroll
-            for (u32 i = 0; i < 16; ++i) pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
-            store_lines(pairs, staging.buffers + warp * kStagedStepBytes, {out, tile.first_row + first, tile.first_row + tile.rows},
-                        output, count_between(output, p.outputs), true);
+            for (u32 i = 0; i < 16; ++i)
+                pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
+            store_lines(pairs, staging.buffers + warp * kStagedStepBytes,
+                        {out, tile.first_row + first, tile.first_row + tile.rows}, output,
+                        count_between(output, p.outputs), true);
         }
     }
 }
@@ -122,7 +124,8 @@ EW_DEVICE u32 output_of(const GemmParams& p, const Tile& tile, u32 block, u32 in
 
 // Replaces each accumulator by `apply(it, its output's entry of values)`.
 template <class Cfg, class Apply>
-EW_DEVICE void by_output(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, const Array& values, const Apply& apply) {
+EW_DEVICE void by_output(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, const Array& values,
+                         const Apply& apply) {
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
         const auto of = [&](u32 i) {

@@ -41,7 +41,8 @@ struct UprightScales {
         }
 #pragma unroll
         for (u32 line = 0; line < 2 * kBlockOutputs; line += kSpan) {
-            weights[line / kSpan] = load_scale(smem.weight_scales(stage), (product * 2 * kBlockOutputs + line) / kScaleLines<Cfg>);
+            weights[line / kSpan] =
+                load_scale(smem.weight_scales(stage), (product * 2 * kBlockOutputs + line) / kScaleLines<Cfg>);
         }
     }
 
@@ -72,7 +73,8 @@ struct GradientScales {
     EW_DEVICE void add(float* acc, const float* sums) const {
 #pragma unroll
         for (u32 step = 0; step < kSteps; ++step) {
-            const uint4 four = kCoarse || step < kHeld ? held[step % kHeld] : load_shared(rows_address + step * kRowStep * 4);
+            const uint4 four =
+                kCoarse || step < kHeld ? held[step % kHeld] : load_shared(rows_address + step * kRowStep * 4);
             const u32 rows[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
             for (u32 i = 0; i < 8; ++i) {
@@ -107,25 +109,24 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + own_rows);
         const u64 weights = swizzled_operand(smem.stage(cursor.stage) + own_weights);
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        if constexpr (kThreadsCopyRows<Cfg> && !(Cfg::kTune & 2)) fence_shared_for_async_reads();
+        if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
         Scales scales;
 #pragma unroll
         for (u32 product = 0; product < 2; ++product) {
             const u64 own = weights + product * kProductBytes / 16;
             pin_accumulators<kFp8Sums>(sums);
-            if (!(Cfg::kTune & 1)) Alternation::take(warpgroup);
+            Alternation::take(warpgroup);
             wgmma_begin();
             multiply_slice<Cfg, false>(sums, own, rows);
 #pragma unroll
             for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
             wgmma_close_group();
-            if (!(Cfg::kTune & 1)) Alternation::pass(warpgroup);
+            Alternation::pass(warpgroup);
             scales.load(smem, cursor.stage, warpgroup, product);
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
             // Upright scales are all in registers by now, so the stage can go before the last additions.
             if (product == 1 && kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
-            if ((Cfg::kTune & 4) && step + 1 < steps) continue; //T
             scales.add(acc[product], sums);
         }
         if constexpr (!kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
@@ -136,7 +137,8 @@ template <class Cfg>
 EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,
                             u32 warpgroup) {
     if constexpr (kIsUpright<Cfg>) {
-        if (p.coarse_scales) return multiply_scaled<Cfg, UprightScales<kBlockOutputs>>(acc, smem, cursor, steps, warpgroup);
+        if (p.coarse_scales)
+            return multiply_scaled<Cfg, UprightScales<kBlockOutputs>>(acc, smem, cursor, steps, warpgroup);
         multiply_scaled<Cfg, UprightScales<kScaleLines<Cfg>>>(acc, smem, cursor, steps, warpgroup);
     } else {
         if (p.coarse_scales) return multiply_scaled<Cfg, GradientScales<true>>(acc, smem, cursor, steps, warpgroup);
@@ -152,7 +154,6 @@ EW_DEVICE void pass_stages(Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps) {
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
         // A lane that fell a whole phase behind would wait for ever.
         __syncwarp();
-        if (!(Cfg::kTune & 1))
         for (u32 product = 0; product < 2; ++product) Alternation::take(1), Alternation::pass(1);
         release<Cfg>(smem.drained(cursor.stage));
     }

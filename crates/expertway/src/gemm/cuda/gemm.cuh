@@ -78,7 +78,7 @@ struct GemmParams {
     u32 out_aligned;     // whether result rows start and end on 16-byte boundaries
     u32 out_transposed;  // whether a gradient is stored as [outputs, rows]
     u32 activates;
-    u32 coarse_scales;  // whether each 64 lines of the N side share their scales
+    u32 coarse_scales;   // whether each 64 lines of the N side share their scales
     u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
 };
 
@@ -103,9 +103,13 @@ constexpr u32 kStepInputs = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
 constexpr u32 kWeightTiles = Cfg::kWide ? 2 : 1;
 template <class Cfg>
-constexpr u32 kCodeBytes = !kIsPacked<Cfg> ? kLineBytes : Cfg::kDecoder == Decoder::kFp6 ? 48 : 32;
+constexpr u32 kCodeBytes = !kIsPacked<Cfg>                  ? kLineBytes
+                           : Cfg::kDecoder == Decoder::kFp6 ? 48
+                                                            : 32;
 template <class Cfg>
-constexpr u32 kGroupBytes = !kIsPacked<Cfg> || Cfg::kDecoder == Decoder::kFp6 ? 0 : Cfg::kDecoder == Decoder::kInt4Mixed ? 16 : 8;
+constexpr u32 kGroupBytes = !kIsPacked<Cfg> || Cfg::kDecoder == Decoder::kFp6 ? 0
+                            : Cfg::kDecoder == Decoder::kInt4Mixed            ? 16
+                                                                              : 8;
 template <class Cfg>
 constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockOutputs * kCodeBytes<Cfg>;
 template <class Cfg>
@@ -150,7 +154,7 @@ struct Constant {
 // Calls `body` with the least multiple of `kStep` that holds `rows`, as a `Constant`.
 template <u32 kWidth, u32 kStep, class Body>
 EW_DEVICE void with_width(u32 rows, const Body& body) {
-    if constexpr (kWidth > kStep) { //T
+    if constexpr (kWidth > kStep) {
         if (rows <= kWidth - kStep) return with_width<kWidth - kStep, kStep>(rows, body);
     }
     body(Constant<kWidth>());

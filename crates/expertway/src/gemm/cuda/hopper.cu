@@ -61,7 +61,7 @@ template <class Cfg>
 EW_DEVICE void multiply_and_store(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     constexpr u32 kTurns = Cfg::kWide ? 1 : kMathWarpgroups;
     // A gradient's rows are features, which seldom leave a tile short.
-    constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kWidthStep<Cfg>;
+    constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kRowStep;
     Cursor<Cfg> cursor;
     if constexpr (!Cfg::kWide) cursor.skip(warpgroup * Extent<Cfg>(p, 0).steps());
     u32 turn_parity = warpgroup ^ 1;
@@ -104,7 +104,6 @@ EW_DEVICE void multiply_and_store_upright(const GemmParams& p, Smem<Cfg> smem, u
         Accumulators<Cfg> acc;
         multiply_fp8<Cfg>(p, acc, smem, cursor, steps, warpgroup);
         if (rows <= warp * kRowStep) continue;
-        if ((Cfg::kTune & 16) && p.inputs != 1) continue; //T
         tile.first_row += warp * kRowStep;
         tile.rows -= warp * kRowStep;
         store_upright<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
@@ -119,7 +118,7 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         prefetch_tensor_map(p.weights_map);
         if (!kThreadsCopyRows<Cfg>) prefetch_tensor_map(p.rows_map);
         for (u32 s = 0; s < Cfg::kStages; ++s) {
-            barrier_init(smem.filled(s), (Cfg::kTune & 1024 ? kWarpgroupWarps : 1) + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
+            barrier_init(smem.filled(s), kWarpgroupWarps + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
             barrier_init(smem.drained(s), kWarpgroupWarps * kWeightTiles<Cfg> * Work<Cfg>::kBlocks);
         }
         for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.turn(g), kWarpgroupWarps);
@@ -138,13 +137,13 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         load_tiles<Cfg>(p, smem);
     } else {
         grow_registers<232>();
-        if constexpr ((kIsFp8<Cfg> && !(Cfg::kTune & 1)) || (Cfg::kTune & 2048)) Alternation::begin(warpgroup);
+        if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
         if constexpr (kIsUpright<Cfg>) {
             multiply_and_store_upright<Cfg>(p, smem, warpgroup);
         } else {
             multiply_and_store<Cfg>(p, smem, warpgroup);
         }
-        if constexpr ((kIsFp8<Cfg> && !(Cfg::kTune & 1)) || (Cfg::kTune & 2048)) Alternation::end(warpgroup);
+        if constexpr (kIsFp8<Cfg>) Alternation::end(warpgroup);
     }
     // A block's barriers must outlive its partner's last arrival.
     if constexpr (Cfg::kPaired) sync_cluster();

@@ -202,18 +202,11 @@ impl Kernel for GemmKernel {
         };
         let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (true, &weights)];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
-        let tune = std::env::var("T_DEFS")
-            .unwrap_or_default()
-            .split(',')
-            .filter(|d| !d.is_empty())
-            .map(|d| format!("static constexpr u32 {d};"))
-            .collect::<String>();
-        let tune = if tune.is_empty() { "static constexpr u32 kTune = 0;".into() } else { tune };
         Entry {
             name: format!("expertway_{backend}_gemm_{rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
             file: if backend == Backend::Hopper { "gemm/cuda/hopper.cu" } else { "gemm/cuda/portable.cu" },
             config: format!(
-                "struct Config {{ {tune}
+                "struct Config {{
     using Element = {element:?};
     static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
     static constexpr u32 kStagedSteps = {staged_steps};

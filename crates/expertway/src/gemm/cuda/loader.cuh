@@ -4,39 +4,6 @@
 #include "gemm/cuda/pipeline.cuh"
 #include "gemm/cuda/rows.cuh"
 
-// Starts the tensor copies of one step. One thread calls this.
-template <class Cfg>
-EW_DEVICE void copy_boxes(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
-                          u32 filled) {
-    // Past the end of the inputs, a copy gives zeros.
-    const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
-    const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : divide_up(tile.rows, Cfg::kBoxRows);
-    barrier_arrive_expecting(filled, kRowsOffset<Cfg> + row_boxes * Cfg::kBoxRows * kLineBytes);
-#pragma unroll
-    for (u32 i = 0; i < 2 * kWeightTiles<Cfg>; i += Work<Cfg>::kBlocks) {
-        const u32 block = i + Work<Cfg>::rank(), target = stage + block * kBlockOutputs * kCodeBytes<Cfg>;
-        const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
-        const u64 policy = tile.sole_reader ? evict_first() : evict_normal();
-        const auto copy = Cfg::kPaired ? copy_box_to_pair : copy_box;
-        if constexpr (kIsAcross<Cfg>) {
-            // `gradient.rs` explains this map.
-            copy(target, p.weights_map, output, -extent.missing(step), input, filled, policy);
-        } else if constexpr (kIsPacked<Cfg>) {
-            constexpr u32 kStripWords = kStripOutputs * kCodeBytes<Cfg> / 4;
-            copy(target, p.weights_map, step * kStripWords, output / kStripOutputs, tile.group, filled, policy);
-        } else {
-            copy(target, p.weights_map, Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
-                 kIsGradient<Cfg> ? 0 : tile.group, filled, policy);
-        }
-    }
-#pragma unroll
-    for (u32 row = 0; row < Cfg::kTileRows; row += Cfg::kBoxRows) {
-        if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
-        copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map, input, tile.first_row + row, 0, filled,
-                 evict_normal());
-    }
-}
-
 // A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest steps.
 template <class Cfg>
 struct BoxCopier {
@@ -58,7 +25,8 @@ struct BoxCopier {
     EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
                         u32 filled) const {
         // Past the end of the inputs, a copy gives zeros.
-        const u32 input = kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
+        const u32 input =
+            kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
         barrier_arrive_expecting(filled, bytes);
         if (warp < kWeightBoxes) {
             const auto copy = [&](u32 first, u32 second, u32 third) {
@@ -71,7 +39,8 @@ struct BoxCopier {
             } else if constexpr (kIsPacked<Cfg>) {
                 copy(step * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group);
             } else {
-                copy(Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output, kIsGradient<Cfg> ? 0 : tile.group);
+                copy(Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
+                     kIsGradient<Cfg> ? 0 : tile.group);
             }
         }
 #pragma unroll
@@ -109,7 +78,8 @@ struct ScaleCopier {
     EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 step, Smem<Cfg> smem, u32 stage) const {
         const bool exists = !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
         const u32 block = exists ? extent.start(step) / kScaleInputs : 0, row = thread();
-        const u32 place = kIsUpright<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+        const u32 place =
+            kIsUpright<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
         copy_word_async(smem.row_scales(stage) + place * 4, row_source + block * p.row_scales.step_stride, exists);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
@@ -122,12 +92,9 @@ struct ScaleCopier {
     static EW_DEVICE u32 thread() { return threadIdx.x % kWarpgroupThreads; }
 };
 
-// TMA cannot gather on this architecture, so gathered rows and scales take the whole warpgroup. Otherwise one warp does
-// it all.
+// TMA cannot gather on this architecture, so threads copy gathered rows and scales.
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
-    const bool leads = warp_index() % kWarpgroupWarps == 0;
-    if (!(Cfg::kTune & 1024) && !kThreadsCopy<Cfg> && !leads) return;
     Cursor<Cfg> cursor;
     for (Work<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
@@ -141,15 +108,10 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
         for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
             rows.prepare(p, extent, step);
             barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
-            if constexpr (Cfg::kTune & 1024) {
             if (elect_lane()) boxes.copy(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
             __syncwarp();
-            } else
-            if (leads && elect_lane()) {
-                copy_boxes<Cfg>(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
-            }
             if constexpr (kThreadsCopyRows<Cfg>) rows.copy(p, smem.stage(cursor.stage), step);
-            if constexpr (kIsFp8<Cfg> && !(Cfg::kTune & 8)) scales.copy(p, extent, step, smem, cursor.stage);
+            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), step);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
         }

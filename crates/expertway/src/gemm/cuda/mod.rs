@@ -80,7 +80,11 @@ pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
     cuda.load(&sources)
 }
 
-fn lay_out(cuda: &Cuda, product: &mut Product, scratch: &mut Scratch) -> (Plan, BandTable, Option<RowCast>, Option<ReorderParams>) {
+fn lay_out(
+    cuda: &Cuda,
+    product: &mut Product,
+    scratch: &mut Scratch,
+) -> (Plan, BandTable, Option<RowCast>, Option<ReorderParams>) {
     let (rows, weights) = (product.rows(), &product.projection.weights);
     let plan = Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
     let table = match product.counts {

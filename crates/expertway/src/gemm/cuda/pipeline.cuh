@@ -8,15 +8,11 @@ constexpr u32 kWarpgroupWarps = kWarpgroupThreads / kWarpLanes;
 // The rows that a warpgroup takes of an upright tile.
 constexpr u32 kWarpgroupRows = 64;
 
-// A tile's rows are rounded up to a multiple of this. Each width is a loop to compile, and those that decode are long.
-template <class Cfg>
-constexpr u32 kWidthStep = kIsPacked<Cfg> && !(Cfg::kTune & 64) ? 2 * kRowStep : kRowStep;
-
 // Whether the loader's threads copy the rows, and whether they copy anything. TMA does the rest.
 template <class Cfg>
-constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg> || (kIsPacked<Cfg> && (Cfg::kTune & 4));
+constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg>;
 template <class Cfg>
-constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kGroupBytes<Cfg> || (kIsFp8<Cfg> && !(Cfg::kTune & 8));
+constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kGroupBytes<Cfg> || kIsFp8<Cfg>;
 
 // The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise sixteen share one.
 template <class Cfg>
@@ -77,7 +73,7 @@ struct Work {
     static EW_DEVICE u32 rank() { return blockIdx.x % kBlocks; }
 
     EW_DEVICE Tile tile(const Schedule& schedule) const {
-        Tile tile = schedule.tile<kRows, kIsUpright<Cfg> ? kRows : kRows % kWidthStep<Cfg> ? kRowStep : kWidthStep<Cfg>>(index, band);
+        Tile tile = schedule.tile<kRows, kIsUpright<Cfg> ? kRows : kRowStep>(index, band);
         tile.feature_tile *= kWeightTiles<Cfg>;
         // A single step of rows cannot be split: both blocks compute it, and store the same bits.
         constexpr u32 kStep = kIsUpright<Cfg> ? kWarpgroupRows : kRowStep;

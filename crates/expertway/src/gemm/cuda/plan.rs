@@ -97,13 +97,14 @@ impl Plan {
             let plan = |tile_rows| Self::plain(Backend::Hopper, main_loop, tile_rows);
             let plans = match main_loop {
                 // 176 rows is the most that leaves room for four stages.
-                MainLoop::Plain => {
-                    [Self { box_rows: 8, ..plan(FEW_ROWS) }, Self { wide: true, paired: true, box_rows: 88, ..plan(176) }]
-                }
+                MainLoop::Plain => [
+                    Self { box_rows: 8, ..plan(FEW_ROWS) },
+                    Self { wide: true, paired: true, box_rows: 88, ..plan(176) },
+                ],
                 MainLoop::Packed(_) => {
-                    let get = |name, default| std::env::var(name).map_or(default, |v| v.parse().unwrap()); //T
-                    let (rows, box_rows, staged_steps) = (get("T_ROWS", 160), get("T_BOX", 16), get("T_STAGED", 1)); //T
-                    return [Self { wide: true, box_rows, staged_steps, ..plan(rows) }.deepest(16, gpu.smem_per_block); 2];
+                    // 160 rows is the most that leaves registers for a step's decoded weights.
+                    let plan = Self { wide: true, box_rows: 16, ..plan(160) };
+                    [plan; 2]
                 }
                 MainLoop::Scaled | MainLoop::Across => {
                     // Both are wide, so that a warpgroup has all 128 activations that share a scale.

@@ -40,7 +40,8 @@ EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 
         const u32 offset = first + 16 * threadIdx.x, strip = offset / kStripBytes;
         const u32 output = first_output<Cfg>(p, tile.feature_tile, strip / 8) + strip % 8 * kStripOutputs;
         const u64 place = u64{min(output, p.outputs - 1) / kStripOutputs} * p.packed.steps + step;
-        copy_async(stage + offset, p.weights + tile.group * p.group_stride + place * kStripBytes + offset % kStripBytes, 16);
+        copy_async(stage + offset, p.weights + tile.group * p.group_stride + place * kStripBytes + offset % kStripBytes,
+                   16);
     }
 }
 

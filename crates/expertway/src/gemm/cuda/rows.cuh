@@ -47,7 +47,8 @@ struct RowCopier<Cfg, true> {
     }
 
     EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        const u32 line = first_line() + lane_index() % kWarpLines, row = extent.start(step) + line - extent.missing(step);
+        const u32 line = first_line() + lane_index() % kWarpLines,
+                  row = extent.start(step) + line - extent.missing(step);
         source_row = line < extent.missing(step) ? kAbsent : p.token_of_row ? p.token_of_row[row] : row;
     }
 

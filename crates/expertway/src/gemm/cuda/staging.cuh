@@ -87,7 +87,8 @@ EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Destination& to, 
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, pairs + 4 * i);
     u8* start = reinterpret_cast<u8*>(to.out.row<u16>(first_row) + to.first_column);
-    flush_lines(buffer, {start, to.out.row_stride * 2, rows, count_between(to.first_column, to.end_column) * 2}, aligned);
+    flush_lines(buffer, {start, to.out.row_stride * 2, rows, count_between(to.first_column, to.end_column) * 2},
+                aligned);
 }
 
 // Where block `block` of a tile of weights goes, with no activation.

@@ -1,7 +1,7 @@
 // Bias, activation, cast and store of an upright tile. Each warp works alone, on sixteen rows of 256 outputs.
 //
-// `acc[half][32 * block + 4 * eighth + i]` belongs to output `8 * eighth + 2 * (lane % 4) + i % 2` of that block of that
-// tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
+// `acc[half][32 * block + 4 * eighth + i]` belongs to output `8 * eighth + 2 * (lane % 4) + i % 2` of that block of
+// that tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
 #pragma once
 #include "gemm/cuda/epilogue.cuh"
 
@@ -17,7 +17,8 @@ EW_DEVICE void for_each_value(const GemmParams& p, const Tile& tile, Accumulator
         const u32 first = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
 #pragma unroll
         for (u32 i = 0; i < kBlockValues; ++i) {
-            visit(acc[block / 2][block % 2 * kBlockValues + i], lane_index() / 4 + i / 2 % 2 * 8, first + column_in_block(i));
+            visit(acc[block / 2][block % 2 * kBlockValues + i], lane_index() / 4 + i / 2 % 2 * 8,
+                  first + column_in_block(i));
         }
     }
 }
@@ -50,7 +51,8 @@ EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const u32* pair
         float magnitude = 0.0f, scale;
 #pragma unroll
         for (u32 i = half; i < 2 * kBlockPairs; i += 2) {
-            if (i / 4 * 16 < columns) magnitude = fmaxf(magnitude, fmaxf(fabsf(T::low(pairs[i])), fabsf(T::high(pairs[i]))));
+            if (i / 4 * 16 < columns)
+                magnitude = fmaxf(magnitude, fmaxf(fabsf(T::low(pairs[i])), fabsf(T::high(pairs[i]))));
         }
         magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, 1));
         magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, 2));
@@ -73,7 +75,9 @@ EW_DEVICE void store_activations(const GemmParams& p, const Tile& tile, const Ac
 #pragma unroll
     for (u32 first = 0; first < 2 * kTileValues; first += 2 * kBlockValues) {
         const u32 first_column = 2 * (tile.feature_tile * kTileValues + first);
-        const auto activation = [&](u32 i) { return activation_of<Cfg>(p, acc[(first + i) / kTileValues], i % kTileValues); };
+        const auto activation = [&](u32 i) {
+            return activation_of<Cfg>(p, acc[(first + i) / kTileValues], i % kTileValues);
+        };
         u32 pairs[2 * kBlockPairs];
 #pragma unroll
         for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(activation(2 * i), activation(2 * i + 1));

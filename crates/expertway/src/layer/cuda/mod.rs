@@ -70,7 +70,8 @@ fn main_loops(layer: &Layer) -> [MainLoop; 2] {
 }
 
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
-    let choose = |main_loop| Plan::choose(cuda.info(), cuda.sms, main_loop, layer.likely_rows, layer.down.weights.groups);
+    let choose =
+        |main_loop| Plan::choose(cuda.info(), cuda.sms, main_loop, layer.likely_rows, layer.down.weights.groups);
     let [first, second] = main_loops(layer);
     let plan = choose(first);
     [plan, if first == second { plan } else { choose(second) }]
@@ -84,7 +85,8 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
     let [first, second] = main_loops(layer).map(|main_loop| Plan::candidates(cuda.info(), main_loop));
-    let sources = |i: usize| Steps::lay_out(cuda, layer, [first[i], second[i]], layer.x.dtype, &mut Scratch::at(0)).sources();
+    let sources =
+        |i: usize| Steps::lay_out(cuda, layer, [first[i], second[i]], layer.x.dtype, &mut Scratch::at(0)).sources();
     [0, 1].map(sources).concat()
 }
 
