@@ -72,6 +72,20 @@ def test_one_rank_in_this_process(device, tmp_path, monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+def wide_rows_back(rank):
+    """They take several rounds, of which a small batch needs only the first."""
+    group = rank.group(4, 24, 16, 2, sizes="worst")
+    for tokens in (24, 1):
+        own = rank.own(rank.batches([tokens] * rank.count, 4, 16, 2))
+        received = group.dispatch(**own)
+        y = group.combine(received.x.repeat(1, 20), received.route)
+        check_echo(y, group, own | {"x": own["x"].repeat(1, 20)}, 4)
+
+
+def test_rows_may_come_back_wider_than_the_window(device):
+    on_ranks(2, device, wide_rows_back)
+
+
 def own_experts_between_the_halves(rank):
     group = rank.group(6, 50, 136, 3, sms=2)
     whole, weights = make_layer(rank, group, 6, 136)

@@ -132,7 +132,9 @@ impl Plan {
         // A tile that is not full on average leaves room for uneven groups.
         let average = if few.wide { few.tile_rows * 3 / 4 } else { few.tile_rows / 2 };
         let fits = rows <= (groups * average as usize).max(few.tile_rows as usize);
-        if fits || sms < many.cluster_blocks() { few } else { many }
+        // An upright tile costs nearly the same however few rows it has, and each group ends in a short one.
+        let wastes_rows = many.multiplies_fp8() && groups > 1;
+        if fits || wastes_rows || sms < many.cluster_blocks() { few } else { many }
     }
 
     fn plain(backend: Backend, main_loop: MainLoop, tile_rows: u32) -> Self {
@@ -235,6 +237,13 @@ mod tests {
             [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|(r, g)| Plan::choose(&gpu, gpu.sms, MainLoop::Plain, r, g)),
             [few, few, many, many]
         );
+    }
+
+    #[test]
+    fn only_dense_fp8_products_are_paired() {
+        let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
+        let is_paired = |(rows, groups)| Plan::choose(&gpu, gpu.sms, MainLoop::Scaled, rows, groups).paired;
+        assert_eq!([(128, 1), (129, 1), (65536, 32)].map(is_paired), [false, true, false]);
     }
 
     #[test]

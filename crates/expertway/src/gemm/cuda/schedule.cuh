@@ -1,6 +1,6 @@
 // How the rows of all groups are cut into tiles, and the order in which blocks take them.
 //
-// A group's rows are cut into bands of up to `kBandTiles` row tiles. Work goes band by band, and within a band row tile
+// A group's rows are cut into bands of about `kBandTiles` row tiles. Work goes band by band, and within a band row tile
 // first, so the blocks that run together share weights and rows in L2. A band's rows are spread evenly over its tiles
 // in steps of `kRowStep`, and a tile costs only as many steps as it holds.
 #pragma once
@@ -16,10 +16,13 @@ struct alignas(16) Band {
     u32 first_tile;  // the row tiles of all earlier bands
 };
 
-// The band that holds the row tile `tile` of a group.
+// The band that holds the row tile `tile` of a group. Each band reads the weights anew, so the last takes in a short
+// rest.
 EW_DEVICE Band band_of(u32 tile, u32 tile_rows, const Band& group) {
-    const u32 skipped_tiles = tile / kBandTiles * kBandTiles, skipped_rows = skipped_tiles * tile_rows;
-    const u32 rows = min(group.rows - skipped_rows, kBandTiles * tile_rows);
+    const u32 last = (max(divide_up(group.rows, tile_rows), kBandTiles) - kBandTiles / 2) / kBandTiles;
+    const u32 band = min(tile / kBandTiles, last);
+    const u32 skipped_tiles = band * kBandTiles, skipped_rows = skipped_tiles * tile_rows;
+    const u32 rows = band == last ? group.rows - skipped_rows : kBandTiles * tile_rows;
     return {group.group, group.first_row + skipped_rows, rows, group.first_tile + skipped_tiles};
 }
 
