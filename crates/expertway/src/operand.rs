@@ -204,7 +204,18 @@ impl<'t> Argument<'t> {
         );
         self.require_aligned(&[stride, group_stride])?;
         let (address, dtype) = (tensor.address, tensor.dtype());
-        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride, group_stride, scales: None, packing: None })
+        Ok(Weights {
+            address,
+            dtype,
+            groups,
+            outputs,
+            inputs,
+            transposed,
+            stride,
+            group_stride,
+            scales: None,
+            packing: None,
+        })
     }
 
     /// `[bytes]` or `[groups, bytes]` of matrices that are packed by `packing`.
@@ -217,7 +228,18 @@ impl<'t> Argument<'t> {
         );
         self.require_aligned(&[group_stride])?;
         let (transposed, packing) = (false, Some(packing));
-        Ok(Weights { address, dtype, groups, outputs, inputs, transposed, stride: 0, group_stride, scales: None, packing })
+        Ok(Weights {
+            address,
+            dtype,
+            groups,
+            outputs,
+            inputs,
+            transposed,
+            stride: 0,
+            group_stride,
+            scales: None,
+            packing,
+        })
     }
 
     /// The scales of FP8 values of `shape`, which has two or three dimensions.

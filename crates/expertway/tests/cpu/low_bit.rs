@@ -114,8 +114,19 @@ fn groups_may_cross_blocks() {
     for (kind, group_size, reordered) in cases {
         let format = Format { group_size, reordered, ..Format::new(KINDS[kind], DType::F16) };
         for dtype in [DType::BF16, DType::F32] {
-            check(format, dtype, &[FEW_ROWS], [3, 8232]);
+            check(format, dtype, &[FEW_ROWS, 1], [3, 8232]);
             check(format, dtype, &[11], [9, 1064]);
+        }
+    }
+}
+
+#[test]
+fn one_row_is_exact_for_every_group_size_and_length() {
+    for (kind, group_size) in
+        KINDS[..3].iter().flat_map(|&kind| [32, 64, 96, 128, 160, 256, usize::MAX].map(|size| (kind, size)))
+    {
+        for inputs in [8, 32, 40, 96, 104, 128, 168, 200, 288, 328] {
+            check(Format { group_size, ..Format::new(kind, DType::F16) }, DType::F16, &[1], [9, inputs]);
         }
     }
 }

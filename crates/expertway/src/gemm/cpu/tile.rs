@@ -1,6 +1,6 @@
 //! One tile of a product: stage its rows, add up their products in FP32, activate, round and store.
 
-use std::{cell::Cell, ops::Range, slice};
+use std::{cell::Cell, marker::PhantomData, ops::Range, slice};
 
 use super::{
     COL_STEP, Rows,
@@ -9,14 +9,9 @@ use super::{
     few_rows,
     gradient::{self, Patch},
     isa::{MAX_LANES, Simd},
-    low_bit::{FromCodes, LowBitLoops},
     many_rows::{self, Ahead, PanelProduct},
 };
-use crate::{
-    gemm::Projection,
-    operand::Matrix,
-    packed::{Packing, layout::SCALE_INPUTS},
-};
+use crate::{gemm::Projection, operand::Matrix, packed::layout::SCALE_INPUTS};
 
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;
@@ -67,7 +62,10 @@ pub(super) struct Block {
 /// The inner loops for one way of storing weights.
 ///
 /// The unsafe functions have the contract of [`Block`], and need a `panel` of [`many_rows::PANEL_WORDS`].
-pub(super) trait Loops<D: Decoder, P: PanelProduct<D>> {
+pub(super) trait Loops {
+    type Decoder: Decoder;
+    type Product: PanelProduct<Self::Decoder>;
+
     fn new(tile: &Tile<'_>) -> Self;
     /// Follows each staging of few rows.
     unsafe fn prepare_few(&self, _block: &Block, _panel: *mut f32) {}
@@ -77,11 +75,14 @@ pub(super) trait Loops<D: Decoder, P: PanelProduct<D>> {
 }
 
 /// The loops for weights that lie in [`Lines`].
-struct LineLoops;
+struct LineLoops<D, P>(PhantomData<(D, P)>);
 
-impl<D: Decoder, P: PanelProduct<D>> Loops<D, P> for LineLoops {
+impl<D: Decoder, P: PanelProduct<D>> Loops for LineLoops<D, P> {
+    type Decoder = D;
+    type Product = P;
+
     fn new(_tile: &Tile<'_>) -> Self {
-        Self
+        Self(PhantomData)
     }
 
     unsafe fn multiply_few(&self, block: &Block, _panel: *mut f32) {
@@ -137,26 +138,21 @@ pub(super) struct Kernel {
 
 impl Kernel {
     pub fn new<D: Decoder, P: PanelProduct<D>>() -> Self {
-        const {
-            assert!(TILE_ROWS.is_multiple_of(P::ROW_STEP) && COL_STEP.is_multiple_of(2 * D::Isa::LANES));
-            assert!(P::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
-            assert!(P::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
-        }
-        Self {
-            compute: compute::<D, P, LineLoops>,
-            gradient: gradient::compute::<D, P>,
-            few_rows: P::FEW_ROWS,
-            row_step: P::ROW_STEP,
-        }
+        Self::with_loops::<LineLoops<D, P>>()
     }
 
-    /// As [`new`](Self::new), or for weights that have a `packing`.
-    pub fn with_packing<D: FromCodes, P: PanelProduct<D>>(packing: Option<Packing>) -> Self {
-        let plain = Self::new::<D, P>();
-        match packing {
-            None => plain,
-            Some(packing) if packing.is_fp6() => Self { compute: compute::<D, P, LowBitLoops<6>>, ..plain },
-            Some(_) => Self { compute: compute::<D, P, LowBitLoops<4>>, ..plain },
+    pub fn with_loops<L: Loops>() -> Self {
+        const {
+            let lanes = <L::Decoder as Decoder>::Isa::LANES;
+            assert!(TILE_ROWS.is_multiple_of(L::Product::ROW_STEP) && COL_STEP.is_multiple_of(2 * lanes));
+            assert!(L::Product::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
+            assert!(L::Product::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
+        }
+        Self {
+            compute: compute::<L::Decoder, L>,
+            gradient: gradient::compute::<L::Decoder, L::Product>,
+            few_rows: L::Product::FEW_ROWS,
+            row_step: L::Product::ROW_STEP,
         }
     }
 
@@ -209,9 +205,9 @@ impl Runs {
 
 /// # Safety
 /// As for [`Kernel::run`].
-unsafe fn compute<D: Decoder, P: PanelProduct<D>, L: Loops<D, P>>(tile: &Tile<'_>, buffers: &mut Buffers) {
+unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
     let (weights, rows, runs) = (&tile.projection.weights, tile.rows.len(), Runs::new(tile));
-    let (few, loops) = (rows <= P::FEW_ROWS, L::new(tile));
+    let (few, loops) = (rows <= L::Product::FEW_ROWS, L::new(tile));
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
     let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
     let Buffers { staged, sums, panel, activated } = buffers;

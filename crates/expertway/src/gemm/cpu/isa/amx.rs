@@ -12,6 +12,7 @@ use super::emulated::tile;
 use crate::{
     gemm::cpu::{
         decode::Paired,
+        low_bit,
         many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
         tile::{Kernel, WORD_STEP},
     },
@@ -46,11 +47,7 @@ fn is_permitted() -> bool {
 }
 
 pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
-    if dtype == DType::BF16 {
-        Kernel::with_packing::<Paired<Avx512>, Amx>(packing)
-    } else {
-        avx512::kernel(dtype, packing)
-    }
+    if dtype == DType::BF16 { low_bit::kernel::<Paired<Avx512>, Amx>(packing) } else { avx512::kernel(dtype, packing) }
 }
 
 /// The operand of `ldtilecfg`.

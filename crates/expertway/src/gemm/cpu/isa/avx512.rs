@@ -15,7 +15,7 @@ use super::{
     widening_kernel,
 };
 use crate::{
-    gemm::cpu::{decode::Paired, many_rows::Registers, tile::Kernel},
+    gemm::cpu::{decode::Paired, low_bit, many_rows::Registers, tile::Kernel},
     packed::Packing,
     tensor::DType,
 };
@@ -31,7 +31,7 @@ pub(super) fn is_available() -> bool {
 
 pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
     if dtype == DType::BF16 {
-        Kernel::with_packing::<Paired<Avx512>, Registers>(packing)
+        low_bit::kernel::<Paired<Avx512>, Registers>(packing)
     } else {
         widening_kernel::<Avx512>(dtype, packing)
     }

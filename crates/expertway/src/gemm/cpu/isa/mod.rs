@@ -14,9 +14,11 @@ use std::sync::OnceLock;
 
 use half::{bf16, f16};
 
+#[cfg(target_arch = "x86_64")]
+pub(super) use self::avx2::Avx2;
 use super::{
     decode::{Rescaled, Widened},
-    low_bit::Table,
+    low_bit::{self, Table},
     many_rows::Registers,
     tile::Kernel,
 };
@@ -117,7 +119,7 @@ const ISAS: &[Isa] = &[
     #[cfg(target_arch = "x86_64")]
     Isa { name: "avx512", is_available: avx512::is_available, kernel: avx512::kernel },
     #[cfg(target_arch = "x86_64")]
-    Isa { name: "avx2", is_available: avx2::is_available, kernel: widening_kernel::<avx2::Avx2> },
+    Isa { name: "avx2", is_available: avx2::is_available, kernel: avx2::kernel },
     Isa { name: "plain", is_available: || true, kernel: widening_kernel::<plain::Plain> },
 ];
 
@@ -127,7 +129,7 @@ fn widening_kernel<S: Simd>(dtype: DType, packing: Option<Packing>) -> Kernel {
         (DType::BF16, None) => Kernel::new::<Widened<S, bf16>, Registers>(),
         (DType::F16, None) => Kernel::new::<Widened<S, f16>, Registers>(),
         (DType::F8E4M3, None) => Kernel::new::<Rescaled<S>, Registers>(),
-        _ => Kernel::with_packing::<Widened<S, f32>, Registers>(packing),
+        _ => low_bit::kernel::<Widened<S, f32>, Registers>(packing),
     }
 }
 

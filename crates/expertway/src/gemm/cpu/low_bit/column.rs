@@ -133,13 +133,34 @@ pub(super) struct Terms<S: Simd> {
     pub offset: Option<S::Vector>,
 }
 
+impl<S: Simd> Terms<S> {
+    /// Adds a row's products with the group to `sums`. `part` has its products with the codes' values.
+    ///
+    /// # Safety
+    /// The processor must have the instruction set. If the group has a zero, `total` must point to the sum of the inputs.
+    #[inline(always)]
+    pub unsafe fn add_scaled(&self, mut part: S::Vector, total: *const f32, mut sums: S::Vector) -> S::Vector {
+        // SAFETY: by this function's contract.
+        unsafe {
+            if let Some(shift) = self.shift {
+                part = S::multiply_add(shift, S::splat(*total), part);
+            }
+            if let Some(offset) = self.offset {
+                sums = S::multiply_add(offset, S::splat(*total), sums);
+            }
+            S::multiply_add(part, self.scale, sums)
+        }
+    }
+}
+
 /// A vector's worth of outputs. Lanes past the matrix's last strip hold anything.
 ///
 /// The unsafe functions need the instruction set, and the matrix to be readable and to have what they name.
 #[derive(Clone, Copy)]
 pub(super) struct Column<'a> {
     matrix: &'a Packed,
-    output: usize,
+    /// The first output's first scale.
+    scales: *const u8,
     /// Outputs from this column's first to the end of the last strip.
     stored: usize,
     /// The first line of the column's first strip, and of its second if it has one.
@@ -152,7 +173,9 @@ impl<'a> Column<'a> {
     pub fn new(matrix: &'a Packed, output: usize) -> Self {
         let stored = matrix.layout.padded_outputs - output;
         let second = if stored > STRIP_OUTPUTS { output + STRIP_OUTPUTS } else { output };
-        Self { matrix, output, stored, strips: [matrix.line(output, 0), matrix.line(second, 0)] }
+        let scale_bytes = if matrix.packing.scale_dtype == DType::F32 { 4 } else { 2 };
+        let scales = matrix.data.wrapping_add(matrix.layout.scales + output * scale_bytes);
+        Self { matrix, scales, stored, strips: [matrix.line(output, 0), matrix.line(second, 0)] }
     }
 
     /// Asks for the same step of the next column.
@@ -187,11 +210,11 @@ impl<'a> Column<'a> {
     /// Also asks for those of the columns that follow.
     #[inline(always)]
     pub unsafe fn terms<S: Simd>(&self, group: usize) -> Terms<S> {
-        let Packed { data, packing, layout, .. } = self.matrix;
+        let Packed { packing, layout, .. } = self.matrix;
         // SAFETY: see the type.
         unsafe {
             if packing.format == LowBit::Mxfp4 {
-                let at = data.add(layout.scales + group / 2 * layout.scale_row_bytes + 2 * self.output);
+                let at = self.scales.add(group / 2 * layout.scale_row_bytes);
                 let mut lanes = [0.0; MAX_LANES];
                 S::store(lanes.as_mut_ptr(), self.floats::<S>(at, DType::BF16));
                 for lane in &mut lanes[..S::LANES] {
@@ -200,10 +223,10 @@ impl<'a> Column<'a> {
                 return Terms { scale: S::load(lanes.as_ptr()), shift: None, offset: None };
             }
             let dtype = packing.scale_dtype;
-            let at = data.add(group * layout.scale_row_bytes + self.output * dtype.bytes());
-            let mut terms = Terms { scale: self.floats::<S>(at.add(layout.scales), dtype), shift: None, offset: None };
+            let at = self.scales.add(group * layout.scale_row_bytes);
+            let mut terms = Terms { scale: self.floats::<S>(at, dtype), shift: None, offset: None };
             if packing.zeros != Zeros::Symmetric {
-                let zero = self.floats::<S>(at.add(layout.zeros), dtype);
+                let zero = self.floats::<S>(at.add(layout.zeros - layout.scales), dtype);
                 match packing.zeros {
                     Zeros::Integer => terms.shift = Some(S::multiply_add(zero, S::splat(-1.0), S::splat(8.0))),
                     _ => terms.offset = Some(zero),
@@ -216,12 +239,13 @@ impl<'a> Column<'a> {
     #[inline(always)]
     unsafe fn floats<S: Simd>(&self, at: *const u8, dtype: DType) -> S::Vector {
         prefetch(at.wrapping_add(2 * CACHE_LINE));
+        let stored = if S::LANES <= STRIP_OUTPUTS { S::LANES } else { self.stored };
         // SAFETY: see the type.
         unsafe {
             match dtype {
-                DType::BF16 => Widened::<S, bf16>::interleave(at, at, self.stored),
-                DType::F16 => Widened::<S, f16>::interleave(at, at, self.stored),
-                _ => Widened::<S, f32>::interleave(at, at, self.stored),
+                DType::BF16 => Widened::<S, bf16>::interleave(at, at, stored),
+                DType::F16 => Widened::<S, f16>::interleave(at, at, stored),
+                _ => Widened::<S, f32>::interleave(at, at, stored),
             }
         }
     }

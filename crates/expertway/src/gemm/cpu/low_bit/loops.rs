@@ -132,19 +132,13 @@ unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize>(
                         let staged = block.staged.add(half * SCALE_INPUTS / D::WORD_INPUTS);
                         dot_half::<D, BITS, ROWS>(&matrix, &step, half % 2, staged, rows, &mut parts);
                     }
-                    let Terms { scale, shift, offset } = column.terms::<D::Isa>(group);
+                    let terms = column.terms::<D::Isa>(group);
                     for (chain, sums) in sums.iter_mut().enumerate() {
                         let (mut part, total) = (parts[chain], totals.add(rows[chain] * BLOCK_GROUPS + index));
                         for other in 1..CHAINS / ROWS {
                             part = D::Isa::add(part, parts[chain + other * ROWS]);
                         }
-                        if let Some(shift) = shift {
-                            part = D::Isa::multiply_add(shift, D::Isa::splat(*total), part);
-                        }
-                        *sums = D::Isa::multiply_add(part, scale, *sums);
-                        if let Some(offset) = offset {
-                            *sums = D::Isa::multiply_add(offset, D::Isa::splat(*total), *sums);
-                        }
+                        *sums = terms.add_scaled(part, total, *sums);
                     }
                 }
                 for (index, sums) in sums.into_iter().enumerate() {

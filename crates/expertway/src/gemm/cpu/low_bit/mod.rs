@@ -2,28 +2,47 @@
 
 mod column;
 mod loops;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod one_row;
 mod table;
 
-use std::ptr::with_exposed_provenance;
+use std::{marker::PhantomData, ptr::with_exposed_provenance};
 
-use self::column::Packed;
-pub(super) use self::{column::FromCodes, table::Table};
+use self::column::{FromCodes, Packed};
+pub(super) use self::table::Table;
 use super::{
     isa::Simd,
     many_rows::{Ahead, PANEL_WORDS, PanelProduct},
-    tile::{Block, Loops, Tile},
+    tile::{Block, Kernel, Loops, Tile},
 };
+use crate::packed::Packing;
+
+/// The kernel for weights of this `packing`, or for `D`'s own if there is none.
+pub(super) fn kernel<D: FromCodes, P: PanelProduct<D>>(packing: Option<Packing>) -> Kernel {
+    match packing {
+        None => Kernel::new::<D, P>(),
+        Some(packing) if packing.is_fp6() => Kernel::with_loops::<LowBitLoops<D, P, 6>>(),
+        Some(_) => Kernel::with_loops::<LowBitLoops<D, P, 4>>(),
+    }
+}
 
 /// The loops for codes of `BITS` bits. With few rows, the panel holds the totals of their groups of inputs.
-pub(super) struct LowBitLoops<const BITS: usize>(Packed);
+struct LowBitLoops<D, P, const BITS: usize> {
+    matrix: Packed,
+    parts: PhantomData<(D, P)>,
+}
 
-impl<D: FromCodes, P: PanelProduct<D>, const BITS: usize> Loops<D, P> for LowBitLoops<BITS> {
+impl<D: FromCodes, P: PanelProduct<D>, const BITS: usize> Loops for LowBitLoops<D, P, BITS> {
+    type Decoder = D;
+    type Product = P;
+
     fn new(tile: &Tile<'_>) -> Self {
         const { assert!(P::FEW_ROWS * loops::BLOCK_GROUPS <= PANEL_WORDS) };
         let weights = &tile.projection.weights;
         let packing = weights.packing.expect("only packed weights are given these loops");
         let data = with_exposed_provenance(weights.address + tile.group * weights.group_stride);
-        Self(Packed { data, packing, layout: packing.layout(), table: Table::of(packing.format) })
+        let matrix = Packed { data, packing, layout: packing.layout(), table: Table::of(packing.format) };
+        Self { matrix, parts: PhantomData }
     }
 
     unsafe fn prepare_few(&self, block: &Block, panel: *mut f32) {
@@ -31,19 +50,19 @@ impl<D: FromCodes, P: PanelProduct<D>, const BITS: usize> Loops<D, P> for LowBit
         unsafe {
             D::Isa::enter(
                 #[inline(always)]
-                || loops::prepare_few::<D>(&self.0, block, panel),
+                || loops::prepare_few::<D>(&self.matrix, block, panel),
             );
         }
     }
 
     unsafe fn multiply_few(&self, block: &Block, panel: *mut f32) {
         // SAFETY: by the trait's contract.
-        unsafe { loops::multiply_few::<D, BITS>(&self.0, block, panel) }
+        unsafe { loops::multiply_few::<D, BITS>(&self.matrix, block, panel) }
     }
 
     unsafe fn multiply_many(&self, block: &Block, panel: *mut f32, next: Option<&Block>) {
-        let after = next.map_or(Ahead::NOTHING, |next| loops::panel_ahead::<D>(&self.0, next, 0));
+        let after = next.map_or(Ahead::NOTHING, |next| loops::panel_ahead::<D>(&self.matrix, next, 0));
         // SAFETY: by the trait's contract.
-        unsafe { loops::multiply_many::<D, P, BITS>(&self.0, block, panel, after) }
+        unsafe { loops::multiply_many::<D, P, BITS>(&self.matrix, block, panel, after) }
     }
 }
