@@ -1,4 +1,5 @@
-"""Checks, then times, a Granite layer on the CPU beside transformers' `grouped_mm` experts.
+"""Checks, then times, a Granite layer on the CPU beside transformers' `grouped_mm` experts, or with `--quantize`
+a quantised layer beside our own unquantised one.
 
 The two take turns, so that both meet the same disturbances and each starts right after the other's threads have run.
 Every call gets the next of several layers, so that weights come from memory as they do in a model.
@@ -33,12 +34,13 @@ MIN_TURNS = 5
 
 Batch = tuple[Tensor, Tensor, Tensor]
 CONTENDERS: dict[str, Callable[[nn.Module, Batch], Tensor]] = {
+    "quantized": lambda layer, batch: ew.experts(*batch, *layer.quantized),
     "expertway": lambda layer, batch: ew.experts(*batch, layer.gate_up_proj, layer.down_proj),
     "transformers": lambda layer, batch: layer(*batch),
 }
 
 
-def make_layers(count: int, dtype: torch.dtype) -> list[nn.Module]:
+def make_layers(count: int, dtype: torch.dtype, format: str | None) -> list[nn.Module]:
     config = transformers.GraniteMoeConfig(
         hidden_size=HIDDEN,
         intermediate_size=INTERMEDIATE,
@@ -50,6 +52,8 @@ def make_layers(count: int, dtype: torch.dtype) -> list[nn.Module]:
         weight.normal_(std=weight.shape[-1] ** -0.5)
     for layer in others:
         layer.load_state_dict(first.state_dict())
+    for layer in [first, *others] if format else []:
+        layer.quantized = [ew.quantize(weight, format) for weight in (layer.gate_up_proj, layer.down_proj)]
     return [first, *others]
 
 
@@ -60,22 +64,25 @@ def make_batch(tokens: int, routing: str, dtype: torch.dtype) -> Batch:
     return torch.randn(tokens, HIDDEN).to(dtype), ids, torch.randn(tokens, TOP_K).softmax(dim=1).to(dtype)
 
 
-def check(layer: nn.Module, batch: Batch) -> None:
+def check(names: list[str], layer: nn.Module, batch: Batch) -> None:
     sampled = torch.randperm(len(batch[0]))[:CHECKED_TOKENS]
-    want = reference.experts(*(tensor[sampled] for tensor in batch), layer.gate_up_proj, layer.down_proj)
-    for name, contender in CONTENDERS.items():
+    for name in names:
+        weights = [layer.gate_up_proj, layer.down_proj]
+        if name == "quantized":
+            weights = [weight.dequantize(torch.float32) for weight in layer.quantized]
+        want = reference.experts(*(tensor[sampled] for tensor in batch), *weights)
         # transformers rounds after every step, which can take it past the bound that we are held to.
-        reference.assert_matches(contender(layer, batch)[sampled], want, 1.0 if name == "expertway" else 2.0)
+        reference.assert_matches(CONTENDERS[name](layer, batch)[sampled], want, 2.0 if name == "transformers" else 1.0)
 
 
-def measure(layers: list[nn.Module], batch: Batch, seconds: float) -> dict[str, list[float]]:
+def measure(names: list[str], layers: list[nn.Module], batch: Batch, seconds: float) -> dict[str, list[float]]:
     """Each contender's times, in milliseconds."""
-    times: dict[str, list[float]] = {name: [] for name in CONTENDERS}
+    times: dict[str, list[float]] = {name: [] for name in names}
     upcoming, deadline = itertools.cycle(layers), time.perf_counter() + seconds
     while len(times["expertway"]) < MIN_TURNS or time.perf_counter() < deadline:
-        for (name, contender), layer in zip(CONTENDERS.items(), upcoming, strict=False):
+        for name, layer in zip(names, upcoming, strict=False):
             start = time.perf_counter()
-            contender(layer, batch)
+            CONTENDERS[name](layer, batch)
             times[name].append((time.perf_counter() - start) * 1e3)
     return times
 
@@ -106,6 +113,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, nargs="+", default=[1, 16, 512])
     parser.add_argument("--routing", choices=["uniform", "skewed"], nargs="+", default=["uniform", "skewed"])
     parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    parser.add_argument("--quantize", choices=["int4", "fp6", "mxfp4", "fp8"], help="with `ew.quantize`'s defaults")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads(), help="PyTorch's, which we follow")
     parser.add_argument("--layers", type=int, default=9, help="copies of the weights, 100 MB each in BF16")
     parser.add_argument("--seconds", type=float, default=1.5, help="spent timing each case")
@@ -118,24 +126,28 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     machine, dtype, results = describe_machine(), getattr(torch, args.dtype), []
     print(", ".join(f"{key} {value}" for key, value in machine.items()))
-    print("tokens routing   expertway ms (min)   transformers ms (min)  speed-up    GB/s  GFLOP/s")
-    layers = make_layers(args.layers, dtype)
+    names = ["quantized", "expertway"] if args.quantize else ["expertway", "transformers"]
+    print("tokens routing", *(f"{name:>12} ms (min)" for name in names), "  speed-up      GB/s   GFLOP/s")
+    layers = make_layers(args.layers, dtype, args.quantize)
+    timed = layers[0].quantized if args.quantize else layers[0].parameters()
+    expert_bytes = sum(weight.nbytes for weight in timed) / EXPERTS
     for tokens, routing in itertools.product(args.tokens, args.routing):
         batch = make_batch(tokens, routing, dtype)
-        check(layers[-1], batch)
-        times = {name: summarise(samples) for name, samples in measure(layers, batch, args.seconds).items()}
-        ours, theirs = times["expertway"], times["transformers"]
+        check(names, layers[-1], batch)
+        times = {name: summarise(samples) for name, samples in measure(names, layers, batch, args.seconds).items()}
+        ours, theirs = (times[name] for name in names)
         millions_per_ms = 3 * HIDDEN * INTERMEDIATE / 1e6 / ours["median_ms"]
         rates = {
             "speed_up": theirs["median_ms"] / ours["median_ms"],
-            "gb_per_s": millions_per_ms * len(batch[1].unique()) * dtype.itemsize,
+            "gb_per_s": len(batch[1].unique()) * expert_bytes / 1e6 / ours["median_ms"],
             "gflop_per_s": millions_per_ms * 2 * tokens * TOP_K,
         }
         results.append({"tokens": tokens, "routing": routing, **times, **rates})
         cells = [f"{side['median_ms']:10.2f} ({side['min_ms']:8.2f})" for side in (ours, theirs)]
         print(f"{tokens:6} {routing:7}", *cells, *(f"{rate:9.1f}" for rate in rates.values()), flush=True)
     if args.json:
-        args.json.write_text(json.dumps({**machine, "dtype": args.dtype, "results": results}, indent=2) + "\n")
+        report = {**machine, "dtype": args.dtype, "quantize": args.quantize, "results": results}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 
 if __name__ == "__main__":
