@@ -3,7 +3,7 @@
 //! Few rows multiply the codes' values in registers, and scale each group's sum. Many rows multiply a panel of weights,
 //! as they do in every other format.
 
-use std::{array::from_fn, ops::Range};
+use std::ops::Range;
 
 use super::column::{Column, FromCodes, HALF_EIGHTHS, Packed, SEATS, Step, Terms};
 use crate::{
@@ -22,8 +22,6 @@ use crate::{
 
 /// The most groups that a block of few rows can touch.
 pub(super) const BLOCK_GROUPS: usize = 2 * ROW_STRIDE / SCALE_INPUTS;
-/// Sums that grow side by side, so that a multiplication need not wait for the one before.
-const CHAINS: usize = 4;
 
 /// The groups that a block touches, each with its halves of steps, which are counted from the block's first.
 #[derive(Clone)]
@@ -92,11 +90,12 @@ pub(super) unsafe fn prepare_few<D: FromCodes>(matrix: &Packed, block: &Block, t
 pub(super) unsafe fn multiply_few<D: FromCodes, const BITS: usize>(matrix: &Packed, block: &Block, totals: *const f32) {
     let groups = Groups::new(matrix, block);
     for output in (0..block.outputs).step_by(D::Isa::LANES) {
-        for row in (0..block.rows).step_by(CHAINS) {
+        for row in (0..block.rows).step_by(4) {
             let dot = match block.rows - row {
-                1 => dot::<D, BITS, 1>,
-                2 => dot::<D, BITS, 2>,
-                _ => dot::<D, BITS, CHAINS>,
+                1 => dot::<D, BITS, 1, 4>,
+                2 => dot::<D, BITS, 2, 4>,
+                3 => dot::<D, BITS, 3, 2>,
+                _ => dot::<D, BITS, 4, 2>,
             };
             // SAFETY: by this function's contract.
             unsafe { dot(matrix, block, &groups, totals, [row, output]) };
@@ -104,8 +103,10 @@ pub(super) unsafe fn multiply_few<D: FromCodes, const BITS: usize>(matrix: &Pack
     }
 }
 
-/// Adds the products of up to `ROWS` rows and one column to their sums, while fetching the next column.
-unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize>(
+/// Adds the products of `ROWS` rows and one column to their sums, while fetching the next column.
+///
+/// Each row has `CHAINS` sums that grow side by side, so that a multiplication need not wait for the one before.
+unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: usize>(
     matrix: &Packed,
     block: &Block,
     groups: &Groups,
@@ -119,47 +120,43 @@ unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize>(
             move || {
                 let (matrix, first_step) = (*matrix, block.first_input / STEP_INPUTS);
                 let (column, zero) = (Column::new(&matrix, block.first_output + output), D::Isa::splat(0.0));
-                // Past the block's end the last row is taken again, and its sums are dropped.
-                let rows: [usize; ROWS] = from_fn(|index| (first_row + index).min(block.rows - 1));
+                let staged = block.staged.add(first_row * ROW_STRIDE);
                 let (mut sums, mut step) = ([zero; ROWS], Step::new());
                 for (index, (group, halves)) in groups.clone().enumerate() {
-                    let mut parts = [zero; CHAINS];
+                    let mut parts = [[zero; CHAINS]; ROWS];
                     for half in halves {
                         if half % 2 == 0 {
                             column.fetch_next::<D::Isa, BITS>(first_step + half / 2);
                             column.read::<D::Isa, BITS>(first_step + half / 2, &mut step);
                         }
-                        let staged = block.staged.add(half * SCALE_INPUTS / D::WORD_INPUTS);
-                        dot_half::<D, BITS, ROWS>(&matrix, &step, half % 2, staged, rows, &mut parts);
+                        let staged = staged.add(half * SCALE_INPUTS / D::WORD_INPUTS);
+                        dot_half::<D, BITS, ROWS, CHAINS>(&matrix, &step, half % 2, staged, &mut parts);
                     }
                     let terms = column.terms::<D::Isa>(group);
-                    for (chain, sums) in sums.iter_mut().enumerate() {
-                        let (mut part, total) = (parts[chain], totals.add(rows[chain] * BLOCK_GROUPS + index));
-                        for other in 1..CHAINS / ROWS {
-                            part = D::Isa::add(part, parts[chain + other * ROWS]);
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        let mut part = parts[row][0];
+                        for &other in &parts[row][1..] {
+                            part = D::Isa::add(part, other);
                         }
-                        *sums = terms.add_scaled(part, total, *sums);
+                        *sums = terms.add_scaled(part, totals.add((first_row + row) * BLOCK_GROUPS + index), *sums);
                     }
                 }
-                for (index, sums) in sums.into_iter().enumerate() {
-                    if first_row + index < block.rows {
-                        D::Isa::add_to(block.sums.add((first_row + index) * block.sums_stride + output), sums);
-                    }
+                for (row, sums) in sums.into_iter().enumerate() {
+                    D::Isa::add_to(block.sums.add((first_row + row) * block.sums_stride + output), sums);
                 }
             },
         );
     }
 }
 
-/// Adds the unscaled products of half a step to `parts`, of which each row has every `ROWS`-th.
+/// Adds the unscaled products of half a step to `parts`.
 #[inline(always)]
-unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize>(
+unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: usize>(
     matrix: &Packed,
     step: &Step<D::Isa>,
     half: usize,
     staged: *const f32,
-    rows: [usize; ROWS],
-    parts: &mut [Vector<D>; CHAINS],
+    parts: &mut [[Vector<D>; CHAINS]; ROWS],
 ) {
     for seat in 0..SEATS {
         for odd in 0..2 / D::WORD_INPUTS {
@@ -168,8 +165,8 @@ unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize>(
                 unsafe {
                     let values = D::codes::<BITS>(matrix.table, step.word::<BITS>(half, eighth, seat), eighth, odd);
                     let staged = staged.add((8 * eighth + 2 * seat + odd) / D::WORD_INPUTS);
-                    for (index, row) in rows.into_iter().enumerate() {
-                        let part = &mut parts[(eighth * ROWS + index) % CHAINS];
+                    for (row, parts) in parts.iter_mut().enumerate() {
+                        let part = &mut parts[eighth % CHAINS];
                         *part = D::multiply_add(values, D::Isa::splat(*staged.add(row * ROW_STRIDE)), *part);
                     }
                 }
