@@ -75,7 +75,9 @@ pub mod internal {
 
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
-        pub use crate::checkpoint::{activation_settings, named_parts, plain_config, read_part};
+        pub use crate::checkpoint::{
+            StoredLinears, activation_settings, named_parts, plain_config, read_packed_part, read_part,
+        };
     }
 
     /// The layer in plain float64, and the measure by which a result matches it.

@@ -2,15 +2,11 @@
 
 use serde_json::{Map, Value};
 
-use super::{
-    refuse,
-    scales::{BlockSize, STEP, WHOLE},
-};
+use super::{refuse, source::CONFIG};
 use crate::{
     activation::Activation,
     device::Device,
     error::{Error, Result},
-    format::fp8::BLOCK,
     operand::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K},
     route::{Route, Score},
     tensor::{Tensor, TensorMut},
@@ -111,27 +107,27 @@ const MODEL_TYPES: &[(&str, Family)] = &[
     ("qwen3_vl_moe_text", Family::Qwen3Vl),
 ];
 
-/// One object of `config.json`, in which `null` counts as absent.
+/// One object of a JSON file, in which `null` counts as absent, and the file's name.
 #[derive(Clone, Copy)]
-struct Settings<'a>(&'a Map<String, Value>);
+pub(super) struct Settings<'a>(pub &'a Map<String, Value>, pub &'static str);
 
 impl<'a> Settings<'a> {
-    fn get(self, key: &str) -> Option<&'a Value> {
+    pub fn get(self, key: &str) -> Option<&'a Value> {
         self.0.get(key).filter(|value| !value.is_null())
     }
 
-    fn optional<T>(self, key: &str, what: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
+    pub fn optional<T>(self, key: &str, what: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<Option<T>> {
         let Some(value) = self.get(key) else { return Ok(None) };
         match read(value) {
-            None => refuse!("`{key}` in config.json is {:.80}, but must be {what}", value.to_string()),
+            None => refuse!("`{key}` in {} is {:.80}, but must be {what}", self.1, value.to_string()),
             found => Ok(found),
         }
     }
 
-    fn required<T>(self, key: &str, what: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<T> {
+    pub fn required<T>(self, key: &str, what: &str, read: impl Fn(&'a Value) -> Option<T>) -> Result<T> {
         match self.optional(key, what, read)? {
             Some(value) => Ok(value),
-            None => refuse!("config.json has no `{key}`, which must be {what}"),
+            None => refuse!("{} has no `{key}`, which must be {what}", self.1),
         }
     }
 
@@ -159,13 +155,13 @@ impl<'a> Settings<'a> {
     }
 
     /// Refuses a setting that would change the maths, unless it names what is computed anyway.
-    fn assume(self, key: &str, known: &str) -> Result<()> {
+    pub fn assume(self, key: &str, known: &str) -> Result<()> {
         let what = format!("{known:?}, the only form known for this model type");
         self.optional(key, &what, |value| (value == known).then_some(())).map(drop)
     }
 }
 
-fn whole(value: &Value) -> Option<usize> {
+pub(super) fn whole(value: &Value) -> Option<usize> {
     value.as_f64().filter(|number| *number >= 0.0 && number.fract() == 0.0).map(|number| number as usize)
 }
 
@@ -173,18 +169,15 @@ fn positive(value: &Value) -> Option<f32> {
     value.as_f64().map(|number| number as f32).filter(|number| number.is_finite() && *number > 0.0)
 }
 
-/// The last result is present if weights may be FP8.
-pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig, Option<BlockSize>)> {
-    let outer = Settings(json);
-    let settings = outer.optional("text_config", "an object", Value::as_object)?.map_or(outer, Settings);
+pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig)> {
+    let outer = Settings(json, CONFIG);
+    let settings = outer.optional("text_config", "an object", Value::as_object)?.map_or(outer, |text| Settings(text, CONFIG));
     let named_by = if settings.get("model_type").is_some() { settings } else { outer };
     let model_type = named_by.required("model_type", "a string", Value::as_str)?;
     let Some(&(_, family)) = MODEL_TYPES.iter().find(|(known, _)| *known == model_type) else {
         let known: Vec<_> = MODEL_TYPES.iter().map(|(name, _)| *name).collect();
         refuse!("its model type is {model_type:?}, but the MoE layer is known only for {}", known.join(", "));
     };
-    let quantization = [outer, settings].iter().find_map(|object| object.get("quantization_config"));
-    let block_size = quantization.map(fp8_block_size).transpose()?;
 
     let inner = if settings.get("moe_intermediate_size").is_some() || family == Family::DeepseekV3 {
         "moe_intermediate_size"
@@ -215,25 +208,7 @@ pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig, O
         Family::Mixtral | Family::Qwen3Vl | Family::GptOss => {}
     }
     check_routing(&config).map_err(|why| Error::Checkpoint(format!("the router in config.json cannot work: {why}")))?;
-    Ok((family, config, block_size))
-}
-
-fn fp8_block_size(quantization: &Value) -> Result<BlockSize> {
-    let method = quantization["quant_method"].as_str().unwrap_or("an unnamed method");
-    let Some(settings) = quantization.as_object().filter(|_| method == "fp8").map(Settings) else {
-        refuse!("it is quantised with {method}; use an FP8, bfloat16, float16 or float32 release of the model");
-    };
-    settings.assume("fmt", "e4m3")?;
-    settings.optional("activation_scheme", "dynamic or static", |scheme| {
-        (scheme == "dynamic" || scheme == "static").then_some(())
-    })?;
-    let side = |value, step| whole(value).filter(|side| (1..WHOLE).contains(side) && side.is_multiple_of(step));
-    let what = format!("a multiple of {STEP} and then a multiple of {BLOCK}, such as [128, 128]");
-    let size = settings.optional("weight_block_size", &what, |size| match size.as_array()?.as_slice() {
-        [rows, cols] => Some([side(rows, STEP)?, side(cols, BLOCK)?]),
-        _ => None,
-    })?;
-    Ok(size.unwrap_or([WHOLE; 2]))
+    Ok((family, config))
 }
 
 fn activation(settings: Settings<'_>, family: Family) -> Result<Activation> {

@@ -13,6 +13,7 @@ use super::{
 use crate::{
     error::Result,
     format::fp8::{BLOCK, F8E4M3},
+    operand::FLOATS,
     tensor::DType,
 };
 
@@ -27,6 +28,9 @@ pub(super) fn read(piece: &Piece, elements: Range<usize>, dtype: DType, out: &mu
         let values = elements.map(|at| scale(at / piece.cols * block_rows, at % piece.cols * BLOCK));
         return write(piece, values, dtype, out);
     }
+    if let Content::LowBit(coded) = &piece.content {
+        return write(piece, coded.decode(piece)?[elements].iter().copied(), dtype, out);
+    }
     let size = tensor.dtype.bytes();
     let piece_bytes = piece.rows * piece.cols * size;
     let start = tensor.offset + (piece.index * piece_bytes) as u64;
@@ -37,11 +41,7 @@ pub(super) fn read(piece: &Piece, elements: Range<usize>, dtype: DType, out: &mu
     let mut bytes = zeroed(piece_bytes)?;
     tensor.file.read_at(start, &mut bytes)?;
     if !in_order {
-        bytes = match size {
-            1 => reordered::<1>(piece, &bytes)?,
-            2 => reordered::<2>(piece, &bytes)?,
-            _ => reordered::<4>(piece, &bytes)?,
-        };
+        bytes = reordered(&bytes, [piece.rows, piece.cols], piece.order)?;
     }
     let bytes = &bytes[elements.start * size..elements.end * size];
     if tensor.dtype == dtype {
@@ -67,15 +67,23 @@ fn write(piece: &Piece, values: impl Iterator<Item = f32>, dtype: DType, out: &m
     for (value, to) in values.zip(out.chunks_exact_mut(dtype.bytes())) {
         if !encode(value, dtype, to) && value.is_finite() {
             let FileTensor { name, dtype: stored, .. } = &piece.tensor;
-            let wider = if *stored == DType::F8E4M3 { DType::F32 } else { *stored };
+            let wider = if FLOATS.contains(stored) { *stored } else { DType::F32 };
             refuse!("`{name}` holds {value}, which is too large for {dtype}; load it as {wider}");
         }
     }
     Ok(())
 }
 
-fn reordered<const SIZE: usize>(piece: &Piece, stored: &[u8]) -> Result<Vec<u8>> {
-    let &Piece { rows, cols, order, .. } = piece;
+/// The row-major matrix of `shape` that `stored` holds in `order`. Its elements have 1, 2 or 4 bytes.
+pub(super) fn reordered(stored: &[u8], shape: [usize; 2], order: Order) -> Result<Vec<u8>> {
+    match stored.len() / (shape[0] * shape[1]) {
+        1 => reordered_as::<1>(stored, shape, order),
+        2 => reordered_as::<2>(stored, shape, order),
+        _ => reordered_as::<4>(stored, shape, order),
+    }
+}
+
+fn reordered_as<const SIZE: usize>(stored: &[u8], [rows, cols]: [usize; 2], order: Order) -> Result<Vec<u8>> {
     let mut bytes = zeroed(stored.len())?;
     let (from, to) = (stored.as_chunks::<SIZE>().0, bytes.as_chunks_mut::<SIZE>().0);
     let (row_step, col_step) = if order.transposed { (1, rows) } else { (cols, 1) };

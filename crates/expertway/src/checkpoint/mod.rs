@@ -1,14 +1,18 @@
 //! One MoE layer of a model in the Hugging Face format.
 //!
 //! `source` reaches files (through `hub` when they are remote), `shards` finds tensors in them, `config` reads what the
-//! layer computes, `parts` matches tensors to their roles, `scales` does so for the scales of FP8 weights, and
-//! `convert` brings them to one layout.
+//! layer computes and `method` how it is quantised. `parts` matches tensors to their roles, `scales` and `low_bit` do so
+//! for those of FP8 and 4-bit weights, and `convert` brings them to one layout. `linears` finds the 4-bit matrices
+//! outside the experts.
 
 mod config;
 mod convert;
 #[cfg(feature = "hub")]
 mod download;
 mod hub;
+mod linears;
+mod low_bit;
+mod method;
 mod parts;
 mod progress;
 mod scales;
@@ -25,17 +29,20 @@ use std::{
 };
 
 use expertway_jit::parallel_map;
+use half::bf16;
 
 pub use self::{
     config::{LayerConfig, activation_settings, plain_config},
+    linears::StoredLinears,
     parts::Part,
 };
-use self::{parts::Stored, progress::Progress, shards::Shards, source::Source};
+use self::{low_bit::Coded, method::Method, parts::{Piece, Stored}, progress::Progress, shards::Shards, source::Source};
 use crate::{
     device::Device,
     error::{Error, Result, require},
     operand::{Argument, FLOATS},
-    tensor::{DType, Element, TensorMut},
+    packed::Packing,
+    tensor::{DType, Element, Tensor, TensorMut},
 };
 
 /// Returns [`Error::Checkpoint`] with the formatted message.
@@ -67,16 +74,15 @@ pub struct StoredLayer {
 impl StoredLayer {
     /// Opens layer number `layer` of the model in a folder, or else of the hub's model with that id. Reads no weights.
     pub fn open(folder_or_hub_id: impl AsRef<Path>, layer: usize) -> Result<Self> {
-        let model = folder_or_hub_id.as_ref();
-        let open = || {
-            let mut source = Source::new(model)?;
-            let (family, config, block_size) = config::parse(&source.config()?)?;
-            let block = Shards::open(&source)?.moe_block(layer)?;
-            Ok(Self { parts: parts::assign(block, family, &config, block_size)?, config })
-        };
-        open().map_err(|error| match error {
-            Error::Checkpoint(why) => Error::Checkpoint(format!("cannot load {}: {why}", model.display())),
-            other => other,
+        open_model(folder_or_hub_id.as_ref(), |mut source| {
+            let json = source.config()?;
+            let (family, config) = config::parse(&json)?;
+            let shards = Shards::open(&source)?;
+            let method = Method::read(&json, &source, &shards)?;
+            if matches!(method, Some(Method::Saved)) {
+                refuse!("it was saved by expertway.transformers, which alone reads it; use the model it came from");
+            }
+            Ok(Self { parts: parts::assign(shards.moe_block(layer)?, family, &config, method)?, config })
         })
     }
 
@@ -86,7 +92,12 @@ impl StoredLayer {
     }
 
     /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are.
+    ///
+    /// For low-bit experts it is the type of their scales if that has 16 bits, and otherwise bfloat16.
     pub fn dtype(&self) -> DType {
+        if let Some(packing) = self.packing(Part::GateUp) {
+            return if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 };
+        }
         let pieces = [Part::GateUp, Part::Down].into_iter().flat_map(|part| &self.parts[&part].pieces);
         pieces.map(|piece| piece.tensor.dtype).find(|&dtype| dtype != DType::F8E4M3).unwrap_or(DType::F8E4M3)
     }
@@ -98,6 +109,11 @@ impl StoredLayer {
         self.parts.get(&part)?.block_rows
     }
 
+    /// If `part` is stored in 4 bits, the format in which [`read_packed`](Self::read_packed) gives it unchanged.
+    pub fn packing(&self, part: Part) -> Option<Packing> {
+        self.parts.get(&part)?.packing
+    }
+
     /// The shape of `part`, if the layer has it.
     pub fn shape(&self, part: Part) -> Option<&[usize]> {
         self.parts.get(&part).map(|stored| stored.shape.as_slice())
@@ -105,7 +121,7 @@ impl StoredLayer {
 
     /// Reads `part` in row-major order as `bf16`, `f16` or `f32`. A value too large for `T` is an error.
     ///
-    /// FP8 weights are multiplied by their scales, unless they are read as [`F8E4M3`](crate::F8E4M3).
+    /// Low-bit weights are decoded. So are FP8 ones, unless they are read as [`F8E4M3`](crate::F8E4M3).
     pub fn read<T: Element>(&self, part: Part) -> Result<Vec<T>> {
         self.read_experts(part, 0..self.stored(part)?.shape[0])
     }
@@ -120,12 +136,40 @@ impl StoredLayer {
         Ok(values)
     }
 
+    /// Reads a range of experts as `[experts, packing.bytes()]`, for [`Weight::packed`](crate::Weight::packed).
+    ///
+    /// If the part has a [`packing`](Self::packing), pass that. Any other weight is quantised, an expert at a time.
+    pub fn read_packed(&self, part: Part, experts: Range<usize>, packing: Packing) -> Result<Vec<u8>> {
+        let count = self.stored(part)?.shape[0];
+        require!(experts.end <= count, "`experts` is {experts:?}, but must lie within 0..{count}");
+        let mut bytes = zeroed(experts.len().saturating_mul(packing.bytes()))?;
+        let out = TensorMut::new(&mut bytes, &[experts.len(), packing.bytes()])?;
+        read_packed_part(self, part, experts.start, packing, out, &mut || true)?;
+        Ok(bytes)
+    }
+
+    /// Quantises one expert from the values that the file gives it.
+    fn quantize<T: Element>(&self, part: Part, expert: usize, packing: Packing, out: &mut [u8]) -> Result<()> {
+        let values = self.read_experts::<T>(part, expert..expert + 1)?;
+        packing.quantize(Tensor::new(&values, &[packing.outputs, packing.inputs])?, out).map_err(|why| {
+            Error::Checkpoint(format!("cannot quantise expert {expert} of `{}`: {why}", part.name()))
+        })
+    }
+
     fn stored(&self, part: Part) -> Result<&Stored> {
         self.parts.get(&part).ok_or_else(|| {
             let present: Vec<_> = self.parts.keys().collect();
             Error::Value(format!("`part` is {part:?}, but this layer has only {present:?}"))
         })
     }
+}
+
+/// Runs `open` on the model's files, and names the model in its errors.
+fn open_model<T>(model: &Path, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
+    Source::new(model).and_then(open).map_err(|error| match error {
+        Error::Checkpoint(why) => Error::Checkpoint(format!("cannot load {}: {why}", model.display())),
+        other => other,
+    })
 }
 
 /// The parts that `layer` has, each with its name in Python.
@@ -143,23 +187,13 @@ pub fn read_part(
     out: TensorMut<'_>,
     go_on: &mut dyn FnMut() -> bool,
 ) -> Result<()> {
-    let (stored, out) = (layer.stored(part)?, &out.0);
+    let stored = layer.stored(part)?;
+    let (dtype, whole) = (out.0.dtype(), &stored.shape);
     let fp8 = stored.block_rows.map(|_| DType::F8E4M3);
-    Argument::new("out", out, &Device::cpu(), &[FLOATS, fp8.as_slice()].concat())?;
-    let (dtype, whole, shape, span) = (out.dtype(), &stored.shape, out.shape(), out.span());
-    require!(
-        shape.len() == whole.len() && shape[1..] == whole[1..] && first.saturating_add(shape[0]) <= whole[0],
-        "`out` has shape {shape:?}, but must be a slice from {first} on of {whole:?}"
-    );
-    let row_major = |dim: usize| shape[dim] <= 1 || out.strides()[dim] == shape[dim + 1..].iter().product::<usize>();
-    require!((0..shape.len()).all(row_major), "`out` has strides {:?}, but must be contiguous", out.strides());
-    if span.is_empty() {
-        return Ok(());
-    }
-    // SAFETY: a contiguous host view covers exactly its span, and a `TensorMut` is the only user of its elements.
-    let out = unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut::<u8>(span.start), span.len()) };
+    let (count, out) = host_slice(out, &[FLOATS, fp8.as_slice()].concat(), first, whole)?;
     let step: usize = whole[1..].iter().product();
-    let wanted = first * step..(first + shape[0]) * step;
+    let wanted = first * step..(first + count) * step;
+    let progress = Progress::new(part.name(), out.len());
 
     let mut jobs = Vec::new();
     let (mut start, mut rest) = (0, out);
@@ -168,20 +202,87 @@ pub fn read_part(
         let overlap = wanted.start.clamp(start, end) - start..wanted.end.clamp(start, end) - start;
         if !overlap.is_empty() {
             let (head, tail) = rest.split_at_mut(overlap.len() * dtype.bytes());
-            jobs.push((piece, overlap, Mutex::new(head)));
+            jobs.push(((piece, overlap), Mutex::new(head)));
             rest = tail;
         }
         start = end;
     }
-    let progress = Progress::new(part.name(), span.len());
-    for batch in jobs.chunks(thread::available_parallelism().map_or(1, usize::from)) {
+    let read = |(piece, overlap): &(&Piece, Range<usize>), out: &mut [u8]| convert::read(piece, overlap.clone(), dtype, out);
+    run_jobs(part, &jobs, cores(), &progress, go_on, read)
+}
+
+/// As [`read_part`], for [`StoredLayer::read_packed`].
+pub fn read_packed_part(
+    layer: &StoredLayer,
+    part: Part,
+    first: usize,
+    packing: Packing,
+    out: TensorMut<'_>,
+    go_on: &mut dyn FnMut() -> bool,
+) -> Result<()> {
+    let stored = layer.stored(part)?;
+    let (shape, given) = (&stored.shape, [packing.outputs, packing.inputs]);
+    require!(shape[1..] == given, "`packing` is for matrices of {given:?}, but {part:?} has shape {shape:?}");
+    require!(
+        stored.packing.is_none_or(|own| own == packing),
+        "`packing` is {packing:?}, but {part:?} is low-bit already, and is never requantised; pass its own packing"
+    );
+    let (_, out) = host_slice(out, &[DType::U8], first, &[shape[0], packing.bytes()])?;
+    let progress = Progress::new(part.name(), out.len());
+    let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes()).map(Mutex::new)).collect();
+    let pieces = |expert| stored.pieces.chunks(stored.pieces.len() / shape[0]).nth(expert).unwrap_or_default();
+    if stored.packing.is_some() {
+        let pack = |&expert: &usize, out: &mut [u8]| Coded::pack(pieces(expert), packing, out);
+        return run_jobs(part, &jobs, cores(), &progress, go_on, pack);
+    }
+    // The quantiser has threads of its own.
+    run_jobs(part, &jobs, 1, &progress, go_on, |&expert, out| {
+        match pieces(expert).iter().all(|piece| piece.tensor.dtype == DType::BF16) {
+            true => layer.quantize::<bf16>(part, expert, packing, out),
+            false => layer.quantize::<f32>(part, expert, packing, out),
+        }
+    })
+}
+
+/// The first size and the bytes of `out`, which must be a contiguous slice from `first` on of a tensor of shape `whole`.
+fn host_slice<'a>(out: TensorMut<'a>, dtypes: &[DType], first: usize, whole: &[usize]) -> Result<(usize, &'a mut [u8])> {
+    let out = &out.0;
+    Argument::new("out", out, &Device::cpu(), dtypes)?;
+    let (shape, span) = (out.shape(), out.span());
+    require!(
+        shape.len() == whole.len() && shape[1..] == whole[1..] && first.saturating_add(shape[0]) <= whole[0],
+        "`out` has shape {shape:?}, but must be a slice from {first} on of {whole:?}"
+    );
+    let row_major = |dim: usize| shape[dim] <= 1 || out.strides()[dim] == shape[dim + 1..].iter().product::<usize>();
+    require!((0..shape.len()).all(row_major), "`out` has strides {:?}, but must be contiguous", out.strides());
+    if span.is_empty() {
+        return Ok((shape[0], &mut []));
+    }
+    // SAFETY: a contiguous host view covers exactly its span, and a `TensorMut` is the only user of its elements.
+    Ok((shape[0], unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(span.start), span.len()) }))
+}
+
+fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// Fills each job's bytes, for `at_once` jobs at a time.
+fn run_jobs<J: Sync>(
+    part: Part,
+    jobs: &[(J, Mutex<&mut [u8]>)],
+    at_once: usize,
+    progress: &Progress,
+    go_on: &mut dyn FnMut() -> bool,
+    fill: impl Fn(&J, &mut [u8]) -> Result<()> + Sync,
+) -> Result<()> {
+    for batch in jobs.chunks(at_once) {
         if !go_on() {
             refuse!("reading `{}` was interrupted", part.name());
         }
         // Not rayon's global pool: a forked child would wait for ever on its parent's threads.
-        let outcomes = parallel_map(batch, |(piece, overlap, out)| {
+        let outcomes = parallel_map(batch, |(job, out)| {
             let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
-            convert::read(piece, overlap.clone(), dtype, &mut out).map(|()| progress.advance(out.len()))
+            fill(job, &mut out).map(|()| progress.advance(out.len()))
         });
         outcomes.into_iter().collect::<Result<()>>()?;
     }

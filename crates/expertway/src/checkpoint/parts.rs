@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use super::{
     config::{Family, LayerConfig},
+    low_bit::Coded,
+    method::Method,
     refuse,
-    scales::{BlockSize, Matrices, STEP, Scales},
+    scales::{Matrices, STEP, Scales},
     shards::{Block, FileTensor},
 };
-use crate::{error::Result, format::fp8::BLOCK, tensor::DType};
+use crate::{error::Result, format::fp8::BLOCK, packed::Packing, tensor::DType};
 
 /// A tensor of a layer. The letters are the sizes in [`LayerConfig`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -86,6 +88,8 @@ pub(super) enum Content {
     Fp8(Scales),
     /// Those scales, with one for each `block_rows` rows by 128 columns of the tensor.
     ScalesOnly { scales: Scales, block_rows: usize },
+    /// The tensor's 4-bit codes, which are decoded if read as floats.
+    LowBit(Box<Coded>),
 }
 
 /// One matrix of a stored tensor.
@@ -106,11 +110,13 @@ pub(super) struct Stored {
     pub pieces: Vec<Piece>,
     /// Present if the part can be read as FP8, with its scales as another part.
     pub block_rows: Option<usize>,
+    /// Present if the part can be read in its low-bit form.
+    pub packing: Option<Packing>,
 }
 
 impl Stored {
     fn new(shape: &[usize], pieces: Vec<Piece>) -> Self {
-        Self { shape: shape.to_vec(), pieces, block_rows: None }
+        Self { shape: shape.to_vec(), pieces, block_rows: None, packing: None }
     }
 
     /// The scales of a stack of matrices and the rows that share one, if every piece is FP8.
@@ -133,7 +139,7 @@ impl Stored {
 
 struct Assignment {
     block: Block,
-    block_size: Option<BlockSize>,
+    method: Option<Method>,
     parts: BTreeMap<Part, Stored>,
 }
 
@@ -142,6 +148,9 @@ impl Assignment {
     ///
     /// It may be FP8 if `matrices` says how they lie.
     fn take(&mut self, names: &[&str], shape: &[usize], matrices: Option<Matrices>) -> Result<(FileTensor, Content)> {
+        if let Some(found) = Coded::take(&mut self.block, names, shape, self.method)? {
+            return Ok(found);
+        }
         let Some((name, tensor)) = names.iter().find_map(|name| self.block.remove_entry(*name)) else {
             refuse!("the layer's MoE block has no `{}`", names.join("` or `"));
         };
@@ -152,8 +161,8 @@ impl Assignment {
         if tensor.dtype != DType::F8E4M3 {
             return Ok((tensor, Content::Plain));
         }
-        let Some(size) = self.block_size else {
-            refuse!("`{}` is F8_E4M3, but config.json has no `quantization_config`", tensor.name);
+        let Some(Method::Fp8(size)) = self.method else {
+            refuse!("`{}` is F8_E4M3, but config.json has no `quantization_config` for FP8", tensor.name);
         };
         let Some(matrices) = matrices else {
             refuse!("`{}` is F8_E4M3, but a bias or an interleaved weight must be BF16, F16 or F32", tensor.name);
@@ -177,6 +186,8 @@ impl Assignment {
 
     /// One tensor with a matrix or vector for each expert.
     fn stacked(&mut self, part: Part, names: &[&str], shape: &[usize], order: Order) -> Result<()> {
+        // Blocks of MXFP4 run along the inputs, so those come last whatever the model's 16-bit order.
+        let order = Order { transposed: order.transposed && self.block.contains_key(names[0]), ..order };
         let mut stored_shape = shape.to_vec();
         if order.transposed {
             stored_shape.swap(1, 2);
@@ -224,6 +235,35 @@ impl Assignment {
         }
         Ok(())
     }
+
+    /// Offers a kind of expert in low-bit form if each of its two weights has one format throughout.
+    ///
+    /// Otherwise a shared expert is decoded. Routed ones are refused, since they would take four times the memory.
+    fn offer_low_bit(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
+        let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)) else { return Ok(()) };
+        let format = |piece: &Piece| Coded::of(piece).map(|coded| coded.packing);
+        let odd = [first, second].into_iter().find_map(|stored| {
+            let model = &stored.pieces[0];
+            Some([model, stored.pieces.iter().find(|piece| format(piece) != format(model))?])
+        });
+        let heads = [&first.pieces[0], &second.pieces[0]];
+        let odd = odd.or((format(heads[0]).is_some() != format(heads[1]).is_some()).then_some(heads));
+        if let Some([one, other]) = odd.filter(|_| bank == BANKS[0]) {
+            refuse!(
+                "`{}` and `{}` are not quantised alike; a layer whose routed experts mix formats, types of scales or \
+                 orders is not supported",
+                one.tensor.name,
+                other.tensor.name
+            );
+        }
+        if let (None, [Some(above), Some(below)]) = (odd, heads.map(format)) {
+            let packings = [Packing { outputs: first.shape[1], ..above }, below];
+            for ((part, _), packing) in bank.into_iter().zip(packings) {
+                self.parts.entry(part).and_modify(|stored| stored.packing = Some(packing));
+            }
+        }
+        Ok(())
+    }
 }
 
 const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -250,14 +290,15 @@ pub(super) fn assign(
     block: Block,
     family: Family,
     config: &LayerConfig,
-    block_size: Option<BlockSize>,
+    method: Option<Method>,
 ) -> Result<BTreeMap<Part, Stored>> {
     let &LayerConfig { hidden, intermediate, experts, shared_intermediate, .. } = config;
-    let fused = family == Family::GptOss || FUSED_GATE_UP.iter().any(|name| block.contains_key(*name));
+    let is_fused = |name: &String| FUSED_GATE_UP.iter().any(|fused| name.starts_with(fused.trim_end_matches("weight")));
+    let fused = family == Family::GptOss || block.keys().any(is_fused);
     let order = fused_order(&block, family, config);
-    let numbered = block.contains_key("experts.0.w1.weight");
+    let numbered = block.keys().any(|name| name.starts_with("experts.0.w1."));
 
-    let mut found = Assignment { block, block_size, parts: BTreeMap::new() };
+    let mut found = Assignment { block, method, parts: BTreeMap::new() };
     found.plain(Part::Router, &["gate.weight", "router.weight", "router.layer.weight"], &[experts, hidden])?;
     if fused {
         found.stacked(Part::GateUp, &FUSED_GATE_UP, &[experts, 2 * intermediate, hidden], order)?;
@@ -286,6 +327,6 @@ pub(super) fn assign(
     if let Some(unknown) = found.block.values().next() {
         refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
     }
-    BANKS.into_iter().try_for_each(|bank| found.offer_fp8(bank))?;
+    BANKS.into_iter().try_for_each(|bank| found.offer_fp8(bank).and_then(|()| found.offer_low_bit(bank)))?;
     Ok(found.parts)
 }

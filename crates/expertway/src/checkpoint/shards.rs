@@ -9,6 +9,7 @@ use std::{
 use safetensors::{Dtype, tensor::Metadata};
 
 use super::{
+    low_bit::INTEGER_NAMES,
     refuse,
     source::{File, MAX_JSON_BYTES, Source},
     zeroed,
@@ -29,10 +30,22 @@ pub(super) struct FileTensor {
     pub name: String,
     pub file: Arc<File>,
     pub offset: u64,
-    /// `U8` stands for E8M0, which only scales may be.
+    /// Integers are found only under the names of low-bit matrices and of scales, for which `U8` stands for E8M0.
     pub dtype: DType,
     pub shape: Vec<usize>,
 }
+
+impl FileTensor {
+    /// Reads share number `index` of `count` equal ones.
+    pub fn read(&self, index: usize, count: usize) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(self.shape.iter().product::<usize>() / count * self.dtype.bytes())?;
+        self.file.read_at(self.offset + (index * bytes.len()) as u64, &mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+/// Gives the key of a tensor that is wanted.
+type Select<'a> = &'a dyn Fn(&str) -> Option<&str>;
 
 /// The tensors of one MoE block, by their names within it.
 pub(super) type Block = BTreeMap<String, FileTensor>;
@@ -79,15 +92,19 @@ impl Shard {
         Ok(Self { file: Arc::new(file), header, data_start })
     }
 
-    fn add_tensors(&self, layer: usize, block: &mut Block) -> Result<()> {
+    fn add_tensors(&self, select: Select<'_>, block: &mut Block) -> Result<()> {
         for (name, info) in self.header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
-            let Some((_, within)) = split_name(&name).filter(|(number, _)| *number == layer) else { continue };
+            let Some(within) = select(&name) else { continue };
+            let ends = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
             let dtype = match info.dtype {
                 Dtype::BF16 => DType::BF16,
                 Dtype::F16 => DType::F16,
                 Dtype::F32 => DType::F32,
                 Dtype::F8_E4M3 => DType::F8E4M3,
-                Dtype::F8_E8M0 | Dtype::U8 if name.ends_with("_scale_inv") || name.ends_with("_scale") => DType::U8,
+                Dtype::F8_E8M0 | Dtype::U8 if ends(&["_scale_inv", "_scale", "_scales", "_blocks"]) => DType::U8,
+                Dtype::I32 if ends(INTEGER_NAMES) => DType::I32,
+                Dtype::I64 if ends(INTEGER_NAMES) => DType::I64,
+                other if ends(INTEGER_NAMES) => refuse!("`{name}` is {other}, but must be I32"),
                 other => refuse!("`{name}` is {other}, but must be BF16, F16, F32 or F8_E4M3"),
             };
             let (file, offset) = (self.file.clone(), self.data_start + info.data_offsets.0 as u64);
@@ -107,6 +124,15 @@ fn split_name(mut name: &str) -> Option<(usize, &str)> {
     }
     let (layer, rest) = name.strip_prefix("layers.")?.split_once('.')?;
     Some((layer.parse().ok()?, rest.strip_prefix("mlp.").or_else(|| rest.strip_prefix("block_sparse_moe."))?))
+}
+
+fn is_expert(within: &str) -> bool {
+    ["experts.", "input_linear.", "output_linear."].iter().any(|start| within.starts_with(start))
+}
+
+/// Whether the tensor called `name` belongs to a layer's routed experts.
+pub(super) fn is_routed(name: &str) -> bool {
+    split_name(name).is_some_and(|(_, within)| is_expert(within))
 }
 
 pub(super) struct Shards<'a> {
@@ -131,23 +157,48 @@ impl<'a> Shards<'a> {
         Ok(Self { source, files, single: None })
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.files.keys().map(String::as_str)
+    }
+
     /// Opens only the files that hold a tensor of the block.
-    pub fn moe_block(self, layer: usize) -> Result<Block> {
+    pub fn moe_block(&self, layer: usize) -> Result<Block> {
         self.require_experts(layer)?;
+        self.tensors(&|name| split_name(name).filter(|(number, _)| *number == layer).map(|(_, within)| within))
+    }
+
+    /// Checks every file, and that it holds what the index says. Returns the tensors that `select` wants.
+    pub fn whole_model(&self, select: Select<'_>) -> Result<Block> {
+        if self.single.is_none() {
+            let mut shards = BTreeMap::new();
+            for (name, file) in &self.files {
+                if !shards.contains_key(file) {
+                    shards.insert(file, self.shard(file)?.header);
+                }
+                if shards[file].info(name).is_none() {
+                    refuse!("{INDEX} puts `{name}` in {file}, which does not hold it");
+                }
+            }
+        }
+        self.tensors(select)
+    }
+
+    fn shard(&self, file: &str) -> Result<Shard> {
+        if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
+            refuse!("{INDEX} names {file:?}, but may only name files inside the model's folder");
+        }
+        Shard::new(self.source.open_first(&[file])?)
+    }
+
+    fn tensors(&self, select: Select<'_>) -> Result<Block> {
         let mut block = Block::new();
         if let Some(shard) = &self.single {
-            shard.add_tensors(layer, &mut block)?;
+            shard.add_tensors(select, &mut block)?;
             return Ok(block);
         }
-        let listed = || {
-            let in_layer = |name| split_name(name).filter(|(number, _)| *number == layer);
-            self.files.iter().filter_map(move |(name, file)| Some((name, in_layer(name)?.1, file)))
-        };
+        let listed = || self.files.iter().filter_map(|(name, file)| Some((name, select(name)?, file)));
         for file in listed().map(|(_, _, file)| file).collect::<BTreeSet<_>>() {
-            if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
-                refuse!("{INDEX} names {file:?}, but may only name files inside the model's folder");
-            }
-            Shard::new(self.source.open_first(&[file])?)?.add_tensors(layer, &mut block)?;
+            self.shard(file)?.add_tensors(select, &mut block)?;
         }
         for (name, within, file) in listed() {
             if !block.get(within).is_some_and(|tensor| tensor.name == *name && tensor.file.name == *file) {
@@ -159,7 +210,6 @@ impl<'a> Shards<'a> {
 
     fn require_experts(&self, layer: usize) -> Result<()> {
         let names = || self.files.keys().filter_map(|name| split_name(name));
-        let is_expert = |within: &str| within.starts_with("experts.") || within.starts_with("input_linear.");
         let sparse: BTreeSet<usize> = names().filter(|(_, within)| is_expert(within)).map(|(n, _)| n).collect();
         let (Some(first), Some(last)) = (sparse.first(), sparse.last()) else {
             refuse!("it has no experts under `model.layers.N.mlp` or `model.layers.N.block_sparse_moe`");

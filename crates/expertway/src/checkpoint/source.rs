@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
 pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 
 pub(super) enum Source {
     Folder(PathBuf),
@@ -46,14 +46,19 @@ impl Source {
         file.json()
     }
 
-    /// Opens the first of `names` that exists, preferring any that needs no download.
-    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+    /// Opens the file called `name`, if there is one that needs no download.
+    pub fn on_disk(&self, name: &str) -> Result<Option<File>> {
         let folder = match self {
             Self::Folder(folder) => Some(folder.clone()),
             Self::Hub(repository) => repository.cached_snapshot(),
         };
-        for (folder, name) in folder.iter().flat_map(|folder| names.iter().map(move |name| (folder, name))) {
-            if let Some(file) = File::local(folder, name)? {
+        folder.map_or(Ok(None), |folder| File::local(&folder, name))
+    }
+
+    /// Opens the first of `names` that exists, preferring any that needs no download.
+    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+        for name in names {
+            if let Some(file) = self.on_disk(name)? {
                 return Ok(file);
             }
         }
