@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -9,10 +9,18 @@ View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...]]
 Place: TypeAlias = tuple[int, int, int]
 # Kind, limit, alpha.
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
-# A view, or those of FP8 values and of their scales, and the rows of a block.
-Weight: TypeAlias = View | tuple[View, View, int]
+# The fields of `_packed.Packing`.
+Packing: TypeAlias = Sequence[int]
+# A view; or those of FP8 values and of their scales, and the rows of a block; or that of packed bytes, and their packing.
+Weight: TypeAlias = View | tuple[View, View, int] | tuple[View, Packing]
+# The address and size of a run of host memory.
+Bytes: TypeAlias = tuple[int, int]
 # Rows, their scales if they are FP8, and the row to take for each if they are gathered.
 Operand: TypeAlias = tuple[View, View | None, View | None]
+# A format's name, and the rows of a block with a float32 scale.
+FormatSpec: TypeAlias = tuple[str, int | None]
+# Data, scales, and NVFP4's scale of the whole tensor.
+CodedViews: TypeAlias = tuple[View, View, View | None]
 # Gives that many bytes.
 Allocator: TypeAlias = Callable[[int], View]
 # From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
@@ -31,6 +39,12 @@ class Call:
     def run(self, out: View, scratch: View) -> None: ...
     def run_across(self, group: Group, out: View, allocator: Allocator, far_memory: FarMemory) -> None: ...
     def warm_up(self) -> None: ...
+
+class CastCall:
+    scratch_bytes: int
+    def run(
+        self, plain: CodedViews | None, transposed: CodedViews | None, amax: View | None, scratch: View
+    ) -> None: ...
 
 class Route: ...
 
@@ -96,6 +110,7 @@ class Table:
 class StoredLayer:
     dtype: str
     shapes: list[tuple[str, list[int]]]
+    block_rows: dict[str, int]
     activation: ActivationSpec
     float32_logits: bool
     routing: dict[str, Any]
@@ -122,6 +137,13 @@ def route(
     scoring: tuple[str, bool, float],
     outputs: tuple[View, View],
 ) -> None: ...
+def check_packing(packing: Packing) -> tuple[tuple[int, ...], int]: ...
+def pack(place: Place, packing: Packing, parts: list[Bytes], out: Bytes) -> None: ...
+def unpack(place: Place, packing: Packing, data: Bytes, parts: list[Bytes]) -> None: ...
+def quantize(place: Place, packing: Packing, weight: View, out: Bytes) -> None: ...
+def decode(place: Place, w: Weight, first_input: int, out: View) -> None: ...
+def tile(shape: tuple[int, int], inner_k_tiles: int, codes: Bytes, out: Bytes) -> None: ...
+def untile(shape: tuple[int, int], inner_k_tiles: int, tiled: Bytes, out: Bytes) -> None: ...
 def take_census(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
 def casts_activations(place: Place) -> bool: ...
 def product(
@@ -133,4 +155,24 @@ def product(
 ) -> None: ...
 def weight_gradient(
     place: Place, inputs: tuple[Operand, Operand, View | None], out: View, allocator: Allocator
+) -> None: ...
+def cast(
+    place: Place,
+    x: View,
+    format: FormatSpec,
+    rule: tuple[str, bool, float],
+    extras: tuple[View | None, View | None, View | None],
+) -> CastCall: ...
+def dequantize(place: Place, coded: CodedViews, format: FormatSpec, out: View) -> None: ...
+def sort_slots(place: Place, ids: View, outputs: tuple[View, View, View], scratch: Allocator) -> None: ...
+def sum_slots(place: Place, rows: View, row_of_slot: View, topk_weights: View | None, out: View) -> None: ...
+def activation_gradient(
+    place: Place,
+    inputs: tuple[View, View, View, View],
+    activation: ActivationSpec,
+    interleaved: bool,
+    outputs: tuple[View, View, View],
+) -> None: ...
+def route_gradient(
+    place: Place, inputs: tuple[View, View, View], scoring: tuple[str, bool, float], out: View
 ) -> None: ...
