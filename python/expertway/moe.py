@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _native, _quantized
+from . import _held, _kernels, _native, _quantized
 from ._activation import Activation
+from ._held import HeldWeight
 from ._ops import _require_group, experts, float32_linear, linear, route
 from ._quantized import FLOATS, QuantizedWeight
 from ._recipe import Recipe
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
 _MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 _FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
+_WIDE = (*FLOATS, torch.float64)
 _ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
 
 
@@ -43,12 +45,12 @@ class MoE(nn.Module):
     router: Tensor
     router_bias: Tensor | None
     correction_bias: Tensor | None
-    gate_up: Tensor
+    gate_up: Tensor | HeldWeight
     gate_up_bias: Tensor | None
-    down: Tensor
+    down: Tensor | HeldWeight
     down_bias: Tensor | None
-    shared_gate_up: Tensor | None
-    shared_down: Tensor | None
+    shared_gate_up: Tensor | HeldWeight | None
+    shared_down: Tensor | HeldWeight | None
     shared_recipe: Recipe | None
 
     def __init__(
@@ -56,6 +58,7 @@ class MoE(nn.Module):
         *,
         _stored: _native.StoredLayer,
         _tensors: Mapping[str, Tensor],
+        _low_bit: Mapping[str, QuantizedWeight],
         _block_rows: Mapping[str, int],
         _ep: ExpertGroup | None = None,
     ) -> None:
@@ -68,7 +71,9 @@ class MoE(nn.Module):
         self._float32_logits = _stored.float32_logits
         for name in _WEIGHTS:
             weight = _tensors.get(name)
-            if name in _block_rows:
+            if name in _low_bit:
+                self.add_module(name, HeldWeight(_low_bit[name]))
+            elif name in _block_rows:
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
@@ -83,6 +88,8 @@ class MoE(nn.Module):
         *,
         layer: int,
         quantize: str | None = None,
+        group_size: int | None = None,
+        zeros: str | None = None,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         ep: ExpertGroup | None = None,
@@ -92,7 +99,8 @@ class MoE(nn.Module):
         By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
         is on the group's device and reads only this rank's experts, and all ranks call it at once.
 
-        Experts that are stored as FP8 stay so, in a bfloat16 layer by default. `quantize="fp8"` makes the others FP8.
+        Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
+        others, and `group_size` and `zeros` are as there.
         """
         if not isinstance(folder_or_hub_id, str | os.PathLike):
             raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
@@ -102,8 +110,7 @@ class MoE(nn.Module):
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
-        if quantize is not None:
-            _quantized.require_format("quantize", quantize)
+        _held.check_options(quantize, group_size, zeros)
         if ep is not None:
             _require_group("ep", ep)
         # A device that does not exist fails here, before anything is downloaded.
@@ -113,7 +120,15 @@ class MoE(nn.Module):
         if dtype is None:
             dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
         shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
-        if quantize and any(size % _quantized.STEP for size in shapes["down"][1:]):
+        packings, low_bit = stored.packings, {}
+        for name in ("gate_up", "down") if "down" in packings else ():
+            _held.require_as_stored(packings[name], quantize, group_size, zeros)
+        for name in _MATRICES if quantize not in (None, "fp8") else ():
+            if quantize and name in shapes and name not in packings:
+                packings[name] = list(_held.unfilled(shapes[name], dtype, quantize, group_size, zeros)._packing)
+                block_rows.pop(name, None)
+                shapes.pop(f"{name}_scales", None)
+        if quantize == "fp8" and any(size % _quantized.STEP for size in shapes["down"][1:]):
             raise ValueError(
                 f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
                 f"layer's are {shapes['down'][1]} and {shapes['down'][2]}; leave it out"
@@ -124,6 +139,10 @@ class MoE(nn.Module):
                 if shape[0] != ep._experts:
                     raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shape[0]}")
                 first, shape[0] = ep.local_experts.start, len(ep.local_experts)
+            if name in packings:
+                own = range(first, first + shape[0])
+                low_bit[name] = _held.read(stored, name, own, packings[name], dtype).to(device)
+                continue
             element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
             tensor = torch.empty(shape, dtype=element, device="cpu")
             stored.read(name, first, _kernels._view(name, tensor, -1))
@@ -132,7 +151,7 @@ class MoE(nn.Module):
                 weight = _quantized.quantize(tensors[name], quantize)
                 tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
                 block_rows[name] = weight.block_rows
-        return cls(_stored=stored, _tensors=tensors, _block_rows=block_rows, _ep=ep)
+        return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep)
 
     @property
     def recipe(self) -> Recipe | None:
@@ -145,6 +164,8 @@ class MoE(nn.Module):
             raise TypeError(f"`recipe` is {recipe!r}, but must be None or an ew.Recipe, such as ew.Recipe('block')")
         if recipe is not None and self._block_rows:
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
+        if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 
@@ -231,11 +252,14 @@ class MoE(nn.Module):
         count, hidden, intermediate = len(self.router), *self.down.shape[1:]
         held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
         shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
-        top_k, fp8 = self._routing["top_k"], ", format=fp8" if "down" in self._block_rows else ""
-        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{fp8}{held}"
+        top_k, down = self._routing["top_k"], self._weight("down")
+        format = "" if isinstance(down, Tensor) else f", format={down.format}"
+        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{format}{held}"
 
     def _weight(self, name: str) -> Tensor | QuantizedWeight:
-        weight: Tensor = getattr(self, name)
+        weight: Tensor | HeldWeight = getattr(self, name)
+        if isinstance(weight, HeldWeight):
+            return weight.weight
         if name not in self._block_rows:
             return weight
         return QuantizedWeight.fp8(weight, getattr(self, f"{name}_scales"), block_rows=self._block_rows[name])
@@ -261,17 +285,14 @@ class MoE(nn.Module):
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
-        # PyTorch would convert between the two as if there were no scales.
+        # PyTorch would convert to or from FP8 as if there were no scales.
         for name in _MATRICES:
             given, held = state_dict.get(prefix + name), getattr(self, name)
-            if (
-                isinstance(given, Tensor)
-                and held is not None
-                and (given.element_size() == 1) != (held.element_size() == 1)
-            ):
+            found = "low-bit" if f"{prefix}{name}.header" in state_dict else getattr(given, "dtype", None)
+            own = "low-bit" if isinstance(held, HeldWeight) else getattr(held, "dtype", None)
+            if found and own and found != own and not (found in _WIDE and own in _WIDE):
                 raise TypeError(
-                    f"`{prefix}{name}` is {given.dtype}, but the layer's is {held.dtype}; "
-                    "load both layers with the same `quantize`"
+                    f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
 

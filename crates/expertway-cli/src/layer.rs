@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use expertway::{DType, LayerConfig, Memory, Part, StoredLayer, Tensor, bf16};
+use expertway::{DType, LayerConfig, LowBit, Memory, Packing, Part, StoredLayer, Tensor, Weight, Zeros, bf16};
 
 use crate::{Result, machine::require_host_memory, models::Model, random};
 
@@ -18,6 +18,8 @@ pub struct Stack {
     pub shape: Vec<usize>,
     /// Elements from one expert's start to the next one's.
     pub step: usize,
+    /// If present, `values` are only room for the packed matrices, two bytes to an element.
+    pub packing: Option<Packing>,
 }
 
 impl Stack {
@@ -26,17 +28,39 @@ impl Stack {
         let step = RANDOM_STEP.min(each);
         let len = each + (shape[0] - 1) * step;
         require_host_memory(len * size_of::<bf16>())?;
-        Ok(Self { values: random::normal(len, deviation, seed), shape: shape.to_vec(), step })
+        Ok(Self { values: random::normal(len, deviation, seed), shape: shape.to_vec(), step, packing: None })
     }
 
     fn read(layer: &StoredLayer, part: Part) -> Result<Option<Self>> {
         let Some(shape) = layer.shape(part) else { return Ok(None) };
         require_host_memory(shape.iter().product::<usize>() * size_of::<bf16>())?;
-        Ok(Some(Self { values: layer.read(part)?, shape: shape.to_vec(), step: shape[1..].iter().product() }))
+        let step = shape[1..].iter().product();
+        Ok(Some(Self { values: layer.read(part)?, shape: shape.to_vec(), step, packing: None }))
     }
 
+    /// Low-bit weights stay as they are. Others are quantised to `format`, if that is given.
+    fn read_weights(layer: &StoredLayer, part: Part, format: Option<LowBit>) -> Result<Option<Self>> {
+        let Some(shape) = layer.shape(part) else { return Ok(None) };
+        let packing = match (layer.packing(part), format) {
+            (Some(packing), _) => packing,
+            (None, Some(LowBit::Int4)) => Packing::new(LowBit::Int4, [shape[1], shape[2]])?.zeros(Zeros::Float)?,
+            (None, Some(format)) => Packing::new(format, [shape[1], shape[2]])?,
+            (None, None) => return Self::read(layer, part),
+        };
+        require_host_memory(2 * shape[0] * packing.bytes())?;
+        let bytes = layer.read_packed(part, 0..shape[0], packing)?;
+        let values = bytes.as_chunks().0.iter().map(|&pair| bf16::from_ne_bytes(pair)).collect();
+        Ok(Some(Self { values, shape: shape.to_vec(), step: packing.bytes() / 2, packing: Some(packing) }))
+    }
+
+    /// The elements of `values` that hold one expert.
     pub fn elements_each(&self) -> usize {
-        self.shape[1..].iter().product()
+        self.packing.map_or_else(|| self.shape[1..].iter().product(), |packing| packing.bytes() / 2)
+    }
+
+    /// The type and shape of the tensor that holds it.
+    pub fn layout(&self) -> (DType, Vec<usize>) {
+        self.packing.map_or((DType::BF16, self.shape.clone()), |packing| (DType::U8, vec![self.shape[0], packing.bytes()]))
     }
 
     pub fn expert(&self, index: usize) -> &[bf16] {
@@ -47,16 +71,17 @@ impl Stack {
     pub fn part(&self, experts: Range<usize>) -> Self {
         let values =
             self.values[experts.start * self.step..(experts.end - 1) * self.step + self.elements_each()].to_vec();
-        Self { values, shape: [&[experts.len()], &self.shape[1..]].concat(), step: self.step }
+        Self { values, shape: [&[experts.len()], &self.shape[1..]].concat(), ..*self }
     }
 
     pub fn view(&self) -> Result<Tensor<'_>> {
         assert!(self.values.len() >= (self.shape[0] - 1) * self.step + self.elements_each());
-        let mut strides: Vec<usize> = (1..=self.shape.len()).map(|dim| self.shape[dim..].iter().product()).collect();
-        strides[0] = self.step;
+        let (dtype, shape) = self.layout();
+        let mut strides: Vec<usize> = (1..=shape.len()).map(|dim| shape[dim..].iter().product()).collect();
+        strides[0] = self.step * size_of::<bf16>() / dtype.bytes();
         let address = self.values.as_ptr().expose_provenance();
         // SAFETY: the last expert ends inside `values`, which stays borrowed.
-        Ok(unsafe { Tensor::from_raw(Memory::Host, address, DType::BF16, &self.shape, Some(&strides)) }?)
+        Ok(unsafe { Tensor::from_raw(Memory::Host, address, dtype, &shape, Some(&strides)) }?)
     }
 }
 
@@ -66,6 +91,8 @@ pub struct Bank<T> {
     pub down: T,
     pub gate_up_bias: Option<T>,
     pub down_bias: Option<T>,
+    /// Those of `gate_up` and `down`, if they are low-bit.
+    pub packings: [Option<Packing>; 2],
 }
 
 impl<T> Bank<T> {
@@ -75,6 +102,7 @@ impl<T> Bank<T> {
             down: convert(&self.down)?,
             gate_up_bias: self.gate_up_bias.as_ref().map(&convert).transpose()?,
             down_bias: self.down_bias.as_ref().map(&convert).transpose()?,
+            packings: self.packings,
         })
     }
 }
@@ -86,16 +114,23 @@ impl Bank<Stack> {
 
     /// The weights of one expert, which is also its multiplications for one row.
     pub fn weights_each(&self) -> usize {
-        self.gate_up.elements_each() + self.down.elements_each()
+        [&self.gate_up, &self.down].iter().map(|stack| stack.shape[1] * stack.shape[2]).sum()
+    }
+
+    /// The memory that those take.
+    pub fn bytes_each(&self) -> usize {
+        (self.gate_up.elements_each() + self.down.elements_each()) * size_of::<bf16>()
     }
 }
 
 impl<'a> Bank<Tensor<'a>> {
-    pub fn call(self, config: &LayerConfig, [x, ids, weights]: [Tensor<'a>; 3]) -> expertway::Experts<'a> {
-        expertway::Experts::new(x, ids, weights, self.gate_up, self.down)
+    pub fn call(self, config: &LayerConfig, [x, ids, weights]: [Tensor<'a>; 3]) -> Result<expertway::Experts<'a>> {
+        let weight = |data: Tensor<'a>, packing: Option<Packing>| packing.map_or(Ok(data.into()), |packing| Weight::packed(data, packing));
+        let (gate_up, down) = (weight(self.gate_up, self.packings[0])?, weight(self.down, self.packings[1])?);
+        Ok(expertway::Experts::new(x, ids, weights, gate_up, down)
             .activation(config.activation)
             .gate_up_bias(self.gate_up_bias)
-            .down_bias(self.down_bias)
+            .down_bias(self.down_bias))
     }
 }
 
@@ -119,18 +154,24 @@ impl Layer {
             down: matrices(&[experts, hidden, intermediate], 2)?,
             gate_up_bias: bias(2 * intermediate, 3)?,
             down_bias: bias(hidden, 4)?,
+            packings: [None; 2],
         };
         let router = matrices(&[experts, hidden], 5)?;
         Ok(Self { config: model.config, router, router_bias: None, correction_bias: None, routed, shared: None })
     }
 
-    pub fn read(stored: &StoredLayer) -> Result<Self> {
+    pub fn read(stored: &StoredLayer, format: Option<LowBit>) -> Result<Self> {
         let optional = |part| Stack::read(stored, part);
-        let required = |part| -> Result<Stack> { Ok(optional(part)?.ok_or(format!("the layer has no {part:?}"))?) };
-        let bank = |gate_up, down| Bank { gate_up, down, gate_up_bias: None, down_bias: None };
+        let weights = |part| Stack::read_weights(stored, part, format);
+        let bank = |gate_up, down| -> Result<Option<Bank<Stack>>> {
+            Ok(weights(gate_up)?.zip(weights(down)?).map(|(gate_up, down)| {
+                let packings = [gate_up.packing, down.packing];
+                Bank { gate_up, down, gate_up_bias: None, down_bias: None, packings }
+            }))
+        };
         Ok(Self {
             config: *stored.config(),
-            router: required(Part::Router)?,
+            router: optional(Part::Router)?.ok_or("the layer has no router")?,
             router_bias: optional(Part::RouterBias)?,
             correction_bias: stored
                 .shape(Part::CorrectionBias)
@@ -139,9 +180,9 @@ impl Layer {
             routed: Bank {
                 gate_up_bias: optional(Part::GateUpBias)?,
                 down_bias: optional(Part::DownBias)?,
-                ..bank(required(Part::GateUp)?, required(Part::Down)?)
+                ..bank(Part::GateUp, Part::Down)?.ok_or("the layer has no experts")?
             },
-            shared: optional(Part::SharedGateUp)?.zip(optional(Part::SharedDown)?).map(|(up, down)| bank(up, down)),
+            shared: bank(Part::SharedGateUp, Part::SharedDown)?,
         })
     }
 }

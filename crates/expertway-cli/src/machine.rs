@@ -118,7 +118,8 @@ impl Machine {
     /// Lays out every expert of `stack` in full.
     pub fn upload_stack(&self, stack: &Stack) -> Result<Array<'_>> {
         let each = stack.elements_each() * size_of::<bf16>();
-        let mut array = self.array(DType::BF16, &stack.shape)?;
+        let (dtype, shape) = stack.layout();
+        let mut array = self.array(dtype, &shape)?;
         match &mut array.storage {
             Storage::Host(memory) => {
                 let experts = memory.par_chunks_mut(each).enumerate();

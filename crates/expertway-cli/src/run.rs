@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use expertway::{DType, ExpertGroup, StoredLayer, bf16};
+use expertway::{DType, ExpertGroup, LowBit, Part, StoredLayer, bf16, internal::packed::packing_fields};
 use serde_json::json;
 
 use crate::{
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Which of the model's layers, counted from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
+    /// Quantise the model's experts while loading them: int4, fp6, fp6_e3m2, fp6_e2m3 or mxfp4
+    #[arg(long, value_name = "FORMAT", requires = "model", value_parser = low_bit)]
+    quantize: Option<LowBit>,
     /// How many random tokens go in [default: 1024 on a GPU, 128 on the CPU]
     #[arg(long, value_name = "T", value_parser = token_count)]
     tokens: Option<usize>,
@@ -35,6 +38,31 @@ pub struct Arguments {
     /// Spread the experts over this many ranks, each with its own tokens
     #[arg(long, value_name = "R", value_parser = rank_count)]
     ranks: Option<usize>,
+}
+
+const FORMATS: [(&str, LowBit); 4] =
+    [("int4", LowBit::Int4), ("fp6_e3m2", LowBit::Fp6E3M2), ("fp6_e2m3", LowBit::Fp6E2M3), ("mxfp4", LowBit::Mxfp4)];
+
+fn low_bit(text: &str) -> std::result::Result<LowBit, &'static str> {
+    let text = if text == "fp6" { "fp6_e3m2" } else { text };
+    let found = FORMATS.iter().find(|(name, _)| *name == text);
+    found.map(|&(_, format)| format).ok_or("it must be int4, fp6, fp6_e3m2, fp6_e2m3 or mxfp4")
+}
+
+/// How the experts of `stored` will be held, as the end of a sentence about the layer.
+fn held_as(stored: &StoredLayer, quantize: Option<LowBit>) -> Result<String> {
+    let name = |format| FORMATS.iter().find(|(_, known)| *known == format).map_or("low-bit form", |(name, _)| name);
+    let own = stored.packing(Part::GateUp).map(|packing| FORMATS[packing_fields(packing)[0]].1);
+    Ok(match (own, quantize) {
+        (Some(own), Some(other)) if own != other => {
+            let (own, other) = (name(own), name(other));
+            return Err(format!("`--quantize` is {other}, but the experts are {own} already; leave it out").into());
+        }
+        (Some(own), _) => format!(", in {} as stored", name(own)),
+        (None, Some(format)) => format!(", quantised to {}", name(format)),
+        (None, None) if stored.dtype() == DType::F8E4M3 => ", decoded from FP8 to bfloat16".into(),
+        (None, None) => String::new(),
+    })
 }
 
 pub fn token_count(text: &str) -> std::result::Result<usize, String> {
@@ -135,8 +163,8 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     let (name, layer) = match arguments.model.as_ref().zip(arguments.layer) {
         Some((model, n)) => {
             let stored = StoredLayer::open(model, n)?;
-            let decoded = if stored.dtype() == DType::F8E4M3 { ", decoded from FP8 to bfloat16" } else { "" };
-            (format!("{}, layer {n}{decoded}", model.display()), Layer::read(&stored)?)
+            let held = held_as(&stored, arguments.quantize)?;
+            (format!("{}, layer {n}{held}", model.display()), Layer::read(&stored, arguments.quantize)?)
         }
         None => (format!("random weights shaped like {built_in}"), Layer::random(&built_in.parse::<Model>()?)?),
     };

@@ -57,7 +57,7 @@ pub fn experts(config: &LayerConfig, bank: &Bank<Stack>, x: &[bf16], slots: &Slo
         let x = Tensor::new(&x[slot / top_k * hidden..][..hidden], &[1, hidden])?;
         let id = Tensor::new(&slots.ids[slot..=slot], &[1, 1])?;
         let weight = Tensor::new(&slots.weights[slot..=slot], &[1, 1])?;
-        Ok(reference::experts(&bank.try_map(Stack::view)?.call(config, [x, id, weight]), None)?)
+        Ok(reference::experts(&bank.try_map(Stack::view)?.call(config, [x, id, weight])?, None)?)
     };
     let sampled_slots: Vec<usize> = sampled.iter().flat_map(|token| token * top_k..(token + 1) * top_k).collect();
     let terms = sampled_slots.into_par_iter().map(term).collect::<Result<Vec<_>>>()?;

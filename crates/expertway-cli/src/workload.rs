@@ -105,7 +105,7 @@ impl<'m> ExpertsCall<'m> {
         x: &Array<'_>,
         slots: DeviceSlots<'m>,
     ) -> Result<Self> {
-        let call = bank.try_map(Array::view)?.call(&config, [x.view()?, slots.ids.view()?, slots.weights.view()?]);
+        let call = bank.try_map(Array::view)?.call(&config, [x.view()?, slots.ids.view()?, slots.weights.view()?])?;
         let sizes = match group {
             Some(group) => {
                 call.warm_up(&machine.device).and(call.scratch_bytes_across(group, &machine.device))?.to_vec()
@@ -120,7 +120,7 @@ impl<'m> ExpertsCall<'m> {
 
     pub fn queue(&mut self, x: &Array<'_>) -> Result<()> {
         let inputs = [x.view()?, self.slots.ids.view()?, self.slots.weights.view()?];
-        let call = self.bank.try_map(Array::view)?.call(&self.config, inputs);
+        let call = self.bank.try_map(Array::view)?.call(&self.config, inputs)?;
         let (device, out) = (&self.machine.device, self.out.view_mut()?);
         let mut scratch = self.scratch.iter_mut().rev().map(Array::view_mut).collect::<Result<Vec<_>>>()?;
         let mut next = |_| scratch.pop().ok_or_else(|| expertway::Error::Value("no scratch memory is left".into()));

@@ -3,13 +3,17 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::{
-    Score,
-    internal::checkpoint::{activation_settings, named_parts, read_part},
+    Part, Score,
+    internal::{
+        checkpoint::{self, activation_settings, named_parts, read_packed_part, read_part},
+        packed::{PackingFields, packing_fields},
+    },
 };
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
     exception,
+    packed::packing,
     view::{Place, View},
 };
 
@@ -39,6 +43,12 @@ impl StoredLayer {
         named_parts(&self.0).filter_map(|(name, part)| Some((name, self.0.block_rows(part)?))).collect()
     }
 
+    /// For each part that is stored in 4 bits, its packing.
+    #[getter]
+    fn packings(&self) -> BTreeMap<&'static str, PackingFields> {
+        named_parts(&self.0).filter_map(|(name, part)| Some((name, packing_fields(self.0.packing(part)?)))).collect()
+    }
+
     #[getter]
     fn activation(&self) -> (&'static str, Option<f32>, Option<f32>) {
         activation_settings(self.0.config().activation)
@@ -64,17 +74,69 @@ impl StoredLayer {
 
     /// Fills `out`, which is on the CPU, with the part called `name` from index `first` on. Ctrl-C stops it.
     fn read(&self, py: Python<'_>, name: &str, first: usize, out: View<'_>) -> PyResult<()> {
-        let Some((_, part)) = named_parts(&self.0).find(|(known, _)| *known == name) else {
-            return Err(PyValueError::new_err(format!("the layer has no `{name}`")));
-        };
+        let (part, out) = (self.part(name)?, out.tensor_mut(Place::CPU)?);
+        interruptible(py, |go_on| read_part(&self.0, part, first, out, go_on))
+    }
+
+    /// The same for packed matrices, which are quantised unless the part has a packing.
+    fn read_packed(
+        &self,
+        py: Python<'_>,
+        place: Place,
+        (name, first): (String, usize),
+        fields: PackingFields,
+        out: View<'_>,
+    ) -> PyResult<()> {
+        let (part, packing, out) = (self.part(&name)?, packing(fields)?, out.tensor_mut(place)?);
+        // This sets the quantiser's number of threads.
+        place.device()?;
+        interruptible(py, |go_on| read_packed_part(&self.0, part, first, packing, out, go_on))
+    }
+}
+
+impl StoredLayer {
+    fn part(&self, name: &str) -> PyResult<Part> {
+        let found = named_parts(&self.0).find(|(known, _)| *known == name);
+        found.map(|(_, part)| part).ok_or_else(|| PyValueError::new_err(format!("the layer has no `{name}`")))
+    }
+}
+
+/// Runs `read` without the GIL. It is told to stop once a signal handler has raised.
+fn interruptible(
+    py: Python<'_>,
+    read: impl FnOnce(&mut dyn FnMut() -> bool) -> expertway::Result<()> + Send,
+) -> PyResult<()> {
+    let mut signals = Ok(());
+    let outcome = py.detach(|| {
+        read(&mut || {
+            signals = Python::attach(|py| py.check_signals());
+            signals.is_ok()
+        })
+    });
+    signals.and(outcome.map_err(exception))
+}
+
+#[pyclass(frozen, module = "expertway._native")]
+pub struct StoredLinears(checkpoint::StoredLinears);
+
+#[pymethods]
+impl StoredLinears {
+    #[new]
+    fn open(py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
+        py.detach(|| checkpoint::StoredLinears::open(folder)).map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn modules(&self) -> Vec<&str> {
+        self.0.modules().collect()
+    }
+
+    fn packing(&self, module: &str, shape: [usize; 2], has_bias: bool) -> PyResult<PackingFields> {
+        self.0.packing(module, shape, has_bias).map(packing_fields).map_err(exception)
+    }
+
+    fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: View<'_>) -> PyResult<()> {
         let out = out.tensor_mut(Place::CPU)?;
-        let mut signals = Ok(());
-        let outcome = py.detach(|| {
-            read_part(&self.0, part, first, out, &mut || {
-                signals = Python::attach(|py| py.check_signals());
-                signals.is_ok()
-            })
-        });
-        signals.and(outcome.map_err(exception))
+        py.detach(|| self.0.read(module, shape, has_bias, out)).map_err(exception)
     }
 }

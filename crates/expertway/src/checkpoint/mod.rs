@@ -29,7 +29,7 @@ use std::{
 };
 
 use expertway_jit::parallel_map;
-use half::bf16;
+use half::{bf16, f16};
 
 pub use self::{
     config::{LayerConfig, activation_settings, plain_config},
@@ -138,7 +138,8 @@ impl StoredLayer {
 
     /// Reads a range of experts as `[experts, packing.bytes()]`, for [`Weight::packed`](crate::Weight::packed).
     ///
-    /// If the part has a [`packing`](Self::packing), pass that. Any other weight is quantised, an expert at a time.
+    /// If the part has a [`packing`](Self::packing), pass that. Any other weight is read in the type of the scales
+    /// (`f32` for MXFP4) and quantised, an expert at a time.
     pub fn read_packed(&self, part: Part, experts: Range<usize>, packing: Packing) -> Result<Vec<u8>> {
         let count = self.stored(part)?.shape[0];
         require!(experts.end <= count, "`experts` is {experts:?}, but must lie within 0..{count}");
@@ -148,7 +149,7 @@ impl StoredLayer {
         Ok(bytes)
     }
 
-    /// Quantises one expert from the values that the file gives it.
+    /// Quantises one expert from its values as `T`.
     fn quantize<T: Element>(&self, part: Part, expert: usize, packing: Packing, out: &mut [u8]) -> Result<()> {
         let values = self.read_experts::<T>(part, expert..expert + 1)?;
         packing.quantize(Tensor::new(&values, &[packing.outputs, packing.inputs])?, out).map_err(|why| {
@@ -236,11 +237,10 @@ pub fn read_packed_part(
         return run_jobs(part, &jobs, cores(), &progress, go_on, pack);
     }
     // The quantiser has threads of its own.
-    run_jobs(part, &jobs, 1, &progress, go_on, |&expert, out| {
-        match pieces(expert).iter().all(|piece| piece.tensor.dtype == DType::BF16) {
-            true => layer.quantize::<bf16>(part, expert, packing, out),
-            false => layer.quantize::<f32>(part, expert, packing, out),
-        }
+    run_jobs(part, &jobs, 1, &progress, go_on, |&expert, out| match packing.scale_dtype {
+        DType::BF16 => layer.quantize::<bf16>(part, expert, packing, out),
+        DType::F16 => layer.quantize::<f16>(part, expert, packing, out),
+        _ => layer.quantize::<f32>(part, expert, packing, out),
     })
 }
 
