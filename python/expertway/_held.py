@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from . import _kernels, _native, _packed
-from ._quantized import QuantizedWeight, quantize, require_format
+from ._ops import linear
+from ._quantized import FLOATS, QuantizedWeight, quantize, require_format
 
 
 class HeldWeight(nn.Module):
@@ -33,6 +35,10 @@ class HeldWeight(nn.Module):
     def shape(self) -> torch.Size:
         return self.weight.shape
 
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
     def extra_repr(self) -> str:
         return repr(self.weight)
 
@@ -47,6 +53,8 @@ class HeldWeight(nn.Module):
         # Unlike other casts, `type` would convert the bytes.
         sample = fn(self.data.new_empty(0))
         self.data = fn(self.data) if sample.dtype == self.data.dtype else self.data.to(sample.device)
+        dtype = fn(self.data.new_empty(0, dtype=self.dtype)).dtype
+        self.dtype = dtype if dtype in FLOATS else self.dtype
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -78,11 +86,30 @@ class HeldWeight(nn.Module):
             )
 
 
+class HeldLinear(nn.Module):
+    """Takes the place of an `nn.Linear` whose weight is low-bit."""
+
+    weight: HeldWeight
+
+    def __init__(self, replaced: nn.Linear) -> None:
+        super().__init__()
+        self.in_features, self.out_features = replaced.in_features, replaced.out_features
+        self.register_parameter("bias", replaced._parameters["bias"])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight.weight, bias=self._parameters["bias"])
+
+
 def unfilled(
     shape: Sequence[int], dtype: torch.dtype, format: str, group_size: int | None, zeros: str | None
 ) -> QuantizedWeight:
     """What `quantize` would make of a weight, on the meta device."""
     return quantize(torch.empty(shape, dtype=dtype, device="meta"), format, group_size=group_size, zeros=zeros)
+
+
+def require_path(folder_or_hub_id: object) -> None:
+    if not isinstance(folder_or_hub_id, str | os.PathLike):
+        raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
 
 
 def check_options(format: str | None, group_size: int | None, zeros: str | None) -> None:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ._activation import Activation
+from ._held import HeldWeight
 from ._native import Error
 from ._ops import experts
 from ._quantized import BLOCK, STEP, QuantizedWeight
@@ -33,6 +34,15 @@ def operands(module: Any) -> dict[str, Any]:
     return found
 
 
+def width(module: Any) -> int:
+    """I. A low-bit weight has its outputs first, whatever the module's own order."""
+    return module.down_proj.shape[1 if module.is_transposed and not is_low_bit(module) else 2]
+
+
+def is_low_bit(module: Any) -> bool:
+    return isinstance(module.down_proj, HeldWeight)
+
+
 def is_fp8(module: Any) -> bool:
     return "down_proj_scale_inv" in module._parameters and hasattr(module, "block_size")
 
@@ -45,9 +55,9 @@ def _fp8_weight(module: Any, name: str) -> QuantizedWeight:
     if module.is_transposed or not module.is_concatenated:
         raise _refusal(module, "its FP8 weights are transposed or interleaved")
     count, rows, columns = data.shape
-    hidden, width = module.down_proj.shape[1:]
-    if hidden % STEP or width % STEP:
-        raise _refusal(module, f"its FP8 experts are {hidden} by {width}, not multiples of {STEP}")
+    hidden, inner = module.down_proj.shape[1:]
+    if hidden % STEP or inner % STEP:
+        raise _refusal(module, f"its FP8 experts are {hidden} by {inner}, not multiples of {STEP}")
     if module.block_size is None:
         block_rows, block_columns, scales = rows, columns, scales.reshape(count, -1, 1)
     else:
@@ -86,7 +96,9 @@ def _fp8_weight(module: Any, name: str) -> QuantizedWeight:
 
 def _plain_operands(module: Any) -> dict[str, Any]:
     gate_up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if module.is_transposed:
+    if isinstance(down, HeldWeight):
+        gate_up, down = gate_up.weight, down.weight
+    elif module.is_transposed:
         gate_up, down = gate_up.transpose(1, 2), down.transpose(1, 2)
     found = {"gate_up": gate_up, "down": down, "interleaved": module.has_gate and not module.is_concatenated}
     if module.has_bias:
@@ -104,6 +116,8 @@ def identify(module: Any) -> Activation:
     if is_fp8(module):
         # Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
         known |= {f"{name}_{suffix}" for name in (first, "down_proj") for suffix in _FP8_SUFFIXES}
+    if is_low_bit(module):
+        known |= {f"{first}.data", "down_proj.data"}
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
         raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")
@@ -136,12 +150,12 @@ def _name(function: Any) -> str:
 
 def _closest(module: Any, function: Callable[[Tensor], Tensor]) -> tuple[float, Activation]:
     """The known activation nearest to `function`, and how far from it that is at worst."""
-    width = module.down_proj.shape[1 if module.is_transposed else 2]
+    inner = width(module)
 
     def apply(gate: Tensor, up: Tensor) -> Tensor:
         """Evaluates at the module's own width, with the values repeated to fill it."""
         count = len(gate)
-        positions = torch.arange(-(-count // width) * width).view(-1, width) % count
+        positions = torch.arange(-(-count // inner) * inner).view(-1, inner) % count
         y = up[positions]
         if module.has_gate:
             y = torch.stack([gate[positions], y], dim=1 if module.is_concatenated else 2).flatten(1)

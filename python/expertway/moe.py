@@ -102,8 +102,7 @@ class MoE(nn.Module):
         Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
         others, and `group_size` and `zeros` are as there.
         """
-        if not isinstance(folder_or_hub_id, str | os.PathLike):
-            raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
+        _held.require_path(folder_or_hub_id)
         if isinstance(layer, bool) or not hasattr(layer, "__index__"):
             raise TypeError(f"`layer` is {layer!r}, but must be an integer")
         if not 0 <= layer < 2**32:

@@ -15,10 +15,11 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from . import _probe
 from ._activation import Activation
 from ._ops import experts
+from ._pretrained import from_pretrained
 from ._recipe import Recipe
 from .moe import autocast_dtype
 
-__all__ = ["set_recipe"]
+__all__ = ["from_pretrained", "set_recipe"]
 
 # For each module: what it looked like when it was probed, and the answer.
 _probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
@@ -43,6 +44,8 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
             )
         if any(map(_probe.is_fp8, modules)):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are FP8; pass None")
+        if any(map(_probe.is_low_bit, modules)):
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are low-bit; pass None")
     for module in modules:
         module.expertway_recipe = copy.deepcopy(chosen)
 
@@ -81,8 +84,7 @@ def _traced_activation(module: Any) -> Activation:
     for name, value in numbers:
         if getattr(module, name) != value:
             raise RuntimeError(f"`{name}` of an experts module was changed inside a compiled function")
-    width = module.down_proj.shape[1 if module.is_transposed else 2]
-    sample = module.down_proj.new_zeros(1, 2 * width, dtype=torch.float32)
+    sample = torch.zeros(1, 2 * _probe.width(module), dtype=torch.float32, device=module.down_proj.device)
     (module._apply_gate if module.has_gate else module.act_fn)(sample)
     return Activation(kind, limit=limit, alpha=alpha)
 

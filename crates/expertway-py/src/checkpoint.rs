@@ -117,13 +117,26 @@ fn interruptible(
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-pub struct StoredLinears(checkpoint::StoredLinears);
+pub struct StoredModel(checkpoint::StoredModel);
 
 #[pymethods]
-impl StoredLinears {
+impl StoredModel {
     #[new]
     fn open(py: Python<'_>, folder: PathBuf) -> PyResult<Self> {
-        py.detach(|| checkpoint::StoredLinears::open(folder)).map(Self).map_err(exception)
+        py.detach(|| checkpoint::StoredModel::open(folder)).map(Self).map_err(exception)
+    }
+
+    #[getter]
+    fn other_tensors(&self) -> BTreeMap<&str, &str> {
+        self.0.other_tensors().collect()
+    }
+
+    fn file(&self, name: &str) -> Option<&str> {
+        self.0.file(name)
+    }
+
+    fn experts(&self, module: &str, shape: [usize; 3], interleaved: bool) -> PyResult<Option<StoredLayer>> {
+        Ok(self.0.experts(module, shape, interleaved).map_err(exception)?.map(StoredLayer))
     }
 
     #[getter]

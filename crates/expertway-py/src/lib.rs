@@ -70,7 +70,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;
     module.add_function(wrap_pyfunction!(command_line, module)?)?;
     module.add_class::<checkpoint::StoredLayer>()?;
-    module.add_class::<checkpoint::StoredLinears>()?;
+    module.add_class::<checkpoint::StoredModel>()?;
     group::register(module)?;
     side::register(module)?;
     cast::register(module)?;

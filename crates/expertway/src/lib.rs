@@ -76,7 +76,7 @@ pub mod internal {
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
         pub use crate::checkpoint::{
-            StoredLinears, activation_settings, named_parts, plain_config, read_packed_part, read_part,
+            StoredModel, activation_settings, named_parts, plain_config, read_packed_part, read_part,
         };
     }
 

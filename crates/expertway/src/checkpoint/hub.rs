@@ -48,7 +48,7 @@ impl Repository {
     }
 
     /// Opens the first of `names` that the hub has.
-    pub fn download_first(&self, names: &[&str]) -> Result<File> {
+    pub fn download_first(&self, names: &[&str]) -> Result<Option<File>> {
         let wanted = names.join(" or ");
         let absent = format!("there is no such folder, the Hugging Face cache has no {wanted} for it");
         if let Some(variable) = ["HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"].into_iter().find(|name| flag(name)) {
@@ -59,12 +59,12 @@ impl Repository {
             let client = self.client.get_or_init(super::download::Client::new);
             for name in names {
                 match client.open(&self.id, self.commit.as_deref().unwrap_or("main"), name) {
-                    Ok(Some(file)) => return Ok(file),
+                    Ok(Some(file)) => return Ok(Some(file)),
                     Ok(None) => {}
                     Err(why) => refuse!("{absent}, and the download failed: {why}"),
                 }
             }
-            refuse!("{absent}, and neither has the hub")
+            Ok(None)
         }
         #[cfg(not(feature = "hub"))]
         refuse!("{absent}, and downloads need the `hub` feature of the expertway crate")

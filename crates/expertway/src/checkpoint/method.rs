@@ -63,7 +63,10 @@ impl Method {
         Ok(Some(match (name, given.as_object().map(|object| Settings(object, CONFIG))) {
             ("fp8", Some(settings)) => fp8(settings)?,
             ("gptq", Some(settings)) => {
-                let beside = source.on_disk(GPTQ_CONFIG)?.map(|file| file.json()).transpose()?;
+                // A wrong version shows in symmetric zero points. In others it would not, so it is worth a download.
+                let safe = given["sym"] == true || GPTQ_FORMAT_KEYS.iter().any(|key| settings.get(key).is_some());
+                let beside = if safe { source.on_disk(GPTQ_CONFIG)? } else { source.find_first(&[GPTQ_CONFIG])? };
+                let beside = beside.map(|file| file.json()).transpose()?;
                 gptq(settings, beside.as_ref().map(|json| Settings(json, GPTQ_CONFIG)))?
             }
             ("awq", Some(settings)) => awq(settings)?,

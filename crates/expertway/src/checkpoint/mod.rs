@@ -2,17 +2,17 @@
 //!
 //! `source` reaches files (through `hub` when they are remote), `shards` finds tensors in them, `config` reads what the
 //! layer computes and `method` how it is quantised. `parts` matches tensors to their roles, `scales` and `low_bit` do so
-//! for those of FP8 and 4-bit weights, and `convert` brings them to one layout. `linears` finds the 4-bit matrices
-//! outside the experts.
+//! for those of FP8 and 4-bit weights, and `convert` brings them to one layout. `model` finds the low-bit weights
+//! of a whole model.
 
 mod config;
 mod convert;
 #[cfg(feature = "hub")]
 mod download;
 mod hub;
-mod linears;
 mod low_bit;
 mod method;
+mod model;
 mod parts;
 mod progress;
 mod scales;
@@ -33,7 +33,7 @@ use half::{bf16, f16};
 
 pub use self::{
     config::{LayerConfig, activation_settings, plain_config},
-    linears::StoredLinears,
+    model::StoredModel,
     parts::Part,
 };
 use self::{low_bit::Coded, method::Method, parts::{Piece, Stored}, progress::Progress, shards::Shards, source::Source};

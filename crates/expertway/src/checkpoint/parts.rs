@@ -222,6 +222,27 @@ impl Assignment {
         Ok(())
     }
 
+    /// The routed experts' weights: two tensors in the order given, or else a module for each expert.
+    fn routed(&mut self, [experts, hidden, inner]: [usize; 3], fused: Option<Order>) -> Result<()> {
+        if let Some(order) = fused {
+            self.stacked(Part::GateUp, &FUSED_GATE_UP, &[experts, 2 * inner, hidden], order)?;
+            let order = Order { interleaved: false, ..order };
+            return self.stacked(Part::Down, &FUSED_DOWN, &[experts, hidden, inner], order);
+        }
+        let numbered = self.block.keys().any(|name| name.starts_with("experts.0.w1."));
+        let modules: Vec<String> = (0..experts).map(|expert| format!("experts.{expert}")).collect();
+        let projections = if numbered { ["w1", "w3", "w2"] } else { PROJECTIONS };
+        self.separate([Part::GateUp, Part::Down], &modules, projections, [hidden, inner])
+    }
+
+    fn finish(mut self) -> Result<BTreeMap<Part, Stored>> {
+        if let Some(unknown) = self.block.values().next() {
+            refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
+        }
+        BANKS.into_iter().try_for_each(|bank| self.offer_fp8(bank).and_then(|()| self.offer_low_bit(bank)))?;
+        Ok(self.parts)
+    }
+
     /// Offers a kind of expert as FP8 if all of its matrices are.
     fn offer_fp8(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
         let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)?.scales()) else { return Ok(()) };
@@ -296,19 +317,10 @@ pub(super) fn assign(
     let is_fused = |name: &String| FUSED_GATE_UP.iter().any(|fused| name.starts_with(fused.trim_end_matches("weight")));
     let fused = family == Family::GptOss || block.keys().any(is_fused);
     let order = fused_order(&block, family, config);
-    let numbered = block.keys().any(|name| name.starts_with("experts.0.w1."));
 
     let mut found = Assignment { block, method, parts: BTreeMap::new() };
     found.plain(Part::Router, &["gate.weight", "router.weight", "router.layer.weight"], &[experts, hidden])?;
-    if fused {
-        found.stacked(Part::GateUp, &FUSED_GATE_UP, &[experts, 2 * intermediate, hidden], order)?;
-        let order = Order { interleaved: false, ..order };
-        found.stacked(Part::Down, &FUSED_DOWN, &[experts, hidden, intermediate], order)?;
-    } else {
-        let modules: Vec<String> = (0..experts).map(|expert| format!("experts.{expert}")).collect();
-        let projections = if numbered { ["w1", "w3", "w2"] } else { PROJECTIONS };
-        found.separate([Part::GateUp, Part::Down], &modules, projections, [hidden, intermediate])?;
-    }
+    found.routed([experts, hidden, intermediate], fused.then_some(order))?;
     if family == Family::GptOss {
         let order = Order { transposed: false, ..order };
         found.plain(Part::RouterBias, &["router.bias"], &[experts])?;
@@ -324,9 +336,17 @@ pub(super) fn assign(
         let parts = [Part::SharedGateUp, Part::SharedDown];
         found.separate(parts, &["shared_experts".to_owned()], PROJECTIONS, [hidden, shared_intermediate])?;
     }
-    if let Some(unknown) = found.block.values().next() {
-        refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
-    }
-    BANKS.into_iter().try_for_each(|bank| found.offer_fp8(bank).and_then(|()| found.offer_low_bit(bank)))?;
-    Ok(found.parts)
+    found.finish()
+}
+
+/// For a block that holds only the weights of low-bit routed experts. `shape` is `[E, H, I]`.
+pub(super) fn assign_experts(
+    block: Block,
+    shape: [usize; 3],
+    fused: bool,
+    method: Option<Method>,
+) -> Result<BTreeMap<Part, Stored>> {
+    let mut found = Assignment { block, method, parts: BTreeMap::new() };
+    found.routed(shape, fused.then(Order::default))?;
+    found.finish()
 }

@@ -130,9 +130,9 @@ fn is_expert(within: &str) -> bool {
     ["experts.", "input_linear.", "output_linear."].iter().any(|start| within.starts_with(start))
 }
 
-/// Whether the tensor called `name` belongs to a layer's routed experts.
-pub(super) fn is_routed(name: &str) -> bool {
-    split_name(name).is_some_and(|(_, within)| is_expert(within))
+/// As [`split_name`], if the tensor belongs to a layer's routed experts.
+pub(super) fn routed_name(name: &str) -> Option<(usize, &str)> {
+    split_name(name).filter(|(_, within)| is_expert(within))
 }
 
 pub(super) struct Shards<'a> {
@@ -159,6 +159,11 @@ impl<'a> Shards<'a> {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files.keys().map(String::as_str)
+    }
+
+    /// The file of each tensor.
+    pub fn into_files(self) -> BTreeMap<String, String> {
+        self.files
     }
 
     /// Opens only the files that hold a tensor of the block.

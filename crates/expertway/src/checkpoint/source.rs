@@ -56,15 +56,27 @@ impl Source {
     }
 
     /// Opens the first of `names` that exists, preferring any that needs no download.
-    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+    pub fn find_first(&self, names: &[&str]) -> Result<Option<File>> {
         for name in names {
             if let Some(file) = self.on_disk(name)? {
-                return Ok(file);
+                return Ok(Some(file));
             }
         }
         match self {
-            Self::Folder(_) => refuse!("the folder has no {}", names.join(" or ")),
+            Self::Folder(_) => Ok(None),
             Self::Hub(repository) => repository.download_first(names),
+        }
+    }
+
+    /// As [`find_first`](Self::find_first), for files of which there must be one.
+    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+        let wanted = names.join(" or ");
+        match (self.find_first(names)?, self) {
+            (Some(file), _) => Ok(file),
+            (None, Self::Folder(_)) => refuse!("the folder has no {wanted}"),
+            (None, Self::Hub(_)) => {
+                refuse!("there is no such folder, the Hugging Face cache has no {wanted} for it, and neither has the hub")
+            }
         }
     }
 }

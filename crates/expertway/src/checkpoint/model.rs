@@ -1,0 +1,127 @@
+//! The low-bit weights of a whole model, for a loader that knows the model's shapes and reads the rest itself.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
+
+use super::{
+    StoredLayer, host_slice,
+    low_bit::{CODE_NAMES, Coded},
+    method::Method,
+    open_model,
+    parts::{Order, Piece, assign_experts},
+    plain_config, refuse,
+    shards::{Block, Shards, routed_name},
+};
+use crate::{
+    error::Result,
+    packed::Packing,
+    tensor::{DType, TensorMut},
+};
+
+/// A model whose safetensors files and index have all been checked.
+pub struct StoredModel {
+    method: Option<Method>,
+    files: BTreeMap<String, String>,
+    modules: BTreeSet<String>,
+    /// The tensors of `modules`.
+    tensors: Block,
+    /// Those of the routed experts, for each layer in which they are low-bit.
+    experts: BTreeMap<usize, Block>,
+}
+
+fn module_of(name: &str) -> Option<&str> {
+    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end))
+}
+
+impl StoredModel {
+    /// Reads no weights.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        open_model(folder.as_ref(), |mut source| {
+            let json = source.config()?;
+            let shards = Shards::open(&source)?;
+            let method = Method::read(&json, &source, &shards)?;
+            let coded = || shards.names().filter(|name| module_of(name).is_some() || name.ends_with("_proj_blocks"));
+            let layers: BTreeSet<_> = coded().filter_map(|name| Some(routed_name(name)?.0)).collect();
+            let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);
+            let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
+            let wanted = shards.whole_model(&|name| match routed_name(name) {
+                Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
+                None => modules.contains(name.rsplit_once('.')?.0).then_some(name),
+            })?;
+            let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
+            for (name, tensor) in wanted {
+                let repeated = match routed_name(&name) {
+                    Some((layer, within)) => experts.entry(layer).or_default().insert(within.to_owned(), tensor),
+                    None => tensors.insert(name.clone(), tensor),
+                };
+                if let Some(other) = repeated {
+                    refuse!("`{name}` repeats `{}`", other.name);
+                }
+            }
+            Ok(Self { method, files: shards.into_files(), modules, tensors, experts })
+        })
+    }
+
+    /// The name and file of every tensor that is no part of a low-bit weight.
+    pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
+        let is_low_bit = |name: &str| match routed_name(name) {
+            Some((layer, within)) => self.experts.get(&layer).is_some_and(|block| block.contains_key(within)),
+            None => self.tensors.contains_key(name),
+        };
+        self.files.iter().filter(move |(name, _)| !is_low_bit(name)).map(|(name, file)| (name.as_str(), file.as_str()))
+    }
+
+    /// The routed experts called `module` in the model, if they are low-bit. `shape` is `[E, H, I]`.
+    ///
+    /// The result has no other parts. Rows keep their order, so `interleaved` ones stay so.
+    pub fn experts(&self, module: &str, shape: [usize; 3], interleaved: bool) -> Result<Option<StoredLayer>> {
+        let block = routed_name(&format!("{module}.")).and_then(|(layer, _)| self.experts.get(&layer));
+        let Some(block) = block else { return Ok(None) };
+        let parts = assign_experts(block.clone(), shape, interleaved, self.method)?;
+        Ok(Some(StoredLayer { config: plain_config(shape[1], shape[2], shape[0], 1), parts }))
+    }
+
+    /// The checkpoint's names for its other int4 modules.
+    pub fn modules(&self) -> impl Iterator<Item = &str> {
+        self.modules.iter().map(String::as_str)
+    }
+
+    /// The file that holds the tensor called `name`.
+    pub fn file(&self, name: &str) -> Option<&str> {
+        self.files.get(name).map(String::as_str)
+    }
+
+    /// The format of `module`, whose weight must be of `shape`. Without `has_bias`, any bias must be zero.
+    pub fn packing(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<Packing> {
+        Ok(self.piece(module, shape, has_bias)?.1)
+    }
+
+    /// Fills `out`, of shape `[1, bytes]`, with the packed weight of `module`.
+    pub fn read(&self, module: &str, shape: [usize; 2], has_bias: bool, out: TensorMut<'_>) -> Result<()> {
+        let (piece, packing) = self.piece(module, shape, has_bias)?;
+        Coded::pack(&[piece], packing, host_slice(out, &[DType::U8], 0, &[1, packing.bytes()])?.1)
+    }
+
+    fn piece(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<(Piece, Packing)> {
+        let own = self.tensors.range(format!("{module}.")..format!("{module}/"));
+        let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
+        let mut block: Block = own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
+        let piece = Coded::take(&mut block, &[module], &shape, self.method)?.map(|(tensor, content)| Piece {
+            tensor,
+            index: 0,
+            rows: shape[0],
+            cols: shape[1],
+            order: Order::default(),
+            content,
+        });
+        if let Some(unknown) = block.keys().next() {
+            refuse!("`{unknown}` has no known role in a module that is quantised as config.json describes");
+        }
+        match piece.and_then(|piece| Coded::of(&piece).map(|coded| coded.packing).map(|packing| (piece, packing))) {
+            Some(found) => Ok(found),
+            None => refuse!("`{module}` is not one of the model's int4 modules"),
+        }
+    }
+}

@@ -1,0 +1,118 @@
+"""Loads a whole transformers model with low-bit experts: finds its files, and checks what comes of them."""
+
+from __future__ import annotations
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+
+from . import _held, _native
+from ._quantized import FLOATS
+from ._quantizer import METHOD, Job
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+# These would choose other files than the ones that were checked, or treat the experts as plain tensors.
+_REFUSED_OPTIONS = (
+    *("config", "gguf_file", "state_dict", "subfolder", "variant", "quantization_config", "experts_implementation"),
+    *("distributed_config", "tp_plan", "ignore_mismatched_sizes", "output_loading_info", "torch_dtype"),
+)
+
+
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    zeros: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    model_class: Any = transformers.AutoModelForCausalLM,
+    **options: Any,
+) -> Any:
+    """A model whose routed experts run on Expertway, and stay low-bit if they are stored so.
+
+    `quantize` names a low-bit format of `ew.quantize` for experts that are not, and `group_size` and `zeros` are as
+    there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
+    """
+    _held.require_path(folder_or_hub_id)
+    _held.check_options(quantize, group_size, zeros)
+    if quantize == "fp8":
+        raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
+    if refused := [name for name in options if name in _REFUSED_OPTIONS]:
+        raise TypeError(f"`{refused[0]}` is not an option of this loader; leave it out")
+    chosen = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if chosen is not None and chosen not in FLOATS:
+        raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+
+    folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    stored = _native.StoredModel(str(folder))
+    config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
+    owners = [config, config.get_text_config()]
+    methods = [(vars(owner).pop("quantization_config", None) or {}).get("quant_method") for owner in owners]
+    if "generation_config" not in options and (folder / "generation_config.json").is_file():
+        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    options |= {"config": config, "dtype": chosen or config.dtype or torch.bfloat16}
+
+    try:
+        if "fp8" in methods:
+            raise _native.Error("it is FP8; load it with transformers itself, and experts_implementation='expertway'")
+        with ExitStack() as files:
+            job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
+            model = _load(model_class, job, options)
+    except _native.Error as error:
+        raise _native.Error(f"cannot load {folder_or_hub_id}: {error}") from None
+    model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
+    return model
+
+
+def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
+    name = os.path.expanduser(folder_or_hub_id)
+    if os.path.exists(name) or name.count("/") != 1 or not name[0].isalnum():
+        return Path(name)
+    # Some repositories hold a second copy of the weights, for another library.
+    patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*", "consolidated*"]}
+    try:
+        return Path(snapshot_download(name, **hub_options | patterns))
+    except (OSError, ValueError) as error:
+        raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
+
+
+def _opener(folder: Path, files: ExitStack) -> Any:
+    """Gives the tensor with some name in some file, not yet read."""
+    opened: dict[str, Any] = {}
+
+    def tensor(name: str, file: str) -> Any:
+        if file not in opened:
+            # With a mapping, every 16-bit expert that had been read would stay resident.
+            opened[file] = files.enter_context(safe_open(folder / file, framework="pt", backend="pread"))
+        return opened[file].get_slice(name)
+
+    return tensor
+
+
+def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
+    model, report = model_class.from_pretrained(
+        None,
+        state_dict=job.tensors,
+        quantization_config=job,
+        experts_implementation="expertway",
+        output_loading_info=True,
+        **options,
+    )
+    # transformers would go on with random values.
+    if missing := sorted(report["missing_keys"]):
+        more = f" or for {len(missing) - 1} other tensors" if len(missing) > 1 else ""
+        raise _native.Error(f"its files have nothing for `{missing[0]}`{more} of {type(model).__name__}")
+    model.hf_quantizer.remove_quantization_config(model)
+    if any(isinstance(module, _held.HeldWeight) for module in model.modules()):
+        model.config.quantization_config = {"quant_method": METHOD}
+        # This is saved too, so that transformers alone refuses the files, and does not make up the experts.
+        model.config.experts_implementation = "expertway"
+        # Low-bit weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.
+        model._weight_conversions = []
+    return model
