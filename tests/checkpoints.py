@@ -5,6 +5,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
+import expertway as ew
 from quantized import decode, random_blocks
 
 H, I, E = 32, 16, 4
@@ -74,14 +75,17 @@ def write(folder, config=CONFIG, tensors=None, sharded=False):
 
 
 def decoded_state(layer):
-    """The layer's state, with each FP8 weight and its scales replaced by the float32 values that they stand for."""
-    state = dict(layer.state_dict())
+    """The layer's state, with the tensors of each quantised weight replaced by the float32 values that they stand for."""
+    saved = layer.state_dict()
+    state = {name: tensor for name, tensor in saved.items() if "." not in name}
+    for name in (name.removesuffix(".header") for name in saved if name.endswith(".header")):
+        state[name] = ew.QuantizedWeight.from_state_dict(saved, prefix=f"{name}.").dequantize(torch.float32)
     for name, block_rows in layer._block_rows.items():
         state[name] = decode(state[name], state.pop(f"{name}_scales"), (block_rows, 128)).float()
     return state
 
 
-def assert_holds_layer_1(layer, tensors=None):
+def assert_holds_layer_1(layer, tensors=None, rounded_to=None):
     tensors = make_tensors() if tensors is None else tensors
 
     def stack(modules, *projections):
@@ -96,4 +100,6 @@ def assert_holds_layer_1(layer, tensors=None):
         "shared_gate_up": stack(["shared_experts"], "gate", "up"),
         "shared_down": stack(["shared_experts"], "down"),
     }
-    torch.testing.assert_close(decoded_state(layer), want, rtol=0, atol=0)
+    got = decoded_state(layer)
+    got |= {name: tensor.to(rounded_to).float() for name, tensor in got.items() if rounded_to and tensor.dim() == 3}
+    torch.testing.assert_close(got, want, rtol=0, atol=0)

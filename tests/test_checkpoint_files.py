@@ -58,7 +58,7 @@ def test_config_may_have_a_byte_order_mark_and_whole_numbers_written_as_floats(t
     [
         ({"model_type": "deepseek_v4"}, 'model type is "deepseek_v4"'),
         ({"model_type": None}, "no `model_type`"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"quantization_config": []}, "quantised"),
         ({"scoring_func": "softmax"}, '`scoring_func` in config.json is "softmax"'),
         ({"topk_method": "greedy"}, '`topk_method` in config.json is "greedy"'),

@@ -1,14 +1,17 @@
 """Loading by hub id, from a mock hub on this machine and from the Hugging Face cache."""
 
+import json
 import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 
 import expertway as ew
 from checkpoints import BLOCK, assert_holds_layer_1, make_tensors, write
+from packed_checkpoints import gptq, make_int4
 
 pytestmark = pytest.mark.cpu
 COMMIT = "c0ffee" + "0" * 34
@@ -84,6 +87,15 @@ def test_only_the_layers_bytes_are_fetched_and_all_from_one_commit(hub, sharded)
     assert layer_bytes < sum(hub.sent) < layer_bytes + 6000  # settings, index and headers
     later = [path for path, _ in hub.requests if "/resolve/" in path and "config" not in path]
     assert later and all(COMMIT in path and "c.safetensors" not in path for path in later)
+
+
+def test_gptqs_own_settings_are_fetched_when_nothing_else_would_show_its_version(hub):
+    for settings in (gptq(), gptq(checkpoint_format="gptq_v2")):
+        config, tensors, plain = make_int4(settings)
+        write(hub.folder, config | {"quantization_config": gptq()}, tensors)
+        if "checkpoint_format" in settings:
+            (hub.folder / "quantize_config.json").write_text(json.dumps(settings))
+        assert_holds_layer_1(ew.MoE.from_pretrained("owner/model", layer=1, dtype=torch.float32), plain)
 
 
 def test_the_token_goes_to_the_hub_and_not_to_where_it_redirects(hub, tmp_path, monkeypatch):

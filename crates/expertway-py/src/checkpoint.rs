@@ -83,14 +83,14 @@ impl StoredLayer {
         &self,
         py: Python<'_>,
         place: Place,
-        (name, first): (String, usize),
+        start: (String, usize),
         fields: PackingFields,
         out: View<'_>,
     ) -> PyResult<()> {
-        let (part, packing, out) = (self.part(&name)?, packing(fields)?, out.tensor_mut(place)?);
+        let (part, packing, out) = (self.part(&start.0)?, packing(fields)?, out.tensor_mut(place)?);
         // This sets the quantiser's number of threads.
         place.device()?;
-        interruptible(py, |go_on| read_packed_part(&self.0, part, first, packing, out, go_on))
+        interruptible(py, |go_on| read_packed_part(&self.0, part, start.1, packing, out, go_on))
     }
 }
 

@@ -73,6 +73,11 @@ pub mod internal {
         };
     }
 
+    /// How the Python front holds low-bit weights, and torchao's layout of them.
+    pub mod packed {
+        pub use crate::packed::{fields::*, tiled::Tiling};
+    }
+
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
         pub use crate::checkpoint::{

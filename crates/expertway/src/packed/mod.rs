@@ -3,11 +3,13 @@
 mod codes;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod fields;
 pub(crate) mod layout;
 mod packing;
 mod quantize;
 mod rows;
 mod saved;
+pub(crate) mod tiled;
 
 pub use packing::{LowBit, Packing, Zeros};
 pub use saved::Unpacked;
