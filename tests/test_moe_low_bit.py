@@ -203,8 +203,8 @@ def test_a_tensor_that_does_not_fit_is_refused_by_name(tmp_path, name, end, spoi
         {"quantize": "int4"},
         {"quantize": "int4", "group_size": -1, "zeros": "integer", "dtype": F16},
         {"quantize": "fp6"},
-        {"quantize": "fp6_e2m3", "dtype": F32},
-        {"quantize": "mxfp4"},
+        {"quantize": "fp6_e2m3"},
+        {"quantize": "mxfp4", "dtype": F32},
     ],
     ids=str,
 )

@@ -149,7 +149,7 @@ def test_at_most_one_layers_experts_are_ever_in_16_bits(tmp_path, name, size):
     assert sum(buffer.nbytes for key, buffer in model.named_buffers() if "experts" in key) < 0.33 * 4 * layer_bytes
     with Peak(160) as unquantised:
         from_pretrained(folder)
-    assert unquantised.bytes >= layer_bytes * (4 if name == "qwen3_moe" else 1)
+    assert unquantised.bytes >= 4 * layer_bytes
 
 
 def test_the_model_moves_generates_compiles_trains_and_takes_a_state_dict(tmp_path, device):
@@ -236,6 +236,7 @@ def test_files_are_checked_before_transformers_sees_them(tmp_path):
         ({"quantize": "fp8"}, ValueError, "must be a low-bit format"),
         ({"dtype": "int8"}, TypeError, "`dtype` is 'int8'"),
         ({"variant": "fp16"}, TypeError, "`variant` is not an option"),
+        ({"model_class": "AutoModel"}, TypeError, "`model_class` is 'AutoModel'"),
         ({}, ew.Error, "no such folder"),
     ],
 )

@@ -21,6 +21,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "
 _REFUSED_OPTIONS = (
     *("config", "gguf_file", "state_dict", "subfolder", "variant", "quantization_config", "experts_implementation"),
     *("distributed_config", "tp_plan", "ignore_mismatched_sizes", "output_loading_info", "torch_dtype"),
+    "trust_remote_code",
 )
 
 
@@ -45,22 +46,26 @@ def from_pretrained(
         raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:
         raise TypeError(f"`{refused[0]}` is not an option of this loader; leave it out")
+    if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"`model_class` is {model_class!r}, but must be a class such as transformers.AutoModel")
     chosen = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if chosen is not None and chosen not in FLOATS:
         raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
 
     folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     stored = _native.StoredModel(str(folder))
-    config, options = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **options)
+    reader = getattr(model_class, "config_class", transformers.AutoConfig)
+    config, options = reader.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
     owners = [config, config.get_text_config()]
     methods = [(vars(owner).pop("quantization_config", None) or {}).get("quant_method") for owner in owners]
     if "generation_config" not in options and (folder / "generation_config.json").is_file():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
-    options |= {"config": config, "dtype": chosen or config.dtype or torch.bfloat16}
+    options["dtype"] = chosen or config.dtype or torch.bfloat16
 
     try:
         if "fp8" in methods:
             raise _native.Error("it is FP8; load it with transformers itself, and experts_implementation='expertway'")
+        model_class, options["config"] = _concrete(model_class, config)
         with ExitStack() as files:
             job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
             model = _load(model_class, job, options)
@@ -80,6 +85,16 @@ def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any
         return Path(snapshot_download(name, **hub_options | patterns))
     except (OSError, ValueError) as error:
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
+
+
+def _concrete(model_class: Any, config: Any) -> tuple[Any, Any]:
+    """The class that an automatic one stands for, and its config. Only such a class loads from tensors."""
+    if classes := getattr(model_class, "_model_mapping", None):
+        if type(config) not in classes:
+            raise _native.Error(f"{model_class.__name__} has no {config.model_type} model; pass another `model_class`")
+        model_class = classes[type(config)]
+    text = config.get_text_config()
+    return model_class, text if model_class.config_class is type(text) else config
 
 
 def _opener(folder: Path, files: ExitStack) -> Any:
