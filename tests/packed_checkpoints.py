@@ -30,7 +30,10 @@ def words(nibbles):
 
 def int4_module(generator, settings, shape, scale_dtype=F16, order_seed=0):
     """A module's tensors, by the ends of their names, and its weight in float32."""
-    method, own = settings["quant_method"], settings.get("config_groups", {}).get("group_0", {}).get("weights", settings)
+    method, own = (
+        settings["quant_method"],
+        settings.get("config_groups", {}).get("group_0", {}).get("weights", settings),
+    )
     symmetric, size = own.get("sym", own.get("symmetric", False)), own["group_size"] or -1
     scattered = (own.get("desc_act") and not own.get("static_groups")) or own.get("actorder") == "group"
     first_version = method == "gptq" and "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format"))

@@ -53,6 +53,11 @@ def test_config_may_have_a_byte_order_mark_and_whole_numbers_written_as_floats(t
     assert_holds_layer_1(load(tmp_path))
 
 
+def test_config_may_have_pythons_infinity_and_nan_where_the_layer_does_not_use_them(tmp_path):
+    unused = {"note": 'a "NaN\\', "limits": [float("inf"), -float("inf"), float("nan")]}
+    assert_holds_layer_1(load(write(tmp_path, CONFIG | unused)))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -67,6 +72,7 @@ def test_config_may_have_a_byte_order_mark_and_whole_numbers_written_as_floats(t
         ({"norm_topk_prob": "false"}, "`norm_topk_prob` .* must be true or false"),
         ({"routed_scaling_factor": None}, "no `routed_scaling_factor`"),
         ({"routed_scaling_factor": 1e300}, "`routed_scaling_factor`"),
+        ({"routed_scaling_factor": float("inf")}, '`routed_scaling_factor` in config.json is "Infinity"'),
         ({"hidden_size": 36}, "`hidden_size` in config.json is 36, but must be a multiple of 8"),
         ({"hidden_size": 2**62}, "`hidden_size`"),
         ({"hidden_size": 2**24}, r"gate.weight` has shape \[4, 32\]"),

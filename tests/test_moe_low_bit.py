@@ -113,7 +113,9 @@ def test_the_version_of_gptq_may_be_in_a_file_of_its_own(tmp_path):
     config, tensors, plain = make_int4(SETTINGS["gptq-v2"])
     (tmp_path / "quantize_config.json").write_text(json.dumps(SETTINGS["gptq-v2"]))
     for settings in (None, gptq()):
-        assert_holds_layer_1(load_layer(tmp_path, config | {"quantization_config": settings}, tensors, dtype=F32), plain)
+        assert_holds_layer_1(
+            load_layer(tmp_path, config | {"quantization_config": settings}, tensors, dtype=F32), plain
+        )
     with pytest.raises(ew.Error, match="contradicts another setting of GPTQ's version"):
         load_layer(tmp_path, config | {"quantization_config": gptq(format="gptq")}, tensors)
 
@@ -270,7 +272,9 @@ def test_the_layer_is_saved_in_the_versioned_layout_however_it_is_moved(layer, d
     x, state = Data(device, F16).normal(9, 160), layer.state_dict()
     parts = {name.partition(".")[2] for name in state if name.startswith("down.")}
     assert parts == {"header", "codes", "scales", "zeros", "groups"}
-    assert_same_bits(ew.QuantizedWeight.from_state_dict(state, prefix="down.").dequantize(F32), decoded_state(layer)["down"])
+    assert_same_bits(
+        ew.QuantizedWeight.from_state_dict(state, prefix="down.").dequantize(F32), decoded_state(layer)["down"]
+    )
     loaded, assigned = copy.deepcopy(layer).to("meta").to_empty(device=device), copy.deepcopy(layer).to("meta")
     loaded.load_state_dict(load(save(state)))
     assigned.load_state_dict(load(save(state)), assign=True)

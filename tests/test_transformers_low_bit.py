@@ -137,7 +137,9 @@ class Peak(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize(("name", "size"), [("qwen3_moe", "moe_intermediate_size"), ("granitemoe", "intermediate_size")])
+@pytest.mark.parametrize(
+    ("name", "size"), [("qwen3_moe", "moe_intermediate_size"), ("granitemoe", "intermediate_size")]
+)
 def test_at_most_one_layers_experts_are_ever_in_16_bits(tmp_path, name, size):
     folder = write_model(tmp_path, name, num_hidden_layers=4, **{size: 160})
     layer_bytes = 4 * 3 * 160 * 64 * 2
@@ -198,6 +200,7 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
         ("plain", UP + "weight", None, r"do not make the shape \[4, 192, 64\]"),
         ("plain", UP + "weight", lambda t: t[:8], r"do not make the shape \[4, 192, 64\]"),
         ("plain", UP + "weight", lambda t: t * torch.inf, "cannot quantise expert 2 of"),
+        ("plain", UP + "weight", lambda t: t.to(torch.float8_e4m3fn), "up_proj.weight` is FP8"),
         ("saved", "model.layers.1.mlp.experts.down_proj.header", lambda t: t + 1, "has version 2"),
         ("saved", "model.layers.1.mlp.experts.down_proj.header", None, "only one of the two weights"),
         ("saved", "model.layers.1.mlp.experts.down_proj.zeros", None, "that calls for"),
@@ -212,6 +215,19 @@ def test_a_tensor_that_is_missing_or_does_not_fit_is_refused_by_name(tmp_path, s
     save_file(tensors | ({key: spoil(old)} if spoil else {}), folder / SINGLE)
     with pytest.raises(ew.Error, match=f"cannot load {folder}: .*{message}"):
         from_pretrained(folder, quantize="int4")
+
+
+@pytest.mark.parametrize(
+    ("settings", "sizes", "message"),
+    [
+        (gptq(), {"num_local_experts": 3}, "experts.3.*has no known role"),
+        (gptq(), {"num_local_experts": 10**9}, "1000000000 experts, but it must have 1 to 2048"),
+        (None, {"intermediate_size": 2**20}, "do not make the shape"),
+    ],
+)
+def test_a_config_that_contradicts_the_files_is_refused(tmp_path, settings, sizes, message):
+    with pytest.raises(ew.Error, match=message):
+        from_pretrained(write_model(tmp_path, "mixtral", settings), quantize="int4", **sizes)
 
 
 def test_files_are_checked_before_transformers_sees_them(tmp_path):

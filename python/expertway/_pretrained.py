@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -56,15 +57,13 @@ def from_pretrained(
     stored = _native.StoredModel(str(folder))
     reader = getattr(model_class, "config_class", transformers.AutoConfig)
     config, options = reader.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
-    owners = [config, config.get_text_config()]
-    methods = [(vars(owner).pop("quantization_config", None) or {}).get("quant_method") for owner in owners]
+    for owner in (config, config.get_text_config()):
+        vars(owner).pop("quantization_config", None)
     if "generation_config" not in options and (folder / "generation_config.json").is_file():
         options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
     options["dtype"] = chosen or config.dtype or torch.bfloat16
 
     try:
-        if "fp8" in methods:
-            raise _native.Error("it is FP8; load it with transformers itself, and experts_implementation='expertway'")
         model_class, options["config"] = _concrete(model_class, config)
         with ExitStack() as files:
             job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
@@ -97,7 +96,7 @@ def _concrete(model_class: Any, config: Any) -> tuple[Any, Any]:
     return model_class, text if model_class.config_class is type(text) else config
 
 
-def _opener(folder: Path, files: ExitStack) -> Any:
+def _opener(folder: Path, files: ExitStack) -> Callable[[str, str], Any]:
     """Gives the tensor with some name in some file, not yet read."""
     opened: dict[str, Any] = {}
 
@@ -105,7 +104,12 @@ def _opener(folder: Path, files: ExitStack) -> Any:
         if file not in opened:
             # With a mapping, every 16-bit expert that had been read would stay resident.
             opened[file] = files.enter_context(safe_open(folder / file, framework="pt", backend="pread"))
-        return opened[file].get_slice(name)
+        found = opened[file].get_slice(name)
+        if found.get_dtype().startswith("F8"):
+            raise _native.Error(
+                f"`{name}` is FP8; use transformers' own loader, with experts_implementation='expertway'"
+            )
+        return found
 
     return tensor
 

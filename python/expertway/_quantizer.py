@@ -253,12 +253,12 @@ class _Quantizer(HfQuantizer):
 
     def _quantize(self, model: Any, name: str, matrices: Sequence[Tensor]) -> None:
         job, unfilled, shape = self.job, self.unfilled[name], self.shapes[name]
-        data = torch.empty_like(unfilled.data, device="cpu")
-        self._make_room(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._packing, self.dtype))
-        transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         # transformers would bury an exception in a report of its own.
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
+        data = torch.empty_like(unfilled.data, device="meta" if self.fault else "cpu")
+        self._make_room(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._packing, self.dtype))
+        transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:
                 matrix = matrix.cpu().mT if transposed else matrix.cpu()
@@ -273,7 +273,9 @@ class _Quantizer(HfQuantizer):
         # transformers leaves this check to the quantiser.
         for name, tensor in model.state_dict().items():
             if tensor.shape != self.shapes.get(name, tensor.shape):
-                raise Error(f"`{name}` has shape {list(tensor.shape)}, but config.json makes it {list(self.shapes[name])}")
+                raise Error(
+                    f"`{name}` has shape {list(tensor.shape)}, but config.json makes it {list(self.shapes[name])}"
+                )
         for name in [name for name, module in model.named_modules() if isinstance(module, _Room)]:
             room = model.get_submodule(name)
             device, room.data = room.data.device, None

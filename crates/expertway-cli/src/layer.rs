@@ -60,7 +60,8 @@ impl Stack {
 
     /// The type and shape of the tensor that holds it.
     pub fn layout(&self) -> (DType, Vec<usize>) {
-        self.packing.map_or((DType::BF16, self.shape.clone()), |packing| (DType::U8, vec![self.shape[0], packing.bytes()]))
+        self.packing
+            .map_or((DType::BF16, self.shape.clone()), |packing| (DType::U8, vec![self.shape[0], packing.bytes()]))
     }
 
     pub fn expert(&self, index: usize) -> &[bf16] {
@@ -125,7 +126,9 @@ impl Bank<Stack> {
 
 impl<'a> Bank<Tensor<'a>> {
     pub fn call(self, config: &LayerConfig, [x, ids, weights]: [Tensor<'a>; 3]) -> Result<expertway::Experts<'a>> {
-        let weight = |data: Tensor<'a>, packing: Option<Packing>| packing.map_or(Ok(data.into()), |packing| Weight::packed(data, packing));
+        let weight = |data: Tensor<'a>, packing: Option<Packing>| {
+            packing.map_or(Ok(data.into()), |packing| Weight::packed(data, packing))
+        };
         let (gate_up, down) = (weight(self.gate_up, self.packings[0])?, weight(self.down, self.packings[1])?);
         Ok(expertway::Experts::new(x, ids, weights, gate_up, down)
             .activation(config.activation)

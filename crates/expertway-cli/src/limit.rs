@@ -27,7 +27,10 @@ impl Work {
 
     pub fn experts(bank: &Bank<Stack>, slots: &Slots) -> Self {
         let active = slots.loads(bank.experts()).iter().filter(|&&rows| rows > 0).count();
-        Self { bytes: (active * bank.bytes_each()) as f64, ..Self::product(slots.ids.len(), active, bank.weights_each()) }
+        Self {
+            bytes: (active * bank.bytes_each()) as f64,
+            ..Self::product(slots.ids.len(), active, bank.weights_each())
+        }
     }
 }
 

@@ -171,7 +171,8 @@ fn positive(value: &Value) -> Option<f32> {
 
 pub(super) fn parse(json: &Map<String, Value>) -> Result<(Family, LayerConfig)> {
     let outer = Settings(json, CONFIG);
-    let settings = outer.optional("text_config", "an object", Value::as_object)?.map_or(outer, |text| Settings(text, CONFIG));
+    let settings =
+        outer.optional("text_config", "an object", Value::as_object)?.map_or(outer, |text| Settings(text, CONFIG));
     let named_by = if settings.get("model_type").is_some() { settings } else { outer };
     let model_type = named_by.required("model_type", "a string", Value::as_str)?;
     let Some(&(_, family)) = MODEL_TYPES.iter().find(|(known, _)| *known == model_type) else {

@@ -81,7 +81,8 @@ impl Module<'_> {
         if writer == Writer::CompressedTensors {
             codes = self.required(".weight_packed", &[I32], &[rows, col_words])?;
             scales = self.required(".weight_scale", FLOATS, &[rows, count])?;
-            zeros = (!symmetric).then(|| self.required(".weight_zero_point", &[I32], &[row_words, count])).transpose()?;
+            zeros =
+                (!symmetric).then(|| self.required(".weight_zero_point", &[I32], &[row_words, count])).transpose()?;
             (order_name, shape) = (".weight_g_idx", self.optional(".weight_shape", &[I32, I64], &[2])?);
         } else {
             let code_shape = if writer == Writer::Awq { [cols, row_words] } else { [col_words, rows] };
@@ -153,13 +154,17 @@ impl Coded {
             coded.check(piece)?;
             let own = coded.read_groups()?;
             if *groups.get_or_insert_with(|| own.clone()) != own {
-                refuse!("`{first}` and `{}` have different act-orders, but gate and up must share one", piece.tensor.name);
+                refuse!(
+                    "`{first}` and `{}` have different act-orders, but gate and up must share one",
+                    piece.tensor.name
+                );
             }
             codes.extend(coded.read_codes(piece)?);
             scales.extend(coded.read_scales(piece)?);
             zeros.extend(coded.read_zeros()?);
         }
-        let parts = Unpacked::<&[u8]> { codes: &codes, scales: &scales, zeros: &zeros, groups: &groups.unwrap_or_default() };
+        let parts =
+            Unpacked::<&[u8]> { codes: &codes, scales: &scales, zeros: &zeros, groups: &groups.unwrap_or_default() };
         packing.pack(parts, out).map_err(|why| Error::Checkpoint(format!("cannot use `{first}`: {why}")))
     }
 
@@ -193,7 +198,9 @@ impl Coded {
         match self.writer {
             None => reordered(&tensor.read(index, tensor.shape[0])?, [rows, cols / WORD_CODES], order),
             Some(Writer::CompressedTensors) => tensor.read(0, 1),
-            Some(Writer::GptqV1 | Writer::GptqV2) => reordered(&tensor.read(0, 1)?, [rows, cols / WORD_CODES], TRANSPOSED),
+            Some(Writer::GptqV1 | Writer::GptqV2) => {
+                reordered(&tensor.read(0, 1)?, [rows, cols / WORD_CODES], TRANSPOSED)
+            }
             Some(Writer::Awq) => {
                 // For each 8 outputs, a word for each input.
                 let words = reordered(&tensor.read(0, 1)?, [tensor.shape[1], cols], TRANSPOSED)?;
@@ -201,7 +208,10 @@ impl Coded {
                 for (row, codes) in codes.chunks_exact_mut(cols / 2).enumerate() {
                     let pairs = words.as_chunks::<4>().0[row / WORD_CODES * cols..].chunks_exact(2);
                     let at = AWQ_NIBBLES[row % WORD_CODES];
-                    codes.iter_mut().zip(pairs).for_each(|(to, two)| *to = nibble(two[0], at) | nibble(two[1], at) << 4);
+                    codes
+                        .iter_mut()
+                        .zip(pairs)
+                        .for_each(|(to, two)| *to = nibble(two[0], at) | nibble(two[1], at) << 4);
                 }
                 Ok(codes)
             }
@@ -257,7 +267,9 @@ impl Coded {
             return tensor.read(0, 1);
         }
         let size = self.packing.group_size as i64;
-        if let Some((group, input)) = integers(tensor)?.into_iter().zip(0..).find(|(group, input)| *group != input / size) {
+        if let Some((group, input)) =
+            integers(tensor)?.into_iter().zip(0..).find(|(group, input)| *group != input / size)
+        {
             refuse!(
                 "`{}` puts input {input} in group {group}, but the model's group size and act-order make it {}",
                 tensor.name,

@@ -162,7 +162,9 @@ fn compressed_tensors(settings: Settings<'_>) -> Result<Method> {
             writer: Writer::CompressedTensors,
             group_size: if strategy == "group" { group_size(weights)? } else { WHOLE },
             symmetric: weights.optional("symmetric", FLAG, Value::as_bool)?.unwrap_or(true),
-            act_order: weights.get("actorder").is_some_and(|order| order == "group" || order == "dynamic" || order == true),
+            act_order: weights
+                .get("actorder")
+                .is_some_and(|order| order == "group" || order == "dynamic" || order == true),
         })
     };
     let schemes = groups.into_iter().map(scheme).collect::<Result<Vec<_>>>()?;

@@ -36,7 +36,14 @@ pub use self::{
     model::StoredModel,
     parts::Part,
 };
-use self::{low_bit::Coded, method::Method, parts::{Piece, Stored}, progress::Progress, shards::Shards, source::Source};
+use self::{
+    low_bit::Coded,
+    method::Method,
+    parts::{Piece, Stored},
+    progress::Progress,
+    shards::Shards,
+    source::Source,
+};
 use crate::{
     device::Device,
     error::{Error, Result, require},
@@ -152,9 +159,9 @@ impl StoredLayer {
     /// Quantises one expert from its values as `T`.
     fn quantize<T: Element>(&self, part: Part, expert: usize, packing: Packing, out: &mut [u8]) -> Result<()> {
         let values = self.read_experts::<T>(part, expert..expert + 1)?;
-        packing.quantize(Tensor::new(&values, &[packing.outputs, packing.inputs])?, out).map_err(|why| {
-            Error::Checkpoint(format!("cannot quantise expert {expert} of `{}`: {why}", part.name()))
-        })
+        packing
+            .quantize(Tensor::new(&values, &[packing.outputs, packing.inputs])?, out)
+            .map_err(|why| Error::Checkpoint(format!("cannot quantise expert {expert} of `{}`: {why}", part.name())))
     }
 
     fn stored(&self, part: Part) -> Result<&Stored> {
@@ -208,7 +215,8 @@ pub fn read_part(
         }
         start = end;
     }
-    let read = |(piece, overlap): &(&Piece, Range<usize>), out: &mut [u8]| convert::read(piece, overlap.clone(), dtype, out);
+    let read =
+        |(piece, overlap): &(&Piece, Range<usize>), out: &mut [u8]| convert::read(piece, overlap.clone(), dtype, out);
     run_jobs(part, &jobs, cores(), &progress, go_on, read)
 }
 
@@ -245,7 +253,12 @@ pub fn read_packed_part(
 }
 
 /// The first size and the bytes of `out`, which must be a contiguous slice from `first` on of a tensor of shape `whole`.
-fn host_slice<'a>(out: TensorMut<'a>, dtypes: &[DType], first: usize, whole: &[usize]) -> Result<(usize, &'a mut [u8])> {
+fn host_slice<'a>(
+    out: TensorMut<'a>,
+    dtypes: &[DType],
+    first: usize,
+    whole: &[usize],
+) -> Result<(usize, &'a mut [u8])> {
     let out = &out.0;
     Argument::new("out", out, &Device::cpu(), dtypes)?;
     let (shape, span) = (out.shape(), out.span());

@@ -16,6 +16,7 @@ use super::{
 };
 use crate::{
     error::Result,
+    operand::MAX_EXPERTS,
     packed::Packing,
     tensor::{DType, TensorMut},
 };
@@ -79,6 +80,9 @@ impl StoredModel {
     pub fn experts(&self, module: &str, shape: [usize; 3], interleaved: bool) -> Result<Option<StoredLayer>> {
         let block = routed_name(&format!("{module}.")).and_then(|(layer, _)| self.experts.get(&layer));
         let Some(block) = block else { return Ok(None) };
+        if !(1..=MAX_EXPERTS).contains(&shape[0]) {
+            refuse!("config.json gives `{module}` {} experts, but it must have 1 to {MAX_EXPERTS}", shape[0]);
+        }
         let parts = assign_experts(block.clone(), shape, interleaved, self.method)?;
         Ok(Some(StoredLayer { config: plain_config(shape[1], shape[2], shape[0], 1), parts }))
     }

@@ -123,7 +123,8 @@ fn split_name(mut name: &str) -> Option<(usize, &str)> {
         name = rest;
     }
     let (layer, rest) = name.strip_prefix("layers.")?.split_once('.')?;
-    Some((layer.parse().ok()?, rest.strip_prefix("mlp.").or_else(|| rest.strip_prefix("block_sparse_moe."))?))
+    let (block, within) = rest.split_once('.')?;
+    ["mlp", "block_sparse_moe", "feed_forward", "ffn"].contains(&block).then_some((layer.parse().ok()?, within))
 }
 
 fn is_expert(within: &str) -> bool {

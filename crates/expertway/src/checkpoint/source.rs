@@ -75,7 +75,9 @@ impl Source {
             (Some(file), _) => Ok(file),
             (None, Self::Folder(_)) => refuse!("the folder has no {wanted}"),
             (None, Self::Hub(_)) => {
-                refuse!("there is no such folder, the Hugging Face cache has no {wanted} for it, and neither has the hub")
+                refuse!(
+                    "there is no such folder, the Hugging Face cache has no {wanted} for it, and neither has the hub"
+                )
             }
         }
     }
@@ -132,7 +134,24 @@ impl File {
         if text.iter().take(4).any(|&byte| byte == 0) {
             refuse!("{name} is not UTF-8 text; if it is UTF-16, save it again as UTF-8");
         }
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        serde_json::from_slice(text)
+            .or_else(|error| serde_json::from_slice(&quote_non_finite(text)).map_err(|_| error))
             .map_err(|error| Error::Checkpoint(format!("{name} is not a JSON object: {:.200}", error.to_string())))
     }
+}
+
+/// Python writes infinities and NaN as bare words, which JSON lacks. As strings, they are refused only if they are used.
+fn quote_non_finite(mut rest: &[u8]) -> Vec<u8> {
+    let (mut text, mut in_string) = (Vec::with_capacity(rest.len()), false);
+    while let Some(&byte) = rest.first() {
+        let word =
+            ["Infinity", "-Infinity", "NaN"].into_iter().find(|word| !in_string && rest.starts_with(word.as_bytes()));
+        let (taken, after) = rest.split_at(word.map_or(if byte == b'\\' { 2 } else { 1 }, str::len).min(rest.len()));
+        let quote: &[u8] = if word.is_some() { b"\"" } else { b"" };
+        text.extend([quote, taken, quote].into_iter().flatten());
+        in_string ^= byte == b'"';
+        rest = after;
+    }
+    text
 }
