@@ -22,48 +22,52 @@ struct GroupCopier {
     static constexpr bool kIsInt4 = Cfg::kDecoder != Decoder::kMxfp4;
     const u8* source;
     u32 steps_left;  // of `kGroupStep` inputs, before `source` moves to the next group
+    u32 steps;       // that have something to read. In the others, and for zeros that there are none of, it stores 0.
+    bool is_needed;
 
     EW_DEVICE GroupCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kGroupBytes<Cfg>) return;
         const u32 strip = thread() % kStageStrips<Cfg>, block = strip / 8;
         const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
-        const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2;
+        const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2, half = part() % 2;
+        const bool exists = part() < 2 || p.packed.zeros != Zeros::kSymmetric;
         source = p.packed.scales_of(tile.group) + min(output, p.packed.padded_outputs - kStripOutputs) * bytes;
-        if (part() >= 2 && p.packed.zeros != Zeros::kSymmetric) source += p.packed.zeros_offset;
+        if (part() >= 2 && exists) source += p.packed.zeros_offset;
         steps_left = p.packed.group_steps;
-        if (part() % 2) advance(p);
+        steps = exists ? (p.inputs + kPackedStep - 1 - half * kGroupStep) / kPackedStep : 0;
+        is_needed = kIsInt4 ? part() < 4 && (!half || splits_steps(p.packed)) : part() == 0;
+        if (half) advance(p);
     }
 
     // Steps come in order.
     EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) {
+        if (!is_needed) return;
         const u32 target = stage + kGroupsOffset<Cfg> + thread() * kStripScaleBytes<Cfg>;
         if constexpr (!kIsInt4) {
-            if (part() == 0) copy_async(target, source, 16);
+            copy_async(target, source, 16);
             source += p.packed.scale_row_bytes;
         } else {
-            // What lies past the last input, and zeros that there are none of, are not read.
-            const bool exists = step * kPackedStep + part() % 2 * kGroupStep < p.inputs &&
-                                (part() < 2 || p.packed.zeros != Zeros::kSymmetric);
-            if (part() < 4 && (part() % 2 == 0 || splits_steps(p.packed))) {
-                const u8* from = exists ? source : p.weights;
-                copy_async(target, from, exists ? 16 : 0);
-                if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
-                    copy_async(target + 16, from + 16, exists ? 16 : 0);
-                }
+            const u8* from = step < steps ? source : p.weights;
+            copy_async(target, from, step < steps ? 16 : 0);
+            if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
+                copy_async(target + 16, from + 16, step < steps ? 16 : 0);
             }
             advance(p), advance(p);
         }
     }
 
     EW_DEVICE void advance(const GemmParams& p) {
-        if (--steps_left == 0) steps_left = p.packed.group_steps, source += p.packed.scale_row_bytes;
+        const bool ends = steps_left == 1;
+        steps_left = ends ? p.packed.group_steps : steps_left - 1;
+        source += ends ? p.packed.scale_row_bytes : 0;
     }
 
     static EW_DEVICE u32 thread() { return threadIdx.x % kWarpgroupThreads; }
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
-// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen inputs.
+// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen
+// inputs.
 template <class Cfg>
 struct CodeReader {
     using T = typename Cfg::Element;
@@ -82,7 +86,8 @@ struct CodeReader {
         codes_offset = strip * kStripBytes + lane * kWords * 4;
         // A transposed load gives each lane its own output of two strips, if they are the matrix's even and odd rows.
         const u32 plane = kDecoder == Decoder::kInt4 ? lane / 16 * 2 * kHalfScaleBytes<Cfg> : 0;
-        const u32 own = kDecoder == Decoder::kInt4Mixed ? lane / 4 * packed.scale_bytes() : (lane / 8 % 2 * 8 + lane % 2) * 16;
+        const u32 own =
+            kDecoder == Decoder::kInt4Mixed ? lane / 4 * packed.scale_bytes() : (lane / 8 % 2 * 8 + lane % 2) * 16;
         groups_offset = kGroupsOffset<Cfg> + strip * kStripScaleBytes<Cfg> + plane + own;
     }
 
@@ -102,13 +107,14 @@ struct CodeReader {
             }
         }
         if constexpr (kDecoder == Decoder::kMxfp4) load_matrices<true>(groups, groups_address);
+        if constexpr (kDecoder == Decoder::kInt4) fetch_groups();
     }
 
     // Gives the first operand of `mma` for each block.
     EW_DEVICE void decode(u32 (&weights)[2][4], u32 k) {
         if (k == 2 && kDecoder != Decoder::kMxfp4 && splits_steps(packed)) groups_address += kHalfScaleBytes<Cfg>;
         if constexpr (kDecoder == Decoder::kInt4) {
-            if (k % 2 == 0) fetch_groups();
+            if (k == 2) fetch_groups();
         }
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {
@@ -116,7 +122,8 @@ struct CodeReader {
             u32 pairs[2];
             if constexpr (kDecoder == Decoder::kFp6) {
                 const Minifloat<T> small(6, packed.exponent_bits);
-                pairs[0] = small.pair(words[block][strip][k], false), pairs[1] = small.pair(words[block][strip][k], true);
+                pairs[0] = small.pair(words[block][strip][k], false),
+                pairs[1] = small.pair(words[block][strip][k], true);
             } else if constexpr (kDecoder == Decoder::kMxfp4) {
                 decode_mxfp4(pairs, block, strip, k);
             } else if constexpr (kDecoder == Decoder::kInt4Mixed) {
@@ -142,7 +149,8 @@ struct CodeReader {
     EW_DEVICE void decode_int4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 whole = int4_pair<T>(words[block][strip][k / 2], k % 2 * 2 + i, repeat_half(offsets[block], strip));
+            const u32 whole =
+                int4_pair<T>(words[block][strip][k / 2], k % 2 * 2 + i, repeat_half(offsets[block], strip));
             pairs[i] = fma_pairs<T>(whole, repeat_half(groups[block], strip), repeat_half(groups[2 + block], strip));
         }
     }
@@ -150,16 +158,20 @@ struct CodeReader {
     // The scales are of another type than the rows, so the arithmetic is FP32.
     EW_DEVICE void decode_mixed(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
         const auto real = [&](u32 plane) {
-            const u32 address = groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
+            const u32 address =
+                groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
             const u32 word = load_shared_word(address & ~3), half = word >> address % 4 * 8;
-            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word) : T::kIsBF16 ? F16::low(half) : BF16::low(half);
+            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word)
+                   : T::kIsBF16                       ? F16::low(half)
+                                                      : BF16::low(half);
         };
         const float scale = real(0), zero = real(1);
         const bool integer = packed.zeros == Zeros::kInteger;
         const float carried_zero = BF16::low(kCarrier<BF16>) + (integer ? zero : 8.0f);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 carried = mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
+            const u32 carried =
+                mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
             const auto value = [&](float code) { return fmaf(code - carried_zero, scale, integer ? 0.0f : zero); };
             pairs[i] = T::pack(value(BF16::low(carried)), value(BF16::high(carried)));
         }
