@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
 pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 
 pub(super) enum Source {
     Folder(PathBuf),
@@ -46,20 +46,39 @@ impl Source {
         file.json()
     }
 
-    /// Opens the first of `names` that exists, preferring any that needs no download.
-    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+    /// Opens the file called `name`, if there is one that needs no download.
+    pub fn on_disk(&self, name: &str) -> Result<Option<File>> {
         let folder = match self {
             Self::Folder(folder) => Some(folder.clone()),
             Self::Hub(repository) => repository.cached_snapshot(),
         };
-        for (folder, name) in folder.iter().flat_map(|folder| names.iter().map(move |name| (folder, name))) {
-            if let Some(file) = File::local(folder, name)? {
-                return Ok(file);
+        folder.map_or(Ok(None), |folder| File::local(&folder, name))
+    }
+
+    /// Opens the first of `names` that exists, preferring any that needs no download.
+    pub fn find_first(&self, names: &[&str]) -> Result<Option<File>> {
+        for name in names {
+            if let Some(file) = self.on_disk(name)? {
+                return Ok(Some(file));
             }
         }
         match self {
-            Self::Folder(_) => refuse!("the folder has no {}", names.join(" or ")),
+            Self::Folder(_) => Ok(None),
             Self::Hub(repository) => repository.download_first(names),
+        }
+    }
+
+    /// As [`find_first`](Self::find_first), for files of which there must be one.
+    pub fn open_first(&self, names: &[&str]) -> Result<File> {
+        let wanted = names.join(" or ");
+        match (self.find_first(names)?, self) {
+            (Some(file), _) => Ok(file),
+            (None, Self::Folder(_)) => refuse!("the folder has no {wanted}"),
+            (None, Self::Hub(_)) => {
+                refuse!(
+                    "there is no such folder, the Hugging Face cache has no {wanted} for it, and neither has the hub"
+                )
+            }
         }
     }
 }
@@ -115,7 +134,24 @@ impl File {
         if text.iter().take(4).any(|&byte| byte == 0) {
             refuse!("{name} is not UTF-8 text; if it is UTF-16, save it again as UTF-8");
         }
-        serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text))
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text);
+        serde_json::from_slice(text)
+            .or_else(|error| serde_json::from_slice(&quote_non_finite(text)).map_err(|_| error))
             .map_err(|error| Error::Checkpoint(format!("{name} is not a JSON object: {:.200}", error.to_string())))
     }
+}
+
+/// Python writes infinities and NaN as bare words, which JSON lacks. As strings, they are refused only if they are used.
+fn quote_non_finite(mut rest: &[u8]) -> Vec<u8> {
+    let (mut text, mut in_string) = (Vec::with_capacity(rest.len()), false);
+    while let Some(&byte) = rest.first() {
+        let word =
+            ["Infinity", "-Infinity", "NaN"].into_iter().find(|word| !in_string && rest.starts_with(word.as_bytes()));
+        let (taken, after) = rest.split_at(word.map_or(if byte == b'\\' { 2 } else { 1 }, str::len).min(rest.len()));
+        let quote: &[u8] = if word.is_some() { b"\"" } else { b"" };
+        text.extend([quote, taken, quote].into_iter().flatten());
+        in_string ^= byte == b'"';
+        rest = after;
+    }
+    text
 }
