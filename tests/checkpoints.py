@@ -75,7 +75,7 @@ def write(folder, config=CONFIG, tensors=None, sharded=False):
 
 
 def decoded_state(layer):
-    """The layer's state, with the tensors of each quantised weight replaced by the float32 values that they stand for."""
+    """The layer's state, with each quantised weight's tensors replaced by the float32 values that they stand for."""
     saved = layer.state_dict()
     state = {name: tensor for name, tensor in saved.items() if "." not in name}
     for name in (name.removesuffix(".header") for name in saved if name.endswith(".header")):

@@ -232,7 +232,7 @@ def test_a_config_that_contradicts_the_files_is_refused(tmp_path, settings, size
 
 def test_files_are_checked_before_transformers_sees_them(tmp_path):
     folder = write_model(tmp_path, "mixtral", gptq(bits=3))
-    with pytest.raises(ew.Error, match="`bits` in config.json is 3"):
+    with pytest.raises(ew.Error, match=r"`bits` in config\.json is 3"):
         from_pretrained(folder)
     names = list(load_file(folder / SINGLE))
     os.truncate(folder / "plain" / SINGLE, 10_000)

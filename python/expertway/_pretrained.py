@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 from . import _held, _native
 from ._quantized import FLOATS
-from ._quantizer import METHOD, Job
+from ._quantizer import METHOD, Job, misshapen
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # These would choose other files than the ones that were checked, or treat the experts as plain tensors.
@@ -79,9 +79,9 @@ def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any
     if os.path.exists(name) or name.count("/") != 1 or not name[0].isalnum():
         return Path(name)
     # Some repositories hold a second copy of the weights, for another library.
-    patterns = {"allow_patterns": ["*.json", "*.safetensors"], "ignore_patterns": ["*/*", "consolidated*"]}
+    wanted, copies = ["*.json", "*.safetensors"], ["*/*", "consolidated*"]
     try:
-        return Path(snapshot_download(name, **hub_options | patterns))
+        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
     except (OSError, ValueError) as error:
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
 
@@ -121,9 +121,12 @@ def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
         quantization_config=job,
         experts_implementation="expertway",
         output_loading_info=True,
+        ignore_mismatched_sizes=True,
         **options,
     )
     # transformers would go on with random values.
+    for name, found, shape in sorted(report["mismatched_keys"]):
+        raise misshapen(name, found, shape)
     if missing := sorted(report["missing_keys"]):
         more = f" or for {len(missing) - 1} other tensors" if len(missing) > 1 else ""
         raise _native.Error(f"its files have nothing for `{missing[0]}`{more} of {type(model).__name__}")

@@ -71,6 +71,10 @@ class _Room(nn.Module):
         self.register_buffer("data", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
 
 
+def misshapen(name: str, found: Sequence[int], shape: Sequence[int]) -> Error:
+    return Error(f"`{name}` has shape {list(found)}, but config.json makes it {list(shape)}")
+
+
 def _put(model: nn.Module, name: str, value: nn.Module) -> None:
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
@@ -234,7 +238,7 @@ class _Quantizer(HfQuantizer):
         is_linear = attribute == "weight" and type(model.get_submodule(path)) is nn.Linear
         return is_linear and name not in (*tied, *tied.values())
 
-    def update_weight_conversions(self, conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[Any], model: Any = None) -> list[Any]:
         for each in conversions if self.unfilled else ():
             steps = [(type(step), getattr(step, "dim", None)) for step in getattr(each, "operations", ())]
             if steps == [(MergeModulelist, 0), (Concatenate, 1)] and each.target_patterns[0].endswith("gate_up_proj"):
@@ -270,12 +274,10 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
         if self.fault:
             raise self.fault
-        # transformers leaves this check to the quantiser.
+        # Some versions of transformers leave this check to the quantiser.
         for name, tensor in model.state_dict().items():
             if tensor.shape != self.shapes.get(name, tensor.shape):
-                raise Error(
-                    f"`{name}` has shape {list(tensor.shape)}, but config.json makes it {list(self.shapes[name])}"
-                )
+                raise misshapen(name, tensor.shape, self.shapes[name])
         for name in [name for name, module in model.named_modules() if isinstance(module, _Room)]:
             room = model.get_submodule(name)
             device, room.data = room.data.device, None
