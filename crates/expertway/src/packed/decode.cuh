@@ -15,7 +15,6 @@ struct PackedParams {
     u64 zeros_offset;      // in bytes from the scales, as is the next
     u64 positions_offset;  // 0 unless the inputs are reordered
     u32 scale_row_bytes;
-    u32 scale_rows;
     u32 group_steps;  // of `kGroupStep` inputs
     u32 padded_outputs;
     u32 steps;

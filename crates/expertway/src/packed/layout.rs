@@ -29,8 +29,7 @@ pub(crate) struct Layout {
     pub steps: usize,
     /// Of one output's codes in a step.
     pub line_bytes: usize,
-    /// Rows of scales. For MXFP4 a row serves a step.
-    pub scale_rows: usize,
+    /// A row of scales serves a group, or for MXFP4 a step.
     pub scale_row_bytes: usize,
     pub scales: usize,
     pub zeros: usize,
@@ -54,7 +53,7 @@ impl Packing {
         let zeros = scales + scale_rows * scale_row_bytes;
         let positions = zeros + if self.zeros == Zeros::Symmetric { 0 } else { zeros - scales };
         let bytes = positions + if self.reordered { 4 * self.inputs } else { 0 };
-        Layout { padded_outputs, steps, line_bytes, scale_rows, scale_row_bytes, scales, zeros, positions, bytes }
+        Layout { padded_outputs, steps, line_bytes, scale_row_bytes, scales, zeros, positions, bytes }
     }
 }
 
