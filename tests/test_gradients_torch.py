@@ -110,6 +110,8 @@ def test_a_second_gradient_is_refused():
         "linear": ew.linear(x, w[0]),
         "grouped_linear": ew.grouped_linear(x, w, torch.tensor([1, 3])),
         "experts": ew.experts(x, torch.zeros(4, 1, dtype=torch.int64), x[:, :1], w, w, activation="relu2"),
+        "te.moe_permute": te.moe_permute(x, x > 0)[0],
+        "te.moe_unpermute": te.moe_unpermute(*te.moe_permute(x.detach(), x > 0), x),
     }.items():
         with pytest.raises(ew.Error, match=f"expertway.{name} has no second gradient"):
             torch.autograd.grad(result.sum(), x, create_graph=True)

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import _library, _stages
+from .._training import _refuse_second_order
 
 MAX_SLOTS = 32
 MAX_EXPERTS = 2048
@@ -77,8 +77,8 @@ class Spread(torch.autograd.Function):
         return pick(tokens, slots // row_of_slot.shape[1])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grads: Tensor) -> Any:
+        _refuse_second_order("te.moe_permute")
         return _sum_slots(grads, ctx.saved_tensors[0], None), None, None
 
 
@@ -90,8 +90,8 @@ class Merge(torch.autograd.Function):
         return _sum_slots(rows, row_of_slot, weights)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grads: Tensor) -> Any:
+        _refuse_second_order("te.moe_unpermute")
         rows, row_of_slot, weights = ctx.saved_tensors
         slots = slot_of_row(row_of_slot, ctx.rows)
         tokens = slots // row_of_slot.shape[1]
