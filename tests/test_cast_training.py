@@ -49,7 +49,7 @@ def test_a_history_is_saved_and_restored(device):
     file, loaded = io.BytesIO(), ew.AmaxHistory(length=3)
     torch.save(history.state_dict(), file)
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    for other in (loaded, copy.deepcopy(history), pickle.loads(pickle.dumps(history)), history):
+    for other in (loaded, copy.copy(history), copy.deepcopy(history), pickle.loads(pickle.dumps(history)), history):
         other.update()
         assert other.amaxes.tolist() == [0, x.abs().max().item(), 2 * x.abs().max().item()]
         assert_same_bits(ew.cast(x, "e5m2", history=other).scales, ew.cast(x * 2, "e5m2").scales)

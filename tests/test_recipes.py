@@ -165,7 +165,8 @@ def test_copies_go_on_alike_and_apart(device, scaling):
     differentiate(ew.experts, layer | {"recipe": recipe}, grad)
     torch.save(recipe.state_dict(), file)
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True))
-    copies = [loaded, copy.deepcopy(recipe), pickle.loads(pickle.dumps(recipe))]
+    with torch.inference_mode():
+        copies = [loaded, copy.copy(recipe), copy.deepcopy(recipe), pickle.loads(pickle.dumps(recipe))]
     layer, grad = problem(device, seed=1, gain=3.0)
     want = differentiate(ew.experts, layer | {"recipe": recipe}, grad)
     for each in copies:

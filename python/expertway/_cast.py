@@ -74,6 +74,12 @@ class AmaxHistory:
             own.copy_(state[name].detach())
         self._format = state["format"]
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # A copy shares nothing, and can be updated even if it was made in inference mode.
+        with torch.inference_mode(False):
+            self.multiplier, self.amaxes = self.multiplier.clone(), self.amaxes.clone()
+
     def _state_for(self, x: Tensor, format: str) -> tuple[Tensor, Tensor]:
         if self._format not in (None, format):
             raise ValueError(f'`history` has served casts to "{self._format}", but this is to "{format}"; use another')

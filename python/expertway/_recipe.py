@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 from collections.abc import Mapping
@@ -102,6 +103,10 @@ class Recipe:
         options = self._options if self._histories else {"power_of_two": self._power_of_two}
         listed = "".join(f", {name}={value!r}" for name, value in options.items())
         return f"Recipe({self._scaling!r}, gradients={self._gradients!r}{listed})"
+
+    def __copy__(self) -> Recipe:
+        # Two layers that shared histories would silently set each other's scales.
+        return copy.deepcopy(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy may serve another layer, or the same one on another device.
