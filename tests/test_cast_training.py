@@ -66,6 +66,13 @@ def test_bad_histories():
     history = ew.AmaxHistory(length=2)
     with pytest.raises(ValueError, match=r"amaxes of shape \[1024\], but this history needs \[2\]"):
         history.load_state_dict(ew.AmaxHistory().state_dict())
+    for multiplier in ("0.0", "inf", "nan"):
+        with pytest.raises(ValueError, match=f"the multiplier {multiplier}"):
+            history.load_state_dict(history.state_dict() | {"multiplier": torch.tensor(float(multiplier))})
+    with pytest.raises(TypeError, match="`state` is of type NoneType"):
+        history.load_state_dict(None)
+    with pytest.raises(TypeError, match="`length` is True"):
+        ew.AmaxHistory(length=True)
     ew.cast(torch.ones(2, 2), "e5m2", history=history)
     with pytest.raises(ValueError, match='has served casts to "e5m2"'):
         ew.cast(torch.ones(2, 2), history=history)

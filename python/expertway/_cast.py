@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +32,7 @@ class AmaxHistory:
 
     def __init__(self, *, length: int = 1024, margin: int = 0, algorithm: str = "max") -> None:
         for name, value in (("length", length), ("margin", margin)):
-            if not isinstance(value, int):
+            if isinstance(value, bool) or not isinstance(value, int):
                 raise TypeError(f"`{name}` is {value!r}, but must be of type int")
         if length < 1:
             raise ValueError(f"`length` is {length}, but must be at least 1")
@@ -58,6 +59,8 @@ class AmaxHistory:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over, in place, the `state_dict` of a history of the same length."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"`state` is of type {type(state).__name__}, but must be a history's state_dict")
         if set(state) != {"multiplier", "amaxes", "format"}:
             raise ValueError(f"`state` has the keys {list(state)}, but must have multiplier, amaxes and format")
         if state["format"] not in (None, *_LARGEST):
@@ -70,6 +73,8 @@ class AmaxHistory:
                 raise ValueError(
                     f"`state` has {name} of shape {list(state[name].shape)}, but this history needs {list(own.shape)}"
                 )
+        if not 0 < (multiplier := state["multiplier"].item()) < math.inf:
+            raise ValueError(f"`state` has the multiplier {multiplier}, but must have one that is finite and above 0")
         for name, own in tensors.items():
             own.copy_(state[name].detach())
         self._format = state["format"]
