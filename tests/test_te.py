@@ -263,3 +263,5 @@ def test_bad_calls_are_explained(device):
     for option in [*({"m_splits": s} for s in bad_splits), {"inp": y_grad}, {"dgrad_out": x}, {"out": y_grad}]:
         with pytest.raises((ValueError, TypeError, ew.Error), match=f"`{next(iter(option))}`"):
             module(**{"inp": x, "m_splits": SPLITS} | option)
+    with pytest.raises(TypeError, match=r"`inp` is torch\.bfloat16, .* torch\.float32; set `params_dtype`"):
+        make(device, torch.float32)(x, SPLITS)

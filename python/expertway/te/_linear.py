@@ -123,6 +123,8 @@ class GroupedLinear(nn.Module):
         counts = _counts(m_splits, self.num_gemms, rows)
         fused, overwrite = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
         weight = join(self._parts("weight"), self.single_grouped_weight, fused=fused, overwrite=overwrite)
+        if inp.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+            raise TypeError(f"`inp` is {inp.dtype}, but the weights are {weight.dtype}; set `params_dtype` to match")
         bias = join(self._parts("bias"), self.single_grouped_bias) if self.use_bias and not self.return_bias else None
         y = grouped_linear(rows, weight, counts, bias=bias, recipe=self.recipe, out=out)
         if inp.dim() != 2:
