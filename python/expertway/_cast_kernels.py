@@ -10,6 +10,8 @@ from torch import Tensor
 
 from . import _kernels, _native
 from ._kernels import _dense, _place, _view
+from ._library import _define
+from ._products import _optional
 
 TILE = 128
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -36,10 +38,6 @@ class Coded(NamedTuple):
     def views(self, index: int) -> _native.CodedViews:
         tensor_scale = _optional("tensor_scale", self.tensor_scale, index)
         return _view("data", self.data, index), _view("scales", self.scales, index), tensor_scale
-
-
-def _optional(name: str, tensor: Tensor | None, index: int) -> _native.View | None:
-    return None if tensor is None else _view(name, tensor, index)
 
 
 def _up(size: int, step: int) -> int:
@@ -167,18 +165,7 @@ def _fake_dequantize(data: Tensor, scales: Tensor, tensor_scale: Any, name: str,
     return data.new_empty(_values_shape(data, name), dtype=_kernels.DTYPES[dtype])
 
 
-_library = torch.library.Library("expertway", "FRAGMENT")
-
-
-def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """An operation with no gradient. Its callers detach what they pass."""
-    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
-    for key in ("CPU", "CUDA"):
-        _library.impl(name, kernel, key)
-    torch.library.register_fake(f"expertway::{name}", fake, lib=_library)
-    return getattr(torch.ops.expertway, name).default
-
-
+# These have no gradients. Their callers detach what they pass.
 cast = _define(
     "cast",
     "(Tensor x, str format, int? block_rows, bool transposed, str formula, bool power_of_two, float epsilon) "
