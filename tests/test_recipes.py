@@ -226,3 +226,14 @@ def test_a_delayed_recipe_stays_on_its_device():
 def test_bad_options(scaling, options, name, error):
     with pytest.raises(error, match=f"`{name}`"):
         ew.Recipe(scaling, **options)
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_delayed_recipe_warns_if_no_gradient_passes(trains, recwarn):
+    data, recipe = Data("cpu"), ew.Recipe("delayed", history=2)
+    x, w = data.normal(2, 16), data.weights(16, 16)
+    if trains:
+        ew.linear(x.clone().requires_grad_(), w, recipe=recipe).sum().backward()
+    for _ in range(130):
+        ew.linear(x, w, recipe=recipe)
+    assert sum("no backward pass" in str(each.message) for each in recwarn) == (not trains)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,6 +20,8 @@ from ._products import Scaled, casts_activations
 _VERSION = 1
 _BLOCK = 128
 _STEP = 16
+# More calls than a pipeline makes before its first backward pass.
+_CALLS_BEFORE_WARNING = 128
 _FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _HISTORY_DEFAULTS = {"history": 1024, "margin": 0, "algorithm": "max"}
 # `weighted` is the activation times its routing weight, and `kept_grads` the gradient of the activation's input.
@@ -66,6 +69,7 @@ class Recipe:
         self._options = {"history": history, "margin": margin, "algorithm": algorithm}
         self._histories: dict[str, AmaxHistory] = {}
         self._served: str | None = None
+        self._calls, self._has_scales = 0, False
         if scaling == "delayed":
             if power_of_two:
                 raise ValueError("`power_of_two` is True, but applies only to 'block' and 'current' scaling")
@@ -98,6 +102,7 @@ class Recipe:
             raise ValueError(f"`state` differs in the key {differing[0]!r}, but must come from a {self!r}")
         for role, history in self._histories.items():
             history.load_state_dict(history.state_dict() | {key: state[f"{role}.{key}"] for key in _SAVED})
+        self._has_scales = True
 
     def __repr__(self) -> str:
         options = self._options if self._histories else {"power_of_two": self._power_of_two}
@@ -135,6 +140,13 @@ class Recipe:
             if found != self._served:
                 raise ValueError(
                     f"`recipe` holds the history of {self._served}, but is given {found}; make one for each layer"
+                )
+            self._calls += 1
+            if self._calls == _CALLS_BEFORE_WARNING and not self._has_scales:
+                warnings.warn(
+                    f"the delayed `recipe` of {found} has had {self._calls} calls and no backward pass, so its scales "
+                    "are still 1 and small values are lost; use 'block' or 'current' where no gradient passes",
+                    stacklevel=2,
                 )
 
 
@@ -205,8 +217,10 @@ class Casts:
 
     def end_step(self) -> None:
         """Only a backward pass ends a step, so that a recomputed forward pass sees the scales of the first."""
-        for history in self._recipe._histories.values() if self._recipe else ():
-            history.update()
+        if self._recipe:
+            self._recipe._has_scales = True
+            for history in self._recipe._histories.values():
+                history.update()
 
     def _cast(self, role: str, x: Tensor, block_rows: int, **options: Any) -> tuple[Scaled | None, Scaled | None]:
         recipe = self._recipe

@@ -6,6 +6,7 @@ import copy
 import math
 import operator
 import os
+import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -28,6 +29,9 @@ _MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 _FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
 _WIDE = (*FLOATS, torch.float64)
 _ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
+
+# The layer that each delayed recipe was last given to.
+_owners: weakref.WeakKeyDictionary[Recipe, weakref.ref[MoE]] = weakref.WeakKeyDictionary()
 
 
 class Routing(NamedTuple):
@@ -165,6 +169,13 @@ class MoE(nn.Module):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
         if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
+        if recipe is not None and recipe._histories:
+            owner = _owners[recipe]() if recipe in _owners else None
+            if owner is not None and owner is not self and owner.recipe is recipe:
+                raise ValueError(
+                    f"`recipe` is {recipe!r}, which holds another layer's history; make one for each layer"
+                )
+            _owners[recipe] = weakref.ref(self)
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 
