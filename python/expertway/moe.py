@@ -173,7 +173,7 @@ class MoE(nn.Module):
             owner = _owners[recipe]() if recipe in _owners else None
             if owner is not None and owner is not self and owner.recipe is recipe:
                 raise ValueError(
-                    f"`recipe` is {recipe!r}, which holds another layer's history; make one for each layer"
+                    f"`recipe` is {recipe!r}, but holds another layer's history; make one for each layer"
                 )
             _owners[recipe] = weakref.ref(self)
         self._recipe = recipe
