@@ -206,11 +206,12 @@ def freed(tensor):
     return result
 
 
-def restore(field=None, value=None, **parts):
+def restore(field=None, value=None, prefix="", **parts):
     state = int4(zeros=SCALES).state_dict()
     if field is not None:
         state["header"][field] = value
-    return Weight.from_state_dict({name: part for name, part in (state | parts).items() if part is not None})
+    state = {prefix + name: part for name, part in (state | parts).items() if part is not None}
+    return Weight.from_state_dict(state, prefix=prefix)
 
 
 @pytest.mark.parametrize(
@@ -259,6 +260,8 @@ def restore(field=None, value=None, **parts):
         (lambda: restore(header=torch.ones(5).long()), ValueError, "`header` has 5 values, but must have 9"),
         (lambda: restore(zeros=None), ValueError, r"has \['codes', 'scales'\].*calls for \['codes', 'scales', 'zeros'"),
         (lambda: restore(groups=GROUPS), ValueError, "has .*'groups'"),
+        (lambda: restore(prefix="w.", codes=CODES.int()), ValueError, "beside `w.header`.*`codes` is torch.int32"),
+        (lambda: restore(prefix="w.", scales=SCALES[:1]), ValueError, "beside `w.header`.*`scales` has shape"),
         (lambda: restore(codes=CODES[:1], scales=SCALES[:1], zeros=SCALES[:1]), ValueError, "has experts 2"),
     ],
 )

@@ -72,15 +72,18 @@ def load(kind: type[QuantizedWeight], state: Mapping[str, Tensor], prefix: str) 
         raise ValueError(f"`state` has {sorted(parts)} beside `{prefix}header`, but that calls for {sorted(names)}")
 
     codes, scales = parts["codes"], parts["scales"]
-    if format == "fp8":
-        w = kind.fp8(codes, scales, block_rows=header.block, dtype=dtype)
-    elif format == "int4":
-        zeros, groups = parts.get("zeros"), parts.get("groups")
-        w = kind.int4(codes, scales, zeros, group_size=header.block, groups=groups, dtype=dtype)
-    elif format == "mxfp4":
-        w = kind.mxfp4(codes, scales, dtype=dtype)
-    else:
-        w = kind.fp6(codes, scales, format=format, dtype=dtype)
+    try:
+        if format == "fp8":
+            w = kind.fp8(codes, scales, block_rows=header.block, dtype=dtype)
+        elif format == "int4":
+            zeros, groups = parts.get("zeros"), parts.get("groups")
+            w = kind.int4(codes, scales, zeros, group_size=header.block, groups=groups, dtype=dtype)
+        elif format == "mxfp4":
+            w = kind.mxfp4(codes, scales, dtype=dtype)
+        else:
+            w = kind.fp6(codes, scales, format=format, dtype=dtype)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the tensors beside `{prefix}header` make no weight: {error}") from None
     for field, said, found in zip(header._fields, header, _header(w), strict=True):
         if said != found:
             raise ValueError(f"`{prefix}header` has {field} {said}, but the tensors have {found}; `state` is damaged")
