@@ -95,7 +95,7 @@ def test_a_setting_that_is_unknown_or_does_not_fit_is_refused_by_name(tmp_path, 
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [
-        ("experts.2.up_proj.weight", None, "has no `experts.2.up_proj.weight`"),
+        ("experts.2.up_proj.weight", None, "`model.layers.1.mlp` has no `experts.2.up_proj.weight`"),
         ("gate.e_score_correction_bias", None, "has no `gate.e_score_correction_bias`"),
         ("experts.4.up_proj.weight", torch.zeros(I, H), "experts.4.up_proj.weight` has no known role"),
         ("experts.0.up_proj.bias", torch.zeros(I), "up_proj.bias` has no known role"),

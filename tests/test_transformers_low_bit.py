@@ -30,7 +30,7 @@ MODELS = {
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64},
 }
 TOKENS = torch.arange(5, 26)[None]
-UP = "model.layers.1.mlp.experts.2.up_proj."
+UP, Q = "model.layers.1.mlp.experts.2.up_proj.", "model.layers.0.self_attn.q_proj."
 
 
 def write_model(folder, name, settings=None, quantised=r"_proj\.|\.w\d\.|\.gate\.", **sizes):
@@ -86,7 +86,7 @@ def test_a_low_bit_checkpoint_gives_the_logits_of_its_values_and_saves(tmp_path,
     """With 8 experts the router is int4 too. In float32, no rounding turns a near tie in it."""
     model = from_pretrained(write_model(tmp_path, name, settings, **sizes), dtype=F32)
     assert {"model.layers.1.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"} <= low_bit_names(model)
-    assert ("model.layers.0.self_attn.q_proj.weight" in low_bit_names(model)) == (name != "gpt_oss")
+    assert ("model.layers.0.self_attn.o_proj.weight" in low_bit_names(model)) == (name != "gpt_oss")
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
     model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
     assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
@@ -193,8 +193,9 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
 @pytest.mark.parametrize(
     ("source", "key", "spoil", "message"),
     [
-        ("gptq", UP + "scales", None, "there is no `experts.2.up_proj.scales`"),
-        ("gptq", "model.layers.0.self_attn.q_proj.qweight", None, r"nothing for `.*0\.self_attn\.q_proj\.weight`"),
+        ("gptq", UP + "scales", None, f"there is no `{UP}scales`"),
+        ("gptq", "model.layers.0.self_attn.q_proj.qweight", None, r"there is no `.*0\.self_attn\.q_proj\.qweight`"),
+        ("gptq", "model.norm.weight", None, "nothing for `model.norm.weight`"),
         ("gptq", "model.layers.0.self_attn.q_proj.bias", lambda t: torch.ones(64), "bias` is not all zeros"),
         ("gptq", "model.norm.weight", lambda t: t[:1], r"`model.norm.weight` has shape \[1\]"),
         ("plain", UP + "weight", None, r"do not make the shape \[4, 192, 64\]"),

@@ -5,7 +5,7 @@ use super::{
     method::{Int4, Method, Writer},
     parts::{Content, Order, Piece},
     refuse,
-    shards::{Block, FileTensor},
+    shards::{Block, FileTensor, block_prefix},
     zeroed,
 };
 use crate::{
@@ -45,8 +45,19 @@ pub(super) struct Coded {
     unused_bias: Option<FileTensor>,
 }
 
+/// How the name of a tensor ends that `method` never stores without codes, so that its codes are missed if absent.
+pub(super) fn companion(method: Option<Method>) -> Option<&'static str> {
+    match method? {
+        Method::Int4(Int4 { writer: Writer::CompressedTensors, .. }) => Some(".weight_scale"),
+        Method::Int4(_) => Some(".qzeros"),
+        Method::Mxfp4 => Some("_scales"),
+        Method::Fp8(_) | Method::Saved => None,
+    }
+}
+
 /// Takes the tensors whose names have one start.
 struct Module<'a> {
+    prefix: String,
     block: &'a mut Block,
     start: &'a str,
 }
@@ -68,14 +79,17 @@ impl Module<'_> {
     fn required(&mut self, end: &str, dtypes: &[DType], shape: &[usize]) -> Result<FileTensor> {
         match self.optional(end, dtypes, shape)? {
             Some(tensor) => Ok(tensor),
-            None => refuse!("there is no `{}{end}`, which its `quantization_config` calls for", self.start),
+            None => {
+                refuse!("there is no `{}{}{end}`, which its `quantization_config` calls for", self.prefix, self.start)
+            }
         }
     }
 
     fn int4(&mut self, int4: Int4, [rows, cols]: [usize; 2]) -> Result<(FileTensor, Coded)> {
         let Int4 { writer, group_size, symmetric, act_order } = int4;
-        let packing = Packing::new(LowBit::Int4, [rows, cols])
-            .map_err(|why| Error::Checkpoint(format!("`{}` cannot be held in 4 bits: {why}", self.start)))?;
+        let packing = Packing::new(LowBit::Int4, [rows, cols]).map_err(|why| {
+            Error::Checkpoint(format!("`{}{}` cannot be held in 4 bits: {why}", self.prefix, self.start))
+        })?;
         let (count, row_words, col_words) = (cols.div_ceil(group_size), rows.div_ceil(WORD_CODES), cols / WORD_CODES);
         let (codes, scales, zeros, order_name, shape);
         if writer == Writer::CompressedTensors {
@@ -105,7 +119,8 @@ impl Module<'_> {
 
     fn mxfp4(&mut self, [count, rows, cols]: [usize; 3]) -> Result<(FileTensor, Coded)> {
         if !cols.is_multiple_of(SCALE_INPUTS) {
-            refuse!("`{}` has {cols} inputs, but blocks of MXFP4 need a multiple of {SCALE_INPUTS}", self.start);
+            let Self { prefix, start, .. } = self;
+            refuse!("`{prefix}{start}` has {cols} inputs, but blocks of MXFP4 need a multiple of {SCALE_INPUTS}");
         }
         let codes = self.required("_blocks", &[U8], &[count, rows, cols / SCALE_INPUTS, SCALE_INPUTS / 2])?;
         let scales = self.required("_scales", &[U8], &[count, rows, cols / SCALE_INPUTS])?;
@@ -122,15 +137,16 @@ impl Coded {
         shape: &[usize],
         method: Option<Method>,
     ) -> Result<Option<(FileTensor, Content)>> {
-        for start in names.iter().map(|name| name.strip_suffix(".weight").unwrap_or(name)) {
-            let Some(codes) = CODE_NAMES.iter().chain(&["_blocks"]).find_map(|end| block.get(&format!("{start}{end}")))
-            else {
-                continue;
-            };
-            let name = codes.name.clone();
+        for &plain in names {
+            let start = plain.strip_suffix(".weight").unwrap_or(plain);
+            let companion = companion(method).filter(|_| !block.contains_key(plain));
+            let mut ends = CODE_NAMES.into_iter().chain(["_blocks"]).chain(companion);
+            let Some(found) = ends.find_map(|end| block.get(&format!("{start}{end}"))) else { continue };
+            let name = found.name.clone();
+            let mut module = Module { prefix: block_prefix(block), block, start };
             let (codes, coded) = match (method, shape) {
-                (Some(Method::Int4(int4)), &[rows, cols]) => Module { block, start }.int4(int4, [rows, cols])?,
-                (Some(Method::Mxfp4), &[count, rows, cols]) => Module { block, start }.mxfp4([count, rows, cols])?,
+                (Some(Method::Int4(int4)), &[rows, cols]) => module.int4(int4, [rows, cols])?,
+                (Some(Method::Mxfp4), &[count, rows, cols]) => module.mxfp4([count, rows, cols])?,
                 (Some(Method::Int4(_)), _) => refuse!("`{name}` holds all experts, but int4 needs a module for each"),
                 _ => refuse!("`{name}` holds low-bit codes that no `quantization_config` in config.json describes"),
             };

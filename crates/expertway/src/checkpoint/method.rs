@@ -51,10 +51,14 @@ impl Method {
         let objects = [Some(config), config.get("text_config").and_then(Value::as_object)];
         let Some(given) = objects.into_iter().flatten().find_map(|o| Settings(o, CONFIG).get("quantization_config"))
         else {
-            if !shards.names().any(|name| name.ends_with(".qweight")) {
-                return Ok(None);
-            }
-            let json = source.open_first(&[GPTQ_CONFIG])?.json()?;
+            let Some(codes) = shards.names().find(|name| name.ends_with(".qweight")) else { return Ok(None) };
+            let Some(file) = source.find_first(&[GPTQ_CONFIG])? else {
+                refuse!(
+                    "`{codes}` is quantised, but {CONFIG} has no `quantization_config`, and the model has no \
+                     {GPTQ_CONFIG}; one of them must say how"
+                );
+            };
+            let json = file.json()?;
             let settings = Settings(&json, GPTQ_CONFIG);
             settings.optional("quant_method", "\"gptq\"", |method| (method == "gptq").then_some(()))?;
             return gptq(settings, None).map(Some);

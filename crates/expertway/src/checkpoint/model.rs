@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     StoredLayer, host_slice,
-    low_bit::{CODE_NAMES, Coded},
+    low_bit::{CODE_NAMES, Coded, companion},
     method::Method,
     open_model,
     parts::{Order, Piece, assign_experts},
@@ -32,8 +32,11 @@ pub struct StoredModel {
     experts: BTreeMap<usize, Block>,
 }
 
-fn module_of(name: &str) -> Option<&str> {
-    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end))
+/// The low-bit weight that the tensor called `name` shows there to be, even if its codes are missing.
+fn module_of<'a>(name: &'a str, method: Option<Method>, shards: &Shards<'_>) -> Option<&'a str> {
+    let is_plain = |start: &str| shards.has(start) || shards.has(&format!("{start}.weight"));
+    let without_codes = || name.strip_suffix(companion(method)?).filter(|start| !is_plain(start));
+    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end)).or_else(without_codes)
 }
 
 impl StoredModel {
@@ -43,6 +46,7 @@ impl StoredModel {
             let json = source.config()?;
             let shards = Shards::open(&source)?;
             let method = Method::read(&json, &source, &shards)?;
+            let module_of = |name| module_of(name, method, &shards);
             let coded = || shards.names().filter(|name| module_of(name).is_some() || name.ends_with("_proj_blocks"));
             let layers: BTreeSet<_> = coded().filter_map(|name| Some(routed_name(name)?.0)).collect();
             let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);

@@ -8,7 +8,7 @@ use super::{
     method::Method,
     refuse,
     scales::{Matrices, STEP, Scales},
-    shards::{Block, FileTensor},
+    shards::{Block, FileTensor, block_prefix},
 };
 use crate::{error::Result, format::fp8::BLOCK, packed::Packing, tensor::DType};
 
@@ -138,6 +138,7 @@ impl Stored {
 }
 
 struct Assignment {
+    prefix: String,
     block: Block,
     method: Option<Method>,
     parts: BTreeMap<Part, Stored>,
@@ -152,7 +153,7 @@ impl Assignment {
             return Ok(found);
         }
         let Some((name, tensor)) = names.iter().find_map(|name| self.block.remove_entry(*name)) else {
-            refuse!("the layer's MoE block has no `{}`", names.join("` or `"));
+            refuse!("the MoE block `{}` has no `{}`", self.prefix.trim_end_matches('.'), names.join("` or `"));
         };
         if tensor.shape != shape {
             let FileTensor { name, shape: found, .. } = tensor;
@@ -318,7 +319,7 @@ pub(super) fn assign(
     let fused = family == Family::GptOss || block.keys().any(is_fused);
     let order = fused_order(&block, family, config);
 
-    let mut found = Assignment { block, method, parts: BTreeMap::new() };
+    let mut found = Assignment { prefix: block_prefix(&block), block, method, parts: BTreeMap::new() };
     found.plain(Part::Router, &["gate.weight", "router.weight", "router.layer.weight"], &[experts, hidden])?;
     found.routed([experts, hidden, intermediate], fused.then_some(order))?;
     if family == Family::GptOss {
@@ -346,7 +347,7 @@ pub(super) fn assign_experts(
     fused: bool,
     method: Option<Method>,
 ) -> Result<BTreeMap<Part, Stored>> {
-    let mut found = Assignment { block, method, parts: BTreeMap::new() };
+    let mut found = Assignment { prefix: block_prefix(&block), block, method, parts: BTreeMap::new() };
     found.routed(shape, fused.then(Order::default))?;
     found.finish()
 }

@@ -50,6 +50,11 @@ type Select<'a> = &'a dyn Fn(&str) -> Option<&str>;
 /// The tensors of one MoE block, by their names within it.
 pub(super) type Block = BTreeMap<String, FileTensor>;
 
+/// What the checkpoint's names have before the keys of `block`, such as `model.layers.3.mlp.`.
+pub(super) fn block_prefix(block: &Block) -> String {
+    block.iter().find_map(|(within, tensor)| tensor.name.strip_suffix(within)).unwrap_or_default().to_owned()
+}
+
 struct Shard {
     file: Arc<File>,
     header: Metadata,
@@ -160,6 +165,10 @@ impl<'a> Shards<'a> {
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.files.keys().map(String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.files.contains_key(name)
     }
 
     /// The file of each tensor.
