@@ -231,6 +231,37 @@ def test_a_config_that_contradicts_the_files_is_refused(tmp_path, settings, size
         from_pretrained(write_model(tmp_path, "mixtral", settings), quantize="int4", **sizes)
 
 
+def add_tensors(folder, tensors):
+    save_file(load((folder / SINGLE).read_bytes()) | tensors, folder / SINGLE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors", "message"),
+    [
+        (None, {UP + "weight": torch.ones(96, 64).char(), UP + "weight_scale": torch.ones(96, 1)}, "is I8"),
+        (compressed(), {Q + "weight": torch.ones(64, 64).char(), Q + "weight_scale": torch.ones(64, 1)}, "is I8"),
+        (None, {"model.norm.weight": torch.ones(64).bool()}, "is BOOL"),
+        (None, {UP + "weight_scale": torch.ones(96, 1)}, "would be dropped unread"),
+        (compressed(), {Q + "weight_zero_point": torch.ones(64, 1).char()}, "would be dropped unread"),
+        (None, {Q + "weight.absmax": torch.ones(64)}, "would be dropped unread"),
+        (awq(), {"model.layers.0.mlp.act.scales": torch.ones(64)}, "would be dropped unread"),
+        (gptq(), {"model.layers.0.self_attn.o_proj.lora_A": torch.ones(8, 64)}, "has no known role"),
+    ],
+)
+def test_a_tensor_that_would_be_cast_to_floats_or_dropped_is_refused_by_name(tmp_path, settings, tensors, message):
+    folder = write_model(tmp_path, "qwen3_moe", settings, quantised="experts|o_proj")
+    add_tensors(folder, tensors)
+    with pytest.raises(ew.Error, match=f"`{next(iter(tensors))}` {message}"):
+        from_pretrained(folder, quantize="int4")
+
+
+def test_a_part_that_the_model_lacks_may_be_quantised_in_any_way(tmp_path):
+    folder, extra = write_model(tmp_path, "qwen3_moe", gptq()), "model.layers.2.self_attn."
+    want = logits(from_pretrained(folder))
+    add_tensors(folder, {extra + end: torch.ones(8).char() for end in ("q_proj.weight", "q_proj.SCB", "k_scale")})
+    assert_same_bits(logits(from_pretrained(folder)), want)
+
+
 def test_files_are_checked_before_transformers_sees_them(tmp_path):
     folder = write_model(tmp_path, "mixtral", gptq(bits=3))
     with pytest.raises(ew.Error, match=r"`bits` in config\.json is 3"):

@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _held, _kernels, _native, _packed
+from . import _held, _kernels, _native, _packed, _unread
 from ._held import HeldLinear, HeldWeight
 from ._native import Error
 from ._quantized import QuantizedWeight, quantize
@@ -142,6 +142,7 @@ class _Quantizer(HfQuantizer):
             for name in [name for name in self.job.tensors if name.endswith(".header")]:
                 source = name.removesuffix(".header")
                 self._plan_saved(model, source, rename_source_key(source, [], [], model.base_model_prefix, state)[0])
+            left = dict(self.job.tensors)
             for path, module in modules.items():
                 self._plan_experts(model, path, module)
             for source in self.job.stored.modules:
@@ -150,6 +151,13 @@ class _Quantizer(HfQuantizer):
                     raise Error(f"`{source}` is int4, but transformers would have to convert it to `{name}`")
                 if name in state:
                     self._plan_module(model, source, name)
+
+        def target(source: str) -> Tensor | None:
+            prefix = model.base_model_prefix
+            names = rename_source_key(source, *kinds, prefix, state), rename_source_key(source, [], [], prefix, state)
+            return next((state[name] for name, _ in names if name in state), None)
+
+        _unread.require_exact(left, self.job.stored.modules, target)
 
     def _make_room(self, model: Any, name: str, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
         path = name.rpartition(".")[0]
