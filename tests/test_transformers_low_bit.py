@@ -28,6 +28,9 @@ MODELS = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "intermediate_size": 32, "tie_word_embeddings": True},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64},
+    "deepseek_v3": {"n_routed_experts": 8, "moe_intermediate_size": 32, "intermediate_size": 32, "n_group": 2}
+    | {"topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
 }
 TOKENS = torch.arange(5, 26)[None]
 UP, Q = "model.layers.1.mlp.experts.2.up_proj.", "model.layers.0.self_attn.q_proj."
@@ -79,6 +82,7 @@ def low_bit_names(model):
         ("qwen3_moe", gptq(desc_act=True), {"num_experts": 8}),
         ("qwen2_moe", awq(), {}),
         ("mixtral", compressed(), {}),
+        ("deepseek_v3", compressed(), {}),
         ("gpt_oss", {"quant_method": "mxfp4"}, {}),
     ],
 )

@@ -21,6 +21,21 @@ use crate::{
     tensor::{DType, TensorMut},
 };
 
+/// The tensors of an int4 module that are read here. It may have others, such as a router's correction bias.
+const MODULE_TENSORS: [&str; 11] = [
+    "qweight",
+    "qzeros",
+    "scales",
+    "g_idx",
+    "weight_packed",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_shape",
+    "weight",
+    "bias",
+];
+
 /// A model whose safetensors files and index have all been checked.
 pub struct StoredModel {
     method: Option<Method>,
@@ -53,7 +68,10 @@ impl StoredModel {
             let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
             let wanted = shards.whole_model(&|name| match routed_name(name) {
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
-                None => modules.contains(name.rsplit_once('.')?.0).then_some(name),
+                None => {
+                    let (module, end) = name.rsplit_once('.')?;
+                    (modules.contains(module) && MODULE_TENSORS.contains(&end)).then_some(name)
+                }
             })?;
             let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
             for (name, tensor) in wanted {
@@ -113,7 +131,7 @@ impl StoredModel {
     }
 
     fn piece(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<(Piece, Packing)> {
-        let own = self.tensors.range(format!("{module}.")..format!("{module}/"));
+        let own = MODULE_TENSORS.iter().filter_map(|end| self.tensors.get_key_value(&format!("{module}.{end}")));
         let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
         let mut block: Block = own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
         let piece = Coded::take(&mut block, &[module], &shape, self.method)?.map(|(tensor, content)| Piece {
