@@ -266,6 +266,20 @@ def test_a_part_that_the_model_lacks_may_be_quantised_in_any_way(tmp_path):
     assert_same_bits(logits(from_pretrained(folder)), want)
 
 
+def test_an_unknown_model_type_loads_as_the_class_that_it_names(tmp_path):
+    folder = write_model(tmp_path, "deepseek_v3")
+    want, config = logits(from_pretrained(folder, quantize="int4")), json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "its_code.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    from_pretrained(folder, quantize="int4", attn_implementation="sdpa").save_pretrained(tmp_path / "saved")
+    assert_same_bits(logits(from_pretrained(tmp_path / "saved")), want)
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["ItsOwnForCausalLM"]}))
+    with pytest.raises(ew.Error, match=r"'kimi_k2'.*ItsOwnForCausalLM.*`model_class`"):
+        from_pretrained(folder)
+    model = from_pretrained(folder, quantize="int4", model_class=transformers.DeepseekV3ForCausalLM)
+    assert_same_bits(logits(model), want)
+
+
 def test_files_are_checked_before_transformers_sees_them(tmp_path):
     folder = write_model(tmp_path, "mixtral", gptq(bits=3))
     with pytest.raises(ew.Error, match=r"`bits` in config\.json is 3"):

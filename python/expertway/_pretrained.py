@@ -55,15 +55,11 @@ def from_pretrained(
 
     folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     stored = _native.StoredModel(str(folder))
-    reader = getattr(model_class, "config_class", transformers.AutoConfig)
-    config, options = reader.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
-    for owner in (config, config.get_text_config()):
-        vars(owner).pop("quantization_config", None)
-    if "generation_config" not in options and (folder / "generation_config.json").is_file():
-        options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
-    options["dtype"] = chosen or config.dtype or torch.bfloat16
-
     try:
+        config, options = _config(folder, model_class, options)
+        if "generation_config" not in options and (folder / "generation_config.json").is_file():
+            options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        options["dtype"] = chosen or config.dtype or torch.bfloat16
         model_class, options["config"] = _concrete(model_class, config)
         with ExitStack() as files:
             job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
@@ -84,6 +80,33 @@ def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any
         return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
     except (OSError, ValueError) as error:
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
+
+
+def _config(folder: Path, model_class: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config, and the options that are not settings of it."""
+    settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    model_type, reader = settings.get("model_type"), getattr(model_class, "config_class", None)
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        reader = reader or transformers.AutoConfig
+        config, options = reader.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
+    else:
+        # transformers converts tensors by the model type, which must therefore be that of the class.
+        settings = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+        reader = reader or _config_class(settings.get("architectures"), model_type)
+        config, options = reader.from_dict(settings, return_unused_kwargs=True, **options)
+    for owner in (config, config.get_text_config()):
+        vars(owner).pop("quantization_config", None)
+    return config, options
+
+
+def _config_class(architectures: object, model_type: object) -> Any:
+    for name in architectures if isinstance(architectures, list) else ():
+        if found := getattr(getattr(transformers, str(name), None), "config_class", None):
+            return found
+    raise _native.Error(
+        f"transformers has neither its `model_type`, {model_type!r}, nor its `architectures`, {architectures!r}, and "
+        "this loader runs no code from a checkpoint; pass a class that computes the same as `model_class`"
+    )
 
 
 def _concrete(model_class: Any, config: Any) -> tuple[Any, Any]:
