@@ -280,6 +280,15 @@ def test_an_unknown_model_type_loads_as_the_class_that_it_names(tmp_path):
     assert_same_bits(logits(model), want)
 
 
+def test_a_device_map_puts_stored_and_newly_quantised_weights_on_the_device(tmp_path, device):
+    pytest.importorskip("accelerate")
+    folder = write_model(tmp_path, "qwen3_moe", gptq(), quantised=r"1\.mlp\.experts|q_proj")
+    model = from_pretrained(folder, quantize="int4", device_map=device)
+    assert len(low_bit_names(model)) == 6
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
+    assert_same_bits(logits(model), logits(from_pretrained(folder, quantize="int4").to(device)))
+
+
 def test_files_are_checked_before_transformers_sees_them(tmp_path):
     folder = write_model(tmp_path, "mixtral", gptq(bits=3))
     with pytest.raises(ew.Error, match=r"`bits` in config\.json is 3"):
@@ -303,6 +312,8 @@ def test_files_are_checked_before_transformers_sees_them(tmp_path):
         ({"dtype": "int8"}, TypeError, "`dtype` is 'int8'"),
         ({"variant": "fp16"}, TypeError, "`variant` is not an option"),
         ({"model_class": "AutoModel"}, TypeError, "`model_class` is 'AutoModel'"),
+        ({"quantize": "int4", "device_map": "meta"}, ValueError, "`device_map` is 'meta'"),
+        ({"quantize": "fp6", "device_map": {"": torch.device("meta")}}, ValueError, "'meta' does not hold"),
         ({}, ew.Error, "no such folder"),
     ],
 )

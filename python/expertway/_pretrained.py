@@ -52,6 +52,12 @@ def from_pretrained(
     chosen = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
     if chosen is not None and chosen not in FLOATS:
         raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+    places = options.get("device_map")
+    if quantize and "meta" in map(str, places.values() if isinstance(places, dict) else [places]):
+        raise ValueError(
+            f"`device_map` is {places!r}, but `quantize` needs the weights' values, which 'meta' does not hold; "
+            "name a device such as 'cpu' or 'cuda'"
+        )
 
     folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     stored = _native.StoredModel(str(folder))
