@@ -206,11 +206,12 @@ def freed(tensor):
     return result
 
 
-def restore(field=None, value=None, **parts):
+def restore(field=None, value=None, prefix="", **parts):
     state = int4(zeros=SCALES).state_dict()
     if field is not None:
         state["header"][field] = value
-    return Weight.from_state_dict({name: part for name, part in (state | parts).items() if part is not None})
+    state = {prefix + name: part for name, part in (state | parts).items() if part is not None}
+    return Weight.from_state_dict(state, prefix=prefix)
 
 
 @pytest.mark.parametrize(
@@ -232,6 +233,9 @@ def restore(field=None, value=None, **parts):
         (lambda: ew.quantize(ONES, "int4", zeros=True), ValueError, "`zeros` is True, but must be 'float'"),
         (lambda: ew.quantize(ONES, "mxfp4", group_size=32), ValueError, "`group_size` is 32, but applies only to"),
         (lambda: ew.quantize(ONES, "fp8", zeros="float"), ValueError, "`zeros` is 'float', but applies only to"),
+        (lambda: ew.quantize(torch.ones(0, 4, 64), "fp6"), ValueError, "`weight` holds 0 experts, but must hold 1 to"),
+        (lambda: ew.quantize(torch.ones(2049, 1, 8), "int4"), ValueError, "holds 2049 experts, .* 1 to 2048"),
+        (lambda: int4(CODES[:0], SCALES[:0]), ValueError, "`codes` holds 0 experts"),
         (lambda: int4(CODES.int()), TypeError, "`codes` is torch.int32, but must be torch.uint8"),
         (lambda: int4(CODES[..., :30]), ValueError, r"`codes` has shape \[2, 4, 30\].*multiple of 4 bytes"),
         (lambda: int4(scales=SCALES.mT), ValueError, r"`scales` has shape \[2, 2, 4\], but must be \[2, 4, 2\]"),
@@ -259,6 +263,8 @@ def restore(field=None, value=None, **parts):
         (lambda: restore(header=torch.ones(5).long()), ValueError, "`header` has 5 values, but must have 9"),
         (lambda: restore(zeros=None), ValueError, r"has \['codes', 'scales'\].*calls for \['codes', 'scales', 'zeros'"),
         (lambda: restore(groups=GROUPS), ValueError, "has .*'groups'"),
+        (lambda: restore(prefix="w.", codes=CODES.int()), ValueError, "beside `w.header`.*`codes` is torch.int32"),
+        (lambda: restore(prefix="w.", scales=SCALES[:1]), ValueError, "beside `w.header`.*`scales` has shape"),
         (lambda: restore(codes=CODES[:1], scales=SCALES[:1], zeros=SCALES[:1]), ValueError, "has experts 2"),
     ],
 )

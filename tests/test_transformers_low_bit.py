@@ -28,9 +28,12 @@ MODELS = {
     "mixtral": {"num_local_experts": 4, "intermediate_size": 32},
     "granitemoe": {"num_local_experts": 4, "intermediate_size": 32, "tie_word_embeddings": True},
     "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64},
+    "deepseek_v3": {"n_routed_experts": 8, "moe_intermediate_size": 32, "intermediate_size": 32, "n_group": 2}
+    | {"topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
 }
 TOKENS = torch.arange(5, 26)[None]
-UP = "model.layers.1.mlp.experts.2.up_proj."
+UP, Q = "model.layers.1.mlp.experts.2.up_proj.", "model.layers.0.self_attn.q_proj."
 
 
 def write_model(folder, name, settings=None, quantised=r"_proj\.|\.w\d\.|\.gate\.", **sizes):
@@ -79,6 +82,7 @@ def low_bit_names(model):
         ("qwen3_moe", gptq(desc_act=True), {"num_experts": 8}),
         ("qwen2_moe", awq(), {}),
         ("mixtral", compressed(), {}),
+        ("deepseek_v3", compressed(), {}),
         ("gpt_oss", {"quant_method": "mxfp4"}, {}),
     ],
 )
@@ -86,7 +90,7 @@ def test_a_low_bit_checkpoint_gives_the_logits_of_its_values_and_saves(tmp_path,
     """With 8 experts the router is int4 too. In float32, no rounding turns a near tie in it."""
     model = from_pretrained(write_model(tmp_path, name, settings, **sizes), dtype=F32)
     assert {"model.layers.1.mlp.experts.gate_up_proj", "model.layers.0.mlp.experts.down_proj"} <= low_bit_names(model)
-    assert ("model.layers.0.self_attn.q_proj.weight" in low_bit_names(model)) == (name != "gpt_oss")
+    assert ("model.layers.0.self_attn.o_proj.weight" in low_bit_names(model)) == (name != "gpt_oss")
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
     model.save_pretrained(tmp_path / "saved", max_shard_size="20KB")
     assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
@@ -193,8 +197,9 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
 @pytest.mark.parametrize(
     ("source", "key", "spoil", "message"),
     [
-        ("gptq", UP + "scales", None, "there is no `experts.2.up_proj.scales`"),
-        ("gptq", "model.layers.0.self_attn.q_proj.qweight", None, r"nothing for `.*0\.self_attn\.q_proj\.weight`"),
+        ("gptq", UP + "scales", None, f"there is no `{UP}scales`"),
+        ("gptq", "model.layers.0.self_attn.q_proj.qweight", None, r"there is no `.*0\.self_attn\.q_proj\.qweight`"),
+        ("gptq", "model.norm.weight", None, "nothing for `model.norm.weight`"),
         ("gptq", "model.layers.0.self_attn.q_proj.bias", lambda t: torch.ones(64), "bias` is not all zeros"),
         ("gptq", "model.norm.weight", lambda t: t[:1], r"`model.norm.weight` has shape \[1\]"),
         ("plain", UP + "weight", None, r"do not make the shape \[4, 192, 64\]"),
@@ -230,6 +235,60 @@ def test_a_config_that_contradicts_the_files_is_refused(tmp_path, settings, size
         from_pretrained(write_model(tmp_path, "mixtral", settings), quantize="int4", **sizes)
 
 
+def add_tensors(folder, tensors):
+    save_file(load((folder / SINGLE).read_bytes()) | tensors, folder / SINGLE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "tensors", "message"),
+    [
+        (None, {UP + "weight": torch.ones(96, 64).char(), UP + "weight_scale": torch.ones(96, 1)}, "is I8"),
+        (compressed(), {Q + "weight": torch.ones(64, 64).char(), Q + "weight_scale": torch.ones(64, 1)}, "is I8"),
+        (None, {"model.norm.weight": torch.ones(64).bool()}, "is BOOL"),
+        (None, {UP + "weight_scale": torch.ones(96, 1)}, "would be dropped unread"),
+        (compressed(), {Q + "weight_zero_point": torch.ones(64, 1).char()}, "would be dropped unread"),
+        (None, {Q + "weight.absmax": torch.ones(64)}, "would be dropped unread"),
+        (awq(), {"model.layers.0.mlp.act.scales": torch.ones(64)}, "would be dropped unread"),
+        (gptq(), {"model.layers.0.self_attn.o_proj.lora_A": torch.ones(8, 64)}, "has no known role"),
+    ],
+)
+def test_a_tensor_that_would_be_cast_to_floats_or_dropped_is_refused_by_name(tmp_path, settings, tensors, message):
+    folder = write_model(tmp_path, "qwen3_moe", settings, quantised="experts|o_proj")
+    add_tensors(folder, tensors)
+    with pytest.raises(ew.Error, match=f"`{next(iter(tensors))}` {message}"):
+        from_pretrained(folder, quantize="int4")
+
+
+def test_a_part_that_the_model_lacks_may_be_quantised_in_any_way(tmp_path):
+    folder, extra = write_model(tmp_path, "qwen3_moe", gptq()), "model.layers.2.self_attn."
+    want = logits(from_pretrained(folder))
+    add_tensors(folder, {extra + end: torch.ones(8).char() for end in ("q_proj.weight", "q_proj.SCB", "k_scale")})
+    assert_same_bits(logits(from_pretrained(folder)), want)
+
+
+def test_an_unknown_model_type_loads_as_the_class_that_it_names(tmp_path):
+    folder = write_model(tmp_path, "deepseek_v3")
+    want, config = logits(from_pretrained(folder, quantize="int4")), json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "kimi_k2", "auto_map": {"AutoConfig": "its_code.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    from_pretrained(folder, quantize="int4", attn_implementation="sdpa").save_pretrained(tmp_path / "saved")
+    assert_same_bits(logits(from_pretrained(tmp_path / "saved")), want)
+    (folder / "config.json").write_text(json.dumps(config | {"architectures": ["ItsOwnForCausalLM"]}))
+    with pytest.raises(ew.Error, match=r"'kimi_k2'.*ItsOwnForCausalLM.*`model_class`"):
+        from_pretrained(folder)
+    model = from_pretrained(folder, quantize="int4", model_class=transformers.DeepseekV3ForCausalLM)
+    assert_same_bits(logits(model), want)
+
+
+def test_a_device_map_puts_stored_and_newly_quantised_weights_on_the_device(tmp_path, device):
+    pytest.importorskip("accelerate")
+    folder = write_model(tmp_path, "qwen3_moe", gptq(), quantised=r"1\.mlp\.experts|q_proj")
+    model = from_pretrained(folder, quantize="int4", device_map=device)
+    assert len(low_bit_names(model)) == 6
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {device}
+    assert_same_bits(logits(model), logits(from_pretrained(folder, quantize="int4").to(device)))
+
+
 def test_files_are_checked_before_transformers_sees_them(tmp_path):
     folder = write_model(tmp_path, "mixtral", gptq(bits=3))
     with pytest.raises(ew.Error, match=r"`bits` in config\.json is 3"):
@@ -253,6 +312,8 @@ def test_files_are_checked_before_transformers_sees_them(tmp_path):
         ({"dtype": "int8"}, TypeError, "`dtype` is 'int8'"),
         ({"variant": "fp16"}, TypeError, "`variant` is not an option"),
         ({"model_class": "AutoModel"}, TypeError, "`model_class` is 'AutoModel'"),
+        ({"quantize": "int4", "device_map": "meta"}, ValueError, "`device_map` is 'meta'"),
+        ({"quantize": "fp6", "device_map": {"": torch.device("meta")}}, ValueError, "'meta' does not hold"),
         ({}, ew.Error, "no such folder"),
     ],
 )

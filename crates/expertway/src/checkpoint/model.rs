@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     StoredLayer, host_slice,
-    low_bit::{CODE_NAMES, Coded},
+    low_bit::{CODE_NAMES, Coded, companion},
     method::Method,
     open_model,
     parts::{Order, Piece, assign_experts},
@@ -21,6 +21,21 @@ use crate::{
     tensor::{DType, TensorMut},
 };
 
+/// The tensors of an int4 module that are read here. It may have others, such as a router's correction bias.
+const MODULE_TENSORS: [&str; 11] = [
+    "qweight",
+    "qzeros",
+    "scales",
+    "g_idx",
+    "weight_packed",
+    "weight_scale",
+    "weight_zero_point",
+    "weight_g_idx",
+    "weight_shape",
+    "weight",
+    "bias",
+];
+
 /// A model whose safetensors files and index have all been checked.
 pub struct StoredModel {
     method: Option<Method>,
@@ -32,8 +47,11 @@ pub struct StoredModel {
     experts: BTreeMap<usize, Block>,
 }
 
-fn module_of(name: &str) -> Option<&str> {
-    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end))
+/// The low-bit weight that the tensor called `name` shows there to be, even if its codes are missing.
+fn module_of<'a>(name: &'a str, method: Option<Method>, shards: &Shards<'_>) -> Option<&'a str> {
+    let is_plain = |start: &str| shards.has(start) || shards.has(&format!("{start}.weight"));
+    let without_codes = || name.strip_suffix(companion(method)?).filter(|start| !is_plain(start));
+    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end)).or_else(without_codes)
 }
 
 impl StoredModel {
@@ -43,13 +61,17 @@ impl StoredModel {
             let json = source.config()?;
             let shards = Shards::open(&source)?;
             let method = Method::read(&json, &source, &shards)?;
+            let module_of = |name| module_of(name, method, &shards);
             let coded = || shards.names().filter(|name| module_of(name).is_some() || name.ends_with("_proj_blocks"));
             let layers: BTreeSet<_> = coded().filter_map(|name| Some(routed_name(name)?.0)).collect();
             let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);
             let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
             let wanted = shards.whole_model(&|name| match routed_name(name) {
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
-                None => modules.contains(name.rsplit_once('.')?.0).then_some(name),
+                None => {
+                    let (module, end) = name.rsplit_once('.')?;
+                    (modules.contains(module) && MODULE_TENSORS.contains(&end)).then_some(name)
+                }
             })?;
             let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
             for (name, tensor) in wanted {
@@ -109,7 +131,7 @@ impl StoredModel {
     }
 
     fn piece(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<(Piece, Packing)> {
-        let own = self.tensors.range(format!("{module}.")..format!("{module}/"));
+        let own = MODULE_TENSORS.iter().filter_map(|end| self.tensors.get_key_value(&format!("{module}.{end}")));
         let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
         let mut block: Block = own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
         let piece = Coded::take(&mut block, &[module], &shape, self.method)?.map(|(tensor, content)| Piece {
