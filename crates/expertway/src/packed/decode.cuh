@@ -67,10 +67,9 @@ struct Minifloat {
           mask((0x8000 | (0x80 - (0x100 >> bits)) * shifter) * kBothHalves),
           factor(power_pair<T>(kExponentBias<T> + 1 - (1 << (exponent_bits - 1)))) {}
 
-    // The values of bytes 0 and 2 of `word`, or of the `odd` ones.
-    EW_DEVICE u32 pair(u32 word, bool odd) const {
-        return multiply_pairs<T>(widen_signed_bytes(word, odd) * shifter & mask, factor);
-    }
+    // Bytes 0 and 2 of `word`, or the `odd` ones, not yet multiplied by `factor`.
+    EW_DEVICE u32 fields(u32 word, bool odd) const { return widen_signed_bytes(word, odd) * shifter & mask; }
+    EW_DEVICE u32 pair(u32 word, bool odd) const { return multiply_pairs<T>(fields(word, odd), factor); }
 };
 
 // The word of FP6 codes that is spread over the low bits of the three stored ones.
@@ -79,9 +78,12 @@ EW_DEVICE u32 fourth_fp6_word(u32 first, u32 second, u32 third) {
     return merge(merge(first << 6, second << 4, 0xc0c0c0c0), third << 2, 0xf0f0f0f0);
 }
 
-// The E8M0 values in the low or the `high` byte of each half, as BF16.
+// The low or the `high` byte of each half, as the exponent of a BF16.
+EW_DEVICE u32 exponent_pair(u32 bytes, bool high) { return (high ? bytes >> 1 : bytes << 7) & 0x7f807f80; }
+
+// The same bytes' values as E8M0.
 EW_DEVICE u32 e8m0_pair(u32 bytes, bool high) {
-    const u32 powers = __vmaxu2((high ? bytes >> 1 : bytes << 7) & 0x7f807f80, 0x00400040);
+    const u32 powers = __vmaxu2(exponent_pair(bytes, high), 0x00400040);
     // This makes infinity NaN.
     return fma_pairs<BF16>(powers, 0, powers);
 }

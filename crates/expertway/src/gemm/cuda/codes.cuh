@@ -66,8 +66,7 @@ struct GroupCopier {
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
-// A warp's two strips of each of two blocks. `fetch` comes first in each step, and then `decode` for each sixteen
-// inputs.
+// A warp's two strips of each of two blocks. In each step `fetch` comes first, and then `decode`.
 template <class Cfg>
 struct CodeReader {
     using T = typename Cfg::Element;
@@ -110,8 +109,14 @@ struct CodeReader {
         if constexpr (kDecoder == Decoder::kInt4) fetch_groups();
     }
 
-    // Gives the first operand of `mma` for each block.
-    EW_DEVICE void decode(u32 (&weights)[2][4], u32 k) {
+    // Gives the first operand of `mma`, for each sixteen inputs and each block.
+    EW_DEVICE void decode(u32 (&weights)[4][2][4]) {
+#pragma unroll
+        for (u32 k = 0; k < 4; ++k) decode_slice(weights[k], k);
+        if constexpr (kDecoder == Decoder::kMxfp4) finish_mxfp4(weights);
+    }
+
+    EW_DEVICE void decode_slice(u32 (&weights)[2][4], u32 k) {
         if (k == 2 && kDecoder != Decoder::kMxfp4 && splits_steps(packed)) groups_address += kHalfScaleBytes<Cfg>;
         if constexpr (kDecoder == Decoder::kInt4) {
             if (k == 2) fetch_groups();
@@ -177,12 +182,31 @@ struct CodeReader {
         }
     }
 
+    // A scale of up to 1 shares a multiplication with the code's own factor. Larger ones are taken as 1 here.
     EW_DEVICE void decode_mxfp4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
-        const u32 word = words[block][strip][k / 2], scale = repeat_half(e8m0_pair(groups[block], k / 2), strip);
+        const Minifloat<BF16> small(4, 2);
+        const u32 word = words[block][strip][k / 2], one = power_pair<BF16>(0);
+        const u32 factors = __vminu2(exponent_pair(groups[block], k / 2), one) + (small.factor - one);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 pair = multiply_pairs<BF16>(Minifloat<BF16>(4, 2).pair(i ? word : word << 4, k % 2), scale);
-            pairs[i] = T::kIsBF16 ? pair : T::pack(BF16::low(pair), BF16::high(pair));
+            pairs[i] = multiply_pairs<BF16>(small.fields(i ? word : word << 4, k % 2), repeat_half(factors, strip));
+        }
+    }
+
+    // Applies the scales above 1, which real weights seldom have, and converts BF16 to the rows' type.
+    EW_DEVICE void finish_mxfp4(u32 (&weights)[4][2][4]) const {
+        if (__any_sync(kAllLanes, (groups[0] | groups[1]) & 0x80808080)) {
+#pragma unroll
+            for (u32 i = 0; i < 32; ++i) {
+                const u32 k = i / 8, block = i / 4 % 2, scales = e8m0_pair(__vmaxu4(groups[block], 0x7f7f7f7f), k / 2);
+                u32& pair = weights[k][block][i % 4];
+                pair = multiply_pairs<BF16>(pair, repeat_half(scales, i % 2));
+            }
+        }
+#pragma unroll
+        for (u32 i = 0; i < 32 && !T::kIsBF16; ++i) {
+            u32& pair = weights[i / 8][i / 4 % 2][i % 4];
+            pair = T::pack(BF16::low(pair), BF16::high(pair));
         }
     }
 };

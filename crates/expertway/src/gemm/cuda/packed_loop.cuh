@@ -28,8 +28,7 @@ EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>);
         const u32 drained = smem.drained(cursor.stage);
         u32 weights[4][2][4];
-#pragma unroll
-        for (u32 k = 0; k < 4; ++k) reader.decode(weights[k], k);
+        reader.decode(weights);
         pin_words<32>(weights[0][0]);
         wgmma_begin();
 #pragma unroll

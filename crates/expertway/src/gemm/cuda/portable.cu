@@ -102,8 +102,7 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
     u32 weights[4][2][4];
     CodeReader<Cfg> reader(p, 0);
     reader.fetch(stage);
-#pragma unroll
-    for (u32 k = 0; k < 4; ++k) reader.decode(weights[k], k);
+    reader.decode(weights);
     const auto multiply = [&](auto width) {
 #pragma unroll kUnroll
         for (u32 k = 0; k < 4; ++k) multiply_slice<Cfg, decltype(width)::value>(acc, weights[k], stage, k);
