@@ -172,9 +172,7 @@ class MoE(nn.Module):
         if recipe is not None and recipe._histories:
             owner = _owners[recipe]() if recipe in _owners else None
             if owner is not None and owner is not self and owner.recipe is recipe:
-                raise ValueError(
-                    f"`recipe` is {recipe!r}, but holds another layer's history; make one for each layer"
-                )
+                raise ValueError(f"`recipe` is {recipe!r}, but holds another layer's history; make one for each layer")
             _owners[recipe] = weakref.ref(self)
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
