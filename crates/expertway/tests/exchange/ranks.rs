@@ -4,7 +4,7 @@ use std::{
     cell::Cell,
     ptr::with_exposed_provenance_mut,
     slice,
-    sync::{Barrier, Mutex, PoisonError},
+    sync::{Barrier, Mutex, MutexGuard, PoisonError},
     thread,
 };
 
@@ -129,16 +129,30 @@ pub fn encode(dtype: DType, values: impl IntoIterator<Item = f32>) -> Vec<u8> {
     bytes
 }
 
+/// The GPU has only so many queues, and tests that time their waits need the processor to themselves. A group must close
+/// under this lock too, since that waits for the whole GPU and can hold up another test's launches.
+fn alone() -> MutexGuard<'static, ()> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Runs `body` on each of `count` ranks, with the outcome of its joining the group.
-pub fn try_ranks<T: Send>(
+pub fn try_ranks(
+    place: Place,
+    count: usize,
+    config: impl Fn(usize) -> GroupConfig + Sync,
+    body: impl Fn(&Rank, Result<ExpertGroup>) + Sync,
+) {
+    let _alone = alone();
+    run_ranks(place, count, config, body);
+}
+
+fn run_ranks<T: Send>(
     place: Place,
     count: usize,
     config: impl Fn(usize) -> GroupConfig + Sync,
     body: impl Fn(&Rank, Result<ExpertGroup>) -> T + Sync,
 ) -> Vec<T> {
-    // The GPU has only so many queues, and tests that time their waits need the processor to themselves.
-    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _alone = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let (barrier, messages) = (Barrier::new(count), Mutex::new(vec![Vec::new(); count]));
     let run = |rank: Rank| {
         let all_gather = |message: &[u8]| {
@@ -166,7 +180,8 @@ pub fn on_ranks<T: Send>(
     body: impl Fn(&Rank, &ExpertGroup) -> T + Sync,
 ) -> Vec<T> {
     let config = config.timeout(std::time::Duration::from_secs(if place == Place::Cpu { 60 } else { 10 }));
-    let ended = try_ranks(
+    let _alone = alone();
+    let ended = run_ranks(
         place,
         count,
         |_| config,
