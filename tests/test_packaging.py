@@ -31,10 +31,14 @@ def run(*command, **options):
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
+def target():
+    return Path(json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))["target_directory"])
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, target):
     """A folder with the wheel, the extension from inside it, and the `expertway` binary."""
     folder = tmp_path_factory.mktemp("built")
-    target = Path(json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1", cwd=ROOT))["target_directory"])
     # A target folder of its own keeps this build and the usual one from undoing each other. Unoptimised, it is quick.
     settings = {"CC": "clang", "RUSTFLAGS": "-Clinker=clang", "CARGO_TARGET_DIR": str(target / "clang")}
     settings |= {"CARGO_PROFILE_DEV_OPT_LEVEL": "0", "CARGO_PROFILE_DEV_DEBUG": "false"}
@@ -72,12 +76,17 @@ def test_the_wheel_installs_and_runs_with_no_compiler(installed):
     assert point["check"]["matches"]
 
 
-def test_the_wheel_compiles_its_kernels_with_no_compiler_or_header(installed, tmp_path):
+def test_the_wheel_compiles_its_kernels_with_no_compiler_or_header(installed, target):
     found = [path for folder in sys.path for path in Path(folder).glob("nvidia/*/lib/libnvrtc.so.*")]
     if not found:
         pytest.skip("needs NVRTC from one of NVIDIA's wheels")
     # Only the libraries are copied, away from the headers that lie beside them.
+    folder = target / "clang/nvrtc"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
     for library in (found[0], *found[0].parent.glob("libnvrtc-builtins.so.*")):
-        shutil.copy(library, tmp_path)
-    report = installed("check", "--nvrtc", tmp_path / found[0].name, "--arch=sm_90", "--sample")
+        shutil.copy2(library, folder)
+    # A kernel is compiled again only if its text, a header, or the compiler's path or date has changed.
+    remember = "--remember", target / "clang/passed-compiles"
+    report = installed("check", "--nvrtc", folder / found[0].name, "--arch=sm_90", "--sample", *remember)
     assert report["ok"] and report["cells"][0]["kernels"]
