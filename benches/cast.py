@@ -16,7 +16,8 @@ import torch
 from torch import Tensor
 
 from expertway._cast import cast_operand
-from layer import DEVICE, Contender, measure, normal, print_row
+from timing import Contender, measure, print_row
+from workloads import DEVICE, normal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import cast_reference

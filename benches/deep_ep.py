@@ -11,16 +11,19 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import streams
+import timing
 from expertway.deep_ep import Buffer, Config
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from deep_ep_reference import cast_as, goes_to, on_threads
+from deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
 LOW_LATENCY_TOKENS, RUNS = 512, 60
@@ -116,40 +119,16 @@ def join(count: int, tokens: int, sms: int, nvl_bytes: int | None) -> list[Rank]
     nvl = nvl_bytes or Config().get_nvl_buffer_size_hint(2 * HIDDEN, count)
     rdma = Buffer.get_low_latency_rdma_size_hint(min(tokens, LOW_LATENCY_TOKENS), HIDDEN, count, EXPERTS)
     buffers: dict[int, Buffer] = {}
-    on_threads(count, lambda comm: buffers.update({comm.number: Buffer(None, nvl, rdma, True, comm=comm)}))
+    streams.on_threads(count, lambda comm: buffers.update({comm.number: Buffer(None, nvl, rdma, True, comm=comm)}))
     torch.manual_seed(tokens)
     return [Rank(buffers[number], tokens, sms) for number in range(count)]
 
 
-def replays(ranks: list[Rank], graphs: list[torch.cuda.CUDAGraph], runs: int) -> list[float]:
-    """The flush is long enough for the host to queue every rank's work behind it."""
-    flush, leader, events = torch.empty(2**30, dtype=torch.uint8, device="cuda"), ranks[0].stream, []
-    torch.cuda.synchronize()
-    for _ in range(runs):
-        with torch.cuda.stream(leader):
-            flush.zero_()
-        start = leader.record_event(torch.cuda.Event(enable_timing=True))
-        for rank, graph in zip(ranks, graphs, strict=True):
-            with torch.cuda.stream(rank.stream):
-                start.wait()
-                graph.replay()
-        for rank in ranks[1:]:
-            leader.wait_stream(rank.stream)
-        events.append((start, leader.record_event(torch.cuda.Event(enable_timing=True))))
-    torch.cuda.synchronize()
+def replays(ranks: list[Rank], graphs: list[timing.Graph], runs: int) -> list[float]:
+    times = streams.replay_together([rank.stream for rank in ranks], graphs, runs)
     for rank in ranks:
         rank.buffer._live().check()
-    return sorted(1e3 * start.elapsed_time(end) for start, end in events)
-
-
-def wait_on_threads(ranks: list[Rank], call: Callable[[Rank], None]) -> None:
-    def body(comm: Any) -> None:
-        with torch.cuda.stream(ranks[comm.number].stream):
-            call(ranks[comm.number])
-
-    torch.cuda.synchronize()
-    on_threads(len(ranks), body)
-    torch.cuda.synchronize()
+    return sorted(times)
 
 
 def device_times(ranks: list[Rank]) -> Iterator[tuple[str, dict[str, float]]]:
@@ -157,12 +136,9 @@ def device_times(ranks: list[Rank]) -> Iterator[tuple[str, dict[str, float]]]:
     for name, call, check in operations(ranks[0].tokens):
         if name == WAITING:
             # Threads take turns in Python, so `host_times` times this with one rank.
-            wait_on_threads(ranks, call)
+            streams.call_on_threads([rank.stream for rank in ranks], [partial(call, rank) for rank in ranks], 1)
             continue
-        graphs.append([torch.cuda.CUDAGraph() for _ in ranks])
-        for rank, graph in zip(ranks, graphs[-1], strict=True):
-            with torch.cuda.graph(graph):
-                call(rank)
+        graphs.append([timing.Graph(partial(call, rank)) for rank in ranks])
         replays(ranks, graphs[-1], 3)
         for rank in ranks:
             check(rank, ranks)
@@ -207,8 +183,7 @@ def main() -> None:
     parser.add_argument("--nvl-bytes", type=int, help="in place of the size hint")
     parser.add_argument("--json", type=Path, default=Path("deep-ep.json"), help="where to write the results")
     args = parser.parse_args()
-    # Ranks whose streams share one of the driver's queues would wait for each other.
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
+    streams.give_each_stream_a_queue()
     os.environ.setdefault("EXPERTWAY_DEEP_EP_TIMEOUT", "10")
     if min(args.tokens) < 1:
         parser.error("--tokens must be above 0")
@@ -218,9 +193,9 @@ def main() -> None:
     gpu, points = torch.cuda.get_device_name(), []
     print(f"{gpu}, {args.ranks} ranks; median and 90th percentile in microseconds")
     for tokens in args.tokens:
-        for name, timing in device_times(join(args.ranks, tokens, args.sms, args.nvl_bytes)):
-            points.append({"tokens": tokens, "operation": name} | timing)
-            print(f"{tokens:>6}  {name:<28}{timing['median_us']:>9.1f}{timing['p90_us']:>9.1f}", flush=True)
+        for name, times in device_times(join(args.ranks, tokens, args.sms, args.nvl_bytes)):
+            points.append({"tokens": tokens, "operation": name} | times)
+            print(f"{tokens:>6}  {name:<28}{times['median_us']:>9.1f}{times['p90_us']:>9.1f}", flush=True)
     host = host_times(args.sms)
     print("\n".join(f"{'host':>6}  {name:<28}{us:>9.1f}" for name, us in host.items()))
     report = {"gpu": gpu, "torch": torch.__version__, "ranks": args.ranks, "sms": args.sms, "points": points}

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import expertway as ew
-import layer
+import timing
 from expertway.torchao import export
-from layer import reference
+from workloads import normal, reference
 
 GROUP_SIZE = 128
 
@@ -34,7 +34,7 @@ def main() -> None:
         parser.error("PyTorch sees no GPU")
 
     torch.manual_seed(0)
-    w = ew.quantize(layer.normal(outputs, inputs, std=inputs**-0.5), "int4", group_size=GROUP_SIZE)
+    w = ew.quantize(normal(outputs, inputs, std=inputs**-0.5), "int4", group_size=GROUP_SIZE)
     decoded, columns = w.dequantize(), slice(-min(outputs, 1024), None)
     tiles, scales_and_zeros, group_size = export(w)
     products = {
@@ -47,12 +47,13 @@ def main() -> None:
         reference.assert_matches(y[:, columns], x.double() @ decoded[columns].double().T)
 
     print(f"{torch.cuda.get_device_name()}, {outputs} by {inputs}; times in microseconds")
-    layer.print_row(["rows", *products])
+    timing.print_row(["rows", *products])
     for rows in args.rows:
-        x = layer.normal(rows, inputs)
-        times = {n: layer.measure((partial(f, x), partial(check, x)), args.seconds) for n, f in products.items()}
+        x = normal(rows, inputs)
+        graphs = {name: timing.checked_graph((partial(f, x), partial(check, x))) for name, f in products.items()}
+        times = timing.time_in_turns(graphs, args.seconds)
         results.append({"rows": rows} | times)
-        layer.print_row([rows, *(f"{time['us']:.1f}" for time in times.values())])
+        timing.print_row([rows, *(f"{time['us']:.1f}" for time in times.values())])
     if args.json:
         report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "shape": args.shape}
         args.json.write_text(json.dumps(report | {"results": results}, indent=1))

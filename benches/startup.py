@@ -16,12 +16,11 @@ from pathlib import Path
 def first_call() -> float:
     import torch
 
-    import layer
+    import workloads
 
-    hidden, intermediate, experts, top_k = layer.SHAPES["A"]
-    gate_up = layer.normal(experts, 2 * intermediate, hidden, std=hidden**-0.5)
-    down = layer.normal(experts, hidden, intermediate, std=intermediate**-0.5)
-    run, check = layer.expertway_layer(layer.draw(1024, top_k, "uniform", gate_up, down))
+    shape = workloads.SHAPES["A"]
+    weights = workloads.Weights(*workloads.draw_weights(shape))
+    run, check = workloads.expertway_layer(workloads.draw(shape, 1024, "uniform", weights))
     torch.cuda.synchronize()
     start = time.perf_counter()
     result = run()

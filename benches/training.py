@@ -2,8 +2,8 @@
 
 `bf16`, `block`, `current` and `delayed` are Expertway without a recipe and with each. They and `transformers` find the
 gradients of the tokens, the routing weights and both weights. `torch` runs only the six grouped GEMMs, on sorted rows.
-Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so. `kept` is what the
-forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides its inputs.
+They take turns. Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so. `kept` is
+what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides its inputs.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,11 @@ import torch
 from torch import Tensor
 
 import expertway as ew
-import layer
-from layer import Contender, Problem, reference, sample
+import timing
+import workloads
+from peers import transformers_experts
+from timing import Contender
+from workloads import Problem, Weights, check_product, normal, reference, sample
 
 RECIPES = ("block", "current", "delayed")
 OURS = ("bf16", *RECIPES)
@@ -35,7 +39,7 @@ class Truth:
     """Float64 gradients for sampled tokens, and for sampled rows of the busiest expert's weights."""
 
     def __init__(self, p: Problem) -> None:
-        self.p, self.y_grad = p, layer.normal(*p.x.shape)
+        self.p, self.y_grad = p, normal(*p.x.shape)
         self.tokens, self.expert = sample(len(p.x)), int(p.counts().argmax())
         x_grad = torch.zeros_like(p.x[self.tokens], dtype=torch.float64)
         slot_grads = torch.zeros_like(p.ids[self.tokens], dtype=torch.float64)
@@ -49,7 +53,7 @@ class Truth:
     def _through(self, expert: int, token: Tensor, slot: Tensor, wanted: slice) -> tuple[Tensor, ...]:
         p = self.p
         x, share = p.x[token].double(), p.topk_weights[token, slot].double()
-        gate_up, down = layer.matrix(p.gate_up, expert), layer.matrix(p.down, expert)
+        gate_up, down = (w[expert].double() for w in p.weights.values)
         leaves = [leaf.requires_grad_() for leaf in (x, share, gate_up, down)[wanted]]
         y = reference.activate(x @ gate_up.T, "swiglu") @ down.T * share[:, None]
         return torch.autograd.grad(y, leaves, self.y_grad[token].double())
@@ -89,9 +93,9 @@ class Step:
 
 
 def make_step(name: str, p: Problem, y_grad: Tensor) -> Step:
-    x, topk_weights, gate_up, down = (getattr(p, label).detach().requires_grad_() for label in GRADIENTS)
+    x, topk_weights, gate_up, down = (t.detach().requires_grad_() for t in (p.x, p.topk_weights, *p.weights.values))
     if name == "transformers":
-        module = layer.transformers_experts(p, trains=True)
+        module = transformers_experts(p.weights, trains=True)
         leaves = x, topk_weights, module.gate_up_proj, module.down_proj
         return Step(lambda: module(x, p.ids, topk_weights), leaves, y_grad)
     recipe = ew.Recipe(name) if name in RECIPES else None
@@ -100,9 +104,9 @@ def make_step(name: str, p: Problem, y_grad: Tensor) -> Step:
 
 
 def six_gemms(p: Problem) -> Contender:
-    row_experts, ends = p.ids.flatten().sort().values, p.counts().cumsum(0, dtype=torch.int32)
+    row_experts, ends = p.row_experts(), p.counts().cumsum(0, dtype=torch.int32)
     rows = len(row_experts)
-    operands = [(layer.normal(rows, w.shape[2]), w, layer.normal(rows, w.shape[1])) for w in (p.gate_up, p.down)]
+    operands = [(normal(rows, w.shape[2]), w, normal(rows, w.shape[1])) for w in p.weights.values]
 
     def run() -> list[list[Tensor]]:
         return [[torch._grouped_mm(*pair, offs=ends) for pair in ((a, w.mT), (g, w), (g.T, a))] for a, w, g in operands]
@@ -111,24 +115,24 @@ def six_gemms(p: Problem) -> Contender:
         expert = int(p.counts().argmax())
         own = row_experts == expert
         for (y, a_grad, w_grad), (a, w, g) in zip(results, operands, strict=True):
-            layer.check_product(y, a, w, row_experts)
-            layer.check_product(a_grad, g, w.mT, row_experts)
+            check_product(y, a, w, row_experts)
+            check_product(a_grad, g, w.mT, row_experts)
             reference.assert_matches(w_grad[expert], g[own].double().T @ a[own].double())
 
     return run, check
 
 
-def measure(contender: Contender, seconds: float, capture: bool) -> dict[str, Any]:
+def checked_run(contender: Contender, capture: bool) -> timing.Run:
     run, check = contender
     for _ in range(WARM_UP_STEPS):
         run()
     if capture:
         try:
-            return layer.measure(contender, seconds) | {"graph": True}
+            return timing.checked_graph(contender)
         except RuntimeError as error:
             print(f"timing without a graph, after: {str(error)[:400]}", file=sys.stderr)
     check(run())
-    return layer.time_calls(run, seconds) | {"graph": False}
+    return run
 
 
 def time_by_kernel(step: Step, steps: int = 3) -> list[dict[str, Any]]:
@@ -142,12 +146,28 @@ def time_by_kernel(step: Step, steps: int = 3) -> list[dict[str, Any]]:
     return [kernel for kernel in kernels if kernel["us"]]
 
 
-def run_one(name: str, truth: Truth, args: argparse.Namespace) -> dict[str, Any]:
-    if name == "torch":
-        return measure(six_gemms(truth.p), args.seconds, capture=True)
-    step = make_step(name, truth.p, truth.y_grad)
-    result = measure((step, lambda grads: truth.check(name, grads)), args.seconds, capture=name in OURS) | step.memory()
-    return result | ({"kernels": time_by_kernel(step)} if args.profile and name in OURS else {})
+def compare(truth: Truth, names: Sequence[str], seconds: float) -> tuple[dict[str, dict[str, Any]], dict[str, Step]]:
+    """Each contender's results, and the steps of ours that passed their check."""
+    results: dict[str, dict[str, Any]] = {}
+    runs, steps = {}, {}
+    for name in names:
+        try:
+            if name == "torch":
+                runs[name], results[name] = checked_run(six_gemms(truth.p), capture=True), {}
+                continue
+            step = make_step(name, truth.p, truth.y_grad)
+            runs[name], results[name] = checked_run((step, partial(truth.check, name)), name in OURS), step.memory()
+            steps |= {name: step} if name in OURS else {}
+        except Exception as error:
+            results[name] = timing.failure(error)
+    times = timing.time_in_turns(runs, seconds)
+    operations = 6 * truth.p.ids.numel() * sum(w[0].numel() for w in truth.p.weights.values)
+    for name, figures in times.items():
+        results[name] |= figures | {"graph": isinstance(runs[name], timing.Graph)}
+        results[name]["tflops"] = operations / figures["us"] / 1e6
+        if "torch" in times:
+            results[name]["over_six_gemms"] = figures["us"] / times["torch"]["us"]
+    return results, steps
 
 
 def print_result(label: str, result: dict[str, Any]) -> None:
@@ -157,17 +177,16 @@ def print_result(label: str, result: dict[str, Any]) -> None:
     ratio = f"{result['over_six_gemms']:.2f}" if "over_six_gemms" in result else "-"
     memory = [f"{result[key] / 2**20:.0f}" if key in result else "-" for key in ("kept_bytes", "peak_bytes")]
     times = f"{result['us']:.0f}", "yes" if result["graph"] else "no", ratio, f"{result['tflops']:.0f}"
-    layer.print_row([label.ljust(20), *times, *memory])
+    timing.print_row([label.ljust(20), *times, *memory])
     for kernel in result.get("kernels", ()):
         print(f"{kernel['us']:33.0f}  {kernel['calls']:.0f} x {kernel['name'][:100]}")
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    shapes = "A (Qwen3-30B-A3B), B (32 experts of DeepSeek-V3), or H,I,E,k"
-    parser.add_argument("--shapes", nargs="+", type=layer.shape_name, default=list(layer.SHAPES), help=shapes)
+    parser.add_argument("--shapes", nargs="+", type=workloads.shape_name, default=["A", "B"], help=workloads.SHAPE_HELP)
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--routing", choices=["uniform", "skewed"], default="uniform")
+    parser.add_argument("--routing", choices=workloads.ROUTINGS, default="uniform")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--profile", action="store_true", help="also print Expertway's time by kernel")
     parser.add_argument("--seconds", type=float, default=0.4, help="time spent on each figure")
@@ -181,24 +200,17 @@ def main() -> int:
     points: list[dict[str, Any]] = []
     report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "results": points}
     print(f"{report['gpu']}, PyTorch {report['torch']}; forward and backward")
-    layer.print_row(["".ljust(20), "microseconds", "graph", "/ six GEMMs", "TFLOP/s", "kept MiB", "peak MiB"])
-    for shape in args.shapes:
-        hidden, intermediate, experts, top_k = layer.SHAPES[shape]
-        truth = Truth(layer.draw(args.tokens, top_k, args.routing, *layer.draw_weights(hidden, intermediate, experts)))
-        point = {"shape": shape, "dims": layer.SHAPES[shape], "tokens": args.tokens, "routing": args.routing}
-        points.append(point)
-        # The bare GEMMs come first, since the others are compared with them.
-        for name in sorted(args.contenders, key=lambda name: name != "torch"):
-            try:
-                result = run_one(name, truth, args)
-                result["tflops"] = 18 * args.tokens * top_k * hidden * intermediate / result["us"] / 1e6
-            except Exception as error:
-                result = {"failed": f"{type(error).__name__}: {error}"}
-            if "us" in result and "us" in point.get("torch", {}):
-                result["over_six_gemms"] = result["us"] / point["torch"]["us"]
-            point[name] = result
-            print_result(f"{shape} {args.tokens} {name}", result)
-            args.json.write_text(json.dumps(report, indent=1))
+    timing.print_row(["".ljust(20), "microseconds", "graph", "/ six GEMMs", "TFLOP/s", "kept MiB", "peak MiB"])
+    for shape_name in args.shapes:
+        shape = workloads.SHAPES[shape_name]
+        truth = Truth(workloads.draw(shape, args.tokens, args.routing, Weights(*workloads.draw_weights(shape))))
+        results, steps = compare(truth, args.contenders, args.seconds)
+        for name, step in steps.items() if args.profile else ():
+            results[name]["kernels"] = time_by_kernel(step)
+        for name, result in results.items():
+            print_result(f"{shape_name} {args.tokens} {name}", result)
+        points.append({"shape": shape_name, "dims": shape, "tokens": args.tokens, "routing": args.routing} | results)
+        args.json.write_text(json.dumps(report, indent=1))
     return int(any("failed" in point.get(name, {}) for point in points for name in OURS))
 
 
