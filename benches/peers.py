@@ -161,6 +161,7 @@ class Humming(Peer):
     }
     FP8_ROWS: ClassVar[dict[str, Any]] = {"dtype": "float8e4m3", "group_size": FP8_BLOCK}
     COMPUTE: ClassVar[dict[str, Any]] = {"gemm_type": "grouped_contiguous"}
+    TILE_OUTPUTS = 128
     # Elements, which bounds its temporaries.
     QUANTIZED_AT_ONCE = 2**27
 
@@ -191,7 +192,7 @@ class Humming(Peer):
         counts = sorted({ids.numel() for ids in routings})
         for outputs, inputs in cls._matrices(shape, format):
             # One narrow expert compiles the kernels that quantise and pack.
-            layer, _ = cls._layer(format, 1, FP8_BLOCK, inputs)
+            layer, _ = cls._layer(format, 1, cls.TILE_OUTPUTS, inputs)
             schemas = layer.weight_schema, layer.input_schema
             config = prepare_layer_config(outputs, inputs, *schemas, shape.experts, torch_dtype=torch.bfloat16)
             tunings = [[count - 1, count, cls._tuning(config, count)] for count in counts]
@@ -206,9 +207,9 @@ class Humming(Peer):
 
     @classmethod
     def _matrices(cls, shape: Shape, format: str) -> list[tuple[int, int]]:
-        """Its quantiser takes only whole groups, so sizes are rounded up to them."""
-        down, across = (cls.WEIGHTS[format].get(key, 1) for key in ("group_size_n", "group_size"))
-        return [(outputs + -outputs % down, inputs + -inputs % across) for outputs, inputs in shape.matrices]
+        """Sizes rounded up to its narrowest tile, and to whole groups."""
+        group = cls.WEIGHTS[format].get("group_size", 1)
+        return [(outputs + -outputs % cls.TILE_OUTPUTS, inputs + -inputs % group) for outputs, inputs in shape.matrices]
 
     @classmethod
     def _layer(cls, format: str, experts: int, outputs: int, inputs: int) -> tuple[Any, Tensor]:

@@ -1,8 +1,9 @@
 """Checks, then times, the whole layer over several ranks that share one GPU, beside the same layer on one rank.
 
-The ranks are streams, and each has a share of the SMs, the tokens and the experts. The single rank has them all. A figure
-is the median time from when all ranks may start until the last has ended, after a flush of L2. Each rank replays a CUDA
-graph, except with `--sizes exact`. This measures the exchange's work and memory traffic, and says nothing of a link.
+The ranks are streams, and each has a share of the SMs, the tokens and the experts. The single rank has them all.
+A figure is the median time from when all ranks may start until the last has ended, after a flush of L2. Each rank
+replays a CUDA graph, except with `--sizes exact`. This measures the exchange's work and memory traffic, and says
+nothing of a link.
 """
 
 import argparse

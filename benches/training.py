@@ -2,8 +2,9 @@
 
 `bf16`, `block`, `current` and `delayed` are Expertway without a recipe and with each. They and `transformers` find the
 gradients of the tokens, the routing weights and both weights. `torch` runs only the six grouped GEMMs, on sorted rows.
-They take turns. Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so. `kept` is
-what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides its inputs.
+They take turns. Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so.
+`kept` is what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides
+its inputs.
 """
 
 import argparse
