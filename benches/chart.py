@@ -11,7 +11,7 @@ import report
 
 SHAPES = {"A": "Qwen3-30B-A3B", "B": "DeepSeek-V3, 32 experts"}
 TOKENS = (1, 16, 1024, 8192)
-PEER_NAMES = {"torch": "PyTorch", "deepgemm": "DeepGEMM", "humming": "Humming", "transformers": "transformers"}
+GEMM_PEERS = {"torch": "PyTorch", "deepgemm": "DeepGEMM", "humming": "Humming"}
 
 # The chart has a background of its own, so that one set of colours serves light pages and dark ones.
 PAPER, RULE, INK, FAINT_INK = "#ffffff", "#d0d7de", "#1f2328", "#59636e"
@@ -19,7 +19,7 @@ FASTER, SLOWER, PEER = "#0b62c4", "#c2410c", "#dfe4ea"
 
 MARGIN, LABELS_WIDTH, PANEL_WIDTH, RATIO_WIDTH = 20, 88, 188, 52
 PANELS_TOP, SHAPE_HEIGHT, ROW_HEIGHT, BAR_HEIGHT = 128, 26, 36, 14
-DIGIT_WIDTH, BAR_INSET = 7, 4
+DIGIT_WIDTH, BAR_INSET = 7.5, 4
 
 
 class Panel(NamedTuple):
@@ -71,7 +71,7 @@ def draw_pair(x: float, y: float, pair: Pair, peer_width: float) -> Iterator[str
         ratio += f" ({time})"
     yield text(x + width + BAR_INSET, baseline, ratio, 12, colour, bold=True)
     yield box(x, y + BAR_HEIGHT, peer_width, BAR_HEIGHT, PEER)
-    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {PEER_NAMES[pair.peer]}", 11)
+    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {GEMM_PEERS.get(pair.peer, '')}".strip(), 11)
 
 
 def draw_heading(gpu: str) -> Iterator[str]:
@@ -89,7 +89,7 @@ def draw_panels(pairs: Pairs, width: int) -> Iterator[str]:
     peer_width = (PANEL_WIDTH - RATIO_WIDTH) / max(1, *(pair.ratio for pair in pairs.values()))
     for panel, x in lefts.items():
         yield text(x, PANELS_TOP - 20, report.FORMAT_TITLES[panel.weights], 14, bold=True)
-        against = "against a whole layer" if panel.whole_layer else "against bare GEMMs"
+        against = "against transformers' layer" if panel.whole_layer else "against bare GEMMs"
         yield text(x, PANELS_TOP - 6, against, 12, FAINT_INK)
     y = PANELS_TOP
     for shape, model in SHAPES.items():

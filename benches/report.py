@@ -22,7 +22,8 @@ Point = dict[str, Any]
 
 def read(paths: Iterable[Path]) -> tuple[str, list[Point]]:
     """The GPU's name and the points of several runs. Where they share a point, the last run's counts."""
-    gpus, points = set(), {}
+    gpus: set[str] = set()
+    points: dict[tuple[str, str], Point] = {}
     for path in paths:
         report = json.loads(path.read_text())
         gpus.add(report["gpu"])

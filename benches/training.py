@@ -48,7 +48,8 @@ class Truth:
             row, slot = (p.ids[self.tokens] == e).nonzero().unbind(1)
             own, slot_grads[row, slot] = self._through(e, self.tokens[row], slot, slice(0, 2))
             x_grad[row] += own
-        weight_grads = self._through(self.expert, *(p.ids == self.expert).nonzero().unbind(1), slice(2, 4))
+        token, slot = (p.ids == self.expert).nonzero().unbind(1)
+        weight_grads = self._through(self.expert, token, slot, slice(2, 4))
         self.want = x_grad, slot_grads.view(1, -1), *(grad[sample(len(grad))] for grad in weight_grads)
 
     def _through(self, expert: int, token: Tensor, slot: Tensor, wanted: slice) -> tuple[Tensor, ...]:
@@ -150,7 +151,8 @@ def time_by_kernel(step: Step, steps: int = 3) -> list[dict[str, Any]]:
 def compare(truth: Truth, names: Sequence[str], seconds: float) -> tuple[dict[str, dict[str, Any]], dict[str, Step]]:
     """Each contender's results, and the steps of ours that passed their check."""
     results: dict[str, dict[str, Any]] = {}
-    runs, steps = {}, {}
+    runs: dict[str, timing.Run] = {}
+    steps: dict[str, Step] = {}
     for name in names:
         try:
             if name == "torch":
