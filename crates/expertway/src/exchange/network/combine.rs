@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     Crossing, FarRoute, Grain, Lane,
     crossing::{total, transfers},
+    layout::field_at,
     plan::hosted_span,
 };
 use crate::{
@@ -15,7 +16,6 @@ use crate::{
         operands::{Operands, Style},
         turn::Turn,
     },
-    operand::Matrix,
     tensor::DType,
 };
 
@@ -46,13 +46,7 @@ impl Crossing {
         let terms =
             crossing.allocate(device, |scratch| [own.max(1), hosted].map(|terms| scratch.take(terms * pitch)))?;
         (crossing.relay.cargo, crossing.relay.pitch) = (terms[0], pitch as u32);
-        let part = |offset: usize, dtype: DType, cols| Matrix {
-            address: terms[1] as usize + offset,
-            dtype,
-            rows: hosted,
-            cols,
-            row_stride: pitch / dtype.bytes(),
-        };
+        let part = |offset: usize, dtype, cols| field_at(terms[1] as usize + offset, pitch, dtype, [hosted, cols]);
         let gathered = Operands {
             carried: (carried > 0).then(|| part(sent.row_bytes(), DType::F32, carried)),
             by_rank: summed.by_rank || grain == Grain::Rank,

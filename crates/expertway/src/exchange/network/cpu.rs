@@ -4,7 +4,7 @@ use std::slice;
 
 use super::{
     NetworkKernel,
-    layout::{Board, EXACT, Grain, Greeting, HEAD_SIZES, Leg, Note, Phase, Relay, padded_sizes},
+    layout::{Board, EXACT, Grain, Greeting, HEAD_SIZES, Leg, Note, Phase, Relay, cargo_at, padded_sizes},
 };
 use crate::{
     exchange::{
@@ -199,7 +199,7 @@ impl Job<'_> {
 
     unsafe fn pack(&self) {
         let (header, given, place_of) = (&self.step.header, self.operands, self.places());
-        let cargo = super::cargo_at(self.relay.cargo, self.step, 0);
+        let cargo = cargo_at(self.relay.cargo, self.step, 0);
         for_each_row(0..header.tokens as usize, given.row_bytes(), |token| {
             let mut places: Vec<usize> = self.legs(token).iter().filter_map(&place_of).collect();
             places.sort_unstable();

@@ -7,44 +7,17 @@ use expertway_jit::Transfer;
 use super::{
     Crossing, FarRoute, Lane, NetworkKernel,
     crossing::{Streams, lengths, total, transfers},
-    layout::{EXACT, Grain, HEAD_SIZES, Note, padded_sizes},
+    layout::{EXACT, Grain, HEAD_SIZES, Note, cargo_at, cargo_pitch, padded_sizes},
     plan::{Hop, hosted_span},
 };
 use crate::{
-    cuda::{Scratch, params::DTYPE_CODES},
+    cuda::Scratch,
     device::Device,
     error::Result,
     exchange::{capacity::Load, layout::Step, operands::Operands, route::Tables, turn::Turn, wait::call_out},
     operand::{MAX_TOP_K, Matrix},
     tensor::DType,
 };
-
-fn cargo_pitch(step: &Step) -> usize {
-    let weights = if step.header.weighted != 0 { step.header.shown_slots() } else { 0 };
-    step.parts.pitch as usize + (4 * (step.header.scales as usize + weights)).next_multiple_of(16)
-}
-
-/// The rows, scales and weights of that many tokens' cargo.
-pub(super) fn cargo_at(address: u64, outer: &Step, rows: usize) -> Operands {
-    let (header, pitch) = (&outer.header, cargo_pitch(outer));
-    let part = |offset: usize, dtype: DType, cols: usize| Matrix {
-        address: address as usize + offset,
-        dtype,
-        rows,
-        cols,
-        row_stride: pitch / dtype.bytes(),
-    };
-    let (scales_at, scales) = (outer.parts.pitch as usize, header.scales as usize);
-    Operands {
-        scales: (scales > 0).then(|| part(scales_at, DType::F32, scales)),
-        weights: (header.weighted != 0).then(|| part(scales_at + 4 * scales, DType::F32, header.shown_slots())),
-        ..Operands::new(part(0, DTYPE_CODES[header.dtype as usize], header.width as usize))
-    }
-}
-
-fn dense(scratch: &mut Scratch, dtype: DType, rows: usize, cols: usize) -> Matrix {
-    Matrix { address: scratch.take(rows * cols * dtype.bytes()) as usize, dtype, rows, cols, row_stride: cols }
-}
 
 impl Crossing {
     /// Sends the tokens to their hosts, along `route` or a new one. Returns the node's step, and this host's batch.
@@ -150,11 +123,11 @@ impl Crossing {
 
         let (experts, ranks) = (team.experts as usize, team.ranks as usize);
         let (their_heads, their_notes, batch) = self.allocate(device, |scratch| {
-            let totals = dense(scratch, DType::I32, guests + 1, experts + ranks);
+            let totals = scratch.matrix(DType::I32, guests + 1, experts + ranks);
             let all = Matrix { address: totals.at::<u8>(guests, 0).addr(), rows: 1, cols: experts, ..totals };
             let batch = Operands {
-                ids: (columns > 0).then(|| dense(scratch, DType::I32, tokens, columns)),
-                destinations: (!by_ids).then(|| dense(scratch, DType::U8, tokens, ranks)),
+                ids: (columns > 0).then(|| scratch.matrix(DType::I32, tokens, columns)),
+                destinations: (!by_ids).then(|| scratch.matrix(DType::U8, tokens, ranks)),
                 counts: (!by_ids).then_some(all),
                 guest_counts: Some(totals),
                 ..Operands::none()

@@ -3,7 +3,15 @@
 //! A stream has a *head*, with its sizes and a count for each of the node's experts and ranks. For each token it has a
 //! *note*, followed by the token's ids within the node and any destinations there, and its *cargo*: row, scales, weights.
 
-use crate::{cuda::params::params, exchange::layout::Header};
+use crate::{
+    cuda::params::{DTYPE_CODES, params},
+    exchange::{
+        layout::{Header, Step},
+        operands::Operands,
+    },
+    operand::Matrix,
+    tensor::DType,
+};
 
 /// The [`Header::batch`] of streams that have their exact sizes.
 pub(super) const EXACT: u32 = u32::MAX;
@@ -21,6 +29,28 @@ pub(in crate::exchange) enum Grain {
 /// The sizes of a stream that is padded to the header's batch, for a node of `ranks`.
 pub(super) fn padded_sizes(header: &Header, ranks: usize) -> [u32; 3] {
     [1, header.top_k.min(ranks as u32), header.top_k].map(|each| each * header.batch)
+}
+
+/// The same field, from `address` on, of records that lie `pitch` bytes apart.
+pub(super) fn field_at(address: usize, pitch: usize, dtype: DType, [rows, cols]: [usize; 2]) -> Matrix {
+    Matrix { address, dtype, rows, cols, row_stride: pitch / dtype.bytes() }
+}
+
+pub(super) fn cargo_pitch(step: &Step) -> usize {
+    let weights = if step.header.weighted != 0 { step.header.shown_slots() } else { 0 };
+    step.parts.pitch as usize + (4 * (step.header.scales as usize + weights)).next_multiple_of(16)
+}
+
+/// The rows, scales and weights of that many tokens' cargo.
+pub(super) fn cargo_at(address: u64, outer: &Step, rows: usize) -> Operands {
+    let (header, pitch) = (&outer.header, cargo_pitch(outer));
+    let part = |offset: usize, dtype, cols| field_at(address as usize + offset, pitch, dtype, [rows, cols]);
+    let (scales_at, scales) = (outer.parts.pitch as usize, header.scales as usize);
+    Operands {
+        scales: (scales > 0).then(|| part(scales_at, DType::F32, scales)),
+        weights: (header.weighted != 0).then(|| part(scales_at + 4 * scales, DType::F32, header.shown_slots())),
+        ..Operands::new(part(0, DTYPE_CODES[header.dtype as usize], header.width as usize))
+    }
 }
 
 /// The values of [`Board::phase`].

@@ -24,7 +24,7 @@ pub(super) use self::{
     lane::Lane,
     layout::{Grain, Note},
 };
-use self::{dispatch::cargo_at, lane::Line, nccl::NcclLine};
+use self::{lane::Line, nccl::NcclLine};
 pub use self::{
     lane::Wire,
     plan::{Plan, find_nodes},
