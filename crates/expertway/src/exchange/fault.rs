@@ -61,7 +61,7 @@ impl Fault {
         let (rank, blamed): (_, Vec<usize>) =
             (members[own], (0..members.len()).filter(|&peer| self.blamed[peer] != 0).collect());
         let ranks = blamed.iter().map(|&peer| members[peer]).chain((self.far as usize).checked_sub(1));
-        let names = ranks.map(|peer| format!("rank {peer}")).collect::<Vec<_>>().join(", ");
+        let names = rank_names(ranks, ", ");
         let is = |cause: Cause| self.kind == cause as u32;
         if is(Cause::Late) {
             late(&names, timeout)
@@ -93,6 +93,10 @@ impl Fault {
             format!("rank {rank} was interrupted")
         }
     }
+}
+
+pub(super) fn rank_names(ranks: impl IntoIterator<Item = usize>, link: &str) -> String {
+    ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(link)
 }
 
 pub(super) fn late(names: &str, timeout: Duration) -> String {

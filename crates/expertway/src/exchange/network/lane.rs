@@ -23,7 +23,7 @@ use crate::{
     device::{Device, Owner, Target},
     error::{Error, Result},
     exchange::{
-        fault::{Cause, late},
+        fault::{Cause, late, rank_names},
         layout::{Fault, GRACE, Step},
         notices::Notices,
         operands::Operands,
@@ -163,17 +163,6 @@ impl Lane {
         unsafe { with_exposed_provenance_mut::<Greeting>(self.greeting_address(peer, sends)).read_volatile() }
     }
 
-    fn greetings(&self) -> Vec<Transfer> {
-        let others = self.plan.peers.iter().filter(|&&peer| peer != self.plan.rank);
-        let one = |peer, sends| Transfer {
-            peer,
-            sends,
-            address: self.greeting_address(peer, sends),
-            bytes: size_of::<Greeting>(),
-        };
-        others.flat_map(|&peer| [one(peer, true), one(peer, false)]).collect()
-    }
-
     /// The present end of the work that is queued on a GPU.
     pub(super) fn note(&self, device: &Device) -> Result<Option<Event>> {
         let Target::Cuda(cuda) = &device.0 else { return Ok(None) };
@@ -239,7 +228,7 @@ impl Lane {
         // SAFETY: the caller's promise. Greetings take turns on the board.
         unsafe {
             NetworkKernel::WriteGreetings.run(&side, step, &Operands::none(), relay)?;
-            self.transfer(&self.greetings())?;
+            self.transfer(&swaps(&self.plan, size_of::<Greeting>(), |peer, sends| self.greeting_address(peer, sends)))?;
             let mut books = self.books();
             let relay = Relay { bytes: std::mem::take(&mut books.bytes), ..*relay };
             match self.line {
@@ -314,14 +303,11 @@ impl Lane {
             return;
         }
         let is_silent = |&peer: &usize| self.greeting(peer, false).header.number != board.number;
-        let others = self.plan.peers.iter().copied().filter(|&peer| peer != self.plan.rank);
-        let mut blamed: Vec<usize> = others.clone().filter(is_silent).collect();
+        let mut blamed: Vec<usize> = self.plan.others().filter(is_silent).collect();
         if let Some(suspect) = suspect.filter(|_| broken || !opening || blamed.is_empty()) {
             blamed = vec![suspect];
         }
-        let names =
-            |ranks: &[usize], link| ranks.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(link);
-        let names = if blamed.is_empty() { names(&others.collect::<Vec<_>>(), " or ") } else { names(&blamed, ", ") };
+        let names = if blamed.is_empty() { rank_names(self.plan.others(), " or ") } else { rank_names(blamed, ", ") };
         self.notices.leave(match broken {
             true => format!("rank {} has lost its connection to {names}", self.plan.rank),
             false => late(&names, timeout),
@@ -345,4 +331,10 @@ impl Lane {
         }
         self.books().orphans.clear();
     }
+}
+
+/// A send of `bytes` to each other peer, and a receive from it. `address` is given the peer, and whether it is the send.
+pub(super) fn swaps(plan: &Plan, bytes: usize, address: impl Fn(usize, bool) -> usize) -> Vec<Transfer> {
+    let one = |peer, sends| Transfer { peer, sends, address: address(peer, sends), bytes };
+    plan.others().flat_map(|peer| [one(peer, true), one(peer, false)]).collect()
 }

@@ -15,7 +15,7 @@ use expertway_jit::{Communicator, DeviceBuffer, Event, Gpu, Nccl, NcclId, OwnedS
 
 use super::{
     Plan,
-    lane::{Lane, Line, Stall},
+    lane::{Lane, Line, Stall, swaps},
     layout::Phase,
 };
 use crate::{
@@ -65,14 +65,7 @@ impl NcclLine {
         let (gpu, shared, plan) = (gpu.clone(), Arc::downgrade(&line.communicator), plan.clone());
         let connected = spawn(move || -> Result<()> {
             let bytes = DeviceBuffer::alloc(&gpu, 32)?;
-            let one = |peer, sends| Transfer {
-                peer,
-                sends,
-                address: bytes.address() as usize + 16 * usize::from(sends),
-                bytes: 16,
-            };
-            let others = plan.peers.iter().filter(|&&peer| peer != plan.rank);
-            let transfers: Vec<_> = others.flat_map(|&peer| [one(peer, true), one(peer, false)]).collect();
+            let transfers = swaps(&plan, 16, |_, sends| bytes.address() as usize + 16 * usize::from(sends));
             let communicator = Nccl::get()?.connect(&gpu, id, plan.rank, plan.ranks())?;
             // SAFETY: the communicator is new, and the buffer outlives the wait.
             unsafe {

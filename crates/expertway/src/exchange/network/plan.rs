@@ -100,6 +100,11 @@ impl Plan {
         self.nodes[node][self.index() % self.nodes[node].len()]
     }
 
+    /// Its peers, without itself.
+    pub(super) fn others(&self) -> impl Iterator<Item = usize> {
+        self.peers.iter().copied().filter(|&peer| peer != self.rank)
+    }
+
     /// How many of `experts` this rank's node holds. Its ranks share them by the rule that all ranks share all by.
     pub fn node_experts(&self, experts: usize) -> usize {
         self.members().iter().map(|&rank| experts_of(rank, self.ranks(), experts).len()).sum()
