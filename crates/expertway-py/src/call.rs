@@ -4,8 +4,9 @@ use expertway::{Activation, Device, Experts, GroupedLinear, Linear, Route, Score
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::{
+    callback::{allocate, call_back, waiting},
     exception,
-    group::{Group, allocate, call_back, waiting},
+    group::Group,
     network::device_with,
     view::{Place, View, optional, weight},
 };

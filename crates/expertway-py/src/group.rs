@@ -3,17 +3,19 @@
 use std::{sync::Mutex, time::Duration};
 
 use expertway::{
-    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics, TensorMut,
+    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics,
     internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
 };
 use pyo3::{
-    exceptions::{PyKeyboardInterrupt, PyValueError},
+    exceptions::PyValueError,
     prelude::*,
     types::{PyBytes, PyTuple},
 };
 
 use crate::{
-    Error, exception,
+    Error,
+    callback::{allocate, call_back, waiting},
+    exception,
     extras::{CombineView, DispatchView, ReceivedView},
     network::{FrontWire, device_with},
     view::{Place, View, optional, output},
@@ -27,33 +29,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Route>()?;
     module.add_class::<SentDispatch>()?;
     module.add_class::<SentCombine>()
-}
-
-/// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
-pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result<T> + Send) -> PyResult<T> {
-    let outcome = py.detach(call);
-    PyErr::take(py).map_or_else(|| outcome.map_err(exception), Err)
-}
-
-/// Calls back into Python from within [`waiting`].
-pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::Result<T> {
-    Python::attach(|py| {
-        // The first exception stands, and Python cannot be called while it is set.
-        let earlier = PyErr::take(py);
-        let outcome = call(py).map_err(|error| {
-            let interrupted = error.is_instance_of::<PyKeyboardInterrupt>(py);
-            let described = if interrupted { "it was interrupted".into() } else { error.to_string() };
-            error.restore(py);
-            expertway::Error::Group(described)
-        });
-        earlier.into_iter().for_each(|error| error.restore(py));
-        outcome
-    })
-}
-
-/// Asks the front's function for that many bytes.
-pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize, place: Place) -> PyResult<TensorMut<'static>> {
-    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut(place)
 }
 
 fn seconds(timeout: f64) -> expertway::Result<Duration> {

@@ -1,6 +1,7 @@
 //! `expertway._native`: addresses, shapes and strides in, exceptions out. It knows nothing of PyTorch.
 
 mod call;
+mod callback;
 mod cast;
 mod checkpoint;
 mod extras;

@@ -6,7 +6,7 @@ use expertway::{
 };
 use pyo3::prelude::*;
 
-use crate::{group::call_back, view::Place};
+use crate::{callback::call_back, view::Place};
 
 /// `allocate` is given a number of bytes and whether they belong to a route, and returns a tensor.
 pub fn device_with(place: Place, allocate: Option<Py<PyAny>>) -> PyResult<Device> {

@@ -11,8 +11,8 @@ use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     call::ActivationSpec,
+    callback::allocate,
     exception,
-    group::allocate,
     view::{Place, View, optional, weight},
 };
 

@@ -6,9 +6,11 @@ use expertway::internal::deep_ep::{self, Census, Fetch};
 use pyo3::prelude::*;
 
 use crate::{
-    Error, exception,
+    Error,
+    callback::waiting,
+    exception,
     extras::WatchView,
-    group::{Group, take, waiting},
+    group::{Group, take},
     view::{Place, View, output},
 };
 

@@ -5,8 +5,8 @@ use pyo3::prelude::*;
 
 use crate::{
     call::ActivationSpec,
+    callback::allocate,
     exception,
-    group::allocate,
     view::{Place, View, optional},
 };
 

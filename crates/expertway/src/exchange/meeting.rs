@@ -15,8 +15,9 @@ use super::{
     Plan,
     layout::Team,
     notices::{Link, Notices},
+    panel::PanelMemory,
     socket,
-    window::{PanelMemory, Window},
+    window::Window,
 };
 use crate::{device::Device, error::Result};
 

@@ -17,6 +17,7 @@ mod meeting;
 pub(crate) mod network;
 mod notices;
 mod operands;
+mod panel;
 mod protocol;
 mod receive;
 mod route;

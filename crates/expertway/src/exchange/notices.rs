@@ -21,8 +21,8 @@ use rustix::{
 use super::{
     fault::Cause,
     layout::{Fault, MAX_NODE_RANKS},
+    panel::PanelMemory,
     wait::Waiter,
-    window::PanelMemory,
 };
 use crate::error::{Error, Result};
 

@@ -27,8 +27,8 @@ use crate::{
         layout::{Fault, GRACE, Step},
         notices::Notices,
         operands::Operands,
+        panel::HostMemory,
         wait::{Waiter, call_out},
-        window::HostMemory,
     },
 };
 
