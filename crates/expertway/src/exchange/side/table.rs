@@ -66,6 +66,7 @@ impl Table {
     pub fn new(group: &ExpertGroup, device: &Device, entries: usize, row_bytes: usize) -> Result<Self> {
         let (team, cpu) = (&group.0.team, Device::cpu());
         group.0.check_device(&cpu)?;
+        require!(group.0.lane.is_none(), "a table stays within a node, but the ranks form {}", group.nodes().len());
         let most = i32::MAX as usize / group.ranks();
         require!((1..=most).contains(&entries), "`storage` has {entries} rows, but must have 1 to {most}");
         require!(
