@@ -6,8 +6,6 @@ mod format;
 mod operands;
 mod restore;
 
-use half::{bf16, f16};
-
 use self::{
     format::{Blocking, Format, Formula},
     operands::{Coded, Orientation, Stack, one_float},
@@ -15,7 +13,10 @@ use self::{
 use crate::{
     device::{Device, Target},
     error::{Result, require},
-    format::{scale::ScaleRule, small::SmallFloat},
+    format::{
+        scale::{ScaleRule, greatest_finite},
+        small::SmallFloat,
+    },
     gemm::most_tiles,
     operand::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_ROWS, Matrix},
     tensor::{DType, Tensor, TensorMut},
@@ -258,9 +259,8 @@ impl<'a> Cast<'a> {
             require!(epsilon == 0.0, "`epsilon` is {epsilon}, but DeepEP's formula fixes it at 1e-4; leave it out");
             return Ok(ScaleRule::deep_ep(power_of_two));
         }
-        let overflow = match (blocking, self.x.dtype()) {
-            (Blocking::Line | Blocking::Square, DType::BF16) => bf16::MAX.to_f32(),
-            (Blocking::Line | Blocking::Square, DType::F16) => f16::MAX.to_f32(),
+        let overflow = match blocking {
+            Blocking::Line | Blocking::Square => greatest_finite(self.x.dtype()),
             _ => f32::MAX,
         };
         // NVFP4's block scales are E4M3, and take the rest of the range.

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     error::Result,
-    format::fp8::BLOCK,
+    format::{fp8::BLOCK, scale::mx_value},
     operand::MAX_FEATURES,
     tensor::DType::{F8E4M3, U8},
 };
@@ -106,19 +106,11 @@ impl Scales {
         let &Self { ref tensor, size, run, grid: [down, across], transposed } = self;
         let mut bytes = zeroed::<u8>(down * across * tensor.dtype.bytes())?;
         tensor.file.read_at(tensor.offset + (index * bytes.len()) as u64, &mut bytes)?;
-        let widen = |bytes: &[u8]| if tensor.dtype == U8 { e8m0(bytes[0]) } else { decode(bytes, tensor.dtype) };
+        let widen = |bytes: &[u8]| if tensor.dtype == U8 { mx_value(bytes[0]) } else { decode(bytes, tensor.dtype) };
         let values: Vec<f32> = bytes.chunks_exact(tensor.dtype.bytes()).map(widen).collect();
         Ok(move |row: usize, col: usize| {
             let (i, j) = (row / run * run.div_ceil(size[0]) + row % run / size[0], col / size[1]);
             values[if transposed { j * down + i } else { i * across + j }]
         })
-    }
-}
-
-fn e8m0(byte: u8) -> f32 {
-    match byte {
-        0 => f32::MIN_POSITIVE / 2.0,
-        u8::MAX => f32::NAN,
-        _ => f32::from_bits(u32::from(byte) << 23),
     }
 }

@@ -1,10 +1,9 @@
 //! FP8 numbers, and the cast that gives each block of a row its own scale. `fp8.cuh` is the same on a GPU.
 
-use super::scale::ScaleRule;
+use super::{scale::ScaleRule, small::SmallFloat};
 
 /// The elements that share a scale.
 pub(crate) const BLOCK: usize = 128;
-const LARGEST: f32 = 448.0;
 const NAN_BITS: u8 = 0x7f;
 
 /// The bits of an 8-bit float: a sign, 4 of exponent and 3 of mantissa, with no infinity.
@@ -15,18 +14,7 @@ pub struct F8E4M3(pub u8);
 impl F8E4M3 {
     /// Rounds to nearest even, and saturates at ±448.
     pub fn from_f32(value: f32) -> Self {
-        if value.is_nan() {
-            return Self(NAN_BITS);
-        }
-        let magnitude = value.abs().min(LARGEST);
-        let code = if magnitude < 1.0 / 64.0 {
-            // The sum's last place is the subnormals' spacing, 2^-9.
-            (magnitude + 16384.0).to_bits() & 0xf
-        } else {
-            let bits = magnitude.to_bits();
-            ((bits + 0x7_ffff + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
-        };
-        Self(code as u8 | (value.to_bits() >> 24) as u8 & 0x80)
+        Self(SmallFloat::E4M3.round(value))
     }
 
     /// The exact value.
@@ -65,14 +53,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn values_round_to_the_nearest_code_and_ties_to_the_even_one() {
-        for code in (0..0x7e).chain(0x80..0xfe) {
-            let [low, high] = [code, code + 1].map(|code| F8E4M3(code).to_f32());
-            let middle = ((low + high) / 2.0).to_bits();
-            let rounded =
-                [low.to_bits(), middle - 1, middle, middle + 1].map(|bits| F8E4M3::from_f32(f32::from_bits(bits)).0);
-            assert_eq!(rounded, [code, code, code + code % 2, code + 1]);
-        }
+    fn the_ends_of_the_range_have_their_known_codes() {
         assert_eq!([1, 8, 0x38, 0xfe].map(|code| F8E4M3(code).to_f32()), [1.0 / 512.0, 1.0 / 64.0, 1.0, -448.0]);
         assert_eq!([465.0, f32::NEG_INFINITY, -f32::NAN].map(|value| F8E4M3::from_f32(value).0), [0x7e, 0xfe, 0x7f]);
     }

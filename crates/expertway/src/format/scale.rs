@@ -1,6 +1,8 @@
 //! How the greatest magnitude in a block becomes its scale. `scale.cuh` is the same on a GPU.
 
-use crate::cuda::params::params;
+use half::{bf16, f16};
+
+use crate::{cuda::params::params, tensor::DType};
 
 params! {
     /// TransformerEngine's formula, or DeepEP's.
@@ -48,6 +50,15 @@ impl ScaleRule {
         let finite = if quotient.is_infinite() { self.overflow } else { quotient };
         let multiplier = if self.power_of_two != 0 { f32::from_bits(finite.to_bits() & 0x7f80_0000) } else { finite };
         (multiplier, 1.0 / multiplier)
+    }
+}
+
+/// Of a float type.
+pub(crate) fn greatest_finite(dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => bf16::MAX.to_f32(),
+        DType::F16 => f16::MAX.to_f32(),
+        _ => f32::MAX,
     }
 }
 

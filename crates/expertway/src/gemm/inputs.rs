@@ -5,7 +5,7 @@ use crate::{
     activation::Activation,
     device::{Backend, Device, Target},
     error::{Result, require},
-    format::scale::ScaleRule,
+    format::scale::{ScaleRule, greatest_finite},
     operand::{Argument, FLOATS, INDICES, Matrix, Scales, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
     weight::{FP8_STEP, Weight},
@@ -149,8 +149,7 @@ impl<'a> ProductInputs<'a> {
             "`cast` is given, but needs FP8 weights on Hopper"
         );
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;
-        let overflow = if self.dtype == DType::BF16 { half::bf16::MAX.to_f32() } else { half::f16::MAX.to_f32() };
-        let rule = ScaleRule::transformer_engine(448.0, 0.0, overflow, *power_of_two);
+        let rule = ScaleRule::transformer_engine(448.0, 0.0, greatest_finite(self.dtype), *power_of_two);
         product.cast = Some((scales.scales(&[rows, product.projection.width()], 1)?, rule));
         Ok((product, [kept, Some(scales)]))
     }
