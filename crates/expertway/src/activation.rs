@@ -94,4 +94,13 @@ impl Activation {
     pub(crate) fn is_gated(&self) -> bool {
         self.kind.is_gated()
     }
+
+    pub(crate) fn check_interleaved(&self, interleaved: bool) -> Result<()> {
+        require!(
+            self.is_gated() || !interleaved,
+            "`interleaved` is set, but {} has no gate to interleave; leave it out",
+            self.kind.name()
+        );
+        Ok(())
+    }
 }

@@ -179,10 +179,7 @@ impl<'t> Argument<'t> {
             (&[g, n, k], &[sg, sn, sk]) => ([g, n, k], [sg, sn, sk]),
             (shape, _) => return Err(Error::Value(format!("`{name}` has shape {shape:?}, but must hold matrices"))),
         };
-        require!(
-            (1..=MAX_EXPERTS).contains(&groups),
-            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
-        );
+        self.require_experts(groups)?;
         require!(
             (1..=MAX_FEATURES).contains(&outputs) && (1..=MAX_FEATURES).contains(&inputs),
             "`{name}` has shape {:?}, but its last two dimensions must be 1 to {MAX_FEATURES}",
@@ -220,12 +217,9 @@ impl<'t> Argument<'t> {
 
     /// `[bytes]` or `[groups, bytes]` of matrices that are packed by `packing`.
     pub fn packed_weights(self, packing: Packing) -> Result<Weights> {
-        let (name, Packing { outputs, inputs, .. }) = (self.name, packing);
+        let Packing { outputs, inputs, .. } = packing;
         let Matrix { address, dtype, rows: groups, row_stride: group_stride, .. } = self.distinct_rows()?;
-        require!(
-            (1..=MAX_EXPERTS).contains(&groups),
-            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
-        );
+        self.require_experts(groups)?;
         self.require_aligned(&[group_stride])?;
         let (transposed, packing) = (false, Some(packing));
         Ok(Weights {
@@ -258,6 +252,15 @@ impl<'t> Argument<'t> {
             *stride = if size > 1 { step } else { 0 };
         }
         Ok(Scales { address: self.tensor.address, block_lines: block_lines.min(shape[rank - 2]).max(1), strides })
+    }
+
+    fn require_experts(self, groups: usize) -> Result<()> {
+        let name = self.name;
+        require!(
+            (1..=MAX_EXPERTS).contains(&groups),
+            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
+        );
+        Ok(())
     }
 
     fn require_aligned(self, strides: &[usize]) -> Result<()> {

@@ -12,7 +12,7 @@ pub use linear::{GroupedLinear, Linear};
 
 use crate::{
     activation::Activation,
-    error::{Result, require},
+    error::Result,
     format::scale::ScaleRule,
     operand::{Matrix, Scales, Weights},
 };
@@ -35,11 +35,7 @@ impl Projection {
 
     /// Checks that the outputs can be paired as `interleaved` says.
     pub fn activated(self, activation: Activation, interleaved: bool) -> Result<Self> {
-        require!(
-            activation.is_gated() || !interleaved,
-            "`interleaved` is set, but {} has no gate to interleave; leave it out",
-            activation.kind.name()
-        );
+        activation.check_interleaved(interleaved)?;
         Ok(Self { activation: Some(activation), interleaved, ..self })
     }
 

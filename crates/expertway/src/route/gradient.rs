@@ -1,10 +1,10 @@
 //! The gradient of the logits, from that of the chosen experts' weights.
 
-use super::{Score, cpu, cuda};
+use super::{Score, cpu, cuda, logits_shape};
 use crate::{
     device::{Device, Target},
     error::{Result, require},
-    operand::{Argument, FLOATS, INDICES, MAX_EXPERTS, Matrix, check_top_k},
+    operand::{Argument, FLOATS, INDICES, Matrix, check_top_k},
     tensor::{Tensor, TensorMut},
 };
 
@@ -59,11 +59,7 @@ impl RouteGradient<'_> {
         let ids = Argument::new("ids", &self.ids, device, INDICES)?;
         let grads = Argument::new("grads", &self.grads, device, FLOATS)?;
         let out = Argument::new("out", out, device, &[self.logits.dtype()])?.apart_from([logits, ids, grads])?;
-        let ([tokens, experts], [_, top_k]) = (logits.dims(["tokens", "experts"])?, ids.dims(["tokens", "top_k"])?);
-        require!(
-            (1..=MAX_EXPERTS).contains(&experts),
-            "`logits` has {experts} experts, but must have 1 to {MAX_EXPERTS}"
-        );
+        let ([tokens, experts], [_, top_k]) = (logits_shape(logits)?, ids.dims(["tokens", "top_k"])?);
         check_top_k(top_k)?;
         require!(scale.is_finite(), "`scale` is {scale}, but must be finite");
         Ok(Backward {

@@ -150,11 +150,7 @@ impl<'a> Route<'a> {
     fn check(&self, device: &Device, ids: &Tensor<'_>, weights: &Tensor<'_>) -> Result<Routing> {
         let Self { top_k, score, renormalize, groups, keep_groups, scale, .. } = *self;
         let logits = Argument::new("logits", &self.logits, device, FLOATS)?;
-        let [tokens, experts] = logits.dims(["tokens", "experts"])?;
-        require!(
-            (1..=MAX_EXPERTS).contains(&experts),
-            "`logits` has {experts} experts, but must have 1 to {MAX_EXPERTS}"
-        );
+        let [tokens, experts] = logits_shape(logits)?;
         require!(
             groups > 0 && experts.is_multiple_of(groups),
             "`groups` is {groups}, but must divide the number of experts, {experts}"
@@ -193,4 +189,11 @@ impl<'a> Route<'a> {
             weights: weights.shaped(&[tokens, top_k], "[tokens, top_k]")?.dense()?,
         })
     }
+}
+
+/// The tokens and the experts.
+fn logits_shape(logits: Argument<'_>) -> Result<[usize; 2]> {
+    let [tokens, experts] = logits.dims(["tokens", "experts"])?;
+    require!((1..=MAX_EXPERTS).contains(&experts), "`logits` has {experts} experts, but must have 1 to {MAX_EXPERTS}");
+    Ok([tokens, experts])
 }

@@ -8,7 +8,7 @@ use super::slots::{dense_rows, slot_shape};
 use crate::{
     activation::Activation,
     device::{Device, Target},
-    error::{Result, require},
+    error::Result,
     operand::{Argument, FLOATS, Matrix, compute_dtypes},
     tensor::{DType, Tensor, TensorMut},
 };
@@ -67,11 +67,7 @@ impl ActivationGradient<'_> {
 
     fn check(&self, device: &Device, [kept_grads, weighted, weight_grads]: [&Tensor<'_>; 3]) -> Result<Operands> {
         let (Self { activation, interleaved, .. }, dtype) = (*self, [self.kept.dtype()]);
-        require!(
-            activation.is_gated() || !interleaved,
-            "`interleaved` is set, but {} has no gate to interleave; leave it out",
-            activation.kind.name()
-        );
+        activation.check_interleaved(interleaved)?;
         let kept = Argument::new("kept", &self.kept, device, compute_dtypes(device))?;
         let grads = Argument::new("grads", &self.grads, device, &dtype)?;
         let row_of_slot = Argument::new("row_of_slot", &self.row_of_slot, device, &[DType::I32])?;
