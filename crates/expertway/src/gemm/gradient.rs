@@ -76,7 +76,7 @@ impl WeightGradient<'_> {
             .scratch(scratch_bytes(&gradient, device))?;
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { cpu::run_gradient(&gradient, scratch) },
+            Target::Cpu => unsafe { cpu::run_gradient(&gradient) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
             Target::Cuda(gpu) => unsafe { cuda::gradient::run(gpu, &gradient, scratch) },
         }
@@ -85,7 +85,7 @@ impl WeightGradient<'_> {
 
 fn scratch_bytes(gradient: &Gradient, device: &Device) -> usize {
     match &device.0 {
-        Target::Cpu => cpu::gradient_scratch_bytes(gradient),
+        Target::Cpu => 0,
         Target::Cuda(_) => cuda::gradient::scratch_bytes(gradient),
     }
 }

@@ -189,7 +189,7 @@ impl<'a> ProductInputs<'a> {
         );
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { cpu::run(&product, &out, scratch) },
+            Target::Cpu => unsafe { cpu::run(&product, &out) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
             Target::Cuda(gpu) => unsafe { cuda::run(gpu, &product, (&out, self.dtype), scratch) },
         }
@@ -198,7 +198,7 @@ impl<'a> ProductInputs<'a> {
 
 fn scratch_bytes(product: &Product, device: &Device) -> usize {
     match &device.0 {
-        Target::Cpu => cpu::scratch_bytes(product),
+        Target::Cpu => 0,
         Target::Cuda(gpu) => cuda::scratch_bytes(gpu, product),
     }
 }

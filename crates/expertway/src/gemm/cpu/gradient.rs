@@ -30,13 +30,9 @@ pub(super) struct Patch<'a> {
     cols: Range<usize>,
 }
 
-pub(in crate::gemm) fn gradient_scratch_bytes(_gradient: &Gradient) -> usize {
-    0
-}
-
 /// # Safety
 /// The operands must be host memory that is valid for the call.
-pub(in crate::gemm) unsafe fn run_gradient(gradient: &Gradient, _scratch: usize) -> Result<()> {
+pub(in crate::gemm) unsafe fn run_gradient(gradient: &Gradient) -> Result<()> {
     let &Gradient { sorted, other, gather, counts, out, .. } = gradient;
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(counts, sorted.rows) }?;

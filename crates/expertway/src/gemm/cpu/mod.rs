@@ -18,7 +18,7 @@ mod tile;
 
 use std::{cmp::Reverse, ops::Range, slice};
 
-pub(super) use gradient::{gradient_scratch_bytes, run_gradient};
+pub(super) use gradient::run_gradient;
 pub use isa::cpu_isa;
 
 use self::tile::{Kernel, TILE_ROWS, Tile};
@@ -133,13 +133,9 @@ fn even_part(total: usize, limit: usize, step: usize) -> usize {
     total.div_ceil(total.div_ceil(limit)).next_multiple_of(step)
 }
 
-pub(super) fn scratch_bytes(_product: &Product) -> usize {
-    0
-}
-
 /// # Safety
 /// The operands must be host memory that is valid for the call.
-pub(super) unsafe fn run(product: &Product, out: &Matrix, _scratch: usize) -> Result<()> {
+pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
     let Product { x, projection, counts, gather, kept, .. } = product;
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(*counts, out.rows) }?;

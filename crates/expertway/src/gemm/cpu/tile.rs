@@ -211,7 +211,7 @@ unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>, buffers: &
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
     let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
     let Buffers { staged, sums, panel, activated } = buffers;
-    // SAFETY: by this function's contract; `Kernel::new` has checked that such a tile fits the buffers.
+    // SAFETY: by this function's contract; `Kernel::with_loops` has checked that such a tile fits the buffers.
     unsafe {
         start_sums(tile, &runs, sums);
         let (staged, sums_start, panel) = (staged.as_mut_ptr(), sums.as_mut_ptr(), panel.as_mut_ptr());
