@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use expertway::{DType, ExpertGroup, LowBit, Part, StoredLayer, bf16, internal::packed::packing_fields};
+use expertway::{DType, ExpertGroup, LowBit, Part, StoredLayer, bf16, internal::packed::packing_format};
 use serde_json::json;
 
 use crate::{
@@ -52,7 +52,7 @@ fn low_bit(text: &str) -> std::result::Result<LowBit, &'static str> {
 /// How the experts of `stored` will be held, as the end of a sentence about the layer.
 fn held_as(stored: &StoredLayer, quantize: Option<LowBit>) -> Result<String> {
     let name = |format| FORMATS.iter().find(|(_, known)| *known == format).map_or("low-bit form", |(name, _)| name);
-    let own = stored.packing(Part::GateUp).map(|packing| FORMATS[packing_fields(packing)[0]].1);
+    let own = stored.packing(Part::GateUp).map(packing_format);
     Ok(match (own, quantize) {
         (Some(own), Some(other)) if own != other => {
             let (own, other) = (name(own), name(other));

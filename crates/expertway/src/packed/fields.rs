@@ -20,6 +20,11 @@ pub fn packing_fields(packing: Packing) -> PackingFields {
     [format, outputs, inputs, group_size, dtype_code(scale_dtype) as usize, zeros, reordered.into()]
 }
 
+/// What the codes of `packing` stand for.
+pub fn packing_format(packing: Packing) -> LowBit {
+    packing.format
+}
+
 /// The packing that `fields` describe. Those that its format does not have are ignored.
 pub fn packing_from_fields(fields: PackingFields) -> Result<Packing> {
     let [format, outputs, inputs, group_size, scale_dtype, zeros, reordered] = fields;
