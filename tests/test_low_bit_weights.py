@@ -288,3 +288,14 @@ def test_weights_that_do_not_fit_a_call_are_explained(device, trains):
         ew.experts(**layer | {"down": layer["down"].to("meta")})
     with pytest.raises(TypeError, match="`recipe` is given with a QuantizedWeight"):
         ew.experts(**layer, recipe=ew.Recipe("block"))
+
+
+@pytest.mark.cpu
+def test_a_failure_to_decode_keeps_its_own_error(monkeypatch):
+    def exhausted(*args, **options):
+        raise torch.OutOfMemoryError("no room")
+
+    w = ew.quantize(torch.ones(16, 128), "int4")
+    monkeypatch.setattr(ew._kernels, "new_empty", exhausted)
+    with pytest.raises(torch.OutOfMemoryError, match="no room"):
+        w.dequantize()

@@ -71,7 +71,8 @@ def _problem(schema_type: str, value: object) -> str | None:
     if kind.startswith("List") or (value is None and kind != schema_type):
         return None
     if kind != "Tensor":
-        allowed = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
+        # A schema shows ScalarType as int.
+        allowed = {"int": (int, torch.dtype), "float": (int, float), "bool": (bool,), "str": (str,)}[kind]
         if not isinstance(value, allowed):
             return f"is {value!r}, but must be of type {kind}"
         return f"is {value}, but must fit in 64 bits" if isinstance(value, int) and value.bit_length() > 63 else None
