@@ -181,6 +181,22 @@ def test_a_bad_argument_is_named_on_every_rank(device):
     on_ranks(2, device, bad_arguments)
 
 
+def no_room_for_autocast(rank):
+    group, own = rank.group(4, 8, 64, 2), rank.own(rank.batches([8] * 2, 4, 64, 2))
+    gate_up, down = torch.zeros(2, 16, 64, device=rank.device), torch.zeros(2, 64, 8, device=rank.device)
+    if rank.number == 1:
+        gate_up = gate_up[:1, :1, :1].expand(2, 2**28, 2**28)
+    error, message = (RuntimeError, "allocate") if rank.number == 1 else (ew.Error, "rank 1.*allocate")
+    with torch.autocast(rank.device, torch.bfloat16), pytest.raises(error, match=message):
+        ew.experts(**own, gate_up=gate_up, down=down, ep=group)
+        group.check()
+    dist.barrier()
+
+
+def test_a_rank_that_cannot_cast_its_weights_leaves_the_group(device):
+    on_ranks(2, device, no_room_for_autocast)
+
+
 def interrupted(rank):
     own = rank.own(rank.batches([4, 4], 2, 64, 1))
 

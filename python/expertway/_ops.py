@@ -73,24 +73,24 @@ def experts(
         if isinstance(activation, Activation)
         else (activation, None, None)
     )
-    if torch._C._is_any_autocast_enabled() and out is None:
-        x, gate_up, down = _autocast(x, gate_up, down)
-    plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-    scales: tuple[Any, ...] = ()
-    if not plain:
-        (gate_up, first), (down, second) = _split(gate_up), _split(down)
-        scales = (*first, *second)
-    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
-    trains = recipe is not None or (
-        out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
-    )
-    if ep is None and group is None:
-        if trains:
-            return _trained_experts(args, None, _recipe_number(recipe, scales, out), scales)
-        return _call_form(_library.experts if plain else _library.scaled_experts, args + scales, out)
-
-    given = _require_group("group", group) if ep is None else _require_group("ep", ep)
+    given = _require_group("ep", ep) if ep is not None else None if group is None else _require_group("group", group)
     try:
+        if torch._C._is_any_autocast_enabled() and out is None:
+            x, gate_up, down = _autocast(x, gate_up, down)
+        plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+        scales: tuple[Any, ...] = ()
+        if not plain:
+            (gate_up, first), (down, second) = _split(gate_up), _split(down)
+            scales = (*first, *second)
+        args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+        trains = recipe is not None or (
+            out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
+        )
+        if given is None:
+            if trains:
+                return _trained_experts(args, None, _recipe_number(recipe, scales, out), scales)
+            return _call_form(_library.experts if plain else _library.scaled_experts, args + scales, out)
+
         if ep is not None and group is not None:
             raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
         if trains:
@@ -98,7 +98,9 @@ def experts(
         forms = _library.experts_across if plain else _library.scaled_experts_across
         return _call_form(forms, (given._turn, given._number, *args, *scales), out)
     except Exception as error:
-        given._refuse(error)
+        # A rank that went on instead would meet this call of the others with its next one.
+        if given is not None:
+            given._refuse(error)
         raise
 
 
