@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _kernels, _native, _streams
+from ._library import _problem
 from ._native import Error
-from ._ops import _problem
 
 if TYPE_CHECKING:
     from .group import ExpertGroup

@@ -172,10 +172,8 @@ def experts(
     interleaved: bool,
     out: Tensor | None = None,
     *,
-    warm_up: bool = False,
     run: Callable[[_native.Call, Tensor, int], None] = _run,
 ) -> Tensor:
-    """With `warm_up`, first compiles what any number of tokens would need."""
     index = x.get_device()
     x, ids, topk_weights = _rows(x), _dense(ids), _dense(topk_weights)
     gate_up_bias = None if gate_up_bias is None else _dense(gate_up_bias)
@@ -191,8 +189,6 @@ def experts(
         (activation, limit, alpha),
         interleaved,
     )
-    if warm_up:
-        call.warm_up()
     if out is None:
         out = empty_like(x)
     run(call, out, index)

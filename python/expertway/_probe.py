@@ -1,6 +1,7 @@
-"""Finds out which activation a transformers experts module applies, by running the module's own code.
+"""Finds the arguments with which `experts` computes what a transformers experts module does.
 
-Names and attributes cannot be trusted for this: models override the gate, and call their clamps different things.
+The activation is found by running the module's own code. Names and attributes cannot be trusted for that: models
+override the gate, and call their clamps different things.
 """
 
 import copy

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from . import _packed, _saved
+from ._cast import Cast, cast
 from ._library import _call, _problem
 from ._packed import Packing
 from ._products import Packed, Scaled
@@ -150,9 +151,6 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, worked out in float32 and rounded to `dtype`, by default `self.dtype`."""
-        # That module imports the operations, which import this one.
-        from ._cast import Cast
-
         dtype = self.dtype if dtype is None else _require_float(dtype)
         if self._packing:
             return _call(_packed.dequantize, self.data, self._packing, dtype)
@@ -232,8 +230,6 @@ def quantize(
     each `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` that are "float" (the default),
     "integer" or "symmetric".
     """
-    from ._cast import cast
-
     _require_matrices("weight", weight, FLOATS)
     require_format("format", format)
     for name, value in (("group_size", group_size), ("zeros", zeros)):

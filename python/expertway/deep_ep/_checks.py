@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import _problem
+from .._library import _problem
 
 MIB = 2**20
 MAX_EXPERTS, MAX_TOP_K = 2048, 32
