@@ -12,10 +12,10 @@ from torch import Tensor
 
 from . import _cast_kernels, _kernels
 from ._cast_kernels import FORMATS, TILE
+from ._kernels import FLOATS
 from ._library import _call
 from ._products import Scaled
 
-_FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
 _ELEMENTS = {FORMATS[name][0]: name for name in _LARGEST}
 _TRANSFORMER_ENGINE = "transformer_engine"
@@ -121,7 +121,7 @@ class Cast:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in float32 and rounded to `dtype`, which is by default the type that was cast."""
         dtype = self.dtype if dtype is None else dtype
-        if dtype not in _FLOATS:
+        if dtype not in FLOATS:
             raise TypeError(f"`dtype` is {dtype!r}, but must be bfloat16, float16 or float32")
         tensors = (t.detach() if isinstance(t, Tensor) else t for t in (self.data, self.scales, self.tensor_scale))
         block_rows = _block_rows(self.format, self.block)
@@ -160,7 +160,7 @@ def cast(
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"`x` is of type {type(x).__name__}, but must be a tensor")
-    if x.dtype not in _FLOATS:
+    if x.dtype not in FLOATS:
         raise TypeError(f"`x` is {x.dtype}, but must be bfloat16, float16 or float32")
     if x.dim() not in (2, 3):
         raise ValueError(f"`x` has shape {list(x.shape)}, but must be [rows, columns] or [matrices, rows, columns]")

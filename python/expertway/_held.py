@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from . import _kernels, _native, _packed
+from ._kernels import FLOATS
 from ._ops import linear
-from ._quantized import FLOATS, QuantizedWeight, quantize, require_format
+from ._quantized import QuantizedWeight, quantize, require_format
 
 
 class HeldWeight(nn.Module):

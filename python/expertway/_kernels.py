@@ -25,6 +25,9 @@ DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
 _FP8_CODES = {_DTYPE_CODES[torch.float8_e4m3fn], _DTYPE_CODES[torch.float8_e5m2]}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# The native module's limits, for checks that must name other arguments than it would.
+MAX_EXPERTS, MAX_TOP_K = 2048, 32
 _VECTOR_BYTES = 16
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from . import _library, _training
 from ._activation import Activation
+from ._kernels import FLOATS
 from ._library import _call, _problem
 from ._products import Packed
-from ._quantized import FLOATS, QuantizedWeight
+from ._quantized import QuantizedWeight
 from ._recipe import Recipe
 
 if TYPE_CHECKING:
@@ -201,12 +202,17 @@ def _any_requires_grad(*values: Any) -> bool:
     return False
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type that autocast gives the products of `x`, if it is on."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
+
+
 def _autocast(x: Any, *weights: Any) -> tuple[Any, ...]:
     """Like PyTorch's own rule, this leaves float64 alone."""
-    kind = x.device.type if isinstance(x, Tensor) else None
-    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+    dtype = autocast_dtype(x) if isinstance(x, Tensor) else None
+    if dtype is None:
         return x, *weights
-    dtype = torch.get_autocast_dtype(kind)
     return tuple(
         each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in (x, *weights)
     )

@@ -19,7 +19,7 @@ from ._products import Packed
 FORMATS = ("int4", "fp6_e3m2", "fp6_e2m3", "mxfp4")
 ZEROS = ("symmetric", "integer", "float")
 PARTS = ("codes", "scales", "zeros", "groups")
-_MOST_FEATURES, _MOST_EXPERTS = 2**24, 2048
+_MOST_FEATURES = 2**24
 
 
 class Packing(NamedTuple):
@@ -67,8 +67,8 @@ def packing(
         raise ValueError(f"`group_size` is {group_size}, but must be a multiple of 32, or -1 for a whole row")
     if not isinstance(zeros, str) or zeros not in ZEROS:
         raise ValueError(f"`zeros` is {zeros!r}, but must be 'float', 'integer' or 'symmetric'")
-    if len(shape) == 3 and not 0 < shape[0] <= _MOST_EXPERTS:
-        raise ValueError(f"`{name}` holds {shape[0]} experts, but must hold 1 to {_MOST_EXPERTS}")
+    if len(shape) == 3 and not 0 < shape[0] <= _kernels.MAX_EXPERTS:
+        raise ValueError(f"`{name}` holds {shape[0]} experts, but must hold 1 to {_kernels.MAX_EXPERTS}")
     outputs, inputs = shape[-2:]
     if not (0 < outputs <= _MOST_FEATURES and 0 < inputs <= _MOST_FEATURES) or inputs % 8:
         raise ValueError(

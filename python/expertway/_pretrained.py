@@ -14,7 +14,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 from . import _held, _native
-from ._quantized import FLOATS
+from ._kernels import FLOATS
 from ._quantizer import METHOD, Job, misshapen
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")

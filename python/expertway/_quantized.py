@@ -12,11 +12,11 @@ from torch._subclasses import FakeTensor
 
 from . import _packed, _saved
 from ._cast import Cast, cast
+from ._kernels import FLOATS
 from ._library import _call, _problem
 from ._packed import Packing
 from ._products import Packed, Scaled
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = ("fp8", *_packed.FORMATS, "fp6")
 BLOCK = 128
 STEP = 16

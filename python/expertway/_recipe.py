@@ -16,10 +16,9 @@ from torch import Tensor
 from ._cast import AmaxHistory, cast_operand
 from ._native import Error
 from ._products import Scaled, casts_activations
+from ._quantized import BLOCK, STEP
 
 _VERSION = 1
-_BLOCK = 128
-_STEP = 16
 # More calls than a pipeline makes before its first backward pass.
 _CALLS_BEFORE_WARNING = 128
 _FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -129,10 +128,10 @@ class Recipe:
         for name, w in weights.items():
             if w.element_size() != 2:
                 raise TypeError(f"`{name}` is {w.dtype}, but must be bfloat16 or float16 with a `recipe`; use autocast")
-            if w.shape[-1] % _STEP or w.shape[-2] % _STEP:
+            if w.shape[-1] % STEP or w.shape[-2] % STEP:
                 raise ValueError(
                     f"`{name}` has shape {list(w.shape)}, but with a `recipe` its last two sizes must be multiples of "
-                    f"{_STEP}"
+                    f"{STEP}"
                 )
         if self._histories:
             found = " and ".join(f"`{name}` {list(w.shape)} on {w.device}" for name, w in weights.items())
@@ -188,7 +187,7 @@ class Casts:
         """`w` or its transpose. The FP8 copy has contiguous rows, whichever way `w` is stored."""
         if not self._recipe:
             return w.mT if transposed else w
-        return self._cast(role, w, _BLOCK, rows=not transposed, columns=transposed)[transposed]
+        return self._cast(role, w, BLOCK, rows=not transposed, columns=transposed)[transposed]
 
     def rows(self, role: str, x: Any, counts: Tensor | None) -> Any:
         """`x` for `product`."""

@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from . import _held, _kernels, _native, _quantized
 from ._activation import Activation
 from ._held import HeldWeight
-from ._ops import _require_group, experts, float32_linear, linear, route
-from ._quantized import FLOATS, QuantizedWeight
+from ._kernels import FLOATS
+from ._ops import _require_group, autocast_dtype, experts, float32_linear, linear, route
+from ._quantized import QuantizedWeight
 from ._recipe import Recipe
 
 if TYPE_CHECKING:
@@ -303,12 +304,6 @@ class MoE(nn.Module):
                     f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
-
-
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """The type that autocast gives the products of `x`, if it is on."""
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
 
 
 def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

@@ -14,10 +14,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from . import _probe
 from ._activation import Activation
-from ._ops import experts
+from ._ops import autocast_dtype, experts
 from ._pretrained import from_pretrained
 from ._recipe import Recipe
-from .moe import autocast_dtype
 
 __all__ = ["from_pretrained", "set_recipe"]
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import MAX_EXPERTS, MAX_TOP_K
 from .._library import _problem
 
 MIB = 2**20
-MAX_EXPERTS, MAX_TOP_K = 2048, 32
 INDICES = (torch.int64, torch.int32)
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32, INT32 = (torch.float32,), (torch.int32,)

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from ._checks import require
 from ._link import Link
 from ._ranks import Ranks
+from ._runtime import USUAL_SECONDS
 
-_TIMEOUT_SECONDS = 100
 _known: WeakKeyDictionary[dist.ProcessGroup, tuple[int, int]] = WeakKeyDictionary()
 
 
@@ -29,7 +29,7 @@ def get_physical_domain_size(group: dist.ProcessGroup) -> tuple[int, int]:
     if group in _known:
         return _known[group]
     ranks = Ranks(group)
-    link = Link(ranks, ranks.home, 0, _TIMEOUT_SECONDS, within_node=True)
+    link = Link(ranks, ranks.home, 0, USUAL_SECONDS, within_node=True)
     link.close()
     return note_domains(group, link.nodes)
 

@@ -16,6 +16,8 @@ from ._link import Link
 from ._ranks import Ranks
 
 CPU = torch.device("cpu")
+# The timeout where the interface has no argument for one.
+USUAL_SECONDS = 100
 _TIMEOUT_VARIABLE, _MAX_SECONDS = "EXPERTWAY_DEEP_EP_TIMEOUT", 365 * 24 * 3600
 _never_destroyed: list[Runtime] = []
 

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import _VECTOR_BYTES
 from .._native import Error
-
-_VECTOR_BYTES = 16
 
 
 def is_plain(tensor: Tensor) -> bool:

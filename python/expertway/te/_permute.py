@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels import FLOATS, MAX_TOP_K
 from . import _rows
 
 _HALVES = (torch.bfloat16, torch.float16)
-_FLOATS = (*_HALVES, torch.float32)
 _INDICES = (torch.int32, torch.int64)
 _MASKS = (torch.bool, torch.uint8, torch.int8, *_INDICES)
 
@@ -30,10 +30,8 @@ def moe_permute(
         return rows, row_id_map
     _check_rows(inp)
     _check("routing_map", routing_map, inp, _INDICES, inp.shape[0], "top_k")
-    if not 1 <= routing_map.shape[1] <= _rows.MAX_SLOTS:
-        raise ValueError(
-            f"`routing_map` has {routing_map.shape[1]} slots a token, but must have 1 to {_rows.MAX_SLOTS}"
-        )
+    if not 1 <= routing_map.shape[1] <= MAX_TOP_K:
+        raise ValueError(f"`routing_map` has {routing_map.shape[1]} slots a token, but must have 1 to {MAX_TOP_K}")
     count = _integer("num_out_tokens", num_out_tokens)
     count = count if count > 0 else routing_map.numel()
     row_of_slot = _rows.sort(routing_map)
@@ -104,7 +102,7 @@ def moe_unpermute(
             _check("pad_offsets", pad_offsets, inp, _INDICES, width // 2)
         row_of_slot, experts = _read_mask_map(row_id_map, pad_offsets)
         if weights is not None:
-            _check("merging_probs", weights, inp, (*_FLOATS, torch.float64), tokens, width // 2)
+            _check("merging_probs", weights, inp, (*FLOATS, torch.float64), tokens, width // 2)
             weights = weights.gather(1, experts)
     shape = [row_of_slot.shape[0], inp.shape[1]]
     if restore_shape is not None and list(restore_shape) != shape:
@@ -148,13 +146,13 @@ def _read_index_map(inp: Tensor, row_id_map: Tensor, weights: Tensor | None, sha
     _check("row_id_map", row_id_map, inp, _INDICES, "top_k * tokens")
     slots = row_id_map.shape[0]
     if weights is not None:
-        _check("merging_probs", weights, inp, (*_FLOATS, torch.float64), "tokens", "top_k")
+        _check("merging_probs", weights, inp, (*FLOATS, torch.float64), "tokens", "top_k")
         name, (tokens, top_k) = "merging_probs", weights.shape
     else:
         name, tokens = "restore_shape", slots if shape is None else shape[0]
         top_k = slots // tokens if tokens else 1
-    if tokens * top_k != slots or not 1 <= top_k <= _rows.MAX_SLOTS:
-        wanted = f"the {slots} slots of `row_id_map`, with 1 to {_rows.MAX_SLOTS} a token"
+    if tokens * top_k != slots or not 1 <= top_k <= MAX_TOP_K:
+        wanted = f"the {slots} slots of `row_id_map`, with 1 to {MAX_TOP_K} a token"
         raise ValueError(f"`{name}` makes {tokens} tokens of {top_k} slots, but must match {wanted}")
     return row_id_map.reshape(top_k, tokens).T
 
@@ -191,7 +189,7 @@ def _check(name: str, value: Tensor, inp: Tensor, dtypes: Sequence[torch.dtype],
 
 def _check_rows(inp: Tensor) -> None:
     _require_tensor("inp", inp)
-    _check("inp", inp, inp, _HALVES if inp.is_cuda else _FLOATS, "rows", "hidden")
+    _check("inp", inp, inp, _HALVES if inp.is_cuda else FLOATS, "rows", "hidden")
 
 
 def _check_mask(inp: Tensor, probs: Tensor | None, routing_map: Tensor) -> None:
@@ -200,4 +198,4 @@ def _check_mask(inp: Tensor, probs: Tensor | None, routing_map: Tensor) -> None:
     if not routing_map.shape[1]:
         raise ValueError(f"`routing_map` has shape {list(routing_map.shape)}, but must have a column for each expert")
     if probs is not None:
-        _check("probs", probs, inp, (*_FLOATS, torch.float64), *routing_map.shape)
+        _check("probs", probs, inp, (*FLOATS, torch.float64), *routing_map.shape)

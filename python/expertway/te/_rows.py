@@ -13,10 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _library, _stages
+from .._kernels import MAX_EXPERTS, MAX_TOP_K
 from .._training import _refuse_second_order
 
-MAX_SLOTS = 32
-MAX_EXPERTS = 2048
 _WIDTH_STEP = 8
 # Bounds the float32 products that the weights' gradient is summed from.
 _CHUNK_ELEMENTS = 2**25
@@ -24,17 +23,17 @@ _CHUNK_ELEMENTS = 2**25
 
 def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
     count, width = rows.shape
-    crowded, beyond = (row_of_slot[:, MAX_SLOTS:] >= 0).any(dim=1, keepdim=True), row_of_slot[:, :MAX_SLOTS] >= count
+    crowded, beyond = (row_of_slot[:, MAX_TOP_K:] >= 0).any(dim=1, keepdim=True), row_of_slot[:, :MAX_TOP_K] >= count
     if rows.is_cpu and crowded.any():
-        raise ValueError(f"token {int(crowded.nonzero()[0, 0])} has over {MAX_SLOTS} experts, which is the limit")
+        raise ValueError(f"token {int(crowded.nonzero()[0, 0])} has over {MAX_TOP_K} experts, which is the limit")
     if rows.is_cpu and beyond.any():
         raise ValueError(f"`row_id_map` names row {int(row_of_slot.max())}, but `inp` has {count} rows")
     if not rows.numel() or not row_of_slot.numel():
         return rows.new_zeros(len(row_of_slot), width)
     # A GPU cannot report those two faults without a wait, so their tokens become NaN.
     faulty = crowded | beyond
-    weights = torch.where(faulty, math.nan, 1.0 if weights is None else weights[:, :MAX_SLOTS]).float()
-    row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_SLOTS])
+    weights = torch.where(faulty, math.nan, 1.0 if weights is None else weights[:, :MAX_TOP_K]).float()
+    row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_TOP_K])
     if width % _WIDTH_STEP:
         rows = F.pad(rows, (0, -width % _WIDTH_STEP))
     sums = _stages.sum_slots(rows.contiguous(), row_of_slot.contiguous(), weights.contiguous())

@@ -16,12 +16,10 @@ from .._domains import note_domains
 from .._low_latency import LOW_LATENCY, LowLatencyMode
 from .._normal import NORMAL, NormalMode
 from .._ranks import Ranks
-from .._runtime import Runtime, seconds
+from .._runtime import USUAL_SECONDS, Runtime, seconds
 from ..utils.event import EventHandle, EventOverlap
 
 __all__ = ["Buffer", "Config"]
-
-_TIMEOUT_SECONDS = 100
 
 
 class Buffer(NormalMode, LowLatencyMode):
@@ -55,7 +53,7 @@ class Buffer(NormalMode, LowLatencyMode):
             nvl = _checks.integer("num_nvl_bytes", num_nvl_bytes, 0, step=128)
             rdma = _checks.integer("num_rdma_bytes", num_rdma_bytes, 0, step=128)
             flags: dict[str, object] = {"`low_latency_mode`": bool(low_latency_mode)}
-            return flags | {"`enable_shrink`": bool(enable_shrink)}, (nvl, rdma, seconds("timeout", _TIMEOUT_SECONDS))
+            return flags | {"`enable_shrink`": bool(enable_shrink)}, (nvl, rdma, seconds("timeout", USUAL_SECONDS))
 
         nvl, rdma, timeout = map(max, zip(*ranks.agree(check), strict=True))
         stream = torch.cuda.Stream(ranks.home, priority=-1) if ranks.home.type == "cuda" else None
