@@ -6,7 +6,6 @@ import operator
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import _kernels, _native, _streams
+from ._extras import Sending, Summing, Watch
 from ._library import _problem
 from ._native import Error
 
@@ -21,9 +21,6 @@ if TYPE_CHECKING:
     from .group import ExpertGroup
 
 _Result = TypeVar("_Result")
-# The native module's further options, at their defaults. It reads them by name.
-_WATCH = SimpleNamespace(masks=None, waits=None, one_round=False)
-_SENDING = dict.fromkeys(["experts", "room", "rounding", "destinations"]) | {"power_of_two": False, "packed": False}
 
 
 class Held:
@@ -142,7 +139,7 @@ class Dispatch(NamedTuple):
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
-            extras = SimpleNamespace(**_SENDING, label=label, watch=_WATCH) if label else None
+            extras = Sending(Watch(), label=label) if label else None
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
         far = _kernels.far_memory(x, held.tensors, memory.tensors)
         sent = group._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors), far)
@@ -206,8 +203,8 @@ class Combine(NamedTuple):
                 _typed("terms", terms, str),
             )
             held.optional("out", out, lambda out: out)
-            views = carried and [held.view("carried", each) for each in carried]
-            extras = views and SimpleNamespace(ids=None, carried=views, selects=True, flat=False, watch=_WATCH)
+            views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
+            extras = views and Summing(Watch(), carried=views, selects=True)
         try:
             far = _kernels.far_memory(rows, held.tensors, [])
             sent = group._native.send_combine(place, inputs, operands, extras, far)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _native, _streams
+from .._extras import Landing, Sending, Summing
 from .._native import Error
 from ._checks import ArgumentError, raise_if_refusal
-from ._extras import Landing, Sending, Summing
 from ._link import Link
 from ._order import Order, Timing
 from ._runtime import Runtime

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from .. import _streams
+from .._extras import Landing, Receiving, Room, Sending, Summing
 from . import _checks
 from ._call import Call, Way
 from ._checks import ArgumentError, require, up
-from ._extras import Landing, Receiving, Room, Sending, Summing
 from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner

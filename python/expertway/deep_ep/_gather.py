@@ -13,11 +13,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _kernels
+from .._extras import Landing, Room, Sending
 from . import _checks
 from ._call import Call, Way, barrier, no_slots
 from ._checks import MIB, ArgumentError, require, up
 from ._elastic_exchange import ELASTIC
-from ._extras import Landing, Room, Sending
 from ._order import Timing
 from ._payload import BYTES, first_of
 from ._ranks import group_size

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from .. import _kernels, _native, _network, _streams
+from .._extras import Watch
 from ._checks import ArgumentError
-from ._extras import Watch
 from ._ranks import Ranks
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
+from .._extras import Landing, Receiving, Room, Sending, Summing, Watch
 from . import _checks
 from ._call import Call, Way, barrier, way_of
 from ._checks import ArgumentError, require, up
-from ._extras import Landing, Receiving, Room, Sending, Summing, Watch
 from ._link import Link
 from ._normal import Handle, second_of
 from ._order import Timing

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _native, _streams
+from .._extras import Landing, Receiving, Room, Sending, Summing
 from . import _checks
 from ._call import Call, Way, no_slots
 from ._checks import ArgumentError, require, up
 from ._config import CARRIED_BYTES, Config
-from ._extras import Landing, Receiving, Room, Sending, Summing
 from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .. import _kernels, _native
+from .._extras import Landing
 from . import _checks
 from ._checks import ArgumentError
-from ._extras import Landing
 from ._order import Order
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]

@@ -1,11 +1,11 @@
-"""The options of native exchanges that only this package uses. The native module reads them by name."""
+"""The options of an exchange that only `deep_ep` and backward passes use. The native module reads them by name."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from .._native import View
+    from ._native import View
 
 
 class Watch(NamedTuple):
