@@ -1,4 +1,7 @@
-"""What a group of several nodes takes from torch.distributed: Gloo for CPU ranks, and its store for news of a fault."""
+"""What a group takes from torch.distributed.
+
+That is the process group to start with and, across nodes, Gloo for CPU ranks and the store for news of a fault.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -24,6 +27,23 @@ _START_TIME, _FOREVER = timedelta(seconds=120), timedelta(days=400)
 # Gloo resets its connections when it ends, which would drop what is still on its way.
 _LINGER_SECONDS = 0.1
 _reporters: weakref.WeakKeyDictionary[threading.Thread, _native.Group] = weakref.WeakKeyDictionary()
+
+
+def membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:
+    if not (dist.is_available() and dist.is_initialized()):
+        raise ValueError("torch.distributed has not been started; call torch.distributed.init_process_group first")
+    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+        raise TypeError(f"`{name}` is {process_group!r}, but must be a process group that this rank is in")
+    return dist.get_rank(process_group), dist.get_world_size(process_group)
+
+
+def gather_objects(value: Any, process_group: dist.ProcessGroup | None, device: torch.device) -> list[Any]:
+    """Every rank's `value`."""
+    values = [None] * dist.get_world_size(process_group)
+    # NCCL sends objects through the current GPU.
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        dist.all_gather_object(values, value, process_group)
+    return values
 
 
 def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:

@@ -7,7 +7,7 @@ import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -58,7 +58,7 @@ class ExpertGroup:
         sms: int | None = None,
         mask_failed: bool = False,
     ) -> None:
-        self._rank, self._ranks = _membership(process_group)
+        self._rank, self._ranks = _network.membership(process_group)
         self._device, self._index, self._sms = torch.device("cpu"), -1, 0
         refusal: Exception | None = None
         try:
@@ -71,13 +71,10 @@ class ExpertGroup:
             refusal, settings = error, str(error)
 
         def all_gather(message: bytes) -> bytes:
-            messages = [b""] * self._ranks
             try:
-                with nullcontext() if self._index < 0 else torch.cuda.device(self._device):
-                    dist.all_gather_object(messages, message, process_group)
+                return b"".join(_network.gather_objects(message, process_group, self._device))
             except RuntimeError as error:
                 raise _native.Error(f"`process_group` failed while the group was starting: {error}") from error
-            return b"".join(messages)
 
         try:
             self._native = _network.join(self._place(), settings, self._rank, all_gather)
@@ -295,14 +292,6 @@ class ExpertGroup:
             _kernels.allocator(out, []),
             _kernels.far_memory(out, [], []),
         )
-
-
-def _membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:
-    if not (dist.is_available() and dist.is_initialized()):
-        raise ValueError("torch.distributed has not been started; call torch.distributed.init_process_group first")
-    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-        raise TypeError(f"`{name}` is {process_group!r}, but must be a process group that this rank is in")
-    return dist.get_rank(process_group), dist.get_world_size(process_group)
 
 
 def _group_device(device: torch.device | str | int | None) -> torch.device:

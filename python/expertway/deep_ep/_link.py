@@ -38,6 +38,7 @@ class Link:
                 place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
             )
         except ValueError as error:
+            # The native module names this option as `ExpertGroup` does.
             raise ArgumentError(str(error).replace("`mask_failed`", "`enable_shrink`")) from None
         self.nodes = self.native.nodes
         weakref.finalize(self, _streams.close_forgotten, self.native, device)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from .._native import Error
-from ..group import _membership
+from .._network import gather_objects, membership
 from ._checks import ArgumentError, require
 
 _Value = TypeVar("_Value")
@@ -18,7 +17,7 @@ _Value = TypeVar("_Value")
 
 def group_size(group: dist.ProcessGroup) -> int:
     try:
-        return _membership(group, "group")[1]
+        return membership(group, "group")[1]
     except (TypeError, ValueError) as error:
         raise ArgumentError(error) from None
 
@@ -37,13 +36,10 @@ class Ranks:
     def all_gather(self, value: Any) -> list[Any]:
         if self._group is None:
             return list(self._comm.allgather(value))
-        values = [None] * self.count
         try:
-            with torch.cuda.device(self.home) if self.home.type == "cuda" else nullcontext():
-                dist.all_gather_object(values, value, self._group)
+            return gather_objects(value, self._group, self.home)
         except RuntimeError as error:
             raise Error(f"`group` failed while the ranks were comparing their settings: {error}") from error
-        return values
 
     def agree(self, check: Callable[[], tuple[dict[str, object], _Value]]) -> list[_Value]:
         """Runs `check` on every rank, and fails on all if it does on one.
