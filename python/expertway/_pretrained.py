@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
-from . import _held, _native
+from . import _held, _loading, _native
 from ._kernels import FLOATS
 from ._quantizer import METHOD, Job, misshapen
 
@@ -41,8 +41,8 @@ def from_pretrained(
     `quantize` names a low-bit format of `ew.quantize` for experts that are not, and `group_size` and `zeros` are as
     there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
     """
-    _held.require_path(folder_or_hub_id)
-    _held.check_options(quantize, group_size, zeros)
+    _loading.require_path(folder_or_hub_id)
+    _loading.check_options(quantize, group_size, zeros)
     if quantize == "fp8":
         raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:

@@ -255,13 +255,13 @@ def _coded_shape(codes: Tensor, bits: int) -> list[int]:
 
 
 def _from_parts(packing: tuple[int, ...], parts: list[Any], dtype: torch.dtype) -> QuantizedWeight:
-    codes = parts[0]
+    codes, fields = parts[0], Packing(*packing)
     _require_float(dtype)
-    for name, (shape, _) in Packing(*packing).parts().items():
+    for name, (shape, _) in fields.parts().items():
         part, shape = parts[_packed.PARTS.index(name)], [*codes.shape[:-2], *shape]
         _require_plain(name, part)
         if list(part.shape) != shape:
-            groups = f" in groups of {Packing(*packing).group_inputs}" if packing[0] == 0 else ""
+            groups = f" in groups of {fields.group_inputs}" if _packed.FORMATS[fields.format] == "int4" else ""
             raise ValueError(
                 f"`{name}` has shape {list(part.shape)}, but must be {shape} for `codes` of shape "
                 f"{list(codes.shape)}{groups}"

@@ -24,7 +24,7 @@ from transformers.core_model_loading import (
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _held, _kernels, _native, _packed, _unread
+from . import _kernels, _loading, _native, _packed, _unread
 from ._held import HeldLinear, HeldWeight
 from ._native import Error
 from ._quantized import QuantizedWeight, quantize
@@ -178,13 +178,13 @@ class _Quantizer(HfQuantizer):
                 raise Error(f"its files have gated experts for `{path}`, which has no gate")
             for part, name in zip(("gate_up", "down"), names, strict=True):
                 packing, count = stored.packings[part], self.shapes[name][0]
-                _held.require_as_stored(packing, job.format, job.group_size, job.zeros)
-                read = partial(_held.read, stored, part, range(count), packing, self.dtype)
+                _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
+                read = partial(_loading.read, stored, part, range(count), packing, self.dtype)
                 self._make_room(model, name, count * _native.check_packing(packing)[1], read)
         elif job.format and not any(saved):
             for name in names:
                 shape = self._shape(model, name)
-                self.unfilled[name] = _held.unfilled(shape, self.dtype, job.format, job.group_size, job.zeros)
+                self.unfilled[name] = _loading.unfilled(shape, self.dtype, job.format, job.group_size, job.zeros)
         elif not any(saved):
             return
         module._is_hf_initialized = True
@@ -228,7 +228,7 @@ class _Quantizer(HfQuantizer):
             if list(w.shape) != shape or not w._packing:
                 raise Error(f"`{source}` is {w}, but config.json makes it a low-bit weight of shape {shape}")
             if routed:
-                _held.require_as_stored(w._packing, job.format, job.group_size, job.zeros)
+                _loading.require_as_stored(w._packing, job.format, job.group_size, job.zeros)
             return QuantizedWeight._packed(w.data, w._packing, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _held, _kernels, _native, _quantized
+from . import _kernels, _loading, _native, _quantized
 from ._activation import Activation
 from ._held import HeldWeight
 from ._kernels import FLOATS
@@ -107,14 +107,14 @@ class MoE(nn.Module):
         Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
         others, and `group_size` and `zeros` are as there.
         """
-        _held.require_path(folder_or_hub_id)
+        _loading.require_path(folder_or_hub_id)
         if isinstance(layer, bool) or not hasattr(layer, "__index__"):
             raise TypeError(f"`layer` is {layer!r}, but must be an integer")
         if not 0 <= layer < 2**32:
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
         if dtype is not None and dtype not in FLOATS:
             raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
-        _held.check_options(quantize, group_size, zeros)
+        _loading.check_options(quantize, group_size, zeros)
         if ep is not None:
             _require_group("ep", ep)
         # A device that does not exist fails here, before anything is downloaded.
@@ -126,10 +126,10 @@ class MoE(nn.Module):
         shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
         packings, low_bit = stored.packings, {}
         for name in ("gate_up", "down") if "down" in packings else ():
-            _held.require_as_stored(packings[name], quantize, group_size, zeros)
+            _loading.require_as_stored(packings[name], quantize, group_size, zeros)
         for name in _MATRICES if quantize not in (None, "fp8") else ():
             if quantize and name in shapes and name not in packings:
-                packings[name] = list(_held.unfilled(shapes[name], dtype, quantize, group_size, zeros)._packing)
+                packings[name] = list(_loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._packing)
                 block_rows.pop(name, None)
                 shapes.pop(f"{name}_scales", None)
         if quantize == "fp8" and any(size % _quantized.STEP for size in shapes["down"][1:]):
@@ -145,7 +145,7 @@ class MoE(nn.Module):
                 first, shape[0] = ep.local_experts.start, len(ep.local_experts)
             if name in packings:
                 own = range(first, first + shape[0])
-                low_bit[name] = _held.read(stored, name, own, packings[name], dtype).to(device)
+                low_bit[name] = _loading.read(stored, name, own, packings[name], dtype).to(device)
                 continue
             element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
             tensor = torch.empty(shape, dtype=element, device="cpu")
