@@ -109,13 +109,13 @@ class ElasticExchange(Owner):
         ids and weights, a handle and an event. Without `do_cpu_sync` they have worst-case sizes.
         """
         with Call(self._live(), ELASTIC, first_of(x)) as call:
-            device, stats, is_new = call.device, cumulative_local_expert_recv_stats, handle is None
+            device, stats = call.device, cumulative_local_expert_recv_stats
             sizes = {
                 "num_experts": num_experts,
                 "num_max_tokens_per_rank": num_max_tokens_per_rank,
                 "expert_alignment": expert_alignment,
             }
-            syncs, expands = is_new if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
+            syncs, expands = handle is None if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
             if handle is None:
                 payload = Payload(x, device)
                 ids = _checks.slots("topk_idx", topk_idx, device, payload.tokens)
@@ -140,33 +140,33 @@ class ElasticExchange(Owner):
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
             order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            extras = Sending(call.link.watch, label=payload.label)
-            if handle is None:
-                own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
-                handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
-                tokens = handle.num_recv_tokens
-                room = None if syncs else Room(most, most, tokens, handle.num_expanded_tokens if expands else tokens)
-                extras = Sending(call.link.watch, experts, room, alignment, label=payload.label)
             rows, scales = payload.read(order)
             inputs = rows, order.optional("topk_idx", topk_idx), order.optional("topk_weights", topk_weights), scales
 
-            def land(count: int, tokens: int, counts: list[int]) -> Landing:
+            def land(count: int, *_: object) -> Landing:
                 shape = (count,) if expands else (count, way.top_k)
                 block = up(count, 4) if use_tma_aligned_col_major_sf and scales else None
                 landing = payload.land(
                     order, count, ids=None if expands else shape, weights=inputs[2] and shape, scale_block=block
                 )
                 style = Receiving(scale_block=block or 0, all_weights=not expands, leaves_gaps=not do_zero_padding)
-                if is_new:
-                    landing = _record(order, handle, landing, style, tokens, counts, stats)
                 if epilogue:
                     epilogue._hold_back(order.stream)
-                return landing if is_new else landing._replace(extras=style)
+                return landing._replace(extras=style)
 
-            with self._waiting_on_the_host(call) if syncs else nullcontext():
-                call.dispatch(way, inputs, extras, alignment=alignment if is_new and expands else None)(land)
-            if is_new and self.num_scaleup_ranks < self.num_ranks:
-                _fold_by_position(order, handle, self.num_scaleup_ranks)
+            if handle is not None:
+                call.dispatch(way, inputs, Sending(call.link.watch, label=payload.label))(land)
+            else:
+                own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
+                handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
+                worst = handle.num_recv_tokens
+                room = None if syncs else Room(most, most, worst, handle.num_expanded_tokens if expands else worst)
+                extras = Sending(call.link.watch, experts, room, alignment, label=payload.label)
+                with self._waiting_on_the_host(call) if syncs else nullcontext():
+                    receive = call.dispatch(way, inputs, extras, alignment=alignment if expands else None)
+                    receive(lambda count, tokens, counts: _record(order, handle, land(count), tokens, counts, stats))
+                if self.num_scaleup_ranks < self.num_ranks:
+                    _fold_by_position(order, handle, self.num_scaleup_ranks)
         return *payload.received, handle, call.event
 
     @torch.compiler.disable
@@ -271,13 +271,7 @@ def _fold_by_position(order: Order, handle: EPHandle, positions: int) -> None:
 
 
 def _record(
-    order: Order,
-    handle: EPHandle,
-    landing: Landing,
-    style: Receiving,
-    tokens: int,
-    counts: list[int],
-    tally: Tensor | None,
+    order: Order, handle: EPHandle, landing: Landing, tokens: int, counts: list[int], tally: Tensor | None
 ) -> Landing:
     """Completes a new handle, and has its tensors written. `counts` is empty unless the host has waited."""
     handle.num_recv_tokens, end = tokens, 0
@@ -286,7 +280,8 @@ def _record(
         handle._way.used_rows = end + count if count else handle._way.used_rows
         handle.num_expanded_tokens = end = end + padded
     handle.recv_src_metadata = order.empty((tokens, handle._way.top_k + 2), torch.int32)
-    records = style._replace(
+    assert landing.extras is not None
+    records = landing.extras._replace(
         tally=order.optional("tally", tally),
         rank_ends=order.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
         expert_ends=order.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),

@@ -109,7 +109,8 @@ class NormalMode(Owner):
                 )
                 way = call.way_of(second_of(handle))
                 payload = Payload(x, device, way.tokens)
-                _dispatch_again(call, call.start(timing, sms), way, payload)
+                call.start(timing, sms)
+                _dispatch_again(call, way, payload)
                 counts, handle = None, None
             else:
                 payload = Payload(x, device)
@@ -237,8 +238,8 @@ def _dispatch_anew(
     return counts, _handle(way, ends, sources, in_rank, max(order.sms // 2, 1))
 
 
-def _dispatch_again(call: Call, order: Order, way: Way, payload: Payload) -> None:
-    (rows, scales), landing = payload.read(order), payload.land(order, way.rows)
+def _dispatch_again(call: Call, way: Way, payload: Payload) -> None:
+    (rows, scales), landing = payload.read(call.order), payload.land(call.order, way.rows)
     call.dispatch(way, (rows, None, None, scales), Sending(call.link.watch, label=payload.label))(lambda *_: landing)
 
 
