@@ -74,7 +74,9 @@ def experts(
         if isinstance(activation, Activation)
         else (activation, None, None)
     )
-    given = _require_group("ep", ep) if ep is not None else None if group is None else _require_group("group", group)
+    given = group if ep is None else ep
+    if given is not None:
+        _require_group("group" if ep is None else "ep", given)
     try:
         if torch._C._is_any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
@@ -126,11 +128,10 @@ def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scal
     return _across.experts(group, args[0], args[1], args[2], local, held=gate_up.shape[0])
 
 
-def _require_group(name: str, value: Any) -> ExpertGroup:
+def _require_group(name: str, value: Any) -> None:
     # Importing the class would cost programs on one device a second.
     if not hasattr(value, "_run_layer"):
         raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be an ew.ExpertGroup")
-    return value
 
 
 def linear(

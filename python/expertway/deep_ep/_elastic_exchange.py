@@ -115,7 +115,7 @@ class ElasticExchange(Owner):
                 "num_max_tokens_per_rank": num_max_tokens_per_rank,
                 "expert_alignment": expert_alignment,
             }
-            syncs, expands = handle is None if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
+            syncs, expands = (handle is None) if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
             if handle is None:
                 payload = Payload(x, device)
                 ids = _checks.slots("topk_idx", topk_idx, device, payload.tokens)
