@@ -25,6 +25,9 @@ DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 _BYTE = _DTYPE_CODES[torch.uint8]
 _FP8_CODES = {_DTYPE_CODES[torch.float8_e4m3fn], _DTYPE_CODES[torch.float8_e5m2]}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+# The native module's limits, for checks that must name other arguments than it would.
+MAX_EXPERTS, MAX_TOP_K = 2048, 32
 _VECTOR_BYTES = 16
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
 
@@ -172,10 +175,8 @@ def experts(
     interleaved: bool,
     out: Tensor | None = None,
     *,
-    warm_up: bool = False,
     run: Callable[[_native.Call, Tensor, int], None] = _run,
 ) -> Tensor:
-    """With `warm_up`, first compiles what any number of tokens would need."""
     index = x.get_device()
     x, ids, topk_weights = _rows(x), _dense(ids), _dense(topk_weights)
     gate_up_bias = None if gate_up_bias is None else _dense(gate_up_bias)
@@ -191,8 +192,6 @@ def experts(
         (activation, limit, alpha),
         interleaved,
     )
-    if warm_up:
-        call.warm_up()
     if out is None:
         out = empty_like(x)
     run(call, out, index)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from . import _library, _training
 from ._activation import Activation
+from ._kernels import FLOATS
 from ._library import _call, _problem
 from ._products import Packed
-from ._quantized import FLOATS, QuantizedWeight
+from ._quantized import QuantizedWeight
 from ._recipe import Recipe
 
 if TYPE_CHECKING:
@@ -73,24 +74,26 @@ def experts(
         if isinstance(activation, Activation)
         else (activation, None, None)
     )
-    if torch._C._is_any_autocast_enabled() and out is None:
-        x, gate_up, down = _autocast(x, gate_up, down)
-    plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
-    scales: tuple[Any, ...] = ()
-    if not plain:
-        (gate_up, first), (down, second) = _split(gate_up), _split(down)
-        scales = (*first, *second)
-    args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
-    trains = recipe is not None or (
-        out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
-    )
-    if ep is None and group is None:
-        if trains:
-            return _trained_experts(args, None, _recipe_number(recipe, scales, out), scales)
-        return _call_form(_library.experts if plain else _library.scaled_experts, args + scales, out)
-
-    given = _require_group("group", group) if ep is None else _require_group("ep", ep)
+    given = group if ep is None else ep
+    if given is not None:
+        _require_group("group" if ep is None else "ep", given)
     try:
+        if torch._C._is_any_autocast_enabled() and out is None:
+            x, gate_up, down = _autocast(x, gate_up, down)
+        plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
+        scales: tuple[Any, ...] = ()
+        if not plain:
+            (gate_up, first), (down, second) = _split(gate_up), _split(down)
+            scales = (*first, *second)
+        args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
+        trains = recipe is not None or (
+            out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
+        )
+        if given is None:
+            if trains:
+                return _trained_experts(args, None, _recipe_number(recipe, scales, out), scales)
+            return _call_form(_library.experts if plain else _library.scaled_experts, args + scales, out)
+
         if ep is not None and group is not None:
             raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
         if trains:
@@ -98,7 +101,9 @@ def experts(
         forms = _library.experts_across if plain else _library.scaled_experts_across
         return _call_form(forms, (given._turn, given._number, *args, *scales), out)
     except Exception as error:
-        given._refuse(error)
+        # A rank that went on instead would meet this call of the others with its next one.
+        if given is not None:
+            given._refuse(error)
         raise
 
 
@@ -123,11 +128,10 @@ def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scal
     return _across.experts(group, args[0], args[1], args[2], local, held=gate_up.shape[0])
 
 
-def _require_group(name: str, value: Any) -> ExpertGroup:
+def _require_group(name: str, value: Any) -> None:
     # Importing the class would cost programs on one device a second.
     if not hasattr(value, "_run_layer"):
         raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be an ew.ExpertGroup")
-    return value
 
 
 def linear(
@@ -199,12 +203,17 @@ def _any_requires_grad(*values: Any) -> bool:
     return False
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The type that autocast gives the products of `x`, if it is on."""
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind) else None
+
+
 def _autocast(x: Any, *weights: Any) -> tuple[Any, ...]:
     """Like PyTorch's own rule, this leaves float64 alone."""
-    kind = x.device.type if isinstance(x, Tensor) else None
-    if kind not in ("cpu", "cuda") or not torch.is_autocast_enabled(kind):
+    dtype = autocast_dtype(x) if isinstance(x, Tensor) else None
+    if dtype is None:
         return x, *weights
-    dtype = torch.get_autocast_dtype(kind)
     return tuple(
         each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in (x, *weights)
     )

@@ -11,11 +11,12 @@ from torch import Tensor
 from torch._subclasses import FakeTensor
 
 from . import _packed, _saved
+from ._cast import Cast, cast
+from ._kernels import FLOATS
 from ._library import _call, _problem
 from ._packed import Packing
 from ._products import Packed, Scaled
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 FORMATS = ("fp8", *_packed.FORMATS, "fp6")
 BLOCK = 128
 STEP = 16
@@ -150,9 +151,6 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, worked out in float32 and rounded to `dtype`, by default `self.dtype`."""
-        # That module imports the operations, which import this one.
-        from ._cast import Cast
-
         dtype = self.dtype if dtype is None else _require_float(dtype)
         if self._packing:
             return _call(_packed.dequantize, self.data, self._packing, dtype)
@@ -232,8 +230,6 @@ def quantize(
     each `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` that are "float" (the default),
     "integer" or "symmetric".
     """
-    from ._cast import cast
-
     _require_matrices("weight", weight, FLOATS)
     require_format("format", format)
     for name, value in (("group_size", group_size), ("zeros", zeros)):
@@ -259,13 +255,13 @@ def _coded_shape(codes: Tensor, bits: int) -> list[int]:
 
 
 def _from_parts(packing: tuple[int, ...], parts: list[Any], dtype: torch.dtype) -> QuantizedWeight:
-    codes = parts[0]
+    codes, fields = parts[0], Packing(*packing)
     _require_float(dtype)
-    for name, (shape, _) in Packing(*packing).parts().items():
+    for name, (shape, _) in fields.parts().items():
         part, shape = parts[_packed.PARTS.index(name)], [*codes.shape[:-2], *shape]
         _require_plain(name, part)
         if list(part.shape) != shape:
-            groups = f" in groups of {Packing(*packing).group_inputs}" if packing[0] == 0 else ""
+            groups = f" in groups of {fields.group_inputs}" if _packed.FORMATS[fields.format] == "int4" else ""
             raise ValueError(
                 f"`{name}` has shape {list(part.shape)}, but must be {shape} for `codes` of shape "
                 f"{list(codes.shape)}{groups}"

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from .. import _kernels, _native, _network, _streams
+from .._extras import Watch
 from ._checks import ArgumentError
-from ._extras import Watch
 from ._ranks import Ranks
 
 
@@ -38,6 +38,7 @@ class Link:
                 place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
             )
         except ValueError as error:
+            # The native module names this option as `ExpertGroup` does.
             raise ArgumentError(str(error).replace("`mask_failed`", "`enable_shrink`")) from None
         self.nodes = self.native.nodes
         weakref.finalize(self, _streams.close_forgotten, self.native, device)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from .. import _native, _streams
+from .._extras import Landing, Receiving, Room, Sending, Summing
 from . import _checks
 from ._call import Call, Way, no_slots
 from ._checks import ArgumentError, require, up
 from ._config import CARRIED_BYTES, Config
-from ._extras import Landing, Receiving, Room, Sending, Summing
 from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner
@@ -109,7 +109,8 @@ class NormalMode(Owner):
                 )
                 way = call.way_of(second_of(handle))
                 payload = Payload(x, device, way.tokens)
-                _dispatch_again(call, call.start(timing, sms), way, payload)
+                call.start(timing, sms)
+                _dispatch_again(call, way, payload)
                 counts, handle = None, None
             else:
                 payload = Payload(x, device)
@@ -237,8 +238,8 @@ def _dispatch_anew(
     return counts, _handle(way, ends, sources, in_rank, max(order.sms // 2, 1))
 
 
-def _dispatch_again(call: Call, order: Order, way: Way, payload: Payload) -> None:
-    (rows, scales), landing = payload.read(order), payload.land(order, way.rows)
+def _dispatch_again(call: Call, way: Way, payload: Payload) -> None:
+    (rows, scales), landing = payload.read(call.order), payload.land(call.order, way.rows)
     call.dispatch(way, (rows, None, None, scales), Sending(call.link.watch, label=payload.label))(lambda *_: landing)
 
 
