@@ -42,6 +42,11 @@ pub use route::{Route, Score};
 pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
 pub use weight::Weight;
 
+/// Runs the manual's Rust examples as doc tests.
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+mod manual {}
+
 /// What Expertway's own command line and Python binding need. It may change in any release.
 #[doc(hidden)]
 pub mod internal {
