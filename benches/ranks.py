@@ -21,11 +21,10 @@ import torch
 from torch import Tensor
 
 import expertway as ew
-import expertway.group
 import streams
 import timing
 import workloads
-from expertway import _kernels
+from expertway import _kernels, _network
 from streams import ThreadRank
 from workloads import Problem, Shape, Weights, reference
 
@@ -52,7 +51,7 @@ THREADS_AS_PROCESSES = SimpleNamespace(
 def join(count: int, shape: Shape, **options: Any) -> list[ew.ExpertGroup]:
     groups: dict[int, ew.ExpertGroup] = {}
     options |= {"num_experts": shape.experts, "hidden": shape.hidden, "top_k": shape.top_k, "timeout": TIMEOUT_SECONDS}
-    with mock.patch.object(expertway.group, "dist", THREADS_AS_PROCESSES):
+    with mock.patch.object(_network, "dist", THREADS_AS_PROCESSES):
         streams.on_threads(count, lambda rank: groups.update({rank.number: ew.ExpertGroup(rank, **options)}))
     return [groups[number] for number in range(count)]
 

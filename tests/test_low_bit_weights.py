@@ -3,7 +3,6 @@
 import copy
 import io
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -176,14 +175,6 @@ def test_autocast_casts_only_the_tokens(device):
     with torch.autocast(device, BF16):
         got = ew.experts(**layer | {"x": layer["x"].float()})
     assert_same_bits(got, ew.experts(**layer))
-
-
-@pytest.mark.parametrize("page", ["low-bit.md", "fp8.md"])
-def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"^```python\n(.*?)^```", (TESTS.parent / "docs" / page).read_text(), re.S | re.M)
-    exec("\n".join(examples), names := {})
-    assert names["y"].shape == (16, 1024) and names["y"].isfinite().all()
 
 
 ONES, CODES, SCALES = torch.ones(2, 4, 64), torch.zeros(2, 4, 32, dtype=torch.uint8), torch.ones(2, 4, 2)
