@@ -11,8 +11,8 @@ import reference
 from problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, check_layer, embedded, memcheck
 from reference import assert_matches, assert_same_bits
 
-# Token counts that give the default layer 3 rows per expert, and 200: the two kinds of plan.
-FEW_AND_MANY = [pytest.param(9, id="few"), pytest.param(600, id="many")]
+# Token counts that give the default layer 3 rows per expert, 7 and 200: the three kinds of plan.
+FEW_AND_MANY = [pytest.param(9, id="thin"), pytest.param(21, id="few"), pytest.param(600, id="many")]
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -66,7 +66,7 @@ def test_every_row_tile(device, rows):
     check_layer(Data(device).layer(counts=[rows, rows - 15, rows - 1, rows], k=1))
 
 
-@pytest.mark.parametrize(("T", "E"), [(40, 96), (4000, 24)], ids=["few", "many"])
+@pytest.mark.parametrize(("T", "E"), [(40, 96), (200, 96), (4000, 24)], ids=["thin", "few", "many"])
 def test_more_tiles_than_blocks(device, T, E):
     check_layer(Data(device).layer(T, 520, 328, E, 4))
 
@@ -110,7 +110,7 @@ def activation_cases():
 def test_activations(where, name, interleaved, transposed, biases, dtype):
     options = {"activation": ACTIVATIONS[name], "interleaved": interleaved, "transposed": transposed, "biases": biases}
     # A gain of 17 takes gates and ups past +-50, far beyond every clamp.
-    for T, gain in itertools.product((9, 600), (1.0, 17.0)):
+    for T, gain in itertools.product((9, 21, 600), (1.0, 17.0)):
         check_layer(Data(where, dtype).layer(T, gain=gain, **options))
 
 
@@ -238,7 +238,7 @@ def test_idle_experts_may_hold_nan(device, rows, transposed):
     check_layer(layer)
 
 
-SIZES = [(1, 2048, 256, 8, 4), (9, 136, 72, 6, 2), (600, 136, 72, 6, 2), (5000, 72, 40, 70, 4)]
+SIZES = [(1, 2048, 256, 8, 4), (9, 136, 72, 6, 2), (21, 136, 72, 6, 2), (600, 136, 72, 6, 2), (5000, 72, 40, 70, 4)]
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)

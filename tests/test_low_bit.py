@@ -56,7 +56,10 @@ def check_decoding(parts, device, dtypes):
     for dtype in (BF16, F16, F32):
         assert_equal(w.dequantize(dtype), want)
     for dtype in dtypes:
-        assert_equal(ew.linear(torch.eye(128, dtype=dtype, device=device), w).T, want)
+        # On a GPU, each of these batches has another main loop.
+        for rows in (128, 32, 8):
+            batches = torch.eye(128, dtype=dtype, device=device).split(rows)
+            assert_equal(torch.cat([ew.linear(x, w) for x in batches]).T, want)
     return w
 
 
@@ -120,7 +123,8 @@ def test_grouped_linear(device, kind, dtype):
 @pytest.mark.parametrize("group_size", [32, 64, 96, 128, 160, 192, 224, 256, -1])
 def test_group_sizes(device, group_size, reordered):
     for zeros, scale_dtype, inputs in zip(ZEROS * 2, [BF16] * 3 + [F16, F32, F32], [768, 552] * 3, strict=True):
-        check_grouped(Data(device), Kind("int4", group_size, zeros, scale_dtype, reordered), [3, 18], 24, inputs)
+        for counts in ([3, 18], [3, 2]):
+            check_grouped(Data(device), Kind("int4", group_size, zeros, scale_dtype, reordered), counts, 24, inputs)
 
 
 @pytest.mark.parametrize("rows", [3, 300])

@@ -126,13 +126,14 @@ def test_a_scale_is_not_rounded_to_16_bits(device):
     torch.testing.assert_close(out.cpu(), torch.full((3, 16), 1.01), rtol=2**-20, atol=0)
 
 
+@pytest.mark.parametrize("rows", [16, 8])
 @pytest.mark.parametrize("dtype", HALVES)
-def test_every_code_is_decoded(device, dtype):
+def test_every_code_is_decoded(device, dtype, rows):
     codes = torch.arange(256, dtype=torch.uint8)
     codes[codes % 128 == 127] = 0
     w = fp8(codes.view(E4M3).view(16, 16), torch.ones(1, 1)).to(device)
     x = 448 * torch.eye(16, dtype=dtype, device=device)
-    got = ew.linear(x, w, out=torch.empty(16, 16, device=device))
+    got = torch.cat([ew.linear(part, w, out=torch.empty(rows, 16, device=device)) for part in x.split(rows)])
     torch.testing.assert_close(got.cpu().double(), 448 * decoded(w).T, rtol=2**-20, atol=0)
 
 

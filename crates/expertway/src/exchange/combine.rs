@@ -15,7 +15,7 @@ use crate::{
     cuda::params::dtype_code,
     device::Device,
     error::{Error, Result, require},
-    operand::{Argument, FLOATS, INDICES, check_top_k, compute_dtypes},
+    operand::{Argument, FLOATS, INDICES, Matrix, check_top_k, compute_dtypes},
     tensor::{DType, Memory, Tensor, TensorMut},
 };
 
@@ -58,13 +58,24 @@ pub struct Combine<'a> {
     topk_weights: Option<Tensor<'a>>,
     biases: [Option<Tensor<'a>>; 2],
     extras: CombineExtras<'a>,
+    /// Each received slot's row and weight, if the rows have yet to be summed for each token.
+    slots: Option<[Matrix; 2]>,
 }
 
 impl<'a> Combine<'a> {
     /// `rows` has a row for each that the dispatch received, of any width. Padding and unused rows are not read.
     pub fn new(rows: Tensor<'a>, route: &ExchangeRoute<'a>) -> Self {
         let (terms, extras) = Default::default();
-        Self { rows, route: route.clone(), terms, row_weights: None, topk_weights: None, biases: [None; 2], extras }
+        Self {
+            rows,
+            route: route.clone(),
+            terms,
+            row_weights: None,
+            topk_weights: None,
+            biases: [None; 2],
+            extras,
+            slots: None,
+        }
     }
 
     /// Replaces [`Terms::Ranks`].
@@ -95,6 +106,15 @@ impl<'a> Combine<'a> {
     #[must_use]
     pub fn extras(self, extras: CombineExtras<'a>) -> Self {
         Self { extras, ..self }
+    }
+
+    /// Makes a token's term the weighted sum of its slots' rows, of which there may then be any number.
+    ///
+    /// # Safety
+    /// The route has a row for each token. Both are `[those rows, top_k]`, and valid on a GPU until it has run the
+    /// exchange. `row_of_slot` is int32, and names only rows that exist, or -1.
+    pub(crate) unsafe fn of_slots(self, row_of_slot: Matrix, weights: Matrix) -> Self {
+        Self { slots: Some([row_of_slot, weights]), ..self }
     }
 
     /// Both halves of the exchange. `out` is `[T, width of the rows]`.
@@ -150,7 +170,9 @@ impl<'a> Combine<'a> {
         let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
-        rows.shaped(&[route.rows, width], "[rows that the dispatch received, hidden]")?;
+        if self.slots.is_none() {
+            rows.shaped(&[route.rows, width], "[rows that the dispatch received, hidden]")?;
+        }
         require!(
             route.tables.alignment != 0 || (!per_slot && row_weights.is_none()),
             "{} needs rows that are sorted by expert, but the route has one for each token; dispatch `by_expert`",
@@ -161,6 +183,9 @@ impl<'a> Combine<'a> {
             "`topk_weights` is given, but a rank's term holds several slots; set `terms` to slots, or use `row_weights`"
         );
         sent.weights = row_weights.map(|weights| weights.shaped(&[route.rows], "[rows]")?.dense()).transpose()?;
+        if let Some([row_of_slot, weights]) = self.slots {
+            (sent.slot_rows, sent.weights) = (Some(row_of_slot), Some(weights));
+        }
 
         let mut summed = Operands { by_rank: self.terms == Terms::Ranks, ..Operands::new(sent.rows) };
         let slots = [route.tokens, route.top_k];

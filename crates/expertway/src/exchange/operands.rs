@@ -28,6 +28,8 @@ pub(super) struct Operands {
     pub carried: Option<Matrix>,
     /// `[guests + 1, experts + ranks]`: running totals of the counts of a host's guests.
     pub guest_counts: Option<Matrix>,
+    /// `[received tokens, top_k]`, int32: the rows whose weighted sum is a token's term. Only a GPU takes these.
+    pub slot_rows: Option<Matrix>,
     pub records: Records,
     pub style: Style,
 }
@@ -62,6 +64,7 @@ impl Operands {
             destinations: None,
             carried: None,
             guest_counts: None,
+            slot_rows: None,
             records: Records::default(),
             style: Style::default(),
         }

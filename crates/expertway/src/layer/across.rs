@@ -1,9 +1,9 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
-use super::{Experts, Layer};
+use super::{Experts, Layer, cuda};
 use crate::{
     cuda::Scratch,
-    device::{Backend, Device},
+    device::{Backend, Device, Target},
     error::{Result, require},
     exchange::{Combine, Dispatch, ExpertGroup, Extent, Received, refuse, spoil},
     format::fp8::BLOCK,
@@ -14,7 +14,8 @@ use crate::{
 
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
 
-/// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch.
+/// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch. A GPU keeps no
+/// results, since its combine sums the experts' rows as it sends them.
 fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) -> (Layer, Matrix, Matrix, usize) {
     let (rows, hidden) = (extent.rows, own.x.cols);
     let (x, x_scales) = match casts_in_dispatch(own, device) {
@@ -24,7 +25,7 @@ fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) 
         }
         false => (scratch.matrix(own.x.dtype, rows, hidden), None),
     };
-    let results = scratch.matrix(own.x.dtype, rows, hidden);
+    let results = scratch.matrix(own.x.dtype, if device.backend() == Backend::Cpu { rows } else { 0 }, hidden);
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, ..*own };
@@ -99,7 +100,15 @@ impl Experts<'_> {
             layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
         let route = arrival.receive(device, received.scales(scales.transpose()?), view(route_memory)?)?;
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
-        unsafe { layer.run(device, &results, scratch) }?;
-        Combine::new(view(results)?.0, &route).run(group, device, TensorMut(*out))
+        let combine = unsafe {
+            if let Target::Cuda(gpu) = &device.0 {
+                let [rows, row_of_slot] = cuda::run_experts(gpu, &layer, results.dtype, scratch)?;
+                Combine::new(view(rows)?.0, &route).of_slots(row_of_slot, layer.topk_weights)
+            } else {
+                layer.run(device, &results, scratch)?;
+                Combine::new(view(results)?.0, &route)
+            }
+        };
+        combine.run(group, device, TensorMut(*out))
     }
 }

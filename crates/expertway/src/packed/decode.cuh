@@ -56,6 +56,35 @@ EW_DEVICE u32 int4_pair(u32 word, u32 index, u32 offset) {
     return fma_pairs<T>(mask_and_set(word >> 4 * index, 15 * kBothHalves, kCarrier<T>), power_pair<T>(0), offset);
 }
 
+// Returns the offset for a pair of stored `zeros`. Integer ones become part of it, and float ones stay.
+template <class T>
+EW_DEVICE u32 take_integer_zeros(const PackedParams& packed, u32& zeros) {
+    const u32 integer = packed.zeros == Zeros::kInteger ? ~0u : 0, taken = zeros & integer;
+    zeros &= ~integer;
+    return int4_offset<T>(taken | power_pair<T>(3) & ~integer);
+}
+
+// A scale or zero of another type than `T`, in the low bits of `word`.
+template <class T>
+EW_DEVICE float mixed_scale(const PackedParams& packed, u32 word) {
+    return packed.scales.dtype == DType::kF32 ? __uint_as_float(word) : T::kIsBF16 ? F16::low(word) : BF16::low(word);
+}
+
+// The weights that nibbles `index` and `index + 4` of `word` stand for, by FP32 arithmetic.
+template <class T>
+EW_DEVICE u32 mixed_pair(const PackedParams& packed, u32 word, u32 index, float scale, float zero) {
+    const bool integer = packed.zeros == Zeros::kInteger;
+    const float carried_zero = BF16::low(kCarrier<BF16>) + (integer ? zero : 8.0f);
+    const u32 carried = mask_and_set(word >> 4 * index, 15 * kBothHalves, kCarrier<BF16>);
+    const auto value = [&](float code) { return fmaf(code - carried_zero, scale, integer ? 0.0f : zero); };
+    return T::pack(value(BF16::low(carried)), value(BF16::high(carried)));
+}
+
+template <class T>
+EW_DEVICE u32 from_bf16(u32 pair) {
+    return T::kIsBF16 ? pair : T::pack(BF16::low(pair), BF16::high(pair));
+}
+
 // Floats that lie in the high bits of their bytes. Moved into a `T`'s fields they are too small by a power of two,
 // subnormals included.
 template <class T>

@@ -23,12 +23,20 @@ EW_DEVICE u32 load_shared_word(u32 address) {
     return word;
 }
 
+EW_DEVICE void store_shared(u32 address, uint4 v) {
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
+                 : "memory");
+}
+
 EW_DEVICE void store_shared_word(u32 address, u32 word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
-EW_DEVICE void store_shared_half(u32 address, u16 half) {
-    asm volatile("st.shared.b16 [%0], %1;" ::"r"(address), "h"(half) : "memory");
+// Spelt as a branch, the store would draw the work for its operands into that branch, where nothing overlaps it.
+EW_DEVICE void store_piece_if(bool wanted, void* target, uint4 v) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
+                 "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<u32>(wanted))
+                 : "memory");
 }
 
 #if EW_ARCH >= 80
@@ -59,9 +67,14 @@ EW_DEVICE void copy_async(u32 target, const void* source, u32 bytes) {
         }
         v = make_uint4(low, low >> 32, high, high >> 32);
     }
-    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
-                 : "memory");
+    store_shared(target, v);
 #endif
+}
+
+// Has the compiler work a pointer out here, and not where it is used.
+template <class T>
+EW_DEVICE void pin_pointer(const T*& pointer) {
+    asm volatile("" : "+l"(pointer));
 }
 
 EW_DEVICE void close_copy_group() {

@@ -1,4 +1,4 @@
-// Small floats and their conversions. Arithmetic is always done in FP32.
+// Small floats and their conversions.
 #pragma once
 #include "ptx/base.cuh"
 

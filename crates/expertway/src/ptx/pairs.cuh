@@ -42,3 +42,21 @@ EW_DEVICE u32 widen_signed_bytes(u32 word, bool odd) {
     asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(odd ? 0xb391 : 0xa280));
     return word;
 }
+
+// The greatest magnitude in the `kCount` pairs of all four lanes of a quad, NaN aside (sm_86 and later).
+template <class T, u32 kCount>
+EW_DEVICE float greatest_in_quad(const u32* pairs) {
+    u32 greatest = 0;
+    const auto take = [&](u32 pair) {
+        if constexpr (T::kIsBF16) {
+            asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(greatest) : "r"(pair));
+        } else {
+            asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(greatest) : "r"(pair));
+        }
+    };
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) take(pairs[i]);
+    take(__shfl_xor_sync(kAllLanes, greatest, 1));
+    take(__shfl_xor_sync(kAllLanes, greatest, 2));
+    return fmaxf(fabsf(T::low(greatest)), fabsf(T::high(greatest)));
+}

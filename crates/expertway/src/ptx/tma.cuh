@@ -1,6 +1,6 @@
 // Tensor copies (sm_90 and later). The map's type is declared everywhere, so that kernels can share parameters.
 #pragma once
-#include "ptx/base.cuh"
+#include "ptx/stream.cuh"
 
 struct alignas(64) TensorMap {
     u8 opaque[128];
@@ -11,35 +11,22 @@ EW_DEVICE void prefetch_tensor_map(const TensorMap& map) {
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// An L2 policy for data that will not be read again.
-EW_DEVICE u64 evict_first() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
-EW_DEVICE u64 evict_normal() {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    return policy;
-}
-
-// Copies the box at (x, y, z), innermost first, and counts all of its bytes on `barrier`; elements outside the tensor
-// arrive as zeros. The target is spelt `.shared::cluster` because compilers before 12.8 reject `.shared::cta`.
-EW_DEVICE void copy_box(u32 target, const TensorMap& map, u32 x, u32 y, u32 z, u32 barrier, u64 policy) {
+// Copies the box whose corner is `at`, innermost first, and counts all of its bytes on `barrier`; elements outside the
+// tensor arrive as zeros. The target is spelt `.shared::cluster` because compilers before 12.8 reject `.shared::cta`.
+EW_DEVICE void copy_box(u32 target, const TensorMap& map, uint3 at, u32 barrier, u64 policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "l"(policy)
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(policy)
         : "memory");
 }
 
 // As `copy_box`, to the same address and barrier in both blocks of a cluster of two.
-EW_DEVICE void copy_box_to_pair(u32 target, const TensorMap& map, u32 x, u32 y, u32 z, u32 barrier, u64 policy) {
+EW_DEVICE void copy_box_to_pair(u32 target, const TensorMap& map, uint3 at, u32 barrier, u64 policy) {
     asm volatile(
         "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(target),
-        "l"(&map), "r"(x), "r"(y), "r"(z), "r"(barrier), "h"(static_cast<u16>(3)), "l"(policy)
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(static_cast<u16>(3)), "l"(policy)
         : "memory");
 }
 

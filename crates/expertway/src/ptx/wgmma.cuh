@@ -57,7 +57,6 @@ EW_DEVICE void pin_words(u32* a) {
 #define EW_VALUES_144 EW_VALUES_128, EW_EIGHT(64)
 #define EW_VALUES_160 EW_VALUES_144, EW_EIGHT(72)
 #define EW_VALUES_176 EW_VALUES_160, EW_EIGHT(80)
-#define EW_VALUES_192 EW_VALUES_176, EW_EIGHT(88)
 #define EW_NAMES_16 "%5, %6, %7, %8, %9, %10, %11, %12"
 #define EW_NAMES_32 EW_NAMES_16 ", %13, %14, %15, %16, %17, %18, %19, %20"
 #define EW_NAMES_48 EW_NAMES_32 ", %21, %22, %23, %24, %25, %26, %27, %28"
@@ -69,7 +68,6 @@ EW_DEVICE void pin_words(u32* a) {
 #define EW_NAMES_144 EW_NAMES_128 ", %69, %70, %71, %72, %73, %74, %75, %76"
 #define EW_NAMES_160 EW_NAMES_144 ", %77, %78, %79, %80, %81, %82, %83, %84"
 #define EW_NAMES_176 EW_NAMES_160 ", %85, %86, %87, %88, %89, %90, %91, %92"
-#define EW_NAMES_192 EW_NAMES_176 ", %93, %94, %95, %96, %97, %98, %99, %100"
 
 // The inputs are listed as five outputs so that they come first, and the accumulators always have the same numbers.
 #define EW_START(n, depth_and_types) "wgmma.mma_async.sync.aligned.m64n" #n depth_and_types " {" EW_NAMES_##n "}, "
@@ -84,10 +82,10 @@ EW_DEVICE void pin_words(u32* a) {
         if constexpr (T::kIsBF16) { form(n, "k16.f32.bf16.bf16") } else { form(n, "k16.f32.f16.f16") } \
     }
 #define EW_WIDTHS(form)                                                                            \
-    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 192, "no wrapper for this width"); \
+    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 176, "no wrapper for this width"); \
     EW_WIDTH(form, 16) EW_WIDTH(form, 32) EW_WIDTH(form, 48) EW_WIDTH(form, 64)                    \
     EW_WIDTH(form, 80) EW_WIDTH(form, 96) EW_WIDTH(form, 112) EW_WIDTH(form, 128)                  \
-    EW_WIDTH(form, 144) EW_WIDTH(form, 160) EW_WIDTH(form, 176) EW_WIDTH(form, 192)
+    EW_WIDTH(form, 144) EW_WIDTH(form, 160) EW_WIDTH(form, 176)
 #define EW_SHARED_HALVES(n, types)                                                                 \
     if constexpr (kTransposed == 2) EW_SHARED(n, types, "1, 1, 1, 1, 1");                          \
     else if constexpr (kTransposed == 1) EW_SHARED(n, types, "1, 1, 1, 1, 0");                     \

@@ -123,9 +123,7 @@ impl SlotSum<'_> {
                 Ok(())
             }
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe {
-                sum::launch_with(gpu, &rows, row_of_slot.address as u64, top_k, weights.as_ref(), &out)
-            },
+            Target::Cuda(gpu) => unsafe { sum::launch(gpu, &rows, &row_of_slot, weights.as_ref(), &out, false) },
         }
     }
 }

@@ -35,6 +35,21 @@ EW_DEVICE void push_token(const ExchangeParams& p, Mover& mover, u8* buffer, u32
     }
 }
 
+// The same for a term that is still a weighted row for each of the token's slots. They are summed on the way.
+EW_DEVICE void push_slots(const ExchangeParams& p, u8* buffer, u32 index) {
+    const Step& step = p.step;
+    const u32 token = step.tables.origins[index].token, lane = lane_index(), top_k = step.header.top_k;
+    const int received = lane < top_k ? step.tables.rows[index * top_k + lane] : -1;
+    const u32 lanes = __ballot_sync(kAllLanes, received >= 0);
+    if (!lanes) return;
+    const int row = received >= 0 ? p.slot_rows.row<int>(received)[lane] : -1;
+    const float weight = received >= 0 ? p.weights.real(received, lane) : 0.0f;
+    const Terms terms = Terms::in_order(p.row(max(row, 0)), weight, __ballot_sync(kAllLanes, row >= 0));
+    u8* target = place_of(step, buffer, token, step.team.rank, highest_lane(lanes));
+    p.rows.dtype == DType::kBF16 ? sum_few<BF16>(terms, target, p.row_bytes / 16)
+                                 : sum_few<F16>(terms, target, p.row_bytes / 16);
+}
+
 // The first of the received tokens from `begin` to `end`, all of one source, that is not before `token` there.
 EW_DEVICE u32 first_from(const Origin* origins, u32 begin, u32 end, u32 token) {
     while (begin < end) {
@@ -48,6 +63,7 @@ EW_DEVICE u32 first_from(const Origin* origins, u32 begin, u32 end, u32 token) {
     return begin;
 }
 
+template <bool kOfSlots = false>
 EW_DEVICE void push_terms(const ExchangeParams& p) {
     __shared__ u32 firsts[kMaxRanks], counts[kMaxRanks], most;
     const Step& step = p.step;
@@ -71,11 +87,18 @@ EW_DEVICE void push_terms(const ExchangeParams& p) {
     count_moved_bytes(p);
     for_each_item(most, team.ranks, [&](u32 index, u32 part) {
         const u32 source = peer_for(team, part);
-        if (index < counts[source]) push_token(p, mover, team.buffer(source, number), firsts[source] + index);
+        if (index >= counts[source]) return;
+        if constexpr (kOfSlots) {
+            push_slots(p, team.buffer(source, number), firsts[source] + index);
+        } else {
+            push_token(p, mover, team.buffer(source, number), firsts[source] + index);
+        }
     });
     mover.finish();
     close_half(team, Half::kSend, number);
 }
+
+EW_DEVICE void push_sums(const ExchangeParams& p) { push_terms<true>(p); }
 
 // Calls `visit(token, part, terms, own_term)` for each part of the round's tokens, and closes the half.
 template <class Visit>

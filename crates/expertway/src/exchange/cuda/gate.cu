@@ -1,6 +1,6 @@
 // The gates: one block that waits for the other ranks, and works out a route's tables.
 #include "exchange/cuda/headers.cuh"
-#include "gemm/cuda/schedule.cuh"
+#include "cuda/scan.cuh"
 
 // Those of `lanes` that have this lane's value, which is below `limit`. A vote for each bit is several times as quick
 // as the match instruction, whose time grows with the number of different values.

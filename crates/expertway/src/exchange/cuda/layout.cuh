@@ -162,7 +162,7 @@ struct ExchangeParams {
     Step step;
     Array rows, scales, ids, weights, counts, offsets;
     Array biases[2];
-    Array destinations, carried, guest_counts;
+    Array destinations, carried, guest_counts, slot_rows;
     Records records;
     Style style;
     u32 row_count, row_bytes;

@@ -43,6 +43,7 @@ params! {
         destinations: Array,
         carried: Array,
         guest_counts: Array,
+        slot_rows: Array,
         records: Records,
         style: Style,
         row_count: u32,
@@ -71,6 +72,7 @@ impl ExchangeParams {
             destinations: array(operands.destinations),
             carried: array(operands.carried),
             guest_counts: array(operands.guest_counts),
+            slot_rows: array(operands.slot_rows),
             guest_words: operands.guest_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
             records: operands.records,
             style: operands.style,
@@ -90,14 +92,24 @@ pub(crate) enum ExchangeKernel {
     Stage,
     Pull,
     Push,
+    /// A `Push` whose terms are yet to be summed from their slots' rows.
+    PushSums,
     Sum,
     /// A host's `Sum` that sends each term on.
     Forward,
 }
 
 impl ExchangeKernel {
-    const ALL: [Self; 7] =
-        [Self::SendGate, Self::ReceiveGate, Self::Stage, Self::Pull, Self::Push, Self::Sum, Self::Forward];
+    const ALL: [Self; 8] = [
+        Self::SendGate,
+        Self::ReceiveGate,
+        Self::Stage,
+        Self::Pull,
+        Self::Push,
+        Self::PushSums,
+        Self::Sum,
+        Self::Forward,
+    ];
 }
 
 impl Kernel for ExchangeKernel {
@@ -120,6 +132,7 @@ impl Kernel for ExchangeKernel {
             Self::Stage => ("exchange/cuda/dispatch.cu", "stage_tokens"),
             Self::Pull => ("exchange/cuda/dispatch.cu", "pull_tokens"),
             Self::Push => ("exchange/cuda/combine.cu", "push_terms"),
+            Self::PushSums => ("exchange/cuda/combine.cu", "push_sums"),
             Self::Sum => ("exchange/cuda/combine.cu", "sum_terms"),
             Self::Forward => ("exchange/cuda/combine.cu", "forward_terms"),
         };
@@ -205,12 +218,13 @@ pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
         (_, Half::Receive) if step.signals() => (ExchangeKernel::Sum, 0),
         (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
         (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
+        (true, Half::Send) if operands.slot_rows.is_some() => (ExchangeKernel::PushSums, step.most_tokens),
         (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
         (true, Half::Receive) if operands.style.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
         (true, Half::Receive) => (ExchangeKernel::Sum, step.header.tokens),
     };
     let mut params = ExchangeParams::new(step, operands);
-    let copies = !matches!(kernel, ExchangeKernel::Sum | ExchangeKernel::Forward)
+    let copies = matches!(kernel, ExchangeKernel::Stage | ExchangeKernel::Pull | ExchangeKernel::Push)
         && step.header.dtype == dtype_code(operands.rows.dtype);
     if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
         params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);

@@ -18,7 +18,36 @@ struct Terms {
         const u32 count = __popc(lanes);
         return {pointer_of_lane(static_cast<const uint4*>(row), from), __shfl_sync(kAllLanes, weight, from), count};
     }
+
+    // In the order of the lanes.
+    static EW_DEVICE Terms in_order(const void* row, float weight, u32 lanes) {
+        return sorted(row, weight, lanes, lane_index());
+    }
 };
+
+// A warp writes all `pieces` of a sum. It has several pieces of one term in flight, which suits one or two terms.
+template <class T>
+EW_DEVICE void sum_few(const Terms& terms, void* out, u32 pieces) {
+    constexpr u32 kBatch = 3;
+    for (u32 first = lane_index(); first - lane_index() < pieces; first += kBatch * kWarpLanes) {
+        float sums[kBatch][8] = {};
+#pragma unroll 1
+        for (u32 term = 0; term < terms.count; ++term) {
+            const uint4* row = pointer_of_lane(terms.row, term);
+            const float weight = __shfl_sync(kAllLanes, terms.weight, term);
+            uint4 values[kBatch];
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) values[i] = row[min(first + i * kWarpLanes, pieces - 1)];
+#pragma unroll
+            for (u32 i = 0; i < kBatch; ++i) add_piece<T>(sums[i], weight, values[i]);
+        }
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            if (first + i * kWarpLanes < pieces)
+                static_cast<uint4*>(out)[first + i * kWarpLanes] = pack_piece<T>(sums[i]);
+        }
+    }
+}
 
 // A warp writes pieces `begin` to `end` of the sum of the token's biases and the terms.
 template <class T>

@@ -66,7 +66,7 @@ struct GroupCopier {
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
-// A warp's two strips of each of two blocks. In each step `fetch` comes first, and then `decode`.
+// A warp's two strips of each of two blocks. In each step `fetch` comes first, and then `decode` in order.
 template <class Cfg>
 struct CodeReader {
     using T = typename Cfg::Element;
@@ -109,11 +109,12 @@ struct CodeReader {
         if constexpr (kDecoder == Decoder::kInt4) fetch_groups();
     }
 
-    // Gives the first operand of `mma`, for each sixteen inputs and each block.
-    EW_DEVICE void decode(u32 (&weights)[4][2][4]) {
+    // Gives the first operand of `mma` for each block, and for each slice of sixteen inputs from `first` on.
+    template <u32 kSlices>
+    EW_DEVICE void decode(u32 (&weights)[kSlices][2][4], u32 first) {
 #pragma unroll
-        for (u32 k = 0; k < 4; ++k) decode_slice(weights[k], k);
-        if constexpr (kDecoder == Decoder::kMxfp4) finish_mxfp4(weights);
+        for (u32 k = 0; k < kSlices; ++k) decode_slice(weights[k], first + k);
+        if constexpr (kDecoder == Decoder::kMxfp4) finish_mxfp4(weights, first);
     }
 
     EW_DEVICE void decode_slice(u32 (&weights)[2][4], u32 k) {
@@ -140,15 +141,10 @@ struct CodeReader {
         }
     }
 
-    // Integer zeros move to `offsets`, and float ones stay.
     EW_DEVICE void fetch_groups() {
         load_matrices<true>(groups, groups_address);
-        const u32 integer = packed.zeros == Zeros::kInteger ? ~0u : 0;
 #pragma unroll
-        for (u32 block = 0; block < 2; ++block) {
-            offsets[block] = int4_offset<T>(groups[2 + block] & integer | power_pair<T>(3) & ~integer);
-            groups[2 + block] &= ~integer;
-        }
+        for (u32 block = 0; block < 2; ++block) offsets[block] = take_integer_zeros<T>(packed, groups[2 + block]);
     }
 
     EW_DEVICE void decode_int4(u32 (&pairs)[2], u32 block, u32 strip, u32 k) const {
@@ -165,21 +161,12 @@ struct CodeReader {
         const auto real = [&](u32 plane) {
             const u32 address =
                 groups_address + (block * 8 + strip) * kStripScaleBytes<Cfg> + plane * 2 * kHalfScaleBytes<Cfg>;
-            const u32 word = load_shared_word(address & ~3), half = word >> address % 4 * 8;
-            return packed.scales.dtype == DType::kF32 ? __uint_as_float(word)
-                   : T::kIsBF16                       ? F16::low(half)
-                                                      : BF16::low(half);
+            return mixed_scale<T>(packed, load_shared_word(address & ~3) >> address % 4 * 8);
         };
         const float scale = real(0), zero = real(1);
-        const bool integer = packed.zeros == Zeros::kInteger;
-        const float carried_zero = BF16::low(kCarrier<BF16>) + (integer ? zero : 8.0f);
 #pragma unroll
-        for (u32 i = 0; i < 2; ++i) {
-            const u32 carried =
-                mask_and_set(words[block][strip][k / 2] >> 4 * (k % 2 * 2 + i), 15 * kBothHalves, kCarrier<BF16>);
-            const auto value = [&](float code) { return fmaf(code - carried_zero, scale, integer ? 0.0f : zero); };
-            pairs[i] = T::pack(value(BF16::low(carried)), value(BF16::high(carried)));
-        }
+        for (u32 i = 0; i < 2; ++i)
+            pairs[i] = mixed_pair<T>(packed, words[block][strip][k / 2], k % 2 * 2 + i, scale, zero);
     }
 
     // A scale of up to 1 shares a multiplication with the code's own factor. Larger ones are taken as 1 here.
@@ -194,19 +181,21 @@ struct CodeReader {
     }
 
     // Applies the scales above 1, which real weights seldom have, and converts BF16 to the rows' type.
-    EW_DEVICE void finish_mxfp4(u32 (&weights)[4][2][4]) const {
+    template <u32 kSlices>
+    EW_DEVICE void finish_mxfp4(u32 (&weights)[kSlices][2][4], u32 first) const {
         if (__any_sync(kAllLanes, (groups[0] | groups[1]) & 0x80808080)) {
 #pragma unroll
-            for (u32 i = 0; i < 32; ++i) {
-                const u32 k = i / 8, block = i / 4 % 2, scales = e8m0_pair(__vmaxu4(groups[block], 0x7f7f7f7f), k / 2);
+            for (u32 i = 0; i < 8 * kSlices; ++i) {
+                const u32 k = i / 8, block = i / 4 % 2,
+                          scales = e8m0_pair(__vmaxu4(groups[block], 0x7f7f7f7f), (first + k) / 2);
                 u32& pair = weights[k][block][i % 4];
                 pair = multiply_pairs<BF16>(pair, repeat_half(scales, i % 2));
             }
         }
 #pragma unroll
-        for (u32 i = 0; i < 32 && !T::kIsBF16; ++i) {
+        for (u32 i = 0; i < 8 * kSlices; ++i) {
             u32& pair = weights[i / 8][i / 4 % 2][i % 4];
-            pair = T::pack(BF16::low(pair), BF16::high(pair));
+            pair = from_bf16<T>(pair);
         }
     }
 };

@@ -12,6 +12,12 @@ using Accumulators = float[2][Cfg::kTileRows / 2];
 template <Epilogue kKind>
 constexpr bool kIsGated = kKind == Epilogue::kHalves || kKind == Epilogue::kInterleaved;
 
+// The commonest activation gets code of its own.
+template <class Cfg, Epilogue kKind>
+EW_DEVICE bool is_plain_swiglu(const GemmParams& p) {
+    return kKind == Epilogue::kHalves && Cfg::kGate == Gate::kSigmoid && p.gate.gate == Gate::kSwiglu;
+}
+
 template <class Cfg>
 EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
     if constexpr (kIsFp8<Cfg>) {
@@ -21,14 +27,12 @@ EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
     }
 }
 
-// Writes 64 results of each of sixteen rows to `buffer`: the activations of both blocks if it is gated, or else those
-// of block `part`.
-template <class Cfg, Epilogue kKind>
-EW_DEVICE void stage_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part, u32 buffer) {
-    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4;
-    const u32 row_address = buffer + (lane / 16 * 8 + lane % 8) * kStagingPitch, odd_matrix = lane / 8 % 2;
+// This thread's share of 64 results of each of sixteen rows: the activations of both blocks if it is gated, or else
+// those of block `part`.
+template <class Cfg, Epilogue kKind, Gate kGate>
+EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part, u32 (&matrices)[4]) {
+    const u32 lane = lane_index();
     const float* value[2] = {&acc[0][8 * step], &acc[1][8 * step]};
-    u32 matrices[4];
     if constexpr (kKind == Epilogue::kInterleaved) {
         // A gate and its up lie four lanes apart. The gate's lane takes the pair among the warp's first eight outputs
         // and the up's lane the pair among the last eight; one more shuffle puts the results in order.
@@ -41,56 +45,79 @@ EW_DEVICE void stage_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32
             for (u32 i = 0; i < 2; ++i) {
                 const float first = value[m % 2][m / 2 * 4 + i], last = value[m % 2][m / 2 * 4 + 2 + i];
                 const float other = __shfl_xor_sync(kAllLanes, holds_up ? first : last, 4);
-                result[i] = gated<Cfg::kGate>(p.gate, holds_up ? other : first, holds_up ? last : other);
+                result[i] = gated<kGate>(p.gate, holds_up ? other : first, holds_up ? last : other);
             }
             matrices[m] = __shfl_sync(kAllLanes, pack<Cfg>(p, result[0], result[1]), source_lane);
         }
-        store_matrices_transposed(row_address + (odd_matrix * 32 + warp * 8) * 2, matrices);
     } else {
         const auto result = [&](u32 i) {
-            if constexpr (kIsGated<kKind>) return gated<Cfg::kGate>(p.gate, value[0][i], value[1][i]);
+            if constexpr (kIsGated<kKind>) return gated<kGate>(p.gate, value[0][i], value[1][i]);
             const float positive = at_least(value[part][i], 0.0f);
             return kKind == Epilogue::kUngated ? positive * positive : value[part][i];
         };
 #pragma unroll
         for (u32 m = 0; m < 4; ++m) matrices[m] = pack<Cfg>(p, result(2 * m), result(2 * m + 1));
-        store_matrices_transposed(row_address + (warp * 16 + odd_matrix * 8) * 2, matrices);
     }
 }
 
-// Fills a buffer from the tile's row `first` on.
-template <class Cfg, Epilogue kKind>
-EW_DEVICE void stage_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 first, u32 part,
-                          u32 buffer) {
-#pragma unroll
-    for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
-        const u32 row = first + i * kRowStep;
-        if (row >= Cfg::kTileRows || (i && row >= tile.rows)) break;
-        stage_step<Cfg, kKind>(p, acc, row / kRowStep, part, buffer + i * kStagedStepBytes);
-    }
-}
-
-// Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`.
-template <class Cfg, Epilogue kKind>
+// Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`. A round is one buffer
+// of one part. Shared memory answers slowly while products run, so four rounds are under way at once: one is stored,
+// the next read back, the next staged and the last computed.
+template <class Cfg, Epilogue kKind, bool kAligned = true>
 EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
                           const Array& out) {
     constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
-    const auto destination = [&](u32 part) -> Destination {
-        if constexpr (kIsGated<kKind>) return {out, tile.feature_tile * kBlockOutputs, p.width};
-        return plain_destination<Cfg>(p, out, tile.feature_tile, part);
-    };
-    sync_warpgroup(staging.barrier);  // every warp has finished with whatever the buffers held
+    constexpr u32 kRounds = Cfg::kTileRows / kRows * kParts;
+    static_assert(Cfg::kTileRows % kRows == 0, "a tile is whole buffers");
+    Destination to[kParts];
 #pragma unroll
-    for (u32 first = 0; first < Cfg::kTileRows; first += kRows) {
-        if (first >= tile.rows) break;
-#pragma unroll
-        for (u32 part = 0; part < kParts; ++part) {
-            const u32 buffer = staging.buffers + (first / kRows * kParts + part) % 2 * kStagingBytes<Cfg> / 2;
-            stage_rows<Cfg, kKind>(p, tile, acc, first, part, buffer);
-            sync_warpgroup(staging.barrier);
-            flush<Cfg>(p, tile, first, buffer, destination(part));
-        }
+    for (u32 part = 0; part < kParts; ++part) {
+        to[part] = kIsGated<kKind> ? Destination{out, tile.feature_tile * kBlockOutputs, p.width}
+                                   : plain_destination<Cfg>(p, out, tile.feature_tile, part);
     }
+    RowFlusher<Cfg, kParts, kAligned> flusher(tile, to);
+    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
+    const u32 column = kKind == Epilogue::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
+    const u32 offset = (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
+    const auto buffer = [&](u32 round) { return staging.buffers + round % 2 * kStagingBytes<Cfg> / 2; };
+    u32 matrices[Cfg::kStagedSteps][4];
+    const auto finish = [&](auto constant) {
+        constexpr u32 kRound = decltype(constant)::value;
+#pragma unroll
+        for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
+            const u32 step = kRound / kParts * Cfg::kStagedSteps + i;
+            if (is_plain_swiglu<Cfg, kKind>(p)) {
+                finish_step<Cfg, kKind, Gate::kSwiglu>(p, acc, step, kRound % kParts, matrices[i]);
+            } else {
+                finish_step<Cfg, kKind, Cfg::kGate>(p, acc, step, kRound % kParts, matrices[i]);
+            }
+        }
+    };
+    const auto stage = [&](u32 round) {
+#pragma unroll
+        for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
+            store_matrices_transposed(buffer(round) + offset + i * kStagedStepBytes, matrices[i]);
+        }
+    };
+    finish(Constant<0>());
+    sync_warpgroup(staging.barrier);  // every warp has finished with whatever the buffers held
+    stage(0);
+    if constexpr (kRounds > 1) finish(Constant<1>());
+    uint4 pieces[2][Cfg::kStagedSteps];
+    const auto write = [&](u32 round) { flusher.write(pieces[round % 2], round / kParts * kRows, round % kParts); };
+    unrolled_while<0, kRounds>([&](auto constant) {
+        constexpr u32 kRound = decltype(constant)::value, kFirstRow = kRound / kParts * kRows;
+        sync_warpgroup(staging.barrier);
+        flusher.read(pieces[kRound % 2], buffer(kRound));
+        if constexpr (kRound + 1 < kRounds) stage(kRound + 1);
+        if constexpr (kRound > 0) write(kRound - 1);
+        if constexpr (kRound + 2 < kRounds) {
+            if (!kIsGated<kKind> || kFirstRow + 2 * kRows < tile.rows) finish(Constant<kRound + 2>());
+        }
+        const bool is_last = kRound + 1 == kRounds || ((kRound + 1) % kParts == 0 && kFirstRow + kRows >= tile.rows);
+        if (is_last) write(kRound);
+        return !is_last;
+    });
 }
 
 // Stores the tile as it lies in the accumulators, with a row of `out` for each output. Each warp stages its own sixteen
@@ -111,7 +138,7 @@ EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Acc
                 pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
             store_lines(pairs, staging.buffers + warp * kStagedStepBytes,
                         {out, tile.first_row + first, tile.first_row + tile.rows}, output,
-                        count_between(output, p.outputs), true);
+                        count_between(output, p.outputs));
         }
     }
 }
@@ -122,18 +149,20 @@ EW_DEVICE u32 output_of(const GemmParams& p, const Tile& tile, u32 block, u32 in
     return first_output<Cfg>(p, tile.feature_tile, block) + line;
 }
 
-// Replaces each accumulator by `apply(it, its output's entry of values)`.
-template <class Cfg, class Apply>
-EW_DEVICE void by_output(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, const Array& values,
-                         const Apply& apply) {
+// Makes each accumulator `its value * its output's scale + its output's bias`. Either may be left out.
+template <class Cfg>
+EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc) {
+    float scales[4], biases[4];
 #pragma unroll
-    for (u32 block = 0; block < 2; ++block) {
-        const auto of = [&](u32 i) {
-            return values.real(tile.group, min(output_of<Cfg>(p, tile, block, i), p.outputs - 1));
-        };
-        const float own[2] = {of(0), of(2)};
+    for (u32 i = 0; i < 4; ++i) {
+        const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.outputs - 1);
+        scales[i] = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, output) : 1.0f;
+        biases[i] = p.bias.data ? p.bias.real(tile.group, output) : -0.0f;
+    }
 #pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / 2; ++i) acc[block][i] = apply(acc[block][i], own[i / 2 % 2]);
+    for (u32 i = 0; i < Cfg::kTileRows; ++i) {
+        float& value = acc[i % 2][i / 2];
+        value = fmaf(value, scales[i % 2 * 2 + i / 4 % 2], biases[i % 2 * 2 + i / 4 % 2]);
     }
 }
 
@@ -154,16 +183,14 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
 
 template <class Cfg>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
-    if constexpr (Cfg::kDecoder == Decoder::kFp6) {
-        by_output<Cfg>(p, tile, acc, p.packed.scales, [](float sum, float scale) { return sum * scale; });
-    }
-    if (!kIsGradient<Cfg> && p.bias.data) {
-        by_output<Cfg>(p, tile, acc, p.bias, [](float sum, float bias) { return sum + bias; });
-    }
+    // Outside a branch, the compiler would want a second set of registers for the results.
+    if (!kIsGradient<Cfg> && (p.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
+        scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
         store_floats<Cfg>(p, tile, acc);
     } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {
-        store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
+        if (p.out_aligned) return store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
+        store_rows<Cfg, Epilogue::kPlain, false>(p, tile, acc, staging, p.out);
     } else if constexpr (kIsGradient<Cfg>) {
         const Array out = {static_cast<u16*>(p.out.data) + tile.group * p.out_group_stride, p.out.row_stride};
         if (p.out_transposed) {

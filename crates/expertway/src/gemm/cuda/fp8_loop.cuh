@@ -4,25 +4,12 @@
 // While one warpgroup does that, the other has the tensor cores.
 #pragma once
 #include "gemm/cuda/pipeline.cuh"
+#include "gemm/cuda/turns.cuh"
 #include "ptx/wgmma.cuh"
 
 constexpr u32 kFp8Sums = 64;
 
 EW_DEVICE float load_scale(u32 scales, u32 index) { return __uint_as_float(load_shared_word(scales + index * 4)); }
-
-// Has the two math warpgroups issue products strictly in turn. Each calls `take` and `pass` equally often.
-struct Alternation {
-    static constexpr u32 kFirstBarrier = 4;
-
-    static EW_DEVICE void take(u32 warpgroup) { sync_warpgroup_pair(kFirstBarrier + warpgroup); }
-    static EW_DEVICE void pass(u32 warpgroup) { arrive_in_warpgroup_pair(kFirstBarrier + 1 - warpgroup); }
-    static EW_DEVICE void begin(u32 warpgroup) {
-        if (warpgroup == 1) pass(warpgroup);
-    }
-    static EW_DEVICE void end(u32 warpgroup) {
-        if (warpgroup == 0) take(warpgroup);
-    }
-};
 
 // Which of a product's 64 lines on the M side this thread holds, with the one eight further on.
 EW_DEVICE u32 own_line() { return threadIdx.x / kWarpLanes % kWarpgroupWarps * 16 + lane_index() / 4; }
@@ -104,12 +91,18 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
 #pragma unroll
     for (u32 i = 0; i < kFp8Sums; ++i) acc[0][i] = acc[1][i] = sums[i] = 0.0f;
     __builtin_assume(steps > 0);
+    // Copied rows are admitted while the step before them is multiplied.
+    constexpr bool kWaitsAhead = kThreadsCopyRows<Cfg>;
+    const auto await = [&](const Cursor<Cfg>& at) {
+        barrier_wait(smem.filled(at.stage), at.parity);
+        admit_rows<Cfg>();
+    };
+    if constexpr (kWaitsAhead) await(cursor);
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, cursor.next()) {
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + own_rows);
         const u64 weights = swizzled_operand(smem.stage(cursor.stage) + own_weights);
-        barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
+        if constexpr (!kWaitsAhead) await(cursor);
         Scales scales;
 #pragma unroll
         for (u32 product = 0; product < 2; ++product) {
@@ -123,6 +116,11 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
             wgmma_close_group();
             Alternation::pass(warpgroup);
             scales.load(smem, cursor.stage, warpgroup, product);
+            if (kWaitsAhead && product == 1 && step + 1 < steps) {
+                Cursor<Cfg> next = cursor;
+                next.next();
+                await(next);
+            }
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
             // Upright scales are all in registers by now, so the stage can go before the last additions.

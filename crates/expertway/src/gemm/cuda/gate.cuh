@@ -2,7 +2,8 @@
 #pragma once
 #include "ptx/number.cuh"
 
-enum class Gate { kSigmoid, kErf };
+// `kSwiglu` is `kSigmoid` with no limits, offset or cubic term, in half the instructions.
+enum class Gate : u32 { kSigmoid, kErf, kSwiglu };
 
 // With g = min(gate, gate_limit), a gated activation is min(g * f(g), result_limit) * (clamp(up, up_limit) +
 // up_offset). For Gate::kSigmoid, f(g) = 1 / (1 + 2^-(slope * g + cubic * g^3)).
@@ -13,10 +14,12 @@ struct GateParams {
     float up_offset;
     float slope;
     float cubic;
+    Gate gate;
 };
 
 template <Gate kGate>
 EW_DEVICE float gated(const GateParams& p, float gate, float up) {
+    if (kGate == Gate::kSwiglu) return gate * sigmoid_base2(gate * p.slope) * up;
     const float g = at_most(gate, p.gate_limit);
     const float fraction =
         kGate == Gate::kErf ? 0.5f * erfcf(g * -0.70710678f) : sigmoid_base2(g * fmaf(p.cubic * g, g, p.slope));

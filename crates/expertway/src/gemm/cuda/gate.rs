@@ -7,6 +7,24 @@ use crate::{
     cuda::params::params,
 };
 
+/// Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Gate {
+    Sigmoid,
+    Erf,
+    Swiglu,
+}
+
+impl Gate {
+    pub fn of(activation: Activation) -> Self {
+        match activation.kind {
+            ActivationKind::Geglu => Self::Erf,
+            ActivationKind::Swiglu if activation.limit == f32::INFINITY => Self::Swiglu,
+            _ => Self::Sigmoid,
+        }
+    }
+}
+
 params! {
     pub(crate) struct GateParams {
         gate_limit: f32,
@@ -15,11 +33,13 @@ params! {
         up_offset: f32,
         slope: f32,
         cubic: f32,
+        gate: u32,
     }
 }
 
 impl From<Activation> for GateParams {
-    fn from(Activation { kind, limit, alpha }: Activation) -> Self {
+    fn from(activation: Activation) -> Self {
+        let Activation { kind, limit, alpha } = activation;
         let swiglu = Self {
             gate_limit: limit,
             result_limit: f32::INFINITY,
@@ -27,6 +47,7 @@ impl From<Activation> for GateParams {
             up_offset: 0.0,
             slope: LOG2_E,
             cubic: 0.0,
+            gate: Gate::of(activation) as u32,
         };
         match kind {
             ActivationKind::Swiglu | ActivationKind::Geglu | ActivationKind::Relu2 => swiglu,

@@ -5,7 +5,8 @@
 // for each column of the N side would make them a seventh slower.
 //
 // A kernel's `Cfg` gives: `Element`, the type of the rows; the fields of the plan in `plan.rs`; `kTransposed`, for
-// weights stored as [inputs, outputs]; `kDecoder`, for low-bit ones; `kEpilogue`; and `kGate`.
+// weights stored as [inputs, outputs]; `kDecoder`, for low-bit ones; `kEpilogue`; `kGate`; and `kCastsRows`, where
+// FP8 weights meet FP8 rows.
 #pragma once
 #include "format/array.cuh"
 #include "format/scale.cuh"
@@ -28,7 +29,7 @@ enum class MainLoop { kPlain, kScaled, kAcross, kPacked };
 enum class Decoder { kNone, kInt4, kInt4Mixed, kFp6, kMxfp4 };
 
 // The last three find their rows through `token_of_row`.
-enum class Epilogue {
+enum class Epilogue : u32 {
     kPlain,
     kFloat,        // FP32 results
     kGradient,     // each group has its own result, and its own extent of the inputs
@@ -49,6 +50,15 @@ struct ScaleArray {
     EW_DEVICE float* of_output(u32 group, u32 output) const {
         return of_row(output / block_lines) + group * group_stride;
     }
+};
+
+// A layer's slots, where there are so few that the thin kernel needs no sort. Otherwise `count` is 0.
+struct Slots {
+    Array ids;
+    int* rows;  // given to the product that gathers, which writes each slot's row here
+    u32 count;
+    u32 top_k;
+    u32 groups;
 };
 
 struct GemmParams {
@@ -80,6 +90,11 @@ struct GemmParams {
     u32 activates;
     u32 coarse_scales;   // whether each 64 lines of the N side share their scales
     u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
+    // For the thin kernel:
+    u32 starts_early;  // whether the previous kernel writes only the rows
+    Slots slots;
+    Epilogue epilogue;
+    u32 splits;
 };
 
 template <class Cfg>
@@ -158,4 +173,13 @@ EW_DEVICE void with_width(u32 rows, const Body& body) {
         if (rows <= kWidth - kStep) return with_width<kWidth - kStep, kStep>(rows, body);
     }
     body(Constant<kWidth>());
+}
+
+// Calls `body` with each `Constant` from `kFirst` on and below `kEnd`, while it returns true. A loop of this size is
+// not always unrolled, and its indices would then put the accumulators in memory.
+template <u32 kFirst, u32 kEnd, class Body>
+EW_DEVICE void unrolled_while(const Body& body) {
+    if constexpr (kFirst < kEnd) {
+        if (body(Constant<kFirst>())) unrolled_while<kFirst + 1, kEnd>(body);
+    }
 }

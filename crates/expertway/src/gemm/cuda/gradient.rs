@@ -51,21 +51,11 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
     };
     let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
     let product = Product::new(other, Projection::plain(weights, None));
-    let gemm = Gemm {
-        plan,
-        table: BandTable::dense(plan.row_span(), out.outputs),
-        reorder: None,
-        product: Product { x_scales: scales.map(|[_, scales]| scales), gather, ..product },
-        out: Matrix {
-            address: out.address,
-            dtype: out.dtype,
-            rows: out.outputs,
-            cols: out.inputs,
-            row_stride: out.stride,
-        },
-        dtype: out.dtype,
-    };
-    let mut params = gemm.params();
+    let product = Product { x_scales: scales.map(|[_, scales]| scales), gather, ..product };
+    let matrix =
+        Matrix { address: out.address, dtype: out.dtype, rows: out.outputs, cols: out.inputs, row_stride: out.stride };
+    let table = BandTable::dense(plan.row_span(), out.outputs);
+    let mut params = Gemm::new(plan, table, product, (matrix, out.dtype)).params();
     params.inputs = rows as u32;
     params.extents = extents(gradient, &mut Scratch::at(scratch));
     params.out_group_stride = out.group_stride as u64;

@@ -1,14 +1,13 @@
 // The persistent grouped GEMM for sm_90a. One warpgroup loads and two multiply, in one of two ways:
 //
-// - With few 16-bit rows, they take turns, a whole tile each, so that one's epilogue hides behind the other's main
-// loop.
+// - With few 16-bit rows, they take turns, a whole tile each, so that one's epilogue hides behind the other's products.
 // - Otherwise (`kWide`), they multiply the same rows by a tile of weights each. With many rows (`kPaired`), two blocks
 //   form a cluster that splits the rows and shares the weights. This reads the least from L2, and under the GPU's power
 //   limit that decides speed.
 // - Low-bit weights are wide but never paired, since they are the smaller operand.
 // - FP8 products are wide too, but each warpgroup takes 64 of the rows and both tiles of weights.
 //
-// filled[s]:  loader -> math, once stage s has landed.
+// filled[s]:  loader -> math, once stage s has landed, and with it the task of any wide tile that it starts.
 // drained[s]: math -> every loader of the cluster, once WGMMA has read it.
 // turn[g]:    the other math warpgroup -> warpgroup g, once it has issued its tile's last product.
 #include "gemm/cuda/fp8_loop.cuh"
@@ -27,15 +26,22 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cur
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);
     __builtin_assume(steps > 0);
+    const Stagger<Cfg> stagger(steps, warpgroup);
     u32 in_use = 0;
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step, cursor.next()) {
+        if (stagger.pauses_before(step)) {
+            wgmma_wait<0>();
+            release<Cfg>(in_use);
+            in_use = 0;
+            stagger.pause();
+        }
         const u64 rows =
             swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>, kIsAcross<Cfg> ? kBlockBytes : 16);
         const u64 weights =
             swizzled_operand(smem.stage(cursor.stage) + warpgroup % kWeightTiles<Cfg> * kWeightTileBytes);
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
+        admit_rows<Cfg>();
         wgmma_begin();
 #pragma unroll
         for (u32 k = 0; k < kStepInputs<Cfg> / 16; ++k) {
@@ -47,8 +53,9 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cur
         }
         wgmma_close_group();
         if (!Cfg::kWide && lane_index() == 0 && step + 1 == steps) barrier_arrive(smem.turn(warpgroup ^ 1));
+        stagger.has_issued(step);
         wgmma_wait<1>();
-        if (step > 0) release<Cfg>(in_use);
+        if (in_use) release<Cfg>(in_use);
         in_use = smem.drained(cursor.stage);
     }
     wgmma_wait<0>();
@@ -58,55 +65,66 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cur
 }
 
 template <class Cfg>
-EW_DEVICE void multiply_and_store(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
-    constexpr u32 kTurns = Cfg::kWide ? 1 : kMathWarpgroups;
+EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
     // A gradient's rows are features, which seldom leave a tile short.
     constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kRowStep;
-    Cursor<Cfg> cursor;
-    if constexpr (!Cfg::kWide) cursor.skip(warpgroup * Extent<Cfg>(p, 0).steps());
-    u32 turn_parity = warpgroup ^ 1;
-    for (Work<Cfg> work(p.schedule, warpgroup % kTurns); work.remains(); work.advance(p.schedule, kTurns)) {
-        Tile tile = work.tile(p.schedule);
-        tile.feature_tile += warpgroup % kWeightTiles<Cfg>;
-        u32 steps = Extent<Cfg>(p, tile.group).steps();
-        if constexpr (kIsGradient<Cfg>) steps = __shfl_sync(kAllLanes, steps, 0);
-        float acc[2][Cfg::kTileRows / 2];
-        if constexpr (!Cfg::kWide) barrier_wait(smem.turn(warpgroup), turn_parity);
-        if constexpr (kIsFp8<Cfg>) {
-            multiply_fp8<Cfg>(p, acc, smem, cursor, steps, warpgroup);
-        } else {
-            with_width<Cfg::kTileRows, kStep>(__shfl_sync(kAllLanes, tile.rows, 0), [&](auto width) {
-                if constexpr (kIsPacked<Cfg>) {
-                    multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, steps, warpgroup);
-                } else {
-                    multiply<Cfg, decltype(width)::value>(acc, smem, cursor, steps, warpgroup);
-                }
-            });
-        }
-        store_tile<Cfg>(p, tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
-        if constexpr (!Cfg::kWide) cursor.skip(steps);
-        turn_parity ^= 1;
+    Accumulators<Cfg> acc;
+    if constexpr (kIsFp8<Cfg>) {
+        multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
+    } else {
+        with_width<Cfg::kTileRows, kStep>(task.tile.rows, [&](auto width) {
+            if constexpr (kIsPacked<Cfg>) {
+                multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, task.steps, warpgroup);
+            } else {
+                multiply<Cfg, decltype(width)::value>(acc, smem, cursor, task.steps, warpgroup);
+            }
+        });
     }
+    task.tile.feature_tile += warpgroup % kWeightTiles<Cfg>;
+    store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
 }
 
 template <class Cfg>
-EW_DEVICE void multiply_and_store_upright(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
-    const u32 steps = Extent<Cfg>(p, 0).steps(), warp = warp_index();
+EW_DEVICE void run_upright_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
+    Tile& tile = task.tile;
+    if (tile.rows <= warpgroup * kWarpgroupRows) return pass_stages(smem, cursor, task.steps);
+    Accumulators<Cfg> acc;
+    multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
+    const u32 warp = warp_index();
+    if (tile.rows <= warp * kRowStep) return;
+    tile.first_row += warp * kRowStep;
+    tile.rows -= warp * kRowStep;
+    store_upright<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
+}
+
+template <class Cfg>
+EW_DEVICE void share_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
+    if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
     Cursor<Cfg> cursor;
-    for (Work<Cfg> work(p.schedule, 0); work.remains();) {
-        Tile tile = work.tile(p.schedule);
-        work.advance(p.schedule, 1);
-        const u32 rows = __shfl_sync(kAllLanes, tile.rows, 0);
-        if (rows <= warpgroup * kWarpgroupRows) {
-            pass_stages(smem, cursor, steps);
-            continue;
+    // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
+    for (Task task = take_task(smem, cursor); task.tile.rows; task = take_task(smem, cursor)) {
+        if constexpr (kIsUpright<Cfg>) {
+            run_upright_task(p, smem, cursor, task, warpgroup);
+        } else {
+            run_task(p, smem, cursor, task, warpgroup);
         }
-        Accumulators<Cfg> acc;
-        multiply_fp8<Cfg>(p, acc, smem, cursor, steps, warpgroup);
-        if (rows <= warp * kRowStep) continue;
-        tile.first_row += warp * kRowStep;
-        tile.rows -= warp * kRowStep;
-        store_upright<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
+    }
+    if constexpr (kIsFp8<Cfg>) Alternation::end(warpgroup);
+}
+
+template <class Cfg>
+EW_DEVICE void take_turns(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
+    const u32 steps = Extent<Cfg>(p, 0).steps();
+    Cursor<Cfg> cursor;
+    cursor.skip(warpgroup * steps);
+    u32 parity = warpgroup ^ 1;
+    for (Work<Cfg> work(p.schedule, warpgroup); work.remains();
+         work.advance(p.schedule, kMathWarpgroups), parity ^= 1) {
+        Tile tile = work.tile(p.schedule);
+        tile.rows = __shfl_sync(kAllLanes, tile.rows, 0);
+        barrier_wait(smem.turn(warpgroup), parity);
+        run_task(p, smem, cursor, {tile, steps}, warpgroup);
+        cursor.skip(steps);
     }
 }
 
@@ -137,13 +155,11 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         load_tiles<Cfg>(p, smem);
     } else {
         grow_registers<232>();
-        if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
-        if constexpr (kIsUpright<Cfg>) {
-            multiply_and_store_upright<Cfg>(p, smem, warpgroup);
+        if constexpr (Cfg::kWide) {
+            share_tiles<Cfg>(p, smem, warpgroup);
         } else {
-            multiply_and_store<Cfg>(p, smem, warpgroup);
+            take_turns<Cfg>(p, smem, warpgroup);
         }
-        if constexpr (kIsFp8<Cfg>) Alternation::end(warpgroup);
     }
     // A block's barriers must outlive its partner's last arrival.
     if constexpr (Cfg::kPaired) sync_cluster();

@@ -2,7 +2,7 @@
 
 use expertway_jit::{GpuInfo, TensorMap};
 
-use super::{GateParams, MainLoop, Plan, schedule::BandTable};
+use super::{GateParams, MainLoop, Plan, Thin, gate::Gate, schedule::BandTable};
 use crate::{
     activation::ActivationKind,
     cuda::{
@@ -47,6 +47,22 @@ impl From<Option<Scales>> for ScaleArray {
 }
 
 params! {
+    /// The default is for a product whose rows are in its table.
+    pub(crate) struct Slots {
+        pub ids: Array,
+        pub rows: u64,
+        pub count: u32,
+        pub top_k: u32,
+        pub groups: u32,
+    }
+}
+
+impl Slots {
+    /// One for each lane of a warp.
+    pub const MOST: usize = 32;
+}
+
+params! {
     pub(crate) struct GemmParams {
         pub(super) weights_map: TensorMap,
         pub(super) rows_map: TensorMap,
@@ -76,13 +92,17 @@ params! {
         pub(super) activates: u32,
         pub(super) coarse_scales: u32,
         pub(super) rounds_to_bf16: u32,
+        pub(super) starts_early: u32,
+        pub(super) slots: Slots,
+        pub(super) epilogue: u32,
+        pub(super) splits: u32,
     }
-    nests ScaleArray, PackedParams, Schedule, GateParams, ScaleRule
+    nests ScaleArray, PackedParams, Schedule, GateParams, ScaleRule, Slots
 }
 
 /// What a kernel does with its accumulators. `gemm.cuh` describes each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Epilogue {
+pub(super) enum Epilogue {
     Plain,
     Float,
     Gradient,
@@ -91,10 +111,16 @@ enum Epilogue {
     Interleaved,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Gate {
-    Sigmoid,
-    Erf,
+impl Epilogue {
+    pub fn of(product: &Product, out_dtype: DType) -> Self {
+        match product.projection.activation.map(|activation| activation.kind) {
+            None if out_dtype == DType::F32 => Self::Float,
+            None if product.gather.is_none() => Self::Plain,
+            None | Some(ActivationKind::Relu2) => Self::Ungated,
+            Some(_) if product.projection.interleaved => Self::Interleaved,
+            Some(_) => Self::Halves,
+        }
+    }
 }
 
 /// The type of the rows. Each prints as its name in CUDA.
@@ -127,18 +153,20 @@ pub(crate) struct GemmKernel {
 }
 
 impl GemmKernel {
-    pub fn new(plan: Plan, product: &Product, out_dtype: DType) -> Self {
-        let projection = &product.projection;
-        let kind = projection.activation.map(|activation| activation.kind);
-        let epilogue = match kind {
-            None if out_dtype == DType::F32 => Epilogue::Float,
-            None if product.gather.is_none() => Epilogue::Plain,
-            None | Some(ActivationKind::Relu2) => Epilogue::Ungated,
-            Some(_) if projection.interleaved => Epilogue::Interleaved,
-            Some(_) => Epilogue::Halves,
-        };
-        let gate = if kind == Some(ActivationKind::Geglu) { Gate::Erf } else { Gate::Sigmoid };
+    /// `dtype` is what 16-bit values are rounded to.
+    pub fn new(plan: Plan, product: &Product, out_dtype: DType, dtype: DType) -> Self {
+        let (projection, epilogue) = (&product.projection, Epilogue::of(product, out_dtype));
+        if plan.thin {
+            return Self::thin(plan, Element::of(dtype));
+        }
+        // A kernel for the sigmoid takes plain SwiGLU too.
+        let gate = projection.activation.map(Gate::of).filter(|&gate| gate == Gate::Erf).unwrap_or(Gate::Sigmoid);
         Self { plan, element: Element::of(product.x.dtype), transposed: projection.weights.transposed, epilogue, gate }
+    }
+
+    /// Its epilogue is a parameter.
+    fn thin(plan: Plan, element: Element) -> Self {
+        Self { plan, element, transposed: false, epilogue: Epilogue::Plain, gate: Gate::Sigmoid }
     }
 
     pub(super) fn for_gradient(plan: Plan, gradient: &Gradient) -> Self {
@@ -180,11 +208,17 @@ impl Kernel for GemmKernel {
             }
         }
         kernels.retain(Self::is_used);
+        let thin_plans = MainLoop::ALL.into_iter().filter_map(|each| Thin::candidate(gpu, each));
+        kernels.extend(thin_plans.flat_map(|plan| [Element::BF16, Element::F16].map(|each| Self::thin(plan, each))));
         kernels
     }
 
     fn threads(&self) -> u32 {
         self.plan.threads()
+    }
+
+    fn least_blocks(&self) -> u32 {
+        self.plan.least_blocks()
     }
 
     fn cluster(&self) -> u32 {
@@ -193,8 +227,14 @@ impl Kernel for GemmKernel {
 
     fn entry(&self) -> Entry {
         let Self { plan, element, transposed, epilogue, gate } = *self;
-        let Plan { backend, main_loop, tile_rows, stages, wide, paired, box_rows, staged_steps } = plan;
-        let (smem_bytes, rows) = (plan.smem_bytes(), plan.row_span());
+        let Plan { backend, thin, main_loop, tile_rows, stages, wide, paired, box_rows, staged_steps } = plan;
+        let (smem_bytes, rows, threads) = (plan.smem_bytes(), plan.row_span(), plan.threads());
+        let casts_rows = backend == Backend::Hopper;
+        let (kind, file) = match backend {
+            _ if thin => ("thin", "gemm/cuda/thin.cu"),
+            Backend::Hopper => ("hopper", "gemm/cuda/hopper.cu"),
+            _ => ("portable", "gemm/cuda/portable.cu"),
+        };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), format!("{decoder:?}"), format!("_{decoder:?}")),
             MainLoop::Scaled if !plan.multiplies_fp8() => ("Scaled".into(), "None".into(), "_fp8".into()),
@@ -203,14 +243,14 @@ impl Kernel for GemmKernel {
         let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (true, &weights)];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         Entry {
-            name: format!("expertway_{backend}_gemm_{rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
-            file: if backend == Backend::Hopper { "gemm/cuda/hopper.cu" } else { "gemm/cuda/portable.cu" },
+            name: format!("expertway_{kind}_gemm_{rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
+            file,
             config: format!(
                 "struct Config {{
     using Element = {element:?};
     static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
-    static constexpr u32 kStagedSteps = {staged_steps};
-    static constexpr bool kWide = {wide}, kPaired = {paired}, kTransposed = {transposed};
+    static constexpr u32 kStagedSteps = {staged_steps}, kThreads = {threads};
+    static constexpr bool kWide = {wide}, kPaired = {paired}, kTransposed = {transposed}, kCastsRows = {casts_rows};
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
     static constexpr Decoder kDecoder = Decoder::k{decoder};
     static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
@@ -218,7 +258,7 @@ impl Kernel for GemmKernel {
 }};
 "
             ),
-            function: format!("{backend}_gemm<Config>"),
+            function: format!("{kind}_gemm<Config>"),
         }
     }
 }

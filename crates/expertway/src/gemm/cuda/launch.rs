@@ -3,8 +3,8 @@
 use expertway_jit::{Source, TensorMap, TensorMapSpec};
 
 use super::{
-    BandTable, GemmKernel, Plan, ReorderKernel, ReorderParams,
-    kernel::{GemmParams, Schedule},
+    BandTable, GemmKernel, Plan, ReorderKernel, ReorderParams, Thin,
+    kernel::{Epilogue, GemmParams, Schedule, Slots},
     plan::{LINE_BYTES, TILE_OUTPUTS},
 };
 use crate::{
@@ -29,11 +29,19 @@ pub(crate) struct Gemm {
     pub out: Matrix,
     /// What 16-bit values are rounded to.
     pub dtype: DType,
+    /// Whether the table and the weights are written before the previous kernel lets this one start.
+    pub starts_early: bool,
+    /// Stand for the table and the gather, if there are any.
+    pub slots: Slots,
 }
 
 impl Gemm {
+    pub fn new(plan: Plan, table: BandTable, product: Product, (out, dtype): (Matrix, DType)) -> Self {
+        Self { plan, table, reorder: None, product, out, dtype, starts_early: false, slots: Slots::default() }
+    }
+
     pub fn kernel(&self) -> GemmKernel {
-        GemmKernel::new(self.plan, &self.product, self.out.dtype)
+        GemmKernel::new(self.plan, &self.product, self.out.dtype, self.dtype)
     }
 
     pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
@@ -45,7 +53,10 @@ impl Gemm {
     /// the gather must be filled by then.
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
         let mut params = self.params();
-        if self.plan.backend == Backend::Hopper {
+        if self.plan.thin {
+            let (splits, outputs) = Thin::of(&self.product.projection, self.dtype, self.out.rows).split(cuda.info());
+            (params.splits, params.schedule.feature_tiles) = (splits, params.outputs.div_ceil(outputs));
+        } else if self.plan.backend == Backend::Hopper {
             params.weights_map = weights_map(cuda, &self.product.projection.weights)?;
             if self.product.gather.is_none() {
                 params.rows_map = rows_map(cuda, &self.product.x, self.plan.box_rows)?;
@@ -91,6 +102,9 @@ impl Gemm {
             activates: projection.activation.is_some().into(),
             coarse_scales: has_coarse_scales(projection).into(),
             rounds_to_bf16: (*dtype == DType::BF16).into(),
+            slots: self.slots,
+            epilogue: Epilogue::of(product, out.dtype) as u32,
+            starts_early: self.starts_early.into(),
             ..GemmParams::default()
         }
     }
@@ -107,13 +121,18 @@ fn has_coarse_scales(projection: &Projection) -> bool {
 /// As for [`Gemm::launch`].
 pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
     let (plan, Schedule { table, rows, feature_tiles, dense_groups }) = (kernel.plan, params.schedule);
-    let most_tiles = u64::from(table.entries) * u64::from(feature_tiles) * u64::from(dense_groups);
+    let row_tiles = match params.slots.count {
+        0 => u64::from(table.entries) * u64::from(table.tile_rows / plan.row_span()),
+        slots => slots.into(),
+    };
+    let most_tiles = row_tiles * u64::from(feature_tiles) * u64::from(dense_groups);
     require!(
         most_tiles < 1 << 31,
         "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
         params.outputs
     );
-    let blocks = plan.resident_blocks(cuda.info(), cuda.sms).min(most_tiles as u32 * plan.cluster_blocks());
+    let most_blocks = most_tiles as u32 * plan.cluster_blocks();
+    let blocks = if plan.thin { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: plan.smem_bytes() }, params) }
 }

@@ -21,34 +21,35 @@ struct BoxCopier {
         policy = tile.sole_reader ? evict_first() : evict_normal();
     }
 
+    // Past the end of the inputs, a copy gives zeros.
+    static EW_DEVICE u32 input(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
+        return kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
+    }
+
+    // Where this warp's box of weights lies in their map.
+    EW_DEVICE uint3 corner(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step) const {
+        const u32 first = input(p, extent, step);
+        // `gradient.rs` explains this map.
+        if (kIsAcross<Cfg>) return {output, -extent.missing(step), first};
+        if (kIsPacked<Cfg>) return {step * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group};
+        return {Cfg::kTransposed ? output : first, Cfg::kTransposed ? first : output,
+                kIsGradient<Cfg> ? 0 : tile.group};
+    }
+
     // One lane calls this.
     EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
                         u32 filled) const {
-        // Past the end of the inputs, a copy gives zeros.
-        const u32 input =
-            kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
         barrier_arrive_expecting(filled, bytes);
         if (warp < kWeightBoxes) {
-            const auto copy = [&](u32 first, u32 second, u32 third) {
-                const auto start = Cfg::kPaired ? copy_box_to_pair : copy_box;
-                start(stage + block() * kBoxBytes, p.weights_map, first, second, third, filled, policy);
-            };
-            if constexpr (kIsAcross<Cfg>) {
-                // `gradient.rs` explains this map.
-                copy(output, -extent.missing(step), input);
-            } else if constexpr (kIsPacked<Cfg>) {
-                copy(step * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group);
-            } else {
-                copy(Cfg::kTransposed ? output : input, Cfg::kTransposed ? input : output,
-                     kIsGradient<Cfg> ? 0 : tile.group);
-            }
+            const auto start = Cfg::kPaired ? copy_box_to_pair : copy_box;
+            start(stage + block() * kBoxBytes, p.weights_map, corner(p, tile, extent, step), filled, policy);
         }
 #pragma unroll
         for (u32 i = 0; i < divide_up(Cfg::kTileRows, kRowStride); ++i) {
             const u32 row = first_row + i * kRowStride;
             if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
-            copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map, input, tile.first_row + row, 0, filled,
-                     evict_normal());
+            copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map,
+                     {input(p, extent, step), tile.first_row + row, 0}, filled, evict_normal());
         }
     }
 
@@ -60,8 +61,8 @@ template <class Cfg>
 struct ScaleCopier {
     static constexpr u32 kWeightScales = kRowsOffset<Cfg> / kLineBytes / kScaleLines<Cfg>;
     static constexpr u32 kRounds = divide_up(kWeightScales, kWarpgroupThreads);
-    const float* row_source;
-    const float* weight_source[kRounds];
+    const float *row_source, *weight_source[kRounds];
+    const float *row_scale, *weight_scale[kRounds];  // of this step
 
     EW_DEVICE ScaleCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kIsFp8<Cfg>) return;
@@ -75,17 +76,28 @@ struct ScaleCopier {
         }
     }
 
+    static EW_DEVICE bool exists(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
+        return !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
+    }
+
+    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
+        const u32 block = exists(p, extent, step) ? extent.start(step) / kScaleInputs : 0;
+        pin_pointer(row_scale = row_source + block * p.row_scales.step_stride);
+#pragma unroll
+        for (u32 i = 0; i < kRounds; ++i)
+            pin_pointer(weight_scale[i] = weight_source[i] + block * p.weight_scales.step_stride);
+    }
+
     EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 step, Smem<Cfg> smem, u32 stage) const {
-        const bool exists = !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
-        const u32 block = exists ? extent.start(step) / kScaleInputs : 0, row = thread();
+        const u32 row = thread();
         const u32 place =
             kIsUpright<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-        copy_word_async(smem.row_scales(stage) + place * 4, row_source + block * p.row_scales.step_stride, exists);
+        copy_word_async(smem.row_scales(stage) + place * 4, row_scale, exists(p, extent, step));
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
             const u32 index = i * kWarpgroupThreads + thread();
-            const float* source = weight_source[i] + block * p.weight_scales.step_stride;
-            if (index < kWeightScales) copy_word_async(smem.weight_scales(stage) + index * 4, source, exists);
+            if (index >= kWeightScales) break;
+            copy_word_async(smem.weight_scales(stage) + index * 4, weight_scale[i], exists(p, extent, step));
         }
     }
 
@@ -98,23 +110,33 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     Cursor<Cfg> cursor;
     for (Work<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
-        work.advance(p.schedule, 1);
+        // Low-bit weights have more stages to hide this load behind, and no registers to spare for its result.
+        if constexpr (!kIsPacked<Cfg>) work.advance(p.schedule, 1);
         const Extent<Cfg> extent(p, tile.group);
-        const ScaleCopier<Cfg> scales(p, tile);
+        ScaleCopier<Cfg> scales(p, tile);
         const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
+        if constexpr (Cfg::kWide) post_task(smem, cursor, {tile, extent.steps()});
 #pragma unroll 1
         for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
-            rows.prepare(p, extent, step);
+            if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, step);
+            if constexpr (kIsFp8<Cfg>) scales.prepare(p, extent, step);
             barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
             if (elect_lane()) boxes.copy(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
             __syncwarp();
-            if constexpr (kThreadsCopyRows<Cfg>) rows.copy(p, smem.stage(cursor.stage), step);
+            if constexpr (kThreadsCopyRows<Cfg>) rows.copy(smem.stage(cursor.stage));
             if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), step);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
         }
+        if constexpr (kIsPacked<Cfg>) work.advance(p.schedule, 1);
+    }
+    if constexpr (Cfg::kWide) {
+        // An empty stage, whose task has no rows, ends the work.
+        post_task(smem, cursor, {});
+        if (lane_index() == 0) barrier_arrive(smem.filled(cursor.stage));
+        if constexpr (kThreadsCopy<Cfg>) barrier_arrive(smem.filled(cursor.stage));
     }
     if constexpr (kThreadsCopy<Cfg>) {
         close_copy_group();

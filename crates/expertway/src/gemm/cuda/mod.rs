@@ -7,16 +7,18 @@ mod launch;
 mod plan;
 mod reorder;
 mod schedule;
+mod thin;
 
 use expertway_jit::Source;
 
 pub(crate) use self::{
     gate::GateParams,
-    kernel::GemmKernel,
+    kernel::{GemmKernel, Slots},
     launch::Gemm,
     plan::{MainLoop, Plan},
     reorder::{ReorderKernel, ReorderParams},
     schedule::{BandTable, ScheduleKernel, from_counts},
+    thin::Thin,
 };
 use super::Product;
 use crate::{
@@ -72,12 +74,19 @@ pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
     let mut sources = Vec::from_iter(product.counts.map(|_| ScheduleKernel.source()));
     let weights = &product.projection.weights;
     sources.extend(weights.packing.filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
-    for plan in Plan::candidates(cuda.info(), MainLoop::of(weights, product.x.dtype)) {
+    let (main_loop, dtype) = (MainLoop::of(weights, product.x.dtype), product.x.dtype);
+    for plan in Plan::candidates(cuda.info(), main_loop).into_iter().chain(thin_plan(cuda, product, 1)) {
         let mut product = *product;
         sources.extend(RowCast::insert(plan, &mut product, &mut Scratch::at(0)).map(|cast| cast.source()));
-        sources.extend([product.x.dtype, DType::F32].map(|dtype| GemmKernel::new(plan, &product, dtype).source()));
+        sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &product, out, dtype).source()));
     }
     cuda.load(&sources)
+}
+
+/// FP8 training's products, which alone come with cast rows or want a cast result, are never thin.
+fn thin_plan(cuda: &Cuda, product: &Product, rows: usize) -> Option<Plan> {
+    let plan = Thin::of(&product.projection, product.x.dtype, rows).plan(cuda.info(), cuda.sms);
+    plan.filter(|_| product.x_scales.is_none() && product.cast.is_none())
 }
 
 fn lay_out(
@@ -86,7 +95,8 @@ fn lay_out(
     scratch: &mut Scratch,
 ) -> (Plan, BandTable, Option<RowCast>, Option<ReorderParams>) {
     let (rows, weights) = (product.rows(), &product.projection.weights);
-    let plan = Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
+    let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
+    let plan = thin_plan(cuda, product, rows).unwrap_or_else(staged);
     let table = match product.counts {
         Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, weights.groups),
         None => BandTable::dense(plan.row_span(), rows),
@@ -115,6 +125,6 @@ pub(super) unsafe fn run(cuda: &Cuda, product: &Product, (out, dtype): (&Matrix,
         if let Some(counts) = &product.counts {
             from_counts(cuda, counts, out.rows, table, product.gather.is_none().then_some(out))?;
         }
-        Gemm { plan, table, reorder, product, out: *out, dtype }.launch(cuda)
+        Gemm { reorder, ..Gemm::new(plan, table, product, (*out, dtype)) }.launch(cuda)
     }
 }

@@ -1,16 +1,31 @@
 // The Hopper kernel's main loop for low-bit weights, which WGMMA reads from registers.
 //
-// While one warpgroup decodes a step, the other has the tensor cores.
+// A narrow tile decodes a whole step while the other warpgroup has the tensor cores. That takes longer than the other's
+// products, so a wide tile also decodes each half of a step while its own other half is multiplied.
 #pragma once
 #include "gemm/cuda/codes.cuh"
 #include "gemm/cuda/pipeline.cuh"
+#include "gemm/cuda/turns.cuh"
 #include "ptx/wgmma.cuh"
 
+// Multiplies the slices of sixteen inputs from `first` on.
+template <class Cfg, u32 kWidth, u32 kSlices>
+EW_DEVICE void multiply_slices(Accumulators<Cfg>& acc, u32 (&weights)[kSlices][2][4], u64 rows, u32 first) {
+    pin_words<8 * kSlices>(weights[0][0]);
+    wgmma_begin();
+#pragma unroll
+    for (u32 i = 0; i < 2 * kSlices; ++i) {
+        wgmma<typename Cfg::Element, kWidth>(acc[i % 2], weights[i / 2][i % 2], rows + (first + i / 2) * 2);
+    }
+    wgmma_close_group();
+}
+
+// A product's weights are written again only once it has been waited for. The compiler serialises all products if one
+// still reads registers at the end of the loop.
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
                                u32 steps, u32 warpgroup) {
-    // Whether there are registers for the next step's codes while the products run.
-    constexpr bool kFetchesAhead = kWidth <= 128;
+    constexpr bool kInHalves = kWidth > 80;
 #pragma unroll
     for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = 0.0f;
     pin_accumulators<kWidth / 2>(acc[0]);
@@ -20,28 +35,32 @@ EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem
     const auto fetch = [&] {
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
         reader.fetch(smem.stage(cursor.stage));
-        if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
     };
+    const Stagger<Cfg> stagger(kInHalves ? steps : 0, warpgroup);
+    u32 early[kInHalves ? 2 : 4][2][4], late[2][2][4];
     fetch();
+    if constexpr (kInHalves) reader.decode(early, 0);
+    admit_rows<Cfg>();
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>);
         const u32 drained = smem.drained(cursor.stage);
-        u32 weights[4][2][4];
-        reader.decode(weights);
-        pin_words<32>(weights[0][0]);
-        wgmma_begin();
-#pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-            wgmma<typename Cfg::Element, kWidth>(acc[i % 2], weights[i / 2][i % 2], rows + i / 2 * 2);
+        if constexpr (!kInHalves) reader.decode(early, 0);
+        if (stagger.pauses_before(step)) stagger.pause();
+        multiply_slices<Cfg, kWidth>(acc, early, rows, 0);
+        if constexpr (kInHalves) {
+            reader.decode(late, 2);
+            multiply_slices<Cfg, kWidth>(acc, late, rows, 2);
         }
-        wgmma_close_group();
+        stagger.has_issued(step);
         cursor.next();
-        if (kFetchesAhead && step + 1 < steps) fetch();
-        // No product may still be running when `weights` is next written. The compiler would not notice.
+        if (step + 1 < steps) {
+            fetch();
+            if constexpr (kInHalves) wgmma_wait<1>(), reader.decode(early, 0);
+        }
+        admit_rows<Cfg>();
         wgmma_wait<0>();
         release<Cfg>(drained);
-        if (!kFetchesAhead && step + 1 < steps) fetch();
     }
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);

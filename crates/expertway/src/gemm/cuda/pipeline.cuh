@@ -23,7 +23,8 @@ struct Smem {
     static constexpr u32 kStaging = Cfg::kStages * kStageBytes<Cfg>;
     static constexpr u32 kScales = kStaging + kMathWarpgroups * kStagingBytes<Cfg>;
     static constexpr u32 kScaleBytes = kIsFp8<Cfg> ? kStageBytes<Cfg> / kLineBytes * 4 : 0;
-    static constexpr u32 kBarriers = kScales + Cfg::kStages * kScaleBytes;
+    static constexpr u32 kTasks = kScales + Cfg::kStages * kScaleBytes;
+    static constexpr u32 kBarriers = kTasks + Cfg::kStages * 16;
     static_assert(kBarriers + (2 * Cfg::kStages + kMathWarpgroups) * 8 == Cfg::kSmemBytes,
                   "plan and kernel disagree on shared memory");
     u32 base;
@@ -33,6 +34,7 @@ struct Smem {
     // In a gradient, the four of each sixteen rows that a thread accumulates lie together.
     EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
     EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileRows * 4; }
+    EW_DEVICE u32 task(u32 s) const { return base + kTasks + s * 16; }
     EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
     EW_DEVICE u32 drained(u32 s) const { return filled(Cfg::kStages + s); }
     EW_DEVICE u32 turn(u32 warpgroup) const { return filled(2 * Cfg::kStages + warpgroup); }
@@ -85,6 +87,41 @@ struct Work {
         return tile;
     }
 };
+
+// A tile, as the loader hands it to the warpgroups of a wide plan along with its first stage. Working it out for
+// themselves would keep the tensor cores waiting.
+struct Task {
+    Tile tile;
+    u32 steps;
+};
+
+// Every loading warp calls this before it arrives at the stage's barrier.
+template <class Cfg>
+EW_DEVICE void post_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor, const Task& task) {
+    const Tile& tile = task.tile;
+    barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
+    if (threadIdx.x % kWarpgroupThreads == 0) {
+        store_shared(smem.task(cursor.stage),
+                     {tile.group << 16 | tile.rows, tile.first_row, tile.feature_tile, task.steps});
+    }
+    __syncwarp();
+}
+
+// The shuffles tell the compiler that the task is the same across the warp.
+template <class Cfg>
+EW_DEVICE Task take_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor) {
+    barrier_wait(smem.filled(cursor.stage), cursor.parity);
+    const uint4 words = load_shared(smem.task(cursor.stage));
+    const auto uniform = [](u32 word) { return __shfl_sync(kAllLanes, word, 0); };
+    const u32 first = uniform(words.x);
+    return {{first >> 16, uniform(words.y), first & 0xffff, uniform(words.z)}, uniform(words.w)};
+}
+
+// Lets WGMMA read the rows of a stage that the calling thread has waited for. It is slow enough to be worth hiding.
+template <class Cfg>
+EW_DEVICE void admit_rows() {
+    if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
+}
 
 // Tells every loader that writes to this block that the calling warp has finished with a stage.
 template <class Cfg>

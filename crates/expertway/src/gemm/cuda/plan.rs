@@ -2,6 +2,7 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
+use super::thin;
 use crate::{device::Backend, operand::Weights, packed::LowBit, tensor::DType};
 
 /// Outputs of the weights in one tile.
@@ -10,6 +11,8 @@ pub(super) const TILE_OUTPUTS: u32 = 128;
 pub(super) const LINE_BYTES: u32 = 128;
 /// The Hopper kernel's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
+/// What tells its warpgroups which tile a stage starts.
+const TASK_BYTES: u32 = 16;
 /// What the system keeps of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1024;
 /// The rows of a tile in the plan for few rows per group, which spends its shared memory on weights in flight.
@@ -61,6 +64,15 @@ impl MainLoop {
         })
     }
 
+    pub(super) fn weight_bits(self) -> usize {
+        match self {
+            Self::Plain | Self::Across => 16,
+            Self::Scaled => 8,
+            Self::Packed(Decoder::Fp6) => 6,
+            Self::Packed(_) => 4,
+        }
+    }
+
     /// What a stage holds for each output: its weights, and low-bit ones' scales.
     fn output_bytes(self) -> u32 {
         match self {
@@ -76,6 +88,8 @@ impl MainLoop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub backend: Backend,
+    /// Whether it is for the thin kernel, which has no stages.
+    pub thin: bool,
     pub main_loop: MainLoop,
     /// The most rows in a tile.
     pub tile_rows: u32,
@@ -137,9 +151,10 @@ impl Plan {
         if fits || wastes_rows || sms < many.cluster_blocks() { few } else { many }
     }
 
-    fn plain(backend: Backend, main_loop: MainLoop, tile_rows: u32) -> Self {
+    pub(super) fn plain(backend: Backend, main_loop: MainLoop, tile_rows: u32) -> Self {
         Self {
             backend,
+            thin: false,
             main_loop,
             tile_rows,
             stages: 2,
@@ -156,21 +171,33 @@ impl Plan {
     }
 
     pub fn smem_bytes(&self) -> u32 {
+        if self.thin {
+            return 0;
+        }
         let stage = self.output_span() * self.main_loop.output_bytes() + self.tile_rows * LINE_BYTES;
         if self.backend != Backend::Hopper {
             return self.stages * stage;
         }
         let scales = if self.main_loop == MainLoop::Scaled { 4 * (self.output_span() + self.tile_rows) } else { 0 };
-        self.stages * (stage + scales) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
+        self.stages * (stage + scales + TASK_BYTES) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
     }
 
     /// Whether the rows must be FP8 too.
     pub fn multiplies_fp8(&self) -> bool {
-        self.main_loop == MainLoop::Scaled && self.backend == Backend::Hopper
+        self.main_loop == MainLoop::Scaled && self.backend == Backend::Hopper && !self.thin
     }
 
     pub fn threads(&self) -> u32 {
-        if self.backend == Backend::Hopper { 384 } else { 128 }
+        match self.backend {
+            _ if self.thin => thin::BLOCK_WARPS * 32,
+            Backend::Hopper => 384,
+            _ => 128,
+        }
+    }
+
+    /// The blocks that must fit an SM at once.
+    pub fn least_blocks(&self) -> u32 {
+        if self.thin { thin::SM_BLOCKS } else { 1 }
     }
 
     pub fn cluster_blocks(&self) -> u32 {

@@ -9,7 +9,8 @@
 template <class Cfg>
 constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kScaled;
 
-template <class Cfg>
+// A step that `kIsInside` the weights needs no bounds.
+template <class Cfg, bool kIsInside>
 EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 step) {
     constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
     const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
@@ -21,13 +22,17 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
         const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = extent.start(step);
         const u32 line = (Cfg::kTransposed ? input : output) + first_line - missing;
         const u32 column = (Cfg::kTransposed ? output : input) + piece * kPieceWeights;
-        const u32 bytes = column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
+        const u32 bytes = kIsInside ? 16 : column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
         const u8* source = weights + (bytes ? column * kBytes : 0);
 #pragma unroll
         for (u32 i = 0; i < kBlockOutputs; i += kWarpgroupThreads / kPieces) {
-            const bool exists = kIsAcross<Cfg> ? first_line + i >= missing : line + i < lines;
+            const bool exists = kIsInside || (kIsAcross<Cfg> ? first_line + i >= missing : line + i < lines);
             copy_async(stage + block * kBlockBytes + swizzled(first_line, piece) + i * kLineBytes,
-                       source + (exists ? line + i : 0) * p.weight_stride, exists ? bytes : 0);
+                       source + (kIsInside ? u64{line} + i
+                                 : exists  ? line + i
+                                           : 0) *
+                                    p.weight_stride,
+                       exists ? bytes : 0);
         }
     }
 }
@@ -102,7 +107,7 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
     u32 weights[4][2][4];
     CodeReader<Cfg> reader(p, 0);
     reader.fetch(stage);
-    reader.decode(weights);
+    reader.decode(weights, 0);
     const auto multiply = [&](auto width) {
 #pragma unroll kUnroll
         for (u32 k = 0; k < 4; ++k) multiply_slice<Cfg, decltype(width)::value>(acc, weights[k], stage, k);
@@ -129,6 +134,8 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsGradient<Cfg> ? Cfg::kTileRows : Cfg::kTileRows / 2;
     const Extent<Cfg> extent(p, tile.group);
     const u32 steps = extent.steps();
+    const bool has_all_outputs = first_output<Cfg>(p, tile.feature_tile, 1) + kBlockOutputs <= p.outputs;
+    const u32 inside_steps = has_all_outputs ? extent.count / kStepInputs<Cfg> : 0;
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
     const auto stage = [&](u32 step) { return base + step % Cfg::kStages * kStageBytes<Cfg>; };
@@ -141,11 +148,13 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
         if (loading < steps) {
             if constexpr (kIsPacked<Cfg>) {
                 copy_codes<Cfg>(p, tile, stage(loading), loading);
+            } else if (loading < inside_steps) {
+                copy_weights<Cfg, true>(p, tile, extent, stage(loading), loading);
             } else {
-                copy_weights<Cfg>(p, tile, extent, stage(loading), loading);
+                copy_weights<Cfg, false>(p, tile, extent, stage(loading), loading);
             }
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, stage(loading), loading);
-            rows.copy(p, stage(loading), loading);
+            rows.copy(stage(loading));
         }
         close_copy_group();
         if (loading < kAhead) continue;

@@ -1,67 +1,92 @@
-// Copies of a tile's rows into a stage, by a warpgroup. `prepare` may come before the stage is free, and `copy` after.
+// Copies of a tile's rows into a stage, by a warpgroup. In each step `prepare` may come before the stage is free, and
+// `copy` after.
+//
+// Eight threads serve a line, and each thread every sixteenth. `prepare` gives each of its copies a pointer of its own:
+// a copy holds its registers until it has left a queue, so copies that shared them would go one at a time.
 #pragma once
 #include "gemm/cuda/gemm.cuh"
 
-// Eight threads to a line, so each thread serves every sixteenth row.
+EW_DEVICE u32 copied_line() { return threadIdx.x % kWarpgroupThreads / 8; }
+EW_DEVICE u32 copied_piece() { return threadIdx.x % 8; }
+
 template <class Cfg, bool kAcross = kIsAcross<Cfg>>
 struct RowCopier {
-    u32 source_row[Cfg::kTileRows / kRowStep];
-    u32 rows;
+    static constexpr u32 kLines = Cfg::kTileRows / kRowStep;
+    // To leave registers for the pointers, the threads of a line hold its rows between them.
+    u32 source_rows[divide_up(kLines, 8)];
+    const u8* sources[kLines];
+    u32 rows, bytes;
 
     EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile) : rows(tile.rows) {
 #pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / kRowStep; ++i) {
+        for (u32 i = 0; i < kLines; i += 8) {
             // The lines that pad a tile to a whole step repeat its last row. Their results are never stored.
-            const u32 row = tile.first_row + min(i * kRowStep + line(), rows - 1);
-            source_row[i] = kGathers<Cfg> ? p.token_of_row[row] : row;
+            const u32 row = tile.first_row + min((i + copied_piece()) * kRowStep + copied_line(), rows - 1);
+            source_rows[i / 8] = kGathers<Cfg> ? p.token_of_row[row] : row;
         }
     }
 
-    EW_DEVICE void prepare(const GemmParams&, const Extent<Cfg>&, u32) {}
-
-    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) const {
-        const u32 piece = threadIdx.x % 8, offset = step * kLineBytes + piece * 16;
-        const bool exists = offset < p.inputs * kElementBytes<typename Cfg::Element>;
-        const u8* column = p.x + (exists ? offset : 0);
-        const u32 target = stage + kRowsOffset<Cfg> + swizzled(line(), piece);
+    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>&, u32 step) {
+        const u32 offset = step * kLineBytes + copied_piece() * 16;
+        bytes = offset < p.inputs * kElementBytes<typename Cfg::Element> ? 16 : 0;
+        const u8* column = p.x + (bytes ? offset : 0);
+        pin_pointer(column);
 #pragma unroll
-        for (u32 i = 0; i < Cfg::kTileRows / kRowStep; ++i) {
-            const u8* source = column + static_cast<u64>(source_row[i]) * p.x_row_bytes;
-            if (i * kRowStep < rows) copy_async(target + i * kRowStep * kLineBytes, source, exists ? 16 : 0);
+        for (u32 i = 0; i < kLines; ++i) {
+            sources[i] = column + u64{__shfl_sync(kAllLanes, source_rows[i / 8], i % 8, 8)} * p.x_row_bytes;
+            pin_pointer(sources[i]);
         }
     }
 
-    static EW_DEVICE u32 line() { return threadIdx.x % kWarpgroupThreads / 8; }
+    EW_DEVICE void copy(u32 stage) const {
+        const u32 target = stage + kRowsOffset<Cfg> + swizzled(copied_line(), copied_piece());
+#pragma unroll
+        for (u32 i = 0; i < kLines; ++i) {
+            if (i * kRowStep < rows) copy_async(target + i * kRowStep * kLineBytes, sources[i], bytes);
+        }
+    }
 };
 
-// Here an input is a row of `x`, and the tile's rows are its columns. A warp serves sixteen inputs of a step.
+// Here an input is a row of `x`, and the tile's rows are its columns.
 template <class Cfg>
 struct RowCopier<Cfg, true> {
-    static constexpr u32 kPieces = Cfg::kTileRows / 8, kWarpLines = 16, kAbsent = ~0u;
+    static constexpr u32 kLines = kStepInputs<Cfg> / kRowStep, kBlocks = Cfg::kTileRows / kBlockOutputs;
     const u8* column;
-    u32 bytes;
-    u32 source_row;  // of the warp's input that has this lane's number
+    const u8* sources[kLines];
+    u32 next_rows[kLines];  // a step ahead, so that no step waits for its indices
+    u32 columns, missing;
 
-    EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile) : bytes(piece() * 8 < tile.rows ? 16 : 0) {
-        column = p.x + (bytes ? (tile.first_row + piece() * 8) * 2 : 0);
+    EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile)
+        : columns(tile.rows - min(copied_piece() * 8, tile.rows)) {
+        column = p.x + (columns ? (tile.first_row + copied_piece() * 8) * 2 : 0);
+    }
+
+    EW_DEVICE void find_rows(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
+#pragma unroll
+        for (u32 i = 0; i < kLines; ++i) {
+            const u32 line = i * kRowStep + copied_line();
+            next_rows[i] = line < extent.missing(step) ? 0 : extent.start(step) + line - extent.missing(step);
+            if (line >= extent.missing(step) && p.token_of_row) next_rows[i] = p.token_of_row[next_rows[i]];
+        }
     }
 
     EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        const u32 line = first_line() + lane_index() % kWarpLines,
-                  row = extent.start(step) + line - extent.missing(step);
-        source_row = line < extent.missing(step) ? kAbsent : p.token_of_row ? p.token_of_row[row] : row;
+        if (step == 0) find_rows(p, extent, 0);
+        missing = extent.missing(step);
+#pragma unroll
+        for (u32 i = 0; i < kLines; ++i) sources[i] = column + u64{next_rows[i]} * p.x_row_bytes;
+        find_rows(p, extent, step + 1);
     }
 
-    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32) const {
-        const u32 block = stage + kRowsOffset<Cfg> + piece() / 8 * kBlockBytes + first_line() * kLineBytes;
+    // Pieces past the tile's columns are left as they are. Their results are never stored.
+    EW_DEVICE void copy(u32 stage) const {
+        const u32 target = stage + kRowsOffset<Cfg> + swizzled(copied_line(), copied_piece());
 #pragma unroll
-        for (u32 i = 0; i < kWarpLines; i += kWarpLanes / kPieces) {
-            const u32 line = i + lane_index() / kPieces, row = __shfl_sync(kAllLanes, source_row, line);
-            const u8* source = column + static_cast<u64>(row == kAbsent ? 0 : row) * p.x_row_bytes;
-            copy_async(block + swizzled(line, piece() % 8), source, row == kAbsent ? 0 : bytes);
+        for (u32 i = 0; i < kLines * kBlocks; ++i) {
+            const u32 line = i / kBlocks * kRowStep, block = i % kBlocks;
+            if (block * kBlockOutputs >= columns) continue;
+            copy_async(target + block * kBlockBytes + line * kLineBytes, sources[i / kBlocks] + block * kLineBytes,
+                       line + copied_line() < missing ? 0 : 16);
         }
     }
-
-    static EW_DEVICE u32 piece() { return threadIdx.x % kPieces; }
-    static EW_DEVICE u32 first_line() { return threadIdx.x % kWarpgroupThreads / kWarpLanes * kWarpLines; }
 };

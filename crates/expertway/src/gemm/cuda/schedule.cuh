@@ -4,7 +4,7 @@
 // first, so the blocks that run together share weights and rows in L2. A band's rows are spread evenly over its tiles
 // in steps of `kRowStep`, and a tile costs only as many steps as it holds.
 #pragma once
-#include "ptx/base.cuh"
+#include "cuda/scan.cuh"
 
 constexpr u32 kRowStep = 16;
 constexpr u32 kBandTiles = 16;
@@ -31,34 +31,13 @@ struct BandTable {
     Band* bands;
     u32 entries;
     u32 tile_rows;
-};
 
-// Replaces `rows[g]`, the count of each of `groups` groups, by the group's first row, and sets `tiles[g]` to its first
-// row tile. Both arrays are in shared memory and get the totals at `[groups]`. The whole block calls this.
-EW_DEVICE void scan_groups(u32* rows, u32* tiles, u32 groups, u32 tile_rows) {
-    __syncthreads();
-    if (threadIdx.x < kWarpLanes) {
-        u32 rows_before = 0, tiles_before = 0;
-        for (u32 first = 0; first <= groups; first += kWarpLanes) {
-            const u32 group = first + lane_index();
-            const u32 own_rows = group < groups ? rows[group] : 0, own_tiles = divide_up(own_rows, tile_rows);
-            u32 row_sum = own_rows, tile_sum = own_tiles;
-#pragma unroll
-            for (u32 distance = 1; distance < kWarpLanes; distance *= 2) {
-                const u32 more_rows = __shfl_up_sync(kAllLanes, row_sum, distance);
-                const u32 more_tiles = __shfl_up_sync(kAllLanes, tile_sum, distance);
-                if (lane_index() >= distance) row_sum += more_rows, tile_sum += more_tiles;
-            }
-            if (group <= groups) {
-                rows[group] = rows_before + row_sum - own_rows;
-                tiles[group] = tiles_before + tile_sum - own_tiles;
-            }
-            rows_before += __shfl_sync(kAllLanes, row_sum, kWarpLanes - 1);
-            tiles_before += __shfl_sync(kAllLanes, tile_sum, kWarpLanes - 1);
-        }
+    // From L2, since a kernel that starts early may find an older table in L1.
+    EW_DEVICE Band read(u32 entry) const {
+        const uint4 words = __ldcg(reinterpret_cast<const uint4*>(bands + entry));
+        return {words.x, words.y, words.z, words.w};
     }
-    __syncthreads();
-}
+};
 
 // Fills the table from the results of `scan_groups`. The whole grid calls this.
 EW_DEVICE void write_bands(const BandTable& table, const u32* first_row, const u32* first_tile, u32 groups) {

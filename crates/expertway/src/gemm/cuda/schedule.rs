@@ -22,7 +22,7 @@ params! {
     pub(crate) struct BandTable {
         bands: u64,
         pub entries: u32,
-        tile_rows: u32,
+        pub tile_rows: u32,
     }
 }
 

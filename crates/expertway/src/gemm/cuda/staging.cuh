@@ -21,6 +21,8 @@ struct Destination {
     u32 end_column;
 };
 
+EW_DEVICE u32 count_between(u32 first, u32 end) { return end - min(first, end); }
+
 // Stores the first `count` of eight 16-bit values, to an address of any alignment.
 EW_DEVICE void store_elements(u16* target, uint4 piece, u32 count) {
 #pragma unroll 1
@@ -31,26 +33,44 @@ EW_DEVICE void store_elements(u16* target, uint4 piece, u32 count) {
     }
 }
 
-// Copies a buffer that starts at the tile's row `first`.
-template <class Cfg>
-EW_DEVICE void flush(const GemmParams& p, const Tile& tile, u32 first, u32 buffer, const Destination& to) {
-    const u32 row = threadIdx.x % kWarpgroupThreads / 8, piece = threadIdx.x % 8, column = to.first_column + piece * 8;
-    uint4 values[Cfg::kStagedSteps];
+// A thread's share of staged rows: one piece of every sixteenth row, for each of `kParts` destinations in one array.
+template <class Cfg, u32 kParts, bool kAligned>
+struct RowFlusher {
+    u16* targets[kParts];
+    u32 counts[kParts];  // of the piece's results that exist
+    u32 rows_left, offset;
+    u64 stride;
+    using Pieces = uint4[Cfg::kStagedSteps];
+
+    EW_DEVICE RowFlusher(const Tile& tile, const Destination (&to)[kParts]) : stride(to[0].out.row_stride * kRowStep) {
+        const u32 row = threadIdx.x % kWarpgroupThreads / 8, piece = threadIdx.x % 8;
+        rows_left = count_between(row, tile.rows), offset = row * kStagingPitch + piece * 16;
 #pragma unroll
-    for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
-        values[i] = load_shared(buffer + i * kStagedStepBytes + row * kStagingPitch + piece * 16);
-    }
-#pragma unroll
-    for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
-        u16* target = to.out.row<u16>(tile.first_row + first + i * kRowStep + row) + column;
-        if (first + i * kRowStep + row >= tile.rows || column >= to.end_column) return;
-        if (Cfg::kEpilogue != Epilogue::kPlain || p.out_aligned) {
-            *reinterpret_cast<uint4*>(target) = values[i];
-        } else {
-            store_elements(target, values[i], min(to.end_column - column, 8u));
+        for (u32 part = 0; part < kParts; ++part) {
+            const u32 column = to[part].first_column + piece * 8;
+            targets[part] = to[part].out.template row<u16>(tile.first_row + row) + column;
+            counts[part] = count_between(column, to[part].end_column);
         }
     }
-}
+
+    EW_DEVICE void read(Pieces& pieces, u32 buffer) const {
+#pragma unroll
+        for (u32 i = 0; i < Cfg::kStagedSteps; ++i) pieces[i] = load_shared(buffer + offset + i * kStagedStepBytes);
+    }
+
+    // Each part's buffers come in order. This one starts at the tile's row `first`.
+    EW_DEVICE void write(const Pieces& pieces, u32 first, u32 part) {
+#pragma unroll
+        for (u32 i = 0; i < Cfg::kStagedSteps; ++i, targets[part] += stride) {
+            bool exists = first + i * kRowStep < rows_left && counts[part];
+            if constexpr (kAligned) {
+                store_piece_if(exists, targets[part], pieces[i]);
+            } else if (exists) {
+                store_elements(targets[part], pieces[i], min(counts[part], 8u));
+            }
+        }
+    }
+};
 
 // Where a warp's sixteen staged lines go. Lines from `rows` on, and bytes from `bytes` on, do not exist.
 struct LineDestination {
@@ -60,8 +80,10 @@ struct LineDestination {
     u32 bytes;
 };
 
-// A warp copies lines that it has staged itself. Unless they are `aligned`, they are of 16-bit values.
-EW_DEVICE void flush_lines(u32 buffer, const LineDestination& to, bool aligned) {
+// A warp copies lines that it has staged itself, each piece as `arrange(piece)`. Unless they are `kAligned`, they are
+// of 16-bit values.
+template <bool kAligned, class Arrange>
+EW_DEVICE void flush_lines(u32 buffer, const LineDestination& to, const Arrange& arrange) {
     const u32 row = lane_index() / 8, offset = lane_index() % 8 * 16;
     uint4 values[4];
     __syncwarp();
@@ -71,24 +93,23 @@ EW_DEVICE void flush_lines(u32 buffer, const LineDestination& to, bool aligned) 
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
         u8* target = to.start + (4 * i + row) * to.row_bytes + offset;
-        if (4 * i + row >= to.rows || offset >= to.bytes) continue;
-        if (aligned) {
-            *reinterpret_cast<uint4*>(target) = values[i];
-        } else {
+        const bool exists = 4 * i + row < to.rows && offset < to.bytes;
+        if constexpr (kAligned) {
+            store_piece_if(exists, target, arrange(values[i]));
+        } else if (exists) {
             store_elements(reinterpret_cast<u16*>(target), values[i], min((to.bytes - offset) / 2, 8u));
         }
     }
 }
 
-EW_DEVICE u32 count_between(u32 first, u32 end) { return end - min(first, end); }
-
 // Stores a warp's 16 by 64 values, held in `pairs` as accumulators are, from `to.out`'s row `first_row` on.
-EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Destination& to, u32 first_row, u32 rows, bool aligned) {
+template <bool kAligned = true>
+EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Destination& to, u32 first_row, u32 rows) {
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, pairs + 4 * i);
     u8* start = reinterpret_cast<u8*>(to.out.row<u16>(first_row) + to.first_column);
-    flush_lines(buffer, {start, to.out.row_stride * 2, rows, count_between(to.first_column, to.end_column) * 2},
-                aligned);
+    const u32 bytes = count_between(to.first_column, to.end_column) * 2;
+    flush_lines<kAligned>(buffer, {start, to.out.row_stride * 2, rows, bytes}, [](uint4 piece) { return piece; });
 }
 
 // Where block `block` of a tile of weights goes, with no activation.

@@ -4,6 +4,7 @@
 // that tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
 #pragma once
 #include "gemm/cuda/epilogue.cuh"
+#include "ptx/pairs.cuh"
 
 constexpr u32 kBlockValues = 32, kBlockPairs = kBlockValues / 2;
 
@@ -24,16 +25,16 @@ EW_DEVICE void for_each_value(const GemmParams& p, const Tile& tile, Accumulator
 }
 
 // Activation `i` of a tile of weights, in the order of accumulators.
-template <class Cfg>
+template <class Cfg, Gate kGate>
 EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
     if constexpr (Cfg::kEpilogue == Epilogue::kHalves) {
-        return gated<Cfg::kGate>(p.gate, acc[i], acc[kBlockValues + i]);
+        return gated<kGate>(p.gate, acc[i], acc[kBlockValues + i]);
     } else if constexpr (Cfg::kEpilogue == Epilogue::kInterleaved) {
         // Of each eight activations a lane makes `lane % 4` and the fourth after it, but holds two that are neighbours.
         const float* low = acc + i / 4 * 8 + i / 2 % 2 * 2;
         const u32 source = lane_index() / 4 * 4 + lane_index() % 2 * 2 + i % 2;
-        const float early = __shfl_sync(kAllLanes, gated<Cfg::kGate>(p.gate, low[0], low[1]), source);
-        const float late = __shfl_sync(kAllLanes, gated<Cfg::kGate>(p.gate, low[4], low[5]), source);
+        const float early = __shfl_sync(kAllLanes, gated<kGate>(p.gate, low[0], low[1]), source);
+        const float late = __shfl_sync(kAllLanes, gated<kGate>(p.gate, low[4], low[5]), source);
         return lane_index() % 4 < 2 ? early : late;
     } else {
         const float positive = at_least(acc[i], 0.0f);
@@ -45,42 +46,63 @@ EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
 template <class T>
 EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const u32* pairs, u32 first_column, u32 buffer) {
     const u32 columns = count_between(first_column, p.width);
+    u32 own[2][kBlockPairs];  // by row
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-        const u32 row = lane_index() / 4 + 8 * half;
-        float magnitude = 0.0f, scale;
+    for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = pairs[i];
+    if (columns < kScaleInputs) {
 #pragma unroll
-        for (u32 i = half; i < 2 * kBlockPairs; i += 2) {
-            if (i / 4 * 16 < columns)
-                magnitude = fmaxf(magnitude, fmaxf(fabsf(T::low(pairs[i])), fabsf(T::high(pairs[i]))));
-        }
-        magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, 1));
-        magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, 2));
-        const float multiplier = scaling(p.rule, magnitude, scale);
-        if (lane_index() % 4 == 0 && row < tile.rows && columns) {
-            p.out_scales.of_row(tile.first_row + row)[first_column / kScaleInputs * p.out_scales.step_stride] = scale;
-        }
-#pragma unroll
-        for (u32 i = half; i < 2 * kBlockPairs; i += 2) {
-            const u32 codes = pack_e4m3(T::low(pairs[i]) * multiplier, T::high(pairs[i]) * multiplier);
-            store_shared_half(buffer + row * kStagingPitch + i / 2 * 8 + lane_index() % 4 * 2, codes);
-        }
+        for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = i / 4 * 16 < columns ? pairs[i] : 0;
     }
-    flush_lines(buffer, {p.out.row<u8>(tile.first_row) + first_column, p.out.row_stride, tile.rows, columns}, true);
+    // A quad's lanes `0` and `1` each work out one row's scale.
+    const float magnitudes[2] = {greatest_in_quad<T, kBlockPairs>(own[0]), greatest_in_quad<T, kBlockPairs>(own[1])};
+    const u32 row = lane_index() / 4 + lane_index() % 2 * 8;
+    float scale;
+    const float multiplier = scaling(p.rule, lane_index() % 2 ? magnitudes[1] : magnitudes[0], scale);
+    if (lane_index() % 4 < 2 && row < tile.rows && columns) {
+        p.out_scales.of_row(tile.first_row + row)[first_column / kScaleInputs * p.out_scales.step_stride] = scale;
+    }
+    const float multipliers[2] = {__shfl_sync(kAllLanes, multiplier, 0, 4), __shfl_sync(kAllLanes, multiplier, 1, 4)};
+    const auto codes = [&](u32 half, u32 i) {
+        return pack_e4m3(T::low(own[half][i]) * multipliers[half], T::high(own[half][i]) * multipliers[half]);
+    };
+    u32 words[kBlockPairs];
+#pragma unroll
+    for (u32 i = 0; i < kBlockPairs; ++i) words[i] = codes(i % 2, i / 2 * 2) | codes(i % 2, i / 2 * 2 + 1) << 16;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, words + 4 * i);
+    // Each word of a staged piece has two of its first eight codes, and then two of its last eight.
+    flush_lines<true>(buffer, {p.out.row<u8>(tile.first_row) + first_column, p.out.row_stride, tile.rows, columns},
+                      [](uint4 v) {
+                          return make_uint4(__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410),
+                                            __byte_perm(v.x, v.y, 0x7632), __byte_perm(v.z, v.w, 0x7632));
+                      });
+}
+
+// A thread's activations in one tile of weights.
+template <class Cfg>
+constexpr u32 kTileValues = kIsGated<Cfg::kEpilogue> ? kBlockValues : 2 * kBlockValues;
+
+// Rounds two blocks of this thread's activations, from its `first` on.
+template <class Cfg, class T, Gate kGate>
+EW_DEVICE void activate(const GemmParams& p, const Accumulators<Cfg>& acc, u32 first, u32 (&pairs)[2 * kBlockPairs]) {
+    const auto activation = [&](u32 i) {
+        return activation_of<Cfg, kGate>(p, acc[(first + i) / kTileValues<Cfg>], i % kTileValues<Cfg>);
+    };
+#pragma unroll
+    for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(activation(2 * i), activation(2 * i + 1));
 }
 
 template <class Cfg, class T>
 EW_DEVICE void store_activations(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
-    constexpr u32 kTileValues = kIsGated<Cfg::kEpilogue> ? kBlockValues : 2 * kBlockValues;
 #pragma unroll
-    for (u32 first = 0; first < 2 * kTileValues; first += 2 * kBlockValues) {
-        const u32 first_column = 2 * (tile.feature_tile * kTileValues + first);
-        const auto activation = [&](u32 i) {
-            return activation_of<Cfg>(p, acc[(first + i) / kTileValues], i % kTileValues);
-        };
+    for (u32 first = 0; first < 2 * kTileValues<Cfg>; first += 2 * kBlockValues) {
+        const u32 first_column = 2 * (tile.feature_tile * kTileValues<Cfg> + first);
         u32 pairs[2 * kBlockPairs];
-#pragma unroll
-        for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(activation(2 * i), activation(2 * i + 1));
+        if (is_plain_swiglu<Cfg, Cfg::kEpilogue>(p)) {
+            activate<Cfg, T, Gate::kSwiglu>(p, acc, first, pairs);
+        } else {
+            activate<Cfg, T, Cfg::kGate>(p, acc, first, pairs);
+        }
         if (p.out_scales.data) {
             store_cast<T>(p, tile, pairs, first_column, buffer);
             continue;
@@ -88,24 +110,30 @@ EW_DEVICE void store_activations(const GemmParams& p, const Tile& tile, const Ac
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) {
             const Destination to = {p.out, first_column + block * kBlockOutputs, p.width};
-            store_lines(pairs + block * kBlockPairs, buffer, to, tile.first_row, tile.rows, true);
+            store_lines(pairs + block * kBlockPairs, buffer, to, tile.first_row, tile.rows);
         }
+    }
+}
+
+template <class Cfg, class T, bool kAligned>
+EW_DEVICE void store_sums(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+#pragma unroll
+    for (u32 block = 0; block < 4; ++block) {
+        const float* values = &acc[block / 2][block % 2 * kBlockValues];
+        u32 pairs[kBlockPairs];
+#pragma unroll
+        for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
+        const Destination to = plain_destination<Cfg>(p, p.kept, tile.feature_tile + block / 2, block % 2);
+        store_lines<kAligned>(pairs, buffer, to, tile.first_row, tile.rows);
     }
 }
 
 template <class Cfg, class T>
 EW_DEVICE void store_rounded(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
-    if (p.kept.data) {
-#pragma unroll
-        for (u32 block = 0; block < 4; ++block) {
-            const float* values = &acc[block / 2][block % 2 * kBlockValues];
-            u32 pairs[kBlockPairs];
-#pragma unroll
-            for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
-            const Destination to = plain_destination<Cfg>(p, p.kept, tile.feature_tile + block / 2, block % 2);
-            store_lines(pairs, buffer, to, tile.first_row, tile.rows, kGathers<Cfg> || p.out_aligned);
-        }
+    if constexpr (!kGathers<Cfg>) {
+        if (!p.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer);
     }
+    if (p.kept.data) store_sums<Cfg, T, true>(p, tile, acc, buffer);
     // Gradients, which alone are E5M2, meet no activation.
     if constexpr (kGathers<Cfg> && !kIsE5M2<typename Cfg::Element>) {
         if (p.activates) store_activations<Cfg, T>(p, tile, acc, buffer);

@@ -17,27 +17,29 @@ use crate::{
     format::scale::ScaleRule,
     gemm::{
         Product,
-        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, fp8_rows},
+        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, Slots, Thin, fp8_rows},
     },
-    operand::Matrix,
+    operand::{MAX_ROWS, Matrix},
     tensor::DType,
 };
 
 /// A call's launches but the last, with their intermediate results in scratch memory.
 struct Steps {
     cast: Option<RowCast>,
-    sort: Sort,
+    sort: Option<Sort>,
     /// Writes `[rows, intermediate]`, sorted by expert.
     gate_up: Gemm,
     /// Writes `[rows, hidden]`, in the same order.
     down: Gemm,
+    row_of_slot: Matrix,
 }
 
 impl Steps {
-    /// `dtype` is that of the layer's result. The two plans have the same row span.
+    /// `dtype` is that of the layer's result. The two plans have the same row span, unless a transposed weight
+    /// keeps just one from being thin.
     fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
-        let sort = Sort::lay_out(cuda, layer, plan, scratch);
+        let sort = Sort::lay_out(cuda, layer, plan.row_span().max(down_plan.row_span()), scratch);
         let (table, address) = (sort.params.table, sort.params.token_of_row as usize);
         let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
         let fp8 = plan.multiplies_fp8().then(|| fp8_rows(scratch, rows, width, false));
@@ -49,12 +51,18 @@ impl Steps {
         let mut second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
         let (cast, out) = (RowCast::insert(plan, &mut first, scratch), scratch.matrix(dtype, rows, layer.x.cols));
         let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
-        Self {
-            cast,
-            sort,
-            gate_up: Gemm { plan, table, reorder: reorder[0], product: first, out: activated, dtype },
-            down: Gemm { plan: down_plan, table, reorder: reorder[1], product: second, out, dtype },
+        let mut gate_up = Gemm { reorder: reorder[0], ..Gemm::new(plan, table, first, (activated, dtype)) };
+        let mut down =
+            Gemm { reorder: reorder[1], starts_early: true, ..Gemm::new(down_plan, table, second, (out, dtype)) };
+        let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
+        let sorts_itself =
+            [gate_up, down].iter().all(|gemm| gemm.plan.thin && gemm.reorder.is_none()) && layer.slots() <= Slots::MOST;
+        if sorts_itself {
+            let [count, top_k, groups] = [layer.slots(), layer.ids.cols, layer.down.weights.groups].map(|n| n as u32);
+            down.slots = Slots { ids: (&layer.ids).into(), rows: 0, count, top_k, groups };
+            gate_up.slots = Slots { rows: row_of_slot.address as u64, ..down.slots };
         }
+        Self { cast, sort: (!sorts_itself).then_some(sort), gate_up, down, row_of_slot }
     }
 
     fn sources(&self) -> Vec<Source> {
@@ -65,16 +73,18 @@ impl Steps {
     }
 }
 
-fn main_loops(layer: &Layer) -> [MainLoop; 2] {
-    [&layer.gate_up, &layer.down].map(|projection| MainLoop::of(&projection.weights, layer.x.dtype))
+/// Training knows only the most rows, and its forward pass must give the same bits. So those decide on the thin plan,
+/// which alone adds in another order.
+fn plans_for(cuda: &Cuda, layer: &Layer, most_rows: usize, likely_rows: usize) -> [Plan; 2] {
+    [&layer.gate_up, &layer.down].map(|projection| {
+        let (gpu, dtype, weights) = (cuda.info(), layer.x.dtype, &projection.weights);
+        let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), likely_rows, weights.groups);
+        Thin::of(projection, dtype, most_rows).plan(gpu, cuda.sms).unwrap_or_else(staged)
+    })
 }
 
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
-    let choose =
-        |main_loop| Plan::choose(cuda.info(), cuda.sms, main_loop, layer.likely_rows, layer.down.weights.groups);
-    let [first, second] = main_loops(layer);
-    let plan = choose(first);
-    [plan, if first == second { plan } else { choose(second) }]
+    plans_for(cuda, layer, layer.most_rows, layer.likely_rows)
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
@@ -84,29 +94,46 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
-    let [first, second] = main_loops(layer).map(|main_loop| Plan::candidates(cuda.info(), main_loop));
-    let sources =
-        |i: usize| Steps::lay_out(cuda, layer, [first[i], second[i]], layer.x.dtype, &mut Scratch::at(0)).sources();
-    [0, 1].map(sources).concat()
+    let sources = |(most_rows, likely_rows)| {
+        let plans = plans_for(cuda, layer, most_rows, likely_rows);
+        Steps::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
+    };
+    [(1, 1), (MAX_ROWS, 1), (MAX_ROWS, MAX_ROWS)].map(sources).concat()
 }
 
+/// All but the sum. Returns the experts' results, and each slot's row of them.
+///
 /// # Safety
 /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
 /// run the call.
-pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
-    let steps = Steps::lay_out(cuda, layer, plan(cuda, layer), out.dtype, &mut Scratch::at(scratch));
-    let Steps { cast, sort, gate_up, down } = &steps;
+pub(super) unsafe fn run_experts(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<[Matrix; 2]> {
+    let steps = Steps::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
+    let Steps { cast, sort, gate_up, down, row_of_slot } = &steps;
+    let results = [down.out, *row_of_slot];
+    if layer.x.rows == 0 {
+        return Ok(results);
+    }
     if [gate_up, down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
         // Left to the launches, they would be compiled one after another.
         cuda.load(&steps.sources())?;
     }
-    let _current = cuda.gpu().enter()?;
     // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
     unsafe {
         cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
-        sort.launch(cuda)?;
+        sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
         gate_up.launch(cuda)?;
         down.launch(cuda)?;
-        sum::launch(cuda, &down.out, sort.params.row_of_slot, &layer.topk_weights, out)
+    }
+    Ok(results)
+}
+
+/// # Safety
+/// As for [`run_experts`], and likewise for `out`.
+pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
+    let _current = cuda.gpu().enter()?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let [rows, row_of_slot] = run_experts(cuda, layer, out.dtype, scratch)?;
+        sum::launch(cuda, &rows, &row_of_slot, Some(&layer.topk_weights), out, true)
     }
 }

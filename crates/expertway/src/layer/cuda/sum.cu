@@ -9,7 +9,8 @@ struct SumParams {
     u32 tokens;
     u32 top_k;
     u32 row_count;
-    u32 row_pieces;  // 16-byte pieces in a row
+    u32 row_pieces;    // 16-byte pieces in a row
+    u32 starts_early;  // whether the previous kernel writes only `rows`
 };
 
 template <class T>
@@ -17,15 +18,16 @@ EW_DEVICE void sum_slots(const SumParams& p) {
     constexpr u32 kBatch = 8;
     const u32 lane = lane_index(), spans = divide_up(p.row_pieces, kWarpLanes), block_warps = blockDim.x / kWarpLanes;
     const u64 items = static_cast<u64>(p.tokens) * spans;
-    follow_previous_kernel();
+    if (!p.starts_early) follow_previous_kernel();
     for (u64 item = blockIdx.x * block_warps + warp_index(); item < items; item += gridDim.x * block_warps) {
         const u64 token = item / spans;
         const u32 piece = (item - token * spans) * kWarpLanes + lane;
-        const int named_row = lane < p.top_k ? p.row_of_slot[token * p.top_k + lane] : -1;
+        const int named_row = lane < p.top_k ? __ldcg(p.row_of_slot + token * p.top_k + lane) : -1;
         const float given_weight = p.topk_weights.data ? p.topk_weights.real(token, min(lane, p.top_k - 1)) : 1.0f;
         // A row that does not exist is not read, and makes the sum NaN.
         const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
         const float own_weight = own_row >= 0 ? given_weight : named_row < 0 ? 0.0f : __int_as_float(0x7fffffff);
+        follow_previous_kernel();
         float sum[8] = {};
         for (u32 first = 0; first < p.top_k; first += kBatch) {
             uint4 values[kBatch];

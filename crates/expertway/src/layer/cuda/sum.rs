@@ -25,6 +25,7 @@ params! {
         top_k: u32,
         row_count: u32,
         row_pieces: u32,
+        starts_early: u32,
     }
     nests Array
 }
@@ -54,42 +55,29 @@ impl Kernel for SumKernel {
     }
 }
 
-/// `rows` is dense, and `row_of_slot` is the address of each slot's row in it.
+/// `rows` is dense, and `row_of_slot` has each slot's row of it. Without `weights`, every weight is 1. It `starts_early`
+/// if the previous kernel writes only `rows`, and has waited for those before it.
 ///
 /// # Safety
 /// All must be memory of this GPU that stays valid until the stream has run the call.
-pub(super) unsafe fn launch(
+pub(crate) unsafe fn launch(
     cuda: &Cuda,
     rows: &Matrix,
-    row_of_slot: u64,
-    weights: &Matrix,
-    out: &Matrix,
-) -> Result<()> {
-    // SAFETY: the caller's promise.
-    unsafe { launch_with(cuda, rows, row_of_slot, weights.cols, Some(weights), out) }
-}
-
-/// The same with optional `weights`, without which every weight is 1.
-///
-/// # Safety
-/// As for [`launch`].
-pub(crate) unsafe fn launch_with(
-    cuda: &Cuda,
-    rows: &Matrix,
-    row_of_slot: u64,
-    top_k: usize,
+    row_of_slot: &Matrix,
     weights: Option<&Matrix>,
     out: &Matrix,
+    starts_early: bool,
 ) -> Result<()> {
     let params = SumParams {
         rows: rows.address as u64,
-        row_of_slot,
+        row_of_slot: row_of_slot.address as u64,
         topk_weights: weights.map(Array::from).unwrap_or_default(),
         out: out.into(),
         tokens: out.rows as u32,
-        top_k: top_k as u32,
+        top_k: row_of_slot.cols as u32,
         row_count: rows.rows as u32,
         row_pieces: out.cols as u32 / 8,
+        starts_early: starts_early.into(),
     };
     let warps = out.rows * params.row_pieces.div_ceil(32) as usize;
     let blocks = warps.div_ceil(BLOCK_WARPS as usize).min((cuda.sms * BLOCKS_PER_SM) as usize) as u32;

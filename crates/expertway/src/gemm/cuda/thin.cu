@@ -1,0 +1,107 @@
+// The grouped GEMM for a few rows in each group, from sm_80 on. Its time is that of reading the weights once, so they
+// go from memory straight to registers, and tiles are small enough to give every SM work at one token.
+//
+// A tile is up to eight rows by 32 outputs. Its inputs are split among `p.splits` warps of one block, each of which
+// loads a chunk of them while it multiplies another. Their sums meet in shared memory, and are added in the order of
+// the inputs.
+#include "gemm/cuda/thin_codes.cuh"
+#include "gemm/cuda/thin_floats.cuh"
+#include "gemm/cuda/thin_schedule.cuh"
+
+constexpr u32 kThinOutputs = 2 * kThinBlockOutputs;
+// The padding spreads a warp's sums over all banks.
+using PartialSums = float[kThinRows][kThinOutputs + 4];
+
+template <class Reader>
+EW_DEVICE void multiply_thin(const GemmParams& p, const ThinTile& tile, u32 split, ThinSums& sums) {
+    const u32 chunks = divide_up(p.inputs, Reader::kInputs);
+    const u32 begin = chunks * split / p.splits, end = chunks * (split + 1) / p.splits;
+    Reader reader(p, tile);
+    typename Reader::Weights weights[2];
+    typename Reader::Rows rows;
+#pragma unroll
+    for (u32 i = 0; i < 2; ++i) {
+        if (begin + i < end) reader.load(weights[i], begin + i);
+    }
+    const u8* row = p.x + u64{tile.source_row(p)} * p.x_row_bytes;
+    if (p.starts_early) follow_previous_kernel();
+    if (begin < end) reader.load(rows, row, begin);
+#pragma unroll 1
+    for (u32 first = begin; first < end; first += 2) {
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            const u32 chunk = first + i;
+            if (chunk >= end) break;
+            // A wait for one load is a wait for all, so the next weights start only once this chunk has arrived.
+            reader.multiply(sums, weights[i], rows, [&] {
+                if (chunk > begin && chunk + 1 < end) reader.load(weights[1 - i], chunk + 1);
+            });
+            if (chunk + 1 < end) reader.load(rows, row, chunk + 1);
+        }
+    }
+}
+
+// Each lane has one output's `value` for this row.
+template <class T>
+EW_DEVICE void store_thin_row(const GemmParams& p, const ThinTile& tile, u32 row, u32 output, float value) {
+    const bool in_halves = p.epilogue == Epilogue::kHalves, is_gate = in_halves && lane_index() < kThinBlockOutputs;
+    const bool exists = output < (is_gate ? p.width : p.outputs);
+    if (p.kept.data && exists) {
+        if (p.kept.dtype == DType::kF32) {
+            p.kept.row<float>(row)[output] = value;
+        } else {
+            p.kept.row<u16>(row)[output] = T::pack(value, 0.0f);
+        }
+    }
+    if (!p.activates) return;
+    if (p.epilogue == Epilogue::kUngated) {
+        const float positive = at_least(value, 0.0f);
+        if (exists) p.out.row<u16>(row)[output] = T::pack(positive * positive, 0.0f);
+        return;
+    }
+    const u32 distance = in_halves ? kThinBlockOutputs : 1;
+    const float up = __shfl_xor_sync(kAllLanes, value, distance);
+    const float result =
+        p.gate.gate == Gate::kErf ? gated<Gate::kErf>(p.gate, value, up) : gated<Gate::kSigmoid>(p.gate, value, up);
+    if (exists && !(lane_index() & distance))
+        p.out.row<u16>(row)[in_halves ? output : output / 2] = T::pack(result, 0.0f);
+}
+
+template <class Cfg>
+EW_DEVICE void thin_gemm(const GemmParams& p) {
+    __shared__ PartialSums partial[Cfg::kThreads / kWarpLanes];
+    if (!p.starts_early) follow_previous_kernel();
+    const u32 lane = lane_index(), warp = warp_index(), split = warp % p.splits;
+    ThinTile tile = p.slots.count ? tile_of_slots(p) : tile_of_bands(p.schedule);
+    // The next kernel waits only for this one, so this one must not end before the last.
+    if (!tile.rows) return follow_previous_kernel();
+    tile.feature_tile = (tile.feature_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.splits;
+
+    const u32 output = tile.first_output(p, lane / kThinBlockOutputs) + lane % kThinBlockOutputs;
+    const u32 nearest = min(output, p.outputs - 1);
+    const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, nearest) : 1.0f;
+    const float bias = p.bias.data ? p.bias.real(tile.group, nearest) : -0.0f;
+    ThinSums sums = {};
+    if constexpr (kIsPacked<Cfg>) {
+        multiply_thin<ThinCodes<Cfg>>(p, tile, split, sums);
+    } else if constexpr (Cfg::kMainLoop == MainLoop::kScaled) {
+        if (Cfg::kCastsRows && p.row_scales.data) {
+            multiply_thin<ThinFp8<Cfg, Cfg::kCastsRows>>(p, tile, split, sums);
+        } else {
+            multiply_thin<ThinFp8<Cfg, false>>(p, tile, split, sums);
+        }
+    } else {
+        multiply_thin<ThinHalves<Cfg>>(p, tile, split, sums);
+    }
+
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) partial[warp][lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
+    __syncthreads();
+#pragma unroll 1
+    for (u32 row = split; row < tile.rows; row += p.splits) {
+        float sum = partial[warp - split][row][lane];
+#pragma unroll 1
+        for (u32 i = 1; i < p.splits; ++i) sum += partial[warp - split + i][row][lane];
+        store_thin_row<typename Cfg::Element>(p, tile, tile.first_row + row, output, fmaf(sum, scale, bias));
+    }
+}

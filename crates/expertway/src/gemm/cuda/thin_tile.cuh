@@ -1,0 +1,38 @@
+// A warp's tile in the thin kernel: two blocks of sixteen outputs, each of two strips. Lane `l` reads row `l / 4` of
+// the tile, and output `l / 4` of each strip.
+//
+// A reader cuts the inputs into chunks of `kInputs`. It loads a chunk's `Weights` and `Rows`, and multiplies them. It
+// calls `arrived` just after its first use of them.
+#pragma once
+#include "gemm/cuda/gemm.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/stream.cuh"
+
+constexpr u32 kThinRows = 8;
+constexpr u32 kThinBlockOutputs = 2 * kStripOutputs;
+constexpr u32 kThinStrips = 4;
+
+using ThinSums = float[2][4];
+
+struct ThinTile : Tile {
+    u32 token;  // of this lane's row, if the kernel sorts the slots itself
+
+    EW_DEVICE u32 first_output(const GemmParams& p, u32 block) const {
+        if (p.epilogue == Epilogue::kHalves) return block * p.width + feature_tile * kThinBlockOutputs;
+        return (2 * feature_tile + block) * kThinBlockOutputs;
+    }
+
+    // Outputs and rows that do not exist repeat the last. Their results are never stored.
+    EW_DEVICE u32 output(const GemmParams& p, u32 strip) const {
+        return min(first_output(p, strip / 2) + strip % 2 * kStripOutputs + lane_index() / 4, p.outputs - 1);
+    }
+
+    EW_DEVICE u32 source_row(const GemmParams& p) const {
+        const u32 row = first_row + min(lane_index() / 4, rows - 1);
+        if (p.slots.rows) return token;
+        return p.token_of_row ? __ldcg(p.token_of_row + row) : row;
+    }
+
+    EW_DEVICE const u8* weights(const GemmParams& p) const { return p.weights + group * p.group_stride; }
+    EW_DEVICE u64 policy() const { return sole_reader ? evict_first() : evict_normal(); }
+};
