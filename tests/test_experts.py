@@ -230,7 +230,7 @@ def test_a_nan_token_affects_only_itself(device, T, name):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize("rows", [3, 20, 200])
 def test_idle_experts_may_hold_nan(device, rows, transposed):
     layer = Data(device).layer(counts=[0, rows, 0, rows, 0], transposed=transposed, biases=True)
     for name in ("gate_up", "down", "gate_up_bias", "down_bias"):

@@ -52,7 +52,7 @@ def test_linear(device, dtype, transposed, rows, outputs, inputs):
 
 
 @pytest.mark.parametrize("out_dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize("rows", [3, 20, 300])
 @pytest.mark.parametrize("outputs", [1, memcheck(3), 60, memcheck(129), 384])
 def test_any_number_of_outputs(device, out_dtype, rows, outputs):
     data = Data(device)
@@ -61,7 +61,7 @@ def test_any_number_of_outputs(device, out_dtype, rows, outputs):
 
 
 @pytest.mark.parametrize("out_dtype", [BF16, F32], ids=str)
-@pytest.mark.parametrize("rows", [3, 300])
+@pytest.mark.parametrize("rows", [3, 20, 300])
 @pytest.mark.parametrize(("transposed", "out_margin"), [(False, 8), (False, 1), (True, 3)])
 def test_slices_of_larger_tensors(device, out_dtype, rows, transposed, out_margin):
     data = Data(device)
@@ -136,9 +136,10 @@ def test_rows_beyond_the_counts_are_zero(device, out_dtype, counts, tail):
     [[5, -1, 5], [10, 10, 1], [2**31 - 1, 2**31 - 1, 4], [2**32 + 1, 1, 1], [2**63 - 1, 2**63 - 1, 4]],
     ids=str,
 )
-def test_bad_counts_are_never_a_plausible_result(device, counts):
-    x, w, _ = grouped(Data(device), [10, 5, 5])
-    counts, out = torch.tensor(counts, device=device), x.new_zeros(20, 136)
+@pytest.mark.parametrize("rows", [12, 20])
+def test_bad_counts_are_never_a_plausible_result(device, counts, rows):
+    x, w, _ = grouped(Data(device), [rows, 0, 0])
+    counts, out = torch.tensor(counts, device=device), x.new_zeros(rows, 136)
     if device == "cpu":
         with pytest.raises(ValueError, match="`counts"):
             ew.grouped_linear(x, w, counts, out=out)

@@ -87,13 +87,13 @@ def test_every_mxfp4_code_is_decoded_with_every_scale(device, low, high, dtypes)
     check_decoding(every_code(MXFP4, 256)._replace(scales=scales.byte()), device, dtypes)
 
 
-def test_an_mxfp4_scale_of_nan_spoils_only_its_own_output(device):
+@pytest.mark.parametrize("rows", [1, 20, 100])
+def test_an_mxfp4_scale_of_nan_spoils_only_its_own_output(device, rows):
     scales = torch.full((64, 4), 127, dtype=torch.uint8)
     scales[5, 3] = 255
     parts = every_code(MXFP4)._replace(scales=scales)
-    assert_equal(
-        ew.linear(torch.ones(1, 128, dtype=BF16, device=device), parts.weight(device))[0], parts.values().sum(1)
-    )
+    got = ew.linear(torch.ones(rows, 128, dtype=BF16, device=device), parts.weight(device))
+    assert_equal(got, parts.values().sum(1).expand(rows, -1))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -151,6 +151,7 @@ def test_layers(device, kind, dtype):
     [
         {"T": 0},
         memcheck({"T": 1, "H": 8, "I": 8}),
+        memcheck({"H": 8, "I": 8}),
         memcheck({}),
         {"counts": [0, 0, 0, 0]},
         {"counts": [16, 16, 16, 0]},
@@ -239,16 +240,17 @@ def test_graphs_follow_new_tokens(kind):
 
 @pytest.mark.huge
 @pytest.mark.xdist_group("huge")
-def test_an_expert_beyond_4_gib(device):
+@pytest.mark.parametrize("tail", [0, 4100], ids=["thin", "staged"])
+def test_an_expert_beyond_4_gib(device, tail):
     data = Data(device)
     one = ew.quantize(data.weights(2048, 4096), "int4")
     # Only the last expert is filled, so a CPU touches little of the memory.
     stack = one.data.new_empty((1025, one.nbytes))
     stack[-1] = one.data
-    x, counts = data.normal(5, 4096), torch.zeros(1025, dtype=torch.int64, device=device)
+    x, counts = data.normal(5 + tail, 4096), torch.zeros(1025, dtype=torch.int64, device=device)
     counts[-1] = 5
     got = ew.grouped_linear(x, ew.QuantizedWeight._packed(stack, one._packing, BF16), counts)
-    assert_matches(got, reference.linear(x, one.dequantize(F32)))
+    assert_matches(got[:5], reference.linear(x[:5], one.dequantize(F32)))
 
 
 @pytest.mark.parametrize("kind", [memcheck(kind) for kind in DECODERS], ids=str)

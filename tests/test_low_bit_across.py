@@ -34,6 +34,13 @@ def layers(rank):
     with rank.group(E, 40, H, K, timeout=150) as group:
         for kinds in ((MXFP4, ACT_ORDER), (ACT_ORDER, FP6), (INT4, INT4)):
             own = check_layer(rank, group, kinds)
+        # A token's bits depend neither on how sizes are found nor on training.
+        few = own | {name: own[name][:1] for name in ("x", "ids", "topk_weights")}
+        want = ew.experts(**few, ep=group)
+        with rank.group(E, 40, H, K, sizes="exact", timeout=150) as exact:
+            for each in (group, exact):
+                assert_same_bits(ew.experts(**few, ep=each), want)
+                assert_same_bits(differentiate(ew.experts, few | {"ep": each}, want)[0], want)
         # Compiled and eager ranks run the same exchange, and one compiler is quicker than several.
         layer = torch.compile(ew.experts, fullgraph=True, backend="aot_eager") if rank.number == 0 else ew.experts
         assert_same_bits(layer(**own, ep=group), ew.experts(**own, ep=group))
@@ -42,6 +49,8 @@ def layers(rank):
         with pytest.raises((ValueError, ew.Error), match="both must be low-bit"):
             ew.experts(**own, ep=group)
             group.check()
+        # These processes end without `atexit`, which would wait until the other node has been told why.
+        torch.distributed.barrier()
 
 
 def test_layers_and_their_gradients(device):

@@ -81,8 +81,9 @@ def test_scales_may_be_shared_along_any_dimension(device, block_rows, shared, mo
     assert_same_bits(w.dequantize(F32).cpu(), decoded(w).float())
     first = fp8(w.data[0], w.scales[0], block_rows=block_rows, dtype=F16)
     assert_same_bits(first.dequantize().cpu(), decoded(first).float().half())
-    x, counts = data.normal(20, 272), torch.tensor([3, 8, 9], device=device)
-    assert_product(ew.grouped_linear(x, w, counts), reference.grouped_linear, x, w, counts)
+    for sizes in ([3, 8, 9], [3, 1, 5]):
+        x, counts = data.normal(sum(sizes), 272), torch.tensor(sizes, device=device)
+        assert_product(ew.grouped_linear(x, w, counts), reference.grouped_linear, x, w, counts)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float8_e8m0fnu], ids=str)
@@ -115,15 +116,16 @@ def test_slices_and_a_float32_result(device, rows):
 
 
 @pytest.mark.parametrize("block_rows", [16, 32, 48, 64, 128, 256])
-@pytest.mark.parametrize("counts", [COUNTS, [2, 0, 5]], ids=["many", "few"])
+@pytest.mark.parametrize("counts", [COUNTS, [9, 0, 11], [2, 0, 5]], ids=["many", "few", "thin"])
 def test_grouped_linear(device, counts, block_rows):
     check_grouped(Data(device), counts, 272, 144, tail=5, block_rows=block_rows)
 
 
-def test_a_scale_is_not_rounded_to_16_bits(device):
+@pytest.mark.parametrize("rows", [3, 20])
+def test_a_scale_is_not_rounded_to_16_bits(device, rows):
     w = fp8(torch.ones(16, 256).to(E4M3), torch.full((1, 2), 1.01 * 2**-8)).to(device)
-    out = ew.linear(torch.ones(3, 256, dtype=BF16, device=device), w, out=torch.empty(3, 16, device=device))
-    torch.testing.assert_close(out.cpu(), torch.full((3, 16), 1.01), rtol=2**-20, atol=0)
+    out = ew.linear(torch.ones(rows, 256, dtype=BF16, device=device), w, out=torch.empty(rows, 16, device=device))
+    torch.testing.assert_close(out.cpu(), torch.full((rows, 16), 1.01), rtol=2**-20, atol=0)
 
 
 @pytest.mark.parametrize("rows", [16, 8])
@@ -172,7 +174,7 @@ def test_activations_with_biases(device, activation):
 @pytest.mark.parametrize(
     "blocks", [{"block_rows": 16}, {"block_rows": 32}, {"block_rows": 64}, {}, {"one_scale": True}], ids=str
 )
-@pytest.mark.parametrize("tokens", [5, 400])
+@pytest.mark.parametrize("tokens", [5, 15, 400])
 def test_block_rows_and_interleaving(device, tokens, blocks, interleaved):
     check_layer(fp8_layer(Data(device), T=tokens, I=208, E=3, blocks=blocks, interleaved=interleaved, biases=True))
 

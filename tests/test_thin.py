@@ -47,6 +47,25 @@ def test_inputs_that_warps_share_unevenly(device, format):
         check(Data(device), format, T=2, H=H, I=I, E=3)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_tiles_enough_for_two_warps_each_and_for_one(format):
+    for E in (48, 96):
+        check(Data("cuda"), format, T=E // 2, H=528, I=272, E=E, k=4)
+
+
+@pytest.mark.parametrize("T", [6, 18])
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_stale_memory_and_a_nan_token_change_nothing_else(device, memory, format, T):
+    layer, _ = make(Data(device), format, T=T, H=208, I=48, E=9)
+    want = ew.experts(**layer)
+    memory.byte = 0
+    layer["x"][5, 130] = math.nan
+    got, others = ew.experts(**layer), torch.arange(T, device=device) != 5
+    assert got[5].isnan().all() and want.isfinite().all()
+    assert_same_bits(got[others], want[others])
+
+
 @pytest.mark.parametrize("format", ["plain", "fp8", MXFP4], ids=str)
 @pytest.mark.parametrize(("activation", "interleaved"), [("geglu", False), ("swiglu_oai", True), ("relu2", False)])
 def test_activations(device, format, activation, interleaved):
@@ -99,3 +118,22 @@ def test_a_layer_that_starts_early_sees_what_came_just_before(T):
     for _ in range(20):
         graph.replay()
         assert_same_bits(torch.stack(got), torch.stack([y for own in want * 4 for y in (own, want[0])]))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("T", [1, 8, 20])
+def test_layers_that_overlap_their_routers_follow_new_routing(T):
+    """No kernel of this chain waits to start, and all routings share their memory."""
+    data = Data("cuda")
+    layer, logits = data.layer(T, 520, 328, 24, 4), [data.normal(T, 24) for _ in range(12)]
+
+    def run(own):
+        return ew.experts(layer["x"], *ew.route(own, 4), layer["gate_up"], layer["down"])
+
+    want = torch.stack([run(own).cpu() for own in logits])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = [run(own) for own in logits]
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(torch.stack(got).cpu(), want)

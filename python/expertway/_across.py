@@ -24,11 +24,11 @@ def experts(
     x: Tensor,
     ids: Tensor,
     topk_weights: Tensor,
-    local: Callable[[Tensor, Tensor, Tensor, int | None], Tensor],
+    local: Callable[[Tensor, Tensor, Tensor, int], Tensor],
     *,
     held: int,
 ) -> Tensor:
-    """`local` runs `held` experts on the rows, ids and weights that arrive, and is told of any bound on the used slots.
+    """`local` runs `held` experts on the rows, ids and weights that arrive, and is told a bound on the used slots.
 
     Ranks must run the same exchanges in backward, so it must use its rows and weights even when there are none.
     """
@@ -42,5 +42,6 @@ def experts(
         receive = send_dispatch(group, Dispatch(x, ids, topk_weights), for_layer=True)
         received = Pending(group._in_flight, group.device, receive).wait()
         assert received.ids is not None
-        rows = local(received.x, received.ids, received.topk_weights, received.route._slots)
+        slots = received.route._slots
+        rows = local(received.x, received.ids, received.topk_weights, received.ids.numel() if slots is None else slots)
         return group.combine(rows, received.route)

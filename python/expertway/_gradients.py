@@ -40,8 +40,11 @@ def experts_forward(
     recipe: int,
     keep: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The result, the activation's input (no rows of it without `keep`), and the three results of the sort."""
-    activation, casts = (kind, limit, alpha), Casts(recipe, x)
+    """The result, the activation's input (no rows of it without `keep`), and the three results of the sort.
+
+    Only a layer across ranks gives `most_rows`.
+    """
+    activation, casts, steady = (kind, limit, alpha), Casts(recipe, x), most_rows is not None
     x, ids, topk_weights = _kernels._rows(x), _kernels._dense(ids), _kernels._dense(topk_weights)
     weights = gate_up, down, gate_up_bias, down_bias
     _kernels.experts(x, ids, topk_weights, *weights, *activation, interleaved, x, run=_only_check)
@@ -61,9 +64,10 @@ def experts_forward(
         interleaved=interleaved,
         kept=kept if keep else None,
         cast=casts.fused,
+        steady=steady,
     )
     rows = casts.rows("activation", rows, counts)
-    rows = product(rows, casts.weight("down", down), counts, x.dtype, bias=down_bias)
+    rows = product(rows, casts.weight("down", down), counts, x.dtype, bias=down_bias, steady=steady)
     return _stages.sum_slots(rows, row_of_slot, topk_weights), kept, counts, token_of_row, row_of_slot
 
 

@@ -162,6 +162,7 @@ def product(
     inputs: tuple[Operand, Weight, View | None, View | None],
     activation: tuple[ActivationSpec, bool] | None,
     results: tuple[View, int, View | None, tuple[View, bool] | None],
+    steady: bool,
     allocator: Allocator,
 ) -> None: ...
 def weight_gradient(

@@ -116,7 +116,7 @@ def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scal
     # It imports the compiler, which takes a second.
     from . import _across
 
-    def local(x: Tensor, ids: Tensor, topk_weights: Tensor, most_rows: int | None) -> Tensor:
+    def local(x: Tensor, ids: Tensor, topk_weights: Tensor, most_rows: int) -> Tensor:
         return _trained_experts((x, ids, topk_weights, *args[3:]), most_rows, recipe, scales)
 
     gate_up = args[3]

@@ -60,11 +60,12 @@ def product(
     kept: Tensor | None = None,
     cast: bool | None = None,
     out: Tensor | None = None,
+    steady: bool = False,
 ) -> Any:
     """Row r of the result is `activation(x[gather[r]] @ w[its group].T + bias)`. `kept` gets the activation's input.
 
     Rows that no group owns are zeros, or with `gather` are left unwritten. Unless `cast` is None, the result is a
-    `Scaled`, and `cast` says whether its scales are powers of two.
+    `Scaled`, and `cast` says whether its scales are powers of two. A `steady` row gets the same bits in any batch.
     """
     rows, scales = _parts(x)
     index, count = rows.get_device(), len(rows if gather is None else gather)
@@ -89,6 +90,7 @@ def product(
         ),
         activation and (activation, interleaved),
         (_kernels._view("out", out, index), _kernels._DTYPE_CODES[rounding], _optional("kept", kept, index), cast_view),
+        steady,
         _kernels.allocator(out, []),
     )
     return result

@@ -44,6 +44,7 @@ fn product(
     inputs: (OperandView<'_>, Bound<'_, PyTuple>, Option<View<'_>>, Option<View<'_>>),
     activation: Option<(ActivationSpec<'_>, bool)>,
     results: (View<'_>, usize, Option<View<'_>>, Option<(View<'_>, bool)>),
+    steady: bool,
     allocator: Bound<'_, PyAny>,
 ) -> PyResult<()> {
     let ((x, w, counts, bias), (out, dtype, kept, cast), device) = (inputs, results, place.device()?);
@@ -58,6 +59,7 @@ fn product(
         kept: optional(kept, place)?,
         cast: cast.map(|(scales, power_of_two)| scales.tensor(place).map(|view| (view, power_of_two))).transpose()?,
         dtype: DTYPE_CODES[dtype],
+        steady,
     };
     let scratch = allocate(&allocator, product.scratch_bytes(&device).map_err(exception)?, place)?;
     let out = out.tensor_mut(place)?;

@@ -15,7 +15,7 @@ pub(super) struct Operands {
     pub rows: Matrix,
     pub scales: Option<Matrix>,
     pub ids: Option<Matrix>,
-    /// One for each slot of a token. With rows sorted by expert, one for each row.
+    /// One for each slot of a token: with `slot_rows`, of a received one. With rows sorted by expert, one for each row.
     pub weights: Option<Matrix>,
     pub counts: Option<Matrix>,
     pub offsets: Option<Matrix>,

@@ -15,16 +15,26 @@ struct Array {
         return static_cast<T*>(data) + index * row_stride;
     }
 
+    // `kEarly` is for a kernel that has not yet waited for the one before it. It reads from L2, and so cannot find what
+    // an earlier call left in L1.
+    template <bool kEarly, class T>
+    EW_DEVICE T element(u64 index) const {
+        const T* source = static_cast<const T*>(data) + index;
+        return kEarly ? __ldcg(source) : *source;
+    }
+
+    template <bool kEarly = false>
     EW_DEVICE float real(u64 row, u32 column) const {
         const u64 index = row * row_stride + column;
-        if (dtype == DType::kF32) return static_cast<const float*>(data)[index];
-        const u32 bits = static_cast<const u16*>(data)[index];
+        if (dtype == DType::kF32) return element<kEarly, float>(index);
+        const u32 bits = element<kEarly, u16>(index);
         return dtype == DType::kBF16 ? BF16::low(bits) : F16::low(bits);
     }
 
     // Integer operands are dense, so one index reaches every element.
+    template <bool kEarly = false>
     EW_DEVICE i64 integer(u64 index) const {
-        return dtype == DType::kI64 ? static_cast<const i64*>(data)[index] : static_cast<const int*>(data)[index];
+        return dtype == DType::kI64 ? element<kEarly, i64>(index) : element<kEarly, int>(index);
     }
 
     EW_DEVICE void set_integer(u64 index, int value) const {

@@ -74,12 +74,15 @@ pub struct ProductInputs<'a> {
     pub cast: Option<(Tensor<'a>, bool)>,
     /// The type that values are rounded to, where `x` is FP8.
     pub dtype: DType,
+    /// Whether a row must get the same bits however many rows there are, as in a layer across ranks.
+    pub steady: bool,
 }
 
 impl<'a> ProductInputs<'a> {
     /// A dense product.
     pub fn new(x: Operand<'a>, w: Weight<'a>) -> Self {
-        Self { x, w, counts: None, bias: None, activation: None, kept: None, cast: None, dtype: x.data.dtype() }
+        let dtype = x.data.dtype();
+        Self { x, w, counts: None, bias: None, activation: None, kept: None, cast: None, dtype, steady: false }
     }
 
     fn check(&self, device: &Device) -> Result<(Product, impl Iterator<Item = Argument<'_>> + Clone)> {
@@ -117,6 +120,7 @@ impl<'a> ProductInputs<'a> {
             x_scales: x.scales,
             counts: counts_shaped,
             gather: x.gather,
+            steady: self.steady,
             ..Product::new(x.matrix, projection)
         };
         let (product, results) = self.check_activation(device, product)?;

@@ -65,12 +65,14 @@ pub(crate) struct Product {
     pub kept: Option<Matrix>,
     /// On Hopper, casts the activation to E4M3, and writes its scales here.
     pub cast: Option<(Scales, ScaleRule)>,
+    /// Whether a row must get the same bits however many rows there are, which rules out the thin kernel.
+    pub steady: bool,
 }
 
 impl Product {
     /// One group, with nothing gathered or kept.
     pub fn new(x: Matrix, projection: Projection) -> Self {
-        Self { x, x_scales: None, projection, counts: None, gather: None, kept: None, cast: None }
+        Self { x, x_scales: None, projection, counts: None, gather: None, kept: None, cast: None, steady: false }
     }
 
     pub fn rows(&self) -> usize {

@@ -28,7 +28,7 @@ fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) 
     let results = scratch.matrix(own.x.dtype, if device.backend() == Backend::Cpu { rows } else { 0 }, hidden);
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
-    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, ..*own };
+    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, steady: true, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }

@@ -48,6 +48,8 @@ pub(crate) struct Layer {
     pub most_rows: usize,
     /// About this many are, which only guides the plan.
     pub likely_rows: usize,
+    /// Whether a token must get the same bits whatever those two are. Across ranks they depend on how sizes are found.
+    pub steady: bool,
 }
 
 impl Layer {
@@ -212,6 +214,7 @@ impl<'a> Experts<'a> {
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
             most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
+            steady: false,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];
         Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional.into_iter().flatten())))

@@ -37,8 +37,8 @@ EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(i
 EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
 EW_DEVICE void arrive_in_warpgroup_pair(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
 
-// A kernel that may be launched while the one before it still runs calls this before it touches global memory.
-// It waits for that one's writes, then lets the next kernel start launching in turn.
+// A kernel that may be launched while the one before it still runs calls this before it writes global memory, or
+// reads what may not be written yet. It waits for that one's writes, then lets the next kernel start launching in turn.
 EW_DEVICE void follow_previous_kernel() {
 #if EW_ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -20,7 +20,7 @@ use crate::{
         kernel::{Entry, Kernel},
         params::{Array, Params, dtype_code, params},
     },
-    error::Result,
+    error::{Result, require},
     operand::Matrix,
 };
 
@@ -188,6 +188,7 @@ pub(super) fn sources(any_shape: bool, across: bool) -> Vec<Source> {
 /// # Safety
 /// As for [`open`], with the operands of both halves.
 pub(super) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, received: &Operands) -> Result<()> {
+    require!(sent.slot_rows.is_none(), "a layer's combine needs a bound on every rank's tokens");
     let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }

@@ -30,7 +30,7 @@ use crate::{
     tensor::DType,
 };
 
-/// A cast of 16-bit rows, which is how they meet FP8 weights on Hopper.
+/// A cast of 16-bit rows, for a Hopper plan that multiplies FP8.
 #[derive(Clone, Copy)]
 pub(crate) struct RowCast {
     source: Matrix,
@@ -86,7 +86,7 @@ pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
 /// FP8 training's products, which alone come with cast rows or want a cast result, are never thin.
 fn thin_plan(cuda: &Cuda, product: &Product, rows: usize) -> Option<Plan> {
     let plan = Thin::of(&product.projection, product.x.dtype, rows).plan(cuda.info(), cuda.sms);
-    plan.filter(|_| product.x_scales.is_none() && product.cast.is_none())
+    plan.filter(|_| !product.steady && product.x_scales.is_none() && product.cast.is_none())
 }
 
 fn lay_out(

@@ -32,7 +32,7 @@ struct BandTable {
     u32 entries;
     u32 tile_rows;
 
-    // From L2, since a kernel that starts early may find an older table in L1.
+    // From L2, for a kernel that starts early.
     EW_DEVICE Band read(u32 entry) const {
         const uint4 words = __ldcg(reinterpret_cast<const uint4*>(bands + entry));
         return {words.x, words.y, words.z, words.w};

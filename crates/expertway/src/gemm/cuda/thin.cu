@@ -21,11 +21,11 @@ EW_DEVICE void multiply_thin(const GemmParams& p, const ThinTile& tile, u32 spli
     typename Reader::Rows rows;
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) {
-        if (begin + i < end) reader.load(weights[i], begin + i);
+        if (begin + i < end) reader.load_weights(weights[i], begin + i);
     }
     const u8* row = p.x + u64{tile.source_row(p)} * p.x_row_bytes;
     if (p.starts_early) follow_previous_kernel();
-    if (begin < end) reader.load(rows, row, begin);
+    if (begin < end) reader.load_rows(rows, row, begin);
 #pragma unroll 1
     for (u32 first = begin; first < end; first += 2) {
 #pragma unroll
@@ -34,9 +34,9 @@ EW_DEVICE void multiply_thin(const GemmParams& p, const ThinTile& tile, u32 spli
             if (chunk >= end) break;
             // A wait for one load is a wait for all, so the next weights start only once this chunk has arrived.
             reader.multiply(sums, weights[i], rows, [&] {
-                if (chunk > begin && chunk + 1 < end) reader.load(weights[1 - i], chunk + 1);
+                if (chunk > begin && chunk + 1 < end) reader.load_weights(weights[1 - i], chunk + 1);
             });
-            if (chunk + 1 < end) reader.load(rows, row, chunk + 1);
+            if (chunk + 1 < end) reader.load_rows(rows, row, chunk + 1);
         }
     }
 }
@@ -85,11 +85,7 @@ EW_DEVICE void thin_gemm(const GemmParams& p) {
     if constexpr (kIsPacked<Cfg>) {
         multiply_thin<ThinCodes<Cfg>>(p, tile, split, sums);
     } else if constexpr (Cfg::kMainLoop == MainLoop::kScaled) {
-        if (Cfg::kCastsRows && p.row_scales.data) {
-            multiply_thin<ThinFp8<Cfg, Cfg::kCastsRows>>(p, tile, split, sums);
-        } else {
-            multiply_thin<ThinFp8<Cfg, false>>(p, tile, split, sums);
-        }
+        multiply_thin<ThinFp8<Cfg>>(p, tile, split, sums);
     } else {
         multiply_thin<ThinHalves<Cfg>>(p, tile, split, sums);
     }

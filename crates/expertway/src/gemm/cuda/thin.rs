@@ -20,7 +20,6 @@ const WAVES: usize = 4;
 pub(crate) struct Thin {
     main_loop: MainLoop,
     transposed: bool,
-    /// An upper bound.
     rows: usize,
     groups: usize,
     outputs: usize,
@@ -30,7 +29,7 @@ pub(crate) struct Thin {
 }
 
 impl Thin {
-    /// For at most `rows` rows of `dtype`.
+    /// For `rows` rows of `dtype`.
     pub fn of(projection: &Projection, dtype: DType, rows: usize) -> Self {
         let (weights, width) = (&projection.weights, projection.width());
         let (groups, outputs, inputs) = (weights.groups, weights.outputs, weights.inputs);

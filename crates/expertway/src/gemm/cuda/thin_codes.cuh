@@ -48,7 +48,7 @@ struct ThinCodes {
     }
 
     // A step past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.
-    EW_DEVICE void load(Weights& weights, u32 chunk) const {
+    EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
 #pragma unroll
         for (u32 half = 0; half < 2; ++half) {
             const u32 step = min(2 * chunk + half, p.packed.steps - 1);
@@ -72,7 +72,7 @@ struct ThinCodes {
         }
     }
 
-    EW_DEVICE void load(Rows& rows, const u8* row, u32 chunk) const {
+    EW_DEVICE void load_rows(Rows& rows, const u8* row, u32 chunk) const {
         const u32* pairs = reinterpret_cast<const u32*>(row) + chunk * (kInputs / 2) + lane_index() % 4;
         const u32 eighths = (p.inputs - chunk * kInputs) / 8;
         if (eighths >= kInputs / 8) {

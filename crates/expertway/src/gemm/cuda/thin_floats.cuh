@@ -9,7 +9,10 @@
 template <u32 kBytes>
 struct ThinLines {
     static constexpr u32 kInputs = kLineBytes / kBytes;
+    // Those of a row that go with one piece of weights.
+    static constexpr u32 kRowPieces = 2 / kBytes;
     using Words = u32[kThinStrips][8];
+    using Rows = uint4[2 * kRowPieces];
     const GemmParams& p;
     const u8* lines[kThinStrips];
     u64 policy;
@@ -33,15 +36,11 @@ struct ThinLines {
         }
     }
 
-    // The same inputs of a row whose values have `kRowBytes`.
-    template <u32 kRowBytes>
-    EW_DEVICE void load_row(uint4* pieces, const u8* row, u32 chunk) const {
-        constexpr u32 kPieces = kRowBytes / kBytes;
+    EW_DEVICE void load_rows(Rows& pieces, const u8* row, u32 chunk) const {
 #pragma unroll
-        for (u32 i = 0; i < 2 * kPieces; ++i) {
-            const u32 input = first_input(chunk, i / kPieces);
-            pieces[i] =
-                input < p.inputs ? reinterpret_cast<const uint4*>(row + input * kRowBytes)[i % kPieces] : uint4{};
+        for (u32 i = 0; i < 2 * kRowPieces; ++i) {
+            const u32 input = first_input(chunk, i / kRowPieces);
+            pieces[i] = input < p.inputs ? reinterpret_cast<const uint4*>(row + input * 2)[i % kRowPieces] : uint4{};
         }
     }
 };
@@ -55,10 +54,8 @@ template <class Cfg>
 struct ThinHalves : ThinLines<2> {
     using ThinLines::ThinLines;
     using Weights = Words;
-    using Rows = uint4[2];
 
-    EW_DEVICE void load(Weights& weights, u32 chunk) const { load_lines(weights, chunk); }
-    EW_DEVICE void load(Rows& rows, const u8* row, u32 chunk) const { load_row<2>(rows, row, chunk); }
+    EW_DEVICE void load_weights(Weights& weights, u32 chunk) const { load_lines(weights, chunk); }
 
     template <class Arrived>
     EW_DEVICE void multiply(ThinSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
@@ -73,52 +70,33 @@ struct ThinHalves : ThinLines<2> {
     }
 };
 
-// Where the other kernels multiply FP8 rows (`kCastsRows`), this one casts its rows by the same rule, unless a dispatch
-// has done that (`kIsCast`). A chunk is one block of scales. FP16 holds every code exactly.
-template <class Cfg, bool kIsCast>
+// Where the other kernels multiply FP8 rows (`kCastsRows`), this one casts its rows by the same rule. A chunk is one
+// block of scales. FP16 holds every code exactly.
+template <class Cfg>
 struct ThinFp8 : ThinLines<1> {
     using T = typename Cfg::Element;
     struct Weights {
         Words words;
         float scale;  // of the block `lane % 2`
     };
-    struct Rows {
-        uint4 pieces[4];
-        float scale;
-    };
     const float* weight_scales;
-    const float* row_scales;
 
     EW_DEVICE ThinFp8(const GemmParams& params, const ThinTile& tile) : ThinLines(params, tile) {
         weight_scales = p.weight_scales.of_output(tile.group, tile.output(p, lane_index() % 2 * 2));
-        if constexpr (kIsCast) row_scales = p.row_scales.of_row(tile.source_row(p));
     }
 
-    EW_DEVICE void load(Weights& weights, u32 chunk) const {
+    EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
         load_lines(weights.words, chunk);
         weights.scale = weight_scales[chunk * p.weight_scales.step_stride];
     }
 
-    EW_DEVICE void load(Rows& rows, const u8* row, u32 chunk) const {
-        load_row<kIsCast ? 1 : 2>(rows.pieces, row, chunk);
-        if constexpr (kIsCast) rows.scale = row_scales[chunk * p.row_scales.step_stride];
-    }
-
-    // Gives the codes of this lane's inputs as FP16, and returns their scale.
-    EW_DEVICE float cast(const Rows& rows, u32 (&pairs)[16]) const {
-#pragma unroll
-        for (u32 i = 0; i < 16; ++i)
-            pairs[i] = kIsCast ? word_of(rows.pieces, i / 2) >> i % 2 * 16 : word_of(rows.pieces, i);
+    // Replaces this lane's inputs by their codes, as FP16, and returns their scale.
+    static EW_DEVICE float cast(u32 (&pairs)[16]) {
         float scale;
-        if constexpr (kIsCast) {
-            scale = rows.scale;
-        } else {
-            const float multiplier = scaling(deep_ep_rule(false), greatest_in_quad<T, 16>(pairs), scale);
+        const float multiplier = scaling(deep_ep_rule(false), greatest_in_quad<T, 16>(pairs), scale);
 #pragma unroll
-            for (u32& pair : pairs) pair = pack_e4m3(T::low(pair) * multiplier, T::high(pair) * multiplier);
-        }
-#pragma unroll
-        for (u32& pair : pairs) pair = widen_e4m3<F16>(pair);
+        for (u32& pair : pairs)
+            pair = widen_e4m3<F16>(pack_e4m3(T::low(pair) * multiplier, T::high(pair) * multiplier));
         return scale;
     }
 
@@ -139,15 +117,15 @@ struct ThinFp8 : ThinLines<1> {
         arrived();
         ThinSums own = {};
         u32 pairs[16];
+#pragma unroll
+        for (u32 i = 0; i < 16; ++i) pairs[i] = word_of(rows, i);
         float factors[2] = {1.0f, 1.0f};
         if constexpr (Cfg::kCastsRows) {
-            const float scale = cast(rows, pairs);
+            const float scale = cast(pairs);
             multiply_codes<F16>(own, weights.words, pairs);
 #pragma unroll
             for (u32 i = 0; i < 2; ++i) factors[i] = __shfl_sync(kAllLanes, scale, (lane_index() % 4 * 2 + i) * 4);
         } else {
-#pragma unroll
-            for (u32 i = 0; i < 16; ++i) pairs[i] = word_of(rows.pieces, i);
             multiply_codes<T>(own, weights.words, pairs);
         }
 #pragma unroll

@@ -20,7 +20,7 @@ EW_DEVICE ThinTile tile_of_slots(const GemmParams& p) {
     const Slots& slots = p.slots;
     const u32 lane = lane_index(), slot = blockIdx.x / p.schedule.feature_tiles;
     const u32 feature_tile = blockIdx.x % p.schedule.feature_tiles;
-    const i64 id = lane < slots.count ? slots.ids.integer(lane) : -1;
+    const i64 id = lane < slots.count ? slots.ids.integer<true>(lane) : -1;
     const u32 own = id >= 0 && id < slots.groups ? static_cast<u32>(id) : slots.groups;
     const u32 group = __shfl_sync(kAllLanes, own, slot), same = __ballot_sync(kAllLanes, own == group);
     const u32 rank = __popc(same & ((1u << slot) - 1)), row = __popc(__ballot_sync(kAllLanes, own < group)) + rank;

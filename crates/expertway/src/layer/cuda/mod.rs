@@ -73,18 +73,12 @@ impl Steps {
     }
 }
 
-/// Training knows only the most rows, and its forward pass must give the same bits. So those decide on the thin plan,
-/// which alone adds in another order.
-fn plans_for(cuda: &Cuda, layer: &Layer, most_rows: usize, likely_rows: usize) -> [Plan; 2] {
-    [&layer.gate_up, &layer.down].map(|projection| {
-        let (gpu, dtype, weights) = (cuda.info(), layer.x.dtype, &projection.weights);
-        let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), likely_rows, weights.groups);
-        Thin::of(projection, dtype, most_rows).plan(gpu, cuda.sms).unwrap_or_else(staged)
-    })
-}
-
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
-    plans_for(cuda, layer, layer.most_rows, layer.likely_rows)
+    [&layer.gate_up, &layer.down].map(|projection| {
+        let (gpu, dtype, weights, rows) = (cuda.info(), layer.x.dtype, &projection.weights, layer.likely_rows);
+        let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), rows, weights.groups);
+        Thin::of(projection, dtype, rows).plan(gpu, cuda.sms).filter(|_| !layer.steady).unwrap_or_else(staged)
+    })
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
@@ -94,11 +88,11 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
-    let sources = |(most_rows, likely_rows)| {
-        let plans = plans_for(cuda, layer, most_rows, likely_rows);
+    let sources = |(likely_rows, steady)| {
+        let plans = plan(cuda, &Layer { likely_rows, steady, ..*layer });
         Steps::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
     };
-    [(1, 1), (MAX_ROWS, 1), (MAX_ROWS, MAX_ROWS)].map(sources).concat()
+    [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()
 }
 
 /// All but the sum. Returns the experts' results, and each slot's row of them.

@@ -23,7 +23,8 @@ EW_DEVICE void sum_slots(const SumParams& p) {
         const u64 token = item / spans;
         const u32 piece = (item - token * spans) * kWarpLanes + lane;
         const int named_row = lane < p.top_k ? __ldcg(p.row_of_slot + token * p.top_k + lane) : -1;
-        const float given_weight = p.topk_weights.data ? p.topk_weights.real(token, min(lane, p.top_k - 1)) : 1.0f;
+        const float given_weight =
+            p.topk_weights.data ? p.topk_weights.real<true>(token, min(lane, p.top_k - 1)) : 1.0f;
         // A row that does not exist is not read, and makes the sum NaN.
         const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
         const float own_weight = own_row >= 0 ? given_weight : named_row < 0 ? 0.0f : __int_as_float(0x7fffffff);
