@@ -121,11 +121,12 @@ def test_grouped_linear(device, counts, block_rows):
     check_grouped(Data(device), counts, 272, 144, tail=5, block_rows=block_rows)
 
 
-@pytest.mark.parametrize("rows", [3, 20])
-def test_a_scale_is_not_rounded_to_16_bits(device, rows):
+def test_a_scale_is_not_rounded_to_16_bits(device):
     w = fp8(torch.ones(16, 256).to(E4M3), torch.full((1, 2), 1.01 * 2**-8)).to(device)
-    out = ew.linear(torch.ones(rows, 256, dtype=BF16, device=device), w, out=torch.empty(rows, 16, device=device))
-    torch.testing.assert_close(out.cpu(), torch.full((rows, 16), 1.01), rtol=2**-20, atol=0)
+    # A GPU has another kernel for more rows.
+    for rows in (3, 20) if device == "cuda" else (3,):
+        out = ew.linear(torch.ones(rows, 256, dtype=BF16, device=device), w, out=torch.empty(rows, 16, device=device))
+        torch.testing.assert_close(out.cpu(), torch.full((rows, 16), 1.01), rtol=2**-20, atol=0)
 
 
 @pytest.mark.parametrize("rows", [16, 8])
