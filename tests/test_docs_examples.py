@@ -38,7 +38,7 @@ COVERED = {
     r"pip install \.": PACKAGING,
     r"pip install \. \./packages/expertway-deep-ep": DEEP_EP_PACKAGE,
     r"pip install torchao": ("scripts/requirements.txt", "torchao=="),
-    r"pip install sgl-deep-gemm\S* .*": ("benches/layer.py", "import deep_gemm"),
+    r"pip install sgl-deep-gemm\S* .*": ("benches/peers.py", "import deep_gemm"),
     r"scripts/test": (".ci/run", "scripts/test"),
     r"scripts/test-gpu": ("scripts/test-gpu", "-m cuda"),
     r"cargo run --release --example own_stream": ("crates/expertway/examples/own_stream.rs", "#[test]"),
