@@ -174,6 +174,37 @@ def test_copies_go_on_alike_and_apart(device, scaling):
         assert_same_step(differentiate(ew.experts, layer | {"recipe": each}, grad), want)
 
 
+def trained_state(**options):
+    recipe = ew.Recipe("delayed", **options)
+    layer, grad = problem("cpu")
+    differentiate(ew.experts, layer | {"recipe": recipe}, grad)
+    return recipe.state_dict()
+
+
+def test_a_refused_state_changes_nothing():
+    recipe, fitting = ew.Recipe("delayed", gradients="e4m3"), trained_state(gradients="e4m3")
+    assert fitting["gate_up.multiplier"] != 1
+    for message, state in [
+        ("`state` has gradients='e5m2', but .*gradients='e4m3'", trained_state()),
+        ("multiplier 0.0", fitting | {"kept_grads.multiplier": torch.zeros(())}),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            recipe.load_state_dict(state)
+        assert all(scale == 1 for scale in scales_of(recipe).values())
+
+
+def test_a_state_of_version_1_loads():
+    state = {"version": 1}
+    for number, role in enumerate(("x", "w", "gate_up", "down", "activation", "weighted", "grads", "kept_grads")):
+        state |= {f"{role}.multiplier": torch.tensor(number + 2.0), f"{role}.amaxes": torch.arange(4.0) + number}
+    recipe = ew.Recipe("delayed", history=4)
+    recipe.load_state_dict(state)
+    loaded = recipe.state_dict()
+    for key in state.keys() - {"version"}:
+        assert_same_bits(loaded[key], state[key])
+    ew.Recipe("block").load_state_dict({"version": 1})
+
+
 def test_a_recipe_lasts_until_the_backward_pass():
     layer, grad = problem("cpu")
     want = differentiate(ew.experts, layer | {"recipe": ew.Recipe("delayed")}, grad, ["x"])[1]["x"]
@@ -193,7 +224,7 @@ def test_what_a_recipe_refuses(device):
         (TypeError, "QuantizedWeight", lambda: ew.linear(x, ew.quantize(w, "fp8"), recipe=ew.Recipe())),
         (TypeError, "`out`", lambda: ew.linear(x, w, recipe=ew.Recipe(), out=x.new_empty(4, 48))),
         (TypeError, "`recipe` is 'block'", lambda: ew.linear(x, w, recipe="block")),
-        (ValueError, "version 2", lambda: recipe.load_state_dict(recipe.state_dict() | {"version": 2})),
+        (ValueError, "version 3", lambda: recipe.load_state_dict(recipe.state_dict() | {"version": 3})),
         (ValueError, "`state` differs", lambda: recipe.load_state_dict(ew.Recipe().state_dict())),
     ]:
         with pytest.raises(error, match=message):

@@ -18,7 +18,8 @@ from ._native import Error
 from ._products import Scaled, casts_activations
 from ._quantized import BLOCK, STEP
 
-_VERSION = 1
+# Version 1 lacks the key "gradients".
+_VERSION = 2
 # More calls than a pipeline makes before its first backward pass.
 _CALLS_BEFORE_WARNING = 128
 _FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -84,23 +85,30 @@ class Recipe:
         self._take_number()
 
     def state_dict(self) -> dict[str, Any]:
-        """A version number, and for delayed scaling a copy of each operand's history, as plain tensors."""
-        state: dict[str, Any] = {"version": _VERSION}
+        """A version number, the gradients' format, and for delayed scaling a copy of each operand's history."""
+        state: dict[str, Any] = {"version": _VERSION, "gradients": self._gradients}
         for role, history in self._histories.items():
             own = history.state_dict()
             state |= {f"{role}.{key}": own[key] for key in _SAVED}
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes over the state of a recipe that has the same settings."""
+        """Takes over the state of a recipe that has the same settings. A refused state changes nothing."""
         if not isinstance(state, Mapping):
             raise TypeError(f"`state` is of type {type(state).__name__}, but must be a recipe's state_dict")
+        if state.get("version") == 1:
+            state = {**state, "version": _VERSION, "gradients": self._gradients}
         if state.get("version") != _VERSION:
-            raise ValueError(f"`state` has version {state.get('version')!r}, but must have version {_VERSION}")
+            raise ValueError(f"`state` has version {state.get('version')!r}, but must have 1 or {_VERSION}")
         if differing := sorted(map(str, state.keys() ^ self.state_dict().keys())):
             raise ValueError(f"`state` differs in the key {differing[0]!r}, but must come from a {self!r}")
-        for role, history in self._histories.items():
-            history.load_state_dict(history.state_dict() | {key: state[f"{role}.{key}"] for key in _SAVED})
+        # The other format's multipliers are 128 times too large or too small.
+        if self._histories and state["gradients"] != self._gradients:
+            raise ValueError(f"`state` has gradients={state['gradients']!r}, but must come from a {self!r}")
+        # Copies go first, so that every history is checked before any changes.
+        for histories in (copy.deepcopy(self._histories), self._histories):
+            for role, history in histories.items():
+                history.load_state_dict(history.state_dict() | {key: state[f"{role}.{key}"] for key in _SAVED})
         self._has_scales = True
 
     def __repr__(self) -> str:
