@@ -91,6 +91,17 @@ def gradients(rank):
                 assert_same_bits(got["y"], ew.experts(**step.own, ep=group))
 
 
+def one_token(rank):
+    """Exact sizes leave so few rows that a product could go to another kernel, which sums in another order."""
+    results = []
+    for sizes in ("worst", "exact"):
+        with rank.group(E, 40, H, K, sizes=sizes, timeout=60) as group:
+            step = Step(rank, group, [1] + [0] * (rank.count - 1), seed=1)
+            step.own |= {name: step.own[name].mT.contiguous().mT for name in ("gate_up", "down")}
+            results.append(step.run())
+    assert_same(*results)
+
+
 def frozen_parts(rank):
     with rank.group(E, 40, H, K) as group:
         step = Step(rank, group, rank.cycle(40, 9, 0))
@@ -217,7 +228,7 @@ def graph(rank):
 
 
 def all_checks(rank):
-    for check in (gradients, frozen_parts, kept_for_backward, in_fp8, within_pytorch, refusals):
+    for check in (gradients, one_token, frozen_parts, kept_for_backward, in_fp8, within_pytorch, refusals):
         check(rank)
     first = rank.count == 2
     repeats(rank, 100 if first else 2)

@@ -212,7 +212,7 @@ def _input_gradient(
 ) -> Tensor:
     """`grads @ w`. A quantised weight is decoded a range of inputs at a time."""
     if isinstance(w, Tensor):
-        return product(grads, casts.weight(role, w, transposed=True), counts, dtype, gather=gather)
+        return product(grads, casts.weight(role, w, transposed=True), counts, dtype, gather=gather, steady=True)
     *others, inputs = w.shape
     most = max(_STEP, min(inputs // 4, _MOST_DECODED_BYTES // (math.prod(others) * dtype.itemsize)))
     # A range holds whole blocks of FP8 scales, or lies inside one.
@@ -259,6 +259,6 @@ def _bias_gradient(
 
 def _bias_dots(grad: Tensor, down_bias: Tensor, ids: Tensor, row_of_slot: Tensor) -> Tensor:
     """For each used slot, the dot product of its token's gradient and its expert's bias."""
-    dots = product(grad, _kernels._rows(down_bias.to(grad.dtype)), None, torch.float32)
+    dots = product(grad, _kernels._rows(down_bias.to(grad.dtype)), None, torch.float32, steady=True)
     used = row_of_slot >= 0
     return torch.where(used, dots.gather(1, torch.where(used, ids, 0).long()), 0)
