@@ -137,3 +137,24 @@ def test_layers_that_overlap_their_routers_follow_new_routing(T):
     for _ in range(20):
         graph.replay()
         assert_same_bits(torch.stack(got).cpu(), want)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_a_product_sees_weights_that_were_decoded_just_before(format):
+    data = Data("cuda")
+    x, weights = data.normal(2, 1024), [ew.quantize(data.weights(512, 1024), format) for _ in range(8)]
+    want = torch.stack([ew.linear(x, w.dequantize(x.dtype).clone()).cpu() for w in weights])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = [ew.linear(x, w.dequantize(x.dtype)) for w in weights]
+    for _ in range(20):
+        graph.replay()
+        assert_same_bits(torch.stack(got).cpu(), want)
+
+
+@pytest.mark.parametrize("T", [1, 300])
+def test_an_infinite_gate_gives_infinite_results(device, T):
+    layer, _ = make(Data(device), "plain", T=T, E=2, biases=True)
+    layer["gate_up_bias"][:, 0], layer["gate_up_bias"][:, 72], layer["down"][:, :, 0] = math.inf, 100, 1
+    assert ew.experts(**layer).isposinf().all()

@@ -8,6 +8,7 @@ use crate::{Error, Gpu, Result};
 const INTERLEAVE_NONE: c_uint = 0;
 const SWIZZLE_NONE: c_uint = 0;
 const SWIZZLE_128_BYTES: c_uint = 3;
+const L2_PROMOTION_128_BYTES: c_uint = 2;
 const L2_PROMOTION_256_BYTES: c_uint = 3;
 const FILL_WITH_ZEROS: c_uint = 0;
 
@@ -53,6 +54,9 @@ impl Gpu {
             4 => 2,
             other => return Err(Error::invalid("element_bytes", other, "1, 2 or 4")),
         };
+        // The wider fetch pays only in long rows that it divides evenly.
+        let pays = spec.stride_bytes[0] >= 2048 && (spec.address | spec.stride_bytes[0]).is_multiple_of(256);
+        let promotion = if pays { L2_PROMOTION_256_BYTES } else { L2_PROMOTION_128_BYTES };
         let mut map = Aligned(TensorMap::default());
         let _current = self.enter()?;
         // SAFETY: the arrays have the lengths that rank 3 needs, and the address is only recorded.
@@ -68,7 +72,7 @@ impl Gpu {
                 [1u32; 3].as_ptr(),
                 INTERLEAVE_NONE,
                 if spec.swizzled { SWIZZLE_128_BYTES } else { SWIZZLE_NONE },
-                L2_PROMOTION_256_BYTES,
+                promotion,
                 FILL_WITH_ZEROS,
             )
         };

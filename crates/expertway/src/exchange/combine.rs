@@ -6,13 +6,14 @@ use super::{
     CombineExtras, ExchangeRoute, ExpertGroup,
     capacity::Load,
     cpu,
+    cuda::send_directly,
     layout::{CARRIED_BYTES, Header, Kind, Step},
     network::{Crossing, Grain},
     operands::{Operands, movable_rows},
     turn::{Flight, Turn},
 };
 use crate::{
-    cuda::params::dtype_code,
+    cuda::{Cuda, params::dtype_code},
     device::Device,
     error::{Error, Result, require},
     operand::{Argument, FLOATS, INDICES, Matrix, check_top_k, compute_dtypes},
@@ -139,6 +140,31 @@ impl<'a> Combine<'a> {
             };
             Ok(SentCombine { flight, combine: self.clone(), summed })
         })
+    }
+
+    /// As [`run`](Self::run), where [`Extent::allows_direct`](super::Extent::allows_direct). The rows do not exist:
+    /// `write` queues the kernels that store each where `row_addresses` then says.
+    ///
+    /// # Safety
+    /// This is a combine [of slots](Self::of_slots). `row_addresses` has room for a `u64` for each of their rows, on
+    /// the GPU `cuda` of `device`, until it has run the exchange.
+    pub(crate) unsafe fn run_directly(
+        &self,
+        group: &ExpertGroup,
+        (device, cuda): (&Device, &Cuda),
+        out: TensorMut<'_>,
+        row_addresses: u64,
+        write: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let sent = group.0.send(device, |turn| {
+            let (mut step, sent, summed) = self.check(turn)?;
+            step.header.direct = 1;
+            let (step, sent) = (turn.enrol(step)?, Operands { row_addresses, ..sent });
+            // SAFETY: the caller's promise, and the route is borrowed.
+            unsafe { send_directly(cuda, &step, &sent, write) }?;
+            Ok(SentCombine { flight: turn.flight(step, sent, None), combine: self.clone(), summed })
+        });
+        sent?.receive(device, out)
     }
 
     fn grain(&self) -> Grain {

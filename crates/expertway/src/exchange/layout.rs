@@ -64,6 +64,8 @@ params! {
         // The low bits of the step's number, which also only the device knows.
         pub number: u32,
         pub tokens: u32,
+        // Whether its terms of a combine arrive as a row for each slot, which their source has yet to weight and sum.
+        pub direct: u32,
     }
 }
 

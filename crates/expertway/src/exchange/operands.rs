@@ -30,6 +30,8 @@ pub(super) struct Operands {
     pub guest_counts: Option<Matrix>,
     /// `[received tokens, top_k]`, int32: the rows whose weighted sum is a token's term. Only a GPU takes these.
     pub slot_rows: Option<Matrix>,
+    /// Unless 0, `u64[rows]`: gets the place in a window of each row that `slot_rows` names, in place of a push.
+    pub row_addresses: u64,
     pub records: Records,
     pub style: Style,
 }
@@ -65,6 +67,7 @@ impl Operands {
             carried: None,
             guest_counts: None,
             slot_rows: None,
+            row_addresses: 0,
             records: Records::default(),
             style: Style::default(),
         }

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::{
     ExchangeRoute, ExpertGroup, ReceivedExtras, Sizes,
+    capacity::Load,
     layout::{Step, Team},
     operands::{Operands, movable_rows},
     route::Tables,
@@ -52,7 +53,8 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
                     step.most_tokens = totals.most_tokens;
                 }
                 let [tokens, rows, slots] = [totals.tokens, totals.rows, totals.slots].map(|count| count as usize);
-                extent = Extent { tokens, rows, most_slots: slots, likely_slots: slots, route_bytes: 0 };
+                let batch = step.most_tokens as usize;
+                extent = Extent { batch, tokens, rows, most_slots: slots, likely_slots: slots, route_bytes: 0 };
             }
             if step.room_rows != u32::MAX {
                 (extent.tokens, extent.rows) = (step.room_tokens as usize, step.room_rows as usize);
@@ -79,6 +81,8 @@ pub(super) fn has_exact_sizes(turn: &Turn<'_>, step: &Step) -> bool {
 /// How much a rank must have room for.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Extent {
+    /// A bound on every rank's tokens.
+    batch: usize,
     tokens: usize,
     pub rows: usize,
     /// Of the slots that name this rank's experts: a bound, and their number if every rank gets as many.
@@ -95,7 +99,7 @@ impl Extent {
             0 => tokens,
             _ => (most_slots + experts * (alignment - 1)) / alignment * alignment,
         };
-        Self { tokens, rows, most_slots, likely_slots: batch * top_k, route_bytes: route_bytes(tokens, top_k) }
+        Self { batch, tokens, rows, most_slots, likely_slots: batch * top_k, route_bytes: route_bytes(tokens, top_k) }
     }
 
     fn worst_of(step: &Step) -> Self {
@@ -105,6 +109,16 @@ impl Extent {
     /// With worst-case sizes, and a row for each token.
     pub fn worst_by_token(group: &ExpertGroup, top_k: usize) -> Self {
         Self::worst(&group.0.world, group.0.config.max_tokens, top_k, 0)
+    }
+
+    /// Whether a combine can be direct: one round, within a node, with a place for each slot. With fewer ranks than
+    /// slots, a row for each would be much more to send than a sum for each rank. A rank that may be masked must not
+    /// keep its peers' buffers for as long as its experts take.
+    pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
+        let team = &group.0.world;
+        let parts = Load { row_bytes, rows: top_k, slots: 0, scales: 0 }.parts(team);
+        let is_plain = group.0.lane.is_none() && team.masks == 0 && team.any_shape == 0;
+        is_plain && top_k <= team.ranks as usize && parts.is_ok_and(|parts| self.batch <= parts.capacity as usize)
     }
 }
 

@@ -1,6 +1,6 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
-use super::{Experts, Layer, cuda};
+use super::{Experts, Layer, cuda::Steps};
 use crate::{
     cuda::Scratch,
     device::{Backend, Device, Target},
@@ -15,8 +15,14 @@ use crate::{
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
 
 /// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch. A GPU keeps no
-/// results, since its combine sums the experts' rows as it sends them.
-fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) -> (Layer, Matrix, Matrix, usize) {
+/// results, since it sends the experts' rows, or their sums, as it makes them.
+fn lay_out(
+    own: &Layer,
+    group: &ExpertGroup,
+    device: &Device,
+    extent: Extent,
+    scratch: &mut Scratch,
+) -> (Layer, Matrix, Matrix, usize) {
     let (rows, hidden) = (extent.rows, own.x.cols);
     let (x, x_scales) = match casts_in_dispatch(own, device) {
         true => {
@@ -28,7 +34,9 @@ fn lay_out(own: &Layer, device: &Device, extent: Extent, scratch: &mut Scratch) 
     let results = scratch.matrix(own.x.dtype, if device.backend() == Backend::Cpu { rows } else { 0 }, hidden);
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
-    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, steady: true, ..*own };
+    let scatters =
+        device.backend() != Backend::Cpu && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
+    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, steady: true, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }
@@ -45,7 +53,7 @@ impl Experts<'_> {
         let extent = Extent::worst_by_token(group, own.ids.cols);
         Ok([
             Dispatch::new(self.x, self.ids).route_bytes(group),
-            Scratch::measure(|scratch| lay_out(&own, device, extent, scratch)),
+            Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch)),
         ])
     }
 
@@ -85,10 +93,10 @@ impl Experts<'_> {
             Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights).cast(casts_in_dispatch(&own, device));
         let arrival = dispatch.send(group, device, allocate(dispatch.route_bytes(group))?)?.arrive(device)?;
         let extent = arrival.extent;
-        let bytes = Scratch::measure(|scratch| lay_out(&own, device, extent, scratch));
+        let bytes = Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch));
         let memory = allocate(bytes)?;
         let start = Argument::new("scratch", &memory.0, device, &[DType::U8])?.scratch(bytes)?;
-        let (layer, results, route_memory, scratch) = lay_out(&own, device, extent, &mut Scratch::at(start));
+        let (layer, results, route_memory, scratch) = lay_out(&own, group, device, extent, &mut Scratch::at(start));
 
         // SAFETY: each matrix is a separate part of `memory`.
         let view = |part: Matrix| unsafe {
@@ -99,16 +107,21 @@ impl Experts<'_> {
         let scales =
             layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
         let route = arrival.receive(device, received.scales(scales.transpose()?), view(route_memory)?)?;
+        let out = TensorMut(*out);
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
-        let combine = unsafe {
-            if let Target::Cuda(gpu) = &device.0 {
-                let [rows, row_of_slot] = cuda::run_experts(gpu, &layer, results.dtype, scratch)?;
-                Combine::new(view(rows)?.0, &route).of_slots(row_of_slot, layer.topk_weights)
-            } else {
+        unsafe {
+            let Target::Cuda(gpu) = &device.0 else {
                 layer.run(device, &results, scratch)?;
-                Combine::new(view(results)?.0, &route)
+                return Combine::new(view(results)?.0, &route).run(group, device, out);
+            };
+            let steps = Steps::start(gpu, &layer, results.dtype, scratch)?;
+            let rows = view(if layer.scatters { results } else { steps.down.out })?.0;
+            let combine = Combine::new(rows, &route).of_slots(steps.row_of_slot, layer.topk_weights);
+            if layer.scatters {
+                combine.run_directly(group, (device, gpu), out, steps.down.row_addresses, || steps.multiply(gpu))
+            } else {
+                steps.multiply(gpu).and_then(|()| combine.run(group, device, out))
             }
-        };
-        combine.run(group, device, TensorMut(*out))
+        }
     }
 }

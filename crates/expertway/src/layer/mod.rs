@@ -50,6 +50,8 @@ pub(crate) struct Layer {
     pub likely_rows: usize,
     /// Whether a token must get the same bits whatever those two are. Across ranks they depend on how sizes are found.
     pub steady: bool,
+    /// Whether a GPU's down product writes each row to an address of its own, for a direct combine. It is then steady.
+    pub scatters: bool,
 }
 
 impl Layer {
@@ -215,6 +217,7 @@ impl<'a> Experts<'a> {
             most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
             steady: false,
+            scatters: false,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];
         Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional.into_iter().flatten())))

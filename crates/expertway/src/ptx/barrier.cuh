@@ -23,6 +23,29 @@ EW_DEVICE void barrier_arrive_in_block(u32 barrier, u32 rank) {
         : "memory");
 }
 
+// Writes the word at the same address in block `rank` of the cluster, for `await_above`. It orders nothing else.
+EW_DEVICE void store_in_block(u32 address, u32 rank, u32 word) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "st.relaxed.cluster.shared::cluster.b32 [remote], %2; }" ::"r"(address),
+        "r"(rank), "r"(word)
+        : "memory");
+}
+
+// Waits until the word at `address` is above `floor`, and returns it.
+EW_DEVICE u32 await_above(u32 address, u32 floor) {
+    u32 word;
+    asm volatile(
+        "{ .reg .pred old;\n"
+        "WAIT: ld.relaxed.cluster.shared::cta.b32 %0, [%1];\n"
+        "setp.le.u32 old, %0, %2;\n"
+        "@old bra WAIT; }"
+        : "=&r"(word)
+        : "r"(address), "r"(floor)
+        : "memory");
+    return word;
+}
+
 // Waits for every thread of the cluster that has not exited.
 EW_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 

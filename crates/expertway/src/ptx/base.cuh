@@ -28,10 +28,13 @@ EW_DEVICE u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpLa
 
 EW_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
+EW_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 EW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Waits for the 128 threads that use barrier `id`, which must not be 0 unless they are the whole block.
 EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
+
+EW_DEVICE void sync_warp_pair(u32 id) { asm volatile("bar.sync %0, 64;" ::"r"(id) : "memory"); }
 
 // One warpgroup waits at barrier `id` until another has arrived at it.
 EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }

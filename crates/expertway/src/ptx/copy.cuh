@@ -39,6 +39,14 @@ EW_DEVICE void store_piece_if(bool wanted, void* target, uint4 v) {
                  : "memory");
 }
 
+// If `wanted`, raises a counter in global memory. Nothing waits for what it was `before` until that is used.
+EW_DEVICE void increment_if(bool wanted, u32* counter, u32& before) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xffffffff; }"
+                 : "+r"(before)
+                 : "l"(counter), "r"(static_cast<u32>(wanted))
+                 : "memory");
+}
+
 #if EW_ARCH >= 80
 // As `copy_async`, for 4 bytes, or for a zero unless the word `exists`.
 EW_DEVICE void copy_word_async(u32 target, const void* source, bool exists) {

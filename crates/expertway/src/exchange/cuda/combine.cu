@@ -1,14 +1,5 @@
 // A combine's workers: pushing terms into their sources' buffers, and summing them there.
-//
-// A token has a place for each slot, and a rank's term lies in that of the last slot that names one of its experts.
-// With fewer ranks than slots, it has a place for each rank instead.
-#include "exchange/cuda/sums.cuh"
-
-// Of the term of `rank` that ends at `slot`.
-EW_DEVICE u8* place_of(const Step& step, u8* buffer, u32 token, u32 rank, u32 slot) {
-    const u64 place = static_cast<u64>(token - step.first_token()) * step.parts.terms + step.term_place(rank, slot);
-    return buffer + step.parts.rows + place * step.parts.pitch;
-}
+#include "exchange/cuda/direct.cu"
 
 // `index` counts the tokens that this rank has received.
 EW_DEVICE void push_token(const ExchangeParams& p, Mover& mover, u8* buffer, u32 index) {
@@ -126,6 +117,7 @@ EW_DEVICE void for_each_sum(const ExchangeParams& p, const Visit& visit) {
 
 EW_DEVICE void sum_terms(const ExchangeParams& p) {
     if (p.step.team.own().failed) return spoil_sums(p);
+    if (has_direct_terms(p.step.team)) return sum_direct_terms(p);
     for_each_sum(p, [&](u32 token, u32 part, const Terms& terms, const u8* own_term) {
         if (p.step.header.carried && part == 0) sum_carried(p, token, terms, own_term);
         sum_row(p, token, terms, p.row(token), part * kPartPieces, min((part + 1) * kPartPieces, p.row_bytes / 16));

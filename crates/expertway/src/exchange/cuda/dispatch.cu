@@ -20,6 +20,8 @@ EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& sta
     const i64 id = lane < carried ? p.ids.integer(token * carried + lane) : -1;
     slot.weight = p.weights.data && lane < p.step.header.shown_slots() ? p.weights.real(token, lane) : 0.0f;
     if (lane < top_k) staged.slots[lane] = slot;
+    if (lane < top_k && p.step.header.kind == Kind::kDispatch)
+        p.step.tables.slots[token * top_k + lane].weight = slot.weight;
     if (lane < carried) staged.slots[top_k + lane] = {p.step.team.expert(id), 0, 0, slot.weight};
     if (lane == 0 && p.step.team.has_guests()) {
         *reinterpret_cast<Note*>(staged.slots + top_k + carried) = p.step.tables.notes[token];

@@ -18,7 +18,7 @@ struct Header {
     DType dtype;
     u32 width, scales, top_k, weighted, round, route, experts, carried;
     ScaleFormat scale_format;
-    u32 maker, label, batch, number, tokens;
+    u32 maker, label, batch, number, tokens, direct;
 
     EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
 };
@@ -163,6 +163,7 @@ struct ExchangeParams {
     Array rows, scales, ids, weights, counts, offsets;
     Array biases[2];
     Array destinations, carried, guest_counts, slot_rows;
+    u8** row_addresses;
     Records records;
     Style style;
     u32 row_count, row_bytes;
@@ -171,6 +172,7 @@ struct ExchangeParams {
     u32 ranking_warps;  // those that place slots
     u32 by_rank;
     u32 guest_words;  // all of `guest_counts`
+    u32 slot_count;   // all of `slot_rows`
 
     EW_DEVICE u8* row(u64 index) const {
         return rows.dtype == DType::kF8E4M3 ? rows.row<u8>(index) : reinterpret_cast<u8*>(rows.row<u16>(index));

@@ -44,6 +44,7 @@ params! {
         carried: Array,
         guest_counts: Array,
         slot_rows: Array,
+        row_addresses: u64,
         records: Records,
         style: Style,
         row_count: u32,
@@ -53,6 +54,7 @@ params! {
         ranking_warps: u32,
         by_rank: u32,
         guest_words: u32,
+        slot_count: u32,
     }
     nests Step, Array, Records, Style
 }
@@ -73,12 +75,14 @@ impl ExchangeParams {
             carried: array(operands.carried),
             guest_counts: array(operands.guest_counts),
             slot_rows: array(operands.slot_rows),
+            row_addresses: operands.row_addresses,
             guest_words: operands.guest_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
             records: operands.records,
             style: operands.style,
             row_count: operands.rows.rows as u32,
             row_bytes: operands.row_bytes() as u32,
             aligned: operands.rows.is_vector_aligned().into(),
+            slot_count: operands.slot_rows.map_or(0, |rows| (rows.rows * rows.cols) as u32),
             by_rank: operands.by_rank.into(),
             ..Self::default()
         }
@@ -94,19 +98,24 @@ pub(crate) enum ExchangeKernel {
     Push,
     /// A `Push` whose terms are yet to be summed from their slots' rows.
     PushSums,
+    /// The two ends of a direct combine's sending half, between which another kernel writes the rows.
+    Address,
+    Announce,
     Sum,
     /// A host's `Sum` that sends each term on.
     Forward,
 }
 
 impl ExchangeKernel {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 10] = [
         Self::SendGate,
         Self::ReceiveGate,
         Self::Stage,
         Self::Pull,
         Self::Push,
         Self::PushSums,
+        Self::Address,
+        Self::Announce,
         Self::Sum,
         Self::Forward,
     ];
@@ -133,6 +142,8 @@ impl Kernel for ExchangeKernel {
             Self::Pull => ("exchange/cuda/dispatch.cu", "pull_tokens"),
             Self::Push => ("exchange/cuda/combine.cu", "push_terms"),
             Self::PushSums => ("exchange/cuda/combine.cu", "push_sums"),
+            Self::Address => ("exchange/cuda/direct.cu", "address_rows"),
+            Self::Announce => ("exchange/cuda/direct.cu", "announce_rows"),
             Self::Sum => ("exchange/cuda/combine.cu", "sum_terms"),
             Self::Forward => ("exchange/cuda/combine.cu", "forward_terms"),
         };
@@ -235,6 +246,27 @@ pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
     let blocks = if padded { cuda.sms } else { (step.share(tokens) as u32).clamp(1, cuda.sms) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: BLOCK_WARPS * params.piece_bytes }, &params) }
+}
+
+/// Queues a direct combine's whole sending half, with whatever `write` queues to put the rows in their places.
+///
+/// # Safety
+/// As for [`open`].
+pub(super) unsafe fn send_directly(
+    cuda: &Cuda,
+    step: &Step,
+    operands: &Operands,
+    write: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let params = ExchangeParams::new(step, operands);
+    let blocks = params.slot_count.div_ceil(32 * BLOCK_WARPS).clamp(1, cuda.sms);
+    // SAFETY: the caller's promise.
+    unsafe {
+        open(cuda, step, Half::Send, operands)?;
+        cuda.launch(ExchangeKernel::Address, Grid { blocks, smem_bytes: 0 }, &params)?;
+        write()?;
+        cuda.launch(ExchangeKernel::Announce, Grid { blocks: 1, smem_bytes: 0 }, &params)
+    }
 }
 
 /// Cuts a row into the fewest equal pieces of which each warp can hold one.

@@ -2,26 +2,52 @@
 #pragma once
 #include "exchange/cuda/worker.cuh"
 
+// Of the term of `rank` that ends at `slot`. A token has a place for each slot, and a rank's term lies in that of the
+// last slot that names one of its experts. With fewer ranks than slots, it has a place for each rank instead.
+EW_DEVICE u8* place_of(const Step& step, u8* buffer, u32 token, u32 rank, u32 slot) {
+    const u64 place = static_cast<u64>(token - step.first_token()) * step.parts.terms + step.term_place(rank, slot);
+    return buffer + step.parts.rows + place * step.parts.pitch;
+}
+
 // The terms of one sum, in order: lane `i` has the row and the weight of term `i`.
 struct Terms {
     const uint4* row;
     float weight;
     u32 count;
 
-    // From the rows and weights of `lanes`, in the order of their keys, which differ.
-    static EW_DEVICE Terms sorted(const void* row, float weight, u32 lanes, u32 key) {
+    // For lane `i`, the one among `lanes` that is number `i` in the order of their keys, which differ.
+    static EW_DEVICE u32 order(u32 lanes, u32 key) {
         u32 position = 0, from = 0;
         for (u32 rest = lanes; rest; rest &= rest - 1) position += __shfl_sync(kAllLanes, key, lowest_lane(rest)) < key;
         for (u32 rest = lanes; rest; rest &= rest - 1) {
             if (__shfl_sync(kAllLanes, position, lowest_lane(rest)) == lane_index()) from = lowest_lane(rest);
         }
+        return from;
+    }
+
+    // From the rows and weights of `lanes`, in such an order.
+    static EW_DEVICE Terms from_lanes(const void* row, float weight, u32 lanes, u32 from) {
         const u32 count = __popc(lanes);
         return {pointer_of_lane(static_cast<const uint4*>(row), from), __shfl_sync(kAllLanes, weight, from), count};
+    }
+
+    static EW_DEVICE Terms sorted(const void* row, float weight, u32 lanes, u32 key) {
+        return from_lanes(row, weight, lanes, order(lanes, key));
     }
 
     // In the order of the lanes.
     static EW_DEVICE Terms in_order(const void* row, float weight, u32 lanes) {
         return sorted(row, weight, lanes, lane_index());
+    }
+
+    // One piece of each term from `first` on.
+    template <u32 kBatch>
+    EW_DEVICE void load(uint4 (&values)[kBatch], u32 first, u32 piece) const {
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            const uint4* source = pointer_of_lane(row, first + i);
+            if (first + i < count) values[i] = source[piece];
+        }
     }
 };
 
@@ -49,24 +75,27 @@ EW_DEVICE void sum_few(const Terms& terms, void* out, u32 pieces) {
     }
 }
 
+template <class T>
+EW_DEVICE void start_from_biases(const ExchangeParams& p, u32 token, u32 piece, float (&sums)[8]) {
+#pragma unroll
+    for (float& sum : sums) sum = 0.0f;
+#pragma unroll
+    for (const Array& bias : p.biases) {
+        if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
+    }
+}
+
 // A warp writes pieces `begin` to `end` of the sum of the token's biases and the terms.
 template <class T>
 EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
     constexpr u32 kBatch = 6;
     for (; begin < end; begin += kWarpLanes) {
         const u32 piece = min(begin + lane_index(), end - 1);
-        float sums[8] = {};
-#pragma unroll
-        for (const Array& bias : p.biases) {
-            if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
-        }
+        float sums[8];
+        start_from_biases<T>(p, token, piece, sums);
         for (u32 first = 0; first < terms.count; first += kBatch) {
             uint4 values[kBatch];
-#pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
-                const uint4* row = pointer_of_lane(terms.row, first + i);
-                if (first + i < terms.count) values[i] = row[piece];
-            }
+            terms.load(values, first, piece);
 #pragma unroll
             for (u32 i = 0; i < kBatch; ++i) {
                 if (first + i >= terms.count) break;

@@ -63,7 +63,7 @@ EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u3
 // Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`. A round is one buffer
 // of one part. Shared memory answers slowly while products run, so four rounds are under way at once: one is stored,
 // the next read back, the next staged and the last computed.
-template <class Cfg, Epilogue kKind, bool kAligned = true>
+template <class Cfg, Epilogue kKind, Target kTarget = Target::kAligned>
 EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
                           const Array& out) {
     constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
@@ -75,7 +75,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
         to[part] = kIsGated<kKind> ? Destination{out, tile.feature_tile * kBlockOutputs, p.width}
                                    : plain_destination<Cfg>(p, out, tile.feature_tile, part);
     }
-    RowFlusher<Cfg, kParts, kAligned> flusher(tile, to);
+    RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
     const u32 column = kKind == Epilogue::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
     const u32 offset = (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
@@ -108,7 +108,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
     unrolled_while<0, kRounds>([&](auto constant) {
         constexpr u32 kRound = decltype(constant)::value, kFirstRow = kRound / kParts * kRows;
         sync_warpgroup(staging.barrier);
-        flusher.read(pieces[kRound % 2], buffer(kRound));
+        read_staged<Cfg>(pieces[kRound % 2], buffer(kRound));
         if constexpr (kRound + 1 < kRounds) stage(kRound + 1);
         if constexpr (kRound > 0) write(kRound - 1);
         if constexpr (kRound + 2 < kRounds) {
@@ -137,8 +137,8 @@ EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Acc
             for (u32 i = 0; i < 16; ++i)
                 pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
             store_lines(pairs, staging.buffers + warp * kStagedStepBytes,
-                        {out, tile.first_row + first, tile.first_row + tile.rows}, output,
-                        count_between(output, p.outputs));
+                        lines_of<u16>(out, output, count_between(output, p.outputs)), tile.first_row + first,
+                        tile.first_row + tile.rows);
         }
     }
 }
@@ -189,8 +189,9 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
         store_floats<Cfg>(p, tile, acc);
     } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {
+        if (p.row_addresses) return store_rows<Cfg, Epilogue::kPlain, Target::kScattered>(p, tile, acc, staging, p.out);
         if (p.out_aligned) return store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
-        store_rows<Cfg, Epilogue::kPlain, false>(p, tile, acc, staging, p.out);
+        store_rows<Cfg, Epilogue::kPlain, Target::kUnaligned>(p, tile, acc, staging, p.out);
     } else if constexpr (kIsGradient<Cfg>) {
         const Array out = {static_cast<u16*>(p.out.data) + tile.group * p.out_group_stride, p.out.row_stride};
         if (p.out_transposed) {

@@ -1,7 +1,8 @@
 // The Hopper kernel's main loop for FP8 operands.
 //
 // A warpgroup makes two products of 64 by 128 in each step. They start afresh, and are then scaled and added in FP32.
-// While one warpgroup does that, the other has the tensor cores.
+// While one warpgroup does that, the other has the tensor cores. Where an upright tile has rows for only one warpgroup,
+// it is split: each makes one of the products.
 #pragma once
 #include "gemm/cuda/pipeline.cuh"
 #include "gemm/cuda/turns.cuh"
@@ -14,6 +15,11 @@ EW_DEVICE float load_scale(u32 scales, u32 index) { return __uint_as_float(load_
 // Which of a product's 64 lines on the M side this thread holds, with the one eight further on.
 EW_DEVICE u32 own_line() { return threadIdx.x / kWarpLanes % kWarpgroupWarps * 16 + lane_index() / 4; }
 
+// Where a warpgroup's part of a stage starts.
+struct Share {
+    u32 first_row, weight_tile;
+};
+
 // The scales of one step of an upright tile. `kSpan` outputs share one.
 template <u32 kSpan>
 struct UprightScales {
@@ -21,15 +27,15 @@ struct UprightScales {
     float weights[2 * kBlockOutputs / kSpan];
 
     template <class Cfg>
-    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, u32 warpgroup, u32 product) {
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 product) {
 #pragma unroll
         for (u32 i = 0; i < 2 && product == 0; ++i) {
-            rows[i] = load_scale(smem.row_scales(stage), warpgroup * kWarpgroupRows + own_line() + 8 * i);
+            rows[i] = load_scale(smem.row_scales(stage), share.first_row + own_line() + 8 * i);
         }
 #pragma unroll
         for (u32 line = 0; line < 2 * kBlockOutputs; line += kSpan) {
-            weights[line / kSpan] =
-                load_scale(smem.weight_scales(stage), (product * 2 * kBlockOutputs + line) / kScaleLines<Cfg>);
+            const u32 output = (share.weight_tile + product) * 2 * kBlockOutputs + line;
+            weights[line / kSpan] = load_scale(smem.weight_scales(stage), output / kScaleLines<Cfg>);
         }
     }
 
@@ -48,8 +54,8 @@ struct GradientScales {
     u32 rows_address;
 
     template <class Cfg>
-    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, u32 warpgroup, u32 product) {
-        const u32 line = (2 * warpgroup + product) * kBlockOutputs + own_line();
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 product) {
+        const u32 line = (2 * share.weight_tile + product) * kBlockOutputs + own_line();
         weights[0] = load_scale(smem.weight_scales(stage), line);
         weights[1] = load_scale(smem.weight_scales(stage), line + 8);
         rows_address = smem.row_scales(stage) + lane_index() % 4 * 16;
@@ -81,12 +87,13 @@ EW_DEVICE void multiply_slice(float* sums, u64 weights, u64 rows) {
     }
 }
 
-template <class Cfg, class Scales>
+template <class Cfg, class Scales, u32 kProducts = 2>
 EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps, u32 warpgroup) {
     static_assert(Cfg::kWide && Cfg::kTileRows == 2 * kFp8Sums, "FP8 has one size of tile");
     constexpr u32 kProductBytes = kIsUpright<Cfg> ? kWeightTileBytes : kBlockBytes;
-    const u32 own_rows = kRowsOffset<Cfg> + (kIsUpright<Cfg> ? warpgroup * kWarpgroupRows * kLineBytes : 0);
-    const u32 own_weights = kIsUpright<Cfg> ? 0 : warpgroup * kWeightTileBytes;
+    const Share share = kIsUpright<Cfg> && kProducts == 2 ? Share{warpgroup * kWarpgroupRows, 0} : Share{0, warpgroup};
+    const u32 own_rows = kRowsOffset<Cfg> + share.first_row * kLineBytes,
+              own_weights = share.weight_tile * kWeightTileBytes;
     float sums[kFp8Sums];
 #pragma unroll
     for (u32 i = 0; i < kFp8Sums; ++i) acc[0][i] = acc[1][i] = sums[i] = 0.0f;
@@ -105,7 +112,7 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
         if constexpr (!kWaitsAhead) await(cursor);
         Scales scales;
 #pragma unroll
-        for (u32 product = 0; product < 2; ++product) {
+        for (u32 product = 0; product < kProducts; ++product) {
             const u64 own = weights + product * kProductBytes / 16;
             pin_accumulators<kFp8Sums>(sums);
             Alternation::take(warpgroup);
@@ -115,8 +122,8 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
             for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
             wgmma_close_group();
             Alternation::pass(warpgroup);
-            scales.load(smem, cursor.stage, warpgroup, product);
-            if (kWaitsAhead && product == 1 && step + 1 < steps) {
+            scales.load(smem, cursor.stage, share, product);
+            if (kWaitsAhead && product + 1 == kProducts && step + 1 < steps) {
                 Cursor<Cfg> next = cursor;
                 next.next();
                 await(next);
@@ -124,35 +131,22 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
             // Upright scales are all in registers by now, so the stage can go before the last additions.
-            if (product == 1 && kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+            if (product + 1 == kProducts && kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
             scales.add(acc[product], sums);
         }
         if constexpr (!kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
     }
 }
 
-template <class Cfg>
+template <class Cfg, u32 kProducts = 2>
 EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,
                             u32 warpgroup) {
     if constexpr (kIsUpright<Cfg>) {
         if (p.coarse_scales)
-            return multiply_scaled<Cfg, UprightScales<kBlockOutputs>>(acc, smem, cursor, steps, warpgroup);
-        multiply_scaled<Cfg, UprightScales<kScaleLines<Cfg>>>(acc, smem, cursor, steps, warpgroup);
+            return multiply_scaled<Cfg, UprightScales<kBlockOutputs>, kProducts>(acc, smem, cursor, steps, warpgroup);
+        multiply_scaled<Cfg, UprightScales<kScaleLines<Cfg>>, kProducts>(acc, smem, cursor, steps, warpgroup);
     } else {
         if (p.coarse_scales) return multiply_scaled<Cfg, GradientScales<true>>(acc, smem, cursor, steps, warpgroup);
         multiply_scaled<Cfg, GradientScales<false>>(acc, smem, cursor, steps, warpgroup);
-    }
-}
-
-// For the second warpgroup, when it has none of an upright tile's rows.
-template <class Cfg>
-EW_DEVICE void pass_stages(Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps) {
-#pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, cursor.next()) {
-        barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        // A lane that fell a whole phase behind would wait for ever.
-        __syncwarp();
-        for (u32 product = 0; product < 2; ++product) Alternation::take(1), Alternation::pass(1);
-        release<Cfg>(smem.drained(cursor.stage));
     }
 }

@@ -21,7 +21,8 @@ template <Gate kGate>
 EW_DEVICE float gated(const GateParams& p, float gate, float up) {
     if (kGate == Gate::kSwiglu) return gate * sigmoid_base2(gate * p.slope) * up;
     const float g = at_most(gate, p.gate_limit);
-    const float fraction =
-        kGate == Gate::kErf ? 0.5f * erfcf(g * -0.70710678f) : sigmoid_base2(g * fmaf(p.cubic * g, g, p.slope));
+    // Zero times an infinite gate would be NaN.
+    const float slope = p.cubic ? fmaf(p.cubic * g, g, p.slope) : p.slope;
+    const float fraction = kGate == Gate::kErf ? 0.5f * erfcf(g * -0.70710678f) : sigmoid_base2(g * slope);
     return at_most(g * fraction, p.result_limit) * (at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset);
 }

@@ -15,6 +15,7 @@
 #include "packed/decode.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/e4m3.cuh"
+#include "ptx/stream.cuh"
 #include "ptx/tma.cuh"
 
 constexpr u32 kBlockOutputs = 64;
@@ -69,7 +70,8 @@ struct GemmParams {
     u64 group_stride;
     const u8* x;
     const u32* token_of_row;
-    const Band* extents;  // for a gradient with more than one group
+    u8* const* row_addresses;  // if given, plain 16-bit results go to these and not to `out`; a null one is left out
+    const Band* extents;       // for a gradient with more than one group
     u64 out_group_stride;
     ScaleArray weight_scales;
     ScaleArray row_scales;
@@ -96,6 +98,12 @@ struct GemmParams {
     Epilogue epilogue;
     u32 splits;
 };
+
+// The L2 policy for a tile's weights. Off 256-byte boundaries, an early eviction has some of them fetched twice.
+EW_DEVICE u64 weight_policy(const GemmParams& p, bool sole_reader, bool is_packed) {
+    const bool is_aligned = is_packed || (reinterpret_cast<u64>(p.weights) | p.weight_stride) % 256 == 0;
+    return sole_reader && is_aligned ? evict_first() : evict_normal();
+}
 
 template <class Cfg>
 constexpr bool kIsFp8 = kElementBytes<typename Cfg::Element> == 1;

@@ -68,6 +68,7 @@ template <class Cfg>
 EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
     // A gradient's rows are features, which seldom leave a tile short.
     constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kRowStep;
+    prefetch_addresses<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
     if constexpr (kIsFp8<Cfg>) {
         multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
@@ -86,14 +87,19 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor
 
 template <class Cfg>
 EW_DEVICE void run_upright_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
-    Tile& tile = task.tile;
-    if (tile.rows <= warpgroup * kWarpgroupRows) return pass_stages(smem, cursor, task.steps);
+    prefetch_addresses<Cfg>(p, task.tile);
+    UprightTile tile = {task.tile, task.tile.rows <= kWarpgroupRows};
     Accumulators<Cfg> acc;
-    multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
-    const u32 warp = warp_index();
-    if (tile.rows <= warp * kRowStep) return;
-    tile.first_row += warp * kRowStep;
-    tile.rows -= warp * kRowStep;
+    if (tile.is_split) {
+        multiply_fp8<Cfg, 1>(p, acc, smem, cursor, task.steps, warpgroup);
+    } else {
+        multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
+    }
+    const u32 warp = warp_index(), earlier_rows = (tile.is_split ? warp % kWarpgroupWarps : warp) * kRowStep;
+    if (tile.rows <= earlier_rows) return;
+    tile.first_row += earlier_rows;
+    tile.rows -= earlier_rows;
+    tile.feature_tile += tile.is_split * warpgroup;
     store_upright<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
 }
 
@@ -142,6 +148,7 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.turn(g), kWarpgroupWarps);
         publish_barriers();
     }
+    if (threadIdx.x < 2 * Cfg::kStages) store_shared_word(smem.claim(threadIdx.x), 0);
     if constexpr (Cfg::kPaired) {
         sync_cluster();
     } else {

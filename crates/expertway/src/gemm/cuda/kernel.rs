@@ -20,6 +20,7 @@ use crate::{
 params! {
     pub(super) struct Schedule {
         pub table: BandTable,
+        pub claims: u64,
         pub rows: u32,
         pub feature_tiles: u32,
         pub dense_groups: u32,
@@ -71,6 +72,7 @@ params! {
         pub(super) group_stride: u64,
         pub(super) x: u64,
         pub(super) token_of_row: u64,
+        pub(super) row_addresses: u64,
         pub(super) extents: u64,
         pub(super) out_group_stride: u64,
         pub(super) weight_scales: ScaleArray,

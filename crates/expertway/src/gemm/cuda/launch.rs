@@ -29,15 +29,27 @@ pub(crate) struct Gemm {
     pub out: Matrix,
     /// What 16-bit values are rounded to.
     pub dtype: DType,
-    /// Whether the table and the weights are written before the previous kernel lets this one start.
-    pub starts_early: bool,
+    /// Whether it follows another product with the same table. That and the weights are then written before it starts.
+    pub second: bool,
     /// Stand for the table and the gather, if there are any.
     pub slots: Slots,
+    /// Unless 0, `u64[rows]`: where each result row goes in place of `out`, or 0. Only a staged plan takes these.
+    pub row_addresses: u64,
 }
 
 impl Gemm {
     pub fn new(plan: Plan, table: BandTable, product: Product, (out, dtype): (Matrix, DType)) -> Self {
-        Self { plan, table, reorder: None, product, out, dtype, starts_early: false, slots: Slots::default() }
+        Self {
+            plan,
+            table,
+            reorder: None,
+            product,
+            out,
+            dtype,
+            second: false,
+            slots: Slots::default(),
+            row_addresses: 0,
+        }
     }
 
     pub fn kernel(&self) -> GemmKernel {
@@ -80,6 +92,7 @@ impl Gemm {
             group_stride: (weights.group_stride * weights.dtype.bytes()) as u64,
             x: x.address as u64,
             token_of_row: product.gather.map_or(0, |gather| gather.address as u64),
+            row_addresses: self.row_addresses,
             weight_scales: weights.scales.into(),
             row_scales: product.x_scales.into(),
             out_scales: product.cast.map(|(scales, _)| scales).into(),
@@ -91,7 +104,13 @@ impl Gemm {
                 .map(Array::from)
                 .unwrap_or_default(),
             out: out.into(),
-            schedule: Schedule { table: *table, rows: out.rows as u32, feature_tiles, dense_groups: 1 },
+            schedule: Schedule {
+                table: *table,
+                claims: table.claims(self.second),
+                rows: out.rows as u32,
+                feature_tiles,
+                dense_groups: 1,
+            },
             gate: projection.activation.unwrap_or_default().into(),
             rule: product.cast.map(|(_, rule)| rule).unwrap_or_default(),
             x_row_bytes: (x.row_stride * x.dtype.bytes()) as u32,
@@ -104,7 +123,7 @@ impl Gemm {
             rounds_to_bf16: (*dtype == DType::BF16).into(),
             slots: self.slots,
             epilogue: Epilogue::of(product, out.dtype) as u32,
-            starts_early: self.starts_early.into(),
+            starts_early: self.second.into(),
             ..GemmParams::default()
         }
     }
@@ -120,7 +139,7 @@ fn has_coarse_scales(projection: &Projection) -> bool {
 /// # Safety
 /// As for [`Gemm::launch`].
 pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
-    let (plan, Schedule { table, rows, feature_tiles, dense_groups }) = (kernel.plan, params.schedule);
+    let (plan, Schedule { table, rows, feature_tiles, dense_groups, .. }) = (kernel.plan, params.schedule);
     let row_tiles = match params.slots.count {
         0 => u64::from(table.entries) * u64::from(table.tile_rows / plan.row_span()),
         slots => slots.into(),

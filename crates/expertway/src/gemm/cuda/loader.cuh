@@ -1,7 +1,7 @@
 // The Hopper kernel's loader warpgroup.
 #pragma once
+#include "gemm/cuda/claims.cuh"
 #include "gemm/cuda/codes.cuh"
-#include "gemm/cuda/pipeline.cuh"
 #include "gemm/cuda/rows.cuh"
 
 // A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest steps.
@@ -18,7 +18,7 @@ struct BoxCopier {
         const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : (tile.rows + kRowStride - 1 - first_row) / kRowStride;
         // In a cluster, as many bytes of weights come from the same warp of the other block.
         bytes = (warp < kWeightBoxes ? kBlocks * kBoxBytes : 0) + row_boxes * Cfg::kBoxRows * kLineBytes;
-        policy = tile.sole_reader ? evict_first() : evict_normal();
+        policy = weight_policy(p, tile.sole_reader, kIsPacked<Cfg>);
     }
 
     // Past the end of the inputs, a copy gives zeros.
@@ -110,13 +110,13 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     Cursor<Cfg> cursor;
     for (Work<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
-        // Low-bit weights have more stages to hide this load behind, and no registers to spare for its result.
-        if constexpr (!kIsPacked<Cfg>) work.advance(p.schedule, 1);
+        if constexpr (!Cfg::kWide) work.advance(p.schedule, 1);
         const Extent<Cfg> extent(p, tile.group);
         ScaleCopier<Cfg> scales(p, tile);
         const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
+        Claim<Cfg> claim;
         if constexpr (Cfg::kWide) post_task(smem, cursor, {tile, extent.steps()});
 #pragma unroll 1
         for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
@@ -129,8 +129,9 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), step);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
+            if constexpr (Cfg::kWide) claim.at_step(p.schedule, step, extent.steps());
         }
-        if constexpr (kIsPacked<Cfg>) work.advance(p.schedule, 1);
+        if constexpr (Cfg::kWide) work.move_to(p.schedule, claim.next(p.schedule, smem, cursor, work.index));
     }
     if constexpr (Cfg::kWide) {
         // An empty stage, whose task has no rows, ends the work.

@@ -98,7 +98,7 @@ fn lay_out(
     let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
     let plan = thin_plan(cuda, product, rows).unwrap_or_else(staged);
     let table = match product.counts {
-        Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, weights.groups),
+        Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, weights.groups).banded_for(cuda, plan),
         None => BandTable::dense(plan.row_span(), rows),
     };
     (plan, table, RowCast::insert(plan, product, scratch), ReorderParams::insert(product, table, scratch))

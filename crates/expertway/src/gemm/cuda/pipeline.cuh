@@ -24,7 +24,8 @@ struct Smem {
     static constexpr u32 kScales = kStaging + kMathWarpgroups * kStagingBytes<Cfg>;
     static constexpr u32 kScaleBytes = kIsFp8<Cfg> ? kStageBytes<Cfg> / kLineBytes * 4 : 0;
     static constexpr u32 kTasks = kScales + Cfg::kStages * kScaleBytes;
-    static constexpr u32 kBarriers = kTasks + Cfg::kStages * 16;
+    static constexpr u32 kClaims = kTasks + Cfg::kStages * 16;
+    static constexpr u32 kBarriers = kClaims + Cfg::kStages * 8;
     static_assert(kBarriers + (2 * Cfg::kStages + kMathWarpgroups) * 8 == Cfg::kSmemBytes,
                   "plan and kernel disagree on shared memory");
     u32 base;
@@ -35,6 +36,7 @@ struct Smem {
     EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
     EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileRows * 4; }
     EW_DEVICE u32 task(u32 s) const { return base + kTasks + s * 16; }
+    EW_DEVICE u32 claim(u32 place) const { return base + kClaims + place * 4; }
     EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
     EW_DEVICE u32 drained(u32 s) const { return filled(Cfg::kStages + s); }
     EW_DEVICE u32 turn(u32 warpgroup) const { return filled(2 * Cfg::kStages + warpgroup); }
@@ -64,9 +66,13 @@ struct Work {
 
     EW_DEVICE Work(const Schedule& schedule, u32 skipped) : index(blockIdx.x / kBlocks) { advance(schedule, skipped); }
 
-    EW_DEVICE void advance(const Schedule& schedule, u32 tiles) {
-        index += tiles * (gridDim.x / kBlocks);
+    EW_DEVICE void move_to(const Schedule& schedule, u32 tile) {
+        index = tile;
         band = schedule.band<kRows, kIsGradient<Cfg>>(index);
+    }
+
+    EW_DEVICE void advance(const Schedule& schedule, u32 tiles) {
+        move_to(schedule, index + tiles * (gridDim.x / kBlocks));
     }
 
     // The shuffle tells the compiler that a branch on this cannot diverge.

@@ -11,8 +11,8 @@ pub(super) const TILE_OUTPUTS: u32 = 128;
 pub(super) const LINE_BYTES: u32 = 128;
 /// The Hopper kernel's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
-/// What tells its warpgroups which tile a stage starts.
-const TASK_BYTES: u32 = 16;
+/// What tells its loaders, and then its other warpgroups, which tile a stage starts.
+const TASK_BYTES: u32 = 8 + 16;
 /// What the system keeps of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1024;
 /// The rows of a tile in the plan for few rows per group, which spends its shared memory on weights in flight.

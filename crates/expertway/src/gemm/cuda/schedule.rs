@@ -2,6 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
+use super::plan::Plan;
 use crate::{
     cuda::{
         Cuda, Grid, Scratch,
@@ -17,12 +18,15 @@ use crate::{
 const BAND_BYTES: usize = 16;
 /// A group's extent is one band of all its rows.
 pub(super) const EXTENT_BYTES: usize = BAND_BYTES;
+const MOST_BAND_TILES: u32 = 16;
 
 params! {
     pub(crate) struct BandTable {
         bands: u64,
+        claims: u64,
         pub entries: u32,
         pub tile_rows: u32,
+        band_tiles: u32,
     }
 }
 
@@ -30,12 +34,24 @@ impl BandTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
     pub fn reserve(scratch: &mut Scratch, tile_rows: u32, rows: usize, groups: usize) -> Self {
         let entries = most_tiles(rows, groups, tile_rows);
-        Self { bands: scratch.take(entries * BAND_BYTES), entries: entries as u32, tile_rows }
+        let (bands, claims) = (scratch.take(entries * BAND_BYTES), scratch.take(2 * size_of::<u32>()));
+        Self { bands, claims, entries: entries as u32, tile_rows, band_tiles: MOST_BAND_TILES }
+    }
+
+    /// With bands so high that the tiles which run together form a square, and so read the fewest rows and weights.
+    pub fn banded_for(self, cuda: &Cuda, plan: Plan) -> Self {
+        let clusters = plan.resident_blocks(cuda.info(), cuda.sms) / plan.cluster_blocks();
+        Self { band_tiles: (clusters * plan.output_span() / plan.row_span()).isqrt().clamp(2, MOST_BAND_TILES), ..self }
     }
 
     /// One group, which needs no memory.
     pub fn dense(tile_rows: u32, rows: usize) -> Self {
-        Self { bands: 0, entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows }
+        Self { bands: 0, claims: 0, entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows, band_tiles: 0 }
+    }
+
+    /// The counter by which the table's first or `second` product hands out its tiles. A dense one has none.
+    pub(super) fn claims(&self, second: bool) -> u64 {
+        if self.claims == 0 { 0 } else { self.claims + u64::from(second) * size_of::<u32>() as u64 }
     }
 }
 

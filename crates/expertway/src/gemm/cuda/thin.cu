@@ -79,8 +79,8 @@ EW_DEVICE void thin_gemm(const GemmParams& p) {
 
     const u32 output = tile.first_output(p, lane / kThinBlockOutputs) + lane % kThinBlockOutputs;
     const u32 nearest = min(output, p.outputs - 1);
-    const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, nearest) : 1.0f;
-    const float bias = p.bias.data ? p.bias.real(tile.group, nearest) : -0.0f;
+    const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
+    const float bias = p.bias.data ? p.bias.real<true>(tile.group, nearest) : -0.0f;
     ThinSums sums = {};
     if constexpr (kIsPacked<Cfg>) {
         multiply_thin<ThinCodes<Cfg>>(p, tile, split, sums);

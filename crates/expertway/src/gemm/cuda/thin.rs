@@ -71,6 +71,12 @@ impl Thin {
         self.groups.min(self.rows)
     }
 
+    /// The mean number that have rows, if each row picks one at random.
+    fn likely_groups(&self) -> f64 {
+        let groups = self.groups as f64;
+        groups * (1.0 - (1.0 - 1.0 / groups).powi(self.rows as i32))
+    }
+
     /// The warps that share a tile's inputs, and the outputs that a block then takes.
     pub fn split(&self, gpu: &GpuInfo) -> (u32, u32) {
         let tiles = self.used_groups() * self.outputs.div_ceil(TILE_OUTPUTS);
@@ -78,7 +84,9 @@ impl Thin {
         let tile_bytes = TILE_OUTPUTS * self.inputs * self.main_loop.weight_bits() / 8;
         let choices = || (0..=BLOCK_WARPS.ilog2()).map(|power| 1 << power);
         let in_one_wave = choices().rfind(|splits| tiles * splits <= wave);
-        let fills = |&splits: &usize| splits == BLOCK_WARPS as usize || 10 * tiles * splits >= 7 * wave;
+        let likely_tiles = self.likely_groups() * self.outputs.div_ceil(TILE_OUTPUTS) as f64;
+        let fills =
+            |&splits: &usize| splits == BLOCK_WARPS as usize || likely_tiles * splits as f64 >= 0.7 * wave as f64;
         let is_enough = |&splits: &usize| tiles * splits >= WAVES * wave || tile_bytes < 2 * splits * WARP_BYTES;
         let splits = in_one_wave.filter(fills).or(choices().find(is_enough)).map_or(BLOCK_WARPS, |n| n as u32);
         (splits, BLOCK_WARPS / splits * TILE_OUTPUTS as u32)
@@ -129,6 +137,7 @@ mod tests {
         let splits = |rows, sizes| layer(INT4, rows, sizes).map(|thin| thin.split(&gpu(90)).0);
         assert_eq!(splits(8, [1024, 512, 32]), [4, 4]);
         assert_eq!(splits(8, [7168, 2048, 32]), [2, 1]);
+        assert_eq!(splits(8, [4096, 14336, 8]), [2, 4], "eight rows seldom use all of eight groups");
         assert_eq!(splits(32, [7168, 2048, 32]), [4, 2]);
         assert_eq!(splits(128, [2048, 768, 128]), [2, 1]);
     }

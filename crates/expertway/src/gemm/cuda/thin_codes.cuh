@@ -27,7 +27,8 @@ struct ThinCodes {
     const u8* scales;
     u64 policy;
 
-    EW_DEVICE ThinCodes(const GemmParams& params, const ThinTile& tile) : p(params), policy(tile.policy()) {
+    EW_DEVICE ThinCodes(const GemmParams& params, const ThinTile& tile)
+        : p(params), policy(weight_policy(p, tile.sole_reader, true)) {
 #pragma unroll
         for (u32 i = 0; i < kThinStrips; ++i) {
             const u64 steps = u64{tile.output(p, i) / kStripOutputs} * p.packed.steps;
@@ -44,7 +45,7 @@ struct ThinCodes {
 
     EW_DEVICE u32 load_scale(const u8* source) const {
         const bool is_wide = kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32;
-        return is_wide ? *reinterpret_cast<const u32*>(source) : *reinterpret_cast<const u16*>(source);
+        return is_wide ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
     }
 
     // A step past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.

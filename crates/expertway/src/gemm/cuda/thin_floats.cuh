@@ -17,7 +17,8 @@ struct ThinLines {
     const u8* lines[kThinStrips];
     u64 policy;
 
-    EW_DEVICE ThinLines(const GemmParams& params, const ThinTile& tile) : p(params), policy(tile.policy()) {
+    EW_DEVICE ThinLines(const GemmParams& params, const ThinTile& tile)
+        : p(params), policy(weight_policy(p, tile.sole_reader, false)) {
 #pragma unroll
         for (u32 i = 0; i < kThinStrips; ++i) lines[i] = tile.weights(p) + tile.output(p, i) * p.weight_stride;
     }
@@ -87,7 +88,7 @@ struct ThinFp8 : ThinLines<1> {
 
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
         load_lines(weights.words, chunk);
-        weights.scale = weight_scales[chunk * p.weight_scales.step_stride];
+        weights.scale = __ldcg(weight_scales + chunk * p.weight_scales.step_stride);
     }
 
     // Replaces this lane's inputs by their codes, as FP16, and returns their scale.

@@ -6,7 +6,6 @@
 #pragma once
 #include "gemm/cuda/gemm.cuh"
 #include "ptx/mma.cuh"
-#include "ptx/stream.cuh"
 
 constexpr u32 kThinRows = 8;
 constexpr u32 kThinBlockOutputs = 2 * kStripOutputs;
@@ -34,5 +33,4 @@ struct ThinTile : Tile {
     }
 
     EW_DEVICE const u8* weights(const GemmParams& p) const { return p.weights + group * p.group_stride; }
-    EW_DEVICE u64 policy() const { return sole_reader ? evict_first() : evict_normal(); }
 };

@@ -1,4 +1,5 @@
-// How the two math warpgroups of a wide plan share the tensor cores. Barriers 1 and 2 are those of their epilogues.
+// How the two math warpgroups of a wide plan share the tensor cores. Barriers 1, 2 and 6 to 9 are those of their
+// epilogues.
 #pragma once
 #include "ptx/base.cuh"
 

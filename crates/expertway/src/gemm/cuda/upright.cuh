@@ -8,13 +8,33 @@
 
 constexpr u32 kBlockValues = 32, kBlockPairs = kBlockValues / 2;
 
+// A warp's rows of a tile. If that is split, it has only `acc[0]`, and the same warp of the other warpgroup has the
+// rest.
+struct UprightTile : Tile {
+    bool is_split;
+};
+
+// The greater of this lane's `magnitude` and that of the same row in the other half of a split tile. They meet in the
+// padding of the two warps' buffers.
+EW_DEVICE float with_other_half(float magnitude, u32 row, u32 buffer) {
+    constexpr u32 kFirstBarrier = 6, kWarps = kWarpgroupThreads / kWarpLanes, kDistance = kWarps * kStagedStepBytes;
+    const u32 warp = warp_index(), own = buffer + row * kStagingPitch + kLineBytes;
+    if (lane_index() % 4 < 2) store_shared_word(own, __float_as_uint(magnitude));
+    sync_warp_pair(kFirstBarrier + warp % kWarps);
+    const u32 other = load_shared_word(warp < kWarps ? own + kDistance : own - kDistance);
+    sync_warp_pair(kFirstBarrier + warp % kWarps);
+    return fmaxf(magnitude, __uint_as_float(other));
+}
+
 EW_DEVICE u32 column_in_block(u32 value) { return value / 4 * 8 + lane_index() % 4 * 2 + value % 2; }
 
 // Calls `visit(value, row, output)` for each accumulator.
 template <class Cfg, class Visit>
-EW_DEVICE void for_each_value(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, const Visit& visit) {
+EW_DEVICE void for_each_value(const GemmParams& p, const UprightTile& tile, Accumulators<Cfg>& acc,
+                              const Visit& visit) {
 #pragma unroll
     for (u32 block = 0; block < 4; ++block) {
+        if (block == 2 && tile.is_split) break;
         const u32 first = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
 #pragma unroll
         for (u32 i = 0; i < kBlockValues; ++i) {
@@ -42,10 +62,13 @@ EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
     }
 }
 
-// Casts 128 activations of each row, from `first_column` on, to E4M3.
+// Casts 128 activations of each row, from `first_column` on, to E4M3. Of those that are `shared` with another warp,
+// this one has 64.
 template <class T>
-EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const u32* pairs, u32 first_column, u32 buffer) {
-    const u32 columns = count_between(first_column, p.width);
+EW_DEVICE void store_cast(const GemmParams& p, const UprightTile& tile, const u32* pairs, u32 first_column, bool shared,
+                          u32 buffer) {
+    const u32 end = shared ? min(first_column + kBlockOutputs, p.width) : p.width,
+              columns = count_between(first_column, end);
     u32 own[2][kBlockPairs];  // by row
 #pragma unroll
     for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = pairs[i];
@@ -56,9 +79,10 @@ EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const u32* pair
     // A quad's lanes `0` and `1` each work out one row's scale.
     const float magnitudes[2] = {greatest_in_quad<T, kBlockPairs>(own[0]), greatest_in_quad<T, kBlockPairs>(own[1])};
     const u32 row = lane_index() / 4 + lane_index() % 2 * 8;
-    float scale;
-    const float multiplier = scaling(p.rule, lane_index() % 2 ? magnitudes[1] : magnitudes[0], scale);
-    if (lane_index() % 4 < 2 && row < tile.rows && columns) {
+    float scale, magnitude = lane_index() % 2 ? magnitudes[1] : magnitudes[0];
+    if (shared) magnitude = with_other_half(magnitude, row, buffer);
+    const float multiplier = scaling(p.rule, magnitude, scale);
+    if (lane_index() % 4 < 2 && row < tile.rows && columns && first_column % kScaleInputs == 0) {
         p.out_scales.of_row(tile.first_row + row)[first_column / kScaleInputs * p.out_scales.step_stride] = scale;
     }
     const float multipliers[2] = {__shfl_sync(kAllLanes, multiplier, 0, 4), __shfl_sync(kAllLanes, multiplier, 1, 4)};
@@ -71,11 +95,10 @@ EW_DEVICE void store_cast(const GemmParams& p, const Tile& tile, const u32* pair
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, words + 4 * i);
     // Each word of a staged piece has two of its first eight codes, and then two of its last eight.
-    flush_lines<true>(buffer, {p.out.row<u8>(tile.first_row) + first_column, p.out.row_stride, tile.rows, columns},
-                      [](uint4 v) {
-                          return make_uint4(__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410),
-                                            __byte_perm(v.x, v.y, 0x7632), __byte_perm(v.z, v.w, 0x7632));
-                      });
+    flush_lines<true>(buffer, lines_of<u8>(p.out, tile.first_row, tile.rows), first_column, end, [](uint4 v) {
+        return make_uint4(__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410), __byte_perm(v.x, v.y, 0x7632),
+                          __byte_perm(v.z, v.w, 0x7632));
+    });
 }
 
 // A thread's activations in one tile of weights.
@@ -93,9 +116,12 @@ EW_DEVICE void activate(const GemmParams& p, const Accumulators<Cfg>& acc, u32 f
 }
 
 template <class Cfg, class T>
-EW_DEVICE void store_activations(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+EW_DEVICE void store_activations(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc,
+                                 u32 buffer) {
 #pragma unroll
     for (u32 first = 0; first < 2 * kTileValues<Cfg>; first += 2 * kBlockValues) {
+        if (first && tile.is_split) break;
+        const bool shared = kIsGated<Cfg::kEpilogue> && tile.is_split;
         const u32 first_column = 2 * (tile.feature_tile * kTileValues<Cfg> + first);
         u32 pairs[2 * kBlockPairs];
         if (is_plain_swiglu<Cfg, Cfg::kEpilogue>(p)) {
@@ -104,36 +130,44 @@ EW_DEVICE void store_activations(const GemmParams& p, const Tile& tile, const Ac
             activate<Cfg, T, Cfg::kGate>(p, acc, first, pairs);
         }
         if (p.out_scales.data) {
-            store_cast<T>(p, tile, pairs, first_column, buffer);
+            store_cast<T>(p, tile, pairs, first_column, shared, buffer);
             continue;
         }
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) {
-            const Destination to = {p.out, first_column + block * kBlockOutputs, p.width};
-            store_lines(pairs + block * kBlockPairs, buffer, to, tile.first_row, tile.rows);
+            if (block && shared) break;
+            store_lines(pairs + block * kBlockPairs, buffer, lines_of<u16>(p.out, tile.first_row, tile.rows),
+                        first_column + block * kBlockOutputs, p.width);
         }
     }
 }
 
-template <class Cfg, class T, bool kAligned>
-EW_DEVICE void store_sums(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+template <class Cfg, class T, bool kAligned, class Lines>
+EW_DEVICE void store_sums(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc, u32 buffer,
+                          const Lines& lines) {
 #pragma unroll
     for (u32 block = 0; block < 4; ++block) {
+        if (block == 2 && tile.is_split) break;
         const float* values = &acc[block / 2][block % 2 * kBlockValues];
         u32 pairs[kBlockPairs];
 #pragma unroll
         for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
         const Destination to = plain_destination<Cfg>(p, p.kept, tile.feature_tile + block / 2, block % 2);
-        store_lines<kAligned>(pairs, buffer, to, tile.first_row, tile.rows);
+        store_lines<kAligned>(pairs, buffer, lines, to.first_column, to.end_column);
     }
 }
 
 template <class Cfg, class T>
-EW_DEVICE void store_rounded(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+EW_DEVICE void store_rounded(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+    const StridedLines lines = lines_of<u16>(p.kept, tile.first_row, tile.rows);
     if constexpr (!kGathers<Cfg>) {
-        if (!p.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer);
+        if (p.row_addresses) {
+            return store_sums<Cfg, T, true>(p, tile, acc, buffer,
+                                            ScatteredLines(p.row_addresses + tile.first_row, tile.rows));
+        }
+        if (!p.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
     }
-    if (p.kept.data) store_sums<Cfg, T, true>(p, tile, acc, buffer);
+    if (p.kept.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
     // Gradients, which alone are E5M2, meet no activation.
     if constexpr (kGathers<Cfg> && !kIsE5M2<typename Cfg::Element>) {
         if (p.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
@@ -142,7 +176,7 @@ EW_DEVICE void store_rounded(const GemmParams& p, const Tile& tile, const Accumu
 
 // `tile` starts at the warp's first row, and `buffer` is its own `kStagedStepBytes`.
 template <class Cfg>
-EW_DEVICE void store_upright(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 buffer) {
+EW_DEVICE void store_upright(const GemmParams& p, const UprightTile& tile, Accumulators<Cfg>& acc, u32 buffer) {
     if (p.bias.data) {
         for_each_value<Cfg>(p, tile, acc, [&](float& value, u32, u32 output) {
             value += p.bias.real(tile.group, min(output, p.outputs - 1));

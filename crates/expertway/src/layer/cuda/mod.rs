@@ -24,14 +24,14 @@ use crate::{
 };
 
 /// A call's launches but the last, with their intermediate results in scratch memory.
-struct Steps {
+pub(super) struct Steps {
     cast: Option<RowCast>,
     sort: Option<Sort>,
     /// Writes `[rows, intermediate]`, sorted by expert.
     gate_up: Gemm,
     /// Writes `[rows, hidden]`, in the same order.
-    down: Gemm,
-    row_of_slot: Matrix,
+    pub down: Gemm,
+    pub row_of_slot: Matrix,
 }
 
 impl Steps {
@@ -39,7 +39,7 @@ impl Steps {
     /// keeps just one from being thin.
     fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
-        let sort = Sort::lay_out(cuda, layer, plan.row_span().max(down_plan.row_span()), scratch);
+        let sort = Sort::lay_out(cuda, layer, if plan.thin { down_plan } else { plan }, scratch);
         let (table, address) = (sort.params.table, sort.params.token_of_row as usize);
         let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
         let fp8 = plan.multiplies_fp8().then(|| fp8_rows(scratch, rows, width, false));
@@ -49,11 +49,17 @@ impl Steps {
         let cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
         let mut first = Product { x_scales: layer.x_scales, gather, cast, ..Product::new(layer.x, layer.gate_up) };
         let mut second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
-        let (cast, out) = (RowCast::insert(plan, &mut first, scratch), scratch.matrix(dtype, rows, layer.x.cols));
+        let cast = RowCast::insert(plan, &mut first, scratch);
+        let out = Matrix { rows, ..scratch.matrix(dtype, if layer.scatters { 0 } else { rows }, layer.x.cols) };
+        let row_addresses = if layer.scatters { scratch.take(rows * size_of::<u64>()) } else { 0 };
         let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
         let mut gate_up = Gemm { reorder: reorder[0], ..Gemm::new(plan, table, first, (activated, dtype)) };
-        let mut down =
-            Gemm { reorder: reorder[1], starts_early: true, ..Gemm::new(down_plan, table, second, (out, dtype)) };
+        let mut down = Gemm {
+            reorder: reorder[1],
+            second: true,
+            row_addresses,
+            ..Gemm::new(down_plan, table, second, (out, dtype))
+        };
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
         let sorts_itself =
             [gate_up, down].iter().all(|gemm| gemm.plan.thin && gemm.reorder.is_none()) && layer.slots() <= Slots::MOST;
@@ -70,6 +76,38 @@ impl Steps {
         let gemms = [self.gate_up, self.down].into_iter().flat_map(|gemm| gemm.sources());
         let others = [SortKernel::Count.source(), SortKernel::Sort.source(), sum];
         gemms.chain(others).chain(self.cast.map(|cast| cast.source())).collect()
+    }
+
+    /// Queues all that comes before the products.
+    ///
+    /// # Safety
+    /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
+    /// has run the call.
+    pub unsafe fn start(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<Self> {
+        let steps = Self::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
+        if layer.x.rows == 0 {
+            return Ok(steps);
+        }
+        if [steps.gate_up, steps.down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
+            // Left to the launches, they would be compiled one after another.
+            cuda.load(&steps.sources())?;
+        }
+        // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
+        unsafe {
+            steps.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
+            steps.sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
+        }
+        Ok(steps)
+    }
+
+    /// # Safety
+    /// As for [`Self::start`]. Any addresses of rows must be written by then.
+    pub unsafe fn multiply(&self, cuda: &Cuda) -> Result<()> {
+        if self.row_of_slot.rows == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.gate_up.launch(cuda).and_then(|()| self.down.launch(cuda)) }
     }
 }
 
@@ -95,39 +133,14 @@ pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
     [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()
 }
 
-/// All but the sum. Returns the experts' results, and each slot's row of them.
-///
 /// # Safety
-/// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
-/// run the call.
-pub(super) unsafe fn run_experts(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<[Matrix; 2]> {
-    let steps = Steps::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
-    let Steps { cast, sort, gate_up, down, row_of_slot } = &steps;
-    let results = [down.out, *row_of_slot];
-    if layer.x.rows == 0 {
-        return Ok(results);
-    }
-    if [gate_up, down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
-        // Left to the launches, they would be compiled one after another.
-        cuda.load(&steps.sources())?;
-    }
-    // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
-    unsafe {
-        cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
-        sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
-        gate_up.launch(cuda)?;
-        down.launch(cuda)?;
-    }
-    Ok(results)
-}
-
-/// # Safety
-/// As for [`run_experts`], and likewise for `out`.
+/// As for [`Steps::start`], and likewise for `out`.
 pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
     let _current = cuda.gpu().enter()?;
     // SAFETY: the caller's promise.
     unsafe {
-        let [rows, row_of_slot] = run_experts(cuda, layer, out.dtype, scratch)?;
-        sum::launch(cuda, &rows, &row_of_slot, Some(&layer.topk_weights), out, true)
+        let steps = Steps::start(cuda, layer, out.dtype, scratch)?;
+        steps.multiply(cuda)?;
+        sum::launch(cuda, &steps.down.out, &steps.row_of_slot, Some(&layer.topk_weights), out, true)
     }
 }

@@ -9,7 +9,7 @@ use crate::{
         params::{Array, params},
     },
     error::Result,
-    gemm::cuda::BandTable,
+    gemm::cuda::{BandTable, Plan},
     layer::Layer,
     operand::Matrix,
 };
@@ -70,9 +70,9 @@ pub(crate) struct Sort {
 }
 
 impl Sort {
-    pub fn lay_out(cuda: &Cuda, layer: &Layer, tile_rows: u32, scratch: &mut Scratch) -> Self {
+    pub fn lay_out(cuda: &Cuda, layer: &Layer, plan: Plan, scratch: &mut Scratch) -> Self {
         let experts = layer.down.weights.groups;
-        let table = BandTable::reserve(scratch, tile_rows, layer.most_rows, experts);
+        let table = BandTable::reserve(scratch, plan.row_span(), layer.most_rows, experts).banded_for(cuda, plan);
         let Self { params, blocks } = Self::without_outputs(cuda, &layer.ids, experts, layer.most_rows, scratch);
         let (token_of_row, row_of_slot) = (scratch.take(layer.most_rows * 4), scratch.take(layer.slots() * 4));
         Self { params: SortParams { table, token_of_row, row_of_slot, ..params }, blocks }
