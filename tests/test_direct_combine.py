@@ -29,28 +29,30 @@ def peak_bytes(run):
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
-def formats(rank, format, dtype):
+def formats(rank, format, dtype, top_k):
     for most in (20, 700):
-        direct, exact = (rank.group(E, most, H, K, sizes=sizes, timeout=150) for sizes in ("worst", "exact"))
-        masking = rank.group(E, most, H, K, sizes="worst", mask_failed=True, timeout=150)
-        in_rounds = rank.group(E, most // 3, H, K, sizes="exact", timeout=150)
+        direct, exact = (rank.group(E, most, H, top_k, sizes=sizes, timeout=150) for sizes in ("worst", "exact"))
+        masking = rank.group(E, most, H, top_k, sizes="worst", mask_failed=True, timeout=150)
+        in_rounds = rank.group(E, most // 3, H, top_k, sizes="exact", timeout=150)
         weights = own_weights(rank, direct, format, dtype)
         for tokens in ([most, 0, most - 7], [0, 1, 0], [0, 0, 0]):
-            layer = rank.own(rank.batches(tokens, E, H, K, dtype)) | weights
+            layer = rank.own(rank.batches(tokens, E, H, top_k, dtype)) | weights
             want = ew.experts(**layer, ep=masking)
             assert want.isfinite().all()
             for group in (direct, exact, in_rounds):
                 assert_same_bits(ew.experts(**layer, ep=group), want)
                 group.check()
     pushing, writing = (peak_bytes(lambda: ew.experts(**layer, ep=group)) for group in (masking, direct))  # noqa: B023
-    assert pushing - writing > 0.9 * rank.count * most * K * H * dtype.itemsize, "the results take no scratch"
+    assert pushing - writing > 0.9 * rank.count * most * top_k * H * dtype.itemsize, "the results take no scratch"
 
 
 @pytest.mark.parametrize(
-    ("format", "dtype"), [("plain", BF16), ("fp8", BF16), ("fp8", F16), (INT4, BF16), (ACT_ORDER, F16)], ids=str
+    ("format", "dtype", "top_k"),
+    [("plain", BF16, 3), ("plain", F16, 1), ("fp8", BF16, 3), ("fp8", F16, 2), (INT4, BF16, 2), (ACT_ORDER, F16, 3)],
+    ids=str,
 )
-def test_the_bits_are_those_of_pushed_terms(format, dtype):
-    on_ranks(3, "cuda", formats, format, dtype)
+def test_the_bits_are_those_of_pushed_terms(format, dtype, top_k):
+    on_ranks(3, "cuda", formats, format, dtype, top_k)
 
 
 def mixed(rank):

@@ -1,5 +1,5 @@
 //! The exchange between GPUs. Each half is two kernels: a gate of one block, which is the only one that waits, and a
-//! worker that moves rows.
+//! worker that moves rows. In a direct combine, a layer's down product is the sending worker.
 
 mod queue;
 

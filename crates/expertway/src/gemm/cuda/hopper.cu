@@ -5,7 +5,8 @@
 //   form a cluster that splits the rows and shares the weights. This reads the least from L2, and under the GPU's power
 //   limit that decides speed.
 // - Low-bit weights are wide but never paired, since they are the smaller operand.
-// - FP8 products are wide too, but each warpgroup takes 64 of the rows and both tiles of weights.
+// - FP8 products are wide too, but each warpgroup takes 64 of the rows and both tiles of weights, unless
+//   there are no more than 64.
 //
 // filled[s]:  loader -> math, once stage s has landed, and with it the task of any wide tile that it starts.
 // drained[s]: math -> every loader of the cluster, once WGMMA has read it.

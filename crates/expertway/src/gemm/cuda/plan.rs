@@ -146,7 +146,7 @@ impl Plan {
         // A tile that is not full on average leaves room for uneven groups.
         let average = if few.wide { few.tile_rows * 3 / 4 } else { few.tile_rows / 2 };
         let fits = rows <= (groups * average as usize).max(few.tile_rows as usize);
-        // An upright tile costs nearly the same however few rows it has, and each group ends in a short one.
+        // A pair of upright tiles costs as much as the fuller one, and each group ends in a short pair.
         let wastes_rows = many.multiplies_fp8() && groups > 1;
         if fits || wastes_rows || sms < many.cluster_blocks() { few } else { many }
     }

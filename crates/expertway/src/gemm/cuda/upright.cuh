@@ -1,4 +1,4 @@
-// Bias, activation, cast and store of an upright tile. Each warp works alone, on sixteen rows of 256 outputs.
+// Bias, activation, cast and store of an upright tile. A warp has sixteen rows of 256 outputs, or 128 in a split tile.
 //
 // `acc[half][32 * block + 4 * eighth + i]` belongs to output `8 * eighth + 2 * (lane % 4) + i % 2` of that block of
 // that tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
