@@ -8,7 +8,7 @@ import quantized
 import reference
 from low_bit import ACT_ORDER, INT4, random_weight
 from problems import BF16, F16, Data
-from ranks import on_ranks
+from ranks import Rank, on_ranks
 from reference import assert_matches, assert_same_bits
 
 pytestmark = pytest.mark.cuda
@@ -53,6 +53,17 @@ def formats(rank, format, dtype, top_k):
 )
 def test_the_bits_are_those_of_pushed_terms(format, dtype, top_k):
     on_ranks(3, "cuda", formats, format, dtype, top_k)
+
+
+@pytest.mark.memcheck
+def test_one_rank_in_this_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        for format in ("plain", "fp8"):
+            formats(Rank(0, 1, "cuda"), format, BF16, 1)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def mixed(rank):

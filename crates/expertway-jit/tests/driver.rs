@@ -76,6 +76,7 @@ fn launches_and_tensor_maps_reach_the_driver_as_described() {
         assert!(load(&gpu, "absent").unwrap_err().to_string().starts_with("kernel `absent` did not load"));
         assert_eq!(gpu.loaded_kernels(), 1);
         assert_ne!(gpu.tensor_map(&MAP).unwrap(), TensorMap::default());
+        gpu.tensor_map(&TensorMapSpec { stride_bytes: [2048, 18432], ..MAP }).unwrap();
         assert!(gpu.tensor_map(&TensorMapSpec { address: 8, ..MAP }).unwrap_err().to_string().contains("address: 8"));
         return;
     }
@@ -90,8 +91,9 @@ fn launches_and_tensor_maps_reach_the_driver_as_described() {
         ];
         assert_eq!(machine.trace("launch"), want);
         assert_eq!(machine.trace("unload").len(), 1);
-        let map = "type 1 rank 3 at 4096, dims 72 9 3, strides 144 1296, box 64 8 1, steps 1 1 1, modes 0 3 3 0";
-        assert_eq!(machine.trace("map"), [map]);
+        let map = "type 1 rank 3 at 4096, dims 72 9 3, strides 144 1296, box 64 8 1, steps 1 1 1, modes 0 3 2 0";
+        let long_rows = map.replace("144 1296", "2048 18432").replace("0 3 2 0", "0 3 3 0");
+        assert_eq!(machine.trace("map"), [map, &long_rows]);
     }
 }
 
