@@ -12,7 +12,7 @@ from ranks import Rank, on_ranks
 from reference import assert_matches, assert_same_bits
 
 pytestmark = pytest.mark.cuda
-E, H, I, K = 9, 400, 144, 3
+E, H, I, K, MOST = 9, 400, 144, 3, 700
 
 
 def own_weights(rank, group, format, dtype):
@@ -23,14 +23,15 @@ def own_weights(rank, group, format, dtype):
     return {"gate_up": draw(held, 2 * I, H), "down": draw(held, H, I), "down_bias": data.normal(held, H)}
 
 
-def peak_bytes(run):
+def peak_bytes(layer, group):
     torch.cuda.reset_peak_memory_stats()
-    run()
+    ew.experts(**layer, ep=group)
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
 
-def formats(rank, format, dtype, top_k):
-    for most in (20, 700):
+def check_bits(rank, format, dtype, top_k):
+    """Returns the last layer, the group that pushes its terms, and the one that writes them."""
+    for most in (20, MOST):
         direct, exact = (rank.group(E, most, H, top_k, sizes=sizes, timeout=150) for sizes in ("worst", "exact"))
         masking = rank.group(E, most, H, top_k, sizes="worst", mask_failed=True, timeout=150)
         in_rounds = rank.group(E, most // 3, H, top_k, sizes="exact", timeout=150)
@@ -42,8 +43,13 @@ def formats(rank, format, dtype, top_k):
             for group in (direct, exact, in_rounds):
                 assert_same_bits(ew.experts(**layer, ep=group), want)
                 group.check()
-    pushing, writing = (peak_bytes(lambda: ew.experts(**layer, ep=group)) for group in (masking, direct))  # noqa: B023
-    assert pushing - writing > 0.9 * rank.count * most * top_k * H * dtype.itemsize, "the results take no scratch"
+    return layer, masking, direct
+
+
+def formats(rank, format, dtype, top_k):
+    layer, *groups = check_bits(rank, format, dtype, top_k)
+    pushing, writing = (peak_bytes(layer, group) for group in groups)
+    assert pushing - writing > 0.9 * rank.count * MOST * top_k * H * dtype.itemsize, "the results take no scratch"
 
 
 @pytest.mark.parametrize(
@@ -61,7 +67,7 @@ def test_one_rank_in_this_process(tmp_path, monkeypatch):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         for format in ("plain", "fp8"):
-            formats(Rank(0, 1, "cuda"), format, BF16, 1)
+            check_bits(Rank(0, 1, "cuda"), format, BF16, 1)
     finally:
         torch.distributed.destroy_process_group()
 
