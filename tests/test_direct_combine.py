@@ -6,6 +6,7 @@ import torch
 import expertway as ew
 import quantized
 import reference
+from expertway._products import casts_activations
 from low_bit import ACT_ORDER, INT4, random_weight
 from problems import BF16, F16, Data
 from ranks import Rank, on_ranks
@@ -48,6 +49,8 @@ def check_bits(rank, format, dtype, top_k):
 
 def formats(rank, format, dtype, top_k):
     layer, *groups = check_bits(rank, format, dtype, top_k)
+    if not casts_activations(layer["x"]):
+        return  # only Hopper is direct
     pushing, writing = (peak_bytes(layer, group) for group in groups)
     assert pushing - writing > 0.9 * rank.count * MOST * top_k * H * dtype.itemsize, "the results take no scratch"
 

@@ -35,7 +35,7 @@ fn lay_out(
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let scatters =
-        device.backend() != Backend::Cpu && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
+        device.backend() == Backend::Hopper && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
     let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, steady: true, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
