@@ -138,6 +138,16 @@ def check_product(groups, x, w, *, gather=None, biased=False, activation=None, i
     assert_rounded(got[: groups.used], want, error)
 
 
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_spare_rows_leave_a_steady_rows_bits_on_the_cpu(dtype):
+    data = Data("cpu", dtype)
+    x, w = data.normal(400, 1040), data.normal(40, 1040)
+    want = product(x, w, None, F32, steady=True)
+    assert_rounded(want, exact(x) @ exact(w).T, 2**-18 * exact(x).abs() @ exact(w).abs().T)
+    for rows in (1, 2, 5, 10, 11, 17, 193):
+        reference.assert_same_bits(product(x[:rows], w, None, F32, steady=True), want[:rows])
+
+
 @pytest.mark.parametrize("counts", COUNTS, ids=str)
 @pytest.mark.parametrize(("N", "K", "transposed"), [(8, 72, False), (264, 136, True), (72, 520, False)])
 def test_gathered_rows(data, counts, N, K, transposed):

@@ -65,7 +65,7 @@ def product(
     """Row r of the result is `activation(x[gather[r]] @ w[its group].T + bias)`. `kept` gets the activation's input.
 
     Rows that no group owns are zeros, or with `gather` are left unwritten. Unless `cast` is None, the result is a
-    `Scaled`, and `cast` says whether its scales are powers of two. A `steady` row gets the same bits in any batch.
+    `Scaled`, and `cast` says whether its scales are powers of two. Spare rows never change a `steady` row's bits.
     """
     rows, scales = _parts(x)
     index, count = rows.get_device(), len(rows if gather is None else gather)

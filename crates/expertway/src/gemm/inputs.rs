@@ -74,7 +74,7 @@ pub struct ProductInputs<'a> {
     pub cast: Option<(Tensor<'a>, bool)>,
     /// The type that values are rounded to, where `x` is FP8.
     pub dtype: DType,
-    /// Whether a row must get the same bits however many rows there are, as in a layer across ranks.
+    /// Whether a row must get the same bits however many spare rows there are, as in a layer across ranks.
     pub steady: bool,
 }
 

@@ -65,7 +65,7 @@ pub(crate) struct Product {
     pub kept: Option<Matrix>,
     /// On Hopper, casts the activation to E4M3, and writes its scales here.
     pub cast: Option<(Scales, ScaleRule)>,
-    /// Whether a row must get the same bits however many rows there are, which rules out the thin kernel.
+    /// Whether a row must get the same bits however many spare rows there are, which rules out the thin kernel.
     pub steady: bool,
 }
 

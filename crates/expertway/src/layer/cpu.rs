@@ -53,9 +53,10 @@ pub(super) unsafe fn run(layer: &Layer, out: &Matrix, scratch: usize) -> Result<
     let team = team_for(&layer.gate_up, layer.likely_rows);
     let x = Rows { matrix: layer.x, gather: Some(tokens) };
     // SAFETY: the weights are valid, and there is a count for each expert.
-    let gate_up = unsafe { Gemm::new(x, &layer.gate_up, &counts, activations, team) }?;
+    let gate_up = unsafe { Gemm::new(x, &layer.gate_up, &counts, activations, team, false) }?;
     // SAFETY: likewise.
-    let down = unsafe { Gemm::new(Rows { matrix: activations, gather: None }, &layer.down, &counts, results, team) }?;
+    let down =
+        unsafe { Gemm::new(Rows { matrix: activations, gather: None }, &layer.down, &counts, results, team, false) }?;
     let sum =
         Sum { rows: results, row_of_slot: rows, top_k: layer.ids.cols, weights: Some(layer.topk_weights), out: *out };
     team.run(&[

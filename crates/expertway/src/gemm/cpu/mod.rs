@@ -76,7 +76,7 @@ pub(crate) struct Gemm<'a> {
 }
 
 impl<'a> Gemm<'a> {
-    /// `counts` gives each group's rows.
+    /// `counts` gives each group's rows. A `steady` row gets the same bits whatever they are.
     ///
     /// # Safety
     /// The weights must be valid host memory, with a group for each count.
@@ -86,9 +86,11 @@ impl<'a> Gemm<'a> {
         counts: &[usize],
         out: Matrix,
         team: Team,
+        steady: bool,
     ) -> Result<Self> {
         let weights = &projection.weights;
-        let kernel = isa::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?;
+        let kernel =
+            isa::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?.steady(steady);
         let mut orders = Vec::new();
         let (mut bands, mut start) = (Vec::new(), 0);
         for (group, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
@@ -123,8 +125,9 @@ impl<'a> Gemm<'a> {
         let tiles_per_band = out.cols.div_ceil(*tile_cols);
         let ((group, rows), col) = (bands[task / tiles_per_band].clone(), task % tiles_per_band * tile_cols);
         let (cols, order) = (col..out.cols.min(col + tile_cols), orders.get(group).map_or(&[][..], Vec::as_slice));
+        let few = kernel.are_few(rows.len());
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run(&Tile { x, projection, out, kept, group, order, rows, cols }) }
+        unsafe { kernel.run(&Tile { x, projection, out, kept, group, order, rows, cols, few }) }
     }
 }
 
@@ -143,8 +146,10 @@ pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
     // SAFETY: likewise, and the gather has an index for each row.
     let x = Rows { matrix: *x, gather: unsafe { read_gather(gather, used_rows, x.rows) }? };
     let team = team_for(projection, used_rows);
+    // Counts leave spare rows out. Without them, those too would decide which loops run.
+    let steady = product.steady && product.counts.is_none();
     // SAFETY: the weights are valid, and the counts are theirs.
-    let gemm = Gemm { kept: *kept, ..unsafe { Gemm::new(x, projection, &counts, *out, team) }? };
+    let gemm = Gemm { kept: *kept, ..unsafe { Gemm::new(x, projection, &counts, *out, team, steady) }? };
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.
     team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
     for row in used_rows..if gather.is_some() { used_rows } else { out.rows } {

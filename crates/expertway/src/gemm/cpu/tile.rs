@@ -37,6 +37,8 @@ pub(super) struct Tile<'a> {
     pub order: &'a [u32],
     pub rows: Range<usize>,
     pub cols: Range<usize>,
+    /// Whether it takes the loops for few rows, which add in another order.
+    pub few: bool,
 }
 
 /// The work of one pass of an inner loop: `sums += staged * weights[outputs, inputs]^T`.
@@ -156,14 +158,24 @@ impl Kernel {
         }
     }
 
+    /// With the loops for many rows at every size, if `steady`.
+    pub fn steady(self, steady: bool) -> Self {
+        Self { few_rows: if steady { 0 } else { self.few_rows }, ..self }
+    }
+
+    pub fn are_few(&self, rows: usize) -> bool {
+        rows <= self.few_rows
+    }
+
     /// The most outputs (gates and ups together) in a tile of this many rows.
     pub fn tile_outputs(&self, rows: usize) -> usize {
-        if rows <= self.few_rows { FEW_ROWS_OUTPUTS } else { MANY_ROWS_OUTPUTS }
+        if self.are_few(rows) { FEW_ROWS_OUTPUTS } else { MANY_ROWS_OUTPUTS }
     }
 
     /// # Safety
     /// The processor must have the kernel's instruction set. The tile must lie within valid operands and within
-    /// [`TILE_ROWS`] and [`tile_outputs`](Self::tile_outputs), and nothing else may use its part of `out`.
+    /// [`TILE_ROWS`] and [`tile_outputs`](Self::tile_outputs), be `few` only if its rows
+    /// [are](Self::are_few), and nothing else may use its part of `out`.
     pub unsafe fn run(&self, tile: &Tile<'_>) {
         // SAFETY: by this function's contract.
         with_buffers(|buffers| unsafe { (self.compute)(tile, buffers) });
@@ -207,7 +219,7 @@ impl Runs {
 /// As for [`Kernel::run`].
 unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
     let (weights, rows, runs) = (&tile.projection.weights, tile.rows.len(), Runs::new(tile));
-    let (few, loops) = (rows <= L::Product::FEW_ROWS, L::new(tile));
+    let (few, loops) = (tile.few, L::new(tile));
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
     let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
     let Buffers { staged, sums, panel, activated } = buffers;
