@@ -54,6 +54,11 @@ def shapes_and_empty_ranks(rank, buffer):
     Normal(rank, change=lambda batch: batch._replace(ids=torch.full_like(batch.ids, -1))).there_and_back(buffer)
 
 
+def large_batches(rank, buffer):
+    """Several blocks place these tokens."""
+    Normal(rank, rank.cycle(9001, 4097), 8, 2, 2).there_and_back(buffer)
+
+
 def alignment_and_configs(rank, buffer):
     case = Normal(rank)
     for alignment, config in [(3, deep_ep.Config(2, 1, 2)), (128, deep_ep.Config(24, 8, 512, 16, 128))]:
@@ -433,8 +438,8 @@ def test_between_processes(device, ranks):
 @pytest.mark.parametrize(
     ("ranks", "checks"),
     [
-        pytest.param(1, CHECKS, marks=pytest.mark.memcheck),
-        (2, [streams, graphs]),
+        pytest.param(1, [*CHECKS, large_batches], marks=pytest.mark.memcheck),
+        (2, [streams, graphs, large_batches]),
         (8, [*BASICS, more_than_the_buffer_holds, exact_room_beside_a_large_batch, graphs]),
     ],
 )

@@ -62,12 +62,54 @@ def test_rows_are_exact_and_layers_match_float64(device, ranks):
     on_ranks(ranks, device, rows_and_layers)
 
 
+def large_batches(rank):
+    """Several blocks place a batch of more than 8192 slots, or of more than 1280 with the most experts."""
+    shapes = [(64, 8, [1025, 1024, 5000]), (2048, 32, [700, 41, 40]), (31, 3, [24001, 0, 2731]), (5, 17, [483, 999, 1])]
+    for experts, top_k, tokens in shapes:
+        batches = rank.batches(tokens[: rank.count], experts, 16, top_k)
+        own = rank.own(batches)
+        for sms, most in [(None, max(tokens)), (3, max(tokens) // 2)]:
+            group = rank.group(experts, most, 16, top_k, sizes="exact", sms=sms)
+            received = group.dispatch(**own)
+            check_received(received, group, batches)
+            check_echo(group.combine(received.x, received.route), group, own, experts)
+            check_received(group.dispatch(**own, by_expert=True, alignment=2), group, batches, alignment=2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("nodes", [[0, 0, 0], [0, 0, 1]], ids=["one node", "two nodes"])
+def test_large_batches_keep_their_order(nodes):
+    on_ranks(3, "cuda", large_batches, nodes=nodes)
+
+
+def large_graph(rank):
+    """More rows arrive than any L2 holds."""
+    sizes, experts, hidden, top_k = [5000, 4500], 6, 8192, 4
+    group = rank.group(experts, sizes[0], hidden, top_k, sizes="worst", timeout=150)
+    own, graph = rank.own(rank.batches(sizes, experts, hidden, top_k)), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        received = group.dispatch(**own)
+    for seed in (1, 2):
+        batches = rank.batches(sizes, experts, hidden, top_k, seed=seed)
+        for name, tensor in rank.own(batches).items():
+            own[name].copy_(tensor)
+        graph.replay()
+        check_received(received, group, batches)
+
+
+@pytest.mark.cuda
+def test_a_large_batch_replays_with_new_routes():
+    on_ranks(2, "cuda", large_graph)
+
+
 @pytest.mark.memcheck
 def test_one_rank_in_this_process(device, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
     try:
         rows_and_layers(Rank(0, 1, device))
+        if device == "cuda":
+            large_batches(Rank(0, 1, device))
     finally:
         torch.distributed.destroy_process_group()
 

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::{
+    cuda::Ranking,
     layout::{Slot, Team},
     network::{FarRoute, Note},
 };
@@ -26,6 +27,8 @@ params! {
         pub id: u64,
         // Slot[tokens][top_k]: this rank's own tokens.
         pub slots: u64,
+        // u32[parts][experts + ranks + 1]: a GPU's scratch while several blocks place those.
+        pub part_counts: u64,
         // u32[ranks + 1]: the tokens received from all lower ranks.
         pub first_of_rank: u64,
         // u32[local experts], and u32[local experts + 1]: each one's rows, and its first row when sorted by expert.
@@ -58,6 +61,7 @@ impl Tables {
     /// The tables whose sizes are known before anything is sent.
     pub fn for_sending(scratch: &mut Scratch, team: &Team, slots: usize, alignment: usize) -> Self {
         let (ranks, experts) = (team.ranks as usize, team.local_experts as usize);
+        let part_counts = scratch.take(Ranking::new(team, slots).scratch_bytes());
         let slots = scratch.take(slots * size_of::<Slot>());
         let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
             [2, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
@@ -66,6 +70,7 @@ impl Tables {
         Self {
             id,
             slots,
+            part_counts,
             first_of_rank,
             counts,
             first_of_expert,

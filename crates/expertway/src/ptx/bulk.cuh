@@ -12,10 +12,11 @@ EW_DEVICE void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier)
         : "memory");
 }
 
-EW_DEVICE void store_bulk(void* target, u32 source, u32 bytes) {
+EW_DEVICE void store_bulk(void* target, u32 source, u32 bytes, u64 policy) {
     asm volatile(
-        "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\ncp.async.bulk.commit_group;" ::"l"(target),
-        "r"(source), "r"(bytes)
+        "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;\n"
+        "cp.async.bulk.commit_group;" ::"l"(target),
+        "r"(source), "r"(bytes), "l"(policy)
         : "memory");
 }
 

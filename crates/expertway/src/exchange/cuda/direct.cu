@@ -51,31 +51,21 @@ EW_DEVICE bool has_direct_terms(const Team& team) {
     return __syncthreads_or(threadIdx.x < team.ranks && received_headers(team)[threadIdx.x].direct);
 }
 
-// As `sum_pieces`, but a term is itself a rounded sum of `rows`. Bit `i` of `ends` says that row `i` is its term's
-// last.
+// As `AddTerm`, where a term is itself a rounded sum of rows. Bit `i` of `ends` says that row `i` is its term's last.
 template <class T>
-EW_DEVICE void sum_in_two_steps(const ExchangeParams& p, u32 token, const Terms& rows, u32 ends, u32 begin, u32 end) {
-    constexpr u32 kBatch = 4;
-    for (; begin < end; begin += kWarpLanes) {
-        const u32 piece = min(begin + lane_index(), end - 1);
-        float sums[8], term[8] = {};
-        start_from_biases<T>(p, token, piece, sums);
-        for (u32 first = 0; first < rows.count; first += kBatch) {
-            uint4 values[kBatch];
-            rows.load(values, first, piece);
+struct AddRow {
+    static constexpr u32 kBatch = 4;
+    u32 ends;
+    float term[8];
+
+    EW_DEVICE void operator()(float (&sums)[8], u32 row, float weight, uint4 piece) {
+        add_piece<T>(term, weight, piece);
+        if (!(ends >> row & 1)) return;
+        add_piece<T>(sums, 1.0f, pack_piece<T>(term));
 #pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
-                if (first + i >= rows.count) break;
-                add_piece<T>(term, __shfl_sync(kAllLanes, rows.weight, first + i), values[i]);
-                if (!(ends >> (first + i) & 1)) continue;
-                add_piece<T>(sums, 1.0f, pack_piece<T>(term));
-#pragma unroll
-                for (float& value : term) value = 0.0f;
-            }
-        }
-        if (begin + lane_index() < end) reinterpret_cast<uint4*>(p.row(token))[piece] = pack_piece<T>(sums);
+        for (float& value : term) value = 0.0f;
     }
-}
+};
 
 // A rank that is not direct has pushed its term as usual, and that is a sum of one row.
 EW_DEVICE void sum_direct_terms(const ExchangeParams& p) {
@@ -95,8 +85,8 @@ EW_DEVICE void sum_direct_terms(const ExchangeParams& p) {
         const Terms rows = Terms::from_lanes(row, is_direct ? slot.weight : 1.0f, lanes, from);
         const u32 ends = __ballot_sync(kAllLanes, __shfl_sync(kAllLanes, last, from) == from);
         const u32 begin = part * kPartPieces, end = min(begin + kPartPieces, pieces);
-        p.rows.dtype == DType::kBF16 ? sum_in_two_steps<BF16>(p, token, rows, ends, begin, end)
-                                     : sum_in_two_steps<F16>(p, token, rows, ends, begin, end);
+        p.rows.dtype == DType::kBF16 ? sum_pieces<BF16>(p, token, rows, p.row(token), begin, end, AddRow<BF16>{ends})
+                                     : sum_pieces<F16>(p, token, rows, p.row(token), begin, end, AddRow<F16>{ends});
     });
     close_half(team, Half::kReceive, number);
 }

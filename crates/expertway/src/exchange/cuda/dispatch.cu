@@ -208,7 +208,8 @@ EW_DEVICE void pull_tokens(const ExchangeParams& p) {
         atomicMax(&most, shares[threadIdx.x]);
     }
     __syncthreads();
-    Mover mover(p);
+    // More tokens than L2 holds would only push out the staged ones, which other ranks have yet to read.
+    Mover mover(p, step.tables.first_of_rank[team.ranks] > p.cached_rows);
     count_moved_bytes(p);
     for_each_item(most, team.ranks, [&](u32 place, u32 part) {
         const u32 source = peer_for(team, part);

@@ -1,92 +1,7 @@
 // The gates: one block that waits for the other ranks, and works out a route's tables.
 #include "exchange/cuda/headers.cuh"
+#include "exchange/cuda/places.cu"
 #include "cuda/scan.cuh"
-
-// Those of `lanes` that have this lane's value, which is below `limit`. A vote for each bit is several times as quick
-// as the match instruction, whose time grows with the number of different values.
-EW_DEVICE u32 lanes_with(u32 value, u32 limit, u32 lanes) {
-#pragma unroll 1
-    for (u32 bit = 1; bit < limit; bit *= 2) {
-        const u32 votes = __ballot_sync(kAllLanes, value & bit);
-        lanes &= value & bit ? votes : ~votes;
-    }
-    return lanes;
-}
-
-// The first expert of the token's destination number `index`, among more ranks than it has slots. `too_many` is set if
-// they leave one out.
-EW_DEVICE int nth_destination(const ExchangeParams& p, u32 token, u32 index, bool& too_many) {
-    int expert = -1;
-    u32 found = 0;
-#pragma unroll 1
-    for (u32 rank = 0; rank < p.step.team.ranks; ++rank) {
-        if (p.destinations.row<u8>(token)[rank] && found++ == index) expert = p.step.team.first_expert_of(rank);
-    }
-    too_many |= found > p.step.header.top_k;
-    return expert;
-}
-
-// A warp goes through its run of the batch, as many whole tokens at a time as have a lane for each slot. `taken` holds
-// its counts: slots for each expert, and then tokens for each rank.
-template <bool kPlaces>
-EW_DEVICE void walk_slots(const ExchangeParams& p, u32* taken, bool& too_many) {
-    const Team& team = p.step.team;
-    const u32 top_k = p.step.header.top_k, tokens = p.step.header.tokens, lane = lane_index();
-    const u32 pass_slots = kWarpLanes / top_k * top_k, run_slots = divide_up(tokens, p.ranking_warps) * top_k;
-    const u32 begin = warp_index() * run_slots, end = min(begin + run_slots, tokens * top_k);
-    const u32 earlier_lanes = (1u << lane) - 1, earlier_tokens = (1u << lane / top_k * top_k) - 1;
-    // With a slot for each rank, the destinations' bytes stand in for the ids.
-    const bool are_bytes = p.destinations.data && top_k == team.ranks;
-    const int own_expert = are_bytes ? team.first_expert_of(lane % top_k) : -1;
-    const auto id_of = [&](u32 slot) -> i64 {
-        if (lane >= pass_slots || slot >= end) return -1;
-        if (are_bytes) return p.destinations.row<u8>(0)[slot];
-        return p.destinations.data ? nth_destination(p, slot / top_k, lane, too_many) : p.ids.integer(slot);
-    };
-    i64 next_id = id_of(begin + lane);
-#pragma unroll 1
-    for (u32 first = begin; first < end; first += pass_slots) {
-        const u32 slot = first + lane;
-        const int expert = are_bytes ? (next_id > 0 ? own_expert : -1) : team.expert(next_id);
-        const int rank = team.rank_of(expert);
-        const bool used = expert >= 0;
-        next_id = id_of(slot + pass_slots);
-        const u32 same_rank = lanes_with(rank, team.ranks, __ballot_sync(kAllLanes, used));
-        // One lane of each token stands for it on each of its ranks.
-        const u32 visits = same_rank & __ballot_sync(kAllLanes, !(same_rank & earlier_lanes & ~earlier_tokens));
-        if constexpr (kPlaces) {
-            // A rank's experts are consecutive, so their low bits tell them apart.
-            const u32 same_expert = lanes_with(expert, divide_up(team.experts, team.ranks), same_rank);
-            Slot placed = {-1};
-            if (used) {
-                placed = {expert, taken[expert] + __popc(same_expert & earlier_lanes),
-                          taken[team.experts + rank] + __popc(visits & earlier_tokens)};
-            }
-            if (lane < pass_slots && slot < end) p.step.tables.slots[slot] = placed;
-            __syncwarp();
-        }
-        if (used) atomicAdd(&taken[expert], 1);
-        if (used && !(same_rank & earlier_lanes)) atomicAdd(&taken[team.experts + rank], __popc(visits));
-        __syncwarp();
-    }
-}
-
-// Gives each slot of the whole batch its places, and returns the batch's counts in shared memory.
-EW_DEVICE const u32* place_slots(const ExchangeParams& p, bool& too_many) {
-    extern __shared__ u32 counters[];
-    const u32 pitch = p.step.team.experts + p.step.team.ranks, warp = warp_index(), last = p.ranking_warps - 1;
-    for (u32 i = threadIdx.x; i < p.ranking_warps * pitch; i += blockDim.x) counters[i] = 0;
-    __syncthreads();
-    if (warp < last) walk_slots<false>(p, counters + (warp + 1) * pitch, too_many);
-    __syncthreads();
-    for (u32 i = threadIdx.x; i < pitch; i += blockDim.x) {
-        for (u32 w = 1, before = 0; w <= last; ++w) counters[w * pitch + i] = before += counters[w * pitch + i];
-    }
-    __syncthreads();
-    if (warp <= last) walk_slots<true>(p, counters + warp * pitch, too_many);
-    __syncthreads();
-    return counters + last * pitch;
-}
 
 // A layer's weights have usually pushed the control block out of L2, and its words are needed one after another.
 EW_DEVICE void prefetch_control(const Team& team) {
@@ -101,7 +16,7 @@ EW_DEVICE void send_gate(const ExchangeParams& p) {
     prefetch_control(team);
     if (step.is_idle_round()) return;
     bool too_many = false;
-    const u32* counts = step.starts_route() ? place_slots(p, too_many) : nullptr;
+    const u32* counts = step.starts_route() ? place_batch(p, too_many) : nullptr;
     u64 number;
     if (!open_to_send(step, number)) return;
     if (p.destinations.data && __syncthreads_or(too_many)) {
@@ -110,7 +25,7 @@ EW_DEVICE void send_gate(const ExchangeParams& p) {
     }
     if (!step.starts_route()) return;
     u32* staged = reinterpret_cast<u32*>(team.buffer(team.rank, number));
-    for (u32 i = threadIdx.x; i < team.experts + team.ranks; i += blockDim.x) {
+    for (u32 i = threadIdx.x; i < count_words(team); i += blockDim.x) {
         staged[i] = p.counts.data && i < team.experts ? p.counts.integer(i) : counts[i];
     }
 }

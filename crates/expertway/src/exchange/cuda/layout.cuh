@@ -111,6 +111,7 @@ struct Team {
 struct Tables {
     u32* id;
     Slot* slots;
+    u32* part_counts;
     u32 *first_of_rank, *counts, *first_of_expert, *earlier_rows;
     Origin* origins;
     int* rows;
@@ -169,7 +170,9 @@ struct ExchangeParams {
     u32 row_count, row_bytes;
     u32 aligned;        // whether rows start and end on 16-byte boundaries, and not only on 8-byte ones
     u32 piece_bytes;    // each warp's shared memory for bulk copies, or 0 for plain loads and stores
-    u32 ranking_warps;  // those that place slots
+    u32 ranking_parts;  // the blocks that place slots
+    u32 ranking_warps;  // and the warps of each
+    u32 cached_rows;    // how many rows L2 holds
     u32 by_rank;
     u32 guest_words;  // all of `guest_counts`
     u32 slot_count;   // all of `slot_rows`

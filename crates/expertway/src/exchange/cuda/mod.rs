@@ -1,14 +1,16 @@
 //! The exchange between GPUs. Each half is two kernels: a gate of one block, which is the only one that waits, and a
-//! worker that moves rows. In a direct combine, a layer's down product is the sending worker.
+//! worker that moves rows. Two more go before the gate of a large dispatch. In a direct combine, a layer's down product
+//! is the sending worker.
 
 mod queue;
+mod ranking;
 
 use expertway_jit::{Arch, GpuInfo, Source};
 
-pub(super) use self::queue::Queue;
+pub(super) use self::{queue::Queue, ranking::Ranking};
 use super::{
     extras::Records,
-    layout::{Control, Panel, Slot, Step},
+    layout::{Control, Header, Panel, Slot, Step},
     network::Note,
     operands::{Operands, Style},
     protocol::Half,
@@ -25,8 +27,6 @@ use crate::{
 };
 
 const BLOCK_WARPS: u32 = 32;
-/// The shared memory in which the send gate's warps count.
-const COUNTER_BYTES: u32 = 48 << 10;
 /// What a worker needs of shared memory besides the pieces of rows.
 const WORKER_BYTES: u32 = 3 << 10;
 
@@ -51,7 +51,9 @@ params! {
         row_bytes: u32,
         aligned: u32,
         piece_bytes: u32,
+        ranking_parts: u32,
         ranking_warps: u32,
+        cached_rows: u32,
         by_rank: u32,
         guest_words: u32,
         slot_count: u32,
@@ -91,6 +93,9 @@ impl ExchangeParams {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum ExchangeKernel {
+    /// These two place the slots of a large batch, before its gate.
+    Count,
+    Place,
     SendGate,
     ReceiveGate,
     Stage,
@@ -107,7 +112,9 @@ pub(crate) enum ExchangeKernel {
 }
 
 impl ExchangeKernel {
-    const ALL: [Self; 10] = [
+    const ALL: [Self; 12] = [
+        Self::Count,
+        Self::Place,
         Self::SendGate,
         Self::ReceiveGate,
         Self::Stage,
@@ -136,6 +143,8 @@ impl Kernel for ExchangeKernel {
 
     fn entry(&self) -> Entry {
         let (file, function) = match self {
+            Self::Count => ("exchange/cuda/places.cu", "count_parts"),
+            Self::Place => ("exchange/cuda/places.cu", "place_parts"),
             Self::SendGate => ("exchange/cuda/gate.cu", "send_gate"),
             Self::ReceiveGate => ("exchange/cuda/gate.cu", "receive_gate"),
             Self::Stage => ("exchange/cuda/dispatch.cu", "stage_tokens"),
@@ -211,14 +220,24 @@ pub(super) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, 
 /// The windows, the step's tables and the operands are valid on this GPU until the stream has run the half.
 pub(super) unsafe fn open(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
     let mut params = ExchangeParams::new(step, operands);
-    let warp_bytes = 4 * (step.team.experts + step.team.ranks);
+    let mut smem_bytes = 0;
     if half == Half::Send && step.starts_route() {
-        let passes = step.header.tokens.div_ceil(32 / step.header.top_k);
-        params.ranking_warps = passes.clamp(1, BLOCK_WARPS).min(COUNTER_BYTES / warp_bytes);
+        let Header { tokens, top_k, .. } = step.header;
+        let ranking = Ranking::new(&step.team, tokens as usize * top_k as usize);
+        params.ranking_parts = ranking.most_parts.min(cuda.sms);
+        params.ranking_warps = tokens.div_ceil(32 / top_k).clamp(1, ranking.most_warps);
+        smem_bytes = params.ranking_warps * ranking.warp_bytes;
     }
-    let kernel = if half == Half::Send { ExchangeKernel::SendGate } else { ExchangeKernel::ReceiveGate };
+    let gate = if half == Half::Send { ExchangeKernel::SendGate } else { ExchangeKernel::ReceiveGate };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(kernel, Grid { blocks: 1, smem_bytes: params.ranking_warps * warp_bytes }, &params) }
+    unsafe {
+        if params.ranking_parts > 1 {
+            for kernel in [ExchangeKernel::Count, ExchangeKernel::Place] {
+                cuda.launch(kernel, Grid { blocks: params.ranking_parts, smem_bytes }, &params)?;
+            }
+        }
+        cuda.launch(gate, Grid { blocks: 1, smem_bytes }, &params)
+    }
 }
 
 /// Queues a half's worker.
@@ -240,6 +259,7 @@ pub(super) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
         && step.header.dtype == dtype_code(operands.rows.dtype);
     if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
         params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
+        params.cached_rows = (cuda.info().l2_bytes / u64::from(params.row_bytes)) as u32;
     }
     // Padding is written too, and can be most of a small batch.
     let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1 && operands.style.leaves_gaps == 0;

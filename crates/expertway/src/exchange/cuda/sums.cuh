@@ -75,31 +75,33 @@ EW_DEVICE void sum_few(const Terms& terms, void* out, u32 pieces) {
     }
 }
 
+// The step of `sum_pieces`, which gets the sums, a term's number, its weight and its piece.
 template <class T>
-EW_DEVICE void start_from_biases(const ExchangeParams& p, u32 token, u32 piece, float (&sums)[8]) {
-#pragma unroll
-    for (float& sum : sums) sum = 0.0f;
-#pragma unroll
-    for (const Array& bias : p.biases) {
-        if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
-    }
-}
+struct AddTerm {
+    static constexpr u32 kBatch = 6;
+
+    EW_DEVICE void operator()(float (&sums)[8], u32, float weight, uint4 value) { add_piece<T>(sums, weight, value); }
+};
 
 // A warp writes pieces `begin` to `end` of the sum of the token's biases and the terms.
-template <class T>
-EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end) {
-    constexpr u32 kBatch = 6;
+template <class T, class Add = AddTerm<T>>
+EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Terms& terms, void* out, u32 begin, u32 end,
+                          const Add& fresh = {}) {
     for (; begin < end; begin += kWarpLanes) {
         const u32 piece = min(begin + lane_index(), end - 1);
-        float sums[8];
-        start_from_biases<T>(p, token, piece, sums);
-        for (u32 first = 0; first < terms.count; first += kBatch) {
-            uint4 values[kBatch];
+        float sums[8] = {};
+        Add add = fresh;
+#pragma unroll
+        for (const Array& bias : p.biases) {
+            if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
+        }
+        for (u32 first = 0; first < terms.count; first += Add::kBatch) {
+            uint4 values[Add::kBatch];
             terms.load(values, first, piece);
 #pragma unroll
-            for (u32 i = 0; i < kBatch; ++i) {
+            for (u32 i = 0; i < Add::kBatch; ++i) {
                 if (first + i >= terms.count) break;
-                add_piece<T>(sums, __shfl_sync(kAllLanes, terms.weight, first + i), values[i]);
+                add(sums, first + i, __shfl_sync(kAllLanes, terms.weight, first + i), values[i]);
             }
         }
         if (begin + lane_index() < end) static_cast<uint4*>(out)[piece] = pack_piece<T>(sums);

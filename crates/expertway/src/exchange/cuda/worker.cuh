@@ -2,6 +2,7 @@
 #pragma once
 #include "exchange/cuda/protocol.cuh"
 #include "ptx/bulk.cuh"
+#include "ptx/stream.cuh"
 
 constexpr u32 kBlockWarps = 32;
 // The 16-byte pieces of a row that a warp takes as one item, where a row is computed and not copied.
@@ -56,11 +57,14 @@ EW_DEVICE void copy_values(const void* source, u32 count, void* target, u32 targ
 class Mover {
     const ExchangeParams& p;
     u32 piece, barrier, parity = 0;
+    u64 policy;
 
   public:
-    EW_DEVICE explicit Mover(const ExchangeParams& params) : p(params) {
+    // With `spares_l2`, the copies are the first to leave L2.
+    EW_DEVICE explicit Mover(const ExchangeParams& params, bool spares_l2 = false) : p(params) {
         if constexpr (kHasBulkCopies) {
             if (!p.piece_bytes) return;
+            policy = spares_l2 ? evict_first() : evict_normal();
             extern __shared__ __align__(128) u8 pieces[];
             __shared__ u64 barriers[kBlockWarps];
             piece = shared_address(pieces) + warp_index() * p.piece_bytes;
@@ -89,7 +93,7 @@ class Mover {
                     }
                     __syncwarp();
                     barrier_wait(barrier, parity);
-                    if (targets >> lane_index() & 1) store_bulk(target + offset, piece, bytes);
+                    if (targets >> lane_index() & 1) store_bulk(target + offset, piece, bytes, policy);
                 }
                 __syncwarp();
                 return;

@@ -181,7 +181,8 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
     }
 }
 
-template <class Cfg>
+// Only with `kScatters` does it follow `row_addresses`.
+template <class Cfg, bool kScatters = false>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
     // Outside a branch, the compiler would want a second set of registers for the results.
     if (!kIsGradient<Cfg> && (p.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
@@ -189,7 +190,10 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
         store_floats<Cfg>(p, tile, acc);
     } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {
-        if (p.row_addresses) return store_rows<Cfg, Epilogue::kPlain, Target::kScattered>(p, tile, acc, staging, p.out);
+        if constexpr (kScatters) {
+            if (p.row_addresses)
+                return store_rows<Cfg, Epilogue::kPlain, Target::kScattered>(p, tile, acc, staging, p.out);
+        }
         if (p.out_aligned) return store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
         store_rows<Cfg, Epilogue::kPlain, Target::kUnaligned>(p, tile, acc, staging, p.out);
     } else if constexpr (kIsGradient<Cfg>) {

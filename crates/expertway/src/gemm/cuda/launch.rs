@@ -33,7 +33,7 @@ pub(crate) struct Gemm {
     pub second: bool,
     /// Stand for the table and the gather, if there are any.
     pub slots: Slots,
-    /// Unless 0, `u64[rows]`: where each result row goes in place of `out`, or 0. Only a staged plan takes these.
+    /// Unless 0, `u64[rows]`: where each result row goes in place of `out`, or 0. For Hopper's staged plans only.
     pub row_addresses: u64,
 }
 
