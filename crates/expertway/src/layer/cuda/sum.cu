@@ -29,6 +29,7 @@ EW_DEVICE void sum_slots(const SumParams& p) {
         const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
         const float own_weight = own_row >= 0 ? given_weight : named_row < 0 ? 0.0f : __int_as_float(0x7fffffff);
         follow_previous_kernel();
+        // Streaming loads leave in L2 the rows that were written last, until their turn comes.
         float sum[8] = {};
         for (u32 first = 0; first < p.top_k; first += kBatch) {
             uint4 values[kBatch];
@@ -36,7 +37,7 @@ EW_DEVICE void sum_slots(const SumParams& p) {
             for (u32 i = 0; i < kBatch; ++i) {
                 const int row = __shfl_sync(kAllLanes, own_row, first + i);
                 const bool exists = row >= 0 && piece < p.row_pieces;
-                values[i] = exists ? p.rows[static_cast<u64>(row) * p.row_pieces + piece] : uint4{};
+                values[i] = exists ? __ldcs(p.rows + static_cast<u64>(row) * p.row_pieces + piece) : uint4{};
             }
 #pragma unroll
             for (u32 i = 0; i < kBatch; ++i)
