@@ -40,13 +40,13 @@ struct Terms {
         return sorted(row, weight, lanes, lane_index());
     }
 
-    // One piece of each term from `first` on. None is read again, so the loads are streaming ones.
+    // One piece of each term from `first` on.
     template <u32 kBatch>
     EW_DEVICE void load(uint4 (&values)[kBatch], u32 first, u32 piece) const {
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
             const uint4* source = pointer_of_lane(row, first + i);
-            if (first + i < count) values[i] = __ldcs(source + piece);
+            if (first + i < count) values[i] = source[piece];
         }
     }
 };
