@@ -45,6 +45,7 @@ THREADS_AS_PROCESSES = SimpleNamespace(
     get_rank=ThreadRank.Get_rank,
     get_world_size=ThreadRank.Get_size,
     all_gather_object=all_gather_object,
+    DeviceMesh=SimpleNamespace(from_group=lambda *_: None),
 )
 
 

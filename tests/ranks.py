@@ -140,7 +140,7 @@ def cast(x):
 
 
 def check_received(received, group, batches, *, alignment=None, fp8=False):
-    """Bit for bit. With worst-case sizes, the rows past those in use must name no slots."""
+    """Bit for bit. With worst-case sizes, the rows past those in use must be zeros that name no slots."""
     group.check()
     x, ids, weights = (torch.cat([batch[name] for batch in batches]) for name in ("x", "ids", "topk_weights"))
     experts = group.local_experts
@@ -169,7 +169,7 @@ def check_received(received, group, batches, *, alignment=None, fp8=False):
         assert (got is not None) == (name in want)
         if got is not None:
             assert torch.equal(got[: sum(sizes)].cpu().view(want[name].dtype), want[name]), name
-    assert not received.topk_weights[sum(sizes) :].any()
+            assert name == "ids" or not got[sum(sizes) :].view(want[name].dtype).any(), name
     assert received.ids is None or (received.ids[sum(sizes) :] == -1).all()
 
 
@@ -180,8 +180,7 @@ def _padded(rows, size):
 def check_echo(y, group, batch, experts, *, by_expert=False, masked=()):
     """`y` is what combine gives when every rank sends back the rows that it received, with a term for each."""
     group.check()
-    held = [experts // group.ranks + (rank < experts % group.ranks) for rank in range(group.ranks)]
-    owners = torch.arange(group.ranks).repeat_interleave(torch.tensor(held))
+    owners = torch.arange(experts) // -(-experts // group.ranks)
     live = [torch.isin(batch["ids"].cpu(), (owners == r).nonzero()) & (r not in masked) for r in range(group.ranks)]
     copies = torch.stack([slots.sum(dim=1) if by_expert else slots.any(dim=1).int() for slots in live])
     x, nodes = batch["x"].cpu().float(), [list(range(group.ranks))] if by_expert else group.made_by.members

@@ -326,7 +326,7 @@ def pretrained(rank, folder):
     layer = ew.MoE.from_pretrained(folder, layer=1, ep=group)
     alone = ew.MoE.from_pretrained(folder, layer=1, device=rank.device)
     layer.warm_up()
-    assert_same_bits(layer.down, alone.down[group.local_experts.start : group.local_experts.stop])
+    assert_same_bits(layer.down.to_local(), alone.down[group.local_experts.start : group.local_experts.stop])
     x = Data(rank.device, seed=rank.number).normal([20, 0, 5][rank.number], checkpoints.H)
     torch.distributed.barrier()
     y = layer(x)

@@ -12,7 +12,9 @@ from ._native import __version__ as __version__
 if TYPE_CHECKING:
     from ._activation import Activation
     from ._cast import AmaxHistory, Cast, cast
+    from ._data_parallel import fully_shard
     from ._exchange import Pending, Received, Route
+    from ._expert_tensor import ExpertTensor
     from ._ops import experts, grouped_linear, linear, route
     from ._quantized import QuantizedWeight, quantize
     from ._recipe import Recipe
@@ -25,6 +27,7 @@ __all__ = [
     "Cast",
     "Error",
     "ExpertGroup",
+    "ExpertTensor",
     "MoE",
     "Pending",
     "QuantizedWeight",
@@ -33,6 +36,7 @@ __all__ = [
     "Route",
     "cast",
     "experts",
+    "fully_shard",
     "grouped_linear",
     "linear",
     "quantize",
@@ -48,6 +52,7 @@ _HOMES = {
     "AmaxHistory": "_cast",
     "Cast": "_cast",
     "ExpertGroup": "group",
+    "ExpertTensor": "_expert_tensor",
     "MoE": "moe",
     "Pending": "_exchange",
     "QuantizedWeight": "_quantized",
@@ -56,6 +61,7 @@ _HOMES = {
     "Route": "_exchange",
     "cast": "_cast",
     "experts": "_ops",
+    "fully_shard": "_data_parallel",
     "grouped_linear": "_ops",
     "linear": "_ops",
     "quantize": "_quantized",

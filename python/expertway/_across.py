@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ._exchange import Dispatch, Pending
+from . import _native
+from ._exchange import Dispatch, Layer, Pending
 from ._exchange_gradients import send_dispatch
 
 if TYPE_CHECKING:
@@ -27,20 +28,23 @@ def experts(
     local: Callable[[Tensor, Tensor, Tensor, int], Tensor],
     *,
     held: int,
+    source: Tensor,
+    activation: _native.ActivationSpec,
 ) -> Tensor:
     """`local` runs `held` experts on the rows, ids and weights that arrive, and is told a bound on the used slots.
 
     Ranks must run the same exchanges in backward, so it must use its rows and weights even when there are none.
+    `source` is the weight that identifies the layer.
     """
-    with group._refusing():
+    with group._caller, group._refusing():
         if held != len(own := group.local_experts):
             raise ValueError(
                 f"`gate_up` and `down` hold {held} experts, but must hold this rank's {len(own)}, "
                 f"which are {own.start}..{own.stop}"
             )
         group._finish_in_flight()
-        receive = send_dispatch(group, Dispatch(x, ids, topk_weights), for_layer=True)
-        received = Pending(group._in_flight, group.device, receive).wait()
+        layer = Layer(group._identify(source), activation)
+        received = Pending(group, send_dispatch(group, Dispatch(x, ids, topk_weights), layer=layer)).wait()
         assert received.ids is not None
         slots = received.route._slots
         rows = local(received.x, received.ids, received.topk_weights, received.ids.numel() if slots is None else slots)

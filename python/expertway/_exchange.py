@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
@@ -84,18 +83,21 @@ class Received:
 class Pending(Generic[_Result]):
     """An exchange that has been sent. Its inputs must not change until `wait` has been called."""
 
-    def __init__(self, _queue: deque[Pending], _device: torch.device, _receive: Callable[[], _Result]) -> None:
-        self._queue, self._device = _queue, _device
+    def __init__(self, _group: ExpertGroup, _receive: Callable[[], _Result]) -> None:
+        self._queue, self._caller, self._device = _group._in_flight, _group._caller, _group.device
         self._mark: _streams.Mark | None = None
+        self._unfinished = True
         self._receive: Callable[[], _Result] | None = _receive
         self._outcome: tuple[_Result] | BaseException = Error("the group was closed before this exchange was received")
-        _queue.append(self)
+        self._queue.append(self)
 
     @torch.compiler.disable
     def wait(self) -> _Result:
         """Receives it, after any that were sent earlier. The result is ready for use on the current stream."""
-        while self._receive is not None and self._queue:
-            self._queue.popleft()._finish()
+        if self._unfinished:
+            with self._caller:
+                while self._unfinished and self._queue:
+                    self._queue.popleft()._finish()
         if isinstance(self._outcome, BaseException):
             raise self._outcome
         (result,) = self._outcome
@@ -112,6 +114,15 @@ class Pending(Generic[_Result]):
         except BaseException as error:
             self._outcome = error
             raise
+        finally:
+            self._unfinished = False
+
+
+class Layer(NamedTuple):
+    """What ranks compare of the layer that a dispatch is for."""
+
+    number: int
+    activation: _native.ActivationSpec
 
 
 class Dispatch(NamedTuple):
@@ -126,8 +137,8 @@ class Dispatch(NamedTuple):
     by_expert: bool = False
     alignment: int = 1
 
-    def send(self, group: ExpertGroup, *, label: int = 0, clean: bool = False) -> Callable[[], Received]:
-        """Returns the receiving half. Ranks must agree on `label`. With `clean`, rows past those in use are zeros."""
+    def send(self, group: ExpertGroup, *, label: int = 0, layer: Layer | None = None) -> Callable[[], Received]:
+        """Returns the receiving half. Ranks must agree on `label`, and on the `layer` that takes the rows."""
         x, ids, topk_weights, route, scales, cast, by_expert, alignment = self
         with group._refusing():
             place, held, memory = group._place(), Held(group.device), Held(group.device)
@@ -139,7 +150,8 @@ class Dispatch(NamedTuple):
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
-            extras = Sending(Watch(), label=label) if label else None
+            number, activation = layer or (0, None)
+            extras = Sending(Watch(), label=label, layer=number, activation=activation) if label or layer else None
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
         far = _kernels.far_memory(x, held.tensors, memory.tensors)
         sent = group._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors), far)
@@ -161,9 +173,6 @@ class Dispatch(NamedTuple):
                 ((1 + (experts if sorts else group.ranks),), torch.int32),
             ]
             out.extend(part and _kernels.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            for tensor in out[:2] if clean and slots is None else []:
-                if tensor is not None:
-                    tensor.zero_()
             return [None if tensor is None else _kernels._view("out", tensor, group._index) for tensor in out], None
 
         def receive() -> Received:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from . import _kernels
-from ._exchange import Combine, Dispatch, Pending, Received, Route
+from ._exchange import Combine, Dispatch, Layer, Pending, Received, Route
 from ._native import Error
 from ._training import _refuse_second_order
 
@@ -27,17 +27,15 @@ _ROWS, _WEIGHTS, _EXPERTS, _CALL = 1, 2, 4, 8
 _CALLS_TOLD_APART = 2**12
 
 
-def send_dispatch(group: ExpertGroup, call: Dispatch, *, for_layer: bool = False) -> Callable[[], Received]:
-    """`call.send`, with gradients. With `for_layer`, a layer that may need some of its own takes the rows."""
+def send_dispatch(group: ExpertGroup, call: Dispatch, *, layer: Layer | None = None) -> Callable[[], Received]:
+    """`call.send`, with gradients. A `layer` that takes the rows may need some of its own."""
     x, topk_weights = _wanted(call.x), _wanted(call.topk_weights)
     if _wanted(call.scales) is not None or (x is not None and (call.cast is True or x.element_size() == 1)):
         with group._refusing():
             name = "x" if x is not None else "scales"
             raise Error(f"`{name}` requires a gradient, but FP8 rows have none; send 16-bit rows, or detach it")
     label = _ROWS * (x is not None) | _WEIGHTS * (topk_weights is not None)
-    receive = call.send(
-        group, label=label | _EXPERTS * (for_layer and torch.is_grad_enabled()), clean=for_layer or label > 0
-    )
+    receive = call.send(group, label=label | _EXPERTS * (layer is not None and torch.is_grad_enabled()), layer=layer)
     number = _number(call.route)
     if not label:
         return receive
@@ -177,19 +175,21 @@ def _no_rows(group: ExpertGroup, count: int) -> Tensor:
 
 
 def _send_along(group: ExpertGroup, route: Route, x: Tensor, topk_weights: Tensor | None, label: int) -> Received:
-    group._finish_in_flight()
-    receive = Dispatch(x, None, topk_weights, route).send(group, label=label, clean=True)
-    return Pending(group._in_flight, group.device, receive).wait()
+    with group._caller:
+        group._finish_in_flight()
+        receive = Dispatch(x, None, topk_weights, route).send(group, label=label)
+        return Pending(group, receive).wait()
 
 
 def _send_back(group: ExpertGroup, route: Route, rows: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Each token's sum of `rows`, and each slot's own among `values`, or 0 if it is unused."""
-    group._finish_in_flight()
     carried = None
     if values is not None:
         carried = values, _kernels.new_empty(values, (route._tokens, route._top_k))
-    receive = Combine(rows, route).send(group, carried=carried)
-    return Pending(group._in_flight, group.device, receive).wait(), carried[1] if carried else None
+    with group._caller:
+        group._finish_in_flight()
+        receive = Combine(rows, route).send(group, carried=carried)
+        return Pending(group, receive).wait(), carried[1] if carried else None
 
 
 def _leave_on_failure(group: ExpertGroup) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from ._native import View
+    from ._native import ActivationSpec, View
 
 
 class Watch(NamedTuple):
@@ -33,6 +33,8 @@ class Sending(NamedTuple):
     label: int = 0
     power_of_two: bool = False
     packed: bool = False
+    layer: int = 0
+    activation: ActivationSpec | None = None
 
 
 class Receiving(NamedTuple):

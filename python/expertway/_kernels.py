@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
@@ -198,11 +199,11 @@ def experts(
     return out
 
 
-def experts_across(turn: Tensor, group: int, *args: Any) -> Tensor:
+def experts_across(turn: Tensor, group: int, source: Tensor, *args: Any) -> Tensor:
     if (found := groups.get(group)) is None:
         raise _native.Error("the expert group of this call no longer exists")
     try:
-        return experts(*args, run=found._run_layer)
+        return experts(*args, run=partial(found._run_layer, source))
     except (ValueError, TypeError, RuntimeError) as error:
         # A compiled graph comes straight here, so nobody else would tell the other ranks.
         found._native.refuse(str(error))

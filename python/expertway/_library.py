@@ -217,9 +217,9 @@ experts, scaled_experts = _define_forms(
 )
 experts_across, scaled_experts_across = _define_forms(
     "experts_across",
-    f"Tensor(b!) turn, int group, {_EXPERTS}",
+    f"Tensor(b!) turn, int group, Tensor source, {_EXPERTS}",
     _kernels.experts_across,
-    lambda turn, group, x, *_: x.new_empty(x.shape),
+    lambda turn, group, source, x, *_: x.new_empty(x.shape),
     "gate_up",
     "down",
 )

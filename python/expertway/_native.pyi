@@ -31,13 +31,16 @@ FarMemory: TypeAlias = Callable[[int, bool], Tensor] | None
 
 __version__: str
 DTYPES: list[str]
+TWO_THREADS: str
 
 class Error(RuntimeError): ...
 
 class Call:
     scratch_bytes: int
     def run(self, out: View, scratch: View) -> None: ...
-    def run_across(self, group: Group, out: View, allocator: Allocator, far_memory: FarMemory) -> None: ...
+    def run_across(
+        self, group: Group, options: tuple[int, int | None], out: View, allocator: Allocator, far_memory: FarMemory
+    ) -> None: ...
     def warm_up(self) -> None: ...
 
 class CastCall:

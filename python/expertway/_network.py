@@ -37,6 +37,11 @@ def membership(process_group: dist.ProcessGroup | None, name: str = "process_gro
     return dist.get_rank(process_group), dist.get_world_size(process_group)
 
 
+def mesh(process_group: dist.ProcessGroup | None, device: torch.device) -> dist.DeviceMesh:
+    """The ranks, as a `DTensor` names them."""
+    return dist.DeviceMesh.from_group(process_group or dist.distributed_c10d._get_default_group(), device.type)
+
+
 def gather_objects(value: Any, process_group: dist.ProcessGroup | None, device: torch.device) -> list[Any]:
     """Every rank's `value`."""
     values = [None] * dist.get_world_size(process_group)

@@ -14,6 +14,7 @@ from ._library import _call, _problem
 from ._products import Packed
 from ._quantized import QuantizedWeight
 from ._recipe import Recipe
+from ._shards import local_experts, no_experts
 
 if TYPE_CHECKING:
     from .group import ExpertGroup
@@ -64,10 +65,11 @@ def experts(
 
     `gate_up` is [E, 2I, H], with the gate rows first unless `interleaved` ([E, I, H] for an ungated activation), and
     `down` is [E, H, I]. Both are read in place; pass a transposed view of weights stored the other way round.
-    A slot whose id is outside 0 <= id < E is skipped. With a `recipe`, the products run in FP8.
+    A slot whose id is negative or E is skipped, and a larger id is an error, or on a GPU makes its token NaN. With a
+    `recipe`, the products run in FP8.
 
     With `ep` (or `group`, its other name), all of its ranks call this at once. Ids then count the experts of all ranks,
-    and the weights are those of `ep.local_experts`.
+    and the weights are those of `ep.local_experts`. Of a `DTensor` that is sharded by expert, this rank's part is used.
     """
     gate = (
         (activation.kind, activation.limit, activation.alpha)
@@ -78,6 +80,12 @@ def experts(
     if given is not None:
         _require_group("group" if ep is None else "ep", given)
     try:
+        gate_up, down = local_experts("gate_up", gate_up, given), local_experts("down", down, given)
+        if gate_up_bias is not None or down_bias is not None:
+            gate_up_bias = local_experts("gate_up_bias", gate_up_bias, given)
+            down_bias = local_experts("down_bias", down_bias, given)
+        # Unlike a cast of it, this is the same from call to call.
+        source = gate_up
         if torch._C._is_any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
@@ -96,10 +104,13 @@ def experts(
 
         if ep is not None and group is not None:
             raise TypeError("`ep` and `group` are both given, but are one argument; pass only one")
+        source = source.data if isinstance(source, QuantizedWeight) else source
+        if not isinstance(source, Tensor):
+            raise TypeError(f"`gate_up` {_problem('Tensor', source)}")
         if trains:
-            return _trained_across(given, args, _recipe_number(recipe, scales, out), scales)
+            return _trained_across(given, source, args, _recipe_number(recipe, scales, out), scales)
         forms = _library.experts_across if plain else _library.scaled_experts_across
-        return _call_form(forms, (given._turn, given._number, *args, *scales), out)
+        return _call_form(forms, (given._turn, given._number, source, *args, *scales), out)
     except Exception as error:
         # A rank that went on instead would meet this call of the others with its next one.
         if given is not None:
@@ -108,11 +119,15 @@ def experts(
 
 
 def _trained_experts(args: tuple[Any, ...], most_rows: int | None, recipe: int, scales: tuple[Any, ...]) -> Tensor:
+    if _holds_none(args[3]):
+        return no_experts(args[0], args[0].shape, *args[2:7])
     # The operation turns `keep` on by itself when a gradient is needed.
     return _call(_training.experts, *args, most_rows, recipe, False, *(scales or _NO_SCALES * 2))[0]
 
 
-def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scales: tuple[Any, ...]) -> Tensor:
+def _trained_across(
+    group: ExpertGroup, source: Tensor, args: tuple[Any, ...], recipe: int, scales: tuple[Any, ...]
+) -> Tensor:
     # It imports the compiler, which takes a second.
     from . import _across
 
@@ -120,12 +135,15 @@ def _trained_across(group: ExpertGroup, args: tuple[Any, ...], recipe: int, scal
         return _trained_experts((x, ids, topk_weights, *args[3:]), most_rows, recipe, scales)
 
     gate_up = args[3]
-    if not isinstance(gate_up, Tensor):
-        raise TypeError(f"`gate_up` {_problem('Tensor', gate_up)}")
     shape = Packed(gate_up, scales[1]).shape if scales and scales[0] is None and scales[1] else gate_up.shape
     if len(shape) != 3:
         raise ValueError(f"`gate_up` has shape {list(shape)}, but must be [experts, outputs, hidden]")
-    return _across.experts(group, args[0], args[1], args[2], local, held=gate_up.shape[0])
+    return _across.experts(group, *args[:3], local, held=shape[0], source=source, activation=args[7:10])
+
+
+def _holds_none(w: Any) -> bool:
+    """Whether `w` is the weight of a rank without experts."""
+    return isinstance(w, Tensor | QuantizedWeight) and w.shape[:1] == (0,)
 
 
 def _require_group(name: str, value: Any) -> None:
@@ -157,10 +175,15 @@ def grouped_linear(
 ) -> Tensor:
     """A `linear` for each expert of `w`, [E, outputs, inputs], over rows of `x` that are sorted by expert.
 
-    `counts`, [E] on `x`'s device, gives each expert's rows. Rows beyond their sum come out as zeros.
+    `counts`, [E] on `x`'s device, gives each expert's rows. Rows beyond their sum come out as zeros. Of a
+    `DTensor` that is sharded by expert, this rank's part is used.
     """
     if counts is None:
         raise TypeError("`counts` is None, but must be a tensor")
+    w, bias = local_experts("w", w), local_experts("bias", bias)
+    if _holds_none(w) and len(w.shape) == 3 and isinstance(x, Tensor):
+        (x,) = _autocast(x)
+        return no_experts(x, (*x.shape[:-1], w.shape[1]), w, bias) if out is None else out.zero_()
     return _linear(x, w, counts, bias, recipe, out)
 
 

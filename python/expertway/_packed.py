@@ -67,8 +67,8 @@ def packing(
         raise ValueError(f"`group_size` is {group_size}, but must be a multiple of 32, or -1 for a whole row")
     if not isinstance(zeros, str) or zeros not in ZEROS:
         raise ValueError(f"`zeros` is {zeros!r}, but must be 'float', 'integer' or 'symmetric'")
-    if len(shape) == 3 and not 0 < shape[0] <= _kernels.MAX_EXPERTS:
-        raise ValueError(f"`{name}` holds {shape[0]} experts, but must hold 1 to {_kernels.MAX_EXPERTS}")
+    if len(shape) == 3 and shape[0] > _kernels.MAX_EXPERTS:
+        raise ValueError(f"`{name}` holds {shape[0]} experts, but must hold at most {_kernels.MAX_EXPERTS}")
     outputs, inputs = shape[-2:]
     if not (0 < outputs <= _MOST_FEATURES and 0 < inputs <= _MOST_FEATURES) or inputs % 8:
         raise ValueError(

@@ -118,7 +118,7 @@ def identify(module: Any) -> Activation:
         # Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
         known |= {f"{name}_{suffix}" for name in (first, "down_proj") for suffix in _FP8_SUFFIXES}
     if is_low_bit(module):
-        known |= {f"{first}.data", "down_proj.data"}
+        known |= {f"{name}.{buffer}" for name in (first, "down_proj") for buffer in getattr(module, name)._buffers}
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
         raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")

@@ -17,8 +17,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import _StopRecomputationError
 
-from . import _exchange_gradients, _kernels, _native, _network, _streams
+from . import _data_parallel, _exchange_gradients, _expert_tensor, _kernels, _native, _network, _streams
 from ._exchange import Combine, Dispatch, Pending, Received, Route, _count, _typed
+from ._in_step import Caller, Layers
 
 _numbers = itertools.count(1)
 # A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
@@ -40,8 +41,8 @@ class Statistics:
 class ExpertGroup:
     """The ranks of `process_group`, each holding some of a layer's experts. All of them make it at once.
 
-    Every rank must make the same calls in the same order. An error in one, even a refused argument, ends the group for
-    all. `device` defaults to the current GPU, or to the CPU if there is none.
+    Every rank must make the same calls in the same order, from one thread at a time. An error in one, even a refused
+    argument, ends the group for all. `device` defaults to the current GPU, or to the CPU if there is none.
     """
 
     def __init__(
@@ -81,6 +82,8 @@ class ExpertGroup:
         except ValueError as error:
             raise refusal or error from None
         self._experts, self._number = operator.index(num_experts), next(_numbers)
+        self._mesh = _network.mesh(process_group, self._device)
+        self._caller, self._layers = Caller(self._native), Layers(self._device)
         self._turn = _streams.turn(self._device)
         self._in_flight: deque[Pending] = deque()
         _kernels.groups[self._number] = self
@@ -101,7 +104,7 @@ class ExpertGroup:
 
     @property
     def local_experts(self) -> range:
-        """This rank's experts. Where they do not divide evenly, the first ranks hold one more."""
+        """This rank's experts. They are split as by `Shard(0)`, so the last ranks may hold fewer or none."""
         return range(*self._native.local_experts)
 
     @property
@@ -120,12 +123,25 @@ class ExpertGroup:
 
     @property
     def sms(self) -> int | None:
-        """The most SMs that `dispatch` and `combine` use, or None for all."""
+        """The most SMs that a dispatch or combine uses, also within a layer, or None for all."""
         return self._sms or None
 
     @sms.setter
     def sms(self, sms: int | None) -> None:
         self._sms = 0 if sms is None else _count("sms", sms)
+
+    def shard(self, local: Tensor) -> Tensor:
+        """The `DTensor` of all experts whose part on this rank is `local`, [local experts, ...]. Nothing is copied."""
+        own = self.local_experts
+        if not isinstance(local, Tensor) or hasattr(local, "device_mesh"):
+            raise TypeError(f"`local` is of type {type(local).__name__}, but must be a plain tensor")
+        if local.shape[:1] != (len(own),):
+            raise ValueError(
+                f"`local` has shape {list(local.shape)}, but must hold this rank's {len(own)} experts, which are "
+                f"{own.start}..{own.stop}"
+            )
+        _data_parallel.watch_wrappers()
+        return _expert_tensor.shard(local, self._mesh, self._experts)
 
     @torch.compiler.disable
     def dispatch(
@@ -145,10 +161,11 @@ class ExpertGroup:
         A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
         `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
         """
-        self._finish_in_flight()
-        return self.start_dispatch(
-            x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
-        ).wait()
+        with self._caller:
+            self._finish_in_flight()
+            return self.start_dispatch(
+                x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
+            ).wait()
 
     @torch.compiler.disable
     def start_dispatch(
@@ -165,7 +182,8 @@ class ExpertGroup:
     ) -> Pending[Received]:
         """The sending half of `dispatch`. Two exchanges may be in flight at once."""
         call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
-        return Pending(self._in_flight, self._device, _exchange_gradients.send_dispatch(self, call))
+        with self._caller:
+            return Pending(self, _exchange_gradients.send_dispatch(self, call))
 
     @torch.compiler.disable
     def combine(
@@ -184,10 +202,11 @@ class ExpertGroup:
         `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
         before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
         """
-        self._finish_in_flight()
-        return self.start_combine(
-            rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
-        ).wait()
+        with self._caller:
+            self._finish_in_flight()
+            return self.start_combine(
+                rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
+            ).wait()
 
     @torch.compiler.disable
     def start_combine(
@@ -204,7 +223,8 @@ class ExpertGroup:
         """The sending half of `combine`."""
         biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
         call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
-        return Pending(self._in_flight, self._device, _exchange_gradients.send_combine(self, call))
+        with self._caller:
+            return Pending(self, _exchange_gradients.send_combine(self, call))
 
     def check(self) -> None:
         """Waits for the current stream, and raises the error that has ended the group, if any."""
@@ -281,17 +301,25 @@ class ExpertGroup:
             self._refuse(error)
             raise
 
-    def _run_layer(self, call: _native.Call, out: Tensor, index: int) -> None:
+    def _identify(self, weight: Tensor) -> int:
+        """The number that ranks compare for the layer of `weight`."""
+        number = self._layers.number(weight)
+        _data_parallel.refuse_mixed(weight, self._mesh, is_new=not number)
+        return number
+
+    def _run_layer(self, source: Tensor, call: _native.Call, out: Tensor, index: int) -> None:
         if index != self._index:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
-        self._finish_in_flight()
-        self._outlive_graphs()
-        call.run_across(
-            self._native,
-            _kernels._view("out", out, index),
-            _kernels.allocator(out, []),
-            _kernels.far_memory(out, [], []),
-        )
+        with self._caller:
+            self._finish_in_flight()
+            self._outlive_graphs()
+            call.run_across(
+                self._native,
+                (self._identify(source), self.sms),
+                _kernels._view("out", out, index),
+                _kernels.allocator(out, []),
+                _kernels.far_memory(out, [], []),
+            )
 
 
 def _group_device(device: torch.device | str | int | None) -> torch.device:

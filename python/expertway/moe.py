@@ -9,18 +9,20 @@ import os
 import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _loading, _native, _quantized
+from . import _kernels, _loading, _native, _packed, _quantized, _shard_state
 from ._activation import Activation
 from ._held import HeldWeight
 from ._kernels import FLOATS
 from ._ops import _require_group, autocast_dtype, experts, float32_linear, linear, route
 from ._quantized import QuantizedWeight
 from ._recipe import Recipe
+from ._shards import local_experts, restore_hooks
 
 if TYPE_CHECKING:
     from .group import ExpertGroup
@@ -66,24 +68,27 @@ class MoE(nn.Module):
         _low_bit: Mapping[str, QuantizedWeight],
         _block_rows: Mapping[str, int],
         _ep: ExpertGroup | None = None,
+        _number: int = 0,
     ) -> None:
         super().__init__()
-        self._ep = _ep
+        self._ep, self._number = _ep, _number
+        tensors = {name: _ep.shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
         self._block_rows = dict(_block_rows)
         kind, limit, alpha = _stored.activation
         self._activation = Activation(kind, limit=limit, alpha=alpha)
         self._routing = _stored.routing
         self._float32_logits = _stored.float32_logits
         for name in _WEIGHTS:
-            weight = _tensors.get(name)
+            weight = tensors.get(name)
             if name in _low_bit:
-                self.add_module(name, HeldWeight(_low_bit[name]))
+                self.add_module(name, HeldWeight(_low_bit[name], _ep.shard if _ep and name in _ROUTED else None))
             elif name in _block_rows:
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
         for name in _FLOAT32:
-            self.register_buffer(name, _tensors.get(name))
+            self.register_buffer(name, tensors.get(name))
+        self._number_weights()
         self.recipe = None
 
     @classmethod
@@ -102,7 +107,7 @@ class MoE(nn.Module):
         """Reads only the tensors of `layer`, counted from 0, from a model's folder or from the Hugging Face hub.
 
         By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
-        is on the group's device and reads only this rank's experts, and all ranks call it at once.
+        is on the group's device and reads only this rank's experts, which become `DTensor`s.
 
         Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
         others, and `group_size` and `zeros` are as there.
@@ -155,7 +160,8 @@ class MoE(nn.Module):
                 weight = _quantized.quantize(tensors[name], quantize)
                 tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
                 block_rows[name] = weight.block_rows
-        return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep)
+        number = ep._layers.loaded(operator.index(layer)) if ep else 0
+        return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep, _number=number)
 
     @property
     def recipe(self) -> Recipe | None:
@@ -208,18 +214,22 @@ class MoE(nn.Module):
         tokens = x.reshape(math.prod(x.shape[:-1]), hidden)
         logits = self._logits(tokens)
         ids, topk_weights = self._route(logits)
-        y = experts(
-            tokens,
-            ids,
-            topk_weights,
-            self._weight("gate_up"),
-            self._weight("down"),
-            activation=self._activation,
-            gate_up_bias=self.gate_up_bias,
-            down_bias=self.down_bias,
-            recipe=self._recipe,
-            ep=self._ep,
-        )
+        gate_up, down = self._weight("gate_up"), self._weight("down")
+        # FSDP's mixed precision casts the other parameters, but not spread experts.
+        is_wider = self._ep is not None and isinstance(down, Tensor) and down.dtype != x.dtype
+        with torch.autocast(x.device.type, x.dtype) if is_wider else nullcontext():
+            y = experts(
+                tokens,
+                ids,
+                topk_weights,
+                gate_up,
+                down,
+                activation=self._activation,
+                gate_up_bias=self.gate_up_bias,
+                down_bias=self.down_bias,
+                recipe=self._recipe,
+                ep=self._ep,
+            )
         if self.shared_down is not None:
             slots, weights = _first_experts(tokens, 1), (self._weight("shared_gate_up"), self._weight("shared_down"))
             y = y + experts(tokens, *slots, *weights, activation=self._activation, recipe=self.shared_recipe)
@@ -232,7 +242,7 @@ class MoE(nn.Module):
         index, token = self.router.get_device(), self.router[:1]
 
         def view(w: Tensor | QuantizedWeight | None) -> Any:
-            if w is None:
+            if (w := local_experts("weights", w)) is None:
                 return None
             return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._scaled(), index)
 
@@ -271,7 +281,15 @@ class MoE(nn.Module):
             return weight.weight
         if name not in self._block_rows:
             return weight
-        return QuantizedWeight.fp8(weight, getattr(self, f"{name}_scales"), block_rows=self._block_rows[name])
+        scales = local_experts(f"{name}_scales", getattr(self, f"{name}_scales"))
+        return QuantizedWeight.fp8(local_experts(name, weight), scales, block_rows=self._block_rows[name])
+
+    def _number_weights(self) -> None:
+        """Tells the group which layer the weights belong to, so that ranks which call different ones get an error."""
+        if self._ep is not None:
+            with torch.no_grad():
+                weight = local_experts("gate_up", self._weight("gate_up"))
+            self._ep._layers.assign(weight if isinstance(weight, Tensor) else weight.data, self._number)
 
     def _logits(self, tokens: Tensor) -> Tensor:
         if self._float32_logits:
@@ -286,11 +304,15 @@ class MoE(nn.Module):
         buffers = {id(buffer) for buffer in self.buffers(recurse=False)}
 
         def apply(tensor: Tensor) -> Tensor:
-            if id(tensor) in buffers and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
-                return tensor.to(sample.device)
+            if id(tensor) in buffers:
+                sample = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+                return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
             return fn(tensor)
 
         super()._apply(apply, recurse)
+        for parameter in self.parameters(recurse=False):
+            restore_hooks(parameter)
+        self._number_weights()
         return self
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
@@ -303,7 +325,18 @@ class MoE(nn.Module):
                 raise TypeError(
                     f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
                 )
+        if self._ep is not None:
+            _keep_own_experts(state_dict, prefix, self._ep)
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
+
+
+def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> None:
+    """Leaves a `DTensor` for each routed parameter or buffer, and this rank's experts of each low-bit part."""
+    whole = [prefix + name for name in _ROUTED]
+    parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
+    entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
+    for key, own in _shard_state.own_experts(entries, ep).items():
+        state[key] = ep.shard(own) if key in whole else own
 
 
 def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:

@@ -62,11 +62,13 @@ impl Call {
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
     }
 
-    /// Runs a layer across `group`, with scratch memory from the function `allocator`.
+    /// Runs a layer across `group`, with scratch memory from the function `allocator`. `options` is the layer's number
+    /// and the most SMs for its exchanges.
     fn run_across(
         &self,
         py: Python<'_>,
         group: &Group,
+        options: (u32, Option<usize>),
         out: View<'_>,
         allocator: Py<PyAny>,
         far_memory: Option<Py<PyAny>>,
@@ -74,6 +76,7 @@ impl Call {
         let Operation::Experts(experts) = &self.operation else {
             return Err(PyValueError::new_err("only experts run across a group"));
         };
+        let experts = experts.layer_number(options.0).exchange_sms(options.1);
         let (out, device) = (out.tensor_mut(self.place)?, device_with(self.place, far_memory)?);
         let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.place));
         waiting(py, || experts.run_across(&group.0, &device, out, scratch))

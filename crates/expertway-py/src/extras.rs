@@ -3,7 +3,10 @@
 use expertway::internal::deep_ep::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch};
 use pyo3::prelude::*;
 
-use crate::view::{Place, View, optional, output};
+use crate::{
+    call::ActivationSpec,
+    view::{Place, View, optional, output},
+};
 
 #[derive(FromPyObject)]
 pub struct WatchView<'py> {
@@ -29,6 +32,8 @@ pub struct DispatchView<'py> {
     rounding: Option<usize>,
     destinations: Option<[View<'py>; 2]>,
     label: u32,
+    layer: u32,
+    activation: Option<ActivationSpec<'py>>,
     power_of_two: bool,
     packed: bool,
     watch: WatchView<'py>,
@@ -46,6 +51,8 @@ impl DispatchView<'_> {
                 expert_rows,
             }),
             label: self.label,
+            layer: self.layer,
+            activation: self.activation.map(|activation| activation.parse()).transpose()?,
             rounding: self.rounding,
             destinations: match self.destinations {
                 Some([ranks, counts]) => Some((ranks.tensor(place)?, counts.tensor(place)?)),

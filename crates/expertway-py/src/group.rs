@@ -4,7 +4,7 @@ use std::{sync::Mutex, time::Duration};
 
 use expertway::{
     Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics,
-    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
+    internal::{DTYPE_CODES, TWO_THREADS, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
 };
 use pyo3::{
     exceptions::PyValueError,
@@ -25,6 +25,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     set_interrupt(|| {
         Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()) == Some(true)
     });
+    module.add("TWO_THREADS", TWO_THREADS)?;
     module.add_class::<Group>()?;
     module.add_class::<Route>()?;
     module.add_class::<SentDispatch>()?;

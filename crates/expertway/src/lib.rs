@@ -53,7 +53,7 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
+    pub use crate::exchange::{MAX_NODE_RANKS, TWO_THREADS, join_group, refuse, set_interrupt};
     pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.

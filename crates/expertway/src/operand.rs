@@ -256,10 +256,7 @@ impl<'t> Argument<'t> {
 
     fn require_experts(self, groups: usize) -> Result<()> {
         let name = self.name;
-        require!(
-            (1..=MAX_EXPERTS).contains(&groups),
-            "`{name}` holds {groups} experts, but must hold 1 to {MAX_EXPERTS}"
-        );
+        require!(groups <= MAX_EXPERTS, "`{name}` holds {groups} experts, but must hold at most {MAX_EXPERTS}");
         Ok(())
     }
 
@@ -307,6 +304,23 @@ impl<'t> Argument<'t> {
 pub(crate) fn check_top_k(top_k: usize) -> Result<()> {
     require!((1..=MAX_TOP_K).contains(&top_k), "`ids` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}");
     Ok(())
+}
+
+/// Refuses an id above `experts`. That number itself, like a negative one, marks an unused slot.
+///
+/// # Safety
+/// `ids` must be dense, readable host memory.
+pub(crate) unsafe fn check_ids(ids: &Matrix, experts: usize) -> Result<()> {
+    for slot in 0..ids.rows * ids.cols {
+        // SAFETY: the ids are dense, so a slot is an index into their first row.
+        let id = unsafe { ids.index(0, slot) };
+        require!(id <= experts as i64, "`ids` has {id} for token {}, but {}", slot / ids.cols, valid_ids(experts));
+    }
+    Ok(())
+}
+
+pub(crate) fn valid_ids(experts: usize) -> String {
+    format!("an id must be below the number of experts, {experts}; give an unused slot -1 or {experts}")
 }
 
 /// The types that matrix products take on `device`.

@@ -77,7 +77,7 @@ impl<'a> Weight<'a> {
             "`first_input` is {first_input} and `out` has {count} columns, but both must be multiples of 8, with a sum \
              of at most the weight's {inputs} inputs"
         );
-        if count == 0 {
+        if count == 0 || weights.groups == 0 {
             return Ok(());
         }
         let (rows, dense) = (weights.groups * weights.outputs, &[weights.outputs * count, count, 1][3 - shape.len()..]);

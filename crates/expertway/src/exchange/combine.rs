@@ -13,8 +13,8 @@ use super::{
     turn::{Flight, Turn},
 };
 use crate::{
-    cuda::{Cuda, params::dtype_code},
-    device::Device,
+    cuda::params::dtype_code,
+    device::{Device, Target},
     error::{Error, Result, require},
     operand::{Argument, FLOATS, INDICES, Matrix, check_top_k, compute_dtypes},
     tensor::{DType, Memory, Tensor, TensorMut},
@@ -147,15 +147,16 @@ impl<'a> Combine<'a> {
     ///
     /// # Safety
     /// This is a combine [of slots](Self::of_slots). `row_addresses` has room for a `u64` for each of their rows, on
-    /// the GPU `cuda` of `device`, until it has run the exchange.
+    /// `device`, until it has run the exchange.
     pub(crate) unsafe fn run_directly(
         &self,
         group: &ExpertGroup,
-        (device, cuda): (&Device, &Cuda),
+        device: &Device,
         out: TensorMut<'_>,
         row_addresses: u64,
         write: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
+        let Target::Cuda(cuda) = &device.0 else { return Err(Error::Value("only a GPU combines directly".into())) };
         let sent = group.0.send(device, |turn| {
             let (mut step, sent, summed) = self.check(turn)?;
             step.header.direct = 1;

@@ -152,16 +152,10 @@ pub(super) fn check_timeout(timeout: Duration) -> Result<()> {
     Ok(())
 }
 
-/// The experts of `rank`. The first `experts % ranks` ranks hold one more than the others.
+/// The experts of `rank`, as PyTorch's `Shard(0)` has them: the last ranks may hold fewer than the others, or none.
 pub(super) fn experts_of(rank: usize, ranks: usize, experts: usize) -> Range<usize> {
-    let first = |rank: usize| rank * (experts / ranks) + rank.min(experts % ranks);
+    let first = |rank: usize| experts.min(rank * experts.div_ceil(ranks));
     first(rank)..first(rank + 1)
-}
-
-/// The inverse of [`experts_of`].
-pub(super) fn rank_of(expert: usize, ranks: usize, experts: usize) -> usize {
-    let (each, larger) = (experts / ranks, experts % ranks);
-    if expert < larger * (each + 1) { expert / (each + 1) } else { (expert - larger) / each }
 }
 
 #[cfg(test)]
@@ -169,11 +163,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_expert_has_one_rank_and_the_first_ranks_hold_more() {
-        for (ranks, experts) in [(1, 1), (1, 9), (3, 3), (8, 30), (8, 256), (72, 73), (72, 2048)] {
-            let owners = (0..ranks).flat_map(|rank| experts_of(rank, ranks, experts).map(move |expert| (expert, rank)));
-            assert!(owners.eq((0..experts).map(|expert| (expert, rank_of(expert, ranks, experts)))));
-        }
-        assert_eq!([0, 5, 6, 7].map(|rank| experts_of(rank, 8, 30)), [0..4, 20..24, 24..27, 27..30]);
+    fn the_last_ranks_hold_what_is_left() {
+        assert_eq!([0, 5, 6, 7].map(|rank| experts_of(rank, 8, 30)), [0..4, 20..24, 24..28, 28..30]);
+        assert_eq!([0, 1, 2, 3].map(|rank| experts_of(rank, 4, 5)), [0..2, 2..4, 4..5, 5..5]);
     }
 }

@@ -16,8 +16,8 @@ use crate::{
     device::Device,
     error::{Result, require},
     format::fp8::BLOCK,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_top_k, compute_dtypes},
-    tensor::{DType, Tensor, TensorMut},
+    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes},
+    tensor::{DType, Memory, Tensor, TensorMut},
 };
 
 /// Far more than any matrix product asks for.
@@ -26,7 +26,7 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 /// Sends each token to the ranks that hold its experts.
 ///
 /// By default a token arrives once on each such rank, in the order of source ranks and then of their tokens. A slot is
-/// used when its id is at least 0 and below the number of experts.
+/// skipped if its id is negative or equals the number of experts. A larger id is an error.
 #[derive(Clone, Debug)]
 pub struct Dispatch<'a, 'r> {
     x: Tensor<'a>,
@@ -170,8 +170,13 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     .scratch(route_bytes)?;
                 let alignment = self.alignment.unwrap_or(0);
                 let tables = Tables::for_sending(&mut Scratch::at(memory), &team, tokens * top_k, alignment);
-                let header =
-                    Header { carried: carried as u32, ..Header::of(Kind::Dispatch, &team, top_k, group.name as u32) };
+                let header = Header {
+                    carried: carried as u32,
+                    by_expert: (alignment != 0 && team.any_shape == 0).into(),
+                    layer: extras.layer,
+                    ..Header::of(Kind::Dispatch, &team, top_k, group.name as u32)
+                };
+                let header = extras.activation.map_or(header, |activation| header.with_activation(activation));
                 (header, Tables { rounding: rounding as u32, ..tables }, most_tokens)
             }
             Way::Route(route) => {
@@ -228,8 +233,13 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         let ([_, columns], tokens) = (ids.dims(["tokens", "top_k"])?, operands.rows.rows);
         let ids = ids.shaped(&[tokens, columns], "[tokens of `x`, top_k]")?;
         if columns > 0 || self.extras.destinations.is_none() {
-            operands.ids = Some(ids.dense()?);
+            let ids = operands.ids.insert(ids.dense()?);
             check_top_k(columns)?;
+            // A GPU finds such ids as it sends them.
+            if turn.device.memory() == Memory::Host {
+                // SAFETY: they were checked against a view that is borrowed for this call.
+                unsafe { check_ids(ids, team.experts as usize) }?;
+            }
         }
         let Some((destinations, counts)) = &self.extras.destinations else { return Ok((columns, 0)) };
         require!(self.alignment.is_none(), "rows cannot be sorted by expert when their ids do not route them");

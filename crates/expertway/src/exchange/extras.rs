@@ -5,6 +5,7 @@ use super::{
     operands::{Operands, Style},
 };
 use crate::{
+    activation::Activation,
     cuda::params::params,
     device::Device,
     error::{Result, require},
@@ -99,6 +100,10 @@ pub struct DispatchExtras<'a> {
     pub destinations: Option<(Tensor<'a>, Tensor<'a>)>,
     /// Must be the same on every rank.
     pub label: u32,
+    /// Of the layer that takes the rows, or 0. Ranks that give one must give the same.
+    pub layer: u32,
+    /// Likewise.
+    pub activation: Option<Activation>,
     /// For a cast.
     pub scale_format: ScaleFormat,
     /// See there.

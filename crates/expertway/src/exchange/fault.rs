@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::layout::{Fault, Header, Kind};
-use crate::cuda::params::DTYPE_CODES;
+use crate::{activation::ActivationKind, cuda::params::DTYPE_CODES, operand::valid_ids};
 
 /// The values of [`Fault::kind`].
 #[derive(Clone, Copy, Debug)]
@@ -28,10 +28,14 @@ pub(super) enum Excess {
     ExpertRows,
     Batch,
     Destinations,
+    /// Only a GPU reports this.
+    Id,
 }
 
 /// The [`Fault::field`] of a disagreement on the size of a pipe's message, in units of 16 bytes.
 pub(super) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;
+/// That of a disagreement on what a combine across nodes has a term for.
+pub(super) const GRAIN: u32 = MESSAGE_SIZE + 1;
 
 impl Fault {
     pub fn new(cause: Cause, ranks: impl IntoIterator<Item = usize>) -> Box<Self> {
@@ -116,12 +120,15 @@ fn excess(field: u32, room: u32, needed: u32) -> String {
         format!("receives {needed} rows for one expert, but has room for {room}; {remedy}")
     } else if is(Excess::Batch) {
         format!("allows for batches of {room} tokens, but another rank sends {needed}; raise the bound on tokens")
+    } else if is(Excess::Id) {
+        let or_more = if needed == u32::MAX { " or more" } else { "" };
+        format!("has {needed}{or_more} in `ids`, but {}", valid_ids(room as usize))
     } else {
         format!("sends a token to more than {room} ranks, which is the most")
     }
 }
 
-/// What a rank did, given one of the values of `Header::agreed`, or of those that follow them in a greeting.
+/// What a rank did, given the value of a field on which ranks must agree.
 fn header_field(field: u32, value: u32) -> String {
     let is = |kind: Kind| value == kind as u32;
     match field {
@@ -156,6 +163,11 @@ fn header_field(field: u32, value: u32) -> String {
         13 if value == u32::MAX => "sends exact sizes".into(),
         13 => format!("pads its batch to {value} tokens"),
         14 => format!("is at exchange {value}"),
+        15 => format!("dispatches by {}", if value == 0 { "token" } else { "expert" }),
+        16 => format!("runs layer number {value}"),
+        17 => format!("applies {}", ActivationKind::ALL.get(value as usize - 1).map_or("?", |kind| kind.name())),
+        18 => format!("clamps its activation at {}", f32::from_bits(!value)),
+        19 => format!("has an `alpha` of {}", f32::from_bits(!value)),
         MESSAGE_SIZE => format!("has a message of {} bytes", 16 * u64::from(value)),
         _ => format!("wants a term for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
     }

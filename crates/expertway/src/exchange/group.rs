@@ -12,6 +12,7 @@ use std::{
 
 use super::{
     GroupConfig,
+    caller::{Admission, Caller},
     config::{check_timeout, experts_of},
     cuda::Queue,
     layout::{Control, Progress, Team},
@@ -34,7 +35,8 @@ use crate::{
 /// [`Device::with_allocator`].
 ///
 /// Every rank must make the same [`Dispatch`](super::Dispatch) and [`Combine`](super::Combine) calls in the same
-/// order. An error in one of them, even a refused argument, ends the group for all. Dropping the group closes it.
+/// order, from one thread at a time. An error in one of them, even a refused argument, ends the group for all. Dropping
+/// the group closes it.
 pub struct ExpertGroup(pub(super) ManuallyDrop<Arc<Shared>>);
 
 /// What a group has in common with its exchanges in flight.
@@ -51,6 +53,7 @@ pub(super) struct Shared {
     /// `None` in a group of one node.
     pub lane: Option<Arc<Lane>>,
     pub notices: Arc<Notices>,
+    pub caller: Caller,
     home: Device,
     process: u32,
     window_bytes: usize,
@@ -96,13 +99,20 @@ pub fn join_group(
         start::join(device, config, rank, all_gather, make_wire)?;
     let (home, process, window_bytes) = (device.clone(), process::id(), windows[team.rank as usize].bytes());
     let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher: Some(watcher) });
-    let shared = Shared { id, name, config, team, world, plan, lane, notices, home, process, window_bytes, state };
+    let caller = Caller::default();
+    let shared =
+        Shared { id, name, config, team, world, plan, lane, notices, caller, home, process, window_bytes, state };
     Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
 }
 
 /// Ends the group, for a call that its caller has found to be wrong.
 pub fn refuse(group: &ExpertGroup, reason: &str) {
     group.0.give_up(reason);
+}
+
+/// Keeps other threads out during a call that has several exchanges.
+pub(crate) fn admit(group: &ExpertGroup) -> Result<Admission<'_>> {
+    group.0.caller.admit()
 }
 
 impl ExpertGroup {
@@ -129,7 +139,7 @@ impl ExpertGroup {
         self.0.world.ranks as usize
     }
 
-    /// This rank's experts. Where they do not divide evenly, the first ranks hold one more.
+    /// This rank's experts. Each rank takes `num_experts / ranks`, rounded up, so the last may hold fewer or none.
     pub fn local_experts(&self) -> Range<usize> {
         experts_of(self.rank(), self.ranks(), self.0.config.experts)
     }

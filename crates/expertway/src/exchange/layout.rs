@@ -3,16 +3,15 @@
 //! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
 
 use std::{
-    ptr::with_exposed_provenance_mut,
+    mem::offset_of,
+    ptr::{self, with_exposed_provenance_mut},
     sync::atomic::{AtomicU32, Ordering},
     time::Duration,
 };
 
-use super::{
-    config::{experts_of, rank_of},
-    route::Tables,
-};
+use super::route::Tables;
 use crate::{
+    activation::Activation,
     cuda::params::params,
     operand::{MAX_EXPERTS, MAX_TOP_K},
 };
@@ -40,7 +39,8 @@ pub(super) enum Kind {
 }
 
 params! {
-    /// What a rank tells each peer about a step. They must agree on everything before `tokens`.
+    /// What a rank tells each peer about a step. They must agree on everything before `tokens`, but from `layer`
+    /// on only where neither has 0.
     pub(super) struct Header {
         pub kind: u32,
         pub dtype: u32,
@@ -63,39 +63,41 @@ params! {
         pub batch: u32,
         // The low bits of the step's number, which also only the device knows.
         pub number: u32,
+        // 1 for a dispatch whose rows are sorted by expert. Ranks of a group that is sized in bytes may differ in that.
+        pub by_expert: u32,
+        // Of a layer's dispatch: its number, 1 more than its activation's kind, and the inverted bits of that one's floats.
+        pub layer: u32,
+        pub activation: u32,
+        pub limit: u32,
+        pub alpha: u32,
         pub tokens: u32,
         // Whether its terms of a combine arrive as a row for each slot, which their source has yet to weight and sum.
         pub direct: u32,
     }
 }
 
+type Agreed = [u32; Header::AGREED_FIELDS];
+
 impl Header {
-    pub const AGREED_FIELDS: usize = 15;
+    pub const AGREED_FIELDS: usize = offset_of!(Self, tokens) / size_of::<u32>();
+    const FIRST_OPTIONAL: usize = offset_of!(Self, layer) / size_of::<u32>();
 
     pub fn of(kind: Kind, team: &Team, top_k: usize, maker: u32) -> Self {
         Self { kind: kind as u32, experts: team.experts, top_k: top_k as u32, maker, ..Self::default() }
     }
 
-    pub fn agreed(&self) -> [u32; Self::AGREED_FIELDS] {
-        let Self { kind, dtype, width, scales, top_k, weighted, round, route, .. } = *self;
-        let Self { experts, carried, scale_format, maker, label, batch, number, .. } = *self;
-        [
-            kind,
-            dtype,
-            width,
-            scales,
-            top_k,
-            weighted,
-            round,
-            route,
-            experts,
-            carried,
-            scale_format,
-            maker,
-            label,
-            batch,
-            number,
-        ]
+    pub fn with_activation(self, activation: Activation) -> Self {
+        let Activation { kind, limit, alpha } = activation;
+        Self { activation: 1 + kind as u32, limit: !limit.to_bits(), alpha: !alpha.to_bits(), ..self }
+    }
+
+    /// The first field on which the two disagree, with both values.
+    pub fn disagreement(&self, other: &Self) -> Option<(u32, u32, u32)> {
+        // SAFETY: a header is nothing but `u32`s, and has more than this many.
+        let [mine, theirs] = [self, other].map(|header| unsafe { *ptr::from_ref(header).cast::<Agreed>() });
+        let is_given = |field: usize| field < Self::FIRST_OPTIONAL || (mine[field] != 0 && theirs[field] != 0);
+        let field = (0..Self::AGREED_FIELDS).find(|&field| mine[field] != theirs[field] && is_given(field))?;
+        Some((field as u32, mine[field], theirs[field]))
     }
 
     /// The columns of a dispatch's ids and weights.
@@ -225,6 +227,8 @@ params! {
         pub rank: u32,
         pub ranks: u32,
         pub experts: u32,
+        // What each rank holds, but for the last ones.
+        pub rank_experts: u32,
         pub first_expert: u32,
         pub local_experts: u32,
         pub masks: u32,
@@ -239,8 +243,17 @@ params! {
 impl Team {
     /// The same ranks, sharing that many experts.
     pub fn with_experts(self, experts: usize) -> Self {
-        let own = experts_of(self.rank as usize, self.ranks as usize, experts);
-        Self { experts: experts as u32, first_expert: own.start as u32, local_experts: own.len() as u32, ..self }
+        self.sharing(experts as u32, (experts as u32).div_ceil(self.ranks))
+    }
+
+    /// The same ranks, as a node that holds `experts` of those of `world`.
+    pub fn within(self, world: &Self, experts: usize) -> Self {
+        self.sharing(experts as u32, world.rank_experts)
+    }
+
+    fn sharing(self, experts: u32, rank_experts: u32) -> Self {
+        let [first_expert, end] = [self.rank, self.rank + 1].map(|rank| experts.min(rank * rank_experts));
+        Self { experts, rank_experts, first_expert, local_experts: end - first_expert, ..self }
     }
 
     /// The expert that a slot names, or -1 if it is unused.
@@ -255,7 +268,7 @@ impl Team {
     }
 
     pub fn rank_of(&self, expert: i32) -> Option<usize> {
-        usize::try_from(expert).ok().map(|expert| rank_of(expert, self.ranks as usize, self.experts as usize))
+        usize::try_from(expert).ok().map(|expert| expert / self.rank_experts as usize)
     }
 
     pub fn has_guests(&self) -> bool {

@@ -3,6 +3,7 @@
 //! `layout` says where everything lies and `protocol` who may touch it when, for every back end. `docs/exchange.md`
 //! argues that the protocol is sound. `network` joins the exchanges of several nodes into one.
 
+mod caller;
 mod capacity;
 mod combine;
 mod config;
@@ -30,6 +31,7 @@ mod wait;
 mod window;
 
 pub use self::{
+    caller::TWO_THREADS,
     capacity::planned_window_bytes,
     combine::{Combine, SentCombine, Terms},
     config::{GroupConfig, Sizes, config_in_bytes},
@@ -44,4 +46,4 @@ pub use self::{
     start::machine_name,
     wait::set_interrupt,
 };
-pub(crate) use self::{combine::spoil, receive::Extent};
+pub(crate) use self::{combine::spoil, group::admit, receive::Extent};

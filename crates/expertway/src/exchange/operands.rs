@@ -45,6 +45,8 @@ params! {
         pub all_weights: u32,
         // Whether the rows between experts are left as they are.
         pub leaves_gaps: u32,
+        // Whether the rows past those in use become zeros.
+        pub clears_spare: u32,
         // Whether a slot's carried weight is that of its own term, and not the sum over all terms.
         pub selects: u32,
         // Unless 0, the `Grain` of the terms that a host sends on to their sources, in place of their sums.

@@ -145,13 +145,19 @@ pub struct Received<'o> {
     counts: Option<Tensor<'o>>,
     offsets: Option<Tensor<'o>>,
     extras: ReceivedExtras<'o>,
+    clears_spare: bool,
 }
 
 impl<'o> Received<'o> {
-    /// `x` is `[rows, H]`. With worst-case sizes, rows past those in use are left as they are.
+    /// `x` is `[rows, H]`. With worst-case sizes, rows past those in use become zeros.
     pub fn new(x: TensorMut<'o>) -> Self {
-        let extras = ReceivedExtras::default();
-        Self { x: x.0, scales: None, ids: None, topk_weights: None, counts: None, offsets: None, extras }
+        let (extras, clears_spare) = (ReceivedExtras::default(), true);
+        Self { x: x.0, scales: None, ids: None, topk_weights: None, counts: None, offsets: None, extras, clears_spare }
+    }
+
+    /// For a caller that never reads the rows past those in use.
+    pub(crate) fn leaving_spare(self) -> Self {
+        Self { clears_spare: false, ..self }
     }
 
     /// `f32`, `[rows, scales]`. Required if there are any.
@@ -223,6 +229,8 @@ impl<'o> Received<'o> {
             }
         }
         self.extras.apply(device, step, extent.tokens, &mut operands)?;
+        // DeepEP leaves them too.
+        operands.style.clears_spare = (self.clears_spare && step.team.any_shape == 0).into();
         Ok((operands, outputs))
     }
 }

@@ -211,7 +211,8 @@ pub(super) fn join(
         ..sizes
     };
     let world = if across { Team { rank: rank as u32, ranks: sources as u32, ..team } } else { team };
-    let (world, team) = (world.with_experts(config.experts), team.with_experts(plan.node_experts(config.experts)));
+    let world = world.with_experts(config.experts);
+    let team = if across { team.within(&world, plan.node_experts(config.experts)) } else { world };
     let name = hash(hellos[0].password);
     let lane =
         across.then(|| network::connect(device, (&plan, &team, &notices), name, all_gather, make_wire)).transpose()?;

@@ -88,6 +88,7 @@ impl Shared {
     pub fn take_turn<T>(self: &Arc<Self>, device: &Device, call: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
         let run = || {
             self.check_device(device)?;
+            let _caller = self.caller.admit()?;
             let mut turn = Turn { group: self, device, captured: false, state: self.lock()? };
             self.notices.check()?;
             if let (Some(queue), Target::Cuda(cuda)) = (&mut turn.state.queue, &device.0) {

@@ -50,6 +50,7 @@ impl WeightGradient<'_> {
         let out =
             Argument::new("out", &self.out, device, if scales.is_some() { compute_dtypes(device) } else { &dtypes })?;
         let groups = counts.map(|counts| counts.dims(["experts"])).transpose()?;
+        require!(groups != Some([0]), "`counts` has 0 experts, but must have at least 1");
         let shape: Vec<usize> = groups.into_iter().flatten().chain(widths).collect();
         let gradient = Gradient {
             sorted: right,

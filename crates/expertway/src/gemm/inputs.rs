@@ -96,6 +96,7 @@ impl<'a> ProductInputs<'a> {
         let bias = Argument::optional("bias", &self.bias, device, FLOATS)?;
         let bias_shaped = if let Some(counts) = counts {
             let [experts, outputs, _] = w.data.dims(["experts", "outputs", "inputs"])?;
+            require!(experts > 0, "`w` holds 0 experts, but must hold at least 1");
             counts.shaped(&[experts], "[experts] of `w`")?;
             bias.map(|bias| bias.shaped(&[experts, outputs], "[experts, outputs] of `w`"))
         } else {

@@ -5,7 +5,7 @@ use crate::{
     cuda::Scratch,
     device::{Backend, Device, Target},
     error::{Result, require},
-    exchange::{Combine, Dispatch, ExpertGroup, Extent, Received, refuse, spoil},
+    exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, refuse, spoil},
     format::fp8::BLOCK,
     gemm::cuda::fp8_rows,
     operand::{Argument, Matrix},
@@ -47,6 +47,19 @@ fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
 }
 
 impl Experts<'_> {
+    /// Tells this layer from the others that use the same group, so that ranks which run different ones get an error.
+    /// 0, the default, agrees with any number.
+    #[must_use]
+    pub fn layer_number(self, number: u32) -> Self {
+        Self { number, ..self }
+    }
+
+    /// Keeps the dispatch and the combine, but not the matrix products, to at most `sms` multiprocessors.
+    #[must_use]
+    pub fn exchange_sms(self, sms: impl Into<Option<usize>>) -> Self {
+        Self { exchange_sms: sms.into(), ..self }
+    }
+
     /// What [`run_across`](Self::run_across) asks for in its two requests, in a group with worst-case sizes.
     pub fn scratch_bytes_across(&self, group: &ExpertGroup, device: &Device) -> Result<[usize; 2]> {
         let (own, _) = self.check(device)?;
@@ -80,6 +93,7 @@ impl Experts<'_> {
         out: &Tensor<'_>,
         allocate: Allocate<'_, '_>,
     ) -> Result<()> {
+        let _caller = admit(group)?;
         let (own, inputs) = self.check(device)?;
         let (held, local) = (own.down.weights.groups, group.local_experts());
         require!(
@@ -89,9 +103,12 @@ impl Experts<'_> {
         );
         self.check_out(device, out, inputs)?;
 
-        let dispatch =
-            Dispatch::new(self.x, self.ids).topk_weights(self.topk_weights).cast(casts_in_dispatch(&own, device));
-        let arrival = dispatch.send(group, device, allocate(dispatch.route_bytes(group))?)?.arrive(device)?;
+        let exchange = &self.exchange_sms.map_or_else(|| Ok(device.clone()), |sms| device.clone().limit_sms(sms))?;
+        let dispatch = Dispatch::new(self.x, self.ids)
+            .topk_weights(self.topk_weights)
+            .cast(casts_in_dispatch(&own, device))
+            .extras(DispatchExtras { layer: self.number, activation: Some(self.activation), ..Default::default() });
+        let arrival = dispatch.send(group, exchange, allocate(dispatch.route_bytes(group))?)?.arrive(exchange)?;
         let extent = arrival.extent;
         let bytes = Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch));
         let memory = allocate(bytes)?;
@@ -106,7 +123,8 @@ impl Experts<'_> {
         let cols = layer.x.cols.div_ceil(BLOCK);
         let scales =
             layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
-        let route = arrival.receive(device, received.scales(scales.transpose()?), view(route_memory)?)?;
+        let received = received.scales(scales.transpose()?).leaving_spare();
+        let route = arrival.receive(exchange, received, view(route_memory)?)?;
         let out = TensorMut(*out);
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe {
@@ -118,9 +136,9 @@ impl Experts<'_> {
             let rows = view(if layer.scatters { results } else { steps.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(steps.row_of_slot, layer.topk_weights);
             if layer.scatters {
-                combine.run_directly(group, (device, gpu), out, steps.down.row_addresses, || steps.multiply(gpu))
+                combine.run_directly(group, exchange, out, steps.down.row_addresses, || steps.multiply(gpu))
             } else {
-                steps.multiply(gpu).and_then(|()| combine.run(group, device, out))
+                steps.multiply(gpu).and_then(|()| combine.run(group, exchange, out))
             }
         }
     }

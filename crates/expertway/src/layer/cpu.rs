@@ -6,7 +6,7 @@ use super::Layer;
 use crate::{
     error::{Result, require},
     gemm::cpu::{CACHE_LINE, Gemm, Rows, team_for},
-    operand::{MAX_TOP_K, Matrix},
+    operand::{MAX_TOP_K, Matrix, check_ids},
 };
 
 /// The row of a slot whose id names no expert.
@@ -80,6 +80,8 @@ pub(crate) unsafe fn sort(
     token_of_row: &mut [u32],
     row_of_slot: &mut [u32],
 ) -> Result<Vec<usize>> {
+    // SAFETY: the caller's promise.
+    unsafe { check_ids(ids, experts) }?;
     let mut counts = vec![0; experts];
     for (slot, expert) in row_of_slot.iter_mut().enumerate() {
         // SAFETY: the ids are dense, so a slot is an index into their first row.

@@ -16,8 +16,8 @@ use crate::{
 
 /// Sends each token through its experts and sums the results by their weights.
 ///
-/// A slot is used when its id is at least 0 and below the number of experts; the weight of any other slot is not
-/// used. An id named twice in a token counts twice.
+/// A slot is skipped, whatever its weight, if its id is negative or equals the number of experts. A larger id is an
+/// error on the CPU, and makes its token NaN on a GPU. An id named twice in a token counts twice.
 #[derive(Clone, Copy, Debug)]
 pub struct Experts<'a> {
     x: Tensor<'a>,
@@ -29,6 +29,8 @@ pub struct Experts<'a> {
     interleaved: bool,
     gate_up_bias: Option<Tensor<'a>>,
     down_bias: Option<Tensor<'a>>,
+    number: u32,
+    exchange_sms: Option<usize>,
 }
 
 /// An [`Experts`] whose inputs have been checked.
@@ -102,6 +104,8 @@ impl<'a> Experts<'a> {
             interleaved: false,
             gate_up_bias: None,
             down_bias: None,
+            number: 0,
+            exchange_sms: None,
         }
     }
 

@@ -18,7 +18,7 @@ use crate::{
 /// A stable sort of the used slots by expert. Its outputs are int32.
 #[derive(Debug)]
 pub struct SlotSort<'a> {
-    /// `[tokens, top_k]`. A slot is used when its id names one of the experts.
+    /// `[tokens, top_k]`. Ids are as for [`Experts`](crate::Experts).
     pub ids: Tensor<'a>,
     /// `[experts]`.
     pub counts: TensorMut<'a>,

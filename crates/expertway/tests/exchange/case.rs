@@ -89,15 +89,15 @@ impl Case {
         match random.below(24) {
             0 => -1,
             1 => self.experts as i64,
-            2 if self.id_dtype == DType::I64 => 1 << 32,
+            2 if self.id_dtype == DType::I64 => -1 << 32,
             3..6 => 0,
             _ => random.below(self.experts) as i64,
         }
     }
 
     pub fn experts_of(&self, rank: usize) -> Range<usize> {
-        let held = |rank| self.experts / self.tokens.len() + usize::from(rank < self.experts % self.tokens.len());
-        (0..rank).map(held).sum()..(0..=rank).map(held).sum()
+        let each = self.experts.div_ceil(self.tokens.len());
+        self.experts.min(rank * each)..self.experts.min((rank + 1) * each)
     }
 
     pub fn slots(&self, rank: usize) -> impl Iterator<Item = Entry> {

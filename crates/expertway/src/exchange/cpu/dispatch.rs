@@ -200,7 +200,7 @@ impl Job<'_> {
             for (expert, count) in counts.iter().enumerate().filter(|_| pads) {
                 self.clear((offsets[expert] + count) as usize..offsets[expert + 1] as usize, true);
             }
-            self.clear(offsets[offsets.len() - 1] as usize..out.rows.rows, false);
+            self.clear(offsets[offsets.len() - 1] as usize..out.rows.rows, out.style.clears_spare != 0);
         }
     }
 

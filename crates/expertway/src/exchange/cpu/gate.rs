@@ -9,7 +9,6 @@ use super::{entry, entry_mut};
 use crate::{
     error::Result,
     exchange::{
-        config::experts_of,
         fault::{Cause, Excess},
         layout::{DEPTH, Fault, GRACE, Header, Slot, Step, Team, Totals},
         notices::Notices,
@@ -124,11 +123,9 @@ unsafe fn pass(step: &Step, half: Half, operands: &Operands, notices: &Notices) 
             let total = &mut entry_mut::<u64>(step.waits, team.members[peer].into(), 1)[0];
             *total = total.wrapping_add((me.progress.wait_ns[peer] - waited[peer]) * u64::from(team.local_experts));
         }
-        let mine = (*header_of(own, own)).agreed();
         for peer in me.unmasked() {
-            let theirs = (*header_of(peer, own)).agreed();
-            if let Some(field) = (0..mine.len()).find(|&field| mine[field] != theirs[field]) {
-                return Err(Fault::disagreement(peer, field as u32, mine[field], theirs[field]));
+            if let Some((field, mine, theirs)) = (*header_of(own, own)).disagreement(&*header_of(peer, own)) {
+                return Err(Fault::disagreement(peer, field, mine, theirs));
             }
         }
         if step.starts_route() {
@@ -161,11 +158,11 @@ fn check_room(step: &Step, totals: Totals, counts: &[u32]) -> Passed {
 /// # Safety
 /// The operands are valid.
 unsafe fn routing_ids(step: &Step, operands: &Operands, token: usize, ids: &mut [i64]) -> Passed {
-    let (ranks, experts) = (step.team.ranks as usize, step.team.experts as usize);
+    let (ranks, each) = (step.team.ranks as usize, step.team.rank_experts as usize);
     if let Some(destinations) = operands.destinations {
         // SAFETY: the caller's promise.
         let mut wanted = (0..ranks).filter(|&rank| unsafe { *destinations.at::<u8>(token, rank) } != 0);
-        ids.fill_with(|| wanted.next().map_or(-1, |rank| experts_of(rank, ranks, experts).start as i64));
+        ids.fill_with(|| wanted.next().map_or(-1, |rank| (rank * each) as i64));
         return wanted.next().map_or(Ok(()), |_| Err(Fault::overflow(Excess::Destinations, ids.len() as u32, 0)));
     }
     for (index, id) in ids.iter_mut().enumerate() {

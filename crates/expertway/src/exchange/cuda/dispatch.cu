@@ -14,10 +14,19 @@ struct Staged {
           row(buffer + step.parts.rows + place * step.parts.pitch) {}
 };
 
+// Ends the group. Any number of threads may do so at once, and the fault then shows the id of one of them.
+EW_DEVICE void report_id(const Team& team, u32 id) {
+    Fault& fault = team.panel->fault;
+    fault.field = static_cast<u32>(Excess::kId), fault.mine = team.experts, fault.theirs = id;
+    team.own().failed = 1;
+    store_release_sys(&fault.kind, static_cast<u32>(Cause::kOverflow));
+}
+
 EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& staged) {
     const u32 top_k = p.step.header.top_k, carried = p.step.header.carried, lane = lane_index();
     Slot slot = lane < top_k ? p.step.tables.slots[token * top_k + lane] : Slot{};
-    const i64 id = lane < carried ? p.ids.integer(token * carried + lane) : -1;
+    const u32 columns = p.ids.data ? p.step.header.shown_slots() : 0;
+    const i64 id = lane < columns ? p.ids.integer(token * columns + lane) : -1;
     slot.weight = p.weights.data && lane < p.step.header.shown_slots() ? p.weights.real(token, lane) : 0.0f;
     if (lane < top_k) staged.slots[lane] = slot;
     if (lane < top_k && p.step.header.kind == Kind::kDispatch)
@@ -26,6 +35,7 @@ EW_DEVICE void stage_slots(const ExchangeParams& p, u32 token, const Staged& sta
     if (lane == 0 && p.step.team.has_guests()) {
         *reinterpret_cast<Note*>(staged.slots + top_k + carried) = p.step.tables.notes[token];
     }
+    if (const u32 excess = p.step.team.excess(id)) report_id(p.step.team, excess);
 }
 
 template <class T>
@@ -54,7 +64,8 @@ EW_DEVICE bool is_padding(const Step& step, u32 token) {
 EW_DEVICE void stage_tokens(const ExchangeParams& p) {
     const Step& step = p.step;
     const u64 number = step_number(step.team, Half::kSend);
-    if (step.team.own().failed || step.is_idle_round()) return;
+    // A bad id sets `failed` while blocks start. None may close the half with some of its tokens left out.
+    if (__syncthreads_or(step.team.own().failed) || step.is_idle_round()) return;
     u8* buffer = step.team.buffer(step.team.rank, number);
     if (step.header.dtype != p.rows.dtype) {
         p.rows.dtype == DType::kBF16 ? stage_cast<BF16>(p, buffer) : stage_cast<F16>(p, buffer);
@@ -145,6 +156,17 @@ EW_DEVICE void clear_row(const ExchangeParams& p, u32 row) {
     clear_slots(p, row, 1, lane_index(), kWarpLanes);
 }
 
+// The whole grid makes zeros of the rows from `first` on, and of their scales. Both are contiguous.
+EW_DEVICE void clear_spare_rows(const ExchangeParams& p, u32 first) {
+    const u64 rows = p.row_count - first;
+    if (p.aligned) {
+        fill(p.row(first), rows * (p.row_bytes / 16), uint4{}, grid_thread(), grid_threads());
+    } else {
+        fill(p.row(first), rows * (p.row_bytes / 8), uint2{}, grid_thread(), grid_threads());
+    }
+    fill(p.scales.row<float>(first), rows * p.step.header.scales, 0.0f, grid_thread(), grid_threads());
+}
+
 // Without a route, they are zeros.
 EW_DEVICE void write_counts(const ExchangeParams& p, bool has_route) {
     const Tables& tables = p.step.tables;
@@ -166,6 +188,7 @@ EW_DEVICE void fill_the_rest(const ExchangeParams& p) {
     const u32 used = tables.alignment ? tables.first_of_expert[experts] : tables.first_of_rank[p.step.team.ranks];
     write_counts(p, true);
     clear_slots(p, used, p.row_count - used, grid_thread(), grid_threads());
+    if (p.style.clears_spare) clear_spare_rows(p, used);
     if (!tables.alignment || p.style.leaves_gaps) return;
     for (u32 i = grid_warp(); i < experts * gaps; i += grid_warps()) {
         const u32 expert = i / gaps, row = tables.first_of_expert[expert] + tables.counts[expert] + i % gaps;

@@ -10,7 +10,7 @@ EW_DEVICE bool compare_headers(const Team& team, const Header* headers) {
     u32 field = kAgreedFields;
     if (is_peer(team)) {
 #pragma unroll
-        for (u32 i = kAgreedFields; i-- > 0;) field = mine[i] != theirs[i] ? i : field;
+        for (u32 i = kAgreedFields; i-- > 0;) field = disagree(i, mine[i], theirs[i]) ? i : field;
     }
     if (threadIdx.x == 0) lowest = kMaxRanks;
     if (!__syncthreads_or(field < kAgreedFields)) return true;

@@ -6,11 +6,11 @@
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
-constexpr u32 kAgreedFields = 15;
+constexpr u32 kAgreedFields = 20, kFirstOptional = 16;
 
 enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
 enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted, kOverflow, kStale };
-enum class Excess : u32 { kTokens, kRows, kExpertRows, kBatch, kDestinations };
+enum class Excess : u32 { kTokens, kRows, kExpertRows, kBatch, kDestinations, kId };
 enum class ScaleFormat : u32 { kPlain, kPowerOfTwo, kPacked };
 
 struct Header {
@@ -18,10 +18,15 @@ struct Header {
     DType dtype;
     u32 width, scales, top_k, weighted, round, route, experts, carried;
     ScaleFormat scale_format;
-    u32 maker, label, batch, number, tokens, direct;
+    u32 maker, label, batch, number, by_expert, layer, activation, limit, alpha, tokens, direct;
 
     EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
 };
+
+// Whether two values of a header's field, or of a word that follows the header, show that their ranks disagree.
+EW_DEVICE bool disagree(u32 field, u32 mine, u32 theirs) {
+    return mine != theirs && (field < kFirstOptional || field >= kAgreedFields || (mine && theirs));
+}
 
 struct Progress {
     u64 sent, received, rejoined, moved_bytes;
@@ -75,7 +80,7 @@ struct Team {
     Panel* panel;
     u64 first_buffer, buffer_bytes, guest_bytes;
     int* mask_table;
-    u32 rank, ranks, experts, first_expert, local_experts, masks, any_shape, sources;
+    u32 rank, ranks, experts, rank_experts, first_expert, local_experts, masks, any_shape, sources;
     u16 members[kMaxRanks];
 
     EW_DEVICE Control& own() const { return *windows[rank]; }
@@ -93,7 +98,10 @@ struct Team {
     // The expert that a slot names, or -1 if it is unused.
     EW_DEVICE int expert(i64 id) const { return id >= 0 && id < experts ? static_cast<int>(id) : -1; }
 
-    EW_DEVICE int first_expert_of(u32 of) const { return of * (experts / ranks) + min(of, experts % ranks); }
+    // An id that is too large, as a fault shows it, or else 0.
+    EW_DEVICE u32 excess(i64 id) const { return id > experts ? static_cast<u32>(min(id, i64{~0u})) : 0; }
+
+    EW_DEVICE int first_expert_of(u32 of) const { return of * rank_experts; }
 
     // The place of `expert` among this rank's own, or -1.
     EW_DEVICE int local(int expert) const {
@@ -101,11 +109,7 @@ struct Team {
         return place < local_experts ? static_cast<int>(place) : -1;
     }
 
-    EW_DEVICE int rank_of(int expert) const {
-        const u32 each = experts / ranks, larger = experts % ranks, index = expert;
-        if (expert < 0) return -1;
-        return index < larger * (each + 1) ? index / (each + 1) : (index - larger) / each;
-    }
+    EW_DEVICE int rank_of(int expert) const { return expert < 0 ? -1 : static_cast<int>(expert / rank_experts); }
 };
 
 struct Tables {
@@ -155,7 +159,7 @@ struct Records {
 };
 
 struct Style {
-    u32 scale_block, all_weights, leaves_gaps, selects, forwards;
+    u32 scale_block, all_weights, leaves_gaps, clears_spare, selects, forwards;
 };
 
 // A step, and the operands of one of its halves as `operands.rs` has them.

@@ -61,7 +61,7 @@ EW_DEVICE void walk_slots(const ExchangeParams& p, u32* taken, bool& too_many) {
         const u32 visits = same_rank & __ballot_sync(kAllLanes, !(same_rank & earlier_lanes & ~earlier_tokens));
         if constexpr (kPlaces) {
             // A rank's experts are consecutive, so their low bits tell them apart.
-            const u32 same_expert = lanes_with(expert, divide_up(team.experts, team.ranks), same_rank);
+            const u32 same_expert = lanes_with(expert, team.rank_experts, same_rank);
             Slot placed = {-1};
             if (used) {
                 placed = {expert, taken[expert] + __popc(same_expert & earlier_lanes),

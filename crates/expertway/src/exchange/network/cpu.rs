@@ -10,7 +10,7 @@ use crate::{
     exchange::{
         config::experts_of,
         cpu::{entry, entry_mut, for_each_row, put_row, sum_token},
-        fault::{Cause, Excess},
+        fault::{Cause, Excess, GRAIN},
         layout::{Fault, Header, Panel, Step},
         operands::Operands,
     },
@@ -107,10 +107,9 @@ impl Job<'_> {
 
     unsafe fn read_greetings(&self) {
         let (board, to, from, peers) = self.board();
-        let agreed = |of: &Greeting| [&of.header.agreed()[..], &[0, of.grain]].concat();
-        for ((mine, theirs), &peer) in to.iter().map(agreed).zip(from.iter().map(agreed)).zip(peers) {
-            if let Some(field) = (0..mine.len()).find(|&field| mine[field] != theirs[field]) {
-                let (mine, theirs, field) = (mine[field], theirs[field], field as u32);
+        for ((mine, theirs), &peer) in to.iter().zip(&*from).zip(peers) {
+            let grains = (mine.grain != theirs.grain).then_some((GRAIN, mine.grain, theirs.grain));
+            if let Some((field, mine, theirs)) = mine.header.disagreement(&theirs.header).or(grains) {
                 return self.report(&Fault {
                     far: peer + 1,
                     field,

@@ -106,7 +106,8 @@ impl Crossing {
         top_k: u32,
         parts: impl FnOnce(&Step) -> Result<Parts>,
     ) -> Result<Step> {
-        let team = turn.group.team.with_experts(self.lane.plan.node_experts(self.outer.team.experts as usize));
+        let world = &self.outer.team;
+        let team = turn.group.team.within(world, self.lane.plan.node_experts(world.experts as usize));
         let header = Header { experts: team.experts, top_k, ..self.outer.header };
         let step = Step { team, header, likely_tokens: u32::MAX, ..self.outer };
         let mut parts = parts(&step)?;

@@ -40,7 +40,7 @@ EW_DEVICE void read_greetings(const NetworkParams& p) {
         const u32 peer = i / kWords, word = i % kWords;
         if (word == kSkipped) {
             if (relay.greetings()[relay.peer_count + peer].failed) atomicMax(&broken, relay.peers[peer] + 1);
-        } else if (words(peer)[word] != words(relay.peer_count + peer)[word]) {
+        } else if (disagree(word, words(peer)[word], words(relay.peer_count + peer)[word])) {
             atomicMin(&first_wrong, i);
         }
     }

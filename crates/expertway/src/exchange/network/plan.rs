@@ -105,7 +105,7 @@ impl Plan {
         self.peers.iter().copied().filter(|&peer| peer != self.rank)
     }
 
-    /// How many of `experts` this rank's node holds. Its ranks share them by the rule that all ranks share all by.
+    /// How many of `experts` this rank's node holds.
     pub fn node_experts(&self, experts: usize) -> usize {
         self.members().iter().map(|&rank| experts_of(rank, self.ranks(), experts).len()).sum()
     }
@@ -157,6 +157,7 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
+    use crate::exchange::layout::Team;
 
     /// Runs every rank's stages as NCCL would if each part needed both its ends at once, and checks where all lands.
     fn deliver(labels: &[usize], chunk: usize) {
@@ -224,9 +225,15 @@ mod tests {
         fn a_node_shares_its_experts_as_the_group_does(labels in prop::collection::vec(0..4usize, 1..30), more in 0..99usize) {
             let (ranks, experts) = (labels.len(), labels.len() + more);
             let plan = Plan::new(find_nodes(ranks, |a, b| labels[a] == labels[b]), ranks - 1);
+            let team = |rank: usize, ranks: usize| Team { rank: rank as u32, ranks: ranks as u32, ..Team::default() };
             for (index, &rank) in plan.members().iter().enumerate() {
-                let in_node = experts_of(index, plan.members().len(), plan.node_experts(experts));
-                prop_assert_eq!(in_node.len(), experts_of(rank, ranks, experts).len());
+                let (world, own) = (team(rank, ranks).with_experts(experts), experts_of(rank, ranks, experts));
+                let node = team(index, plan.members().len()).within(&world, plan.node_experts(experts));
+                prop_assert_eq!([world.first_expert, world.local_experts], [own.start as u32, own.len() as u32]);
+                prop_assert_eq!(node.local_experts, world.local_experts);
+                prop_assert!(own.clone().all(|expert| world.rank_of(expert as i32) == Some(rank)));
+                let mut in_node = node.first_expert..node.first_expert + node.local_experts;
+                prop_assert!(in_node.all(|expert| node.rank_of(expert as i32) == Some(index)));
             }
         }
     }

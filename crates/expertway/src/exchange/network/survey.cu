@@ -19,17 +19,17 @@ struct Visited {
 struct Node {
     const NetworkParams& p;
     const u32* members;
-    u32 ranks, each, larger = 0;
+    u32 ranks, experts = 0;
 
     EW_DEVICE explicit Node(const NetworkParams& params) : p(params) {
         const Team& team = p.exchange.step.team;
         members = p.relay.members + p.relay.first_member[blockIdx.x];
         ranks = p.relay.first_member[blockIdx.x + 1] - p.relay.first_member[blockIdx.x];
-        each = team.experts / team.ranks;
-        larger = __syncthreads_count(threadIdx.x < ranks && members[threadIdx.x] < team.experts % team.ranks);
+        // Only the group's last rank with experts can hold fewer than the others.
+        const u32 full = team.experts / team.rank_experts, member = threadIdx.x < ranks ? members[threadIdx.x] : ~0u;
+        experts = __syncthreads_count(member < full) * team.rank_experts;
+        if (__syncthreads_or(member == full)) experts += team.experts % team.rank_experts;
     }
-
-    EW_DEVICE u32 experts() const { return ranks * each + larger; }
 
     // The number of `expert` in the node, or -1. `index` becomes that of its rank.
     EW_DEVICE int local(int expert, u32& index) const {
@@ -38,7 +38,7 @@ struct Node {
         const u32 rank = team.rank_of(expert);
         if (p.relay.seats[rank].node != blockIdx.x) return -1;
         index = p.relay.seats[rank].index;
-        return index * each + min(index, larger) + expert - team.first_expert_of(rank);
+        return team.first_expert_of(index) + expert - team.first_expert_of(rank);
     }
 };
 
@@ -102,7 +102,7 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
     const auto note_at = [&](u32 place) {
         return p.relay.notes + (static_cast<u64>(blockIdx.x) * p.relay.stream_notes + place) * p.relay.note_bytes;
     };
-    for (u32 i = threadIdx.x; i < node.experts() + node.ranks; i += blockDim.x) counts[i] = 0;
+    for (u32 i = threadIdx.x; i < node.experts + node.ranks; i += blockDim.x) counts[i] = 0;
     __syncthreads();
 
     u32 records = 0, visits = 0, slots = 0, index = 0;
@@ -116,7 +116,7 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
             const int expert = by_ids ? node.local(expert_of(i), index) : -1;
             if (by_ids ? expert < 0 : !given.destinations.row<u8>(token)[node.members[index = i]]) continue;
             if (by_ids) atomicAdd(&counts[expert], 1), ++used;
-            if (!visited.has(index)) atomicAdd(&counts[node.experts() + index], 1);
+            if (!visited.has(index)) atomicAdd(&counts[node.experts + index], 1);
             visited.add(index);
         }
         const bool goes = visited.count() != 0;
@@ -132,6 +132,10 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
         for (u32 slot = 0; slot < columns; ++slot) {
             const int expert = expert_of(slot), local = node.local(expert, index);
             if (goes) ids[slot] = local;
+            if (expert < 0 && blockIdx.x == 0) {
+                const u32 excess = team.excess(given.ids.integer(token * columns + slot));
+                if (excess) p.report_far(Cause::kOverflow, 0, static_cast<u32>(Excess::kId), team.experts, excess);
+            }
             if (by_ids && (local >= 0 || (expert < 0 && blockIdx.x == 0))) {
                 p.legs()[token * columns + slot] = {expert, {place, visit + visited.below(index), slot_place}};
                 slot_place += local >= 0;
@@ -156,7 +160,7 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
     }
     __syncthreads();
     u32* head = p.relay.heads + blockIdx.x * p.relay.head_words;
-    for (u32 i = threadIdx.x; i < node.experts() + node.ranks; i += blockDim.x) head[kHeadSizes + i] = counts[i];
+    for (u32 i = threadIdx.x; i < node.experts + node.ranks; i += blockDim.x) head[kHeadSizes + i] = counts[i];
     if (threadIdx.x < 3) {
         const u32 size = threadIdx.x == kByNode ? records : threadIdx.x == kByRank ? visits : slots;
         head[threadIdx.x] = given.step.tables.stream_sizes[3 * blockIdx.x + threadIdx.x] = size;

@@ -11,7 +11,7 @@ use crate::{
     device::{Device, Target},
     error::{Result, require},
     exchange::config::check_experts,
-    operand::{Argument, INDICES, MAX_ROWS, Matrix, check_top_k},
+    operand::{Argument, INDICES, MAX_ROWS, Matrix, check_ids, check_top_k},
     tensor::{DType, Tensor, TensorMut},
 };
 
@@ -68,6 +68,8 @@ impl Census<'_> {
 
         let Target::Cuda(cuda) = &device.0 else {
             // SAFETY: all were checked against views.
+            unsafe { check_ids(&ids, experts) }?;
+            // SAFETY: likewise.
             unsafe { count(&ids, [Some(per_rank), per_node, Some(per_expert)], &destinations, experts) };
             return Ok(());
         };

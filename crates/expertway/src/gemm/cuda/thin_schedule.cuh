@@ -1,6 +1,7 @@
 // Which tile a block of the thin kernel takes. One that has none gets no rows.
 #pragma once
 #include "gemm/cuda/thin_tile.cuh"
+#include "layer/cuda/slots.cuh"
 
 // A table for taller tiles serves too: each of its entries then stands for several.
 EW_DEVICE ThinTile tile_of_bands(const Schedule& schedule) {
@@ -25,7 +26,9 @@ EW_DEVICE ThinTile tile_of_slots(const GemmParams& p) {
     const u32 group = __shfl_sync(kAllLanes, own, slot), same = __ballot_sync(kAllLanes, own == group);
     const u32 rank = __popc(same & ((1u << slot) - 1)), row = __popc(__ballot_sync(kAllLanes, own < group)) + rank;
     const bool is_used = group < slots.groups;
-    if (slots.rows && feature_tile == 0 && threadIdx.x == 0) slots.rows[slot] = is_used ? static_cast<int>(row) : -1;
+    if (slots.rows && feature_tile == 0 && threadIdx.x == slot) {
+        slots.rows[slot] = is_used ? static_cast<int>(row) : expert_of_id(id, slots.groups);
+    }
     u32 rest = same >> slot << slot;
     const u32 rows = is_used && rank % kThinRows == 0 ? min(__popc(rest), kThinRows) : 0;
 #pragma unroll

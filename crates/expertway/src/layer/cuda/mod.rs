@@ -32,6 +32,7 @@ pub(super) struct Steps {
     /// Writes `[rows, hidden]`, in the same order.
     pub down: Gemm,
     pub row_of_slot: Matrix,
+    has_experts: bool,
 }
 
 impl Steps {
@@ -68,7 +69,14 @@ impl Steps {
             down.slots = Slots { ids: (&layer.ids).into(), rows: 0, count, top_k, groups };
             gate_up.slots = Slots { rows: row_of_slot.address as u64, ..down.slots };
         }
-        Self { cast, sort: (!sorts_itself).then_some(sort), gate_up, down, row_of_slot }
+        Self {
+            cast,
+            sort: (!sorts_itself).then_some(sort),
+            gate_up,
+            down,
+            row_of_slot,
+            has_experts: layer.down.weights.groups > 0,
+        }
     }
 
     fn sources(&self) -> Vec<Source> {
@@ -103,7 +111,7 @@ impl Steps {
     /// # Safety
     /// As for [`Self::start`]. Any addresses of rows must be written by then.
     pub unsafe fn multiply(&self, cuda: &Cuda) -> Result<()> {
-        if self.row_of_slot.rows == 0 {
+        if self.row_of_slot.rows == 0 || !self.has_experts {
             return Ok(());
         }
         // SAFETY: the caller's promise.
@@ -115,7 +123,8 @@ fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     [&layer.gate_up, &layer.down].map(|projection| {
         let (gpu, dtype, weights, rows) = (cuda.info(), layer.x.dtype, &projection.weights, layer.likely_rows);
         let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), rows, weights.groups);
-        Thin::of(projection, dtype, rows).plan(gpu, cuda.sms).filter(|_| !layer.steady).unwrap_or_else(staged)
+        let thin = (!layer.steady && weights.groups > 0).then(|| Thin::of(projection, dtype, rows));
+        thin.and_then(|thin| thin.plan(gpu, cuda.sms)).unwrap_or_else(staged)
     })
 }
 
@@ -141,6 +150,6 @@ pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usiz
     unsafe {
         let steps = Steps::start(cuda, layer, out.dtype, scratch)?;
         steps.multiply(cuda)?;
-        sum::launch(cuda, &steps.down.out, &steps.row_of_slot, Some(&layer.topk_weights), out, true)
+        sum::launch(cuda, &steps.down.out, &steps.row_of_slot, Some(&layer.topk_weights), out, steps.has_experts)
     }
 }

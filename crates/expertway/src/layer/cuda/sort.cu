@@ -4,13 +4,14 @@
 // `count_slots` runs first and leaves each block's counts for the others to read.
 #include "format/array.cuh"
 #include "gemm/cuda/schedule.cuh"
+#include "layer/cuda/slots.cuh"
 
 struct SortParams {
     Array ids;
     BandTable table;
     u32* block_counts;  // [blocks, experts]
     u32* token_of_row;
-    int* row_of_slot;  // -1 for an unused slot
+    int* row_of_slot;  // negative for a slot without a row
     u32* counts;       // if wanted, and then the rows that no slot has get the token -1
     u32 rows;          // a slot whose row would lie past these is left unused, but is counted
     u32 slots;
@@ -20,8 +21,8 @@ struct SortParams {
     u32 warp_slots;
 };
 
-// Calls `visit(slot, expert)` on all lanes together, over the run of one warp. `expert` is -1 for a slot that is unused
-// or past the run's end, which `slot` then also is.
+// Calls `visit(slot, expert)` on all lanes together, over the run of one warp. `expert` is negative for a slot that
+// gets no row. Past the run's end both are -1.
 template <class Visit>
 EW_DEVICE void for_each_slot(const SortParams& p, u32 warp, const Visit& visit) {
     constexpr u32 kBatch = 4;
@@ -35,8 +36,7 @@ EW_DEVICE void for_each_slot(const SortParams& p, u32 warp, const Visit& visit) 
         for (u32 i = 0; i < kBatch; ++i) {
             if (first + i * kWarpLanes >= end) break;
             const u32 slot = first + i * kWarpLanes + lane_index();
-            const bool used = slot < end && ids[i] >= 0 && ids[i] < p.experts;
-            visit(slot < end ? static_cast<int>(slot) : -1, used ? static_cast<int>(ids[i]) : -1);
+            visit(slot < end ? static_cast<int>(slot) : -1, slot < end ? expert_of_id(ids[i], p.experts) : -1);
         }
     }
 }
@@ -90,10 +90,10 @@ EW_DEVICE void sort_slots(const SortParams& p) {
 
     for_each_slot(p, warp, [&](int slot, int expert) {
         const u32 same = __match_any_sync(kAllLanes, expert), rank = __popc(same & ((1u << lane_index()) - 1));
-        int row = -1;
+        int row = expert;
         if (expert >= 0) {
             row = first_row[expert] + taken[warp * pitch + expert] + rank;
-            if (static_cast<u32>(row) >= p.rows) row = -1;
+            if (static_cast<u32>(row) >= p.rows) row = kUnusedSlot;
         }
         if (row >= 0) p.token_of_row[row] = slot / p.top_k;
         if (slot >= 0) p.row_of_slot[slot] = row;

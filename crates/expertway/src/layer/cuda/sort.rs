@@ -89,7 +89,7 @@ impl Sort {
         let (slots, experts) = ((ids.rows * ids.cols) as u32, experts as u32);
         let blocks =
             if slots <= ONE_BLOCK_SLOTS { 1 } else { slots.div_ceil(BLOCK_SLOTS).min(MOST_BLOCKS).min(cuda.sms) };
-        let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts);
+        let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts.max(1));
         let params = SortParams {
             ids: ids.into(),
             table: BandTable::dense(1, 0),

@@ -1,5 +1,6 @@
 // The weighted sum of each token's expert rows, in slot order and in FP32. A warp takes 256 features of one token.
 #include "format/array.cuh"
+#include "layer/cuda/slots.cuh"
 
 struct SumParams {
     const uint4* rows;  // dense
@@ -27,7 +28,8 @@ EW_DEVICE void sum_slots(const SumParams& p) {
             p.topk_weights.data ? p.topk_weights.real<true>(token, min(lane, p.top_k - 1)) : 1.0f;
         // A row that does not exist is not read, and makes the sum NaN.
         const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
-        const float own_weight = own_row >= 0 ? given_weight : named_row < 0 ? 0.0f : __int_as_float(0x7fffffff);
+        const bool is_unused = named_row < 0 && named_row != kInvalidSlot;
+        const float own_weight = own_row >= 0 ? given_weight : is_unused ? 0.0f : __int_as_float(0x7fffffff);
         follow_previous_kernel();
         // Streaming loads leave in L2 the rows that were written last, until their turn comes.
         float sum[8] = {};

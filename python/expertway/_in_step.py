@@ -1,0 +1,56 @@
+"""What catches ranks whose calls are out of step, although the calls have the same shapes."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import Counter
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from . import _native, _streams
+
+# The number of a checkpoint's layer is its index plus a multiple of this. Those of other weights are below it.
+_LOADED = 1_000_000
+
+
+class Caller:
+    """Admits one thread at a time. With a lock, each rank's threads would take turns in an order of their own."""
+
+    def __init__(self, group: _native.Group) -> None:
+        self._group, self._lock = group, threading.RLock()
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            self._group.refuse(_native.TWO_THREADS)
+            raise _native.Error(_native.TWO_THREADS)
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Layers:
+    """Numbers the layers of a group alike on all ranks. A layer is known by the memory of its first weight."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._arrivals, self._loads = device, itertools.count(), Counter[int]()
+        self._numbers: WeakKeyDictionary[torch.UntypedStorage, dict[int, int]] = WeakKeyDictionary()
+
+    def loaded(self, index: int) -> int:
+        """The number of a checkpoint's layer `index`, whatever the order in which a rank loads its layers."""
+        self._loads[index] += 1
+        return (self._loads[index] * _LOADED + index) % 2**32
+
+    def assign(self, weight: Tensor, number: int) -> None:
+        self._numbers.setdefault(weight.untyped_storage(), {})[int(weight.storage_offset())] = number
+
+    def number(self, weight: Tensor) -> int:
+        """Other weights count in the order of their first calls. Those calls get 0, which agrees with any number."""
+        known = self._numbers.get(weight.untyped_storage())
+        number = known.get(int(weight.storage_offset()), 0) if known else 0
+        # Ranks need not capture the same graphs.
+        if not number and weight.numel() and not _streams.is_capturing(self._device):
+            self.assign(weight, 1 + next(self._arrivals) % (_LOADED - 1))
+        return number
