@@ -10,11 +10,9 @@ ROWS, COLUMNS, SQUARES = (1, 128), (128, 1), (128, 128)
 
 
 class Casts:
-    """`scales` gives those of delayed scaling, by role. `amaxes` collects what it would record."""
-
-    def __init__(self, dtype, of_activations, scaling, power_of_two, gradients, scales=None):
+    def __init__(self, dtype, of_activations, scaling, power_of_two, gradients, margin=0):
         self.dtype, self.of_activations, self.scaling, self.power_of_two = dtype, of_activations, scaling, power_of_two
-        self.gradients, self.scales, self.amaxes = gradients, scales, {}
+        self.gradients, self.margin, self.amaxes = gradients, margin, {}
 
     def __call__(self, role, parts, block):
         parts = [part.to(self.dtype).float() for part in parts]
@@ -27,7 +25,7 @@ class Casts:
     def _round_trip(self, role, x, element, block):
         largest = torch.tensor(torch.finfo(element).max)
         amax = _block_amax(x, *block) if self.scaling == "block" else self.amaxes[role]
-        scale = self.scales[role] if self.scales else torch.where(amax > 0, largest / amax, 1)
+        scale = torch.where(amax > 0, largest / 2**self.margin / amax, 1)
         if self.power_of_two:
             scale = 2 ** scale.double().log2().floor().float()
         return (x * scale).clamp(-largest, largest).to(element).double() / scale

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import math
 import pickle
 
 import pytest
@@ -10,12 +11,13 @@ import torch
 import cast_reference
 import expertway as ew
 from cast_reference import assert_cast, assert_same_bits
-from expertway._cast import cast_operand
+from expertway._cast import HISTORY_HEADER, cast_operand
 from problems import memcheck
 from test_cast import draw
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BOTH = {"rows": True, "columns": True, "power_of_two": False}
+EXPECTED, HIT_RATE = 0, 1
 
 
 @pytest.mark.parametrize(
@@ -121,27 +123,90 @@ def test_operands(device, shape, block_rows):
                     assert_operand(side, values, "e5m2", **options)
 
 
+def new_history(device, length):
+    return torch.zeros(HISTORY_HEADER + length, device=device)
+
+
+def check_predicted(x, history, format="e4m3"):
+    options = {"block_rows": None, "power_of_two": True}
+    element = E4M3 if format == "e4m3" else E5M2
+    plain, turned = cast_operand(x, element, rows=True, columns=True, history=history, **options)
+    assert_operand(plain, x, format, **options)
+    assert_operand(turned, x.mT, format, **options)
+
+
+@pytest.mark.parametrize(("format", "length"), [memcheck("e4m3", 3), ("e5m2", 1), ("e4m3", 300)])
+def test_a_history_predicts_from_its_last_magnitudes(device, format, length):
+    history, seen, rate = new_history(device, length), [], 0.0
+    x = draw(device, 2, 3, 136)
+    x = x / x.abs().max()
+    for factor in [1, 1, 1.25, 1, 0, 64, 1, 1, 1, 1, 1, 2**-20, 2**-20, 2**-20, 2**-20, 2**-20]:
+        check_predicted(x * factor, history, format)
+        if factor:
+            # 448 and 57344 are both 1.75 times a power of two.
+            binades = {math.ceil(math.log2(amax / 1.75)) for amax in (factor, max(seen[-length:], default=2**99))}
+            rate = 0.75 * rate + 0.25 * (len(binades) == 1)
+            seen.append(factor)
+        assert history[:2].tolist() == [max(seen[-length:]), pytest.approx(rate)]
+
+
+@pytest.mark.parametrize("garbage", [math.nan, math.inf, -math.inf, -3.0, 1e30, 1e-40])
+def test_no_history_changes_a_bit(device, garbage):
+    x = draw(device, 130, 136)
+    for trusted in (False, True):
+        history = torch.full((HISTORY_HEADER + 2,), garbage, device=device)
+        if trusted:
+            history[HIT_RATE] = 1
+        for _ in range(5):
+            check_predicted(x, history)
+        assert history[EXPECTED] == x.abs().max() and history[HIT_RATE] > 0.4
+
+
+def test_a_prediction_on_few_sms(small_gpu):
+    """Each block has several tiles, and only one tile shows that the prediction is wrong."""
+    x, history = draw(small_gpu, 1300, 400), new_history(small_gpu, 1)
+    for _ in range(5):
+        check_predicted(x, history)
+    x[700, 3] = x.abs().max() * 16
+    check_predicted(x, history)
+
+
+def test_bad_histories_of_operands():
+    x = draw("cpu", 4, 16)
+    for block_rows, history, error, message in [
+        (None, torch.zeros(3), ValueError, "`history` has 3 floats"),
+        (None, torch.zeros(8)[::2], ValueError, "`history` has strides"),
+        (None, torch.zeros(4).half(), TypeError, "`history` is"),
+        (1, torch.zeros(4), ValueError, "`history` is given"),
+    ]:
+        with pytest.raises(error, match=message):
+            cast_operand(x, E4M3, block_rows, **BOTH, history=history)
+
+
 def check_groups(x, counts, gather, scaling, counts_type=torch.int32):
-    rows, history, options = len(x) if gather is None else len(gather), None, {"block_rows": None}
-    if scaling == "block":
-        options["block_rows"] = 1
-    elif scaling == "delayed":
-        history, options["multiplier"] = ew.AmaxHistory(), cast_reference.F(1)
+    rows, history = len(x) if gather is None else len(gather), None
+    options = {"block_rows": 1 if scaling == "block" else None, "power_of_two": scaling == "delayed"}
     on_device = torch.tensor(counts, dtype=counts_type, device=x.device)
-    plain, turned = cast_operand(
-        x, E4M3, options["block_rows"], **BOTH, history=history, counts=on_device, gather=gather
-    )
+    if scaling == "delayed":
+        history = new_history(x.device, 2)
     used = x[: sum(counts)]
     if gather is not None:
         used = torch.cat([x, torch.zeros_like(x[:1])])[gather[: sum(counts)].long()]
     padded = torch.cat([torch.nn.functional.pad(group, (0, 0, 0, -len(group) % 128)) for group in used.split(counts)])
     started = min(rows, len(counts))
-    assert plain.data.shape == (rows, x.shape[1])
-    assert turned.data.shape == (x.shape[1], 128 * (started + (rows - started) // 128))
-    assert_operand(plain, used, **options)
-    assert_operand(turned, padded.mT, **options)
-    if history:
-        assert_same_bits(history.amaxes[0], cast_reference.amax(used.cpu().float().numpy()))
+    amax = float(cast_reference.amax(used.cpu().float().numpy()))
+    # No prediction, the right one, and one that is wrong either way.
+    for expected in (None,) if history is None else (None, amax, amax * 8, amax / 8):
+        if expected is not None:
+            history[EXPECTED], history[HIT_RATE] = expected, 1
+        plain, turned = cast_operand(
+            x, E4M3, rows=True, columns=True, history=history, counts=on_device, gather=gather, **options
+        )
+        assert plain.data.shape == (rows, x.shape[1])
+        assert turned.data.shape == (x.shape[1], 128 * (started + (rows - started) // 128))
+        assert_operand(plain, used, **options)
+        assert_operand(turned, padded.mT, **options)
+        assert history is None or history[EXPECTED] == amax
 
 
 @pytest.mark.parametrize("scaling", ["block", "current", "delayed"])

@@ -204,8 +204,6 @@ def test_a_recipe_reaches_the_routed_experts_and_a_copy_the_shared_one(layer, de
     plain = layer.requires_grad_()(x)
     layer.recipe = recipe = ew.Recipe("delayed")
     assert layer.recipe is recipe and layer.shared_recipe is not recipe
-    with pytest.raises(ValueError, match="holds another layer's history"):
-        copy.deepcopy(layer).recipe = recipe
     both = layer(x)
     both.backward(x)
     assert all(parameter.grad.isfinite().all() and parameter.grad.any() for parameter in layer.parameters())

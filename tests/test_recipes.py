@@ -25,19 +25,15 @@ RECIPES = [
     ({"power_of_two": False, "gradients": "e5m2"}, ("block", False, E5M2), F16),
     memcheck({"scaling": "current"}, ("current", False, E5M2), BF16),
     ({"scaling": "current", "power_of_two": True, "gradients": "e4m3"}, ("current", True, E4M3), F16),
-    ({"scaling": "delayed"}, ("delayed", False, E5M2), BF16),
+    ({"scaling": "delayed"}, ("delayed", True, E5M2), BF16),
+    ({"scaling": "delayed", "power_of_two": False, "margin": 2}, ("delayed", False, E5M2, 2), F16),
 ]
 COUNTS = [129, 0, 33, 260]
 
 
-def scales_of(recipe):
-    state = recipe.state_dict()
-    return {name.split(".")[0]: value.cpu() for name, value in state.items() if name.endswith(".multiplier")}
-
-
 def check_step(operation, arguments, grad, recipe, meaning):
-    """One step, held to the reference that casts as the back end does. Returns the gradients and that reference."""
-    casts = recipe_reference.Casts(grad.dtype, _recipe.casts_activations(grad), *meaning, scales_of(recipe))
+    """One step, held to the reference that casts as the back end does. Returns the gradients."""
+    casts = recipe_reference.Casts(grad.dtype, _recipe.casts_activations(grad), *meaning)
     with torch.no_grad():
         inferred = getattr(ew, operation)(**arguments, recipe=recipe)
     staged, activation_gradient = [], _stages.activation_gradient
@@ -55,7 +51,7 @@ def check_step(operation, arguments, grad, recipe, meaning):
     whole_fp8_layer = casts.of_activations and operation == "experts"
     assert_gradients_match({"y": y}, {"y": want_y}, 2**-3 if whole_fp8_layer else TOLERANCE[y.dtype])
     assert_gradients_match(got, want, 2**-5 if whole_fp8_layer else TOLERANCE[y.dtype])
-    return got, casts
+    return got
 
 
 def problem(device, dtype=BF16, seed=0, **options):
@@ -69,7 +65,7 @@ def test_experts(device, options, meaning, dtype):
     recipe = ew.Recipe(**options)
     for transposed in (False, True):
         layer, grad = problem(device, dtype, transposed=transposed)
-        got, _ = check_step("experts", layer, grad, recipe, meaning)
+        got = check_step("experts", layer, grad, recipe, meaning)
         assert not any(got[name][1].any() for name in ("gate_up", "down", "gate_up_bias", "down_bias"))
     for name, exact in reference.gradients(reference.experts, layer, grad).items():
         assert F.cosine_similarity(got[name].double().flatten(), exact.flatten(), dim=0) > 0.99
@@ -115,7 +111,7 @@ def test_what_is_not_used_sets_no_scale(device, scaling):
             assert_same_step(got, each)
 
 
-@pytest.mark.parametrize("scaling", ["block", "current"])
+@pytest.mark.parametrize("scaling", SCALINGS)
 def test_stale_memory_layouts_and_frozen_arguments_change_no_bit(device, memory, scaling):
     layer, grad = problem(device, recipe=ew.Recipe(scaling))
     y, want = differentiate(ew.experts, layer, grad)
@@ -137,27 +133,6 @@ def test_no_rows(device, scaling, T):
         assert not any(each.any() for each in (y, *got.values()))
 
 
-@pytest.mark.parametrize(("algorithm", "remembered"), [("max", 2), ("most_recent", 1)])
-def test_delayed_scales_follow_the_history(device, algorithm, remembered):
-    recipe, seen = ew.Recipe("delayed", history=2, margin=1, algorithm=algorithm), []
-    assert all(scale == 1 for scale in scales_of(recipe).values())
-    for gain in (2.0, 1.0, 0.5):
-        layer, grad = problem(device, gain=gain)
-        seen.append(check_step("experts", layer, grad * gain, recipe, ("delayed", False, E5M2))[1].amaxes)
-        for role, scale in scales_of(recipe).items():
-            largest = torch.finfo(E5M2 if role.endswith("grads") else E4M3).max
-            want = largest / 2 / max(step[role] for step in seen[-remembered:]) if role in seen[-1] else 1
-            assert float(scale) == pytest.approx(float(want), rel=2**-5 if role == "activation" else 2**-22)
-
-
-def test_only_a_backward_pass_updates_the_scales(device):
-    layer, grad = problem(device, recipe=ew.Recipe("delayed"))
-    y = ew.experts(**layer | {"x": layer["x"].detach().requires_grad_()})
-    assert_same_bits(ew.experts(**layer), y.detach())
-    y.backward(grad)
-    assert not torch.equal(ew.experts(**layer), y)
-
-
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_copies_go_on_alike_and_apart(device, scaling):
     recipe, loaded, file = ew.Recipe(scaling), ew.Recipe(scaling), io.BytesIO()
@@ -167,42 +142,15 @@ def test_copies_go_on_alike_and_apart(device, scaling):
     loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True))
     with torch.inference_mode():
         copies = [loaded, copy.copy(recipe), copy.deepcopy(recipe), pickle.loads(pickle.dumps(recipe))]
+    for each in copies:
+        assert repr(each) == repr(recipe)
+        if scaling == "delayed":
+            assert_same_bits(each.amax_history.cpu(), recipe.amax_history.cpu())
+            assert each.amax_history.data_ptr() != recipe.amax_history.data_ptr()
     layer, grad = problem(device, seed=1, gain=3.0)
     want = differentiate(ew.experts, layer | {"recipe": recipe}, grad)
     for each in copies:
-        assert repr(each) == repr(recipe)
         assert_same_step(differentiate(ew.experts, layer | {"recipe": each}, grad), want)
-
-
-def trained_state(**options):
-    recipe = ew.Recipe("delayed", **options)
-    layer, grad = problem("cpu")
-    differentiate(ew.experts, layer | {"recipe": recipe}, grad)
-    return recipe.state_dict()
-
-
-def test_a_refused_state_changes_nothing():
-    recipe, fitting = ew.Recipe("delayed", gradients="e4m3"), trained_state(gradients="e4m3")
-    assert fitting["gate_up.multiplier"] != 1
-    for message, state in [
-        ("`state` has gradients='e5m2', but .*gradients='e4m3'", trained_state()),
-        ("multiplier 0.0", fitting | {"kept_grads.multiplier": torch.zeros(())}),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            recipe.load_state_dict(state)
-        assert all(scale == 1 for scale in scales_of(recipe).values())
-
-
-def test_a_state_of_version_1_loads():
-    state = {"version": 1}
-    for number, role in enumerate(("x", "w", "gate_up", "down", "activation", "weighted", "grads", "kept_grads")):
-        state |= {f"{role}.multiplier": torch.tensor(number + 2.0), f"{role}.amaxes": torch.arange(4.0) + number}
-    recipe = ew.Recipe("delayed", history=4)
-    recipe.load_state_dict(state)
-    loaded = recipe.state_dict()
-    for key in state.keys() - {"version"}:
-        assert_same_bits(loaded[key], state[key])
-    ew.Recipe("block").load_state_dict({"version": 1})
 
 
 def test_a_recipe_lasts_until_the_backward_pass():
@@ -215,28 +163,18 @@ def test_a_recipe_lasts_until_the_backward_pass():
 def test_what_a_recipe_refuses(device):
     data, recipe = Data(device), ew.Recipe("delayed")
     x, w = data.normal(4, 32), data.weights(48, 32)
-    ew.linear(x, w, recipe=recipe)
     for error, message, call in [
-        (ValueError, r"`w` \[48, 32\] on .* given `w` \[32, 32\] on", lambda: ew.linear(x, w[:32], recipe=recipe)),
         (ValueError, r"`w` has shape \[40, 32\].* 16", lambda: ew.linear(x, w[:40], recipe=ew.Recipe())),
         (ValueError, "`gate_up` has shape.* 16", lambda: ew.experts(**data.layer(), recipe=ew.Recipe())),
         (TypeError, "float32", lambda: ew.linear(x.to(F32), w.to(F32), recipe=ew.Recipe())),
         (TypeError, "QuantizedWeight", lambda: ew.linear(x, ew.quantize(w, "fp8"), recipe=ew.Recipe())),
         (TypeError, "`out`", lambda: ew.linear(x, w, recipe=ew.Recipe(), out=x.new_empty(4, 48))),
         (TypeError, "`recipe` is 'block'", lambda: ew.linear(x, w, recipe="block")),
-        (ValueError, "version 3", lambda: recipe.load_state_dict(recipe.state_dict() | {"version": 3})),
+        (ValueError, "version 4", lambda: recipe.load_state_dict(recipe.state_dict() | {"version": 4})),
         (ValueError, "`state` differs", lambda: recipe.load_state_dict(ew.Recipe().state_dict())),
     ]:
         with pytest.raises(error, match=message):
             call()
-
-
-@pytest.mark.cuda
-def test_a_delayed_recipe_stays_on_its_device():
-    x, recipe = Data("cpu").normal(16, 16), ew.Recipe("delayed")
-    ew.linear(x, x, recipe=recipe)
-    with pytest.raises(ValueError, match=r"on cpu, but .* on cuda:0"):
-        ew.linear(x.cuda(), x.cuda(), recipe=recipe)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +185,6 @@ def test_a_delayed_recipe_stays_on_its_device():
         ("block", {"gradients": "e3m4"}, "gradients", ValueError),
         ("block", {"power_of_two": 1}, "power_of_two", TypeError),
         ("current", {"history": 16}, "history", ValueError),
-        ("delayed", {"power_of_two": True}, "power_of_two", ValueError),
         ("delayed", {"history": 0}, "history", ValueError),
         ("delayed", {"history": 2.0}, "history", TypeError),
         ("delayed", {"margin": "1"}, "margin", TypeError),
@@ -257,14 +194,3 @@ def test_a_delayed_recipe_stays_on_its_device():
 def test_bad_options(scaling, options, name, error):
     with pytest.raises(error, match=f"`{name}`"):
         ew.Recipe(scaling, **options)
-
-
-@pytest.mark.parametrize("trains", [False, True])
-def test_a_delayed_recipe_warns_if_no_gradient_passes(trains, recwarn):
-    data, recipe = Data("cpu"), ew.Recipe("delayed", history=2)
-    x, w = data.normal(2, 16), data.weights(16, 16)
-    if trains:
-        ew.linear(x.clone().requires_grad_(), w, recipe=recipe).sum().backward()
-    for _ in range(130):
-        ew.linear(x, w, recipe=recipe)
-    assert sum("no backward pass" in str(each.message) for each in recwarn) == (not trains)

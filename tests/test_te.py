@@ -157,7 +157,7 @@ def test_state_dicts_have_transformer_engines_keys_and_load_in_either_layout(sou
     saved, module = make("cpu", seed=1, **source), make("cpu", **layout, recipe=ew.Recipe("delayed"))
     state = load(save(saved.state_dict()))
     keys = ["weight", "bias"] if layout else [f"{kind}{e}" for e in range(4) for kind in ("weight", "bias")]
-    assert list(module.state_dict()) == [*keys, "_extra_state"]
+    assert list(module.state_dict()) == [*keys, "_extra_state", "recipe.amax_history"]
     assert (state["_extra_state"].shape, state["_extra_state"].dtype) == ((0,), torch.uint8)
     del state["_extra_state"]
     module.load_state_dict(state)

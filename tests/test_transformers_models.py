@@ -103,8 +103,8 @@ def test_each_module_trains_with_its_own_recipe(device):
     plain = step(None)
     assert 0 < (step("block") - plain).norm() < 0.5 * plain.norm()
     step(recipe)
-    states = [each.state_dict() for each in (recipe, *(module.expertway_recipe for module in modules))]
-    assert len({repr(state) for state in states}) == 3
+    recipes = [recipe, *(module.expertway_recipe for module in modules)]
+    assert len({repr(each.amax_history.tolist()) for each in recipes}) == 3
     assert_same_bits(step(None), plain)
 
 

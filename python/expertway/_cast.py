@@ -21,6 +21,20 @@ _ELEMENTS = {FORMATS[name][0]: name for name in _LARGEST}
 _TRANSFORMER_ENGINE = "transformer_engine"
 # With more, a huge amax could make the multiplier 0.
 _MOST_MARGIN = 24
+# The floats before the magnitudes in the `history` of `cast_operand`. The first is the magnitude that it expects.
+HISTORY_HEADER = 3
+
+
+def check_history_options(length_name: str, length: int, margin: int, algorithm: str) -> None:
+    for name, value in ((length_name, length), ("margin", margin)):
+        if isinstance(value, bool) or not isinstance(value, int):
+            raise TypeError(f"`{name}` is {value!r}, but must be of type int")
+    if length < 1:
+        raise ValueError(f"`{length_name}` is {length}, but must be at least 1")
+    if not 0 <= margin <= _MOST_MARGIN:
+        raise ValueError(f"`margin` is {margin}, but must be 0 to {_MOST_MARGIN}")
+    if algorithm not in ("max", "most_recent"):
+        raise ValueError(f'`algorithm` is {algorithm!r}, but must be "max" or "most_recent"')
 
 
 class AmaxHistory:
@@ -31,15 +45,7 @@ class AmaxHistory:
     """
 
     def __init__(self, *, length: int = 1024, margin: int = 0, algorithm: str = "max") -> None:
-        for name, value in (("length", length), ("margin", margin)):
-            if isinstance(value, bool) or not isinstance(value, int):
-                raise TypeError(f"`{name}` is {value!r}, but must be of type int")
-        if length < 1:
-            raise ValueError(f"`length` is {length}, but must be at least 1")
-        if not 0 <= margin <= _MOST_MARGIN:
-            raise ValueError(f"`margin` is {margin}, but must be 0 to {_MOST_MARGIN}")
-        if algorithm not in ("max", "most_recent"):
-            raise ValueError(f'`algorithm` is {algorithm!r}, but must be "max" or "most_recent"')
+        check_history_options("length", length, margin, algorithm)
         self._margin, self._algorithm = margin, algorithm
         self._format: str | None = None
         # Tensors made in inference mode could not be updated outside it.
@@ -196,25 +202,29 @@ def cast_operand(
     rows: bool,
     columns: bool,
     power_of_two: bool,
-    history: AmaxHistory | None = None,
+    margin: int = 0,
+    history: Tensor | None = None,
     counts: Tensor | None = None,
     gather: Tensor | None = None,
 ) -> tuple[Scaled | None, Scaled | None]:
     """The plain and the transposed FP8 operand of a product, as asked for, from one read of a real tensor.
 
-    `block_rows` is 1 or 128, or None for one scale, which comes from `history` if there is one. Rows of data start on
-    16-byte boundaries. With `gather`, row r is `x[gather[r]]`, or zeros where that is negative. With `counts`, only
-    the rows of their groups are read and written, and in the transposed copy each group is padded to a multiple of 128.
+    `block_rows` is 1 or 128, or None for one scale. Scales are 2^`margin` times larger than they need be, and NaN for
+    a block with an infinity. `history` is float32, at first zeros, and `HISTORY_HEADER` longer than the number of
+    magnitudes that it remembers. It predicts the one scale, and changes no bit of the result.
+
+    Rows of data start on 16-byte boundaries. With `gather`, row r is `x[gather[r]]`, or zeros where that is negative.
+    With `counts`, only the rows of their groups are read and written, and in the transposed copy each group is padded
+    to a multiple of 128.
     """
     if not rows and not columns:
         return None, None
-    name = _ELEMENTS[element]
     copies = _cast_kernels.run(
         x,
-        (name, block_rows),
-        (_TRANSFORMER_ENGINE, power_of_two and history is None, 0.0),
+        (_ELEMENTS[element], block_rows),
+        (_TRANSFORMER_ENGINE, power_of_two, 0.0),
         (rows, columns),
-        delayed=None if history is None else history._state_for(x, name),
+        training=(margin, history),
         gather=gather,
         counts=counts,
         align=_kernels._VECTOR_BYTES,

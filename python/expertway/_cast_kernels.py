@@ -77,11 +77,15 @@ def run(
     sides: tuple[bool, bool],
     *,
     delayed: tuple[Tensor, Tensor] | None = None,
+    training: tuple[int, Tensor | None] | None = None,
     gather: Tensor | None = None,
     counts: Tensor | None = None,
     align: int = 1,
 ) -> list[Coded | None]:
-    """Casts by rows and by columns, as `sides` asks. `delayed` is the multiplier and the history to raise."""
+    """Casts by rows and by columns, as `sides` asks.
+
+    `delayed` is the multiplier and the history to raise. `training` is the `margin` and `history` of `cast_operand`.
+    """
     # A transposed view is read where it lies, with the two orientations trading places.
     swap = x.dim() in (2, 3) and x.stride(-1) != 1 and x.stride(-2) == 1 and gather is None and counts is None
     by_rows, by_columns = reversed(sides) if swap else sides
@@ -98,6 +102,7 @@ def run(
             _optional("gather", gather, index),
             _optional("counts", counts, index),
         ),
+        None if training is None else (training[0], _optional("history", training[1], index)),
     )
     rows, columns = x.shape[-2] if gather is None else len(gather), x.shape[-1]
     padded_rows = rows

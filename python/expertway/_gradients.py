@@ -131,7 +131,6 @@ def experts_backward(
         if needs_gate_up:
             inputs = casts.columns("x", _kernels._rows(x), counts, token_of_row)
             gate_up_grad = weight_gradient(columns, inputs, counts, gate_up, gather_inputs=gather)
-    casts.end_step()
     return _present(x_grad, topk_weights_grad, gate_up_grad, down_grad, gate_up_bias_grad, down_bias_grad)
 
 
@@ -180,7 +179,6 @@ def linear_backward(
         w_grad = weight_gradient(columns, casts.columns("x", _flat(x), counts), counts, padded)
         if padding:
             w_grad = gradient_like(w).copy_(w_grad[..., :outputs, :])
-    casts.end_step()
     return _present(x_grad, w_grad, bias_grad)
 
 
@@ -239,9 +237,9 @@ def _ones(rows: Tensor) -> Tensor:
 
 def _row_weights(topk_weights: Tensor, row_of_slot: Tensor, rows: int, dtype: torch.dtype) -> Tensor:
     """Each row's routing weight, as two terms: its value rounded to `dtype`, and what that rounding lost."""
-    # Unused slots, whose row is -1, land in one more entry.
+    # Unused slots, whose rows are negative, land in one more entry.
     weights = topk_weights.new_zeros(rows + 1, dtype=torch.float32)
-    weights[row_of_slot] = topk_weights.float()
+    weights[row_of_slot.clamp(min=-1)] = topk_weights.float()
     factors = weights.new_zeros((rows, _STEP), dtype=dtype)
     factors[:, 0] = weights[:-1]
     factors[:, 1] = weights[:-1] - factors[:, 0]

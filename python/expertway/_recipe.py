@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import itertools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -13,22 +11,19 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ._cast import AmaxHistory, cast_operand
+from ._cast import HISTORY_HEADER, cast_operand, check_history_options
 from ._native import Error
 from ._products import Scaled, casts_activations
 from ._quantized import BLOCK, STEP
 
-# Version 1 lacks the key "gradients".
-_VERSION = 2
-# More calls than a pipeline makes before its first backward pass.
-_CALLS_BEFORE_WARNING = 128
+# Version 2 has the state of an `AmaxHistory` for each role.
+_VERSION = 3
 _FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _HISTORY_DEFAULTS = {"history": 1024, "margin": 0, "algorithm": "max"}
 # `weighted` is the activation times its routing weight, and `kept_grads` the gradient of the activation's input.
 _ROLES = ("x", "w", "gate_up", "down", "activation", "weighted", "grads", "kept_grads")
-# The rest of a history's state is its format, which its role decides.
-_SAVED = ("multiplier", "amaxes")
 _GRADIENT_ROLES = ("grads", "kept_grads")
+_CPU = torch.device("cpu")
 
 # The dispatcher passes only plain values, so an operation names its recipe by number, with 0 for none. Recipes without
 # state are numbered by their settings: then layers share one compiled graph, which needs no object to stay alive.
@@ -42,10 +37,11 @@ class Recipe:
 
     - ``"block"``: a scale for each 1x128 values of activations and gradients, and each 128x128 of weights
     - ``"current"``: one scale for each tensor, from its own largest value
-    - ``"delayed"``: one scale for each tensor, from the last `history` steps. Each layer needs a recipe of its own.
+    - ``"delayed"``: the same, but earlier casts predict the scale, which saves a read whenever they are right
 
-    By default ``"block"`` has scales that are powers of two and E4M3 `gradients`, and the others have plain scales and
-    E5M2 gradients. `history`, `margin` and `algorithm` are the options of `AmaxHistory`.
+    By default scales are powers of two except with ``"current"``, and `gradients` are E5M2 except with ``"block"``.
+    A delayed recipe expects the largest value of an operand's last `history` casts, or with the `algorithm`
+    ``"most_recent"`` that of its last. No result depends on either. `margin` makes its scales 2^`margin` times larger.
     """
 
     def __init__(
@@ -64,97 +60,106 @@ class Recipe:
         if gradients is not None:
             _require_one_of("gradients", gradients, tuple(_FORMATS))
         self._scaling = scaling
-        self._power_of_two = scaling == "block" if power_of_two is None else power_of_two
+        self._power_of_two = scaling != "current" if power_of_two is None else power_of_two
         self._gradients = gradients or ("e4m3" if scaling == "block" else "e5m2")
-        self._options = {"history": history, "margin": margin, "algorithm": algorithm}
-        self._histories: dict[str, AmaxHistory] = {}
-        self._served: str | None = None
-        self._calls, self._has_scales = 0, False
+        self._options: dict[str, Any] = {"history": history, "margin": margin, "algorithm": algorithm}
+        # One for each device that has cast, the latest last. None is ever replaced, because a CUDA graph may hold it.
+        self._histories: dict[torch.device, Tensor] = {}
         if scaling == "delayed":
-            if power_of_two:
-                raise ValueError("`power_of_two` is True, but applies only to 'block' and 'current' scaling")
-            if isinstance(history, bool) or not isinstance(history, int):
-                raise TypeError(f"`history` is {history!r}, but must be an integer")
-            if history < 1:
-                raise ValueError(f"`history` is {history}, but must be above 0")
-            self._histories = {role: AmaxHistory(length=history, margin=margin, algorithm=algorithm) for role in _ROLES}
+            check_history_options("history", history, margin, algorithm)
+            floats = HISTORY_HEADER + (history if algorithm == "max" else 1)
+            # Tensors made in inference mode could not be loaded into outside it.
+            with torch.inference_mode(False):
+                self._histories[_CPU] = torch.zeros(len(_ROLES), floats, dtype=torch.float32, device=_CPU)
         else:
             for name, value in self._options.items():
                 if value != _HISTORY_DEFAULTS[name]:
                     raise ValueError(f"`{name}` is {value!r}, but applies only to 'delayed' scaling")
-        self._take_number()
-
-    def state_dict(self) -> dict[str, Any]:
-        """A version number, the gradients' format, and for delayed scaling a copy of each operand's history."""
-        state: dict[str, Any] = {"version": _VERSION, "gradients": self._gradients}
-        for role, history in self._histories.items():
-            own = history.state_dict()
-            state |= {f"{role}.{key}": own[key] for key in _SAVED}
-        return state
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Takes over the state of a recipe that has the same settings. A refused state changes nothing."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"`state` is of type {type(state).__name__}, but must be a recipe's state_dict")
-        if state.get("version") == 1:
-            state = {**state, "version": _VERSION, "gradients": self._gradients}
-        if state.get("version") != _VERSION:
-            raise ValueError(f"`state` has version {state.get('version')!r}, but must have 1 or {_VERSION}")
-        if differing := sorted(map(str, state.keys() ^ self.state_dict().keys())):
-            raise ValueError(f"`state` differs in the key {differing[0]!r}, but must come from a {self!r}")
-        # The other format's multipliers are 128 times too large or too small.
-        if self._histories and state["gradients"] != self._gradients:
-            raise ValueError(f"`state` has gradients={state['gradients']!r}, but must come from a {self!r}")
-        # Copies go first, so that every history is checked before any changes.
-        for histories in (copy.deepcopy(self._histories), self._histories):
-            for role, history in histories.items():
-                history.load_state_dict(history.state_dict() | {key: state[f"{role}.{key}"] for key in _SAVED})
-        self._has_scales = True
-
-    def __repr__(self) -> str:
-        options = self._options if self._histories else {"power_of_two": self._power_of_two}
-        listed = "".join(f", {name}={value!r}" for name, value in options.items())
-        return f"Recipe({self._scaling!r}, gradients={self._gradients!r}{listed})"
-
-    def __copy__(self) -> Recipe:
-        # Two layers that shared histories would silently set each other's scales.
-        return copy.deepcopy(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy may serve another layer, or the same one on another device.
-        self.__dict__.update(state, _served=None)
-        self._take_number()
-
-    def _take_number(self) -> None:
         if self._histories:
             self._number = next(_numbers)
             _delayed[self._number] = self
         else:
             self._number = 1 + _STATELESS.index((self._scaling, self._power_of_two, self._gradients))
 
-    def _serve(self, weights: dict[str, Tensor]) -> None:
-        for name, w in weights.items():
-            if w.element_size() != 2:
-                raise TypeError(f"`{name}` is {w.dtype}, but must be bfloat16 or float16 with a `recipe`; use autocast")
-            if w.shape[-1] % STEP or w.shape[-2] % STEP:
-                raise ValueError(
-                    f"`{name}` has shape {list(w.shape)}, but with a `recipe` its last two sizes must be multiples of "
-                    f"{STEP}"
-                )
-        if self._histories:
-            found = " and ".join(f"`{name}` {list(w.shape)} on {w.device}" for name, w in weights.items())
-            self._served = self._served or found
-            if found != self._served:
-                raise ValueError(
-                    f"`recipe` holds the history of {self._served}, but is given {found}; make one for each layer"
-                )
-            self._calls += 1
-            if self._calls == _CALLS_BEFORE_WARNING and not self._has_scales:
-                warnings.warn(
-                    f"the delayed `recipe` of {found} has had {self._calls} calls and no backward pass, so its scales "
-                    "are still 1 and small values are lost; use 'block' or 'current' where no gradient passes",
-                    stacklevel=2,
-                )
+    @property
+    def amax_history(self) -> Tensor | None:
+        """What a delayed recipe predicts its scales from: float32, with a row for each operand."""
+        return list(self._histories.values())[-1] if self._histories else None
+
+    def state_dict(self) -> dict[str, Any]:
+        """A version number, and for delayed scaling a copy of `amax_history`."""
+        history = self.amax_history
+        return {"version": _VERSION} | ({} if history is None else {"amax_history": history.clone()})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Takes over the state of a recipe that has the same `scaling`. A refused state changes nothing."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"`state` is of type {type(state).__name__}, but must be a recipe's state_dict")
+        if (version := state.get("version")) not in (2, _VERSION):
+            raise ValueError(f"`state` has version {version!r}, but must have 2 or {_VERSION}")
+        keys = set(self.state_dict())
+        if version == 2:
+            keys = {"version", "gradients"}
+            keys |= {f"{role}.{key}" for role in _ROLES for key in ("multiplier", "amaxes") if self._histories}
+        if differing := sorted(map(str, state.keys() ^ keys)):
+            raise ValueError(f"`state` differs in the key {differing[0]!r}, but must come from a {self!r}")
+        if self._histories and version == 2:
+            self._remember([state[f"{role}.amaxes"] for role in _ROLES])
+        elif self._histories:
+            self._restore("`amax_history` of `state`", state["amax_history"])
+
+    def __repr__(self) -> str:
+        options = {"power_of_two": self._power_of_two} | (self._options if self._histories else {})
+        listed = "".join(f", {name}={value!r}" for name, value in options.items())
+        return f"Recipe({self._scaling!r}, gradients={self._gradients!r}{listed})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("_scaling", "_power_of_two", "_gradients", "_options")}
+        return settings | {"amax_history": self.amax_history}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of version 2 has an `AmaxHistory` for each role, and its delayed scales had no choice of rounding.
+        earlier = state.get("_histories")
+        power_of_two = None if earlier else state["_power_of_two"]
+        settings = {"power_of_two": power_of_two, "gradients": state["_gradients"], **state["_options"]}
+        Recipe.__init__(self, state["_scaling"], **settings)
+        if earlier:
+            self._remember([earlier[role].amaxes for role in _ROLES])
+        elif self._histories:
+            self._restore("`amax_history`", state["amax_history"])
+
+    def _restore(self, name: str, history: Any) -> None:
+        """Takes over another recipe's `amax_history`. Of one with another length, only what it expects is kept."""
+        if not isinstance(history, Tensor):
+            raise TypeError(f"{name} is of type {type(history).__name__}, but must be a tensor")
+        if history.dim() != 2 or len(history) != len(_ROLES) or history.shape[1] <= HISTORY_HEADER:
+            raise ValueError(f"{name} has shape {list(history.shape)}, but must be [{len(_ROLES)}, 4 or more]")
+        if history.is_meta:
+            return
+        for own in list(self._histories.values()):
+            if own.shape != history.shape:
+                self._remember(list(history[:, :1]))
+                break
+            own.copy_(history.detach())
+
+    def _remember(self, amaxes: list[Any]) -> None:
+        """Starts afresh from each role's magnitudes, the latest last."""
+        history = torch.zeros_like(self._histories[_CPU])
+        for role, row, own in zip(_ROLES, history, amaxes, strict=True):
+            if not isinstance(own, Tensor) or own.dim() != 1 or not len(own):
+                raise ValueError(f"`state` has {role}.amaxes={own!r}, but must have a vector of magnitudes")
+            if not own.is_meta:
+                latest = own.detach()[HISTORY_HEADER - len(row) :].nan_to_num(posinf=0)
+                row[0], row[-len(latest) :] = latest.max(), latest
+        self._restore("`amax_history`", history)
+
+    def _history(self, role: str, device: torch.device) -> Tensor | None:
+        if (latest := self.amax_history) is None:
+            return None
+        if device not in self._histories:
+            with torch.inference_mode(False):
+                self._histories.setdefault(device, latest.to(device))
+        return self._histories[device][_ROLES.index(role)]
 
 
 def _require_one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -188,8 +193,14 @@ class Casts:
         self.fused = recipe._power_of_two if recipe and self.of_activations and self._blocks else None
 
     def check(self, **weights: Any) -> None:
-        if self._recipe:
-            self._recipe._serve(weights)
+        for name, w in weights.items() if self._recipe else ():
+            if w.element_size() != 2:
+                raise TypeError(f"`{name}` is {w.dtype}, but must be bfloat16 or float16 with a `recipe`; use autocast")
+            if w.shape[-1] % STEP or w.shape[-2] % STEP:
+                raise ValueError(
+                    f"`{name}` has shape {list(w.shape)}, but with a `recipe` its last two sizes must be multiples of "
+                    f"{STEP}"
+                )
 
     def weight(self, role: str, w: Any, *, transposed: bool = False) -> Any:
         """`w` or its transpose. The FP8 copy has contiguous rows, whichever way `w` is stored."""
@@ -222,13 +233,6 @@ class Casts:
             return x if rows else None, x if columns else None
         return self._cast(role, x, 1, rows=rows, columns=columns, counts=counts)
 
-    def end_step(self) -> None:
-        """Only a backward pass ends a step, so that a recomputed forward pass sees the scales of the first."""
-        if self._recipe:
-            self._recipe._has_scales = True
-            for history in self._recipe._histories.values():
-                history.update()
-
     def _cast(self, role: str, x: Tensor, block_rows: int, **options: Any) -> tuple[Scaled | None, Scaled | None]:
         recipe = self._recipe
         assert recipe is not None
@@ -237,6 +241,7 @@ class Casts:
             _FORMATS[recipe._gradients if role in _GRADIENT_ROLES else "e4m3"],
             block_rows if self._blocks else None,
             power_of_two=recipe._power_of_two,
-            history=recipe._histories.get(role),
+            margin=recipe._options["margin"],
+            history=recipe._history(role, x.device),
             **options,
         )

@@ -6,7 +6,6 @@ import copy
 import math
 import operator
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _loading, _native, _quantized
+from . import _kernels, _loading, _native, _quantized, _recipe_state
 from ._activation import Activation
 from ._held import HeldWeight
 from ._kernels import FLOATS
@@ -30,9 +29,6 @@ _MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 _FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
 _WIDE = (*FLOATS, torch.float64)
 _ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
-
-# The layer that each delayed recipe was last given to.
-_owners: weakref.WeakKeyDictionary[Recipe, weakref.ref[MoE]] = weakref.WeakKeyDictionary()
 
 
 class Routing(NamedTuple):
@@ -85,6 +81,7 @@ class MoE(nn.Module):
         for name in _FLOAT32:
             self.register_buffer(name, _tensors.get(name))
         self.recipe = None
+        _recipe_state.attach(self, "recipe", "shared_recipe")
 
     @classmethod
     def from_pretrained(
@@ -170,11 +167,6 @@ class MoE(nn.Module):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
         if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
-        if recipe is not None and recipe._histories:
-            owner = _owners[recipe]() if recipe in _owners else None
-            if owner is not None and owner is not self and owner.recipe is recipe:
-                raise ValueError(f"`recipe` is {recipe!r}, but holds another layer's history; make one for each layer")
-            _owners[recipe] = weakref.ref(self)
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 

@@ -12,7 +12,7 @@ from torch._dynamo.comptime import comptime
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-from . import _probe
+from . import _probe, _recipe_state
 from ._activation import Activation
 from ._ops import autocast_dtype, experts
 from ._pretrained import from_pretrained
@@ -47,6 +47,7 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
             raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are low-bit; pass None")
     for module in modules:
         module.expertway_recipe = copy.deepcopy(chosen)
+        _recipe_state.attach(module, "expertway_recipe")
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

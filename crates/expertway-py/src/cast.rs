@@ -1,7 +1,8 @@
 //! The casts.
 
 use expertway::{
-    Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula, internal::training::cast_of_rows,
+    Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula,
+    internal::training::{cast_for_training, cast_of_rows},
 };
 use pyo3::{exceptions::PyValueError, prelude::*};
 
@@ -87,6 +88,7 @@ fn cast(
     format: FormatSpec,
     rule: (&str, bool, f32),
     extras: (Option<View<'_>>, Option<View<'_>>, Option<View<'_>>),
+    training: Option<(u8, Option<View<'_>>)>,
 ) -> PyResult<CastCall> {
     let ((formula, power_of_two, epsilon), (multiplier, gather, counts)) = (rule, extras);
     let formula = match formula {
@@ -102,6 +104,10 @@ fn cast(
         .power_of_two(power_of_two)
         .epsilon(epsilon)
         .delayed(optional(multiplier, place)?);
+    let cast = match training {
+        Some((margin, history)) => cast_for_training(cast, margin, output(history, place)?),
+        None => cast,
+    };
     let (cast, device) = (cast_of_rows(cast, optional(gather, place)?, optional(counts, place)?), place.device()?);
     let scratch_bytes = cast.scratch_bytes(&device).map_err(exception)?;
     Ok(CastCall { cast, place, device, scratch_bytes })

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from .. import _recipe_state
 from .._ops import grouped_linear
 from ._parameters import is_plain, join
 
@@ -64,6 +65,7 @@ class GroupedLinear(nn.Module):
         self.single_grouped_weight, self.single_grouped_bias = single_grouped_weight, single_grouped_bias
         self.get_rng_state_tracker, self.rng_tracker_name = get_rng_state_tracker, rng_tracker_name
         self.init_method, self.name, self.recipe = init_method, name, recipe
+        _recipe_state.attach(self, "recipe")
 
         shapes = {"weight": (out_features, in_features), "bias": (out_features,)}
         wholes = {k: torch.empty(num_gemms, *shapes[k], dtype=params_dtype, device=device) for k in self._kinds()}
@@ -149,6 +151,11 @@ class GroupedLinear(nn.Module):
                 for part, place in zip(parts, whole.unbind(), strict=True):
                     part.data = place.copy_(part.data)
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # An earlier release's pickle has no hooks.
+        _recipe_state.attach(self, "recipe")
 
     def get_extra_state(self) -> Tensor:
         return torch.empty(0, dtype=torch.uint8)

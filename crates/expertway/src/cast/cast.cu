@@ -1,4 +1,5 @@
 // Casts tiles to 8 or 4 bits, by rows and by columns from one read, and restores the values.
+#include "cast/history.cuh"
 #include "cast/tile.cuh"
 #include "format/scale.cuh"
 #include "gemm/cuda/schedule.cuh"
@@ -9,13 +10,15 @@ struct CastParams {
     const int* gather;
     BandTable table;  // with no `bands`, the rows are one group
     float* partial_magnitudes;
+    float* tried_multipliers;  // with a history: what each block cast its tiles with while it measured them, or 0
+    HistoryParams history;
     const float* delayed_multiplier;
     u32* delayed_magnitude;
     ScaleRule rule;
     SmallFloat element;
     float inverse_of_largest;
     Blocking blocking;
-    u32 measuring;  // whether this launch only writes `partial_magnitudes`, one for each block
+    u32 measuring;  // whether this launch writes `partial_magnitudes`, one for each block
     u32 source_rows;
     u32 rows;
     u32 columns;
@@ -102,7 +105,12 @@ EW_DEVICE float scale_tensor(const CastParams& p, CastMemory& memory, float& sca
         float magnitude = 0.0f;
         for (u32 i = threadIdx.x; i < gridDim.x; i += kTileThreads)
             magnitude = fmaxf(magnitude, p.partial_magnitudes[i]);
-        multiplier = scaling(p.rule, greatest_in_block(memory, magnitude), scale);
+        magnitude = greatest_in_block(memory, magnitude);
+        multiplier = scaling(p.rule, magnitude, scale);
+        // The last block has the fewest tiles.
+        if (p.history.floats && blockIdx.x == gridDim.x - 1) {
+            p.history.record(p.rule, magnitude, multiplier, [&](float own) { return greatest_in_block(memory, own); });
+        }
     }
     if (blockIdx.x == 0 && threadIdx.x < 2 && p.copies[threadIdx.x].tensor_scale) {
         *p.copies[threadIdx.x].tensor_scale = scale;
@@ -198,6 +206,13 @@ EW_DEVICE void cast_tiles(const CastParams& p) {
     follow_previous_kernel();
     float multiplier = 0.0f, scale = 0.0f, seen = 0.0f;
     if (!p.measuring && (p.partial_magnitudes || p.delayed_multiplier)) multiplier = scale_tensor(p, memory, scale);
+    // Both launches give a block the same tiles, so each block has only its own first try to check.
+    if (p.history.floats && p.measuring) {
+        multiplier = greatest_in_block(memory, p.history.predict(p.rule));
+        if (threadIdx.x == 0) p.tried_multipliers[blockIdx.x] = multiplier;
+    } else if (p.history.floats && multiplier != 0.0f && multiplier == p.tried_multipliers[blockIdx.x]) {
+        return;
+    }
 
 #pragma unroll 1
     for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
@@ -207,7 +222,8 @@ EW_DEVICE void cast_tiles(const CastParams& p) {
         patch.load(p.x, p.source_rows, p.gather, tile.span(p, false));
         if (p.measuring || p.delayed_magnitude || p.blocking == Blocking::kSquare)
             seen = fmaxf(seen, patch.magnitude());
-        if (p.measuring) continue;
+        // The vote tells the compiler that the warp agrees, which saves registers.
+        if (p.measuring && __all_sync(kAllLanes, multiplier == 0.0f)) continue;
 
         if (p.blocking == Blocking::kSquare) {
             multiplier = scaling(p.rule, greatest_in_block(memory, seen), scale);

@@ -82,36 +82,45 @@ pub(super) unsafe fn run(casting: &Casting) -> Result<()> {
     // Floats that are not negative are ordered as their bits are.
     let greatest = AtomicU32::new(0);
     let measure = |values: &Values, span: Span| magnitude(values[..span.lines].as_flattened());
-    if casting.measures() {
+    // One read of the tensor. It casts if there is `of_tensor`, the multiplier and the scale of the whole.
+    let pass = |measures: bool, of_tensor: Option<(f32, f32)>| {
         team.run(&[(tasks, &|task| {
-            let (mut values, [span, _]) = ([[0.0; TILE]; TILE], spans(task));
+            let (mut values, [by_rows, by_columns]) = ([[0.0; TILE]; TILE], spans(task));
             // SAFETY: the span lies within the rows.
-            unsafe { read_tile(casting, span, &mut values) };
-            greatest.fetch_max(measure(&values, span).to_bits(), Relaxed);
+            unsafe { read_tile(casting, by_rows, &mut values) };
+            if measures {
+                greatest.fetch_max(measure(&values, by_rows).to_bits(), Relaxed);
+            }
+            let Some(of_tensor) = of_tensor else { return };
+            let shared =
+                if *blocking == Blocking::Square { rule.scaling(measure(&values, by_rows)) } else { of_tensor };
+            if let Some(copy) = &copies[0] {
+                // SAFETY: the span lies within the copy, and is this task's alone.
+                unsafe { write_tile(casting, copy, by_rows, &values, shared) };
+            }
+            if let Some(copy) = &copies[1] {
+                transpose(&mut values);
+                // SAFETY: as above.
+                unsafe { write_tile(casting, copy, by_columns, &values, shared) };
+            }
         })]);
+    };
+    // SAFETY: by this function's contract.
+    let history = casting.history.map(|history| unsafe { history.on_host() });
+    let predicted = history.and_then(|history| history.predict(rule));
+    if casting.measures() {
+        pass(true, predicted.map(|x| (x, 1.0 / x)));
     }
+    let measured = f32::from_bits(greatest.load(Relaxed));
     // SAFETY: by this function's contract.
     let delayed = casting.multiplier.map(|address| unsafe { *float_at(address) });
-    let of_tensor = delayed.map_or_else(|| rule.scaling(f32::from_bits(greatest.load(Relaxed))), |x| (x, 1.0 / x));
-
-    team.run(&[(tasks, &|task| {
-        let (mut values, [by_rows, by_columns]) = ([[0.0; TILE]; TILE], spans(task));
-        // SAFETY: the span lies within the rows.
-        unsafe { read_tile(casting, by_rows, &mut values) };
-        if casting.amax.is_some() {
-            greatest.fetch_max(measure(&values, by_rows).to_bits(), Relaxed);
-        }
-        let shared = if *blocking == Blocking::Square { rule.scaling(measure(&values, by_rows)) } else { of_tensor };
-        if let Some(copy) = &copies[0] {
-            // SAFETY: the span lies within the copy, and is this task's alone.
-            unsafe { write_tile(casting, copy, by_rows, &values, shared) };
-        }
-        if let Some(copy) = &copies[1] {
-            transpose(&mut values);
-            // SAFETY: as above.
-            unsafe { write_tile(casting, copy, by_columns, &values, shared) };
-        }
-    })]);
+    let of_tensor = delayed.map_or_else(|| rule.scaling(measured), |x| (x, 1.0 / x));
+    if predicted != Some(of_tensor.0) {
+        pass(casting.amax.is_some(), Some(of_tensor));
+    }
+    if let Some(history) = history {
+        history.record(rule, measured);
+    }
 
     for address in copies.iter().flatten().filter_map(|copy| copy.tensor_scale) {
         // SAFETY: by this function's contract.

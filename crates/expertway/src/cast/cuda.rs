@@ -5,6 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use super::{
     Casting, TILE,
     format::{Blocking, Format},
+    history::History,
     operands::{Orientation, Stack},
 };
 use crate::{
@@ -72,12 +73,21 @@ impl CodedMatrices {
 }
 
 params! {
+    struct HistoryParams {
+        floats: u64,
+        length: u32,
+    }
+}
+
+params! {
     struct CastParams {
         x: Matrices,
         copies: [CodedMatrices; 2],
         gather: u64,
         table: BandTable,
         partial_magnitudes: u64,
+        tried_multipliers: u64,
+        history: HistoryParams,
         delayed_multiplier: u64,
         delayed_magnitude: u64,
         rule: ScaleRule,
@@ -92,7 +102,7 @@ params! {
         slab_tiles: u32,
         tiles: u32,
     }
-    nests CodedMatrices, BandTable, ScaleRule, SmallFloat
+    nests CodedMatrices, BandTable, HistoryParams, ScaleRule, SmallFloat
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -175,14 +185,15 @@ pub(super) fn warm_up_restore(cuda: &Cuda) -> Result<()> {
     cuda.load(&[RestoreKernel.source()])
 }
 
-/// The table of row tiles, and the address of each block's greatest magnitude.
-fn lay_out(cuda: &Cuda, casting: &Casting, scratch: &mut Scratch) -> (BandTable, u64) {
+/// The table of row tiles, and the addresses of each block's greatest magnitude and of the multiplier that it tried.
+fn lay_out(cuda: &Cuda, casting: &Casting, scratch: &mut Scratch) -> (BandTable, [u64; 2]) {
     let table = match casting.counts {
         Some(counts) => BandTable::reserve(scratch, TILE as u32, casting.rows, counts.cols),
         None => BandTable::dense(TILE as u32, casting.rows),
     };
     let blocks = (cuda.info().sms * LOOPING_BLOCKS_PER_SM) as usize;
-    (table, if casting.measures() { scratch.take(blocks * size_of::<f32>()) } else { 0 })
+    let needed = [casting.measures(), casting.history.is_some()];
+    (table, needed.map(|needed| if needed { scratch.take(blocks * size_of::<f32>()) } else { 0 }))
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, casting: &Casting) -> usize {
@@ -193,7 +204,7 @@ pub(super) fn scratch_bytes(cuda: &Cuda, casting: &Casting) -> usize {
 /// The operands and `scratch` must be memory of this GPU that stays valid until the stream has run the call.
 pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Result<()> {
     let Casting { x, rows, element, .. } = *casting;
-    let (table, partial_magnitudes) = lay_out(cuda, casting, &mut Scratch::at(scratch));
+    let (table, [partial_magnitudes, tried_multipliers]) = lay_out(cuda, casting, &mut Scratch::at(scratch));
     let column_tiles = x.first.cols.div_ceil(TILE);
     let slabs = casting.gather.map_or(1, |_| {
         let tiles_in_l2 = SLAB_BYTES / (x.first.rows * TILE * x.first.dtype.bytes()).max(1);
@@ -207,6 +218,11 @@ pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Resu
         gather: casting.gather.map_or(0, |gather| gather.address as u64),
         table,
         partial_magnitudes,
+        tried_multipliers,
+        history: casting.history.map_or_else(HistoryParams::default, |History { address, length }| HistoryParams {
+            floats: address as u64,
+            length: length as u32,
+        }),
         delayed_multiplier: casting.multiplier.unwrap_or(0) as u64,
         delayed_magnitude: casting.amax.unwrap_or(0) as u64,
         rule: casting.rule,
@@ -255,6 +271,7 @@ pub(crate) unsafe fn cast_rows(cuda: &Cuda, x: &Matrix, data: &Matrix, scales: &
         rule: ScaleRule::deep_ep(false),
         multiplier: None,
         amax: None,
+        history: None,
         copies: [Some(Orientation { data: Stack::of(*data), scales: *scales, tensor_scale: None }), None],
     };
     // SAFETY: the caller's promise, and this cast needs no scratch.

@@ -3,11 +3,13 @@
 mod cpu;
 pub(crate) mod cuda;
 mod format;
+mod history;
 mod operands;
 mod restore;
 
 use self::{
     format::{Blocking, Format, Formula},
+    history::History,
     operands::{Coded, Orientation, Stack, one_float},
 };
 use crate::{
@@ -32,7 +34,7 @@ pub(crate) mod public {
 }
 
 pub(crate) mod internal {
-    use super::{Cast, Tensor};
+    use super::{Cast, Tensor, TensorMut, Training};
 
     /// The cast of a matrix whose row `r` is `x[gather[r]]`, or zeros where `x` has no such row.
     ///
@@ -40,6 +42,15 @@ pub(crate) mod internal {
     /// a multiple of 128 and is padded to one with zeros, and what follows the last is not written.
     pub fn cast_of_rows<'a>(cast: Cast<'a>, gather: Option<Tensor<'a>>, counts: Option<Tensor<'a>>) -> Cast<'a> {
         Cast { gather, counts, ..cast }
+    }
+
+    /// The cast of a product's operand. A block with an infinity gets the scale NaN, and multipliers are 2^`margin` times
+    /// smaller.
+    ///
+    /// `history` is float32, at first zeros, with three more entries than the magnitudes that it remembers. It predicts
+    /// the scale of the whole tensor, which saves a read whenever it is right, and never changes a bit of the result.
+    pub fn cast_for_training<'a>(cast: Cast<'a>, margin: u8, history: Option<TensorMut<'a>>) -> Cast<'a> {
+        Cast { training: Some(Training { margin, history: history.map(|history| history.0) }), ..cast }
     }
 }
 
@@ -80,6 +91,14 @@ pub struct Cast<'a> {
     multiplier: Option<Tensor<'a>>,
     gather: Option<Tensor<'a>>,
     counts: Option<Tensor<'a>>,
+    training: Option<Training<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Training<'a> {
+    margin: u8,
+    /// It is written too.
+    history: Option<Tensor<'a>>,
 }
 
 /// What a [`Cast`] writes. At least one orientation must be given, and both come from one read.
@@ -110,6 +129,8 @@ struct Casting {
     /// The addresses of delayed scaling's two numbers.
     multiplier: Option<usize>,
     amax: Option<usize>,
+    /// With one, the pass that measures may cast too, and the second pass runs only if that cast was wrong.
+    history: Option<History>,
     /// By rows, and by columns.
     copies: [Option<Orientation>; 2],
 }
@@ -129,7 +150,17 @@ impl<'a> Cast<'a> {
     /// `x` is `[rows, columns]` or `[matrices, rows, columns]`, where each matrix has its own blocks.
     pub fn new(x: Tensor<'a>, format: Format) -> Self {
         let formula = Formula::TransformerEngine;
-        Self { x, format, formula, power_of_two: false, epsilon: 0.0, multiplier: None, gather: None, counts: None }
+        Self {
+            x,
+            format,
+            formula,
+            power_of_two: false,
+            epsilon: 0.0,
+            multiplier: None,
+            gather: None,
+            counts: None,
+            training: None,
+        }
     }
 
     /// Sets how FP32 scales are found.
@@ -218,6 +249,15 @@ impl<'a> Cast<'a> {
             );
             require!(blocking != Blocking::Square, "`counts` is given, but blocks of 128 rows would cross its groups");
         }
+        let history = self.training.as_ref().and_then(|training| training.history.as_ref());
+        let inputs = [Some(input), multiplier, gather, counts].into_iter().flatten();
+        let history = history
+            .map(|history| Argument::new("history", history, device, &[DType::F32])?.apart_from(inputs.clone()))
+            .transpose()?;
+        require!(
+            history.is_none() || (blocking == Blocking::Whole && multiplier.is_none()),
+            "`history` is given, but predicts only the one scale that a whole tensor's own values call for"
+        );
         let casting = Casting {
             x,
             rows: gather.map_or(Ok([x.first.rows]), |gather| gather.dims(["rows"]))?[0],
@@ -228,6 +268,7 @@ impl<'a> Cast<'a> {
             rule: self.rule()?,
             multiplier: self.multiplier.map(|multiplier| multiplier.address),
             amax: None,
+            history: history.map(History::new).transpose()?,
             copies: [None; 2],
         };
         let tiles = casting.most_row_tiles().saturating_mul(x.count).saturating_mul(x.first.cols.div_ceil(TILE));
@@ -236,7 +277,7 @@ impl<'a> Cast<'a> {
             "`x` makes {} rows in {tiles} tiles of {TILE} by {TILE}, but the limit on both is {MAX_TILES}; split it",
             casting.rows
         );
-        Ok((casting, [Some(input), multiplier, gather, counts].into_iter().flatten().collect()))
+        Ok((casting, inputs.chain(history).collect()))
     }
 
     fn rule(&self) -> Result<ScaleRule> {
@@ -265,7 +306,11 @@ impl<'a> Cast<'a> {
         };
         // NVFP4's block scales are E4M3, and take the rest of the range.
         let largest = element.largest * if blocking == Blocking::Nv { SmallFloat::E4M3.largest } else { 1.0 };
-        Ok(ScaleRule::transformer_engine(largest, epsilon, overflow, power_of_two))
+        let rule = ScaleRule::transformer_engine(largest, epsilon, overflow, power_of_two);
+        Ok(self.training.map_or(rule, |Training { margin, .. }| ScaleRule {
+            largest: largest / 2f32.powi(margin.into()),
+            ..rule.passing_overflow()
+        }))
     }
 }
 

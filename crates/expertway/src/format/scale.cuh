@@ -2,19 +2,22 @@
 #pragma once
 #include "ptx/base.cuh"
 
+constexpr u32 kInfinityBits = 0x7f800000;
+
 struct ScaleRule {
     float largest;
     float least_magnitude;
     float overflow;
+    float infinite_scale;
     u32 power_of_two;
     u32 deep_ep;
 };
 
-EW_DEVICE ScaleRule deep_ep_rule(bool power_of_two) { return {448.0f, 1e-4f, 0.0f, power_of_two, 1}; }
+EW_DEVICE ScaleRule deep_ep_rule(bool power_of_two) { return {448.0f, 1e-4f, 0.0f, 0.0f, power_of_two, 1}; }
 
 // Returns what a block's values are multiplied by before they are rounded. `scale` becomes what restores them.
 EW_DEVICE float scaling(const ScaleRule& rule, float magnitude, float& scale) {
-    constexpr u32 kExponentBits = 0x7f800000;
+    constexpr u32 kExponentBits = kInfinityBits;
     magnitude = fmaxf(magnitude, rule.least_magnitude);
     if (rule.deep_ep) {
         scale = magnitude * (1.0f / 448.0f);
@@ -22,11 +25,12 @@ EW_DEVICE float scaling(const ScaleRule& rule, float magnitude, float& scale) {
         return (rule.power_of_two ? 1.0f : 448.0f) / (rule.power_of_two ? scale : magnitude);
     }
     // The division is slow for 0, so it is given a magnitude that makes 1.
-    const bool is_void = magnitude == 0.0f || __float_as_uint(magnitude) == kExponentBits;
+    const bool is_infinite = __float_as_uint(magnitude) == kInfinityBits, is_void = magnitude == 0.0f || is_infinite;
     float multiplier = rule.largest / (is_void ? rule.largest : magnitude);
-    if (__float_as_uint(multiplier) == kExponentBits) multiplier = rule.overflow;
+    if (__float_as_uint(multiplier) == kInfinityBits) multiplier = rule.overflow;
     if (rule.power_of_two) multiplier = __uint_as_float(__float_as_uint(multiplier) & kExponentBits);
     scale = 1.0f / multiplier;
+    if (is_infinite) scale = rule.infinite_scale;
     return multiplier;
 }
 

@@ -13,6 +13,8 @@ params! {
         pub least_magnitude: f32,
         // The multiplier in place of one that overflows.
         pub overflow: f32,
+        // The scale of a block that holds an infinity. DeepEP's formula makes that infinite by itself.
+        pub infinite_scale: f32,
         pub power_of_two: u32,
         pub deep_ep: u32,
     }
@@ -25,6 +27,7 @@ impl ScaleRule {
             largest: 448.0,
             least_magnitude: 1e-4,
             overflow: f32::MAX,
+            infinite_scale: f32::INFINITY,
             power_of_two: power_of_two as u32,
             deep_ep: 1,
         }
@@ -32,7 +35,19 @@ impl ScaleRule {
 
     /// `overflow` is the greatest finite value of the input's type for blocks, and of FP32 for a whole tensor.
     pub const fn transformer_engine(largest: f32, epsilon: f32, overflow: f32, power_of_two: bool) -> Self {
-        Self { largest, least_magnitude: epsilon, overflow, power_of_two: power_of_two as u32, deep_ep: 0 }
+        Self {
+            largest,
+            least_magnitude: epsilon,
+            overflow,
+            infinite_scale: 1.0,
+            power_of_two: power_of_two as u32,
+            deep_ep: 0,
+        }
+    }
+
+    /// The rule of training. An infinity's code saturates, so its scale is NaN, and no product of it is finite.
+    pub const fn passing_overflow(self) -> Self {
+        Self { infinite_scale: f32::NAN, ..self }
     }
 
     /// What a block's values are multiplied by before they are rounded, and the scale that restores them.
@@ -45,7 +60,7 @@ impl ScaleRule {
             return if self.power_of_two != 0 { (1.0 / raised, raised) } else { (quotient, scale) };
         }
         if magnitude == 0.0 || magnitude.is_infinite() {
-            return (1.0, 1.0);
+            return (1.0, if magnitude == 0.0 { 1.0 } else { self.infinite_scale });
         }
         let finite = if quotient.is_infinite() { self.overflow } else { quotient };
         let multiplier = if self.power_of_two != 0 { f32::from_bits(finite.to_bits() & 0x7f80_0000) } else { finite };

@@ -153,7 +153,8 @@ impl<'a> ProductInputs<'a> {
             "`cast` is given, but needs FP8 weights on Hopper"
         );
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;
-        let rule = ScaleRule::transformer_engine(448.0, 0.0, greatest_finite(self.dtype), *power_of_two);
+        let rule =
+            ScaleRule::transformer_engine(448.0, 0.0, greatest_finite(self.dtype), *power_of_two).passing_overflow();
         product.cast = Some((scales.scales(&[rows, product.projection.width()], 1)?, rule));
         Ok((product, [kept, Some(scales)]))
     }
