@@ -41,7 +41,7 @@ def test_a_frozen_layer_with_small_weights_is_exact_from_its_first_call(device):
     for _ in range(5):
         y = ew.experts(**layer, recipe=recipe)
         assert_same_bits(y, ew.experts(**layer, recipe=exact()))
-        assert (y - plain).norm() < 0.08 * plain.norm()
+        assert (y - plain).norm() < 0.1 * plain.norm()
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 import expertway as ew
 import recipe_reference
 import reference
-from expertway import _recipe, _stages
+from expertway import _gradients, _recipe, _stages
 from problems import BF16, F16, F32, Data, assert_same_step, differentiate, embedded, memcheck
 from recipe_reference import E4M3, E5M2
 from reference import TOLERANCE, assert_gradients_match, assert_same_bits
@@ -151,6 +151,12 @@ def test_copies_go_on_alike_and_apart(device, scaling):
     want = differentiate(ew.experts, layer | {"recipe": recipe}, grad)
     for each in copies:
         assert_same_step(differentiate(ew.experts, layer | {"recipe": each}, grad), want)
+
+
+def test_every_negative_row_is_unused(device):
+    row_of_slot = torch.tensor([[1, 0], [-1, -2]], dtype=torch.int32, device=device)
+    topk_weights = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device)
+    assert _gradients._row_weights(topk_weights, row_of_slot, 2, BF16)[:, 0].tolist() == [2, 1]
 
 
 def test_a_recipe_lasts_until_the_backward_pass():

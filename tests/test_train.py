@@ -25,8 +25,8 @@ def run(main, folder, *args):
 
 @pytest.mark.cpu
 def test_a_few_steps_follow_transformers(main, tmp_path):
-    status, results = run(main, tmp_path, *TINY, "--recipes", "block", "delayed")
-    assert (status, list(results)) == (0, ["stock", "bf16", "fp8", "fp8-delayed"])
+    status, results = run(main, tmp_path, *TINY, "--recipes", "block", "current")
+    assert (status, list(results)) == (0, ["stock", "bf16", "fp8", "fp8-current"])
     assert len({tuple(result["losses"]) for result in results.values()}) == 4, "some run repeats another"
     assert all(result["losses"][-1] < 0.9 * result["losses"][0] for result in results.values())
 

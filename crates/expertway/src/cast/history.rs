@@ -72,7 +72,9 @@ impl HostHistory<'_> {
             return;
         }
         let hit = rule.scaling(self.get(EXPECTED)).0 == rule.scaling(magnitude).0;
-        self.set(HIT_RATE, 0.75 * self.get(HIT_RATE).max(0.0).min(1.0) + if hit { 0.25 } else { 0.0 });
+        let rate = self.get(HIT_RATE);
+        let rate = if rate > 0.0 { rate.min(1.0) } else { 0.0 };
+        self.set(HIT_RATE, 0.75 * rate + if hit { 0.25 } else { 0.0 });
         let length = self.0.len() - RING;
         let place = self.get(NEXT) as usize % length;
         self.set(RING + place, magnitude);
