@@ -146,7 +146,7 @@ def _has_mean(tensor: Any) -> bool:
 
 
 def _means(parameters: Iterable[_Spread], groups: Sequence[Any]) -> list[_Mean]:
-    """For the parameters that have none yet. The wrapper's ranks are all those that `groups` reach, one after another."""
+    """For the parameters that have none yet. The wrapper's ranks are those that `groups` reach, one after another."""
     means, found = {}, {}
     for each in (each for each in parameters if not _has_mean(each.tensor)):
         if each.tensor._backward_hooks:

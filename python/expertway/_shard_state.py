@@ -55,8 +55,8 @@ def _of_ranks(entries: dict[str, Tensor], ep: ExpertGroup) -> dict[str, Tensor]:
     balanced = [[experts // ranks + (rank < experts % ranks)] for rank in range(ranks)]
     if counts not in (sharded, balanced):
         raise ValueError(
-            f"`{key}` holds {len(first)} experts, and the ranks' states hold {counts}, but each must hold all {experts} "
-            f"or its own share, {sharded}"
+            f"`{key}` holds {len(first)} experts, and the ranks' states hold {counts}, but each must hold all "
+            f"{experts} or its own share, {sharded}"
         )
     for rank, summary in enumerate(summaries):
         if summary[0] != [0] and (other := summaries.index(summary)) != rank:

@@ -6,7 +6,6 @@ import copy
 import math
 import operator
 import os
-import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _loading, _native, _packed, _quantized, _shard_state
+from . import _kernels, _loading, _native, _packed, _quantized, _recipe_state, _shard_state
 from ._activation import Activation
 from ._held import HeldWeight
 from ._kernels import FLOATS
@@ -32,9 +31,6 @@ _MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 _FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
 _WIDE = (*FLOATS, torch.float64)
 _ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
-
-# The layer that each delayed recipe was last given to.
-_owners: weakref.WeakKeyDictionary[Recipe, weakref.ref[MoE]] = weakref.WeakKeyDictionary()
 
 
 class Routing(NamedTuple):
@@ -90,6 +86,7 @@ class MoE(nn.Module):
             self.register_buffer(name, tensors.get(name))
         self._number_weights()
         self.recipe = None
+        _recipe_state.attach(self, "recipe", "shared_recipe")
 
     @classmethod
     def from_pretrained(
@@ -176,11 +173,6 @@ class MoE(nn.Module):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
         if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
-        if recipe is not None and recipe._histories:
-            owner = _owners[recipe]() if recipe in _owners else None
-            if owner is not None and owner is not self and owner.recipe is recipe:
-                raise ValueError(f"`recipe` is {recipe!r}, but holds another layer's history; make one for each layer")
-            _owners[recipe] = weakref.ref(self)
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 
@@ -274,6 +266,10 @@ class MoE(nn.Module):
         top_k, down = self._routing["top_k"], self._weight("down")
         format = "" if isinstance(down, Tensor) else f", format={down.format}"
         return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{format}{held}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _recipe_state.attach(self, "recipe", "shared_recipe")
 
     def _weight(self, name: str) -> Tensor | QuantizedWeight:
         weight: Tensor | HeldWeight = getattr(self, name)
