@@ -32,7 +32,7 @@ CONTENDERS = (*OURS, "transformers", "torch")
 GRADIENTS = ("x", "topk_weights", "gate_up", "down")
 # Of a row's RMS, against float64 with no casts. The recipes with one scale a tensor cast gradients to E5M2.
 FP8_ERRORS = {"block": 0.15, "current": 0.25, "delayed": 0.25}
-# Delayed scaling needs some steps to find its scales.
+# Delayed scaling needs some steps before it trusts its predictions.
 WARM_UP_STEPS = 4
 
 
