@@ -105,6 +105,12 @@ class Parts(NamedTuple):
             return ew.QuantizedWeight.mxfp4(codes, scales)
         return ew.QuantizedWeight.fp6(codes, scales, format=kind.format)
 
+    def unchecked_weight(self, device="cpu"):
+        """As from a pickle, which alone can hold scales that are not finite."""
+        kind, codes = self.kind, to_stream(self.codes, self.kind.bits)
+        others = self.zeros, kind.group_size, self.groups
+        return ew.QuantizedWeight._low_bit(kind.format, codes, self.scales, BF16, *others).to(device)
+
     def of_experts(self, experts):
         return Parts(self.kind, *(None if part is None else part[experts] for part in self[1:]))
 

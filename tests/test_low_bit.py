@@ -79,7 +79,7 @@ def test_every_fp6_code_is_decoded(device, format, scale_dtype):
 
 @pytest.mark.parametrize(
     ("low", "high", "dtypes"),
-    [(0, 255, ()), (2, 252, (BF16,)), (104, 140, (F16,))],
+    [(0, 254, ()), (2, 252, (BF16,)), (104, 140, (F16,))],
     ids=["all", "finite_in_bf16", "finite_in_f16"],
 )
 def test_every_mxfp4_code_is_decoded_with_every_scale(device, low, high, dtypes):
@@ -92,8 +92,10 @@ def test_an_mxfp4_scale_of_nan_spoils_only_its_own_output(device, rows):
     scales = torch.full((64, 4), 127, dtype=torch.uint8)
     scales[5, 3] = 255
     parts = every_code(MXFP4)._replace(scales=scales)
-    got = ew.linear(torch.ones(rows, 128, dtype=BF16, device=device), parts.weight(device))
+    w = parts.unchecked_weight(device)
+    got = ew.linear(torch.ones(rows, 128, dtype=BF16, device=device), w)
     assert_equal(got, parts.values().sum(1).expand(rows, -1))
+    assert_equal(w.dequantize(F32), parts.values())
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

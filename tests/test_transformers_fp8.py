@@ -1,12 +1,16 @@
 """The hook on transformers' FP8 experts, whose own kernels need a GPU and a download."""
 
+import copy
 import importlib
 import json
+import math
 from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn import Identity
+from torch.nn.utils.parametrize import register_parametrization
 
 import expertway as ew
 import quantized
@@ -98,6 +102,63 @@ def test_a_module_compiles_whole_before_its_first_eager_call(device, options, dy
     assert_same_bits(got, module(*inputs))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "scale_dtype", "value"),
+    [("gate_up_proj", torch.float32, math.inf), ("down_proj", BF16, math.nan), ("down_proj", E8M0, math.nan)],
+)
+@torch.no_grad()
+def test_a_scale_that_is_not_finite_is_refused_by_name(device, fresh_compiler, name, scale_dtype, value, compiled):
+    data = Data(device)
+    module, _ = build(data, 256, scale_dtype=scale_dtype)
+    scales = getattr(module, f"{name}_scale_inv").cpu().float()
+    scales[2, 1, 0] = value
+    setattr(module, f"{name}_scale_inv", torch.nn.Parameter(scales.to(scale_dtype).to(device)))
+    call = torch.compile(module, fullgraph=True, backend="eager") if compiled else module
+    for _ in range(2):
+        with pytest.raises(Exception if compiled else ew.Error, match=rf"`{name}_scale_inv` is \w+ at \[2, 1, 0\]"):
+            call(*tokens(data))
+
+
+def test_scales_are_checked_once_they_have_values_and_then_no_more(monkeypatch):
+    data, names = Data("cpu"), []
+    monkeypatch.setattr(ew._probe, "require_finite_scales", lambda name, scales: names.append(name))
+    (module, _), inputs = build(data, 256), tokens(data)
+    state = module.state_dict()
+    module.to("meta")(*(each.to("meta") for each in inputs))
+    assert not names
+    module.load_state_dict(state, assign=True)
+    for _ in range(3):
+        module(*inputs)
+    assert names == ["gate_up_proj_scale_inv", "down_proj_scale_inv"]
+
+
+@pytest.mark.cuda
+@torch.no_grad()
+def test_a_first_call_inside_a_cuda_graph_leaves_the_scales_to_the_next():
+    data = Data("cuda")
+    (module, _), inputs, graph = build(data, 256), tokens(data), torch.cuda.CUDAGraph()
+    want = copy.deepcopy(module)(*inputs)
+    with torch.cuda.graph(graph):
+        got = module(*inputs)
+    graph.replay()
+    assert_same_bits(got, want)
+    module.down_proj_scale_inv[0, 0, 0] = math.nan
+    with pytest.raises(ew.Error, match="`down_proj_scale_inv` is NaN"):
+        module(*inputs)
+
+
+def test_float32_hidden_states(device):
+    data = Data(device)
+    (module, weights), (x, *routing) = build(data, 256), tokens(data)
+    wide = x.float().requires_grad_()
+    got = module(wide, *routing)
+    assert got.dtype == torch.float32
+    quantized.assert_matches(got.to(BF16), quantized.experts(x, *routing, *weights))
+    got.sum().backward()
+    assert wide.grad.any()
+
+
 def packed(module):
     module.down_proj = torch.nn.Parameter(torch.zeros(E, H, 128, dtype=torch.int8), requires_grad=False)
 
@@ -112,6 +173,7 @@ def packed(module):
         ({"inner": 256}, lambda module: setattr(module, "block_size", (64, 128)), "does not fit its blocks"),
         ({"inner": 256}, lambda module: module.to(BF16), "is torch.bfloat16, not E4M3"),
         ({"inner": 256}, packed, "packed FP4"),
+        ({"inner": 256}, lambda module: register_parametrization(module, "down_proj", Identity()), "parametrised"),
     ],
 )
 def test_what_cannot_be_read_with_certainty_is_refused(options, spoil, message):
@@ -119,7 +181,7 @@ def test_what_cannot_be_read_with_certainty_is_refused(options, spoil, message):
     module, _ = build(data, **options)
     if spoil:
         spoil(module)
-    with pytest.raises(ew.Error, match=f"cannot run FP8Experts: .*{message}"):
+    with pytest.raises(ew.Error, match=f"cannot run (Parametrized)?FP8Experts: .*{message}"):
         module(*tokens(data))
 
 

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import expertway as ew
 from checkpoints import INDEX, SINGLE
 from packed_checkpoints import awq, compressed, gptq, int4_module, mxfp4_weight
-from problems import BF16, F16, F32
+from problems import BF16, F16, F32, Data
 from reference import assert_matches, assert_same_bits
 
 transformers = pytest.importorskip("transformers")
@@ -257,6 +257,70 @@ def test_a_tensor_that_would_be_cast_to_floats_or_dropped_is_refused_by_name(tmp
     add_tensors(folder, tensors)
     with pytest.raises(ew.Error, match=f"`{next(iter(tensors))}` {message}"):
         from_pretrained(folder, quantize="int4")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "key", "value"),
+    [
+        ("qwen3_moe", gptq(), UP + "scales", torch.nan),
+        ("qwen3_moe", gptq(), Q + "scales", torch.inf),
+        ("qwen3_moe", awq(), UP + "scales", -torch.inf),
+        ("qwen3_moe", compressed(), UP + "weight_scale", torch.inf),
+        ("gpt_oss", {"quant_method": "mxfp4"}, "model.layers.1.mlp.experts.down_proj_scales", 255),
+        ("qwen3_moe", None, "model.layers.1.mlp.experts.down_proj.scales", torch.nan),
+        ("qwen3_moe", None, "model.layers.1.mlp.experts.gate_up_proj.zeros", torch.inf),
+    ],
+)
+def test_a_scale_that_is_not_finite_is_refused_by_name(tmp_path, name, settings, key, value):
+    folder = write_model(tmp_path, name, settings)
+    if settings is None:
+        from_pretrained(folder, quantize="int4").save_pretrained(folder)
+    scales = load((folder / SINGLE).read_bytes())[key]
+    scales[1, 1] = value
+    add_tensors(folder, {key: scales})
+    with pytest.raises(ew.Error, match=rf"cannot load {folder}: `{key}` is \S+ at \[1, 1.*must be finite"):
+        from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "settings"),
+    [("qwen3_moe", "mlp", None), ("qwen3_moe", "mlp", gptq()), ("mixtral", "block_sparse_moe", None)],
+)
+def test_a_recipes_history_is_skipped(tmp_path, name, block, settings):
+    folder = write_model(tmp_path, name, settings, quantised="experts")
+
+    def results():
+        models = (from_pretrained(folder, quantize=format) for format in (None, "int4"))
+        return [*map(logits, models), ew.MoE.from_pretrained(folder, layer=1, dtype=F32)(torch.ones(64))]
+
+    want = results()
+    start = f"model.layers.1.{block}.experts.expertway_recipe."
+    add_tensors(folder, {start + end: torch.ones(6, 16) for end in ("amax_history", "x.scale")})
+    for got, expected in zip(results(), want, strict=True):
+        assert_same_bits(got, expected)
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+def test_float32_hidden_states(tmp_path, device, dtype):
+    model = from_pretrained(write_model(tmp_path, "qwen3_moe"), quantize="int4", dtype=dtype)
+    module, data = model.model.layers[0].mlp.experts, Data("cpu", F16 if dtype == F16 else BF16)
+    x, *routing = data.tokens(data.ids(9, 4, 2), 64).values()
+    want, wide = module(x.float(), *routing).double(), x.float().to(device).requires_grad_()
+    got = module.to(device)(wide, *(each.to(device) for each in routing))
+    assert got.dtype == F32
+    assert_matches(got.to(x.dtype), want)
+    got.sum().backward()
+    assert wide.grad.any()
+
+
+@pytest.mark.parametrize(("dtype", "narrow"), [(BF16, BF16), (F16, F16), (F32, BF16)], ids=str)
+def test_float32_hidden_states_are_narrowed_off_the_cpu(tmp_path, monkeypatch, dtype, narrow):
+    """The meta device stands in for a GPU."""
+    model, seen = from_pretrained(write_model(tmp_path, "qwen3_moe"), quantize="int4", dtype=dtype).to("meta"), []
+    monkeypatch.setattr(ew.transformers, "experts", lambda x, *args, **options: seen.append(x.dtype) or x)
+    with torch.device("meta"):
+        y = model.model.layers[0].mlp.experts(torch.empty(3, 64), torch.empty(3, 2).long(), torch.empty(3, 2))
+    assert (seen, y.dtype) == ([narrow], F32)
 
 
 def test_a_part_that_the_model_lacks_may_be_quantised_in_any_way(tmp_path):

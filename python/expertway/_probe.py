@@ -4,7 +4,6 @@ The activation is found by running the module's own code. Names and attributes c
 override the gate, and call their clamps different things.
 """
 
-import copy
 import inspect
 import math
 from collections.abc import Callable
@@ -12,12 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import type_before_parametrizations
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ._activation import Activation
 from ._held import HeldWeight
 from ._native import Error
 from ._ops import experts
-from ._quantized import BLOCK, STEP, QuantizedWeight
+from ._quantized import BLOCK, STEP, QuantizedWeight, is_readable, require_finite_scales
 
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
@@ -27,38 +28,71 @@ _FP8_SUFFIXES = ("scale_inv", "activation_scale")
 
 
 def operands(module: Any) -> dict[str, Any]:
-    """The module's weights, as arguments of `experts`."""
+    """The module's weights, as arguments of `experts`.
+
+    Nothing else here may read a weight. A parametrised one is computed anew on each read, or kept from the first, and
+    so a further read would change its random numbers or what gradient checkpointing records.
+    """
     found = _plain_operands(module)
     if is_fp8(module):
-        found["gate_up"] = _fp8_weight(module, "gate_up_proj" if module.has_gate else "up_proj")
-        found["down"] = _fp8_weight(module, "down_proj")
+        _require_fp8_layout(module, found["down"])
+        found["gate_up"] = _fp8_weight(module, _first(module), found["gate_up"])
+        found["down"] = _fp8_weight(module, "down_proj", found["down"])
     return found
 
 
-def width(module: Any) -> int:
-    """I. A low-bit weight has its outputs first, whatever the module's own order."""
-    return module.down_proj.shape[1 if module.is_transposed and not is_low_bit(module) else 2]
+def has_experts(module: Any) -> bool:
+    """Whether this is a module of routed experts that consults `experts_implementation`."""
+    return hasattr(module, "is_concatenated")
 
 
 def is_low_bit(module: Any) -> bool:
-    return isinstance(module.down_proj, HeldWeight)
+    return isinstance(module._modules.get("down_proj"), HeldWeight)
 
 
 def is_fp8(module: Any) -> bool:
     return "down_proj_scale_inv" in module._parameters and hasattr(module, "block_size")
 
 
-def _fp8_weight(module: Any, name: str) -> QuantizedWeight:
-    """Float32 scales of the usual blocks are read in place. Others are converted on every call, and so never stale."""
-    data, scales = getattr(module, name).detach(), getattr(module, f"{name}_scale_inv").detach()
-    if data.dtype != torch.float8_e4m3fn:
-        raise _refusal(module, f"its {name} is {data.dtype}, not E4M3")
+def check_scales(module: Any) -> bool:
+    """Refuses FP8 scales that are not finite. Returns False if they cannot be read now."""
+    for name in (f"{_first(module)}_scale_inv", "down_proj_scale_inv") if is_fp8(module) else ():
+        if not is_readable(scales := getattr(module, name)):
+            return False
+        try:
+            # Selective checkpointing would expect these operations again, and a fake mode would hide their results.
+            with _disable_current_modes():
+                require_finite_scales(name, scales)
+        except ValueError as error:
+            raise Error(f"Expertway cannot run {type(module).__name__}: {error}") from None
+    return True
+
+
+def _first(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _require_fp8_layout(module: Any, down: Tensor) -> None:
+    if down.dtype == torch.int8:
+        raise _refusal(module, "its weights are packed FP4")
     if module.is_transposed or not module.is_concatenated:
         raise _refusal(module, "its FP8 weights are transposed or interleaved")
-    count, rows, columns = data.shape
-    hidden, inner = module.down_proj.shape[1:]
+    hidden, inner = down.shape[1:]
     if hidden % STEP or inner % STEP:
         raise _refusal(module, f"its FP8 experts are {hidden} by {inner}, not multiples of {STEP}")
+
+
+def _fp8_weight(module: Any, name: str, data: Tensor) -> QuantizedWeight:
+    """Float32 scales of the usual blocks are read in place. Others are converted on every call, and so never stale."""
+    if "parametrizations" in module._modules and name in module.parametrizations:
+        raise Error(
+            f"Expertway cannot run {type(module).__name__}: its {name} is FP8 and parametrised, as by LoRA, but FP8 "
+            "weights are frozen and mean nothing without their scales. Adapt other modules, or load 16-bit weights."
+        )
+    data, scales = data.detach(), getattr(module, f"{name}_scale_inv").detach()
+    if data.dtype != torch.float8_e4m3fn:
+        raise _refusal(module, f"its {name} is {data.dtype}, not E4M3")
+    count, rows, columns = data.shape
     if module.block_size is None:
         block_rows, block_columns, scales = rows, columns, scales.reshape(count, -1, 1)
     else:
@@ -92,7 +126,7 @@ def _fp8_weight(module: Any, name: str) -> QuantizedWeight:
         scales, block_rows = scales[:, :, : half // common].flatten(1, 2), common
     if across > 1 and block_columns > BLOCK:
         scales = scales.repeat_interleave(block_columns // BLOCK, dim=2)[:, :, : -(-columns // BLOCK)]
-    return QuantizedWeight.fp8(data, scales, block_rows=BLOCK if scales.shape[1] == 1 else block_rows)
+    return QuantizedWeight._fp8(data, scales, BLOCK if scales.shape[1] == 1 else block_rows, torch.bfloat16)
 
 
 def _plain_operands(module: Any) -> dict[str, Any]:
@@ -108,11 +142,11 @@ def _plain_operands(module: Any) -> dict[str, Any]:
     return found
 
 
-def identify(module: Any) -> Activation:
-    """The activation with which `experts` computes what `module` does. Raises `Error` if there is none."""
+def identify(module: Any, count: int, inner: int) -> Activation:
+    """The activation with which `experts` computes what `module` does, given its E and I. Raises `Error` if none."""
     if getattr(module, "has_post_expert_norm", False):
         raise _refusal(module, "it normalises each expert's result before weighting it")
-    first = "gate_up_proj" if module.has_gate else "up_proj"
+    first = _first(module)
     known = {first, "down_proj"} | ({f"{first}_bias", "down_proj_bias"} if module.has_bias else set())
     if is_fp8(module):
         # Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
@@ -122,21 +156,18 @@ def identify(module: Any) -> Activation:
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
         raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")
-    # Packed weights are refused here, before their width can mislead the probe.
-    if is_fp8(module) and module.down_proj.dtype == torch.int8:
-        raise _refusal(module, "its weights are packed FP4")
 
     function = module._apply_gate if module.has_gate else module.act_fn
     name = (
         f"its gate function ({_name(function)}{f' with {_name(module.act_fn)}' if hasattr(module, 'act_fn') else ''})"
     )
     try:
-        error, activation = _closest(module, function)
+        error, activation = _closest(module, function, inner)
     except Exception as problem:
         raise _refusal(module, f"{name} fails on a sample of values: {problem}") from problem
     if not error <= _TOLERANCE:
         raise _refusal(module, f"{name} is none of the activations that expertway.Activation describes")
-    if _forward_differs(module, first, activation):
+    if _forward_differs(module, count, activation):
         raise _refusal(module, f"its forward method does more than two projections around {name}")
     return activation
 
@@ -149,9 +180,8 @@ def _name(function: Any) -> str:
     return getattr(function, "__qualname__", type(function).__name__)
 
 
-def _closest(module: Any, function: Callable[[Tensor], Tensor]) -> tuple[float, Activation]:
+def _closest(module: Any, function: Callable[[Tensor], Tensor], inner: int) -> tuple[float, Activation]:
     """The known activation nearest to `function`, and how far from it that is at worst."""
-    inner = width(module)
 
     def apply(gate: Tensor, up: Tensor) -> Tensor:
         """Evaluates at the module's own width, with the values repeated to fill it."""
@@ -201,7 +231,7 @@ def _evaluate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
     return experts(x, ids, (ids + 1).float(), gate_up, eye[:, :, :_WIDTH], activation=activation)[:, 0].double()
 
 
-def _forward_differs(module: Any, first: str, activation: Activation) -> bool:
+def _forward_differs(module: Any, count: int, activation: Activation) -> bool:
     """Compares the model's eager code with ours, on a copy of the module that has tiny weights.
 
     Code that cannot run on such a copy is taken to keep to the hook's contract, as transformers' own kernels take it.
@@ -211,14 +241,15 @@ def _forward_differs(module: Any, first: str, activation: Activation) -> bool:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32)
 
-    count, projected = module.down_proj.shape[0], _WIDTH * (2 if module.has_gate else 1)
+    first, projected = _first(module), _WIDTH * (2 if module.has_gate else 1)
     x = normal(16, _WIDTH) * torch.tensor([0.1, 1, 30, 1000], dtype=torch.float32).repeat(4)[:, None]
     ids, topk_weights = torch.randint(count, (16, 2), generator=generator), normal(16, 2)
     classes: tuple[Any, ...] = type(module).__mro__
     try:
         eager = next(cls.forward for cls in classes if hasattr(cls.forward, "__wrapped__"))
-        tiny = copy.copy(module)
-        tiny._parameters = {}
+        # The class of a parametrised module refuses to be copied, and would compute the real weights.
+        tiny: Any = object.__new__(type_before_parametrizations(module))
+        vars(tiny).update(vars(module), _parameters={})
         for name, outputs in ((first, projected), ("down_proj", _WIDTH)):
             weights = normal(count, outputs, _WIDTH)
             tiny._parameters[name] = weights.mT.contiguous() if module.is_transposed else weights

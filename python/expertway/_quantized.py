@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
 from . import _packed, _saved
 from ._cast import Cast, cast
@@ -20,6 +21,7 @@ from ._products import Packed, Scaled
 FORMATS = ("fp8", *_packed.FORMATS, "fp6")
 BLOCK = 128
 STEP = 16
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 # Elements, which bounds the float32 temporary to 256 MiB.
 _DECODED_AT_ONCE = 2**26
 
@@ -48,8 +50,17 @@ class QuantizedWeight:
         """Wraps E4M3 `data`, whose value at [n, k] is multiplied by `scales[n // block_rows, k // 128]`.
 
         `scales` has as many dimensions as `data`, and one of size 1 is shared. Nothing is copied, except that 16-bit
-        and E8M0 scales are widened to float32. `dtype` is what `dequantize` returns by default.
+        and E8M0 scales are widened to float32. `dtype` is what `dequantize` returns by default. Scales on the CPU
+        must be finite. Those on a GPU are not looked at, since that would wait for it.
         """
+        w = QuantizedWeight._fp8(data, scales, block_rows, dtype)
+        if scales.is_cpu:
+            require_finite_scales("scales", scales)
+        return w
+
+    @staticmethod
+    def _fp8(data: Tensor, scales: Tensor, block_rows: int, dtype: torch.dtype) -> QuantizedWeight:
+        """Checks types and shapes, but no values."""
         _require_matrices("data", data, (torch.float8_e4m3fn,))
         _require_tensor("scales", scales, (*FLOATS, torch.float8_e8m0fnu))
         _require_float(dtype)
@@ -85,33 +96,49 @@ class QuantizedWeight:
         `(q - zero) * scale` if they are uint8, and `(q - 8) * scale + zero` if they are of the scales' type.
         A `group_size` of -1 is a whole row. `groups`, int32 [.., K], gives each input's group if groups are not runs.
         """
-        _require_tensor("scales", scales, FLOATS)
-        if zeros is not None:
-            _require_tensor("zeros", zeros, (torch.uint8, scales.dtype))
-        if groups is not None:
-            _require_tensor("groups", groups, (torch.int32,))
-        kind = "symmetric" if zeros is None else "integer" if zeros.dtype == torch.uint8 else "float"
-        shape = _coded_shape(codes, 4)
-        packing = _packed.packing("codes", "int4", shape, scales.dtype, group_size, kind, reordered=groups is not None)
-        return _from_parts(packing, [codes, scales, zeros, groups], dtype)
+        w = QuantizedWeight._low_bit("int4", codes, scales, dtype, zeros, group_size, groups)
+        _require_finite_parts("", scales, zeros)
+        return w
 
     @staticmethod
     def fp6(
         codes: Tensor, scales: Tensor, *, format: str = "fp6_e3m2", dtype: torch.dtype = torch.bfloat16
     ) -> QuantizedWeight:
         """Packs a copy of uint8 `codes`, [.., N, K * 3 / 4], low bits first. `scales` is [.., N, 1]."""
-        _require_tensor("scales", scales, FLOATS)
         if format not in ("fp6_e3m2", "fp6_e2m3"):
             raise ValueError(f"`format` is {format!r}, but must be 'fp6_e3m2' or 'fp6_e2m3'")
-        packing = _packed.packing("codes", format, _coded_shape(codes, 6), scales.dtype)
-        return _from_parts(packing, [codes, scales, None, None], dtype)
+        w = QuantizedWeight._low_bit(format, codes, scales, dtype)
+        require_finite_scales("scales", scales)
+        return w
 
     @staticmethod
     def mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> QuantizedWeight:
         """Packs a copy of uint8 `codes`, [.., N, K / 2], low nibbles first. `scales` is E8M0, [.., N, ceil(K / 32)]."""
-        _require_tensor("scales", scales, (torch.uint8, torch.float8_e8m0fnu))
-        packing = _packed.packing("codes", "mxfp4", _coded_shape(codes, 4), torch.uint8)
-        return _from_parts(packing, [codes, scales.view(torch.uint8), None, None], dtype)
+        w = QuantizedWeight._low_bit("mxfp4", codes, scales, dtype)
+        require_finite_scales("scales", scales)
+        return w
+
+    @staticmethod
+    def _low_bit(
+        format: str,
+        codes: Tensor,
+        scales: Tensor,
+        dtype: torch.dtype,
+        zeros: Tensor | None = None,
+        group_size: int = -1,
+        groups: Tensor | None = None,
+    ) -> QuantizedWeight:
+        """Packs any low-bit format, whether or not its scales are finite."""
+        _require_tensor("scales", scales, _E8M0 if format == "mxfp4" else FLOATS)
+        if zeros is not None:
+            _require_tensor("zeros", zeros, (torch.uint8, scales.dtype))
+        if groups is not None:
+            _require_tensor("groups", groups, (torch.int32,))
+        scales = scales.view(torch.uint8) if format == "mxfp4" else scales
+        kind = "symmetric" if zeros is None else "integer" if zeros.dtype == torch.uint8 else "float"
+        shape = _coded_shape(codes, 6 if format.startswith("fp6") else 4)
+        packing = _packed.packing("codes", format, shape, scales.dtype, group_size, kind, reordered=groups is not None)
+        return _from_parts(packing, [codes, scales, zeros, groups], dtype)
 
     @staticmethod
     def from_torchao(weight: Tensor) -> QuantizedWeight:
@@ -129,7 +156,9 @@ class QuantizedWeight:
     @staticmethod
     def from_state_dict(state: Mapping[str, Tensor], *, prefix: str = "") -> QuantizedWeight:
         """The weight whose `state_dict` is the entries that start with `prefix`, on the device of its codes."""
-        return _saved.load(QuantizedWeight, state, prefix)
+        w = _saved.load(QuantizedWeight, state, prefix)
+        _require_finite_parts(prefix, state[f"{prefix}scales"], state.get(f"{prefix}zeros"))
+        return w
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
         """CPU tensors in a versioned layout that depends on no device or kernel. Their names start with `prefix`."""
@@ -192,7 +221,8 @@ class QuantizedWeight:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" in state:
-            state = vars(QuantizedWeight.from_state_dict(state["saved"]).to(state["place"].device))
+            # Its scales are not checked, since a pickle that does not open cannot be repaired.
+            state = vars(_saved.load(QuantizedWeight, state["saved"], "").to(state["place"].device))
         vars(self).update(state)
 
     def __copy__(self) -> QuantizedWeight:
@@ -215,6 +245,12 @@ class QuantizedWeight:
         w._packing = tuple(packing)
         return w
 
+    def _input(self, x: Tensor) -> Tensor:
+        """`x` in a type that this can multiply. A norm can hand over float32, which only the CPU takes."""
+        if x.dtype != torch.float32 or x.is_cpu or torch.is_autocast_enabled("cuda"):
+            return x
+        return x.to(torch.bfloat16 if self.dtype == torch.float32 else self.dtype)
+
     def _scaled(self) -> Scaled | Packed:
         """What `_kernels` takes."""
         return Packed(self.data, self._packing) if self._packing else Scaled(self.data, self.scales, self.block_rows)
@@ -229,6 +265,8 @@ def quantize(
     `"fp6_e2m3"` have a scale for each row, and `"mxfp4"` a power of two for each 32 inputs. `"int4"` has a scale for
     each `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` that are "float" (the default),
     "integer" or "symmetric".
+
+    NaN and Inf are refused. In compiled code or a CUDA graph, they make all of that FP8 matrix's values NaN instead.
     """
     _require_matrices("weight", weight, FLOATS)
     require_format("format", format)
@@ -241,8 +279,57 @@ def quantize(
         format = "fp6_e3m2" if format == "fp6" else format
         packing = _packed.packing("weight", format, weight.shape, weight.dtype, *(options if format == "int4" else ()))
         return QuantizedWeight._packed(_packed.quantize(weight.detach(), packing), packing, weight.dtype)
-    blocks = cast(weight.detach(), "e4m3", block=(BLOCK, BLOCK))
-    return QuantizedWeight.fp8(blocks.data, blocks.scales, dtype=weight.dtype)
+    values = weight.detach()
+    blocks = cast(values, "e4m3", block=(BLOCK, BLOCK))
+    if not values.numel():
+        return QuantizedWeight._blockwise(blocks.data, blocks.scales, BLOCK, weight.dtype)
+    # The cast saturates. Unlike `isfinite`, these make no tensor of the weight's size.
+    finite = values.amax((-2, -1), keepdim=True).isfinite() & values.amin((-2, -1), keepdim=True).isfinite()
+    if is_readable(finite) and not finite.all():
+        expert = _first(~finite)[:-2]
+        matrix = values[tuple(expert)]
+        where = f"in expert {expert[0]}, " if expert else ""
+        raise ValueError(f"{where}`weight` {_first_fault(matrix)}, but must be finite")
+    return QuantizedWeight._blockwise(blocks.data, blocks.scales.masked_fill(~finite, math.nan), BLOCK, weight.dtype)
+
+
+def require_finite_scales(name: str, scales: Tensor) -> None:
+    """Refuses NaN and Inf in float or E8M0 `scales`, unless they cannot be read now. It waits for their GPU."""
+    if not is_readable(scales):
+        return
+    scales, e8m0 = scales.detach(), scales.dtype in _E8M0
+    values = scales.view(torch.float8_e8m0fnu).float() if e8m0 else scales
+    if is_readable(finite := values.isfinite().all()) and not finite:
+        repair = "replace each byte of 255 in that tensor with 0" if e8m0 else "call `nan_to_num_(0, 0, 0)` on it"
+        raise ValueError(
+            f"`{name}` {_first_fault(values)}, but must be finite; quantise the weight again, or, to give up the "
+            f"values that it spoils, {repair}"
+        )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can look at the values now: not while code is traced, nor while a CUDA graph is captured."""
+    if torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor):
+        return False
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _require_finite_parts(prefix: str, scales: Tensor, zeros: Tensor | None) -> None:
+    require_finite_scales(f"{prefix}scales", scales)
+    if zeros is not None and zeros.is_floating_point():
+        require_finite_scales(f"{prefix}zeros", zeros)
+
+
+def _first(mask: Tensor) -> list[int]:
+    return [int(index) for index in torch.unravel_index(mask.flatten().byte().argmax().cpu(), mask.shape)]
+
+
+def _first_fault(values: Tensor) -> str:
+    place = _first(~values.isfinite())
+    value = float(values[tuple(place)])
+    return f"is {'NaN' if math.isnan(value) else value} at {place}"
 
 
 def _coded_shape(codes: Tensor, bits: int) -> list[int]:

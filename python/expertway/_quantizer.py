@@ -26,7 +26,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _kernels, _loading, _native, _packed, _unread
 from ._held import HeldLinear, HeldWeight
+from ._models import require_experts
 from ._native import Error
+from ._probe import has_experts
 from ._quantized import QuantizedWeight, quantize
 
 METHOD = "expertway"
@@ -131,9 +133,8 @@ class _Quantizer(HfQuantizer):
         return dtype
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
-        modules = {path: module for path, module in model.named_modules() if hasattr(module, "is_concatenated")}
-        if not modules:
-            raise Error(f"{type(model).__name__} has no experts that take an `experts_implementation`")
+        modules = {path: module for path, module in model.named_modules() if has_experts(module)}
+        require_experts(model)
         state, conversions = model.state_dict(), get_model_conversion_mapping(model)
         self.shapes = {name: tensor.shape for name, tensor in state.items()}
         kinds = [[each for each in conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)]
@@ -215,7 +216,7 @@ class _Quantizer(HfQuantizer):
         if name not in self.shapes:
             return
         path, _, attribute = name.rpartition(".")
-        routed = attribute in _WEIGHTS and hasattr(model.get_submodule(path), "is_concatenated")
+        routed = attribute in _WEIGHTS and has_experts(model.get_submodule(path))
         if not routed and not self._is_plain_linear(model, name):
             raise Error(f"`{source}` is low-bit, but belongs neither to experts nor to a linear")
         parts, shape = {key: job.tensors.pop(key) for key in keys}, self._shape(model, name)

@@ -74,14 +74,11 @@ def load(kind: type[QuantizedWeight], state: Mapping[str, Tensor], prefix: str) 
     codes, scales = parts["codes"], parts["scales"]
     try:
         if format == "fp8":
-            w = kind.fp8(codes, scales, block_rows=header.block, dtype=dtype)
+            w = kind._fp8(codes, scales, header.block, dtype)
         elif format == "int4":
-            zeros, groups = parts.get("zeros"), parts.get("groups")
-            w = kind.int4(codes, scales, zeros, group_size=header.block, groups=groups, dtype=dtype)
-        elif format == "mxfp4":
-            w = kind.mxfp4(codes, scales, dtype=dtype)
+            w = kind._low_bit(format, codes, scales, dtype, parts.get("zeros"), header.block, parts.get("groups"))
         else:
-            w = kind.fp6(codes, scales, format=format, dtype=dtype)
+            w = kind._low_bit(format, codes, scales, dtype)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the tensors beside `{prefix}header` make no weight: {error}") from None
     for field, said, found in zip(header._fields, header, _header(w), strict=True):

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import _native, _packed
-from ._quantized import QuantizedWeight, _require_matrices, _require_plain, _require_tensor
+from ._quantized import QuantizedWeight, _require_matrices, _require_plain, _require_tensor, require_finite_scales
 
 __all__ = ["dequantize", "export", "load", "pack", "unpack"]
 
@@ -121,8 +121,9 @@ def _load(packed: Tensor, scales_and_zeros: Tensor, group_size: int, shape: Sequ
             )
         outputs, inputs = shape[-2:]
     grid = _packed.on_host("scales_and_zeros", scales_and_zeros)[..., : -(-inputs // group_size), :outputs, :]
+    require_finite_scales("scales_and_zeros" if shape is None else "weight.scale_and_zero", grid)
     scales, zeros = grid.transpose(-3, -2).unbind(-1)
-    w = QuantizedWeight.int4(codes[..., :outputs, : inputs // 2], scales, zeros, group_size=group_size)
+    w = QuantizedWeight._low_bit("int4", codes[..., :outputs, : inputs // 2], scales, torch.bfloat16, zeros, group_size)
     return w.to(packed.device)
 
 

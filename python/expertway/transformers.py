@@ -15,13 +15,17 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from . import _probe
 from ._activation import Activation
 from ._ops import autocast_dtype, experts
+from ._models import watch_models
 from ._pretrained import from_pretrained
+from ._quantized import QuantizedWeight
 from ._recipe import Recipe
 
 __all__ = ["from_pretrained", "set_recipe"]
 
 # For each module: what it looked like when it was probed, and the answer.
 _probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
+# The probed modules whose scales could not be read yet.
+_unchecked: weakref.WeakSet[Any] = weakref.WeakSet()
 _tracing = threading.local()
 
 
@@ -50,11 +54,14 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
 
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-    activation = _traced_activation(module) if torch.compiler.is_dynamo_compiling() else _activation(module)
     x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
+    down = operands["down"]
+    activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
     # A norm can hand over float32.
-    if isinstance(operands["down"], Tensor) and x.dtype != operands["down"].dtype and not autocast_dtype(x):
-        x = x.to(operands["down"].dtype)
+    if not isinstance(down, Tensor):
+        x = down._input(x)
+    elif x.dtype != down.dtype and not autocast_dtype(x):
+        x = x.to(down.dtype)
     y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, recipe=recipe)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
@@ -63,7 +70,7 @@ def _numbers(module: Any) -> tuple[tuple[str, float], ...]:
     return tuple([item for item in vars(module).items() if isinstance(item[1], (int, float))])
 
 
-def _activation(module: Any) -> Activation:
+def _activation(module: Any, down: Tensor | QuantizedWeight) -> Activation:
     """Probes a module on first use, and again whenever one of its numbers or functions has been replaced."""
     gate = module._apply_gate
     state = _numbers(module), getattr(gate, "__func__", gate), getattr(module, "act_fn", None)
@@ -71,26 +78,31 @@ def _activation(module: Any) -> Activation:
     if known is None or known[0] != state:
         # PyTorch's modes belong to a thread, so a new one is free of fake tensors, tracing, autocast and the like.
         with ThreadPoolExecutor(1) as thread:
-            known = _probed[module] = state, thread.submit(_probe.identify, module).result()
+            found = thread.submit(_probe.identify, module, int(down.shape[0]), int(down.shape[2])).result()
+        known = _probed[module] = state, found
+        _unchecked.add(module)
+    if _unchecked and module in _unchecked and _probe.check_scales(module):
+        _unchecked.discard(module)
     return known[1]
 
 
-def _traced_activation(module: Any) -> Activation:
+def _traced_activation(module: Any, down: Tensor | QuantizedWeight) -> Activation:
     """Probes while torch.compile traces. The graph can be reused for any other module that has the same gate."""
+    like_down = torch.empty(down.shape, dtype=torch.float32, device="meta")
     comptime(_probe_traced_module)
     kind, limit, alpha, numbers = _traced_finding()
     # These lines are here for the guards that they leave: on every number, and on all else that the gate reads.
     for name, value in numbers:
         if getattr(module, name) != value:
             raise RuntimeError(f"`{name}` of an experts module was changed inside a compiled function")
-    sample = torch.zeros(1, 2 * _probe.width(module), dtype=torch.float32, device=module.down_proj.device)
+    sample = torch.zeros(1, 2 * like_down.shape[2], dtype=torch.float32, device=down.device)
     (module._apply_gate if module.has_gate else module.act_fn)(sample)
     return Activation(kind, limit=limit, alpha=alpha)
 
 
 def _probe_traced_module(context: Any) -> None:
     module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    activation = _activation(module)
+    activation = _activation(module, context.get_local("like_down").as_fake())
     floats = tuple(item for item in _numbers(module) if isinstance(item[1], float) and item[1] == item[1])
     _tracing.finding = activation.kind, activation.limit, activation.alpha, floats
 
@@ -103,3 +115,4 @@ def _traced_finding() -> Any:
 ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
 # FP8 modules consult a table of their own.
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
+watch_models()

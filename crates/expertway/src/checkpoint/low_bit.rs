@@ -5,6 +5,7 @@ use super::{
     method::{Int4, Method, Writer},
     parts::{Content, Order, Piece},
     refuse,
+    scales::read_finite,
     shards::{Block, FileTensor, block_prefix},
     zeroed,
 };
@@ -236,10 +237,11 @@ impl Coded {
 
     fn read_scales(&self, piece: &Piece) -> Result<Vec<u8>> {
         let (tensor, shape) = (&self.scales, [piece.rows, piece.cols.div_ceil(self.packing.group_size)]);
+        let bytes = read_finite(tensor, piece.index, shape[0] * shape[1])?;
         match self.writer {
-            None => reordered(&tensor.read(piece.index, tensor.shape[0])?, shape, piece.order),
-            Some(Writer::CompressedTensors) => tensor.read(0, 1),
-            Some(_) => reordered(&tensor.read(0, 1)?, shape, TRANSPOSED),
+            None => reordered(&bytes, shape, piece.order),
+            Some(Writer::CompressedTensors) => Ok(bytes),
+            Some(_) => reordered(&bytes, shape, TRANSPOSED),
         }
     }
 

@@ -10,7 +10,7 @@ use super::{
     low_bit::{CODE_NAMES, Coded, companion},
     method::Method,
     open_model,
-    parts::{Order, Piece, assign_experts},
+    parts::{Order, Piece, assign_experts, is_recipe_state},
     plain_config, refuse,
     shards::{Block, Shards, routed_name},
 };
@@ -67,6 +67,7 @@ impl StoredModel {
             let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);
             let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
             let wanted = shards.whole_model(&|name| match routed_name(name) {
+                _ if is_recipe_state(name) => None,
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
                 None => {
                     let (module, end) = name.rsplit_once('.')?;
@@ -83,11 +84,13 @@ impl StoredModel {
                     refuse!("`{name}` repeats `{}`", other.name);
                 }
             }
-            Ok(Self { method, files: shards.into_files(), modules, tensors, experts })
+            let mut files = shards.into_files();
+            files.retain(|name, _| !is_recipe_state(name));
+            Ok(Self { method, files, modules, tensors, experts })
         })
     }
 
-    /// The name and file of every tensor that is no part of a low-bit weight.
+    /// The name and file of every tensor that is no part of a low-bit weight or of a recipe's history.
     pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
         let is_low_bit = |name: &str| match routed_name(name) {
             Some((layer, within)) => self.experts.get(&layer).is_some_and(|block| block.contains_key(within)),

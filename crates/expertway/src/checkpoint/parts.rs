@@ -308,13 +308,19 @@ fn fused_order(block: &Block, family: Family, config: &LayerConfig) -> Order {
     Order { transposed, interleaved: family == Family::GptOss }
 }
 
+/// Whether a tensor is part of a training recipe's history, which changes nothing that a layer computes.
+pub(super) fn is_recipe_state(name: &str) -> bool {
+    name.contains(".expertway_recipe.")
+}
+
 pub(super) fn assign(
-    block: Block,
+    mut block: Block,
     family: Family,
     config: &LayerConfig,
     method: Option<Method>,
 ) -> Result<BTreeMap<Part, Stored>> {
     let &LayerConfig { hidden, intermediate, experts, shared_intermediate, .. } = config;
+    block.retain(|name, _| !is_recipe_state(name));
     let is_fused = |name: &String| FUSED_GATE_UP.iter().any(|fused| name.starts_with(fused.trim_end_matches("weight")));
     let fused = family == Family::GptOss || block.keys().any(is_fused);
     let order = fused_order(&block, family, config);

@@ -10,7 +10,7 @@ use crate::{
     error::Result,
     format::{fp8::BLOCK, scale::mx_value},
     operand::MAX_FEATURES,
-    tensor::DType::{F8E4M3, U8},
+    tensor::DType::{self, F8E4M3, U8},
 };
 
 /// Kernels need FP8 matrices' sides, and the rows of a block, to be multiples of this.
@@ -104,13 +104,31 @@ impl Scales {
     /// Reads the scales of matrix number `index`, as a function of an element's row and column.
     pub fn read(&self, index: usize) -> Result<impl Fn(usize, usize) -> f32> {
         let &Self { ref tensor, size, run, grid: [down, across], transposed } = self;
-        let mut bytes = zeroed::<u8>(down * across * tensor.dtype.bytes())?;
-        tensor.file.read_at(tensor.offset + (index * bytes.len()) as u64, &mut bytes)?;
-        let widen = |bytes: &[u8]| if tensor.dtype == U8 { mx_value(bytes[0]) } else { decode(bytes, tensor.dtype) };
-        let values: Vec<f32> = bytes.chunks_exact(tensor.dtype.bytes()).map(widen).collect();
+        let values: Vec<f32> = widened(&read_finite(tensor, index, down * across)?, tensor.dtype).collect();
         Ok(move |row: usize, col: usize| {
             let (i, j) = (row / run * run.div_ceil(size[0]) + row % run / size[0], col / size[1]);
             values[if transposed { j * down + i } else { i * across + j }]
         })
     }
+}
+
+fn widened(bytes: &[u8], dtype: DType) -> impl Iterator<Item = f32> {
+    bytes.chunks_exact(dtype.bytes()).map(move |one| if dtype == U8 { mx_value(one[0]) } else { decode(one, dtype) })
+}
+
+/// The bytes of run number `index` of `len` scales of any format. A scale that is NaN or infinite is an error.
+pub(super) fn read_finite(tensor: &FileTensor, index: usize, len: usize) -> Result<Vec<u8>> {
+    let mut bytes = zeroed::<u8>(len * tensor.dtype.bytes())?;
+    tensor.file.read_at(tensor.offset + (index * bytes.len()) as u64, &mut bytes)?;
+    if let Some((at, value)) = widened(&bytes, tensor.dtype).enumerate().find(|(_, value)| !value.is_finite()) {
+        let (mut place, mut rest) = (tensor.shape.clone(), index * len + at);
+        for side in place.iter_mut().rev() {
+            (*side, rest) = (rest % *side, rest / *side);
+        }
+        refuse!(
+            "`{}` is {value} at {place:?}, but scales must be finite; download or quantise the model again",
+            tensor.name
+        );
+    }
+    Ok(bytes)
 }
