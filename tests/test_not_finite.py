@@ -1,6 +1,7 @@
 """Scales that are NaN or infinite, and weights that would be quantised to hide such a value, are refused."""
 
 import math
+import os
 import pickle
 import re
 import subprocess
@@ -69,7 +70,8 @@ def test_a_layer_is_refused(tmp_path, kind, value):
 def test_the_command_line_refuses_it_too(tmp_path, kind):
     folder, message = bad_checkpoint(tmp_path, kind, math.inf)
     command = [sys.executable, "-m", "expertway", "run", "--model", folder, "--layer", "1", "--device", "cpu"]
-    done = subprocess.run(command, env={"PYTHONPATH": ":".join(sys.path)}, capture_output=True, text=True, timeout=60)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
     assert done.returncode == 1 and re.search(message, done.stderr), done.stderr
 
 

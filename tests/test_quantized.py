@@ -1,6 +1,8 @@
 """`ew.QuantizedWeight`, and the operations on FP8 weights against float64 on the decoded weights."""
 
+import io
 import math
+import pickle
 
 import pytest
 import torch
@@ -242,6 +244,17 @@ def test_weights_are_passed_made_and_decoded_inside_compiled_code(device):
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
     for got, want in zip(compiled(layer, weight), run(layer, weight), strict=True):
         assert_same_bits(got, want)
+
+
+def test_a_weight_is_pickled_and_saved(device):
+    w, file = sliced(random_weight(Data(device), 2, 144, 144)), io.BytesIO()
+    torch.save([w.data, w], file)
+    file.seek(0)
+    with torch.serialization.safe_globals([ew.QuantizedWeight]):
+        data, saved = torch.load(file)
+    assert data.dtype == E4M3
+    for again in (saved, pickle.loads(pickle.dumps(w))):
+        assert_same_bits(again.dequantize(), w.dequantize())
 
 
 DATA, SCALES = torch.zeros(2, 144, 272).to(E4M3), torch.ones(2, 2, 3)

@@ -215,7 +215,8 @@ class QuantizedWeight:
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._packing:
-            return vars(self)
+            # `pickle` writes an FP8 tensor, but cannot read it back.
+            return vars(self) | {"data": self.data.view(torch.uint8)}
         # The device goes as a tensor, so that `torch.load` can map it.
         return {"saved": self.state_dict(), "place": self.data.new_empty(0)}
 
@@ -224,6 +225,8 @@ class QuantizedWeight:
             # Its scales are not checked, since a pickle that does not open cannot be repaired.
             state = vars(_saved.load(QuantizedWeight, state["saved"], "").to(state["place"].device))
         vars(self).update(state)
+        if not self._packing:
+            self.data = self.data.view(torch.float8_e4m3fn)
 
     def __copy__(self) -> QuantizedWeight:
         return self.to(self.device)
