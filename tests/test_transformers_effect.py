@@ -1,5 +1,6 @@
 """A model that accepts `experts_implementation="expertway"` runs on Expertway, and any other says that it will not."""
 
+import copy
 import importlib
 import re
 import warnings
@@ -20,7 +21,7 @@ def moe_models():
     """Read from transformers' source, so that a new model joins the sweep with no change here."""
     for file in sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py")):
         source = file.read_text()
-        if re.search(r"^class \w*Expert", source, re.MULTILINE):
+        if re.search(r"^class \w*Experts\(", source, re.MULTILINE):
             names = re.findall(r"^class (\w+(?:ForCausalLM|ForConditionalGeneration))\(", source, re.MULTILINE)
             yield from (pytest.param(file, name, id=name) for name in names[-1:] if "PreTrained" not in name)
 
@@ -121,6 +122,15 @@ def test_experts_that_transformers_mxfp4_quantiser_takes_over(tmp_path, monkeypa
     else:
         with pytest.raises(ew.Error, match=r"Mxfp4GptOssExperts.*expertway\.transformers\.from_pretrained"):
             Auto.from_pretrained(folder, **OURS)
+
+
+def test_a_switch_reaches_experts_that_have_their_own_config(tmp_path, monkeypatch):
+    model = Auto.from_pretrained(write_model(tmp_path, "mixtral"))
+    model.model.layers[1].mlp.experts.config = copy.deepcopy(model.config)
+    model.set_experts_implementation("expertway")
+    assert calls(model, monkeypatch) == 2
+    model.set_experts_implementation("eager")
+    assert model.model.layers[1].mlp.experts.config._experts_implementation == "eager"
 
 
 def test_only_routed_experts_that_stay_behind_are_reported(tmp_path):

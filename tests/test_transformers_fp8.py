@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import math
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -226,3 +227,15 @@ def test_a_checkpoint_through_the_loader(tmp_path, device, monkeypatch, inner, s
     quantized.assert_matches(y, quantized.experts(*inputs, *weights))
     with pytest.raises(TypeError, match="are FP8"):
         ew.transformers.set_recipe(model, "block")
+
+
+@pytest.mark.parametrize("inner", [48, 256, 192])
+def test_experts_that_transformers_decodes_are_right_or_refused(tmp_path, monkeypatch, inner):
+    """It takes 192 rows for two blocks of 96."""
+    monkeypatch.setitem(globals(), "H", 256)
+    want = save_fp8_model(tmp_path, inner, "float")[1].float().to(BF16)
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options)
+    assert torch.equal(model.model.layers[0].mlp.experts.down_proj, want) == (inner != 192)
+    with pytest.raises(ew.Error, match="do not divide the matrices") if inner == 192 else nullcontext():
+        model.set_experts_implementation("expertway")

@@ -1,5 +1,7 @@
 """Fused experts whose shapes do not show which way round they are stored, through every loader."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from safetensors.torch import load, save_file
@@ -80,8 +82,8 @@ def test_transformers_own_loader_gives_the_published_model(tmp_path, inner, way)
     assert_matches(block_output(auto.from_pretrained(tmp_path / "saved", experts_implementation="expertway")), want)
 
 
-@pytest.mark.parametrize("inner", [128, 256])
-def test_fp8_scales_turn_with_their_weights(tmp_path, monkeypatch, inner):
+def write_fp8(tmp_path, monkeypatch, inner):
+    """Qwen3-VL as it is published in FP8. Returns the experts' tensors with their outputs first."""
     monkeypatch.setitem(SIZES, "hidden_size", 256)
     auto, truth = write(tmp_path, "qwen3_vl", inner)
     tensors, want = load((tmp_path / SINGLE).read_bytes()), {}
@@ -92,9 +94,29 @@ def test_fp8_scales_turn_with_their_weights(tmp_path, monkeypatch, inner):
     dense = ["lm_head", "model.visual", "q_proj", "k_proj", "v_proj", "o_proj"]
     truth.config.quantization_config = {"quant_method": "fp8", "modules_to_not_convert": dense}
     truth.config.save_pretrained(tmp_path)
+    return auto, want
+
+
+@pytest.mark.parametrize("inner", [128, 256])
+def test_fp8_scales_turn_with_their_weights(tmp_path, monkeypatch, inner):
+    auto, want = write_fp8(tmp_path, monkeypatch, inner)
     # Without a recent GPU, this would have the weights decoded.
     quantizer = transformers.quantizers.auto.AUTO_QUANTIZER_MAPPING["fp8"]
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **options: None)
     got = auto.from_pretrained(tmp_path, experts_implementation="expertway").state_dict()
     for name, tensor in want.items():
         assert torch.equal(got[name].float(), tensor.float()), name
+
+
+def test_fused_fp8_experts_that_transformers_decodes_are_right_or_refused(tmp_path, monkeypatch):
+    auto, want = write_fp8(tmp_path, monkeypatch, 384)
+    decoded = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True)}
+    model, name = auto.from_pretrained(tmp_path, **decoded), min(want)
+    values = ew.QuantizedWeight.fp8(want[name], want[f"{name}_scale_inv"]).dequantize(F32)
+    is_right = torch.allclose(model.get_parameter(name).float(), values, rtol=2**-7, atol=0)
+    for ask in (
+        lambda: auto.from_pretrained(tmp_path, experts_implementation="expertway", **decoded),
+        lambda: model.set_experts_implementation("expertway"),
+    ):
+        with nullcontext() if is_right else pytest.raises(ew.Error, match=f"it dropped `{name}_scale_inv`"):
+            ask()

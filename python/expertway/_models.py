@@ -14,7 +14,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
-from . import _order
+from . import _decoded, _order
 from ._native import Error
 from ._probe import has_experts
 
@@ -40,7 +40,11 @@ def watch_models() -> None:
             _check(model)
         # Whatever the implementation, since it can be switched to Expertway later.
         _order.settle(model, load_config.weight_mapping or (), state_dict, checkpoint_files or ())
-        return load(model, state_dict, checkpoint_files, load_config, *args, **kw)
+        result = load(model, state_dict, checkpoint_files, load_config, *args, **kw)
+        _decoded.note_faults(model, load_config.hf_quantizer, result[0].unexpected_keys)
+        if _is_chosen(model.config):
+            _decoded.require_sound(model)
+        return result
 
     @functools.wraps(switch)
     def checked_switch(self: Any, experts_implementation: Any) -> None:
@@ -48,7 +52,12 @@ def watch_models() -> None:
         chosen = _NAME in (given.values() if isinstance(given, dict) else [given])
         if chosen:
             require_experts(self)
+            _decoded.require_sound(self)
         switch(self, given)
+        # transformers misses a module that has its own copy of the config.
+        for module in filter(has_experts, self.modules()) if isinstance(given, str) else ():
+            if chosen or _runs(module):
+                module.config._experts_implementation = given
         if chosen:
             _check(self)
 
@@ -114,7 +123,7 @@ def _check(model: Any) -> None:
     if not any(map(_runs, model.modules())):
         raise Error(
             f"Expertway would run no part of {name}: the setting does not reach its experts ({idle}). Pass "
-            f'experts_implementation="{_NAME}" to `from_pretrained`.'
+            f'experts_implementation="{_NAME}" for the whole model.'
         )
     if idle:
         warnings.warn(f"Expertway runs only some experts of {name}; {idle} stay with transformers", stacklevel=3)

@@ -25,7 +25,7 @@ class _TransposeTogether(Transpose):
         return Transpose(self.dim0, self.dim1, check_dims=by_shape).convert(*args, **options)
 
 
-def _goes_by_shape(step: object) -> bool:
+def _goes_by_shape(step: Any) -> bool:
     return type(step) is Transpose and step.check_dims and {step.dim0, step.dim1} == {1, 2}
 
 

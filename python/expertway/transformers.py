@@ -14,8 +14,8 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from . import _probe
 from ._activation import Activation
-from ._ops import autocast_dtype, experts
 from ._models import watch_models
+from ._ops import autocast_dtype, experts
 from ._pretrained import from_pretrained
 from ._quantized import QuantizedWeight
 from ._recipe import Recipe
