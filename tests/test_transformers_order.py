@@ -97,6 +97,11 @@ def write_fp8(tmp_path, monkeypatch, inner):
     return auto, want
 
 
+@pytest.mark.xfail(
+    not transformers.__version__.startswith("5.17."),
+    reason="5.27 refuses scales with inputs first",
+    raises=RuntimeError,
+)
 @pytest.mark.parametrize("inner", [128, 256])
 def test_fp8_scales_turn_with_their_weights(tmp_path, monkeypatch, inner):
     auto, want = write_fp8(tmp_path, monkeypatch, inner)
