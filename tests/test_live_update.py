@@ -98,3 +98,15 @@ def test_copies_of_a_state_are_plain_tensors_that_leave_the_module_alone():
         assert all(type(entry) is torch.Tensor and torch.equal(entry, state[key]) for key, entry in copies.items())
         copies["0.scales"].zero_()
     assert_same_bits(module[0].weight.dequantize(), want)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_state_with_a_scale_that_is_not_finite_is_refused(tmp_path, device, quantize, value):
+    layer = ew.MoE.from_pretrained(spread.write(tmp_path, 4), layer=0, device=device, dtype=BF16, quantize=quantize)
+    state, x = copy.deepcopy(layer.state_dict()), Data(device).normal(9, spread.H)
+    key, want = "down_scales" if quantize == "fp8" else "down.scales", layer(x)
+    state[key][2, 0, 0] = value
+    with pytest.raises(ValueError, match=f"`{key}` .* must be finite"):
+        layer.load_state_dict(state)
+    assert_same_bits(layer(x), want)

@@ -226,7 +226,7 @@ def _decoded(w: Scaled | Packed, first: int, count: int, dtype: torch.dtype) -> 
     if isinstance(w, Packed):
         return _packed.decode(w.data, w.packing, first, count, dtype)
     scales = w.scales if w.scales.shape[-1] == 1 else w.scales[..., first // BLOCK : -(-(first + count) // BLOCK)]
-    return QuantizedWeight.fp8(w.data[..., first : first + count], scales, block_rows=w.block_rows).dequantize(dtype)
+    return QuantizedWeight._fp8(w.data[..., first : first + count], scales, w.block_rows, dtype).dequantize()
 
 
 def _ones(rows: Tensor) -> Tensor:

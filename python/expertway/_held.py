@@ -145,4 +145,7 @@ class HeldLinear(nn.Module):
         self.register_parameter("bias", replaced._parameters["bias"])
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.weight, bias=self._parameters["bias"])
+        w = self.weight.weight
+        narrow = w._input(x)
+        y = linear(narrow, w, bias=self._parameters["bias"])
+        return y if narrow is x else y.to(x.dtype)

@@ -278,7 +278,7 @@ class MoE(nn.Module):
         if name not in self._block_rows:
             return weight
         scales = local_experts(f"{name}_scales", getattr(self, f"{name}_scales"))
-        return QuantizedWeight.fp8(local_experts(name, weight), scales, block_rows=self._block_rows[name])
+        return QuantizedWeight._fp8(local_experts(name, weight), scales, self._block_rows[name], torch.bfloat16)
 
     def _number_weights(self) -> None:
         """Tells the group which layer the weights belong to, so that ranks which call different ones get an error."""
@@ -323,6 +323,9 @@ class MoE(nn.Module):
                 )
         if self._ep is not None:
             _keep_own_experts(state_dict, prefix, self._ep)
+        for key in (f"{prefix}{name}_scales" for name in self._block_rows):
+            if isinstance(scales := state_dict.get(key), Tensor):
+                _quantized.require_finite_scales(key, local_experts(key, scales))
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
 
 
