@@ -15,7 +15,7 @@ pub struct GpuInfo {
     pub sms: u32,
     /// The most shared memory a block can opt in to, in bytes, on both `arch` and `source_arch`.
     pub smem_per_block: u32,
-    /// Shared memory of one multiprocessor, in bytes.
+    /// Shared memory of one multiprocessor, in bytes, on both `arch` and `source_arch`.
     pub smem_per_sm: u32,
     /// Size of the L2 cache.
     pub l2_bytes: u64,
@@ -74,7 +74,7 @@ impl GpuInfo {
         2e3 * f64::from(self.memory_clock_khz) * f64::from(self.memory_bus_bits) / 8.0
     }
 
-    /// This GPU, taking the source path and shared memory limit of an older one.
+    /// This GPU, taking the source path and shared memory limits of an older one.
     pub fn with_source_arch(mut self, source_arch: Arch) -> Result<Self> {
         let refuse = |expected: String| Err(Error::invalid("EXPERTWAY_ARCH", source_arch, expected));
         if !(Arch::OLDEST..=self.arch).contains(&source_arch) {
@@ -84,7 +84,9 @@ impl GpuInfo {
             return refuse(format!("another, such as sm_80: sm_90 code runs only on sm_90, and this is {}", self.arch));
         }
         if source_arch != self.arch {
-            self.smem_per_block = self.smem_per_block.min(Self::typical(source_arch)?.smem_per_block);
+            let older = Self::typical(source_arch)?;
+            self.smem_per_block = self.smem_per_block.min(older.smem_per_block);
+            self.smem_per_sm = self.smem_per_sm.min(older.smem_per_sm);
         }
         self.source_arch = source_arch;
         Ok(self)
@@ -120,7 +122,9 @@ mod tests {
         let forced = |gpu, source| GpuInfo::typical(Arch(gpu)).unwrap().with_source_arch(Arch(source));
         let turing = forced(90, 75).unwrap();
         assert_eq!((turing.arch, turing.source_arch, turing.smem_per_block), (Arch(90), Arch(75), 64 << 10));
-        assert_eq!(forced(86, 80).unwrap().smem_per_block, 99 << 10);
+        assert_eq!(turing.smem_per_sm, 64 << 10);
+        let smaller = forced(86, 80).unwrap();
+        assert_eq!((smaller.smem_per_block, smaller.smem_per_sm), (99 << 10, 100 << 10));
         for (gpu, source) in [(80, 86), (100, 90), (90, 70)] {
             assert!(forced(gpu, source).unwrap_err().to_string().contains("EXPERTWAY_ARCH"));
         }

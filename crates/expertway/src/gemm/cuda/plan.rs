@@ -230,7 +230,7 @@ fn stage_bytes(tile_rows: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gemm::most_tiles;
+    use crate::{catalogue::kernel_sources, gemm::most_tiles};
 
     #[test]
     fn plans_fit_every_gpu_and_sm_budget() {
@@ -252,6 +252,22 @@ mod tests {
                     }
                 }
             }
+        }
+    }
+
+    #[test]
+    fn an_h100_that_is_told_to_be_an_older_gpu_gets_its_plans_and_kernels() {
+        let h100 = GpuInfo::typical(Arch::HOPPER).unwrap();
+        for arch in [75, 80, 86, 87, 89].map(Arch) {
+            let real = GpuInfo { sms: h100.sms, ..GpuInfo::typical(arch).unwrap() };
+            let forced = h100.clone().with_source_arch(arch).unwrap();
+            for main_loop in MainLoop::ALL {
+                let plans =
+                    |gpu| Plan::candidates(gpu, main_loop).map(|plan| (plan, plan.resident_blocks(gpu, h100.sms)));
+                assert_eq!(plans(&forced), plans(&real), "{arch}");
+            }
+            let texts = |gpu| Vec::from_iter(kernel_sources(gpu).into_iter().map(|source| source.text));
+            assert!(texts(&forced) == texts(&real), "{arch}");
         }
     }
 
