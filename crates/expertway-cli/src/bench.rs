@@ -96,7 +96,7 @@ impl Sweep<'_> {
             let host_x = random_tokens(tokens, config.hidden, 0)?;
             let x = machine.upload(&host_x, &[tokens, config.hidden])?;
             for &routing in self.routings {
-                let slots = Slots::random(tokens, config.experts, config.top_k, routing);
+                let slots = Slots::random(tokens, config.experts, config.top_k, routing)?;
                 let mut call =
                     ExpertsCall::new(machine, config, &bank, &x, DeviceSlots::upload(machine, &slots, tokens)?)?;
                 call.queue(&x)?;

@@ -57,7 +57,8 @@ impl<'m> Stopwatch<'m> {
         }
         let l3 = fs::read_to_string("/sys/devices/system/cpu/cpu0/cache/index3/size").unwrap_or_default();
         let l3_bytes = l3.trim().trim_end_matches('K').parse::<usize>().unwrap_or(0) << 10;
-        let mut memory = host_memory(MIN_FLUSH_BYTES.max(2 * l3_bytes))?;
+        let mut memory = host_memory(MIN_FLUSH_BYTES.max(2 * l3_bytes))
+            .map_err(|error| format!("cannot flush the caches between runs: {error}"))?;
         // Pages that were never written are all one page of zeros.
         memory.par_chunks_mut(1 << 21).for_each(|chunk| chunk.fill(1));
         Ok(Self::Cpu(memory))

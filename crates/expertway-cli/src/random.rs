@@ -5,6 +5,8 @@ use std::f64::consts::TAU;
 use expertway::bf16;
 use rayon::prelude::*;
 
+use crate::{Result, machine::require_host_memory};
+
 /// SplitMix64.
 struct Random(u64);
 
@@ -66,7 +68,8 @@ pub struct Slots {
 
 impl Slots {
     /// `top_k` different experts for each token, with weights that sum to 1.
-    pub fn random(tokens: usize, experts: usize, top_k: usize, spread: Spread) -> Self {
+    pub fn random(tokens: usize, experts: usize, top_k: usize, spread: Spread) -> Result<Self> {
+        require_host_memory(tokens * top_k * (size_of::<i32>() + size_of::<f32>()))?;
         let mut random = Random(tokens as u64);
         let mut by_popularity: Vec<i32> = (0..experts as i32).collect();
         by_popularity.sort_by_cached_key(|_| random.bits());
@@ -77,7 +80,7 @@ impl Slots {
         });
         let cumulative: Vec<f64> = cumulative.collect();
 
-        let mut slots = Self { ids: Vec::new(), weights: Vec::new() };
+        let mut slots = Self { ids: Vec::with_capacity(tokens * top_k), weights: Vec::with_capacity(tokens * top_k) };
         for token in 0..tokens {
             while slots.ids.len() < (token + 1) * top_k {
                 let point = random.uniform() * total;
@@ -91,7 +94,7 @@ impl Slots {
             let sum: f64 = weights.iter().sum();
             slots.weights.extend(weights.iter().map(|weight| (weight / sum) as f32));
         }
-        slots
+        Ok(slots)
     }
 
     /// Sends every token to expert 0 with weight 1.
@@ -123,9 +126,10 @@ mod tests {
 
     #[test]
     fn only_skewed_routing_has_a_busy_expert() {
-        let busiest = |spread| *Slots::random(4096, 32, 4, spread).loads(32).iter().max().unwrap() as f64 / 512.0;
+        let busiest =
+            |spread| *Slots::random(4096, 32, 4, spread).unwrap().loads(32).iter().max().unwrap() as f64 / 512.0;
         assert!(busiest(Spread::Uniform) < 1.2);
         assert!(busiest(Spread::Skewed) > 2.5);
-        assert_eq!(Slots::random(5, 8, 8, Spread::Skewed).loads(8), [5; 8]);
+        assert_eq!(Slots::random(5, 8, 8, Spread::Skewed).unwrap().loads(8), [5; 8]);
     }
 }

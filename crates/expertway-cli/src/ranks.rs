@@ -3,21 +3,28 @@
 use std::{
     env, fmt,
     sync::{Barrier, Mutex, PoisonError},
-    thread,
     time::Duration,
 };
 
-use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes, internal::MAX_NODE_RANKS};
+use expertway::{
+    ExpertGroup, GroupConfig, LayerConfig, Sizes,
+    internal::{
+        MAX_NODE_RANKS,
+        network::{Plan, planned_window_bytes},
+    },
+};
 use expertway_jit::{Event, Gpu};
 
 use crate::{
     Result,
-    machine::{Choice, Cuda, Machine},
+    machine::{Choice, Cuda, Machine, expect_threads, on_threads, require_mapping, resident_shared_bytes},
     measure::{Stopwatch, Timing},
 };
 
 /// Streams that share one of a GPU's queues hold each other up, and the driver makes at most 32.
 const RANKS_PER_GPU: usize = 16;
+/// A window on the CPU has room for float32 rows, and those here are bfloat16.
+const HOST_WINDOW_FACTOR: usize = 2;
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 
 pub fn rank_count(text: &str) -> std::result::Result<usize, String> {
@@ -50,6 +57,8 @@ impl Ranks {
             )
             .into());
         }
+        // Each rank has a thread, and its group another.
+        expect_threads(2 * count)?;
         for rank in 1..count {
             machines.push(first.map_or_else(|| Machine::open(Choice::Cpu), |first| Machine::gpu(first + rank % gpus))?);
         }
@@ -57,8 +66,20 @@ impl Ranks {
         Ok(Self { machines, gpus })
     }
 
+    /// Refuses windows that the host has no room for.
+    pub fn require_windows(&self, layer: &LayerConfig, max_tokens: usize) -> Result<()> {
+        if self.gpus > 0 {
+            return Ok(());
+        }
+        let (count, config) =
+            (self.machines.len(), GroupConfig::new(layer.experts, max_tokens, layer.hidden, layer.top_k));
+        let used = count * planned_window_bytes(&config, &Plan::new(vec![(0..count).collect()], 0));
+        require_mapping(HOST_WINDOW_FACTOR * used, used)
+    }
+
     /// A group with worst-case sizes, so that one thread can queue the work of all GPU ranks.
     pub fn join(&self, layer: &LayerConfig, max_tokens: usize) -> Result<Vec<ExpertGroup>> {
+        self.require_windows(layer, max_tokens)?;
         let config = GroupConfig::new(layer.experts, max_tokens, layer.hidden, layer.top_k).sizes(Sizes::Worst);
         let config = if self.gpus > 0 { config.timeout(Duration::from_secs(10)) } else { config };
         let (barrier, messages) =
@@ -100,6 +121,11 @@ impl Ranks {
         work: &'w mut [W],
         queue: impl Fn(&'w mut W) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
+        if self.gpus == 0 {
+            // A window takes memory only as it is written, and other allocations have come since it was made.
+            let used = groups.iter().map(ExpertGroup::window_bytes).sum::<usize>() / HOST_WINDOW_FACTOR;
+            require_mapping(0, used.saturating_sub(resident_shared_bytes()))?;
+        }
         let results = self.queue(work, queue)?;
         self.finish(groups).map(|()| results)
     }
@@ -147,14 +173,4 @@ impl fmt::Display for Ranks {
             (count, gpus) => write!(f, "{count} streams on {gpus} GPUs"),
         }
     }
-}
-
-fn on_threads<W: Send, T: Send>(
-    work: impl IntoIterator<Item = W>,
-    body: impl Fn(W) -> Result<T> + Sync,
-) -> Result<Vec<T>> {
-    thread::scope(|scope| {
-        let threads: Vec<_> = work.into_iter().map(|work| scope.spawn(|| body(work))).collect();
-        threads.into_iter().map(|thread| thread.join().map_err(|_| "a rank's thread has failed")?).collect()
-    })
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use crate::{
     Result,
     layer::{Bank, Layer, Stack},
+    machine::require_host_memory,
     random::Slots,
 };
 
@@ -60,6 +61,12 @@ pub fn experts(config: &LayerConfig, bank: &Bank<Stack>, x: &[bf16], slots: &Slo
         Ok(reference::experts(&bank.try_map(Stack::view)?.call(config, [x, id, weight])?, None)?)
     };
     let sampled_slots: Vec<usize> = sampled.iter().flat_map(|token| token * top_k..(token + 1) * top_k).collect();
+    // The reference keeps a row for each slot, and each of its threads a few more and a decoded low-bit matrix.
+    let (slot_count, widest) = (sampled_slots.len(), hidden.max(bank.gate_up.shape[1]));
+    let decoded = if bank.gate_up.packing.is_some() { bank.gate_up.shape[1] * hidden * size_of::<f32>() } else { 0 };
+    let thread_bytes = decoded + 5 * widest * size_of::<f64>();
+    let row_bytes = (slot_count + 4 * sampled.len()) * hidden * size_of::<f64>();
+    require_host_memory(row_bytes + slot_count.min(rayon::current_num_threads()) * thread_bytes)?;
     let terms = sampled_slots.into_par_iter().map(term).collect::<Result<Vec<_>>>()?;
     let sums = terms.chunks(top_k).flat_map(|terms| (0..hidden).map(|col| terms.iter().map(|term| term[col]).sum()));
     let got = sampled.iter().flat_map(|token| &out[token * hidden..][..hidden]).map(|value| value.to_f64());

@@ -1,11 +1,11 @@
 //! The calls of a layer, with their operands in a machine's memory.
 
-use expertway::{DType, ExpertGroup, LayerConfig, Linear, bf16};
+use expertway::{DType, Element, ExpertGroup, LayerConfig, Linear, bf16};
 
 use crate::{
     Result,
     layer::{Bank, Layer},
-    machine::{Array, Machine},
+    machine::{Array, Machine, host_vec},
     random::Slots,
 };
 
@@ -63,10 +63,13 @@ impl<'m> RouterCall<'m> {
     }
 
     pub fn logits(&self) -> Result<Vec<f64>> {
-        Ok(match self.config.float32_logits {
-            true => self.logits.download::<f32>()?.into_iter().map(f64::from).collect(),
-            false => self.logits.download::<bf16>()?.into_iter().map(f64::from).collect(),
-        })
+        fn widened<T: Element + Default + Into<f64>>(logits: &Array<'_>) -> Result<Vec<f64>> {
+            let narrow = logits.download::<T>()?;
+            let mut wide = host_vec(narrow.len())?;
+            wide.extend(narrow.into_iter().map(Into::into));
+            Ok(wide)
+        }
+        if self.config.float32_logits { widened::<f32>(&self.logits) } else { widened::<bf16>(&self.logits) }
     }
 }
 

@@ -2,19 +2,23 @@
 
 use std::{
     ffi::{c_uint, c_void},
-    hint, process, ptr,
+    hint, io, process, ptr,
     sync::{
-        Arc, Mutex, PoisonError,
+        Arc, Barrier, Mutex, PoisonError,
         atomic::{AtomicPtr, AtomicUsize, Ordering},
     },
     thread,
 };
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 
 const MAX_THREADS: usize = 1024;
 /// How often a thread polls for the end of a phase before it starts to give up its core.
 const SPINS: usize = 1 << 10;
+/// The addresses that must be free for a thread to start. glibc reserves 64 MiB of them for the thread's heap.
+const START_BYTES: usize = 96 << 20;
+/// What a thread allocates later, for its matrix products.
+const BUFFER_BYTES: usize = 1 << 20;
 
 static REQUESTED: AtomicUsize = AtomicUsize::new(0);
 
@@ -134,14 +138,49 @@ impl Process {
         }
     }
 
-    /// `None` if the system will not start that many threads.
     fn pool(&self, threads: usize) -> Option<Arc<ThreadPool>> {
         let mut pool = self.pool.lock().unwrap_or_else(PoisonError::into_inner);
         if pool.as_ref().is_none_or(|pool| pool.current_num_threads() != threads) {
-            let builder = ThreadPoolBuilder::new().num_threads(threads).thread_name(|i| format!("expertway-{i}"));
-            *pool = builder.build().ok().map(Arc::new);
+            *pool = start_pool(threads).map(Arc::new);
         }
         pool.clone()
+    }
+}
+
+/// A worker that the system has no room for is left out, and the others take its jobs. `None` if it has room for none.
+fn start_pool(threads: usize) -> Option<ThreadPool> {
+    let mut started = 0;
+    let spawn = |worker: ThreadBuilder| {
+        if worker.index() == started && start(worker) {
+            started += 1;
+        }
+        if started == 0 { Err(io::ErrorKind::OutOfMemory.into()) } else { Ok(()) }
+    };
+    ThreadPoolBuilder::new().num_threads(threads).spawn_handler(spawn).build().ok()
+}
+
+/// Under `ulimit -v`, threads that took the last addresses would make the next allocation abort the process.
+fn start(worker: ThreadBuilder) -> bool {
+    let (index, has_heap) = (worker.index(), Arc::new(Barrier::new(2)));
+    let signal = has_heap.clone();
+    let run = move || {
+        drop(hint::black_box(Box::new(index)));
+        signal.wait();
+        worker.run()
+    };
+    let starts = has_addresses(START_BYTES + index * BUFFER_BYTES)
+        && thread::Builder::new().name(format!("expertway-{index}")).spawn(run).is_ok();
+    if starts {
+        has_heap.wait();
+    }
+    starts
+}
+
+fn has_addresses(bytes: usize) -> bool {
+    // SAFETY: makes a mapping that nothing can read or write, and removes it.
+    unsafe {
+        let place = libc::mmap(ptr::null_mut(), bytes, libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
+        place != libc::MAP_FAILED && libc::munmap(place, bytes) == 0
     }
 }
 

@@ -143,6 +143,8 @@ pub fn main(
         for (&tokens, &routing) in
             tokens.iter().flat_map(|tokens| routings.iter().map(move |routing| (tokens, routing)))
         {
+            // The inputs take long to make, and the windows are larger.
+            ranks.require_windows(config, tokens)?;
             let inputs = Inputs::new(*config, count, tokens, routing)?;
             for &sms in budgets {
                 let (model, graphs) = (name.clone(), on_gpu && tokens <= GRAPH_TOKENS);

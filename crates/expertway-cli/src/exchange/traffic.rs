@@ -6,7 +6,7 @@ use expertway::{
 
 use crate::{
     Result,
-    machine::{Array, Machine},
+    machine::{Array, Machine, host_vec, require_host_memory},
     random::{Slots, Spread},
     run::random_tokens,
     verify::evenly_spaced,
@@ -36,13 +36,15 @@ pub struct Inputs {
 impl Inputs {
     pub fn new(config: LayerConfig, ranks: usize, tokens: usize, routing: Spread) -> Result<Self> {
         let rows = random_tokens(tokens + ranks, config.hidden, 0)?;
-        let (mut fp8, mut scales) = (Vec::new(), Vec::new());
+        let blocks = (tokens + ranks) * config.hidden.div_ceil(BLOCK);
+        require_host_memory(rows.len() + blocks * size_of::<f32>())?;
+        let (mut fp8, mut scales) = (Vec::with_capacity(rows.len()), Vec::with_capacity(blocks));
         for block in rows.chunks(config.hidden).flat_map(|row| row.chunks(BLOCK)) {
             let largest = block.iter().fold(1e-4f32, |largest, value| largest.max(value.to_f32().abs()));
             fp8.extend(block.iter().map(|value| F8E4M3::from_f32(value.to_f32() * (448.0 / largest))));
             scales.push(largest * (1.0 / 448.0));
         }
-        let slots = Slots::random(ranks * tokens, config.experts, config.top_k, routing);
+        let slots = Slots::random(ranks * tokens, config.experts, config.top_k, routing)?;
         Ok(Self { config, tokens, slots, rows, fp8, scales })
     }
 
@@ -51,8 +53,8 @@ impl Inputs {
     }
 
     /// The tokens that go to `group`'s rank, counted over all ranks.
-    fn received_by(&self, group: &ExpertGroup) -> Vec<usize> {
-        (0..group.ranks() * self.tokens).filter(|&token| self.goes_to(token, group)).collect()
+    fn received_by(&self, group: &ExpertGroup) -> impl Iterator<Item = usize> {
+        (0..group.ranks() * self.tokens).filter(move |&token| self.goes_to(token, group))
     }
 
     fn goes_to(&self, token: usize, group: &ExpertGroup) -> bool {
@@ -62,7 +64,7 @@ impl Inputs {
 
     pub fn bytes_each(&self, groups: &[ExpertGroup], form: Form) -> usize {
         let row = if form == Form::Bf16 { 2 * self.config.hidden } else { self.config.hidden + 4 * self.scales_each() };
-        groups.iter().map(|group| self.received_by(group).len() * row).sum::<usize>() / groups.len()
+        groups.iter().map(|group| self.received_by(group).count() * row).sum::<usize>() / groups.len()
     }
 
     pub fn output<'m>(&self, machine: &'m Machine) -> Result<Array<'m>> {
@@ -157,8 +159,9 @@ impl<'m> Sender<'m> {
 
     /// Whether every id and weight, and sampled rows with their scales, have arrived as they should.
     pub fn is_right(&self, inputs: &Inputs) -> Result<bool> {
-        let (tokens, experts, [rows, ids, weights]) =
-            (inputs.received_by(self.group), self.group.local_experts(), &self.received);
+        let mut tokens = host_vec(self.group.ranks() * inputs.tokens)?;
+        tokens.extend(inputs.received_by(self.group));
+        let (experts, [rows, ids, weights]) = (self.group.local_experts(), &self.received);
         let (LayerConfig { hidden, top_k, .. }, scales) = (inputs.config, inputs.scales_each());
         let slots = tokens.iter().flat_map(|token| token * top_k..(token + 1) * top_k).map(|slot| {
             let expert = inputs.slots.ids[slot] as usize;

@@ -1,12 +1,19 @@
 //! The device that a command runs on, and arrays in its memory.
 
+mod memory;
+mod threads;
+
 use std::{fs, str::FromStr, sync::Arc};
 
 use expertway::{DType, Device, Element, Memory, Route, Tensor, TensorMut, bf16};
 use expertway_jit::{DeviceBuffer, Gpu, OwnedStream};
-use memmap2::{Advice, MmapMut};
+use memmap2::MmapMut;
 use rayon::prelude::*;
 
+pub use self::{
+    memory::{host_memory, host_vec, require_host_memory, require_mapping, resident_shared_bytes},
+    threads::{expect_threads, on_threads},
+};
 use crate::{Result, layer::Stack};
 
 /// The value of `--device`.
@@ -48,8 +55,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn open(choice: Choice) -> Result<Self> {
-        // The layer gets as many threads as the limits that it is held against are measured on.
-        expertway::internal::set_cpu_threads(rayon::current_num_threads());
+        threads::start_pool()?;
         let cpu = |gpu_problem| Self { device: Device::cpu(), cuda: None, gpu_problem };
         let count = match choice {
             Choice::Cpu => return Ok(cpu(None)),
@@ -195,7 +201,8 @@ impl Array<'_> {
 
     fn download_part<T: Element + Default>(&self, offset: usize, len: usize) -> Result<Vec<T>> {
         assert_eq!(T::DTYPE, self.dtype);
-        let mut values = vec![T::default(); len / size_of::<T>()];
+        let mut values = host_vec(len / size_of::<T>())?;
+        values.resize(len / size_of::<T>(), T::default());
         // SAFETY: the bytes are those of `values`, and every bit pattern is a valid `Element`.
         let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast::<u8>(), len) };
         match &self.storage {
@@ -211,33 +218,12 @@ fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
 }
 
-/// Zeroed, page-aligned memory, which is never empty.
-pub fn host_memory(bytes: usize) -> Result<MmapMut> {
-    require_host_memory(bytes)?;
-    let memory = MmapMut::map_anon(bytes.max(1)).map_err(|error| format!("cannot allocate {bytes} bytes: {error}"))?;
-    // Only a hint: without it, page faults take most of the time that it takes to fill gigabytes.
-    let _ = memory.advise(Advice::HugePage);
-    Ok(memory)
-}
-
-/// Refuses an allocation that the system would grant, and then kill the process for using.
-pub fn require_host_memory(bytes: usize) -> Result<()> {
-    let number = |text: String| text.split_whitespace().next()?.parse::<usize>().ok();
-    let available = system_field("/proc/meminfo", "MemAvailable").and_then(number).map(|kib| kib << 10);
-    let resident = system_field("/proc/self/status", "RssAnon").and_then(number).unwrap_or(0) << 10;
-    let allowed = fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(number);
-    match available.into_iter().chain(allowed.map(|allowed| allowed.saturating_sub(resident))).min() {
-        Some(free) if bytes > free => {
-            let (needed, free) = (bytes as f64 / 1e9, free as f64 / 1e9);
-            Err(format!("this needs {needed:.1} GB more memory, but {free:.1} GB is free; try a smaller size").into())
-        }
-        _ => Ok(()),
-    }
-}
-
-/// The value of the first `key: value` line of a file.
 fn system_field(path: &str, key: &str) -> Option<String> {
-    let text = fs::read_to_string(path).ok()?;
+    field(&fs::read_to_string(path).ok()?, key)
+}
+
+/// The value of the first `key: value` line.
+fn field(text: &str, key: &str) -> Option<String> {
     let mut fields = text.lines().filter_map(|line| line.split_once(':'));
     fields.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
 }
