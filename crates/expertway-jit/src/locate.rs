@@ -120,10 +120,11 @@ fn site_packages() -> Vec<PathBuf> {
     }
     let program = env::current_exe().ok();
     let installed_in = program.as_deref().and_then(|program| program.ancestors().nth(2)).map(PathBuf::from);
-    let starts = [env::current_dir().ok(), program];
-    let nearby = starts.iter().flatten().flat_map(|start| start.ancestors()).map(|folder| folder.join(".venv"));
+    // Opening a library runs its code, so the working directory, which may be a download, is not searched.
+    let nearby = program.iter().flat_map(|program| program.ancestors()).map(|folder| folder.join(".venv"));
     // Nobody named these two kinds, so one that another user could have planted is passed over.
-    let is_ours = |prefix: &PathBuf| fs::symlink_metadata(prefix.join("lib")).is_ok_and(|lib| lib.uid() == user_id());
+    let is_owned = |path: &Path| fs::symlink_metadata(path).is_ok_and(|found| found.uid() == user_id());
+    let is_ours = |prefix: &PathBuf| is_owned(prefix) && is_owned(&prefix.join("lib"));
     let guessed = installed_in.into_iter().chain(nearby).filter(is_ours);
     ["VIRTUAL_ENV", "CONDA_PREFIX"]
         .into_iter()

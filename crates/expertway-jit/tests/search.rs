@@ -37,6 +37,7 @@ fn every_place_is_searched_in_order() {
     }
     let machine = Machine::usual();
     let preloaded = machine.install_nvrtc("torch/lib", 12, 1);
+    // In the working directory, where it must never be opened.
     machine.install_nvrtc(".venv/lib/python3.12/site-packages/nvidia/cu13/lib", 13, 0);
     machine.install_nvrtc("site/nvidia/cu13/lib", 13, 1);
     let conda = machine.install_nvrtc("conda/lib", 12, 5);
@@ -54,8 +55,15 @@ fn every_place_is_searched_in_order() {
         command
     };
     let rest = "conda 12.5, CUDA_HOME 12.6, system 12.7";
-    let all = format!("found: this process 12.1, wheel 12.4, wheel 13.0, {rest}, python3's wheels 12.8.");
+    let all = format!("found: this process 12.1, wheel 12.4, {rest}, python3's wheels 12.8.");
     assert_prints(&mut command("rust"), &all);
+    let installed = machine.path("target/program");
+    fs::create_dir(machine.path("target")).unwrap();
+    let program = std::env::current_exe().unwrap();
+    fs::copy(program, &installed).unwrap();
+    let mut beside_venv = machine.command(installed);
+    beside_venv.args(command("rust").get_args()).env("TEST_ROLE", "rust");
+    assert_prints(&mut beside_venv, "found: wheel 12.4, wheel 13.0, system 12.7");
     assert_prints(&mut command("python"), &format!("found: this process 12.1, wheel 13.1, {rest}."));
     assert_prints(command("rust").env("EXPERTWAY_NVRTC", conda), "found: EXPERTWAY_NVRTC 12.5.");
 }
