@@ -99,6 +99,24 @@ def test_a_token_that_cannot_be_summed_is_an_error_or_nan(device, experts, missi
         assert y[1].isnan().all() and torch.equal(y[::2], x[::2])
 
 
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(("wrong", "dtype"), [(2049, torch.int32), (2**32 + 1, torch.int64)])
+def test_an_id_that_no_layer_can_have_is_an_error_or_nan(device, wrong, dtype, weighted):
+    x = Data(device).normal(3, 8).requires_grad_()
+    ids = torch.tensor([[2047, -2], [0, 0], [2048, 1]], dtype=dtype, device=device)
+
+    def round_trip():
+        got, row_id_map = te.moe_permute(x, ids, map_type="index")
+        probs = torch.ones(3, 2, device=device) if weighted else None
+        y = te.moe_unpermute(got, row_id_map, probs, x.shape, "index")
+        return y.detach(), torch.autograd.grad(y, x, x.detach())[0]
+
+    assert all(torch.equal(result, x * x.new_tensor([[1], [2], [1]])) for result in round_trip())
+    ids[1, 1] = wrong
+    with pytest.raises(ValueError, match=f"`routing_map` has {wrong}") if device == "cpu" else contextlib.nullcontext():
+        assert all(result[1].isnan().all() and torch.equal(result[::2], x[::2]) for result in round_trip())
+
+
 def test_bad_permutations_are_explained(device):
     x, (ids, mask) = Data(device).normal(6, 8), routing(device, 6, 4, 2)
     (got, row_id_map), flat = te.moe_permute(x, mask), te.moe_permute(x, ids, map_type="index")[1]

@@ -42,6 +42,9 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
 
 
 def _sort(ids: Tensor) -> Tensor:
+    # On a GPU the sort marks such a slot, and the sum of its token is NaN.
+    if ids.is_cpu and ids.numel() and (largest := int(ids.max())) > MAX_EXPERTS:
+        raise ValueError(f"`routing_map` has {largest}, but an id must be below {MAX_EXPERTS}; give an unused slot -1")
     return _stages.sort(ids, MAX_EXPERTS)[2]
 
 
