@@ -139,6 +139,20 @@ def refused_by_one(rank):
         close(rank, buffer)
 
 
+def an_id_above_the_experts(rank):
+    for case in (Normal(rank, [9] * rank.count), LowLatency(rank, [9] * rank.count)):
+        buffer, ids, is_odd = start(rank), case.ids.clone(), rank.number == ODD
+        if is_odd:
+            ids[4, 0] = case.experts + 1
+        with named(type(case).__name__), ends(rank, buffer, *[case.experts + 1] * is_odd):
+            for _ in range(2):
+                if isinstance(case, Normal):
+                    buffer.dispatch(**case.arguments | {"topk_idx": ids})
+                else:
+                    case.dispatch(buffer, topk_idx=ids)
+        close(rank, buffer)
+
+
 def overflows(rank):
     buffer, case = start(rank), Normal(rank)
     worst = case.received - 1 if rank.number == 0 else 200
@@ -247,7 +261,7 @@ def destruction(rank):
 
 def test_errors(device):
     checks = [refused_by_all, wrong_kind_of_buffer, refused_by_one, overflows, disagreements, late_and_silent]
-    on_ranks(4, device, reference.run_checks, [*checks, destruction])
+    on_ranks(4, device, reference.run_checks, [*checks, an_id_above_the_experts, destruction])
 
 
 def masked(rank, buffer):
