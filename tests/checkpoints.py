@@ -76,9 +76,11 @@ def write(folder, config=CONFIG, tensors=None, sharded=False):
 
 def decoded_state(layer):
     """The layer's state, with each quantised weight's tensors replaced by the float32 values that they stand for."""
-    saved = layer.state_dict()
+    saved = {name: entry.to_local() if hasattr(entry, "to_local") else entry for name, entry in layer.state_dict().items()}
     state = {name: tensor for name, tensor in saved.items() if "." not in name}
-    for name in (name.removesuffix(".header") for name in saved if name.endswith(".header")):
+    for name in (name.removesuffix(".header") for name in list(saved) if name.endswith(".header")):
+        # That of spread experts counts those of all ranks.
+        saved[f"{name}.header"] = saved[f"{name}.header"].index_fill(0, torch.tensor(3), len(saved[f"{name}.codes"]))
         state[name] = ew.QuantizedWeight.from_state_dict(saved, prefix=f"{name}.").dequantize(torch.float32)
     for name, block_rows in layer._block_rows.items():
         state[name] = decode(state[name], state.pop(f"{name}_scales"), (block_rows, 128)).float()

@@ -197,11 +197,11 @@ def test_no_expert_gets_a_row(device, T):
 
 @pytest.mark.parametrize("T", [memcheck(9), 600, 9000])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_ids_out_of_range_are_skipped(device, T, dtype):
+def test_negative_ids_and_e_are_skipped(device, T, dtype):
     layer = Data(device).layer(T, H=40, I=24, k=3, biases=True)
     ids, limits = layer["ids"].to(dtype), torch.iinfo(dtype)
     # The last two look like ids 1 and 2 to anything that drops high bits.
-    for token, bad in enumerate([-1, 6, limits.max, limits.min, 2**16 + 1, 2 ** (limits.bits // 2) + 2]):
+    for token, bad in enumerate([-1, 6, -2, limits.min, 1 - 2**16, 2 - 2 ** (limits.bits // 2)]):
         ids[token::7, token % 3] = bad
     ids[6] = 6
     topk_weights = layer["topk_weights"].masked_fill((ids < 0) | (ids >= 6), math.nan)

@@ -149,7 +149,7 @@ def test_no_rows(device, T):
 def test_ids(device):
     layer = Data(device).layer(k=3, biases=True)
     ids = layer["ids"]
-    ids[0::5, 0], ids[1::5, 1], ids[2::5, 2], ids[3], ids[4] = -1, 6, 2**32 + 2, 5, -1
+    ids[0::5, 0], ids[1::5, 1], ids[2::5, 2], ids[3], ids[4] = -1, 6, 2 - 2**32, 5, -1
     unused = (ids < 0) | (ids >= 6)
     got = check_gradients(layer | {"topk_weights": layer["topk_weights"].masked_fill(unused, math.nan)})
     assert not got["topk_weights"][unused].any()

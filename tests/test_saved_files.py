@@ -172,8 +172,13 @@ def resume(rank, others):
                 optimizer = torch.optim.AdamW(want.values())
                 optimizer.load_state_dict(saved["optimizer"])
                 step(optimizer)
-                got = {name: p.to_local() if hasattr(p, "to_local") else p for name, p in layer.named_parameters()}
-                torch.testing.assert_close(got, want)
+                # Three ranks split their experts differently now.
+                ranks = [None] * member.count
+                dist.all_gather_object(ranks, {name: tensor.detach() for name, tensor in want.items()}, member.process_group)
+                for name, got in layer.named_parameters():
+                    spread = isinstance(got, ew.ExpertTensor)
+                    whole = torch.cat([each[name] for each in ranks]) if spread else want[name]
+                    torch.testing.assert_close(got.full_tensor() if spread else got, whole)
                 assert not torch.allclose(want["down_bias"], saved["layer"]["down_bias"], atol=0.1)
 
 

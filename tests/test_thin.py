@@ -76,7 +76,7 @@ def test_activations(device, format, activation, interleaved):
 def test_unused_and_repeated_slots(device, T):
     layer, assert_matches = make(Data(device), "plain", T=T, E=12, k=8)
     layer["ids"][:, :3] = 7
-    layer["ids"][0, 3:7] = torch.tensor([-1, 12, 2**32 + 1, -(2**40)])
+    layer["ids"][0, 3:7] = torch.tensor([-1, 12, 1 - 2**32, -(2**40)])
     layer["ids"][1] = -1
     layer["topk_weights"][1] = math.nan
     assert_matches(ew.experts(**layer))

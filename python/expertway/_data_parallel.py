@@ -166,7 +166,7 @@ def _layout(parameter: _Spread, groups: Sequence[Any]) -> tuple[int, dist.Proces
     mesh = parameter.tensor.device_mesh
     members = {dist.get_rank(): mesh.mesh.tolist()}
     for group in groups:
-        gathered = _network.gather_objects(members, group, torch.empty(0, device=mesh.device_type).device)
+        gathered = _network.gather_over(members, mesh, group)
         members = {rank: ranks for some in gathered for rank, ranks in some.items()}
     for ranks in members.values():
         if len(ranks) != mesh.size() or not set(ranks) <= set(members):

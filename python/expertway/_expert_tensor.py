@@ -6,6 +6,7 @@ that mixes it with plain tensors or with another mesh. Spread experts always hav
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -17,7 +18,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
-from . import _write_through
+from . import _shard_state, _write_through
 
 _OVER_LISTS = ("_foreach_", "_fused_", "_amp_foreach_")
 # FSDP2 and FSDP1 have no hook, but these functions of theirs look at each parameter before any is taken over.
@@ -68,6 +69,23 @@ def shard(local: Tensor, mesh: DeviceMesh, experts: int) -> ExpertTensor:
     shape = torch.Size((experts, *local.shape[1:]))
     meta = TensorMeta(shape, torch.empty_like(local, device="meta").stride(), local.dtype)
     return ExpertTensor(local.detach(), DTensorSpec(mesh, (Shard(0),), meta), requires_grad=False)  # type: ignore[call-arg]
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """From now on, an optimiser that has loaded plain tensors for spread experts shards them before its next step."""
+    optimizer.register_optimizer_step_pre_hook(lambda stepping, *_: _shard_states(stepping))
+
+
+def _shard_states(stepping: torch.optim.Optimizer) -> None:
+    # Left plain, one rank's moments would pass for all in the next distributed checkpoint.
+    for parameter, state in stepping.state.items():
+        if type(parameter) is not ExpertTensor:
+            continue
+        mesh, shape = parameter._spec.mesh, parameter._spec.shape
+        plain = {key: each for key, each in state.items() if type(each) is Tensor and each.dim() == len(shape)}
+        for key, own in _shard_state.own_experts(plain, mesh, shape[0]).items() if plain else ():
+            state[key] = shard(own.clone(), mesh, shape[0])
 
 
 def _require_one_rank(tensors: Sequence[Tensor]) -> None:

@@ -51,6 +51,11 @@ def gather_objects(value: Any, process_group: dist.ProcessGroup | None, device: 
     return values
 
 
+def gather_over(value: Any, mesh: dist.DeviceMesh, process_group: dist.ProcessGroup | None = None) -> list[Any]:
+    """The same for the ranks of `mesh`, or for another group of ranks with its kind of device."""
+    return gather_objects(value, process_group or mesh.get_group(), torch.empty(0, device=mesh.device_type).device)
+
+
 def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
     """Every rank calls this at once."""
     wires: list[GlooWire] = []

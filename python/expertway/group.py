@@ -141,6 +141,7 @@ class ExpertGroup:
                 f"{own.start}..{own.stop}"
             )
         _data_parallel.watch_wrappers()
+        _expert_tensor.watch_optimizers()
         return _expert_tensor.shard(local, self._mesh, self._experts)
 
     @torch.compiler.disable

@@ -334,7 +334,7 @@ def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> No
     whole = [prefix + name for name in _ROUTED]
     parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
     entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
-    for key, own in _shard_state.own_experts(entries, ep).items():
+    for key, own in _shard_state.own_experts(entries, ep._mesh, ep._experts).items():
         state[key] = ep.shard(own) if key in whole else own
 
 

@@ -121,8 +121,11 @@ fn excess(field: u32, room: u32, needed: u32) -> String {
     } else if is(Excess::Batch) {
         format!("allows for batches of {room} tokens, but another rank sends {needed}; raise the bound on tokens")
     } else if is(Excess::Id) {
-        let or_more = if needed == u32::MAX { " or more" } else { "" };
-        format!("has {needed}{or_more} in `ids`, but {}", valid_ids(room as usize))
+        let id = match needed {
+            0 | u32::MAX => "too large an id".into(),
+            id => id.to_string(),
+        };
+        format!("has {id} in `ids`, but {}", valid_ids(room as usize))
     } else {
         format!("sends a token to more than {room} ranks, which is the most")
     }

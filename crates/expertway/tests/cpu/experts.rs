@@ -238,7 +238,7 @@ fn a_nan_token_affects_only_itself() {
 #[test]
 fn unused_slots_are_ignored_and_repeated_ids_all_count() {
     let mut layer = Case::new(DType::F32, [3, 16, 16, 4, 4]).build();
-    let ids = [-1, 4, i64::MIN, 1 << 32, 2, 2, 2, 2, 1, -1, 3, i64::MAX];
+    let ids = [-1, 4, i64::MIN, -1 << 32, 2, 2, 2, 2, 1, -1, 3, -2];
     for (slot, id) in ids.into_iter().enumerate() {
         layer.ids.set(slot, id as f64);
         layer.topk_weights.set(slot, if (0..4).contains(&id) { 0.5 } else { f64::NAN });

@@ -24,6 +24,10 @@ EW_DEVICE void send_gate(const ExchangeParams& p) {
         return;
     }
     if (!step.starts_route()) return;
+    if (p.counts.data && !team.has_guests() && p.counts.integer(0) == kInvalidCount) {
+        report(team, 0, Cause::kOverflow, static_cast<u32>(Excess::kId), team.experts, 0);
+        return;
+    }
     u32* staged = reinterpret_cast<u32*>(team.buffer(team.rank, number));
     for (u32 i = threadIdx.x; i < count_words(team); i += blockDim.x) {
         staged[i] = p.counts.data && i < team.experts ? p.counts.integer(i) : counts[i];

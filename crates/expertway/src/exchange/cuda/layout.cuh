@@ -7,6 +7,8 @@ constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
 constexpr u32 kAgreedFields = 20, kFirstOptional = 16;
+// Stands for each expert's count if an id is above the number of experts. The dispatch that takes them reports it.
+constexpr int kInvalidCount = -0x7fffffff - 1;
 
 enum class Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
 enum class Cause : u32 { kNone, kLate, kGone, kDisagreement, kEvicted, kOrder, kInterrupted, kOverflow, kStale };

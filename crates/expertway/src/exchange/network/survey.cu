@@ -154,6 +154,9 @@ EW_DEVICE void survey_streams(const NetworkParams& p) {
         }
         records = header.batch, visits = records * min(header.top_k, node.ranks), slots = records * header.top_k;
     }
+    if (!by_ids && grid_thread() == 0 && given.counts.integer(0) == kInvalidCount) {
+        p.report_far(Cause::kOverflow, 0, static_cast<u32>(Excess::kId), team.experts, 0);
+    }
     for (u32 expert = threadIdx.x; !by_ids && expert < team.experts; expert += blockDim.x) {
         const int local = node.local(expert, index);
         if (local >= 0) counts[local] = given.counts.integer(expert);

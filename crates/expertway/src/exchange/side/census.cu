@@ -1,6 +1,6 @@
 // Counts where a batch's tokens would go. There is a block for each rank and then one for each node, and a thread takes
 // a token at a time.
-#include "format/array.cuh"
+#include "exchange/cuda/layout.cuh"
 
 struct CensusParams {
     Array ids, per_rank, per_node, per_expert, destinations;
@@ -19,6 +19,7 @@ EW_DEVICE void take_census(const CensusParams& p) {
     __syncthreads();
 
     u32 found = 0;
+    bool is_invalid = false;
     for (u32 token = threadIdx.x; token < p.tokens; token += blockDim.x) {
         bool goes = false;
         for (u32 slot = 0; slot < p.top_k; slot += kBatch) {
@@ -28,6 +29,7 @@ EW_DEVICE void take_census(const CensusParams& p) {
                 ids[i] = slot + i < p.top_k ? p.ids.integer(token * p.top_k + slot + i) : -1;
 #pragma unroll
             for (const i64 id : ids) {
+                is_invalid |= id > p.ranks * p.local_experts;
                 if (id < first || id >= end) continue;
                 goes = true;
                 if (is_rank) atomicAdd(&slots[id - first], 1);
@@ -37,9 +39,11 @@ EW_DEVICE void take_census(const CensusParams& p) {
         found += goes;
     }
     if (found) atomicAdd(&tokens, found);
-    __syncthreads();
+    is_invalid = __syncthreads_or(is_invalid);
 
     if (threadIdx.x == 0) (is_rank ? p.per_rank : p.per_node).set_integer(index, tokens);
     if (!is_rank) return;
-    for (u32 i = threadIdx.x; i < p.local_experts; i += blockDim.x) p.per_expert.set_integer(first + i, slots[i]);
+    for (u32 i = threadIdx.x; i < p.local_experts; i += blockDim.x) {
+        p.per_expert.set_integer(first + i, is_invalid ? kInvalidCount : slots[i]);
+    }
 }
