@@ -53,12 +53,18 @@ def built(tmp_path_factory, target):
 
 @pytest.mark.parametrize("name", ["extension", "expertway"])
 def test_a_binary_built_by_clang_needs_only_the_c_runtime(built, name):
-    assert "clang version" in run("readelf", "--string-dump=.comment", built / name)
+    # The only C code is the command's TLS library.
+    assert name == "extension" or "clang version" in run("readelf", "--string-dump=.comment", built / name)
     needed = re.findall(r"\(NEEDED\).*\[(.*)\]", run("readelf", "--dynamic", built / name))
     assert needed and [library for library in needed if not re.fullmatch(C_RUNTIME, library)] == []
     # What must be found at load time comes from those libraries, which version their symbols, or from Python.
     undefined = re.findall(r"GLOBAL +\w+ +UND (\S+)", run("readelf", "--dyn-syms", "--wide", built / name))
     assert undefined and [symbol for symbol in undefined if not re.match(r"_?Py|\w+@(GLIBC|GCC)_", symbol)] == []
+
+
+def test_the_wheel_builds_no_http_client_and_no_c_code():
+    crates = run("cargo", "tree", "--package=expertway-py", "--edges=normal,build", "--prefix=none", cwd=ROOT).split()
+    assert "expertway-cli" in crates and not {"cc", "hf-hub", "tokio"} & set(crates)
 
 
 @pytest.fixture(scope="module")

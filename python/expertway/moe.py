@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from . import _kernels, _loading, _native, _quantized
+from . import _hub, _kernels, _loading, _native, _quantized
 from ._activation import Activation
 from ._held import HeldWeight
 from ._kernels import FLOATS
@@ -98,6 +98,8 @@ class MoE(nn.Module):
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         ep: ExpertGroup | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
     ) -> MoE:
         """Reads only the tensors of `layer`, counted from 0, from a model's folder or from the Hugging Face hub.
 
@@ -105,7 +107,7 @@ class MoE(nn.Module):
         is on the group's device and reads only this rank's experts, and all ranks call it at once.
 
         Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
-        others, and `group_size` and `zeros` are as there.
+        others, and `group_size` and `zeros` are as there. `revision` and `token` are as in `huggingface_hub`.
         """
         _loading.require_path(folder_or_hub_id)
         if isinstance(layer, bool) or not hasattr(layer, "__index__"):
@@ -120,7 +122,7 @@ class MoE(nn.Module):
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
-        stored = _native.StoredLayer(os.path.expanduser(folder_or_hub_id), operator.index(layer))
+        stored = _hub.open_layer(folder_or_hub_id, operator.index(layer), revision=revision, token=token)
         if dtype is None:
             dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
         shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}

@@ -23,6 +23,7 @@ use std::{
 };
 
 use clap::{Parser, Subcommand};
+use expertway::HubOptions;
 use serde::Serialize;
 
 pub use crate::doctor::DeepEp;
@@ -58,11 +59,15 @@ enum Command {
 ///
 /// Returns the exit status: 0 for success, 1 for a failure or a wrong result, 2 for bad usage.
 pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    main_with(args, None)
+    main_with(args, None, HubOptions::new())
 }
 
-/// Like [`main`], for a Python process, which can tell `doctor` about its `deep_ep`.
-pub fn main_with(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, deep_ep: Option<DeepEp>) -> u8 {
+/// Like [`main`], for a Python process, which can tell `doctor` about its `deep_ep` and has its own way to the hub.
+pub fn main_with(
+    args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+    deep_ep: Option<DeepEp>,
+    hub: HubOptions,
+) -> u8 {
     let Arguments { command, json } = match Arguments::try_parse_from(args) {
         Ok(arguments) => arguments,
         Err(usage) => {
@@ -72,7 +77,7 @@ pub fn main_with(args: impl IntoIterator<Item = impl Into<OsString> + Clone>, de
     };
     let output = Output { json };
     let outcome = match command {
-        Command::Run(arguments) => run::main(&arguments, output),
+        Command::Run(arguments) => run::main(&arguments, hub, output),
         Command::Bench(arguments) => bench::main(&arguments, output),
         Command::Doctor => doctor::main(deep_ep.as_ref(), output),
         Command::Check(arguments) => check::main(&arguments, output),

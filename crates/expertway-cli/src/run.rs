@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use expertway::{DType, ExpertGroup, LowBit, Part, StoredLayer, bf16, internal::packed::packing_format};
+use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16, internal::packed::packing_format};
 use serde_json::json;
 
 use crate::{
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Which of the model's layers, counted from 0
     #[arg(long, value_name = "N", requires = "model")]
     layer: Option<usize>,
+    /// The model's branch, tag or commit on the hub [default: main]
+    #[arg(long, requires = "model")]
+    revision: Option<String>,
     /// Quantise the model's experts while loading them: int4, fp6, fp6_e3m2, fp6_e2m3 or mxfp4
     #[arg(long, value_name = "FORMAT", requires = "model", value_parser = low_bit)]
     quantize: Option<LowBit>,
@@ -155,14 +158,15 @@ fn upload_banks<'m>(machine: &'m Machine, group: Option<&ExpertGroup>, layer: &L
         .collect()
 }
 
-pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
+pub fn main(arguments: &Arguments, hub: HubOptions, output: Output) -> Result<()> {
     let ranks = Ranks::open(arguments.device, arguments.ranks.unwrap_or(1))?;
     let machine = &ranks.machines[0];
     let (built_in, default_tokens) =
         if machine.cuda.is_some() { (models::QWEN3, 1024) } else { (models::GRANITE, 128) };
     let (name, layer) = match arguments.model.as_ref().zip(arguments.layer) {
         Some((model, n)) => {
-            let stored = StoredLayer::open(model, n)?;
+            let hub = arguments.revision.iter().fold(hub, HubOptions::revision);
+            let stored = StoredLayer::open_with(model, n, &hub)?;
             let held = held_as(&stored, arguments.quantize)?;
             (format!("{}, layer {n}{held}", model.display()), Layer::read(&stored, arguments.quantize)?)
         }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::{
-    Part, Score,
+    HubOptions, Part, Score,
     internal::{
         checkpoint::{self, activation_settings, named_parts, read_packed_part, read_part},
         packed::{PackingFields, packing_fields},
@@ -12,7 +12,7 @@ use expertway::{
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    exception,
+    exception, hub,
     packed::packing,
     view::{Place, View},
 };
@@ -23,8 +23,22 @@ pub struct StoredLayer(expertway::StoredLayer);
 #[pymethods]
 impl StoredLayer {
     #[new]
-    fn open(py: Python<'_>, folder_or_hub_id: PathBuf, layer: usize) -> PyResult<Self> {
-        py.detach(|| expertway::StoredLayer::open(folder_or_hub_id, layer)).map(Self).map_err(exception)
+    fn open(
+        py: Python<'_>,
+        folder_or_hub_id: PathBuf,
+        layer: usize,
+        revision: Option<String>,
+        token: Py<PyAny>,
+    ) -> PyResult<Self> {
+        let options = revision.into_iter().fold(hub::options(token), HubOptions::revision);
+        hub::detached(py, || expertway::StoredLayer::open_with(folder_or_hub_id, layer, &options))?
+            .map(Self)
+            .map_err(exception)
+    }
+
+    #[getter]
+    fn commit(&self) -> Option<&str> {
+        self.0.commit()
     }
 
     #[getter]
@@ -107,12 +121,12 @@ fn interruptible(
     read: impl FnOnce(&mut dyn FnMut() -> bool) -> expertway::Result<()> + Send,
 ) -> PyResult<()> {
     let mut signals = Ok(());
-    let outcome = py.detach(|| {
+    let outcome = hub::detached(py, || {
         read(&mut || {
             signals = Python::attach(|py| py.check_signals());
             signals.is_ok()
         })
-    });
+    })?;
     signals.and(outcome.map_err(exception))
 }
 

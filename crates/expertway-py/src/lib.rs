@@ -6,6 +6,7 @@ mod cast;
 mod checkpoint;
 mod extras;
 mod group;
+mod hub;
 mod network;
 mod packed;
 mod products;
@@ -47,10 +48,11 @@ fn cpu_isa() -> &'static str {
 /// Runs the `expertway` command, and returns its exit status.
 #[pyfunction]
 #[pyo3(name = "main", signature = (args, deep_ep = None))]
-fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool, Option<OsString>)>) -> u8 {
+fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool, Option<OsString>)>) -> PyResult<u8> {
     let deep_ep =
         deep_ep.map(|(installed, ours, other)| expertway_cli::DeepEp { installed, ours, other: other.map(Into::into) });
-    py.detach(|| expertway_cli::main_with(args, deep_ep))
+    let hub = hub::options(py.None());
+    hub::detached(py, || expertway_cli::main_with(args, deep_ep, hub))
 }
 
 #[pymodule]

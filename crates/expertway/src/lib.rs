@@ -26,7 +26,7 @@ mod weight;
 
 pub use activation::Activation;
 pub use cast::public::*;
-pub use checkpoint::{LayerConfig, Part, StoredLayer};
+pub use checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
 pub use device::{Backend, Device};
 pub use error::{Error, Result};
 pub use exchange::{
@@ -86,7 +86,7 @@ pub mod internal {
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
         pub use crate::checkpoint::{
-            StoredModel, activation_settings, named_parts, plain_config, read_packed_part, read_part,
+            Answer, Client, StoredModel, activation_settings, named_parts, plain_config, read_packed_part, read_part,
         };
     }
 

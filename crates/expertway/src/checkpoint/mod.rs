@@ -1,20 +1,21 @@
 //! One MoE layer of a model in the Hugging Face format.
 //!
-//! `source` reaches files (through `hub` when they are remote), `shards` finds tensors in them, `config` reads what the
-//! layer computes and `method` how it is quantised. `parts` matches tensors to their roles, `scales` and `low_bit` do so
-//! for those of FP8 and 4-bit weights, and `convert` brings them to one layout. `model` finds the low-bit weights
-//! of a whole model.
+//! `source` reaches files, `shards` finds tensors in them, `config` reads what the layer computes and `method` how it
+//! is quantised. `parts` matches tensors to their roles, `scales` and `low_bit` do so for those of FP8 and 4-bit
+//! weights, and `convert` brings them to one layout. `model` finds the low-bit weights of a whole model.
+//!
+//! For a model on the hub, `hub` chooses the commit, `prefetch` says which bytes a read needs, and `remote` fetches them.
 
 mod config;
 mod convert;
-#[cfg(feature = "hub")]
-mod download;
 mod hub;
 mod low_bit;
 mod method;
 mod model;
 mod parts;
+mod prefetch;
 mod progress;
+mod remote;
 mod scales;
 mod shards;
 mod source;
@@ -33,13 +34,16 @@ use half::{bf16, f16};
 
 pub use self::{
     config::{LayerConfig, activation_settings, plain_config},
+    hub::{Answer, Client, HubOptions},
     model::StoredModel,
     parts::Part,
 };
 use self::{
+    hub::Repository,
     low_bit::Coded,
     method::Method,
     parts::{Piece, Stored},
+    prefetch::Reading,
     progress::Progress,
     shards::Shards,
     source::Source,
@@ -81,7 +85,12 @@ pub struct StoredLayer {
 impl StoredLayer {
     /// Opens layer number `layer` of the model in a folder, or else of the hub's model with that id. Reads no weights.
     pub fn open(folder_or_hub_id: impl AsRef<Path>, layer: usize) -> Result<Self> {
-        open_model(folder_or_hub_id.as_ref(), |mut source| {
+        Self::open_with(folder_or_hub_id, layer, &HubOptions::new())
+    }
+
+    /// As [`open`](Self::open), with a revision or a token for the hub.
+    pub fn open_with(folder_or_hub_id: impl AsRef<Path>, layer: usize, options: &HubOptions) -> Result<Self> {
+        open_model_with(folder_or_hub_id.as_ref(), options, |mut source| {
             let json = source.config()?;
             let (family, config) = config::parse(&json)?;
             let shards = Shards::open(&source)?;
@@ -89,8 +98,17 @@ impl StoredLayer {
             if matches!(method, Some(Method::Saved)) {
                 refuse!("it was saved by expertway.transformers, which alone reads it; use the model it came from");
             }
-            Ok(Self { parts: parts::assign(shards.moe_block(layer)?, family, &config, method)?, config })
+            let block = shards.moe_block(layer)?;
+            if let Some(download) = source.repository().and_then(|repository| repository.download()) {
+                prefetch::list_tensors(download, &block);
+            }
+            Ok(Self { parts: parts::assign(block, family, &config, method)?, config })
         })
+    }
+
+    /// For a model on the hub, the commit that all of the layer's files come from.
+    pub fn commit(&self) -> Option<&str> {
+        Some(&self.repository()?.commit)
     }
 
     /// What the layer computes.
@@ -164,6 +182,10 @@ impl StoredLayer {
             .map_err(|why| Error::Checkpoint(format!("cannot quantise expert {expert} of `{}`: {why}", part.name())))
     }
 
+    fn repository(&self) -> Option<&Repository> {
+        self.parts[&Part::Down].pieces[0].tensor.file.repository.as_deref()
+    }
+
     fn stored(&self, part: Part) -> Result<&Stored> {
         self.parts.get(&part).ok_or_else(|| {
             let present: Vec<_> = self.parts.keys().collect();
@@ -174,7 +196,11 @@ impl StoredLayer {
 
 /// Runs `open` on the model's files, and names the model in its errors.
 fn open_model<T>(model: &Path, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
-    Source::new(model).and_then(open).map_err(|error| match error {
+    open_model_with(model, &HubOptions::new(), open)
+}
+
+fn open_model_with<T>(model: &Path, options: &HubOptions, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
+    Source::new(model, options).and_then(open).map_err(|error| match error {
         Error::Checkpoint(why) => Error::Checkpoint(format!("cannot load {}: {why}", model.display())),
         other => other,
     })
@@ -201,7 +227,7 @@ pub fn read_part(
     let (count, out) = host_slice(out, &[FLOATS, fp8.as_slice()].concat(), first, whole)?;
     let step: usize = whole[1..].iter().product();
     let wanted = first * step..(first + count) * step;
-    let progress = Progress::new(part.name(), out.len());
+    let reading = Reading { parts: &layer.parts, part, experts: first..first + count, bytes: out.len() };
 
     let mut jobs = Vec::new();
     let (mut start, mut rest) = (0, out);
@@ -210,14 +236,14 @@ pub fn read_part(
         let overlap = wanted.start.clamp(start, end) - start..wanted.end.clamp(start, end) - start;
         if !overlap.is_empty() {
             let (head, tail) = rest.split_at_mut(overlap.len() * dtype.bytes());
-            jobs.push(((piece, overlap), Mutex::new(head)));
+            jobs.push(Job { pieces: slice::from_ref(piece), what: overlap, out: Mutex::new(head) });
             rest = tail;
         }
         start = end;
     }
-    let read =
-        |(piece, overlap): &(&Piece, Range<usize>), out: &mut [u8]| convert::read(piece, overlap.clone(), dtype, out);
-    run_jobs(part, &jobs, cores(), &progress, go_on, read)
+    run_jobs(layer, &reading, &jobs, cores(), go_on, |job, out| {
+        convert::read(&job.pieces[0], job.what.clone(), dtype, out)
+    })
 }
 
 /// As [`read_part`], for [`StoredLayer::read_packed`].
@@ -236,19 +262,18 @@ pub fn read_packed_part(
         stored.packing.is_none_or(|own| own == packing),
         "`packing` is {packing:?}, but {part:?} is low-bit already, and is never requantised; pass its own packing"
     );
-    let (_, out) = host_slice(out, &[DType::U8], first, &[shape[0], packing.bytes()])?;
-    let progress = Progress::new(part.name(), out.len());
-    let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes()).map(Mutex::new)).collect();
-    let pieces = |expert| stored.pieces.chunks(stored.pieces.len() / shape[0]).nth(expert).unwrap_or_default();
+    let (count, out) = host_slice(out, &[DType::U8], first, &[shape[0], packing.bytes()])?;
+    let reading = Reading { parts: &layer.parts, part, experts: first..first + count, bytes: out.len() };
+    let job = |(expert, out)| Job { pieces: stored.pieces_of(expert..expert + 1), what: expert, out: Mutex::new(out) };
+    let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes())).map(job).collect();
     if stored.packing.is_some() {
-        let pack = |&expert: &usize, out: &mut [u8]| Coded::pack(pieces(expert), packing, out);
-        return run_jobs(part, &jobs, cores(), &progress, go_on, pack);
+        return run_jobs(layer, &reading, &jobs, cores(), go_on, |job, out| Coded::pack(job.pieces, packing, out));
     }
     // The quantiser has threads of its own.
-    run_jobs(part, &jobs, 1, &progress, go_on, |&expert, out| match packing.scale_dtype {
-        DType::BF16 => layer.quantize::<bf16>(part, expert, packing, out),
-        DType::F16 => layer.quantize::<f16>(part, expert, packing, out),
-        _ => layer.quantize::<f32>(part, expert, packing, out),
+    run_jobs(layer, &reading, &jobs, 1, go_on, |job, out| match packing.scale_dtype {
+        DType::BF16 => layer.quantize::<bf16>(part, job.what, packing, out),
+        DType::F16 => layer.quantize::<f16>(part, job.what, packing, out),
+        _ => layer.quantize::<f32>(part, job.what, packing, out),
     })
 }
 
@@ -279,25 +304,43 @@ fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
 }
 
-/// Fills each job's bytes, for `at_once` jobs at a time.
-fn run_jobs<J: Sync>(
-    part: Part,
-    jobs: &[(J, Mutex<&mut [u8]>)],
+/// Bytes of a result, and the pieces that they are made from.
+struct Job<'a, T> {
+    pieces: &'a [Piece],
+    what: T,
+    out: Mutex<&'a mut [u8]>,
+}
+
+/// Fills each job's bytes, for `at_once` jobs at a time. What they need from the hub is fetched on the calling thread.
+fn run_jobs<T: Sync>(
+    layer: &StoredLayer,
+    reading: &Reading<'_>,
+    mut jobs: &[Job<'_, T>],
     at_once: usize,
-    progress: &Progress,
     go_on: &mut dyn FnMut() -> bool,
-    fill: impl Fn(&J, &mut [u8]) -> Result<()> + Sync,
+    fill: impl Fn(&Job<'_, T>, &mut [u8]) -> Result<()> + Sync,
 ) -> Result<()> {
-    for batch in jobs.chunks(at_once) {
-        if !go_on() {
-            refuse!("reading `{}` was interrupted", part.name());
+    let progress = Progress::new(reading.part.name(), reading.bytes);
+    let run = |jobs: &[Job<'_, T>], go_on: &mut dyn FnMut() -> bool| {
+        for batch in jobs.chunks(at_once) {
+            if !go_on() {
+                refuse!("reading `{}` was interrupted", reading.part.name());
+            }
+            // Not rayon's global pool: a forked child would wait for ever on its parent's threads.
+            let outcomes = parallel_map(batch, |job| {
+                let mut out = job.out.lock().unwrap_or_else(PoisonError::into_inner);
+                fill(job, &mut out).map(|()| progress.advance(out.len()))
+            });
+            outcomes.into_iter().collect::<Result<()>>()?;
         }
-        // Not rayon's global pool: a forked child would wait for ever on its parent's threads.
-        let outcomes = parallel_map(batch, |(job, out)| {
-            let mut out = out.lock().unwrap_or_else(PoisonError::into_inner);
-            fill(job, &mut out).map(|()| progress.advance(out.len()))
-        });
-        outcomes.into_iter().collect::<Result<()>>()?;
+        Ok(())
+    };
+    let Some(download) = layer.repository().and_then(Repository::download) else { return run(jobs, go_on) };
+    while !jobs.is_empty() {
+        let fetched = prefetch::fetch(download, reading, jobs.iter().map(|job| job.pieces), go_on)?;
+        let (batch, rest) = jobs.split_at(fetched.jobs);
+        run(batch, go_on)?;
+        jobs = rest;
     }
     Ok(())
 }

@@ -5,45 +5,58 @@ use std::{
     io::ErrorKind,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use serde_json::{Map, Value};
 
-#[cfg(feature = "hub")]
-use super::download::RemoteFile;
-use super::{hub::Repository, refuse, zeroed};
-use crate::error::{Error, Result};
+pub(super) use super::hub::CONFIG;
+use super::{
+    hub::{HubOptions, Repository, absent, is_id},
+    refuse,
+    remote::Download,
+    zeroed,
+};
+use crate::error::{Error, Result, require};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
 pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;
-pub(super) const CONFIG: &str = "config.json";
 
 pub(super) enum Source {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Arc<Repository>),
 }
 
 impl Source {
-    pub fn new(model: &Path) -> Result<Self> {
+    pub fn new(model: &Path, options: &HubOptions) -> Result<Self> {
         match fs::metadata(model) {
-            Ok(found) if found.is_dir() => Ok(Self::Folder(model.to_owned())),
+            Ok(found) if found.is_dir() => {
+                require!(
+                    options.revision.is_none(),
+                    "`revision` is {:?}, but {} is a folder, which has no revisions; leave it out",
+                    options.revision.as_deref().unwrap_or_default(),
+                    model.display()
+                );
+                Ok(Self::Folder(model.to_owned()))
+            }
             Ok(_) => refuse!("it is a file; pass the folder that holds config.json and the safetensors files"),
             Err(error) if error.kind() != ErrorKind::NotFound => refuse!("{error}"),
-            Err(_) => match model.to_str().and_then(Repository::new) {
-                Some(repository) => Ok(Self::Hub(repository)),
+            Err(_) => match model.to_str().filter(|text| is_id(text)) {
+                Some(id) => Ok(Self::Hub(Arc::new(Repository::open(id, options)?))),
                 None => refuse!("there is no such folder, and a hub id has the form owner/name"),
             },
         }
     }
 
-    /// Reads `config.json`. On the hub, later files then come from the same commit.
     pub fn config(&mut self) -> Result<Map<String, Value>> {
-        let file = self.open_first(&[CONFIG])?;
-        #[cfg(feature = "hub")]
-        if let (Self::Hub(repository), Content::Remote(remote)) = (self, &file.content) {
-            repository.pin(remote.commit());
+        self.open_first(&[CONFIG])?.json()
+    }
+
+    pub fn repository(&self) -> Option<&Arc<Repository>> {
+        match self {
+            Self::Folder(_) => None,
+            Self::Hub(repository) => Some(repository),
         }
-        file.json()
     }
 
     /// Opens the file called `name`, if there is one that needs no download.
@@ -52,7 +65,8 @@ impl Source {
             Self::Folder(folder) => Some(folder.clone()),
             Self::Hub(repository) => repository.cached_snapshot(),
         };
-        folder.map_or(Ok(None), |folder| File::local(&folder, name))
+        let file = folder.map_or(Ok(None), |folder| File::local(&folder, name))?;
+        Ok(file.map(|file| File { repository: self.repository().cloned(), ..file }))
     }
 
     /// Opens the first of `names` that exists, preferring any that needs no download.
@@ -62,10 +76,14 @@ impl Source {
                 return Ok(Some(file));
             }
         }
-        match self {
-            Self::Folder(_) => Ok(None),
-            Self::Hub(repository) => repository.download_first(names),
-        }
+        let Some(repository) = self.repository() else { return Ok(None) };
+        let found = repository.find_first(names)?;
+        Ok(found.map(|(name, bytes, download)| File {
+            name: name.to_owned(),
+            bytes,
+            repository: Some(repository.clone()),
+            content: Content::Remote(download),
+        }))
     }
 
     /// As [`find_first`](Self::find_first), for files of which there must be one.
@@ -74,11 +92,7 @@ impl Source {
         match (self.find_first(names)?, self) {
             (Some(file), _) => Ok(file),
             (None, Self::Folder(_)) => refuse!("the folder has no {wanted}"),
-            (None, Self::Hub(_)) => {
-                refuse!(
-                    "there is no such folder, the Hugging Face cache has no {wanted} for it, and neither has the hub"
-                )
-            }
+            (None, Self::Hub(_)) => refuse!("{}, and neither has the hub", absent(&wanted)),
         }
     }
 }
@@ -87,13 +101,14 @@ impl Source {
 pub(super) struct File {
     pub name: String,
     pub bytes: u64,
-    pub content: Content,
+    /// Present if the file belongs to a model on the hub, even if it is in the cache.
+    pub repository: Option<Arc<Repository>>,
+    content: Content,
 }
 
-pub(super) enum Content {
+enum Content {
     Local(fs::File),
-    #[cfg(feature = "hub")]
-    Remote(RemoteFile),
+    Remote(Arc<Download>),
 }
 
 impl File {
@@ -106,9 +121,15 @@ impl File {
             found => found.and_then(|found| Ok((found.len(), fs::File::open(&path)?))),
         };
         match opened {
-            Ok((bytes, file)) => Ok(Some(Self { name: name.to_owned(), bytes, content: Content::Local(file) })),
+            Ok((bytes, file)) => {
+                Ok(Some(Self { name: name.to_owned(), bytes, repository: None, content: Content::Local(file) }))
+            }
             Err(error) => refuse!("cannot open {name}: {error}"),
         }
+    }
+
+    pub fn is_remote(&self) -> bool {
+        matches!(self.content, Content::Remote(_))
     }
 
     pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
@@ -117,8 +138,7 @@ impl File {
                 ErrorKind::UnexpectedEof => "it was cut short after it was opened".to_owned(),
                 _ => error.to_string(),
             }),
-            #[cfg(feature = "hub")]
-            Content::Remote(file) => file.read_at(offset, out),
+            Content::Remote(download) => download.read_at(&self.name, offset, out),
         };
         outcome.map_err(|why| Error::Checkpoint(format!("cannot read {}: {why}", self.name)))
     }

@@ -1,0 +1,116 @@
+//! Says which bytes of the hub's files a read needs, so that they are fetched together and not tensor by tensor.
+//!
+//! Bytes that this leaves out are still read correctly, with a request of their own.
+
+use std::{collections::BTreeMap, mem, ops::Range};
+
+use super::{
+    parts::{Content, Part, Piece, Stored},
+    refuse,
+    remote::{BATCH_BYTES, Download, Span, Spans},
+    shards::Block,
+};
+use crate::error::Result;
+
+/// The parts of which a rank reads only its own experts. Their scales come with them.
+const ROUTED: [Part; 2] = [Part::GateUp, Part::Down];
+/// How the name of a weight's values ends. What is left of it starts the names of its scales, zeros and groups.
+const VALUES: [&str; 4] = ["qweight", "weight_packed", "weight", "_blocks"];
+
+/// A read of some experts, or rows, of one part.
+pub(super) struct Reading<'a> {
+    pub parts: &'a BTreeMap<Part, Stored>,
+    pub part: Part,
+    pub experts: Range<usize>,
+    /// The size of the result.
+    pub bytes: usize,
+}
+
+/// Holds the bytes of some jobs until it is dropped.
+pub(super) struct Fetched<'a> {
+    pub jobs: usize,
+    download: &'a Download,
+    spans: Spans,
+}
+
+impl Drop for Fetched<'_> {
+    fn drop(&mut self) {
+        self.download.release(mem::take(&mut self.spans));
+    }
+}
+
+impl Stored {
+    /// The pieces of a range of experts, in a part that is a stack of matrices.
+    pub fn pieces_of(&self, experts: Range<usize>) -> &[Piece] {
+        let each = self.pieces.len() / self.shape[0];
+        &self.pieces[experts.start * each..experts.end * each]
+    }
+}
+
+/// Tells `download` where the tensors of `block` lie that are not on disk.
+pub(super) fn list_tensors(download: &Download, block: &Block) {
+    let tensors = block.values().filter(|tensor| tensor.file.is_remote()).map(|tensor| {
+        let bytes = tensor.shape.iter().product::<usize>() * tensor.dtype.bytes();
+        let span = Span { file: tensor.file.name.clone(), start: tensor.offset, end: tensor.offset + bytes as u64 };
+        (tensor.name.clone(), (span, tensor.shape.first().copied().unwrap_or(1)))
+    });
+    download.tensors.get_or_init(|| tensors.collect());
+}
+
+/// Fetches what the first few of `jobs` read.
+pub(super) fn fetch<'a, 'p>(
+    download: &'a Download,
+    reading: &Reading<'_>,
+    jobs: impl Iterator<Item = &'p [Piece]>,
+    go_on: &mut dyn FnMut() -> bool,
+) -> Result<Fetched<'a>> {
+    let (mut now, mut bytes, mut count) = (Spans::new(), 0, 0);
+    for pieces in jobs {
+        for span in pieces.iter().flat_map(|piece| spans(download, piece)) {
+            bytes += if now.contains(&span) { 0 } else { span.bytes() };
+            now.insert(span);
+        }
+        count += 1;
+        if bytes >= BATCH_BYTES {
+            break;
+        }
+    }
+    // Files in alphabetical order have each expert's down between the gates and ups, at half their size.
+    let room = BATCH_BYTES + reading.bytes as u64 / 2;
+    if let Err(why) = download.fetch(&now, || later(download, reading), room, go_on) {
+        refuse!("cannot download `{}`: {why}", reading.part.name());
+    }
+    Ok(Fetched { jobs: count, download, spans: now })
+}
+
+/// All that a load which makes this read needs. Of the routed experts, that is only those that it reads.
+fn later(download: &Download, reading: &Reading<'_>) -> Spans {
+    let pieces = reading.parts.iter().flat_map(|(part, stored)| match ROUTED.contains(part) {
+        true if ROUTED.contains(&reading.part) => stored.pieces_of(reading.experts.clone()),
+        true => &[],
+        false => &stored.pieces,
+    });
+    let weights = pieces.filter(|piece| !matches!(piece.content, Content::ScalesOnly { .. }));
+    weights.flat_map(|piece| spans(download, piece)).collect()
+}
+
+/// The piece's share of its own tensor, and of those that go with it.
+fn spans(download: &Download, piece: &Piece) -> Vec<Span> {
+    let (own, Some(tensors)) = (&piece.tensor, download.tensors.get()) else { return Vec::new() };
+    let stem = VALUES.iter().find_map(|end| own.name.strip_suffix(end)).unwrap_or(&own.name);
+    let family = tensors.range(stem.to_owned()..).take_while(|(name, _)| name.starts_with(stem));
+    let read = family.filter(|(name, _)| match **name == own.name {
+        true => !matches!(piece.content, Content::ScalesOnly { .. }),
+        // The bias of stacked experts is a part of its own.
+        false => !name.ends_with("_proj_bias"),
+    });
+    let shares = read.map(|(_, (whole, count))| {
+        if own.shape.len() < 3 || *count != own.shape[0] {
+            return whole.clone();
+        }
+        let bytes = whole.bytes() / *count as u64;
+        let start = whole.start + piece.index as u64 * bytes;
+        Span { file: whole.file.clone(), start, end: start + bytes }
+    });
+    shares.filter(|span| span.bytes() > 0).collect()
+}
