@@ -33,6 +33,8 @@ class Hub:
         # Gives a status and headers to answer a request with, or None.
         self.refuse = lambda request: None
         self.sends_whole, self.breaks_off_after, self.shift = (), None, 0
+        # `snapshot_download` needs this of any port of the hub's host. The real hub's storage does not do it.
+        self.storage_names_commit = True
 
 
 class Quiet(BaseHTTPRequestHandler):
@@ -68,7 +70,10 @@ class Files(Quiet):
             return self.answer(404, {"X-Error-Code": "RevisionNotFound"})
         if name:
             return self.file(commit, name, is_hub=kind != "storage")
-        files = [{"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"} for f in (hub.root / commit).iterdir()]
+        files = [
+            {"type": "file", "path": f.name, "size": f.stat().st_size, "oid": "0"}
+            for f in (hub.root / commit).iterdir()
+        ]
         if kind == "paths-info":
             asked = json.loads(body) if body.startswith("{") else parse_qs(body)
             files = [file for file in files if file["path"] in asked["paths"]]
@@ -78,7 +83,7 @@ class Files(Quiet):
 
     def file(self, commit, name, is_hub):
         hub, path = self.server.hub, self.server.hub.root / commit / name
-        headers = {"X-Repo-Commit": commit} if is_hub else {}
+        headers = {"X-Repo-Commit": commit} if is_hub or hub.storage_names_commit else {}
         if not path.exists():
             return self.answer(404, headers | {"X-Error-Code": "EntryNotFound"})
         size, tag = path.stat().st_size, f'"{hashlib.sha1(bytes(path)).hexdigest()}"'

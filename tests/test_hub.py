@@ -87,14 +87,18 @@ def write_model(folder, experts=4, layers=1):
 def way(request):
     """`write(folder)` makes a checkpoint, and `load(revision=)` loads it from the hub or raises an `ew.Error`."""
 
-    def run(**options):
+    def run(model="owner/model", **options):
+        """Gives the line with the layer's error, and does not wait for its timing."""
         program = [BINARY] if request.param == "binary" else [sys.executable, "-m", "expertway"]
-        arguments = ["run", "--model=owner/model", "--layer=1", "--device=cpu", "--tokens=1"]
+        arguments = ["run", f"--model={model}", "--layer=1", "--device=cpu", "--tokens=1"]
         arguments += [f"--{name}={value}" for name, value in options.items()]
-        done = subprocess.run([*program, *arguments], capture_output=True, text=True, timeout=100)
-        assert done.returncode in (0, 1) and "Traceback" not in done.stderr, done.stderr
-        if done.returncode:
-            raise ew.Error(done.stderr)
+        with subprocess.Popen([*program, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as ran:
+            if line := next((line for line in ran.stdout if "matches float64" in line), None):
+                ran.kill()
+                return line
+            printed = ran.stderr.read()
+        assert ran.returncode == 1 and "Traceback" not in printed, printed
+        raise ew.Error(printed)
 
     if request.param == "binary" and not BINARY.exists():
         pytest.skip("needs `cargo build --package expertway-cli`")
@@ -104,6 +108,13 @@ def way(request):
         return SimpleNamespace(name="model", write=write_model, load=lambda **o: from_pretrained("owner/model", **o))
     loader = load if request.param == "layer" else run
     return SimpleNamespace(name=request.param, write=lambda folder: write(folder, sharded=True), load=loader)
+
+
+def assert_loads_layer_1(way, hub):
+    if way.name == "layer":
+        assert_holds_layer_1(way.load())
+    else:
+        assert way.load() == way.load(model=hub.folder)
 
 
 def tokens_sent(hub):
@@ -286,7 +297,9 @@ def test_thousands_of_tensors_take_few_requests(hub, way, kimi):
     loaded = way.load()
     assert downloads(hub) <= 16 and sum(request.server == "hub" for request in hub.requests) <= 40
     if way.name == "layer":
-        torch.testing.assert_close(loaded.state_dict(), ew.MoE.from_pretrained(kimi[0], layer=1).state_dict(), rtol=0, atol=0)
+        torch.testing.assert_close(
+            loaded.state_dict(), ew.MoE.from_pretrained(kimi[0], layer=1).state_dict(), rtol=0, atol=0
+        )
 
 
 def test_a_rank_fetches_only_its_own_experts(hub, kimi):
@@ -297,7 +310,9 @@ def test_a_rank_fetches_only_its_own_experts(hub, kimi):
     assert (remote.commit, local.commit) == (COMMIT, None)
     hub.sent.clear()
     for name in ("gate_up", "down"):
-        got, want = (_loading.read(stored, name, own, stored.packings[name], torch.float16) for stored in (remote, local))
+        got, want = (
+            _loading.read(stored, name, own, stored.packings[name], torch.float16) for stored in (remote, local)
+        )
         assert torch.equal(got.dequantize(), want.dequantize())
     needed = sum(tensor.nbytes for name, tensor in kimi[1].items() if any(f".experts.{e}." in name for e in own))
     assert sum(hub.sent) == needed and len(hub.sent) <= 48
@@ -312,7 +327,9 @@ def test_a_rank_fetches_only_its_share_of_stacked_experts(hub):
     got = torch.empty(want.shape)
     stored.read("down", 1, _kernels._view("down", got, -1))
     assert torch.equal(got, want)
-    assert hub.sent and sorted(hub.sent) == [tensors[f"{BLOCK}experts.down_proj_{end}"][1:3].nbytes for end in ("scales", "blocks")]
+    assert hub.sent and sorted(hub.sent) == [
+        tensors[f"{BLOCK}experts.down_proj_{end}"][1:3].nbytes for end in ("scales", "blocks")
+    ]
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -360,8 +377,7 @@ def test_cached_files_are_used_and_only_the_rest_are_fetched(hub, way, setting, 
     shutil.copytree(snapshot, hub.folder)
     hub.refs["main"] = NEXT_COMMIT
     (snapshot / "b.safetensors").unlink()
-    if layer := way.load():
-        assert_holds_layer_1(layer)
+    assert_loads_layer_1(way, hub)
     assert {request.path for request in hub.requests if request.server == "storage"} == {
         f"/{place}/{COMMIT}/b.safetensors" for place in ("moved", "storage")
     }
@@ -380,10 +396,14 @@ def test_cached_files_are_used_and_only_the_rest_are_fetched(hub, way, setting, 
 @pytest.mark.parametrize("fault", ["refuse", "breaks_off_after", "sends_whole"])
 def test_a_passing_fault_is_overcome(hub, way, fault):
     way.write(hub.folder)
-    faults = {"refuse": lambda request: (503,) * (len(hub.requests) == 1), "breaks_off_after": 701, "sends_whole": ".json"}
+    faults = {
+        "refuse": lambda request: (503,) * (len(hub.requests) == 1),
+        "breaks_off_after": 701,
+        "sends_whole": ".json",
+    }
     setattr(hub, fault, faults[fault])
-    if layer := way.load():
-        assert_holds_layer_1(layer)
+    hub.storage_names_commit = False
+    assert_loads_layer_1(way, hub)
     assert sum(hub.sent) <= layer_bytes(make_tensors()) + header_bytes(hub.folder)
 
 

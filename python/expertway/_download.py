@@ -1,6 +1,6 @@
 """Downloads from the Hugging Face hub with `huggingface_hub`: byte ranges for one layer, or a model's whole files.
 
-Errors quote no URL and nothing that a server sent, since either may hold a secret.
+The errors of requests quote no URL and nothing that a server sent, since either may hold a secret.
 """
 
 from __future__ import annotations

@@ -204,6 +204,41 @@ mod tests {
         assert_eq!(runs(&apart, &[[MIB, 66 * MIB]], u64::MAX), apart);
     }
 
+    /// Each MiB of its file holds its own number. A download of more than 40 MiB breaks off there.
+    struct Numbered;
+
+    impl Client for Numbered {
+        fn commit(&self, _: &str, _: &str) -> Answer<Option<String>> {
+            unreachable!()
+        }
+
+        fn size(&self, _: &str, _: &str) -> Answer<Option<u64>> {
+            unreachable!()
+        }
+
+        fn read(&self, _: &str, ranges: &[(&str, Range<u64>)]) -> Answer<Vec<Vec<u8>>> {
+            assert!(ranges.iter().all(|(_, range)| range.end - range.start <= REQUEST_BYTES));
+            let blocks = |range: &Range<u64>| (range.start / MIB..range.end / MIB).take(40);
+            let bytes =
+                |range| blocks(range).map(|number| vec![number as u8; MIB as usize]).collect::<Vec<_>>().concat();
+            Ok(ranges.iter().map(|(_, range)| bytes(range)).collect())
+        }
+    }
+
+    #[test]
+    fn a_span_is_put_together_from_several_requests_and_then_freed() {
+        let (download, now) =
+            (Download::new(Box::new(Numbered), String::new()), spans(&[[MIB, 3 * MIB], [4 * MIB, 70 * MIB]]));
+        download.fetch(&now, Spans::new, 0, &mut || true).unwrap();
+        for number in [2, 5, 41, 65, 69] {
+            let mut pair = [0; 2];
+            download.read_at("a", number * MIB - 1, &mut pair).unwrap();
+            assert_eq!(pair, [number as u8 - 1, number as u8]);
+        }
+        download.release(now);
+        assert!(download.fetched().values().all(Option::is_none));
+    }
+
     #[test]
     fn at_most_a_sixteenth_is_wasted() {
         assert_eq!(runs(&[[0, 8], [10, 42], [45, 77]], &[], u64::MAX), [[0, 42], [45, 77]]);
