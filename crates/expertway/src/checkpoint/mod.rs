@@ -241,7 +241,7 @@ pub fn read_part(
         }
         start = end;
     }
-    run_jobs(layer, &reading, &jobs, cores(), go_on, |job, out| {
+    run_jobs(layer, &reading, jobs, cores(), go_on, |job, out| {
         convert::read(&job.pieces[0], job.what.clone(), dtype, out)
     })
 }
@@ -267,10 +267,10 @@ pub fn read_packed_part(
     let job = |(expert, out)| Job { pieces: stored.pieces_of(expert..expert + 1), what: expert, out: Mutex::new(out) };
     let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes())).map(job).collect();
     if stored.packing.is_some() {
-        return run_jobs(layer, &reading, &jobs, cores(), go_on, |job, out| Coded::pack(job.pieces, packing, out));
+        return run_jobs(layer, &reading, jobs, cores(), go_on, |job, out| Coded::pack(job.pieces, packing, out));
     }
     // The quantiser has threads of its own.
-    run_jobs(layer, &reading, &jobs, 1, go_on, |job, out| match packing.scale_dtype {
+    run_jobs(layer, &reading, jobs, 1, go_on, |job, out| match packing.scale_dtype {
         DType::BF16 => layer.quantize::<bf16>(part, job.what, packing, out),
         DType::F16 => layer.quantize::<f16>(part, job.what, packing, out),
         _ => layer.quantize::<f32>(part, job.what, packing, out),
@@ -315,7 +315,7 @@ struct Job<'a, T> {
 fn run_jobs<T: Sync>(
     layer: &StoredLayer,
     reading: &Reading<'_>,
-    mut jobs: &[Job<'_, T>],
+    mut jobs: Vec<Job<'_, T>>,
     at_once: usize,
     go_on: &mut dyn FnMut() -> bool,
     fill: impl Fn(&Job<'_, T>, &mut [u8]) -> Result<()> + Sync,
@@ -335,12 +335,14 @@ fn run_jobs<T: Sync>(
         }
         Ok(())
     };
-    let Some(download) = layer.repository().and_then(Repository::download) else { return run(jobs, go_on) };
-    while !jobs.is_empty() {
-        let fetched = prefetch::fetch(download, reading, jobs.iter().map(|job| job.pieces), go_on)?;
-        let (batch, rest) = jobs.split_at(fetched.jobs);
-        run(batch, go_on)?;
-        jobs = rest;
+    let Some(download) = layer.repository().and_then(Repository::download) else { return run(&jobs, go_on) };
+    // Files have expert 10 after expert 1, and only neighbours share a request.
+    jobs.sort_by_key(|job| (&job.pieces[0].tensor.file.name, job.pieces[0].tensor.offset));
+    let mut rest = &jobs[..];
+    while !rest.is_empty() {
+        let fetched = prefetch::fetch(download, reading, rest.iter().map(|job| job.pieces), go_on)?;
+        run(&rest[..fetched.jobs], go_on)?;
+        rest = &rest[fetched.jobs..];
     }
     Ok(())
 }
