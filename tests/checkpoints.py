@@ -76,7 +76,9 @@ def write(folder, config=CONFIG, tensors=None, sharded=False):
 
 def decoded_state(layer):
     """The layer's state, with each quantised weight's tensors replaced by the float32 values that they stand for."""
-    saved = {name: entry.to_local() if hasattr(entry, "to_local") else entry for name, entry in layer.state_dict().items()}
+    saved = {
+        name: entry.to_local() if hasattr(entry, "to_local") else entry for name, entry in layer.state_dict().items()
+    }
     state = {name: tensor for name, tensor in saved.items() if "." not in name}
     for name in (name.removesuffix(".header") for name in list(saved) if name.endswith(".header")):
         # That of spread experts counts those of all ranks.

@@ -151,6 +151,15 @@ def an_id_above_the_experts(rank):
                 else:
                     case.dispatch(buffer, topk_idx=ids)
         close(rank, buffer)
+    # Only the layout sees the ids.
+    buffer, case = start(rank), Normal(rank, [9] * rank.count)
+    with pytest.raises(RuntimeError, match="an id must be below the number of experts"):
+        layout = buffer.get_dispatch_layout(
+            case.ids.masked_fill(case.ids == case.ids.max(), case.experts + 1), case.experts
+        )
+        buffer.dispatch(case.x, **dict(zip(case.layout, layout, strict=False)))
+        buffer.runtime.check()
+    close(rank, buffer)
 
 
 def overflows(rank):

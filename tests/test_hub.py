@@ -27,6 +27,7 @@ from checkpoints import BLOCK, CONFIG, assert_holds_layer_1, decoded_state, make
 from expertway import _hub, _kernels, _loading
 from mock_hub import COMMIT, NEXT_COMMIT, Proxy, serve, serve_hub
 from packed_checkpoints import awq, compressed, gptq, int4_module, make_int4, make_mxfp4
+from ranks import on_ranks
 
 pytestmark = pytest.mark.cpu
 BINARY = Path(os.environ.get("CARGO_TARGET_DIR", Path(__file__).parents[1] / "target")) / "debug/expertway"
@@ -205,6 +206,26 @@ def test_a_commit_during_a_load_changes_nothing(hub, way):
     hub.refuse = lambda request: hub.refs.update(main=NEXT_COMMIT) if len(hub.requests) > 1 else None
     way.load()
     assert hub.commits_sent == {COMMIT}
+
+
+def load_in_turn(rank, url, home):
+    constants.ENDPOINT, constants.HF_HUB_CACHE, constants.HF_TOKEN_PATH = url, home, f"{home}/token"
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = url + "/{repo_id}/resolve/{revision}/{filename}"
+    constants.HF_HUB_DISABLE_TELEMETRY = constants.HF_HUB_DISABLE_IMPLICIT_TOKEN = True
+    with rank.group(4, 8, 32, 2) as ep:
+        for turn in range(rank.count):
+            if turn == rank.number:
+                router = load(ep=ep).router
+            torch.distributed.barrier()
+    assert router.any()
+
+
+def test_ranks_load_one_commit_although_another_arrives_between_them(hub, tmp_path):
+    write(hub.folder)
+    write(hub.root / NEXT_COMMIT, tensors={name: torch.zeros_like(tensor) for name, tensor in make_tensors().items()})
+    hub.refuse = lambda request: hub.refs.update(main=NEXT_COMMIT) if len(hub.requests) > 1 else None
+    on_ranks(2, "cpu", load_in_turn, hub.url, str(tmp_path))
+    assert hub.commits_sent == {COMMIT, NEXT_COMMIT}
 
 
 @every_way

@@ -174,7 +174,9 @@ def resume(rank, others):
                 step(optimizer)
                 # Three ranks split their experts differently now.
                 ranks = [None] * member.count
-                dist.all_gather_object(ranks, {name: tensor.detach() for name, tensor in want.items()}, member.process_group)
+                dist.all_gather_object(
+                    ranks, {name: tensor.detach() for name, tensor in want.items()}, member.process_group
+                )
                 for name, got in layer.named_parameters():
                     spread = isinstance(got, ew.ExpertTensor)
                     whole = torch.cat([each[name] for each in ranks]) if spread else want[name]

@@ -59,6 +59,7 @@ class SentCombine:
 
 class Group:
     local_experts: tuple[int, int]
+    name: int
     window_bytes: int
     timeout: float
     nodes: list[list[int]]

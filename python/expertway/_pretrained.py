@@ -10,10 +10,9 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
-from . import _held, _loading, _native
+from . import _download, _held, _loading, _native
 from ._kernels import FLOATS
 from ._quantizer import METHOD, Job, misshapen
 
@@ -83,8 +82,8 @@ def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any
     # Some repositories hold a second copy of the weights, for another library.
     wanted, copies = ["*.json", "*.safetensors"], ["*/*", "consolidated*"]
     try:
-        return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
-    except (OSError, ValueError) as error:
+        return Path(_download.snapshot(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
+    except _native.Error as error:
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
 
 

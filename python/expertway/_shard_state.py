@@ -68,14 +68,19 @@ def _of_ranks(entries: dict[str, Tensor], mesh: DeviceMesh, experts: int) -> dic
             )
     if counts == sharded:
         return entries
-    start, own = sum(count for (count,) in counts[: mesh.get_local_rank()]), _share(mesh.get_local_rank(), ranks, experts)
+    start, own = (
+        sum(count for (count,) in counts[: mesh.get_local_rank()]),
+        _share(mesh.get_local_rank(), ranks, experts),
+    )
     return {key: _moved(entry, start, own, mesh) for key, entry in entries.items()}
 
 
 def _moved(entry: Tensor, start: int, own: range, mesh: DeviceMesh) -> Tensor:
     """The experts `own`, where this rank was given those from `start` on."""
     given = dict(enumerate(_bytes(entry), start))
-    for more in _network.gather_over({expert: data.clone() for expert, data in given.items() if expert not in own}, mesh):
+    for more in _network.gather_over(
+        {expert: data.clone() for expert, data in given.items() if expert not in own}, mesh
+    ):
         given |= more
     return torch.stack([given[expert] for expert in own]).view(entry.dtype).to(entry.device) if own else entry[:0]
 

@@ -302,6 +302,11 @@ class ExpertGroup:
             self._refuse(error)
             raise
 
+    def _agree(self, key: str, value: str) -> str:
+        """The first `value` that any rank has given for `key`. No rank waits for another."""
+        store = _network._store(self._native.name)
+        return value if store is None else store.compare_set(key, "", value).decode()
+
     def _identify(self, weight: Tensor) -> int:
         """The number that ranks compare for the layer of `weight`."""
         number = self._layers.number(weight)

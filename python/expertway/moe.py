@@ -124,7 +124,9 @@ class MoE(nn.Module):
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
-        stored = _hub.open_layer(folder_or_hub_id, operator.index(layer), revision=revision, token=token)
+        stored = _hub.open_layer(
+            folder_or_hub_id, operator.index(layer), revision=revision, token=token, agree=ep._agree if ep else None
+        )
         if dtype is None:
             dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
         shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}

@@ -149,7 +149,10 @@ impl<'m> Worker<'m> {
 
 fn upload_banks<'m>(machine: &'m Machine, group: Option<&ExpertGroup>, layer: &Layer) -> Result<Vec<Bank<Array<'m>>>> {
     let routed = layer.routed.try_map(|stack| match group {
-        Some(group) => machine.upload_stack(&stack.part(group.local_experts())),
+        Some(group) => {
+            require_host_memory(group.local_experts().len() * stack.elements_each() * size_of::<bf16>())?;
+            machine.upload_stack(&stack.part(group.local_experts()))
+        }
         None => machine.upload_stack(stack),
     });
     [routed]

@@ -104,6 +104,11 @@ impl Group {
     }
 
     #[getter]
+    fn name(&self) -> u64 {
+        self.0.name()
+    }
+
+    #[getter]
     fn nodes(&self) -> Vec<Vec<usize>> {
         self.0.nodes().to_vec()
     }

@@ -194,6 +194,12 @@ impl ExpertGroup {
         })
     }
 
+    /// The same on all ranks, and unlike that of any other group.
+    #[doc(hidden)]
+    pub fn name(&self) -> u64 {
+        self.0.name
+    }
+
     #[doc(hidden)]
     pub fn nodes(&self) -> &[Vec<usize>] {
         &self.0.plan.nodes

@@ -2,7 +2,7 @@
 
 use std::{sync::Barrier, thread, time::Duration};
 
-use expertway::{DType, Error, GroupConfig, Result, Sizes, Terms};
+use expertway::{DType, Device, Error, ExpertGroup, Experts, GroupConfig, Result, Sizes, Tensor, TensorMut, Terms};
 
 use crate::{
     case::Case,
@@ -110,6 +110,7 @@ fn calls_that_differ_are_named_on_every_rank(place: Place) {
         (Case { width: 32, ..usual.clone() }, ["rows of 64", "rows of 32"]),
         (Case { top_k: 3, ..usual.clone() }, ["4 slots", "3 slots"]),
         (Case { cast: true, ..usual.clone() }, ["sends bfloat16", "sends float8_e4m3fn"]),
+        (Case { alignment: None, ..usual.clone() }, ["by expert", "by token"]),
         (Case { terms: Terms::Slots, ..usual.clone() }, ["for each rank", "for each slot"]),
     ];
     for (other, phrases) in &others {
@@ -203,4 +204,36 @@ fn survivors_mask_a_late_rank_and_go_on(place: Place) {
             assert_eq!(group.statistics(&rank.device).unwrap().masked, [2]);
         });
     }
+}
+
+/// A layer of two tokens, with one expert on each rank.
+fn run_layer(group: &ExpertGroup, number: u32) -> Result<()> {
+    let (values, ids, mut out) = ([1f32; 128], [0i32, 1], [0f32; 16]);
+    let floats = |shape: &[usize]| Tensor::new(&values[..shape.iter().product()], shape);
+    let (x, ids) = (floats(&[2, 8])?, Tensor::new(&ids, &[2, 1])?);
+    let layer = Experts::new(x, ids, floats(&[2, 1])?, floats(&[1, 16, 8])?, floats(&[1, 8, 8])?);
+    let allocate = |bytes| TensorMut::new(vec![0u8; bytes].leak(), &[bytes]);
+    layer.layer_number(number).run_across(group, &Device::cpu(), TensorMut::new(&mut out, &[2, 8])?, allocate)
+}
+
+#[test]
+fn ranks_that_run_different_layers_get_an_error() {
+    on_ranks(Place::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
+        run_layer(group, 7 * rank.number as u32).unwrap();
+        assert_says(run_layer(group, 1 + rank.number as u32), &["layer number 1", "layer number 2"]);
+    });
+}
+
+#[test]
+fn a_second_thread_in_a_call_ends_the_group() {
+    let refused = Barrier::new(2);
+    on_ranks(Place::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
+        let call = || assert_says(run_layer(group, 0), &["two threads are calling one group"]);
+        if rank.number == 0 {
+            // Whichever comes first waits for rank 1.
+            thread::scope(|scope| drop([scope.spawn(call), scope.spawn(call)]));
+        }
+        refused.wait();
+        call();
+    });
 }

@@ -78,7 +78,7 @@ impl Rank {
     }
 }
 
-pub const STALE: u8 = 0x7e;
+const STALE: u8 = 0x7e;
 const GUARD_BYTES: usize = 16;
 
 pub struct Array {

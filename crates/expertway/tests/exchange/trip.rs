@@ -4,7 +4,7 @@ use expertway::{Combine, DType, Dispatch, ExchangeRoute, ExpertGroup, Received, 
 
 use crate::{
     case::Case,
-    ranks::{Array, Rank, STALE, encode},
+    ranks::{Array, Rank, encode},
 };
 
 #[derive(Clone, Copy)]
@@ -118,7 +118,7 @@ impl Trip<'_> {
             for (want, got) in
                 [(&mut x, &landed.x), (&mut scales, &landed.scales)].into_iter().filter(|_| entry.is_none())
             {
-                want.resize((index + 1) * got.bytes().len() / total, if index < used { 0 } else { STALE });
+                want.resize((index + 1) * got.bytes().len() / total, 0);
             }
             for slot in 0..if case.alignment.is_some() { 1 } else { case.top_k } {
                 let entry = entry.map(|(source, token, first)| (source, token, first + slot));
