@@ -16,7 +16,7 @@ def open_layer(
     token: str | bool | None,
     agree: Callable[[str, str], str] | None = None,
 ) -> _native.StoredLayer:
-    """`agree` takes a name for the revision and the commit that this rank has found, and gives the one for all ranks."""
+    """`agree` takes a name for the revision, and the commit that this rank has found. It gives all ranks' commit."""
     if not isinstance(revision, str | None):
         raise TypeError(f"`revision` is {revision!r}, but must be a string: a branch, tag or commit")
     if not isinstance(token, str | bool | None):

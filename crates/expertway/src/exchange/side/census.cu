@@ -44,6 +44,6 @@ EW_DEVICE void take_census(const CensusParams& p) {
     if (threadIdx.x == 0) (is_rank ? p.per_rank : p.per_node).set_integer(index, tokens);
     if (!is_rank) return;
     for (u32 i = threadIdx.x; i < p.local_experts; i += blockDim.x) {
-        p.per_expert.set_integer(first + i, is_invalid ? kInvalidCount : slots[i]);
+        p.per_expert.set_integer(first + i, is_invalid ? kInvalidCount : static_cast<int>(slots[i]));
     }
 }
