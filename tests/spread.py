@@ -11,7 +11,7 @@ H, I, K = 32, 32, 2
 TOKENS = 24
 
 
-def write(folder, experts):
+def write(folder, experts, top_k=K):
     """A checkpoint with the MoE layers 0 and 1, each with a shared expert."""
     generator, shapes = torch.Generator().manual_seed(0), {}
     for block in ("model.layers.0.mlp.", "model.layers.1.mlp."):
@@ -21,6 +21,7 @@ def write(folder, experts):
                 shapes[f"{block}{module}.{projection}_proj.weight"] = shape
     tensors = {name: torch.randn(shape, generator=generator) / H**0.5 for name, shape in shapes.items()}
     sizes = {"n_routed_experts": experts, "moe_intermediate_size": I, "n_group": 1, "routed_scaling_factor": 1.0}
+    sizes["num_experts_per_tok"] = top_k
     return checkpoints.write(folder, checkpoints.CONFIG | sizes, tensors)
 
 

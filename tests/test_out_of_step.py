@@ -42,7 +42,11 @@ def other_layers(rank, folder):
         indices = (0, 1) if rank.number == 0 else (1, 0)
         both = [ew.MoE.from_pretrained(folder, layer=index, ep=group, **options) for index in indices]
         x = Data(rank.device).normal(T, H).requires_grad_(trains)
-        return both[0].to(BF16)(x)
+        layer = both[0].to(BF16)
+        if trains:
+            state = {key: entry.to(rank.device, copy=True) for key, entry in layer.state_dict().items()}
+            layer.load_state_dict(state, assign=True)
+        return layer(x)
 
     def twins(group):
         both = [ew.MoE.from_pretrained(folder, layer=0, ep=group, dtype=BF16) for _ in range(2)]
@@ -55,6 +59,12 @@ def other_layers(rank, folder):
             call(**tokens, **each, ep=group)
         return call(**tokens, **weights[rank.number], ep=group)
 
+    def sharded(group):
+        tokens, weights = layers(rank, group)
+        both = [{name: group.shard(w) for name, w in each.items()} for each in weights]
+        return ew.experts(**tokens, **both[rank.number], ep=group)
+
+    assert_fails(rank, sharded, "runs layer number 500002")
     for trains in (False, True):
         for options in ({}, {"quantize": "fp8"}, {"quantize": "int4"}):
             assert_fails(rank, lambda group: loaded(group, trains, **options), "runs layer number 1000001")  # noqa: B023

@@ -164,6 +164,7 @@ def resume(rank, others):
                 # With gradients of zero, the saved moments alone decide the step.
                 optimizer = torch.optim.AdamW(layer.parameters())
                 optimizer.load_state_dict(copy.deepcopy(saved["optimizer"]))
+                assert isinstance(optimizer.state[layer.down_bias]["exp_avg"], ew.ExpertTensor)
                 (0 * y).sum().backward()
                 step(optimizer)
                 want = {name: saved["layer"][name].clone() for name in saved["parameters"]}

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed._composable.replicate import replicate
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
@@ -47,7 +48,7 @@ def one_rank(folder, device, **options):
 def runs(rank, folders):
     """Each model in each wrapper, with the folder of its checkpoint, and the losses and norms of one rank."""
     for experts, folder in folders.items():
-        with rank.group(experts, TOKENS, H, K) as ep:
+        with rank.group(experts, TOKENS, H, experts) as ep:
             for wrapper, wrap in WRAPPERS.items():
                 for options in ({}, {"quantize": "int4", "group_size": 32}):
                     model = wrap(spread.model(folder, rank.device, ep=ep, **options), rank.device)
@@ -59,7 +60,11 @@ def start(rank, folders):
         optimizer = adamw(model, "foreach")
         got = spread.train(model, optimizer, FIRST, rank.device, rank.number, rank.count, foreach=True)
         assert_close(got, want[: len(FIRST)], rank.device)
-        dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=path)
+        state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+        if path.name.startswith("fsdp"):
+            dcp.async_save(state, checkpoint_id=path).result()
+        else:
+            dcp.save(state, checkpoint_id=path)
 
 
 def resume(rank, folders):
@@ -80,20 +85,22 @@ def folders(tmp_path):
     return {experts: spread.write(tmp_path / str(experts), experts) for experts in EXPERTS}
 
 
-def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(folders, device):
+def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp_path, device):
+    # In float16, a rounding can send a token to another expert, unless it goes to all.
+    folders = {n: spread.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}
     on_ranks(3, device, start, folders, **spread.launch_options(device, 3))
     for ranks in (1, 2, 4) if device == "cpu" else (2,):
         on_ranks(ranks, device, resume, folders, **spread.launch_options(device, ranks))
 
 
-def assert_gradients(model, folder, rank, factor=1, tolerance=1e-4):
-    """Those of the routed experts are `factor` times one rank's."""
+def assert_gradients(model, folder, rank, factor=1, others=1):
+    """Those of the routed experts are `factor` times one rank's, and the rest `others` times."""
     alone = spread.model(folder, "cpu")
     spread.loss(alone, 0, "cpu").backward()
     spread.loss(model, 0, "cpu", rank.number, rank.count).backward()
     for got, want in zip(model.parameters(), alone.parameters(), strict=True):
-        want = want.grad * (factor if isinstance(got, ew.ExpertTensor) else 1)
-        assert (whole(got.grad) - want).norm() <= tolerance * want.norm()
+        want = want.grad * (factor if isinstance(got, ew.ExpertTensor) else others)
+        assert (whole(got.grad) - want).norm() <= 1e-4 * want.norm()
     model.zero_grad()
 
 
@@ -168,6 +175,10 @@ def options_of_the_wrappers(rank, folder):
         options = dcp.state_dict.StateDictOptions(full_state_dict=True)
         dcp.state_dict.set_model_state_dict(model, plain.state_dict(), options=options)
         assert_gradients(model, folder, rank)
+        for block in model:
+            block.set_gradient_divide_factor(1.0)
+            block.set_force_sum_reduction_for_comms(True)
+        assert_gradients(model, folder, rank, factor=3, others=3)
 
         model = DistributedDataParallel(spread.model(folder, "cpu", ep=ep), find_unused_parameters=True)
         assert_gradients(model, folder, rank)
@@ -181,14 +192,47 @@ def options_of_the_wrappers(rank, folder):
             optimizer.zero_grad(set_to_none=False)
 
 
-def on_three_ranks(rank, folder):
-    for check in (by_hand, refusals, options_of_the_wrappers):
-        check(rank, folder)
+def other_optimisers(rank, folder):
+    """The last rank holds no experts."""
+    optimisers = [
+        functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, fused=True),
+        functools.partial(torch.optim.Adafactor, foreach=False),
+        functools.partial(torch.optim.RMSprop, lr=1e-4, eps=1e-3, foreach=True),
+    ]
+    with rank.group(4, TOKENS, H, K) as ep:
+        for number, make in enumerate(optimisers):
+            models = spread.model(folder, "cpu"), DistributedDataParallel(spread.model(folder, "cpu", ep=ep))
+            norms, before = [], [each.detach().clone() for each in models[0].parameters()]
+            for model, place in zip(models, [(0, 1), (rank.number, 3)], strict=True):
+                spread.loss(model, 0, "cpu", *place).backward()
+                norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01, torch.inf, foreach=number == 0))
+                make(model.parameters()).step()
+            assert_close(whole(norms[1]), norms[0], "cpu")
+            for want, got, start in zip(*(model.parameters() for model in models), before, strict=True):
+                assert (whole(got) - want).norm() <= 1e-3 * (want - start).norm()
+
+
+def unwrapping_wrappers(rank, folder):
+    meshes = init_device_mesh("cpu", (1, 3), mesh_dim_names=("pipeline", "data"))
+    with rank.group(7, TOKENS, H, K) as ep:
+        for wrap in (replicate, functools.partial(DistributedDataParallel, device_mesh=meshes["data"])):
+            model = spread.model(folder, "cpu", ep=ep)
+            local = model[0].moe.down.to_local()
+            before = local.clone()
+            with pytest.raises(ValueError, match="would give rank 0's to all"):
+                spread.loss(wrap(model), 0, "cpu")
+            assert torch.equal(local, before)
+
+
+def on_three_ranks(rank, folders):
+    for check in (by_hand, refusals, options_of_the_wrappers, unwrapping_wrappers):
+        check(rank, folders[7])
+    other_optimisers(rank, folders[4])
 
 
 @pytest.mark.cpu
 def test_programs_that_leave_experts_out_and_wrappers_that_are_refused(folders):
-    on_ranks(3, "cpu", on_three_ranks, folders[7])
+    on_ranks(3, "cpu", on_three_ranks, folders)
 
 
 def copies(rank, folder):
@@ -224,10 +268,11 @@ class Own(nn.Module):
         super().__init__()
         data, own = Data("cpu", F32), slice(ep.local_experts.start, ep.local_experts.stop) if ep else slice(None)
         self.ep, self.router = ep, nn.Parameter(data.weights(4, H))
-        self.gate_up, self.down = (nn.Parameter(wrap(data.weights(4, *sides)[own])) for sides in ((2 * I, H), (H, I)))
+        # Their owner is never called.
+        self.weights = nn.ParameterList(wrap(data.weights(4, *sides)[own]) for sides in ((2 * I, H), (H, I)))
 
     def forward(self, x):
-        return ew.experts(x, *ew.route(ew.linear(x, self.router), K), self.gate_up, self.down, ep=self.ep)
+        return ew.experts(x, *ew.route(ew.linear(x, self.router), K), *self.weights, ep=self.ep)
 
 
 def own_modules(rank):
@@ -235,7 +280,7 @@ def own_modules(rank):
     spread.loss(alone, 0, "cpu").backward()
     for wrap in (DistributedDataParallel, functools.partial(ew.fully_shard, mesh=mesh)):
         with rank.group(4, TOKENS, H, K) as ep:
-            model = wrap(Own(ep, ep.shard))
+            model = wrap(Own(ep, ep.shard)).to("cpu")
             spread.loss(model, 0, "cpu", rank.number, 2).backward()
             for got, want in zip(model.parameters(), alone.parameters(), strict=True):
                 assert_close(whole(got.grad), want.grad, "cpu")

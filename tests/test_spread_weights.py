@@ -1,5 +1,8 @@
 """The weights of spread experts say which experts they are, in states and as arguments."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -43,7 +46,11 @@ def states(rank, folder, experts, quantize):
     dist.barrier()
     assert_loads(lambda: dcp.load(layer.state_dict(), checkpoint_id=path))
     assert_loads(lambda: layer.load_state_dict(torch.load(path / f"{rank.number}.pt")))
-    assert_loads(lambda: layer.load_state_dict(torch.load(path / f"{rank.number}.pt"), assign=True))
+    assert_loads(lambda: layer.load_state_dict(torch.load(path / f"{rank.number}.pt", rank.device), assign=True))
+    copied = copy.deepcopy(layer.state_dict())
+    assert_loads(lambda: layer.load_state_dict(copied))
+    with torch.inference_mode():
+        assert_loads(lambda: [entry.copy_(copied[key]) for key, entry in layer.state_dict().items()])
     assert_loads(lambda: layer.load_state_dict(whole))
     with pytest.raises(ValueError, match=rf"is shard {(rank.number + 1) % 3} of 3 .* needs shard {rank.number} of 3"):
         layer.load_state_dict(torch.load(path / f"{(rank.number + 1) % 3}.pt"))
@@ -104,6 +111,47 @@ def optimiser_states(rank, folder):
 @pytest.mark.cpu
 def test_an_optimisers_state_from_another_rank_is_refused(tmp_path):
     on_ranks(2, "cpu", optimiser_states, spread.write(tmp_path, 4))
+
+
+def writes(rank, folder):
+    with rank.group(4, TOKENS, H, K) as ep, torch.no_grad():
+        w = ew.MoE.from_pretrained(folder, layer=0, ep=ep).down
+        cuts = [lambda: w[0], lambda: w.data[:1], lambda: w[[0]], lambda: w.mT[1, ...], lambda: list(w)]
+        cuts += [lambda: w.chunk(2), lambda: w.narrow(-3, 0, 1), lambda: w.transpose(0, 2)[..., 0]]
+        for cut in (*cuts, lambda: w.__setitem__(0, 1.0)):
+            with pytest.raises(ValueError, match=r"cannot be indexed or split here; index `to_local\(\)`"):
+                cut()
+        want = w.to_local().clone()
+        w[:, 0].zero_(), w[..., 1].mul_(2), want[:, 0].zero_(), want[..., 1].mul_(2)
+        assert torch.equal(w.to_local(), want)
+        for factor, new in enumerate((lambda: w.data * 2, lambda: ep.shard(3 * want), lambda: 4 * want), 2):
+            w.data = new()
+            assert torch.equal(w.to_local(), factor * want)
+        with pytest.raises(ValueError, match=r"`data` has shape \[4, 32, 32\], but must .* this rank's 2 experts"):
+            w.data = w.full_tensor()
+        w.fill_(1 + rank.number)
+        dist.all_reduce(w)
+        assert (w.to_local() == 3).all()
+
+    entry = ew.MoE.from_pretrained(folder, layer=0, quantize="int4").state_dict()["down.codes"]
+    other = 1 - rank.number
+    for collective in (lambda: dist.broadcast(entry, other), lambda: dist.recv(entry), lambda: dist.all_reduce(entry)):
+        with pytest.raises(ValueError, match="would not reach the module"):
+            collective()
+    for move in (
+        partial(dist.broadcast, src=0),
+        partial(dist.recv, src=0) if rank.number else partial(dist.send, dst=1),
+    ):
+        moved = torch.zeros_like(entry) if rank.number else entry
+        move(moved)
+        assert torch.equal(moved, entry)
+    with pytest.raises(ValueError, match="read-only"):
+        entry.numpy()[0] = 0
+
+
+@pytest.mark.cpu
+def test_no_write_is_lost_in_silence(tmp_path):
+    on_ranks(2, "cpu", writes, spread.write(tmp_path, 4))
 
 
 def arguments(rank, experts):

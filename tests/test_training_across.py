@@ -52,7 +52,7 @@ class Step:
         every = self.every() | {name: weight[held] for name, weight in self.whole.items()}
         every = {name: tensor.to(self.group.device).requires_grad_(name in trained) for name, tensor in every.items()}
         ids, grad = every.pop("ids") - int(held[0]), every.pop("grad")
-        y = layer(ids=ids, **every)
+        y = layer(ids=ids.clamp(max=len(held)), **every)
         y.backward(grad)
         results = {"y": y.detach()} | {name: every[name].grad for name in trained}
         return {name: (t if name in OF_EXPERTS else t[self.tokens]).cpu().double() for name, t in results.items()}
@@ -155,7 +155,7 @@ def in_fp8(rank):
     with rank.group(E, 40, H, K, sizes="worst", timeout=60) as group:
         for layer, trained in [*cases, (quantized, OF_TOKENS)]:
             step = Step(rank, group, rank.cycle(40, 9, 0), biases=False, idle=1)
-            terms = [step.alone(held, trained, layer) for held in torch.arange(E).tensor_split(rank.count)]
+            terms = [step.alone(held, trained, layer) for held in torch.arange(E).chunk(rank.count)]
             step.want = terms[rank.number] | {name: sum(term[name] for term in terms) for name in ("y", *OF_TOKENS)}
             step.check(step.run(trained, layer))
         whole = {name: weight.to(rank.device) for name, weight in step.whole.items()}

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import fsdp
 from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from . import _network
@@ -36,6 +37,7 @@ def fully_shard(
     result = fsdp.fully_shard(module, mesh=mesh, ignored_params=ignored | {each.tensor for each in spread}, **options)
     for mean in means:
         mean.install()
+        mean.fsdp = getattr(roots[0]._get_fsdp_state(), "_fsdp_param_group", None)
     return result
 
 
@@ -50,13 +52,24 @@ def _before_ddp_starts(wrapper: nn.Module, name: str, module: nn.Module) -> None
     if not (isinstance(wrapper, DistributedDataParallel) and name == "module"):
         return
     ignored = wrapper.parameters_to_ignore
-    # What the caller has left out keeps its sum, which the caller divides.
-    taken = [each for each in _spread(module) if not ignored & each.names]
-    for mean in _means([each for each in taken if each.is_parameter], [wrapper.process_group]):
+    _refuse_unwrapped(module, dist.get_process_group_ranks(wrapper.process_group))
+    # What the caller has left out keeps its sum, which the caller divides. DDP also leaves out what is frozen.
+    taken = [each for each in _spread(module) if not ignored & each.names and each.tensor.requires_grad]
+    for mean in _means(taken, [wrapper.process_group]):
         mean.install()
     for each in _spread(module):
         ignored |= each.names
         each.tensor._ddp_ignored = True
+
+
+def _refuse_unwrapped(module: nn.Module, ranks: Sequence[int]) -> None:
+    """`replicate`, and DDP on a slice of a mesh, put its local tensor in the place of each `DTensor`."""
+    for spec in (each._st_info for each in module.parameters() if hasattr(each, "_st_info")):
+        if spec.placements == (Shard(0),) and len(set(spec.mesh.mesh.tolist()) & set(ranks)) > 1:
+            raise ValueError(
+                "the module has experts that are spread over the ranks of this wrapper, which would give rank 0's to "
+                "all; wrap a new model with DistributedDataParallel(model, process_group=...)"
+            )
 
 
 def refuse_mixed(weight: Tensor, mesh: dist.DeviceMesh, *, is_new: bool) -> None:
@@ -85,8 +98,8 @@ def refuse_mixed(weight: Tensor, mesh: dist.DeviceMesh, *, is_new: bool) -> None
 class _Spread:
     """A module's parameter or buffer that holds spread experts."""
 
-    def __init__(self, owner: nn.Module, path: str, name: str) -> None:
-        self.owner, self.name, self.is_parameter = owner, name, name in owner._parameters
+    def __init__(self, root: nn.Module, owner: nn.Module, path: str, name: str) -> None:
+        self.root, self.owner, self.name, self.is_parameter = root, owner, name, name in owner._parameters
         self.path = f"{path}.{name}".lstrip(".")
         # DDP spells those of its own module in both ways.
         self.names = {self.path, f"{path}.{name}"}
@@ -98,7 +111,7 @@ class _Spread:
 
 def _spread(root: nn.Module) -> list[_Spread]:
     return [
-        _Spread(owner, path, name)
+        _Spread(root, owner, path, name)
         for path, owner in root.named_modules()
         for name, tensor in (*owner._parameters.items(), *owner._buffers.items())
         if isinstance(tensor, ExpertTensor)
@@ -110,6 +123,8 @@ class _Mean:
 
     def __init__(self, parameter: _Spread, ranks: int, copies: dist.ProcessGroup | None) -> None:
         self.parameter, self.ranks, self.copies = parameter, ranks, copies
+        # FSDP's own parameters of the same module, whose divisor the caller can set.
+        self.fsdp: Any = None
 
     def install(self) -> None:
         local = self.parameter.tensor._local_tensor
@@ -117,7 +132,8 @@ class _Mean:
             dist.broadcast(local.detach(), group=self.copies, group_src=0)
         self.attach()
         # `to_empty`, a cast, or a load with `assign` leaves the parameter without its hooks.
-        self.parameter.owner.register_forward_pre_hook(self.before_forward)
+        for module in {self.parameter.root, self.parameter.owner}:
+            module.register_forward_pre_hook(self.before_forward)
 
     def before_forward(self, *_: object) -> None:
         if torch.is_grad_enabled():
@@ -135,7 +151,7 @@ class _Mean:
     def __call__(self, grad: Any) -> Tensor | None:
         if grad is None:
             return None
-        grad = grad / self.ranks
+        grad = grad / (getattr(self.fsdp, "gradient_divide_factor", None) or self.ranks)
         if self.copies:
             dist.all_reduce(grad._local_tensor, group=self.copies)
         return grad

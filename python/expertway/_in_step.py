@@ -12,8 +12,9 @@ from torch import Tensor
 
 from . import _native, _streams
 
-# The number of a checkpoint's layer is its index plus a multiple of this. Those of other weights are below it.
-_LOADED = 1_000_000
+# The number of a checkpoint's layer is its index plus a multiple of the first. Those of `shard`'s weights start at the
+# second, and those of plain weights are below it.
+_LOADED, _MADE = 1_000_000, 500_000
 
 
 class Caller:
@@ -35,7 +36,8 @@ class Layers:
     """Numbers the layers of a group alike on all ranks. A layer is known by the memory of its first weight."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._arrivals, self._loads = device, itertools.count(), Counter[int]()
+        self._device, self._loads = device, Counter[int]()
+        self._made, self._arrivals = itertools.count(), itertools.count()
         self._numbers: WeakKeyDictionary[torch.UntypedStorage, dict[int, int]] = WeakKeyDictionary()
 
     def loaded(self, index: int) -> int:
@@ -43,14 +45,22 @@ class Layers:
         self._loads[index] += 1
         return (self._loads[index] * _LOADED + index) % 2**32
 
+    def made(self, weight: Tensor) -> None:
+        """Numbers a weight of `ExpertGroup.shard` in the order of their making, unless it has a number."""
+        number = _MADE + next(self._made) % _MADE
+        self.assign(weight, self._known(weight) or number)
+
     def assign(self, weight: Tensor, number: int) -> None:
         self._numbers.setdefault(weight.untyped_storage(), {})[int(weight.storage_offset())] = number
 
     def number(self, weight: Tensor) -> int:
         """Other weights count in the order of their first calls. Those calls get 0, which agrees with any number."""
-        known = self._numbers.get(weight.untyped_storage())
-        number = known.get(int(weight.storage_offset()), 0) if known else 0
+        if not weight.numel():
+            return 0
         # Ranks need not capture the same graphs.
-        if not number and weight.numel() and not _streams.is_capturing(self._device):
-            self.assign(weight, 1 + next(self._arrivals) % (_LOADED - 1))
+        if not (number := self._known(weight)) and not _streams.is_capturing(self._device):
+            self.assign(weight, 1 + next(self._arrivals) % (_MADE - 1))
         return number
+
+    def _known(self, weight: Tensor) -> int:
+        return self._numbers.get(weight.untyped_storage(), {}).get(int(weight.storage_offset()), 0)

@@ -83,7 +83,8 @@ def _problem(schema_type: str, value: object) -> str | None:
     if value.device.type not in _PLAIN_DEVICES:
         return f"is on {value.device}, but must be on the CPU or a CUDA device"
     if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch.compiler.is_compiling():
-        return f"is a {type(value).__name__}, but must be a plain tensor that holds its own values"
+        advice = ", such as its `to_local()`" if hasattr(value, "to_local") else ""
+        return f"is a {type(value).__name__}, but must be a plain tensor that holds its own values{advice}"
     return None
 
 

@@ -32,6 +32,8 @@ def local_experts(name: str, w: Any, ep: Any = None) -> Any:
         )
     if not (torch.is_grad_enabled() and w.requires_grad):
         return w._local_tensor
+    if not torch.compiler.is_compiling():
+        restore_hooks(w)
     # Copies of an expert get different tokens, so each has a part of the gradient.
     partial = torch.distributed.tensor.Partial()
     return w.to_local(grad_placements=[each if each.is_shard() else partial for each in w.placements])
@@ -51,7 +53,8 @@ def place(name: str, w: Any) -> tuple[int, int]:
 
 def restore_hooks(parameter: Any) -> None:
     """`Module.to` and its like give a `DTensor` parameter a new tensor, which silently lacks the parameter's hooks."""
-    parameter._backward_hooks = parameter._backward_hooks
+    if parameter._backward_hooks:
+        parameter._backward_hooks = parameter._backward_hooks
     if parameter._post_accumulate_grad_hooks:
         parameter._post_accumulate_grad_hooks = parameter._post_accumulate_grad_hooks
 

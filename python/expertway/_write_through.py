@@ -5,11 +5,14 @@ Distributed checkpoints and trainers that update a running model both write into
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 # It is given the copy, and the positions along its first dimension that may have changed.
@@ -22,12 +25,20 @@ class WriteThrough(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is dist.all_reduce or _may_receive(sys._getframe(1)):
+            raise ValueError(
+                "the tensor is a copy of part of a low-bit weight, and what a collective writes to it would not reach "
+                "the module; send or receive a `clone()`, and `copy_` that into it"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             with watching(tensors_among((*args, *kwargs.values()))):
                 result = func(*args, **kwargs)
             for each in tensors_among([result]):
                 if type(each) is Tensor and _writer(each):
                     each.__class__ = cls
+            # Nor would a write through NumPy.
+            if func in (Tensor.numpy, Tensor.__array__):
+                result.flags.writeable = False
             return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -72,6 +83,15 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     """Those of `values` that are tensors, and those in the lists among them."""
     lists = (each if isinstance(each, list | tuple) else [each] for each in values)
     return [each for some in lists for each in some if isinstance(each, Tensor)]
+
+
+def _may_receive(caller: FrameType) -> bool:
+    """Whether `caller` is a collective that may write. Those write behind the dispatcher's back."""
+    if caller.f_globals is not vars(dist.distributed_c10d):
+        return False
+    if caller.f_code.co_name == "broadcast":
+        return bool(caller.f_locals["group_src"] != caller.f_locals["group"].rank())
+    return caller.f_code.co_name != "isend"
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -140,9 +140,8 @@ class ExpertGroup:
                 f"`local` has shape {list(local.shape)}, but must hold this rank's {len(own)} experts, which are "
                 f"{own.start}..{own.stop}"
             )
-        _data_parallel.watch_wrappers()
-        _expert_tensor.watch_optimizers()
-        return _expert_tensor.shard(local, self._mesh, self._experts)
+        self._layers.made(local)
+        return self._shard(local)
 
     @torch.compiler.disable
     def dispatch(
@@ -301,6 +300,10 @@ class ExpertGroup:
         except BaseException as error:
             self._refuse(error)
             raise
+
+    def _shard(self, local: Tensor) -> Tensor:
+        _data_parallel.watch_wrappers()
+        return _expert_tensor.shard(local, self._mesh, self._experts)
 
     def _agree(self, key: str, value: str) -> str:
         """The first `value` that any rank has given for `key`. No rank waits for another."""

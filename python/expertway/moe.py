@@ -68,7 +68,7 @@ class MoE(nn.Module):
     ) -> None:
         super().__init__()
         self._ep, self._number = _ep, _number
-        tensors = {name: _ep.shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
+        tensors = {name: _ep._shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
         self._block_rows = dict(_block_rows)
         kind, limit, alpha = _stored.activation
         self._activation = Activation(kind, limit=limit, alpha=alpha)
@@ -77,14 +77,16 @@ class MoE(nn.Module):
         for name in _WEIGHTS:
             weight = tensors.get(name)
             if name in _low_bit:
-                self.add_module(name, HeldWeight(_low_bit[name], _ep.shard if _ep and name in _ROUTED else None))
+                self.add_module(name, HeldWeight(_low_bit[name], _ep._shard if _ep and name in _ROUTED else None))
             elif name in _block_rows:
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
         for name in _FLOAT32:
             self.register_buffer(name, tensors.get(name))
-        self._number_weights()
+        if _ep is not None:
+            self._number_weights()
+            self.register_load_state_dict_post_hook(MoE._number_weights)
         self.recipe = None
         _recipe_state.attach(self, "recipe", "shared_recipe")
 
@@ -284,7 +286,7 @@ class MoE(nn.Module):
         scales = local_experts(f"{name}_scales", getattr(self, f"{name}_scales"))
         return QuantizedWeight._fp8(local_experts(name, weight), scales, self._block_rows[name], torch.bfloat16)
 
-    def _number_weights(self) -> None:
+    def _number_weights(self, *_: object) -> None:
         """Tells the group which layer the weights belong to, so that ranks which call different ones get an error."""
         if self._ep is not None:
             with torch.no_grad():
@@ -339,7 +341,7 @@ def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> No
     parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
     entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
     for key, own in _shard_state.own_experts(entries, ep._mesh, ep._experts).items():
-        state[key] = ep.shard(own) if key in whole else own
+        state[key] = ep._shard(own) if key in whole else own
 
 
 def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
