@@ -40,6 +40,7 @@ COVERED = {
     r"pip install torchao": ("scripts/requirements.txt", "torchao=="),
     r"pip install sgl-deep-gemm\S* .*": ("benches/peers.py", "import deep_gemm"),
     r"scripts/test": (".ci/run", "scripts/test"),
+    r"scripts/test-full": ("scripts/test-full", "-m '(slow or huge) and not cuda'"),
     r"scripts/test-gpu": ("scripts/test-gpu", "-m cuda"),
     r"cargo run --release --example own_stream": ("crates/expertway/examples/own_stream.rs", "#[test]"),
     r"torchrun --standalone .* examples/expert_parallel\.py": (

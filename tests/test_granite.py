@@ -13,6 +13,8 @@ import expertway as ew
 import granite
 from problems import check_layer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def baseline():
