@@ -47,7 +47,7 @@ class WriteThrough(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    def __repr__(self, **options: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
         return repr(_plain(self))
 
 
@@ -55,13 +55,13 @@ def write_through(copy: Tensor, writer: Writer) -> Tensor:
     """`copy`, which must be contiguous and have its memory to itself. Each write to it is followed by `writer`."""
     if type(copy) is not Tensor or copy.is_meta:
         return copy
-    shape, dtype, step = copy.shape, copy.dtype, copy.stride(0) * copy.element_size()
+    shape, strides, dtype, step = copy.shape, copy.stride(), copy.dtype, copy.stride(0) * copy.element_size()
 
     def written(view: Tensor) -> None:
         first = int(view.storage_offset())
         last = first + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
         start, end = first * view.element_size(), (last + 1) * view.element_size()
-        whole = torch.empty(0, dtype=dtype, device=view.device).set_(view.untyped_storage(), 0, shape)
+        whole = torch.empty(0, dtype=dtype, device=view.device).set_(view.untyped_storage(), 0, shape, strides)
         writer(whole, range(start // step, -(-end // step)))
 
     # Every view shares the storage, even one that `data` gives.
