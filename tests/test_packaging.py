@@ -21,7 +21,11 @@ MISSING = [tool for tool in ("cargo", "clang", "readelf") if not shutil.which(to
 MISSING += [name for name in ("maturin", "pip") if not any(importlib.metadata.distributions(name=name))]
 C_RUNTIME = r"(libc|libm|libdl|libpthread|librt|libutil|libgcc_s|ld-linux[\w-]*)\.so\.\d"
 
-pytestmark = [pytest.mark.cpu, pytest.mark.slow, pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}")]
+pytestmark = [
+    pytest.mark.cpu,
+    pytest.mark.slow,
+    pytest.mark.skipif(bool(MISSING), reason=f"needs {', '.join(MISSING)}"),
+]
 
 
 def run(*command, **options):

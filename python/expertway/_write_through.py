@@ -47,7 +47,7 @@ class WriteThrough(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_plain(self))
 
 
