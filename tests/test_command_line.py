@@ -86,7 +86,7 @@ def test_bench_times_the_exchange(device):
         ("bench --model llama", 2, "must be one of granite-1b-a400m"),
         ("bench --model 100x64x8x2", 2, "multiples of 8"),
         ("bench --model 64x64x2x3", 2, "at most E"),
-        ("bench --model 65536x8x1x1 --tokens 1048576 --device cpu", 1, "GB more memory"),
+        ("bench --model 65536x8x1x1 --tokens 1048576 --device cpu", 1, "needs 274878 MB more memory"),
     ],
 )
 def test_bad_arguments_are_explained(args, status, message):

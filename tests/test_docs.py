@@ -61,7 +61,8 @@ def surface(value):
     """The public arguments of a function, or those of a class with its members and their arguments."""
     if inspect.isclass(value) and issubclass(value, Exception):
         return set()
-    names = set(inspect.signature(value).parameters)
+    # Users get these from `shard`, and never call the class.
+    names = set() if value is ew.ExpertTensor else set(inspect.signature(value).parameters)
     if inspect.isclass(value):
         members = {*vars(value), *inspect.get_annotations(value)}
         # PyTorch calls these itself.

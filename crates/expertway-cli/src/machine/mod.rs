@@ -128,7 +128,7 @@ impl Machine {
         let mut array = self.array(dtype, &shape)?;
         match &mut array.storage {
             Storage::Host(memory) => {
-                let experts = memory.par_chunks_mut(each).enumerate();
+                let experts = memory.par_chunks_mut(each).take(stack.shape[0]).enumerate();
                 experts.for_each(|(index, to)| to.copy_from_slice(bytes_of(stack.expert(index))));
             }
             Storage::Cuda(buffer, stream) if stack.step == stack.elements_each() => {
