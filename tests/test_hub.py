@@ -472,7 +472,10 @@ def test_a_silent_hub_is_given_up(hub, setting, monkeypatch):
 
 
 @pytest.mark.parametrize("downloads_before", [0, 2], ids=["header", "weights"])
-def test_ctrl_c_ends_a_download_that_hangs(hub, downloads_before):
+def test_ctrl_c_ends_a_download_that_hangs(hub, downloads_before, request):
+    # A shell's background jobs start with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     write(hub.folder)
     done = threading.Event()
 
