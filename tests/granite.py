@@ -25,7 +25,9 @@ def run(model, tokens):
     module, inputs = model.model.layers[12].block_sparse_moe.experts, []
     with module.register_forward_pre_hook(lambda module, args: inputs.extend(args)):
         loss = model(tokens, labels=tokens, use_cache=False).loss.item()
-    tensors = (*inputs, module.gate_up_proj[:8], module.down_proj[:8])
+    x, ids, topk_weights = inputs
+    # The slots of the other experts are unused.
+    tensors = (x, ids.clamp(max=8), topk_weights, module.gate_up_proj[:8], module.down_proj[:8])
     names = ("x", "ids", "topk_weights", "gate_up", "down")
     return loss, {name: tensor.contiguous().clone() for name, tensor in zip(names, tensors, strict=True)}
 
