@@ -51,13 +51,13 @@ def _before_ddp_starts(wrapper: nn.Module, name: str, module: nn.Module) -> None
     """DDP takes its module after it has read what to ignore, and before it sends any weight."""
     if not (isinstance(wrapper, DistributedDataParallel) and name == "module"):
         return
-    ignored = wrapper.parameters_to_ignore
+    ignored, spread = wrapper.parameters_to_ignore, _spread(module)
     _refuse_unwrapped(module, dist.get_process_group_ranks(wrapper.process_group))
     # What the caller has left out keeps its sum, which the caller divides. DDP also leaves out what is frozen.
-    taken = [each for each in _spread(module) if not ignored & each.names and each.tensor.requires_grad]
+    taken = [each for each in spread if not ignored & each.names and each.tensor.requires_grad]
     for mean in _means(taken, [wrapper.process_group]):
         mean.install()
-    for each in _spread(module):
+    for each in spread:
         ignored |= each.names
         each.tensor._ddp_ignored = True
 

@@ -25,7 +25,7 @@ def own_experts(entries: Mapping[str, Tensor], mesh: DeviceMesh, experts: int) -
             found[key] = entry[own.start : own.stop]
         else:
             unnamed[key] = entry
-    return found | (_of_ranks(unnamed, mesh, experts) if unnamed else {})
+    return found | (_of_ranks(unnamed, own, mesh, experts) if unnamed else {})
 
 
 def _share(rank: int, ranks: int, experts: int) -> range:
@@ -45,7 +45,7 @@ def _of_dtensor(key: str, entry: Any, mesh: DeviceMesh, experts: int) -> tuple[T
     return entry._local_tensor, ranks == 1
 
 
-def _of_ranks(entries: dict[str, Tensor], mesh: DeviceMesh, experts: int) -> dict[str, Tensor]:
+def _of_ranks(entries: dict[str, Tensor], own: range, mesh: DeviceMesh, experts: int) -> dict[str, Tensor]:
     """Plain tensors do not say whose experts they hold, so all ranks compare theirs."""
     key, checksum, ranks = next(iter(entries)), 0, mesh.size()
     for entry in entries.values():
@@ -68,10 +68,7 @@ def _of_ranks(entries: dict[str, Tensor], mesh: DeviceMesh, experts: int) -> dic
             )
     if counts == sharded:
         return entries
-    start, own = (
-        sum(count for (count,) in counts[: mesh.get_local_rank()]),
-        _share(mesh.get_local_rank(), ranks, experts),
-    )
+    start = sum(count for (count,) in counts[: mesh.get_local_rank()])
     return {key: _moved(entry, start, own, mesh) for key, entry in entries.items()}
 
 

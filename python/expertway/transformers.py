@@ -39,7 +39,7 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
     if not isinstance(recipe, str | Recipe | None):
         raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, a string such as 'block', or None")
     chosen = Recipe(recipe) if isinstance(recipe, str) else recipe
-    modules: list[Any] = [module for module in model.modules() if hasattr(module, "is_concatenated")]
+    modules: list[Any] = list(filter(_probe.has_experts, model.modules()))
     if chosen is not None:
         if not any(module.config._experts_implementation == "expertway" for module in modules):
             raise ValueError(

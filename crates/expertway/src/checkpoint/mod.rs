@@ -90,7 +90,7 @@ impl StoredLayer {
 
     /// As [`open`](Self::open), with a revision or a token for the hub.
     pub fn open_with(folder_or_hub_id: impl AsRef<Path>, layer: usize, options: &HubOptions) -> Result<Self> {
-        open_model_with(folder_or_hub_id.as_ref(), options, |mut source| {
+        open_model(folder_or_hub_id.as_ref(), options, |source| {
             let json = source.config()?;
             let (family, config) = config::parse(&json)?;
             let shards = Shards::open(&source)?;
@@ -195,11 +195,7 @@ impl StoredLayer {
 }
 
 /// Runs `open` on the model's files, and names the model in its errors.
-fn open_model<T>(model: &Path, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
-    open_model_with(model, &HubOptions::new(), open)
-}
-
-fn open_model_with<T>(model: &Path, options: &HubOptions, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
+fn open_model<T>(model: &Path, options: &HubOptions, open: impl FnOnce(Source) -> Result<T>) -> Result<T> {
     Source::new(model, options).and_then(open).map_err(|error| match error {
         Error::Checkpoint(why) => Error::Checkpoint(format!("cannot load {}: {why}", model.display())),
         other => other,

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     StoredLayer, host_slice,
+    hub::HubOptions,
     low_bit::{CODE_NAMES, Coded, companion},
     method::Method,
     open_model,
@@ -57,7 +58,7 @@ fn module_of<'a>(name: &'a str, method: Option<Method>, shards: &Shards<'_>) -> 
 impl StoredModel {
     /// Reads no weights.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        open_model(folder.as_ref(), |mut source| {
+        open_model(folder.as_ref(), &HubOptions::new(), |source| {
             let json = source.config()?;
             let shards = Shards::open(&source)?;
             let method = Method::read(&json, &source, &shards)?;

@@ -48,7 +48,7 @@ impl Source {
         }
     }
 
-    pub fn config(&mut self) -> Result<Map<String, Value>> {
+    pub fn config(&self) -> Result<Map<String, Value>> {
         self.open_first(&[CONFIG])?.json()
     }
 
