@@ -20,8 +20,8 @@ from timing import Contender, measure, print_row
 from workloads import DEVICE, normal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import cast_reference
-from cast_reference import assert_same_bits
+from support import cast_reference
+from support.cast_reference import assert_same_bits
 
 E4M3 = torch.float8_e4m3fn
 ACTIVATIONS, WEIGHTS, TOKENS = (32768, 7168), (32, 4096, 7168), (8192, 7168)

@@ -26,7 +26,7 @@ import expertway as ew
 from expertway import _native
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import reference
+from support import reference
 
 HIDDEN, INTERMEDIATE, EXPERTS, TOP_K = 1024, 512, 32, 8
 CHECKED_TOKENS = 16

@@ -23,7 +23,7 @@ import timing
 from expertway.deep_ep import Buffer, Config
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from deep_ep_reference import cast_as, goes_to
+from support.deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
 LOW_LATENCY_TOKENS, RUNS = 512, 60

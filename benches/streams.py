@@ -11,7 +11,7 @@ import torch
 import timing
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from deep_ep_reference import ThreadRank, on_threads
+from support.deep_ep_reference import ThreadRank, on_threads
 
 __all__ = ["ThreadRank", "call_on_threads", "for_ranks", "give_each_stream_a_queue", "on_threads", "replay_together"]
 

@@ -16,7 +16,7 @@ from expertway._products import casts_activations
 from timing import Contender
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-import reference
+from support import reference
 
 DEVICE = "cuda"
 FORMATS = ("bf16", "fp8", "int4", "fp6", "mxfp4")

@@ -1,4 +1,4 @@
-//! The options that only Rust has for the hub. `tests/test_hub.py` has the rest, through the command line.
+//! The options that only Rust has for the hub. `tests/checkpoints/test_hub.py` has the rest, through the command line.
 #![cfg(feature = "hub")]
 
 use std::{

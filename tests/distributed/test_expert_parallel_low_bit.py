@@ -1,0 +1,58 @@
+"""Low-bit experts that are spread over ranks."""
+
+import pytest
+import torch
+
+import expertway as ew
+from support import reference
+from support.low_bit import ACT_ORDER, FP6, INT4, MXFP4, random_parts
+from support.problems import BF16, Data, differentiate
+from support.ranks import on_ranks
+from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_same_bits
+
+E, H, I, K = 7, 136, 72, 3
+
+
+def check_layer(rank, group, kinds):
+    """Returns this rank's arguments."""
+    data, batches = Data("cpu"), rank.batches(rank.cycle(40, 9, 0), E, H, K)
+    parts = {"gate_up": random_parts(data.generator, kinds[0], E, 2 * I, H)}
+    parts["down"] = random_parts(data.generator, kinds[1], E, H, I)
+    whole = batches[rank.number] | {name: each.values() for name, each in parts.items()}
+    held, grad = list(group.local_experts), data.normal(*whole["x"].shape)
+    own = rank.own(batches) | {name: each.of_experts(held).weight(rank.device) for name, each in parts.items()}
+    inferred = ew.experts(**own, ep=group)
+    y, got = differentiate(ew.experts, own | {"ep": group}, grad.to(rank.device))
+    group.check()
+    for result in (inferred, y):
+        assert_matches(result, reference.experts(**whole))
+    assert_gradients_match(got, reference.gradients(reference.experts, whole, grad), TOLERANCE[BF16])
+    return own
+
+
+def layers(rank):
+    with rank.group(E, 40, H, K, timeout=150) as group:
+        for kinds in ((MXFP4, ACT_ORDER), (ACT_ORDER, FP6), (INT4, INT4)):
+            own = check_layer(rank, group, kinds)
+        # A token's bits depend neither on how sizes are found nor on training.
+        few = own | {name: own[name][:1] for name in ("x", "ids", "topk_weights")}
+        want = ew.experts(**few, ep=group)
+        with rank.group(E, 40, H, K, sizes="exact", timeout=150) as exact:
+            for each in (group, exact):
+                assert_same_bits(ew.experts(**few, ep=each), want)
+                assert_same_bits(differentiate(ew.experts, few | {"ep": each}, want)[0], want)
+        # Compiled and eager ranks run the same exchange, and one compiler is quicker than several.
+        layer = torch.compile(ew.experts, fullgraph=True, backend="aot_eager") if rank.number == 0 else ew.experts
+        assert_same_bits(layer(**own, ep=group), ew.experts(**own, ep=group))
+        if rank.number == 0:
+            own["gate_up"] = own["gate_up"].dequantize()
+        with pytest.raises((ValueError, ew.Error), match="both must be low-bit"):
+            ew.experts(**own, ep=group)
+            group.check()
+        # These processes end without `atexit`, which would wait until the other node has been told why.
+        torch.distributed.barrier()
+
+
+def test_layers_and_their_gradients(device):
+    nodes = [0, 0, 1] if device == "cpu" else [0, 0]
+    on_ranks(len(nodes), device, layers, nodes=nodes)

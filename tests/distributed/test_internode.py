@@ -1,0 +1,380 @@
+"""The checks of the exchange and of `deep_ep`, between ranks on several nodes. Gloo or NCCL joins them over loopback.
+
+What does not run here, and why:
+- `a_send_waits_for_nobody`, and the stream checks that a call waits for no peer: a send to another node may wait.
+- Masks, `enable_shrink`, Engram and the pipeline: they are refused, as test_internode_faults.py checks.
+- Caps on tokens that differ between ranks, and V1's graphs of uneven batches: fixed sizes must agree.
+- The time waited for a late rank: it is not counted for other nodes, through which any wait may pass.
+- Ranks that are threads: only processes can be on different nodes.
+"""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import test_deep_ep_callers as v1_callers
+import test_deep_ep_clients as real_clients
+import test_deep_ep_elastic as v2
+import test_deep_ep_elastic_callers as v2_callers
+import test_deep_ep_experimental as experimental
+import test_deep_ep_faults as v1_faults
+import test_deep_ep_low_latency as low_latency
+import test_deep_ep_normal as v1
+import test_exchange as exchange
+import test_exchange_faults as exchange_faults
+import torch
+import torch.distributed as dist
+
+from expertway import deep_ep
+from support import checkpoints
+from support import deep_ep_reference as reference
+from support.deep_ep_elastic_reference import EXPANDED, MODES, PLAIN, Elastic, v2_buffer
+from support.deep_ep_reference import MIB, Normal, named, padded, same, terms
+from support.problems import BF16
+from support.ranks import Rank, check_echo, check_received, on_ranks
+
+PAIRS, SINGLES, UNEQUAL, INTERLEAVED = [0, 0, 1, 1], [0, 1, 2, 3], [0, 0, 1], [0, 1, 0, 1, 1]
+CHUNK = 4 * MIB
+clients = real_clients.clients
+
+
+def topologies(*all_nodes):
+    return pytest.mark.parametrize("nodes", all_nodes, ids=lambda nodes: "".join(map(str, nodes)))
+
+
+def run(rank, steps):
+    for step in steps:
+        with named(getattr(step, "func", step).__name__), mock.patch.dict(os.environ):
+            step(rank)
+        torch.use_deterministic_algorithms(False)
+        dist.barrier()
+
+
+def across(nodes, device, steps):
+    on_ranks(len(nodes), device, run, steps, nodes=nodes)
+
+
+def on_a_buffer(module, *checks):
+    return partial(module.run, checks=checks)
+
+
+def as_dicts(case):
+    return [{"x": batch.x, "ids": batch.ids, "topk_weights": batch.weights} for batch in case.batches]
+
+
+def statistics(rank):
+    with rank.group(10, 8, 64, 3) as group:
+        own = rank.own(rank.batches(rank.cycle(8), 10, 64, 3))
+        check_echo(exchange_faults.there_and_back(group, own), group, own, 10)
+        totals = group.statistics()
+    assert totals.nodes == rank.members
+    assert (totals.network_bytes > 0) == rank.spans_nodes
+    assert (totals.node_bytes > 0) == (len(rank.far) < rank.count - 1)
+    assert len(totals.wait_seconds) == rank.count and not any(totals.wait_seconds[r] for r in rank.far)
+
+
+def every_kind_of_sum(rank):
+    normal, elastic = Normal(rank, top_k=9, held=9), Elastic(rank, top_k=9, held=9)
+    biases = [normal.here(terms(len(normal.x), normal.hidden, -2, n)) for n in range(2)]
+
+    def sum_of_experts(source, holder):
+        held = elastic.batches[source].ids // elastic.held == holder
+        return sum(torch.where(held[:, :, None], elastic.term(source).float(), 0).unbind(1)).to(BF16)
+
+    for sizes in ("exact", "worst"):
+        with rank.group(normal.experts, 40, normal.hidden, 9, sizes=sizes) as group:
+            by_token, by_expert = (group.dispatch(normal.x, normal.ids, by_expert=flag) for flag in (False, True))
+            for added in ([], biases):
+                expanded = elastic.outputs(EXPANDED)
+                for received, kind, rows, want in [
+                    (by_token, "ranks", normal.outputs(), normal.combined(*added)),
+                    (by_token, "ranks_by_slot", elastic.outputs(), elastic.combined(PLAIN, *added)),
+                    (by_expert, "ranks", expanded, normal.combined(*added, term=sum_of_experts)),
+                    (by_expert, "ranks_by_slot", expanded, elastic.combined(EXPANDED, *added)),
+                    (by_expert, "slots", expanded, elastic.combined(EXPANDED, *added, multiple_reduction=False)),
+                ]:
+                    y = group.combine(padded(rows, len(received.x)), received.route, terms=kind, bias=added)
+                    group.check()
+                    same(y, want, f"{sizes}, {kind}, by expert {received is by_expert}, {len(added)} biases")
+
+
+def several_chunks_and_rounds(rank):
+    case = Normal(rank, [2200, 500, 0, 100, 5][: rank.count], 4096)
+    for node in rank.members[1:]:
+        assert case.routes[0][:, node].any(dim=1).sum() * 2 * case.hidden > 2 * CHUNK
+    batches, rows, want = as_dicts(case), case.outputs(), case.combined()
+    for sizes, most in [("worst", 2200), ("exact", 200)]:
+        with named(sizes), rank.group(case.experts, most, case.hidden, 4, sizes=sizes) as group:
+            received = group.dispatch(case.x, case.ids, case.weights)
+            check_received(received, group, batches)
+            same(group.combine(padded(rows, len(received.x)), received.route), want)
+            if sizes == "exact":
+                received = group.dispatch(case.x, case.ids, by_expert=True)
+                y = group.combine(received.x, received.route, terms="slots")
+                check_echo(y, group, batches[rank.number], case.experts, by_expert=True)
+
+
+def group_graph(rank):
+    case = Normal(rank, hidden=264)
+    group, rows = rank.group(case.experts, 40, 264, 4), case.outputs(40 * rank.count)
+
+    def step():
+        received = group.dispatch(case.x, case.ids, case.weights, cast=True)
+        return received, group.combine(rows, received.route)
+
+    graph, (received, y) = reference.capture(step)
+    sent = [group.statistics().network_bytes]
+    for seed in (1, 2, 3):
+        fresh = Normal(rank, hidden=264, seed=seed)
+        case.load(fresh)
+        rows.copy_(fresh.outputs(len(rows)))
+        graph.replay()
+        check_received(received, group, as_dicts(fresh), fp8=True)
+        same(y, fresh.combined(), f"replay {seed}")
+        sent.append(group.statistics().network_bytes)
+    gains = {after - before for before, after in itertools.pairwise(sent)}
+    assert len(gains) == 1 and gains.pop() >= 40 * 264, sent
+    group.close()
+
+
+def order_of_summed_weights(rank, buffer):
+    case = Normal(rank, top_k=16, held=9)
+
+    def weights(source, holder):
+        return terms(len(case.routes[source]), 16, source, holder).float() / 3
+
+    summed = buffer.combine(case.outputs(), case.there_and_back(buffer), case.outputs(term=weights))[1]
+    same(summed, case.combined(term=weights), "combined_topk_weights")
+
+
+def v1_graph(rank, buffer):
+    tokens, worst = rank.cycle(20), 20 * rank.count
+    case = Normal(rank, tokens)
+    rows = case.outputs(worst)
+
+    def step():
+        layout = dict(zip(case.layout, buffer.get_dispatch_layout(case.ids, case.experts)[:4], strict=True))
+        result = buffer.dispatch(**case.arguments | layout, num_worst_tokens=worst)
+        return result, buffer.combine(rows, result[4])[0]
+
+    graph, (result, y) = reference.capture(step)
+    for seed in (1, 2, 3):
+        fresh = Normal(rank, tokens, seed=seed)
+        case.load(fresh)
+        rows.copy_(fresh.outputs(worst))
+        graph.replay()
+        fresh.check_dispatch(result, worst=worst)
+        same(y, fresh.combined(), f"replay {seed}")
+
+
+def without_hybrid_mode(rank, _):
+    buffer, case = v2_buffer(rank, allow_hybrid_mode=False), Elastic(rank, top_k=9, held=9, hybrid=False)
+    for mode in MODES:
+        with named(mode):
+            v2.sum_everything(case, buffer, case.there_and_back(buffer, mode), mode)
+    buffer.destroy()
+
+
+def v2_streams(rank, buffer):
+    v2.in_each_way(rank, buffer, [v1.after_late_input, v1.before_the_next_use, v1.with_its_input_freed])
+
+
+def all_gather(rank):
+    reference.run_checks(rank, [experimental.gathers, experimental.gathers_in_place], dist.group.WORLD)
+
+
+def all_gather_errors(rank):
+    experimental.gather_errors(rank, dist.group.WORLD)
+
+
+GROUP = [statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.own_experts_between_the_halves]
+GROUP += [exchange.overlaps, partial(exchange.random_exchanges, times=15)]
+LOW_LATENCY = [check for check in low_latency.CHECKS if check is not low_latency.a_send_waits_for_nobody]
+SUITES = {
+    "group": [*GROUP, partial(exchange.repeats, times=4)],
+    "v1": [
+        on_a_buffer(v1, *v1.CHECKS, v1.internode_calls, v1.unusual_settings, order_of_summed_weights),
+        on_a_buffer(low_latency, *LOW_LATENCY, low_latency.unusual_settings),
+    ],
+    "v2": [on_a_buffer(v2, *v2.CHECKS, v2.subgroups, without_hybrid_mode), all_gather],
+    "callers": [
+        *(v1_callers.callers, v2_callers.size_hints, v2_callers.attributes),
+        *(v2_callers.vllm, v2_callers.sglang, v2_callers.megatron, v2_callers.torchtitan),
+    ],
+    "refusals": [
+        *(exchange_faults.disagreements, exchange_faults.bad_arguments),
+        *(v1_faults.refused_by_all, v1_faults.wrong_kind_of_buffer, v1_faults.refused_by_one),
+        *(v1_faults.overflows, v1_faults.disagreements),
+        *(v2_callers.wrong_sizes, v2_callers.refused_by_all, all_gather_errors),
+    ],
+}
+GPU_SAMPLES = {
+    "group": [*GROUP, several_chunks_and_rounds, exchange.two_streams, exchange.forgotten, group_graph],
+    "v1": [
+        on_a_buffer(v1, *v1.BASICS, v1.worst_case_sizes, v1.more_than_the_buffer_holds, v1.rows_with_scales),
+        on_a_buffer(v1, order_of_summed_weights, v1_graph),
+        on_a_buffer(low_latency, *low_latency.BASICS, low_latency.fp8_formats, low_latency.zero_copy),
+        on_a_buffer(low_latency, low_latency.many_results_and_hooks, low_latency.statistics, low_latency.graphs),
+    ],
+    "v2": [
+        on_a_buffer(v2, v2.every_mode, v2.order_of_summation, without_hybrid_mode, v2.barrier, v2_streams, v2.graphs),
+        all_gather,
+    ],
+}
+
+
+@pytest.mark.cpu
+@topologies(PAIRS, SINGLES, UNEQUAL)
+@pytest.mark.parametrize("suite", SUITES)
+def test_over_gloo(suite, nodes):
+    across(nodes, "cpu", SUITES[suite])
+
+
+@pytest.mark.cuda
+@topologies(PAIRS, SINGLES, UNEQUAL)
+@pytest.mark.parametrize("sample", GPU_SAMPLES)
+def test_over_nccl(sample, nodes):
+    across(nodes, "cuda", GPU_SAMPLES[sample])
+
+
+@pytest.mark.cpu
+def test_interleaved_nodes():
+    steps = [
+        *(v1_callers.package, statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.overlaps),
+        on_a_buffer(v1, *v1.BASICS, v1.more_than_the_buffer_holds, order_of_summed_weights),
+        on_a_buffer(low_latency, *low_latency.BASICS),
+        on_a_buffer(v2, v2.every_mode, v2.order_of_summation, without_hybrid_mode),
+        all_gather,
+    ]
+    across(INTERLEAVED, "cpu", steps)
+
+
+@pytest.mark.cpu
+def test_several_chunks_and_rounds():
+    across(PAIRS, "cpu", [several_chunks_and_rounds])
+
+
+def test_one_node_uses_no_network(device):
+    across([0, 0], device, [statistics, every_kind_of_sum])
+
+
+@pytest.mark.cpu
+def test_nodes_are_numbered_by_their_lowest_ranks():
+    across([7, 2, 5, 2], "cpu", [statistics, every_kind_of_sum])
+
+
+def out_of_reach(rank):
+    """Rank 2 is on the others' machine, but is told sockets that they do not have, as if it were in a container."""
+    del os.environ["EXPERTWAY_NODE"]
+    gather = dist.all_gather_object
+
+    def misleading(messages, own, group):
+        gather(messages, own, group)
+        for peer in {0, 1} if rank.number == 2 else ():
+            if "hello" in (said := json.loads(messages[peer])):
+                said["hello"][1] ^= 1
+                messages[peer] = json.dumps(said).encode().ljust(len(own))
+
+    with mock.patch.object(dist, "all_gather_object", misleading):
+        statistics(rank)
+
+
+def test_ranks_that_cannot_share_memory_become_nodes_of_their_own(device):
+    across(UNEQUAL, device, [out_of_reach])
+
+
+@pytest.mark.cpu
+def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [Path(__file__).parents[2] / "benches/cluster.py", "--tokens=16", "--runs=2", f"--json={tmp_path}/out"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment["PYTHONPATH"] = str(Path(deep_ep.__file__).parents[2])
+    nodes = [
+        subprocess.Popen([*command, f"--node-rank={node}", *script], env=environment | {"EXPERTWAY_NODE": node})
+        for node in "01"
+    ]
+    try:
+        assert [node.wait(120) for node in nodes] == [0, 0]
+    finally:
+        for node in nodes:
+            node.terminate()
+    report = json.loads((tmp_path / "out").read_text())
+    assert report["nodes"] == [[0, 1], [2, 3]] and len(report["points"]) == 3
+    assert all(point["network_bytes"] > 15 * 7168 for point in report["points"])
+
+
+@pytest.mark.cpu
+def test_checks_that_sleep_or_compile(tmp_path):
+    """They take seconds, and so run in the one topology that has a node of each kind."""
+    steps = [
+        partial(exchange.pretrained, folder=checkpoints.write(tmp_path)),
+        on_a_buffer(v1, v1.under_torch_compile),
+        on_a_buffer(v2, v2.without_record_stream),
+        *(v2_callers.peers_that_never_come, v1_faults.late_and_silent, v1_faults.destruction),
+    ]
+    across(UNEQUAL, "cpu", steps)
+
+
+def test_the_real_clients(device, clients):
+    across(PAIRS, device, [partial(each, clients=clients) for each in (real_clients.megatron, real_clients.torchtitan)])
+
+
+@pytest.mark.cuda
+def test_graphs_replay_beside_eager_calls():
+    across(PAIRS, "cuda", [exchange.graphs])
+
+
+@pytest.mark.cuda
+def test_inductor_keeps_independent_layers_in_order():
+    across([0, 1], "cuda", [exchange.compiled_order])
+
+
+@pytest.mark.cuda
+@pytest.mark.huge
+@pytest.mark.xdist_group("huge")
+def test_offsets_beyond_2_to_the_31():
+    across([0, 1], "cuda", [exchange.beyond_2_to_the_31])
+
+
+@pytest.mark.cpu
+def test_the_references_domains():
+    for nodes, want in [(PAIRS, (2, 2)), (SINGLES, (4, 1)), (UNEQUAL, (3, 1)), ([0, 0, 1, 1, 0, 0, 0, 0], (4, 2))]:
+        rank = Rank(0, len(nodes), "cpu", nodes)
+        assert (rank.domains(), rank.domains(hybrid=False)) == (want, (1, len(nodes)))
+
+
+@pytest.mark.cpu
+def test_the_references_round_each_nodes_sum():
+    rank, ids = Rank(0, 5, "cpu", [1, 0, 1, 0, 2]), torch.tensor([[15, 0, 20, 10, 5, 11]] * 50)
+    options = {"top_k": 6, "change": lambda batch: batch._replace(ids=ids)}
+    normal, elastic = (kind(rank, [50] * 5, **options) for kind in (Normal, Elastic))
+    bias = terms(50, normal.hidden, -2, 0).float()
+    a, b, c, d, e = (normal.term(0, holder).float() for holder in range(5))
+    same(normal.combined(bias), (bias + (a + c).bfloat16() + (b + d).bfloat16() + e).bfloat16())
+    a, b, c, d, e, f = elastic.term(0).float().unbind(1)
+    same(elastic.combined(PLAIN, bias), (bias + c + (a + e).bfloat16() + (b + f).bfloat16()).bfloat16())
+    last = (b + (d + f).bfloat16()).bfloat16()
+    same(elastic.combined(EXPANDED, bias), (bias + c + (a + e).bfloat16() + last).bfloat16())
+
+
+@pytest.mark.cpu
+@topologies(PAIRS, UNEQUAL, INTERLEAVED)
+def test_two_level_references_differ_from_flat_ones(nodes):
+    ranks, sizes = [Rank(0, len(nodes), "cpu", labels) for labels in (None, nodes)], {"top_k": 9, "held": 9}
+    flat, nested = (Normal(rank, **sizes) for rank in ranks)
+    assert (flat.combined() != nested.combined()).sum() > 20
+    flat, nested = (Elastic(rank, **sizes) for rank in ranks)
+    for mode in (PLAIN, EXPANDED):
+        assert (flat.combined(mode) != nested.combined(mode)).sum() > 20
+        same(Elastic(ranks[1], **sizes, hybrid=False).combined(mode), flat.combined(mode))
+        same(*(case.combined(mode, multiple_reduction=False) for case in (nested, flat)))

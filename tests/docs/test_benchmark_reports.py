@@ -1,0 +1,74 @@
+"""The chart and the tables that are made from the JSON of benches/layer.py."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+BENCHES = Path(__file__).parents[2] / "benches"
+LOSS = ("fp8", "B", 8192)
+
+
+def run(script, *arguments):
+    # Without site-packages, since both need only the standard library.
+    return subprocess.run([sys.executable, "-S", BENCHES / script, *arguments], capture_output=True, text=True)
+
+
+def point(weights, shape, tokens, ratio, routing="uniform"):
+    return {
+        "shape": shape,
+        "weights": weights,
+        "tokens": tokens,
+        "routing": routing,
+        "expertway": {"us": 200 * ratio},
+        "deepgemm": {"us": 200},
+        "best_gemms": "deepgemm",
+        "over_best_gemms": ratio,
+    } | ({"transformers": {"us": 400}, "over_transformers": ratio / 2} if weights == "bf16" else {})
+
+
+def write(path, points, gpu="A <GPU>"):
+    path.write_text(json.dumps({"gpu": gpu, "results": points}))
+    return path
+
+
+def test_the_chart_shows_wins_losses_and_gaps(tmp_path):
+    places = itertools.product(["bf16", "fp8", "int4"], "AB", [1, 16, 1024, 8192])
+    points = [point(*place, 1.25 if place == LOSS else 0.8) for place in places]
+    points[-1]["expertway"] = {"failed": "a reason"}
+    points.append(point("bf16", "A", 1, 3.0, "hot"))
+    assert run("chart.py", write(tmp_path / "layer.json", points), "--svg", tmp_path / "layer.svg").returncode == 0
+
+    texts = ElementTree.parse(tmp_path / "layer.svg").findall("{*}text")
+    ratios = [(each.text[:-1], each.get("fill")) for each in texts if each.text.endswith("\N{MULTIPLICATION SIGN}")]
+    assert sorted(ratio for ratio, _ in ratios) == ["0.40"] * 8 + ["0.80"] * 22 + ["1.25"]
+    colours = dict(ratios)
+    assert colours["0.40"] == colours["0.80"] != colours["1.25"]
+    assert [each.text for each in texts].count("not measured") == 1
+
+
+def test_the_tables_join_runs_and_mark_padded_peers(tmp_path):
+    first = write(tmp_path / "first.json", [point("fp8", "A", 1, 9.0), point("fp8", "A", 16, 0.5)])
+    padded = point("fp8", "A", 1, 2.0) | {"humming": {"us": 300, "padded_to": [[128, 128]]}}
+    lines = run("report.py", first, write(tmp_path / "second.json", [padded])).stdout.splitlines()
+    assert "| FP8 | the best GEMMs | all (2) | 1.00 | 2.00 | A 1 uniform |" in lines
+    assert "| A | 1 | 400 | 200 | 300† | 2.00 |" in lines
+    assert "| A | 16 | 100 | 200 | | 0.50 |" in lines
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ('{"gpu": "another", "results": []}', "one kind of GPU"),
+        ('{"gpu": "A <GPU>", "results": []}', "no point of shape A or B"),
+        ("{}", "must be what benches/layer.py wrote"),
+    ],
+)
+def test_the_chart_refuses_what_it_cannot_draw(tmp_path, second, message):
+    (tmp_path / "second.json").write_text(second)
+    result = run("chart.py", write(tmp_path / "first.json", []), tmp_path / "second.json", "--svg", tmp_path / "svg")
+    assert result.returncode == 2 and message in result.stderr and not (tmp_path / "svg").exists()

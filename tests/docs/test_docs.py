@@ -1,0 +1,133 @@
+"""The manual's links resolve, its error messages are real, and it describes all that is public."""
+
+import importlib
+import inspect
+import os
+import posixpath
+import re
+import subprocess
+import sys
+
+import pytest
+from torch import nn
+
+import expertway as ew
+from support import manual
+from support.manual import PAGES, ROOT
+
+pytestmark = pytest.mark.cpu
+
+
+def sources(*patterns):
+    return [path.read_text() for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    broken = []
+    for link in manual.links(manual.prose(page)):
+        path, _, anchor = link.partition("#")
+        target = posixpath.normpath(posixpath.join(posixpath.dirname(page), path)) if path else page
+        if "://" not in link and not ((ROOT / target).exists() and (not anchor or anchor in manual.anchors(target))):
+            broken.append(link)
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    listed = [link for row in manual.rows("README.md", "Page") for link in manual.links(row[0])]
+    assert sorted(listed) == [page for page in PAGES if page.startswith("docs/")]
+
+
+def test_troubleshooting_quotes_real_messages():
+    # A line of a Rust string may end in a backslash.
+    texts = [re.sub(r"\\\n\s*", "", text) for text in sources("crates/*/src/**/*.rs", "python/**/*.py")]
+    lines = [line for text in texts for line in text.splitlines() if '"' in line and not line.lstrip().startswith("//")]
+    messages = [
+        message for row in manual.rows("docs/troubleshooting.md", "Message") for message in manual.spans(row[0])
+    ]
+    patterns = {message: re.compile(".*".join(map(re.escape, message.strip("… ").split("…")))) for message in messages}
+    assert messages and [message for message in messages if not any(map(patterns[message].search, lines))] == []
+
+
+def described_on(name):
+    """The words in code on the pages that the reference's index gives for `name`."""
+    for names, pages in manual.rows("docs/api.md", "Names"):
+        if name in manual.spans(names):
+            return manual.words_in_code(*(f"docs/{link}" for link in manual.links(pages) or ["api.md"]))
+    pytest.fail(f"the index in docs/api.md lacks {name}")
+
+
+def surface(value):
+    """The public arguments of a function, or those of a class with its members and their arguments."""
+    if inspect.isclass(value) and issubclass(value, Exception):
+        return set()
+    # Users get these from `shard`, and never call the class.
+    names = set() if value is ew.ExpertTensor else set(inspect.signature(value).parameters)
+    if inspect.isclass(value):
+        members = {*vars(value), *inspect.get_annotations(value)}
+        # PyTorch calls these itself.
+        members -= {"extra_repr", "get_extra_state", "set_extra_state"} if issubclass(value, nn.Module) else set()
+        for member in (member for member in members if not member.startswith("_")):
+            method = getattr(value, member, None)
+            names |= (surface(method) if inspect.isroutine(method) else set()) | ({member} - {"forward"})
+    return {name for name in names if not name.startswith("_") and name != "self"}
+
+
+@pytest.mark.parametrize("name", ew.__all__)
+def test_a_public_name_is_described(name):
+    assert surface(getattr(ew, name)) - described_on(name) == set()
+
+
+@pytest.mark.parametrize(("owner", "result"), [("ExpertGroup", "group.Statistics"), ("MoE", "moe.Routing")])
+def test_the_fields_of_a_result_are_described(owner, result):
+    module, name = result.split(".")
+    fields = inspect.get_annotations(getattr(importlib.import_module(f"expertway.{module}"), name))
+    assert fields and set(fields) - described_on(owner) == set()
+
+
+def test_every_public_module_is_described():
+    modules = {path.stem for path in (ROOT / "python/expertway").iterdir() if path.suffix in ("", ".py")}
+    # The last two are only the homes of `ExpertGroup` and `MoE`.
+    for name in sorted(name for name in modules - {"group", "moe"} if not name.startswith("_")):
+        module, described = importlib.import_module(f"expertway.{name}"), described_on(f"expertway.{name}")
+        public = set(module.__all__)
+        # The members and arguments of the drop-in are DeepEP's.
+        if name != "deep_ep":
+            public = public.union(*(surface(getattr(module, each)) for each in module.__all__))
+        assert public - described == set(), name
+
+
+def test_the_crates_exports_and_their_methods_are_described():
+    library, casts = sources("crates/expertway/src/lib.rs", "crates/expertway/src/cast/mod.rs")
+    uses = re.findall(r"^pub use ([^;]*);", library, re.M) + re.findall(r"mod public \{([^;]*);", casts)
+    types = set(re.findall(r"\b(?:[A-Z]\w*|b?f16)\b", " ".join(uses)))
+    methods = set()
+    for text in sources("crates/expertway/src/**/*.rs"):
+        private = re.findall(r"^(?:pub\(\w+\) )?(?:struct|enum) (\w+)", text, re.M)
+        for name, body in re.findall(r"^impl(?:<[^>]*>)? (\w+)(?:<[^>]*>)? \{\n(.*?)^\}", text, re.S | re.M):
+            if name in types and name not in private:
+                shown = re.sub(r"#\[doc\(hidden\)\].*?fn ", "", body, flags=re.S)
+                methods |= set(re.findall(r"^    pub (?:const |unsafe )*fn (\w+)", shown, re.M))
+    assert {"Experts", "Dequantize"} <= types and "run_across" in methods
+    assert (types | methods) - manual.words_in_code("docs/rust.md") == set()
+
+
+def test_the_commands_options_are_described():
+    def help(*subcommand):
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        return subprocess.check_output(
+            [sys.executable, "-m", "expertway", "help", *subcommand], env=environment, text=True
+        )
+
+    pages = "docs/command-line.md", "docs/toolchains.md"
+    subcommands = set(re.findall(r"^  ([a-z][\w-]*)  ", help(), re.M)) - {"help"}
+    options = set(re.findall(r"--[a-z][\w-]*", "".join([help(), *map(help, subcommands)])))
+    assert "warm-up" in subcommands and "--tokens" in options
+    assert [name for name in subcommands if not any(f"expertway {name}" in PAGES[page] for page in pages)] == []
+    assert options - manual.words_in_code(*pages) == set()
+
+
+def test_the_environment_variables_are_those_listed():
+    read = re.findall(r"EXPERTWAY_\w+", "".join(sources("crates/*/src/**/*.rs", "python/**/*.py", "packages/*/*.py")))
+    listed = [name for row in manual.rows("docs/toolchains.md", "Variable") for name in manual.spans(row[0])]
+    assert set(read) == set(listed)

@@ -1,0 +1,1 @@
+"""What the tests and benchmarks share: references, problems and the launcher of ranks."""

@@ -1,0 +1,188 @@
+"""Runs a function on ranks that are processes, and works out what they must receive."""
+
+import datetime
+import math
+import multiprocessing
+import os
+import signal
+import tempfile
+import time
+import traceback
+
+import torch
+import torch.distributed as dist
+
+import expertway as ew
+from conftest import Memory
+from expertway import _kernels
+from support.problems import BF16, Data
+from support.reference import assert_same_bits
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["pytest", "torch._dynamo"])
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+PATIENCE = 200
+_NCCL_OVER_LOOPBACK = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_RAS_ENABLE": "0"}
+
+
+class Rank:
+    """`nodes` has a label for each rank, and `members` each node's ranks, in the order of their lowest."""
+
+    def __init__(self, number, count, device, nodes=None, process_group=None):
+        self.number, self.count, self.device, self.process_group = number, count, device, process_group
+        self.nodes = list(nodes or [0] * count)
+        assert len(self.nodes) == count
+        self.members = [[r for r in range(count) if self.nodes[r] == node] for node in dict.fromkeys(self.nodes)]
+        self.far = [r for r in range(count) if self.nodes[r] != self.nodes[number]]
+        self.spans_nodes = bool(self.far)
+
+    def within(self, process_group):
+        """This rank as a member of a smaller group."""
+        nodes = [self.nodes[r] for r in dist.get_process_group_ranks(process_group)]
+        return Rank(process_group.rank(), len(nodes), self.device, nodes, process_group)
+
+    def domains(self, hybrid=True):
+        """DeepEP's numbers of scale-out and of scale-up ranks."""
+        borders = [r for r in range(1, self.count) if hybrid and self.nodes[r] != self.nodes[r - 1]]
+        size = math.gcd(self.count, *borders)
+        return self.count // size, size
+
+    def cycle(self, *values):
+        """One of `values` for each rank."""
+        return [values[r % len(values)] for r in range(self.count)]
+
+    def group(self, experts, max_tokens, hidden, top_k, **options):
+        sizes = {"num_experts": experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
+        group = ew.ExpertGroup(
+            self.process_group,
+            **sizes | {"device": self.device, "timeout": 10 if self.device == "cuda" else 60} | options,
+        )
+        group.made_by = self
+        dist.barrier(self.process_group)
+        return group
+
+    def batches(self, tokens, experts, hidden, top_k, dtype=BF16, seed=0):
+        """Every rank's `x`, `ids` and `topk_weights`, on the CPU. Some ids are unused, and some repeat."""
+        data, batches = Data("cpu", dtype, seed), []
+        for count in tokens:
+            ids = torch.randint(-1, experts + 1, (count, top_k), generator=data.generator)
+            ids[1::7] = ids[1::7, :1]
+            batches.append(data.tokens(ids, hidden))
+        return batches
+
+    def own(self, batches):
+        return {name: tensor.to(self.device) for name, tensor in batches[self.number].items()}
+
+    def dies(self):
+        if self.device == "cuda":
+            torch.cuda.synchronize()
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _main(body, rank, arguments, store, results, backend):
+    try:
+        torch.set_num_threads(1)
+        memory = Memory()
+        _kernels.new_empty = lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype))
+        os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        if rank.spans_nodes:
+            # NCCL lets ranks share a GPU only if it takes them for different machines.
+            os.environ |= _NCCL_OVER_LOOPBACK | {"NCCL_HOSTID": f"rank-{rank.number}"}
+            os.environ["EXPERTWAY_NODE"] = str(rank.nodes[rank.number])
+        patience = datetime.timedelta(seconds=PATIENCE)
+        dist.init_process_group(backend, f"file://{store}", patience, world_size=rank.count, rank=rank.number)
+        body(rank, *arguments)
+        if rank.device == "cuda":
+            assert torch.ones(1, device="cuda").item() == 1, "the CUDA context is lost"
+        results.send(None)
+    except BaseException:
+        results.send(traceback.format_exc())
+
+
+def on_ranks(count, device, body, *arguments, killed=(), backend="gloo", nodes=None):
+    """Calls `body(rank, *arguments)` in each of `count` processes. Only those in `killed` may end without returning.
+
+    Ranks with the same label in `nodes` form a node.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        processes, pipes = [], []
+        try:
+            for number in range(count):
+                reader, writer = _context.Pipe(duplex=False)
+                settings = (body, Rank(number, count, device, nodes), arguments, f"{folder}/store", writer, backend)
+                processes.append(_context.Process(target=_main, args=settings))
+                processes[-1].start()
+                writer.close()
+                pipes.append(reader)
+            deadline, failures = time.monotonic() + PATIENCE, []
+            for number, pipe in enumerate(pipes):
+                try:
+                    outcome = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "it hangs"
+                except EOFError:
+                    outcome = None if number in killed else "it has crashed"
+                if outcome:
+                    failures.append(f"rank {number}: {outcome}")
+            assert not failures, "\n".join(failures)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def cast(x):
+    """FP8 rows, and a scale for each 128 elements."""
+    blocks = x.float().split(128, dim=1)
+    largest = [block.abs().amax(dim=1, keepdim=True).clamp(min=1e-4) for block in blocks]
+    rows = torch.cat(
+        [block * torch.full_like(most, 448).div(most) for block, most in zip(blocks, largest, strict=True)], 1
+    )
+    return rows.clamp(-448, 448).to(torch.float8_e4m3fn), torch.cat(largest, 1) * torch.tensor(1 / 448)
+
+
+def check_received(received, group, batches, *, alignment=None, fp8=False):
+    """Bit for bit. With worst-case sizes, the rows past those in use must be zeros that name no slots."""
+    group.check()
+    x, ids, weights = (torch.cat([batch[name] for batch in batches]) for name in ("x", "ids", "topk_weights"))
+    experts = group.local_experts
+    here = (ids >= experts.start) & (ids < experts.stop)
+    want = dict(zip(("x", "scales"), cast(x), strict=True)) if fp8 else {"x": x}
+    want = {name: tensor.view(_INTEGERS[tensor.element_size()]) for name, tensor in want.items()}
+    if alignment is None:
+        want |= {"ids": torch.where(here, ids - experts.start, -1), "topk_weights": torch.where(here, weights, 0)}
+        want = {name: tensor[here.any(dim=1)] for name, tensor in want.items()}
+        sizes = [int(part.sum()) for part in here.any(dim=1).split([len(batch["x"]) for batch in batches])]
+    else:
+        parts = [
+            {name: t[(ids == e).nonzero()[:, 0]] for name, t in want.items()} | {"topk_weights": weights[ids == e]}
+            for e in experts
+        ]
+        sizes = [len(part["x"]) + -len(part["x"]) % alignment for part in parts]
+        want = {
+            name: torch.cat([t for part, size in zip(parts, sizes, strict=True) for t in _padded(part[name], size)])
+            for name in parts[0]
+        }
+    assert received.counts.tolist() == [int((ids == e).sum()) for e in experts]
+    assert received.offsets.tolist() == [0, *torch.tensor(sizes).cumsum(0).tolist()]
+    assert received.x.dtype == (torch.float8_e4m3fn if fp8 else x.dtype)
+    for name in ("x", "scales", "ids", "topk_weights"):
+        got = getattr(received, name)
+        assert (got is not None) == (name in want)
+        if got is not None:
+            assert torch.equal(got[: sum(sizes)].cpu().view(want[name].dtype), want[name]), name
+            assert name == "ids" or not got[sum(sizes) :].view(want[name].dtype).any(), name
+    assert received.ids is None or (received.ids[sum(sizes) :] == -1).all()
+
+
+def _padded(rows, size):
+    return rows, rows.new_zeros(size - len(rows), *rows.shape[1:])
+
+
+def check_echo(y, group, batch, experts, *, by_expert=False, masked=()):
+    """`y` is what combine gives when every rank sends back the rows that it received, with a term for each."""
+    group.check()
+    owners = torch.arange(experts) // -(-experts // group.ranks)
+    live = [torch.isin(batch["ids"].cpu(), (owners == r).nonzero()) & (r not in masked) for r in range(group.ranks)]
+    copies = torch.stack([slots.sum(dim=1) if by_expert else slots.any(dim=1).int() for slots in live])
+    x, nodes = batch["x"].cpu().float(), [list(range(group.ranks))] if by_expert else group.made_by.members
+    partial_sums = [(0.0 + x * copies[node].sum(dim=0)[:, None]).to(y.dtype).float() for node in nodes]
+    assert_same_bits(y.cpu(), sum(partial_sums).to(y.dtype))
