@@ -3,18 +3,20 @@
 use expertway_jit::{GpuInfo, Source};
 
 use crate::{
-    cast,
-    cuda::kernel::Kernel,
     exchange::{
         cuda::{ExchangeKernel, LateKernel},
         network::NetworkKernel,
         side::{CensusKernel, FetchKernel, PipeKernel},
     },
-    gemm::cuda::{GemmKernel, ReorderKernel, ScheduleKernel},
-    layer::cuda::{SortKernel, SumKernel},
-    packed::cuda::DequantizeKernel,
-    route::cuda::RouteKernel,
-    stages,
+    gemm::{
+        cuda::{GemmKernel, ReorderKernel},
+        epilogue::gradient::ActivationGradientKernel,
+    },
+    groups::schedule::ScheduleKernel,
+    permute::cuda::{sort::SortKernel, sum::SumKernel},
+    quant::{cast, packed::cuda::DequantizeKernel},
+    route::cuda::{RouteGradientKernel, RouteKernel},
+    runtime::kernel::Kernel,
 };
 
 /// The source of every kernel that can be launched on `gpu`.
@@ -37,7 +39,8 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<FetchKernel>,
         all::<PipeKernel>,
         cast::cuda::all_sources,
-        stages::all_sources,
+        all::<ActivationGradientKernel>,
+        all::<RouteGradientKernel>,
     ]
     .iter()
     .flat_map(|sources| sources(gpu))
@@ -51,7 +54,7 @@ mod tests {
     use expertway_jit::Arch;
 
     use super::*;
-    use crate::cuda::kernel::HEADERS;
+    use crate::runtime::kernel::HEADERS;
 
     fn sources(arch: u32) -> Vec<Source> {
         kernel_sources(&GpuInfo::typical(Arch(arch)).unwrap())

@@ -4,43 +4,41 @@
 //! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. An [`ExpertGroup`] spreads
 //! experts over the ranks of one machine or of many.
 
-mod activation;
-mod cast;
+mod base;
 mod catalogue;
 mod checkpoint;
-mod cuda;
-mod device;
-mod error;
 mod exchange;
-mod format;
 mod gemm;
+mod groups;
 mod layer;
-mod operand;
-mod packed;
+mod numeric;
+mod permute;
+mod quant;
 mod reference;
 mod route;
-mod stages;
-mod tensor;
-mod threads;
-mod weight;
+mod runtime;
 
-pub use activation::Activation;
-pub use cast::public::*;
-pub use checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
-pub use device::{Backend, Device};
-pub use error::{Error, Result};
-pub use exchange::{
+pub use half::{bf16, f16};
+
+pub use crate::base::activation::Activation;
+pub use crate::base::error::{Error, Result};
+pub use crate::checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
+pub use crate::exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
     Statistics, Terms,
 };
-pub use format::fp8::{F8E4M3, F8E5M2};
-pub use gemm::{GroupedLinear, Linear};
-pub use half::{bf16, f16};
-pub use layer::Experts;
-pub use packed::{LowBit, Packing, Unpacked, Zeros};
-pub use route::{Route, Score};
-pub use tensor::{DType, Element, Memory, Tensor, TensorMut};
-pub use weight::Weight;
+pub use crate::gemm::{GroupedLinear, Linear};
+pub use crate::layer::Experts;
+pub use crate::numeric::fp8::{F8E4M3, F8E5M2};
+pub use crate::quant::cast::public::*;
+pub use crate::quant::packed::{LowBit, Packing, Unpacked, Zeros};
+pub use crate::quant::weight::Weight;
+pub use crate::route::{Route, Score};
+pub use crate::runtime::device::{Backend, Device};
+pub use crate::{
+    base::tensor::{Element, Memory, Tensor, TensorMut},
+    numeric::dtype::DType,
+};
 
 /// Runs the manual's Rust examples as doc tests.
 #[cfg(doctest)]
@@ -54,7 +52,7 @@ pub mod internal {
 
     pub use crate::catalogue::kernel_sources;
     pub use crate::exchange::{MAX_NODE_RANKS, TWO_THREADS, join_group, refuse, set_interrupt};
-    pub use crate::{cuda::params::DTYPE_CODES, gemm::cpu::cpu_isa, threads::set_cpu_threads};
+    pub use crate::{gemm::cpu::cpu_isa, numeric::dtype::DTYPE_CODES, runtime::threads::set_cpu_threads};
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.
     pub mod network {
@@ -72,15 +70,16 @@ pub mod internal {
     /// The steps of a layer and of its gradients, one at a time.
     pub mod training {
         pub use crate::{
-            cast::internal::*,
-            gemm::{Operand, ProductInputs, WeightGradient},
-            stages::*,
+            gemm::{Operand, ProductInputs, WeightGradient, epilogue::gradient::ActivationGradient},
+            permute::steps::{SlotSort, SlotSum},
+            quant::cast::internal::*,
+            route::gradient::RouteGradient,
         };
     }
 
     /// How the Python front holds low-bit weights, and torchao's layout of them.
     pub mod packed {
-        pub use crate::packed::{fields::*, tiled::Tiling};
+        pub use crate::quant::packed::{fields::*, tiled::Tiling};
     }
 
     /// Reading a checkpoint into memory that the caller owns.

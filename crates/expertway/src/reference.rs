@@ -8,15 +8,16 @@ use std::{f64::consts::PI, ptr::with_exposed_provenance};
 use half::{bf16, f16};
 
 use crate::{
-    activation::{Activation, ActivationKind},
-    device::Device,
-    error::{Result, require},
-    format::fp8::BLOCK,
+    base::{
+        activation::{Activation, ActivationKind},
+        error::{Result, require},
+        matrix::{Matrix, Scales},
+    },
     gemm::Projection,
     layer::Experts,
-    operand::{Matrix, Scales, Weights},
-    packed,
-    tensor::DType,
+    numeric::{dtype::DType, fp8::BLOCK},
+    quant::{packed, weights::Weights},
+    runtime::device::Device,
 };
 
 /// The rows that `call`, on host tensors, should give for `tokens` (all of them if `None`), one after another.

@@ -4,12 +4,16 @@ use serde_json::{Map, Value};
 
 use super::{refuse, source::CONFIG};
 use crate::{
-    activation::Activation,
-    device::Device,
-    error::{Error, Result},
-    operand::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K},
+    base::{
+        activation::Activation,
+        error::{Error, Result},
+        tensor::{Tensor, TensorMut},
+    },
     route::{Route, Score},
-    tensor::{Tensor, TensorMut},
+    runtime::{
+        argument::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K},
+        device::Device,
+    },
 };
 
 /// The sizes of a layer, and the settings of its router and experts.

@@ -11,10 +11,12 @@ use super::{
     zeroed,
 };
 use crate::{
-    error::Result,
-    format::fp8::{BLOCK, F8E4M3},
-    operand::FLOATS,
-    tensor::DType,
+    base::error::Result,
+    numeric::{
+        dtype::DType,
+        fp8::{BLOCK, F8E4M3},
+    },
+    runtime::argument::FLOATS,
 };
 
 /// Columns copied together when transposing, so that the lines they read stay in the cache from row to row.

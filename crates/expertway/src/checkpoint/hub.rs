@@ -10,7 +10,7 @@ use std::{
 };
 
 use super::{refuse, remote::Download};
-use crate::error::{Result, require};
+use crate::base::error::{Result, require};
 
 /// The one file that every model has.
 pub(super) const CONFIG: &str = "config.json";

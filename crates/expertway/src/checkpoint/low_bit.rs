@@ -10,15 +10,16 @@ use super::{
     zeroed,
 };
 use crate::{
-    device::Device,
-    error::{Error, Result},
-    operand::FLOATS,
-    packed::{LowBit, Packing, Unpacked, Zeros, layout::SCALE_INPUTS},
-    tensor::{
-        DType::{self, I32, I64, U8},
-        Tensor, TensorMut,
+    base::{
+        error::{Error, Result},
+        tensor::{Tensor, TensorMut},
     },
-    weight::Weight,
+    numeric::dtype::DType::{self, I32, I64, U8},
+    quant::{
+        packed::{LowBit, Packing, Unpacked, Zeros, layout::SCALE_INPUTS},
+        weight::Weight,
+    },
+    runtime::{argument::FLOATS, device::Device},
 };
 
 /// How the names of a module's int4 codes end.

@@ -9,7 +9,7 @@ use super::{
     shards::Shards,
     source::{CONFIG, Source},
 };
-use crate::{error::Result, format::fp8::BLOCK, packed::layout::SCALE_INPUTS};
+use crate::{base::error::Result, numeric::fp8::BLOCK, quant::packed::layout::SCALE_INPUTS};
 
 /// Where older GPTQ models keep their settings.
 const GPTQ_CONFIG: &str = "quantize_config.json";

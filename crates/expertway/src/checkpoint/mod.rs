@@ -49,11 +49,16 @@ use self::{
     source::Source,
 };
 use crate::{
-    device::Device,
-    error::{Error, Result, require},
-    operand::{Argument, FLOATS},
-    packed::Packing,
-    tensor::{DType, Element, Tensor, TensorMut},
+    base::{
+        error::{Error, Result, require},
+        tensor::{Element, Tensor, TensorMut},
+    },
+    numeric::dtype::DType,
+    quant::packed::Packing,
+    runtime::{
+        argument::{Argument, FLOATS},
+        device::Device,
+    },
 };
 
 /// Returns [`Error::Checkpoint`] with the formatted message.

@@ -16,10 +16,10 @@ use super::{
     shards::{Block, Shards, routed_name},
 };
 use crate::{
-    error::Result,
-    operand::MAX_EXPERTS,
-    packed::Packing,
-    tensor::{DType, TensorMut},
+    base::{error::Result, tensor::TensorMut},
+    numeric::dtype::DType,
+    quant::packed::Packing,
+    runtime::argument::MAX_EXPERTS,
 };
 
 /// The tensors of an int4 module that are read here. It may have others, such as a router's correction bias.

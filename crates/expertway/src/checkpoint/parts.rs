@@ -10,7 +10,11 @@ use super::{
     scales::{Matrices, STEP, Scales},
     shards::{Block, FileTensor, block_prefix},
 };
-use crate::{error::Result, format::fp8::BLOCK, packed::Packing, tensor::DType};
+use crate::{
+    base::error::Result,
+    numeric::{dtype::DType, fp8::BLOCK},
+    quant::packed::Packing,
+};
 
 /// A tensor of a layer. The letters are the sizes in [`LayerConfig`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

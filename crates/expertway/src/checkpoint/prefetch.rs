@@ -10,7 +10,7 @@ use super::{
     remote::{BATCH_BYTES, Download, Span, Spans},
     shards::Block,
 };
-use crate::error::Result;
+use crate::base::error::Result;
 
 /// The parts of which a rank reads only its own experts. Their scales come with them.
 const ROUTED: [Part; 2] = [Part::GateUp, Part::Down];

@@ -7,10 +7,13 @@ use super::{
     zeroed,
 };
 use crate::{
-    error::Result,
-    format::{fp8::BLOCK, scale::mx_value},
-    operand::MAX_FEATURES,
-    tensor::DType::{self, F8E4M3, U8},
+    base::error::Result,
+    numeric::{
+        dtype::DType::{self, F8E4M3, U8},
+        fp8::BLOCK,
+        scale::mx_value,
+    },
+    runtime::argument::MAX_FEATURES,
 };
 
 /// Kernels need FP8 matrices' sides, and the rows of a block, to be multiples of this.

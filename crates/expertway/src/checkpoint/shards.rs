@@ -15,8 +15,8 @@ use super::{
     zeroed,
 };
 use crate::{
-    error::{Error, Result},
-    tensor::DType,
+    base::error::{Error, Result},
+    numeric::dtype::DType,
 };
 
 const SINGLE: &str = "model.safetensors";

@@ -17,7 +17,7 @@ use super::{
     remote::Download,
     zeroed,
 };
-use crate::error::{Error, Result, require};
+use crate::base::error::{Error, Result, require};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
 pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;

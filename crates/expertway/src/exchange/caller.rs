@@ -7,7 +7,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// The thread that is in a call, if any.
 #[derive(Default)]

@@ -5,9 +5,11 @@ use super::{
     layout::{CARRIED_BYTES, Control, DEPTH, Parts, Slot, Team},
 };
 use crate::{
-    error::{Result, require},
-    format::fp8::BLOCK,
-    tensor::{DType, Memory},
+    base::{
+        error::{Result, require},
+        tensor::Memory,
+    },
+    numeric::{dtype::DType, fp8::BLOCK},
 };
 
 /// A buffer grows with a host's guests up to this size.

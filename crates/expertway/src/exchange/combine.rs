@@ -13,11 +13,16 @@ use super::{
     turn::{Flight, Turn},
 };
 use crate::{
-    cuda::params::dtype_code,
-    device::{Device, Target},
-    error::{Error, Result, require},
-    operand::{Argument, FLOATS, INDICES, Matrix, check_top_k, compute_dtypes},
-    tensor::{DType, Memory, Tensor, TensorMut},
+    base::{
+        error::{Error, Result, require},
+        matrix::Matrix,
+        tensor::{Memory, Tensor, TensorMut},
+    },
+    numeric::dtype::{DType, dtype_code},
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, check_top_k, compute_dtypes},
+        device::{Device, Target},
+    },
 };
 
 /// What a token's sum is made of, and in which order. Across nodes, each node first sums its ranks' terms by the same

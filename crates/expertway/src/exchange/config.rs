@@ -3,8 +3,8 @@
 use std::{ops::Range, str::FromStr, time::Duration};
 
 use crate::{
-    error::{Error, Result, require},
-    operand::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
+    base::error::{Error, Result, require},
+    runtime::argument::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
 };
 
 /// Far longer than any real wait, and short enough to count in nanoseconds.

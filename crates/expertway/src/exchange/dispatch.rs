@@ -12,12 +12,19 @@ use super::{
     turn::Turn,
 };
 use crate::{
-    cuda::{Scratch, params::dtype_code},
-    device::Device,
-    error::{Result, require},
-    format::fp8::BLOCK,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes},
-    tensor::{DType, Memory, Tensor, TensorMut},
+    base::{
+        error::{Result, require},
+        scratch::Scratch,
+        tensor::{Memory, Tensor, TensorMut},
+    },
+    numeric::{
+        dtype::{DType, dtype_code},
+        fp8::BLOCK,
+    },
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes},
+        device::Device,
+    },
 };
 
 /// Far more than any matrix product asks for.

@@ -5,13 +5,18 @@ use super::{
     operands::{Operands, Style},
 };
 use crate::{
-    activation::Activation,
-    cuda::params::params,
-    device::Device,
-    error::{Result, require},
-    operand::{Argument, MAX_ROWS},
-    tensor::{DType, Tensor, TensorMut},
+    base::{
+        activation::Activation,
+        error::{Result, require},
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, MAX_ROWS},
+        device::Device,
+    },
 };
+use expertway_jit::params;
 
 /// The scales that a cast makes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

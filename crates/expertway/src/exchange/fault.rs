@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::layout::{Fault, Header, Kind};
-use crate::{activation::ActivationKind, cuda::params::DTYPE_CODES, operand::valid_ids};
+use crate::{base::activation::ActivationKind, numeric::dtype::DTYPE_CODES, runtime::argument::valid_ids};
 
 /// The values of [`Fault::kind`].
 #[derive(Clone, Copy, Debug)]

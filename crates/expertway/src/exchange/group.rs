@@ -24,9 +24,8 @@ use super::{
     window::Window,
 };
 use crate::{
-    device::Device,
-    error::{Error, Result, require},
-    operand::MAX_EXPERTS,
+    base::error::{Error, Result, require},
+    runtime::{argument::MAX_EXPERTS, device::Device},
 };
 
 /// Ranks that each hold some of a layer's experts. They may be processes or threads.

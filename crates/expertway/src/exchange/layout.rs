@@ -11,10 +11,10 @@ use std::{
 
 use super::route::Tables;
 use crate::{
-    activation::Activation,
-    cuda::params::params,
-    operand::{MAX_EXPERTS, MAX_TOP_K},
+    base::activation::Activation,
+    runtime::argument::{MAX_EXPERTS, MAX_TOP_K},
 };
+use expertway_jit::params;
 
 /// The most ranks in a node.
 pub const MAX_NODE_RANKS: usize = 72;

@@ -19,7 +19,7 @@ use super::{
     socket,
     window::Window,
 };
-use crate::{device::Device, error::Result};
+use crate::{base::error::Result, runtime::device::Device};
 
 /// How long to wait for a window that was sent before the last all-gather.
 const ALREADY_SENT: Duration = Duration::from_secs(1);

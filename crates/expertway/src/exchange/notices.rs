@@ -24,7 +24,7 @@ use super::{
     panel::PanelMemory,
     wait::Waiter,
 };
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// How soon the news of a kernel's fault is passed on.
 const WATCH_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };

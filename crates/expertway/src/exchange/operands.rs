@@ -2,12 +2,18 @@
 
 use super::extras::Records;
 use crate::{
-    cuda::params::params,
-    device::Device,
-    error::{Result, require},
-    operand::{Argument, MAX_FEATURES, Matrix},
-    tensor::{DType, Memory},
+    base::{
+        error::{Result, require},
+        matrix::Matrix,
+        tensor::Memory,
+    },
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, MAX_FEATURES},
+        device::Device,
+    },
 };
+use expertway_jit::params;
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
 #[derive(Clone, Copy, Debug)]

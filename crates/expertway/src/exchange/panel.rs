@@ -14,8 +14,8 @@ use super::{
     window::no_memory,
 };
 use crate::{
-    device::{Device, Target},
-    error::Result,
+    base::error::Result,
+    runtime::device::{Device, Target},
 };
 
 /// Zeroed host memory, at an address that is the same for the host and the device.

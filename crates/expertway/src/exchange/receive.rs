@@ -11,11 +11,16 @@ use super::{
     turn::{Flight, Turn},
 };
 use crate::{
-    cuda::{Scratch, params::DTYPE_CODES},
-    device::Device,
-    error::{Result, require},
-    operand::{Argument, INDICES},
-    tensor::{DType, Memory, Tensor, TensorMut},
+    base::{
+        error::{Result, require},
+        scratch::Scratch,
+        tensor::{Memory, Tensor, TensorMut},
+    },
+    numeric::dtype::{DTYPE_CODES, DType},
+    runtime::{
+        argument::{Argument, INDICES},
+        device::Device,
+    },
 };
 
 /// With [`Sizes::Auto`], the host does not wait where a row for every slot of every rank would take no more than this.

@@ -7,10 +7,11 @@ use super::{
     layout::{Slot, Team},
     network::{FarRoute, Note},
 };
-use crate::{
-    cuda::{Scratch, params::params},
+use crate::base::{
     error::{Result, require},
+    scratch::Scratch,
 };
+use expertway_jit::params;
 
 params! {
     /// Where a received token came from.

@@ -8,7 +8,7 @@ use super::{
     route::Tables,
     turn::Flight,
 };
-use crate::{device::Device, error::Result};
+use crate::{base::error::Result, runtime::device::Device};
 
 /// A step with no rows that has been sent. Dropping it ends the group.
 #[derive(Debug)]

@@ -29,10 +29,14 @@ use super::{
     window::Window,
 };
 use crate::{
-    cuda::Cuda,
-    device::{Device, Target},
-    error::{Error, Result, require},
-    tensor::Memory,
+    base::{
+        error::{Error, Result, require},
+        tensor::Memory,
+    },
+    runtime::{
+        cuda::Cuda,
+        device::{Device, Target},
+    },
 };
 
 /// Every message has this size, which suits all-gathers that take only equal parts.

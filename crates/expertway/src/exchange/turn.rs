@@ -15,8 +15,8 @@ use super::{
     protocol::Half,
 };
 use crate::{
-    device::{Device, Target},
-    error::{Error, Result, require},
+    base::error::{Error, Result, require},
+    runtime::device::{Device, Target},
 };
 
 /// The exchanges that have been sent and not yet received.

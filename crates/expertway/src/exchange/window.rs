@@ -14,8 +14,8 @@ use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
 use crate::{
-    device::{Device, Target},
-    error::{Error, Result},
+    base::error::{Error, Result},
+    runtime::device::{Device, Target},
 };
 
 pub(super) enum Window {

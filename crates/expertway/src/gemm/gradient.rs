@@ -2,10 +2,15 @@
 
 use super::{Gradient, Operand, cpu, cuda};
 use crate::{
-    device::{Device, Target},
-    error::{Result, require},
-    operand::{Argument, INDICES, compute_dtypes},
-    tensor::{DType, Tensor, TensorMut},
+    base::{
+        error::{Result, require},
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, INDICES, compute_dtypes},
+        device::{Device, Target},
+    },
 };
 
 /// For each group, `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.

@@ -2,13 +2,21 @@
 
 use super::{Product, Projection, cpu, cuda};
 use crate::{
-    activation::Activation,
-    device::{Backend, Device, Target},
-    error::{Result, require},
-    format::scale::{ScaleRule, greatest_finite},
-    operand::{Argument, FLOATS, INDICES, Matrix, Scales, compute_dtypes},
-    tensor::{DType, Tensor, TensorMut},
-    weight::{FP8_STEP, Weight},
+    base::{
+        activation::Activation,
+        error::{Result, require},
+        matrix::{Matrix, Scales},
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::{
+        dtype::DType,
+        scale::{ScaleRule, greatest_finite},
+    },
+    quant::weight::{FP8_STEP, Weight},
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, compute_dtypes},
+        device::{Backend, Device, Target},
+    },
 };
 
 /// Rows that training multiplies.

@@ -2,10 +2,12 @@
 
 use super::ProductInputs;
 use crate::{
-    device::Device,
-    error::Result,
-    tensor::{Tensor, TensorMut},
-    weight::Weight,
+    base::{
+        error::Result,
+        tensor::{Tensor, TensorMut},
+    },
+    quant::weight::Weight,
+    runtime::device::Device,
 };
 
 /// `x * w^T + bias`, accumulated in FP32.

@@ -2,6 +2,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
+pub(crate) mod epilogue;
 mod gradient;
 mod inputs;
 mod linear;
@@ -11,10 +12,13 @@ pub use inputs::{Operand, ProductInputs};
 pub use linear::{GroupedLinear, Linear};
 
 use crate::{
-    activation::Activation,
-    error::Result,
-    format::scale::ScaleRule,
-    operand::{Matrix, Scales, Weights},
+    base::{
+        activation::Activation,
+        error::Result,
+        matrix::{Matrix, Scales},
+    },
+    numeric::scale::ScaleRule,
+    quant::weights::Weights,
 };
 
 /// What happens to a row on its way through one group's weights: `activation(row * W^T + bias)`.
@@ -96,10 +100,4 @@ pub(crate) struct Gradient {
     pub counts: Option<Matrix>,
     /// In either storage order, and of the operands' type unless that is FP8.
     pub out: Weights,
-}
-
-/// The most tiles of `tile_rows` that `rows` rows can make, however they fall into `groups` groups.
-pub(crate) fn most_tiles(rows: usize, groups: usize, tile_rows: u32) -> usize {
-    let started = groups.min(rows);
-    started + (rows - started) / tile_rows as usize
 }

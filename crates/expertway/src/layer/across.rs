@@ -2,14 +2,19 @@
 
 use super::{Experts, Layer, cuda::Steps};
 use crate::{
-    cuda::Scratch,
-    device::{Backend, Device, Target},
-    error::{Result, require},
+    base::{
+        error::{Result, require},
+        matrix::Matrix,
+        scratch::Scratch,
+        tensor::{Tensor, TensorMut},
+    },
     exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, refuse, spoil},
-    format::fp8::BLOCK,
     gemm::cuda::fp8_rows,
-    operand::{Argument, Matrix},
-    tensor::{DType, Tensor, TensorMut},
+    numeric::{dtype::DType, fp8::BLOCK},
+    runtime::{
+        argument::Argument,
+        device::{Backend, Device, Target},
+    },
 };
 
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;

@@ -1,17 +1,23 @@
 //! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
 
 mod across;
-pub(crate) mod cpu;
-pub(crate) mod cuda;
+mod cpu;
+mod cuda;
 
 use crate::{
-    activation::Activation,
-    device::{Device, Target},
-    error::{Result, require},
+    base::{
+        activation::Activation,
+        error::{Result, require},
+        matrix::{Matrix, Scales},
+        tensor::{Tensor, TensorMut},
+    },
     gemm::Projection,
-    operand::{Argument, FLOATS, INDICES, MAX_ROWS, Matrix, Scales, check_top_k, compute_dtypes},
-    tensor::{DType, Tensor, TensorMut},
-    weight::Weight,
+    numeric::dtype::DType,
+    quant::weight::Weight,
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, MAX_ROWS, check_top_k, compute_dtypes},
+        device::{Device, Target},
+    },
 };
 
 /// Sends each token through its experts and sums the results by their weights.

@@ -1,7 +1,10 @@
 //! Routing, and its gradient, on the CPU.
 
 use super::{Routing, Score, gradient::Backward};
-use crate::{error::Result, operand::MAX_TOP_K, threads::Team};
+use crate::{
+    base::error::Result,
+    runtime::{argument::MAX_TOP_K, threads::Team},
+};
 
 /// Logits in one task: enough to pay for waking a thread.
 const TASK_LOGITS: usize = 1 << 11;

@@ -1,15 +1,14 @@
 //! Routing, and its gradient, on a GPU.
 
-use expertway_jit::GpuInfo;
+use expertway_jit::{GpuInfo, params};
 
 use super::{Routing, Score, gradient::Backward};
 use crate::{
-    cuda::{
-        Cuda, Grid,
+    base::{error::Result, matrix::Array},
+    runtime::{
+        cuda::{Cuda, Grid},
         kernel::{Entry, Kernel},
-        params::{Array, params},
     },
-    error::Result,
 };
 
 const BLOCK_WARPS: u32 = 4;

@@ -2,10 +2,15 @@
 
 use super::{Score, cpu, cuda, logits_shape};
 use crate::{
-    device::{Device, Target},
-    error::{Result, require},
-    operand::{Argument, FLOATS, INDICES, Matrix, check_top_k},
-    tensor::{Tensor, TensorMut},
+    base::{
+        error::{Result, require},
+        matrix::Matrix,
+        tensor::{Tensor, TensorMut},
+    },
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, check_top_k},
+        device::{Device, Target},
+    },
 };
 
 /// The backward pass of a [`Route`](super::Route). Its bias and groups only choose the ids, and so play no part.

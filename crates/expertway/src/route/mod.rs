@@ -6,11 +6,17 @@ pub(crate) mod gradient;
 
 use self::cuda::RouteKernel;
 use crate::{
-    cuda::kernel::Kernel,
-    device::{Device, Target},
-    error::{Error, Result, require},
-    operand::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K, Matrix},
-    tensor::{DType, Tensor, TensorMut},
+    base::{
+        error::{Error, Result, require},
+        matrix::Matrix,
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K},
+        device::{Device, Target},
+        kernel::Kernel,
+    },
 };
 
 /// How logits become scores.

@@ -1,6 +1,6 @@
 // Every router in one kernel, and its gradient in another. A warp takes a token. The router keeps a ranking key for
 // each expert in shared memory.
-#include "format/array.cuh"
+#include "base/array.cuh"
 
 struct RouteParams {
     Array logits;

@@ -5,13 +5,13 @@
 
 use super::{Job, copy_row, entry, entry_mut};
 use crate::{
+    base::matrix::Matrix,
     exchange::{
         layout::{Kind, Slot, Step},
         network::Note,
         operands::Operands,
         route::Origin,
     },
-    operand::Matrix,
 };
 
 /// Columns that are summed at a time, on the stack.

@@ -4,7 +4,7 @@ use std::{ops::Range, ptr};
 
 use super::{Job, copy_row, entry, entry_mut, fill_rows};
 use crate::{
-    cuda::params::dtype_code,
+    base::matrix::Matrix,
     exchange::{
         ScaleFormat,
         layout::{DEPTH, Header, Kind, Slot},
@@ -12,9 +12,11 @@ use crate::{
         operands::Operands,
         route::Origin,
     },
-    format::fp8::{BLOCK, cast_block},
-    operand::{MAX_TOP_K, Matrix},
-    tensor::DType,
+    numeric::{
+        dtype::{DType, dtype_code},
+        fp8::{BLOCK, cast_block},
+    },
+    runtime::argument::MAX_TOP_K,
 };
 
 /// Copies or casts a token's row and scales into `place` of `rows` and `scales`.

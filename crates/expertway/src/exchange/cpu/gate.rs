@@ -7,7 +7,7 @@ use std::{
 
 use super::{entry, entry_mut};
 use crate::{
-    error::Result,
+    base::error::Result,
     exchange::{
         fault::{Cause, Excess},
         layout::{DEPTH, Fault, GRACE, Header, Slot, Step, Team, Totals},
@@ -16,7 +16,7 @@ use crate::{
         protocol::{Half, Rank, Word, World},
         wait::Waiter,
     },
-    operand::MAX_TOP_K,
+    runtime::argument::MAX_TOP_K,
 };
 
 pub(in crate::exchange) struct Windows<'a> {

@@ -18,7 +18,7 @@ use super::{
     operands::Operands,
     protocol::Half,
 };
-use crate::{operand::Matrix, threads::Team};
+use crate::{base::matrix::Matrix, runtime::threads::Team};
 
 /// The bytes that one task moves. Less than this in all is left to the caller's thread.
 const TASK_BYTES: usize = 1 << 18;

@@ -1,7 +1,7 @@
 // Casting a token's row to FP8 on its way into a buffer.
 #pragma once
 #include "exchange/cuda/worker.cuh"
-#include "format/fp8.cuh"
+#include "numeric/fp8.cuh"
 
 // A warp casts one part of the row. It calls `meanwhile` while the values are on their way, and then `store` with each
 // lane's pieces, some of which may be past the row's end.

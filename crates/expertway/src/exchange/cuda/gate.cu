@@ -1,7 +1,7 @@
 // The gates: one block that waits for the other ranks, and works out a route's tables.
 #include "exchange/cuda/headers.cuh"
 #include "exchange/cuda/places.cu"
-#include "cuda/scan.cuh"
+#include "groups/scan.cuh"
 
 // A layer's weights have usually pushed the control block out of L2, and its words are needed one after another.
 EW_DEVICE void prefetch_control(const Team& team) {

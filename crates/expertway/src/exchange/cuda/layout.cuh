@@ -1,7 +1,7 @@
 // The twins of the structs in `layout.rs`, `route.rs`, `extras.rs` and `network/layout.rs`, which say what each field
 // means.
 #pragma once
-#include "format/array.cuh"
+#include "base/array.cuh"
 
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;

@@ -5,7 +5,7 @@
 mod queue;
 mod ranking;
 
-use expertway_jit::{Arch, GpuInfo, Source};
+use expertway_jit::{Arch, GpuInfo, Params, Source, params};
 
 pub(super) use self::{queue::Queue, ranking::Ranking};
 use super::{
@@ -17,13 +17,15 @@ use super::{
     route::Origin,
 };
 use crate::{
-    cuda::{
-        Cuda, Grid,
-        kernel::{Entry, Kernel},
-        params::{Array, Params, dtype_code, params},
+    base::{
+        error::{Result, require},
+        matrix::{Array, Matrix},
     },
-    error::{Result, require},
-    operand::Matrix,
+    numeric::dtype::dtype_code,
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
 };
 
 const BLOCK_WARPS: u32 = 32;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use expertway_jit::{Event, Gpu, Stream};
 
-use crate::{cuda::Cuda, error::Result, exchange::notices::Notices};
+use crate::{base::error::Result, exchange::notices::Notices, runtime::cuda::Cuda};
 
 pub(in crate::exchange) struct Queue {
     gpu: Arc<Gpu>,

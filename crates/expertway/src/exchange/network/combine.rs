@@ -9,14 +9,14 @@ use super::{
     plan::hosted_span,
 };
 use crate::{
-    error::Result,
+    base::error::Result,
     exchange::{
         capacity::Load,
         layout::Step,
         operands::{Operands, Style},
         turn::Turn,
     },
-    tensor::DType,
+    numeric::dtype::DType,
 };
 
 impl Crossing {

@@ -7,6 +7,7 @@ use super::{
     layout::{Board, EXACT, Grain, Greeting, HEAD_SIZES, Leg, Note, Phase, Relay, cargo_at, padded_sizes},
 };
 use crate::{
+    base::matrix::Matrix,
     exchange::{
         config::experts_of,
         cpu::{entry, entry_mut, for_each_row, put_row, sum_token},
@@ -14,7 +15,6 @@ use crate::{
         layout::{Fault, Header, Panel, Step},
         operands::Operands,
     },
-    operand::Matrix,
 };
 
 struct Job<'a> {

@@ -11,9 +11,7 @@ use super::{
     plan::Hop,
 };
 use crate::{
-    cuda::Scratch,
-    device::{Device, Owner},
-    error::Result,
+    base::{error::Result, scratch::Scratch, tensor::Memory},
     exchange::{
         layout::{Header, Parts, Step},
         operands::Operands,
@@ -21,7 +19,7 @@ use crate::{
         turn::Turn,
         wait::call_out,
     },
-    tensor::Memory,
+    runtime::device::{Device, Owner},
 };
 
 /// With exact sizes, the most of one stream in one transfer, and of a host's batch in one round of its node.

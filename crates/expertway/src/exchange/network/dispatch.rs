@@ -11,12 +11,10 @@ use super::{
     plan::{Hop, hosted_span},
 };
 use crate::{
-    cuda::Scratch,
-    device::Device,
-    error::Result,
+    base::{error::Result, matrix::Matrix, scratch::Scratch},
     exchange::{capacity::Load, layout::Step, operands::Operands, route::Tables, turn::Turn, wait::call_out},
-    operand::{MAX_TOP_K, Matrix},
-    tensor::DType,
+    numeric::dtype::DType,
+    runtime::{argument::MAX_TOP_K, device::Device},
 };
 
 impl Crossing {

@@ -1,20 +1,19 @@
 //! The network's own work, on either back end.
 
-use expertway_jit::{GpuInfo, Source};
+use expertway_jit::{GpuInfo, Params, Source, params};
 
 use super::{
     cpu,
     layout::{Board, Greeting, HEAD_SIZES, Leg, Relay},
 };
 use crate::{
-    cuda::{
-        Grid,
-        kernel::{Entry, Kernel},
-        params::{Params, params},
-    },
-    device::{Device, Target},
-    error::Result,
+    base::error::Result,
     exchange::{cuda::ExchangeParams, layout::Step, operands::Operands},
+    runtime::{
+        cuda::Grid,
+        device::{Device, Target},
+        kernel::{Entry, Kernel},
+    },
 };
 
 params! {

@@ -20,8 +20,7 @@ use super::{
     nccl::NcclLine,
 };
 use crate::{
-    device::{Device, Owner, Target},
-    error::{Error, Result},
+    base::error::{Error, Result},
     exchange::{
         fault::{Cause, late, rank_names},
         layout::{Fault, GRACE, Step},
@@ -30,6 +29,7 @@ use crate::{
         panel::HostMemory,
         wait::{Waiter, call_out},
     },
+    runtime::device::{Device, Owner, Target},
 };
 
 /// After this long, a wait is worth asking whether some rank has left.

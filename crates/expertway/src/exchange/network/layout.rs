@@ -4,14 +4,14 @@
 //! *note*, followed by the token's ids within the node and any destinations there, and its *cargo*: row, scales, weights.
 
 use crate::{
-    cuda::params::{DTYPE_CODES, params},
+    base::matrix::Matrix,
     exchange::{
         layout::{Header, Step},
         operands::Operands,
     },
-    operand::Matrix,
-    tensor::DType,
+    numeric::dtype::{DTYPE_CODES, DType},
 };
+use expertway_jit::params;
 
 /// The [`Header::batch`] of streams that have their exact sizes.
 pub(super) const EXACT: u32 = u32::MAX;

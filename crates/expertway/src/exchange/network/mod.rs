@@ -35,8 +35,8 @@ use super::{
     start::{AllGather, share},
 };
 use crate::{
-    device::{Device, Target},
-    error::{Error, Result},
+    base::error::{Error, Result},
+    runtime::device::{Device, Target},
 };
 
 /// Makes the wire of a CPU group, given a name that no other group has, and its number of ranks. Every rank calls it at once.

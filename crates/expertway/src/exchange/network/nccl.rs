@@ -19,9 +19,9 @@ use super::{
     layout::Phase,
 };
 use crate::{
-    device::Device,
-    error::{Error, Result},
+    base::error::{Error, Result},
     exchange::{layout::GRACE, wait::Waiter},
+    runtime::device::Device,
 };
 
 const WATCH_PERIOD: Duration = Duration::from_millis(10);

@@ -2,7 +2,7 @@
 #include "exchange/cuda/cast.cuh"
 #include "exchange/cuda/sums.cuh"
 #include "exchange/network/network.cuh"
-#include "cuda/scan.cuh"
+#include "groups/scan.cuh"
 
 // Where each node's stream starts, in units of the grain. The whole block calls this.
 EW_DEVICE const u32* stream_starts(const NetworkParams& p) {

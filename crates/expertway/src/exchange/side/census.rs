@@ -1,18 +1,21 @@
 //! Counts where a batch's tokens would go, without sending them.
 
-use expertway_jit::GpuInfo;
+use expertway_jit::{GpuInfo, params};
 
 use crate::{
-    cuda::{
-        Grid,
-        kernel::{Entry, Kernel},
-        params::{Array, params},
+    base::{
+        error::{Result, require},
+        matrix::{Array, Matrix},
+        tensor::{Tensor, TensorMut},
     },
-    device::{Device, Target},
-    error::{Result, require},
     exchange::config::check_experts,
-    operand::{Argument, INDICES, MAX_ROWS, Matrix, check_ids, check_top_k},
-    tensor::{DType, Tensor, TensorMut},
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, INDICES, MAX_ROWS, check_ids, check_top_k},
+        cuda::Grid,
+        device::{Device, Target},
+        kernel::{Entry, Kernel},
+    },
 };
 
 /// The ranks that DeepEP counts as a node.

@@ -12,7 +12,7 @@ pub use self::{
     table::{Fetch, Table},
 };
 pub(crate) use self::{census::CensusKernel, pipe::PipeKernel, table::FetchKernel};
-use crate::cuda::kernel::Kernel;
+use crate::runtime::kernel::Kernel;
 
 pub(super) fn sources() -> Vec<Source> {
     vec![CensusKernel.source(), FetchKernel.source(), PipeKernel::Gate.source(), PipeKernel::Copy.source()]

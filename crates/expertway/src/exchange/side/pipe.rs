@@ -8,16 +8,13 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use expertway_jit::GpuInfo;
+use expertway_jit::{GpuInfo, params};
 
 use crate::{
-    cuda::{
-        Grid,
-        kernel::{Entry, Kernel},
-        params::params,
+    base::{
+        error::{Result, require},
+        tensor::{Memory, Tensor, TensorMut},
     },
-    device::{Device, Target},
-    error::{Result, require},
     exchange::{
         ExpertGroup, MAX_NODE_RANKS, cpu,
         fault::MESSAGE_SIZE,
@@ -25,8 +22,13 @@ use crate::{
         notices::Notices,
         protocol::{Word, World},
     },
-    operand::Argument,
-    tensor::{DType, Memory, Tensor, TensorMut},
+    numeric::dtype::DType,
+    runtime::{
+        argument::Argument,
+        cuda::Grid,
+        device::{Device, Target},
+        kernel::{Entry, Kernel},
+    },
 };
 
 /// Sizes are multiples of this, and a place starts with its message's size in such units.

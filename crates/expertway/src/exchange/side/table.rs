@@ -2,19 +2,22 @@
 
 use std::ptr::with_exposed_provenance;
 
-use expertway_jit::{GpuInfo, PinnedRange};
+use expertway_jit::{GpuInfo, PinnedRange, params};
 
 use crate::{
-    cuda::{
-        Grid,
-        kernel::{Entry, Kernel},
-        params::{Array, params},
+    base::{
+        error::{Error, Result, require},
+        matrix::{Array, Matrix},
+        tensor::{Tensor, TensorMut},
     },
-    device::{Device, Target},
-    error::{Error, Result, require},
     exchange::{ExpertGroup, MAX_NODE_RANKS, cpu::fill_rows, layout::DEPTH, window::Window},
-    operand::{Argument, INDICES, MAX_FEATURES, MAX_ROWS, Matrix},
-    tensor::{DType, Tensor, TensorMut},
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, INDICES, MAX_FEATURES, MAX_ROWS},
+        cuda::Grid,
+        device::{Device, Target},
+        kernel::{Entry, Kernel},
+    },
 };
 
 const BLOCK_WARPS: u32 = 32;

@@ -2,7 +2,7 @@
 
 use std::f32::consts::LOG2_E;
 
-use crate::activation::{Activation, ActivationKind};
+use crate::base::activation::{Activation, ActivationKind};
 
 /// `(1 + tanh(y)) / 2` is `sigmoid(2y)`, so the slope of GELU's tanh formula is `2 * sqrt(2 / pi)`.
 const TANH_SLOPE: f32 = 1.595_769_2;

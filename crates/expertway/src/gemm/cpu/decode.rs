@@ -8,10 +8,7 @@ use std::{marker::PhantomData, ptr::with_exposed_provenance};
 use half::{bf16, f16};
 
 use super::isa::{MAX_LANES, Pairs, Simd};
-use crate::{
-    format::fp8::BLOCK,
-    operand::{Scales, Weights},
-};
+use crate::{base::matrix::Scales, numeric::fp8::BLOCK, quant::weights::Weights};
 
 /// The lines of one group's weights.
 #[derive(Clone, Copy)]

@@ -14,7 +14,11 @@ use super::{
     read_gather,
     tile::{Buffers, MANY_ROWS_OUTPUTS, TILE_ROWS, WORD_STEP},
 };
-use crate::{error::Result, gemm::Gradient, operand::Matrix, threads::Team};
+use crate::{
+    base::{error::Result, matrix::Matrix},
+    gemm::Gradient,
+    runtime::threads::Team,
+};
 
 /// Tiles start on a multiple of this many lines: a multiple of every row step and vector.
 const LINE_STEP: usize = 96;

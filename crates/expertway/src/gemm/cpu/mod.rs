@@ -24,10 +24,13 @@ pub use isa::cpu_isa;
 use self::tile::{Kernel, TILE_ROWS, Tile};
 use super::{Product, Projection};
 use crate::{
-    error::{Result, require},
-    operand::Matrix,
-    packed::cpu::matrix_bytes,
-    threads::Team,
+    base::{
+        error::{Result, require},
+        matrix::Matrix,
+    },
+    groups::counts::read_counts,
+    quant::packed::cpu::matrix_bytes,
+    runtime::threads::Team,
 };
 
 pub(crate) const CACHE_LINE: usize = 64;
@@ -181,17 +184,4 @@ unsafe fn read_gather(gather: &Option<Matrix>, used: usize, rows: usize) -> Resu
         require!((index as usize) < rows, "`gather` is {shown} for row {row}, but must be at least 0 and below {rows}");
     }
     Ok(Some(indices))
-}
-
-/// # Safety
-/// `counts` must be a readable row of indices.
-pub(crate) unsafe fn read_counts(counts: &Matrix, rows: usize) -> Result<Vec<usize>> {
-    // SAFETY: by this function's contract.
-    let counts: Vec<i64> = (0..counts.cols).map(|group| unsafe { counts.index(0, group) }).collect();
-    for (group, &count) in counts.iter().enumerate() {
-        require!(count >= 0, "`counts` is {count} for expert {group}, but must not be negative");
-    }
-    let sum: i128 = counts.iter().copied().map(i128::from).sum();
-    require!(sum <= rows as i128, "`counts` sums to {sum}, but must sum to at most the {rows} rows of `x`");
-    Ok(counts.into_iter().map(|count| count as usize).collect())
 }

@@ -11,7 +11,7 @@ use super::{
     isa::{MAX_LANES, Simd},
     many_rows::{self, Ahead, PanelProduct},
 };
-use crate::{gemm::Projection, operand::Matrix, packed::layout::SCALE_INPUTS};
+use crate::{base::matrix::Matrix, gemm::Projection, quant::packed::layout::SCALE_INPUTS};
 
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;

@@ -2,10 +2,8 @@
 
 use std::f32::consts::{FRAC_2_PI, LOG2_E};
 
-use crate::{
-    activation::{Activation, ActivationKind},
-    cuda::params::params,
-};
+use crate::base::activation::{Activation, ActivationKind};
+use expertway_jit::params;
 
 /// Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

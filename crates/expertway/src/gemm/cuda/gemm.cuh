@@ -8,11 +8,11 @@
 // weights stored as [inputs, outputs]; `kDecoder`, for low-bit ones; `kEpilogue`; `kGate`; and `kCastsRows`, where
 // FP8 weights meet FP8 rows.
 #pragma once
-#include "format/array.cuh"
-#include "format/scale.cuh"
+#include "base/array.cuh"
+#include "numeric/scale.cuh"
 #include "gemm/cuda/gate.cuh"
-#include "gemm/cuda/schedule.cuh"
-#include "packed/decode.cuh"
+#include "groups/schedule.cuh"
+#include "quant/packed/decode.cuh"
 #include "ptx/copy.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/stream.cuh"

@@ -4,14 +4,13 @@
 use super::{
     BandTable, Gemm, GemmKernel, MainLoop, Plan,
     launch::{launch, rows_map, tensor_map, weights_map},
-    schedule::{EXTENT_BYTES, extents_from_counts},
 };
 use crate::{
-    cuda::{Cuda, Scratch},
-    device::Backend,
-    error::Result,
+    base::{error::Result, matrix::Matrix, scratch::Scratch},
     gemm::{Gradient, Product, Projection},
-    operand::{Matrix, Weights},
+    groups::schedule::{EXTENT_BYTES, extents_from_counts},
+    quant::weights::Weights,
+    runtime::{cuda::Cuda, device::Backend},
 };
 
 /// The rows in a step of 16-bit operands.

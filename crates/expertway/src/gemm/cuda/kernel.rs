@@ -1,20 +1,21 @@
 //! The GEMM kernels' variants and parameters.
 
-use expertway_jit::{GpuInfo, TensorMap};
+use expertway_jit::{GpuInfo, TensorMap, params};
 
-use super::{GateParams, MainLoop, Plan, Thin, gate::Gate, schedule::BandTable};
+use super::{GateParams, MainLoop, Plan, Thin, gate::Gate};
 use crate::{
-    activation::ActivationKind,
-    cuda::{
-        kernel::{Entry, Half, Kernel},
-        params::{Array, params},
+    base::{
+        activation::ActivationKind,
+        matrix::{Array, Scales},
     },
-    device::Backend,
-    format::scale::ScaleRule,
     gemm::{Gradient, Product},
-    operand::Scales,
-    packed::cuda::PackedParams,
-    tensor::DType,
+    groups::schedule::BandTable,
+    numeric::{dtype::DType, scale::ScaleRule},
+    quant::packed::cuda::PackedParams,
+    runtime::{
+        device::Backend,
+        kernel::{Entry, Half, Kernel},
+    },
 };
 
 params! {

@@ -8,13 +8,18 @@ use super::{
     plan::{LINE_BYTES, TILE_OUTPUTS},
 };
 use crate::{
-    cuda::{Cuda, Grid, kernel::Kernel, params::Array},
-    device::Backend,
-    error::{Result, require},
+    base::{
+        error::{Result, require},
+        matrix::{Array, Matrix},
+    },
     gemm::{Product, Projection},
-    operand::{Matrix, Weights},
-    packed::layout::STRIP_OUTPUTS,
-    tensor::DType,
+    numeric::dtype::DType,
+    quant::{packed::layout::STRIP_OUTPUTS, weights::Weights},
+    runtime::{
+        cuda::{Cuda, Grid},
+        device::Backend,
+        kernel::Kernel,
+    },
 };
 
 /// One launch of the grouped GEMM.

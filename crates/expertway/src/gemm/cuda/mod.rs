@@ -6,7 +6,6 @@ mod kernel;
 mod launch;
 mod plan;
 mod reorder;
-mod schedule;
 mod thin;
 
 use expertway_jit::Source;
@@ -17,17 +16,19 @@ pub(crate) use self::{
     launch::Gemm,
     plan::{MainLoop, Plan},
     reorder::{ReorderKernel, ReorderParams},
-    schedule::{BandTable, ScheduleKernel, from_counts},
     thin::Thin,
 };
 use super::Product;
 use crate::{
-    cast,
-    cuda::{Cuda, Scratch, kernel::Kernel},
-    error::Result,
-    format::fp8::BLOCK,
-    operand::{Matrix, Scales},
-    tensor::DType,
+    base::{
+        error::Result,
+        matrix::{Matrix, Scales},
+        scratch::Scratch,
+    },
+    groups::schedule::{BandTable, ScheduleKernel, from_counts},
+    numeric::{dtype::DType, fp8::BLOCK},
+    quant::cast,
+    runtime::{cuda::Cuda, kernel::Kernel},
 };
 
 /// A cast of 16-bit rows, for a Hopper plan that multiplies FP8.
@@ -89,6 +90,12 @@ fn thin_plan(cuda: &Cuda, product: &Product, rows: usize) -> Option<Plan> {
     plan.filter(|_| !product.steady && product.x_scales.is_none() && product.cast.is_none())
 }
 
+/// Room for the table by which `plan` finds the tiles of `rows` rows in `groups` groups.
+pub(crate) fn reserve_table(cuda: &Cuda, plan: Plan, rows: usize, groups: usize, scratch: &mut Scratch) -> BandTable {
+    let clusters = plan.resident_blocks(cuda.info(), cuda.sms) / plan.cluster_blocks();
+    BandTable::reserve(scratch, plan.row_span(), rows, groups).banded_for(clusters, plan.output_span())
+}
+
 fn lay_out(
     cuda: &Cuda,
     product: &mut Product,
@@ -98,7 +105,7 @@ fn lay_out(
     let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
     let plan = thin_plan(cuda, product, rows).unwrap_or_else(staged);
     let table = match product.counts {
-        Some(_) => BandTable::reserve(scratch, plan.row_span(), rows, weights.groups).banded_for(cuda, plan),
+        Some(_) => reserve_table(cuda, plan, rows, weights.groups, scratch),
         None => BandTable::dense(plan.row_span(), rows),
     };
     (plan, table, RowCast::insert(plan, product, scratch), ReorderParams::insert(product, table, scratch))

@@ -3,7 +3,11 @@
 use expertway_jit::{Arch, GpuInfo};
 
 use super::thin;
-use crate::{device::Backend, operand::Weights, packed::LowBit, tensor::DType};
+use crate::{
+    numeric::dtype::DType,
+    quant::{packed::LowBit, weights::Weights},
+    runtime::device::Backend,
+};
 
 /// Outputs of the weights in one tile.
 pub(super) const TILE_OUTPUTS: u32 = 128;
@@ -230,7 +234,7 @@ fn stage_bytes(tile_rows: u32) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{catalogue::kernel_sources, gemm::most_tiles};
+    use crate::{catalogue::kernel_sources, groups::counts::most_tiles};
 
     #[test]
     fn plans_fit_every_gpu_and_sm_budget() {

@@ -1,6 +1,6 @@
 // Puts each row's inputs in the order in which its group's weights store theirs.
-#include "gemm/cuda/schedule.cuh"
-#include "packed/decode.cuh"
+#include "groups/schedule.cuh"
+#include "quant/packed/decode.cuh"
 
 struct ReorderParams {
     Array x;

@@ -1,18 +1,20 @@
 //! The copy of the rows that weights with reordered inputs need.
 
-use expertway_jit::GpuInfo;
+use expertway_jit::{GpuInfo, params};
 
 use super::BandTable;
 use crate::{
-    cuda::{
-        Cuda, Grid, Scratch,
-        kernel::{Entry, Kernel},
-        params::{Array, params},
+    base::{
+        error::Result,
+        matrix::{Array, Matrix},
+        scratch::Scratch,
     },
-    error::Result,
     gemm::Product,
-    operand::Matrix,
-    packed::cuda::PackedParams,
+    quant::packed::cuda::PackedParams,
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
 };
 
 params! {

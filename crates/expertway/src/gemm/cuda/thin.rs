@@ -3,7 +3,7 @@
 use expertway_jit::{Arch, GpuInfo};
 
 use super::{MainLoop, Plan};
-use crate::{device::Backend, gemm::Projection, tensor::DType};
+use crate::{gemm::Projection, numeric::dtype::DType, runtime::device::Backend};
 
 const TILE_ROWS: u32 = 8;
 const TILE_OUTPUTS: usize = 32;

@@ -1,7 +1,7 @@
 // Which tile a block of the thin kernel takes. One that has none gets no rows.
 #pragma once
 #include "gemm/cuda/thin_tile.cuh"
-#include "layer/cuda/slots.cuh"
+#include "permute/cuda/slots.cuh"
 
 // A table for taller tiles serves too: each of its entries then stands for several.
 EW_DEVICE ThinTile tile_of_bands(const Schedule& schedule) {

@@ -16,8 +16,8 @@ use crate::{
         many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
         tile::{Kernel, WORD_STEP},
     },
-    packed::Packing,
-    tensor::DType,
+    numeric::dtype::DType,
+    quant::packed::Packing,
 };
 
 /// Rows in a register, and words in each of them.

@@ -8,8 +8,8 @@ use half::{bf16, f16};
 use super::{MAX_LANES, Simd, Table, widening_kernel};
 use crate::{
     gemm::cpu::{low_bit::one_row::Int4Loops, tile::Kernel},
-    packed::{LowBit, Packing},
-    tensor::DType,
+    numeric::dtype::DType,
+    quant::packed::{LowBit, Packing},
 };
 
 pub(super) fn is_available() -> bool {

@@ -16,8 +16,8 @@ use super::{
 };
 use crate::{
     gemm::cpu::{decode::Paired, low_bit, many_rows::Registers, tile::Kernel},
-    packed::Packing,
-    tensor::DType,
+    numeric::dtype::DType,
+    quant::packed::Packing,
 };
 
 pub(super) fn is_available() -> bool {

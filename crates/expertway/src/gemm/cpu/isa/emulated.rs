@@ -72,7 +72,7 @@ pub(super) unsafe fn _mm512_cvtne2ps_pbh(high: __m512, low: __m512) -> __m512bh 
 }
 
 fn add_pair(sum: f32, a: &[u16], b: &[u16]) -> f32 {
-    let widen = crate::format::host::widen_bf16;
+    let widen = crate::numeric::float::widen_bf16;
     sum + widen(a[1]) * widen(b[1]) + widen(a[0]) * widen(b[0])
 }
 

@@ -23,9 +23,9 @@ use super::{
     tile::Kernel,
 };
 use crate::{
-    error::{Error, Result},
-    packed::Packing,
-    tensor::DType,
+    base::error::{Error, Result},
+    numeric::dtype::DType,
+    quant::packed::Packing,
 };
 
 /// The most words in a vector.

@@ -7,17 +7,16 @@ use half::{bf16, f16};
 
 use super::Table;
 use crate::{
-    format::scale::mx_value,
     gemm::cpu::{
         CACHE_LINE,
         decode::{Decoder, Paired, Vector, Widened},
         isa::{MAX_LANES, Pairs, Simd, prefetch},
     },
-    packed::{
+    numeric::{dtype::DType, scale::mx_value},
+    quant::packed::{
         LowBit, Packing, Zeros,
         layout::{Layout, STRIP_OUTPUTS},
     },
-    tensor::DType,
 };
 
 /// The layout deals the pairs of inputs in each eighth of a step to this many seats, which it calls lanes.

@@ -14,7 +14,7 @@ use crate::{
         many_rows::{Ahead, PanelProduct, Strip},
         tile::{Block, WORD_STEP},
     },
-    packed::{
+    quant::packed::{
         Zeros,
         layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
     },

@@ -15,7 +15,7 @@ use super::{
     many_rows::{Ahead, PANEL_WORDS, PanelProduct},
     tile::{Block, Kernel, Loops, Tile},
 };
-use crate::packed::Packing;
+use crate::quant::packed::Packing;
 
 /// The kernel for weights of this `packing`, or for `D`'s own if there is none.
 pub(super) fn kernel<D: FromCodes, P: PanelProduct<D>>(packing: Option<Packing>) -> Kernel {

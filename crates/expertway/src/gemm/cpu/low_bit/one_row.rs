@@ -18,7 +18,7 @@ use crate::{
         many_rows::Registers,
         tile::{Block, Loops, Tile},
     },
-    packed::layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
+    quant::packed::layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
 };
 
 type Floats = Widened<Avx2, f32>;

@@ -1,6 +1,6 @@
 //! What each code stands for before it is scaled, in the forms that the instruction sets look it up in.
 
-use crate::{format::small::SmallFloat, packed::LowBit};
+use crate::{numeric::small::SmallFloat, quant::packed::LowBit};
 
 const CODES: usize = 64;
 

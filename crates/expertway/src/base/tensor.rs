@@ -1,0 +1,173 @@
+//! Borrowed views of the caller's memory.
+
+use std::{marker::PhantomData, ops::Range};
+
+use half::{bf16, f16};
+
+use crate::{
+    base::error::{Result, require},
+    numeric::{
+        dtype::DType,
+        fp8::{F8E4M3, F8E5M2},
+    },
+};
+
+const MAX_RANK: usize = 3;
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A Rust type that a tensor can hold.
+pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
+    /// The matching [`DType`].
+    const DTYPE: DType;
+}
+
+macro_rules! elements {
+    ($($rust:ty => $dtype:ident),+) => {$(
+        impl sealed::Sealed for $rust {}
+        impl Element for $rust {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )+};
+}
+elements!(bf16 => BF16, f16 => F16, f32 => F32, i32 => I32, i64 => I64, u8 => U8, F8E4M3 => F8E4M3, F8E5M2 => F8E5M2);
+
+/// Where an address points.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Memory {
+    /// Ordinary memory of this process.
+    Host,
+    /// Memory of the GPU that the operation runs on.
+    Cuda,
+}
+
+/// A read-only view of up to three dimensions, with strides counted in elements.
+#[derive(Clone, Copy, Debug)]
+pub struct Tensor<'a> {
+    pub(crate) memory: Memory,
+    pub(crate) address: usize,
+    dtype: DType,
+    rank: usize,
+    shape: [usize; MAX_RANK],
+    strides: [usize; MAX_RANK],
+    span_bytes: usize,
+    borrow: PhantomData<&'a [u8]>,
+}
+
+impl<'a> Tensor<'a> {
+    /// Views a slice as a row-major tensor.
+    pub fn new<T: Element>(data: &'a [T], shape: &[usize]) -> Result<Self> {
+        Self::over_slice(data.as_ptr(), data.len(), shape)
+    }
+
+    /// Views memory by its address. `strides` of `None` means row-major.
+    ///
+    /// # Safety
+    /// Every element must be readable and left unchanged during `'a`, and on a GPU until the stream has finished each
+    /// operation that was given the view.
+    pub unsafe fn from_raw(
+        memory: Memory,
+        address: usize,
+        dtype: DType,
+        shape: &[usize],
+        strides: Option<&[usize]>,
+    ) -> Result<Self> {
+        let rank = shape.len();
+        require!(rank <= MAX_RANK, "`shape` is {shape:?}, but a tensor has at most {MAX_RANK} dimensions");
+        let (mut sizes, mut steps) = ([1; MAX_RANK], [1usize; MAX_RANK]);
+        sizes[..rank].copy_from_slice(shape);
+        if let Some(strides) = strides {
+            require!(strides.len() == rank, "`strides` is {strides:?}, but must be as long as `shape`, {shape:?}");
+            steps[..rank].copy_from_slice(strides);
+        } else {
+            for dim in (1..rank).rev() {
+                steps[dim - 1] = steps[dim].saturating_mul(sizes[dim].max(1));
+            }
+        }
+        let span_bytes = span_bytes(shape, &steps, dtype).filter(|&span| address.checked_add(span).is_some());
+        let Some(span_bytes) = span_bytes else {
+            return Err(crate::Error::Value(format!("`shape` is {shape:?}, which is larger than the address space")));
+        };
+        require!(
+            span_bytes == 0 || (address != 0 && address.is_multiple_of(dtype.bytes())),
+            "`address` is {address:#x}, but must be a non-zero multiple of {} for {dtype}",
+            dtype.bytes()
+        );
+        Ok(Self { memory, address, dtype, rank, shape: sizes, strides: steps, span_bytes, borrow: PhantomData })
+    }
+
+    fn over_slice<T: Element>(start: *const T, len: usize, shape: &[usize]) -> Result<Self> {
+        let elements = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
+        require!(elements == Some(len), "`shape` is {shape:?}, but its product must be the slice's length, {len}");
+        // SAFETY: the shape covers exactly the slice, which both callers keep borrowed for `'a`.
+        unsafe { Self::from_raw(Memory::Host, start.expose_provenance(), T::DTYPE, shape, None) }
+    }
+
+    /// The same memory with its last two dimensions swapped: how a weight stored as `[.., in, out]` is passed.
+    #[must_use]
+    pub fn transposed(mut self) -> Self {
+        if self.rank >= 2 {
+            self.shape.swap(self.rank - 2, self.rank - 1);
+            self.strides.swap(self.rank - 2, self.rank - 1);
+        }
+        self
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    pub(crate) fn strides(&self) -> &[usize] {
+        &self.strides[..self.rank]
+    }
+
+    /// The addresses from the first element to the end of the last.
+    pub(crate) fn span(&self) -> Range<usize> {
+        self.address..self.address + self.span_bytes
+    }
+}
+
+fn span_bytes(shape: &[usize], strides: &[usize], dtype: DType) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    let mut dims = shape.iter().zip(strides);
+    let elements = dims.try_fold(1usize, |sum, (size, stride)| sum.checked_add((size - 1).checked_mul(*stride)?))?;
+    elements.checked_mul(dtype.bytes()).filter(|&bytes| bytes <= isize::MAX as usize)
+}
+
+/// A view that an operation writes to.
+#[derive(Debug)]
+pub struct TensorMut<'a>(pub(crate) Tensor<'a>);
+
+impl<'a> TensorMut<'a> {
+    /// Views a slice as a row-major tensor.
+    pub fn new<T: Element>(data: &'a mut [T], shape: &[usize]) -> Result<Self> {
+        Tensor::over_slice(data.as_mut_ptr().cast_const(), data.len(), shape).map(Self)
+    }
+
+    /// Views memory by its address. `strides` of `None` means row-major.
+    ///
+    /// # Safety
+    /// Every element must be writable and used by nothing else during `'a`, and on a GPU until the stream has finished
+    /// each operation that was given the view.
+    pub unsafe fn from_raw(
+        memory: Memory,
+        address: usize,
+        dtype: DType,
+        shape: &[usize],
+        strides: Option<&[usize]>,
+    ) -> Result<Self> {
+        // SAFETY: this function's contract includes `Tensor::from_raw`'s.
+        unsafe { Tensor::from_raw(memory, address, dtype, shape, strides) }.map(Self)
+    }
+}

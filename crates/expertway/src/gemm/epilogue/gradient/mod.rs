@@ -1,0 +1,101 @@
+//! The backward pass between a layer's two products.
+
+mod cpu;
+mod cuda;
+
+pub(crate) use self::cuda::ActivationGradientKernel;
+use crate::{
+    base::{
+        activation::Activation,
+        error::Result,
+        matrix::Matrix,
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::dtype::DType,
+    permute::steps::{dense_rows, slot_shape},
+    runtime::{
+        argument::{Argument, FLOATS, compute_dtypes},
+        device::{Device, Target},
+    },
+};
+
+/// Takes gradients back through the routing weights and the activation, which it computes again.
+///
+/// A clamp passes a gradient up to and including its bounds. No two slots may name the same row.
+#[derive(Clone, Copy, Debug)]
+pub struct ActivationGradient<'a> {
+    /// `[rows, outputs]`, contiguous: the values before the activation.
+    pub kept: Tensor<'a>,
+    /// `[rows, intermediate]`, contiguous and of the same type: the gradient of each weighted activation.
+    pub grads: Tensor<'a>,
+    /// `[tokens, top_k]`.
+    pub row_of_slot: Tensor<'a>,
+    /// `[tokens, top_k]`.
+    pub topk_weights: Tensor<'a>,
+    /// As in the forward pass.
+    pub activation: Activation,
+    /// Whether gates and ups alternate in `kept`.
+    pub interleaved: bool,
+}
+
+/// An [`ActivationGradient`] and its outputs, checked and dense.
+struct Operands {
+    kept: Matrix,
+    grads: Matrix,
+    row_of_slot: Matrix,
+    topk_weights: Matrix,
+    activation: Activation,
+    interleaved: bool,
+    kept_grads: Matrix,
+    weighted: Matrix,
+    weight_grads: Matrix,
+}
+
+impl ActivationGradient<'_> {
+    /// Writes the row of each used slot in `kept_grads` (like `kept`) and in `weighted` (like `grads`), which is the
+    /// activation times the slot's weight. `weight_grads` is float32, and gets 0 for an unused slot.
+    pub fn run(
+        &self,
+        device: &Device,
+        kept_grads: TensorMut<'_>,
+        weighted: TensorMut<'_>,
+        weight_grads: TensorMut<'_>,
+    ) -> Result<()> {
+        let operands = self.check(device, [&kept_grads.0, &weighted.0, &weight_grads.0])?;
+        match &device.0 {
+            _ if operands.row_of_slot.rows == 0 => Ok(()),
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run(&operands) },
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &operands) },
+        }
+    }
+
+    fn check(&self, device: &Device, [kept_grads, weighted, weight_grads]: [&Tensor<'_>; 3]) -> Result<Operands> {
+        let (Self { activation, interleaved, .. }, dtype) = (*self, [self.kept.dtype()]);
+        activation.check_interleaved(interleaved)?;
+        let kept = Argument::new("kept", &self.kept, device, compute_dtypes(device))?;
+        let grads = Argument::new("grads", &self.grads, device, &dtype)?;
+        let row_of_slot = Argument::new("row_of_slot", &self.row_of_slot, device, &[DType::I32])?;
+        let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
+        let inputs = [kept, grads, row_of_slot, topk_weights];
+        let output = |name, tensor, dtype: &[DType]| Argument::new(name, tensor, device, dtype)?.apart_from(inputs);
+        let kept_grads = output("kept_grads", kept_grads, &dtype)?;
+        let weighted = output("weighted", weighted, &dtype)?.apart_from([kept_grads])?;
+        let weight_grads = output("weight_grads", weight_grads, &[DType::F32])?.apart_from([kept_grads, weighted])?;
+
+        let ([rows, width], slots) = (grads.dims(["rows", "intermediate"])?, slot_shape(row_of_slot)?);
+        let wide = [rows, width.saturating_mul(if activation.is_gated() { 2 } else { 1 })];
+        Ok(Operands {
+            grads: dense_rows(grads, "grads")?,
+            kept: dense_rows(kept.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?, "kept")?,
+            row_of_slot: row_of_slot.dense()?,
+            topk_weights: topk_weights.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
+            activation,
+            interleaved,
+            kept_grads: dense_rows(kept_grads.shaped(&wide, "the shape of `kept`")?, "kept_grads")?,
+            weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?, "weighted")?,
+            weight_grads: weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
+        })
+    }
+}

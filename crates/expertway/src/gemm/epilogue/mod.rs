@@ -1,0 +1,3 @@
+//! What follows a GEMM's sums.
+
+pub(crate) mod gradient;

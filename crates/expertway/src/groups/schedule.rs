@@ -1,0 +1,123 @@
+//! The table that tells a grouped GEMM which rows belong to which group, and the kernel that makes it from counts.
+
+use expertway_jit::{GpuInfo, params};
+
+use crate::{
+    base::{
+        error::Result,
+        matrix::{Array, Matrix},
+        scratch::Scratch,
+    },
+    groups::counts::most_tiles,
+    numeric::fp8::BLOCK,
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
+};
+
+const BAND_BYTES: usize = 16;
+/// A group's extent is one band of all its rows.
+pub(crate) const EXTENT_BYTES: usize = BAND_BYTES;
+const MOST_BAND_TILES: u32 = 16;
+
+params! {
+    pub(crate) struct BandTable {
+        bands: u64,
+        claims: u64,
+        pub entries: u32,
+        pub tile_rows: u32,
+        band_tiles: u32,
+    }
+}
+
+impl BandTable {
+    /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
+    pub fn reserve(scratch: &mut Scratch, tile_rows: u32, rows: usize, groups: usize) -> Self {
+        let entries = most_tiles(rows, groups, tile_rows);
+        let (bands, claims) = (scratch.take(entries * BAND_BYTES), scratch.take(2 * size_of::<u32>()));
+        Self { bands, claims, entries: entries as u32, tile_rows, band_tiles: MOST_BAND_TILES }
+    }
+
+    /// With bands so high that the `resident` tiles which run together form a square, and so read the fewest rows
+    /// and weights.
+    pub fn banded_for(self, resident: u32, tile_outputs: u32) -> Self {
+        Self { band_tiles: (resident * tile_outputs / self.tile_rows).isqrt().clamp(2, MOST_BAND_TILES), ..self }
+    }
+
+    /// One group, which needs no memory.
+    pub fn dense(tile_rows: u32, rows: usize) -> Self {
+        Self { bands: 0, claims: 0, entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows, band_tiles: 0 }
+    }
+
+    /// The counter by which the table's first or `second` product hands out its tiles. A dense one has none.
+    pub(crate) fn claims(&self, second: bool) -> u64 {
+        if self.claims == 0 { 0 } else { self.claims + u64::from(second) * size_of::<u32>() as u64 }
+    }
+}
+
+params! {
+    pub(crate) struct ScheduleParams {
+        counts: Array,
+        out: Array,
+        table: BandTable,
+        extents: u64,
+        groups: u32,
+        rows: u32,
+        width: u32,
+    }
+    nests Array, BandTable
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct ScheduleKernel;
+
+impl Kernel for ScheduleKernel {
+    type Params = ScheduleParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        512
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("groups/schedule.cu", "schedule_groups")
+    }
+}
+
+/// Fills `table` from the `counts` of `rows` rows, and the rows of `out` that no group owns.
+///
+/// # Safety
+/// All must be memory of this GPU that stays valid until the stream has run the call.
+pub(crate) unsafe fn from_counts(
+    cuda: &Cuda,
+    counts: &Matrix,
+    rows: usize,
+    table: BandTable,
+    out: Option<&Matrix>,
+) -> Result<()> {
+    let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
+    let out = out.map(Array::from).unwrap_or_default();
+    let params = ScheduleParams { counts: counts.into(), out, table, extents: 0, groups, rows, width };
+    // SAFETY: the caller's promise.
+    unsafe { launch(cuda, rows.div_ceil(16).clamp(1, cuda.sms), &params) }
+}
+
+/// Writes each group's extent, counting tiles of 128 rows.
+///
+/// # Safety
+/// As for [`from_counts`].
+pub(crate) unsafe fn extents_from_counts(cuda: &Cuda, counts: &Matrix, rows: usize, extents: u64) -> Result<()> {
+    let (table, groups, rows) = (BandTable::dense(BLOCK as u32, 0), counts.cols as u32, rows as u32);
+    let params = ScheduleParams { counts: counts.into(), table, extents, groups, rows, ..Default::default() };
+    // SAFETY: the caller's promise.
+    unsafe { launch(cuda, 1, &params) }
+}
+
+unsafe fn launch(cuda: &Cuda, blocks: u32, params: &ScheduleParams) -> Result<()> {
+    // SAFETY: the callers' promise.
+    unsafe { cuda.launch(ScheduleKernel, Grid { blocks, smem_bytes: 2 * (params.groups + 1) * 4 }, params) }
+}

@@ -1,0 +1,155 @@
+//! The layer on a GPU: sort, two GEMMs and a sum, with no wait for the host.
+
+use expertway_jit::Source;
+
+use super::Layer;
+use crate::{
+    base::{error::Result, matrix::Matrix, scratch::Scratch},
+    gemm::{
+        Product,
+        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, Slots, Thin, fp8_rows, reserve_table},
+    },
+    numeric::{dtype::DType, scale::ScaleRule},
+    permute::cuda::{
+        sort::{Sort, SortKernel},
+        sum::{self, SumKernel},
+    },
+    runtime::{
+        argument::MAX_ROWS,
+        cuda::Cuda,
+        kernel::{Half, Kernel},
+    },
+};
+
+/// A call's launches but the last, with their intermediate results in scratch memory.
+pub(super) struct Steps {
+    cast: Option<RowCast>,
+    sort: Option<Sort>,
+    /// Writes `[rows, intermediate]`, sorted by expert.
+    gate_up: Gemm,
+    /// Writes `[rows, hidden]`, in the same order.
+    pub down: Gemm,
+    pub row_of_slot: Matrix,
+    has_experts: bool,
+}
+
+impl Steps {
+    /// `dtype` is that of the layer's result. The two plans have the same row span, unless a transposed weight
+    /// keeps just one from being thin.
+    fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
+        let (rows, width) = (layer.most_rows, layer.gate_up.width());
+        let experts = layer.down.weights.groups;
+        let table = reserve_table(cuda, if plan.thin { down_plan } else { plan }, rows, experts, scratch);
+        let sort = Sort::lay_out(cuda, &layer.ids, experts, rows, table, scratch);
+        let address = sort.params.token_of_row as usize;
+        let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
+        let fp8 = plan.multiplies_fp8().then(|| fp8_rows(scratch, rows, width, false));
+        let (activated, scales) =
+            fp8.map_or_else(|| (scratch.matrix(dtype, rows, width), None), |(data, scales)| (data, Some(scales)));
+
+        let cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
+        let mut first = Product { x_scales: layer.x_scales, gather, cast, ..Product::new(layer.x, layer.gate_up) };
+        let mut second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
+        let cast = RowCast::insert(plan, &mut first, scratch);
+        let out = Matrix { rows, ..scratch.matrix(dtype, if layer.scatters { 0 } else { rows }, layer.x.cols) };
+        let row_addresses = if layer.scatters { scratch.take(rows * size_of::<u64>()) } else { 0 };
+        let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
+        let mut gate_up = Gemm { reorder: reorder[0], ..Gemm::new(plan, table, first, (activated, dtype)) };
+        let mut down = Gemm {
+            reorder: reorder[1],
+            second: true,
+            row_addresses,
+            ..Gemm::new(down_plan, table, second, (out, dtype))
+        };
+        let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
+        let sorts_itself =
+            [gate_up, down].iter().all(|gemm| gemm.plan.thin && gemm.reorder.is_none()) && layer.slots() <= Slots::MOST;
+        if sorts_itself {
+            let [count, top_k, groups] = [layer.slots(), layer.ids.cols, layer.down.weights.groups].map(|n| n as u32);
+            down.slots = Slots { ids: (&layer.ids).into(), rows: 0, count, top_k, groups };
+            gate_up.slots = Slots { rows: row_of_slot.address as u64, ..down.slots };
+        }
+        Self {
+            cast,
+            sort: (!sorts_itself).then_some(sort),
+            gate_up,
+            down,
+            row_of_slot,
+            has_experts: layer.down.weights.groups > 0,
+        }
+    }
+
+    fn sources(&self) -> Vec<Source> {
+        let sum = SumKernel(Half::of(self.down.dtype)).source();
+        let gemms = [self.gate_up, self.down].into_iter().flat_map(|gemm| gemm.sources());
+        let others = [SortKernel::Count.source(), SortKernel::Sort.source(), sum];
+        gemms.chain(others).chain(self.cast.map(|cast| cast.source())).collect()
+    }
+
+    /// Queues all that comes before the products.
+    ///
+    /// # Safety
+    /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
+    /// has run the call.
+    pub unsafe fn start(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<Self> {
+        let steps = Self::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
+        if layer.x.rows == 0 {
+            return Ok(steps);
+        }
+        if [steps.gate_up, steps.down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
+            // Left to the launches, they would be compiled one after another.
+            cuda.load(&steps.sources())?;
+        }
+        // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
+        unsafe {
+            steps.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
+            steps.sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
+        }
+        Ok(steps)
+    }
+
+    /// # Safety
+    /// As for [`Self::start`]. Any addresses of rows must be written by then.
+    pub unsafe fn multiply(&self, cuda: &Cuda) -> Result<()> {
+        if self.row_of_slot.rows == 0 || !self.has_experts {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.gate_up.launch(cuda).and_then(|()| self.down.launch(cuda)) }
+    }
+}
+
+fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
+    [&layer.gate_up, &layer.down].map(|projection| {
+        let (gpu, dtype, weights, rows) = (cuda.info(), layer.x.dtype, &projection.weights, layer.likely_rows);
+        let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), rows, weights.groups);
+        let thin = (!layer.steady && weights.groups > 0).then(|| Thin::of(projection, dtype, rows));
+        thin.and_then(|thin| thin.plan(gpu, cuda.sms)).unwrap_or_else(staged)
+    })
+}
+
+pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
+    // Both 16-bit types take the same room.
+    Scratch::measure(|scratch| Steps::lay_out(cuda, layer, plan(cuda, layer), DType::BF16, scratch))
+}
+
+/// The kernels that these weights need at any number of tokens.
+pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
+    let sources = |(likely_rows, steady)| {
+        let plans = plan(cuda, &Layer { likely_rows, steady, ..*layer });
+        Steps::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
+    };
+    [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()
+}
+
+/// # Safety
+/// As for [`Steps::start`], and likewise for `out`.
+pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
+    let _current = cuda.gpu().enter()?;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let steps = Steps::start(cuda, layer, out.dtype, scratch)?;
+        steps.multiply(cuda)?;
+        sum::launch(cuda, &steps.down.out, &steps.row_of_slot, Some(&layer.topk_weights), out, steps.has_experts)
+    }
+}

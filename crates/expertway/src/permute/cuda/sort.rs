@@ -1,0 +1,132 @@
+//! Launches the sort of the slots by expert.
+
+use expertway_jit::{GpuInfo, params};
+
+use crate::{
+    base::{
+        error::Result,
+        matrix::{Array, Matrix},
+        scratch::Scratch,
+    },
+    groups::schedule::BandTable,
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
+};
+
+const BLOCK_WARPS: u32 = 16;
+/// Up to this many slots, one block is quicker than a second launch.
+const ONE_BLOCK_SLOTS: u32 = 4096;
+const BLOCK_SLOTS: u32 = 2048;
+/// Every block reads the counts of all the others.
+const MOST_BLOCKS: u32 = 64;
+/// Each ranking warp keeps a counter for every expert in shared memory.
+const MOST_COUNTERS: u32 = 8192;
+
+params! {
+    pub(crate) struct SortParams {
+        ids: Array,
+        pub table: BandTable,
+        block_counts: u64,
+        pub token_of_row: u64,
+        pub row_of_slot: u64,
+        counts: u64,
+        rows: u32,
+        slots: u32,
+        top_k: u32,
+        experts: u32,
+        ranking_warps: u32,
+        warp_slots: u32,
+    }
+    nests Array, BandTable
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum SortKernel {
+    Count,
+    Sort,
+}
+
+impl Kernel for SortKernel {
+    type Params = SortParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self::Count, Self::Sort]
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("permute/cuda/sort.cu", if *self == Self::Count { "count_slots" } else { "sort_slots" })
+    }
+}
+
+/// A sort that has its memory.
+pub(crate) struct Sort {
+    pub params: SortParams,
+    blocks: u32,
+}
+
+impl Sort {
+    /// A sort of at most `rows` used slots, which also fills `table`. Its outputs lie in `scratch`.
+    pub fn lay_out(
+        cuda: &Cuda,
+        ids: &Matrix,
+        experts: usize,
+        rows: usize,
+        table: BandTable,
+        scratch: &mut Scratch,
+    ) -> Self {
+        let Self { params, blocks } = Self::without_outputs(cuda, ids, experts, rows, scratch);
+        let (token_of_row, row_of_slot) = (scratch.take(rows * 4), scratch.take(ids.rows * ids.cols * 4));
+        Self { params: SortParams { table, token_of_row, row_of_slot, ..params }, blocks }
+    }
+
+    /// A sort with no band table, into the caller's counts, token of each row and row of each slot.
+    pub fn alone(cuda: &Cuda, ids: &Matrix, outputs: [&Matrix; 3], scratch: &mut Scratch) -> Self {
+        let Self { params, blocks } = Self::without_outputs(cuda, ids, outputs[0].cols, outputs[1].cols, scratch);
+        let [counts, token_of_row, row_of_slot] = outputs.map(|output| output.address as u64);
+        Self { params: SortParams { counts, token_of_row, row_of_slot, ..params }, blocks }
+    }
+
+    fn without_outputs(cuda: &Cuda, ids: &Matrix, experts: usize, rows: usize, scratch: &mut Scratch) -> Self {
+        let (slots, experts) = ((ids.rows * ids.cols) as u32, experts as u32);
+        let blocks =
+            if slots <= ONE_BLOCK_SLOTS { 1 } else { slots.div_ceil(BLOCK_SLOTS).min(MOST_BLOCKS).min(cuda.sms) };
+        let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts.max(1));
+        let params = SortParams {
+            ids: ids.into(),
+            table: BandTable::dense(1, 0),
+            block_counts: scratch.take((blocks * experts) as usize * 4),
+            rows: rows as u32,
+            slots,
+            top_k: ids.cols as u32,
+            experts,
+            ranking_warps,
+            warp_slots: slots.div_ceil(blocks * ranking_warps).next_multiple_of(32),
+            ..SortParams::default()
+        };
+        Self { params, blocks }
+    }
+
+    /// # Safety
+    /// The ids and the scratch must be memory of this GPU that stays valid until the stream has run the call.
+    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        let Self { params, blocks } = *self;
+        let array_bytes = (params.experts + 1) * 4;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if blocks > 1 {
+                cuda.launch(SortKernel::Count, Grid { blocks, smem_bytes: array_bytes }, &params)?;
+            }
+            cuda.launch(
+                SortKernel::Sort,
+                Grid { blocks, smem_bytes: (3 + params.ranking_warps) * array_bytes },
+                &params,
+            )
+        }
+    }
+}

@@ -1,0 +1,315 @@
+// Casts tiles to 8 or 4 bits, by rows and by columns from one read, and restores the values.
+#include "quant/cast/history.cuh"
+#include "quant/cast/tile.cuh"
+#include "numeric/scale.cuh"
+#include "groups/schedule.cuh"
+
+struct CastParams {
+    Matrices x;
+    CodedMatrices copies[2];  // by rows, and by columns
+    const int* gather;
+    BandTable table;  // with no `bands`, the rows are one group
+    float* partial_magnitudes;
+    float* tried_multipliers;  // with a history: what each block cast its tiles with while it measured them, or 0
+    HistoryParams history;
+    const float* delayed_multiplier;
+    u32* delayed_magnitude;
+    ScaleRule rule;
+    SmallFloat element;
+    float inverse_of_largest;
+    Blocking blocking;
+    u32 measuring;  // whether this launch writes `partial_magnitudes`, one for each block
+    u32 source_rows;
+    u32 rows;
+    u32 columns;
+    u32 slabs;       // in a matrix. Tiles go slab by slab, and along rows within one.
+    u32 slab_tiles;  // across a slab
+    u32 tiles;
+};
+
+// A number for each piece of each line. The gaps keep every access free of bank conflicts.
+struct alignas(16) PieceTable {
+    static constexpr u32 kSecondHalf = 80, kPitch = 148;
+    float numbers[kLinePieces][kPitch];
+
+    EW_DEVICE float& at(u32 piece, u32 line) {
+        return numbers[piece][line / 8 * 4 + line % 4 + (line & 4) / 4 * kSecondHalf];
+    }
+
+    // Those of lines `line` to `line + 3` of the calling thread.
+    template <bool kColumns>
+    EW_DEVICE float4& own(u32 piece, u32 line) {
+        return reinterpret_cast<float4&>(at(piece, 8 * (kColumns ? thread_row_piece() : thread_column_piece()) + line));
+    }
+};
+
+struct CastMemory {
+    PieceTable tables[2];  // each piece's magnitude, and then at a block's first piece its multiplier
+    uint2 turned[kTileSide][kLinePieces];
+    float of_warp[kTileThreads / kWarpLanes];
+};
+
+// The whole block calls this.
+EW_DEVICE float greatest_in_block(CastMemory& memory, float magnitude) {
+#pragma unroll
+    for (u32 distance = 1; distance < kWarpLanes; distance *= 2) {
+        magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
+    }
+    if (lane_index() == 0) memory.of_warp[threadIdx.x / kWarpLanes] = magnitude;
+    __syncthreads();
+#pragma unroll
+    for (float other : memory.of_warp) magnitude = fmaxf(magnitude, other);
+    __syncthreads();
+    return magnitude;
+}
+
+// A tile's place among the rows and among the columns, where each group is padded to whole tiles.
+struct CastTile {
+    u32 matrix;
+    u32 first_row;
+    u32 rows;
+    u32 first_column;
+    u32 columns;
+    u32 row_tile;
+
+    EW_DEVICE CastTile(const CastParams& p, u32 tile) {
+        const u32 strip = tile / p.slab_tiles, slab = strip / p.table.entries;
+        row_tile = strip - slab * p.table.entries;
+        matrix = slab / p.slabs;
+        first_column = ((slab - matrix * p.slabs - strip) * p.slab_tiles + tile) * kTileSide;
+        columns = min(p.columns - min(first_column, p.columns), kTileSide);
+        const Band band = p.table.bands ? p.table.bands[row_tile] : Band{0, 0, p.rows, 0};
+        const u32 skipped = (row_tile - band.first_tile) * kTileSide;
+        first_row = band.first_row + skipped;
+        rows = min(band.rows - min(skipped, band.rows), kTileSide);
+    }
+
+    EW_DEVICE TileSpan span(const CastParams& p, bool of_columns) const {
+        if (!of_columns) return {matrix, first_row, rows, first_column, columns};
+        return {matrix, first_column, columns, row_tile * kTileSide, p.table.bands ? kTileSide : rows};
+    }
+};
+
+// The pieces along a line that share a scale.
+EW_DEVICE u32 block_pieces(Blocking blocking) {
+    return blocking == Blocking::kMx ? 4 : blocking == Blocking::kNv ? 2 : kLinePieces;
+}
+
+// The multiplier of the whole tensor. `scale` becomes what restores it.
+EW_DEVICE float scale_tensor(const CastParams& p, CastMemory& memory, float& scale) {
+    float multiplier;
+    if (p.delayed_multiplier) {
+        multiplier = *p.delayed_multiplier;
+        scale = 1.0f / multiplier;
+    } else {
+        float magnitude = 0.0f;
+        for (u32 i = threadIdx.x; i < gridDim.x; i += kTileThreads)
+            magnitude = fmaxf(magnitude, p.partial_magnitudes[i]);
+        magnitude = greatest_in_block(memory, magnitude);
+        multiplier = scaling(p.rule, magnitude, scale);
+        // The last block has the fewest tiles.
+        if (p.history.floats && blockIdx.x == gridDim.x - 1) {
+            p.history.record(p.rule, magnitude, multiplier, [&](float own) { return greatest_in_block(memory, own); });
+        }
+    }
+    if (blockIdx.x == 0 && threadIdx.x < 2 && p.copies[threadIdx.x].tensor_scale) {
+        *p.copies[threadIdx.x].tensor_scale = scale;
+    }
+    return multiplier;
+}
+
+template <bool kColumns, DType kType>
+EW_DEVICE void measure_pieces(PieceTable& table, const Patch<kType>& patch) {
+    const auto of = [&](u32 line) { return patch.template magnitude<kColumns>(line); };
+#pragma unroll
+    for (u32 i = 0; i < 8; i += 4) {
+        table.own<kColumns>(kColumns ? thread_column_piece() : thread_row_piece(), i) =
+            make_float4(of(i), of(i + 1), of(i + 2), of(i + 3));
+    }
+}
+
+// A thread takes one row or one column: it stores the scales of its blocks, and leaves their multipliers in the table.
+EW_DEVICE void scale_lines(const CastParams& p, CastMemory& memory, const CastTile& tile, float tensor_multiplier,
+                           float tensor_scale) {
+    const u32 side = threadIdx.x / kTileSide, line = threadIdx.x % kTileSide, pieces = block_pieces(p.blocking);
+    const CodedMatrices& copy = p.copies[side];
+    const TileSpan span = tile.span(p, side);
+    if (!copy.codes.data || line >= span.lines) return;
+    PieceTable& table = memory.tables[side];
+    u32 block = span.first_value / 8 >> (__ffs(pieces) - 1);
+#pragma unroll 1
+    for (u32 first = 0; 8 * first < span.values; first += pieces, ++block) {
+        float magnitude = 0.0f, multiplier;
+        if (p.blocking == Blocking::kLine) {
+#pragma unroll
+            for (u32 piece = 0; piece < kLinePieces; ++piece) magnitude = fmaxf(magnitude, table.at(piece, line));
+            multiplier = scaling(p.rule, magnitude, copy.scale<float>(span.matrix, span.first_line + line, block));
+        } else {
+#pragma unroll 1
+            for (u32 i = 0; i < pieces; ++i) magnitude = fmaxf(magnitude, table.at(first + i, line));
+            u32 code;
+            if (p.blocking == Blocking::kMx) {
+                code = mx_exponent(magnitude, p.inverse_of_largest);
+                multiplier = mx_value(0xfe - code);
+            } else {
+                code = pack_e4m3(__fmul_rn(magnitude, __fmul_rn(tensor_multiplier, p.inverse_of_largest)), 0.0f);
+                const float restoring = __fmul_rn(SmallFloat::e4m3_value(code), tensor_scale);
+                multiplier = fminf(1.0f / restoring, p.rule.overflow);
+            }
+            copy.scale<u8>(span.matrix, span.first_line + line, block) = code;
+        }
+        table.at(first, line) = multiplier;
+    }
+}
+
+// Rounds one orientation and stores it. Unless `from_table`, all lines have the one `multiplier`.
+template <bool kColumns, DType kType>
+EW_DEVICE void write_copy(const CastParams& p, CastMemory& memory, const CastTile& tile, const Patch<kType>& patch,
+                          bool from_table, float multiplier) {
+    const u32 r = thread_column_piece(), c = thread_row_piece();
+    const u32 first_piece = (kColumns ? r : c) & ~(block_pieces(p.blocking) - 1);
+    const Matrices& out = p.copies[kColumns].codes;
+    // Four lines at a time, because the codes of eight do not fit in registers beside the patch.
+#pragma unroll
+    for (u32 first = 0; first < 8; first += 4) {
+        float4 four = make_float4(multiplier, multiplier, multiplier, multiplier);
+        if (from_table) four = memory.tables[kColumns].template own<kColumns>(first_piece, first);
+        const float multipliers[4] = {four.x, four.y, four.z, four.w};
+        uint2 codes[4];
+        p.element.with_rounding([&](auto round_piece) {
+#pragma unroll
+            for (u32 line = first; line < first + 4; ++line) {
+                float values[8];
+#pragma unroll
+                for (u32 i = 0; i < 8; ++i) {
+                    values[i] = __fmul_rn(patch.template at<kColumns>(line, i), multipliers[line % 4]);
+                }
+                (kColumns ? memory.turned[8 * c + line][r ^ c] : codes[line % 4]) = round_piece(values);
+            }
+        });
+        if constexpr (!kColumns) store_lines(out, p.element.bits, tile.span(p, false), first, codes);
+    }
+    if constexpr (kColumns) {
+        __syncthreads();
+        uint2 codes[8];
+#pragma unroll
+        for (u32 line = 0; line < 8; ++line) codes[line] = memory.turned[8 * r + line][r ^ c];
+        store_lines(out, p.element.bits, tile.span(p, true), 0, codes);
+    }
+}
+
+template <DType kType>
+EW_DEVICE void cast_tiles(const CastParams& p) {
+    __shared__ CastMemory memory;
+    const bool by_rows = p.copies[0].codes.data, by_columns = p.copies[1].codes.data;
+    const bool by_lines = p.blocking != Blocking::kWhole && p.blocking != Blocking::kSquare;
+    follow_previous_kernel();
+    float multiplier = 0.0f, scale = 0.0f, seen = 0.0f;
+    if (!p.measuring && (p.partial_magnitudes || p.delayed_multiplier)) multiplier = scale_tensor(p, memory, scale);
+    // Both launches give a block the same tiles, so each block has only its own first try to check.
+    if (p.history.floats && p.measuring) {
+        multiplier = greatest_in_block(memory, p.history.predict(p.rule));
+        if (threadIdx.x == 0) p.tried_multipliers[blockIdx.x] = multiplier;
+    } else if (p.history.floats && multiplier != 0.0f && multiplier == p.tried_multipliers[blockIdx.x]) {
+        return;
+    }
+
+#pragma unroll 1
+    for (u32 index = blockIdx.x; index < p.tiles; index += gridDim.x) {
+        const CastTile tile(p, index);
+        if (!tile.rows || !tile.columns) continue;
+        Patch<kType> patch;
+        patch.load(p.x, p.source_rows, p.gather, tile.span(p, false));
+        if (p.measuring || p.delayed_magnitude || p.blocking == Blocking::kSquare)
+            seen = fmaxf(seen, patch.magnitude());
+        // The vote tells the compiler that the warp agrees, which saves registers.
+        if (p.measuring && __all_sync(kAllLanes, multiplier == 0.0f)) continue;
+
+        if (p.blocking == Blocking::kSquare) {
+            multiplier = scaling(p.rule, greatest_in_block(memory, seen), scale);
+            seen = 0.0f;
+            if (threadIdx.x < 2 && p.copies[threadIdx.x].codes.data) {
+                const TileSpan span = tile.span(p, threadIdx.x);
+                p.copies[threadIdx.x].scale<float>(span.matrix, span.first_line / kTileSide,
+                                                   span.first_value / kTileSide) = scale;
+            }
+        } else if (by_lines) {
+            if (by_rows) measure_pieces<false>(memory.tables[0], patch);
+            if (by_columns) measure_pieces<true>(memory.tables[1], patch);
+            __syncthreads();
+            scale_lines(p, memory, tile, multiplier, scale);
+            __syncthreads();
+        }
+        if (by_rows) write_copy<false>(p, memory, tile, patch, by_lines, multiplier);
+        if (by_columns) write_copy<true>(p, memory, tile, patch, by_lines, multiplier);
+        __syncthreads();
+    }
+
+    if (!p.measuring && !p.delayed_magnitude) return;
+    seen = greatest_in_block(memory, seen);
+    if (threadIdx.x != 0) return;
+    if (p.measuring) {
+        p.partial_magnitudes[blockIdx.x] = seen;
+    } else {
+        // Floats that are not negative are ordered as their bits are.
+        atomicMax(p.delayed_magnitude, __float_as_uint(seen));
+    }
+}
+
+struct RestoreParams {
+    CodedMatrices copy;
+    Matrices out;
+    SmallFloat element;
+    Blocking blocking;
+    DType dtype;
+    u32 matrices;
+    u32 rows;
+    u32 columns;
+};
+
+// A thread takes a piece.
+EW_DEVICE void restore_values(const RestoreParams& p) {
+    const u32 row_pieces = divide_up(p.columns, 8), bits = p.element.bits;
+    const u64 items = static_cast<u64>(p.matrices) * p.rows * row_pieces;
+    follow_previous_kernel();
+    for (u64 item = blockIdx.x * blockDim.x + threadIdx.x; item < items; item += gridDim.x * blockDim.x) {
+        const u64 line = item / row_pieces;
+        const u32 piece = item - line * row_pieces, matrix = line / p.rows,
+                  row = line - static_cast<u64>(matrix) * p.rows;
+        const u32 count = min(p.columns - 8 * piece, 8u), block = piece / block_pieces(p.blocking);
+        float scale = 1.0f;
+        if (p.blocking == Blocking::kMx || p.blocking == Blocking::kNv) {
+            const u32 code = p.copy.scale<u8>(matrix, row, block);
+            scale = p.blocking == Blocking::kMx ? mx_value(code) : SmallFloat::e4m3_value(code);
+        } else if (p.blocking != Blocking::kWhole) {
+            scale = p.copy.scale<float>(matrix, p.blocking == Blocking::kSquare ? row / kTileSide : row, block);
+        }
+        const float tensor_scale = p.copy.tensor_scale ? *p.copy.tensor_scale : 1.0f;
+        const u8* codes = p.copy.codes.row(matrix, row) + piece * bits;
+        float values[8];
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+            const u32 code = i < count ? codes[i * bits / 8] >> i * bits % 8 : 0;
+            values[i] = __fmul_rn(__fmul_rn(p.element.value(code), scale), tensor_scale);
+        }
+
+        u8* out = p.out.row(matrix, row);
+        if (p.dtype == DType::kF32) {
+#pragma unroll
+            for (u32 i = 0; i < 8; ++i) {
+                if (i < count) reinterpret_cast<float*>(out)[8 * piece + i] = values[i];
+            }
+            continue;
+        }
+        const uint4 packed = p.dtype == DType::kBF16 ? pack_piece<BF16>(values) : pack_piece<F16>(values);
+        if (p.out.aligned && count == 8) {
+            reinterpret_cast<uint4*>(out)[piece] = packed;
+            continue;
+        }
+        const u32 pairs[4] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+            if (i < count) reinterpret_cast<u16*>(out)[8 * piece + i] = pairs[i / 2] >> i % 2 * 16;
+        }
+    }
+}

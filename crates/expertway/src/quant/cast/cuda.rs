@@ -1,0 +1,304 @@
+//! The casts on a GPU.
+
+use expertway_jit::{GpuInfo, Source, params};
+
+use super::{
+    Casting, TILE,
+    format::{Blocking, Format},
+    history::History,
+    operands::{Orientation, Stack},
+};
+use crate::{
+    base::{
+        error::Result,
+        matrix::{Matrix, Scales},
+        scratch::Scratch,
+    },
+    groups::schedule::{BandTable, ScheduleKernel, from_counts},
+    numeric::{
+        dtype::{DType, dtype_code},
+        scale::ScaleRule,
+        small::SmallFloat,
+    },
+    runtime::{
+        argument::FLOATS,
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
+};
+
+const THREADS: u32 = 256;
+/// A block takes one tile, unless it has to find or to raise the whole tensor's magnitude. Then there are this many.
+const LOOPING_BLOCKS_PER_SM: u32 = 8;
+const RESTORE_BLOCKS_PER_SM: u32 = 64;
+/// A gather reads each row of `x` several times, so it goes by slabs of columns that stay in L2 meanwhile.
+const SLAB_BYTES: usize = 8 << 20;
+
+params! {
+    struct Matrices {
+        data: u64,
+        matrix_bytes: u64,
+        row_bytes: u64,
+        aligned: u32,
+    }
+}
+
+impl Matrices {
+    fn new(stack: &Stack, alignment: usize) -> Self {
+        let Matrix { address, dtype, row_stride, .. } = stack.first;
+        let places = [address, stack.stride * dtype.bytes(), row_stride * dtype.bytes()];
+        let [data, matrix_bytes, row_bytes] = places.map(|bytes| bytes as u64);
+        Self { data, matrix_bytes, row_bytes, aligned: places.iter().all(|n| n.is_multiple_of(alignment)).into() }
+    }
+
+    fn of_floats(stack: &Stack) -> Self {
+        Self::new(stack, 16)
+    }
+}
+
+params! {
+    struct CodedMatrices {
+        codes: Matrices,
+        scales: u64,
+        scale_strides: [u64; 3],
+        tensor_scale: u64,
+    }
+    nests Matrices
+}
+
+impl CodedMatrices {
+    fn new(copy: &Orientation, element: SmallFloat) -> Self {
+        Self {
+            // Eight codes take as many bytes as one has bits.
+            codes: Matrices::new(&copy.data, element.bits as usize),
+            scales: copy.scales.address as u64,
+            scale_strides: copy.scales.strides.map(|stride| stride as u64),
+            tensor_scale: copy.tensor_scale.unwrap_or(0) as u64,
+        }
+    }
+}
+
+params! {
+    struct HistoryParams {
+        floats: u64,
+        length: u32,
+    }
+}
+
+params! {
+    struct CastParams {
+        x: Matrices,
+        copies: [CodedMatrices; 2],
+        gather: u64,
+        table: BandTable,
+        partial_magnitudes: u64,
+        tried_multipliers: u64,
+        history: HistoryParams,
+        delayed_multiplier: u64,
+        delayed_magnitude: u64,
+        rule: ScaleRule,
+        element: SmallFloat,
+        inverse_of_largest: f32,
+        blocking: u32,
+        measuring: u32,
+        source_rows: u32,
+        rows: u32,
+        columns: u32,
+        slabs: u32,
+        slab_tiles: u32,
+        tiles: u32,
+    }
+    nests CodedMatrices, BandTable, HistoryParams, ScaleRule, SmallFloat
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct CastKernel(DType);
+
+impl Kernel for CastKernel {
+    type Params = CastParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        FLOATS.iter().copied().map(Self).collect()
+    }
+
+    fn threads(&self) -> u32 {
+        THREADS
+    }
+
+    fn least_blocks(&self) -> u32 {
+        if self.0 == DType::F32 { 2 } else { 4 }
+    }
+
+    fn entry(&self) -> Entry {
+        let Self(dtype) = self;
+        Entry {
+            name: format!("expertway_cast_tiles_{dtype:?}").to_lowercase(),
+            file: "quant/cast/cast.cu",
+            config: String::new(),
+            function: format!("cast_tiles<DType::k{dtype:?}>"),
+        }
+    }
+}
+
+params! {
+    struct RestoreParams {
+        copy: CodedMatrices,
+        out: Matrices,
+        element: SmallFloat,
+        blocking: u32,
+        dtype: u32,
+        matrices: u32,
+        rows: u32,
+        columns: u32,
+    }
+    nests CodedMatrices, SmallFloat
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct RestoreKernel;
+
+impl Kernel for RestoreKernel {
+    type Params = RestoreParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        THREADS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("quant/cast/cast.cu", "restore_values")
+    }
+}
+
+pub(crate) fn all_sources(gpu: &GpuInfo) -> Vec<Source> {
+    CastKernel::all(gpu).iter().map(Kernel::source).chain([RestoreKernel.source()]).collect()
+}
+
+/// The kernel that casts values of `dtype`.
+pub(crate) fn source(dtype: DType) -> Source {
+    CastKernel(dtype).source()
+}
+
+pub(super) fn warm_up(cuda: &Cuda, casting: &Casting) -> Result<()> {
+    let schedule = casting.counts.map(|_| ScheduleKernel.source());
+    cuda.load(&schedule.into_iter().chain([source(casting.x.first.dtype)]).collect::<Vec<_>>())
+}
+
+pub(super) fn warm_up_restore(cuda: &Cuda) -> Result<()> {
+    cuda.load(&[RestoreKernel.source()])
+}
+
+/// The table of row tiles, and the addresses of each block's greatest magnitude and of the multiplier that it tried.
+fn lay_out(cuda: &Cuda, casting: &Casting, scratch: &mut Scratch) -> (BandTable, [u64; 2]) {
+    let table = match casting.counts {
+        Some(counts) => BandTable::reserve(scratch, TILE as u32, casting.rows, counts.cols),
+        None => BandTable::dense(TILE as u32, casting.rows),
+    };
+    let blocks = (cuda.info().sms * LOOPING_BLOCKS_PER_SM) as usize;
+    let needed = [casting.measures(), casting.history.is_some()];
+    (table, needed.map(|needed| if needed { scratch.take(blocks * size_of::<f32>()) } else { 0 }))
+}
+
+pub(super) fn scratch_bytes(cuda: &Cuda, casting: &Casting) -> usize {
+    Scratch::measure(|scratch| lay_out(cuda, casting, scratch))
+}
+
+/// # Safety
+/// The operands and `scratch` must be memory of this GPU that stays valid until the stream has run the call.
+pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Result<()> {
+    let Casting { x, rows, element, .. } = *casting;
+    let (table, [partial_magnitudes, tried_multipliers]) = lay_out(cuda, casting, &mut Scratch::at(scratch));
+    let column_tiles = x.first.cols.div_ceil(TILE);
+    let slabs = casting.gather.map_or(1, |_| {
+        let tiles_in_l2 = SLAB_BYTES / (x.first.rows * TILE * x.first.dtype.bytes()).max(1);
+        column_tiles.div_ceil(tiles_in_l2.max(1)).max(1)
+    });
+    let slab_tiles = column_tiles.div_ceil(slabs);
+    let tiles = (slabs * slab_tiles * table.entries as usize * x.count) as u32;
+    let params = CastParams {
+        x: Matrices::of_floats(&x),
+        copies: casting.copies.map(|copy| copy.map(|copy| CodedMatrices::new(&copy, element)).unwrap_or_default()),
+        gather: casting.gather.map_or(0, |gather| gather.address as u64),
+        table,
+        partial_magnitudes,
+        tried_multipliers,
+        history: casting.history.map_or_else(HistoryParams::default, |History { address, length }| HistoryParams {
+            floats: address as u64,
+            length: length as u32,
+        }),
+        delayed_multiplier: casting.multiplier.unwrap_or(0) as u64,
+        delayed_magnitude: casting.amax.unwrap_or(0) as u64,
+        rule: casting.rule,
+        element,
+        inverse_of_largest: 1.0 / element.largest,
+        blocking: casting.blocking as u32,
+        measuring: 0,
+        source_rows: x.first.rows as u32,
+        rows: rows as u32,
+        columns: x.first.cols as u32,
+        slabs: slabs as u32,
+        slab_tiles: slab_tiles as u32,
+        tiles,
+    };
+    // Even an empty tensor gets its one scale.
+    let loops = casting.measures() || casting.multiplier.is_some();
+    let blocks = if loops { tiles.clamp(1, cuda.sms * LOOPING_BLOCKS_PER_SM) } else { tiles };
+    if blocks == 0 {
+        return Ok(());
+    }
+    let (kernel, grid) = (CastKernel(x.first.dtype), Grid { blocks, smem_bytes: 0 });
+    // SAFETY: the caller's promise.
+    unsafe {
+        if let Some(counts) = casting.counts.filter(|_| tiles > 0) {
+            from_counts(cuda, &counts, rows, table, None)?;
+        }
+        if casting.measures() {
+            cuda.launch(kernel, grid, &CastParams { measuring: 1, ..params })?;
+        }
+        cuda.launch(kernel, grid, &params)
+    }
+}
+
+/// Casts `x` to E4M3 in blocks of 1 by 128, by DeepEP's formula.
+///
+/// # Safety
+/// All must be memory of this GPU, of matching shapes, that stays valid until the stream has run the call.
+pub(crate) unsafe fn cast_rows(cuda: &Cuda, x: &Matrix, data: &Matrix, scales: &Scales) -> Result<()> {
+    let casting = Casting {
+        x: Stack::of(*x),
+        rows: x.rows,
+        gather: None,
+        counts: None,
+        element: SmallFloat::E4M3,
+        blocking: Blocking::Line,
+        rule: ScaleRule::deep_ep(false),
+        multiplier: None,
+        amax: None,
+        history: None,
+        copies: [Some(Orientation { data: Stack::of(*data), scales: *scales, tensor_scale: None }), None],
+    };
+    // SAFETY: the caller's promise, and this cast needs no scratch.
+    unsafe { run(cuda, &casting, 0) }
+}
+
+/// # Safety
+/// The operands must be memory of this GPU, not empty, that stays valid until the stream has run the call.
+pub(super) unsafe fn restore(cuda: &Cuda, copy: &Orientation, format: Format, out: &Stack) -> Result<()> {
+    let params = RestoreParams {
+        copy: CodedMatrices::new(copy, format.element()),
+        out: Matrices::of_floats(out),
+        element: format.element(),
+        blocking: format.blocking() as u32,
+        dtype: dtype_code(out.first.dtype),
+        matrices: out.count as u32,
+        rows: out.first.rows as u32,
+        columns: out.first.cols as u32,
+    };
+    let pieces = out.count * out.first.rows * out.first.cols.div_ceil(8);
+    let blocks = pieces.div_ceil(THREADS as usize).min((cuda.sms * RESTORE_BLOCKS_PER_SM) as usize) as u32;
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(RestoreKernel, Grid { blocks, smem_bytes: 0 }, &params) }
+}

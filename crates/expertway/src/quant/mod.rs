@@ -1,0 +1,6 @@
+//! Quantised weights, and the casts of activations and gradients.
+
+pub(crate) mod cast;
+pub(crate) mod packed;
+pub(crate) mod weight;
+pub(crate) mod weights;

@@ -1,0 +1,181 @@
+//! Reads and writes a packed matrix in host memory, an output at a time and on every thread.
+
+use std::{
+    marker::PhantomData,
+    ops::Range,
+    ptr::with_exposed_provenance_mut,
+    slice,
+    sync::{Mutex, PoisonError},
+};
+
+use super::{
+    LowBit, Packing, Zeros, codes,
+    layout::{Layout, STEP_INPUTS, STRIP_OUTPUTS},
+};
+use crate::{
+    base::error::{Result, require},
+    numeric::float::widen,
+    runtime::threads::Team,
+};
+
+/// About how many weights make a task.
+const TASK_WEIGHTS: usize = 1 << 17;
+/// Tasks start on a multiple of this many outputs, whose scales fill a cache line.
+const TASK_OUTPUT_STEP: usize = 32;
+
+/// Bytes of which several threads write different parts.
+pub(super) struct Shared<'a>(usize, usize, PhantomData<&'a mut [u8]>);
+
+impl<'a> Shared<'a> {
+    pub fn new(bytes: &'a mut [u8]) -> Self {
+        Self(bytes.as_mut_ptr().expose_provenance(), bytes.len(), PhantomData)
+    }
+
+    /// # Safety
+    /// Nothing else may use these bytes while the result lives.
+    #[inline(always)]
+    pub unsafe fn part(&self, start: usize, len: usize) -> &'a mut [u8] {
+        assert!(start + len <= self.1);
+        // SAFETY: they lie within the slice that is borrowed, and are the caller's alone.
+        unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(self.0 + start), len) }
+    }
+}
+
+/// Calls `work` on runs of outputs that cover `outputs`, and returns the error of the first run that has one.
+pub(super) fn in_parallel(
+    outputs: usize,
+    inputs: usize,
+    work: impl Fn(Range<usize>) -> Result<()> + Sync,
+) -> Result<()> {
+    let step = TASK_WEIGHTS.div_ceil(inputs).next_multiple_of(TASK_OUTPUT_STEP);
+    let first_failure = Mutex::new((usize::MAX, Ok(())));
+    let lock = || first_failure.lock().unwrap_or_else(PoisonError::into_inner);
+    let run = |task: usize| {
+        if lock().0 > task
+            && let Err(error) = work(task * step..outputs.min((task + 1) * step))
+        {
+            let mut first = lock();
+            if task < first.0 {
+                *first = (task, Err(error));
+            }
+        }
+    };
+    Team::new(outputs > step).run(&[(outputs.div_ceil(step), &run)]);
+    first_failure.into_inner().unwrap_or_else(PoisonError::into_inner).1
+}
+
+/// A little-endian number of 1, 2 or 4 bytes.
+#[inline(always)]
+pub(super) fn read_bits(bytes: &[u8]) -> u32 {
+    bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte))
+}
+
+#[inline(always)]
+pub(super) fn write_bits(bits: u32, bytes: &mut [u8]) {
+    match bytes {
+        [only] => *only = bits as u8,
+        [low, high] => [*low, *high] = (bits as u16).to_le_bytes(),
+        _ => bytes.copy_from_slice(&bits.to_le_bytes()),
+    }
+}
+
+/// One output of a packed matrix.
+pub(super) struct Row {
+    packing: Packing,
+    layout: Layout,
+    /// A byte each, in the order that they are stored, with room for whole steps.
+    pub codes: Vec<u8>,
+    /// The bits of each group's scale and zero, both in the scales' type.
+    pub groups: Vec<[u32; 2]>,
+}
+
+impl Row {
+    pub fn new(packing: Packing) -> Self {
+        let layout = packing.layout();
+        Self { packing, layout, codes: vec![0; layout.steps * STEP_INPUTS], groups: vec![[0; 2]; packing.groups()] }
+    }
+
+    /// The offsets of a group's scale and, if it has one, of its zero.
+    #[inline(always)]
+    fn offsets(&self, output: usize, group: usize) -> impl Iterator<Item = usize> + use<> {
+        let Layout { scales, zeros, scale_row_bytes, .. } = self.layout;
+        let offset = match self.packing.format {
+            LowBit::Mxfp4 => group / 2 * scale_row_bytes + 2 * output + group % 2,
+            _ => group * scale_row_bytes + output * self.packing.scale_dtype.bytes(),
+        };
+        [scales + offset, zeros + offset].into_iter().take(if self.packing.zeros == Zeros::Symmetric { 1 } else { 2 })
+    }
+
+    /// Reads at least the codes that are stored at `positions`, and their groups.
+    pub fn read(&mut self, data: &[u8], output: usize, positions: Range<usize>) {
+        let Packing { group_size, scale_dtype, .. } = self.packing;
+        let from_line = if self.packing.is_fp6() { codes::from_line::<6> } else { codes::from_line::<4> };
+        for step in positions.start / STEP_INPUTS..positions.end.div_ceil(STEP_INPUTS) {
+            from_line(&data[self.layout.line(output, step)..], &mut self.codes.as_chunks_mut().0[step]);
+        }
+        for group in positions.start / group_size..positions.end.div_ceil(group_size) {
+            for (index, offset) in self.offsets(output, group).enumerate() {
+                self.groups[group][index] = read_bits(&data[offset..][..scale_dtype.bytes()]);
+            }
+        }
+    }
+
+    /// # Safety
+    /// No other thread may use this output of `data`.
+    pub unsafe fn write(&mut self, data: &Shared<'_>, output: usize) {
+        let Packing { format, inputs, scale_dtype, zeros, .. } = self.packing;
+        // The code nearest to zero cannot overflow a 16-bit float, which would make a NaN of a row's padding.
+        self.codes[inputs..].fill(match (format, zeros, self.groups.last()) {
+            (_, Zeros::Integer, Some(&[_, zero])) => (widen(zero, scale_dtype) as u8).min(15),
+            (LowBit::Int4, ..) => 8,
+            _ => 0,
+        });
+        let to_line = if self.packing.is_fp6() { codes::to_line::<6> } else { codes::to_line::<4> };
+        for (step, codes) in self.codes.as_chunks().0.iter().enumerate() {
+            // SAFETY: the line is this output's.
+            to_line(codes, unsafe { data.part(self.layout.line(output, step), self.layout.line_bytes) });
+        }
+        for (group, bits) in self.groups.iter().enumerate() {
+            for (offset, &bits) in self.offsets(output, group).zip(bits) {
+                // SAFETY: so are the scale and the zero.
+                write_bits(bits, unsafe { data.part(offset, scale_dtype.bytes()) });
+            }
+        }
+    }
+}
+
+impl Packing {
+    pub(super) fn check_bytes(&self, name: &str, data: &[u8]) -> Result<()> {
+        let (found, bytes, shape) = (data.len(), self.bytes(), [self.outputs, self.inputs]);
+        require!(found == bytes, "`{name}` holds {found} bytes, but this matrix of {shape:?} packs to {bytes}");
+        Ok(())
+    }
+
+    /// Checks the size of `out`, and clears the padding that no [`Row`] writes.
+    pub(super) fn start_writing<'a>(&self, out: &'a mut [u8]) -> Result<Shared<'a>> {
+        self.check_bytes("out", out)?;
+        let layout = self.layout();
+        out[layout.line(self.outputs - self.outputs % STRIP_OUTPUTS, 0)..layout.positions].fill(0);
+        Ok(Shared::new(out))
+    }
+
+    /// Where each input of a reordered matrix is stored. `data` may hold anything.
+    pub(crate) fn positions(&self, data: &[u8]) -> Result<Vec<u32>> {
+        let positions: Vec<u32> = data[self.layout().positions..].chunks(4).map(read_bits).collect();
+        let mut free = vec![true; self.inputs];
+        for (input, &position) in positions.iter().enumerate() {
+            require!(
+                free.get_mut(position as usize).is_some_and(std::mem::take),
+                "`data` stores input {input} at {position}, which is taken or out of range; it must come from `pack`"
+            );
+        }
+        Ok(positions)
+    }
+
+    /// The inverse of [`positions`](Self::positions): the input that is stored at each.
+    pub(crate) fn input_order(&self, data: &[u8]) -> Result<Vec<u32>> {
+        let mut order = vec![0; self.inputs];
+        self.positions(data)?.into_iter().zip(0..).for_each(|(position, input)| order[position as usize] = input);
+        Ok(order)
+    }
+}

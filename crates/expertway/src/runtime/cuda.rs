@@ -1,0 +1,115 @@
+//! What all GPU code shares: a stream to launch on, and the kernels loaded for it.
+
+use std::{
+    any::{Any, TypeId},
+    collections::HashMap,
+    sync::{Arc, Mutex, PoisonError, RwLock},
+};
+
+use expertway_jit::{self as jit, Gpu, GpuInfo, Launch, Source, Stream};
+
+use super::kernel::Kernel;
+use crate::base::error::{Error, Result};
+
+impl From<jit::Error> for Error {
+    fn from(error: jit::Error) -> Self {
+        match error {
+            jit::Error::Invalid { .. } | jit::Error::NoSuchGpu { .. } => Self::Value(error.to_string()),
+            _ => Self::Gpu(error.to_string()),
+        }
+    }
+}
+
+/// A CUDA context and its kernels: for each type `K` of [`Kernel`], a `HashMap<K, jit::Kernel>`.
+struct Context {
+    gpu: Arc<Gpu>,
+    kernels: RwLock<HashMap<TypeId, Box<dyn Any + Send + Sync>>>,
+}
+
+/// A stream, and how much of its GPU to use.
+#[derive(Clone)]
+pub(crate) struct Cuda {
+    context: Arc<Context>,
+    pub stream: Stream,
+    /// The SM budget that grids are sized for.
+    pub sms: u32,
+}
+
+/// The size of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Grid {
+    pub blocks: u32,
+    pub smem_bytes: u32,
+}
+
+impl Cuda {
+    pub fn new(gpu: Arc<Gpu>) -> Self {
+        static CONTEXTS: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
+        let sms = gpu.info().sms;
+        let mut contexts = CONTEXTS.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = contexts.iter().find(|context| Arc::ptr_eq(&context.gpu, &gpu)).cloned();
+        let context = known.unwrap_or_else(|| {
+            let context = Arc::new(Context { gpu, kernels: RwLock::default() });
+            contexts.push(context.clone());
+            context
+        });
+        Self { context, stream: Stream::DEFAULT, sms }
+    }
+
+    pub fn gpu(&self) -> &Arc<Gpu> {
+        &self.context.gpu
+    }
+
+    pub fn info(&self) -> &GpuInfo {
+        self.gpu().info()
+    }
+
+    /// Compiles, or fetches from the cache, all of `sources` at once.
+    pub fn load(&self, sources: &[Source]) -> Result<()> {
+        self.gpu().load(sources)?;
+        Ok(())
+    }
+
+    /// The kernel, if it has been launched in this context before.
+    pub fn loaded<K: Kernel>(&self, kernel: K) -> Option<jit::Kernel> {
+        let kernels = self.context.kernels.read().unwrap_or_else(PoisonError::into_inner);
+        kernels.get(&TypeId::of::<K>())?.downcast_ref::<HashMap<K, jit::Kernel>>()?.get(&kernel).cloned()
+    }
+
+    #[cold]
+    fn first_use<K: Kernel>(&self, kernel: K) -> Result<jit::Kernel> {
+        let source = kernel.source();
+        // What is not in the catalogue cannot run, so no kernel escapes `expertway check`.
+        if !K::all(self.info()).contains(&kernel) {
+            return Err(Error::Gpu(format!("kernel `{}` is missing from Expertway's catalogue", source.name)));
+        }
+        let loaded = self.gpu().load(&[source])?.remove(0);
+        let mut kernels = self.context.kernels.write().unwrap_or_else(PoisonError::into_inner);
+        let of_type = kernels.entry(TypeId::of::<K>()).or_insert_with(|| Box::new(HashMap::<K, jit::Kernel>::new()));
+        if let Some(of_type) = of_type.downcast_mut::<HashMap<K, jit::Kernel>>() {
+            of_type.insert(kernel, loaded.clone());
+        }
+        Ok(loaded)
+    }
+
+    /// Queues `kernel` on the stream.
+    ///
+    /// # Safety
+    /// `params` must describe memory of this GPU that stays valid until the kernel has finished.
+    pub unsafe fn launch<K: Kernel>(&self, kernel: K, grid: Grid, params: &K::Params) -> Result<()> {
+        let loaded = self.loaded(kernel).map_or_else(|| self.first_use(kernel), Ok)?;
+        // A kernel that starts early waits on whichever SM is free, which a budget promises to others.
+        let overlap = K::OVERLAPS && self.sms == self.info().sms;
+        let launch = Launch {
+            blocks: grid.blocks,
+            threads: kernel.threads(),
+            smem_bytes: grid.smem_bytes,
+            cluster: kernel.cluster(),
+            overlap,
+        };
+        let _current = self.gpu().enter()?;
+        // SAFETY: the context is current, the compiler has checked the layout of `K::Params`, and the rest is the
+        // caller's promise.
+        Ok(unsafe { loaded.launch(&launch, self.stream, params) }?)
+    }
+}

@@ -1,0 +1,80 @@
+//! How a kernel's description becomes its source.
+
+use std::hash::Hash;
+
+use expertway_jit::{GpuInfo, Header, Params, Source};
+
+use crate::numeric::dtype::DType;
+
+/// Every CUDA file of the crate.
+pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));
+
+/// What is fixed when a kernel is compiled. Shapes are not: they are among its parameters.
+pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
+    type Params: Params;
+
+    /// Whether it calls `follow_previous_kernel`, and so may be launched early.
+    const OVERLAPS: bool = true;
+
+    /// Every variant that a plan can choose on `gpu`.
+    fn all(gpu: &GpuInfo) -> Vec<Self>;
+
+    fn threads(&self) -> u32;
+
+    /// The blocks that must fit an SM at once, which bounds a thread's registers.
+    fn least_blocks(&self) -> u32 {
+        1
+    }
+
+    /// The blocks in a cluster.
+    fn cluster(&self) -> u32 {
+        1
+    }
+
+    fn entry(&self) -> Entry;
+
+    fn source(&self) -> Source {
+        let Entry { name, file, config, function } = self.entry();
+        let (params, checks) = (Self::Params::NAME, Self::Params::layout_checks());
+        let bounds = format!("{}, {}", self.threads(), self.least_blocks());
+        let text = format!(
+            "#include \"{file}\"\n\n{checks}\n{config}\n\
+             extern \"C\" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ {params} p) {{\n    \
+             {function}(p);\n}}\n"
+        );
+        Source { name, text, headers: HEADERS }
+    }
+}
+
+/// A kernel's entry point, which passes its parameters to a device function.
+pub(crate) struct Entry {
+    pub name: String,
+    /// The `.cu` file that defines `function`.
+    pub file: &'static str,
+    /// Declarations that `function` refers to.
+    pub config: String,
+    pub function: String,
+}
+
+impl Entry {
+    /// The entry point of a function that has no variants.
+    pub fn plain(file: &'static str, function: &str) -> Self {
+        Self { name: format!("expertway_{function}"), file, config: String::new(), function: function.into() }
+    }
+}
+
+/// The 16-bit types that GPU kernels multiply. Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Half {
+    BF16,
+    F16,
+}
+
+impl Half {
+    pub const ALL: [Self; 2] = [Self::BF16, Self::F16];
+
+    /// For an operand already checked to be one of them.
+    pub fn of(dtype: DType) -> Self {
+        if dtype == DType::BF16 { Self::BF16 } else { Self::F16 }
+    }
+}
