@@ -24,7 +24,8 @@ import expertway as ew
 import streams
 import timing
 import workloads
-from expertway import _kernels, _network
+from expertway._runtime import _kernels
+from expertway.distributed import _network
 from streams import ThreadRank
 from workloads import Problem, Shape, Weights, reference
 

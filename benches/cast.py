@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from expertway._cast import cast_operand
+from expertway.quantization._cast import cast_operand
 from timing import Contender, measure, print_row
 from workloads import DEVICE, normal
 

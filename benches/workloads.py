@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import expertway as ew
-from expertway._products import casts_activations
+from expertway._runtime._products import casts_activations
 from timing import Contender
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from expertway import _kernels
+from expertway._runtime import _kernels
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)

@@ -5,21 +5,21 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from . import _native
+from . import _native, _pickles
 from ._native import Error
 from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ._activation import Activation
-    from ._cast import AmaxHistory, Cast, cast
-    from ._data_parallel import fully_shard
-    from ._exchange import Pending, Received, Route
-    from ._expert_tensor import ExpertTensor
-    from ._ops import experts, grouped_linear, linear, route
-    from ._quantized import QuantizedWeight, quantize
-    from ._recipe import Recipe
-    from .group import ExpertGroup
-    from .moe import MoE
+    from ._runtime._activation import Activation
+    from .distributed._data_parallel import fully_shard
+    from .distributed._exchange import Pending, Received, Route
+    from .distributed._expert_tensor import ExpertTensor
+    from .distributed.group import ExpertGroup
+    from .functional import experts, grouped_linear, linear, route
+    from .nn.moe import MoE
+    from .quantization._cast import AmaxHistory, Cast, cast
+    from .quantization._quantized import QuantizedWeight, quantize
+    from .quantization._recipe import Recipe
 
 __all__ = [
     "Activation",
@@ -45,27 +45,28 @@ __all__ = [
 
 # NVIDIA's wheels of the run-time compiler are installed beside the other packages.
 _native.add_search_roots([folder for folder in sys.path if os.path.isabs(folder)])
+_pickles.install()
 
 # These modules import PyTorch, which the command line must be able to start without.
 _HOMES = {
-    "Activation": "_activation",
-    "AmaxHistory": "_cast",
-    "Cast": "_cast",
-    "ExpertGroup": "group",
-    "ExpertTensor": "_expert_tensor",
-    "MoE": "moe",
-    "Pending": "_exchange",
-    "QuantizedWeight": "_quantized",
-    "Received": "_exchange",
-    "Recipe": "_recipe",
-    "Route": "_exchange",
-    "cast": "_cast",
-    "experts": "_ops",
-    "fully_shard": "_data_parallel",
-    "grouped_linear": "_ops",
-    "linear": "_ops",
-    "quantize": "_quantized",
-    "route": "_ops",
+    "Activation": "_runtime._activation",
+    "AmaxHistory": "quantization._cast",
+    "Cast": "quantization._cast",
+    "ExpertGroup": "distributed.group",
+    "ExpertTensor": "distributed._expert_tensor",
+    "MoE": "nn.moe",
+    "Pending": "distributed._exchange",
+    "QuantizedWeight": "quantization._quantized",
+    "Received": "distributed._exchange",
+    "Recipe": "quantization._recipe",
+    "Route": "distributed._exchange",
+    "cast": "quantization._cast",
+    "experts": "functional",
+    "fully_shard": "distributed._data_parallel",
+    "grouped_linear": "functional",
+    "linear": "functional",
+    "quantize": "quantization._quantized",
+    "route": "functional",
 }
 
 

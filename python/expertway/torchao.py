@@ -13,8 +13,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import _native, _packed
-from ._quantized import QuantizedWeight, _require_matrices, _require_plain, _require_tensor, require_finite_scales
+from . import _native
+from .quantization import _packed
+from .quantization._quantized import (
+    QuantizedWeight,
+    _require_matrices,
+    _require_plain,
+    _require_tensor,
+    require_finite_scales,
+)
 
 __all__ = ["dequantize", "export", "load", "pack", "unpack"]
 

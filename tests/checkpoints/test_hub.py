@@ -23,7 +23,8 @@ import torch
 from huggingface_hub import constants
 
 import expertway as ew
-from expertway import _hub, _kernels, _loading
+from expertway._runtime import _kernels
+from expertway.nn import _hub, _loading
 from support.checkpoints import BLOCK, CONFIG, assert_holds_layer_1, decoded_state, make_fp8, make_tensors, write
 from support.mock_hub import COMMIT, NEXT_COMMIT, Proxy, serve, serve_hub
 from support.packed_checkpoints import awq, compressed, gptq, int4_module, make_int4, make_mxfp4

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
-from expertway import _kernels
+from expertway._runtime import _kernels
 from support import reference
 from support.problems import BF16, F16, F32, Data
 from support.ranks import on_ranks

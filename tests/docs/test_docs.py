@@ -78,17 +78,21 @@ def test_a_public_name_is_described(name):
     assert surface(getattr(ew, name)) - described_on(name) == set()
 
 
-@pytest.mark.parametrize(("owner", "result"), [("ExpertGroup", "group.Statistics"), ("MoE", "moe.Routing")])
+@pytest.mark.parametrize(
+    ("owner", "result"), [("ExpertGroup", "distributed.group.Statistics"), ("MoE", "nn.moe.Routing")]
+)
 def test_the_fields_of_a_result_are_described(owner, result):
-    module, name = result.split(".")
+    module, name = result.rsplit(".", 1)
     fields = inspect.get_annotations(getattr(importlib.import_module(f"expertway.{module}"), name))
     assert fields and set(fields) - described_on(owner) == set()
 
 
 def test_every_public_module_is_described():
     modules = {path.stem for path in (ROOT / "python/expertway").iterdir() if path.suffix in ("", ".py")}
-    # The last two are only the homes of `ExpertGroup` and `MoE`.
-    for name in sorted(name for name in modules - {"group", "moe"} if not name.startswith("_")):
+    # These are only the homes of the names that `expertway` itself exports.
+    for name in sorted(
+        name for name in modules - {"distributed", "functional", "nn", "quantization"} if not name.startswith("_")
+    ):
         module, described = importlib.import_module(f"expertway.{name}"), described_on(f"expertway.{name}")
         public = set(module.__all__)
         # The members and arguments of the drop-in are DeepEP's.

@@ -115,7 +115,7 @@ def test_experts_that_transformers_mxfp4_quantiser_takes_over(tmp_path, monkeypa
     monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **options: None)
     monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel", lambda *args, **options: None)
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda *args: torch.device("cuda"))
-    monkeypatch.setattr(ew._order, "settle", lambda *args: 1 / 0)
+    monkeypatch.setattr(ew.transformers._order, "settle", lambda *args: 1 / 0)
     if kept:
         with pytest.warns(UserWarning, match="only some .*Mxfp4GptOssExperts"), pytest.raises(ZeroDivisionError):
             Auto.from_pretrained(folder, **OURS)

@@ -88,7 +88,7 @@ def test_the_gate_comes_from_the_module_and_gradients_reach_the_tokens(device):
 @pytest.mark.parametrize("options", [{"inner": 256}, {"inner": 48}, {"inner": 144, "block": None}], ids=str)
 def test_float32_scales_are_read_in_place(options):
     module, _ = build(Data("cpu"), **options)
-    operands = ew._probe.operands(module)
+    operands = ew.transformers._probe.operands(module)
     assert operands["gate_up"].scales.data_ptr() == module.gate_up_proj_scale_inv.data_ptr()
     assert operands["down"].scales.data_ptr() == module.down_proj_scale_inv.data_ptr()
 
@@ -123,7 +123,7 @@ def test_a_scale_that_is_not_finite_is_refused_by_name(device, fresh_compiler, n
 
 def test_scales_are_checked_once_they_have_values_and_then_no_more(monkeypatch):
     data, names = Data("cpu"), []
-    monkeypatch.setattr(ew._probe, "require_finite_scales", lambda name, scales: names.append(name))
+    monkeypatch.setattr(ew.transformers._probe, "require_finite_scales", lambda name, scales: names.append(name))
     (module, _), inputs = build(data, 256), tokens(data)
     state = module.state_dict()
     module.to("meta")(*(each.to("meta") for each in inputs))

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 
 import expertway as ew
-from expertway._held import HeldWeight
+from expertway.nn._held import HeldWeight
 from support import spread
 from support.problems import BF16, Data
 from support.reference import assert_same_bits

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway import _gradients, _packed
+from expertway._ops import _gradients
+from expertway.quantization import _packed
 from support import quantized, reference
 from support.low_bit import ACT_ORDER, FP6, INT4, KINDS, MXFP4, Kind, Parts, assert_equal, random_layer, random_weight
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck

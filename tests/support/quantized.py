@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway import _products
+from expertway._runtime import _products
 from support import reference
 
 E4M3 = torch.float8_e4m3fn

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import expertway as ew
 from conftest import Memory
-from expertway import _kernels
+from expertway._runtime import _kernels
 from support.problems import BF16, Data
 from support.reference import assert_same_bits
 

@@ -10,7 +10,7 @@ import torch
 from test_cast import draw
 
 import expertway as ew
-from expertway._cast import HISTORY_HEADER, cast_operand
+from expertway.quantization._cast import HISTORY_HEADER, cast_operand
 from support import cast_reference
 from support.cast_reference import assert_cast, assert_same_bits
 from support.problems import memcheck

@@ -10,7 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
-from expertway import _recipe
+from expertway.quantization import _recipe
 from support.problems import Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
 

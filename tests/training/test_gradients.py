@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from test_experts import ACTIVATIONS
 
 import expertway as ew
-from expertway import _ops
+from expertway import functional
 from support import reference
 from support.problems import (
     BF16,
@@ -265,7 +265,7 @@ def test_a_router(device, score, renormalize):
     grad, correction = data.normal(200, 4, dtype=F32), data.normal(60, std=0.002, dtype=F32).requires_grad_()
 
     def route(**arguments):
-        logits = _ops.float32_linear(**arguments)
+        logits = functional.float32_linear(**arguments)
         assert logits.dtype == F32
         return ew.route(logits, 4, score=score, renormalize=renormalize, bias=correction, scale=2.5)
 

@@ -7,7 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
-from expertway import _gradients, _ops, te
+from expertway import functional, te
+from expertway._ops import _gradients
 from support.problems import BF16, F32, HALVES, Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 def block(x, router, gate_up, down, gate_up_bias, down_bias, last, recipe=None):
     """Every operation. No tensor has more than two readers, so the order of its gradient's sum changes no bit."""
-    ids, topk_weights = ew.route(_ops.float32_linear(x, router, None), 2)
+    ids, topk_weights = ew.route(functional.float32_linear(x, router, None), 2)
     biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
     y = ew.experts(x, ids, topk_weights, gate_up, down, activation="geglu", recipe=recipe, **biases)
     return ew.grouped_linear(y, last, ids.new_full((2,), x.shape[0] // 2))

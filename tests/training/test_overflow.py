@@ -7,7 +7,7 @@ import torch
 
 import expertway as ew
 from expertway import te
-from expertway._cast import HISTORY_HEADER, cast_operand
+from expertway.quantization._cast import HISTORY_HEADER, cast_operand
 from support.problems import BF16, F16, HALVES, Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
 

@@ -15,7 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import expertway as ew
-from expertway import _recipe_state, te
+from expertway import te
+from expertway.nn import _recipe_state
 from support import checkpoints
 from support.problems import BF16, Data
 from support.ranks import on_ranks

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway import _gradients, _recipe, _stages
+from expertway._ops import _gradients, _stages
+from expertway.quantization import _recipe
 from support import recipe_reference, reference
 from support.problems import BF16, F16, F32, Data, assert_same_step, differentiate, embedded, memcheck
 from support.recipe_reference import E4M3, E5M2

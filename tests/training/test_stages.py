@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway import _stages
+from expertway._ops import _stages
 from support import reference
 from support.problems import BF16, F16, F32, Data, memcheck
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from expertway import _gradients
+from expertway._ops import _gradients
 
 pytest.importorskip("transformers")
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._cast import cast_operand
-from expertway._products import Scaled, casts_activations, product, weight_gradient
+from expertway._runtime._products import Scaled, casts_activations, product, weight_gradient
+from expertway.quantization._cast import cast_operand
 from support import reference
 from support.problems import BF16, F16, F32, Data, embedded, memcheck
 

@@ -10,9 +10,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _kernels, _native, _streams
-from .._extras import Landing, Sending, Summing
+from .. import _native
 from .._native import Error
+from .._runtime import _kernels, _streams
+from ..distributed._extras import Landing, Sending, Summing
 from ._checks import ArgumentError, raise_if_refusal
 from ._link import Link
 from ._order import Order, Timing

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels import MAX_EXPERTS, MAX_TOP_K
-from .._library import _problem
+from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K
+from .._runtime._library import _problem
 
 MIB = 2**20
 INDICES = (torch.int64, torch.int32)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _streams
-from .._extras import Landing, Receiving, Room, Sending, Summing
+from .._runtime import _streams
+from ..distributed._extras import Landing, Receiving, Room, Sending, Summing
 from . import _checks
 from ._call import Call, Way
 from ._checks import ArgumentError, require, up

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .. import _kernels, _native, _streams
+from .. import _native
+from .._runtime import _kernels, _streams
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
 from ._link import Link

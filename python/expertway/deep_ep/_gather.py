@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _kernels
-from .._extras import Landing, Room, Sending
+from .._runtime import _kernels
+from ..distributed._extras import Landing, Room, Sending
 from . import _checks
 from ._call import Call, Way, barrier, no_slots
 from ._checks import MIB, ArgumentError, require, up

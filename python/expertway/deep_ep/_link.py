@@ -8,8 +8,10 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _kernels, _native, _network, _streams
-from .._extras import Watch
+from .. import _native
+from .._runtime import _kernels, _streams
+from ..distributed import _network
+from ..distributed._extras import Watch
 from ._checks import ArgumentError
 from ._ranks import Ranks
 

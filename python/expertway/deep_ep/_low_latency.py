@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _kernels
-from .._extras import Landing, Receiving, Room, Sending, Summing, Watch
+from .._runtime import _kernels
+from ..distributed._extras import Landing, Receiving, Room, Sending, Summing, Watch
 from . import _checks
 from ._call import Call, Way, barrier, way_of
 from ._checks import ArgumentError, require, up

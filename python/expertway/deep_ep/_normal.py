@@ -7,8 +7,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _native, _streams
-from .._extras import Landing, Receiving, Room, Sending, Summing
+from .. import _native
+from .._runtime import _streams
+from ..distributed._extras import Landing, Receiving, Room, Sending, Summing
 from . import _checks
 from ._call import Call, Way, no_slots
 from ._checks import ArgumentError, require, up

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _kernels, _native
+from .. import _native
+from .._runtime import _kernels
 from ._checks import raise_if_refusal
 from .utils.event import EventHandle, EventOverlap
 

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .. import _kernels, _native
-from .._extras import Landing
+from .. import _native
+from .._runtime import _kernels
+from ..distributed._extras import Landing
 from . import _checks
 from ._checks import ArgumentError
 from ._order import Order

@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import _kernels, _native
+from .. import _native
+from .._runtime import _kernels
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
 from ._order import Order, Timing

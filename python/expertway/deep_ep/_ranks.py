@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from .._native import Error
-from .._network import gather_objects, membership
+from ..distributed._network import gather_objects, membership
 from ._checks import ArgumentError, require
 
 _Value = TypeVar("_Value")

@@ -9,8 +9,8 @@ from contextlib import suppress
 
 import torch
 
-from .. import _streams
 from .._native import Error
+from .._runtime import _streams
 from ._checks import ArgumentError, require
 from ._link import Link
 from ._ranks import Ranks

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .. import _recipe_state
-from .._ops import grouped_linear
+from ..functional import grouped_linear
+from ..nn import _recipe_state
 from ._parameters import is_plain, join
 
 if TYPE_CHECKING:
-    from .._recipe import Recipe
+    from ..quantization._recipe import Recipe
 
 _INITIAL_STD = 0.023
 

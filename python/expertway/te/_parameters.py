@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels import _VECTOR_BYTES
 from .._native import Error
+from .._runtime._kernels import _VECTOR_BYTES
 
 
 def is_plain(tensor: Tensor) -> bool:

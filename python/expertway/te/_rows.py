@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _library, _stages
-from .._kernels import MAX_EXPERTS, MAX_TOP_K
-from .._training import _refuse_second_order
+from .._ops import _stages
+from .._ops._training import _refuse_second_order
+from .._runtime import _library
+from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K
 
 _WIDTH_STEP = 8
 # Bounds the float32 products that the weights' gradient is summed from.

@@ -1,0 +1,69 @@
+"""The options of an exchange that only `deep_ep` and backward passes use. The native module reads them by name."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from .._native import ActivationSpec, View
+
+
+class Watch(NamedTuple):
+    masks: View | None = None
+    waits: View | None = None
+    one_round: bool = False
+
+
+class Room(NamedTuple):
+    """What a dispatch that does not wait has room for."""
+
+    batch: int
+    likely_batch: int
+    tokens: int
+    rows: int
+    expert_rows: int = 0
+
+
+class Sending(NamedTuple):
+    watch: Watch
+    experts: int | None = None
+    room: Room | None = None
+    rounding: int | None = None
+    destinations: tuple[View, View] | None = None
+    label: int = 0
+    power_of_two: bool = False
+    packed: bool = False
+    layer: int = 0
+    activation: ActivationSpec | None = None
+
+
+class Receiving(NamedTuple):
+    tally: View | None = None
+    rank_ends: View | None = None
+    expert_ends: View | None = None
+    spans: View | None = None
+    source_tokens: View | None = None
+    sources: View | None = None
+    batch_stride: int = 0
+    scale_block: int = 0
+    all_weights: bool = False
+    leaves_gaps: bool = False
+
+
+class Landing(NamedTuple):
+    """Where a dispatch's results go."""
+
+    rows: View
+    scales: View | None = None
+    ids: View | None = None
+    weights: View | None = None
+    counts: View | None = None
+    extras: Receiving | None = None
+
+
+class Summing(NamedTuple):
+    watch: Watch
+    ids: View | None = None
+    carried: tuple[View, View] | None = None
+    selects: bool = False
+    flat: bool = False

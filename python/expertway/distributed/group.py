@@ -1,0 +1,347 @@
+"""Expert parallelism between the ranks of one machine or of many."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils.checkpoint import _StopRecomputationError
+
+from .. import _native
+from .._runtime import _kernels, _streams
+from . import _data_parallel, _exchange_gradients, _expert_tensor, _network
+from ._exchange import Combine, Dispatch, Pending, Received, Route, _count, _typed
+from ._in_step import Caller, Layers
+
+_numbers = itertools.count(1)
+# A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
+_captured: dict[ExpertGroup, set[Route]] = {}
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Totals since a group was made, as one rank has seen them."""
+
+    expert_load: list[int]
+    wait_seconds: list[float]
+    masked: list[int]
+    nodes: list[list[int]]
+    node_bytes: int
+    network_bytes: int
+
+
+class ExpertGroup:
+    """The ranks of `process_group`, each holding some of a layer's experts. All of them make it at once.
+
+    Every rank must make the same calls in the same order, from one thread at a time. An error in one, even a refused
+    argument, ends the group for all. `device` defaults to the current GPU, or to the CPU if there is none.
+    """
+
+    def __init__(
+        self,
+        process_group: dist.ProcessGroup | None = None,
+        *,
+        num_experts: int,
+        max_tokens: int,
+        hidden: int,
+        top_k: int,
+        sizes: str = "auto",
+        timeout: float = 600,
+        device: torch.device | str | int | None = None,
+        sms: int | None = None,
+        mask_failed: bool = False,
+    ) -> None:
+        self._rank, self._ranks = _network.membership(process_group)
+        self._device, self._index, self._sms = torch.device("cpu"), -1, 0
+        refusal: Exception | None = None
+        try:
+            self._device = _group_device(device)
+            self._index, self.sms = -1 if self._device.type == "cpu" else self._device.index, sms
+            counts = {"num_experts": num_experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
+            options = _typed("sizes", sizes, str), _seconds(timeout), _typed("mask_failed", mask_failed, bool)
+            settings: Any = (*(_count(name, value) for name, value in counts.items()), *options)
+        except Exception as error:
+            refusal, settings = error, str(error)
+
+        def all_gather(message: bytes) -> bytes:
+            try:
+                return b"".join(_network.gather_objects(message, process_group, self._device))
+            except RuntimeError as error:
+                raise _native.Error(f"`process_group` failed while the group was starting: {error}") from error
+
+        try:
+            self._native = _network.join(self._place(), settings, self._rank, all_gather)
+        except ValueError as error:
+            raise refusal or error from None
+        self._experts, self._number = operator.index(num_experts), next(_numbers)
+        self._mesh = _network.mesh(process_group, self._device)
+        self._caller, self._layers = Caller(self._native), Layers(self._device)
+        self._turn = _streams.turn(self._device)
+        self._in_flight: deque[Pending] = deque()
+        _kernels.groups[self._number] = self
+        # This also runs at exit, so that queued exchanges finish before the process ends.
+        weakref.finalize(self, _streams.close_forgotten, self._native, self._device)
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def local_experts(self) -> range:
+        """This rank's experts. They are split as by `Shard(0)`, so the last ranks may hold fewer or none."""
+        return range(*self._native.local_experts)
+
+    @property
+    def window_bytes(self) -> int:
+        """The memory that this rank holds for the exchange, outside PyTorch's allocator."""
+        return self._native.window_bytes
+
+    @property
+    def timeout(self) -> float:
+        """Seconds to wait for another rank. A change also reaches waits under way, and captured graphs."""
+        return self._native.timeout
+
+    @timeout.setter
+    def timeout(self, timeout: float) -> None:
+        self._native.set_timeout(_seconds(timeout))
+
+    @property
+    def sms(self) -> int | None:
+        """The most SMs that a dispatch or combine uses, also within a layer, or None for all."""
+        return self._sms or None
+
+    @sms.setter
+    def sms(self, sms: int | None) -> None:
+        self._sms = 0 if sms is None else _count("sms", sms)
+
+    def shard(self, local: Tensor) -> Tensor:
+        """The `DTensor` of all experts whose part on this rank is `local`, [local experts, ...]. Nothing is copied."""
+        own = self.local_experts
+        if not isinstance(local, Tensor) or hasattr(local, "device_mesh"):
+            raise TypeError(f"`local` is of type {type(local).__name__}, but must be a plain tensor")
+        if local.shape[:1] != (len(own),):
+            raise ValueError(
+                f"`local` has shape {list(local.shape)}, but must hold this rank's {len(own)} experts, which are "
+                f"{own.start}..{own.stop}"
+            )
+        self._layers.made(local)
+        return self._shard(local)
+
+    @torch.compiler.disable
+    def dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        scales: Tensor | None = None,
+        cast: bool = False,
+        by_expert: bool = False,
+        alignment: int = 1,
+    ) -> Received:
+        """Sends each token of `x`, [T, H], to the ranks of its experts `ids`, [T, k], or along an earlier `route`.
+
+        A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
+        `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
+        """
+        with self._caller:
+            self._finish_in_flight()
+            return self.start_dispatch(
+                x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
+            ).wait()
+
+    @torch.compiler.disable
+    def start_dispatch(
+        self,
+        x: Tensor,
+        ids: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        *,
+        route: Route | None = None,
+        scales: Tensor | None = None,
+        cast: bool = False,
+        by_expert: bool = False,
+        alignment: int = 1,
+    ) -> Pending[Received]:
+        """The sending half of `dispatch`. Two exchanges may be in flight at once."""
+        call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
+        with self._caller:
+            return Pending(self, _exchange_gradients.send_dispatch(self, call))
+
+    @torch.compiler.disable
+    def combine(
+        self,
+        rows: Tensor,
+        route: Route,
+        *,
+        terms: str = "ranks",
+        row_weights: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | Sequence[Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """Sends `rows`, one for each that the dispatch received, back along `route`. Returns each token's sum, [T, H].
+
+        `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
+        before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
+        """
+        with self._caller:
+            self._finish_in_flight()
+            return self.start_combine(
+                rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
+            ).wait()
+
+    @torch.compiler.disable
+    def start_combine(
+        self,
+        rows: Tensor,
+        route: Route,
+        *,
+        terms: str = "ranks",
+        row_weights: Tensor | None = None,
+        topk_weights: Tensor | None = None,
+        bias: Tensor | Sequence[Tensor] | None = None,
+        out: Tensor | None = None,
+    ) -> Pending[Tensor]:
+        """The sending half of `combine`."""
+        biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
+        call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
+        with self._caller:
+            return Pending(self, _exchange_gradients.send_combine(self, call))
+
+    def check(self) -> None:
+        """Waits for the current stream, and raises the error that has ended the group, if any."""
+        self._synchronize()
+        self._native.check()
+
+    def statistics(self) -> Statistics:
+        """Waits for the current stream, and reads the totals. This works after a fault too."""
+        self._synchronize()
+        return Statistics(*self._native.statistics(self._place()))
+
+    def close(self) -> None:
+        """Lets this rank's queued work finish, leaves the group and frees its window, without meeting the others."""
+        self._native.close()
+        self._in_flight.clear()
+        _captured.pop(self, None)
+
+    def __enter__(self) -> ExpertGroup:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"ExpertGroup(rank {self._rank} of {self._ranks} on {self._device}, experts {self.local_experts})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("an ExpertGroup cannot be copied or saved; save a layer's state_dict instead")
+
+    def _outlive_graphs(self, route: Route | None = None) -> None:
+        if _streams.is_capturing(self._device):
+            routes = _captured.setdefault(self, set())
+            if route and not route._memory.captured:
+                routes.add(route)
+
+    def _follow(self, route: Route | None, place: _native.Place) -> Route:
+        if not isinstance(route, Route):
+            raise TypeError(
+                f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
+            )
+        if route._memory.device == self._device:
+            route._memory.use_on(place[1])
+            self._outlive_graphs(route)
+        return route
+
+    def _finish_in_flight(self) -> None:
+        if self._in_flight:
+            self._in_flight[-1].wait()
+
+    def _synchronize(self) -> None:
+        try:
+            _streams.synchronize(self._device)
+        except KeyboardInterrupt:
+            # Leaving also ends the wait of this rank's kernel.
+            self._native.refuse("it was interrupted")
+            raise
+
+    def _place(self) -> _native.Place:
+        self._outlive_graphs()
+        index, stream, workers = _kernels._place(self._index)
+        return index, stream, self._sms if index >= 0 and self._sms else workers
+
+    def _refuse(self, error: BaseException) -> None:
+        """Tells the other ranks of an error, so that none waits for a call that will not come."""
+        # This one is how activation checkpointing ends its second pass, on every rank, once it has what it needs.
+        if not isinstance(error, _StopRecomputationError):
+            self._native.refuse(str(error) or type(error).__name__)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._refuse(error)
+            raise
+
+    def _shard(self, local: Tensor) -> Tensor:
+        _data_parallel.watch_wrappers()
+        return _expert_tensor.shard(local, self._mesh, self._experts)
+
+    def _agree(self, key: str, value: str) -> str:
+        """The first `value` that any rank has given for `key`. No rank waits for another."""
+        store = _network._store(self._native.name)
+        return value if store is None else store.compare_set(key, "", value).decode()
+
+    def _identify(self, weight: Tensor) -> int:
+        """The number that ranks compare for the layer of `weight`."""
+        number = self._layers.number(weight)
+        _data_parallel.refuse_mixed(weight, self._mesh, is_new=not number)
+        return number
+
+    def _run_layer(self, source: Tensor, call: _native.Call, out: Tensor, index: int) -> None:
+        if index != self._index:
+            raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
+        with self._caller:
+            self._finish_in_flight()
+            self._outlive_graphs()
+            call.run_across(
+                self._native,
+                (self._identify(source), self.sms),
+                _kernels._view("out", out, index),
+                _kernels.allocator(out, []),
+                _kernels.far_memory(out, [], []),
+            )
+
+
+def _group_device(device: torch.device | str | int | None) -> torch.device:
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    found = torch.empty(0, device=default if device is None else device).device
+    if found.type not in ("cpu", "cuda"):
+        raise ValueError(f"`device` is {found}, but must be the CPU or a CUDA device")
+    return found
+
+
+def _seconds(timeout: Any) -> float:
+    if isinstance(timeout, bool) or not isinstance(timeout, Real):
+        raise TypeError(f"`timeout` is {timeout!r}, but must be a number of seconds")
+    return float(timeout)

@@ -1,0 +1,1 @@
+"""The MoE module, the modules that hold quantised weights, and their loaders."""

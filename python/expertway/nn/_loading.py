@@ -1,0 +1,65 @@
+"""What the loaders of a layer and of a whole model share: their options, and reading experts as low-bit weights."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import torch
+
+from .. import _native
+from .._runtime import _kernels
+from ..quantization import _packed
+from ..quantization._quantized import QuantizedWeight, quantize, require_format
+
+
+def unfilled(
+    shape: Sequence[int], dtype: torch.dtype, format: str, group_size: int | None, zeros: str | None
+) -> QuantizedWeight:
+    """What `quantize` would make of a weight, on the meta device."""
+    return quantize(torch.empty(shape, dtype=dtype, device="meta"), format, group_size=group_size, zeros=zeros)
+
+
+def require_path(folder_or_hub_id: object) -> None:
+    if not isinstance(folder_or_hub_id, str | os.PathLike):
+        raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
+
+
+def check_options(format: str | None, group_size: int | None, zeros: str | None) -> None:
+    """Checks a loader's `quantize`, `group_size` and `zeros` before anything is read."""
+    if format is not None:
+        require_format("quantize", format)
+        unfilled((16, 2**16), torch.bfloat16, format, group_size, zeros)
+    for name, value in (("group_size", group_size), ("zeros", zeros)):
+        if format is None and value is not None:
+            raise ValueError(f"`{name}` is {value!r}, but applies only with quantize='int4'; leave it out")
+
+
+def require_as_stored(packing: Sequence[int], format: str | None, group_size: int | None, zeros: str | None) -> None:
+    """Refuses options that ask for something other than the low-bit weight that is stored."""
+    if format is None:
+        return
+    own = _packed.Packing(*packing)
+    fields = unfilled((own.outputs, own.inputs), torch.bfloat16, format, group_size, zeros)._packing
+    # FP8 has no packing.
+    asked = _packed.Packing(*fields) if fields else None
+    for name, value, is_same in (
+        ("quantize", format, asked and asked.format == own.format),
+        ("group_size", group_size, asked and asked.group_size == own.group_size),
+        ("zeros", zeros, asked and asked.zeros == own.zeros),
+    ):
+        if value is not None and not is_same:
+            found = _packed.FORMATS[own.format]
+            found += f" with {_packed.ZEROS[own.zeros]} zeros in groups of {own.group_size}" if found == "int4" else ""
+            raise ValueError(
+                f"`{name}` is {value!r}, but the experts are {found} already, and are never requantised; leave it out"
+            )
+
+
+def read(
+    stored: _native.StoredLayer, name: str, experts: range, packing: Sequence[int], dtype: torch.dtype
+) -> QuantizedWeight:
+    """Some experts of the part called `name`, on the CPU. They are quantised unless they are stored so."""
+    data = _packed.empty(torch.empty(0, device="cpu"), [len(experts)], packing)
+    stored.read_packed(_kernels._place(-1), (name, experts.start), packing, _kernels._view(name, data, -1))
+    return QuantizedWeight._packed(data, packing, dtype)

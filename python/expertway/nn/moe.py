@@ -1,0 +1,356 @@
+"""A whole MoE layer of a pretrained model."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import _native
+from .._ops._shards import local_experts, restore_hooks
+from .._pickles import public
+from .._runtime import _kernels
+from .._runtime._activation import Activation
+from .._runtime._kernels import FLOATS
+from ..distributed import _shard_state
+from ..functional import _require_group, autocast_dtype, experts, float32_linear, linear, route
+from ..quantization import _packed, _quantized
+from ..quantization._quantized import QuantizedWeight
+from ..quantization._recipe import Recipe
+from . import _hub, _loading, _recipe_state
+from ._held import HeldWeight
+
+if TYPE_CHECKING:
+    from ..distributed.group import ExpertGroup
+
+_WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
+_MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
+_FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
+_WIDE = (*FLOATS, torch.float64)
+_ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
+
+
+class Routing(NamedTuple):
+    """What a loss that balances the experts needs, for the T tokens of one call on one rank."""
+
+    logits: Tensor
+    """[T, E], which gradients flow through."""
+    counts: Tensor
+    """[E], int64: the slots that name each expert."""
+
+
+@public
+class MoE(nn.Module):
+    """The router, routed experts and shared expert of one layer. Make one with `from_pretrained`."""
+
+    router: Tensor
+    router_bias: Tensor | None
+    correction_bias: Tensor | None
+    gate_up: Tensor | HeldWeight
+    gate_up_bias: Tensor | None
+    down: Tensor | HeldWeight
+    down_bias: Tensor | None
+    shared_gate_up: Tensor | HeldWeight | None
+    shared_down: Tensor | HeldWeight | None
+    shared_recipe: Recipe | None
+
+    def __init__(
+        self,
+        *,
+        _stored: _native.StoredLayer,
+        _tensors: Mapping[str, Tensor],
+        _low_bit: Mapping[str, QuantizedWeight],
+        _block_rows: Mapping[str, int],
+        _ep: ExpertGroup | None = None,
+        _number: int = 0,
+    ) -> None:
+        super().__init__()
+        self._ep, self._number = _ep, _number
+        tensors = {name: _ep._shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
+        self._block_rows = dict(_block_rows)
+        kind, limit, alpha = _stored.activation
+        self._activation = Activation(kind, limit=limit, alpha=alpha)
+        self._routing = _stored.routing
+        self._float32_logits = _stored.float32_logits
+        for name in _WEIGHTS:
+            weight = tensors.get(name)
+            if name in _low_bit:
+                self.add_module(name, HeldWeight(_low_bit[name], _ep._shard if _ep and name in _ROUTED else None))
+            elif name in _block_rows:
+                self.register_buffer(name, weight)
+            else:
+                self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
+        for name in _FLOAT32:
+            self.register_buffer(name, tensors.get(name))
+        if _ep is not None:
+            self._number_weights()
+            self.register_load_state_dict_post_hook(MoE._number_weights)
+        self.recipe = None
+        _recipe_state.attach(self, "recipe", "shared_recipe")
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        folder_or_hub_id: str | os.PathLike[str],
+        *,
+        layer: int,
+        quantize: str | None = None,
+        group_size: int | None = None,
+        zeros: str | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        ep: ExpertGroup | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+    ) -> MoE:
+        """Reads only the tensors of `layer`, counted from 0, from a model's folder or from the Hugging Face hub.
+
+        By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
+        is on the group's device and reads only this rank's experts, which become `DTensor`s.
+
+        Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
+        others, and `group_size` and `zeros` are as there. `revision` and `token` are as in `huggingface_hub`.
+        """
+        _loading.require_path(folder_or_hub_id)
+        if isinstance(layer, bool) or not hasattr(layer, "__index__"):
+            raise TypeError(f"`layer` is {layer!r}, but must be an integer")
+        if not 0 <= layer < 2**32:
+            raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
+        if dtype is not None and dtype not in FLOATS:
+            raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+        _loading.check_options(quantize, group_size, zeros)
+        if ep is not None:
+            _require_group("ep", ep)
+        # A device that does not exist fails here, before anything is downloaded.
+        device = torch.empty(0, device=ep.device if ep and device is None else device).device
+
+        stored = _hub.open_layer(
+            folder_or_hub_id, operator.index(layer), revision=revision, token=token, agree=ep._agree if ep else None
+        )
+        if dtype is None:
+            dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
+        shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
+        packings, low_bit = stored.packings, {}
+        for name in ("gate_up", "down") if "down" in packings else ():
+            _loading.require_as_stored(packings[name], quantize, group_size, zeros)
+        for name in _MATRICES if quantize not in (None, "fp8") else ():
+            if quantize and name in shapes and name not in packings:
+                packings[name] = list(_loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._packing)
+                block_rows.pop(name, None)
+                shapes.pop(f"{name}_scales", None)
+        if quantize == "fp8" and any(size % _quantized.STEP for size in shapes["down"][1:]):
+            raise ValueError(
+                f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
+                f"layer's are {shapes['down'][1]} and {shapes['down'][2]}; leave it out"
+            )
+        for name, shape in shapes.items():
+            first = 0
+            if ep and name in _ROUTED:
+                if shape[0] != ep._experts:
+                    raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shape[0]}")
+                first, shape[0] = ep.local_experts.start, len(ep.local_experts)
+            if name in packings:
+                own = range(first, first + shape[0])
+                low_bit[name] = _loading.read(stored, name, own, packings[name], dtype).to(device)
+                continue
+            element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
+            tensor = torch.empty(shape, dtype=element, device="cpu")
+            stored.read(name, first, _kernels._view(name, tensor, -1))
+            tensors[name] = tensor.to(device)
+            if quantize and name in _MATRICES and name not in block_rows:
+                weight = _quantized.quantize(tensors[name], quantize)
+                tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
+                block_rows[name] = weight.block_rows
+        number = ep._layers.loaded(operator.index(layer)) if ep else 0
+        return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep, _number=number)
+
+    @property
+    def recipe(self) -> Recipe | None:
+        """How the routed experts train in FP8. Setting it also puts a copy in `shared_recipe`."""
+        return self._recipe
+
+    @recipe.setter
+    def recipe(self, recipe: Recipe | None) -> None:
+        if recipe is not None and not isinstance(recipe, Recipe):
+            raise TypeError(f"`recipe` is {recipe!r}, but must be None or an ew.Recipe, such as ew.Recipe('block')")
+        if recipe is not None and self._block_rows:
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
+        if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
+            raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
+        self._recipe = recipe
+        self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
+
+    def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
+        """The layer's output for `x`, [..., H], in the same shape. No norm or residual is applied."""
+        try:
+            y, logits, ids = self._forward(x)
+        except Exception as error:
+            if self._ep is not None:
+                self._ep._refuse(error)
+            raise
+        if not return_routing:
+            return y
+        # torch.bincount would wait for the GPU.
+        slots = ids.flatten()
+        return y, Routing(logits, slots.new_zeros(self.router.shape[0]).scatter_add_(0, slots, torch.ones_like(slots)))
+
+    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        hidden = self.router.shape[1]
+        if isinstance(x, Tensor) and x.dtype in FLOATS and (dtype := autocast_dtype(x)):
+            # Once, and not in each of the three operations, which would each keep a copy for the backward pass.
+            x = x.to(dtype)
+        elif not isinstance(x, Tensor) or x.dtype != self.router.dtype:
+            found = x.dtype if isinstance(x, Tensor) else f"of type {type(x).__name__}"
+            raise TypeError(f"`x` is {found}, but must be a tensor of the layer's type, {self.router.dtype}")
+        if x.dim() == 0 or x.shape[-1] != hidden:
+            raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., {hidden}]")
+        if x.device != self.router.device:
+            raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
+
+        tokens = x.reshape(math.prod(x.shape[:-1]), hidden)
+        logits = self._logits(tokens)
+        ids, topk_weights = self._route(logits)
+        gate_up, down = self._weight("gate_up"), self._weight("down")
+        # FSDP's mixed precision casts the other parameters, but not spread experts.
+        is_wider = self._ep is not None and isinstance(down, Tensor) and down.dtype != x.dtype
+        with torch.autocast(x.device.type, x.dtype) if is_wider else nullcontext():
+            y = experts(
+                tokens,
+                ids,
+                topk_weights,
+                gate_up,
+                down,
+                activation=self._activation,
+                gate_up_bias=self.gate_up_bias,
+                down_bias=self.down_bias,
+                recipe=self._recipe,
+                ep=self._ep,
+            )
+        if self.shared_down is not None:
+            slots, weights = _first_experts(tokens, 1), (self._weight("shared_gate_up"), self._weight("shared_down"))
+            y = y + experts(tokens, *slots, *weights, activation=self._activation, recipe=self.shared_recipe)
+        return y.view(x.shape), logits, ids
+
+    def warm_up(self) -> None:
+        """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
+        if self.router.is_meta:
+            return
+        index, token = self.router.get_device(), self.router[:1]
+
+        def view(w: Tensor | QuantizedWeight | None) -> Any:
+            if (w := local_experts("weights", w)) is None:
+                return None
+            return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._scaled(), index)
+
+        def experts_call(slots: tuple[Tensor, Tensor], *weights: Tensor | QuantizedWeight | None) -> _native.Call:
+            gate_up, down, gate_up_bias, down_bias = map(view, weights)
+            inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
+            spec = (gate.kind, gate.limit, gate.alpha)
+            return _native.experts(place, inputs, (gate_up, down), (gate_up_bias, down_bias), spec, False)
+
+        place = _kernels._place(index)
+        routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
+        calls = [
+            experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
+            _native.linear(place, view(token), view(self.router), None, view(self.router_bias)),
+        ]
+        if self.shared_gate_up is not None:
+            calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))
+        with ThreadPoolExecutor(len(calls)) as pool:
+            compiling = [pool.submit(call.warm_up) for call in calls]
+            # Routing has one kernel, whatever the number of tokens.
+            self._route(token.new_zeros(1, len(self.router), dtype=torch.float32 if self._float32_logits else None))
+            for job in compiling:
+                job.result()
+
+    def extra_repr(self) -> str:
+        count, hidden, intermediate = len(self.router), *self.down.shape[1:]
+        held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
+        shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
+        top_k, down = self._routing["top_k"], self._weight("down")
+        format = "" if isinstance(down, Tensor) else f", format={down.format}"
+        return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{format}{held}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _recipe_state.attach(self, "recipe", "shared_recipe")
+
+    def _weight(self, name: str) -> Tensor | QuantizedWeight:
+        weight: Tensor | HeldWeight = getattr(self, name)
+        if isinstance(weight, HeldWeight):
+            return weight.weight
+        if name not in self._block_rows:
+            return weight
+        scales = local_experts(f"{name}_scales", getattr(self, f"{name}_scales"))
+        return QuantizedWeight._fp8(local_experts(name, weight), scales, self._block_rows[name], torch.bfloat16)
+
+    def _number_weights(self, *_: object) -> None:
+        """Tells the group which layer the weights belong to, so that ranks which call different ones get an error."""
+        if self._ep is not None:
+            with torch.no_grad():
+                weight = local_experts("gate_up", self._weight("gate_up"))
+            self._ep._layers.assign(weight if isinstance(weight, Tensor) else weight.data, self._number)
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        if self._float32_logits:
+            return float32_linear(tokens, self.router, self.router_bias)
+        return linear(tokens, self.router, bias=self.router_bias)
+
+    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return route(logits, bias=self.correction_bias, **self._routing)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
+        # Casts only move the buffers: FP8 weights, their scales, and biases whose differences 16 bits cannot hold.
+        buffers = {id(buffer) for buffer in self.buffers(recurse=False)}
+
+        def apply(tensor: Tensor) -> Tensor:
+            if id(tensor) in buffers:
+                sample = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+                return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+            return fn(tensor)
+
+        super()._apply(apply, recurse)
+        for parameter in self.parameters(recurse=False):
+            restore_hooks(parameter)
+        self._number_weights()
+        return self
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
+        # PyTorch would convert to or from FP8 as if there were no scales.
+        for name in _MATRICES:
+            given, held = state_dict.get(prefix + name), getattr(self, name)
+            found = "low-bit" if f"{prefix}{name}.header" in state_dict else getattr(given, "dtype", None)
+            own = "low-bit" if isinstance(held, HeldWeight) else getattr(held, "dtype", None)
+            if found and own and found != own and not (found in _WIDE and own in _WIDE):
+                raise TypeError(
+                    f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
+                )
+        if self._ep is not None:
+            _keep_own_experts(state_dict, prefix, self._ep)
+        for key in (f"{prefix}{name}_scales" for name in self._block_rows):
+            if isinstance(scales := state_dict.get(key), Tensor):
+                _quantized.require_finite_scales(key, local_experts(key, scales))
+        super()._load_from_state_dict(state_dict, prefix, *args, **options)
+
+
+def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> None:
+    """Leaves a `DTensor` for each routed parameter or buffer, and this rank's experts of each low-bit part."""
+    whole = [prefix + name for name in _ROUTED]
+    parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
+    entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
+    for key, own in _shard_state.own_experts(entries, ep._mesh, ep._experts).items():
+        state[key] = ep._shard(own) if key in whole else own
+
+
+def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
+    """Slots that all name expert 0, with weight 1."""
+    shape = (tokens.shape[0], top_k)
+    return tokens.new_zeros(shape, dtype=torch.int64), tokens.new_ones(shape, dtype=torch.float32)

@@ -1,0 +1,1 @@
+"""Quantised weights, casts and FP8 training recipes."""

@@ -1,0 +1,169 @@
+"""Loads a whole transformers model with low-bit experts: finds its files, and checks what comes of them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from .. import _download, _native
+from .._runtime._kernels import FLOATS
+from ..nn import _held, _loading
+from ._quantizer import METHOD, Job, misshapen
+
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+# These would choose other files than the ones that were checked, or treat the experts as plain tensors.
+_REFUSED_OPTIONS = (
+    *("config", "gguf_file", "state_dict", "subfolder", "variant", "quantization_config", "experts_implementation"),
+    *("distributed_config", "tp_plan", "ignore_mismatched_sizes", "output_loading_info", "torch_dtype"),
+    "trust_remote_code",
+)
+
+
+def from_pretrained(
+    folder_or_hub_id: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    group_size: int | None = None,
+    zeros: str | None = None,
+    dtype: torch.dtype | str | None = None,
+    model_class: Any = transformers.AutoModelForCausalLM,
+    **options: Any,
+) -> Any:
+    """A model whose routed experts run on Expertway, and stay low-bit if they are stored so.
+
+    `quantize` names a low-bit format of `ew.quantize` for experts that are not, and `group_size` and `zeros` are as
+    there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
+    """
+    _loading.require_path(folder_or_hub_id)
+    _loading.check_options(quantize, group_size, zeros)
+    if quantize == "fp8":
+        raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
+    if refused := [name for name in options if name in _REFUSED_OPTIONS]:
+        raise TypeError(f"`{refused[0]}` is not an option of this loader; leave it out")
+    if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
+        raise TypeError(f"`model_class` is {model_class!r}, but must be a class such as transformers.AutoModel")
+    chosen = None if dtype == "auto" else getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if chosen is not None and chosen not in FLOATS:
+        raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+    places = options.get("device_map")
+    if quantize and "meta" in map(str, places.values() if isinstance(places, dict) else [places]):
+        raise ValueError(
+            f"`device_map` is {places!r}, but `quantize` needs the weights' values, which 'meta' does not hold; "
+            "name a device such as 'cpu' or 'cuda'"
+        )
+
+    folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    stored = _native.StoredModel(str(folder))
+    try:
+        config, options = _config(folder, model_class, options)
+        if "generation_config" not in options and (folder / "generation_config.json").is_file():
+            options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        options["dtype"] = chosen or config.dtype or torch.bfloat16
+        model_class, options["config"] = _concrete(model_class, config)
+        with ExitStack() as files:
+            job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
+            model = _load(model_class, job, options)
+    except _native.Error as error:
+        raise _native.Error(f"cannot load {folder_or_hub_id}: {error}") from None
+    model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
+    return model
+
+
+def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
+    name = os.path.expanduser(folder_or_hub_id)
+    if os.path.exists(name) or name.count("/") != 1 or not name[0].isalnum():
+        return Path(name)
+    # Some repositories hold a second copy of the weights, for another library.
+    wanted, copies = ["*.json", "*.safetensors"], ["*/*", "consolidated*"]
+    try:
+        return Path(_download.snapshot(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
+    except _native.Error as error:
+        raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
+
+
+def _config(folder: Path, model_class: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config, and the options that are not settings of it."""
+    settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+    model_type, reader = settings.get("model_type"), getattr(model_class, "config_class", None)
+    if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
+        reader = reader or transformers.AutoConfig
+        config, options = reader.from_pretrained(folder, return_unused_kwargs=True, trust_remote_code=False, **options)
+    else:
+        # transformers converts tensors by the model type, which must therefore be that of the class.
+        settings = {key: value for key, value in settings.items() if key not in ("model_type", "auto_map")}
+        reader = reader or _config_class(settings.get("architectures"), model_type)
+        config, options = reader.from_dict(settings, return_unused_kwargs=True, **options)
+    for owner in (config, config.get_text_config()):
+        vars(owner).pop("quantization_config", None)
+    return config, options
+
+
+def _config_class(architectures: object, model_type: object) -> Any:
+    for name in architectures if isinstance(architectures, list) else ():
+        if found := getattr(getattr(transformers, str(name), None), "config_class", None):
+            return found
+    raise _native.Error(
+        f"transformers has neither its `model_type`, {model_type!r}, nor its `architectures`, {architectures!r}, and "
+        "this loader runs no code from a checkpoint; pass a class that computes the same as `model_class`"
+    )
+
+
+def _concrete(model_class: Any, config: Any) -> tuple[Any, Any]:
+    """The class that an automatic one stands for, and its config. Only such a class loads from tensors."""
+    if classes := getattr(model_class, "_model_mapping", None):
+        if type(config) not in classes:
+            raise _native.Error(f"{model_class.__name__} has no {config.model_type} model; pass another `model_class`")
+        model_class = classes[type(config)]
+    text = config.get_text_config()
+    return model_class, text if model_class.config_class is type(text) else config
+
+
+def _opener(folder: Path, files: ExitStack) -> Callable[[str, str], Any]:
+    """Gives the tensor with some name in some file, not yet read."""
+    opened: dict[str, Any] = {}
+
+    def tensor(name: str, file: str) -> Any:
+        if file not in opened:
+            # With a mapping, every 16-bit expert that had been read would stay resident.
+            opened[file] = files.enter_context(safe_open(folder / file, framework="pt", backend="pread"))
+        found = opened[file].get_slice(name)
+        if found.get_dtype().startswith("F8"):
+            raise _native.Error(
+                f"`{name}` is FP8; use transformers' own loader, with experts_implementation='expertway'"
+            )
+        return found
+
+    return tensor
+
+
+def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
+    model, report = model_class.from_pretrained(
+        None,
+        state_dict=job.tensors,
+        quantization_config=job,
+        experts_implementation="expertway",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **options,
+    )
+    # transformers would go on with random values.
+    for name, found, shape in sorted(report["mismatched_keys"]):
+        raise misshapen(name, found, shape)
+    if missing := sorted(report["missing_keys"]):
+        more = f" or for {len(missing) - 1} other tensors" if len(missing) > 1 else ""
+        raise _native.Error(f"its files have nothing for `{missing[0]}`{more} of {type(model).__name__}")
+    model.hf_quantizer.remove_quantization_config(model)
+    if any(isinstance(module, _held.HeldWeight) for module in model.modules()):
+        model.config.quantization_config = {"quant_method": METHOD}
+        # This is saved too, so that transformers alone refuses the files, and does not make up the experts.
+        model.config.experts_implementation = "expertway"
+        # Low-bit weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.
+        model._weight_conversions = []
+    return model
