@@ -18,11 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def baseline():
-    pytest.importorskip("transformers")
-    try:
-        model, tokens = granite.load()
-    except OSError as error:
-        pytest.skip(f"{granite.MODEL} cannot be fetched: {error}")
+    model, tokens = granite.load()
     return model, tokens, *granite.run(model, tokens)
 
 
@@ -62,7 +58,13 @@ def test_fp8_experts_keep_the_perplexity(baseline):
 
 def test_real_experts_match_float64(device, request):
     file = os.environ.get("EXPERTWAY_GRANITE_SAMPLE")
-    sample = load_file(file) if file else request.getfixturevalue("baseline")[-1]
+    try:
+        sample = load_file(file) if file else request.getfixturevalue("baseline")[-1]
+    except (OSError, ImportError) as error:
+        # A GPU machine is often offline. On the CPU, a failed download fails the test.
+        if device == "cpu" or file:
+            raise
+        pytest.skip(f"needs the model, or a sample of it in EXPERTWAY_GRANITE_SAMPLE: {error}")
     layer = {name: tensor.to(device) for name, tensor in sample.items()}
     assert check_layer(layer).any(dim=1).sum() > 256
     for tokens in (slice(0, 1), slice(100, 116)):

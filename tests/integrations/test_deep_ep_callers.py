@@ -105,8 +105,9 @@ def test_configs_and_size_hints(monkeypatch):
     with pytest.raises(AssertionError, match="33"):
         Buffer.set_num_sms(33)
     assert Buffer.num_sms == 32
-    for wrong in [(-2,), (20, 0), (20, 256, 256), (20, 6, 256, 0), (20, 6, 256, 129, 256)]:
-        with pytest.raises(RuntimeError):
+    wrongs = [(-2,), (20, 0), (20, 256, 256), (20, 6, 256, 0), (20, 6, 256, 129, 256)]
+    for name, wrong in zip(inspect.signature(Config).parameters, wrongs, strict=True):
+        with pytest.raises(RuntimeError, match=f"`{name}` is {wrong[-1]}"):
             Config(*wrong)
 
 
@@ -120,7 +121,7 @@ def test_event_overlap():
 
     with EventOverlap() as empty:
         assert (empty.event, empty.extra_tensors) == (None, None)
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="no event to wait for"):
         empty.current_stream_wait()
 
     handle, tensors = Logged(), (torch.ones(1),)
@@ -128,7 +129,7 @@ def test_event_overlap():
     assert event.event is handle and event.extra_tensors is tensors
     event.register_hook_after_wait(lambda: log.append("hook"))
     assert event.hook_after_wait is not None
-    with pytest.raises(AssertionError):
+    with pytest.raises(AssertionError, match="`hook_after_wait` is set already"):
         event.register_hook_after_wait(print)
     with event as entered:
         assert entered is event and log == []

@@ -118,7 +118,7 @@ def attributes(rank):
     for buffer in (second, few, second):
         buffer.destroy()
         assert buffer.runtime is None
-    with pytest.raises((AssertionError, RuntimeError)):
+    with pytest.raises(RuntimeError, match="destroy"):
         Elastic(rank).dispatch(second)
 
 
@@ -182,7 +182,7 @@ def peers_that_never_come(rank):
     buffer, case = v2_buffer(rank, num_cpu_timeout_secs=1, num_gpu_timeout_secs=1), Elastic(rank)
     if rank.number == 0:
         start = time.monotonic()
-        with pytest.raises(RuntimeError):
+        with pytest.raises(RuntimeError, match="within the timeout"):
             case.dispatch(buffer)
             buffer.runtime.check()
         assert 0.9 < time.monotonic() - start < 9

@@ -33,7 +33,7 @@ def same(got, want, what):
 
 
 @contextlib.contextmanager
-def refused(word=None):
+def refused(word):
     with pytest.raises(AssertionError, match=word) as caught:
         yield
     assert isinstance(caught.value, RuntimeError) and isinstance(caught.value, ValueError)
@@ -126,7 +126,7 @@ def engram_errors(rank, group):
     buffer, table = engram_buffer(rank, group, 8, 64, 8), noise(0, (8 * rank.count, 64))
     shard, indices = table.chunk(rank.count)[rank.number].to(rank.device), lookups(rank, 0, 4, 2, len(table))
     own, scales = indices.to(rank.device), torch.ones(len(table), 1, device=rank.device)
-    with refused():
+    with refused("engram_write"):
         buffer.engram_fetch(own)
     for word, arguments in [
         ("sf", (shard.view(FP8),)),
@@ -149,7 +149,7 @@ def engram_errors(rank, group):
         with pytest.raises(RuntimeError, match=r"(?s)\b7\b.*\b8\b|\b8\b.*\b7\b"):
             buffer.engram_write(shard[: 7 if rank.number == 1 else 8])
     buffer.destroy()
-    with pytest.raises(RuntimeError):
+    with pytest.raises(RuntimeError, match="destroy"):
         buffer.engram_fetch(own)
 
 
@@ -207,7 +207,7 @@ def pipeline_errors(rank, group):
     buffer = make(rank, group, Elastic.get_pp_buffer_size_hint(64, 2))
     after, before = (rank.number + 1) % rank.count, (rank.number - 1) % rank.count
     data = torch.full((96,), rank.number + 1, dtype=torch.uint8, device=rank.device)
-    with refused():
+    with refused("pp_set_config"):
         buffer.pp_send(data[:32], after)
     for word, arguments in (("num_max_tensor_bytes", (0, 2)), ("num_max_inflight_tensors", (64, 0))):
         with refused(word):
@@ -315,7 +315,7 @@ def gathers_in_place(rank, group):
 
 def gather_errors(rank, group):
     buffer, (own, whole) = make(rank, group, 2 * MIB), parts(rank, 0, (16,))
-    with refused():
+    with refused("agrs_set_config"):
         buffer.create_agrs_session()
     buffer.agrs_set_config(3 * 32 * rank.count, 2)
     with refused("session"):

@@ -10,6 +10,13 @@ from support import reference
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 HALVES = [pytest.param(BF16, id="bf16"), pytest.param(F16, id="f16")]
+# Each device with each type of rows that it takes.
+DEVICES_AND_DTYPES = [
+    pytest.param(device, dtype, marks=getattr(pytest.mark, device), id=f"{device}-{name}")
+    for device in ("cpu", "cuda")
+    for name, dtype in (("bf16", BF16), ("f16", F16), ("f32", F32))
+    if (device, dtype) != ("cuda", F32)
+]
 
 
 def memcheck(*values):

@@ -8,7 +8,7 @@ import torch
 import expertway as ew
 from expertway._ops import _stages
 from support import reference
-from support.problems import BF16, F16, F32, Data, memcheck
+from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, memcheck
 
 GATED = [
     ("swiglu", None, None),
@@ -44,11 +44,6 @@ def assert_rounded(got, want, magnitude):
     reference.assert_within(got, want, kind.eps * (want.abs() + kind.smallest_normal) + 2**-18 * magnitude)
 
 
-def skip_float32_on_gpu(device, dtype):
-    if (device, dtype) == ("cuda", F32):
-        pytest.skip("a GPU takes 16-bit rows")
-
-
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @pytest.mark.parametrize(
     ("T", "E", "k"), [memcheck(0, 4, 2), (1, 1, 1), memcheck(37, 6, 3), (300, 2048, 32), memcheck(2100, 33, 4)]
@@ -82,11 +77,10 @@ def test_sort_with_too_few_rows(device):
         reference.assert_same_bits(got.cpu(), expected)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize(("device", "dtype"), DEVICES_AND_DTYPES)
 @pytest.mark.parametrize("weighted", [True, False])
 @pytest.mark.parametrize(("T", "H", "k"), [(0, 8, 2), memcheck(37, 136, 3), (20, 520, 32), (150, 1032, 1)])
 def test_sum_slots(device, dtype, weighted, T, H, k):
-    skip_float32_on_gpu(device, dtype)
     data = Data(device, dtype)
     counts, _, row_of_slot = _stages.sort(some_ids(data, T, 4, k), 4)
     rows, used = data.normal(T * k, H), row_of_slot >= 0
@@ -138,12 +132,11 @@ def check_activation_gradient(problem, activation, interleaved):
     assert_rounded(kept_grads[rows], y_grads, size)
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16, F32])
+@pytest.mark.parametrize(("device", "dtype"), DEVICES_AND_DTYPES)
 @pytest.mark.parametrize(
     ("activation", "interleaved"), [(RELU2, False), *((each, layout) for each in GATED for layout in (False, True))]
 )
 def test_gradient_of_every_activation(device, dtype, activation, interleaved):
-    skip_float32_on_gpu(device, dtype)
     check_activation_gradient(activation_problem(Data(device, dtype), 19, 264, 3, activation), activation, interleaved)
 
 

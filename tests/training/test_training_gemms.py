@@ -9,7 +9,7 @@ import expertway as ew
 from expertway._runtime._products import Scaled, casts_activations, product, weight_gradient
 from expertway.quantization._cast import cast_operand
 from support import reference
-from support.problems import BF16, F16, F32, Data, embedded, memcheck
+from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, embedded, memcheck
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RAGGED = [1, 7, 33, 129, 64, 300]
@@ -19,11 +19,9 @@ ACTIVATIONS = [(SWIGLU, False), (("swiglu_oai", None, None), True), (("geglu", 1
 TOKENS = 50
 
 
-@pytest.fixture(params=[BF16, F16, F32], ids=["bf16", "f16", "f32"])
-def data(request, device):
-    if (device, request.param) == ("cuda", F32):
-        pytest.skip("a GPU takes 16-bit rows")
-    return Data(device, request.param)
+@pytest.fixture(params=[pytest.param(each.values, marks=each.marks, id=each.id) for each in DEVICES_AND_DTYPES])
+def data(request):
+    return Data(*request.param)
 
 
 @pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.cuda)])
