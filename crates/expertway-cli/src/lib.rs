@@ -8,7 +8,9 @@ mod layer;
 mod limit;
 mod machine;
 mod measure;
+mod memory;
 mod models;
+mod output;
 mod random;
 mod ranks;
 mod run;
@@ -18,17 +20,14 @@ mod workload;
 
 use std::{
     ffi::OsString,
-    fmt::Display,
     io::{self, Write},
 };
 
 use clap::{Parser, Subcommand};
 use expertway::HubOptions;
-use serde::Serialize;
 
 pub use crate::doctor::DeepEp;
-
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use crate::output::{Output, Result};
 
 /// The Mixture-of-Experts layer on GPUs and CPUs, with no CUDA build.
 #[derive(Parser)]
@@ -88,28 +87,4 @@ pub fn main_with(
         let _ = writeln!(io::stderr(), "error: {error}");
     }
     1
-}
-
-/// Standard output, which gets either lines of text or one JSON object.
-#[derive(Clone, Copy)]
-struct Output {
-    json: bool,
-}
-
-impl Output {
-    /// Prints a line, unless JSON was asked for.
-    fn line(self, text: impl Display) -> Result<()> {
-        if !self.json {
-            writeln!(io::stdout(), "{text}")?;
-        }
-        Ok(())
-    }
-
-    /// Prints the report, if JSON was asked for.
-    fn report(self, report: &impl Serialize) -> Result<()> {
-        if self.json {
-            writeln!(io::stdout(), "{}", serde_json::to_string_pretty(report)?)?;
-        }
-        Ok(())
-    }
 }

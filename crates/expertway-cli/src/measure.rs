@@ -13,7 +13,8 @@ use serde::Serialize;
 
 use crate::{
     Result,
-    machine::{Cuda, Machine, host_memory},
+    machine::{Cuda, Machine},
+    memory::host_memory,
 };
 
 const MIN_FLUSH_BYTES: usize = 256 << 20;

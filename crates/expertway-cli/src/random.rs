@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use expertway::bf16;
 use rayon::prelude::*;
 
-use crate::{Result, machine::require_host_memory};
+use crate::{Result, memory::require_host_memory};
 
 /// SplitMix64.
 struct Random(u64);

@@ -17,8 +17,9 @@ use expertway_jit::{Event, Gpu};
 
 use crate::{
     Result,
-    machine::{Choice, Cuda, Machine, expect_threads, on_threads, require_mapping, resident_shared_bytes},
+    machine::{Choice, Cuda, Machine, expect_threads, on_threads},
     measure::{Stopwatch, Timing},
+    memory::{require_mapping, resident_shared_bytes},
 };
 
 /// Streams that share one of a GPU's queues hold each other up, and the driver makes at most 32.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{
     Result,
     layer::{Bank, Layer, Stack},
-    machine::require_host_memory,
+    memory::require_host_memory,
     random::Slots,
 };
 

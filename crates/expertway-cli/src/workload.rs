@@ -5,7 +5,8 @@ use expertway::{DType, Element, ExpertGroup, LayerConfig, Linear, bf16};
 use crate::{
     Result,
     layer::{Bank, Layer},
-    machine::{Array, Machine, host_vec},
+    machine::{Array, Machine},
+    memory::host_vec,
     random::Slots,
 };
 

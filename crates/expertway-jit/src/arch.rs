@@ -3,8 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, Result};
-
 /// A compute capability as `10 * major + minor`: `Arch(90)` is `sm_90`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arch(pub u32);
@@ -27,15 +25,15 @@ impl fmt::Display for Arch {
 }
 
 impl FromStr for Arch {
-    type Err = Error;
+    type Err = &'static str;
 
-    fn from_str(text: &str) -> Result<Self> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.strip_prefix("sm_")
             .map(|rest| rest.strip_suffix('a').unwrap_or(rest))
             .filter(|digits| (2..=3).contains(&digits.len()) && digits.bytes().all(|b| b.is_ascii_digit()))
             .and_then(|digits| digits.parse().ok())
             .map(Arch)
-            .ok_or_else(|| Error::invalid("arch", format!("{text:?}"), "written like sm_80 or sm_90a"))
+            .ok_or("an architecture must be written like sm_80 or sm_90a")
     }
 }
 
@@ -57,12 +55,12 @@ impl fmt::Display for Version {
 }
 
 impl FromStr for Version {
-    type Err = Error;
+    type Err = &'static str;
 
-    fn from_str(text: &str) -> Result<Self> {
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
         text.split_once('.')
             .and_then(|(major, minor)| Some(Self(major.parse().ok()?, minor.parse().ok()?)))
-            .ok_or_else(|| Error::invalid("version", format!("{text:?}"), "a CUDA version such as 12.4"))
+            .ok_or("a CUDA version must be written like 12.4")
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::cache::{Key, Variant};
+use crate::cache::key::{Key, Variant};
 use crate::source::Digest256;
 use crate::system::lock;
 use crate::{Arch, Cache, Error, GpuInfo, Nvrtc, Result, Source, Target, Version, parallel_map};

@@ -20,11 +20,12 @@ mod system;
 
 pub use arch::{Arch, Target, Version};
 pub use cache::{Cache, CacheState};
+pub use driver::api::Stream;
 pub use driver::gpu::{ContextGuard, Gpu};
 pub use driver::kernel::{Kernel, Launch};
 pub use driver::memory::DeviceBuffer;
 pub use driver::shared::{PinnedBuffer, PinnedRange, SharedBuffer};
-pub use driver::stream::{Event, Graph, OwnedStream, Stream};
+pub use driver::stream::{Event, Graph, OwnedStream};
 pub use driver::tensor_map::{TensorMap, TensorMapSpec};
 pub use error::{Error, Result};
 pub use info::GpuInfo;

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::{env, fs};
 
-/// The collections behind this crate's locks only ever gain whole entries, so a panic elsewhere cannot spoil them.
+/// The collections behind this crate's locks only ever gain whole entries, so a panic elsewhere cannot corrupt them.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

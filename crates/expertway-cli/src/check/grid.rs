@@ -3,22 +3,13 @@
 use std::io::{self, IsTerminal};
 
 use expertway_jit::{Nvrtc, Target};
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
+use super::compile::KernelResult;
 use crate::{Output, Result};
 
 const LABEL_WIDTH: usize = 12;
 const CELL_WIDTH: usize = 10;
-
-#[derive(Clone, Deserialize, Serialize)]
-pub struct KernelResult {
-    pub name: String,
-    pub registers: u32,
-    pub spill_bytes: u32,
-    pub stack_bytes: u32,
-    pub warnings: Vec<String>,
-    pub error: Option<String>,
-}
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]

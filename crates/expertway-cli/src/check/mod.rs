@@ -1,7 +1,7 @@
 //! `expertway check`: compiles kernels across compilers and architectures, with no GPU.
 
+mod compile;
 mod grid;
-mod passes;
 mod sample;
 
 use std::{
@@ -11,11 +11,11 @@ use std::{
 };
 
 use expertway::internal::kernel_sources;
-use expertway_jit::{Arch, Error, GpuInfo, Nvrtc, Source, Target, parallel_map};
+use expertway_jit::{Arch, GpuInfo, Nvrtc, Source, Target, parallel_map};
 
 use self::{
-    grid::{Cell, KernelResult},
-    passes::Passes,
+    compile::{Passes, compile},
+    grid::Cell,
 };
 use crate::{Output, Result};
 
@@ -138,24 +138,4 @@ fn archs(arguments: &Arguments, compilers: &[&Nvrtc]) -> Vec<Arch> {
     archs.sort();
     archs.dedup();
     archs
-}
-
-fn compile(nvrtc: &Nvrtc, arch: Arch, source: &Source) -> KernelResult {
-    let (usage, error) = match nvrtc.compile(source, arch) {
-        // The compiler drops whatever no kernel calls, so such a file would pass whatever it held.
-        Ok(compiled) if compiled.usage.registers == 0 => {
-            (compiled.usage, Some("no `__global__` function was compiled, so nothing was checked".into()))
-        }
-        Ok(compiled) => (compiled.usage, None),
-        Err(Error::Compile { first_error, .. }) => (Default::default(), Some(first_error)),
-        Err(other) => (Default::default(), Some(other.to_string())),
-    };
-    KernelResult {
-        name: source.name.clone(),
-        registers: usage.registers,
-        spill_bytes: usage.spill_bytes,
-        stack_bytes: usage.stack_bytes,
-        warnings: usage.warnings,
-        error,
-    }
 }

@@ -9,7 +9,7 @@ use expertway::{
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Output, Result, limit::three_digits, machine::require_host_memory, models::Model};
+use crate::{Output, Result, limit::three_digits, memory::require_host_memory, models::Model};
 
 const NODE_RANKS: usize = 8;
 const CLUSTERS: [usize; 8] = [16, 32, 64, 128, 256, 512, 1024, 2048];

@@ -6,7 +6,8 @@ use expertway::{
 
 use crate::{
     Result,
-    machine::{Array, Machine, host_vec, require_host_memory},
+    machine::{Array, Machine},
+    memory::{host_vec, require_host_memory},
     random::{Slots, Spread},
     run::random_tokens,
     verify::evenly_spaced,

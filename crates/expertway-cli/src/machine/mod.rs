@@ -1,6 +1,5 @@
 //! The device that a command runs on, and arrays in its memory.
 
-mod memory;
 mod threads;
 
 use std::{fs, str::FromStr, sync::Arc};
@@ -10,11 +9,12 @@ use expertway_jit::{DeviceBuffer, Gpu, OwnedStream};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 
-pub use self::{
-    memory::{host_memory, host_vec, require_host_memory, require_mapping, resident_shared_bytes},
-    threads::{expect_threads, on_threads},
+pub use self::threads::{expect_threads, on_threads};
+use crate::{
+    Result,
+    layer::Stack,
+    memory::{host_memory, host_vec, system_field},
 };
-use crate::{Result, layer::Stack};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -216,16 +216,6 @@ impl Array<'_> {
 fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     // SAFETY: an `Element` is a number, with no padding.
     unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), size_of_val(values)) }
-}
-
-fn system_field(path: &str, key: &str) -> Option<String> {
-    field(&fs::read_to_string(path).ok()?, key)
-}
-
-/// The value of the first `key: value` line.
-fn field(text: &str, key: &str) -> Option<String> {
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
 }
 
 /// Whether the PCI bus has an NVIDIA display or 3D controller, which can be seen without a driver.

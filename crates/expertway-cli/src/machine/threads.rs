@@ -9,10 +9,12 @@ use std::{
 
 use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
-use super::memory::{keep_spare, share_one_heap_if_limited};
-use crate::Result;
+use crate::{
+    Result,
+    memory::{keep_spare, share_one_heap_if_limited},
+};
 
-/// A thread's stack, and its buffers for matrix products.
+/// A thread's stack, and its buffers for GEMMs.
 const THREAD_BYTES: usize = 3 << 20;
 
 /// Keeps memory free for threads that will start later.

@@ -12,15 +12,16 @@
 //! readers from seeing half an entry, and the lock keeps ranks from compiling the same kernel at once.
 
 mod files;
+pub(crate) mod key;
 mod trim;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::source::{Digest256, digest};
+use self::key::{Key, Variant};
 use crate::system::{children, variable};
-use crate::{Arch, Compiled, Source, Target, Version};
+use crate::{Arch, Compiled, Target, Version};
 
 const LIMIT_BYTES: u64 = 512 << 20;
 
@@ -45,57 +46,8 @@ pub struct CacheState {
     pub problem: Option<String>,
 }
 
-/// A source, and the digest of all that goes into it.
-#[derive(Clone, Copy)]
-pub(crate) struct Key<'a> {
-    pub source: &'a Source,
-    pub digest: Digest256,
-}
-
-/// What tells apart the images of one source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Variant {
-    pub target: Target,
-    pub nvrtc: Version,
-}
-
 /// The right to compile a source. The system releases it if the process dies.
 pub(crate) struct Claim(Option<File>);
-
-impl<'a> Key<'a> {
-    pub(crate) fn new(source: &'a Source, source_arch: Arch) -> Self {
-        Self { source, digest: source.digest(source_arch) }
-    }
-
-    fn folder_name(&self) -> String {
-        let label = self.source.name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(100);
-        let hex = self.digest[..16].iter().map(|byte| format!("{byte:02x}"));
-        format!("{}-{}", label.collect::<String>(), hex.collect::<String>())
-    }
-
-    fn checksum(&self, variant: Variant, image: &[u8]) -> Digest256 {
-        digest([&self.digest, variant.file_name("bin").as_bytes(), image])
-    }
-}
-
-impl Variant {
-    fn file_name(self, extension: &str) -> String {
-        format!("{}-{}.{extension}", self.target, self.nvrtc)
-    }
-
-    fn of_file(path: &Path) -> Option<Self> {
-        let (target, nvrtc) = path.file_name()?.to_str()?.strip_suffix(".bin")?.split_once('-')?;
-        let target = match target.strip_prefix("compute_") {
-            Some(number) => Target::Ptx(Arch(number.parse().ok()?)),
-            None => Target::Cubin(target.parse().ok()?),
-        };
-        Some(Self { target, nvrtc: nvrtc.parse().ok()? })
-    }
-
-    fn runs_on(self, gpu: Arch, driver: Version) -> bool {
-        self.target.runs_on(gpu) && driver >= self.target.oldest_driver(self.nvrtc)
-    }
-}
 
 impl Cache {
     /// The cache in `EXPERTWAY_CACHE`, or else `expertway` in `XDG_CACHE_HOME` or `~/.cache`.

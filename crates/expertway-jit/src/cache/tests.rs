@@ -2,7 +2,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, SystemTime};
 
 use super::*;
-use crate::{Header, Usage};
+use crate::{Header, Source, Usage};
 
 const HOPPER: Variant = Variant { target: Target::Cubin(Arch(90)), nvrtc: Version(12, 4) };
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::Variant;
+use super::key::Variant;
 use crate::system::children;
 
 /// The folder of one source.

@@ -6,13 +6,26 @@ use std::sync::OnceLock;
 
 use libloading::Library;
 
-use super::shared::{Access, Allocation};
 use crate::{Error, Result, Version};
 
 /// A `CUcontext`, `CUstream`, `CUmodule` or other opaque pointer.
 pub(crate) type Handle = *mut c_void;
 
 const ERROR_NO_DEVICE: c_int = 100;
+
+/// A borrowed `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Stream(pub *mut c_void);
+
+// SAFETY: a stream may be used from any thread, and whatever uses this pointer is itself unsafe.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// The context's default stream.
+    pub const DEFAULT: Stream = Stream(ptr::null_mut());
+}
 
 /// `CUlaunchConfig`.
 #[repr(C)]
@@ -35,6 +48,29 @@ pub(crate) struct LaunchAttribute {
 }
 
 const _: () = assert!(size_of::<LaunchConfig>() == 56 && size_of::<LaunchAttribute>() == 72);
+
+/// `CUmemLocation`.
+#[repr(C)]
+pub(crate) struct Location {
+    pub kind: c_uint,
+    pub device: c_int,
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub(crate) struct Allocation {
+    pub kind: c_uint,
+    pub handle_kinds: c_uint,
+    pub location: Location,
+    pub unused: [u64; 2],
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub(crate) struct Access {
+    pub location: Location,
+    pub flags: c_uint,
+}
 
 /// Declares [`Driver`], with one method per entry point that turns its absence or failure into an [`Error`].
 macro_rules! entry_points {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::{fmt, ptr};
 
 use super::api::{Driver, Handle};
-use crate::cache::Key;
+use crate::cache::key::Key;
 use crate::source::Digest256;
 use crate::system::lock;
 use crate::{Error, GpuInfo, Kernel, Result, Source, build};
@@ -115,7 +115,7 @@ impl Gpu {
         for (key, image) in missing.iter().zip(images) {
             if let Entry::Vacant(slot) = kernels.entry(key.digest) {
                 // SAFETY: the context is current, and the image is NVRTC's output, checksummed if it was stored.
-                slot.insert(unsafe { Kernel::load(self, &key.source.name, &image) }?);
+                slot.insert(unsafe { Kernel::load(self.driver, &self.info, &key.source.name, &image) }?);
             }
         }
         Ok(keys.iter().map(|key| kernels[&key.digest].clone()).collect())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, ptr};
 
 use super::api::{Driver, Handle, LaunchAttribute, LaunchConfig};
-use crate::{Arch, Error, Gpu, Result, Stream};
+use crate::{Arch, Error, GpuInfo, Result, Stream};
 
 const FUNCTION_STATIC_SMEM_BYTES: c_uint = 1;
 const FUNCTION_MAX_DYNAMIC_SMEM_BYTES: c_uint = 8;
@@ -45,8 +45,7 @@ unsafe impl Sync for Kernel {}
 impl Kernel {
     /// # Safety
     /// `gpu`'s context is current, and `image` is a whole cubin or NUL-terminated PTX.
-    pub(super) unsafe fn load(gpu: &Gpu, name: &str, image: &[u8]) -> Result<Self> {
-        let driver = gpu.driver;
+    pub(super) unsafe fn load(driver: &'static Driver, gpu: &GpuInfo, name: &str, image: &[u8]) -> Result<Self> {
         let entry = CString::new(name).map_err(|_| Error::invalid("name", format!("{name:?}"), "a C identifier"))?;
         let failed =
             |cause| Error::Kernel { kernel: name.into(), action: "did not load".into(), cause: Box::new(cause) };
@@ -59,13 +58,13 @@ impl Kernel {
                 .cuModuleGetFunction(&mut function, module, entry.as_ptr())
                 .and_then(|()| driver.cuFuncGetAttribute(&mut static_bytes, FUNCTION_STATIC_SMEM_BYTES, function))
                 .and_then(|()| {
-                    let dynamic_bytes = gpu.info().smem_per_block as c_int - static_bytes;
+                    let dynamic_bytes = gpu.smem_per_block as c_int - static_bytes;
                     driver.cuFuncSetAttribute(function, FUNCTION_MAX_DYNAMIC_SMEM_BYTES, dynamic_bytes)
                 })
                 .inspect_err(|_| drop(driver.cuModuleUnload(module)))
                 .map_err(failed)?;
         }
-        Ok(Self { driver, function, can_overlap: gpu.info().source_arch >= Arch::HOPPER, name: name.into() })
+        Ok(Self { driver, function, can_overlap: gpu.source_arch >= Arch::HOPPER, name: name.into() })
     }
 
     /// The name of its entry point.
@@ -76,7 +75,7 @@ impl Kernel {
     /// Queues the kernel on `stream`, with a copy of `params` as its one argument.
     ///
     /// # Safety
-    /// The caller holds [`Gpu::enter`] of the GPU that loaded the kernel, and `stream` belongs to that context.
+    /// The caller holds [`Gpu::enter`](crate::Gpu::enter) of the GPU that loaded the kernel, and `stream` belongs to that context.
     /// `P` has the layout of the kernel's parameter, and the memory it points to stays valid until the kernel ends.
     #[inline]
     pub unsafe fn launch<P>(&self, launch: &Launch, stream: Stream, params: &P) -> Result<()> {

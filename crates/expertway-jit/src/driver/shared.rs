@@ -1,11 +1,11 @@
 //! Memory that more than one party reaches: the GPUs of several processes, or a GPU and its host.
 
-use std::ffi::{c_int, c_uint};
+use std::ffi::c_uint;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
-use super::api::Driver;
+use super::api::{Access, Allocation, Driver, Location};
 use crate::{Error, Gpu, Result, Stream};
 
 const ALLOCATION_PINNED: c_uint = 1;
@@ -15,13 +15,6 @@ const ACCESS_READ_WRITE: c_uint = 3;
 const GRANULARITY_MINIMUM: c_uint = 0;
 const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 
-/// `CUmemLocation`.
-#[repr(C)]
-struct Location {
-    kind: c_uint,
-    device: c_int,
-}
-
 impl Location {
     /// The device of the current context.
     fn current(driver: &Driver) -> Result<Self> {
@@ -29,15 +22,6 @@ impl Location {
         // SAFETY: writes one integer.
         unsafe { driver.cuCtxGetDevice(&mut device) }.map(|()| Self { kind: LOCATION_DEVICE, device })
     }
-}
-
-/// `CUmemAllocationProp`.
-#[repr(C)]
-pub(crate) struct Allocation {
-    kind: c_uint,
-    handle_kinds: c_uint,
-    location: Location,
-    unused: [u64; 2],
 }
 
 impl Allocation {
@@ -51,13 +35,6 @@ impl Allocation {
         unsafe { driver.cuMemGetAllocationGranularity(&mut step, &allocation, GRANULARITY_MINIMUM) }?;
         Ok((allocation, bytes.next_multiple_of(step.max(1))))
     }
-}
-
-/// `CUmemAccessDesc`.
-#[repr(C)]
-pub(crate) struct Access {
-    location: Location,
-    flags: c_uint,
 }
 
 /// Device memory that another process can map through a file descriptor. It lives until all have let go of it.

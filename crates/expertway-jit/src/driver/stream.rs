@@ -5,27 +5,13 @@ use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::api::{Driver, Handle};
+use super::api::{Driver, Handle, Stream};
 use crate::{Error, Gpu, Result};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const CAPTURE_MODE_THREAD_LOCAL: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
 const ERROR_NOT_READY: i32 = 600;
-
-/// A borrowed `CUstream`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stream(pub *mut c_void);
-
-// SAFETY: a stream may be used from any thread, and whatever uses this pointer is itself unsafe.
-unsafe impl Send for Stream {}
-// SAFETY: as above.
-unsafe impl Sync for Stream {}
-
-impl Stream {
-    /// The context's default stream.
-    pub const DEFAULT: Stream = Stream(ptr::null_mut());
-}
 
 impl Gpu {
     /// Whether work that is queued on `stream` goes into a graph.

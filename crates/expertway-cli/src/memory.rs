@@ -8,7 +8,6 @@ use std::{
 
 use memmap2::{Advice, MmapMut};
 
-use super::{field, system_field};
 use crate::Result;
 
 /// What is kept free for the small allocations, which nothing checks, and so that the library starts all its threads.
@@ -54,7 +53,7 @@ pub fn require_mapping(mapped: usize, used: usize) -> Result<()> {
 }
 
 /// Keeps `bytes` free from now on, for what will be allocated with no check.
-pub(super) fn keep_spare(bytes: usize) -> Result<()> {
+pub fn keep_spare(bytes: usize) -> Result<()> {
     require_host_memory(bytes)?;
     SPARE_BYTES.fetch_add(bytes, Ordering::Relaxed);
     Ok(())
@@ -66,7 +65,7 @@ pub fn resident_shared_bytes() -> usize {
 }
 
 /// glibc takes 64 MiB of addresses for each thread's own heap, which would leave none under a limit on them.
-pub(super) fn share_one_heap_if_limited() {
+pub fn share_one_heap_if_limited() {
     #[cfg(target_env = "gnu")]
     if limit(ADDRESS_LIMIT).is_some() {
         use std::ffi::c_int;
@@ -105,6 +104,16 @@ fn free_memory(root: &Path) -> Option<usize> {
         free.extend(limits.filter_map(|text| Some(number(&text)?.saturating_sub(resident))));
     }
     free.into_iter().min()
+}
+
+pub fn system_field(path: &str, key: &str) -> Option<String> {
+    field(&fs::read_to_string(path).ok()?, key)
+}
+
+/// The value of the first `key: value` line.
+fn field(text: &str, key: &str) -> Option<String> {
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(name, _)| name.trim() == key).map(|(_, value)| value.trim().to_owned())
 }
 
 fn number(text: &str) -> Option<usize> {
