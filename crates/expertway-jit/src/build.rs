@@ -103,14 +103,14 @@ impl Builder<'_> {
     fn build(&self, key: &Key) -> Result<Image> {
         let variant = self.variant();
         if let Some(image) =
-            self.cache.read(key, variant).or_else(|| lock(&UNSTORED).get(&(key.digest, variant)).cloned())
+            self.cache.read(key, variant).or_else(|| lock(&UNSTORED).get(&(key.fingerprint, variant)).cloned())
         {
             return Ok(image);
         }
         let compiled = self.nvrtc.compile_for(key.source, self.source_arch, self.target)?;
         // The image in hand is used, never the file, which may not have arrived.
         if self.cache.write(key, variant, &compiled).is_err() {
-            lock(&UNSTORED).insert((key.digest, variant), compiled.image.clone());
+            lock(&UNSTORED).insert((key.fingerprint, variant), compiled.image.clone());
         }
         Ok(compiled.image)
     }

@@ -2,6 +2,7 @@
 //!
 //! [`Gpu::load`] turns [`Source`]s into [`Kernel`]s, and [`Nvrtc::compile`] compiles one with no GPU present.
 //! Nothing here is linked against CUDA, and a missing library is an [`Error`], never a panic.
+//! Compiles (at level `INFO`) and cache hits (`DEBUG`) are `tracing` events. Launches are not.
 
 mod arch;
 mod build;

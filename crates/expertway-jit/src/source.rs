@@ -30,17 +30,34 @@ impl Source {
         format!("{}.cu", self.name)
     }
 
-    /// The text, then every header in a block that the preprocessor skips: all a reader needs, in one file.
+    /// The headers that the text includes, directly or through others. The compiler is given only these, so no file
+    /// outside the cache key can change the binary.
+    ///
+    /// A header's name in quotes counts wherever it stands, even in a comment or a skipped branch.
+    pub fn includes(&self) -> Vec<&'static Header> {
+        let (mut unseen, mut reached): (Vec<_>, _) = (self.headers.iter().collect(), Vec::new());
+        let mut texts = vec![self.text.as_str()];
+        while let Some(text) = texts.pop() {
+            for quoted in text.split('"') {
+                for header in unseen.extract_if(.., |header| header.name == quoted) {
+                    texts.push(header.text);
+                    reached.push(header);
+                }
+            }
+        }
+        reached
+    }
+
+    /// The text, then each header it includes in a block that the preprocessor skips: all a reader needs, in one file.
     pub(crate) fn listing(&self) -> String {
-        let headers =
-            self.headers.iter().map(|header| format!("\n#if 0  // {}\n{}\n#endif\n", header.name, header.text));
-        self.text.clone() + &headers.collect::<String>()
+        let skipped = |header: &Header| format!("\n#if 0  // {}\n{}\n#endif\n", header.name, header.text);
+        self.text.clone() + &self.includes().into_iter().map(skipped).collect::<String>()
     }
 
     /// Covers everything that changes the binary but the compiler and its target, which a cache entry's name holds.
-    pub(crate) fn digest(&self, source_arch: Arch) -> Digest256 {
+    pub(crate) fn fingerprint(&self, source_arch: Arch) -> Digest256 {
         let options = options(source_arch).join(" ");
-        let headers = self.headers.iter().flat_map(|header| [header.name, header.text]);
+        let headers = self.includes().into_iter().flat_map(|header| [header.name, header.text]);
         digest([options.as_str(), &self.name, &self.text].into_iter().chain(headers).map(str::as_bytes))
     }
 }
@@ -60,4 +77,8 @@ pub(crate) fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> Digest256
         hasher.update(part);
     }
     hasher.finalize().into()
+}
+
+pub(crate) fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

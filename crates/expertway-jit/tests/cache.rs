@@ -25,6 +25,7 @@ fn played_a_role() -> bool {
             println!("filled: {:?}", filled.map_err(|error| error.to_string()));
         }
         Some(role) => {
+            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).init();
             for ordinal in 0..Gpu::count().unwrap() {
                 let kernels = Gpu::primary(ordinal).unwrap().load(&[sources(), sources()].concat()).unwrap();
                 assert!(
@@ -60,6 +61,18 @@ fn assert_sound(machine: &Machine) {
     pass(&mut machine.this_test("load without NVRTC"));
     assert_loaded(machine, "12.4", 1);
     assert_eq!(["bin", "log", "cu", "partial"].map(|kind| files(machine, kind).len()), [KERNELS, KERNELS, KERNELS, 0]);
+}
+
+#[test]
+fn each_compile_and_cache_hit_is_a_tracing_event() {
+    if played_a_role() {
+        return;
+    }
+    let machine = Machine::usual();
+    for (role, want) in [("load", [KERNELS, 0]), ("load without NVRTC", [0, KERNELS])] {
+        let printed = pass(&mut machine.this_test(role));
+        assert_eq!(["compiled kernel=", "cache hit kernel="].map(|event| printed.matches(event).count()), want);
+    }
 }
 
 #[test]

@@ -7,9 +7,9 @@ use std::{
 
 use expertway_jit::Source;
 
-/// The variants of one `.cu` file share their first line, which includes it.
+/// The `.cu` file of which `source` is a variant.
 fn file_of(source: &Source) -> &str {
-    source.text.lines().next().unwrap_or_default()
+    source.text.split('"').find(|quoted| quoted.ends_with(".cu")).unwrap_or(&source.name)
 }
 
 /// Breaks ties the same way in every run, but with no pattern that could line up with the order of the variants.
@@ -61,6 +61,11 @@ mod tests {
         };
         let chosen = cover(&cells);
         assert_eq!(reach(&chosen), reach(&all));
+        let files: BTreeSet<_> = reach(&chosen).1.into_iter().map(|(_, file)| file).collect();
+        assert_eq!(
+            files,
+            cells[0][0].headers.iter().map(|file| file.name).filter(|name| name.ends_with(".cu")).collect()
+        );
         // A file needs a compilation for each of its kernels, and one for each of its cells.
         let needs = |file: &str| {
             let own: Vec<_> = all.iter().copied().filter(|&(cell, at)| file_of(&cells[cell][at]) == file).collect();

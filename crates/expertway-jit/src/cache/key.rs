@@ -2,14 +2,14 @@
 
 use std::path::Path;
 
-use crate::source::{Digest256, digest};
+use crate::source::{Digest256, digest, hex};
 use crate::{Arch, Source, Target, Version};
 
-/// A source, and the digest of all that goes into it.
+/// A source, and the fingerprint of all that goes into it.
 #[derive(Clone, Copy)]
 pub(crate) struct Key<'a> {
     pub source: &'a Source,
-    pub digest: Digest256,
+    pub fingerprint: Digest256,
 }
 
 /// What tells apart the images of one source.
@@ -21,17 +21,16 @@ pub(crate) struct Variant {
 
 impl<'a> Key<'a> {
     pub(crate) fn new(source: &'a Source, source_arch: Arch) -> Self {
-        Self { source, digest: source.digest(source_arch) }
+        Self { source, fingerprint: source.fingerprint(source_arch) }
     }
 
     pub(super) fn folder_name(&self) -> String {
         let label = self.source.name.chars().filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(100);
-        let hex = self.digest[..16].iter().map(|byte| format!("{byte:02x}"));
-        format!("{}-{}", label.collect::<String>(), hex.collect::<String>())
+        format!("{}-{}", label.collect::<String>(), hex(&self.fingerprint[..16]))
     }
 
     pub(super) fn checksum(&self, variant: Variant, image: &[u8]) -> Digest256 {
-        digest([&self.digest, variant.file_name("bin").as_bytes(), image])
+        digest([&self.fingerprint, variant.file_name("bin").as_bytes(), image])
     }
 }
 

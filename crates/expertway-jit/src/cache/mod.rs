@@ -1,7 +1,7 @@
 //! Compiled kernels on disk.
 //!
 //! ```text
-//! kernels/<kernel>-<digest of source, headers and options>/
+//! kernels/<kernel>-<fingerprint of the source, the headers it includes and the options>/
 //!     source.cu                 for people to read, like the log
 //!     sm_90a-13.0.log
 //!     sm_90a-13.0.bin           the image that NVRTC 13.0 made for sm_90a, then a checksum
@@ -102,6 +102,7 @@ impl Cache {
         let (image, checksum) = bytes.split_last_chunk()?;
         let image_len = (*checksum == key.checksum(variant, image)).then_some(image.len())?;
         bytes.truncate(image_len);
+        tracing::debug!(kernel = key.source.name, target = %variant.target, nvrtc = %variant.nvrtc, "cache hit");
         Some(bytes)
     }
 

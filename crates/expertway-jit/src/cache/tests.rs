@@ -23,15 +23,27 @@ fn store(cache: &Cache, key: &Key, variant: Variant, image: &[u8]) -> PathBuf {
 #[test]
 fn the_key_covers_name_text_headers_and_source_path() {
     let base = source("k");
-    let digests = [
-        base.digest(Arch(90)),
-        base.digest(Arch(80)),
-        source("j").digest(Arch(90)),
-        Source { text: String::new(), ..base.clone() }.digest(Arch(90)),
-        Source { headers: &[Header { name: "a.cuh", text: "int b;" }], ..base.clone() }.digest(Arch(90)),
-        Source { headers: &[Header { name: "a.cuhi", text: "nt a;" }], ..base.clone() }.digest(Arch(90)),
+    let fingerprints = [
+        base.fingerprint(Arch(90)),
+        base.fingerprint(Arch(80)),
+        source("j").fingerprint(Arch(90)),
+        Source { text: String::new(), ..base.clone() }.fingerprint(Arch(90)),
+        Source { headers: &[Header { name: "a.cuh", text: "int b;" }], ..base.clone() }.fingerprint(Arch(90)),
+        Source { headers: &[Header { name: "a.cuhi", text: "nt a;" }], ..base.clone() }.fingerprint(Arch(90)),
     ];
-    assert_eq!(std::collections::HashSet::from(digests).len(), digests.len());
+    assert_eq!(std::collections::HashSet::from(fingerprints).len(), fingerprints.len());
+}
+
+#[test]
+fn the_key_follows_nested_includes_and_ignores_other_headers() {
+    let with = |nested, other| {
+        let headers =
+            [("a.cuh", "#if EW_ARCH >= 90\n#include \"x/b.cuh\"\n#endif"), ("x/b.cuh", nested), ("b.cuh", other)];
+        let headers = Vec::leak(headers.map(|(name, text)| Header { name, text }).into());
+        Source { headers, ..source("k") }.fingerprint(Arch(90))
+    };
+    assert_eq!(with("int b;", "int c;"), with("int b;", "int edited;"));
+    assert_ne!(with("int b;", "int c;"), with("#include \"a.cuh\"", "int c;"));
 }
 
 #[test]

@@ -106,19 +106,19 @@ impl Gpu {
     pub fn load(&self, sources: &[Source]) -> Result<Vec<Kernel>> {
         let keys: Vec<_> = sources.iter().map(|source| Key::new(source, self.info.source_arch)).collect();
         let mut seen: HashSet<_> = lock(&self.kernels).keys().copied().collect();
-        let missing: Vec<_> = keys.iter().copied().filter(|key| seen.insert(key.digest)).collect();
+        let missing: Vec<_> = keys.iter().copied().filter(|key| seen.insert(key.fingerprint)).collect();
         let images = build::images(&missing, &self.info, self.driver.version)?;
 
         let _current = self.enter()?;
         let _relaxed = RelaxedCapture::begin(self.driver)?;
         let mut kernels = lock(&self.kernels);
         for (key, image) in missing.iter().zip(images) {
-            if let Entry::Vacant(slot) = kernels.entry(key.digest) {
+            if let Entry::Vacant(slot) = kernels.entry(key.fingerprint) {
                 // SAFETY: the context is current, and the image is NVRTC's output, checksummed if it was stored.
                 slot.insert(unsafe { Kernel::load(self.driver, &self.info, &key.source.name, &image) }?);
             }
         }
-        Ok(keys.iter().map(|key| kernels[&key.digest].clone()).collect())
+        Ok(keys.iter().map(|key| kernels[&key.fingerprint].clone()).collect())
     }
 
     /// How many distinct kernels are loaded. While it stays the same, nothing is being compiled for this GPU.

@@ -1,6 +1,6 @@
 //! Streams, events and graphs.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
 use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;

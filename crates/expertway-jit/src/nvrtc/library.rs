@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
-use std::{ptr, thread};
+use std::time::Instant;
+use std::{fs, ptr, thread};
 
 use super::choice::Compiler;
 use super::log::{self, Usage};
@@ -137,6 +139,14 @@ impl Nvrtc {
         &self.compiler.archs
     }
 
+    /// Changes with all that decides [`Nvrtc::compile`]: the source's cache key, and the compiler's version and file.
+    /// `None` if that file is gone.
+    pub fn fingerprint(&self, source: &Source, arch: Arch) -> Option<String> {
+        let file = fs::metadata(self.path()).ok()?;
+        let compiler = format!("{:?}", (self.version(), self.path(), file.len(), file.mtime(), file.mtime_nsec()));
+        Some(source::hex(&source::digest([compiler.as_bytes(), &source.fingerprint(arch)])))
+    }
+
     /// Compiles `source` to a cubin for `arch`. Needs no GPU or driver, and bypasses the cache.
     pub fn compile(&self, source: &Source, arch: Arch) -> Result<Compiled> {
         self.compile_for(source, arch, Target::Cubin(arch))
@@ -156,10 +166,13 @@ impl Nvrtc {
 
     fn compile_here(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
         let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
+        let start = Instant::now();
         let Run { status, log, output: image } =
             self.run(source, source_arch, &[&format!("-arch={target}")], output)?;
         if status == 0 && !image.is_empty() {
-            return Ok(Compiled { image, usage: Usage::parse(&log), log });
+            let (usage, took) = (Usage::parse(&log), start.elapsed());
+            tracing::info!(kernel = source.name, %target, nvrtc = %self.version(), ?took, ?usage, "compiled");
+            return Ok(Compiled { image, usage, log });
         }
         let first_error = match log::first_error(&log) {
             Some(error) if log::ptx_error(&error).is_some() => self.trace(source, source_arch, target).unwrap_or(error),
@@ -187,8 +200,9 @@ impl Nvrtc {
         }
         let options = CStrings::new(options)?;
         let unit = CStrings::new([source.text.as_str(), &source.file_name()])?;
-        let texts = CStrings::new(source.headers.iter().map(|header| header.text))?;
-        let names = CStrings::new(source.headers.iter().map(|header| header.name))?;
+        let headers = source.includes();
+        let texts = CStrings::new(headers.iter().map(|header| header.text))?;
+        let names = CStrings::new(headers.iter().map(|header| header.name))?;
 
         let mut program = ptr::null_mut();
         // SAFETY: the strings outlive the program, which is destroyed once, after its last use.

@@ -2,6 +2,5 @@
 
 pub(crate) mod choice;
 pub(crate) mod find;
-mod fingerprint;
 pub(crate) mod library;
 pub(crate) mod log;
