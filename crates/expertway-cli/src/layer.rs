@@ -11,14 +11,14 @@ const RANDOM_STEP: usize = 8 * 1031;
 
 /// A matrix or vector for each expert.
 ///
-/// Random experts are overlapping windows on one run of values, so each differs from the others at every place while
-/// the whole costs little more to make than one of them. A device gets them laid out in full.
+/// Random experts are overlapping slices of one array, so all differ, and making them costs little more than making
+/// one. A device gets a full copy of each.
 pub struct Stack {
     pub values: Vec<bf16>,
     pub shape: Vec<usize>,
     /// Elements from one expert's start to the next one's.
     pub step: usize,
-    /// If present, `values` are only room for the packed matrices, two bytes to an element.
+    /// If present, `values` holds the bytes of packed matrices, two to an element.
     pub packing: Option<Packing>,
 }
 

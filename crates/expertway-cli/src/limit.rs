@@ -20,17 +20,14 @@ pub struct Work {
 }
 
 impl Work {
-    pub fn product(rows: usize, matrices: usize, weights_each: usize) -> Self {
+    pub fn gemm(rows: usize, matrices: usize, weights_each: usize) -> Self {
         let weights = weights_each as f64;
         Self { flops: 2.0 * rows as f64 * weights, bytes: (matrices * size_of::<bf16>()) as f64 * weights }
     }
 
     pub fn experts(bank: &Bank<Stack>, slots: &Slots) -> Self {
         let active = slots.loads(bank.experts()).iter().filter(|&&rows| rows > 0).count();
-        Self {
-            bytes: (active * bank.bytes_each()) as f64,
-            ..Self::product(slots.ids.len(), active, bank.weights_each())
-        }
+        Self { bytes: (active * bank.bytes_each()) as f64, ..Self::gemm(slots.ids.len(), active, bank.weights_each()) }
     }
 }
 
@@ -77,13 +74,8 @@ impl Limit {
     fn of_gpu(info: &GpuInfo) -> Self {
         // Dense 16-bit tensor-core operations of one SM in a cycle. GeForce cards reach half when summing in FP32.
         let per_cycle = match info.arch.0 {
-            75 | 86 | 89 | 120 => {
-                if info.name.contains("GeForce") {
-                    512.0
-                } else {
-                    1024.0
-                }
-            }
+            75 | 86 | 89 | 120 if info.name.contains("GeForce") => 512.0,
+            75 | 86 | 89 | 120 => 1024.0,
             80 | 87 => 2048.0,
             90 => 4096.0,
             100 | 103 => 8192.0,
@@ -201,7 +193,7 @@ mod tests {
     fn the_share_is_of_the_nearer_limit() {
         let limit = Limit { gb_per_s: Some(1000.0), tflop_per_s: Some(100.0), source: "" };
         let timing = Timing { median_us: 4000.0, p90_us: 4000.0, runs: 1 };
-        assert_eq!(limit.speed(Work::product(1, 1, 1_000_000_000), timing).share(), "50% of memory");
-        assert_eq!(limit.speed(Work::product(150, 1, 1_000_000_000), timing).share(), "75% of arithmetic");
+        assert_eq!(limit.speed(Work::gemm(1, 1, 1_000_000_000), timing).share(), "50% of memory");
+        assert_eq!(limit.speed(Work::gemm(150, 1, 1_000_000_000), timing).share(), "75% of arithmetic");
     }
 }

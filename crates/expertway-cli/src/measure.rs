@@ -50,7 +50,7 @@ impl<'m> Stopwatch<'m> {
         Self::for_streams(machine, 1)
     }
 
-    /// The host needs longer to queue work on more streams, and so a longer flush to hide behind.
+    /// With more streams the flush is longer, since it must outlast the host's queueing of their work.
     pub fn for_streams(machine: &'m Machine, streams: usize) -> Result<Self> {
         if let Some(cuda) = &machine.cuda {
             let bytes = MIN_FLUSH_BYTES.max(2 * cuda.gpu.info().l2_bytes as usize) * streams.div_ceil(3).min(4);

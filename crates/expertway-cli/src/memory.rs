@@ -7,6 +7,7 @@ use std::{
 };
 
 use memmap2::{Advice, MmapMut};
+use rustix::process::{Resource, getrlimit};
 
 use crate::Result;
 
@@ -39,8 +40,8 @@ pub fn require_host_memory(bytes: usize) -> Result<()> {
 pub fn require_mapping(mapped: usize, used: usize) -> Result<()> {
     let spare = SPARE_BYTES.load(Ordering::Relaxed);
     for (free, bytes, limit) in [
-        (left_under(ADDRESS_LIMIT, "VmSize"), mapped, " under `ulimit -v`"),
-        (left_under(DATA_LIMIT, "VmData"), used, " under `ulimit -d`"),
+        (left_under(Resource::As, "VmSize"), mapped, " under `ulimit -v`"),
+        (left_under(Resource::Data, "VmData"), used, " under `ulimit -d`"),
         (free_memory(Path::new("/")), used, ""),
     ] {
         if let Some(free) = free.map(|free| free.saturating_sub(spare)).filter(|&free| bytes > free) {
@@ -67,25 +68,14 @@ pub fn resident_shared_bytes() -> usize {
 /// glibc takes 64 MiB of addresses for each thread's own heap, which would leave none under a limit on them.
 pub fn share_one_heap_if_limited() {
     #[cfg(target_env = "gnu")]
-    if limit(ADDRESS_LIMIT).is_some() {
-        use std::ffi::c_int;
-        const M_ARENA_MAX: c_int = -8;
-        unsafe extern "C" {
-            safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
-        }
-        mallopt(M_ARENA_MAX, 1);
+    if getrlimit(Resource::As).current.is_some() {
+        // SAFETY: it only sets a parameter of the allocator.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1) };
     }
 }
 
-const ADDRESS_LIMIT: &str = "Max address space";
-const DATA_LIMIT: &str = "Max data size";
-
-fn limit(name: &str) -> Option<usize> {
-    number(fs::read_to_string("/proc/self/limits").ok()?.lines().find_map(|line| line.strip_prefix(name))?)
-}
-
-fn left_under(name: &str, usage: &str) -> Option<usize> {
-    Some(limit(name)?.saturating_sub(kibibytes(system_field("/proc/self/status", usage)?)?))
+fn left_under(limit: Resource, usage: &str) -> Option<usize> {
+    Some((getrlimit(limit).current? as usize).saturating_sub(kibibytes(system_field("/proc/self/status", usage)?)?))
 }
 
 /// The least that the machine, the process's control group and those above it have left.

@@ -1,50 +1,26 @@
 //! Seeded random inputs, made fast enough for the weights of the largest models.
 
-use std::f64::consts::TAU;
-
 use expertway::bf16;
+use rand::{distr::weighted::WeightedIndex, prelude::*, rngs::Xoshiro256PlusPlus as Random};
+use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
 use crate::{Result, memory::require_host_memory};
 
-/// SplitMix64.
-struct Random(u64);
-
-impl Random {
-    fn bits(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    /// In (0, 1].
-    fn uniform(&mut self) -> f64 {
-        ((self.bits() >> 11) + 1) as f64 / (1u64 << 53) as f64
-    }
-
-    fn normal(&mut self) -> f64 {
-        (-2.0 * self.uniform().ln()).sqrt() * (TAU * self.uniform()).cos()
-    }
-}
-
-/// `len` values with mean 0, drawn from a table of normal ones.
+/// `len` values with mean 0. They are drawn from a table of normal ones, which is several times as fast as sampling each.
 pub fn normal(len: usize, deviation: f64, seed: u64) -> Vec<bf16> {
     const CHUNK: usize = 1 << 16;
-    let mut random = Random(seed);
-    let pairs = (0..1 << 15).map(|_| bf16::from_f64(deviation * random.normal()));
+    let mut random = Random::seed_from_u64(seed);
+    let pairs = (0..1 << 15).map(|_| bf16::from_f64(deviation * random.sample::<f64, _>(StandardNormal)));
     let table: Vec<bf16> = pairs.flat_map(|value| [value, -value]).collect();
-    let seeds: Vec<u64> = (0..len.div_ceil(CHUNK)).map(|_| random.bits()).collect();
+    // Each chunk has its own generator, so the values do not depend on the number of threads.
+    let generators: Vec<_> = (0..len.div_ceil(CHUNK)).map(|_| Random::from_rng(&mut random)).collect();
     let mut values = Vec::new();
     values.par_extend(rayon::iter::repeat_n(bf16::ZERO, len));
-    values.par_chunks_mut(CHUNK).zip(seeds).for_each(|(chunk, seed)| {
-        let mut random = Random(seed);
+    values.par_chunks_mut(CHUNK).zip(generators).for_each(|(chunk, mut random)| {
         for four in chunk.chunks_mut(4) {
-            let mut bits = random.bits();
-            for value in four {
-                *value = table[usize::from(bits as u16)];
-                bits >>= 16;
-            }
+            let bits = random.next_u64();
+            four.iter_mut().zip(0..).for_each(|(value, at)| *value = table[usize::from((bits >> (16 * at)) as u16)]);
         }
     });
     values
@@ -70,27 +46,22 @@ impl Slots {
     /// `top_k` different experts for each token, with weights that sum to 1.
     pub fn random(tokens: usize, experts: usize, top_k: usize, spread: Spread) -> Result<Self> {
         require_host_memory(tokens * top_k * (size_of::<i32>() + size_of::<f32>()))?;
-        let mut random = Random(tokens as u64);
-        let mut by_popularity: Vec<i32> = (0..experts as i32).collect();
-        by_popularity.sort_by_cached_key(|_| random.bits());
-        let mut total = 0.0;
-        let cumulative = (1..=experts).map(|rank| {
-            total += if spread == Spread::Skewed { (rank as f64).sqrt().recip() } else { 1.0 };
-            total
-        });
-        let cumulative: Vec<f64> = cumulative.collect();
+        let mut random = Random::seed_from_u64(tokens as u64);
+        let likelihood = |rank| if spread == Spread::Skewed { (rank as f64).sqrt().recip() } else { 1.0 };
+        let mut likelihoods: Vec<f64> = (1..=experts).map(likelihood).collect();
+        likelihoods.shuffle(&mut random);
+        let choice = WeightedIndex::new(likelihoods)?;
 
         let mut slots = Self { ids: Vec::with_capacity(tokens * top_k), weights: Vec::with_capacity(tokens * top_k) };
         for token in 0..tokens {
             while slots.ids.len() < (token + 1) * top_k {
-                let point = random.uniform() * total;
-                let id = by_popularity[cumulative.partition_point(|&sum| sum < point)];
+                let id = choice.sample(&mut random) as i32;
                 if !slots.ids[token * top_k..].contains(&id) {
                     slots.ids.push(id);
                 }
             }
             // No weight is so small that a check would miss the loss of its slot.
-            let weights: Vec<f64> = (0..top_k).map(|_| 1.0 + random.uniform()).collect();
+            let weights: Vec<f64> = (0..top_k).map(|_| random.random_range(1.0..2.0)).collect();
             let sum: f64 = weights.iter().sum();
             slots.weights.extend(weights.iter().map(|weight| (weight / sum) as f32));
         }
@@ -121,6 +92,7 @@ mod tests {
         let values = normal(200_001, 0.5, 1);
         let moment = |power| values.iter().map(|value| value.to_f64().powi(power)).sum::<f64>() / values.len() as f64;
         assert!(moment(1).abs() < 0.01 && (moment(2).sqrt() - 0.5).abs() < 0.01);
+        assert!(values == normal(200_001, 0.5, 1) && values != normal(200_001, 0.5, 2));
         assert_ne!(values[..100], values[1 << 16..][..100]);
     }
 

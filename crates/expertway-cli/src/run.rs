@@ -120,7 +120,7 @@ impl<'m> Worker<'m> {
             .map(|(bank, (group, slots))| ExpertsCall::across(group, machine, config, bank, &x, slots));
         let calls = calls.collect::<Result<_>>()?;
         let mut worker = Self { router: RouterCall::new(machine, layer, &x)?, calls, host_x, x };
-        // Loading a kernel can wait for another rank's, so none is left to be loaded once ranks wait for each other.
+        // Loading a kernel can block behind another rank's waiting kernel, so all are loaded before the first exchange.
         worker.queue_own()?;
         Ok(worker)
     }
@@ -138,7 +138,7 @@ impl<'m> Worker<'m> {
     fn check(&self, layer: &Layer) -> Result<(Check, Work)> {
         let config = layer.config;
         let mut check = verify::router(layer, &self.host_x, &self.router.logits()?, &self.calls[0].slots.download()?);
-        let mut work = Work::product(self.host_x.len() / config.hidden, 1, config.experts * config.hidden);
+        let mut work = Work::gemm(self.host_x.len() / config.hidden, 1, config.experts * config.hidden);
         for (bank, call) in [&layer.routed].into_iter().chain(&layer.shared).zip(&self.calls) {
             let slots = call.slots.download()?;
             check = check.and(verify::experts(&config, bank, &self.host_x, &slots, &call.out.download()?)?);

@@ -54,7 +54,7 @@ pub fn experts(config: &LayerConfig, bank: &Bank<Stack>, x: &[bf16], slots: &Slo
     let tokens = x.len() / hidden;
     let top_k = slots.ids.len() / tokens;
     let sampled = sample(tokens, top_k * bank.weights_each());
-    let term = |slot: usize| -> Result<Vec<f64>> {
+    let slot_output = |slot: usize| -> Result<Vec<f64>> {
         let x = Tensor::new(&x[slot / top_k * hidden..][..hidden], &[1, hidden])?;
         let id = Tensor::new(&slots.ids[slot..=slot], &[1, 1])?;
         let weight = Tensor::new(&slots.weights[slot..=slot], &[1, 1])?;
@@ -67,8 +67,8 @@ pub fn experts(config: &LayerConfig, bank: &Bank<Stack>, x: &[bf16], slots: &Slo
     let thread_bytes = decoded + 5 * widest * size_of::<f64>();
     let row_bytes = (slot_count + 4 * sampled.len()) * hidden * size_of::<f64>();
     require_host_memory(row_bytes + slot_count.min(rayon::current_num_threads()) * thread_bytes)?;
-    let terms = sampled_slots.into_par_iter().map(term).collect::<Result<Vec<_>>>()?;
-    let sums = terms.chunks(top_k).flat_map(|terms| (0..hidden).map(|col| terms.iter().map(|term| term[col]).sum()));
+    let outputs = sampled_slots.into_par_iter().map(slot_output).collect::<Result<Vec<_>>>()?;
+    let sums = outputs.chunks(top_k).flat_map(|rows| (0..hidden).map(|col| rows.iter().map(|row| row[col]).sum()));
     let got = sampled.iter().flat_map(|token| &out[token * hidden..][..hidden]).map(|value| value.to_f64());
     let error = match out.par_iter().all(|value| value.is_finite()) {
         true => reference::worst_error(&got.collect::<Vec<_>>(), &sums.collect::<Vec<_>>(), hidden),
@@ -163,10 +163,10 @@ mod tests {
         routing.queue(&input, &mut call.slots)?;
         call.queue(&input)?;
 
-        type Spoil<'a> = &'a dyn Fn(&mut Vec<f64>, &mut Slots, &mut Vec<bf16>);
-        let matches = |spoil: Spoil<'_>| -> Result<[bool; 2]> {
+        type Fault<'a> = &'a dyn Fn(&mut Vec<f64>, &mut Slots, &mut Vec<bf16>);
+        let matches = |fault: Fault<'_>| -> Result<[bool; 2]> {
             let (mut logits, mut slots, mut out) = (routing.logits()?, call.slots.download()?, call.out.download()?);
-            spoil(&mut logits, &mut slots, &mut out);
+            fault(&mut logits, &mut slots, &mut out);
             let checks =
                 [router(&layer, &x, &logits, &slots), experts(&layer.config, &layer.routed, &x, &slots, &out)?];
             Ok(checks.map(|check| check.matches))

@@ -22,7 +22,7 @@ pub fn expect_threads(count: usize) -> Result<()> {
     keep_spare(count * THREAD_BYTES)
 }
 
-/// Starts rayon's global pool, and gives the layer as many threads as the limits that it is held against are measured on.
+/// Starts rayon's global pool, which measures the machine's peak rates, and gives the layer as many threads.
 pub(super) fn start_pool() -> Result<()> {
     static PROBLEM: OnceLock<Option<String>> = OnceLock::new();
     let spawn = |worker: ThreadBuilder| {
