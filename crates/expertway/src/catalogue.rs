@@ -4,9 +4,9 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::{
     exchange::{
-        cuda::{ExchangeKernel, LateKernel},
-        network::NetworkKernel,
-        side::{CensusKernel, FetchKernel, PipeKernel},
+        deep_ep::{CensusKernel, FetchKernel, PipeKernel},
+        internode::NetworkKernel,
+        intranode::cuda::{ExchangeKernel, LateKernel},
     },
     gemm::{
         cuda::{GemmKernel, ReorderKernel},

@@ -62,8 +62,8 @@ pub mod internal {
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
         pub use crate::exchange::{
-            CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Signal, Watch, config_in_bytes,
-            side::{Census, Fetch, Pipe, Table},
+            CombineExtras, DispatchExtras, ScaleFormat,
+            deep_ep::{Census, Fetch, Pipe, ReceivedExtras, Room, Signal, Table, Watch, config_in_bytes},
         };
     }
 

@@ -3,14 +3,15 @@
 use std::str::FromStr;
 
 use super::{
-    CombineExtras, ExchangeRoute, ExpertGroup,
-    capacity::Load,
-    cpu,
-    cuda::send_directly,
-    layout::{CARRIED_BYTES, Header, Kind, Step},
-    network::{Crossing, Grain},
-    operands::{Operands, movable_rows},
-    turn::{Flight, Turn},
+    deep_ep::Watch,
+    group::{
+        ExpertGroup,
+        call::{Flight, Turn},
+    },
+    internode::Grain,
+    intranode::{cpu, cuda::send_directly},
+    layout::{CARRIED_BYTES, Header, Kind, Load, Operands, Step, movable_rows},
+    route::ExchangeRoute,
 };
 use crate::{
     base::{
@@ -66,6 +67,23 @@ pub struct Combine<'a> {
     extras: CombineExtras<'a>,
     /// Each received slot's row and weight, if the rows have yet to be summed for each token.
     slots: Option<[Matrix; 2]>,
+}
+
+/// More options of a [`Combine`].
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CombineExtras<'a> {
+    /// With a term for each slot, `[T, k]`: the experts to sum, in place of those that were dispatched to. One that is
+    /// not among those makes its token NaN.
+    pub ids: Option<Tensor<'a>>,
+    /// `f32` weights that go with the rows: `[rows, n]`, or `[rows]` for rows sorted by expert. Then where they arrive,
+    /// `[T, n]`, summed over each token's terms.
+    pub carried: Option<(Tensor<'a>, Tensor<'a>)>,
+    /// Gives each slot the carried weight of its own term, in place of the sum.
+    pub selects: bool,
+    /// Across nodes, sends each rank's term to its source, in place of each node's sum.
+    pub flat: bool,
+    /// See there.
+    pub watch: Watch<'a>,
 }
 
 impl<'a> Combine<'a> {
@@ -134,15 +152,7 @@ impl<'a> Combine<'a> {
             let (step, sent, summed) = self.check(turn)?;
             let step = turn.enrol(step)?;
             // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
-            let flight = unsafe {
-                match group.0.lane.as_ref().zip(self.route.far.as_ref()) {
-                    Some((lane, far)) => {
-                        let crossing = Crossing::combine(turn, lane, (step, &sent, &summed), far, self.grain())?;
-                        turn.flight(step, sent, Some(crossing))
-                    }
-                    None => turn.take_off(step, sent)?,
-                }
-            };
+            let flight = unsafe { turn.send_combine((step, sent, &summed), self.route.far.as_ref(), self.grain()) }?;
             Ok(SentCombine { flight, combine: self.clone(), summed })
         })
     }

@@ -2,6 +2,8 @@
 
 use std::{ops::Range, str::FromStr, time::Duration};
 
+use expertway_jit::Source;
+
 use crate::{
     base::error::{Error, Result, require},
     runtime::argument::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
@@ -46,17 +48,19 @@ impl FromStr for Sizes {
 /// The settings of an [`ExpertGroup`](super::ExpertGroup). All but the timeout must be the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
-    pub(super) experts: usize,
-    pub(super) max_tokens: usize,
-    pub(super) hidden: usize,
-    pub(super) top_k: usize,
-    pub(super) sizes: Sizes,
-    pub(super) timeout: Duration,
-    pub(super) mask_failed: bool,
+    pub(crate) experts: usize,
+    pub(crate) max_tokens: usize,
+    pub(crate) hidden: usize,
+    pub(crate) top_k: usize,
+    pub(crate) sizes: Sizes,
+    pub(crate) timeout: Duration,
+    pub(crate) mask_failed: bool,
     /// The size of both buffers, in a group whose calls each bring their own shape.
-    pub(super) bytes: Option<usize>,
+    pub(crate) bytes: Option<usize>,
     /// Whether each node forms a group of its own.
-    pub(super) within_node: bool,
+    pub(crate) within_node: bool,
+    /// Kernels to load when the group forms, besides those of dispatch and combine.
+    pub(crate) more_kernels: Option<fn() -> Vec<Source>>,
 }
 
 impl GroupConfig {
@@ -74,6 +78,7 @@ impl GroupConfig {
             mask_failed: false,
             bytes: None,
             within_node: false,
+            more_kernels: None,
         }
     }
 
@@ -96,7 +101,7 @@ impl GroupConfig {
         Self { mask_failed, ..self }
     }
 
-    pub(super) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
+    pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
         let Self { experts, max_tokens, hidden, top_k, timeout, .. } = *self;
         require!((1..=MAX_EXPERTS).contains(&ranks), "the group has {ranks} ranks, but must have 1 to {MAX_EXPERTS}");
         require!(rank < ranks, "`rank` is {rank}, but must be below the number of ranks, {ranks}");
@@ -117,7 +122,7 @@ impl GroupConfig {
     }
 
     /// The settings that ranks compare, by name.
-    pub(super) fn agreed(&self) -> [(&'static str, String); 7] {
+    pub(crate) fn agreed(&self) -> [(&'static str, String); 7] {
         [
             ("num_bytes", self.bytes.map_or("not given".into(), |bytes| bytes.to_string())),
             ("num_experts", self.experts.to_string()),
@@ -130,13 +135,7 @@ impl GroupConfig {
     }
 }
 
-/// The settings of a group whose calls each bring their own shape, in [`DispatchExtras`](super::DispatchExtras). A call
-/// whose arguments are refused leaves it sound. With `within_node`, each node forms a group of its own.
-pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
-    GroupConfig { bytes: Some(bytes), within_node, ..GroupConfig::new(MAX_EXPERTS, 1, 8, 1).sizes(Sizes::Exact) }
-}
-
-pub(super) fn check_experts(experts: usize, ranks: usize) -> Result<()> {
+pub(crate) fn check_experts(experts: usize, ranks: usize) -> Result<()> {
     require!(
         (ranks..=MAX_EXPERTS).contains(&experts),
         "`num_experts` is {experts}, but must be from the number of ranks, {ranks}, to {MAX_EXPERTS}"
@@ -144,7 +143,7 @@ pub(super) fn check_experts(experts: usize, ranks: usize) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn check_timeout(timeout: Duration) -> Result<()> {
+pub(crate) fn check_timeout(timeout: Duration) -> Result<()> {
     require!(
         !timeout.is_zero() && timeout <= MAX_TIMEOUT,
         "`timeout` is {timeout:?}, but must be above 0 and at most a year"
@@ -153,7 +152,7 @@ pub(super) fn check_timeout(timeout: Duration) -> Result<()> {
 }
 
 /// The experts of `rank`, as PyTorch's `Shard(0)` has them: the last ranks may hold fewer than the others, or none.
-pub(super) fn experts_of(rank: usize, ranks: usize, experts: usize) -> Range<usize> {
+pub(crate) fn experts_of(rank: usize, ranks: usize, experts: usize) -> Range<usize> {
     let first = |rank: usize| experts.min(rank * experts.div_ceil(ranks));
     first(rank)..first(rank + 1)
 }

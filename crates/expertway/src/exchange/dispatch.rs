@@ -1,18 +1,16 @@
 //! Sending tokens to the ranks that hold their experts.
 
 use super::{
-    DispatchExtras, ExchangeRoute, ExpertGroup, ScaleFormat, SentDispatch, Sizes,
-    capacity::Load,
-    config::check_experts,
-    layout::{Header, Kind, Step, Team},
-    network::Crossing,
-    operands::{Operands, movable_rows},
-    receive::has_exact_sizes,
-    route::Tables,
-    turn::Turn,
+    config::{Sizes, check_experts},
+    deep_ep::{Room, Watch},
+    group::{ExpertGroup, call::Turn},
+    layout::{Header, Kind, Load, Operands, ScaleFormat, Step, Tables, Team, movable_rows},
+    receive::{SentDispatch, has_exact_sizes},
+    route::ExchangeRoute,
 };
 use crate::{
     base::{
+        activation::Activation,
         error::{Result, require},
         scratch::Scratch,
         tensor::{Memory, Tensor, TensorMut},
@@ -43,6 +41,30 @@ pub struct Dispatch<'a, 'r> {
     cast: bool,
     alignment: Option<usize>,
     extras: DispatchExtras<'a>,
+}
+
+/// More options of a [`Dispatch`]. One along a route has only `watch`, `label` and `scale_format`.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DispatchExtras<'a> {
+    /// The experts of all ranks, in a group that is sized in bytes.
+    pub experts: Option<usize>,
+    /// Without it, the host waits for exact sizes.
+    pub room: Option<Room>,
+    /// What counts are rounded up to in `ReceivedExtras::expert_ends`, where each token has one row.
+    pub rounding: Option<usize>,
+    /// Bytes, `[T, ranks]`, which say where each token goes, and integers, `[experts]`, which stand for the counts of
+    /// this rank's slots. The ids, which may then have no columns, are only carried along.
+    pub destinations: Option<(Tensor<'a>, Tensor<'a>)>,
+    /// Must be the same on every rank.
+    pub label: u32,
+    /// Of the layer that takes the rows, or 0. Ranks that give one must give the same.
+    pub layer: u32,
+    /// Likewise.
+    pub activation: Option<Activation>,
+    /// For a cast.
+    pub scale_format: ScaleFormat,
+    /// See there.
+    pub watch: Watch<'a>,
 }
 
 #[derive(Clone, Debug)]
@@ -134,17 +156,9 @@ impl<'a, 'r> Dispatch<'a, 'r> {
             let (step, operands) = self.check(turn, &route_memory.0, route_bytes)?;
             let (step, route) = (turn.enrol(step)?, if let Way::Route(route) = &self.way { Some(route) } else { None });
             let exact = route.is_none() && has_exact_sizes(turn, &step);
+            let far = route.and_then(|route| route.far.as_ref());
             // SAFETY: both were checked against views that the result keeps borrowed.
-            let flight = unsafe {
-                match &group.0.lane {
-                    Some(lane) => {
-                        let far = route.and_then(|route| route.far.as_ref());
-                        let (crossing, inner, batch) = Crossing::dispatch(turn, lane, (step, &operands), far, exact)?;
-                        turn.flight(inner, batch, Some(crossing))
-                    }
-                    None => turn.take_off(step, operands)?,
-                }
-            };
+            let flight = unsafe { turn.send_dispatch(step, operands, far, exact) }?;
             Ok(SentDispatch::new(flight, route.cloned(), exact))
         })
     }

@@ -7,7 +7,7 @@ use crate::{base::activation::ActivationKind, numeric::dtype::DTYPE_CODES, runti
 
 /// The values of [`Fault::kind`].
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Cause {
+pub(crate) enum Cause {
     Late = 1,
     Gone,
     Disagreement,
@@ -22,7 +22,7 @@ pub(super) enum Cause {
 
 /// The values of [`Fault::field`] in an overflow: what there is too much of.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Excess {
+pub(crate) enum Excess {
     Tokens,
     Rows,
     ExpertRows,
@@ -33,9 +33,9 @@ pub(super) enum Excess {
 }
 
 /// The [`Fault::field`] of a disagreement on the size of a pipe's message, in units of 16 bytes.
-pub(super) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;
+pub(crate) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;
 /// That of a disagreement on what a combine across nodes has a term for.
-pub(super) const GRAIN: u32 = MESSAGE_SIZE + 1;
+pub(crate) const GRAIN: u32 = MESSAGE_SIZE + 1;
 
 impl Fault {
     pub fn new(cause: Cause, ranks: impl IntoIterator<Item = usize>) -> Box<Self> {
@@ -99,11 +99,11 @@ impl Fault {
     }
 }
 
-pub(super) fn rank_names(ranks: impl IntoIterator<Item = usize>, link: &str) -> String {
+pub(crate) fn rank_names(ranks: impl IntoIterator<Item = usize>, link: &str) -> String {
     ranks.into_iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>().join(link)
 }
 
-pub(super) fn late(names: &str, timeout: Duration) -> String {
+pub(crate) fn late(names: &str, timeout: Duration) -> String {
     format!("{names} did not reach an exchange within the timeout of {timeout:?}")
 }
 

@@ -1,49 +1,43 @@
-//! Expert parallelism: tokens go to the ranks that hold their experts, and results come back.
+//! Expert parallelism: dispatch sends tokens to the ranks that hold their experts, and combine brings the results back.
 //!
-//! `layout` says where everything lies and `protocol` who may touch it when, for every back end. `docs/exchange.md`
-//! argues that the protocol is sound. `network` joins the exchanges of several nodes into one.
+//! Each of these uses only those above it:
+//!
+//! - `layout`: the plain structs that Rust and CUDA share.
+//! - `protocol`: who may touch a buffer when. `docs/exchange.md` argues that it is sound.
+//! - `intranode`: the exchange among ranks that map one another's memory.
+//! - `transport`: what carries bytes between nodes.
+//! - `internode`: joins the exchanges of several nodes into one.
+//! - `group`: forms a group, and runs each call on the node and the network.
+//! - `deep_ep`: what only the drop-in for DeepEP needs.
+//! - `dispatch`, `receive` and `combine`: the public calls, which check their arguments.
 
-mod caller;
-mod capacity;
 mod combine;
 mod config;
-mod cpu;
-pub(crate) mod cuda;
+pub(crate) mod deep_ep;
 mod dispatch;
-mod extras;
 mod fault;
 mod group;
+pub(crate) mod internode;
+pub(crate) mod intranode;
 mod layout;
-mod meeting;
-pub(crate) mod network;
-mod notices;
-mod operands;
-mod panel;
 mod protocol;
 mod receive;
 mod route;
-pub(crate) mod side;
-mod signal;
-mod socket;
-mod start;
-mod turn;
-mod wait;
-mod window;
+mod transport;
+mod waiter;
 
+pub(crate) use self::{combine::spoil, group::admit, receive::Extent};
 pub use self::{
-    caller::TWO_THREADS,
-    capacity::planned_window_bytes,
-    combine::{Combine, SentCombine, Terms},
-    config::{GroupConfig, Sizes, config_in_bytes},
-    dispatch::Dispatch,
-    extras::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch},
-    group::{ExpertGroup, Statistics, join_group, refuse},
-    layout::MAX_NODE_RANKS,
-    network::{Plan, Wire, find_nodes},
+    combine::{Combine, CombineExtras, SentCombine, Terms},
+    config::{GroupConfig, Sizes},
+    dispatch::{Dispatch, DispatchExtras},
+    group::{
+        ExpertGroup, Statistics, guard::TWO_THREADS, join_group, machine_name, refuse, sizing::planned_window_bytes,
+    },
+    internode::{Plan, find_nodes},
+    layout::{MAX_NODE_RANKS, ScaleFormat},
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
-    signal::Signal,
-    start::machine_name,
-    wait::set_interrupt,
+    transport::Wire,
+    waiter::set_interrupt,
 };
-pub(crate) use self::{combine::spoil, group::admit, receive::Extent};

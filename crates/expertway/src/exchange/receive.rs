@@ -3,12 +3,14 @@
 use std::marker::PhantomData;
 
 use super::{
-    ExchangeRoute, ExpertGroup, ReceivedExtras, Sizes,
-    capacity::Load,
-    layout::{Step, Team},
-    operands::{Operands, movable_rows},
-    route::Tables,
-    turn::{Flight, Turn},
+    config::Sizes,
+    deep_ep::ReceivedExtras,
+    group::{
+        ExpertGroup,
+        call::{Flight, Turn},
+    },
+    layout::{Load, Operands, Step, Tables, Team, movable_rows},
+    route::ExchangeRoute,
 };
 use crate::{
     base::{
@@ -37,7 +39,7 @@ pub struct SentDispatch<'a, 'r> {
 }
 
 impl<'a, 'r> SentDispatch<'a, 'r> {
-    pub(super) fn new(flight: Flight, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
+    pub(crate) fn new(flight: Flight, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
         Self { flight, route, exact, inputs: PhantomData }
     }
 
@@ -71,7 +73,7 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
 }
 
 /// Whether the host waits to learn the sizes of a new route.
-pub(super) fn has_exact_sizes(turn: &Turn<'_>, step: &Step) -> bool {
+pub(crate) fn has_exact_sizes(turn: &Turn<'_>, step: &Step) -> bool {
     if step.room_rows != u32::MAX {
         // Streams of a fixed size need a bound on every batch.
         return step.team.has_guests() && step.likely_tokens < step.most_tokens && !turn.captured;

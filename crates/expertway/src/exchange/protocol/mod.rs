@@ -28,14 +28,14 @@ use super::{
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Half {
+pub(crate) enum Half {
     Send,
     Receive,
 }
 
 /// A word of some rank's control block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Word {
+pub(crate) enum Word {
     Ready { at: usize, of: usize },
     Done { at: usize, of: usize },
     Busy(usize),
@@ -43,7 +43,7 @@ pub(super) enum Word {
 }
 
 /// The memory and the clock that the protocol runs on.
-pub(super) trait World {
+pub(crate) trait World {
     fn load(&self, word: Word, order: Ordering) -> u64;
     fn store(&self, word: Word, value: u64, order: Ordering);
     /// A sequentially consistent fence.
@@ -56,7 +56,7 @@ pub(super) trait World {
 }
 
 /// One rank's side of the protocol.
-pub(super) struct Rank<'p, W> {
+pub(crate) struct Rank<'p, W> {
     pub world: W,
     pub progress: &'p mut Progress,
     pub rank: usize,

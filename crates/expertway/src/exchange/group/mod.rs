@@ -1,0 +1,237 @@
+//! A rank's membership of a group, from its start to its end.
+
+pub(crate) mod call;
+mod gather;
+pub(crate) mod guard;
+mod shared;
+pub(crate) mod sizing;
+mod start;
+
+use std::{
+    fmt,
+    mem::{self, ManuallyDrop, offset_of},
+    ops::Range,
+    slice,
+    sync::Arc,
+    time::Duration,
+};
+
+use self::{gather::AllGather, guard::Admission, shared::Shared};
+use super::{
+    config::{GroupConfig, check_timeout, experts_of},
+    layout::{Control, Progress},
+    transport::Connect,
+};
+use crate::{
+    base::error::{Error, Result},
+    runtime::{argument::MAX_EXPERTS, device::Device},
+};
+
+pub use self::start::machine_name;
+
+/// Ranks that each hold some of a layer's experts. They may be processes or threads.
+///
+/// Those that can map one another's memory form a node. GPUs of several nodes need NCCL, and their calls need
+/// [`Device::with_allocator`].
+///
+/// Every rank must make the same [`Dispatch`](crate::Dispatch) and [`Combine`](crate::Combine) calls in the same
+/// order, from one thread at a time. An error in one of them, even a refused argument, ends the group for all. Dropping
+/// the group closes it.
+pub struct ExpertGroup(pub(crate) ManuallyDrop<Arc<Shared>>);
+
+/// Totals since the group was made, as one rank has seen them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Statistics {
+    /// The slots that have named each of this rank's experts.
+    pub expert_load: Vec<u64>,
+    /// How long this rank has waited for each rank, as far as it is of its own node.
+    pub wait: Vec<Duration>,
+    /// The ranks that this one goes on without.
+    pub masked: Vec<usize>,
+    /// The ranks of each node.
+    pub nodes: Vec<Vec<usize>>,
+    /// Of the rows that this rank has pulled from other ranks of its node, or pushed to them.
+    pub node_bytes: u64,
+    /// All that this rank has sent to other nodes.
+    pub network_bytes: u64,
+}
+
+/// As [`ExpertGroup::new`]. A rank whose `config` is an error only tells the others.
+pub fn join_group(
+    device: &Device,
+    config: Result<GroupConfig>,
+    rank: usize,
+    all_gather: AllGather<'_>,
+    make_wire: Connect<'_>,
+) -> Result<ExpertGroup> {
+    let shared = start::join(device, config, rank, all_gather, make_wire)?;
+    Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
+}
+
+/// Ends the group, for a call that its caller has found to be wrong.
+pub fn refuse(group: &ExpertGroup, reason: &str) {
+    group.0.give_up(reason);
+}
+
+/// Keeps other threads out during a call that has several exchanges.
+pub(crate) fn admit(group: &ExpertGroup) -> Result<Admission<'_>> {
+    group.0.caller.admit()
+}
+
+impl ExpertGroup {
+    /// Joins a group as `rank`. Every rank calls this at once, with a device of the same kind.
+    ///
+    /// `all_gather` is given the same number of bytes on every rank, and returns those of all ranks, joined in order.
+    /// It is called only here.
+    pub fn new(
+        device: &Device,
+        config: GroupConfig,
+        rank: usize,
+        mut all_gather: impl FnMut(&[u8]) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
+        join_group(device, Ok(config), rank, &mut all_gather, None)
+    }
+
+    /// This rank's number.
+    pub fn rank(&self) -> usize {
+        self.0.world.rank as usize
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> usize {
+        self.0.world.ranks as usize
+    }
+
+    /// This rank's experts. Each rank takes `num_experts / ranks`, rounded up, so the last may hold fewer or none.
+    pub fn local_experts(&self) -> Range<usize> {
+        experts_of(self.rank(), self.ranks(), self.0.config.experts)
+    }
+
+    /// The memory that this rank holds for the exchange.
+    pub fn window_bytes(&self) -> usize {
+        self.0.window_bytes
+    }
+
+    /// How long this rank waits for another.
+    pub fn timeout(&self) -> Duration {
+        self.0.notices.panel.timeout()
+    }
+
+    /// Changes the timeout, also for waits under way and for captured graphs.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        check_timeout(timeout).map(|()| self.0.notices.panel.set_timeout(timeout))
+    }
+
+    /// Returns the error that has ended the group, if any. It does not wait: on a GPU, synchronise the stream first.
+    pub fn check(&self) -> Result<()> {
+        self.0.notices.check()
+    }
+
+    /// Reads the totals, after the work that is queued on `device`. This works after a fault too.
+    pub fn statistics(&self, device: &Device) -> Result<Statistics> {
+        self.0.check_device(device)?;
+        let (state, mut progress, mut load) = (self.0.lock()?, Progress::default(), [0u64; MAX_EXPERTS]);
+        let window =
+            state.windows.get(self.0.team.rank as usize).ok_or_else(|| Error::Group("the group is closed".into()))?;
+        // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
+        unsafe {
+            let bytes = slice::from_raw_parts_mut((&raw mut progress).cast(), size_of::<Progress>());
+            window.read(device, offset_of!(Control, progress), bytes)?;
+            let bytes = slice::from_raw_parts_mut(load.as_mut_ptr().cast(), size_of_val(&load));
+            window.read(device, offset_of!(Control, expert_load), bytes)?;
+        }
+        let (members, mut wait) = (self.0.plan.members(), vec![Duration::ZERO; self.0.plan.ranks()]);
+        members.iter().zip(progress.wait_ns).for_each(|(&rank, ns)| wait[rank] = Duration::from_nanos(ns));
+        Ok(Statistics {
+            expert_load: load[..self.local_experts().len()].to_vec(),
+            wait,
+            masked: members
+                .iter()
+                .zip(progress.masked)
+                .filter(|&(_, masked)| masked != 0)
+                .map(|(&rank, _)| rank)
+                .collect(),
+            nodes: self.0.plan.nodes.clone(),
+            node_bytes: progress.moved_bytes,
+            network_bytes: self.0.lane.as_ref().map_or(0, |lane| lane.sent_bytes()),
+        })
+    }
+
+    /// The same on all ranks, and unlike that of any other group.
+    #[doc(hidden)]
+    pub fn name(&self) -> u64 {
+        self.0.name
+    }
+
+    #[doc(hidden)]
+    pub fn nodes(&self) -> &[Vec<usize>] {
+        &self.0.plan.nodes
+    }
+
+    /// Across nodes: the group's name, whether the network keeps this rank waiting, and whether it has closed with
+    /// nothing under way.
+    #[doc(hidden)]
+    pub fn network(&self) -> Option<(u64, bool, bool)> {
+        self.0.lane.as_ref().map(|lane| (self.0.name, lane.is_stalled(), lane.is_orderly()))
+    }
+
+    /// Leaves the group, for the reason that a rank of another node has given.
+    #[doc(hidden)]
+    pub fn hear(&self, reason: String) {
+        self.0.notices.leave(reason);
+    }
+
+    /// Lets this rank's queued exchanges finish, then leaves the group and frees its window. It does not wait for
+    /// other ranks to close. Graphs that captured the group must not be replayed afterwards.
+    pub fn close(&self) {
+        if self.0.is_inherited() {
+            return;
+        }
+        let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.0.plan.rank));
+        let idle = self.0.try_lock();
+        if idle.is_none() {
+            // This ends the wait of the call that holds the lock.
+            leave();
+        }
+        // A signal handler cannot outwait the call that it has interrupted. The window then lasts until the drop.
+        let Some(mut state) = idle.or_else(|| self.0.lock().ok()).filter(|state| !state.windows.is_empty()) else {
+            return;
+        };
+        let queue = state.queue.take();
+        // An error means that the context is lost, and with it every kernel.
+        let _ = queue.as_ref().map(|queue| queue.finish(&self.0.notices));
+        if self.0.notices.check().is_ok() && state.in_flight.is_empty() {
+            self.0.lane.iter().for_each(|lane| lane.prepare_to_close());
+        }
+        leave();
+        let _ = queue.map(|queue| queue.gpu().synchronize());
+        self.0.lane.iter().for_each(|lane| lane.close());
+        if let Some(watcher) = state.watcher.take() {
+            let _ = watcher.join();
+        }
+        state.windows.clear();
+    }
+}
+
+impl Drop for ExpertGroup {
+    fn drop(&mut self) {
+        // A forked child must touch neither its parent's sockets nor the driver.
+        if !self.0.is_inherited() {
+            self.close();
+            // SAFETY: the field is not used again.
+            mem::drop(unsafe { ManuallyDrop::take(&mut self.0) });
+        }
+    }
+}
+
+impl fmt::Debug for ExpertGroup {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rank, ranks) = (self.rank(), self.ranks());
+        f.debug_struct("ExpertGroup")
+            .field("rank", &rank)
+            .field("ranks", &ranks)
+            .field("config", &self.0.config)
+            .finish()
+    }
+}

@@ -1,0 +1,116 @@
+//! The state of a rank's group, which its exchanges in flight keep alive.
+
+use std::{
+    collections::VecDeque,
+    fmt, process,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
+    thread::JoinHandle,
+};
+
+use super::guard::Caller;
+use crate::{
+    base::error::{Error, Result, require},
+    exchange::{
+        config::GroupConfig,
+        internode::{Lane, Plan},
+        intranode::{cuda::Queue, notifier::Notices, window::Window},
+        layout::{DEPTH, Team},
+        waiter::is_interrupting,
+    },
+    runtime::device::Device,
+};
+
+/// What a group has in common with its exchanges in flight.
+pub(crate) struct Shared {
+    /// What the routes that it accepts have in common.
+    pub id: u64,
+    /// The same on all ranks, and unlike that of any other group.
+    pub name: u64,
+    pub config: GroupConfig,
+    /// This rank's node, and the whole group.
+    pub team: Team,
+    pub world: Team,
+    pub plan: Arc<Plan>,
+    /// `None` in a group of one node.
+    pub lane: Option<Arc<Lane>>,
+    pub notices: Arc<Notices>,
+    pub caller: Caller,
+    pub(super) home: Device,
+    pub(super) process: u32,
+    pub(super) window_bytes: usize,
+    pub(super) state: Mutex<State>,
+}
+
+pub(crate) struct State {
+    pub in_flight: InFlight,
+    /// `None` on the CPU.
+    pub queue: Option<Queue>,
+    /// Empty once the group is closed.
+    pub windows: Vec<Arc<Window>>,
+    pub(super) watcher: Option<JoinHandle<()>>,
+}
+
+/// The exchanges that have been sent and not yet received.
+#[derive(Default)]
+pub(crate) struct InFlight {
+    /// Oldest first: each one's ticket, and whether it must finish before another is sent.
+    pub(super) exchanges: VecDeque<(u64, bool)>,
+    pub(super) tickets: u64,
+}
+
+impl InFlight {
+    pub fn is_empty(&self) -> bool {
+        self.exchanges.is_empty()
+    }
+
+    pub(super) fn require_room(&self) -> Result<()> {
+        let count = self.exchanges.len();
+        require!(
+            count < DEPTH,
+            "{count} exchanges are in flight, which is the most; receive the first before sending another"
+        );
+        Ok(())
+    }
+}
+
+impl Shared {
+    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::Poisoned(state)) => Some(state.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    pub fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        if is_interrupting() {
+            let busy =
+                || Error::Group("a signal handler can only close a group that is in the middle of a call".into());
+            return self.try_lock().ok_or_else(busy);
+        }
+        Ok(self.state.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    pub(super) fn is_inherited(&self) -> bool {
+        self.process != process::id()
+    }
+
+    pub fn check_device(&self, device: &Device) -> Result<()> {
+        require!(
+            !self.is_inherited(),
+            "the group belongs to the process that this one was forked from; make a new one"
+        );
+        require!(
+            self.home.is_on(device),
+            "the call is on {device:?}, but must be on the device that the group was made with"
+        );
+        Ok(())
+    }
+
+    /// Leaves the group, so that no rank waits for a call that will not come.
+    pub fn give_up(&self, reason: impl fmt::Display) {
+        if !self.is_inherited() && self.notices.check().is_ok() {
+            self.notices.leave(format!("rank {} has left the group: {reason}", self.plan.rank));
+        }
+    }
+}

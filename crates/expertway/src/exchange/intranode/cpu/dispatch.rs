@@ -1,0 +1,238 @@
+//! A dispatch's two halves: staging tokens in the sender's buffer, and pulling them from there.
+
+use std::{ops::Range, ptr};
+
+use super::job::{Job, copy_row, entry, entry_mut, fill_rows};
+use crate::{
+    base::matrix::Matrix,
+    exchange::layout::{DEPTH, Header, Kind, Note, Operands, Origin, ScaleFormat, Slot},
+    numeric::{
+        dtype::{DType, dtype_code},
+        fp8::{BLOCK, cast_block},
+    },
+    runtime::argument::MAX_TOP_K,
+};
+
+/// Copies or casts a token's row and scales into `place` of `rows` and `scales`.
+///
+/// # Safety
+/// The operands have the token, and the place is this thread's alone.
+pub(crate) unsafe fn put_row(
+    header: &Header,
+    operands: &Operands,
+    token: usize,
+    rows: &Matrix,
+    scales: Option<&Matrix>,
+    place: usize,
+) {
+    let x = &operands.rows;
+    // SAFETY: the caller's promise.
+    unsafe {
+        let Some(scales) = scales.filter(|_| header.dtype != dtype_code(x.dtype)) else {
+            operands.scales.zip(scales).inspect(|(given, scales)| copy_row(given, token, scales, place));
+            return copy_row(x, token, rows, place);
+        };
+        let is = |format: ScaleFormat| header.scale_format == format as u32;
+        fill_rows(scales, place..place + 1, 0);
+        for (block, cast) in entry_mut(rows.at::<u8>(place, 0) as u64, 0, x.cols).chunks_mut(BLOCK).enumerate() {
+            let values = &mut [0.0; BLOCK][..cast.len()];
+            x.read_floats(token, block * BLOCK, values);
+            let scale = cast_block(values, cast, !is(ScaleFormat::Plain));
+            if is(ScaleFormat::Packed) {
+                *scales.at::<u8>(place, 0).add(block) = (scale.to_bits() >> 23) as u8;
+            } else {
+                *scales.at(place, block) = scale;
+            }
+        }
+    }
+}
+
+impl Job<'_> {
+    fn buffer_scales(&self, rank: usize) -> Matrix {
+        let (address, cols) = (self.part(rank, self.step.parts.scales) as usize, self.step.header.scales as usize);
+        Matrix { address, dtype: DType::F32, rows: self.step.parts.capacity as usize, cols, row_stride: cols }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work).
+    pub(super) unsafe fn stage(&self) {
+        let (step, operands, own, top_k) = (self.step, self.operands, self.step.team.rank as usize, self.top_k());
+        let (rows, scales) = (self.buffer_rows(own), self.buffer_scales(own));
+        // SAFETY: the caller's promise, and each token has its own places in the buffer.
+        self.for_each(0..step.share(step.header.tokens), |place| unsafe {
+            let (token, mut weights) = (step.first_token() + place, [0.0; MAX_TOP_K]);
+            let weights = &mut weights[..step.header.shown_slots()];
+            operands.weights.inspect(|given| given.read_floats(token, 0, weights));
+            let staged = entry_mut::<Slot>(self.part(own, step.parts.slots), place, step.staged_slots());
+            let (staged, note) = staged.split_at_mut(top_k + step.header.carried as usize);
+            note.copy_from_slice(entry(
+                if note.is_empty() { step.tables.slots } else { step.tables.notes },
+                token,
+                note.len(),
+            ));
+            staged[..top_k].copy_from_slice(entry(step.tables.slots, token, top_k));
+            for (index, carried) in staged[top_k..].iter_mut().enumerate() {
+                carried.expert = step.team.expert(operands.ids.map_or(-1, |ids| ids.index(token, index)));
+            }
+            staged.iter_mut().rev().zip(weights.iter().rev()).for_each(|(slot, &weight)| slot.weight = weight);
+            if staged[..top_k].iter().any(|slot| slot.expert >= 0) {
+                put_row(&step.header, operands, token, &rows, Some(&scales), place);
+            }
+        });
+        if let Some(totals) = operands.guest_counts.filter(|_| step.starts_route()) {
+            // SAFETY: the caller's promise, and a buffer has room for those of the most guests.
+            unsafe {
+                let totals = entry::<u32>(totals.address as u64, 0, totals.rows * totals.cols);
+                entry_mut(step.team.guest_counts(own, self.number), 0, totals.len()).copy_from_slice(totals);
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work).
+    pub(super) unsafe fn pull(&self) {
+        let team = &self.step.team;
+        // SAFETY: the caller's promise, and the tokens of all sources have rows of their own.
+        unsafe {
+            for source in self.unmasked() {
+                let tokens = (*team.control(team.rank as usize)).headers[self.number as usize % DEPTH][source].tokens;
+                self.for_each(0..self.step.share(tokens), |place| self.pull_token(source, place));
+            }
+            if self.step.header.round == 0 {
+                self.fill_the_rest();
+            }
+            self.clear_masked();
+        }
+    }
+
+    /// # Safety
+    /// As for [`work`](super::work), and no other thread has this token.
+    unsafe fn pull_token(&self, source: usize, place: usize) {
+        let (step, out, top_k) = (self.step, self.operands, self.top_k());
+        let (team, tables, experts) = (&step.team, &step.tables, step.team.local_experts as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let staged = entry::<Slot>(self.part(source, step.parts.slots), place, step.staged_slots());
+            let (staged, note) = staged.split_at(top_k + step.header.carried as usize);
+            let slots = &staged[..top_k];
+            let Some(first) = slots.iter().position(|slot| team.local(slot.expert).is_some()) else { return };
+            let visitor = entry::<u32>(tables.first_of_rank, source, 1)[0] + slots[first].token_place;
+            let from = Origin { rank: source as u32, token: (step.first_token() + place) as u32 };
+            // Tables count tokens in the order of their hosts, and results in that of their sources.
+            let (origin, token, earlier) = match note.first().map(|note| ptr::from_ref(note).cast::<Note>().read()) {
+                Some(Note { rank, token, .. }) => {
+                    let shifts = entry::<u32>(tables.shifts, rank as usize, 1 + experts);
+                    (Origin { rank, token }, visitor.wrapping_add(shifts[0]) as usize, &shifts[1..])
+                }
+                None => (from, visitor as usize, entry(tables.earlier_rows, source, experts)),
+            };
+            if step.is(Kind::Dispatch) {
+                entry_mut(tables.origins, visitor as usize, 1)[0] = from;
+            }
+            for (index, slot) in slots.iter().enumerate() {
+                let local = team.local(slot.expert);
+                let row = local.map(|expert| match tables.alignment {
+                    0 => token,
+                    _ => {
+                        let first: u32 = entry(tables.first_of_expert, expert, 1)[0];
+                        earlier[expert].wrapping_add(first + slot.expert_place) as usize
+                    }
+                });
+                if step.is(Kind::Dispatch) {
+                    entry_mut(tables.rows, visitor as usize, top_k)[index] = row.map_or(-1, |row| row as i32);
+                }
+                if let Some((weights, row)) = out.weights.zip(row).filter(|_| tables.alignment != 0) {
+                    *weights.at(0, row) = slot.weight;
+                }
+                if let Some(row) = row.filter(|_| tables.alignment != 0 || index == first) {
+                    copy_row(&self.buffer_rows(source), place, &out.rows, row);
+                    let scales = self.buffer_scales(source);
+                    self.write_scales(row, |column| *scales.at(place, column));
+                }
+            }
+            let shown = &staged[staged.len() - step.header.shown_slots()..];
+            for (index, slot) in shown.iter().enumerate().filter(|_| tables.alignment == 0) {
+                let local = team.local(slot.expert);
+                let weight = if local.is_some() || out.style.all_weights != 0 { slot.weight } else { 0.0 };
+                out.ids.inspect(|ids| ids.set_index(token, index, local.map_or(-1, |expert| expert as i32)));
+                out.weights.inspect(|weights| *weights.at(token, index) = weight);
+            }
+            if step.is(Kind::Dispatch) {
+                self.record_token(token, origin, entry(tables.rows, visitor as usize, top_k));
+            }
+        }
+    }
+
+    /// # Safety
+    /// The outputs have this row, and no other thread is writing it.
+    unsafe fn write_scales(&self, row: usize, bits: impl Fn(usize) -> u32) {
+        let Some(scales) = self.operands.scales else { return };
+        let block = self.operands.style.scale_block.max(1) as usize;
+        for column in 0..scales.cols {
+            // SAFETY: the caller's promise, and the scales fill whole blocks.
+            unsafe { *scales.at(row / block * block, column * block + row % block) = bits(column) };
+        }
+    }
+
+    /// Writes the counts and offsets, the padding, and what marks the rows past the last as unused.
+    ///
+    /// # Safety
+    /// As for [`work`](super::work).
+    unsafe fn fill_the_rest(&self) {
+        let (team, tables, out) = (&self.step.team, &self.step.tables, self.operands);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let counts = entry::<u32>(tables.counts, 0, team.local_experts as usize);
+            let offsets = match tables.alignment {
+                0 => &(0..=team.sources as usize).map(|source| self.tokens_before(source)).collect::<Vec<_>>(),
+                _ => entry::<u32>(tables.first_of_expert, 0, counts.len() + 1),
+            };
+            for (matrix, values) in [(out.counts, counts), (out.offsets, offsets)] {
+                let Some(matrix) = matrix else { continue };
+                values.iter().enumerate().for_each(|(index, &value)| matrix.set_index(0, index, value as i32));
+            }
+            self.record_route();
+            let pads = tables.alignment != 0 && out.style.leaves_gaps == 0;
+            for (expert, count) in counts.iter().enumerate().filter(|_| pads) {
+                self.clear((offsets[expert] + count) as usize..offsets[expert + 1] as usize, true);
+            }
+            self.clear(offsets[offsets.len() - 1] as usize..out.rows.rows, out.style.clears_spare != 0);
+        }
+    }
+
+    /// Clears the rows of a route whose sources have been masked since it was made.
+    ///
+    /// # Safety
+    /// As for [`work`](super::work).
+    unsafe fn clear_masked(&self) {
+        let (tables, ranks) = (&self.step.tables, self.step.team.ranks as usize);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let first = entry::<u32>(tables.first_of_rank, 0, ranks + 1);
+            let tokens =
+                (0..ranks).filter(|&rank| self.masked[rank] != 0).flat_map(|rank| first[rank]..first[rank + 1]);
+            for &row in tokens.flat_map(|token| entry::<i32>(tables.rows, token as usize, self.top_k())) {
+                if let Ok(row) = usize::try_from(row) {
+                    self.clear(row..row + 1, true);
+                }
+            }
+        }
+    }
+
+    /// Gives rows no slots and no weight, and with `values` makes them zeros.
+    ///
+    /// # Safety
+    /// The outputs have these rows.
+    unsafe fn clear(&self, rows: Range<usize>, values: bool) {
+        let out = self.operands;
+        let as_column = |weights: Matrix| Matrix { cols: 1, row_stride: 1, ..weights };
+        let weights = if self.step.tables.alignment == 0 { out.weights } else { out.weights.map(as_column) };
+        let zeroed = [weights, Some(out.rows).filter(|_| values)];
+        // SAFETY: the caller's promise.
+        unsafe {
+            out.ids.inspect(|ids| fill_rows(ids, rows.clone(), 0xff));
+            zeroed.iter().flatten().for_each(|matrix| fill_rows(matrix, rows.clone(), 0));
+            rows.filter(|_| values).for_each(|row| self.write_scales(row, |_| 0));
+        }
+    }
+}

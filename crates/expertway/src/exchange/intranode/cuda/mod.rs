@@ -1,0 +1,295 @@
+//! The exchange between GPUs. Each half is two kernels: a gate of one block, which is the only one that waits, and a
+//! worker that moves rows. Two more go before the gate of a large dispatch. In a direct combine, a layer's down product
+//! is the sending worker.
+
+mod order;
+mod placement;
+
+use expertway_jit::{Arch, GpuInfo, Params, Source, params};
+
+use self::placement::BLOCK_WARPS;
+use crate::{
+    base::{
+        error::{Result, require},
+        matrix::{Array, Matrix},
+    },
+    exchange::{
+        layout::{Control, Header, Note, Operands, Origin, Panel, Records, Slot, Step, Style},
+        protocol::Half,
+    },
+    numeric::dtype::dtype_code,
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
+};
+
+pub(crate) use self::{order::Queue, placement::Ranking};
+
+/// What a worker needs of shared memory besides the pieces of rows.
+const WORKER_BYTES: u32 = 3 << 10;
+
+params! {
+    pub(crate) struct ExchangeParams {
+        step: Step,
+        rows: Array,
+        scales: Array,
+        ids: Array,
+        weights: Array,
+        counts: Array,
+        offsets: Array,
+        biases: [Array; 2],
+        destinations: Array,
+        carried: Array,
+        guest_counts: Array,
+        slot_rows: Array,
+        row_addresses: u64,
+        records: Records,
+        style: Style,
+        row_count: u32,
+        row_bytes: u32,
+        aligned: u32,
+        piece_bytes: u32,
+        ranking_parts: u32,
+        ranking_warps: u32,
+        cached_rows: u32,
+        by_rank: u32,
+        guest_words: u32,
+        slot_count: u32,
+    }
+    nests Step, Array, Records, Style
+}
+
+impl ExchangeParams {
+    pub(crate) fn new(step: &Step, operands: &Operands) -> Self {
+        let array = |matrix: Option<Matrix>| matrix.as_ref().map(Array::from).unwrap_or_default();
+        Self {
+            step: *step,
+            rows: Array::from(&operands.rows),
+            scales: array(operands.scales),
+            ids: array(operands.ids),
+            weights: array(operands.weights),
+            counts: array(operands.counts),
+            offsets: array(operands.offsets),
+            biases: operands.biases.map(array),
+            destinations: array(operands.destinations),
+            carried: array(operands.carried),
+            guest_counts: array(operands.guest_counts),
+            slot_rows: array(operands.slot_rows),
+            row_addresses: operands.row_addresses,
+            guest_words: operands.guest_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
+            records: operands.records,
+            style: operands.style,
+            row_count: operands.rows.rows as u32,
+            row_bytes: operands.row_bytes() as u32,
+            aligned: operands.rows.is_vector_aligned().into(),
+            slot_count: operands.slot_rows.map_or(0, |rows| (rows.rows * rows.cols) as u32),
+            by_rank: operands.by_rank.into(),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum ExchangeKernel {
+    /// These two place the slots of a large batch, before its gate.
+    Count,
+    Place,
+    SendGate,
+    ReceiveGate,
+    Stage,
+    Pull,
+    Push,
+    /// A `Push` whose terms are yet to be summed from their slots' rows.
+    PushSums,
+    /// The two ends of a direct combine's sending half, between which another kernel writes the rows.
+    Address,
+    Announce,
+    Sum,
+    /// A host's `Sum` that sends each term on.
+    Forward,
+}
+
+impl ExchangeKernel {
+    const ALL: [Self; 12] = [
+        Self::Count,
+        Self::Place,
+        Self::SendGate,
+        Self::ReceiveGate,
+        Self::Stage,
+        Self::Pull,
+        Self::Push,
+        Self::PushSums,
+        Self::Address,
+        Self::Announce,
+        Self::Sum,
+        Self::Forward,
+    ];
+}
+
+impl Kernel for ExchangeKernel {
+    type Params = ExchangeParams;
+
+    const OVERLAPS: bool = false;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        Self::ALL.into()
+    }
+
+    fn threads(&self) -> u32 {
+        32 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        let (file, function) = match self {
+            Self::Count => ("exchange/intranode/cuda/placement.cu", "count_parts"),
+            Self::Place => ("exchange/intranode/cuda/placement.cu", "place_parts"),
+            Self::SendGate => ("exchange/intranode/cuda/wait.cu", "send_gate"),
+            Self::ReceiveGate => ("exchange/intranode/cuda/wait.cu", "receive_gate"),
+            Self::Stage => ("exchange/intranode/cuda/dispatch.cu", "stage_tokens"),
+            Self::Pull => ("exchange/intranode/cuda/dispatch.cu", "pull_tokens"),
+            Self::Push => ("exchange/intranode/cuda/combine.cu", "push_terms"),
+            Self::PushSums => ("exchange/intranode/cuda/combine.cu", "push_sums"),
+            Self::Address => ("exchange/intranode/cuda/direct.cu", "address_rows"),
+            Self::Announce => ("exchange/intranode/cuda/direct.cu", "announce_rows"),
+            Self::Sum => ("exchange/intranode/cuda/combine.cu", "sum_terms"),
+            Self::Forward => ("exchange/intranode/cuda/combine.cu", "forward_terms"),
+        };
+        let in_memory = [
+            Control::layout_checks,
+            Panel::layout_checks,
+            Slot::layout_checks,
+            Origin::layout_checks,
+            Note::layout_checks,
+        ];
+        Entry { config: in_memory.map(|checks| checks()).concat(), ..Entry::plain(file, function) }
+    }
+}
+
+params! {
+    pub(crate) struct LateParams {
+        sent: ExchangeParams,
+        received: ExchangeParams,
+    }
+    nests ExchangeParams
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct LateKernel;
+
+impl Kernel for LateKernel {
+    type Params = LateParams;
+
+    const OVERLAPS: bool = false;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    /// Half of the others', since it needs more registers.
+    fn threads(&self) -> u32 {
+        16 * BLOCK_WARPS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("exchange/intranode/cuda/late.cu", "late_rounds")
+    }
+}
+
+/// Only a group that is sized in bytes has late rounds, and only one across nodes forwards terms.
+pub(crate) fn sources(any_shape: bool, across: bool) -> Vec<Source> {
+    let needed = ExchangeKernel::ALL.iter().filter(|&&kernel| across || kernel != ExchangeKernel::Forward);
+    needed.map(Kernel::source).chain(any_shape.then(|| LateKernel.source())).collect()
+}
+
+/// Queues the step's round and any later ones that turn out to have tokens.
+///
+/// # Safety
+/// As for [`open`], with the operands of both halves.
+pub(crate) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, received: &Operands) -> Result<()> {
+    require!(sent.slot_rows.is_none(), "a layer's combine needs a bound on every rank's tokens");
+    let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }
+}
+
+/// Queues a half's gate.
+///
+/// # Safety
+/// The windows, the step's tables and the operands are valid on this GPU until the stream has run the half.
+pub(crate) unsafe fn open(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    let mut params = ExchangeParams::new(step, operands);
+    let mut smem_bytes = 0;
+    if half == Half::Send && step.starts_route() {
+        let Header { tokens, top_k, .. } = step.header;
+        let ranking = Ranking::new(&step.team, tokens as usize * top_k as usize);
+        params.ranking_parts = ranking.most_parts.min(cuda.sms);
+        params.ranking_warps = tokens.div_ceil(32 / top_k).clamp(1, ranking.most_warps);
+        smem_bytes = params.ranking_warps * ranking.warp_bytes;
+    }
+    let gate = if half == Half::Send { ExchangeKernel::SendGate } else { ExchangeKernel::ReceiveGate };
+    // SAFETY: the caller's promise.
+    unsafe {
+        if params.ranking_parts > 1 {
+            for kernel in [ExchangeKernel::Count, ExchangeKernel::Place] {
+                cuda.launch(kernel, Grid { blocks: params.ranking_parts, smem_bytes }, &params)?;
+            }
+        }
+        cuda.launch(gate, Grid { blocks: 1, smem_bytes }, &params)
+    }
+}
+
+/// Queues a half's worker.
+///
+/// # Safety
+/// As for [`open`], which came just before.
+pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    let (kernel, tokens) = match (step.combines(), half) {
+        (_, Half::Receive) if step.signals() => (ExchangeKernel::Sum, 0),
+        (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
+        (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
+        (true, Half::Send) if operands.slot_rows.is_some() => (ExchangeKernel::PushSums, step.most_tokens),
+        (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
+        (true, Half::Receive) if operands.style.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
+        (true, Half::Receive) => (ExchangeKernel::Sum, step.header.tokens),
+    };
+    let mut params = ExchangeParams::new(step, operands);
+    let copies = matches!(kernel, ExchangeKernel::Stage | ExchangeKernel::Pull | ExchangeKernel::Push)
+        && step.header.dtype == dtype_code(operands.rows.dtype);
+    if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
+        params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
+        params.cached_rows = (cuda.info().l2_bytes / u64::from(params.row_bytes)) as u32;
+    }
+    // Padding is written too, and can be most of a small batch.
+    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1 && operands.style.leaves_gaps == 0;
+    let blocks = if padded { cuda.sms } else { (step.share(tokens) as u32).clamp(1, cuda.sms) };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: BLOCK_WARPS * params.piece_bytes }, &params) }
+}
+
+/// Queues a direct combine's whole sending half, with whatever `write` queues to put the rows in their places.
+///
+/// # Safety
+/// As for [`open`].
+pub(crate) unsafe fn send_directly(
+    cuda: &Cuda,
+    step: &Step,
+    operands: &Operands,
+    write: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let params = ExchangeParams::new(step, operands);
+    let blocks = params.slot_count.div_ceil(32 * BLOCK_WARPS).clamp(1, cuda.sms);
+    // SAFETY: the caller's promise.
+    unsafe {
+        open(cuda, step, Half::Send, operands)?;
+        cuda.launch(ExchangeKernel::Address, Grid { blocks, smem_bytes: 0 }, &params)?;
+        write()?;
+        cuda.launch(ExchangeKernel::Announce, Grid { blocks: 1, smem_bytes: 0 }, &params)
+    }
+}
+
+/// Cuts a row into the fewest equal pieces of which each warp can hold one.
+fn piece_bytes(row_bytes: u32, smem_bytes: u32) -> u32 {
+    let most = (smem_bytes - WORKER_BYTES) / BLOCK_WARPS / 128 * 128;
+    row_bytes.div_ceil(row_bytes.div_ceil(most)).next_multiple_of(128)
+}

@@ -1,0 +1,99 @@
+//! Host memory that a rank shares with its kernels, and the panel that lies in some.
+
+use std::{
+    ptr::with_exposed_provenance_mut,
+    sync::atomic::{AtomicU32, AtomicU64, Ordering},
+    time::Duration,
+};
+
+use expertway_jit::PinnedBuffer;
+use memmap2::{MmapOptions, MmapRaw};
+
+use super::window::no_memory;
+use crate::{
+    base::error::Result,
+    exchange::layout::{Fault, Panel, Totals},
+    runtime::device::{Device, Target},
+};
+
+/// Zeroed host memory, at an address that is the same for the host and the device.
+pub(crate) enum HostMemory {
+    Plain(MmapRaw),
+    Pinned(PinnedBuffer),
+}
+
+impl HostMemory {
+    pub fn new(device: &Device, bytes: usize) -> Result<Self> {
+        Ok(match &device.0 {
+            Target::Cpu => {
+                Self::Plain(MmapOptions::new().len(bytes).map_anon().map_err(|e| no_memory(bytes, e))?.into())
+            }
+            Target::Cuda(cuda) => Self::Pinned(PinnedBuffer::zeroed(cuda.gpu(), bytes)?),
+        })
+    }
+
+    pub fn address(&self) -> usize {
+        match self {
+            Self::Plain(memory) => memory.as_mut_ptr().expose_provenance(),
+            Self::Pinned(buffer) => buffer.address(),
+        }
+    }
+}
+
+/// Owns a [`Panel`].
+pub(crate) struct PanelMemory(HostMemory);
+
+impl PanelMemory {
+    pub fn new(device: &Device, timeout: Duration) -> Result<Self> {
+        let panel = Self(HostMemory::new(device, size_of::<Panel>())?);
+        panel.set_timeout(timeout);
+        Ok(panel)
+    }
+
+    pub fn address(&self) -> usize {
+        self.0.address()
+    }
+
+    fn panel(&self) -> *mut Panel {
+        with_exposed_provenance_mut(self.address())
+    }
+
+    fn timeout_ns(&self) -> &AtomicU64 {
+        // SAFETY: the field lives as long as `self`, and is only ever accessed atomically.
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.panel()).timeout_ns) }
+    }
+
+    pub fn gone(&self, rank: usize) -> &AtomicU32 {
+        // SAFETY: as above.
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.panel()).gone[rank]) }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout_ns().load(Ordering::Relaxed))
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        self.timeout_ns().store(timeout.as_nanos() as u64, Ordering::Relaxed);
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        // SAFETY: a fault is written once, before its kind, which is only ever accessed atomically.
+        unsafe {
+            let faults = [&raw mut (*self.panel()).far_fault, &raw mut (*self.panel()).fault];
+            let is_set = |&fault: &*mut Fault| AtomicU32::from_ptr(&raw mut (*fault).kind).load(Ordering::Acquire) != 0;
+            faults.into_iter().find(is_set).map(|fault| *fault)
+        }
+    }
+
+    /// Where a dispatch's gate leaves its totals.
+    pub fn totals(&self) -> *mut Totals {
+        // SAFETY: the field is inside the allocation.
+        unsafe { &raw mut (*self.panel()).totals }
+    }
+
+    /// Where it leaves each local expert's count.
+    pub fn counts(&self) -> *mut u32 {
+        // SAFETY: as above.
+        unsafe { (&raw mut (*self.panel()).counts).cast() }
+    }
+}

@@ -1,0 +1,13 @@
+//! Where everything lies in a window. `layout.cuh` has the twins of these structs, which the compiler compares.
+//!
+//! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
+
+mod buffer;
+mod header;
+mod operands;
+mod status;
+mod step;
+mod window;
+
+pub(crate) use self::{buffer::*, operands::*, status::*, step::*};
+pub use self::{header::*, window::*};

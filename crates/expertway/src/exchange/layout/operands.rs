@@ -1,0 +1,125 @@
+//! The caller's side of half a step, once checked.
+
+use expertway_jit::params;
+
+use crate::{
+    base::{
+        error::{Result, require},
+        matrix::Matrix,
+        tensor::Memory,
+    },
+    numeric::dtype::DType,
+    runtime::{
+        argument::{Argument, MAX_FEATURES},
+        device::Device,
+    },
+};
+
+/// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Operands {
+    pub rows: Matrix,
+    pub scales: Option<Matrix>,
+    pub ids: Option<Matrix>,
+    /// One for each slot of a token: with `slot_rows`, of a received one. With rows sorted by expert, one for each row.
+    pub weights: Option<Matrix>,
+    pub counts: Option<Matrix>,
+    pub offsets: Option<Matrix>,
+    pub biases: [Option<Matrix>; 2],
+    /// Whether a sum takes its terms in the order of ranks, and not of slots.
+    pub by_rank: bool,
+    /// Bytes, `[tokens, ranks]`: where tokens go, if not to the ranks of their ids.
+    pub destinations: Option<Matrix>,
+    /// The weights that go with a combine's rows.
+    pub carried: Option<Matrix>,
+    /// `[guests + 1, experts + ranks]`: running totals of the counts of a host's guests.
+    pub guest_counts: Option<Matrix>,
+    /// `[received tokens, top_k]`, int32: the rows whose weighted sum is a token's term. Only a GPU takes these.
+    pub slot_rows: Option<Matrix>,
+    /// Unless 0, `u64[rows]`: gets the place in a window of each row that `slot_rows` names, in place of a push.
+    pub row_addresses: u64,
+    pub records: Records,
+    pub style: Style,
+}
+
+params! {
+    /// The addresses of what `ReceivedExtras` asks for, or 0.
+    pub(crate) struct Records {
+        pub tally: u64,
+        pub rank_ends: u64,
+        pub expert_ends: u64,
+        pub spans: u64,
+        pub source_tokens: u64,
+        pub sources: u64,
+        pub batch_stride: u32,
+    }
+}
+
+params! {
+    /// How a receiving half departs from the usual way to write its outputs.
+    pub(crate) struct Style {
+        // Unless 0, scales lie column by column within each block of this many rows.
+        pub scale_block: u32,
+        // Whether the weights of other ranks' slots arrive too.
+        pub all_weights: u32,
+        // Whether the rows between experts are left as they are.
+        pub leaves_gaps: u32,
+        // Whether the rows past those in use become zeros.
+        pub clears_spare: u32,
+        // Whether a slot's carried weight is that of its own term, and not the sum over all terms.
+        pub selects: u32,
+        // Unless 0, the `Grain` of the terms that a host sends on to their sources, in place of their sums.
+        pub forwards: u32,
+    }
+}
+
+impl Operands {
+    pub fn new(rows: Matrix) -> Self {
+        Self {
+            rows,
+            scales: None,
+            ids: None,
+            weights: None,
+            counts: None,
+            offsets: None,
+            biases: [None; 2],
+            by_rank: false,
+            destinations: None,
+            carried: None,
+            guest_counts: None,
+            slot_rows: None,
+            row_addresses: 0,
+            records: Records::default(),
+            style: Style::default(),
+        }
+    }
+
+    pub fn none() -> Self {
+        Self::new(Matrix { address: 0, dtype: DType::BF16, rows: 0, cols: 8, row_stride: 8 })
+    }
+
+    pub fn row_bytes(&self) -> usize {
+        self.rows.cols * self.rows.dtype.bytes()
+    }
+}
+
+/// Rows that `device` can move in whole words.
+pub(crate) fn movable_rows(name: &str, argument: Argument<'_>, device: &Device) -> Result<Matrix> {
+    let [_, width] = argument.dims(["rows", "hidden"])?;
+    require!(
+        (8..=MAX_FEATURES).contains(&width) && width.is_multiple_of(8),
+        "`{name}` has rows of {width} elements, but must have a multiple of 8, from 8 to {MAX_FEATURES}"
+    );
+    let rows = argument.distinct_rows()?;
+    if rows.dtype != DType::F8E4M3 {
+        return argument.vector_rows();
+    }
+    require!(
+        device.memory() == Memory::Host || rows.rows == 0 || (rows.address | rows.row_stride).is_multiple_of(8),
+        "`{name}` starts at {:#x} with rows {} bytes apart, but on a GPU both must be multiples of 8; pass a \
+         contiguous copy",
+        rows.address,
+        rows.row_stride
+    );
+    Ok(rows)
+}

@@ -1,0 +1,70 @@
+//! What a rank's kernels and its host share in host memory.
+
+use std::{
+    ptr::with_exposed_provenance_mut,
+    sync::atomic::{AtomicU32, Ordering},
+    time::Duration,
+};
+
+use expertway_jit::params;
+
+use super::window::MAX_NODE_RANKS;
+use crate::runtime::argument::MAX_EXPERTS;
+
+/// Across nodes, how much longer than the timeout a rank waits for one that may itself be waiting.
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
+
+params! {
+    /// Why a gate stayed shut. `kind` is written last, and is 0 until then.
+    pub(crate) struct Fault {
+        pub kind: u32,
+        pub field: u32,
+        pub mine: u32,
+        pub theirs: u32,
+        // Unless 0, 1 more than the rank of another node that is blamed.
+        pub far: u32,
+        pub blamed: [u32; MAX_NODE_RANKS],
+    }
+}
+
+params! {
+    /// What a dispatch brings to a rank.
+    pub(crate) struct Totals {
+        pub tokens: u32,
+        // Those that name one of this rank's experts.
+        pub slots: u32,
+        // The rows of the result, padding included.
+        pub rows: u32,
+        // The largest batch of any rank.
+        pub most_tokens: u32,
+    }
+}
+
+params! {
+    /// Host memory through which a rank's host and its gates talk.
+    pub(crate) struct Panel {
+        pub timeout_ns: u64,
+        // Set by the host once a rank will send nothing more.
+        pub gone: [u32; MAX_NODE_RANKS],
+        pub fault: Fault,
+        // The network's, which runs beside the gates.
+        pub far_fault: Fault,
+        pub totals: Totals,
+        // Each local expert's slots, for a step that `tells_counts`.
+        pub counts: [u32; MAX_EXPERTS],
+    }
+    nests Fault, Totals
+}
+
+impl Panel {
+    /// # Safety
+    /// A panel in host memory is at `address`, and no other thread is reporting to it.
+    pub unsafe fn report_far(address: u64, fault: &Fault) {
+        // SAFETY: the caller's promise. Readers look at the rest only once they have seen the kind.
+        unsafe {
+            let to = &raw mut (*with_exposed_provenance_mut::<Self>(address as usize)).far_fault;
+            ((*to).field, (*to).mine, (*to).theirs, (*to).far) = (fault.field, fault.mine, fault.theirs, fault.far);
+            AtomicU32::from_ptr(&raw mut (*to).kind).store(fault.kind, Ordering::Release);
+        }
+    }
+}
