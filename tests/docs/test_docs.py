@@ -1,4 +1,7 @@
-"""The manual's links resolve, its error messages are real, and it describes all that is public."""
+"""The manual's links resolve, its error messages are real, and it describes the public Python names.
+
+Rust's reference is rustdoc, where the `missing_docs` lint makes the same check.
+"""
 
 import importlib
 import inspect
@@ -34,7 +37,7 @@ def test_links_resolve(page):
 
 
 def test_the_readme_lists_every_page():
-    listed = [link for row in manual.rows("README.md", "Page") for link in manual.links(row[0])]
+    listed = [link for row in manual.rows("README.md", "Group") for link in manual.links(row[1])]
     assert sorted(listed) == [page for page in PAGES if page.startswith("docs/")]
 
 
@@ -42,9 +45,7 @@ def test_troubleshooting_quotes_real_messages():
     # A line of a Rust string may end in a backslash.
     texts = [re.sub(r"\\\n\s*", "", text) for text in sources("crates/*/src/**/*.rs", "python/**/*.py")]
     lines = [line for text in texts for line in text.splitlines() if '"' in line and not line.lstrip().startswith("//")]
-    messages = [
-        message for row in manual.rows("docs/troubleshooting.md", "Message") for message in manual.spans(row[0])
-    ]
+    messages = [message for row in manual.rows("docs/installation.md", "Message") for message in manual.spans(row[0])]
     patterns = {message: re.compile(".*".join(map(re.escape, message.strip("… ").split("…")))) for message in messages}
     assert messages and [message for message in messages if not any(map(patterns[message].search, lines))] == []
 
@@ -53,7 +54,8 @@ def described_on(name):
     """The words in code on the pages that the reference's index gives for `name`."""
     for names, pages in manual.rows("docs/api.md", "Names"):
         if name in manual.spans(names):
-            return manual.words_in_code(*(f"docs/{link}" for link in manual.links(pages) or ["api.md"]))
+            files = [link.partition("#")[0] or "api.md" for link in manual.links(pages)]
+            return manual.words_in_code(*(f"docs/{file}" for file in files or ["api.md"]))
     pytest.fail(f"the index in docs/api.md lacks {name}")
 
 
@@ -101,21 +103,6 @@ def test_every_public_module_is_described():
         assert public - described == set(), name
 
 
-def test_the_crates_exports_and_their_methods_are_described():
-    library, casts = sources("crates/expertway/src/lib.rs", "crates/expertway/src/cast/mod.rs")
-    uses = re.findall(r"^pub use ([^;]*);", library, re.M) + re.findall(r"mod public \{([^;]*);", casts)
-    types = set(re.findall(r"\b(?:[A-Z]\w*|b?f16)\b", " ".join(uses)))
-    methods = set()
-    for text in sources("crates/expertway/src/**/*.rs"):
-        private = re.findall(r"^(?:pub\(\w+\) )?(?:struct|enum) (\w+)", text, re.M)
-        for name, body in re.findall(r"^impl(?:<[^>]*>)? (\w+)(?:<[^>]*>)? \{\n(.*?)^\}", text, re.S | re.M):
-            if name in types and name not in private:
-                shown = re.sub(r"#\[doc\(hidden\)\].*?fn ", "", body, flags=re.S)
-                methods |= set(re.findall(r"^    pub (?:const |unsafe )*fn (\w+)", shown, re.M))
-    assert {"Experts", "Dequantize"} <= types and "run_across" in methods
-    assert (types | methods) - manual.words_in_code("docs/rust.md") == set()
-
-
 def test_the_commands_options_are_described():
     def help(*subcommand):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -123,15 +110,15 @@ def test_the_commands_options_are_described():
             [sys.executable, "-m", "expertway", "help", *subcommand], env=environment, text=True
         )
 
-    pages = "docs/command-line.md", "docs/toolchains.md"
+    page = "docs/command-line.md"
     subcommands = set(re.findall(r"^  ([a-z][\w-]*)  ", help(), re.M)) - {"help"}
     options = set(re.findall(r"--[a-z][\w-]*", "".join([help(), *map(help, subcommands)])))
     assert "warm-up" in subcommands and "--tokens" in options
-    assert [name for name in subcommands if not any(f"expertway {name}" in PAGES[page] for page in pages)] == []
-    assert options - manual.words_in_code(*pages) == set()
+    assert [name for name in subcommands if name not in manual.anchors(page)] == []
+    assert options - manual.words_in_code(page) == set()
 
 
 def test_the_environment_variables_are_those_listed():
     read = re.findall(r"EXPERTWAY_\w+", "".join(sources("crates/*/src/**/*.rs", "python/**/*.py", "packages/*/*.py")))
-    listed = [name for row in manual.rows("docs/toolchains.md", "Variable") for name in manual.spans(row[0])]
+    listed = [name for row in manual.rows("docs/installation.md", "Variable") for name in manual.spans(row[0])]
     assert set(read) == set(listed)

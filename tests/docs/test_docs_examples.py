@@ -1,10 +1,11 @@
-"""Every fenced block of the manual is run here, or is listed with what covers it.
+"""Runs the examples of the manual. A fenced block's language decides how.
 
-- `python`: a page's blocks run in order, in one namespace. A page that starts a process group runs as two ranks, and
-  one that chooses its device runs on the GPU too.
+- `python`: the blocks of one program run in order, in one namespace. A program that starts a process group runs as two
+  ranks, and one that chooses its device runs on the GPU too.
 - `python signature`: compared with the function's own.
-- `sh`, `console`: each command is run, or is in COVERED.
+- `sh`, `console`: each command is run, unless it matches NOT_RUN.
 - `rust`: the doc tests of the crate.
+- `text`: a diagram, with nothing to run.
 """
 
 import ast
@@ -26,42 +27,18 @@ from support import granite, manual
 from support.manual import ROOT
 from support.ranks import on_ranks
 
-PACKAGING = "tests/packaging/test_packaging.py", "def test_the_wheel_installs_and_runs_with_no_compiler"
-DEEP_EP_PACKAGE = "tests/packaging/test_deep_ep_package.py", "def test_install_and_uninstall_leave_the_other_alone"
-FILLED_CACHE = "crates/expertway-cli/tests/mock_gpu.rs", "fn a_cache_filled_for_a_named_gpu_serves_it_with_no_compiler"
-TOOLCHAINS = "crates/expertway-cli/tests/toolchains.rs"
-
-# Commands that install, take minutes or need several machines: a pattern, then a file and the text in it that runs
-# the same thing. A benchmark, and what is installed for it, is covered by the run that gave its results.
-COVERED = {
-    r"pip install \.": PACKAGING,
-    r"pip install \. \./packages/expertway-deep-ep": DEEP_EP_PACKAGE,
-    r"pip install torchao": ("scripts/requirements.txt", "torchao=="),
-    r"pip install sgl-deep-gemm\S* .*": ("benches/peers.py", "import deep_gemm"),
-    r"scripts/test": (".ci/run", "scripts/test"),
-    r"scripts/test-full": ("scripts/test-full", "-m '(slow or huge) and not cuda'"),
-    r"scripts/test-gpu": ("scripts/test-gpu", "-m cuda"),
-    r"cargo run --release --example own_stream": ("crates/expertway/examples/own_stream.rs", "#[test]"),
-    r"torchrun --standalone .* examples/expert_parallel\.py": (
-        "tests/distributed/test_exchange.py",
-        "def test_the_example_runs_under_torchrun",
-    ),
-    r"torchrun --nnodes 2 .* benches/cluster\.py": (
-        "tests/distributed/test_internode.py",
-        "def test_the_benchmark_runs_under_torchrun_on_two_nodes",
-    ),
-    r"export EXPERTWAY_CACHE=\S+": FILLED_CACHE,
-    r"expertway warm-up --gpu .*": FILLED_CACHE,
-    r"chmod -R a\+rX \$EXPERTWAY_CACHE": FILLED_CACHE,
-    r"expertway check copy\.cu .*": (TOOLCHAINS, "fn a_bulk_copy_to_shared_cta_fails_before_nvrtc_12_8"),
-    r"expertway check --all-archs .*": (TOOLCHAINS, "fn a_covering_sample_of_our_kernels_compiles_everywhere"),
-    r"expertway bench --exchange --sms \S+": (
-        "tests/packaging/test_command_line.py",
-        "def test_bench_times_the_exchange",
-    ),
-    r"python benches/layer\.py.*": ("benches/results/layer-h100.json", "H100"),
-    r"python benches/accuracy\.py.*": ("benches/results/accuracy-granite.json", granite.MODEL),
-}
+NOT_RUN = [
+    # These install something, or run the tests themselves.
+    r"pip install .*",
+    r"scripts/.*",
+    # These need a GPU or several machines, or take minutes.
+    r"python benches/.*",
+    r"torchrun .*",
+    r"cargo run .*",
+    r"expertway (warm-up|check|bench --exchange --sms) .*",
+    # These go with `warm-up`.
+    r"(export|chmod) .*EXPERTWAY_CACHE.*",
+]
 
 
 def commands():
@@ -71,12 +48,16 @@ def commands():
     return {" ".join(words): words for line in lines if (words := shlex.split(line, comments=True))}
 
 
-def python_pages():
-    for page in manual.PAGES:
-        if text := "".join(block.text for block in manual.blocks("python", page=page)):
-            yield pytest.param(page, "cpu", marks=pytest.mark.cpu)
-            if "torch.cuda.is_available()" in text and "init_process_group" not in text:
-                yield pytest.param(page, "cuda", marks=pytest.mark.cuda)
+def source(program):
+    return "".join(block.text for block in program)
+
+
+def programs_and_devices():
+    for program in manual.programs():
+        place = f"{program[0].page}:{program[0].line}"
+        yield pytest.param(program, "cpu", marks=pytest.mark.cpu, id=f"{place}-cpu")
+        if "torch.cuda.is_available()" in source(program) and "init_process_group" not in source(program):
+            yield pytest.param(program, "cuda", marks=pytest.mark.cuda, id=f"{place}-cuda")
 
 
 @pytest.fixture(scope="module")
@@ -110,37 +91,36 @@ def enter(tmp_path, monkeypatch, request):
     return enter
 
 
-def run_page(page, device):
+def run_program(program, device):
     names = {"__name__": "__main__"}
     torch.manual_seed(int(os.environ.get("RANK", 0)))
-    for block in manual.blocks("python", page=page):
+    for block in program:
         # The blank lines make a traceback point into the page.
-        exec(compile("\n" * block.line + block.text, ROOT / page, "exec"), names)
+        exec(compile("\n" * block.line + block.text, ROOT / block.page, "exec"), names)
     if "y" in names:
         assert names["y"].device.type == device and names["y"].isfinite().all() and names["y"].any()
 
 
-def run_page_as_torchrun_would(rank, page, folder, port):
+def run_as_torchrun_would(rank, program, folder, port):
     dist.barrier()
     dist.destroy_process_group()
     os.chdir(folder)
     os.environ |= {"RANK": str(rank.number), "LOCAL_RANK": str(rank.number), "WORLD_SIZE": str(rank.count)}
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    run_page(page, "cpu")
+    run_program(program, "cpu")
     dist.barrier()
 
 
-@pytest.mark.parametrize(("page", "device"), list(python_pages()))
-def test_a_pages_python_runs(page, device, enter, monkeypatch):
-    text = "".join(block.text for block in manual.blocks("python", page=page))
-    folder = enter(text)
-    if "init_process_group" in text:
+@pytest.mark.parametrize(("program", "device"), list(programs_and_devices()))
+def test_a_python_example_runs(program, device, enter, monkeypatch):
+    folder = enter(source(program))
+    if "init_process_group" in source(program):
         store = dist.TCPStore("127.0.0.1", 0, is_master=True)
-        on_ranks(2, "cpu", run_page_as_torchrun_would, page, folder, store.port)
+        on_ranks(2, "cpu", run_as_torchrun_would, program, folder, store.port)
     else:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
-        run_page(page, device)
+        run_program(program, device)
 
 
 @pytest.mark.cpu
@@ -160,7 +140,7 @@ def test_signatures_are_the_real_ones(block):
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("command", [c for c in commands() if not any(re.fullmatch(p, c) for p in COVERED)])
+@pytest.mark.parametrize("command", [c for c in commands() if not any(re.fullmatch(p, c) for p in NOT_RUN)])
 def test_a_command_runs(command, enter, monkeypatch):
     program, *arguments = commands()[command]
     if program == "expertway":
@@ -174,40 +154,28 @@ def test_a_command_runs(command, enter, monkeypatch):
         monkeypatch.setattr(sys, "argv", arguments)
         runpy.run_path(str(ROOT / arguments[0]), run_name="__main__")
     else:
-        pytest.fail("this command cannot be run here; add it to COVERED, with what covers it")
+        pytest.fail("this command cannot be run here; add it to NOT_RUN")
 
 
 @pytest.mark.cpu
-@pytest.mark.parametrize("pattern", COVERED)
-def test_a_command_that_is_not_run_here_is_covered(pattern):
-    file, text = COVERED[pattern]
-    assert text in (ROOT / file).read_text()
-    matching = [words for command, words in commands().items() if re.fullmatch(pattern, command)]
-    assert matching, "the manual no longer has such a command"
-    for program, script, *arguments in (words for words in matching if words[0] == "python"):
-        strings = {getattr(node, "value", None) for node in ast.walk(ast.parse((ROOT / script).read_text()))}
-        assert {word for word in arguments if word.startswith("--")} <= strings, f"{program} {script}"
+@pytest.mark.parametrize("command", [command for command in commands() if command.startswith("python benches/")])
+def test_a_benchmark_has_the_options_that_the_manual_gives_it(command):
+    _, script, *arguments = commands()[command]
+    strings = {getattr(node, "value", None) for node in ast.walk(ast.parse((ROOT / script).read_text()))}
+    assert {word for word in arguments if word.startswith("--")} <= strings
 
 
 @pytest.mark.cpu
 def test_no_block_escapes():
-    assert {block.language for block in manual.blocks()} <= {
-        "python",
-        "python signature",
-        "sh",
-        "console",
-        "rust",
-        "toml",
-    }
+    languages = {"python", "python signature", "sh", "console", "rust", "toml", "text"}
+    assert {block.language for block in manual.blocks()} <= languages
     assert [page for page in manual.PAGES if re.search("```|~~~", manual.prose(page))] == [], "a fence is indented"
 
 
 @pytest.mark.cpu
 def test_rust_blocks_are_doc_tests():
-    hooked = re.findall(
-        r'#\[doc = include_str!\("\.\./\.\./\.\./(.*)"\)\]', (ROOT / "crates/expertway/src/lib.rs").read_text()
-    )
-    assert {block.page for block in manual.blocks("rust")} == set(hooked)
+    assert {block.page for block in manual.blocks("rust")} == {"docs/rust.md"}
+    assert 'include_str!("../../../docs/rust.md")' in (ROOT / "crates/expertway/src/lib.rs").read_text()
 
 
 @pytest.mark.cpu

@@ -28,6 +28,16 @@ def blocks(*languages, page=None):
     ]
 
 
+def programs():
+    """The Python examples, each as its blocks. A block continues its page's last example, unless it imports torch."""
+    found = []
+    for block in blocks("python"):
+        if not found or found[-1][0].page != block.page or "import torch" in block.text.splitlines():
+            found.append([])
+        found[-1].append(block)
+    return found
+
+
 def prose(page):
     return _FENCE.sub("", PAGES[page])
 
