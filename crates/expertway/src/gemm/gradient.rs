@@ -82,9 +82,9 @@ impl WeightGradient<'_> {
             .scratch(scratch_bytes(&gradient, device))?;
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { cpu::run_gradient(&gradient) },
+            Target::Cpu => unsafe { cpu::wgrad::run(&gradient) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::gradient::run(gpu, &gradient, scratch) },
+            Target::Cuda(gpu) => unsafe { cuda::wgrad::run(gpu, &gradient, scratch) },
         }
     }
 }
@@ -92,6 +92,6 @@ impl WeightGradient<'_> {
 fn scratch_bytes(gradient: &Gradient, device: &Device) -> usize {
     match &device.0 {
         Target::Cpu => 0,
-        Target::Cuda(_) => cuda::gradient::scratch_bytes(gradient),
+        Target::Cuda(_) => cuda::wgrad::scratch_bytes(gradient),
     }
 }

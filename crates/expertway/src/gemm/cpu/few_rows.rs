@@ -1,10 +1,9 @@
 //! The inner loops for few rows. They read each weight once, in the order it is stored, at the speed of memory.
 
 use super::{
-    CACHE_LINE,
+    block::{Block, WORD_STEP},
     decode::{Decoder, Vector},
-    isa::{Simd, prefetch},
-    tile::{Block, WORD_STEP},
+    isa::{CACHE_LINE, Simd, prefetch},
 };
 
 /// Words from one staged row to the next.

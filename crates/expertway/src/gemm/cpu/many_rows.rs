@@ -3,10 +3,9 @@
 //! A panel is two vectors of outputs wide, and holds them word after word, whichever way the weights are stored.
 
 use super::{
-    CACHE_LINE,
+    block::{Block, WORD_STEP},
     decode::Decoder,
-    isa::{MAX_LANES, Simd, prefetch},
-    tile::{Block, WORD_STEP},
+    isa::{CACHE_LINE, MAX_LANES, Simd, prefetch},
 };
 
 /// The most words of each row in a block.

@@ -2,65 +2,47 @@
 //!
 //! A [`Gemm`] cuts its output into tiles, each a task for one thread. [`tile`] computes one, generic over an
 //! instruction set ([`isa`]) and a weight format ([`decode`]), with the loops of [`few_rows`] or [`many_rows`].
-//! [`gradient`] finds weight gradients with the same loops. [`low_bit`] has those for packed weights.
+//! [`wgrad`] finds weight gradients with the same loops. [`low_bit`] has those for packed weights.
 //!
 //! The order in which a sum is added depends on the shapes and the counts alone, never on how columns are cut into
 //! tiles. So the tiles may follow the number of threads, and the bits do not.
 
-pub(crate) mod activate;
+#[cfg(target_arch = "x86_64")]
+mod amx;
+mod block;
 mod decode;
 mod few_rows;
-mod gradient;
 mod isa;
+mod kernel;
 mod low_bit;
 mod many_rows;
+mod select;
+mod tasks;
 mod tile;
+pub(crate) mod wgrad;
+mod wgrad_tile;
 
-use std::{cmp::Reverse, ops::Range, slice};
+use std::{cmp::Reverse, ops::Range};
 
-pub(super) use gradient::run_gradient;
-pub use isa::cpu_isa;
-
-use self::tile::{Kernel, TILE_ROWS, Tile};
-use super::{Product, Projection};
+pub use self::select::cpu_isa;
+use self::{
+    block::COL_STEP,
+    kernel::Kernel,
+    tasks::{PARALLEL_MULTIPLIES, TASKS_PER_THREAD, even_part, group_rows, read_gather},
+    tile::{TILE_ROWS, Tile},
+};
+pub(crate) use self::{isa::CACHE_LINE, tasks::Rows};
+use super::desc::{Product, Projection};
 use crate::{
-    base::{
-        error::{Result, require},
-        matrix::Matrix,
-    },
-    groups::counts::read_counts,
+    base::{error::Result, matrix::Matrix},
     quant::packed::cpu::matrix_bytes,
     runtime::threads::Team,
 };
-
-pub(crate) const CACHE_LINE: usize = 64;
-/// Tiles start on a multiple of this many columns.
-const COL_STEP: usize = 32;
-/// Tiles get narrower until each thread has this many, so that all finish at about the same time.
-const TASKS_PER_THREAD: usize = 4;
-/// Below this many multiplications, waking threads costs more than it saves.
-const PARALLEL_MULTIPLIES: usize = 1 << 18;
 
 /// The threads for putting `rows` through `projection`.
 pub(crate) fn team_for(projection: &Projection, rows: usize) -> Team {
     let weights = &projection.weights;
     Team::new(rows.saturating_mul(weights.outputs).saturating_mul(weights.inputs) >= PARALLEL_MULTIPLIES)
-}
-
-/// The input of a product, sorted by group.
-#[derive(Clone, Copy)]
-pub(crate) struct Rows<'a> {
-    pub matrix: Matrix,
-    /// Which of the matrix's rows each row is, if they are not in order.
-    pub gather: Option<&'a [u32]>,
-}
-
-impl Rows<'_> {
-    /// Which of the matrix's rows `row` is.
-    #[inline(always)]
-    fn source(&self, row: usize) -> usize {
-        self.gather.map_or(row, |gather| gather[row] as usize)
-    }
 }
 
 /// A grouped product, cut into tasks.
@@ -93,7 +75,7 @@ impl<'a> Gemm<'a> {
     ) -> Result<Self> {
         let weights = &projection.weights;
         let kernel =
-            isa::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?.steady(steady);
+            select::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?.steady(steady);
         let mut orders = Vec::new();
         let (mut bands, mut start) = (Vec::new(), 0);
         for (group, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
@@ -134,11 +116,6 @@ impl<'a> Gemm<'a> {
     }
 }
 
-/// The length, a multiple of `step` as `limit` is, that cuts `total` into the fewest and most even parts up to `limit`.
-fn even_part(total: usize, limit: usize, step: usize) -> usize {
-    total.div_ceil(total.div_ceil(limit)).next_multiple_of(step)
-}
-
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
@@ -160,28 +137,4 @@ pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
         unsafe { out.at::<u8>(row, 0).write_bytes(0, out.cols * out.dtype.bytes()) };
     }
     Ok(())
-}
-
-/// Each group's share of `rows`. Without `counts`, one group has them all.
-///
-/// # Safety
-/// As for [`read_counts`].
-unsafe fn group_rows(counts: Option<Matrix>, rows: usize) -> Result<Vec<usize>> {
-    // SAFETY: by this function's contract.
-    counts.map_or_else(|| Ok(vec![rows]), |counts| unsafe { read_counts(&counts, rows) })
-}
-
-/// The first `used` indices, each checked to be one of `rows` rows.
-///
-/// # Safety
-/// `gather` must be a row of that many int32, which stay readable and unchanged while the result is in use.
-unsafe fn read_gather(gather: &Option<Matrix>, used: usize, rows: usize) -> Result<Option<&[u32]>> {
-    let Some(gather) = gather.filter(|_| used > 0) else { return Ok(None) };
-    // SAFETY: by this function's contract.
-    let indices = unsafe { slice::from_raw_parts(gather.at::<u32>(0, 0), used) };
-    for (row, &index) in indices.iter().enumerate() {
-        let shown = index as i32;
-        require!((index as usize) < rows, "`gather` is {shown} for row {row}, but must be at least 0 and below {rows}");
-    }
-    Ok(Some(indices))
 }

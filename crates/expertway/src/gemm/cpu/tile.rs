@@ -1,30 +1,30 @@
 //! One tile of a product: stage its rows, add up their products in FP32, activate, round and store.
 
-use std::{cell::Cell, marker::PhantomData, ops::Range, slice};
+use std::{marker::PhantomData, ops::Range, slice};
 
 use super::{
-    COL_STEP, Rows,
-    activate::activate,
+    block::{Block, COL_STEP, WORD_STEP},
     decode::{Decoder, Lines},
     few_rows,
-    gradient::{self, Patch},
-    isa::{MAX_LANES, Simd},
+    isa::Simd,
     many_rows::{self, Ahead, PanelProduct},
+    tasks::Rows,
 };
-use crate::{base::matrix::Matrix, gemm::Projection, quant::packed::layout::SCALE_INPUTS};
+use crate::{
+    base::matrix::Matrix,
+    gemm::{desc::Projection, epilogue::activate::activate},
+    quant::packed::layout::SCALE_INPUTS,
+};
 
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;
 /// The most outputs in a tile of many rows.
 pub(super) const MANY_ROWS_OUTPUTS: usize = 512;
 /// The most outputs in a tile of few rows, which reads transposed weights in runs of that length.
-const FEW_ROWS_OUTPUTS: usize = 2048;
-/// Staged rows are padded with zeros to a multiple of this many words, and rows of both buffers lie this much further
-/// apart than their length, so that they fall in different cache sets.
-pub(super) const WORD_STEP: usize = MAX_LANES;
+pub(super) const FEW_ROWS_OUTPUTS: usize = 2048;
 
-const STAGED_WORDS: usize = TILE_ROWS * many_rows::ROW_STRIDE;
-const SUM_WORDS: usize = TILE_ROWS * (MANY_ROWS_OUTPUTS + WORD_STEP);
+pub(super) const STAGED_WORDS: usize = TILE_ROWS * many_rows::ROW_STRIDE;
+pub(super) const SUM_WORDS: usize = TILE_ROWS * (MANY_ROWS_OUTPUTS + WORD_STEP);
 
 /// Some columns of the results of some of one group's rows.
 pub(super) struct Tile<'a> {
@@ -39,26 +39,6 @@ pub(super) struct Tile<'a> {
     pub cols: Range<usize>,
     /// Whether it takes the loops for few rows, which add in another order.
     pub few: bool,
-}
-
-/// The work of one pass of an inner loop: `sums += staged * weights[outputs, inputs]^T`.
-///
-/// A function that takes one needs its decoder's instruction set, those weights to be readable, and buffers laid out
-/// as [`compute`] lays them out.
-#[derive(Clone, Copy)]
-pub(super) struct Block {
-    pub lines: Lines,
-    pub transposed: bool,
-    pub first_output: usize,
-    pub outputs: usize,
-    pub first_input: usize,
-    pub inputs: usize,
-    pub rows: usize,
-    /// The words of each row, at the stride of the loop that reads them.
-    pub staged: *const f32,
-    /// Each row has room for `outputs` rounded up to [`COL_STEP`].
-    pub sums: *mut f32,
-    pub sums_stride: usize,
 }
 
 /// The inner loops for one way of storing weights.
@@ -77,7 +57,7 @@ pub(super) trait Loops {
 }
 
 /// The loops for weights that lie in [`Lines`].
-struct LineLoops<D, P>(PhantomData<(D, P)>);
+pub(super) struct LineLoops<D, P>(PhantomData<(D, P)>);
 
 impl<D: Decoder, P: PanelProduct<D>> Loops for LineLoops<D, P> {
     type Decoder = D;
@@ -108,87 +88,6 @@ pub(super) struct Buffers {
     activated: [f32; FEW_ROWS_OUTPUTS],
 }
 
-thread_local! {
-    static BUFFERS: Cell<Option<Box<Buffers>>> = const { Cell::new(None) };
-}
-
-/// Lends `work` this thread's buffers.
-fn with_buffers(work: impl FnOnce(&mut Buffers)) {
-    let mut buffers = BUFFERS.try_with(Cell::take).ok().flatten().unwrap_or_else(|| {
-        let layout = std::alloc::Layout::new::<Buffers>();
-        // SAFETY: the layout is not empty, and zeros are valid floats. The buffers are too large to pass through a
-        // small stack.
-        unsafe {
-            let memory = std::alloc::alloc_zeroed(layout);
-            if memory.is_null() { std::alloc::handle_alloc_error(layout) } else { Box::from_raw(memory.cast()) }
-        }
-    });
-    work(&mut buffers);
-    // This fails only in a thread that is exiting, which then frees the buffers.
-    let _ = BUFFERS.try_with(|kept| kept.set(Some(buffers)));
-}
-
-/// The code for one instruction set and weight format, and the tiles it takes.
-#[derive(Clone, Copy)]
-pub(super) struct Kernel {
-    compute: unsafe fn(&Tile<'_>, &mut Buffers),
-    gradient: unsafe fn(&Patch<'_>, &mut Buffers),
-    few_rows: usize,
-    /// Rows that its inner loop takes at once.
-    pub row_step: usize,
-}
-
-impl Kernel {
-    pub fn new<D: Decoder, P: PanelProduct<D>>() -> Self {
-        Self::with_loops::<LineLoops<D, P>>()
-    }
-
-    pub fn with_loops<L: Loops>() -> Self {
-        const {
-            let lanes = <L::Decoder as Decoder>::Isa::LANES;
-            assert!(TILE_ROWS.is_multiple_of(L::Product::ROW_STEP) && COL_STEP.is_multiple_of(2 * lanes));
-            assert!(L::Product::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
-            assert!(L::Product::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
-        }
-        Self {
-            compute: compute::<L::Decoder, L>,
-            gradient: gradient::compute::<L::Decoder, L::Product>,
-            few_rows: L::Product::FEW_ROWS,
-            row_step: L::Product::ROW_STEP,
-        }
-    }
-
-    /// With the loops for many rows at every size, if `steady`.
-    pub fn steady(self, steady: bool) -> Self {
-        Self { few_rows: if steady { 0 } else { self.few_rows }, ..self }
-    }
-
-    pub fn are_few(&self, rows: usize) -> bool {
-        rows <= self.few_rows
-    }
-
-    /// The most outputs (gates and ups together) in a tile of this many rows.
-    pub fn tile_outputs(&self, rows: usize) -> usize {
-        if self.are_few(rows) { FEW_ROWS_OUTPUTS } else { MANY_ROWS_OUTPUTS }
-    }
-
-    /// # Safety
-    /// The processor must have the kernel's instruction set. The tile must lie within valid operands and within
-    /// [`TILE_ROWS`] and [`tile_outputs`](Self::tile_outputs), be `few` only if its rows
-    /// [are](Self::are_few), and nothing else may use its part of `out`.
-    pub unsafe fn run(&self, tile: &Tile<'_>) {
-        // SAFETY: by this function's contract.
-        with_buffers(|buffers| unsafe { (self.compute)(tile, buffers) });
-    }
-
-    /// # Safety
-    /// As for [`run`](Self::run), with up to [`TILE_ROWS`] lines of [`MANY_ROWS_OUTPUTS`] columns.
-    pub unsafe fn run_patch(&self, patch: &Patch<'_>) {
-        // SAFETY: by this function's contract.
-        with_buffers(|buffers| unsafe { (self.gradient)(patch, buffers) });
-    }
-}
-
 /// The runs of a weight's outputs that a tile needs, and where their sums lie in a row of the buffer.
 struct Runs {
     /// The first output and the first sum of each run.
@@ -216,8 +115,8 @@ impl Runs {
 }
 
 /// # Safety
-/// As for [`Kernel::run`].
-unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
+/// As for `Kernel::run`.
+pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>, buffers: &mut Buffers) {
     let (weights, rows, runs) = (&tile.projection.weights, tile.rows.len(), Runs::new(tile));
     let (few, loops) = (tile.few, L::new(tile));
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };

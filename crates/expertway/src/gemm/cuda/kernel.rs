@@ -2,13 +2,16 @@
 
 use expertway_jit::{GpuInfo, TensorMap, params};
 
-use super::{GateParams, MainLoop, Plan, Thin, gate::Gate};
+use super::{MainLoop, Plan, Thin};
 use crate::{
     base::{
         activation::ActivationKind,
         matrix::{Array, Scales},
     },
-    gemm::{Gradient, Product},
+    gemm::{
+        Gradient, Product,
+        epilogue::gate::{Gate, GateParams},
+    },
     groups::schedule::BandTable,
     numeric::{dtype::DType, scale::ScaleRule},
     quant::packed::cuda::PackedParams,
@@ -234,9 +237,9 @@ impl Kernel for GemmKernel {
         let (smem_bytes, rows, threads) = (plan.smem_bytes(), plan.row_span(), plan.threads());
         let casts_rows = backend == Backend::Hopper;
         let (kind, file) = match backend {
-            _ if thin => ("thin", "gemm/cuda/thin.cu"),
-            Backend::Hopper => ("hopper", "gemm/cuda/hopper.cu"),
-            _ => ("portable", "gemm/cuda/portable.cu"),
+            _ if thin => ("thin", "gemm/cuda/small_m/gemm.cu"),
+            Backend::Hopper => ("hopper", "gemm/cuda/sm90/gemm.cu"),
+            _ => ("portable", "gemm/cuda/sm80/gemm.cu"),
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), format!("{decoder:?}"), format!("_{decoder:?}")),

@@ -1,24 +1,22 @@
 //! The grouped matrix product on a GPU.
 
-mod gate;
-pub(super) mod gradient;
+mod common;
 mod kernel;
 mod launch;
 mod plan;
-mod reorder;
-mod thin;
+mod small_m;
+pub(super) mod wgrad;
 
 use expertway_jit::Source;
 
 pub(crate) use self::{
-    gate::GateParams,
+    common::reorder::{ReorderKernel, ReorderParams},
     kernel::{GemmKernel, Slots},
     launch::Gemm,
     plan::{MainLoop, Plan},
-    reorder::{ReorderKernel, ReorderParams},
-    thin::Thin,
+    small_m::Thin,
 };
-use super::Product;
+use super::desc::Product;
 use crate::{
     base::{
         error::Result,

@@ -2,7 +2,7 @@
 
 use expertway_jit::{Arch, GpuInfo};
 
-use super::thin;
+use super::small_m;
 use crate::{
     numeric::dtype::DType,
     quant::{packed::LowBit, weights::Weights},
@@ -193,7 +193,7 @@ impl Plan {
 
     pub fn threads(&self) -> u32 {
         match self.backend {
-            _ if self.thin => thin::BLOCK_WARPS * 32,
+            _ if self.thin => small_m::BLOCK_WARPS * 32,
             Backend::Hopper => 384,
             _ => 128,
         }
@@ -201,7 +201,7 @@ impl Plan {
 
     /// The blocks that must fit an SM at once.
     pub fn least_blocks(&self) -> u32 {
-        if self.thin { thin::SM_BLOCKS } else { 1 }
+        if self.thin { small_m::SM_BLOCKS } else { 1 }
     }
 
     pub fn cluster_blocks(&self) -> u32 {

@@ -5,25 +5,13 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, Table, widening_kernel};
-use crate::{
-    gemm::cpu::{low_bit::one_row::Int4Loops, tile::Kernel},
-    numeric::dtype::DType,
-    quant::packed::{LowBit, Packing},
-};
+use super::{MAX_LANES, Simd, table::Table};
 
-pub(super) fn is_available() -> bool {
+pub fn is_available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
 }
 
-pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
-    match packing {
-        Some(Packing { format: LowBit::Int4, .. }) => Kernel::with_loops::<Int4Loops>(),
-        _ => widening_kernel::<Avx2>(dtype, packing),
-    }
-}
-
-pub(in crate::gemm::cpu) struct Avx2;
+pub struct Avx2;
 
 impl Simd for Avx2 {
     type Vector = __m256;

@@ -10,17 +10,12 @@ use half::{bf16, f16};
 #[cfg(emulate_avx512)]
 use super::emulated::*;
 use super::{
-    MAX_LANES, Pairs, Simd, Table,
+    MAX_LANES, Pairs, Simd,
     avx2::{self, Avx2},
-    widening_kernel,
-};
-use crate::{
-    gemm::cpu::{decode::Paired, low_bit, many_rows::Registers, tile::Kernel},
-    numeric::dtype::DType,
-    quant::packed::Packing,
+    table::Table,
 };
 
-pub(super) fn is_available() -> bool {
+pub fn is_available() -> bool {
     let has_avx512 = is_x86_feature_detected!("avx512f")
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
@@ -29,15 +24,7 @@ pub(super) fn is_available() -> bool {
     avx2::is_available() && (has_avx512 || cfg!(emulate_avx512))
 }
 
-pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
-    if dtype == DType::BF16 {
-        low_bit::kernel::<Paired<Avx512>, Registers>(packing)
-    } else {
-        widening_kernel::<Avx512>(dtype, packing)
-    }
-}
-
-pub(super) struct Avx512;
+pub struct Avx512;
 
 impl Simd for Avx512 {
     type Vector = __m512;

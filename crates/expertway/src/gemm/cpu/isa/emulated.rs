@@ -5,8 +5,6 @@
 pub(super) use std::arch::x86_64::*;
 use std::{array::from_fn, cell::RefCell, mem::transmute};
 
-use super::amx::Config;
-
 pub(super) type __m512 = [f32; 16];
 pub(super) type __m512i = __m512;
 pub(super) type __m512bh = [u16; 32];
@@ -89,10 +87,10 @@ thread_local! {
     static TILES: RefCell<Option<[[__m512; 16]; 8]>> = const { RefCell::new(None) };
 }
 
-pub(super) mod tile {
+pub mod tile {
     use super::*;
 
-    pub unsafe fn configure(_: &Config) {
+    pub unsafe fn configure<Config>(_: &Config) {
         TILES.set(Some([[[0.0; 16]; 16]; 8]));
     }
 

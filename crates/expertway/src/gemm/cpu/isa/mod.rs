@@ -1,33 +1,19 @@
-//! The instruction sets, and the choice among them.
+//! The instruction sets.
 
 #[cfg(target_arch = "x86_64")]
-mod amx;
+pub(super) mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx2;
-#[cfg(target_arch = "x86_64")]
-mod avx512;
+pub(super) mod avx512;
 #[cfg(all(target_arch = "x86_64", emulate_avx512))]
-mod emulated;
-mod plain;
-
-use std::sync::OnceLock;
+pub(super) mod emulated;
+pub(super) mod plain;
+pub(super) mod table;
 
 use half::{bf16, f16};
 
-#[cfg(target_arch = "x86_64")]
-pub(super) use self::avx2::Avx2;
-use super::{
-    decode::{Rescaled, Widened},
-    low_bit::{self, Table},
-    many_rows::Registers,
-    tile::Kernel,
-};
-use crate::{
-    base::error::{Error, Result},
-    numeric::dtype::DType,
-    quant::packed::Packing,
-};
+use self::table::Table;
 
+pub(crate) const CACHE_LINE: usize = 64;
 /// The most words in a vector.
 pub(super) const MAX_LANES: usize = 16;
 
@@ -104,55 +90,4 @@ pub(super) fn prefetch(at: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = at;
-}
-
-struct Isa {
-    name: &'static str,
-    is_available: fn() -> bool,
-    kernel: fn(DType, Option<Packing>) -> Kernel,
-}
-
-/// Best first.
-const ISAS: &[Isa] = &[
-    #[cfg(target_arch = "x86_64")]
-    Isa { name: "amx", is_available: amx::is_available, kernel: amx::kernel },
-    #[cfg(target_arch = "x86_64")]
-    Isa { name: "avx512", is_available: avx512::is_available, kernel: avx512::kernel },
-    #[cfg(target_arch = "x86_64")]
-    Isa { name: "avx2", is_available: avx2::is_available, kernel: avx2::kernel },
-    Isa { name: "plain", is_available: || true, kernel: widening_kernel::<plain::Plain> },
-];
-
-/// The kernel that widens weights to FP32.
-fn widening_kernel<S: Simd>(dtype: DType, packing: Option<Packing>) -> Kernel {
-    match (dtype, packing) {
-        (DType::BF16, None) => Kernel::new::<Widened<S, bf16>, Registers>(),
-        (DType::F16, None) => Kernel::new::<Widened<S, f16>, Registers>(),
-        (DType::F8E4M3, None) => Kernel::new::<Rescaled<S>, Registers>(),
-        _ => low_bit::kernel::<Widened<S, f32>, Registers>(packing),
-    }
-}
-
-fn chosen() -> &'static std::result::Result<&'static Isa, String> {
-    static CHOSEN: OnceLock<std::result::Result<&Isa, String>> = OnceLock::new();
-    CHOSEN.get_or_init(|| {
-        let wanted = std::env::var_os("EXPERTWAY_CPU").unwrap_or_default();
-        let named = |isa: &&Isa| wanted.is_empty() || wanted == isa.name;
-        let available = |isa: &&Isa| (isa.is_available)();
-        ISAS.iter().filter(named).find(available).ok_or_else(|| {
-            let names: Vec<&str> = ISAS.iter().filter(available).map(|isa| isa.name).collect();
-            format!("EXPERTWAY_CPU is {wanted:?}, but must be unset or one that this machine has: {}", names.join(", "))
-        })
-    })
-}
-
-/// The instruction set that CPU calls use: `amx`, `avx512`, `avx2` or `plain`. It is `none` when `EXPERTWAY_CPU` names
-/// one that cannot be used, and a matrix product then says why.
-pub fn cpu_isa() -> &'static str {
-    chosen().as_ref().map_or("none", |isa| isa.name)
-}
-
-/// A kernel that this processor can run, for weights of `dtype`, or for those of a `packing` and rows of `dtype`.
-pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Result<Kernel> {
-    chosen().as_ref().map(|isa| (isa.kernel)(dtype, packing)).map_err(|message| Error::Value(message.clone()))
 }

@@ -5,10 +5,10 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, Table};
+use super::{MAX_LANES, Simd, table::Table};
 use crate::numeric::float::widen_bf16;
 
-pub(super) struct Plain;
+pub struct Plain;
 
 impl Simd for Plain {
     type Vector = [f32; 4];

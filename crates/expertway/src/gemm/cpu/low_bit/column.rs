@@ -5,12 +5,10 @@
 
 use half::{bf16, f16};
 
-use super::Table;
 use crate::{
     gemm::cpu::{
-        CACHE_LINE,
         decode::{Decoder, Paired, Vector, Widened},
-        isa::{MAX_LANES, Pairs, Simd, prefetch},
+        isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch, table::Table},
     },
     numeric::{dtype::DType, scale::mx_value},
     quant::packed::{

@@ -8,11 +8,11 @@ use std::ops::Range;
 use super::column::{Column, FromCodes, HALF_EIGHTHS, Packed, SEATS, Step, Terms};
 use crate::{
     gemm::cpu::{
+        block::{Block, WORD_STEP},
         decode::{Vector, Widened},
         few_rows::ROW_STRIDE,
         isa::Simd,
         many_rows::{Ahead, PanelProduct, Strip},
-        tile::{Block, WORD_STEP},
     },
     quant::packed::{
         Zeros,

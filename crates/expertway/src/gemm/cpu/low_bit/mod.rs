@@ -4,16 +4,16 @@ mod column;
 mod loops;
 #[cfg(target_arch = "x86_64")]
 pub(super) mod one_row;
-mod table;
 
 use std::{marker::PhantomData, ptr::with_exposed_provenance};
 
 use self::column::{FromCodes, Packed};
-pub(super) use self::table::Table;
 use super::{
-    isa::Simd,
+    block::Block,
+    isa::{Simd, table::Table},
+    kernel::Kernel,
     many_rows::{Ahead, PANEL_WORDS, PanelProduct},
-    tile::{Block, Kernel, Loops, Tile},
+    tile::{Loops, Tile},
 };
 use crate::quant::packed::Packing;
 

@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     gemm::cpu::{
-        CACHE_LINE,
+        block::Block,
         decode::Widened,
-        isa::{Avx2, Simd, prefetch},
+        isa::{CACHE_LINE, Simd, avx2::Avx2, prefetch},
         many_rows::Registers,
-        tile::{Block, Loops, Tile},
+        tile::{Loops, Tile},
     },
     quant::packed::layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
 };

@@ -1,9 +1,9 @@
 //! The activation's gradient on the CPU.
 
-use super::Operands;
+use super::operands::Operands;
 use crate::{
     base::error::{Result, require},
-    gemm::cpu::activate::differentiate,
+    gemm::epilogue::activate::differentiate,
     permute::{cpu::used_row, steps::read_rows},
     runtime::threads::Team,
 };

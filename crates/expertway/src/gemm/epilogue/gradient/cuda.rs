@@ -2,10 +2,10 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use super::Operands;
+use super::operands::Operands;
 use crate::{
     base::{activation::ActivationKind, error::Result, matrix::Array},
-    gemm::cuda::GateParams,
+    gemm::epilogue::gate::GateParams,
     runtime::{
         cuda::{Cuda, Grid},
         kernel::{Entry, Half, Kernel},

@@ -1,6 +1,6 @@
 // Takes gradients back through the routing weights and the activation, which it computes again. A warp takes a slot.
 #include "base/array.cuh"
-#include "gemm/cuda/gate.cuh"
+#include "gemm/epilogue/gate.cuh"
 
 enum class Curve : u32 { kSigmoid, kErf, kRelu2 };
 

@@ -2,13 +2,14 @@
 
 mod cpu;
 mod cuda;
+mod operands;
 
 pub(crate) use self::cuda::ActivationGradientKernel;
+use self::operands::Operands;
 use crate::{
     base::{
         activation::Activation,
         error::Result,
-        matrix::Matrix,
         tensor::{Tensor, TensorMut},
     },
     numeric::dtype::DType,
@@ -36,19 +37,6 @@ pub struct ActivationGradient<'a> {
     pub activation: Activation,
     /// Whether gates and ups alternate in `kept`.
     pub interleaved: bool,
-}
-
-/// An [`ActivationGradient`] and its outputs, checked and dense.
-struct Operands {
-    kept: Matrix,
-    grads: Matrix,
-    row_of_slot: Matrix,
-    topk_weights: Matrix,
-    activation: Activation,
-    interleaved: bool,
-    kept_grads: Matrix,
-    weighted: Matrix,
-    weight_grads: Matrix,
 }
 
 impl ActivationGradient<'_> {

@@ -10,7 +10,7 @@
 #pragma once
 #include "base/array.cuh"
 #include "numeric/scale.cuh"
-#include "gemm/cuda/gate.cuh"
+#include "gemm/epilogue/gate.cuh"
 #include "groups/schedule.cuh"
 #include "quant/packed/decode.cuh"
 #include "ptx/copy.cuh"

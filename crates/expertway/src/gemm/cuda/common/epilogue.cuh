@@ -4,7 +4,7 @@
 // `16 * step + 2 * (lane % 4) + i % 2 + 8 * (i / 4)` of the tile. Results are turned the right way round in shared
 // memory, and leave in 16-byte pieces.
 #pragma once
-#include "gemm/cuda/staging.cuh"
+#include "gemm/cuda/common/staging.cuh"
 
 template <class Cfg>
 using Accumulators = float[2][Cfg::kTileRows / 2];

@@ -11,10 +11,10 @@
 // filled[s]:  loader -> math, once stage s has landed, and with it the task of any wide tile that it starts.
 // drained[s]: math -> every loader of the cluster, once WGMMA has read it.
 // turn[g]:    the other math warpgroup -> warpgroup g, once it has issued its tile's last product.
-#include "gemm/cuda/fp8_loop.cuh"
-#include "gemm/cuda/loader.cuh"
-#include "gemm/cuda/packed_loop.cuh"
-#include "gemm/cuda/upright.cuh"
+#include "gemm/cuda/sm90/fp8_loop.cuh"
+#include "gemm/cuda/sm90/producer.cuh"
+#include "gemm/cuda/sm90/packed_loop.cuh"
+#include "gemm/cuda/sm90/fp8_epilogue.cuh"
 
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,

@@ -4,7 +4,7 @@
 // A reader cuts the inputs into chunks of `kInputs`. It loads a chunk's `Weights` and `Rows`, and multiplies them. It
 // calls `arrived` just after its first use of them.
 #pragma once
-#include "gemm/cuda/gemm.cuh"
+#include "gemm/cuda/common/gemm.cuh"
 #include "ptx/mma.cuh"
 
 constexpr u32 kThinRows = 8;

@@ -3,7 +3,7 @@
 // Scales follow the rows. For int4 they are `[scales, zeros][half of the step][output]`, and for MXFP4
 // `[output][half of the step]`. FP6's multiply the sums.
 #pragma once
-#include "gemm/cuda/gemm.cuh"
+#include "gemm/cuda/common/gemm.cuh"
 
 template <class Cfg>
 constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kBlockOutputs / kStripOutputs;

@@ -1,6 +1,6 @@
 // How staged results leave shared memory. A buffer holds `kStagedSteps` times sixteen rows of 64 results.
 #pragma once
-#include "gemm/cuda/gemm.cuh"
+#include "gemm/cuda/common/gemm.cuh"
 
 // The padding spreads a matrix's rows over all banks.
 constexpr u32 kStagingPitch = kLineBytes + 16;

@@ -1,6 +1,6 @@
 // What the roles of the Hopper kernel share: its shared memory, the ring of stages, and the order of its tiles.
 #pragma once
-#include "gemm/cuda/epilogue.cuh"
+#include "gemm/cuda/common/epilogue.cuh"
 #include "ptx/barrier.cuh"
 
 constexpr u32 kMathWarpgroups = 2;

@@ -1,6 +1,6 @@
 // Which tile a block of the thin kernel takes. One that has none gets no rows.
 #pragma once
-#include "gemm/cuda/thin_tile.cuh"
+#include "gemm/cuda/small_m/tile.cuh"
 #include "permute/cuda/slots.cuh"
 
 // A table for taller tiles serves too: each of its entries then stands for several.

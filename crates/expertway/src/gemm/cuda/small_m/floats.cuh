@@ -3,7 +3,7 @@
 // A lane loads whole pieces of 16 bytes, and gives a matrix instruction whichever inputs those hold. That order is not
 // the instruction's own, but it is the same for both operands.
 #pragma once
-#include "gemm/cuda/thin_tile.cuh"
+#include "gemm/cuda/small_m/tile.cuh"
 
 // 128 bytes of each output's weights. A lane has the piece `lane % 4` of each half.
 template <u32 kBytes>

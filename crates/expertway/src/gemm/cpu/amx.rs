@@ -6,18 +6,13 @@
 
 use std::arch::x86_64::__cpuid_count;
 
-use super::avx512::{self, Avx512};
 #[cfg(emulate_avx512)]
-use super::emulated::tile;
-use crate::{
-    gemm::cpu::{
-        decode::Paired,
-        low_bit,
-        many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
-        tile::{Kernel, WORD_STEP},
-    },
-    numeric::dtype::DType,
-    quant::packed::Packing,
+use super::isa::emulated::tile;
+use super::{
+    block::WORD_STEP,
+    decode::Paired,
+    isa::avx512::{self, Avx512},
+    many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
 };
 
 /// Rows in a register, and words in each of them.
@@ -46,13 +41,9 @@ fn is_permitted() -> bool {
     false
 }
 
-pub(super) fn kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
-    if dtype == DType::BF16 { low_bit::kernel::<Paired<Avx512>, Amx>(packing) } else { avx512::kernel(dtype, packing) }
-}
-
 /// The operand of `ldtilecfg`.
 #[repr(C, align(64))]
-pub(super) struct Config {
+struct Config {
     palette: u8,
     zeros: [u8; 15],
     row_bytes: [u16; 16],
@@ -84,7 +75,7 @@ mod tile {
     }
 
     #[inline(always)]
-    pub unsafe fn configure(config: &super::Config) {
+    pub(super) unsafe fn configure(config: &super::Config) {
         instruction!("ldtilecfg [{}]", in(reg) config);
     }
 
@@ -109,7 +100,7 @@ mod tile {
     }
 }
 
-struct Amx;
+pub(super) struct Amx;
 
 impl PanelProduct<Paired<Avx512>> for Amx {
     const ROW_STEP: usize = 2 * SIDE;

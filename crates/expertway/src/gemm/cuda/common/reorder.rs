@@ -2,14 +2,14 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use super::BandTable;
 use crate::{
     base::{
         error::Result,
         matrix::{Array, Matrix},
         scratch::Scratch,
     },
-    gemm::Product,
+    gemm::desc::Product,
+    groups::schedule::BandTable,
     quant::packed::cuda::PackedParams,
     runtime::{
         cuda::{Cuda, Grid},
@@ -52,8 +52,8 @@ impl ReorderParams {
     }
 
     /// # Safety
-    /// As for [`Gemm::launch`](super::Gemm::launch).
-    pub(super) unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+    /// As for [`Gemm::launch`](crate::gemm::cuda::Gemm::launch).
+    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { cuda.launch(ReorderKernel, Grid { blocks: self.rows.clamp(1, 8 * cuda.sms), smem_bytes: 0 }, self) }
     }
@@ -74,6 +74,6 @@ impl Kernel for ReorderKernel {
     }
 
     fn entry(&self) -> Entry {
-        Entry::plain("gemm/cuda/reorder.cu", "reorder_inputs")
+        Entry::plain("gemm/cuda/common/reorder.cu", "reorder_inputs")
     }
 }

@@ -1,8 +1,8 @@
 // The grouped GEMM on `mma.sync`, for every GPU from sm_75 on. A block is one warpgroup that both loads and multiplies;
 // several share an SM and cover each other's epilogues.
-#include "gemm/cuda/codes.cuh"
-#include "gemm/cuda/epilogue.cuh"
-#include "gemm/cuda/rows.cuh"
+#include "gemm/cuda/common/codes.cuh"
+#include "gemm/cuda/common/epilogue.cuh"
+#include "gemm/cuda/common/rows.cuh"
 #include "ptx/mma.cuh"
 
 // FP8 weights fill the first half of each line, and are decoded on their way to the registers.

@@ -3,7 +3,7 @@
 // `acc[half][32 * block + 4 * eighth + i]` belongs to output `8 * eighth + 2 * (lane % 4) + i % 2` of that block of
 // that tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
 #pragma once
-#include "gemm/cuda/epilogue.cuh"
+#include "gemm/cuda/common/epilogue.cuh"
 #include "ptx/pairs.cuh"
 
 constexpr u32 kBlockValues = 32, kBlockPairs = kBlockValues / 2;

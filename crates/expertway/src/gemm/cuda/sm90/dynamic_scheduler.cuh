@@ -2,7 +2,7 @@
 // at different times, and blocks that share weights or rows in L2 would drift apart. A tile's result is the same
 // wherever it is computed.
 #pragma once
-#include "gemm/cuda/pipeline.cuh"
+#include "gemm/cuda/sm90/pipeline.cuh"
 
 // One loading thread of the cluster claims, and leaves the tile's number in every block, in a word for the place in the
 // ring where that tile starts. No loader is a whole turn of the ring behind another. Numbers only grow, so a word that

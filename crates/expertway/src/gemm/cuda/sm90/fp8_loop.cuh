@@ -4,8 +4,8 @@
 // While one warpgroup does that, the other has the tensor cores. Where an upright tile has rows for only one warpgroup,
 // it is split: each makes one of the products.
 #pragma once
-#include "gemm/cuda/pipeline.cuh"
-#include "gemm/cuda/turns.cuh"
+#include "gemm/cuda/sm90/pipeline.cuh"
+#include "gemm/cuda/sm90/order.cuh"
 #include "ptx/wgmma.cuh"
 
 constexpr u32 kFp8Sums = 64;

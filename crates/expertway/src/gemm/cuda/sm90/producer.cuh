@@ -1,8 +1,8 @@
 // The Hopper kernel's loader warpgroup.
 #pragma once
-#include "gemm/cuda/claims.cuh"
-#include "gemm/cuda/codes.cuh"
-#include "gemm/cuda/rows.cuh"
+#include "gemm/cuda/sm90/dynamic_scheduler.cuh"
+#include "gemm/cuda/common/codes.cuh"
+#include "gemm/cuda/common/rows.cuh"
 
 // A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest steps.
 template <class Cfg>

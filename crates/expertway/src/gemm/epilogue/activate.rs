@@ -10,7 +10,7 @@ const TANH_CUBIC: f32 = 0.044_715;
 
 /// Fills `results` from as many `gates` and `ups`. Without `ups`, gates and ups alternate in `gates`.
 #[inline(always)]
-pub(super) fn activate(activation: &Activation, gates: &[f32], ups: Option<&[f32]>, results: &mut [f32]) {
+pub(crate) fn activate(activation: &Activation, gates: &[f32], ups: Option<&[f32]>, results: &mut [f32]) {
     let &Activation { kind, limit, alpha } = activation;
     macro_rules! each {
         (|$gate:pat_param, $up:ident| $result:expr) => {

@@ -3,9 +3,9 @@
 // A narrow tile decodes a whole step while the other warpgroup has the tensor cores. That takes longer than the other's
 // products, so a wide tile also decodes each half of a step while its own other half is multiplied.
 #pragma once
-#include "gemm/cuda/codes.cuh"
-#include "gemm/cuda/pipeline.cuh"
-#include "gemm/cuda/turns.cuh"
+#include "gemm/cuda/common/codes.cuh"
+#include "gemm/cuda/sm90/pipeline.cuh"
+#include "gemm/cuda/sm90/order.cuh"
 #include "ptx/wgmma.cuh"
 
 // Multiplies the slices of sixteen inputs from `first` on.

@@ -2,7 +2,7 @@
 //
 // Lane `l` loads the scales and zeros of its output in strip `l % 4`, and shares them with the rest of its quad.
 #pragma once
-#include "gemm/cuda/thin_tile.cuh"
+#include "gemm/cuda/small_m/tile.cuh"
 
 template <class Cfg>
 struct ThinCodes {

@@ -4,9 +4,9 @@
 // A tile is up to eight rows by 32 outputs. Its inputs are split among `p.splits` warps of one block, each of which
 // loads a chunk of them while it multiplies another. Their sums meet in shared memory, and are added in the order of
 // the inputs.
-#include "gemm/cuda/thin_codes.cuh"
-#include "gemm/cuda/thin_floats.cuh"
-#include "gemm/cuda/thin_schedule.cuh"
+#include "gemm/cuda/small_m/codes.cuh"
+#include "gemm/cuda/small_m/floats.cuh"
+#include "gemm/cuda/small_m/scheduler.cuh"
 
 constexpr u32 kThinOutputs = 2 * kThinBlockOutputs;
 // The padding spreads a warp's sums over all banks.

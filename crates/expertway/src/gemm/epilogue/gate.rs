@@ -7,7 +7,7 @@ use expertway_jit::params;
 
 /// Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Gate {
+pub(crate) enum Gate {
     Sigmoid,
     Erf,
     Swiglu,

@@ -4,7 +4,7 @@
 // Eight threads serve a line, and each thread every sixteenth. `prepare` gives each of its copies a pointer of its own:
 // a copy holds its registers until it has left a queue, so copies that shared them would go one at a time.
 #pragma once
-#include "gemm/cuda/gemm.cuh"
+#include "gemm/cuda/common/gemm.cuh"
 
 EW_DEVICE u32 copied_line() { return threadIdx.x % kWarpgroupThreads / 8; }
 EW_DEVICE u32 copied_piece() { return threadIdx.x % 8; }

@@ -1,0 +1,3 @@
+//! What the GEMM kernels of all architectures share.
+
+pub(super) mod reorder;

@@ -1,0 +1,16 @@
+//! What the activation's gradient reads and writes.
+
+use crate::base::{activation::Activation, matrix::Matrix};
+
+/// The inputs and outputs, checked and dense.
+pub(crate) struct Operands {
+    pub kept: Matrix,
+    pub grads: Matrix,
+    pub row_of_slot: Matrix,
+    pub topk_weights: Matrix,
+    pub activation: Activation,
+    pub interleaved: bool,
+    pub kept_grads: Matrix,
+    pub weighted: Matrix,
+    pub weight_grads: Matrix,
+}
