@@ -42,9 +42,9 @@ impl Projection {
     }
 }
 
-/// A grouped product whose inputs have been checked.
+/// A grouped GEMM whose inputs have been checked.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Product {
+pub(crate) struct GemmDesc {
     /// `[rows, inputs]`, of the weights' type unless that is FP8.
     pub x: Matrix,
     /// Present when `x` is FP8, which only Hopper multiplies.
@@ -55,17 +55,26 @@ pub(crate) struct Product {
     /// `[1, rows]`, int32: each row's row of `x`. With it, results that no group owns are left as they are.
     pub gather: Option<Matrix>,
     /// `[rows, outputs]`: gets the values before the activation.
-    pub kept: Option<Matrix>,
+    pub pre_activation: Option<Matrix>,
     /// On Hopper, casts the activation to E4M3, and writes its scales here.
     pub cast: Option<(Scales, ScaleRule)>,
-    /// Whether a row must get the same bits however many spare rows there are, which rules out the thin kernel.
-    pub steady: bool,
+    /// Whether a row must get the same bits whatever the number of rows, which rules out the small-M kernel.
+    pub batch_invariant: bool,
 }
 
-impl Product {
+impl GemmDesc {
     /// One group, with nothing gathered or kept.
     pub fn new(x: Matrix, projection: Projection) -> Self {
-        Self { x, x_scales: None, projection, counts: None, gather: None, kept: None, cast: None, steady: false }
+        Self {
+            x,
+            x_scales: None,
+            projection,
+            counts: None,
+            gather: None,
+            pre_activation: None,
+            cast: None,
+            batch_invariant: false,
+        }
     }
 
     pub fn rows(&self) -> usize {
@@ -73,10 +82,10 @@ impl Product {
     }
 }
 
-/// A weight gradient whose inputs have been checked: for each group, `out[i][j]` is the sum over its rows of
+/// A weight gradient (wgrad) whose inputs have been checked: for each group, `out[i][j]` is the sum over its rows of
 /// `other[row][i] * sorted[row][j]`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Gradient {
+pub(crate) struct WgradDesc {
     /// `[rows, out.inputs]`.
     pub sorted: Matrix,
     /// `[rows, out.outputs]`, of the same type. Both widths are multiples of 8.
@@ -85,7 +94,7 @@ pub(crate) struct Gradient {
     pub gather: Option<Matrix>,
     /// On Hopper, those of `sorted` and `other`, which are then FP8 and transposed, with each group padded to 128 rows.
     pub scales: Option<[Scales; 2]>,
-    /// As for a [`Product`].
+    /// As for a [`GemmDesc`].
     pub counts: Option<Matrix>,
     /// In either storage order, and of the operands' type unless that is FP8.
     pub out: Weights,

@@ -1,6 +1,6 @@
-//! The gradient of a grouped product's weights, and its checks.
+//! The gradient of a grouped GEMM's weights, and its checks.
 
-use super::{Gradient, Operand, cpu, cuda};
+use super::{Operand, WgradDesc, cpu, cuda};
 use crate::{
     base::{
         error::{Result, require},
@@ -29,7 +29,7 @@ pub struct WeightGradient<'a> {
 }
 
 impl WeightGradient<'_> {
-    fn check(&self, device: &Device) -> Result<(Gradient, impl Iterator<Item = Argument<'_>>)> {
+    fn check(&self, device: &Device) -> Result<(WgradDesc, impl Iterator<Item = Argument<'_>>)> {
         let sorted = self.sorted.check("sorted", device, &[DType::F8E4M3])?;
         let other = self.other.check("other", device, &[DType::F8E4M3, DType::F8E5M2])?;
         let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
@@ -57,7 +57,7 @@ impl WeightGradient<'_> {
         let groups = counts.map(|counts| counts.dims(["experts"])).transpose()?;
         require!(groups != Some([0]), "`counts` has 0 experts, but must have at least 1");
         let shape: Vec<usize> = groups.into_iter().flatten().chain(widths).collect();
-        let gradient = Gradient {
+        let gradient = WgradDesc {
             sorted: right,
             other: left,
             gather: other.gather,
@@ -89,7 +89,7 @@ impl WeightGradient<'_> {
     }
 }
 
-fn scratch_bytes(gradient: &Gradient, device: &Device) -> usize {
+fn scratch_bytes(gradient: &WgradDesc, device: &Device) -> usize {
     match &device.0 {
         Target::Cpu => 0,
         Target::Cuda(_) => cuda::wgrad::scratch_bytes(gradient),

@@ -1,6 +1,6 @@
-//! The arguments of a grouped product, and their checks.
+//! The arguments of a grouped GEMM, and their checks.
 
-use super::{Product, Projection, cpu, cuda};
+use super::{GemmDesc, Projection, cpu, cuda};
 use crate::{
     base::{
         activation::Activation,
@@ -87,13 +87,13 @@ pub struct ProductInputs<'a> {
 }
 
 impl<'a> ProductInputs<'a> {
-    /// A dense product.
+    /// A dense GEMM.
     pub fn new(x: Operand<'a>, w: Weight<'a>) -> Self {
         let dtype = x.data.dtype();
         Self { x, w, counts: None, bias: None, activation: None, kept: None, cast: None, dtype, steady: false }
     }
 
-    fn check(&self, device: &Device) -> Result<(Product, impl Iterator<Item = Argument<'_>> + Clone)> {
+    fn check(&self, device: &Device) -> Result<(GemmDesc, impl Iterator<Item = Argument<'_>> + Clone)> {
         let x = self.x.check(
             "x",
             device,
@@ -125,12 +125,12 @@ impl<'a> ProductInputs<'a> {
         );
         let projection = Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?);
         let counts_shaped = counts.map(Argument::matrix).transpose()?;
-        let product = Product {
+        let product = GemmDesc {
             x_scales: x.scales,
             counts: counts_shaped,
             gather: x.gather,
-            steady: self.steady,
-            ..Product::new(x.matrix, projection)
+            batch_invariant: self.steady,
+            ..GemmDesc::new(x.matrix, projection)
         };
         let (product, results) = self.check_activation(device, product)?;
         let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, w.packed, counts, bias]).flatten();
@@ -139,7 +139,11 @@ impl<'a> ProductInputs<'a> {
     }
 
     /// Adds the activation, and returns the two results that can come with it.
-    fn check_activation(&self, device: &Device, mut product: Product) -> Result<(Product, [Option<Argument<'_>>; 2])> {
+    fn check_activation(
+        &self,
+        device: &Device,
+        mut product: GemmDesc,
+    ) -> Result<(GemmDesc, [Option<Argument<'_>>; 2])> {
         let (rows, weights) = (product.rows(), product.projection.weights);
         let Some((activation, interleaved)) = self.activation else {
             require!(self.kept.is_none() && self.cast.is_none(), "`kept` or `cast` is given, but no `activation`");
@@ -154,7 +158,7 @@ impl<'a> ProductInputs<'a> {
             weights.outputs
         );
         let kept = Argument::optional("kept", &self.kept, device, &[self.dtype])?;
-        product.kept =
+        product.pre_activation =
             kept.map(|kept| kept.shaped(&[rows, weights.outputs], "[rows, outputs]")?.vector_rows()).transpose()?;
         let Some((scales, power_of_two)) = &self.cast else { return Ok((product, [kept, None])) };
         require!(
@@ -210,7 +214,7 @@ impl<'a> ProductInputs<'a> {
     }
 }
 
-fn scratch_bytes(product: &Product, device: &Device) -> usize {
+fn scratch_bytes(product: &GemmDesc, device: &Device) -> usize {
     match &device.0 {
         Target::Cpu => 0,
         Target::Cuda(gpu) => cuda::scratch_bytes(gpu, product),

@@ -1,4 +1,4 @@
-//! The public matrix products.
+//! The public GEMMs.
 
 use super::ProductInputs;
 use crate::{

@@ -1,4 +1,4 @@
-//! The grouped matrix product behind every projection.
+//! The grouped GEMM behind every projection.
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
@@ -8,7 +8,7 @@ mod gradient;
 mod inputs;
 mod linear;
 
-pub(crate) use desc::{Gradient, Product, Projection};
+pub(crate) use desc::{GemmDesc, Projection, WgradDesc};
 pub use gradient::WeightGradient;
 pub use inputs::{Operand, ProductInputs};
 pub use linear::{GroupedLinear, Linear};

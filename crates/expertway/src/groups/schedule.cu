@@ -1,12 +1,12 @@
-// Turns a grouped product's row counts into its band table, and fills the output rows that no group owns.
+// Turns a grouped GEMM's row counts into its tile table, and fills the output rows that no group owns.
 #include "base/array.cuh"
 #include "groups/schedule.cuh"
 
 struct ScheduleParams {
     Array counts;
     Array out;
-    BandTable table;
-    Band* extents;  // if given, gets each group as one band
+    TileTable table;
+    SwizzleGroup* extents;  // if given, gets each group as one swizzle group
     u32 groups;
     u32 rows;
     u32 width;
@@ -34,7 +34,7 @@ EW_DEVICE void schedule_groups(const ScheduleParams& p) {
         for (u32 group = threadIdx.x; group < p.groups; group += blockDim.x) first_row[group] = 0;
     }
     scan_groups(first_row, first_tile, p.groups, p.table.tile_rows);
-    write_bands(p.table, first_row, first_tile, p.groups);
+    write_tile_table(p.table, first_row, first_tile, p.groups);
     for (u32 group = threadIdx.x; p.extents && group < p.groups; group += blockDim.x) {
         p.extents[group] = {group, first_row[group], first_row[group + 1] - first_row[group], first_tile[group]};
     }

@@ -16,43 +16,49 @@ use crate::{
     },
 };
 
-const BAND_BYTES: usize = 16;
-/// A group's extent is one band of all its rows.
-pub(crate) const EXTENT_BYTES: usize = BAND_BYTES;
-const MOST_BAND_TILES: u32 = 16;
+const ENTRY_BYTES: usize = 16;
+/// A group's extent is one swizzle group of all its rows.
+pub(crate) const EXTENT_BYTES: usize = ENTRY_BYTES;
+const MOST_SWIZZLE_TILES: u32 = 16;
 
 params! {
-    pub(crate) struct BandTable {
-        bands: u64,
-        claims: u64,
+    pub(crate) struct TileTable {
+        swizzle_groups: u64,
+        tile_counters: u64,
         pub entries: u32,
         pub tile_rows: u32,
-        band_tiles: u32,
+        swizzle_tiles: u32,
     }
 }
 
-impl BandTable {
+impl TileTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
     pub fn reserve(scratch: &mut Scratch, tile_rows: u32, rows: usize, groups: usize) -> Self {
         let entries = most_tiles(rows, groups, tile_rows);
-        let (bands, claims) = (scratch.take(entries * BAND_BYTES), scratch.take(2 * size_of::<u32>()));
-        Self { bands, claims, entries: entries as u32, tile_rows, band_tiles: MOST_BAND_TILES }
+        let (swizzle_groups, tile_counters) = (scratch.take(entries * ENTRY_BYTES), scratch.take(2 * size_of::<u32>()));
+        Self { swizzle_groups, tile_counters, entries: entries as u32, tile_rows, swizzle_tiles: MOST_SWIZZLE_TILES }
     }
 
-    /// With bands so high that the `resident` tiles which run together form a square, and so read the fewest rows
+    /// With swizzle groups so high that the `resident` tiles which run together form a square, and so read the fewest rows
     /// and weights.
-    pub fn banded_for(self, resident: u32, tile_outputs: u32) -> Self {
-        Self { band_tiles: (resident * tile_outputs / self.tile_rows).isqrt().clamp(2, MOST_BAND_TILES), ..self }
+    pub fn swizzled_for(self, resident: u32, tile_outputs: u32) -> Self {
+        Self { swizzle_tiles: (resident * tile_outputs / self.tile_rows).isqrt().clamp(2, MOST_SWIZZLE_TILES), ..self }
     }
 
     /// One group, which needs no memory.
     pub fn dense(tile_rows: u32, rows: usize) -> Self {
-        Self { bands: 0, claims: 0, entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows, band_tiles: 0 }
+        Self {
+            swizzle_groups: 0,
+            tile_counters: 0,
+            entries: most_tiles(rows, 1, tile_rows) as u32,
+            tile_rows,
+            swizzle_tiles: 0,
+        }
     }
 
-    /// The counter by which the table's first or `second` product hands out its tiles. A dense one has none.
-    pub(crate) fn claims(&self, second: bool) -> u64 {
-        if self.claims == 0 { 0 } else { self.claims + u64::from(second) * size_of::<u32>() as u64 }
+    /// The counter by which the table's first or `second` GEMM hands out its tiles. A dense one has none.
+    pub(crate) fn tile_counter(&self, second: bool) -> u64 {
+        if self.tile_counters == 0 { 0 } else { self.tile_counters + u64::from(second) * size_of::<u32>() as u64 }
     }
 }
 
@@ -60,13 +66,13 @@ params! {
     pub(crate) struct ScheduleParams {
         counts: Array,
         out: Array,
-        table: BandTable,
+        table: TileTable,
         extents: u64,
         groups: u32,
         rows: u32,
         width: u32,
     }
-    nests Array, BandTable
+    nests Array, TileTable
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -96,7 +102,7 @@ pub(crate) unsafe fn from_counts(
     cuda: &Cuda,
     counts: &Matrix,
     rows: usize,
-    table: BandTable,
+    table: TileTable,
     out: Option<&Matrix>,
 ) -> Result<()> {
     let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
@@ -111,7 +117,7 @@ pub(crate) unsafe fn from_counts(
 /// # Safety
 /// As for [`from_counts`].
 pub(crate) unsafe fn extents_from_counts(cuda: &Cuda, counts: &Matrix, rows: usize, extents: u64) -> Result<()> {
-    let (table, groups, rows) = (BandTable::dense(BLOCK as u32, 0), counts.cols as u32, rows as u32);
+    let (table, groups, rows) = (TileTable::dense(BLOCK as u32, 0), counts.cols as u32, rows as u32);
     let params = ScheduleParams { counts: counts.into(), table, extents, groups, rows, ..Default::default() };
     // SAFETY: the caller's promise.
     unsafe { launch(cuda, 1, &params) }

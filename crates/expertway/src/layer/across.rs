@@ -41,7 +41,8 @@ fn lay_out(
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let scatters =
         device.backend() == Backend::Hopper && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
-    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, steady: true, scatters, ..*own };
+    let layer =
+        Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, batch_invariant: true, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }

@@ -6,8 +6,8 @@ use super::Layer;
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
     gemm::{
-        Product,
-        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, Slots, Thin, fp8_rows, reserve_table},
+        GemmDesc,
+        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, Slots, SmallM, fp8_rows, reserve_table},
     },
     numeric::{dtype::DType, scale::ScaleRule},
     permute::cuda::{
@@ -35,11 +35,11 @@ pub(super) struct Steps {
 
 impl Steps {
     /// `dtype` is that of the layer's result. The two plans have the same row span, unless a transposed weight
-    /// keeps just one from being thin.
+    /// keeps just one from being small-M.
     fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
         let experts = layer.down.weights.groups;
-        let table = reserve_table(cuda, if plan.thin { down_plan } else { plan }, rows, experts, scratch);
+        let table = reserve_table(cuda, if plan.small_m { down_plan } else { plan }, rows, experts, scratch);
         let sort = Sort::lay_out(cuda, &layer.ids, experts, rows, table, scratch);
         let address = sort.params.token_of_row as usize;
         let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
@@ -48,8 +48,8 @@ impl Steps {
             fp8.map_or_else(|| (scratch.matrix(dtype, rows, width), None), |(data, scales)| (data, Some(scales)));
 
         let cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
-        let mut first = Product { x_scales: layer.x_scales, gather, cast, ..Product::new(layer.x, layer.gate_up) };
-        let mut second = Product { x_scales: scales, ..Product::new(activated, layer.down) };
+        let mut first = GemmDesc { x_scales: layer.x_scales, gather, cast, ..GemmDesc::new(layer.x, layer.gate_up) };
+        let mut second = GemmDesc { x_scales: scales, ..GemmDesc::new(activated, layer.down) };
         let cast = RowCast::insert(plan, &mut first, scratch);
         let out = Matrix { rows, ..scratch.matrix(dtype, if layer.scatters { 0 } else { rows }, layer.x.cols) };
         let row_addresses = if layer.scatters { scratch.take(rows * size_of::<u64>()) } else { 0 };
@@ -62,8 +62,8 @@ impl Steps {
             ..Gemm::new(down_plan, table, second, (out, dtype))
         };
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
-        let sorts_itself =
-            [gate_up, down].iter().all(|gemm| gemm.plan.thin && gemm.reorder.is_none()) && layer.slots() <= Slots::MOST;
+        let sorts_itself = [gate_up, down].iter().all(|gemm| gemm.plan.small_m && gemm.reorder.is_none())
+            && layer.slots() <= Slots::MOST;
         if sorts_itself {
             let [count, top_k, groups] = [layer.slots(), layer.ids.cols, layer.down.weights.groups].map(|n| n as u32);
             down.slots = Slots { ids: (&layer.ids).into(), rows: 0, count, top_k, groups };
@@ -86,7 +86,7 @@ impl Steps {
         gemms.chain(others).chain(self.cast.map(|cast| cast.source())).collect()
     }
 
-    /// Queues all that comes before the products.
+    /// Queues all that comes before the GEMMs.
     ///
     /// # Safety
     /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
@@ -123,8 +123,8 @@ fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     [&layer.gate_up, &layer.down].map(|projection| {
         let (gpu, dtype, weights, rows) = (cuda.info(), layer.x.dtype, &projection.weights, layer.likely_rows);
         let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), rows, weights.groups);
-        let thin = (!layer.steady && weights.groups > 0).then(|| Thin::of(projection, dtype, rows));
-        thin.and_then(|thin| thin.plan(gpu, cuda.sms)).unwrap_or_else(staged)
+        let small_m = (!layer.batch_invariant && weights.groups > 0).then(|| SmallM::of(projection, dtype, rows));
+        small_m.and_then(|small_m| small_m.plan(gpu, cuda.sms)).unwrap_or_else(staged)
     })
 }
 
@@ -135,8 +135,8 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
-    let sources = |(likely_rows, steady)| {
-        let plans = plan(cuda, &Layer { likely_rows, steady, ..*layer });
+    let sources = |(likely_rows, batch_invariant)| {
+        let plans = plan(cuda, &Layer { likely_rows, batch_invariant, ..*layer });
         Steps::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
     };
     [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()

@@ -57,7 +57,7 @@ pub(crate) struct Layer {
     /// About this many are, which only guides the plan.
     pub likely_rows: usize,
     /// Whether a token must get the same bits whatever those two are. Across ranks they depend on how sizes are found.
-    pub steady: bool,
+    pub batch_invariant: bool,
     /// Whether a GPU's down product writes each row to an address of its own, for a direct combine. It is then steady.
     pub scatters: bool,
 }
@@ -226,7 +226,7 @@ impl<'a> Experts<'a> {
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
             most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
-            steady: false,
+            batch_invariant: false,
             scatters: false,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];

@@ -1,4 +1,4 @@
-// FP8 as the operand of a matrix product.
+// FP8 as the operand of an MMA.
 #pragma once
 #include "ptx/number.cuh"
 

@@ -1,4 +1,4 @@
-// The warp-wide 16x8x16 matrix product, for every GPU from sm_75 on.
+// The warp-wide 16x8x16 MMA, for every GPU from sm_75 on.
 #pragma once
 #include "ptx/number.cuh"
 

@@ -1,4 +1,4 @@
-// Warpgroup matrix products and register budgets (sm_90a only).
+// Warpgroup MMAs and register budgets (sm_90a only).
 #pragma once
 #include "ptx/e4m3.cuh"
 
@@ -103,7 +103,7 @@ EW_DEVICE void wgmma(float* d, u64 a, u64 b) {
     EW_WIDTHS(EW_SHARED_HALVES)
 }
 
-// The same with `a` in registers, laid out as for `mma`. They must not change until the product has been waited for.
+// The same with `a` in registers, laid out as for `mma`. They must not change until the MMA has been waited for.
 template <class T, u32 kWidth>
 EW_DEVICE void wgmma(float* d, u32 (&a)[4], u64 b) {
     EW_WIDTHS(EW_HELD_HALVES)

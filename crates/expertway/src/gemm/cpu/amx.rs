@@ -12,7 +12,7 @@ use super::{
     block::WORD_STEP,
     decode::Paired,
     isa::avx512::{self, Avx512},
-    many_rows::{Ahead, PanelProduct, ROW_STRIDE, Strip},
+    many_rows::{Ahead, MicroKernel, ROW_STRIDE, Strip},
 };
 
 /// Rows in a register, and words in each of them.
@@ -102,7 +102,7 @@ mod tile {
 
 pub(super) struct Amx;
 
-impl PanelProduct<Paired<Avx512>> for Amx {
+impl MicroKernel<Paired<Avx512>> for Amx {
     const ROW_STEP: usize = 2 * SIDE;
     const FEW_ROWS: usize = 6;
 
@@ -127,7 +127,7 @@ impl PanelProduct<Paired<Avx512>> for Amx {
 #[inline(always)]
 unsafe fn multiply_rows<const LOWER: bool>(upper: Strip, ahead: &mut Ahead) {
     let (lower, stride) = (upper.skip(SIDE), upper.sums_stride);
-    // SAFETY: as for `PanelProduct::multiply`, which has configured the registers.
+    // SAFETY: as for `MicroKernel::multiply`, which has configured the registers.
     unsafe {
         tile::load::<0>(upper.sums, stride);
         tile::load::<1>(upper.sums.add(SIDE), stride);

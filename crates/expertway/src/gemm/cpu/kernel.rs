@@ -7,12 +7,12 @@ use super::{
     decode::Decoder,
     few_rows,
     isa::Simd,
-    many_rows::PanelProduct,
+    many_rows::MicroKernel,
     tile::{
         Buffers, FEW_ROWS_OUTPUTS, LineLoops, Loops, MANY_ROWS_OUTPUTS, STAGED_WORDS, SUM_WORDS, TILE_ROWS, Tile,
         compute,
     },
-    wgrad_tile::{self, Patch},
+    wgrad_tile::{self, WgradTile},
 };
 
 thread_local! {
@@ -39,35 +39,35 @@ fn with_buffers(work: impl FnOnce(&mut Buffers)) {
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
     compute: unsafe fn(&Tile<'_>, &mut Buffers),
-    gradient: unsafe fn(&Patch<'_>, &mut Buffers),
+    wgrad: unsafe fn(&WgradTile<'_>, &mut Buffers),
     few_rows: usize,
     /// Rows that its inner loop takes at once.
     pub row_step: usize,
 }
 
 impl Kernel {
-    pub fn new<D: Decoder, P: PanelProduct<D>>() -> Self {
+    pub fn new<D: Decoder, P: MicroKernel<D>>() -> Self {
         Self::with_loops::<LineLoops<D, P>>()
     }
 
     pub fn with_loops<L: Loops>() -> Self {
         const {
             let lanes = <L::Decoder as Decoder>::Isa::LANES;
-            assert!(TILE_ROWS.is_multiple_of(L::Product::ROW_STEP) && COL_STEP.is_multiple_of(2 * lanes));
-            assert!(L::Product::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
-            assert!(L::Product::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
+            assert!(TILE_ROWS.is_multiple_of(L::MicroKernel::ROW_STEP) && COL_STEP.is_multiple_of(2 * lanes));
+            assert!(L::MicroKernel::FEW_ROWS * few_rows::ROW_STRIDE <= STAGED_WORDS);
+            assert!(L::MicroKernel::FEW_ROWS * (FEW_ROWS_OUTPUTS + WORD_STEP) <= SUM_WORDS);
         }
         Self {
             compute: compute::<L::Decoder, L>,
-            gradient: wgrad_tile::compute::<L::Decoder, L::Product>,
-            few_rows: L::Product::FEW_ROWS,
-            row_step: L::Product::ROW_STEP,
+            wgrad: wgrad_tile::compute::<L::Decoder, L::MicroKernel>,
+            few_rows: L::MicroKernel::FEW_ROWS,
+            row_step: L::MicroKernel::ROW_STEP,
         }
     }
 
-    /// With the loops for many rows at every size, if `steady`.
-    pub fn steady(self, steady: bool) -> Self {
-        Self { few_rows: if steady { 0 } else { self.few_rows }, ..self }
+    /// With the loops for many rows at every size, if `batch_invariant`.
+    pub fn batch_invariant(self, batch_invariant: bool) -> Self {
+        Self { few_rows: if batch_invariant { 0 } else { self.few_rows }, ..self }
     }
 
     pub fn are_few(&self, rows: usize) -> bool {
@@ -90,8 +90,8 @@ impl Kernel {
 
     /// # Safety
     /// As for [`run`](Self::run), with up to [`TILE_ROWS`] lines of [`MANY_ROWS_OUTPUTS`] columns.
-    pub unsafe fn run_patch(&self, patch: &Patch<'_>) {
+    pub unsafe fn run_wgrad(&self, tile: &WgradTile<'_>) {
         // SAFETY: by this function's contract.
-        with_buffers(|buffers| unsafe { (self.gradient)(patch, buffers) });
+        with_buffers(|buffers| unsafe { (self.wgrad)(tile, buffers) });
     }
 }

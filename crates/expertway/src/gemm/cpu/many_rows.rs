@@ -34,7 +34,7 @@ impl Strip {
 }
 
 /// What multiplies rows by a panel.
-pub(super) trait PanelProduct<D: Decoder> {
+pub(super) trait MicroKernel<D: Decoder> {
     /// The rows it takes at once.
     const ROW_STEP: usize;
     /// Up to this many rows are not worth a panel.
@@ -102,7 +102,7 @@ impl Ahead {
 ///
 /// # Safety
 /// See [`Block`]. `panel` must hold [`PANEL_WORDS`].
-pub(super) unsafe fn multiply<D: Decoder, P: PanelProduct<D>>(block: &Block, panel: *mut f32, after: Ahead) {
+pub(super) unsafe fn multiply<D: Decoder, P: MicroKernel<D>>(block: &Block, panel: *mut f32, after: Ahead) {
     let &Block { staged, sums, sums_stride, rows, outputs, .. } = block;
     let (width, steps) = (2 * D::Isa::LANES, (block.inputs / D::WORD_INPUTS).div_ceil(WORD_STEP));
     for output in (0..outputs).step_by(width) {
@@ -189,7 +189,7 @@ unsafe fn pack_across<D: Decoder>(block: Block, first_output: usize, words: usiz
 /// Multiplies in vector registers, three quarters of which hold sums.
 pub(super) struct Registers;
 
-impl<D: Decoder> PanelProduct<D> for Registers {
+impl<D: Decoder> MicroKernel<D> for Registers {
     const ROW_STEP: usize = D::Isa::REGISTERS * 3 / 8;
     const FEW_ROWS: usize = 10;
 
@@ -215,7 +215,7 @@ impl<D: Decoder> PanelProduct<D> for Registers {
 
 /// Adds the products of `ROWS` rows to their sums, and returns `ROWS`.
 unsafe fn outer_products<D: Decoder, const ROWS: usize>(strip: Strip, ahead: &mut Ahead) -> usize {
-    // SAFETY: as for `PanelProduct::multiply`.
+    // SAFETY: as for `MicroKernel::multiply`.
     unsafe {
         D::Isa::enter(
             #[inline(always)]

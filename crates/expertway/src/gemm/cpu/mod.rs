@@ -1,4 +1,4 @@
-//! The grouped matrix product on the CPU.
+//! The grouped GEMM on the CPU.
 //!
 //! A [`Gemm`] cuts its output into tiles, each a task for one thread. [`tile`] computes one, generic over an
 //! instruction set ([`isa`]) and a weight format ([`decode`]), with the loops of [`few_rows`] or [`many_rows`].
@@ -32,7 +32,7 @@ use self::{
     tile::{TILE_ROWS, Tile},
 };
 pub(crate) use self::{isa::CACHE_LINE, tasks::Rows};
-use super::desc::{Product, Projection};
+use super::desc::{GemmDesc, Projection};
 use crate::{
     base::{error::Result, matrix::Matrix},
     quant::packed::cpu::matrix_bytes,
@@ -45,23 +45,23 @@ pub(crate) fn team_for(projection: &Projection, rows: usize) -> Team {
     Team::new(rows.saturating_mul(weights.outputs).saturating_mul(weights.inputs) >= PARALLEL_MULTIPLIES)
 }
 
-/// A grouped product, cut into tasks.
+/// A grouped GEMM, cut into tasks.
 pub(crate) struct Gemm<'a> {
     x: Rows<'a>,
     projection: &'a Projection,
     out: Matrix,
     /// Gets the values before the activation.
-    kept: Option<Matrix>,
+    pre_activation: Option<Matrix>,
     kernel: Kernel,
     /// A group and up to [`TILE_ROWS`] of its rows, longest first.
-    bands: Vec<(usize, Range<usize>)>,
+    row_tiles: Vec<(usize, Range<usize>)>,
     tile_cols: usize,
     /// For each group that has rows, the order in which its weights store the inputs, if it is not their own.
     orders: Vec<Vec<u32>>,
 }
 
 impl<'a> Gemm<'a> {
-    /// `counts` gives each group's rows. A `steady` row gets the same bits whatever they are.
+    /// `counts` gives each group's rows. A `batch_invariant` row gets the same bits whatever they are.
     ///
     /// # Safety
     /// The weights must be valid host memory, with a group for each count.
@@ -71,16 +71,16 @@ impl<'a> Gemm<'a> {
         counts: &[usize],
         out: Matrix,
         team: Team,
-        steady: bool,
+        batch_invariant: bool,
     ) -> Result<Self> {
         let weights = &projection.weights;
-        let kernel =
-            select::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?.steady(steady);
+        let kernel = select::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?
+            .batch_invariant(batch_invariant);
         let mut orders = Vec::new();
-        let (mut bands, mut start) = (Vec::new(), 0);
+        let (mut row_tiles, mut start) = (Vec::new(), 0);
         for (group, &count) in counts.iter().enumerate().filter(|&(_, &count)| count > 0) {
             let (end, rows) = (start + count, even_part(count, TILE_ROWS, kernel.row_step));
-            bands.extend((start..end).step_by(rows).map(|first| (group, first..end.min(first + rows))));
+            row_tiles.extend((start..end).step_by(rows).map(|first| (group, first..end.min(first + rows))));
             start = end;
             if let Some(packing) = weights.packing.filter(|packing| packing.reordered) {
                 orders.resize(group, Vec::new());
@@ -88,38 +88,38 @@ impl<'a> Gemm<'a> {
                 orders.push(packing.input_order(unsafe { matrix_bytes(weights, &packing, group) })?);
             }
         }
-        bands.sort_by_key(|(_, rows)| Reverse(rows.len()));
+        row_tiles.sort_by_key(|(_, rows)| Reverse(rows.len()));
 
-        let most_rows = bands.first().map_or(0, |(_, rows)| rows.len());
+        let most_rows = row_tiles.first().map_or(0, |(_, rows)| rows.len());
         let widest = kernel.tile_outputs(most_rows) / if projection.is_gated() { 2 } else { 1 };
-        let tiles_per_band = (TASKS_PER_THREAD * team.size()).div_ceil(bands.len().max(1));
-        let balanced = (out.cols / tiles_per_band).max(1).next_multiple_of(COL_STEP);
+        let col_tiles = (TASKS_PER_THREAD * team.size()).div_ceil(row_tiles.len().max(1));
+        let balanced = (out.cols / col_tiles).max(1).next_multiple_of(COL_STEP);
         let tile_cols = even_part(out.cols, widest.min(balanced), COL_STEP);
-        Ok(Self { x, projection, out, kept: None, kernel, bands, tile_cols, orders })
+        Ok(Self { x, projection, out, pre_activation: None, kernel, row_tiles, tile_cols, orders })
     }
 
     pub fn tasks(&self) -> usize {
-        self.bands.len() * self.out.cols.div_ceil(self.tile_cols)
+        self.row_tiles.len() * self.out.cols.div_ceil(self.tile_cols)
     }
 
     /// # Safety
     /// The operands must be valid host memory of matching shapes, with the rows that the counts and the gather name.
     /// No task may run twice at once.
     pub unsafe fn run(&self, task: usize) {
-        let Self { x, projection, out, kept, kernel, bands, tile_cols, orders } = self;
-        let tiles_per_band = out.cols.div_ceil(*tile_cols);
-        let ((group, rows), col) = (bands[task / tiles_per_band].clone(), task % tiles_per_band * tile_cols);
+        let Self { x, projection, out, pre_activation, kernel, row_tiles, tile_cols, orders } = self;
+        let col_tiles = out.cols.div_ceil(*tile_cols);
+        let ((group, rows), col) = (row_tiles[task / col_tiles].clone(), task % col_tiles * tile_cols);
         let (cols, order) = (col..out.cols.min(col + tile_cols), orders.get(group).map_or(&[][..], Vec::as_slice));
         let few = kernel.are_few(rows.len());
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run(&Tile { x, projection, out, kept, group, order, rows, cols, few }) }
+        unsafe { kernel.run(&Tile { x, projection, out, pre_activation, group, order, rows, cols, few }) }
     }
 }
 
 /// # Safety
 /// The operands must be host memory that is valid for the call.
-pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
-    let Product { x, projection, counts, gather, kept, .. } = product;
+pub(super) unsafe fn run(desc: &GemmDesc, out: &Matrix) -> Result<()> {
+    let GemmDesc { x, projection, counts, gather, pre_activation, .. } = desc;
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(*counts, out.rows) }?;
     let used_rows = counts.iter().sum();
@@ -127,9 +127,12 @@ pub(super) unsafe fn run(product: &Product, out: &Matrix) -> Result<()> {
     let x = Rows { matrix: *x, gather: unsafe { read_gather(gather, used_rows, x.rows) }? };
     let team = team_for(projection, used_rows);
     // Counts leave spare rows out. Without them, those too would decide which loops run.
-    let steady = product.steady && product.counts.is_none();
+    let batch_invariant = desc.batch_invariant && desc.counts.is_none();
     // SAFETY: the weights are valid, and the counts are theirs.
-    let gemm = Gemm { kept: *kept, ..unsafe { Gemm::new(x, projection, &counts, *out, team, steady) }? };
+    let gemm = Gemm {
+        pre_activation: *pre_activation,
+        ..unsafe { Gemm::new(x, projection, &counts, *out, team, batch_invariant) }?
+    };
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.
     team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
     for row in used_rows..if gather.is_some() { used_rows } else { out.rows } {

@@ -90,7 +90,7 @@ fn chosen() -> &'static std::result::Result<&'static Isa, String> {
 }
 
 /// The instruction set that CPU calls use: `amx`, `avx512`, `avx2` or `plain`. It is `none` when `EXPERTWAY_CPU` names
-/// one that cannot be used, and a matrix product then says why.
+/// one that cannot be used, and a GEMM then says why.
 pub fn cpu_isa() -> &'static str {
     chosen().as_ref().map_or("none", |isa| isa.name)
 }

@@ -15,7 +15,7 @@ pub(super) const TASKS_PER_THREAD: usize = 4;
 /// Below this many multiplications, waking threads costs more than it saves.
 pub(super) const PARALLEL_MULTIPLIES: usize = 1 << 18;
 
-/// The input of a product, sorted by group.
+/// The input of a GEMM, sorted by group.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
     pub matrix: Matrix,

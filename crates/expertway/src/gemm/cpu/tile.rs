@@ -1,4 +1,4 @@
-//! One tile of a product: stage its rows, add up their products in FP32, activate, round and store.
+//! One tile of a GEMM: stage its rows, add up their products in FP32, activate, round and store.
 
 use std::{marker::PhantomData, ops::Range, slice};
 
@@ -7,7 +7,7 @@ use super::{
     decode::{Decoder, Lines},
     few_rows,
     isa::Simd,
-    many_rows::{self, Ahead, PanelProduct},
+    many_rows::{self, Ahead, MicroKernel},
     tasks::Rows,
 };
 use crate::{
@@ -31,7 +31,7 @@ pub(super) struct Tile<'a> {
     pub x: &'a Rows<'a>,
     pub projection: &'a Projection,
     pub out: &'a Matrix,
-    pub kept: &'a Option<Matrix>,
+    pub pre_activation: &'a Option<Matrix>,
     pub group: usize,
     /// The input that the weights store at each position, unless they are in order.
     pub order: &'a [u32],
@@ -46,7 +46,7 @@ pub(super) struct Tile<'a> {
 /// The unsafe functions have the contract of [`Block`], and need a `panel` of [`many_rows::PANEL_WORDS`].
 pub(super) trait Loops {
     type Decoder: Decoder;
-    type Product: PanelProduct<Self::Decoder>;
+    type MicroKernel: MicroKernel<Self::Decoder>;
 
     fn new(tile: &Tile<'_>) -> Self;
     /// Follows each staging of few rows.
@@ -59,9 +59,9 @@ pub(super) trait Loops {
 /// The loops for weights that lie in [`Lines`].
 pub(super) struct LineLoops<D, P>(PhantomData<(D, P)>);
 
-impl<D: Decoder, P: PanelProduct<D>> Loops for LineLoops<D, P> {
+impl<D: Decoder, P: MicroKernel<D>> Loops for LineLoops<D, P> {
     type Decoder = D;
-    type Product = P;
+    type MicroKernel = P;
 
     fn new(_tile: &Tile<'_>) -> Self {
         Self(PhantomData)
@@ -212,10 +212,10 @@ unsafe fn finish(tile: &Tile<'_>, runs: &Runs, sums: &[f32], activated: &mut [f3
     let (projection, cols) = (tile.projection, tile.cols.len());
     let activated = &mut activated[..cols];
     for (row, sums) in tile.rows.clone().zip(sums.chunks(runs.sums_stride)) {
-        if let Some(kept) = tile.kept {
+        if let Some(pre_activation) = tile.pre_activation {
             for &(output, sum) in runs.starts() {
                 // SAFETY: these elements are the tile's.
-                unsafe { kept.write_floats(row, output, &sums[sum..][..runs.len]) };
+                unsafe { pre_activation.write_floats(row, output, &sums[sum..][..runs.len]) };
             }
         }
         let mut results = &sums[..cols];

@@ -8,11 +8,11 @@ use super::{
     select,
     tasks::{PARALLEL_MULTIPLIES, Rows, TASKS_PER_THREAD, even_part, group_rows, read_gather},
     tile::{MANY_ROWS_OUTPUTS, TILE_ROWS},
-    wgrad_tile::Patch,
+    wgrad_tile::WgradTile,
 };
 use crate::{
     base::{error::Result, matrix::Matrix},
-    gemm::desc::Gradient,
+    gemm::desc::WgradDesc,
     runtime::threads::Team,
 };
 
@@ -22,8 +22,8 @@ const _: () = assert!(TILE_ROWS.is_multiple_of(LINE_STEP) && LINE_STEP.is_multip
 
 /// # Safety
 /// The operands must be host memory that is valid for the call.
-pub(crate) unsafe fn run(gradient: &Gradient) -> Result<()> {
-    let &Gradient { sorted, other, gather, counts, out, .. } = gradient;
+pub(crate) unsafe fn run(desc: &WgradDesc) -> Result<()> {
+    let &WgradDesc { sorted, other, gather, counts, out, .. } = desc;
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(counts, sorted.rows) }?;
     let used_rows: usize = counts.iter().sum();
@@ -43,18 +43,18 @@ pub(crate) unsafe fn run(gradient: &Gradient) -> Result<()> {
     let kernel = select::kernel(out.dtype, None)?;
     let team = Team::new((used_rows + groups.len()).saturating_mul(lines * cols) >= PARALLEL_MULTIPLIES);
     let tile_lines = even_part(lines, TILE_ROWS, LINE_STEP);
-    let bands = lines.div_ceil(tile_lines);
-    let balanced = (cols / (TASKS_PER_THREAD * team.size()).div_ceil(groups.len() * bands)).max(1);
+    let row_tiles = lines.div_ceil(tile_lines);
+    let balanced = (cols / (TASKS_PER_THREAD * team.size()).div_ceil(groups.len() * row_tiles)).max(1);
     let tile_cols = even_part(cols, MANY_ROWS_OUTPUTS.min(balanced.next_multiple_of(COL_STEP)), COL_STEP);
-    let tiles = bands * cols.div_ceil(tile_cols);
+    let tiles = row_tiles * cols.div_ceil(tile_cols);
     let run = |task: usize| {
         let ((group, rows), tile) = (groups[task / tiles].clone(), task % tiles);
-        let (line, col) = (tile % bands * tile_lines, tile / bands * tile_cols);
+        let (line, col) = (tile % row_tiles * tile_lines, tile / row_tiles * tile_cols);
         let address = out.address + group * out.group_stride * out.dtype.bytes();
         let out = Matrix { address, dtype: out.dtype, rows: lines, cols, row_stride: out.stride };
         let (lines, cols) = (line..lines.min(line + tile_lines), col..cols.min(col + tile_cols));
-        // SAFETY: the patch lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run_patch(&Patch { left, right, rows, out, lines, cols }) }
+        // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
+        unsafe { kernel.run_wgrad(&WgradTile { left, right, rows, out, lines, cols }) }
     };
     team.run(&[(groups.len() * tiles, &run)]);
     Ok(())

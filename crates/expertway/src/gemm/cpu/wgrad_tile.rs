@@ -9,14 +9,14 @@ use super::{
     block::{COL_STEP, WORD_STEP},
     decode::{Decoder, Vector},
     isa::{CACHE_LINE, MAX_LANES, Simd, prefetch},
-    many_rows::{self, Ahead, DEPTH, PanelProduct, Strip},
+    many_rows::{self, Ahead, DEPTH, MicroKernel, Strip},
     tasks::Rows,
     tile::Buffers,
 };
 use crate::base::matrix::Matrix;
 
 /// Part of one group's result: `out[line][col]` is the sum over `rows` of `left[row][line] * right[row][col]`.
-pub(super) struct Patch<'a> {
+pub(super) struct WgradTile<'a> {
     pub left: Rows<'a>,
     pub right: Rows<'a>,
     pub rows: Range<usize>,
@@ -26,13 +26,13 @@ pub(super) struct Patch<'a> {
 }
 
 /// # Safety
-/// As for `Kernel::run_patch`.
-pub(super) unsafe fn compute<D: Decoder, P: PanelProduct<D>>(patch: &Patch<'_>, buffers: &mut Buffers) {
-    let Patch { left, right, rows, out, lines, cols } = patch;
+/// As for `Kernel::run_wgrad`.
+pub(super) unsafe fn compute<D: Decoder, P: MicroKernel<D>>(tile: &WgradTile<'_>, buffers: &mut Buffers) {
+    let WgradTile { left, right, rows, out, lines, cols } = tile;
     let (width, sums_stride) = (2 * D::Isa::LANES, cols.len().next_multiple_of(COL_STEP) + WORD_STEP);
     buffers.sums[..lines.len() * sums_stride].fill(0.0);
     let (staged, panel, sums) = (buffers.staged.as_mut_ptr(), buffers.panel.as_mut_ptr(), buffers.sums.as_mut_ptr());
-    // SAFETY: by this function's contract. A patch fits the buffers as a tile of many rows does.
+    // SAFETY: by this function's contract. A tile fits the buffers as a tile of many rows does.
     unsafe {
         for first in rows.clone().step_by(DEPTH * D::WORD_INPUTS) {
             let rows = first..rows.end.min(first + DEPTH * D::WORD_INPUTS);

@@ -2,17 +2,17 @@
 
 use expertway_jit::{GpuInfo, TensorMap, params};
 
-use super::{MainLoop, Plan, Thin};
+use super::{MainLoop, Plan, SmallM};
 use crate::{
     base::{
         activation::ActivationKind,
         matrix::{Array, Scales},
     },
     gemm::{
-        Gradient, Product,
+        GemmDesc, WgradDesc,
         epilogue::gate::{Gate, GateParams},
     },
-    groups::schedule::BandTable,
+    groups::schedule::TileTable,
     numeric::{dtype::DType, scale::ScaleRule},
     quant::packed::cuda::PackedParams,
     runtime::{
@@ -23,13 +23,13 @@ use crate::{
 
 params! {
     pub(super) struct Schedule {
-        pub table: BandTable,
-        pub claims: u64,
+        pub table: TileTable,
+        pub tile_counter: u64,
         pub rows: u32,
-        pub feature_tiles: u32,
+        pub n_tiles: u32,
         pub dense_groups: u32,
     }
-    nests BandTable
+    nests TileTable
 }
 
 params! {
@@ -38,7 +38,7 @@ params! {
         data: u64,
         group_stride: u64,
         line_stride: u64,
-        step_stride: u64,
+        k_block_stride: u64,
         block_lines: u32,
     }
 }
@@ -46,13 +46,13 @@ params! {
 impl From<Option<Scales>> for ScaleArray {
     fn from(scales: Option<Scales>) -> Self {
         let Some(Scales { address, block_lines, strides }) = scales else { return Self::default() };
-        let [group_stride, line_stride, step_stride] = strides.map(|stride| stride as u64);
-        Self { data: address as u64, group_stride, line_stride, step_stride, block_lines: block_lines as u32 }
+        let [group_stride, line_stride, k_block_stride] = strides.map(|stride| stride as u64);
+        Self { data: address as u64, group_stride, line_stride, k_block_stride, block_lines: block_lines as u32 }
     }
 }
 
 params! {
-    /// The default is for a product whose rows are in its table.
+    /// The default is for a GEMM whose rows are in its table.
     pub(crate) struct Slots {
         pub ids: Array,
         pub rows: u64,
@@ -84,14 +84,14 @@ params! {
         pub(super) out_scales: ScaleArray,
         pub(super) packed: PackedParams,
         pub(super) bias: Array,
-        pub(super) kept: Array,
+        pub(super) pre_activation: Array,
         pub(super) out: Array,
         pub(super) schedule: Schedule,
         pub(super) gate: GateParams,
         pub(super) rule: ScaleRule,
         pub(super) x_row_bytes: u32,
-        pub(super) inputs: u32,
-        pub(super) outputs: u32,
+        pub(super) k: u32,
+        pub(super) n: u32,
         pub(super) width: u32,
         pub(super) out_aligned: u32,
         pub(super) out_transposed: u32,
@@ -111,19 +111,19 @@ params! {
 pub(super) enum Epilogue {
     Plain,
     Float,
-    Gradient,
+    Wgrad,
     Ungated,
     Halves,
     Interleaved,
 }
 
 impl Epilogue {
-    pub fn of(product: &Product, out_dtype: DType) -> Self {
-        match product.projection.activation.map(|activation| activation.kind) {
+    pub fn of(desc: &GemmDesc, out_dtype: DType) -> Self {
+        match desc.projection.activation.map(|activation| activation.kind) {
             None if out_dtype == DType::F32 => Self::Float,
-            None if product.gather.is_none() => Self::Plain,
+            None if desc.gather.is_none() => Self::Plain,
             None | Some(ActivationKind::Relu2) => Self::Ungated,
-            Some(_) if product.projection.interleaved => Self::Interleaved,
+            Some(_) if desc.projection.interleaved => Self::Interleaved,
             Some(_) => Self::Halves,
         }
     }
@@ -160,33 +160,33 @@ pub(crate) struct GemmKernel {
 
 impl GemmKernel {
     /// `dtype` is what 16-bit values are rounded to.
-    pub fn new(plan: Plan, product: &Product, out_dtype: DType, dtype: DType) -> Self {
-        let (projection, epilogue) = (&product.projection, Epilogue::of(product, out_dtype));
-        if plan.thin {
-            return Self::thin(plan, Element::of(dtype));
+    pub fn new(plan: Plan, desc: &GemmDesc, out_dtype: DType, dtype: DType) -> Self {
+        let (projection, epilogue) = (&desc.projection, Epilogue::of(desc, out_dtype));
+        if plan.small_m {
+            return Self::small_m(plan, Element::of(dtype));
         }
         // A kernel for the sigmoid takes plain SwiGLU too.
         let gate = projection.activation.map(Gate::of).filter(|&gate| gate == Gate::Erf).unwrap_or(Gate::Sigmoid);
-        Self { plan, element: Element::of(product.x.dtype), transposed: projection.weights.transposed, epilogue, gate }
+        Self { plan, element: Element::of(desc.x.dtype), transposed: projection.weights.transposed, epilogue, gate }
     }
 
     /// Its epilogue is a parameter.
-    fn thin(plan: Plan, element: Element) -> Self {
+    fn small_m(plan: Plan, element: Element) -> Self {
         Self { plan, element, transposed: false, epilogue: Epilogue::Plain, gate: Gate::Sigmoid }
     }
 
-    pub(super) fn for_gradient(plan: Plan, gradient: &Gradient) -> Self {
-        let (element, transposed) = (Element::of(gradient.other.dtype), plan.main_loop == MainLoop::Across);
-        Self { plan, element, transposed, epilogue: Epilogue::Gradient, gate: Gate::Sigmoid }
+    pub(super) fn for_wgrad(plan: Plan, desc: &WgradDesc) -> Self {
+        let (element, transposed) = (Element::of(desc.other.dtype), plan.main_loop == MainLoop::Wgrad);
+        Self { plan, element, transposed, epilogue: Epilogue::Wgrad, gate: Gate::Sigmoid }
     }
 
     /// Whether some call can choose this combination.
     fn is_used(&self) -> bool {
         let Self { plan, element, transposed, epilogue, gate } = *self;
-        let (is_fp8, is_gradient) = (matches!(element, Element::E4M3 | Element::E5M2), epilogue == Epilogue::Gradient);
+        let (is_fp8, is_gradient) = (matches!(element, Element::E4M3 | Element::E5M2), epilogue == Epilogue::Wgrad);
         let suits_loop = match plan.main_loop {
             MainLoop::Plain => !is_fp8 && !is_gradient,
-            MainLoop::Across => !is_fp8 && is_gradient && transposed,
+            MainLoop::Wgrad => !is_fp8 && is_gradient && transposed,
             MainLoop::Scaled if plan.multiplies_fp8() => is_fp8 && !transposed,
             MainLoop::Scaled | MainLoop::Packed(_) => !is_fp8 && !is_gradient && !transposed,
         };
@@ -206,7 +206,7 @@ impl Kernel for GemmKernel {
         let mut plans = MainLoop::ALL.map(|each| Plan::candidates(gpu, each)).concat();
         plans.dedup();
         let mut kernels = Vec::new();
-        for epilogue in [Plain, Float, Gradient, Ungated, Halves, Interleaved] {
+        for epilogue in [Plain, Float, Wgrad, Ungated, Halves, Interleaved] {
             for (&plan, gate) in plans.iter().flat_map(|plan| [(plan, Gate::Sigmoid), (plan, Gate::Erf)]) {
                 for element in [Element::BF16, Element::F16, Element::E4M3, Element::E5M2] {
                     kernels.extend([false, true].map(|transposed| Self { plan, element, transposed, epilogue, gate }));
@@ -214,8 +214,8 @@ impl Kernel for GemmKernel {
             }
         }
         kernels.retain(Self::is_used);
-        let thin_plans = MainLoop::ALL.into_iter().filter_map(|each| Thin::candidate(gpu, each));
-        kernels.extend(thin_plans.flat_map(|plan| [Element::BF16, Element::F16].map(|each| Self::thin(plan, each))));
+        let thin_plans = MainLoop::ALL.into_iter().filter_map(|each| SmallM::candidate(gpu, each));
+        kernels.extend(thin_plans.flat_map(|plan| [Element::BF16, Element::F16].map(|each| Self::small_m(plan, each))));
         kernels
     }
 
@@ -233,13 +233,13 @@ impl Kernel for GemmKernel {
 
     fn entry(&self) -> Entry {
         let Self { plan, element, transposed, epilogue, gate } = *self;
-        let Plan { backend, thin, main_loop, tile_rows, stages, wide, paired, box_rows, staged_steps } = plan;
-        let (smem_bytes, rows, threads) = (plan.smem_bytes(), plan.row_span(), plan.threads());
+        let Plan { backend, small_m, main_loop, tile_m, stages, cooperative, cluster, box_rows, staged_steps } = plan;
+        let (smem_bytes, rows, threads) = (plan.smem_bytes(), plan.cluster_m(), plan.threads());
         let casts_rows = backend == Backend::Hopper;
         let (kind, file) = match backend {
-            _ if thin => ("thin", "gemm/cuda/small_m/gemm.cu"),
-            Backend::Hopper => ("hopper", "gemm/cuda/sm90/gemm.cu"),
-            _ => ("portable", "gemm/cuda/sm80/gemm.cu"),
+            _ if small_m => ("small_m", "gemm/cuda/small_m/gemm.cu"),
+            Backend::Hopper => ("sm90", "gemm/cuda/sm90/gemm.cu"),
+            _ => ("sm80", "gemm/cuda/sm80/gemm.cu"),
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), format!("{decoder:?}"), format!("_{decoder:?}")),
@@ -254,9 +254,9 @@ impl Kernel for GemmKernel {
             config: format!(
                 "struct Config {{
     using Element = {element:?};
-    static constexpr u32 kTileRows = {tile_rows}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
+    static constexpr u32 kTileM = {tile_m}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
     static constexpr u32 kStagedSteps = {staged_steps}, kThreads = {threads};
-    static constexpr bool kWide = {wide}, kPaired = {paired}, kTransposed = {transposed}, kCastsRows = {casts_rows};
+    static constexpr bool kCooperative = {cooperative}, kCluster = {cluster}, kTransposed = {transposed}, kCastsRows = {casts_rows};
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
     static constexpr Decoder kDecoder = Decoder::k{decoder};
     static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};

@@ -1,18 +1,18 @@
-//! Turns a product into a launch of the GEMM.
+//! Turns a GEMM into a launch of the GEMM.
 
 use expertway_jit::{Source, TensorMap, TensorMapSpec};
 
 use super::{
-    BandTable, GemmKernel, Plan, ReorderKernel, ReorderParams, Thin,
+    GemmKernel, Plan, ReorderKernel, ReorderParams, SmallM, TileTable,
     kernel::{Epilogue, GemmParams, Schedule, Slots},
-    plan::{LINE_BYTES, TILE_OUTPUTS},
+    plan::{LINE_BYTES, TILE_N},
 };
 use crate::{
     base::{
         error::{Result, require},
         matrix::{Array, Matrix},
     },
-    gemm::{Product, Projection},
+    gemm::{GemmDesc, Projection},
     numeric::dtype::DType,
     quant::{packed::layout::STRIP_OUTPUTS, weights::Weights},
     runtime::{
@@ -26,15 +26,15 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(crate) struct Gemm {
     pub plan: Plan,
-    pub table: BandTable,
-    /// Makes the product's rows, if there is one.
+    pub table: TileTable,
+    /// Makes the GEMM's rows, if there is one.
     pub reorder: Option<ReorderParams>,
     /// Its counts are not read: the table stands for them.
-    pub product: Product,
+    pub desc: GemmDesc,
     pub out: Matrix,
     /// What 16-bit values are rounded to.
     pub dtype: DType,
-    /// Whether it follows another product with the same table. That and the weights are then written before it starts.
+    /// Whether it follows another GEMM with the same table. That and the weights are then written before it starts.
     pub second: bool,
     /// Stand for the table and the gather, if there are any.
     pub slots: Slots,
@@ -43,22 +43,12 @@ pub(crate) struct Gemm {
 }
 
 impl Gemm {
-    pub fn new(plan: Plan, table: BandTable, product: Product, (out, dtype): (Matrix, DType)) -> Self {
-        Self {
-            plan,
-            table,
-            reorder: None,
-            product,
-            out,
-            dtype,
-            second: false,
-            slots: Slots::default(),
-            row_addresses: 0,
-        }
+    pub fn new(plan: Plan, table: TileTable, desc: GemmDesc, (out, dtype): (Matrix, DType)) -> Self {
+        Self { plan, table, reorder: None, desc, out, dtype, second: false, slots: Slots::default(), row_addresses: 0 }
     }
 
     pub fn kernel(&self) -> GemmKernel {
-        GemmKernel::new(self.plan, &self.product, self.out.dtype, self.dtype)
+        GemmKernel::new(self.plan, &self.desc, self.out.dtype, self.dtype)
     }
 
     pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
@@ -70,13 +60,13 @@ impl Gemm {
     /// the gather must be filled by then.
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
         let mut params = self.params();
-        if self.plan.thin {
-            let (splits, outputs) = Thin::of(&self.product.projection, self.dtype, self.out.rows).split(cuda.info());
-            (params.splits, params.schedule.feature_tiles) = (splits, params.outputs.div_ceil(outputs));
+        if self.plan.small_m {
+            let (splits, outputs) = SmallM::of(&self.desc.projection, self.dtype, self.out.rows).split(cuda.info());
+            (params.splits, params.schedule.n_tiles) = (splits, params.n.div_ceil(outputs));
         } else if self.plan.backend == Backend::Hopper {
-            params.weights_map = weights_map(cuda, &self.product.projection.weights)?;
-            if self.product.gather.is_none() {
-                params.rows_map = rows_map(cuda, &self.product.x, self.plan.box_rows)?;
+            params.weights_map = weights_map(cuda, &self.desc.projection.weights)?;
+            if self.desc.gather.is_none() {
+                params.rows_map = rows_map(cuda, &self.desc.x, self.plan.box_rows)?;
             }
         }
         // SAFETY: the caller's promise.
@@ -88,46 +78,46 @@ impl Gemm {
 
     /// All but the tensor maps.
     pub(super) fn params(&self) -> GemmParams {
-        let Self { plan, table, product: Product { x, projection, .. }, out, dtype, .. } = self;
-        let (product, weights) = (&self.product, &projection.weights);
-        let feature_tiles = (weights.outputs as u32).div_ceil(plan.output_span());
+        let Self { plan, table, desc: GemmDesc { x, projection, .. }, out, dtype, .. } = self;
+        let (desc, weights) = (&self.desc, &projection.weights);
+        let n_tiles = (weights.outputs as u32).div_ceil(plan.cluster_n());
         GemmParams {
             weights: weights.address as u64,
             weight_stride: (weights.stride * weights.dtype.bytes()) as u64,
             group_stride: (weights.group_stride * weights.dtype.bytes()) as u64,
             x: x.address as u64,
-            token_of_row: product.gather.map_or(0, |gather| gather.address as u64),
+            token_of_row: desc.gather.map_or(0, |gather| gather.address as u64),
             row_addresses: self.row_addresses,
             weight_scales: weights.scales.into(),
-            row_scales: product.x_scales.into(),
-            out_scales: product.cast.map(|(scales, _)| scales).into(),
+            row_scales: desc.x_scales.into(),
+            out_scales: desc.cast.map(|(scales, _)| scales).into(),
             packed: weights.into(),
             bias: projection.bias.as_ref().map(Array::from).unwrap_or_default(),
-            kept: projection
+            pre_activation: projection
                 .activation
-                .map_or(Some(out), |_| product.kept.as_ref())
+                .map_or(Some(out), |_| desc.pre_activation.as_ref())
                 .map(Array::from)
                 .unwrap_or_default(),
             out: out.into(),
             schedule: Schedule {
                 table: *table,
-                claims: table.claims(self.second),
+                tile_counter: table.tile_counter(self.second),
                 rows: out.rows as u32,
-                feature_tiles,
+                n_tiles,
                 dense_groups: 1,
             },
             gate: projection.activation.unwrap_or_default().into(),
-            rule: product.cast.map(|(_, rule)| rule).unwrap_or_default(),
+            rule: desc.cast.map(|(_, rule)| rule).unwrap_or_default(),
             x_row_bytes: (x.row_stride * x.dtype.bytes()) as u32,
-            inputs: weights.inputs as u32,
-            outputs: weights.outputs as u32,
+            k: weights.inputs as u32,
+            n: weights.outputs as u32,
             width: projection.width() as u32,
             out_aligned: out.is_vector_aligned().into(),
             activates: projection.activation.is_some().into(),
             coarse_scales: has_coarse_scales(projection).into(),
             rounds_to_bf16: (*dtype == DType::BF16).into(),
             slots: self.slots,
-            epilogue: Epilogue::of(product, out.dtype) as u32,
+            epilogue: Epilogue::of(desc, out.dtype) as u32,
             starts_early: self.second.into(),
             ..GemmParams::default()
         }
@@ -136,7 +126,7 @@ impl Gemm {
 
 /// Whether every block of a tile lies under one row of scales.
 fn has_coarse_scales(projection: &Projection) -> bool {
-    let (weights, is_whole) = (&projection.weights, |lines: usize| lines.is_multiple_of(TILE_OUTPUTS as usize / 2));
+    let (weights, is_whole) = (&projection.weights, |lines: usize| lines.is_multiple_of(TILE_N as usize / 2));
     let starts_whole = projection.interleaved || !projection.is_gated() || is_whole(projection.width());
     weights.scales.is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
 }
@@ -144,19 +134,19 @@ fn has_coarse_scales(projection: &Projection) -> bool {
 /// # Safety
 /// As for [`Gemm::launch`].
 pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
-    let (plan, Schedule { table, rows, feature_tiles, dense_groups, .. }) = (kernel.plan, params.schedule);
+    let (plan, Schedule { table, rows, n_tiles, dense_groups, .. }) = (kernel.plan, params.schedule);
     let row_tiles = match params.slots.count {
-        0 => u64::from(table.entries) * u64::from(table.tile_rows / plan.row_span()),
+        0 => u64::from(table.entries) * u64::from(table.tile_rows / plan.cluster_m()),
         slots => slots.into(),
     };
-    let most_tiles = row_tiles * u64::from(feature_tiles) * u64::from(dense_groups);
+    let most_tiles = row_tiles * u64::from(n_tiles) * u64::from(dense_groups);
     require!(
         most_tiles < 1 << 31,
         "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
-        params.outputs
+        params.n
     );
     let most_blocks = most_tiles as u32 * plan.cluster_blocks();
-    let blocks = if plan.thin { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
+    let blocks = if plan.small_m { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: plan.smem_bytes() }, params) }
 }
@@ -189,12 +179,12 @@ pub(super) fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
             element_bytes: 4,
             dims: [layout.steps * strip_bytes / 4, strips, groups].map(|size| size as u64),
             stride_bytes: [layout.steps * strip_bytes, group_stride].map(|stride| stride as u64),
-            box_dims: [strip_bytes as u32 / 4, TILE_OUTPUTS / 2 / STRIP_OUTPUTS as u32, 1],
+            box_dims: [strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
             swizzled: false,
         })?);
     }
     let dims = if weights.transposed { [outputs, inputs, groups] } else { [inputs, outputs, groups] };
-    tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_OUTPUTS / 2)
+    tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_N / 2)
 }
 
 pub(super) fn rows_map(cuda: &Cuda, x: &Matrix, box_rows: u32) -> Result<TensorMap> {

@@ -1,4 +1,4 @@
-//! The grouped matrix product on a GPU.
+//! The grouped GEMM on a GPU.
 
 mod common;
 mod kernel;
@@ -14,16 +14,16 @@ pub(crate) use self::{
     kernel::{GemmKernel, Slots},
     launch::Gemm,
     plan::{MainLoop, Plan},
-    small_m::Thin,
+    small_m::SmallM,
 };
-use super::desc::Product;
+use super::desc::GemmDesc;
 use crate::{
     base::{
         error::Result,
         matrix::{Matrix, Scales},
         scratch::Scratch,
     },
-    groups::schedule::{BandTable, ScheduleKernel, from_counts},
+    groups::schedule::{ScheduleKernel, TileTable, from_counts},
     numeric::{dtype::DType, fp8::BLOCK},
     quant::cast,
     runtime::{cuda::Cuda, kernel::Kernel},
@@ -38,14 +38,14 @@ pub(crate) struct RowCast {
 }
 
 impl RowCast {
-    /// If `product` needs one, takes its memory and makes its result the product's rows.
-    pub fn insert(plan: Plan, product: &mut Product, scratch: &mut Scratch) -> Option<Self> {
-        let source = product.x;
-        if !plan.multiplies_fp8() || product.x_scales.is_some() {
+    /// If `desc` needs one, takes its memory and makes its result the GEMM's rows.
+    pub fn insert(plan: Plan, desc: &mut GemmDesc, scratch: &mut Scratch) -> Option<Self> {
+        let source = desc.x;
+        if !plan.multiplies_fp8() || desc.x_scales.is_some() {
             return None;
         }
-        let (data, scales) = fp8_rows(scratch, source.rows, source.cols, product.gather.is_some());
-        (product.x, product.x_scales) = (data, Some(scales));
+        let (data, scales) = fp8_rows(scratch, source.rows, source.cols, desc.gather.is_some());
+        (desc.x, desc.x_scales) = (data, Some(scales));
         Some(Self { source, data, scales })
     }
 
@@ -69,48 +69,48 @@ pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered
     (data, Scales { address: scratch.matrix(DType::F32, rows, blocks).address, block_lines: 1, strides })
 }
 
-pub(super) fn warm_up(cuda: &Cuda, product: &Product) -> Result<()> {
-    let mut sources = Vec::from_iter(product.counts.map(|_| ScheduleKernel.source()));
-    let weights = &product.projection.weights;
+pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
+    let mut sources = Vec::from_iter(desc.counts.map(|_| ScheduleKernel.source()));
+    let weights = &desc.projection.weights;
     sources.extend(weights.packing.filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
-    let (main_loop, dtype) = (MainLoop::of(weights, product.x.dtype), product.x.dtype);
-    for plan in Plan::candidates(cuda.info(), main_loop).into_iter().chain(thin_plan(cuda, product, 1)) {
-        let mut product = *product;
-        sources.extend(RowCast::insert(plan, &mut product, &mut Scratch::at(0)).map(|cast| cast.source()));
-        sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &product, out, dtype).source()));
+    let (main_loop, dtype) = (MainLoop::of(weights, desc.x.dtype), desc.x.dtype);
+    for plan in Plan::candidates(cuda.info(), main_loop).into_iter().chain(small_m_plan(cuda, desc, 1)) {
+        let mut desc = *desc;
+        sources.extend(RowCast::insert(plan, &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
+        sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &desc, out, dtype).source()));
     }
     cuda.load(&sources)
 }
 
-/// FP8 training's products, which alone come with cast rows or want a cast result, are never thin.
-fn thin_plan(cuda: &Cuda, product: &Product, rows: usize) -> Option<Plan> {
-    let plan = Thin::of(&product.projection, product.x.dtype, rows).plan(cuda.info(), cuda.sms);
-    plan.filter(|_| !product.steady && product.x_scales.is_none() && product.cast.is_none())
+/// FP8 training's GEMMs, which alone come with cast rows or want a cast result, are never small-M.
+fn small_m_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Option<Plan> {
+    let plan = SmallM::of(&desc.projection, desc.x.dtype, rows).plan(cuda.info(), cuda.sms);
+    plan.filter(|_| !desc.batch_invariant && desc.x_scales.is_none() && desc.cast.is_none())
 }
 
 /// Room for the table by which `plan` finds the tiles of `rows` rows in `groups` groups.
-pub(crate) fn reserve_table(cuda: &Cuda, plan: Plan, rows: usize, groups: usize, scratch: &mut Scratch) -> BandTable {
+pub(crate) fn reserve_table(cuda: &Cuda, plan: Plan, rows: usize, groups: usize, scratch: &mut Scratch) -> TileTable {
     let clusters = plan.resident_blocks(cuda.info(), cuda.sms) / plan.cluster_blocks();
-    BandTable::reserve(scratch, plan.row_span(), rows, groups).banded_for(clusters, plan.output_span())
+    TileTable::reserve(scratch, plan.cluster_m(), rows, groups).swizzled_for(clusters, plan.cluster_n())
 }
 
 fn lay_out(
     cuda: &Cuda,
-    product: &mut Product,
+    desc: &mut GemmDesc,
     scratch: &mut Scratch,
-) -> (Plan, BandTable, Option<RowCast>, Option<ReorderParams>) {
-    let (rows, weights) = (product.rows(), &product.projection.weights);
-    let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, product.x.dtype), rows, weights.groups);
-    let plan = thin_plan(cuda, product, rows).unwrap_or_else(staged);
-    let table = match product.counts {
+) -> (Plan, TileTable, Option<RowCast>, Option<ReorderParams>) {
+    let (rows, weights) = (desc.rows(), &desc.projection.weights);
+    let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, desc.x.dtype), rows, weights.groups);
+    let plan = small_m_plan(cuda, desc, rows).unwrap_or_else(staged);
+    let table = match desc.counts {
         Some(_) => reserve_table(cuda, plan, rows, weights.groups, scratch),
-        None => BandTable::dense(plan.row_span(), rows),
+        None => TileTable::dense(plan.cluster_m(), rows),
     };
-    (plan, table, RowCast::insert(plan, product, scratch), ReorderParams::insert(product, table, scratch))
+    (plan, table, RowCast::insert(plan, desc, scratch), ReorderParams::insert(desc, table, scratch))
 }
 
-pub(super) fn scratch_bytes(cuda: &Cuda, product: &Product) -> usize {
-    Scratch::measure(|scratch| lay_out(cuda, &mut { *product }, scratch))
+pub(super) fn scratch_bytes(cuda: &Cuda, desc: &GemmDesc) -> usize {
+    Scratch::measure(|scratch| lay_out(cuda, &mut { *desc }, scratch))
 }
 
 /// `dtype` is what 16-bit values are rounded to.
@@ -118,18 +118,18 @@ pub(super) fn scratch_bytes(cuda: &Cuda, product: &Product) -> usize {
 /// # Safety
 /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
 /// run the call.
-pub(super) unsafe fn run(cuda: &Cuda, product: &Product, (out, dtype): (&Matrix, DType), scratch: usize) -> Result<()> {
-    if out.rows == 0 || product.x.rows == 0 {
+pub(super) unsafe fn run(cuda: &Cuda, desc: &GemmDesc, (out, dtype): (&Matrix, DType), scratch: usize) -> Result<()> {
+    if out.rows == 0 || desc.x.rows == 0 {
         return Ok(());
     }
-    let mut product = *product;
-    let (plan, table, cast, reorder) = lay_out(cuda, &mut product, &mut Scratch::at(scratch));
+    let mut desc = *desc;
+    let (plan, table, cast, reorder) = lay_out(cuda, &mut desc, &mut Scratch::at(scratch));
     // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
     unsafe {
         cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
-        if let Some(counts) = &product.counts {
-            from_counts(cuda, counts, out.rows, table, product.gather.is_none().then_some(out))?;
+        if let Some(counts) = &desc.counts {
+            from_counts(cuda, counts, out.rows, table, desc.gather.is_none().then_some(out))?;
         }
-        Gemm { reorder, ..Gemm::new(plan, table, product, (*out, dtype)) }.launch(cuda)
+        Gemm { reorder, ..Gemm::new(plan, table, desc, (*out, dtype)) }.launch(cuda)
     }
 }

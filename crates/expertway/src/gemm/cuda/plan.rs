@@ -10,12 +10,12 @@ use crate::{
 };
 
 /// Outputs of the weights in one tile.
-pub(super) const TILE_OUTPUTS: u32 = 128;
+pub(super) const TILE_N: u32 = 128;
 /// What a pipeline stage holds of each output's and each row's inputs.
 pub(super) const LINE_BYTES: u32 = 128;
-/// The Hopper kernel's staging buffers for sixteen rows, two for each of two warpgroups.
+/// The sm90 kernel's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
-/// What tells its loaders, and then its other warpgroups, which tile a stage starts.
+/// What tells its producers, and then its other warpgroups, which tile a stage starts.
 const TASK_BYTES: u32 = 8 + 16;
 /// What the system keeps of an SM's shared memory for each block.
 const RESERVED_BYTES: u32 = 1024;
@@ -29,7 +29,7 @@ pub(crate) enum MainLoop {
     /// FP8 weights. Each step's sums are scaled before they are added, which takes a second set of accumulators.
     Scaled,
     /// A 16-bit weight gradient, whose rows lie across the lines of a stage, 64 to a line.
-    Across,
+    Wgrad,
     /// Low-bit weights, which are decoded in registers.
     Packed(Decoder),
 }
@@ -48,7 +48,7 @@ impl MainLoop {
     pub const ALL: [Self; 7] = [
         Self::Plain,
         Self::Scaled,
-        Self::Across,
+        Self::Wgrad,
         Self::Packed(Decoder::Int4),
         Self::Packed(Decoder::Int4Mixed),
         Self::Packed(Decoder::Fp6),
@@ -70,7 +70,7 @@ impl MainLoop {
 
     pub(super) fn weight_bits(self) -> usize {
         match self {
-            Self::Plain | Self::Across => 16,
+            Self::Plain | Self::Wgrad => 16,
             Self::Scaled => 8,
             Self::Packed(Decoder::Fp6) => 6,
             Self::Packed(_) => 4,
@@ -92,16 +92,16 @@ impl MainLoop {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub backend: Backend,
-    /// Whether it is for the thin kernel, which has no stages.
-    pub thin: bool,
+    /// Whether it is for the small-M kernel, which has no stages.
+    pub small_m: bool,
     pub main_loop: MainLoop,
     /// The most rows in a tile.
-    pub tile_rows: u32,
+    pub tile_m: u32,
     pub stages: u32,
     /// Whether a stage holds a tile of weights for each of two warpgroups.
-    pub wide: bool,
+    pub cooperative: bool,
     /// Whether a cluster of two blocks shares those.
-    pub paired: bool,
+    pub cluster: bool,
     /// The rows that one tensor copy moves.
     pub box_rows: u32,
     /// How many times sixteen rows of results are staged at once.
@@ -112,22 +112,22 @@ impl Plan {
     /// The plans for few and for many rows per group.
     pub fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> [Self; 2] {
         if gpu.source_arch == Arch::HOPPER {
-            let plan = |tile_rows| Self::plain(Backend::Hopper, main_loop, tile_rows);
+            let plan = |tile_m| Self::plain(Backend::Hopper, main_loop, tile_m);
             let plans = match main_loop {
                 // 176 rows is the most that leaves room for four stages.
                 MainLoop::Plain => [
                     Self { box_rows: 8, ..plan(FEW_ROWS) },
-                    Self { wide: true, paired: true, box_rows: 88, ..plan(176) },
+                    Self { cooperative: true, cluster: true, box_rows: 88, ..plan(176) },
                 ],
                 MainLoop::Packed(_) => {
                     // 160 rows is the most that leaves registers for a step's decoded weights.
-                    let plan = Self { wide: true, box_rows: 16, ..plan(160) };
+                    let plan = Self { cooperative: true, box_rows: 16, ..plan(160) };
                     [plan; 2]
                 }
-                MainLoop::Scaled | MainLoop::Across => {
+                MainLoop::Scaled | MainLoop::Wgrad => {
                     // Both are wide, so that a warpgroup has all 128 activations that share a scale.
-                    let few = Self { wide: true, box_rows: 16, staged_steps: 2, ..plan(128) };
-                    [few, Self { paired: true, box_rows: 64, ..few }]
+                    let few = Self { cooperative: true, box_rows: 16, staged_steps: 2, ..plan(128) };
+                    [few, Self { cluster: true, box_rows: 64, ..few }]
                 }
             };
             return plans.map(|plan| plan.deepest(8, gpu.smem_per_block));
@@ -138,33 +138,33 @@ impl Plan {
         let rows = match main_loop {
             MainLoop::Plain => [FEW_ROWS, widest],
             MainLoop::Scaled => [FEW_ROWS, 64],
-            MainLoop::Across => [widest; 2],
+            MainLoop::Wgrad => [widest; 2],
             MainLoop::Packed(_) => [64; 2],
         };
-        rows.map(|tile_rows| Self::plain(Backend::Portable, main_loop, tile_rows).deepest(4, budget))
+        rows.map(|tile_m| Self::plain(Backend::Portable, main_loop, tile_m).deepest(4, budget))
     }
 
     /// The plan for `rows` rows spread over `groups` groups in a way that only the device knows, on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, rows: usize, groups: usize) -> Self {
         let [few, many] = Self::candidates(gpu, main_loop);
         // A tile that is not full on average leaves room for uneven groups.
-        let average = if few.wide { few.tile_rows * 3 / 4 } else { few.tile_rows / 2 };
-        let fits = rows <= (groups * average as usize).max(few.tile_rows as usize);
+        let average = if few.cooperative { few.tile_m * 3 / 4 } else { few.tile_m / 2 };
+        let fits = rows <= (groups * average as usize).max(few.tile_m as usize);
         // A pair of upright tiles costs as much as the fuller one, and each group ends in a short pair.
         let wastes_rows = many.multiplies_fp8() && groups > 1;
         if fits || wastes_rows || sms < many.cluster_blocks() { few } else { many }
     }
 
-    pub(super) fn plain(backend: Backend, main_loop: MainLoop, tile_rows: u32) -> Self {
+    pub(super) fn plain(backend: Backend, main_loop: MainLoop, tile_m: u32) -> Self {
         Self {
             backend,
-            thin: false,
+            small_m: false,
             main_loop,
-            tile_rows,
+            tile_m,
             stages: 2,
-            wide: false,
-            paired: false,
-            box_rows: tile_rows,
+            cooperative: false,
+            cluster: false,
+            box_rows: tile_m,
             staged_steps: 1,
         }
     }
@@ -175,25 +175,25 @@ impl Plan {
     }
 
     pub fn smem_bytes(&self) -> u32 {
-        if self.thin {
+        if self.small_m {
             return 0;
         }
-        let stage = self.output_span() * self.main_loop.output_bytes() + self.tile_rows * LINE_BYTES;
+        let stage = self.cluster_n() * self.main_loop.output_bytes() + self.tile_m * LINE_BYTES;
         if self.backend != Backend::Hopper {
             return self.stages * stage;
         }
-        let scales = if self.main_loop == MainLoop::Scaled { 4 * (self.output_span() + self.tile_rows) } else { 0 };
+        let scales = if self.main_loop == MainLoop::Scaled { 4 * (self.cluster_n() + self.tile_m) } else { 0 };
         self.stages * (stage + scales + TASK_BYTES) + self.staged_steps * STAGING_BYTES + (2 * self.stages + 2) * 8
     }
 
     /// Whether the rows must be FP8 too.
     pub fn multiplies_fp8(&self) -> bool {
-        self.main_loop == MainLoop::Scaled && self.backend == Backend::Hopper && !self.thin
+        self.main_loop == MainLoop::Scaled && self.backend == Backend::Hopper && !self.small_m
     }
 
     pub fn threads(&self) -> u32 {
         match self.backend {
-            _ if self.thin => small_m::BLOCK_WARPS * 32,
+            _ if self.small_m => small_m::BLOCK_WARPS * 32,
             Backend::Hopper => 384,
             _ => 128,
         }
@@ -201,21 +201,21 @@ impl Plan {
 
     /// The blocks that must fit an SM at once.
     pub fn least_blocks(&self) -> u32 {
-        if self.thin { small_m::SM_BLOCKS } else { 1 }
+        if self.small_m { small_m::SM_BLOCKS } else { 1 }
     }
 
     pub fn cluster_blocks(&self) -> u32 {
-        if self.paired { 2 } else { 1 }
+        if self.cluster { 2 } else { 1 }
     }
 
     /// The most rows that a cluster takes at once.
-    pub fn row_span(&self) -> u32 {
-        self.tile_rows * self.cluster_blocks()
+    pub fn cluster_m(&self) -> u32 {
+        self.tile_m * self.cluster_blocks()
     }
 
     /// The outputs that a cluster takes at once.
-    pub fn output_span(&self) -> u32 {
-        if self.wide { 2 * TILE_OUTPUTS } else { TILE_OUTPUTS }
+    pub fn cluster_n(&self) -> u32 {
+        if self.cooperative { 2 * TILE_N } else { TILE_N }
     }
 
     /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
@@ -227,8 +227,8 @@ impl Plan {
     }
 }
 
-fn stage_bytes(tile_rows: u32) -> u32 {
-    (TILE_OUTPUTS + tile_rows) * LINE_BYTES
+fn stage_bytes(tile_m: u32) -> u32 {
+    (TILE_N + tile_m) * LINE_BYTES
 }
 
 #[cfg(test)]
@@ -250,7 +250,7 @@ mod tests {
                 }
                 for sms in [1, 2, 15, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
                     for plan in [1, 100_000].map(|rows| Plan::choose(&gpu, sms, main_loop, rows, 8)) {
-                        let whole_clusters = if plan.paired && sms == 15 { 14 } else { sms };
+                        let whole_clusters = if plan.cluster && sms == 15 { 14 } else { sms };
                         assert_eq!(plan.resident_blocks(&gpu, sms), whole_clusters, "{plan:?} on {sms} SMs");
                         assert_eq!(whole_clusters % plan.cluster_blocks(), 0);
                     }
@@ -289,19 +289,19 @@ mod tests {
     #[test]
     fn only_dense_fp8_products_are_paired() {
         let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
-        let is_paired = |(rows, groups)| Plan::choose(&gpu, gpu.sms, MainLoop::Scaled, rows, groups).paired;
+        let is_paired = |(rows, groups)| Plan::choose(&gpu, gpu.sms, MainLoop::Scaled, rows, groups).cluster;
         assert_eq!([(128, 1), (129, 1), (65536, 32)].map(is_paired), [false, true, false]);
     }
 
     #[test]
     fn the_bound_on_row_tiles_is_reached_and_never_passed() {
         let plan = Plan::candidates(&GpuInfo::typical(Arch::HOPPER).unwrap(), MainLoop::Plain)[0];
-        let tiles = |rows: usize| rows.div_ceil(plan.tile_rows as usize);
+        let tiles = |rows: usize| rows.div_ceil(plan.tile_m as usize);
         for rows in 0..140 {
             let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));
             let most = splits.map(|counts| counts.map(tiles).iter().sum::<usize>()).max();
-            assert_eq!(Some(most_tiles(rows, 3, plan.tile_rows)), most, "{rows} rows");
-            assert_eq!(most_tiles(rows, 1, plan.tile_rows), tiles(rows));
+            assert_eq!(Some(most_tiles(rows, 3, plan.tile_m)), most, "{rows} rows");
+            assert_eq!(most_tiles(rows, 1, plan.tile_m), tiles(rows));
         }
     }
 }

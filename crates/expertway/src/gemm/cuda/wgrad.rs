@@ -1,13 +1,13 @@
-//! A weight gradient as a launch of the GEMM: the sorted operand stands for the weights, the other one's columns for
+//! A wgrad as a launch of the GEMM: the sorted operand stands for the weights, the other one's columns for
 //! the rows, and a group's rows for the inputs.
 
 use super::{
-    BandTable, Gemm, GemmKernel, MainLoop, Plan,
+    Gemm, GemmKernel, MainLoop, Plan, TileTable,
     launch::{launch, rows_map, tensor_map, weights_map},
 };
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
-    gemm::{Gradient, Product, Projection},
+    gemm::{GemmDesc, Projection, WgradDesc},
     groups::schedule::{EXTENT_BYTES, extents_from_counts},
     quant::weights::Weights,
     runtime::{cuda::Cuda, device::Backend},
@@ -16,21 +16,21 @@ use crate::{
 /// The rows in a step of 16-bit operands.
 const STEP_ROWS: usize = 64;
 
-fn extents(gradient: &Gradient, scratch: &mut Scratch) -> u64 {
-    gradient.counts.map_or(0, |counts| scratch.take(counts.cols * EXTENT_BYTES))
+fn extents(desc: &WgradDesc, scratch: &mut Scratch) -> u64 {
+    desc.counts.map_or(0, |counts| scratch.take(counts.cols * EXTENT_BYTES))
 }
 
-pub(in crate::gemm) fn scratch_bytes(gradient: &Gradient) -> usize {
-    Scratch::measure(|scratch| extents(gradient, scratch))
+pub(in crate::gemm) fn scratch_bytes(desc: &WgradDesc) -> usize {
+    Scratch::measure(|scratch| extents(desc, scratch))
 }
 
 /// # Safety
 /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
 /// run the call.
-pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usize) -> Result<()> {
-    let Gradient { mut sorted, mut other, gather, scales, counts, out } = *gradient;
+pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize) -> Result<()> {
+    let WgradDesc { mut sorted, mut other, gather, scales, counts, out } = *desc;
     let (main_loop, rows) =
-        if scales.is_some() { (MainLoop::Scaled, sorted.cols) } else { (MainLoop::Across, sorted.rows) };
+        if scales.is_some() { (MainLoop::Scaled, sorted.cols) } else { (MainLoop::Wgrad, sorted.rows) };
     if rows == 0 {
         // Nothing is read, but a tensor map needs an address and a size.
         let stand_in = |matrix: Matrix| Matrix { address: out.address, rows: 1, cols: 16, row_stride: 16, ..matrix };
@@ -49,14 +49,14 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
         packing: None,
     };
     let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
-    let product = Product::new(other, Projection::plain(weights, None));
-    let product = Product { x_scales: scales.map(|[_, scales]| scales), gather, ..product };
+    let gemm = GemmDesc::new(other, Projection::plain(weights, None));
+    let gemm = GemmDesc { x_scales: scales.map(|[_, scales]| scales), gather, ..gemm };
     let matrix =
         Matrix { address: out.address, dtype: out.dtype, rows: out.outputs, cols: out.inputs, row_stride: out.stride };
-    let table = BandTable::dense(plan.row_span(), out.outputs);
-    let mut params = Gemm::new(plan, table, product, (matrix, out.dtype)).params();
-    params.inputs = rows as u32;
-    params.extents = extents(gradient, &mut Scratch::at(scratch));
+    let table = TileTable::dense(plan.cluster_m(), out.outputs);
+    let mut params = Gemm::new(plan, table, gemm, (matrix, out.dtype)).params();
+    params.k = rows as u32;
+    params.extents = extents(desc, &mut Scratch::at(scratch));
     params.out_group_stride = out.group_stride as u64;
     params.out_transposed = out.transposed.into();
     params.coarse_scales = scales.is_some_and(|[_, scales]| scales.strides[1] == 0).into();
@@ -74,6 +74,6 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, gradient: &Gradient, scratch: usi
         if let Some(counts) = &counts {
             extents_from_counts(cuda, counts, rows, params.extents)?;
         }
-        launch(cuda, GemmKernel::for_gradient(plan, gradient), &params)
+        launch(cuda, GemmKernel::for_wgrad(plan, desc), &params)
     }
 }

@@ -1,4 +1,4 @@
-// A stable counting sort of the slots by expert, which gives every used slot a row, and the GEMMs their band table.
+// A stable counting sort of the slots by expert, which gives every used slot a row, and the GEMMs their tile table.
 //
 // Each block owns a run of the slots and each of its ranking warps a part of that run. With more than one block,
 // `count_slots` runs first and leaves each block's counts for the others to read.
@@ -8,7 +8,7 @@
 
 struct SortParams {
     Array ids;
-    BandTable table;
+    TileTable table;
     u32* block_counts;  // [blocks, experts]
     u32* token_of_row;
     int* row_of_slot;  // negative for a slot without a row
@@ -101,7 +101,7 @@ EW_DEVICE void sort_slots(const SortParams& p) {
         if (expert >= 0 && rank == 0) taken[warp * pitch + expert] += __popc(same);
         __syncwarp();
     });
-    write_bands(p.table, first_row, first_tile, p.experts);
+    write_tile_table(p.table, first_row, first_tile, p.experts);
     if (p.counts) {
         const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
         for (u32 e = thread; e < p.experts; e += threads) p.counts[e] = first_row[e + 1] - first_row[e];

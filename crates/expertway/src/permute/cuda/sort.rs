@@ -8,7 +8,7 @@ use crate::{
         matrix::{Array, Matrix},
         scratch::Scratch,
     },
-    groups::schedule::BandTable,
+    groups::schedule::TileTable,
     runtime::{
         cuda::{Cuda, Grid},
         kernel::{Entry, Kernel},
@@ -27,7 +27,7 @@ const MOST_COUNTERS: u32 = 8192;
 params! {
     pub(crate) struct SortParams {
         ids: Array,
-        pub table: BandTable,
+        pub table: TileTable,
         block_counts: u64,
         pub token_of_row: u64,
         pub row_of_slot: u64,
@@ -39,7 +39,7 @@ params! {
         ranking_warps: u32,
         warp_slots: u32,
     }
-    nests Array, BandTable
+    nests Array, TileTable
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -77,7 +77,7 @@ impl Sort {
         ids: &Matrix,
         experts: usize,
         rows: usize,
-        table: BandTable,
+        table: TileTable,
         scratch: &mut Scratch,
     ) -> Self {
         let Self { params, blocks } = Self::without_outputs(cuda, ids, experts, rows, scratch);
@@ -85,7 +85,7 @@ impl Sort {
         Self { params: SortParams { table, token_of_row, row_of_slot, ..params }, blocks }
     }
 
-    /// A sort with no band table, into the caller's counts, token of each row and row of each slot.
+    /// A sort with no tile table, into the caller's counts, token of each row and row of each slot.
     pub fn alone(cuda: &Cuda, ids: &Matrix, outputs: [&Matrix; 3], scratch: &mut Scratch) -> Self {
         let Self { params, blocks } = Self::without_outputs(cuda, ids, outputs[0].cols, outputs[1].cols, scratch);
         let [counts, token_of_row, row_of_slot] = outputs.map(|output| output.address as u64);
@@ -99,7 +99,7 @@ impl Sort {
         let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts.max(1));
         let params = SortParams {
             ids: ids.into(),
-            table: BandTable::dense(1, 0),
+            table: TileTable::dense(1, 0),
             block_counts: scratch.take((blocks * experts) as usize * 4),
             rows: rows as u32,
             slots,

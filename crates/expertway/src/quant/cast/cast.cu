@@ -8,7 +8,7 @@ struct CastParams {
     Matrices x;
     CodedMatrices copies[2];  // by rows, and by columns
     const int* gather;
-    BandTable table;  // with no `bands`, the rows are one group
+    TileTable table;  // with no `swizzle_groups`, the rows are one group
     float* partial_magnitudes;
     float* tried_multipliers;  // with a history: what each block cast its tiles with while it measured them, or 0
     HistoryParams history;
@@ -78,15 +78,16 @@ struct CastTile {
         matrix = slab / p.slabs;
         first_column = ((slab - matrix * p.slabs - strip) * p.slab_tiles + tile) * kTileSide;
         columns = min(p.columns - min(first_column, p.columns), kTileSide);
-        const Band band = p.table.bands ? p.table.bands[row_tile] : Band{0, 0, p.rows, 0};
-        const u32 skipped = (row_tile - band.first_tile) * kTileSide;
-        first_row = band.first_row + skipped;
-        rows = min(band.rows - min(skipped, band.rows), kTileSide);
+        const SwizzleGroup swizzle =
+            p.table.swizzle_groups ? p.table.swizzle_groups[row_tile] : SwizzleGroup{0, 0, p.rows, 0};
+        const u32 skipped = (row_tile - swizzle.first_tile) * kTileSide;
+        first_row = swizzle.first_row + skipped;
+        rows = min(swizzle.rows - min(skipped, swizzle.rows), kTileSide);
     }
 
     EW_DEVICE TileSpan span(const CastParams& p, bool of_columns) const {
         if (!of_columns) return {matrix, first_row, rows, first_column, columns};
-        return {matrix, first_column, columns, row_tile * kTileSide, p.table.bands ? kTileSide : rows};
+        return {matrix, first_column, columns, row_tile * kTileSide, p.table.swizzle_groups ? kTileSide : rows};
     }
 };
 

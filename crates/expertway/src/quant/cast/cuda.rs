@@ -14,7 +14,7 @@ use crate::{
         matrix::{Matrix, Scales},
         scratch::Scratch,
     },
-    groups::schedule::{BandTable, ScheduleKernel, from_counts},
+    groups::schedule::{ScheduleKernel, TileTable, from_counts},
     numeric::{
         dtype::{DType, dtype_code},
         scale::ScaleRule,
@@ -90,7 +90,7 @@ params! {
         x: Matrices,
         copies: [CodedMatrices; 2],
         gather: u64,
-        table: BandTable,
+        table: TileTable,
         partial_magnitudes: u64,
         tried_multipliers: u64,
         history: HistoryParams,
@@ -108,7 +108,7 @@ params! {
         slab_tiles: u32,
         tiles: u32,
     }
-    nests CodedMatrices, BandTable, HistoryParams, ScaleRule, SmallFloat
+    nests CodedMatrices, TileTable, HistoryParams, ScaleRule, SmallFloat
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -192,10 +192,10 @@ pub(super) fn warm_up_restore(cuda: &Cuda) -> Result<()> {
 }
 
 /// The table of row tiles, and the addresses of each block's greatest magnitude and of the multiplier that it tried.
-fn lay_out(cuda: &Cuda, casting: &Casting, scratch: &mut Scratch) -> (BandTable, [u64; 2]) {
+fn lay_out(cuda: &Cuda, casting: &Casting, scratch: &mut Scratch) -> (TileTable, [u64; 2]) {
     let table = match casting.counts {
-        Some(counts) => BandTable::reserve(scratch, TILE as u32, casting.rows, counts.cols),
-        None => BandTable::dense(TILE as u32, casting.rows),
+        Some(counts) => TileTable::reserve(scratch, TILE as u32, casting.rows, counts.cols),
+        None => TileTable::dense(TILE as u32, casting.rows),
     };
     let blocks = (cuda.info().sms * LOOPING_BLOCKS_PER_SM) as usize;
     let needed = [casting.measures(), casting.history.is_some()];

@@ -12,7 +12,7 @@ use crate::{
         decode::{Vector, Widened},
         few_rows::ROW_STRIDE,
         isa::Simd,
-        many_rows::{Ahead, PanelProduct, Strip},
+        many_rows::{Ahead, MicroKernel, Strip},
     },
     quant::packed::{
         Zeros,
@@ -186,7 +186,7 @@ pub(super) fn panel_ahead<D: FromCodes>(matrix: &Packed, block: &Block, output: 
 ///
 /// # Safety
 /// As for [`many_rows::multiply`](crate::gemm::cpu::many_rows::multiply).
-pub(super) unsafe fn multiply_many<D: FromCodes, P: PanelProduct<D>, const BITS: usize>(
+pub(super) unsafe fn multiply_many<D: FromCodes, P: MicroKernel<D>, const BITS: usize>(
     matrix: &Packed,
     block: &Block,
     panel: *mut f32,

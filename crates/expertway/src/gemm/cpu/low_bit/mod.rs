@@ -1,4 +1,4 @@
-//! Products with weights of 4 and 6 bits, which are decoded into registers or into one panel.
+//! GEMMs with weights of 4 and 6 bits, which are decoded into registers or into one panel.
 
 mod column;
 mod loops;
@@ -12,13 +12,13 @@ use super::{
     block::Block,
     isa::{Simd, table::Table},
     kernel::Kernel,
-    many_rows::{Ahead, PANEL_WORDS, PanelProduct},
+    many_rows::{Ahead, MicroKernel, PANEL_WORDS},
     tile::{Loops, Tile},
 };
 use crate::quant::packed::Packing;
 
 /// The kernel for weights of this `packing`, or for `D`'s own if there is none.
-pub(super) fn kernel<D: FromCodes, P: PanelProduct<D>>(packing: Option<Packing>) -> Kernel {
+pub(super) fn kernel<D: FromCodes, P: MicroKernel<D>>(packing: Option<Packing>) -> Kernel {
     match packing {
         None => Kernel::new::<D, P>(),
         Some(packing) if packing.is_fp6() => Kernel::with_loops::<LowBitLoops<D, P, 6>>(),
@@ -32,9 +32,9 @@ struct LowBitLoops<D, P, const BITS: usize> {
     parts: PhantomData<(D, P)>,
 }
 
-impl<D: FromCodes, P: PanelProduct<D>, const BITS: usize> Loops for LowBitLoops<D, P, BITS> {
+impl<D: FromCodes, P: MicroKernel<D>, const BITS: usize> Loops for LowBitLoops<D, P, BITS> {
     type Decoder = D;
-    type Product = P;
+    type MicroKernel = P;
 
     fn new(tile: &Tile<'_>) -> Self {
         const { assert!(P::FEW_ROWS * loops::BLOCK_GROUPS <= PANEL_WORDS) };

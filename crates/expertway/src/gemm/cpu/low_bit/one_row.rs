@@ -29,7 +29,7 @@ pub(in crate::gemm::cpu) struct Int4Loops(LowBitLoops<Floats, Registers, 4>);
 
 impl Loops for Int4Loops {
     type Decoder = Floats;
-    type Product = Registers;
+    type MicroKernel = Registers;
 
     fn new(tile: &Tile<'_>) -> Self {
         Self(LowBitLoops::new(tile))

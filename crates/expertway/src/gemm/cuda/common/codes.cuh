@@ -1,56 +1,56 @@
 // Low-bit weights in a stage: how their scales get there, and how a warp decodes them into registers.
 //
-// Scales follow the rows. For int4 they are `[scales, zeros][half of the step][output]`, and for MXFP4
-// `[output][half of the step]`. FP6's multiply the sums.
+// Scales follow the rows. For int4 they are `[scales, zeros][half of the k-block][output]`, and for MXFP4
+// `[output][half of the k-block]`. FP6's multiply the sums.
 #pragma once
 #include "gemm/cuda/common/gemm.cuh"
 
 template <class Cfg>
-constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kBlockOutputs / kStripOutputs;
+constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kBlockN / kStripOutputs;
 // The room for a strip's scales.
 template <class Cfg>
 constexpr u32 kStripScaleBytes = Cfg::kDecoder == Decoder::kInt4Mixed ? 32 : 16;
 template <class Cfg>
 constexpr u32 kHalfScaleBytes = kStageStrips<Cfg> * kStripScaleBytes<Cfg>;
 
-// Whether the halves of a step can lie in different groups.
+// Whether the halves of a k-block can lie in different groups.
 EW_DEVICE bool splits_steps(const PackedParams& packed) { return packed.group_steps % 2; }
 
-// A thread copies one strip's scales or zeros, for one half of each step.
+// A thread copies one strip's scales or zeros, for one half of each k-block.
 template <class Cfg>
 struct GroupCopier {
     static constexpr bool kIsInt4 = Cfg::kDecoder != Decoder::kMxfp4;
     const u8* source;
     u32 steps_left;  // of `kGroupStep` inputs, before `source` moves to the next group
-    u32 steps;       // that have something to read. In the others, and for zeros that there are none of, it stores 0.
+    u32 k_blocks;    // that have something to read. In the others, and for zeros that there are none of, it stores 0.
     bool is_needed;
 
     EW_DEVICE GroupCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kGroupBytes<Cfg>) return;
         const u32 strip = thread() % kStageStrips<Cfg>, block = strip / 8;
-        const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
+        const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
         const u32 bytes = kIsInt4 ? p.packed.scale_bytes() : 2, half = part() % 2;
         const bool exists = part() < 2 || p.packed.zeros != Zeros::kSymmetric;
         source = p.packed.scales_of(tile.group) + min(output, p.packed.padded_outputs - kStripOutputs) * bytes;
         if (part() >= 2 && exists) source += p.packed.zeros_offset;
         steps_left = p.packed.group_steps;
-        steps = exists ? (p.inputs + kPackedStep - 1 - half * kGroupStep) / kPackedStep : 0;
+        k_blocks = exists ? (p.k + kPackedStep - 1 - half * kGroupStep) / kPackedStep : 0;
         is_needed = kIsInt4 ? part() < 4 && (!half || splits_steps(p.packed)) : part() == 0;
         if (half) advance(p);
     }
 
-    // Steps come in order.
-    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 step) {
+    // K-blocks come in order.
+    EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 k_block) {
         if (!is_needed) return;
         const u32 target = stage + kGroupsOffset<Cfg> + thread() * kStripScaleBytes<Cfg>;
         if constexpr (!kIsInt4) {
             copy_async(target, source, 16);
             source += p.packed.scale_row_bytes;
         } else {
-            const u8* from = step < steps ? source : p.weights;
-            copy_async(target, from, step < steps ? 16 : 0);
+            const u8* from = k_block < k_blocks ? source : p.weights;
+            copy_async(target, from, k_block < k_blocks ? 16 : 0);
             if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
-                copy_async(target + 16, from + 16, step < steps ? 16 : 0);
+                copy_async(target + 16, from + 16, k_block < k_blocks ? 16 : 0);
             }
             advance(p), advance(p);
         }
@@ -66,7 +66,7 @@ struct GroupCopier {
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
-// A warp's two strips of each of two blocks. In each step `fetch` comes first, and then `decode` in order.
+// A warp's two strips of each of two blocks. In each k-block `fetch` comes first, and then `decode` in order.
 template <class Cfg>
 struct CodeReader {
     using T = typename Cfg::Element;

@@ -7,7 +7,7 @@
 #include "gemm/cuda/common/staging.cuh"
 
 template <class Cfg>
-using Accumulators = float[2][Cfg::kTileRows / 2];
+using Accumulators = float[2][Cfg::kTileM / 2];
 
 template <Epilogue kKind>
 constexpr bool kIsGated = kKind == Epilogue::kHalves || kKind == Epilogue::kInterleaved;
@@ -61,19 +61,19 @@ EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u3
 }
 
 // Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`. A round is one buffer
-// of one part. Shared memory answers slowly while products run, so four rounds are under way at once: one is stored,
+// of one part. Shared memory answers slowly while MMAs run, so four rounds are under way at once: one is stored,
 // the next read back, the next staged and the last computed.
 template <class Cfg, Epilogue kKind, Target kTarget = Target::kAligned>
 EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
                           const Array& out) {
     constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
-    constexpr u32 kRounds = Cfg::kTileRows / kRows * kParts;
-    static_assert(Cfg::kTileRows % kRows == 0, "a tile is whole buffers");
+    constexpr u32 kRounds = Cfg::kTileM / kRows * kParts;
+    static_assert(Cfg::kTileM % kRows == 0, "a tile is whole buffers");
     Destination to[kParts];
 #pragma unroll
     for (u32 part = 0; part < kParts; ++part) {
-        to[part] = kIsGated<kKind> ? Destination{out, tile.feature_tile * kBlockOutputs, p.width}
-                                   : plain_destination<Cfg>(p, out, tile.feature_tile, part);
+        to[part] = kIsGated<kKind> ? Destination{out, tile.n_tile * kBlockN, p.width}
+                                   : plain_destination<Cfg>(p, out, tile.n_tile, part);
     }
     RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
@@ -129,15 +129,15 @@ EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Acc
     sync_warpgroup(staging.barrier);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
-        const u32 output = first_output<Cfg>(p, tile.feature_tile, block) + warp * 16;
+        const u32 output = first_output<Cfg>(p, tile.n_tile, block) + warp * 16;
 #pragma unroll
-        for (u32 first = 0; first < Cfg::kTileRows; first += 64) {
+        for (u32 first = 0; first < Cfg::kTileM; first += 64) {
             u32 pairs[16];
 #pragma unroll
             for (u32 i = 0; i < 16; ++i)
                 pairs[i] = pack<Cfg>(p, acc[block][first / 2 + 2 * i], acc[block][first / 2 + 2 * i + 1]);
             store_lines(pairs, staging.buffers + warp * kStagedStepBytes,
-                        lines_of<u16>(out, output, count_between(output, p.outputs)), tile.first_row + first,
+                        lines_of<u16>(out, output, count_between(output, p.n)), tile.first_row + first,
                         tile.first_row + tile.rows);
         }
     }
@@ -146,7 +146,7 @@ EW_DEVICE void store_transposed(const GemmParams& p, const Tile& tile, const Acc
 template <class Cfg>
 EW_DEVICE u32 output_of(const GemmParams& p, const Tile& tile, u32 block, u32 index) {
     const u32 line = threadIdx.x / kWarpLanes % 4 * 16 + lane_index() / 4 + index / 2 % 2 * 8;
-    return first_output<Cfg>(p, tile.feature_tile, block) + line;
+    return first_output<Cfg>(p, tile.n_tile, block) + line;
 }
 
 // Makes each accumulator `its value * its output's scale + its output's bias`. Either may be left out.
@@ -155,12 +155,12 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
     float scales[4], biases[4];
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
-        const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.outputs - 1);
+        const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1);
         scales[i] = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, output) : 1.0f;
         biases[i] = p.bias.data ? p.bias.real(tile.group, output) : -0.0f;
     }
 #pragma unroll
-    for (u32 i = 0; i < Cfg::kTileRows; ++i) {
+    for (u32 i = 0; i < Cfg::kTileM; ++i) {
         float& value = acc[i % 2][i / 2];
         value = fmaf(value, scales[i % 2 * 2 + i / 4 % 2], biases[i % 2 * 2 + i / 4 % 2]);
     }
@@ -169,7 +169,7 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
 template <class Cfg>
 EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc) {
 #pragma unroll
-    for (u32 step = 0; step < Cfg::kTileRows / kRowStep; ++step) {
+    for (u32 step = 0; step < Cfg::kTileM / kRowStep; ++step) {
         if (step * kRowStep >= tile.rows) break;
 #pragma unroll
         for (u32 i = 0; i < 16; ++i) {
@@ -185,7 +185,7 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
 template <class Cfg, bool kScatters = false>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
     // Outside a branch, the compiler would want a second set of registers for the results.
-    if (!kIsGradient<Cfg> && (p.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
+    if (!kIsWgrad<Cfg> && (p.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
         scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
         store_floats<Cfg>(p, tile, acc);
@@ -196,7 +196,7 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
         }
         if (p.out_aligned) return store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
         store_rows<Cfg, Epilogue::kPlain, Target::kUnaligned>(p, tile, acc, staging, p.out);
-    } else if constexpr (kIsGradient<Cfg>) {
+    } else if constexpr (kIsWgrad<Cfg>) {
         const Array out = {static_cast<u16*>(p.out.data) + tile.group * p.out_group_stride, p.out.row_stride};
         if (p.out_transposed) {
             store_transposed<Cfg>(p, tile, acc, staging, out);
@@ -204,7 +204,7 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
             store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, out);
         }
     } else {
-        if (p.kept.data) store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.kept);
+        if (p.pre_activation.data) store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.pre_activation);
         if (!p.activates) return;
         store_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, staging, p.out);
     }

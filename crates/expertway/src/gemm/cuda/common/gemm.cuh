@@ -18,13 +18,13 @@
 #include "ptx/stream.cuh"
 #include "ptx/tma.cuh"
 
-constexpr u32 kBlockOutputs = 64;
+constexpr u32 kBlockN = 64;
 constexpr u32 kLineBytes = 128;
-constexpr u32 kBlockBytes = kBlockOutputs * kLineBytes;
+constexpr u32 kBlockBytes = kBlockN * kLineBytes;
 constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
-constexpr u32 kScaleInputs = 128;
+constexpr u32 kScaleK = 128;
 
-enum class MainLoop { kPlain, kScaled, kAcross, kPacked };
+enum class MainLoop { kPlain, kScaled, kWgrad, kPacked };
 
 // `kInt4Mixed` has scales of another type than the rows.
 enum class Decoder { kNone, kInt4, kInt4Mixed, kFp6, kMxfp4 };
@@ -33,18 +33,18 @@ enum class Decoder { kNone, kInt4, kInt4Mixed, kFp6, kMxfp4 };
 enum class Epilogue : u32 {
     kPlain,
     kFloat,        // FP32 results
-    kGradient,     // each group has its own result, and its own extent of the inputs
+    kWgrad,        // each group has its own result, and its own extent of the inputs
     kUngated,      // squared ReLU, if `activates`
     kHalves,       // gated: block 0 holds gates and block 1 their ups
     kInterleaved,  // gated: even outputs are gates and odd ones their ups
 };
 
-// A scale for each `block_lines` lines by `kScaleInputs` inputs. `data` is null where there are none.
+// A scale for each `block_lines` lines by `kScaleK` inputs. `data` is null where there are none.
 struct ScaleArray {
     float* data;
     u64 group_stride;
     u64 line_stride;
-    u64 step_stride;
+    u64 k_block_stride;
     u32 block_lines;
 
     EW_DEVICE float* of_row(u32 row) const { return data + row * line_stride; }
@@ -53,7 +53,7 @@ struct ScaleArray {
     }
 };
 
-// A layer's slots, where there are so few that the thin kernel needs no sort. Otherwise `count` is 0.
+// A layer's slots, where there are so few that the small-M kernel needs no sort. Otherwise `count` is 0.
 struct Slots {
     Array ids;
     int* rows;  // given to the product that gathers, which writes each slot's row here
@@ -70,29 +70,29 @@ struct GemmParams {
     u64 group_stride;
     const u8* x;
     const u32* token_of_row;
-    u8* const* row_addresses;  // if given, plain 16-bit results go to these and not to `out`; a null one is left out
-    const Band* extents;       // for a gradient with more than one group
+    u8* const* row_addresses;     // if given, plain 16-bit results go to these and not to `out`; a null one is left out
+    const SwizzleGroup* extents;  // for a wgrad with more than one group
     u64 out_group_stride;
     ScaleArray weight_scales;
     ScaleArray row_scales;
     ScaleArray out_scales;  // given when the activation is cast to E4M3, by `rule`
     PackedParams packed;
     Array bias;
-    Array kept;  // gets the values before the activation, which are the result unless it `activates`
+    Array pre_activation;  // gets the values before the activation, which are the result unless it `activates`
     Array out;
     Schedule schedule;
     GateParams gate;
     ScaleRule rule;
     u32 x_row_bytes;
-    u32 inputs;
-    u32 outputs;
+    u32 k;
+    u32 n;
     u32 width;           // of a result row
     u32 out_aligned;     // whether result rows start and end on 16-byte boundaries
-    u32 out_transposed;  // whether a gradient is stored as [outputs, rows]
+    u32 out_transposed;  // whether a wgrad is stored as [outputs, rows]
     u32 activates;
     u32 coarse_scales;   // whether each 64 lines of the N side share their scales
     u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
-    // For the thin kernel:
+    // For the small-M kernel:
     u32 starts_early;  // whether the previous kernel writes only the rows
     Slots slots;
     Epilogue epilogue;
@@ -108,23 +108,23 @@ EW_DEVICE u64 weight_policy(const GemmParams& p, bool sole_reader, bool is_packe
 template <class Cfg>
 constexpr bool kIsFp8 = kElementBytes<typename Cfg::Element> == 1;
 template <class Cfg>
-constexpr bool kIsGradient = Cfg::kEpilogue == Epilogue::kGradient;
+constexpr bool kIsWgrad = Cfg::kEpilogue == Epilogue::kWgrad;
 template <class Cfg>
-constexpr bool kIsUpright = kIsFp8<Cfg> && !kIsGradient<Cfg>;
+constexpr bool kSwapAB = !kIsFp8<Cfg> || kIsWgrad<Cfg>;
 template <class Cfg>
 constexpr bool kGathers = Cfg::kEpilogue >= Epilogue::kUngated;
 template <class Cfg>
-constexpr bool kIsAcross = Cfg::kMainLoop == MainLoop::kAcross;
+constexpr bool kIsWgrad16 = Cfg::kMainLoop == MainLoop::kWgrad;
 template <class Cfg>
 constexpr bool kIsPacked = Cfg::kMainLoop == MainLoop::kPacked;
 
-// A stage is one step of the inputs: 128 lines for each tile of weights, then a line for each row. In `kAcross` the
+// A stage is one k-block of the inputs: 128 lines for each tile of weights, then a line for each row. In `kWgrad` the
 // rows are laid out as transposed weights are, in blocks of 64 with a line for each input. Low-bit weights have shorter
 // lines, and the scales of their groups come last.
 template <class Cfg>
-constexpr u32 kStepInputs = kLineBytes / kElementBytes<typename Cfg::Element>;
+constexpr u32 kBlockK = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
-constexpr u32 kWeightTiles = Cfg::kWide ? 2 : 1;
+constexpr u32 kWeightTiles = Cfg::kCooperative ? 2 : 1;
 template <class Cfg>
 constexpr u32 kCodeBytes = !kIsPacked<Cfg>                  ? kLineBytes
                            : Cfg::kDecoder == Decoder::kFp6 ? 48
@@ -134,19 +134,19 @@ constexpr u32 kGroupBytes = !kIsPacked<Cfg> || Cfg::kDecoder == Decoder::kFp6 ? 
                             : Cfg::kDecoder == Decoder::kInt4Mixed            ? 16
                                                                               : 8;
 template <class Cfg>
-constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockOutputs * kCodeBytes<Cfg>;
+constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockN * kCodeBytes<Cfg>;
 template <class Cfg>
-constexpr u32 kGroupsOffset = kRowsOffset<Cfg> + Cfg::kTileRows * kLineBytes;
+constexpr u32 kGroupsOffset = kRowsOffset<Cfg> + Cfg::kTileM * kLineBytes;
 template <class Cfg>
-constexpr u32 kStageBytes = kGroupsOffset<Cfg> + kWeightTiles<Cfg> * 2 * kBlockOutputs * kGroupBytes<Cfg>;
+constexpr u32 kStageBytes = kGroupsOffset<Cfg> + kWeightTiles<Cfg> * 2 * kBlockN * kGroupBytes<Cfg>;
 
 // Where the 128-byte swizzle puts a line's 16-byte piece, from a base that is a multiple of 1024.
 EW_DEVICE u32 swizzled(u32 line, u32 piece) { return line * kLineBytes + (piece ^ line % 8) * 16; }
 
 template <class Cfg>
-EW_DEVICE u32 first_output(const GemmParams& p, u32 feature_tile, u32 block) {
-    if constexpr (Cfg::kEpilogue == Epilogue::kHalves) return block * p.width + feature_tile * kBlockOutputs;
-    return (2 * feature_tile + block) * kBlockOutputs;
+EW_DEVICE u32 first_output(const GemmParams& p, u32 n_tile, u32 block) {
+    if constexpr (Cfg::kEpilogue == Epilogue::kHalves) return block * p.width + n_tile * kBlockN;
+    return (2 * n_tile + block) * kBlockN;
 }
 
 // The inputs that a group's products are summed over.
@@ -155,18 +155,18 @@ struct Extent {
     u32 first = 0;
     u32 count;
 
-    EW_DEVICE Extent(const GemmParams& p, u32 group) : count(p.inputs) {
-        if (!kIsGradient<Cfg> || !p.extents) return;
-        const Band band = p.extents[group];
-        first = kIsFp8<Cfg> ? band.first_tile * kScaleInputs : band.first_row;
-        count = band.rows;
+    EW_DEVICE Extent(const GemmParams& p, u32 group) : count(p.k) {
+        if (!kIsWgrad<Cfg> || !p.extents) return;
+        const SwizzleGroup swizzle = p.extents[group];
+        first = kIsFp8<Cfg> ? swizzle.first_tile * kScaleK : swizzle.first_row;
+        count = swizzle.rows;
     }
 
-    // An empty group takes one step, of zeros.
-    EW_DEVICE u32 steps() const { return divide_up(kIsGradient<Cfg> ? max(count, 1u) : count, kStepInputs<Cfg>); }
-    EW_DEVICE u32 start(u32 step) const { return first + step * kStepInputs<Cfg>; }
-    // In `kAcross`, a step that is short starts with this many lines of zeros.
-    EW_DEVICE u32 missing(u32 step) const { return max((step + 1) * kStepInputs<Cfg>, count) - count; }
+    // An empty group takes one k-block, of zeros.
+    EW_DEVICE u32 k_blocks() const { return divide_up(kIsWgrad<Cfg> ? max(count, 1u) : count, kBlockK<Cfg>); }
+    EW_DEVICE u32 start(u32 k_block) const { return first + k_block * kBlockK<Cfg>; }
+    // In `kWgrad`, a k-block that is short starts with this many lines of zeros.
+    EW_DEVICE u32 missing(u32 k_block) const { return max((k_block + 1) * kBlockK<Cfg>, count) - count; }
 };
 
 template <u32 kValue>

@@ -8,8 +8,8 @@ use crate::{
         matrix::{Array, Matrix},
         scratch::Scratch,
     },
-    gemm::desc::Product,
-    groups::schedule::BandTable,
+    gemm::desc::GemmDesc,
+    groups::schedule::TileTable,
     quant::packed::cuda::PackedParams,
     runtime::{
         cuda::{Cuda, Grid},
@@ -24,24 +24,24 @@ params! {
         token_of_row: u64,
         own_rows: u64,
         packed: PackedParams,
-        table: BandTable,
+        table: TileTable,
         rows: u32,
         inputs: u32,
     }
-    nests PackedParams, BandTable
+    nests PackedParams, TileTable
 }
 
 impl ReorderParams {
-    /// If `product` needs the copy, takes its memory and makes it the product's rows.
-    pub fn insert(product: &mut Product, table: BandTable, scratch: &mut Scratch) -> Option<Self> {
-        let (rows, Product { x, gather, projection, .. }) = (product.rows(), *product);
+    /// If `desc` needs the copy, takes its memory and makes it the GEMM's rows.
+    pub fn insert(desc: &mut GemmDesc, table: TileTable, scratch: &mut Scratch) -> Option<Self> {
+        let (rows, GemmDesc { x, gather, projection, .. }) = (desc.rows(), *desc);
         projection.weights.packing.filter(|packing| packing.reordered)?;
         let own_rows = scratch.take(4 * rows);
-        product.x = scratch.matrix(x.dtype, rows, x.cols);
-        product.gather = gather.map(|gather| Matrix { address: own_rows as usize, ..gather });
+        desc.x = scratch.matrix(x.dtype, rows, x.cols);
+        desc.gather = gather.map(|gather| Matrix { address: own_rows as usize, ..gather });
         Some(Self {
             x: Array::from(&x),
-            out: Array::from(&product.x),
+            out: Array::from(&desc.x),
             token_of_row: gather.map_or(0, |gather| gather.address as u64),
             own_rows,
             packed: PackedParams::from(&projection.weights),

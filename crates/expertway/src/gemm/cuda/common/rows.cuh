@@ -1,5 +1,5 @@
-// Copies of a tile's rows into a stage, by a warpgroup. In each step `prepare` may come before the stage is free, and
-// `copy` after.
+// Copies of a tile's rows into a stage, by a warpgroup. In each k-block `prepare` may come before the stage is free,
+// and `copy` after.
 //
 // Eight threads serve a line, and each thread every sixteenth. `prepare` gives each of its copies a pointer of its own:
 // a copy holds its registers until it has left a queue, so copies that shared them would go one at a time.
@@ -9,9 +9,9 @@
 EW_DEVICE u32 copied_line() { return threadIdx.x % kWarpgroupThreads / 8; }
 EW_DEVICE u32 copied_piece() { return threadIdx.x % 8; }
 
-template <class Cfg, bool kAcross = kIsAcross<Cfg>>
+template <class Cfg, bool kTransposed = kIsWgrad16<Cfg>>
 struct RowCopier {
-    static constexpr u32 kLines = Cfg::kTileRows / kRowStep;
+    static constexpr u32 kLines = Cfg::kTileM / kRowStep;
     // To leave registers for the pointers, the threads of a line hold its rows between them.
     u32 source_rows[divide_up(kLines, 8)];
     const u8* sources[kLines];
@@ -20,15 +20,16 @@ struct RowCopier {
     EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile) : rows(tile.rows) {
 #pragma unroll
         for (u32 i = 0; i < kLines; i += 8) {
-            // The lines that pad a tile to a whole step repeat its last row. Their results are never stored.
+            // The lines that pad a tile to a multiple of `kRowStep` repeat its last row. Their results are never
+            // stored.
             const u32 row = tile.first_row + min((i + copied_piece()) * kRowStep + copied_line(), rows - 1);
             source_rows[i / 8] = kGathers<Cfg> ? p.token_of_row[row] : row;
         }
     }
 
-    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>&, u32 step) {
-        const u32 offset = step * kLineBytes + copied_piece() * 16;
-        bytes = offset < p.inputs * kElementBytes<typename Cfg::Element> ? 16 : 0;
+    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>&, u32 k_block) {
+        const u32 offset = k_block * kLineBytes + copied_piece() * 16;
+        bytes = offset < p.k * kElementBytes<typename Cfg::Element> ? 16 : 0;
         const u8* column = p.x + (bytes ? offset : 0);
         pin_pointer(column);
 #pragma unroll
@@ -50,10 +51,10 @@ struct RowCopier {
 // Here an input is a row of `x`, and the tile's rows are its columns.
 template <class Cfg>
 struct RowCopier<Cfg, true> {
-    static constexpr u32 kLines = kStepInputs<Cfg> / kRowStep, kBlocks = Cfg::kTileRows / kBlockOutputs;
+    static constexpr u32 kLines = kBlockK<Cfg> / kRowStep, kBlocks = Cfg::kTileM / kBlockN;
     const u8* column;
     const u8* sources[kLines];
-    u32 next_rows[kLines];  // a step ahead, so that no step waits for its indices
+    u32 next_rows[kLines];  // a k-block ahead, so that no k-block waits for its indices
     u32 columns, missing;
 
     EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile)
@@ -61,21 +62,21 @@ struct RowCopier<Cfg, true> {
         column = p.x + (columns ? (tile.first_row + copied_piece() * 8) * 2 : 0);
     }
 
-    EW_DEVICE void find_rows(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
+    EW_DEVICE void find_rows(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
 #pragma unroll
         for (u32 i = 0; i < kLines; ++i) {
             const u32 line = i * kRowStep + copied_line();
-            next_rows[i] = line < extent.missing(step) ? 0 : extent.start(step) + line - extent.missing(step);
-            if (line >= extent.missing(step) && p.token_of_row) next_rows[i] = p.token_of_row[next_rows[i]];
+            next_rows[i] = line < extent.missing(k_block) ? 0 : extent.start(k_block) + line - extent.missing(k_block);
+            if (line >= extent.missing(k_block) && p.token_of_row) next_rows[i] = p.token_of_row[next_rows[i]];
         }
     }
 
-    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        if (step == 0) find_rows(p, extent, 0);
-        missing = extent.missing(step);
+    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
+        if (k_block == 0) find_rows(p, extent, 0);
+        missing = extent.missing(k_block);
 #pragma unroll
         for (u32 i = 0; i < kLines; ++i) sources[i] = column + u64{next_rows[i]} * p.x_row_bytes;
-        find_rows(p, extent, step + 1);
+        find_rows(p, extent, k_block + 1);
     }
 
     // Pieces past the tile's columns are left as they are. Their results are never stored.
@@ -84,7 +85,7 @@ struct RowCopier<Cfg, true> {
 #pragma unroll
         for (u32 i = 0; i < kLines * kBlocks; ++i) {
             const u32 line = i / kBlocks * kRowStep, block = i % kBlocks;
-            if (block * kBlockOutputs >= columns) continue;
+            if (block * kBlockN >= columns) continue;
             copy_async(target + block * kBlockBytes + line * kLineBytes, sources[i / kBlocks] + block * kLineBytes,
                        line + copied_line() < missing ? 0 : 16);
         }

@@ -82,11 +82,11 @@ struct RowFlusher {
 // To save registers, the eight threads of a row hold their rows' addresses between them.
 template <class Cfg, u32 kParts>
 struct RowFlusher<Cfg, kParts, Target::kScattered> {
-    static constexpr u32 kHeld = divide_up(Cfg::kTileRows / kRowStep, 8);
+    static constexpr u32 kHeld = divide_up(Cfg::kTileM / kRowStep, 8);
     u64 addresses[kHeld];
     u32 columns[kParts], width;
 
-    EW_DEVICE RowFlusher(const GemmParams& p, const Tile& tile, const Destination (&to)[kParts]) : width(p.outputs) {
+    EW_DEVICE RowFlusher(const GemmParams& p, const Tile& tile, const Destination (&to)[kParts]) : width(p.n) {
 #pragma unroll
         for (u32 i = 0; i < kHeld; ++i) {
             const u32 row = (8 * i + flushed_piece()) * kRowStep + flushed_row();
@@ -178,7 +178,7 @@ EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Lines& to, u32 fi
 
 // Where block `block` of a tile of weights goes, with no activation.
 template <class Cfg>
-EW_DEVICE Destination plain_destination(const GemmParams& p, const Array& out, u32 feature_tile, u32 block) {
-    const u32 end = Cfg::kEpilogue == Epilogue::kHalves && block == 0 ? p.width : p.outputs;
-    return {out, first_output<Cfg>(p, feature_tile, block), end};
+EW_DEVICE Destination plain_destination(const GemmParams& p, const Array& out, u32 n_tile, u32 block) {
+    const u32 end = Cfg::kEpilogue == Epilogue::kHalves && block == 0 ? p.width : p.n;
+    return {out, first_output<Cfg>(p, n_tile, block), end};
 }

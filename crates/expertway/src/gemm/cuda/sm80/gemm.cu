@@ -9,24 +9,24 @@
 template <class Cfg>
 constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kScaled;
 
-// A step that `kIsInside` the weights needs no bounds.
+// A k-block that `kIsInside` the weights needs no bounds.
 template <class Cfg, bool kIsInside>
-EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 step) {
+EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 k_block) {
     constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
     const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
-    const u32 lines = Cfg::kTransposed ? end : p.outputs, line_length = Cfg::kTransposed ? p.outputs : end;
-    const u32 missing = kIsAcross<Cfg> ? extent.missing(step) : 0;
-    const u8* weights = p.weights + (kIsGradient<Cfg> ? 0 : tile.group * p.group_stride);
+    const u32 lines = Cfg::kTransposed ? end : p.n, line_length = Cfg::kTransposed ? p.n : end;
+    const u32 missing = kIsWgrad16<Cfg> ? extent.missing(k_block) : 0;
+    const u8* weights = p.weights + (kIsWgrad<Cfg> ? 0 : tile.group * p.group_stride);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
-        const u32 output = first_output<Cfg>(p, tile.feature_tile, block), input = extent.start(step);
+        const u32 output = first_output<Cfg>(p, tile.n_tile, block), input = extent.start(k_block);
         const u32 line = (Cfg::kTransposed ? input : output) + first_line - missing;
         const u32 column = (Cfg::kTransposed ? output : input) + piece * kPieceWeights;
         const u32 bytes = kIsInside ? 16 : column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
         const u8* source = weights + (bytes ? column * kBytes : 0);
 #pragma unroll
-        for (u32 i = 0; i < kBlockOutputs; i += kWarpgroupThreads / kPieces) {
-            const bool exists = kIsInside || (kIsAcross<Cfg> ? first_line + i >= missing : line + i < lines);
+        for (u32 i = 0; i < kBlockN; i += kWarpgroupThreads / kPieces) {
+            const bool exists = kIsInside || (kIsWgrad16<Cfg> ? first_line + i >= missing : line + i < lines);
             copy_async(stage + block * kBlockBytes + swizzled(first_line, piece) + i * kLineBytes,
                        source + (kIsInside ? u64{line} + i
                                  : exists  ? line + i
@@ -38,13 +38,13 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
 }
 
 template <class Cfg>
-EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 step) {
+EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 k_block) {
     constexpr u32 kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
 #pragma unroll
     for (u32 first = 0; first < kRowsOffset<Cfg>; first += 16 * kWarpgroupThreads) {
         const u32 offset = first + 16 * threadIdx.x, strip = offset / kStripBytes;
-        const u32 output = first_output<Cfg>(p, tile.feature_tile, strip / 8) + strip % 8 * kStripOutputs;
-        const u64 place = u64{min(output, p.outputs - 1) / kStripOutputs} * p.packed.steps + step;
+        const u32 output = first_output<Cfg>(p, tile.n_tile, strip / 8) + strip % 8 * kStripOutputs;
+        const u64 place = u64{min(output, p.n - 1) / kStripOutputs} * p.packed.steps + k_block;
         copy_async(stage + offset, p.weights + tile.group * p.group_stride + place * kStripBytes + offset % kStripBytes,
                    16);
     }
@@ -75,11 +75,11 @@ EW_DEVICE void multiply_slice(Accumulators<Cfg>& acc, const u32 (&weights)[2][4]
     const u32 lane = lane_index(), odd_matrix = lane / 8 % 2, late_matrix = lane / 16;
 #pragma unroll
     for (u32 row = 0; row < kWidth; row += kRowStep) {
-        const u32 offset = kIsAcross<Cfg>
+        const u32 offset = kIsWgrad16<Cfg>
                                ? row / 64 * kBlockBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
                                : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
         u32 rows[4];
-        load_matrices<kIsAcross<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
+        load_matrices<kIsWgrad16<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) {
             mma<T>(&acc[block][row / 2], weights[block], rows[0], rows[1]);
@@ -92,7 +92,7 @@ template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
     constexpr int kUnroll = kMmaUnroll<typename Cfg::Element>;
 #pragma unroll kUnroll
-    for (u32 k = 0; k < kStepInputs<Cfg> / 16; ++k) {
+    for (u32 k = 0; k < kBlockK<Cfg> / 16; ++k) {
         u32 weights[2][4];
         load_weights<Cfg>(weights[0], stage, k);
         load_weights<Cfg>(weights[1], stage + kBlockBytes, k);
@@ -112,15 +112,15 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
 #pragma unroll kUnroll
         for (u32 k = 0; k < 4; ++k) multiply_slice<Cfg, decltype(width)::value>(acc, weights[k], stage, k);
     };
-    tile.rows <= kRowStep ? multiply(Constant<kRowStep>()) : multiply(Constant<Cfg::kTileRows>());
+    tile.rows <= kRowStep ? multiply(Constant<kRowStep>()) : multiply(Constant<Cfg::kTileM>());
 }
 
 // The same for FP8 weights, whose products are scaled before they are added.
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage, u32 step) {
-    const u64 offset = step * kStepInputs<Cfg> / kScaleInputs * p.weight_scales.step_stride;
+EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage, u32 k_block) {
+    const u64 offset = k_block * kBlockK<Cfg> / kScaleK * p.weight_scales.k_block_stride;
     const auto scale = [&](u32 block) {
-        return p.weight_scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.outputs - 1))[offset];
+        return p.weight_scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.n - 1))[offset];
     };
     const float scales[2] = {scale(0), scale(1)};
     Accumulators<Cfg> sums = {};
@@ -131,24 +131,24 @@ EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulato
 
 template <class Cfg>
 EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 base) {
-    constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsGradient<Cfg> ? Cfg::kTileRows : Cfg::kTileRows / 2;
+    constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsWgrad<Cfg> ? Cfg::kTileM : Cfg::kTileM / 2;
     const Extent<Cfg> extent(p, tile.group);
-    const u32 steps = extent.steps();
-    const bool has_all_outputs = first_output<Cfg>(p, tile.feature_tile, 1) + kBlockOutputs <= p.outputs;
-    const u32 inside_steps = has_all_outputs ? extent.count / kStepInputs<Cfg> : 0;
+    const u32 k_blocks = extent.k_blocks();
+    const bool has_all_outputs = first_output<Cfg>(p, tile.n_tile, 1) + kBlockN <= p.n;
+    const u32 inside_blocks = has_all_outputs ? extent.count / kBlockK<Cfg> : 0;
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
-    const auto stage = [&](u32 step) { return base + step % Cfg::kStages * kStageBytes<Cfg>; };
+    const auto stage = [&](u32 k_block) { return base + k_block % Cfg::kStages * kStageBytes<Cfg>; };
 #pragma unroll 1
-    for (u32 loading = 0; loading < steps + kAhead; ++loading) {
-        if (loading < steps) rows.prepare(p, extent, loading);
-        // After this, step `loading - kAhead` has landed, and no warp still reads the stage about to be refilled.
+    for (u32 loading = 0; loading < k_blocks + kAhead; ++loading) {
+        if (loading < k_blocks) rows.prepare(p, extent, loading);
+        // After this, k-block `loading - kAhead` has landed, and no warp still reads the stage about to be refilled.
         wait_for_copies<kAhead - 1>();
         __syncthreads();
-        if (loading < steps) {
+        if (loading < k_blocks) {
             if constexpr (kIsPacked<Cfg>) {
                 copy_codes<Cfg>(p, tile, stage(loading), loading);
-            } else if (loading < inside_steps) {
+            } else if (loading < inside_blocks) {
                 copy_weights<Cfg, true>(p, tile, extent, stage(loading), loading);
             } else {
                 copy_weights<Cfg, false>(p, tile, extent, stage(loading), loading);
@@ -158,15 +158,15 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
         }
         close_copy_group();
         if (loading < kAhead) continue;
-        const u32 step = loading - kAhead;
+        const u32 k_block = loading - kAhead;
         if constexpr (kIsPacked<Cfg>) {
-            multiply_codes<Cfg>(p, tile, acc, stage(step));
+            multiply_codes<Cfg>(p, tile, acc, stage(k_block));
         } else {
-            with_width<Cfg::kTileRows, kWidthStep>(tile.rows, [&](auto width) {
+            with_width<Cfg::kTileM, kWidthStep>(tile.rows, [&](auto width) {
                 if constexpr (kDecodes<Cfg>) {
-                    multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(step), step);
+                    multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(k_block), k_block);
                 } else {
-                    multiply_stage<Cfg, decltype(width)::value>(acc, stage(step));
+                    multiply_stage<Cfg, decltype(width)::value>(acc, stage(k_block));
                 }
             });
         }
@@ -174,15 +174,15 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
 }
 
 template <class Cfg>
-EW_DEVICE void portable_gemm(const GemmParams& p) {
+EW_DEVICE void sm80_gemm(const GemmParams& p) {
     static_assert(Cfg::kStages * kStageBytes<Cfg> == Cfg::kSmemBytes, "plan and kernel disagree on shared memory");
     static_assert(2 * kStagingBytes<Cfg> <= Cfg::kSmemBytes, "the epilogue borrows the stages");
     extern __shared__ __align__(1024) u8 memory[];
     follow_previous_kernel();
     for (u32 work = blockIdx.x;; work += gridDim.x) {
-        const Band band = p.schedule.band<Cfg::kTileRows, kIsGradient<Cfg>>(work);
-        if (!band.rows) break;
-        const Tile tile = p.schedule.tile<Cfg::kTileRows>(work, band);
+        const SwizzleGroup swizzle = p.schedule.swizzle_group<Cfg::kTileM, kIsWgrad<Cfg>>(work);
+        if (!swizzle.rows) break;
+        const Tile tile = p.schedule.tile<Cfg::kTileM>(work, swizzle);
         Accumulators<Cfg> acc = {};
         multiply<Cfg>(p, tile, acc, shared_address(memory));
         store_tile<Cfg>(p, tile, acc, {shared_address(memory), 0});

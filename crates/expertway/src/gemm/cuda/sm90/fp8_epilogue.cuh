@@ -1,4 +1,5 @@
-// Bias, activation, cast and store of an upright tile. A warp has sixteen rows of 256 outputs, or 128 in a split tile.
+// Bias, activation, cast and store of an FP8 tile, which has no `swap_ab`. A warp has sixteen rows of 256 outputs,
+// or of 128 in a split tile.
 //
 // `acc[half][32 * block + 4 * eighth + i]` belongs to output `8 * eighth + 2 * (lane % 4) + i % 2` of that block of
 // that tile of weights, and to row `lane / 4 + 8 * (i / 2)`.
@@ -10,7 +11,7 @@ constexpr u32 kBlockValues = 32, kBlockPairs = kBlockValues / 2;
 
 // A warp's rows of a tile. If that is split, it has only `acc[0]`, and the same warp of the other warpgroup has the
 // rest.
-struct UprightTile : Tile {
+struct WarpTile : Tile {
     bool is_split;
 };
 
@@ -30,12 +31,11 @@ EW_DEVICE u32 column_in_block(u32 value) { return value / 4 * 8 + lane_index() %
 
 // Calls `visit(value, row, output)` for each accumulator.
 template <class Cfg, class Visit>
-EW_DEVICE void for_each_value(const GemmParams& p, const UprightTile& tile, Accumulators<Cfg>& acc,
-                              const Visit& visit) {
+EW_DEVICE void for_each_value(const GemmParams& p, const WarpTile& tile, Accumulators<Cfg>& acc, const Visit& visit) {
 #pragma unroll
     for (u32 block = 0; block < 4; ++block) {
         if (block == 2 && tile.is_split) break;
-        const u32 first = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2);
+        const u32 first = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2);
 #pragma unroll
         for (u32 i = 0; i < kBlockValues; ++i) {
             visit(acc[block / 2][block % 2 * kBlockValues + i], lane_index() / 4 + i / 2 % 2 * 8,
@@ -65,14 +65,13 @@ EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
 // Casts 128 activations of each row, from `first_column` on, to E4M3. Of those that are `shared` with another warp,
 // this one has 64.
 template <class T>
-EW_DEVICE void store_cast(const GemmParams& p, const UprightTile& tile, const u32* pairs, u32 first_column, bool shared,
+EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* pairs, u32 first_column, bool shared,
                           u32 buffer) {
-    const u32 end = shared ? min(first_column + kBlockOutputs, p.width) : p.width,
-              columns = count_between(first_column, end);
+    const u32 end = shared ? min(first_column + kBlockN, p.width) : p.width, columns = count_between(first_column, end);
     u32 own[2][kBlockPairs];  // by row
 #pragma unroll
     for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = pairs[i];
-    if (columns < kScaleInputs) {
+    if (columns < kScaleK) {
 #pragma unroll
         for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = i / 4 * 16 < columns ? pairs[i] : 0;
     }
@@ -82,8 +81,8 @@ EW_DEVICE void store_cast(const GemmParams& p, const UprightTile& tile, const u3
     float scale, magnitude = lane_index() % 2 ? magnitudes[1] : magnitudes[0];
     if (shared) magnitude = with_other_half(magnitude, row, buffer);
     const float multiplier = scaling(p.rule, magnitude, scale);
-    if (lane_index() % 4 < 2 && row < tile.rows && columns && first_column % kScaleInputs == 0) {
-        p.out_scales.of_row(tile.first_row + row)[first_column / kScaleInputs * p.out_scales.step_stride] = scale;
+    if (lane_index() % 4 < 2 && row < tile.rows && columns && first_column % kScaleK == 0) {
+        p.out_scales.of_row(tile.first_row + row)[first_column / kScaleK * p.out_scales.k_block_stride] = scale;
     }
     const float multipliers[2] = {__shfl_sync(kAllLanes, multiplier, 0, 4), __shfl_sync(kAllLanes, multiplier, 1, 4)};
     const auto codes = [&](u32 half, u32 i) {
@@ -116,13 +115,12 @@ EW_DEVICE void activate(const GemmParams& p, const Accumulators<Cfg>& acc, u32 f
 }
 
 template <class Cfg, class T>
-EW_DEVICE void store_activations(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc,
-                                 u32 buffer) {
+EW_DEVICE void store_activations(const GemmParams& p, const WarpTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
 #pragma unroll
     for (u32 first = 0; first < 2 * kTileValues<Cfg>; first += 2 * kBlockValues) {
         if (first && tile.is_split) break;
         const bool shared = kIsGated<Cfg::kEpilogue> && tile.is_split;
-        const u32 first_column = 2 * (tile.feature_tile * kTileValues<Cfg> + first);
+        const u32 first_column = 2 * (tile.n_tile * kTileValues<Cfg> + first);
         u32 pairs[2 * kBlockPairs];
         if (is_plain_swiglu<Cfg, Cfg::kEpilogue>(p)) {
             activate<Cfg, T, Gate::kSwiglu>(p, acc, first, pairs);
@@ -137,13 +135,13 @@ EW_DEVICE void store_activations(const GemmParams& p, const UprightTile& tile, c
         for (u32 block = 0; block < 2; ++block) {
             if (block && shared) break;
             store_lines(pairs + block * kBlockPairs, buffer, lines_of<u16>(p.out, tile.first_row, tile.rows),
-                        first_column + block * kBlockOutputs, p.width);
+                        first_column + block * kBlockN, p.width);
         }
     }
 }
 
 template <class Cfg, class T, bool kAligned, class Lines>
-EW_DEVICE void store_sums(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc, u32 buffer,
+EW_DEVICE void store_sums(const GemmParams& p, const WarpTile& tile, const Accumulators<Cfg>& acc, u32 buffer,
                           const Lines& lines) {
 #pragma unroll
     for (u32 block = 0; block < 4; ++block) {
@@ -152,14 +150,14 @@ EW_DEVICE void store_sums(const GemmParams& p, const UprightTile& tile, const Ac
         u32 pairs[kBlockPairs];
 #pragma unroll
         for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
-        const Destination to = plain_destination<Cfg>(p, p.kept, tile.feature_tile + block / 2, block % 2);
+        const Destination to = plain_destination<Cfg>(p, p.pre_activation, tile.n_tile + block / 2, block % 2);
         store_lines<kAligned>(pairs, buffer, lines, to.first_column, to.end_column);
     }
 }
 
 template <class Cfg, class T>
-EW_DEVICE void store_rounded(const GemmParams& p, const UprightTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
-    const StridedLines lines = lines_of<u16>(p.kept, tile.first_row, tile.rows);
+EW_DEVICE void store_rounded(const GemmParams& p, const WarpTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
+    const StridedLines lines = lines_of<u16>(p.pre_activation, tile.first_row, tile.rows);
     if constexpr (!kGathers<Cfg>) {
         if (p.row_addresses) {
             return store_sums<Cfg, T, true>(p, tile, acc, buffer,
@@ -167,7 +165,7 @@ EW_DEVICE void store_rounded(const GemmParams& p, const UprightTile& tile, const
         }
         if (!p.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
     }
-    if (p.kept.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
+    if (p.pre_activation.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
     // Gradients, which alone are E5M2, meet no activation.
     if constexpr (kGathers<Cfg> && !kIsE5M2<typename Cfg::Element>) {
         if (p.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
@@ -176,10 +174,10 @@ EW_DEVICE void store_rounded(const GemmParams& p, const UprightTile& tile, const
 
 // `tile` starts at the warp's first row, and `buffer` is its own `kStagedStepBytes`.
 template <class Cfg>
-EW_DEVICE void store_upright(const GemmParams& p, const UprightTile& tile, Accumulators<Cfg>& acc, u32 buffer) {
+EW_DEVICE void store_warp_tile(const GemmParams& p, const WarpTile& tile, Accumulators<Cfg>& acc, u32 buffer) {
     if (p.bias.data) {
         for_each_value<Cfg>(p, tile, acc, [&](float& value, u32, u32 output) {
-            value += p.bias.real(tile.group, min(output, p.outputs - 1));
+            value += p.bias.real(tile.group, min(output, p.n - 1));
         });
     }
     if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {

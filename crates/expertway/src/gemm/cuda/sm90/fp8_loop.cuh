@@ -1,8 +1,8 @@
-// The Hopper kernel's main loop for FP8 operands.
+// The sm90 kernel's main loop for FP8 operands.
 //
-// A warpgroup makes two products of 64 by 128 in each step. They start afresh, and are then scaled and added in FP32.
-// While one warpgroup does that, the other has the tensor cores. Where an upright tile has rows for only one warpgroup,
-// it is split: each makes one of the products.
+// A warpgroup makes two MMAs of 64 by 128 in each k-block. They start afresh, and are then scaled and added in FP32.
+// While one warpgroup does that, the other has the tensor cores. Where an unswapped tile has rows for only one
+// warpgroup, it is split: each makes one of the MMAs.
 #pragma once
 #include "gemm/cuda/sm90/pipeline.cuh"
 #include "gemm/cuda/sm90/order.cuh"
@@ -12,7 +12,7 @@ constexpr u32 kFp8Sums = 64;
 
 EW_DEVICE float load_scale(u32 scales, u32 index) { return __uint_as_float(load_shared_word(scales + index * 4)); }
 
-// Which of a product's 64 lines on the M side this thread holds, with the one eight further on.
+// Which of an MMA's 64 lines on the M side this thread holds, with the one eight further on.
 EW_DEVICE u32 own_line() { return threadIdx.x / kWarpLanes % kWarpgroupWarps * 16 + lane_index() / 4; }
 
 // Where a warpgroup's part of a stage starts.
@@ -20,21 +20,21 @@ struct Share {
     u32 first_row, weight_tile;
 };
 
-// The scales of one step of an upright tile. `kSpan` outputs share one.
+// The scales of one k-block of an unswapped tile. `kSpan` outputs share one.
 template <u32 kSpan>
-struct UprightScales {
+struct BlockScales {
     float rows[2];
-    float weights[2 * kBlockOutputs / kSpan];
+    float weights[2 * kBlockN / kSpan];
 
     template <class Cfg>
-    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 product) {
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 mma_index) {
 #pragma unroll
-        for (u32 i = 0; i < 2 && product == 0; ++i) {
+        for (u32 i = 0; i < 2 && mma_index == 0; ++i) {
             rows[i] = load_scale(smem.row_scales(stage), share.first_row + own_line() + 8 * i);
         }
 #pragma unroll
-        for (u32 line = 0; line < 2 * kBlockOutputs; line += kSpan) {
-            const u32 output = (share.weight_tile + product) * 2 * kBlockOutputs + line;
+        for (u32 line = 0; line < 2 * kBlockN; line += kSpan) {
+            const u32 output = (share.weight_tile + mma_index) * 2 * kBlockN + line;
             weights[line / kSpan] = load_scale(smem.weight_scales(stage), output / kScaleLines<Cfg>);
         }
     }
@@ -45,22 +45,22 @@ struct UprightScales {
     }
 };
 
-// Those of a gradient, whose rows have a scale each unless it is `kCoarse`. Half of those fit in the registers.
+// Those of a wgrad, whose rows have a scale each unless it is `kCoarse`. Half of those fit in the registers.
 template <bool kCoarse>
-struct GradientScales {
+struct WgradScales {
     static constexpr u32 kSteps = kFp8Sums / 8, kHeld = kCoarse ? 1 : kSteps / 2;
     uint4 held[kHeld];
     float weights[2];
     u32 rows_address;
 
     template <class Cfg>
-    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 product) {
-        const u32 line = (2 * share.weight_tile + product) * kBlockOutputs + own_line();
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 mma_index) {
+        const u32 line = (2 * share.weight_tile + mma_index) * kBlockN + own_line();
         weights[0] = load_scale(smem.weight_scales(stage), line);
         weights[1] = load_scale(smem.weight_scales(stage), line + 8);
         rows_address = smem.row_scales(stage) + lane_index() % 4 * 16;
 #pragma unroll
-        for (u32 i = 0; i < kHeld && product == 0; ++i) held[i] = load_shared(rows_address + i * kRowStep * 4);
+        for (u32 i = 0; i < kHeld && mma_index == 0; ++i) held[i] = load_shared(rows_address + i * kRowStep * 4);
     }
 
     EW_DEVICE void add(float* acc, const float* sums) const {
@@ -80,25 +80,26 @@ struct GradientScales {
 
 template <class Cfg, bool kAdds>
 EW_DEVICE void multiply_slice(float* sums, u64 weights, u64 rows) {
-    if constexpr (kIsUpright<Cfg>) {
+    if constexpr (!kSwapAB<Cfg>) {
         wgmma_fp8<typename Cfg::Element, E4M3, kAdds>(sums, rows, weights);
     } else {
         wgmma_fp8<E4M3, typename Cfg::Element, kAdds>(sums, weights, rows);
     }
 }
 
-template <class Cfg, class Scales, u32 kProducts = 2>
-EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps, u32 warpgroup) {
-    static_assert(Cfg::kWide && Cfg::kTileRows == 2 * kFp8Sums, "FP8 has one size of tile");
-    constexpr u32 kProductBytes = kIsUpright<Cfg> ? kWeightTileBytes : kBlockBytes;
-    const Share share = kIsUpright<Cfg> && kProducts == 2 ? Share{warpgroup * kWarpgroupRows, 0} : Share{0, warpgroup};
+template <class Cfg, class Scales, u32 kMmas = 2>
+EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 k_blocks,
+                               u32 warpgroup) {
+    static_assert(Cfg::kCooperative && Cfg::kTileM == 2 * kFp8Sums, "FP8 has one size of tile");
+    constexpr u32 kMmaBytes = !kSwapAB<Cfg> ? kWeightTileBytes : kBlockBytes;
+    const Share share = !kSwapAB<Cfg> && kMmas == 2 ? Share{warpgroup * kWarpgroupRows, 0} : Share{0, warpgroup};
     const u32 own_rows = kRowsOffset<Cfg> + share.first_row * kLineBytes,
               own_weights = share.weight_tile * kWeightTileBytes;
     float sums[kFp8Sums];
 #pragma unroll
     for (u32 i = 0; i < kFp8Sums; ++i) acc[0][i] = acc[1][i] = sums[i] = 0.0f;
-    __builtin_assume(steps > 0);
-    // Copied rows are admitted while the step before them is multiplied.
+    __builtin_assume(k_blocks > 0);
+    // Copied rows are admitted while the k-block before them is multiplied.
     constexpr bool kWaitsAhead = kThreadsCopyRows<Cfg>;
     const auto await = [&](const Cursor<Cfg>& at) {
         barrier_wait(smem.filled(at.stage), at.parity);
@@ -106,14 +107,14 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
     };
     if constexpr (kWaitsAhead) await(cursor);
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, cursor.next()) {
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, cursor.next()) {
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + own_rows);
         const u64 weights = swizzled_operand(smem.stage(cursor.stage) + own_weights);
         if constexpr (!kWaitsAhead) await(cursor);
         Scales scales;
 #pragma unroll
-        for (u32 product = 0; product < kProducts; ++product) {
-            const u64 own = weights + product * kProductBytes / 16;
+        for (u32 mma_index = 0; mma_index < kMmas; ++mma_index) {
+            const u64 own = weights + mma_index * kMmaBytes / 16;
             pin_accumulators<kFp8Sums>(sums);
             Alternation::take(warpgroup);
             wgmma_begin();
@@ -122,31 +123,31 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
             for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
             wgmma_close_group();
             Alternation::pass(warpgroup);
-            scales.load(smem, cursor.stage, share, product);
-            if (kWaitsAhead && product + 1 == kProducts && step + 1 < steps) {
+            scales.load(smem, cursor.stage, share, mma_index);
+            if (kWaitsAhead && mma_index + 1 == kMmas && k_block + 1 < k_blocks) {
                 Cursor<Cfg> next = cursor;
                 next.next();
                 await(next);
             }
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
-            // Upright scales are all in registers by now, so the stage can go before the last additions.
-            if (product + 1 == kProducts && kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
-            scales.add(acc[product], sums);
+            // Without `swap_ab` the scales are all in registers by now, so the stage can go before the last additions.
+            if (mma_index + 1 == kMmas && !kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+            scales.add(acc[mma_index], sums);
         }
-        if constexpr (!kIsUpright<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+        if constexpr (kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
     }
 }
 
-template <class Cfg, u32 kProducts = 2>
-EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,
-                            u32 warpgroup) {
-    if constexpr (kIsUpright<Cfg>) {
+template <class Cfg, u32 kMmas = 2>
+EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
+                            u32 k_blocks, u32 warpgroup) {
+    if constexpr (!kSwapAB<Cfg>) {
         if (p.coarse_scales)
-            return multiply_scaled<Cfg, UprightScales<kBlockOutputs>, kProducts>(acc, smem, cursor, steps, warpgroup);
-        multiply_scaled<Cfg, UprightScales<kScaleLines<Cfg>>, kProducts>(acc, smem, cursor, steps, warpgroup);
+            return multiply_scaled<Cfg, BlockScales<kBlockN>, kMmas>(acc, smem, cursor, k_blocks, warpgroup);
+        multiply_scaled<Cfg, BlockScales<kScaleLines<Cfg>>, kMmas>(acc, smem, cursor, k_blocks, warpgroup);
     } else {
-        if (p.coarse_scales) return multiply_scaled<Cfg, GradientScales<true>>(acc, smem, cursor, steps, warpgroup);
-        multiply_scaled<Cfg, GradientScales<false>>(acc, smem, cursor, steps, warpgroup);
+        if (p.coarse_scales) return multiply_scaled<Cfg, WgradScales<true>>(acc, smem, cursor, k_blocks, warpgroup);
+        multiply_scaled<Cfg, WgradScales<false>>(acc, smem, cursor, k_blocks, warpgroup);
     }
 }

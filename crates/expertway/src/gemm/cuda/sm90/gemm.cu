@@ -1,60 +1,60 @@
-// The persistent grouped GEMM for sm_90a. One warpgroup loads and two multiply, in one of two ways:
+// The persistent grouped GEMM for sm_90a. One producer warpgroup loads, and two math warpgroups multiply:
 //
-// - With few 16-bit rows, they take turns, a whole tile each, so that one's epilogue hides behind the other's products.
-// - Otherwise (`kWide`), they multiply the same rows by a tile of weights each. With many rows (`kPaired`), two blocks
-//   form a cluster that splits the rows and shares the weights. This reads the least from L2, and under the GPU's power
-//   limit that decides speed.
-// - Low-bit weights are wide but never paired, since they are the smaller operand.
-// - FP8 products are wide too, but each warpgroup takes 64 of the rows and both tiles of weights, unless
-//   there are no more than 64.
+// - Ping-pong, for few 16-bit rows: they alternate whole tiles, so that one's epilogue hides behind the other's MMAs.
+// - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. In an FP8 GEMM each takes
+//   64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
+// - With many rows, two cooperative blocks form a cluster that splits the rows and multicasts the weights. This reads
+//   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
+//   are the smaller operand.
 //
-// filled[s]:  loader -> math, once stage s has landed, and with it the task of any wide tile that it starts.
-// drained[s]: math -> every loader of the cluster, once WGMMA has read it.
-// turn[g]:    the other math warpgroup -> warpgroup g, once it has issued its tile's last product.
+// filled[s]:  producer -> math, once stage s has landed, and with it the task of any cooperative tile that it starts.
+// drained[s]: math -> every producer of the cluster, once WGMMA has read it.
+// turn[g]:    in ping-pong, the other math warpgroup -> warpgroup g, once it has issued its tile's last MMA.
 #include "gemm/cuda/sm90/fp8_loop.cuh"
 #include "gemm/cuda/sm90/producer.cuh"
 #include "gemm/cuda/sm90/packed_loop.cuh"
 #include "gemm/cuda/sm90/fp8_epilogue.cuh"
 
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 steps,
+EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 k_blocks,
                         u32 warpgroup) {
-    constexpr u32 kRowAdvance = 16 * (kIsAcross<Cfg> ? kLineBytes : 2);
+    constexpr u32 kRowAdvance = 16 * (kIsWgrad16<Cfg> ? kLineBytes : 2);
     constexpr u32 kWeightAdvance = 16 * (Cfg::kTransposed ? kLineBytes : 2);
-    // Accumulators that start undefined, or a loop that might not run, make CUDA 12 compilers serialise the products.
+    // Accumulators that start undefined, or a loop that might not run, make CUDA 12 compilers serialise the MMAs.
 #pragma unroll
     for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = 0.0f;
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);
-    __builtin_assume(steps > 0);
-    const Stagger<Cfg> stagger(steps, warpgroup);
+    __builtin_assume(k_blocks > 0);
+    const Stagger<Cfg> stagger(k_blocks, warpgroup);
     u32 in_use = 0;
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, cursor.next()) {
-        if (stagger.pauses_before(step)) {
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, cursor.next()) {
+        if (stagger.pauses_before(k_block)) {
             wgmma_wait<0>();
             release<Cfg>(in_use);
             in_use = 0;
             stagger.pause();
         }
         const u64 rows =
-            swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>, kIsAcross<Cfg> ? kBlockBytes : 16);
+            swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>, kIsWgrad16<Cfg> ? kBlockBytes : 16);
         const u64 weights =
             swizzled_operand(smem.stage(cursor.stage) + warpgroup % kWeightTiles<Cfg> * kWeightTileBytes);
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
         admit_rows<Cfg>();
         wgmma_begin();
 #pragma unroll
-        for (u32 k = 0; k < kStepInputs<Cfg> / 16; ++k) {
+        for (u32 k = 0; k < kBlockK<Cfg> / 16; ++k) {
 #pragma unroll
             for (u32 block = 0; block < 2; ++block) {
-                wgmma<typename Cfg::Element, kWidth, Cfg::kTransposed + kIsAcross<Cfg>>(
+                wgmma<typename Cfg::Element, kWidth, Cfg::kTransposed + kIsWgrad16<Cfg>>(
                     acc[block], weights + (block * kBlockBytes + k * kWeightAdvance) / 16, rows + k * kRowAdvance / 16);
             }
         }
         wgmma_close_group();
-        if (!Cfg::kWide && lane_index() == 0 && step + 1 == steps) barrier_arrive(smem.turn(warpgroup ^ 1));
-        stagger.has_issued(step);
+        if (!Cfg::kCooperative && lane_index() == 0 && k_block + 1 == k_blocks)
+            barrier_arrive(smem.turn(warpgroup ^ 1));
+        stagger.has_issued(k_block);
         wgmma_wait<1>();
         if (in_use) release<Cfg>(in_use);
         in_use = smem.drained(cursor.stage);
@@ -67,51 +67,51 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileRows / 2], Smem<Cfg> smem, Cur
 
 template <class Cfg>
 EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
-    // A gradient's rows are features, which seldom leave a tile short.
-    constexpr u32 kStep = kIsGradient<Cfg> ? Cfg::kTileRows : kRowStep;
+    // A wgrad's rows are features, which seldom leave a tile short.
+    constexpr u32 kStep = kIsWgrad<Cfg> ? Cfg::kTileM : kRowStep;
     prefetch_addresses<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
     if constexpr (kIsFp8<Cfg>) {
-        multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
+        multiply_fp8<Cfg>(p, acc, smem, cursor, task.k_blocks, warpgroup);
     } else {
-        with_width<Cfg::kTileRows, kStep>(task.tile.rows, [&](auto width) {
+        with_width<Cfg::kTileM, kStep>(task.tile.rows, [&](auto width) {
             if constexpr (kIsPacked<Cfg>) {
-                multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, task.steps, warpgroup);
+                multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, task.k_blocks, warpgroup);
             } else {
-                multiply<Cfg, decltype(width)::value>(acc, smem, cursor, task.steps, warpgroup);
+                multiply<Cfg, decltype(width)::value>(acc, smem, cursor, task.k_blocks, warpgroup);
             }
         });
     }
-    task.tile.feature_tile += warpgroup % kWeightTiles<Cfg>;
+    task.tile.n_tile += warpgroup % kWeightTiles<Cfg>;
     store_tile<Cfg, true>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
 }
 
 template <class Cfg>
-EW_DEVICE void run_upright_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
+EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
     prefetch_addresses<Cfg>(p, task.tile);
-    UprightTile tile = {task.tile, task.tile.rows <= kWarpgroupRows};
+    WarpTile tile = {task.tile, task.tile.rows <= kWarpgroupRows};
     Accumulators<Cfg> acc;
     if (tile.is_split) {
-        multiply_fp8<Cfg, 1>(p, acc, smem, cursor, task.steps, warpgroup);
+        multiply_fp8<Cfg, 1>(p, acc, smem, cursor, task.k_blocks, warpgroup);
     } else {
-        multiply_fp8<Cfg>(p, acc, smem, cursor, task.steps, warpgroup);
+        multiply_fp8<Cfg>(p, acc, smem, cursor, task.k_blocks, warpgroup);
     }
     const u32 warp = warp_index(), earlier_rows = (tile.is_split ? warp % kWarpgroupWarps : warp) * kRowStep;
     if (tile.rows <= earlier_rows) return;
     tile.first_row += earlier_rows;
     tile.rows -= earlier_rows;
-    tile.feature_tile += tile.is_split * warpgroup;
-    store_upright<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
+    tile.n_tile += tile.is_split * warpgroup;
+    store_warp_tile<Cfg>(p, tile, acc, smem.staging(0) + warp * kStagedStepBytes);
 }
 
 template <class Cfg>
-EW_DEVICE void share_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
+EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
     Cursor<Cfg> cursor;
     // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
     for (Task task = take_task(smem, cursor); task.tile.rows; task = take_task(smem, cursor)) {
-        if constexpr (kIsUpright<Cfg>) {
-            run_upright_task(p, smem, cursor, task, warpgroup);
+        if constexpr (!kSwapAB<Cfg>) {
+            run_unswapped_task(p, smem, cursor, task, warpgroup);
         } else {
             run_task(p, smem, cursor, task, warpgroup);
         }
@@ -120,23 +120,23 @@ EW_DEVICE void share_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
 }
 
 template <class Cfg>
-EW_DEVICE void take_turns(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
-    const u32 steps = Extent<Cfg>(p, 0).steps();
+EW_DEVICE void run_ping_pong(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
+    const u32 k_blocks = Extent<Cfg>(p, 0).k_blocks();
     Cursor<Cfg> cursor;
-    cursor.skip(warpgroup * steps);
+    cursor.skip(warpgroup * k_blocks);
     u32 parity = warpgroup ^ 1;
-    for (Work<Cfg> work(p.schedule, warpgroup); work.remains();
+    for (TileScheduler<Cfg> work(p.schedule, warpgroup); work.remains();
          work.advance(p.schedule, kMathWarpgroups), parity ^= 1) {
         Tile tile = work.tile(p.schedule);
         tile.rows = __shfl_sync(kAllLanes, tile.rows, 0);
         barrier_wait(smem.turn(warpgroup), parity);
-        run_task(p, smem, cursor, {tile, steps}, warpgroup);
-        cursor.skip(steps);
+        run_task(p, smem, cursor, {tile, k_blocks}, warpgroup);
+        cursor.skip(k_blocks);
     }
 }
 
 template <class Cfg>
-EW_DEVICE void hopper_gemm(const GemmParams& p) {
+EW_DEVICE void sm90_gemm(const GemmParams& p) {
     extern __shared__ __align__(1024) u8 memory[];
     const Smem<Cfg> smem = {shared_address(memory)};
     if (threadIdx.x == 0) {
@@ -144,13 +144,13 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         if (!kThreadsCopyRows<Cfg>) prefetch_tensor_map(p.rows_map);
         for (u32 s = 0; s < Cfg::kStages; ++s) {
             barrier_init(smem.filled(s), kWarpgroupWarps + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
-            barrier_init(smem.drained(s), kWarpgroupWarps * kWeightTiles<Cfg> * Work<Cfg>::kBlocks);
+            barrier_init(smem.drained(s), kWarpgroupWarps * kWeightTiles<Cfg> * TileScheduler<Cfg>::kBlocks);
         }
         for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.turn(g), kWarpgroupWarps);
         publish_barriers();
     }
     if (threadIdx.x < 2 * Cfg::kStages) store_shared_word(smem.claim(threadIdx.x), 0);
-    if constexpr (Cfg::kPaired) {
+    if constexpr (Cfg::kCluster) {
         sync_cluster();
     } else {
         __syncthreads();
@@ -163,12 +163,12 @@ EW_DEVICE void hopper_gemm(const GemmParams& p) {
         load_tiles<Cfg>(p, smem);
     } else {
         grow_registers<232>();
-        if constexpr (Cfg::kWide) {
-            share_tiles<Cfg>(p, smem, warpgroup);
+        if constexpr (Cfg::kCooperative) {
+            run_cooperative<Cfg>(p, smem, warpgroup);
         } else {
-            take_turns<Cfg>(p, smem, warpgroup);
+            run_ping_pong<Cfg>(p, smem, warpgroup);
         }
     }
     // A block's barriers must outlive its partner's last arrival.
-    if constexpr (Cfg::kPaired) sync_cluster();
+    if constexpr (Cfg::kCluster) sync_cluster();
 }

@@ -1,7 +1,7 @@
-// The Hopper kernel's main loop for low-bit weights, which WGMMA reads from registers.
+// The sm90 kernel's main loop for low-bit weights, which WGMMA reads from registers.
 //
-// A narrow tile decodes a whole step while the other warpgroup has the tensor cores. That takes longer than the other's
-// products, so a wide tile also decodes each half of a step while its own other half is multiplied.
+// A tile of few rows decodes a whole k-block while the other warpgroup has the tensor cores. That takes longer than the
+// other's MMAs, so a tile of many also decodes each half of a k-block while its own other half is multiplied.
 #pragma once
 #include "gemm/cuda/common/codes.cuh"
 #include "gemm/cuda/sm90/pipeline.cuh"
@@ -20,41 +20,41 @@ EW_DEVICE void multiply_slices(Accumulators<Cfg>& acc, u32 (&weights)[kSlices][2
     wgmma_close_group();
 }
 
-// A product's weights are written again only once it has been waited for. The compiler serialises all products if one
+// An MMA's weights are written again only once it has been waited for. The compiler serialises all MMAs if one
 // still reads registers at the end of the loop.
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
-                               u32 steps, u32 warpgroup) {
+                               u32 k_blocks, u32 warpgroup) {
     constexpr bool kInHalves = kWidth > 80;
 #pragma unroll
     for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = 0.0f;
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);
-    __builtin_assume(steps > 0);
+    __builtin_assume(k_blocks > 0);
     CodeReader<Cfg> reader(p, warpgroup);
     const auto fetch = [&] {
         barrier_wait(smem.filled(cursor.stage), cursor.parity);
         reader.fetch(smem.stage(cursor.stage));
     };
-    const Stagger<Cfg> stagger(kInHalves ? steps : 0, warpgroup);
+    const Stagger<Cfg> stagger(kInHalves ? k_blocks : 0, warpgroup);
     u32 early[kInHalves ? 2 : 4][2][4], late[2][2][4];
     fetch();
     if constexpr (kInHalves) reader.decode(early, 0);
     admit_rows<Cfg>();
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step) {
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
         const u64 rows = swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>);
         const u32 drained = smem.drained(cursor.stage);
         if constexpr (!kInHalves) reader.decode(early, 0);
-        if (stagger.pauses_before(step)) stagger.pause();
+        if (stagger.pauses_before(k_block)) stagger.pause();
         multiply_slices<Cfg, kWidth>(acc, early, rows, 0);
         if constexpr (kInHalves) {
             reader.decode(late, 2);
             multiply_slices<Cfg, kWidth>(acc, late, rows, 2);
         }
-        stagger.has_issued(step);
+        stagger.has_issued(k_block);
         cursor.next();
-        if (step + 1 < steps) {
+        if (k_block + 1 < k_blocks) {
             fetch();
             if constexpr (kInHalves) wgmma_wait<1>(), reader.decode(early, 0);
         }

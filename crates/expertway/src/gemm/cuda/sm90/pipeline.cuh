@@ -1,22 +1,22 @@
-// What the roles of the Hopper kernel share: its shared memory, the ring of stages, and the order of its tiles.
+// What the roles of the sm90 kernel share: its shared memory, the ring of stages, and the order of its tiles.
 #pragma once
 #include "gemm/cuda/common/epilogue.cuh"
 #include "ptx/barrier.cuh"
 
 constexpr u32 kMathWarpgroups = 2;
 constexpr u32 kWarpgroupWarps = kWarpgroupThreads / kWarpLanes;
-// The rows that a warpgroup takes of an upright tile.
+// The rows that a warpgroup takes of an unswapped tile.
 constexpr u32 kWarpgroupRows = 64;
 
-// Whether the loader's threads copy the rows, and whether they copy anything. TMA does the rest.
+// Whether the producer's threads copy the rows, and whether they copy anything. TMA does the rest.
 template <class Cfg>
-constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsAcross<Cfg>;
+constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsWgrad16<Cfg>;
 template <class Cfg>
 constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kGroupBytes<Cfg> || kIsFp8<Cfg>;
 
-// The lines of weights that share a scale in a stage. A gradient has one for each, and otherwise sixteen share one.
+// The lines of weights that share a scale in a stage. A wgrad has one for each, and otherwise sixteen share one.
 template <class Cfg>
-constexpr u32 kScaleLines = kIsGradient<Cfg> ? 1 : 16;
+constexpr u32 kScaleLines = kIsWgrad<Cfg> ? 1 : 16;
 
 template <class Cfg>
 struct Smem {
@@ -32,9 +32,9 @@ struct Smem {
 
     EW_DEVICE u32 stage(u32 s) const { return base + s * kStageBytes<Cfg>; }
     EW_DEVICE u32 staging(u32 warpgroup) const { return base + kStaging + warpgroup * kStagingBytes<Cfg>; }
-    // In a gradient, the four of each sixteen rows that a thread accumulates lie together.
+    // In a wgrad, the four of each sixteen rows that a thread accumulates lie together.
     EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
-    EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileRows * 4; }
+    EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileM * 4; }
     EW_DEVICE u32 task(u32 s) const { return base + kTasks + s * 16; }
     EW_DEVICE u32 claim(u32 place) const { return base + kClaims + place * 4; }
     EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
@@ -51,24 +51,26 @@ struct Cursor {
     EW_DEVICE void next() {
         if (++stage == Cfg::kStages) stage = 0, parity ^= 1;
     }
-    EW_DEVICE void skip(u32 steps) {
-        parity ^= (stage + steps) / Cfg::kStages % 2;
-        stage = (stage + steps) % Cfg::kStages;
+    EW_DEVICE void skip(u32 k_blocks) {
+        parity ^= (stage + k_blocks) / Cfg::kStages % 2;
+        stage = (stage + k_blocks) % Cfg::kStages;
     }
 };
 
 // The tiles of this block. A cluster takes the schedule's tiles, and splits the rows of each.
 template <class Cfg>
-struct Work {
-    static constexpr u32 kBlocks = Cfg::kPaired ? 2 : 1, kRows = Cfg::kTileRows * kBlocks;
+struct TileScheduler {
+    static constexpr u32 kBlocks = Cfg::kCluster ? 2 : 1, kRows = Cfg::kTileM * kBlocks;
     u32 index;
-    Band band;
+    SwizzleGroup swizzle;
 
-    EW_DEVICE Work(const Schedule& schedule, u32 skipped) : index(blockIdx.x / kBlocks) { advance(schedule, skipped); }
+    EW_DEVICE TileScheduler(const Schedule& schedule, u32 skipped) : index(blockIdx.x / kBlocks) {
+        advance(schedule, skipped);
+    }
 
     EW_DEVICE void move_to(const Schedule& schedule, u32 tile) {
         index = tile;
-        band = schedule.band<kRows, kIsGradient<Cfg>>(index);
+        swizzle = schedule.swizzle_group<kRows, kIsWgrad<Cfg>>(index);
     }
 
     EW_DEVICE void advance(const Schedule& schedule, u32 tiles) {
@@ -76,16 +78,16 @@ struct Work {
     }
 
     // The shuffle tells the compiler that a branch on this cannot diverge.
-    EW_DEVICE bool remains() const { return __shfl_sync(kAllLanes, band.rows, 0); }
+    EW_DEVICE bool remains() const { return __shfl_sync(kAllLanes, swizzle.rows, 0); }
 
     static EW_DEVICE u32 rank() { return blockIdx.x % kBlocks; }
 
     EW_DEVICE Tile tile(const Schedule& schedule) const {
-        Tile tile = schedule.tile<kRows, kIsUpright<Cfg> ? kRows : kRowStep>(index, band);
-        tile.feature_tile *= kWeightTiles<Cfg>;
+        Tile tile = schedule.tile<kRows, !kSwapAB<Cfg> ? kRows : kRowStep>(index, swizzle);
+        tile.n_tile *= kWeightTiles<Cfg>;
         // A single step of rows cannot be split: both blocks compute it, and store the same bits.
-        constexpr u32 kStep = kIsUpright<Cfg> ? kWarpgroupRows : kRowStep;
-        if (Cfg::kPaired && tile.rows > kStep) {
+        constexpr u32 kStep = !kSwapAB<Cfg> ? kWarpgroupRows : kRowStep;
+        if (Cfg::kCluster && tile.rows > kStep) {
             const u32 half = divide_up(tile.rows, 2 * kStep) * kStep;
             tile.first_row += rank() * half;
             tile.rows = rank() ? tile.rows - half : half;
@@ -94,11 +96,11 @@ struct Work {
     }
 };
 
-// A tile, as the loader hands it to the warpgroups of a wide plan along with its first stage. Working it out for
-// themselves would keep the tensor cores waiting.
+// A tile, as the producer hands it to the warpgroups of a cooperative plan along with its first stage. Working it out
+// for themselves would keep the tensor cores waiting.
 struct Task {
     Tile tile;
-    u32 steps;
+    u32 k_blocks;
 };
 
 // Every loading warp calls this before it arrives at the stage's barrier.
@@ -108,7 +110,7 @@ EW_DEVICE void post_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor, const Task& 
     barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
     if (threadIdx.x % kWarpgroupThreads == 0) {
         store_shared(smem.task(cursor.stage),
-                     {tile.group << 16 | tile.rows, tile.first_row, tile.feature_tile, task.steps});
+                     {tile.group << 16 | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
     }
     __syncwarp();
 }
@@ -129,12 +131,12 @@ EW_DEVICE void admit_rows() {
     if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
 }
 
-// Tells every loader that writes to this block that the calling warp has finished with a stage.
+// Tells every producer that writes to this block that the calling warp has finished with a stage.
 template <class Cfg>
 EW_DEVICE void release(u32 drained) {
-    if constexpr (!Cfg::kPaired) {
+    if constexpr (!Cfg::kCluster) {
         if (lane_index() == 0) barrier_arrive(drained);
     } else {
-        if (lane_index() < Work<Cfg>::kBlocks) barrier_arrive_in_block(drained, lane_index());
+        if (lane_index() < TileScheduler<Cfg>::kBlocks) barrier_arrive_in_block(drained, lane_index());
     }
 }

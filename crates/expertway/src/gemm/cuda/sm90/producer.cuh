@@ -1,19 +1,20 @@
-// The Hopper kernel's loader warpgroup.
+// The sm90 kernel's producer warpgroup.
 #pragma once
 #include "gemm/cuda/sm90/dynamic_scheduler.cuh"
 #include "gemm/cuda/common/codes.cuh"
 #include "gemm/cuda/common/rows.cuh"
 
-// A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest steps.
+// A warp's share of a tile's tensor copies. One warp that started them all could not keep up with the shortest
+// k-blocks.
 template <class Cfg>
 struct BoxCopier {
-    static constexpr u32 kBlocks = Work<Cfg>::kBlocks, kBoxBytes = kBlockOutputs * kCodeBytes<Cfg>;
+    static constexpr u32 kBlocks = TileScheduler<Cfg>::kBlocks, kBoxBytes = kBlockN * kCodeBytes<Cfg>;
     static constexpr u32 kWeightBoxes = 2 * kWeightTiles<Cfg> / kBlocks, kRowStride = kWarpgroupWarps * Cfg::kBoxRows;
     u32 warp, output, first_row, bytes;
     u64 policy;
 
     EW_DEVICE BoxCopier(const GemmParams& p, const Tile& tile) : warp(warp_index() % kWarpgroupWarps) {
-        output = first_output<Cfg>(p, tile.feature_tile + block() / 2, block() % 2);
+        output = first_output<Cfg>(p, tile.n_tile + block() / 2, block() % 2);
         first_row = (kWarpgroupWarps - 1 - warp) * Cfg::kBoxRows;
         const u32 row_boxes = kThreadsCopyRows<Cfg> ? 0 : (tile.rows + kRowStride - 1 - first_row) / kRowStride;
         // In a cluster, as many bytes of weights come from the same warp of the other block.
@@ -22,38 +23,38 @@ struct BoxCopier {
     }
 
     // Past the end of the inputs, a copy gives zeros.
-    static EW_DEVICE u32 input(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        return kIsGradient<Cfg> && kIsFp8<Cfg> && !extent.count ? p.inputs + kScaleInputs : extent.start(step);
+    static EW_DEVICE u32 input(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
+        return kIsWgrad<Cfg> && kIsFp8<Cfg> && !extent.count ? p.k + kScaleK : extent.start(k_block);
     }
 
     // Where this warp's box of weights lies in their map.
-    EW_DEVICE uint3 corner(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step) const {
-        const u32 first = input(p, extent, step);
-        // `gradient.rs` explains this map.
-        if (kIsAcross<Cfg>) return {output, -extent.missing(step), first};
-        if (kIsPacked<Cfg>) return {step * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group};
-        return {Cfg::kTransposed ? output : first, Cfg::kTransposed ? first : output,
-                kIsGradient<Cfg> ? 0 : tile.group};
+    EW_DEVICE uint3 corner(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 k_block) const {
+        const u32 first = input(p, extent, k_block);
+        // `wgrad.rs` explains this map.
+        if (kIsWgrad16<Cfg>) return {output, -extent.missing(k_block), first};
+        if (kIsPacked<Cfg>)
+            return {k_block * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group};
+        return {Cfg::kTransposed ? output : first, Cfg::kTransposed ? first : output, kIsWgrad<Cfg> ? 0 : tile.group};
     }
 
     // One lane calls this.
-    EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 step, u32 stage,
+    EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 k_block, u32 stage,
                         u32 filled) const {
         barrier_arrive_expecting(filled, bytes);
         if (warp < kWeightBoxes) {
-            const auto start = Cfg::kPaired ? copy_box_to_pair : copy_box;
-            start(stage + block() * kBoxBytes, p.weights_map, corner(p, tile, extent, step), filled, policy);
+            const auto start = Cfg::kCluster ? copy_box_to_pair : copy_box;
+            start(stage + block() * kBoxBytes, p.weights_map, corner(p, tile, extent, k_block), filled, policy);
         }
 #pragma unroll
-        for (u32 i = 0; i < divide_up(Cfg::kTileRows, kRowStride); ++i) {
+        for (u32 i = 0; i < divide_up(Cfg::kTileM, kRowStride); ++i) {
             const u32 row = first_row + i * kRowStride;
             if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
             copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map,
-                     {input(p, extent, step), tile.first_row + row, 0}, filled, evict_normal());
+                     {input(p, extent, k_block), tile.first_row + row, 0}, filled, evict_normal());
         }
     }
 
-    EW_DEVICE u32 block() const { return warp * kBlocks + Work<Cfg>::rank(); }
+    EW_DEVICE u32 block() const { return warp * kBlocks + TileScheduler<Cfg>::rank(); }
 };
 
 // Each thread copies the scale of one row, and those of the weights that have its number.
@@ -62,7 +63,7 @@ struct ScaleCopier {
     static constexpr u32 kWeightScales = kRowsOffset<Cfg> / kLineBytes / kScaleLines<Cfg>;
     static constexpr u32 kRounds = divide_up(kWeightScales, kWarpgroupThreads);
     const float *row_source, *weight_source[kRounds];
-    const float *row_scale, *weight_scale[kRounds];  // of this step
+    const float *row_scale, *weight_scale[kRounds];  // of this k-block
 
     EW_DEVICE ScaleCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kIsFp8<Cfg>) return;
@@ -70,34 +71,33 @@ struct ScaleCopier {
         row_source = p.row_scales.of_row(kGathers<Cfg> ? p.token_of_row[row] : row);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
-            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kBlockOutputs;
-            const u32 output = first_output<Cfg>(p, tile.feature_tile + block / 2, block % 2) + line % kBlockOutputs;
-            weight_source[i] = p.weight_scales.of_output(tile.group, min(output, p.outputs - 1));
+            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kBlockN;
+            const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kBlockN;
+            weight_source[i] = p.weight_scales.of_output(tile.group, min(output, p.n - 1));
         }
     }
 
-    static EW_DEVICE bool exists(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        return !kIsGradient<Cfg> || (extent.count && extent.start(step) < p.inputs);
+    static EW_DEVICE bool exists(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
+        return !kIsWgrad<Cfg> || (extent.count && extent.start(k_block) < p.k);
     }
 
-    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 step) {
-        const u32 block = exists(p, extent, step) ? extent.start(step) / kScaleInputs : 0;
-        pin_pointer(row_scale = row_source + block * p.row_scales.step_stride);
+    EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
+        const u32 block = exists(p, extent, k_block) ? extent.start(k_block) / kScaleK : 0;
+        pin_pointer(row_scale = row_source + block * p.row_scales.k_block_stride);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i)
-            pin_pointer(weight_scale[i] = weight_source[i] + block * p.weight_scales.step_stride);
+            pin_pointer(weight_scale[i] = weight_source[i] + block * p.weight_scales.k_block_stride);
     }
 
-    EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 step, Smem<Cfg> smem, u32 stage) const {
+    EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block, Smem<Cfg> smem, u32 stage) const {
         const u32 row = thread();
-        const u32 place =
-            kIsUpright<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-        copy_word_async(smem.row_scales(stage) + place * 4, row_scale, exists(p, extent, step));
+        const u32 place = !kSwapAB<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+        copy_word_async(smem.row_scales(stage) + place * 4, row_scale, exists(p, extent, k_block));
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
             const u32 index = i * kWarpgroupThreads + thread();
             if (index >= kWeightScales) break;
-            copy_word_async(smem.weight_scales(stage) + index * 4, weight_scale[i], exists(p, extent, step));
+            copy_word_async(smem.weight_scales(stage) + index * 4, weight_scale[i], exists(p, extent, k_block));
         }
     }
 
@@ -108,32 +108,32 @@ struct ScaleCopier {
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     Cursor<Cfg> cursor;
-    for (Work<Cfg> work(p.schedule, 0); work.remains();) {
+    for (TileScheduler<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
-        if constexpr (!Cfg::kWide) work.advance(p.schedule, 1);
+        if constexpr (!Cfg::kCooperative) work.advance(p.schedule, 1);
         const Extent<Cfg> extent(p, tile.group);
         ScaleCopier<Cfg> scales(p, tile);
         const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
-        Claim<Cfg> claim;
-        if constexpr (Cfg::kWide) post_task(smem, cursor, {tile, extent.steps()});
+        DynamicScheduler<Cfg> dynamic;
+        if constexpr (Cfg::kCooperative) post_task(smem, cursor, {tile, extent.k_blocks()});
 #pragma unroll 1
-        for (u32 step = 0; step < extent.steps(); ++step, cursor.next()) {
-            if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, step);
-            if constexpr (kIsFp8<Cfg>) scales.prepare(p, extent, step);
+        for (u32 k_block = 0; k_block < extent.k_blocks(); ++k_block, cursor.next()) {
+            if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, k_block);
+            if constexpr (kIsFp8<Cfg>) scales.prepare(p, extent, k_block);
             barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
-            if (elect_lane()) boxes.copy(p, tile, extent, step, smem.stage(cursor.stage), smem.filled(cursor.stage));
+            if (elect_lane()) boxes.copy(p, tile, extent, k_block, smem.stage(cursor.stage), smem.filled(cursor.stage));
             __syncwarp();
             if constexpr (kThreadsCopyRows<Cfg>) rows.copy(smem.stage(cursor.stage));
-            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, step, smem, cursor.stage);
-            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), step);
+            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, k_block, smem, cursor.stage);
+            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), k_block);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
-            if constexpr (Cfg::kWide) claim.at_step(p.schedule, step, extent.steps());
+            if constexpr (Cfg::kCooperative) dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
         }
-        if constexpr (Cfg::kWide) work.move_to(p.schedule, claim.next(p.schedule, smem, cursor, work.index));
+        if constexpr (Cfg::kCooperative) work.move_to(p.schedule, dynamic.next(p.schedule, smem, cursor, work.index));
     }
-    if constexpr (Cfg::kWide) {
+    if constexpr (Cfg::kCooperative) {
         // An empty stage, whose task has no rows, ends the work.
         post_task(smem, cursor, {});
         if (lane_index() == 0) barrier_arrive(smem.filled(cursor.stage));

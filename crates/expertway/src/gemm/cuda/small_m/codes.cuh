@@ -1,18 +1,19 @@
-// The thin kernel's reader of low-bit weights. A chunk is two steps of codes, or four quarters of `kGroupStep` inputs.
+// The small-M kernel's reader of low-bit weights. A chunk is two steps of codes, or four quarters of `kGroupStep`
+// inputs.
 //
 // Lane `l` loads the scales and zeros of its output in strip `l % 4`, and shares them with the rest of its quad.
 #pragma once
 #include "gemm/cuda/small_m/tile.cuh"
 
 template <class Cfg>
-struct ThinCodes {
+struct PackedReader {
     using T = typename Cfg::Element;
     static constexpr Decoder kDecoder = Cfg::kDecoder;
     static constexpr bool kIsInt4 = kDecoder == Decoder::kInt4 || kDecoder == Decoder::kInt4Mixed;
     static constexpr u32 kInputs = 2 * kPackedStep, kQuarters = kInputs / kGroupStep;
     static constexpr u32 kWords = kCodeBytes<Cfg> / 16, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
     struct Weights {
-        u32 words[kThinStrips][2][kWords];
+        u32 words[kSmallStrips][2][kWords];
         u32 scales[kQuarters];  // MXFP4 has a pair for each step
         u32 zeros[kQuarters];
     };
@@ -23,14 +24,14 @@ struct ThinCodes {
     };
 
     const GemmParams& p;
-    const u8* strips[kThinStrips];
+    const u8* strips[kSmallStrips];
     const u8* scales;
     u64 policy;
 
-    EW_DEVICE ThinCodes(const GemmParams& params, const ThinTile& tile)
+    EW_DEVICE PackedReader(const GemmParams& params, const SmallTile& tile)
         : p(params), policy(weight_policy(p, tile.sole_reader, true)) {
 #pragma unroll
-        for (u32 i = 0; i < kThinStrips; ++i) {
+        for (u32 i = 0; i < kSmallStrips; ++i) {
             const u64 steps = u64{tile.output(p, i) / kStripOutputs} * p.packed.steps;
             strips[i] = tile.weights(p) + steps * kStripBytes + lane_index() * kWords * 4;
         }
@@ -54,7 +55,7 @@ struct ThinCodes {
         for (u32 half = 0; half < 2; ++half) {
             const u32 step = min(2 * chunk + half, p.packed.steps - 1);
 #pragma unroll
-            for (u32 i = 0; i < kThinStrips; ++i) {
+            for (u32 i = 0; i < kSmallStrips; ++i) {
                 load_once<kWords>(weights.words[i][half], strips[i] + step * kStripBytes, policy);
             }
             if constexpr (kDecoder == Decoder::kMxfp4) {
@@ -66,7 +67,7 @@ struct ThinCodes {
         for (u32 quarter = 0; quarter < kQuarters && kIsInt4; ++quarter) {
             if (!starts_group(quarter)) break;
             const u32 index = chunk * kQuarters + quarter;
-            const bool exists = index * kGroupStep < p.inputs, has_zero = exists && p.packed.zeros != Zeros::kSymmetric;
+            const bool exists = index * kGroupStep < p.k, has_zero = exists && p.packed.zeros != Zeros::kSymmetric;
             const u8* source = scales + u64{index / p.packed.group_steps} * p.packed.scale_row_bytes;
             weights.scales[quarter] = exists ? load_scale(source) : 0;
             weights.zeros[quarter] = has_zero ? load_scale(source + p.packed.zeros_offset) : 0;
@@ -75,7 +76,7 @@ struct ThinCodes {
 
     EW_DEVICE void load_rows(Rows& rows, const u8* row, u32 chunk) const {
         const u32* pairs = reinterpret_cast<const u32*>(row) + chunk * (kInputs / 2) + lane_index() % 4;
-        const u32 eighths = (p.inputs - chunk * kInputs) / 8;
+        const u32 eighths = (p.k - chunk * kInputs) / 8;
         if (eighths >= kInputs / 8) {
 #pragma unroll
             for (u32 i = 0; i < kInputs / 8; ++i) rows[i] = pairs[4 * i];
@@ -85,7 +86,7 @@ struct ThinCodes {
         }
     }
 
-    EW_DEVICE void share(Group (&groups)[kThinStrips], const Weights& weights, u32 quarter) const {
+    EW_DEVICE void share(Group (&groups)[kSmallStrips], const Weights& weights, u32 quarter) const {
         Group own = {};
         if constexpr (kDecoder == Decoder::kMxfp4) {
             own.scale = e8m0_pair(weights.scales[quarter / 2] * kBothHalves, quarter % 2);
@@ -97,7 +98,7 @@ struct ThinCodes {
             own.offset = take_integer_zeros<T>(p.packed, own.zero);
         }
 #pragma unroll
-        for (u32 strip = 0; strip < kThinStrips; ++strip) {
+        for (u32 strip = 0; strip < kSmallStrips; ++strip) {
             const auto of_strip = [&](u32 word) { return __shfl_sync(kAllLanes, word, strip, 4); };
             groups[strip].scale = of_strip(own.scale);
             if constexpr (kIsInt4) groups[strip].zero = of_strip(own.zero);
@@ -123,8 +124,8 @@ struct ThinCodes {
     }
 
     template <class Arrived>
-    EW_DEVICE void multiply(ThinSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
-        Group groups[kThinStrips];
+    EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
+        Group groups[kSmallStrips];
 #pragma unroll
         for (u32 k = 0; k < kInputs / 16; ++k) {
             if (kDecoder != Decoder::kFp6 && k % 2 == 0 && starts_group(k / 2)) share(groups, weights, k / 2);

@@ -1,4 +1,4 @@
-// The thin kernel's readers of 16-bit and FP8 weights.
+// The small-M kernel's readers of 16-bit and FP8 weights.
 //
 // A lane loads whole pieces of 16 bytes, and gives a matrix instruction whichever inputs those hold. That order is not
 // the instruction's own, but it is the same for both operands.
@@ -7,20 +7,20 @@
 
 // 128 bytes of each output's weights. A lane has the piece `lane % 4` of each half.
 template <u32 kBytes>
-struct ThinLines {
+struct LineReader {
     static constexpr u32 kInputs = kLineBytes / kBytes;
     // Those of a row that go with one piece of weights.
     static constexpr u32 kRowPieces = 2 / kBytes;
-    using Words = u32[kThinStrips][8];
+    using Words = u32[kSmallStrips][8];
     using Rows = uint4[2 * kRowPieces];
     const GemmParams& p;
-    const u8* lines[kThinStrips];
+    const u8* lines[kSmallStrips];
     u64 policy;
 
-    EW_DEVICE ThinLines(const GemmParams& params, const ThinTile& tile)
+    EW_DEVICE LineReader(const GemmParams& params, const SmallTile& tile)
         : p(params), policy(weight_policy(p, tile.sole_reader, false)) {
 #pragma unroll
-        for (u32 i = 0; i < kThinStrips; ++i) lines[i] = tile.weights(p) + tile.output(p, i) * p.weight_stride;
+        for (u32 i = 0; i < kSmallStrips; ++i) lines[i] = tile.weights(p) + tile.output(p, i) * p.weight_stride;
     }
 
     EW_DEVICE u32 first_input(u32 chunk, u32 half) const {
@@ -29,11 +29,11 @@ struct ThinLines {
 
     EW_DEVICE void load_lines(Words& words, u32 chunk) const {
 #pragma unroll
-        for (u32 i = 0; i < 2 * kThinStrips; ++i) {
+        for (u32 i = 0; i < 2 * kSmallStrips; ++i) {
             u32* piece = &words[i / 2][i % 2 * 4];
             const u32 input = first_input(chunk, i % 2);
             piece[0] = piece[1] = piece[2] = piece[3] = 0;
-            if (input < p.inputs) load_once<4>(piece, lines[i / 2] + input * kBytes, policy);
+            if (input < p.k) load_once<4>(piece, lines[i / 2] + input * kBytes, policy);
         }
     }
 
@@ -41,7 +41,7 @@ struct ThinLines {
 #pragma unroll
         for (u32 i = 0; i < 2 * kRowPieces; ++i) {
             const u32 input = first_input(chunk, i / kRowPieces);
-            pieces[i] = input < p.inputs ? reinterpret_cast<const uint4*>(row + input * 2)[i % kRowPieces] : uint4{};
+            pieces[i] = input < p.k ? reinterpret_cast<const uint4*>(row + input * 2)[i % kRowPieces] : uint4{};
         }
     }
 };
@@ -52,14 +52,14 @@ EW_DEVICE u32 word_of(const uint4* pieces, u32 index) {
 }
 
 template <class Cfg>
-struct ThinHalves : ThinLines<2> {
-    using ThinLines::ThinLines;
+struct HalfReader : LineReader<2> {
+    using LineReader::LineReader;
     using Weights = Words;
 
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const { load_lines(weights, chunk); }
 
     template <class Arrived>
-    EW_DEVICE void multiply(ThinSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
+    EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
 #pragma unroll
         for (u32 i = 0; i < 8; ++i) {
             const u32 block = i % 2, k = i / 2 * 2;
@@ -74,7 +74,7 @@ struct ThinHalves : ThinLines<2> {
 // Where the other kernels multiply FP8 rows (`kCastsRows`), this one casts its rows by the same rule. A chunk is one
 // block of scales. FP16 holds every code exactly.
 template <class Cfg>
-struct ThinFp8 : ThinLines<1> {
+struct Fp8Reader : LineReader<1> {
     using T = typename Cfg::Element;
     struct Weights {
         Words words;
@@ -82,13 +82,13 @@ struct ThinFp8 : ThinLines<1> {
     };
     const float* weight_scales;
 
-    EW_DEVICE ThinFp8(const GemmParams& params, const ThinTile& tile) : ThinLines(params, tile) {
+    EW_DEVICE Fp8Reader(const GemmParams& params, const SmallTile& tile) : LineReader(params, tile) {
         weight_scales = p.weight_scales.of_output(tile.group, tile.output(p, lane_index() % 2 * 2));
     }
 
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
         load_lines(weights.words, chunk);
-        weights.scale = __ldcg(weight_scales + chunk * p.weight_scales.step_stride);
+        weights.scale = __ldcg(weight_scales + chunk * p.weight_scales.k_block_stride);
     }
 
     // Replaces this lane's inputs by their codes, as FP16, and returns their scale.
@@ -102,7 +102,7 @@ struct ThinFp8 : ThinLines<1> {
     }
 
     template <class U>
-    static EW_DEVICE void multiply_codes(ThinSums& sums, const Words& words, const u32 (&pairs)[16]) {
+    static EW_DEVICE void multiply_codes(SmallSums& sums, const Words& words, const u32 (&pairs)[16]) {
 #pragma unroll
         for (u32 i = 0; i < 16; ++i) {
             const u32 block = i % 2, k = i / 2, top = words[2 * block][k], bottom = words[2 * block + 1][k];
@@ -113,10 +113,10 @@ struct ThinFp8 : ThinLines<1> {
     }
 
     template <class Arrived>
-    EW_DEVICE void multiply(ThinSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
+    EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
         const float scales[2] = {__shfl_sync(kAllLanes, weights.scale, 0), __shfl_sync(kAllLanes, weights.scale, 1)};
         arrived();
-        ThinSums own = {};
+        SmallSums own = {};
         u32 pairs[16];
 #pragma unroll
         for (u32 i = 0; i < 16; ++i) pairs[i] = word_of(rows, i);

@@ -8,13 +8,13 @@
 #include "gemm/cuda/small_m/floats.cuh"
 #include "gemm/cuda/small_m/scheduler.cuh"
 
-constexpr u32 kThinOutputs = 2 * kThinBlockOutputs;
+constexpr u32 kSmallTileN = 2 * kSmallBlockN;
 // The padding spreads a warp's sums over all banks.
-using PartialSums = float[kThinRows][kThinOutputs + 4];
+using PartialSums = float[kSmallTileM][kSmallTileN + 4];
 
 template <class Reader>
-EW_DEVICE void multiply_thin(const GemmParams& p, const ThinTile& tile, u32 split, ThinSums& sums) {
-    const u32 chunks = divide_up(p.inputs, Reader::kInputs);
+EW_DEVICE void multiply_split(const GemmParams& p, const SmallTile& tile, u32 split, SmallSums& sums) {
+    const u32 chunks = divide_up(p.k, Reader::kInputs);
     const u32 begin = chunks * split / p.splits, end = chunks * (split + 1) / p.splits;
     Reader reader(p, tile);
     typename Reader::Weights weights[2];
@@ -43,14 +43,14 @@ EW_DEVICE void multiply_thin(const GemmParams& p, const ThinTile& tile, u32 spli
 
 // Each lane has one output's `value` for this row.
 template <class T>
-EW_DEVICE void store_thin_row(const GemmParams& p, const ThinTile& tile, u32 row, u32 output, float value) {
-    const bool in_halves = p.epilogue == Epilogue::kHalves, is_gate = in_halves && lane_index() < kThinBlockOutputs;
-    const bool exists = output < (is_gate ? p.width : p.outputs);
-    if (p.kept.data && exists) {
-        if (p.kept.dtype == DType::kF32) {
-            p.kept.row<float>(row)[output] = value;
+EW_DEVICE void store_row(const GemmParams& p, const SmallTile& tile, u32 row, u32 output, float value) {
+    const bool in_halves = p.epilogue == Epilogue::kHalves, is_gate = in_halves && lane_index() < kSmallBlockN;
+    const bool exists = output < (is_gate ? p.width : p.n);
+    if (p.pre_activation.data && exists) {
+        if (p.pre_activation.dtype == DType::kF32) {
+            p.pre_activation.row<float>(row)[output] = value;
         } else {
-            p.kept.row<u16>(row)[output] = T::pack(value, 0.0f);
+            p.pre_activation.row<u16>(row)[output] = T::pack(value, 0.0f);
         }
     }
     if (!p.activates) return;
@@ -59,7 +59,7 @@ EW_DEVICE void store_thin_row(const GemmParams& p, const ThinTile& tile, u32 row
         if (exists) p.out.row<u16>(row)[output] = T::pack(positive * positive, 0.0f);
         return;
     }
-    const u32 distance = in_halves ? kThinBlockOutputs : 1;
+    const u32 distance = in_halves ? kSmallBlockN : 1;
     const float up = __shfl_xor_sync(kAllLanes, value, distance);
     const float result =
         p.gate.gate == Gate::kErf ? gated<Gate::kErf>(p.gate, value, up) : gated<Gate::kSigmoid>(p.gate, value, up);
@@ -68,26 +68,26 @@ EW_DEVICE void store_thin_row(const GemmParams& p, const ThinTile& tile, u32 row
 }
 
 template <class Cfg>
-EW_DEVICE void thin_gemm(const GemmParams& p) {
+EW_DEVICE void small_m_gemm(const GemmParams& p) {
     __shared__ PartialSums partial[Cfg::kThreads / kWarpLanes];
     if (!p.starts_early) follow_previous_kernel();
     const u32 lane = lane_index(), warp = warp_index(), split = warp % p.splits;
-    ThinTile tile = p.slots.count ? tile_of_slots(p) : tile_of_bands(p.schedule);
+    SmallTile tile = p.slots.count ? tile_of_slots(p) : tile_of_table(p.schedule);
     // The next kernel waits only for this one, so this one must not end before the last.
     if (!tile.rows) return follow_previous_kernel();
-    tile.feature_tile = (tile.feature_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.splits;
+    tile.n_tile = (tile.n_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.splits;
 
-    const u32 output = tile.first_output(p, lane / kThinBlockOutputs) + lane % kThinBlockOutputs;
-    const u32 nearest = min(output, p.outputs - 1);
+    const u32 output = tile.first_output(p, lane / kSmallBlockN) + lane % kSmallBlockN;
+    const u32 nearest = min(output, p.n - 1);
     const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
     const float bias = p.bias.data ? p.bias.real<true>(tile.group, nearest) : -0.0f;
-    ThinSums sums = {};
+    SmallSums sums = {};
     if constexpr (kIsPacked<Cfg>) {
-        multiply_thin<ThinCodes<Cfg>>(p, tile, split, sums);
+        multiply_split<PackedReader<Cfg>>(p, tile, split, sums);
     } else if constexpr (Cfg::kMainLoop == MainLoop::kScaled) {
-        multiply_thin<ThinFp8<Cfg>>(p, tile, split, sums);
+        multiply_split<Fp8Reader<Cfg>>(p, tile, split, sums);
     } else {
-        multiply_thin<ThinHalves<Cfg>>(p, tile, split, sums);
+        multiply_split<HalfReader<Cfg>>(p, tile, split, sums);
     }
 
 #pragma unroll
@@ -98,6 +98,6 @@ EW_DEVICE void thin_gemm(const GemmParams& p) {
         float sum = partial[warp - split][row][lane];
 #pragma unroll 1
         for (u32 i = 1; i < p.splits; ++i) sum += partial[warp - split + i][row][lane];
-        store_thin_row<typename Cfg::Element>(p, tile, tile.first_row + row, output, fmaf(sum, scale, bias));
+        store_row<typename Cfg::Element>(p, tile, tile.first_row + row, output, fmaf(sum, scale, bias));
     }
 }

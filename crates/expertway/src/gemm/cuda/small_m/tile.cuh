@@ -1,4 +1,4 @@
-// A warp's tile in the thin kernel: two blocks of sixteen outputs, each of two strips. Lane `l` reads row `l / 4` of
+// A warp's tile in the small-M kernel: two blocks of sixteen outputs, each of two strips. Lane `l` reads row `l / 4` of
 // the tile, and output `l / 4` of each strip.
 //
 // A reader cuts the inputs into chunks of `kInputs`. It loads a chunk's `Weights` and `Rows`, and multiplies them. It
@@ -7,23 +7,23 @@
 #include "gemm/cuda/common/gemm.cuh"
 #include "ptx/mma.cuh"
 
-constexpr u32 kThinRows = 8;
-constexpr u32 kThinBlockOutputs = 2 * kStripOutputs;
-constexpr u32 kThinStrips = 4;
+constexpr u32 kSmallTileM = 8;
+constexpr u32 kSmallBlockN = 2 * kStripOutputs;
+constexpr u32 kSmallStrips = 4;
 
-using ThinSums = float[2][4];
+using SmallSums = float[2][4];
 
-struct ThinTile : Tile {
+struct SmallTile : Tile {
     u32 token;  // of this lane's row, if the kernel sorts the slots itself
 
     EW_DEVICE u32 first_output(const GemmParams& p, u32 block) const {
-        if (p.epilogue == Epilogue::kHalves) return block * p.width + feature_tile * kThinBlockOutputs;
-        return (2 * feature_tile + block) * kThinBlockOutputs;
+        if (p.epilogue == Epilogue::kHalves) return block * p.width + n_tile * kSmallBlockN;
+        return (2 * n_tile + block) * kSmallBlockN;
     }
 
     // Outputs and rows that do not exist repeat the last. Their results are never stored.
     EW_DEVICE u32 output(const GemmParams& p, u32 strip) const {
-        return min(first_output(p, strip / 2) + strip % 2 * kStripOutputs + lane_index() / 4, p.outputs - 1);
+        return min(first_output(p, strip / 2) + strip % 2 * kStripOutputs + lane_index() / 4, p.n - 1);
     }
 
     EW_DEVICE u32 source_row(const GemmParams& p) const {

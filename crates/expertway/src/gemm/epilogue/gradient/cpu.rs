@@ -16,10 +16,10 @@ const SUM_LANES: usize = 8;
 /// # Safety
 /// The operands must be host memory that is valid for the call, with at least one slot.
 pub(super) unsafe fn run(operands: &Operands) -> Result<()> {
-    let Operands { kept, grads, row_of_slot, weight_grads, .. } = operands;
+    let Operands { pre_activation, grads, row_of_slot, weight_grads, .. } = operands;
     // SAFETY: by this function's contract.
-    let row_of_slot = unsafe { read_rows(row_of_slot, kept.rows) }?;
-    let mut named = vec![false; kept.rows];
+    let row_of_slot = unsafe { read_rows(row_of_slot, pre_activation.rows) }?;
+    let mut named = vec![false; pre_activation.rows];
     for row in row_of_slot.iter().filter_map(|&row| used_row(row)) {
         require!(!named[row], "`row_of_slot` names row {row} twice, but each slot must have a row of its own");
         named[row] = true;
@@ -46,12 +46,12 @@ pub(super) unsafe fn run(operands: &Operands) -> Result<()> {
 /// As for [`run`], and nothing else may use this row of the outputs.
 unsafe fn run_slot(operands: &Operands, slot: usize, row: usize, buffers: &mut [Vec<f32>; 4]) -> f32 {
     let ([stored, halves, grads, results], mut weight) = (buffers, [0.0]);
-    let (width, outputs) = (operands.grads.cols, operands.kept.cols);
+    let (width, outputs) = (operands.grads.cols, operands.pre_activation.cols);
     // SAFETY: the slot and the row are in range.
     unsafe {
         operands.topk_weights.read_floats(0, slot, &mut weight);
         operands.grads.read_floats(row, 0, grads);
-        operands.kept.read_floats(
+        operands.pre_activation.read_floats(
             row,
             0,
             if operands.interleaved { stored } else { &mut halves[2 * width - outputs..] },
@@ -74,7 +74,7 @@ unsafe fn run_slot(operands: &Operands, slot: usize, row: usize, buffers: &mut [
     }
     // SAFETY: the row is in range, and the caller's alone.
     unsafe {
-        operands.kept_grads.write_floats(
+        operands.pre_activation_grads.write_floats(
             row,
             0,
             if operands.interleaved { stored } else { &halves[2 * width - outputs..] },

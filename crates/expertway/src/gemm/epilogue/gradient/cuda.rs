@@ -17,11 +17,11 @@ const BLOCKS_PER_SM: u32 = 256;
 
 params! {
     pub(crate) struct ActivationGradientParams {
-        kept: u64,
+        pre_activation: u64,
         grads: u64,
         row_of_slot: u64,
         topk_weights: Array,
-        kept_grads: u64,
+        pre_activation_grads: u64,
         weighted: u64,
         weight_grads: u64,
         gate: GateParams,
@@ -75,21 +75,21 @@ pub(super) unsafe fn run(cuda: &Cuda, operands: &Operands) -> Result<()> {
         _ => Curve::Sigmoid,
     };
     let params = ActivationGradientParams {
-        kept: operands.kept.address as u64,
+        pre_activation: operands.pre_activation.address as u64,
         grads: operands.grads.address as u64,
         row_of_slot: operands.row_of_slot.address as u64,
         topk_weights: Array::from(&operands.topk_weights),
-        kept_grads: operands.kept_grads.address as u64,
+        pre_activation_grads: operands.pre_activation_grads.address as u64,
         weighted: operands.weighted.address as u64,
         weight_grads: operands.weight_grads.address as u64,
         gate: operands.activation.into(),
         curve: curve as u32,
         interleaved: operands.interleaved.into(),
         slots: (operands.row_of_slot.rows * operands.row_of_slot.cols) as u32,
-        rows: operands.kept.rows as u32,
+        rows: operands.pre_activation.rows as u32,
         row_pieces: operands.grads.cols as u32 / 8,
     };
     let grid = Grid { blocks: params.slots.div_ceil(BLOCK_WARPS).min(cuda.sms * BLOCKS_PER_SM), smem_bytes: 0 };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(ActivationGradientKernel(Half::of(operands.kept.dtype)), grid, &params) }
+    unsafe { cuda.launch(ActivationGradientKernel(Half::of(operands.pre_activation.dtype)), grid, &params) }
 }

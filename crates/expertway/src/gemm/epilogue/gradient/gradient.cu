@@ -6,11 +6,11 @@ enum class Curve : u32 { kSigmoid, kErf, kRelu2 };
 
 // All are dense.
 struct ActivationGradientParams {
-    const uint4* kept;
+    const uint4* pre_activation;
     const uint4* grads;
     const int* row_of_slot;
     Array topk_weights;
-    uint4* kept_grads;
+    uint4* pre_activation_grads;
     uint4* weighted;
     float* weight_grads;
     GateParams gate;
@@ -76,7 +76,7 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, fl
     constexpr bool kGated = kCurve != Curve::kRelu2;
     constexpr u32 kBatch = 3;
     const u64 narrow = row * p.row_pieces, wide = kGated ? 2 * narrow : narrow;
-    // Where a piece's gates lie in a row of `kept`, and how much further on its ups do.
+    // Where a piece's gates lie in a row of `pre_activation`, and how much further on its ups do.
     const u32 spread = p.interleaved ? 2 : 1, to_ups = !kGated ? 0 : p.interleaved ? 1 : p.row_pieces;
     float sum = 0.0f;
     for (u32 first = lane_index(); first < p.row_pieces; first += kBatch * kWarpLanes) {
@@ -85,9 +85,9 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, fl
         for (u32 i = 0; i < kBatch; ++i) {
             const u32 piece = first + i * kWarpLanes;
             if (piece >= p.row_pieces) continue;
-            const uint4* kept = p.kept + wide + piece * spread;
-            if (kGated) gates[i] = kept[0];
-            ups[i] = kept[to_ups];
+            const uint4* pre_activation = p.pre_activation + wide + piece * spread;
+            if (kGated) gates[i] = pre_activation[0];
+            ups[i] = pre_activation[to_ups];
             grads[i] = p.grads[narrow + piece];
         }
 #pragma unroll
@@ -105,9 +105,9 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, fl
             }
             uint4 gate_grads = pack_piece<T>(gate), up_grads = pack_piece<T>(up);
             if (kGated && p.interleaved) alternate(gate_grads, up_grads);
-            uint4* kept_grads = p.kept_grads + wide + piece * spread;
-            if (kGated) kept_grads[0] = gate_grads;
-            kept_grads[to_ups] = up_grads;
+            uint4* pre_activation_grads = p.pre_activation_grads + wide + piece * spread;
+            if (kGated) pre_activation_grads[0] = gate_grads;
+            pre_activation_grads[to_ups] = up_grads;
             p.weighted[narrow + piece] = pack_piece<T>(weighted);
         }
     }

@@ -1,4 +1,4 @@
-//! The backward pass between a layer's two products.
+//! The backward pass between a layer's two GEMMs.
 
 mod cpu;
 mod cuda;
@@ -76,12 +76,15 @@ impl ActivationGradient<'_> {
         let wide = [rows, width.saturating_mul(if activation.is_gated() { 2 } else { 1 })];
         Ok(Operands {
             grads: dense_rows(grads, "grads")?,
-            kept: dense_rows(kept.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?, "kept")?,
+            pre_activation: dense_rows(
+                kept.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?,
+                "kept",
+            )?,
             row_of_slot: row_of_slot.dense()?,
             topk_weights: topk_weights.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
             activation,
             interleaved,
-            kept_grads: dense_rows(kept_grads.shaped(&wide, "the shape of `kept`")?, "kept_grads")?,
+            pre_activation_grads: dense_rows(kept_grads.shaped(&wide, "the shape of `kept`")?, "kept_grads")?,
             weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?, "weighted")?,
             weight_grads: weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
         })

@@ -4,13 +4,13 @@ use crate::base::{activation::Activation, matrix::Matrix};
 
 /// The inputs and outputs, checked and dense.
 pub(crate) struct Operands {
-    pub kept: Matrix,
+    pub pre_activation: Matrix,
     pub grads: Matrix,
     pub row_of_slot: Matrix,
     pub topk_weights: Matrix,
     pub activation: Activation,
     pub interleaved: bool,
-    pub kept_grads: Matrix,
+    pub pre_activation_grads: Matrix,
     pub weighted: Matrix,
     pub weight_grads: Matrix,
 }
