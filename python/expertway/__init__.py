@@ -12,8 +12,9 @@ from ._native import __version__ as __version__
 if TYPE_CHECKING:
     from ._runtime._activation import Activation
     from .distributed._data_parallel import fully_shard
-    from .distributed._exchange import Pending, Received, Route
     from .distributed._expert_tensor import ExpertTensor
+    from .distributed._member import Pending
+    from .distributed._route import Received, Route
     from .distributed.group import ExpertGroup
     from .functional import experts, grouped_linear, linear, route
     from .nn.moe import MoE
@@ -55,11 +56,11 @@ _HOMES = {
     "ExpertGroup": "distributed.group",
     "ExpertTensor": "distributed._expert_tensor",
     "MoE": "nn.moe",
-    "Pending": "distributed._exchange",
+    "Pending": "distributed._member",
     "QuantizedWeight": "quantization._quantized",
-    "Received": "distributed._exchange",
+    "Received": "distributed._route",
     "Recipe": "quantization._recipe",
-    "Route": "distributed._exchange",
+    "Route": "distributed._route",
     "cast": "quantization._cast",
     "experts": "functional",
     "fully_shard": "distributed._data_parallel",

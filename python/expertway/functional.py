@@ -14,6 +14,7 @@ from ._runtime._activation import Activation
 from ._runtime._kernels import FLOATS
 from ._runtime._library import _call, _problem
 from ._runtime._products import Packed
+from ._runtime._torch import any_autocast_enabled
 from .quantization._quantized import QuantizedWeight
 from .quantization._recipe import Recipe
 
@@ -87,7 +88,7 @@ def experts(
             down_bias = local_experts("down_bias", down_bias, given)
         # Unlike a cast of it, this is the same from call to call.
         source = gate_up
-        if torch._C._is_any_autocast_enabled() and out is None:
+        if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
         scales: tuple[Any, ...] = ()
@@ -190,7 +191,7 @@ def grouped_linear(
 
 def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """A `linear` whose FP32 sums are not rounded, for a router's logits."""
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast_enabled():
         x, w = _autocast(x, w)
     return _call(_training.linear, x, w, None, bias, True, 0, *_NO_SCALES)
 
@@ -198,7 +199,7 @@ def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 def _linear(
     x: Tensor, w: Any, counts: Tensor | None, bias: Tensor | None, recipe: Recipe | None, out: Tensor | None
 ) -> Tensor:
-    if torch._C._is_any_autocast_enabled() and out is None:
+    if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
     w, scales = (w, ()) if isinstance(w, Tensor) else _split(w)
     if recipe is not None or (out is None and torch.is_grad_enabled() and _any_requires_grad(x, w, bias)):

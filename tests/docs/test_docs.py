@@ -66,7 +66,8 @@ def surface(value):
     # Users get these from `shard`, and never call the class.
     names = set() if value is ew.ExpertTensor else set(inspect.signature(value).parameters)
     if inspect.isclass(value):
-        members = {*vars(value), *inspect.get_annotations(value)}
+        own = [cls for cls in value.__mro__ if cls.__module__.startswith("expertway")]
+        members = {name for cls in own for name in (*vars(cls), *inspect.get_annotations(cls))}
         # PyTorch calls these itself.
         members -= {"extra_repr", "get_extra_state", "set_extra_state"} if issubclass(value, nn.Module) else set()
         for member in (member for member in members if not member.startswith("_")):

@@ -6,17 +6,15 @@ Import this only once there is a group, since it brings in torch.compile.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from ._exchange import Dispatch, Layer, Pending
+from ._exchange import Dispatch, Layer
 from ._exchange_gradients import send_dispatch
-
-if TYPE_CHECKING:
-    from .group import ExpertGroup
+from ._member import Pending
+from .group import ExpertGroup
 
 
 @torch.compiler.disable
@@ -36,13 +34,12 @@ def experts(
     Ranks must run the same exchanges in backward, so it must use its rows and weights even when there are none.
     `source` is the weight that identifies the layer.
     """
-    with group._caller, group._refusing():
+    with group._blocking, group._refusing():
         if held != len(own := group.local_experts):
             raise ValueError(
                 f"`gate_up` and `down` hold {held} experts, but must hold this rank's {len(own)}, "
                 f"which are {own.start}..{own.stop}"
             )
-        group._finish_in_flight()
         layer = Layer(group._identify(source), activation)
         received = Pending(group, send_dispatch(group, Dispatch(x, ids, topk_weights), layer=layer)).wait()
         assert received.ids is not None

@@ -1,122 +1,19 @@
-"""One dispatch or combine: its tensors, its two halves, and what it returns."""
+"""One dispatch or combine: its tensors and its send and receive phases."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .. import _native
-from .._native import Error
-from .._runtime import _kernels, _streams
-from .._runtime._library import _problem
+from .._runtime import _kernels
 from ._extras import Sending, Summing, Watch
-
-if TYPE_CHECKING:
-    from .group import ExpertGroup
-
-_Result = TypeVar("_Result")
-
-
-class Held:
-    """Keeps the tensors of an exchange alive, and safe from reuse while another stream still needs them."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.index = device, -1 if device.type == "cpu" else device.index
-        self.tensors: list[Tensor] = []
-        self.captured = _streams.is_capturing(device)
-        self.streams = {_kernels._place(self.index)[1]}
-
-    def view(self, name: str, tensor: Tensor, arrange: Callable[[Tensor], Tensor] = _kernels._dense) -> _native.View:
-        """Describes one of the caller's tensors, or a copy of it in a layout that kernels can read."""
-        if problem := _problem("Tensor", tensor):
-            raise TypeError(f"`{name}` {problem}")
-        if tensor.device != self.device:
-            raise ValueError(f"`{name}` is on {tensor.device}, but the group is on {self.device}; move it there")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-            raise Error(f"`{name}` has a tangent, but the exchange has no forward-mode gradient; pass it without")
-        self.tensors.append(arrange(tensor))
-        return _kernels._view(name, self.tensors[-1], self.index)
-
-    def optional(
-        self, name: str, tensor: Tensor | None, arrange: Callable[[Tensor], Tensor] = _kernels._dense
-    ) -> _native.View | None:
-        return None if tensor is None else self.view(name, tensor, arrange)
-
-    def use_on(self, stream: int) -> None:
-        self.streams.add(stream)
-        if len(self.streams) > 1:
-            for tensor in self.tensors:
-                tensor.record_stream(torch.cuda.current_stream(self.device))
-
-
-class Route:
-    """The way that one dispatch's tokens went. It owns its data, and can be used any number of times."""
-
-    def __init__(
-        self, _native: _native.Route, _memory: Held, _tokens: int, _top_k: int, _by_expert: bool, _slots: int | None
-    ) -> None:
-        self._native, self._memory = _native, _memory
-        self._tokens, self._top_k, self._by_expert = _tokens, _top_k, _by_expert
-        # The used slots that have arrived, if the host has been told. Then no rows lie past those in use.
-        self._slots = _slots
-        self._times_followed = 0
-
-
-@dataclass(frozen=True, eq=False)
-class Received:
-    """What a dispatch brings to a rank. Fields that do not apply are None."""
-
-    x: Tensor
-    scales: Tensor | None
-    ids: Tensor | None
-    topk_weights: Tensor | None
-    counts: Tensor
-    offsets: Tensor
-    route: Route
-
-
-class Pending(Generic[_Result]):
-    """An exchange that has been sent. Its inputs must not change until `wait` has been called."""
-
-    def __init__(self, _group: ExpertGroup, _receive: Callable[[], _Result]) -> None:
-        self._queue, self._caller, self._device = _group._in_flight, _group._caller, _group.device
-        self._mark: _streams.Mark | None = None
-        self._unfinished = True
-        self._receive: Callable[[], _Result] | None = _receive
-        self._outcome: tuple[_Result] | BaseException = Error("the group was closed before this exchange was received")
-        self._queue.append(self)
-
-    @torch.compiler.disable
-    def wait(self) -> _Result:
-        """Receives it, after any that were sent earlier. The result is ready for use on the current stream."""
-        if self._unfinished:
-            with self._caller:
-                while self._unfinished and self._queue:
-                    self._queue.popleft()._finish()
-        if isinstance(self._outcome, BaseException):
-            raise self._outcome
-        (result,) = self._outcome
-        if self._mark:
-            self._mark.hand_over(vars(result).values() if isinstance(result, Received) else [result])
-        return result
-
-    def _finish(self) -> None:
-        receive, self._receive = self._receive, None
-        assert receive is not None
-        try:
-            self._outcome = (receive(),)
-            self._mark = _streams.Mark(self._device) if self._device.type == "cuda" else None
-        except BaseException as error:
-            self._outcome = error
-            raise
-        finally:
-            self._unfinished = False
+from ._member import Member
+from ._route import Held, Received, Route
 
 
 class Layer(NamedTuple):
@@ -138,7 +35,7 @@ class Dispatch(NamedTuple):
     by_expert: bool = False
     alignment: int = 1
 
-    def send(self, group: ExpertGroup, *, label: int = 0, layer: Layer | None = None) -> Callable[[], Received]:
+    def send(self, group: Member, *, label: int = 0, layer: Layer | None = None) -> Callable[[], Received]:
         """Returns the receiving half. Ranks must agree on `label`, and on the `layer` that takes the rows."""
         x, ids, topk_weights, route, scales, cast, by_expert, alignment = self
         with group._refusing():
@@ -198,7 +95,7 @@ class Combine(NamedTuple):
     biases: Sequence[Tensor | None] = ()
     out: Tensor | None = None
 
-    def send(self, group: ExpertGroup, *, carried: tuple[Tensor, Tensor] | None = None) -> Callable[[], Tensor]:
+    def send(self, group: Member, *, carried: tuple[Tensor, Tensor] | None = None) -> Callable[[], Tensor]:
         """Returns the receiving half. `carried` is a float32 for each slot received, and where they go, [T, k]."""
         rows, route, terms, row_weights, topk_weights, biases, out = self
         with group._refusing():

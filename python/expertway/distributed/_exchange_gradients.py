@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,17 +17,16 @@ from torch import Tensor
 from .._native import Error
 from .._ops._training import _refuse_second_order
 from .._runtime import _kernels
-from ._exchange import Combine, Dispatch, Layer, Pending, Received, Route
-
-if TYPE_CHECKING:
-    from .group import ExpertGroup
+from ._exchange import Combine, Dispatch, Layer
+from ._member import Member, Pending
+from ._route import Received, Route
 
 # A label's low bits say what needs a gradient. Above them, a backward pass names its call among those along the route.
 _ROWS, _WEIGHTS, _EXPERTS, _CALL = 1, 2, 4, 8
 _CALLS_TOLD_APART = 2**12
 
 
-def send_dispatch(group: ExpertGroup, call: Dispatch, *, layer: Layer | None = None) -> Callable[[], Received]:
+def send_dispatch(group: Member, call: Dispatch, *, layer: Layer | None = None) -> Callable[[], Received]:
     """`call.send`, with gradients. A `layer` that takes the rows may need some of its own."""
     x, topk_weights = _wanted(call.x), _wanted(call.topk_weights)
     if _wanted(call.scales) is not None or (x is not None and (call.cast is True or x.element_size() == 1)):
@@ -49,7 +48,7 @@ def send_dispatch(group: ExpertGroup, call: Dispatch, *, layer: Layer | None = N
     return receive_and_tie
 
 
-def send_combine(group: ExpertGroup, call: Combine) -> Callable[[], Tensor]:
+def send_combine(group: Member, call: Combine) -> Callable[[], Tensor]:
     """`call.send`, with gradients."""
     inputs = call.rows, call.row_weights, call.topk_weights, *call.biases
     needed = any(_wanted(tensor) is not None for tensor in (*inputs, call.out))
@@ -66,7 +65,7 @@ def send_combine(group: ExpertGroup, call: Combine) -> Callable[[], Tensor]:
 class _Dispatched(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, group: ExpertGroup, received: Received, number: int, x: Tensor | None, topk_weights: Tensor | None
+        ctx: Any, group: Member, received: Received, number: int, x: Tensor | None, topk_weights: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         ctx.group, ctx.route, ctx.number = group, received.route, number
         ctx.shape, ctx.dtype = received.x.shape, received.x.dtype
@@ -101,7 +100,7 @@ class _Combined(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        group: ExpertGroup,
+        group: Member,
         route: Route,
         number: int,
         result: list[Tensor],
@@ -169,30 +168,28 @@ def _scaled(weights: Tensor, values: Tensor) -> Tensor:
     return torch.where(weights == 0, 0.0, weights * values)
 
 
-def _no_rows(group: ExpertGroup, count: int) -> Tensor:
+def _no_rows(group: Member, count: int) -> Tensor:
     """The narrowest rows that an exchange takes, for one that is made for something else."""
     return torch.zeros(count, 8, dtype=torch.bfloat16, device=group.device)
 
 
-def _send_along(group: ExpertGroup, route: Route, x: Tensor, topk_weights: Tensor | None, label: int) -> Received:
-    with group._caller:
-        group._finish_in_flight()
+def _send_along(group: Member, route: Route, x: Tensor, topk_weights: Tensor | None, label: int) -> Received:
+    with group._blocking:
         receive = Dispatch(x, None, topk_weights, route).send(group, label=label)
         return Pending(group, receive).wait()
 
 
-def _send_back(group: ExpertGroup, route: Route, rows: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def _send_back(group: Member, route: Route, rows: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Each token's sum of `rows`, and each slot's own among `values`, or 0 if it is unused."""
     carried = None
     if values is not None:
         carried = values, _kernels.new_empty(values, (route._tokens, route._top_k))
-    with group._caller:
-        group._finish_in_flight()
+    with group._blocking:
         receive = Combine(rows, route).send(group, carried=carried)
         return Pending(group, receive).wait(), carried[1] if carried else None
 
 
-def _leave_on_failure(group: ExpertGroup) -> None:
+def _leave_on_failure(group: Member) -> None:
     """Tells the other ranks if the backward pass under way fails, in whichever operation.
 
     Autograd has no hook for that, but then it drops its callbacks without calling them.

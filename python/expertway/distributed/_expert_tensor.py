@@ -17,6 +17,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim import optimizer
 from torch.utils import _foreach_utils
 
+from .._runtime._torch import without_subclass_overrides
 from .._runtime._write_through import tensors_among, watching
 from . import _mixed_lists, _shard_state
 
@@ -33,7 +34,7 @@ class ExpertTensor(DTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             if torch.compiler.is_compiling():
                 return func(*args, **kwargs)
             caller, inputs = sys._getframe(1), tensors_among((*args, *kwargs.values()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,9 @@ from . import _network
 
 def own_experts(entries: Mapping[str, Tensor], mesh: DeviceMesh, experts: int) -> dict[str, Tensor]:
     """This rank's part of each entry: of a `DTensor`, of a plain tensor with all experts, or of one with a rank's."""
-    own, found, unnamed = _share(mesh.get_local_rank(), mesh.size(), experts), {}, {}
+    # `Shard(0)` splits as `chunk` does, which leaves out the empty parts at the end.
+    shares = [*map(len, torch.empty(experts, device="meta").chunk(mesh.size())), *[0] * mesh.size()][: mesh.size()]
+    own, found, unnamed = _own(shares, mesh), {}, {}
     for key, entry in entries.items():
         if hasattr(entry, "device_mesh"):
             entry, is_whole = _of_dtensor(key, entry, mesh, experts)
@@ -25,12 +27,13 @@ def own_experts(entries: Mapping[str, Tensor], mesh: DeviceMesh, experts: int) -
             found[key] = entry[own.start : own.stop]
         else:
             unnamed[key] = entry
-    return found | (_of_ranks(unnamed, own, mesh, experts) if unnamed else {})
+    return found | (_of_ranks(unnamed, shares, mesh) if unnamed else {})
 
 
-def _share(rank: int, ranks: int, experts: int) -> range:
-    each = -(-experts // ranks)
-    return range(experts)[rank * each : (rank + 1) * each]
+def _own(counts: Sequence[int], mesh: DeviceMesh) -> range:
+    """This rank's experts, given how many each rank has."""
+    rank = mesh.get_local_rank()
+    return range(sum(counts[:rank]), sum(counts[: rank + 1]))
 
 
 def _of_dtensor(key: str, entry: Any, mesh: DeviceMesh, experts: int) -> tuple[Tensor, bool]:
@@ -45,14 +48,14 @@ def _of_dtensor(key: str, entry: Any, mesh: DeviceMesh, experts: int) -> tuple[T
     return entry._local_tensor, ranks == 1
 
 
-def _of_ranks(entries: dict[str, Tensor], own: range, mesh: DeviceMesh, experts: int) -> dict[str, Tensor]:
+def _of_ranks(entries: dict[str, Tensor], shares: list[int], mesh: DeviceMesh) -> dict[str, Tensor]:
     """Plain tensors do not say whose experts they hold, so all ranks compare theirs."""
-    key, checksum, ranks = next(iter(entries)), 0, mesh.size()
+    key, checksum, experts, ranks = next(iter(entries)), 0, sum(shares), mesh.size()
     for entry in entries.values():
         checksum = zlib.crc32(_bytes(entry).numpy().data, checksum) if entry.numel() else checksum
     summaries = _network.gather_over((sorted({len(entry) for entry in entries.values()}), checksum), mesh)
     counts = [lengths for lengths, _ in summaries]
-    sharded = [[len(_share(rank, ranks, experts))] for rank in range(ranks)]
+    sharded = [[share] for share in shares]
     # Release 0.1.0 gave each of the first ranks one of the experts that were left over.
     balanced = [[experts // ranks + (rank < experts % ranks)] for rank in range(ranks)]
     if counts not in (sharded, balanced):
@@ -68,7 +71,7 @@ def _of_ranks(entries: dict[str, Tensor], own: range, mesh: DeviceMesh, experts:
             )
     if counts == sharded:
         return entries
-    start = sum(count for (count,) in counts[: mesh.get_local_rank()])
+    start, own = _own([count for (count,) in counts], mesh).start, _own(shares, mesh)
     return {key: _moved(entry, start, own, mesh) for key, entry in entries.items()}
 
 

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-import weakref
-from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -15,17 +12,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils.checkpoint import _StopRecomputationError
 
 from .. import _native
 from .._runtime import _kernels, _streams
 from . import _data_parallel, _exchange_gradients, _expert_tensor, _network
-from ._exchange import Combine, Dispatch, Pending, Received, Route, _count, _typed
-from ._in_step import Caller, Layers
+from ._exchange import Combine, Dispatch, _count, _typed
+from ._layer_ids import LayerIds
+from ._member import Member, Pending
+from ._route import Received, Route
 
 _numbers = itertools.count(1)
-# A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
-_captured: dict[ExpertGroup, set[Route]] = {}
 
 
 @dataclass(frozen=True)
@@ -40,7 +36,7 @@ class Statistics:
     network_bytes: int
 
 
-class ExpertGroup:
+class ExpertGroup(Member):
     """The ranks of `process_group`, each holding some of a layer's experts. All of them make it at once.
 
     Every rank must make the same calls in the same order, from one thread at a time. An error in one, even a refused
@@ -62,7 +58,6 @@ class ExpertGroup:
         mask_failed: bool = False,
     ) -> None:
         self._rank, self._ranks = _network.membership(process_group)
-        self._device, self._index, self._sms = torch.device("cpu"), -1, 0
         refusal: Exception | None = None
         try:
             self._device = _group_device(device)
@@ -80,34 +75,13 @@ class ExpertGroup:
                 raise _native.Error(f"`process_group` failed while the group was starting: {error}") from error
 
         try:
-            self._native = _network.join(self._place(), settings, self._rank, all_gather)
+            self._start(_network.join(self._place(), settings, self._rank, all_gather))
         except ValueError as error:
             raise refusal or error from None
         self._experts, self._number = operator.index(num_experts), next(_numbers)
         self._mesh = _network.mesh(process_group, self._device)
-        self._caller, self._layers = Caller(self._native), Layers(self._device)
-        self._turn = _streams.turn(self._device)
-        self._in_flight: deque[Pending] = deque()
+        self._layers, self._turn = LayerIds(self._device), _streams.turn(self._device)
         _kernels.groups[self._number] = self
-        # This also runs at exit, so that queued exchanges finish before the process ends.
-        weakref.finalize(self, _streams.close_forgotten, self._native, self._device)
-
-    @property
-    def rank(self) -> int:
-        return self._rank
-
-    @property
-    def ranks(self) -> int:
-        return self._ranks
-
-    @property
-    def device(self) -> torch.device:
-        return self._device
-
-    @property
-    def local_experts(self) -> range:
-        """This rank's experts. They are split as by `Shard(0)`, so the last ranks may hold fewer or none."""
-        return range(*self._native.local_experts)
 
     @property
     def window_bytes(self) -> int:
@@ -163,8 +137,7 @@ class ExpertGroup:
         A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
         `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
         """
-        with self._caller:
-            self._finish_in_flight()
+        with self._blocking:
             return self.start_dispatch(
                 x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
             ).wait()
@@ -204,8 +177,7 @@ class ExpertGroup:
         `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
         before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
         """
-        with self._caller:
-            self._finish_in_flight()
+        with self._blocking:
             return self.start_combine(
                 rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
             ).wait()
@@ -238,12 +210,6 @@ class ExpertGroup:
         self._synchronize()
         return Statistics(*self._native.statistics(self._place()))
 
-    def close(self) -> None:
-        """Lets this rank's queued work finish, leaves the group and frees its window, without meeting the others."""
-        self._native.close()
-        self._in_flight.clear()
-        _captured.pop(self, None)
-
     def __enter__(self) -> ExpertGroup:
         return self
 
@@ -256,51 +222,12 @@ class ExpertGroup:
     def __reduce__(self) -> Any:
         raise TypeError("an ExpertGroup cannot be copied or saved; save a layer's state_dict instead")
 
-    def _outlive_graphs(self, route: Route | None = None) -> None:
-        if _streams.is_capturing(self._device):
-            routes = _captured.setdefault(self, set())
-            if route and not route._memory.captured:
-                routes.add(route)
-
-    def _follow(self, route: Route | None, place: _native.Place) -> Route:
-        if not isinstance(route, Route):
-            raise TypeError(
-                f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
-            )
-        if route._memory.device == self._device:
-            route._memory.use_on(place[1])
-            self._outlive_graphs(route)
-        return route
-
-    def _finish_in_flight(self) -> None:
-        if self._in_flight:
-            self._in_flight[-1].wait()
-
     def _synchronize(self) -> None:
         try:
             _streams.synchronize(self._device)
         except KeyboardInterrupt:
             # Leaving also ends the wait of this rank's kernel.
             self._native.refuse("it was interrupted")
-            raise
-
-    def _place(self) -> _native.Place:
-        self._outlive_graphs()
-        index, stream, workers = _kernels._place(self._index)
-        return index, stream, self._sms if index >= 0 and self._sms else workers
-
-    def _refuse(self, error: BaseException) -> None:
-        """Tells the other ranks of an error, so that none waits for a call that will not come."""
-        # This one is how activation checkpointing ends its second pass, on every rank, once it has what it needs.
-        if not isinstance(error, _StopRecomputationError):
-            self._native.refuse(str(error) or type(error).__name__)
-
-    @contextmanager
-    def _refusing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            self._refuse(error)
             raise
 
     def _shard(self, local: Tensor) -> Tensor:
@@ -321,8 +248,7 @@ class ExpertGroup:
     def _run_layer(self, source: Tensor, call: _native.Call, out: Tensor, index: int) -> None:
         if index != self._index:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
-        with self._caller:
-            self._finish_in_flight()
+        with self._blocking:
             self._outlive_graphs()
             call.run_across(
                 self._native,

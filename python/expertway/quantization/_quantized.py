@@ -15,6 +15,7 @@ from .._pickles import public
 from .._runtime._kernels import FLOATS
 from .._runtime._library import _call, _problem
 from .._runtime._products import Packed, Scaled
+from .._runtime._torch import is_proxy_tracing
 from . import _packed, _saved
 from ._cast import Cast, cast
 from ._packed import Packing
@@ -316,7 +317,7 @@ def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the values now: not while code is traced, nor while a CUDA graph is captured."""
     if torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor):
         return False
-    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+    if is_proxy_tracing():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 

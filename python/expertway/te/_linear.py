@@ -6,17 +6,16 @@ import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._runtime._torch import any_autocast_enabled
 from ..functional import grouped_linear
 from ..nn import _recipe_state
+from ..quantization._recipe import Recipe
 from ._parameters import is_plain, join
-
-if TYPE_CHECKING:
-    from ..quantization._recipe import Recipe
 
 _INITIAL_STD = 0.023
 
@@ -125,7 +124,7 @@ class GroupedLinear(nn.Module):
         counts = _counts(m_splits, self.num_gemms, rows)
         fused, overwrite = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
         weight = join(self._parts("weight"), self.single_grouped_weight, fused=fused, overwrite=overwrite)
-        if inp.dtype != weight.dtype and not torch._C._is_any_autocast_enabled():
+        if inp.dtype != weight.dtype and not any_autocast_enabled():
             raise TypeError(f"`inp` is {inp.dtype}, but the weights are {weight.dtype}; set `params_dtype` to match")
         bias = join(self._parts("bias"), self.single_grouped_bias) if self.use_bias and not self.return_bias else None
         y = grouped_linear(rows, weight, counts, bias=bias, recipe=self.recipe, out=out)

@@ -1,16 +1,14 @@
-"""What catches ranks whose calls are out of step, although the calls have the same shapes."""
+"""Ids by which ranks notice that they are calling different layers, even of the same shape."""
 
 from __future__ import annotations
 
 import itertools
-import threading
 from collections import Counter
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
-from .. import _native
 from .._runtime import _streams
 
 # The number of a checkpoint's layer is its index plus a multiple of the first. Those of `shard`'s weights start at the
@@ -18,22 +16,7 @@ from .._runtime import _streams
 _LOADED, _MADE = 1_000_000, 500_000
 
 
-class Caller:
-    """Admits one thread at a time. With a lock, each rank's threads would take turns in an order of their own."""
-
-    def __init__(self, group: _native.Group) -> None:
-        self._group, self._lock = group, threading.RLock()
-
-    def __enter__(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            self._group.refuse(_native.TWO_THREADS)
-            raise _native.Error(_native.TWO_THREADS)
-
-    def __exit__(self, *exception: object) -> None:
-        self._lock.release()
-
-
-class Layers:
+class LayerIds:
     """Numbers the layers of a group alike on all ranks. A layer is known by the memory of its first weight."""
 
     def __init__(self, device: torch.device) -> None:

@@ -1,0 +1,155 @@
+"""One rank's state in an expert group: all that a dispatch or combine needs of the group."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Generic, TypeVar
+
+import torch
+from torch.utils.checkpoint import _StopRecomputationError
+
+from .. import _native
+from .._native import Error
+from .._runtime import _kernels, _streams
+from ._route import Received, Route
+
+_Result = TypeVar("_Result")
+# A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
+_captured: dict[Member, set[Route]] = {}
+
+
+class Member:
+    """The base of `ExpertGroup`, which sets these attributes and then calls `_start`."""
+
+    _rank: int
+    _ranks: int
+    _device, _index, _sms = torch.device("cpu"), -1, 0
+
+    @property
+    def rank(self) -> int:
+        return self._rank
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    @property
+    def local_experts(self) -> range:
+        """This rank's experts. They are split as by `Shard(0)`, so the last ranks may hold fewer or none."""
+        return range(*self._native.local_experts)
+
+    def _start(self, native: _native.Group) -> None:
+        self._native, self._in_flight, lock = native, deque[Pending](), threading.RLock()
+        self._caller = _Caller(native, lock)
+        # Blocking calls enter this one, which first receives the exchanges that are in flight.
+        self._blocking = _Caller(native, lock, self._in_flight)
+        # This also runs at exit, so that queued exchanges finish before the process ends.
+        weakref.finalize(self, _streams.close_forgotten, native, self._device)
+
+    def close(self) -> None:
+        """Lets this rank's queued work finish, leaves the group and frees its window, without waiting for others."""
+        self._native.close()
+        self._in_flight.clear()
+        _captured.pop(self, None)
+
+    def _outlive_graphs(self, route: Route | None = None) -> None:
+        if _streams.is_capturing(self._device):
+            routes = _captured.setdefault(self, set())
+            if route and not route._memory.captured:
+                routes.add(route)
+
+    def _follow(self, route: Route | None, place: _native.Place) -> Route:
+        if not isinstance(route, Route):
+            raise TypeError(
+                f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
+            )
+        if route._memory.device == self._device:
+            route._memory.use_on(place[1])
+            self._outlive_graphs(route)
+        return route
+
+    def _place(self) -> _native.Place:
+        self._outlive_graphs()
+        index, stream, workers = _kernels._place(self._index)
+        return index, stream, self._sms if index >= 0 and self._sms else workers
+
+    def _refuse(self, error: BaseException) -> None:
+        """Tells the other ranks of an error, so that none waits for a call that will not come."""
+        # This one is how activation checkpointing ends its second pass, on every rank, once it has what it needs.
+        if not isinstance(error, _StopRecomputationError):
+            self._native.refuse(str(error) or type(error).__name__)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._refuse(error)
+            raise
+
+
+class _Caller:
+    """Admits one thread at a time. Waiting for the lock would give each rank its own order of threads."""
+
+    def __init__(self, group: _native.Group, lock: threading.RLock, to_receive: Sequence[Pending] = ()) -> None:
+        self._group, self._lock, self._to_receive = group, lock, to_receive
+
+    def __enter__(self) -> None:
+        if not self._lock.acquire(blocking=False):
+            self._group.refuse(_native.TWO_THREADS)
+            raise Error(_native.TWO_THREADS)
+        try:
+            if self._to_receive:
+                self._to_receive[-1].wait()
+        except BaseException:
+            self._lock.release()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        self._lock.release()
+
+
+class Pending(Generic[_Result]):
+    """An exchange that has been sent. Its inputs must not change until `wait` has been called."""
+
+    def __init__(self, _group: Member, _receive: Callable[[], _Result]) -> None:
+        self._queue, self._caller, self._device = _group._in_flight, _group._caller, _group.device
+        self._mark: _streams.Mark | None = None
+        self._unfinished = True
+        self._receive: Callable[[], _Result] | None = _receive
+        self._outcome: tuple[_Result] | BaseException = Error("the group was closed before this exchange was received")
+        self._queue.append(self)
+
+    @torch.compiler.disable
+    def wait(self) -> _Result:
+        """Receives it, after any that were sent earlier. The result is ready for use on the current stream."""
+        if self._unfinished:
+            with self._caller:
+                while self._unfinished and self._queue:
+                    self._queue.popleft()._finish()
+        if isinstance(self._outcome, BaseException):
+            raise self._outcome
+        (result,) = self._outcome
+        if self._mark:
+            self._mark.hand_over(vars(result).values() if isinstance(result, Received) else [result])
+        return result
+
+    def _finish(self) -> None:
+        receive, self._receive = self._receive, None
+        assert receive is not None
+        try:
+            self._outcome = (receive(),)
+            self._mark = _streams.Mark(self._device) if self._device.type == "cuda" else None
+        except BaseException as error:
+            self._outcome = error
+            raise
+        finally:
+            self._unfinished = False

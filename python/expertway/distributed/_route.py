@@ -1,0 +1,73 @@
+"""What a dispatch returns, and what keeps the tensors of an exchange alive."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _native
+from .._native import Error
+from .._runtime import _kernels, _streams
+from .._runtime._library import _problem
+
+
+class Held:
+    """Keeps the tensors of an exchange alive, and safe from reuse while another stream still needs them."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.index = device, -1 if device.type == "cpu" else device.index
+        self.tensors: list[Tensor] = []
+        self.captured = _streams.is_capturing(device)
+        self.streams = {_kernels._place(self.index)[1]}
+
+    def view(self, name: str, tensor: Tensor, arrange: Callable[[Tensor], Tensor] = _kernels._dense) -> _native.View:
+        """Describes one of the caller's tensors, or a copy of it in a layout that kernels can read."""
+        if problem := _problem("Tensor", tensor):
+            raise TypeError(f"`{name}` {problem}")
+        if tensor.device != self.device:
+            raise ValueError(f"`{name}` is on {tensor.device}, but the group is on {self.device}; move it there")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise Error(f"`{name}` has a tangent, but the exchange has no forward-mode gradient; pass it without")
+        self.tensors.append(arrange(tensor))
+        return _kernels._view(name, self.tensors[-1], self.index)
+
+    def optional(
+        self, name: str, tensor: Tensor | None, arrange: Callable[[Tensor], Tensor] = _kernels._dense
+    ) -> _native.View | None:
+        return None if tensor is None else self.view(name, tensor, arrange)
+
+    def use_on(self, stream: int) -> None:
+        self.streams.add(stream)
+        if len(self.streams) > 1:
+            for tensor in self.tensors:
+                tensor.record_stream(torch.cuda.current_stream(self.device))
+
+
+class Route:
+    """The way that one dispatch's tokens went. It owns its data, and can be used any number of times."""
+
+    def __init__(
+        self, _native: _native.Route, _memory: Held, _tokens: int, _top_k: int, _by_expert: bool, _slots: int | None
+    ) -> None:
+        self._native, self._memory = _native, _memory
+        self._tokens, self._top_k, self._by_expert = _tokens, _top_k, _by_expert
+        # The used slots that have arrived, if the host has been told. Then no rows lie past those in use.
+        self._slots = _slots
+        self._times_followed = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Received:
+    """What a dispatch brings to a rank. Fields that do not apply are None."""
+
+    x: Tensor
+    scales: Tensor | None
+    ids: Tensor | None
+    topk_weights: Tensor | None
+    counts: Tensor
+    offsets: Tensor
+    route: Route
