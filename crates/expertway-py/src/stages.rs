@@ -1,6 +1,9 @@
 //! The steps around a layer's products, and their gradients.
 
-use expertway::internal::training::{ActivationGradient, RouteGradient, SlotSort, SlotSum};
+use expertway::{
+    Route,
+    internal::training::{ActivationGradient, SlotSort, SlotSum},
+};
 use pyo3::prelude::*;
 
 use crate::{
@@ -83,14 +86,11 @@ fn route_gradient(
     out: View<'_>,
 ) -> PyResult<()> {
     let (score, renormalize, scale) = scoring;
-    let gradient = RouteGradient {
-        logits: inputs.0.tensor(place)?,
-        ids: inputs.1.tensor(place)?,
-        grads: inputs.2.tensor(place)?,
-        score: score.parse().map_err(exception)?,
-        renormalize,
-        scale,
-    };
+    let (logits, ids, grads) = (inputs.0.tensor(place)?, inputs.1.tensor(place)?, inputs.2.tensor(place)?);
+    let route = Route::new(logits, ids.shape().last().map_or(0, |&top_k| top_k))
+        .score(score.parse().map_err(exception)?)
+        .renormalize(renormalize)
+        .scale(scale);
     let (device, out) = (place.device()?, out.tensor_mut(place)?);
-    py.detach(|| gradient.run(&device, out)).map_err(exception)
+    py.detach(|| route.backward(&device, ids, grads, out)).map_err(exception)
 }

@@ -73,7 +73,6 @@ pub mod internal {
             gemm::{Operand, ProductInputs, WeightGradient, epilogue::gradient::ActivationGradient},
             permute::steps::{SlotSort, SlotSum},
             quant::cast::internal::*,
-            route::gradient::RouteGradient,
         };
     }
 

@@ -4,7 +4,6 @@ use super::{scale::ScaleRule, small::SmallFloat};
 
 /// The elements that share a scale.
 pub(crate) const BLOCK: usize = 128;
-const NAN_BITS: u8 = 0x7f;
 
 /// The bits of an 8-bit float: a sign, 4 of exponent and 3 of mantissa, with no infinity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -19,12 +18,7 @@ impl F8E4M3 {
 
     /// The exact value.
     pub fn to_f32(self) -> f32 {
-        if self.0 & NAN_BITS == NAN_BITS {
-            return f32::NAN;
-        }
-        let (exponent, mantissa) = (self.0 >> 3 & 15, u32::from(self.0 & 7));
-        let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
-        (steps as f32 / 512.0).copysign(f32::from(self.0 as i8))
+        SmallFloat::E4M3.value(self.0)
     }
 }
 
@@ -36,7 +30,7 @@ pub struct F8E5M2(pub u8);
 impl F8E5M2 {
     /// The exact value.
     pub fn to_f32(self) -> f32 {
-        half::f16::from_bits(u16::from(self.0) << 8).to_f32()
+        SmallFloat::E5M2.value(self.0)
     }
 }
 

@@ -1,6 +1,5 @@
 //! Floats of 8, 6 and 4 bits whose kind is known only at run time. `small.cuh` is the same on a GPU.
 
-use super::fp8::{F8E4M3, F8E5M2};
 use expertway_jit::params;
 
 params! {
@@ -43,16 +42,14 @@ impl SmallFloat {
 
     /// The exact value of the code in the low bits.
     pub fn value(self, code: u8) -> f32 {
-        if self == Self::E4M3 {
-            F8E4M3(code).to_f32()
-        } else if self == Self::E5M2 {
-            F8E5M2(code).to_f32()
-        } else {
-            self.finite_value(code)
+        match self {
+            Self::E4M3 if code & 0x7f == 0x7f => f32::NAN,
+            Self::E5M2 => half::f16::from_bits(u16::from(code) << 8).to_f32(),
+            _ => self.finite_value(code),
         }
     }
 
-    /// The same for the kinds of fewer than 8 bits, in which every code is a number.
+    /// The same for a code that is a number, as all are in the kinds of fewer than 8 bits.
     pub const fn finite_value(self, code: u8) -> f32 {
         let (sign_bit, binade_codes) = (1 << (self.bits - 1), 1 << (23 - self.dropped_bits));
         let steps = code as u32 & (sign_bit - 1);

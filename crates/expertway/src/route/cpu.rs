@@ -1,6 +1,6 @@
 //! Routing, and its gradient, on the CPU.
 
-use super::{Routing, Score, gradient::Backward};
+use super::desc::{Backward, Routing, Score};
 use crate::{
     base::error::Result,
     runtime::{argument::MAX_TOP_K, threads::Team},

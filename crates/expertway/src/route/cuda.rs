@@ -2,7 +2,7 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use super::{Routing, Score, gradient::Backward};
+use super::desc::{Backward, Routing, Score};
 use crate::{
     base::{error::Result, matrix::Array},
     runtime::{

@@ -2,45 +2,25 @@
 
 mod cpu;
 pub(crate) mod cuda;
-pub(crate) mod gradient;
+mod desc;
 
-use self::cuda::RouteKernel;
+pub use self::desc::Score;
+use self::{
+    cuda::RouteKernel,
+    desc::{Backward, Routing},
+};
 use crate::{
     base::{
-        error::{Error, Result, require},
-        matrix::Matrix,
+        error::{Result, require},
         tensor::{Tensor, TensorMut},
     },
     numeric::dtype::DType,
     runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K},
+        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K, check_top_k},
         device::{Device, Target},
         kernel::Kernel,
     },
 };
-
-/// How logits become scores.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Score {
-    /// A softmax over all experts.
-    #[default]
-    Softmax,
-    /// The sigmoid of each logit.
-    Sigmoid,
-}
-
-impl std::str::FromStr for Score {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "softmax" => Ok(Self::Softmax),
-            "sigmoid" => Ok(Self::Sigmoid),
-            _ => Err(Error::Value(format!("`score` is {name:?}, but must be \"softmax\" or \"sigmoid\""))),
-        }
-    }
-}
 
 /// Chooses each token's `top_k` experts, in FP32.
 ///
@@ -57,32 +37,6 @@ pub struct Route<'a> {
     groups: usize,
     keep_groups: usize,
     scale: f32,
-}
-
-/// A [`Route`] whose arguments have been checked.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Routing {
-    /// `[tokens, experts]`, any float type.
-    pub logits: Matrix,
-    /// `[1, experts]`, any float type.
-    pub bias: Option<Matrix>,
-    pub score: Score,
-    pub renormalize: bool,
-    /// 1 whenever no group is dropped.
-    pub groups: usize,
-    pub keep_groups: usize,
-    pub scale: f32,
-    /// `[tokens, top_k]`, dense, int32 or int64.
-    pub ids: Matrix,
-    /// `[tokens, top_k]`, dense, float32.
-    pub weights: Matrix,
-}
-
-impl Routing {
-    /// Whether experts are ranked by their logits and not by score plus bias.
-    pub fn ranks_logits(&self) -> bool {
-        self.bias.is_none() && self.groups == 1
-    }
 }
 
 impl<'a> Route<'a> {
@@ -150,6 +104,38 @@ impl<'a> Route<'a> {
             Target::Cpu => unsafe { cpu::run(&routing) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
             Target::Cuda(gpu) => unsafe { cuda::run(gpu, &routing) },
+        }
+    }
+
+    /// Writes the gradient of the logits to `out`, given `grads`, that of the weights which [`run`](Self::run) gave with
+    /// `ids`. A slot whose id names no expert is left out. The bias and the groups only choose ids, and play no part.
+    pub fn backward(&self, device: &Device, ids: Tensor<'_>, grads: Tensor<'_>, out: TensorMut<'_>) -> Result<()> {
+        let Self { top_k, score, renormalize, scale, .. } = *self;
+        let logits = Argument::new("logits", &self.logits, device, FLOATS)?;
+        let ids = Argument::new("ids", &ids, device, INDICES)?;
+        let grads = Argument::new("grads", &grads, device, FLOATS)?;
+        let out = Argument::new("out", &out.0, device, &[self.logits.dtype()])?.apart_from([logits, ids, grads])?;
+        let [tokens, experts] = logits_shape(logits)?;
+        check_top_k(top_k)?;
+        require!(scale.is_finite(), "`scale` is {scale}, but must be finite");
+        let backward = Backward {
+            logits: logits.matrix()?,
+            ids: ids.shaped(&[tokens, top_k], "[tokens of `logits`, top_k]")?.dense()?,
+            grads: grads.shaped(&[tokens, top_k], "the shape of `ids`")?.matrix()?,
+            score,
+            renormalize,
+            scale,
+            out: out.shaped(&[tokens, experts], "the shape of `logits`")?.distinct_rows()?,
+        };
+        match &device.0 {
+            _ if tokens == 0 => Ok(()),
+            Target::Cpu => {
+                // SAFETY: the operands were checked against views that are borrowed for this call.
+                unsafe { cpu::run_gradient(&backward) };
+                Ok(())
+            }
+            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { cuda::run_gradient(gpu, &backward) },
         }
     }
 

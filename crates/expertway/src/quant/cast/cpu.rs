@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{
-    Casting, TILE,
+    desc::{Casting, TILE},
     format::{Blocking, Format},
     operands::{Orientation, Stack},
 };

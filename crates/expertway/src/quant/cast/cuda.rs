@@ -3,7 +3,7 @@
 use expertway_jit::{GpuInfo, Source, params};
 
 use super::{
-    Casting, TILE,
+    desc::{Casting, TILE},
     format::{Blocking, Format},
     history::History,
     operands::{Orientation, Stack},

@@ -2,12 +2,14 @@
 
 mod cpu;
 pub(crate) mod cuda;
+mod desc;
 mod format;
 mod history;
 mod operands;
 mod restore;
 
 use self::{
+    desc::{Casting, TILE},
     format::{Blocking, Format, Formula},
     history::History,
     operands::{Coded, Orientation, Stack, one_float},
@@ -15,10 +17,8 @@ use self::{
 use crate::{
     base::{
         error::{Result, require},
-        matrix::Matrix,
         tensor::{Tensor, TensorMut},
     },
-    groups::counts::most_tiles,
     numeric::{
         dtype::DType,
         scale::{ScaleRule, greatest_finite},
@@ -60,8 +60,6 @@ pub(crate) mod internal {
     }
 }
 
-/// Both back ends work in tiles of this many rows and columns, which no block crosses.
-const TILE: usize = 128;
 /// Tile numbers are 32-bit on the GPU.
 const MAX_TILES: usize = 1 << 30;
 
@@ -116,40 +114,6 @@ pub struct CastOutputs<'a> {
     pub transposed: Option<Coded<TensorMut<'a>>>,
     /// For [`Cast::delayed`]: one float32, not negative, which is raised to the greatest magnitude in `x`.
     pub amax: Option<TensorMut<'a>>,
-}
-
-/// A [`Cast`] whose arguments have been checked.
-#[derive(Clone, Copy, Debug)]
-struct Casting {
-    x: Stack,
-    /// The rows that are cast, which are those of `gather` if there is one.
-    rows: usize,
-    /// `[1, rows]`, int32.
-    gather: Option<Matrix>,
-    /// `[1, groups]`, with values not yet checked.
-    counts: Option<Matrix>,
-    element: SmallFloat,
-    blocking: Blocking,
-    /// For FP32 scales, NVFP4's included.
-    rule: ScaleRule,
-    /// The addresses of delayed scaling's two numbers.
-    multiplier: Option<usize>,
-    amax: Option<usize>,
-    /// With one, the pass that measures may cast too, and the second pass runs only if that cast was wrong.
-    history: Option<History>,
-    /// By rows, and by columns.
-    copies: [Option<Orientation>; 2],
-}
-
-impl Casting {
-    /// Whether a first pass must find the greatest magnitude of all.
-    fn measures(&self) -> bool {
-        matches!(self.blocking, Blocking::Whole | Blocking::Nv) && self.multiplier.is_none()
-    }
-
-    fn most_row_tiles(&self) -> usize {
-        most_tiles(self.rows, self.counts.map_or(1, |counts| counts.cols), TILE as u32)
-    }
 }
 
 impl<'a> Cast<'a> {

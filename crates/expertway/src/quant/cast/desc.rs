@@ -1,0 +1,49 @@
+//! A cast, as the back ends are given it.
+
+use super::{
+    format::Blocking,
+    history::History,
+    operands::{Orientation, Stack},
+};
+use crate::{
+    base::matrix::Matrix,
+    groups::counts::most_tiles,
+    numeric::{scale::ScaleRule, small::SmallFloat},
+};
+
+/// Both back ends work in tiles of this many rows and columns, which no block crosses.
+pub(super) const TILE: usize = 128;
+
+/// A [`Cast`](super::Cast) whose arguments have been checked.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Casting {
+    pub x: Stack,
+    /// The rows that are cast, which are those of `gather` if there is one.
+    pub rows: usize,
+    /// `[1, rows]`, int32.
+    pub gather: Option<Matrix>,
+    /// `[1, groups]`, with values not yet checked.
+    pub counts: Option<Matrix>,
+    pub element: SmallFloat,
+    pub blocking: Blocking,
+    /// For FP32 scales, NVFP4's included.
+    pub rule: ScaleRule,
+    /// The addresses of delayed scaling's two numbers.
+    pub multiplier: Option<usize>,
+    pub amax: Option<usize>,
+    /// With one, the pass that measures may cast too, and the second pass runs only if that cast was wrong.
+    pub history: Option<History>,
+    /// By rows, and by columns.
+    pub copies: [Option<Orientation>; 2],
+}
+
+impl Casting {
+    /// Whether a first pass must find the greatest magnitude of all.
+    pub fn measures(&self) -> bool {
+        matches!(self.blocking, Blocking::Whole | Blocking::Nv) && self.multiplier.is_none()
+    }
+
+    pub fn most_row_tiles(&self) -> usize {
+        most_tiles(self.rows, self.counts.map_or(1, |counts| counts.cols), TILE as u32)
+    }
+}

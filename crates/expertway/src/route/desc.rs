@@ -1,0 +1,67 @@
+//! Routing and its gradient, as the back ends are given them.
+
+use crate::base::{
+    error::{Error, Result},
+    matrix::Matrix,
+};
+
+/// How logits become scores.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Score {
+    /// A softmax over all experts.
+    #[default]
+    Softmax,
+    /// The sigmoid of each logit.
+    Sigmoid,
+}
+
+impl std::str::FromStr for Score {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "softmax" => Ok(Self::Softmax),
+            "sigmoid" => Ok(Self::Sigmoid),
+            _ => Err(Error::Value(format!("`score` is {name:?}, but must be \"softmax\" or \"sigmoid\""))),
+        }
+    }
+}
+
+/// A [`Route`](super::Route) whose arguments have been checked.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Routing {
+    /// `[tokens, experts]`, any float type.
+    pub logits: Matrix,
+    /// `[1, experts]`, any float type.
+    pub bias: Option<Matrix>,
+    pub score: Score,
+    pub renormalize: bool,
+    /// 1 whenever no group is dropped.
+    pub groups: usize,
+    pub keep_groups: usize,
+    pub scale: f32,
+    /// `[tokens, top_k]`, dense, int32 or int64.
+    pub ids: Matrix,
+    /// `[tokens, top_k]`, dense, float32.
+    pub weights: Matrix,
+}
+
+impl Routing {
+    /// Whether experts are ranked by their logits and not by score plus bias.
+    pub fn ranks_logits(&self) -> bool {
+        self.bias.is_none() && self.groups == 1
+    }
+}
+
+/// The checked arguments of a backward pass.
+pub(super) struct Backward {
+    pub logits: Matrix,
+    /// Dense.
+    pub ids: Matrix,
+    pub grads: Matrix,
+    pub score: Score,
+    pub renormalize: bool,
+    pub scale: f32,
+    pub out: Matrix,
+}
