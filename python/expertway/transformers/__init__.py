@@ -1,14 +1,13 @@
 """Importing this module lets transformers' models take `experts_implementation="expertway"`."""
 
 import copy
-import threading
+import operator
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo.comptime import comptime
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -27,7 +26,6 @@ __all__ = ["from_pretrained", "set_recipe"]
 _probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
 # The probed modules whose scales could not be read yet.
 _unchecked: weakref.WeakSet[Any] = weakref.WeakSet()
-_tracing = threading.local()
 
 
 def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
@@ -90,30 +88,28 @@ def _activation(module: Any, down: Tensor | QuantizedWeight) -> Activation:
 
 def _traced_activation(module: Any, down: Tensor | QuantizedWeight) -> Activation:
     """Probes while torch.compile traces. The graph can be reused for any other module that has the same gate."""
-    like_down = torch.empty(down.shape, dtype=torch.float32, device="meta")
-    comptime(_probe_traced_module)
-    kind, limit, alpha, numbers = _traced_finding()
+    # Unlike `int`, this turns a symbolic size into a number.
+    shape = [operator.index(size) for size in down.shape]
+    kind, limit, alpha, numbers = module._expertway_probe(shape)
     # These lines are here for the guards that they leave: on every number, and on all else that the gate reads.
     for name, value in numbers:
         if getattr(module, name) != value:
             raise RuntimeError(f"`{name}` of an experts module was changed inside a compiled function")
-    sample = torch.zeros(1, 2 * like_down.shape[2], dtype=torch.float32, device=down.device)
+    sample = torch.zeros(1, 2 * shape[2], dtype=torch.float32, device=down.device)
     (module._apply_gate if module.has_gate else module.act_fn)(sample)
     return Activation(kind, limit=limit, alpha=alpha)
 
 
-def _probe_traced_module(context: Any) -> None:
-    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    activation = _activation(module, context.get_local("like_down").as_fake())
-    floats = tuple(item for item in _numbers(module) if isinstance(item[1], float) and item[1] == item[1])
-    _tracing.finding = activation.kind, activation.limit, activation.alpha, floats
-
-
 @torch.compiler.assume_constant_result
-def _traced_finding() -> Any:
-    return _tracing.finding
+def _expertway_probe(module: Any, down_shape: list[int]) -> Any:
+    activation = _activation(module, torch.empty(down_shape, device="meta"))
+    floats = tuple(item for item in _numbers(module) if isinstance(item[1], float) and item[1] == item[1])
+    return activation.kind, activation.limit, activation.alpha, floats
 
 
+# torch.compile gives such a function a real module only as the `self` of a method. A probe at load time would miss
+# modules that are built alone, or whose gate is replaced later.
+nn.Module._expertway_probe = _expertway_probe  # type: ignore[attr-defined]
 ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
 # FP8 modules consult a table of their own.
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
