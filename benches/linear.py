@@ -1,4 +1,4 @@
-"""Checks, then times, a dense product with int4 weights on a GPU, beside torchao's kernel and cuBLAS in BF16.
+"""Checks, then times, a dense GEMM with int4 weights on a GPU, beside torchao's kernel and cuBLAS in BF16.
 
 Each figure is the median of CUDA-graph replays with L2 flushed between them. All three multiply the same weights.
 """
@@ -37,7 +37,7 @@ def main() -> None:
     w = ew.quantize(normal(outputs, inputs, std=inputs**-0.5), "int4", group_size=GROUP_SIZE)
     decoded, columns = w.dequantize(), slice(-min(outputs, 1024), None)
     tiles, scales_and_zeros, group_size = export(w)
-    products = {
+    gemms = {
         "expertway": lambda x: ew.linear(x, w),
         "torchao": lambda x: torch._weight_int4pack_mm(x, tiles, group_size, scales_and_zeros),
         "cublas_bf16": lambda x: F.linear(x, decoded),
@@ -47,10 +47,10 @@ def main() -> None:
         reference.assert_matches(y[:, columns], x.double() @ decoded[columns].double().T)
 
     print(f"{torch.cuda.get_device_name()}, {outputs} by {inputs}; times in microseconds")
-    timing.print_row(["rows", *products])
+    timing.print_row(["rows", *gemms])
     for rows in args.rows:
         x = normal(rows, inputs)
-        graphs = {name: timing.checked_graph((partial(f, x), partial(check, x))) for name, f in products.items()}
+        graphs = {name: timing.checked_graph((partial(f, x), partial(check, x))) for name, f in gemms.items()}
         times = timing.time_in_turns(graphs, args.seconds)
         results.append({"rows": rows} | times)
         timing.print_row([rows, *(f"{time['us']:.1f}" for time in times.values())])

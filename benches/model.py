@@ -147,7 +147,7 @@ def decoding_steps(models: Mapping[str, Model], batch: int, context: int) -> dic
 
 
 def graph_of(step: timing.Run) -> timing.Graph:
-    # A wait of the host raises here, where it is harmless. Inside a capture it would spoil the stream.
+    # A wait of the host raises here, where it is harmless. Inside a capture it would break the stream.
     torch.cuda.set_sync_debug_mode("error")
     try:
         want = step()

@@ -19,7 +19,7 @@ Rows = Tensor | tuple[Tensor, Tensor]
 
 
 class Gemm(NamedTuple):
-    """A grouped product, with the rows that it reads and the values that its weights stand for."""
+    """A grouped GEMM, with the rows that it reads and the values that its weights stand for."""
 
     run: Callable[[], Tensor]
     rows: Rows
@@ -52,7 +52,7 @@ def draw_rows(count: int, inputs: int, format: str) -> Rows:
 def bare_gemms(gemms: Sequence[Gemm], row_experts: Tensor) -> Contender:
     def check(results: list[Tensor]) -> None:
         for got, gemm in zip(results, gemms, strict=True):
-            workloads.check_product(got, gemm.rows, gemm.values, row_experts)
+            workloads.check_gemm(got, gemm.rows, gemm.values, row_experts)
 
     return lambda: [gemm.run() for gemm in gemms], check
 

@@ -3,7 +3,7 @@
 `bf16`, `block`, `current` and `delayed` are Expertway without a recipe and with each. They and `transformers` find the
 gradients of the tokens, the routing weights and both weights. `torch` runs only the six grouped GEMMs, on sorted rows.
 They take turns. Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so.
-`kept` is what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides
+`saved` is what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides
 its inputs.
 """
 
@@ -24,7 +24,7 @@ import timing
 import workloads
 from peers import transformers_experts
 from timing import Contender
-from workloads import Problem, Weights, check_product, normal, reference, sample
+from workloads import Problem, Weights, check_gemm, normal, reference, sample
 
 RECIPES = ("block", "current", "delayed")
 OURS = ("bf16", *RECIPES)
@@ -89,9 +89,9 @@ class Step:
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         y = self.forward()
-        kept = torch.cuda.memory_allocated() - before - y.nbytes
+        saved = torch.cuda.memory_allocated() - before - y.nbytes
         torch.autograd.grad(y, self.leaves, self.y_grad)
-        return {"kept_bytes": kept, "peak_bytes": torch.cuda.max_memory_allocated() - before}
+        return {"saved_bytes": saved, "peak_bytes": torch.cuda.max_memory_allocated() - before}
 
 
 def make_step(name: str, p: Problem, y_grad: Tensor) -> Step:
@@ -117,8 +117,8 @@ def six_gemms(p: Problem) -> Contender:
         expert = int(p.counts().argmax())
         own = row_experts == expert
         for (y, a_grad, w_grad), (a, w, g) in zip(results, operands, strict=True):
-            check_product(y, a, w, row_experts)
-            check_product(a_grad, g, w.mT, row_experts)
+            check_gemm(y, a, w, row_experts)
+            check_gemm(a_grad, g, w.mT, row_experts)
             reference.assert_matches(w_grad[expert], g[own].double().T @ a[own].double())
 
     return run, check
@@ -178,7 +178,7 @@ def print_result(label: str, result: dict[str, Any]) -> None:
         print(f"{label} failed: {result['failed'][:600]}", flush=True)
         return
     ratio = f"{result['over_six_gemms']:.2f}" if "over_six_gemms" in result else "-"
-    memory = [f"{result[key] / 2**20:.0f}" if key in result else "-" for key in ("kept_bytes", "peak_bytes")]
+    memory = [f"{result[key] / 2**20:.0f}" if key in result else "-" for key in ("saved_bytes", "peak_bytes")]
     times = f"{result['us']:.0f}", "yes" if result["graph"] else "no", ratio, f"{result['tflops']:.0f}"
     timing.print_row([label.ljust(20), *times, *memory])
     for kernel in result.get("kernels", ()):
@@ -203,7 +203,7 @@ def main() -> int:
     points: list[dict[str, Any]] = []
     report = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "results": points}
     print(f"{report['gpu']}, PyTorch {report['torch']}; forward and backward")
-    timing.print_row(["".ljust(20), "microseconds", "graph", "/ six GEMMs", "TFLOP/s", "kept MiB", "peak MiB"])
+    timing.print_row(["".ljust(20), "microseconds", "graph", "/ six GEMMs", "TFLOP/s", "saved MiB", "peak MiB"])
     for shape_name in args.shapes:
         shape = workloads.SHAPES[shape_name]
         truth = Truth(workloads.draw(shape, args.tokens, args.routing, Weights(*workloads.draw_weights(shape))))

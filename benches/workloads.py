@@ -122,8 +122,8 @@ def backend() -> str:
     return "hopper" if casts_activations(torch.empty(0, device=DEVICE)) else "portable"
 
 
-def check_product(got: Tensor, a: Tensor | tuple[Tensor, Tensor], values: Tensor, row_experts: Tensor) -> None:
-    """Checks a grouped product. `row_experts` is sorted but for padding, which is -1. An FP8 `a` has its scales."""
+def check_gemm(got: Tensor, a: Tensor | tuple[Tensor, Tensor], values: Tensor, row_experts: Tensor) -> None:
+    """Checks a grouped GEMM. `row_experts` is sorted but for padding, which is -1. An FP8 `a` has its scales."""
     rows = (row_experts >= 0).nonzero().flatten()
     rows = rows[sample(len(rows))]
     inputs = a[rows].double() if isinstance(a, Tensor) else decode_rows(a[0].view(torch.uint8)[rows], a[1][rows])

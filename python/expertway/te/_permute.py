@@ -36,7 +36,7 @@ def moe_permute(
     count = count if count > 0 else routing_map.numel()
     row_of_slot = _rows.sort(routing_map)
     row_of_slot = torch.where(row_of_slot < count, row_of_slot, -1)
-    return _rows.Spread.apply(inp, row_of_slot, _rows.slot_of_row(row_of_slot, count)), row_of_slot.T.flatten()
+    return _rows.Permute.apply(inp, row_of_slot, _rows.slot_of_row(row_of_slot, count)), row_of_slot.T.flatten()
 
 
 def moe_permute_with_probs(
@@ -107,7 +107,7 @@ def moe_unpermute(
     shape = [row_of_slot.shape[0], inp.shape[1]]
     if restore_shape is not None and list(restore_shape) != shape:
         raise ValueError(f"`restore_shape` is {list(restore_shape)}, but `row_id_map` and `inp` make {shape}")
-    return _rows.Merge.apply(inp, row_of_slot.int(), None if weights is None else weights.float())
+    return _rows.Unpermute.apply(inp, row_of_slot.int(), None if weights is None else weights.float())
 
 
 def _permute_by_mask(
@@ -120,7 +120,7 @@ def _permute_by_mask(
     row_of_slot, experts = _read_mask_map(row_id_map, pad_offsets)
     slots = _rows.slot_of_row(row_of_slot, count)
     row_probs = None if probs is None else _rows.pick(probs.gather(1, experts).flatten(), slots)
-    return _rows.Spread.apply(inp, row_of_slot, slots), row_probs, row_id_map
+    return _rows.Permute.apply(inp, row_of_slot, slots), row_probs, row_id_map
 
 
 def _mask_map(mask: Tensor, count: int) -> Tensor:

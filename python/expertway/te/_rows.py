@@ -24,15 +24,15 @@ _CHUNK_ELEMENTS = 2**25
 
 def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
     count, width = rows.shape
-    crowded, beyond = (row_of_slot[:, MAX_TOP_K:] >= 0).any(dim=1, keepdim=True), row_of_slot[:, :MAX_TOP_K] >= count
-    if rows.is_cpu and crowded.any():
-        raise ValueError(f"token {int(crowded.nonzero()[0, 0])} has over {MAX_TOP_K} experts, which is the limit")
+    too_many, beyond = (row_of_slot[:, MAX_TOP_K:] >= 0).any(dim=1, keepdim=True), row_of_slot[:, :MAX_TOP_K] >= count
+    if rows.is_cpu and too_many.any():
+        raise ValueError(f"token {int(too_many.nonzero()[0, 0])} has over {MAX_TOP_K} experts, which is the limit")
     if rows.is_cpu and beyond.any():
         raise ValueError(f"`row_id_map` names row {int(row_of_slot.max())}, but `inp` has {count} rows")
     if not rows.numel() or not row_of_slot.numel():
         return rows.new_zeros(len(row_of_slot), width)
     # A GPU cannot report those two faults without a wait, so their tokens become NaN.
-    faulty = crowded | beyond
+    faulty = too_many | beyond
     weights = torch.where(faulty, math.nan, 1.0 if weights is None else weights[:, :MAX_TOP_K]).float()
     row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_TOP_K])
     if width % _WIDTH_STEP:
@@ -73,7 +73,7 @@ def pick(values: Tensor, index: Tensor) -> Tensor:
     return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).index_select(0, index)
 
 
-class Spread(torch.autograd.Function):
+class Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, row_of_slot: Tensor, slots: Tensor) -> Tensor:
         ctx.save_for_backward(row_of_slot)
@@ -85,7 +85,7 @@ class Spread(torch.autograd.Function):
         return _sum_slots(grads, ctx.saved_tensors[0], None), None, None
 
 
-class Merge(torch.autograd.Function):
+class Unpermute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
         ctx.rows = rows.shape[0]
@@ -102,7 +102,7 @@ class Merge(torch.autograd.Function):
             return pick(grads, tokens), None, None
         row_grads = weight_grads = None
         if ctx.needs_input_grad[0]:
-            # As a sum of one term, which is multiplied in FP32 and rounded once.
+            # As a sum of one row, which is multiplied in FP32 and rounded once.
             sources = torch.where(tokens < grads.shape[0], tokens, -1).int()
             row_grads = _sum_slots(grads, sources[:, None], pick(weights.flatten(), slots)[:, None])
         if rows is not None:

@@ -22,7 +22,7 @@ from ..quantization._quantized import BLOCK, STEP, QuantizedWeight, is_readable,
 
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
-_FAR = 2.0**40
+_HUGE = 2.0**40
 _WIDTH = 8
 _FP8_SUFFIXES = ("scale_inv", "activation_scale")
 
@@ -192,8 +192,8 @@ def _closest(module: Any, function: Callable[[Tensor], Tensor], inner: int) -> t
             y = torch.stack([gate[positions], y], dim=1 if module.is_concatenated else 2).flatten(1)
         return function(y).double().reshape(positions.numel())[:count]
 
-    far = 2.0 ** torch.arange(4, 41, 2, dtype=torch.float64)
-    values = torch.cat([torch.arange(-48, 49, dtype=torch.float64) / 4, far, -far])
+    large = 2.0 ** torch.arange(4, 41, 2, dtype=torch.float64)
+    values = torch.cat([torch.arange(-48, 49, dtype=torch.float64) / 4, large, -large])
     gate, up = torch.cartesian_prod(values, values).unbind(1)
     want = apply(gate, up)
 
@@ -209,12 +209,12 @@ def _closest(module: Any, function: Callable[[Tensor], Tensor], inner: int) -> t
 def _gated_candidates(apply: Callable[[Tensor, Tensor], Tensor]) -> list[Activation]:
     """Every gated kind is `curve(gate) * (clamp(up) + constant)`, so four points give its parameters."""
     small = 0.25
-    up = torch.tensor([small, -small, _FAR, -_FAR], dtype=torch.float64)
+    up = torch.tensor([small, -small, _HUGE, -_HUGE], dtype=torch.float64)
     above, below, top, bottom = apply(torch.full_like(up, small), up)
     curve = (above - below) / (2 * small)
     # Six digits turn 6.9999999 back into the 7 that the model meant.
     limit, alpha = (float(f"{value:.6g}") for value in ((top - bottom) / (2 * curve), (curve / small).logit() / small))
-    clamp = limit if small <= limit < _FAR / 2 else None
+    clamp = limit if small <= limit < _HUGE / 2 else None
     candidates = [Activation(kind, limit=clamp) for kind in ("swiglu", "swiglu_post_clamp", "geglu", "geglu_tanh")]
     if math.isfinite(alpha):
         candidates.append(Activation("swiglu_oai", limit=clamp or math.inf, alpha=alpha))

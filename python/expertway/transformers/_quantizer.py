@@ -1,7 +1,7 @@
 """Puts low-bit weights into a model while transformers loads it.
 
-Before loading, each weight that is stored low-bit gives way to a `_Room`, and each that is to be quantised does so as
-it arrives. transformers puts the rooms on their devices, and they are filled at the end.
+Before loading, each weight that is stored low-bit is replaced by a `_Placeholder`. One that is to be quantised is
+replaced as it arrives. transformers puts the placeholders on their devices, and they are filled at the end.
 """
 
 from __future__ import annotations
@@ -67,7 +67,7 @@ class Job(QuantizationConfigMixin):
         return self
 
 
-class _Room(nn.Module):
+class _Placeholder(nn.Module):
     _is_hf_initialized = True
     data: Tensor
 
@@ -164,17 +164,17 @@ class _Quantizer(HfQuantizer):
 
         _unread.require_exact(left, self.job.stored.modules, target)
 
-    def _make_room(self, model: Any, name: str, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
+    def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
         path = name.rpartition(".")[0]
         if isinstance(owner := model.get_submodule(path), nn.Linear):
             _put(model, path, HeldLinear(owner))
-            model.get_submodule(path).weight = _Room(nbytes, make)
+            model.get_submodule(path).weight = _Placeholder(nbytes, make)
         else:
-            _put(model, name, _Room(nbytes, make))
+            _put(model, name, _Placeholder(nbytes, make))
 
     def _plan_experts(self, model: Any, path: str, module: Any) -> None:
         job, names = self.job, [f"{path}.{name}" for name in _WEIGHTS if f"{path}.{name}" in self.shapes]
-        saved = [isinstance(getattr(module, name.rpartition(".")[2]), _Room) for name in names]
+        saved = [isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder) for name in names]
         if any(saved) and not all(saved):
             raise Error(f"only one of the two weights of `{path}` is saved in low-bit form")
         stored = job.stored.experts(path, self._shape(model, names[1]), interleaved=not module.is_concatenated)
@@ -185,7 +185,7 @@ class _Quantizer(HfQuantizer):
                 packing, count = stored.packings[part], self.shapes[name][0]
                 _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
                 read = partial(_loading.read, stored, part, range(count), packing, self.dtype)
-                self._make_room(model, name, count * _native.check_packing(packing)[1], read)
+                self._put_placeholder(model, name, count * _native.check_packing(packing)[1], read)
         elif job.format and not any(saved):
             for name in names:
                 shape = self._shape(model, name)
@@ -210,7 +210,7 @@ class _Quantizer(HfQuantizer):
             return QuantizedWeight._packed(data[0], packing, self.dtype)
 
         if self._is_plain_linear(model, name):
-            self._make_room(model, name, _native.check_packing(packing)[1], read)
+            self._put_placeholder(model, name, _native.check_packing(packing)[1], read)
         else:
             self.job.tensors[f"{source}.weight"] = read().dequantize(torch.float32)
 
@@ -238,7 +238,7 @@ class _Quantizer(HfQuantizer):
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
         sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in keys]
-        self._make_room(model, name, sum(sizes), read)
+        self._put_placeholder(model, name, sum(sizes), read)
 
     def _shape(self, model: Any, name: str) -> list[int]:
         """With the outputs before the inputs."""
@@ -274,7 +274,7 @@ class _Quantizer(HfQuantizer):
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
         data = torch.empty_like(unfilled.data, device="meta" if self.fault else "cpu")
-        self._make_room(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._packing, self.dtype))
+        self._put_placeholder(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._packing, self.dtype))
         transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:
@@ -291,7 +291,7 @@ class _Quantizer(HfQuantizer):
         for name, tensor in model.state_dict().items():
             if tensor.shape != self.shapes.get(name, tensor.shape):
                 raise misshapen(name, tensor.shape, self.shapes[name])
-        for name in [name for name, module in model.named_modules() if isinstance(module, _Room)]:
-            room = model.get_submodule(name)
-            device, room.data = room.data.device, None
-            _put(model, name, HeldWeight(room.make().to(device)))
+        for name in [name for name, module in model.named_modules() if isinstance(module, _Placeholder)]:
+            placeholder = model.get_submodule(name)
+            device, placeholder.data = placeholder.data.device, None
+            _put(model, name, HeldWeight(placeholder.make().to(device)))

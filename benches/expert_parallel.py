@@ -166,7 +166,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sizes", choices=["worst", "exact"], default="worst", help="the group's")
     parser.add_argument("--runs", type=int, default=40, help="for each figure")
     parser.add_argument("--profile", nargs="?", type=int, const=0, metavar="RANK", help="also print a rank's kernels")
-    parser.add_argument("--json", type=Path, default=Path("across.json"), help="where to write the results")
+    parser.add_argument("--json", type=Path, default=Path("expert-parallel.json"), help="where to write the results")
     args = parser.parse_args()
     if min(n for n in (*args.tokens, *args.sms, args.exchange_sms, args.max_tokens, args.runs) if n is not None) < 1:
         parser.error("counts must be above 0")
