@@ -4,7 +4,7 @@ use expertway::{
     Backend,
     internal::{
         DTYPE_CODES,
-        training::{Operand, ProductInputs, WeightGradient},
+        training::{GemmCall, Operand, WgradCall},
     },
 };
 use pyo3::{prelude::*, types::PyTuple};
@@ -48,7 +48,7 @@ fn product(
     allocator: Bound<'_, PyAny>,
 ) -> PyResult<()> {
     let ((x, w, counts, bias), (out, dtype, kept, cast), device) = (inputs, results, place.device()?);
-    let product = ProductInputs {
+    let product = GemmCall {
         x: x.operand(place)?,
         w: weight(&w, place)?,
         counts: optional(counts, place)?,
@@ -56,10 +56,10 @@ fn product(
         activation: activation
             .map(|(spec, interleaved)| spec.parse().map(|parsed| (parsed, interleaved)))
             .transpose()?,
-        kept: optional(kept, place)?,
+        pre_activation: optional(kept, place)?,
         cast: cast.map(|(scales, power_of_two)| scales.tensor(place).map(|view| (view, power_of_two))).transpose()?,
         dtype: DTYPE_CODES[dtype],
-        steady,
+        batch_invariant: steady,
     };
     let scratch = allocate(&allocator, product.scratch_bytes(&device).map_err(exception)?, place)?;
     let out = out.tensor_mut(place)?;
@@ -77,7 +77,7 @@ fn weight_gradient(
 ) -> PyResult<()> {
     let ((sorted, other, counts), device) = (inputs, place.device()?);
     let (sorted, other) = (sorted.operand(place)?, other.operand(place)?);
-    let gradient = WeightGradient { sorted, other, counts: optional(counts, place)?, out: out.tensor(place)? };
+    let gradient = WgradCall { sorted, other, counts: optional(counts, place)?, out: out.tensor(place)? };
     let scratch = allocate(&allocator, gradient.scratch_bytes(&device).map_err(exception)?, place)?;
     // SAFETY: the front has allocated `out`, and vouches for the gather.
     py.detach(|| unsafe { gradient.run(&device, scratch) }).map_err(exception)

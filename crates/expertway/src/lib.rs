@@ -70,7 +70,7 @@ pub mod internal {
     /// The steps of a layer and of its gradients, one at a time.
     pub mod training {
         pub use crate::{
-            gemm::{Operand, ProductInputs, WeightGradient, epilogue::gradient::ActivationGradient},
+            gemm::{GemmCall, Operand, WgradCall, epilogue::gradient::ActivationGradient},
             permute::steps::{SlotSort, SlotSum},
             quant::cast::internal::*,
         };

@@ -1,6 +1,6 @@
 //! The public GEMMs.
 
-use super::ProductInputs;
+use super::GemmCall;
 use crate::{
     base::{
         error::Result,
@@ -12,18 +12,18 @@ use crate::{
 
 /// `x * w^T + bias`, accumulated in FP32.
 #[derive(Clone, Copy, Debug)]
-pub struct Linear<'a>(ProductInputs<'a>);
+pub struct Linear<'a>(GemmCall<'a>);
 
 impl<'a> Linear<'a> {
     /// `x` is `[rows, inputs]` and `w` is `[outputs, inputs]`, in either storage order.
     pub fn new(x: Tensor<'a>, w: impl Into<Weight<'a>>) -> Self {
-        Self(ProductInputs::new(x.into(), w.into()))
+        Self(GemmCall::new(x.into(), w.into()))
     }
 
     /// Adds `bias`, `[outputs]`.
     #[must_use]
     pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self(ProductInputs { bias: bias.into(), ..self.0 })
+        Self(GemmCall { bias: bias.into(), ..self.0 })
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -48,18 +48,18 @@ impl<'a> Linear<'a> {
 /// Rows beyond the sum of the counts come out as zeros. A negative count, or a sum above the number of rows, is an
 /// error on the CPU; a GPU cannot report it without a wait, and fills `out` with NaN.
 #[derive(Clone, Copy, Debug)]
-pub struct GroupedLinear<'a>(ProductInputs<'a>);
+pub struct GroupedLinear<'a>(GemmCall<'a>);
 
 impl<'a> GroupedLinear<'a> {
     /// `x` is `[rows, inputs]`, `w` is `[experts, outputs, inputs]`, and `counts`, `[experts]`, gives each expert's rows.
     pub fn new(x: Tensor<'a>, w: impl Into<Weight<'a>>, counts: Tensor<'a>) -> Self {
-        Self(ProductInputs { counts: Some(counts), ..ProductInputs::new(x.into(), w.into()) })
+        Self(GemmCall { counts: Some(counts), ..GemmCall::new(x.into(), w.into()) })
     }
 
     /// Adds `bias`, `[experts, outputs]`.
     #[must_use]
     pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self(ProductInputs { bias: bias.into(), ..self.0 })
+        Self(GemmCall { bias: bias.into(), ..self.0 })
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.

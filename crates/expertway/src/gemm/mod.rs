@@ -1,14 +1,14 @@
 //! The grouped GEMM behind every projection.
 
+mod call;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod desc;
 pub(crate) mod epilogue;
-mod gradient;
-mod inputs;
 mod linear;
+mod wgrad;
 
+pub use call::{GemmCall, Operand};
 pub(crate) use desc::{GemmDesc, Projection, WgradDesc};
-pub use gradient::WeightGradient;
-pub use inputs::{Operand, ProductInputs};
 pub use linear::{GroupedLinear, Linear};
+pub use wgrad::WgradCall;

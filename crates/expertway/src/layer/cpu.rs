@@ -1,8 +1,8 @@
-//! The layer on the CPU: a counting sort, then the two products and the weighted sum as phases of one team.
+//! The layer on the CPU: a counting sort, then the two GEMMs and the weighted sum as phases of one team.
 
 use std::{ptr::with_exposed_provenance_mut, slice};
 
-use super::Layer;
+use super::desc::Layer;
 use crate::{
     base::{error::Result, matrix::Matrix},
     gemm::cpu::{CACHE_LINE, Gemm, Rows, team_for},

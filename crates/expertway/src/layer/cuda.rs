@@ -2,7 +2,7 @@
 
 use expertway_jit::Source;
 
-use super::Layer;
+use super::desc::Layer;
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
     gemm::{

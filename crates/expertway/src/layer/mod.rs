@@ -1,14 +1,16 @@
-//! The experts of one layer: sort, gate/up product and activation, down product, weighted sum.
+//! The experts of one layer: sort, gate/up GEMM and activation, down GEMM, weighted sum.
 
-mod across;
 mod cpu;
 mod cuda;
+mod desc;
+mod expert_parallel;
 
+use self::desc::Layer;
 use crate::{
     base::{
         activation::Activation,
         error::{Result, require},
-        matrix::{Matrix, Scales},
+        matrix::Matrix,
         tensor::{Tensor, TensorMut},
     },
     gemm::Projection,
@@ -39,35 +41,7 @@ pub struct Experts<'a> {
     exchange_sms: Option<usize>,
 }
 
-/// An [`Experts`] whose inputs have been checked.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Layer {
-    /// `[tokens, hidden]`, of the weights' type unless that is FP8.
-    pub x: Matrix,
-    /// Present when a dispatch has already cast `x` to FP8.
-    pub x_scales: Option<Scales>,
-    /// `[tokens, top_k]`, dense, int32 or int64.
-    pub ids: Matrix,
-    /// `[tokens, top_k]`, dense, any float type.
-    pub topk_weights: Matrix,
-    pub gate_up: Projection,
-    pub down: Projection,
-    /// At most this many slots are used.
-    pub most_rows: usize,
-    /// About this many are, which only guides the plan.
-    pub likely_rows: usize,
-    /// Whether a token must get the same bits whatever those two are. Across ranks they depend on how sizes are found.
-    pub batch_invariant: bool,
-    /// Whether a GPU's down product writes each row to an address of its own, for a direct combine. It is then steady.
-    pub scatters: bool,
-}
-
 impl Layer {
-    /// Tokens times top-k.
-    pub fn slots(&self) -> usize {
-        self.ids.rows * self.ids.cols
-    }
-
     fn scratch_bytes(&self, device: &Device) -> usize {
         match &device.0 {
             Target::Cpu => cpu::scratch_bytes(self),

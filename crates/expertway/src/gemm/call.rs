@@ -65,7 +65,7 @@ impl Operand<'_> {
 
 /// A [`Linear`](super::Linear) or [`GroupedLinear`](super::GroupedLinear), with what training adds to them.
 #[derive(Clone, Copy, Debug)]
-pub struct ProductInputs<'a> {
+pub struct GemmCall<'a> {
     /// FP8 rows need FP8 weights.
     pub x: Operand<'a>,
     /// `[outputs, inputs]`, or `[groups, outputs, inputs]` with `counts`.
@@ -77,20 +77,30 @@ pub struct ProductInputs<'a> {
     /// And whether its gates are interleaved. It needs gathered rows.
     pub activation: Option<(Activation, bool)>,
     /// Gets the values before the activation.
-    pub kept: Option<Tensor<'a>>,
+    pub pre_activation: Option<Tensor<'a>>,
     /// On Hopper, with FP8 weights: gets the scales of the activation's cast to E4M3. And whether they are powers of two.
     pub cast: Option<(Tensor<'a>, bool)>,
     /// The type that values are rounded to, where `x` is FP8.
     pub dtype: DType,
     /// Whether a row must get the same bits however many spare rows there are, as in a layer across ranks.
-    pub steady: bool,
+    pub batch_invariant: bool,
 }
 
-impl<'a> ProductInputs<'a> {
+impl<'a> GemmCall<'a> {
     /// A dense GEMM.
     pub fn new(x: Operand<'a>, w: Weight<'a>) -> Self {
         let dtype = x.data.dtype();
-        Self { x, w, counts: None, bias: None, activation: None, kept: None, cast: None, dtype, steady: false }
+        Self {
+            x,
+            w,
+            counts: None,
+            bias: None,
+            activation: None,
+            pre_activation: None,
+            cast: None,
+            dtype,
+            batch_invariant: false,
+        }
     }
 
     fn check(&self, device: &Device) -> Result<(GemmDesc, impl Iterator<Item = Argument<'_>> + Clone)> {
@@ -125,42 +135,42 @@ impl<'a> ProductInputs<'a> {
         );
         let projection = Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?);
         let counts_shaped = counts.map(Argument::matrix).transpose()?;
-        let product = GemmDesc {
+        let desc = GemmDesc {
             x_scales: x.scales,
             counts: counts_shaped,
             gather: x.gather,
-            batch_invariant: self.steady,
+            batch_invariant: self.batch_invariant,
             ..GemmDesc::new(x.matrix, projection)
         };
-        let (product, results) = self.check_activation(device, product)?;
+        let (desc, results) = self.check_activation(device, desc)?;
         let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, w.packed, counts, bias]).flatten();
         results.into_iter().flatten().try_for_each(|result| result.apart_from(inputs.clone()).map(drop))?;
-        Ok((product, inputs.chain(results.into_iter().flatten())))
+        Ok((desc, inputs.chain(results.into_iter().flatten())))
     }
 
     /// Adds the activation, and returns the two results that can come with it.
-    fn check_activation(
-        &self,
-        device: &Device,
-        mut product: GemmDesc,
-    ) -> Result<(GemmDesc, [Option<Argument<'_>>; 2])> {
-        let (rows, weights) = (product.rows(), product.projection.weights);
+    fn check_activation(&self, device: &Device, mut desc: GemmDesc) -> Result<(GemmDesc, [Option<Argument<'_>>; 2])> {
+        let (rows, weights) = (desc.rows(), desc.projection.weights);
         let Some((activation, interleaved)) = self.activation else {
-            require!(self.kept.is_none() && self.cast.is_none(), "`kept` or `cast` is given, but no `activation`");
-            return Ok((product, [None; 2]));
+            require!(
+                self.pre_activation.is_none() && self.cast.is_none(),
+                "`pre_activation` or `cast` is given, but no `activation`"
+            );
+            return Ok((desc, [None; 2]));
         };
-        require!(product.gather.is_some(), "`activation` is given, but no `gather`");
-        product.projection = product.projection.activated(activation, interleaved)?;
+        require!(desc.gather.is_some(), "`activation` is given, but no `gather`");
+        desc.projection = desc.projection.activated(activation, interleaved)?;
         let step = if weights.scales.is_some() { FP8_STEP } else { 8 } * if activation.is_gated() { 2 } else { 1 };
         require!(
             weights.outputs.is_multiple_of(step),
             "`w` has {} outputs, but this activation needs a multiple of {step}",
             weights.outputs
         );
-        let kept = Argument::optional("kept", &self.kept, device, &[self.dtype])?;
-        product.pre_activation =
-            kept.map(|kept| kept.shaped(&[rows, weights.outputs], "[rows, outputs]")?.vector_rows()).transpose()?;
-        let Some((scales, power_of_two)) = &self.cast else { return Ok((product, [kept, None])) };
+        let pre_activation = Argument::optional("pre_activation", &self.pre_activation, device, &[self.dtype])?;
+        desc.pre_activation = pre_activation
+            .map(|pre_activation| pre_activation.shaped(&[rows, weights.outputs], "[rows, outputs]")?.vector_rows())
+            .transpose()?;
+        let Some((scales, power_of_two)) = &self.cast else { return Ok((desc, [pre_activation, None])) };
         require!(
             device.backend() == Backend::Hopper && weights.scales.is_some(),
             "`cast` is given, but needs FP8 weights on Hopper"
@@ -168,8 +178,8 @@ impl<'a> ProductInputs<'a> {
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;
         let rule =
             ScaleRule::transformer_engine(448.0, 0.0, greatest_finite(self.dtype), *power_of_two).passing_overflow();
-        product.cast = Some((scales.scales(&[rows, product.projection.width()], 1)?, rule));
-        Ok((product, [kept, Some(scales)]))
+        desc.cast = Some((scales.scales(&[rows, desc.projection.width()], 1)?, rule));
+        Ok((desc, [pre_activation, Some(scales)]))
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -179,44 +189,44 @@ impl<'a> ProductInputs<'a> {
 
     /// Compiles now, in parallel, all that these weights need at any number of rows.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
-        let (product, _) = self.check(device)?;
+        let (desc, _) = self.check(device)?;
         match &device.0 {
             Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => cuda::warm_up(gpu, &product),
+            Target::Cuda(gpu) => cuda::warm_up(gpu, &desc),
         }
     }
 
     /// # Safety
-    /// `kept` and the scales of `cast` must be writable. On a GPU, the `gather` of each row that a group owns must name
+    /// `pre_activation` and the scales of `cast` must be writable. On a GPU, the `gather` of each row that a group owns must name
     /// a row of `x`.
     pub unsafe fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
-        let (product, inputs) = self.check(device)?;
-        let is_bare = product.gather.is_none() && product.x.dtype != DType::F8E5M2 && self.dtype != DType::F32;
-        let out_dtypes = [if product.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
+        let (desc, inputs) = self.check(device)?;
+        let is_bare = desc.gather.is_none() && desc.x.dtype != DType::F8E5M2 && self.dtype != DType::F32;
+        let out_dtypes = [if desc.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
         let out = Argument::new("out", &out.0, device, &out_dtypes[..1 + usize::from(is_bare)])?
-            .shaped(&[product.rows(), product.projection.width()], "[rows, outputs]")?
+            .shaped(&[desc.rows(), desc.projection.width()], "[rows, outputs]")?
             .apart_from(inputs.clone())?;
         let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
             .apart_from(inputs.chain([out]))?
-            .scratch(scratch_bytes(&product, device))?;
-        let out = if product.gather.is_some() { out.vector_rows() } else { out.distinct_rows() }?;
+            .scratch(scratch_bytes(&desc, device))?;
+        let out = if desc.gather.is_some() { out.vector_rows() } else { out.distinct_rows() }?;
         require!(
-            product.gather.is_none() || out.cols.is_multiple_of(8),
+            desc.gather.is_none() || out.cols.is_multiple_of(8),
             "`w` has {} outputs, but gathered rows need a multiple of 8",
             out.cols
         );
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { cpu::run(&product, &out) },
+            Target::Cpu => unsafe { cpu::run(&desc, &out) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &product, (&out, self.dtype), scratch) },
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &desc, (&out, self.dtype), scratch) },
         }
     }
 }
 
-fn scratch_bytes(product: &GemmDesc, device: &Device) -> usize {
+fn scratch_bytes(desc: &GemmDesc, device: &Device) -> usize {
     match &device.0 {
         Target::Cpu => 0,
-        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, product),
+        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, desc),
     }
 }

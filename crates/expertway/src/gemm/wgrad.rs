@@ -17,7 +17,7 @@ use crate::{
 ///
 /// FP8 operands are transposed, with each group's rows padded with zeros to a multiple of 128.
 #[derive(Clone, Copy, Debug)]
-pub struct WeightGradient<'a> {
+pub struct WgradCall<'a> {
     /// Never gathered, and E4M3 if it is FP8.
     pub sorted: Operand<'a>,
     /// Gathered only if it is not FP8.
@@ -28,7 +28,7 @@ pub struct WeightGradient<'a> {
     pub out: Tensor<'a>,
 }
 
-impl WeightGradient<'_> {
+impl WgradCall<'_> {
     fn check(&self, device: &Device) -> Result<(WgradDesc, impl Iterator<Item = Argument<'_>>)> {
         let sorted = self.sorted.check("sorted", device, &[DType::F8E4M3])?;
         let other = self.other.check("other", device, &[DType::F8E4M3, DType::F8E5M2])?;

@@ -1,6 +1,6 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
-use super::{Experts, Layer, cuda::Steps};
+use super::{Experts, cuda::Steps, desc::Layer};
 use crate::{
     base::{
         error::{Result, require},
@@ -60,7 +60,7 @@ impl Experts<'_> {
         Self { number, ..self }
     }
 
-    /// Keeps the dispatch and the combine, but not the matrix products, to at most `sms` multiprocessors.
+    /// Keeps the dispatch and the combine, but not the GEMMs, to at most `sms` multiprocessors.
     #[must_use]
     pub fn exchange_sms(self, sms: impl Into<Option<usize>>) -> Self {
         Self { exchange_sms: sms.into(), ..self }
