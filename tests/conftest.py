@@ -7,9 +7,44 @@ import pytest
 import torch
 
 from expertway._runtime import _kernels
+from support.memory import Memory
+from support.ranks import Pool
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
+
+
+# Each worker has one pool, whose processes end with the last test that shares them.
+POOL = Pool()
+
+
+def sharers(item):
+    """A key that is equal for tests that share processes: those of one function, device, set of ranks and suite."""
+    if "pool" not in item.fixturenames:
+        return item.nodeid
+    params = item.callspec.params
+    return item.path, item.originalname, *(str(params.get(name)) for name in ("device", "ranks", "suite"))
+
+
+def pytest_configure(config):
+    # pytest-xdist would otherwise start with the groups that have the most tests.
+    config.option.loadscopereorder = False
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share processes run in a row on one worker. Long tests start first, so that none is the tail."""
+    numbers = {}
+    for item in items:
+        number = numbers.setdefault(sharers(item), len(numbers))
+        if "pool" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group(f"pool{number}"))
+
+    def order(item):
+        starts_ranks = "pool" in item.fixturenames or hasattr(item.module, "on_ranks")
+        return not item.get_closest_marker("long"), not starts_ranks, numbers[sharers(item)]
+
+    items.sort(key=order)
 
 
 def pytest_runtest_setup(item):
@@ -17,29 +52,27 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
-def pytest_runtest_teardown(item):
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
     if item.get_closest_marker("huge") and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    if nextitem is None or sharers(nextitem) != sharers(item):
+        POOL.close()
+
+
+def pytest_sessionfinish():
+    POOL.kill()
+
+
+@pytest.fixture
+def pool():
+    """Runs a function on ranks whose processes also serve the test's other cases; see `sharers`."""
+    return POOL.run
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
-
-
-class Memory:
-    """Stands in for the allocator of outputs and scratch, and hands out memory that is not clean."""
-
-    def __init__(self):
-        self.byte = 0xFF  # NaN in every float type, and -1 in every integer type
-        self.scratch_bytes = None
-
-    def soil(self, tensor):
-        if tensor.dtype == torch.uint8:
-            self.scratch_bytes = tensor.numel()
-        if tensor.numel():
-            tensor.view(-1).view(torch.uint8).fill_(self.byte)
-        return tensor
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 import expertway as ew
 from support.problems import F16
-from support.ranks import on_ranks
+from support.ranks import UNEQUAL, topologies
 
 E, H, K = 7, 24, 3
 # Whether rows are sorted by expert, the terms, and whether there are `row_weights` and `topk_weights`.
@@ -183,14 +183,9 @@ def failures(rank):
         group.dispatch(forward_ad.make_dual(trip.got["grad"], trip.got["grad"]), trip.ids)
 
 
-CHECKS = [every_sum, overlapped, partly_used, keeps_only_what_it_needs, disagreements, failures]
-
-
-def all_checks(rank):
-    for check in CHECKS:
-        check(rank)
-
-
-@pytest.mark.parametrize("nodes", [[0, 0], [0, 0, 0], [0, 0, 1]], ids=["2", "3", "2+1"])
-def test_gradients(device, nodes):
-    on_ranks(len(nodes), device, all_checks, nodes=nodes)
+@topologies(2, 3, UNEQUAL)
+@pytest.mark.parametrize(
+    "check", [every_sum, overlapped, partly_used, keeps_only_what_it_needs, disagreements, failures]
+)
+def test_gradients(pool, device, ranks, check):
+    pool(ranks, device, check)

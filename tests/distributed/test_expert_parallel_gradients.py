@@ -14,7 +14,7 @@ import expertway as ew
 from expertway._runtime import _kernels
 from support import reference
 from support.problems import BF16, F16, F32, Data
-from support.ranks import on_ranks
+from support.ranks import UNEQUAL, each_check, on_ranks
 from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_same_bits
 
 E, H, I, K = 7, 80, 48, 3
@@ -111,12 +111,12 @@ def frozen_parts(rank):
             assert_same_bits(got["y"], whole["y"])
 
 
-def repeats(rank, times):
+def repeats(rank):
     with rank.group(E, 40, H, K, sizes="worst") as group:
         step = Step(rank, group, rank.cycle(40, 9))
         with mock.patch.object(_kernels, "new_empty", torch.Tensor.new_zeros):
             clean = step.run()
-        for _ in range(times):
+        for _ in range(100 if rank.count == 2 else 2):
             assert_same(step.run(), clean)
 
 
@@ -214,7 +214,7 @@ def refusals(rank):
 
 
 def graph(rank):
-    with rank.group(E, 40, H, K) as group:
+    with rank.group(E, 40, H, K, timeout=60) as group:
         step, graph = Step(rank, group, rank.cycle(40, 9)), torch.cuda.CUDAGraph()
         step.run()
         with torch.cuda.graph(graph):
@@ -227,20 +227,17 @@ def graph(rank):
             fresh.check(got)
 
 
-def all_checks(rank):
-    for check in (gradients, one_token, frozen_parts, kept_for_backward, in_fp8, within_pytorch, refusals):
-        check(rank)
-    first = rank.count == 2
-    repeats(rank, 100 if first else 2)
-    if first:
-        compiled(rank)
-    if first and rank.device == "cuda":
-        graph(rank)
+CHECKS = [gradients, one_token, frozen_parts, kept_for_backward, in_fp8, within_pytorch, refusals, repeats]
 
 
-@pytest.mark.parametrize("nodes", [[0, 0], [0, 0, 0], [0, 0, 1]], ids=["2", "3", "2+1"])
-def test_layers(device, nodes):
-    on_ranks(len(nodes), device, all_checks, nodes=nodes)
+@each_check((2, [*CHECKS, compiled]), (3, CHECKS), (UNEQUAL, CHECKS))
+def test_layers(pool, device, ranks, check):
+    pool(ranks, device, check)
+
+
+@pytest.mark.cuda
+def test_a_step_replays_in_a_graph():
+    on_ranks(2, "cuda", graph)
 
 
 class Block(nn.Module):

@@ -7,7 +7,7 @@ import expertway as ew
 from support import reference
 from support.low_bit import ACT_ORDER, FP6, INT4, MXFP4, random_parts
 from support.problems import BF16, Data, differentiate
-from support.ranks import on_ranks
+from support.ranks import UNEQUAL, on_ranks
 from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_same_bits
 
 E, H, I, K = 7, 136, 72, 3
@@ -54,5 +54,4 @@ def layers(rank):
 
 
 def test_layers_and_their_gradients(device):
-    nodes = [0, 0, 1] if device == "cpu" else [0, 0]
-    on_ranks(len(nodes), device, layers, nodes=nodes)
+    on_ranks(UNEQUAL if device == "cpu" else 2, device, layers)

@@ -80,17 +80,21 @@ def resume(rank, folders):
         assert_close(got, want[len(FIRST) :], rank.device)
 
 
-@pytest.fixture
-def folders(tmp_path):
-    return {experts: spread.write(tmp_path / str(experts), experts) for experts in EXPERTS}
+def launch(ranks, device, body, folders):
+    """PyTorch's own collectives on a GPU need NCCL, and that needs each rank to pass for a machine."""
+    if device == "cuda":
+        on_ranks(list(range(ranks)), device, body, folders, backend="cpu:gloo,cuda:nccl")
+    else:
+        on_ranks(ranks, device, body, folders)
 
 
+@pytest.mark.long
 def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp_path, device):
     # In float16, a rounding can send a token to another expert, unless it goes to all.
     folders = {n: spread.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}
-    on_ranks(3, device, start, folders, **spread.launch_options(device, 3))
+    launch(3, device, start, folders)
     for ranks in (1, 2, 4) if device == "cpu" else (2,):
-        on_ranks(ranks, device, resume, folders, **spread.launch_options(device, ranks))
+        launch(ranks, device, resume, folders)
 
 
 def assert_gradients(model, folder, rank, factor=1, others=1):
@@ -224,15 +228,13 @@ def unwrapping_wrappers(rank, folder):
             assert torch.equal(local, before)
 
 
-def on_three_ranks(rank, folders):
-    for check in (by_hand, refusals, options_of_the_wrappers, unwrapping_wrappers):
-        check(rank, folders[7])
-    other_optimisers(rank, folders[4])
-
-
 @pytest.mark.cpu
-def test_programs_that_leave_experts_out_and_wrappers_that_are_refused(folders):
-    on_ranks(3, "cpu", on_three_ranks, folders)
+@pytest.mark.parametrize(
+    ("check", "experts"),
+    [(by_hand, 7), (refusals, 7), (options_of_the_wrappers, 7), (unwrapping_wrappers, 7), (other_optimisers, 4)],
+)
+def test_programs_that_leave_experts_out_and_wrappers_that_are_refused(pool, tmp_path, check, experts):
+    pool(3, "cpu", check, spread.write(tmp_path, experts))
 
 
 def copies(rank, folder):
@@ -257,8 +259,8 @@ def copies(rank, folder):
 
 
 @pytest.mark.cpu
-def test_copies_of_experts_in_two_groups_share_their_gradients(folders):
-    on_ranks(4, "cpu", copies, folders[7])
+def test_copies_of_experts_in_two_groups_share_their_gradients(tmp_path):
+    on_ranks(4, "cpu", copies, spread.write(tmp_path, 7))
 
 
 class Own(nn.Module):

@@ -82,14 +82,10 @@ def states(rank, folder, experts, quantize):
     ep.close()
 
 
-def all_states(rank, folders):
-    for quantize in FORMATS:
-        for experts, folder in folders.items():
-            states(rank, folder, experts, quantize)
-
-
-def test_a_state_holds_every_expert_and_a_shard_is_never_taken_for_another(tmp_path, device):
-    on_ranks(3, device, all_states, {experts: spread.write(tmp_path / str(experts), experts) for experts in (7, 4)})
+@pytest.mark.parametrize("experts", [7, 4])
+@pytest.mark.parametrize("quantize", FORMATS)
+def test_a_state_holds_every_expert_and_a_shard_is_never_taken_for_another(pool, tmp_path, device, experts, quantize):
+    pool(3, device, states, spread.write(tmp_path, experts), experts, quantize)
 
 
 def optimiser_states(rank, folder):
@@ -189,10 +185,6 @@ def arguments(rank, experts):
         ew.experts(**tokens, **{name: sharded(w[:3]) for name, w in layer.items()}, ep=ep)
 
 
-def all_arguments(rank):
-    for experts in (7, 4):
-        arguments(rank, experts)
-
-
-def test_operations_take_dtensors_that_are_sharded_by_expert(device):
-    on_ranks(3, device, all_arguments)
+@pytest.mark.parametrize("experts", [7, 4])
+def test_operations_take_dtensors_that_are_sharded_by_expert(pool, device, experts):
+    pool(3, device, arguments, experts)

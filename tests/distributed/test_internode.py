@@ -19,50 +19,37 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import test_deep_ep_callers as v1_callers
-import test_deep_ep_clients as real_clients
-import test_deep_ep_elastic as v2
-import test_deep_ep_elastic_callers as v2_callers
-import test_deep_ep_experimental as experimental
-import test_deep_ep_faults as v1_faults
-import test_deep_ep_low_latency as low_latency
-import test_deep_ep_normal as v1
-import test_exchange as exchange
-import test_exchange_faults as exchange_faults
 import torch
 import torch.distributed as dist
 
 from expertway import deep_ep
-from support import checkpoints
+from support import checkpoints, exchange, exchange_faults
+from support import deep_ep_callers as v1_callers
+from support import deep_ep_clients as real_clients
+from support import deep_ep_elastic as v2
+from support import deep_ep_elastic_callers as v2_callers
+from support import deep_ep_experimental as experimental
+from support import deep_ep_faults as v1_faults
+from support import deep_ep_low_latency as low_latency
+from support import deep_ep_normal as v1
 from support import deep_ep_reference as reference
 from support.deep_ep_elastic_reference import EXPANDED, MODES, PLAIN, Elastic, v2_buffer
 from support.deep_ep_reference import MIB, Normal, named, padded, same, terms
 from support.problems import BF16
-from support.ranks import Rank, check_echo, check_received, on_ranks
+from support.ranks import (
+    INTERLEAVED,
+    PAIRS,
+    SINGLES,
+    UNEQUAL,
+    Rank,
+    check_echo,
+    check_received,
+    each_check,
+    label,
+    on_ranks,
+)
 
-PAIRS, SINGLES, UNEQUAL, INTERLEAVED = [0, 0, 1, 1], [0, 1, 2, 3], [0, 0, 1], [0, 1, 0, 1, 1]
 CHUNK = 4 * MIB
-clients = real_clients.clients
-
-
-def topologies(*all_nodes):
-    return pytest.mark.parametrize("nodes", all_nodes, ids=lambda nodes: "".join(map(str, nodes)))
-
-
-def run(rank, steps):
-    for step in steps:
-        with named(getattr(step, "func", step).__name__), mock.patch.dict(os.environ):
-            step(rank)
-        torch.use_deterministic_algorithms(False)
-        dist.barrier()
-
-
-def across(nodes, device, steps):
-    on_ranks(len(nodes), device, run, steps, nodes=nodes)
-
-
-def on_a_buffer(module, *checks):
-    return partial(module.run, checks=checks)
 
 
 def as_dicts(case):
@@ -186,88 +173,93 @@ def v2_streams(rank, buffer):
     v2.in_each_way(rank, buffer, [v1.after_late_input, v1.before_the_next_use, v1.with_its_input_freed])
 
 
-def all_gather(rank):
-    reference.run_checks(rank, [experimental.gathers, experimental.gathers_in_place], dist.group.WORLD)
-
-
-def all_gather_errors(rank):
-    experimental.gather_errors(rank, dist.group.WORLD)
-
-
 GROUP = [statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.own_experts_between_the_halves]
 GROUP += [exchange.overlaps, partial(exchange.random_exchanges, times=15)]
 LOW_LATENCY = [check for check in low_latency.CHECKS if check is not low_latency.a_send_waits_for_nobody]
+ALL_GATHER = experimental.on_all_ranks(experimental.gathers, experimental.gathers_in_place)
 SUITES = {
     "group": [*GROUP, partial(exchange.repeats, times=4)],
     "v1": [
-        on_a_buffer(v1, *v1.CHECKS, v1.internode_calls, v1.unusual_settings, order_of_summed_weights),
-        on_a_buffer(low_latency, *LOW_LATENCY, low_latency.unusual_settings),
+        *v1.on_a_buffer(*v1.CHECKS, v1.internode_calls, v1.unusual_settings, order_of_summed_weights),
+        *low_latency.on_a_buffer(*LOW_LATENCY, low_latency.unusual_settings),
     ],
-    "v2": [on_a_buffer(v2, *v2.CHECKS, v2.subgroups, without_hybrid_mode), all_gather],
-    "callers": [
-        *(v1_callers.callers, v2_callers.size_hints, v2_callers.attributes),
-        *(v2_callers.vllm, v2_callers.sglang, v2_callers.megatron, v2_callers.torchtitan),
-    ],
+    "v2": [*v2.on_a_buffer(*v2.CHECKS, v2.subgroups, without_hybrid_mode), *ALL_GATHER],
+    "callers": [*v1_callers.CALLERS, v2_callers.size_hints, v2_callers.attributes, *v2_callers.CALLERS],
     "refusals": [
         *(exchange_faults.disagreements, exchange_faults.bad_arguments),
         *(v1_faults.refused_by_all, v1_faults.wrong_kind_of_buffer, v1_faults.refused_by_one),
         *(v1_faults.overflows, v1_faults.disagreements),
-        *(v2_callers.wrong_sizes, v2_callers.refused_by_all, all_gather_errors),
+        *(v2_callers.wrong_sizes, v2_callers.refused_by_all, *experimental.on_all_ranks(experimental.gather_errors)),
     ],
 }
-GPU_SAMPLES = {
+# The topologies on which a suite is not marked slow. Only PAIRS gives V2 several ranks in each of several domains.
+QUICK = {"group": [PAIRS, SINGLES, UNEQUAL], "v1": [UNEQUAL], "v2": [PAIRS], "callers": [PAIRS], "refusals": [UNEQUAL]}
+GPU_SUITES = {
     "group": [*GROUP, several_chunks_and_rounds, exchange.two_streams, exchange.forgotten, group_graph],
     "v1": [
-        on_a_buffer(v1, *v1.BASICS, v1.worst_case_sizes, v1.more_than_the_buffer_holds, v1.rows_with_scales),
-        on_a_buffer(v1, order_of_summed_weights, v1_graph),
-        on_a_buffer(low_latency, *low_latency.BASICS, low_latency.fp8_formats, low_latency.zero_copy),
-        on_a_buffer(low_latency, low_latency.many_results_and_hooks, low_latency.statistics, low_latency.graphs),
+        *v1.on_a_buffer(*v1.BASICS, v1.worst_case_sizes, v1.more_than_the_buffer_holds, v1.rows_with_scales),
+        *v1.on_a_buffer(order_of_summed_weights, v1_graph),
+        *low_latency.on_a_buffer(*low_latency.BASICS, low_latency.fp8_formats, low_latency.zero_copy),
+        *low_latency.on_a_buffer(low_latency.many_results_and_hooks, low_latency.statistics, low_latency.graphs),
     ],
     "v2": [
-        on_a_buffer(v2, v2.every_mode, v2.order_of_summation, without_hybrid_mode, v2.barrier, v2_streams, v2.graphs),
-        all_gather,
+        *v2.on_a_buffer(v2.every_mode, v2.order_of_summation, without_hybrid_mode, v2.barrier, v2_streams, v2.graphs),
+        *ALL_GATHER,
     ],
 }
+
+
+def each_suite(suites, is_slow=lambda suite, ranks: False):
+    cases = [
+        pytest.param(suite, ranks, check, marks=[pytest.mark.slow] * is_slow(suite, ranks))
+        for suite, checks in suites.items()
+        for ranks in (PAIRS, SINGLES, UNEQUAL)
+        for check in checks
+    ]
+    return pytest.mark.parametrize(("suite", "ranks", "check"), cases, ids=label)
 
 
 @pytest.mark.cpu
-@topologies(PAIRS, SINGLES, UNEQUAL)
-@pytest.mark.parametrize("suite", SUITES)
-def test_over_gloo(suite, nodes):
-    across(nodes, "cpu", SUITES[suite])
+@each_suite(SUITES, is_slow=lambda suite, ranks: ranks not in QUICK[suite])
+def test_over_gloo(pool, suite, ranks, check):
+    pool(ranks, "cpu", check)
 
 
 @pytest.mark.cuda
-@topologies(PAIRS, SINGLES, UNEQUAL)
-@pytest.mark.parametrize("sample", GPU_SAMPLES)
-def test_over_nccl(sample, nodes):
-    across(nodes, "cuda", GPU_SAMPLES[sample])
+@each_suite(GPU_SUITES)
+def test_over_nccl(pool, suite, ranks, check):
+    pool(ranks, "cuda", check)
+
+
+ON_INTERLEAVED_NODES = [
+    *(v1_callers.package, statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.overlaps),
+    *v1.on_a_buffer(*v1.BASICS, v1.more_than_the_buffer_holds, order_of_summed_weights),
+    *low_latency.on_a_buffer(*low_latency.BASICS),
+    *v2.on_a_buffer(v2.every_mode, v2.order_of_summation, without_hybrid_mode),
+    *ALL_GATHER,
+]
 
 
 @pytest.mark.cpu
-def test_interleaved_nodes():
-    steps = [
-        *(v1_callers.package, statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.overlaps),
-        on_a_buffer(v1, *v1.BASICS, v1.more_than_the_buffer_holds, order_of_summed_weights),
-        on_a_buffer(low_latency, *low_latency.BASICS),
-        on_a_buffer(v2, v2.every_mode, v2.order_of_summation, without_hybrid_mode),
-        all_gather,
-    ]
-    across(INTERLEAVED, "cpu", steps)
+@each_check((INTERLEAVED, ON_INTERLEAVED_NODES))
+def test_interleaved_nodes(pool, ranks, check):
+    pool(ranks, "cpu", check)
 
 
 @pytest.mark.cpu
 def test_several_chunks_and_rounds():
-    across(PAIRS, "cpu", [several_chunks_and_rounds])
+    on_ranks(PAIRS, "cpu", several_chunks_and_rounds)
 
 
-def test_one_node_uses_no_network(device):
-    across([0, 0], device, [statistics, every_kind_of_sum])
+@each_check((2, [statistics, every_kind_of_sum]))
+def test_one_node_uses_no_network(pool, device, ranks, check):
+    pool(ranks, device, check)
 
 
 @pytest.mark.cpu
-def test_nodes_are_numbered_by_their_lowest_ranks():
-    across([7, 2, 5, 2], "cpu", [statistics, every_kind_of_sum])
+@each_check(([7, 2, 5, 2], [statistics, every_kind_of_sum]))
+def test_nodes_are_numbered_by_their_lowest_ranks(pool, ranks, check):
+    pool(ranks, "cpu", check)
 
 
 def out_of_reach(rank):
@@ -287,7 +279,7 @@ def out_of_reach(rank):
 
 
 def test_ranks_that_cannot_share_memory_become_nodes_of_their_own(device):
-    across(UNEQUAL, device, [out_of_reach])
+    on_ranks(UNEQUAL, device, out_of_reach)
 
 
 @pytest.mark.cpu
@@ -314,36 +306,41 @@ def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
 
 
 @pytest.mark.cpu
-def test_checks_that_sleep_or_compile(tmp_path):
+def test_a_pretrained_layer_loads_only_its_own_experts_and_compiles(tmp_path):
+    on_ranks(UNEQUAL, "cpu", exchange.pretrained, checkpoints.write(tmp_path))
+
+
+SLEEP_OR_COMPILE = [*v1.on_a_buffer(v1.under_torch_compile), *v2.on_a_buffer(v2.without_record_stream)]
+SLEEP_OR_COMPILE += [v2_callers.peers_that_never_come, v1_faults.late_and_silent, v1_faults.destruction]
+
+
+@pytest.mark.cpu
+@each_check((UNEQUAL, SLEEP_OR_COMPILE))
+def test_checks_that_sleep_or_compile(pool, ranks, check):
     """They take seconds, and so run in the one topology that has a node of each kind."""
-    steps = [
-        partial(exchange.pretrained, folder=checkpoints.write(tmp_path)),
-        on_a_buffer(v1, v1.under_torch_compile),
-        on_a_buffer(v2, v2.without_record_stream),
-        *(v2_callers.peers_that_never_come, v1_faults.late_and_silent, v1_faults.destruction),
-    ]
-    across(UNEQUAL, "cpu", steps)
+    pool(ranks, "cpu", check)
 
 
-def test_the_real_clients(device, clients):
-    across(PAIRS, device, [partial(each, clients=clients) for each in (real_clients.megatron, real_clients.torchtitan)])
+@each_check((PAIRS, [real_clients.megatron, real_clients.torchtitan]))
+def test_the_real_clients(pool, device, ranks, check):
+    pool(ranks, device, check, real_clients.fetch())
 
 
 @pytest.mark.cuda
 def test_graphs_replay_beside_eager_calls():
-    across(PAIRS, "cuda", [exchange.graphs])
+    on_ranks(PAIRS, "cuda", exchange.graphs)
 
 
 @pytest.mark.cuda
 def test_inductor_keeps_independent_layers_in_order():
-    across([0, 1], "cuda", [exchange.compiled_order])
+    on_ranks([0, 1], "cuda", exchange.compiled_order)
 
 
 @pytest.mark.cuda
 @pytest.mark.huge
 @pytest.mark.xdist_group("huge")
 def test_offsets_beyond_2_to_the_31():
-    across([0, 1], "cuda", [exchange.beyond_2_to_the_31])
+    on_ranks([0, 1], "cuda", exchange.beyond_2_to_the_31)
 
 
 @pytest.mark.cpu
@@ -368,7 +365,7 @@ def test_the_references_round_each_nodes_sum():
 
 
 @pytest.mark.cpu
-@topologies(PAIRS, UNEQUAL, INTERLEAVED)
+@pytest.mark.parametrize("nodes", [PAIRS, UNEQUAL, INTERLEAVED], ids=label)
 def test_two_level_references_differ_from_flat_ones(nodes):
     ranks, sizes = [Rank(0, len(nodes), "cpu", labels) for labels in (None, nodes)], {"top_k": 9, "held": 9}
     flat, nested = (Normal(rank, **sizes) for rank in ranks)

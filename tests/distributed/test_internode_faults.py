@@ -6,19 +6,18 @@ import time
 from contextlib import contextmanager
 
 import pytest
-import test_deep_ep_experimental as experimental
-import test_deep_ep_faults as v1_faults
 import torch
 import torch.distributed as dist
-from test_exchange_faults import interrupted, there_and_back
-from test_internode import PAIRS, SINGLES, UNEQUAL, across, topologies
 
 import expertway as ew
+from support import deep_ep_experimental as experimental
+from support import deep_ep_faults as v1_faults
 from support import deep_ep_reference as reference
 from support.deep_ep_elastic_reference import Elastic, Mode, v2_buffer
 from support.deep_ep_reference import MIB, LowLatency, Normal, named
+from support.exchange_faults import interrupted, there_and_back
 from support.problems import BF16, F16
-from support.ranks import check_echo, check_received, on_ranks
+from support.ranks import PAIRS, SINGLES, UNEQUAL, check_echo, check_received, label, on_ranks, topologies
 
 CULPRIT, TIMEOUT, GRACE, CLOSING = 2, 2, 2.5, 5
 EXPERTS, TOKENS, HIDDEN, TOP_K = 8, 16, 64, 3
@@ -127,13 +126,13 @@ def one_goes_missing(rank, how, calls):
                     each.group.close()
 
 
-def lose_one(nodes, device, how, calls):
-    on_ranks(len(nodes), device, one_goes_missing, how, calls, killed=[CULPRIT] * (how == "killed"), nodes=nodes)
+def lose_one(ranks, device, how, calls):
+    on_ranks(ranks, device, one_goes_missing, how, calls, killed=[CULPRIT] * (how == "killed"))
 
 
 @topologies(PAIRS, SINGLES, UNEQUAL)
-def test_a_killed_rank_is_named_and_the_survivors_go_on(device, nodes):
-    lose_one(nodes, device, "killed", [(size, half) for size in ("exact", "worst") for half in ("dispatch", "combine")])
+def test_a_killed_rank_is_named_and_the_survivors_go_on(device, ranks):
+    lose_one(ranks, device, "killed", [(size, half) for size in ("exact", "worst") for half in ("dispatch", "combine")])
 
 
 def test_a_frozen_rank_is_named_and_the_survivors_go_on(device):
@@ -146,7 +145,7 @@ def test_a_late_rank_is_named_and_the_survivors_go_on(device):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    ("how", "nodes"), [("killed", PAIRS), ("killed", SINGLES), ("killed", UNEQUAL), ("frozen", PAIRS)], ids=str
+    ("how", "nodes"), [("killed", PAIRS), ("killed", SINGLES), ("killed", UNEQUAL), ("frozen", PAIRS)], ids=label
 )
 def test_a_rank_goes_missing_from_a_graph(how, nodes):
     lose_one(nodes, "cuda", how, [("graph", "dispatch"), ("graph", "combine")])
@@ -173,7 +172,7 @@ def killed_under_deep_ep(rank):
 
 
 def test_deep_ep_names_a_killed_rank(device):
-    on_ranks(4, device, killed_under_deep_ep, killed=[CULPRIT], nodes=PAIRS)
+    on_ranks(PAIRS, device, killed_under_deep_ep, killed=[CULPRIT])
 
 
 def a_little_late(rank):
@@ -241,12 +240,15 @@ def not_offered(rank):
 
 
 @topologies(PAIRS, UNEQUAL)
-def test_refusals_and_disagreements(device, nodes):
-    across(nodes, device, [not_offered, a_little_late, one_refuses_or_disagrees, caps_that_differ, exact_beside_fixed])
+@pytest.mark.parametrize(
+    "check", [not_offered, a_little_late, one_refuses_or_disagrees, caps_that_differ, exact_beside_fixed]
+)
+def test_refusals_and_disagreements(pool, device, ranks, check):
+    pool(ranks, device, check)
 
 
 def test_ctrl_c_or_a_handler_that_closes_ends_a_wait(device):
-    across([0, 1], device, [interrupted])
+    on_ranks([0, 1], device, interrupted)
 
 
 def limited_routing(tokens, ranks, held, seed):
@@ -299,5 +301,5 @@ def counted_bytes(rank):
 
 
 @topologies(PAIRS, SINGLES, UNEQUAL)
-def test_exact_sizes_send_within_3_percent_of_the_least(device, nodes):
-    across(nodes, device, [counted_bytes])
+def test_exact_sizes_send_within_3_percent_of_the_least(device, ranks):
+    on_ranks(ranks, device, counted_bytes)

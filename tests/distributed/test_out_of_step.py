@@ -9,7 +9,7 @@ import torch.distributed as dist
 import expertway as ew
 from support import reference, spread
 from support.problems import BF16, Data
-from support.ranks import on_ranks
+from support.ranks import topologies
 from support.reference import assert_matches
 from support.spread import H, I, K
 
@@ -170,14 +170,7 @@ def sound_calls(rank):
             assert_matches(y, want)
 
 
-def all_mistakes(rank, folder):
-    sound_calls(rank)
-    other_layers(rank, folder)
-    other_settings(rank)
-    large_ids(rank)
-    two_threads(rank)
-
-
-@pytest.mark.parametrize("nodes", [[0, 0], [0, 1]], ids=["2", "1+1"])
-def test_every_rank_gets_an_error(tmp_path, device, nodes):
-    on_ranks(2, device, all_mistakes, spread.write(tmp_path, E), nodes=nodes)
+@topologies(2, [0, 1])
+@pytest.mark.parametrize("check", [sound_calls, other_layers, other_settings, large_ids, two_threads])
+def test_every_rank_gets_an_error(pool, tmp_path, device, ranks, check):
+    pool(ranks, device, check, *([spread.write(tmp_path, E)] if check is other_layers else []))

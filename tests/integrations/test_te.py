@@ -15,17 +15,11 @@ from expertway.te import _linear
 from support import reference
 from support.problems import BF16, HALVES, Data
 from support.reference import assert_matches, assert_same_bits
+from support.te_modules import in_float64, make
 
 SPLITS = [7, 0, 33, 1]
 SINGLE = {"single_grouped_weight": True, "single_grouped_bias": True}
 LAYOUTS = [pytest.param({}, id="each"), pytest.param(SINGLE, id="single")]
-
-
-def make(device, dtype=BF16, seed=0, **options):
-    module, data = te.GroupedLinear(4, 48, 32, params_dtype=dtype, device=device, **options), Data(device, dtype, seed)
-    for parameter in module.parameters():
-        parameter.data.copy_(data.normal(*parameter.shape, std=0.2))
-    return module
 
 
 def rows(device, dtype=BF16):
@@ -36,13 +30,6 @@ def rows(device, dtype=BF16):
 def stacked(module, kind, of=lambda parameter: parameter):
     parts = [of(parameter) for name, parameter in module.named_parameters() if name.startswith(kind)]
     return parts[0] if hasattr(module, kind) else torch.stack(parts)
-
-
-def in_float64(function, inputs, y_grad):
-    """The result, and the gradient of each input."""
-    leaves = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
-    y = function(*leaves)
-    return y.detach(), *torch.autograd.grad(y, leaves, y_grad.cpu().double())
 
 
 def check_step(module, device, dtype=BF16, splits=SPLITS):

@@ -4,11 +4,11 @@ import contextlib
 
 import pytest
 import torch
-from test_te import in_float64, make
 
 from expertway import te
 from support.problems import BF16, F16, Data, memcheck
 from support.reference import assert_matches, assert_same_bits
+from support.te_modules import in_float64, make
 
 
 def routing(device, tokens, experts, top_k):

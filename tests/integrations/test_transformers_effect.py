@@ -8,9 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_transformers_low_bit import COMMON, TOKENS, from_pretrained, transformers, write_model
 
 import expertway as ew
+from support.transformers_checkpoints import COMMON, TOKENS, write_model
+
+transformers = pytest.importorskip("transformers")
+from_pretrained = pytest.importorskip("expertway.transformers").from_pretrained
 
 Auto = transformers.AutoModelForCausalLM
 OURS = {"experts_implementation": "expertway"}

@@ -1,8 +1,6 @@
 """The hook on single experts modules: every one that transformers has, and some that try to mislead it."""
 
 import copy
-import importlib
-import inspect
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,12 +13,20 @@ from torch._subclasses import FakeTensorMode
 import expertway as ew
 from support.problems import BF16, F32, Data
 from support.reference import assert_matches, assert_same_bits
+from support.transformers_models import (
+    E,
+    H,
+    I,
+    build,
+    config_for,
+    load,
+    mixtral,
+    run,
+    tokens,
+    transformers,
+    use_experts_implementation,
+)
 
-transformers = pytest.importorskip("transformers")
-importlib.import_module("expertway.transformers")
-use_experts_implementation = transformers.integrations.moe.use_experts_implementation
-
-E, H, I = 6, 40, 24
 REFUSED = {
     "ErgoExperts": "it normalises each expert's result",
     "Inkling2Experts": "its gate function",
@@ -36,41 +42,6 @@ def hooked_classes():
         names = re.findall(r"^@use_experts_implementation\b(?s:.*?)^class (\w+)", source, re.MULTILINE)
         assert len(names) == source.count("\n@use_experts_implementation")
         yield from (pytest.param(file.parent.name, name, id=name) for name in names)
-
-
-def load(model, name):
-    return getattr(importlib.import_module(f"transformers.models.{model}.modeling_{model}"), name)
-
-
-def config_for(model):
-    """The model's own default activation, clamp and so on, with small sizes."""
-    module = importlib.import_module(f"transformers.models.{model}.configuration_{model}")
-    names = [name for suffix in ("TextConfig", "Config") for name in vars(module) if name.endswith(suffix)]
-    classes = (getattr(module, name) for name in names)
-    defaults = next(cls for cls in classes if cls.__module__ == module.__name__)()
-    computed = [name for name, value in vars(type(defaults)).items() if isinstance(value, property)]
-    values = {name: getattr(defaults, name) for name in (*defaults.attribute_map, *computed) if hasattr(defaults, name)}
-    values |= vars(defaults) | dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), E)
-    values |= {"hidden_size": H, "moe_hidden_size": H, "intermediate_size": I, "moe_intermediate_size": I}
-    return SimpleNamespace(**values)
-
-
-def build(cls, config, data):
-    arguments = {"layer_idx": 0} if "layer_idx" in inspect.signature(cls).parameters else {}
-    module = cls(config, **arguments).to(data.device, data.dtype).requires_grad_(False)
-    for parameter in module.parameters():
-        parameter.copy_(data.normal(*parameter.shape, std=0.2))
-    return module
-
-
-def tokens(data, gain=1.0):
-    x, ids, topk_weights = data.tokens(data.ids(33, E, 2), H).values()
-    return gain * x, ids, topk_weights
-
-
-def run(module, implementation, *inputs):
-    module.config._experts_implementation = implementation
-    return module(*inputs)
 
 
 def check_against_eager(module, data):
@@ -91,11 +62,6 @@ def test_every_hooked_module_is_right_or_refused(model, name):
             run(module, "expertway", *tokens(data))
     else:
         check_against_eager(module, data)
-
-
-def mixtral(data, cls=None, **settings):
-    config = SimpleNamespace(**vars(config_for("mixtral")) | settings)
-    return build(cls or load("mixtral", "MixtralExperts"), config, data)
 
 
 def with_gate(gate):

@@ -1,46 +1,12 @@
 """Whole tiny models give the logits of transformers' own eager code."""
 
-import importlib
-
 import pytest
 import torch
 
 import expertway as ew
 from support.problems import BF16, F32, HALVES
 from support.reference import assert_matches, assert_same_bits
-
-transformers = pytest.importorskip("transformers")
-importlib.import_module("expertway.transformers")
-
-COMMON = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "head_dim": 16}
-COMMON |= {"num_key_value_heads": 2, "num_experts_per_tok": 2}
-MODELS = {
-    "qwen3_moe": {"num_experts": 8, "moe_intermediate_size": 40, "norm_topk_prob": True},
-    "mixtral": {"num_local_experts": 4, "intermediate_size": 72},
-    "deepseek_v3": {
-        **{"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 40, "intermediate_size": 40},
-        **{"first_k_dense_replace": 0, "num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16},
-        **{"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
-    },
-    "deepseek_v4": {
-        **{"n_routed_experts": 8, "moe_intermediate_size": 40, "mlp_layer_types": ["hash_moe", "moe"]},
-        **{"num_key_value_heads": 1, "q_lora_rank": 16, "o_groups": 2, "o_lora_rank": 16, "swiglu_limit": 1.0},
-    },
-    "gpt_oss": {"num_local_experts": 4, "intermediate_size": 64},
-}
-
-
-def tiny_model(name, device, dtype):
-    """Its experts are scaled up until they outweigh the rest of the model."""
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **COMMON | MODELS[name])
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, experts_implementation="expertway")
-    for key, tensor in model.state_dict().items():
-        if ".experts." in key or key.endswith(("gate.weight", "router.weight")):
-            tensor.normal_(std=0.125)
-        elif key.endswith("tid2eid"):
-            tensor.copy_(torch.rand(len(tensor), 8).topk(2).indices)
-    return model.to(device).eval(), torch.randint(96, (2, 21)).to(device)
+from support.transformers_models import MODELS, gradients, tiny_model
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -70,12 +36,6 @@ def test_logits_match_eager(device, dtype, name):
 def test_generating_works(device):
     model, tokens = tiny_model("qwen3_moe", device, BF16)
     assert model.generate(tokens, max_new_tokens=3, min_new_tokens=3, do_sample=False).shape == (2, 24)
-
-
-def gradients(model, tokens):
-    model.zero_grad()
-    model(tokens, labels=tokens, use_cache=False).loss.backward()
-    return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
 
 
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "gpt_oss"])

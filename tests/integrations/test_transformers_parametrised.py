@@ -4,8 +4,6 @@ import functools
 
 import pytest
 import torch
-from test_transformers_hook import load, mixtral, run, tokens, use_experts_implementation
-from test_transformers_models import gradients, tiny_model
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -13,6 +11,7 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts
 import expertway as ew
 from support.problems import BF16, F32, Data
 from support.reference import assert_matches, assert_same_bits
+from support.transformers_models import gradients, load, mixtral, run, tiny_model, tokens, use_experts_implementation
 
 CHECKPOINTING = {
     "none": None,

@@ -8,7 +8,18 @@ import torch
 
 import expertway as ew
 from support import reference
-from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, check_layer, embedded, memcheck
+from support.problems import (
+    ACTIVATIONS,
+    BF16,
+    F16,
+    F32,
+    HALVES,
+    Data,
+    assert_margins_untouched,
+    check_layer,
+    embedded,
+    memcheck,
+)
 from support.reference import assert_matches, assert_same_bits
 
 # Token counts that give the default layer 3 rows per expert, 7 and 200: the three kinds of plan.
@@ -77,18 +88,6 @@ def test_sort_sizes(device, slots):
     layer = data.layer(H=8, I=16, E=37)
     ids = torch.randint(-1, 38, (slots, 1), generator=data.generator).to(device)
     check_layer(layer | data.tokens(ids, 8) | {"down_bias": data.normal(37, 8)})
-
-
-ACTIVATIONS = {
-    "swiglu": "swiglu",
-    "swiglu_limit": ew.Activation("swiglu", limit=1.5),
-    "swiglu_post_clamp": ew.Activation("swiglu_post_clamp", limit=1.5),
-    "swiglu_oai": "swiglu_oai",
-    "swiglu_oai_custom": ew.Activation("swiglu_oai", limit=2.0, alpha=0.5),
-    "geglu": "geglu",
-    "geglu_tanh": ew.Activation("geglu_tanh", limit=3.0),
-    "relu2": "relu2",
-}
 
 
 def activation_cases():

@@ -64,7 +64,7 @@ def test_unsupported_ways_to_ask_for_a_gradient_fail():
         ew.linear(x, torch.nn.Parameter(w), out=torch.empty_like(x))
     with forward_ad.dual_level(), pytest.raises(ew.Error, match="forward-mode"):
         ew.linear(forward_ad.make_dual(x, x), w)
-    with pytest.raises(RuntimeError, match="autograd.Function with functorch transforms"):
+    with pytest.raises(RuntimeError, match="with functorch transforms"):
         torch.func.grad(lambda x: ew.linear(x, w).sum())(x)
     with pytest.raises(ew.Error, match="forward-mode"):
         torch.func.jvp(lambda x: ew.linear(x, w), (x,), (x,))

@@ -6,6 +6,7 @@ import torch
 import expertway as ew
 from support import cast_reference
 from support.cast_reference import assert_cast, assert_same_bits
+from support.problems import draw
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 LINE, SQUARE = (1, 128), (128, 128)
@@ -24,14 +25,6 @@ RULES = [
     for power_of_two in (False, True)
 ]
 RULES += [{"format": "mxfp8"}, {"format": "mxfp8_e5m2"}, {"format": "nvfp4"}]
-
-
-def draw(device, *shape, dtype=BF16):
-    """Rows and columns differ widely in magnitude, so that a scale from the wrong place shows."""
-    generator = torch.Generator().manual_seed(sum(shape))
-    sizes = (shape, (*shape[:-1], 1), (*shape[:-2], 1, shape[-1]))
-    x, of_row, of_column = (torch.randn(size, generator=generator) for size in sizes)
-    return (x * (of_row + of_column).exp()).to(device, dtype)
 
 
 def every(dtype):

@@ -186,7 +186,8 @@ def on_threads(count, body, *arguments):
 
     def run(number):
         try:
-            body(ThreadRank(number, barrier, board), *arguments)
+            body(rank := ThreadRank(number, barrier, board), *arguments)
+            rank.exits.close()
         except BaseException:
             failures.append(f"rank {number}: {traceback.format_exc()}")
             barrier.abort()
@@ -211,10 +212,15 @@ def ahead(rank, function):
     return result
 
 
-def run_checks(rank, checks, *arguments):
-    for check in checks:
-        with named(f"check `{check.__name__}`"):
-            check(rank, *arguments)
+def _on_a_buffer(make, rank, *, check):
+    buffer = rank.keep(make)
+    check(rank, buffer)
+    buffer.runtime.check()
+
+
+def on_a_buffer(make, *checks):
+    """Each `check(rank, buffer)` as a function of the rank. Checks in a row share the buffer that `make` yields."""
+    return [functools.partial(_on_a_buffer, make, check=check) for check in checks]
 
 
 def v1_buffer(rank, *sizes, **options):

@@ -17,6 +17,16 @@ DEVICES_AND_DTYPES = [
     for name, dtype in (("bf16", BF16), ("f16", F16), ("f32", F32))
     if (device, dtype) != ("cuda", F32)
 ]
+ACTIVATIONS = {
+    "swiglu": "swiglu",
+    "swiglu_limit": ew.Activation("swiglu", limit=1.5),
+    "swiglu_post_clamp": ew.Activation("swiglu_post_clamp", limit=1.5),
+    "swiglu_oai": "swiglu_oai",
+    "swiglu_oai_custom": ew.Activation("swiglu_oai", limit=2.0, alpha=0.5),
+    "geglu": "geglu",
+    "geglu_tanh": ew.Activation("geglu_tanh", limit=3.0),
+    "relu2": "relu2",
+}
 
 
 def memcheck(*values):
@@ -118,3 +128,11 @@ def embedded(tensor, margin=8):
 def assert_margins_untouched(inner):
     """Nothing was written around a result that lies in an `embedded` tensor."""
     assert int(inner._base.isnan().sum()) == inner._base.numel() - inner.numel()
+
+
+def draw(device, *shape, dtype=BF16):
+    """Rows and columns differ widely in magnitude, so that a scale from the wrong place shows."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    sizes = (shape, (*shape[:-1], 1), (*shape[:-2], 1, shape[-1]))
+    x, of_row, of_column = (torch.randn(size, generator=generator) for size in sizes)
+    return (x * (of_row + of_column).exp()).to(device, dtype)

@@ -8,13 +8,16 @@ import signal
 import tempfile
 import time
 import traceback
+from contextlib import ExitStack
+from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 
 import expertway as ew
-from conftest import Memory
 from expertway._runtime import _kernels
+from support.memory import Memory
 from support.problems import BF16, Data
 from support.reference import assert_same_bits
 
@@ -22,6 +25,8 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["pytest", "torch._dynamo"])
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 PATIENCE = 200
+# Topologies: the node of each rank.
+PAIRS, SINGLES, UNEQUAL, INTERLEAVED = [0, 0, 1, 1], [0, 1, 2, 3], [0, 0, 1], [0, 1, 0, 1, 1]
 _NCCL_OVER_LOOPBACK = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_RAS_ENABLE": "0"}
 
 
@@ -35,6 +40,14 @@ class Rank:
         self.members = [[r for r in range(count) if self.nodes[r] == node] for node in dict.fromkeys(self.nodes)]
         self.far = [r for r in range(count) if self.nodes[r] != self.nodes[number]]
         self.spans_nodes = bool(self.far)
+        self.kept, self.exits = {}, ExitStack()
+
+    def keep(self, make):
+        """Enters the context `make(self)`, and stays in it until another is asked for or the pool closes."""
+        if make not in self.kept:
+            self.exits.close()
+            self.kept = {make: self.exits.enter_context(make(self))}
+        return self.kept[make]
 
     def within(self, process_group):
         """This rank as a member of a smaller group."""
@@ -79,7 +92,8 @@ class Rank:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _main(body, rank, arguments, store, results, backend):
+def _serve(rank, store, backend, jobs, results):
+    """A rank's process. It ends after its last job or its first failure."""
     try:
         torch.set_num_threads(1)
         memory = Memory()
@@ -91,42 +105,101 @@ def _main(body, rank, arguments, store, results, backend):
             os.environ["EXPERTWAY_NODE"] = str(rank.nodes[rank.number])
         patience = datetime.timedelta(seconds=PATIENCE)
         dist.init_process_group(backend, f"file://{store}", patience, world_size=rank.count, rank=rank.number)
-        body(rank, *arguments)
-        if rank.device == "cuda":
-            assert torch.ones(1, device="cuda").item() == 1, "the CUDA context is lost"
-        results.send(None)
+        last = False
+        while not last:
+            body, arguments, last = jobs.recv()
+            body(rank, *arguments)
+            if rank.device == "cuda":
+                assert torch.ones(1, device="cuda").item() == 1, "the CUDA context is lost"
+            results.send(None)
     except BaseException:
         results.send(traceback.format_exc())
 
 
-def on_ranks(count, device, body, *arguments, killed=(), backend="gloo", nodes=None):
-    """Calls `body(rank, *arguments)` in each of `count` processes. Only those in `killed` may end without returning.
+def _leave(rank):
+    rank.exits.close()
 
-    Ranks with the same label in `nodes` form a node.
-    """
-    with tempfile.TemporaryDirectory() as folder:
-        processes, pipes = [], []
+
+class Pool:
+    """Ranks that are processes, and run one function after another. After a failure, new processes take over."""
+
+    def __init__(self):
+        self.layout, self.ranks = None, []
+
+    def run(self, ranks, device, body, *arguments, backend="gloo", last=False, killed=()):
+        """Calls `body(rank, *arguments)` on every rank. `ranks` is their number, or a topology.
+
+        With `last`, each process ends as soon as it returns. Only those in `killed` may end without returning.
+        """
+        layout = [0] * ranks if isinstance(ranks, int) else ranks, device, backend
         try:
-            for number in range(count):
-                reader, writer = _context.Pipe(duplex=False)
-                settings = (body, Rank(number, count, device, nodes), arguments, f"{folder}/store", writer, backend)
-                processes.append(_context.Process(target=_main, args=settings))
-                processes[-1].start()
-                writer.close()
-                pipes.append(reader)
+            if layout != self.layout:
+                self._start(*layout)
+            for _, jobs, _ in self.ranks:
+                jobs.send((body, arguments, last))
             deadline, failures = time.monotonic() + PATIENCE, []
-            for number, pipe in enumerate(pipes):
+            for number, (_, _, results) in enumerate(self.ranks):
                 try:
-                    outcome = pipe.recv() if pipe.poll(max(0, deadline - time.monotonic())) else "it hangs"
+                    outcome = results.recv() if results.poll(max(0, deadline - time.monotonic())) else "it hangs"
                 except EOFError:
                     outcome = None if number in killed else "it has crashed"
                 if outcome:
                     failures.append(f"rank {number}: {outcome}")
             assert not failures, "\n".join(failures)
-        finally:
-            for process in processes:
-                process.kill()
-                process.join()
+        except BaseException:
+            self.kill()
+            raise
+        if last:
+            self.kill()
+
+    def _start(self, nodes, device, backend):
+        self.close()
+        self.layout, self.folder = (nodes, device, backend), tempfile.TemporaryDirectory()
+        for number in range(len(nodes)):
+            (their_jobs, jobs), (results, their_results) = _context.Pipe(duplex=False), _context.Pipe(duplex=False)
+            rank, store = Rank(number, len(nodes), device, nodes), f"{self.folder.name}/store"
+            process = _context.Process(target=_serve, args=(rank, store, backend, their_jobs, their_results))
+            with their_jobs, their_results:
+                process.start()
+            self.ranks.append((process, jobs, results))
+
+    def close(self):
+        """Lets each rank leave the context that it keeps, and end."""
+        if self.layout:
+            nodes, device, backend = self.layout
+            self.run(nodes, device, _leave, backend=backend, last=True)
+
+    def kill(self):
+        for process, _, _ in self.ranks:
+            process.kill()
+            process.join()
+        if self.layout:
+            self.folder.cleanup()
+        self.layout, self.ranks = None, []
+
+
+def on_ranks(ranks, device, body, *arguments, **options):
+    """As `Pool.run`, in processes that serve only this call."""
+    Pool().run(ranks, device, body, *arguments, last=True, **options)
+
+
+def label(value):
+    """The part of a test's id for a topology or a check."""
+    if isinstance(value, list):
+        return "".join(map(str, value))
+    if isinstance(value, partial):
+        return label(value.keywords.get("check", value.func))
+    return getattr(value, "__name__", None)
+
+
+def topologies(*all_ranks):
+    return pytest.mark.parametrize("ranks", all_ranks, ids=label)
+
+
+def each_check(*launches):
+    """Gives a test its `ranks` and `check`. Each launch is ranks, a list of checks, and any marks."""
+    cases = [pytest.param(ranks, check, marks=marks) for ranks, checks, *marks in launches for check in checks]
+    return pytest.mark.parametrize(("ranks", "check"), cases, ids=label)
 
 
 def cast(x):

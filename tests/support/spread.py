@@ -71,8 +71,3 @@ def whole(tensor):
 def assert_close(got, want, device):
     tolerance = 1e-4 if device == "cpu" else 1e-2
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance * want.abs().mean().item())
-
-
-def launch_options(device, ranks):
-    """PyTorch's own collectives on a GPU need NCCL, and that needs each rank to pass for a machine."""
-    return {"backend": "cpu:gloo,cuda:nccl", "nodes": list(range(ranks))} if device == "cuda" and ranks > 1 else {}

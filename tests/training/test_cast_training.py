@@ -7,13 +7,12 @@ import pickle
 
 import pytest
 import torch
-from test_cast import draw
 
 import expertway as ew
 from expertway.quantization._cast import HISTORY_HEADER, cast_operand
 from support import cast_reference
 from support.cast_reference import assert_cast, assert_same_bits
-from support.problems import memcheck
+from support.problems import draw, memcheck
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BOTH = {"rows": True, "columns": True, "power_of_two": False}

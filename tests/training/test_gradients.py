@@ -6,12 +6,12 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from test_experts import ACTIVATIONS
 
 import expertway as ew
 from expertway import functional
 from support import reference
 from support.problems import (
+    ACTIVATIONS,
     BF16,
     F16,
     F32,

@@ -56,6 +56,7 @@ def test_a_short_text_is_refused(main, tmp_path, capsys):
 
 
 @pytest.mark.cuda
+@pytest.mark.long
 def test_the_whole_run_follows_transformers(main, tmp_path):
     status, results = run(main, tmp_path, "--device=cuda")
     assert (status, list(results)) == (0, ["stock", "bf16", "fp8"])

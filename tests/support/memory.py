@@ -1,0 +1,18 @@
+"""Memory that shows when a kernel reads what it has not written."""
+
+import torch
+
+
+class Memory:
+    """Stands in for the allocator of outputs and scratch, and hands out memory that is not clean."""
+
+    def __init__(self):
+        self.byte = 0xFF  # NaN in every float type, and -1 in every integer type
+        self.scratch_bytes = None
+
+    def soil(self, tensor):
+        if tensor.dtype == torch.uint8:
+            self.scratch_bytes = tensor.numel()
+        if tensor.numel():
+            tensor.view(-1).view(torch.uint8).fill_(self.byte)
+        return tensor
