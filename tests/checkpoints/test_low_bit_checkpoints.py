@@ -188,10 +188,10 @@ def test_a_setting_that_cannot_be_read_exactly_is_refused_by_name(tmp_path, sett
         ("gptq-act-order", BLOCK + "experts.1.down_proj.g_idx", lambda t: t // 2, "puts 64 inputs in group 0"),
         ("compressed", UP + "weight_shape", lambda t: t - 1, r"weight_shape` is \[95, 159\]"),
         ("compressed", UP + "weight_zero_point", lambda t: torch.ones(12, 5).int(), "point` has no known role"),
-        ("compressed", UP + "weight_scale", lambda t: t.byte(), "weight_scale` is uint8"),
+        ("compressed", UP + "weight_scale", lambda t: t.byte(), "weight_scale` is U8"),
         ("mxfp4", BLOCK + "experts.down_proj_scales", None, f"there is no `{BLOCK}experts.down_proj_scales`"),
         ("mxfp4", BLOCK + "experts.down_proj_blocks", lambda t: t.flatten(2), r"has shape \[4, 96, 80\]"),
-        ("mxfp4", BLOCK + "experts.down_proj_scales", lambda t: t.half(), "scales` is float16"),
+        ("mxfp4", BLOCK + "experts.down_proj_scales", lambda t: t.half(), "scales` is F16"),
     ],
 )
 def test_a_tensor_that_does_not_fit_is_refused_by_name(tmp_path, name, end, spoil, message):

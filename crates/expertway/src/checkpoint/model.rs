@@ -6,14 +6,16 @@ use std::{
 };
 
 use super::{
-    StoredLayer, host_slice,
-    hub::HubOptions,
-    low_bit::{CODE_NAMES, Coded, companion},
-    method::Method,
-    open_model,
-    parts::{Order, Piece, assign_experts, is_recipe_state},
-    plain_config, refuse,
-    shards::{Block, Shards, routed_name},
+    error::refuse,
+    families::{assign::assign_experts, config::plain_config},
+    layer::{StoredLayer, open_model},
+    piece::{Order, Piece, pack},
+    read::host_slice,
+    schemes::{Quantization, code_endings, tensor_endings},
+    source::{
+        hub::HubOptions,
+        shards::{Block, Shards, is_recipe_state, routed_name},
+    },
 };
 use crate::{
     base::{error::Result, tensor::TensorMut},
@@ -22,24 +24,14 @@ use crate::{
     runtime::argument::MAX_EXPERTS,
 };
 
-/// The tensors of an int4 module that are read here. It may have others, such as a router's correction bias.
-const MODULE_TENSORS: [&str; 11] = [
-    "qweight",
-    "qzeros",
-    "scales",
-    "g_idx",
-    "weight_packed",
-    "weight_scale",
-    "weight_zero_point",
-    "weight_g_idx",
-    "weight_shape",
-    "weight",
-    "bias",
-];
+/// How the names of a module's tensors end that are read here. It may have others, such as a router's correction bias.
+fn module_endings() -> impl Iterator<Item = &'static str> {
+    tensor_endings().filter(|end| end.starts_with('.')).chain([".weight", ".bias"])
+}
 
 /// A model whose safetensors files and index have all been checked.
 pub struct StoredModel {
-    method: Option<Method>,
+    quantization: Quantization,
     files: BTreeMap<String, String>,
     modules: BTreeSet<String>,
     /// The tensors of `modules`.
@@ -48,11 +40,13 @@ pub struct StoredModel {
     experts: BTreeMap<usize, Block>,
 }
 
-/// The low-bit weight that the tensor called `name` shows there to be, even if its codes are missing.
-fn module_of<'a>(name: &'a str, method: Option<Method>, shards: &Shards<'_>) -> Option<&'a str> {
+/// The low-bit weight that the tensor called `name` belongs to, even if that weight's codes are missing.
+fn module_of<'a>(name: &'a str, quantization: &Quantization, shards: &Shards<'_>) -> Option<&'a str> {
     let is_plain = |start: &str| shards.has(start) || shards.has(&format!("{start}.weight"));
-    let without_codes = || name.strip_suffix(companion(method)?).filter(|start| !is_plain(start));
-    CODE_NAMES.iter().find_map(|end| name.strip_suffix(end)).or_else(without_codes)
+    let without_codes = || name.strip_suffix(quantization.companion?).filter(|start| !is_plain(start));
+    // An ending without a dot belongs to a tensor that holds all routed experts.
+    let mut endings = code_endings().filter(|end| end.starts_with('.') || routed_name(name).is_some());
+    endings.find_map(|end| name.strip_suffix(end)).or_else(without_codes)
 }
 
 impl StoredModel {
@@ -61,9 +55,9 @@ impl StoredModel {
         open_model(folder.as_ref(), &HubOptions::new(), |source| {
             let json = source.config()?;
             let shards = Shards::open(&source)?;
-            let method = Method::read(&json, &source, &shards)?;
-            let module_of = |name| module_of(name, method, &shards);
-            let coded = || shards.names().filter(|name| module_of(name).is_some() || name.ends_with("_proj_blocks"));
+            let quantization = Quantization::read(&json, &source, &shards)?;
+            let module_of = |name| module_of(name, &quantization, &shards);
+            let coded = || shards.names().filter(|name| module_of(name).is_some());
             let layers: BTreeSet<_> = coded().filter_map(|name| Some(routed_name(name)?.0)).collect();
             let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);
             let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
@@ -71,8 +65,8 @@ impl StoredModel {
                 _ if is_recipe_state(name) => None,
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
                 None => {
-                    let (module, end) = name.rsplit_once('.')?;
-                    (modules.contains(module) && MODULE_TENSORS.contains(&end)).then_some(name)
+                    let (module, end) = name.split_at(name.rfind('.')?);
+                    (modules.contains(module) && module_endings().any(|known| known == end)).then_some(name)
                 }
             })?;
             let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
@@ -87,7 +81,7 @@ impl StoredModel {
             }
             let mut files = shards.into_files();
             files.retain(|name, _| !is_recipe_state(name));
-            Ok(Self { method, files, modules, tensors, experts })
+            Ok(Self { quantization, files, modules, tensors, experts })
         })
     }
 
@@ -109,11 +103,11 @@ impl StoredModel {
         if !(1..=MAX_EXPERTS).contains(&shape[0]) {
             refuse!("config.json gives `{module}` {} experts, but it must have 1 to {MAX_EXPERTS}", shape[0]);
         }
-        let parts = assign_experts(block.clone(), shape, interleaved, self.method)?;
+        let parts = assign_experts(block.clone(), shape, interleaved, &self.quantization)?;
         Ok(Some(StoredLayer { config: plain_config(shape[1], shape[2], shape[0], 1), parts }))
     }
 
-    /// The checkpoint's names for its other int4 modules.
+    /// The checkpoint's names for its other low-bit modules.
     pub fn modules(&self) -> impl Iterator<Item = &str> {
         self.modules.iter().map(String::as_str)
     }
@@ -131,27 +125,22 @@ impl StoredModel {
     /// Fills `out`, of shape `[1, bytes]`, with the packed weight of `module`.
     pub fn read(&self, module: &str, shape: [usize; 2], has_bias: bool, out: TensorMut<'_>) -> Result<()> {
         let (piece, packing) = self.piece(module, shape, has_bias)?;
-        Coded::pack(&[piece], packing, host_slice(out, &[DType::U8], 0, &[1, packing.bytes()])?.1)
+        pack(&[piece], packing, host_slice(out, &[DType::U8], 0, &[1, packing.bytes()])?.1)
     }
 
     fn piece(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<(Piece, Packing)> {
-        let own = MODULE_TENSORS.iter().filter_map(|end| self.tensors.get_key_value(&format!("{module}.{end}")));
+        let own = module_endings().filter_map(|end| self.tensors.get_key_value(&format!("{module}{end}")));
         let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
         let mut block: Block = own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
-        let piece = Coded::take(&mut block, &[module], &shape, self.method)?.map(|(tensor, content)| Piece {
-            tensor,
-            index: 0,
-            rows: shape[0],
-            cols: shape[1],
-            order: Order::default(),
-            content,
-        });
+        let ([rows, cols], order) = (shape, Order::default());
+        let taken = self.quantization.take_low_bit(&mut block, &[module], &shape)?;
+        let piece = taken.map(|(tensor, content)| Piece { tensor, index: 0, rows, cols, order, content });
         if let Some(unknown) = block.keys().next() {
             refuse!("`{unknown}` has no known role in a module that is quantised as config.json describes");
         }
-        match piece.and_then(|piece| Coded::of(&piece).map(|coded| coded.packing).map(|packing| (piece, packing))) {
+        match piece.and_then(|piece| piece.packing().map(|packing| (piece, packing))) {
             Some(found) => Ok(found),
-            None => refuse!("`{module}` is not one of the model's int4 modules"),
+            None => refuse!("`{module}` is not one of the model's low-bit modules"),
         }
     }
 }

@@ -5,20 +5,22 @@
 use std::{collections::BTreeMap, mem, ops::Range};
 
 use super::{
-    parts::{Content, Part, Piece, Stored},
-    refuse,
-    remote::{BATCH_BYTES, Download, Span, Spans},
-    shards::Block,
+    error::refuse,
+    part::{Part, Stored},
+    piece::{Content, Piece},
+    schemes::code_endings,
+    source::{
+        download::{BATCH_BYTES, Download, Span, Spans},
+        shards::Block,
+    },
 };
 use crate::base::error::Result;
 
 /// The parts of which a rank reads only its own experts. Their scales come with them.
 const ROUTED: [Part; 2] = [Part::GateUp, Part::Down];
-/// How the name of a weight's values ends. What is left of it starts the names of its scales, zeros and groups.
-const VALUES: [&str; 4] = ["qweight", "weight_packed", "weight", "_blocks"];
 
 /// A read of some experts, or rows, of one part.
-pub(super) struct Reading<'a> {
+pub struct Reading<'a> {
     pub parts: &'a BTreeMap<Part, Stored>,
     pub part: Part,
     pub experts: Range<usize>,
@@ -27,7 +29,7 @@ pub(super) struct Reading<'a> {
 }
 
 /// Holds the bytes of some jobs until it is dropped.
-pub(super) struct Fetched<'a> {
+pub struct Fetched<'a> {
     pub jobs: usize,
     download: &'a Download,
     spans: Spans,
@@ -39,26 +41,18 @@ impl Drop for Fetched<'_> {
     }
 }
 
-impl Stored {
-    /// The pieces of a range of experts, in a part that is a stack of matrices.
-    pub fn pieces_of(&self, experts: Range<usize>) -> &[Piece] {
-        let each = self.pieces.len() / self.shape[0];
-        &self.pieces[experts.start * each..experts.end * each]
-    }
-}
-
 /// Tells `download` where the tensors of `block` lie that are not on disk.
-pub(super) fn list_tensors(download: &Download, block: &Block) {
+pub fn list_tensors(download: &Download, block: &Block) {
     let tensors = block.values().filter(|tensor| tensor.file.is_remote()).map(|tensor| {
-        let bytes = tensor.shape.iter().product::<usize>() * tensor.dtype.bytes();
-        let span = Span { file: tensor.file.name.clone(), start: tensor.offset, end: tensor.offset + bytes as u64 };
+        let span =
+            Span { file: tensor.file.name.clone(), start: tensor.offset, end: tensor.offset + tensor.bytes as u64 };
         (tensor.name.clone(), (span, tensor.shape.first().copied().unwrap_or(1)))
     });
     download.tensors.get_or_init(|| tensors.collect());
 }
 
 /// Fetches what the first few of `jobs` read.
-pub(super) fn fetch<'a, 'p>(
+pub fn fetch<'a, 'p>(
     download: &'a Download,
     reading: &Reading<'_>,
     jobs: impl Iterator<Item = &'p [Piece]>,
@@ -75,7 +69,7 @@ pub(super) fn fetch<'a, 'p>(
             break;
         }
     }
-    // Files in alphabetical order have each expert's down between the gates and ups, at half their size.
+    // In a file, each expert's down lies between gates and ups, so reading those may fetch half as much again.
     let room = BATCH_BYTES + reading.bytes as u64 / 2;
     if let Err(why) = download.fetch(&now, || later(download, reading), room, go_on) {
         refuse!("cannot download `{}`: {why}", reading.part.name());
@@ -83,7 +77,7 @@ pub(super) fn fetch<'a, 'p>(
     Ok(Fetched { jobs: count, download, spans: now })
 }
 
-/// All that a load which makes this read needs. Of the routed experts, that is only those that it reads.
+/// The spans that loading the whole layer will need, with only those routed experts that `reading` covers.
 fn later(download: &Download, reading: &Reading<'_>) -> Spans {
     let pieces = reading.parts.iter().flat_map(|(part, stored)| match ROUTED.contains(part) {
         true if ROUTED.contains(&reading.part) => stored.pieces_of(reading.experts.clone()),
@@ -97,9 +91,11 @@ fn later(download: &Download, reading: &Reading<'_>) -> Spans {
 /// The piece's share of its own tensor, and of those that go with it.
 fn spans(download: &Download, piece: &Piece) -> Vec<Span> {
     let (own, Some(tensors)) = (&piece.tensor, download.tensors.get()) else { return Vec::new() };
-    let stem = VALUES.iter().find_map(|end| own.name.strip_suffix(end)).unwrap_or(&own.name);
-    let family = tensors.range(stem.to_owned()..).take_while(|(name, _)| name.starts_with(stem));
-    let read = family.filter(|(name, _)| match **name == own.name {
+    // The names of a weight's scales, zero points and groups start as its own does.
+    let mut endings = code_endings().chain([".weight"]);
+    let stem = endings.find_map(|end| own.name.strip_suffix(end.trim_start_matches('.'))).unwrap_or(&own.name);
+    let siblings = tensors.range(stem.to_owned()..).take_while(|(name, _)| name.starts_with(stem));
+    let read = siblings.filter(|(name, _)| match **name == own.name {
         true => !matches!(piece.content, Content::ScalesOnly { .. }),
         // The bias of stacked experts is a part of its own.
         false => !name.ends_with("_proj_bias"),

@@ -1,44 +1,40 @@
 //! The scales of FP8 matrices: how a checkpoint lays them out, and how they map onto the blocks that kernels take.
 
+use safetensors::Dtype;
+
 use super::{
-    convert::decode,
-    refuse,
-    shards::{Block, FileTensor},
-    zeroed,
+    error::refuse,
+    source::shards::{Block, FileTensor},
 };
 use crate::{
     base::error::Result,
-    numeric::{
-        dtype::DType::{self, F8E4M3, U8},
-        fp8::BLOCK,
-        scale::mx_value,
-    },
+    numeric::{dtype::DType, float::widen, fp8::BLOCK, scale::mx_value},
     runtime::argument::MAX_FEATURES,
 };
 
 /// Kernels need FP8 matrices' sides, and the rows of a block, to be multiples of this.
-pub(super) const STEP: usize = 16;
+pub const STEP: usize = 16;
 /// The side of a block that holds any matrix whole.
-pub(super) const WHOLE: usize = 2 * MAX_FEATURES;
+pub const WHOLE: usize = 2 * MAX_FEATURES;
 
 /// The rows and columns that share a scale in a checkpoint. Multiples of [`STEP`] and of [`BLOCK`].
-pub(super) type BlockSize = [usize; 2];
+pub type BlockSize = [usize; 2];
 
 /// The scales that go with one stored FP8 tensor.
 #[derive(Clone)]
-pub(super) struct Scales {
+pub struct Scales {
     tensor: FileTensor,
     size: BlockSize,
-    /// The blocks start afresh after this many rows: all of them, or the gate's where it was quantised on its own.
+    /// Blocks start again after this many rows: half of the matrix if gate and up were quantised apart, or else all.
     run: usize,
     /// The number of blocks down and across one matrix.
     grid: [usize; 2],
     transposed: bool,
 }
 
-/// How the matrices of a stored tensor lie.
+/// The layout of the matrices in a stored tensor.
 #[derive(Clone, Copy)]
-pub(super) struct Matrices {
+pub struct Matrices {
     /// Their number, if the tensor has a dimension for it.
     pub count: Option<usize>,
     pub rows: usize,
@@ -50,20 +46,24 @@ pub(super) struct Matrices {
 
 impl Scales {
     /// Removes from `block` the scales of `weight`, which is called `name` there.
-    pub fn take(block: &mut Block, name: &str, weight: &FileTensor, size: BlockSize, lie: Matrices) -> Result<Self> {
-        let Matrices { count, rows, cols, transposed, halves } = lie;
+    pub fn take(
+        block: &mut Block,
+        name: &str,
+        weight: &FileTensor,
+        size: BlockSize,
+        matrices: Matrices,
+    ) -> Result<Self> {
+        let Matrices { count, rows, cols, transposed, halves } = matrices;
         let Some(tensor) = ["_scale_inv", "_scale"].iter().find_map(|suffix| block.remove(&format!("{name}{suffix}")))
         else {
             refuse!("`{}` is FP8, but the layer's MoE block has no `{name}_scale_inv`", weight.name);
         };
-        // Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
+        // Activations are scaled dynamically, so the static scales from calibration are not needed.
         let module = name.strip_suffix("weight").map_or_else(|| format!("{name}_"), str::to_owned);
         for unused in ["activation_scale", "input_scale"] {
             block.remove(&format!("{module}{unused}"));
         }
-        if tensor.dtype == F8E4M3 {
-            refuse!("`{}` is F8_E4M3, but must be F32, BF16, F16 or F8_E8M0", tensor.name);
-        }
+        tensor.require(&[Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F8_E8M0, Dtype::U8])?;
         if transposed && size[0] != size[1] {
             refuse!("`{}` has its inputs first, so `weight_block_size` must be square, not {size:?}", weight.name);
         }
@@ -107,7 +107,7 @@ impl Scales {
     /// Reads the scales of matrix number `index`, as a function of an element's row and column.
     pub fn read(&self, index: usize) -> Result<impl Fn(usize, usize) -> f32> {
         let &Self { ref tensor, size, run, grid: [down, across], transposed } = self;
-        let values: Vec<f32> = widened(&read_finite(tensor, index, down * across)?, tensor.dtype).collect();
+        let values: Vec<f32> = widened(&read_finite(tensor, index, down * across)?, tensor.dtype()).collect();
         Ok(move |row: usize, col: usize| {
             let (i, j) = (row / run * run.div_ceil(size[0]) + row % run / size[0], col / size[1]);
             values[if transposed { j * down + i } else { i * across + j }]
@@ -115,15 +115,19 @@ impl Scales {
     }
 }
 
-fn widened(bytes: &[u8], dtype: DType) -> impl Iterator<Item = f32> {
-    bytes.chunks_exact(dtype.bytes()).map(move |one| if dtype == U8 { mx_value(one[0]) } else { decode(one, dtype) })
+/// The values of little-endian floats. Single bytes are E8M0 scales.
+pub fn widened(bytes: &[u8], dtype: DType) -> impl Iterator<Item = f32> {
+    bytes.chunks_exact(dtype.bytes()).map(move |one| match *one {
+        [a, b, c, d] => f32::from_le_bytes([a, b, c, d]),
+        [a, b] => widen(u16::from_le_bytes([a, b]).into(), dtype),
+        _ => mx_value(one[0]),
+    })
 }
 
-/// The bytes of run number `index` of `len` scales of any format. A scale that is NaN or infinite is an error.
-pub(super) fn read_finite(tensor: &FileTensor, index: usize, len: usize) -> Result<Vec<u8>> {
-    let mut bytes = zeroed::<u8>(len * tensor.dtype.bytes())?;
-    tensor.file.read_at(tensor.offset + (index * bytes.len()) as u64, &mut bytes)?;
-    if let Some((at, value)) = widened(&bytes, tensor.dtype).enumerate().find(|(_, value)| !value.is_finite()) {
+/// As [`FileTensor::read_slice`], for scales of any format. One that is NaN or infinite is an error.
+pub fn read_finite(tensor: &FileTensor, index: usize, len: usize) -> Result<Vec<u8>> {
+    let bytes = tensor.read_slice(index, len)?;
+    if let Some((at, value)) = widened(&bytes, tensor.dtype()).enumerate().find(|(_, value)| !value.is_finite()) {
         let (mut place, mut rest) = (tensor.shape.clone(), index * len + at);
         for side in place.iter_mut().rev() {
             (*side, rest) = (rest % *side, rest / *side);

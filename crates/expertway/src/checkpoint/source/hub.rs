@@ -4,18 +4,23 @@
 
 use std::{
     env, fmt, fs,
-    ops::Range,
     path::PathBuf,
     sync::{Arc, OnceLock},
 };
 
-use super::{refuse, remote::Download};
-use crate::base::error::{Result, require};
+use super::{
+    client::{Answer, Client},
+    download::Download,
+};
+use crate::{
+    base::error::{Result, require},
+    checkpoint::error::refuse,
+};
 
 /// The one file that every model has.
-pub(super) const CONFIG: &str = "config.json";
+pub const CONFIG: &str = "config.json";
 
-/// How [`StoredLayer::open_with`](super::StoredLayer::open_with) reaches a model on the hub.
+/// How [`StoredLayer::open_with`](crate::StoredLayer::open_with) reaches a model on the hub.
 #[derive(Clone, Default)]
 pub struct HubOptions {
     pub(super) revision: Option<String>,
@@ -66,38 +71,10 @@ impl fmt::Debug for HubOptions {
     }
 }
 
-/// What the hub answered, or why it did not, in words for the user.
-pub type Answer<T> = std::result::Result<T, String>;
-
 /// Makes the client for a hub id, when the first download is needed.
 type Connect = Arc<dyn Fn(&str) -> Answer<Box<dyn Client>> + Send + Sync>;
 
-/// Makes the requests for one repository, with their token, proxy, redirects and retries.
-pub trait Client: Send + Sync {
-    /// The commit that `revision` stands for, if it has the small file called `name`.
-    fn commit(&self, revision: &str, name: &str) -> Answer<Option<String>>;
-    /// The size of the file called `name`, if there is one.
-    fn size(&self, commit: &str, name: &str) -> Answer<Option<u64>>;
-    /// Fetches a few ranges of named files at once. Where a download breaks off, gives the bytes that came.
-    fn read(&self, commit: &str, ranges: &[(&str, Range<u64>)]) -> Answer<Vec<Vec<u8>>>;
-}
-
-#[cfg(feature = "hub")]
-impl Client for expertway_hub::Client {
-    fn commit(&self, revision: &str, name: &str) -> Answer<Option<String>> {
-        self.commit(revision, name)
-    }
-
-    fn size(&self, commit: &str, name: &str) -> Answer<Option<u64>> {
-        self.size(commit, name)
-    }
-
-    fn read(&self, commit: &str, ranges: &[(&str, Range<u64>)]) -> Answer<Vec<Vec<u8>>> {
-        self.read(commit, ranges)
-    }
-}
-
-pub(super) struct Repository {
+pub struct Repository {
     id: String,
     options: HubOptions,
     /// The commit that every file comes from.
@@ -164,7 +141,7 @@ impl Repository {
 }
 
 /// Whether `text` has the form `owner/name`.
-pub(super) fn is_id(text: &str) -> bool {
+pub fn is_id(text: &str) -> bool {
     let is_word = |word: &str| {
         word.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -177,7 +154,7 @@ fn is_hash(text: &str) -> bool {
 }
 
 /// How every error about a file that is not on disk starts.
-pub(super) fn absent(wanted: &str) -> String {
+pub fn absent(wanted: &str) -> String {
     format!("there is no such folder, the Hugging Face cache has no {wanted} for it")
 }
 
@@ -196,7 +173,7 @@ fn cache_folder(id: &str) -> Option<PathBuf> {
     Some(cache.or_else(|| Some(home()?.join("hub")))?.join(format!("models--{}", id.replace('/', "--"))))
 }
 
-pub(super) fn flag(name: &str) -> bool {
+pub fn flag(name: &str) -> bool {
     env::var(name).is_ok_and(|value| ["1", "on", "yes", "true"].contains(&value.trim().to_lowercase().as_str()))
 }
 

@@ -6,14 +6,15 @@ use std::{
     sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
-use super::hub::{Answer, Client};
+use super::client::{Answer, Client};
+use crate::checkpoint::error::zeroed;
 
 /// The most that one request asks for.
 const REQUEST_BYTES: u64 = 64 << 20;
 const REQUESTS_AT_ONCE: usize = 4;
-/// What keeps all of those requests busy.
-pub(super) const BATCH_BYTES: u64 = REQUEST_BYTES * REQUESTS_AT_ONCE as u64;
-/// To save a request, bytes that nothing needs are fetched if the span after them is this many times as long.
+/// The bytes that are fetched together, enough to fill all of those requests.
+pub const BATCH_BYTES: u64 = REQUEST_BYTES * REQUESTS_AT_ONCE as u64;
+/// A gap between two spans is fetched too, to save a request, if the second span is this many times as long.
 const WASTE_RATIO: u64 = 16;
 /// Spans up to this size stay after they have been read, since the scales of FP8 weights are read more than once.
 const KEPT_BYTES: u64 = 64 << 10;
@@ -22,7 +23,7 @@ const ATTEMPTS: u32 = 3;
 
 /// Bytes of a file.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Span {
+pub struct Span {
     pub file: String,
     pub start: u64,
     pub end: u64,
@@ -39,13 +40,13 @@ impl Span {
 }
 
 /// Spans in the order of their files, none of which overlaps another.
-pub(super) type Spans = BTreeSet<Span>;
+pub type Spans = BTreeSet<Span>;
 
 /// Reads the files of one commit.
-pub(super) struct Download {
+pub struct Download {
     client: Box<dyn Client>,
     commit: String,
-    /// The tensors that are to be read, by name, each with its first size.
+    /// The tensors that are to be read, by name, each with the size of its first dimension.
     pub tensors: OnceLock<BTreeMap<String, (Span, usize)>>,
     /// Every span that has been fetched, with its bytes until they are released.
     fetched: Mutex<BTreeMap<Span, Option<Arc<Vec<u8>>>>>,
@@ -75,10 +76,10 @@ impl Download {
         Ok(())
     }
 
-    /// Holds the spans that are needed `now`.
+    /// Fetches the spans that are needed `now`, and holds them until they are released.
     ///
-    /// Those that are needed `later` come too where they join two requests into one, while all that is held beside
-    /// `now` fits in `room` bytes.
+    /// A span that is needed `later` is fetched too if that joins two requests into one. Such spans take at most
+    /// `room` bytes in all.
     pub fn fetch(
         &self,
         now: &Spans,
@@ -99,7 +100,7 @@ impl Download {
         };
         let mut filled = BTreeMap::new();
         for span in spans {
-            let bytes = super::zeroed::<u8>(span.bytes() as usize).map_err(|error| error.to_string())?;
+            let bytes = zeroed::<u8>(span.bytes() as usize).map_err(|error| error.to_string())?;
             filled.insert(span, bytes);
         }
         self.request(&runs, go_on, |part, bytes| {

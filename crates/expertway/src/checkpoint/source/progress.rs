@@ -1,6 +1,6 @@
 //! A progress bar on standard error, drawn only when that is a terminal.
 
-pub(super) struct Progress {
+pub struct Progress {
     #[cfg(feature = "progress")]
     bar: indicatif::ProgressBar,
 }

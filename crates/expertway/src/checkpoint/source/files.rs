@@ -10,19 +10,19 @@ use std::{
 
 use serde_json::{Map, Value};
 
-pub(super) use super::hub::CONFIG;
 use super::{
-    hub::{HubOptions, Repository, absent, is_id},
-    refuse,
-    remote::Download,
-    zeroed,
+    download::Download,
+    hub::{CONFIG, HubOptions, Repository, absent, is_id},
 };
-use crate::base::error::{Error, Result, require};
+use crate::{
+    base::error::{Error, Result, require},
+    checkpoint::error::{refuse, zeroed},
+};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
-pub(super) const MAX_JSON_BYTES: u64 = 100_000_000;
+pub const MAX_JSON_BYTES: u64 = 100_000_000;
 
-pub(super) enum Source {
+pub enum Source {
     Folder(PathBuf),
     Hub(Arc<Repository>),
 }
@@ -98,7 +98,7 @@ impl Source {
 }
 
 /// A file that can be read at any offset, from many threads.
-pub(super) struct File {
+pub struct File {
     pub name: String,
     pub bytes: u64,
     /// Present if the file belongs to a model on the hub, even if it is in the cache.

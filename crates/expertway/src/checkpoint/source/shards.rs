@@ -8,14 +8,10 @@ use std::{
 
 use safetensors::{Dtype, tensor::Metadata};
 
-use super::{
-    low_bit::INTEGER_NAMES,
-    refuse,
-    source::{File, MAX_JSON_BYTES, Source},
-    zeroed,
-};
+use super::files::{File, MAX_JSON_BYTES, Source};
 use crate::{
     base::error::{Error, Result},
+    checkpoint::error::{refuse, zeroed},
     numeric::dtype::DType,
 };
 
@@ -24,34 +20,60 @@ const INDEX: &str = "model.safetensors.index.json";
 /// A safetensors file starts with the length of its header, in this many bytes.
 const LENGTH_BYTES: u64 = 8;
 
-/// Where one tensor lies. It is inside its file.
+pub const FLOATS: &[Dtype] = &[Dtype::BF16, Dtype::F16, Dtype::F32];
+
+/// Where one tensor lies. It has been checked to be inside its file.
 #[derive(Clone)]
-pub(super) struct FileTensor {
+pub struct FileTensor {
     pub name: String,
     pub file: Arc<File>,
     pub offset: u64,
-    /// Integers are found only under the names of low-bit matrices and of scales, for which `U8` stands for E8M0.
-    pub dtype: DType,
+    pub bytes: usize,
+    /// Any type of safetensors. Whoever takes the tensor from its block must [`require`](Self::require) one.
+    pub stored: Dtype,
     pub shape: Vec<usize>,
 }
 
 impl FileTensor {
-    /// Reads share number `index` of `count` equal ones.
-    pub fn read(&self, index: usize, count: usize) -> Result<Vec<u8>> {
-        let mut bytes = zeroed(self.shape.iter().product::<usize>() / count * self.dtype.bytes())?;
+    pub fn require(&self, dtypes: &[Dtype]) -> Result<()> {
+        if !dtypes.contains(&self.stored) {
+            let known: Vec<_> = dtypes.iter().map(Dtype::to_string).collect();
+            refuse!("`{}` is {}, but must be {}", self.name, self.stored, known.join(" or "));
+        }
+        Ok(())
+    }
+
+    /// For a tensor of floats or bytes. E8M0 scales count as bytes.
+    pub fn dtype(&self) -> DType {
+        match self.stored {
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            Dtype::F8_E4M3 => DType::F8E4M3,
+            _ => DType::U8,
+        }
+    }
+
+    /// Cuts the tensor into equal slices of `len` elements, and reads number `index`.
+    pub fn read_slice(&self, index: usize, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(len * (self.stored.bitsize() / 8))?;
         self.file.read_at(self.offset + (index * bytes.len()) as u64, &mut bytes)?;
         Ok(bytes)
     }
+
+    pub fn read(&self) -> Result<Vec<u8>> {
+        self.read_slice(0, self.shape.iter().product())
+    }
 }
 
-/// Gives the key of a tensor that is wanted.
+/// Maps a tensor's name to its key in a [`Block`], or to `None` if it is not wanted.
 type Select<'a> = &'a dyn Fn(&str) -> Option<&str>;
 
 /// The tensors of one MoE block, by their names within it.
-pub(super) type Block = BTreeMap<String, FileTensor>;
+pub type Block = BTreeMap<String, FileTensor>;
 
 /// What the checkpoint's names have before the keys of `block`, such as `model.layers.3.mlp.`.
-pub(super) fn block_prefix(block: &Block) -> String {
+pub fn block_prefix(block: &Block) -> String {
     block.iter().find_map(|(within, tensor)| tensor.name.strip_suffix(within)).unwrap_or_default().to_owned()
 }
 
@@ -100,20 +122,9 @@ impl Shard {
     fn add_tensors(&self, select: Select<'_>, block: &mut Block) -> Result<()> {
         for (name, info) in self.header.tensors().into_iter().collect::<BTreeMap<_, _>>() {
             let Some(within) = select(&name) else { continue };
-            let ends = |endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
-            let dtype = match info.dtype {
-                Dtype::BF16 => DType::BF16,
-                Dtype::F16 => DType::F16,
-                Dtype::F32 => DType::F32,
-                Dtype::F8_E4M3 => DType::F8E4M3,
-                Dtype::F8_E8M0 | Dtype::U8 if ends(&["_scale_inv", "_scale", "_scales", "_blocks"]) => DType::U8,
-                Dtype::I32 if ends(INTEGER_NAMES) => DType::I32,
-                Dtype::I64 if ends(INTEGER_NAMES) => DType::I64,
-                other if ends(INTEGER_NAMES) => refuse!("`{name}` is {other}, but must be I32"),
-                other => refuse!("`{name}` is {other}, but must be BF16, F16, F32 or F8_E4M3"),
-            };
-            let (file, offset) = (self.file.clone(), self.data_start + info.data_offsets.0 as u64);
-            let tensor = FileTensor { name: name.clone(), file, offset, dtype, shape: info.shape.clone() };
+            let (file, (start, end), shape) = (self.file.clone(), info.data_offsets, info.shape.clone());
+            let (offset, bytes) = (self.data_start + start as u64, end - start);
+            let tensor = FileTensor { name: name.clone(), file, offset, bytes, stored: info.dtype, shape };
             if let Some(other) = block.insert(within.to_owned(), tensor) {
                 refuse!("`{name}` in {} repeats `{}` in {}", self.file.name, other.name, other.file.name);
             }
@@ -137,11 +148,16 @@ fn is_expert(within: &str) -> bool {
 }
 
 /// As [`split_name`], if the tensor belongs to a layer's routed experts.
-pub(super) fn routed_name(name: &str) -> Option<(usize, &str)> {
+pub fn routed_name(name: &str) -> Option<(usize, &str)> {
     split_name(name).filter(|(_, within)| is_expert(within))
 }
 
-pub(super) struct Shards<'a> {
+/// Whether a tensor is part of a training recipe's history, which changes nothing that a layer computes.
+pub fn is_recipe_state(name: &str) -> bool {
+    name.contains(".expertway_recipe.")
+}
+
+pub struct Shards<'a> {
     source: &'a Source,
     /// The file of each tensor.
     files: BTreeMap<String, String>,
