@@ -27,7 +27,7 @@ Allocator: TypeAlias = Callable[[int], View]
 Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[list[View | None], object]]
 
 # Gives that many bytes for an exchange between nodes, and is told whether they belong to a route.
-FarMemory: TypeAlias = Callable[[int, bool], Tensor] | None
+NetworkMemory: TypeAlias = Callable[[int, bool], Tensor] | None
 
 __version__: str
 DTYPES: list[str]
@@ -39,7 +39,12 @@ class Call:
     scratch_bytes: int
     def run(self, out: View, scratch: View) -> None: ...
     def run_across(
-        self, group: Group, options: tuple[int, int | None], out: View, allocator: Allocator, far_memory: FarMemory
+        self,
+        group: Group,
+        options: tuple[int, int | None],
+        out: View,
+        allocator: Allocator,
+        network_memory: NetworkMemory,
     ) -> None: ...
     def warm_up(self) -> None: ...
 
@@ -70,9 +75,9 @@ class Group:
         settings: tuple[int, int, int, int, str, float, bool] | tuple[int, float, bool, bool] | str,
         rank: int,
         all_gather: Callable[[bytes], bytes],
-        make_wire: Callable[[int, int], object],
+        make_transport: Callable[[int, int], object],
     ) -> None: ...
-    def hear(self, reason: str) -> None: ...
+    def notify_failure(self, reason: str) -> None: ...
     def set_timeout(self, timeout: float) -> None: ...
     def check(self) -> None: ...
     def refuse(self, reason: str) -> None: ...
@@ -84,7 +89,7 @@ class Group:
         inputs: tuple[View, View | Route, View | None, View | None],
         options: tuple[bool, int | None, object],
         allocator: Allocator,
-        far_memory: FarMemory,
+        network_memory: NetworkMemory,
     ) -> SentDispatch: ...
     def send_combine(
         self,
@@ -92,11 +97,11 @@ class Group:
         inputs: tuple[View, Route, str],
         operands: list[View | None],
         extras: object,
-        far_memory: FarMemory,
+        network_memory: NetworkMemory,
     ) -> SentCombine: ...
 
-class Signal:
-    def __init__(self, group: Group, place: Place, refusal: str | None, watch: object) -> None: ...
+class Barrier:
+    def __init__(self, group: Group, place: Place, refusal: str | None, options: object) -> None: ...
     def receive(self, place: Place) -> None: ...
 
 class Pipe:
@@ -160,7 +165,7 @@ def quantize(place: Place, packing: Packing, weight: View, out: Bytes) -> None: 
 def decode(place: Place, w: Weight, first_input: int, out: View) -> None: ...
 def tile(shape: tuple[int, int], inner_k_tiles: int, codes: Bytes, out: Bytes) -> None: ...
 def untile(shape: tuple[int, int], inner_k_tiles: int, tiled: Bytes, out: Bytes) -> None: ...
-def take_census(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
+def get_dispatch_layout(place: Place, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
 def casts_activations(place: Place) -> bool: ...
 def product(
     place: Place,

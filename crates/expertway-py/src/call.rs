@@ -71,13 +71,13 @@ impl Call {
         options: (u32, Option<usize>),
         out: View<'_>,
         allocator: Py<PyAny>,
-        far_memory: Option<Py<PyAny>>,
+        network_memory: Option<Py<PyAny>>,
     ) -> PyResult<()> {
         let Operation::Experts(experts) = &self.operation else {
             return Err(PyValueError::new_err("only experts run across a group"));
         };
         let experts = experts.layer_number(options.0).exchange_sms(options.1);
-        let (out, device) = (out.tensor_mut(self.place)?, device_with(self.place, far_memory)?);
+        let (out, device) = (out.tensor_mut(self.place)?, device_with(self.place, network_memory)?);
         let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.place));
         waiting(py, || experts.run_across(&group.0, &device, out, scratch))
     }

@@ -1,6 +1,6 @@
 //! What the front's `deep_ep` adds to an exchange. Each struct is read from an object with those attributes.
 
-use expertway::internal::deep_ep::{CombineExtras, DispatchExtras, ReceivedExtras, Room, ScaleFormat, Watch};
+use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions};
 use pyo3::prelude::*;
 
 use crate::{
@@ -9,15 +9,15 @@ use crate::{
 };
 
 #[derive(FromPyObject)]
-pub struct WatchView<'py> {
+pub struct StepView<'py> {
     masks: Option<View<'py>>,
     waits: Option<View<'py>>,
     one_round: bool,
 }
 
-impl WatchView<'_> {
-    pub fn read(self, place: Place) -> PyResult<Watch<'static>> {
-        Ok(Watch {
+impl StepView<'_> {
+    pub fn read(self, place: Place) -> PyResult<StepOptions<'static>> {
+        Ok(StepOptions {
             masks: optional(self.masks, place)?,
             waits: optional(self.waits, place)?,
             one_round: self.one_round,
@@ -28,7 +28,7 @@ impl WatchView<'_> {
 #[derive(FromPyObject)]
 pub struct DispatchView<'py> {
     experts: Option<usize>,
-    room: Option<[usize; 5]>,
+    capacity: Option<[usize; 5]>,
     rounding: Option<usize>,
     destinations: Option<[View<'py>; 2]>,
     label: u32,
@@ -36,14 +36,14 @@ pub struct DispatchView<'py> {
     activation: Option<ActivationSpec<'py>>,
     power_of_two: bool,
     packed: bool,
-    watch: WatchView<'py>,
+    options: StepView<'py>,
 }
 
 impl DispatchView<'_> {
     pub fn read(self, place: Place) -> PyResult<DispatchExtras<'static>> {
         Ok(DispatchExtras {
             experts: self.experts,
-            room: self.room.map(|[batch, likely_batch, tokens, rows, expert_rows]| Room {
+            capacity: self.capacity.map(|[batch, likely_batch, tokens, rows, expert_rows]| Capacity {
                 batch,
                 likely_batch,
                 tokens,
@@ -63,7 +63,7 @@ impl DispatchView<'_> {
                 (_, true) => ScaleFormat::PowerOfTwo,
                 _ => ScaleFormat::Plain,
             },
-            watch: self.watch.read(place)?,
+            options: self.options.read(place)?,
         })
     }
 }
@@ -105,7 +105,7 @@ pub struct CombineView<'py> {
     carried: Option<[View<'py>; 2]>,
     selects: bool,
     flat: bool,
-    watch: WatchView<'py>,
+    options: StepView<'py>,
 }
 
 impl CombineView<'_> {
@@ -118,7 +118,7 @@ impl CombineView<'_> {
             },
             selects: self.selects,
             flat: self.flat,
-            watch: self.watch.read(place)?,
+            options: self.options.read(place)?,
         })
     }
 }

@@ -4,7 +4,9 @@ use std::{sync::Mutex, time::Duration};
 
 use expertway::{
     Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics,
-    internal::{DTYPE_CODES, TWO_THREADS, deep_ep::config_in_bytes, join_group, network::Wire, refuse, set_interrupt},
+    internal::{
+        DTYPE_CODES, TWO_THREADS, deep_ep::config_in_bytes, join_group, network::HostTransport, refuse, set_interrupt,
+    },
 };
 use pyo3::{
     exceptions::PyValueError,
@@ -17,7 +19,7 @@ use crate::{
     callback::{allocate, call_back, waiting},
     exception,
     extras::{CombineView, DispatchView, ReceivedView},
-    network::{FrontWire, device_with},
+    network::{FrontTransport, device_with},
     view::{Place, View, optional, output},
 };
 
@@ -68,7 +70,7 @@ pub struct Group(pub ExpertGroup);
 struct Route(ExchangeRoute<'static>);
 
 #[derive(FromPyObject)]
-enum Way<'py> {
+enum Routing<'py> {
     Route(Bound<'py, Route>),
     Ids(View<'py>),
 }
@@ -89,7 +91,7 @@ impl Group {
         settings: Settings,
         rank: usize,
         all_gather: Py<PyAny>,
-        make_wire: Py<PyAny>,
+        make_transport: Py<PyAny>,
     ) -> PyResult<Self> {
         let (device, config) = match place.open() {
             Ok(device) => (device, settings.parse()),
@@ -97,10 +99,12 @@ impl Group {
         };
         let mut all_gather =
             |message: &[u8]| call_back(|py| all_gather.call1(py, (PyBytes::new(py, message),))?.extract(py));
-        let mut make_wire = |name: u64, ranks: usize| {
-            call_back(|py| Ok(Box::new(FrontWire(make_wire.call1(py, (name, ranks))?)) as Box<dyn Wire>))
+        let mut make_transport = |name: u64, ranks: usize| {
+            call_back(|py| {
+                Ok(Box::new(FrontTransport(make_transport.call1(py, (name, ranks))?)) as Box<dyn HostTransport>)
+            })
         };
-        waiting(py, || join_group(&device, config, rank, &mut all_gather, Some(&mut make_wire))).map(Self)
+        waiting(py, || join_group(&device, config, rank, &mut all_gather, Some(&mut make_transport))).map(Self)
     }
 
     #[getter]
@@ -118,8 +122,8 @@ impl Group {
         self.0.network()
     }
 
-    fn hear(&self, reason: String) {
-        self.0.hear(reason);
+    fn notify_failure(&self, reason: String) {
+        self.0.notify_failure(reason);
     }
 
     #[getter]
@@ -167,23 +171,23 @@ impl Group {
     fn send_dispatch(
         &self,
         place: Place,
-        inputs: (View<'_>, Way<'_>, Option<View<'_>>, Option<View<'_>>),
+        inputs: (View<'_>, Routing<'_>, Option<View<'_>>, Option<View<'_>>),
         options: (bool, Option<usize>, Option<DispatchView<'_>>),
         allocator: Bound<'_, PyAny>,
-        far_memory: Option<Py<PyAny>>,
+        network_memory: Option<Py<PyAny>>,
     ) -> PyResult<SentDispatch> {
-        let ((x, way, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
+        let ((x, routing, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
         let (device, dispatch, memory) = self.or_refuse(|| {
-            let dispatch = match way {
-                Way::Ids(ids) => Dispatch::new(x.tensor(place)?, ids.tensor(place)?),
-                Way::Route(route) => Dispatch::along(x.tensor(place)?, &route.get().0),
+            let dispatch = match routing {
+                Routing::Ids(ids) => Dispatch::new(x.tensor(place)?, ids.tensor(place)?),
+                Routing::Route(route) => Dispatch::along(x.tensor(place)?, &route.get().0),
             };
             let dispatch =
                 dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
             let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert);
             let dispatch = dispatch.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
             let memory = allocate(&allocator, dispatch.route_bytes(&self.0), place)?;
-            Ok((device_with(place, far_memory)?, dispatch, memory))
+            Ok((device_with(place, network_memory)?, dispatch, memory))
         })?;
         let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
         Ok(SentDispatch(Mutex::new(Some(sent))))
@@ -195,7 +199,7 @@ impl Group {
         inputs: (View<'_>, Bound<'_, Route>, String),
         operands: [Option<View<'_>>; 4],
         extras: Option<CombineView<'_>>,
-        far_memory: Option<Py<PyAny>>,
+        network_memory: Option<Py<PyAny>>,
     ) -> PyResult<SentCombine> {
         let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
@@ -203,7 +207,7 @@ impl Group {
             let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);
             let combine = combine.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
             Ok((
-                device_with(place, far_memory)?,
+                device_with(place, network_memory)?,
                 combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?),
             ))
         })?;

@@ -4,13 +4,13 @@ mod call;
 mod callback;
 mod cast;
 mod checkpoint;
+mod deep_ep;
 mod extras;
 mod group;
 mod hub;
 mod network;
 mod packed;
 mod products;
-mod side;
 mod stages;
 mod view;
 
@@ -66,7 +66,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::StoredLayer>()?;
     module.add_class::<checkpoint::StoredModel>()?;
     group::register(module)?;
-    side::register(module)?;
+    deep_ep::register(module)?;
     cast::register(module)?;
     packed::register(module)?;
     stages::register(module)?;

@@ -1,8 +1,8 @@
-//! What an exchange between nodes takes from the front: memory, and on the CPU a way to move it.
+//! What an exchange between nodes takes from the front: memory, and on the CPU a routing to move it.
 
 use expertway::{
     Device, Result,
-    internal::{jit::Transfer, network::Wire},
+    internal::{jit::Transfer, network::HostTransport},
 };
 use pyo3::prelude::*;
 
@@ -23,9 +23,9 @@ pub fn device_with(place: Place, allocate: Option<Py<PyAny>>) -> PyResult<Device
 }
 
 /// An object with the methods of the trait.
-pub struct FrontWire(pub Py<PyAny>);
+pub struct FrontTransport(pub Py<PyAny>);
 
-impl Wire for FrontWire {
+impl HostTransport for FrontTransport {
     fn start(&self, transfers: &[Transfer]) -> Result<()> {
         let plain: Vec<_> = transfers.iter().map(|each| (each.peer, each.sends, each.address, each.bytes)).collect();
         call_back(|py| self.0.call_method1(py, "start", (plain,)).map(drop))

@@ -4,7 +4,7 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::{
     exchange::{
-        deep_ep::{CensusKernel, FetchKernel, PipeKernel},
+        deep_ep::{DispatchLayoutKernel, FetchKernel, PipeKernel},
         internode::NetworkKernel,
         intranode::cuda::{ExchangeKernel, LateKernel},
     },
@@ -35,7 +35,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<ExchangeKernel>,
         all::<LateKernel>,
         all::<NetworkKernel>,
-        all::<CensusKernel>,
+        all::<DispatchLayoutKernel>,
         all::<FetchKernel>,
         all::<PipeKernel>,
         cast::cuda::all_sources,

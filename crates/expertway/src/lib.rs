@@ -56,14 +56,16 @@ pub mod internal {
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.
     pub mod network {
-        pub use crate::exchange::{Plan, Wire, find_nodes, machine_name, planned_window_bytes};
+        pub use crate::exchange::{HostTransport, Plan, find_nodes, machine_name, planned_window_bytes};
     }
 
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
         pub use crate::exchange::{
             CombineExtras, DispatchExtras, ScaleFormat,
-            deep_ep::{Census, Fetch, Pipe, ReceivedExtras, Room, Signal, Table, Watch, config_in_bytes},
+            deep_ep::{
+                Barrier, Capacity, DispatchLayout, Fetch, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
+            },
         };
     }
 

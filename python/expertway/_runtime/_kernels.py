@@ -114,7 +114,7 @@ def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
     return allocate
 
 
-def far_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) -> _native.FarMemory:
+def network_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) -> _native.NetworkMemory:
     """The same for an exchange between nodes, which says which of the two lists its memory belongs in."""
 
     def allocate(size: int, for_route: bool) -> Tensor:

@@ -129,7 +129,7 @@ class Call:
 
         routed = x, ids or self._route(way), weights, scales
         sent = self.link.native.send_dispatch(
-            order.place, routed, (cast, alignment, extras), allocate, self._far_memory(way)
+            order.place, routed, (cast, alignment, extras), allocate, self._network_memory(way)
         )
         self._sent = True
         return receive
@@ -151,7 +151,9 @@ class Call:
         operands[2 : 2 + len(biases)] = (order.read("bias", bias, _kernels._rows) for bias in biases)
         rows, sums = order.read("x", x, _kernels._rows), order.describe("out", out)
         order.follow()
-        sent = self.link.native.send_combine(order.place, (rows, route, terms), operands, extras, self._far_memory(way))
+        sent = self.link.native.send_combine(
+            order.place, (rows, route, terms), operands, extras, self._network_memory(way)
+        )
         self._sent = True
         return lambda: sent.receive(order.place, sums)
 
@@ -159,7 +161,7 @@ class Call:
         """Sends a barrier, or what stands in for a refused call. Returns what receives it."""
         place = self.order.place
         self.order.follow()
-        sent = _native.Signal(self.link.native, place, refusal, self.link.watch)
+        sent = _native.Barrier(self.link.native, place, refusal, self.link.options)
         self._sent = True
         return lambda: sent.receive(place)
 
@@ -176,7 +178,7 @@ class Call:
         link.pending.append(on_its_stream)
         return lambda: _receive_up_to(runtime, link, on_its_stream)
 
-    def _far_memory(self, way: Way) -> _native.FarMemory:
+    def _network_memory(self, way: Way) -> _native.NetworkMemory:
         def allocate(size: int, for_route: bool) -> Tensor:
             memory = order.empty((size,), torch.uint8)
             way.memory += [memory] * for_route

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import _streams
-from ..distributed._extras import Landing, Receiving, Room, Sending, Summing
+from ..distributed._extras import Capacity, Landing, Receiving, Sending, Summing
 from . import _checks
 from ._call import Call, Way
 from ._checks import ArgumentError, require, up
@@ -155,13 +155,15 @@ class ElasticExchange(Owner):
                 return landing._replace(extras=style)
 
             if handle is not None:
-                call.dispatch(way, inputs, Sending(call.link.watch, label=payload.label))(land)
+                call.dispatch(way, inputs, Sending(call.link.options, label=payload.label))(land)
             else:
                 own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
                 handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
                 worst = handle.num_recv_tokens
-                room = None if syncs else Room(most, most, worst, handle.num_expanded_tokens if expands else worst)
-                extras = Sending(call.link.watch, experts, room, alignment, label=payload.label)
+                capacity = (
+                    None if syncs else Capacity(most, most, worst, handle.num_expanded_tokens if expands else worst)
+                )
+                extras = Sending(call.link.options, experts, capacity, alignment, label=payload.label)
                 with self._waiting_on_the_host(call) if syncs else nullcontext():
                     receive = call.dispatch(way, inputs, extras, alignment=alignment if expands else None)
                     receive(lambda count, tokens, counts: _record(order, handle, land(count), tokens, counts, stats))
@@ -209,7 +211,7 @@ class ElasticExchange(Owner):
             flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
             terms, extras = (
                 "slots" if per_slot else "ranks_by_slot",
-                Summing(call.link.watch, None, carried, True, flat),
+                Summing(call.link.options, None, carried, True, flat),
             )
             receive = call.combine(way, _with_rows(order, x, way.rows), out, terms, extras, biases=biases)
             if epilogue:

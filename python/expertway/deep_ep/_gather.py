@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._runtime import _kernels
-from ..distributed._extras import Landing, Room, Sending
+from ..distributed._extras import Capacity, Landing, Sending
 from . import _checks
 from ._call import Call, Way, barrier, no_slots
 from ._checks import MIB, ArgumentError, require, up
@@ -133,7 +133,7 @@ class Gather(Owner):
             goes, count = own.new_zeros(rows, ranks), ranks * rows * (self.rank_idx in targets)
             goes[:, targets.start : targets.stop] = 1
             routes = order.read("destinations", goes), order.read("counts", counts)
-            extras = Sending(call.link.watch, ranks, Room(rows, rows, count, count), None, routes, label)
+            extras = Sending(call.link.options, ranks, Capacity(rows, rows, count, count), None, routes, label)
             landing = Landing(order.describe("out", whole.view(-1, width)[:count], BYTES))
             receive = call.dispatch(Way(ELASTIC, call.device, rows, 0), (x, no_slots(rows), None, None), extras)
             receive(lambda *_, landing=landing: landing)

@@ -11,7 +11,7 @@ import torch
 from .. import _native
 from .._runtime import _kernels, _streams
 from ..distributed import _network
-from ..distributed._extras import Watch
+from ..distributed._extras import StepOptions
 from ._checks import ArgumentError
 from ._ranks import Ranks
 
@@ -48,7 +48,7 @@ class Link:
         self.pending: deque[Callable[[], None]] = deque()
         with torch.inference_mode(False):
             self.masks = torch.zeros(ranks.count, dtype=torch.int32, device=device) if masks else None
-        self.watch = Watch(None if self.masks is None else _kernels._view("masks", self.masks, self.index))
+        self.options = StepOptions(None if self.masks is None else _kernels._view("masks", self.masks, self.index))
         self._stream: torch.cuda.Stream | None = None
         _streams.synchronize(device)
 
@@ -68,7 +68,7 @@ class Link:
     def meet(self) -> None:
         """A barrier on the current stream."""
         place = _kernels._place(self.index)
-        _native.Signal(self.native, place, None, self.watch).receive(place)
+        _native.Barrier(self.native, place, None, self.options).receive(place)
 
     def close(self) -> None:
         self.native.close()

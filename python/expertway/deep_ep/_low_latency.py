@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import _kernels
-from ..distributed._extras import Landing, Receiving, Room, Sending, Summing, Watch
+from ..distributed._extras import Capacity, Landing, Receiving, Sending, StepOptions, Summing
 from . import _checks
 from ._call import Call, Way, barrier, way_of
 from ._checks import ArgumentError, require, up
@@ -35,11 +35,11 @@ def _needed_bytes(most: int, hidden: int, top_k: int) -> int:
     return 2 * most * max(top_k * row, row + top_k * _SLOT_BYTES + 4 * -(-hidden // _SCALE_CHANNELS))
 
 
-def _start(call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None) -> Watch:
+def _start(call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None) -> StepOptions:
     require(not (async_finish and return_recv_hook), "`async_finish` and `return_recv_hook` are both set; choose one")
     later = bool(return_recv_hook)
     order = call.start(Timing(is_async=bool(async_finish), holds=True), _SMS, here=later, overlaps=later)
-    return Watch(call.link.watch.masks, order.optional("waits", waits), one_round=True)
+    return StepOptions(call.link.options.masks, order.optional("waits", waits), one_round=True)
 
 
 class LowLatencyMode(Owner):
@@ -89,7 +89,7 @@ class LowLatencyMode(Owner):
             tally = _checks.written("cumulative_local_expert_recv_stats", stats[0], device, torch.int32, (held,))
             waits = _checks.written("dispatch_wait_recv_cost_stats", stats[1], device, torch.int64, (ranks,))
 
-            watch = _start(call, async_finish, return_recv_hook, waits)
+            options = _start(call, async_finish, return_recv_hook, waits)
             order, way = call.order, Way(LOW_LATENCY, device, tokens, top_k, held * share, True)
             data = order.empty((held, share, hidden), BYTES if use_fp8 else x.dtype)
             counts, sources = order.empty((held,), torch.int32), order.empty((held, share), torch.int32)
@@ -111,12 +111,16 @@ class LowLatencyMode(Owner):
                 order.describe("recv_x", data, data.dtype, way.rows),
                 order.describe("counts", counts),
             )
-            landing, room = (
+            landing, capacity = (
                 Landing(rows_view, scale_view, None, None, count_view, records),
-                Room(most, most, share, way.rows, share),
+                Capacity(most, most, share, way.rows, share),
             )
             extras = Sending(
-                watch, experts, room, power_of_two=bool(use_fp8 and round_scale), packed=bool(use_fp8 and use_ue8m0)
+                options,
+                experts,
+                capacity,
+                power_of_two=bool(use_fp8 and round_scale),
+                packed=bool(use_fp8 and use_ue8m0),
             )
             inputs = order.read("x", x, _kernels._rows), order.read("topk_idx", topk_idx), None, None
             receive = call.dispatch(way, inputs, extras, alignment=1, cast=bool(use_fp8))
@@ -156,13 +160,13 @@ class LowLatencyMode(Owner):
                     "`zero_copy` needs `get_next_low_latency_combine_buffer(handle)`, with rows like `x`"
                 )
 
-            watch, order = _start(call, async_finish, return_recv_hook, waits), call.order
+            options, order = _start(call, async_finish, return_recv_hook, waits), call.order
             if out is None:
                 out = order.empty((way.tokens, hidden), x.dtype)
             else:
                 order.tensors.append(out)
                 torch.autograd.graph.increment_version(out)
-            extras = Summing(watch, order.read("topk_idx", topk_idx))
+            extras = Summing(options, order.read("topk_idx", topk_idx))
             receive = call.combine(way, rows.flatten(0, 1), out, "slots", extras, weights=topk_weights)
             hook = _complete(call, receive, return_recv_hook)
             if zero_copy:

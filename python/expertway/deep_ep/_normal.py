@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _streams
-from ..distributed._extras import Landing, Receiving, Room, Sending, Summing
+from ..distributed._extras import Capacity, Landing, Receiving, Sending, Summing
 from . import _checks
 from ._call import Call, Way, no_slots
 from ._checks import ArgumentError, require, up
@@ -70,7 +70,7 @@ class NormalMode(Owner):
                 order.describe("is_token_in_rank", in_rank, torch.uint8),
             )
             order.follow()
-            _native.take_census(order.place, ids, outputs)
+            _native.get_dispatch_layout(order.place, ids, outputs)
         return per_rank, per_node, per_expert, in_rank, order.event
 
     @torch.compiler.disable
@@ -163,7 +163,7 @@ class NormalMode(Owner):
             if topk_weights is not None:
                 summed = order.empty((way.tokens, topk_weights.shape[1]), torch.float32)
                 carried = order.read("topk_weights", topk_weights), order.describe("combined_topk_weights", summed)
-            call.combine(way, x, out, "ranks", Summing(call.link.watch, carried=carried), biases=biases)()
+            call.combine(way, x, out, "ranks", Summing(call.link.options, carried=carried), biases=biases)()
         return out, summed, call.event
 
     def internode_dispatch(
@@ -212,12 +212,12 @@ def _dispatch_anew(
     weights: Tensor | None,
     worst: int,
 ) -> tuple[list[int], Handle]:
-    order, ranks, room = call.order, in_rank.shape[1], None
+    order, ranks, capacity = call.order, in_rank.shape[1], None
     if worst:
         # Nothing bounds the other ranks' batches, but one that needs no more rounds than these costs nothing.
         term_bytes = up(2 * payload.hidden, 16) + CARRIED_BYTES
         one_round = call.link.size // (2 * min(ranks, _checks.MAX_TOP_K) * term_bytes)
-        room = Room(_ANY_BATCH, max(-(-worst // ranks), one_round), worst, worst)
+        capacity = Capacity(_ANY_BATCH, max(-(-worst // ranks), one_round), worst, worst)
     rows, scales = payload.read(order)
     inputs = (
         rows,
@@ -234,14 +234,16 @@ def _dispatch_anew(
         records = Receiving(rank_ends=order.describe("ends", ends), source_tokens=order.describe("sources", sources))
         return payload.land(order, count, ids=shape, weights=shape)._replace(extras=records)
 
-    call.dispatch(way, inputs, Sending(call.link.watch, per_expert.shape[0], room, None, routes, payload.label))(land)
+    call.dispatch(way, inputs, Sending(call.link.options, per_expert.shape[0], capacity, None, routes, payload.label))(
+        land
+    )
     ((counts, sources),) = found
     return counts, _handle(way, ends, sources, in_rank, max(order.sms // 2, 1))
 
 
 def _dispatch_again(call: Call, way: Way, payload: Payload) -> None:
     (rows, scales), landing = payload.read(call.order), payload.land(call.order, way.rows)
-    call.dispatch(way, (rows, None, None, scales), Sending(call.link.watch, label=payload.label))(lambda *_: landing)
+    call.dispatch(way, (rows, None, None, scales), Sending(call.link.options, label=payload.label))(lambda *_: landing)
 
 
 def _handle(way: Way, ends: Tensor, sources: Tensor, in_rank: Tensor, channels: int) -> Handle:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _kernels
-from ._extras import Sending, Summing, Watch
+from ._extras import Sending, StepOptions, Summing
 from ._member import Member
 from ._route import Held, Received, Route
 
@@ -49,10 +49,14 @@ class Dispatch(NamedTuple):
             inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
             number, activation = layer or (0, None)
-            extras = Sending(Watch(), label=label, layer=number, activation=activation) if label or layer else None
+            extras = (
+                Sending(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
+            )
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
-        far = _kernels.far_memory(x, held.tensors, memory.tensors)
-        sent = group._native.send_dispatch(place, inputs, options, _kernels.allocator(x, memory.tensors), far)
+        network_memory = _kernels.network_memory(x, held.tensors, memory.tensors)
+        sent = group._native.send_dispatch(
+            place, inputs, options, _kernels.allocator(x, memory.tensors), network_memory
+        )
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
         sorts, slots = (route._by_expert, route._slots) if route else (sorts, None)
@@ -111,10 +115,10 @@ class Combine(NamedTuple):
             )
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
-            extras = views and Summing(Watch(), carried=views, selects=True)
+            extras = views and Summing(StepOptions(), carried=views, selects=True)
         try:
-            far = _kernels.far_memory(rows, held.tensors, [])
-            sent = group._native.send_combine(place, inputs, operands, extras, far)
+            network_memory = _kernels.network_memory(rows, held.tensors, [])
+            sent = group._native.send_combine(place, inputs, operands, extras, network_memory)
         except _native.Error:
             # Across nodes, a fault can show before the native module has seen where the result goes.
             if out is not None and out.is_floating_point():

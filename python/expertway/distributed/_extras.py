@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from .._native import ActivationSpec, View
 
 
-class Watch(NamedTuple):
+class StepOptions(NamedTuple):
     masks: View | None = None
     waits: View | None = None
     one_round: bool = False
 
 
-class Room(NamedTuple):
+class Capacity(NamedTuple):
     """What a dispatch that does not wait has room for."""
 
     batch: int
@@ -25,9 +25,9 @@ class Room(NamedTuple):
 
 
 class Sending(NamedTuple):
-    watch: Watch
+    options: StepOptions
     experts: int | None = None
-    room: Room | None = None
+    capacity: Capacity | None = None
     rounding: int | None = None
     destinations: tuple[View, View] | None = None
     label: int = 0
@@ -62,7 +62,7 @@ class Landing(NamedTuple):
 
 
 class Summing(NamedTuple):
-    watch: Watch
+    options: StepOptions
     ids: View | None = None
     carried: tuple[View, View] | None = None
     selects: bool = False

@@ -59,17 +59,17 @@ def gather_over(value: Any, mesh: dist.DeviceMesh, process_group: dist.ProcessGr
 
 def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
     """Every rank calls this at once."""
-    wires: list[GlooWire] = []
+    transports: list[GlooTransport] = []
 
-    def make_wire(name: int, ranks: int) -> GlooWire:
+    def make_transport(name: int, ranks: int) -> GlooTransport:
         if (store := _store(name)) is None:
             raise ValueError("CPU ranks of several nodes need torch.distributed; call `init_process_group` first")
-        wires.append(GlooWire(store, rank, ranks))
-        return wires[0]
+        transports.append(GlooTransport(store, rank, ranks))
+        return transports[0]
 
-    group = _native.Group(place, settings, rank, all_gather, make_wire)
+    group = _native.Group(place, settings, rank, all_gather, make_transport)
     if group.network is not None and (store := _store(group.network[0])) is not None:
-        reporter = threading.Thread(target=_report, args=(group, store, wires), name="expertway-news", daemon=True)
+        reporter = threading.Thread(target=_report, args=(group, store, transports), name="expertway-news", daemon=True)
         _reporters[reporter] = group
         reporter.start()
     return group
@@ -89,7 +89,7 @@ def _why_left(group: _native.Group) -> str | None:
     return None
 
 
-def _report(group: _native.Group, store: dist.Store, wires: list[GlooWire]) -> None:
+def _report(group: _native.Group, store: dist.Store, transports: list[GlooTransport]) -> None:
     """Looks for another node's reason to leave while this rank is kept waiting, and then posts its own.
 
     Without the store, whose host may be what has failed, waits end at their deadlines.
@@ -99,10 +99,10 @@ def _report(group: _native.Group, store: dist.Store, wires: list[GlooWire]) -> N
         stalled_polls = stalled_polls + 1 if group.network and group.network[1] else 0
         with suppress(RuntimeError):
             if stalled_polls % _POLLS_PER_LOOK == _POLLS_PER_LOOK - 1 and store.check(["reason"]):
-                group.hear(store.get("reason").decode())
+                group.notify_failure(store.get("reason").decode())
         time.sleep(_POLL_SECONDS)
-    for wire in wires:
-        wire.close()
+    for transport in transports:
+        transport.close()
     # Other ranks may be slow to finish an exchange after which this one has closed in good order.
     if group.network and not group.network[2]:
         with suppress(RuntimeError):
@@ -116,8 +116,8 @@ def _finish_reports() -> None:
             reporter.join(1)
 
 
-class GlooWire:
-    """A Gloo context of the group's own, so that a fault spoils none of the caller's.
+class GlooTransport:
+    """A Gloo context of the group's own, so that a fault breaks none of the caller's.
 
     Gloo's waits cannot be polled or interrupted, so a thread does them.
     """

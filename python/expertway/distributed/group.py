@@ -255,7 +255,7 @@ class ExpertGroup(Member):
                 (self._identify(source), self.sms),
                 _kernels._view("out", out, index),
                 _kernels.allocator(out, []),
-                _kernels.far_memory(out, [], []),
+                _kernels.network_memory(out, [], []),
             )
 
 

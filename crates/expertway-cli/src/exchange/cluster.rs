@@ -14,7 +14,7 @@ use crate::{Output, Result, limit::three_digits, memory::require_host_memory, mo
 const NODE_RANKS: usize = 8;
 const CLUSTERS: [usize; 8] = [16, 32, 64, 128, 256, 512, 1024, 2048];
 const PLANNING_RUNS: usize = 9;
-/// The tokens of a stream that cross in one stage.
+/// The tokens of a send buffer that cross in one stage.
 const CHUNK_TOKENS: usize = 256;
 /// The most that scheduling takes for each chunk, while it sorts them.
 const CHUNK_BYTES: usize = 256;
@@ -43,13 +43,13 @@ fn holders_reached(holders: usize, experts: usize, top_k: usize) -> f64 {
 
 /// A rank's plan, and the median time to find the nodes, make it, and schedule a batch.
 fn plan(ranks: usize, tokens: usize) -> Result<(Plan, f64)> {
-    // A stream goes to each node, and one comes from each.
+    // A send buffer goes to each node, and one comes from each.
     require_host_memory(2 * ranks / NODE_RANKS * tokens.div_ceil(CHUNK_TOKENS) * CHUNK_BYTES)?;
     let make = || {
         let start = Instant::now();
         let plan = Plan::new(find_nodes(ranks, |a, b| a / NODE_RANKS == b / NODE_RANKS), ranks - 1);
         let lengths = vec![tokens; plan.nodes.len()];
-        black_box(plan.stages(&plan.streams(&lengths, &lengths), CHUNK_TOKENS));
+        black_box(plan.stages(&plan.send_buffers(&lengths, &lengths), CHUNK_TOKENS));
         (plan, start.elapsed().as_secs_f64() * 1e6)
     };
     let mut runs: Vec<_> = (0..PLANNING_RUNS).map(|_| make()).collect();
@@ -66,7 +66,7 @@ pub fn main(shapes: &[Model], token_counts: &[usize], output: Output) -> Result<
         for (&tokens, ranks) in token_counts.iter().flat_map(|tokens| CLUSTERS.map(|ranks| (tokens, ranks))) {
             let ((plan, planning_us), nodes, experts) = (plan(ranks, tokens)?, ranks / NODE_RANKS, ranks.max(*experts));
             let batch_bytes = 2 * hidden * tokens;
-            // One holder of each kind needs no link: the token's own node, and in each node its host.
+            // One holder of each kind needs no link: the token's own node, and in each node its relay rank.
             let crossing = |holders, own| {
                 batch_bytes as f64 * holders_reached(holders, experts, *top_k) * (1.0 - 1.0 / own as f64)
             };

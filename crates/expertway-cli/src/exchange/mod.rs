@@ -6,7 +6,7 @@ mod traffic;
 use serde::Serialize;
 use serde_json::json;
 
-use self::traffic::{Form, Inputs, Landed, Sender};
+use self::traffic::{Dispatched, Form, Inputs, Sender};
 use crate::{
     Output, Result,
     limit::three_digits,
@@ -99,7 +99,7 @@ fn measure(ranks: &Ranks, stopwatch: &Stopwatch<'_>, inputs: &Inputs, point: Poi
         }
         let outs = ranks.machines.iter().map(|machine| inputs.output(machine)).collect::<Result<Vec<_>>>()?;
         let mut returns: Vec<_> = ranks.run(&groups, &mut senders, Sender::dispatch)?.into_iter().zip(outs).collect();
-        let combine = |(landed, out): &mut (Landed<'_>, Array<'_>)| landed.combine(out);
+        let combine = |(dispatched, out): &mut (Dispatched<'_>, Array<'_>)| dispatched.combine(out);
         ranks.run(&groups, &mut returns, combine)?;
         let right = all(returns.iter().enumerate().map(|(rank, (_, out))| inputs.is_sum(&groups, rank, out)))?;
         let timing = right.then(|| ranks.time(stopwatch, &groups, &mut returns, point.graphs, combine));

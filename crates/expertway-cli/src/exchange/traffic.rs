@@ -97,14 +97,14 @@ pub struct Sender<'m> {
 }
 
 /// What a combine needs of a dispatch.
-pub struct Landed<'s> {
+pub struct Dispatched<'s> {
     group: &'s ExpertGroup,
     device: &'s Device,
     rows: Tensor<'s>,
     route: ExchangeRoute<'s>,
 }
 
-impl Landed<'_> {
+impl Dispatched<'_> {
     /// Sends the rows back as they came.
     pub fn combine(&self, out: &mut Array<'_>) -> Result<()> {
         Ok(Combine::new(self.rows, &self.route).run(self.group, self.device, out.view_mut()?)?)
@@ -142,7 +142,7 @@ impl<'m> Sender<'m> {
         })
     }
 
-    pub fn dispatch(&mut self) -> Result<Landed<'_>> {
+    pub fn dispatch(&mut self) -> Result<Dispatched<'_>> {
         let ([x, ids, weights], [first, second]) = (&self.sent, &mut self.route_memory);
         let dispatch = Dispatch::new(x.view()?, ids.view()?)
             .topk_weights(weights.view()?)
@@ -155,7 +155,7 @@ impl<'m> Sender<'m> {
             .topk_weights(weights.view_mut()?)
             .scales(self.received_scales.as_mut().map(Array::view_mut).transpose()?);
         let route = arrival.receive(&self.device, received, second.view_mut()?)?;
-        Ok(Landed { group: self.group, device: &self.device, rows: rows.view()?, route })
+        Ok(Dispatched { group: self.group, device: &self.device, rows: rows.view()?, route })
     }
 
     /// Whether every id and weight, and sampled rows with their scales, have arrived as they should.

@@ -3,14 +3,14 @@
 use std::str::FromStr;
 
 use super::{
-    deep_ep::Watch,
+    deep_ep::StepOptions,
     group::{
         ExpertGroup,
-        call::{Flight, Turn},
+        call::{Call, PendingExchange},
     },
-    internode::Grain,
+    internode::Granularity,
     intranode::{cpu, cuda::send_directly},
-    layout::{CARRIED_BYTES, Header, Kind, Load, Operands, Step, movable_rows},
+    layout::{CARRIED_BYTES, Header, Kind, Operands, Step, TokenLayout, movable_rows},
     route::ExchangeRoute,
 };
 use crate::{
@@ -26,15 +26,15 @@ use crate::{
     },
 };
 
-/// What a token's sum is made of, and in which order. Across nodes, each node first sums its ranks' terms by the same
-/// rule, and rounds the result.
+/// Which partial sums make up a token's result, and in which order they are added. Across nodes, each node first adds
+/// its ranks' partial sums by the same rule, and rounds the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Terms {
     /// One for each rank, in the order of ranks. A rank first sums its own experts' rows, and rounds the result.
     #[default]
     Ranks,
-    /// The same terms, each in the place of the last slot that names one of its rank's experts.
+    /// The same partial sums, in the order of the last slot that names one of each rank's experts.
     RanksBySlot,
     /// One for each slot, in their order. The rows must be sorted by expert.
     Slots,
@@ -55,7 +55,7 @@ impl FromStr for Terms {
     }
 }
 
-/// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the terms.
+/// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the partial sums.
 #[derive(Clone, Debug)]
 pub struct Combine<'a> {
     rows: Tensor<'a>,
@@ -69,21 +69,21 @@ pub struct Combine<'a> {
     slots: Option<[Matrix; 2]>,
 }
 
-/// More options of a [`Combine`].
+/// Internal options of a [`Combine`], for backward passes and `deep_ep`.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct CombineExtras<'a> {
-    /// With a term for each slot, `[T, k]`: the experts to sum, in place of those that were dispatched to. One that is
-    /// not among those makes its token NaN.
+    /// With [`Terms::Slots`], `[T, k]`: the experts to sum, if they differ from the dispatch's. An expert that the
+    /// token was not dispatched to makes the token NaN.
     pub ids: Option<Tensor<'a>>,
-    /// `f32` weights that go with the rows: `[rows, n]`, or `[rows]` for rows sorted by expert. Then where they arrive,
-    /// `[T, n]`, summed over each token's terms.
+    /// `f32` weights to send with the rows, `[rows, n]` or `[rows]` for rows sorted by expert; and the output, `[T,
+    /// n]`, which gets their sum for each token.
     pub carried: Option<(Tensor<'a>, Tensor<'a>)>,
-    /// Gives each slot the carried weight of its own term, in place of the sum.
+    /// Gives each slot the carried weight of its own partial sum, in place of the sum.
     pub selects: bool,
-    /// Across nodes, sends each rank's term to its source, in place of each node's sum.
+    /// Across nodes, sends each rank's partial sum to its source, in place of each node's sum.
     pub flat: bool,
-    /// See there.
-    pub watch: Watch<'a>,
+    /// Masks, wait statistics and the limit on rounds.
+    pub options: StepOptions<'a>,
 }
 
 impl<'a> Combine<'a> {
@@ -114,7 +114,7 @@ impl<'a> Combine<'a> {
         Self { row_weights: row_weights.into(), ..self }
     }
 
-    /// Multiplies each term by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
+    /// Multiplies each partial sum by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
     #[must_use]
     pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { topk_weights: topk_weights.into(), ..self }
@@ -132,7 +132,7 @@ impl<'a> Combine<'a> {
         Self { extras, ..self }
     }
 
-    /// Makes a token's term the weighted sum of its slots' rows, of which there may then be any number.
+    /// Makes each token's partial sum the weighted sum of its slots' rows. `rows` may then have any length.
     ///
     /// # Safety
     /// The route has a row for each token. Both are `[those rows, top_k]`, and valid on a GPU until it has run the
@@ -141,24 +141,25 @@ impl<'a> Combine<'a> {
         Self { slots: Some([row_of_slot, weights]), ..self }
     }
 
-    /// Both halves of the exchange. `out` is `[T, width of the rows]`.
+    /// Sends and receives. `out` is `[T, width of the rows]`.
     pub fn run(&self, group: &ExpertGroup, device: &Device, out: TensorMut<'_>) -> Result<()> {
-        self.send(group, device).inspect_err(|error| spoil(device, &out.0, error))?.receive(device, out)
+        self.send(group, device).inspect_err(|error| poison(device, &out.0, error))?.receive(device, out)
     }
 
-    /// The first half. It waits only for ranks that are two exchanges behind, and across nodes for those of its node.
+    /// The send phase. It waits only for ranks that are two exchanges behind, and across nodes for those of its node.
     pub fn send(&self, group: &ExpertGroup, device: &Device) -> Result<SentCombine<'a>> {
-        group.0.send(device, |turn| {
-            let (step, sent, summed) = self.check(turn)?;
-            let step = turn.enrol(step)?;
+        group.0.send(device, |call| {
+            let (step, sent, summed) = self.check(call)?;
+            let step = call.assign_ticket(step)?;
             // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
-            let flight = unsafe { turn.send_combine((step, sent, &summed), self.route.far.as_ref(), self.grain()) }?;
-            Ok(SentCombine { flight, combine: self.clone(), summed })
+            let pending =
+                unsafe { call.send_combine((step, sent, &summed), self.route.internode.as_ref(), self.granularity()) }?;
+            Ok(SentCombine { pending, combine: self.clone(), summed })
         })
     }
 
-    /// As [`run`](Self::run), where [`Extent::allows_direct`](super::Extent::allows_direct). The rows do not exist:
-    /// `write` queues the kernels that store each where `row_addresses` then says.
+    /// As [`run`](Self::run), where [`Extent::allows_direct`](super::Extent::allows_direct). `rows` is not read:
+    /// `write` queues kernels that store each row at its address in `row_addresses`.
     ///
     /// # Safety
     /// This is a combine [of slots](Self::of_slots). `row_addresses` has room for a `u64` for each of their rows, on
@@ -172,22 +173,22 @@ impl<'a> Combine<'a> {
         write: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let Target::Cuda(cuda) = &device.0 else { return Err(Error::Value("only a GPU combines directly".into())) };
-        let sent = group.0.send(device, |turn| {
-            let (mut step, sent, summed) = self.check(turn)?;
+        let sent = group.0.send(device, |call| {
+            let (mut step, sent, summed) = self.check(call)?;
             step.header.direct = 1;
-            let (step, sent) = (turn.enrol(step)?, Operands { row_addresses, ..sent });
+            let (step, sent) = (call.assign_ticket(step)?, Operands { row_addresses, ..sent });
             // SAFETY: the caller's promise, and the route is borrowed.
             unsafe { send_directly(cuda, &step, &sent, write) }?;
-            Ok(SentCombine { flight: turn.flight(step, sent, None), combine: self.clone(), summed })
+            Ok(SentCombine { pending: call.track(step, sent, None), combine: self.clone(), summed })
         });
         sent?.receive(device, out)
     }
 
-    fn grain(&self) -> Grain {
+    fn granularity(&self) -> Granularity {
         match self.terms {
-            Terms::Slots => Grain::Slot,
-            _ if self.extras.flat => Grain::Rank,
-            _ => Grain::Node,
+            Terms::Slots => Granularity::Slot,
+            _ if self.extras.flat => Granularity::Rank,
+            _ => Granularity::Node,
         }
     }
 
@@ -204,11 +205,11 @@ impl<'a> Combine<'a> {
         Ok((rows, others))
     }
 
-    /// The step, and the operands of its two halves. The second's rows are yet to be replaced by the output.
-    fn check(&self, turn: &Turn<'_>) -> Result<(Step, Operands, Operands)> {
-        let (device, route) = (turn.device, &self.route);
-        route.check_group(turn.group.id)?;
-        let team = turn.group.world.with_experts(route.experts);
+    /// The step, and the operands of its send and receive phases. `receive` later puts the output into the latter.
+    fn check(&self, call: &Call<'_>) -> Result<(Step, Operands, Operands)> {
+        let (device, route) = (call.device, &self.route);
+        route.check_group(call.group.id)?;
+        let comm = call.group.world.with_experts(route.experts);
         let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
@@ -218,11 +219,11 @@ impl<'a> Combine<'a> {
         require!(
             route.tables.alignment != 0 || (!per_slot && row_weights.is_none()),
             "{} needs rows that are sorted by expert, but the route has one for each token; dispatch `by_expert`",
-            if per_slot { "a term for each slot" } else { "`row_weights`" }
+            if per_slot { "a partial sum for each slot" } else { "`row_weights`" }
         );
         require!(
             per_slot || topk_weights.is_none(),
-            "`topk_weights` is given, but a rank's term holds several slots; set `terms` to slots, or use `row_weights`"
+            "`topk_weights` is given, but a rank's partial sum holds several slots; set `terms` to slots, or use `row_weights`"
         );
         sent.weights = row_weights.map(|weights| weights.shaped(&[route.rows], "[rows]")?.dense()).transpose()?;
         if let Some([row_of_slot, weights]) = self.slots {
@@ -237,7 +238,7 @@ impl<'a> Combine<'a> {
                 bias.map(|bias| bias.shaped(&[route.tokens, width], "[tokens, hidden]")?.vector_rows()).transpose()?;
         }
         if let Some(ids) = Argument::optional("ids", &self.extras.ids, device, INDICES)? {
-            require!(per_slot, "`ids` is given, but a rank's term holds several slots");
+            require!(per_slot, "`ids` is given, but a rank's partial sum holds several slots");
             summed.ids = Some(ids.shaped(&slots, "[tokens, top_k]")?.dense()?);
         }
         let carried = self.check_carried(device, &mut sent, &mut summed)?;
@@ -248,17 +249,17 @@ impl<'a> Combine<'a> {
             width: width as u32,
             carried: carried as u32,
             tokens: route.tokens as u32,
-            ..Header::of(kind, &team, route.top_k, route.maker)
+            ..Header::of(kind, &comm, route.top_k, route.route_group)
         };
         let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
-        let terms = if per_slot { route.top_k } else { route.top_k.min(team.ranks as usize) };
-        let parts = Load { row_bytes, rows: terms, slots: 0, scales: 0 }.parts(&team)?;
-        let step = Step::new(team, route.tables, parts, header, route.most_tokens as u32);
+        let terms = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };
+        let layout = TokenLayout { row_bytes, rows: terms, slots: 0, scales: 0 }.layout(&comm)?;
+        let step = Step::new(comm, route.tables, layout, header, route.most_tokens as u32);
         let step = Step { likely_tokens: route.likely_tokens, ..step };
-        Ok((self.extras.watch.apply(device, step)?, sent, summed))
+        Ok((self.extras.options.apply(device, step)?, sent, summed))
     }
 
-    /// Returns how many weights go with each term.
+    /// Returns how many weights go with each partial sum.
     fn check_carried(&self, device: &Device, sent: &mut Operands, summed: &mut Operands) -> Result<usize> {
         let (Some((given, out)), route) = (&self.extras.carried, &self.route) else { return Ok(0) };
         let (given, out) = (
@@ -271,13 +272,13 @@ impl<'a> Combine<'a> {
         let shape = [route.rows, columns];
         sent.carried = Some(given.shaped(&shape[..if by_expert { 1 } else { 2 }], "one for each slot")?.dense()?);
         summed.carried = Some(out.shaped(&[route.tokens, columns], "[tokens, top_k]")?.dense()?);
-        summed.style.selects = self.extras.selects.into();
+        summed.output.selects = self.extras.selects.into();
         Ok(columns)
     }
 }
 
 /// On the CPU, leaves NaN in the result of an exchange that has failed, as a GPU's kernels do.
-pub(crate) fn spoil(device: &Device, out: &Tensor<'_>, error: &Error) {
+pub(crate) fn poison(device: &Device, out: &Tensor<'_>, error: &Error) {
     if let (Memory::Host, Error::Group(_)) = (device.memory(), error)
         && let Ok(out) = Argument::new("out", out, device, FLOATS).and_then(Argument::matrix)
     {
@@ -290,7 +291,7 @@ pub(crate) fn spoil(device: &Device, out: &Tensor<'_>, error: &Error) {
 #[derive(Debug)]
 #[must_use = "every rank waits until this one has received the exchange"]
 pub struct SentCombine<'a> {
-    flight: Flight,
+    pending: PendingExchange,
     combine: Combine<'a>,
     summed: Operands,
 }
@@ -298,19 +299,19 @@ pub struct SentCombine<'a> {
 impl SentCombine<'_> {
     /// Waits, on the device, until every rank has sent, and writes the sums to `out`, `[T, width of the rows]`.
     pub fn receive(mut self, device: &Device, out: TensorMut<'_>) -> Result<()> {
-        let (group, combine) = (self.flight.group.clone(), &self.combine);
-        let outcome = group.take_turn(device, |turn| {
+        let (group, combine) = (self.pending.group.clone(), &self.combine);
+        let outcome = group.with_call(device, |call| {
             let (sent, others) = combine.inputs(device)?;
             // The rows of a single round have all been read by now.
-            let sent = (!combine.extras.watch.one_round).then_some(sent);
+            let sent = (!combine.extras.options.one_round).then_some(sent);
             let rows = Argument::new("out", &out.0, device, &[combine.rows.dtype()])?
                 .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
                 .apart_from(sent.into_iter().chain(others.into_iter().flatten()))?
                 .vector_rows()?;
-            turn.approach(&mut self.flight)?;
+            call.begin_receive(&mut self.pending)?;
             // SAFETY: the operands were checked against views that are still borrowed.
-            unsafe { turn.land(&mut self.flight, &Operands { rows, ..self.summed }) }
+            unsafe { call.finish_receive(&mut self.pending, &Operands { rows, ..self.summed }) }
         });
-        outcome.inspect_err(|error| spoil(device, &out.0, error))
+        outcome.inspect_err(|error| poison(device, &out.0, error))
     }
 }

@@ -2,9 +2,9 @@
 
 use super::{
     config::{Sizes, check_experts},
-    deep_ep::{Room, Watch},
-    group::{ExpertGroup, call::Turn},
-    layout::{Header, Kind, Load, Operands, ScaleFormat, Step, Tables, Team, movable_rows},
+    deep_ep::{Capacity, StepOptions},
+    group::{ExpertGroup, call::Call},
+    layout::{Comm, Header, Kind, Operands, ScaleFormat, Step, Tables, TokenLayout, movable_rows},
     receive::{SentDispatch, has_exact_sizes},
     route::ExchangeRoute,
 };
@@ -25,7 +25,7 @@ use crate::{
     },
 };
 
-/// Far more than any matrix product asks for.
+/// Far more than any GEMM asks for.
 const MAX_ALIGNMENT: usize = 1 << 16;
 
 /// Sends each token to the ranks that hold its experts.
@@ -35,7 +35,7 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 #[derive(Clone, Debug)]
 pub struct Dispatch<'a, 'r> {
     x: Tensor<'a>,
-    way: Way<'a, 'r>,
+    routing: Routing<'a, 'r>,
     topk_weights: Option<Tensor<'a>>,
     scales: Option<Tensor<'a>>,
     cast: bool,
@@ -43,50 +43,51 @@ pub struct Dispatch<'a, 'r> {
     extras: DispatchExtras<'a>,
 }
 
-/// More options of a [`Dispatch`]. One along a route has only `watch`, `label` and `scale_format`.
+/// Internal options of a [`Dispatch`]. Along a route, only `options`, `label` and `scale_format` apply.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct DispatchExtras<'a> {
     /// The experts of all ranks, in a group that is sized in bytes.
     pub experts: Option<usize>,
     /// Without it, the host waits for exact sizes.
-    pub room: Option<Room>,
+    pub capacity: Option<Capacity>,
     /// What counts are rounded up to in `ReceivedExtras::expert_ends`, where each token has one row.
     pub rounding: Option<usize>,
-    /// Bytes, `[T, ranks]`, which say where each token goes, and integers, `[experts]`, which stand for the counts of
-    /// this rank's slots. The ids, which may then have no columns, are only carried along.
+    /// A dispatch layout that routes the tokens: where each goes, as bytes `[T, ranks]`, and this rank's slots for each
+    /// expert, as integers `[experts]`. The ids are then only carried along, and may have no columns.
     pub destinations: Option<(Tensor<'a>, Tensor<'a>)>,
     /// Must be the same on every rank.
     pub label: u32,
-    /// Of the layer that takes the rows, or 0. Ranks that give one must give the same.
+    /// The number of the layer that takes the rows, or 0. Ranks that give one must give the same.
     pub layer: u32,
-    /// Likewise.
+    /// That layer's activation, which ranks compare in the same way.
     pub activation: Option<Activation>,
-    /// For a cast.
+    /// The format of the scales that a cast makes.
     pub scale_format: ScaleFormat,
-    /// See there.
-    pub watch: Watch<'a>,
+    /// Masks, wait statistics and the limit on rounds.
+    pub options: StepOptions<'a>,
 }
 
 #[derive(Clone, Debug)]
 #[allow(clippy::large_enum_variant, reason = "there is one for each call")]
-enum Way<'a, 'r> {
+enum Routing<'a, 'r> {
     Ids(Tensor<'a>),
     Route(ExchangeRoute<'r>),
 }
 
 impl<'a, 'r> Dispatch<'a, 'r> {
-    /// `x` is `[T, H]`, in a type that the device multiplies or in FP8. `ids`, `[T, k]`, counts the experts of all ranks.
+    /// `x` is `[T, H]`, in a type that the device multiplies or in FP8. `ids`, `[T, k]`, counts the experts of all
+    /// ranks.
     pub fn new(x: Tensor<'a>, ids: Tensor<'a>) -> Self {
-        Self::on(x, Way::Ids(ids))
+        Self::on(x, Routing::Ids(ids))
     }
 
     /// Sends `x` into the same rows as the dispatch that made `route`. The host does not wait.
     pub fn along(x: Tensor<'a>, route: &ExchangeRoute<'r>) -> Self {
-        Self::on(x, Way::Route(route.clone()))
+        Self::on(x, Routing::Route(route.clone()))
     }
 
-    fn on(x: Tensor<'a>, way: Way<'a, 'r>) -> Self {
-        Self { x, way, topk_weights: None, scales: None, cast: false, alignment: None, extras: Default::default() }
+    fn on(x: Tensor<'a>, routing: Routing<'a, 'r>) -> Self {
+        Self { x, routing, topk_weights: None, scales: None, cast: false, alignment: None, extras: Default::default() }
     }
 
     /// Carries a weight for each slot, `[T, k]`. They arrive as `f32`.
@@ -122,29 +123,29 @@ impl<'a, 'r> Dispatch<'a, 'r> {
 
     /// The size of the memory that [`send`](Self::send) needs.
     pub fn route_bytes(&self, group: &ExpertGroup) -> usize {
-        let Way::Ids(ids) = &self.way else { return 0 };
-        let team = self.team(group.0.world).unwrap_or(group.0.world);
+        let Routing::Ids(ids) = &self.routing else { return 0 };
+        let comm = self.comm(group.0.world).unwrap_or(group.0.world);
         let slots = match self.extras.destinations {
-            Some(_) => ids.shape().first().map_or(0, |tokens| tokens.saturating_mul(destination_slots(&team))),
+            Some(_) => ids.shape().first().map_or(0, |tokens| tokens.saturating_mul(destination_slots(&comm))),
             None => ids.shape().iter().fold(1, |slots: usize, &size| slots.saturating_mul(size)),
         };
-        Scratch::measure(|scratch| Tables::for_sending(scratch, &team, slots.min(MAX_ROWS), 0))
+        Scratch::measure(|scratch| Tables::for_sending(scratch, &comm, slots.min(MAX_ROWS), 0))
     }
 
     /// The group's ranks with this call's experts.
-    fn team(&self, team: Team) -> Result<Team> {
-        let experts = match (&self.way, self.extras.experts) {
-            (Way::Route(route), _) => route.experts,
-            (_, Some(experts)) if team.any_shape != 0 => experts,
-            _ => return Ok(team),
+    fn comm(&self, comm: Comm) -> Result<Comm> {
+        let experts = match (&self.routing, self.extras.experts) {
+            (Routing::Route(route), _) => route.experts,
+            (_, Some(experts)) if comm.sized_in_bytes != 0 => experts,
+            _ => return Ok(comm),
         };
-        check_experts(experts, team.ranks as usize).map(|()| team.with_experts(experts))
+        check_experts(experts, comm.ranks as usize).map(|()| comm.with_experts(experts))
     }
 
-    /// The first half of the exchange. `route_memory` is bytes whose contents do not matter, and holds part of the route.
+    /// The send phase. `route_memory` is bytes whose contents do not matter, and holds part of the route.
     ///
-    /// It waits only for ranks that are two exchanges behind, and across nodes, with exact sizes, for those that it sends
-    /// to. Two exchanges may be in flight at once.
+    /// It waits only for ranks that are two exchanges behind, and across nodes, with exact sizes, for those that it
+    /// sends to. Two exchanges may be in flight at once.
     pub fn send(
         &self,
         group: &ExpertGroup,
@@ -152,35 +153,36 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         route_memory: TensorMut<'r>,
     ) -> Result<SentDispatch<'a, 'r>> {
         let route_bytes = self.route_bytes(group);
-        group.0.send(device, |turn| {
-            let (step, operands) = self.check(turn, &route_memory.0, route_bytes)?;
-            let (step, route) = (turn.enrol(step)?, if let Way::Route(route) = &self.way { Some(route) } else { None });
-            let exact = route.is_none() && has_exact_sizes(turn, &step);
-            let far = route.and_then(|route| route.far.as_ref());
+        group.0.send(device, |call| {
+            let (step, operands) = self.check(call, &route_memory.0, route_bytes)?;
+            let (step, route) =
+                (call.assign_ticket(step)?, if let Routing::Route(route) = &self.routing { Some(route) } else { None });
+            let exact = route.is_none() && has_exact_sizes(call, &step);
+            let internode = route.and_then(|route| route.internode.as_ref());
             // SAFETY: both were checked against views that the result keeps borrowed.
-            let flight = unsafe { turn.send_dispatch(step, operands, far, exact) }?;
-            Ok(SentDispatch::new(flight, route.cloned(), exact))
+            let pending = unsafe { call.send_dispatch(step, operands, internode, exact) }?;
+            Ok(SentDispatch::new(pending, route.cloned(), exact))
         })
     }
 
-    fn check(&self, turn: &Turn<'_>, route_memory: &Tensor<'_>, route_bytes: usize) -> Result<(Step, Operands)> {
-        let (device, group, extras) = (turn.device, turn.group, &self.extras);
+    fn check(&self, call: &Call<'_>, route_memory: &Tensor<'_>, route_bytes: usize) -> Result<(Step, Operands)> {
+        let (device, group, extras) = (call.device, call.group, &self.extras);
         let dtypes = [compute_dtypes(device), if self.cast { &[] } else { &[DType::F8E4M3] }].concat();
         let x = Argument::new("x", &self.x, device, &dtypes)?;
         let weights = Argument::optional("topk_weights", &self.topk_weights, device, FLOATS)?;
         let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
         let mut operands = Operands::new(movable_rows("x", x, device)?);
         let (tokens, width, dtype) = (operands.rows.rows, operands.rows.cols, operands.rows.dtype);
-        if let Way::Route(route) = &self.way {
+        if let Routing::Route(route) = &self.routing {
             route.check_group(group.id)?;
         }
-        let team = self.team(group.world)?;
+        let comm = self.comm(group.world)?;
 
-        let (header, tables, most_tokens) = match &self.way {
-            Way::Ids(ids) => {
+        let (header, tables, most_tokens) = match &self.routing {
+            Routing::Ids(ids) => {
                 let ids = Argument::new("ids", ids, device, INDICES)?;
-                let (top_k, carried) = self.check_slots(turn, &team, ids, &mut operands)?;
-                let most_tokens = check_batch(turn, tokens, top_k.max(carried), extras.room.is_some())?;
+                let (top_k, carried) = self.check_slots(call, &comm, ids, &mut operands)?;
+                let most_tokens = check_batch(call, tokens, top_k.max(carried), extras.capacity.is_some())?;
                 let rounding = self.alignment.or(extras.rounding).unwrap_or(1);
                 require!(
                     (1..=MAX_ALIGNMENT).contains(&rounding),
@@ -190,26 +192,30 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     .apart_from([x, ids].into_iter().chain(weights).chain(scales))?
                     .scratch(route_bytes)?;
                 let alignment = self.alignment.unwrap_or(0);
-                let tables = Tables::for_sending(&mut Scratch::at(memory), &team, tokens * top_k, alignment);
+                let tables = Tables::for_sending(&mut Scratch::at(memory), &comm, tokens * top_k, alignment);
                 let header = Header {
                     carried: carried as u32,
-                    by_expert: (alignment != 0 && team.any_shape == 0).into(),
+                    by_expert: (alignment != 0 && comm.sized_in_bytes == 0).into(),
                     layer: extras.layer,
-                    ..Header::of(Kind::Dispatch, &team, top_k, group.name as u32)
+                    ..Header::of(Kind::Dispatch, &comm, top_k, group.name as u32)
                 };
                 let header = extras.activation.map_or(header, |activation| header.with_activation(activation));
                 (header, Tables { rounding: rounding as u32, ..tables }, most_tokens)
             }
-            Way::Route(route) => {
+            Routing::Route(route) => {
                 require!(
                     self.alignment.is_none(),
                     "`by_expert` is given, but a route keeps its own layout; leave it out"
                 );
                 x.shaped(&[route.tokens, width], "[tokens of the route, hidden]")?;
-                (Header::of(Kind::Redispatch, &team, route.top_k, route.maker), route.tables, route.most_tokens as u32)
+                (
+                    Header::of(Kind::Redispatch, &comm, route.top_k, route.route_group),
+                    route.tables,
+                    route.most_tokens as u32,
+                )
             }
         };
-        let slots = [tokens, header.shown_slots()];
+        let slots = [tokens, header.id_columns()];
         operands.weights = weights.map(|weights| weights.shaped(&slots, "[tokens, top_k]")?.dense()).transpose()?;
         if let Some(scales) = scales {
             require!(dtype == DType::F8E4M3, "`scales` is given, but `x` is {dtype}; only FP8 rows have scales");
@@ -234,20 +240,20 @@ impl<'a, 'r> Dispatch<'a, 'r> {
             ..header
         };
         let slots = (header.top_k + header.carried) as usize;
-        let parts = Load { row_bytes: width * dtype.bytes(), rows: 1, slots, scales }.parts(&team)?;
-        let step = Step::new(team, tables, parts, header, most_tokens);
-        let step = match &self.way {
-            Way::Ids(_) => extras.room.map_or(Ok(step), |room| room.apply(step))?,
-            Way::Route(route) => Step { likely_tokens: route.likely_tokens, ..step },
+        let layout = TokenLayout { row_bytes: width * dtype.bytes(), rows: 1, slots, scales }.layout(&comm)?;
+        let step = Step::new(comm, tables, layout, header, most_tokens);
+        let step = match &self.routing {
+            Routing::Ids(_) => extras.capacity.map_or(Ok(step), |capacity| capacity.apply(step))?,
+            Routing::Route(route) => Step { likely_tokens: route.likely_tokens, ..step },
         };
-        Ok((extras.watch.apply(device, step)?, operands))
+        Ok((extras.options.apply(device, step)?, operands))
     }
 
     /// Returns how many of a token's slots route it, and how many it only carries.
     fn check_slots(
         &self,
-        turn: &Turn<'_>,
-        team: &Team,
+        call: &Call<'_>,
+        comm: &Comm,
         ids: Argument<'_>,
         operands: &mut Operands,
     ) -> Result<(usize, usize)> {
@@ -256,30 +262,30 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         if columns > 0 || self.extras.destinations.is_none() {
             let ids = operands.ids.insert(ids.dense()?);
             check_top_k(columns)?;
-            // A GPU finds such ids as it sends them.
-            if turn.device.memory() == Memory::Host {
+            // A GPU checks the ids as it sends them.
+            if call.device.memory() == Memory::Host {
                 // SAFETY: they were checked against a view that is borrowed for this call.
-                unsafe { check_ids(ids, team.experts as usize) }?;
+                unsafe { check_ids(ids, comm.experts as usize) }?;
             }
         }
         let Some((destinations, counts)) = &self.extras.destinations else { return Ok((columns, 0)) };
         require!(self.alignment.is_none(), "rows cannot be sorted by expert when their ids do not route them");
-        let destinations = Argument::new("destinations", destinations, turn.device, &[DType::U8])?;
-        operands.destinations = Some(destinations.shaped(&[tokens, team.ranks as usize], "[tokens, ranks]")?.dense()?);
-        let counts = Argument::new("counts", counts, turn.device, INDICES)?;
-        operands.counts = Some(counts.shaped(&[team.experts as usize], "[experts]")?.dense()?);
-        Ok((destination_slots(team), columns))
+        let destinations = Argument::new("destinations", destinations, call.device, &[DType::U8])?;
+        operands.destinations = Some(destinations.shaped(&[tokens, comm.ranks as usize], "[tokens, ranks]")?.dense()?);
+        let counts = Argument::new("counts", counts, call.device, INDICES)?;
+        operands.counts = Some(counts.shaped(&[comm.experts as usize], "[experts]")?.dense()?);
+        Ok((destination_slots(comm), columns))
     }
 }
 
-/// A token that is routed by its destinations has a slot for each, which names that rank's first expert.
-fn destination_slots(team: &Team) -> usize {
-    MAX_TOP_K.min(team.ranks as usize)
+/// A token that is routed by destinations has a slot for each destination rank, which names that rank's first expert.
+fn destination_slots(comm: &Comm) -> usize {
+    MAX_TOP_K.min(comm.ranks as usize)
 }
 
 /// Returns the bound on every rank's batch, as far as it is known.
-fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize, has_room: bool) -> Result<u32> {
-    let (config, ranks) = (&turn.group.config, turn.group.world.ranks as usize);
+fn check_batch(call: &Call<'_>, tokens: usize, top_k: usize, has_capacity: bool) -> Result<u32> {
+    let (config, ranks) = (&call.group.config, call.group.world.ranks as usize);
     let (exact, max_tokens) = (config.sizes == Sizes::Exact, config.max_tokens);
     require!(
         exact || tokens <= max_tokens,
@@ -287,7 +293,7 @@ fn check_batch(turn: &Turn<'_>, tokens: usize, top_k: usize, has_room: bool) -> 
          `sizes` \"exact\", which sends larger batches in rounds"
     );
     require!(
-        !exact || has_room || !turn.captured,
+        !exact || has_capacity || !call.captured,
         "`sizes` is \"exact\", but a CUDA graph cannot wait for the host; make the group with \"auto\" or \"worst\""
     );
     let (batch, most) = (if exact { tokens } else { max_tokens }, MAX_ROWS / ranks / top_k);

@@ -12,11 +12,11 @@ pub(crate) enum Cause {
     Gone,
     Disagreement,
     Evicted,
-    /// A half ran out of turn, which only a graph replay or a second stream can bring about.
+    /// A phase ran out of order, which only a graph replay or a second stream can cause.
     Order,
     Interrupted,
     Overflow,
-    /// A route is followed that was made before some rank came back.
+    /// The step follows a route that was made before a masked rank rejoined.
     Stale,
 }
 
@@ -34,8 +34,8 @@ pub(crate) enum Excess {
 
 /// The [`Fault::field`] of a disagreement on the size of a pipe's message, in units of 16 bytes.
 pub(crate) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;
-/// That of a disagreement on what a combine across nodes has a term for.
-pub(crate) const GRAIN: u32 = MESSAGE_SIZE + 1;
+/// The [`Fault::field`] of a disagreement on the granularity of an inter-node combine.
+pub(crate) const GRANULARITY: u32 = MESSAGE_SIZE + 1;
 
 impl Fault {
     pub fn new(cause: Cause, ranks: impl IntoIterator<Item = usize>) -> Box<Self> {
@@ -48,12 +48,12 @@ impl Fault {
         Box::new(Self { field, mine, theirs, ..*Self::new(Cause::Disagreement, [peer]) })
     }
 
-    pub fn overflow(excess: Excess, room: u32, needed: u32) -> Box<Self> {
-        Box::new(Self { field: excess as u32, mine: room, theirs: needed, ..*Self::new(Cause::Overflow, []) })
+    pub fn overflow(excess: Excess, capacity: u32, needed: u32) -> Box<Self> {
+        Box::new(Self { field: excess as u32, mine: capacity, theirs: needed, ..*Self::new(Cause::Overflow, []) })
     }
 
-    /// For the rank at `own` among `members`, its node's. `why_gone` says why one of those has left, and `why_refused`
-    /// why it has refused its arguments.
+    /// The error of rank `members[own]`, where `members` are its node's ranks. Given an index into them, `why_gone`
+    /// says why that rank has left, and `why_refused` why it has refused its arguments.
     pub fn describe(
         &self,
         own: usize,
@@ -64,12 +64,12 @@ impl Fault {
     ) -> String {
         let (rank, blamed): (_, Vec<usize>) =
             (members[own], (0..members.len()).filter(|&peer| self.blamed[peer] != 0).collect());
-        let ranks = blamed.iter().map(|&peer| members[peer]).chain((self.far as usize).checked_sub(1));
+        let ranks = blamed.iter().map(|&peer| members[peer]).chain((self.remote as usize).checked_sub(1));
         let names = rank_names(ranks, ", ");
         let is = |cause: Cause| self.kind == cause as u32;
         if is(Cause::Late) {
             late(&names, timeout)
-        } else if is(Cause::Gone) && self.far != 0 {
+        } else if is(Cause::Gone) && self.remote != 0 {
             format!("{names} has left the group")
         } else if is(Cause::Gone) {
             // Ranks that left because of another repeat its reason.
@@ -109,25 +109,25 @@ pub(crate) fn late(names: &str, timeout: Duration) -> String {
 
 const REFUSAL: u32 = Kind::Refusal as u32;
 
-fn excess(field: u32, room: u32, needed: u32) -> String {
+fn excess(field: u32, capacity: u32, needed: u32) -> String {
     let is = |excess: Excess| field == excess as u32;
     let remedy = "raise the bound on tokens, and name no expert twice in a token";
     if is(Excess::Tokens) {
-        format!("receives {needed} tokens, but has room for {room}; raise the bound on tokens")
+        format!("receives {needed} tokens, but has room for {capacity}; raise the bound on tokens")
     } else if is(Excess::Rows) {
-        format!("receives {needed} rows, but has room for {room}; {remedy}")
+        format!("receives {needed} rows, but has room for {capacity}; {remedy}")
     } else if is(Excess::ExpertRows) {
-        format!("receives {needed} rows for one expert, but has room for {room}; {remedy}")
+        format!("receives {needed} rows for one expert, but has room for {capacity}; {remedy}")
     } else if is(Excess::Batch) {
-        format!("allows for batches of {room} tokens, but another rank sends {needed}; raise the bound on tokens")
+        format!("allows for batches of {capacity} tokens, but another rank sends {needed}; raise the bound on tokens")
     } else if is(Excess::Id) {
         let id = match needed {
             0 | u32::MAX => "too large an id".into(),
             id => id.to_string(),
         };
-        format!("has {id} in `ids`, but {}", valid_ids(room as usize))
+        format!("has {id} in `ids`, but {}", valid_ids(capacity as usize))
     } else {
-        format!("sends a token to more than {room} ranks, which is the most")
+        format!("sends a token to more than {capacity} ranks, which is the most")
     }
 }
 
@@ -137,9 +137,9 @@ fn header_field(field: u32, value: u32) -> String {
     match field {
         0 if is(Kind::Dispatch) => "dispatches".into(),
         0 if is(Kind::Redispatch) => "dispatches along a route".into(),
-        0 if is(Kind::CombineRanks) => "combines a term for each rank".into(),
+        0 if is(Kind::CombineRanks) => "combines a partial sum for each rank".into(),
         0 if is(Kind::Barrier) => "is at a barrier".into(),
-        0 => "combines a term for each slot".into(),
+        0 => "combines a partial sum for each slot".into(),
         1 => format!("sends {}", DTYPE_CODES[value as usize % DTYPE_CODES.len()]),
         2 => format!("sends rows of {value} elements"),
         3 => format!("sends {value} scales a row"),
@@ -151,7 +151,7 @@ fn header_field(field: u32, value: u32) -> String {
         9 => format!("carries {value} slots with each row"),
         10 => format!("makes {} scales", ["plain", "power-of-two", "packed"][value as usize % 3]),
         11 => format!("follows a route of group {value:x}"),
-        // The front's autograd gives small labels, and `deep_ep` checksums.
+        // Autograd uses small labels, and `deep_ep` uses checksums.
         12 if value < 8 => {
             let needs =
                 [(1, "`x`"), (2, "`topk_weights`"), (4, "its experts")].into_iter().filter(|(bit, _)| value & bit != 0);
@@ -172,6 +172,6 @@ fn header_field(field: u32, value: u32) -> String {
         18 => format!("clamps its activation at {}", f32::from_bits(!value)),
         19 => format!("has an `alpha` of {}", f32::from_bits(!value)),
         MESSAGE_SIZE => format!("has a message of {} bytes", 16 * u64::from(value)),
-        _ => format!("wants a term for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
+        _ => format!("wants a partial sum for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
     }
 }

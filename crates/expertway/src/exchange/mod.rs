@@ -26,7 +26,7 @@ mod route;
 mod transport;
 mod waiter;
 
-pub(crate) use self::{combine::spoil, group::admit, receive::Extent};
+pub(crate) use self::{combine::poison, group::admit, receive::Extent};
 pub use self::{
     combine::{Combine, CombineExtras, SentCombine, Terms},
     config::{GroupConfig, Sizes},
@@ -38,6 +38,6 @@ pub use self::{
     layout::{MAX_NODE_RANKS, ScaleFormat},
     receive::{Arrival, Received, SentDispatch},
     route::ExchangeRoute,
-    transport::Wire,
+    transport::HostTransport,
     waiter::set_interrupt,
 };

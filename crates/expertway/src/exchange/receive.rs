@@ -1,4 +1,4 @@
-//! The second half of a dispatch: learning its size, and pulling its rows.
+//! The receive phase of a dispatch: learning its size, and pulling its rows.
 
 use std::marker::PhantomData;
 
@@ -7,9 +7,9 @@ use super::{
     deep_ep::ReceivedExtras,
     group::{
         ExpertGroup,
-        call::{Flight, Turn},
+        call::{Call, PendingExchange},
     },
-    layout::{Load, Operands, Step, Tables, Team, movable_rows},
+    layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows},
     route::ExchangeRoute,
 };
 use crate::{
@@ -32,30 +32,30 @@ const SMALL_BYTES: usize = 256 << 20;
 #[derive(Debug)]
 #[must_use = "every rank waits until this one has received the exchange"]
 pub struct SentDispatch<'a, 'r> {
-    flight: Flight,
+    pending: PendingExchange,
     route: Option<ExchangeRoute<'r>>,
     exact: bool,
     inputs: PhantomData<&'a [u8]>,
 }
 
 impl<'a, 'r> SentDispatch<'a, 'r> {
-    pub(crate) fn new(flight: Flight, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
-        Self { flight, route, exact, inputs: PhantomData }
+    pub(crate) fn new(pending: PendingExchange, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
+        Self { pending, route, exact, inputs: PhantomData }
     }
 
     /// Waits, on the device, until every rank has sent. For exact sizes the host waits too.
     pub fn arrive(mut self, device: &Device) -> Result<Arrival<'a, 'r>> {
-        let (group, mut counts) = (self.flight.group.clone(), Vec::new());
-        let extent = group.take_turn(device, |turn| {
-            turn.approach(&mut self.flight)?;
+        let (group, mut counts) = (self.pending.group.clone(), Vec::new());
+        let extent = group.with_call(device, |call| {
+            call.begin_receive(&mut self.pending)?;
             if let Some(route) = &self.route {
                 return Ok(Extent { rows: route.rows, ..Extent::default() });
             }
-            let (outer, step) = (*self.flight.outer(), &mut self.flight.step);
+            let (outer, step) = (*self.pending.outer(), &mut self.pending.step);
             let mut extent = Extent::worst_of(&outer);
             if self.exact {
-                let totals = turn.totals()?;
-                counts = turn.counts(step);
+                let totals = call.totals()?;
+                counts = call.counts(step);
                 if step.most_tokens == u32::MAX {
                     step.most_tokens = totals.most_tokens;
                 }
@@ -63,8 +63,8 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
                 let batch = step.most_tokens as usize;
                 extent = Extent { batch, tokens, rows, most_slots: slots, likely_slots: slots, route_bytes: 0 };
             }
-            if step.room_rows != u32::MAX {
-                (extent.tokens, extent.rows) = (step.room_tokens as usize, step.room_rows as usize);
+            if step.row_capacity != u32::MAX {
+                (extent.tokens, extent.rows) = (step.token_capacity as usize, step.row_capacity as usize);
             }
             Ok(Extent { route_bytes: route_bytes(extent.tokens, step.header.top_k as usize), ..extent })
         })?;
@@ -73,14 +73,14 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
 }
 
 /// Whether the host waits to learn the sizes of a new route.
-pub(crate) fn has_exact_sizes(turn: &Turn<'_>, step: &Step) -> bool {
-    if step.room_rows != u32::MAX {
-        // Streams of a fixed size need a bound on every batch.
-        return step.team.has_guests() && step.likely_tokens < step.most_tokens && !turn.captured;
+pub(crate) fn has_exact_sizes(call: &Call<'_>, step: &Step) -> bool {
+    if step.row_capacity != u32::MAX {
+        // Send buffers of a fixed size need a bound on every batch.
+        return step.comm.spans_nodes() && step.likely_tokens < step.most_tokens && !call.captured;
     }
-    match turn.group.config.sizes {
-        Sizes::Auto if turn.device.memory() == Memory::Host => true,
-        Sizes::Auto => !turn.captured && Extent::worst_of(step).most_slots * step.parts.pitch as usize > SMALL_BYTES,
+    match call.group.config.sizes {
+        Sizes::Auto if call.device.memory() == Memory::Host => true,
+        Sizes::Auto => !call.captured && Extent::worst_of(step).most_slots * step.layout.pitch as usize > SMALL_BYTES,
         sizes => sizes == Sizes::Exact,
     }
 }
@@ -92,16 +92,16 @@ pub(crate) struct Extent {
     batch: usize,
     tokens: usize,
     pub rows: usize,
-    /// Of the slots that name this rank's experts: a bound, and their number if every rank gets as many.
+    /// The slots that name this rank's experts: a bound, and their number if the load is even.
     pub most_slots: usize,
     pub likely_slots: usize,
     pub route_bytes: usize,
 }
 
 impl Extent {
-    fn worst(team: &Team, batch: usize, top_k: usize, alignment: usize) -> Self {
-        let tokens = team.ranks as usize * batch;
-        let (most_slots, experts) = (tokens * top_k, team.local_experts as usize);
+    fn worst(comm: &Comm, batch: usize, top_k: usize, alignment: usize) -> Self {
+        let tokens = comm.ranks as usize * batch;
+        let (most_slots, experts) = (tokens * top_k, comm.local_experts as usize);
         let rows = match alignment {
             0 => tokens,
             _ => (most_slots + experts * (alignment - 1)) / alignment * alignment,
@@ -110,7 +110,7 @@ impl Extent {
     }
 
     fn worst_of(step: &Step) -> Self {
-        Self::worst(&step.team, step.most_tokens as usize, step.header.top_k as usize, step.tables.alignment as usize)
+        Self::worst(&step.comm, step.most_tokens as usize, step.header.top_k as usize, step.tables.alignment as usize)
     }
 
     /// With worst-case sizes, and a row for each token.
@@ -118,14 +118,14 @@ impl Extent {
         Self::worst(&group.0.world, group.0.config.max_tokens, top_k, 0)
     }
 
-    /// Whether a combine can be direct: one round, within a node, with a place for each slot. With fewer ranks than
-    /// slots, a row for each would be much more to send than a sum for each rank. A rank that may be masked must not
-    /// keep its peers' buffers for as long as its experts take.
+    /// Whether a combine can be direct. It needs one node, one round and a buffer row for each slot. With fewer ranks
+    /// than slots it would send much more than a partial sum for each rank. With masking, a rank would hold its peers'
+    /// buffers for as long as its experts run.
     pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
-        let team = &group.0.world;
-        let parts = Load { row_bytes, rows: top_k, slots: 0, scales: 0 }.parts(team);
-        let is_plain = group.0.lane.is_none() && team.masks == 0 && team.any_shape == 0;
-        is_plain && top_k <= team.ranks as usize && parts.is_ok_and(|parts| self.batch <= parts.capacity as usize)
+        let comm = &group.0.world;
+        let layout = TokenLayout { row_bytes, rows: top_k, slots: 0, scales: 0 }.layout(comm);
+        let is_plain = group.0.network.is_none() && comm.masks == 0 && comm.sized_in_bytes == 0;
+        is_plain && top_k <= comm.ranks as usize && layout.is_ok_and(|layout| self.batch <= layout.capacity as usize)
     }
 }
 
@@ -173,7 +173,7 @@ impl<'o> Received<'o> {
         Self { scales: scales.into().map(|view| view.0), ..self }
     }
 
-    /// `[rows, k]`: each slot's place among this rank's experts, or -1. Not for rows sorted by expert.
+    /// `[rows, k]`: each slot's index among this rank's experts, or -1. Not for rows sorted by expert.
     #[must_use]
     pub fn ids(self, ids: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { ids: ids.into().map(|view| view.0), ..self }
@@ -206,9 +206,14 @@ impl<'o> Received<'o> {
 
     fn check(&self, device: &Device, step: &Step, extent: Extent) -> Result<(Operands, Vec<Argument<'_>>)> {
         let (header, by_expert, rows) = (&step.header, step.tables.alignment != 0, extent.rows);
-        let [width, experts, ranks, scale_count, scale_block] =
-            [header.width, step.team.local_experts, step.team.sources, header.scales, self.extras.scale_block.max(1)]
-                .map(|n| n as usize);
+        let [width, experts, ranks, scale_count, scale_block] = [
+            header.width,
+            step.comm.local_experts,
+            step.comm.world_ranks,
+            header.scales,
+            self.extras.scale_block.max(1),
+        ]
+        .map(|n| n as usize);
         let x = Argument::new("out", &self.x, device, &[DTYPE_CODES[header.dtype as usize]])?
             .shaped(&[rows, width], "[rows that arrive, hidden]")?;
         x.dense()?;
@@ -220,7 +225,7 @@ impl<'o> Received<'o> {
         require!(self.ids.is_none() || !by_expert, "`ids` is given, but rows sorted by expert have none; leave it out");
         require!(self.topk_weights.is_none() || header.weighted != 0, "`topk_weights` is given, but none were sent");
 
-        let slots: &[usize] = if by_expert { &[rows] } else { &[rows, header.shown_slots()] };
+        let slots: &[usize] = if by_expert { &[rows] } else { &[rows, header.id_columns()] };
         let scales = [rows.next_multiple_of(scale_block), scale_count];
         let parts: [(_, _, _, &[usize], _); 5] = [
             ("scales", &self.scales, &[DType::F32][..], &scales, &mut operands.scales),
@@ -236,8 +241,8 @@ impl<'o> Received<'o> {
             }
         }
         self.extras.apply(device, step, extent.tokens, &mut operands)?;
-        // DeepEP leaves them too.
-        operands.style.clears_spare = (self.clears_spare && step.team.any_shape == 0).into();
+        // DeepEP does not clear the unused rows either.
+        operands.output.clears_spare = (self.clears_spare && step.comm.sized_in_bytes == 0).into();
         Ok((operands, outputs))
     }
 }
@@ -270,7 +275,7 @@ impl<'r> Arrival<'_, 'r> {
     }
 
     fn step(&self) -> &Step {
-        &self.sent.flight.step
+        &self.sent.pending.step
     }
 
     /// Writes the results. `route_memory` is bytes whose contents do not matter, and holds the rest of the route.
@@ -280,31 +285,32 @@ impl<'r> Arrival<'_, 'r> {
         out: Received<'_>,
         route_memory: TensorMut<'r>,
     ) -> Result<ExchangeRoute<'r>> {
-        let (group, route_bytes, flight) = (self.sent.flight.group.clone(), self.route_bytes(), &mut self.sent.flight);
-        group.take_turn(device, |turn| {
-            let (operands, outputs) = out.check(device, &flight.step, self.extent)?;
-            let top_k = flight.step.header.top_k as usize;
+        let (group, route_bytes, pending) =
+            (self.sent.pending.group.clone(), self.route_bytes(), &mut self.sent.pending);
+        group.with_call(device, |call| {
+            let (operands, outputs) = out.check(device, &pending.step, self.extent)?;
+            let top_k = pending.step.header.top_k as usize;
             if self.sent.route.is_none() {
                 let memory = Argument::new("route_memory", &route_memory.0, device, &[DType::U8])?
                     .apart_from(outputs)?
                     .scratch(route_bytes)?;
-                flight.step.tables =
-                    flight.step.tables.for_receiving(&mut Scratch::at(memory), self.extent.tokens, top_k);
+                pending.step.tables =
+                    pending.step.tables.for_receiving(&mut Scratch::at(memory), self.extent.tokens, top_k);
             }
-            // SAFETY: the flight has been approached, and the outputs were checked against views.
-            unsafe { turn.land(flight, &operands) }?;
-            let outer = flight.outer();
+            // SAFETY: `begin_receive` has run, and the outputs were checked against views.
+            unsafe { call.finish_receive(pending, &operands) }?;
+            let outer = pending.outer();
             Ok(ExchangeRoute {
                 group: group.id,
-                maker: outer.header.maker,
+                route_group: outer.header.route_group,
                 tables: outer.tables,
-                experts: outer.team.experts as usize,
+                experts: outer.comm.experts as usize,
                 tokens: outer.header.tokens as usize,
                 top_k: outer.header.top_k as usize,
                 rows: self.extent.rows,
                 most_tokens: outer.most_tokens as usize,
                 likely_tokens: outer.likely_tokens,
-                far: flight.crossing.as_ref().and_then(|crossing| crossing.route(&flight.step)),
+                internode: pending.internode.as_ref().and_then(|internode| internode.route(&pending.step)),
                 memory: PhantomData,
             })
         })

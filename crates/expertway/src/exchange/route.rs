@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use super::{internode::FarRoute, layout::Tables};
+use super::{internode::InternodeRoute, layout::Tables};
 use crate::base::error::{Result, require};
 
 /// The way that one dispatch's tokens went. It lives in the memory that was given to that dispatch, and can be used any
@@ -10,7 +10,7 @@ use crate::base::error::{Result, require};
 #[derive(Clone, Debug)]
 pub struct ExchangeRoute<'r> {
     pub(crate) group: u64,
-    pub(crate) maker: u32,
+    pub(crate) route_group: u32,
     pub(crate) tables: Tables,
     pub(crate) experts: usize,
     pub(crate) tokens: usize,
@@ -19,7 +19,7 @@ pub struct ExchangeRoute<'r> {
     /// A bound on every rank's batch.
     pub(crate) most_tokens: usize,
     pub(crate) likely_tokens: u32,
-    pub(crate) far: Option<FarRoute>,
+    pub(crate) internode: Option<InternodeRoute>,
     pub(crate) memory: PhantomData<&'r [u8]>,
 }
 

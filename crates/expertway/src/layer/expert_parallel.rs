@@ -8,7 +8,7 @@ use crate::{
         scratch::Scratch,
         tensor::{Tensor, TensorMut},
     },
-    exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, refuse, spoil},
+    exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse},
     gemm::cuda::fp8_rows,
     numeric::{dtype::DType, fp8::BLOCK},
     runtime::{
@@ -88,7 +88,7 @@ impl Experts<'_> {
     ) -> Result<()> {
         self.exchange_and_run(group, device, &out.0, &mut allocate).inspect_err(|error| {
             refuse(group, &error.to_string());
-            spoil(device, &out.0, error);
+            poison(device, &out.0, error);
         })
     }
 

@@ -6,11 +6,11 @@ use expertway::{DType, Device, Error, ExpertGroup, Experts, GroupConfig, Result,
 
 use crate::{
     case::Case,
-    ranks::{Place, on_ranks, try_ranks},
+    ranks::{Platform, on_ranks, try_ranks},
     trip::Trip,
 };
 
-on_each_place!(
+on_each_platform!(
     a_late_rank_is_waited_for_and_shows_in_the_statistics,
     ranks_later_than_the_timeout_are_named,
     a_rank_that_leaves_is_named_at_once,
@@ -36,9 +36,9 @@ fn assert_says<T>(outcome: Result<T>, phrases: &[&str]) {
     assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks one of {phrases:?}");
 }
 
-fn a_late_rank_is_waited_for_and_shows_in_the_statistics(place: Place) {
+fn a_late_rank_is_waited_for_and_shows_in_the_statistics(platform: Platform) {
     let case = Case::plain(8, &[6, 5, 4]);
-    on_ranks(place, 3, config(), |rank, group| {
+    on_ranks(platform, 3, config(), |rank, group| {
         thread::sleep(SHORT * u32::from(rank.number == 1));
         (0..2).for_each(|_| Trip { rank, group, case: &case }.there_and_back().unwrap());
         let statistics = group.statistics(&rank.device).unwrap();
@@ -48,9 +48,9 @@ fn a_late_rank_is_waited_for_and_shows_in_the_statistics(place: Place) {
     });
 }
 
-fn ranks_later_than_the_timeout_are_named(place: Place) {
+fn ranks_later_than_the_timeout_are_named(platform: Platform) {
     let (case, given_up) = (Case::plain(8, &[6; 4]), Barrier::new(4));
-    on_ranks(place, 4, config(), |rank, group| {
+    on_ranks(platform, 4, config(), |rank, group| {
         let trip = Trip { rank, group, case: &case };
         let route = trip.dispatch('x', None).unwrap();
         group.set_timeout(SHORT).unwrap();
@@ -66,9 +66,9 @@ fn ranks_later_than_the_timeout_are_named(place: Place) {
     });
 }
 
-fn a_rank_that_leaves_is_named_at_once(place: Place) {
+fn a_rank_that_leaves_is_named_at_once(platform: Platform) {
     let case = Case::plain(8, &[6; 3]);
-    on_ranks(place, 3, config().sizes(Sizes::Worst), |rank, group| {
+    on_ranks(platform, 3, config().sizes(Sizes::Worst), |rank, group| {
         let trip = Trip { rank, group, case: &case };
         trip.there_and_back().unwrap();
         if rank.number == 2 {
@@ -76,20 +76,18 @@ fn a_rank_that_leaves_is_named_at_once(place: Place) {
             group.close();
             return assert_says(trip.there_and_back(), &["rank 2 has closed"]);
         }
-        let landed = trip.receive(trip.send('x', None).unwrap());
+        let dispatched = trip.receive(trip.send('x', None).unwrap());
         rank.synchronize();
         assert_says(group.check(), &["rank 2 has closed"]);
         // On a GPU the call has returned before the wait fails.
-        assert_eq!(landed.is_ok(), place == Place::Gpu);
-        assert!(
-            landed
-                .iter()
-                .all(|landed| [&landed.x, &landed.ids].iter().all(|a| a.bytes().iter().all(|&byte| byte == 0xff)))
-        );
+        assert_eq!(dispatched.is_ok(), platform == Platform::Gpu);
+        assert!(dispatched.iter().all(|dispatched| {
+            [&dispatched.x, &dispatched.ids].iter().all(|a| a.bytes().iter().all(|&byte| byte == 0xff))
+        }));
     });
 }
 
-fn settings_that_differ_are_named_on_every_rank(place: Place) {
+fn settings_that_differ_are_named_on_every_rank(platform: Platform) {
     let others = [
         (GroupConfig::new(9, 6, 64, 4), "`num_experts` is 8 on rank 0 and 9 on rank 2"),
         (GroupConfig::new(8, 7, 64, 4), "`max_tokens` is 6 on rank 0 and 7 on rank 2"),
@@ -98,12 +96,17 @@ fn settings_that_differ_are_named_on_every_rank(place: Place) {
         (GroupConfig::new(8, 6, 60, 4), "`hidden` is 60"),
     ];
     for (other, message) in others {
-        try_ranks(place, 3, |rank| if rank == 2 { other } else { config() }, |_, group| assert_says(group, &[message]));
+        try_ranks(
+            platform,
+            3,
+            |rank| if rank == 2 { other } else { config() },
+            |_, group| assert_says(group, &[message]),
+        );
     }
-    try_ranks(place, 3, |_| GroupConfig::new(2, 6, 64, 4), |_, group| assert_says(group, &["`num_experts` is 2"]));
+    try_ranks(platform, 3, |_| GroupConfig::new(2, 6, 64, 4), |_, group| assert_says(group, &["`num_experts` is 2"]));
 }
 
-fn calls_that_differ_are_named_on_every_rank(place: Place) {
+fn calls_that_differ_are_named_on_every_rank(platform: Platform) {
     let usual = Case { alignment: Some(1), ..Case::plain(8, &[6; 3]) };
     let others = [
         (Case { dtype: DType::F16, ..usual.clone() }, ["sends bfloat16", "sends float16"]),
@@ -114,22 +117,22 @@ fn calls_that_differ_are_named_on_every_rank(place: Place) {
         (Case { terms: Terms::Slots, ..usual.clone() }, ["for each rank", "for each slot"]),
     ];
     for (other, phrases) in &others {
-        on_ranks(place, 3, config(), |rank, group| {
+        on_ranks(platform, 3, config(), |rank, group| {
             let case = if rank.number == 1 { other } else { &usual };
             assert_says(Trip { rank, group, case }.there_and_back(), &[phrases[0], phrases[1], "rank 1"]);
         });
     }
 }
 
-fn routes_that_differ_are_refused(place: Place) {
+fn routes_that_differ_are_refused(platform: Platform) {
     let case = Case::plain(8, &[6; 2]);
-    let foreign = on_ranks(place, 2, config(), |rank, group| {
+    let foreign = on_ranks(platform, 2, config(), |rank, group| {
         let trip = Trip { rank, group, case: &case };
         let routes = [(); 2].map(|()| trip.dispatch('x', None).unwrap());
         assert_says(trip.combine(&routes[rank.number]), &["route of exchange 1", "route of exchange 2"]);
         routes[0].clone()
     });
-    on_ranks(place, 2, config(), |rank, group| {
+    on_ranks(platform, 2, config(), |rank, group| {
         assert_says(
             Trip { rank, group, case: &case }.combine(&foreign[rank.number]),
             &["`route` comes from another group"],
@@ -137,8 +140,8 @@ fn routes_that_differ_are_refused(place: Place) {
     });
 }
 
-fn one_token_too_many_is_an_error_on_every_rank(place: Place) {
-    on_ranks(place, 3, config(), |rank, group| {
+fn one_token_too_many_is_an_error_on_every_rank(platform: Platform) {
+    on_ranks(platform, 3, config(), |rank, group| {
         let outcome = Trip { rank, group, case: &Case::plain(8, &[6, 7, 6]) }.there_and_back();
         assert_eq!(matches!(outcome, Err(Error::Value(_))), rank.number == 1);
         assert_says(outcome, &["7 tokens", "`max_tokens` is 6"]);
@@ -146,8 +149,8 @@ fn one_token_too_many_is_an_error_on_every_rank(place: Place) {
     });
 }
 
-fn a_third_exchange_in_flight_is_refused_and_harms_nothing(place: Place) {
-    on_ranks(place, 2, config(), |rank, group| {
+fn a_third_exchange_in_flight_is_refused_and_harms_nothing(platform: Platform) {
+    on_ranks(platform, 2, config(), |rank, group| {
         let trip = Trip { rank, group, case: &Case::plain(8, &[6, 3]) };
         let sent = ['x', 'y'].map(|purpose| (purpose, trip.send(purpose, None).unwrap()));
         assert_says(trip.send('z', None), &["2 exchanges are in flight"]);
@@ -158,8 +161,8 @@ fn a_third_exchange_in_flight_is_refused_and_harms_nothing(place: Place) {
     });
 }
 
-fn a_batch_in_rounds_cannot_overlap_another(place: Place) {
-    on_ranks(place, 2, config().sizes(Sizes::Exact), |rank, group| {
+fn a_batch_in_rounds_cannot_overlap_another(platform: Platform) {
+    on_ranks(platform, 2, config().sizes(Sizes::Exact), |rank, group| {
         let trip = Trip { rank, group, case: &Case::plain(8, &[600, 3]) };
         let overlapped = || {
             let (first, _second) = (trip.send('x', None)?, trip.send('y', None)?);
@@ -169,24 +172,24 @@ fn a_batch_in_rounds_cannot_overlap_another(place: Place) {
     });
 }
 
-fn an_exchange_that_is_dropped_or_received_out_of_order_ends_the_group(place: Place) {
+fn an_exchange_that_is_dropped_or_received_out_of_order_ends_the_group(platform: Platform) {
     let case = Case::plain(8, &[6]);
-    on_ranks(place, 1, config(), |rank, group| {
+    on_ranks(platform, 1, config(), |rank, group| {
         drop(Trip { rank, group, case: &case }.send('x', None).unwrap());
         assert_says(group.check(), &["dropped an exchange"]);
     });
-    on_ranks(place, 1, config(), |rank, group| {
+    on_ranks(platform, 1, config(), |rank, group| {
         let trip = Trip { rank, group, case: &case };
         let (_first, second) = (trip.send('x', None).unwrap(), trip.send('y', None).unwrap());
         assert_says(trip.receive(second), &["in the order they were sent"]);
     });
 }
 
-fn survivors_mask_a_late_rank_and_go_on(place: Place) {
+fn survivors_mask_a_late_rank_and_go_on(platform: Platform) {
     for alignment in [None, Some(4)] {
         let (whole, gone_on) = (Case { alignment, ..Case::plain(8, &[6; 4]) }, Barrier::new(4));
         let without = Case { masked: vec![2], ..whole.clone() };
-        on_ranks(place, 4, config().mask_failed(true), |rank, group| {
+        on_ranks(platform, 4, config().mask_failed(true), |rank, group| {
             let [before, after] = [&whole, &without].map(|case| Trip { rank, group, case });
             let route = before.dispatch('x', None).unwrap();
             if rank.number == 2 {
@@ -198,8 +201,8 @@ fn survivors_mask_a_late_rank_and_go_on(place: Place) {
             after.finish_into(before.send_back(&route).unwrap(), &after.output()).unwrap();
             group.set_timeout(timeout).unwrap();
             gone_on.wait();
-            let landed = before.receive(before.send('y', Some(&route)).unwrap()).unwrap();
-            before.check_dispatch('y', &landed, &[2]).unwrap();
+            let dispatched = before.receive(before.send('y', Some(&route)).unwrap()).unwrap();
+            before.check_dispatch('y', &dispatched, &[2]).unwrap();
             (0..3).for_each(|_| after.there_and_back().unwrap());
             assert_eq!(group.statistics(&rank.device).unwrap().masked, [2]);
         });
@@ -218,7 +221,7 @@ fn run_layer(group: &ExpertGroup, number: u32) -> Result<()> {
 
 #[test]
 fn ranks_that_run_different_layers_get_an_error() {
-    on_ranks(Place::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
+    on_ranks(Platform::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
         run_layer(group, 7 * rank.number as u32).unwrap();
         assert_says(run_layer(group, 1 + rank.number as u32), &["layer number 1", "layer number 2"]);
     });
@@ -227,7 +230,7 @@ fn ranks_that_run_different_layers_get_an_error() {
 #[test]
 fn a_second_thread_in_a_call_ends_the_group() {
     let refused = Barrier::new(2);
-    on_ranks(Place::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
+    on_ranks(Platform::Cpu, 2, GroupConfig::new(2, 2, 8, 1), |rank, group| {
         let call = || assert_says(run_layer(group, 0), &["two threads are calling one group"]);
         if rank.number == 0 {
             // Whichever comes first waits for rank 1.

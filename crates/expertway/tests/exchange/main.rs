@@ -3,20 +3,20 @@
 //! Each test has a twin for ranks as streams of one GPU, which `scripts/test-gpu threads` runs.
 #![cfg(target_os = "linux")]
 
-/// Makes `cpu::name` and `gpu::name` of each function that takes a `Place`.
-macro_rules! on_each_place {
+/// Makes `cpu::name` and `gpu::name` of each function that takes a `Platform`.
+macro_rules! on_each_platform {
     ($($name:ident),+ $(,)?) => {
         mod cpu {
             $(#[test]
             fn $name() {
-                super::$name(crate::ranks::Place::Cpu);
+                super::$name(crate::ranks::Platform::Cpu);
             })+
         }
         mod gpu {
             $(#[test]
             #[ignore = "needs a GPU"]
             fn $name() {
-                super::$name(crate::ranks::Place::Gpu);
+                super::$name(crate::ranks::Platform::Gpu);
             })+
         }
     };

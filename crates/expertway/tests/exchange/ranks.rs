@@ -16,7 +16,7 @@ use expertway::{
 const ARENA_BYTES: usize = 32 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Place {
+pub enum Platform {
     Cpu,
     Gpu,
 }
@@ -24,7 +24,7 @@ pub enum Place {
 pub struct Rank {
     pub number: usize,
     pub device: Device,
-    pub place: Place,
+    pub platform: Platform,
     stream: Option<OwnedStream>,
     /// Allocating or freeing on a GPU can wait for another rank's kernels, so all memory is taken beforehand.
     arena: usize,
@@ -33,10 +33,17 @@ pub struct Rank {
 }
 
 impl Rank {
-    fn new(place: Place, number: usize) -> Self {
-        let rank =
-            |device, stream, arena, _owner| Self { number, device, place, stream, arena, used: Cell::new(0), _owner };
-        if place == Place::Cpu {
+    fn new(platform: Platform, number: usize) -> Self {
+        let rank = |device, stream, arena, _owner| Self {
+            number,
+            device,
+            platform,
+            stream,
+            arena,
+            used: Cell::new(0),
+            _owner,
+        };
+        if platform == Platform::Cpu {
             let mut memory = vec![0u128; ARENA_BYTES / 16];
             return rank(Device::cpu(), None, memory.as_mut_ptr().expose_provenance(), Box::new(memory));
         }
@@ -62,7 +69,7 @@ impl Rank {
         let bytes = shape.iter().product::<usize>() * dtype.bytes();
         let start = self.used.replace(self.used.get() + bytes.next_multiple_of(16) + GUARD_BYTES);
         assert!(self.used.get() <= ARENA_BYTES);
-        let memory = if self.place == Place::Cpu { Memory::Host } else { Memory::Cuda };
+        let memory = if self.platform == Platform::Cpu { Memory::Host } else { Memory::Cuda };
         let array = Array { memory, address: self.arena + start, dtype, shape: shape.to_vec(), bytes };
         // SAFETY: the range is a part of the arena that nothing uses.
         unsafe { array.start().write_bytes(STALE, bytes + GUARD_BYTES) };
@@ -138,17 +145,17 @@ fn alone() -> MutexGuard<'static, ()> {
 
 /// Runs `body` on each of `count` ranks, with the outcome of its joining the group.
 pub fn try_ranks(
-    place: Place,
+    platform: Platform,
     count: usize,
     config: impl Fn(usize) -> GroupConfig + Sync,
     body: impl Fn(&Rank, Result<ExpertGroup>) + Sync,
 ) {
     let _alone = alone();
-    run_ranks(place, count, config, body);
+    run_ranks(platform, count, config, body);
 }
 
 fn run_ranks<T: Send>(
-    place: Place,
+    platform: Platform,
     count: usize,
     config: impl Fn(usize) -> GroupConfig + Sync,
     body: impl Fn(&Rank, Result<ExpertGroup>) -> T + Sync,
@@ -164,7 +171,7 @@ fn run_ranks<T: Send>(
         };
         (body(&rank, ExpertGroup::new(&rank.device, config(rank.number), rank.number, all_gather)), rank)
     };
-    let ranks: Vec<Rank> = (0..count).map(|number| Rank::new(place, number)).collect();
+    let ranks: Vec<Rank> = (0..count).map(|number| Rank::new(platform, number)).collect();
     let ended: Vec<_> = thread::scope(|scope| {
         let threads: Vec<_> = ranks.into_iter().map(|rank| scope.spawn(|| run(rank))).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -174,15 +181,15 @@ fn run_ranks<T: Send>(
 
 /// The same for a group that must form. It closes only when every rank is done, since closing waits for the whole GPU.
 pub fn on_ranks<T: Send>(
-    place: Place,
+    platform: Platform,
     count: usize,
     config: GroupConfig,
     body: impl Fn(&Rank, &ExpertGroup) -> T + Sync,
 ) -> Vec<T> {
-    let config = config.timeout(std::time::Duration::from_secs(if place == Place::Cpu { 60 } else { 10 }));
+    let config = config.timeout(std::time::Duration::from_secs(if platform == Platform::Cpu { 60 } else { 10 }));
     let _alone = alone();
     let ended = run_ranks(
-        place,
+        platform,
         count,
         |_| config,
         |rank, group| {

@@ -17,7 +17,7 @@ pub struct Trip<'a> {
 pub type Route = ExchangeRoute<'static>;
 
 /// What a dispatch has written.
-pub struct Landed {
+pub struct Dispatched {
     pub route: Route,
     pub x: Array,
     scales: Array,
@@ -68,7 +68,7 @@ impl Trip<'_> {
         dispatch.send(self.group, &self.rank.device, memory.view_mut())
     }
 
-    pub fn receive(&self, sent: SentDispatch<'static, 'static>) -> Result<Landed> {
+    pub fn receive(&self, sent: SentDispatch<'static, 'static>) -> Result<Dispatched> {
         let (case, rank, arrival) = (self.case, self.rank, sent.arrive(&self.rank.device)?);
         let (rows, experts, by_token) = (arrival.rows(), self.group.local_experts().len(), case.alignment.is_none());
         let (x, scales) =
@@ -84,7 +84,7 @@ impl Trip<'_> {
             .counts(counts.view_mut())
             .offsets(offsets.view_mut());
         let memory = rank.stale(DType::U8, &[arrival.route_bytes()]);
-        Ok(Landed {
+        Ok(Dispatched {
             route: arrival.receive(&rank.device, received, memory.view_mut())?,
             x,
             scales,
@@ -96,16 +96,16 @@ impl Trip<'_> {
     }
 
     /// `lost` are the ranks that have been masked since the route was made.
-    pub fn check_dispatch(&self, purpose: char, landed: &Landed, lost: &[usize]) -> Result<()> {
+    pub fn check_dispatch(&self, purpose: char, dispatched: &Dispatched, lost: &[usize]) -> Result<()> {
         let (case, me) = (self.case, self.rank.number);
         self.rank.synchronize();
         self.group.check()?;
         let ((mut rows, offsets, counts), experts) = (case.rows_of(me), case.experts_of(me));
         assert_eq!(experts, self.group.local_experts());
-        for (got, want) in [(&landed.offsets, offsets), (&landed.counts, counts)] {
+        for (got, want) in [(&dispatched.offsets, offsets), (&dispatched.counts, counts)] {
             assert_eq!(got.bytes(), encode(case.id_dtype, want.into_iter().map(|n| n as f32)), "{case:?}");
         }
-        let (used, total) = (rows.len(), landed.route.rows());
+        let (used, total) = (rows.len(), dispatched.route.rows());
         assert!(used <= total);
         rows.resize(total, None);
         let (mut x, mut scales, mut ids, mut weights) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
@@ -116,7 +116,7 @@ impl Trip<'_> {
                 scales.extend(encode(DType::F32, arrived.1));
             }
             for (want, got) in
-                [(&mut x, &landed.x), (&mut scales, &landed.scales)].into_iter().filter(|_| entry.is_none())
+                [(&mut x, &dispatched.x), (&mut scales, &dispatched.scales)].into_iter().filter(|_| entry.is_none())
             {
                 want.resize((index + 1) * got.bytes().len() / total, 0);
             }
@@ -127,14 +127,14 @@ impl Trip<'_> {
                 weights.push(entry.map_or(0.0, |entry| case.weight(purpose, entry)));
             }
         }
-        assert!(landed.x.bytes() == x, "rows of rank {me} in {case:?}");
-        assert!(landed.scales.bytes() == scales, "scales of rank {me} in {case:?}");
+        assert!(dispatched.x.bytes() == x, "rows of rank {me} in {case:?}");
+        assert!(dispatched.scales.bytes() == scales, "scales of rank {me} in {case:?}");
         assert!(
-            case.alignment.is_some() || landed.ids.bytes() == encode(case.id_dtype, ids),
+            case.alignment.is_some() || dispatched.ids.bytes() == encode(case.id_dtype, ids),
             "ids of rank {me} in {case:?}"
         );
         assert!(
-            !case.weighted || landed.weights.bytes() == encode(DType::F32, weights),
+            !case.weighted || dispatched.weights.bytes() == encode(DType::F32, weights),
             "weights of rank {me} in {case:?}"
         );
         Ok(())
@@ -176,8 +176,8 @@ impl Trip<'_> {
     }
 
     pub fn dispatch(&self, purpose: char, along: Option<&Route>) -> Result<Route> {
-        let landed = self.receive(self.send(purpose, along)?)?;
-        self.check_dispatch(purpose, &landed, &[]).map(|()| landed.route)
+        let dispatched = self.receive(self.send(purpose, along)?)?;
+        self.check_dispatch(purpose, &dispatched, &[]).map(|()| dispatched.route)
     }
 
     pub fn combine(&self, route: &Route) -> Result<()> {

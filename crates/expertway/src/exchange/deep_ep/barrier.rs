@@ -1,11 +1,11 @@
-//! Steps that move no rows: a barrier, and the stand-in for a call that has been refused.
+//! Steps that move no rows: a barrier, or a placeholder for a call whose arguments were refused.
 
-use super::options::Watch;
+use super::options::StepOptions;
 use crate::{
     base::error::Result,
     exchange::{
-        group::{ExpertGroup, call::Flight},
-        layout::{Header, Kind, Operands, Parts, Step, Tables},
+        group::{ExpertGroup, call::PendingExchange},
+        layout::{BufferLayout, Header, Kind, Operands, Step, Tables},
     },
     runtime::device::Device,
 };
@@ -13,32 +13,37 @@ use crate::{
 /// A step with no rows that has been sent. Dropping it ends the group.
 #[derive(Debug)]
 #[must_use = "every rank waits until this one has received the exchange"]
-pub struct Signal(Flight);
+pub struct Barrier(PendingExchange);
 
-impl Signal {
-    /// Starts a barrier or, given the reason for a refusal, takes the refused call's place. If all ranks refuse it the
-    /// group stays sound, and otherwise each learns the reason.
+impl Barrier {
+    /// Starts a barrier or, given a `refusal`, stands in for the refused call. The group survives if all ranks refuse
+    /// the call. Otherwise it ends, and each rank learns the reason.
     ///
     /// # Safety
-    /// The tensors of `watch` stay valid until the device has run both halves.
-    pub unsafe fn send(group: &ExpertGroup, device: &Device, refusal: Option<&str>, watch: Watch<'_>) -> Result<Self> {
-        group.0.send(device, |turn| {
-            refusal.inspect(|reason| group.0.notices.explain_refusal(reason));
+    /// The tensors of `options` stay valid until the device has run both phases.
+    pub unsafe fn send(
+        group: &ExpertGroup,
+        device: &Device,
+        refusal: Option<&str>,
+        options: StepOptions<'_>,
+    ) -> Result<Self> {
+        group.0.send(device, |call| {
+            refusal.inspect(|reason| group.0.notifier.explain_refusal(reason));
             let kind = if refusal.is_some() { Kind::Refusal } else { Kind::Barrier };
-            let (header, parts) = (Header { kind: kind as u32, ..Header::default() }, Parts::default());
-            let step = Step::new(group.0.world, Tables::default(), Parts { capacity: 1, ..parts }, header, 0);
-            let step = turn.enrol(watch.apply(device, step)?)?;
+            let (header, layout) = (Header { kind: kind as u32, ..Header::default() }, BufferLayout::default());
+            let step = Step::new(group.0.world, Tables::default(), BufferLayout { capacity: 1, ..layout }, header, 0);
+            let step = call.assign_ticket(options.apply(device, step)?)?;
             // SAFETY: the caller's promise, and there are neither tables nor rows.
-            unsafe { turn.send_barrier(step) }.map(Self)
+            unsafe { call.send_barrier(step) }.map(Self)
         })
     }
 
     /// Waits, on the device, until every rank has sent it.
     pub fn receive(mut self, device: &Device) -> Result<()> {
-        self.0.group.clone().take_turn(device, |turn| {
-            turn.approach(&mut self.0)?;
-            // SAFETY: the flight has been approached, and has neither tables nor rows.
-            unsafe { turn.land(&mut self.0, &Operands::none()) }
+        self.0.group.clone().with_call(device, |call| {
+            call.begin_receive(&mut self.0)?;
+            // SAFETY: `begin_receive` has run, and the step has neither tables nor rows.
+            unsafe { call.finish_receive(&mut self.0, &Operands::none()) }
         })
     }
 }

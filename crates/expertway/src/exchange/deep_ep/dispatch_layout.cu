@@ -2,12 +2,12 @@
 // a token at a time.
 #include "exchange/layout/layout.cuh"
 
-struct CensusParams {
+struct DispatchLayoutParams {
     Array ids, per_rank, per_node, per_expert, destinations;
     u32 tokens, top_k, ranks, node_ranks, local_experts;
 };
 
-EW_DEVICE void take_census(const CensusParams& p) {
+EW_DEVICE void get_dispatch_layout(const DispatchLayoutParams& p) {
     constexpr u32 kBatch = 8;
     extern __shared__ u32 slots[];
     __shared__ u32 tokens;

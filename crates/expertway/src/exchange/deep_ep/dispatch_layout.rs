@@ -1,4 +1,4 @@
-//! Counts where a batch's tokens would go, without sending them.
+//! DeepEP's `get_dispatch_layout`: counts where a batch's tokens would go, without sending them.
 
 use expertway_jit::{GpuInfo, params};
 
@@ -23,7 +23,7 @@ const NODE_RANKS: usize = 8;
 
 /// The results, all contiguous. Ranks hold equal shares of the experts.
 #[derive(Debug)]
-pub struct Census<'o> {
+pub struct DispatchLayout<'o> {
     /// `i32`, `[ranks]`: the tokens that name one of each rank's experts.
     pub per_rank: TensorMut<'o>,
     /// The same for each eight ranks.
@@ -35,7 +35,7 @@ pub struct Census<'o> {
 }
 
 params! {
-    pub(crate) struct CensusParams {
+    pub(crate) struct DispatchLayoutParams {
         ids: Array,
         per_rank: Array,
         per_node: Array,
@@ -50,9 +50,9 @@ params! {
     nests Array
 }
 
-impl Census<'_> {
+impl DispatchLayout<'_> {
     /// `ids` is `[T, k]`.
-    pub fn take(self, device: &Device, ids: Tensor<'_>) -> Result<()> {
+    pub fn run(self, device: &Device, ids: Tensor<'_>) -> Result<()> {
         let ids = Argument::new("topk_idx", &ids, device, INDICES)?;
         let per_rank = Argument::new("per_rank", &self.per_rank.0, device, &[DType::I32])?;
         let per_expert = Argument::new("per_expert", &self.per_expert.0, device, &[DType::I32])?;
@@ -76,7 +76,7 @@ impl Census<'_> {
             unsafe { count(&ids, [Some(per_rank), per_node, Some(per_expert)], &destinations, experts) };
             return Ok(());
         };
-        let params = CensusParams {
+        let params = DispatchLayoutParams {
             ids: Array::from(&ids),
             per_rank: Array::from(&per_rank),
             per_node: per_node.as_ref().map(Array::from).unwrap_or_default(),
@@ -90,7 +90,7 @@ impl Census<'_> {
         };
         let blocks = (ranks + per_node.map_or(0, |_| nodes)) as u32;
         // SAFETY: likewise.
-        unsafe { cuda.launch(CensusKernel, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
+        unsafe { cuda.launch(DispatchLayoutKernel, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
     }
 }
 
@@ -125,10 +125,10 @@ unsafe fn count(ids: &Matrix, outputs: [Option<Matrix>; 3], destinations: &Matri
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct CensusKernel;
+pub(crate) struct DispatchLayoutKernel;
 
-impl Kernel for CensusKernel {
-    type Params = CensusParams;
+impl Kernel for DispatchLayoutKernel {
+    type Params = DispatchLayoutParams;
 
     const OVERLAPS: bool = false;
 
@@ -141,6 +141,6 @@ impl Kernel for CensusKernel {
     }
 
     fn entry(&self) -> Entry {
-        Entry::plain("exchange/deep_ep/dispatch_layout.cu", "take_census")
+        Entry::plain("exchange/deep_ep/dispatch_layout.cu", "get_dispatch_layout")
     }
 }

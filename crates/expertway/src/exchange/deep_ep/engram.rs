@@ -1,4 +1,4 @@
-//! A table in host memory, of which each rank holds a shard, and from which any rank reads rows on its own.
+//! DeepEP's Engram: a table in host memory, sharded over the ranks, from which any rank reads rows on its own.
 
 use std::ptr::with_exposed_provenance;
 
@@ -38,7 +38,7 @@ pub struct Table {
     row_bytes: usize,
 }
 
-/// Reads the rows that `indices` name. One that is out of range gives all ones, which is NaN.
+/// Reads the rows that `indices` name. An index that is out of range gives a row of NaN.
 #[derive(Debug)]
 pub struct Fetch<'a> {
     /// Integers, `[T, J]`.
@@ -71,9 +71,9 @@ params! {
 impl Table {
     /// `group` is on the CPU, and sized in bytes for `entries` rows of `row_bytes`. `device` is the one that reads.
     pub fn new(group: &ExpertGroup, device: &Device, entries: usize, row_bytes: usize) -> Result<Self> {
-        let (team, cpu) = (&group.0.team, Device::cpu());
+        let (comm, cpu) = (&group.0.node, Device::cpu());
         group.0.check_device(&cpu)?;
-        require!(group.0.lane.is_none(), "a table stays within a node, but the ranks form {}", group.nodes().len());
+        require!(group.0.network.is_none(), "a table stays within a node, but the ranks form {}", group.nodes().len());
         let most = i32::MAX as usize / group.ranks();
         require!((1..=most).contains(&entries), "`storage` has {entries} rows, but must have 1 to {most}");
         require!(
@@ -82,7 +82,7 @@ impl Table {
         );
         let state = group.0.lock()?;
         group.check()?;
-        require!(entries * row_bytes <= DEPTH * team.buffer_bytes as usize, "the group is too small for the table");
+        require!(entries * row_bytes <= DEPTH * comm.buffer_bytes as usize, "the group is too small for the table");
         // Ranks that are threads share a mapping, which only one of them could pin.
         let map = |window: &Window| {
             let file = window.file().try_clone_to_owned();
@@ -96,9 +96,9 @@ impl Table {
                 // SAFETY: a mapping is whole pages, and is dropped after its pin.
                 pins.push(unsafe { PinnedRange::new(cuda.gpu(), window.address() as usize, window.bytes()) }?);
             }
-            *shard = pins.last().map_or(window.address(), PinnedRange::address) + team.first_buffer;
+            *shard = pins.last().map_or(window.address(), PinnedRange::address) + comm.first_buffer;
         }
-        let own = (windows[group.rank()].address() + team.first_buffer) as usize;
+        let own = (windows[group.rank()].address() + comm.first_buffer) as usize;
         Ok(Self { _pins: pins, windows, shards, own, home: device.clone(), entries, row_bytes })
     }
 

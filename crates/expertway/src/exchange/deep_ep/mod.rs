@@ -1,4 +1,4 @@
-//! What DeepEP offers beside dispatch and combine. All of it is internal.
+//! What only the drop-in for DeepEP needs. All of it is internal.
 
 mod barrier;
 mod dispatch_layout;
@@ -9,18 +9,18 @@ mod pipeline;
 use expertway_jit::Source;
 
 pub use self::{
-    barrier::Signal,
-    dispatch_layout::Census,
+    barrier::Barrier,
+    dispatch_layout::DispatchLayout,
     engram::{Fetch, Table},
-    options::{ReceivedExtras, Room, Watch},
+    options::{Capacity, ReceivedExtras, StepOptions},
     pipeline::Pipe,
 };
-pub(crate) use self::{dispatch_layout::CensusKernel, engram::FetchKernel, pipeline::PipeKernel};
+pub(crate) use self::{dispatch_layout::DispatchLayoutKernel, engram::FetchKernel, pipeline::PipeKernel};
 use super::config::{GroupConfig, Sizes};
 use crate::runtime::{argument::MAX_EXPERTS, kernel::Kernel};
 
-/// The settings of a group whose calls each bring their own shape, in `DispatchExtras`. A call
-/// whose arguments are refused leaves it sound. With `within_node`, each node forms a group of its own.
+/// The settings of a group that is sized in bytes, like DeepEP's buffers. Each call gives its own shape, and a refused
+/// call does not end the group. With `within_node`, each node forms a group of its own.
 pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
     GroupConfig {
         bytes: Some(bytes),
@@ -31,5 +31,5 @@ pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
 }
 
 fn sources() -> Vec<Source> {
-    vec![CensusKernel.source(), FetchKernel.source(), PipeKernel::Gate.source(), PipeKernel::Copy.source()]
+    vec![DispatchLayoutKernel.source(), FetchKernel.source(), PipeKernel::Wait.source(), PipeKernel::Copy.source()]
 }

@@ -1,11 +1,11 @@
-//! What DeepEP's interfaces ask of an exchange beyond the public options. These types are internal.
+//! The options of a dispatch or combine that only DeepEP's interfaces have.
 
 use crate::{
     base::{
         error::{Result, require},
         tensor::{Tensor, TensorMut},
     },
-    exchange::layout::{Operands, Records, Step, Style, Team},
+    exchange::layout::{Comm, Operands, OutputOptions, Records, Step},
     numeric::dtype::DType,
     runtime::{
         argument::{Argument, MAX_ROWS},
@@ -13,9 +13,9 @@ use crate::{
     },
 };
 
-/// What any exchange may be given. It writes to both tensors.
+/// The options of low-latency mode, which any step may have. The step writes to both tensors.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Watch<'a> {
+pub struct StepOptions<'a> {
     /// `i32`, `[ranks]`: not 0 for each rank to go on without. The group must have `mask_failed`.
     pub masks: Option<Tensor<'a>>,
     /// `i64`, `[ranks]`: gains the clock cycles waited for each rank, times the number of local experts.
@@ -24,17 +24,17 @@ pub struct Watch<'a> {
     pub one_round: bool,
 }
 
-impl Watch<'_> {
+impl StepOptions<'_> {
     pub(crate) fn apply(&self, device: &Device, mut step: Step) -> Result<Step> {
-        let ranks = [step.team.ranks as usize];
-        step.team.mask_table = address("masks", &self.masks, device, DType::I32, &ranks)?;
+        let ranks = [step.comm.ranks as usize];
+        step.comm.mask_table = address("masks", &self.masks, device, DType::I32, &ranks)?;
         step.waits = address("waits", &self.waits, device, DType::I64, &ranks)?;
-        require!(self.masks.is_none() || step.team.masks != 0, "`masks` is given, but the group masks no ranks");
+        require!(self.masks.is_none() || step.comm.masks != 0, "`masks` is given, but the group masks no ranks");
         require!(
-            !self.one_round || step.team.has_guests() || step.rounds() == 1,
+            !self.one_round || step.comm.spans_nodes() || step.rounds() == 1,
             "a batch may have {} tokens, but the buffer holds {} of this size; make it as large as its size hint",
             step.most_tokens,
-            step.parts.capacity
+            step.layout.capacity
         );
         Ok(step)
     }
@@ -42,48 +42,50 @@ impl Watch<'_> {
 
 /// The size of a dispatch's results, fixed before anything arrives. More than that ends the group.
 #[derive(Clone, Copy, Debug)]
-pub struct Room {
+pub struct Capacity {
     /// A bound on every rank's batch.
     pub batch: usize,
-    /// Larger batches than this one's and this are slow on a GPU.
+    /// On a GPU, a batch is slow if it is larger than both this and this rank's own batch.
     pub likely_batch: usize,
-    /// On the tokens that arrive.
+    /// A bound on the tokens that arrive.
     pub tokens: usize,
-    /// On their rows.
+    /// A bound on their rows.
     pub rows: usize,
     /// Unless 0, each expert's share of the rows.
     pub expert_rows: usize,
 }
 
-impl Room {
+impl Capacity {
     pub(crate) fn apply(&self, mut step: Step) -> Result<Step> {
         let Self { batch, likely_batch, tokens, rows, expert_rows } = *self;
-        let slots = step.header.shown_slots().max(step.header.top_k as usize);
+        let slots = step.header.id_columns().max(step.header.top_k as usize);
         let (most, by_expert) = (MAX_ROWS / slots, step.tables.alignment != 0);
         require!(tokens <= most, "there is to be room for {tokens} tokens, but at most {most} fit with {slots} slots");
         require!(rows <= MAX_ROWS, "there is to be room for {rows} rows, but at most {MAX_ROWS} fit");
-        let shares = expert_rows.saturating_mul(step.team.local_experts as usize);
+        let shares = expert_rows.saturating_mul(step.comm.local_experts as usize);
         require!(
             if by_expert { expert_rows == 0 || shares == rows } else { expert_rows == 0 && tokens == rows },
             "{self:?} does not suit the way that the rows lie"
         );
-        step.most_tokens = batch.min(most / step.team.ranks as usize).max(step.header.tokens as usize) as u32;
+        step.most_tokens = batch.min(most / step.comm.ranks as usize).max(step.header.tokens as usize) as u32;
         step.likely_tokens = likely_batch.min(MAX_ROWS).max(step.header.tokens as usize) as u32;
-        (step.room_tokens, step.room_rows, step.tables.expert_rows) = (tokens as u32, rows as u32, expert_rows as u32);
+        (step.token_capacity, step.row_capacity, step.tables.expert_rows) =
+            (tokens as u32, rows as u32, expert_rows as u32);
         Ok(step)
     }
 }
 
-/// More results of a dispatch, all contiguous and `i32` unless stated, and other ways to write the usual ones.
+/// DeepEP's further outputs of a dispatch, contiguous and `i32` unless stated, and its layouts of the usual ones.
 #[derive(Debug, Default)]
 pub struct ReceivedExtras<'o> {
-    /// `[local experts]`: gains each one's count.
+    /// `[local experts]`: each expert's count is added to it.
     pub tally: Option<TensorMut<'o>>,
     /// `[ranks]`: the tokens from each rank and all lower ones.
     pub rank_ends: Option<TensorMut<'o>>,
-    /// `[local experts]`: the end of each one's rows, or where each token has one row, the sum of the rounded counts.
+    /// `[local experts]`: where each expert's rows end. With a row for each token, the prefix sum of the rounded
+    /// counts.
     pub expert_ends: Option<TensorMut<'o>>,
-    /// `i64`, `[local experts, ranks]`: of an expert's rows from a rank, the first times 2^32 plus their number.
+    /// `i64`, `[local experts, ranks]`: `first << 32 | count` of an expert's rows from each rank.
     pub spans: Option<TensorMut<'o>>,
     /// `[rows]`: each row's token on its source.
     pub source_tokens: Option<TensorMut<'o>>,
@@ -102,7 +104,7 @@ pub struct ReceivedExtras<'o> {
 impl ReceivedExtras<'_> {
     /// Adds these to `operands`, which have room for `tokens` tokens.
     pub(crate) fn apply(&self, device: &Device, step: &Step, tokens: usize, operands: &mut Operands) -> Result<()> {
-        let Team { sources: ranks, local_experts, .. } = step.team;
+        let Comm { world_ranks: ranks, local_experts, .. } = step.comm;
         let [ranks, experts, top_k] = [ranks, local_experts, step.header.top_k].map(|count| count as usize);
         let output = |name, tensor: &Option<TensorMut<'_>>, dtype, shape: &[usize]| {
             require!(tensor.is_none() || step.starts_route(), "`{name}` is given, but only a new route has that");
@@ -118,12 +120,12 @@ impl ReceivedExtras<'_> {
             batch_stride: self.batch_stride,
         };
         let (all_weights, leaves_gaps) = (self.all_weights.into(), self.leaves_gaps.into());
-        operands.style = Style { scale_block: self.scale_block, all_weights, leaves_gaps, ..operands.style };
+        operands.output = OutputOptions { scale_block: self.scale_block, all_weights, leaves_gaps, ..operands.output };
         Ok(())
     }
 }
 
-/// Of a contiguous tensor, or 0 if it has been left out.
+/// The address of a contiguous tensor, or 0 if it has been left out.
 fn address(
     name: &'static str,
     tensor: &Option<Tensor<'_>>,

@@ -1,6 +1,6 @@
-//! Messages between neighbours in a ring of ranks, first in first out.
+//! DeepEP's pipeline: messages between neighbours in a ring of ranks, first in first out.
 //!
-//! A pipe has a group to itself. Each of a window's two buffers is a ring of places for the messages of one neighbour.
+//! A pipe has a group to itself. Each of a window's two buffers is a ring of slots for one neighbour's messages.
 //! `ready` and `done` count the messages of a pair of ranks, and order their bytes as they order a step's rows.
 
 use std::{
@@ -18,8 +18,8 @@ use crate::{
     exchange::{
         fault::MESSAGE_SIZE,
         group::ExpertGroup,
-        intranode::{cpu, notifier::Notices},
-        layout::{DEPTH, Fault, MAX_NODE_RANKS, Team},
+        intranode::{cpu, notifier::FailureNotifier},
+        layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS},
         protocol::{Word, World},
     },
     numeric::dtype::DType,
@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// Sizes are multiples of this, and a place starts with its message's size in such units.
+/// Sizes are multiples of this, and a slot starts with its message's size in such units.
 const PIECE_BYTES: usize = 16;
 const HEAD_BYTES: usize = 256;
 const MAX_MESSAGE_BYTES: usize = 1 << 35;
@@ -47,18 +47,18 @@ pub struct Pipe {
 
 params! {
     pub(crate) struct PipeParams {
-        team: Team,
+        comm: Comm,
         data: u64,
         ring: u64,
-        place_bytes: u64,
+        slot_bytes: u64,
         pieces: u32,
         depth: u32,
         peer: u32,
         sends: u32,
-        // Whether the gate comes after the copy, and tells the peer.
+        // Whether this is the launch after the copy, which tells the peer.
         closes: u32,
     }
-    nests Team
+    nests Comm
 }
 
 impl Pipe {
@@ -75,13 +75,13 @@ impl Pipe {
         Ok(Self { most_bytes, depth })
     }
 
-    fn place_bytes(&self) -> usize {
+    fn slot_bytes(&self) -> usize {
         HEAD_BYTES + self.most_bytes.next_multiple_of(HEAD_BYTES)
     }
 
     /// The size of its group.
     pub fn bytes(&self) -> usize {
-        DEPTH * self.depth * self.place_bytes()
+        DEPTH * self.depth * self.slot_bytes()
     }
 
     /// Sends bytes. It waits, on the device, only while `depth` messages to `peer` have not been received.
@@ -94,11 +94,11 @@ impl Pipe {
         self.transfer(group, device, data.0, peer, false)
     }
 
-    fn check(&self, team: &Team, device: &Device, data: &Tensor<'_>, peer: usize, sends: bool) -> Result<PipeParams> {
-        let (rank, ranks, name) = (team.rank as usize, team.ranks as usize, if sends { "dst" } else { "src" });
+    fn check(&self, comm: &Comm, device: &Device, data: &Tensor<'_>, peer: usize, sends: bool) -> Result<PipeParams> {
+        let (rank, ranks, name) = (comm.rank as usize, comm.ranks as usize, if sends { "dst" } else { "src" });
         let [before, after] = [ranks - 1, 1].map(|step| (rank + step) % ranks);
         require!(peer == before || peer == after, "`{name}_rank_idx` is {peer}, but must be {before} or {after}");
-        require!(self.bytes() <= DEPTH * team.buffer_bytes as usize, "the group is too small for {self:?}");
+        require!(self.bytes() <= DEPTH * comm.buffer_bytes as usize, "the group is too small for {self:?}");
         let data = Argument::new("t", data, device, &[DType::U8])?;
         let ([bytes], address) = (data.dims(["bytes"])?, data.dense()?.address);
         require!(
@@ -112,10 +112,10 @@ impl Pipe {
         );
         let (source, target) = if sends { (rank, peer) } else { (peer, rank) };
         Ok(PipeParams {
-            team: *team,
+            comm: *comm,
             data: address as u64,
-            ring: team.buffer(target, (source == (target + 1) % ranks).into()) as u64,
-            place_bytes: self.place_bytes() as u64,
+            ring: comm.buffer(target, (source == (target + 1) % ranks).into()) as u64,
+            slot_bytes: self.slot_bytes() as u64,
             pieces: (bytes / PIECE_BYTES) as u32,
             depth: self.depth as u32,
             peer: peer as u32,
@@ -127,21 +127,25 @@ impl Pipe {
     fn transfer(&self, group: &ExpertGroup, device: &Device, data: Tensor<'_>, peer: usize, sends: bool) -> Result<()> {
         let group = &group.0;
         group.check_device(device)?;
-        require!(group.lane.is_none(), "a pipeline stays within a node, but the ranks form {}", group.plan.nodes.len());
-        let (params, mut state) = (self.check(&group.team, device, &data, peer, sends)?, group.lock()?);
-        group.notices.check()?;
-        let (Target::Cuda(cuda), Some(queue)) = (&device.0, &mut state.queue) else {
+        require!(
+            group.network.is_none(),
+            "a pipeline stays within a node, but the ranks form {}",
+            group.plan.nodes.len()
+        );
+        let (params, mut state) = (self.check(&group.node, device, &data, peer, sends)?, group.lock()?);
+        group.notifier.check()?;
+        let (Target::Cuda(cuda), Some(stream_order)) = (&device.0, &mut state.stream_order) else {
             // SAFETY: the data was checked against a view, the group has not left, and this thread holds its lock.
-            let outcome = unsafe { on_cpu(&params, &group.notices) };
+            let outcome = unsafe { on_cpu(&params, &group.notifier) };
             return outcome.or_else(|fault| {
-                group.notices.fail(&fault);
-                group.notices.check()
+                group.notifier.fail(&fault);
+                group.notifier.check()
             });
         };
         // A receive on one stream must not hold up a send on another.
-        queue.stray();
+        stream_order.allow_unordered();
         let blocks = params.pieces.div_ceil(4 * COPY_THREADS).clamp(1, cuda.sms);
-        let kernels = [(PipeKernel::Gate, 1, 0), (PipeKernel::Copy, blocks, 0), (PipeKernel::Gate, 1, 1)];
+        let kernels = [(PipeKernel::Wait, 1, 0), (PipeKernel::Copy, blocks, 0), (PipeKernel::Wait, 1, 1)];
         let launched = kernels.into_iter().try_for_each(|(kernel, blocks, closes)| {
             // SAFETY: likewise, and closing the group waits for its kernels.
             unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: 0 }, &PipeParams { closes, ..params }) }
@@ -152,27 +156,27 @@ impl Pipe {
 
 /// # Safety
 /// The windows and the data are valid host memory, and no other thread is acting as this rank.
-unsafe fn on_cpu(params: &PipeParams, notices: &Notices) -> std::result::Result<(), Box<Fault>> {
-    let (own, peer, sends) = (params.team.rank as usize, params.peer as usize, params.sends != 0);
+unsafe fn on_cpu(params: &PipeParams, notifier: &FailureNotifier) -> std::result::Result<(), Box<Fault>> {
+    let (own, peer, sends) = (params.comm.rank as usize, params.peer as usize, params.sends != 0);
     let (told, awaited) = match sends {
         true => (Word::Ready { at: peer, of: own }, Word::Done { at: own, of: peer }),
         false => (Word::Done { at: peer, of: own }, Word::Ready { at: own, of: peer }),
     };
     // SAFETY: the caller's promise.
-    let mut me = unsafe { cpu::rank(&params.team, notices) };
+    let mut me = unsafe { cpu::rank(&params.comm, notifier) };
     let (number, depth) = (me.world.load(told, Relaxed), u64::from(params.depth));
     let needed = (number + 1).saturating_sub(if sends { depth } else { 0 });
     me.wait_for(vec![peer], false, |me, _| me.world.load(awaited, Acquire) >= needed)?;
-    let place = with_exposed_provenance_mut::<u8>((params.ring + number % depth * params.place_bytes) as usize);
+    let slot = with_exposed_provenance_mut::<u8>((params.ring + number % depth * params.slot_bytes) as usize);
     let (data, bytes) = (with_exposed_provenance_mut(params.data as usize), params.pieces as usize * PIECE_BYTES);
-    // SAFETY: likewise, and the place is this rank's until it tells the peer.
+    // SAFETY: likewise, and the slot is this rank's until it tells the peer.
     unsafe {
-        let size = place.cast::<u32>();
+        let size = slot.cast::<u32>();
         if sends {
             *size = params.pieces;
-            place.add(HEAD_BYTES).copy_from(data, bytes);
+            slot.add(HEAD_BYTES).copy_from(data, bytes);
         } else if *size == params.pieces {
-            place.add(HEAD_BYTES).copy_to(data, bytes);
+            slot.add(HEAD_BYTES).copy_to(data, bytes);
         } else {
             return Err(Fault::disagreement(peer, MESSAGE_SIZE, params.pieces, *size));
         }
@@ -183,7 +187,7 @@ unsafe fn on_cpu(params: &PipeParams, notices: &Notices) -> std::result::Result<
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum PipeKernel {
-    Gate,
+    Wait,
     Copy,
 }
 
@@ -193,16 +197,16 @@ impl Kernel for PipeKernel {
     const OVERLAPS: bool = false;
 
     fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self::Gate, Self::Copy]
+        vec![Self::Wait, Self::Copy]
     }
 
     fn threads(&self) -> u32 {
-        if *self == Self::Gate { MAX_NODE_RANKS.next_multiple_of(32) as u32 } else { COPY_THREADS }
+        if *self == Self::Wait { MAX_NODE_RANKS.next_multiple_of(32) as u32 } else { COPY_THREADS }
     }
 
     fn entry(&self) -> Entry {
         let entry =
-            Entry::plain("exchange/deep_ep/pipeline.cu", if *self == Self::Gate { "pipe_gate" } else { "pipe_copy" });
+            Entry::plain("exchange/deep_ep/pipeline.cu", if *self == Self::Wait { "pipe_wait" } else { "pipe_copy" });
         Entry { config: format!("static_assert(kHeadBytes == {HEAD_BYTES});"), ..entry }
     }
 }

@@ -1,6 +1,6 @@
 //! Keeps a group to one thread at a time.
 //!
-//! A lock would not do: each rank's threads would take it in an order of their own, and so meet the wrong calls.
+//! A lock would not do: each rank's threads would take it in a different order, so their calls would not match.
 
 use std::{
     sync::{Mutex, MutexGuard, PoisonError},
@@ -11,12 +11,12 @@ use crate::base::error::{Error, Result};
 
 /// The thread that is in a call, if any.
 #[derive(Default)]
-pub(crate) struct Caller(Mutex<Option<ThreadId>>);
+pub(crate) struct ThreadGuard(Mutex<Option<ThreadId>>);
 
 /// Lasts for a call. One that lies within another call of the same thread has nothing to give back.
-pub(crate) struct Admission<'c>(Option<&'c Caller>);
+pub(crate) struct Admission<'c>(Option<&'c ThreadGuard>);
 
-impl Caller {
+impl ThreadGuard {
     pub fn admit(&self) -> Result<Admission<'_>> {
         let (own, mut inside) = (thread::current().id(), self.lock());
         match *inside {
@@ -36,7 +36,7 @@ impl Caller {
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|caller| *caller.lock() = None);
+        self.0.inspect(|guard| *guard.lock() = None);
     }
 }
 

@@ -20,7 +20,7 @@ use self::{gather::AllGather, guard::Admission, shared::Shared};
 use super::{
     config::{GroupConfig, check_timeout, experts_of},
     layout::{Control, Progress},
-    transport::Connect,
+    transport::MakeTransport,
 };
 use crate::{
     base::error::{Error, Result},
@@ -45,15 +45,15 @@ pub struct ExpertGroup(pub(crate) ManuallyDrop<Arc<Shared>>);
 pub struct Statistics {
     /// The slots that have named each of this rank's experts.
     pub expert_load: Vec<u64>,
-    /// How long this rank has waited for each rank, as far as it is of its own node.
+    /// How long this rank has waited for each rank. It is 0 for ranks of other nodes.
     pub wait: Vec<Duration>,
     /// The ranks that this one goes on without.
     pub masked: Vec<usize>,
     /// The ranks of each node.
     pub nodes: Vec<Vec<usize>>,
-    /// Of the rows that this rank has pulled from other ranks of its node, or pushed to them.
+    /// The bytes of rows that this rank has pulled from other ranks of its node, or pushed to them.
     pub node_bytes: u64,
-    /// All that this rank has sent to other nodes.
+    /// The bytes that this rank has sent to other nodes.
     pub network_bytes: u64,
 }
 
@@ -63,9 +63,9 @@ pub fn join_group(
     config: Result<GroupConfig>,
     rank: usize,
     all_gather: AllGather<'_>,
-    make_wire: Connect<'_>,
+    make_transport: MakeTransport<'_>,
 ) -> Result<ExpertGroup> {
-    let shared = start::join(device, config, rank, all_gather, make_wire)?;
+    let shared = start::join(device, config, rank, all_gather, make_transport)?;
     Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
 }
 
@@ -76,7 +76,7 @@ pub fn refuse(group: &ExpertGroup, reason: &str) {
 
 /// Keeps other threads out during a call that has several exchanges.
 pub(crate) fn admit(group: &ExpertGroup) -> Result<Admission<'_>> {
-    group.0.caller.admit()
+    group.0.guard.admit()
 }
 
 impl ExpertGroup {
@@ -115,17 +115,17 @@ impl ExpertGroup {
 
     /// How long this rank waits for another.
     pub fn timeout(&self) -> Duration {
-        self.0.notices.panel.timeout()
+        self.0.notifier.status.timeout()
     }
 
     /// Changes the timeout, also for waits under way and for captured graphs.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
-        check_timeout(timeout).map(|()| self.0.notices.panel.set_timeout(timeout))
+        check_timeout(timeout).map(|()| self.0.notifier.status.set_timeout(timeout))
     }
 
     /// Returns the error that has ended the group, if any. It does not wait: on a GPU, synchronise the stream first.
     pub fn check(&self) -> Result<()> {
-        self.0.notices.check()
+        self.0.notifier.check()
     }
 
     /// Reads the totals, after the work that is queued on `device`. This works after a fault too.
@@ -133,7 +133,7 @@ impl ExpertGroup {
         self.0.check_device(device)?;
         let (state, mut progress, mut load) = (self.0.lock()?, Progress::default(), [0u64; MAX_EXPERTS]);
         let window =
-            state.windows.get(self.0.team.rank as usize).ok_or_else(|| Error::Group("the group is closed".into()))?;
+            state.windows.get(self.0.node.rank as usize).ok_or_else(|| Error::Group("the group is closed".into()))?;
         // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
         unsafe {
             let bytes = slice::from_raw_parts_mut((&raw mut progress).cast(), size_of::<Progress>());
@@ -154,7 +154,7 @@ impl ExpertGroup {
                 .collect(),
             nodes: self.0.plan.nodes.clone(),
             node_bytes: progress.moved_bytes,
-            network_bytes: self.0.lane.as_ref().map_or(0, |lane| lane.sent_bytes()),
+            network_bytes: self.0.network.as_ref().map_or(0, |network| network.sent_bytes()),
         })
     }
 
@@ -173,13 +173,13 @@ impl ExpertGroup {
     /// nothing under way.
     #[doc(hidden)]
     pub fn network(&self) -> Option<(u64, bool, bool)> {
-        self.0.lane.as_ref().map(|lane| (self.0.name, lane.is_stalled(), lane.is_orderly()))
+        self.0.network.as_ref().map(|network| (self.0.name, network.is_stalled(), network.is_orderly()))
     }
 
     /// Leaves the group, for the reason that a rank of another node has given.
     #[doc(hidden)]
-    pub fn hear(&self, reason: String) {
-        self.0.notices.leave(reason);
+    pub fn notify_failure(&self, reason: String) {
+        self.0.notifier.leave(reason);
     }
 
     /// Lets this rank's queued exchanges finish, then leaves the group and frees its window. It does not wait for
@@ -188,25 +188,25 @@ impl ExpertGroup {
         if self.0.is_inherited() {
             return;
         }
-        let leave = || self.0.notices.leave(format!("rank {} has closed the group", self.0.plan.rank));
+        let leave = || self.0.notifier.leave(format!("rank {} has closed the group", self.0.plan.rank));
         let idle = self.0.try_lock();
         if idle.is_none() {
             // This ends the wait of the call that holds the lock.
             leave();
         }
-        // A signal handler cannot outwait the call that it has interrupted. The window then lasts until the drop.
+        // A signal handler cannot wait for the call that it has interrupted, so the window then lives until the drop.
         let Some(mut state) = idle.or_else(|| self.0.lock().ok()).filter(|state| !state.windows.is_empty()) else {
             return;
         };
-        let queue = state.queue.take();
+        let stream_order = state.stream_order.take();
         // An error means that the context is lost, and with it every kernel.
-        let _ = queue.as_ref().map(|queue| queue.finish(&self.0.notices));
-        if self.0.notices.check().is_ok() && state.in_flight.is_empty() {
-            self.0.lane.iter().for_each(|lane| lane.prepare_to_close());
+        let _ = stream_order.as_ref().map(|stream_order| stream_order.finish(&self.0.notifier));
+        if self.0.notifier.check().is_ok() && state.in_flight.is_empty() {
+            self.0.network.iter().for_each(|network| network.prepare_to_close());
         }
         leave();
-        let _ = queue.map(|queue| queue.gpu().synchronize());
-        self.0.lane.iter().for_each(|lane| lane.close());
+        let _ = stream_order.map(|stream_order| stream_order.gpu().synchronize());
+        self.0.network.iter().for_each(|network| network.close());
         if let Some(watcher) = state.watcher.take() {
             let _ = watcher.join();
         }

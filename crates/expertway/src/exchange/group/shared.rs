@@ -7,14 +7,14 @@ use std::{
     thread::JoinHandle,
 };
 
-use super::guard::Caller;
+use super::guard::ThreadGuard;
 use crate::{
     base::error::{Error, Result, require},
     exchange::{
         config::GroupConfig,
-        internode::{Lane, Plan},
-        intranode::{cuda::Queue, notifier::Notices, window::Window},
-        layout::{DEPTH, Team},
+        internode::{Network, Plan},
+        intranode::{cuda::StreamOrder, notifier::FailureNotifier, window::Window},
+        layout::{Comm, DEPTH},
         waiter::is_interrupting,
     },
     runtime::device::Device,
@@ -22,19 +22,19 @@ use crate::{
 
 /// What a group has in common with its exchanges in flight.
 pub(crate) struct Shared {
-    /// What the routes that it accepts have in common.
+    /// Identifies the routes that this group accepts.
     pub id: u64,
     /// The same on all ranks, and unlike that of any other group.
     pub name: u64,
     pub config: GroupConfig,
     /// This rank's node, and the whole group.
-    pub team: Team,
-    pub world: Team,
+    pub node: Comm,
+    pub world: Comm,
     pub plan: Arc<Plan>,
     /// `None` in a group of one node.
-    pub lane: Option<Arc<Lane>>,
-    pub notices: Arc<Notices>,
-    pub caller: Caller,
+    pub network: Option<Arc<Network>>,
+    pub notifier: Arc<FailureNotifier>,
+    pub guard: ThreadGuard,
     pub(super) home: Device,
     pub(super) process: u32,
     pub(super) window_bytes: usize,
@@ -44,7 +44,7 @@ pub(crate) struct Shared {
 pub(crate) struct State {
     pub in_flight: InFlight,
     /// `None` on the CPU.
-    pub queue: Option<Queue>,
+    pub stream_order: Option<StreamOrder>,
     /// Empty once the group is closed.
     pub windows: Vec<Arc<Window>>,
     pub(super) watcher: Option<JoinHandle<()>>,
@@ -63,7 +63,7 @@ impl InFlight {
         self.exchanges.is_empty()
     }
 
-    pub(super) fn require_room(&self) -> Result<()> {
+    pub(super) fn require_free_buffer(&self) -> Result<()> {
         let count = self.exchanges.len();
         require!(
             count < DEPTH,
@@ -109,8 +109,8 @@ impl Shared {
 
     /// Leaves the group, so that no rank waits for a call that will not come.
     pub fn give_up(&self, reason: impl fmt::Display) {
-        if !self.is_inherited() && self.notices.check().is_ok() {
-            self.notices.leave(format!("rank {} has left the group: {reason}", self.plan.rank));
+        if !self.is_inherited() && self.notifier.check().is_ok() {
+            self.notifier.leave(format!("rank {} has left the group: {reason}", self.plan.rank));
         }
     }
 }

@@ -5,42 +5,42 @@ use crate::{
     exchange::{
         config::GroupConfig,
         internode::Plan,
-        layout::{ALIGNMENT, CARRIED_BYTES, Control, DEPTH, Load, Team, counts_bytes},
+        layout::{ALIGNMENT, CARRIED_BYTES, Comm, Control, DEPTH, TokenLayout, counts_bytes},
     },
     numeric::{dtype::DType, fp8::BLOCK},
 };
 
-/// A buffer grows with a host's guests up to this size.
-const HOSTING_BYTES: usize = 128 << 20;
+/// A relay rank's buffer grows with the number of its source ranks, up to this size.
+const RELAY_BYTES: usize = 128 << 20;
 const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(ALIGNMENT);
 
-/// A team with only the sizes of its windows. A buffer has room for `max_tokens` in either direction.
-pub(crate) fn buffers(config: &GroupConfig, plan: &Plan, memory: Memory) -> Team {
+/// A `Comm` with only its window's sizes filled in. A buffer holds `max_tokens` in either direction.
+pub(crate) fn window_sizes(config: &GroupConfig, plan: &Plan, memory: Memory) -> Comm {
     let widest = if memory == Memory::Host { DType::F32 } else { DType::BF16 };
-    let row = Load { row_bytes: config.hidden * widest.bytes(), rows: 1, slots: 0, scales: 0 };
-    let dispatch = Load { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
+    let row = TokenLayout { row_bytes: config.hidden * widest.bytes(), rows: 1, slots: 0, scales: 0 };
+    let dispatch = TokenLayout { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
     let [there, back] =
-        [dispatch, Load { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
-    // A backward pass carries weights with its terms. It may go in rounds, but one token must fit.
+        [dispatch, TokenLayout { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
+    // A backward pass carries weights with its partial sums. It may go in rounds, but one token must fit.
     let own = (config.max_tokens * there.max(back)).max(back + config.top_k * CARRIED_BYTES);
     let tokens = config.bytes.map_or(own, |bytes| bytes.div_ceil(DEPTH));
-    let (guests, experts) = (if config.within_node { 1 } else { plan.most_guests }, config.experts);
-    let tokens = tokens.max(HOSTING_BYTES.min(tokens * guests)).next_multiple_of(ALIGNMENT);
-    let guest_bytes = match config.within_node || plan.nodes.len() == 1 {
+    let (sources, experts) = (if config.within_node { 1 } else { plan.most_sources }, config.experts);
+    let tokens = tokens.max(RELAY_BYTES.min(tokens * sources)).next_multiple_of(ALIGNMENT);
+    let relay_bytes = match config.within_node || plan.nodes.len() == 1 {
         true => 0,
-        false => (guests + 1) * counts_bytes(plan.node_experts(experts), plan.members().len()),
+        false => (sources + 1) * counts_bytes(plan.node_experts(experts), plan.members().len()),
     };
-    // A note takes the place of a slot.
-    let note_bytes = if guest_bytes == 0 { 0 } else { ALIGNMENT };
-    let buffer_bytes = counts_bytes(experts, plan.ranks()) + 2 * ALIGNMENT + tokens + note_bytes + guest_bytes;
-    let [first_buffer, buffer_bytes, guest_bytes] =
-        [CONTROL_BYTES, buffer_bytes, guest_bytes].map(|bytes| bytes as u64);
-    Team { first_buffer, buffer_bytes, guest_bytes, ..Team::default() }
+    // A token's metadata takes one more slot.
+    let metadata_bytes = if relay_bytes == 0 { 0 } else { ALIGNMENT };
+    let buffer_bytes = counts_bytes(experts, plan.ranks()) + 2 * ALIGNMENT + tokens + metadata_bytes + relay_bytes;
+    let [first_buffer, buffer_bytes, relay_bytes] =
+        [CONTROL_BYTES, buffer_bytes, relay_bytes].map(|bytes| bytes as u64);
+    Comm { first_buffer, buffer_bytes, relay_bytes, ..Comm::default() }
 }
 
 /// The size of the window that a rank with this plan has on a GPU, before the driver rounds it up.
 pub fn planned_window_bytes(config: &GroupConfig, plan: &Plan) -> usize {
-    buffers(config, plan, Memory::Cuda).window_bytes()
+    window_sizes(config, plan, Memory::Cuda).window_bytes()
 }
 
 #[cfg(test)]
@@ -76,19 +76,19 @@ mod tests {
             row_bytes in 8..40_000usize, rows in 1..=32usize, slots in 0..=32usize, scales in 0..300usize,
         ) {
             let config = GroupConfig::new(100, max_tokens, 8 * hidden, top_k);
-            let buffer_bytes = buffers(&config, &nodes_of(ranks, ranks), Memory::Cuda).buffer_bytes;
-            let team = Team { buffer_bytes, experts: 100, ranks: ranks as u32, ..Team::default() };
-            let usual = Load { row_bytes: 16 * hidden, rows: top_k, slots: 0, scales: 0 };
-            for load in [usual, Load { rows: 1, slots: top_k, ..usual }] {
-                prop_assert!(load.parts(&team).unwrap().capacity as usize >= max_tokens);
+            let buffer_bytes = window_sizes(&config, &nodes_of(ranks, ranks), Memory::Cuda).buffer_bytes;
+            let comm = Comm { buffer_bytes, experts: 100, ranks: ranks as u32, ..Comm::default() };
+            let usual = TokenLayout { row_bytes: 16 * hidden, rows: top_k, slots: 0, scales: 0 };
+            for load in [usual, TokenLayout { rows: 1, slots: top_k, ..usual }] {
+                prop_assert!(load.layout(&comm).unwrap().capacity as usize >= max_tokens);
             }
-            if let Ok(parts) = (Load { row_bytes, rows, slots, scales }).parts(&team) {
-                let tokens = parts.capacity as usize;
-                prop_assert!(4 * (100 + ranks) <= parts.slots as usize);
-                prop_assert!(parts.slots as usize + tokens * slots * 16 <= parts.scales as usize);
-                prop_assert!(parts.scales as usize + tokens * scales * 4 <= parts.rows as usize);
-                prop_assert!(parts.rows + (tokens * rows) as u64 * u64::from(parts.pitch) <= buffer_bytes);
-                prop_assert!(parts.pitch as usize >= row_bytes && parts.rows % 16 == 0);
+            if let Ok(layout) = (TokenLayout { row_bytes, rows, slots, scales }).layout(&comm) {
+                let tokens = layout.capacity as usize;
+                prop_assert!(4 * (100 + ranks) <= layout.slots as usize);
+                prop_assert!(layout.slots as usize + tokens * slots * 16 <= layout.scales as usize);
+                prop_assert!(layout.scales as usize + tokens * scales * 4 <= layout.rows as usize);
+                prop_assert!(layout.rows + (tokens * rows) as u64 * u64::from(layout.pitch) <= buffer_bytes);
+                prop_assert!(layout.pitch as usize >= row_bytes && layout.rows % 16 == 0);
             }
         }
     }

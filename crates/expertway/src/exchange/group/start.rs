@@ -20,9 +20,9 @@ use serde_json::{Value, from_value, json};
 
 use super::{
     gather::{AllGather, share},
-    guard::Caller,
+    guard::ThreadGuard,
     shared::{InFlight, Shared, State},
-    sizing::buffers,
+    sizing::window_sizes,
 };
 use crate::{
     base::{
@@ -31,16 +31,16 @@ use crate::{
     },
     exchange::{
         config::GroupConfig,
-        internode::{Lane, NetworkKernel, Plan, find_nodes},
+        internode::{Network, NetworkKernel, Plan, find_nodes},
         intranode::{
             self,
-            cuda::Queue,
-            notifier::Notices,
-            rendezvous::{Hello, Meeting, Met},
+            cuda::StreamOrder,
+            notifier::FailureNotifier,
+            rendezvous::{Contact, Mapped, Rendezvous},
             socket,
         },
-        layout::{Control, Team},
-        transport::{Connect, Line, NcclLine},
+        layout::{Comm, Control},
+        transport::{MakeTransport, NcclTransport, Transport},
     },
     runtime::{
         cuda::Cuda,
@@ -60,13 +60,13 @@ fn process_id() -> u64 {
     *SALT ^ u64::from(std::process::id())
 }
 
-/// Returns every rank's hello, once they are known to agree.
-fn greet(
+/// Returns every rank's contact details, once their settings are known to agree.
+fn compare_settings(
     device: &Device,
     config: Result<GroupConfig>,
     rank: usize,
     all_gather: AllGather<'_>,
-) -> Result<(GroupConfig, UnixListener, Vec<Hello>)> {
+) -> Result<(GroupConfig, UnixListener, Vec<Contact>)> {
     let prepare = || {
         let config = config?;
         let open = || -> io::Result<_> {
@@ -75,8 +75,8 @@ fn greet(
         };
         let (listener, socket, password) =
             open().map_err(|error| Error::Group(format!("cannot open a local socket: {error}")))?;
-        let place = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
-        let mut agreed = vec![("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", place.into())];
+        let kind = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
+        let mut agreed = vec![("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", kind.into())];
         agreed.extend(config.agreed());
         let said =
             json!({ "agreed": agreed, "rank": rank, "hello": [process_id(), socket, password, hash(machine_name())] });
@@ -92,16 +92,16 @@ fn greet(
         }
     }
     config.check(rank, heard.len())?;
-    let hello = |said: &Value| {
+    let contact = |said: &Value| {
         let [process, socket, password, machine] =
             [0, 1, 2, 3].map(|index| said["hello"][index].as_u64().unwrap_or_default());
-        Hello { process, socket, password, machine }
+        Contact { process, socket, password, machine }
     };
-    Ok((config, listener, heard.iter().map(hello).collect()))
+    Ok((config, listener, heard.iter().map(contact).collect()))
 }
 
-/// What ranks have in common if they may be able to share memory: `EXPERTWAY_NODE`, or else their kernel, network
-/// namespace and user.
+/// Ranks with the same name try to share memory. It is `EXPERTWAY_NODE`, or else the kernel, network namespace and
+/// user.
 pub fn machine_name() -> String {
     env::var("EXPERTWAY_NODE").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -110,70 +110,84 @@ pub fn machine_name() -> String {
     })
 }
 
-/// Meets the ranks of each machine. Where two cannot share memory, their node is split and all meet again.
+/// Holds a rendezvous on each machine. Where two ranks cannot share memory, it splits their node and tries again.
 fn form_nodes(
     device: &Device,
     (config, rank): (&GroupConfig, usize),
-    (listener, hellos): (&UnixListener, &[Hello]),
+    (listener, contacts): (&UnixListener, &[Contact]),
     all_gather: AllGather<'_>,
-) -> Result<(Plan, Team, Met)> {
-    let mut nodes = find_nodes(hellos.len(), |a, b| hellos[a].machine == hellos[b].machine);
+) -> Result<(Plan, Comm, Mapped)> {
+    let mut nodes = find_nodes(contacts.len(), |a, b| contacts[a].machine == contacts[b].machine);
     loop {
         let plan = Plan::new(nodes, rank);
-        let sizes = buffers(config, &plan, device.memory());
-        let own: Vec<Hello> = plan.members().iter().map(|&member| hellos[member]).collect();
-        let meeting = Meeting::offer(device, (plan.index(), plan.members()), own, &sizes, config.timeout);
-        let (meeting, _) = share(all_gather, meeting.map(|meeting| (meeting, json!({}))))?;
-        let met = meeting.collect(listener, config.timeout);
-        let missed: Vec<usize> = met.as_ref().err().into_iter().flatten().map(|&peer| plan.members()[peer]).collect();
-        let (met, heard) = share(all_gather, Ok((met, json!({ "missed": missed }))))?;
+        let sizes = window_sizes(config, &plan, device.memory());
+        let own: Vec<Contact> = plan.members().iter().map(|&member| contacts[member]).collect();
+        let rendezvous = Rendezvous::offer(device, (plan.index(), plan.members()), own, &sizes, config.timeout);
+        let (rendezvous, _) = share(all_gather, rendezvous.map(|rendezvous| (rendezvous, json!({}))))?;
+        let mapped = rendezvous.collect(listener, config.timeout);
+        let missed: Vec<usize> =
+            mapped.as_ref().err().into_iter().flatten().map(|&peer| plan.members()[peer]).collect();
+        let (mapped, heard) = share(all_gather, Ok((mapped, json!({ "missed": missed }))))?;
         let missed: Vec<Vec<usize>> =
             heard.iter().map(|said| from_value(said["missed"].clone()).unwrap_or_default()).collect();
-        match met {
-            Ok(met) if missed.iter().all(Vec::is_empty) => return Ok((plan, sizes, met)),
+        match mapped {
+            Ok(mapped) if missed.iter().all(Vec::is_empty) => return Ok((plan, sizes, mapped)),
             _ => {}
         }
         let is_apart = |a: usize, b: usize| missed[a].contains(&b) || missed[b].contains(&a);
-        nodes = find_nodes(hellos.len(), |a, b| plan.node_of(a) == plan.node_of(b) && !is_apart(a, b));
+        nodes = find_nodes(contacts.len(), |a, b| plan.node_of(a) == plan.node_of(b) && !is_apart(a, b));
         require!(nodes != plan.nodes, "`all_gather` must return every rank's bytes unchanged");
     }
 }
 
-fn load_kernels(cuda: &Cuda, config: &GroupConfig, across: bool) -> Result<Queue> {
-    let mut sources = intranode::cuda::sources(config.bytes.is_some(), across);
+fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<StreamOrder> {
+    let mut sources = intranode::cuda::sources(config.bytes.is_some(), spans_nodes);
     sources.extend(
-        config.more_kernels.map(|sources| sources()).into_iter().chain(across.then(NetworkKernel::sources)).flatten(),
+        config
+            .more_kernels
+            .map(|sources| sources())
+            .into_iter()
+            .chain(spans_nodes.then(NetworkKernel::sources))
+            .flatten(),
     );
     cuda.load(&sources)?;
-    Queue::new(cuda)
+    StreamOrder::new(cuda)
 }
 
-/// Connects the nodes. Every rank calls this at once, with the team of its node.
+/// Connects the nodes. Every rank calls this at once, with the `Comm` of its node.
 fn connect(
     device: &Device,
-    (plan, team, notices): (&Arc<Plan>, &Team, &Arc<Notices>),
+    (plan, comm, notifier): (&Arc<Plan>, &Comm, &Arc<FailureNotifier>),
     name: u64,
     all_gather: AllGather<'_>,
-    make_wire: Connect<'_>,
-) -> Result<Arc<Lane>> {
-    let line = match (&device.0, make_wire) {
+    make_transport: MakeTransport<'_>,
+) -> Result<Arc<Network>> {
+    let transport = match (&device.0, make_transport) {
         (Target::Cuda(cuda), _) => {
             let id = Nccl::get().and_then(|nccl| (plan.rank == 0).then(|| nccl.new_id()).transpose());
             let id = id.map(|id| ((), json!({ "id": id.map(|id| id.0.to_vec()) })));
             let (_, heard) = share(all_gather, id.map_err(Error::from))?;
             let id = NcclId(std::array::from_fn(|index| heard[0]["id"][index].as_u64().unwrap_or(0) as u8));
-            NcclLine::open(cuda.gpu(), id, (plan.rank, plan.ranks()), plan.others().collect(), notices.panel.timeout())
-                .map(Line::Nccl)
+            NcclTransport::open(
+                cuda.gpu(),
+                id,
+                (plan.rank, plan.ranks()),
+                plan.others().collect(),
+                notifier.status.timeout(),
+            )
+            .map(Transport::Nccl)
         }
-        (Target::Cpu, Some(make_wire)) => make_wire(name, plan.ranks()).map(Line::Wire),
+        (Target::Cpu, Some(make_transport)) => make_transport(name, plan.ranks()).map(Transport::Host),
         (Target::Cpu, None) => Err(Error::Value(format!(
             "the ranks form {} nodes, but CPU ranks cross nodes only over PyTorch's Gloo; keep them on one machine",
             plan.nodes.len()
         ))),
     };
-    let failed = team.windows[team.rank as usize] + offset_of!(Control, failed) as u64;
-    let lane = line.and_then(|line| Lane::new(device, plan.clone(), notices.clone(), failed, line)).map(Arc::new);
-    let watched = lane.and_then(|lane| lane.watch().map(|()| (lane, json!({}))));
+    let failed = comm.windows[comm.rank as usize] + offset_of!(Control, failed) as u64;
+    let network = transport
+        .and_then(|transport| Network::new(device, plan.clone(), notifier.clone(), failed, transport))
+        .map(Arc::new);
+    let watched = network.and_then(|network| network.watch().map(|()| (network, json!({}))));
     Ok(share(all_gather, watched)?.0)
 }
 
@@ -183,49 +197,71 @@ pub(crate) fn join(
     config: Result<GroupConfig>,
     rank: usize,
     all_gather: AllGather<'_>,
-    make_wire: Connect<'_>,
+    make_transport: MakeTransport<'_>,
 ) -> Result<Shared> {
     // All that can be checked without the number of ranks.
     let config = config.and_then(|config| config.check(0, 1).map(|()| config));
-    let (config, listener, hellos) = greet(device, config, rank, all_gather)?;
-    let (plan, sizes, Met { windows, notices, links }) =
-        form_nodes(device, (&config, rank), (&listener, &hellos), all_gather)?;
-    let (plan, across, any_shape) = (Arc::new(plan), sizes.has_guests(), config.bytes.is_some());
+    let (config, listener, contacts) = compare_settings(device, config, rank, all_gather)?;
+    let (plan, sizes, Mapped { windows, notifier, links }) =
+        form_nodes(device, (&config, rank), (&listener, &contacts), all_gather)?;
+    let (plan, spans_nodes, sized_in_bytes) = (Arc::new(plan), sizes.spans_nodes(), config.bytes.is_some());
     require!(
-        !across || !config.mask_failed,
+        !spans_nodes || !config.mask_failed,
         "`mask_failed` is set, but the ranks form {} nodes; only those of one node can go on without each other",
         plan.nodes.len()
     );
-    // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Later, such a kernel
-    // could be the gate of a rank that waits for this one.
-    let queue =
-        if let Target::Cuda(cuda) = &device.0 { load_kernels(cuda, &config, across).map(Some) } else { Ok(None) };
-    let (queue, _) = share(all_gather, queue.map(|queue| (queue, json!({}))))?;
+    // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Doing that later
+    // could deadlock, since another rank's wait kernel may then be waiting for this rank.
+    let stream_order =
+        if let Target::Cuda(cuda) = &device.0 { load_kernels(cuda, &config, spans_nodes).map(Some) } else { Ok(None) };
+    let (stream_order, _) = share(all_gather, stream_order.map(|stream_order| (stream_order, json!({}))))?;
 
-    let (members, sources) = (plan.members(), if across { plan.ranks() } else { plan.members().len() });
-    let team = Team {
+    let (members, sources) = (plan.members(), if spans_nodes { plan.ranks() } else { plan.members().len() });
+    let comm = Comm {
         windows: std::array::from_fn(|peer| windows.get(peer).map_or(0, |window| window.address())),
-        panel: notices.panel.address() as u64,
+        status: notifier.status.address() as u64,
         rank: plan.index() as u32,
         ranks: members.len() as u32,
         masks: config.mask_failed.into(),
-        any_shape: any_shape.into(),
-        sources: sources as u32,
-        members: std::array::from_fn(|peer| members.get(peer).filter(|_| across).map_or(peer, |&rank| rank) as u16),
+        sized_in_bytes: sized_in_bytes.into(),
+        world_ranks: sources as u32,
+        members: std::array::from_fn(|peer| {
+            members.get(peer).filter(|_| spans_nodes).map_or(peer, |&rank| rank) as u16
+        }),
         ..sizes
     };
-    let world = if across { Team { rank: rank as u32, ranks: sources as u32, ..team } } else { team };
+    let world = if spans_nodes { Comm { rank: rank as u32, ranks: sources as u32, ..comm } } else { comm };
     let world = world.with_experts(config.experts);
-    let team = if across { team.within(&world, plan.node_experts(config.experts)) } else { world };
-    let name = hash(hellos[0].password);
-    let lane = across.then(|| connect(device, (&plan, &team, &notices), name, all_gather, make_wire)).transpose()?;
-    // A route of one group that is sized in bytes suits any other of the same nodes. Ranks compare its maker's name.
-    let id = if any_shape { hash((device.memory() == Memory::Host, &plan.nodes, rank)) } else { hellos[rank].password };
-    let watcher = notices.watch(links)?;
-    let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[team.rank as usize].bytes());
-    let state = Mutex::new(State { in_flight: InFlight::default(), queue, windows, watcher: Some(watcher) });
-    let caller = Caller::default();
-    Ok(Shared { id, name, config, team, world, plan, lane, notices, caller, home, process, window_bytes, state })
+    let comm = if spans_nodes { comm.within(&world, plan.node_experts(config.experts)) } else { world };
+    let name = hash(contacts[0].password);
+    let network = spans_nodes
+        .then(|| connect(device, (&plan, &comm, &notifier), name, all_gather, make_transport))
+        .transpose()?;
+    // Groups that are sized in bytes and have the same nodes accept one another's routes. Ranks compare `route_group`.
+    let id = if sized_in_bytes {
+        hash((device.memory() == Memory::Host, &plan.nodes, rank))
+    } else {
+        contacts[rank].password
+    };
+    let watcher = notifier.watch(links)?;
+    let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[comm.rank as usize].bytes());
+    let state = Mutex::new(State { in_flight: InFlight::default(), stream_order, windows, watcher: Some(watcher) });
+    let guard = ThreadGuard::default();
+    Ok(Shared {
+        id,
+        name,
+        config,
+        node: comm,
+        world,
+        plan,
+        network,
+        notifier,
+        guard,
+        home,
+        process,
+        window_bytes,
+        state,
+    })
 }
 
 fn hash(value: impl Hash) -> u64 {

@@ -1,79 +1,84 @@
-//! The sending half of a combine across nodes, which includes the node's whole exchange.
+//! The send phase of a combine across nodes, which includes the node's whole exchange.
 
 use std::sync::Arc;
 
 use super::{
-    exchange::{Crossing, FarRoute, total, transfers},
-    layout::{Grain, field_at},
-    network::Lane,
-    plan::hosted_span,
+    exchange::{InternodeExchange, InternodeRoute, total, transfers},
+    layout::{Granularity, field_at},
+    network::Network,
+    plan::relayed_span,
 };
 use crate::{
     base::error::Result,
     exchange::{
         intranode::Node,
-        layout::{Load, Operands, Step, Style},
+        layout::{Operands, OutputOptions, Step, TokenLayout},
     },
     numeric::dtype::DType,
 };
 
-impl Crossing {
-    /// Gathers the node's terms at their hosts, and sends them on to their sources. `summed` says how those will sum.
+impl InternodeExchange {
+    /// Gathers the node's partial sums at their relay ranks, and sends them to their source ranks. `summed` holds the
+    /// operands of the final sum.
     ///
     /// # Safety
     /// The route's tables and `sent` are valid on the device until it has run the exchange.
     pub unsafe fn combine(
         node: &Node<'_>,
-        lane: &Arc<Lane>,
+        network: &Arc<Network>,
         (outer, sent, summed): (Step, &Operands, &Operands),
-        route: &FarRoute,
-        grain: Grain,
+        route: &InternodeRoute,
+        granularity: Granularity,
     ) -> Result<Self> {
-        let (device, streams, carried) = (node.device, &route.streams, outer.header.carried as usize);
-        let mut crossing = Self::new(lane, outer, streams.batch, grain);
-        let mut inner = crossing.inner(node, route.top_k, |step| {
-            let terms = if grain == Grain::Slot { route.top_k } else { route.top_k.min(step.team.ranks) };
-            Load { row_bytes: outer.parts.pitch as usize, rows: terms as usize, slots: 0, scales: 0 }.parts(&step.team)
+        let (device, buffers, carried) = (node.device, &route.buffers, outer.header.carried as usize);
+        let mut internode = Self::new(network, outer, buffers.batch, granularity);
+        let mut inner = internode.inner(node, route.top_k, |step| {
+            let partials =
+                if granularity == Granularity::Slot { route.top_k } else { route.top_k.min(step.comm.ranks) };
+            TokenLayout { row_bytes: outer.layout.pitch as usize, rows: partials as usize, slots: 0, scales: 0 }
+                .layout(&step.comm)
         })?;
         (inner.tables, inner.most_tokens) = (route.tables, route.most_tokens);
-        inner.header.tokens = total(&streams.hosted, Grain::Node) as u32;
+        inner.header.tokens = total(&buffers.relayed, Granularity::Node) as u32;
 
         let pitch = sent.row_bytes() + (4 * carried).next_multiple_of(16);
-        let [own, hosted] = [&streams.own, &streams.hosted].map(|sizes| total(sizes, grain));
-        // A slot that has no term still reads the first.
-        let terms =
-            crossing.allocate(device, |scratch| [own.max(1), hosted].map(|terms| scratch.take(terms * pitch)))?;
-        (crossing.relay.cargo, crossing.relay.pitch) = (terms[0], pitch as u32);
-        let part = |offset: usize, dtype, cols| field_at(terms[1] as usize + offset, pitch, dtype, [hosted, cols]);
+        let [own, relayed] = [&buffers.own, &buffers.relayed].map(|sizes| total(sizes, granularity));
+        // The sum reads the first row even for a slot that has no partial sum.
+        let partials = internode
+            .allocate(device, |scratch| [own.max(1), relayed].map(|partials| scratch.take(partials * pitch)))?;
+        (internode.context.payload, internode.context.pitch) = (partials[0], pitch as u32);
+        let part = |offset: usize, dtype, cols| field_at(partials[1] as usize + offset, pitch, dtype, [relayed, cols]);
         let gathered = Operands {
             carried: (carried > 0).then(|| part(sent.row_bytes(), DType::F32, carried)),
-            by_rank: summed.by_rank || grain == Grain::Rank,
-            style: Style { forwards: grain as u32, ..summed.style },
+            by_rank: summed.by_rank || granularity == Granularity::Rank,
+            output: OutputOptions { forwards: granularity as u32, ..summed.output },
             ..Operands::new(part(0, sent.rows.dtype, sent.rows.cols))
         };
 
-        crossing.open(device, false)?;
-        // Only the device knows which terms of another grain a round has finished, and a graph may run in any order.
-        let (overlaps, mut rounds) = (crossing.is_exact() && grain == Grain::Node && !node.captured, Vec::new());
-        let mut note_round = |tokens: usize| {
+        internode.open(device, false)?;
+        // Transfers overlap the rounds only where the host knows which partial sums a round finishes, which is by node
+        // with exact sizes. A graph cannot overlap them, since it may run its branches in any order.
+        let (overlaps, mut rounds) =
+            (internode.is_exact() && granularity == Granularity::Node && !node.captured, Vec::new());
+        let mut record_round = |tokens: usize| {
             if overlaps {
-                rounds.push((tokens, lane.note(device)?));
+                rounds.push((tokens, network.record(device)?));
             }
             Ok(())
         };
-        // SAFETY: the caller's promise, and the terms are scratch.
-        unsafe { node.run_rounds(inner, 0, sent, &gathered, &mut note_round) }?;
-        // Transfers are queued after all rounds: where two streams share a queue of the driver, ranks that mixed them in
-        // different orders would wait for one another.
-        let all_rounds = lane.note(device)?;
-        for stage in crossing.stages(streams, grain) {
-            let needed = rounds.iter().find(|&&(tokens, _)| tokens >= hosted_span(&stage).end);
-            crossing.transfer(
-                needed.map_or(&all_rounds, |(_, noted)| noted).as_ref(),
-                &transfers(&stage, terms, pitch, false),
+        // SAFETY: the caller's promise, and the partial sums are scratch.
+        unsafe { node.run_rounds(inner, 0, sent, &gathered, &mut record_round) }?;
+        // Transfers are queued after all rounds. Two CUDA streams may share a queue of the driver, and ranks that
+        // interleaved rounds and transfers differently would then deadlock.
+        let all_rounds = network.record(device)?;
+        for stage in internode.stages(buffers, granularity) {
+            let needed = rounds.iter().find(|&&(tokens, _)| tokens >= relayed_span(&stage).end);
+            internode.transfer(
+                needed.map_or(&all_rounds, |(_, after)| after).as_ref(),
+                &transfers(&stage, partials, pitch, false),
             )?;
         }
-        crossing.seal(device, 0)?;
-        Ok(crossing)
+        internode.complete(device, 0)?;
+        Ok(internode)
     }
 }

@@ -1,4 +1,4 @@
-//! An exchange's way across the network, from its sending half to its receiving one.
+//! The inter-node part of one exchange, from its send phase to its receive phase.
 
 use std::{collections::VecDeque, fmt, sync::Arc};
 
@@ -6,90 +6,91 @@ use expertway_jit::{Event, Transfer};
 
 use super::{
     kernels::NetworkKernel,
-    layout::{EXACT, Grain, Phase, Relay},
-    network::Lane,
-    plan::Hop,
+    layout::{EXACT, Granularity, NetworkContext, NetworkState},
+    network::Network,
+    plan::Segment,
 };
 use crate::{
     base::{error::Result, scratch::Scratch, tensor::Memory},
     exchange::{
         intranode::Node,
-        layout::{Header, Operands, Parts, Step, Tables},
+        layout::{BufferLayout, Header, Operands, Step, Tables},
         transport::Mark,
         waiter::call_out,
     },
     runtime::device::{Device, Owner},
 };
 
-/// With exact sizes, the most of one stream in one transfer, and of a host's batch in one round of its node.
+/// With exact sizes, the most bytes of a send buffer in one transfer, and of a relay rank's batch in one round.
 const CHUNK_BYTES: usize = 4 << 20;
 const ROUND_BYTES: usize = 16 << 20;
 
-/// The size of a route's streams in each [`Grain`]: this rank's for each node, and those of its guests.
-pub(super) struct Streams {
+/// The sizes of a route's send buffers in each [`Granularity`]: this rank's for each node, and those that it relays.
+pub(super) struct SendBuffers {
     pub own: Vec<[u32; 3]>,
-    pub hosted: Vec<[u32; 3]>,
+    pub relayed: Vec<[u32; 3]>,
     /// As in [`Header`].
     pub batch: u32,
-    /// Of the inner tables.
+    /// Owns the inner tables.
     pub _memory: Owner,
 }
 
 /// What a route across nodes has besides its outer tables.
 #[derive(Clone)]
-pub(crate) struct FarRoute {
-    pub(super) streams: Arc<Streams>,
+pub(crate) struct InternodeRoute {
+    pub(super) buffers: Arc<SendBuffers>,
     pub(super) tables: Tables,
     pub(super) top_k: u32,
     pub(super) most_tokens: u32,
 }
 
-impl fmt::Debug for FarRoute {
+impl fmt::Debug for InternodeRoute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("FarRoute").finish_non_exhaustive()
     }
 }
 
-pub(super) fn lengths(sizes: &[[u32; 3]], grain: Grain) -> Vec<usize> {
-    sizes.iter().map(|sizes| sizes[grain as usize] as usize).collect()
+pub(super) fn lengths(sizes: &[[u32; 3]], granularity: Granularity) -> Vec<usize> {
+    sizes.iter().map(|sizes| sizes[granularity as usize] as usize).collect()
 }
 
-pub(super) fn total(sizes: &[[u32; 3]], grain: Grain) -> usize {
-    lengths(sizes, grain).iter().sum()
+pub(super) fn total(sizes: &[[u32; 3]], granularity: Granularity) -> usize {
+    lengths(sizes, granularity).iter().sum()
 }
 
-pub(crate) struct Crossing {
+pub(crate) struct InternodeExchange {
     pub outer: Step,
-    pub(super) lane: Arc<Lane>,
-    pub(super) relay: Relay,
-    pub(super) streams: Option<Arc<Streams>>,
-    /// Transfers that the device has not waited for, each with the first of the host's tokens that needs it.
+    pub(super) network: Arc<Network>,
+    pub(super) context: NetworkContext,
+    pub(super) buffers: Option<Arc<SendBuffers>>,
+    /// Transfers that the device has not waited for, each with the first of the relay rank's tokens that needs it.
     pub(super) marks: VecDeque<(usize, Mark)>,
     scratch: Vec<Owner>,
     has_ended: bool,
 }
 
-impl Drop for Crossing {
+impl Drop for InternodeExchange {
     fn drop(&mut self) {
         if !self.has_ended {
-            self.lane.adopt(std::mem::take(&mut self.scratch));
+            self.network.keep_alive(std::mem::take(&mut self.scratch));
         }
     }
 }
 
-impl Crossing {
-    pub(super) fn new(lane: &Arc<Lane>, outer: Step, batch: u32, grain: Grain) -> Self {
-        let (relay, (marks, scratch)) = (Relay { grain: grain as u32, ..lane.relay }, Default::default());
+impl InternodeExchange {
+    pub(super) fn new(network: &Arc<Network>, outer: Step, batch: u32, granularity: Granularity) -> Self {
+        let (context, (marks, scratch)) =
+            (NetworkContext { granularity: granularity as u32, ..network.context }, Default::default());
         let outer = Step { header: Header { batch, ..outer.header }, ..outer };
-        Self { outer, lane: lane.clone(), relay, streams: None, marks, scratch, has_ended: false }
+        Self { outer, network: network.clone(), context, buffers: None, marks, scratch, has_ended: false }
     }
 
     /// Sends a step that moves no rows.
-    pub fn signal(device: &Device, lane: &Arc<Lane>, outer: Step) -> Result<Self> {
-        let mut crossing = Self::new(lane, outer, EXACT, Grain::Node);
-        crossing.greet(device, [Phase::Greeting, Phase::Idle])?;
-        crossing.marks.push_back((0, lane.mark()?));
-        Ok(crossing)
+    pub fn barrier(device: &Device, network: &Arc<Network>, outer: Step) -> Result<Self> {
+        let mut internode = Self::new(network, outer, EXACT, Granularity::Node);
+        internode.shake_hands(device, [NetworkState::Handshake, NetworkState::Idle])?;
+        internode.marks.push_back((0, network.mark()?));
+        Ok(internode)
     }
 
     pub fn is_exact(&self) -> bool {
@@ -101,70 +102,73 @@ impl Crossing {
         &self,
         node: &Node<'_>,
         top_k: u32,
-        parts: impl FnOnce(&Step) -> Result<Parts>,
+        layout: impl FnOnce(&Step) -> Result<BufferLayout>,
     ) -> Result<Step> {
-        let world = &self.outer.team;
-        let team = node.team.within(world, self.lane.plan.node_experts(world.experts as usize));
-        let header = Header { experts: team.experts, top_k, ..self.outer.header };
-        let step = Step { team, header, likely_tokens: u32::MAX, ..self.outer };
-        let mut parts = parts(&step)?;
+        let world = &self.outer.comm;
+        let comm = node.comm.within(world, self.network.plan.node_experts(world.experts as usize));
+        let header = Header { experts: comm.experts, top_k, ..self.outer.header };
+        let step = Step { comm, header, likely_tokens: u32::MAX, ..self.outer };
+        let mut layout = layout(&step)?;
         if self.is_exact() {
-            parts.capacity = parts.capacity.min(ROUND_BYTES.div_ceil(parts.pitch as usize) as u32);
+            layout.capacity = layout.capacity.min(ROUND_BYTES.div_ceil(layout.pitch as usize) as u32);
         }
-        Ok(Step { parts, ..step })
+        Ok(Step { layout, ..step })
     }
 
-    /// Memory until the exchange has been received.
+    /// Allocates memory that lives until the exchange has been received.
     pub(super) fn allocate<T>(&mut self, device: &Device, lay_out: impl Fn(&mut Scratch) -> T) -> Result<T> {
         let (address, owner) = call_out(|| device.allocate(Scratch::measure(&lay_out), false))?;
         self.scratch.push(owner);
         Ok(lay_out(&mut Scratch::at(address)))
     }
 
-    fn greet(&self, device: &Device, [phase, next]: [Phase; 2]) -> Result<()> {
-        let relay = Relay { phase: phase as u32, next_phase: next as u32, ..self.relay };
-        self.lane.follow(self.lane.note(device)?.as_ref())?;
+    fn shake_hands(&self, device: &Device, [state, next]: [NetworkState; 2]) -> Result<()> {
+        let context = NetworkContext { state: state as u32, next_state: next as u32, ..self.context };
+        self.network.follow(self.network.record(device)?.as_ref())?;
         // SAFETY: the tables are those of the route, which outlives the exchange unless that fails.
-        unsafe { self.lane.greet(device, &self.outer, &relay) }
+        unsafe { self.network.shake_hands(device, &self.outer, &context) }
     }
 
-    /// Greets the peers, and waits for theirs if `waits`. So does the CPU, whose wire cannot bear sizes that differ.
+    /// Starts the handshake. The host waits for it if `waits`, and always on the CPU, where sizes must never differ.
     pub(super) fn open(&self, device: &Device, waits: bool) -> Result<()> {
-        self.greet(device, [Phase::Greeting, Phase::Moving])?;
-        if waits || device.memory() == Memory::Host { self.lane.wait(&self.lane.mark()?) } else { Ok(()) }
+        self.shake_hands(device, [NetworkState::Handshake, NetworkState::Transferring])?;
+        if waits || device.memory() == Memory::Host { self.network.wait(&self.network.mark()?) } else { Ok(()) }
     }
 
-    /// Starts transfers of scratch memory, once the device has come as far as has been noted.
-    pub(super) fn transfer(&self, noted: Option<&Event>, transfers: &[Transfer]) -> Result<()> {
-        self.lane.follow(noted)?;
-        // SAFETY: the lane adopts the memory if the exchange fails.
-        unsafe { self.lane.transfer(transfers) }
+    /// Starts transfers of scratch memory, once the device has reached the event `after`.
+    pub(super) fn transfer(&self, after: Option<&Event>, transfers: &[Transfer]) -> Result<()> {
+        self.network.follow(after)?;
+        // SAFETY: the network keeps the memory alive if the exchange fails.
+        unsafe { self.network.transfer(transfers) }
     }
 
-    /// Tells the peers, after the last transfer, that this rank has not failed. `first` is as in `marks`.
-    pub(super) fn seal(&mut self, device: &Device, first: usize) -> Result<()> {
-        self.greet(device, [Phase::Sealing, Phase::Idle])?;
-        self.marks.push_back((first, self.lane.mark()?));
+    /// Sends the completion, which tells the peers that this rank has not failed. `first` is as in `marks`.
+    pub(super) fn complete(&mut self, device: &Device, first: usize) -> Result<()> {
+        self.shake_hands(device, [NetworkState::Completing, NetworkState::Idle])?;
+        self.marks.push_back((first, self.network.mark()?));
         Ok(())
     }
 
-    /// The streams' rows or terms, cut up so that the node can work while they cross. Fixed sizes are not.
-    pub(super) fn stages(&self, streams: &Streams, grain: Grain) -> Vec<Vec<Hop>> {
-        let whole = self.lane.plan.streams(&lengths(&streams.own, grain), &lengths(&streams.hosted, grain));
-        let chunk = CHUNK_BYTES.div_ceil(self.relay.pitch as usize);
-        if self.is_exact() { self.lane.plan.stages(&whole, chunk) } else { vec![whole] }
+    /// Cuts the send buffers into stages, so that the node can work during the transfers. Fixed sizes take one stage.
+    pub(super) fn stages(&self, buffers: &SendBuffers, granularity: Granularity) -> Vec<Vec<Segment>> {
+        let whole = self
+            .network
+            .plan
+            .send_buffers(&lengths(&buffers.own, granularity), &lengths(&buffers.relayed, granularity));
+        let chunk = CHUNK_BYTES.div_ceil(self.context.pitch as usize);
+        if self.is_exact() { self.network.plan.stages(&whole, chunk) } else { vec![whole] }
     }
 
-    /// Makes the device wait until the host's first `tokens` have arrived.
+    /// Makes the device wait until the relay rank's first `tokens` have arrived.
     pub fn await_tokens(&mut self, device: &Device, tokens: usize) -> Result<()> {
         let needed = self.marks.iter().rposition(|&(first, _)| first < tokens);
         let last = needed.and_then(|last| self.marks.drain(..=last).next_back());
-        last.map_or(Ok(()), |(_, mark)| self.lane.join(device, &mark))
+        last.map_or(Ok(()), |(_, mark)| self.network.join(device, &mark))
     }
 
     /// Makes it wait for all transfers.
     pub fn end(&mut self, device: &Device) -> Result<()> {
-        self.marks.drain(..).next_back().map_or(Ok(()), |(_, mark)| self.lane.join(device, &mark))?;
+        self.marks.drain(..).next_back().map_or(Ok(()), |(_, mark)| self.network.join(device, &mark))?;
         self.has_ended = true;
         Ok(())
     }
@@ -172,30 +176,35 @@ impl Crossing {
     /// # Safety
     /// The step's tables and the operands are valid on the device until it has run the kernel.
     pub unsafe fn run(&self, kernel: NetworkKernel, device: &Device, step: &Step, operands: &Operands) -> Result<()> {
-        // SAFETY: the caller's promise, and the relay's memory is the lane's or scratch.
-        unsafe { kernel.run(device, step, operands, &self.relay) }
+        // SAFETY: the caller's promise, and the context points to the network's memory or to scratch.
+        unsafe { kernel.run(device, step, operands, &self.context) }
     }
 
     /// The route of a dispatch whose inner step has been received.
-    pub fn route(&self, inner: &Step) -> Option<FarRoute> {
+    pub fn route(&self, inner: &Step) -> Option<InternodeRoute> {
         let Step { tables, header, most_tokens, .. } = *inner;
-        Some(FarRoute { streams: self.streams.clone()?, tables, top_k: header.top_k, most_tokens })
+        Some(InternodeRoute { buffers: self.buffers.clone()?, tables, top_k: header.top_k, most_tokens })
     }
 }
 
-/// Both ends of each hop that are this rank's, the sending one first. `own` and `hosted` are where those streams start.
-pub(super) fn transfers(hops: &[Hop], [own, hosted]: [u64; 2], unit_bytes: usize, outward: bool) -> Vec<Transfer> {
-    let ends = |hop: &Hop| {
-        let end = |place: Option<usize>, start: u64, sends| {
+/// This rank's transfers for `segments`, each send before its receive. `own` and `relayed` are the buffers' addresses.
+pub(super) fn transfers(
+    segments: &[Segment],
+    [own, relayed]: [u64; 2],
+    unit_bytes: usize,
+    outward: bool,
+) -> Vec<Transfer> {
+    let ends = |segment: &Segment| {
+        let end = |position: Option<usize>, start: u64, sends| {
             Some(Transfer {
-                peer: hop.peer,
+                peer: segment.peer,
                 sends,
-                address: start as usize + place? * unit_bytes,
-                bytes: hop.count * unit_bytes,
+                address: start as usize + position? * unit_bytes,
+                bytes: segment.count * unit_bytes,
             })
         };
-        let [own, hosted] = [end(hop.own, own, outward), end(hop.hosted, hosted, !outward)];
-        if outward { [own, hosted] } else { [hosted, own] }
+        let [own, relayed] = [end(segment.own, own, outward), end(segment.relayed, relayed, !outward)];
+        if outward { [own, relayed] } else { [relayed, own] }
     };
-    hops.iter().flat_map(ends).flatten().collect()
+    segments.iter().flat_map(ends).flatten().collect()
 }

@@ -1,10 +1,10 @@
-//! The network's own work, on either back end.
+//! The inter-node kernels, and their launch on either back end.
 
 use expertway_jit::{GpuInfo, Params, Source, params};
 
 use super::{
     cpu,
-    layout::{Board, Greeting, HEAD_SIZES, Leg, Relay},
+    layout::{Handshake, NetworkContext, NetworkSlot, NetworkStatus, SUMMARY_SIZES},
 };
 use crate::{
     base::error::Result,
@@ -22,31 +22,31 @@ use crate::{
 params! {
     pub(crate) struct NetworkParams {
         exchange: ExchangeParams,
-        relay: Relay,
+        context: NetworkContext,
     }
-    nests ExchangeParams, Relay
+    nests ExchangeParams, NetworkContext
 }
 
 /// The first five take the step of the whole group, and the others that of a node.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum NetworkKernel {
-    WriteGreetings,
-    ReadGreetings,
-    Survey,
+    WriteHandshakes,
+    ReadHandshakes,
+    DispatchLayout,
     Pack,
     Sum,
-    /// With a block for each of the rows of `guest_counts` but the first.
+    /// Runs a block for each source rank.
     Unpack,
     OrderSources,
-    /// Spoils the rows if a seal has shown, too late, that they may be wrong.
+    /// Poisons the rows if a completion has reported a failure after they were received.
     Verify,
 }
 
 impl NetworkKernel {
     const ALL: [Self; 8] = [
-        Self::WriteGreetings,
-        Self::ReadGreetings,
-        Self::Survey,
+        Self::WriteHandshakes,
+        Self::ReadHandshakes,
+        Self::DispatchLayout,
         Self::Pack,
         Self::Sum,
         Self::Unpack,
@@ -59,19 +59,25 @@ impl NetworkKernel {
     }
 
     /// # Safety
-    /// The step's tables, the operands and the relay's memory are valid on the device until it has run the kernel.
-    pub(super) unsafe fn run(self, device: &Device, step: &Step, operands: &Operands, relay: &Relay) -> Result<()> {
+    /// The step's tables, the operands and the context's memory are valid on the device until it has run the kernel.
+    pub(super) unsafe fn run(
+        self,
+        device: &Device,
+        step: &Step,
+        operands: &Operands,
+        context: &NetworkContext,
+    ) -> Result<()> {
         let Target::Cuda(cuda) = &device.0 else {
             // SAFETY: the caller's promise.
             unsafe {
-                let job = cpu::Job::new(step, operands, relay);
+                let job = cpu::Job::new(step, operands, context);
                 match self {
-                    Self::WriteGreetings => job.write_greetings(),
-                    Self::ReadGreetings => job.read_greetings(),
-                    Self::Survey => job.survey(),
+                    Self::WriteHandshakes => job.write_handshakes(),
+                    Self::ReadHandshakes => job.read_handshakes(),
+                    Self::DispatchLayout => job.dispatch_layout(),
                     Self::Pack => job.pack(),
                     Self::Sum => job.sum(),
-                    // A failure has been raised by now.
+                    // On the CPU, a failure has already been returned as an error.
                     Self::Verify => {}
                     Self::Unpack => job.unpack(),
                     Self::OrderSources => job.order_sources(),
@@ -80,14 +86,14 @@ impl NetworkKernel {
             return Ok(());
         };
         let (blocks, smem_bytes) = match self {
-            Self::WriteGreetings | Self::ReadGreetings => (1, 0),
+            Self::WriteHandshakes | Self::ReadHandshakes => (1, 0),
             Self::Verify => (cuda.sms.min(8), 0),
-            Self::Survey => (relay.nodes, 0),
+            Self::DispatchLayout => (context.nodes, 0),
             Self::Pack | Self::Sum => (step.header.tokens.clamp(1, cuda.sms), 0),
-            Self::Unpack => (operands.guest_counts.map_or(1, |counts| counts.rows as u32 - 1), 0),
-            Self::OrderSources => (1, 4 * step.team.sources * (1 + step.team.local_experts)),
+            Self::Unpack => (operands.relay_counts.map_or(1, |counts| counts.rows as u32 - 1), 0),
+            Self::OrderSources => (1, 4 * step.comm.world_ranks * (1 + step.comm.local_experts)),
         };
-        let params = NetworkParams { exchange: ExchangeParams::new(step, operands), relay: *relay };
+        let params = NetworkParams { exchange: ExchangeParams::new(step, operands), context: *context };
         // SAFETY: the caller's promise.
         unsafe { cuda.launch(self, Grid { blocks, smem_bytes }, &params) }
     }
@@ -104,25 +110,26 @@ impl Kernel for NetworkKernel {
 
     fn threads(&self) -> u32 {
         match self {
-            Self::WriteGreetings | Self::ReadGreetings => 256,
-            Self::Survey => 512,
+            Self::WriteHandshakes | Self::ReadHandshakes => 256,
+            Self::DispatchLayout => 512,
             _ => 1024,
         }
     }
 
     fn entry(&self) -> Entry {
         let (file, function) = match self {
-            Self::WriteGreetings => ("exchange/internode/handshake.cu", "write_greetings"),
-            Self::ReadGreetings => ("exchange/internode/handshake.cu", "read_greetings"),
-            Self::Survey => ("exchange/internode/dispatch_layout.cu", "survey_streams"),
-            Self::Pack => ("exchange/internode/source.cu", "pack_streams"),
-            Self::Sum => ("exchange/internode/source.cu", "sum_streams"),
-            Self::Unpack => ("exchange/internode/relay.cu", "unpack_notes"),
+            Self::WriteHandshakes => ("exchange/internode/handshake.cu", "write_handshakes"),
+            Self::ReadHandshakes => ("exchange/internode/handshake.cu", "read_handshakes"),
+            Self::DispatchLayout => ("exchange/internode/dispatch_layout.cu", "internode_layout"),
+            Self::Pack => ("exchange/internode/source.cu", "pack_send_buffers"),
+            Self::Sum => ("exchange/internode/source.cu", "sum_internode"),
+            Self::Unpack => ("exchange/internode/relay.cu", "unpack_metadata"),
             Self::OrderSources => ("exchange/internode/relay.cu", "order_sources"),
             Self::Verify => ("exchange/internode/relay.cu", "verify_rows"),
         };
-        let checks = [Board::layout_checks, Greeting::layout_checks, Leg::layout_checks].map(|checks| checks());
-        let config = format!("{}static_assert(kHeadSizes == {HEAD_SIZES});", checks.concat());
+        let checks =
+            [NetworkStatus::layout_checks, Handshake::layout_checks, NetworkSlot::layout_checks].map(|checks| checks());
+        let config = format!("{}static_assert(kSummarySizes == {SUMMARY_SIZES});", checks.concat());
         Entry { config, ..Entry::plain(file, function) }
     }
 }

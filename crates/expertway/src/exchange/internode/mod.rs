@@ -1,6 +1,7 @@
-//! The exchange between nodes: sources send their tokens to a host in each node, and hosts exchange them as their own.
+//! The exchange between nodes. A source rank sends its tokens to a relay rank in each node, which dispatches them
+//! within that node as its own batch. A combine goes the same way back.
 //!
-//! A rank's transfers all start in the sending half of an exchange, so they come in the same order on every rank. The
+//! A rank's transfers all start in the send phase of an exchange, so they come in the same order on every rank. The
 //! step of the whole group is the *outer* one, and that of a node the *inner* one.
 
 mod combine;
@@ -14,8 +15,8 @@ mod plan;
 
 pub use self::plan::{Plan, find_nodes};
 pub(crate) use self::{
-    exchange::{Crossing, FarRoute},
+    exchange::{InternodeExchange, InternodeRoute},
     kernels::NetworkKernel,
-    layout::Grain,
-    network::Lane,
+    layout::Granularity,
+    network::Network,
 };

@@ -1,42 +1,43 @@
-// A source's workers: packing its tokens into its streams, and summing the terms that come back in them.
+// A source rank's workers: packing its tokens into send buffers, and adding the partial sums that come back.
 #include "exchange/intranode/cuda/cast.cuh"
 #include "exchange/intranode/cuda/sums.cuh"
 #include "exchange/internode/layout.cuh"
 #include "groups/scan.cuh"
 
-// Where each node's stream starts, in units of the grain. The whole block calls this.
-EW_DEVICE const u32* stream_starts(const NetworkParams& p) {
+// Where each node's send buffer starts, in units of the granularity. The whole block calls this.
+EW_DEVICE const u32* buffer_starts(const NetworkParams& p) {
     __shared__ u32 starts[kMaxExperts + 1], unused[kMaxExperts + 1];
-    for (u32 node = threadIdx.x; node < p.relay.nodes; node += blockDim.x) {
-        starts[node] = p.exchange.step.tables.stream_sizes[3 * node + p.relay.grain];
+    for (u32 node = threadIdx.x; node < p.context.nodes; node += blockDim.x) {
+        starts[node] = p.exchange.step.tables.send_sizes[3 * node + p.context.granularity];
     }
-    scan_groups(starts, unused, p.relay.nodes, 1);
+    scan_groups(starts, unused, p.context.nodes, 1);
     return starts;
 }
 
-// This lane's slot of a token, and where its cargo or its term lies.
-struct Lane {
+// This lane's slot of a token, and where its payload or its partial sum lies.
+struct LaneSlot {
     int expert = -1, node;
     u8* record;
 
-    EW_DEVICE Lane(const NetworkParams& p, const u32* starts, u32 token) : record(p.relay.cargo) {
+    EW_DEVICE LaneSlot(const NetworkParams& p, const u32* starts, u32 token) : record(p.context.payload) {
         const u32 top_k = p.exchange.step.header.top_k;
-        const Leg* leg = p.legs() + token * top_k + lane_index();
-        if (lane_index() < top_k) expert = leg->expert;
+        const NetworkSlot* net_slot = p.net_slots() + token * top_k + lane_index();
+        if (lane_index() < top_k) expert = net_slot->expert;
         node = p.node_of(expert);
-        if (node >= 0) record += static_cast<u64>(starts[node] + leg->places[p.relay.grain]) * p.relay.pitch;
+        if (node >= 0)
+            record += static_cast<u64>(starts[node] + net_slot->offsets[p.context.granularity]) * p.context.pitch;
     }
 };
 
-EW_DEVICE void pack_streams(const NetworkParams& p) {
+EW_DEVICE void pack_send_buffers(const NetworkParams& p) {
     const ExchangeParams& given = p.exchange;
     const Header& header = given.step.header;
-    const u32* starts = stream_starts(p);
+    const u32* starts = buffer_starts(p);
     const bool casts = header.dtype != given.rows.dtype;
-    const u32 scales_at = given.step.parts.pitch, pieces = header.width / 8;
-    Mover mover(given);
+    const u32 scales_at = given.step.layout.pitch, pieces = header.width / 8;
+    RowCopier copier(given);
     for_each_item(header.tokens, casts ? divide_up(pieces, kPartPieces) : 1, [&](u32 token, u32 part) {
-        const Lane lane(p, starts, token);
+        const LaneSlot lane(p, starts, token);
         const bool leads = lowest_lane(__match_any_sync(kAllLanes, lane.node)) == lane_index();
         const u32 targets = __ballot_sync(kAllLanes, leads && lane.node >= 0);
         if (!targets) return;
@@ -44,14 +45,14 @@ EW_DEVICE void pack_streams(const NetworkParams& p) {
             for (u32 rest = targets; rest; rest &= rest - 1) visit(pointer_of_lane(lane.record, lowest_lane(rest)));
         };
         if (part == 0 && given.weights.data) {
-            const bool has = lane_index() < header.shown_slots();
+            const bool has = lane_index() < header.id_columns();
             const float weight = has ? given.weights.real(token, lane_index()) : 0.0f;
             each_record([&](u8* record) {
                 if (has) reinterpret_cast<float*>(record + scales_at)[header.scales + lane_index()] = weight;
             });
         }
         if (!casts) {
-            mover.copy(given.row(token), lane.record, targets);
+            copier.copy(given.row(token), lane.record, targets);
             return copy_values<float>(given.scales.row<float>(token), header.scales, lane.record + scales_at, targets);
         }
         const auto store = [&](u32 piece, uint2 cast, float scale) {
@@ -65,23 +66,23 @@ EW_DEVICE void pack_streams(const NetworkParams& p) {
     });
 }
 
-EW_DEVICE void sum_streams(const NetworkParams& p) {
+EW_DEVICE void sum_internode(const NetworkParams& p) {
     const ExchangeParams& out = p.exchange;
     const Header& header = out.step.header;
-    if (p.block_has_failed()) return spoil_sums(out);
-    const u32* starts = stream_starts(p);
+    if (p.block_has_failed()) return poison_sums(out);
+    const u32* starts = buffer_starts(p);
     const u32 pieces = out.row_bytes / 16;
     for_each_item(header.tokens, divide_up(pieces, kPartPieces), [&](u32 token, u32 part) {
-        Lane lane(p, starts, token);
+        LaneSlot lane(p, starts, token);
         const u32 own = lane_index();
         float weight = out.weights.data && own < header.top_k ? out.weights.real(token, own) : 1.0f;
         const u32 slot = out.ids.data ? follow_ids(out, token, lane.expert, weight) : own;
         const u8* row = pointer_of_lane(lane.record, slot);
-        const int owner = p.relay.grain == kByNode ? lane.node : out.step.team.rank_of(lane.expert);
-        const u32 last = p.relay.grain == kBySlot ? own : highest_lane(__match_any_sync(kAllLanes, owner));
+        const int owner = p.context.granularity == kByNode ? lane.node : out.step.comm.rank_of(lane.expert);
+        const u32 last = p.context.granularity == kBySlot ? own : highest_lane(__match_any_sync(kAllLanes, owner));
         const u32 lanes = __ballot_sync(kAllLanes, owner >= 0 && last == own);
-        const Terms terms = Terms::sorted(row, weight, lanes, out.by_rank ? owner : own);
-        if (header.carried && part == 0) sum_carried(out, token, terms, owner >= 0 ? row : nullptr);
-        sum_row(out, token, terms, out.row(token), part * kPartPieces, min((part + 1) * kPartPieces, pieces));
+        const Partials partials = Partials::sorted(row, weight, lanes, out.by_rank ? owner : own);
+        if (header.carried && part == 0) sum_carried(out, token, partials, owner >= 0 ? row : nullptr);
+        sum_row(out, token, partials, out.row(token), part * kPartPieces, min((part + 1) * kPartPieces, pieces));
     });
 }

@@ -9,10 +9,10 @@ pub(crate) mod status;
 mod tables;
 pub(crate) mod window;
 
-use self::notifier::Notices;
+use self::notifier::FailureNotifier;
 use super::{
-    layout::{Operands, Step, Team},
-    protocol::Half,
+    layout::{Comm, Operands, Step},
+    protocol::Phase,
 };
 use crate::{
     base::error::Result,
@@ -23,37 +23,37 @@ use crate::{
 #[derive(Clone, Copy)]
 pub(crate) struct Node<'a> {
     pub device: &'a Device,
-    pub team: &'a Team,
-    pub notices: &'a Notices,
+    pub comm: &'a Comm,
+    pub notifier: &'a FailureNotifier,
     /// Whether the call is being captured in a CUDA graph.
     pub captured: bool,
 }
 
 impl Node<'_> {
-    /// Waits until a half may use its buffers.
+    /// Waits until a phase may use its buffers.
     ///
     /// # Safety
-    /// The step's tables and the operands are valid on the device until it has run the half.
-    pub unsafe fn open(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    /// The step's tables and the operands are valid on the device until it has run the phase.
+    pub unsafe fn open(&self, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
         // SAFETY: the caller's promise. The windows are mapped, since the group has not left.
         unsafe {
             match &self.device.0 {
-                Target::Cpu => cpu::open(step, half, operands, self.notices),
-                Target::Cuda(cuda) => cuda::open(cuda, step, half, operands),
+                Target::Cpu => cpu::open(step, phase, operands, self.notifier),
+                Target::Cuda(cuda) => cuda::open(cuda, step, phase, operands),
             }
         }
     }
 
-    /// Moves a half's rows, and tells the other ranks.
+    /// Moves a phase's rows, and tells the other ranks.
     ///
     /// # Safety
     /// As for [`Self::open`], which came just before.
-    pub unsafe fn work(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    pub unsafe fn work(&self, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.device.0 {
-                Target::Cpu => cpu::work(step, half, operands, self.notices),
-                Target::Cuda(cuda) => cuda::work(cuda, step, half, operands)?,
+                Target::Cpu => cpu::work(step, phase, operands, self.notifier),
+                Target::Cuda(cuda) => cuda::work(cuda, step, phase, operands)?,
             }
         }
         Ok(())
@@ -61,12 +61,13 @@ impl Node<'_> {
 
     /// # Safety
     /// As for [`Self::open`].
-    pub unsafe fn run(&self, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+    pub unsafe fn run(&self, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.open(step, half, operands).and_then(|()| self.work(step, half, operands)) }
+        unsafe { self.open(step, phase, operands).and_then(|()| self.work(step, phase, operands)) }
     }
 
-    /// Sends and receives each round from `first` on, and tells `after_round` how many tokens of a batch have then gone.
+    /// Sends and receives each round from `first` on, and tells `after_round` how many tokens of a batch have then
+    /// gone.
     ///
     /// # Safety
     /// The step's tables and the operands are valid on the device until it has run the last round.
@@ -89,10 +90,10 @@ impl Node<'_> {
                     }
                     _ => {}
                 }
-                self.run(&step, Half::Send, sent)?;
-                self.run(&step, Half::Receive, received)?;
+                self.run(&step, Phase::Send, sent)?;
+                self.run(&step, Phase::Receive, received)?;
             }
-            after_round(step.first_token() + step.parts.capacity as usize)?;
+            after_round(step.first_token() + step.layout.capacity as usize)?;
         }
         Ok(())
     }

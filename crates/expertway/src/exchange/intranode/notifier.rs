@@ -1,4 +1,4 @@
-//! Tells the ranks of a node that one of them has left, and why, so that none sits out a timeout for a rank that cannot come.
+//! Failure notification: tells the ranks of a node that one has left, and why, so that none waits out its timeout.
 
 use std::{
     io::{ErrorKind, Read},
@@ -18,7 +18,7 @@ use rustix::{
     net::{SendFlags, send},
 };
 
-use super::status::PanelMemory;
+use super::status::StatusMemory;
 use crate::{
     base::error::{Error, Result},
     exchange::{
@@ -28,42 +28,42 @@ use crate::{
     },
 };
 
-/// How soon the news of a kernel's fault is passed on.
+/// How soon a kernel's fault is passed on.
 const WATCH_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 const MAX_REASON_BYTES: usize = 2000;
 
-/// The way to another rank.
+/// A connection to another rank.
 pub(crate) enum Link {
-    Thread(Weak<Notices>),
+    Thread(Weak<FailureNotifier>),
     /// The rank, its socket, and a file that is readable once it has ended. A child of the process can keep the socket
     /// open after that.
     Process(usize, UnixStream, Option<OwnedFd>),
 }
 
-pub(crate) struct Notices {
-    pub panel: PanelMemory,
-    /// This rank's place among `members`, which are the numbers that its node's ranks have in the group.
+pub(crate) struct FailureNotifier {
+    pub status: StatusMemory,
+    /// This rank's index in `members`, which lists the group's numbers for the ranks of this node.
     rank: usize,
     members: Vec<usize>,
     /// Why each rank has left, this one included.
     reasons: [OnceLock<String>; MAX_NODE_RANKS],
-    /// What each rank has said lately. A NUL ends why it refused a call; what follows the last is why it has left.
-    heard: [Mutex<Vec<u8>>; MAX_NODE_RANKS],
+    /// The text lately received from each rank. A NUL ends the reason for a refusal. The rest is why it has left.
+    inbox: [Mutex<Vec<u8>>; MAX_NODE_RANKS],
     links: OnceLock<Vec<Link>>,
 }
 
-impl Notices {
-    pub fn new(rank: usize, members: Vec<usize>, panel: PanelMemory) -> Self {
-        let (reasons, heard) =
+impl FailureNotifier {
+    pub fn new(rank: usize, members: Vec<usize>, status: StatusMemory) -> Self {
+        let (reasons, inbox) =
             ([const { OnceLock::new() }; MAX_NODE_RANKS], [const { Mutex::new(Vec::new()) }; MAX_NODE_RANKS]);
-        Self { panel, rank, members, reasons, heard, links: OnceLock::new() }
+        Self { status, rank, members, reasons, inbox, links: OnceLock::new() }
     }
 
-    /// Starts a thread that watches the links and the panel until this rank leaves.
+    /// Starts a thread that watches the links and the status block until this rank leaves.
     pub fn watch(self: &Arc<Self>, links: Vec<Link>) -> Result<thread::JoinHandle<()>> {
         self.links.get_or_init(|| links);
-        let notices = self.clone();
-        let watcher = thread::Builder::new().name("expertway-watch".into()).spawn(move || notices.listen());
+        let notifier = self.clone();
+        let watcher = thread::Builder::new().name("expertway-watch".into()).spawn(move || notifier.listen());
         watcher.map_err(|error| Error::Group(format!("cannot start a thread to watch the other ranks: {error}")))
     }
 
@@ -86,46 +86,46 @@ impl Notices {
             // A signal only ends this round early.
             let _ = poll(&mut polled, Some(&WATCH_PERIOD));
             for (&(peer, socket, file), _) in live.iter().zip(&polled).filter(|(_, fd)| !fd.revents().is_empty()) {
-                if self.hear(peer, socket) || file.as_raw_fd() != socket.as_raw_fd() {
-                    let said = self.said(peer, 0);
-                    self.note(
+                if self.read_from(peer, socket) || file.as_raw_fd() != socket.as_raw_fd() {
+                    let message = self.message(peer, 0);
+                    self.mark_gone(
                         peer,
-                        said.unwrap_or_else(|| format!("the process of rank {} has ended", self.members[peer])),
+                        message.unwrap_or_else(|| format!("the process of rank {} has ended", self.members[peer])),
                     );
                 }
             }
         }
     }
 
-    /// What `peer` has said, less all but its last refusal.
-    fn heard(&self, peer: usize) -> MutexGuard<'_, Vec<u8>> {
-        let mut heard = self.heard[peer].lock().unwrap_or_else(PoisonError::into_inner);
-        let old = heard.rsplitn(3, |&byte| byte == 0).nth(2).map_or(0, |old| old.len() + 1);
-        heard.drain(..old);
-        heard
+    /// The text received from `peer`, without the refusals before its last.
+    fn inbox(&self, peer: usize) -> MutexGuard<'_, Vec<u8>> {
+        let mut inbox = self.inbox[peer].lock().unwrap_or_else(PoisonError::into_inner);
+        let old = inbox.rsplitn(3, |&byte| byte == 0).nth(2).map_or(0, |old| old.len() + 1);
+        inbox.drain(..old);
+        inbox
     }
 
-    /// Takes in what has arrived, and returns whether nothing more will.
-    fn hear(&self, peer: usize, mut socket: &UnixStream) -> bool {
+    /// Reads what has arrived, and returns whether the socket has closed.
+    fn read_from(&self, peer: usize, mut socket: &UnixStream) -> bool {
         let _ = socket.set_nonblocking(true);
-        !socket.read_to_end(&mut self.heard(peer)).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        !socket.read_to_end(&mut self.inbox(peer)).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
     }
 
-    /// One of the things that `peer` has said, counted from the last.
-    fn said(&self, peer: usize, age: usize) -> Option<String> {
-        let heard = self.heard(peer);
-        let text = heard.rsplit(|&byte| byte == 0).nth(age).filter(|text| !text.is_empty())?;
+    /// A message from `peer`. `age` counts back from the last.
+    fn message(&self, peer: usize, age: usize) -> Option<String> {
+        let inbox = self.inbox(peer);
+        let text = inbox.rsplit(|&byte| byte == 0).nth(age).filter(|text| !text.is_empty())?;
         Some(String::from_utf8_lossy(text).into_owned())
     }
 
-    /// Tells every rank why this one refuses a call, in case they do not.
+    /// Tells every rank why this one refuses a call, in case they do not refuse it too.
     pub fn explain_refusal(&self, reason: &str) {
-        let text = [wire(reason), vec![0]].concat();
-        self.heard(self.rank).extend(&text);
+        let text = [encode(reason), vec![0]].concat();
+        self.inbox(self.rank).extend(&text);
         for link in self.links() {
             match link {
-                Link::Thread(peer) => peer.upgrade().into_iter().for_each(|peer| peer.heard(self.rank).extend(&text)),
-                Link::Process(_, socket, _) => tell(socket, &text),
+                Link::Thread(peer) => peer.upgrade().into_iter().for_each(|peer| peer.inbox(self.rank).extend(&text)),
+                Link::Process(_, socket, _) => send_text(socket, &text),
             }
         }
     }
@@ -135,15 +135,15 @@ impl Notices {
             if let Link::Process(peer, socket, _) = link
                 && *peer == rank
             {
-                self.hear(rank, socket);
+                self.read_from(rank, socket);
             }
         }
-        self.said(rank, 1).unwrap_or_default()
+        self.message(rank, 1).unwrap_or_default()
     }
 
-    fn note(&self, peer: usize, reason: String) {
+    fn mark_gone(&self, peer: usize, reason: String) {
         self.reasons[peer].get_or_init(|| reason);
-        self.panel.gone(peer).store(1, Ordering::Release);
+        self.status.gone(peer).store(1, Ordering::Release);
     }
 
     /// Tells every rank that this one will send nothing more. The first reason stands.
@@ -151,12 +151,14 @@ impl Notices {
         if self.reasons[self.rank].set(reason.clone()).is_err() {
             return;
         }
-        self.panel.gone(self.rank).store(1, Ordering::Release);
+        self.status.gone(self.rank).store(1, Ordering::Release);
         for link in self.links() {
             match link {
-                Link::Thread(peer) => peer.upgrade().into_iter().for_each(|peer| peer.note(self.rank, reason.clone())),
+                Link::Thread(peer) => {
+                    peer.upgrade().into_iter().for_each(|peer| peer.mark_gone(self.rank, reason.clone()))
+                }
                 Link::Process(_, socket, _) => {
-                    tell(socket, &wire(&reason));
+                    send_text(socket, &encode(&reason));
                     let _ = socket.shutdown(Shutdown::Both);
                 }
             }
@@ -166,7 +168,7 @@ impl Notices {
     pub fn fail(&self, fault: &Fault) {
         let why_gone = |peer: usize| self.reasons[peer].get().cloned().unwrap_or_default();
         self.leave(
-            fault.describe(self.rank, &self.members, self.panel.timeout(), why_gone, |peer| self.why_refused(peer)),
+            fault.describe(self.rank, &self.members, self.status.timeout(), why_gone, |peer| self.why_refused(peer)),
         );
     }
 
@@ -182,10 +184,10 @@ impl Notices {
         Ok(())
     }
 
-    /// Why this rank has left, which a fault on its panel makes it do.
+    /// Why this rank has left. If its status block shows a fault, it leaves now.
     pub fn why_left(&self) -> Option<&String> {
         if self.reasons[self.rank].get().is_none()
-            && let Some(fault) = self.panel.fault()
+            && let Some(fault) = self.status.fault()
         {
             self.fail(&fault);
         }
@@ -197,11 +199,11 @@ impl Notices {
     }
 }
 
-fn wire(reason: &str) -> Vec<u8> {
+fn encode(reason: &str) -> Vec<u8> {
     reason.bytes().filter(|&byte| byte != 0).take(MAX_REASON_BYTES).collect()
 }
 
-fn tell(socket: &UnixStream, text: &[u8]) {
+fn send_text(socket: &UnixStream, text: &[u8]) {
     // A peer that cannot be told has left already.
     let _ = send(socket, text, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }

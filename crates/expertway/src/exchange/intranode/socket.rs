@@ -78,7 +78,7 @@ pub(crate) fn send_file(socket: &UnixStream, password: u64, file: BorrowedFd<'_>
     Ok(())
 }
 
-/// The other half of [`send_file`].
+/// Receives what [`send_file`] has sent.
 pub(crate) fn receive_file(socket: &UnixStream, timeout: Duration) -> io::Result<(u64, OwnedFd)> {
     let (mut bytes, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
     let mut extras = RecvAncillaryBuffer::new(&mut space);

@@ -1,4 +1,4 @@
-//! Host memory that a rank shares with its kernels, and the panel that lies in some.
+//! Host memory that a rank shares with its kernels, such as its status block.
 
 use std::{
     ptr::with_exposed_provenance_mut,
@@ -12,7 +12,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use super::window::no_memory;
 use crate::{
     base::error::Result,
-    exchange::layout::{Fault, Panel, Totals},
+    exchange::layout::{Fault, StatusBlock, Totals},
     runtime::device::{Device, Target},
 };
 
@@ -40,32 +40,32 @@ impl HostMemory {
     }
 }
 
-/// Owns a [`Panel`].
-pub(crate) struct PanelMemory(HostMemory);
+/// Owns a [`StatusBlock`].
+pub(crate) struct StatusMemory(HostMemory);
 
-impl PanelMemory {
+impl StatusMemory {
     pub fn new(device: &Device, timeout: Duration) -> Result<Self> {
-        let panel = Self(HostMemory::new(device, size_of::<Panel>())?);
-        panel.set_timeout(timeout);
-        Ok(panel)
+        let status = Self(HostMemory::new(device, size_of::<StatusBlock>())?);
+        status.set_timeout(timeout);
+        Ok(status)
     }
 
     pub fn address(&self) -> usize {
         self.0.address()
     }
 
-    fn panel(&self) -> *mut Panel {
+    fn status(&self) -> *mut StatusBlock {
         with_exposed_provenance_mut(self.address())
     }
 
     fn timeout_ns(&self) -> &AtomicU64 {
         // SAFETY: the field lives as long as `self`, and is only ever accessed atomically.
-        unsafe { AtomicU64::from_ptr(&raw mut (*self.panel()).timeout_ns) }
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.status()).timeout_ns) }
     }
 
     pub fn gone(&self, rank: usize) -> &AtomicU32 {
         // SAFETY: as above.
-        unsafe { AtomicU32::from_ptr(&raw mut (*self.panel()).gone[rank]) }
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.status()).gone[rank]) }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -79,21 +79,21 @@ impl PanelMemory {
     pub fn fault(&self) -> Option<Fault> {
         // SAFETY: a fault is written once, before its kind, which is only ever accessed atomically.
         unsafe {
-            let faults = [&raw mut (*self.panel()).far_fault, &raw mut (*self.panel()).fault];
+            let faults = [&raw mut (*self.status()).network_fault, &raw mut (*self.status()).fault];
             let is_set = |&fault: &*mut Fault| AtomicU32::from_ptr(&raw mut (*fault).kind).load(Ordering::Acquire) != 0;
             faults.into_iter().find(is_set).map(|fault| *fault)
         }
     }
 
-    /// Where a dispatch's gate leaves its totals.
+    /// Where a dispatch's wait kernel leaves its totals.
     pub fn totals(&self) -> *mut Totals {
         // SAFETY: the field is inside the allocation.
-        unsafe { &raw mut (*self.panel()).totals }
+        unsafe { &raw mut (*self.status()).totals }
     }
 
     /// Where it leaves each local expert's count.
     pub fn counts(&self) -> *mut u32 {
         // SAFETY: as above.
-        unsafe { (&raw mut (*self.panel()).counts).cast() }
+        unsafe { (&raw mut (*self.status()).counts).cast() }
     }
 }

@@ -1,20 +1,20 @@
 //! Lays out a route's tables in the caller's memory.
 
-use super::cuda::Ranking;
+use super::cuda::Placement;
 use crate::{
     base::scratch::Scratch,
-    exchange::layout::{Note, Origin, Slot, Tables, Team},
+    exchange::layout::{Comm, Metadata, Origin, Slot, Tables},
 };
 
 impl Tables {
     /// The tables whose sizes are known before anything is sent.
-    pub fn for_sending(scratch: &mut Scratch, team: &Team, slots: usize, alignment: usize) -> Self {
-        let (ranks, experts) = (team.ranks as usize, team.local_experts as usize);
-        let part_counts = scratch.take(Ranking::new(team, slots).scratch_bytes());
+    pub fn for_sending(scratch: &mut Scratch, comm: &Comm, slots: usize, alignment: usize) -> Self {
+        let (ranks, experts) = (comm.ranks as usize, comm.local_experts as usize);
+        let part_counts = scratch.take(Placement::new(comm, slots).scratch_bytes());
         let slots = scratch.take(slots * size_of::<Slot>());
         let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
             [2, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
-        let stream_sizes = if team.has_guests() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 };
+        let send_sizes = if comm.spans_nodes() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 };
         let (alignment, rounding) = (alignment as u32, alignment.max(1) as u32);
         Self {
             id,
@@ -24,18 +24,18 @@ impl Tables {
             counts,
             first_of_expert,
             earlier_rows,
-            stream_sizes,
+            send_sizes,
             alignment,
             rounding,
             ..Self::default()
         }
     }
 
-    /// The same, with the tables of a host whose batch has `tokens`.
-    pub fn for_hosting(self, scratch: &mut Scratch, team: &Team, tokens: usize) -> Self {
-        let words = (team.sources as usize + 1) * (1 + team.local_experts as usize);
+    /// The same, with the tables of a relay rank whose batch has `tokens`.
+    pub fn for_relaying(self, scratch: &mut Scratch, comm: &Comm, tokens: usize) -> Self {
+        let words = (comm.world_ranks as usize + 1) * (1 + comm.local_experts as usize);
         let [starts, shifts] = [(); 2].map(|()| scratch.take(words * size_of::<u32>()));
-        Self { notes: scratch.take(tokens * size_of::<Note>()), starts, shifts, ..self }
+        Self { metadata: scratch.take(tokens * size_of::<Metadata>()), starts, shifts, ..self }
     }
 
     /// The same, with the tables for `tokens` received tokens.

@@ -2,7 +2,7 @@
 
 use expertway_jit::params;
 
-use super::window::Team;
+use super::window::Comm;
 use crate::{
     base::error::{Result, require},
     runtime::argument::MAX_TOP_K,
@@ -10,7 +10,7 @@ use crate::{
 
 /// Each part of a window starts on a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
-/// What a term's weights take up after its row: one for each of the most slots.
+/// The bytes of weights that a partial sum carries after its row: one for each of the most slots.
 pub(crate) const CARRIED_BYTES: usize = MAX_TOP_K * size_of::<f32>();
 params! {
     /// One of a token's slots, as its source sees it.
@@ -18,9 +18,9 @@ params! {
         // -1 if the slot is unused.
         pub expert: i32,
         // How many of the source's earlier slots name this expert.
-        pub expert_place: u32,
+        pub expert_offset: u32,
         // How many of the source's earlier tokens go to this expert's rank.
-        pub token_place: u32,
+        pub token_offset: u32,
         pub weight: f32,
     }
 }
@@ -28,15 +28,15 @@ params! {
 params! {
     /// How a step divides a buffer.
     ///
-    /// A dispatch stages, in the sender's own: a count for each expert and then for each rank; each token's slots,
-    /// followed by those that it carries and any `Note`; its scales; and its row. A combine pushes `terms` rows for each token into the
-    /// buffer of the token's source, each followed by the weights that it carries.
-    pub(crate) struct Parts {
+    /// A dispatch stages in the sender's buffer: a count for each expert and then for each rank; and for each token its
+    /// slots, those that it carries, any `Metadata`, its scales and its row. A combine pushes `partials` rows for each
+    /// token into its source rank's buffer, each followed by the weights that it carries.
+    pub(crate) struct BufferLayout {
         pub slots: u64,
         pub scales: u64,
         pub rows: u64,
         pub pitch: u32,
-        pub terms: u32,
+        pub partials: u32,
         // The tokens of one rank that fit. A larger batch goes in rounds.
         pub capacity: u32,
     }
@@ -44,14 +44,14 @@ params! {
 
 /// What one token takes up in a buffer.
 #[derive(Clone, Copy)]
-pub(crate) struct Load {
+pub(crate) struct TokenLayout {
     pub row_bytes: usize,
     pub rows: usize,
     pub slots: usize,
     pub scales: usize,
 }
 
-impl Load {
+impl TokenLayout {
     pub fn part_bytes(self) -> [usize; 3] {
         [self.slots * size_of::<Slot>(), self.scales * size_of::<f32>(), self.rows * self.pitch()]
     }
@@ -60,24 +60,24 @@ impl Load {
         self.row_bytes.next_multiple_of(16)
     }
 
-    /// The parts of `team`'s buffers, for tokens like this.
-    pub fn parts(self, team: &Team) -> Result<Parts> {
-        let counts = counts_bytes(team.experts as usize, team.ranks as usize);
+    /// The layout of `comm`'s buffers, for tokens like this.
+    pub fn layout(self, comm: &Comm) -> Result<BufferLayout> {
+        let counts = counts_bytes(comm.experts as usize, comm.ranks as usize);
         let ([slots, scales, _], each) = (self.part_bytes(), self.part_bytes().iter().sum::<usize>());
-        let room = (team.buffer_bytes - team.guest_bytes) as usize - counts - 2 * ALIGNMENT;
-        let capacity = (room / each).min(1 << 30);
+        let free = (comm.buffer_bytes - comm.relay_bytes) as usize - counts - 2 * ALIGNMENT;
+        let capacity = (free / each).min(1 << 30);
         require!(
             capacity > 0,
-            "one token takes {each} bytes, but the group's window has room for {room}; make the group with {}",
-            if team.any_shape != 0 { "more bytes" } else { "this `hidden` and `top_k`" }
+            "one token takes {each} bytes, but the group's window has room for {free}; make the group with {}",
+            if comm.sized_in_bytes != 0 { "more bytes" } else { "this `hidden` and `top_k`" }
         );
         let scales_at = counts + (capacity * slots).next_multiple_of(ALIGNMENT);
-        Ok(Parts {
+        Ok(BufferLayout {
             slots: counts as u64,
             scales: scales_at as u64,
             rows: (scales_at + (capacity * scales).next_multiple_of(ALIGNMENT)) as u64,
             pitch: self.pitch() as u32,
-            terms: self.rows as u32,
+            partials: self.rows as u32,
             capacity: capacity as u32,
         })
     }

@@ -4,7 +4,7 @@ use std::{mem::offset_of, ptr};
 
 use expertway_jit::params;
 
-use super::window::Team;
+use super::window::Comm;
 use crate::base::activation::Activation;
 
 /// The scales that a cast makes.
@@ -33,8 +33,8 @@ pub(crate) enum Kind {
 }
 
 params! {
-    /// What a rank tells each peer about a step. They must agree on everything before `tokens`, but from `layer`
-    /// on only where neither has 0.
+    /// What a rank tells each peer about a step. All fields before `tokens` must agree. Those from `layer` on are
+    /// compared only if neither rank has 0.
     pub(crate) struct Header {
         pub kind: u32,
         pub dtype: u32,
@@ -46,26 +46,27 @@ params! {
         // The id of the route that is followed, which only the device knows.
         pub route: u32,
         pub experts: u32,
-        // The slots that go with each row and have no say in its route.
+        // The slots that travel with each row but do not route it.
         pub carried: u32,
         pub scale_format: u32,
         // The name of the group that made the route.
-        pub maker: u32,
+        pub route_group: u32,
         // What the caller says that the rows hold.
         pub label: u32,
-        // Across nodes, the tokens that every stream is padded to. The largest value stands for exact sizes.
+        // Across nodes, the tokens that every send buffer is padded to. The largest value stands for exact sizes.
         pub batch: u32,
         // The low bits of the step's number, which also only the device knows.
         pub number: u32,
         // 1 for a dispatch whose rows are sorted by expert. Ranks of a group that is sized in bytes may differ in that.
         pub by_expert: u32,
-        // Of a layer's dispatch: its number, 1 more than its activation's kind, and the inverted bits of that one's floats.
+        // For a layer's dispatch: its number, its activation's kind plus 1, and the inverted bits of `limit` and
+        // `alpha`.
         pub layer: u32,
         pub activation: u32,
         pub limit: u32,
         pub alpha: u32,
         pub tokens: u32,
-        // Whether its terms of a combine arrive as a row for each slot, which their source has yet to weight and sum.
+        // Whether this rank's combine sends a row for each slot, which the source rank has yet to weight and sum.
         pub direct: u32,
     }
 }
@@ -76,8 +77,8 @@ impl Header {
     pub const AGREED_FIELDS: usize = offset_of!(Self, tokens) / size_of::<u32>();
     const FIRST_OPTIONAL: usize = offset_of!(Self, layer) / size_of::<u32>();
 
-    pub fn of(kind: Kind, team: &Team, top_k: usize, maker: u32) -> Self {
-        Self { kind: kind as u32, experts: team.experts, top_k: top_k as u32, maker, ..Self::default() }
+    pub fn of(kind: Kind, comm: &Comm, top_k: usize, route_group: u32) -> Self {
+        Self { kind: kind as u32, experts: comm.experts, top_k: top_k as u32, route_group, ..Self::default() }
     }
 
     pub fn with_activation(self, activation: Activation) -> Self {
@@ -95,7 +96,7 @@ impl Header {
     }
 
     /// The columns of a dispatch's ids and weights.
-    pub fn shown_slots(&self) -> usize {
+    pub fn id_columns(&self) -> usize {
         (if self.carried != 0 { self.carried } else { self.top_k }) as usize
     }
 }

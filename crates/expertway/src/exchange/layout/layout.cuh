@@ -1,5 +1,4 @@
-// The twins of the structs in `layout.rs`, `route.rs`, `extras.rs` and `network/layout.rs`, which say what each field
-// means.
+// The twins of the structs in this folder's Rust files, which say what each field means.
 #pragma once
 #include "base/array.cuh"
 
@@ -20,9 +19,9 @@ struct Header {
     DType dtype;
     u32 width, scales, top_k, weighted, round, route, experts, carried;
     ScaleFormat scale_format;
-    u32 maker, label, batch, number, by_expert, layer, activation, limit, alpha, tokens, direct;
+    u32 route_group, label, batch, number, by_expert, layer, activation, limit, alpha, tokens, direct;
 
-    EW_DEVICE u32 shown_slots() const { return carried ? carried : top_k; }
+    EW_DEVICE u32 id_columns() const { return carried ? carried : top_k; }
 };
 
 // Whether two values of a header's field, or of a word that follows the header, show that their ranks disagree.
@@ -39,7 +38,7 @@ struct Progress {
 struct Control {
     u64 ready[kMaxRanks], done[kMaxRanks];
     Header headers[kDepth][kMaxRanks];
-    u64 shut_by[kMaxRanks], busy;
+    u64 masked_by[kMaxRanks], busy;
     Progress progress;
     u64 expert_load[kMaxExperts];
     u64 tickets[kDepth];
@@ -48,7 +47,7 @@ struct Control {
 
 struct alignas(16) Slot {
     int expert;
-    u32 expert_place, token_place;
+    u32 expert_offset, token_offset;
     float weight;
 };
 
@@ -56,12 +55,12 @@ struct alignas(8) Origin {
     u32 rank, token;
 };
 
-struct Note {
-    u32 rank, token, places[2];
+struct Metadata {
+    u32 rank, token, offsets[2];
 };
 
 struct Fault {
-    u32 kind, field, mine, theirs, far;
+    u32 kind, field, mine, theirs, remote;
     u32 blamed[kMaxRanks];
 };
 
@@ -69,20 +68,20 @@ struct Totals {
     u32 tokens, slots, rows, most_tokens;
 };
 
-struct Panel {
+struct StatusBlock {
     u64 timeout_ns;
     u32 gone[kMaxRanks];
-    Fault fault, far_fault;
+    Fault fault, network_fault;
     Totals totals;
     u32 counts[kMaxExperts];
 };
 
-struct Team {
+struct Comm {
     Control* windows[kMaxRanks];
-    Panel* panel;
-    u64 first_buffer, buffer_bytes, guest_bytes;
+    StatusBlock* status;
+    u64 first_buffer, buffer_bytes, relay_bytes;
     int* mask_table;
-    u32 rank, ranks, experts, rank_experts, first_expert, local_experts, masks, any_shape, sources;
+    u32 rank, ranks, experts, rank_experts, first_expert, local_experts, masks, sized_in_bytes, world_ranks;
     u16 members[kMaxRanks];
 
     EW_DEVICE Control& own() const { return *windows[rank]; }
@@ -91,10 +90,10 @@ struct Team {
         return reinterpret_cast<u8*>(windows[of]) + first_buffer + number % kDepth * buffer_bytes;
     }
 
-    EW_DEVICE bool has_guests() const { return guest_bytes != 0; }
+    EW_DEVICE bool spans_nodes() const { return relay_bytes != 0; }
 
-    EW_DEVICE u32* guest_counts(u32 host, u64 number) const {
-        return reinterpret_cast<u32*>(buffer(host, number) + buffer_bytes - guest_bytes);
+    EW_DEVICE u32* relay_counts(u32 relay, u64 number) const {
+        return reinterpret_cast<u32*>(buffer(relay, number) + buffer_bytes - relay_bytes);
     }
 
     // The expert that a slot names, or -1 if it is unused.
@@ -105,10 +104,10 @@ struct Team {
 
     EW_DEVICE int first_expert_of(u32 of) const { return of * rank_experts; }
 
-    // The place of `expert` among this rank's own, or -1.
+    // The index of `expert` among this rank's own, or -1.
     EW_DEVICE int local(int expert) const {
-        const u32 place = expert - first_expert;
-        return place < local_experts ? static_cast<int>(place) : -1;
+        const u32 position = expert - first_expert;
+        return position < local_experts ? static_cast<int>(position) : -1;
     }
 
     EW_DEVICE int rank_of(int expert) const { return expert < 0 ? -1 : static_cast<int>(expert / rank_experts); }
@@ -121,36 +120,38 @@ struct Tables {
     u32 *first_of_rank, *counts, *first_of_expert, *earlier_rows;
     Origin* origins;
     int* rows;
-    u32* stream_sizes;
-    Note* notes;
+    u32* send_sizes;
+    Metadata* metadata;
     u32 *starts, *shifts;
     u32 alignment, rounding, expert_rows;
 };
 
-struct Parts {
+struct BufferLayout {
     u64 slots, scales, rows;
-    u32 pitch, terms, capacity;
+    u32 pitch, partials, capacity;
 };
 
 struct Step {
-    Team team;
+    Comm comm;
     Tables tables;
-    Parts parts;
+    BufferLayout layout;
     Header header;
     u64 ticket;
     u64* waits;
-    u32 most_tokens, likely_tokens, room_tokens, room_rows;
+    u32 most_tokens, likely_tokens, token_capacity, row_capacity;
 
-    EW_DEVICE u32 first_token() const { return header.round * parts.capacity; }
-    EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), parts.capacity); }
-    EW_DEVICE u32 staged_slots() const { return header.top_k + header.carried + team.has_guests(); }
+    EW_DEVICE u32 first_token() const { return header.round * layout.capacity; }
+    EW_DEVICE u32 share(u32 tokens) const { return min(tokens - min(tokens, first_token()), layout.capacity); }
+    EW_DEVICE u32 staged_slots() const { return header.top_k + header.carried + comm.spans_nodes(); }
     EW_DEVICE bool starts_route() const { return header.kind == Kind::kDispatch && header.round == 0; }
-    EW_DEVICE bool may_mask() const { return team.masks && (header.kind != Kind::kDispatch || header.round == 0); }
-    EW_DEVICE bool tells_counts() const { return room_rows == ~0u; }
-    EW_DEVICE u32 term_place(u32 rank, u32 slot) const { return parts.terms < header.top_k ? rank : slot; }
+    EW_DEVICE bool may_mask() const { return comm.masks && (header.kind != Kind::kDispatch || header.round == 0); }
+    EW_DEVICE bool tells_counts() const { return row_capacity == ~0u; }
+    EW_DEVICE u32 partial_position(u32 rank, u32 slot) const { return layout.partials < header.top_k ? rank : slot; }
 
-    // Whether no rank has tokens in this round. Where ranks' bounds may differ, all leave out such rounds.
-    EW_DEVICE bool is_idle_round() const { return header.round && team.any_shape && first_token() >= tables.id[1]; }
+    // Whether no rank has tokens in this round. A group that is sized in bytes skips such rounds.
+    EW_DEVICE bool is_idle_round() const {
+        return header.round && comm.sized_in_bytes && first_token() >= tables.id[1];
+    }
 };
 
 struct Records {
@@ -160,27 +161,27 @@ struct Records {
     u32 batch_stride;
 };
 
-struct Style {
+struct OutputOptions {
     u32 scale_block, all_weights, leaves_gaps, clears_spare, selects, forwards;
 };
 
-// A step, and the operands of one of its halves as `operands.rs` has them.
+// A step, and the operands of one of its phases as `operands.rs` has them.
 struct ExchangeParams {
     Step step;
     Array rows, scales, ids, weights, counts, offsets;
     Array biases[2];
-    Array destinations, carried, guest_counts, slot_rows;
+    Array destinations, carried, relay_counts, slot_rows;
     u8** row_addresses;
     Records records;
-    Style style;
+    OutputOptions output;
     u32 row_count, row_bytes;
-    u32 aligned;        // whether rows start and end on 16-byte boundaries, and not only on 8-byte ones
-    u32 piece_bytes;    // each warp's shared memory for bulk copies, or 0 for plain loads and stores
-    u32 ranking_parts;  // the blocks that place slots
-    u32 ranking_warps;  // and the warps of each
-    u32 cached_rows;    // how many rows L2 holds
+    u32 aligned;           // whether rows start and end on 16-byte boundaries, and not only on 8-byte ones
+    u32 piece_bytes;       // each warp's shared memory for bulk copies, or 0 for plain loads and stores
+    u32 placement_blocks;  // the blocks that place slots
+    u32 placement_warps;   // and the warps of each
+    u32 cached_rows;       // how many rows L2 holds
     u32 by_rank;
-    u32 guest_words;  // all of `guest_counts`
+    u32 relay_words;  // all of `relay_counts`
     u32 slot_count;   // all of `slot_rows`
 
     EW_DEVICE u8* row(u64 index) const {

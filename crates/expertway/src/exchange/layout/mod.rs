@@ -1,4 +1,4 @@
-//! Where everything lies in a window. `layout.cuh` has the twins of these structs, which the compiler compares.
+//! The plain structs that Rust and CUDA share. `layout.cuh` has their twins, which the compiler compares with them.
 //!
 //! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
 

@@ -1,4 +1,4 @@
-//! The caller's side of half a step, once checked.
+//! The caller's tensors for one phase of a step, once checked.
 
 use expertway_jit::params;
 
@@ -21,25 +21,25 @@ pub(crate) struct Operands {
     pub rows: Matrix,
     pub scales: Option<Matrix>,
     pub ids: Option<Matrix>,
-    /// One for each slot of a token: with `slot_rows`, of a received one. With rows sorted by expert, one for each row.
+    /// One for each slot of a token, or of a received token with `slot_rows`. With rows sorted by expert, one a row.
     pub weights: Option<Matrix>,
     pub counts: Option<Matrix>,
     pub offsets: Option<Matrix>,
     pub biases: [Option<Matrix>; 2],
-    /// Whether a sum takes its terms in the order of ranks, and not of slots.
+    /// Whether partial sums are added in the order of ranks, and not of slots.
     pub by_rank: bool,
     /// Bytes, `[tokens, ranks]`: where tokens go, if not to the ranks of their ids.
     pub destinations: Option<Matrix>,
     /// The weights that go with a combine's rows.
     pub carried: Option<Matrix>,
-    /// `[guests + 1, experts + ranks]`: running totals of the counts of a host's guests.
-    pub guest_counts: Option<Matrix>,
-    /// `[received tokens, top_k]`, int32: the rows whose weighted sum is a token's term. Only a GPU takes these.
+    /// `[source ranks + 1, experts + ranks]`: running totals of the counts that a relay rank has received.
+    pub relay_counts: Option<Matrix>,
+    /// `[received tokens, top_k]`, int32: the rows whose weighted sum is a token's partial sum. Only a GPU takes these.
     pub slot_rows: Option<Matrix>,
-    /// Unless 0, `u64[rows]`: gets the place in a window of each row that `slot_rows` names, in place of a push.
+    /// For a direct combine, `u64[rows]`: gets the address in a window of each row that `slot_rows` names. Otherwise 0.
     pub row_addresses: u64,
     pub records: Records,
-    pub style: Style,
+    pub output: OutputOptions,
 }
 
 params! {
@@ -56,8 +56,8 @@ params! {
 }
 
 params! {
-    /// How a receiving half departs from the usual way to write its outputs.
-    pub(crate) struct Style {
+    /// How a receive phase departs from the usual way to write its outputs.
+    pub(crate) struct OutputOptions {
         // Unless 0, scales lie column by column within each block of this many rows.
         pub scale_block: u32,
         // Whether the weights of other ranks' slots arrive too.
@@ -66,9 +66,10 @@ params! {
         pub leaves_gaps: u32,
         // Whether the rows past those in use become zeros.
         pub clears_spare: u32,
-        // Whether a slot's carried weight is that of its own term, and not the sum over all terms.
+        // Whether each slot gets the carried weight of its own partial sum, and not the total of all.
         pub selects: u32,
-        // Unless 0, the `Grain` of the terms that a host sends on to their sources, in place of their sums.
+        // Unless 0, a relay rank forwards partial sums of this `Granularity` to their source ranks, without adding
+        // them.
         pub forwards: u32,
     }
 }
@@ -86,11 +87,11 @@ impl Operands {
             by_rank: false,
             destinations: None,
             carried: None,
-            guest_counts: None,
+            relay_counts: None,
             slot_rows: None,
             row_addresses: 0,
             records: Records::default(),
-            style: Style::default(),
+            output: OutputOptions::default(),
         }
     }
 

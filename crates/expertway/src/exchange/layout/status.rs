@@ -15,14 +15,14 @@ use crate::runtime::argument::MAX_EXPERTS;
 pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 params! {
-    /// Why a gate stayed shut. `kind` is written last, and is 0 until then.
+    /// Why a wait or a check has failed. `kind` is written last, and is 0 until then.
     pub(crate) struct Fault {
         pub kind: u32,
         pub field: u32,
         pub mine: u32,
         pub theirs: u32,
         // Unless 0, 1 more than the rank of another node that is blamed.
-        pub far: u32,
+        pub remote: u32,
         pub blamed: [u32; MAX_NODE_RANKS],
     }
 }
@@ -41,14 +41,14 @@ params! {
 }
 
 params! {
-    /// Host memory through which a rank's host and its gates talk.
-    pub(crate) struct Panel {
+    /// Host-mapped memory, through which a rank's kernels report faults and totals, and its host ends their waits.
+    pub(crate) struct StatusBlock {
         pub timeout_ns: u64,
         // Set by the host once a rank will send nothing more.
         pub gone: [u32; MAX_NODE_RANKS],
         pub fault: Fault,
-        // The network's, which runs beside the gates.
-        pub far_fault: Fault,
+        // The fault of the inter-node kernels, which run beside the wait kernels.
+        pub network_fault: Fault,
         pub totals: Totals,
         // Each local expert's slots, for a step that `tells_counts`.
         pub counts: [u32; MAX_EXPERTS],
@@ -56,14 +56,15 @@ params! {
     nests Fault, Totals
 }
 
-impl Panel {
+impl StatusBlock {
     /// # Safety
-    /// A panel in host memory is at `address`, and no other thread is reporting to it.
-    pub unsafe fn report_far(address: u64, fault: &Fault) {
+    /// A status block in host memory is at `address`, and no other thread is reporting to it.
+    pub unsafe fn report_network_fault(address: u64, fault: &Fault) {
         // SAFETY: the caller's promise. Readers look at the rest only once they have seen the kind.
         unsafe {
-            let to = &raw mut (*with_exposed_provenance_mut::<Self>(address as usize)).far_fault;
-            ((*to).field, (*to).mine, (*to).theirs, (*to).far) = (fault.field, fault.mine, fault.theirs, fault.far);
+            let to = &raw mut (*with_exposed_provenance_mut::<Self>(address as usize)).network_fault;
+            ((*to).field, (*to).mine, (*to).theirs, (*to).remote) =
+                (fault.field, fault.mine, fault.theirs, fault.remote);
             AtomicU32::from_ptr(&raw mut (*to).kind).store(fault.kind, Ordering::Release);
         }
     }

@@ -3,9 +3,9 @@
 use expertway_jit::params;
 
 use super::{
-    buffer::Parts,
+    buffer::BufferLayout,
     header::{Header, Kind},
-    window::Team,
+    window::Comm,
 };
 
 params! {
@@ -17,12 +17,13 @@ params! {
 }
 
 params! {
-    /// Where a token of a host's batch came from.
-    pub(crate) struct Note {
+    /// Where a token of a relay rank's batch came from.
+    pub(crate) struct Metadata {
         pub rank: u32,
         pub token: u32,
-        // Its first term by rank and by slot: in its stream while it crosses, and then among all that the host sends back.
-        pub places: [u32; 2],
+        // The row of its first partial sum, by rank and by slot. It counts within the send buffer on the network, and
+        // within all that the relay rank sends back once it has arrived.
+        pub offsets: [u32; 2],
     }
 }
 
@@ -46,13 +47,14 @@ params! {
         pub origins: u64,
         // i32[received tokens][top_k]: the row that holds each slot's token, or -1 if its expert is elsewhere.
         pub rows: u64,
-        // Across nodes, in the outer tables: u32[nodes][3], the sizes of this rank's streams. Its `slots` are `Leg`s.
-        pub stream_sizes: u64,
-        // In the inner tables: Note[tokens of the host's batch].
-        pub notes: u64,
+        // Across nodes, in the outer tables: u32[nodes][3], the sizes of the send buffers. `slots` holds
+        // `NetworkSlot`s.
+        pub send_sizes: u64,
+        // In the inner tables: Metadata[tokens of the relay rank's batch].
+        pub metadata: u64,
         // u32[sources + 1][1 + local experts]: the tokens, and each expert's rows, from all lower sources.
         pub starts: u64,
-        // The same without its last row: what turns a source's places in its host's batch into those.
+        // The same shape without the last row: what to add to an offset in a relay rank's batch to get that order.
         pub shifts: u64,
         // 0 if each token has one row.
         pub alignment: u32,
@@ -64,52 +66,62 @@ params! {
 }
 
 params! {
-    /// One round of a dispatch or combine: all that its two halves need besides the caller's tensors.
+    /// One round of a dispatch or combine: all that its two phases need besides the caller's tensors.
     pub(crate) struct Step {
-        pub team: Team,
+        pub comm: Comm,
         pub tables: Tables,
-        pub parts: Parts,
+        pub layout: BufferLayout,
         pub header: Header,
         pub ticket: u64,
-        // i64[ranks], or 0: gains the time that the receiving half waits for each.
+        // i64[ranks], or 0: gains the time that the receive phase waits for each rank.
         pub waits: u64,
         // A bound on every rank's batch. The largest value stands for one not known yet.
         pub most_tokens: u32,
-        // Batches beyond this take a slow way on a GPU, which spares the others idle rounds.
+        // A GPU queues rounds for batches up to this size. Larger ones finish in the slower `late_rounds` kernel.
         pub likely_tokens: u32,
-        // What a dispatch's results have room for. The largest value stands for whatever arrives.
-        pub room_tokens: u32,
-        pub room_rows: u32,
+        // The capacity of a dispatch's results. The largest value stands for whatever arrives.
+        pub token_capacity: u32,
+        pub row_capacity: u32,
     }
-    nests Team, Tables, Parts, Header
+    nests Comm, Tables, BufferLayout, Header
 }
 
 impl Step {
-    pub fn new(team: Team, tables: Tables, parts: Parts, header: Header, most_tokens: u32) -> Self {
-        let [likely_tokens, room_tokens, room_rows] = [u32::MAX; 3];
-        Self { team, tables, parts, header, most_tokens, likely_tokens, room_tokens, room_rows, ..Self::default() }
+    pub fn new(comm: Comm, tables: Tables, layout: BufferLayout, header: Header, most_tokens: u32) -> Self {
+        let [likely_tokens, token_capacity, row_capacity] = [u32::MAX; 3];
+        Self {
+            comm,
+            tables,
+            layout,
+            header,
+            most_tokens,
+            likely_tokens,
+            token_capacity,
+            row_capacity,
+            ..Self::default()
+        }
     }
 
     pub fn first_token(&self) -> usize {
-        self.header.round as usize * self.parts.capacity as usize
+        self.header.round as usize * self.layout.capacity as usize
     }
 
     /// How many of a batch of `tokens` are in this round.
     pub fn share(&self, tokens: u32) -> usize {
-        (tokens as usize).saturating_sub(self.first_token()).min(self.parts.capacity as usize)
+        (tokens as usize).saturating_sub(self.first_token()).min(self.layout.capacity as usize)
     }
 
     pub fn rounds(&self) -> u32 {
-        self.most_tokens.div_ceil(self.parts.capacity).max(1)
+        self.most_tokens.div_ceil(self.layout.capacity).max(1)
     }
 
     pub fn likely_rounds(&self) -> u32 {
-        self.most_tokens.min(self.likely_tokens).div_ceil(self.parts.capacity).max(1)
+        self.most_tokens.min(self.likely_tokens).div_ceil(self.layout.capacity).max(1)
     }
 
-    /// What a token has in a dispatch's buffer: the slots that route it, those that it carries, and across nodes its note.
+    /// A token's entries in a dispatch's buffer: the slots that route it, those that it carries, and any metadata.
     pub fn staged_slots(&self) -> usize {
-        (self.header.top_k + self.header.carried) as usize + usize::from(self.team.has_guests())
+        (self.header.top_k + self.header.carried) as usize + usize::from(self.comm.spans_nodes())
     }
 
     pub fn is(&self, kind: Kind) -> bool {
@@ -121,17 +133,17 @@ impl Step {
     }
 
     /// Whether the step moves no rows.
-    pub fn signals(&self) -> bool {
+    pub fn is_barrier(&self) -> bool {
         self.is(Kind::Barrier) || self.is(Kind::Refusal)
     }
 
     pub fn tells_counts(&self) -> bool {
-        self.room_rows == u32::MAX
+        self.row_capacity == u32::MAX
     }
 
-    /// Which of a token's places holds the term of `rank` that ends at `slot`.
-    pub fn term_place(&self, rank: usize, slot: usize) -> usize {
-        if self.parts.terms < self.header.top_k { rank } else { slot }
+    /// Which of a token's buffer rows holds the partial sum of `rank` whose last slot is `slot`.
+    pub fn partial_position(&self, rank: usize, slot: usize) -> usize {
+        if self.layout.partials < self.header.top_k { rank } else { slot }
     }
 
     /// Whether this is the step that works out a route.
@@ -139,8 +151,8 @@ impl Step {
         self.is(Kind::Dispatch) && self.header.round == 0
     }
 
-    /// Whether a rank may be masked now. Half way through a dispatch, its rows have been counted already.
+    /// Whether a rank may be masked now. After a dispatch's first round, its rows have been counted already.
     pub fn may_mask(&self) -> bool {
-        self.team.masks != 0 && (!self.is(Kind::Dispatch) || self.header.round == 0)
+        self.comm.masks != 0 && (!self.is(Kind::Dispatch) || self.header.round == 0)
     }
 }

@@ -16,12 +16,12 @@ params! {
     pub(crate) struct Progress {
         pub sent: u64,
         pub received: u64,
-        // The id of the first route since a rank last came back, or 0.
+        // The id of the first route since a masked rank last rejoined, or 0.
         pub rejoined: u64,
-        // Of the rows that it has pulled from other ranks of its node, or pushed to them.
+        // The bytes of rows that it has pulled from other ranks of its node, or pushed to them.
         pub moved_bytes: u64,
         pub wait_ns: [u64; MAX_NODE_RANKS],
-        // The value of each rank's `shut_by` at which it takes part.
+        // For each peer, the value of `masked_by` at which this rank last saw itself unmasked.
         pub admitted: [u64; MAX_NODE_RANKS],
         pub masked: [u32; MAX_NODE_RANKS],
     }
@@ -30,18 +30,18 @@ params! {
 params! {
     /// The start of a window, all zeros at first.
     pub(crate) struct Control {
-        // Written by peers, each in its own place: the steps it has sent, and those it has received.
+        // Each peer writes its own entry: how many steps it has sent, and how many it has received.
         pub ready: [u64; MAX_NODE_RANKS],
         pub done: [u64; MAX_NODE_RANKS],
         pub headers: [[Header; MAX_NODE_RANKS]; DEPTH],
-        // How often each has masked or unmasked this rank, and so odd while it masks it.
-        pub shut_by: [u64; MAX_NODE_RANKS],
+        // How often each peer has masked or unmasked this rank. It is odd while the peer masks it.
+        pub masked_by: [u64; MAX_NODE_RANKS],
         // Written by the owner: whether it is using other ranks' windows.
         pub busy: u64,
         // The rest is the owner's alone.
         pub progress: Progress,
         pub expert_load: [u64; MAX_EXPERTS],
-        // The host's name for the call that sent each step in flight.
+        // The ticket of the call that sent each step in flight.
         pub tickets: [u64; DEPTH],
         pub finished_blocks: u32,
         pub failed: u32,
@@ -50,34 +50,34 @@ params! {
 }
 
 params! {
-    /// A node, as one of its ranks sees it. In the outer step of an exchange across nodes it is the whole group, and its
-    /// windows are not used.
-    pub(crate) struct Team {
+    /// A communicator: the ranks of a node, as one of them sees them. In the outer step of an inter-node exchange it
+    /// has the ranks of the whole group, and its windows are not used.
+    pub(crate) struct Comm {
         pub windows: [u64; MAX_NODE_RANKS],
-        pub panel: u64,
+        pub status: u64,
         pub first_buffer: u64,
         pub buffer_bytes: u64,
-        // The end of each buffer that holds the counts of a host's guests. It is 0 in a group of one node.
-        pub guest_bytes: u64,
-        // i32[ranks], or 0: the caller's own record of whom to mask, which both it and the gates write.
+        // The bytes at the end of each buffer that hold a relay rank's counts. It is 0 in a group of one node.
+        pub relay_bytes: u64,
+        // i32[ranks], or 0: the caller's own record of whom to mask, which both it and the wait kernels write.
         pub mask_table: u64,
         pub rank: u32,
         pub ranks: u32,
         pub experts: u32,
-        // What each rank holds, but for the last ones.
+        // The experts that each rank holds. The last ranks may hold fewer.
         pub rank_experts: u32,
         pub first_expert: u32,
         pub local_experts: u32,
         pub masks: u32,
         // Whether the group is sized in bytes. Its ranks may then differ in their bounds on a batch.
-        pub any_shape: u32,
-        // The ranks of all nodes, and the number among those of each one here.
-        pub sources: u32,
+        pub sized_in_bytes: u32,
+        // How many ranks all nodes have, and the number in the group of each rank here.
+        pub world_ranks: u32,
         pub members: [u16; MAX_NODE_RANKS],
     }
 }
 
-impl Team {
+impl Comm {
     /// The same ranks, sharing that many experts.
     pub fn with_experts(self, experts: usize) -> Self {
         self.sharing(experts as u32, (experts as u32).div_ceil(self.ranks))
@@ -98,7 +98,7 @@ impl Team {
         if (0..i64::from(self.experts)).contains(&id) { id as i32 } else { -1 }
     }
 
-    /// The place of `expert` among this rank's own.
+    /// The index of `expert` among this rank's own.
     pub fn local(&self, expert: i32) -> Option<usize> {
         let local = (expert as u32).wrapping_sub(self.first_expert);
         (local < self.local_experts).then_some(local as usize)
@@ -112,13 +112,13 @@ impl Team {
         self.first_buffer as usize + DEPTH * self.buffer_bytes as usize
     }
 
-    pub fn has_guests(&self) -> bool {
-        self.guest_bytes != 0
+    pub fn spans_nodes(&self) -> bool {
+        self.relay_bytes != 0
     }
 
-    /// The address of the running totals of `host`'s guests for a step.
-    pub fn guest_counts(&self, host: usize, step: u64) -> u64 {
-        self.buffer(host, step) as u64 + self.buffer_bytes - self.guest_bytes
+    /// The address of the running totals of the counts that `relay` has received for a step.
+    pub fn relay_counts(&self, relay: usize, step: u64) -> u64 {
+        self.buffer(relay, step) as u64 + self.buffer_bytes - self.relay_bytes
     }
 
     pub fn control(&self, rank: usize) -> *mut Control {

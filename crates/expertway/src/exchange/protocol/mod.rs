@@ -1,15 +1,15 @@
-//! Who may touch a buffer when. The CPU back end runs this code, and `cuda/protocol.cuh` follows it line by line.
+//! Who may touch a buffer when. The CPU back end runs this code, and `protocol.cuh` follows it line by line.
 //!
-//! Ranks go through the same numbered steps, and each step has two halves:
+//! Ranks go through the same numbered steps, and each step has two phases:
 //!
 //! - **Send** waits until every rank has received the step that last used this buffer, writes, and raises `ready`.
 //! - **Receive** waits until every rank has sent this step, reads, and raises `done`.
 //!
 //! A rank that is masked is no longer waited for, so it must be kept out of everyone's buffers. It sets `busy` and then
-//! looks at `shut_by`; whoever masks it raises `shut_by` and then looks at `busy`. One of them sees the other.
+//! looks at `masked_by`; whoever masks it raises `masked_by` and then looks at `busy`. One of them sees the other.
 //!
-//! With a table of masks, ranks that have parted can meet again. Each tells the other how far it has come before it lets
-//! it in, and all go on from the furthest step.
+//! With a mask table, a masked rank can rejoin. Each rank tells the other how far it has come before it unmasks it, and
+//! all go on from the furthest step.
 
 #[cfg(test)]
 mod model;
@@ -24,11 +24,11 @@ use super::{
     layout::{DEPTH, Fault, MAX_NODE_RANKS, Progress},
 };
 
-/// The longest that a rank's last accesses may outlast the news of its end.
+/// How long a rank's last writes may still arrive after its failure notification.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Half {
+pub(crate) enum Phase {
     Send,
     Receive,
 }
@@ -39,7 +39,7 @@ pub(crate) enum Word {
     Ready { at: usize, of: usize },
     Done { at: usize, of: usize },
     Busy(usize),
-    Shut { at: usize, of: usize },
+    MaskedBy { at: usize, of: usize },
 }
 
 /// The memory and the clock that the protocol runs on.
@@ -51,7 +51,7 @@ pub(crate) trait World {
     /// Whether `rank` will send nothing more. All that it did send is visible once this is true.
     fn is_gone(&self, rank: usize) -> bool;
     fn timeout(&self) -> Duration;
-    /// Lets others run, and returns the time since the wait began, which is `waited` ago.
+    /// Lets others run. Given how long the wait had lasted, returns how long it has lasted now.
     fn pause(&mut self, waited: Duration) -> Result<Duration, Box<Fault>>;
 }
 
@@ -68,25 +68,25 @@ pub(crate) struct Rank<'p, W> {
 }
 
 impl<W: World> Rank<'_, W> {
-    /// Waits until this half of the next step may use its buffers, and returns the step's number.
-    pub fn open(&mut self, half: Half, may_mask: bool) -> Result<u64, Box<Fault>> {
+    /// Waits until this phase of the next step may use its buffers, and returns the step's number.
+    pub fn open(&mut self, phase: Phase, may_mask: bool) -> Result<u64, Box<Fault>> {
         if self.table.is_some() {
-            self.follow_table(half)?;
+            self.follow_table(phase)?;
         }
-        let (step, needed) = match half {
-            Half::Send => (self.progress.sent, (self.progress.sent + 1).saturating_sub(DEPTH as u64)),
-            Half::Receive => (self.progress.received, self.progress.received + 1),
+        let (step, needed) = match phase {
+            Phase::Send => (self.progress.sent, (self.progress.sent + 1).saturating_sub(DEPTH as u64)),
+            Phase::Receive => (self.progress.received, self.progress.received + 1),
         };
         let at = self.rank;
-        let flag = |of| if half == Half::Send { Word::Done { at, of } } else { Word::Ready { at, of } };
+        let flag = |of| if phase == Phase::Send { Word::Done { at, of } } else { Word::Ready { at, of } };
         self.wait_for(self.unmasked().collect(), may_mask, |me, peer| {
-            me.world.load(flag(peer), Acquire) >= needed || (me.masks && me.is_shut_out_by(peer))
+            me.world.load(flag(peer), Acquire) >= needed || (me.masks && me.is_masked_by(peer))
         })?;
         while self.masks {
             self.world.store(Word::Busy(at), 1, Relaxed);
             self.world.fence();
             let matters = |&peer: &usize| self.table.is_none() || self.progress.masked[peer] == 0;
-            let Some(peer) = (0..self.ranks).filter(matters).find(|&peer| self.is_shut_out_by(peer)) else { break };
+            let Some(peer) = (0..self.ranks).filter(matters).find(|&peer| self.is_masked_by(peer)) else { break };
             self.world.store(Word::Busy(at), 0, Release);
             if self.table.is_none() || !may_mask {
                 return Err(Fault::new(Cause::Evicted, [peer]));
@@ -130,13 +130,13 @@ impl<W: World> Rank<'_, W> {
         }
     }
 
-    /// Tells every rank that this half is over.
-    pub fn close(&mut self, half: Half) {
-        let count = if half == Half::Send { &mut self.progress.sent } else { &mut self.progress.received };
+    /// Tells every rank that this phase is over.
+    pub fn close(&mut self, phase: Phase) {
+        let count = if phase == Phase::Send { &mut self.progress.sent } else { &mut self.progress.received };
         *count += 1;
         let (count, of) = (*count, self.rank);
         for at in self.unmasked() {
-            let flag = if half == Half::Send { Word::Ready { at, of } } else { Word::Done { at, of } };
+            let flag = if phase == Phase::Send { Word::Ready { at, of } } else { Word::Done { at, of } };
             self.world.store(flag, count, Release);
         }
         if self.masks {
@@ -148,13 +148,13 @@ impl<W: World> Rank<'_, W> {
         (0..self.ranks).filter(|&peer| self.progress.masked[peer] == 0)
     }
 
-    fn is_shut_out_by(&self, peer: usize) -> bool {
-        self.world.load(Word::Shut { at: self.rank, of: peer }, Relaxed) != self.progress.admitted[peer]
+    fn is_masked_by(&self, peer: usize) -> bool {
+        self.world.load(Word::MaskedBy { at: self.rank, of: peer }, Relaxed) != self.progress.admitted[peer]
     }
 
     /// Tells `peer` that this rank masks it, or no longer does.
-    fn toggle_shut(&self, peer: usize) {
-        let word = Word::Shut { at: peer, of: self.rank };
+    fn toggle_mask(&self, peer: usize) {
+        let word = Word::MaskedBy { at: peer, of: self.rank };
         self.world.store(word, self.world.load(word, Relaxed) + 1, Release);
     }
 
@@ -164,7 +164,7 @@ impl<W: World> Rank<'_, W> {
 
     /// Masks `peer` once it is sure to touch no buffer again.
     fn evict(&mut self, peer: usize) -> Result<(), Box<Fault>> {
-        self.toggle_shut(peer);
+        self.toggle_mask(peer);
         self.world.fence();
         let mut waited = Duration::ZERO;
         while self.world.load(Word::Busy(peer), Acquire) != 0 {
@@ -182,15 +182,15 @@ impl<W: World> Rank<'_, W> {
     }
 
     /// Masks the ranks that the table names. With nothing in flight, also lets the others back in.
-    fn follow_table(&mut self, half: Half) -> Result<(), Box<Fault>> {
+    fn follow_table(&mut self, phase: Phase) -> Result<(), Box<Fault>> {
         let (at, received) = (self.rank, self.progress.received);
-        let idle = half == Half::Send && self.progress.sent == received;
+        let idle = phase == Phase::Send && self.progress.sent == received;
         let done = |me: &Self, of| me.world.load(Word::Done { at, of }, Acquire);
         let mut rejoined = false;
         for peer in 0..self.ranks {
             let wanted = self.table.as_ref().is_some_and(|table| table[peer] != 0);
             if wanted && self.progress.masked[peer] == 0 {
-                // A sound rank gets a moment to receive what it has been sent.
+                // A rank that is still working gets a moment to receive what it has been sent.
                 let mut waited = Duration::ZERO;
                 while done(self, peer) < received && !self.world.is_gone(peer) && waited < self.linger() {
                     waited = self.world.pause(waited)?;
@@ -199,19 +199,19 @@ impl<W: World> Rank<'_, W> {
             } else if !wanted && self.progress.masked[peer] != 0 && idle {
                 (self.progress.masked[peer], rejoined) = (0, true);
                 self.world.store(Word::Done { at: peer, of: at }, received, Release);
-                self.toggle_shut(peer);
+                self.toggle_mask(peer);
             }
         }
         if !idle {
             return Ok(());
         }
-        let mut shut = [0; MAX_NODE_RANKS];
+        let mut mask_count = [0; MAX_NODE_RANKS];
         self.wait_for(self.unmasked().collect(), true, |me, of| {
-            shut[of] = me.world.load(Word::Shut { at, of }, Acquire);
-            shut[of] % 2 == 0
+            mask_count[of] = me.world.load(Word::MaskedBy { at, of }, Acquire);
+            mask_count[of] % 2 == 0
         })?;
         for peer in self.unmasked().collect::<Vec<_>>() {
-            rejoined |= std::mem::replace(&mut self.progress.admitted[peer], shut[peer]) != shut[peer];
+            rejoined |= std::mem::replace(&mut self.progress.admitted[peer], mask_count[peer]) != mask_count[peer];
         }
         if rejoined {
             let furthest = self.unmasked().map(|peer| done(self, peer)).fold(received, u64::max);

@@ -81,7 +81,7 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
     let world = Model { windows: windows.clone(), impatient: masks && rank == 0 && !by_hand };
     let mut me = Rank { world, progress: &mut progress, rank, ranks, masks, table: by_hand.then_some(&mut table[..]) };
     for action in script.split('|').cycle().nth(rank).unwrap().chars() {
-        while action == '.' && !me.is_shut_out_by(1 - rank) {
+        while action == '.' && !me.is_masked_by(1 - rank) {
             thread::yield_now();
         }
         if let ('+' | '-', Some(table)) = (action, &mut me.table) {
@@ -90,8 +90,8 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
         if !action.is_alphabetic() {
             continue;
         }
-        let half = if action.is_uppercase() { Half::Send } else { Half::Receive };
-        let Ok(step) = me.open(half, masks) else { return assert!(masks && !by_hand, "a fault with no rank late") };
+        let phase = if action.is_uppercase() { Phase::Send } else { Phase::Receive };
+        let Ok(step) = me.open(phase, masks) else { return assert!(masks && !by_hand, "a fault with no rank late") };
         let buffer = |rank: usize| &windows.buffers[rank][step as usize % DEPTH];
         // SAFETY: loom checks each access.
         let write = |cell: &UnsafeCell<u64>| cell.with_mut(|value| unsafe { *value = step + 1 });
@@ -103,7 +103,7 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
             'C' => me.unmasked().for_each(|peer| write(&buffer(peer)[rank])),
             _ => me.unmasked().for_each(|peer| read(&buffer(rank)[peer])),
         }
-        me.close(half);
+        me.close(phase);
     }
     assert!(!by_hand || me.unmasked().count() == ranks, "a rank has stayed masked");
 }
@@ -116,7 +116,7 @@ fn is_sound(ranks: usize, script: &'static str, masks: bool, preemptions: usize,
         builder.check(move || {
             let pairs = (0..ranks).flat_map(|at| (0..ranks).map(move |of| (at, of)));
             let flags =
-                pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }, Word::Shut { at, of }]);
+                pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }, Word::MaskedBy { at, of }]);
             let words = flags.chain((0..ranks).map(Word::Busy));
             let cells = || (0..ranks).map(|_| UnsafeCell::new(0)).collect();
             let windows = Arc::new(Windows {

@@ -1,53 +1,52 @@
-// The protocol of `protocol/mod.rs`, with a thread for each peer. A gate opens a half, and the worker after it closes
-// it.
+// The protocol of `mod.rs`, with a thread for each peer. A wait kernel opens a phase, and the next worker closes it.
 //
-// The first fault is recorded on the panel and in `failed`, after which no kernel of this rank waits or signals.
+// The first fault is recorded on the status block and in `failed`, after which no kernel of this rank waits or signals.
 #pragma once
 #include "exchange/layout/layout.cuh"
 #include "ptx/system.cuh"
 
-// How often a waiting thread reads the panel, which is across the PCIe bus.
+// How often a waiting thread reads the status block, which is across the PCIe bus.
 constexpr u64 kLookPeriodNs = 100000;
 constexpr u64 kLingerNs = 1000000000, kGraceNs = 1000000000;
 
-enum class Half { kSend, kReceive };
+enum class Phase { kSend, kReceive };
 
-EW_DEVICE u64& step_number(const Team& team, Half half) {
-    return half == Half::kSend ? team.own().progress.sent : team.own().progress.received;
+EW_DEVICE u64& step_number(const Comm& comm, Phase phase) {
+    return phase == Phase::kSend ? comm.own().progress.sent : comm.own().progress.received;
 }
 
 // Whether this thread stands for a rank that is not masked.
-EW_DEVICE bool is_peer(const Team& team) {
-    return threadIdx.x < team.ranks && !team.own().progress.masked[threadIdx.x];
+EW_DEVICE bool is_peer(const Comm& comm) {
+    return threadIdx.x < comm.ranks && !comm.own().progress.masked[threadIdx.x];
 }
 
-// Returns whether any thread of the block has a cause. If so, the highest is recorded, and blames their ranks.
-EW_DEVICE bool report(const Team& team, Cause cause) {
+// Returns whether any thread of the block has a cause. If so, records the highest, and blames the peers that have it.
+EW_DEVICE bool report(const Comm& comm, Cause cause) {
     __shared__ u32 worst;
     if (threadIdx.x == 0) worst = 0;
     if (!__syncthreads_or(cause != Cause::kNone)) return false;
     atomicMax(&worst, static_cast<u32>(cause));
     __syncthreads();
-    Fault& fault = team.panel->fault;
+    Fault& fault = comm.status->fault;
     if (static_cast<u32>(cause) == worst) fault.blamed[threadIdx.x] = 1;
     __syncthreads();
     if (threadIdx.x == 0) {
-        team.own().failed = 1;
+        comm.own().failed = 1;
         store_release_sys(&fault.kind, worst);
     }
     return true;
 }
 
 // As `report`, for a cause that thread `thread` has, with the values that explain it.
-EW_DEVICE bool report(const Team& team, u32 thread, Cause cause, u32 field, u32 mine, u32 theirs) {
-    Fault& fault = team.panel->fault;
+EW_DEVICE bool report(const Comm& comm, u32 thread, Cause cause, u32 field, u32 mine, u32 theirs) {
+    Fault& fault = comm.status->fault;
     if (threadIdx.x == thread && cause != Cause::kNone) fault.field = field, fault.mine = mine, fault.theirs = theirs;
-    return report(team, threadIdx.x == thread ? cause : Cause::kNone);
+    return report(comm, threadIdx.x == thread ? cause : Cause::kNone);
 }
 
 // Waits until `peer` has `arrived`. `stop` ends the waits of all threads.
 template <class Arrived>
-EW_DEVICE Cause await_peer(const Team& team, u32 peer, const volatile u32& stop, const Arrived& arrived) {
+EW_DEVICE Cause await_peer(const Comm& comm, u32 peer, const volatile u32& stop, const Arrived& arrived) {
     const u64 start = now_ns();
     u64 waited = 0, next_look = kLookPeriodNs;
     Cause cause = Cause::kNone;
@@ -55,86 +54,88 @@ EW_DEVICE Cause await_peer(const Team& team, u32 peer, const volatile u32& stop,
         waited = max(now_ns(), start) - start;
         if (waited < next_look) continue;
         next_look = waited + kLookPeriodNs;
-        const bool gone = load_acquire_sys(&team.panel->gone[peer]);
+        const bool gone = load_acquire_sys(&comm.status->gone[peer]);
         if (arrived()) break;
-        if (waited >= load_relaxed_sys(&team.panel->timeout_ns) + team.has_guests() * kGraceNs) cause = Cause::kLate;
+        if (waited >= load_relaxed_sys(&comm.status->timeout_ns) + comm.spans_nodes() * kGraceNs) cause = Cause::kLate;
         if (gone) cause = Cause::kGone;
-        if (load_acquire_sys(&team.panel->gone[team.rank])) cause = Cause::kInterrupted;
+        if (load_acquire_sys(&comm.status->gone[comm.rank])) cause = Cause::kInterrupted;
     }
-    if (waited) team.own().progress.wait_ns[peer] += waited;
+    if (waited) comm.own().progress.wait_ns[peer] += waited;
     return cause;
 }
 
-EW_DEVICE bool is_shut_out_by(const Team& team, u32 peer) {
-    return load_relaxed_sys(&team.own().shut_by[peer]) != team.own().progress.admitted[peer];
+EW_DEVICE bool is_masked_by(const Comm& comm, u32 peer) {
+    return load_relaxed_sys(&comm.own().masked_by[peer]) != comm.own().progress.admitted[peer];
 }
 
 // Tells `peer` that this rank masks it, or no longer does.
-EW_DEVICE void toggle_shut(const Team& team, u32 peer) {
-    u64* word = &team.windows[peer]->shut_by[team.rank];
+EW_DEVICE void toggle_mask(const Comm& comm, u32 peer) {
+    u64* word = &comm.windows[peer]->masked_by[comm.rank];
     store_release_sys(word, load_relaxed_sys(word) + 1);
 }
 
-EW_DEVICE u64 linger_ns(const Team& team) { return min(kLingerNs, load_relaxed_sys(&team.panel->timeout_ns) / 4); }
+EW_DEVICE u64 linger_ns(const Comm& comm) { return min(kLingerNs, load_relaxed_sys(&comm.status->timeout_ns) / 4); }
 
 // Masks `peer` once it is sure to touch no buffer again.
-EW_DEVICE Cause evict(const Team& team, u32 peer) {
-    toggle_shut(team, peer);
+EW_DEVICE Cause evict(const Comm& comm, u32 peer) {
+    toggle_mask(comm, peer);
     fence_sc_sys();
     const u64 start = now_ns();
-    while (load_acquire_sys(&team.windows[peer]->busy)) {
+    while (load_acquire_sys(&comm.windows[peer]->busy)) {
         const u64 waited = max(now_ns(), start) - start;
-        if (load_acquire_sys(&team.panel->gone[peer]) && waited >= linger_ns(team)) break;
-        if (waited >= load_relaxed_sys(&team.panel->timeout_ns)) return Cause::kLate;
+        if (load_acquire_sys(&comm.status->gone[peer]) && waited >= linger_ns(comm)) break;
+        if (waited >= load_relaxed_sys(&comm.status->timeout_ns)) return Cause::kLate;
     }
-    team.own().progress.masked[peer] = 1;
-    if (team.mask_table) team.mask_table[peer] = 1;
+    comm.own().progress.masked[peer] = 1;
+    if (comm.mask_table) comm.mask_table[peer] = 1;
     return Cause::kNone;
 }
 
 // Waits until this thread's peer has `arrived` or, if that is allowed, has been masked.
 template <class Arrived>
-EW_DEVICE Cause wait_for(const Team& team, bool may_mask, u32& stop, const Arrived& arrived) {
-    Cause cause = await_peer(team, threadIdx.x, stop, arrived);
-    if ((cause == Cause::kLate || cause == Cause::kGone) && may_mask) cause = evict(team, threadIdx.x);
+EW_DEVICE Cause wait_for(const Comm& comm, bool may_mask, u32& stop, const Arrived& arrived) {
+    Cause cause = await_peer(comm, threadIdx.x, stop, arrived);
+    if ((cause == Cause::kLate || cause == Cause::kGone) && may_mask) cause = evict(comm, threadIdx.x);
     // Every late rank is named, each when its own wait ends.
     if (cause > Cause::kLate) atomicExch(&stop, 1);
     return cause;
 }
 
 // Masks the ranks that the table names. With nothing in flight, also lets the others back in.
-EW_DEVICE bool follow_table(const Team& team, bool idle, u64 received, u32& stop) {
+EW_DEVICE bool follow_table(const Comm& comm, bool idle, u64 received, u32& stop) {
     __shared__ u64 furthest;
-    Control& own = team.own();
+    Control& own = comm.own();
     const u32 peer = threadIdx.x;
-    const bool wanted = peer < team.ranks && team.mask_table[peer];
-    bool rejoined = idle && peer < team.ranks && !wanted && own.progress.masked[peer];
+    const bool wanted = peer < comm.ranks && comm.mask_table[peer];
+    bool rejoined = idle && peer < comm.ranks && !wanted && own.progress.masked[peer];
     if (rejoined) {
         own.progress.masked[peer] = 0;
-        store_release_sys(&team.windows[peer]->done[team.rank], received);
-        toggle_shut(team, peer);
+        store_release_sys(&comm.windows[peer]->done[comm.rank], received);
+        toggle_mask(comm, peer);
     }
     if (threadIdx.x == 0) furthest = received;
     __syncthreads();
 
     Cause cause = Cause::kNone;
-    if (is_peer(team) && wanted) {
-        // A sound rank gets a moment to receive what it has been sent.
-        const u64 end = now_ns() + linger_ns(team);
-        while (load_acquire_sys(&own.done[peer]) < received && !load_acquire_sys(&team.panel->gone[peer])) {
+    if (is_peer(comm) && wanted) {
+        // A rank that is still working gets a moment to receive what it has been sent.
+        const u64 end = now_ns() + linger_ns(comm);
+        while (load_acquire_sys(&own.done[peer]) < received && !load_acquire_sys(&comm.status->gone[peer])) {
             if (now_ns() >= end) break;
         }
-        cause = evict(team, peer);
-    } else if (is_peer(team) && idle) {
-        u64 shut = own.progress.admitted[peer];
-        cause = wait_for(team, true, stop, [&] { return (shut = load_acquire_sys(&own.shut_by[peer])) % 2 == 0; });
-        if (is_peer(team) && shut != own.progress.admitted[peer]) own.progress.admitted[peer] = shut, rejoined = true;
+        cause = evict(comm, peer);
+    } else if (is_peer(comm) && idle) {
+        u64 mask_count = own.progress.admitted[peer];
+        cause =
+            wait_for(comm, true, stop, [&] { return (mask_count = load_acquire_sys(&own.masked_by[peer])) % 2 == 0; });
+        if (is_peer(comm) && mask_count != own.progress.admitted[peer])
+            own.progress.admitted[peer] = mask_count, rejoined = true;
     }
-    if (report(team, cause)) return false;
+    if (report(comm, cause)) return false;
     if (!__syncthreads_or(rejoined)) return true;
-    if (is_peer(team)) atomicMax(&furthest, load_acquire_sys(&own.done[peer]));
+    if (is_peer(comm)) atomicMax(&furthest, load_acquire_sys(&own.done[peer]));
     __syncthreads();
-    if (is_peer(team)) store_release_sys(&team.windows[peer]->done[team.rank], furthest);
+    if (is_peer(comm)) store_release_sys(&comm.windows[peer]->done[comm.rank], furthest);
     if (threadIdx.x == 0) own.progress.sent = own.progress.received = furthest, own.progress.rejoined = furthest + 1;
     __syncthreads();
     return true;
@@ -142,73 +143,73 @@ EW_DEVICE bool follow_table(const Team& team, bool idle, u64 received, u32& stop
 
 // Sets `busy`, once no rank that this one relies on has masked it.
 EW_DEVICE bool take_lease(const Step& step) {
-    const Team& team = step.team;
+    const Comm& comm = step.comm;
     while (true) {
         if (threadIdx.x == 0) {
-            store_relaxed_sys(&team.own().busy, 1);
+            store_relaxed_sys(&comm.own().busy, 1);
             fence_sc_sys();
         }
         __syncthreads();
-        const bool matters = team.mask_table ? is_peer(team) : threadIdx.x < team.ranks;
-        const bool shut_out = matters && is_shut_out_by(team, threadIdx.x);
-        if (!__syncthreads_or(shut_out)) return true;
-        if (threadIdx.x == 0) store_release_sys(&team.own().busy, 0);
+        const bool matters = comm.mask_table ? is_peer(comm) : threadIdx.x < comm.ranks;
+        const bool is_masked = matters && is_masked_by(comm, threadIdx.x);
+        if (!__syncthreads_or(is_masked)) return true;
+        if (threadIdx.x == 0) store_release_sys(&comm.own().busy, 0);
         __syncthreads();
         Cause cause = Cause::kNone;
-        if (shut_out) cause = team.mask_table && step.may_mask() ? evict(team, threadIdx.x) : Cause::kEvicted;
-        if (report(team, cause)) return false;
+        if (is_masked) cause = comm.mask_table && step.may_mask() ? evict(comm, threadIdx.x) : Cause::kEvicted;
+        if (report(comm, cause)) return false;
     }
 }
 
-// Waits until this half of the next step, whose `number` it sets, may use its buffers, and returns whether it may. The
-// whole block calls this.
-EW_DEVICE bool open_half(const Step& step, Half half, u64& number) {
+// Waits until this phase of the next step may use its buffers, and sets `number` to the step's. Returns false after a
+// fault. The whole block calls this.
+EW_DEVICE bool open_phase(const Step& step, Phase phase, u64& number) {
     __shared__ u32 stop;
-    const Team& team = step.team;
-    Control& own = team.own();
+    const Comm& comm = step.comm;
+    Control& own = comm.own();
     const u64 sent = own.progress.sent, received = own.progress.received;
-    const bool in_turn = half == Half::kSend ? sent - received < kDepth
-                                             : received < sent && own.tickets[received % kDepth] == step.ticket;
-    number = half == Half::kSend ? sent : received;
+    const bool in_order = phase == Phase::kSend ? sent - received < kDepth
+                                                : received < sent && own.tickets[received % kDepth] == step.ticket;
+    number = phase == Phase::kSend ? sent : received;
     if (threadIdx.x == 0) stop = 0;
-    // What a host is about to send may be incomplete, if the network has failed or has been stopped.
-    if (threadIdx.x == 0 && half == Half::kSend && team.has_guests() &&
-        (load_acquire_sys(&team.panel->far_fault.kind) | load_acquire_sys(&team.panel->gone[team.rank]))) {
+    // What a relay rank is about to send may be incomplete, if the network has failed or has been stopped.
+    if (threadIdx.x == 0 && phase == Phase::kSend && comm.spans_nodes() &&
+        (load_acquire_sys(&comm.status->network_fault.kind) | load_acquire_sys(&comm.status->gone[comm.rank]))) {
         own.failed = 1;
     }
     if (__syncthreads_or(own.failed)) return false;
-    if (!in_turn) return !report(team, threadIdx.x == team.rank ? Cause::kOrder : Cause::kNone);
-    if (team.mask_table) {
-        if (!follow_table(team, half == Half::kSend && sent == received, received, stop)) return false;
-        number = step_number(team, half);
+    if (!in_order) return !report(comm, threadIdx.x == comm.rank ? Cause::kOrder : Cause::kNone);
+    if (comm.mask_table) {
+        if (!follow_table(comm, phase == Phase::kSend && sent == received, received, stop)) return false;
+        number = step_number(comm, phase);
     }
 
     Cause cause = Cause::kNone;
-    if (is_peer(team)) {
-        const u64* flag = &(half == Half::kSend ? own.done : own.ready)[threadIdx.x];
-        const u64 needed = half == Half::kSend ? number + 1 - min(number + 1, static_cast<u64>(kDepth)) : number + 1;
+    if (is_peer(comm)) {
+        const u64* flag = &(phase == Phase::kSend ? own.done : own.ready)[threadIdx.x];
+        const u64 needed = phase == Phase::kSend ? number + 1 - min(number + 1, static_cast<u64>(kDepth)) : number + 1;
         const i64 start = clock64();
-        cause = wait_for(team, step.may_mask(), stop, [&] {
-            return load_acquire_sys(flag) >= needed || (team.masks && is_shut_out_by(team, threadIdx.x));
+        cause = wait_for(comm, step.may_mask(), stop, [&] {
+            return load_acquire_sys(flag) >= needed || (comm.masks && is_masked_by(comm, threadIdx.x));
         });
-        if (half == Half::kReceive && step.waits)
-            step.waits[team.members[threadIdx.x]] += (clock64() - start) * team.local_experts;
+        if (phase == Phase::kReceive && step.waits)
+            step.waits[comm.members[threadIdx.x]] += (clock64() - start) * comm.local_experts;
     }
-    return !report(team, cause) && (!team.masks || take_lease(step));
+    return !report(comm, cause) && (!comm.masks || take_lease(step));
 }
 
 // Every thread of the grid calls this after its last access. The last block to finish tells all ranks.
-EW_DEVICE void close_half(const Team& team, Half half, u64 number) {
-    Control& own = team.own();
+EW_DEVICE void close_phase(const Comm& comm, Phase phase, u64 number) {
+    Control& own = comm.own();
     __syncthreads();
     if (!__syncthreads_or(threadIdx.x == 0 && increment_acq_rel_sys(&own.finished_blocks) == gridDim.x - 1)) return;
-    if (is_peer(team)) {
-        Control& theirs = *team.windows[threadIdx.x];
-        store_release_sys(&(half == Half::kSend ? theirs.ready : theirs.done)[team.rank], number + 1);
+    if (is_peer(comm)) {
+        Control& theirs = *comm.windows[threadIdx.x];
+        store_release_sys(&(phase == Phase::kSend ? theirs.ready : theirs.done)[comm.rank], number + 1);
     }
     if (threadIdx.x == 0) {
         own.finished_blocks = 0;
-        step_number(team, half) = number + 1;
-        if (team.masks) store_release_sys(&own.busy, 0);
+        step_number(comm, phase) = number + 1;
+        if (comm.masks) store_release_sys(&own.busy, 0);
     }
 }

@@ -5,15 +5,15 @@ use expertway_jit::Transfer;
 use crate::base::error::Result;
 
 /// Carries bytes between CPU ranks of different nodes. Those of one pair of ranks arrive in order.
-pub trait Wire: Send + Sync {
-    /// Starts a batch of transfers, whose memory stays valid until it has ended or the wire has been closed.
+pub trait HostTransport: Send + Sync {
+    /// Starts a batch of transfers, whose memory stays valid until it has ended or the transport has been closed.
     fn start(&self, transfers: &[Transfer]) -> Result<()>;
-    /// Waits a moment for the first `batches`. Unless they have ended, returns a peer that holds them up, and whether its
-    /// connection has broken.
+    /// Waits a moment for the first `batches`. Unless they have ended, returns a peer that holds them up, and whether
+    /// its connection has broken.
     fn wait(&self, batches: u64) -> Result<Option<(usize, bool)>>;
     /// Ends all transfers.
     fn close(&self);
 }
 
-/// Makes the wire of a CPU group, given a name that no other group has, and its number of ranks. Every rank calls it at once.
-pub type Connect<'a> = Option<&'a mut dyn FnMut(u64, usize) -> Result<Box<dyn Wire>>>;
+/// Makes a CPU group's transport, given the group's unique name and its number of ranks. Every rank calls it at once.
+pub type MakeTransport<'a> = Option<&'a mut dyn FnMut(u64, usize) -> Result<Box<dyn HostTransport>>>;

@@ -6,12 +6,12 @@ mod swap;
 
 use expertway_jit::Event;
 
-pub use self::host::{Connect, Wire};
-pub(crate) use self::{nccl::NcclLine, swap::swaps};
+pub use self::host::{HostTransport, MakeTransport};
+pub(crate) use self::{nccl::NcclTransport, swap::swaps};
 
-pub(crate) enum Line {
-    Nccl(NcclLine),
-    Wire(Box<dyn Wire>),
+pub(crate) enum Transport {
+    Nccl(NcclTransport),
+    Host(Box<dyn HostTransport>),
 }
 
 /// The end of some transfers.

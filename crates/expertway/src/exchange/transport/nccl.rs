@@ -26,7 +26,7 @@ const START_TIME: Duration = Duration::from_secs(120);
 /// Ending a communicator blocks for as long as a graph that has captured it lives.
 const END_TIME: Duration = Duration::from_secs(2);
 
-pub(crate) struct NcclLine {
+pub(crate) struct NcclTransport {
     gpu: Arc<Gpu>,
     stream: Arc<OwnedStream>,
     /// `None` once it has been taken, to be ended.
@@ -35,7 +35,7 @@ pub(crate) struct NcclLine {
     ended: OnceLock<Mutex<Receiver<()>>>,
 }
 
-impl Drop for NcclLine {
+impl Drop for NcclTransport {
     fn drop(&mut self) {
         if self.ended.get().is_none()
             && let Some(communicator) = self.communicator.lock().unwrap_or_else(PoisonError::into_inner).take()
@@ -52,7 +52,7 @@ fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Result
     started.map(|_| receiver).map_err(|error| Error::Group(format!("cannot start a thread for NCCL: {error}")))
 }
 
-impl NcclLine {
+impl NcclTransport {
     /// Every rank calls this at once. It connects to each peer, which NCCL would otherwise do in the first exchange.
     pub fn open(
         gpu: &Arc<Gpu>,
@@ -62,9 +62,9 @@ impl NcclLine {
         timeout: Duration,
     ) -> Result<Self> {
         let stream = Arc::new(OwnedStream::urgent(gpu)?);
-        let line =
+        let transport =
             Self { gpu: gpu.clone(), stream: stream.clone(), communicator: Arc::default(), ended: OnceLock::new() };
-        let (gpu, shared) = (gpu.clone(), Arc::downgrade(&line.communicator));
+        let (gpu, shared) = (gpu.clone(), Arc::downgrade(&transport.communicator));
         let connected = spawn(move || -> Result<()> {
             let bytes = DeviceBuffer::alloc(&gpu, 32)?;
             let transfers = swaps(peers, 16, |_, sends| bytes.address() as usize + 16 * usize::from(sends));
@@ -83,7 +83,7 @@ impl NcclLine {
         let (limit, mut waiter, mut waited) = (timeout.max(START_TIME), Waiter::new(), Some(Duration::ZERO));
         while let Some(so_far) = waited.filter(|&waited| waited < limit) {
             if let Ok(outcome) = connected.try_recv() {
-                return outcome.map(|()| line);
+                return outcome.map(|()| transport);
             }
             waited = waiter.pause(so_far);
         }
@@ -100,10 +100,10 @@ impl NcclLine {
         Ok(buffer)
     }
 
-    /// `device`, on this line's stream.
+    /// `device`, on this transport's stream.
     pub fn device(&self, device: &Device) -> Device {
         let stream: *mut c_void = self.stream.stream().0;
-        // SAFETY: the stream is of the group's context, and callers use the result only during a call of the lane.
+        // SAFETY: the stream is of the group's context, and callers use the result only while the transport lives.
         unsafe { device.clone().on_stream(stream) }
     }
 

@@ -11,7 +11,7 @@ use crate::{
 /// The bytes that one task moves. Less than this in all is left to the caller's thread.
 const TASK_BYTES: usize = 1 << 18;
 
-/// One half of a step, while its buffers are this rank's to use.
+/// One phase of a step, while its buffers are this rank's to use.
 pub(super) struct Job<'a> {
     pub step: &'a Step,
     pub operands: &'a Operands,
@@ -25,33 +25,33 @@ impl Job<'_> {
     }
 
     pub fn unmasked(&self) -> impl Iterator<Item = usize> {
-        (0..self.step.team.ranks as usize).filter(|&rank| self.masked[rank] == 0)
+        (0..self.step.comm.ranks as usize).filter(|&rank| self.masked[rank] == 0)
     }
 
     /// The address of a part of `rank`'s buffer.
     pub fn part(&self, rank: usize, offset: u64) -> u64 {
-        self.step.team.buffer(rank, self.number) as u64 + offset
+        self.step.comm.buffer(rank, self.number) as u64 + offset
     }
 
     /// The rows of `rank`'s buffer, as a matrix like the operands' own.
     pub fn buffer_rows(&self, rank: usize) -> Matrix {
         let Matrix { dtype, cols, .. } = self.operands.rows;
-        let (address, parts) = (self.part(rank, self.step.parts.rows) as usize, &self.step.parts);
-        let rows = parts.capacity as usize * parts.terms as usize;
-        Matrix { address, dtype, rows, cols, row_stride: parts.pitch as usize / dtype.bytes() }
+        let (address, layout) = (self.part(rank, self.step.layout.rows) as usize, &self.step.layout);
+        let rows = layout.capacity as usize * layout.partials as usize;
+        Matrix { address, dtype, rows, cols, row_stride: layout.pitch as usize / dtype.bytes() }
     }
 
     pub fn for_each(&self, items: Range<usize>, visit: impl Fn(usize) + Sync) {
         for_each_row(items, self.operands.row_bytes(), visit);
     }
 
-    /// The bytes of rows that this half moves between ranks, in all its rounds.
+    /// The bytes of rows that this phase moves between ranks, in all its rounds.
     ///
     /// # Safety
     /// The step's tables are valid.
     pub unsafe fn moved_bytes(&self) -> u64 {
-        let Step { team, tables, header, .. } = self.step;
-        let (own, ranks, experts) = (team.rank as usize, team.ranks as usize, team.local_experts as usize);
+        let Step { comm, tables, header, .. } = self.step;
+        let (own, ranks, experts) = (comm.rank as usize, comm.ranks as usize, comm.local_experts as usize);
         // SAFETY: the caller's promise.
         let before = |rank| unsafe {
             match self.step.is(Kind::CombineSlots) {
@@ -65,7 +65,7 @@ impl Job<'_> {
     }
 }
 
-/// Calls `visit` with each of `items`, on as many threads as their rows are worth.
+/// Calls `visit` with each of `items`, on several threads if there are enough bytes.
 pub(crate) fn for_each_row(items: Range<usize>, row_bytes: usize, visit: impl Fn(usize) + Sync) {
     let each = TASK_BYTES.div_ceil(row_bytes);
     let task = |task: usize| items.clone().skip(task * each).take(each).for_each(&visit);

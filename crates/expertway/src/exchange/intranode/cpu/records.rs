@@ -9,9 +9,9 @@ impl Job<'_> {
     /// # Safety
     /// As for [`work`](super::work).
     pub(super) unsafe fn tokens_before(&self, source: usize) -> u32 {
-        let (team, tables) = (&self.step.team, &self.step.tables);
+        let (comm, tables) = (&self.step.comm, &self.step.tables);
         let (table, columns) =
-            if team.has_guests() { (tables.starts, 1 + team.local_experts) } else { (tables.first_of_rank, 1) };
+            if comm.spans_nodes() { (tables.starts, 1 + comm.local_experts) } else { (tables.first_of_rank, 1) };
         // SAFETY: the caller's promise.
         unsafe { entry(table, source, columns as usize)[0] }
     }
@@ -38,8 +38,8 @@ impl Job<'_> {
     /// # Safety
     /// As for [`work`](super::work).
     pub(super) unsafe fn record_route(&self) {
-        let (team, tables, records) = (&self.step.team, &self.step.tables, &self.operands.records);
-        let (ranks, experts) = (team.sources as usize, team.local_experts as usize);
+        let (comm, tables, records) = (&self.step.comm, &self.step.tables, &self.operands.records);
+        let (ranks, experts) = (comm.world_ranks as usize, comm.local_experts as usize);
         // SAFETY: the caller's promise.
         unsafe {
             let output = |address, len| if address == 0 { &mut [][..] } else { entry_mut::<u32>(address, 0, len) };
@@ -54,7 +54,7 @@ impl Job<'_> {
             for (expert, end) in output(records.expert_ends, experts).iter_mut().enumerate() {
                 *end = if tables.alignment == 0 { first[expert + 1] } else { first[expert] + counts[expert] };
             }
-            let earlier = |rank, expert: usize| match team.has_guests() {
+            let earlier = |rank, expert: usize| match comm.spans_nodes() {
                 true => entry(tables.starts, rank, 1 + experts)[1 + expert],
                 false => (if rank < ranks { entry(tables.earlier_rows, rank, experts) } else { counts })[expert],
             };

@@ -1,6 +1,5 @@
-//! The exchange between GPUs. Each half is two kernels: a gate of one block, which is the only one that waits, and a
-//! worker that moves rows. Two more go before the gate of a large dispatch. In a direct combine, a layer's down product
-//! is the sending worker.
+//! The exchange between GPUs. Each phase is two kernels: a wait kernel of one block, and a worker that moves rows and
+//! never waits. A large dispatch starts with two more. In a direct combine, the down GEMM is the send phase's worker.
 
 mod order;
 mod placement;
@@ -14,8 +13,8 @@ use crate::{
         matrix::{Array, Matrix},
     },
     exchange::{
-        layout::{Control, Header, Note, Operands, Origin, Panel, Records, Slot, Step, Style},
-        protocol::Half,
+        layout::{Control, Header, Metadata, Operands, Origin, OutputOptions, Records, Slot, StatusBlock, Step},
+        protocol::Phase,
     },
     numeric::dtype::dtype_code,
     runtime::{
@@ -24,7 +23,7 @@ use crate::{
     },
 };
 
-pub(crate) use self::{order::Queue, placement::Ranking};
+pub(crate) use self::{order::StreamOrder, placement::Placement};
 
 /// What a worker needs of shared memory besides the pieces of rows.
 const WORKER_BYTES: u32 = 3 << 10;
@@ -41,23 +40,23 @@ params! {
         biases: [Array; 2],
         destinations: Array,
         carried: Array,
-        guest_counts: Array,
+        relay_counts: Array,
         slot_rows: Array,
         row_addresses: u64,
         records: Records,
-        style: Style,
+        output: OutputOptions,
         row_count: u32,
         row_bytes: u32,
         aligned: u32,
         piece_bytes: u32,
-        ranking_parts: u32,
-        ranking_warps: u32,
+        placement_blocks: u32,
+        placement_warps: u32,
         cached_rows: u32,
         by_rank: u32,
-        guest_words: u32,
+        relay_words: u32,
         slot_count: u32,
     }
-    nests Step, Array, Records, Style
+    nests Step, Array, Records, OutputOptions
 }
 
 impl ExchangeParams {
@@ -74,12 +73,12 @@ impl ExchangeParams {
             biases: operands.biases.map(array),
             destinations: array(operands.destinations),
             carried: array(operands.carried),
-            guest_counts: array(operands.guest_counts),
+            relay_counts: array(operands.relay_counts),
             slot_rows: array(operands.slot_rows),
             row_addresses: operands.row_addresses,
-            guest_words: operands.guest_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
+            relay_words: operands.relay_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
             records: operands.records,
-            style: operands.style,
+            output: operands.output,
             row_count: operands.rows.rows as u32,
             row_bytes: operands.row_bytes() as u32,
             aligned: operands.rows.is_vector_aligned().into(),
@@ -92,21 +91,21 @@ impl ExchangeParams {
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum ExchangeKernel {
-    /// These two place the slots of a large batch, before its gate.
+    /// These two place the slots of a large batch, before its wait kernel.
     Count,
     Place,
-    SendGate,
-    ReceiveGate,
+    WaitToSend,
+    WaitToReceive,
     Stage,
     Pull,
     Push,
-    /// A `Push` whose terms are yet to be summed from their slots' rows.
+    /// A `Push` that first sums each token's rows.
     PushSums,
-    /// The two ends of a direct combine's sending half, between which another kernel writes the rows.
+    /// The two ends of a direct combine's send phase, between which another kernel writes the rows.
     Address,
     Announce,
     Sum,
-    /// A host's `Sum` that sends each term on.
+    /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
     Forward,
 }
 
@@ -114,8 +113,8 @@ impl ExchangeKernel {
     const ALL: [Self; 12] = [
         Self::Count,
         Self::Place,
-        Self::SendGate,
-        Self::ReceiveGate,
+        Self::WaitToSend,
+        Self::WaitToReceive,
         Self::Stage,
         Self::Pull,
         Self::Push,
@@ -144,23 +143,23 @@ impl Kernel for ExchangeKernel {
         let (file, function) = match self {
             Self::Count => ("exchange/intranode/cuda/placement.cu", "count_parts"),
             Self::Place => ("exchange/intranode/cuda/placement.cu", "place_parts"),
-            Self::SendGate => ("exchange/intranode/cuda/wait.cu", "send_gate"),
-            Self::ReceiveGate => ("exchange/intranode/cuda/wait.cu", "receive_gate"),
+            Self::WaitToSend => ("exchange/intranode/cuda/wait.cu", "wait_to_send"),
+            Self::WaitToReceive => ("exchange/intranode/cuda/wait.cu", "wait_to_receive"),
             Self::Stage => ("exchange/intranode/cuda/dispatch.cu", "stage_tokens"),
             Self::Pull => ("exchange/intranode/cuda/dispatch.cu", "pull_tokens"),
-            Self::Push => ("exchange/intranode/cuda/combine.cu", "push_terms"),
+            Self::Push => ("exchange/intranode/cuda/combine.cu", "push_partials"),
             Self::PushSums => ("exchange/intranode/cuda/combine.cu", "push_sums"),
             Self::Address => ("exchange/intranode/cuda/direct.cu", "address_rows"),
             Self::Announce => ("exchange/intranode/cuda/direct.cu", "announce_rows"),
-            Self::Sum => ("exchange/intranode/cuda/combine.cu", "sum_terms"),
-            Self::Forward => ("exchange/intranode/cuda/combine.cu", "forward_terms"),
+            Self::Sum => ("exchange/intranode/cuda/combine.cu", "sum_partials"),
+            Self::Forward => ("exchange/intranode/cuda/combine.cu", "forward_partials"),
         };
         let in_memory = [
             Control::layout_checks,
-            Panel::layout_checks,
+            StatusBlock::layout_checks,
             Slot::layout_checks,
             Origin::layout_checks,
-            Note::layout_checks,
+            Metadata::layout_checks,
         ];
         Entry { config: in_memory.map(|checks| checks()).concat(), ..Entry::plain(file, function) }
     }
@@ -186,7 +185,7 @@ impl Kernel for LateKernel {
         vec![Self]
     }
 
-    /// Half of the others', since it needs more registers.
+    /// Half as many as the other kernels, since it needs more registers.
     fn threads(&self) -> u32 {
         16 * BLOCK_WARPS
     }
@@ -196,16 +195,16 @@ impl Kernel for LateKernel {
     }
 }
 
-/// Only a group that is sized in bytes has late rounds, and only one across nodes forwards terms.
-pub(crate) fn sources(any_shape: bool, across: bool) -> Vec<Source> {
-    let needed = ExchangeKernel::ALL.iter().filter(|&&kernel| across || kernel != ExchangeKernel::Forward);
-    needed.map(Kernel::source).chain(any_shape.then(|| LateKernel.source())).collect()
+/// Only a group that is sized in bytes has late rounds, and only one across nodes forwards partial sums.
+pub(crate) fn sources(sized_in_bytes: bool, spans_nodes: bool) -> Vec<Source> {
+    let needed = ExchangeKernel::ALL.iter().filter(|&&kernel| spans_nodes || kernel != ExchangeKernel::Forward);
+    needed.map(Kernel::source).chain(sized_in_bytes.then(|| LateKernel.source())).collect()
 }
 
 /// Queues the step's round and any later ones that turn out to have tokens.
 ///
 /// # Safety
-/// As for [`open`], with the operands of both halves.
+/// As for [`open`], with the operands of both phases.
 pub(crate) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, received: &Operands) -> Result<()> {
     require!(sent.slot_rows.is_none(), "a layer's combine needs a bound on every rank's tokens");
     let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
@@ -213,45 +212,45 @@ pub(crate) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, 
     unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }
 }
 
-/// Queues a half's gate.
+/// Queues a phase's wait kernel.
 ///
 /// # Safety
-/// The windows, the step's tables and the operands are valid on this GPU until the stream has run the half.
-pub(crate) unsafe fn open(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
+/// The windows, the step's tables and the operands are valid on this GPU until the stream has run the phase.
+pub(crate) unsafe fn open(cuda: &Cuda, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
     let mut params = ExchangeParams::new(step, operands);
     let mut smem_bytes = 0;
-    if half == Half::Send && step.starts_route() {
+    if phase == Phase::Send && step.starts_route() {
         let Header { tokens, top_k, .. } = step.header;
-        let ranking = Ranking::new(&step.team, tokens as usize * top_k as usize);
-        params.ranking_parts = ranking.most_parts.min(cuda.sms);
-        params.ranking_warps = tokens.div_ceil(32 / top_k).clamp(1, ranking.most_warps);
-        smem_bytes = params.ranking_warps * ranking.warp_bytes;
+        let placement = Placement::new(&step.comm, tokens as usize * top_k as usize);
+        params.placement_blocks = placement.most_parts.min(cuda.sms);
+        params.placement_warps = tokens.div_ceil(32 / top_k).clamp(1, placement.most_warps);
+        smem_bytes = params.placement_warps * placement.warp_bytes;
     }
-    let gate = if half == Half::Send { ExchangeKernel::SendGate } else { ExchangeKernel::ReceiveGate };
+    let wait_kernel = if phase == Phase::Send { ExchangeKernel::WaitToSend } else { ExchangeKernel::WaitToReceive };
     // SAFETY: the caller's promise.
     unsafe {
-        if params.ranking_parts > 1 {
+        if params.placement_blocks > 1 {
             for kernel in [ExchangeKernel::Count, ExchangeKernel::Place] {
-                cuda.launch(kernel, Grid { blocks: params.ranking_parts, smem_bytes }, &params)?;
+                cuda.launch(kernel, Grid { blocks: params.placement_blocks, smem_bytes }, &params)?;
             }
         }
-        cuda.launch(gate, Grid { blocks: 1, smem_bytes }, &params)
+        cuda.launch(wait_kernel, Grid { blocks: 1, smem_bytes }, &params)
     }
 }
 
-/// Queues a half's worker.
+/// Queues a phase's worker.
 ///
 /// # Safety
 /// As for [`open`], which came just before.
-pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Operands) -> Result<()> {
-    let (kernel, tokens) = match (step.combines(), half) {
-        (_, Half::Receive) if step.signals() => (ExchangeKernel::Sum, 0),
-        (false, Half::Send) => (ExchangeKernel::Stage, step.header.tokens),
-        (false, Half::Receive) => (ExchangeKernel::Pull, step.most_tokens),
-        (true, Half::Send) if operands.slot_rows.is_some() => (ExchangeKernel::PushSums, step.most_tokens),
-        (true, Half::Send) => (ExchangeKernel::Push, step.most_tokens),
-        (true, Half::Receive) if operands.style.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
-        (true, Half::Receive) => (ExchangeKernel::Sum, step.header.tokens),
+pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
+    let (kernel, tokens) = match (step.combines(), phase) {
+        (_, Phase::Receive) if step.is_barrier() => (ExchangeKernel::Sum, 0),
+        (false, Phase::Send) => (ExchangeKernel::Stage, step.header.tokens),
+        (false, Phase::Receive) => (ExchangeKernel::Pull, step.most_tokens),
+        (true, Phase::Send) if operands.slot_rows.is_some() => (ExchangeKernel::PushSums, step.most_tokens),
+        (true, Phase::Send) => (ExchangeKernel::Push, step.most_tokens),
+        (true, Phase::Receive) if operands.output.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
+        (true, Phase::Receive) => (ExchangeKernel::Sum, step.header.tokens),
     };
     let mut params = ExchangeParams::new(step, operands);
     let copies = matches!(kernel, ExchangeKernel::Stage | ExchangeKernel::Pull | ExchangeKernel::Push)
@@ -261,13 +260,13 @@ pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, half: Half, operands: &Opera
         params.cached_rows = (cuda.info().l2_bytes / u64::from(params.row_bytes)) as u32;
     }
     // Padding is written too, and can be most of a small batch.
-    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1 && operands.style.leaves_gaps == 0;
+    let padded = kernel == ExchangeKernel::Pull && step.tables.alignment > 1 && operands.output.leaves_gaps == 0;
     let blocks = if padded { cuda.sms } else { (step.share(tokens) as u32).clamp(1, cuda.sms) };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: BLOCK_WARPS * params.piece_bytes }, &params) }
 }
 
-/// Queues a direct combine's whole sending half, with whatever `write` queues to put the rows in their places.
+/// Queues a direct combine's whole send phase. `write` queues the kernels that store the rows.
 ///
 /// # Safety
 /// As for [`open`].
@@ -281,7 +280,7 @@ pub(crate) unsafe fn send_directly(
     let blocks = params.slot_count.div_ceil(32 * BLOCK_WARPS).clamp(1, cuda.sms);
     // SAFETY: the caller's promise.
     unsafe {
-        open(cuda, step, Half::Send, operands)?;
+        open(cuda, step, Phase::Send, operands)?;
         cuda.launch(ExchangeKernel::Address, Grid { blocks, smem_bytes: 0 }, &params)?;
         write()?;
         cuda.launch(ExchangeKernel::Announce, Grid { blocks: 1, smem_bytes: 0 }, &params)

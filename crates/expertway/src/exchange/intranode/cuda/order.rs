@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use expertway_jit::{Event, Gpu, Stream};
 
-use crate::{base::error::Result, exchange::intranode::notifier::Notices, runtime::cuda::Cuda};
+use crate::{base::error::Result, exchange::intranode::notifier::FailureNotifier, runtime::cuda::Cuda};
 
-pub(crate) struct Queue {
+pub(crate) struct StreamOrder {
     gpu: Arc<Gpu>,
     /// The end of the last call that was not captured, and that call's stream.
     end: Event,
     stream: Stream,
-    /// Whether there may be kernels that `end` does not follow.
-    has_strays: bool,
+    /// Whether kernels may have been queued that `end` does not cover.
+    has_unordered: bool,
 }
 
-impl Queue {
+impl StreamOrder {
     pub fn new(cuda: &Cuda) -> Result<Self> {
         let (gpu, stream) = (cuda.gpu().clone(), cuda.stream);
-        let queue = Self { end: Event::untimed(&gpu)?, gpu, stream, has_strays: false };
-        queue.mark().map(|()| queue)
+        let stream_order = Self { end: Event::untimed(&gpu)?, gpu, stream, has_unordered: false };
+        stream_order.mark().map(|()| stream_order)
     }
 
     pub fn gpu(&self) -> &Gpu {
@@ -31,7 +31,7 @@ impl Queue {
         // SAFETY: a device's stream is live whenever it is used.
         unsafe {
             if self.gpu.is_capturing(cuda.stream)? {
-                self.has_strays = true;
+                self.has_unordered = true;
                 return Ok(true);
             }
             if std::mem::replace(&mut self.stream, cuda.stream) != cuda.stream {
@@ -41,26 +41,26 @@ impl Queue {
         Ok(false)
     }
 
-    /// Notes a call that is in no order with the others.
-    pub fn stray(&mut self) {
-        self.has_strays = true;
+    /// Records that a call's kernels are not ordered with the others.
+    pub fn allow_unordered(&mut self) {
+        self.has_unordered = true;
     }
 
-    /// Notes how far the call that has entered has come.
+    /// Records how far the current call has come.
     pub fn mark(&self) -> Result<()> {
         // SAFETY: the stream is that call's.
         Ok(unsafe { self.end.record_on(self.stream) }?)
     }
 
     /// Waits for the last mark.
-    pub fn wait(&self, notices: &Notices) -> Result<()> {
-        notices.wait_for(&self.end)
+    pub fn wait(&self, notifier: &FailureNotifier) -> Result<()> {
+        notifier.wait_for(&self.end)
     }
 
-    /// Waits for all of this rank's kernels. Where it can, it does not wait for other ranks' in the same context.
-    pub fn finish(&self, notices: &Notices) -> Result<()> {
-        self.wait(notices)?;
-        if self.has_strays {
+    /// Waits for all of this rank's kernels. If it can, it avoids waiting for other ranks in the same CUDA context.
+    pub fn finish(&self, notifier: &FailureNotifier) -> Result<()> {
+        self.wait(notifier)?;
+        if self.has_unordered {
             self.gpu.synchronize()?;
         }
         Ok(())

@@ -5,15 +5,15 @@
 // The tokens from all sources below `source`.
 EW_DEVICE u32 tokens_before(const Step& step, u32 source) {
     const Tables& tables = step.tables;
-    return step.team.has_guests() ? tables.starts[source * (1 + step.team.local_experts)]
-                                  : tables.first_of_rank[source];
+    return step.comm.spans_nodes() ? tables.starts[source * (1 + step.comm.local_experts)]
+                                   : tables.first_of_rank[source];
 }
 
 // The same for one expert's rows.
 EW_DEVICE u32 rows_before(const Step& step, u32 source, u32 expert) {
-    const Team& team = step.team;
-    if (team.has_guests()) return step.tables.starts[source * (1 + team.local_experts) + 1 + expert];
-    return source < team.ranks ? step.tables.earlier_rows[source * team.local_experts + expert]
+    const Comm& comm = step.comm;
+    if (comm.spans_nodes()) return step.tables.starts[source * (1 + comm.local_experts) + 1 + expert];
+    return source < comm.ranks ? step.tables.earlier_rows[source * comm.local_experts + expert]
                                : step.tables.counts[expert];
 }
 
@@ -34,7 +34,7 @@ EW_DEVICE void record_slot(const ExchangeParams& p, u32 token, Origin origin, in
 EW_DEVICE void record_route(const ExchangeParams& p, bool has_route) {
     const Records& records = p.records;
     const Tables& tables = p.step.tables;
-    const u32 ranks = p.step.team.sources, experts = p.step.team.local_experts;
+    const u32 ranks = p.step.comm.world_ranks, experts = p.step.comm.local_experts;
     const auto read = [&](const u32* table, u32 index) { return has_route ? table[index] : 0; };
     for (u32 i = grid_thread(); i < experts * ranks; i += grid_threads()) {
         if (records.rank_ends && i < ranks) records.rank_ends[i] = has_route ? tokens_before(p.step, i + 1) : 0;

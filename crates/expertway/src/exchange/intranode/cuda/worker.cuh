@@ -24,7 +24,7 @@ EW_DEVICE void for_each_item(u32 count, u32 parts, const Visit& visit) {
 }
 
 // Blocks and ranks start at different peers, so that all links are busy at once.
-EW_DEVICE u32 peer_for(const Team& team, u32 part) { return (part + team.rank + blockIdx.x) % team.ranks; }
+EW_DEVICE u32 peer_for(const Comm& comm, u32 part) { return (part + comm.rank + blockIdx.x) % comm.ranks; }
 
 EW_DEVICE u32 lowest_lane(u32 lanes) { return __ffs(lanes) - 1; }
 EW_DEVICE u32 highest_lane(u32 lanes) { return 31 - __clz(lanes); }
@@ -53,15 +53,15 @@ EW_DEVICE void copy_values(const void* source, u32 count, void* target, u32 targ
     }
 }
 
-// A warp's way to copy rows. On Hopper they go through its piece of shared memory, and cost almost no instructions.
-class Mover {
+// Copies rows with one warp. On Hopper it uses TMA through the warp's shared memory, at almost no cost in instructions.
+class RowCopier {
     const ExchangeParams& p;
     u32 piece, barrier, parity = 0;
     u64 policy;
 
   public:
     // With `spares_l2`, the copies are the first to leave L2.
-    EW_DEVICE explicit Mover(const ExchangeParams& params, bool spares_l2 = false) : p(params) {
+    EW_DEVICE explicit RowCopier(const ExchangeParams& params, bool spares_l2 = false) : p(params) {
         if constexpr (kHasBulkCopies) {
             if (!p.piece_bytes) return;
             policy = spares_l2 ? evict_first() : evict_normal();
@@ -73,7 +73,8 @@ class Mover {
                 barrier_init(barrier, 1);
                 publish_barriers();
             }
-            // The gate's acquire has ordered the peers' writes before this kernel's ordinary reads only.
+            // The wait kernel's acquire orders the peers' writes before ordinary reads only, so TMA needs a proxy
+            // fence.
             fence_async_proxy();
             __syncthreads();
         }
@@ -123,26 +124,26 @@ EW_DEVICE u32 grid_threads() { return gridDim.x * blockDim.x; }
 EW_DEVICE u32 grid_warp() { return warp_index() * gridDim.x + blockIdx.x; }
 EW_DEVICE u32 grid_warps() { return grid_threads() / kWarpLanes; }
 
-// Adds the rows that this half moves between ranks, in all its rounds, to the total. One warp of the grid does.
+// Adds the rows that this phase moves between ranks, in all its rounds, to the total. One warp of the grid does.
 EW_DEVICE void count_moved_bytes(const ExchangeParams& p) {
-    const Team& team = p.step.team;
+    const Comm& comm = p.step.comm;
     const Tables& tables = p.step.tables;
     if (grid_warp() != grid_warps() - 1 || p.step.header.round) return;
-    const u32 experts = team.local_experts, own = team.rank;
+    const u32 experts = comm.local_experts, own = comm.rank;
     u32 rows = 0;
     if (p.step.header.kind == Kind::kCombineSlots) {
         for (u32 i = lane_index(); i < experts; i += kWarpLanes) {
             const u32* earlier = tables.earlier_rows + own * experts + i;
-            rows += earlier[0] + (own + 1 < team.ranks ? tables.counts[i] - earlier[experts] : 0);
+            rows += earlier[0] + (own + 1 < comm.ranks ? tables.counts[i] - earlier[experts] : 0);
         }
     } else if (lane_index() == 0) {
-        rows = tables.first_of_rank[team.ranks] - tables.first_of_rank[own + 1] + tables.first_of_rank[own];
+        rows = tables.first_of_rank[comm.ranks] - tables.first_of_rank[own + 1] + tables.first_of_rank[own];
     }
-    if (rows) atomicAdd(&team.own().progress.moved_bytes, u64{rows} * (p.row_bytes + 4 * p.step.header.scales));
+    if (rows) atomicAdd(&comm.own().progress.moved_bytes, u64{rows} * (p.row_bytes + 4 * p.step.header.scales));
 }
 
 // Sets every bit of the rows, which is NaN in each float type. The whole grid calls this.
-EW_DEVICE void spoil_rows(const ExchangeParams& p) {
+EW_DEVICE void poison_rows(const ExchangeParams& p) {
     for (u32 row = grid_warp(); row < p.row_count; row += grid_warps()) {
         fill(p.row(row), p.row_bytes / 8, ~0ull, lane_index(), kWarpLanes);
     }

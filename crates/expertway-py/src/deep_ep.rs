@@ -2,59 +2,59 @@
 
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use expertway::internal::deep_ep::{self, Census, Fetch};
+use expertway::internal::deep_ep::{self, DispatchLayout, Fetch};
 use pyo3::prelude::*;
 
 use crate::{
     Error,
     callback::waiting,
     exception,
-    extras::WatchView,
+    extras::StepView,
     group::{Group, take},
     view::{Place, View, output},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(take_census, module)?)?;
-    module.add_class::<Signal>()?;
+    module.add_function(wrap_pyfunction!(get_dispatch_layout, module)?)?;
+    module.add_class::<Barrier>()?;
     module.add_class::<Pipe>()?;
     module.add_class::<Table>()
 }
 
 /// `outputs` has the counts for ranks, nodes and experts, and then each token's destinations.
 #[pyfunction]
-fn take_census(
+fn get_dispatch_layout(
     py: Python<'_>,
     place: Place,
     ids: View<'_>,
     outputs: (View<'_>, Option<View<'_>>, View<'_>, View<'_>),
 ) -> PyResult<()> {
-    let census = Census {
+    let layout = DispatchLayout {
         per_rank: outputs.0.tensor_mut(place)?,
         per_node: output(outputs.1, place)?,
         per_expert: outputs.2.tensor_mut(place)?,
         destinations: outputs.3.tensor_mut(place)?,
     };
     let ids = ids.tensor(place)?;
-    waiting(py, || census.take(&place.open()?, ids))
+    waiting(py, || layout.run(&place.open()?, ids))
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct Signal(Mutex<Option<deep_ep::Signal>>);
+struct Barrier(Mutex<Option<deep_ep::Barrier>>);
 
 #[pymethods]
-impl Signal {
+impl Barrier {
     #[new]
     fn send(
         py: Python<'_>,
         group: &Group,
         place: Place,
         refusal: Option<&str>,
-        watch: WatchView<'_>,
+        options: StepView<'_>,
     ) -> PyResult<Self> {
-        let watch = watch.read(place)?;
+        let options = options.read(place)?;
         // SAFETY: the front keeps the tensors alive.
-        let sent = waiting(py, || unsafe { deep_ep::Signal::send(&group.0, &place.open()?, refusal, watch) })?;
+        let sent = waiting(py, || unsafe { deep_ep::Barrier::send(&group.0, &place.open()?, refusal, options) })?;
         Ok(Self(Mutex::new(Some(sent))))
     }
 
