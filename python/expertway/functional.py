@@ -13,15 +13,15 @@ from ._runtime import _library
 from ._runtime._activation import Activation
 from ._runtime._kernels import FLOATS
 from ._runtime._library import _call, _problem
-from ._runtime._products import Packed
 from ._runtime._torch import any_autocast_enabled
-from .quantization._quantized import QuantizedWeight
+from ._runtime._weights import Quantized
+from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
 
 if TYPE_CHECKING:
     from .distributed.group import ExpertGroup
 
-_NO_SCALES = (None, ())
+_NO_SCALES = (None, "")
 
 
 def route(
@@ -93,8 +93,8 @@ def experts(
         plain = isinstance(gate_up, Tensor) and isinstance(down, Tensor)
         scales: tuple[Any, ...] = ()
         if not plain:
-            (gate_up, first), (down, second) = _split(gate_up), _split(down)
-            scales = (*first, *second)
+            first, second = as_triple(gate_up), as_triple(down)
+            gate_up, down, scales = first[0], second[0], first[1:] + second[1:]
         args = (x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, *gate, interleaved)
         trains = recipe is not None or (
             out is None and torch.is_grad_enabled() and _any_requires_grad(x, topk_weights, *args[3:7])
@@ -137,7 +137,7 @@ def _trained_across(
         return _trained_experts((x, ids, topk_weights, *args[3:]), most_rows, recipe, scales)
 
     gate_up = args[3]
-    shape = Packed(gate_up, scales[1]).shape if scales and scales[0] is None and scales[1] else gate_up.shape
+    shape = Quantized(gate_up, *scales[:2]).shape if scales and scales[1] else gate_up.shape
     if len(shape) != 3:
         raise ValueError(f"`gate_up` has shape {list(shape)}, but must be [experts, outputs, hidden]")
     return _across.experts(group, *args[:3], local, held=shape[0], source=source, activation=args[7:10])
@@ -201,24 +201,12 @@ def _linear(
 ) -> Tensor:
     if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
-    w, scales = (w, ()) if isinstance(w, Tensor) else _split(w)
+    triple = (w,) if isinstance(w, Tensor) else as_triple(w)
+    w, scales = triple[0], triple[1:]
     if recipe is not None or (out is None and torch.is_grad_enabled() and _any_requires_grad(x, w, bias)):
         number = _recipe_number(recipe, scales, out)
         return _call(_training.linear, x, w, counts, bias, False, number, *(scales or _NO_SCALES))
     return _call_form(_library.scaled_linear if scales else _library.linear, (x, w, counts, bias, *scales), out)
-
-
-def _split(w: Any) -> tuple[Tensor, tuple[Any, ...]]:
-    """A weight's data, and its scales and format. A quantised weight is frozen."""
-    if isinstance(w, QuantizedWeight):
-        if w._packing:
-            return w.data, (None, w._packing)
-        return _frozen(w.data), (_frozen(w.scales), (w.block_rows,))
-    return w, _NO_SCALES
-
-
-def _frozen(tensor: Tensor) -> Tensor:
-    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _any_requires_grad(*values: Any) -> bool:

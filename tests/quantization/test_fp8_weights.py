@@ -74,8 +74,7 @@ def test_quantize_takes_a_transposed_view(device):
 
 @pytest.mark.parametrize("shared", [(), (0,), (1,), (2,), (0, 1, 2)], ids=str)
 @pytest.mark.parametrize("block_rows", [48, 128])
-def test_scales_may_be_shared_along_any_dimension(device, block_rows, shared, monkeypatch):
-    monkeypatch.setattr(ew.quantization._quantized, "_DECODED_AT_ONCE", 2 * 144 * 272)
+def test_scales_may_be_shared_along_any_dimension(device, block_rows, shared):
     data = Data(device)
     w = random_weight(data, 3, 144, 272, block_rows=block_rows)
     w = fp8(w.data, w.scales[tuple(slice(1 if dim in shared else None) for dim in range(3))], block_rows=block_rows)

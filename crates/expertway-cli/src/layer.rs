@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use expertway::{DType, LayerConfig, LowBit, Memory, Packing, Part, StoredLayer, Tensor, Weight, Zeros, bf16};
+use expertway::{DType, LayerConfig, LowBit, Memory, Packing, Part, StoredLayer, Tensor, Weight, WeightFormat, bf16};
 
 use crate::{Result, memory::require_host_memory, models::Model, random};
 
@@ -41,12 +41,10 @@ impl Stack {
     /// Low-bit weights stay as they are. Others are quantised to `format`, if that is given.
     fn read_weights(layer: &StoredLayer, part: Part, format: Option<LowBit>) -> Result<Option<Self>> {
         let Some(shape) = layer.shape(part) else { return Ok(None) };
-        let packing = match (layer.packing(part), format) {
-            (Some(packing), _) => packing,
-            (None, Some(LowBit::Int4)) => Packing::new(LowBit::Int4, [shape[1], shape[2]])?.zeros(Zeros::Float)?,
-            (None, Some(format)) => Packing::new(format, [shape[1], shape[2]])?,
-            (None, None) => return Self::read(layer, part),
-        };
+        let quantized =
+            |format: LowBit| WeightFormat::for_quantizing(&format.to_string(), shape, DType::BF16, None, None);
+        let asked = format.map(quantized).transpose()?.and_then(WeightFormat::packing);
+        let Some(packing) = layer.packing(part).or(asked) else { return Self::read(layer, part) };
         require_host_memory(2 * shape[0] * packing.bytes())?;
         let bytes = layer.read_packed(part, 0..shape[0], packing)?;
         let values = bytes.as_chunks().0.iter().map(|&pair| bf16::from_ne_bytes(pair)).collect();

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16, internal::packed::packing_format};
+use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16};
 use serde_json::json;
 
 use crate::{
@@ -30,8 +30,8 @@ pub struct Arguments {
     /// The model's branch, tag or commit on the hub [default: main]
     #[arg(long, requires = "model")]
     revision: Option<String>,
-    /// Quantise the model's experts while loading them: int4, fp6, fp6_e3m2, fp6_e2m3 or mxfp4
-    #[arg(long, value_name = "FORMAT", requires = "model", value_parser = low_bit)]
+    /// Quantise the model's experts to a low-bit format, such as int4, while loading them
+    #[arg(long, value_name = "FORMAT", requires = "model")]
     quantize: Option<LowBit>,
     /// How many random tokens go in [default: 1024 on a GPU, 128 on the CPU]
     #[arg(long, value_name = "T", value_parser = token_count)]
@@ -44,26 +44,15 @@ pub struct Arguments {
     ranks: Option<usize>,
 }
 
-const FORMATS: [(&str, LowBit); 4] =
-    [("int4", LowBit::Int4), ("fp6_e3m2", LowBit::Fp6E3M2), ("fp6_e2m3", LowBit::Fp6E2M3), ("mxfp4", LowBit::Mxfp4)];
-
-fn low_bit(text: &str) -> std::result::Result<LowBit, &'static str> {
-    let text = if text == "fp6" { "fp6_e3m2" } else { text };
-    let found = FORMATS.iter().find(|(name, _)| *name == text);
-    found.map(|&(_, format)| format).ok_or("it must be int4, fp6, fp6_e3m2, fp6_e2m3 or mxfp4")
-}
-
 /// How the experts of `stored` will be held, as the end of a sentence about the layer.
 fn held_as(stored: &StoredLayer, quantize: Option<LowBit>) -> Result<String> {
-    let name = |format| FORMATS.iter().find(|(_, known)| *known == format).map_or("low-bit form", |(name, _)| name);
-    let own = stored.packing(Part::GateUp).map(packing_format);
+    let own = stored.packing(Part::GateUp).map(|packing| packing.format());
     Ok(match (own, quantize) {
         (Some(own), Some(other)) if own != other => {
-            let (own, other) = (name(own), name(other));
             return Err(format!("`--quantize` is {other}, but the experts are {own} already; leave it out").into());
         }
-        (Some(own), _) => format!(", in {} as stored", name(own)),
-        (None, Some(format)) => format!(", quantised to {}", name(format)),
+        (Some(own), _) => format!(", in {own} as stored"),
+        (None, Some(format)) => format!(", quantised to {format}"),
         (None, None) if stored.dtype() == DType::F8E4M3 => ", decoded from FP8 to bfloat16".into(),
         (None, None) => String::new(),
     })

@@ -8,7 +8,8 @@ use crate::{
     exception,
     group::Group,
     network::device_with,
-    view::{Place, View, optional, weight},
+    view::{Place, View, optional},
+    weight::weight,
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

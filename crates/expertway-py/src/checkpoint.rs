@@ -3,18 +3,15 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::{
-    HubOptions, Part, Score,
-    internal::{
-        checkpoint::{self, activation_settings, named_parts, read_packed_part, read_part},
-        packed::{PackingFields, packing_fields},
-    },
+    HubOptions, Part, Score, WeightFormat,
+    internal::checkpoint::{self, activation_settings, named_parts, read_packed_part, read_part},
 };
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
     exception, hub,
-    packed::packing,
     view::{Place, View},
+    weight::packing,
 };
 
 #[pyclass(frozen, module = "expertway._native")]
@@ -57,10 +54,12 @@ impl StoredLayer {
         named_parts(&self.0).filter_map(|(name, part)| Some((name, self.0.block_rows(part)?))).collect()
     }
 
-    /// For each part that is stored in 4 bits, its packing.
+    /// For each part that is stored in 4 bits, its format.
     #[getter]
-    fn packings(&self) -> BTreeMap<&'static str, PackingFields> {
-        named_parts(&self.0).filter_map(|(name, part)| Some((name, packing_fields(self.0.packing(part)?)))).collect()
+    fn packings(&self) -> BTreeMap<&'static str, String> {
+        named_parts(&self.0)
+            .filter_map(|(name, part)| Some((name, WeightFormat::Packed(self.0.packing(part)?).to_string())))
+            .collect()
     }
 
     #[getter]
@@ -98,10 +97,10 @@ impl StoredLayer {
         py: Python<'_>,
         place: Place,
         start: (String, usize),
-        fields: PackingFields,
+        format: &str,
         out: View<'_>,
     ) -> PyResult<()> {
-        let (part, packing, out) = (self.part(&start.0)?, packing(fields)?, out.tensor_mut(place)?);
+        let (part, packing, out) = (self.part(&start.0)?, packing(format)?, out.tensor_mut(place)?);
         // This sets the quantiser's number of threads.
         place.device()?;
         interruptible(py, |go_on| read_packed_part(&self.0, part, start.1, packing, out, go_on))
@@ -158,8 +157,11 @@ impl StoredModel {
         self.0.modules().collect()
     }
 
-    fn packing(&self, module: &str, shape: [usize; 2], has_bias: bool) -> PyResult<PackingFields> {
-        self.0.packing(module, shape, has_bias).map(packing_fields).map_err(exception)
+    fn packing(&self, module: &str, shape: [usize; 2], has_bias: bool) -> PyResult<String> {
+        self.0
+            .packing(module, shape, has_bias)
+            .map(|packing| WeightFormat::Packed(packing).to_string())
+            .map_err(exception)
     }
 
     fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: View<'_>) -> PyResult<()> {

@@ -9,10 +9,11 @@ mod extras;
 mod group;
 mod hub;
 mod network;
-mod packed;
 mod products;
 mod stages;
 mod view;
+mod weight;
+mod weight_format;
 
 use std::{ffi::OsString, path::PathBuf};
 
@@ -68,7 +69,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     group::register(module)?;
     deep_ep::register(module)?;
     cast::register(module)?;
-    packed::register(module)?;
+    weight::register(module)?;
     stages::register(module)?;
     products::register(module)?;
     call::register(module)

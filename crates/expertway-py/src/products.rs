@@ -13,7 +13,8 @@ use crate::{
     call::ActivationSpec,
     callback::allocate,
     exception,
-    view::{Place, View, optional, weight},
+    view::{Place, View, optional},
+    weight::weight,
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

@@ -1,9 +1,9 @@
 //! How the front describes a tensor and a device.
 
-use expertway::{DType, Device, Memory, Tensor, TensorMut, Weight, internal::DTYPE_CODES};
+use expertway::{DType, Device, Memory, Tensor, TensorMut, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
-use crate::{exception, packed::packing};
+use crate::exception;
 
 const MAX_RANK: usize = 3;
 
@@ -40,25 +40,6 @@ impl View<'_> {
         // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
         unsafe { from_raw(place.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
-    }
-}
-
-/// FP8 values with their scales and the rows of a block.
-#[derive(FromPyObject)]
-struct Fp8View<'py>(View<'py>, View<'py>, usize);
-
-/// A weight, which is a [`View`], an [`Fp8View`], or a view of packed bytes with their packing.
-pub fn weight(given: &Bound<'_, PyTuple>, place: Place) -> PyResult<Weight<'static>> {
-    match given.len() {
-        2 => {
-            let (data, fields): (View<'_>, _) = given.extract()?;
-            Weight::packed(data.tensor(place)?, packing(fields)?).map_err(exception)
-        }
-        3 => {
-            let Fp8View(data, scales, block_rows) = given.extract()?;
-            Ok(Weight::fp8(data.tensor(place)?, scales.tensor(place)?).block_rows(block_rows))
-        }
-        _ => Ok(given.extract::<View<'_>>()?.tensor(place)?.into()),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::{
     },
     groups::schedule::ScheduleKernel,
     permute::cuda::{sort::SortKernel, sum::SumKernel},
-    quant::{cast, packed::cuda::DequantizeKernel},
+    quant::{cast, dequantize::cuda::DequantizeKernel},
     route::cuda::{RouteGradientKernel, RouteKernel},
     runtime::kernel::Kernel,
 };

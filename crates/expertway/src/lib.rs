@@ -32,7 +32,7 @@ pub use crate::layer::Experts;
 pub use crate::numeric::fp8::{F8E4M3, F8E5M2};
 pub use crate::quant::cast::public::*;
 pub use crate::quant::packed::{LowBit, Packing, Unpacked, Zeros};
-pub use crate::quant::weight::Weight;
+pub use crate::quant::{format::WeightFormat, saved::load::SavedWeight, weight::Weight};
 pub use crate::route::{Route, Score};
 pub use crate::runtime::device::{Backend, Device};
 pub use crate::{
@@ -78,9 +78,16 @@ pub mod internal {
         };
     }
 
-    /// How the Python front holds low-bit weights, and torchao's layout of them.
-    pub mod packed {
-        pub use crate::quant::packed::{fields::*, tiled::Tiling};
+    /// The checks and the saved form of quantised weights, and torchao's layout of int4.
+    pub mod quant {
+        pub use crate::quant::{
+            formats::fp8::{FP8_BLOCK, FP8_STEP, check_fp8_shapes},
+            packed::{PARTS, tiled::Tiling},
+            saved::{
+                header::{HEADER_FIELDS, read_header, write_header},
+                parts::{PartShapes, packing_of_parts},
+            },
+        };
     }
 
     /// Reading a checkpoint into memory that the caller owns.

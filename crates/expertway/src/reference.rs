@@ -16,7 +16,7 @@ use crate::{
     gemm::Projection,
     layer::Experts,
     numeric::{dtype::DType, fp8::BLOCK},
-    quant::{packed, weights::Weights},
+    quant::{dequantize, weights::Weights},
     runtime::device::Device,
 };
 
@@ -92,13 +92,13 @@ fn project(projection: &Projection, group: usize, x: &[f64]) -> Result<Vec<f64>>
 
 /// One group's matrix, if the weights are low-bit.
 fn decode(w: &Weights, group: usize) -> Result<Option<Vec<f32>>> {
-    let Some(packing) = w.packing else { return Ok(None) };
+    let Some(packing) = w.packing() else { return Ok(None) };
     let mut values = vec![0.0; w.outputs * w.inputs];
     let address = values.as_mut_ptr().expose_provenance();
     let out = Matrix { address, dtype: DType::F32, rows: w.outputs, cols: w.inputs, row_stride: w.inputs };
     let one = Weights { address: w.address + group * w.group_stride, groups: 1, ..*w };
     // SAFETY: the weights were checked and have this group, and `out` is `values`.
-    unsafe { packed::cpu::dequantize(&one, packing, 0, &out) }?;
+    unsafe { dequantize::cpu::dequantize(&one, packing, 0, &out) }?;
     Ok(Some(values))
 }
 
@@ -108,7 +108,7 @@ unsafe fn weight(w: &Weights, [group, output, input]: [usize; 3]) -> f64 {
     let index = if w.transposed { input * w.stride + output } else { output * w.stride + input };
     // SAFETY: by this function's contract.
     unsafe {
-        let scale = w.scales.map_or(1.0, |Scales { address, block_lines, strides: [next, down, along] }| {
+        let scale = w.scales().map_or(1.0, |Scales { address, block_lines, strides: [next, down, along] }| {
             element(address, DType::F32, group * next + output / block_lines * down + input / BLOCK * along)
         });
         scale * element(w.address, w.dtype, group * w.group_stride + index)

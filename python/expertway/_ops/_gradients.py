@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._runtime import _kernels
-from .._runtime._products import Packed, Scaled, Weight, product, weight_gradient
+from .._runtime._products import Weight, product, weight_gradient
 from ..quantization import _packed
-from ..quantization._quantized import BLOCK, QuantizedWeight
+from ..quantization._quantized import BLOCK
 from ..quantization._recipe import Casts
 from . import _stages
 
@@ -220,15 +220,8 @@ def _input_gradient(
     result = _kernels.new_empty(grads, (len(grads if gather is None else gather), inputs), dtype=dtype)
     for first in range(0, inputs, width):
         out = result[:, first : first + width]
-        product(grads, _padded(_decoded(w, first, out.shape[1], dtype)).mT, counts, dtype, gather=gather, out=out)
+        product(grads, _padded(_packed.decode(w, first, out.shape[1], dtype)).mT, counts, dtype, gather=gather, out=out)
     return result
-
-
-def _decoded(w: Scaled | Packed, first: int, count: int, dtype: torch.dtype) -> Tensor:
-    if isinstance(w, Packed):
-        return _packed.decode(w.data, w.packing, first, count, dtype)
-    scales = w.scales if w.scales.shape[-1] == 1 else w.scales[..., first // BLOCK : -(-(first + count) // BLOCK)]
-    return QuantizedWeight._fp8(w.data[..., first : first + count], scales, w.block_rows, dtype).dequantize()
 
 
 def _ones(rows: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def local_experts(name: str, w: Any, ep: Any = None) -> Any:
         if not hasattr(w.data, "device_mesh"):
             return w
         data, scales = local_experts(name, w.data, ep), local_experts(f"{name}.scales", w.scales, ep)
-        return QuantizedWeight._blockwise(data, scales, w.block_rows, w.dtype)
+        return QuantizedWeight._of(data, scales, w._format, w.dtype)
     if not hasattr(w, "device_mesh"):
         return w
     rank, ranks = place(name, w)

@@ -70,14 +70,12 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
 def weight_view(name: str, w: Weight, index: int) -> Any:
     """What the native module takes for a weight: see `_native.Weight`."""
     if isinstance(w, tuple):
-        if len(w) == 2:
-            return _view(name, w[0], index), w[1]
-        data, scales, block_rows = w
-        return _view(name, data, index), _view(f"{name}.scales", scales, index), block_rows
+        scales = None if w.scales is None else _view(f"{name}.scales", w.scales, index)
+        return _view(name, w.data, index), scales, w.format
     view = _view(name, w, index)
     if view[2] in _FP8_CODES:
         raise TypeError(f"`{name}` is {w.dtype}, which needs its scales; pass ew.QuantizedWeight.fp8({name}, scales)")
-    return view
+    return view, None, ""
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from .._native import Error
 from . import _kernels
-from ._products import Packed, Scaled
+from ._weights import Quantized
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
@@ -161,7 +161,7 @@ def _with_scales(
 ) -> tuple[str, Callable[..., Any], Callable[..., Any]]:
     """The arguments, kernel and fake of the form of an operation whose `weights` may be quantised.
 
-    Each one's scales and format follow `arguments`: FP8 scales and `[block_rows]`, None and a packing, or None and [].
+    Each one's scales and format follow `arguments`, as `_weights` describes.
     """
     names = [argument.split()[1] for argument in arguments.split(", ")]
     places = [names.index(weight) for weight in weights]
@@ -171,7 +171,7 @@ def _with_scales(
         for place in places:
             scales, format = args.pop(len(names)), args.pop(len(names))
             if format:
-                args[place] = Packed(args[place], format) if scales is None else Scaled(args[place], scales, *format)
+                args[place] = Quantized(args[place], scales, format)
         return kernel(*args)
 
     def shaped(*given: Any) -> Any:
@@ -179,10 +179,10 @@ def _with_scales(
         for number, place in enumerate(places):
             scales, format = given[len(names) + 2 * number :][:2]
             if format and scales is None:
-                args[place] = args[place].new_empty(Packed(args[place], format).shape)
+                args[place] = args[place].new_empty(Quantized(args[place], None, format).shape)
         return fake(*args)
 
-    takes = arguments + "".join(f", Tensor? {weight}_scales, int[] {weight}_format" for weight in weights)
+    takes = arguments + "".join(f", Tensor? {weight}_scales, str {weight}_format" for weight in weights)
     return takes, joined, shaped
 
 

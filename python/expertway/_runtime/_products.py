@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from . import _kernels
+from ._weights import Quantized, fp8_format
 
 _BLOCK = 128
 
@@ -28,19 +28,12 @@ class Scaled(NamedTuple):
     def shape(self) -> torch.Size:
         return self.data.shape
 
-
-class Packed(NamedTuple):
-    """Low-bit matrices, [bytes] or [experts, bytes], and the fields of their `_packed.Packing`."""
-
-    data: Tensor
-    packing: Sequence[int]
-
     @property
-    def shape(self) -> torch.Size:
-        return torch.Size((*self.data.shape[:-1], self.packing[1], self.packing[2]))
+    def format(self) -> str:
+        return fp8_format(self.block_rows)
 
 
-Weight = Tensor | Scaled | Packed
+Weight = Tensor | Scaled | Quantized
 
 
 def casts_activations(like: Tensor) -> bool:

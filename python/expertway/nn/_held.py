@@ -9,13 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._native import WeightFormat
 from .._runtime._kernels import FLOATS
+from .._runtime._weights import describe
 from .._runtime._write_through import write_through
 from ..functional import linear
-from ..quantization import _packed, _saved
+from ..quantization import _packed
 from ..quantization._quantized import QuantizedWeight
 
-_EXPERTS, _DTYPE = map(_saved._Header._fields.index, ("experts", "dtype"))
+_EXPERTS, _DTYPE = map(WeightFormat.HEADER_FIELDS.index, ("experts", "dtype"))
 
 
 class HeldWeight(nn.Module):
@@ -32,7 +34,7 @@ class HeldWeight(nn.Module):
         self.hold(weight)
 
     def hold(self, weight: QuantizedWeight) -> None:
-        self._packing, self.dtype = weight._packing, weight.dtype
+        self._format, self.dtype = weight._format, weight.dtype
         self._buffers.clear()
         self.register_buffer("data", self._shard(weight.data) if self._shard else weight.data, persistent=False)
         # `torch.distributed.checkpoint` looks for an attribute behind each key of a state.
@@ -42,7 +44,7 @@ class HeldWeight(nn.Module):
     @property
     def weight(self) -> QuantizedWeight:
         data: Any = self.data
-        return QuantizedWeight._packed(data._local_tensor if self._shard else data, self._packing, self.dtype)
+        return QuantizedWeight._packed(data._local_tensor if self._shard else data, self._format, self.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -67,11 +69,11 @@ class HeldWeight(nn.Module):
         data = self.weight.data
         sample, dtype = fn(data.new_empty(0)), fn(data.new_empty(0, dtype=self.dtype)).dtype
         data = fn(data) if sample.dtype == data.dtype else data.to(sample.device)
-        self.hold(QuantizedWeight._packed(data, self._packing, dtype if dtype in FLOATS else self.dtype))
+        self.hold(QuantizedWeight._packed(data, self._format, dtype if dtype in FLOATS else self.dtype))
         return self
 
     def _keys(self) -> list[str]:
-        return [*_packed.Packing(*self._packing).parts(), "header"]
+        return [*(name for name, _, _ in describe(self._format).parts), "header"]
 
     @torch.inference_mode(False)
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -105,11 +107,11 @@ class HeldWeight(nn.Module):
             state_dict[f"{prefix}header"] = header = header.clone()
             header[_EXPERTS] = self.shape[0]
         given, name = QuantizedWeight.from_state_dict(state_dict, prefix=prefix), prefix.removesuffix(".")
-        if given.shape != self.shape or not given._packing:
+        if given.shape != self.shape or not given._is_packed:
             raise ValueError(f"`{name}` is {given}, but must be a low-bit weight of shape {list(self.shape)}")
         if local_metadata.get("assign_to_params_buffers"):
             self.hold(given)
-        elif given._packing == self._packing:
+        elif given._format == self._format:
             self.weight.data.copy_(given.data)
         else:
             raise TypeError(
@@ -121,12 +123,12 @@ class HeldWeight(nn.Module):
 def _repack(weight: QuantizedWeight, name: str, part: Tensor, changed: range) -> None:
     """Gives `weight` a new `part`, and keeps its other parts as they are now."""
     some = slice(changed.start, changed.stop) if len(weight.shape) == 3 else slice(None)
-    parts = _packed.unpack(weight.data[some], weight._packing) | {name: part[some]}
-    weight.data[some] = _packed.pack(*map(parts.get, _packed.PARTS), weight._packing)
+    parts = _packed.unpack(weight.data[some], weight._format) | {name: part[some]}
+    weight.data[some] = _packed.pack(*map(parts.get, _packed.PARTS), weight._format)
 
 
 def _require_header(key: str, own: Sequence[int], header: Tensor, _: range) -> None:
-    for index, (field, held, given) in enumerate(zip(_saved._Header._fields, own, header.tolist(), strict=True)):
+    for index, (field, held, given) in enumerate(zip(WeightFormat.HEADER_FIELDS, own, header.tolist(), strict=True)):
         if given != held and index != _DTYPE:
             raise ValueError(
                 f"`{key}` was given {field} {given}, but the module's weight has {held}, which a write cannot change; "

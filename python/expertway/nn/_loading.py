@@ -9,8 +9,9 @@ import torch
 
 from .. import _native
 from .._runtime import _kernels
+from .._runtime._weights import describe
 from ..quantization import _packed
-from ..quantization._quantized import QuantizedWeight, quantize, require_format
+from ..quantization._quantized import QuantizedWeight, quantize
 
 
 def unfilled(
@@ -28,38 +29,33 @@ def require_path(folder_or_hub_id: object) -> None:
 def check_options(format: str | None, group_size: int | None, zeros: str | None) -> None:
     """Checks a loader's `quantize`, `group_size` and `zeros` before anything is read."""
     if format is not None:
-        require_format("quantize", format)
+        _native.WeightFormat.check_name("quantize", format)
         unfilled((16, 2**16), torch.bfloat16, format, group_size, zeros)
     for name, value in (("group_size", group_size), ("zeros", zeros)):
         if format is None and value is not None:
             raise ValueError(f"`{name}` is {value!r}, but applies only with quantize='int4'; leave it out")
 
 
-def require_as_stored(packing: Sequence[int], format: str | None, group_size: int | None, zeros: str | None) -> None:
+def require_as_stored(stored: str, format: str | None, group_size: int | None, zeros: str | None) -> None:
     """Refuses options that ask for something other than the low-bit weight that is stored."""
     if format is None:
         return
-    own = _packed.Packing(*packing)
-    fields = unfilled((own.outputs, own.inputs), torch.bfloat16, format, group_size, zeros)._packing
-    # FP8 has no packing.
-    asked = _packed.Packing(*fields) if fields else None
+    own = describe(stored)
+    asked = describe(unfilled(own.matrix_shape, torch.bfloat16, format, group_size, zeros)._format)
     for name, value, is_same in (
-        ("quantize", format, asked and asked.format == own.format),
-        ("group_size", group_size, asked and asked.group_size == own.group_size),
-        ("zeros", zeros, asked and asked.zeros == own.zeros),
+        ("quantize", format, asked.name == own.name),
+        ("group_size", group_size, asked.group_size == own.group_size),
+        ("zeros", zeros, asked.zeros == own.zeros),
     ):
         if value is not None and not is_same:
-            found = _packed.FORMATS[own.format]
-            found += f" with {_packed.ZEROS[own.zeros]} zeros in groups of {own.group_size}" if found == "int4" else ""
+            found = f"{own.name} with {own.zeros} zeros in groups of {own.group_size}" if own.zeros else own.name
             raise ValueError(
                 f"`{name}` is {value!r}, but the experts are {found} already, and are never requantised; leave it out"
             )
 
 
-def read(
-    stored: _native.StoredLayer, name: str, experts: range, packing: Sequence[int], dtype: torch.dtype
-) -> QuantizedWeight:
+def read(stored: _native.StoredLayer, name: str, experts: range, format: str, dtype: torch.dtype) -> QuantizedWeight:
     """Some experts of the part called `name`, on the CPU. They are quantised unless they are stored so."""
-    data = _packed.empty(torch.empty(0, device="cpu"), [len(experts)], packing)
-    stored.read_packed(_kernels._place(-1), (name, experts.start), packing, _kernels._view(name, data, -1))
-    return QuantizedWeight._packed(data, packing, dtype)
+    data = _packed.empty(torch.empty(0, device="cpu"), [len(experts)], format)
+    stored.read_packed(_kernels._place(-1), (name, experts.start), format, _kernels._view(name, data, -1))
+    return QuantizedWeight._packed(data, format, dtype)

@@ -23,6 +23,7 @@ from .._runtime._kernels import FLOATS
 from ..distributed import _shard_state
 from ..functional import _require_group, autocast_dtype, experts, float32_linear, linear, route
 from ..quantization import _packed, _quantized
+from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
 from . import _hub, _loading, _recipe_state
@@ -143,7 +144,7 @@ class MoE(nn.Module):
             _loading.require_as_stored(packings[name], quantize, group_size, zeros)
         for name in _MATRICES if quantize not in (None, "fp8") else ():
             if quantize and name in shapes and name not in packings:
-                packings[name] = list(_loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._packing)
+                packings[name] = _loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._format
                 block_rows.pop(name, None)
                 shapes.pop(f"{name}_scales", None)
         if quantize == "fp8" and any(size % _quantized.STEP for size in shapes["down"][1:]):
@@ -248,7 +249,7 @@ class MoE(nn.Module):
         def view(w: Tensor | QuantizedWeight | None) -> Any:
             if (w := local_experts("weights", w)) is None:
                 return None
-            return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._scaled(), index)
+            return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._stored, index)
 
         def experts_call(slots: tuple[Tensor, Tensor], *weights: Tensor | QuantizedWeight | None) -> _native.Call:
             gate_up, down, gate_up_bias, down_bias = map(view, weights)
@@ -337,7 +338,7 @@ class MoE(nn.Module):
             _keep_own_experts(state_dict, prefix, self._ep)
         for key in (f"{prefix}{name}_scales" for name in self._block_rows):
             if isinstance(scales := state_dict.get(key), Tensor):
-                _quantized.require_finite_scales(key, local_experts(key, scales))
+                require_finite_scales(key, local_experts(key, scales))
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
 
 

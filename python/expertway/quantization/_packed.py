@@ -1,12 +1,11 @@
-"""Low-bit weights on real tensors, and their operations in the dispatcher.
+"""Quantising, packing and decoding weights on real tensors, and those operations in the dispatcher.
 
-Only decoding runs on a GPU. For the rest, its tensors pass through the host one matrix at a time.
+Only decoding runs on a GPU. For the rest, tensors pass through the host one matrix at a time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,76 +13,14 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _kernels
 from .._runtime._library import _define
-from .._runtime._products import Packed
+from .._runtime._weights import Quantized, describe
 
-# The native module counts these in the same order.
-FORMATS = ("int4", "fp6_e3m2", "fp6_e2m3", "mxfp4")
-ZEROS = ("symmetric", "integer", "float")
-PARTS = ("codes", "scales", "zeros", "groups")
-_MOST_FEATURES = 2**24
+PARTS = _native.WeightFormat.PARTS
 
 
-class Packing(NamedTuple):
-    """Names for the fields of a packing, which travels as a plain tuple. Choices are positions in their lists."""
-
-    format: int
-    outputs: int
-    inputs: int
-    group_size: int
-    scale_dtype: int
-    zeros: int
-    reordered: int
-
-    @property
-    def group_inputs(self) -> int:
-        """The inputs that share a scale. `group_size` is rounded up when it is a whole row."""
-        return min(self.group_size, self.inputs)
-
-    def parts(self) -> dict[str, tuple[list[int], torch.dtype]]:
-        """The shape and type of each part that one saved matrix has."""
-        bits, scale_dtype = 6 if FORMATS[self.format].startswith("fp6") else 4, _kernels.DTYPES[self.scale_dtype]
-        grid = [self.outputs, -(-self.inputs // self.group_size)]
-        parts = {"codes": ([self.outputs, self.inputs * bits // 8], torch.uint8), "scales": (grid, scale_dtype)}
-        if self.zeros:
-            parts["zeros"] = grid, scale_dtype if ZEROS[self.zeros] == "float" else torch.uint8
-        if self.reordered:
-            parts["groups"] = [self.inputs], torch.int32
-        return parts
-
-
-def packing(
-    name: str,
-    format: str,
-    shape: Sequence[int],
-    scale_dtype: torch.dtype,
-    group_size: int = -1,
-    zeros: str = "symmetric",
-    *,
-    reordered: bool = False,
-) -> tuple[int, ...]:
-    """The checked packing of matrices of `shape`, which the argument `name` holds. MXFP4 ignores `scale_dtype`."""
-    if isinstance(group_size, bool) or not isinstance(group_size, int):
-        raise TypeError(f"`group_size` is {group_size!r}, but must be an integer")
-    if group_size != -1 and (group_size <= 0 or (group_size % 32 and group_size < shape[-1])):
-        raise ValueError(f"`group_size` is {group_size}, but must be a multiple of 32, or -1 for a whole row")
-    if not isinstance(zeros, str) or zeros not in ZEROS:
-        raise ValueError(f"`zeros` is {zeros!r}, but must be 'float', 'integer' or 'symmetric'")
-    if len(shape) == 3 and shape[0] > _kernels.MAX_EXPERTS:
-        raise ValueError(f"`{name}` holds {shape[0]} experts, but must hold at most {_kernels.MAX_EXPERTS}")
-    outputs, inputs = shape[-2:]
-    if not (0 < outputs <= _MOST_FEATURES and 0 < inputs <= _MOST_FEATURES) or inputs % 8:
-        raise ValueError(
-            f"`{name}` has {outputs} outputs and {inputs} inputs, but a low-bit weight must have 1 to 2^24 of each, "
-            "and a multiple of 8 inputs"
-        )
-    group_size = inputs if group_size == -1 else min(group_size, inputs)
-    choices = _kernels._DTYPE_CODES[scale_dtype], ZEROS.index(zeros), reordered
-    return _native.check_packing((FORMATS.index(format), outputs, inputs, group_size, *choices))[0]
-
-
-def empty(like: Tensor, experts: Sequence[int], packing: Sequence[int]) -> Tensor:
+def empty(like: Tensor, experts: Sequence[int], format: str) -> Tensor:
     """Room on `like`'s device for one packed matrix, or for as many as `experts` holds."""
-    return _kernels.new_empty(like, (*experts, _native.check_packing(packing)[1]), dtype=torch.uint8)
+    return _kernels.new_empty(like, (*experts, describe(format).matrix_bytes), dtype=torch.uint8)
 
 
 def span(name: str, tensor: Tensor | None) -> _native.Bytes:
@@ -114,32 +51,32 @@ def matrices(experts: Sequence[int]) -> list[tuple[int, ...]]:
     return [(expert,) for expert in range(experts[0])] if experts else [()]
 
 
-def _quantize(weight: Tensor, packing: Sequence[int]) -> Tensor:
+def _quantize(weight: Tensor, format: str) -> Tensor:
     def write(index: tuple[int, ...], out: _native.Bytes) -> None:
         matrix = _kernels._dense(weight[index]).cpu()
-        _native.quantize(_kernels._place(-1), packing, _kernels._view("weight", matrix, -1), out)
+        _native.quantize(_kernels._place(-1), format, _kernels._view("weight", matrix, -1), out)
 
     _kernels._address("weight", weight)
-    return _filled(empty(weight, weight.shape[:-2], packing), write)
+    return _filled(empty(weight, weight.shape[:-2], format), write)
 
 
-def _pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, packing: Sequence[int]) -> Tensor:
+def _pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, format: str) -> Tensor:
     def write(index: tuple[int, ...], out: _native.Bytes) -> None:
         held = {name: on_host(name, part[index]) for name, part in given.items()}
-        _native.pack(_kernels._place(-1), packing, [span(name, held.get(name)) for name in PARTS], out)
+        _native.pack(_kernels._place(-1), format, [span(name, held.get(name)) for name in PARTS], out)
 
     given = {name: part for name, part in zip(PARTS, (codes, scales, zeros, groups), strict=True) if part is not None}
     for name, part in given.items():
         _kernels._address(name, part)
-    return _filled(empty(codes, codes.shape[:-2], packing), write)
+    return _filled(empty(codes, codes.shape[:-2], format), write)
 
 
-def unpack(data: Tensor, packing: Sequence[int]) -> dict[str, Tensor]:
+def unpack(data: Tensor, format: str) -> dict[str, Tensor]:
     """The saved parts, on the CPU. Those of a weight that has no values are of its kind."""
     real, experts = type(data).__torch_dispatch__ is Tensor.__torch_dispatch__ and not data.is_meta, data.shape[:-1]
     parts = {
-        name: data.new_empty((*experts, *shape), dtype=dtype, device="cpu" if real else None)
-        for name, (shape, dtype) in Packing(*packing).parts().items()
+        name: data.new_empty((*experts, *shape), dtype=getattr(torch, dtype), device="cpu" if real else None)
+        for name, shape, dtype in describe(format).parts
     }
     if not real:
         return parts
@@ -147,35 +84,42 @@ def unpack(data: Tensor, packing: Sequence[int]) -> dict[str, Tensor]:
     for index in matrices(experts):
         held = on_host("data", data[index])
         outs = [span(name, parts[name][index] if name in parts else None) for name in PARTS]
-        _native.unpack(_kernels._place(-1), packing, span("data", held), outs)
+        _native.unpack(_kernels._place(-1), format, span("data", held), outs)
     return parts
 
 
-def decode(data: Tensor, packing: Sequence[int], first: int, count: int, dtype: torch.dtype) -> Tensor:
+def decode(w: Quantized, first: int, count: int, dtype: torch.dtype) -> Tensor:
     """`count` inputs of every output, from input `first` on."""
-    w, index = Packed(data, packing), data.get_device()
-    out = _kernels.new_empty(data, (*w.shape[:-1], count), dtype=dtype)
+    index = w.data.get_device()
+    if w.data.stride(-1) != 1:
+        w = w._replace(data=w.data.contiguous())
+    out = _kernels.new_empty(w.data, (*w.shape[:-1], count), dtype=dtype)
     _native.decode(
         _kernels._place(index), _kernels.weight_view("w", w, index), first, _kernels._view("out", out, index)
     )
     return out
 
 
+def _dequantize(data: Tensor, scales: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
+    w = Quantized(data, scales, format)
+    return decode(w, 0, w.shape[-1], dtype)
+
+
 quantize = _define(
     "quantize_packed",
-    "(Tensor weight, int[] packing) -> Tensor",
+    "(Tensor weight, str format) -> Tensor",
     _quantize,
-    lambda weight, packing: empty(weight, weight.shape[:-2], packing),
+    lambda weight, format: empty(weight, weight.shape[:-2], format),
 )
 pack = _define(
     "pack",
-    "(Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, int[] packing) -> Tensor",
+    "(Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, str format) -> Tensor",
     _pack,
     lambda codes, *others: empty(codes, codes.shape[:-2], others[-1]),
 )
 dequantize = _define(
-    "dequantize_packed",
-    "(Tensor data, int[] packing, ScalarType dtype) -> Tensor",
-    lambda data, packing, dtype: decode(data, packing, 0, Packing(*packing).inputs, dtype),
-    lambda data, packing, dtype: data.new_empty(Packed(data, packing).shape, dtype=dtype),
+    "dequantize_weight",
+    "(Tensor data, Tensor? scales, str format, ScalarType dtype) -> Tensor",
+    _dequantize,
+    lambda data, scales, format, dtype: data.new_empty(Quantized(data, scales, format).shape, dtype=dtype),
 )

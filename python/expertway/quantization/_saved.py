@@ -1,107 +1,98 @@
-"""The saved form of a quantised weight. Later releases must read it, so no number here may change its meaning."""
+"""Makes a quantised weight from its parts, and saves and loads those. The native module owns the saved header."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._native import WeightFormat
+from .._runtime._kernels import FLOATS
+from .._runtime._weights import Quantized, describe, fp8_format
 from . import _packed
-
-if TYPE_CHECKING:
-    from ._quantized import QuantizedWeight
-
-_VERSION = 1
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "format": ("fp8", "int4", "fp6_e3m2", "fp6_e2m3", "mxfp4"),
-    "dtype": (torch.bfloat16, torch.float16, torch.float32),
-    "zeros": ("symmetric", "integer", "float"),
-    "reordered": (False, True),
-}
+from ._checks import require_plain, require_tensor
 
 
-class _Header(NamedTuple):
-    """It repeats what the tensors show, so that a lost or cut-off one cannot pass for another weight."""
-
-    version: int
-    format: int
-    dtype: int
-    # 0 for a single matrix.
-    experts: int
-    outputs: int
-    inputs: int
-    # The inputs of an int4 group or the rows of an FP8 block, and otherwise 0.
-    block: int
-    zeros: int
-    reordered: int
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
-def _header(w: QuantizedWeight) -> _Header:
-    block, zeros, reordered = w.block_rows if w.format == "fp8" else 0, 0, 0
-    if w.format == "int4":
-        packing = _packed.Packing(*w._packing)
-        block, reordered = packing.group_inputs, packing.reordered
-        zeros = _CHOICES["zeros"].index(_packed.ZEROS[packing.zeros])
-    format, dtype = _CHOICES["format"].index(w.format), _CHOICES["dtype"].index(w.dtype)
-    experts, outputs, inputs = (0, *w.shape)[-3:]
-    return _Header(_VERSION, format, dtype, experts, outputs, inputs, block, zeros, reordered)
+def fp8_from_parts(data: Tensor, scales: Tensor, block_rows: int) -> Quantized:
+    """Copies nothing, except to widen the scales."""
+    require_tensor("data", data, (torch.float8_e4m3fn,))
+    require_tensor("scales", scales, (*FLOATS, torch.float8_e8m0fnu))
+    if torch.compiler.is_compiling():
+        # This fixes a symbolic integer. The shapes may stay symbolic, since each operation checks them when it runs.
+        format = fp8_format(operator.index(block_rows))
+    else:
+        format = fp8_format(block_rows)
+        WeightFormat.check_fp8_shapes(data.shape, scales.shape, block_rows)
+    _require_beside("data", data, "scales", scales)
+    return Quantized(data, scales.float(), format)
 
 
-def save(w: QuantizedWeight, prefix: str) -> dict[str, Tensor]:
+def low_bit_from_parts(name: str, group_size: int, parts: Mapping[str, Tensor | None]) -> Quantized:
+    """Packs a copy, in the format called `name`."""
+    given = {key: part for key, part in parts.items() if part is not None}
+    return _pack(given, str(WeightFormat.of_parts(name, group_size, _shapes(given))))
+
+
+def save(w: Quantized, dtype: torch.dtype, prefix: str) -> dict[str, Tensor]:
     _require_prefix(prefix)
-    if w._packing:
-        parts = _packed.unpack(w.data, w._packing)
+    if w.scales is None:
+        parts = _packed.unpack(w.data, w.format)
     else:
         place = "meta" if w.data.is_meta else "cpu"
         parts = {"codes": w.data.detach().to(place).contiguous(), "scales": w.scales.detach().to(place).contiguous()}
-    parts["header"] = torch.tensor(_header(w), dtype=torch.int64, device="cpu")
+    parts["header"] = torch.tensor(describe(w.format).header(w.shape, name_of(dtype)), dtype=torch.int64, device="cpu")
     return {prefix + name: part for name, part in parts.items()}
 
 
-def load(kind: type[QuantizedWeight], state: Mapping[str, Tensor], prefix: str) -> QuantizedWeight:
+def load(state: Mapping[str, Tensor], prefix: str) -> tuple[Tensor, Tensor | None, str, torch.dtype]:
+    """The weight's data, scales and format, and the type that it is decoded to."""
     _require_prefix(prefix)
     if not isinstance(state, Mapping):
         raise TypeError(f"`state` is of type {type(state).__name__}, but must be a mapping from names to tensors")
     parts = {name.removeprefix(prefix): state[name] for name in state if str(name).startswith(prefix)}
-    header = _read_header(parts.pop("header", None), f"`{prefix}header`")
-    format, dtype = _CHOICES["format"][header.format], _CHOICES["dtype"][header.dtype]
-    names = ["codes", "scales", *["zeros"] * bool(header.zeros), *["groups"] * header.reordered]
-    if set(parts) != set(names):
-        raise ValueError(f"`state` has {sorted(parts)} beside `{prefix}header`, but that calls for {sorted(names)}")
-
-    codes, scales = parts["codes"], parts["scales"]
-    try:
-        if format == "fp8":
-            w = kind._fp8(codes, scales, header.block, dtype)
-        elif format == "int4":
-            w = kind._low_bit(format, codes, scales, dtype, parts.get("zeros"), header.block, parts.get("groups"))
-        else:
-            w = kind._low_bit(format, codes, scales, dtype)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"the tensors beside `{prefix}header` make no weight: {error}") from None
-    for field, said, found in zip(header._fields, header, _header(w), strict=True):
-        if said != found:
-            raise ValueError(f"`{prefix}header` has {field} {said}, but the tensors have {found}; `state` is damaged")
-    return w
-
-
-def _read_header(header: object, name: str) -> _Header:
+    header, name = parts.pop("header", None), f"`{prefix}header`"
     if header is None:
         raise ValueError(f"`state` has no {name}, but must be the `state_dict` of a QuantizedWeight")
     if not isinstance(header, Tensor) or header.dtype != torch.int64 or header.dim() != 1 or header.is_meta:
         raise TypeError(f"{name} is {header!r}, but must be a vector of int64 values")
-    if len(header) and (version := int(header[0])) != _VERSION:
-        advice = "load it with a newer Expertway" if version > _VERSION else "`state` is damaged"
-        raise ValueError(f"{name} has version {version}, but this release reads version {_VERSION}; {advice}")
-    if len(header) != len(_Header._fields):
-        raise ValueError(f"{name} has {len(header)} values, but must have {len(_Header._fields)}; `state` is damaged")
-    fields = _Header(*header.tolist())
-    for field, choices in _CHOICES.items():
-        if not 0 <= (value := getattr(fields, field)) < len(choices):
-            raise ValueError(f"{name} has {field} {value}, but this release knows only 0 to {len(choices) - 1}")
-    return fields
+    format, dtype = WeightFormat.read_header(prefix, header.tolist(), _shapes(parts))
+    try:
+        if format.block_rows is None:
+            w = _pack(parts, str(format))
+        else:
+            w = fp8_from_parts(parts["codes"], parts["scales"], format.block_rows)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the tensors beside {name} make no weight: {error}") from None
+    return *w, getattr(torch, dtype)
+
+
+def _shapes(parts: Mapping[str, object]) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """The name of each part's type, and its shape. The native module refuses what is no tensor by that name."""
+    return {
+        name: (name_of(part.dtype), part.shape) if isinstance(part, Tensor) else (f"of type {type(part).__name__}", ())
+        for name, part in parts.items()
+    }
+
+
+def _pack(parts: Mapping[str, Tensor], format: str) -> Quantized:
+    for name, part in parts.items():
+        require_plain(name, part)
+        _require_beside("codes", parts["codes"], name, part)
+    detached = {name: part.detach() for name, part in parts.items()}
+    if detached["scales"].dtype == torch.float8_e8m0fnu:
+        detached["scales"] = detached["scales"].view(torch.uint8)
+    return Quantized(_packed.pack(*map(detached.get, _packed.PARTS), format), None, format)
+
+
+def _require_beside(first_name: str, first: Tensor, name: str, part: Tensor) -> None:
+    if part.device != first.device:
+        raise ValueError(f"`{name}` is on {part.device}, but `{first_name}` is on {first.device}; move it there")
 
 
 def _require_prefix(prefix: object) -> None:

@@ -18,7 +18,8 @@ from .._native import Error
 from .._runtime._activation import Activation
 from ..functional import experts
 from ..nn._held import HeldWeight
-from ..quantization._quantized import BLOCK, STEP, QuantizedWeight, is_readable, require_finite_scales
+from ..quantization._checks import is_readable, require_finite_scales
+from ..quantization._quantized import BLOCK, STEP, QuantizedWeight
 
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5

@@ -185,7 +185,7 @@ class _Quantizer(HfQuantizer):
                 packing, count = stored.packings[part], self.shapes[name][0]
                 _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
                 read = partial(_loading.read, stored, part, range(count), packing, self.dtype)
-                self._put_placeholder(model, name, count * _native.check_packing(packing)[1], read)
+                self._put_placeholder(model, name, count * _native.WeightFormat(packing).matrix_bytes, read)
         elif job.format and not any(saved):
             for name in names:
                 shape = self._shape(model, name)
@@ -210,7 +210,7 @@ class _Quantizer(HfQuantizer):
             return QuantizedWeight._packed(data[0], packing, self.dtype)
 
         if self._is_plain_linear(model, name):
-            self._put_placeholder(model, name, _native.check_packing(packing)[1], read)
+            self._put_placeholder(model, name, _native.WeightFormat(packing).matrix_bytes, read)
         else:
             self.job.tensors[f"{source}.weight"] = read().dequantize(torch.float32)
 
@@ -230,11 +230,11 @@ class _Quantizer(HfQuantizer):
                 w = QuantizedWeight.from_state_dict({key: parts[key][...] for key in keys}, prefix=f"{source}.")
             except (TypeError, ValueError) as error:
                 raise Error(str(error)) from None
-            if list(w.shape) != shape or not w._packing:
+            if list(w.shape) != shape or not w._is_packed:
                 raise Error(f"`{source}` is {w}, but config.json makes it a low-bit weight of shape {shape}")
             if routed:
-                _loading.require_as_stored(w._packing, job.format, job.group_size, job.zeros)
-            return QuantizedWeight._packed(w.data, w._packing, self.dtype)
+                _loading.require_as_stored(w._format, job.format, job.group_size, job.zeros)
+            return QuantizedWeight._packed(w.data, w._format, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
         sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in keys]
@@ -274,7 +274,7 @@ class _Quantizer(HfQuantizer):
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
         data = torch.empty_like(unfilled.data, device="meta" if self.fault else "cpu")
-        self._put_placeholder(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._packing, self.dtype))
+        self._put_placeholder(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._format, self.dtype))
         transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:

@@ -12,7 +12,7 @@ use crate::{
         dtype::DType,
         scale::{ScaleRule, greatest_finite},
     },
-    quant::weight::{FP8_STEP, Weight},
+    quant::{formats::fp8::FP8_STEP, weight::Weight},
     runtime::{
         argument::{Argument, FLOATS, INDICES, compute_dtypes},
         device::{Backend, Device, Target},
@@ -160,7 +160,7 @@ impl<'a> GemmCall<'a> {
         };
         require!(desc.gather.is_some(), "`activation` is given, but no `gather`");
         desc.projection = desc.projection.activated(activation, interleaved)?;
-        let step = if weights.scales.is_some() { FP8_STEP } else { 8 } * if activation.is_gated() { 2 } else { 1 };
+        let step = if weights.scales().is_some() { FP8_STEP } else { 8 } * if activation.is_gated() { 2 } else { 1 };
         require!(
             weights.outputs.is_multiple_of(step),
             "`w` has {} outputs, but this activation needs a multiple of {step}",
@@ -172,7 +172,7 @@ impl<'a> GemmCall<'a> {
             .transpose()?;
         let Some((scales, power_of_two)) = &self.cast else { return Ok((desc, [pre_activation, None])) };
         require!(
-            device.backend() == Backend::Hopper && weights.scales.is_some(),
+            device.backend() == Backend::Hopper && weights.scales().is_some(),
             "`cast` is given, but needs FP8 weights on Hopper"
         );
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;

@@ -49,7 +49,7 @@ fn lay_out(
 
 /// Rows that the GEMM needs as FP8 travel as FP8.
 fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
-    layer.gate_up.weights.scales.is_some() && device.backend() == Backend::Hopper
+    layer.gate_up.weights.scales().is_some() && device.backend() == Backend::Hopper
 }
 
 impl Experts<'_> {

@@ -34,11 +34,10 @@ impl DType {
             Self::I64 => 8,
         }
     }
-}
 
-impl fmt::Display for DType {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
+    /// PyTorch's name for it.
+    pub const fn name(self) -> &'static str {
+        match self {
             Self::BF16 => "bfloat16",
             Self::F16 => "float16",
             Self::F32 => "float32",
@@ -47,7 +46,13 @@ impl fmt::Display for DType {
             Self::U8 => "uint8",
             Self::F8E4M3 => "float8_e4m3fn",
             Self::F8E5M2 => "float8_e5m2",
-        })
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
     }
 }
 

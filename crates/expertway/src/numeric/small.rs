@@ -20,6 +20,10 @@ impl SmallFloat {
     pub const E2M3: Self = Self { largest: 7.5, least_normal: 1.0, dropped_bits: 20, bits: 6 };
     pub const E2M1: Self = Self { largest: 6.0, least_normal: 1.0, dropped_bits: 22, bits: 4 };
 
+    pub const fn exponent_bits(self) -> u32 {
+        self.bits - 1 - (23 - self.dropped_bits)
+    }
+
     pub fn per_byte(self) -> usize {
         8 / self.bits as usize
     }

@@ -1,13 +1,18 @@
 //! Weights whose shape and layout have been checked.
 
+use std::{ptr::with_exposed_provenance, slice};
+
+use super::{
+    format::WeightFormat,
+    packed::{Packing, cuda::PackedParams},
+};
 use crate::{
     base::{
-        error::{Error, Result, require},
+        error::{Result, require},
         matrix::{Matrix, Scales},
     },
     numeric::dtype::DType,
-    quant::packed::Packing,
-    runtime::argument::{Argument, MAX_EXPERTS, MAX_FEATURES},
+    runtime::argument::{Argument, MAX_EXPERTS, MAX_FEATURES, require_matrices},
 };
 
 /// One `[outputs, inputs]` matrix for each group.
@@ -24,21 +29,75 @@ pub(crate) struct Weights {
     pub stride: usize,
     /// Elements from one group to the next.
     pub group_stride: usize,
-    /// Present when `dtype` is FP8. Such weights are not transposed, and their inputs are a multiple of 16.
-    pub scales: Option<Scales>,
-    /// Present for low-bit weights, whose `dtype` is bytes and whose `stride` means nothing.
-    pub packing: Option<Packing>,
+    /// FP8 weights are not transposed, and their inputs are a multiple of 16. Packed ones are bytes, with no `stride`.
+    pub format: WeightFormat,
+    /// For FP8, the `address` and `strides` of its [`Scales`].
+    pub scales_view: (usize, [usize; 3]),
+}
+
+impl Weights {
+    /// A single matrix with no scales.
+    pub fn plain(matrix: &Matrix) -> Self {
+        let &Matrix { address, dtype, rows: outputs, cols: inputs, row_stride: stride } = matrix;
+        let (format, scales_view) = Default::default();
+        Self {
+            address,
+            dtype,
+            groups: 1,
+            outputs,
+            inputs,
+            transposed: false,
+            stride,
+            group_stride: stride,
+            format,
+            scales_view,
+        }
+    }
+
+    /// Makes them FP8 weights, if there are `scales`.
+    pub fn with_scales(self, scales: Option<Scales>) -> Self {
+        let Some(Scales { address, block_lines, strides }) = scales else { return self };
+        Self { format: WeightFormat::Fp8 { block_rows: block_lines }, scales_view: (address, strides), ..self }
+    }
+
+    /// Those of FP8 weights.
+    pub fn scales(&self) -> Option<Scales> {
+        let (WeightFormat::Fp8 { block_rows }, (address, strides)) = (self.format, self.scales_view) else {
+            return None;
+        };
+        Some(Scales { address, block_lines: block_rows, strides })
+    }
+
+    pub fn packing(&self) -> Option<Packing> {
+        self.format.packing()
+    }
+
+    /// One group's packed matrix.
+    ///
+    /// # Safety
+    /// The weights must be packed by `packing`, have this group, and stay readable host memory while the result is in use.
+    pub unsafe fn packed_bytes(&self, packing: &Packing, group: usize) -> &[u8] {
+        // SAFETY: by this function's contract.
+        unsafe {
+            slice::from_raw_parts(with_exposed_provenance(self.address + group * self.group_stride), packing.bytes())
+        }
+    }
+}
+
+impl From<&Weights> for PackedParams {
+    fn from(weights: &Weights) -> Self {
+        let &Weights { address, groups, group_stride, .. } = weights;
+        weights.packing().map_or_else(Self::default, |packing| Self::new(packing, address, groups, group_stride))
+    }
 }
 
 impl Argument<'_> {
     /// `[outputs, inputs]` or `[groups, outputs, inputs]`, in either storage order.
     pub fn weights(self) -> Result<Weights> {
         let (name, tensor, strides) = (self.name, self.tensor, self.tensor.strides());
-        let ([groups, outputs, inputs], [group_stride, output_stride, input_stride]) = match (tensor.shape(), strides) {
-            (&[n, k], &[sn, sk]) => ([1, n, k], [0, sn, sk]),
-            (&[g, n, k], &[sg, sn, sk]) => ([g, n, k], [sg, sn, sk]),
-            (shape, _) => return Err(Error::Value(format!("`{name}` has shape {shape:?}, but must hold matrices"))),
-        };
+        let [groups, outputs, inputs] = require_matrices(name, tensor.shape())?;
+        let [group_stride, output_stride, input_stride] =
+            [0, strides.len() - 2, strides.len() - 1].map(|dim| strides[dim]);
         self.require_experts(groups)?;
         require!(
             (1..=MAX_FEATURES).contains(&outputs) && (1..=MAX_FEATURES).contains(&inputs),
@@ -60,19 +119,9 @@ impl Argument<'_> {
             "`{name}` has strides {strides:?}, but must be a contiguous tensor, or a slice or transpose of one"
         );
         self.require_aligned(&[stride, group_stride])?;
-        let (address, dtype) = (tensor.address, tensor.dtype());
-        Ok(Weights {
-            address,
-            dtype,
-            groups,
-            outputs,
-            inputs,
-            transposed,
-            stride,
-            group_stride,
-            scales: None,
-            packing: None,
-        })
+        let first =
+            Matrix { address: tensor.address, dtype: tensor.dtype(), rows: outputs, cols: inputs, row_stride: stride };
+        Ok(Weights { groups, transposed, group_stride, ..Weights::plain(&first) })
     }
 
     /// `[bytes]` or `[groups, bytes]` of matrices that are packed by `packing`.
@@ -81,19 +130,8 @@ impl Argument<'_> {
         let Matrix { address, dtype, rows: groups, row_stride: group_stride, .. } = self.distinct_rows()?;
         self.require_experts(groups)?;
         self.require_aligned(&[group_stride])?;
-        let (transposed, packing) = (false, Some(packing));
-        Ok(Weights {
-            address,
-            dtype,
-            groups,
-            outputs,
-            inputs,
-            transposed,
-            stride: 0,
-            group_stride,
-            scales: None,
-            packing,
-        })
+        let first = Matrix { address, dtype, rows: outputs, cols: inputs, row_stride: 0 };
+        Ok(Weights { groups, group_stride, format: WeightFormat::Packed(packing), ..Weights::plain(&first) })
     }
 
     fn require_experts(self, groups: usize) -> Result<()> {

@@ -126,14 +126,7 @@ impl<'t> Argument<'t> {
     /// The scales of FP8 values of `shape`, which has two or three dimensions.
     pub fn scales(self, shape: &[usize], block_lines: usize) -> Result<Scales> {
         let (found, rank) = (self.tensor.shape(), shape.len());
-        let block = [1, block_lines, BLOCK];
-        let blocks = shape.iter().zip(&block[3 - rank..]).map(|(size, &block)| size.div_ceil(block));
-        require!(
-            found.len() == rank && blocks.clone().zip(found).all(|(blocks, &size)| size == blocks || size == 1),
-            "`{}` has shape {found:?}, but must be {:?} for blocks of {block_lines} by {BLOCK}, or 1 where it is shared",
-            self.name,
-            blocks.collect::<Vec<_>>()
-        );
+        check_scales_shape(self.name, found, shape, block_lines)?;
         let mut strides = [0; 3];
         for ((stride, &step), &size) in strides[3 - rank..].iter_mut().zip(self.tensor.strides()).zip(found) {
             *stride = if size > 1 { step } else { 0 };
@@ -179,6 +172,29 @@ impl<'t> Argument<'t> {
         require!(found >= bytes, "`{}` holds {found} bytes, but this call needs {bytes}", self.name);
         Ok(buffer.address)
     }
+}
+
+/// The groups, outputs and inputs of the weight `name`. A single matrix is one group.
+pub(crate) fn require_matrices(name: &str, shape: &[usize]) -> Result<[usize; 3]> {
+    match *shape {
+        [outputs, inputs] => Ok([1, outputs, inputs]),
+        [groups, outputs, inputs] => Ok([groups, outputs, inputs]),
+        _ => Err(Error::Value(format!(
+            "`{name}` has shape {shape:?}, but must be [outputs, inputs] or [experts, outputs, inputs]"
+        ))),
+    }
+}
+
+/// Checks the shape `found` of the scales of FP8 values of `shape`, which has two or three dimensions.
+pub(crate) fn check_scales_shape(name: &str, found: &[usize], shape: &[usize], block_lines: usize) -> Result<()> {
+    let block = [1, block_lines, BLOCK];
+    let blocks = shape.iter().zip(&block[3 - shape.len()..]).map(|(size, &block)| size.div_ceil(block));
+    require!(
+        found.len() == shape.len() && blocks.clone().zip(found).all(|(blocks, &size)| size == blocks || size == 1),
+        "`{name}` has shape {found:?}, but must be {:?} for blocks of {block_lines} by {BLOCK}, or 1 where it is shared",
+        blocks.collect::<Vec<_>>()
+    );
+    Ok(())
 }
 
 /// Checks the second dimension of `ids`.

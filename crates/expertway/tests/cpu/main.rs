@@ -10,6 +10,7 @@ mod packed;
 mod process;
 mod quantize;
 mod route;
+mod saved;
 
 use std::fmt::Debug;
 

@@ -24,7 +24,7 @@ impl Lines {
         let bytes = weights.dtype.bytes();
         let first = with_exposed_provenance(weights.address + group * weights.group_stride * bytes);
         let scales = weights
-            .scales
+            .scales()
             .map(|all| Scales { address: all.address + group * all.strides[0] * size_of::<f32>(), ..all });
         Self { first, stride_bytes: weights.stride * bytes, scales }
     }

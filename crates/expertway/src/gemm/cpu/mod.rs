@@ -35,7 +35,6 @@ pub(crate) use self::{isa::CACHE_LINE, tasks::Rows};
 use super::desc::{GemmDesc, Projection};
 use crate::{
     base::{error::Result, matrix::Matrix},
-    quant::packed::cpu::matrix_bytes,
     runtime::threads::Team,
 };
 
@@ -74,7 +73,7 @@ impl<'a> Gemm<'a> {
         batch_invariant: bool,
     ) -> Result<Self> {
         let weights = &projection.weights;
-        let kernel = select::kernel(weights.packing.map_or(weights.dtype, |_| x.matrix.dtype), weights.packing)?
+        let kernel = select::kernel(weights.packing().map_or(weights.dtype, |_| x.matrix.dtype), weights.packing())?
             .batch_invariant(batch_invariant);
         let mut orders = Vec::new();
         let (mut row_tiles, mut start) = (Vec::new(), 0);
@@ -82,10 +81,10 @@ impl<'a> Gemm<'a> {
             let (end, rows) = (start + count, even_part(count, TILE_ROWS, kernel.row_step));
             row_tiles.extend((start..end).step_by(rows).map(|first| (group, first..end.min(first + rows))));
             start = end;
-            if let Some(packing) = weights.packing.filter(|packing| packing.reordered) {
+            if let Some(packing) = weights.packing().filter(|packing| packing.reordered) {
                 orders.resize(group, Vec::new());
                 // SAFETY: by this function's contract.
-                orders.push(packing.input_order(unsafe { matrix_bytes(weights, &packing, group) })?);
+                orders.push(packing.input_order(unsafe { weights.packed_bytes(&packing, group) })?);
             }
         }
         row_tiles.sort_by_key(|(_, rows)| Reverse(rows.len()));

@@ -61,7 +61,7 @@ fn avx512_kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
 #[cfg(target_arch = "x86_64")]
 fn avx2_kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
     match packing {
-        Some(Packing { format: crate::quant::packed::LowBit::Int4, .. }) => Kernel::with_loops::<Int4Loops>(),
+        Some(packing) if packing.element().is_integer() => Kernel::with_loops::<Int4Loops>(),
         _ => widening_kernel::<Avx2>(dtype, packing),
     }
 }

@@ -203,7 +203,7 @@ impl Kernel for GemmKernel {
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
         use Epilogue::*;
-        let mut plans = MainLoop::ALL.map(|each| Plan::candidates(gpu, each)).concat();
+        let mut plans = Vec::from_iter(MainLoop::all().flat_map(|each| Plan::candidates(gpu, each)));
         plans.dedup();
         let mut kernels = Vec::new();
         for epilogue in [Plain, Float, Wgrad, Ungated, Halves, Interleaved] {
@@ -214,7 +214,7 @@ impl Kernel for GemmKernel {
             }
         }
         kernels.retain(Self::is_used);
-        let thin_plans = MainLoop::ALL.into_iter().filter_map(|each| SmallM::candidate(gpu, each));
+        let thin_plans = MainLoop::all().filter_map(|each| SmallM::candidate(gpu, each));
         kernels.extend(thin_plans.flat_map(|plan| [Element::BF16, Element::F16].map(|each| Self::small_m(plan, each))));
         kernels
     }
@@ -242,9 +242,9 @@ impl Kernel for GemmKernel {
             _ => ("sm80", "gemm/cuda/sm80/gemm.cu"),
         };
         let (main_loop, decoder, weights) = match main_loop {
-            MainLoop::Packed(decoder) => ("Packed".into(), format!("{decoder:?}"), format!("_{decoder:?}")),
-            MainLoop::Scaled if !plan.multiplies_fp8() => ("Scaled".into(), "None".into(), "_fp8".into()),
-            other => (format!("{other:?}"), "None".into(), String::new()),
+            MainLoop::Packed(decoder) => ("Packed".into(), decoder.name, format!("_{}", decoder.name)),
+            MainLoop::Scaled if !plan.multiplies_fp8() => ("Scaled".into(), "None", "_fp8".into()),
+            other => (format!("{other:?}"), "None", String::new()),
         };
         let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (true, &weights)];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();

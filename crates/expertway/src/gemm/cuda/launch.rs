@@ -88,7 +88,7 @@ impl Gemm {
             x: x.address as u64,
             token_of_row: desc.gather.map_or(0, |gather| gather.address as u64),
             row_addresses: self.row_addresses,
-            weight_scales: weights.scales.into(),
+            weight_scales: weights.scales().into(),
             row_scales: desc.x_scales.into(),
             out_scales: desc.cast.map(|(scales, _)| scales).into(),
             packed: weights.into(),
@@ -128,7 +128,7 @@ impl Gemm {
 fn has_coarse_scales(projection: &Projection) -> bool {
     let (weights, is_whole) = (&projection.weights, |lines: usize| lines.is_multiple_of(TILE_N as usize / 2));
     let starts_whole = projection.interleaved || !projection.is_gated() || is_whole(projection.width());
-    weights.scales.is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
+    weights.scales().is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
 }
 
 /// # Safety
@@ -171,7 +171,7 @@ pub(super) fn tensor_map(
 
 pub(super) fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
     let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
-    if let Some(layout) = weights.packing.map(|packing| packing.layout()) {
+    if let Some(layout) = weights.packing().map(|packing| packing.layout()) {
         // A box holds one step of eight strips.
         let (strip_bytes, strips) = (STRIP_OUTPUTS * layout.line_bytes, layout.padded_outputs / STRIP_OUTPUTS);
         return Ok(cuda.gpu().tensor_map(&TensorMapSpec {

@@ -72,7 +72,7 @@ pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered
 pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
     let mut sources = Vec::from_iter(desc.counts.map(|_| ScheduleKernel.source()));
     let weights = &desc.projection.weights;
-    sources.extend(weights.packing.filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
+    sources.extend(weights.packing().filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
     let (main_loop, dtype) = (MainLoop::of(weights, desc.x.dtype), desc.x.dtype);
     for plan in Plan::candidates(cuda.info(), main_loop).into_iter().chain(small_m_plan(cuda, desc, 1)) {
         let mut desc = *desc;

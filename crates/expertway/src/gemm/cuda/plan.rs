@@ -5,7 +5,7 @@ use expertway_jit::{Arch, GpuInfo};
 use super::small_m;
 use crate::{
     numeric::dtype::DType,
-    quant::{packed::LowBit, weights::Weights},
+    quant::{codec::Decoder, format::WeightFormat, formats::LowBit, packed::layout::STEP_INPUTS, weights::Weights},
     runtime::device::Backend,
 };
 
@@ -31,58 +31,35 @@ pub(crate) enum MainLoop {
     /// A 16-bit weight gradient, whose rows lie across the lines of a stage, 64 to a line.
     Wgrad,
     /// Low-bit weights, which are decoded in registers.
-    Packed(Decoder),
-}
-
-/// Each prints as its name in CUDA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Decoder {
-    Int4,
-    /// With scales of another type than the rows.
-    Int4Mixed,
-    Fp6,
-    Mxfp4,
+    Packed(&'static Decoder),
 }
 
 impl MainLoop {
-    pub const ALL: [Self; 7] = [
-        Self::Plain,
-        Self::Scaled,
-        Self::Wgrad,
-        Self::Packed(Decoder::Int4),
-        Self::Packed(Decoder::Int4Mixed),
-        Self::Packed(Decoder::Fp6),
-        Self::Packed(Decoder::Mxfp4),
-    ];
+    pub fn all() -> impl Iterator<Item = Self> {
+        [Self::Plain, Self::Scaled, Self::Wgrad].into_iter().chain(LowBit::decoders().into_iter().map(Self::Packed))
+    }
 
     /// For rows of `dtype`.
     pub fn of(weights: &Weights, dtype: DType) -> Self {
-        let Some(packing) = weights.packing else {
-            return if weights.scales.is_some() { Self::Scaled } else { Self::Plain };
-        };
-        Self::Packed(match packing.format {
-            LowBit::Int4 if packing.scale_dtype == dtype => Decoder::Int4,
-            LowBit::Int4 => Decoder::Int4Mixed,
-            LowBit::Fp6E3M2 | LowBit::Fp6E2M3 => Decoder::Fp6,
-            LowBit::Mxfp4 => Decoder::Mxfp4,
-        })
+        match weights.format {
+            WeightFormat::Plain => Self::Plain,
+            WeightFormat::Fp8 { .. } => Self::Scaled,
+            WeightFormat::Packed(packing) => Self::Packed(packing.decoder(dtype)),
+        }
     }
 
     pub(super) fn weight_bits(self) -> usize {
         match self {
             Self::Plain | Self::Wgrad => 16,
             Self::Scaled => 8,
-            Self::Packed(Decoder::Fp6) => 6,
-            Self::Packed(_) => 4,
+            Self::Packed(decoder) => decoder.code_bits as usize,
         }
     }
 
     /// What a stage holds for each output: its weights, and low-bit ones' scales.
     fn output_bytes(self) -> u32 {
         match self {
-            Self::Packed(Decoder::Int4 | Decoder::Mxfp4) => 32 + 8,
-            Self::Packed(Decoder::Int4Mixed) => 32 + 16,
-            Self::Packed(Decoder::Fp6) => 48,
+            Self::Packed(decoder) => STEP_INPUTS as u32 * decoder.code_bits / 8 + decoder.staged_scale_bytes,
             _ => LINE_BYTES,
         }
     }
@@ -242,7 +219,7 @@ mod tests {
             let native = GpuInfo::typical(arch).unwrap();
             let forced = native.clone().with_source_arch(Arch(75)).unwrap();
             for (gpu, main_loop) in
-                [&native, &forced].into_iter().flat_map(|gpu| MainLoop::ALL.map(|each| (gpu.clone(), each)))
+                [&native, &forced].into_iter().flat_map(|gpu| MainLoop::all().map(|each| (gpu.clone(), each)))
             {
                 for plan in Plan::candidates(&gpu, main_loop) {
                     assert!(plan.smem_bytes() <= gpu.smem_per_block, "{plan:?} on {arch}");
@@ -265,7 +242,7 @@ mod tests {
         for arch in [75, 80, 86, 87, 89].map(Arch) {
             let real = GpuInfo { sms: h100.sms, ..GpuInfo::typical(arch).unwrap() };
             let forced = h100.clone().with_source_arch(arch).unwrap();
-            for main_loop in MainLoop::ALL {
+            for main_loop in MainLoop::all() {
                 let plans =
                     |gpu| Plan::candidates(gpu, main_loop).map(|plan| (plan, plan.resident_blocks(gpu, h100.sms)));
                 assert_eq!(plans(&forced), plans(&real), "{arch}");

@@ -36,18 +36,9 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
         let stand_in = |matrix: Matrix| Matrix { address: out.address, rows: 1, cols: 16, row_stride: 16, ..matrix };
         (sorted, other) = (stand_in(sorted), stand_in(other));
     }
-    let weights = Weights {
-        address: sorted.address,
-        dtype: sorted.dtype,
-        groups: 1,
-        outputs: out.inputs,
-        inputs: rows.max(1),
-        transposed: scales.is_none(),
-        stride: sorted.row_stride,
-        group_stride: sorted.row_stride,
-        scales: scales.map(|[scales, _]| scales),
-        packing: None,
-    };
+    let weights =
+        Weights { outputs: out.inputs, inputs: rows.max(1), transposed: scales.is_none(), ..Weights::plain(&sorted) };
+    let weights = weights.with_scales(scales.map(|[scales, _]| scales));
     let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
     let gemm = GemmDesc::new(other, Projection::plain(weights, None));
     let gemm = GemmDesc { x_scales: scales.map(|[_, scales]| scales), gather, ..gemm };

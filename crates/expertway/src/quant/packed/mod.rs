@@ -1,15 +1,15 @@
-//! Weights of 4 and 6 bits: their formats, and the layout that every back end multiplies.
+//! Low-bit matrices in the layout that every back end multiplies.
 
 mod codes;
-pub(crate) mod cpu;
 pub(crate) mod cuda;
-pub(crate) mod fields;
 pub(crate) mod layout;
 mod packing;
 mod quantize;
-mod rows;
-mod saved;
+pub(crate) mod rows;
 pub(crate) mod tiled;
+mod unpacked;
 
-pub use packing::{LowBit, Packing, Zeros};
-pub use saved::Unpacked;
+pub use packing::Packing;
+pub use unpacked::{PARTS, Unpacked};
+
+pub use super::{codec::Zeros, formats::LowBit};

@@ -1,37 +1,17 @@
-//! The description of a low-bit weight.
+//! The description of a low-bit matrix.
 
-use super::layout::SCALE_INPUTS;
+use super::layout::{Layout, SCALE_INPUTS};
 use crate::{
     base::error::{Error, Result, require},
-    numeric::{dtype::DType, small::SmallFloat},
-    runtime::argument::{FLOATS, MAX_FEATURES},
+    numeric::dtype::DType,
+    quant::{
+        codec::{Decoder, Element, Scaling, Zeros},
+        formats::LowBit,
+    },
+    runtime::argument::{FLOATS, MAX_EXPERTS, MAX_FEATURES, require_matrices},
 };
 
-/// What a code stands for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum LowBit {
-    /// 0 to 15, with a scale for each group of a row's inputs. [`Zeros`] gives the formula.
-    Int4,
-    /// A float with 3 bits of exponent and 2 of mantissa, times its row's scale.
-    Fp6E3M2,
-    /// The same with 2 and 3 bits.
-    Fp6E2M3,
-    /// An E2M1 float, times the power of two that 32 inputs share.
-    Mxfp4,
-}
-
-/// How an int4 code `q` and its group's scale `s` make a weight.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Zeros {
-    /// `(q - 8) * s`.
-    Symmetric,
-    /// `(q - zero) * s`, with a whole number from 0 to 16 for each group.
-    Integer,
-    /// `(q - 8) * s + zero`, with a float for each group.
-    Float,
-}
+const DEFAULT_GROUP_SIZE: usize = 128;
 
 /// The format and shape of one low-bit matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,25 +21,33 @@ pub struct Packing {
     pub(crate) inputs: usize,
     /// A multiple of 32. For a whole row, the least that holds it.
     pub(crate) group_size: usize,
-    /// `U8` for MXFP4.
+    /// `U8` stands for E8M0.
     pub(crate) scale_dtype: DType,
     pub(crate) zeros: Zeros,
-    /// Whether the inputs are stored in another order, in which each group is a run.
+    /// Whether the inputs are stored in another order, in which each group is contiguous.
     pub(crate) reordered: bool,
 }
 
 impl Packing {
     /// A matrix of `[outputs, inputs]`. Scales are bfloat16, and int4 is symmetric in groups of 128.
     pub fn new(format: LowBit, shape: [usize; 2]) -> Result<Self> {
-        let [outputs, inputs] = shape;
+        Self::for_argument("shape", format, &shape)
+    }
+
+    /// The same for the matrices of the argument `name`, whose `shape` may start with a number of experts.
+    pub(crate) fn for_argument(name: &str, format: LowBit, shape: &[usize]) -> Result<Self> {
+        let [experts, outputs, inputs] = require_matrices(name, shape)?;
+        require!(experts <= MAX_EXPERTS, "`{name}` holds {experts} experts, but must hold at most {MAX_EXPERTS}");
         require!(
-            shape.iter().all(|size| (1..=MAX_FEATURES).contains(size)) && inputs.is_multiple_of(8),
-            "`shape` is {shape:?}, but both sizes must be 1 to {MAX_FEATURES}, and the last a multiple of 8"
+            [outputs, inputs].iter().all(|size| (1..=MAX_FEATURES).contains(size)) && inputs.is_multiple_of(8),
+            "`{name}` has {outputs} outputs and {inputs} inputs, but a low-bit weight must have 1 to 2^{} of each, \
+             and a multiple of 8 inputs",
+            MAX_FEATURES.ilog2()
         );
-        let (group_size, scale_dtype) = match format {
-            LowBit::Int4 => (128, DType::BF16),
-            LowBit::Fp6E3M2 | LowBit::Fp6E2M3 => (inputs, DType::BF16),
-            LowBit::Mxfp4 => (SCALE_INPUTS, DType::U8),
+        let (group_size, scale_dtype) = match format.codec().scaling {
+            Scaling::PerGroup => (DEFAULT_GROUP_SIZE, DType::BF16),
+            Scaling::PerRow => (inputs, DType::BF16),
+            Scaling::Mx => (SCALE_INPUTS, DType::U8),
         };
         let group_size = group_size.min(inputs).next_multiple_of(SCALE_INPUTS);
         Ok(Self { format, outputs, inputs, group_size, scale_dtype, zeros: Zeros::Symmetric, reordered: false })
@@ -67,7 +55,7 @@ impl Packing {
 
     /// For int4: the inputs that share a scale, a multiple of 32 or at least a whole row. The last group may be short.
     pub fn group_size(self, group_size: usize) -> Result<Self> {
-        self.require_int4("group_size")?;
+        self.require_groups("group_size")?;
         require!(
             group_size >= self.inputs || (group_size > 0 && group_size.is_multiple_of(SCALE_INPUTS)),
             "`group_size` is {group_size}, but must be a multiple of {SCALE_INPUTS}, or a whole row of {}",
@@ -76,9 +64,19 @@ impl Packing {
         Ok(Self { group_size: group_size.min(self.inputs).next_multiple_of(SCALE_INPUTS), ..self })
     }
 
+    /// The same with -1 for a whole row, as Python and GPTQ write it.
+    pub(crate) fn signed_group_size(self, group_size: i64) -> Result<Self> {
+        let size = if group_size == -1 { self.inputs } else { group_size.max(0) as usize };
+        self.group_size(size).map_err(|_| {
+            let wanted = format!("a multiple of {SCALE_INPUTS}, or -1 for a whole row");
+            Error::Value(format!("`group_size` is {group_size}, but must be {wanted}"))
+        })
+    }
+
     /// For int4 and FP6: the float type of the scales, and of float zeros.
     pub fn scale_dtype(self, scale_dtype: DType) -> Result<Self> {
-        require!(self.format != LowBit::Mxfp4, "`scale_dtype` is given, but MXFP4's scales are E8M0; leave it out");
+        let format = self.format;
+        require!(!self.has_mx_scales(), "`scale_dtype` is given, but the scales of {format} are E8M0; leave it out");
         if !FLOATS.contains(&scale_dtype) {
             return Err(Error::Type(format!(
                 "`scale_dtype` is {scale_dtype}, but must be bfloat16, float16 or float32"
@@ -89,14 +87,19 @@ impl Packing {
 
     /// For int4.
     pub fn zeros(self, zeros: Zeros) -> Result<Self> {
-        self.require_int4("zeros")?;
+        self.require_groups("zeros")?;
         Ok(Self { zeros, ..self })
     }
 
     /// For int4 whose groups are scattered over a row, as with GPTQ's act-order.
     pub fn reordered(self) -> Result<Self> {
-        self.require_int4("reordered")?;
+        self.require_groups("reordered")?;
         Ok(Self { reordered: true, ..self })
+    }
+
+    /// What its codes stand for.
+    pub fn format(&self) -> LowBit {
+        self.format
     }
 
     /// The size of one packed matrix, a multiple of 16.
@@ -104,18 +107,29 @@ impl Packing {
         self.layout().bytes
     }
 
-    /// What the codes are, unless they are integers.
-    pub(crate) fn small_float(&self) -> Option<SmallFloat> {
-        match self.format {
-            LowBit::Int4 => None,
-            LowBit::Fp6E3M2 => Some(SmallFloat::E3M2),
-            LowBit::Fp6E2M3 => Some(SmallFloat::E2M3),
-            LowBit::Mxfp4 => Some(SmallFloat::E2M1),
-        }
+    pub(crate) fn layout(&self) -> Layout {
+        let (shape, has_zeros) = ([self.outputs, self.inputs], self.zeros != Zeros::Symmetric);
+        Layout::new(shape, self.element().bits, self.groups(), self.scale_dtype, has_zeros, self.reordered)
     }
 
-    pub(crate) fn code_bits(&self) -> usize {
-        self.small_float().map_or(4, |kind| kind.bits as usize)
+    pub(crate) fn element(&self) -> &'static Element {
+        &self.format.codec().element
+    }
+
+    /// The GPU's decoder for activations of `dtype`.
+    pub(crate) fn decoder(&self, dtype: DType) -> &'static Decoder {
+        let codec = self.format.codec();
+        codec.mixed_decoder.as_ref().filter(|_| self.scale_dtype != dtype).unwrap_or(&codec.decoder)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_mx_scales(&self) -> bool {
+        self.scale_dtype == DType::U8
+    }
+
+    /// Whether the caller chooses the group size, the zeros and the order of the inputs.
+    pub(crate) fn is_grouped(&self) -> bool {
+        self.format.codec().scaling == Scaling::PerGroup
     }
 
     /// The scales of one output.
@@ -123,8 +137,13 @@ impl Packing {
         self.inputs.div_ceil(self.group_size)
     }
 
-    fn require_int4(&self, option: &str) -> Result<()> {
-        require!(self.format == LowBit::Int4, "`{option}` is given for {:?}, but applies only to int4", self.format);
+    /// The inputs of a full group, which unlike `group_size` is never more than a row.
+    pub(crate) fn group_inputs(&self) -> usize {
+        self.group_size.min(self.inputs)
+    }
+
+    fn require_groups(&self, option: &str) -> Result<()> {
+        require!(self.is_grouped(), "`{option}` is given, but {} has no such option; leave it out", self.format);
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use super::{
-    LowBit, Packing, Zeros, codes,
+    Packing, Zeros, codes,
     layout::{Layout, STEP_INPUTS, STRIP_OUTPUTS},
 };
 use crate::{
@@ -42,7 +42,7 @@ impl<'a> Shared<'a> {
 }
 
 /// Calls `work` on runs of outputs that cover `outputs`, and returns the error of the first run that has one.
-pub(super) fn in_parallel(
+pub(crate) fn in_parallel(
     outputs: usize,
     inputs: usize,
     work: impl Fn(Range<usize>) -> Result<()> + Sync,
@@ -66,7 +66,7 @@ pub(super) fn in_parallel(
 
 /// A little-endian number of 1, 2 or 4 bytes.
 #[inline(always)]
-pub(super) fn read_bits(bytes: &[u8]) -> u32 {
+pub(crate) fn read_bits(bytes: &[u8]) -> u32 {
     bytes.iter().rev().fold(0, |bits, &byte| bits << 8 | u32::from(byte))
 }
 
@@ -80,7 +80,7 @@ pub(super) fn write_bits(bits: u32, bytes: &mut [u8]) {
 }
 
 /// One output of a packed matrix.
-pub(super) struct Row {
+pub(crate) struct Row {
     packing: Packing,
     layout: Layout,
     /// A byte each, in the order that they are stored, with room for whole steps.
@@ -99,9 +99,9 @@ impl Row {
     #[inline(always)]
     fn offsets(&self, output: usize, group: usize) -> impl Iterator<Item = usize> + use<> {
         let Layout { scales, zeros, scale_row_bytes, .. } = self.layout;
-        let offset = match self.packing.format {
-            LowBit::Mxfp4 => group / 2 * scale_row_bytes + 2 * output + group % 2,
-            _ => group * scale_row_bytes + output * self.packing.scale_dtype.bytes(),
+        let offset = match self.packing.has_mx_scales() {
+            true => group / 2 * scale_row_bytes + 2 * output + group % 2,
+            false => group * scale_row_bytes + output * self.packing.scale_dtype.bytes(),
         };
         [scales + offset, zeros + offset].into_iter().take(if self.packing.zeros == Zeros::Symmetric { 1 } else { 2 })
     }
@@ -109,7 +109,7 @@ impl Row {
     /// Reads at least the codes that are stored at `positions`, and their groups.
     pub fn read(&mut self, data: &[u8], output: usize, positions: Range<usize>) {
         let Packing { group_size, scale_dtype, .. } = self.packing;
-        let from_line = if self.packing.is_fp6() { codes::from_line::<6> } else { codes::from_line::<4> };
+        let from_line = if self.packing.element().bits == 6 { codes::from_line::<6> } else { codes::from_line::<4> };
         for step in positions.start / STEP_INPUTS..positions.end.div_ceil(STEP_INPUTS) {
             from_line(&data[self.layout.line(output, step)..], &mut self.codes.as_chunks_mut().0[step]);
         }
@@ -122,15 +122,15 @@ impl Row {
 
     /// # Safety
     /// No other thread may use this output of `data`.
-    pub unsafe fn write(&mut self, data: &Shared<'_>, output: usize) {
-        let Packing { format, inputs, scale_dtype, zeros, .. } = self.packing;
+    pub(super) unsafe fn write(&mut self, data: &Shared<'_>, output: usize) {
+        let Packing { inputs, scale_dtype, zeros, .. } = self.packing;
         // The code nearest to zero cannot overflow a 16-bit float, which would make a NaN of a row's padding.
-        self.codes[inputs..].fill(match (format, zeros, self.groups.last()) {
-            (_, Zeros::Integer, Some(&[_, zero])) => (widen(zero, scale_dtype) as u8).min(15),
-            (LowBit::Int4, ..) => 8,
+        self.codes[inputs..].fill(match (zeros, self.groups.last()) {
+            (Zeros::Integer, Some(&[_, zero])) => (widen(zero, scale_dtype) as u8).min(15),
+            _ if self.packing.element().is_integer() => 8,
             _ => 0,
         });
-        let to_line = if self.packing.is_fp6() { codes::to_line::<6> } else { codes::to_line::<4> };
+        let to_line = if self.packing.element().bits == 6 { codes::to_line::<6> } else { codes::to_line::<4> };
         for (step, codes) in self.codes.as_chunks().0.iter().enumerate() {
             // SAFETY: the line is this output's.
             to_line(codes, unsafe { data.part(self.layout.line(output, step), self.layout.line_bytes) });

@@ -5,7 +5,8 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, table::Table};
+use super::{MAX_LANES, Simd};
+use crate::quant::codec::Element;
 
 pub fn is_available() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c")
@@ -111,7 +112,7 @@ impl Simd for Avx2 {
 
     /// Four nibbles of a word share the lookup. A byte that is moved to the top of its word needs no sign extension.
     #[inline(always)]
-    unsafe fn nibble(table: &Table, words: __m256, index: usize) -> __m256 {
+    unsafe fn nibble(table: &Element, words: __m256, index: usize) -> __m256 {
         let shifted = _mm256_srlv_epi32(_mm256_castps_si256(words), _mm256_set1_epi32(index as i32 % 2 * 4));
         let doubled = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.doubled.as_ptr().cast()));
         let bytes = _mm256_shuffle_epi8(doubled, _mm256_and_si256(shifted, _mm256_set1_epi8(15)));
@@ -123,7 +124,7 @@ impl Simd for Avx2 {
     /// A code shifted into an FP16's fields is too small by a power of two, subnormals included. Bytes `index` and
     /// `index ^ 2` share that work.
     #[inline(always)]
-    unsafe fn sextet(table: &Table, words: __m256, index: usize) -> __m256 {
+    unsafe fn sextet(table: &Element, words: __m256, index: usize) -> __m256 {
         let (shift, bias) = (5 - table.exponent_bits as i32, (1 << (table.exponent_bits - 1)) - 1);
         let evens = _mm256_slli_epi16::<8>(_mm256_broadcastsi128_si256(_mm_setr_epi16(0, 4, 8, 12, 2, 6, 10, 14)));
         let to_top = _mm256_or_si256(evens, _mm256_set1_epi16((index as i16 % 2) << 8));

@@ -12,8 +12,8 @@ use super::emulated::*;
 use super::{
     MAX_LANES, Pairs, Simd,
     avx2::{self, Avx2},
-    table::Table,
 };
+use crate::quant::codec::Element;
 
 pub fn is_available() -> bool {
     let has_avx512 = is_x86_feature_detected!("avx512f")
@@ -133,12 +133,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn nibble(table: &Table, words: __m512, index: usize) -> __m512 {
+    unsafe fn nibble(table: &Element, words: __m512, index: usize) -> __m512 {
         _mm512_permutexvar_ps(shift_right(words, 4 * index), Self::load(table.floats.as_ptr()))
     }
 
     #[inline(always)]
-    unsafe fn sextet(table: &Table, words: __m512, index: usize) -> __m512 {
+    unsafe fn sextet(table: &Element, words: __m512, index: usize) -> __m512 {
         let (low, high) = (Self::load(table.floats.as_ptr()), Self::load(table.floats[16..].as_ptr()));
         let sign = _mm512_and_ps(Self::shift_left(words, 24 - 8 * index), Self::splat(-0.0));
         _mm512_or_ps(_mm512_permutex2var_ps(low, shift_right(words, 8 * index + 2), high), sign)
@@ -168,12 +168,12 @@ impl Pairs for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn nibble_pairs(table: &Table, words: __m512, index: usize) -> __m512 {
+    unsafe fn nibble_pairs(table: &Element, words: __m512, index: usize) -> __m512 {
         _mm512_castsi512_ps(_mm512_permutexvar_epi16(shift_right(words, 4 * index), load_halves(&table.bf16_bits)))
     }
 
     #[inline(always)]
-    unsafe fn sextet_pairs(table: &Table, words: __m512, index: usize) -> __m512 {
+    unsafe fn sextet_pairs(table: &Element, words: __m512, index: usize) -> __m512 {
         let (low, high) = (load_halves(&table.bf16_bits), load_halves(&table.bf16_bits[32..]));
         _mm512_castsi512_ps(_mm512_permutex2var_epi16(low, shift_right(words, 8 * index + 2), high))
     }

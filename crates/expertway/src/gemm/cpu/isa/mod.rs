@@ -7,11 +7,9 @@ pub(super) mod avx512;
 #[cfg(all(target_arch = "x86_64", emulate_avx512))]
 pub(super) mod emulated;
 pub(super) mod plain;
-pub(super) mod table;
 
+use crate::quant::codec::Element;
 use half::{bf16, f16};
-
-use self::table::Table;
 
 pub(crate) const CACHE_LINE: usize = 64;
 /// The most words in a vector.
@@ -54,9 +52,9 @@ pub(super) trait Simd {
     /// In each byte, the bits of `a` that `mask` has, and the others of `b`.
     unsafe fn merge(a: Self::Vector, b: Self::Vector, mask: u8) -> Self::Vector;
     /// The value of the 4-bit code in nibble `index` of each word.
-    unsafe fn nibble(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    unsafe fn nibble(table: &Element, words: Self::Vector, index: usize) -> Self::Vector;
     /// The value of the 6-bit code at the top of byte `index` of each word.
-    unsafe fn sextet(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    unsafe fn sextet(table: &Element, words: Self::Vector, index: usize) -> Self::Vector;
 
     #[inline(always)]
     unsafe fn add_to(at: *mut f32, vector: Self::Vector) {
@@ -75,9 +73,9 @@ pub(super) trait Pairs: Simd {
     /// Rounds to nearest even, and pairs each lane of `first` with that of `second`.
     unsafe fn round_pairs(first: Self::Vector, second: Self::Vector) -> Self::Vector;
     /// As [`nibble`](Simd::nibble), in each half of a word and with no gain.
-    unsafe fn nibble_pairs(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    unsafe fn nibble_pairs(table: &Element, words: Self::Vector, index: usize) -> Self::Vector;
     /// As [`sextet`](Simd::sextet), in each half of a word.
-    unsafe fn sextet_pairs(table: &Table, words: Self::Vector, index: usize) -> Self::Vector;
+    unsafe fn sextet_pairs(table: &Element, words: Self::Vector, index: usize) -> Self::Vector;
 }
 
 /// Asks for the cache line at any address, valid or not, to be brought near.

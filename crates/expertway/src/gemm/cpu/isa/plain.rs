@@ -5,8 +5,9 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd, table::Table};
+use super::{MAX_LANES, Simd};
 use crate::numeric::float::widen_bf16;
+use crate::quant::codec::Element;
 
 pub struct Plain;
 
@@ -101,18 +102,18 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
-    unsafe fn nibble(table: &Table, words: [f32; 4], index: usize) -> [f32; 4] {
+    unsafe fn nibble(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] {
         look_up(table, words, 4 * index)
     }
 
     #[inline(always)]
-    unsafe fn sextet(table: &Table, words: [f32; 4], index: usize) -> [f32; 4] {
+    unsafe fn sextet(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] {
         look_up(table, words, 8 * index + 2)
     }
 }
 
 #[inline(always)]
-fn look_up(table: &Table, [a, b, c, d]: [f32; 4], first_bit: usize) -> [f32; 4] {
+fn look_up(table: &Element, [a, b, c, d]: [f32; 4], first_bit: usize) -> [f32; 4] {
     let value = |word: f32| table.floats[(word.to_bits() >> first_bit) as usize % table.floats.len()];
     [value(a), value(b), value(c), value(d)]
 }

@@ -8,12 +8,15 @@ use half::{bf16, f16};
 use crate::{
     gemm::cpu::{
         decode::{Decoder, Paired, Vector, Widened},
-        isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch, table::Table},
+        isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch},
     },
     numeric::{dtype::DType, scale::mx_value},
-    quant::packed::{
-        LowBit, Packing, Zeros,
-        layout::{Layout, STRIP_OUTPUTS},
+    quant::{
+        codec::{Element, Zeros},
+        packed::{
+            Packing,
+            layout::{Layout, STRIP_OUTPUTS},
+        },
     },
 };
 
@@ -30,7 +33,7 @@ pub(in crate::gemm::cpu) trait FromCodes: Decoder {
     const NIBBLE_GAIN: f32;
 
     /// The unscaled word that starts at the even or the `odd` input of an eighth, from the packed `word` that has it.
-    unsafe fn codes<const BITS: usize>(table: &Table, word: Vector<Self>, eighth: usize, odd: usize) -> Vector<Self>;
+    unsafe fn codes<const BITS: usize>(table: &Element, word: Vector<Self>, eighth: usize, odd: usize) -> Vector<Self>;
 
     /// Stores the weights of an even input and of the next as words that lie `stride` apart.
     unsafe fn store_weights(weights: [Vector<Self>; 2], at: *mut f32, stride: usize);
@@ -41,7 +44,7 @@ impl<S: Simd> FromCodes for Widened<S, f32> {
     const NIBBLE_GAIN: f32 = S::NIBBLE_GAIN;
 
     #[inline(always)]
-    unsafe fn codes<const BITS: usize>(table: &Table, word: S::Vector, eighth: usize, odd: usize) -> S::Vector {
+    unsafe fn codes<const BITS: usize>(table: &Element, word: S::Vector, eighth: usize, odd: usize) -> S::Vector {
         // SAFETY: by the trait's contract.
         unsafe {
             if BITS == 4 {
@@ -67,7 +70,7 @@ impl<S: Pairs> FromCodes for Paired<S> {
     const NIBBLE_GAIN: f32 = 1.0;
 
     #[inline(always)]
-    unsafe fn codes<const BITS: usize>(table: &Table, word: S::Vector, eighth: usize, _odd: usize) -> S::Vector {
+    unsafe fn codes<const BITS: usize>(table: &Element, word: S::Vector, eighth: usize, _odd: usize) -> S::Vector {
         // SAFETY: by the trait's contract.
         unsafe {
             if BITS == 4 { S::nibble_pairs(table, word, eighth) } else { S::sextet_pairs(table, word, eighth % 2) }
@@ -87,7 +90,7 @@ pub(super) struct Packed {
     pub data: *const u8,
     pub packing: Packing,
     pub layout: Layout,
-    pub table: &'static Table,
+    pub table: &'static Element,
 }
 
 impl Packed {
@@ -210,7 +213,7 @@ impl<'a> Column<'a> {
         let Packed { packing, layout, .. } = self.matrix;
         // SAFETY: see the type.
         unsafe {
-            if packing.format == LowBit::Mxfp4 {
+            if packing.has_mx_scales() {
                 let at = self.scales.add(group / 2 * layout.scale_row_bytes);
                 let mut lanes = [0.0; MAX_LANES];
                 S::store(lanes.as_mut_ptr(), self.floats::<S>(at, DType::BF16));

@@ -76,7 +76,7 @@ pub(super) unsafe fn prepare_few<D: FromCodes>(matrix: &Packed, block: &Block, t
                     *totals.add(row * BLOCK_GROUPS + index) = D::Isa::sum(total);
                 }
             }
-            if D::NIBBLE_GAIN != 1.0 && !matrix.packing.is_fp6() {
+            if D::NIBBLE_GAIN != 1.0 && matrix.table.bits == 4 {
                 for input in 0..block.inputs {
                     *staged.add(input) *= 1.0 / D::NIBBLE_GAIN;
                 }

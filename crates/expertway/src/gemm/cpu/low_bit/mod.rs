@@ -10,7 +10,7 @@ use std::{marker::PhantomData, ptr::with_exposed_provenance};
 use self::column::{FromCodes, Packed};
 use super::{
     block::Block,
-    isa::{Simd, table::Table},
+    isa::Simd,
     kernel::Kernel,
     many_rows::{Ahead, MicroKernel, PANEL_WORDS},
     tile::{Loops, Tile},
@@ -21,7 +21,7 @@ use crate::quant::packed::Packing;
 pub(super) fn kernel<D: FromCodes, P: MicroKernel<D>>(packing: Option<Packing>) -> Kernel {
     match packing {
         None => Kernel::new::<D, P>(),
-        Some(packing) if packing.is_fp6() => Kernel::with_loops::<LowBitLoops<D, P, 6>>(),
+        Some(packing) if packing.element().bits == 6 => Kernel::with_loops::<LowBitLoops<D, P, 6>>(),
         Some(_) => Kernel::with_loops::<LowBitLoops<D, P, 4>>(),
     }
 }
@@ -39,9 +39,9 @@ impl<D: FromCodes, P: MicroKernel<D>, const BITS: usize> Loops for LowBitLoops<D
     fn new(tile: &Tile<'_>) -> Self {
         const { assert!(P::FEW_ROWS * loops::BLOCK_GROUPS <= PANEL_WORDS) };
         let weights = &tile.projection.weights;
-        let packing = weights.packing.expect("only packed weights are given these loops");
+        let packing = weights.packing().expect("only packed weights are given these loops");
         let data = with_exposed_provenance(weights.address + tile.group * weights.group_stride);
-        let matrix = Packed { data, packing, layout: packing.layout(), table: Table::of(packing.format) };
+        let matrix = Packed { data, packing, layout: packing.layout(), table: packing.element() };
         Self { matrix, parts: PhantomData }
     }
 

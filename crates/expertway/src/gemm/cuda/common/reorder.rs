@@ -35,7 +35,7 @@ impl ReorderParams {
     /// If `desc` needs the copy, takes its memory and makes it the GEMM's rows.
     pub fn insert(desc: &mut GemmDesc, table: TileTable, scratch: &mut Scratch) -> Option<Self> {
         let (rows, GemmDesc { x, gather, projection, .. }) = (desc.rows(), *desc);
-        projection.weights.packing.filter(|packing| packing.reordered)?;
+        projection.weights.packing().filter(|packing| packing.reordered)?;
         let own_rows = scratch.take(4 * rows);
         desc.x = scratch.matrix(x.dtype, rows, x.cols);
         desc.gather = gather.map(|gather| Matrix { address: own_rows as usize, ..gather });

@@ -96,9 +96,9 @@ impl SmallM {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::gemm::cuda::plan::Decoder;
+    use crate::quant::codec::Decoder;
 
-    const INT4: MainLoop = MainLoop::Packed(Decoder::Int4);
+    const INT4: MainLoop = MainLoop::Packed(&Decoder { name: "Int4", code_bits: 4, staged_scale_bytes: 8 });
 
     /// The gate/up and down GEMMs of a layer.
     fn layer(main_loop: MainLoop, rows: usize, [hidden, intermediate, groups]: [usize; 3]) -> [SmallM; 2] {

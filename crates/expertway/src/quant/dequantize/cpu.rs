@@ -1,30 +1,17 @@
-//! Decoding on the CPU.
+//! Decodes low-bit weights on the CPU.
 
-use std::{array::from_fn, ptr::with_exposed_provenance, slice};
-
-use super::{
-    LowBit, Packing, Zeros,
-    rows::{Row, in_parallel},
-};
 use crate::{
     base::{error::Result, matrix::Matrix},
     numeric::{float::widen, scale::mx_value},
-    quant::weights::Weights,
+    quant::{
+        codec::{CODES, Zeros},
+        packed::{
+            Packing,
+            rows::{Row, in_parallel},
+        },
+        weights::Weights,
+    },
 };
-
-/// The most values that a code can have.
-const CODES: usize = 64;
-
-/// One group's packed matrix.
-///
-/// # Safety
-/// `weights` must be packed by `packing`, have this group, and stay readable host memory while the result is in use.
-pub(crate) unsafe fn matrix_bytes<'a>(weights: &'a Weights, packing: &Packing, group: usize) -> &'a [u8] {
-    // SAFETY: by this function's contract.
-    unsafe {
-        slice::from_raw_parts(with_exposed_provenance(weights.address + group * weights.group_stride), packing.bytes())
-    }
-}
 
 /// # Safety
 /// The operands must be valid host memory, with a row of `out` for each output of each group, and the inputs in range.
@@ -32,10 +19,8 @@ pub(crate) unsafe fn dequantize(weights: &Weights, packing: Packing, first_input
     let Packing { outputs, inputs, group_size, reordered, .. } = packing;
     let wanted = first_input..first_input + out.cols;
     let stored = if reordered { 0..inputs } else { wanted.clone() };
-    let code_values: [f32; CODES] =
-        from_fn(|code| packing.small_float().map_or(code as f32 - 8.0, |kind| kind.value(code as u8)));
     // SAFETY: by this function's contract.
-    let matrices: Vec<_> = (0..weights.groups).map(|group| unsafe { matrix_bytes(weights, &packing, group) }).collect();
+    let matrices: Vec<_> = (0..weights.groups).map(|group| unsafe { weights.packed_bytes(&packing, group) }).collect();
     let positions = matrices.iter().map(|data| packing.positions(data)).collect::<Result<Vec<_>>>()?;
     in_parallel(out.rows, stored.len(), |rows| {
         let (mut row, mut table) = (Row::new(packing), [0.0; CODES]);
@@ -43,7 +28,7 @@ pub(crate) unsafe fn dequantize(weights: &Weights, packing: Packing, first_input
         for index in rows {
             row.read(matrices[index / outputs], index % outputs, stored.clone());
             for group in stored.start / group_size..stored.end.div_ceil(group_size) {
-                fill_table(&packing, row.groups[group], &code_values, &mut table);
+                fill_table(&packing, row.groups[group], &mut table);
                 let run = stored.start.max(group * group_size)..stored.end.min((group + 1) * group_size);
                 for (value, &code) in values[run.start - stored.start..].iter_mut().zip(&row.codes[run]) {
                     *value = table[usize::from(code) % CODES];
@@ -61,10 +46,10 @@ pub(crate) unsafe fn dequantize(weights: &Weights, packing: Packing, first_input
 }
 
 /// The weight that each code stands for in a group.
-fn fill_table(packing: &Packing, [scale, zero]: [u32; 2], code_values: &[f32; CODES], table: &mut [f32; CODES]) {
-    let scale = if packing.format == LowBit::Mxfp4 { mx_value(scale as u8) } else { widen(scale, packing.scale_dtype) };
+fn fill_table(packing: &Packing, [scale, zero]: [u32; 2], table: &mut [f32; CODES]) {
+    let scale = if packing.has_mx_scales() { mx_value(scale as u8) } else { widen(scale, packing.scale_dtype) };
     let zero = widen(zero, packing.scale_dtype);
-    let entries = table[..1 << packing.code_bits()].iter_mut().zip(code_values);
+    let entries = table[..1 << packing.element().bits].iter_mut().zip(&packing.element().floats);
     match packing.zeros {
         Zeros::Symmetric => entries.for_each(|(weight, value)| *weight = value * scale),
         Zeros::Integer => entries.for_each(|(weight, value)| *weight = (value + 8.0 - zero) * scale),

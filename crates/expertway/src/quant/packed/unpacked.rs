@@ -6,9 +6,14 @@ use super::{
 };
 use crate::{
     base::error::{Result, require},
-    numeric::float::{narrow, widen},
+    numeric::{
+        dtype::DType,
+        float::{narrow, widen},
+    },
 };
 
+/// The names of a saved weight's tensors, in the order of [`Unpacked`].
+pub const PARTS: [&str; 4] = ["codes", "scales", "zeros", "groups"];
 /// GPTQ's first version stores a zero less one, in four bits.
 const MAX_INTEGER_ZERO: u8 = 16;
 
@@ -44,7 +49,7 @@ impl Packing {
         }
         let positions = self.sort_by_group(parts.groups)?;
         let data = self.start_writing(out)?;
-        let from_stream = if self.is_fp6() { codes::from_stream::<6> } else { codes::from_stream::<4> };
+        let from_stream = if self.element().bits == 6 { codes::from_stream::<6> } else { codes::from_stream::<4> };
         in_parallel(self.outputs, self.inputs, |outputs| {
             let (mut row, mut natural) = (Row::new(*self), vec![0; positions.len()]);
             for output in outputs {
@@ -76,7 +81,7 @@ impl Packing {
             write_bits(position / self.group_size as u32, bytes);
         }
         let [codes, scales, zeros] = [parts.codes, parts.scales, parts.zeros].map(Shared::new);
-        let to_stream = if self.is_fp6() { codes::to_stream::<6> } else { codes::to_stream::<4> };
+        let to_stream = if self.element().bits == 6 { codes::to_stream::<6> } else { codes::to_stream::<4> };
         in_parallel(self.outputs, self.inputs, |outputs| {
             let (mut row, mut natural) = (Row::new(*self), vec![0; positions.len()]);
             for output in outputs {
@@ -101,32 +106,43 @@ impl Packing {
         })
     }
 
-    /// Checks their lengths, and returns the bytes of a row of codes, of a scale and of a zero.
-    fn check_parts(&self, parts: &Unpacked<impl AsRef<[u8]>>) -> Result<[usize; 3]> {
-        let (code_bytes, scale_bytes) = (self.inputs * self.code_bits() / 8, self.scale_dtype.bytes());
-        let zero_bytes = match self.zeros {
-            Zeros::Symmetric => 0,
-            Zeros::Integer => 1,
-            Zeros::Float => scale_bytes,
-        };
-        let expected: [(_, _, &[usize], _); 4] = [
-            ("codes", &parts.codes, &[self.outputs, code_bytes], 1),
-            ("scales", &parts.scales, &[self.outputs, self.groups()], scale_bytes),
-            ("zeros", &parts.zeros, &[self.outputs, self.groups()], zero_bytes),
-            ("groups", &parts.groups, &[self.inputs], if self.reordered { 4 } else { 0 }),
+    /// The name, shape and type of each part that one saved matrix has.
+    #[doc(hidden)]
+    pub fn parts(&self) -> Vec<(&'static str, Vec<usize>, DType)> {
+        let grid = vec![self.outputs, self.groups()];
+        let zero_dtype = if self.zeros == Zeros::Float { self.scale_dtype } else { DType::U8 };
+        let parts = [
+            Some((vec![self.outputs, self.inputs * self.element().bits / 8], DType::U8)),
+            Some((grid.clone(), self.scale_dtype)),
+            (self.zeros != Zeros::Symmetric).then_some((grid, zero_dtype)),
+            self.reordered.then_some((vec![self.inputs], DType::I32)),
         ];
-        for (name, part, shape, element) in expected {
-            let (found, bytes) = (part.as_ref().len(), element * shape.iter().product::<usize>());
-            require!(bytes > 0 || found == 0, "`{name}` holds {found} bytes, but must be empty: this packing has none");
-            require!(
-                found == bytes,
-                "`{name}` holds {found} bytes, but must hold {bytes}, which is {shape:?} of {element}-byte elements"
-            );
-        }
-        Ok([code_bytes, scale_bytes, zero_bytes])
+        PARTS
+            .into_iter()
+            .zip(parts)
+            .filter_map(|(name, part)| part.map(|(shape, dtype)| (name, shape, dtype)))
+            .collect()
     }
 
-    /// Where to store each input so that every group is a run.
+    /// Checks their lengths, and returns the bytes of a row of codes, of a scale and of a zero.
+    fn check_parts(&self, parts: &Unpacked<impl AsRef<[u8]>>) -> Result<[usize; 3]> {
+        let (expected, given) = (self.parts(), [&parts.codes, &parts.scales, &parts.zeros, &parts.groups]);
+        for (name, found) in PARTS.into_iter().zip(given.map(|part| part.as_ref().len())) {
+            let Some((_, shape, dtype)) = expected.iter().find(|(known, ..)| *known == name) else {
+                require!(found == 0, "`{name}` holds {found} bytes, but must be empty: this packing has none");
+                continue;
+            };
+            let bytes = dtype.bytes() * shape.iter().product::<usize>();
+            require!(
+                found == bytes,
+                "`{name}` holds {found} bytes, but must hold {bytes}, which is {shape:?} of {dtype}"
+            );
+        }
+        let (scales, len) = (self.outputs * self.groups(), |part: usize| given[part].as_ref().len());
+        Ok([len(0) / self.outputs, len(1) / scales, len(2) / scales])
+    }
+
+    /// Where to store each input so that every group is contiguous.
     fn sort_by_group(&self, input_groups: &[u8]) -> Result<Vec<u32>> {
         let (groups, size) = (self.groups(), self.group_size);
         let (mut counts, mut positions) = (vec![0; groups], Vec::new());

@@ -1,18 +1,20 @@
-//! Low-bit weights: packing, quantising and decoding.
+//! Weights as the front passes them, and packing, quantising and decoding them.
 
-use expertway::{
-    Packing, Unpacked,
-    internal::packed::{PackingFields, Tiling, packing_fields, packing_from_fields},
+use expertway::{Packing, Unpacked, Weight, internal::quant::Tiling};
+use pyo3::{
+    exceptions::PyTypeError,
+    prelude::*,
+    types::{PyString, PyTuple},
 };
-use pyo3::{prelude::*, types::PyTuple};
 
 use crate::{
     exception,
-    view::{Place, View, weight},
+    view::{Place, View, optional},
+    weight_format::{WeightFormat, parse},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(check_packing, module)?)?;
+    module.add_class::<WeightFormat>()?;
     module.add_function(wrap_pyfunction!(pack, module)?)?;
     module.add_function(wrap_pyfunction!(unpack, module)?)?;
     module.add_function(wrap_pyfunction!(quantize, module)?)?;
@@ -21,14 +23,15 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(untile, module)?)
 }
 
-/// The packing that the front's tuple describes.
-pub fn packing(fields: PackingFields) -> PyResult<Packing> {
-    packing_from_fields(fields).map_err(exception)
+/// The weight that `(data, scales or None, the text of its format)` describes.
+pub fn weight(triple: &Bound<'_, PyTuple>, place: Place) -> PyResult<Weight<'static>> {
+    let (data, scales, format): (View<'_>, Option<View<'_>>, Bound<'_, PyString>) = triple.extract()?;
+    Weight::new(data.tensor(place)?, optional(scales, place)?, parse(format.to_str()?)?).map_err(exception)
 }
 
-/// The front's tuple for `packing`.
-pub fn describe(py: Python<'_>, packing: Packing) -> PyResult<Bound<'_, PyTuple>> {
-    PyTuple::new(py, packing_fields(packing))
+/// The packing of a low-bit format.
+pub fn packing(format: &str) -> PyResult<Packing> {
+    parse(format)?.packing().ok_or_else(|| PyTypeError::new_err(format!("`format` is '{format}', but must be low-bit")))
 }
 
 /// `(address, size)` of host memory. The front keeps it alive during the call, and has just allocated what is written.
@@ -57,28 +60,21 @@ fn on_host(py: Python<'_>, place: Place, work: impl FnOnce() -> expertway::Resul
     py.detach(work).map_err(exception)
 }
 
-/// The usual form of `fields`, and the bytes of a matrix.
 #[pyfunction]
-fn check_packing(py: Python<'_>, fields: PackingFields) -> PyResult<(Bound<'_, PyTuple>, usize)> {
-    let packing = packing(fields)?;
-    Ok((describe(py, packing)?, packing.bytes()))
-}
-
-#[pyfunction]
-fn pack(py: Python<'_>, place: Place, fields: PackingFields, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
-    let (packing, [codes, scales, zeros, groups]) = (packing(fields)?, parts.map(Bytes::read));
+fn pack(py: Python<'_>, place: Place, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
+    let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::read));
     on_host(py, place, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
 }
 
 #[pyfunction]
-fn unpack(py: Python<'_>, place: Place, fields: PackingFields, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
-    let (packing, [codes, scales, zeros, groups]) = (packing(fields)?, parts.map(Bytes::write));
+fn unpack(py: Python<'_>, place: Place, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
+    let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::write));
     on_host(py, place, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
 }
 
 #[pyfunction]
-fn quantize(py: Python<'_>, place: Place, fields: PackingFields, weight: View<'_>, out: Bytes) -> PyResult<()> {
-    let (packing, weight) = (packing(fields)?, weight.tensor(place)?);
+fn quantize(py: Python<'_>, place: Place, format: &str, weight: View<'_>, out: Bytes) -> PyResult<()> {
+    let (packing, weight) = (packing(format)?, weight.tensor(place)?);
     on_host(py, place, || packing.quantize(weight, out.write()))
 }
 

@@ -1,0 +1,68 @@
+//! The kernel that decodes low-bit weights.
+
+use expertway_jit::{GpuInfo, params};
+
+use crate::{
+    base::{
+        error::Result,
+        matrix::{Array, Matrix},
+    },
+    quant::{packed::cuda::PackedParams, weights::Weights},
+    runtime::{
+        cuda::{Cuda, Grid},
+        kernel::{Entry, Kernel},
+    },
+};
+
+params! {
+    pub(crate) struct DequantizeParams {
+        codes: u64,
+        group_stride: u64,
+        rows: u64,
+        packed: PackedParams,
+        out: Array,
+        outputs: u32,
+        first_input: u32,
+        count: u32,
+    }
+    nests PackedParams
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct DequantizeKernel;
+
+impl Kernel for DequantizeKernel {
+    type Params = DequantizeParams;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        256
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("quant/dequantize/dequantize.cu", "dequantize_weights")
+    }
+}
+
+/// Writes the inputs from `first_input` on to `out`, which has a row for each output of each matrix.
+///
+/// # Safety
+/// Both must be memory of this GPU that stays valid until the stream has run the call.
+pub(crate) unsafe fn dequantize(cuda: &Cuda, weights: &Weights, first_input: usize, out: &Matrix) -> Result<()> {
+    let params = DequantizeParams {
+        codes: weights.address as u64,
+        group_stride: weights.group_stride as u64,
+        rows: out.rows as u64,
+        packed: weights.into(),
+        out: out.into(),
+        outputs: weights.outputs as u32,
+        first_input: first_input as u32,
+        count: out.cols as u32,
+    };
+    let blocks = out.rows.div_ceil(8).clamp(1, 8 * cuda.sms as usize) as u32;
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(DequantizeKernel, Grid { blocks, smem_bytes: 0 }, &params) }
+}

@@ -1,0 +1,33 @@
+//! FP8: E4M3 values in plain rows, with a separate tensor of FP32 scales, one for each `block_rows` by 128 values.
+//!
+//! Tensor cores multiply E4M3 as it is stored, so this format has main loops of its own in the GEMMs, and no codec.
+
+use std::fmt::Display;
+
+use crate::{
+    base::error::{Result, require},
+    numeric::fp8::BLOCK,
+    runtime::argument::{check_scales_shape, require_matrices},
+};
+
+pub(crate) const NAME: &str = "fp8";
+pub(crate) const SAVED_NUMBER: i64 = 0;
+/// The inputs that share a scale, and by default the outputs too.
+pub const FP8_BLOCK: usize = BLOCK;
+/// A row starts on a 16-byte boundary, and the 16 outputs of a warp share a scale.
+pub const FP8_STEP: usize = 16;
+
+pub(crate) fn check_block_rows(block_rows: impl TryInto<u32> + Display + Copy) -> Result<usize> {
+    let rows = block_rows.try_into().map_or(0, |rows| rows as usize);
+    require!(
+        (1..1 << 31).contains(&rows) && rows.is_multiple_of(FP8_STEP),
+        "`block_rows` is {block_rows}, but must be a positive multiple of {FP8_STEP} below 2^31"
+    );
+    Ok(rows)
+}
+
+/// Checks the shapes of the values and of their scales.
+pub fn check_fp8_shapes(data: &[usize], scales: &[usize], block_rows: usize) -> Result<()> {
+    require_matrices("data", data)?;
+    check_scales_shape("scales", scales, data, check_block_rows(block_rows)?)
+}

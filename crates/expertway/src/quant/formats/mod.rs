@@ -1,0 +1,76 @@
+//! The registry of weight formats. Each has a descriptor and a CPU codec here, with its CUDA decoder beside them.
+
+mod fp6;
+pub(crate) mod fp8;
+mod int4;
+mod mxfp4;
+
+use std::{fmt, str::FromStr};
+
+use super::codec::{Codec, Decoder};
+use crate::base::error::{Error, Result};
+
+macro_rules! registry {
+    ($($(#[$doc:meta])* $format:ident => $codec:path,)+) => {
+        /// What a code stands for. It prints and parses as its name, such as `int4`.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum LowBit {
+            $($(#[$doc])* $format,)+
+        }
+
+        impl LowBit {
+            pub(crate) const ALL: &[Self] = &[$(Self::$format),+];
+
+            pub(crate) fn codec(self) -> &'static Codec {
+                match self {
+                    $(Self::$format => &$codec,)+
+                }
+            }
+        }
+    };
+}
+
+registry! {
+    /// 0 to 15, with a scale for each group of a row's inputs. [`Zeros`](crate::Zeros) gives the formula.
+    Int4 => int4::INT4,
+    /// A float with 3 bits of exponent and 2 of mantissa, times its row's scale.
+    Fp6E3M2 => fp6::E3M2,
+    /// The same with 2 and 3 bits.
+    Fp6E2M3 => fp6::E2M3,
+    /// An E2M1 float, times the power of two that 32 inputs share.
+    Mxfp4 => mxfp4::MXFP4,
+}
+
+impl LowBit {
+    /// Every name and alias.
+    pub(crate) fn names() -> impl Iterator<Item = &'static str> {
+        Self::ALL.iter().flat_map(|format| format.codec().names).copied()
+    }
+
+    /// Every GPU decoder, once each.
+    pub(crate) fn decoders() -> Vec<&'static Decoder> {
+        let codecs = Self::ALL.iter().map(|format| format.codec());
+        let mut all: Vec<_> =
+            codecs.flat_map(|codec| [&codec.decoder].into_iter().chain(&codec.mixed_decoder)).collect();
+        all.dedup();
+        all
+    }
+}
+
+impl fmt::Display for LowBit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.codec().names[0])
+    }
+}
+
+impl FromStr for LowBit {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|format| format.codec().names.contains(&name)).ok_or_else(|| {
+            let known = Vec::from_iter(Self::names()).join(", ");
+            Error::Value(format!("`{name}` is no low-bit format; it must be one of {known}"))
+        })
+    }
+}

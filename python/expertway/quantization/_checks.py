@@ -1,0 +1,79 @@
+"""The checks of a quantised weight's tensors that only PyTorch can make."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
+
+from .._runtime._kernels import FLOATS
+from .._runtime._library import _problem
+from .._runtime._torch import is_proxy_tracing
+
+_E8M0 = (torch.uint8, torch.float8_e8m0fnu)
+
+
+def require_finite_scales(name: str, scales: Tensor) -> None:
+    """Refuses NaN and Inf in float or E8M0 `scales`, unless they cannot be read now. It waits for their GPU."""
+    if not is_readable(scales):
+        return
+    scales, e8m0 = scales.detach(), scales.dtype in _E8M0
+    values = scales.view(torch.float8_e8m0fnu).float() if e8m0 else scales
+    if is_readable(finite := values.isfinite().all()) and not finite:
+        repair = "replace each byte of 255 in that tensor with 0" if e8m0 else "call `nan_to_num_(0, 0, 0)` on it"
+        raise ValueError(
+            f"`{name}` {first_fault(values)}, but must be finite; quantise the weight again, or, to give up the "
+            f"values that it spoils, {repair}"
+        )
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether Python can look at the values now: not while code is traced, nor while a CUDA graph is captured."""
+    if torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor):
+        return False
+    if is_proxy_tracing():
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def require_finite_parts(prefix: str, scales: Tensor, zeros: Tensor | None) -> None:
+    require_finite_scales(f"{prefix}scales", scales)
+    if zeros is not None and zeros.is_floating_point():
+        require_finite_scales(f"{prefix}zeros", zeros)
+
+
+def first_true(mask: Tensor) -> list[int]:
+    return [int(index) for index in torch.unravel_index(mask.flatten().byte().argmax().cpu(), mask.shape)]
+
+
+def first_fault(values: Tensor) -> str:
+    place = first_true(~values.isfinite())
+    value = float(values[tuple(place)])
+    return f"is {'NaN' if math.isnan(value) else value} at {place}"
+
+
+def require_plain(name: str, value: Tensor) -> None:
+    if not isinstance(value, FakeTensor) and (problem := _problem("Tensor", value)):
+        raise TypeError(f"`{name}` {problem}")
+
+
+def require_float(dtype: torch.dtype) -> torch.dtype:
+    if dtype not in FLOATS:
+        raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
+    return dtype
+
+
+def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be a tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"`{name}` is {value.dtype}, but must be {' or '.join(map(str, dtypes))}")
+
+
+def require_matrices(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    require_tensor(name, value, dtypes)
+    if value.dim() not in (2, 3):
+        shapes = "[outputs, inputs] or [experts, outputs, inputs]"
+        raise ValueError(f"`{name}` has shape {list(value.shape)}, but must be {shapes}")
