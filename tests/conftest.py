@@ -22,7 +22,7 @@ def sharers(item):
     """A key that is equal for tests that share processes: those of one function, device, set of ranks and suite."""
     if "pool" not in item.fixturenames:
         return item.nodeid
-    params = item.callspec.params
+    params = item.callspec.params if hasattr(item, "callspec") else {}
     return item.path, item.originalname, *(str(params.get(name)) for name in ("device", "ranks", "suite"))
 
 
@@ -78,8 +78,10 @@ def device(request):
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
     memory = Memory()
-    monkeypatch.setattr(_kernels, "empty_like", lambda like: memory.soil(torch.empty_like(like)))
-    monkeypatch.setattr(_kernels, "new_empty", lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype)))
+    monkeypatch.setattr(_kernels, "empty_like", lambda like: memory.poison(torch.empty_like(like)))
+    monkeypatch.setattr(
+        _kernels, "new_empty", lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
+    )
     return memory
 
 

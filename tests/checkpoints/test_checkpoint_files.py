@@ -117,18 +117,18 @@ def test_two_copies_of_a_layer_are_refused(tmp_path):
 
 
 def with_header(edit):
-    def spoil(data):
+    def corrupt(data):
         end = 8 + struct.unpack("<Q", data[:8])[0]
         header = json.loads(data[8:end])
         header[BLOCK + "gate.weight"].update(edit)
         text = json.dumps(header).encode()
         return struct.pack("<Q", len(text)) + text + data[end:]
 
-    return spoil
+    return corrupt
 
 
 @pytest.mark.parametrize(
-    ("file", "spoil", "message"),
+    ("file", "corrupt", "message"),
     [
         (SINGLE, lambda data: b"", "cut off"),
         (SINGLE, lambda data: data[:100], "cut off"),
@@ -146,9 +146,9 @@ def with_header(edit):
         ("config.json", lambda data: data.decode().encode("utf-16"), "save it again as UTF-8"),
     ],
 )
-def test_a_damaged_file_is_named(tmp_path, file, spoil, message):
+def test_a_damaged_file_is_named(tmp_path, file, corrupt, message):
     path = write(tmp_path) / file
-    path.write_bytes(spoil(path.read_bytes()))
+    path.write_bytes(corrupt(path.read_bytes()))
     with pytest.raises(ew.Error, match=f"{file} .*{message}"):
         load(tmp_path)
 

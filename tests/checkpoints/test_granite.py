@@ -34,15 +34,15 @@ def test_the_loss_is_that_of_transformers(baseline):
 
 
 def experts_as_on_hopper(module, x, ids, topk_weights):
-    """FP8 weights, and the casts of both products' inputs that the CPU's back end leaves out."""
+    """FP8 weights, and the casts of both GEMMs' inputs that the CPU's back end leaves out."""
 
-    def product(rows, weight):
+    def gemm(rows, weight):
         rows = ew.cast(rows, "e4m3", block=(1, 128), formula="deep_ep").dequantize(torch.float32)
         return ew.grouped_linear(rows, ew.quantize(weight, "fp8"), counts)
 
     slots, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=module.num_experts)
-    gate, up = product(x[slots // ids.shape[1]], module.gate_up_proj).chunk(2, dim=1)
-    rows = product((F.silu(gate) * up).to(x.dtype), module.down_proj).to(x.dtype)
+    gate, up = gemm(x[slots // ids.shape[1]], module.gate_up_proj).chunk(2, dim=1)
+    rows = gemm((F.silu(gate) * up).to(x.dtype), module.down_proj).to(x.dtype)
     return (rows[slots.argsort()].unflatten(0, ids.shape) * topk_weights.float()[..., None]).sum(dim=1).to(x.dtype)
 
 

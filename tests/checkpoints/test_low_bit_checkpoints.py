@@ -169,7 +169,7 @@ def test_a_setting_that_cannot_be_read_exactly_is_refused_by_name(tmp_path, sett
 
 
 @pytest.mark.parametrize(
-    ("name", "end", "spoil", "message"),
+    ("name", "end", "corrupt", "message"),
     [
         ("gptq", UP + "qzeros", None, f"there is no `{UP}qzeros`"),
         ("gptq", UP + "qweight", None, f"there is no `{UP}qweight`"),
@@ -194,11 +194,11 @@ def test_a_setting_that_cannot_be_read_exactly_is_refused_by_name(tmp_path, sett
         ("mxfp4", BLOCK + "experts.down_proj_scales", lambda t: t.half(), "scales` is F16"),
     ],
 )
-def test_a_tensor_that_does_not_fit_is_refused_by_name(tmp_path, name, end, spoil, message):
+def test_a_tensor_that_does_not_fit_is_refused_by_name(tmp_path, name, end, corrupt, message):
     config, tensors, _ = make_mxfp4() if name == "mxfp4" else make_int4(SETTINGS[name])
     old = tensors.pop(end, None)
     with pytest.raises(ew.Error, match=message):
-        load_layer(tmp_path, config, tensors | ({end: spoil(old)} if spoil else {}))
+        load_layer(tmp_path, config, tensors | ({end: corrupt(old)} if corrupt else {}))
 
 
 @pytest.mark.parametrize(

@@ -179,9 +179,9 @@ def resume(rank, others):
                     ranks, {name: tensor.detach() for name, tensor in want.items()}, member.process_group
                 )
                 for name, got in layer.named_parameters():
-                    spread = isinstance(got, ew.ExpertTensor)
-                    whole = torch.cat([each[name] for each in ranks]) if spread else want[name]
-                    torch.testing.assert_close(got.full_tensor() if spread else got, whole)
+                    sharded = isinstance(got, ew.ExpertTensor)
+                    whole = torch.cat([each[name] for each in ranks]) if sharded else want[name]
+                    torch.testing.assert_close(got.full_tensor() if sharded else got, whole)
                 assert not torch.allclose(want["down_bias"], saved["layer"]["down_bias"], atol=0.1)
 
 

@@ -1,4 +1,4 @@
-"""Layers across ranks whose down product writes straight into the windows, against those that push their terms."""
+"""Expert-parallel layers whose down GEMM writes straight into the windows, against those that push partial sums."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def peak_bytes(layer, group):
 
 
 def check_bits(rank, format, dtype, top_k):
-    """Returns the last layer, the group that pushes its terms, and the one that writes them."""
+    """Returns the last layer, the group that pushes its partial sums, and the one that writes them."""
     for most in (20, MOST):
         direct, exact = (rank.group(E, most, H, top_k, sizes=sizes, timeout=150) for sizes in ("worst", "exact"))
         masking = rank.group(E, most, H, top_k, sizes="worst", mask_failed=True, timeout=150)
@@ -59,7 +59,7 @@ def formats(rank, format, dtype, top_k):
     [("plain", BF16, 3), ("plain", F16, 1), ("fp8", BF16, 3), ("fp8", F16, 2), (INT4, BF16, 2), (ACT_ORDER, F16, 3)],
     ids=str,
 )
-def test_the_bits_are_those_of_pushed_terms(format, dtype, top_k):
+def test_the_bits_are_those_of_pushed_partial_sums(format, dtype, top_k):
     on_ranks(3, "cuda", formats, format, dtype, top_k)
 
 

@@ -84,8 +84,8 @@ def test_rows_may_come_back_wider_than_the_window(device):
     on_ranks(2, device, wide_rows_back)
 
 
-def test_own_experts_between_the_halves(device):
-    on_ranks(2, device, exchange.own_experts_between_the_halves)
+def test_own_experts_between_dispatch_and_combine(device):
+    on_ranks(2, device, exchange.own_experts_between_dispatch_and_combine)
 
 
 def test_200_exchanges_with_random_sizes_and_delays(device):

@@ -98,7 +98,7 @@ def test_a_bad_argument_is_named_on_every_rank(device):
     on_ranks(2, device, bad_arguments)
 
 
-def no_room_for_autocast(rank):
+def no_memory_for_autocast(rank):
     group, own = rank.group(4, 8, 64, 2), rank.own(rank.batches([8] * 2, 4, 64, 2))
     gate_up, down = torch.zeros(2, 16, 64, device=rank.device), torch.zeros(2, 64, 8, device=rank.device)
     if rank.number == 1:
@@ -111,7 +111,7 @@ def no_room_for_autocast(rank):
 
 
 def test_a_rank_that_cannot_cast_its_weights_leaves_the_group(device):
-    on_ranks(2, device, no_room_for_autocast)
+    on_ranks(2, device, no_memory_for_autocast)
 
 
 def test_ctrl_c_or_a_handler_that_closes_ends_a_wait(device):

@@ -1,4 +1,4 @@
-"""A layer's gradients across ranks, and a model that trains under FSDP2."""
+"""An expert-parallel layer's gradients, and a model that trains under FSDP2."""
 
 import copy
 import functools
@@ -92,7 +92,7 @@ def gradients(rank):
 
 
 def one_token(rank):
-    """Exact sizes leave so few rows that a product could go to another kernel, which sums in another order."""
+    """Exact sizes leave so few rows that a GEMM could go to another kernel, which sums in another order."""
     results = []
     for sizes in ("worst", "exact"):
         with rank.group(E, 40, H, K, sizes=sizes, timeout=60) as group:
@@ -120,28 +120,28 @@ def repeats(rank):
             assert_same(step.run(), clean)
 
 
-def kept_for_backward(rank):
+def saved_for_backward(rank):
     with rank.group(E, 40, H, K, sizes="exact") as group:
-        step, kept = Step(rank, group, rank.cycle(40, 9), biases=False), {}
+        step, saved = Step(rank, group, rank.cycle(40, 9), biases=False), {}
         received = group.dispatch(step.own["x"], step.own["ids"])
         rows, slots = len(received.x), int(received.counts.sum())
 
         def keep(tensor):
-            kept[tensor.untyped_storage().data_ptr()] = tensor
+            saved[tensor.untyped_storage().data_ptr()] = tensor
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             got = step.run()
         step.check(got)
         for name in OF_EXPERTS[:2]:
-            kept.pop(step.own[name].untyped_storage().data_ptr())
-        values = sum(tensor.untyped_storage().nbytes() // 2 for tensor in kept.values() if tensor.dtype == BF16)
+            saved.pop(step.own[name].untyped_storage().data_ptr())
+        values = sum(tensor.untyped_storage().nbytes() // 2 for tensor in saved.values() if tensor.dtype == BF16)
         assert values == rows * H + 2 * slots * I
-        assert all(tensor.numel() <= max(rows * K, E) for tensor in kept.values() if tensor.dtype != BF16)
+        assert all(tensor.numel() <= max(rows * K, E) for tensor in saved.values() if tensor.dtype != BF16)
 
 
 def in_fp8(rank):
-    """Each rank's term is what one device makes of all tokens with that rank's experts, and so has the same scales."""
+    """A rank's partial sum, and its scales, are those of one device that runs that rank's experts on all tokens."""
 
     def quantized(*, gate_up, down, **others):
         return ew.experts(gate_up=ew.quantize(gate_up, "fp8"), down=ew.quantize(down, "fp8"), **others)
@@ -155,8 +155,8 @@ def in_fp8(rank):
     with rank.group(E, 40, H, K, sizes="worst", timeout=60) as group:
         for layer, trained in [*cases, (quantized, OF_TOKENS)]:
             step = Step(rank, group, rank.cycle(40, 9, 0), biases=False, idle=1)
-            terms = [step.alone(held, trained, layer) for held in torch.arange(E).chunk(rank.count)]
-            step.want = terms[rank.number] | {name: sum(term[name] for term in terms) for name in ("y", *OF_TOKENS)}
+            sums = [step.alone(held, trained, layer) for held in torch.arange(E).chunk(rank.count)]
+            step.want = sums[rank.number] | {name: sum(each[name] for each in sums) for name in ("y", *OF_TOKENS)}
             step.check(step.run(trained, layer))
         whole = {name: weight.to(rank.device) for name, weight in step.whole.items()}
         assert_matches(quantized(**step.own, ep=group), quantized(**step.own | whole).double())
@@ -227,7 +227,7 @@ def graph(rank):
             fresh.check(got)
 
 
-CHECKS = [gradients, one_token, frozen_parts, kept_for_backward, in_fp8, within_pytorch, refusals, repeats]
+CHECKS = [gradients, one_token, frozen_parts, saved_for_backward, in_fp8, within_pytorch, refusals, repeats]
 
 
 @each_check((2, [*CHECKS, compiled]), (3, CHECKS), (UNEQUAL, CHECKS))
@@ -249,7 +249,7 @@ class Block(nn.Module):
     def forward(self, x):
         return x + ew.experts(x, *ew.route(ew.linear(x, self.router), K), self.gate_up, self.down, ep=self.ep)
 
-    def spread(self, ep):
+    def shard(self, ep):
         self.ep, held = ep, slice(ep.local_experts.start, ep.local_experts.stop)
         self.gate_up, self.down = (nn.Parameter(w.detach()[held].clone()) for w in (self.gate_up, self.down))
         for weight in (self.gate_up, self.down):
@@ -277,14 +277,14 @@ def under_fsdp(rank):
     with rank.group(E, 32, H, K) as group:
         for ep in (None, group):
             model = copy.deepcopy(start)
-            spread = {weight for block in model if ep for weight in block.spread(ep)}
+            sharded = {weight for block in model if ep for weight in block.shard(ep)}
             for module in (*model, model):
-                fully_shard(module, mesh=mesh, ignored_params=spread)
+                fully_shard(module, mesh=mesh, ignored_params=sharded)
             train(model, batches[:, rank.number])
             for got, want, first in zip(model.parameters(), alone.parameters(), start.parameters(), strict=True):
-                assert isinstance(got, DTensor) == (got not in spread)
-                held = slice(ep.local_experts.start, ep.local_experts.stop) if got in spread else slice(None)
-                got = got if got in spread else got.full_tensor()
+                assert isinstance(got, DTensor) == (got not in sharded)
+                held = slice(ep.local_experts.start, ep.local_experts.stop) if got in sharded else slice(None)
+                got = got if got in sharded else got.full_tensor()
                 assert_matches(got - first[held], (want.double() - first)[held].detach())
 
 

@@ -1,4 +1,4 @@
-"""Low-bit experts that are spread over ranks."""
+"""Expert parallelism with low-bit experts."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Spread experts under PyTorch's wrappers, optimisers and distributed checkpoints give what one rank does."""
+"""Expert-parallel training matches one rank's, under PyTorch's wrappers, optimisers and distributed checkpoints."""
 
 import functools
 
@@ -14,10 +14,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 from torch.nn.parallel import DistributedDataParallel
 
 import expertway as ew
-from support import spread
+from support import two_layers
 from support.problems import F32, Data
 from support.ranks import on_ranks
-from support.spread import TOKENS, H, I, K, assert_close, whole
+from support.two_layers import TOKENS, H, I, K, assert_close, whole
 
 # Shard(0) gives 3, 3, 1 on three ranks and 2, 2, 2, 1 on four; and 2, 2, 0 and 1, 1, 1, 1.
 EXPERTS = (7, 4)
@@ -41,8 +41,8 @@ WRAPPERS = {"fsdp": with_fsdp, "ddp": lambda model, device: DistributedDataParal
 
 @functools.cache
 def one_rank(folder, device, **options):
-    model = spread.model(folder, device, **options)
-    return spread.train(model, adamw(model), [*FIRST, *REST], device)
+    model = two_layers.model(folder, device, **options)
+    return two_layers.train(model, adamw(model), [*FIRST, *REST], device)
 
 
 def runs(rank, folders):
@@ -51,14 +51,14 @@ def runs(rank, folders):
         with rank.group(experts, TOKENS, H, experts) as ep:
             for wrapper, wrap in WRAPPERS.items():
                 for options in ({}, {"quantize": "int4", "group_size": 32}):
-                    model = wrap(spread.model(folder, rank.device, ep=ep, **options), rank.device)
+                    model = wrap(two_layers.model(folder, rank.device, ep=ep, **options), rank.device)
                     yield model, folder / f"{wrapper}-{len(options)}", one_rank(folder, rank.device, **options)
 
 
 def start(rank, folders):
     for model, path, want in runs(rank, folders):
         optimizer = adamw(model, "foreach")
-        got = spread.train(model, optimizer, FIRST, rank.device, rank.number, rank.count, foreach=True)
+        got = two_layers.train(model, optimizer, FIRST, rank.device, rank.number, rank.count, foreach=True)
         assert_close(got, want[: len(FIRST)], rank.device)
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         if path.name.startswith("fsdp"):
@@ -76,7 +76,7 @@ def resume(rank, folders):
         state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
         dcp.load(state, checkpoint_id=path)
         set_state_dict(model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
-        got = spread.train(model, optimizer, REST, rank.device, rank.number, rank.count)
+        got = two_layers.train(model, optimizer, REST, rank.device, rank.number, rank.count)
         assert_close(got, want[len(FIRST) :], rank.device)
 
 
@@ -91,7 +91,7 @@ def launch(ranks, device, body, folders):
 @pytest.mark.long
 def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp_path, device):
     # In float16, a rounding can send a token to another expert, unless it goes to all.
-    folders = {n: spread.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}
+    folders = {n: two_layers.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}
     launch(3, device, start, folders)
     for ranks in (1, 2, 4) if device == "cpu" else (2,):
         launch(ranks, device, resume, folders)
@@ -99,9 +99,9 @@ def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp
 
 def assert_gradients(model, folder, rank, factor=1, others=1):
     """Those of the routed experts are `factor` times one rank's, and the rest `others` times."""
-    alone = spread.model(folder, "cpu")
-    spread.loss(alone, 0, "cpu").backward()
-    spread.loss(model, 0, "cpu", rank.number, rank.count).backward()
+    alone = two_layers.model(folder, "cpu")
+    two_layers.loss(alone, 0, "cpu").backward()
+    two_layers.loss(model, 0, "cpu", rank.number, rank.count).backward()
     for got, want in zip(model.parameters(), alone.parameters(), strict=True):
         want = want.grad * (factor if isinstance(got, ew.ExpertTensor) else others)
         assert (whole(got.grad) - want).norm() <= 1e-4 * want.norm()
@@ -125,9 +125,9 @@ def left_out(model, wrapper, mesh=None):
 def by_hand(rank, folder):
     with rank.group(7, TOKENS, H, K) as ep:
         for wrapper in WRAPPERS:
-            assert_gradients(left_out(spread.model(folder, "cpu", ep=ep), wrapper), folder, rank, factor=rank.count)
+            assert_gradients(left_out(two_layers.model(folder, "cpu", ep=ep), wrapper), folder, rank, factor=rank.count)
             for kernel in KERNELS:
-                model = spread.model(folder, "cpu", ep=ep)
+                model = two_layers.model(folder, "cpu", ep=ep)
                 for weight in routed(model).values():
                     weight.register_hook(lambda grad: grad / ep.ranks)
                 model.double().float()
@@ -135,13 +135,15 @@ def by_hand(rank, folder):
                 mesh = init_device_mesh("cpu", (3,), mesh_dim_names=("dp",)) if kernel == "fused" else None
                 model = left_out(model, wrapper, mesh)
                 assert_gradients(model, folder, rank)
-                got = spread.train(model, adamw(model, kernel), FIRST, "cpu", rank.number, 3, foreach=kernel != "loop")
+                got = two_layers.train(
+                    model, adamw(model, kernel), FIRST, "cpu", rank.number, 3, foreach=kernel != "loop"
+                )
                 assert_close(got, one_rank(folder, "cpu")[: len(FIRST)], "cpu")
 
 
 def refusals(rank, folder):
     with rank.group(7, TOKENS, H, K) as ep:
-        model, mesh = spread.model(folder, "cpu", ep=ep), init_device_mesh("cpu", (3,))
+        model, mesh = two_layers.model(folder, "cpu", ep=ep), init_device_mesh("cpu", (3,))
         before = [(each, whole(each).clone()) for each in model.parameters()]
         with pytest.raises(ValueError, match=r"call ew\.fully_shard"):
             fully_shard(model, mesh=mesh)
@@ -165,16 +167,16 @@ def options_of_the_wrappers(rank, folder):
     with rank.group(7, TOKENS, H, K) as ep:
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=F32)
         mixed, plain = (
-            with_fsdp(spread.model(folder, "cpu", ep=ep), "cpu", mp_policy=policy),
-            spread.model(folder, "cpu"),
+            with_fsdp(two_layers.model(folder, "cpu", ep=ep), "cpu", mp_policy=policy),
+            two_layers.model(folder, "cpu"),
         )
-        spread.loss(mixed, 0, "cpu", rank.number, 3).backward()
-        spread.loss(plain, 0, "cpu").backward()
+        two_layers.loss(mixed, 0, "cpu", rank.number, 3).backward()
+        two_layers.loss(plain, 0, "cpu").backward()
         got, want = whole(mixed[0].moe.down.grad), plain[0].moe.down.grad
         assert got.dtype == F32 and 0 < (got - want).norm() <= 0.2 * want.norm()
 
         # Frozen and without values while it is wrapped, as large models start.
-        model = with_fsdp(spread.model(folder, "cpu", ep=ep).requires_grad_(False).to("meta"), "cpu")
+        model = with_fsdp(two_layers.model(folder, "cpu", ep=ep).requires_grad_(False).to("meta"), "cpu")
         model.to_empty(device="cpu").requires_grad_()
         options = dcp.state_dict.StateDictOptions(full_state_dict=True)
         dcp.state_dict.set_model_state_dict(model, plain.state_dict(), options=options)
@@ -184,12 +186,12 @@ def options_of_the_wrappers(rank, folder):
             block.set_force_sum_reduction_for_comms(True)
         assert_gradients(model, folder, rank, factor=3, others=3)
 
-        model = DistributedDataParallel(spread.model(folder, "cpu", ep=ep), find_unused_parameters=True)
+        model = DistributedDataParallel(two_layers.model(folder, "cpu", ep=ep), find_unused_parameters=True)
         assert_gradients(model, folder, rank)
         for kernel in KERNELS:
             # Only one rank overflows, and all must skip the step.
             optimizer, scaler = adamw(model, kernel), torch.amp.GradScaler("cpu")
-            scaler.scale(spread.loss(model, 0, "cpu", rank.number, 3)).backward()
+            scaler.scale(two_layers.loss(model, 0, "cpu", rank.number, 3)).backward()
             model.module[0].moe.down.grad.to_local()[0, 0, 0] = torch.inf if rank.number == 2 else 0
             scaler.step(optimizer)
             assert all(map(torch.equal, map(whole, model.parameters()), plain.parameters()))
@@ -205,10 +207,10 @@ def other_optimisers(rank, folder):
     ]
     with rank.group(4, TOKENS, H, K) as ep:
         for number, make in enumerate(optimisers):
-            models = spread.model(folder, "cpu"), DistributedDataParallel(spread.model(folder, "cpu", ep=ep))
+            models = two_layers.model(folder, "cpu"), DistributedDataParallel(two_layers.model(folder, "cpu", ep=ep))
             norms, before = [], [each.detach().clone() for each in models[0].parameters()]
             for model, place in zip(models, [(0, 1), (rank.number, 3)], strict=True):
-                spread.loss(model, 0, "cpu", *place).backward()
+                two_layers.loss(model, 0, "cpu", *place).backward()
                 norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.01, torch.inf, foreach=number == 0))
                 make(model.parameters()).step()
             assert_close(whole(norms[1]), norms[0], "cpu")
@@ -220,11 +222,11 @@ def unwrapping_wrappers(rank, folder):
     meshes = init_device_mesh("cpu", (1, 3), mesh_dim_names=("pipeline", "data"))
     with rank.group(7, TOKENS, H, K) as ep:
         for wrap in (replicate, functools.partial(DistributedDataParallel, device_mesh=meshes["data"])):
-            model = spread.model(folder, "cpu", ep=ep)
+            model = two_layers.model(folder, "cpu", ep=ep)
             local = model[0].moe.down.to_local()
             before = local.clone()
             with pytest.raises(ValueError, match="would give rank 0's to all"):
-                spread.loss(wrap(model), 0, "cpu")
+                two_layers.loss(wrap(model), 0, "cpu")
             assert torch.equal(local, before)
 
 
@@ -234,16 +236,16 @@ def unwrapping_wrappers(rank, folder):
     [(by_hand, 7), (refusals, 7), (options_of_the_wrappers, 7), (unwrapping_wrappers, 7), (other_optimisers, 4)],
 )
 def test_programs_that_leave_experts_out_and_wrappers_that_are_refused(pool, tmp_path, check, experts):
-    pool(3, "cpu", check, spread.write(tmp_path, experts))
+    pool(3, "cpu", check, two_layers.write(tmp_path, experts))
 
 
 def copies(rank, folder):
     meshes = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     with rank.within(meshes.get_group("shard")).group(7, TOKENS, H, K) as ep:
         for wrap in (*WRAPPERS.values(), functools.partial(with_fsdp, mesh=meshes)):
-            model = wrap(spread.model(folder, "cpu", ep=ep), "cpu")
+            model = wrap(two_layers.model(folder, "cpu", ep=ep), "cpu")
             assert_gradients(model, folder, rank)
-            got = spread.train(model, adamw(model, "fused"), FIRST, "cpu", rank.number, 4, foreach=True)
+            got = two_layers.train(model, adamw(model, "fused"), FIRST, "cpu", rank.number, 4, foreach=True)
             assert_close(got, one_rank(folder, "cpu")[: len(FIRST)], "cpu")
 
         # PyTorch's own DTensors, with a copy of each expert: the gradient is the sum over all tokens.
@@ -260,7 +262,7 @@ def copies(rank, folder):
 
 @pytest.mark.cpu
 def test_copies_of_experts_in_two_groups_share_their_gradients(tmp_path):
-    on_ranks(4, "cpu", copies, spread.write(tmp_path, 7))
+    on_ranks(4, "cpu", copies, two_layers.write(tmp_path, 7))
 
 
 class Own(nn.Module):
@@ -279,16 +281,16 @@ class Own(nn.Module):
 
 def own_modules(rank):
     alone, mesh = Own(), init_device_mesh("cpu", (2,))
-    spread.loss(alone, 0, "cpu").backward()
+    two_layers.loss(alone, 0, "cpu").backward()
     for wrap in (DistributedDataParallel, functools.partial(ew.fully_shard, mesh=mesh)):
         with rank.group(4, TOKENS, H, K) as ep:
             model = wrap(Own(ep, ep.shard)).to("cpu")
-            spread.loss(model, 0, "cpu", rank.number, 2).backward()
+            two_layers.loss(model, 0, "cpu", rank.number, 2).backward()
             for got, want in zip(model.parameters(), alone.parameters(), strict=True):
                 assert_close(whole(got.grad), want.grad, "cpu")
             # Plain tensors do not say that they differ between ranks, so the wrapper has mixed them.
             with pytest.raises(ValueError, match=r"has treated as the same on all ranks.*ep\.shard"):
-                spread.loss(wrap(Own(ep)), 0, "cpu", rank.number, 2)
+                two_layers.loss(wrap(Own(ep)), 0, "cpu", rank.number, 2)
 
 
 @pytest.mark.cpu

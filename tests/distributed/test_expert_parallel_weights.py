@@ -1,4 +1,4 @@
-"""The weights of spread experts say which experts they are, in states and as arguments."""
+"""Expert-parallel weights say which experts they are, in states and as arguments."""
 
 import copy
 from functools import partial
@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.nn.parallel import DistributedDataParallel
 
 import expertway as ew
-from support import reference, spread
+from support import reference, two_layers
 from support.problems import BF16, Data
 from support.ranks import on_ranks
 from support.reference import assert_matches, assert_same_bits
-from support.spread import TOKENS, H, I, K
+from support.two_layers import TOKENS, H, I, K
 
 FORMATS = (None, "fp8", "int4", "mxfp4")
 
@@ -85,14 +85,14 @@ def states(rank, folder, experts, quantize):
 @pytest.mark.parametrize("experts", [7, 4])
 @pytest.mark.parametrize("quantize", FORMATS)
 def test_a_state_holds_every_expert_and_a_shard_is_never_taken_for_another(pool, tmp_path, device, experts, quantize):
-    pool(3, device, states, spread.write(tmp_path, experts), experts, quantize)
+    pool(3, device, states, two_layers.write(tmp_path, experts), experts, quantize)
 
 
 def optimiser_states(rank, folder):
     with rank.group(4, TOKENS, H, K) as ep:
-        model = spread.model(folder, "cpu", ep=ep)
+        model = two_layers.model(folder, "cpu", ep=ep)
         optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
-        spread.train(model, optimizer, [0], "cpu", rank.number, 2)
+        two_layers.train(model, optimizer, [0], "cpu", rank.number, 2)
         torch.save(optimizer.state_dict(), folder / f"{rank.number}.pt")
         dist.barrier()
         optimizer.load_state_dict(torch.load(folder / f"{rank.number}.pt"))
@@ -105,7 +105,7 @@ def optimiser_states(rank, folder):
 
 @pytest.mark.cpu
 def test_an_optimisers_state_from_another_rank_is_refused(tmp_path):
-    on_ranks(2, "cpu", optimiser_states, spread.write(tmp_path, 4))
+    on_ranks(2, "cpu", optimiser_states, two_layers.write(tmp_path, 4))
 
 
 def writes(rank, folder):
@@ -146,7 +146,7 @@ def writes(rank, folder):
 
 @pytest.mark.cpu
 def test_no_write_is_lost_in_silence(tmp_path):
-    on_ranks(2, "cpu", writes, spread.write(tmp_path, 4))
+    on_ranks(2, "cpu", writes, two_layers.write(tmp_path, 4))
 
 
 def arguments(rank, experts):

@@ -34,7 +34,7 @@ from support import deep_ep_low_latency as low_latency
 from support import deep_ep_normal as v1
 from support import deep_ep_reference as reference
 from support.deep_ep_elastic_reference import EXPANDED, MODES, PLAIN, Elastic, v2_buffer
-from support.deep_ep_reference import MIB, Normal, named, padded, same, terms
+from support.deep_ep_reference import MIB, Normal, named, padded, partial_sums, same
 from support.problems import BF16
 from support.ranks import (
     INTERLEAVED,
@@ -63,17 +63,17 @@ def statistics(rank):
         totals = group.statistics()
     assert totals.nodes == rank.members
     assert (totals.network_bytes > 0) == rank.spans_nodes
-    assert (totals.node_bytes > 0) == (len(rank.far) < rank.count - 1)
-    assert len(totals.wait_seconds) == rank.count and not any(totals.wait_seconds[r] for r in rank.far)
+    assert (totals.node_bytes > 0) == (len(rank.remote) < rank.count - 1)
+    assert len(totals.wait_seconds) == rank.count and not any(totals.wait_seconds[r] for r in rank.remote)
 
 
 def every_kind_of_sum(rank):
     normal, elastic = Normal(rank, top_k=9, held=9), Elastic(rank, top_k=9, held=9)
-    biases = [normal.here(terms(len(normal.x), normal.hidden, -2, n)) for n in range(2)]
+    biases = [normal.here(partial_sums(len(normal.x), normal.hidden, -2, n)) for n in range(2)]
 
     def sum_of_experts(source, holder):
         held = elastic.batches[source].ids // elastic.held == holder
-        return sum(torch.where(held[:, :, None], elastic.term(source).float(), 0).unbind(1)).to(BF16)
+        return sum(torch.where(held[:, :, None], elastic.partial_sum(source).float(), 0).unbind(1)).to(BF16)
 
     for sizes in ("exact", "worst"):
         with rank.group(normal.experts, 40, normal.hidden, 9, sizes=sizes) as group:
@@ -83,7 +83,7 @@ def every_kind_of_sum(rank):
                 for received, kind, rows, want in [
                     (by_token, "ranks", normal.outputs(), normal.combined(*added)),
                     (by_token, "ranks_by_slot", elastic.outputs(), elastic.combined(PLAIN, *added)),
-                    (by_expert, "ranks", expanded, normal.combined(*added, term=sum_of_experts)),
+                    (by_expert, "ranks", expanded, normal.combined(*added, partial_sum=sum_of_experts)),
                     (by_expert, "ranks_by_slot", expanded, elastic.combined(EXPANDED, *added)),
                     (by_expert, "slots", expanded, elastic.combined(EXPANDED, *added, multiple_reduction=False)),
                 ]:
@@ -135,10 +135,10 @@ def order_of_summed_weights(rank, buffer):
     case = Normal(rank, top_k=16, held=9)
 
     def weights(source, holder):
-        return terms(len(case.routes[source]), 16, source, holder).float() / 3
+        return partial_sums(len(case.routes[source]), 16, source, holder).float() / 3
 
-    summed = buffer.combine(case.outputs(), case.there_and_back(buffer), case.outputs(term=weights))[1]
-    same(summed, case.combined(term=weights), "combined_topk_weights")
+    summed = buffer.combine(case.outputs(), case.there_and_back(buffer), case.outputs(partial_sum=weights))[1]
+    same(summed, case.combined(partial_sum=weights), "combined_topk_weights")
 
 
 def v1_graph(rank, buffer):
@@ -173,7 +173,7 @@ def v2_streams(rank, buffer):
     v2.in_each_way(rank, buffer, [v1.after_late_input, v1.before_the_next_use, v1.with_its_input_freed])
 
 
-GROUP = [statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.own_experts_between_the_halves]
+GROUP = [statistics, every_kind_of_sum, exchange.rows_and_layers, exchange.own_experts_between_dispatch_and_combine]
 GROUP += [exchange.overlaps, partial(exchange.random_exchanges, times=15)]
 LOW_LATENCY = [check for check in low_latency.CHECKS if check is not low_latency.a_send_waits_for_nobody]
 ALL_GATHER = experimental.on_all_ranks(experimental.gathers, experimental.gathers_in_place)
@@ -355,10 +355,10 @@ def test_the_references_round_each_nodes_sum():
     rank, ids = Rank(0, 5, "cpu", [1, 0, 1, 0, 2]), torch.tensor([[15, 0, 20, 10, 5, 11]] * 50)
     options = {"top_k": 6, "change": lambda batch: batch._replace(ids=ids)}
     normal, elastic = (kind(rank, [50] * 5, **options) for kind in (Normal, Elastic))
-    bias = terms(50, normal.hidden, -2, 0).float()
-    a, b, c, d, e = (normal.term(0, holder).float() for holder in range(5))
+    bias = partial_sums(50, normal.hidden, -2, 0).float()
+    a, b, c, d, e = (normal.partial_sum(0, holder).float() for holder in range(5))
     same(normal.combined(bias), (bias + (a + c).bfloat16() + (b + d).bfloat16() + e).bfloat16())
-    a, b, c, d, e, f = elastic.term(0).float().unbind(1)
+    a, b, c, d, e, f = elastic.partial_sum(0).float().unbind(1)
     same(elastic.combined(PLAIN, bias), (bias + c + (a + e).bfloat16() + (b + f).bfloat16()).bfloat16())
     last = (b + (d + f).bfloat16()).bfloat16()
     same(elastic.combined(EXPANDED, bias), (bias + c + (a + e).bfloat16() + last).bfloat16())

@@ -54,8 +54,8 @@ def healthy(rank, sizes="auto", timeout=TIMEOUT):
 class Doomed:
     """A group whose next call, a dispatch or a combine, the culprit will miss."""
 
-    def __init__(self, rank, sizes, half):
-        self.name, self.half, self.graph = f"{half}, {sizes}", half, None
+    def __init__(self, rank, sizes, phase):
+        self.name, self.phase, self.graph = f"{phase}, {sizes}", phase, None
         self.group, self.own = healthy(rank, "auto" if sizes == "graph" else sizes, timeout=30)
         self.received, self.out = self.group.dispatch(**self.own), torch.zeros_like(self.own["x"])
         if sizes == "graph":
@@ -65,7 +65,7 @@ class Doomed:
         self.group.timeout = TIMEOUT
 
     def call(self):
-        if self.half == "dispatch":
+        if self.phase == "dispatch":
             return self.group.dispatch(**self.own)
         return self.group.combine(self.received.x, self.received.route, out=self.out)
 
@@ -78,7 +78,7 @@ class Doomed:
             else:
                 result = self.call()
             self.group.check()
-        if self.half == "combine":
+        if self.phase == "combine":
             assert self.out.isnan().all()
         elif result is not None:
             assert result.x.isnan().all() and (result.ids == -1).all()
@@ -132,7 +132,9 @@ def lose_one(ranks, device, how, calls):
 
 @topologies(PAIRS, SINGLES, UNEQUAL)
 def test_a_killed_rank_is_named_and_the_survivors_go_on(device, ranks):
-    lose_one(ranks, device, "killed", [(size, half) for size in ("exact", "worst") for half in ("dispatch", "combine")])
+    lose_one(
+        ranks, device, "killed", [(size, phase) for size in ("exact", "worst") for phase in ("dispatch", "combine")]
+    )
 
 
 def test_a_frozen_rank_is_named_and_the_survivors_go_on(device):
@@ -181,7 +183,7 @@ def a_little_late(rank):
         time.sleep(0.5 * (rank.number == CULPRIT))
         check_echo(there_and_back(group, own), group, own, EXPERTS)
         waits = group.statistics().wait_seconds
-        assert [waits[r] for r in rank.far] == [0] * len(rank.far)
+        assert [waits[r] for r in rank.remote] == [0] * len(rank.remote)
 
 
 def one_refuses_or_disagrees(rank):
@@ -265,14 +267,14 @@ def counted_bytes(rank):
     every = [limited_routing(T, rank.count, held, seed) for seed, T in enumerate(rank.cycle(384, 256, 300, 200))]
     targets = [[{expert // held for expert in token} for token in ids.tolist()] for ids in every]
     home = next(node for node in rank.members if rank.number in node)
-    fellows = [r for r in home if r != rank.number]
+    node_peers = [r for r in home if r != rank.number]
 
     def tokens(sources, holders):
         return sum(not ranks.isdisjoint(holders) for source in sources for ranks in targets[source])
 
-    leaving, arriving = sum(tokens(home, node) for node in rank.members if node != home), tokens(rank.far, home)
+    leaving, arriving = sum(tokens(home, node) for node in rank.members if node != home), tokens(rank.remote, home)
     assert leaving < 0.9 * sum(len(every[r]) for r in home) * (len(rank.members) - 1), "sending all must cost more"
-    from_fellows, from_far = tokens(fellows, [rank.number]), tokens(rank.far, [rank.number])
+    from_node_peers, from_remote = tokens(node_peers, [rank.number]), tokens(rank.remote, [rank.number])
 
     group, ids = rank.group(held * rank.count, 512, hidden, 8, sizes="exact"), every[rank.number].to(rank.device)
     x, weights = torch.ones(len(ids), hidden, dtype=BF16, device=rank.device), torch.ones_like(ids).float()
@@ -287,8 +289,13 @@ def counted_bytes(rank):
         dist.all_gather_object(sent, after.network_bytes - before.network_bytes)
         got, least = sum(sent[r] for r in home), rows * row_bytes
         assert least <= got <= 1.03 * least, f"{name}: node {home} has sent {got} bytes, and the least is {least}"
-        got, most = after.node_bytes - before.node_bytes, (from_fellows + from_far) * row_bytes if fellows else 0
-        assert 0.96 * from_fellows * row_bytes <= got <= 1.03 * most, f"{name}: {got} bytes within the node of {most}"
+        got, most = (
+            after.node_bytes - before.node_bytes,
+            (from_node_peers + from_remote) * row_bytes if node_peers else 0,
+        )
+        assert 0.96 * from_node_peers * row_bytes <= got <= 1.03 * most, (
+            f"{name}: {got} bytes within the node of {most}"
+        )
 
     with group:
         with moves("dispatch with a cast", leaving, hidden + 4 * hidden // 128):

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 import expertway as ew
-from support import reference, spread
+from support import reference, two_layers
 from support.problems import BF16, Data
 from support.ranks import topologies
 from support.reference import assert_matches
-from support.spread import H, I, K
+from support.two_layers import H, I, K
 
 E, T = 4, 12
 
@@ -173,4 +173,4 @@ def sound_calls(rank):
 @topologies(2, [0, 1])
 @pytest.mark.parametrize("check", [sound_calls, other_layers, other_settings, large_ids, two_threads])
 def test_every_rank_gets_an_error(pool, tmp_path, device, ranks, check):
-    pool(ranks, device, check, *([spread.write(tmp_path, E)] if check is other_layers else []))
+    pool(ranks, device, check, *([two_layers.write(tmp_path, E)] if check is other_layers else []))

@@ -10,7 +10,7 @@ from support.deep_ep_elastic_reference import (
     PLAIN,
     Elastic,
 )
-from support.deep_ep_reference import same, terms
+from support.deep_ep_reference import partial_sums, same
 from support.ranks import Rank, each_check
 
 
@@ -33,17 +33,17 @@ def test_on_a_gpu(pool, ranks, check):
 def test_the_reference_orders_ranks_by_their_last_slots():
     ids = torch.tensor([[10, 0, 11, 5]])
     case = Elastic(Rank(0, 3, "cpu"), [1] * 3, change=lambda batch: batch._replace(ids=ids))
-    a, b, c, d = case.term(0).float().unbind(1)
+    a, b, c, d = case.partial_sum(0).float().unbind(1)
     same(case.combined(PLAIN), (b + c + d).bfloat16())
     same(case.combined(EXPANDED), (b + (a + c).bfloat16() + d).bfloat16())
     same(case.combined(EXPANDED, multiple_reduction=False), (a + b + c + d).bfloat16())
 
 
 @pytest.mark.cpu
-def test_the_reference_depends_on_the_order_of_terms():
+def test_the_reference_depends_on_the_order_of_summation():
     case = Elastic(Rank(0, 4, "cpu"), top_k=9, held=9)
     by_rank = case.own.ids.argsort(dim=1)[:, :, None].expand(-1, -1, case.hidden)
-    bias = terms(len(case.x), case.hidden, -2, 0)
+    bias = partial_sums(len(case.x), case.hidden, -2, 0)
     for mode, reduces in [(PLAIN, True), (EXPANDED, True), (EXPANDED, False)]:
         addends, want = case.addends(mode, reduces), case.combined(mode, multiple_reduction=reduces)
         for others in (addends.flip(1), addends.gather(1, by_rank)):

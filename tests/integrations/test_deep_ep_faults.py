@@ -89,7 +89,7 @@ def rejoining(rank, buffer):
             all_take_part(rank, buffer)
 
 
-def masked_between_the_halves(rank, buffer):
+def masked_between_dispatch_and_combine(rank, buffer):
     case = LowLatency(rank, [9] * 4)
     handle = case.dispatch(buffer)[2]
     absent = split(rank, buffer)
@@ -222,7 +222,7 @@ def shrinking(rank):
     close(rank, buffer)
 
 
-MASKS = [masks_are_local, rejoining, masked_between_the_halves, a_rank_masks_itself, timeouts_mask]
+MASKS = [masks_are_local, rejoining, masked_between_dispatch_and_combine, a_rank_masks_itself, timeouts_mask]
 MASKS = [*on_a_buffer(shrinking, *MASKS), a_handle_from_before_a_rejoin, a_rank_destroys_its_buffer]
 
 

@@ -38,7 +38,7 @@ def test_between_threads(ranks, check):
 @pytest.mark.cpu
 def test_the_reference_depends_on_order_and_rounds_once():
     case = LowLatency(Rank(0, 4, "cpu"))
-    products = case.term(0).float() * (case.weights * (case.ids >= 0))[:, :, None]
+    products = case.partial_sum(0).float() * (case.weights * (case.ids >= 0))[:, :, None]
     assert (sum(products.unbind(1)).bfloat16() != case.combined()).sum() > 20
     assert (case.combined(order=[3, 2, 1, 0]) != case.combined()).sum() > 20
     a, b = torch.tensor([1 + 2**-23]), torch.tensor([2**-24 - 2**-47])

@@ -21,7 +21,7 @@ def test_between_processes(pool, device, ranks, check):
 @each_check(
     (1, on_a_buffer(*CHECKS, v1.large_batches), pytest.mark.memcheck),
     (2, on_a_buffer(v1.streams, v1.graphs, v1.large_batches)),
-    (8, on_a_buffer(*BASICS, v1.more_than_the_buffer_holds, v1.exact_room_beside_a_large_batch, v1.graphs)),
+    (8, on_a_buffer(*BASICS, v1.more_than_the_buffer_holds, v1.exact_capacity_beside_a_large_batch, v1.graphs)),
 )
 def test_on_a_gpu(pool, ranks, check):
     pool(ranks, "cuda", check)
@@ -38,7 +38,7 @@ def test_between_threads(ranks, check):
 
 
 @pytest.mark.cpu
-def test_the_reference_depends_on_the_order_of_terms():
+def test_the_reference_depends_on_the_order_of_summation():
     case = Normal(Rank(0, 4, "cpu"))
-    backwards = sum(case.term(0, holder).float() * case.route[:, holder, None] for holder in (3, 2, 1, 0))
+    backwards = sum(case.partial_sum(0, holder).float() * case.route[:, holder, None] for holder in (3, 2, 1, 0))
     assert (backwards.bfloat16() != case.combined()).sum() > 20

@@ -22,7 +22,7 @@ from support.low_bit import (
     to_stream,
 )
 from support.problems import BF16, F16, F32, Data
-from support.reference import assert_matches, assert_product, assert_same_bits
+from support.reference import assert_gemm, assert_matches, assert_same_bits
 
 GROUP_SIZES = [32, 64, 128, 256]
 Domain = quant_primitives.ZeroPointDomain
@@ -169,7 +169,7 @@ def test_a_model_that_torchao_quantised_loads_unchanged(outputs, inputs, group_s
     values = model(torch.eye(inputs, dtype=BF16, device="cuda")).T
     assert_equal(w.dequantize(), values.cpu())
     x = data.normal(9, inputs)
-    assert_product(ew.linear(x, w), reference.linear, x, values)
+    assert_gemm(ew.linear(x, w), reference.linear, x, values)
 
 
 @pytest.mark.cuda

@@ -165,7 +165,7 @@ def packed(module):
 
 
 @pytest.mark.parametrize(
-    ("options", "spoil", "message"),
+    ("options", "corrupt", "message"),
     [
         ({"inner": 80}, None, "do not show whether gate and up, of 80 rows each"),
         ({"inner": 136}, None, "272 by 136, not multiples of 16"),
@@ -177,11 +177,11 @@ def packed(module):
         ({"inner": 256}, lambda module: register_parametrization(module, "down_proj", Identity()), "parametrised"),
     ],
 )
-def test_what_cannot_be_read_with_certainty_is_refused(options, spoil, message):
+def test_what_cannot_be_read_with_certainty_is_refused(options, corrupt, message):
     data = Data("cpu")
     module, _ = build(data, **options)
-    if spoil:
-        spoil(module)
+    if corrupt:
+        corrupt(module)
     with pytest.raises(ew.Error, match=f"cannot run (Parametrized)?FP8Experts: .*{message}"):
         module(*tokens(data))
 

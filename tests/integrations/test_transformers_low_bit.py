@@ -155,7 +155,7 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
 
 
 @pytest.mark.parametrize(
-    ("source", "key", "spoil", "message"),
+    ("source", "key", "corrupt", "message"),
     [
         ("gptq", UP + "scales", None, f"there is no `{UP}scales`"),
         ("gptq", "model.layers.0.self_attn.q_proj.qweight", None, r"there is no `.*0\.self_attn\.q_proj\.qweight`"),
@@ -171,13 +171,13 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
         ("saved", "model.layers.1.mlp.experts.down_proj.zeros", None, "that calls for"),
     ],
 )
-def test_a_tensor_that_is_missing_or_does_not_fit_is_refused_by_name(tmp_path, source, key, spoil, message):
+def test_a_tensor_that_is_missing_or_does_not_fit_is_refused_by_name(tmp_path, source, key, corrupt, message):
     folder = write_model(tmp_path, "qwen3_moe", gptq() if source == "gptq" else None)
     if source == "saved":
         from_pretrained(folder, quantize="int4").save_pretrained(folder)
     tensors = load((folder / SINGLE).read_bytes())
     old = tensors.pop(key, None)
-    save_file(tensors | ({key: spoil(old)} if spoil else {}), folder / SINGLE)
+    save_file(tensors | ({key: corrupt(old)} if corrupt else {}), folder / SINGLE)
     with pytest.raises(ew.Error, match=f"cannot load {folder}: .*{message}"):
         from_pretrained(folder, quantize="int4")
 

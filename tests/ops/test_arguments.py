@@ -72,9 +72,9 @@ BAD_LAYERS = [
 def test_experts(device):
     layer = Data(device).layer(biases=True)
     layer["out"] = torch.zeros_like(layer["x"])
-    for name, spoil, error in BAD_LAYERS:
+    for name, corrupt, error in BAD_LAYERS:
         with pytest.raises(error, match=f"`{name}`"):
-            ew.experts(**layer | {name: spoil(layer.get(name))})
+            ew.experts(**layer | {name: corrupt(layer.get(name))})
     with pytest.raises(ValueError, match="`out` overlaps `x`"):
         ew.experts(**layer | {"out": layer["x"]})
     with pytest.raises(ValueError, match="on one device"):
@@ -85,10 +85,10 @@ def test_experts(device):
 def test_experts_with_a_gradient(device):
     layer = Data(device).layer(biases=True)
     layer["down_bias"].requires_grad_()
-    for name, spoil, error in BAD_LAYERS:
+    for name, corrupt, error in BAD_LAYERS:
         if name != "out":
             with pytest.raises(error, match=f"`{name}`"):
-                ew.experts(**layer | {name: spoil(layer.get(name))})
+                ew.experts(**layer | {name: corrupt(layer.get(name))})
     with pytest.raises(ValueError, match="on one device"):
         ew.experts(**layer | {"down": layer["down"].to("meta")})
 

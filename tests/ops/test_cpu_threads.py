@@ -13,7 +13,7 @@ pytestmark = pytest.mark.cpu
 PRELUDE = """
 import os, signal, torch
 
-def product():
+def gemm():
     import expertway as ew
     assert ew.linear(x, w).tolist() == want
 
@@ -46,11 +46,11 @@ def run(script):
 
 def test_openmp_threads_are_shared_and_a_forked_child_does_without_them():
     run("""
-product()
+gemm()
 if "libgomp" in open("/proc/self/maps").read():
     assert own_threads() == 0
-in_child(lambda: (product(), in_child(product)))
-product()
+in_child(lambda: (gemm(), in_child(gemm)))
+gemm()
 """)
 
 
@@ -58,7 +58,7 @@ def test_a_child_may_be_the_first_to_import():
     with open("/proc/self/stat") as stat:
         if stat.read().rpartition(")")[2].split()[6] == "0":
             pytest.skip("this kernel does not report process flags, so a fork before the first call cannot be seen")
-    run("in_child(product)")
+    run("in_child(gemm)")
 
 
 def test_a_forked_child_reads_a_checkpoint_after_its_parent(tmp_path):

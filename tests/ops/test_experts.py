@@ -23,7 +23,7 @@ from support.problems import (
 from support.reference import assert_matches, assert_same_bits
 
 # Token counts that give the default layer 3 rows per expert, 7 and 200: the three kinds of plan.
-FEW_AND_MANY = [pytest.param(9, id="thin"), pytest.param(21, id="few"), pytest.param(600, id="many")]
+FEW_AND_MANY = [pytest.param(9, id="small_m"), pytest.param(21, id="few"), pytest.param(600, id="many")]
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -77,7 +77,7 @@ def test_every_row_tile(device, rows):
     check_layer(Data(device).layer(counts=[rows, rows - 15, rows - 1, rows], k=1))
 
 
-@pytest.mark.parametrize(("T", "E"), [(40, 96), (200, 96), (4000, 24)], ids=["thin", "few", "many"])
+@pytest.mark.parametrize(("T", "E"), [(40, 96), (200, 96), (4000, 24)], ids=["small_m", "few", "many"])
 def test_more_tiles_than_blocks(device, T, E):
     check_layer(Data(device).layer(T, 520, 328, E, 4))
 

@@ -6,7 +6,7 @@ import torch
 import expertway as ew
 from support import reference
 from support.problems import BF16, Data, check_layer
-from support.reference import assert_matches, assert_product
+from support.reference import assert_gemm, assert_matches
 
 # One worker runs them all, so that only one is in memory at a time.
 pytestmark = [pytest.mark.huge, pytest.mark.xdist_group("huge")]
@@ -43,7 +43,7 @@ def test_many_weights(device, transposed):
 
     x, counts = data.normal(5, 4096), torch.zeros(257, dtype=torch.int64, device=device)
     counts[256] = 5
-    assert_product(ew.grouped_linear(x, gate_up, counts), reference.linear, x, gate_up[256])
+    assert_gemm(ew.grouped_linear(x, gate_up, counts), reference.linear, x, gate_up[256])
 
 
 def test_far_apart_rows(device):
@@ -54,4 +54,4 @@ def test_far_apart_rows(device):
     assert 299 * x.stride(0) > 2**31
     assert_matches(ew.experts(**layer | {"x": x}, out=out), reference.experts(**layer))
     w = data.weights(136, 136)
-    assert_product(ew.linear(x, w, out=out), reference.linear, x, w)
+    assert_gemm(ew.linear(x, w, out=out), reference.linear, x, w)

@@ -8,20 +8,20 @@ import torch
 import expertway as ew
 from support import reference
 from support.problems import BF16, F32, HALVES, Data, assert_margins_untouched, embedded, memcheck
-from support.reference import assert_product, assert_same_bits
+from support.reference import assert_gemm, assert_same_bits
 
 
 def check_linear(x, w, bias=None, out=None):
     got = ew.linear(x, w, bias=bias, out=out)
     assert got is out if out is not None else got.dtype == x.dtype
-    assert_product(got, reference.linear, x, w, bias=bias)
+    assert_gemm(got, reference.linear, x, w, bias=bias)
     return got
 
 
 def check_grouped(x, w, counts, bias=None, out=None):
     got = ew.grouped_linear(x, w, counts, bias=bias, out=out)
     assert got is out if out is not None else got.dtype == x.dtype
-    assert_product(got, reference.grouped_linear, x, w, counts, bias=bias)
+    assert_gemm(got, reference.grouped_linear, x, w, counts, bias=bias)
     return got
 
 

@@ -1,4 +1,4 @@
-"""Batches with a few rows for each expert, which a GPU gives to a kernel of their own."""
+"""Batches with a few rows for each expert, which a GPU gives to the small-M GEMM."""
 
 import math
 
@@ -140,7 +140,7 @@ def test_layers_that_overlap_their_routers_follow_new_routing(T):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("format", ["fp8", "int4"])
-def test_a_product_sees_weights_that_were_decoded_just_before(format):
+def test_a_gemm_sees_weights_that_were_decoded_just_before(format):
     data = Data("cuda")
     x, weights = data.normal(2, 1024), [ew.quantize(data.weights(512, 1024), format) for _ in range(8)]
     want = torch.stack([ew.linear(x, w.dequantize(x.dtype).clone()).cpu() for w in weights])

@@ -9,7 +9,7 @@ import torch
 import expertway as ew
 from support import reference
 from support.problems import Data, check_layer
-from support.reference import assert_matches, assert_product, assert_same_bits
+from support.reference import assert_gemm, assert_matches, assert_same_bits
 
 
 def capture(function):
@@ -46,7 +46,7 @@ def test_a_graph_reads_new_counts():
     for values in ([0, 300, 0], [7, 0, 200], [0, 0, 0]):
         counts.copy_(torch.tensor(values))
         graph.replay()
-        assert_product(y, reference.grouped_linear, x, w, counts)
+        assert_gemm(y, reference.grouped_linear, x, w, counts)
 
 
 @pytest.mark.cuda

@@ -53,7 +53,7 @@ def test_bench_checks_and_times_every_point(device):
         assert flops == pytest.approx(point["tokens"] * 2 * 6 * 128 * 72)
 
 
-def test_run_spreads_experts_over_ranks(tmp_path, device):
+def test_run_shards_experts_over_ranks(tmp_path, device):
     options = ["--model", checkpoints.write(tmp_path), "--layer", 1, "--device", device, "--ranks", 3]
     report = json.loads(expertway("run", "--json", *options).stdout)
     assert report["ranks"] == 3 and report["timing"]["median_us"] > 0

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import expertway as ew
 from support import quantized, reference
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, embedded, memcheck
-from support.quantized import E4M3, assert_product, decoded, random_weight
+from support.quantized import E4M3, assert_gemm, decoded, random_weight
 from support.reference import assert_same_bits
 
 fp8 = ew.QuantizedWeight.fp8
@@ -40,7 +40,7 @@ def check_layer(layer):
 def check_grouped(data, counts, outputs, inputs, tail=0, **blocks):
     x, w = data.normal(sum(counts) + tail, inputs), random_weight(data, len(counts), outputs, inputs, **blocks)
     counts, bias = torch.tensor(counts, device=data.device), data.normal(len(counts), outputs)
-    assert_product(ew.grouped_linear(x, w, counts, bias=bias), reference.grouped_linear, x, w, counts, bias=bias)
+    assert_gemm(ew.grouped_linear(x, w, counts, bias=bias), reference.grouped_linear, x, w, counts, bias=bias)
 
 
 def sliced(w):
@@ -83,7 +83,7 @@ def test_scales_may_be_shared_along_any_dimension(device, block_rows, shared):
     assert_same_bits(first.dequantize().cpu(), decoded(first).float().half())
     for sizes in ([3, 8, 9], [3, 1, 5]):
         x, counts = data.normal(sum(sizes), 272), torch.tensor(sizes, device=device)
-        assert_product(ew.grouped_linear(x, w, counts), reference.grouped_linear, x, w, counts)
+        assert_gemm(ew.grouped_linear(x, w, counts), reference.grouped_linear, x, w, counts)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float8_e8m0fnu], ids=str)
@@ -101,8 +101,8 @@ def test_narrow_scales_are_widened(device, dtype):
 def test_linear(device, dtype, rows, outputs, inputs):
     data = Data(device, dtype)
     x, w, bias = data.normal(rows, inputs), random_weight(data, outputs, inputs), data.normal(outputs)
-    assert_product(ew.linear(x, w), reference.linear, x, w)
-    assert_product(ew.linear(x, w, bias=bias), reference.linear, x, w, bias=bias)
+    assert_gemm(ew.linear(x, w), reference.linear, x, w)
+    assert_gemm(ew.linear(x, w, bias=bias), reference.linear, x, w, bias=bias)
 
 
 @pytest.mark.parametrize("rows", [3, 300])
@@ -111,12 +111,12 @@ def test_slices_and_a_float32_result(device, rows):
     x, w = embedded(data.normal(rows, 272)), sliced(random_weight(data, 144, 272))
     out = embedded(torch.empty(rows, 144, device=device))
     assert ew.linear(x, w, out=out) is out
-    assert_product(out, reference.linear, x, w)
+    assert_gemm(out, reference.linear, x, w)
     assert_margins_untouched(out)
 
 
 @pytest.mark.parametrize("block_rows", [16, 32, 48, 64, 128, 256])
-@pytest.mark.parametrize("counts", [COUNTS, [9, 0, 11], [2, 0, 5]], ids=["many", "few", "thin"])
+@pytest.mark.parametrize("counts", [COUNTS, [9, 0, 11], [2, 0, 5]], ids=["many", "few", "small_m"])
 def test_grouped_linear(device, counts, block_rows):
     check_grouped(Data(device), counts, 272, 144, tail=5, block_rows=block_rows)
 

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_mo
 
 import expertway as ew
 from expertway.nn._held import HeldWeight
-from support import spread
+from support import two_layers
 from support.problems import BF16, Data
 from support.reference import assert_same_bits
 
@@ -46,7 +46,7 @@ def through_files(module, new, folder):
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint")
 @pytest.mark.parametrize("options", FORMATS, ids=lambda options: "-".join(options.values()) or "bf16")
 def test_every_way_to_update_a_layer_reaches_it(tmp_path, device, options):
-    folder, x = spread.write(tmp_path, 4), Data(device).normal(9, spread.H)
+    folder, x = two_layers.write(tmp_path, 4), Data(device).normal(9, two_layers.H)
     old, new = (ew.MoE.from_pretrained(folder, layer=i, device=device, dtype=BF16, **options) for i in range(2))
     updates = [
         lambda module, state: into_each(module, state, torch.Tensor.copy_),
@@ -103,8 +103,8 @@ def test_copies_of_a_state_are_plain_tensors_that_leave_the_module_alone():
 @pytest.mark.parametrize("quantize", ["fp8", "int4"])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_state_with_a_scale_that_is_not_finite_is_refused(tmp_path, device, quantize, value):
-    layer = ew.MoE.from_pretrained(spread.write(tmp_path, 4), layer=0, device=device, dtype=BF16, quantize=quantize)
-    state, x = copy.deepcopy(layer.state_dict()), Data(device).normal(9, spread.H)
+    layer = ew.MoE.from_pretrained(two_layers.write(tmp_path, 4), layer=0, device=device, dtype=BF16, quantize=quantize)
+    state, x = copy.deepcopy(layer.state_dict()), Data(device).normal(9, two_layers.H)
     key, want = "down_scales" if quantize == "fp8" else "down.scales", layer(x)
     state[key][2, 0, 0] = value
     with pytest.raises(ValueError, match=f"`{key}` .* must be finite"):

@@ -14,7 +14,7 @@ from expertway.quantization import _packed
 from support import quantized, reference
 from support.low_bit import ACT_ORDER, FP6, INT4, KINDS, MXFP4, Kind, Parts, assert_equal, random_layer, random_weight
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
-from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_product, assert_same_bits
+from support.reference import TOLERANCE, assert_gemm, assert_gradients_match, assert_matches, assert_same_bits
 
 COUNTS = [0, 1, 7, 33, 129, 300]
 # For bfloat16 rows, one for each decoder.
@@ -31,14 +31,14 @@ def check_layer(layer, decoded):
 
 def check_linear(data, kind, rows, outputs, inputs):
     x, (w, values), bias = data.normal(rows, inputs), random_weight(data, kind, outputs, inputs), data.normal(outputs)
-    assert_product(ew.linear(x, w), reference.linear, x, values)
-    assert_product(ew.linear(x, w, bias=bias), reference.linear, x, values, bias=bias)
+    assert_gemm(ew.linear(x, w), reference.linear, x, values)
+    assert_gemm(ew.linear(x, w, bias=bias), reference.linear, x, values, bias=bias)
 
 
 def check_grouped(data, kind, counts, outputs, inputs, tail=0):
     x, (w, values) = data.normal(sum(counts) + tail, inputs), random_weight(data, kind, len(counts), outputs, inputs)
     counts, bias = torch.tensor(counts, device=data.device), data.normal(len(counts), outputs)
-    assert_product(ew.grouped_linear(x, w, counts, bias=bias), reference.grouped_linear, x, values, counts, bias=bias)
+    assert_gemm(ew.grouped_linear(x, w, counts, bias=bias), reference.grouped_linear, x, values, counts, bias=bias)
 
 
 def every_code(kind, outputs=64):
@@ -51,7 +51,7 @@ def every_code(kind, outputs=64):
 
 
 def check_decoding(parts, device, dtypes):
-    """By `dequantize`, and by the product's own decoder, with rows that each pick one input."""
+    """By `dequantize`, and by the GEMM's own decoder, with rows that each pick one input."""
     w, want = parts.weight(device), parts.values()
     for dtype in (BF16, F16, F32):
         assert_equal(w.dequantize(dtype), want)
@@ -88,7 +88,7 @@ def test_every_mxfp4_code_is_decoded_with_every_scale(device, low, high, dtypes)
 
 
 @pytest.mark.parametrize("rows", [1, 20, 100])
-def test_an_mxfp4_scale_of_nan_spoils_only_its_own_output(device, rows):
+def test_an_mxfp4_scale_of_nan_poisons_only_its_own_output(device, rows):
     scales = torch.full((64, 4), 127, dtype=torch.uint8)
     scales[5, 3] = 255
     parts = every_code(MXFP4)._replace(scales=scales)
@@ -136,7 +136,7 @@ def test_slices_and_a_float32_result(device, rows):
     for dtype in (BF16, F32):
         out = embedded(torch.empty(rows, 72, dtype=dtype, device=device))
         assert ew.linear(x, w, out=out) is out
-        assert_product(out, reference.linear, x, values)
+        assert_gemm(out, reference.linear, x, values)
         assert_margins_untouched(out)
 
 
@@ -242,7 +242,7 @@ def test_graphs_follow_new_tokens(kind):
 
 @pytest.mark.huge
 @pytest.mark.xdist_group("huge")
-@pytest.mark.parametrize("tail", [0, 4100], ids=["thin", "staged"])
+@pytest.mark.parametrize("tail", [0, 4100], ids=["small_m", "staged"])
 def test_an_expert_beyond_4_gib(device, tail):
     data = Data(device)
     one = ew.quantize(data.weights(2048, 4096), "int4")
@@ -290,7 +290,7 @@ def test_backward_decodes_a_part_of_the_weight_at_a_time(device, most_bytes, mon
     monkeypatch.setattr(_packed, "decode", counted)
     (w, values), grad = random_weight(data, INT4, 48, 1096), data.normal(9, 48)
     _, got = differentiate(ew.linear, {"x": data.normal(9, 1096), "w": w}, grad)
-    assert_product(got["x"], reference.linear, grad, values.T)
+    assert_gemm(got["x"], reference.linear, grad, values.T)
     assert sum(sizes) == 2 * values.numel()
     assert max(sizes) <= min(most_bytes, sum(sizes) / 4)
 
@@ -301,7 +301,7 @@ def test_backward_finds_the_scales_of_a_part_of_an_fp8_weight(device, inputs, bl
     data, counts = Data(device), torch.tensor([4, 5], device=device)
     w, grad = quantized.random_weight(data, 2, 144, inputs, **blocks), data.normal(9, 144)
     _, got = differentiate(ew.grouped_linear, {"x": data.normal(9, inputs), "w": w, "counts": counts}, grad)
-    assert_product(got["x"], reference.grouped_linear, grad, quantized.decoded(w).float().to(BF16).mT, counts)
+    assert_gemm(got["x"], reference.grouped_linear, grad, quantized.decoded(w).float().to(BF16).mT, counts)
 
 
 @pytest.mark.usefixtures("fresh_compiler")

@@ -26,7 +26,7 @@ BAD = pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 UP = BLOCK + "experts.2.up_proj."
 
 
-def spoil(tensor, value, place=None):
+def poison(tensor, value, place=None):
     """Changes one element, by default the last, and returns how an error describes it. E8M0 has only NaN."""
     place = [size - 1 for size in tensor.shape] if place is None else place
     if tensor.element_size() == 1:
@@ -53,7 +53,7 @@ CHECKPOINTS = {
 def bad_checkpoint(folder, kind, value):
     make, name = CHECKPOINTS[kind]
     config, tensors, _ = make()
-    message = f"`{name}` {spoil(tensors[name], value)}, but scales must be finite"
+    message = f"`{name}` {poison(tensors[name], value)}, but scales must be finite"
     return write(folder, config, tensors), message
 
 
@@ -84,7 +84,7 @@ LOW_BIT = pytest.mark.parametrize(
 
 def bad_parts(kind, part, value):
     parts = random_parts(Data("cpu").generator, kind, 3, 8, 256)
-    return parts, spoil(getattr(parts, part), value, [1, 5, 0])
+    return parts, poison(getattr(parts, part), value, [1, 5, 0])
 
 
 @BAD
@@ -114,7 +114,7 @@ def test_a_pickle_opens_and_its_state_is_refused_until_repaired(kind, part):
 @BAD
 def test_an_fp8_pickle_opens_and_its_state_is_refused(device, value):
     w = ew.quantize(Data(device).weights(2, 144, 144), "fp8")
-    found = spoil(w.scales, value)
+    found = poison(w.scales, value)
     state = pickle.loads(pickle.dumps(w)).state_dict(prefix="down.")
     with pytest.raises(ValueError, match=f"^`down.scales` {found}.*nan_to_num_"):
         Weight.from_state_dict({name: tensor.to(device) for name, tensor in state.items()}, prefix="down.")
@@ -124,7 +124,7 @@ def test_an_fp8_pickle_opens_and_its_state_is_refused(device, value):
 @pytest.mark.parametrize("dtype", [F32, F16, E8M0], ids=str)
 def test_the_fp8_constructor_refuses_on_the_cpu(dtype, value):
     scales = torch.ones(2, 2).to(dtype)
-    found = spoil(scales, value)
+    found = poison(scales, value)
     with pytest.raises(ValueError, match=f"^`scales` {found}"):
         Weight.fp8(torch.ones(144, 144).to(E4M3), scales)
 
@@ -145,12 +145,12 @@ def test_the_fp8_constructor_never_waits_for_the_gpu():
 def test_torchaos_layout_is_refused(value, which):
     w = ew.quantize(Data("cpu").weights(8, 1024), "int4")
     packed, scales_and_zeros, group_size = tiled.export(w)
-    found = spoil(scales_and_zeros, value, [3, 2, which])
+    found = poison(scales_and_zeros, value, [3, 2, which])
     with pytest.raises(ValueError, match=f"^`scales_and_zeros` {found}"):
         tiled.load(packed, scales_and_zeros, group_size)
     pytest.importorskip("torchao")
     tensor = w.to_torchao()
-    found = spoil(tensor.scale_and_zero, value, [3, 2, which])
+    found = poison(tensor.scale_and_zero, value, [3, 2, which])
     with pytest.raises(ValueError, match=f"^`weight.scale_and_zero` {found}"):
         Weight.from_torchao(tensor)
 
@@ -159,7 +159,7 @@ def test_torchaos_layout_is_refused(value, which):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 def test_quantize_refuses_in_the_same_words_for_fp8(device, dtype, value):
     weight = Data(device, dtype).weights(3, 144, 272, transposed=True)
-    found = spoil(weight[1], value, [130, 200])
+    found = poison(weight[1], value, [130, 200])
     for format in ("fp8", "int4"):
         with pytest.raises(ValueError, match=f"^in expert 1, `weight` {found}, but must be finite$"):
             ew.quantize(weight, format)
@@ -177,7 +177,7 @@ def test_the_extremes_of_a_type_have_finite_fp8_scales(device, dtype):
 @BAD
 def test_a_layer_is_not_quantised_to_fp8(tmp_path, device, value):
     tensors = make_tensors()
-    found = spoil(tensors[BLOCK + "experts.2.down_proj.weight"], value)
+    found = poison(tensors[BLOCK + "experts.2.down_proj.weight"], value)
     with pytest.raises((ew.Error, ValueError), match=f"expert 2.*{found}"):
         ew.MoE.from_pretrained(write(tmp_path, CONFIG, tensors), layer=1, quantize="fp8", device=device)
 

@@ -1,4 +1,4 @@
-"""A tiny DeepSeek-V3 checkpoint, written tensor by tensor so that tests can spoil it."""
+"""A tiny DeepSeek-V3 checkpoint, written tensor by tensor so that tests can corrupt it."""
 
 import json
 
@@ -81,7 +81,7 @@ def decoded_state(layer):
     }
     state = {name: tensor for name, tensor in saved.items() if "." not in name}
     for name in (name.removesuffix(".header") for name in list(saved) if name.endswith(".header")):
-        # That of spread experts counts those of all ranks.
+        # With expert parallelism, it counts the experts of all ranks.
         saved[f"{name}.header"] = saved[f"{name}.header"].index_fill(0, torch.tensor(3), len(saved[f"{name}.codes"]))
         state[name] = ew.QuantizedWeight.from_state_dict(saved, prefix=f"{name}.").dequantize(torch.float32)
     for name, block_rows in layer._block_rows.items():

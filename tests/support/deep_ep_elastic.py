@@ -27,7 +27,7 @@ from support.deep_ep_elastic_reference import (
     v2_buffer,
 )
 from support.deep_ep_normal import STRIDES
-from support.deep_ep_reference import FP8, MIB, hold_up, meet, named, random_bits, same, terms, uneven
+from support.deep_ep_reference import FP8, MIB, hold_up, meet, named, partial_sums, random_bits, same, uneven
 from support.problems import BF16, F32
 
 
@@ -177,7 +177,7 @@ def cached_handles(rank, buffer):
 
 def sum_everything(case, buffer, handle, mode):
     reduces, rows = buffer.allow_multiple_reduction, case.outputs(mode)
-    biases = [case.here(terms(len(case.x), case.hidden, -2, n)) for n in range(2)]
+    biases = [case.here(partial_sums(len(case.x), case.hidden, -2, n)) for n in range(2)]
     weights = case.gradients(mode) if reduces or not mode.do_expand else None
     for bias, added in [(biases[0], biases[:1]), (tuple(biases), biases)]:
         y, selected, _ = buffer.combine(rows, handle, weights, bias)
@@ -371,7 +371,7 @@ def after_the_epilogue_event(rank, buffer, source, call):
 
 def streams(rank, buffer):
     ways = [v1.after_late_input, v1.before_the_next_use, v1.after_the_previous_event, v1.with_its_input_freed]
-    # The first pass loads kernels and claims memory, either of which may wait for the device and so hide a fault.
+    # The first pass loads kernels and allocates memory, either of which may wait for the device and so hide a fault.
     ways += [*ways, after_the_epilogue_event, v1.without_waiting_for_more, v1.without_waiting_for_peers]
     in_each_way(rank, buffer, ways)
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from support.deep_ep_reference import FP8, MIB, Case, arrivals, goes_to, local_ids, random_bits, same, terms, up
+from support.deep_ep_reference import FP8, MIB, Case, arrivals, goes_to, local_ids, partial_sums, random_bits, same, up
 from support.problems import BF16
 
 MOST = 40
@@ -54,9 +54,9 @@ def merged(rows, owners):
     """For float32 [T, K, H]: the rounded sum of each owner's rows in its last slot, and zeros in all others."""
     result = torch.zeros_like(rows)
     for k in range(rows.shape[1]):
-        fellows = owners == owners[:, k, None]
-        last = (owners[:, k] >= 0) & ~fellows[:, k + 1 :].any(dim=1)
-        total = sum(torch.where(fellows[:, j, None], rows[:, j], 0) for j in range(k + 1))
+        same_owner = owners == owners[:, k, None]
+        last = (owners[:, k] >= 0) & ~same_owner[:, k + 1 :].any(dim=1)
+        total = sum(torch.where(same_owner[:, j, None], rows[:, j], 0) for j in range(k + 1))
         result[:, k] = torch.where(last[:, None], total.to(BF16).float(), 0)
     return result
 
@@ -175,10 +175,10 @@ class Elastic(Case):
         want = torch.cat([want, self.places(mode)], dim=1) if mode.do_expand else want
         same(metadata[: self.received, : want.shape[1]], want.int(), "recv_src_metadata")
 
-    def term(self, source):
+    def partial_sum(self, source):
         """[T, K, H]: what the expert of each slot makes of its token. A rank's one row is that of its last slot."""
         ids = self.batches[source].ids
-        return terms(ids.numel(), self.hidden, self.seed, source).view(*ids.shape, self.hidden)
+        return partial_sums(ids.numel(), self.hidden, self.seed, source).view(*ids.shape, self.hidden)
 
     def lay_out(self, values, mode):
         """`values` in the rows in use, and NaN in all others."""
@@ -187,12 +187,12 @@ class Elastic(Case):
         return self.here(rows)
 
     def outputs(self, mode=PLAIN):
-        every = self.arrivals([self.term(source) for source in range(self.rank.count)])
+        every = self.arrivals([self.partial_sum(source) for source in range(self.rank.count)])
         return self.lay_out(every[self.mine if mode.do_expand else (torch.arange(len(every)), self.last_slots)], mode)
 
     def gradient(self, source):
         """[T, K]. Some are -0, which a sum in place of a selection would lose."""
-        values = terms(len(self.batches[source].ids), self.top_k, self.seed, source, -1).float() / 3
+        values = partial_sums(len(self.batches[source].ids), self.top_k, self.seed, source, -1).float() / 3
         return torch.where(values < -1, -0.0, values)
 
     def gradients(self, mode=PLAIN):
@@ -204,8 +204,8 @@ class Elastic(Case):
         return torch.where(self.own.ids >= 0, self.gradient(self.rank.number) if weights is None else weights, 0)
 
     def addends(self, mode=PLAIN, multiple_reduction=True):
-        """[T, K, H] in float32: each term at the slot that orders it, and zeros, which change no sum, elsewhere."""
-        rows, owners = self.term(self.rank.number).float(), self.own.ids // self.held
+        """[T, K, H] in float32: each partial sum at the slot that orders it, and zeros in the other slots."""
+        rows, owners = self.partial_sum(self.rank.number).float(), self.own.ids // self.held
         used = owners >= 0
         if not mode.do_expand:
             used &= ~(owners[:, :, None] == owners[:, None]).triu(1).any(dim=2)

@@ -62,8 +62,8 @@ def fp8_formats(rank, buffer):
                 result = case.dispatch(buffer, **options)
                 case.check_dispatch(result, **options)
                 scales, count = result[0][1], math.ceil(hidden / (512 if "use_ue8m0" in options else 128))
-                assert scales.shape == (case.held, case.room, count)
-                assert count == 1 or scales.stride() == (case.room * count, 1, case.room)
+                assert scales.shape == (case.held, case.capacity, count)
+                assert count == 1 or scales.stride() == (case.capacity * count, 1, case.capacity)
                 assert scales.transpose(1, 2).is_contiguous()
     case.check_dispatch(buffer.low_latency_dispatch(case.x, case.ids, 17, case.experts), use_fp8=True)
 
@@ -90,7 +90,7 @@ def a_full_buffer_of_the_hinted_size(rank, buffer):
     case = LowLatency(rank, [64] * rank.count, 4096, 4, 4, most=64, change=crowd)
     size = deep_ep.Buffer.get_low_latency_rdma_size_hint(64, 4096, rank.count, case.experts)
     tight = reference.v1_buffer(rank, 0, size, True)
-    assert rank.number or case.counts().tolist() == [case.room] * 4
+    assert rank.number or case.counts().tolist() == [case.capacity] * 4
     case.there_and_back(tight)
     tight.destroy()
 
@@ -221,7 +221,7 @@ def statistics(rank, buffer):
     combine(case, buffer, handle, combine_wait_recv_cost_stats=waits[1])
     gains = (waits - before).cpu()
     assert (before >= 2**40).all() and (gains >= 0).all()
-    assert (waits[:, rank.far] == 2**40).all()
+    assert (waits[:, rank.remote] == 2**40).all()
     if rank.number != rank.count - 1 and not rank.spans_nodes:
         assert (gains[:, -1] > case.held * 10**7).all() and (gains[:, -1] > gains[:, rank.number]).all(), gains
 
@@ -299,7 +299,7 @@ def without_blocking_the_host(rank, buffer, source, call, mode):
 
 def streams(rank, buffer):
     ways = [after_late_input, with_its_input_freed, finished_from_another_stream]
-    # The first pass loads kernels and claims memory, either of which may wait for the device and so hide a fault.
+    # The first pass loads kernels and allocates memory, either of which may wait for the device and so hide a fault.
     steps = [(way, mode) for way in [*ways, *ways, without_blocking_the_host] for mode in MODES]
     for seed, (way, mode) in enumerate(steps):
         case, results = LowLatency(rank, seed=seed), []

@@ -8,7 +8,18 @@ import torch
 
 from expertway import deep_ep
 from support import deep_ep_reference as reference
-from support.deep_ep_reference import FP8, LONG_SLEEP, MIB, Normal, hold_up, meet, named, random_bits, same, terms
+from support.deep_ep_reference import (
+    FP8,
+    LONG_SLEEP,
+    MIB,
+    Normal,
+    hold_up,
+    meet,
+    named,
+    partial_sums,
+    random_bits,
+    same,
+)
 from support.problems import BF16, F16, F32
 
 STRIDES = {
@@ -111,10 +122,14 @@ def other_kinds_of_input(rank, buffer):
         same(y, case.combined(case.x))
     for dtype in [F16, F32] if rank.device == "cpu" else [F16]:
 
-        def term(source, holder, dtype=dtype):
-            return case.term(source, holder).clamp(-2000, 2000).to(dtype)
+        def partial_sum(source, holder, dtype=dtype):
+            return case.partial_sum(source, holder).clamp(-2000, 2000).to(dtype)
 
-        same(buffer.combine(case.outputs(term=term), result[4])[0], case.combined(term=term), f"a sum of {dtype}")
+        same(
+            buffer.combine(case.outputs(partial_sum=partial_sum), result[4])[0],
+            case.combined(partial_sum=partial_sum),
+            f"a sum of {dtype}",
+        )
 
 
 def cached_handles(rank, buffer):
@@ -140,11 +155,11 @@ def sum_everything(case, buffer, handle, worst=0):
     def weights(source, holder):
         return random_bits(len(case.routes[source]), 4, torch.int16, source, holder) / 64
 
-    biases = [case.here(terms(len(case.x), case.hidden, -2, n)) for n in range(2)]
+    biases = [case.here(partial_sums(len(case.x), case.hidden, -2, n)) for n in range(2)]
     for bias, added in [(biases[0], biases[:1]), (tuple(biases), biases)]:
         y, summed, _ = buffer.combine(case.outputs(worst), handle, case.outputs(worst, weights), bias)
         same(y, case.combined(*added), f"the sum with {len(added)} biases")
-        same(summed, case.combined(term=weights), "combined_topk_weights")
+        same(summed, case.combined(partial_sum=weights), "combined_topk_weights")
 
 
 def biases_and_weights(rank, buffer):
@@ -188,7 +203,7 @@ def more_than_the_buffer_holds(rank, buffer):
     same(buffer.combine(wide.outputs(), narrow.there_and_back(buffer))[0], wide.combined(), "wider than its dispatch")
 
 
-def exact_room_beside_a_large_batch(rank, buffer):
+def exact_capacity_beside_a_large_batch(rank, buffer):
     """`num_worst_tokens` bounds what arrives, and says nothing of the other ranks' batches."""
 
     def few_for_the_others(batch):
@@ -370,7 +385,7 @@ def without_waiting_for_peers(rank, buffer, source, call):
 def streams(rank, buffer):
     ways = [after_late_input, before_the_next_use, after_the_previous_event, with_its_input_freed]
     ways += [without_waiting_for_more, without_waiting_for_peers]
-    # The first pass loads kernels and claims memory, either of which may wait for the device and so hide a fault.
+    # The first pass loads kernels and allocates memory, either of which may wait for the device and so hide a fault.
     for seed, way in enumerate(ways[:4] + ways):
         for name, (source, call, want) in each_call(rank, buffer, seed).items():
             if (way, name) != (without_waiting_for_peers, "dispatch"):
@@ -415,7 +430,7 @@ CHECKS += [
     cached_handles,
     worst_case_sizes,
     more_than_the_buffer_holds,
-    exact_room_beside_a_large_batch,
+    exact_capacity_beside_a_large_batch,
     another_buffer,
     attributes_and_raw_memory,
     events,

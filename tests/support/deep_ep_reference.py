@@ -38,13 +38,13 @@ def batches(tokens, experts, hidden, top_k, seed=0):
         ids[torch.rand(ids.shape, generator=data.generator) < 0.15] = -1
         ids[2::9] = -1
         batch = Batch(*data.tokens(ids, hidden).values())
-        batch.weights[::2] = batch.weights[::2, :1].clone()  # so that weighted `terms` cancel too
+        batch.weights[::2] = batch.weights[::2, :1].clone()  # so that weighted `partial_sums` cancel too
         result.append(batch)
     return tuple(result)
 
 
 @functools.lru_cache(64)
-def terms(rows, hidden, *seeds):
+def partial_sums(rows, hidden, *seeds):
     """Rows to add up. Odd columns hold huge values that cancel, so a float32 sum shows its order. Read only."""
     generator = torch.Generator().manual_seed(hash(seeds) % 2**31)
     values = torch.randn(rows, hidden, generator=generator)
@@ -163,9 +163,9 @@ def unusual_settings(device):
 class ThreadRank(Rank):
     """A rank that is a thread, and its own mpi4py communicator."""
 
-    def __init__(self, number, barrier, board):
+    def __init__(self, number, barrier, mailbox):
         super().__init__(number, barrier.parties, "cpu")
-        self.barrier, self.board = barrier, board
+        self.barrier, self.mailbox = barrier, mailbox
 
     def Get_rank(self):
         return self.number
@@ -174,19 +174,19 @@ class ThreadRank(Rank):
         return self.count
 
     def allgather(self, value):
-        self.board[self.number] = value
+        self.mailbox[self.number] = value
         self.barrier.wait()
-        values = list(self.board)
+        values = list(self.mailbox)
         self.barrier.wait()
         return values
 
 
 def on_threads(count, body, *arguments):
-    barrier, board = threading.Barrier(count, timeout=120), [None] * count
+    barrier, mailbox = threading.Barrier(count, timeout=120), [None] * count
 
     def run(number):
         try:
-            body(rank := ThreadRank(number, barrier, board), *arguments)
+            body(rank := ThreadRank(number, barrier, mailbox), *arguments)
             rank.exits.close()
         except BaseException:
             failures.append(f"rank {number}: {traceback.format_exc()}")
@@ -300,16 +300,18 @@ class Normal(Case):
             assert part.is_contiguous()
             same(part[: self.received], self.arrivals(parts), f"recv_x of {part.dtype}")
 
-    def term(self, source, holder):
-        return terms(len(self.routes[source]), self.hidden, self.seed, source, holder)
+    def partial_sum(self, source, holder):
+        return partial_sums(len(self.routes[source]), self.hidden, self.seed, source, holder)
 
-    def outputs(self, worst=0, term=None):
+    def outputs(self, worst=0, partial_sum=None):
         """What this rank's experts make of the rows that it has received."""
-        rows = self.arrivals([(term or self.term)(source, self.rank.number) for source in range(self.rank.count)])
+        rows = self.arrivals(
+            [(partial_sum or self.partial_sum)(source, self.rank.number) for source in range(self.rank.count)]
+        )
         return self.here(padded(rows, worst or len(rows)))
 
-    def combined(self, *biases, term=None):
-        rows = [(term or self.term)(self.rank.number, holder) for holder in range(self.rank.count)]
+    def combined(self, *biases, partial_sum=None):
+        rows = [(partial_sum or self.partial_sum)(self.rank.number, holder) for holder in range(self.rank.count)]
 
         def add(first, holders):
             total = sum((row.cpu().float() for row in first), torch.zeros(rows[0].shape))
@@ -335,7 +337,7 @@ class LowLatency(Case):
 
     def __init__(self, rank, *sizes, most=37, **options):
         super().__init__(rank, *sizes, **options)
-        self.most, self.room = most, most * rank.count
+        self.most, self.capacity = most, most * rank.count
         self.arguments = {"x": self.x, "topk_idx": self.ids}
         self.arguments |= {"num_max_dispatch_tokens_per_rank": most, "num_experts": self.experts}
 
@@ -354,7 +356,7 @@ class LowLatency(Case):
         assert isinstance(got, tuple) == bool(use_fp8)
         same(counts, self.counts(masked), "recv_count")
         assert type(handle) is tuple and handle[2:5] == (self.most, self.hidden, self.experts)
-        assert (handle[0].shape, handle[1].shape) == ((self.held, self.room), (self.held, self.rank.count))
+        assert (handle[0].shape, handle[1].shape) == ((self.held, self.capacity), (self.held, self.rank.count))
         x = torch.cat([batch.x for batch in self.batches])
         got, want = (got, cast_as(x, round_scale, use_ue8m0)) if use_fp8 else ([got], [x])
         assert got[0].is_contiguous() and got[0].device.type == self.rank.device
@@ -362,24 +364,26 @@ class LowLatency(Case):
             slots = self.slots(expert, masked)
             tokens, sizes = torch.cat(slots).nonzero()[:, 0], torch.stack([each.sum() for each in slots])
             for part, rows in zip(got, want, strict=True):
-                assert part.shape[:2] == (self.held, self.room)
+                assert part.shape[:2] == (self.held, self.capacity)
                 same(part[i, : len(tokens)], arrivals([rows], [tokens]), f"expert {expert}'s rows of {rows.dtype}")
             same(handle[0][i, : len(tokens)], torch.cat([each.nonzero()[:, 0] for each in slots]).int(), "handle[0]")
             blocks = handle[1][i].cpu()
             same(blocks % 2**32, sizes, "the row counts of handle[1]")
             same(blocks[sizes > 0] >> 32, (sizes.cumsum(0) - sizes)[sizes > 0], "the first rows of handle[1]")
 
-    def term(self, source):
+    def partial_sum(self, source):
         """[T, K, H]: what the expert of each slot makes of its token."""
         ids = self.batches[source].ids
-        return terms(ids.numel(), self.hidden, self.seed, source).view(*ids.shape, self.hidden)
+        return partial_sums(ids.numel(), self.hidden, self.seed, source).view(*ids.shape, self.hidden)
 
     def outputs(self, masked=()):
-        every = [self.term(source) for source in range(self.rank.count)]
-        return self.here(torch.stack([padded(arrivals(every, self.slots(e, masked)), self.room) for e in self.local]))
+        every = [self.partial_sum(source) for source in range(self.rank.count)]
+        return self.here(
+            torch.stack([padded(arrivals(every, self.slots(e, masked)), self.capacity) for e in self.local])
+        )
 
     def combined(self, masked=(), dropped=None, order=None):
-        ids, weights, rows = self.own.ids, self.own.weights, self.term(self.rank.number)
+        ids, weights, rows = self.own.ids, self.own.weights, self.partial_sum(self.rank.number)
         used = (ids >= 0) & ~torch.isin(ids // self.held, torch.tensor(list(masked), dtype=torch.int64))
         used = used if dropped is None else used & ~dropped
         total = torch.zeros(len(ids), self.hidden)

@@ -46,13 +46,13 @@ def rows_and_layers(rank):
             assert_matches(got, want)
             if len(got) > 30:
                 alone = ew.experts(**own, **{name: tensor.to(rank.device) for name, tensor in whole.items()})
-                # Each rank's term is rounded, which makes four roundings of three: sqrt(4 / 3) times the error.
-                # A sum within one of several nodes is a fifth.
+                # Rounding each rank's partial sum makes four roundings in place of three, and so
+                # sqrt(4 / 3) times the error. A sum within one of several nodes is a fifth.
                 roundings = 5 if 1 < len(rank.members) < rank.count else 4
                 assert (got.cpu() - want).norm() <= 1.2 * (roundings / 4) ** 0.5 * (alone.cpu() - want).norm()
 
 
-def own_experts_between_the_halves(rank):
+def own_experts_between_dispatch_and_combine(rank):
     group = rank.group(6, 50, 136, 3, sms=2)
     whole, weights = make_layer(rank, group, 6, 136)
     batches = rank.batches(rank.cycle(50, 9), 6, 136, 3)
@@ -226,11 +226,11 @@ def pretrained(rank, folder):
     with torch.inference_mode():
         assert_same_bits(layer(x), y)
         assert_same_bits(compiled(x), y)
-    across, within = (x.clone().requires_grad_() for _ in range(2))
+    parallel, single = (x.clone().requires_grad_() for _ in range(2))
     # Checkpointing ends its second pass with an exception, which must not end the group.
-    checkpoint(layer, across, use_reentrant=False).backward(y)
-    alone(within).backward(y)
-    assert_matches(across.grad, within.grad.double())
+    checkpoint(layer, parallel, use_reentrant=False).backward(y)
+    alone(single).backward(y)
+    assert_matches(parallel.grad, single.grad.double())
     with pytest.raises(ValueError, match="`ep` was made for 5 experts, but the layer has 4"):
         ew.MoE.from_pretrained(folder, layer=1, ep=rank.group(5, 20, checkpoints.H, 2))
 

@@ -10,7 +10,7 @@ class Memory:
         self.byte = 0xFF  # NaN in every float type, and -1 in every integer type
         self.scratch_bytes = None
 
-    def soil(self, tensor):
+    def poison(self, tensor):
         if tensor.dtype == torch.uint8:
             self.scratch_bytes = tensor.numel()
         if tensor.numel():

@@ -37,7 +37,7 @@ def decoded(w):
 
 
 def as_multiplied(x, like):
-    """What stands for `x` in a product on `like`'s device: DeepEP's cast of it, where activations are cast."""
+    """What stands for `x` in a GEMM on `like`'s device: DeepEP's cast of it, where activations are cast."""
     x = x.detach().cpu()
     if not _products.casts_activations(like):
         return x.double()
@@ -62,15 +62,15 @@ def experts(
 
 
 def assert_matches(got, want):
-    """Where activations are cast, a rounding that flips between the two products moves a value by an FP8 step."""
+    """Where activations are cast, a rounding that flips between the two GEMMs moves a value by an FP8 step."""
     slack = 2**-3 / reference.TOLERANCE[got.dtype] if _products.casts_activations(got) else 1
     reference.assert_matches(got, want, slack)
 
 
-def assert_product(got, product, x, w, *counts, bias=None):
+def assert_gemm(got, gemm, x, w, *counts, bias=None):
     """Hopper's FP8 tensor cores keep only about 14 bits of their sums within a block."""
     rows, w = as_multiplied(x, x), decoded(w)
-    want = product(rows, w, *counts, bias)
-    magnitude = product(rows.abs(), w.abs(), *counts, None if bias is None else bias.abs())
+    want = gemm(rows, w, *counts, bias)
+    magnitude = gemm(rows.abs(), w.abs(), *counts, None if bias is None else bias.abs())
     share = 2**-11 if _products.casts_activations(x) else 2**-18
     reference.assert_within(got, want, torch.finfo(got.dtype).eps * want.abs() + share * magnitude)

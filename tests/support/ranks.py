@@ -38,8 +38,8 @@ class Rank:
         self.nodes = list(nodes or [0] * count)
         assert len(self.nodes) == count
         self.members = [[r for r in range(count) if self.nodes[r] == node] for node in dict.fromkeys(self.nodes)]
-        self.far = [r for r in range(count) if self.nodes[r] != self.nodes[number]]
-        self.spans_nodes = bool(self.far)
+        self.remote = [r for r in range(count) if self.nodes[r] != self.nodes[number]]
+        self.spans_nodes = bool(self.remote)
         self.kept, self.exits = {}, ExitStack()
 
     def keep(self, make):
@@ -97,7 +97,7 @@ def _serve(rank, store, backend, jobs, results):
     try:
         torch.set_num_threads(1)
         memory = Memory()
-        _kernels.new_empty = lambda like, shape, **dtype: memory.soil(like.new_empty(shape, **dtype))
+        _kernels.new_empty = lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if rank.spans_nodes:
             # NCCL lets ranks share a GPU only if it takes them for different machines.
@@ -251,7 +251,7 @@ def _padded(rows, size):
 
 
 def check_echo(y, group, batch, experts, *, by_expert=False, masked=()):
-    """`y` is what combine gives when every rank sends back the rows that it received, with a term for each."""
+    """`y` is what combine gives when every rank sends back the rows that it received, as one partial sum each."""
     group.check()
     owners = torch.arange(experts) // -(-experts // group.ranks)
     live = [torch.isin(batch["ids"].cpu(), (owners == r).nonzero()) & (r not in masked) for r in range(group.ranks)]

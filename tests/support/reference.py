@@ -111,10 +111,10 @@ def assert_matches(got, want, slack=1.0):
     assert_within(got, want, slack * TOLERANCE[got.dtype] * (want.abs() + rms))
 
 
-def assert_product(got, product, x, w, *counts, bias=None):
-    """One matrix product is held to more than a layer: FP32 sums, and then a single rounding."""
-    want = product(x, w, *counts, bias)
-    magnitude = product(x.abs(), w.abs(), *counts, None if bias is None else bias.abs())
+def assert_gemm(got, gemm, x, w, *counts, bias=None):
+    """One GEMM has a tighter bound than a layer: FP32 sums, and then a single rounding."""
+    want = gemm(x, w, *counts, bias)
+    magnitude = gemm(x.abs(), w.abs(), *counts, None if bias is None else bias.abs())
     assert_within(got, want, torch.finfo(got.dtype).eps * want.abs() + 2**-18 * magnitude)
 
 

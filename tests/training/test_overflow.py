@@ -47,9 +47,9 @@ def test_an_infinity_in_any_operand(device, name, scaling, dtype):
     # One in `gate_up_bias` makes an infinite activation out of finite operands.
     for key in sorted(arguments.keys() & {"x", "w", "gate_up", "down", "gate_up_bias"} | {"grad"}):
         sign = -1 if key in ("w", "down") else 1
-        spoilt = arguments if key == "grad" else arguments | {key: with_infinity(arguments[key], sign)}
+        poisoned = arguments if key == "grad" else arguments | {key: with_infinity(arguments[key], sign)}
         its_grad = with_infinity(grad) if key == "grad" else grad
-        assert_no_more_finite(*(differentiate(operation, spoilt | each, its_grad) for each in (recipe, {})))
+        assert_no_more_finite(*(differentiate(operation, poisoned | each, its_grad) for each in (recipe, {})))
     assert_same_step(differentiate(operation, arguments | recipe, grad), clean)
 
 
@@ -95,15 +95,15 @@ def test_a_grad_scaler_skips_the_step_and_then_goes_on(device, scaling):
 @pytest.mark.parametrize("element", [E4M3, E5M2], ids=str)
 @pytest.mark.parametrize("scaling", SCALINGS)
 def test_the_scale_of_an_infinite_activation_is_nan(device, scaling, element):
-    """In every layout that Hopper's products take."""
+    """In every layout that Hopper's GEMMs take."""
     x, counts = Data(device).normal(5, 144), torch.tensor([1, 2], device=device)
     history = torch.zeros(HISTORY_HEADER + 2, device=device) if scaling == "delayed" else None
     options = {"rows": True, "columns": True, "power_of_two": scaling != "current", "history": history}
     for gather, source in ((None, 2), (torch.tensor([4, -1, 3, 2], dtype=torch.int32, device=device), 3)):
-        spoilt = x.clone()
-        spoilt[source, 130] = -math.inf
+        poisoned = x.clone()
+        poisoned[source, 130] = -math.inf
         # By the last of these, a history expects the scale of the finite values.
-        for values in (x, x, x, x, spoilt):
+        for values in (x, x, x, x, poisoned):
             plain, turned = cast_operand(
                 values, element, 1 if scaling == "block" else None, counts=counts, gather=gather, **options
             )
@@ -124,7 +124,7 @@ def test_ew_cast_still_saturates(device):
 @pytest.mark.parametrize("tokens", [3, 200])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_inference_with_fp8_weights_keeps_an_infinity(device, dtype, tokens):
-    """On Hopper, DeepEP's formula casts the tokens, and the activations in the first product's epilogue."""
+    """On Hopper, DeepEP's formula casts the tokens, and the activations in the first GEMM's epilogue."""
     layer = Data(device, dtype).layer(tokens, 144, 48, 2, biases=True)
     layer |= {name: ew.quantize(layer[name], "fp8") for name in ("gate_up", "down")}
     x, clean = with_infinity(layer["x"]), ew.experts(**layer)

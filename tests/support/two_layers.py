@@ -1,4 +1,4 @@
-"""A two-layer model whose experts can be spread over ranks, and the steps that train it."""
+"""A two-layer model whose experts can be sharded over ranks, and the steps that train it."""
 
 import torch
 from torch import nn
