@@ -13,15 +13,15 @@ from torch import Tensor
 from .. import _native
 from .._native import Error
 from .._runtime import _kernels, _streams
-from ..distributed._extras import Landing, Sending, Summing
+from ..distributed._options import CombineOptions, RecvBuffers, SendOptions
 from ._checks import ArgumentError, raise_if_refusal
 from ._link import Link
-from ._order import Order, Timing
 from ._runtime import Runtime
+from ._stream_scope import StreamScope, Timing
 from .utils.event import EventOverlap
 
-# From the rows and tokens that arrive, and each local expert's count if the host has waited for it.
-Lander: TypeAlias = Callable[[int, int, list[int]], Landing]
+# It is given how many rows and tokens arrive, and each local expert's count if the host has waited for those.
+RecvAllocator: TypeAlias = Callable[[int, int, list[int]], RecvBuffers]
 _NO_MEMORY: _native.View = "scratch", 0, _kernels._BYTE, (0,), (1,)
 
 
@@ -31,8 +31,8 @@ def no_slots(tokens: int) -> _native.View:
 
 
 @dataclass(eq=False)
-class Way:
-    """What a handle owns: the way that one dispatch's tokens went. `route` is set once that has been received."""
+class Routing:
+    """The routing metadata of one dispatch, which its handle owns. `route` is set once that has been received."""
 
     mode: str
     device: torch.device
@@ -45,16 +45,16 @@ class Way:
     # The end of the last row in use, if the host knows it.
     used_rows: int = 0
 
-    def __deepcopy__(self, memo: object) -> Way:
+    def __deepcopy__(self, memo: object) -> Routing:
         return self
 
 
-def way_of(holder: object, mode: str) -> Way:
-    """That of the handle which `holder` is part of."""
-    way = getattr(holder, "_way", None)
-    if not isinstance(way, Way) or way.mode != mode:
+def routing_of(holder: object, mode: str) -> Routing:
+    """The metadata of the handle that `holder` is part of."""
+    routing = getattr(holder, "_routing", None)
+    if not isinstance(routing, Routing) or routing.mode != mode:
         raise ArgumentError(f"`handle` must be what a dispatch in {mode} mode returned, with its own tensors")
-    return way
+    return routing
 
 
 class Call:
@@ -64,7 +64,7 @@ class Call:
     """
 
     link: Link
-    order: Order
+    scope: StreamScope
     event: EventOverlap
 
     def __init__(self, runtime: Runtime, mode: str, first: object = None) -> None:
@@ -76,7 +76,7 @@ class Call:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if self._started:
-            self.event = self.order.leave()
+            self.event = self.scope.leave()
         if error is None:
             return
         if self._sent or isinstance(error, Error):
@@ -85,116 +85,116 @@ class Call:
             self._refuse(str(error) or type(error).__name__)
         raise_if_refusal(error)
 
-    def way_of(self, holder: object) -> Way:
-        way = way_of(holder, self._mode)
-        if way.device != self.device:
-            raise ArgumentError(f"`handle` is of a dispatch on {way.device}, but `x` must be there too")
-        return way
+    def routing_of(self, holder: object) -> Routing:
+        routing = routing_of(holder, self._mode)
+        if routing.device != self.device:
+            raise ArgumentError(f"`handle` is of a dispatch on {routing.device}, but `x` must be there too")
+        return routing
 
-    def start(self, timing: Timing, sms: int = 0, *, here: bool = False, overlaps: bool = False) -> Order:
+    def start(self, timing: Timing, sms: int = 0, *, here: bool = False, overlaps: bool = False) -> StreamScope:
         """`here` means on the current stream. With `overlaps`, one earlier exchange may stay unreceived."""
         self.link = self._runtime.switch(self._mode, self.device)
         self.link.receive_pending(keep=overlaps)
-        self.order = Order(self.device, None if here else self._runtime.stream, timing, sms)
+        self.scope = StreamScope(self.device, None if here else self._runtime.stream, timing, sms)
         self._started = True
-        self.link.move_to(self.order.stream)
-        return self.order
+        self.link.move_to(self.scope.stream)
+        return self.scope
 
     def dispatch(
         self,
-        way: Way,
+        routing: Routing,
         inputs: tuple[_native.View, _native.View | None, _native.View | None, _native.View | None],
-        extras: Sending,
+        extras: SendOptions,
         *,
         alignment: int | None = None,
         cast: bool = False,
-    ) -> Callable[[Lander], None]:
-        """Sends the rows, ids, weights and scales, or with no ids sends along `way`. Returns what receives them."""
-        order, (x, ids, weights, scales) = self.order, inputs
+    ) -> Callable[[RecvAllocator], None]:
+        """Sends the rows, ids, weights and scales, or with no ids sends along `routing`. Returns what receives them."""
+        scope, (x, ids, weights, scales) = self.scope, inputs
 
         def allocate(size: int) -> _native.View:
             if size:
-                way.memory.append(order.empty((size,), torch.uint8))
-            order.follow()
-            return order.describe("scratch", way.memory[-1]) if size else _NO_MEMORY
+                routing.memory.append(scope.empty((size,), torch.uint8))
+            scope.follow()
+            return scope.describe("scratch", routing.memory[-1]) if size else _NO_MEMORY
 
-        def receive(land: Lander) -> None:
-            def outputs(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, object]:
-                way.rows = rows
-                *views, more = land(rows, tokens, counts)
+        def receive(allocate_recv: RecvAllocator) -> None:
+            def buffers(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, object]:
+                routing.rows = rows
+                *views, more = allocate_recv(rows, tokens, counts)
                 return [*views, None], more
 
-            route = sent.receive(order.place, outputs, allocate)
-            way.route = way.route or route
+            route = sent.receive(scope.context, buffers, allocate)
+            routing.route = routing.route or route
 
-        routed = x, ids or self._route(way), weights, scales
+        routed = x, ids or self._route(routing), weights, scales
         sent = self.link.native.send_dispatch(
-            order.place, routed, (cast, alignment, extras), allocate, self._network_memory(way)
+            scope.context, routed, (cast, alignment, extras), allocate, self._network_memory(routing)
         )
         self._sent = True
         return receive
 
     def combine(
         self,
-        way: Way,
+        routing: Routing,
         x: Tensor,
         out: Tensor,
         terms: str,
-        extras: Summing,
+        extras: CombineOptions,
         *,
         biases: Sequence[Tensor] = (),
         weights: Tensor | None = None,
     ) -> Callable[[], None]:
-        """Sends the rows back along `way`. Returns what sums them into `out`."""
-        order, route = self.order, self._route(way)
-        operands = [None, order.optional("topk_weights", weights), None, None]
-        operands[2 : 2 + len(biases)] = (order.read("bias", bias, _kernels._rows) for bias in biases)
-        rows, sums = order.read("x", x, _kernels._rows), order.describe("out", out)
-        order.follow()
+        """Sends the rows back along `routing`. Returns what sums them into `out`."""
+        scope, route = self.scope, self._route(routing)
+        operands = [None, scope.optional("topk_weights", weights), None, None]
+        operands[2 : 2 + len(biases)] = (scope.read("bias", bias, _kernels._rows) for bias in biases)
+        rows, sums = scope.read("x", x, _kernels._rows), scope.describe("out", out)
+        scope.follow()
         sent = self.link.native.send_combine(
-            order.place, (rows, route, terms), operands, extras, self._network_memory(way)
+            scope.context, (rows, route, terms), operands, extras, self._network_memory(routing)
         )
         self._sent = True
-        return lambda: sent.receive(order.place, sums)
+        return lambda: sent.receive(scope.context, sums)
 
-    def signal(self, refusal: str | None = None) -> Callable[[], None]:
-        """Sends a barrier, or what stands in for a refused call. Returns what receives it."""
-        place = self.order.place
-        self.order.follow()
-        sent = _native.Barrier(self.link.native, place, refusal, self.link.options)
+    def send_barrier(self, refusal: str | None = None) -> Callable[[], None]:
+        """With a `refusal`, the barrier stands in for a refused call. Returns what receives it."""
+        context = self.scope.context
+        self.scope.follow()
+        sent = _native.Barrier(self.link.native, context, refusal, self.link.options)
         self._sent = True
-        return lambda: sent.receive(place)
+        return lambda: sent.receive(context)
 
     def postpone(self, receive: Callable[[], None]) -> Callable[[], None]:
         """Returns a hook that runs `receive` on this call's stream, after those of earlier calls."""
-        link, order, runtime = self.link, self.order, self._runtime
+        link, scope, runtime = self.link, self.scope, self._runtime
 
         def on_its_stream() -> None:
-            is_there = order.stream is None or _kernels._place(link.index)[1] == order.place[1]
-            link.move_to(order.stream)
-            with nullcontext() if is_there else torch.cuda.stream(order.stream):
+            is_there = scope.stream is None or _kernels._place(link.index)[1] == scope.context[1]
+            link.move_to(scope.stream)
+            with nullcontext() if is_there else torch.cuda.stream(scope.stream):
                 receive()
 
         link.pending.append(on_its_stream)
         return lambda: _receive_up_to(runtime, link, on_its_stream)
 
-    def _network_memory(self, way: Way) -> _native.NetworkMemory:
+    def _network_memory(self, routing: Routing) -> _native.NetworkMemory:
         def allocate(size: int, for_route: bool) -> Tensor:
-            memory = order.empty((size,), torch.uint8)
-            way.memory += [memory] * for_route
-            order.follow()
+            memory = scope.empty((size,), torch.uint8)
+            routing.memory += [memory] * for_route
+            scope.follow()
             return memory
 
-        order = self.order
+        scope = self.scope
         return allocate if len(self.link.nodes) > 1 else None
 
-    def _route(self, way: Way) -> _native.Route:
-        if way.route is None:
+    def _route(self, routing: Routing) -> _native.Route:
+        if routing.route is None:
             self.link.receive_pending()
-        if way.route is None:
+        if routing.route is None:
             raise ArgumentError("`handle` is of a dispatch that has not been received; call its hook first")
-        self.order.tensors += way.memory
-        return way.route
+        self.scope.tensors += routing.memory
+        return routing.route
 
     def _refuse(self, reason: str) -> None:
         """Takes the call's place, without making this rank's host wait for the others."""
@@ -204,13 +204,13 @@ class Call:
             return
         on_cpu = self.device.type == "cpu"
         with suppress(Error):
-            order = self.start(Timing(), overlaps=on_cpu)
-            receive = self.signal(reason)
+            scope = self.start(Timing(), overlaps=on_cpu)
+            receive = self.send_barrier(reason)
             if on_cpu:
                 self.link.pending.append(receive)
             else:
                 receive()
-            order.leave()
+            scope.leave()
 
 
 @torch.compiler.disable
@@ -229,4 +229,4 @@ def _receive_up_to(runtime: Runtime, link: Link, receive: Callable[[], None]) ->
 def barrier(runtime: Runtime, mode: str, *, here: bool) -> None:
     with Call(runtime, mode) as call:
         call.start(Timing(), here=here)
-        call.signal()()
+        call.send_barrier()()

@@ -6,7 +6,7 @@ from ._checks import integer, up
 
 # A buffer of the hinted size combines this many tokens of each rank in one round.
 _ROUND_TOKENS = 1024
-# What a term's weights take up after its row.
+# The bytes of the routing weights that follow each partial sum.
 CARRIED_BYTES = 128
 
 
@@ -29,8 +29,8 @@ class Config:
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """A size that keeps the links busy. Any other works too."""
-        term_bytes = up(integer("hidden_bytes", hidden_bytes), 16) + CARRIED_BYTES
-        return 2 * _ROUND_TOKENS * min(integer("num_ranks", num_ranks), 8) * term_bytes
+        sum_bytes = up(integer("hidden_bytes", hidden_bytes), 16) + CARRIED_BYTES
+        return 2 * _ROUND_TOKENS * min(integer("num_ranks", num_ranks), 8) * sum_bytes
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         """Normal mode needs no such memory."""

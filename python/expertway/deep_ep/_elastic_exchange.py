@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from .._runtime import _streams
-from ..distributed._extras import Capacity, Landing, Receiving, Sending, Summing
+from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions
 from . import _checks
-from ._call import Call, Way
+from ._call import Call, Routing
 from ._checks import ArgumentError, require, up
-from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner
+from ._stream_scope import StreamScope, Timing
 from .utils.event import EventHandle, EventOverlap, _handle_of
 
 ELASTIC = "V2"
@@ -27,7 +27,7 @@ _MAX_ALIGNMENT = 2**16
 
 @dataclass(eq=False, repr=False)
 class EPHandle:
-    """What a dispatch has found. Changing a field does not change the way that later calls send rows."""
+    """What a dispatch has found. Changing a field does not change where later calls send rows."""
 
     do_expand: bool
     num_experts: int
@@ -39,7 +39,7 @@ class EPHandle:
     psum_num_recv_tokens_per_expert: Tensor
     num_unaligned_recv_tokens_per_expert: Tensor
     dst_buffer_slot_idx: Tensor
-    _way: Way
+    _routing: Routing
     num_recv_tokens: int = field(init=False)
     num_expanded_tokens: int = field(init=False)
     num_recv_tokens_per_expert_list: list[int] = field(init=False)
@@ -61,12 +61,12 @@ def _timing(previous_event: object, is_async: bool, allocate_on_comm_stream: boo
     return Timing(previous, bool(is_async), bool(allocate_on_comm_stream), holds)
 
 
-def _with_rows(order: Order, tensor: Tensor, rows: int) -> Tensor:
+def _with_rows(scope: StreamScope, tensor: Tensor, rows: int) -> Tensor:
     """`tensor` with that many rows. Any that it lacks are NaN, in case they are not the unused ones."""
     if len(tensor) >= rows:
         return tensor if len(tensor) == rows else tensor[:rows]
-    whole = order.empty((rows, *tensor.shape[1:]), tensor.dtype)
-    order.tensors.append(tensor)
+    whole = scope.empty((rows, *tensor.shape[1:]), tensor.dtype)
+    scope.tensors.append(tensor)
     whole[: len(tensor)], whole[len(tensor) :] = tensor.detach(), torch.nan
     return whole
 
@@ -103,7 +103,7 @@ class ElasticExchange(Owner):
         do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
-        """Sends each token to the ranks of its experts, or the way of an earlier `handle`.
+        """Sends each token to the ranks of its experts, or along the routing of an earlier `handle`.
 
         A token gets one row on each such rank or, with `do_expand`, one for each expert. Returns the rows, their local
         ids and weights, a handle and an event. Without `do_cpu_sync` they have worst-case sizes.
@@ -126,49 +126,48 @@ class ElasticExchange(Owner):
                     not (syncs and _streams.is_capturing(device)),
                     "`do_cpu_sync` is on, but a CUDA graph cannot wait for the counts; set it to False",
                 )
-                way = Way(ELASTIC, device, payload.tokens, ids.shape[1], by_expert=expands)
+                routing = Routing(ELASTIC, device, payload.tokens, ids.shape[1], by_expert=expands)
             else:
-                way = call.way_of(handle)
+                routing = call.routing_of(handle)
                 _check_cached(
                     handle, sizes, expands, syncs, topk_idx=topk_idx, cumulative_local_expert_recv_stats=stats
                 )
-                payload = Payload(x, device, way.tokens)
+                payload = Payload(x, device, routing.tokens)
             if topk_weights is not None:
-                _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, (way.tokens, way.top_k))
+                _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, (routing.tokens, routing.top_k))
             require(expands or not do_zero_padding, "`do_zero_padding` is set, but needs `do_expand`")
             sms = _checks.integer("num_sms", num_sms, 0) or (self._usual_sms if handle is None else handle.num_sms)
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
-            order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            rows, scales = payload.read(order)
-            inputs = rows, order.optional("topk_idx", topk_idx), order.optional("topk_weights", topk_weights), scales
+            scope = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
+            rows, scales = payload.read(scope)
+            inputs = rows, scope.optional("topk_idx", topk_idx), scope.optional("topk_weights", topk_weights), scales
 
-            def land(count: int, *_: object) -> Landing:
-                shape = (count,) if expands else (count, way.top_k)
+            def allocate_recv(count: int, *_: object) -> RecvBuffers:
+                shape = (count,) if expands else (count, routing.top_k)
                 block = up(count, 4) if use_tma_aligned_col_major_sf and scales else None
-                landing = payload.land(
-                    order, count, ids=None if expands else shape, weights=inputs[2] and shape, scale_block=block
+                buffers = payload.allocate_recv(
+                    scope, count, ids=None if expands else shape, weights=inputs[2] and shape, scale_block=block
                 )
-                style = Receiving(scale_block=block or 0, all_weights=not expands, leaves_gaps=not do_zero_padding)
+                style = RecvOptions(scale_block=block or 0, all_weights=not expands, leaves_gaps=not do_zero_padding)
                 if epilogue:
-                    epilogue._hold_back(order.stream)
-                return landing._replace(extras=style)
+                    epilogue._make_wait(scope.stream)
+                return buffers._replace(extras=style)
 
             if handle is not None:
-                call.dispatch(way, inputs, Sending(call.link.options, label=payload.label))(land)
+                call.dispatch(routing, inputs, SendOptions(call.link.options, label=payload.label))(allocate_recv)
             else:
-                own_ids = order.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
-                handle = self._new_handle(order, way, (experts, alignment, most, sms), own_ids)
+                own_ids = scope.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
+                handle = self._new_handle(scope, routing, (experts, alignment, most, sms), own_ids)
                 worst = handle.num_recv_tokens
-                capacity = (
-                    None if syncs else Capacity(most, most, worst, handle.num_expanded_tokens if expands else worst)
-                )
-                extras = Sending(call.link.options, experts, capacity, alignment, label=payload.label)
+                worst_rows = handle.num_expanded_tokens if expands else worst
+                capacity = None if syncs else Capacity(most, most, worst, worst_rows)
+                extras = SendOptions(call.link.options, experts, capacity, alignment, label=payload.label)
                 with self._waiting_on_the_host(call) if syncs else nullcontext():
-                    receive = call.dispatch(way, inputs, extras, alignment=alignment if expands else None)
-                    receive(lambda count, tokens, counts: _record(order, handle, land(count), tokens, counts, stats))
+                    receive = call.dispatch(routing, inputs, extras, alignment=alignment if expands else None)
+                    receive(lambda rows, *arrived: _record(scope, handle, allocate_recv(rows), stats, *arrived))
                 if self.num_scaleup_ranks < self.num_ranks:
-                    _fold_by_position(order, handle, self.num_scaleup_ranks)
+                    _fold_by_position(scope, handle, self.num_scaleup_ranks)
         return *payload.received, handle, call.event
 
     @torch.compiler.disable
@@ -185,37 +184,36 @@ class ElasticExchange(Owner):
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sends rows back, and sums them for each token in the order of slots. Each slot also gets its own weight."""
+        """Sends rows back, and sums them for each token in slot order. Each slot also gets its own weight."""
         with Call(self._live(), ELASTIC, x) as call:
-            way = call.way_of(handle)
-            hidden = _checks.summands(x, call.device, ("rows" if way.by_expert else way.rows, "hidden")).shape[1]
-            if way.by_expert and x.shape[0] < way.used_rows:
-                raise ArgumentError(f"`x` has {len(x)} rows, but must have the {way.used_rows} that the `handle` uses")
-            biases, selected, carried = _checks.biases(bias, x, way.tokens), None, None
-            per_slot = way.by_expert and not self.allow_multiple_reduction
+            routing = call.routing_of(handle)
+            rows = "rows" if routing.by_expert else routing.rows
+            hidden = _checks.summands(x, call.device, (rows, "hidden")).shape[1]
+            if routing.by_expert and x.shape[0] < (used := routing.used_rows):
+                raise ArgumentError(f"`x` has {len(x)} rows, but must have the {used} that the `handle` uses")
+            biases, selected, carried = _checks.biases(bias, x, routing.tokens), None, None
+            per_slot = routing.by_expert and not self.allow_multiple_reduction
             if topk_weights is not None:
                 require(
                     not per_slot, "`topk_weights` is given with expanded rows, but needs `allow_multiple_reduction`"
                 )
-                shape = (len(x),) if way.by_expert else (way.rows, way.top_k)
+                shape = (len(x),) if routing.by_expert else (routing.rows, routing.top_k)
                 _checks.tensor("topk_weights", topk_weights, call.device, _checks.FLOAT32, shape)
             sms = _checks.integer("num_sms", num_sms, 0) or handle.num_sms
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
-            order = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            out = order.empty((way.tokens, hidden), x.dtype)
+            scope = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
+            out = scope.empty((routing.tokens, hidden), x.dtype)
             if topk_weights is not None:
-                selected = order.empty((way.tokens, way.top_k), torch.float32)
-                given = order.read("topk_weights", _with_rows(order, topk_weights, way.rows))
-                carried = given, order.describe("combined_topk_weights", selected)
+                selected = scope.empty((routing.tokens, routing.top_k), torch.float32)
+                given = scope.read("topk_weights", _with_rows(scope, topk_weights, routing.rows))
+                carried = given, scope.describe("combined_topk_weights", selected)
             flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
-            terms, extras = (
-                "slots" if per_slot else "ranks_by_slot",
-                Summing(call.link.options, None, carried, True, flat),
-            )
-            receive = call.combine(way, _with_rows(order, x, way.rows), out, terms, extras, biases=biases)
+            terms = "slots" if per_slot else "ranks_by_slot"
+            extras = CombineOptions(call.link.options, carried=carried, selects=True, flat=flat)
+            receive = call.combine(routing, _with_rows(scope, x, routing.rows), out, terms, extras, biases=biases)
             if epilogue:
-                epilogue._hold_back(order.stream)
+                epilogue._make_wait(scope.stream)
             receive()
         return out, selected, call.event
 
@@ -230,15 +228,17 @@ class ElasticExchange(Owner):
             _checks.integer("expert_alignment", alignment, most=_MAX_ALIGNMENT),
         )
 
-    def _new_handle(self, order: Order, way: Way, sizes: tuple[int, int, int, int], ids: Tensor) -> EPHandle:
+    def _new_handle(
+        self, scope: StreamScope, routing: Routing, sizes: tuple[int, int, int, int], ids: Tensor
+    ) -> EPHandle:
         """With worst-case counts."""
         (experts, alignment, most, _), ranks = sizes, self.num_ranks
         held = experts // ranks
-        rank_ends, expert_ends, counts = (order.empty((size,), torch.int32) for size in (ranks, held, held))
+        rank_ends, expert_ends, counts = (scope.empty((size,), torch.int32) for size in (ranks, held, held))
         places = rank_ends.as_strided(ids.shape, (0, 0))
-        handle = EPHandle(way.by_expert, *sizes, ids, rank_ends, expert_ends, counts, places, way)
+        handle = EPHandle(routing.by_expert, *sizes, ids, rank_ends, expert_ends, counts, places, routing)
         handle.num_recv_tokens = ranks * most
-        handle.num_expanded_tokens = up(ranks * most * min(way.top_k, held) + (alignment - 1) * held, alignment)
+        handle.num_expanded_tokens = up(ranks * most * min(routing.top_k, held) + (alignment - 1) * held, alignment)
         return handle
 
     @contextmanager
@@ -256,40 +256,40 @@ def _check_cached(handle: EPHandle, sizes: dict[str, Any], expands: bool, syncs:
         if value is not None:
             raise ArgumentError(f"`{name}` is given, but must be None with a `handle`")
     require(not syncs, "`do_cpu_sync` is set, but a `handle` leaves nothing to wait for")
-    require(expands == handle._way.by_expert, f"`do_expand` is {expands}, but must be that of the `handle`")
+    require(expands == handle._routing.by_expert, f"`do_expand` is {expands}, but must be that of the `handle`")
     for name, value in sizes.items():
         if value is not None and value != (own := getattr(handle, name)):
             raise ArgumentError(f"`{name}` is {value}, but must be that of the `handle`, {own}")
 
 
-def _fold_by_position(order: Order, handle: EPHandle, positions: int) -> None:
+def _fold_by_position(scope: StreamScope, handle: EPHandle, positions: int) -> None:
     """Turns the sums over source ranks into those over their places in a node."""
-    ends, folded = handle.psum_num_recv_tokens_per_scaleup_rank, order.empty((positions,), torch.int32)
-    order.follow()
-    with nullcontext() if order.stream is None else torch.cuda.stream(order.stream):
+    ends, folded = handle.psum_num_recv_tokens_per_scaleup_rank, scope.empty((positions,), torch.int32)
+    scope.follow()
+    with nullcontext() if scope.stream is None else torch.cuda.stream(scope.stream):
         counts = ends.diff(prepend=ends.new_zeros(1)).view(-1, positions)
         folded.copy_(counts.sum(dim=0).cumsum(dim=0))
     handle.psum_num_recv_tokens_per_scaleup_rank = folded
 
 
 def _record(
-    order: Order, handle: EPHandle, landing: Landing, tokens: int, counts: list[int], tally: Tensor | None
-) -> Landing:
+    scope: StreamScope, handle: EPHandle, buffers: RecvBuffers, tally: Tensor | None, tokens: int, counts: list[int]
+) -> RecvBuffers:
     """Completes a new handle, and has its tensors written. `counts` is empty unless the host has waited."""
     handle.num_recv_tokens, end = tokens, 0
     handle.num_recv_tokens_per_expert_list = [up(count, handle.expert_alignment) for count in counts]
     for count, padded in zip(counts, handle.num_recv_tokens_per_expert_list, strict=True):
-        handle._way.used_rows = end + count if count else handle._way.used_rows
+        handle._routing.used_rows = end + count if count else handle._routing.used_rows
         handle.num_expanded_tokens = end = end + padded
-    handle.recv_src_metadata = order.empty((tokens, handle._way.top_k + 2), torch.int32)
-    assert landing.extras is not None
-    records = landing.extras._replace(
-        tally=order.optional("tally", tally),
-        rank_ends=order.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
-        expert_ends=order.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),
-        sources=order.describe("sources", handle.recv_src_metadata),
+    handle.recv_src_metadata = scope.empty((tokens, handle._routing.top_k + 2), torch.int32)
+    assert buffers.extras is not None
+    records = buffers.extras._replace(
+        tally=scope.optional("tally", tally),
+        rank_ends=scope.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
+        expert_ends=scope.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),
+        sources=scope.describe("sources", handle.recv_src_metadata),
         batch_stride=handle.num_max_tokens_per_rank,
     )
-    return landing._replace(
-        counts=order.describe("counts", handle.num_unaligned_recv_tokens_per_expert), extras=records
+    return buffers._replace(
+        counts=scope.describe("counts", handle.num_unaligned_recv_tokens_per_expert), extras=records
     )

@@ -13,8 +13,8 @@ from .._runtime import _kernels, _streams
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
 from ._link import Link
-from ._order import Order, Timing
 from ._runtime import CPU, Owner
+from ._stream_scope import StreamScope, Timing
 
 _ENGRAM = "Engram"
 _MAX_ROW_BYTES = 2**20
@@ -31,8 +31,8 @@ class _Table:
 
     def on(self, device: torch.device) -> _native.Table:
         if device not in self.readers:
-            place = _kernels._place(-1 if device == CPU else device.index)
-            self.readers[device] = _native.Table(self.link.native, place, self.entries, self.row_bytes)
+            context = _kernels._place(-1 if device == CPU else device.index)
+            self.readers[device] = _native.Table(self.link.native, context, self.entries, self.row_bytes)
         return self.readers[device]
 
 
@@ -66,7 +66,7 @@ class Engram(Owner):
             self._table.dtype, self._table.scales = storage.dtype, sf
             address = self._table.on(runtime.ranks.home).own_shard
             _kernels.host_bytes(address, storage.nbytes).view(storage.dtype).view(storage.shape).copy_(storage.detach())
-            runtime.meeting.meet()
+            runtime.node_link.barrier()
         except BaseException as error:
             self._close_table()
             runtime.end(error)
@@ -81,23 +81,23 @@ class Engram(Owner):
         if table is None:
             raise ArgumentError("there is no table to fetch from; call `engram_write` first")
         tokens, each = _checks.tensor("indices", indices, device, _checks.INDICES, ("tokens", "rows")).shape
-        order = Order(device, None, Timing())
-        data = order.empty((tokens, each * table.row_bytes // table.dtype.itemsize), table.dtype)
+        scope = StreamScope(device, None, Timing())
+        data = scope.empty((tokens, each * table.row_bytes // table.dtype.itemsize), table.dtype)
         scales, scale_views = None, None
         if table.scales is not None:
             count = each * _checks.tensor("sf", table.scales, device, (), None).shape[1]
             if use_tma_aligned_col_major_sf:
                 pitch = up(tokens, 4)
-                scales = order.empty((count, pitch), table.scales.dtype).as_strided((tokens, count), (1, pitch))
+                scales = scope.empty((count, pitch), table.scales.dtype).as_strided((tokens, count), (1, pitch))
             else:
-                scales = order.empty((tokens, count), table.scales.dtype)
+                scales = scope.empty((tokens, count), table.scales.dtype)
             scale_views = (
-                order.read("sf", table.scales, dtype=torch.int32),
-                order.describe("sf", scales.view(torch.int32)),
+                scope.read("sf", table.scales, dtype=torch.int32),
+                scope.describe("sf", scales.view(torch.int32)),
             )
-        with order:
-            views = order.read("indices", indices), order.describe("data", data, torch.uint8)
-            table.on(device).fetch(order.place, views, scale_views)
+        with scope:
+            views = scope.read("indices", indices), scope.describe("data", data, torch.uint8)
+            table.on(device).fetch(scope.context, views, scale_views)
         mark = None if device == CPU else _streams.Mark(device)
 
         @torch.compiler.disable

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._runtime import _kernels
-from ..distributed._extras import Capacity, Landing, Sending
+from ..distributed._options import Capacity, RecvBuffers, SendOptions
 from . import _checks
-from ._call import Call, Way, barrier, no_slots
+from ._call import Call, Routing, barrier, no_slots
 from ._checks import MIB, ArgumentError, require, up
 from ._elastic_exchange import ELASTIC
-from ._order import Timing
 from ._payload import BYTES, first_of
 from ._ranks import group_size
 from ._runtime import Owner
+from ._stream_scope import Timing
 
 Shapes: TypeAlias = Sequence[int] | Sequence[Sequence[int]]
 # A tensor is cut into rows of a size between these. Where none divides it, it goes through a padded copy.
@@ -117,26 +117,26 @@ class Gather(Owner):
         return *results, call.event.current_stream_wait
 
     def _gather(self, call: Call, own: Tensor, whole: Tensor, label: int) -> None:
-        order, ranks, size = call.order, self.num_ranks, len(own)
+        scope, ranks, size = call.scope, self.num_ranks, len(own)
         width = math.gcd(size, _MOST_ROW_BYTES)
         if width < _LEAST_ROW_BYTES:
             padded = torch.nn.functional.pad(own, (0, -size % _LEAST_ROW_BYTES))
-            gathered = order.empty((ranks, len(padded)), torch.uint8)
+            gathered = scope.empty((ranks, len(padded)), torch.uint8)
             self._gather(call, padded, gathered.view(-1), label)
             whole.view(ranks, size).copy_(gathered[:, :size])
             return
         rows, counts = size // width, own.new_zeros(ranks, dtype=torch.int32)
-        x = order.read("t", own.view(rows, width), _kernels._rows, BYTES)
+        x = scope.read("t", own.view(rows, width), _kernels._rows, BYTES)
         # One dispatch sends a row to only so many ranks.
         for first in range(0, ranks, _checks.MAX_TOP_K):
             targets = range(first, min(first + _checks.MAX_TOP_K, ranks))
             goes, count = own.new_zeros(rows, ranks), ranks * rows * (self.rank_idx in targets)
             goes[:, targets.start : targets.stop] = 1
-            routes = order.read("destinations", goes), order.read("counts", counts)
-            extras = Sending(call.link.options, ranks, Capacity(rows, rows, count, count), None, routes, label)
-            landing = Landing(order.describe("out", whole.view(-1, width)[:count], BYTES))
-            receive = call.dispatch(Way(ELASTIC, call.device, rows, 0), (x, no_slots(rows), None, None), extras)
-            receive(lambda *_, landing=landing: landing)
+            routes = scope.read("destinations", goes), scope.read("counts", counts)
+            extras = SendOptions(call.link.options, ranks, Capacity(rows, rows, count, count), None, routes, label)
+            buffers = RecvBuffers(scope.describe("out", whole.view(-1, width)[:count], BYTES))
+            receive = call.dispatch(Routing(ELASTIC, call.device, rows, 0), (x, no_slots(rows), None, None), extras)
+            receive(lambda *_, buffers=buffers: buffers)
 
     def _open_session(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """What it has used, and its limits."""

@@ -11,7 +11,7 @@ import torch
 from .. import _native
 from .._runtime import _kernels, _streams
 from ..distributed import _network
-from ..distributed._extras import StepOptions
+from ..distributed._options import StepOptions
 from ._checks import ArgumentError
 from ._ranks import Ranks
 
@@ -34,10 +34,10 @@ class Link:
     ) -> None:
         self.device, self.size = device, size
         self.index = -1 if device.type == "cpu" else device.index
-        settings, place = (size, timeout, masks, within_node), _kernels._place(self.index)
+        settings, context = (size, timeout, masks, within_node), _kernels._place(self.index)
         try:
             self.native = _network.join(
-                place, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
+                context, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
             )
         except ValueError as error:
             # The native module names this option as `ExpertGroup` does.
@@ -65,10 +65,10 @@ class Link:
             if is_captured_too:
                 stream.wait_stream(last)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """A barrier on the current stream."""
-        place = _kernels._place(self.index)
-        _native.Barrier(self.native, place, None, self.options).receive(place)
+        context = _kernels._place(self.index)
+        _native.Barrier(self.native, context, None, self.options).receive(context)
 
     def close(self) -> None:
         self.native.close()

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from .._runtime import _kernels
-from ..distributed._extras import Capacity, Landing, Receiving, Sending, StepOptions, Summing
+from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions, StepOptions
 from . import _checks
-from ._call import Call, Way, barrier, way_of
+from ._call import Call, Routing, barrier, routing_of
 from ._checks import ArgumentError, require, up
 from ._link import Link
 from ._normal import Handle, second_of
-from ._order import Timing
 from ._payload import BYTES, Rows
 from ._runtime import Owner, Runtime
+from ._stream_scope import Timing
 from .utils.event import EventOverlap
 
 LOW_LATENCY = "low-latency"
@@ -38,8 +38,8 @@ def _needed_bytes(most: int, hidden: int, top_k: int) -> int:
 def _start(call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None) -> StepOptions:
     require(not (async_finish and return_recv_hook), "`async_finish` and `return_recv_hook` are both set; choose one")
     later = bool(return_recv_hook)
-    order = call.start(Timing(is_async=bool(async_finish), holds=True), _SMS, here=later, overlaps=later)
-    return StepOptions(call.link.options.masks, order.optional("waits", waits), one_round=True)
+    scope = call.start(Timing(is_async=bool(async_finish), holds=True), _SMS, here=later, overlaps=later)
+    return StepOptions(call.link.options.masks, scope.optional("waits", waits), one_round=True)
 
 
 class LowLatencyMode(Owner):
@@ -82,7 +82,7 @@ class LowLatencyMode(Owner):
             top_k = _checks.slots("topk_idx", topk_idx, device, tokens).shape[1]
             most = _checks.integer(_MOST, num_max_dispatch_tokens_per_rank, max(tokens, 1))
             experts = _checks.expert_count(num_experts, ranks)
-            self._require_room(most, hidden, top_k)
+            self._require_capacity(most, hidden, top_k)
             require(round_scale or not use_ue8m0, "`use_ue8m0` is set, but needs `round_scale`")
             held, share = experts // ranks, ranks * most
             stats = cumulative_local_expert_recv_stats, dispatch_wait_recv_cost_stats
@@ -90,42 +90,32 @@ class LowLatencyMode(Owner):
             waits = _checks.written("dispatch_wait_recv_cost_stats", stats[1], device, torch.int64, (ranks,))
 
             options = _start(call, async_finish, return_recv_hook, waits)
-            order, way = call.order, Way(LOW_LATENCY, device, tokens, top_k, held * share, True)
-            data = order.empty((held, share, hidden), BYTES if use_fp8 else x.dtype)
-            counts, sources = order.empty((held,), torch.int32), order.empty((held, share), torch.int32)
-            spans = order.empty((held, ranks), torch.int64)
+            scope, routing = call.scope, Routing(LOW_LATENCY, device, tokens, top_k, held * share, True)
+            data = scope.empty((held, share, hidden), BYTES if use_fp8 else x.dtype)
+            counts, sources = scope.empty((held,), torch.int32), scope.empty((held, share), torch.int32)
+            spans = scope.empty((held, ranks), torch.int64)
             received: Rows = data
             scale_view = None
             if use_fp8:
                 count = -(-hidden // (_SCALE_CHANNELS * (4 if use_ue8m0 else 1)))
-                scales = order.empty((held, count, share), torch.int32 if use_ue8m0 else torch.float32)
-                received, scale_view = (data, scales.mT), order.describe("scales", scales, torch.float32, way.rows)
-            records = Receiving(
-                tally=order.optional("tally", tally),
-                spans=order.describe("spans", spans),
-                source_tokens=order.describe("sources", sources.view(-1)),
+                scales = scope.empty((held, count, share), torch.int32 if use_ue8m0 else torch.float32)
+                received, scale_view = (data, scales.mT), scope.describe("scales", scales, torch.float32, routing.rows)
+            records = RecvOptions(
+                tally=scope.optional("tally", tally),
+                spans=scope.describe("spans", spans),
+                source_tokens=scope.describe("sources", sources.view(-1)),
                 scale_block=share,
                 leaves_gaps=True,
             )
-            rows_view, count_view = (
-                order.describe("recv_x", data, data.dtype, way.rows),
-                order.describe("counts", counts),
-            )
-            landing, capacity = (
-                Landing(rows_view, scale_view, None, None, count_view, records),
-                Capacity(most, most, share, way.rows, share),
-            )
-            extras = Sending(
-                options,
-                experts,
-                capacity,
-                power_of_two=bool(use_fp8 and round_scale),
-                packed=bool(use_fp8 and use_ue8m0),
-            )
-            inputs = order.read("x", x, _kernels._rows), order.read("topk_idx", topk_idx), None, None
-            receive = call.dispatch(way, inputs, extras, alignment=1, cast=bool(use_fp8))
-            hook = _complete(call, lambda: receive(lambda *_: landing), return_recv_hook)
-        spans._way = way  # type: ignore[attr-defined]
+            rows_view = scope.describe("recv_x", data, data.dtype, routing.rows)
+            buffers = RecvBuffers(rows_view, scale_view, counts=scope.describe("counts", counts), extras=records)
+            capacity = Capacity(most, most, share, routing.rows, share)
+            power_of_two, packed = bool(use_fp8 and round_scale), bool(use_fp8 and use_ue8m0)
+            extras = SendOptions(options, experts, capacity, power_of_two=power_of_two, packed=packed)
+            inputs = scope.read("x", x, _kernels._rows), scope.read("topk_idx", topk_idx), None, None
+            receive = call.dispatch(routing, inputs, extras, alignment=1, cast=bool(use_fp8))
+            hook = _complete(call, lambda: receive(lambda *_: buffers), return_recv_hook)
+        spans._routing = routing  # type: ignore[attr-defined]
         return received, counts, (sources, spans, most, hidden, experts), _holding(call.event), hook
 
     @torch.compiler.disable
@@ -142,14 +132,14 @@ class LowLatencyMode(Owner):
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Sends the experts' rows back, and sums them for each token by `topk_weights`, in the order of slots."""
+        """Sends the experts' rows back, and sums them for each token by `topk_weights`, in slot order."""
         with Call(self._low_latency(), LOW_LATENCY, x) as call:
-            device, way = call.device, call.way_of(second_of(handle))
+            device, routing = call.device, call.routing_of(second_of(handle))
             hidden = _checks.summands(x, device, (*handle[0].shape, "hidden")).shape[2]
-            _checks.tensor("topk_idx", topk_idx, device, _checks.INDICES, (way.tokens, way.top_k))
+            _checks.tensor("topk_idx", topk_idx, device, _checks.INDICES, (routing.tokens, routing.top_k))
             _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, topk_idx.shape)
-            self._require_room(handle[2], hidden, way.top_k)
-            _checks.written("out", out, device, x.dtype, (way.tokens, hidden))
+            self._require_capacity(handle[2], hidden, routing.top_k)
+            _checks.written("out", out, device, x.dtype, (routing.tokens, hidden))
             require(out is None or out.data_ptr() % 16 == 0, "`out` must start at a multiple of 16 bytes")
             stats = combine_wait_recv_cost_stats
             waits = _checks.written("combine_wait_recv_cost_stats", stats, device, torch.int64, (self.group_size,))
@@ -160,14 +150,14 @@ class LowLatencyMode(Owner):
                     "`zero_copy` needs `get_next_low_latency_combine_buffer(handle)`, with rows like `x`"
                 )
 
-            options, order = _start(call, async_finish, return_recv_hook, waits), call.order
+            options, scope = _start(call, async_finish, return_recv_hook, waits), call.scope
             if out is None:
-                out = order.empty((way.tokens, hidden), x.dtype)
+                out = scope.empty((routing.tokens, hidden), x.dtype)
             else:
-                order.tensors.append(out)
+                scope.tensors.append(out)
                 torch.autograd.graph.increment_version(out)
-            extras = Summing(options, order.read("topk_idx", topk_idx))
-            receive = call.combine(way, rows.flatten(0, 1), out, "slots", extras, weights=topk_weights)
+            extras = CombineOptions(options, scope.read("topk_idx", topk_idx))
+            receive = call.combine(routing, rows.flatten(0, 1), out, "slots", extras, weights=topk_weights)
             hook = _complete(call, receive, return_recv_hook)
             if zero_copy:
                 self._next_rows = None
@@ -177,7 +167,7 @@ class LowLatencyMode(Owner):
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """The BF16 rows that the next combine with `zero_copy` sends."""
         self._low_latency()
-        way_of(second_of(handle), LOW_LATENCY)
+        routing_of(second_of(handle), LOW_LATENCY)
         rows, shape = self._next_rows, (*handle[0].shape, handle[3])
         if rows is None or (rows.shape, rows.device) != (shape, handle[0].device):
             with torch.inference_mode(False):
@@ -219,7 +209,7 @@ class LowLatencyMode(Owner):
             raise ArgumentError("masks need a buffer that was made with `enable_shrink=True`")
         return link, link.masks
 
-    def _require_room(self, most: int, hidden: int, top_k: int) -> None:
+    def _require_capacity(self, most: int, hidden: int, top_k: int) -> None:
         if (needed := _needed_bytes(most, hidden, top_k)) > self._live().latest[LOW_LATENCY].size:
             raise ArgumentError(
                 f"`num_rdma_bytes` is {self.num_rdma_bytes}, but {most} tokens with {top_k} slots and {hidden} "

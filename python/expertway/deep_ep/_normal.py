@@ -9,14 +9,14 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _streams
-from ..distributed._extras import Capacity, Landing, Receiving, Sending, Summing
+from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions
 from . import _checks
-from ._call import Call, Way, no_slots
+from ._call import Call, Routing, no_slots
 from ._checks import ArgumentError, require, up
 from ._config import CARRIED_BYTES, Config
-from ._order import Order, Timing
 from ._payload import Payload, Rows, first_of
 from ._runtime import Owner
+from ._stream_scope import StreamScope, Timing
 from .utils.event import EventOverlap, _handle_of
 
 NORMAL = "normal"
@@ -29,7 +29,7 @@ Dispatched: TypeAlias = tuple[Rows, Tensor | None, Tensor | None, list[int] | No
 
 
 def second_of(handle: object) -> object:
-    """The entry of a V1 handle that carries its way."""
+    """The entry of a V1 handle that carries its routing."""
     return handle[1] if isinstance(handle, tuple | list) and len(handle) > 1 else None
 
 
@@ -59,19 +59,21 @@ class NormalMode(Owner):
         runtime, ranks = self._live(), self.group_size
         device, experts = runtime.device_of(topk_idx), _checks.expert_count(num_experts, ranks)
         tokens = _checks.slots("topk_idx", topk_idx, device, "tokens").shape[0]
-        with Order(device, runtime.stream, _timing(previous_event, async_finish, allocate_on_comm_stream)) as order:
-            per_rank, per_expert = order.empty((ranks,), torch.int32), order.empty((experts,), torch.int32)
-            per_node = order.empty((-(-ranks // _NODE_RANKS),), torch.int32) if ranks > _NODE_RANKS else None
-            in_rank, ids = order.empty((tokens, ranks), torch.bool), order.read("topk_idx", topk_idx)
+        with StreamScope(
+            device, runtime.stream, _timing(previous_event, async_finish, allocate_on_comm_stream)
+        ) as scope:
+            per_rank, per_expert = scope.empty((ranks,), torch.int32), scope.empty((experts,), torch.int32)
+            per_node = scope.empty((-(-ranks // _NODE_RANKS),), torch.int32) if ranks > _NODE_RANKS else None
+            in_rank, ids = scope.empty((tokens, ranks), torch.bool), scope.read("topk_idx", topk_idx)
             outputs = (
-                order.describe("per_rank", per_rank),
-                None if per_node is None else order.describe("per_node", per_node),
-                order.describe("per_expert", per_expert),
-                order.describe("is_token_in_rank", in_rank, torch.uint8),
+                scope.describe("per_rank", per_rank),
+                None if per_node is None else scope.describe("per_node", per_node),
+                scope.describe("per_expert", per_expert),
+                scope.describe("is_token_in_rank", in_rank, torch.uint8),
             )
-            order.follow()
-            _native.get_dispatch_layout(order.place, ids, outputs)
-        return per_rank, per_node, per_expert, in_rank, order.event
+            scope.follow()
+            _native.get_dispatch_layout(scope.context, ids, outputs)
+        return per_rank, per_node, per_expert, in_rank, scope.event
 
     @torch.compiler.disable
     def dispatch(
@@ -91,27 +93,24 @@ class NormalMode(Owner):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> Dispatched:
-        """Sends each token to the ranks that `is_token_in_rank` marks, or the way of an earlier `handle`.
+        """Sends each token to the ranks that `is_token_in_rank` marks, or along the routing of an earlier `handle`.
 
         Returns the rows, their local ids and weights, each local expert's count, a handle and an event. The host waits
         for the counts, unless there is a handle or `num_worst_tokens`.
         """
         with self._normal_call(first_of(x)) as call:
-            device, ranks, timing = (
-                call.device,
-                self.group_size,
-                _timing(previous_event, async_finish, allocate_on_comm_stream),
-            )
+            device, ranks = call.device, self.group_size
+            timing = _timing(previous_event, async_finish, allocate_on_comm_stream)
             sms, top_k = self._sms_of(config), 0
             if handle is not None:
                 require(
                     topk_idx is None and topk_weights is None,
                     "`topk_idx` or `topk_weights` is given, but must be None with a `handle`",
                 )
-                way = call.way_of(second_of(handle))
-                payload = Payload(x, device, way.tokens)
+                routing = call.routing_of(second_of(handle))
+                payload = Payload(x, device, routing.tokens)
                 call.start(timing, sms)
-                _dispatch_again(call, way, payload)
+                _dispatch_cached(call, routing, payload)
                 counts, handle = None, None
             else:
                 payload = Payload(x, device)
@@ -133,8 +132,10 @@ class NormalMode(Owner):
                     "`num_worst_tokens` is 0, but a CUDA graph cannot wait for the counts; give a bound on the rows",
                 )
                 call.start(timing, sms)
-                way = Way(NORMAL, device, payload.tokens, top_k)
-                counts, handle = _dispatch_anew(call, way, payload, in_rank, per_expert, topk_idx, topk_weights, worst)
+                routing = Routing(NORMAL, device, payload.tokens, top_k)
+                counts, handle = _dispatch_uncached(
+                    call, routing, payload, in_rank, per_expert, topk_idx, topk_weights, worst
+                )
                 counts = counts if alignment == 1 else [up(count, alignment) for count in counts]
         return *payload.received, counts, handle, call.event
 
@@ -150,20 +151,20 @@ class NormalMode(Owner):
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
-        """Sends rows back, and sums them for each token in the order of ranks. `topk_weights` is summed likewise."""
+        """Sends rows back, and sums them for each token in rank order. `topk_weights` is summed likewise."""
         with self._normal_call(x) as call:
-            way = call.way_of(second_of(handle))
-            hidden = _checks.summands(x, call.device, (way.rows, "hidden")).shape[1]
-            biases, summed, carried = _checks.biases(bias, x, way.tokens), None, None
+            routing = call.routing_of(second_of(handle))
+            hidden = _checks.summands(x, call.device, (routing.rows, "hidden")).shape[1]
+            biases, summed, carried = _checks.biases(bias, x, routing.tokens), None, None
             if topk_weights is not None:
-                _checks.tensor("topk_weights", topk_weights, call.device, _checks.FLOAT32, (way.rows, "top_k"))
+                _checks.tensor("topk_weights", topk_weights, call.device, _checks.FLOAT32, (routing.rows, "top_k"))
                 _checks.integer("topk_weights.shape[1]", topk_weights.shape[1], most=_checks.MAX_TOP_K)
-            order = call.start(_timing(previous_event, async_finish, allocate_on_comm_stream), self._sms_of(config))
-            out = order.empty((way.tokens, hidden), x.dtype)
+            scope = call.start(_timing(previous_event, async_finish, allocate_on_comm_stream), self._sms_of(config))
+            out = scope.empty((routing.tokens, hidden), x.dtype)
             if topk_weights is not None:
-                summed = order.empty((way.tokens, topk_weights.shape[1]), torch.float32)
-                carried = order.read("topk_weights", topk_weights), order.describe("combined_topk_weights", summed)
-            call.combine(way, x, out, "ranks", Summing(call.link.options, carried=carried), biases=biases)()
+                summed = scope.empty((routing.tokens, topk_weights.shape[1]), torch.float32)
+                carried = scope.read("topk_weights", topk_weights), scope.describe("combined_topk_weights", summed)
+            call.combine(routing, x, out, "ranks", CombineOptions(call.link.options, carried=carried), biases=biases)()
         return out, summed, call.event
 
     def internode_dispatch(
@@ -202,9 +203,9 @@ class NormalMode(Owner):
         return config._sms
 
 
-def _dispatch_anew(
+def _dispatch_uncached(
     call: Call,
-    way: Way,
+    routing: Routing,
     payload: Payload,
     in_rank: Tensor,
     per_expert: Tensor,
@@ -212,46 +213,42 @@ def _dispatch_anew(
     weights: Tensor | None,
     worst: int,
 ) -> tuple[list[int], Handle]:
-    order, ranks, capacity = call.order, in_rank.shape[1], None
+    scope, ranks, capacity = call.scope, in_rank.shape[1], None
     if worst:
         # Nothing bounds the other ranks' batches, but one that needs no more rounds than these costs nothing.
-        term_bytes = up(2 * payload.hidden, 16) + CARRIED_BYTES
-        one_round = call.link.size // (2 * min(ranks, _checks.MAX_TOP_K) * term_bytes)
+        sum_bytes = up(2 * payload.hidden, 16) + CARRIED_BYTES
+        one_round = call.link.size // (2 * min(ranks, _checks.MAX_TOP_K) * sum_bytes)
         capacity = Capacity(_ANY_BATCH, max(-(-worst // ranks), one_round), worst, worst)
-    rows, scales = payload.read(order)
-    inputs = (
-        rows,
-        order.optional("topk_idx", ids) or no_slots(way.tokens),
-        order.optional("topk_weights", weights),
-        scales,
-    )
-    routes = order.read("is_token_in_rank", in_rank, dtype=torch.uint8), order.read("counts", per_expert)
-    ends, found = order.empty((ranks,), torch.int32), []
+    rows, scales = payload.read(scope)
+    slots = scope.optional("topk_idx", ids) or no_slots(routing.tokens)
+    inputs = rows, slots, scope.optional("topk_weights", weights), scales
+    routes = scope.read("is_token_in_rank", in_rank, dtype=torch.uint8), scope.read("counts", per_expert)
+    ends, found = scope.empty((ranks,), torch.int32), []
 
-    def land(count: int, _tokens: int, counts: list[int]) -> Landing:
-        shape, sources = (count, way.top_k) if way.top_k else None, order.empty((count,), torch.int32)
+    def allocate_recv(count: int, _tokens: int, counts: list[int]) -> RecvBuffers:
+        shape, sources = (count, routing.top_k) if routing.top_k else None, scope.empty((count,), torch.int32)
         found.append((counts, sources))
-        records = Receiving(rank_ends=order.describe("ends", ends), source_tokens=order.describe("sources", sources))
-        return payload.land(order, count, ids=shape, weights=shape)._replace(extras=records)
+        records = RecvOptions(rank_ends=scope.describe("ends", ends), source_tokens=scope.describe("sources", sources))
+        return payload.allocate_recv(scope, count, ids=shape, weights=shape)._replace(extras=records)
 
-    call.dispatch(way, inputs, Sending(call.link.options, per_expert.shape[0], capacity, None, routes, payload.label))(
-        land
-    )
+    extras = SendOptions(call.link.options, per_expert.shape[0], capacity, None, routes, payload.label)
+    call.dispatch(routing, inputs, extras)(allocate_recv)
     ((counts, sources),) = found
-    return counts, _handle(way, ends, sources, in_rank, max(order.sms // 2, 1))
+    return counts, _handle(routing, ends, sources, in_rank, max(scope.sms // 2, 1))
 
 
-def _dispatch_again(call: Call, way: Way, payload: Payload) -> None:
-    (rows, scales), landing = payload.read(call.order), payload.land(call.order, way.rows)
-    call.dispatch(way, (rows, None, None, scales), Sending(call.link.options, label=payload.label))(lambda *_: landing)
+def _dispatch_cached(call: Call, routing: Routing, payload: Payload) -> None:
+    (rows, scales), buffers = payload.read(call.scope), payload.allocate_recv(call.scope, routing.rows)
+    extras = SendOptions(call.link.options, label=payload.label)
+    call.dispatch(routing, (rows, None, None, scales), extras)(lambda *_: buffers)
 
 
-def _handle(way: Way, ends: Tensor, sources: Tensor, in_rank: Tensor, channels: int) -> Handle:
+def _handle(routing: Routing, ends: Tensor, sources: Tensor, in_rank: Tensor, channels: int) -> Handle:
     """Entries that are internal to DeepEP have its shapes, and no memory of their own."""
     ranks = ends.shape[0]
     carrier = ends.as_strided((ranks, channels), (1, 0))
-    carrier._way = way  # type: ignore[attr-defined]
+    carrier._routing = routing  # type: ignore[attr-defined]
     if ranks > _NODE_RANKS:
         return in_rank, carrier, carrier, carrier, carrier, carrier, ends, sources, carrier, carrier
-    sums, queues = ends.as_strided((ranks, ranks), (1, 0)), ends.as_strided((way.tokens, ranks), (0, 1))
+    sums, queues = ends.as_strided((ranks, ranks), (1, 0)), ends.as_strided((routing.tokens, ranks), (0, 1))
     return sums, carrier, carrier, sources, in_rank, queues

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _kernels
-from ..distributed._extras import Landing
+from ..distributed._options import RecvBuffers
 from . import _checks
 from ._checks import ArgumentError
-from ._order import Order
+from ._stream_scope import StreamScope
 
 Rows: TypeAlias = Tensor | tuple[Tensor, Tensor]
 # The native exchange moves rows of this type as they are, whatever their bytes hold.
@@ -47,30 +47,30 @@ class Payload:
         # By this, ranks that would take each other's bytes for another type are told.
         self.label = _label(self.data.dtype, torch.float32 if self.scales is None else self.scales.dtype)
 
-    def read(self, order: Order) -> tuple[_native.View, _native.View | None]:
-        scales = None if self.scales is None else order.read("x[1]", self.scales, dtype=torch.float32)
-        return order.read("x", self.data, _kernels._rows, self._sent_as), scales
+    def read(self, scope: StreamScope) -> tuple[_native.View, _native.View | None]:
+        scales = None if self.scales is None else scope.read("x[1]", self.scales, dtype=torch.float32)
+        return scope.read("x", self.data, _kernels._rows, self._sent_as), scales
 
-    def land(
+    def allocate_recv(
         self,
-        order: Order,
+        scope: StreamScope,
         rows: int,
         *,
         ids: tuple[int, ...] | None = None,
         weights: tuple[int, ...] | None = None,
         scale_block: int | None = None,
-    ) -> Landing:
+    ) -> RecvBuffers:
         """Sets `received`, with ids and weights of those shapes. With `scale_block`, scales lie column by column."""
-        data = order.empty((rows, self.hidden), self.data.dtype)
+        data = scope.empty((rows, self.hidden), self.data.dtype)
         x: Rows = data
-        views: list[Any] = [order.describe("recv_x", data, self._sent_as), None]
+        views: list[Any] = [scope.describe("recv_x", data, self._sent_as), None]
         if self.scales is not None:
             count = self.scales.shape[1]
-            scales = order.empty((scale_block or rows, count), self.scales.dtype)
-            views[1] = order.describe("scales", scales, torch.float32)
+            scales = scope.empty((scale_block or rows, count), self.scales.dtype)
+            views[1] = scope.describe("scales", scales, torch.float32)
             x = data, scales if scale_block is None else scales.as_strided((rows, count), (1, scale_block))
-        got_ids = order.empty(ids, torch.int64) if ids else None
-        got_weights = order.empty(weights, torch.float32) if weights else None
+        got_ids = scope.empty(ids, torch.int64) if ids else None
+        got_weights = scope.empty(weights, torch.float32) if weights else None
         self.received = x, got_ids, got_weights
-        views += [None if each is None else order.describe("slots", each) for each in (got_ids, got_weights)]
-        return Landing(*views)
+        views += [None if each is None else scope.describe("slots", each) for each in (got_ids, got_weights)]
+        return RecvBuffers(*views)

@@ -9,8 +9,8 @@ from .. import _native
 from .._runtime import _kernels
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
-from ._order import Order, Timing
 from ._runtime import CPU, Owner
+from ._stream_scope import StreamScope, Timing
 
 _PIPELINE = "pipeline"
 _MAX_BYTES, _MAX_MESSAGES = 2**35, 2**16
@@ -69,11 +69,11 @@ class Pipeline(Owner):
         device = runtime.device_of(t)
         _checks.tensor("t", t, device, (), None)
         require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
-        with Order(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as order:
+        with StreamScope(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as scope:
             data, link = t.contiguous(), runtime.links[_PIPELINE, device]
             view = "t", _kernels._address("t", data), _kernels._BYTE, (data.nbytes,), (1,)
             try:
-                (pipe.send if sends else pipe.receive)(link.native, order.place, view, peer)
+                (pipe.send if sends else pipe.receive)(link.native, scope.context, view, peer)
             except _native.Error as error:
                 runtime.end(error)
                 raise

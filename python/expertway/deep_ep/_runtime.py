@@ -37,8 +37,8 @@ class Runtime:
 
     def __init__(self, ranks: Ranks, timeout: float, stream: torch.cuda.Stream | None) -> None:
         self.ranks, self.stream, self._timeout = ranks, stream, timeout
-        # Where the hosts of a node meet: unlike the process group, it notices a rank that has died.
-        self.meeting = Link(ranks, CPU, 0, timeout, within_node=True)
+        # For barriers among a node's processes. Unlike the process group, it notices a rank that has died.
+        self.node_link = Link(ranks, CPU, 0, timeout, within_node=True)
         self.links: dict[tuple[str, torch.device], Link] = {}
         # Calls that have no tensor go where the last one of their mode went.
         self.latest: dict[str, Link] = {}
@@ -105,21 +105,21 @@ class Runtime:
             link.native.refuse(str(error) or type(error).__name__)
 
     def close(self) -> None:
-        if far := next((link for link in self.latest.values() if len(link.nodes) > 1), None):
+        if internode := next((link for link in self.latest.values() if len(link.nodes) > 1), None):
             with suppress(Error):
-                far.receive_pending()
-                far.meet()
+                internode.receive_pending()
+                internode.barrier()
         # Leaving first releases any rank that still waits for this one in an exchange.
         for link in self.links.values():
             link.close()
         try:
             with suppress(Error):
-                self.meeting.meet()
+                self.node_link.barrier()
         finally:
-            self.meeting.close()
+            self.node_link.close()
 
     def _all(self) -> list[Link]:
-        return [self.meeting, *self.links.values()]
+        return [self.node_link, *self.links.values()]
 
 
 class Owner:
@@ -133,7 +133,7 @@ class Owner:
         return self._live().stream
 
     def destroy(self) -> None:
-        """Lets queued work finish, meets the other ranks and frees the memory. A second call does nothing."""
+        """Lets queued work finish, waits for the other ranks and frees the memory. A second call does nothing."""
         require(self.explicitly_destroy, "`destroy` needs a buffer that was made with `explicitly_destroy=True`")
         runtime, self.runtime = self.runtime, None
         if runtime is not None:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _kernels
-from ._extras import Sending, StepOptions, Summing
 from ._member import Member
-from ._route import Held, Received, Route
+from ._options import CombineOptions, SendOptions, StepOptions
+from ._route import KeepAlive, Received, Route
 
 
 class Layer(NamedTuple):
@@ -36,26 +36,26 @@ class Dispatch(NamedTuple):
     alignment: int = 1
 
     def send(self, group: Member, *, label: int = 0, layer: Layer | None = None) -> Callable[[], Received]:
-        """Returns the receiving half. Ranks must agree on `label`, and on the `layer` that takes the rows."""
+        """Returns the receive phase. Ranks must agree on `label`, and on the `layer` that takes the rows."""
         x, ids, topk_weights, route, scales, cast, by_expert, alignment = self
         with group._refusing():
-            place, held, memory = group._place(), Held(group.device), Held(group.device)
+            context, held, memory = group._place(), KeepAlive(group.device), KeepAlive(group.device)
             if (ids is None) == (route is None):
                 raise TypeError("exactly one of `ids` and `route` must be given")
             if alignment != 1 and not by_expert:
                 raise ValueError(f"`alignment` is {alignment!r}, but applies only with `by_expert=True`")
-            way = held.view("ids", ids) if ids is not None else group._follow(route, place)._native
+            routing = held.view("ids", ids) if ids is not None else group._follow(route, context)._native
             weights = held.optional("topk_weights", topk_weights)
-            inputs = held.view("x", x, _kernels._rows), way, weights, held.optional("scales", scales)
+            inputs = held.view("x", x, _kernels._rows), routing, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
             number, activation = layer or (0, None)
             extras = (
-                Sending(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
+                SendOptions(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
             )
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
         network_memory = _kernels.network_memory(x, held.tensors, memory.tensors)
         sent = group._native.send_dispatch(
-            place, inputs, options, _kernels.allocator(x, memory.tensors), network_memory
+            context, inputs, options, _kernels.allocator(x, memory.tensors), network_memory
         )
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
@@ -79,10 +79,10 @@ class Dispatch(NamedTuple):
 
         def receive() -> Received:
             with group._refusing():
-                place = group._place()
-                held.use_on(place[1])
-                (route._memory if route else memory).use_on(place[1])
-                made = sent.receive(place, outputs, _kernels.allocator(x, memory.tensors))
+                context = group._place()
+                held.use_on(context[1])
+                (route._memory if route else memory).use_on(context[1])
+                made = sent.receive(context, outputs, _kernels.allocator(x, memory.tensors))
                 return Received(*out, route or Route(made, memory, tokens, top_k, sorts, slots))  # type: ignore[call-arg]
 
         return receive
@@ -100,25 +100,22 @@ class Combine(NamedTuple):
     out: Tensor | None = None
 
     def send(self, group: Member, *, carried: tuple[Tensor, Tensor] | None = None) -> Callable[[], Tensor]:
-        """Returns the receiving half. `carried` is a float32 for each slot received, and where they go, [T, k]."""
+        """Returns the receive phase. `carried` is a float32 for each slot received, and where they go, [T, k]."""
         rows, route, terms, row_weights, topk_weights, biases, out = self
         with group._refusing():
-            place, held = group._place(), Held(group.device)
+            context, held = group._place(), KeepAlive(group.device)
             if len(biases) > 2:
                 raise ValueError(f"`bias` has {len(biases)} tensors, but may have at most 2")
             operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
             operands += [held.optional("bias", each, _kernels._rows) for each in [*biases, None, None][:2]]
-            inputs = (
-                held.view("rows", rows, _kernels._rows),
-                group._follow(route, place)._native,
-                _typed("terms", terms, str),
-            )
+            rows_view = held.view("rows", rows, _kernels._rows)
+            inputs = rows_view, group._follow(route, context)._native, _typed("terms", terms, str)
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
-            extras = views and Summing(StepOptions(), carried=views, selects=True)
+            extras = views and CombineOptions(StepOptions(), carried=views, selects=True)
         try:
             network_memory = _kernels.network_memory(rows, held.tensors, [])
-            sent = group._native.send_combine(place, inputs, operands, extras, network_memory)
+            sent = group._native.send_combine(context, inputs, operands, extras, network_memory)
         except _native.Error:
             # Across nodes, a fault can show before the native module has seen where the result goes.
             if out is not None and out.is_floating_point():
@@ -127,11 +124,11 @@ class Combine(NamedTuple):
 
         def receive() -> Tensor:
             with group._refusing():
-                place = group._place()
-                held.use_on(place[1])
-                group._follow(route, place)
+                context = group._place()
+                held.use_on(context[1])
+                group._follow(route, context)
                 result = _kernels.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
-                sent.receive(place, _kernels._view("out", result, group._index))
+                sent.receive(context, _kernels._view("out", result, group._index))
                 torch.autograd.graph.increment_version(result)
                 return result
 

@@ -147,7 +147,7 @@ def _wanted(value: object) -> Tensor | None:
 
 
 def _recording(receive: Callable[[], Any]) -> Callable[[], Any]:
-    """The mode of the sending half holds for the receiving one, which any later call may run."""
+    """The mode of the send phase holds for the receive phase, which any later call may run."""
 
     def recorded() -> Any:
         with torch.inference_mode(False), torch.enable_grad():

@@ -66,13 +66,13 @@ class Member:
             if route and not route._memory.captured:
                 routes.add(route)
 
-    def _follow(self, route: Route | None, place: _native.Place) -> Route:
+    def _follow(self, route: Route | None, context: _native.Place) -> Route:
         if not isinstance(route, Route):
             raise TypeError(
                 f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
             )
         if route._memory.device == self._device:
-            route._memory.use_on(place[1])
+            route._memory.use_on(context[1])
             self._outlive_graphs(route)
         return route
 

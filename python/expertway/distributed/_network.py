@@ -1,6 +1,6 @@
 """What a group takes from torch.distributed.
 
-That is the process group to start with and, across nodes, Gloo for CPU ranks and the store for news of a fault.
+That is the process group to start with and, across nodes, Gloo for CPU ranks and the store for failure notifications.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def gather_over(value: Any, mesh: dist.DeviceMesh, process_group: dist.ProcessGr
     return gather_objects(value, process_group or mesh.get_group(), torch.empty(0, device=mesh.device_type).device)
 
 
-def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
+def join(context: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
     """Every rank calls this at once."""
     transports: list[GlooTransport] = []
 
@@ -67,9 +67,11 @@ def join(place: _native.Place, settings: Any, rank: int, all_gather: Callable[[b
         transports.append(GlooTransport(store, rank, ranks))
         return transports[0]
 
-    group = _native.Group(place, settings, rank, all_gather, make_transport)
+    group = _native.Group(context, settings, rank, all_gather, make_transport)
     if group.network is not None and (store := _store(group.network[0])) is not None:
-        reporter = threading.Thread(target=_report, args=(group, store, transports), name="expertway-news", daemon=True)
+        reporter = threading.Thread(
+            target=_report, args=(group, store, transports), name="expertway-failures", daemon=True
+        )
         _reporters[reporter] = group
         reporter.start()
     return group

@@ -15,7 +15,7 @@ from .._runtime import _kernels, _streams
 from .._runtime._library import _problem
 
 
-class Held:
+class KeepAlive:
     """Keeps the tensors of an exchange alive, and safe from reuse while another stream still needs them."""
 
     def __init__(self, device: torch.device) -> None:
@@ -48,10 +48,16 @@ class Held:
 
 
 class Route:
-    """The way that one dispatch's tokens went. It owns its data, and can be used any number of times."""
+    """Where one dispatch's tokens went. It owns its data, and can be used any number of times."""
 
     def __init__(
-        self, _native: _native.Route, _memory: Held, _tokens: int, _top_k: int, _by_expert: bool, _slots: int | None
+        self,
+        _native: _native.Route,
+        _memory: KeepAlive,
+        _tokens: int,
+        _top_k: int,
+        _by_expert: bool,
+        _slots: int | None,
     ) -> None:
         self._native, self._memory = _native, _memory
         self._tokens, self._top_k, self._by_expert = _tokens, _top_k, _by_expert

@@ -155,7 +155,7 @@ class ExpertGroup(Member):
         by_expert: bool = False,
         alignment: int = 1,
     ) -> Pending[Received]:
-        """The sending half of `dispatch`. Two exchanges may be in flight at once."""
+        """The send phase of `dispatch`. Two exchanges may be in flight at once."""
         call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
         with self._caller:
             return Pending(self, _exchange_gradients.send_dispatch(self, call))
@@ -175,7 +175,7 @@ class ExpertGroup(Member):
         """Sends `rows`, one for each that the dispatch received, back along `route`. Returns each token's sum, [T, H].
 
         `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
-        before they are sent, and `topk_weights`, [T, k], the terms of "slots". `bias` is one or two tensors, [T, H].
+        before they are sent, and `topk_weights`, [T, k], the rows of "slots". `bias` is one or two tensors, [T, H].
         """
         with self._blocking:
             return self.start_combine(
@@ -194,7 +194,7 @@ class ExpertGroup(Member):
         bias: Tensor | Sequence[Tensor] | None = None,
         out: Tensor | None = None,
     ) -> Pending[Tensor]:
-        """The sending half of `combine`."""
+        """The send phase of `combine`."""
         biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
         call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
         with self._caller:

@@ -33,7 +33,7 @@ def _comm_stream(device: torch.device) -> torch.cuda.Stream | None:
     return torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
 
 
-def _terms(ranks: int, num_topk: int, allow_multiple_reduction: bool) -> int:
+def _partial_sums(ranks: int, num_topk: int, allow_multiple_reduction: bool) -> int:
     """The most rows that a combine sends back for one token."""
     top_k = _checks.integer("num_topk", num_topk, 0, _checks.MAX_TOP_K) or _checks.MAX_TOP_K
     return min(ranks, top_k) if allow_multiple_reduction else top_k
@@ -83,7 +83,9 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
                 self.num_bytes = self.get_buffer_size_hint(group, most, hidden, *options)
             else:
                 self.num_bytes = _checks.integer("num_bytes", num_bytes, max(cpu, 2 * MIB), step=2 * MIB)
-            one_round = 2 * most * _terms(ranks.count, num_topk, allow_multiple_reduction) * (row_bytes + CARRIED_BYTES)
+            one_round = (
+                2 * most * _partial_sums(ranks.count, num_topk, allow_multiple_reduction) * (row_bytes + CARRIED_BYTES)
+            )
             size = max(self.num_bytes - cpu, min(one_round, _ONE_ROUND_BYTES), 2 * MIB)
             self._host_seconds = seconds("num_cpu_timeout_secs", num_cpu_timeout_secs)
             settings: dict[str, object] = {
@@ -114,7 +116,7 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
         allow_multiple_reduction: bool = True,
     ) -> int:
         """A size that keeps the links busy. Any other works too."""
-        terms = _terms(_ranks.group_size(group), num_topk, allow_multiple_reduction)
+        terms = _partial_sums(_ranks.group_size(group), num_topk, allow_multiple_reduction)
         rows = _checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank) * terms
         return up(min(rows * 2 * _checks.integer("hidden", hidden), _HINT_BYTES), 2 * MIB)
 

@@ -63,7 +63,7 @@ class Buffer(NormalMode, LowLatencyMode):
         if low_latency_mode:
             runtime.join(LOW_LATENCY, ranks.home, max(rdma, 2 * MIB), bool(enable_shrink))
         if group is not None:
-            note_domains(group, next(iter(runtime.latest.values()), runtime.meeting).nodes)
+            note_domains(group, next(iter(runtime.latest.values()), runtime.node_link).nodes)
         self.runtime = runtime
 
     @staticmethod
@@ -99,9 +99,9 @@ class Buffer(NormalMode, LowLatencyMode):
         device, rdma = self._live().ranks.home, bool(use_rdma_buffer)
         total = self.num_rdma_bytes if rdma else self.num_nvl_bytes
         offset = _checks.integer("offset", offset, 0, total, dtype.itemsize)
-        room = (total - offset) // dtype.itemsize
-        count = room if size is None else math.prod(size)
-        require(count <= room, f"`size` has {count} elements, but only {room} fit after `offset`")
+        capacity = (total - offset) // dtype.itemsize
+        count = capacity if size is None else math.prod(size)
+        require(count <= capacity, f"`size` has {count} elements, but only {capacity} fit after `offset`")
         if rdma not in self._raw:
             with torch.inference_mode(False):
                 self._raw[rdma] = torch.zeros(total, dtype=torch.uint8, device=device)

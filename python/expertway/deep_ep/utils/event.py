@@ -32,7 +32,7 @@ class EventHandle:
         handle._event, handle._kept = None if stream is None else stream.record_event(), kept
         return handle
 
-    def _hold_back(self, stream: torch.cuda.Stream | None) -> None:
+    def _make_wait(self, stream: torch.cuda.Stream | None) -> None:
         if self._event is not None and stream is not None:
             self._event.wait(stream)
 

@@ -33,7 +33,7 @@ def _nothing_on(device: torch.device) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device)
 
 
-def _hold_back(stream: torch.cuda.Stream, until: torch.cuda.Stream) -> None:
+def _make_wait(stream: torch.cuda.Stream, until: torch.cuda.Stream) -> None:
     """As `wait_stream`, without the cost of a new event."""
     events, gpu = vars(_of_this_thread), str(until.device_index)
     event = events.get(gpu) or events.setdefault(gpu, torch.cuda.Event())
@@ -41,7 +41,7 @@ def _hold_back(stream: torch.cuda.Stream, until: torch.cuda.Stream) -> None:
     event.wait(stream)
 
 
-class Order:
+class StreamScope:
     """Work for `stream`, or for the caller's own if that is None. It ends with `leave`, or its `with` block."""
 
     event: EventOverlap
@@ -54,14 +54,14 @@ class Order:
         self._caller: torch.cuda.Stream | None = None
         self.stream: torch.cuda.Stream | None = None
         if device.type == "cpu":
-            self.place = _kernels._place(-1)
+            self.context = _kernels._place(-1)
             return
         caller = torch.cuda.current_stream(device.index)
         self.stream = caller if stream is None else stream
         self._caller = None if self.stream == caller else caller
-        self.place = device.index, self.stream.cuda_stream, sms
+        self.context = device.index, self.stream.cuda_stream, sms
         if timing.previous is not None:
-            timing.previous._hold_back(self.stream)
+            timing.previous._make_wait(self.stream)
         elif timing.allocates_on_comm_stream:
             self.follow()
         else:
@@ -70,7 +70,7 @@ class Order:
         self._switch = torch.cuda.stream(self.stream)
         self._switch.__enter__()
 
-    def __enter__(self) -> Order:
+    def __enter__(self) -> StreamScope:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -107,7 +107,7 @@ class Order:
     ) -> _native.View:
         """With `dtype`, as a matrix of that type. With `rows` too, the tensor is contiguous and of any shape."""
         if dtype is None:
-            return _kernels._view(name, tensor, self.place[0])
+            return _kernels._view(name, tensor, self.context[0])
         size, step = tensor.element_size(), dtype.itemsize
         if rows is None:
             rows, width = tensor.shape
@@ -120,7 +120,7 @@ class Order:
     def follow(self) -> None:
         """Comes before each launch, since preparing for it may have queued copies and fills on the caller's stream."""
         if self._caller is not None and self.stream is not None and self._switch is None:
-            _hold_back(self.stream, self._caller)
+            _make_wait(self.stream, self._caller)
 
     def leave(self) -> EventOverlap:
         timing, stream, caller = self._timing, self.stream, self._caller
@@ -131,7 +131,7 @@ class Order:
                     tensor.record_stream(caller)
         if not timing.is_async:
             if stream is not None and caller is not None:
-                _hold_back(caller, stream)
+                _make_wait(caller, stream)
             return EventOverlap()
         tensors = self.tensors + self._made
         if stream is not None and not timing.holds:

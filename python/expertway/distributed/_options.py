@@ -15,7 +15,7 @@ class StepOptions(NamedTuple):
 
 
 class Capacity(NamedTuple):
-    """What a dispatch that does not wait has room for."""
+    """Upper bounds on what a dispatch receives, if its host does not wait for the counts."""
 
     batch: int
     likely_batch: int
@@ -24,7 +24,7 @@ class Capacity(NamedTuple):
     expert_rows: int = 0
 
 
-class Sending(NamedTuple):
+class SendOptions(NamedTuple):
     options: StepOptions
     experts: int | None = None
     capacity: Capacity | None = None
@@ -37,7 +37,7 @@ class Sending(NamedTuple):
     activation: ActivationSpec | None = None
 
 
-class Receiving(NamedTuple):
+class RecvOptions(NamedTuple):
     tally: View | None = None
     rank_ends: View | None = None
     expert_ends: View | None = None
@@ -50,7 +50,7 @@ class Receiving(NamedTuple):
     leaves_gaps: bool = False
 
 
-class Landing(NamedTuple):
+class RecvBuffers(NamedTuple):
     """Where a dispatch's results go."""
 
     rows: View
@@ -58,10 +58,10 @@ class Landing(NamedTuple):
     ids: View | None = None
     weights: View | None = None
     counts: View | None = None
-    extras: Receiving | None = None
+    extras: RecvOptions | None = None
 
 
-class Summing(NamedTuple):
+class CombineOptions(NamedTuple):
     options: StepOptions
     ids: View | None = None
     carried: tuple[View, View] | None = None
