@@ -71,7 +71,7 @@ pub fn tolerance(dtype: DType) -> f64 {
 fn project(projection: &Projection, group: usize, x: &[f64]) -> Result<Vec<f64>> {
     let w = &projection.weights;
     let decoded = decode(w, group)?;
-    let mut y = projection.bias.map_or_else(|| vec![0.0; w.outputs], |bias| row(&bias, group));
+    let mut y = projection.epilogue.bias.map_or_else(|| vec![0.0; w.outputs], |bias| row(&bias, group));
     for (output, y) in y.iter_mut().enumerate() {
         for (input, x) in x.iter().enumerate() {
             *y += x * match &decoded {
@@ -81,9 +81,9 @@ fn project(projection: &Projection, group: usize, x: &[f64]) -> Result<Vec<f64>>
             };
         }
     }
-    let Some(activation) = &projection.activation else { return Ok(y) };
+    let Some(activation) = &projection.epilogue.activation else { return Ok(y) };
     let half = y.len() / 2;
-    Ok(match (activation.is_gated(), projection.interleaved) {
+    Ok(match (activation.is_gated(), projection.epilogue.interleaved) {
         (false, _) => y.iter().map(|&up| activate(activation, 0.0, up)).collect(),
         (true, false) => (0..half).map(|i| activate(activation, y[i], y[half + i])).collect(),
         (true, true) => (0..half).map(|i| activate(activation, y[2 * i], y[2 * i + 1])).collect(),

@@ -15,7 +15,7 @@ use crate::{
     quant::{formats::fp8::FP8_STEP, weight::Weight},
     runtime::{
         argument::{Argument, FLOATS, INDICES, compute_dtypes},
-        device::{Backend, Device, Target},
+        device::{Device, Target},
     },
 };
 
@@ -50,7 +50,10 @@ impl Operand<'_> {
         let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
         let gather = Argument::optional("gather", &self.gather, device, &[DType::I32])?;
         let backend = device.backend();
-        require!(scales.is_none() || backend == Backend::Hopper, "`{name}` is FP8, which {backend} cannot multiply");
+        require!(
+            scales.is_none() || device.capabilities().multiplies_fp8,
+            "`{name}` is FP8, which {backend} cannot multiply"
+        );
         let data =
             Argument::new(name, &self.data, device, if scales.is_some() { fp8 } else { compute_dtypes(device) })?;
         let shape = data.dims(["rows", "inputs"])?;
@@ -150,7 +153,7 @@ impl<'a> GemmCall<'a> {
 
     /// Adds the activation, and returns the two results that can come with it.
     fn check_activation(&self, device: &Device, mut desc: GemmDesc) -> Result<(GemmDesc, [Option<Argument<'_>>; 2])> {
-        let (rows, weights) = (desc.rows(), desc.projection.weights);
+        let (rows, weights) = (desc.rows(), desc.weights);
         let Some((activation, interleaved)) = self.activation else {
             require!(
                 self.pre_activation.is_none() && self.cast.is_none(),
@@ -159,7 +162,7 @@ impl<'a> GemmCall<'a> {
             return Ok((desc, [None; 2]));
         };
         require!(desc.gather.is_some(), "`activation` is given, but no `gather`");
-        desc.projection = desc.projection.activated(activation, interleaved)?;
+        desc.epilogue = desc.projection().activated(activation, interleaved)?.epilogue;
         let step = if weights.scales().is_some() { FP8_STEP } else { 8 } * if activation.is_gated() { 2 } else { 1 };
         require!(
             weights.outputs.is_multiple_of(step),
@@ -167,18 +170,18 @@ impl<'a> GemmCall<'a> {
             weights.outputs
         );
         let pre_activation = Argument::optional("pre_activation", &self.pre_activation, device, &[self.dtype])?;
-        desc.pre_activation = pre_activation
+        desc.epilogue.pre_activation = pre_activation
             .map(|pre_activation| pre_activation.shaped(&[rows, weights.outputs], "[rows, outputs]")?.vector_rows())
             .transpose()?;
         let Some((scales, power_of_two)) = &self.cast else { return Ok((desc, [pre_activation, None])) };
         require!(
-            device.backend() == Backend::Hopper && weights.scales().is_some(),
+            device.capabilities().multiplies_fp8 && weights.scales().is_some(),
             "`cast` is given, but needs FP8 weights on Hopper"
         );
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;
         let rule =
             ScaleRule::transformer_engine(448.0, 0.0, greatest_finite(self.dtype), *power_of_two).passing_overflow();
-        desc.cast = Some((scales.scales(&[rows, desc.projection.width()], 1)?, rule));
+        desc.epilogue.cast = Some((scales.scales(&[rows, desc.projection().width()], 1)?, rule));
         Ok((desc, [pre_activation, Some(scales)]))
     }
 
@@ -202,9 +205,9 @@ impl<'a> GemmCall<'a> {
     pub unsafe fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
         let (desc, inputs) = self.check(device)?;
         let is_bare = desc.gather.is_none() && desc.x.dtype != DType::F8E5M2 && self.dtype != DType::F32;
-        let out_dtypes = [if desc.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
+        let out_dtypes = [if desc.epilogue.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
         let out = Argument::new("out", &out.0, device, &out_dtypes[..1 + usize::from(is_bare)])?
-            .shaped(&[desc.rows(), desc.projection.width()], "[rows, outputs]")?
+            .shaped(&[desc.rows(), desc.projection().width()], "[rows, outputs]")?
             .apart_from(inputs.clone())?;
         let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
             .apart_from(inputs.chain([out]))?

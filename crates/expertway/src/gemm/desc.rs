@@ -10,71 +10,103 @@ use crate::{
     quant::weights::Weights,
 };
 
-/// What happens to a row on its way through one group's weights: `activation(row * W^T + bias)`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Projection {
-    pub weights: Weights,
-    /// `[groups, outputs]`, any float type.
+/// What becomes of a GEMM's FP32 sums, in the order of the fields. The default only stores them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Epilogue {
+    /// `[groups, N]`, any float type.
     pub bias: Option<Matrix>,
+    /// `[M, N]`: gets the values before the activation.
+    pub pre_activation: Option<Matrix>,
     pub activation: Option<Activation>,
     /// For a gated activation: whether gate and up outputs alternate, or all the gates come first.
     pub interleaved: bool,
+    /// Casts the activation to E4M3, and writes its scales here. The device must multiply FP8.
+    pub cast: Option<(Scales, ScaleRule)>,
+    pub store: Store,
+}
+
+/// Where result rows go.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Store {
+    #[default]
+    Contiguous,
+    /// To the addresses in the `u64[M]` at this address. A row whose address is 0 is left out. The device must be able
+    /// to scatter, and the GEMM be batch-invariant, with a 16-bit result and no gather.
+    Scatter(u64),
+}
+
+impl Store {
+    /// 0 unless it scatters.
+    pub fn row_addresses(self) -> u64 {
+        if let Self::Scatter(addresses) = self { addresses } else { 0 }
+    }
+}
+
+/// One group's weights and what follows them: a row becomes `activation(row * W^T + bias)`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Projection {
+    pub weights: Weights,
+    pub epilogue: Epilogue,
 }
 
 impl Projection {
     pub fn plain(weights: Weights, bias: Option<Matrix>) -> Self {
-        Self { weights, bias, activation: None, interleaved: false }
+        Self { weights, epilogue: Epilogue { bias, ..Epilogue::default() } }
     }
 
     /// Checks that the outputs can be paired as `interleaved` says.
     pub fn activated(self, activation: Activation, interleaved: bool) -> Result<Self> {
         activation.check_interleaved(interleaved)?;
-        Ok(Self { activation: Some(activation), interleaved, ..self })
+        Ok(Self { epilogue: Epilogue { activation: Some(activation), interleaved, ..self.epilogue }, ..self })
     }
 
-    pub fn is_gated(&self) -> bool {
-        self.activation.is_some_and(|activation| activation.is_gated())
+    pub fn gating(&self) -> Gating {
+        match self.epilogue.activation {
+            Some(activation) if activation.is_gated() && self.epilogue.interleaved => Gating::Interleaved,
+            Some(activation) if activation.is_gated() => Gating::Halves,
+            _ => Gating::None,
+        }
     }
 
     /// The length of a result row.
     pub fn width(&self) -> usize {
-        self.weights.outputs / if self.is_gated() { 2 } else { 1 }
+        self.weights.outputs / if self.gating() == Gating::None { 1 } else { 2 }
     }
 }
 
-/// A grouped GEMM whose inputs have been checked.
+/// Where the gates and their ups lie along N. Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Gating {
+    None,
+    Halves,
+    Interleaved,
+}
+
+/// A grouped GEMM, `out[M, N] = epilogue(x[M, K] * weights[N, K]^T)`. N counts the weights' outputs, and K their inputs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GemmDesc {
-    /// `[rows, inputs]`, of the weights' type unless that is FP8.
+    /// Of the weights' type, unless that is FP8 or low-bit.
     pub x: Matrix,
-    /// Present when `x` is FP8, which only Hopper multiplies.
+    /// Present when `x` is FP8, which the device must be able to multiply.
     pub x_scales: Option<Scales>,
-    pub projection: Projection,
+    /// `[1, M]`, int32: each row's row of `x`. With it, results that no group owns are left as they are.
+    pub gather: Option<Matrix>,
+    pub weights: Weights,
     /// `[1, groups]`, int32 or int64, with values not yet checked. `None` puts every row in the one group.
     pub counts: Option<Matrix>,
-    /// `[1, rows]`, int32: each row's row of `x`. With it, results that no group owns are left as they are.
-    pub gather: Option<Matrix>,
-    /// `[rows, outputs]`: gets the values before the activation.
-    pub pre_activation: Option<Matrix>,
-    /// On Hopper, casts the activation to E4M3, and writes its scales here.
-    pub cast: Option<(Scales, ScaleRule)>,
-    /// Whether a row must get the same bits whatever the number of rows, which rules out the small-M kernel.
+    pub epilogue: Epilogue,
+    /// Whether a row must get the same bits whatever M is, which rules out the small-M kernel.
     pub batch_invariant: bool,
 }
 
 impl GemmDesc {
-    /// One group, with nothing gathered or kept.
-    pub fn new(x: Matrix, projection: Projection) -> Self {
-        Self {
-            x,
-            x_scales: None,
-            projection,
-            counts: None,
-            gather: None,
-            pre_activation: None,
-            cast: None,
-            batch_invariant: false,
-        }
+    /// One group, with no gather.
+    pub fn new(x: Matrix, Projection { weights, epilogue }: Projection) -> Self {
+        Self { x, x_scales: None, gather: None, weights, counts: None, epilogue, batch_invariant: false }
+    }
+
+    pub fn projection(&self) -> Projection {
+        Projection { weights: self.weights, epilogue: self.epilogue }
     }
 
     pub fn rows(&self) -> usize {
@@ -82,8 +114,7 @@ impl GemmDesc {
     }
 }
 
-/// A weight gradient (wgrad) whose inputs have been checked: for each group, `out[i][j]` is the sum over its rows of
-/// `other[row][i] * sorted[row][j]`.
+/// A weight gradient (wgrad): each group's `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WgradDesc {
     /// `[rows, out.inputs]`.
@@ -92,7 +123,7 @@ pub(crate) struct WgradDesc {
     pub other: Matrix,
     /// `[1, rows]`, int32: each row's row of `other`.
     pub gather: Option<Matrix>,
-    /// On Hopper, those of `sorted` and `other`, which are then FP8 and transposed, with each group padded to 128 rows.
+    /// Those of `sorted` and `other`, which are then FP8 and transposed, with each group padded to 128 rows.
     pub scales: Option<[Scales; 2]>,
     /// As for a [`GemmDesc`].
     pub counts: Option<Matrix>,

@@ -9,6 +9,6 @@ mod linear;
 mod wgrad;
 
 pub use call::{GemmCall, Operand};
-pub(crate) use desc::{GemmDesc, Projection, WgradDesc};
+pub(crate) use desc::{GemmDesc, Projection, Store, WgradDesc};
 pub use linear::{GroupedLinear, Linear};
 pub use wgrad::WgradCall;

@@ -6,8 +6,8 @@ use super::desc::Layer;
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
     gemm::{
-        GemmDesc,
-        cuda::{Gemm, MainLoop, Plan, ReorderParams, RowCast, Slots, SmallM, fp8_rows, reserve_table},
+        GemmDesc, Store,
+        cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, Slots, fp8_rows, reserve_table},
     },
     numeric::{dtype::DType, scale::ScaleRule},
     permute::cuda::{
@@ -34,35 +34,32 @@ pub(super) struct Steps {
 }
 
 impl Steps {
-    /// `dtype` is that of the layer's result. The two plans have the same row span, unless a transposed weight
+    /// `dtype` is that of the layer's result. The two plans have the same `cluster_m`, unless a transposed weight
     /// keeps just one from being small-M.
     fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
         let experts = layer.down.weights.groups;
-        let table = reserve_table(cuda, if plan.small_m { down_plan } else { plan }, rows, experts, scratch);
+        let table = reserve_table(cuda, if plan.is_small_m() { down_plan } else { plan }, rows, experts, scratch);
         let sort = Sort::lay_out(cuda, &layer.ids, experts, rows, table, scratch);
         let address = sort.params.token_of_row as usize;
         let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
-        let fp8 = plan.multiplies_fp8().then(|| fp8_rows(scratch, rows, width, false));
+        let fp8 = plan.reads_fp8_rows().then(|| fp8_rows(scratch, rows, width, false));
         let (activated, scales) =
             fp8.map_or_else(|| (scratch.matrix(dtype, rows, width), None), |(data, scales)| (data, Some(scales)));
 
-        let cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
-        let mut first = GemmDesc { x_scales: layer.x_scales, gather, cast, ..GemmDesc::new(layer.x, layer.gate_up) };
+        let mut first = GemmDesc { x_scales: layer.x_scales, gather, ..GemmDesc::new(layer.x, layer.gate_up) };
+        first.epilogue.cast = scales.map(|scales| (scales, ScaleRule::deep_ep(false)));
         let mut second = GemmDesc { x_scales: scales, ..GemmDesc::new(activated, layer.down) };
         let cast = RowCast::insert(plan, &mut first, scratch);
         let out = Matrix { rows, ..scratch.matrix(dtype, if layer.scatters { 0 } else { rows }, layer.x.cols) };
-        let row_addresses = if layer.scatters { scratch.take(rows * size_of::<u64>()) } else { 0 };
+        if layer.scatters {
+            second.epilogue.store = Store::Scatter(scratch.take(rows * size_of::<u64>()));
+        }
         let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
         let mut gate_up = Gemm { reorder: reorder[0], ..Gemm::new(plan, table, first, (activated, dtype)) };
-        let mut down = Gemm {
-            reorder: reorder[1],
-            second: true,
-            row_addresses,
-            ..Gemm::new(down_plan, table, second, (out, dtype))
-        };
+        let mut down = Gemm { reorder: reorder[1], second: true, ..Gemm::new(down_plan, table, second, (out, dtype)) };
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
-        let sorts_itself = [gate_up, down].iter().all(|gemm| gemm.plan.small_m && gemm.reorder.is_none())
+        let sorts_itself = [gate_up, down].iter().all(|gemm| gemm.plan.is_small_m() && gemm.reorder.is_none())
             && layer.slots() <= Slots::MOST;
         if sorts_itself {
             let [count, top_k, groups] = [layer.slots(), layer.ids.cols, layer.down.weights.groups].map(|n| n as u32);
@@ -121,10 +118,8 @@ impl Steps {
 
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     [&layer.gate_up, &layer.down].map(|projection| {
-        let (gpu, dtype, weights, rows) = (cuda.info(), layer.x.dtype, &projection.weights, layer.likely_rows);
-        let staged = || Plan::choose(gpu, cuda.sms, MainLoop::of(weights, dtype), rows, weights.groups);
-        let small_m = (!layer.batch_invariant && weights.groups > 0).then(|| SmallM::of(projection, dtype, rows));
-        small_m.and_then(|small_m| small_m.plan(gpu, cuda.sms)).unwrap_or_else(staged)
+        let problem = Problem::new(projection, layer.x.dtype, layer.likely_rows, cuda.capabilities());
+        Plan::choose(cuda.info(), cuda.sms, &Problem { batch_invariant: layer.batch_invariant, ..problem })
     })
 }
 

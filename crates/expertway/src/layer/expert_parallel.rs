@@ -9,7 +9,7 @@ use crate::{
         tensor::{Tensor, TensorMut},
     },
     exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse},
-    gemm::cuda::fp8_rows,
+    gemm::cuda::{ActivationQuant, Operands, fp8_rows},
     numeric::{dtype::DType, fp8::BLOCK},
     runtime::{
         argument::Argument,
@@ -40,7 +40,7 @@ fn lay_out(
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let scatters =
-        device.backend() == Backend::Hopper && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
+        device.capabilities().scatters && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
     let layer =
         Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, batch_invariant: true, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
@@ -49,7 +49,7 @@ fn lay_out(
 
 /// Rows that the GEMM needs as FP8 travel as FP8.
 fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
-    layer.gate_up.weights.scales().is_some() && device.backend() == Backend::Hopper
+    Operands::of(&layer.gate_up.weights, layer.x.dtype, device.capabilities()).quant == ActivationQuant::Fp8
 }
 
 impl Experts<'_> {
@@ -142,7 +142,9 @@ impl Experts<'_> {
             let rows = view(if layer.scatters { results } else { steps.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(steps.row_of_slot, layer.topk_weights);
             if layer.scatters {
-                combine.run_directly(group, exchange, out, steps.down.row_addresses, || steps.multiply(gpu))
+                combine.run_directly(group, exchange, out, steps.down.desc.epilogue.store.row_addresses(), || {
+                    steps.multiply(gpu)
+                })
             } else {
                 steps.multiply(gpu).and_then(|()| combine.run(group, exchange, out))
             }

@@ -8,7 +8,7 @@ use std::{
 
 use expertway_jit::{self as jit, Gpu, GpuInfo, Launch, Source, Stream};
 
-use super::kernel::Kernel;
+use super::{capabilities::Capabilities, kernel::Kernel};
 use crate::base::error::{Error, Result};
 
 impl From<jit::Error> for Error {
@@ -62,6 +62,10 @@ impl Cuda {
 
     pub fn info(&self) -> &GpuInfo {
         self.gpu().info()
+    }
+
+    pub fn capabilities(&self) -> Capabilities {
+        Capabilities::of(self.info())
     }
 
     /// Compiles, or fetches from the cache, all of `sources` at once.

@@ -2,14 +2,14 @@
 
 use std::{ffi::c_void, fmt, sync::Arc};
 
-use expertway_jit::{Arch, Gpu, Stream};
+use expertway_jit::{Gpu, Stream};
 
 use crate::{
     base::{
         error::{Error, Result, require},
         tensor::Memory,
     },
-    runtime::cuda::Cuda,
+    runtime::{capabilities::Capabilities, cuda::Cuda},
 };
 
 /// The family of kernels that a [`Device`] uses.
@@ -115,8 +115,15 @@ impl Device {
     pub fn backend(&self) -> Backend {
         match &self.0 {
             Target::Cpu => Backend::Cpu,
-            Target::Cuda(cuda) if cuda.info().source_arch == Arch::HOPPER => Backend::Hopper,
+            Target::Cuda(cuda) if cuda.capabilities().has_wgmma => Backend::Hopper,
             Target::Cuda(_) => Backend::Portable,
+        }
+    }
+
+    pub(crate) fn capabilities(&self) -> Capabilities {
+        match &self.0 {
+            Target::Cpu => Capabilities::default(),
+            Target::Cuda(cuda) => cuda.capabilities(),
         }
     }
 

@@ -32,7 +32,7 @@ use self::{
     tile::{TILE_ROWS, Tile},
 };
 pub(crate) use self::{isa::CACHE_LINE, tasks::Rows};
-use super::desc::{GemmDesc, Projection};
+use super::desc::{Gating, GemmDesc, Projection};
 use crate::{
     base::{error::Result, matrix::Matrix},
     runtime::threads::Team,
@@ -49,8 +49,6 @@ pub(crate) struct Gemm<'a> {
     x: Rows<'a>,
     projection: &'a Projection,
     out: Matrix,
-    /// Gets the values before the activation.
-    pre_activation: Option<Matrix>,
     kernel: Kernel,
     /// A group and up to [`TILE_ROWS`] of its rows, longest first.
     row_tiles: Vec<(usize, Range<usize>)>,
@@ -90,11 +88,11 @@ impl<'a> Gemm<'a> {
         row_tiles.sort_by_key(|(_, rows)| Reverse(rows.len()));
 
         let most_rows = row_tiles.first().map_or(0, |(_, rows)| rows.len());
-        let widest = kernel.tile_outputs(most_rows) / if projection.is_gated() { 2 } else { 1 };
+        let widest = kernel.tile_outputs(most_rows) / if projection.gating() == Gating::None { 1 } else { 2 };
         let col_tiles = (TASKS_PER_THREAD * team.size()).div_ceil(row_tiles.len().max(1));
         let balanced = (out.cols / col_tiles).max(1).next_multiple_of(COL_STEP);
         let tile_cols = even_part(out.cols, widest.min(balanced), COL_STEP);
-        Ok(Self { x, projection, out, pre_activation: None, kernel, row_tiles, tile_cols, orders })
+        Ok(Self { x, projection, out, kernel, row_tiles, tile_cols, orders })
     }
 
     pub fn tasks(&self) -> usize {
@@ -105,20 +103,20 @@ impl<'a> Gemm<'a> {
     /// The operands must be valid host memory of matching shapes, with the rows that the counts and the gather name.
     /// No task may run twice at once.
     pub unsafe fn run(&self, task: usize) {
-        let Self { x, projection, out, pre_activation, kernel, row_tiles, tile_cols, orders } = self;
+        let Self { x, projection, out, kernel, row_tiles, tile_cols, orders } = self;
         let col_tiles = out.cols.div_ceil(*tile_cols);
         let ((group, rows), col) = (row_tiles[task / col_tiles].clone(), task % col_tiles * tile_cols);
         let (cols, order) = (col..out.cols.min(col + tile_cols), orders.get(group).map_or(&[][..], Vec::as_slice));
         let few = kernel.are_few(rows.len());
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run(&Tile { x, projection, out, pre_activation, group, order, rows, cols, few }) }
+        unsafe { kernel.run(&Tile { x, projection, out, group, order, rows, cols, few }) }
     }
 }
 
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(super) unsafe fn run(desc: &GemmDesc, out: &Matrix) -> Result<()> {
-    let GemmDesc { x, projection, counts, gather, pre_activation, .. } = desc;
+    let (GemmDesc { x, counts, gather, .. }, projection) = (desc, &desc.projection());
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(*counts, out.rows) }?;
     let used_rows = counts.iter().sum();
@@ -128,10 +126,7 @@ pub(super) unsafe fn run(desc: &GemmDesc, out: &Matrix) -> Result<()> {
     // Counts leave spare rows out. Without them, those too would decide which loops run.
     let batch_invariant = desc.batch_invariant && desc.counts.is_none();
     // SAFETY: the weights are valid, and the counts are theirs.
-    let gemm = Gemm {
-        pre_activation: *pre_activation,
-        ..unsafe { Gemm::new(x, projection, &counts, *out, team, batch_invariant) }?
-    };
+    let gemm = unsafe { Gemm::new(x, projection, &counts, *out, team, batch_invariant) }?;
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.
     team.run(&[(gemm.tasks(), &|task| unsafe { gemm.run(task) })]);
     for row in used_rows..if gather.is_some() { used_rows } else { out.rows } {

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     base::matrix::Matrix,
-    gemm::{desc::Projection, epilogue::activate::activate},
+    gemm::{
+        desc::{Gating, Projection},
+        epilogue::activate::activate,
+    },
     quant::packed::layout::SCALE_INPUTS,
 };
 
@@ -31,7 +34,6 @@ pub(super) struct Tile<'a> {
     pub x: &'a Rows<'a>,
     pub projection: &'a Projection,
     pub out: &'a Matrix,
-    pub pre_activation: &'a Option<Matrix>,
     pub group: usize,
     /// The input that the weights store at each position, unless they are in order.
     pub order: &'a [u32],
@@ -99,10 +101,10 @@ struct Runs {
 
 impl Runs {
     fn new(&Tile { projection, ref cols, .. }: &Tile<'_>) -> Self {
-        let (first, len, count) = match (projection.is_gated(), projection.interleaved) {
-            (false, _) => (cols.start, cols.len(), 1),
-            (true, false) => (cols.start, cols.len(), 2),
-            (true, true) => (2 * cols.start, 2 * cols.len(), 1),
+        let (first, len, count) = match projection.gating() {
+            Gating::None => (cols.start, cols.len(), 1),
+            Gating::Halves => (cols.start, cols.len(), 2),
+            Gating::Interleaved => (2 * cols.start, 2 * cols.len(), 1),
         };
         let padded = len.next_multiple_of(COL_STEP);
         let starts = [(first, 0), (projection.width() + first, padded)];
@@ -166,7 +168,7 @@ pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>,
 /// Sets each row of sums to the bias.
 unsafe fn start_sums(tile: &Tile<'_>, runs: &Runs, sums: &mut [f32]) {
     let sums = &mut sums[..tile.rows.len() * runs.sums_stride];
-    let Some(bias) = tile.projection.bias else { return sums.fill(0.0) };
+    let Some(bias) = tile.projection.epilogue.bias else { return sums.fill(0.0) };
     let (first, others) = sums.split_at_mut(runs.sums_stride);
     first.fill(0.0);
     for &(output, sum) in runs.starts() {
@@ -209,18 +211,18 @@ unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, ro
 /// Activates, rounds and stores each row of sums.
 #[inline(always)]
 unsafe fn finish(tile: &Tile<'_>, runs: &Runs, sums: &[f32], activated: &mut [f32]) {
-    let (projection, cols) = (tile.projection, tile.cols.len());
+    let (epilogue, cols) = (&tile.projection.epilogue, tile.cols.len());
     let activated = &mut activated[..cols];
     for (row, sums) in tile.rows.clone().zip(sums.chunks(runs.sums_stride)) {
-        if let Some(pre_activation) = tile.pre_activation {
+        if let Some(pre_activation) = &epilogue.pre_activation {
             for &(output, sum) in runs.starts() {
                 // SAFETY: these elements are the tile's.
                 unsafe { pre_activation.write_floats(row, output, &sums[sum..][..runs.len]) };
             }
         }
         let mut results = &sums[..cols];
-        if let Some(activation) = &projection.activation {
-            let ups = (!projection.interleaved).then_some(&sums[runs.starts[runs.count - 1].1..]);
+        if let Some(activation) = &epilogue.activation {
+            let ups = (!epilogue.interleaved).then_some(&sums[runs.starts[runs.count - 1].1..]);
             activate(activation, sums, ups, activated);
             results = activated;
         }

@@ -1,133 +1,27 @@
-//! The GEMM kernels' variants and parameters.
+//! The GEMM kernels' variants, and the `Config` that each is compiled with.
 
-use expertway_jit::{GpuInfo, TensorMap, params};
+use expertway_jit::GpuInfo;
 
-use super::{MainLoop, Plan, SmallM};
+use super::{
+    common::{
+        operands::{ActivationQuant, MainLoop, Operands},
+        params::GemmParams,
+        shape::Shape,
+    },
+    plan::Plan,
+    small_m,
+};
 use crate::{
-    base::{
-        activation::ActivationKind,
-        matrix::{Array, Scales},
-    },
     gemm::{
-        GemmDesc, WgradDesc,
-        epilogue::gate::{Gate, GateParams},
+        desc::{Gating, GemmDesc},
+        epilogue::gate::Gate,
     },
-    groups::schedule::TileTable,
-    numeric::{dtype::DType, scale::ScaleRule},
-    quant::packed::cuda::PackedParams,
+    numeric::dtype::DType,
     runtime::{
-        device::Backend,
+        capabilities::Capabilities,
         kernel::{Entry, Half, Kernel},
     },
 };
-
-params! {
-    pub(super) struct Schedule {
-        pub table: TileTable,
-        pub tile_counter: u64,
-        pub rows: u32,
-        pub n_tiles: u32,
-        pub dense_groups: u32,
-    }
-    nests TileTable
-}
-
-params! {
-    /// The default is no scales.
-    pub(super) struct ScaleArray {
-        data: u64,
-        group_stride: u64,
-        line_stride: u64,
-        k_block_stride: u64,
-        block_lines: u32,
-    }
-}
-
-impl From<Option<Scales>> for ScaleArray {
-    fn from(scales: Option<Scales>) -> Self {
-        let Some(Scales { address, block_lines, strides }) = scales else { return Self::default() };
-        let [group_stride, line_stride, k_block_stride] = strides.map(|stride| stride as u64);
-        Self { data: address as u64, group_stride, line_stride, k_block_stride, block_lines: block_lines as u32 }
-    }
-}
-
-params! {
-    /// The default is for a GEMM whose rows are in its table.
-    pub(crate) struct Slots {
-        pub ids: Array,
-        pub rows: u64,
-        pub count: u32,
-        pub top_k: u32,
-        pub groups: u32,
-    }
-}
-
-impl Slots {
-    /// One for each lane of a warp.
-    pub const MOST: usize = 32;
-}
-
-params! {
-    pub(crate) struct GemmParams {
-        pub(super) weights_map: TensorMap,
-        pub(super) rows_map: TensorMap,
-        pub(super) weights: u64,
-        pub(super) weight_stride: u64,
-        pub(super) group_stride: u64,
-        pub(super) x: u64,
-        pub(super) token_of_row: u64,
-        pub(super) row_addresses: u64,
-        pub(super) extents: u64,
-        pub(super) out_group_stride: u64,
-        pub(super) weight_scales: ScaleArray,
-        pub(super) row_scales: ScaleArray,
-        pub(super) out_scales: ScaleArray,
-        pub(super) packed: PackedParams,
-        pub(super) bias: Array,
-        pub(super) pre_activation: Array,
-        pub(super) out: Array,
-        pub(super) schedule: Schedule,
-        pub(super) gate: GateParams,
-        pub(super) rule: ScaleRule,
-        pub(super) x_row_bytes: u32,
-        pub(super) k: u32,
-        pub(super) n: u32,
-        pub(super) width: u32,
-        pub(super) out_aligned: u32,
-        pub(super) out_transposed: u32,
-        pub(super) activates: u32,
-        pub(super) coarse_scales: u32,
-        pub(super) rounds_to_bf16: u32,
-        pub(super) starts_early: u32,
-        pub(super) slots: Slots,
-        pub(super) epilogue: u32,
-        pub(super) splits: u32,
-    }
-    nests ScaleArray, PackedParams, Schedule, GateParams, ScaleRule, Slots
-}
-
-/// What a kernel does with its accumulators. `gemm.cuh` describes each.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) enum Epilogue {
-    Plain,
-    Float,
-    Wgrad,
-    Ungated,
-    Halves,
-    Interleaved,
-}
-
-impl Epilogue {
-    pub fn of(desc: &GemmDesc, out_dtype: DType) -> Self {
-        match desc.projection.activation.map(|activation| activation.kind) {
-            None if out_dtype == DType::F32 => Self::Float,
-            None if desc.gather.is_none() => Self::Plain,
-            None | Some(ActivationKind::Relu2) => Self::Ungated,
-            Some(_) if desc.projection.interleaved => Self::Interleaved,
-            Some(_) => Self::Halves,
-        }
-    }
-}
 
 /// The type of the rows. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -149,51 +43,72 @@ impl Element {
     }
 }
 
+/// What a kernel stores. Each prints as its name in CUDA.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Output {
+    Half,
+    Float,
+    Wgrad,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmKernel {
     pub(super) plan: Plan,
     element: Element,
     transposed: bool,
-    epilogue: Epilogue,
+    gathers: bool,
+    gating: Gating,
     gate: Gate,
+    output: Output,
 }
 
 impl GemmKernel {
     /// `dtype` is what 16-bit values are rounded to.
     pub fn new(plan: Plan, desc: &GemmDesc, out_dtype: DType, dtype: DType) -> Self {
-        let (projection, epilogue) = (&desc.projection, Epilogue::of(desc, out_dtype));
-        if plan.small_m {
-            return Self::small_m(plan, Element::of(dtype));
+        if plan.is_small_m() {
+            return Self::plain(plan, Element::of(dtype));
         }
-        // A kernel for the sigmoid takes plain SwiGLU too.
-        let gate = projection.activation.map(Gate::of).filter(|&gate| gate == Gate::Erf).unwrap_or(Gate::Sigmoid);
-        Self { plan, element: Element::of(desc.x.dtype), transposed: projection.weights.transposed, epilogue, gate }
+        Self {
+            plan,
+            element: Element::of(desc.x.dtype),
+            transposed: desc.weights.transposed,
+            gathers: desc.gather.is_some(),
+            gating: desc.projection().gating(),
+            // A kernel for the sigmoid takes plain SwiGLU too.
+            gate: desc.epilogue.activation.map(Gate::of).filter(|&gate| gate == Gate::Erf).unwrap_or(Gate::Sigmoid),
+            output: if out_dtype == DType::F32 { Output::Float } else { Output::Half },
+        }
     }
 
-    /// Its epilogue is a parameter.
-    fn small_m(plan: Plan, element: Element) -> Self {
-        Self { plan, element, transposed: false, epilogue: Epilogue::Plain, gate: Gate::Sigmoid }
+    /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
+    fn plain(plan: Plan, element: Element) -> Self {
+        let (gating, gate, output) = (Gating::None, Gate::Sigmoid, Output::Half);
+        Self { plan, element, transposed: false, gathers: false, gating, gate, output }
     }
 
-    pub(super) fn for_wgrad(plan: Plan, desc: &WgradDesc) -> Self {
-        let (element, transposed) = (Element::of(desc.other.dtype), plan.main_loop == MainLoop::Wgrad);
-        Self { plan, element, transposed, epilogue: Epilogue::Wgrad, gate: Gate::Sigmoid }
+    /// `dtype` is that of the rows. The 16-bit loop takes its gather as a parameter.
+    pub(super) fn wgrad(plan: Plan, dtype: DType) -> Self {
+        let transposed = plan.operands().main_loop == MainLoop::Wgrad;
+        Self { transposed, output: Output::Wgrad, ..Self::plain(plan, Element::of(dtype)) }
     }
 
-    /// Whether some call can choose this combination.
-    fn is_used(&self) -> bool {
-        let Self { plan, element, transposed, epilogue, gate } = *self;
-        let (is_fp8, is_gradient) = (matches!(element, Element::E4M3 | Element::E5M2), epilogue == Epilogue::Wgrad);
-        let suits_loop = match plan.main_loop {
-            MainLoop::Plain => !is_fp8 && !is_gradient,
-            MainLoop::Wgrad => !is_fp8 && is_gradient && transposed,
-            MainLoop::Scaled if plan.multiplies_fp8() => is_fp8 && !transposed,
-            MainLoop::Scaled | MainLoop::Packed(_) => !is_fp8 && !is_gradient && !transposed,
-        };
-        match epilogue {
-            Epilogue::Halves | Epilogue::Interleaved => suits_loop && element != Element::E5M2,
-            Epilogue::Float if element == Element::E5M2 => false,
-            _ => suits_loop && gate == Gate::Sigmoid,
+    /// Every kernel that a call can choose with this plan and rows of `dtype`.
+    fn variants(plan: Plan, dtype: DType) -> Vec<Self> {
+        let (plain, wgrad) = (Self::plain(plan, Element::of(dtype)), Self::wgrad(plan, dtype));
+        let gathered = Self { gathers: true, ..plain };
+        let mut kernels = vec![plain, gathered];
+        // Only gradients are E5M2, and they meet no activation.
+        if dtype != DType::F8E5M2 {
+            kernels.push(Self { output: Output::Float, ..plain });
+            for gating in [Gating::Halves, Gating::Interleaved] {
+                kernels.extend([Gate::Sigmoid, Gate::Erf].map(|gate| Self { gating, gate, ..gathered }));
+            }
+        }
+        match plan.operands().main_loop {
+            _ if plan.is_small_m() => vec![plain],
+            MainLoop::Wgrad => vec![wgrad],
+            MainLoop::Plain => kernels.iter().flat_map(|&each| [each, Self { transposed: true, ..each }]).collect(),
+            _ => kernels.into_iter().chain(plan.reads_fp8_rows().then_some(wgrad)).collect(),
         }
     }
 }
@@ -202,69 +117,79 @@ impl Kernel for GemmKernel {
     type Params = GemmParams;
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
-        use Epilogue::*;
-        let mut plans = Vec::from_iter(MainLoop::all().flat_map(|each| Plan::candidates(gpu, each)));
-        plans.dedup();
-        let mut kernels = Vec::new();
-        for epilogue in [Plain, Float, Wgrad, Ungated, Halves, Interleaved] {
-            for (&plan, gate) in plans.iter().flat_map(|plan| [(plan, Gate::Sigmoid), (plan, Gate::Erf)]) {
-                for element in [Element::BF16, Element::F16, Element::E4M3, Element::E5M2] {
-                    kernels.extend([false, true].map(|transposed| Self { plan, element, transposed, epilogue, gate }));
-                }
-            }
+        let mut plans = Vec::new();
+        for operands in MainLoop::all().map(|main_loop| Operands::new(main_loop, Capabilities::of(gpu))) {
+            plans.extend(Plan::candidates(gpu, operands));
+            plans.extend(small_m::exists(gpu, operands).then_some(Plan::SmallM(operands)));
         }
-        kernels.retain(Self::is_used);
-        let thin_plans = MainLoop::all().filter_map(|each| SmallM::candidate(gpu, each));
-        kernels.extend(thin_plans.flat_map(|plan| [Element::BF16, Element::F16].map(|each| Self::small_m(plan, each))));
-        kernels
+        plans.dedup();
+        let variants = |plan: Plan| {
+            let dtypes = if plan.reads_fp8_rows() { [DType::F8E4M3, DType::F8E5M2] } else { [DType::BF16, DType::F16] };
+            dtypes.into_iter().flat_map(move |dtype| Self::variants(plan, dtype))
+        };
+        plans.into_iter().flat_map(variants).collect()
     }
 
     fn threads(&self) -> u32 {
-        self.plan.threads()
+        self.plan.shape().threads
     }
 
     fn least_blocks(&self) -> u32 {
-        self.plan.least_blocks()
+        if self.plan.is_small_m() { small_m::SM_BLOCKS } else { 1 }
     }
 
     fn cluster(&self) -> u32 {
-        self.plan.cluster_blocks()
+        self.plan.shape().cluster_blocks
     }
 
     fn entry(&self) -> Entry {
-        let Self { plan, element, transposed, epilogue, gate } = *self;
-        let Plan { backend, small_m, main_loop, tile_m, stages, cooperative, cluster, box_rows, staged_steps } = plan;
-        let (smem_bytes, rows, threads) = (plan.smem_bytes(), plan.cluster_m(), plan.threads());
-        let casts_rows = backend == Backend::Hopper;
-        let (kind, file) = match backend {
-            _ if small_m => ("small_m", "gemm/cuda/small_m/gemm.cu"),
-            Backend::Hopper => ("sm90", "gemm/cuda/sm90/gemm.cu"),
-            _ => ("sm80", "gemm/cuda/sm80/gemm.cu"),
+        let Self { plan, element, transposed, gathers, gating, gate, output } = *self;
+        let (shape, Operands { main_loop, quant }) = (plan.shape(), plan.operands());
+        let (family, file, own_config) = match plan {
+            Plan::SmallM(_) => ("small_m", "gemm/cuda/small_m/gemm.cu", String::new()),
+            Plan::Sm80(plan) => ("sm80", "gemm/cuda/sm80/gemm.cu", plan.config()),
+            Plan::Sm90(plan) => ("sm90", "gemm/cuda/sm90/gemm.cu", plan.config()),
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), decoder.name, format!("_{}", decoder.name)),
-            MainLoop::Scaled if !plan.multiplies_fp8() => ("Scaled".into(), "None", "_fp8".into()),
+            MainLoop::Scaled if !plan.reads_fp8_rows() => ("Scaled".into(), "None", "_fp8".into()),
             other => (format!("{other:?}"), "None", String::new()),
         };
-        let suffixes = [(gate == Gate::Erf, "_erf"), (transposed, "_transposed"), (true, &weights)];
+        let schedule = if let Plan::Sm90(plan) = plan { format!("_{:?}", plan.schedule) } else { String::new() };
+        let suffixes = [
+            (true, weights.as_str()),
+            (transposed, "_transposed"),
+            (gathers, "_gather"),
+            (gating != Gating::None, "_glu"),
+            (gating == Gating::Interleaved, "_interleaved"),
+            (gate == Gate::Erf, "_erf"),
+            (output == Output::Float, "_f32"),
+            (output == Output::Wgrad, "_wgrad"),
+        ];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
+        // To keep the kernels few, one that gathers can also activate, and one that does not can also scatter.
+        let activates = gathers && element != Element::E5M2;
+        let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::Half;
+        let (Shape { tile_m, tile_n, threads, smem_bytes, .. }, casts_rows) = (shape, quant == ActivationQuant::Fp8);
         Entry {
-            name: format!("expertway_{kind}_gemm_{rows}_{element:?}_{epilogue:?}{suffix}").to_lowercase(),
+            name: format!("expertway_{family}_gemm{schedule}_{}_{element:?}{suffix}", shape.cluster_m()).to_lowercase(),
             file,
             config: format!(
                 "struct Config {{
     using Element = {element:?};
-    static constexpr u32 kTileM = {tile_m}, kBoxRows = {box_rows}, kStages = {stages}, kSmemBytes = {smem_bytes};
-    static constexpr u32 kStagedSteps = {staged_steps}, kThreads = {threads};
-    static constexpr bool kCooperative = {cooperative}, kCluster = {cluster}, kTransposed = {transposed}, kCastsRows = {casts_rows};
+    static constexpr u32 kTileM = {tile_m}, kTileN = {tile_n}, kThreads = {threads}, kSmemBytes = {smem_bytes};
+    {own_config}
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
     static constexpr Decoder kDecoder = Decoder::k{decoder};
-    static constexpr Epilogue kEpilogue = Epilogue::k{epilogue:?};
+    static constexpr bool kTransposed = {transposed}, kGathers = {gathers}, kCastsRows = {casts_rows};
+    static constexpr bool kActivates = {activates}, kScatters = {scatters};
+    static constexpr Gating kGating = Gating::k{gating:?};
     static constexpr Gate kGate = Gate::k{gate:?};
+    static constexpr Output kOutput = Output::k{output:?};
 }};
 "
             ),
-            function: format!("{kind}_gemm<Config>"),
+            function: format!("{family}_gemm<Config>"),
         }
     }
 }

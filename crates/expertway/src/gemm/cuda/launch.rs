@@ -1,23 +1,29 @@
-//! Turns a GEMM into a launch of the GEMM.
+//! Turns a planned GEMM into a kernel launch.
 
-use expertway_jit::{Source, TensorMap, TensorMapSpec};
+use expertway_jit::Source;
 
 use super::{
-    GemmKernel, Plan, ReorderKernel, ReorderParams, SmallM, TileTable,
-    kernel::{Epilogue, GemmParams, Schedule, Slots},
-    plan::{LINE_BYTES, TILE_N},
+    common::{
+        params::{EpilogueParams, GemmParams, RowParams, Schedule, Slots, SmallMParams, WeightParams},
+        problem::Problem,
+        reorder::{ReorderKernel, ReorderParams},
+        shape::TILE_N,
+    },
+    kernel::GemmKernel,
+    plan::Plan,
+    sm90::tensor_maps::{rows_map, weights_map},
+    small_m,
 };
 use crate::{
     base::{
         error::{Result, require},
         matrix::{Array, Matrix},
     },
-    gemm::{GemmDesc, Projection},
+    gemm::desc::{Gating, GemmDesc, Projection},
+    groups::schedule::TileTable,
     numeric::dtype::DType,
-    quant::{packed::layout::STRIP_OUTPUTS, weights::Weights},
     runtime::{
         cuda::{Cuda, Grid},
-        device::Backend,
         kernel::Kernel,
     },
 };
@@ -38,13 +44,11 @@ pub(crate) struct Gemm {
     pub second: bool,
     /// Stand for the table and the gather, if there are any.
     pub slots: Slots,
-    /// Unless 0, `u64[rows]`: where each result row goes in place of `out`, or 0. For Hopper's staged plans only.
-    pub row_addresses: u64,
 }
 
 impl Gemm {
     pub fn new(plan: Plan, table: TileTable, desc: GemmDesc, (out, dtype): (Matrix, DType)) -> Self {
-        Self { plan, table, reorder: None, desc, out, dtype, second: false, slots: Slots::default(), row_addresses: 0 }
+        Self { plan, table, reorder: None, desc, out, dtype, second: false, slots: Slots::default() }
     }
 
     pub fn kernel(&self) -> GemmKernel {
@@ -60,13 +64,18 @@ impl Gemm {
     /// the gather must be filled by then.
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
         let mut params = self.params();
-        if self.plan.small_m {
-            let (splits, outputs) = SmallM::of(&self.desc.projection, self.dtype, self.out.rows).split(cuda.info());
-            (params.splits, params.schedule.n_tiles) = (splits, params.n.div_ceil(outputs));
-        } else if self.plan.backend == Backend::Hopper {
-            params.weights_map = weights_map(cuda, &self.desc.projection.weights)?;
-            if self.desc.gather.is_none() {
-                params.rows_map = rows_map(cuda, &self.desc.x, self.plan.box_rows)?;
+        match self.plan {
+            Plan::SmallM(_) => {
+                let problem = Problem::new(&self.desc.projection(), self.dtype, self.out.rows, cuda.capabilities());
+                params.small_m.splits = small_m::split_k(cuda.info(), &problem);
+                params.schedule.n_tiles = params.n.div_ceil(small_m::SHAPE.tile_n / params.small_m.splits);
+            }
+            Plan::Sm80(_) => {}
+            Plan::Sm90(plan) => {
+                params.weights_map = weights_map(cuda, &self.desc.weights)?;
+                if self.desc.gather.is_none() {
+                    params.rows_map = rows_map(cuda, &self.desc.x, plan.box_rows)?;
+                }
             }
         }
         // SAFETY: the caller's promise.
@@ -78,47 +87,48 @@ impl Gemm {
 
     /// All but the tensor maps.
     pub(super) fn params(&self) -> GemmParams {
-        let Self { plan, table, desc: GemmDesc { x, projection, .. }, out, dtype, .. } = self;
-        let (desc, weights) = (&self.desc, &projection.weights);
-        let n_tiles = (weights.outputs as u32).div_ceil(plan.cluster_n());
+        let Self { plan, table, desc, out, dtype, .. } = self;
+        let (GemmDesc { x, weights, epilogue, .. }, projection) = (desc, desc.projection());
+        let array = |matrix: Option<&Matrix>| matrix.map(Array::from).unwrap_or_default();
         GemmParams {
-            weights: weights.address as u64,
-            weight_stride: (weights.stride * weights.dtype.bytes()) as u64,
-            group_stride: (weights.group_stride * weights.dtype.bytes()) as u64,
-            x: x.address as u64,
-            token_of_row: desc.gather.map_or(0, |gather| gather.address as u64),
-            row_addresses: self.row_addresses,
-            weight_scales: weights.scales().into(),
-            row_scales: desc.x_scales.into(),
-            out_scales: desc.cast.map(|(scales, _)| scales).into(),
+            weights: WeightParams {
+                data: weights.address as u64,
+                stride: (weights.stride * weights.dtype.bytes()) as u64,
+                group_stride: (weights.group_stride * weights.dtype.bytes()) as u64,
+                scales: weights.scales().into(),
+            },
             packed: weights.into(),
-            bias: projection.bias.as_ref().map(Array::from).unwrap_or_default(),
-            pre_activation: projection
-                .activation
-                .map_or(Some(out), |_| desc.pre_activation.as_ref())
-                .map(Array::from)
-                .unwrap_or_default(),
-            out: out.into(),
+            x: RowParams {
+                data: x.address as u64,
+                gather: desc.gather.map_or(0, |gather| gather.address as u64),
+                scales: desc.x_scales.into(),
+                stride: (x.row_stride * x.dtype.bytes()) as u32,
+            },
+            epilogue: EpilogueParams {
+                bias: array(epilogue.bias.as_ref()),
+                pre_activation: array(epilogue.activation.map_or(Some(out), |_| epilogue.pre_activation.as_ref())),
+                out: out.into(),
+                row_addresses: epilogue.store.row_addresses(),
+                cast_scales: epilogue.cast.map(|(scales, _)| scales).into(),
+                gate: epilogue.activation.unwrap_or_default().into(),
+                cast_rule: epilogue.cast.map(|(_, rule)| rule).unwrap_or_default(),
+                width: projection.width() as u32,
+                out_aligned: out.is_vector_aligned().into(),
+                activates: epilogue.activation.is_some().into(),
+                rounds_to_bf16: (*dtype == DType::BF16).into(),
+                gating: projection.gating() as u32,
+            },
             schedule: Schedule {
                 table: *table,
                 tile_counter: table.tile_counter(self.second),
                 rows: out.rows as u32,
-                n_tiles,
+                n_tiles: (weights.outputs as u32).div_ceil(plan.shape().tile_n),
                 dense_groups: 1,
             },
-            gate: projection.activation.unwrap_or_default().into(),
-            rule: desc.cast.map(|(_, rule)| rule).unwrap_or_default(),
-            x_row_bytes: (x.row_stride * x.dtype.bytes()) as u32,
+            small_m: SmallMParams { slots: self.slots, starts_early: self.second.into(), splits: 0 },
             k: weights.inputs as u32,
             n: weights.outputs as u32,
-            width: projection.width() as u32,
-            out_aligned: out.is_vector_aligned().into(),
-            activates: projection.activation.is_some().into(),
-            coarse_scales: has_coarse_scales(projection).into(),
-            rounds_to_bf16: (*dtype == DType::BF16).into(),
-            slots: self.slots,
-            epilogue: Epilogue::of(desc, out.dtype) as u32,
-            starts_early: self.second.into(),
+            coarse_scales: has_coarse_scales(&projection).into(),
             ..GemmParams::default()
         }
     }
@@ -127,7 +137,7 @@ impl Gemm {
 /// Whether every block of a tile lies under one row of scales.
 fn has_coarse_scales(projection: &Projection) -> bool {
     let (weights, is_whole) = (&projection.weights, |lines: usize| lines.is_multiple_of(TILE_N as usize / 2));
-    let starts_whole = projection.interleaved || !projection.is_gated() || is_whole(projection.width());
+    let starts_whole = projection.gating() != Gating::Halves || is_whole(projection.width());
     weights.scales().is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
 }
 
@@ -135,8 +145,9 @@ fn has_coarse_scales(projection: &Projection) -> bool {
 /// As for [`Gemm::launch`].
 pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
     let (plan, Schedule { table, rows, n_tiles, dense_groups, .. }) = (kernel.plan, params.schedule);
-    let row_tiles = match params.slots.count {
-        0 => u64::from(table.entries) * u64::from(table.tile_rows / plan.cluster_m()),
+    let shape = plan.shape();
+    let row_tiles = match params.small_m.slots.count {
+        0 => u64::from(table.entries) * u64::from(table.tile_rows / shape.cluster_m()),
         slots => slots.into(),
     };
     let most_tiles = row_tiles * u64::from(n_tiles) * u64::from(dense_groups);
@@ -145,48 +156,9 @@ pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams
         "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
         params.n
     );
-    let most_blocks = most_tiles as u32 * plan.cluster_blocks();
-    let blocks = if plan.small_m { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
+    let most_blocks = most_tiles as u32 * shape.cluster_blocks;
+    let blocks =
+        if plan.is_small_m() { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: plan.smem_bytes() }, params) }
-}
-
-/// Boxes of `box_lines` lines.
-pub(super) fn tensor_map(
-    cuda: &Cuda,
-    (address, dtype): (usize, DType),
-    dims: [usize; 3],
-    strides: [usize; 2],
-    box_lines: u32,
-) -> Result<TensorMap> {
-    Ok(cuda.gpu().tensor_map(&TensorMapSpec {
-        address: address as u64,
-        element_bytes: dtype.bytes() as u32,
-        dims: dims.map(|size| size as u64),
-        stride_bytes: strides.map(|stride| (stride * dtype.bytes()) as u64),
-        box_dims: [LINE_BYTES / dtype.bytes() as u32, box_lines, 1],
-        swizzled: true,
-    })?)
-}
-
-pub(super) fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
-    let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
-    if let Some(layout) = weights.packing().map(|packing| packing.layout()) {
-        // A box holds one step of eight strips.
-        let (strip_bytes, strips) = (STRIP_OUTPUTS * layout.line_bytes, layout.padded_outputs / STRIP_OUTPUTS);
-        return Ok(cuda.gpu().tensor_map(&TensorMapSpec {
-            address: address as u64,
-            element_bytes: 4,
-            dims: [layout.steps * strip_bytes / 4, strips, groups].map(|size| size as u64),
-            stride_bytes: [layout.steps * strip_bytes, group_stride].map(|stride| stride as u64),
-            box_dims: [strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
-            swizzled: false,
-        })?);
-    }
-    let dims = if weights.transposed { [outputs, inputs, groups] } else { [inputs, outputs, groups] };
-    tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_N / 2)
-}
-
-pub(super) fn rows_map(cuda: &Cuda, x: &Matrix, box_rows: u32) -> Result<TensorMap> {
-    tensor_map(cuda, (x.address, x.dtype), [x.cols, x.rows, 1], [x.row_stride, x.row_stride * x.rows], box_rows)
+    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: shape.smem_bytes }, params) }
 }

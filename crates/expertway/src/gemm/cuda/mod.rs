@@ -4,17 +4,23 @@ mod common;
 mod kernel;
 mod launch;
 mod plan;
+mod sm80;
+mod sm90;
 mod small_m;
 pub(super) mod wgrad;
 
 use expertway_jit::Source;
 
 pub(crate) use self::{
-    common::reorder::{ReorderKernel, ReorderParams},
-    kernel::{GemmKernel, Slots},
+    common::{
+        operands::{ActivationQuant, Operands},
+        params::Slots,
+        problem::Problem,
+        reorder::{ReorderKernel, ReorderParams},
+    },
+    kernel::GemmKernel,
     launch::Gemm,
-    plan::{MainLoop, Plan},
-    small_m::SmallM,
+    plan::Plan,
 };
 use super::desc::GemmDesc;
 use crate::{
@@ -29,7 +35,7 @@ use crate::{
     runtime::{cuda::Cuda, kernel::Kernel},
 };
 
-/// A cast of 16-bit rows, for a Hopper plan that multiplies FP8.
+/// A cast of 16-bit rows, for a plan that reads FP8 rows.
 #[derive(Clone, Copy)]
 pub(crate) struct RowCast {
     source: Matrix,
@@ -41,7 +47,7 @@ impl RowCast {
     /// If `desc` needs one, takes its memory and makes its result the GEMM's rows.
     pub fn insert(plan: Plan, desc: &mut GemmDesc, scratch: &mut Scratch) -> Option<Self> {
         let source = desc.x;
-        if !plan.multiplies_fp8() || desc.x_scales.is_some() {
+        if !plan.reads_fp8_rows() || desc.x_scales.is_some() {
             return None;
         }
         let (data, scales) = fp8_rows(scratch, source.rows, source.cols, desc.gather.is_some());
@@ -71,10 +77,10 @@ pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered
 
 pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
     let mut sources = Vec::from_iter(desc.counts.map(|_| ScheduleKernel.source()));
-    let weights = &desc.projection.weights;
-    sources.extend(weights.packing().filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
-    let (main_loop, dtype) = (MainLoop::of(weights, desc.x.dtype), desc.x.dtype);
-    for plan in Plan::candidates(cuda.info(), main_loop).into_iter().chain(small_m_plan(cuda, desc, 1)) {
+    sources.extend(desc.weights.packing().filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
+    let (one_row, dtype) = (choose_plan(cuda, desc, 1), desc.x.dtype);
+    let small_m = one_row.is_small_m().then_some(one_row);
+    for plan in Plan::candidates(cuda.info(), one_row.operands()).into_iter().chain(small_m) {
         let mut desc = *desc;
         sources.extend(RowCast::insert(plan, &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
         sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &desc, out, dtype).source()));
@@ -82,16 +88,18 @@ pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
     cuda.load(&sources)
 }
 
-/// FP8 training's GEMMs, which alone come with cast rows or want a cast result, are never small-M.
-fn small_m_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Option<Plan> {
-    let plan = SmallM::of(&desc.projection, desc.x.dtype, rows).plan(cuda.info(), cuda.sms);
-    plan.filter(|_| !desc.batch_invariant && desc.x_scales.is_none() && desc.cast.is_none())
+fn choose_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Plan {
+    let problem = Problem::new(&desc.projection(), desc.x.dtype, rows, cuda.capabilities());
+    // The small-M kernel can neither read FP8 rows nor cast its result, which only FP8 training asks for.
+    let batch_invariant = desc.batch_invariant || desc.x_scales.is_some() || desc.epilogue.cast.is_some();
+    Plan::choose(cuda.info(), cuda.sms, &Problem { batch_invariant, ..problem })
 }
 
 /// Room for the table by which `plan` finds the tiles of `rows` rows in `groups` groups.
 pub(crate) fn reserve_table(cuda: &Cuda, plan: Plan, rows: usize, groups: usize, scratch: &mut Scratch) -> TileTable {
-    let clusters = plan.resident_blocks(cuda.info(), cuda.sms) / plan.cluster_blocks();
-    TileTable::reserve(scratch, plan.cluster_m(), rows, groups).swizzled_for(clusters, plan.cluster_n())
+    let shape = plan.shape();
+    let clusters = plan.resident_blocks(cuda.info(), cuda.sms) / shape.cluster_blocks;
+    TileTable::reserve(scratch, shape.cluster_m(), rows, groups).swizzled_for(clusters, shape.tile_n)
 }
 
 fn lay_out(
@@ -99,12 +107,10 @@ fn lay_out(
     desc: &mut GemmDesc,
     scratch: &mut Scratch,
 ) -> (Plan, TileTable, Option<RowCast>, Option<ReorderParams>) {
-    let (rows, weights) = (desc.rows(), &desc.projection.weights);
-    let staged = || Plan::choose(cuda.info(), cuda.sms, MainLoop::of(weights, desc.x.dtype), rows, weights.groups);
-    let plan = small_m_plan(cuda, desc, rows).unwrap_or_else(staged);
+    let (rows, plan) = (desc.rows(), choose_plan(cuda, desc, desc.rows()));
     let table = match desc.counts {
-        Some(_) => reserve_table(cuda, plan, rows, weights.groups, scratch),
-        None => TileTable::dense(plan.cluster_m(), rows),
+        Some(_) => reserve_table(cuda, plan, rows, desc.weights.groups, scratch),
+        None => TileTable::dense(plan.shape().cluster_m(), rows),
     };
     (plan, table, RowCast::insert(plan, desc, scratch), ReorderParams::insert(desc, table, scratch))
 }

@@ -1,20 +1,27 @@
-//! A wgrad as a launch of the GEMM: the sorted operand stands for the weights, the other one's columns for
-//! the rows, and a group's rows for the inputs.
+//! A weight gradient (wgrad) as a launch of the GEMM. The sorted operand stands for the weights, the other one's
+//! columns are M, and a group's rows are K.
 
 use super::{
-    Gemm, GemmKernel, MainLoop, Plan, TileTable,
-    launch::{launch, rows_map, tensor_map, weights_map},
+    common::{
+        operands::{MainLoop, Operands},
+        params::WgradParams,
+        problem::Problem,
+    },
+    kernel::GemmKernel,
+    launch::{Gemm, launch},
+    plan::Plan,
+    sm90::tensor_maps::{rows_map, tensor_map, weights_map},
 };
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
-    gemm::{GemmDesc, Projection, WgradDesc},
-    groups::schedule::{EXTENT_BYTES, extents_from_counts},
+    gemm::desc::{GemmDesc, Projection, WgradDesc},
+    groups::schedule::{EXTENT_BYTES, TileTable, extents_from_counts},
     quant::weights::Weights,
-    runtime::{cuda::Cuda, device::Backend},
+    runtime::cuda::Cuda,
 };
 
-/// The rows in a step of 16-bit operands.
-const STEP_ROWS: usize = 64;
+/// The rows in a k-block of 16-bit operands.
+const BLOCK_K: usize = 64;
 
 fn extents(desc: &WgradDesc, scratch: &mut Scratch) -> u64 {
     desc.counts.map_or(0, |counts| scratch.take(counts.cols * EXTENT_BYTES))
@@ -39,32 +46,32 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
     let weights =
         Weights { outputs: out.inputs, inputs: rows.max(1), transposed: scales.is_none(), ..Weights::plain(&sorted) };
     let weights = weights.with_scales(scales.map(|[scales, _]| scales));
-    let plan = Plan::choose(cuda.info(), cuda.sms, main_loop, out.outputs, 1);
-    let gemm = GemmDesc::new(other, Projection::plain(weights, None));
-    let gemm = GemmDesc { x_scales: scales.map(|[_, scales]| scales), gather, ..gemm };
+    let (projection, operands) = (Projection::plain(weights, None), Operands::new(main_loop, cuda.capabilities()));
+    let problem = Problem::new(&projection, other.dtype, out.outputs, cuda.capabilities());
+    let plan = Plan::choose(cuda.info(), cuda.sms, &Problem { operands, batch_invariant: true, ..problem });
+    let gemm = GemmDesc { x_scales: scales.map(|[_, scales]| scales), gather, ..GemmDesc::new(other, projection) };
     let matrix =
         Matrix { address: out.address, dtype: out.dtype, rows: out.outputs, cols: out.inputs, row_stride: out.stride };
-    let table = TileTable::dense(plan.cluster_m(), out.outputs);
+    let table = TileTable::dense(plan.shape().cluster_m(), out.outputs);
     let mut params = Gemm::new(plan, table, gemm, (matrix, out.dtype)).params();
     params.k = rows as u32;
-    params.extents = extents(desc, &mut Scratch::at(scratch));
-    params.out_group_stride = out.group_stride as u64;
-    params.out_transposed = out.transposed.into();
+    let (extents, out_group_stride) = (extents(desc, &mut Scratch::at(scratch)), out.group_stride as u64);
+    params.wgrad = WgradParams { extents, out_group_stride, out_transposed: out.transposed.into() };
     params.coarse_scales = scales.is_some_and(|[_, scales]| scales.strides[1] == 0).into();
     params.schedule.dense_groups = out.groups as u32;
-    if scales.is_some() {
+    if let (Plan::Sm90(plan), Some(_)) = (plan, scales) {
         params.weights_map = weights_map(cuda, &Weights { group_stride: sorted.rows * sorted.row_stride, ..weights })?;
         params.rows_map = rows_map(cuda, &other, plan.box_rows)?;
-    } else if plan.backend == Backend::Hopper {
-        // The box at (x, n - STEP_ROWS, row) holds zeros and then n rows from `row` on, wherever a group ends.
-        let (start, dims) = ((sorted.address, sorted.dtype), [sorted.cols, STEP_ROWS, sorted.rows]);
-        params.weights_map = tensor_map(cuda, start, dims, [sorted.row_stride; 2], STEP_ROWS as u32)?;
+    } else if let Plan::Sm90(_) = plan {
+        // The box at (x, n - BLOCK_K, row) holds zeros and then n rows from `row` on, wherever a group ends.
+        let (start, dims) = ((sorted.address, sorted.dtype), [sorted.cols, BLOCK_K, sorted.rows]);
+        params.weights_map = tensor_map(cuda, start, dims, [sorted.row_stride; 2], BLOCK_K as u32)?;
     }
     // SAFETY: the caller's promise. The extents are filled first, on the same stream.
     unsafe {
         if let Some(counts) = &counts {
-            extents_from_counts(cuda, counts, rows, params.extents)?;
+            extents_from_counts(cuda, counts, rows, extents)?;
         }
-        launch(cuda, GemmKernel::for_wgrad(plan, desc), &params)
+        launch(cuda, GemmKernel::wgrad(plan, other.dtype), &params)
     }
 }

@@ -4,7 +4,7 @@
 mod order;
 mod placement;
 
-use expertway_jit::{Arch, GpuInfo, Params, Source, params};
+use expertway_jit::{GpuInfo, Params, Source, params};
 
 use self::placement::BLOCK_WARPS;
 use crate::{
@@ -255,7 +255,7 @@ pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, phase: Phase, operands: &Ope
     let mut params = ExchangeParams::new(step, operands);
     let copies = matches!(kernel, ExchangeKernel::Stage | ExchangeKernel::Pull | ExchangeKernel::Push)
         && step.header.dtype == dtype_code(operands.rows.dtype);
-    if copies && params.aligned != 0 && cuda.info().source_arch == Arch::HOPPER {
+    if copies && params.aligned != 0 && cuda.capabilities().has_tma {
         params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
         params.cached_rows = (cuda.info().l2_bytes / u64::from(params.row_bytes)) as u32;
     }

@@ -47,7 +47,7 @@ struct GroupCopier {
             copy_async(target, source, 16);
             source += p.packed.scale_row_bytes;
         } else {
-            const u8* from = k_block < k_blocks ? source : p.weights;
+            const u8* from = k_block < k_blocks ? source : p.weights.data;
             copy_async(target, from, k_block < k_blocks ? 16 : 0);
             if (Cfg::kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32) {
                 copy_async(target + 16, from + 16, k_block < k_blocks ? 16 : 0);

@@ -9,19 +9,19 @@
 template <class Cfg>
 using Accumulators = float[2][Cfg::kTileM / 2];
 
-template <Epilogue kKind>
-constexpr bool kIsGated = kKind == Epilogue::kHalves || kKind == Epilogue::kInterleaved;
+template <class Cfg>
+constexpr bool kIsGated = Cfg::kGating != Gating::kNone;
 
 // The commonest activation gets code of its own.
-template <class Cfg, Epilogue kKind>
+template <class Cfg>
 EW_DEVICE bool is_plain_swiglu(const GemmParams& p) {
-    return kKind == Epilogue::kHalves && Cfg::kGate == Gate::kSigmoid && p.gate.gate == Gate::kSwiglu;
+    return Cfg::kGating == Gating::kHalves && Cfg::kGate == Gate::kSigmoid && p.epilogue.gate.gate == Gate::kSwiglu;
 }
 
 template <class Cfg>
 EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
     if constexpr (kIsFp8<Cfg>) {
-        return p.rounds_to_bf16 ? BF16::pack(low, high) : F16::pack(low, high);
+        return p.epilogue.rounds_to_bf16 ? BF16::pack(low, high) : F16::pack(low, high);
     } else {
         return Cfg::Element::pack(low, high);
     }
@@ -29,11 +29,11 @@ EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
 
 // This thread's share of 64 results of each of sixteen rows: the activations of both blocks if it is gated, or else
 // those of block `part`.
-template <class Cfg, Epilogue kKind, Gate kGate>
+template <class Cfg, bool kActivated, Gate kGate>
 EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part, u32 (&matrices)[4]) {
     const u32 lane = lane_index();
     const float* value[2] = {&acc[0][8 * step], &acc[1][8 * step]};
-    if constexpr (kKind == Epilogue::kInterleaved) {
+    if constexpr (kActivated && Cfg::kGating == Gating::kInterleaved) {
         // A gate and its up lie four lanes apart. The gate's lane takes the pair among the warp's first eight outputs
         // and the up's lane the pair among the last eight; one more shuffle puts the results in order.
         const bool holds_up = lane / 4 % 2;
@@ -45,39 +45,41 @@ EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u3
             for (u32 i = 0; i < 2; ++i) {
                 const float first = value[m % 2][m / 2 * 4 + i], last = value[m % 2][m / 2 * 4 + 2 + i];
                 const float other = __shfl_xor_sync(kAllLanes, holds_up ? first : last, 4);
-                result[i] = gated<kGate>(p.gate, holds_up ? other : first, holds_up ? last : other);
+                result[i] = gated<kGate>(p.epilogue.gate, holds_up ? other : first, holds_up ? last : other);
             }
             matrices[m] = __shfl_sync(kAllLanes, pack<Cfg>(p, result[0], result[1]), source_lane);
         }
     } else {
         const auto result = [&](u32 i) {
-            if constexpr (kIsGated<kKind>) return gated<kGate>(p.gate, value[0][i], value[1][i]);
+            if constexpr (kActivated && kIsGated<Cfg>) return gated<kGate>(p.epilogue.gate, value[0][i], value[1][i]);
             const float positive = at_least(value[part][i], 0.0f);
-            return kKind == Epilogue::kUngated ? positive * positive : value[part][i];
+            return kActivated ? positive * positive : value[part][i];
         };
 #pragma unroll
         for (u32 m = 0; m < 4; ++m) matrices[m] = pack<Cfg>(p, result(2 * m), result(2 * m + 1));
     }
 }
 
-// Stores the tile as 16-bit rows of `out`, after the activation `kKind`, which may be `kPlain`. A round is one buffer
+// Stores the tile as 16-bit rows of `out`, after the activation if it is `kActivated`. A round is one buffer
 // of one part. Shared memory answers slowly while MMAs run, so four rounds are under way at once: one is stored,
 // the next read back, the next staged and the last computed.
-template <class Cfg, Epilogue kKind, Target kTarget = Target::kAligned>
+template <class Cfg, bool kActivated, Target kTarget = Target::kAligned>
 EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
                           const Array& out) {
-    constexpr u32 kParts = kIsGated<kKind> ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
+    constexpr bool kGated = kActivated && kIsGated<Cfg>;
+    constexpr u32 kParts = kGated ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
     constexpr u32 kRounds = Cfg::kTileM / kRows * kParts;
     static_assert(Cfg::kTileM % kRows == 0, "a tile is whole buffers");
     Destination to[kParts];
 #pragma unroll
     for (u32 part = 0; part < kParts; ++part) {
-        to[part] = kIsGated<kKind> ? Destination{out, tile.n_tile * kBlockN, p.width}
-                                   : plain_destination<Cfg>(p, out, tile.n_tile, part);
+        to[part] = kGated ? Destination{out, tile.n_tile * kBlockN, p.epilogue.width}
+                          : plain_destination<Cfg>(p, out, tile.n_tile, part);
     }
     RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
-    const u32 column = kKind == Epilogue::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
+    const u32 column =
+        kActivated && Cfg::kGating == Gating::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
     const u32 offset = (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
     const auto buffer = [&](u32 round) { return staging.buffers + round % 2 * kStagingBytes<Cfg> / 2; };
     u32 matrices[Cfg::kStagedSteps][4];
@@ -86,10 +88,10 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
 #pragma unroll
         for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
             const u32 step = kRound / kParts * Cfg::kStagedSteps + i;
-            if (is_plain_swiglu<Cfg, kKind>(p)) {
-                finish_step<Cfg, kKind, Gate::kSwiglu>(p, acc, step, kRound % kParts, matrices[i]);
+            if (kActivated && is_plain_swiglu<Cfg>(p)) {
+                finish_step<Cfg, kActivated, Gate::kSwiglu>(p, acc, step, kRound % kParts, matrices[i]);
             } else {
-                finish_step<Cfg, kKind, Cfg::kGate>(p, acc, step, kRound % kParts, matrices[i]);
+                finish_step<Cfg, kActivated, Cfg::kGate>(p, acc, step, kRound % kParts, matrices[i]);
             }
         }
     };
@@ -112,7 +114,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
         if constexpr (kRound + 1 < kRounds) stage(kRound + 1);
         if constexpr (kRound > 0) write(kRound - 1);
         if constexpr (kRound + 2 < kRounds) {
-            if (!kIsGated<kKind> || kFirstRow + 2 * kRows < tile.rows) finish(Constant<kRound + 2>());
+            if (!kGated || kFirstRow + 2 * kRows < tile.rows) finish(Constant<kRound + 2>());
         }
         const bool is_last = kRound + 1 == kRounds || ((kRound + 1) % kParts == 0 && kFirstRow + kRows >= tile.rows);
         if (is_last) write(kRound);
@@ -157,7 +159,7 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
     for (u32 i = 0; i < 4; ++i) {
         const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1);
         scales[i] = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, output) : 1.0f;
-        biases[i] = p.bias.data ? p.bias.real(tile.group, output) : -0.0f;
+        biases[i] = p.epilogue.bias.data ? p.epilogue.bias.real(tile.group, output) : -0.0f;
     }
 #pragma unroll
     for (u32 i = 0; i < Cfg::kTileM; ++i) {
@@ -175,37 +177,37 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
         for (u32 i = 0; i < 16; ++i) {
             const u32 row = step * kRowStep + lane_index() % 4 * 2 + i % 2 + i / 4 % 2 * 8;
             const u32 output = output_of<Cfg>(p, tile, i / 8, i);
-            float* target = p.out.row<float>(tile.first_row + row) + output;
-            if (row < tile.rows && output < p.width) *target = acc[i / 8][8 * step + i % 8];
+            float* target = p.epilogue.out.row<float>(tile.first_row + row) + output;
+            if (row < tile.rows && output < p.epilogue.width) *target = acc[i / 8][8 * step + i % 8];
         }
     }
 }
 
-// Only with `kScatters` does it follow `row_addresses`.
-template <class Cfg, bool kScatters = false>
+template <class Cfg>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
     // Outside a branch, the compiler would want a second set of registers for the results.
-    if (!kIsWgrad<Cfg> && (p.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
+    if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
         scale_and_shift<Cfg>(p, tile, acc);
-    if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
+    if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);
-    } else if constexpr (Cfg::kEpilogue == Epilogue::kPlain) {
-        if constexpr (kScatters) {
-            if (p.row_addresses)
-                return store_rows<Cfg, Epilogue::kPlain, Target::kScattered>(p, tile, acc, staging, p.out);
+    } else if constexpr (Cfg::kOutput == Output::kHalf && !Cfg::kActivates) {
+        if constexpr (Cfg::kScatters) {
+            if (p.epilogue.row_addresses)
+                return store_rows<Cfg, false, Target::kScattered>(p, tile, acc, staging, p.epilogue.out);
         }
-        if (p.out_aligned) return store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.out);
-        store_rows<Cfg, Epilogue::kPlain, Target::kUnaligned>(p, tile, acc, staging, p.out);
+        if (p.epilogue.out_aligned) return store_rows<Cfg, false>(p, tile, acc, staging, p.epilogue.out);
+        store_rows<Cfg, false, Target::kUnaligned>(p, tile, acc, staging, p.epilogue.out);
     } else if constexpr (kIsWgrad<Cfg>) {
-        const Array out = {static_cast<u16*>(p.out.data) + tile.group * p.out_group_stride, p.out.row_stride};
-        if (p.out_transposed) {
+        const Array out = {static_cast<u16*>(p.epilogue.out.data) + tile.group * p.wgrad.out_group_stride,
+                           p.epilogue.out.row_stride};
+        if (p.wgrad.out_transposed) {
             store_transposed<Cfg>(p, tile, acc, staging, out);
         } else {
-            store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, out);
+            store_rows<Cfg, false>(p, tile, acc, staging, out);
         }
     } else {
-        if (p.pre_activation.data) store_rows<Cfg, Epilogue::kPlain>(p, tile, acc, staging, p.pre_activation);
-        if (!p.activates) return;
-        store_rows<Cfg, Cfg::kEpilogue>(p, tile, acc, staging, p.out);
+        if (p.epilogue.pre_activation.data) store_rows<Cfg, false>(p, tile, acc, staging, p.epilogue.pre_activation);
+        if (!p.epilogue.activates) return;
+        store_rows<Cfg, true>(p, tile, acc, staging, p.epilogue.out);
     }
 }

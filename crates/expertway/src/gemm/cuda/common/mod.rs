@@ -1,3 +1,7 @@
 //! What the GEMM kernels of all architectures share.
 
+pub(super) mod operands;
+pub(super) mod params;
+pub(super) mod problem;
 pub(super) mod reorder;
+pub(super) mod shape;

@@ -34,8 +34,8 @@ params! {
 impl ReorderParams {
     /// If `desc` needs the copy, takes its memory and makes it the GEMM's rows.
     pub fn insert(desc: &mut GemmDesc, table: TileTable, scratch: &mut Scratch) -> Option<Self> {
-        let (rows, GemmDesc { x, gather, projection, .. }) = (desc.rows(), *desc);
-        projection.weights.packing().filter(|packing| packing.reordered)?;
+        let (rows, GemmDesc { x, gather, weights, .. }) = (desc.rows(), *desc);
+        weights.packing().filter(|packing| packing.reordered)?;
         let own_rows = scratch.take(4 * rows);
         desc.x = scratch.matrix(x.dtype, rows, x.cols);
         desc.gather = gather.map(|gather| Matrix { address: own_rows as usize, ..gather });
@@ -44,7 +44,7 @@ impl ReorderParams {
             out: Array::from(&desc.x),
             token_of_row: gather.map_or(0, |gather| gather.address as u64),
             own_rows,
-            packed: PackedParams::from(&projection.weights),
+            packed: PackedParams::from(&weights),
             table,
             rows: rows as u32,
             inputs: x.cols as u32,

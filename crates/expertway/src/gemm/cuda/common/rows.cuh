@@ -23,18 +23,18 @@ struct RowCopier {
             // The lines that pad a tile to a multiple of `kRowStep` repeat its last row. Their results are never
             // stored.
             const u32 row = tile.first_row + min((i + copied_piece()) * kRowStep + copied_line(), rows - 1);
-            source_rows[i / 8] = kGathers<Cfg> ? p.token_of_row[row] : row;
+            source_rows[i / 8] = Cfg::kGathers ? p.x.gather[row] : row;
         }
     }
 
     EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>&, u32 k_block) {
         const u32 offset = k_block * kLineBytes + copied_piece() * 16;
         bytes = offset < p.k * kElementBytes<typename Cfg::Element> ? 16 : 0;
-        const u8* column = p.x + (bytes ? offset : 0);
+        const u8* column = p.x.data + (bytes ? offset : 0);
         pin_pointer(column);
 #pragma unroll
         for (u32 i = 0; i < kLines; ++i) {
-            sources[i] = column + u64{__shfl_sync(kAllLanes, source_rows[i / 8], i % 8, 8)} * p.x_row_bytes;
+            sources[i] = column + u64{__shfl_sync(kAllLanes, source_rows[i / 8], i % 8, 8)} * p.x.stride;
             pin_pointer(sources[i]);
         }
     }
@@ -59,7 +59,7 @@ struct RowCopier<Cfg, true> {
 
     EW_DEVICE RowCopier(const GemmParams& p, const Tile& tile)
         : columns(tile.rows - min(copied_piece() * 8, tile.rows)) {
-        column = p.x + (columns ? (tile.first_row + copied_piece() * 8) * 2 : 0);
+        column = p.x.data + (columns ? (tile.first_row + copied_piece() * 8) * 2 : 0);
     }
 
     EW_DEVICE void find_rows(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
@@ -67,7 +67,7 @@ struct RowCopier<Cfg, true> {
         for (u32 i = 0; i < kLines; ++i) {
             const u32 line = i * kRowStep + copied_line();
             next_rows[i] = line < extent.missing(k_block) ? 0 : extent.start(k_block) + line - extent.missing(k_block);
-            if (line >= extent.missing(k_block) && p.token_of_row) next_rows[i] = p.token_of_row[next_rows[i]];
+            if (line >= extent.missing(k_block) && p.x.gather) next_rows[i] = p.x.gather[next_rows[i]];
         }
     }
 
@@ -75,7 +75,7 @@ struct RowCopier<Cfg, true> {
         if (k_block == 0) find_rows(p, extent, 0);
         missing = extent.missing(k_block);
 #pragma unroll
-        for (u32 i = 0; i < kLines; ++i) sources[i] = column + u64{next_rows[i]} * p.x_row_bytes;
+        for (u32 i = 0; i < kLines; ++i) sources[i] = column + u64{next_rows[i]} * p.x.stride;
         find_rows(p, extent, k_block + 1);
     }
 

@@ -90,7 +90,7 @@ struct RowFlusher<Cfg, kParts, Target::kScattered> {
 #pragma unroll
         for (u32 i = 0; i < kHeld; ++i) {
             const u32 row = (8 * i + flushed_piece()) * kRowStep + flushed_row();
-            addresses[i] = row < tile.rows ? reinterpret_cast<u64>(p.row_addresses[tile.first_row + row]) : 0;
+            addresses[i] = row < tile.rows ? reinterpret_cast<u64>(p.epilogue.row_addresses[tile.first_row + row]) : 0;
         }
 #pragma unroll
         for (u32 part = 0; part < kParts; ++part) columns[part] = to[part].first_column + flushed_piece() * 8;
@@ -110,8 +110,8 @@ struct RowFlusher<Cfg, kParts, Target::kScattered> {
 template <class Cfg>
 EW_DEVICE void prefetch_addresses(const GemmParams& p, const Tile& tile) {
     const u32 row = 2 * (threadIdx.x % kWarpgroupThreads);
-    if (Cfg::kEpilogue == Epilogue::kPlain && p.row_addresses && row <= tile.rows) {
-        prefetch_to_l1(p.row_addresses + tile.first_row + min(row, tile.rows - 1));
+    if (Cfg::kScatters && p.epilogue.row_addresses && row <= tile.rows) {
+        prefetch_to_l1(p.epilogue.row_addresses + tile.first_row + min(row, tile.rows - 1));
     }
 }
 
@@ -179,6 +179,6 @@ EW_DEVICE void store_lines(const u32* pairs, u32 buffer, const Lines& to, u32 fi
 // Where block `block` of a tile of weights goes, with no activation.
 template <class Cfg>
 EW_DEVICE Destination plain_destination(const GemmParams& p, const Array& out, u32 n_tile, u32 block) {
-    const u32 end = Cfg::kEpilogue == Epilogue::kHalves && block == 0 ? p.width : p.n;
+    const u32 end = Cfg::kGating == Gating::kHalves && block == 0 ? p.epilogue.width : p.n;
     return {out, first_output<Cfg>(p, n_tile, block), end};
 }

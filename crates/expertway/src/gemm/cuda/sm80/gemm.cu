@@ -16,7 +16,7 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
     const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
     const u32 lines = Cfg::kTransposed ? end : p.n, line_length = Cfg::kTransposed ? p.n : end;
     const u32 missing = kIsWgrad16<Cfg> ? extent.missing(k_block) : 0;
-    const u8* weights = p.weights + (kIsWgrad<Cfg> ? 0 : tile.group * p.group_stride);
+    const u8* weights = p.weights.data + (kIsWgrad<Cfg> ? 0 : tile.group * p.weights.group_stride);
 #pragma unroll
     for (u32 block = 0; block < 2; ++block) {
         const u32 output = first_output<Cfg>(p, tile.n_tile, block), input = extent.start(k_block);
@@ -31,7 +31,7 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
                        source + (kIsInside ? u64{line} + i
                                  : exists  ? line + i
                                            : 0) *
-                                    p.weight_stride,
+                                    p.weights.stride,
                        exists ? bytes : 0);
         }
     }
@@ -45,7 +45,8 @@ EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 
         const u32 offset = first + 16 * threadIdx.x, strip = offset / kStripBytes;
         const u32 output = first_output<Cfg>(p, tile.n_tile, strip / 8) + strip % 8 * kStripOutputs;
         const u64 place = u64{min(output, p.n - 1) / kStripOutputs} * p.packed.steps + k_block;
-        copy_async(stage + offset, p.weights + tile.group * p.group_stride + place * kStripBytes + offset % kStripBytes,
+        copy_async(stage + offset,
+                   p.weights.data + tile.group * p.weights.group_stride + place * kStripBytes + offset % kStripBytes,
                    16);
     }
 }
@@ -118,9 +119,9 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
 // The same for FP8 weights, whose products are scaled before they are added.
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage, u32 k_block) {
-    const u64 offset = k_block * kBlockK<Cfg> / kScaleK * p.weight_scales.k_block_stride;
+    const u64 offset = k_block * kBlockK<Cfg> / kScaleK * p.weights.scales.k_block_stride;
     const auto scale = [&](u32 block) {
-        return p.weight_scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.n - 1))[offset];
+        return p.weights.scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.n - 1))[offset];
     };
     const float scales[2] = {scale(0), scale(1)};
     Accumulators<Cfg> sums = {};

@@ -47,14 +47,14 @@ EW_DEVICE void for_each_value(const GemmParams& p, const WarpTile& tile, Accumul
 // Activation `i` of a tile of weights, in the order of accumulators.
 template <class Cfg, Gate kGate>
 EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
-    if constexpr (Cfg::kEpilogue == Epilogue::kHalves) {
-        return gated<kGate>(p.gate, acc[i], acc[kBlockValues + i]);
-    } else if constexpr (Cfg::kEpilogue == Epilogue::kInterleaved) {
+    if constexpr (Cfg::kGating == Gating::kHalves) {
+        return gated<kGate>(p.epilogue.gate, acc[i], acc[kBlockValues + i]);
+    } else if constexpr (Cfg::kGating == Gating::kInterleaved) {
         // Of each eight activations a lane makes `lane % 4` and the fourth after it, but holds two that are neighbours.
         const float* low = acc + i / 4 * 8 + i / 2 % 2 * 2;
         const u32 source = lane_index() / 4 * 4 + lane_index() % 2 * 2 + i % 2;
-        const float early = __shfl_sync(kAllLanes, gated<kGate>(p.gate, low[0], low[1]), source);
-        const float late = __shfl_sync(kAllLanes, gated<kGate>(p.gate, low[4], low[5]), source);
+        const float early = __shfl_sync(kAllLanes, gated<kGate>(p.epilogue.gate, low[0], low[1]), source);
+        const float late = __shfl_sync(kAllLanes, gated<kGate>(p.epilogue.gate, low[4], low[5]), source);
         return lane_index() % 4 < 2 ? early : late;
     } else {
         const float positive = at_least(acc[i], 0.0f);
@@ -67,7 +67,8 @@ EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
 template <class T>
 EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* pairs, u32 first_column, bool shared,
                           u32 buffer) {
-    const u32 end = shared ? min(first_column + kBlockN, p.width) : p.width, columns = count_between(first_column, end);
+    const u32 end = shared ? min(first_column + kBlockN, p.epilogue.width) : p.epilogue.width,
+              columns = count_between(first_column, end);
     u32 own[2][kBlockPairs];  // by row
 #pragma unroll
     for (u32 i = 0; i < 2 * kBlockPairs; ++i) own[i % 2][i / 2] = pairs[i];
@@ -80,9 +81,10 @@ EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* 
     const u32 row = lane_index() / 4 + lane_index() % 2 * 8;
     float scale, magnitude = lane_index() % 2 ? magnitudes[1] : magnitudes[0];
     if (shared) magnitude = with_other_half(magnitude, row, buffer);
-    const float multiplier = scaling(p.rule, magnitude, scale);
+    const float multiplier = scaling(p.epilogue.cast_rule, magnitude, scale);
     if (lane_index() % 4 < 2 && row < tile.rows && columns && first_column % kScaleK == 0) {
-        p.out_scales.of_row(tile.first_row + row)[first_column / kScaleK * p.out_scales.k_block_stride] = scale;
+        p.epilogue.cast_scales.of_row(tile.first_row +
+                                      row)[first_column / kScaleK * p.epilogue.cast_scales.k_block_stride] = scale;
     }
     const float multipliers[2] = {__shfl_sync(kAllLanes, multiplier, 0, 4), __shfl_sync(kAllLanes, multiplier, 1, 4)};
     const auto codes = [&](u32 half, u32 i) {
@@ -94,7 +96,7 @@ EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* 
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) store_square(buffer + i * 32, kStagingPitch, words + 4 * i);
     // Each word of a staged piece has two of its first eight codes, and then two of its last eight.
-    flush_lines<true>(buffer, lines_of<u8>(p.out, tile.first_row, tile.rows), first_column, end, [](uint4 v) {
+    flush_lines<true>(buffer, lines_of<u8>(p.epilogue.out, tile.first_row, tile.rows), first_column, end, [](uint4 v) {
         return make_uint4(__byte_perm(v.x, v.y, 0x5410), __byte_perm(v.z, v.w, 0x5410), __byte_perm(v.x, v.y, 0x7632),
                           __byte_perm(v.z, v.w, 0x7632));
     });
@@ -102,7 +104,7 @@ EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* 
 
 // A thread's activations in one tile of weights.
 template <class Cfg>
-constexpr u32 kTileValues = kIsGated<Cfg::kEpilogue> ? kBlockValues : 2 * kBlockValues;
+constexpr u32 kTileValues = kIsGated<Cfg> ? kBlockValues : 2 * kBlockValues;
 
 // Rounds two blocks of this thread's activations, from its `first` on.
 template <class Cfg, class T, Gate kGate>
@@ -119,23 +121,23 @@ EW_DEVICE void store_activations(const GemmParams& p, const WarpTile& tile, cons
 #pragma unroll
     for (u32 first = 0; first < 2 * kTileValues<Cfg>; first += 2 * kBlockValues) {
         if (first && tile.is_split) break;
-        const bool shared = kIsGated<Cfg::kEpilogue> && tile.is_split;
+        const bool shared = kIsGated<Cfg> && tile.is_split;
         const u32 first_column = 2 * (tile.n_tile * kTileValues<Cfg> + first);
         u32 pairs[2 * kBlockPairs];
-        if (is_plain_swiglu<Cfg, Cfg::kEpilogue>(p)) {
+        if (is_plain_swiglu<Cfg>(p)) {
             activate<Cfg, T, Gate::kSwiglu>(p, acc, first, pairs);
         } else {
             activate<Cfg, T, Cfg::kGate>(p, acc, first, pairs);
         }
-        if (p.out_scales.data) {
+        if (p.epilogue.cast_scales.data) {
             store_cast<T>(p, tile, pairs, first_column, shared, buffer);
             continue;
         }
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) {
             if (block && shared) break;
-            store_lines(pairs + block * kBlockPairs, buffer, lines_of<u16>(p.out, tile.first_row, tile.rows),
-                        first_column + block * kBlockN, p.width);
+            store_lines(pairs + block * kBlockPairs, buffer, lines_of<u16>(p.epilogue.out, tile.first_row, tile.rows),
+                        first_column + block * kBlockN, p.epilogue.width);
         }
     }
 }
@@ -150,41 +152,44 @@ EW_DEVICE void store_sums(const GemmParams& p, const WarpTile& tile, const Accum
         u32 pairs[kBlockPairs];
 #pragma unroll
         for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
-        const Destination to = plain_destination<Cfg>(p, p.pre_activation, tile.n_tile + block / 2, block % 2);
+        const Destination to = plain_destination<Cfg>(p, p.epilogue.pre_activation, tile.n_tile + block / 2, block % 2);
         store_lines<kAligned>(pairs, buffer, lines, to.first_column, to.end_column);
     }
 }
 
 template <class Cfg, class T>
 EW_DEVICE void store_rounded(const GemmParams& p, const WarpTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
-    const StridedLines lines = lines_of<u16>(p.pre_activation, tile.first_row, tile.rows);
-    if constexpr (!kGathers<Cfg>) {
-        if (p.row_addresses) {
+    const StridedLines lines = lines_of<u16>(p.epilogue.pre_activation, tile.first_row, tile.rows);
+    if constexpr (Cfg::kScatters) {
+        if (p.epilogue.row_addresses) {
             return store_sums<Cfg, T, true>(p, tile, acc, buffer,
-                                            ScatteredLines(p.row_addresses + tile.first_row, tile.rows));
+                                            ScatteredLines(p.epilogue.row_addresses + tile.first_row, tile.rows));
         }
-        if (!p.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
     }
-    if (p.pre_activation.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
-    // Gradients, which alone are E5M2, meet no activation.
-    if constexpr (kGathers<Cfg> && !kIsE5M2<typename Cfg::Element>) {
-        if (p.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
+    // The results of gathered rows are always aligned.
+    if constexpr (!Cfg::kGathers) {
+        if (!p.epilogue.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
+    }
+    if (p.epilogue.pre_activation.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
+    if constexpr (Cfg::kActivates) {
+        if (p.epilogue.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
     }
 }
 
 // `tile` starts at the warp's first row, and `buffer` is its own `kStagedStepBytes`.
 template <class Cfg>
 EW_DEVICE void store_warp_tile(const GemmParams& p, const WarpTile& tile, Accumulators<Cfg>& acc, u32 buffer) {
-    if (p.bias.data) {
+    if (p.epilogue.bias.data) {
         for_each_value<Cfg>(p, tile, acc, [&](float& value, u32, u32 output) {
-            value += p.bias.real(tile.group, min(output, p.n - 1));
+            value += p.epilogue.bias.real(tile.group, min(output, p.n - 1));
         });
     }
-    if constexpr (Cfg::kEpilogue == Epilogue::kFloat) {
+    if constexpr (Cfg::kOutput == Output::kFloat) {
         for_each_value<Cfg>(p, tile, acc, [&](float value, u32 row, u32 output) {
-            if (row < tile.rows && output < p.width) p.out.row<float>(tile.first_row + row)[output] = value;
+            if (row < tile.rows && output < p.epilogue.width)
+                p.epilogue.out.row<float>(tile.first_row + row)[output] = value;
         });
-    } else if (p.rounds_to_bf16) {
+    } else if (p.epilogue.rounds_to_bf16) {
         store_rounded<Cfg, BF16>(p, tile, acc, buffer);
     } else {
         store_rounded<Cfg, F16>(p, tile, acc, buffer);

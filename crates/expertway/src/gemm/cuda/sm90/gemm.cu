@@ -83,7 +83,7 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor
         });
     }
     task.tile.n_tile += warpgroup % kWeightTiles<Cfg>;
-    store_tile<Cfg, true>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
+    store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
 }
 
 template <class Cfg>

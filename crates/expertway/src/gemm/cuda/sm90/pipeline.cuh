@@ -10,7 +10,7 @@ constexpr u32 kWarpgroupRows = 64;
 
 // Whether the producer's threads copy the rows, and whether they copy anything. TMA does the rest.
 template <class Cfg>
-constexpr bool kThreadsCopyRows = kGathers<Cfg> || kIsWgrad16<Cfg>;
+constexpr bool kThreadsCopyRows = Cfg::kGathers || kIsWgrad16<Cfg>;
 template <class Cfg>
 constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kGroupBytes<Cfg> || kIsFp8<Cfg>;
 

@@ -68,12 +68,12 @@ struct ScaleCopier {
     EW_DEVICE ScaleCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kIsFp8<Cfg>) return;
         const u32 row = tile.first_row + min(thread(), tile.rows - 1);
-        row_source = p.row_scales.of_row(kGathers<Cfg> ? p.token_of_row[row] : row);
+        row_source = p.x.scales.of_row(Cfg::kGathers ? p.x.gather[row] : row);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
             const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kBlockN;
             const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kBlockN;
-            weight_source[i] = p.weight_scales.of_output(tile.group, min(output, p.n - 1));
+            weight_source[i] = p.weights.scales.of_output(tile.group, min(output, p.n - 1));
         }
     }
 
@@ -83,10 +83,10 @@ struct ScaleCopier {
 
     EW_DEVICE void prepare(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
         const u32 block = exists(p, extent, k_block) ? extent.start(k_block) / kScaleK : 0;
-        pin_pointer(row_scale = row_source + block * p.row_scales.k_block_stride);
+        pin_pointer(row_scale = row_source + block * p.x.scales.k_block_stride);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i)
-            pin_pointer(weight_scale[i] = weight_source[i] + block * p.weight_scales.k_block_stride);
+            pin_pointer(weight_scale[i] = weight_source[i] + block * p.weights.scales.k_block_stride);
     }
 
     EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block, Smem<Cfg> smem, u32 stage) const {

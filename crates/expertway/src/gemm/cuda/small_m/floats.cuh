@@ -20,7 +20,7 @@ struct LineReader {
     EW_DEVICE LineReader(const GemmParams& params, const SmallTile& tile)
         : p(params), policy(weight_policy(p, tile.sole_reader, false)) {
 #pragma unroll
-        for (u32 i = 0; i < kSmallStrips; ++i) lines[i] = tile.weights(p) + tile.output(p, i) * p.weight_stride;
+        for (u32 i = 0; i < kSmallStrips; ++i) lines[i] = tile.weights(p) + tile.output(p, i) * p.weights.stride;
     }
 
     EW_DEVICE u32 first_input(u32 chunk, u32 half) const {
@@ -83,12 +83,12 @@ struct Fp8Reader : LineReader<1> {
     const float* weight_scales;
 
     EW_DEVICE Fp8Reader(const GemmParams& params, const SmallTile& tile) : LineReader(params, tile) {
-        weight_scales = p.weight_scales.of_output(tile.group, tile.output(p, lane_index() % 2 * 2));
+        weight_scales = p.weights.scales.of_output(tile.group, tile.output(p, lane_index() % 2 * 2));
     }
 
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
         load_lines(weights.words, chunk);
-        weights.scale = __ldcg(weight_scales + chunk * p.weight_scales.k_block_stride);
+        weights.scale = __ldcg(weight_scales + chunk * p.weights.scales.k_block_stride);
     }
 
     // Replaces this lane's inputs by their codes, as FP16, and returns their scale.

@@ -1,9 +1,8 @@
 // The grouped GEMM for a few rows in each group, from sm_80 on. Its time is that of reading the weights once, so they
 // go from memory straight to registers, and tiles are small enough to give every SM work at one token.
 //
-// A tile is up to eight rows by 32 outputs. Its inputs are split among `p.splits` warps of one block, each of which
-// loads a chunk of them while it multiplies another. Their sums meet in shared memory, and are added in the order of
-// the inputs.
+// A tile is up to eight rows by 32 outputs. Its K is split among `splits` warps of one block, each of which
+// loads a chunk of it while it multiplies another. Their sums meet in shared memory, and are added in the order of K.
 #include "gemm/cuda/small_m/codes.cuh"
 #include "gemm/cuda/small_m/floats.cuh"
 #include "gemm/cuda/small_m/scheduler.cuh"
@@ -15,7 +14,7 @@ using PartialSums = float[kSmallTileM][kSmallTileN + 4];
 template <class Reader>
 EW_DEVICE void multiply_split(const GemmParams& p, const SmallTile& tile, u32 split, SmallSums& sums) {
     const u32 chunks = divide_up(p.k, Reader::kInputs);
-    const u32 begin = chunks * split / p.splits, end = chunks * (split + 1) / p.splits;
+    const u32 begin = chunks * split / p.small_m.splits, end = chunks * (split + 1) / p.small_m.splits;
     Reader reader(p, tile);
     typename Reader::Weights weights[2];
     typename Reader::Rows rows;
@@ -23,8 +22,8 @@ EW_DEVICE void multiply_split(const GemmParams& p, const SmallTile& tile, u32 sp
     for (u32 i = 0; i < 2; ++i) {
         if (begin + i < end) reader.load_weights(weights[i], begin + i);
     }
-    const u8* row = p.x + u64{tile.source_row(p)} * p.x_row_bytes;
-    if (p.starts_early) follow_previous_kernel();
+    const u8* row = p.x.data + u64{tile.source_row(p)} * p.x.stride;
+    if (p.small_m.starts_early) follow_previous_kernel();
     if (begin < end) reader.load_rows(rows, row, begin);
 #pragma unroll 1
     for (u32 first = begin; first < end; first += 2) {
@@ -44,43 +43,43 @@ EW_DEVICE void multiply_split(const GemmParams& p, const SmallTile& tile, u32 sp
 // Each lane has one output's `value` for this row.
 template <class T>
 EW_DEVICE void store_row(const GemmParams& p, const SmallTile& tile, u32 row, u32 output, float value) {
-    const bool in_halves = p.epilogue == Epilogue::kHalves, is_gate = in_halves && lane_index() < kSmallBlockN;
-    const bool exists = output < (is_gate ? p.width : p.n);
-    if (p.pre_activation.data && exists) {
-        if (p.pre_activation.dtype == DType::kF32) {
-            p.pre_activation.row<float>(row)[output] = value;
+    const bool in_halves = p.epilogue.gating == Gating::kHalves, is_gate = in_halves && lane_index() < kSmallBlockN;
+    const bool exists = output < (is_gate ? p.epilogue.width : p.n);
+    if (p.epilogue.pre_activation.data && exists) {
+        if (p.epilogue.pre_activation.dtype == DType::kF32) {
+            p.epilogue.pre_activation.row<float>(row)[output] = value;
         } else {
-            p.pre_activation.row<u16>(row)[output] = T::pack(value, 0.0f);
+            p.epilogue.pre_activation.row<u16>(row)[output] = T::pack(value, 0.0f);
         }
     }
-    if (!p.activates) return;
-    if (p.epilogue == Epilogue::kUngated) {
+    if (!p.epilogue.activates) return;
+    if (p.epilogue.gating == Gating::kNone) {
         const float positive = at_least(value, 0.0f);
-        if (exists) p.out.row<u16>(row)[output] = T::pack(positive * positive, 0.0f);
+        if (exists) p.epilogue.out.row<u16>(row)[output] = T::pack(positive * positive, 0.0f);
         return;
     }
     const u32 distance = in_halves ? kSmallBlockN : 1;
     const float up = __shfl_xor_sync(kAllLanes, value, distance);
-    const float result =
-        p.gate.gate == Gate::kErf ? gated<Gate::kErf>(p.gate, value, up) : gated<Gate::kSigmoid>(p.gate, value, up);
+    const float result = p.epilogue.gate.gate == Gate::kErf ? gated<Gate::kErf>(p.epilogue.gate, value, up)
+                                                            : gated<Gate::kSigmoid>(p.epilogue.gate, value, up);
     if (exists && !(lane_index() & distance))
-        p.out.row<u16>(row)[in_halves ? output : output / 2] = T::pack(result, 0.0f);
+        p.epilogue.out.row<u16>(row)[in_halves ? output : output / 2] = T::pack(result, 0.0f);
 }
 
 template <class Cfg>
 EW_DEVICE void small_m_gemm(const GemmParams& p) {
     __shared__ PartialSums partial[Cfg::kThreads / kWarpLanes];
-    if (!p.starts_early) follow_previous_kernel();
-    const u32 lane = lane_index(), warp = warp_index(), split = warp % p.splits;
-    SmallTile tile = p.slots.count ? tile_of_slots(p) : tile_of_table(p.schedule);
+    if (!p.small_m.starts_early) follow_previous_kernel();
+    const u32 lane = lane_index(), warp = warp_index(), split = warp % p.small_m.splits;
+    SmallTile tile = p.small_m.slots.count ? tile_of_slots(p) : tile_of_table(p.schedule);
     // The next kernel waits only for this one, so this one must not end before the last.
     if (!tile.rows) return follow_previous_kernel();
-    tile.n_tile = (tile.n_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.splits;
+    tile.n_tile = (tile.n_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.small_m.splits;
 
     const u32 output = tile.first_output(p, lane / kSmallBlockN) + lane % kSmallBlockN;
     const u32 nearest = min(output, p.n - 1);
     const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
-    const float bias = p.bias.data ? p.bias.real<true>(tile.group, nearest) : -0.0f;
+    const float bias = p.epilogue.bias.data ? p.epilogue.bias.real<true>(tile.group, nearest) : -0.0f;
     SmallSums sums = {};
     if constexpr (kIsPacked<Cfg>) {
         multiply_split<PackedReader<Cfg>>(p, tile, split, sums);
@@ -94,10 +93,10 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
     for (u32 i = 0; i < 8; ++i) partial[warp][lane % 4 * 2 + i % 2][i / 2 * 8 + lane / 4] = sums[i / 4][i % 4];
     __syncthreads();
 #pragma unroll 1
-    for (u32 row = split; row < tile.rows; row += p.splits) {
+    for (u32 row = split; row < tile.rows; row += p.small_m.splits) {
         float sum = partial[warp - split][row][lane];
 #pragma unroll 1
-        for (u32 i = 1; i < p.splits; ++i) sum += partial[warp - split + i][row][lane];
+        for (u32 i = 1; i < p.small_m.splits; ++i) sum += partial[warp - split + i][row][lane];
         store_row<typename Cfg::Element>(p, tile, tile.first_row + row, output, fmaf(sum, scale, bias));
     }
 }

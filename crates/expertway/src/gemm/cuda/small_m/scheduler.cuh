@@ -19,7 +19,7 @@ EW_DEVICE SmallTile tile_of_table(const Schedule& schedule) {
 // With a lane for each slot, a warp sorts them itself, as `sort_slots` would. Each slot has blocks, which take a tile
 // if that slot's row starts one.
 EW_DEVICE SmallTile tile_of_slots(const GemmParams& p) {
-    const Slots& slots = p.slots;
+    const Slots& slots = p.small_m.slots;
     const u32 lane = lane_index(), slot = blockIdx.x / p.schedule.n_tiles;
     const u32 n_tile = blockIdx.x % p.schedule.n_tiles;
     const i64 id = lane < slots.count ? slots.ids.integer<true>(lane) : -1;

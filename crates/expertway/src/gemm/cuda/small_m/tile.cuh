@@ -17,7 +17,7 @@ struct SmallTile : Tile {
     u32 token;  // of this lane's row, if the kernel sorts the slots itself
 
     EW_DEVICE u32 first_output(const GemmParams& p, u32 block) const {
-        if (p.epilogue == Epilogue::kHalves) return block * p.width + n_tile * kSmallBlockN;
+        if (p.epilogue.gating == Gating::kHalves) return block * p.epilogue.width + n_tile * kSmallBlockN;
         return (2 * n_tile + block) * kSmallBlockN;
     }
 
@@ -28,9 +28,9 @@ struct SmallTile : Tile {
 
     EW_DEVICE u32 source_row(const GemmParams& p) const {
         const u32 row = first_row + min(lane_index() / 4, rows - 1);
-        if (p.slots.rows) return token;
-        return p.token_of_row ? __ldcg(p.token_of_row + row) : row;
+        if (p.small_m.slots.rows) return token;
+        return p.x.gather ? __ldcg(p.x.gather + row) : row;
     }
 
-    EW_DEVICE const u8* weights(const GemmParams& p) const { return p.weights + group * p.group_stride; }
+    EW_DEVICE const u8* weights(const GemmParams& p) const { return p.weights.data + group * p.weights.group_stride; }
 };

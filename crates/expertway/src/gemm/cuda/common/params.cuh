@@ -1,0 +1,93 @@
+// The GEMM kernels' parameters.
+#pragma once
+#include "base/array.cuh"
+#include "gemm/epilogue/gate.cuh"
+#include "groups/schedule.cuh"
+#include "numeric/scale.cuh"
+#include "ptx/tma.cuh"
+#include "quant/packed/decode.cuh"
+
+// A scale for each `block_lines` lines by `kScaleK` inputs. `data` is null where there are none.
+struct ScaleArray {
+    float* data;
+    u64 group_stride;
+    u64 line_stride;
+    u64 k_block_stride;
+    u32 block_lines;
+
+    EW_DEVICE float* of_row(u32 row) const { return data + row * line_stride; }
+    EW_DEVICE float* of_output(u32 group, u32 output) const {
+        return of_row(output / block_lines) + group * group_stride;
+    }
+};
+
+// A layer's slots, where there are so few that the small-M kernel needs no sort. Otherwise `count` is 0.
+struct Slots {
+    Array ids;
+    int* rows;  // given to the GEMM that gathers, which writes each slot's row here
+    u32 count;
+    u32 top_k;
+    u32 groups;
+};
+
+struct WeightParams {
+    const u8* data;
+    u64 stride;  // in bytes, as is the next
+    u64 group_stride;
+    ScaleArray scales;
+};
+
+struct RowParams {
+    const u8* data;
+    const u32* gather;  // if given, each row's row of `data`
+    ScaleArray scales;
+    u32 stride;  // in bytes
+};
+
+enum class Gating : u32 {
+    kNone,
+    kHalves,       // block 0 of a tile holds gates, and block 1 their ups
+    kInterleaved,  // even outputs are gates, and odd ones their ups
+};
+
+struct EpilogueParams {
+    Array bias;
+    Array pre_activation;  // gets the values before the activation, which are the result unless it `activates`
+    Array out;
+    u8* const* row_addresses;  // if given, rows are scattered to these and not to `out`; a null one is left out
+    ScaleArray cast_scales;    // given when the activation is cast to E4M3, by `cast_rule`
+    GateParams gate;
+    ScaleRule cast_rule;
+    u32 width;        // of a result row
+    u32 out_aligned;  // whether result rows start and end on 16-byte boundaries
+    u32 activates;
+    u32 rounds_to_bf16;  // for FP8 rows, whose type does not say
+    Gating gating;       // for the small-M kernel, whose `Cfg` does not say
+};
+
+struct WgradParams {
+    const SwizzleGroup* extents;  // each group's part of K, if there is more than one group
+    u64 out_group_stride;
+    u32 out_transposed;  // whether the result is stored as [N, M]
+};
+
+struct SmallMParams {
+    Slots slots;
+    u32 starts_early;  // whether the previous kernel writes only the rows
+    u32 splits;        // the warps that share a tile's K
+};
+
+struct GemmParams {
+    TensorMap weights_map;
+    TensorMap rows_map;
+    WeightParams weights;
+    PackedParams packed;
+    RowParams x;
+    EpilogueParams epilogue;
+    Schedule schedule;
+    WgradParams wgrad;
+    SmallMParams small_m;
+    u32 k;
+    u32 n;
+    u32 coarse_scales;  // whether each 64 lines of the MMA's B operand share their scales
+};

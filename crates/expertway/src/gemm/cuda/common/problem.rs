@@ -1,0 +1,35 @@
+//! All that a plan depends on, apart from the GPU.
+
+use super::operands::Operands;
+use crate::{gemm::desc::Projection, numeric::dtype::DType, runtime::capabilities::Capabilities};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Problem {
+    pub operands: Operands,
+    /// The rows of all groups. Only the device knows how they are spread.
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub groups: usize,
+    /// Of a result row.
+    pub width: usize,
+    /// Whether the weights are stored as `[K, N]`.
+    pub transposed: bool,
+    pub batch_invariant: bool,
+}
+
+impl Problem {
+    /// For `m` rows of `dtype`.
+    pub fn new(projection: &Projection, dtype: DType, m: usize, capabilities: Capabilities) -> Self {
+        let (weights, width) = (&projection.weights, projection.width());
+        let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
+        let operands = Operands::of(weights, dtype, capabilities);
+        Self { operands, m, n, k, groups, width, transposed, batch_invariant: false }
+    }
+
+    /// Whether one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows leaves room for
+    /// uneven groups.
+    pub fn fits(&self, tile_m: u32, mean_m: u32) -> bool {
+        self.m <= (self.groups * mean_m as usize).max(tile_m as usize)
+    }
+}

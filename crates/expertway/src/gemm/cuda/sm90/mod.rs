@@ -1,0 +1,84 @@
+//! Plans for the TMA and WGMMA kernel.
+
+pub(super) mod tensor_maps;
+
+use expertway_jit::GpuInfo;
+
+use super::common::{
+    operands::{ActivationQuant, MainLoop, Operands},
+    problem::Problem,
+    shape::{LINE_BYTES, Shape, TILE_N},
+};
+
+/// The epilogue's staging buffers for sixteen rows, two for each of two warpgroups.
+const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
+/// What tells the producers, and then the math warpgroups, which tile a stage starts.
+const TASK_BYTES: u32 = 8 + 16;
+
+/// How the two math warpgroups share the work. `gemm.cu` describes each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum KernelSchedule {
+    PingPong,
+    Cooperative,
+    /// Cooperative, in clusters of two blocks.
+    Cluster,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Plan {
+    pub operands: Operands,
+    pub schedule: KernelSchedule,
+    tile_m: u32,
+    pub stages: u32,
+    /// The rows that one TMA copy moves.
+    pub box_rows: u32,
+    /// The results that are staged at once, in steps of sixteen rows.
+    staged_steps: u32,
+}
+
+impl Plan {
+    /// The plans for few and for many rows per group.
+    pub fn candidates(gpu: &GpuInfo, operands: Operands) -> [Self; 2] {
+        use KernelSchedule::*;
+        let deepest = |schedule, tile_m, box_rows, staged_steps| {
+            let plan = |stages| Self { operands, schedule, tile_m, stages, box_rows, staged_steps };
+            (3..=8).rev().map(plan).find(|plan| plan.shape().smem_bytes <= gpu.smem_per_block).unwrap_or(plan(2))
+        };
+        match operands.main_loop {
+            // Few rows leave the shared memory to weights in flight. 176 is the most that leaves room for four stages.
+            MainLoop::Plain => [deepest(PingPong, 32, 8, 1), deepest(Cluster, 176, 88, 1)],
+            // 160 rows is the most that leaves registers for a k-block's decoded weights.
+            MainLoop::Packed(_) => [deepest(Cooperative, 160, 16, 1); 2],
+            // Neither is ping-pong, so that a warpgroup has all 128 activations that share a scale.
+            MainLoop::Scaled | MainLoop::Wgrad => [deepest(Cooperative, 128, 16, 2), deepest(Cluster, 128, 64, 2)],
+        }
+    }
+
+    pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
+        let [few, many] = Self::candidates(gpu, problem.operands);
+        let mean_m = if few.schedule == KernelSchedule::PingPong { few.tile_m / 2 } else { few.tile_m * 3 / 4 };
+        // Grouped FP8 uses no clusters: each group's last cluster would be partly idle.
+        let wastes_rows = problem.operands.quant == ActivationQuant::Fp8 && problem.groups > 1;
+        if problem.fits(few.tile_m, mean_m) || wastes_rows || sms < many.shape().cluster_blocks { few } else { many }
+    }
+
+    pub fn shape(&self) -> Shape {
+        let Self { operands, schedule, tile_m, stages, staged_steps, .. } = *self;
+        let tile_n = if schedule == KernelSchedule::PingPong { TILE_N } else { 2 * TILE_N };
+        let scales = if operands.quant == ActivationQuant::Fp8 { 4 * (tile_n + tile_m) } else { 0 };
+        let stage = tile_n * operands.main_loop.output_bytes() + tile_m * LINE_BYTES + scales + TASK_BYTES;
+        let smem_bytes = stages * stage + staged_steps * STAGING_BYTES + (2 * stages + 2) * 8;
+        let cluster_blocks = if schedule == KernelSchedule::Cluster { 2 } else { 1 };
+        Shape { tile_m, tile_n, threads: 384, smem_bytes, cluster_blocks }
+    }
+
+    /// Its own members of the kernel's `Config`.
+    pub fn config(&self) -> String {
+        let Self { schedule, stages, box_rows, staged_steps, .. } = *self;
+        let (cooperative, cluster) = (schedule != KernelSchedule::PingPong, schedule == KernelSchedule::Cluster);
+        format!(
+            "static constexpr u32 kStages = {stages}, kStagedSteps = {staged_steps}, kBoxRows = {box_rows};
+    static constexpr bool kCooperative = {cooperative}, kCluster = {cluster};"
+        )
+    }
+}

@@ -1,0 +1,51 @@
+//! The TMA descriptors of the operands.
+
+use expertway_jit::{TensorMap, TensorMapSpec};
+
+use crate::{
+    base::{error::Result, matrix::Matrix},
+    gemm::cuda::common::shape::{LINE_BYTES, TILE_N},
+    numeric::dtype::DType,
+    quant::{packed::layout::STRIP_OUTPUTS, weights::Weights},
+    runtime::cuda::Cuda,
+};
+
+/// Boxes of `box_lines` lines.
+pub fn tensor_map(
+    cuda: &Cuda,
+    (address, dtype): (usize, DType),
+    dims: [usize; 3],
+    strides: [usize; 2],
+    box_lines: u32,
+) -> Result<TensorMap> {
+    Ok(cuda.gpu().tensor_map(&TensorMapSpec {
+        address: address as u64,
+        element_bytes: dtype.bytes() as u32,
+        dims: dims.map(|size| size as u64),
+        stride_bytes: strides.map(|stride| (stride * dtype.bytes()) as u64),
+        box_dims: [LINE_BYTES / dtype.bytes() as u32, box_lines, 1],
+        swizzled: true,
+    })?)
+}
+
+pub fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
+    let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
+    if let Some(layout) = weights.packing().map(|packing| packing.layout()) {
+        // A box holds one k-block of eight strips.
+        let (strip_bytes, strips) = (STRIP_OUTPUTS * layout.line_bytes, layout.padded_outputs / STRIP_OUTPUTS);
+        return Ok(cuda.gpu().tensor_map(&TensorMapSpec {
+            address: address as u64,
+            element_bytes: 4,
+            dims: [layout.steps * strip_bytes / 4, strips, groups].map(|size| size as u64),
+            stride_bytes: [layout.steps * strip_bytes, group_stride].map(|stride| stride as u64),
+            box_dims: [strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
+            swizzled: false,
+        })?);
+    }
+    let dims = if weights.transposed { [outputs, inputs, groups] } else { [inputs, outputs, groups] };
+    tensor_map(cuda, (address, dtype), dims, [stride, group_stride], TILE_N / 2)
+}
+
+pub fn rows_map(cuda: &Cuda, x: &Matrix, box_rows: u32) -> Result<TensorMap> {
+    tensor_map(cuda, (x.address, x.dtype), [x.cols, x.rows, 1], [x.row_stride, x.row_stride * x.rows], box_rows)
+}
