@@ -246,13 +246,15 @@ class MoE(nn.Module):
             return
         index, token = self.router.get_device(), self.router[:1]
 
-        def view(w: Tensor | QuantizedWeight | None) -> Any:
-            if (w := local_experts("weights", w)) is None:
-                return None
-            return _kernels.weight_view("weights", w if isinstance(w, Tensor) else w._stored, index)
+        def view(tensor: Tensor | None) -> Any:
+            return None if tensor is None else _kernels._view("weights", local_experts("weights", tensor), index)
 
-        def experts_call(slots: tuple[Tensor, Tensor], *weights: Tensor | QuantizedWeight | None) -> _native.Call:
-            gate_up, down, gate_up_bias, down_bias = map(view, weights)
+        def weight_view(w: Tensor | QuantizedWeight) -> Any:
+            own = local_experts("weights", w)
+            return _kernels.weight_view("weights", own if isinstance(own, Tensor) else own._stored, index)
+
+        def experts_call(slots: tuple[Tensor, Tensor], *tensors: Any) -> _native.Call:
+            (gate_up, down), (gate_up_bias, down_bias) = map(weight_view, tensors[:2]), map(view, tensors[2:])
             inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
             spec = (gate.kind, gate.limit, gate.alpha)
             return _native.experts(place, inputs, (gate_up, down), (gate_up_bias, down_bias), spec, False)
@@ -261,7 +263,7 @@ class MoE(nn.Module):
         routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
         calls = [
             experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
-            _native.linear(place, view(token), view(self.router), None, view(self.router_bias)),
+            _native.linear(place, view(token), weight_view(self.router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))
