@@ -98,7 +98,7 @@ impl Sweep<'_> {
             for &routing in self.routings {
                 let slots = Slots::random(tokens, config.experts, config.top_k, routing)?;
                 let mut call =
-                    ExpertsCall::new(machine, config, &bank, &x, DeviceSlots::upload(machine, &slots, tokens)?)?;
+                    ExpertsCall::new(None, machine, config, &bank, &x, DeviceSlots::upload(machine, &slots, tokens)?)?;
                 call.queue(&x)?;
                 let check = verify::experts(&config, &layer.routed, &host_x, &slots, &call.out.download()?)?;
                 let timing = check.matches.then(|| self.stopwatch.time(|| call.queue(&x))).transpose()?;

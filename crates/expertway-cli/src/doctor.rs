@@ -13,9 +13,8 @@ use crate::{
     Output, Result,
     layer::Layer,
     machine::{Choice, Machine},
-    random,
-    verify::{self, Check},
-    workload::{DeviceSlots, ExpertsCall, RouterCall},
+    run::{Worker, upload_banks},
+    verify::Check,
 };
 
 const FEATURES: [&str; 5] = ["route", "experts", "grouped_linear", "linear", "exchange"];
@@ -262,19 +261,11 @@ fn try_device(choice: Choice, output: Output) -> Result<Value> {
 
 fn self_test(machine: &Machine) -> Result<Check> {
     let layer = Layer::random(&TEST_LAYER.parse()?)?;
-    let config = layer.config;
-    let bank = layer.routed.try_map(|stack| machine.upload_stack(stack))?;
+    let banks = upload_banks(machine, None, &layer)?;
     let [few, many] = TEST_TOKENS.map(|tokens| -> Result<Check> {
-        let host_x = random::normal(tokens * config.hidden, 1.0, 0);
-        let x = machine.upload(&host_x, &[tokens, config.hidden])?;
-        let mut router = RouterCall::new(machine, &layer, &x)?;
-        let mut call =
-            ExpertsCall::new(machine, config, &bank, &x, DeviceSlots::poisoned(machine, tokens, config.top_k)?)?;
-        router.queue(&x, &mut call.slots)?;
-        call.queue(&x)?;
-        let slots = call.slots.download()?;
-        let routed = verify::router(&layer, &host_x, &router.logits()?, &slots);
-        Ok(routed.and(verify::experts(&config, &layer.routed, &host_x, &slots, &call.out.download()?)?))
+        let mut worker = Worker::new(machine, None, &layer, &banks, tokens)?;
+        worker.queue()?;
+        Ok(worker.check(&layer)?.0)
     });
     Ok(few?.and(many?))
 }

@@ -22,7 +22,7 @@ use crate::{
     memory::{require_mapping, resident_shared_bytes},
 };
 
-/// Streams that share one of a GPU's queues hold each other up, and the driver makes at most 32.
+/// Streams that share a hardware queue block each other, and a GPU has at most 32 queues.
 const RANKS_PER_GPU: usize = 16;
 /// A window on the CPU has room for float32 rows, and those here are bfloat16.
 const HOST_WINDOW_FACTOR: usize = 2;
@@ -123,7 +123,7 @@ impl Ranks {
         queue: impl Fn(&'w mut W) -> Result<T> + Sync,
     ) -> Result<Vec<T>> {
         if self.gpus == 0 {
-            // A window takes memory only as it is written, and other allocations have come since it was made.
+            // A window's pages are allocated when first written, so check again that they still fit.
             let used = groups.iter().map(ExpertGroup::window_bytes).sum::<usize>() / HOST_WINDOW_FACTOR;
             require_mapping(0, used.saturating_sub(resident_shared_bytes()))?;
         }

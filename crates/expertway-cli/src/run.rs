@@ -80,7 +80,7 @@ pub fn announce(machine: &Machine, output: Output) -> Result<()> {
 }
 
 /// One rank's whole layer.
-struct Worker<'m> {
+pub struct Worker<'m> {
     host_x: Vec<bf16>,
     x: Array<'m>,
     router: RouterCall<'m>,
@@ -89,7 +89,7 @@ struct Worker<'m> {
 }
 
 impl<'m> Worker<'m> {
-    fn new(
+    pub fn new(
         machine: &'m Machine,
         group: Option<&'m ExpertGroup>,
         layer: &Layer,
@@ -106,7 +106,7 @@ impl<'m> Worker<'m> {
         let calls = banks
             .iter()
             .zip(slots)
-            .map(|(bank, (group, slots))| ExpertsCall::across(group, machine, config, bank, &x, slots));
+            .map(|(bank, (group, slots))| ExpertsCall::new(group, machine, config, bank, &x, slots));
         let calls = calls.collect::<Result<_>>()?;
         let mut worker = Self { router: RouterCall::new(machine, layer, &x)?, calls, host_x, x };
         // Loading a kernel can block behind another rank's waiting kernel, so all are loaded before the first exchange.
@@ -119,12 +119,12 @@ impl<'m> Worker<'m> {
         self.calls[1..].iter_mut().try_for_each(|call| call.queue(&self.x))
     }
 
-    fn queue(&mut self) -> Result<()> {
+    pub fn queue(&mut self) -> Result<()> {
         self.queue_own()?;
         self.calls[0].queue(&self.x)
     }
 
-    fn check(&self, layer: &Layer) -> Result<(Check, Work)> {
+    pub fn check(&self, layer: &Layer) -> Result<(Check, Work)> {
         let config = layer.config;
         let mut check = verify::router(layer, &self.host_x, &self.router.logits()?, &self.calls[0].slots.download()?);
         let mut work = Work::gemm(self.host_x.len() / config.hidden, 1, config.experts * config.hidden);
@@ -137,7 +137,11 @@ impl<'m> Worker<'m> {
     }
 }
 
-fn upload_banks<'m>(machine: &'m Machine, group: Option<&ExpertGroup>, layer: &Layer) -> Result<Vec<Bank<Array<'m>>>> {
+pub fn upload_banks<'m>(
+    machine: &'m Machine,
+    group: Option<&ExpertGroup>,
+    layer: &Layer,
+) -> Result<Vec<Bank<Array<'m>>>> {
     let routed = layer.routed.try_map(|stack| match group {
         Some(group) => {
             require_host_memory(group.local_experts().len() * stack.elements_each() * size_of::<bf16>())?;

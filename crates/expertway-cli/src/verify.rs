@@ -158,7 +158,7 @@ mod tests {
         let (bank, input) =
             (layer.routed.try_map(|stack| machine.upload_stack(stack))?, machine.upload(&x, &[100, 64])?);
         let mut call =
-            ExpertsCall::new(&machine, layer.config, &bank, &input, DeviceSlots::poisoned(&machine, 100, 4)?)?;
+            ExpertsCall::new(None, &machine, layer.config, &bank, &input, DeviceSlots::poisoned(&machine, 100, 4)?)?;
         let mut routing = RouterCall::new(&machine, &layer, &input)?;
         routing.queue(&input, &mut call.slots)?;
         call.queue(&input)?;

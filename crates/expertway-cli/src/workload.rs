@@ -90,18 +90,8 @@ pub struct ExpertsCall<'m> {
 }
 
 impl<'m> ExpertsCall<'m> {
-    pub fn new(
-        machine: &'m Machine,
-        config: LayerConfig,
-        bank: &'m Bank<Array<'m>>,
-        x: &Array<'_>,
-        slots: DeviceSlots<'m>,
-    ) -> Result<Self> {
-        Self::across(None, machine, config, bank, x, slots)
-    }
-
     /// With a group, `bank` holds this rank's experts.
-    pub fn across(
+    pub fn new(
         group: Option<&'m ExpertGroup>,
         machine: &'m Machine,
         config: LayerConfig,

@@ -11,7 +11,7 @@ use super::{
     layer::{StoredLayer, open_model},
     piece::{Order, Piece, pack},
     read::host_slice,
-    schemes::{Quantization, code_endings, tensor_endings},
+    schemes::{Quantization, code_suffixes, tensor_suffixes},
     source::{
         hub::HubOptions,
         shards::{Block, Shards, is_recipe_state, routed_name},
@@ -24,9 +24,9 @@ use crate::{
     runtime::argument::MAX_EXPERTS,
 };
 
-/// How the names of a module's tensors end that are read here. It may have others, such as a router's correction bias.
-fn module_endings() -> impl Iterator<Item = &'static str> {
-    tensor_endings().filter(|end| end.starts_with('.')).chain([".weight", ".bias"])
+/// The suffixes of a module's tensors that are read here. It may have others, such as a router's correction bias.
+fn module_suffixes() -> impl Iterator<Item = &'static str> {
+    tensor_suffixes().filter(|end| end.starts_with('.')).chain([".weight", ".bias"])
 }
 
 /// A model whose safetensors files and index have all been checked.
@@ -44,9 +44,9 @@ pub struct StoredModel {
 fn module_of<'a>(name: &'a str, quantization: &Quantization, shards: &Shards<'_>) -> Option<&'a str> {
     let is_plain = |start: &str| shards.has(start) || shards.has(&format!("{start}.weight"));
     let without_codes = || name.strip_suffix(quantization.companion?).filter(|start| !is_plain(start));
-    // An ending without a dot belongs to a tensor that holds all routed experts.
-    let mut endings = code_endings().filter(|end| end.starts_with('.') || routed_name(name).is_some());
-    endings.find_map(|end| name.strip_suffix(end)).or_else(without_codes)
+    // A suffix without a dot belongs to a tensor that holds all routed experts.
+    let mut suffixes = code_suffixes().filter(|end| end.starts_with('.') || routed_name(name).is_some());
+    suffixes.find_map(|end| name.strip_suffix(end)).or_else(without_codes)
 }
 
 impl StoredModel {
@@ -66,7 +66,7 @@ impl StoredModel {
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
                 None => {
                     let (module, end) = name.split_at(name.rfind('.')?);
-                    (modules.contains(module) && module_endings().any(|known| known == end)).then_some(name)
+                    (modules.contains(module) && module_suffixes().any(|known| known == end)).then_some(name)
                 }
             })?;
             let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
@@ -129,7 +129,7 @@ impl StoredModel {
     }
 
     fn piece(&self, module: &str, shape: [usize; 2], has_bias: bool) -> Result<(Piece, Packing)> {
-        let own = module_endings().filter_map(|end| self.tensors.get_key_value(&format!("{module}{end}")));
+        let own = module_suffixes().filter_map(|end| self.tensors.get_key_value(&format!("{module}{end}")));
         let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
         let mut block: Block = own.map(|(name, tensor)| (name.clone(), tensor.clone())).collect();
         let ([rows, cols], order) = (shape, Order::default());

@@ -8,7 +8,7 @@ use super::{
     error::refuse,
     part::{Part, Stored},
     piece::{Content, Piece},
-    schemes::code_endings,
+    schemes::code_suffixes,
     source::{
         download::{BATCH_BYTES, Download, Span, Spans},
         shards::Block,
@@ -92,8 +92,8 @@ fn later(download: &Download, reading: &Reading<'_>) -> Spans {
 fn spans(download: &Download, piece: &Piece) -> Vec<Span> {
     let (own, Some(tensors)) = (&piece.tensor, download.tensors.get()) else { return Vec::new() };
     // The names of a weight's scales, zero points and groups start as its own does.
-    let mut endings = code_endings().chain([".weight"]);
-    let stem = endings.find_map(|end| own.name.strip_suffix(end.trim_start_matches('.'))).unwrap_or(&own.name);
+    let mut suffixes = code_suffixes().chain([".weight"]);
+    let stem = suffixes.find_map(|end| own.name.strip_suffix(end.trim_start_matches('.'))).unwrap_or(&own.name);
     let siblings = tensors.range(stem.to_owned()..).take_while(|(name, _)| name.starts_with(stem));
     let read = siblings.filter(|(name, _)| match **name == own.name {
         true => !matches!(piece.content, Content::ScalesOnly { .. }),

@@ -11,8 +11,11 @@ use crate::{
         error::refuse,
         part::{Part, Stored},
         piece::{Content, Order, Piece},
-        scales::{Matrices, STEP},
-        schemes::Quantization,
+        scales::STEP,
+        schemes::{
+            Quantization,
+            fp8::{Matrices, take_scales},
+        },
         source::shards::{Block, FileTensor, block_prefix, is_recipe_state},
     },
     quant::packed::Packing,
@@ -47,11 +50,11 @@ impl Assignment<'_> {
             let FileTensor { name, shape: found, .. } = tensor;
             refuse!("`{name}` has shape {found:?}, but config.json and its model type make it {shape:?}");
         }
-        let content = match tensor.stored {
-            Dtype::F8_E4M3 => Content::Fp8(self.quantization.take_scales(&mut self.block, &name, &tensor, matrices)?),
-            _ => Content::Plain,
-        };
-        Ok((tensor, content))
+        if tensor.stored != Dtype::F8_E4M3 {
+            return Ok((tensor, Content::Plain));
+        }
+        let scales = take_scales(&mut self.block, &name, &tensor, self.quantization.fp8_blocks(), matrices)?;
+        Ok((tensor, Content::Fp8(scales)))
     }
 
     fn matrix(&mut self, names: &[&str], shape: &[usize]) -> Result<Piece> {

@@ -23,7 +23,7 @@ const WORD_CODES: usize = 8;
 const SYMMETRIC_ZERO: u8 = 8;
 const TRANSPOSED: Order = Order { transposed: true, interleaved: false };
 
-/// How one tool lays out a matrix. The strings are how the names of its tensors end.
+/// How one tool lays out a matrix. The strings are the suffixes of its tensors.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Layout {
     pub codes: &'static str,

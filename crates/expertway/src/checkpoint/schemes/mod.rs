@@ -2,7 +2,7 @@
 
 mod awq;
 mod compressed_tensors;
-mod fp8;
+pub mod fp8;
 mod gptq;
 mod int4;
 mod mxfp4;
@@ -14,7 +14,7 @@ use self::scheme::{Module, Reader, Scheme};
 use super::{
     error::refuse,
     piece::Content,
-    scales::{Matrices, Scales},
+    scales::BlockSize,
     source::{
         files::Source,
         hub::CONFIG,
@@ -26,13 +26,13 @@ use crate::base::error::Result;
 
 const SCHEMES: &[Scheme] = &[fp8::SCHEME, gptq::SCHEME, awq::SCHEME, compressed_tensors::SCHEME, mxfp4::SCHEME];
 
-/// How the names of codes end, in any scheme.
-pub fn code_endings() -> impl Iterator<Item = &'static str> {
+/// The suffix of each scheme's codes.
+pub fn code_suffixes() -> impl Iterator<Item = &'static str> {
     SCHEMES.iter().filter_map(|scheme| scheme.tensors.first().copied())
 }
 
-/// How the names of a low-bit weight's tensors end, in any scheme.
-pub fn tensor_endings() -> impl Iterator<Item = &'static str> {
+/// The suffixes of each scheme's tensors.
+pub fn tensor_suffixes() -> impl Iterator<Item = &'static str> {
     SCHEMES.iter().flat_map(|scheme| scheme.tensors).copied()
 }
 
@@ -40,7 +40,7 @@ pub fn tensor_endings() -> impl Iterator<Item = &'static str> {
 #[derive(Default)]
 pub struct Quantization {
     reader: Option<Reader>,
-    /// How the name of a tensor ends that never comes without codes. It shows a weight whose codes are missing.
+    /// The suffix of a tensor that is always stored beside the codes, and so reveals that they are missing.
     pub companion: Option<&'static str>,
     /// Whether `expertway.transformers` saved the model.
     pub saved_by_expertway: bool,
@@ -78,8 +78,8 @@ impl Quantization {
     ) -> Result<Option<(FileTensor, Content)>> {
         for &plain in names {
             let start = plain.strip_suffix(".weight").unwrap_or(plain);
-            let mut endings = code_endings().chain(self.companion.filter(|_| !block.contains_key(plain)));
-            let Some(found) = endings.find_map(|end| block.get(&format!("{start}{end}"))) else { continue };
+            let mut suffixes = code_suffixes().chain(self.companion.filter(|_| !block.contains_key(plain)));
+            let Some(found) = suffixes.find_map(|end| block.get(&format!("{start}{end}"))) else { continue };
             let name = found.name.clone();
             if let Some(Reader::LowBit(take)) = &self.reader
                 && let Some(taken) = take(&mut Module { prefix: block_prefix(block), block, start }, shape)?
@@ -91,20 +91,8 @@ impl Quantization {
         Ok(None)
     }
 
-    /// Removes from `block` the scales of the FP8 `weight`, which is called `name` there.
-    pub fn take_scales(
-        &self,
-        block: &mut Block,
-        name: &str,
-        weight: &FileTensor,
-        matrices: Option<Matrices>,
-    ) -> Result<Scales> {
-        let Some(Reader::Fp8(size)) = self.reader else {
-            refuse!("`{}` is F8_E4M3, but config.json has no `quantization_config` for FP8", weight.name);
-        };
-        let Some(matrices) = matrices else {
-            refuse!("`{}` is F8_E4M3, but a bias or an interleaved weight must be BF16, F16 or F32", weight.name);
-        };
-        Scales::take(block, name, weight, size, matrices)
+    /// The blocks that share a scale, if the model is FP8.
+    pub fn fp8_blocks(&self) -> Option<BlockSize> {
+        if let Some(Reader::Fp8(size)) = self.reader { Some(size) } else { None }
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 pub struct Scheme {
     /// Its `quant_method` in `quantization_config`.
     pub method: &'static str,
-    /// How the names end of the tensors that replace a `.weight`: the codes, one that is always there too, and the rest.
+    /// The suffixes of the tensors that replace a `.weight`: first the codes, then one that is always beside them.
     pub tensors: &'static [&'static str],
     /// Reads `quantization_config`, and refuses every setting that cannot be honoured.
     pub configure: fn(Settings<'_>, &Source) -> Result<Reader>,
