@@ -15,13 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from expertway.quantization._cast import cast_operand
 from timing import Contender, measure, print_row
 from workloads import DEVICE, normal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import cast_reference
 from support.cast_reference import assert_same_bits
+from support.steps import cast_operand
 
 E4M3 = torch.float8_e4m3fn
 ACTIVATIONS, WEIGHTS, TOKENS = (32768, 7168), (32, 4096, 7168), (8192, 7168)

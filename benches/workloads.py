@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import expertway as ew
-from expertway._runtime._products import casts_activations
+from expertway._runtime._kernels import multiplies_fp8
 from timing import Contender
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -94,7 +94,7 @@ class Problem:
 
     @property
     def _casts(self) -> bool:
-        return self.weights.format == "fp8" and casts_activations(self.x)
+        return self.weights.format == "fp8" and multiplies_fp8(self.x)
 
     @functools.cached_property
     def _sampled_results(self) -> Tensor:
@@ -119,7 +119,7 @@ def expertway_layer(p: Problem) -> Contender:
 
 def backend() -> str:
     """The kernels that Expertway uses on this GPU. Only Hopper's multiply FP8 by FP8."""
-    return "hopper" if casts_activations(torch.empty(0, device=DEVICE)) else "portable"
+    return "hopper" if multiplies_fp8(torch.empty(0, device=DEVICE)) else "portable"
 
 
 def check_gemm(got: Tensor, a: Tensor | tuple[Tensor, Tensor], values: Tensor, row_experts: Tensor) -> None:

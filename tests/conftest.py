@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from expertway._runtime import _kernels
+from expertway.quantization import _recipe
 from support.memory import Memory
 from support.ranks import Pool
 
@@ -73,6 +74,19 @@ def pool():
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.cpu),
+        pytest.param("cpu as hopper", marks=pytest.mark.cpu),
+        pytest.param("cuda", marks=pytest.mark.cuda),
+    ]
+)
+def casting_device(request, monkeypatch):
+    """As `device`, and once more the CPU, with recipes that cast activations and gradients as they do on Hopper."""
+    monkeypatch.setattr(_recipe, "emulates_hopper", request.param == "cpu as hopper")
+    return request.param.split()[0]
 
 
 @pytest.fixture(autouse=True)

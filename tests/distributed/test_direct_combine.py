@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._runtime._products import casts_activations
+from expertway._runtime._kernels import multiplies_fp8
 from support import quantized, reference
 from support.low_bit import ACT_ORDER, INT4, random_weight
 from support.problems import BF16, F16, Data
@@ -48,7 +48,7 @@ def check_bits(rank, format, dtype, top_k):
 
 def formats(rank, format, dtype, top_k):
     layer, *groups = check_bits(rank, format, dtype, top_k)
-    if not casts_activations(layer["x"]):
+    if not multiplies_fp8(layer["x"]):
         return  # only Hopper is direct
     pushing, writing = (peak_bytes(layer, group) for group in groups)
     assert pushing - writing > 0.9 * rank.count * MOST * top_k * H * dtype.itemsize, "the results take no scratch"

@@ -9,12 +9,11 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._ops import _gradients
-from expertway.quantization import _packed
 from support import quantized, reference
 from support.low_bit import ACT_ORDER, FP6, INT4, KINDS, MXFP4, Kind, Parts, assert_equal, random_layer, random_weight
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
 from support.reference import TOLERANCE, assert_gemm, assert_gradients_match, assert_matches, assert_same_bits
+from support.steps import allocations
 
 COUNTS = [0, 1, 7, 33, 129, 300]
 # For bfloat16 rows, one for each decoder.
@@ -278,21 +277,15 @@ def test_linears_pass_gradients_on(device, kind, rows, outputs, inputs):
         assert_gradients_match(got, want, TOLERANCE[BF16])
 
 
-@pytest.mark.parametrize("most_bytes", [2**28, 5000])
-def test_backward_decodes_a_part_of_the_weight_at_a_time(device, most_bytes, monkeypatch):
-    data, sizes, decode = Data(device), [], _packed.decode
-
-    def counted(*arguments):
-        sizes.append((part := decode(*arguments)).nbytes)
-        return part
-
-    monkeypatch.setattr(_gradients, "_MOST_DECODED_BYTES", most_bytes)
-    monkeypatch.setattr(_packed, "decode", counted)
+def test_backward_decodes_a_part_of_the_weight_at_a_time(device):
+    data = Data(device)
     (w, values), grad = random_weight(data, INT4, 48, 1096), data.normal(9, 48)
-    _, got = differentiate(ew.linear, {"x": data.normal(9, 1096), "w": w}, grad)
+    with allocations() as made:
+        _, got = differentiate(ew.linear, {"x": data.normal(9, 1096), "w": w}, grad)
+    sizes = [part.nbytes for part in made if part.dim() == 2 and len(part) == 48]
     assert_gemm(got["x"], reference.linear, grad, values.T)
     assert sum(sizes) == 2 * values.numel()
-    assert max(sizes) <= min(most_bytes, sum(sizes) / 4)
+    assert max(sizes) <= sum(sizes) / 4
 
 
 @pytest.mark.parametrize("blocks", [{}, {"block_rows": 48}, {"one_scale": True}], ids=str)

@@ -71,7 +71,7 @@ def own_experts_between_dispatch_and_combine(rank):
     assert_matches(out, want + 2 * x)
 
     own["x"][3] = torch.nan
-    assert ew.experts(**own, **weights, group=group, out=out) is out
+    assert ew.experts(**own, **weights, ep=group, out=out) is out
     others = torch.arange(len(out)) != 3
     assert_matches(out[others], want[others])
     assert out[3].isnan().all()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway._runtime import _products
+from expertway._runtime._kernels import multiplies_fp8
 from support import reference
 
 E4M3 = torch.float8_e4m3fn
@@ -39,7 +39,7 @@ def decoded(w):
 def as_multiplied(x, like):
     """What stands for `x` in a GEMM on `like`'s device: DeepEP's cast of it, where activations are cast."""
     x = x.detach().cpu()
-    if not _products.casts_activations(like):
+    if not multiplies_fp8(like):
         return x.double()
     blocks = F.pad(x.to(like.dtype).float(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
     amax = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4)
@@ -63,7 +63,7 @@ def experts(
 
 def assert_matches(got, want):
     """Where activations are cast, a rounding that flips between the two GEMMs moves a value by an FP8 step."""
-    slack = 2**-3 / reference.TOLERANCE[got.dtype] if _products.casts_activations(got) else 1
+    slack = 2**-3 / reference.TOLERANCE[got.dtype] if multiplies_fp8(got) else 1
     reference.assert_matches(got, want, slack)
 
 
@@ -72,5 +72,5 @@ def assert_gemm(got, gemm, x, w, *counts, bias=None):
     rows, w = as_multiplied(x, x), decoded(w)
     want = gemm(rows, w, *counts, bias)
     magnitude = gemm(rows.abs(), w.abs(), *counts, None if bias is None else bias.abs())
-    share = 2**-11 if _products.casts_activations(x) else 2**-18
+    share = 2**-11 if multiplies_fp8(x) else 2**-18
     reference.assert_within(got, want, torch.finfo(got.dtype).eps * want.abs() + share * magnitude)

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway.quantization._cast import HISTORY_HEADER, cast_operand
+from expertway.quantization._recipe import HISTORY_HEADER
 from support import cast_reference
 from support.cast_reference import assert_cast, assert_same_bits
 from support.problems import draw, memcheck
+from support.steps import cast_operand
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BOTH = {"rows": True, "columns": True, "power_of_two": False}

@@ -15,7 +15,7 @@ from support.problems import Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
 
 ALGORITHMS = ["max", "most_recent"]
-W = _recipe._ROLES.index("w")
+W = _recipe._VERSION_2_ROLES.index("w")
 
 
 def exact():
@@ -116,22 +116,30 @@ def test_the_options_choose_the_prediction(device, options, remembered):
         assert recipe.amax_history[W, 0] == max(seen[-remembered:])
 
 
-def test_each_operand_has_its_own_history():
-    """As on Hopper, where activations and gradients are cast too."""
-    recipe, x = ew.Recipe("delayed"), torch.ones(3, 16, dtype=torch.bfloat16)
-    casts, counts = _recipe.Casts(recipe._number, x), torch.tensor([1, 1])
-    casts.of_activations, x[2] = True, 1000
-    casts.tokens("x", x * 2, torch.tensor([[0, -1], [-2, 1], [-1, -2]], dtype=torch.int32))
-    casts.rows("activation", x * 3, counts)
-    casts.columns("weighted", x * 4, counts)
-    casts.columns("grads", x * 5, counts, torch.tensor([1, 0, 2], dtype=torch.int32))
-    casts.both("kept_grads", x * 6, counts, rows=True, columns=True)
-    assert recipe.amax_history[:, 0].tolist() == [2, 0, 0, 0, 3, 4, 5, 6]
+def test_each_operand_has_its_own_history(monkeypatch):
+    monkeypatch.setattr(_recipe, "emulates_hopper", True)
+    recipe, one = ew.Recipe("delayed"), torch.ones(16, 16, dtype=torch.bfloat16)
+    x, ids, topk_weights = one[:3] * 2, torch.tensor([[0], [1], [-1]]), torch.full((3, 1), 0.25)
+    x[2] = 1000
+    gate_up, down = ((value * torch.eye(16, dtype=x.dtype)).repeat(2, 1, 1).requires_grad_() for value in (4, 0.5))
+    ew.experts(x, ids, topk_weights, gate_up, down, activation="relu2", recipe=recipe).backward(one[:3] * 256)
+    # The pre-activation is 8, and its gradient 256 * 0.5 * 0.25 * 2 * 8.
+    amaxes = {
+        "x": 2,
+        "w": 0,
+        "gate_up": 4,
+        "down": 0.5,
+        "activation": 64,
+        "weighted": 16,
+        "grads": 256,
+        "kept_grads": 512,
+    }
+    assert dict(zip(_recipe._VERSION_2_ROLES, recipe.amax_history[:, 0].tolist(), strict=True)) == amaxes
 
 
 def version_2(length):
     state = {"version": 2, "gradients": "e5m2"}
-    for number, role in enumerate(_recipe._ROLES):
+    for number, role in enumerate(_recipe._VERSION_2_ROLES):
         state[f"{role}.multiplier"] = torch.tensor(3.0)
         state[f"{role}.amaxes"] = torch.tensor([0, torch.inf, 20, 10][-length:]) + number
     return state

@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
 from expertway import functional, te
-from expertway._ops import _gradients
 from support.problems import BF16, F32, HALVES, Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
+from support.steps import allocations
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -58,19 +58,13 @@ def test_a_frozen_linear_keeps_nothing(device):
     assert len(saved_by(ew.linear, arguments, ["w"])) == 1
 
 
-def test_frozen_weights_launch_no_weight_gradient(device, monkeypatch):
-    launched, weight_gradient = [], _gradients.weight_gradient
-
-    def spy(grads, inputs, counts, like, **gathers):
-        launched.append(like.shape[-1])
-        return weight_gradient(grads, inputs, counts, like, **gathers)
-
-    monkeypatch.setattr(_gradients, "weight_gradient", spy)
+def test_frozen_weights_get_no_weight_gradient(device):
     arguments, grad = block_arguments(device, 9)
     for trained in ([], ["gate_up"], ["down"], ["last"]):
-        launched.clear()
-        differentiate(block, arguments, grad, ["x", *trained])
-        assert launched == [arguments[name].shape[-1] for name in trained]
+        with allocations() as made:
+            differentiate(block, arguments, grad, ["x", *trained])
+        shapes = [each.shape for each in made]
+        assert [name for name in ("gate_up", "down", "last") if arguments[name].shape in shapes] == trained
 
 
 def test_saved_tensors_may_be_moved_away(device):

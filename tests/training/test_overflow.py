@@ -7,12 +7,18 @@ import torch
 
 import expertway as ew
 from expertway import te
-from expertway.quantization._cast import HISTORY_HEADER, cast_operand
+from expertway.quantization._recipe import HISTORY_HEADER
 from support.problems import BF16, F16, HALVES, Data, assert_same_step, differentiate
 from support.reference import assert_same_bits
+from support.steps import cast_operand
 
 SCALINGS = ["block", "current", "delayed"]
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+@pytest.fixture
+def device(casting_device):
+    return casting_device
 
 
 def problem(operation, data):

@@ -4,19 +4,19 @@ import copy
 import io
 import math
 import pickle
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway._ops import _gradients, _stages
+from expertway._runtime._kernels import multiplies_fp8
 from expertway.quantization import _recipe
 from support import recipe_reference, reference
 from support.problems import BF16, F16, F32, Data, assert_same_step, differentiate, embedded, memcheck
 from support.recipe_reference import E4M3, E5M2
 from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
+from support.steps import allocations
 
 SCALINGS = ["block", "current", "delayed"]
 # The options of a recipe, and what they must mean.
@@ -31,20 +31,24 @@ RECIPES = [
 COUNTS = [129, 0, 33, 260]
 
 
+@pytest.fixture
+def device(casting_device):
+    return casting_device
+
+
 def check_step(operation, arguments, grad, recipe, meaning):
     """One step, held to the reference that casts as the back end does. Returns the gradients."""
-    casts = recipe_reference.Casts(grad.dtype, _recipe.casts_activations(grad), *meaning)
+    casts = recipe_reference.Casts(grad.dtype, _recipe.emulates_hopper or multiplies_fp8(grad), *meaning)
     with torch.no_grad():
         inferred = getattr(ew, operation)(**arguments, recipe=recipe)
-    staged, activation_gradient = [], _stages.activation_gradient
-
-    def spy(*args):
-        results = activation_gradient(*args)
-        staged.append(results[:2])
-        return results
-
-    with mock.patch.object(_stages, "activation_gradient", spy):
+    with allocations() as made:
         y, got = differentiate(getattr(ew, operation), arguments | {"recipe": recipe}, grad)
+    staged = []
+    if operation == "experts":
+        # The second tensor like the pre-activation is its gradient, and the weighted activation comes next.
+        shape = arguments["ids"].numel(), arguments["gate_up"].shape[1]
+        start = [place for place, each in enumerate(made) if (each.shape, each.dtype) == (shape, y.dtype)][1]
+        staged.append(made[start : start + 2])
     assert_same_bits(y, inferred)
     want_y, want = getattr(recipe_reference, operation)(casts, grad, *staged, **arguments)
     # The cast of an activation may round the other way, and FP8 tensor cores sum to only about 13 bits.
@@ -151,12 +155,6 @@ def test_copies_go_on_alike_and_apart(device, scaling):
     want = differentiate(ew.experts, layer | {"recipe": recipe}, grad)
     for each in copies:
         assert_same_step(differentiate(ew.experts, layer | {"recipe": each}, grad), want)
-
-
-def test_every_negative_row_is_unused(device):
-    row_of_slot = torch.tensor([[1, 0], [-1, -2]], dtype=torch.int32, device=device)
-    topk_weights = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device=device)
-    assert _gradients._row_weights(topk_weights, row_of_slot, 2, BF16)[:, 0].tolist() == [2, 1]
 
 
 def test_a_recipe_lasts_until_the_backward_pass():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._ops import _stages
-from support import reference
+from expertway._ops import _route
+from support import reference, steps
 from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, memcheck
 
 GATED = [
@@ -54,13 +54,13 @@ def test_sort(device, memory, dtype, T, E, k):
     used = int(((ids >= 0) & (ids < E)).sum())
     for most_rows in (None, used, used + 3):
         want = plain_sort(ids, E, T * k if most_rows is None else most_rows)
-        for got, expected in zip(_stages.sort(ids, E, most_rows), want, strict=True):
+        for got, expected in zip(steps.sort(ids, E, most_rows), want, strict=True):
             reference.assert_same_bits(got.cpu(), expected)
 
 
 def test_sort_on_few_sms(small_gpu):
     ids = some_ids(Data(small_gpu), 5000, 40, 8)
-    for got, want in zip(_stages.sort(ids, 40), plain_sort(ids, 40, ids.numel()), strict=True):
+    for got, want in zip(steps.sort(ids, 40), plain_sort(ids, 40, ids.numel()), strict=True):
         reference.assert_same_bits(got.cpu(), want)
 
 
@@ -69,11 +69,11 @@ def test_sort_with_too_few_rows(device):
     ids = Data(device).ids(50, 4, 2)
     if device == "cpu":
         with pytest.raises(ValueError, match=r"`most_rows` is 60, .* 100"):
-            _stages.sort(ids, 4, 60)
+            steps.sort(ids, 4, 60)
         return
     counts, token_of_row, row_of_slot = plain_sort(ids, 4, 100)
     want = counts, token_of_row[:60], row_of_slot.where(row_of_slot < 60, -1)
-    for got, expected in zip(_stages.sort(ids, 4, 60), want, strict=True):
+    for got, expected in zip(steps.sort(ids, 4, 60), want, strict=True):
         reference.assert_same_bits(got.cpu(), expected)
 
 
@@ -82,19 +82,19 @@ def test_sort_with_too_few_rows(device):
 @pytest.mark.parametrize(("T", "H", "k"), [(0, 8, 2), memcheck(37, 136, 3), (20, 520, 32), (150, 1032, 1)])
 def test_sum_slots(device, dtype, weighted, T, H, k):
     data = Data(device, dtype)
-    counts, _, row_of_slot = _stages.sort(some_ids(data, T, 4, k), 4)
+    counts, _, row_of_slot = steps.sort(some_ids(data, T, 4, k), 4)
     rows, used = data.normal(T * k, H), row_of_slot >= 0
     rows[int(counts.sum()) :] = math.nan
     weights = data.normal(T, k, dtype=F32).where(used, math.nan) if weighted else None
     terms = rows.double()[row_of_slot.long()] * (weights.double()[..., None] if weighted else 1)
     terms = terms.where(used[..., None], 0)
-    got = _stages.sum_slots(rows, row_of_slot, weights)
+    got = steps.sum_slots(rows, row_of_slot, weights)
     assert got.dtype == dtype
     assert_rounded(got, terms.sum(1), terms.abs().sum(1))
 
 
 def activation_problem(data, T, I, k, activation):
-    counts, _, row_of_slot = _stages.sort(some_ids(data, T, 4, k), 4)
+    counts, _, row_of_slot = steps.sort(some_ids(data, T, 4, k), 4)
     kept, grads = data.normal(T * k, I if activation == RELU2 else 2 * I, std=3), data.normal(T * k, I)
     # The clamps' bounds and the corner of relu2, in every position of both layouts.
     for start, value in enumerate([1.5, -1.5, 7.0, -7.0, 0.0]):
@@ -105,7 +105,7 @@ def activation_problem(data, T, I, k, activation):
 
 
 def check_activation_gradient(problem, activation, interleaved):
-    results = _stages.activation_gradient(*problem, activation, interleaved)
+    results = steps.activation_gradient(*problem, activation, interleaved)
     assert [result.dtype for result in results] == [problem[0].dtype, problem[0].dtype, F32]
     (kept_grads, weighted, weight_grads), (kept, grads, row_of_slot, weights) = (
         [tensor.cpu() for tensor in tensors] for tensors in (results, problem)
@@ -155,9 +155,9 @@ def test_activation_gradient_on_few_sms(small_gpu):
 @pytest.mark.parametrize("activation", [GATED[1], GATED[6], RELU2])
 def test_a_nan_stays_in_its_row(device, activation):
     kept, grads, row_of_slot, weights = activation_problem(Data(device), 19, 72, 3, activation)
-    clean = _stages.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
+    clean = steps.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
     kept[5, 3] = math.nan
-    spoilt = _stages.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
+    spoilt = steps.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
     for got, want, place in zip(spoilt, clean, (5, 5, row_of_slot == 5), strict=True):
         assert got[place].isnan().any()
         got[place] = want[place]
@@ -167,11 +167,11 @@ def test_a_nan_stays_in_its_row(device, activation):
 @pytest.mark.memcheck
 def test_no_slot_is_used(device):
     data = Data(device)
-    counts, token_of_row, row_of_slot = _stages.sort(torch.full((3, 2), -1, device=device), 4, 0)
+    counts, token_of_row, row_of_slot = steps.sort(torch.full((3, 2), -1, device=device), 4, 0)
     assert (counts.tolist(), token_of_row.tolist(), row_of_slot.tolist()) == ([0] * 4, [], [[-1, -1]] * 3)
     weights = data.normal(3, 2)
-    assert (_stages.sum_slots(data.normal(0, 8), row_of_slot, weights) == 0).all()
-    results = _stages.activation_gradient(data.normal(0, 16), data.normal(0, 8), row_of_slot, weights, SWIGLU, False)
+    assert (steps.sum_slots(data.normal(0, 8), row_of_slot, weights) == 0).all()
+    results = steps.activation_gradient(data.normal(0, 16), data.normal(0, 8), row_of_slot, weights, SWIGLU, False)
     assert results[2].tolist() == [[0, 0]] * 3
 
 
@@ -181,8 +181,8 @@ def test_a_row_that_does_not_exist(device):
     row_of_slot, weights = torch.tensor([[0], [2]], dtype=torch.int32, device=device), data.normal(2, 1)
     kept, grads = data.normal(2, 16), data.normal(2, 8)
     for call in (
-        lambda: _stages.sum_slots(grads, row_of_slot, weights),
-        lambda: _stages.activation_gradient(kept, grads, row_of_slot, weights, SWIGLU, False)[2],
+        lambda: steps.sum_slots(grads, row_of_slot, weights),
+        lambda: steps.activation_gradient(kept, grads, row_of_slot, weights, SWIGLU, False)[2],
     ):
         if device == "cpu":
             with pytest.raises(ValueError, match="`row_of_slot` is 2 for token 1"):
@@ -191,8 +191,12 @@ def test_a_row_that_does_not_exist(device):
             assert call().isnan().any(dim=1).tolist() == [False, True]
 
 
+def route_gradient(logits, ids, grads, score, renormalize, scale):
+    return _route.backward.op(ids, grads, *_route.Route(logits, ids.shape[1], score, renormalize, None, 1, 1, scale))
+
+
 def check_route_gradient(logits, ids, grads, score, renormalize, scale):
-    got = _stages.route_gradient(logits, ids, grads, score, renormalize, scale)
+    got = route_gradient(logits, ids, grads, score, renormalize, scale)
     assert got.dtype == logits.dtype
     x, ids, grads = logits.cpu().double().requires_grad_(), ids.cpu().long(), grads.cpu().double()
     used, index = ids >= 0, ids.clamp(min=0)
@@ -233,19 +237,19 @@ def test_route_gradient_on_few_sms(small_gpu):
 def test_bad_arguments(device):
     data = Data(device)
     ids, kept, grads, weights = data.ids(3, 4, 2), data.normal(6, 16), data.normal(6, 8), data.normal(3, 2)
-    slots = _stages.sort(ids, 4)[2]
+    slots = steps.sort(ids, 4)[2]
     for error, message, function, *args in [
-        (ValueError, "`experts` is 0", _stages.sort, ids, 0),
-        (ValueError, "`experts` is 2049", _stages.sort, ids, 2049),
-        (ValueError, "`most_rows` is -1", _stages.sort, ids, 4, -1),
-        (ValueError, "`ids` has shape", _stages.sort, ids[0], 4),
-        (TypeError, "`row_of_slot` is int64", _stages.sum_slots, grads, slots.long(), None),
-        (ValueError, "`rows` has 4 columns", _stages.sum_slots, grads[:, :4], slots, None),
-        (ValueError, "`topk_weights` has shape", _stages.sum_slots, grads, slots, weights[:2]),
-        (ValueError, "`kept` has shape", _stages.activation_gradient, kept, grads, slots, weights, RELU2, False),
-        (ValueError, "`interleaved` is set", _stages.activation_gradient, grads, grads, slots, weights, RELU2, True),
-        (ValueError, "`grads` has shape", _stages.route_gradient, kept[:3], ids, weights[:2], "softmax", True, 1.0),
-        (ValueError, "`scale` is inf", _stages.route_gradient, kept[:3], ids, weights, "softmax", True, math.inf),
+        (ValueError, "`experts` is 0", steps.sort, ids, 0),
+        (ValueError, "`experts` is 2049", steps.sort, ids, 2049),
+        (ValueError, "`most_rows` is 2147483648", steps.sort, ids, 4, 2**31),
+        (ValueError, "`ids` has shape", steps.sort, ids[0], 4),
+        (TypeError, "`row_of_slot` is int64", steps.sum_slots, grads, slots.long(), None),
+        (ValueError, "`rows` has 4 columns", steps.sum_slots, grads[:, :4], slots, None),
+        (ValueError, "`topk_weights` has shape", steps.sum_slots, grads, slots, weights[:2]),
+        (ValueError, "`kept` has shape", steps.activation_gradient, kept, grads, slots, weights, RELU2, False),
+        (ValueError, "`interleaved` is set", steps.activation_gradient, grads, grads, slots, weights, RELU2, True),
+        (ValueError, "`grads` has shape", route_gradient, kept[:3], ids, weights[:2], "softmax", True, 1.0),
+        (ValueError, "`scale` is inf", route_gradient, kept[:3], ids, weights, "softmax", True, math.inf),
     ]:
         with pytest.raises(error, match=message):
             function(*args)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from expertway._ops import _gradients
+from expertway._ops import _experts
 
 pytest.importorskip("transformers")
 
@@ -33,8 +33,12 @@ def test_a_few_steps_follow_transformers(main, tmp_path):
 
 @pytest.mark.cpu
 def test_experts_that_do_not_learn_fail(main, tmp_path, monkeypatch):
-    weight_gradient = _gradients.weight_gradient
-    monkeypatch.setattr(_gradients, "weight_gradient", lambda *args, **more: weight_gradient(*args, **more).zero_())
+    returned = _experts.returned
+
+    def without_weights(ctx, gradients):
+        return returned(ctx, gradients | {name: gradients[name].zero_() for name in ("gate_up", "down")})
+
+    monkeypatch.setattr(_experts, "returned", without_weights)
     status, results = run(main, tmp_path, *TINY, "--recipes")
     assert status == 1 and results["bf16"]["distance"] > 0.02
 

@@ -1,4 +1,4 @@
-"""The products that training is made of: gathered rows, kept values, FP8 operands and weight gradients."""
+"""The GEMMs of training: gathered rows, the pre-activation, FP8 operands and weight gradients."""
 
 import math
 
@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._runtime._products import Scaled, casts_activations, product, weight_gradient
-from expertway.quantization._cast import cast_operand
+from expertway._runtime._kernels import multiplies_fp8
 from support import reference
 from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, embedded, memcheck
+from support.steps import Scaled, cast_operand, gemm, wgrad
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 RAGGED = [1, 7, 33, 129, 64, 300]
@@ -24,14 +24,16 @@ def data(request):
     return Data(*request.param)
 
 
-@pytest.fixture(params=[pytest.param("cuda", marks=pytest.mark.cuda)])
-def hopper(request):
-    skip_unless_hopper(request.param)
-    return request.param
+@pytest.fixture
+def hopper(device):
+    """The CPU decodes FP8 rows, and so stands in for Hopper."""
+    if device == "cuda":
+        skip_unless_hopper(device)
+    return device
 
 
 def skip_unless_hopper(device):
-    if not casts_activations(torch.empty(0, device=device)):
+    if not multiplies_fp8(torch.empty(0, device=device)):
         pytest.skip("needs FP8 tensor cores")
 
 
@@ -103,13 +105,15 @@ def assert_rounded(got, want, error):
     reference.assert_within(got, want, kind.eps * (want.abs() + kind.smallest_normal) + error)
 
 
-def check_product(groups, x, w, *, gather=None, biased=False, activation=None, interleaved=False):
+def check_gemm(groups, x, w, *, gather=None, biased=False, activation=None, interleaved=False):
     data, weights = groups.data, exact(w)
     outputs, inputs = weights.shape[-2:]
     bias = data.normal(*groups.shape, outputs) if biased else None
-    kept = torch.full((groups.rows, outputs), math.nan, dtype=data.dtype, device=data.device) if activation else None
+    pre_activation = (
+        torch.full((groups.rows, outputs), math.nan, dtype=data.dtype, device=data.device) if activation else None
+    )
     options = {"gather": gather, "bias": bias, "activation": activation, "interleaved": interleaved}
-    got = product(x, w, groups.counts, data.dtype, kept=kept, **options)
+    got = gemm(x, w, groups.counts, data.dtype, pre_activation=pre_activation, **options)
     assert (len(got), got.dtype) == (groups.rows, data.dtype)
     rest = got[groups.used :]
     assert (rest == 0 if gather is None else rest.isnan()).all()
@@ -118,12 +122,12 @@ def check_product(groups, x, w, *, gather=None, biased=False, activation=None, i
     parts = list(zip(groups.split(x, gather), weights.reshape(-1, outputs, inputs), biases, strict=True))
     want = torch.cat([rows @ matrix.T + offset for rows, matrix, offset in parts])
     # Hopper's FP8 tensor cores keep about 14 bits of the sum of each 128 products.
-    error = 2**-11 if isinstance(w, Scaled) and casts_activations(got) else 2**-18
+    error = 2**-11 if isinstance(w, Scaled) and multiplies_fp8(got) else 2**-18
     error *= torch.cat([rows.abs() @ matrix.abs().T + offset.abs() for rows, matrix, offset in parts])
     if activation:
-        assert_rounded(kept[: groups.used], want, error)
-        assert kept[groups.used :].isnan().all()
-        reference.assert_same_bits(product(x, w, groups.counts, data.dtype, **options), got)
+        assert_rounded(pre_activation[: groups.used], want, error)
+        assert pre_activation[groups.used :].isnan().all()
+        reference.assert_same_bits(gemm(x, w, groups.counts, data.dtype, **options), got)
         kind, limit, alpha = activation
         # An activation's slope is below 1.2 times one more than its other input, and that of relu2 is twice its input.
         if activation == RELU2:
@@ -137,13 +141,13 @@ def check_product(groups, x, w, *, gather=None, biased=False, activation=None, i
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
-def test_spare_rows_leave_a_steady_rows_bits_on_the_cpu(dtype):
+def test_spare_rows_leave_a_batch_invariant_rows_bits_on_the_cpu(dtype):
     data = Data("cpu", dtype)
     x, w = data.normal(400, 1040), data.normal(40, 1040)
-    want = product(x, w, None, F32, steady=True)
+    want = gemm(x, w, None, F32, batch_invariant=True)
     assert_rounded(want, exact(x) @ exact(w).T, 2**-18 * exact(x).abs() @ exact(w).abs().T)
     for rows in (1, 2, 5, 10, 11, 17, 193):
-        reference.assert_same_bits(product(x[:rows], w, None, F32, steady=True), want[:rows])
+        reference.assert_same_bits(gemm(x[:rows], w, None, F32, batch_invariant=True), want[:rows])
 
 
 @pytest.mark.parametrize("counts", COUNTS, ids=str)
@@ -151,16 +155,16 @@ def test_spare_rows_leave_a_steady_rows_bits_on_the_cpu(dtype):
 def test_gathered_rows(data, counts, N, K, transposed):
     groups = Groups(data, counts)
     gather, w = groups.gather(), data.weights(*groups.shape, N, K, transposed=transposed)
-    check_product(groups, groups.operand(data.normal, K, gather), w, gather=gather, biased=transposed)
+    check_gemm(groups, groups.operand(data.normal, K, gather), w, gather=gather, biased=transposed)
 
 
 @pytest.mark.parametrize(("activation", "interleaved"), ACTIVATIONS)
 @pytest.mark.parametrize(("counts", "N"), [memcheck([16, 3, 0, 17], 16), (RAGGED, 272), (None, 528)], ids=str)
-def test_kept_values(data, activation, interleaved, counts, N):
+def test_pre_activation(data, activation, interleaved, counts, N):
     groups = Groups(data, counts)
     gather, w = groups.gather(), data.weights(*groups.shape, N, 72, transposed=N == 528)
     x = groups.operand(data.normal, 72, gather)
-    check_product(groups, x, w, gather=gather, biased=True, activation=activation, interleaved=interleaved)
+    check_gemm(groups, x, w, gather=gather, biased=True, activation=activation, interleaved=interleaved)
 
 
 @pytest.mark.parametrize("counts", COUNTS, ids=str)
@@ -168,7 +172,7 @@ def test_kept_values(data, activation, interleaved, counts, N):
 def test_fp8_weights(data, counts, N, K, block_rows):
     groups = Groups(data, counts)
     w = fp8_weights(data, *groups.shape, N, K, block_rows=block_rows)
-    check_product(groups, groups.operand(lossless(data), K, None), w, biased=N == 72)
+    check_gemm(groups, groups.operand(lossless(data), K, None), w, biased=N == 72)
 
 
 @pytest.mark.parametrize(("activation", "interleaved"), ACTIVATIONS)
@@ -176,12 +180,12 @@ def test_fp8_weights_with_an_activation(data, activation, interleaved):
     groups = Groups(data, RAGGED)
     gather, w = groups.gather(), fp8_weights(data, *groups.shape, 288, 144)
     x = groups.operand(lossless(data), 144, gather)
-    check_product(groups, x, w, gather=gather, biased=True, activation=activation, interleaved=interleaved)
+    check_gemm(groups, x, w, gather=gather, biased=True, activation=activation, interleaved=interleaved)
 
 
 def test_fp8_weights_with_long_rows(device):
     groups = Groups(data := Data(device), [2, 13])
-    check_product(groups, groups.operand(lossless(data), 4368, None), fp8_weights(data, 2, 136, 4368))
+    check_gemm(groups, groups.operand(lossless(data), 4368, None), fp8_weights(data, 2, 136, 4368))
 
 
 @pytest.mark.parametrize("rows", [1, 40])
@@ -190,18 +194,18 @@ def test_every_fp8_code(data, rows, K):
     codes = torch.zeros(256, K, dtype=torch.uint8)
     codes[range(256), torch.arange(256) % K] = torch.arange(256, dtype=torch.uint8)
     w = Scaled(codes.view(E4M3).to(data.device), torch.full((2, 1), 0.5, device=data.device), 128)
-    got = product(torch.full((rows, K), 1.75, dtype=data.dtype, device=data.device), w, None, data.dtype)
+    got = gemm(torch.full((rows, K), 1.75, dtype=data.dtype, device=data.device), w, None, data.dtype)
     want = 1.75 * exact(w).sum(dim=1).expand(rows, -1)
     torch.testing.assert_close(got.cpu().double(), want, rtol=0, atol=0, equal_nan=True)
 
 
-def test_products_on_few_sms(small_gpu):
+def test_gemms_on_few_sms(small_gpu):
     groups = Groups(data := Data(small_gpu), RAGGED)
     gather = groups.gather()
     x = groups.operand(lossless(data), 272, gather)
     for w in (data.weights(6, 544, 272), fp8_weights(data, 6, 544, 272)):
-        check_product(groups, x, w, gather=gather)
-        check_product(groups, x, w, gather=gather, activation=SWIGLU)
+        check_gemm(groups, x, w, gather=gather)
+        check_gemm(groups, x, w, gather=gather, activation=SWIGLU)
 
 
 def gradient_problem(data, counts, N, K, side=None, transposed=False):
@@ -225,7 +229,7 @@ def assert_gradient(got, like, grads, inputs, precision):
 
 def check_gradient(groups, problem):
     sides = [groups.split(problem[name], problem[f"gather_{name}"]) for name in ("grads", "inputs")]
-    assert_gradient(weight_gradient(**problem), problem["like"], *sides, 2**-18)
+    assert_gradient(wgrad(**problem), problem["like"], *sides, 2**-18)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -251,7 +255,7 @@ def test_weight_gradient_on_few_sms(small_gpu):
 def test_weight_gradient_of_no_rows(device, groups):
     data = Data(device)
     counts = torch.zeros(groups, dtype=torch.int64, device=device) if groups else None
-    assert (weight_gradient(data.normal(0, 8), data.normal(0, 72), counts, data.normal(*groups, 8, 72)) == 0).all()
+    assert (wgrad(data.normal(0, 8), data.normal(0, 72), counts, data.normal(*groups, 8, 72)) == 0).all()
 
 
 def test_weight_gradient_of_slices(device):
@@ -262,13 +266,13 @@ def test_weight_gradient_of_slices(device):
 @pytest.mark.parametrize("side", [None, "grads", "inputs"])
 def test_nan_stays_in_its_group(data, side):
     _, problem = gradient_problem(data, RAGGED, 72, 136, side)
-    want, spoilt = weight_gradient(**problem), slice(8, 41)
+    want, spoilt = wgrad(**problem), slice(8, 41)
     for name in ("grads", "inputs"):
         if name == side:
             problem[f"gather_{name}"][spoilt] = 0
         else:
             problem[name][spoilt] = math.nan
-    got, others = weight_gradient(**problem), [0, 1, 3, 4, 5]
+    got, others = wgrad(**problem), [0, 1, 3, 4, 5]
     assert got[2].isnan().all()
     reference.assert_same_bits(got[others], want[others])
 
@@ -280,7 +284,7 @@ def test_threads_leave_the_bits_alone():
     try:
         for threads in (1, 5):
             torch.set_num_threads(threads)
-            results.append((weight_gradient(**problem), product(problem["inputs"], w, groups.counts, F32)))
+            results.append((wgrad(**problem), gemm(problem["inputs"], w, groups.counts, F32)))
     finally:
         torch.set_num_threads(before)
     for got, want in zip(*results, strict=True):
@@ -294,9 +298,9 @@ def test_a_gather_out_of_range(index):
     problem["gather_inputs"][6] = index
     message = f"`gather` is {index} for row 6, but must be at least 0 and below {TOKENS}"
     with pytest.raises(ValueError, match=message):
-        weight_gradient(**problem)
+        wgrad(**problem)
     with pytest.raises(ValueError, match=message):
-        product(problem["inputs"], problem["like"], problem["counts"], BF16, gather=problem["gather_inputs"])
+        gemm(problem["inputs"], problem["like"], problem["counts"], BF16, gather=problem["gather_inputs"])
 
 
 def fp8_rows(data, block_rows, element=E4M3):
@@ -312,7 +316,7 @@ def test_fp8_rows(hopper, dtype, element, blocks, counts):
     for N, K, gather in [(264, 144, None), (136, 528, groups.gather())]:
         x = groups.operand(fp8_rows(data, 1 if blocks else None, element), K, gather)
         w = fp8_weights(data, *groups.shape, N, K, block_rows=128 if blocks else None)
-        check_product(groups, x, w, gather=gather, biased=gather is None)
+        check_gemm(groups, x, w, gather=gather, biased=gather is None)
 
 
 @pytest.mark.parametrize(("activation", "interleaved"), ACTIVATIONS)
@@ -322,16 +326,18 @@ def test_fp8_rows_with_an_activation_and_a_cast(hopper, activation, interleaved,
     gather, w = groups.gather(), fp8_weights(data, *groups.shape, N, 272)
     x = groups.operand(fp8_rows(data, 1), 272, gather)
     options = {"gather": gather, "activation": activation, "interleaved": interleaved}
-    check_product(groups, x, w, biased=True, **options)
+    check_gemm(groups, x, w, biased=True, **options)
 
-    kept = torch.zeros(3, groups.rows, N, dtype=BF16, device=hopper)
-    uncast = product(x, w, groups.counts, BF16, kept=kept[2], **options)[: groups.used]
+    pre_activation = torch.zeros(3, groups.rows, N, dtype=BF16, device=hopper)
+    uncast = gemm(x, w, groups.counts, BF16, pre_activation=pre_activation[2], **options)[: groups.used]
     for power_of_two in (False, True):
-        got = product(x, w, groups.counts, BF16, kept=kept[int(power_of_two)], cast=power_of_two, **options)
+        got = gemm(
+            x, w, groups.counts, BF16, pre_activation=pre_activation[int(power_of_two)], cast=power_of_two, **options
+        )
         want, _ = cast_operand(uncast.cpu(), E4M3, 1, rows=True, columns=False, power_of_two=power_of_two)
         reference.assert_same_bits(got.scales[: groups.used].cpu(), want.scales)
         reference.assert_same_bits(got.data[: groups.used].cpu().float(), want.data.float())
-        reference.assert_same_bits(kept[int(power_of_two)], kept[2])
+        reference.assert_same_bits(pre_activation[int(power_of_two)], pre_activation[2])
 
 
 def check_fp8_gradient(data, counts, N, K, element, block_rows, transposed):
@@ -346,7 +352,7 @@ def check_fp8_gradient(data, counts, N, K, element, block_rows, transposed):
         [rows[start : start + size] for start, size in zip(starts, groups.sizes, strict=True)]
         for rows in (exact(grads).T, exact(inputs).T)
     ]
-    assert_gradient(weight_gradient(grads, inputs, groups.counts, problem["like"]), problem["like"], *sides, 2**-11)
+    assert_gradient(wgrad(grads, inputs, groups.counts, problem["like"]), problem["like"], *sides, 2**-11)
 
 
 @pytest.mark.parametrize(("dtype", "transposed"), [(BF16, False), (F16, True)])
@@ -360,5 +366,5 @@ def test_fp8_weight_gradient(hopper, dtype, transposed, element, block_rows, cou
 def test_fp8_operands_on_few_sms(small_gpu):
     skip_unless_hopper(small_gpu)
     groups = Groups(data := Data(small_gpu), RAGGED)
-    check_product(groups, groups.operand(fp8_rows(data, 1, E5M2), 528, None), fp8_weights(data, 6, 264, 528))
+    check_gemm(groups, groups.operand(fp8_rows(data, 1, E5M2), 528, None), fp8_weights(data, 6, 264, 528))
     check_fp8_gradient(data, RAGGED, 272, 528, E4M3, 1, False)

@@ -1,6 +1,6 @@
-//! The operations. One that needs scratch memory takes two steps, so that the front can allocate in between.
+//! The layer and the linear operations. A call is checked first and run second, so that the front can allocate in between.
 
-use expertway::{Activation, Device, Experts, GroupedLinear, Linear, Route, Score};
+use expertway::{Activation, Device, Experts, GroupedLinear, Linear};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::{
@@ -16,15 +16,13 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Call>()?;
     module.add_function(wrap_pyfunction!(check_activation, module)?)?;
     module.add_function(wrap_pyfunction!(experts, module)?)?;
-    module.add_function(wrap_pyfunction!(linear, module)?)?;
-    module.add_function(wrap_pyfunction!(route, module)?)
+    module.add_function(wrap_pyfunction!(linear, module)?)
 }
 
 #[allow(clippy::large_enum_variant, reason = "there is one per call, inside a Python object")]
-enum Operation {
+pub enum Operation {
     Experts(Experts<'static>),
     Linear(Linear<'static>),
-    GroupedLinear(GroupedLinear<'static>),
 }
 
 /// Evaluates an expression on whichever operation this is.
@@ -33,16 +31,15 @@ macro_rules! on_each {
         match $operation {
             Operation::Experts($name) => $body,
             Operation::Linear($name) => $body,
-            Operation::GroupedLinear($name) => $body,
         }
     };
 }
 
 /// An operation whose inputs have been checked.
 #[pyclass(frozen, module = "expertway._native")]
-struct Call {
-    operation: Operation,
-    place: Place,
+pub struct Call {
+    pub operation: Operation,
+    pub place: Place,
     device: Device,
     #[pyo3(get)]
     scratch_bytes: usize,
@@ -139,32 +136,6 @@ fn linear(
     bias: Option<View<'_>>,
 ) -> PyResult<Call> {
     let (x, w, bias) = (x.tensor(place)?, weight(&w, place)?, optional(bias, place)?);
-    let operation = match optional(counts, place)? {
-        Some(counts) => Operation::GroupedLinear(GroupedLinear::new(x, w, counts).bias(bias)),
-        None => Operation::Linear(Linear::new(x, w).bias(bias)),
-    };
-    Call::new(operation, place)
-}
-
-#[pyfunction]
-fn route(
-    py: Python<'_>,
-    place: Place,
-    inputs: (View<'_>, Option<View<'_>>),
-    choice: (i64, i64, i64),
-    scoring: (&str, bool, f32),
-    outputs: (View<'_>, View<'_>),
-) -> PyResult<()> {
-    let ((logits, bias), (top_k, groups, keep_groups), (score, renormalize, scale)) = (inputs, choice, scoring);
-    let count = |name, value: i64| {
-        usize::try_from(value).map_err(|_| PyValueError::new_err(format!("`{name}` is {value}, but must be above 0")))
-    };
-    let route = Route::new(logits.tensor(place)?, count("top_k", top_k)?)
-        .score(score.parse::<Score>().map_err(exception)?)
-        .renormalize(renormalize)
-        .bias(optional(bias, place)?)
-        .groups(count("groups", groups)?, count("keep_groups", keep_groups)?)
-        .scale(scale);
-    let (device, ids, topk_weights) = (place.device()?, outputs.0.tensor_mut(place)?, outputs.1.tensor_mut(place)?);
-    py.detach(|| route.run(&device, ids, topk_weights)).map_err(exception)
+    let linear = optional(counts, place)?.map_or(Linear::new(x, w), |counts| *GroupedLinear::new(x, w, counts));
+    Call::new(Operation::Linear(linear.bias(bias)), place)
 }

@@ -1,10 +1,7 @@
 //! The casts.
 
-use expertway::{
-    Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula,
-    internal::training::{cast_for_training, cast_of_rows},
-};
-use pyo3::{exceptions::PyValueError, prelude::*};
+use expertway::{Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula, internal::steps::ScaleLayout};
+use pyo3::{exceptions::PyValueError, prelude::*, types::IntoPyDict};
 
 use crate::{
     exception,
@@ -12,33 +9,53 @@ use crate::{
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let formats = FORMATS.iter().map(|&(name, block_rows, format)| ((name, block_rows), CastFormat::from(format)));
+    module.add("CAST_FORMATS", formats.into_py_dict(module.py())?)?;
     module.add_class::<CastCall>()?;
     module.add_function(wrap_pyfunction!(cast, module)?)?;
     module.add_function(wrap_pyfunction!(dequantize, module)?)
 }
 
-/// `(name, rows of a block with an FP32 scale or None)`.
+/// Each format's name, and the rows of its blocks if the caller chooses them.
+const FORMATS: [(&str, Option<usize>, Format); 9] = [
+    ("e4m3", None, Format::E4M3(Block::Whole)),
+    ("e4m3", Some(1), Format::E4M3(Block::Line)),
+    ("e4m3", Some(128), Format::E4M3(Block::Square)),
+    ("e5m2", None, Format::E5M2(Block::Whole)),
+    ("e5m2", Some(1), Format::E5M2(Block::Line)),
+    ("e5m2", Some(128), Format::E5M2(Block::Square)),
+    ("mxfp8", None, Format::Mxfp8),
+    ("mxfp8_e5m2", None, Format::Mxfp8E5M2),
+    ("nvfp4", None, Format::Nvfp4),
+];
+
+/// What the front allocates for a cast, as a dictionary. It cannot ask for each call, since its sizes may be symbolic.
+#[derive(IntoPyObject)]
+struct CastFormat {
+    data_dtype: String,
+    scales_dtype: String,
+    block: Option<[usize; 2]>,
+    align: [usize; 2],
+    column_major: bool,
+}
+
+impl From<Format> for CastFormat {
+    fn from(format: Format) -> Self {
+        let ScaleLayout { block, align, column_major } = format.scale_layout();
+        let [data_dtype, scales_dtype] = [format.data_dtype(), format.scales_dtype()].map(|dtype| dtype.to_string());
+        Self { data_dtype, scales_dtype, block, align, column_major }
+    }
+}
+
+/// The first two fields of an entry of [`FORMATS`].
 #[derive(FromPyObject)]
-struct FormatSpec(String, Option<usize>);
+pub struct FormatSpec(String, Option<usize>);
 
 impl FormatSpec {
-    fn parse(&self) -> PyResult<Format> {
+    pub fn parse(&self) -> PyResult<Format> {
         let Self(name, block_rows) = self;
         let unknown = || PyValueError::new_err(format!("there is no format {name:?} with {block_rows:?} rows a block"));
-        let block = match block_rows {
-            None => Block::Whole,
-            Some(1) => Block::Line,
-            Some(128) => Block::Square,
-            Some(_) => return Err(unknown()),
-        };
-        match (name.as_str(), block) {
-            ("e4m3", _) => Ok(Format::E4M3(block)),
-            ("e5m2", _) => Ok(Format::E5M2(block)),
-            ("mxfp8", Block::Whole) => Ok(Format::Mxfp8),
-            ("mxfp8_e5m2", Block::Whole) => Ok(Format::Mxfp8E5M2),
-            ("nvfp4", Block::Whole) => Ok(Format::Nvfp4),
-            _ => Err(unknown()),
-        }
+        FORMATS.iter().find(|known| (known.0, known.1) == (name, *block_rows)).map(|known| known.2).ok_or_else(unknown)
     }
 }
 
@@ -86,11 +103,11 @@ fn cast(
     place: Place,
     x: View<'_>,
     format: FormatSpec,
-    rule: (&str, bool, f32),
-    extras: (Option<View<'_>>, Option<View<'_>>, Option<View<'_>>),
-    training: Option<(u8, Option<View<'_>>)>,
+    formula: &str,
+    power_of_two: bool,
+    epsilon: f32,
+    multiplier: Option<View<'_>>,
 ) -> PyResult<CastCall> {
-    let ((formula, power_of_two, epsilon), (multiplier, gather, counts)) = (rule, extras);
     let formula = match formula {
         "transformer_engine" => Formula::TransformerEngine,
         "deep_ep" => Formula::DeepEp,
@@ -104,11 +121,7 @@ fn cast(
         .power_of_two(power_of_two)
         .epsilon(epsilon)
         .delayed(optional(multiplier, place)?);
-    let cast = match training {
-        Some((margin, history)) => cast_for_training(cast, margin, output(history, place)?),
-        None => cast,
-    };
-    let (cast, device) = (cast_of_rows(cast, optional(gather, place)?, optional(counts, place)?), place.device()?);
+    let device = place.device()?;
     let scratch_bytes = cast.scratch_bytes(&device).map_err(exception)?;
     Ok(CastCall { cast, place, device, scratch_bytes })
 }

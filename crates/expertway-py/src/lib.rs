@@ -1,5 +1,6 @@
 //! `expertway._native`: addresses, shapes and strides in, exceptions out. It knows nothing of PyTorch.
 
+mod allocator;
 mod call;
 mod callback;
 mod cast;
@@ -9,8 +10,9 @@ mod extras;
 mod group;
 mod hub;
 mod network;
-mod products;
-mod stages;
+mod route;
+mod steps;
+mod training;
 mod view;
 mod weight;
 mod weight_format;
@@ -70,7 +72,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     deep_ep::register(module)?;
     cast::register(module)?;
     weight::register(module)?;
-    stages::register(module)?;
-    products::register(module)?;
+    steps::register(module)?;
+    training::register(module)?;
+    route::register(module)?;
     call::register(module)
 }

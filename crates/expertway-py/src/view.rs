@@ -60,7 +60,7 @@ pub struct Place(isize, usize, usize);
 impl Place {
     pub const CPU: Self = Self(-1, 0, 0);
 
-    fn memory(self) -> Memory {
+    pub fn memory(self) -> Memory {
         if self.0 < 0 { Memory::Host } else { Memory::Cuda }
     }
 

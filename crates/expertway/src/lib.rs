@@ -1,8 +1,8 @@
 //! The Mixture-of-Experts layer on NVIDIA GPUs and on CPUs, with nothing compiled or linked against CUDA.
 //!
 //! Each operation ([`Route`], [`Experts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
-//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. An [`ExpertGroup`] spreads
-//! experts over the ranks of one machine or of many.
+//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. In [`Training`], each also has
+//! a backward pass. An [`ExpertGroup`] spreads experts over the ranks of one machine or of many.
 
 mod base;
 mod catalogue;
@@ -21,20 +21,28 @@ mod runtime;
 pub use half::{bf16, f16};
 
 pub use crate::base::activation::Activation;
+pub use crate::base::buffer::Buffer;
 pub use crate::base::error::{Error, Result};
 pub use crate::checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
 pub use crate::exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
     Statistics, Terms,
 };
-pub use crate::gemm::{GroupedLinear, Linear};
-pub use crate::layer::Experts;
+pub use crate::layer::{
+    Experts,
+    backward::ExpertsGradients,
+    forward::Saved,
+    linear::{GroupedLinear, Linear, LinearGradients},
+    recipe::Recipe,
+    training::Training,
+};
 pub use crate::numeric::fp8::{F8E4M3, F8E5M2};
-pub use crate::quant::cast::public::*;
+pub use crate::quant::cast::{Block, Cast, CastOutputs, Coded, Dequantize, Format, Formula};
 pub use crate::quant::packed::{LowBit, Packing, Unpacked, Zeros};
 pub use crate::quant::{format::WeightFormat, saved::load::SavedWeight, weight::Weight};
 pub use crate::route::{Route, Score};
 pub use crate::runtime::device::{Backend, Device};
+pub use crate::runtime::pass::Allocate;
 pub use crate::{
     base::tensor::{Element, Memory, Tensor, TensorMut},
     numeric::dtype::DType,
@@ -69,12 +77,12 @@ pub mod internal {
         };
     }
 
-    /// The steps of a layer and of its gradients, one at a time.
-    pub mod training {
+    /// The steps of training, one at a time.
+    pub mod steps {
         pub use crate::{
-            gemm::{GemmCall, Operand, WgradCall, epilogue::gradient::ActivationGradient},
-            permute::steps::{SlotSort, SlotSum},
-            quant::cast::internal::*,
+            gemm::{GemmCall, Operand, epilogue::gradient::ActivationGradient},
+            quant::cast::ScaleLayout,
+            runtime::pass::Pass,
         };
     }
 

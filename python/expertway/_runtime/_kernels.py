@@ -1,4 +1,4 @@
-"""What the operations do with real tensors: describe them to the native module, allocate, and run.
+"""Describes real tensors to the native module, and allocates for it.
 
 Only PyTorch's dispatcher calls in here, and only with dense CPU or CUDA tensors whose memory holds their values.
 Every tensor that has been described stays in a local variable until the call has run, which keeps its address valid.
@@ -7,20 +7,11 @@ Every tensor that has been described stays in a local variable until the call ha
 from __future__ import annotations
 
 import ctypes
-import math
-from collections.abc import Callable
-from functools import partial
-from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from .. import _native
-
-if TYPE_CHECKING:
-    from ..distributed.group import ExpertGroup
-    from ._products import Weight
 
 DTYPES = [getattr(torch, name) for name in _native.DTYPES]
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
@@ -31,9 +22,6 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 MAX_EXPERTS, MAX_TOP_K = 2048, 32
 _VECTOR_BYTES = 16
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
-
-# The dispatcher passes only plain values, so an operation names its group by number.
-groups: WeakValueDictionary[int, ExpertGroup] = WeakValueDictionary()
 
 # Tests replace these, to run on fewer SMs and to start from memory that is not clean.
 sm_budget = 0
@@ -67,15 +55,13 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
         ) from None
 
 
-def weight_view(name: str, w: Weight, index: int) -> Any:
-    """What the native module takes for a weight: see `_native.Weight`."""
-    if isinstance(w, tuple):
-        scales = None if w.scales is None else _view(f"{name}.scales", w.scales, index)
-        return _view(name, w.data, index), scales, w.format
-    view = _view(name, w, index)
-    if view[2] in _FP8_CODES:
-        raise TypeError(f"`{name}` is {w.dtype}, which needs its scales; pass ew.QuantizedWeight.fp8({name}, scales)")
-    return view, None, ""
+def weight_view(name: str, data: Tensor, scales: Tensor | None, format: str, index: int) -> _native.Weight:
+    view = _view(name, data, index)
+    if scales is None and view[2] in _FP8_CODES:
+        raise TypeError(
+            f"`{name}` is {data.dtype}, which needs its scales; pass ew.QuantizedWeight.fp8({name}, scales)"
+        )
+    return view, None if scales is None else _view(f"{name}.scales", scales, index), format
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -96,10 +82,29 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _run(call: _native.Call, out: Tensor, index: int) -> None:
+def optional_view(name: str, tensor: Tensor | None, index: int) -> _native.View | None:
+    return None if tensor is None else _view(name, tensor, index)
+
+
+def multiplies_fp8(like: Tensor) -> bool:
+    """Whether `like`'s device multiplies FP8 by FP8."""
+    return _native.multiplies_fp8(_place(like.get_device()))
+
+
+def run(call: _native.Call, out: Tensor, index: int) -> None:
     size = call.scratch_bytes
     scratch = new_empty(out, size, dtype=torch.uint8)
     call.run(_view("out", out, index), ("scratch", scratch.data_ptr(), _BYTE, (size,), (1,)))
+
+
+def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
+    """A source of results and temporaries on `like`'s device."""
+    return lambda dtype, shape: new_empty(like, shape, dtype=DTYPES[dtype])
+
+
+def steps(like: Tensor) -> _native.Steps:
+    """The steps of training on `like`'s device."""
+    return _native.Steps(_place(like.get_device()), tensor_allocator(like))
 
 
 def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
@@ -126,121 +131,3 @@ def network_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) 
 def host_bytes(address: int, size: int) -> Tensor:
     """A view of memory that the native module owns."""
     return torch.frombuffer(_ALL_MEMORY.from_address(address), dtype=torch.uint8, count=size)
-
-
-def route(
-    logits: Tensor,
-    top_k: int,
-    score: str,
-    renormalize: bool,
-    bias: Tensor | None,
-    groups: int,
-    keep_groups: int,
-    scale: float,
-) -> tuple[Tensor, Tensor]:
-    index = logits.get_device()
-    logits, bias = _dense(logits), None if bias is None else _dense(bias)
-    shape = routing_shape(logits, top_k)
-    ids = new_empty(logits, shape, dtype=torch.int64)
-    topk_weights = new_empty(logits, shape, dtype=torch.float32)
-    _native.route(
-        _place(index),
-        (_view("logits", logits, index), None if bias is None else _view("bias", bias, index)),
-        (top_k, groups, keep_groups),
-        (score, renormalize, scale),
-        (_view("ids", ids, index), _view("topk_weights", topk_weights, index)),
-    )
-    return ids, topk_weights
-
-
-def routing_shape(logits: Tensor, top_k: int) -> tuple[int, int]:
-    """The shape of both results of `route`. Bad arguments get an empty one, and the native module refuses them."""
-    if logits.dim() != 2 or not 0 < top_k <= logits.shape[1]:
-        return 0, 0
-    return logits.shape[0], top_k
-
-
-def experts(
-    x: Tensor,
-    ids: Tensor,
-    topk_weights: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    gate_up_bias: Tensor | None,
-    down_bias: Tensor | None,
-    activation: str,
-    limit: float | None,
-    alpha: float | None,
-    interleaved: bool,
-    out: Tensor | None = None,
-    *,
-    run: Callable[[_native.Call, Tensor, int], None] = _run,
-) -> Tensor:
-    index = x.get_device()
-    x, ids, topk_weights = _rows(x), _dense(ids), _dense(topk_weights)
-    gate_up_bias = None if gate_up_bias is None else _dense(gate_up_bias)
-    down_bias = None if down_bias is None else _dense(down_bias)
-    call = _native.experts(
-        _place(index),
-        (_view("x", x, index), _view("ids", ids, index), _view("topk_weights", topk_weights, index)),
-        (weight_view("gate_up", gate_up, index), weight_view("down", down, index)),
-        (
-            None if gate_up_bias is None else _view("gate_up_bias", gate_up_bias, index),
-            None if down_bias is None else _view("down_bias", down_bias, index),
-        ),
-        (activation, limit, alpha),
-        interleaved,
-    )
-    if out is None:
-        out = empty_like(x)
-    run(call, out, index)
-    return out
-
-
-def experts_across(turn: Tensor, group: int, source: Tensor, *args: Any) -> Tensor:
-    if (found := groups.get(group)) is None:
-        raise _native.Error("the expert group of this call no longer exists")
-    try:
-        return experts(*args, run=partial(found._run_layer, source))
-    except (ValueError, TypeError, RuntimeError) as error:
-        # A compiled graph comes straight here, so nobody else would tell the other ranks.
-        found._native.refuse(str(error))
-        raise
-
-
-def linear(
-    x: Tensor,
-    w: Weight,
-    counts: Tensor | None,
-    bias: Tensor | None,
-    out: Tensor | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    run: Callable[[_native.Call, Tensor, int], None] = _run,
-) -> Tensor:
-    """A grouped product when there are `counts`. Otherwise `x` may have any number of leading dimensions."""
-    index, leading = x.get_device(), x.shape[:-1]
-    flatten = counts is None and x.dim() not in (0, 2)
-    rows = _rows(x.reshape(math.prod(leading), x.shape[-1]) if flatten else x)
-    counts, bias = None if counts is None else _dense(counts), None if bias is None else _dense(bias)
-    call = _native.linear(
-        _place(index),
-        _view("x", rows, index),
-        weight_view("w", w, index),
-        None if counts is None else _view("counts", counts, index),
-        None if bias is None else _view("bias", bias, index),
-    )
-    shape = (*leading, w.shape[-2])
-    if out is None:
-        out = new_empty(x, shape) if dtype is None else new_empty(x, shape, dtype=dtype)
-    run(call, _flat_out(out, shape) if flatten else out, index)
-    return out
-
-
-def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if out.shape != shape:
-        raise ValueError(f"`out` has shape {list(out.shape)}, but must be {list(shape)}")
-    try:
-        return out.view(math.prod(shape[:-1]), shape[-1])
-    except RuntimeError:
-        raise ValueError(f"`out` has strides {list(out.stride())}, but its rows must be evenly spaced") from None

@@ -4,20 +4,30 @@ The dispatcher is what keeps tensors without plain storage (fake, meta, sparse, 
 from the kernels. The low-level interface is used because `torch.library.custom_op` costs several times as much a call.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._native import Error
-from . import _kernels
-from ._weights import Quantized
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _PLAIN_DEVICES = ("cpu", "cuda", "meta")
+_SCHEMA_TYPES = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    int: "int",
+    int | None: "SymInt?",
+    float: "float",
+    float | None: "float?",
+    str: "str",
+}
+_WRITTEN = {"out": "Tensor(a!)", "turn": "Tensor(b!)"}
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
@@ -88,140 +98,88 @@ def _problem(schema_type: str, value: object) -> str | None:
     return None
 
 
-def below_autograd(op: Any, keys: Any, *args: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+class Operation:
+    """An operation whose arguments are the fields of named records, one record after another.
+
+    The kernel and the fake are given those records. No gradient gets past unnoticed: when one is needed, `function` is
+    applied, and the default one fails in the backward pass. The field named `out`, and any named `turn`, is written to.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        records: Sequence[Any],
+        returns: str,
+        kernel: Callable[..., Any],
+        fake: Callable[..., Any],
+        function: Any = None,
+    ) -> None:
+        self.name, self.function = name, function or _NoGradient
+        self.fields = [field for record in records for field in record._fields]
+        ends = list(itertools.accumulate(len(record._fields) for record in records))
+        self._spans = list(zip(records, [0, *ends], ends, strict=False))
+        schema = ", ".join(_parameters(record, with_defaults=record is records[-1]) for record in records)
+        first = records[0]
+        # The commonest calls have one record, and every microsecond of theirs counts.
+        self._kernel = (
+            (lambda *args: kernel(first(*args))) if len(records) == 1 else (lambda *args: kernel(*self.records(args)))
+        )
+        self.op = _define(name, f"({schema}) -> {returns}", self._kernel, lambda *args: fake(*self.records(args)))
+        _library.impl(name, self._autograd, "Autograd", with_keyset=True)
+
+    def records(self, args: Sequence[Any]) -> list[Any]:
+        """The dispatcher leaves out the last arguments if they have their defaults. This restores them."""
+        return [record(*args[start:end]) for record, start, end in self._spans]
+
+    def below_autograd(self, keys: Any, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+
+    def _autograd(self, keys: Any, *args: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(
+            isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args
+        ):
+            raise Error(f"expertway.{self.name} has no forward-mode gradient; pass tensors without tangents")
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+            if "out" in self.fields:
+                raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
+            return self.function.apply(self, keys, *args)
+        # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
+        if keys.raw_repr() in _PLAIN_KEYS:
+            return self._kernel(*args)
+        return self.below_autograd(keys, *args)
+
+
+class Out(NamedTuple):
+    out: Tensor
+
+
+def writing(name: str, records: Sequence[Any], kernel: Callable[..., Tensor]) -> Operation:
+    """The form of an operation that takes `out` first, and gives it to `kernel` last."""
+
+    def write(first: Out, *others: Any) -> None:
+        torch.autograd.graph.increment_version(kernel(*others, first.out))
+
+    return Operation(f"{name}_into", (Out, *records), "()", write, lambda *records: None)
+
+
+def _parameters(record: Any, *, with_defaults: bool) -> str:
+    parameters = []
+    for name, hint in get_type_hints(record).items():
+        default = f"={record._field_defaults[name]!r}" if with_defaults and name in record._field_defaults else ""
+        parameters.append(f"{_WRITTEN.get(name) or _SCHEMA_TYPES[hint]} {name}{default}")
+    return ", ".join(parameters)
 
 
 class _NoGradient(torch.autograd.Function):
     """Ties an operation's results to its inputs, so that a backward pass through it fails instead of stopping there."""
 
     @staticmethod
-    def forward(ctx: Any, op: Any, name: str, keys: Any, *args: Any) -> Any:
-        ctx.op_name = name
+    def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
+        ctx.op_name = operation.name
         ctx.inputs = [(arg.shape, arg.dtype) if isinstance(arg, Tensor) and arg.requires_grad else None for arg in args]
-        return below_autograd(op, keys, *args)
+        return operation.below_autograd(keys, *args)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return None, None, None, *(like and _no_gradient(grads[-1], ctx.op_name, *like) for like in ctx.inputs)
-
-
-def _refuse_tangents(name: str, args: tuple[Any, ...]) -> None:
-    if any(isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args):
-        raise Error(f"expertway.{name} has no forward-mode gradient; pass tensors without tangents")
-
-
-def _define_guarded(
-    name: str,
-    signature: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    *,
-    writes: bool = False,
-    function: Any = _NoGradient,
-) -> Any:
-    """An operation that no gradient gets past unnoticed. `function` takes over when one is needed."""
-    op = _define(name, signature, kernel, fake)
-
-    def autograd(keys: Any, *args: Any) -> Any:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(name, args)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if writes:
-                raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
-            return function.apply(op, name, keys, *args)
-        # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
-        if keys.raw_repr() in _PLAIN_KEYS:
-            return kernel(*args)
-        return below_autograd(op, keys, *args)
-
-    _library.impl(name, autograd, "Autograd", with_keyset=True)
-    return op
-
-
-def _define_writing(name: str, arguments: str, kernel: Callable[..., Tensor]) -> Any:
-    """The form of an operation that takes `out` as its last argument."""
-
-    def write(*args: Any) -> None:
-        torch.autograd.graph.increment_version(kernel(*args))
-
-    return _define_guarded(name, f"({arguments}, Tensor(a!) out) -> ()", write, lambda *args: None, writes=True)
-
-
-def _fake_linear(x: Tensor, w: Tensor, counts: Tensor | None, *_: Any) -> Tensor:
-    if w.dim() < 2:
-        expected = "[outputs, inputs]" if counts is None else "[experts, outputs, inputs]"
-        raise ValueError(f"`w` has shape {list(w.shape)}, but must be {expected}")
-    return x.new_empty((*x.shape[:-1], w.shape[-2]))
-
-
-def _with_scales(
-    kernel: Callable[..., Any], fake: Callable[..., Any], arguments: str, *weights: str
-) -> tuple[str, Callable[..., Any], Callable[..., Any]]:
-    """The arguments, kernel and fake of the form of an operation whose `weights` may be quantised.
-
-    Each one's scales and format follow `arguments`, as `_weights` describes.
-    """
-    names = [argument.split()[1] for argument in arguments.split(", ")]
-    places = [names.index(weight) for weight in weights]
-
-    def joined(*given: Any) -> Any:
-        args = list(given)
-        for place in places:
-            scales, format = args.pop(len(names)), args.pop(len(names))
-            if format:
-                args[place] = Quantized(args[place], scales, format)
-        return kernel(*args)
-
-    def shaped(*given: Any) -> Any:
-        args = list(given)
-        for number, place in enumerate(places):
-            scales, format = given[len(names) + 2 * number :][:2]
-            if format and scales is None:
-                args[place] = args[place].new_empty(Quantized(args[place], None, format).shape)
-        return fake(*args)
-
-    takes = arguments + "".join(f", Tensor? {weight}_scales, str {weight}_format" for weight in weights)
-    return takes, joined, shaped
-
-
-class Forms(NamedTuple):
-    """An operation that returns its result, and one that writes it to `out`."""
-
-    new: Any
-    into: Any
-
-
-def _define_forms(
-    name: str, arguments: str, kernel: Callable[..., Tensor], fake: Callable[..., Tensor], *weights: str
-) -> tuple[Forms, Forms]:
-    """The forms for plain weights, and those for quantised ones: apart, because every argument costs host time."""
-    plain, scaled = (
-        Forms(_define_guarded(op, f"({takes}) -> Tensor", run, shape), _define_writing(f"{op}_into", takes, run))
-        for op, takes, run, shape in (
-            (name, arguments, kernel, fake),
-            (f"scaled_{name}", *_with_scales(kernel, fake, arguments, *weights)),
-        )
-    )
-    return plain, scaled
-
-
-_EXPERTS = (
-    "Tensor x, Tensor ids, Tensor topk_weights, Tensor gate_up, Tensor down, Tensor? gate_up_bias, Tensor? down_bias, "
-    "str activation, float? limit, float? alpha, bool interleaved"
-)
-_LINEAR = "Tensor x, Tensor w, Tensor? counts, Tensor? bias"
-
-experts, scaled_experts = _define_forms(
-    "experts", _EXPERTS, _kernels.experts, lambda x, *_: x.new_empty(x.shape), "gate_up", "down"
-)
-experts_across, scaled_experts_across = _define_forms(
-    "experts_across",
-    f"Tensor(b!) turn, int group, Tensor source, {_EXPERTS}",
-    _kernels.experts_across,
-    lambda turn, group, source, x, *_: x.new_empty(x.shape),
-    "gate_up",
-    "down",
-)
-linear, scaled_linear = _define_forms("linear", _LINEAR, _kernels.linear, _fake_linear, "w")
+        return None, None, *(like and _no_gradient(grads[-1], ctx.op_name, *like) for like in ctx.inputs)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._native import Error
-from .._ops._training import _refuse_second_order
+from .._ops._autograd import refuse_second_order
 from .._runtime import _kernels
 from ._exchange import Combine, Dispatch, Layer
 from ._member import Member, Pending
@@ -81,7 +81,7 @@ class _Dispatched(torch.autograd.Function):
     def backward(ctx: Any, grads: Tensor | None, weight_grads: Tensor | None) -> Any:
         group, route, (*_, needs_x, needs_weights) = ctx.group, ctx.route, ctx.needs_input_grad
         _leave_on_failure(group)
-        _refuse_second_order("dispatch")
+        refuse_second_order("dispatch")
         # What this rank has not used still has to be sent, since the others may have used theirs.
         if not needs_x:
             grads = _no_rows(group, ctx.shape[0])
@@ -118,7 +118,7 @@ class _Combined(torch.autograd.Function):
         group, route = ctx.group, ctx.route
         needs_rows, needs_row_weights, needs_topk_weights, *needs_biases = ctx.needs_input_grad[4:]
         _leave_on_failure(group)
-        _refuse_second_order("combine")
+        refuse_second_order("combine")
         rows, row_weights, topk_weights = ctx.saved_tensors
         sent = topk_weights
         if sent is None and route._by_expert:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._ops import _experts
 from .._runtime import _kernels, _streams
 from . import _data_parallel, _exchange_gradients, _expert_tensor, _network
 from ._exchange import Combine, Dispatch, _count, _typed
@@ -81,7 +82,7 @@ class ExpertGroup(Member):
         self._experts, self._number = operator.index(num_experts), next(_numbers)
         self._mesh = _network.mesh(process_group, self._device)
         self._layers, self._turn = LayerIds(self._device), _streams.turn(self._device)
-        _kernels.groups[self._number] = self
+        _experts.groups[self._number] = self
 
     @property
     def window_bytes(self) -> int:

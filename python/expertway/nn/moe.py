@@ -21,10 +21,10 @@ from .._runtime import _kernels
 from .._runtime._activation import Activation
 from .._runtime._kernels import FLOATS
 from ..distributed import _shard_state
-from ..functional import _require_group, autocast_dtype, experts, float32_linear, linear, route
+from ..functional import autocast_dtype, experts, float32_linear, linear, require_group, route
 from ..quantization import _packed, _quantized
 from ..quantization._checks import require_finite_scales
-from ..quantization._quantized import QuantizedWeight
+from ..quantization._quantized import QuantizedWeight, as_triple
 from ..quantization._recipe import Recipe
 from . import _hub, _loading, _recipe_state
 from ._held import HeldWeight
@@ -129,7 +129,7 @@ class MoE(nn.Module):
             raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
         _loading.check_options(quantize, group_size, zeros)
         if ep is not None:
-            _require_group("ep", ep)
+            require_group(ep)
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
@@ -247,23 +247,21 @@ class MoE(nn.Module):
         index, token = self.router.get_device(), self.router[:1]
 
         def view(tensor: Tensor | None) -> Any:
-            return None if tensor is None else _kernels._view("weights", local_experts("weights", tensor), index)
+            return _kernels.optional_view("tensor", local_experts("tensor", tensor), index)
 
-        def weight_view(w: Tensor | QuantizedWeight) -> Any:
-            own = local_experts("weights", w)
-            return _kernels.weight_view("weights", own if isinstance(own, Tensor) else own._stored, index)
+        def weight(w: Any) -> _native.Weight:
+            return _kernels.weight_view("weights", *as_triple(local_experts("weights", w)), index)
 
-        def experts_call(slots: tuple[Tensor, Tensor], *tensors: Any) -> _native.Call:
-            (gate_up, down), (gate_up_bias, down_bias) = map(weight_view, tensors[:2]), map(view, tensors[2:])
+        def experts_call(slots: tuple[Tensor, Tensor], gate_up: Any, down: Any, *biases: Tensor | None) -> _native.Call:
             inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
-            spec = (gate.kind, gate.limit, gate.alpha)
-            return _native.experts(place, inputs, (gate_up, down), (gate_up_bias, down_bias), spec, False)
+            spec, weights = (gate.kind, gate.limit, gate.alpha), (weight(gate_up), weight(down))
+            return _native.experts(place, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
 
         place = _kernels._place(index)
         routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
         calls = [
             experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
-            _native.linear(place, view(token), weight_view(self.router), None, view(self.router_bias)),
+            _native.linear(place, view(token), weight(self.router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))

@@ -10,21 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._native import MAX_MARGIN
 from .._pickles import public
 from .._runtime import _kernels
 from .._runtime._kernels import FLOATS
 from .._runtime._library import _call
-from .._runtime._products import Scaled
 from . import _cast_kernels
 from ._cast_kernels import FORMATS, TILE
 
 _LARGEST = {"e4m3": 448.0, "e5m2": 57344.0}
-_ELEMENTS = {FORMATS[name][0]: name for name in _LARGEST}
 _TRANSFORMER_ENGINE = "transformer_engine"
-# With more, a huge amax could make the multiplier 0.
-_MOST_MARGIN = 24
-# The floats before the magnitudes in the `history` of `cast_operand`. The first is the magnitude that it expects.
-HISTORY_HEADER = 3
 
 
 def check_history_options(length_name: str, length: int, margin: int, algorithm: str) -> None:
@@ -33,8 +28,8 @@ def check_history_options(length_name: str, length: int, margin: int, algorithm:
             raise TypeError(f"`{name}` is {value!r}, but must be of type int")
     if length < 1:
         raise ValueError(f"`{length_name}` is {length}, but must be at least 1")
-    if not 0 <= margin <= _MOST_MARGIN:
-        raise ValueError(f"`margin` is {margin}, but must be 0 to {_MOST_MARGIN}")
+    if not 0 <= margin <= MAX_MARGIN:
+        raise ValueError(f"`margin` is {margin}, but must be 0 to {MAX_MARGIN}")
     if algorithm not in ("max", "most_recent"):
         raise ValueError(f'`algorithm` is {algorithm!r}, but must be "max" or "most_recent"')
 
@@ -139,8 +134,10 @@ class Cast:
 
 
 def _block_rows(format: str, block: Any) -> int | None:
-    if not isinstance(format, str) or format not in FORMATS:
-        raise ValueError(f"`format` is {format!r}, but must be one of {', '.join(FORMATS)}")
+    if not isinstance(format, str) or (format, None) not in FORMATS:
+        raise ValueError(
+            f"`format` is {format!r}, but must be one of {', '.join(name for name, rows in FORMATS if rows is None)}"
+        )
     if block is None:
         return None
     if format not in _LARGEST:
@@ -196,42 +193,3 @@ def cast(
         return Cast(results[first], results[first + 1], format, shape, x.dtype, tensor_scale, other)
 
     return side(0, side(3 if format == "nvfp4" else 2, None) if transposed else None)
-
-
-def cast_operand(
-    x: Tensor,
-    element: torch.dtype,
-    block_rows: int | None,
-    *,
-    rows: bool,
-    columns: bool,
-    power_of_two: bool,
-    margin: int = 0,
-    history: Tensor | None = None,
-    counts: Tensor | None = None,
-    gather: Tensor | None = None,
-) -> tuple[Scaled | None, Scaled | None]:
-    """The plain and the transposed FP8 operand of a product, as asked for, from one read of a real tensor.
-
-    `block_rows` is 1 or 128, or None for one scale. Scales are 2^`margin` times larger than they need be, and NaN for
-    a block with an infinity. `history` is float32, at first zeros, and `HISTORY_HEADER` longer than the number of
-    magnitudes that it remembers. It predicts the one scale, and changes no bit of the result.
-
-    Rows of data start on 16-byte boundaries. With `gather`, row r is `x[gather[r]]`, or zeros where that is negative.
-    With `counts`, only the rows of their groups are read and written, and in the transposed copy each group is padded
-    to a multiple of 128.
-    """
-    if not rows and not columns:
-        return None, None
-    copies = _cast_kernels.run(
-        x,
-        (_ELEMENTS[element], block_rows),
-        (_TRANSFORMER_ENGINE, power_of_two, 0.0),
-        (rows, columns),
-        training=(margin, history),
-        gather=gather,
-        counts=counts,
-        align=_kernels._VECTOR_BYTES,
-    )
-    plain, transposed = (None if c is None else Scaled(c.data, c.scales, block_rows or TILE) for c in copies)
-    return plain, transposed

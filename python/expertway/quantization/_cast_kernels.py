@@ -1,4 +1,4 @@
-"""What the casts do with real tensors, as `_kernels` is for the layer, and their operations in the dispatcher."""
+"""What the casts do with real tensors, and their operations in the dispatcher."""
 
 from __future__ import annotations
 
@@ -10,23 +10,16 @@ from torch import Tensor
 
 from .. import _native
 from .._runtime import _kernels
-from .._runtime._kernels import _dense, _place, _view
+from .._runtime._kernels import _place, _view, optional_view
 from .._runtime._library import _define
-from .._runtime._products import _optional
 
-TILE = 128
+TILE = _native.WeightFormat.FP8_BLOCK
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 # A format's name, and the rows of a block with a float32 scale.
 Format = tuple[str, int | None]
-# The types of the data and of the scales, and the columns of a block.
-FORMATS = {
-    "e4m3": (torch.float8_e4m3fn, torch.float32, TILE),
-    "e5m2": (torch.float8_e5m2, torch.float32, TILE),
-    "mxfp8": (torch.float8_e4m3fn, torch.uint8, 32),
-    "mxfp8_e5m2": (torch.float8_e5m2, torch.uint8, 32),
-    "nvfp4": (torch.uint8, torch.float8_e4m3fn, 16),
-}
+# The types and the layout of each format.
+FORMATS = _native.CAST_FORMATS
 
 
 class Coded(NamedTuple):
@@ -37,31 +30,29 @@ class Coded(NamedTuple):
     tensor_scale: Tensor | None = None
 
     def views(self, index: int) -> _native.CodedViews:
-        tensor_scale = _optional("tensor_scale", self.tensor_scale, index)
+        tensor_scale = optional_view("tensor_scale", self.tensor_scale, index)
         return _view("data", self.data, index), _view("scales", self.scales, index), tensor_scale
 
 
-def _up(size: int, step: int) -> int:
-    return (size + step - 1) // step * step
+def _divide_up(size: int, step: int) -> int:
+    return (size + step - 1) // step
 
 
-def _allocate(x: Tensor, format: Format, lines: int, length: int, align: int, empty: Callable[..., Tensor]) -> Coded:
-    """Room for `lines` of `length` values, in rows that start every `align` bytes, with TransformerEngine's scales."""
-    (name, block_rows), leading = format, x.shape[:-2]
-    data_type, scales_type, block_columns = FORMATS[name]
-    row_bytes, blocks = length // 2 if name == "nvfp4" else length, (length + block_columns - 1) // block_columns
-    data = empty(x, (*leading, lines, _up(row_bytes, align)), dtype=data_type)
-    if data.shape[-1] != row_bytes:
-        data = data[..., :row_bytes]
-    if scales_type != torch.float32:
-        scales = x.new_zeros((*leading, _up(lines, TILE), _up(blocks, 4)), dtype=scales_type)[..., :lines, :blocks]
-    elif block_rows is None:
-        scales = empty(x, (1,) * x.dim(), dtype=scales_type)
-    elif block_rows == 1:
-        scales = empty(x, (*leading, blocks, _up(lines, 4)), dtype=scales_type).mT[..., :lines, :]
+def _allocate(x: Tensor, format: Format, lines: int, length: int, empty: Callable[..., Tensor]) -> Coded:
+    """Room for `lines` of `length` values, and for their scales."""
+    layout, leading, is_nvfp4 = FORMATS[format], x.shape[:-2], format[0] == "nvfp4"
+    data = empty(x, (*leading, lines, length // 2 if is_nvfp4 else length), dtype=getattr(torch, layout["data_dtype"]))
+    dtype = getattr(torch, layout["scales_dtype"])
+    if layout["block"] is None:
+        return Coded(data, empty(x, (1,) * x.dim(), dtype=dtype))
+    sides = [_divide_up(size, block) for size, block in zip((lines, length), layout["block"], strict=True)]
+    padded = [_divide_up(size, step) * step for size, step in zip(sides, layout["align"], strict=True)]
+    if layout["column_major"]:
+        scales = empty(x, (*leading, *padded[::-1]), dtype=dtype).mT
     else:
-        scales = empty(x, (*leading, (lines + TILE - 1) // TILE, blocks), dtype=scales_type)
-    return Coded(data, scales, empty(x, (), dtype=torch.float32) if name == "nvfp4" else None)
+        # Kernels that read byte scales read their padding too.
+        scales = (empty if dtype == torch.float32 else Tensor.new_zeros)(x, (*leading, *padded), dtype=dtype)
+    return Coded(data, scales[..., : sides[0], : sides[1]], empty(x, (), dtype=torch.float32) if is_nvfp4 else None)
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -71,53 +62,28 @@ def _readable(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def run(
+def _run(
     x: Tensor,
     format: Format,
     rule: tuple[str, bool, float],
-    sides: tuple[bool, bool],
-    *,
+    transposed: bool,
     delayed: tuple[Tensor, Tensor] | None = None,
-    training: tuple[int, Tensor | None] | None = None,
-    gather: Tensor | None = None,
-    counts: Tensor | None = None,
-    align: int = 1,
-) -> list[Coded | None]:
-    """Casts by rows and by columns, as `sides` asks.
-
-    `delayed` is the multiplier and the history to raise. `training` is the `margin` and `history` of `cast_operand`.
-    """
+) -> list[Tensor]:
+    """The tensors of the cast, and then those of the `transposed` one. `delayed` is the multiplier and the history."""
     # A transposed view is read where it lies, with the two orientations trading places.
-    swap = x.dim() in (2, 3) and x.stride(-1) != 1 and x.stride(-2) == 1 and gather is None and counts is None
-    by_rows, by_columns = reversed(sides) if swap else sides
+    swap = x.dim() in (2, 3) and x.stride(-1) != 1 and x.stride(-2) == 1
     x, index = _readable(x.mT if swap else x), x.get_device()
-    gather, counts = None if gather is None else _dense(gather), None if counts is None else _dense(counts)
     multiplier, amax = (None, None) if delayed is None else (delayed[0], delayed[1][:1])
-    call = _native.cast(
-        _place(index),
-        _view("x", x, index),
-        format,
-        rule,
-        (
-            _optional("history", multiplier, index),
-            _optional("gather", gather, index),
-            _optional("counts", counts, index),
-        ),
-        None if training is None else (training[0], _optional("history", training[1], index)),
-    )
-    rows, columns = x.shape[-2] if gather is None else len(gather), x.shape[-1]
-    padded_rows = rows
-    if counts is not None:
-        started = min(len(counts), rows)
-        padded_rows = TILE * (started + (rows - started) // TILE)
+    call = _native.cast(_place(index), _view("x", x, index), format, *rule, optional_view("history", multiplier, index))
+    rows, columns = x.shape[-2:]
     copies = [
-        _allocate(x, format, lines, length, align, _kernels.new_empty) if wanted else None
-        for wanted, lines, length in ((by_rows, rows, columns), (by_columns, columns, padded_rows))
+        _allocate(x, format, lines, length, _kernels.new_empty) if transposed or is_plain else None
+        for is_plain, lines, length in ((not swap, rows, columns), (swap, columns, rows))
     ]
     scratch = _kernels.new_empty(x, call.scratch_bytes, dtype=torch.uint8)
-    plain, transposed = (None if copy is None else copy.views(index) for copy in copies)
-    call.run(plain, transposed, _optional("history", amax, index), _view("scratch", scratch, index))
-    return copies[::-1] if swap else copies
+    by_rows, by_columns = (None if copy is None else copy.views(index) for copy in copies)
+    call.run(by_rows, by_columns, optional_view("history", amax, index), _view("scratch", scratch, index))
+    return _flat(copies[::-1] if swap else copies)
 
 
 def _flat(copies: list[Coded | None]) -> list[Tensor]:
@@ -127,12 +93,12 @@ def _flat(copies: list[Coded | None]) -> list[Tensor]:
 def _cast(
     x: Tensor, name: str, block_rows: int | None, transposed: bool, formula: str, power_of_two: bool, epsilon: float
 ) -> list[Tensor]:
-    return _flat(run(x, (name, block_rows), (formula, power_of_two, epsilon), (True, transposed)))
+    return _run(x, (name, block_rows), (formula, power_of_two, epsilon), transposed)
 
 
 def _fake_cast(x: Tensor, name: str, block_rows: int | None, transposed: bool, *rule: Any) -> list[Tensor]:
     shapes = [x.shape[-2:], x.shape[-2:][::-1]][: 1 + transposed]
-    return _flat([_allocate(x, (name, block_rows), lines, length, 1, Tensor.new_empty) for lines, length in shapes])
+    return _flat([_allocate(x, (name, block_rows), lines, length, Tensor.new_empty) for lines, length in shapes])
 
 
 def _four(x: Tensor, results: list[Tensor]) -> tuple[Tensor, ...]:
@@ -142,7 +108,7 @@ def _four(x: Tensor, results: list[Tensor]) -> tuple[Tensor, ...]:
 
 def _cast_delayed(x: Tensor, name: str, transposed: bool, multiplier: Tensor, amaxes: Tensor) -> tuple[Tensor, ...]:
     rule = ("transformer_engine", False, 0.0)
-    return _four(x, _flat(run(x, (name, None), rule, (True, transposed), delayed=(multiplier, amaxes))))
+    return _four(x, _run(x, (name, None), rule, transposed, (multiplier, amaxes)))
 
 
 def _update_history(multiplier: Tensor, amaxes: Tensor, numerator: float, most_recent: bool) -> None:

@@ -95,7 +95,7 @@ def decode(w: Quantized, first: int, count: int, dtype: torch.dtype) -> Tensor:
         w = w._replace(data=w.data.contiguous())
     out = _kernels.new_empty(w.data, (*w.shape[:-1], count), dtype=dtype)
     _native.decode(
-        _kernels._place(index), _kernels.weight_view("w", w, index), first, _kernels._view("out", out, index)
+        _kernels._place(index), _kernels.weight_view("w", *w, index), first, _kernels._view("out", out, index)
     )
     return out
 

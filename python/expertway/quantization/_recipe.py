@@ -1,29 +1,30 @@
-"""How training casts the operands of its matrix products to FP8."""
+"""How training casts the operands of its GEMMs to FP8."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._native import Error
 from .._pickles import public
-from .._runtime._products import Scaled, casts_activations
-from ._cast import HISTORY_HEADER, cast_operand, check_history_options
-from ._quantized import BLOCK, STEP
+from .._runtime import _kernels
+from ._cast import check_history_options
 
 # Version 2 has the state of an `AmaxHistory` for each role.
 _VERSION = 3
 _FORMATS = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
 _HISTORY_DEFAULTS = {"history": 1024, "margin": 0, "algorithm": "max"}
-# `weighted` is the activation times its routing weight, and `kept_grads` the gradient of the activation's input.
-_ROLES = ("x", "w", "gate_up", "down", "activation", "weighted", "grads", "kept_grads")
-_GRADIENT_ROLES = ("grads", "kept_grads")
+# A history has a row for each operand. A row starts with a header, whose first float is the magnitude expected.
+_OPERANDS, HISTORY_HEADER = _native.HISTORY_HEADER_SHAPE
+# What a state of version 2 calls those rows.
+_VERSION_2_ROLES = ("x", "w", "gate_up", "down", "activation", "weighted", "grads", "kept_grads")
 _CPU = torch.device("cpu")
 
 # The dispatcher passes only plain values, so an operation names its recipe by number, with 0 for none. Recipes without
@@ -31,6 +32,9 @@ _CPU = torch.device("cpu")
 _STATELESS = tuple(itertools.product(("block", "current"), (False, True), _FORMATS))
 _numbers = itertools.count(1 + len(_STATELESS))
 _delayed: WeakValueDictionary[int, Recipe] = WeakValueDictionary()
+
+# Tests set this, to have the CPU make the casts of activations and gradients that Hopper makes.
+emulates_hopper = False
 
 
 @public
@@ -72,7 +76,7 @@ class Recipe:
             floats = HISTORY_HEADER + (history if algorithm == "max" else 1)
             # Tensors made in inference mode could not be loaded into outside it.
             with torch.inference_mode(False):
-                self._histories[_CPU] = torch.zeros(len(_ROLES), floats, dtype=torch.float32, device=_CPU)
+                self._histories[_CPU] = torch.zeros(_OPERANDS, floats, dtype=torch.float32, device=_CPU)
         else:
             for name, value in self._options.items():
                 if value != _HISTORY_DEFAULTS[name]:
@@ -102,11 +106,13 @@ class Recipe:
         keys = set(self.state_dict())
         if version == 2:
             keys = {"version", "gradients"}
-            keys |= {f"{role}.{key}" for role in _ROLES for key in ("multiplier", "amaxes") if self._histories}
+            keys |= {
+                f"{role}.{key}" for role in _VERSION_2_ROLES for key in ("multiplier", "amaxes") if self._histories
+            }
         if differing := sorted(map(str, state.keys() ^ keys)):
             raise ValueError(f"`state` differs in the key {differing[0]!r}, but must come from a {self!r}")
         if self._histories and version == 2:
-            self._remember([state[f"{role}.amaxes"] for role in _ROLES])
+            self._remember([state[f"{role}.amaxes"] for role in _VERSION_2_ROLES])
         elif self._histories:
             self._restore("`amax_history` of `state`", state["amax_history"])
 
@@ -126,7 +132,7 @@ class Recipe:
         settings = {"power_of_two": power_of_two, "gradients": state["_gradients"], **state["_options"]}
         Recipe.__init__(self, state["_scaling"], **settings)
         if earlier:
-            self._remember([earlier[role].amaxes for role in _ROLES])
+            self._remember([earlier[role].amaxes for role in _VERSION_2_ROLES])
         elif self._histories:
             self._restore("`amax_history`", state["amax_history"])
 
@@ -134,8 +140,8 @@ class Recipe:
         """Takes over another recipe's `amax_history`. Of one with another length, only what it expects is kept."""
         if not isinstance(history, Tensor):
             raise TypeError(f"{name} is of type {type(history).__name__}, but must be a tensor")
-        if history.dim() != 2 or len(history) != len(_ROLES) or history.shape[1] <= HISTORY_HEADER:
-            raise ValueError(f"{name} has shape {list(history.shape)}, but must be [{len(_ROLES)}, 4 or more]")
+        if history.dim() != 2 or len(history) != _OPERANDS or history.shape[1] <= HISTORY_HEADER:
+            raise ValueError(f"{name} has shape {list(history.shape)}, but must be [{_OPERANDS}, 4 or more]")
         if history.is_meta:
             return
         for own in list(self._histories.values()):
@@ -147,7 +153,7 @@ class Recipe:
     def _remember(self, amaxes: list[Any]) -> None:
         """Starts afresh from each role's magnitudes, the latest last."""
         history = torch.zeros_like(self._histories[_CPU])
-        for role, row, own in zip(_ROLES, history, amaxes, strict=True):
+        for role, row, own in zip(_VERSION_2_ROLES, history, amaxes, strict=True):
             if not isinstance(own, Tensor) or own.dim() != 1 or not len(own):
                 raise ValueError(f"`state` has {role}.amaxes={own!r}, but must have a vector of magnitudes")
             if not own.is_meta:
@@ -155,13 +161,13 @@ class Recipe:
                 row[0], row[-len(latest) :] = latest.max(), latest
         self._restore("`amax_history`", history)
 
-    def _history(self, role: str, device: torch.device) -> Tensor | None:
+    def _history(self, device: torch.device) -> Tensor | None:
         if (latest := self.amax_history) is None:
             return None
         if device not in self._histories:
             with torch.inference_mode(False):
                 self._histories.setdefault(device, latest.to(device))
-        return self._histories[device][_ROLES.index(role)]
+        return self._histories[device]
 
 
 def _require_one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -184,66 +190,27 @@ def numbered(number: int) -> Recipe | None:
     return recipe
 
 
-class Casts:
-    """The casts of one pass, on real tensors. An operand that is not to be cast comes back as it is."""
+class _RecipeView(NamedTuple):
+    """A recipe as the native module reads it."""
 
-    def __init__(self, number: int, like: Tensor) -> None:
-        self._recipe = recipe = numbered(number)
-        self._blocks = recipe is not None and recipe._scaling == "block"
-        self.of_activations = recipe is not None and casts_activations(like)
-        # The `cast` of a product whose result the next one takes.
-        self.fused = recipe._power_of_two if recipe and self.of_activations and self._blocks else None
+    in_blocks: bool
+    power_of_two: bool
+    gradients: int
+    margin: int
+    history: _native.View | None
+    emulates_hopper: bool
 
-    def check(self, **weights: Any) -> None:
-        for name, w in weights.items() if self._recipe else ():
-            if w.element_size() != 2:
-                raise TypeError(f"`{name}` is {w.dtype}, but must be bfloat16 or float16 with a `recipe`; use autocast")
-            if w.shape[-1] % STEP or w.shape[-2] % STEP:
-                raise ValueError(
-                    f"`{name}` has shape {list(w.shape)}, but with a `recipe` its last two sizes must be multiples of "
-                    f"{STEP}"
-                )
 
-    def weight(self, role: str, w: Any, *, transposed: bool = False) -> Any:
-        """`w` or its transpose. The FP8 copy has contiguous rows, whichever way `w` is stored."""
-        if not self._recipe:
-            return w.mT if transposed else w
-        return self._cast(role, w, BLOCK, rows=not transposed, columns=transposed)[transposed]
-
-    def rows(self, role: str, x: Any, counts: Tensor | None) -> Any:
-        """`x` for `product`."""
-        return self.both(role, x, counts, rows=True, columns=False)[0]
-
-    def tokens(self, role: str, x: Tensor, row_of_slot: Tensor) -> Any:
-        """`x`, [T, H], for a `product` that gathers it."""
-        if not self.of_activations or self._blocks:
-            return self.rows(role, x, None)
-        # A token without a used slot may hold anything, which must not set the scale of the others.
-        tokens = torch.arange(len(x), dtype=torch.int32, device=x.device)
-        used = torch.where(row_of_slot.amax(dim=1) >= 0, tokens, -1)
-        return self._cast(role, x, 1, rows=True, columns=False, gather=used)[0]
-
-    def columns(self, role: str, x: Tensor, counts: Tensor | None, gather: Tensor | None = None) -> Any:
-        """`x` for `weight_gradient`. A copy has been gathered already."""
-        if not self.of_activations:
-            return x
-        return self._cast(role, x, 1, rows=False, columns=True, counts=counts, gather=gather)[1]
-
-    def both(self, role: str, x: Any, counts: Tensor | None, *, rows: bool, columns: bool) -> tuple[Any, Any]:
-        """Those of `rows` and `columns` that are asked for, from one read."""
-        if not self.of_activations or isinstance(x, Scaled) or not (rows or columns):
-            return x if rows else None, x if columns else None
-        return self._cast(role, x, 1, rows=rows, columns=columns, counts=counts)
-
-    def _cast(self, role: str, x: Tensor, block_rows: int, **options: Any) -> tuple[Scaled | None, Scaled | None]:
-        recipe = self._recipe
-        assert recipe is not None
-        return cast_operand(
-            x,
-            _FORMATS[recipe._gradients if role in _GRADIENT_ROLES else "e4m3"],
-            block_rows if self._blocks else None,
+def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.Pass:
+    """A forward or backward pass of `call` on `like`'s device, with the recipe that has this `number`."""
+    view = None
+    if recipe := numbered(number):
+        view = _RecipeView(
+            in_blocks=recipe._scaling == "block",
             power_of_two=recipe._power_of_two,
+            gradients=_kernels.DTYPES.index(_FORMATS[recipe._gradients]),
             margin=recipe._options["margin"],
-            history=recipe._history(role, x.device),
-            **options,
+            history=_kernels.optional_view("history", recipe._history(like.device), like.get_device()),
+            emulates_hopper=emulates_hopper,
         )
+    return _native.Pass(call, _kernels.tensor_allocator(like), view)

@@ -12,10 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .._ops import _stages
-from .._ops._training import _refuse_second_order
+from .._ops._autograd import refuse_second_order
 from .._runtime import _library
-from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K
+from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K, _dense, _rows, _view, steps
 
 _WIDTH_STEP = 8
 # Bounds the float32 products that the weights' gradient is summed from.
@@ -37,7 +36,8 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
     row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_TOP_K])
     if width % _WIDTH_STEP:
         rows = F.pad(rows, (0, -width % _WIDTH_STEP))
-    sums = _stages.sum_slots(rows.contiguous(), row_of_slot.contiguous(), weights.contiguous())
+    tensors = {"rows": _rows(rows.contiguous()), "row_of_slot": _dense(row_of_slot), "topk_weights": _dense(weights)}
+    sums = steps(rows).sum(*(_view(name, tensor, rows.get_device()) for name, tensor in tensors.items()))
     # Autograd would not let the caller change a view in place.
     return sums[:, :width].clone(memory_format=torch.contiguous_format) if width % _WIDTH_STEP else sums
 
@@ -46,7 +46,8 @@ def _sort(ids: Tensor) -> Tensor:
     # On a GPU the sort marks such a slot, and the sum of its token is NaN.
     if ids.is_cpu and ids.numel() and (largest := int(ids.max())) > MAX_EXPERTS:
         raise ValueError(f"`routing_map` has {largest}, but an id must be below {MAX_EXPERTS}; give an unused slot -1")
-    return _stages.sort(ids, MAX_EXPERTS)[2]
+    ids = _dense(ids)
+    return steps(ids).sort(_view("ids", ids, ids.get_device()), MAX_EXPERTS, ids.numel())[2]
 
 
 _sum_slots = _library._define(
@@ -81,7 +82,7 @@ class Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> Any:
-        _refuse_second_order("te.moe_permute")
+        refuse_second_order("te.moe_permute")
         return _sum_slots(grads, ctx.saved_tensors[0], None), None, None
 
 
@@ -94,7 +95,7 @@ class Unpermute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grads: Tensor) -> Any:
-        _refuse_second_order("te.moe_unpermute")
+        refuse_second_order("te.moe_unpermute")
         rows, row_of_slot, weights = ctx.saved_tensors
         slots = slot_of_row(row_of_slot, ctx.rows)
         tokens = slots // row_of_slot.shape[1]

@@ -126,8 +126,45 @@ impl<'a> Tensor<'a> {
         &self.shape[..self.rank]
     }
 
-    pub(crate) fn strides(&self) -> &[usize] {
+    /// The elements from one index to the next in each dimension.
+    pub fn strides(&self) -> &[usize] {
         &self.strides[..self.rank]
+    }
+
+    pub(crate) fn is_contiguous(&self) -> bool {
+        let mut dims = self.shape().iter().zip(self.strides()).rev();
+        dims.try_fold(1, |dense, (&size, &stride)| (size == 1 || stride == dense).then_some(dense * size)).is_some()
+    }
+
+    /// Whether its columns are contiguous, and its rows are not.
+    pub(crate) fn is_transposed(&self) -> bool {
+        matches!(self.strides(), [.., 1, step] if *step != 1)
+    }
+
+    /// The shape, with leading ones, and the strides, with 0 for a dimension that is never stepped along.
+    pub(crate) fn in_three_dimensions(&self) -> ([usize; MAX_RANK], [usize; MAX_RANK]) {
+        let (mut shape, mut strides) = ([1; MAX_RANK], [0; MAX_RANK]);
+        for (dim, (&size, &stride)) in (MAX_RANK - self.rank..).zip(self.shape().iter().zip(self.strides())) {
+            (shape[dim], strides[dim]) = (size, if size > 1 && self.span_bytes > 0 { stride } else { 0 });
+        }
+        (shape, strides)
+    }
+
+    /// `len` indices of `dim`, from `start` on.
+    pub(crate) fn narrow(mut self, dim: usize, start: usize, len: usize) -> Self {
+        assert!(start + len <= self.shape()[dim]);
+        self.shape[dim] = len;
+        self.span_bytes = span_bytes(self.shape(), self.strides(), self.dtype).unwrap_or(0);
+        self.address += if self.span_bytes > 0 { start * self.strides[dim] * self.dtype.bytes() } else { 0 };
+        self
+    }
+
+    /// One index of `dim`, without that dimension.
+    pub(crate) fn select(self, dim: usize, index: usize) -> Self {
+        let mut part = self.narrow(dim, index, 1);
+        part.shape[dim..].rotate_left(1);
+        part.strides[dim..].rotate_left(1);
+        Self { rank: self.rank - 1, ..part }
     }
 
     /// The addresses from the first element to the end of the last.
@@ -169,5 +206,10 @@ impl<'a> TensorMut<'a> {
     ) -> Result<Self> {
         // SAFETY: this function's contract includes `Tensor::from_raw`'s.
         unsafe { Tensor::from_raw(memory, address, dtype, shape, strides) }.map(Self)
+    }
+
+    /// A view of the same memory to read.
+    pub fn as_tensor(&self) -> Tensor<'_> {
+        self.0
     }
 }

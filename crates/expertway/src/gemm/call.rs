@@ -45,6 +45,11 @@ pub(super) struct Rows<'t> {
 }
 
 impl Operand<'_> {
+    /// The number of rows that a GEMM takes from it.
+    pub(crate) fn rows(&self) -> usize {
+        self.gather.unwrap_or(self.data).shape().first().map_or(0, |&rows| rows)
+    }
+
     /// `fp8` lists the types that values with scales may have.
     pub(super) fn check(&self, name: &'static str, device: &Device, fp8: &[DType]) -> Result<Rows<'_>> {
         let scales = Argument::optional("scales", &self.scales, device, &[DType::F32])?;
@@ -66,7 +71,7 @@ impl Operand<'_> {
     }
 }
 
-/// A [`Linear`](super::Linear) or [`GroupedLinear`](super::GroupedLinear), with what training adds to them.
+/// A [`Linear`](crate::Linear) or [`GroupedLinear`](crate::GroupedLinear), with what training adds to them.
 #[derive(Clone, Copy, Debug)]
 pub struct GemmCall<'a> {
     /// FP8 rows need FP8 weights.
@@ -106,7 +111,13 @@ impl<'a> GemmCall<'a> {
         }
     }
 
-    fn check(&self, device: &Device) -> Result<(GemmDesc, impl Iterator<Item = Argument<'_>> + Clone)> {
+    /// The shape of the result, if the arguments are right.
+    pub(crate) fn result_shape(&self) -> [usize; 2] {
+        let is_gated = self.activation.is_some_and(|(activation, _)| activation.is_gated());
+        [self.x.rows(), self.w.shape().iter().rev().nth(1).map_or(0, |outputs| outputs >> u8::from(is_gated))]
+    }
+
+    pub(crate) fn check(&self, device: &Device) -> Result<(GemmDesc, impl Iterator<Item = Argument<'_>> + Clone)> {
         let x = self.x.check(
             "x",
             device,

@@ -5,10 +5,8 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod desc;
 pub(crate) mod epilogue;
-mod linear;
 mod wgrad;
 
 pub use call::{GemmCall, Operand};
 pub(crate) use desc::{GemmDesc, Projection, Store, WgradDesc};
-pub use linear::{GroupedLinear, Linear};
-pub use wgrad::WgradCall;
+pub(crate) use wgrad::WgradCall;

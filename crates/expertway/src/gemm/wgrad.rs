@@ -17,7 +17,7 @@ use crate::{
 ///
 /// FP8 operands are transposed, with each group's rows padded with zeros to a multiple of 128.
 #[derive(Clone, Copy, Debug)]
-pub struct WgradCall<'a> {
+pub(crate) struct WgradCall<'a> {
     /// Never gathered, and E4M3 if it is FP8.
     pub sorted: Operand<'a>,
     /// Gathered only if it is not FP8.

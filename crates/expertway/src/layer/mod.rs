@@ -1,9 +1,17 @@
 //! The experts of one layer: sort, gate/up GEMM and activation, down GEMM, weighted sum.
 
+pub(crate) mod backward;
 mod cpu;
 mod cuda;
 mod desc;
 mod expert_parallel;
+pub(crate) mod forward;
+mod gradients;
+pub(crate) mod linear;
+pub(crate) mod pointwise;
+pub(crate) mod recipe;
+mod steps;
+pub(crate) mod training;
 
 use self::desc::Layer;
 use crate::{
@@ -37,6 +45,7 @@ pub struct Experts<'a> {
     interleaved: bool,
     gate_up_bias: Option<Tensor<'a>>,
     down_bias: Option<Tensor<'a>>,
+    most_rows: Option<usize>,
     number: u32,
     exchange_sms: Option<usize>,
 }
@@ -84,6 +93,7 @@ impl<'a> Experts<'a> {
             interleaved: false,
             gate_up_bias: None,
             down_bias: None,
+            most_rows: None,
             number: 0,
             exchange_sms: None,
         }
@@ -111,6 +121,13 @@ impl<'a> Experts<'a> {
     #[must_use]
     pub fn down_bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { down_bias: bias.into(), ..self }
+    }
+
+    /// Says that at most `rows` slots are used, as a rank knows of the tokens that it has received. No token's bits then
+    /// depend on that bound.
+    #[doc(hidden)]
+    pub fn most_rows(self, rows: Option<usize>) -> Self {
+        Self { most_rows: rows, ..self }
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -198,9 +215,9 @@ impl<'a> Experts<'a> {
             x_scales: None,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
-            most_rows: tokens * top_k,
+            most_rows: self.most_rows.unwrap_or(tokens * top_k),
             likely_rows: tokens * top_k,
-            batch_invariant: false,
+            batch_invariant: self.most_rows.is_some(),
             scatters: false,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];

@@ -1,13 +1,14 @@
-//! The layer's first and last steps by themselves: from slots to sorted rows, and back.
+//! The sort and the sum as steps of training.
 
 use std::slice;
 
 use crate::{
     base::{
+        buffer::Buffer,
         error::{Result, require},
         matrix::Matrix,
         scratch::Scratch,
-        tensor::{Tensor, TensorMut},
+        tensor::Tensor,
     },
     numeric::dtype::DType,
     permute::{
@@ -16,66 +17,73 @@ use crate::{
     },
     runtime::{
         argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, check_top_k, compute_dtypes},
-        device::{Device, Target},
+        device::Target,
+        pass::Pass,
         threads::Team,
     },
 };
 
-/// A stable sort of the used slots by expert. Its outputs are int32.
+/// The used slots in the order of their experts, and within an expert in their own order. All is int32.
 #[derive(Debug)]
-pub struct SlotSort<'a> {
-    /// `[tokens, top_k]`. Ids are as for [`Experts`](crate::Experts).
-    pub ids: Tensor<'a>,
-    /// `[experts]`.
-    pub counts: TensorMut<'a>,
-    /// `[rows]`, with -1 past the used ones. With too few rows the CPU fails. A GPU leaves the last slots unused but
-    /// counts them, so that a product finds the counts invalid.
-    pub token_of_row: TensorMut<'a>,
+pub struct Sorted {
+    /// `[experts]`: each one's number of rows.
+    pub counts: Buffer,
+    /// `[rows]`, with -1 past the used ones.
+    pub token_of_row: Buffer,
     /// `[tokens, top_k]`.
-    pub row_of_slot: TensorMut<'a>,
+    pub row_of_slot: Buffer,
 }
 
-impl SlotSort<'_> {
-    /// The size of the `scratch` that [`run`](Self::run) needs.
-    pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
-        let ([ids, counts, token_of_row, row_of_slot], _) = self.check(device)?;
-        Ok(match &device.0 {
-            Target::Cpu => 0,
-            Target::Cuda(gpu) => {
-                Scratch::measure(|scratch| Sort::alone(gpu, &ids, [&counts, &token_of_row, &row_of_slot], scratch))
-            }
-        })
-    }
-
-    /// Writes the outputs. `scratch` is bytes whose contents do not matter.
-    pub fn run(self, device: &Device, scratch: TensorMut<'_>) -> Result<()> {
-        let ([ids, counts, token_of_row, row_of_slot], arguments) = self.check(device)?;
-        let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
-            .apart_from(arguments)?
-            .scratch(self.scratch_bytes(device)?)?;
-        let outputs = [&counts, &token_of_row, &row_of_slot];
-        match &device.0 {
-            // SAFETY: the operands were checked against views that are borrowed for this call.
-            Target::Cpu => unsafe { sort_on_cpu(&ids, outputs) },
-            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { Sort::alone(gpu, &ids, outputs, &mut Scratch::at(scratch)).launch(gpu) },
-        }
-    }
-
-    fn check(&self, device: &Device) -> Result<([Matrix; 4], [Argument<'_>; 4])> {
-        let output = |name, tensor| Argument::new(name, tensor, device, &[DType::I32]);
-        let ids = Argument::new("ids", &self.ids, device, INDICES)?;
-        let shape = slot_shape(ids)?;
-        let counts = output("counts", &self.counts.0)?.apart_from([ids])?;
-        let token_of_row = output("token_of_row", &self.token_of_row.0)?.apart_from([ids, counts])?;
-        let row_of_slot = output("row_of_slot", &self.row_of_slot.0)?
-            .shaped(&shape, "the shape of `ids`")?
-            .apart_from([ids, counts, token_of_row])?;
-        let ([experts], [rows]) = (counts.dims(["experts"])?, token_of_row.dims(["rows"])?);
+impl Pass<'_> {
+    /// Sorts the slots of `ids`, `[tokens, top_k]`, into `rows` rows. Ids are as for [`Experts`](crate::Experts).
+    ///
+    /// With too few rows the CPU fails. A GPU leaves the last slots unused but counts them, so that a GEMM finds the
+    /// counts invalid.
+    pub fn sort(self, ids: Tensor<'_>, experts: usize, rows: usize) -> Result<Sorted> {
+        let ids = Argument::new("ids", &ids, self.device, INDICES)?;
+        let (shape, ids) = (slot_shape(ids)?, ids.dense()?);
         require!((1..=MAX_EXPERTS).contains(&experts), "`experts` is {experts}, but must be 1 to {MAX_EXPERTS}");
-        require!(rows <= MAX_ROWS, "`token_of_row` has {rows} rows, but at most {MAX_ROWS} fit in one call");
-        let matrices = [ids.dense()?, counts.dense()?, token_of_row.dense()?, row_of_slot.dense()?];
-        Ok((matrices, [ids, counts, token_of_row, row_of_slot]))
+        require!(rows <= MAX_ROWS, "`most_rows` is {rows}, but at most {MAX_ROWS} fit in one call");
+        let empty = |shape: &[usize]| self.empty(DType::I32, shape);
+        let sorted = Sorted { counts: empty(&[experts])?, token_of_row: empty(&[rows])?, row_of_slot: empty(&shape)? };
+        let outputs = [&sorted.counts, &sorted.token_of_row, &sorted.row_of_slot].map(Buffer::matrix);
+        match &self.device.0 {
+            // SAFETY: the ids were checked against a view that is borrowed for this call, and the outputs are new.
+            Target::Cpu => unsafe { sort_on_cpu(&ids, outputs.each_ref()) }?,
+            Target::Cuda(gpu) => {
+                let lay_out = |scratch: &mut Scratch| Sort::alone(gpu, &ids, outputs.each_ref(), scratch);
+                // SAFETY: GPU memory that was given or allocated stays valid until the stream is done with it.
+                self.with_scratch(Scratch::measure(lay_out), |scratch| unsafe {
+                    lay_out(&mut Scratch::at(scratch.0.address)).launch(gpu)
+                })?;
+            }
+        }
+        Ok(sorted)
+    }
+
+    /// The sum of each token's `rows` times their weights, in slot order and in FP32. Without weights, each is 1.
+    pub fn sum(self, rows: Tensor<'_>, row_of_slot: Tensor<'_>, topk_weights: Option<Tensor<'_>>) -> Result<Buffer> {
+        let rows = Argument::new("rows", &rows, self.device, compute_dtypes(self.device))?;
+        let row_of_slot = Argument::new("row_of_slot", &row_of_slot, self.device, &[DType::I32])?;
+        let weights = Argument::optional("topk_weights", &topk_weights, self.device, FLOATS)?;
+        let ([_, hidden], [tokens, top_k]) = (rows.dims(["rows", "hidden"])?, slot_shape(row_of_slot)?);
+        let weights = weights.map(|weights| weights.shaped(&[tokens, top_k], "the shape of `row_of_slot`")?.dense());
+        let (weights, row_of_slot, rows) = (weights.transpose()?, row_of_slot.dense()?, dense_rows(rows, "rows")?);
+        let result = self.empty(rows.dtype, &[tokens, hidden])?;
+        let out = result.matrix();
+        match &self.device.0 {
+            _ if tokens == 0 => {}
+            Target::Cpu => {
+                // SAFETY: the operands were checked against views that are borrowed for this call.
+                let row_of_slot = unsafe { read_rows(&row_of_slot, rows.rows) }?;
+                let sum = Sum { rows, row_of_slot, top_k, weights, out };
+                // SAFETY: likewise, every used slot's row exists, and the team gives each task to one thread.
+                Team::new(sum.tasks() > 1).run(&[(sum.tasks(), &|task| unsafe { sum.run(task) })]);
+            }
+            // SAFETY: GPU memory that was given or allocated stays valid until the stream is done with it.
+            Target::Cuda(gpu) => unsafe { sum::launch(gpu, &rows, &row_of_slot, weights.as_ref(), &out, false) }?,
+        }
+        Ok(result)
     }
 }
 
@@ -92,46 +100,6 @@ unsafe fn sort_on_cpu(ids: &Matrix, outputs: [&Matrix; 3]) -> Result<()> {
     token_of_row[found.iter().sum()..].fill(cpu::UNUSED);
     counts.iter_mut().zip(found).for_each(|(count, found)| *count = found as u32);
     Ok(())
-}
-
-/// The weighted sum of each token's rows, in slot order and in FP32.
-#[derive(Clone, Copy, Debug)]
-pub struct SlotSum<'a> {
-    /// `[rows, hidden]`, contiguous.
-    pub rows: Tensor<'a>,
-    /// `[tokens, top_k]`.
-    pub row_of_slot: Tensor<'a>,
-    /// `[tokens, top_k]`. Without it, every weight is 1.
-    pub topk_weights: Option<Tensor<'a>>,
-}
-
-impl SlotSum<'_> {
-    /// Writes `out`, `[tokens, hidden]`, of the rows' type.
-    pub fn run(&self, device: &Device, out: TensorMut<'_>) -> Result<()> {
-        let rows = Argument::new("rows", &self.rows, device, compute_dtypes(device))?;
-        let row_of_slot = Argument::new("row_of_slot", &self.row_of_slot, device, &[DType::I32])?;
-        let weights = Argument::optional("topk_weights", &self.topk_weights, device, FLOATS)?;
-        let ([_, hidden], [tokens, top_k]) = (rows.dims(["rows", "hidden"])?, slot_shape(row_of_slot)?);
-        let out = Argument::new("out", &out.0, device, &[self.rows.dtype()])?
-            .shaped(&[tokens, hidden], "[tokens of `row_of_slot`, hidden]")?
-            .apart_from([rows, row_of_slot].into_iter().chain(weights))?;
-        let weights = weights.map(|weights| weights.shaped(&[tokens, top_k], "the shape of `row_of_slot`")?.dense());
-        let (weights, row_of_slot) = (weights.transpose()?, row_of_slot.dense()?);
-        let (rows, out) = (dense_rows(rows, "rows")?, out.vector_rows()?);
-        match &device.0 {
-            _ if tokens == 0 => Ok(()),
-            Target::Cpu => {
-                // SAFETY: the operands were checked against views that are borrowed for this call.
-                let row_of_slot = unsafe { read_rows(&row_of_slot, rows.rows) }?;
-                let sum = Sum { rows, row_of_slot, top_k, weights, out };
-                // SAFETY: likewise, every used slot's row exists, and the team gives each task to one thread.
-                Team::new(sum.tasks() > 1).run(&[(sum.tasks(), &|task| unsafe { sum.run(task) })]);
-                Ok(())
-            }
-            // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { sum::launch(gpu, &rows, &row_of_slot, weights.as_ref(), &out, false) },
-        }
-    }
 }
 
 /// The tokens and top-k of a tensor with an element for each slot.

@@ -83,6 +83,11 @@ impl<'a> Weight<'a> {
         self.data.shape()
     }
 
+    /// The tensor of a weight that is not quantised.
+    pub(crate) fn plain(&self) -> Option<Tensor<'a>> {
+        (self.format == WeightFormat::Plain).then_some(self.data)
+    }
+
     /// `names` are those of the values and of their scales. Unquantised values must be of `dtype`.
     pub(crate) fn argument(
         &self,

@@ -120,6 +120,11 @@ impl Device {
         }
     }
 
+    /// Whether its GEMMs multiply FP8 by FP8. Then rows that meet FP8 weights are cast too.
+    pub fn multiplies_fp8(&self) -> bool {
+        self.capabilities().multiplies_fp8
+    }
+
     pub(crate) fn capabilities(&self) -> Capabilities {
         match &self.0 {
             Target::Cpu => Capabilities::default(),

@@ -5,4 +5,5 @@ pub(crate) mod capabilities;
 pub(crate) mod cuda;
 pub(crate) mod device;
 pub(crate) mod kernel;
+pub(crate) mod pass;
 pub(crate) mod threads;

@@ -43,6 +43,12 @@ impl Casting {
         matches!(self.blocking, Blocking::Whole | Blocking::Nv) && self.multiplier.is_none()
     }
 
+    /// The last two sizes of the plain result, and of the transposed one.
+    pub fn result_sides(&self) -> [[usize; 2]; 2] {
+        let padded_rows = if self.counts.is_some() { self.most_row_tiles() * TILE } else { self.rows };
+        [[self.rows, self.x.first.cols], [self.x.first.cols, padded_rows]]
+    }
+
     pub fn most_row_tiles(&self) -> usize {
         most_tiles(self.rows, self.counts.map_or(1, |counts| counts.cols), TILE as u32)
     }

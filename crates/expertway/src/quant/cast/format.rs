@@ -54,7 +54,30 @@ impl Blocking {
     }
 }
 
+/// How a cast's scales are stored where Expertway allocates them. This is TransformerEngine's layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScaleLayout {
+    /// The rows and columns of values that share a scale, unless the whole tensor does.
+    pub block: Option<[usize; 2]>,
+    /// The scales are cut from matrices whose sides are multiples of these.
+    pub align: [usize; 2],
+    /// Whether the scales of consecutive rows are adjacent.
+    pub column_major: bool,
+}
+
 impl Format {
+    #[doc(hidden)]
+    pub fn scale_layout(self) -> ScaleLayout {
+        let blocking = self.blocking();
+        let align = match blocking {
+            Blocking::Whole | Blocking::Square => [1, 1],
+            Blocking::Line => [4, 1],
+            Blocking::Mx | Blocking::Nv => [128, 4],
+        };
+        let block = (blocking != Blocking::Whole).then(|| blocking.shape());
+        ScaleLayout { block, align, column_major: blocking == Blocking::Line }
+    }
+
     /// The type of a cast's data.
     pub fn data_dtype(self) -> DType {
         match self {

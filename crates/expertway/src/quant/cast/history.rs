@@ -20,6 +20,8 @@ const EXPECTED: usize = 0;
 const HIT_RATE: usize = 1;
 const NEXT: usize = 2;
 const RING: usize = 3;
+/// The floats of a history that come before its magnitudes.
+pub(crate) const HISTORY_HEADER: usize = RING;
 /// A hit saves a read, and a miss wastes a write of half that size, so trying pays above a third.
 const LEAST_HIT_RATE: f32 = 0.4;
 

@@ -1,5 +1,6 @@
 //! Casts to 8 and 4 bits, and back.
 
+mod allocating;
 mod cpu;
 pub(crate) mod cuda;
 mod desc;
@@ -8,11 +9,17 @@ mod history;
 mod operands;
 mod restore;
 
+pub(crate) use self::history::HISTORY_HEADER;
 use self::{
     desc::{Casting, TILE},
-    format::{Blocking, Format, Formula},
+    format::Blocking,
     history::History,
-    operands::{Coded, Orientation, Stack, one_float},
+    operands::{Orientation, Stack, one_float},
+};
+pub use self::{
+    format::{Block, Format, Formula, ScaleLayout},
+    operands::Coded,
+    restore::Dequantize,
 };
 use crate::{
     base::{
@@ -29,36 +36,6 @@ use crate::{
         device::{Device, Target},
     },
 };
-
-pub(crate) mod public {
-    pub use super::{
-        Cast, CastOutputs,
-        format::{Block, Format, Formula},
-        operands::Coded,
-        restore::Dequantize,
-    };
-}
-
-pub(crate) mod internal {
-    use super::{Cast, Tensor, TensorMut, Training};
-
-    /// The cast of a matrix whose row `r` is `x[gather[r]]`, or zeros where `x` has no such row.
-    ///
-    /// With `counts`, only the rows of their groups are read and written. In the transposed result each group starts on
-    /// a multiple of 128 and is padded to one with zeros, and what follows the last is not written.
-    pub fn cast_of_rows<'a>(cast: Cast<'a>, gather: Option<Tensor<'a>>, counts: Option<Tensor<'a>>) -> Cast<'a> {
-        Cast { gather, counts, ..cast }
-    }
-
-    /// The cast of a product's operand. A block with an infinity gets the scale NaN, and multipliers are 2^`margin` times
-    /// smaller.
-    ///
-    /// `history` is float32, at first zeros, with three more entries than the magnitudes that it remembers. It predicts
-    /// the scale of the whole tensor, which saves a read whenever it is right, and never changes a bit of the result.
-    pub fn cast_for_training<'a>(cast: Cast<'a>, margin: u8, history: Option<TensorMut<'a>>) -> Cast<'a> {
-        Cast { training: Some(Training { margin, history: history.map(|history| history.0) }), ..cast }
-    }
-}
 
 /// Tile numbers are 32-bit on the GPU.
 const MAX_TILES: usize = 1 << 30;
@@ -157,6 +134,24 @@ impl<'a> Cast<'a> {
         Self { multiplier: multiplier.into(), ..self }
     }
 
+    /// Casts the matrix whose row `r` is `x[gather[r]]`, or zeros where `x` has no such row.
+    ///
+    /// With `counts`, only the rows of their groups are read and written. In the transposed result each group starts on
+    /// a multiple of 128 and is padded to one with zeros, and what follows the last is not written.
+    #[doc(hidden)]
+    pub fn of_rows(self, gather: Option<Tensor<'a>>, counts: Option<Tensor<'a>>) -> Self {
+        Self { gather, counts, ..self }
+    }
+
+    /// Casts a GEMM's operand. A block with an infinity gets the scale NaN, and multipliers are 2^`margin` times smaller.
+    ///
+    /// `history` is float32, at first zeros, with three more entries than the magnitudes that it remembers. It predicts
+    /// the scale of the whole tensor, which saves a read whenever it is right, and never changes a bit of the result.
+    #[doc(hidden)]
+    pub fn for_training(self, margin: u8, history: Option<TensorMut<'a>>) -> Self {
+        Self { training: Some(Training { margin, history: history.map(|history| history.0) }), ..self }
+    }
+
     /// The size of the `scratch` that [`run`](Self::run) needs.
     pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
         Ok(scratch_bytes(&self.check(device)?.0, device))
@@ -176,9 +171,8 @@ impl<'a> Cast<'a> {
         let copies = [out.plain, out.transposed].map(|copy| copy.map(Coded::views));
         let (mut casting, mut seen) = self.check(device)?;
         require!(copies.iter().any(Option::is_some), "`out` has neither `plain` nor `transposed`, but needs one");
-        let (columns, leading) = (casting.x.first.cols, &self.x.shape()[..self.x.shape().len() - 2]);
-        let padded_rows = if casting.counts.is_some() { casting.most_row_tiles() * TILE } else { casting.rows };
-        for (side, sizes) in [[casting.rows, columns], [columns, padded_rows]].iter().enumerate() {
+        let leading = &self.x.shape()[..self.x.shape().len() - 2];
+        for (side, sizes) in casting.result_sides().iter().enumerate() {
             if let Some(coded) = &copies[side] {
                 let shape = [leading, sizes].concat();
                 casting.copies[side] = Some(Orientation::check(coded, self.format, &shape, device, &mut seen, true)?);

@@ -57,7 +57,7 @@ impl Stack {
             shape.iter().all(|&size| size <= MAX_ROWS),
             "`{name}` has shape {shape:?}, but no dimension may be above {MAX_ROWS}; split it"
         );
-        let ([count, rows, cols], [stride, row_stride, step]) = (padded(shape, 1), steps(tensor));
+        let ([count, rows, cols], [stride, row_stride, step]) = tensor.in_three_dimensions();
         require!(
             step == 1 || cols == 1 || shape.contains(&0),
             "`{name}` has strides {strides:?}, but its last dimension must be contiguous"
@@ -69,18 +69,6 @@ impl Stack {
     pub fn matrix(&self, index: usize) -> Matrix {
         Matrix { address: self.first.address + index * self.stride * self.first.dtype.bytes(), ..self.first }
     }
-}
-
-fn padded(numbers: &[usize], missing: usize) -> [usize; 3] {
-    let mut three = [missing; 3];
-    three[3 - numbers.len()..].copy_from_slice(numbers);
-    three
-}
-
-/// The strides of three dimensions, with 0 for one that is never stepped along.
-fn steps(tensor: &Tensor<'_>) -> [usize; 3] {
-    let (shape, strides) = (padded(tensor.shape(), 1), padded(tensor.strides(), 0));
-    [0, 1, 2].map(|dim| if shape[dim] > 1 && !shape.contains(&0) { strides[dim] } else { 0 })
 }
 
 /// Checks that no two elements of a tensor that is written share memory.
@@ -152,7 +140,7 @@ impl Orientation {
         let (blocking, address) = (format.blocking(), coded.scales.address);
         Ok(Self {
             data: Stack::new("data", &coded.data)?,
-            scales: Scales { address, block_lines: blocking.shape()[0], strides: steps(&coded.scales) },
+            scales: Scales { address, block_lines: blocking.shape()[0], strides: coded.scales.in_three_dimensions().1 },
             tensor_scale: (blocking == Blocking::Whole).then_some(address).or(coded.tensor_scale.map(|x| x.address)),
         })
     }

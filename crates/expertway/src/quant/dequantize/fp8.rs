@@ -7,7 +7,7 @@ use crate::{
         tensor::{Tensor, TensorMut},
     },
     numeric::{dtype::DType, fp8::BLOCK},
-    quant::cast::public::{Block, Coded, Dequantize, Format},
+    quant::cast::{Block, Coded, Dequantize, Format},
     runtime::{argument::require_matrices, device::Device},
 };
 

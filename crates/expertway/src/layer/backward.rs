@@ -1,0 +1,125 @@
+//! The layer's backward pass.
+
+use super::{
+    Experts,
+    forward::Saved,
+    gradients::{Grouping, trained},
+    recipe::Role,
+    training::{Held, Training},
+};
+use crate::{
+    base::{buffer::Buffer, error::Result, tensor::Tensor},
+    gemm::{GemmCall, epilogue::gradient::ActivationGradient},
+    numeric::dtype::DType,
+    runtime::{argument::Argument, pass::Pass},
+};
+
+/// Something for each argument of [`Experts`] that has a gradient: whether that is wanted, or the gradient itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are named after the arguments")]
+pub struct ExpertsGradients<T> {
+    pub x: T,
+    pub topk_weights: T,
+    pub gate_up: T,
+    pub down: T,
+    pub gate_up_bias: T,
+    pub down_bias: T,
+}
+
+impl Experts<'_> {
+    /// The `wanted` gradients, given `grad`, that of the result. Each has its argument's type, and a weight's has its
+    /// storage order too. A quantised weight has none, and a bias that was left out gets `None`.
+    ///
+    /// The values of `x` are read only for the gradient of `gate_up`, and those of `ids` only with a `down_bias`.
+    pub fn backward(
+        &self,
+        training: &Training<'_>,
+        saved: &Saved,
+        grad: Tensor<'_>,
+        wanted: ExpertsGradients<bool>,
+    ) -> Result<ExpertsGradients<Option<Buffer>>> {
+        let (pass, dtype, Saved { pre_activation, sorted }) = (training.pass, self.x.dtype(), saved);
+        let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
+        drop(self.check(pass.device)?);
+        training.check_weight("gate_up", &self.gate_up)?;
+        training.check_weight("down", &self.down)?;
+        Argument::new("grad", &grad, pass.device, &[dtype])?
+            .shaped(self.x.shape(), "the shape of `x`")?
+            .vector_rows()?;
+        Argument::new("saved", &row_of_slot, pass.device, &[DType::I32])?
+            .shaped(self.ids.shape(), "the shape of `ids`")?;
+        let gate_up = trained("gate_up", &self.gate_up, wanted.gate_up)?;
+        let down = trained("down", &self.down, wanted.down)?;
+        let gate_up_bias = self.gate_up_bias.filter(|_| wanted.gate_up_bias);
+        let by_row = Grouping::new(counts);
+        // SAFETY: the sort made the gather from slots of this shape, so it names rows of `x` and of `grad`.
+        let by_token = unsafe { by_row.gathered(sorted.token_of_row.tensor()) };
+        let mut gradients = ExpertsGradients::default();
+
+        if let Some(bias) = self.down_bias.filter(|_| wanted.down_bias) {
+            let factors =
+                pass.row_factors(sorted.token_of_row.matrix().cols, dtype, Some([self.topk_weights, row_of_slot]))?;
+            gradients.down_bias = Some(training.bias_gradient(grad, by_token, Some(factors), bias)?);
+        }
+        if !(wanted.x || wanted.topk_weights || wanted.gate_up || wanted.down || gate_up_bias.is_some()) {
+            return Ok(gradients);
+        }
+
+        let activation_grads =
+            training.dgrad(Role::Down, training.tokens(Role::Grads, grad, row_of_slot)?, by_token, self.down, dtype)?;
+        let [pre_activation_grads, weighted, slot_grads] = pass.activation_gradient(ActivationGradient {
+            kept: pre_activation.tensor(),
+            grads: activation_grads.tensor(),
+            row_of_slot,
+            topk_weights: self.topk_weights,
+            activation: self.activation,
+            interleaved: self.interleaved,
+        })?;
+        drop(activation_grads);
+        if wanted.topk_weights {
+            gradients.topk_weights = Some(self.topk_weights_gradient(pass, slot_grads, grad)?);
+        }
+        let weighted = down.map(|_| training.columns(Role::Weighted, weighted.into(), by_row)).transpose()?;
+        if let Some((down, weighted)) = down.zip(weighted) {
+            let grads = training.columns(Role::Grads, Held::Borrowed(grad), by_token)?;
+            gradients.down = Some(training.wgrad(&grads, &weighted, down)?);
+        }
+
+        if let Some(bias) = gate_up_bias {
+            gradients.gate_up_bias = Some(training.bias_gradient(pre_activation_grads.tensor(), by_row, None, bias)?);
+        }
+        let (rows, columns) = training.rows_and_columns(
+            Role::PreActivationGrads,
+            pre_activation_grads.into(),
+            by_row,
+            [wanted.x, wanted.gate_up],
+        )?;
+        // The [rows, hidden] temporary comes and goes before the largest gradient is made.
+        if let Some(rows) = rows {
+            let rows = training.dgrad(Role::GateUp, rows, by_row, self.gate_up, dtype)?;
+            gradients.x = Some(pass.sum(rows.tensor(), row_of_slot, None)?);
+        }
+        if let Some((gate_up, columns)) = gate_up.zip(columns) {
+            let x = training.columns(Role::X, Held::Borrowed(self.x), by_token)?;
+            gradients.gate_up = Some(training.wgrad(&columns, &x, gate_up)?);
+        }
+        Ok(gradients)
+    }
+
+    /// `slot_grads` has all of it but the share of the down bias: its dot product with the token's gradient.
+    fn topk_weights_gradient(&self, pass: Pass<'_>, slot_grads: Buffer, grad: Tensor<'_>) -> Result<Buffer> {
+        let dtype = self.topk_weights.dtype();
+        let Some(bias) = self.down_bias else {
+            return if dtype == DType::F32 {
+                Ok(slot_grads)
+            } else {
+                pass.copy(slot_grads.tensor(), dtype, self.ids.shape())
+            };
+        };
+        let bias = pass.copy(bias, grad.dtype(), bias.shape())?;
+        let call = GemmCall { batch_invariant: true, ..GemmCall::new(grad.into(), bias.tensor().into()) };
+        // SAFETY: nothing is gathered, and nothing but the result is written.
+        let dots = unsafe { pass.gemm(call, DType::F32) }?;
+        pass.add_chosen(slot_grads.tensor(), dots.tensor(), self.ids, dtype)
+    }
+}

@@ -1,0 +1,87 @@
+//! The layer's forward pass in training: the steps of inference, with a recipe's casts between them.
+
+use super::{
+    Experts,
+    recipe::Role,
+    training::{Held, Training},
+};
+use crate::{
+    base::{buffer::Buffer, error::Result},
+    gemm::{GemmCall, Operand},
+    permute::steps::Sorted,
+};
+
+/// What [`Experts::forward_saving`] keeps for [`Experts::backward`], besides the layer's own arguments.
+#[derive(Debug)]
+pub struct Saved {
+    pub(super) pre_activation: Buffer,
+    pub(super) sorted: Sorted,
+}
+
+impl Saved {
+    /// The pre-activation, each expert's number of rows, each row's token and each slot's row.
+    pub fn into_parts(self) -> [Buffer; 4] {
+        [self.pre_activation, self.sorted.counts, self.sorted.token_of_row, self.sorted.row_of_slot]
+    }
+
+    /// # Safety
+    /// The buffers must hold what [`into_parts`](Self::into_parts) gave.
+    pub unsafe fn from_parts([pre_activation, counts, token_of_row, row_of_slot]: [Buffer; 4]) -> Self {
+        Self { pre_activation, sorted: Sorted { counts, token_of_row, row_of_slot } }
+    }
+}
+
+impl Experts<'_> {
+    /// The layer's result. Without a recipe it has the bits of [`run`](Self::run).
+    pub fn forward(&self, training: &Training<'_>) -> Result<Buffer> {
+        Ok(self.forward_pass(training, false)?.0)
+    }
+
+    /// The same, and what [`backward`](Self::backward) needs.
+    pub fn forward_saving(&self, training: &Training<'_>) -> Result<(Buffer, Saved)> {
+        self.forward_pass(training, true)
+    }
+
+    fn forward_pass(&self, training: &Training<'_>, saves: bool) -> Result<(Buffer, Saved)> {
+        let (pass, dtype) = (training.pass, self.x.dtype());
+        let (layer, _) = self.check(pass.device)?;
+        training.check_weight("gate_up", &self.gate_up)?;
+        training.check_weight("down", &self.down)?;
+
+        let (weights, batch_invariant) = (layer.gate_up.weights, layer.batch_invariant);
+        let sorted = pass.sort(self.ids, weights.groups, layer.most_rows)?;
+        let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
+        let pre_activation = pass.empty(dtype, &[if saves { layer.most_rows } else { 0 }, weights.outputs])?;
+        let x = training.tokens(Role::X, self.x, row_of_slot)?;
+        let activated = training.with_weight(Role::GateUp, self.gate_up, |w| {
+            let call = GemmCall {
+                counts,
+                bias: self.gate_up_bias,
+                activation: Some((self.activation, self.interleaved)),
+                pre_activation: saves.then(|| pre_activation.tensor()),
+                dtype,
+                batch_invariant,
+                ..GemmCall::new(Operand { gather: Some(sorted.token_of_row.tensor()), ..x.rows() }, w)
+            };
+            // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
+            unsafe {
+                // A tile of the result is a block of scales, so the GEMM can make that cast itself.
+                match training.recipe_of_rows().filter(|recipe| recipe.in_blocks) {
+                    Some(recipe) => Ok(Held::Fp8(pass.gemm_and_cast(call, recipe.power_of_two)?.into())),
+                    None => Ok(pass.gemm(call, dtype)?.into()),
+                }
+            }
+        })?;
+        drop(x);
+        let activated = training.rows(Role::Activation, activated, counts)?;
+        let results = training.with_weight(Role::Down, self.down, |w| {
+            let call =
+                GemmCall { counts, bias: self.down_bias, dtype, batch_invariant, ..GemmCall::new(activated.rows(), w) };
+            // SAFETY: nothing is gathered, and nothing but the result is written.
+            unsafe { pass.gemm(call, dtype) }
+        })?;
+        drop(activated);
+        let y = pass.sum(results.tensor(), row_of_slot, Some(self.topk_weights))?;
+        Ok((y, Saved { pre_activation, sorted }))
+    }
+}

@@ -1,0 +1,67 @@
+// The small steps of training that take a thread for each element. `pointwise.rs` says what each computes.
+#include "base/array.cuh"
+
+// Three dimensions of any type. `data` is null for an operand that was left out.
+struct Strided {
+    void* data;
+    u64 strides[3];
+    u32 shape[3];
+    DType dtype;
+
+    EW_DEVICE bool holds(i64 i, i64 j, i64 k) const {
+        return i >= 0 && j >= 0 && k >= 0 && i < shape[0] && j < shape[1] && k < shape[2];
+    }
+    EW_DEVICE u64 index(u32 i, u32 j, u32 k) const { return i * strides[0] + j * strides[1] + k * strides[2]; }
+    EW_DEVICE Array array() const { return {data, 1, dtype}; }
+
+    // Zero outside the shape.
+    EW_DEVICE float real(i64 i, i64 j, i64 k) const { return holds(i, j, k) ? array().real(index(i, j, k), 0) : 0.0f; }
+    EW_DEVICE i64 integer(u32 i, u32 j, u32 k) const { return array().integer(index(i, j, k)); }
+
+    // Returns the value as it was stored.
+    EW_DEVICE float set_real(u32 i, u32 j, u32 k, float value) const {
+        if (dtype == DType::kF32) return static_cast<float*>(data)[index(i, j, k)] = value;
+        const u32 pair = dtype == DType::kBF16 ? BF16::pack(value, 0.0f) : F16::pack(value, 0.0f);
+        static_cast<u16*>(data)[index(i, j, k)] = pair;
+        return dtype == DType::kBF16 ? BF16::low(pair) : F16::low(pair);
+    }
+};
+
+enum class Step : u32 { kAdd, kAddChosen, kRowFactors, kUsedTokens };
+
+struct PointwiseParams {
+    Strided a;
+    Strided b;
+    Strided indices;
+    Strided out;
+    u32 domain[3];
+    Step step;
+};
+
+EW_DEVICE void compute_element(const PointwiseParams& p, u32 i, u32 j, u32 k) {
+    if (p.step == Step::kAdd) {
+        const float a = p.a.real(i, j, k);
+        p.out.set_real(i, j, k, p.b.data ? a + p.b.real(i, j, k) : a);
+    } else if (p.step == Step::kAddChosen) {
+        p.out.set_real(0, j, k, p.a.real(0, j, k) + p.b.real(0, j, p.indices.integer(0, j, k)));
+    } else if (p.step == Step::kRowFactors) {
+        const i64 row = p.indices.data ? p.indices.integer(0, j, k) : j;
+        if (!p.out.holds(0, row, 0)) return;
+        const float weight = p.a.data ? p.a.real(0, j, k) : 1.0f;
+        const float lost = weight - p.out.set_real(0, row, 0, weight);
+        for (u32 column = 1; column < p.out.shape[2]; ++column)
+            p.out.set_real(0, row, column, column == 1 ? lost : 0.0f);
+    } else {
+        bool used = false;
+        for (u32 slot = 0; slot < p.indices.shape[2]; ++slot) used |= p.indices.integer(0, k, slot) >= 0;
+        p.out.array().set_integer(k, used ? k : -1);
+    }
+}
+
+EW_DEVICE void pointwise(const PointwiseParams& p) {
+    const u64 elements = u64{p.domain[0]} * p.domain[1] * p.domain[2], threads = u64{gridDim.x} * blockDim.x;
+    for (u64 element = u64{blockIdx.x} * blockDim.x + threadIdx.x; element < elements; element += threads) {
+        const u64 line = element / p.domain[2];
+        compute_element(p, line / p.domain[1], line % p.domain[1], element % p.domain[2]);
+    }
+}

@@ -1,0 +1,211 @@
+//! The small steps of training that take a thread for each element. `pointwise.cu` is the same on a GPU.
+//!
+//! They trust the types and shapes of their arguments, which the layer has checked.
+
+use expertway_jit::{GpuInfo, params};
+
+use crate::{
+    base::{
+        buffer::Buffer,
+        error::Result,
+        matrix::Matrix,
+        tensor::{Tensor, TensorMut},
+    },
+    numeric::{
+        dtype::{DTYPE_CODES, DType, dtype_code},
+        float::{narrow, widen},
+    },
+    runtime::{
+        cuda::Grid,
+        device::Target,
+        kernel::{Entry, Kernel},
+        pass::Pass,
+    },
+};
+
+/// GEMMs take widths in steps of this many elements.
+pub(super) const WIDTH_STEP: usize = 8;
+const THREADS: u32 = 256;
+const BLOCKS_PER_SM: u32 = 32;
+
+#[derive(Clone, Copy)]
+enum Step {
+    Add,
+    AddChosen,
+    RowFactors,
+    UsedTokens,
+}
+
+impl Pass<'_> {
+    /// `a + b`, rounded to `out`. Elements beyond an operand's shape count as zeros, and those beyond `out`'s are dropped.
+    pub(super) fn add(self, a: Tensor<'_>, b: Option<Tensor<'_>>, out: TensorMut<'_>) -> Result<()> {
+        self.pointwise(Step::Add, out.0, [Some(a), b, None], out)
+    }
+
+    /// A row-major copy of `x`, padded with zeros or cut to `shape`.
+    pub(super) fn copy(self, x: Tensor<'_>, dtype: DType, shape: &[usize]) -> Result<Buffer> {
+        let mut out = self.empty(dtype, shape)?;
+        self.add(x, None, out.tensor_mut()).map(|()| out)
+    }
+
+    /// For each slot, its element of `values`, plus the column of its token's row of `choices` that its id names, if any.
+    pub(super) fn add_chosen(
+        self,
+        values: Tensor<'_>,
+        choices: Tensor<'_>,
+        ids: Tensor<'_>,
+        dtype: DType,
+    ) -> Result<Buffer> {
+        let mut out = self.empty(dtype, values.shape())?;
+        self.pointwise(Step::AddChosen, values, [Some(values), Some(choices), Some(ids)], out.tensor_mut())
+            .map(|()| out)
+    }
+
+    /// `[rows, 8]`: each used row's routing weight rounded to `dtype`, then what that rounding lost, then zeros.
+    /// `slots` is the routing weights and `row_of_slot`. Without it, every row's weight is 1.
+    pub(super) fn row_factors(self, rows: usize, dtype: DType, slots: Option<[Tensor<'_>; 2]>) -> Result<Buffer> {
+        let out = self.empty(dtype, &[rows, WIDTH_STEP])?;
+        let domain = slots.map_or(out.tensor().narrow(1, 0, 1), |[weights, _]| weights);
+        let inputs = [slots.map(|[weights, _]| weights), None, slots.map(|[_, row_of_slot]| row_of_slot)];
+        self.pointwise(Step::RowFactors, domain, inputs, TensorMut(out.tensor()))?;
+        Ok(out)
+    }
+
+    /// `[tokens]`: each token's own index, or -1 if none of its slots is used.
+    pub(super) fn used_tokens(self, row_of_slot: Tensor<'_>) -> Result<Buffer> {
+        let mut out = self.empty(DType::I32, &row_of_slot.shape()[..1])?;
+        let view = out.tensor_mut();
+        self.pointwise(Step::UsedTokens, view.0, [None, None, Some(row_of_slot)], view)?;
+        Ok(out)
+    }
+
+    /// Runs `step` once for each element of `domain`, of which only the shape matters.
+    fn pointwise(
+        self,
+        step: Step,
+        domain: Tensor<'_>,
+        inputs: [Option<Tensor<'_>>; 3],
+        out: TensorMut<'_>,
+    ) -> Result<()> {
+        let ([a, b, indices], domain) =
+            (inputs.map(|input| input.map(Strided::from).unwrap_or_default()), Strided::from(domain).shape);
+        let params = PointwiseParams { a, b, indices, out: out.0.into(), domain, step: step as u32 };
+        let elements: u64 = domain.iter().copied().map(u64::from).product();
+        match &self.device.0 {
+            _ if elements == 0 => Ok(()),
+            Target::Cpu => {
+                let [matrices, rows, cols] = domain.map(i64::from);
+                for (i, j) in (0..matrices).flat_map(|i| (0..rows).map(move |j| (i, j))) {
+                    // SAFETY: the operands are views of host memory that are borrowed for this call.
+                    (0..cols).for_each(|k| unsafe { params.compute_element(step, [i, j, k]) });
+                }
+                Ok(())
+            }
+            Target::Cuda(cuda) => {
+                let blocks = elements.div_ceil(THREADS.into()).min((cuda.sms * BLOCKS_PER_SM).into()) as u32;
+                // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
+                unsafe { cuda.launch(PointwiseKernel, Grid { blocks, smem_bytes: 0 }, &params) }
+            }
+        }
+    }
+}
+
+params! {
+    struct Strided {
+        data: u64,
+        strides: [u64; 3],
+        shape: [u32; 3],
+        dtype: u32,
+    }
+}
+
+impl From<Tensor<'_>> for Strided {
+    fn from(tensor: Tensor<'_>) -> Self {
+        let ((shape, strides), dtype) = (tensor.in_three_dimensions(), dtype_code(tensor.dtype()));
+        Self { data: tensor.address as u64, strides: strides.map(|n| n as u64), shape: shape.map(|n| n as u32), dtype }
+    }
+}
+
+impl Strided {
+    /// The element at `index` as a matrix of its own, unless it lies outside the shape.
+    fn element(&self, index: [i64; 3]) -> Option<Matrix> {
+        let (dtype, mut offset) = (DTYPE_CODES[self.dtype as usize], 0);
+        for dim in 0..3 {
+            offset += u64::try_from(index[dim]).ok().filter(|&at| at < self.shape[dim].into())? * self.strides[dim];
+        }
+        Some(Matrix {
+            address: self.data as usize + offset as usize * dtype.bytes(),
+            dtype,
+            rows: 1,
+            cols: 1,
+            row_stride: 1,
+        })
+    }
+}
+
+params! {
+    pub(crate) struct PointwiseParams {
+        a: Strided,
+        b: Strided,
+        indices: Strided,
+        out: Strided,
+        domain: [u32; 3],
+        step: u32,
+    }
+    nests Strided
+}
+
+impl PointwiseParams {
+    /// # Safety
+    /// The operands must be valid host memory, of the types that `step` takes.
+    unsafe fn compute_element(&self, step: Step, at @ [_, j, k]: [i64; 3]) {
+        let Self { a, b, indices, out, .. } = self;
+        // SAFETY: by this function's contract, and `element` gives only what lies within an operand.
+        unsafe {
+            let real = |operand: &Strided, at| {
+                let mut value = [0.0];
+                operand.element(at).inspect(|element| element.read_floats(0, 0, &mut value)).map(|_| value[0])
+            };
+            let index = |at| indices.element(at).map(|element| element.index(0, 0));
+            let store = |at, value: f32| out.element(at).into_iter().for_each(|out| out.write_floats(0, 0, &[value]));
+            match step {
+                Step::Add => store(at, real(a, at).unwrap_or(0.0) + real(b, at).unwrap_or(-0.0)),
+                Step::AddChosen => {
+                    store(at, real(a, at).unwrap_or(0.0) + index(at).and_then(|id| real(b, [0, j, id])).unwrap_or(0.0));
+                }
+                Step::RowFactors => {
+                    let (weight, row, dtype) =
+                        (real(a, at).unwrap_or(1.0), index(at).unwrap_or(j), DTYPE_CODES[out.dtype as usize]);
+                    let factors =
+                        [weight, weight - widen(narrow(weight, dtype), dtype)].into_iter().chain([0.0; WIDTH_STEP - 2]);
+                    (0..).zip(factors).for_each(|(col, factor)| store([0, row, col], factor));
+                }
+                Step::UsedTokens => {
+                    let used = (0..).map_while(|slot| index([0, k, slot])).any(|row| row >= 0);
+                    out.element(at).into_iter().for_each(|out| out.set_index(0, 0, if used { k as i32 } else { -1 }));
+                }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct PointwiseKernel;
+
+impl Kernel for PointwiseKernel {
+    type Params = PointwiseParams;
+
+    const OVERLAPS: bool = false;
+
+    fn all(_: &GpuInfo) -> Vec<Self> {
+        vec![Self]
+    }
+
+    fn threads(&self) -> u32 {
+        THREADS
+    }
+
+    fn entry(&self) -> Entry {
+        Entry::plain("layer/pointwise.cu", "pointwise")
+    }
+}

@@ -1,0 +1,123 @@
+//! What the forward and backward passes of training share: a device, an allocator, and the casts that a recipe calls for.
+
+use std::rc::Rc;
+
+use super::recipe::{Recipe, Role};
+use crate::{
+    base::{
+        buffer::Buffer,
+        error::{Error, Result, require},
+        tensor::{Memory, Tensor},
+    },
+    gemm::Operand,
+    numeric::dtype::DType,
+    quant::{cast::Coded, formats::fp8::FP8_STEP, weight::Weight},
+    runtime::{
+        device::Device,
+        pass::{Allocate, Pass},
+    },
+};
+
+/// Where and how the passes of training run.
+///
+/// They ask `allocate` for each result and temporary as late as they can, and drop each temporary as soon as its last
+/// reader has been queued. [`Buffer::host`] serves the CPU.
+#[derive(Clone, Copy)]
+pub struct Training<'a> {
+    pub(super) pass: Pass<'a>,
+    pub(super) recipe: Option<Recipe<'a>>,
+}
+
+/// An operand of a GEMM, which holds its memory for as long as it is needed.
+#[derive(Clone)]
+pub(super) enum Held<'a> {
+    Borrowed(Tensor<'a>),
+    Owned(Rc<Buffer>),
+    Fp8(Rc<Coded<Buffer>>),
+}
+
+impl From<Buffer> for Held<'_> {
+    fn from(buffer: Buffer) -> Self {
+        Self::Owned(Rc::new(buffer))
+    }
+}
+
+impl Held<'_> {
+    pub fn rows(&self) -> Operand<'_> {
+        match self {
+            Self::Borrowed(tensor) => (*tensor).into(),
+            Self::Owned(buffer) => buffer.tensor().into(),
+            Self::Fp8(coded) => Operand { scales: Some(coded.scales.tensor()), ..coded.data.tensor().into() },
+        }
+    }
+
+    pub fn weight(&self) -> Weight<'_> {
+        let Operand { data, scales, .. } = self.rows();
+        scales.map_or(data.into(), |scales| Weight::fp8(data, scales))
+    }
+}
+
+impl<'a> Training<'a> {
+    /// Training in the operands' own type.
+    pub fn new(device: &'a Device, allocate: Allocate<'a>) -> Self {
+        Self { pass: Pass::new(device, allocate), recipe: None }
+    }
+
+    /// Runs the GEMMs in FP8. The weights must be 16-bit, with sides that are multiples of 16.
+    #[must_use]
+    pub fn recipe(self, recipe: impl Into<Option<Recipe<'a>>>) -> Self {
+        Self { recipe: recipe.into(), ..self }
+    }
+
+    /// The recipe, if it casts activations and gradients as well as weights on this device.
+    pub(super) fn recipe_of_rows(&self) -> Option<&Recipe<'a>> {
+        let device = self.pass.device;
+        self.recipe
+            .as_ref()
+            .filter(|recipe| device.multiplies_fp8() || recipe.emulates && device.memory() == Memory::Host)
+    }
+
+    /// Checks that the recipe, if there is one, can cast `w`.
+    pub(super) fn check_weight(&self, name: &str, w: &Weight<'_>) -> Result<()> {
+        let Some(_) = self.recipe else { return Ok(()) };
+        let (dtype, shape) = (w.plain().map(|w| w.dtype()), w.shape());
+        if !matches!(dtype, Some(DType::BF16 | DType::F16)) {
+            let found = dtype.map_or("quantised".into(), |dtype| dtype.to_string());
+            return Err(Error::Type(format!(
+                "`{name}` is {found}, but must be bfloat16 or float16 with a `recipe`, as autocast makes it"
+            )));
+        }
+        require!(
+            shape.iter().rev().take(2).all(|size| size.is_multiple_of(FP8_STEP)),
+            "`{name}` has shape {shape:?}, but with a `recipe` its last two sizes must be multiples of {FP8_STEP}"
+        );
+        Ok(())
+    }
+
+    /// Calls `multiply` with `w` as the recipe casts it. A cast has contiguous rows, whichever way `w` is stored.
+    pub(super) fn with_weight<T>(
+        &self,
+        role: Role,
+        w: Weight<'_>,
+        multiply: impl FnOnce(Weight<'_>) -> Result<T>,
+    ) -> Result<T> {
+        let Some((recipe, plain)) = self.recipe.as_ref().zip(w.plain()) else { return multiply(w) };
+        multiply(Held::Fp8(self.pass.cast_rows(recipe.cast(role, plain))?.into()).weight())
+    }
+
+    /// `x` as the rows of a GEMM, of which `counts` says how many are used.
+    pub(super) fn rows<'x>(&self, role: Role, x: Held<'x>, counts: Option<Tensor<'_>>) -> Result<Held<'x>> {
+        let Some(recipe) = self.recipe_of_rows().filter(|_| !matches!(x, Held::Fp8(_))) else { return Ok(x) };
+        Ok(Held::Fp8(self.pass.cast_rows(recipe.cast(role, x.rows().data).of_rows(None, counts))?.into()))
+    }
+
+    /// `x`, `[tokens, hidden]`, as the rows of a GEMM that gathers them.
+    pub(super) fn tokens<'x>(&self, role: Role, x: Tensor<'x>, row_of_slot: Tensor<'_>) -> Result<Held<'x>> {
+        let Some(recipe) = self.recipe_of_rows() else { return Ok(Held::Borrowed(x)) };
+        // A token without a used slot may hold anything, which must not set the scale of the others.
+        let used = (!recipe.in_blocks).then(|| self.pass.used_tokens(row_of_slot)).transpose()?;
+        Ok(Held::Fp8(
+            self.pass.cast_rows(recipe.cast(role, x).of_rows(used.as_ref().map(Buffer::tensor), None))?.into(),
+        ))
+    }
+}

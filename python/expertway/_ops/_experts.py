@@ -1,0 +1,183 @@
+"""The layer: its record, kernels, fakes and gradient."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._runtime import _kernels
+from .._runtime._kernels import _dense, _place, _rows, _view, optional_view, weight_view
+from .._runtime._library import Operation, writing
+from .._runtime._weights import Quantized
+from ..quantization._recipe import numbered, start_pass
+from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
+
+# The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
+groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+_WEIGHTS = ("gate_up", "down")
+_DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias")
+
+
+class Experts(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    topk_weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: str
+    limit: float | None
+    alpha: float | None
+    interleaved: bool
+    gate_up_scales: Tensor | None = None
+    gate_up_format: str = ""
+    down_scales: Tensor | None = None
+    down_format: str = ""
+    # The number of a `Recipe`, or 0 for none.
+    recipe: int = 0
+    # A bound on the used slots, which a rank knows of the tokens that it has received.
+    most_rows: int | None = None
+
+    def gate_up_shape(self) -> torch.Size:
+        """[experts, outputs, hidden], whatever the format."""
+        quantized = Quantized(self.gate_up, self.gate_up_scales, self.gate_up_format)
+        shape = quantized.shape if self.gate_up_format else self.gate_up.shape
+        if len(shape) != 3:
+            raise ValueError(f"`gate_up` has shape {list(shape)}, but must be [experts, outputs, hidden]")
+        return shape
+
+
+class Spread(NamedTuple):
+    """What expert parallelism adds to a call."""
+
+    # Calls write to this, which keeps them in order under torch.compile.
+    turn: Tensor
+    group: int
+    # The weight that identifies the layer.
+    source: Tensor
+
+
+class _Saved(NamedTuple):
+    pre_activation: Tensor
+    counts: Tensor
+    token_of_row: Tensor
+    row_of_slot: Tensor
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    # The names of the fields whose gradients are returned, between spaces.
+    wanted: str
+
+
+def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
+    """The native call, and the tensors that it reads, which must be held until it has run. The first is `x`."""
+    index, x, ids, topk_weights = layer.x.get_device(), _rows(layer.x), _dense(layer.ids), _dense(layer.topk_weights)
+    gate_up_bias = None if layer.gate_up_bias is None else _dense(layer.gate_up_bias)
+    down_bias = None if layer.down_bias is None else _dense(layer.down_bias)
+    call = _native.experts(
+        _place(index),
+        (_view("x", x, index), _view("ids", ids, index), _view("topk_weights", topk_weights, index)),
+        (
+            weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
+            weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
+        ),
+        (optional_view("gate_up_bias", gate_up_bias, index), optional_view("down_bias", down_bias, index)),
+        (layer.activation, layer.limit, layer.alpha),
+        layer.interleaved,
+    )
+    return call, (x, ids, topk_weights, gate_up_bias, down_bias)
+
+
+def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None] = _kernels.run) -> Tensor:
+    call, held = _checked(layer)
+    if layer.recipe or layer.most_rows is not None:
+        return start_pass(call, layer.x, layer.recipe).experts_forward(layer.most_rows)
+    out = _kernels.empty_like(held[0]) if out is None else out
+    run(call, out, layer.x.get_device())
+    return out
+
+
+def _expert_parallel(spread: Spread, layer: Experts, out: Tensor | None = None) -> Tensor:
+    if (group := groups.get(spread.group)) is None:
+        raise _native.Error("the expert group of this call no longer exists")
+    try:
+        return _experts(layer, out, lambda *call: group._run_layer(spread.source, *call))
+    except (ValueError, TypeError, RuntimeError) as error:
+        # A compiled graph comes straight here, so nobody else would tell the other ranks.
+        group._native.refuse(str(error))
+        raise
+
+
+def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
+    call, _held = _checked(layer)
+    y, saved = start_pass(call, layer.x, layer.recipe).experts_forward_saving(layer.most_rows)
+    return y, *saved
+
+
+def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
+    (call, _held), index, grad, names = _checked(layer), layer.x.get_device(), _rows(given.grad), given.wanted.split()
+    parts = [_rows(part.contiguous()) for part in saved]
+    views = [_view(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
+    gradients = start_pass(call, grad, layer.recipe).experts_backward(views, _view("grad", grad, index), names)
+    return [gradients[name] for name in names]
+
+
+def _fake(*records: Any) -> Tensor:
+    return records[-1].x.new_empty(records[-1].x.shape)
+
+
+def _fake_forward_saving(layer: Experts) -> tuple[Tensor, ...]:
+    x, (experts, outputs, _) = layer.x, layer.gate_up_shape()
+    rows = layer.ids.numel() if layer.most_rows is None else layer.most_rows
+    indices = (x.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (rows,), layer.ids.shape))
+    return _fake(layer), x.new_empty((rows, outputs)), *indices
+
+
+def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
+    inputs = ((name, getattr(layer, name)) for name in given.wanted.split())
+    return [weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape) for name, like in inputs]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
+        layer = Experts(*args)
+        y, *saved = forward_saving.below_autograd(keys, *layer)
+        ctx.set_materialize_grads(False)
+        # Holding the recipe keeps one alive that the caller made for one call.
+        ctx.wanted, ctx.recipe = wanted(layer, _DIFFERENTIABLE), numbered(layer.recipe)
+        reads = {"x": "gate_up" in ctx.wanted, "ids": "topk_weights" in ctx.wanted and layer.down_bias is not None}
+        save(ctx, layer._replace(**{name: None for name, is_read in reads.items() if not is_read}), *saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        refuse_second_order("experts")
+        if (grad := grads[0]) is None:
+            return returned(ctx, {})
+        layer, parts = restore(ctx)
+        saved = _Saved(*parts)
+        # Any tensor of the right shape and type stands in for one whose values are not read.
+        x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
+        found = backward.op(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
+        return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
+
+
+experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function)
+experts_into = writing("experts", [Experts], _experts)
+expert_parallel = Operation("expert_parallel", [Spread, Experts], "Tensor", _expert_parallel, _fake)
+expert_parallel_into = writing("expert_parallel", [Spread, Experts], _expert_parallel)
+forward_saving = Operation(
+    "experts_forward_saving",
+    [Experts],
+    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _forward_saving,
+    _fake_forward_saving,
+)
+backward = Operation("experts_backward", [_Backward, _Saved, Experts], "Tensor[]", _backward, _fake_backward)

@@ -1,0 +1,135 @@
+"""The linear operations: their record, kernels, fakes and gradient."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._runtime import _kernels
+from .._runtime._kernels import _dense, _place, _rows, _view, optional_view, weight_view
+from .._runtime._library import Operation, writing
+from .._runtime._weights import Quantized
+from ..quantization._recipe import numbered, start_pass
+from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
+
+
+class Linear(NamedTuple):
+    """With `counts`, it is grouped. Without, `x` may have any number of leading dimensions."""
+
+    x: Tensor
+    w: Tensor
+    counts: Tensor | None
+    bias: Tensor | None
+    w_scales: Tensor | None = None
+    w_format: str = ""
+    # The number of a `Recipe`, or 0 for none.
+    recipe: int = 0
+    # Whether the FP32 sums are returned unrounded.
+    float32: bool = False
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    # The names of the fields whose gradients are returned, between spaces.
+    wanted: str
+
+
+def _result(linear: Linear, new_empty: Any = Tensor.new_empty) -> Tensor:
+    shape = _result_shape(linear)
+    return new_empty(linear.x, shape, dtype=torch.float32) if linear.float32 else new_empty(linear.x, shape)
+
+
+def _result_shape(linear: Linear) -> tuple[int, ...]:
+    shape = Quantized(linear.w, linear.w_scales, linear.w_format).shape if linear.w_format else linear.w.shape
+    if len(shape) < 2:
+        expected = "[outputs, inputs]" if linear.counts is None else "[experts, outputs, inputs]"
+        raise ValueError(f"`w` has shape {list(shape)}, but must be {expected}")
+    return (*linear.x.shape[:-1], shape[-2])
+
+
+def _is_flattened(linear: Linear) -> bool:
+    return linear.counts is None and linear.x.dim() not in (0, 2)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
+    """The native call, and the tensors that it reads, which must be held until it has run."""
+    index, x = linear.x.get_device(), _rows(_flat(linear.x) if _is_flattened(linear) else linear.x)
+    counts = None if linear.counts is None else _dense(linear.counts)
+    bias = None if linear.bias is None else _dense(linear.bias)
+    call = _native.linear(
+        _place(index),
+        _view("x", x, index),
+        weight_view("w", linear.w, linear.w_scales, linear.w_format, index),
+        optional_view("counts", counts, index),
+        optional_view("bias", bias, index),
+    )
+    return call, (x, counts, bias)
+
+
+def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
+    (call, _held), index = _checked(linear), linear.x.get_device()
+    out = _result(linear, _kernels.new_empty) if out is None else out
+    rows = _flat_out(out, _result_shape(linear)) if _is_flattened(linear) else out
+    if linear.recipe:
+        start_pass(call, out, linear.recipe).linear_forward(_view("out", rows, index))
+    else:
+        _kernels.run(call, rows, index)
+    return out
+
+
+def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if out.shape != shape:
+        raise ValueError(f"`out` has shape {list(out.shape)}, but must be {list(shape)}")
+    try:
+        return out.view(math.prod(shape[:-1]), shape[-1])
+    except RuntimeError:
+        raise ValueError(f"`out` has strides {list(out.stride())}, but its rows must be evenly spaced") from None
+
+
+def _backward(given: _Backward, linear: Linear) -> list[Tensor]:
+    (call, _held), grad, names = _checked(linear), _rows(_flat(given.grad)), given.wanted.split()
+    gradients = start_pass(call, grad, linear.recipe).linear_backward(_view("grad", grad, grad.get_device()), names)
+    if "x" in gradients:
+        gradients["x"] = gradients["x"].view(*given.grad.shape[:-1], linear.x.shape[-1])
+    return [gradients[name] for name in names]
+
+
+def _fake_backward(given: _Backward, linear: Linear) -> list[Tensor]:
+    def gradient(name: str) -> Tensor:
+        like = getattr(linear, name)
+        if name == "x":
+            return like.new_empty((*given.grad.shape[:-1], like.shape[-1]))
+        return weight_gradient_like(like) if name == "w" else like.new_empty(like.shape)
+
+    return list(map(gradient, given.wanted.split()))
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
+        linear, y = Linear(*args), operation.below_autograd(keys, *args)
+        # Holding the recipe keeps one alive that the caller made for one call.
+        ctx.wanted, ctx.recipe = wanted(linear, ("x", "w", "bias")), numbered(linear.recipe)
+        ctx.inputs, ctx.dtype = linear.x.shape[-1], linear.x.dtype
+        save(ctx, linear if "w" in ctx.wanted else linear._replace(x=None))  # type: ignore[arg-type]
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        (linear, _), grad = restore(ctx), grads[0]
+        refuse_second_order("linear" if linear.counts is None else "grouped_linear")
+        if linear.x is None:
+            linear = linear._replace(x=grad.new_empty((0, ctx.inputs), dtype=ctx.dtype))
+        found = backward.op(*_Backward(grad, " ".join(ctx.wanted)), *linear)
+        return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
+
+
+linear = Operation("linear", [Linear], "Tensor", _linear, _result, _Function)
+linear_into = writing("linear", [Linear], _linear)
+backward = Operation("linear_backward", [_Backward, Linear], "Tensor[]", _backward, _fake_backward)
