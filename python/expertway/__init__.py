@@ -50,32 +50,26 @@ _pickles.install()
 
 # These modules import PyTorch, which the command line must be able to start without.
 _HOMES = {
-    "Activation": "_runtime._activation",
-    "AmaxHistory": "quantization._cast",
-    "Cast": "quantization._cast",
-    "ExpertGroup": "distributed.group",
-    "ExpertTensor": "distributed._expert_tensor",
-    "MoE": "nn.moe",
-    "Pending": "distributed._member",
-    "QuantizedWeight": "quantization._quantized",
-    "Received": "distributed._route",
-    "Recipe": "quantization._recipe",
-    "Route": "distributed._route",
-    "cast": "quantization._cast",
-    "experts": "functional",
-    "fully_shard": "distributed._data_parallel",
-    "grouped_linear": "functional",
-    "linear": "functional",
-    "quantize": "quantization._quantized",
-    "route": "functional",
+    "._runtime._activation": ["Activation"],
+    ".distributed._data_parallel": ["fully_shard"],
+    ".distributed._expert_tensor": ["ExpertTensor"],
+    ".distributed._member": ["Pending"],
+    ".distributed._route": ["Received", "Route"],
+    ".distributed.group": ["ExpertGroup"],
+    ".functional": ["experts", "grouped_linear", "linear", "route"],
+    ".nn.moe": ["MoE"],
+    ".quantization._cast": ["AmaxHistory", "Cast", "cast"],
+    ".quantization._quantized": ["QuantizedWeight", "quantize"],
+    ".quantization._recipe": ["Recipe"],
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
-    return value
+    for home, names in _HOMES.items():
+        if name in names:
+            value = globals()[name] = getattr(importlib.import_module(home, __name__), name)
+            return value
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

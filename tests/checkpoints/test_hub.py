@@ -24,7 +24,7 @@ from huggingface_hub import constants
 
 import expertway as ew
 from expertway._runtime import _kernels
-from expertway.nn import _hub, _loading
+from expertway.nn import _loading
 from support.checkpoints import BLOCK, CONFIG, assert_holds_layer_1, decoded_state, make_fp8, make_tensors, write
 from support.mock_hub import COMMIT, NEXT_COMMIT, Proxy, serve, serve_hub
 from support.packed_checkpoints import awq, compressed, gptq, int4_module, make_int4, make_mxfp4
@@ -328,7 +328,7 @@ def test_a_rank_fetches_only_its_own_experts(hub, kimi):
     """In alphabetical order, experts 48 to 95 lie among those of other ranks."""
     shutil.copytree(kimi[0], hub.folder)
     own, models = range(48, 96), ("owner/model", kimi[0])
-    remote, local = (_hub.open_layer(model, 1, revision=None, token=None) for model in models)
+    remote, local = (_loading.open_layer(model, 1, revision=None, token=None) for model in models)
     assert (remote.commit, local.commit) == (COMMIT, None)
     hub.sent.clear()
     for name in ("gate_up", "down"):
@@ -343,7 +343,7 @@ def test_a_rank_fetches_only_its_own_experts(hub, kimi):
 def test_a_rank_fetches_only_its_share_of_stacked_experts(hub):
     config, tensors, plain = make_mxfp4()
     write(hub.folder, config, tensors)
-    stored = _hub.open_layer("owner/model", 1, revision=None, token=None)
+    stored = _loading.open_layer("owner/model", 1, revision=None, token=None)
     hub.sent.clear()
     want = plain[BLOCK + "experts.down_proj"][1:3].mT
     got = torch.empty(want.shape)

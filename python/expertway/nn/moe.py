@@ -26,7 +26,7 @@ from ..quantization import _packed, _quantized
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
 from ..quantization._recipe import Recipe
-from . import _hub, _loading, _recipe_state
+from . import _loading, _recipe_state
 from ._held import HeldWeight
 
 if TYPE_CHECKING:
@@ -133,7 +133,7 @@ class MoE(nn.Module):
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
-        stored = _hub.open_layer(
+        stored = _loading.open_layer(
             folder_or_hub_id, operator.index(layer), revision=revision, token=token, agree=ep._agree if ep else None
         )
         if dtype is None:

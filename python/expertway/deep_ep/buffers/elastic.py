@@ -116,8 +116,8 @@ class ElasticBuffer(ElasticExchange, Engram, Pipeline, Gather):
         allow_multiple_reduction: bool = True,
     ) -> int:
         """A size that keeps the links busy. Any other works too."""
-        terms = _partial_sums(_ranks.group_size(group), num_topk, allow_multiple_reduction)
-        rows = _checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank) * terms
+        sums = _partial_sums(_ranks.group_size(group), num_topk, allow_multiple_reduction)
+        rows = _checks.integer("num_max_tokens_per_rank", num_max_tokens_per_rank) * sums
         return up(min(rows * 2 * _checks.integer("hidden", hidden), _HINT_BYTES), 2 * MIB)
 
     @staticmethod
