@@ -63,8 +63,8 @@ def test_frozen_weights_get_no_weight_gradient(device):
     for trained in ([], ["gate_up"], ["down"], ["last"]):
         with allocations() as made:
             differentiate(block, arguments, grad, ["x", *trained])
-        shapes = [each.shape for each in made]
-        assert [name for name in ("gate_up", "down", "last") if arguments[name].shape in shapes] == trained
+        shapes = [sorted(each.shape) for each in made]
+        assert [name for name in ("gate_up", "down", "last") if sorted(arguments[name].shape) in shapes] == trained
 
 
 def test_saved_tensors_may_be_moved_away(device):
