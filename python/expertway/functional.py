@@ -10,11 +10,10 @@ from torch import Tensor
 from ._ops import _experts, _linear, _route
 from ._ops._experts import Experts, Spread
 from ._ops._linear import Linear
-from ._ops._route import Route
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
 from ._runtime._kernels import FLOATS
-from ._runtime._library import Operation, _call, _problem
+from ._runtime._library import Operation, _problem
 from ._runtime._torch import any_autocast_enabled
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
@@ -43,7 +42,7 @@ def route(
     # The dispatcher would take None for False, the opposite of the default.
     if renormalize is None:
         raise TypeError("`renormalize` is None, but must be of type bool")
-    return _call(_route.route.op, *Route(logits, top_k, score, renormalize, bias, groups, keep_groups, scale))
+    return _route.route(logits, top_k, score, renormalize, bias, groups, keep_groups, scale)
 
 
 def experts(
@@ -87,13 +86,13 @@ def experts(
         source = gate_up
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
-        number = 0 if recipe is None else _recipe_number(recipe, out, gate_up, down)
-        gate_up, gate_up_scales, gate_up_format = as_triple(gate_up)
-        down, down_scales, down_format = as_triple(down)
-        layer = Experts(
-            x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved,
-            gate_up_scales, gate_up_format, down_scales, down_format, number,
-        )  # fmt: skip
+        optional: tuple[Any, ...] = ()
+        if recipe is not None or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor)):
+            number = _recipe_number(recipe, out, gate_up, down)
+            (gate_up, *gate_up_storage), (down, *down_storage) = as_triple(gate_up), as_triple(down)
+            optional = *gate_up_storage, *down_storage, number, None
+        # These are the fields of `Experts`. Inference saves the time of making the record.
+        layer = x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved, *optional
         trains = recipe is not None or (
             out is None
             and torch.is_grad_enabled()
@@ -101,8 +100,8 @@ def experts(
         )
         if ep is None:
             if trains:
-                return _train(layer)
-            return _call(_experts.experts.op, *layer) if out is None else _write(_experts.experts_into, out, *layer)
+                return _train(Experts(*layer))
+            return _experts.experts(*layer) if out is None else _write(_experts.experts_into, out, *layer)
 
         source = source.data if isinstance(source, QuantizedWeight) else source
         if not isinstance(source, Tensor):
@@ -111,13 +110,9 @@ def experts(
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel
 
-            return _expert_parallel.train(ep, source, layer, _train)
-        args = (*Spread(ep._turn, ep._number, source), *layer)
-        return (
-            _call(_experts.expert_parallel.op, *args)
-            if out is None
-            else _write(_experts.expert_parallel_into, out, *args)
-        )
+            return _expert_parallel.train(ep, source, Experts(*layer), _train)
+        args = *Spread(ep._turn, ep._number, source), *layer
+        return _experts.expert_parallel(*args) if out is None else _write(_experts.expert_parallel_into, out, *args)
     except Exception as error:
         # A rank that went on instead would meet this call of the others with its next one.
         if ep is not None:
@@ -129,7 +124,7 @@ def _train(layer: Experts) -> Tensor:
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
         return no_experts(layer.x, layer.x.shape, *others)
-    return _call(_experts.experts.op, *layer)
+    return _experts.experts(*layer)
 
 
 def _holds_none(w: Any) -> bool:
@@ -182,7 +177,7 @@ def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
     """A `linear` whose FP32 sums are not rounded, for a router's logits."""
     if any_autocast_enabled():
         x, w = _autocast(x, w)
-    return _call(_linear.linear.op, *Linear(x, w, None, bias, float32=True))
+    return _linear.linear(*Linear(x, w, None, bias, float32=True))
 
 
 def _run_linear(
@@ -190,10 +185,11 @@ def _run_linear(
 ) -> Tensor:
     if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
-    number = 0 if recipe is None else _recipe_number(recipe, out, w)
-    w, scales, format = as_triple(w)
-    call = Linear(x, w, counts, bias, scales, format, number)
-    return _call(_linear.linear.op, *call) if out is None else _write(_linear.linear_into, out, *call)
+    call: tuple[Any, ...] = x, w, counts, bias
+    if recipe is not None or not isinstance(w, Tensor):
+        data, scales, format = as_triple(w)
+        call = Linear(x, data, counts, bias, scales, format, _recipe_number(recipe, out, w))
+    return _linear.linear(*call) if out is None else _write(_linear.linear_into, out, *call)
 
 
 def _any_requires_grad(*values: Any) -> bool:
@@ -220,6 +216,8 @@ def _autocast(x: Any, *weights: Any) -> tuple[Any, ...]:
 
 
 def _recipe_number(recipe: Any, out: Tensor | None, *weights: Any) -> int:
+    if recipe is None:
+        return 0
     if not isinstance(recipe, Recipe):
         raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, such as ew.Recipe('block')")
     if any(isinstance(w, QuantizedWeight) for w in weights):
@@ -230,5 +228,5 @@ def _recipe_number(recipe: Any, out: Tensor | None, *weights: Any) -> int:
 
 
 def _write(operation: Operation, out: Tensor, *args: Any) -> Tensor:
-    _call(operation.op, out, *args)
+    operation(out, *args)
     return out

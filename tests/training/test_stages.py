@@ -192,7 +192,7 @@ def test_a_row_that_does_not_exist(device):
 
 
 def route_gradient(logits, ids, grads, score, renormalize, scale):
-    return _route.backward.op(ids, grads, *_route.Route(logits, ids.shape[1], score, renormalize, None, 1, 1, scale))
+    return _route.backward(ids, grads, *_route.Route(logits, ids.shape[1], score, renormalize, None, 1, 1, scale))
 
 
 def check_route_gradient(logits, ids, grads, score, renormalize, scale):

@@ -152,8 +152,9 @@ class _Function(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # Holding the recipe keeps one alive that the caller made for one call.
         ctx.wanted, ctx.recipe = wanted(layer, _DIFFERENTIABLE), numbered(layer.recipe)
-        reads = {"x": "gate_up" in ctx.wanted, "ids": "topk_weights" in ctx.wanted and layer.down_bias is not None}
-        save(ctx, layer._replace(**{name: None for name, is_read in reads.items() if not is_read}), *saved)
+        x: Any = layer.x if "gate_up" in ctx.wanted else None
+        ids: Any = layer.ids if "topk_weights" in ctx.wanted and layer.down_bias is not None else None
+        save(ctx, layer._replace(x=x, ids=ids), *saved)
         return y
 
     @staticmethod
@@ -165,7 +166,7 @@ class _Function(torch.autograd.Function):
         saved = _Saved(*parts)
         # Any tensor of the right shape and type stands in for one whose values are not read.
         x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
-        found = backward.op(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
+        found = backward(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
 
 

@@ -126,7 +126,7 @@ class _Function(torch.autograd.Function):
         refuse_second_order("linear" if linear.counts is None else "grouped_linear")
         if linear.x is None:
             linear = linear._replace(x=grad.new_empty((0, ctx.inputs), dtype=ctx.dtype))
-        found = backward.op(*_Backward(grad, " ".join(ctx.wanted)), *linear)
+        found = backward(*_Backward(grad, " ".join(ctx.wanted)), *linear)
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
 
 

@@ -69,7 +69,7 @@ class _Function(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> Any:
         refuse_second_order("route")
         call, (ids,) = restore(ctx)
-        return returned(ctx, {} if grads[1] is None else {"logits": backward.op(*_Backward(ids, grads[1]), *call)})
+        return returned(ctx, {} if grads[1] is None else {"logits": backward(*_Backward(ids, grads[1]), *call)})
 
 
 route = Operation("route", [Route], "(Tensor, Tensor)", _route, _results, _Function)

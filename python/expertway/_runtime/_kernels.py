@@ -21,6 +21,8 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # The native module's limits, for checks that must name other arguments than it would.
 MAX_EXPERTS, MAX_TOP_K = 2048, 32
 _VECTOR_BYTES = 16
+# Without storage an address is a bare offset. Real ones are seldom this low, which spares most calls the test for that.
+_LOW_ADDRESS = 2**40
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
 
 # Tests replace these, to run on fewer SMs and to start from memory that is not clean.
@@ -37,8 +39,7 @@ def _place(index: int) -> _native.Place:
 
 def _address(name: str, tensor: Tensor) -> int:
     address = tensor.data_ptr()
-    # Without storage the address is a bare offset. Real ones are seldom that low, which spares most calls the test.
-    if address < 2**40 and tensor.numel() and not tensor.untyped_storage().nbytes():
+    if address < _LOW_ADDRESS and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"`{name}` has had its storage freed, but must hold its values")
     return address
 
@@ -47,8 +48,15 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
     if tensor.get_device() != index:
         expected = "cpu" if index < 0 else f"cuda:{index}"
         raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
+    address = tensor.data_ptr()
     try:
-        return name, _address(name, tensor), _DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride()
+        return (
+            name,
+            address if address >= _LOW_ADDRESS else _address(name, tensor),
+            _DTYPE_CODES[tensor.dtype],
+            tensor.shape,
+            tensor.stride(),
+        )
     except KeyError:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"

@@ -114,26 +114,32 @@ class Operation:
         fake: Callable[..., Any],
         function: Any = None,
     ) -> None:
-        self.name, self.function = name, function or _NoGradient
-        self.fields = [field for record in records for field in record._fields]
+        self.name, self._function = name, function or _NoGradient
         ends = list(itertools.accumulate(len(record._fields) for record in records))
-        self._spans = list(zip(records, [0, *ends], ends, strict=False))
-        schema = ", ".join(_parameters(record, with_defaults=record is records[-1]) for record in records)
-        first = records[0]
-        # The commonest calls have one record, and every microsecond of theirs counts.
+        self._spans, first = list(zip(records, [0, *ends], ends, strict=False)), records[0]
+        self._writes = first is Out
         self._kernel = (
             (lambda *args: kernel(first(*args))) if len(records) == 1 else (lambda *args: kernel(*self.records(args)))
         )
-        self.op = _define(name, f"({schema}) -> {returns}", self._kernel, lambda *args: fake(*self.records(args)))
-        _library.impl(name, self._autograd, "Autograd", with_keyset=True)
+        parameters = [parameter for record in records for parameter in _parameters(record)]
+        # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
+        required = len(parameters) - len(records[-1]._field_defaults)
+        self._ops = {}
+        for count, form in {required: f"{name}_plain", len(parameters): name}.items():
+            schema = f"({', '.join(parameters[:count])}) -> {returns}"
+            self._ops[count] = _define(form, schema, self._kernel, lambda *args: fake(*self.records(args)))
+            _library.impl(form, self._autograd, "Autograd", with_keyset=True)
+
+    def __call__(self, *args: Any) -> Any:
+        """`args` is the records' fields: all of them, or all that have no default."""
+        return _call(self._ops[len(args)], *args)
 
     def records(self, args: Sequence[Any]) -> list[Any]:
-        """The dispatcher leaves out the last arguments if they have their defaults. This restores them."""
         return [record(*args[start:end]) for record, start, end in self._spans]
 
     def below_autograd(self, keys: Any, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return self.op.redispatch(keys & _BELOW_AUTOGRAD, *args)
+            return self._ops[len(args)].redispatch(keys & _BELOW_AUTOGRAD, *args)
 
     def _autograd(self, keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and any(
@@ -141,9 +147,9 @@ class Operation:
         ):
             raise Error(f"expertway.{self.name} has no forward-mode gradient; pass tensors without tangents")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
-            if "out" in self.fields:
+            if self._writes:
                 raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
-            return self.function.apply(self, keys, *args)
+            return self._function.apply(self, keys, *args)
         # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
         if keys.raw_repr() in _PLAIN_KEYS:
             return self._kernel(*args)
@@ -163,12 +169,8 @@ def writing(name: str, records: Sequence[Any], kernel: Callable[..., Tensor]) ->
     return Operation(f"{name}_into", (Out, *records), "()", write, lambda *records: None)
 
 
-def _parameters(record: Any, *, with_defaults: bool) -> str:
-    parameters = []
-    for name, hint in get_type_hints(record).items():
-        default = f"={record._field_defaults[name]!r}" if with_defaults and name in record._field_defaults else ""
-        parameters.append(f"{_WRITTEN.get(name) or _SCHEMA_TYPES[hint]} {name}{default}")
-    return ", ".join(parameters)
+def _parameters(record: Any) -> list[str]:
+    return [f"{_WRITTEN.get(name) or _SCHEMA_TYPES[hint]} {name}" for name, hint in get_type_hints(record).items()]
 
 
 class _NoGradient(torch.autograd.Function):
