@@ -29,8 +29,9 @@ def late(rank):
     group.timeout = 1
     if rank.number == 2:
         dist.barrier()
-    with pytest.raises(ew.Error, match="rank 2 did not reach an exchange within the timeout of 1s"):
+    with pytest.raises(ew.Error, match="rank 2 did not reach an exchange within the timeout of 1s") as error:
         there_and_back(group, own)
+    assert error.value.failed_rank == 2 and ew.Error("not a group's").failed_rank is None
     if rank.number != 2:
         dist.barrier()
 
@@ -72,8 +73,9 @@ def one_is_killed(rank, graphs, masks):
     with pytest.raises(ew.Error, match="the process of rank 2 has ended"):
         finish()
     assert out.isnan().all()
-    with pytest.raises(ew.Error, match="rank 2"):
+    with pytest.raises(ew.Error, match="rank 2") as error:
         group.dispatch(**own)
+    assert error.value.failed_rank == 2
     if graphs:
         dispatch.replay()
         assert received.x.isnan().all()

@@ -82,8 +82,10 @@ class Doomed:
             assert self.out.isnan().all()
         elif result is not None:
             assert result.x.isnan().all() and (result.ids == -1).all()
-        with takes(1), pytest.raises(ew.Error, match=f"rank {CULPRIT}"):
+        with takes(1), pytest.raises(ew.Error, match=f"rank {CULPRIT}") as error:
             self.group.dispatch(**self.own)
+        # Over NCCL, a rank may be able to say only that one of its peers is missing.
+        assert error.value.failed_rank == (None if " or rank " in str(error.value) else CULPRIT)
         with takes(CLOSING):
             self.group.close()
 

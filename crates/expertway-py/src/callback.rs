@@ -21,9 +21,9 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::
         let earlier = PyErr::take(py);
         let outcome = call(py).map_err(|error| {
             let interrupted = error.is_instance_of::<PyKeyboardInterrupt>(py);
-            let described = if interrupted { "it was interrupted".into() } else { error.to_string() };
+            let described: String = if interrupted { "it was interrupted".into() } else { error.to_string() };
             error.restore(py);
-            expertway::Error::Group(described)
+            expertway::Error::Group(described.into())
         });
         earlier.into_iter().for_each(|error| error.restore(py));
         outcome

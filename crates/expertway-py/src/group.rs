@@ -3,10 +3,8 @@
 use std::{sync::Mutex, time::Duration};
 
 use expertway::{
-    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, Statistics,
-    internal::{
-        DTYPE_CODES, TWO_THREADS, deep_ep::config_in_bytes, join_group, network::HostTransport, refuse, set_interrupt,
-    },
+    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, GroupError, Received, Statistics,
+    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::HostTransport, refuse, set_interrupt},
 };
 use pyo3::{
     exceptions::PyValueError,
@@ -27,7 +25,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     set_interrupt(|| {
         Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()) == Some(true)
     });
-    module.add("TWO_THREADS", TWO_THREADS)?;
     module.add_class::<Group>()?;
     module.add_class::<Route>()?;
     module.add_class::<SentDispatch>()?;
@@ -122,8 +119,17 @@ impl Group {
         self.0.network()
     }
 
-    fn notify_failure(&self, reason: String) {
-        self.0.notify_failure(reason);
+    fn notify_failure(&self, failed_rank: Option<usize>, message: String) {
+        self.0.notify_failure(GroupError::new(failed_rank, message));
+    }
+
+    fn __enter__(&self) -> PyResult<()> {
+        self.0.enter().map_err(exception)
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyTuple>) {
+        self.0.exit();
     }
 
     #[getter]

@@ -19,6 +19,7 @@ mod weight_format;
 
 use std::{ffi::OsString, path::PathBuf};
 
+use expertway::GroupError;
 use pyo3::{
     create_exception,
     exceptions::{PyRuntimeError, PyTypeError, PyValueError},
@@ -32,6 +33,10 @@ fn exception(error: expertway::Error) -> PyErr {
     match error {
         expertway::Error::Value(message) => PyValueError::new_err(message),
         expertway::Error::Type(message) => PyTypeError::new_err(message),
+        expertway::Error::Group(GroupError { message, failed_rank, .. }) => Python::attach(|py| {
+            let error = Error::new_err(message);
+            error.value(py).setattr("failed_rank", failed_rank).err().unwrap_or(error)
+        }),
         other => Error::new_err(other.to_string()),
     }
 }
@@ -62,6 +67,7 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("Error", module.py().get_type::<Error>())?;
+    module.getattr("Error")?.setattr("failed_rank", None::<usize>)?;
     module.add("DTYPES", expertway::internal::DTYPE_CODES.map(|dtype| dtype.to_string()))?;
     module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
     module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;

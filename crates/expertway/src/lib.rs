@@ -22,7 +22,7 @@ pub use half::{bf16, f16};
 
 pub use crate::base::activation::Activation;
 pub use crate::base::buffer::Buffer;
-pub use crate::base::error::{Error, Result};
+pub use crate::base::error::{Error, GroupError, Result};
 pub use crate::checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
 pub use crate::exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
@@ -59,7 +59,7 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::catalogue::kernel_sources;
-    pub use crate::exchange::{MAX_NODE_RANKS, TWO_THREADS, join_group, refuse, set_interrupt};
+    pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
     pub use crate::{gemm::cpu::cpu_isa, numeric::dtype::DTYPE_CODES, runtime::threads::set_cpu_threads};
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -47,10 +46,9 @@ class Member:
         return range(*self._native.local_experts)
 
     def _start(self, native: _native.Group) -> None:
-        self._native, self._in_flight, lock = native, deque[Pending](), threading.RLock()
-        self._caller = _Caller(native, lock)
-        # Blocking calls enter this one, which first receives the exchanges that are in flight.
-        self._blocking = _Caller(native, lock, self._in_flight)
+        self._native, self._in_flight = native, deque[Pending]()
+        # Every call enters one of these, which admit one thread at a time.
+        self._caller, self._blocking = native, _Blocking(native, self._in_flight)
         # This also runs at exit, so that queued exchanges finish before the process ends.
         weakref.finalize(self, _streams.close_forgotten, native, self._device)
 
@@ -96,25 +94,23 @@ class Member:
             raise
 
 
-class _Caller:
-    """Admits one thread at a time. Waiting for the lock would give each rank its own order of threads."""
+class _Blocking:
+    """Enters the group, and then receives the exchanges that are in flight."""
 
-    def __init__(self, group: _native.Group, lock: threading.RLock, to_receive: Sequence[Pending] = ()) -> None:
-        self._group, self._lock, self._to_receive = group, lock, to_receive
+    def __init__(self, group: _native.Group, in_flight: Sequence[Pending]) -> None:
+        self._group, self._in_flight = group, in_flight
 
     def __enter__(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            self._group.refuse(_native.TWO_THREADS)
-            raise Error(_native.TWO_THREADS)
+        self._group.__enter__()
         try:
-            if self._to_receive:
-                self._to_receive[-1].wait()
+            if self._in_flight:
+                self._in_flight[-1].wait()
         except BaseException:
-            self._lock.release()
+            self._group.__exit__()
             raise
 
     def __exit__(self, *exception: object) -> None:
-        self._lock.release()
+        self._group.__exit__()
 
 
 class Pending(Generic[_Result]):

@@ -6,6 +6,7 @@ That is the process group to start with and, across nodes, Gloo for CPU ranks an
 from __future__ import annotations
 
 import atexit
+import json
 import queue
 import threading
 import time
@@ -83,11 +84,11 @@ def _store(name: int) -> dist.Store | None:
     return dist.PrefixStore(f"expertway/{name}", dist.distributed_c10d._get_default_store())
 
 
-def _why_left(group: _native.Group) -> str | None:
+def _why_left(group: _native.Group) -> tuple[int | None, str] | None:
     try:
         group.check()
     except _native.Error as error:
-        return str(error)
+        return error.failed_rank, str(error)
     return None
 
 
@@ -101,14 +102,14 @@ def _report(group: _native.Group, store: dist.Store, transports: list[GlooTransp
         stalled_polls = stalled_polls + 1 if group.network and group.network[1] else 0
         with suppress(RuntimeError):
             if stalled_polls % _POLLS_PER_LOOK == _POLLS_PER_LOOK - 1 and store.check(["reason"]):
-                group.notify_failure(store.get("reason").decode())
+                group.notify_failure(*json.loads(store.get("reason")))
         time.sleep(_POLL_SECONDS)
     for transport in transports:
         transport.close()
     # Other ranks may be slow to finish an exchange after which this one has closed in good order.
     if group.network and not group.network[2]:
         with suppress(RuntimeError):
-            store.compare_set("reason", "", reason)
+            store.compare_set("reason", "", json.dumps(reason))
 
 
 @atexit.register

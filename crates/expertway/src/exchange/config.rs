@@ -1,6 +1,6 @@
 //! What every rank of a group must agree on.
 
-use std::{ops::Range, str::FromStr, time::Duration};
+use std::{str::FromStr, time::Duration};
 
 use expertway_jit::Source;
 
@@ -149,21 +149,4 @@ pub(crate) fn check_timeout(timeout: Duration) -> Result<()> {
         "`timeout` is {timeout:?}, but must be above 0 and at most a year"
     );
     Ok(())
-}
-
-/// The experts of `rank`, as PyTorch's `Shard(0)` has them: the last ranks may hold fewer than the others, or none.
-pub(crate) fn experts_of(rank: usize, ranks: usize, experts: usize) -> Range<usize> {
-    let first = |rank: usize| experts.min(rank * experts.div_ceil(ranks));
-    first(rank)..first(rank + 1)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_last_ranks_hold_what_is_left() {
-        assert_eq!([0, 5, 6, 7].map(|rank| experts_of(rank, 8, 30)), [0..4, 20..24, 24..28, 28..30]);
-        assert_eq!([0, 1, 2, 3].map(|rank| experts_of(rank, 4, 5)), [0..2, 2..4, 4..5, 5..5]);
-    }
 }

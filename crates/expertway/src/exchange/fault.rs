@@ -1,9 +1,13 @@
 //! Puts a fault into words.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use super::layout::{Fault, Header, Kind};
-use crate::{base::activation::ActivationKind, numeric::dtype::DTYPE_CODES, runtime::argument::valid_ids};
+use crate::{
+    base::{activation::ActivationKind, error::GroupError},
+    numeric::dtype::DTYPE_CODES,
+    runtime::argument::valid_ids,
+};
 
 /// The values of [`Fault::kind`].
 #[derive(Clone, Copy, Debug)]
@@ -59,42 +63,48 @@ impl Fault {
         own: usize,
         members: &[usize],
         timeout: Duration,
-        why_gone: impl Fn(usize) -> String,
+        why_gone: impl Fn(usize) -> GroupError,
         why_refused: impl Fn(usize) -> String,
-    ) -> String {
+    ) -> GroupError {
         let (rank, blamed): (_, Vec<usize>) =
             (members[own], (0..members.len()).filter(|&peer| self.blamed[peer] != 0).collect());
         let ranks = blamed.iter().map(|&peer| members[peer]).chain((self.remote as usize).checked_sub(1));
-        let names = rank_names(ranks, ", ");
+        let (first, names) = (ranks.clone().min(), rank_names(ranks, ", "));
         let is = |cause: Cause| self.kind == cause as u32;
         if is(Cause::Late) {
-            late(&names, timeout)
+            GroupError::new(first, late(&names, timeout))
         } else if is(Cause::Gone) && self.remote != 0 {
-            format!("{names} has left the group")
+            GroupError::new(first, format!("{names} has left the group"))
         } else if is(Cause::Gone) {
             // Ranks that left because of another repeat its reason.
-            let mut reasons: Vec<String> = blamed.into_iter().map(why_gone).collect();
-            reasons.sort();
-            reasons.dedup();
-            reasons.join("; ")
+            let reasons: Vec<GroupError> = blamed.into_iter().map(why_gone).collect();
+            let messages: BTreeSet<&str> = reasons.iter().map(|reason| reason.message.as_str()).collect();
+            let first = reasons.iter().filter_map(|reason| reason.failed_rank).min();
+            GroupError::new(first, Vec::from_iter(messages).join("; "))
         } else if is(Cause::Disagreement) && self.field == 0 && [self.mine, self.theirs].contains(&REFUSAL) {
-            let (name, refuser) =
-                if self.mine == REFUSAL { (format!("rank {rank}"), Some(&own)) } else { (names, blamed.first()) };
+            let (failed, name, refuser) = match self.mine {
+                REFUSAL => (Some(rank), format!("rank {rank}"), Some(&own)),
+                _ => (first, names, blamed.first()),
+            };
             let reason = refuser.map(|&refuser| format!(": {}", why_refused(refuser))).unwrap_or_default();
-            format!("{name} has refused a call that other ranks have made{reason}")
+            GroupError::new(failed, format!("{name} has refused a call that other ranks have made{reason}"))
         } else if is(Cause::Disagreement) {
             let [mine, theirs] = [self.mine, self.theirs].map(|value| header_field(self.field, value));
             format!("ranks must make the same calls in the same order, but rank {rank} {mine} and {names} {theirs}")
-        } else if is(Cause::Evicted) {
-            format!("rank {rank} was late, and {names} has masked it")
-        } else if is(Cause::Order) {
-            format!("exchanges of rank {rank} ran out of order; finish those in flight before replaying a graph")
-        } else if is(Cause::Overflow) {
-            format!("rank {rank} {}", excess(self.field, self.mine, self.theirs))
-        } else if is(Cause::Stale) {
-            format!("rank {rank} follows a route from before a masked rank came back; dispatch again")
+                .into()
         } else {
-            format!("rank {rank} was interrupted")
+            let message = if is(Cause::Evicted) {
+                format!("rank {rank} was late, and {names} has masked it")
+            } else if is(Cause::Order) {
+                format!("exchanges of rank {rank} ran out of order; finish those in flight before replaying a graph")
+            } else if is(Cause::Overflow) {
+                format!("rank {rank} {}", excess(self.field, self.mine, self.theirs))
+            } else if is(Cause::Stale) {
+                format!("rank {rank} follows a route from before a masked rank came back; dispatch again")
+            } else {
+                format!("rank {rank} was interrupted")
+            };
+            GroupError::new(rank, message)
         }
     }
 }

@@ -31,9 +31,7 @@ pub use self::{
     combine::{Combine, CombineExtras, SentCombine, Terms},
     config::{GroupConfig, Sizes},
     dispatch::{Dispatch, DispatchExtras},
-    group::{
-        ExpertGroup, Statistics, guard::TWO_THREADS, join_group, machine_name, refuse, sizing::planned_window_bytes,
-    },
+    group::{ExpertGroup, Statistics, join_group, machine_name, refuse, sizing::planned_window_bytes},
     internode::{Plan, find_nodes},
     layout::{MAX_NODE_RANKS, ScaleFormat},
     receive::{Arrival, Received, SentDispatch},

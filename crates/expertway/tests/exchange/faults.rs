@@ -36,6 +36,12 @@ fn assert_says<T>(outcome: Result<T>, phrases: &[&str]) {
     assert!(phrases.iter().all(|phrase| message.contains(phrase)), "{message:?} lacks one of {phrases:?}");
 }
 
+#[track_caller]
+fn failed_rank(group: &ExpertGroup) -> Option<usize> {
+    let Err(Error::Group(error)) = group.check() else { panic!("the group has not ended") };
+    error.failed_rank
+}
+
 fn a_late_rank_is_waited_for_and_shows_in_the_statistics(platform: Platform) {
     let case = Case::plain(8, &[6, 5, 4]);
     on_ranks(platform, 3, config(), |rank, group| {
@@ -61,7 +67,7 @@ fn ranks_later_than_the_timeout_are_named(platform: Platform) {
         }
         given_up.wait();
         assert_says(trip.combine(&route).and_then(|()| trip.combine(&route)), &["rank 1, rank 3 did not"]);
-        assert!(matches!(group.check(), Err(Error::Group(_))));
+        assert_eq!(failed_rank(group), Some(1));
         assert!(group.statistics(&rank.device).is_ok());
     });
 }
@@ -79,6 +85,7 @@ fn a_rank_that_leaves_is_named_at_once(platform: Platform) {
         let dispatched = trip.receive(trip.send('x', None).unwrap());
         rank.synchronize();
         assert_says(group.check(), &["rank 2 has closed"]);
+        assert_eq!(failed_rank(group), Some(2));
         // On a GPU the call has returned before the wait fails.
         assert_eq!(dispatched.is_ok(), platform == Platform::Gpu);
         assert!(dispatched.iter().all(|dispatched| {
@@ -130,6 +137,7 @@ fn routes_that_differ_are_refused(platform: Platform) {
         let trip = Trip { rank, group, case: &case };
         let routes = [(); 2].map(|()| trip.dispatch('x', None).unwrap());
         assert_says(trip.combine(&routes[rank.number]), &["route of exchange 1", "route of exchange 2"]);
+        assert_eq!(failed_rank(group), None);
         routes[0].clone()
     });
     on_ranks(platform, 2, config(), |rank, group| {
@@ -146,6 +154,7 @@ fn one_token_too_many_is_an_error_on_every_rank(platform: Platform) {
         assert_eq!(matches!(outcome, Err(Error::Value(_))), rank.number == 1);
         assert_says(outcome, &["7 tokens", "`max_tokens` is 6"]);
         assert_says(group.check(), &["rank 1 has left"]);
+        assert_eq!(failed_rank(group), Some(1));
     });
 }
 

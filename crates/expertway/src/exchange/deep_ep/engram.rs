@@ -86,7 +86,8 @@ impl Table {
         // Ranks that are threads share a mapping, which only one of them could pin.
         let map = |window: &Window| {
             let file = window.file().try_clone_to_owned();
-            let file = file.map_err(|error| Error::Group(format!("cannot open a shard of the table: {error}")))?;
+            let file =
+                file.map_err(|error| Error::Group(format!("cannot open a shard of the table: {error}").into()))?;
             Window::open(&cpu, file, window.bytes())
         };
         let windows = state.windows.iter().map(|window| map(window)).collect::<Result<Vec<_>>>()?;

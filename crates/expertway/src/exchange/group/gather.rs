@@ -1,8 +1,8 @@
 //! The all-gather with which ranks share the outcome of each stage of forming a group.
 
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, GroupError, Result};
 
 /// Every message has this size, which suits all-gathers that take only equal parts.
 const MESSAGE_BYTES: usize = 2048;
@@ -11,22 +11,42 @@ const ERROR_CHARS: usize = 320;
 
 pub(crate) type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
-/// Shares an outcome. If every rank succeeded, returns this one's, and what each had to say.
-pub(crate) fn share<T>(all_gather: AllGather<'_>, outcome: Result<(T, Value)>) -> Result<(T, Vec<Value>)> {
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum Outcome<M> {
+    Failed { error: String },
+    Succeeded(M),
+}
+
+/// Shares an outcome, which has a value to keep and a message for all ranks. If every rank has succeeded, returns that
+/// value and every rank's message.
+pub(crate) fn share<T, M: Serialize + DeserializeOwned>(
+    all_gather: AllGather<'_>,
+    outcome: Result<(T, M)>,
+) -> Result<(T, Vec<M>)> {
     let said = match &outcome {
-        Ok((_, said)) => said.clone(),
-        Err(error) => json!({ "error": error.to_string().chars().take(ERROR_CHARS).collect::<String>() }),
+        Ok((_, message)) => Outcome::Succeeded(message),
+        Err(error) => Outcome::Failed { error: error.to_string().chars().take(ERROR_CHARS).collect() },
     };
-    let mut message = said.to_string().into_bytes();
-    message.resize(MESSAGE_BYTES, b' ');
-    let gathered = all_gather(&message);
+    let mut sent = serde_json::to_vec(&said).map_err(|error| Error::Group(error.to_string().into()))?;
+    sent.resize(MESSAGE_BYTES, b' ');
+    let gathered = all_gather(&sent);
     let (own, gathered) = (outcome?.0, gathered?);
-    let heard = gathered.chunks(MESSAGE_BYTES).map(|message| serde_json::from_slice(message).ok());
-    let Some(heard) = heard.collect::<Option<Vec<Value>>>().filter(|heard| heard.contains(&said)) else {
+    let parts = gathered.chunks(MESSAGE_BYTES);
+    let outcomes: Option<Vec<Outcome<M>>> = parts.clone().map(|part| serde_json::from_slice(part).ok()).collect();
+    let Some(outcomes) = outcomes.filter(|_| parts.clone().any(|part| part == sent)) else {
         return Err(Error::Value("`all_gather` must return every rank's bytes, joined in the order of ranks".into()));
     };
-    match heard.iter().enumerate().find_map(|(rank, said)| Some((rank, said["error"].as_str()?))) {
-        Some((rank, error)) => Err(Error::Group(format!("rank {rank} could not join the group: {error}"))),
-        None => Ok((own, heard)),
-    }
+    let messages = outcomes.into_iter().enumerate().map(|(rank, outcome)| match outcome {
+        Outcome::Succeeded(message) => Ok(message),
+        Outcome::Failed { error } => {
+            Err(GroupError::new(rank, format!("rank {rank} could not join the group: {error}")))
+        }
+    });
+    Ok((own, messages.collect::<std::result::Result<_, _>>().map_err(Error::Group)?))
+}
+
+/// Returns `outcome` if every rank has succeeded.
+pub(crate) fn all_succeed<T>(all_gather: AllGather<'_>, outcome: Result<T>) -> Result<T> {
+    Ok(share(all_gather, outcome.map(|value| (value, ())))?.0)
 }

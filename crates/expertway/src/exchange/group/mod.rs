@@ -2,7 +2,7 @@
 
 pub(crate) mod call;
 mod gather;
-pub(crate) mod guard;
+mod guard;
 mod shared;
 pub(crate) mod sizing;
 mod start;
@@ -18,12 +18,12 @@ use std::{
 
 use self::{gather::AllGather, guard::Admission, shared::Shared};
 use super::{
-    config::{GroupConfig, check_timeout, experts_of},
+    config::{GroupConfig, check_timeout},
     layout::{Control, Progress},
     transport::MakeTransport,
 };
 use crate::{
-    base::error::{Error, Result},
+    base::error::{Error, GroupError, Result},
     runtime::{argument::MAX_EXPERTS, device::Device},
 };
 
@@ -105,7 +105,7 @@ impl ExpertGroup {
 
     /// This rank's experts. Each rank takes `num_experts / ranks`, rounded up, so the last may hold fewer or none.
     pub fn local_experts(&self) -> Range<usize> {
-        experts_of(self.rank(), self.ranks(), self.0.config.experts)
+        self.0.world.experts_of(self.rank())
     }
 
     /// The memory that this rank holds for the exchange.
@@ -176,9 +176,20 @@ impl ExpertGroup {
         self.0.network.as_ref().map(|network| (self.0.name, network.is_stalled(), network.is_orderly()))
     }
 
+    /// Keeps other threads out until the matching [`exit`](Self::exit). If one is inside already, the group ends.
+    #[doc(hidden)]
+    pub fn enter(&self) -> Result<()> {
+        self.0.guard.enter().inspect_err(|error| self.0.give_up(error))
+    }
+
+    #[doc(hidden)]
+    pub fn exit(&self) {
+        self.0.guard.exit();
+    }
+
     /// Leaves the group, for the reason that a rank of another node has given.
     #[doc(hidden)]
-    pub fn notify_failure(&self, reason: String) {
+    pub fn notify_failure(&self, reason: GroupError) {
         self.0.notifier.leave(reason);
     }
 
@@ -188,7 +199,8 @@ impl ExpertGroup {
         if self.0.is_inherited() {
             return;
         }
-        let leave = || self.0.notifier.leave(format!("rank {} has closed the group", self.0.plan.rank));
+        let rank = self.0.plan.rank;
+        let leave = || self.0.notifier.leave(GroupError::new(rank, format!("rank {rank} has closed the group")));
         let idle = self.0.try_lock();
         if idle.is_none() {
             // This ends the wait of the call that holds the lock.

@@ -9,7 +9,7 @@ use std::{
 
 use super::guard::ThreadGuard;
 use crate::{
-    base::error::{Error, Result, require},
+    base::error::{Error, GroupError, Result, require},
     exchange::{
         config::GroupConfig,
         internode::{Network, Plan},
@@ -110,7 +110,8 @@ impl Shared {
     /// Leaves the group, so that no rank waits for a call that will not come.
     pub fn give_up(&self, reason: impl fmt::Display) {
         if !self.is_inherited() && self.notifier.check().is_ok() {
-            self.notifier.leave(format!("rank {} has left the group: {reason}", self.plan.rank));
+            let rank = self.plan.rank;
+            self.notifier.leave(GroupError::new(rank, format!("rank {rank} has left the group: {reason}")));
         }
     }
 }

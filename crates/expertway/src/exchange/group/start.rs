@@ -16,10 +16,10 @@ use rustix::{
     process::geteuid,
     rand::{GetRandomFlags, getrandom},
 };
-use serde_json::{Value, from_value, json};
+use serde::{Deserialize, Serialize};
 
 use super::{
-    gather::{AllGather, share},
+    gather::{AllGather, all_succeed, share},
     guard::ThreadGuard,
     shared::{InFlight, Shared, State},
     sizing::window_sizes,
@@ -48,6 +48,16 @@ use crate::{
     },
 };
 
+/// A rank's first message. Every release must be able to read it, to report that the versions differ.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    /// The name and value of each setting that must be the same on all ranks.
+    agreed: Vec<(String, String)>,
+    rank: usize,
+    #[serde(rename = "hello")]
+    contact: Contact,
+}
+
 fn random() -> io::Result<u64> {
     let mut bytes = [0; 8];
     getrandom(&mut bytes, GetRandomFlags::empty())?;
@@ -74,34 +84,25 @@ fn compare_settings(
             Ok((socket::listen(name)?, name, random()?))
         };
         let (listener, socket, password) =
-            open().map_err(|error| Error::Group(format!("cannot open a local socket: {error}")))?;
+            open().map_err(|error| Error::Group(format!("cannot open a local socket: {error}").into()))?;
         let kind = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
-        let mut agreed = vec![("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", kind.into())];
-        agreed.extend(config.agreed());
-        let said =
-            json!({ "agreed": agreed, "rank": rank, "hello": [process_id(), socket, password, hash(machine_name())] });
-        Ok(((config, listener), said))
+        let build = [("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", kind.into())];
+        let agreed = build.into_iter().chain(config.agreed()).map(|(name, value)| (name.into(), value)).collect();
+        let contact = Contact { process: process_id(), socket, password, machine: hash(machine_name()) };
+        Ok(((config, listener), Hello { agreed, rank, contact }))
     };
-    let ((config, listener), heard) = share(all_gather, prepare())?;
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    for (peer, said) in heard.iter().enumerate() {
-        require!(said["rank"] == peer, "`rank` is {} on the rank that `all_gather` puts at {peer}", said["rank"]);
-        for (index, first) in heard[0]["agreed"].as_array().into_iter().flatten().enumerate() {
-            let (name, first, other) = (text(&first[0]), text(&first[1]), text(&said["agreed"][index][1]));
+    let ((config, listener), hellos) = share(all_gather, prepare())?;
+    for (peer, Hello { agreed, rank, .. }) in hellos.iter().enumerate() {
+        require!(*rank == peer, "`rank` is {rank} on the rank that `all_gather` puts at {peer}");
+        for ((name, first), (_, other)) in hellos[0].agreed.iter().zip(agreed) {
             require!(first == other, "`{name}` is {first} on rank 0 and {other} on rank {peer}, but must be the same");
         }
     }
-    config.check(rank, heard.len())?;
-    let contact = |said: &Value| {
-        let [process, socket, password, machine] =
-            [0, 1, 2, 3].map(|index| said["hello"][index].as_u64().unwrap_or_default());
-        Contact { process, socket, password, machine }
-    };
-    Ok((config, listener, heard.iter().map(contact).collect()))
+    config.check(rank, hellos.len())?;
+    Ok((config, listener, hellos.iter().map(|hello| hello.contact).collect()))
 }
 
-/// Ranks with the same name try to share memory. It is `EXPERTWAY_NODE`, or else the kernel, network namespace and
-/// user.
+/// Ranks of one name try to share memory. It is `EXPERTWAY_NODE`, or else the kernel, network namespace and user.
 pub fn machine_name() -> String {
     env::var("EXPERTWAY_NODE").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
         let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
@@ -123,13 +124,10 @@ fn form_nodes(
         let sizes = window_sizes(config, &plan, device.memory());
         let own: Vec<Contact> = plan.members().iter().map(|&member| contacts[member]).collect();
         let rendezvous = Rendezvous::offer(device, (plan.index(), plan.members()), own, &sizes, config.timeout);
-        let (rendezvous, _) = share(all_gather, rendezvous.map(|rendezvous| (rendezvous, json!({}))))?;
-        let mapped = rendezvous.collect(listener, config.timeout);
+        let mapped = all_succeed(all_gather, rendezvous)?.collect(listener, config.timeout);
         let missed: Vec<usize> =
             mapped.as_ref().err().into_iter().flatten().map(|&peer| plan.members()[peer]).collect();
-        let (mapped, heard) = share(all_gather, Ok((mapped, json!({ "missed": missed }))))?;
-        let missed: Vec<Vec<usize>> =
-            heard.iter().map(|said| from_value(said["missed"].clone()).unwrap_or_default()).collect();
+        let (mapped, missed) = share(all_gather, Ok((mapped, missed)))?;
         match mapped {
             Ok(mapped) if missed.iter().all(Vec::is_empty) => return Ok((plan, sizes, mapped)),
             _ => {}
@@ -142,14 +140,8 @@ fn form_nodes(
 
 fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<StreamOrder> {
     let mut sources = intranode::cuda::sources(config.bytes.is_some(), spans_nodes);
-    sources.extend(
-        config
-            .more_kernels
-            .map(|sources| sources())
-            .into_iter()
-            .chain(spans_nodes.then(NetworkKernel::sources))
-            .flatten(),
-    );
+    sources.extend(config.more_kernels.into_iter().flat_map(|more| more()));
+    sources.extend(spans_nodes.then(NetworkKernel::sources).unwrap_or_default());
     cuda.load(&sources)?;
     StreamOrder::new(cuda)
 }
@@ -165,17 +157,11 @@ fn connect(
     let transport = match (&device.0, make_transport) {
         (Target::Cuda(cuda), _) => {
             let id = Nccl::get().and_then(|nccl| (plan.rank == 0).then(|| nccl.new_id()).transpose());
-            let id = id.map(|id| ((), json!({ "id": id.map(|id| id.0.to_vec()) })));
-            let (_, heard) = share(all_gather, id.map_err(Error::from))?;
-            let id = NcclId(std::array::from_fn(|index| heard[0]["id"][index].as_u64().unwrap_or(0) as u8));
-            NcclTransport::open(
-                cuda.gpu(),
-                id,
-                (plan.rank, plan.ranks()),
-                plan.others().collect(),
-                notifier.status.timeout(),
-            )
-            .map(Transport::Nccl)
+            let id = id.map(|id| ((), id.map_or(Vec::new(), |id| id.0.to_vec())));
+            let ((), ids) = share(all_gather, id.map_err(Error::from))?;
+            let id = NcclId(std::array::from_fn(|index| ids[0].get(index).copied().unwrap_or(0)));
+            let (peers, timeout) = (plan.others().collect(), notifier.status.timeout());
+            NcclTransport::open(cuda.gpu(), id, plan.rank, plan.ranks(), peers, timeout).map(Transport::Nccl)
         }
         (Target::Cpu, Some(make_transport)) => make_transport(name, plan.ranks()).map(Transport::Host),
         (Target::Cpu, None) => Err(Error::Value(format!(
@@ -184,11 +170,9 @@ fn connect(
         ))),
     };
     let failed = comm.windows[comm.rank as usize] + offset_of!(Control, failed) as u64;
-    let network = transport
-        .and_then(|transport| Network::new(device, plan.clone(), notifier.clone(), failed, transport))
-        .map(Arc::new);
-    let watched = network.and_then(|network| network.watch().map(|()| (network, json!({}))));
-    Ok(share(all_gather, watched)?.0)
+    let network =
+        transport.and_then(|transport| Network::new(device, plan.clone(), notifier.clone(), failed, transport));
+    all_succeed(all_gather, network.map(Arc::new).and_then(|network| network.watch().map(|()| network)))
 }
 
 /// `config` is an error on a rank that has refused its arguments already, and only has to tell the others.
@@ -214,9 +198,9 @@ pub(crate) fn join(
     // could deadlock, since another rank's wait kernel may then be waiting for this rank.
     let stream_order =
         if let Target::Cuda(cuda) = &device.0 { load_kernels(cuda, &config, spans_nodes).map(Some) } else { Ok(None) };
-    let (stream_order, _) = share(all_gather, stream_order.map(|stream_order| (stream_order, json!({}))))?;
+    let stream_order = all_succeed(all_gather, stream_order)?;
 
-    let (members, sources) = (plan.members(), if spans_nodes { plan.ranks() } else { plan.members().len() });
+    let (members, ranks) = (plan.members(), if spans_nodes { plan.ranks() } else { plan.members().len() });
     let comm = Comm {
         windows: std::array::from_fn(|peer| windows.get(peer).map_or(0, |window| window.address())),
         status: notifier.status.address() as u64,
@@ -224,18 +208,18 @@ pub(crate) fn join(
         ranks: members.len() as u32,
         masks: config.mask_failed.into(),
         sized_in_bytes: sized_in_bytes.into(),
-        world_ranks: sources as u32,
+        world_ranks: ranks as u32,
         members: std::array::from_fn(|peer| {
             members.get(peer).filter(|_| spans_nodes).map_or(peer, |&rank| rank) as u16
         }),
         ..sizes
     };
-    let world = if spans_nodes { Comm { rank: rank as u32, ranks: sources as u32, ..comm } } else { comm };
+    let world = if spans_nodes { Comm { rank: rank as u32, ranks: ranks as u32, ..comm } } else { comm };
     let world = world.with_experts(config.experts);
-    let comm = if spans_nodes { comm.within(&world, plan.node_experts(config.experts)) } else { world };
+    let node = if spans_nodes { comm.within(&world, plan.node_experts(config.experts)) } else { world };
     let name = hash(contacts[0].password);
     let network = spans_nodes
-        .then(|| connect(device, (&plan, &comm, &notifier), name, all_gather, make_transport))
+        .then(|| connect(device, (&plan, &node, &notifier), name, all_gather, make_transport))
         .transpose()?;
     // Groups that are sized in bytes and have the same nodes accept one another's routes. Ranks compare `route_group`.
     let id = if sized_in_bytes {
@@ -244,24 +228,10 @@ pub(crate) fn join(
         contacts[rank].password
     };
     let watcher = notifier.watch(links)?;
-    let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[comm.rank as usize].bytes());
+    let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[node.rank as usize].bytes());
     let state = Mutex::new(State { in_flight: InFlight::default(), stream_order, windows, watcher: Some(watcher) });
     let guard = ThreadGuard::default();
-    Ok(Shared {
-        id,
-        name,
-        config,
-        node: comm,
-        world,
-        plan,
-        network,
-        notifier,
-        guard,
-        home,
-        process,
-        window_bytes,
-        state,
-    })
+    Ok(Shared { id, name, config, node, world, plan, network, notifier, guard, home, process, window_bytes, state })
 }
 
 fn hash(value: impl Hash) -> u64 {

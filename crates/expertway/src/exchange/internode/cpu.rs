@@ -9,7 +9,6 @@ use super::layout::{
 use crate::{
     base::matrix::Matrix,
     exchange::{
-        config::experts_of,
         fault::{Cause, Excess, GRANULARITY},
         intranode::cpu::{entry, entry_mut, for_each_row, put_row, sum_token},
         layout::{Fault, Header, Metadata, Operands, StatusBlock, Step},
@@ -122,8 +121,7 @@ impl<'a> Job<'a> {
 
     unsafe fn lay_out_node(&self, node: usize, members: &[u32]) {
         let (comm, given, top_k) = (&self.step.comm, self.operands, self.step.header.top_k);
-        let of_rank = |&rank: &u32| experts_of(rank as usize, comm.ranks as usize, comm.experts as usize);
-        let experts: Vec<usize> = members.iter().flat_map(of_rank).collect();
+        let experts: Vec<usize> = members.iter().flat_map(|&rank| comm.experts_of(rank as usize)).collect();
         let summary = entry_mut::<u32>(self.context.summaries, node, self.context.summary_words as usize);
         summary.fill(0);
         let (of_expert, of_member) = summary[SUMMARY_SIZES..].split_at_mut(experts.len());

@@ -21,7 +21,7 @@ use super::{
     plan::Plan,
 };
 use crate::{
-    base::error::{Error, Result},
+    base::error::{Error, GroupError, Result},
     exchange::{
         fault::{Cause, late, rank_names},
         intranode::{notifier::FailureNotifier, status::HostMemory},
@@ -194,7 +194,7 @@ impl Network {
             self.notifier.check()?;
             waited = waiter.pause(so_far);
         }
-        Err(Error::Group(error.to_string()))
+        Err(Error::Group(error.to_string().into()))
     }
 
     /// Swaps handshakes with every peer.
@@ -297,11 +297,12 @@ impl Network {
         if let Some(suspect) = suspect.filter(|_| broken || !opening || blamed.is_empty()) {
             blamed = vec![suspect];
         }
-        let names = if blamed.is_empty() { rank_names(self.plan.others(), " or ") } else { rank_names(blamed, ", ") };
-        self.notifier.leave(match broken {
-            true => format!("rank {} has lost its connection to {names}", self.plan.rank),
-            false => late(&names, timeout),
-        });
+        let link = if blamed.is_empty() { " or " } else { ", " };
+        let is_known = !blamed.is_empty() || self.plan.others().count() == 1;
+        let blamed = if blamed.is_empty() { self.plan.others().collect() } else { blamed };
+        let (failed_rank, names) = (blamed.first().copied().filter(|_| is_known), rank_names(blamed, link));
+        let lost = format!("rank {} has lost its connection to {names}", self.plan.rank);
+        self.notifier.leave(GroupError::new(failed_rank, if broken { lost } else { late(&names, timeout) }));
     }
 
     pub(super) fn keep_alive(&self, orphans: Vec<Owner>) {

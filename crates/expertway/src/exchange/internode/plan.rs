@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::exchange::{config::experts_of, layout::MAX_NODE_RANKS};
+use crate::exchange::layout::{Comm, MAX_NODE_RANKS};
 
 /// Nodes are served in at most this many waves, so that a small batch does not pay a latency for each node.
 const MAX_WAVES: usize = 8;
@@ -108,7 +108,8 @@ impl Plan {
 
     /// How many of `experts` this rank's node holds.
     pub fn node_experts(&self, experts: usize) -> usize {
-        self.members().iter().map(|&rank| experts_of(rank, self.ranks(), experts).len()).sum()
+        let world = Comm { ranks: self.ranks() as u32, ..Comm::default() }.with_experts(experts);
+        self.members().iter().map(|&rank| world.experts_of(rank).len()).sum()
     }
 
     /// A segment for each whole send buffer, given the lengths of this rank's own and of those that it relays.
@@ -161,7 +162,6 @@ mod tests {
     use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
-    use crate::exchange::layout::Comm;
 
     /// Runs every rank's stages as NCCL would if each part needed both its ends at once, and checks where all lands.
     fn deliver(labels: &[usize], chunk: usize) {
@@ -233,11 +233,10 @@ mod tests {
             let plan = Plan::new(find_nodes(ranks, |a, b| labels[a] == labels[b]), ranks - 1);
             let comm = |rank: usize, ranks: usize| Comm { rank: rank as u32, ranks: ranks as u32, ..Comm::default() };
             for (index, &rank) in plan.members().iter().enumerate() {
-                let (world, own) = (comm(rank, ranks).with_experts(experts), experts_of(rank, ranks, experts));
+                let world = comm(rank, ranks).with_experts(experts);
                 let node = comm(index, plan.members().len()).within(&world, plan.node_experts(experts));
-                prop_assert_eq!([world.first_expert, world.local_experts], [own.start as u32, own.len() as u32]);
                 prop_assert_eq!(node.local_experts, world.local_experts);
-                prop_assert!(own.clone().all(|expert| world.rank_of(expert as i32) == Some(rank)));
+                prop_assert!(world.experts_of(rank).all(|expert| world.rank_of(expert as i32) == Some(rank)));
                 let mut in_node = node.first_expert..node.first_expert + node.local_experts;
                 prop_assert!(in_node.all(|expert| node.rank_of(expert as i32) == Some(index)));
             }

@@ -20,7 +20,7 @@ use rustix::{
 
 use super::status::StatusMemory;
 use crate::{
-    base::error::{Error, Result},
+    base::error::{Error, GroupError, Result},
     exchange::{
         fault::Cause,
         layout::{Fault, MAX_NODE_RANKS},
@@ -46,7 +46,7 @@ pub(crate) struct FailureNotifier {
     rank: usize,
     members: Vec<usize>,
     /// Why each rank has left, this one included.
-    reasons: [OnceLock<String>; MAX_NODE_RANKS],
+    reasons: [OnceLock<GroupError>; MAX_NODE_RANKS],
     /// The text lately received from each rank. A NUL ends the reason for a refusal. The rest is why it has left.
     inbox: [Mutex<Vec<u8>>; MAX_NODE_RANKS],
     links: OnceLock<Vec<Link>>,
@@ -64,7 +64,7 @@ impl FailureNotifier {
         self.links.get_or_init(|| links);
         let notifier = self.clone();
         let watcher = thread::Builder::new().name("expertway-watch".into()).spawn(move || notifier.listen());
-        watcher.map_err(|error| Error::Group(format!("cannot start a thread to watch the other ranks: {error}")))
+        watcher.map_err(|error| Error::Group(format!("cannot start a thread to watch the other ranks: {error}").into()))
     }
 
     fn links(&self) -> &[Link] {
@@ -87,11 +87,9 @@ impl FailureNotifier {
             let _ = poll(&mut polled, Some(&WATCH_PERIOD));
             for (&(peer, socket, file), _) in live.iter().zip(&polled).filter(|(_, fd)| !fd.revents().is_empty()) {
                 if self.read_from(peer, socket) || file.as_raw_fd() != socket.as_raw_fd() {
-                    let message = self.message(peer, 0);
-                    self.mark_gone(
-                        peer,
-                        message.unwrap_or_else(|| format!("the process of rank {} has ended", self.members[peer])),
-                    );
+                    let rank = self.members[peer];
+                    let ended = || GroupError::new(rank, format!("the process of rank {rank} has ended"));
+                    self.mark_gone(peer, self.message(peer, 0).and_then(decode).unwrap_or_else(ended));
                 }
             }
         }
@@ -141,13 +139,13 @@ impl FailureNotifier {
         self.message(rank, 1).unwrap_or_default()
     }
 
-    fn mark_gone(&self, peer: usize, reason: String) {
+    fn mark_gone(&self, peer: usize, reason: GroupError) {
         self.reasons[peer].get_or_init(|| reason);
         self.status.gone(peer).store(1, Ordering::Release);
     }
 
     /// Tells every rank that this one will send nothing more. The first reason stands.
-    pub fn leave(&self, reason: String) {
+    pub fn leave(&self, reason: GroupError) {
         if self.reasons[self.rank].set(reason.clone()).is_err() {
             return;
         }
@@ -158,7 +156,8 @@ impl FailureNotifier {
                     peer.upgrade().into_iter().for_each(|peer| peer.mark_gone(self.rank, reason.clone()))
                 }
                 Link::Process(_, socket, _) => {
-                    send_text(socket, &encode(&reason));
+                    let rank = reason.failed_rank.map(|rank| rank.to_string()).unwrap_or_default();
+                    send_text(socket, &encode(&format!("{rank}:{reason}")));
                     let _ = socket.shutdown(Shutdown::Both);
                 }
             }
@@ -185,7 +184,7 @@ impl FailureNotifier {
     }
 
     /// Why this rank has left. If its status block shows a fault, it leaves now.
-    pub fn why_left(&self) -> Option<&String> {
+    pub fn why_left(&self) -> Option<&GroupError> {
         if self.reasons[self.rank].get().is_none()
             && let Some(fault) = self.status.fault()
         {
@@ -201,6 +200,11 @@ impl FailureNotifier {
 
 fn encode(reason: &str) -> Vec<u8> {
     reason.bytes().filter(|&byte| byte != 0).take(MAX_REASON_BYTES).collect()
+}
+
+/// Reads what [`FailureNotifier::leave`] sends: the failed rank if there is one, a colon, and the message.
+fn decode(text: String) -> Option<GroupError> {
+    text.split_once(':').map(|(rank, message)| GroupError::new(rank.parse::<usize>().ok(), message))
 }
 
 fn send_text(socket: &UnixStream, text: &[u8]) {

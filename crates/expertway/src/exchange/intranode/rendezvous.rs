@@ -11,6 +11,8 @@ use std::{
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
+
 use super::{
     notifier::{FailureNotifier, Link},
     socket,
@@ -28,7 +30,7 @@ static OFFERS: Mutex<BTreeMap<u64, Offer>> = Mutex::new(BTreeMap::new());
 type Offer = (Weak<Window>, Weak<FailureNotifier>);
 
 /// How to reach a rank. A socket's name is public, and the password is known only inside the group.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Contact {
     pub process: u64,
     pub socket: u64,

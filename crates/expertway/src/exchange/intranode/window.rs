@@ -24,7 +24,9 @@ pub(crate) enum Window {
 }
 
 pub(crate) fn no_memory(bytes: usize, error: impl Into<io::Error>) -> Error {
-    Error::Group(format!("cannot map {bytes} bytes for the exchange ({}); try a lower `max_tokens`", error.into()))
+    Error::Group(
+        format!("cannot map {bytes} bytes for the exchange ({}); try a lower `max_tokens`", error.into()).into(),
+    )
 }
 
 impl Window {

@@ -1,6 +1,6 @@
 //! The control block at the start of a window, and the ranks that map one another's windows.
 
-use std::ptr::with_exposed_provenance_mut;
+use std::{ops::Range, ptr::with_exposed_provenance_mut};
 
 use expertway_jit::params;
 
@@ -89,8 +89,15 @@ impl Comm {
     }
 
     fn sharing(self, experts: u32, rank_experts: u32) -> Self {
-        let [first_expert, end] = [self.rank, self.rank + 1].map(|rank| experts.min(rank * rank_experts));
-        Self { experts, rank_experts, first_expert, local_experts: end - first_expert, ..self }
+        let comm = Self { experts, rank_experts, ..self };
+        let own = comm.experts_of(self.rank as usize);
+        Self { first_expert: own.start as u32, local_experts: own.len() as u32, ..comm }
+    }
+
+    /// The experts of `rank`, split as by PyTorch's `Shard(0)`: the last ranks may hold fewer than the others, or none.
+    pub fn experts_of(&self, rank: usize) -> Range<usize> {
+        let first = |rank: usize| (self.experts as usize).min(rank * self.rank_experts as usize);
+        first(rank)..first(rank + 1)
     }
 
     /// The expert that a slot names, or -1 if it is unused.
@@ -128,5 +135,17 @@ impl Comm {
     /// The address of `rank`'s buffer for a step.
     pub fn buffer(&self, rank: usize, step: u64) -> usize {
         (self.windows[rank] + self.first_buffer + step % DEPTH as u64 * self.buffer_bytes) as usize
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_ranks_hold_what_is_left() {
+        let split = |ranks, experts| Comm { ranks, ..Comm::default() }.with_experts(experts);
+        assert_eq!([0, 5, 6, 7].map(|rank| split(8, 30).experts_of(rank)), [0..4, 20..24, 24..28, 28..30]);
+        assert_eq!([0, 1, 2, 3].map(|rank| split(4, 5).experts_of(rank)), [0..2, 2..4, 4..5, 5..5]);
     }
 }

@@ -49,7 +49,7 @@ impl Drop for NcclTransport {
 fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static) -> Result<Receiver<T>> {
     let (sender, receiver) = mpsc::channel();
     let started = thread::Builder::new().name("expertway-nccl".into()).spawn(move || sender.send(body()).is_ok());
-    started.map(|_| receiver).map_err(|error| Error::Group(format!("cannot start a thread for NCCL: {error}")))
+    started.map(|_| receiver).map_err(|error| Error::Group(format!("cannot start a thread for NCCL: {error}").into()))
 }
 
 impl NcclTransport {
@@ -57,7 +57,8 @@ impl NcclTransport {
     pub fn open(
         gpu: &Arc<Gpu>,
         id: NcclId,
-        (rank, ranks): (usize, usize),
+        rank: usize,
+        ranks: usize,
         peers: Vec<usize>,
         timeout: Duration,
     ) -> Result<Self> {
@@ -87,10 +88,8 @@ impl NcclTransport {
             }
             waited = waiter.pause(so_far);
         }
-        Err(Error::Group(
-            waited
-                .map_or("it was interrupted".into(), |_| format!("NCCL has not connected the nodes within {limit:?}")),
-        ))
+        let late = format!("NCCL has not connected the nodes within {limit:?}");
+        Err(Error::Group(if waited.is_some() { &late } else { "it was interrupted" }.into()))
     }
 
     pub fn upload(&self, words: &[u32]) -> Result<DeviceBuffer> {
