@@ -1,6 +1,9 @@
 //! What the front's `deep_ep` adds to an exchange. Each struct is read from an object with those attributes.
 
-use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions};
+use expertway::{
+    Tensor,
+    internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions},
+};
 use pyo3::prelude::*;
 
 use crate::{
@@ -54,10 +57,7 @@ impl DispatchView<'_> {
             layer: self.layer,
             activation: self.activation.map(|activation| activation.parse()).transpose()?,
             rounding: self.rounding,
-            destinations: match self.destinations {
-                Some([ranks, counts]) => Some((ranks.tensor(place)?, counts.tensor(place)?)),
-                None => None,
-            },
+            destinations: pair(self.destinations, place)?,
             scale_format: match (self.packed, self.power_of_two) {
                 (true, _) => ScaleFormat::Packed,
                 (_, true) => ScaleFormat::PowerOfTwo,
@@ -112,13 +112,14 @@ impl CombineView<'_> {
     pub fn read(self, place: Place) -> PyResult<CombineExtras<'static>> {
         Ok(CombineExtras {
             ids: optional(self.ids, place)?,
-            carried: match self.carried {
-                Some([given, out]) => Some((given.tensor(place)?, out.tensor(place)?)),
-                None => None,
-            },
+            carried: pair(self.carried, place)?,
             selects: self.selects,
             flat: self.flat,
             options: self.options.read(place)?,
         })
     }
+}
+
+fn pair(views: Option<[View<'_>; 2]>, place: Place) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {
+    views.map(|[first, second]| Ok((first.tensor(place)?, second.tensor(place)?))).transpose()
 }

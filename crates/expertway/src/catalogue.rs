@@ -4,7 +4,7 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::{
     exchange::{
-        deep_ep::{DispatchLayoutKernel, FetchKernel, PipeKernel},
+        deep_ep::{EngramKernel, LayoutKernel, PipeKernel},
         internode::NetworkKernel,
         intranode::cuda::{ExchangeKernel, LateKernel},
     },
@@ -37,8 +37,8 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<ExchangeKernel>,
         all::<LateKernel>,
         all::<NetworkKernel>,
-        all::<DispatchLayoutKernel>,
-        all::<FetchKernel>,
+        all::<LayoutKernel>,
+        all::<EngramKernel>,
         all::<PipeKernel>,
         cast::cuda::all_sources,
         all::<ActivationGradientKernel>,

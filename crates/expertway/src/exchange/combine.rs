@@ -253,7 +253,7 @@ impl<'a> Combine<'a> {
         };
         let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
         let terms = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };
-        let layout = TokenLayout { row_bytes, rows: terms, slots: 0, scales: 0 }.layout(&comm)?;
+        let layout = TokenLayout::of_combine(row_bytes, terms).layout(&comm)?;
         let step = Step::new(comm, route.tables, layout, header, route.most_tokens as u32);
         let step = Step { likely_tokens: route.likely_tokens, ..step };
         Ok((self.extras.options.apply(device, step)?, sent, summed))

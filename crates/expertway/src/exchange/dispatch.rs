@@ -208,11 +208,8 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     "`by_expert` is given, but a route keeps its own layout; leave it out"
                 );
                 x.shaped(&[route.tokens, width], "[tokens of the route, hidden]")?;
-                (
-                    Header::of(Kind::Redispatch, &comm, route.top_k, route.route_group),
-                    route.tables,
-                    route.most_tokens as u32,
-                )
+                let header = Header::of(Kind::Redispatch, &comm, route.top_k, route.route_group);
+                (header, route.tables, route.most_tokens as u32)
             }
         };
         let slots = [tokens, header.id_columns()];

@@ -123,7 +123,7 @@ impl Extent {
     /// buffers for as long as its experts run.
     pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
         let comm = &group.0.world;
-        let layout = TokenLayout { row_bytes, rows: top_k, slots: 0, scales: 0 }.layout(comm);
+        let layout = TokenLayout::of_combine(row_bytes, top_k).layout(comm);
         let is_plain = group.0.network.is_none() && comm.masks == 0 && comm.sized_in_bytes == 0;
         is_plain && top_k <= comm.ranks as usize && layout.is_ok_and(|layout| self.batch <= layout.capacity as usize)
     }
@@ -206,14 +206,9 @@ impl<'o> Received<'o> {
 
     fn check(&self, device: &Device, step: &Step, extent: Extent) -> Result<(Operands, Vec<Argument<'_>>)> {
         let (header, by_expert, rows) = (&step.header, step.tables.alignment != 0, extent.rows);
-        let [width, experts, ranks, scale_count, scale_block] = [
-            header.width,
-            step.comm.local_experts,
-            step.comm.world_ranks,
-            header.scales,
-            self.extras.scale_block.max(1),
-        ]
-        .map(|n| n as usize);
+        let [experts, ranks] = [step.comm.local_experts, step.comm.world_ranks].map(|n| n as usize);
+        let [width, scale_count, scale_block] =
+            [header.width, header.scales, self.extras.scale_block.max(1)].map(|n| n as usize);
         let x = Argument::new("out", &self.x, device, &[DTYPE_CODES[header.dtype as usize]])?
             .shaped(&[rows, width], "[rows that arrive, hidden]")?;
         x.dense()?;

@@ -1,6 +1,6 @@
 //! DeepEP's `get_dispatch_layout`: counts where a batch's tokens would go, without sending them.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::{
     base::{
@@ -8,13 +8,12 @@ use crate::{
         matrix::{Array, Matrix},
         tensor::{Tensor, TensorMut},
     },
-    exchange::config::check_experts,
+    exchange::{config::check_experts, kernels::kernels},
     numeric::dtype::DType,
     runtime::{
         argument::{Argument, INDICES, MAX_ROWS, check_ids, check_top_k},
         cuda::Grid,
         device::{Device, Target},
-        kernel::{Entry, Kernel},
     },
 };
 
@@ -90,7 +89,7 @@ impl DispatchLayout<'_> {
         };
         let blocks = (ranks + per_node.map_or(0, |_| nodes)) as u32;
         // SAFETY: likewise.
-        unsafe { cuda.launch(DispatchLayoutKernel, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
+        unsafe { cuda.launch(LayoutKernel::Count, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
     }
 }
 
@@ -124,23 +123,8 @@ unsafe fn count(ids: &Matrix, outputs: [Option<Matrix>; 3], destinations: &Matri
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct DispatchLayoutKernel;
-
-impl Kernel for DispatchLayoutKernel {
-    type Params = DispatchLayoutParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        1024
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("exchange/deep_ep/dispatch_layout.cu", "get_dispatch_layout")
+kernels! {
+    enum LayoutKernel for DispatchLayoutParams {
+        Count => ("deep_ep/dispatch_layout.cu", "get_dispatch_layout", 1024),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance;
 
-use expertway_jit::{GpuInfo, PinnedRange, params};
+use expertway_jit::{PinnedRange, params};
 
 use crate::{
     base::{
@@ -13,6 +13,7 @@ use crate::{
     exchange::{
         group::ExpertGroup,
         intranode::{cpu::fill_rows, window::Window},
+        kernels::kernels,
         layout::{DEPTH, MAX_NODE_RANKS},
     },
     numeric::dtype::DType,
@@ -20,7 +21,6 @@ use crate::{
         argument::{Argument, INDICES, MAX_FEATURES, MAX_ROWS},
         cuda::Grid,
         device::{Device, Target},
-        kernel::{Entry, Kernel},
     },
 };
 
@@ -73,7 +73,7 @@ impl Table {
     pub fn new(group: &ExpertGroup, device: &Device, entries: usize, row_bytes: usize) -> Result<Self> {
         let (comm, cpu) = (&group.0.node, Device::cpu());
         group.0.check_device(&cpu)?;
-        require!(group.0.network.is_none(), "a table stays within a node, but the ranks form {}", group.nodes().len());
+        group.0.require_one_node("a table")?;
         let most = i32::MAX as usize / group.ranks();
         require!((1..=most).contains(&entries), "`storage` has {entries} rows, but must have 1 to {most}");
         require!(
@@ -147,7 +147,7 @@ impl Table {
             match &device.0 {
                 Target::Cpu => on_cpu(&params, &indices, all_scales),
                 Target::Cuda(cuda) => {
-                    cuda.launch(FetchKernel, Grid { blocks: blocks(cuda.sms), smem_bytes: 0 }, &params)?
+                    cuda.launch(EngramKernel::Fetch, Grid { blocks: blocks(cuda.sms), smem_bytes: 0 }, &params)?
                 }
             }
         }
@@ -180,23 +180,8 @@ unsafe fn on_cpu(params: &FetchParams, indices: &Matrix, scales: Option<Matrix>)
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct FetchKernel;
-
-impl Kernel for FetchKernel {
-    type Params = FetchParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        32 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("exchange/deep_ep/engram.cu", "fetch_rows")
+kernels! {
+    enum EngramKernel for FetchParams {
+        Fetch => ("deep_ep/engram.cu", "fetch_rows", 32 * BLOCK_WARPS),
     }
 }

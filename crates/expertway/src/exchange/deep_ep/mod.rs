@@ -8,6 +8,12 @@ mod pipeline;
 
 use expertway_jit::Source;
 
+use super::{
+    config::{GroupConfig, Sizes},
+    intranode::cuda::LateKernel,
+};
+use crate::runtime::{argument::MAX_EXPERTS, kernel::Kernel};
+
 pub use self::{
     barrier::Barrier,
     dispatch_layout::DispatchLayout,
@@ -15,9 +21,7 @@ pub use self::{
     options::{Capacity, ReceivedExtras, StepOptions},
     pipeline::Pipe,
 };
-pub(crate) use self::{dispatch_layout::DispatchLayoutKernel, engram::FetchKernel, pipeline::PipeKernel};
-use super::config::{GroupConfig, Sizes};
-use crate::runtime::{argument::MAX_EXPERTS, kernel::Kernel};
+pub(crate) use self::{dispatch_layout::LayoutKernel, engram::EngramKernel, pipeline::PipeKernel};
 
 /// The settings of a group that is sized in bytes, like DeepEP's buffers. Each call gives its own shape, and a refused
 /// call does not end the group. With `within_node`, each node forms a group of its own.
@@ -30,6 +34,8 @@ pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
     }
 }
 
+/// Only a group that is sized in bytes has late rounds.
 fn sources() -> Vec<Source> {
-    vec![DispatchLayoutKernel.source(), FetchKernel.source(), PipeKernel::Wait.source(), PipeKernel::Copy.source()]
+    let others = [LateKernel::Rounds.source(), LayoutKernel::Count.source(), EngramKernel::Fetch.source()];
+    others.into_iter().chain([PipeKernel::Wait, PipeKernel::Copy].map(|kernel| kernel.source())).collect()
 }

@@ -8,7 +8,7 @@ use std::{
     sync::atomic::Ordering::{Acquire, Relaxed, Release},
 };
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::{
     base::{
@@ -19,6 +19,7 @@ use crate::{
         fault::MESSAGE_SIZE,
         group::ExpertGroup,
         intranode::{cpu, notifier::FailureNotifier},
+        kernels::kernels,
         layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS},
         protocol::{Word, World},
     },
@@ -27,7 +28,6 @@ use crate::{
         argument::Argument,
         cuda::Grid,
         device::{Device, Target},
-        kernel::{Entry, Kernel},
     },
 };
 
@@ -127,11 +127,7 @@ impl Pipe {
     fn transfer(&self, group: &ExpertGroup, device: &Device, data: Tensor<'_>, peer: usize, sends: bool) -> Result<()> {
         let group = &group.0;
         group.check_device(device)?;
-        require!(
-            group.network.is_none(),
-            "a pipeline stays within a node, but the ranks form {}",
-            group.plan.nodes.len()
-        );
+        group.require_one_node("a pipeline")?;
         let (params, mut state) = (self.check(&group.node, device, &data, peer, sends)?, group.lock()?);
         group.notifier.check()?;
         let (Target::Cuda(cuda), Some(stream_order)) = (&device.0, &mut state.stream_order) else {
@@ -185,28 +181,10 @@ unsafe fn on_cpu(params: &PipeParams, notifier: &FailureNotifier) -> std::result
     Ok(())
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum PipeKernel {
-    Wait,
-    Copy,
-}
-
-impl Kernel for PipeKernel {
-    type Params = PipeParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self::Wait, Self::Copy]
+kernels! {
+    enum PipeKernel for PipeParams {
+        Wait => ("deep_ep/pipeline.cu", "pipe_wait", MAX_NODE_RANKS.next_multiple_of(32) as u32),
+        Copy => ("deep_ep/pipeline.cu", "pipe_copy", COPY_THREADS),
     }
-
-    fn threads(&self) -> u32 {
-        if *self == Self::Wait { MAX_NODE_RANKS.next_multiple_of(32) as u32 } else { COPY_THREADS }
-    }
-
-    fn entry(&self) -> Entry {
-        let entry =
-            Entry::plain("exchange/deep_ep/pipeline.cu", if *self == Self::Wait { "pipe_wait" } else { "pipe_copy" });
-        Entry { config: format!("static_assert(kHeadBytes == {HEAD_BYTES});"), ..entry }
-    }
+    checks format!("static_assert(kHeadBytes == {HEAD_BYTES});")
 }

@@ -107,6 +107,11 @@ impl Shared {
         Ok(())
     }
 
+    pub fn require_one_node(&self, what: &str) -> Result<()> {
+        require!(self.network.is_none(), "{what} stays within a node, but the ranks form {}", self.plan.nodes.len());
+        Ok(())
+    }
+
     /// Leaves the group, so that no rank waits for a call that will not come.
     pub fn give_up(&self, reason: impl fmt::Display) {
         if !self.is_inherited() && self.notifier.check().is_ok() {

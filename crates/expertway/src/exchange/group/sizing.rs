@@ -17,7 +17,7 @@ const CONTROL_BYTES: usize = size_of::<Control>().next_multiple_of(ALIGNMENT);
 /// A `Comm` with only its window's sizes filled in. A buffer holds `max_tokens` in either direction.
 pub(crate) fn window_sizes(config: &GroupConfig, plan: &Plan, memory: Memory) -> Comm {
     let widest = if memory == Memory::Host { DType::F32 } else { DType::BF16 };
-    let row = TokenLayout { row_bytes: config.hidden * widest.bytes(), rows: 1, slots: 0, scales: 0 };
+    let row = TokenLayout::of_combine(config.hidden * widest.bytes(), 1);
     let dispatch = TokenLayout { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
     let [there, back] =
         [dispatch, TokenLayout { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
@@ -78,7 +78,7 @@ mod tests {
             let config = GroupConfig::new(100, max_tokens, 8 * hidden, top_k);
             let buffer_bytes = window_sizes(&config, &nodes_of(ranks, ranks), Memory::Cuda).buffer_bytes;
             let comm = Comm { buffer_bytes, experts: 100, ranks: ranks as u32, ..Comm::default() };
-            let usual = TokenLayout { row_bytes: 16 * hidden, rows: top_k, slots: 0, scales: 0 };
+            let usual = TokenLayout::of_combine(16 * hidden, top_k);
             for load in [usual, TokenLayout { rows: 1, slots: top_k, ..usual }] {
                 prop_assert!(load.layout(&comm).unwrap().capacity as usize >= max_tokens);
             }

@@ -33,8 +33,7 @@ use crate::{
         config::GroupConfig,
         internode::{Network, NetworkKernel, Plan, find_nodes},
         intranode::{
-            self,
-            cuda::StreamOrder,
+            cuda::{ExchangeKernel, StreamOrder},
             notifier::FailureNotifier,
             rendezvous::{Contact, Mapped, Rendezvous},
             socket,
@@ -45,6 +44,7 @@ use crate::{
     runtime::{
         cuda::Cuda,
         device::{Device, Target},
+        kernel::Kernel,
     },
 };
 
@@ -139,9 +139,10 @@ fn form_nodes(
 }
 
 fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<StreamOrder> {
-    let mut sources = intranode::cuda::sources(config.bytes.is_some(), spans_nodes);
+    let needed = |&kernel: &ExchangeKernel| spans_nodes || kernel != ExchangeKernel::Forward;
+    let mut sources: Vec<_> = ExchangeKernel::all(cuda.info()).into_iter().filter(needed).map(|k| k.source()).collect();
     sources.extend(config.more_kernels.into_iter().flat_map(|more| more()));
-    sources.extend(spans_nodes.then(NetworkKernel::sources).unwrap_or_default());
+    sources.extend(NetworkKernel::all(cuda.info()).iter().filter(|_| spans_nodes).map(Kernel::source));
     cuda.load(&sources)?;
     StreamOrder::new(cuda)
 }

@@ -35,8 +35,7 @@ impl InternodeExchange {
         let mut inner = internode.inner(node, route.top_k, |step| {
             let partials =
                 if granularity == Granularity::Slot { route.top_k } else { route.top_k.min(step.comm.ranks) };
-            TokenLayout { row_bytes: outer.layout.pitch as usize, rows: partials as usize, slots: 0, scales: 0 }
-                .layout(&step.comm)
+            TokenLayout::of_combine(outer.layout.pitch as usize, partials as usize).layout(&step.comm)
         })?;
         (inner.tables, inner.most_tokens) = (route.tables, route.most_tokens);
         inner.header.tokens = total(&buffers.relayed, Granularity::Node) as u32;

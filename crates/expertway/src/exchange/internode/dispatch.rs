@@ -9,7 +9,7 @@ use super::{
     kernels::NetworkKernel,
     layout::{EXACT, Granularity, SUMMARY_SIZES, padded_sizes, payload_at, payload_pitch},
     network::Network,
-    plan::{Segment, relayed_span},
+    plan::relayed_span,
 };
 use crate::{
     base::{error::Result, matrix::Matrix, scratch::Scratch},
@@ -138,21 +138,13 @@ impl InternodeExchange {
             };
             (scratch.take(sources * 4 * summary_words), scratch.take(tokens * metadata_bytes), batch)
         })?;
-        let mut described = transfers(
-            &plan.send_buffers(&vec![1; nodes], &vec![1; sources]),
-            [summaries, their_summaries],
-            4 * summary_words,
-            true,
-        );
-        let buffers = plan.send_buffers(&lengths(&own, Granularity::Node), &lengths(&relayed, Granularity::Node));
-        let spaced =
-            |segment: &Segment| Segment { own: segment.own.map(|_| plan.node_of(segment.peer) * capacity), ..*segment };
-        described.extend(transfers(
-            &buffers.iter().map(spaced).collect::<Vec<_>>(),
-            [metadata, their_metadata],
-            metadata_bytes,
-            true,
-        ));
+        let one_each = plan.send_buffers(&vec![1; nodes], &vec![1; sources]);
+        let mut described = transfers(&one_each, [summaries, their_summaries], 4 * summary_words, true);
+        let mut buffers = plan.send_buffers(&lengths(&own, Granularity::Node), &lengths(&relayed, Granularity::Node));
+        for segment in &mut buffers {
+            segment.own = segment.own.map(|_| plan.node_of(segment.peer) * capacity);
+        }
+        described.extend(transfers(&buffers, [metadata, their_metadata], metadata_bytes, true));
         (self.context.summaries, self.context.metadata) = (their_summaries, their_metadata);
         Ok((Arc::new(SendBuffers { own, relayed, batch: outer.header.batch, _memory }), batch, described))
     }

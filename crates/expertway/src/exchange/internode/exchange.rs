@@ -151,12 +151,10 @@ impl InternodeExchange {
 
     /// Cuts the send buffers into stages, so that the node can work during the transfers. Fixed sizes take one stage.
     pub(super) fn stages(&self, buffers: &SendBuffers, granularity: Granularity) -> Vec<Vec<Segment>> {
-        let whole = self
-            .network
-            .plan
-            .send_buffers(&lengths(&buffers.own, granularity), &lengths(&buffers.relayed, granularity));
+        let plan = &self.network.plan;
+        let whole = plan.send_buffers(&lengths(&buffers.own, granularity), &lengths(&buffers.relayed, granularity));
         let chunk = CHUNK_BYTES.div_ceil(self.context.pitch as usize);
-        if self.is_exact() { self.network.plan.stages(&whole, chunk) } else { vec![whole] }
+        if self.is_exact() { plan.stages(&whole, chunk) } else { vec![whole] }
     }
 
     /// Makes the device wait until the relay rank's first `tokens` have arrived.

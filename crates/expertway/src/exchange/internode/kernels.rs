@@ -1,6 +1,6 @@
 //! The inter-node kernels, and their launch on either back end.
 
-use expertway_jit::{GpuInfo, Params, Source, params};
+use expertway_jit::{Params, params};
 
 use super::{
     cpu,
@@ -10,12 +10,12 @@ use crate::{
     base::error::Result,
     exchange::{
         intranode::cuda::ExchangeParams,
+        kernels::kernels,
         layout::{Operands, Step},
     },
     runtime::{
         cuda::Grid,
         device::{Device, Target},
-        kernel::{Entry, Kernel},
     },
 };
 
@@ -27,46 +27,30 @@ params! {
     nests ExchangeParams, NetworkContext
 }
 
-/// The first five take the step of the whole group, and the others that of a node.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum NetworkKernel {
-    WriteHandshakes,
-    ReadHandshakes,
-    DispatchLayout,
-    Pack,
-    Sum,
-    /// Runs a block for each source rank.
-    Unpack,
-    OrderSources,
-    /// Poisons the rows if a completion has reported a failure after they were received.
-    Verify,
+kernels! {
+    /// The first five take the step of the whole group, and the others that of a node.
+    enum NetworkKernel for NetworkParams {
+        WriteHandshakes => ("internode/handshake.cu", "write_handshakes", 256),
+        ReadHandshakes => ("internode/handshake.cu", "read_handshakes", 256),
+        DispatchLayout => ("internode/dispatch_layout.cu", "internode_layout", 512),
+        Pack => ("internode/source.cu", "pack_send_buffers", 1024),
+        Sum => ("internode/source.cu", "sum_internode", 1024),
+        /// Runs a block for each source rank.
+        Unpack => ("internode/relay.cu", "unpack_metadata", 1024),
+        OrderSources => ("internode/relay.cu", "order_sources", 1024),
+        /// Poisons the rows if a completion has reported a failure after they were received.
+        Verify => ("internode/relay.cu", "verify_rows", 1024),
+    }
+    checks [
+        NetworkStatus::layout_checks(), Handshake::layout_checks(), NetworkSlot::layout_checks(),
+        format!("static_assert(kSummarySizes == {SUMMARY_SIZES});"),
+    ].concat()
 }
 
 impl NetworkKernel {
-    const ALL: [Self; 8] = [
-        Self::WriteHandshakes,
-        Self::ReadHandshakes,
-        Self::DispatchLayout,
-        Self::Pack,
-        Self::Sum,
-        Self::Unpack,
-        Self::OrderSources,
-        Self::Verify,
-    ];
-
-    pub(crate) fn sources() -> Vec<Source> {
-        Self::ALL.iter().map(Kernel::source).collect()
-    }
-
     /// # Safety
     /// The step's tables, the operands and the context's memory are valid on the device until it has run the kernel.
-    pub(super) unsafe fn run(
-        self,
-        device: &Device,
-        step: &Step,
-        operands: &Operands,
-        context: &NetworkContext,
-    ) -> Result<()> {
+    pub unsafe fn run(self, device: &Device, step: &Step, operands: &Operands, context: &NetworkContext) -> Result<()> {
         let Target::Cuda(cuda) = &device.0 else {
             // SAFETY: the caller's promise.
             unsafe {
@@ -96,40 +80,5 @@ impl NetworkKernel {
         let params = NetworkParams { exchange: ExchangeParams::new(step, operands), context: *context };
         // SAFETY: the caller's promise.
         unsafe { cuda.launch(self, Grid { blocks, smem_bytes }, &params) }
-    }
-}
-
-impl Kernel for NetworkKernel {
-    type Params = NetworkParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        Self::ALL.into()
-    }
-
-    fn threads(&self) -> u32 {
-        match self {
-            Self::WriteHandshakes | Self::ReadHandshakes => 256,
-            Self::DispatchLayout => 512,
-            _ => 1024,
-        }
-    }
-
-    fn entry(&self) -> Entry {
-        let (file, function) = match self {
-            Self::WriteHandshakes => ("exchange/internode/handshake.cu", "write_handshakes"),
-            Self::ReadHandshakes => ("exchange/internode/handshake.cu", "read_handshakes"),
-            Self::DispatchLayout => ("exchange/internode/dispatch_layout.cu", "internode_layout"),
-            Self::Pack => ("exchange/internode/source.cu", "pack_send_buffers"),
-            Self::Sum => ("exchange/internode/source.cu", "sum_internode"),
-            Self::Unpack => ("exchange/internode/relay.cu", "unpack_metadata"),
-            Self::OrderSources => ("exchange/internode/relay.cu", "order_sources"),
-            Self::Verify => ("exchange/internode/relay.cu", "verify_rows"),
-        };
-        let checks =
-            [NetworkStatus::layout_checks, Handshake::layout_checks, NetworkSlot::layout_checks].map(|checks| checks());
-        let config = format!("{}static_assert(kSummarySizes == {SUMMARY_SIZES});", checks.concat());
-        Entry { config, ..Entry::plain(file, function) }
     }
 }

@@ -52,6 +52,10 @@ pub(crate) struct TokenLayout {
 }
 
 impl TokenLayout {
+    pub fn of_combine(row_bytes: usize, rows: usize) -> Self {
+        Self { row_bytes, rows, slots: 0, scales: 0 }
+    }
+
     pub fn part_bytes(self) -> [usize; 3] {
         [self.slots * size_of::<Slot>(), self.scales * size_of::<f32>(), self.rows * self.pitch()]
     }

@@ -88,18 +88,8 @@ params! {
 
 impl Step {
     pub fn new(comm: Comm, tables: Tables, layout: BufferLayout, header: Header, most_tokens: u32) -> Self {
-        let [likely_tokens, token_capacity, row_capacity] = [u32::MAX; 3];
-        Self {
-            comm,
-            tables,
-            layout,
-            header,
-            most_tokens,
-            likely_tokens,
-            token_capacity,
-            row_capacity,
-            ..Self::default()
-        }
+        let step = Self { comm, tables, layout, header, most_tokens, ..Self::default() };
+        Self { likely_tokens: u32::MAX, token_capacity: u32::MAX, row_capacity: u32::MAX, ..step }
     }
 
     pub fn first_token(&self) -> usize {

@@ -4,7 +4,7 @@
 mod order;
 mod placement;
 
-use expertway_jit::{GpuInfo, Params, Source, params};
+use expertway_jit::{Params, params};
 
 use self::placement::BLOCK_WARPS;
 use crate::{
@@ -13,18 +13,17 @@ use crate::{
         matrix::{Array, Matrix},
     },
     exchange::{
+        kernels::kernels,
         layout::{Control, Header, Metadata, Operands, Origin, OutputOptions, Records, Slot, StatusBlock, Step},
         protocol::Phase,
     },
     numeric::dtype::dtype_code,
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
+    runtime::cuda::{Cuda, Grid},
 };
 
 pub(crate) use self::{order::StreamOrder, placement::Placement};
 
+const THREADS: u32 = 32 * BLOCK_WARPS;
 /// What a worker needs of shared memory besides the pieces of rows.
 const WORKER_BYTES: u32 = 3 << 10;
 
@@ -89,80 +88,29 @@ impl ExchangeParams {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum ExchangeKernel {
-    /// These two place the slots of a large batch, before its wait kernel.
-    Count,
-    Place,
-    WaitToSend,
-    WaitToReceive,
-    Stage,
-    Pull,
-    Push,
-    /// A `Push` that first sums each token's rows.
-    PushSums,
-    /// The two ends of a direct combine's send phase, between which another kernel writes the rows.
-    Address,
-    Announce,
-    Sum,
-    /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
-    Forward,
-}
-
-impl ExchangeKernel {
-    const ALL: [Self; 12] = [
-        Self::Count,
-        Self::Place,
-        Self::WaitToSend,
-        Self::WaitToReceive,
-        Self::Stage,
-        Self::Pull,
-        Self::Push,
-        Self::PushSums,
-        Self::Address,
-        Self::Announce,
-        Self::Sum,
-        Self::Forward,
-    ];
-}
-
-impl Kernel for ExchangeKernel {
-    type Params = ExchangeParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        Self::ALL.into()
+kernels! {
+    enum ExchangeKernel for ExchangeParams {
+        /// These two place the slots of a large batch, before its wait kernel.
+        Count => ("intranode/cuda/placement.cu", "count_parts", THREADS),
+        Place => ("intranode/cuda/placement.cu", "place_parts", THREADS),
+        WaitToSend => ("intranode/cuda/wait.cu", "wait_to_send", THREADS),
+        WaitToReceive => ("intranode/cuda/wait.cu", "wait_to_receive", THREADS),
+        Stage => ("intranode/cuda/dispatch.cu", "stage_tokens", THREADS),
+        Pull => ("intranode/cuda/dispatch.cu", "pull_tokens", THREADS),
+        Push => ("intranode/cuda/combine.cu", "push_partials", THREADS),
+        /// A `Push` that first sums each token's rows.
+        PushSums => ("intranode/cuda/combine.cu", "push_sums", THREADS),
+        /// The two ends of a direct combine's send phase, between which another kernel writes the rows.
+        Address => ("intranode/cuda/direct.cu", "address_rows", THREADS),
+        Announce => ("intranode/cuda/direct.cu", "announce_rows", THREADS),
+        Sum => ("intranode/cuda/combine.cu", "sum_partials", THREADS),
+        /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
+        Forward => ("intranode/cuda/combine.cu", "forward_partials", THREADS),
     }
-
-    fn threads(&self) -> u32 {
-        32 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        let (file, function) = match self {
-            Self::Count => ("exchange/intranode/cuda/placement.cu", "count_parts"),
-            Self::Place => ("exchange/intranode/cuda/placement.cu", "place_parts"),
-            Self::WaitToSend => ("exchange/intranode/cuda/wait.cu", "wait_to_send"),
-            Self::WaitToReceive => ("exchange/intranode/cuda/wait.cu", "wait_to_receive"),
-            Self::Stage => ("exchange/intranode/cuda/dispatch.cu", "stage_tokens"),
-            Self::Pull => ("exchange/intranode/cuda/dispatch.cu", "pull_tokens"),
-            Self::Push => ("exchange/intranode/cuda/combine.cu", "push_partials"),
-            Self::PushSums => ("exchange/intranode/cuda/combine.cu", "push_sums"),
-            Self::Address => ("exchange/intranode/cuda/direct.cu", "address_rows"),
-            Self::Announce => ("exchange/intranode/cuda/direct.cu", "announce_rows"),
-            Self::Sum => ("exchange/intranode/cuda/combine.cu", "sum_partials"),
-            Self::Forward => ("exchange/intranode/cuda/combine.cu", "forward_partials"),
-        };
-        let in_memory = [
-            Control::layout_checks,
-            StatusBlock::layout_checks,
-            Slot::layout_checks,
-            Origin::layout_checks,
-            Metadata::layout_checks,
-        ];
-        Entry { config: in_memory.map(|checks| checks()).concat(), ..Entry::plain(file, function) }
-    }
+    checks [
+        Control::layout_checks(), StatusBlock::layout_checks(), Slot::layout_checks(), Origin::layout_checks(),
+        Metadata::layout_checks(),
+    ].concat()
 }
 
 params! {
@@ -173,32 +121,11 @@ params! {
     nests ExchangeParams
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct LateKernel;
-
-impl Kernel for LateKernel {
-    type Params = LateParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
+kernels! {
+    enum LateKernel for LateParams {
+        /// It has half the threads of the others, since it needs more registers.
+        Rounds => ("intranode/cuda/late.cu", "late_rounds", THREADS / 2),
     }
-
-    /// Half as many as the other kernels, since it needs more registers.
-    fn threads(&self) -> u32 {
-        16 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("exchange/intranode/cuda/late.cu", "late_rounds")
-    }
-}
-
-/// Only a group that is sized in bytes has late rounds, and only one across nodes forwards partial sums.
-pub(crate) fn sources(sized_in_bytes: bool, spans_nodes: bool) -> Vec<Source> {
-    let needed = ExchangeKernel::ALL.iter().filter(|&&kernel| spans_nodes || kernel != ExchangeKernel::Forward);
-    needed.map(Kernel::source).chain(sized_in_bytes.then(|| LateKernel.source())).collect()
 }
 
 /// Queues the step's round and any later ones that turn out to have tokens.
@@ -209,7 +136,7 @@ pub(crate) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, 
     require!(sent.slot_rows.is_none(), "a layer's combine needs a bound on every rank's tokens");
     let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }
+    unsafe { cuda.launch(LateKernel::Rounds, Grid { blocks: 1, smem_bytes: 0 }, &params) }
 }
 
 /// Queues a phase's wait kernel.
@@ -277,7 +204,7 @@ pub(crate) unsafe fn send_directly(
     write: impl FnOnce() -> Result<()>,
 ) -> Result<()> {
     let params = ExchangeParams::new(step, operands);
-    let blocks = params.slot_count.div_ceil(32 * BLOCK_WARPS).clamp(1, cuda.sms);
+    let blocks = params.slot_count.div_ceil(THREADS).clamp(1, cuda.sms);
     // SAFETY: the caller's promise.
     unsafe {
         open(cuda, step, Phase::Send, operands)?;
