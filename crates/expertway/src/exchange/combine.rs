@@ -249,7 +249,7 @@ impl<'a> Combine<'a> {
             width: width as u32,
             carried: carried as u32,
             tokens: route.tokens as u32,
-            ..Header::of(kind, &comm, route.top_k, route.route_group)
+            ..Header::of(kind, comm.experts, route.top_k, route.route_group)
         };
         let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
         let terms = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };

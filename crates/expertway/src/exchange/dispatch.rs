@@ -197,7 +197,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     carried: carried as u32,
                     by_expert: (alignment != 0 && comm.sized_in_bytes == 0).into(),
                     layer: extras.layer,
-                    ..Header::of(Kind::Dispatch, &comm, top_k, group.name as u32)
+                    ..Header::of(Kind::Dispatch, comm.experts, top_k, group.name as u32)
                 };
                 let header = extras.activation.map_or(header, |activation| header.with_activation(activation));
                 (header, Tables { rounding: rounding as u32, ..tables }, most_tokens)
@@ -208,7 +208,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     "`by_expert` is given, but a route keeps its own layout; leave it out"
                 );
                 x.shaped(&[route.tokens, width], "[tokens of the route, hidden]")?;
-                let header = Header::of(Kind::Redispatch, &comm, route.top_k, route.route_group);
+                let header = Header::of(Kind::Redispatch, comm.experts, route.top_k, route.route_group);
                 (header, route.tables, route.most_tokens as u32)
             }
         };

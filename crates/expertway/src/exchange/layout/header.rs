@@ -4,7 +4,6 @@ use std::{mem::offset_of, ptr};
 
 use expertway_jit::params;
 
-use super::window::Comm;
 use crate::base::activation::Activation;
 
 /// The scales that a cast makes.
@@ -77,8 +76,8 @@ impl Header {
     pub const AGREED_FIELDS: usize = offset_of!(Self, tokens) / size_of::<u32>();
     const FIRST_OPTIONAL: usize = offset_of!(Self, layer) / size_of::<u32>();
 
-    pub fn of(kind: Kind, comm: &Comm, top_k: usize, route_group: u32) -> Self {
-        Self { kind: kind as u32, experts: comm.experts, top_k: top_k as u32, route_group, ..Self::default() }
+    pub fn of(kind: Kind, experts: u32, top_k: usize, route_group: u32) -> Self {
+        Self { kind: kind as u32, experts, top_k: top_k as u32, route_group, ..Self::default() }
     }
 
     pub fn with_activation(self, activation: Activation) -> Self {
