@@ -29,7 +29,7 @@ pub(crate) struct Codec {
 pub(crate) enum Scaling {
     /// A float for each output.
     PerRow,
-    /// A float for each group of a row's inputs. The caller chooses the group size, the [`Zeros`] and the inputs' order.
+    /// A float for each group of inputs. The caller chooses the group size, the [`Zeros`] and the inputs' order.
     PerGroup,
     /// An E8M0 byte for each 32 inputs, as in the OCP microscaling formats.
     Mx,
@@ -112,8 +112,9 @@ impl Element {
 /// A format's decoder in the GPU's GEMMs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Decoder {
-    /// Its name in CUDA, and in the names of kernels.
+    /// It is part of kernels' names. With `Decoder` after it, it names a struct in `header`.
     pub name: &'static str,
+    pub header: &'static str,
     pub code_bits: u32,
     /// The shared memory that each output's scales and zeros take in a pipeline stage.
     pub staged_scale_bytes: u32,

@@ -46,8 +46,8 @@ impl<'a> Weight<'a> {
 
     /// E4M3 values, `[.., outputs, inputs]` with contiguous rows, each of which is multiplied by its block's scale.
     ///
-    /// `scales` is `f32`, with one for each 128 outputs by 128 inputs. A dimension whose size is 1 is shared. The inputs
-    /// are a multiple of 16.
+    /// `scales` is `f32`, with one for each 128 outputs by 128 inputs. A dimension whose size is 1 is shared. The
+    /// inputs are a multiple of 16.
     pub fn fp8(data: Tensor<'a>, scales: Tensor<'a>) -> Self {
         Self { scales: Some(scales), format: WeightFormat::Fp8 { block_rows: BLOCK }, ..data.into() }
     }

@@ -75,7 +75,7 @@ impl Weights {
     /// One group's packed matrix.
     ///
     /// # Safety
-    /// The weights must be packed by `packing`, have this group, and stay readable host memory while the result is in use.
+    /// The weights must be packed by `packing`, have this group, and be host memory that outlives the result.
     pub unsafe fn packed_bytes(&self, packing: &Packing, group: usize) -> &[u8] {
         // SAFETY: by this function's contract.
         unsafe {

@@ -16,7 +16,7 @@ use crate::{
             shards::{FLOATS, FileTensor},
         },
     },
-    quant::packed::{LowBit, Packing, Unpacked, Zeros, layout::SCALE_INPUTS},
+    quant::packed::{LowBit, Packing, Unpacked, Zeros, layout::MIN_GROUP_SIZE},
 };
 
 const WORD_CODES: usize = 8;
@@ -61,8 +61,8 @@ pub fn four_bits(settings: Settings<'_>, key: &str) -> Result<()> {
 }
 
 pub fn group_size(settings: Settings<'_>) -> Result<usize> {
-    settings.required("group_size", &format!("a multiple of {SCALE_INPUTS}, or -1 for a whole row"), |size| {
-        let usable = whole(size).filter(|size| *size > 0 && size.is_multiple_of(SCALE_INPUTS));
+    settings.required("group_size", &format!("a multiple of {MIN_GROUP_SIZE}, or -1 for a whole row"), |size| {
+        let usable = whole(size).filter(|size| *size > 0 && size.is_multiple_of(MIN_GROUP_SIZE));
         usable.or((size == -1).then_some(WHOLE))
     })
 }

@@ -16,7 +16,7 @@ use crate::{
         desc::{Gating, Projection},
         epilogue::activate::activate,
     },
-    quant::packed::layout::SCALE_INPUTS,
+    quant::packed::layout::MIN_GROUP_SIZE,
 };
 
 /// The most rows in a tile: a multiple of every row step.
@@ -182,7 +182,7 @@ unsafe fn start_sums(tile: &Tile<'_>, runs: &Runs, sums: &mut [f32]) {
 #[inline(always)]
 unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, row_stride: usize) {
     let (matrix, words) = (&tile.x.matrix, block.inputs / D::WORD_INPUTS);
-    let padded = words.next_multiple_of(WORD_STEP.max(SCALE_INPUTS / D::WORD_INPUTS));
+    let padded = words.next_multiple_of(WORD_STEP.max(MIN_GROUP_SIZE / D::WORD_INPUTS));
     for (index, row) in tile.rows.clone().enumerate() {
         let row = tile.x.source(row);
         // SAFETY: the row has these inputs, and the buffer has room for them. Paired weights come with BF16 rows.

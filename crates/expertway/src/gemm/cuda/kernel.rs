@@ -151,10 +151,12 @@ impl Kernel for GemmKernel {
             Plan::Sm90(plan) => ("sm90", "gemm/cuda/sm90/gemm.cu", plan.config()),
         };
         let (main_loop, decoder, weights) = match main_loop {
-            MainLoop::Packed(decoder) => ("Packed".into(), decoder.name, format!("_{}", decoder.name)),
-            MainLoop::Scaled if !plan.reads_fp8_rows() => ("Scaled".into(), "None", "_fp8".into()),
-            other => (format!("{other:?}"), "None", String::new()),
+            MainLoop::Packed(decoder) => ("Packed".into(), Some(decoder), format!("_{}", decoder.name)),
+            MainLoop::Scaled if !plan.reads_fp8_rows() => ("Scaled".into(), None, "_fp8".into()),
+            other => (format!("{other:?}"), None, String::new()),
         };
+        let include = decoder.map_or(String::new(), |decoder| format!("#include \"{}\"\n", decoder.header));
+        let decoder = decoder.map_or("DecoderBase".into(), |decoder| format!("{}Decoder<Element>", decoder.name));
         let schedule = if let Plan::Sm90(plan) = plan { format!("_{:?}", plan.schedule) } else { String::new() };
         let suffixes = [
             (true, weights.as_str()),
@@ -175,12 +177,12 @@ impl Kernel for GemmKernel {
             name: format!("expertway_{family}_gemm{schedule}_{}_{element:?}{suffix}", shape.cluster_m()).to_lowercase(),
             file,
             config: format!(
-                "struct Config {{
+                "{include}struct Config {{
     using Element = {element:?};
+    using Decoder = {decoder};
     static constexpr u32 kTileM = {tile_m}, kTileN = {tile_n}, kThreads = {threads}, kSmemBytes = {smem_bytes};
     {own_config}
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
-    static constexpr Decoder kDecoder = Decoder::k{decoder};
     static constexpr bool kTransposed = {transposed}, kGathers = {gathers}, kCastsRows = {casts_rows};
     static constexpr bool kActivates = {activates}, kScatters = {scatters};
     static constexpr Gating kGating = Gating::k{gating:?};

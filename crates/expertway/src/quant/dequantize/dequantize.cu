@@ -1,5 +1,5 @@
 // Decodes a range of the inputs of low-bit matrices, one value to a thread.
-#include "quant/packed/decode.cuh"
+#include "quant/packed/codes.cuh"
 
 struct DequantizeParams {
     const u8* codes;
@@ -12,20 +12,21 @@ struct DequantizeParams {
     u32 count;
 };
 
-// `place` counts the inputs in their stored order.
+// `place` counts the inputs in their stored order. This knows three kinds of weight: 6-bit floats with a scale for each
+// output, 4-bit floats with E8M0 scales, and 4-bit integers in groups.
 EW_DEVICE float weight_at(const DequantizeParams& p, u32 matrix, u32 output, u32 place) {
     const PackedParams& packed = p.packed;
-    const u32 step = place / kPackedStep, eighth = place / 8 % 8, odd = place % 2, words = packed.bits / 2;
-    const u64 line = (u64{output / kStripOutputs} * packed.steps + step) * kStripOutputs + output % kStripOutputs;
+    const u32 k_block = place / kPackedK, eighth = place / 8 % 8, odd = place % 2, words = packed.bits / 2;
+    const u64 line = (u64{output / kStripOutputs} * packed.k_blocks + k_block) * kStripOutputs + output % kStripOutputs;
     const u32* own =
         reinterpret_cast<const u32*>(p.codes + matrix * p.group_stride) + (4 * line + place / 2 % 4) * words;
     const Minifloat<BF16> small(packed.bits, max(packed.exponent_bits, 1u));
     if (packed.bits == 6) {
-        const u32 word = eighth < 6 ? own[eighth / 2] : fourth_fp6_word(own[0], own[1], own[2]);
+        const u32 word = eighth < 6 ? own[eighth / 2] : fourth_word(own[0], own[1], own[2]);
         return BF16::low(small.pair(word >> 8 * (eighth % 2 + 2 * odd), false)) * packed.scales.real(matrix, output);
     }
     const u32 code = own[eighth / 4] >> 4 * (eighth % 4 + 4 * odd) & 15;
-    const u64 scale_row = packed.exponent_bits ? step : place / kGroupStep / packed.group_steps;
+    const u64 scale_row = packed.exponent_bits ? k_block : place / kMinGroupSize / packed.group_halves;
     u8* scales = const_cast<u8*>(packed.scales_of(matrix)) + scale_row * packed.scale_row_bytes;
     if (packed.exponent_bits) {
         return BF16::low(small.pair(code << 4, false)) * BF16::low(e8m0_pair(scales[2 * output + eighth / 4], false));
@@ -45,7 +46,7 @@ EW_DEVICE void dequantize_weights(const DequantizeParams& p) {
         for (u32 i = lane_index(); i < p.count; i += kWarpLanes) {
             const u32 input = p.first_input + i;
             const u32 place = p.packed.positions_offset ? p.packed.positions_of(matrix)[input] : input;
-            const float value = weight_at(p, matrix, output, min(place, p.packed.steps * kPackedStep - 1));
+            const float value = weight_at(p, matrix, output, min(place, p.packed.k_blocks * kPackedK - 1));
             if (p.out.dtype == DType::kF32) {
                 p.out.row<float>(row)[i] = value;
             } else {

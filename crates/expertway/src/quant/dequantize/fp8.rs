@@ -30,7 +30,7 @@ pub(super) unsafe fn dequantize(
     let mut strides = [0; 3];
     strides[3 - data.strides().len()..].copy_from_slice(data.strides());
     let Scales { address, block_lines, strides: [next, down, along] } = scales;
-    // A cast's blocks have 128 rows. A block of another height is decoded on its own, with its scales shared by all rows.
+    // A cast's blocks have 128 rows. A block of another height is decoded alone, with scales that all its rows share.
     let (slice_rows, slice_down) = if block_lines == BLOCK || down == 0 { (outputs, down) } else { (block_lines, 0) };
     let format = Format::E4M3(Block::Square);
     for (slice, first) in (0..outputs).step_by(slice_rows).enumerate() {

@@ -18,11 +18,12 @@ use crate::{
 };
 
 impl Weight<'_> {
-    /// Writes the values of a quantised weight's inputs from `first_input` on to `out`, which is `[.., outputs, count]`,
-    /// contiguous and of any float type.
+    /// Writes the values of a quantised weight's inputs from `first_input` on to `out`, which is `[.., outputs,
+    /// count]`, contiguous and of any float type.
     ///
-    /// For a low-bit weight, `first_input` and `count` are multiples of 8. For FP8, the range starts on a multiple of 128
-    /// or lies between two. Each value is one multiplication or fused multiply-add in FP32, rounded to `out`'s type.
+    /// For a low-bit weight, `first_input` and `count` are multiples of 8. For FP8, the range starts on a multiple of
+    /// 128 or lies between two. Each value is one multiplication or fused multiply-add in FP32, rounded to `out`'s
+    /// type.
     pub fn dequantize(&self, device: &Device, first_input: usize, out: TensorMut<'_>) -> Result<()> {
         let not_quantised = || Error::Type("`weight` is a plain tensor, but must be low-bit or FP8".into());
         if self.format() == WeightFormat::Plain {

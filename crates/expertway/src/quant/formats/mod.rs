@@ -74,3 +74,19 @@ impl FromStr for LowBit {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_numbers_have_no_gaps_and_decoders_fit_their_elements() {
+        for (format, number) in LowBit::ALL.iter().zip(fp8::SAVED_NUMBER + 1..) {
+            let codec = format.codec();
+            assert_eq!(codec.saved_number, number, "{format}");
+            for decoder in [&codec.decoder].into_iter().chain(&codec.mixed_decoder) {
+                assert_eq!(decoder.code_bits as usize, codec.element.bits, "{format}");
+            }
+        }
+    }
+}

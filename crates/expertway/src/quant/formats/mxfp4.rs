@@ -11,7 +11,7 @@ pub(super) static MXFP4: Codec = Codec {
     element: Element::float(SmallFloat::E2M1),
     scaling: Scaling::Mx,
     quantize,
-    decoder: Decoder { name: "Mxfp4", code_bits: 4, staged_scale_bytes: 8 },
+    decoder: Decoder { name: "Mxfp4", header: "quant/formats/mxfp4.cuh", code_bits: 4, staged_scale_bytes: 8 },
     mixed_decoder: None,
 };
 

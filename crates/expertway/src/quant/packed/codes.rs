@@ -1,8 +1,8 @@
-//! Moves codes between a byte each, the saved stream and the lines of the [layout](super::layout).
+//! Moves codes between a byte each, the saved bit stream and the lines of the [layout](super::layout).
 //!
-//! Eight codes move at a time, as the bytes of a `u64`: an eighth of a step.
+//! Eight codes move at a time, as the bytes of a `u64`: an eighth of a k-block.
 
-use super::layout::STEP_INPUTS;
+use super::layout::PACKED_K;
 
 /// Times a byte, this repeats it.
 const BYTES: u64 = u64::MAX / 0xff;
@@ -39,9 +39,9 @@ pub(super) fn to_stream<const BITS: usize>(codes: &[u8], stream: &mut [u8]) {
     }
 }
 
-/// Packs a step's codes.
-pub(super) fn to_line<const BITS: usize>(codes: &[u8; STEP_INPUTS], line: &mut [u8]) {
-    let line = &mut line[..STEP_INPUTS * BITS / 8];
+/// Packs a k-block's codes.
+pub(super) fn to_line<const BITS: usize>(codes: &[u8; PACKED_K], line: &mut [u8]) {
+    let line = &mut line[..PACKED_K * BITS / 8];
     for word in 0..BITS / 2 {
         // The even bytes of this word in all four lanes, or the odd ones.
         let bytes = |odd: usize| match BITS {
@@ -56,8 +56,8 @@ pub(super) fn to_line<const BITS: usize>(codes: &[u8; STEP_INPUTS], line: &mut [
     }
 }
 
-pub(super) fn from_line<const BITS: usize>(line: &[u8], codes: &mut [u8; STEP_INPUTS]) {
-    let (line, eighths) = (&line[..STEP_INPUTS * BITS / 8], codes.as_chunks_mut().0);
+pub(super) fn from_line<const BITS: usize>(line: &[u8], codes: &mut [u8; PACKED_K]) {
+    let (line, eighths) = (&line[..PACKED_K * BITS / 8], codes.as_chunks_mut().0);
     for odd in 0..2 {
         let mut scattered = 0;
         for word in 0..BITS / 2 {

@@ -2,7 +2,7 @@
 
 use expertway_jit::params;
 
-use super::{Packing, layout::SCALE_INPUTS};
+use super::{Packing, layout::MIN_GROUP_SIZE};
 use crate::base::matrix::{Array, Matrix};
 
 params! {
@@ -12,9 +12,9 @@ params! {
         zeros_offset: u64,
         positions_offset: u64,
         scale_row_bytes: u32,
-        group_steps: u32,
+        group_halves: u32,
         padded_outputs: u32,
-        steps: u32,
+        k_blocks: u32,
         bits: u32,
         exponent_bits: u32,
         zeros: u32,
@@ -32,9 +32,9 @@ impl PackedParams {
             zeros_offset: (layout.zeros - layout.scales) as u64,
             positions_offset: if packing.reordered { (layout.positions - layout.scales) as u64 } else { 0 },
             scale_row_bytes: layout.scale_row_bytes as u32,
-            group_steps: (packing.group_size / SCALE_INPUTS) as u32,
+            group_halves: (packing.group_size / MIN_GROUP_SIZE) as u32,
             padded_outputs: layout.padded_outputs as u32,
-            steps: layout.steps as u32,
+            k_blocks: layout.k_blocks as u32,
             bits: packing.element().bits as u32,
             exponent_bits: packing.element().exponent_bits,
             zeros: packing.zeros as u32,

@@ -1,6 +1,6 @@
 //! The description of a low-bit matrix.
 
-use super::layout::{Layout, SCALE_INPUTS};
+use super::layout::{Layout, MIN_GROUP_SIZE};
 use crate::{
     base::error::{Error, Result, require},
     numeric::dtype::DType,
@@ -47,9 +47,9 @@ impl Packing {
         let (group_size, scale_dtype) = match format.codec().scaling {
             Scaling::PerGroup => (DEFAULT_GROUP_SIZE, DType::BF16),
             Scaling::PerRow => (inputs, DType::BF16),
-            Scaling::Mx => (SCALE_INPUTS, DType::U8),
+            Scaling::Mx => (MIN_GROUP_SIZE, DType::U8),
         };
-        let group_size = group_size.min(inputs).next_multiple_of(SCALE_INPUTS);
+        let group_size = group_size.min(inputs).next_multiple_of(MIN_GROUP_SIZE);
         Ok(Self { format, outputs, inputs, group_size, scale_dtype, zeros: Zeros::Symmetric, reordered: false })
     }
 
@@ -57,18 +57,18 @@ impl Packing {
     pub fn group_size(self, group_size: usize) -> Result<Self> {
         self.require_groups("group_size")?;
         require!(
-            group_size >= self.inputs || (group_size > 0 && group_size.is_multiple_of(SCALE_INPUTS)),
-            "`group_size` is {group_size}, but must be a multiple of {SCALE_INPUTS}, or a whole row of {}",
+            group_size >= self.inputs || (group_size > 0 && group_size.is_multiple_of(MIN_GROUP_SIZE)),
+            "`group_size` is {group_size}, but must be a multiple of {MIN_GROUP_SIZE}, or a whole row of {}",
             self.inputs
         );
-        Ok(Self { group_size: group_size.min(self.inputs).next_multiple_of(SCALE_INPUTS), ..self })
+        Ok(Self { group_size: group_size.min(self.inputs).next_multiple_of(MIN_GROUP_SIZE), ..self })
     }
 
     /// The same with -1 for a whole row, as Python and GPTQ write it.
     pub(crate) fn signed_group_size(self, group_size: i64) -> Result<Self> {
         let size = if group_size == -1 { self.inputs } else { group_size.max(0) as usize };
         self.group_size(size).map_err(|_| {
-            let wanted = format!("a multiple of {SCALE_INPUTS}, or -1 for a whole row");
+            let wanted = format!("a multiple of {MIN_GROUP_SIZE}, or -1 for a whole row");
             Error::Value(format!("`group_size` is {group_size}, but must be {wanted}"))
         })
     }

@@ -10,7 +10,7 @@ use std::{
 
 use super::{
     Packing, Zeros, codes,
-    layout::{Layout, STEP_INPUTS, STRIP_OUTPUTS},
+    layout::{Layout, PACKED_K, STRIP_OUTPUTS},
 };
 use crate::{
     base::error::{Result, require},
@@ -47,12 +47,12 @@ pub(crate) fn in_parallel(
     inputs: usize,
     work: impl Fn(Range<usize>) -> Result<()> + Sync,
 ) -> Result<()> {
-    let step = TASK_WEIGHTS.div_ceil(inputs).next_multiple_of(TASK_OUTPUT_STEP);
+    let task_outputs = TASK_WEIGHTS.div_ceil(inputs).next_multiple_of(TASK_OUTPUT_STEP);
     let first_failure = Mutex::new((usize::MAX, Ok(())));
     let lock = || first_failure.lock().unwrap_or_else(PoisonError::into_inner);
     let run = |task: usize| {
         if lock().0 > task
-            && let Err(error) = work(task * step..outputs.min((task + 1) * step))
+            && let Err(error) = work(task * task_outputs..outputs.min((task + 1) * task_outputs))
         {
             let mut first = lock();
             if task < first.0 {
@@ -60,7 +60,7 @@ pub(crate) fn in_parallel(
             }
         }
     };
-    Team::new(outputs > step).run(&[(outputs.div_ceil(step), &run)]);
+    Team::new(outputs > task_outputs).run(&[(outputs.div_ceil(task_outputs), &run)]);
     first_failure.into_inner().unwrap_or_else(PoisonError::into_inner).1
 }
 
@@ -83,7 +83,7 @@ pub(super) fn write_bits(bits: u32, bytes: &mut [u8]) {
 pub(crate) struct Row {
     packing: Packing,
     layout: Layout,
-    /// A byte each, in the order that they are stored, with room for whole steps.
+    /// A byte each, in the order that they are stored, with room for whole k-blocks.
     pub codes: Vec<u8>,
     /// The bits of each group's scale and zero, both in the scales' type.
     pub groups: Vec<[u32; 2]>,
@@ -92,7 +92,7 @@ pub(crate) struct Row {
 impl Row {
     pub fn new(packing: Packing) -> Self {
         let layout = packing.layout();
-        Self { packing, layout, codes: vec![0; layout.steps * STEP_INPUTS], groups: vec![[0; 2]; packing.groups()] }
+        Self { packing, layout, codes: vec![0; layout.k_blocks * PACKED_K], groups: vec![[0; 2]; packing.groups()] }
     }
 
     /// The offsets of a group's scale and, if it has one, of its zero.
@@ -110,8 +110,8 @@ impl Row {
     pub fn read(&mut self, data: &[u8], output: usize, positions: Range<usize>) {
         let Packing { group_size, scale_dtype, .. } = self.packing;
         let from_line = if self.packing.element().bits == 6 { codes::from_line::<6> } else { codes::from_line::<4> };
-        for step in positions.start / STEP_INPUTS..positions.end.div_ceil(STEP_INPUTS) {
-            from_line(&data[self.layout.line(output, step)..], &mut self.codes.as_chunks_mut().0[step]);
+        for k_block in positions.start / PACKED_K..positions.end.div_ceil(PACKED_K) {
+            from_line(&data[self.layout.line(output, k_block)..], &mut self.codes.as_chunks_mut().0[k_block]);
         }
         for group in positions.start / group_size..positions.end.div_ceil(group_size) {
             for (index, offset) in self.offsets(output, group).enumerate() {
@@ -131,9 +131,9 @@ impl Row {
             _ => 0,
         });
         let to_line = if self.packing.element().bits == 6 { codes::to_line::<6> } else { codes::to_line::<4> };
-        for (step, codes) in self.codes.as_chunks().0.iter().enumerate() {
+        for (k_block, codes) in self.codes.as_chunks().0.iter().enumerate() {
             // SAFETY: the line is this output's.
-            to_line(codes, unsafe { data.part(self.layout.line(output, step), self.layout.line_bytes) });
+            to_line(codes, unsafe { data.part(self.layout.line(output, k_block), self.layout.line_bytes) });
         }
         for (group, bits) in self.groups.iter().enumerate() {
             for (offset, &bits) in self.offsets(output, group).zip(bits) {

@@ -1,6 +1,6 @@
 //! Reads a packed matrix a column at a time: as many outputs as a vector has lanes, each output in its own lane.
 //!
-//! The words of a step are transposed while they are still packed, which is an eighth of the work of transposing
+//! The words of a k-block are transposed while they are still packed, which is an eighth of the work of transposing
 //! weights. Scales then load as they are stored, and a row's inputs are broadcast in their natural order.
 
 use half::{bf16, f16};
@@ -20,9 +20,9 @@ use crate::{
     },
 };
 
-/// The layout deals the pairs of inputs in each eighth of a step to this many seats, which it calls lanes.
+/// The GPU lanes of the packed layout. They are called seats here, since "lane" means an element of a vector.
 pub(super) const SEATS: usize = 4;
-/// Eighths in half a step, which is the fewest inputs that share a scale.
+/// Eighths in half a k-block, which is the fewest inputs that share a scale.
 pub(super) const HALF_EIGHTHS: usize = 4;
 
 /// A [`Decoder`] whose words can also be made from codes. The functions need its instruction set.
@@ -94,10 +94,10 @@ pub(super) struct Packed {
 }
 
 impl Packed {
-    /// Where an output's codes of a step lie, or would lie if they are out of range.
+    /// Where an output's codes of a k-block lie, or would lie if they are out of range.
     #[inline(always)]
-    pub fn line(&self, output: usize, step: usize) -> *const u8 {
-        self.data.wrapping_add(self.layout.line(output, step))
+    pub fn line(&self, output: usize, k_block: usize) -> *const u8 {
+        self.data.wrapping_add(self.layout.line(output, k_block))
     }
 
     #[inline(always)]
@@ -106,10 +106,10 @@ impl Packed {
     }
 }
 
-/// The packed words of one step of a column.
-pub(super) struct Step<S: Simd>([S::Vector; 4 * SEATS]);
+/// The packed words of one k-block of a column.
+pub(super) struct KBlock<S: Simd>([S::Vector; 4 * SEATS]);
 
-impl<S: Simd> Step<S> {
+impl<S: Simd> KBlock<S> {
     /// # Safety
     /// The processor must have the instruction set.
     #[inline(always)]
@@ -137,7 +137,7 @@ impl<S: Simd> Terms<S> {
     /// Adds a row's products with the group to `sums`. `part` has its products with the codes' values.
     ///
     /// # Safety
-    /// The processor must have the instruction set. If the group has a zero, `total` must point to the sum of the inputs.
+    /// The processor must have the instruction set. With a zero, `total` must point to the sum of the inputs.
     #[inline(always)]
     pub unsafe fn add_scaled(&self, mut part: S::Vector, total: *const f32, mut sums: S::Vector) -> S::Vector {
         // SAFETY: by this function's contract.
@@ -178,25 +178,25 @@ impl<'a> Column<'a> {
         Self { matrix, scales, stored, strips: [matrix.line(output, 0), matrix.line(second, 0)] }
     }
 
-    /// Asks for the same step of the next column.
+    /// Asks for the same k-block of the next column.
     #[inline(always)]
-    pub fn fetch_next<S: Simd, const BITS: usize>(&self, step: usize) {
-        let (strips, step_bytes) = (S::LANES.div_ceil(STRIP_OUTPUTS), STRIP_OUTPUTS * 8 * BITS);
+    pub fn fetch_next<S: Simd, const BITS: usize>(&self, k_block: usize) {
+        let (strips, k_block_bytes) = (S::LANES.div_ceil(STRIP_OUTPUTS), STRIP_OUTPUTS * 8 * BITS);
         for strip in &self.strips[..strips] {
-            let next = strip.wrapping_add(strips * self.matrix.strip_bytes() + step * step_bytes);
-            for line in 0..step_bytes / CACHE_LINE {
+            let next = strip.wrapping_add(strips * self.matrix.strip_bytes() + k_block * k_block_bytes);
+            for line in 0..k_block_bytes / CACHE_LINE {
                 prefetch(next.wrapping_add(line * CACHE_LINE));
             }
         }
     }
 
     #[inline(always)]
-    pub unsafe fn read<S: Simd, const BITS: usize>(&self, step: usize, Step(words): &mut Step<S>) {
+    pub unsafe fn read<S: Simd, const BITS: usize>(&self, k_block: usize, KBlock(words): &mut KBlock<S>) {
         let line_bytes = 8 * BITS;
         // SAFETY: see the type.
         unsafe {
             for quad in 0..BITS / 2 {
-                let offset = step * STRIP_OUTPUTS * line_bytes + quad * 16;
+                let offset = k_block * STRIP_OUTPUTS * line_bytes + quad * 16;
                 let strips = [self.strips[0].add(offset), self.strips[1].add(offset)];
                 words.as_chunks_mut().0[quad] = S::load_quads(strips, line_bytes);
             }

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::column::{Column, FromCodes, HALF_EIGHTHS, Packed, SEATS, Step, Terms};
+use super::column::{Column, FromCodes, HALF_EIGHTHS, KBlock, Packed, SEATS, Terms};
 use crate::{
     gemm::cpu::{
         block::{Block, WORD_STEP},
@@ -16,14 +16,14 @@ use crate::{
     },
     quant::packed::{
         Zeros,
-        layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
+        layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
     },
 };
 
 /// The most groups that a block of few rows can touch.
-pub(super) const BLOCK_GROUPS: usize = 2 * ROW_STRIDE / SCALE_INPUTS;
+pub(super) const BLOCK_GROUPS: usize = 2 * ROW_STRIDE / MIN_GROUP_SIZE;
 
-/// The groups that a block touches, each with its halves of steps, which are counted from the block's first.
+/// The groups that a block touches, each with its halves of k-blocks, which are counted from the block's first.
 #[derive(Clone)]
 struct Groups {
     group: usize,
@@ -37,9 +37,9 @@ impl Groups {
         let size = matrix.packing.group_size;
         Self {
             group: block.first_input / size,
-            halves: 0..(size - block.first_input % size) / SCALE_INPUTS,
-            group_halves: size / SCALE_INPUTS,
-            block_halves: block.inputs.div_ceil(SCALE_INPUTS),
+            halves: 0..(size - block.first_input % size) / MIN_GROUP_SIZE,
+            group_halves: size / MIN_GROUP_SIZE,
+            block_halves: block.inputs.div_ceil(MIN_GROUP_SIZE),
         }
     }
 }
@@ -61,7 +61,7 @@ impl Iterator for Groups {
 /// See [`Block`]. `totals` must hold [`BLOCK_GROUPS`] for each row.
 #[inline(always)]
 pub(super) unsafe fn prepare_few<D: FromCodes>(matrix: &Packed, block: &Block, totals: *mut f32) {
-    let (lanes, half_vectors) = (D::Isa::LANES, SCALE_INPUTS / D::VECTOR_INPUTS);
+    let (lanes, half_vectors) = (D::Isa::LANES, MIN_GROUP_SIZE / D::VECTOR_INPUTS);
     for row in 0..block.rows {
         // SAFETY: by this function's contract.
         unsafe {
@@ -118,19 +118,19 @@ unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: 
         D::Isa::enter(
             #[inline(always)]
             move || {
-                let (matrix, first_step) = (*matrix, block.first_input / STEP_INPUTS);
+                let (matrix, first_k_block) = (*matrix, block.first_input / PACKED_K);
                 let (column, zero) = (Column::new(&matrix, block.first_output + output), D::Isa::splat(0.0));
                 let staged = block.staged.add(first_row * ROW_STRIDE);
-                let (mut sums, mut step) = ([zero; ROWS], Step::new());
+                let (mut sums, mut k_block) = ([zero; ROWS], KBlock::new());
                 for (index, (group, halves)) in groups.clone().enumerate() {
                     let mut parts = [[zero; CHAINS]; ROWS];
                     for half in halves {
                         if half % 2 == 0 {
-                            column.fetch_next::<D::Isa, BITS>(first_step + half / 2);
-                            column.read::<D::Isa, BITS>(first_step + half / 2, &mut step);
+                            column.fetch_next::<D::Isa, BITS>(first_k_block + half / 2);
+                            column.read::<D::Isa, BITS>(first_k_block + half / 2, &mut k_block);
                         }
-                        let staged = staged.add(half * SCALE_INPUTS / D::WORD_INPUTS);
-                        dot_half::<D, BITS, ROWS, CHAINS>(&matrix, &step, half % 2, staged, &mut parts);
+                        let staged = staged.add(half * MIN_GROUP_SIZE / D::WORD_INPUTS);
+                        dot_half::<D, BITS, ROWS, CHAINS>(&matrix, &k_block, half % 2, staged, &mut parts);
                     }
                     let terms = column.terms::<D::Isa>(group);
                     for (row, sums) in sums.iter_mut().enumerate() {
@@ -149,11 +149,11 @@ unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: 
     }
 }
 
-/// Adds the unscaled products of half a step to `parts`.
+/// Adds the unscaled products of half a k-block to `parts`.
 #[inline(always)]
 unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: usize>(
     matrix: &Packed,
-    step: &Step<D::Isa>,
+    k_block: &KBlock<D::Isa>,
     half: usize,
     staged: *const f32,
     parts: &mut [[Vector<D>; CHAINS]; ROWS],
@@ -163,7 +163,7 @@ unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize, const CHA
             for eighth in 0..HALF_EIGHTHS {
                 // SAFETY: staged rows are padded to whole halves.
                 unsafe {
-                    let values = D::codes::<BITS>(matrix.table, step.word::<BITS>(half, eighth, seat), eighth, odd);
+                    let values = D::codes::<BITS>(matrix.table, k_block.word::<BITS>(half, eighth, seat), eighth, odd);
                     let staged = staged.add((8 * eighth + 2 * seat + odd) / D::WORD_INPUTS);
                     for (row, parts) in parts.iter_mut().enumerate() {
                         let part = &mut parts[eighth % CHAINS];
@@ -178,8 +178,8 @@ unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize, const CHA
 /// The codes of the panel of `block` that starts at its output `output`.
 pub(super) fn panel_ahead<D: FromCodes>(matrix: &Packed, block: &Block, output: usize) -> Ahead {
     let strips = (2 * D::Isa::LANES).min(block.outputs - output).div_ceil(STRIP_OUTPUTS);
-    let first = matrix.line(block.first_output + output, block.first_input / STEP_INPUTS);
-    Ahead::lines(first, matrix.strip_bytes(), matrix.layout.line(0, block.inputs.div_ceil(STEP_INPUTS)), strips)
+    let first = matrix.line(block.first_output + output, block.first_input / PACKED_K);
+    Ahead::lines(first, matrix.strip_bytes(), matrix.layout.line(0, block.inputs.div_ceil(PACKED_K)), strips)
 }
 
 /// `after` is the first panel of the next block.
@@ -217,8 +217,8 @@ unsafe fn fill_panel<D: FromCodes, const BITS: usize>(matrix: &Packed, block: &B
         D::Isa::enter(
             #[inline(always)]
             move || {
-                let (matrix, first_step) = (*matrix, block.first_input / STEP_INPUTS);
-                let (column, mut step) = (Column::new(&matrix, block.first_output + output), Step::new());
+                let (matrix, first_k_block) = (*matrix, block.first_input / PACKED_K);
+                let (column, mut k_block) = (Column::new(&matrix, block.first_output + output), KBlock::new());
                 let unit = D::Isa::splat(if BITS == 4 { 1.0 / D::Isa::NIBBLE_GAIN } else { 1.0 });
                 let (zero, stride) = (D::Isa::splat(0.0), 2 * D::Isa::LANES);
                 for (group, halves) in Groups::new(&matrix, block) {
@@ -226,17 +226,17 @@ unsafe fn fill_panel<D: FromCodes, const BITS: usize>(matrix: &Packed, block: &B
                     let (shift, offset) = (shift.unwrap_or(zero), offset.unwrap_or(zero));
                     for half in halves {
                         if half % 2 == 0 {
-                            column.read::<D::Isa, BITS>(first_step + half / 2, &mut step);
+                            column.read::<D::Isa, BITS>(first_k_block + half / 2, &mut k_block);
                         }
                         for seat in 0..SEATS {
                             for eighth in 0..HALF_EIGHTHS {
-                                let (word, mut weights) = (step.word::<BITS>(half % 2, eighth, seat), [zero; 2]);
+                                let (word, mut weights) = (k_block.word::<BITS>(half % 2, eighth, seat), [zero; 2]);
                                 for (odd, weight) in weights.iter_mut().enumerate() {
                                     let value = Widened::<D::Isa, f32>::codes::<BITS>(matrix.table, word, eighth, odd);
                                     *weight =
                                         D::Isa::multiply_add(D::Isa::multiply_add(value, unit, shift), scale, offset);
                                 }
-                                let input = half * SCALE_INPUTS + 8 * eighth + 2 * seat;
+                                let input = half * MIN_GROUP_SIZE + 8 * eighth + 2 * seat;
                                 D::store_weights(weights, panel.add(input / D::WORD_INPUTS * stride), stride);
                             }
                         }

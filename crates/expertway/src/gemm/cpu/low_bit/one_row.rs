@@ -1,8 +1,8 @@
 //! One row times int4 weights on AVX2, where looking codes up and broadcasting inputs would take most of the time.
 //!
-//! A vector holds one output's line of a step, as it is stored. A nibble is masked where it lies, which leaves its code
-//! times a power of 16. The row is staged in that order and divided by those powers, so eight weights cost a mask, a
-//! conversion and a multiply-add. On a Zen 4 core that takes 0.7 of the time of the other loop for few rows.
+//! A vector holds one output's line of a k-block, as it is stored. A nibble is masked where it lies, which leaves its
+//! code times a power of 16. The row is staged in that order and divided by those powers, so eight weights cost a mask,
+//! a conversion and a multiply-add. On a Zen 4 core that takes 0.7 of the time of the other loop for few rows.
 
 use std::{arch::x86_64::*, array::from_fn, ops::Range, slice};
 
@@ -18,11 +18,11 @@ use crate::{
         many_rows::Registers,
         tile::{Loops, Tile},
     },
-    quant::packed::layout::{SCALE_INPUTS, STEP_INPUTS, STRIP_OUTPUTS},
+    quant::packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
 };
 
 type Floats = Widened<Avx2, f32>;
-const LINE_BYTES: usize = STEP_INPUTS / 2;
+const LINE_BYTES: usize = PACKED_K / 2;
 
 /// The loops for int4: this module's for one row, and the usual ones for more.
 pub(in crate::gemm::cpu) struct Int4Loops(LowBitLoops<Floats, Registers, 4>);
@@ -63,30 +63,30 @@ impl Loops for Int4Loops {
     }
 }
 
-/// The steps that are added up before a zero is subtracted and a scale applied. All their first halves lie in one
+/// The k-blocks that are added up before a zero is subtracted and a scale applied. All their first halves lie in one
 /// group, and so do their second halves. Codes are unsigned here, so longer runs would lose precision.
-fn run_steps(matrix: &Packed) -> usize {
-    if matrix.packing.groups() == 1 || matrix.packing.group_size.is_multiple_of(2 * STEP_INPUTS) { 2 } else { 1 }
+fn run_k_blocks(matrix: &Packed) -> usize {
+    if matrix.packing.groups() == 1 || matrix.packing.group_size.is_multiple_of(2 * PACKED_K) { 2 } else { 1 }
 }
 
-/// Rearranges each staged step as eight vectors, one for each nibble of a line's words. `totals` gets the sums of each
-/// run's first halves and second halves.
+/// Rearranges each staged k-block as eight vectors, one for each nibble of a line's words. `totals` gets the sums of
+/// each run's first halves and second halves.
 ///
 /// # Safety
-/// See [`Block`]. The staged row must have room for whole steps, and `totals` for every run.
+/// See [`Block`]. The staged row must have room for whole k-blocks, and `totals` for every run.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn prepare(matrix: &Packed, block: &Block, totals: *mut [f32; 2]) {
     // SAFETY: by this function's contract.
     unsafe {
-        let row = slice::from_raw_parts_mut(block.staged.cast_mut(), block.inputs.next_multiple_of(STEP_INPUTS));
+        let row = slice::from_raw_parts_mut(block.staged.cast_mut(), block.inputs.next_multiple_of(PACKED_K));
         row[block.inputs..].fill(0.0);
-        for (run, steps) in row.as_chunks_mut::<STEP_INPUTS>().0.chunks_mut(run_steps(matrix)).enumerate() {
+        for (run, k_blocks) in row.as_chunks_mut::<PACKED_K>().0.chunks_mut(run_k_blocks(matrix)).enumerate() {
             let mut sums = [0.0; 8];
-            for step in steps {
-                let natural = *step;
-                for (nibble, vector) in step.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+            for k_block in k_blocks {
+                let natural = *k_block;
+                for (nibble, vector) in k_block.as_chunks_mut::<8>().0.iter_mut().enumerate() {
                     let inputs: [f32; 8] =
-                        from_fn(|word| natural[word % 2 * SCALE_INPUTS + nibble % 4 * 8 + word / 2 * 2 + nibble / 4]);
+                        from_fn(|word| natural[word % 2 * MIN_GROUP_SIZE + nibble % 4 * 8 + word / 2 * 2 + nibble / 4]);
                     sums = from_fn(|word| sums[word] + inputs[word]);
                     *vector = from_fn(|word| inputs[word] / (1 << (nibble % 4 * 4)) as f32);
                 }
@@ -100,25 +100,26 @@ unsafe fn prepare(matrix: &Packed, block: &Block, totals: *mut [f32; 2]) {
 /// As for [`prepare`], which must have run.
 #[target_feature(enable = "avx2,fma,f16c")]
 unsafe fn multiply(matrix: Packed, block: Block, totals: *const [f32; 2]) {
-    let (size, last_group, run_steps) = (matrix.packing.group_size, matrix.packing.groups() - 1, run_steps(&matrix));
-    let (first_step, steps) = (block.first_input / STEP_INPUTS, block.inputs.div_ceil(STEP_INPUTS));
+    let (size, last_group, run_k_blocks) =
+        (matrix.packing.group_size, matrix.packing.groups() - 1, run_k_blocks(&matrix));
+    let (first_k_block, k_blocks) = (block.first_input / PACKED_K, block.inputs.div_ceil(PACKED_K));
     let first_group = block.first_input / size;
     for output in (0..block.outputs).step_by(STRIP_OUTPUTS) {
         let column = Column::new(&matrix, block.first_output + output);
-        let lines = matrix.line(block.first_output + output, first_step);
+        let lines = matrix.line(block.first_output + output, first_k_block);
         let (mut sums, mut group) = (_mm256_setzero_ps(), first_group);
         let mut group_end = (group + 1) * size - block.first_input;
-        for (run, start) in (0..steps).step_by(run_steps).enumerate() {
-            let (steps, input) = (start..steps.min(start + run_steps), start * STEP_INPUTS);
+        for (run, start) in (0..k_blocks).step_by(run_k_blocks).enumerate() {
+            let (k_blocks, input) = (start..k_blocks.min(start + run_k_blocks), start * PACKED_K);
             // SAFETY: see `Block`. The scales follow the codes, so there are two more bytes after every line.
             unsafe {
-                let upper = four_lines(lines, matrix.strip_bytes(), block.staged, steps.clone());
-                let lower = four_lines(lines.add(4 * LINE_BYTES), matrix.strip_bytes(), block.staged, steps);
+                let upper = four_lines(lines, matrix.strip_bytes(), block.staged, k_blocks.clone());
+                let lower = four_lines(lines.add(4 * LINE_BYTES), matrix.strip_bytes(), block.staged, k_blocks);
                 let ([mut part, second_part], [mut total, second_total]) = (sum_halves(upper, lower), *totals.add(run));
                 if input >= group_end {
                     (group, group_end) = (group + 1, group_end + size);
                 }
-                if input + SCALE_INPUTS >= group_end && group < last_group {
+                if input + MIN_GROUP_SIZE >= group_end && group < last_group {
                     sums = add_scaled(&column, group, part, total, sums);
                     (group, group_end, part, total) = (group + 1, group_end + size, second_part, second_total);
                 } else {
@@ -132,15 +133,16 @@ unsafe fn multiply(matrix: Packed, block: Block, totals: *const [f32; 2]) {
     }
 }
 
-/// The products of the row with four lines of each of `steps`, as many as fit in the registers, while fetching those
-/// that lie `ahead`. Each half of a result has two lines' sums, as even lanes and odd. It reads two bytes past each line.
+/// The products of the row with four lines of each of `k_blocks`, as many as fit in the registers, while fetching those
+/// that lie `ahead`. Each half of a result has two lines' sums, as even lanes and odd. It reads two bytes past each
+/// line.
 #[inline(always)]
-unsafe fn four_lines(lines: *const u8, ahead: usize, staged: *const f32, steps: Range<usize>) -> [__m256; 2] {
-    // SAFETY: the caller has AVX2, the lines and the steps.
+unsafe fn four_lines(lines: *const u8, ahead: usize, staged: *const f32, k_blocks: Range<usize>) -> [__m256; 2] {
+    // SAFETY: the caller has AVX2, the lines and the k-blocks.
     unsafe {
         let mut parts = [_mm256_setzero_ps(); 4];
-        for step in steps {
-            let (lines, staged) = (lines.add(step * STRIP_OUTPUTS * LINE_BYTES), staged.add(step * STEP_INPUTS));
+        for k_block in k_blocks {
+            let (lines, staged) = (lines.add(k_block * STRIP_OUTPUTS * LINE_BYTES), staged.add(k_block * PACKED_K));
             prefetch(lines.wrapping_add(ahead));
             prefetch(lines.wrapping_add(ahead + CACHE_LINE));
             for nibble in 0..8 {
@@ -159,7 +161,7 @@ unsafe fn four_lines(lines: *const u8, ahead: usize, staged: *const f32, steps: 
     }
 }
 
-/// The sums of the steps' first halves and those of their second halves, with a lane for each line.
+/// The sums of the k-blocks' first halves and those of their second halves, with a lane for each line.
 #[inline(always)]
 unsafe fn sum_halves([a, c]: [__m256; 2], [b, d]: [__m256; 2]) -> [__m256; 2] {
     // SAFETY: the caller has AVX2.

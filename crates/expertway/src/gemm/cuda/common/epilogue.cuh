@@ -158,7 +158,7 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
         const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1);
-        scales[i] = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real(tile.group, output) : 1.0f;
+        scales[i] = kScalesSums<Cfg> ? p.packed.scales.real(tile.group, output) : 1.0f;
         biases[i] = p.epilogue.bias.data ? p.epilogue.bias.real(tile.group, output) : -0.0f;
     }
 #pragma unroll
@@ -186,7 +186,7 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
 template <class Cfg>
 EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
     // Outside a branch, the compiler would want a second set of registers for the results.
-    if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (Cfg::kDecoder == Decoder::kFp6 && p.packed.scales.data)))
+    if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (kScalesSums<Cfg> && p.packed.scales.data)))
         scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);

@@ -7,7 +7,7 @@
 //
 // `kernel.rs` writes a kernel's `Cfg`:
 // - The plan: `kTileM`, `kTileN`, `kThreads`, `kSmemBytes`, and what its architecture's planner adds.
-// - The operands: `Element`, the type of the rows; `kMainLoop`; `kDecoder`, for low-bit weights; `kTransposed`, for
+// - The operands: `Element`, the type of the rows; `kMainLoop`; `Decoder`, for low-bit weights; `kTransposed`, for
 //   weights stored as [K, N]; `kGathers`; and `kCastsRows`, where the rows are multiplied as FP8.
 // - The epilogue: `kActivates` and `kScatters`, for whether it has that code; `kGating`; `kGate`; and `kOutput`. The
 //   bias, the pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
@@ -16,6 +16,7 @@
 #include "ptx/copy.cuh"
 #include "ptx/e4m3.cuh"
 #include "ptx/stream.cuh"
+#include "quant/packed/decoder.cuh"
 
 constexpr u32 kBlockN = 64;
 constexpr u32 kLineBytes = 128;
@@ -24,9 +25,6 @@ constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
 constexpr u32 kScaleK = 128;
 
 enum class MainLoop { kPlain, kScaled, kWgrad, kPacked };
-
-// `kInt4Mixed` has scales of another type than the rows.
-enum class Decoder { kNone, kInt4, kInt4Mixed, kFp6, kMxfp4 };
 
 // In a wgrad, each group has its own 16-bit result, and its own extent of K.
 enum class Output { kHalf, kFloat, kWgrad };
@@ -47,6 +45,8 @@ template <class Cfg>
 constexpr bool kIsWgrad16 = Cfg::kMainLoop == MainLoop::kWgrad;
 template <class Cfg>
 constexpr bool kIsPacked = Cfg::kMainLoop == MainLoop::kPacked;
+template <class Cfg>
+constexpr bool kScalesSums = Cfg::Decoder::kScaling == Scaling::kPerRow;
 
 // A stage is one k-block: 128 lines for each tile of weights, then a line for each row. In a 16-bit wgrad the
 // rows are laid out as transposed weights are, in blocks of 64 with a line for each input. Low-bit weights have shorter
@@ -56,13 +56,9 @@ constexpr u32 kBlockK = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
 constexpr u32 kWeightTiles = Cfg::kTileN / (2 * kBlockN);
 template <class Cfg>
-constexpr u32 kCodeBytes = !kIsPacked<Cfg>                  ? kLineBytes
-                           : Cfg::kDecoder == Decoder::kFp6 ? 48
-                                                            : 32;
+constexpr u32 kCodeBytes = kIsPacked<Cfg> ? kPackedK * Cfg::Decoder::kBits / 8 : kLineBytes;
 template <class Cfg>
-constexpr u32 kGroupBytes = !kIsPacked<Cfg> || Cfg::kDecoder == Decoder::kFp6 ? 0
-                            : Cfg::kDecoder == Decoder::kInt4Mixed            ? 16
-                                                                              : 8;
+constexpr u32 kGroupBytes = Cfg::Decoder::kStagedScaleBytes;
 template <class Cfg>
 constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockN * kCodeBytes<Cfg>;
 template <class Cfg>

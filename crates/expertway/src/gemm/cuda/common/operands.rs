@@ -3,7 +3,7 @@
 use super::shape::LINE_BYTES;
 use crate::{
     numeric::dtype::DType,
-    quant::{codec::Decoder, format::WeightFormat, formats::LowBit, packed::layout::STEP_INPUTS, weights::Weights},
+    quant::{codec::Decoder, format::WeightFormat, formats::LowBit, packed::layout::PACKED_K, weights::Weights},
     runtime::capabilities::Capabilities,
 };
 
@@ -70,7 +70,7 @@ impl MainLoop {
     /// What a stage holds for each output: its weights, and low-bit ones' scales.
     pub fn output_bytes(self) -> u32 {
         match self {
-            Self::Packed(decoder) => STEP_INPUTS as u32 * decoder.code_bits / 8 + decoder.staged_scale_bytes,
+            Self::Packed(decoder) => PACKED_K as u32 * decoder.code_bits / 8 + decoder.staged_scale_bytes,
             _ => LINE_BYTES,
         }
     }

@@ -5,7 +5,7 @@
 #include "groups/schedule.cuh"
 #include "numeric/scale.cuh"
 #include "ptx/tma.cuh"
-#include "quant/packed/decode.cuh"
+#include "quant/packed/codes.cuh"
 
 // A scale for each `block_lines` lines by `kScaleK` inputs. `data` is null where there are none.
 struct ScaleArray {

@@ -1,6 +1,6 @@
 // Puts each row's inputs in the order in which its group's weights store theirs.
 #include "groups/schedule.cuh"
-#include "quant/packed/decode.cuh"
+#include "quant/packed/codes.cuh"
 
 struct ReorderParams {
     Array x;

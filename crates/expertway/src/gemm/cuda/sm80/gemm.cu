@@ -44,7 +44,7 @@ EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 
     for (u32 first = 0; first < kRowsOffset<Cfg>; first += 16 * kWarpgroupThreads) {
         const u32 offset = first + 16 * threadIdx.x, strip = offset / kStripBytes;
         const u32 output = first_output<Cfg>(p, tile.n_tile, strip / 8) + strip % 8 * kStripOutputs;
-        const u64 place = u64{min(output, p.n - 1) / kStripOutputs} * p.packed.steps + k_block;
+        const u64 place = u64{min(output, p.n - 1) / kStripOutputs} * p.packed.k_blocks + k_block;
         copy_async(stage + offset,
                    p.weights.data + tile.group * p.weights.group_stride + place * kStripBytes + offset % kStripBytes,
                    16);

@@ -36,8 +36,8 @@ pub fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
         return Ok(cuda.gpu().tensor_map(&TensorMapSpec {
             address: address as u64,
             element_bytes: 4,
-            dims: [layout.steps * strip_bytes / 4, strips, groups].map(|size| size as u64),
-            stride_bytes: [layout.steps * strip_bytes, group_stride].map(|stride| stride as u64),
+            dims: [layout.k_blocks * strip_bytes / 4, strips, groups].map(|size| size as u64),
+            stride_bytes: [layout.k_blocks * strip_bytes, group_stride].map(|stride| stride as u64),
             box_dims: [strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
             swizzled: false,
         })?);

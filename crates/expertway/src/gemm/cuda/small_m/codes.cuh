@@ -1,5 +1,4 @@
-// The small-M kernel's reader of low-bit weights. A chunk is two steps of codes, or four quarters of `kGroupStep`
-// inputs.
+// The small-M kernel's reader of low-bit weights. A chunk is two k-blocks of codes, or four quarters of 32 inputs.
 //
 // Lane `l` loads the scales and zeros of its output in strip `l % 4`, and shares them with the rest of its quad.
 #pragma once
@@ -8,20 +7,17 @@
 template <class Cfg>
 struct PackedReader {
     using T = typename Cfg::Element;
-    static constexpr Decoder kDecoder = Cfg::kDecoder;
-    static constexpr bool kIsInt4 = kDecoder == Decoder::kInt4 || kDecoder == Decoder::kInt4Mixed;
-    static constexpr u32 kInputs = 2 * kPackedStep, kQuarters = kInputs / kGroupStep;
+    using Decoder = typename Cfg::Decoder;
+    using Group = typename Decoder::Group;
+    static constexpr bool kPerGroup = Decoder::kScaling == Scaling::kPerGroup, kMayBeF32 = kGroupBytes<Cfg> == 16;
+    static constexpr u32 kInputs = 2 * kPackedK, kQuarters = kInputs / kMinGroupSize;
     static constexpr u32 kWords = kCodeBytes<Cfg> / 16, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
     struct Weights {
         u32 words[kSmallStrips][2][kWords];
-        u32 scales[kQuarters];  // MXFP4 has a pair for each step
+        u32 scales[kQuarters];  // E8M0 has a pair for each k-block
         u32 zeros[kQuarters];
     };
     using Rows = u32[kInputs / 8];
-    // What decodes one strip's codes in one quarter. Each is a pair of `T`, or else a float.
-    struct Group {
-        u32 scale, zero, offset;
-    };
 
     const GemmParams& p;
     const u8* strips[kSmallStrips];
@@ -32,43 +28,43 @@ struct PackedReader {
         : p(params), policy(weight_policy(p, tile.sole_reader, true)) {
 #pragma unroll
         for (u32 i = 0; i < kSmallStrips; ++i) {
-            const u64 steps = u64{tile.output(p, i) / kStripOutputs} * p.packed.steps;
-            strips[i] = tile.weights(p) + steps * kStripBytes + lane_index() * kWords * 4;
+            const u64 k_blocks = u64{tile.output(p, i) / kStripOutputs} * p.packed.k_blocks;
+            strips[i] = tile.weights(p) + k_blocks * kStripBytes + lane_index() * kWords * 4;
         }
-        const u32 bytes = kDecoder == Decoder::kInt4Mixed ? p.packed.scale_bytes() : 2;
+        const u32 bytes = kMayBeF32 ? p.packed.scale_bytes() : 2;
         scales = p.packed.scales_of(tile.group) + tile.output(p, lane_index() % 4) * bytes;
     }
 
     // Whether a quarter can start a group.
     EW_DEVICE bool starts_group(u32 quarter) const {
-        return !kIsInt4 || quarter == 0 || p.packed.group_steps % kQuarters;
+        return !kPerGroup || quarter == 0 || p.packed.group_halves % kQuarters;
     }
 
     EW_DEVICE u32 load_scale(const u8* source) const {
-        const bool is_wide = kDecoder == Decoder::kInt4Mixed && p.packed.scales.dtype == DType::kF32;
-        return is_wide ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
+        const bool is_f32 = kMayBeF32 && p.packed.scales.dtype == DType::kF32;
+        return is_f32 ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
     }
 
-    // A step past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.
+    // A k-block past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
 #pragma unroll
         for (u32 half = 0; half < 2; ++half) {
-            const u32 step = min(2 * chunk + half, p.packed.steps - 1);
+            const u32 k_block = min(2 * chunk + half, p.packed.k_blocks - 1);
 #pragma unroll
             for (u32 i = 0; i < kSmallStrips; ++i) {
-                load_once<kWords>(weights.words[i][half], strips[i] + step * kStripBytes, policy);
+                load_once<kWords>(weights.words[i][half], strips[i] + k_block * kStripBytes, policy);
             }
-            if constexpr (kDecoder == Decoder::kMxfp4) {
-                const bool exists = 2 * chunk + half == step;
-                weights.scales[half] = exists ? load_scale(scales + u64{step} * p.packed.scale_row_bytes) : 0;
+            if constexpr (Decoder::kScaling == Scaling::kMx) {
+                const bool exists = 2 * chunk + half == k_block;
+                weights.scales[half] = exists ? load_scale(scales + u64{k_block} * p.packed.scale_row_bytes) : 0;
             }
         }
 #pragma unroll
-        for (u32 quarter = 0; quarter < kQuarters && kIsInt4; ++quarter) {
+        for (u32 quarter = 0; quarter < kQuarters && kPerGroup; ++quarter) {
             if (!starts_group(quarter)) break;
             const u32 index = chunk * kQuarters + quarter;
-            const bool exists = index * kGroupStep < p.k, has_zero = exists && p.packed.zeros != Zeros::kSymmetric;
-            const u8* source = scales + u64{index / p.packed.group_steps} * p.packed.scale_row_bytes;
+            const bool exists = index * kMinGroupSize < p.k, has_zero = exists && p.packed.zeros != Zeros::kSymmetric;
+            const u8* source = scales + u64{index / p.packed.group_halves} * p.packed.scale_row_bytes;
             weights.scales[quarter] = exists ? load_scale(source) : 0;
             weights.zeros[quarter] = has_zero ? load_scale(source + p.packed.zeros_offset) : 0;
         }
@@ -87,39 +83,13 @@ struct PackedReader {
     }
 
     EW_DEVICE void share(Group (&groups)[kSmallStrips], const Weights& weights, u32 quarter) const {
-        Group own = {};
-        if constexpr (kDecoder == Decoder::kMxfp4) {
-            own.scale = e8m0_pair(weights.scales[quarter / 2] * kBothHalves, quarter % 2);
-        } else if constexpr (kDecoder == Decoder::kInt4Mixed) {
-            own.scale = __float_as_uint(mixed_scale<T>(p.packed, weights.scales[quarter]));
-            own.zero = __float_as_uint(mixed_scale<T>(p.packed, weights.zeros[quarter]));
-        } else {
-            own = {weights.scales[quarter] * kBothHalves, weights.zeros[quarter] * kBothHalves};
-            own.offset = take_integer_zeros<T>(p.packed, own.zero);
-        }
+        const Group own = Decoder::group(p.packed, weights.scales, weights.zeros, quarter);
 #pragma unroll
         for (u32 strip = 0; strip < kSmallStrips; ++strip) {
             const auto of_strip = [&](u32 word) { return __shfl_sync(kAllLanes, word, strip, 4); };
             groups[strip].scale = of_strip(own.scale);
-            if constexpr (kIsInt4) groups[strip].zero = of_strip(own.zero);
-            if constexpr (kDecoder == Decoder::kInt4) groups[strip].offset = of_strip(own.offset);
-        }
-    }
-
-    // This lane's two inputs of one eighth of a step.
-    EW_DEVICE u32 decode(const u32 (&words)[kWords], u32 eighth, const Group& group) const {
-        if constexpr (kDecoder == Decoder::kFp6) {
-            const u32 word = eighth < 6 ? words[eighth / 2 % 3] : fourth_fp6_word(words[0], words[1], words[2]);
-            return Minifloat<T>(6, p.packed.exponent_bits).pair(word, eighth % 2);
-        } else if constexpr (kDecoder == Decoder::kMxfp4) {
-            const u32 word = words[eighth / 4],
-                      value = Minifloat<BF16>(4, 2).pair(eighth % 2 ? word : word << 4, eighth / 2 % 2);
-            return from_bf16<T>(multiply_pairs<BF16>(value, group.scale));
-        } else if constexpr (kDecoder == Decoder::kInt4Mixed) {
-            return mixed_pair<T>(p.packed, words[eighth / 4], eighth % 4, __uint_as_float(group.scale),
-                                 __uint_as_float(group.zero));
-        } else {
-            return fma_pairs<T>(int4_pair<T>(words[eighth / 4], eighth % 4, group.offset), group.scale, group.zero);
+            if constexpr (Decoder::kGroupWords > 1) groups[strip].zero = of_strip(own.zero);
+            if constexpr (Decoder::kGroupWords > 2) groups[strip].offset = of_strip(own.offset);
         }
     }
 
@@ -128,14 +98,17 @@ struct PackedReader {
         Group groups[kSmallStrips];
 #pragma unroll
         for (u32 k = 0; k < kInputs / 16; ++k) {
-            if (kDecoder != Decoder::kFp6 && k % 2 == 0 && starts_group(k / 2)) share(groups, weights, k / 2);
+            if constexpr (Decoder::kGroupWords > 0) {
+                if (k % 2 == 0 && starts_group(k / 2)) share(groups, weights, k / 2);
+            }
 #pragma unroll
             for (u32 block = 0; block < 2; ++block) {
                 u32 operand[4];
 #pragma unroll
                 for (u32 i = 0; i < 4; ++i) {
                     const u32 strip = 2 * block + i % 2;
-                    operand[i] = decode(weights.words[strip][k / 4], k % 4 * 2 + i / 2, groups[strip]);
+                    operand[i] =
+                        Decoder::decode_pair(p.packed, weights.words[strip][k / 4], k % 4 * 2 + i / 2, groups[strip]);
                 }
                 mma<T>(sums[block], operand, rows[2 * k], rows[2 * k + 1]);
             }

@@ -78,7 +78,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
 
     const u32 output = tile.first_output(p, lane / kSmallBlockN) + lane % kSmallBlockN;
     const u32 nearest = min(output, p.n - 1);
-    const float scale = Cfg::kDecoder == Decoder::kFp6 ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
+    const float scale = kScalesSums<Cfg> ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
     const float bias = p.epilogue.bias.data ? p.epilogue.bias.real<true>(tile.group, nearest) : -0.0f;
     SmallSums sums = {};
     if constexpr (kIsPacked<Cfg>) {

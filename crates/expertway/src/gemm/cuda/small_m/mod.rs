@@ -65,7 +65,7 @@ mod tests {
     use super::*;
     use crate::quant::codec::Decoder;
 
-    const INT4: MainLoop = MainLoop::Packed(&Decoder { name: "Int4", code_bits: 4, staged_scale_bytes: 8 });
+    const INT4: MainLoop = MainLoop::Packed(&Decoder { name: "Int4", header: "", code_bits: 4, staged_scale_bytes: 8 });
 
     /// The gate/up and down GEMMs of a layer on an H100.
     fn layer(main_loop: MainLoop, m: usize, [n, k, groups]: [usize; 3]) -> [Problem; 2] {

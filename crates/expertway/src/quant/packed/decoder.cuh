@@ -1,0 +1,41 @@
+// What the GEMMs need of a low-bit format. Each format's decoder, in `quant/formats`, derives from `DecoderBase`.
+#pragma once
+#include "ptx/copy.cuh"
+#include "quant/packed/codes.cuh"
+
+// As in `codec.rs`. The GEMMs fetch the scales of each kind, and apply those of `kPerRow` in the epilogue.
+enum class Scaling { kNone, kPerRow, kPerGroup, kMx };
+
+// The defaults are those of weights that are not packed. A decoder also defines:
+//
+// - `decode_slice(pairs, packed, words, block, strip, k, scale_address, zero_offset)`, for the tiled GEMMs: a lane's
+//   four weights among the 16 inputs from `16 * k` on. Its scale is staged at `scale_address`, and its zero
+//   `zero_offset` bytes later.
+// - `decode_pair(packed, words, eighth, group)`, for the small-M GEMM: a lane's two weights of an eighth of a k-block.
+// - `group(packed, scales, zeros, index)`, unless `kGroupWords` is 0: the `Group` of 32 inputs, from the stored bits.
+//
+// `words` are the lane's codes of one output in one k-block.
+struct DecoderBase {
+    static constexpr u32 kBits = 16;
+    static constexpr Scaling kScaling = Scaling::kNone;
+    // The shared memory of each output's scales and zeros in a stage. With 16, they may be FP32.
+    static constexpr u32 kStagedScaleBytes = 0;
+    // How many fields of a `Group` are used.
+    static constexpr u32 kGroupWords = 0;
+
+    // What decodes the codes of one output that share a scale, in the form that suits the decoder.
+    struct Group {
+        u32 scale, zero, offset;
+    };
+
+    // Where a lane reads, from the staged scales of its warp's first strip. Half a k-block's take `half_bytes`.
+    // A transposed load then gives each lane its own output of two strips, as the matrix's even and odd rows.
+    static EW_DEVICE u32 lane_offset(const PackedParams&, u32 lane, u32 half_bytes) {
+        return (lane / 8 % 2 * 8 + lane % 2) * 16;
+    }
+    // Runs as a k-block starts, and for `kPerGroup` also as its second half does.
+    EW_DEVICE void load_scales(const PackedParams&, u32 address) {}
+    // Runs once the slices from `first` on are decoded.
+    template <u32 kSlices>
+    EW_DEVICE void finish(u32 (&weights)[kSlices][2][4], u32 first) const {}
+};
