@@ -30,13 +30,15 @@ impl Plan {
 
     /// The best plan on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
-        if small_m::is_best(gpu, sms, problem) {
+        let plan = if small_m::is_best(gpu, sms, problem) {
             Self::SmallM(problem.operands)
         } else if Capabilities::of(gpu).has_wgmma {
             Self::Sm90(sm90::Plan::choose(gpu, sms, problem))
         } else {
             Self::Sm80(sm80::Plan::choose(gpu, problem))
-        }
+        };
+        tracing::trace!(?problem, sms, ?plan, "GEMM plan");
+        plan
     }
 
     pub fn is_small_m(&self) -> bool {
