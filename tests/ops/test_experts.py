@@ -94,7 +94,7 @@ def activation_cases():
     """The whole matrix on the CPU. A GPU compiles a kernel for each case, so it gets a quarter that has every pair."""
     flags = itertools.product([False, True], repeat=4)
     for (n, name), (interleaved, transposed, biases, half) in itertools.product(enumerate(ACTIVATIONS), flags):
-        if interleaved and name == "relu2":
+        if interleaved and name in reference.UNGATED:
             continue
         case = (name, interleaved, transposed, biases, F16 if half else BF16)
         label = f"{name}{'-interleaved' * interleaved}{'-transposed' * transposed}{'-biases' * biases}"
@@ -119,7 +119,7 @@ def test_activation_curves(device, name):
     values = torch.cat([torch.linspace(-8, 8, 60), torch.tensor([-50, -20, 20, 50])])
     x = torch.cartesian_prod(values, values).view(-1, 8, 2).transpose(1, 2).reshape(-1, 16).to(F16)
     eye = torch.eye(16, dtype=F16, device=device)[None]
-    gate_up, inputs = (eye[:, :8], x[:, :8]) if name == "relu2" else (eye, x)
+    gate_up, inputs = (eye[:, :8], x[:, :8]) if name in reference.UNGATED else (eye, x)
     ids = torch.zeros(len(x), 1, dtype=torch.int64, device=device)
     got = ew.experts(x.to(device), ids, ids + 1.0, gate_up, eye[:, :, :8], activation=ACTIVATIONS[name])
     want = reference.activate(inputs.double(), ACTIVATIONS[name])

@@ -22,7 +22,7 @@ def fp8_layer(data, T=37, H=144, I=80, E=6, k=2, *, counts=None, biases=False, b
     """Keyword arguments for `ew.experts`. `blocks` holds options of `random_weight`."""
     E = E if counts is None else len(counts)
     layer = data.tokens(data.ids(T, E, k) if counts is None else data.ids_with_counts(counts, k), H) | options
-    projected = I if options.get("activation") == "relu2" else 2 * I
+    projected = I if options.get("activation") in reference.UNGATED else 2 * I
     layer["gate_up"] = random_weight(data, E, projected, H, **blocks or {})
     layer["down"] = random_weight(data, E, H, I, **blocks or {})
     if biases:

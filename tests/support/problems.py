@@ -73,7 +73,7 @@ class Data:
         """Keyword arguments for `ew.experts`. `counts` sets each expert's rows, and so replaces `T` and `E`."""
         E = E if counts is None else len(counts)
         ids = self.ids(T, E, k) if counts is None else self.ids_with_counts(counts, k)
-        projected = I if options.get("activation") == "relu2" else 2 * I
+        projected = I if options.get("activation") in reference.UNGATED else 2 * I
         layer = self.tokens(ids, H) | options
         layer["gate_up"] = self.weights(E, projected, H, transposed=transposed, gain=gain)
         layer["down"] = self.weights(E, H, I, transposed=transposed)

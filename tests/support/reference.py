@@ -8,14 +8,15 @@ import torch.nn.functional as F
 import expertway as ew
 
 TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-14}
+UNGATED = {"relu2": lambda y: y.clamp(min=0) ** 2}
 
 
 def activate(y, activation, interleaved=False):
     if isinstance(activation, str):
         activation = ew.Activation(activation)
     kind, limit, alpha = activation.kind, activation.limit, activation.alpha
-    if kind == "relu2":
-        return y.clamp(min=0) ** 2
+    if kind in UNGATED:
+        return UNGATED[kind](y)
     if limit is None:
         limit = 7.0 if kind == "swiglu_oai" else math.inf
     gate, up = (y[:, 0::2], y[:, 1::2]) if interleaved else y.chunk(2, dim=1)

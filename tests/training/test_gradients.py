@@ -83,7 +83,7 @@ def away_from_the_clamp(layer):
 def test_activations(device, name):
     cases = [(False, False, BF16), (True, True, F16)] + [(True, False, F32)] * (device == "cpu")
     for interleaved, transposed, dtype in cases:
-        options = {"activation": ACTIVATIONS[name], "interleaved": interleaved and name != "relu2"}
+        options = {"activation": ACTIVATIONS[name], "interleaved": interleaved and name not in reference.UNGATED}
         layer = Data(device, dtype).layer(150, 72, 40, 3, transposed=transposed, biases=True, gain=3.0, **options)
         check_gradients(away_from_the_clamp(layer))
 

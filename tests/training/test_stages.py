@@ -22,6 +22,7 @@ GATED = [
     ("geglu_tanh", 1.5, None),
 ]
 SWIGLU, RELU2 = GATED[0], ("relu2", None, None)
+UNGATED = [(kind, None, None) for kind in reference.UNGATED]
 
 
 def some_ids(data, tokens, experts, top_k):
@@ -95,7 +96,7 @@ def test_sum_slots(device, dtype, weighted, T, H, k):
 
 def activation_problem(data, T, I, k, activation):
     counts, _, row_of_slot = steps.sort(some_ids(data, T, 4, k), 4)
-    kept, grads = data.normal(T * k, I if activation == RELU2 else 2 * I, std=3), data.normal(T * k, I)
+    kept, grads = data.normal(T * k, I if activation in UNGATED else 2 * I, std=3), data.normal(T * k, I)
     # The clamps' bounds and the corner of relu2, in every position of both layouts.
     for start, value in enumerate([1.5, -1.5, 7.0, -7.0, 0.0]):
         kept.view(-1)[start::23] = value
@@ -122,19 +123,20 @@ def check_activation_gradient(problem, activation, interleaved):
     y_grads, w_grads = torch.autograd.grad(want, (y, w), grads)
 
     size, w = 1 + y.detach().abs(), w.detach().abs()[:, None]
-    if activation != RELU2:
+    if activation not in UNGATED:
         size = size[:, 0::2] * size[:, 1::2] if interleaved else math.prod(size.chunk(2, dim=1))
     assert_rounded(weighted[rows], want.detach(), w * size)
     assert_rounded(weight_grads[used], w_grads, (grads.abs() * size).sum(1))
     size = w * grads.abs() * size
-    if activation != RELU2:
+    if activation not in UNGATED:
         size = size.repeat_interleave(2, dim=1) if interleaved else size.repeat(1, 2)
     assert_rounded(kept_grads[rows], y_grads, size)
 
 
 @pytest.mark.parametrize(("device", "dtype"), DEVICES_AND_DTYPES)
 @pytest.mark.parametrize(
-    ("activation", "interleaved"), [(RELU2, False), *((each, layout) for each in GATED for layout in (False, True))]
+    ("activation", "interleaved"),
+    [*((each, False) for each in UNGATED), *((each, layout) for each in GATED for layout in (False, True))],
 )
 def test_gradient_of_every_activation(device, dtype, activation, interleaved):
     check_activation_gradient(activation_problem(Data(device, dtype), 19, 264, 3, activation), activation, interleaved)

@@ -14,7 +14,7 @@ use crate::{
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Call>()?;
-    module.add_function(wrap_pyfunction!(check_activation, module)?)?;
+    module.add_class::<CheckedActivation>()?;
     module.add_function(wrap_pyfunction!(experts, module)?)?;
     module.add_function(wrap_pyfunction!(linear, module)?)
 }
@@ -102,9 +102,33 @@ impl ActivationSpec<'_> {
     }
 }
 
-#[pyfunction]
-fn check_activation(activation: ActivationSpec<'_>) -> PyResult<()> {
-    activation.parse().map(drop)
+/// An activation that has been checked, with its defaults filled in.
+#[pyclass(frozen, get_all, name = "Activation", module = "expertway._native")]
+struct CheckedActivation {
+    kind: &'static str,
+    limit: Option<f32>,
+    alpha: Option<f32>,
+    gated: bool,
+}
+
+impl From<&Activation> for CheckedActivation {
+    fn from(activation: &Activation) -> Self {
+        let (kind, limit, alpha) = activation.settings();
+        Self { kind, limit, alpha, gated: activation.is_gated() }
+    }
+}
+
+#[pymethods]
+impl CheckedActivation {
+    #[new]
+    fn new(spec: ActivationSpec<'_>) -> PyResult<Self> {
+        Ok(Self::from(&spec.parse()?))
+    }
+
+    #[staticmethod]
+    fn all() -> Vec<Self> {
+        expertway::internal::ACTIVATIONS.iter().map(Self::from).collect()
+    }
 }
 
 #[pyfunction]

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::{
     HubOptions, Part, Score, WeightFormat,
-    internal::checkpoint::{self, activation_settings, named_parts, read_packed_part, read_part},
+    internal::checkpoint::{self, named_parts, read_packed_part, read_part},
 };
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
@@ -64,7 +64,7 @@ impl StoredLayer {
 
     #[getter]
     fn activation(&self) -> (&'static str, Option<f32>, Option<f32>) {
-        activation_settings(self.0.config().activation)
+        self.0.config().activation.settings()
     }
 
     #[getter]

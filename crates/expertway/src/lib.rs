@@ -58,8 +58,8 @@ mod manual {}
 pub mod internal {
     pub use expertway_jit as jit;
 
-    pub use crate::catalogue::kernel_sources;
     pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
+    pub use crate::{base::activation::ACTIVATIONS, catalogue::kernel_sources};
     pub use crate::{gemm::cpu::cpu_isa, numeric::dtype::DTYPE_CODES, runtime::threads::set_cpu_threads};
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.
@@ -101,7 +101,7 @@ pub mod internal {
     /// Reading a checkpoint into memory that the caller owns.
     pub mod checkpoint {
         pub use crate::checkpoint::{
-            Answer, Client, StoredModel, activation_settings, named_parts, plain_config, read_packed_part, read_part,
+            Answer, Client, StoredModel, named_parts, plain_config, read_packed_part, read_part,
         };
     }
 

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 
 use crate::{
     base::{
-        activation::{Activation, ActivationKind},
+        activation::Activation,
         error::{Result, require},
         matrix::{Matrix, Scales},
     },
@@ -119,13 +119,14 @@ fn activate(activation: &Activation, gate: f64, up: f64) -> f64 {
     let (limit, alpha) = (f64::from(activation.limit), f64::from(activation.alpha));
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let (g, u) = (gate.clamp(f64::NEG_INFINITY, limit), up.clamp(-limit, limit));
-    match activation.kind {
-        ActivationKind::Swiglu => g * sigmoid(g) * u,
-        ActivationKind::SwigluPostClamp => (gate * sigmoid(gate)).clamp(f64::NEG_INFINITY, limit) * u,
-        ActivationKind::SwigluOai => g * sigmoid(alpha * g) * (u + 1.0),
-        ActivationKind::Geglu => g * normal_cdf(g) * u,
-        ActivationKind::GegluTanh => 0.5 * g * (1.0 + ((2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u,
-        ActivationKind::Relu2 => up.clamp(0.0, f64::INFINITY).powi(2),
+    match activation.name {
+        "swiglu" => g * sigmoid(g) * u,
+        "swiglu_post_clamp" => (gate * sigmoid(gate)).clamp(f64::NEG_INFINITY, limit) * u,
+        "swiglu_oai" => g * sigmoid(alpha * g) * (u + 1.0),
+        "geglu" => g * normal_cdf(g) * u,
+        "geglu_tanh" => 0.5 * g * (1.0 + ((2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u,
+        "relu2" => up.clamp(0.0, f64::INFINITY).powi(2),
+        other => unreachable!("{other} has no reference formula"),
     }
 }
 

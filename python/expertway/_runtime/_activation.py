@@ -1,4 +1,4 @@
-"""The function between an expert's two matrix products."""
+"""The function between an expert's two GEMMs."""
 
 from dataclasses import KW_ONLY, dataclass
 
@@ -13,15 +13,8 @@ from .._pickles import public
 class Activation:
     """What an expert applies to its first projection.
 
-    With ``g = min(gate, limit)`` and ``u = clamp(up, -limit, limit)``, ``kind`` is one of:
-
-    - ``"swiglu"``: ``silu(g) * u``
-    - ``"swiglu_post_clamp"``: ``min(silu(gate), limit) * u``
-    - ``"swiglu_oai"``: ``g * sigmoid(alpha * g) * (u + 1)``, by default with ``limit=7`` and ``alpha=1.702``
-    - ``"geglu"``, ``"geglu_tanh"``: ``gelu(g) * u``, exact or by the tanh formula
-    - ``"relu2"``: ``max(up, 0) ** 2``, with no gate
-
-    Only ``swiglu_oai`` clamps by default, and only it takes ``alpha``.
+    ``kind`` is a name such as ``"swiglu"``. ``limit`` bounds a gated kind's gate and up values, and ``alpha`` is for a
+    kind whose formula has one. ``None`` leaves each at the kind's default. The API reference has every formula.
     """
 
     kind: str
@@ -38,4 +31,4 @@ class Activation:
         for name, value in (("limit", self.limit), ("alpha", self.alpha)):
             if not isinstance(value, int | float | None):
                 raise TypeError(f"`{name}` is {value!r}, but must be a number or None")
-        _native.check_activation((self.kind, self.limit, self.alpha))
+        _native.Activation((self.kind, self.limit, self.alpha))

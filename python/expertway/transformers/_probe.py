@@ -4,6 +4,7 @@ The activation is found by running the module's own code. Names and attributes c
 override the gate, and call their clamps different things.
 """
 
+import contextlib
 import inspect
 import math
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn.utils.parametrize import type_before_parametrizations
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .. import _native
 from .._native import Error
 from .._runtime._activation import Activation
 from ..functional import experts
@@ -199,36 +201,44 @@ def _closest(module: Any, function: Callable[[Tensor], Tensor], inner: int) -> t
     want = apply(gate, up)
 
     def distance(activation: Activation) -> float:
-        limit = activation.limit or math.inf
+        limit = _native.Activation((activation.kind, activation.limit, activation.alpha)).limit or math.inf
         scale = (1 + gate.clamp(-8, limit).abs()) * (1 + up.abs().clamp(max=limit)) if module.has_gate else 1
-        return ((_evaluate(activation, gate, up) - want).abs() / (want.abs() + scale)).nan_to_num(math.inf).max().item()
+        return (
+            ((_evaluate(activation, module.has_gate, gate, up) - want).abs() / (want.abs() + scale))
+            .nan_to_num(math.inf)
+            .max()
+            .item()
+        )
 
-    candidates = _gated_candidates(apply) if module.has_gate else [Activation("relu2")]
+    kinds = [each for each in _native.Activation.all() if each.gated == bool(module.has_gate)]
+    candidates = [Activation(each.kind) for each in kinds] + (_fitted(kinds, apply) if module.has_gate else [])
     return min(((distance(candidate), candidate) for candidate in candidates), key=lambda pair: pair[0])
 
 
-def _gated_candidates(apply: Callable[[Tensor, Tensor], Tensor]) -> list[Activation]:
-    """Every gated kind is `curve(gate) * (clamp(up) + constant)`, so four points give its parameters."""
+def _fitted(kinds: list[_native.Activation], apply: Callable[[Tensor, Tensor], Tensor]) -> list[Activation]:
+    """Each kind with the parameters that four points give, if `apply` is `curve(gate) * (clamp(up) + constant)`."""
     small = 0.25
     up = torch.tensor([small, -small, _HUGE, -_HUGE], dtype=torch.float64)
     above, below, top, bottom = apply(torch.full_like(up, small), up)
     curve = (above - below) / (2 * small)
     # Six digits turn 6.9999999 back into the 7 that the model meant.
     limit, alpha = (float(f"{value:.6g}") for value in ((top - bottom) / (2 * curve), (curve / small).logit() / small))
-    clamp = limit if small <= limit < _HUGE / 2 else None
-    candidates = [Activation(kind, limit=clamp) for kind in ("swiglu", "swiglu_post_clamp", "geglu", "geglu_tanh")]
-    if math.isfinite(alpha):
-        candidates.append(Activation("swiglu_oai", limit=clamp or math.inf, alpha=alpha))
+    clamp = limit if small <= limit < _HUGE / 2 else math.inf
+    candidates = [Activation(each.kind, limit=clamp) for each in kinds if each.alpha is None and clamp < math.inf]
+    for each in kinds:
+        # A kind refuses an `alpha` that it cannot have.
+        with contextlib.suppress(ValueError):
+            candidates.append(Activation(each.kind, limit=clamp, alpha=alpha))
     return candidates
 
 
-def _evaluate(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+def _evaluate(activation: Activation, gated: bool, gate: Tensor, up: Tensor) -> Tensor:
     """What our CPU kernels make of each pair, between weights that change nothing."""
     eye = torch.eye(2 * _WIDTH, dtype=torch.float32)[None]
     x = torch.zeros(len(gate), 2 * _WIDTH, dtype=torch.float32)
     x[:, 0], x[:, _WIDTH] = gate, up
     ids = torch.zeros(len(x), 1, dtype=torch.int64)
-    gate_up = eye[:, _WIDTH:] if activation.kind == "relu2" else eye
+    gate_up = eye if gated else eye[:, _WIDTH:]
     return experts(x, ids, (ids + 1).float(), gate_up, eye[:, :, :_WIDTH], activation=activation)[:, 0].double()
 
 

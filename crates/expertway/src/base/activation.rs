@@ -1,36 +1,13 @@
-//! The function between an expert's two matrix products.
+//! The function between an expert's two GEMMs: each one's name and parameters, and its value and derivative on the CPU.
+//!
+//! `activation.cuh` has the same curves for GPUs.
 
-use crate::base::error::{Error, Result, require};
+use std::f32::consts::LOG2_E;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum ActivationKind {
-    Swiglu,
-    SwigluPostClamp,
-    SwigluOai,
-    Geglu,
-    GegluTanh,
-    Relu2,
-}
+use expertway_jit::params;
 
-impl ActivationKind {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Swiglu, Self::SwigluPostClamp, Self::SwigluOai, Self::Geglu, Self::GegluTanh, Self::Relu2];
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Swiglu => "swiglu",
-            Self::SwigluPostClamp => "swiglu_post_clamp",
-            Self::SwigluOai => "swiglu_oai",
-            Self::Geglu => "geglu",
-            Self::GegluTanh => "geglu_tanh",
-            Self::Relu2 => "relu2",
-        }
-    }
-
-    pub(crate) fn is_gated(self) -> bool {
-        self != Self::Relu2
-    }
-}
+use super::error::{Error, Result, require};
+use crate::numeric::functions::{at_most, exp, normal};
 
 /// What an expert applies to its first projection.
 ///
@@ -47,60 +24,221 @@ impl ActivationKind {
 /// A NaN stays a NaN through every clamp.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Activation {
-    pub(crate) kind: ActivationKind,
+    pub(crate) name: &'static str,
+    /// The values of `hidden_act` that mean it in the config of a model with gated experts.
+    pub(crate) hidden_acts: &'static [&'static str],
+    /// If so it is `curve(gate) * (up + up_offset)` with its clamps, and otherwise the curve alone.
+    gated: bool,
+    curve: Curve,
     /// Infinite when nothing is clamped.
     pub(crate) limit: f32,
+    /// Whether the limit applies to the curve's result, and not to the gate.
+    clamps_after: bool,
+    up_offset: f32,
     pub(crate) alpha: f32,
+    takes_alpha: bool,
+    cubic: f32,
+}
+
+const GELU_TANH: &[&str] = &["gelu_pytorch_tanh", "gelu_new"];
+const GATED: Activation = Activation { gated: true, ..UNGATED };
+const UNGATED: Activation = Activation {
+    name: "",
+    hidden_acts: &[],
+    gated: false,
+    curve: Curve::Sigmoid,
+    limit: f32::INFINITY,
+    clamps_after: false,
+    up_offset: 0.0,
+    alpha: 1.0,
+    takes_alpha: false,
+    cubic: 0.0,
+};
+
+/// Every activation, with its default parameters.
+pub const ACTIVATIONS: &[Activation] = &[
+    Activation { name: "swiglu", hidden_acts: &["silu", "swish"], ..GATED },
+    Activation { name: "swiglu_post_clamp", clamps_after: true, ..GATED },
+    Activation { name: "swiglu_oai", limit: 7.0, alpha: 1.702, takes_alpha: true, up_offset: 1.0, ..GATED },
+    Activation { name: "geglu", hidden_acts: &["gelu"], curve: Curve::Erf, ..GATED },
+    // `(1 + tanh(y)) / 2` is `sigmoid(2y)`, so this `alpha` is `2 * sqrt(2 / pi)`.
+    Activation { name: "geglu_tanh", hidden_acts: GELU_TANH, alpha: 1.595_769_2, cubic: 0.044_715, ..GATED },
+    Activation { name: "relu2", curve: Curve::Relu2, ..UNGATED },
+];
+
+/// In the same order as in `activation.cuh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Curve {
+    /// `g * sigmoid(alpha * g * (1 + cubic * g^2))`.
+    Sigmoid,
+    /// Exact GELU.
+    Erf,
+    Relu2,
+}
+
+/// Evaluates `body` with `curve` as a constant, so that each curve gets a loop of its own.
+macro_rules! with_curve {
+    ($activation:expr, $curve:ident => $body:expr) => {
+        with_curve!($activation, $curve => $body; Sigmoid, Erf, Relu2)
+    };
+    ($activation:expr, $curve:ident => $body:expr; $($each:ident),+) => {
+        match $activation.curve {
+            $(Curve::$each => {
+                let $curve = Curve::$each;
+                $body
+            })+
+        }
+    };
 }
 
 impl Default for Activation {
     /// Plain SwiGLU.
     fn default() -> Self {
-        Self { kind: ActivationKind::Swiglu, limit: f32::INFINITY, alpha: 1.0 }
+        ACTIVATIONS[0]
     }
 }
 
 impl Activation {
     /// The activation named `kind`, with its default parameters.
     pub fn new(kind: &str) -> Result<Self> {
-        match ActivationKind::ALL.into_iter().find(|known| known.name() == kind) {
-            Some(kind @ ActivationKind::SwigluOai) => Ok(Self { kind, limit: 7.0, alpha: 1.702 }),
-            Some(kind) => Ok(Self { kind, ..Self::default() }),
-            None => {
-                let known = ActivationKind::ALL.map(ActivationKind::name).join(", ");
-                Err(Error::Value(format!("`activation` is {kind:?}, but must be one of {known}")))
-            }
-        }
+        ACTIVATIONS.iter().find(|known| known.name == kind).copied().ok_or_else(|| {
+            let known = Vec::from_iter(ACTIVATIONS.iter().map(|known| known.name)).join(", ");
+            Error::Value(format!("`activation` is {kind:?}, but must be one of {known}"))
+        })
     }
 
     /// Sets the clamp of a gated activation. Infinity removes it.
     pub fn limit(self, limit: f32) -> Result<Self> {
-        require!(self.is_gated(), "`limit` is {limit}, but {} takes none; leave it out", self.kind.name());
+        require!(self.gated, "`limit` is {limit}, but {} takes none; leave it out", self.name);
         require!(limit > 0.0, "`limit` is {limit}, but must be above 0");
         Ok(Self { limit, ..self })
     }
 
-    /// Sets the slope inside the sigmoid of `swiglu_oai`.
+    /// Sets `alpha`, for a kind whose formula has one.
     pub fn alpha(self, alpha: f32) -> Result<Self> {
-        require!(
-            self.kind == ActivationKind::SwigluOai,
-            "`alpha` is {alpha}, but only swiglu_oai takes one; leave it out for {}",
-            self.kind.name()
-        );
+        require!(self.takes_alpha, "`alpha` is {alpha}, but {} takes none; leave it out", self.name);
         require!(alpha.is_finite(), "`alpha` is {alpha}, but must be finite");
         Ok(Self { alpha, ..self })
     }
 
-    pub(crate) fn is_gated(&self) -> bool {
-        self.kind.is_gated()
+    /// Whether the first projection has a gate and an up output for each activation.
+    pub fn is_gated(&self) -> bool {
+        self.gated
+    }
+
+    /// Its kind, its limit if that is finite, and its `alpha` if it takes one.
+    pub fn settings(&self) -> (&'static str, Option<f32>, Option<f32>) {
+        (self.name, self.limit.is_finite().then_some(self.limit), self.takes_alpha.then_some(self.alpha))
     }
 
     pub(crate) fn check_interleaved(&self, interleaved: bool) -> Result<()> {
         require!(
-            self.is_gated() || !interleaved,
+            self.gated || !interleaved,
             "`interleaved` is set, but {} has no gate to interleave; leave it out",
-            self.kind.name()
+            self.name
         );
         Ok(())
+    }
+
+    /// Whether its curve is the usual one for its gating, which has GEMM kernels of its own. As in `activation.cuh`.
+    pub(crate) fn is_common(&self) -> bool {
+        self.curve == if self.gated { Curve::Sigmoid } else { Curve::Relu2 }
+    }
+
+    /// The limits on the gate and on the curve's result.
+    #[inline(always)]
+    fn gate_limits(&self) -> (f32, f32) {
+        if self.clamps_after { (f32::INFINITY, self.limit) } else { (self.limit, f32::INFINITY) }
+    }
+
+    /// The curve's value and derivative.
+    #[inline(always)]
+    fn curve_at(&self, curve: Curve, g: f32) -> (f32, f32) {
+        let Self { alpha, cubic, .. } = *self;
+        match curve {
+            Curve::Sigmoid => {
+                // Zero times an infinite gate would be NaN.
+                let bend = if cubic == 0.0 { 0.0 } else { cubic * g * g };
+                let divisor = 1.0 + exp(-(alpha * (1.0 + bend)) * g);
+                let sigmoid = 1.0 / divisor;
+                (g / divisor, sigmoid + g * (sigmoid * (1.0 - sigmoid) * (alpha * (1.0 + 3.0 * bend))))
+            }
+            Curve::Erf => {
+                let (fraction, density) = normal(g);
+                (g * fraction, fraction + g * density)
+            }
+            Curve::Relu2 => (if g < 0.0 { 0.0 } else { g * g }, 2.0 * g),
+        }
+    }
+
+    /// The activation, and the gradients of `gate` and `up` given its own. Without an `up` it is ungated. A clamp
+    /// passes a gradient at its bounds, and for a NaN.
+    #[inline(always)]
+    fn at(&self, curve: Curve, gate: f32, up: Option<f32>, grad: f32) -> [f32; 3] {
+        let (limit, (gate_limit, result_limit)) = (self.limit, self.gate_limits());
+        let (value, slope) = self.curve_at(curve, at_most(gate, gate_limit));
+        let is_flat = (gate > gate_limit) | (value > result_limit) | ((curve == Curve::Relu2) & (gate < 0.0));
+        let unless = |is_flat: bool, grad: f32| if is_flat { 0.0 } else { grad };
+        let Some(up) = up else { return [value, unless(is_flat, grad * slope), 0.0] };
+        let left = at_most(value, result_limit);
+        let right = at_most(if up < -limit { -limit } else { up }, limit) + self.up_offset;
+        [left * right, unless(is_flat, grad * right * slope), unless(up.abs() > limit, grad * left)]
+    }
+
+    /// Fills `results` from as many `gates` and `ups`. Without `ups`, a gated activation's alternate in `gates`.
+    #[inline(always)]
+    pub(crate) fn apply(self, gates: &[f32], ups: Option<&[f32]>, results: &mut [f32]) {
+        with_curve!(self, curve => if !self.gated {
+            for (result, &gate) in results.iter_mut().zip(gates) {
+                *result = self.at(curve, gate, None, 0.0)[0];
+            }
+        } else if let Some(ups) = ups {
+            for ((result, &gate), &up) in results.iter_mut().zip(gates).zip(ups) {
+                *result = self.at(curve, gate, Some(up), 0.0)[0];
+            }
+        } else {
+            for (result, &[gate, up]) in results.iter_mut().zip(gates.as_chunks().0) {
+                *result = self.at(curve, gate, Some(up), 0.0)[0];
+            }
+        });
+    }
+
+    /// Fills `results` with the activation, and replaces `gates` and `ups` by their gradients, where the activation's
+    /// is `weight` times `grads`. An ungated activation reads only `gates`.
+    pub(crate) fn differentiate(self, grads: &[f32], weight: f32, [gates, ups, results]: [&mut [f32]; 3]) {
+        let elements = gates.iter_mut().zip(ups).zip(results).zip(grads);
+        with_curve!(self, curve => for (((gate, up), result), grad) in elements {
+            [*result, *gate, *up] = self.at(curve, *gate, self.gated.then_some(*up), weight * grad);
+        });
+    }
+}
+
+params! {
+    /// `activation.cuh` describes each field.
+    pub(crate) struct ActivationParams {
+        gate_limit: f32,
+        result_limit: f32,
+        up_limit: f32,
+        up_offset: f32,
+        slope: f32,
+        cubic: f32,
+        curve: u32,
+        is_plain_swiglu: u32,
+    }
+}
+
+impl From<Activation> for ActivationParams {
+    fn from(activation: Activation) -> Self {
+        let ((gate_limit, result_limit), slope) = (activation.gate_limits(), activation.alpha * LOG2_E);
+        Self {
+            gate_limit,
+            result_limit,
+            up_limit: activation.limit,
+            up_offset: activation.up_offset,
+            slope,
+            cubic: activation.cubic * slope,
+            curve: activation.curve as u32,
+            is_plain_swiglu: (activation == Activation::default()).into(),
+        }
     }
 }

@@ -18,7 +18,7 @@ mod schemes;
 mod source;
 
 pub use self::{
-    families::config::{LayerConfig, activation_settings, plain_config},
+    families::config::{LayerConfig, plain_config},
     layer::{StoredLayer, named_parts, read_packed_part, read_part},
     model::StoredModel,
     part::Part,

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use super::layout::{Fault, Header, Kind};
 use crate::{
-    base::{activation::ActivationKind, error::GroupError},
+    base::{activation::ACTIVATIONS, error::GroupError},
     numeric::dtype::DTYPE_CODES,
     runtime::argument::valid_ids,
 };
@@ -178,7 +178,7 @@ fn header_field(field: u32, value: u32) -> String {
         14 => format!("is at exchange {value}"),
         15 => format!("dispatches by {}", if value == 0 { "token" } else { "expert" }),
         16 => format!("runs layer number {value}"),
-        17 => format!("applies {}", ActivationKind::ALL.get(value as usize - 1).map_or("?", |kind| kind.name())),
+        17 => format!("applies {}", ACTIVATIONS.get(value as usize - 1).map_or("?", |kind| kind.name)),
         18 => format!("clamps its activation at {}", f32::from_bits(!value)),
         19 => format!("has an `alpha` of {}", f32::from_bits(!value)),
         MESSAGE_SIZE => format!("has a message of {} bytes", 16 * u64::from(value)),

@@ -3,5 +3,6 @@
 pub(crate) mod dtype;
 pub(crate) mod float;
 pub(crate) mod fp8;
+pub(crate) mod functions;
 pub(crate) mod scale;
 pub(crate) mod small;

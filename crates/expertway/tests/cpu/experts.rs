@@ -14,7 +14,8 @@ use crate::{
     packed::{Format, any_format},
 };
 
-const KINDS: [&str; 6] = ["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2"];
+const UNGATED: &[&str] = &["relu2"];
+const KINDS: &[&str] = &["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
@@ -51,7 +52,7 @@ impl Case {
     /// Its ids run from -1 to the number of experts, and repeat.
     pub fn build(self) -> Layer {
         let Self { dtype, sizes: [tokens, hidden, intermediate, experts, top_k], gap, .. } = self;
-        let projected = if self.kind == "relu2" { intermediate } else { 2 * intermediate };
+        let projected = if UNGATED.contains(&self.kind) { intermediate } else { 2 * intermediate };
         let mut random = Random(tokens as u64);
         let ids = Array::dense(self.ids_dtype, &[tokens, top_k]).filled(|| random.whole(-1, experts as i64));
         let topk_weights = Array::dense(self.topk_weights_dtype, &[tokens, top_k]).filled(|| 0.1 + random.unit());
@@ -80,12 +81,12 @@ impl Layer {
     fn call_with<'a>(&'a self, gate_up: Weight<'a>, down: Weight<'a>) -> Experts<'a> {
         let Self { case, x, ids, topk_weights, biases, .. } = self;
         let mut activation = Activation::new(case.kind).unwrap();
-        if let Some(limit) = case.limit.filter(|_| case.kind != "relu2") {
+        if let Some(limit) = case.limit.filter(|_| !UNGATED.contains(&case.kind)) {
             activation = activation.limit(limit).unwrap();
         }
         Experts::new(x.tensor(), ids.tensor(), topk_weights.tensor(), gate_up, down)
             .activation(activation)
-            .interleaved(case.interleaved && case.kind != "relu2")
+            .interleaved(case.interleaved && !UNGATED.contains(&case.kind))
             .gate_up_bias(biases[0].as_ref().map(Array::tensor))
             .down_bias(biases[1].as_ref().map(Array::tensor))
     }
@@ -117,7 +118,7 @@ impl Layer {
 #[test]
 fn any_shape_layout_and_activation_matches_float64() {
     let sizes = (prop_oneof![0..6usize, 0..50usize], 1..14usize, 1..14usize, 1..7usize, 1..5usize);
-    let activation = (prop::sample::select(&KINDS[..]), prop::option::of(0.5..2.0f32), any::<bool>());
+    let activation = (prop::sample::select(KINDS), prop::option::of(0.5..2.0f32), any::<bool>());
     let layout = (any::<[bool; 2]>(), prop::array::uniform2(prop::option::of(any_float())), 0..4usize);
     let cases = ((any_float(), any_index(), any_float()), sizes, activation, layout).prop_map(
         |(
@@ -157,7 +158,7 @@ fn check_low_bit(case: Case, formats: [Format; 2]) -> Vec<u8> {
 #[test]
 fn low_bit_weights_match_float64() {
     let sizes = (prop_oneof![0..6usize, 0..40usize], 3..20usize, 3..14usize, 1..5usize, 1..4usize);
-    let options = (prop::sample::select(&KINDS[..]), any::<bool>(), prop::option::of(any_float()));
+    let options = (prop::sample::select(KINDS), any::<bool>(), prop::option::of(any_float()));
     let cases = (any_float(), sizes, options, [any_format(), any_format()]);
     for_all(60, cases, |(dtype, (t, h, i, e, k), (kind, interleaved, bias), formats)| {
         let case = Case { kind, interleaved, biases: [bias; 2], ..Case::new(dtype, [t, 8 * h, 8 * i, e, k]) };
@@ -210,7 +211,7 @@ fn large_sizes_match_float64() {
 
 #[test]
 fn clamps_hold_on_large_inputs() {
-    for kind in KINDS {
+    for &kind in KINDS {
         for limit in [None, Some(7.0)] {
             let mut layer = Case { kind, limit, ..Case::new(DType::BF16, [20, 64, 64, 2, 2]) }.build();
             let mut random = Random(5);
@@ -223,7 +224,7 @@ fn clamps_hold_on_large_inputs() {
 #[test]
 fn a_nan_token_affects_only_itself() {
     for (kind, dtype, tokens) in
-        KINDS.into_iter().flat_map(|kind| FLOATS.map(|dtype| [3, 60].map(|t| (kind, dtype, t)))).flatten()
+        KINDS.iter().flat_map(|&kind| FLOATS.map(|dtype| [3, 60].map(|t| (kind, dtype, t)))).flatten()
     {
         let mut layer = Case { kind, limit: Some(1.0), ..Case::new(dtype, [tokens, 40, 24, 2, 2]) }.build();
         layer.ids.set(2, 0.0);

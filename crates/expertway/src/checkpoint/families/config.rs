@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use super::descriptors::{FAMILIES, Family, Renormalize};
 use crate::{
     base::{
-        activation::Activation,
+        activation::{ACTIVATIONS, Activation},
         error::{Error, Result},
         tensor::{Tensor, TensorMut},
     },
@@ -83,12 +83,6 @@ pub fn plain_config(hidden: usize, intermediate: usize, experts: usize, top_k: u
     }
 }
 
-/// The kind, limit and (where the kind takes one) alpha that make `activation`.
-pub fn activation_settings(activation: Activation) -> (&'static str, Option<f32>, Option<f32>) {
-    let Activation { kind, limit, alpha } = activation;
-    (kind.name(), limit.is_finite().then_some(limit), activation.alpha(alpha).is_ok().then_some(alpha))
-}
-
 pub fn parse(json: &Map<String, Value>) -> Result<(&'static Family, LayerConfig)> {
     let outer = Settings(json, CONFIG);
     let settings =
@@ -149,13 +143,9 @@ fn activation(settings: Settings<'_>, family: &Family) -> Result<Activation> {
         return limit.map_or(Ok(activation), |limit| activation.limit(limit));
     }
     settings.optional("swiglu_limit", "absent: no clamp is known for this model type", |_| None::<()>)?;
-    let kind = settings.optional("hidden_act", "silu, gelu or gelu_pytorch_tanh", |name| match name.as_str()? {
-        "silu" | "swish" => Some("swiglu"),
-        "gelu" => Some("geglu"),
-        "gelu_pytorch_tanh" | "gelu_new" => Some("geglu_tanh"),
-        _ => None,
-    })?;
-    Activation::new(kind.unwrap_or("swiglu"))
+    let names = Vec::from_iter(ACTIVATIONS.iter().flat_map(|each| each.hidden_acts).copied()).join(", ");
+    let named = |name: &Value| ACTIVATIONS.iter().find(|each| each.hidden_acts.iter().any(|known| name == known));
+    Ok(settings.optional("hidden_act", &format!("one of {names}"), named)?.copied().unwrap_or_default())
 }
 
 /// Routes no tokens, which applies every check of [`Route`].

@@ -4,7 +4,7 @@ use std::{mem::offset_of, ptr};
 
 use expertway_jit::params;
 
-use crate::base::activation::Activation;
+use crate::base::activation::{ACTIVATIONS, Activation};
 
 /// The scales that a cast makes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -81,7 +81,8 @@ impl Header {
     }
 
     pub fn with_activation(self, activation: Activation) -> Self {
-        let Activation { kind, limit, alpha } = activation;
+        let Activation { name, limit, alpha, .. } = activation;
+        let kind = ACTIVATIONS.iter().take_while(|known| known.name != name).count();
         Self { activation: 1 + kind as u32, limit: !limit.to_bits(), alpha: !alpha.to_bits(), ..self }
     }
 

@@ -12,10 +12,7 @@ use super::{
 };
 use crate::{
     base::matrix::Matrix,
-    gemm::{
-        desc::{Gating, Projection},
-        epilogue::activate::activate,
-    },
+    gemm::desc::{Gating, Projection},
     quant::packed::layout::MIN_GROUP_SIZE,
 };
 
@@ -223,7 +220,7 @@ unsafe fn finish(tile: &Tile<'_>, runs: &Runs, sums: &[f32], activated: &mut [f3
         let mut results = &sums[..cols];
         if let Some(activation) = &epilogue.activation {
             let ups = (!epilogue.interleaved).then_some(&sums[runs.starts[runs.count - 1].1..]);
-            activate(activation, sums, ups, activated);
+            activation.apply(sums, ups, activated);
             results = activated;
         }
         // SAFETY: these elements are the tile's.

@@ -12,10 +12,8 @@ use super::{
     small_m,
 };
 use crate::{
-    gemm::{
-        desc::{Gating, GemmDesc},
-        epilogue::gate::Gate,
-    },
+    base::activation::ACTIVATIONS,
+    gemm::desc::{Gating, GemmDesc},
     numeric::dtype::DType,
     runtime::{
         capabilities::Capabilities,
@@ -58,7 +56,8 @@ pub(crate) struct GemmKernel {
     transposed: bool,
     gathers: bool,
     gating: Gating,
-    gate: Gate,
+    /// Whether it has code for every curve but the common one.
+    other_curves: bool,
     output: Output,
 }
 
@@ -74,16 +73,15 @@ impl GemmKernel {
             transposed: desc.weights.transposed,
             gathers: desc.gather.is_some(),
             gating: desc.projection().gating(),
-            // A kernel for the sigmoid takes plain SwiGLU too.
-            gate: desc.epilogue.activation.map(Gate::of).filter(|&gate| gate == Gate::Erf).unwrap_or(Gate::Sigmoid),
+            other_curves: desc.epilogue.activation.is_some_and(|activation| !activation.is_common()),
             output: if out_dtype == DType::F32 { Output::Float } else { Output::Half },
         }
     }
 
     /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
     fn plain(plan: Plan, element: Element) -> Self {
-        let (gating, gate, output) = (Gating::None, Gate::Sigmoid, Output::Half);
-        Self { plan, element, transposed: false, gathers: false, gating, gate, output }
+        let (gating, output) = (Gating::None, Output::Half);
+        Self { plan, element, transposed: false, gathers: false, gating, other_curves: false, output }
     }
 
     /// `dtype` is that of the rows. The 16-bit loop takes its gather as a parameter.
@@ -100,8 +98,12 @@ impl GemmKernel {
         // Only gradients are E5M2, and they meet no activation.
         if dtype != DType::F8E5M2 {
             kernels.push(Self { output: Output::Float, ..plain });
-            for gating in [Gating::Halves, Gating::Interleaved] {
-                kernels.extend([Gate::Sigmoid, Gate::Erf].map(|gate| Self { gating, gate, ..gathered }));
+            for activation in ACTIVATIONS {
+                let gatings =
+                    if activation.is_gated() { &[Gating::Halves, Gating::Interleaved][..] } else { &[Gating::None] };
+                let needed =
+                    gatings.iter().map(|&gating| Self { gating, other_curves: !activation.is_common(), ..gathered });
+                kernels.extend(Vec::from_iter(needed.filter(|kernel| !kernels.contains(kernel))));
             }
         }
         match plan.operands().main_loop {
@@ -143,7 +145,7 @@ impl Kernel for GemmKernel {
     }
 
     fn entry(&self) -> Entry {
-        let Self { plan, element, transposed, gathers, gating, gate, output } = *self;
+        let Self { plan, element, transposed, gathers, gating, other_curves, output } = *self;
         let (shape, Operands { main_loop, quant }) = (plan.shape(), plan.operands());
         let (family, file, own_config) = match plan {
             Plan::SmallM(_) => ("small_m", "gemm/cuda/small_m/gemm.cu", String::new()),
@@ -164,13 +166,17 @@ impl Kernel for GemmKernel {
             (gathers, "_gather"),
             (gating != Gating::None, "_glu"),
             (gating == Gating::Interleaved, "_interleaved"),
-            (gate == Gate::Erf, "_erf"),
+            (other_curves, "_other_curves"),
             (output == Output::Float, "_f32"),
             (output == Output::Wgrad, "_wgrad"),
         ];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         // To keep the kernels few, one that gathers can also activate, and one that does not can also scatter.
-        let activates = gathers && element != Element::E5M2;
+        let curves = match gathers && element != Element::E5M2 {
+            false => "None",
+            true if other_curves => "Others",
+            true => "Common",
+        };
         let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::Half;
         let (Shape { tile_m, tile_n, threads, smem_bytes, .. }, casts_rows) = (shape, quant == ActivationQuant::Fp8);
         Entry {
@@ -184,9 +190,9 @@ impl Kernel for GemmKernel {
     {own_config}
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
     static constexpr bool kTransposed = {transposed}, kGathers = {gathers}, kCastsRows = {casts_rows};
-    static constexpr bool kActivates = {activates}, kScatters = {scatters};
     static constexpr Gating kGating = Gating::k{gating:?};
-    static constexpr Gate kGate = Gate::k{gate:?};
+    static constexpr Curves kCurves = Curves::k{curves};
+    static constexpr bool kScatters = {scatters};
     static constexpr Output kOutput = Output::k{output:?};
 }};
 "

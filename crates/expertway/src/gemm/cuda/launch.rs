@@ -110,7 +110,7 @@ impl Gemm {
                 out: out.into(),
                 row_addresses: epilogue.store.row_addresses(),
                 cast_scales: epilogue.cast.map(|(scales, _)| scales).into(),
-                gate: epilogue.activation.unwrap_or_default().into(),
+                activation: epilogue.activation.unwrap_or_default().into(),
                 cast_rule: epilogue.cast.map(|(_, rule)| rule).unwrap_or_default(),
                 width: projection.width() as u32,
                 out_aligned: out.is_vector_aligned().into(),

@@ -12,11 +12,18 @@ using Accumulators = float[2][Cfg::kTileM / 2];
 template <class Cfg>
 constexpr bool kIsGated = Cfg::kGating != Gating::kNone;
 
-// The commonest activation gets code of its own.
-template <class Cfg>
-EW_DEVICE bool is_plain_swiglu(const GemmParams& p) {
-    return Cfg::kGating == Gating::kHalves && Cfg::kGate == Gate::kSigmoid && p.epilogue.gate.gate == Gate::kSwiglu;
+// Calls `body` with `activation`, or with the shorter code for plain SwiGLU where that is the same.
+template <class Cfg, Gating kGating, class Function, class Body>
+EW_DEVICE void with_shortcut(const GemmParams& p, const Function& activation, const Body& body) {
+    if constexpr (kGating == Gating::kHalves && Cfg::kCurves == Curves::kCommon) {
+        if (p.epilogue.activation.is_plain_swiglu) return body(PlainSwiglu{p.epilogue.activation});
+    }
+    body(activation);
 }
+
+struct Identity {
+    EW_DEVICE float operator()(float value) const { return value; }
+};
 
 template <class Cfg>
 EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
@@ -29,11 +36,12 @@ EW_DEVICE u32 pack(const GemmParams& p, float low, float high) {
 
 // This thread's share of 64 results of each of sixteen rows: the activations of both blocks if it is gated, or else
 // those of block `part`.
-template <class Cfg, bool kActivated, Gate kGate>
-EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part, u32 (&matrices)[4]) {
+template <class Cfg, Gating kGating, class Function>
+EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u32 step, u32 part,
+                           const Function& activation, u32 (&matrices)[4]) {
     const u32 lane = lane_index();
     const float* value[2] = {&acc[0][8 * step], &acc[1][8 * step]};
-    if constexpr (kActivated && Cfg::kGating == Gating::kInterleaved) {
+    if constexpr (kGating == Gating::kInterleaved) {
         // A gate and its up lie four lanes apart. The gate's lane takes the pair among the warp's first eight outputs
         // and the up's lane the pair among the last eight; one more shuffle puts the results in order.
         const bool holds_up = lane / 4 % 2;
@@ -45,28 +53,30 @@ EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u3
             for (u32 i = 0; i < 2; ++i) {
                 const float first = value[m % 2][m / 2 * 4 + i], last = value[m % 2][m / 2 * 4 + 2 + i];
                 const float other = __shfl_xor_sync(kAllLanes, holds_up ? first : last, 4);
-                result[i] = gated<kGate>(p.epilogue.gate, holds_up ? other : first, holds_up ? last : other);
+                result[i] = activation(holds_up ? other : first, holds_up ? last : other);
             }
             matrices[m] = __shfl_sync(kAllLanes, pack<Cfg>(p, result[0], result[1]), source_lane);
         }
     } else {
         const auto result = [&](u32 i) {
-            if constexpr (kActivated && kIsGated<Cfg>) return gated<kGate>(p.epilogue.gate, value[0][i], value[1][i]);
-            const float positive = at_least(value[part][i], 0.0f);
-            return kActivated ? positive * positive : value[part][i];
+            if constexpr (kGating == Gating::kHalves) {
+                return activation(value[0][i], value[1][i]);
+            } else {
+                return activation(value[part][i]);
+            }
         };
 #pragma unroll
         for (u32 m = 0; m < 4; ++m) matrices[m] = pack<Cfg>(p, result(2 * m), result(2 * m + 1));
     }
 }
 
-// Stores the tile as 16-bit rows of `out`, after the activation if it is `kActivated`. A round is one buffer
-// of one part. Shared memory answers slowly while MMAs run, so four rounds are under way at once: one is stored,
-// the next read back, the next staged and the last computed.
-template <class Cfg, bool kActivated, Target kTarget = Target::kAligned>
+// Stores the tile as 16-bit rows of `out`, after `activation`. A round is one buffer of one part. Shared memory answers
+// slowly while MMAs run, so four rounds are under way at once: one is stored, the next read back, the next staged and
+// the last computed.
+template <class Cfg, Target kTarget = Target::kAligned, Gating kGating = Gating::kNone, class Function = Identity>
 EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc, Staging staging,
-                          const Array& out) {
-    constexpr bool kGated = kActivated && kIsGated<Cfg>;
+                          const Array& out, const Function& activation = {}) {
+    constexpr bool kGated = kGating != Gating::kNone;
     constexpr u32 kParts = kGated ? 1 : 2, kRows = Cfg::kStagedSteps * kRowStep;
     constexpr u32 kRounds = Cfg::kTileM / kRows * kParts;
     static_assert(Cfg::kTileM % kRows == 0, "a tile is whole buffers");
@@ -78,8 +88,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
     }
     RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
     const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
-    const u32 column =
-        kActivated && Cfg::kGating == Gating::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
+    const u32 column = kGating == Gating::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
     const u32 offset = (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
     const auto buffer = [&](u32 round) { return staging.buffers + round % 2 * kStagingBytes<Cfg> / 2; };
     u32 matrices[Cfg::kStagedSteps][4];
@@ -88,11 +97,9 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
 #pragma unroll
         for (u32 i = 0; i < Cfg::kStagedSteps; ++i) {
             const u32 step = kRound / kParts * Cfg::kStagedSteps + i;
-            if (kActivated && is_plain_swiglu<Cfg>(p)) {
-                finish_step<Cfg, kActivated, Gate::kSwiglu>(p, acc, step, kRound % kParts, matrices[i]);
-            } else {
-                finish_step<Cfg, kActivated, Cfg::kGate>(p, acc, step, kRound % kParts, matrices[i]);
-            }
+            with_shortcut<Cfg, kGating>(p, activation, [&](const auto& function) {
+                finish_step<Cfg, kGating>(p, acc, step, kRound % kParts, function, matrices[i]);
+            });
         }
     };
     const auto stage = [&](u32 round) {
@@ -190,24 +197,26 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
         scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);
-    } else if constexpr (Cfg::kOutput == Output::kHalf && !Cfg::kActivates) {
+    } else if constexpr (Cfg::kOutput == Output::kHalf && Cfg::kCurves == Curves::kNone) {
         if constexpr (Cfg::kScatters) {
             if (p.epilogue.row_addresses)
-                return store_rows<Cfg, false, Target::kScattered>(p, tile, acc, staging, p.epilogue.out);
+                return store_rows<Cfg, Target::kScattered>(p, tile, acc, staging, p.epilogue.out);
         }
-        if (p.epilogue.out_aligned) return store_rows<Cfg, false>(p, tile, acc, staging, p.epilogue.out);
-        store_rows<Cfg, false, Target::kUnaligned>(p, tile, acc, staging, p.epilogue.out);
+        if (p.epilogue.out_aligned) return store_rows<Cfg>(p, tile, acc, staging, p.epilogue.out);
+        store_rows<Cfg, Target::kUnaligned>(p, tile, acc, staging, p.epilogue.out);
     } else if constexpr (kIsWgrad<Cfg>) {
         const Array out = {static_cast<u16*>(p.epilogue.out.data) + tile.group * p.wgrad.out_group_stride,
                            p.epilogue.out.row_stride};
         if (p.wgrad.out_transposed) {
             store_transposed<Cfg>(p, tile, acc, staging, out);
         } else {
-            store_rows<Cfg, false>(p, tile, acc, staging, out);
+            store_rows<Cfg>(p, tile, acc, staging, out);
         }
     } else {
-        if (p.epilogue.pre_activation.data) store_rows<Cfg, false>(p, tile, acc, staging, p.epilogue.pre_activation);
+        if (p.epilogue.pre_activation.data) store_rows<Cfg>(p, tile, acc, staging, p.epilogue.pre_activation);
         if (!p.epilogue.activates) return;
-        store_rows<Cfg, true>(p, tile, acc, staging, p.epilogue.out);
+        with_activation<Cfg::kCurves, kIsGated<Cfg>>(p.epilogue.activation, [&](auto activation) {
+            store_rows<Cfg, Target::kAligned, Cfg::kGating>(p, tile, acc, staging, p.epilogue.out, activation);
+        });
     }
 }

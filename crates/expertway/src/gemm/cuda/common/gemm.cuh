@@ -9,8 +9,8 @@
 // - The plan: `kTileM`, `kTileN`, `kThreads`, `kSmemBytes`, and what its architecture's planner adds.
 // - The operands: `Element`, the type of the rows; `kMainLoop`; `Decoder`, for low-bit weights; `kTransposed`, for
 //   weights stored as [K, N]; `kGathers`; and `kCastsRows`, where the rows are multiplied as FP8.
-// - The epilogue: `kActivates` and `kScatters`, for whether it has that code; `kGating`; `kGate`; and `kOutput`. The
-//   bias, the pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
+// - The epilogue: `kGating`; `kCurves`, the activations that it has code for; `kScatters`; and `kOutput`. The bias, the
+//   pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
 #pragma once
 #include "gemm/cuda/common/params.cuh"
 #include "ptx/copy.cuh"

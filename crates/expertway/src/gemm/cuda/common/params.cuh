@@ -1,7 +1,7 @@
 // The GEMM kernels' parameters.
 #pragma once
+#include "base/activation.cuh"
 #include "base/array.cuh"
-#include "gemm/epilogue/gate.cuh"
 #include "groups/schedule.cuh"
 #include "numeric/scale.cuh"
 #include "ptx/tma.cuh"
@@ -56,7 +56,7 @@ struct EpilogueParams {
     Array out;
     u8* const* row_addresses;  // if given, rows are scattered to these and not to `out`; a null one is left out
     ScaleArray cast_scales;    // given when the activation is cast to E4M3, by `cast_rule`
-    GateParams gate;
+    ActivationParams activation;
     ScaleRule cast_rule;
     u32 width;        // of a result row
     u32 out_aligned;  // whether result rows start and end on 16-byte boundaries

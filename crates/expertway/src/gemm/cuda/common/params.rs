@@ -3,8 +3,10 @@
 use expertway_jit::{TensorMap, params};
 
 use crate::{
-    base::matrix::{Array, Scales},
-    gemm::epilogue::gate::GateParams,
+    base::{
+        activation::ActivationParams,
+        matrix::{Array, Scales},
+    },
     groups::schedule::TileTable,
     numeric::scale::ScaleRule,
     quant::packed::cuda::PackedParams,
@@ -81,7 +83,7 @@ params! {
         pub out: Array,
         pub row_addresses: u64,
         pub cast_scales: ScaleArray,
-        pub gate: GateParams,
+        pub activation: ActivationParams,
         pub cast_rule: ScaleRule,
         pub width: u32,
         pub out_aligned: u32,
@@ -89,7 +91,7 @@ params! {
         pub rounds_to_bf16: u32,
         pub gating: u32,
     }
-    nests GateParams, ScaleRule
+    nests ActivationParams, ScaleRule
 }
 
 params! {

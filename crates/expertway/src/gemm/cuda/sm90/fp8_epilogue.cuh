@@ -45,20 +45,19 @@ EW_DEVICE void for_each_value(const GemmParams& p, const WarpTile& tile, Accumul
 }
 
 // Activation `i` of a tile of weights, in the order of accumulators.
-template <class Cfg, Gate kGate>
-EW_DEVICE float activation_of(const GemmParams& p, const float* acc, u32 i) {
+template <class Cfg, class Function>
+EW_DEVICE float activation_of(const Function& activation, const float* acc, u32 i) {
     if constexpr (Cfg::kGating == Gating::kHalves) {
-        return gated<kGate>(p.epilogue.gate, acc[i], acc[kBlockValues + i]);
+        return activation(acc[i], acc[kBlockValues + i]);
     } else if constexpr (Cfg::kGating == Gating::kInterleaved) {
         // Of each eight activations a lane makes `lane % 4` and the fourth after it, but holds two that are neighbours.
         const float* low = acc + i / 4 * 8 + i / 2 % 2 * 2;
         const u32 source = lane_index() / 4 * 4 + lane_index() % 2 * 2 + i % 2;
-        const float early = __shfl_sync(kAllLanes, gated<kGate>(p.epilogue.gate, low[0], low[1]), source);
-        const float late = __shfl_sync(kAllLanes, gated<kGate>(p.epilogue.gate, low[4], low[5]), source);
+        const float early = __shfl_sync(kAllLanes, activation(low[0], low[1]), source);
+        const float late = __shfl_sync(kAllLanes, activation(low[4], low[5]), source);
         return lane_index() % 4 < 2 ? early : late;
     } else {
-        const float positive = at_least(acc[i], 0.0f);
-        return positive * positive;
+        return activation(acc[i]);
     }
 }
 
@@ -107,13 +106,17 @@ template <class Cfg>
 constexpr u32 kTileValues = kIsGated<Cfg> ? kBlockValues : 2 * kBlockValues;
 
 // Rounds two blocks of this thread's activations, from its `first` on.
-template <class Cfg, class T, Gate kGate>
+template <class Cfg, class T>
 EW_DEVICE void activate(const GemmParams& p, const Accumulators<Cfg>& acc, u32 first, u32 (&pairs)[2 * kBlockPairs]) {
-    const auto activation = [&](u32 i) {
-        return activation_of<Cfg, kGate>(p, acc[(first + i) / kTileValues<Cfg>], i % kTileValues<Cfg>);
-    };
+    const auto round = [&](const auto& activation) {
+        const auto result = [&](u32 i) {
+            return activation_of<Cfg>(activation, acc[(first + i) / kTileValues<Cfg>], i % kTileValues<Cfg>);
+        };
 #pragma unroll
-    for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(activation(2 * i), activation(2 * i + 1));
+        for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(result(2 * i), result(2 * i + 1));
+    };
+    with_activation<Cfg::kCurves, kIsGated<Cfg>>(
+        p.epilogue.activation, [&](auto activation) { with_shortcut<Cfg, Cfg::kGating>(p, activation, round); });
 }
 
 template <class Cfg, class T>
@@ -124,11 +127,7 @@ EW_DEVICE void store_activations(const GemmParams& p, const WarpTile& tile, cons
         const bool shared = kIsGated<Cfg> && tile.is_split;
         const u32 first_column = 2 * (tile.n_tile * kTileValues<Cfg> + first);
         u32 pairs[2 * kBlockPairs];
-        if (is_plain_swiglu<Cfg>(p)) {
-            activate<Cfg, T, Gate::kSwiglu>(p, acc, first, pairs);
-        } else {
-            activate<Cfg, T, Cfg::kGate>(p, acc, first, pairs);
-        }
+        activate<Cfg, T>(p, acc, first, pairs);
         if (p.epilogue.cast_scales.data) {
             store_cast<T>(p, tile, pairs, first_column, shared, buffer);
             continue;
@@ -171,7 +170,7 @@ EW_DEVICE void store_rounded(const GemmParams& p, const WarpTile& tile, const Ac
         if (!p.epilogue.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
     }
     if (p.epilogue.pre_activation.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
-    if constexpr (Cfg::kActivates) {
+    if constexpr (Cfg::kCurves != Curves::kNone) {
         if (p.epilogue.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
     }
 }

@@ -53,15 +53,17 @@ EW_DEVICE void store_row(const GemmParams& p, const SmallTile& tile, u32 row, u3
         }
     }
     if (!p.epilogue.activates) return;
+    float result;
     if (p.epilogue.gating == Gating::kNone) {
-        const float positive = at_least(value, 0.0f);
-        if (exists) p.epilogue.out.row<u16>(row)[output] = T::pack(positive * positive, 0.0f);
+        with_activation<Curves::kAll, false>(p.epilogue.activation,
+                                             [&](auto activation) { result = activation(value); });
+        if (exists) p.epilogue.out.row<u16>(row)[output] = T::pack(result, 0.0f);
         return;
     }
     const u32 distance = in_halves ? kSmallBlockN : 1;
     const float up = __shfl_xor_sync(kAllLanes, value, distance);
-    const float result = p.epilogue.gate.gate == Gate::kErf ? gated<Gate::kErf>(p.epilogue.gate, value, up)
-                                                            : gated<Gate::kSigmoid>(p.epilogue.gate, value, up);
+    with_activation<Curves::kAll, true>(p.epilogue.activation,
+                                        [&](auto activation) { result = activation(value, up); });
     if (exists && !(lane_index() & distance))
         p.epilogue.out.row<u16>(row)[in_halves ? output : output / 2] = T::pack(result, 0.0f);
 }

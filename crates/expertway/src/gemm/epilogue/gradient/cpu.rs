@@ -3,7 +3,6 @@
 use super::operands::Operands;
 use crate::{
     base::error::{Result, require},
-    gemm::epilogue::activate::differentiate,
     permute::{cpu::used_row, steps::read_rows},
     runtime::threads::Team,
 };
@@ -51,17 +50,13 @@ unsafe fn run_slot(operands: &Operands, slot: usize, row: usize, buffers: &mut [
     unsafe {
         operands.topk_weights.read_floats(0, slot, &mut weight);
         operands.grads.read_floats(row, 0, grads);
-        operands.pre_activation.read_floats(
-            row,
-            0,
-            if operands.interleaved { stored } else { &mut halves[2 * width - outputs..] },
-        );
+        operands.pre_activation.read_floats(row, 0, if operands.interleaved { stored } else { &mut halves[..outputs] });
     }
     let ((gates, ups), pairs, [weight]) = (halves.split_at_mut(width), stored.as_chunks_mut::<2>().0, weight);
     if operands.interleaved {
         gates.iter_mut().zip(&mut *ups).zip(&*pairs).for_each(|((gate, up), pair)| [*gate, *up] = *pair);
     }
-    differentiate(&operands.activation, grads, weight, gates, ups, results);
+    operands.activation.differentiate(grads, weight, [gates, ups, results]);
     if operands.interleaved {
         gates.iter().zip(&*ups).zip(pairs).for_each(|((&gate, &up), pair)| *pair = [gate, up]);
     }
@@ -77,7 +72,7 @@ unsafe fn run_slot(operands: &Operands, slot: usize, row: usize, buffers: &mut [
         operands.pre_activation_grads.write_floats(
             row,
             0,
-            if operands.interleaved { stored } else { &halves[2 * width - outputs..] },
+            if operands.interleaved { stored } else { &halves[..outputs] },
         );
         operands.weighted.write_floats(row, 0, results);
     }

@@ -4,8 +4,7 @@ use expertway_jit::{GpuInfo, params};
 
 use super::operands::Operands;
 use crate::{
-    base::{activation::ActivationKind, error::Result, matrix::Array},
-    gemm::epilogue::gate::GateParams,
+    base::{activation::ActivationParams, error::Result, matrix::Array},
     runtime::{
         cuda::{Cuda, Grid},
         kernel::{Entry, Half, Kernel},
@@ -24,44 +23,47 @@ params! {
         pre_activation_grads: u64,
         weighted: u64,
         weight_grads: u64,
-        gate: GateParams,
-        curve: u32,
+        activation: ActivationParams,
+        gated: u32,
         interleaved: u32,
         slots: u32,
         rows: u32,
         row_pieces: u32,
     }
-    nests Array, GateParams
-}
-
-/// As in the kernel.
-enum Curve {
-    Sigmoid,
-    Erf,
-    Relu2,
+    nests Array, ActivationParams
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ActivationGradientKernel(Half);
+pub(crate) struct ActivationGradientKernel {
+    element: Half,
+    /// Whether it has code for the common curves, or for all others.
+    is_common: bool,
+}
 
 impl Kernel for ActivationGradientKernel {
     type Params = ActivationGradientParams;
 
     fn all(_: &GpuInfo) -> Vec<Self> {
-        Half::ALL.map(Self).into()
+        Half::ALL.into_iter().flat_map(|element| [true, false].map(|is_common| Self { element, is_common })).collect()
     }
 
     fn threads(&self) -> u32 {
         32 * BLOCK_WARPS
     }
 
+    /// Left free, the compiler takes so many registers that only three fit.
+    fn least_blocks(&self) -> u32 {
+        4
+    }
+
     fn entry(&self) -> Entry {
-        let Self(element) = self;
+        let Self { element, is_common } = *self;
+        let (curves, suffix) = if is_common { ("Common", "") } else { ("Others", "_other_curves") };
         Entry {
-            name: format!("expertway_activation_gradient_{element:?}").to_lowercase(),
+            name: format!("expertway_activation_gradient_{element:?}{suffix}").to_lowercase(),
             file: "gemm/epilogue/gradient/gradient.cu",
             config: String::new(),
-            function: format!("activation_gradient<{element:?}>"),
+            function: format!("activation_gradient<{element:?}, Curves::k{curves}>"),
         }
     }
 }
@@ -69,11 +71,6 @@ impl Kernel for ActivationGradientKernel {
 /// # Safety
 /// The operands must be memory of this GPU that stays valid until the stream has run the call.
 pub(super) unsafe fn run(cuda: &Cuda, operands: &Operands) -> Result<()> {
-    let curve = match operands.activation.kind {
-        ActivationKind::Geglu => Curve::Erf,
-        ActivationKind::Relu2 => Curve::Relu2,
-        _ => Curve::Sigmoid,
-    };
     let params = ActivationGradientParams {
         pre_activation: operands.pre_activation.address as u64,
         grads: operands.grads.address as u64,
@@ -82,14 +79,15 @@ pub(super) unsafe fn run(cuda: &Cuda, operands: &Operands) -> Result<()> {
         pre_activation_grads: operands.pre_activation_grads.address as u64,
         weighted: operands.weighted.address as u64,
         weight_grads: operands.weight_grads.address as u64,
-        gate: operands.activation.into(),
-        curve: curve as u32,
+        activation: operands.activation.into(),
+        gated: operands.activation.is_gated().into(),
         interleaved: operands.interleaved.into(),
         slots: (operands.row_of_slot.rows * operands.row_of_slot.cols) as u32,
         rows: operands.pre_activation.rows as u32,
         row_pieces: operands.grads.cols as u32 / 8,
     };
     let grid = Grid { blocks: params.slots.div_ceil(BLOCK_WARPS).min(cuda.sms * BLOCKS_PER_SM), smem_bytes: 0 };
+    let (element, is_common) = (Half::of(operands.pre_activation.dtype), operands.activation.is_common());
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(ActivationGradientKernel(Half::of(operands.pre_activation.dtype)), grid, &params) }
+    unsafe { cuda.launch(ActivationGradientKernel { element, is_common }, grid, &params) }
 }

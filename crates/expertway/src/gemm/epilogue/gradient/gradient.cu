@@ -1,8 +1,6 @@
 // Takes gradients back through the routing weights and the activation, which it computes again. A warp takes a slot.
+#include "base/activation.cuh"
 #include "base/array.cuh"
-#include "gemm/epilogue/gate.cuh"
-
-enum class Curve : u32 { kSigmoid, kErf, kRelu2 };
 
 // All are dense.
 struct ActivationGradientParams {
@@ -13,40 +11,13 @@ struct ActivationGradientParams {
     uint4* pre_activation_grads;
     uint4* weighted;
     float* weight_grads;
-    GateParams gate;
-    Curve curve;
+    ActivationParams activation;
+    u32 gated;
     u32 interleaved;
     u32 slots;
     u32 rows;
     u32 row_pieces;  // 16-byte pieces in a row of `grads`
 };
-
-// Returns the activation, and replaces `gate` and `up` by their gradients, given the activation's. The comparisons are
-// false for a NaN, which so reaches the gradients.
-template <Curve kCurve>
-EW_DEVICE float differentiate(const GateParams& p, float grad, float& gate, float& up) {
-    if constexpr (kCurve == Curve::kRelu2) {
-        const float positive = at_least(up, 0.0f);
-        up = up < 0.0f ? 0.0f : 2.0f * positive * grad;
-        return positive * positive;
-    } else {
-        const float g = at_most(gate, p.gate_limit);
-        float fraction, steepness;
-        if constexpr (kCurve == Curve::kErf) {
-            fraction = 0.5f * erfcf(g * -0.70710678f);
-            steepness = 0.39894228f * __expf(-0.5f * g * g);
-        } else {
-            fraction = sigmoid_base2(g * fmaf(p.cubic * g, g, p.slope));
-            steepness = fmaf(-fraction, fraction, fraction) * fmaf(3.0f * p.cubic * g, g, p.slope) * 0.69314718f;
-        }
-        const float left = at_most(g * fraction, p.result_limit);
-        const float right = at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset;
-        const bool flat = gate > p.gate_limit || g * fraction > p.result_limit;
-        gate = flat ? 0.0f : grad * right * fmaf(g, steepness, fraction);
-        up = fabsf(up) > p.up_limit ? 0.0f : grad * left;
-        return left * right;
-    }
-}
 
 constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
 
@@ -71,13 +42,13 @@ EW_DEVICE void alternate(uint4& first, uint4& second) {
 }
 
 // Writes this lane's pieces of a row, and returns its part of the weight's gradient.
-template <class T, Curve kCurve>
-EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, float weight) {
-    constexpr bool kGated = kCurve != Curve::kRelu2;
+template <class T, Curve kCurve, bool kGated>
+EW_DEVICE float differentiate_row(const ActivationGradientParams& p, Activation<kCurve, kGated> activation, u64 row,
+                                  float weight) {
     constexpr u32 kBatch = 3;
     const u64 narrow = row * p.row_pieces, wide = kGated ? 2 * narrow : narrow;
     // Where a piece's gates lie in a row of `pre_activation`, and how much further on its ups do.
-    const u32 spread = p.interleaved ? 2 : 1, to_ups = !kGated ? 0 : p.interleaved ? 1 : p.row_pieces;
+    const u32 spread = p.interleaved ? 2 : 1, to_ups = p.interleaved ? 1 : p.row_pieces;
     float sum = 0.0f;
     for (u32 first = lane_index(); first < p.row_pieces; first += kBatch * kWarpLanes) {
         uint4 gates[kBatch] = {}, ups[kBatch] = {}, grads[kBatch] = {};
@@ -86,8 +57,8 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, fl
             const u32 piece = first + i * kWarpLanes;
             if (piece >= p.row_pieces) continue;
             const uint4* pre_activation = p.pre_activation + wide + piece * spread;
-            if (kGated) gates[i] = pre_activation[0];
-            ups[i] = pre_activation[to_ups];
+            gates[i] = pre_activation[0];
+            if (kGated) ups[i] = pre_activation[to_ups];
             grads[i] = p.grads[narrow + piece];
         }
 #pragma unroll
@@ -99,22 +70,22 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, u64 row, fl
             unpack_piece<T>(gates[i], gate), unpack_piece<T>(ups[i], up), unpack_piece<T>(grads[i], grad);
 #pragma unroll
             for (u32 j = 0; j < 8; ++j) {
-                const float result = differentiate<kCurve>(p.gate, weight * grad[j], gate[j], up[j]);
+                const float result = activation.differentiate(weight * grad[j], gate[j], up[j]);
                 sum = fmaf(grad[j], result, sum);
                 weighted[j] = weight * result;
             }
             uint4 gate_grads = pack_piece<T>(gate), up_grads = pack_piece<T>(up);
             if (kGated && p.interleaved) alternate(gate_grads, up_grads);
             uint4* pre_activation_grads = p.pre_activation_grads + wide + piece * spread;
-            if (kGated) pre_activation_grads[0] = gate_grads;
-            pre_activation_grads[to_ups] = up_grads;
+            pre_activation_grads[0] = gate_grads;
+            if (kGated) pre_activation_grads[to_ups] = up_grads;
             p.weighted[narrow + piece] = pack_piece<T>(weighted);
         }
     }
     return sum;
 }
 
-template <class T>
+template <class T, Curves kCurves>
 EW_DEVICE void activation_gradient(const ActivationGradientParams& p) {
     const u32 block_warps = blockDim.x / kWarpLanes;
     follow_previous_kernel();
@@ -123,9 +94,12 @@ EW_DEVICE void activation_gradient(const ActivationGradientParams& p) {
         const float weight = p.topk_weights.real(0, slot);
         float sum = row < 0 ? 0.0f : __int_as_float(0x7fffffff);
         if (static_cast<u32>(row) < p.rows) {
-            sum = p.curve == Curve::kSigmoid ? differentiate_row<T, Curve::kSigmoid>(p, row, weight)
-                  : p.curve == Curve::kErf   ? differentiate_row<T, Curve::kErf>(p, row, weight)
-                                             : differentiate_row<T, Curve::kRelu2>(p, row, weight);
+            const auto differentiate = [&](auto activation) { sum = differentiate_row<T>(p, activation, row, weight); };
+            if (p.gated) {
+                with_activation<kCurves, true>(p.activation, differentiate);
+            } else {
+                with_activation<kCurves, false>(p.activation, differentiate);
+            }
         }
 #pragma unroll
         for (u32 distance = kWarpLanes / 2; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
