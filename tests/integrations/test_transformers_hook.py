@@ -98,6 +98,7 @@ def test_the_clamp_after_the_activation_of_step3p7(limit):
         lambda g, u: F.silu(g.clamp(max=2.5)) * u.clamp(-2.5, 2.5),
         lambda g, u: (F.gelu(g.float().clamp(max=30.1)) * u.float().clamp(-30.1, 30.1)).to(g.dtype),
         lambda g, u: g * torch.sigmoid(0.9 * g) * (u + 1),
+        lambda g, u: 4 * torch.tanh(g / 4) * torch.sigmoid(g) * 25 * torch.tanh(u / 25),
     ],
 )
 def test_constants_written_into_the_gate_are_found(gate):

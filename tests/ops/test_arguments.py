@@ -175,6 +175,7 @@ def test_route(device):
         ("swiglu", {"limit": math.nan}, "limit", ValueError),
         ("swiglu", {"limit": "7"}, "limit", TypeError),
         ("swiglu", {"alpha": 1.702}, "alpha", ValueError),
+        ("situ", {"alpha": 0}, "alpha", ValueError),
         ("relu2", {"limit": 7}, "limit", ValueError),
     ],
 )

@@ -173,6 +173,7 @@ def test_layer_shapes(device, kind, sizes):
         (INT4, "swiglu", True),
         (FP6, "geglu_tanh", True),
         (INT4, "relu2", False),
+        (MXFP4, "situ", False),
         pytest.param(FP6, ew.Activation("swiglu", limit=7.0), False, id="clamped"),
     ],
     ids=str,

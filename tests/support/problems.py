@@ -26,6 +26,8 @@ ACTIVATIONS = {
     "geglu": "geglu",
     "geglu_tanh": ew.Activation("geglu_tanh", limit=3.0),
     "relu2": "relu2",
+    "situ": "situ",
+    "situ_custom": ew.Activation("situ", limit=float("inf"), alpha=1.0),
 }
 
 

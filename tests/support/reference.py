@@ -18,8 +18,16 @@ def activate(y, activation, interleaved=False):
     if kind in UNGATED:
         return UNGATED[kind](y)
     if limit is None:
-        limit = 7.0 if kind == "swiglu_oai" else math.inf
+        limit = {"swiglu_oai": 7.0, "situ": 25.0}.get(kind, math.inf)
     gate, up = (y[:, 0::2], y[:, 1::2]) if interleaved else y.chunk(2, dim=1)
+    if kind == "situ":
+        b = 4.0 if alpha is None else alpha
+        return (
+            b
+            * torch.tanh(gate / b)
+            * torch.sigmoid(gate)
+            * (up if limit == math.inf else limit * torch.tanh(up / limit))
+        )
     g, u = gate.clamp(max=limit), up.clamp(-limit, limit)
     if kind == "swiglu_oai":
         return g * torch.sigmoid((1.702 if alpha is None else alpha) * g) * (u + 1)

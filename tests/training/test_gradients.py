@@ -67,7 +67,7 @@ def away_from_the_clamp(layer):
     activation = layer["activation"]
     activation = ew.Activation(activation) if isinstance(activation, str) else activation
     limit = activation.limit or (7.0 if activation.kind == "swiglu_oai" else None)
-    if limit is None:
+    if limit is None or activation.kind == "situ":
         return layer
     every = torch.einsum("th,eoh->teo", layer["x"].double(), layer["gate_up"].double()) + layer["gate_up_bias"]
     values = every.take_along_dim(layer["ids"][..., None], dim=1)

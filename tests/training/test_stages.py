@@ -20,6 +20,9 @@ GATED = [
     ("geglu", 1.5, None),
     ("geglu_tanh", None, None),
     ("geglu_tanh", 1.5, None),
+    ("situ", None, None),
+    ("situ", 1.5, 0.5),
+    ("situ", math.inf, None),
 ]
 SWIGLU, RELU2 = GATED[0], ("relu2", None, None)
 UNGATED = [(kind, None, None) for kind in reference.UNGATED]
@@ -154,7 +157,7 @@ def test_activation_gradient_on_few_sms(small_gpu):
     check_activation_gradient(activation_problem(Data(small_gpu), 700, 72, 4, SWIGLU), SWIGLU, False)
 
 
-@pytest.mark.parametrize("activation", [GATED[1], GATED[6], RELU2])
+@pytest.mark.parametrize("activation", [GATED[1], GATED[6], RELU2, ("situ", None, None)])
 def test_a_nan_stays_in_its_row(device, activation):
     kept, grads, row_of_slot, weights = activation_problem(Data(device), 19, 72, 3, activation)
     clean = steps.activation_gradient(kept, grads, row_of_slot, weights, activation, False)

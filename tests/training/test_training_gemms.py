@@ -16,6 +16,7 @@ RAGGED = [1, 7, 33, 129, 64, 300]
 COUNTS = [[0, 0, 0, 0], memcheck([16, 16, 16, 0]), RAGGED, None]
 SWIGLU, RELU2 = ("swiglu", None, None), ("relu2", None, None)
 ACTIVATIONS = [(SWIGLU, False), (("swiglu_oai", None, None), True), (("geglu", 1.5, None), False), (RELU2, False)]
+ACTIVATIONS += [(("situ", 2.0, 1.5), False)]
 TOKENS = 50
 
 

@@ -118,6 +118,7 @@ unsafe fn weight(w: &Weights, [group, output, input]: [usize; 3]) -> f64 {
 fn activate(activation: &Activation, gate: f64, up: f64) -> f64 {
     let (limit, alpha) = (f64::from(activation.limit), f64::from(activation.alpha));
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    let soft_cap = |x: f64, cap: f64| if cap.is_finite() { cap * (x / cap).tanh() } else { x };
     let (g, u) = (gate.clamp(f64::NEG_INFINITY, limit), up.clamp(-limit, limit));
     match activation.name {
         "swiglu" => g * sigmoid(g) * u,
@@ -125,6 +126,7 @@ fn activate(activation: &Activation, gate: f64, up: f64) -> f64 {
         "swiglu_oai" => g * sigmoid(alpha * g) * (u + 1.0),
         "geglu" => g * normal_cdf(g) * u,
         "geglu_tanh" => 0.5 * g * (1.0 + ((2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u,
+        "situ" => soft_cap(gate, alpha) * sigmoid(gate) * soft_cap(up, limit),
         "relu2" => up.clamp(0.0, f64::INFINITY).powi(2),
         other => unreachable!("{other} has no reference formula"),
     }

@@ -2,7 +2,7 @@
 #pragma once
 #include "ptx/number.cuh"
 
-enum class Curve : u32 { kSigmoid, kErf, kRelu2, kEnd };
+enum class Curve : u32 { kSigmoid, kErf, kRelu2, kSitu, kEnd };
 
 // A gated activation is min(curve(min(gate, gate_limit)), result_limit) * (clamp(up, up_limit) + up_offset). An ungated
 // one is the curve alone.
@@ -13,6 +13,7 @@ struct ActivationParams {
     float up_offset;
     float slope;  // `kSigmoid` is g / (1 + 2^-(slope * g + cubic * g^3))
     float cubic;
+    float alpha;  // `kSitu` softly caps the gate at this, and `up` at `up_limit` in place of the clamp
     Curve curve;
     u32 is_plain_swiglu;
 };
@@ -20,6 +21,12 @@ struct ActivationParams {
 struct Point {
     float value, slope;
 };
+
+// cap * tanh(x / cap). Where that rounds to x it is x, as it must be for an infinite cap.
+EW_DEVICE Point soft_cap(float x, float cap) {
+    const float y = __fdividef(x, cap), t = tanhf(y);
+    return {fabsf(y) > 1e-4f ? cap * t : x, fmaf(-t, t, 1.0f)};
+}
 
 // The forward pass ignores the slope, and so does not compute it.
 template <Curve kCurve, bool kBackward>
@@ -33,6 +40,10 @@ EW_DEVICE Point curve_at(const ActivationParams& p, float g) {
     } else if constexpr (kCurve == Curve::kErf) {
         const float fraction = 0.5f * erfcf(g * -0.70710678f);
         return {g * fraction, fmaf(g, 0.39894228f * __expf(-0.5f * g * g), fraction)};
+    } else if constexpr (kCurve == Curve::kSitu) {
+        const Point capped = soft_cap(g, p.alpha);
+        const float fraction = sigmoid_base2(g * 1.44269504f);
+        return {capped.value * fraction, fraction * fmaf(capped.value, 1.0f - fraction, capped.slope)};
     } else {
         static_assert(kCurve == Curve::kRelu2, "a curve has no formula");
         const float positive = at_least(g, 0.0f);
@@ -61,12 +72,19 @@ struct Activation {
         } else {
             const float left = at_most(point.value, p.result_limit), right = factor(up);
             gate = is_off || gate > p.gate_limit || point.value > p.result_limit ? 0.0f : grad * right * point.slope;
-            up = fabsf(up) > p.up_limit ? 0.0f : grad * left;
+            if constexpr (kCurve == Curve::kSitu) {
+                up = grad * left * soft_cap(up, p.up_limit).slope;
+            } else {
+                up = fabsf(up) > p.up_limit ? 0.0f : grad * left;
+            }
             return left * right;
         }
     }
 
-    EW_DEVICE float factor(float up) const { return at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset; }
+    EW_DEVICE float factor(float up) const {
+        if constexpr (kCurve == Curve::kSitu) return soft_cap(up, p.up_limit).value;
+        return at_least(at_most(up, p.up_limit), -p.up_limit) + p.up_offset;
+    }
 };
 
 // `kSigmoid` with no limits, offset or cubic term, in half the instructions.

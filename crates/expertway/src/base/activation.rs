@@ -19,6 +19,7 @@ use crate::numeric::functions::{at_most, exp, normal};
 /// | `swiglu_post_clamp` | `min(silu(gate), limit) * u` | none |
 /// | `swiglu_oai` | `g * sigmoid(alpha * g) * (u + 1)`, `alpha` 1.702 by default | 7 |
 /// | `geglu`, `geglu_tanh` | `gelu(g) * u`, exact or by the tanh formula | none |
+/// | `situ` | `alpha * tanh(gate / alpha) * sigmoid(gate) * limit * tanh(up / limit)`, `alpha` 4 by default | 25 |
 /// | `relu2` | `max(up, 0)^2`, with no gate | takes none |
 ///
 /// A NaN stays a NaN through every clamp.
@@ -64,6 +65,8 @@ pub const ACTIVATIONS: &[Activation] = &[
     // `(1 + tanh(y)) / 2` is `sigmoid(2y)`, so this `alpha` is `2 * sqrt(2 / pi)`.
     Activation { name: "geglu_tanh", hidden_acts: GELU_TANH, alpha: 1.595_769_2, cubic: 0.044_715, ..GATED },
     Activation { name: "relu2", curve: Curve::Relu2, ..UNGATED },
+    // No `hidden_act` means it, since such configs give its two caps under keys of their own.
+    Activation { name: "situ", curve: Curve::Situ, limit: 25.0, alpha: 4.0, takes_alpha: true, ..GATED },
 ];
 
 /// In the same order as in `activation.cuh`.
@@ -74,12 +77,14 @@ enum Curve {
     /// Exact GELU.
     Erf,
     Relu2,
+    /// `sigmoid(g)` times `g` softly capped at `alpha`. The limit is a soft cap too, and only on `up`.
+    Situ,
 }
 
 /// Evaluates `body` with `curve` as a constant, so that each curve gets a loop of its own.
 macro_rules! with_curve {
     ($activation:expr, $curve:ident => $body:expr) => {
-        with_curve!($activation, $curve => $body; Sigmoid, Erf, Relu2)
+        with_curve!($activation, $curve => $body; Sigmoid, Erf, Relu2, Situ)
     };
     ($activation:expr, $curve:ident => $body:expr; $($each:ident),+) => {
         match $activation.curve {
@@ -118,6 +123,7 @@ impl Activation {
     pub fn alpha(self, alpha: f32) -> Result<Self> {
         require!(self.takes_alpha, "`alpha` is {alpha}, but {} takes none; leave it out", self.name);
         require!(alpha.is_finite(), "`alpha` is {alpha}, but must be finite");
+        require!(self.curve != Curve::Situ || alpha > 0.0, "`alpha` is {alpha}, but must be above 0 for situ");
         Ok(Self { alpha, ..self })
     }
 
@@ -148,7 +154,8 @@ impl Activation {
     /// The limits on the gate and on the curve's result.
     #[inline(always)]
     fn gate_limits(&self) -> (f32, f32) {
-        if self.clamps_after { (f32::INFINITY, self.limit) } else { (self.limit, f32::INFINITY) }
+        let limit = if self.curve == Curve::Situ { f32::INFINITY } else { self.limit };
+        if self.clamps_after { (f32::INFINITY, limit) } else { (limit, f32::INFINITY) }
     }
 
     /// The curve's value and derivative.
@@ -168,6 +175,10 @@ impl Activation {
                 (g * fraction, fraction + g * density)
             }
             Curve::Relu2 => (if g < 0.0 { 0.0 } else { g * g }, 2.0 * g),
+            Curve::Situ => {
+                let ((capped, slope), sigmoid) = (soft_cap(g, alpha), 1.0 / (1.0 + exp(-g)));
+                (capped * sigmoid, sigmoid * (slope + capped * (1.0 - sigmoid)))
+            }
         }
     }
 
@@ -180,6 +191,10 @@ impl Activation {
         let is_flat = (gate > gate_limit) | (value > result_limit) | ((curve == Curve::Relu2) & (gate < 0.0));
         let unless = |is_flat: bool, grad: f32| if is_flat { 0.0 } else { grad };
         let Some(up) = up else { return [value, unless(is_flat, grad * slope), 0.0] };
+        if curve == Curve::Situ {
+            let (right, up_slope) = soft_cap(up, limit);
+            return [value * right, grad * right * slope, grad * value * up_slope];
+        }
         let left = at_most(value, result_limit);
         let right = at_most(if up < -limit { -limit } else { up }, limit) + self.up_offset;
         [left * right, unless(is_flat, grad * right * slope), unless(up.abs() > limit, grad * left)]
@@ -213,6 +228,17 @@ impl Activation {
     }
 }
 
+/// `cap * tanh(x / cap)`, and its derivative. An infinite `cap` leaves a finite `x` as it is.
+#[inline(always)]
+fn soft_cap(x: f32, cap: f32) -> (f32, f32) {
+    let y = x / cap;
+    // Near 0 the exponential's formula cancels, so the Taylor series of `tanh(y) / y` takes over.
+    let (z, is_near) = (y * y, y.abs() < 0.25);
+    let series = 1.0 + z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * (-17.0 / 315.0 + z * (62.0 / 2835.0))));
+    let tanh = if is_near { y * series } else { 1.0 - 2.0 / (1.0 + exp(2.0 * y)) };
+    (if is_near { x * series } else { cap * tanh }, 1.0 - tanh * tanh)
+}
+
 params! {
     /// `activation.cuh` describes each field.
     pub(crate) struct ActivationParams {
@@ -222,6 +248,7 @@ params! {
         up_offset: f32,
         slope: f32,
         cubic: f32,
+        alpha: f32,
         curve: u32,
         is_plain_swiglu: u32,
     }
@@ -237,6 +264,7 @@ impl From<Activation> for ActivationParams {
             up_offset: activation.up_offset,
             slope,
             cubic: activation.cubic * slope,
+            alpha: activation.alpha,
             curve: activation.curve as u32,
             is_plain_swiglu: (activation == Activation::default()).into(),
         }
