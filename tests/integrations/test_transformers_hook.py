@@ -75,7 +75,7 @@ def with_gate(gate):
 def test_every_named_activation_is_right_or_refused(name):
     data = Data("cpu", F32)
     module = mixtral(data, hidden_act=name)
-    if name in ("silu", "swish") or (name.startswith("gelu") and name != "gelu_10"):
+    if name in ("silu", "swish", "relu2") or (name.startswith("gelu") and name != "gelu_10"):
         check_against_eager(module, data)
     else:
         with pytest.raises(ew.Error, match=f"MixtralExperts: .*({type(module.act_fn).__name__}|act_fn.weight)"):

@@ -33,6 +33,8 @@ def activate(y, activation, interleaved=False):
         return g * torch.sigmoid((1.702 if alpha is None else alpha) * g) * (u + 1)
     if kind == "swiglu_post_clamp":
         return F.silu(gate).clamp(max=limit) * u
+    if kind == "sreglu":
+        return F.relu(g).square() * u
     if kind == "swiglu":
         return F.silu(g) * u
     return F.gelu(g, approximate={"geglu": "none", "geglu_tanh": "tanh"}[kind]) * u

@@ -23,6 +23,8 @@ GATED = [
     ("situ", None, None),
     ("situ", 1.5, 0.5),
     ("situ", math.inf, None),
+    ("sreglu", None, None),
+    ("sreglu", 1.5, None),
 ]
 SWIGLU, RELU2 = GATED[0], ("relu2", None, None)
 UNGATED = [(kind, None, None) for kind in reference.UNGATED]

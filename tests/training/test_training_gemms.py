@@ -16,7 +16,7 @@ RAGGED = [1, 7, 33, 129, 64, 300]
 COUNTS = [[0, 0, 0, 0], memcheck([16, 16, 16, 0]), RAGGED, None]
 SWIGLU, RELU2 = ("swiglu", None, None), ("relu2", None, None)
 ACTIVATIONS = [(SWIGLU, False), (("swiglu_oai", None, None), True), (("geglu", 1.5, None), False), (RELU2, False)]
-ACTIVATIONS += [(("situ", 2.0, 1.5), False)]
+ACTIVATIONS += [(("situ", 2.0, 1.5), False), (("sreglu", None, None), True)]
 TOKENS = 50
 
 
@@ -137,6 +137,8 @@ def check_gemm(groups, x, w, *, gather=None, biased=False, activation=None, inte
             halves = (lambda y: (y[:, 0::2], y[:, 1::2])) if interleaved else (lambda y: y.chunk(2, dim=1))
             (gate, up), (gate_error, up_error) = halves(want.abs()), halves(error)
             error = 1.2 * ((1 + up) * gate_error + (1 + gate) * up_error)
+            # The square in sreglu multiplies both slopes by up to twice the gate.
+            error = error * 2 * (gate + gate_error) if kind == "sreglu" else error
         want = reference.activate(want, ew.Activation(kind, limit=limit, alpha=alpha), interleaved)
     assert_rounded(got[: groups.used], want, error)
 

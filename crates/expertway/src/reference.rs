@@ -127,6 +127,7 @@ fn activate(activation: &Activation, gate: f64, up: f64) -> f64 {
         "geglu" => g * normal_cdf(g) * u,
         "geglu_tanh" => 0.5 * g * (1.0 + ((2.0 / PI).sqrt() * (g + 0.044715 * g.powi(3))).tanh()) * u,
         "situ" => soft_cap(gate, alpha) * sigmoid(gate) * soft_cap(up, limit),
+        "sreglu" => g.clamp(0.0, f64::INFINITY).powi(2) * u,
         "relu2" => up.clamp(0.0, f64::INFINITY).powi(2),
         other => unreachable!("{other} has no reference formula"),
     }

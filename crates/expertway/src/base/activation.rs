@@ -20,6 +20,7 @@ use crate::numeric::functions::{at_most, exp, normal};
 /// | `swiglu_oai` | `g * sigmoid(alpha * g) * (u + 1)`, `alpha` 1.702 by default | 7 |
 /// | `geglu`, `geglu_tanh` | `gelu(g) * u`, exact or by the tanh formula | none |
 /// | `situ` | `alpha * tanh(gate / alpha) * sigmoid(gate) * limit * tanh(up / limit)`, `alpha` 4 by default | 25 |
+/// | `sreglu` | `max(g, 0)^2 * u` | none |
 /// | `relu2` | `max(up, 0)^2`, with no gate | takes none |
 ///
 /// A NaN stays a NaN through every clamp.
@@ -67,6 +68,7 @@ pub const ACTIVATIONS: &[Activation] = &[
     Activation { name: "relu2", curve: Curve::Relu2, ..UNGATED },
     // No `hidden_act` means it, since such configs give its two caps under keys of their own.
     Activation { name: "situ", curve: Curve::Situ, limit: 25.0, alpha: 4.0, takes_alpha: true, ..GATED },
+    Activation { name: "sreglu", hidden_acts: &["relu2"], curve: Curve::Relu2, ..GATED },
 ];
 
 /// In the same order as in `activation.cuh`.

@@ -15,7 +15,7 @@ use crate::{
 };
 
 const UNGATED: &[&str] = &["relu2"];
-const KINDS: &[&str] = &["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ"];
+const KINDS: &[&str] = &["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ", "sreglu"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
