@@ -216,7 +216,7 @@ def test_repeated_ids_count_each_time(device, T, k):
 
 @pytest.mark.parametrize("T", FEW_AND_MANY)
 @pytest.mark.parametrize(
-    "name", ["swiglu", "swiglu_limit", "swiglu_post_clamp", "swiglu_oai", "relu2", "situ", "sreglu"]
+    "name", ["swiglu", "swiglu_limit", "swiglu_post_clamp", "swiglu_oai", "relu2", "situ", "sreglu", "gelu"]
 )
 def test_a_nan_token_affects_only_itself(device, T, name):
     layer = Data(device).layer(T, activation=ACTIVATIONS[name])

@@ -68,7 +68,15 @@ def test_stale_memory_and_a_nan_token_change_nothing_else(device, memory, format
 @pytest.mark.parametrize("format", ["plain", "fp8", MXFP4], ids=str)
 @pytest.mark.parametrize(
     ("activation", "interleaved"),
-    [("geglu", False), ("swiglu_oai", True), ("relu2", False), ("situ", False), ("sreglu", True)],
+    [
+        ("geglu", False),
+        ("swiglu_oai", True),
+        ("relu2", False),
+        ("situ", False),
+        ("sreglu", True),
+        ("silu", False),
+        ("gelu", False),
+    ],
 )
 def test_activations(device, format, activation, interleaved):
     check(Data(device), format, T=3, H=144, I=80, activation=activation, interleaved=interleaved, biases=True)

@@ -162,7 +162,7 @@ def test_layer_shapes(device, dtype, sizes):
 @pytest.mark.parametrize(
     "activation",
     [
-        *("swiglu", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ", "sreglu"),
+        *("swiglu", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ", "sreglu", "silu", "gelu"),
         pytest.param(ew.Activation("swiglu", limit=1.0), id="clamped"),
         pytest.param(ew.Activation("swiglu_post_clamp", limit=1.0), id="post_clamp"),
     ],

@@ -174,6 +174,7 @@ def test_layer_shapes(device, kind, sizes):
         (FP6, "geglu_tanh", True),
         (INT4, "relu2", False),
         (MXFP4, "situ", False),
+        (FP6, "gelu", False),
         pytest.param(FP6, ew.Activation("swiglu", limit=7.0), False, id="clamped"),
     ],
     ids=str,

@@ -30,6 +30,8 @@ ACTIVATIONS = {
     "situ_custom": ew.Activation("situ", limit=float("inf"), alpha=1.0),
     # Without a limit, the tests' largest values would overflow float16.
     "sreglu": ew.Activation("sreglu", limit=3.0),
+    "silu": "silu",
+    "gelu": "gelu",
 }
 
 

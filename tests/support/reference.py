@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import expertway as ew
 
 TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-14}
-UNGATED = {"relu2": lambda y: y.clamp(min=0) ** 2}
+UNGATED = {"relu2": lambda y: y.clamp(min=0) ** 2, "silu": F.silu, "gelu": F.gelu}
 
 
 def activate(y, activation, interleaved=False):

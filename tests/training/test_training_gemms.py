@@ -17,6 +17,7 @@ COUNTS = [[0, 0, 0, 0], memcheck([16, 16, 16, 0]), RAGGED, None]
 SWIGLU, RELU2 = ("swiglu", None, None), ("relu2", None, None)
 ACTIVATIONS = [(SWIGLU, False), (("swiglu_oai", None, None), True), (("geglu", 1.5, None), False), (RELU2, False)]
 ACTIVATIONS += [(("situ", 2.0, 1.5), False), (("sreglu", None, None), True)]
+ACTIVATIONS += [(("silu", None, None), False), (("gelu", None, None), False)]
 TOKENS = 50
 
 
@@ -133,6 +134,8 @@ def check_gemm(groups, x, w, *, gather=None, biased=False, activation=None, inte
         # An activation's slope is below 1.2 times one more than its other input, and that of relu2 is twice its input.
         if activation == RELU2:
             error = error * (2 * want.abs() + error)
+        elif kind in reference.UNGATED:
+            error = 1.2 * error
         else:
             halves = (lambda y: (y[:, 0::2], y[:, 1::2])) if interleaved else (lambda y: y.chunk(2, dim=1))
             (gate, up), (gate_error, up_error) = halves(want.abs()), halves(error)

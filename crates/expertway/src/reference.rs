@@ -129,6 +129,8 @@ fn activate(activation: &Activation, gate: f64, up: f64) -> f64 {
         "situ" => soft_cap(gate, alpha) * sigmoid(gate) * soft_cap(up, limit),
         "sreglu" => g.clamp(0.0, f64::INFINITY).powi(2) * u,
         "relu2" => up.clamp(0.0, f64::INFINITY).powi(2),
+        "silu" => up * sigmoid(up),
+        "gelu" => up * normal_cdf(up),
         other => unreachable!("{other} has no reference formula"),
     }
 }

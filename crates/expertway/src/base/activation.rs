@@ -22,6 +22,7 @@ use crate::numeric::functions::{at_most, exp, normal};
 /// | `situ` | `alpha * tanh(gate / alpha) * sigmoid(gate) * limit * tanh(up / limit)`, `alpha` 4 by default | 25 |
 /// | `sreglu` | `max(g, 0)^2 * u` | none |
 /// | `relu2` | `max(up, 0)^2`, with no gate | takes none |
+/// | `silu`, `gelu` | `silu(up)`, or the exact `gelu(up)`, with no gate | takes none |
 ///
 /// A NaN stays a NaN through every clamp.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -69,6 +70,8 @@ pub const ACTIVATIONS: &[Activation] = &[
     // No `hidden_act` means it, since such configs give its two caps under keys of their own.
     Activation { name: "situ", curve: Curve::Situ, limit: 25.0, alpha: 4.0, takes_alpha: true, ..GATED },
     Activation { name: "sreglu", hidden_acts: &["relu2"], curve: Curve::Relu2, ..GATED },
+    Activation { name: "silu", ..UNGATED },
+    Activation { name: "gelu", curve: Curve::Erf, ..UNGATED },
 ];
 
 /// In the same order as in `activation.cuh`.

@@ -14,8 +14,9 @@ use crate::{
     packed::{Format, any_format},
 };
 
-const UNGATED: &[&str] = &["relu2"];
-const KINDS: &[&str] = &["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ", "sreglu"];
+const UNGATED: &[&str] = &["relu2", "silu", "gelu"];
+const KINDS: &[&str] =
+    &["swiglu", "swiglu_post_clamp", "swiglu_oai", "geglu", "geglu_tanh", "relu2", "situ", "sreglu", "silu", "gelu"];
 
 #[derive(Clone, Copy, Debug)]
 pub struct Case {
