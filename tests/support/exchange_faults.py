@@ -113,3 +113,5 @@ def interrupted(rank):
         with pytest.raises(ew.Error, match=reason):
             for _ in range(2):
                 there_and_back(group, own)
+    # These processes end without running `atexit`, which would wait until rank 0 has posted its reason.
+    dist.barrier()

@@ -223,7 +223,8 @@ impl<'a> Combine<'a> {
         );
         require!(
             per_slot || topk_weights.is_none(),
-            "`topk_weights` is given, but a rank's partial sum holds several slots; set `terms` to slots, or use `row_weights`"
+            "`topk_weights` is given, but a rank's partial sum holds several slots; set `terms` to slots, or use \
+             `row_weights`"
         );
         sent.weights = row_weights.map(|weights| weights.shaped(&[route.rows], "[rows]")?.dense()).transpose()?;
         if let Some([row_of_slot, weights]) = self.slots {
@@ -252,8 +253,8 @@ impl<'a> Combine<'a> {
             ..Header::of(kind, comm.experts, route.top_k, route.route_group)
         };
         let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
-        let terms = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };
-        let layout = TokenLayout::of_combine(row_bytes, terms).layout(&comm)?;
+        let partials = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };
+        let layout = TokenLayout::of_combine(row_bytes, partials).layout(&comm)?;
         let step = Step::new(comm, route.tables, layout, header, route.most_tokens as u32);
         let step = Step { likely_tokens: route.likely_tokens, ..step };
         Ok((self.extras.options.apply(device, step)?, sent, summed))

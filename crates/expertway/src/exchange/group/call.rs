@@ -45,7 +45,7 @@ impl Drop for PendingExchange {
 
 impl fmt::Debug for PendingExchange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Flight").field("ticket", &self.step.ticket).finish_non_exhaustive()
+        f.debug_struct("PendingExchange").field("ticket", &self.step.ticket).finish_non_exhaustive()
     }
 }
 

@@ -159,7 +159,7 @@ pub fn relayed_span(stage: &[Segment]) -> Range<usize> {
 mod tests {
     use std::collections::{BTreeMap, VecDeque};
 
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use proptest::{collection::vec, prelude::*, test_runner::RngSeed};
 
     use super::*;
 
@@ -223,12 +223,12 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn every_buffer_arrives_among_any_nodes(labels in prop::collection::vec(0..20usize, 1..40), chunk in 1..5usize) {
+        fn every_buffer_arrives_among_any_nodes(labels in vec(0..20usize, 1..40), chunk in 1..5usize) {
             deliver(&labels, chunk);
         }
 
         #[test]
-        fn a_node_shares_its_experts_as_the_group_does(labels in prop::collection::vec(0..4usize, 1..30), more in 0..99usize) {
+        fn a_node_shares_its_experts_as_the_group_does(labels in vec(0..4usize, 1..30), more in 0..99usize) {
             let (ranks, experts) = (labels.len(), labels.len() + more);
             let plan = Plan::new(find_nodes(ranks, |a, b| labels[a] == labels[b]), ranks - 1);
             let comm = |rank: usize, ranks: usize| Comm { rank: rank as u32, ranks: ranks as u32, ..Comm::default() };
