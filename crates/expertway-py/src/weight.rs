@@ -79,9 +79,9 @@ fn quantize(py: Python<'_>, place: Place, format: &str, weight: View<'_>, out: B
 }
 
 #[pyfunction]
-fn decode(py: Python<'_>, place: Place, w: Bound<'_, PyTuple>, first_input: usize, out: View<'_>) -> PyResult<()> {
+fn decode(py: Python<'_>, place: Place, w: Bound<'_, PyTuple>, out: View<'_>) -> PyResult<()> {
     let (w, out, device) = (weight(&w, place)?, out.tensor_mut(place)?, place.device()?);
-    py.detach(|| w.dequantize(&device, first_input, out)).map_err(exception)
+    py.detach(|| w.dequantize(&device, 0, out)).map_err(exception)
 }
 
 #[pyfunction]

@@ -38,7 +38,11 @@ pub use crate::layer::{
 };
 pub use crate::numeric::fp8::{F8E4M3, F8E5M2};
 pub use crate::quant::cast::{Block, Cast, CastOutputs, Coded, Dequantize, Format, Formula};
-pub use crate::quant::packed::{LowBit, Packing, Unpacked, Zeros};
+pub use crate::quant::{
+    codec::Zeros,
+    formats::LowBit,
+    packed::{Packing, Unpacked},
+};
 pub use crate::quant::{format::WeightFormat, saved::load::SavedWeight, weight::Weight};
 pub use crate::route::{Route, Score};
 pub use crate::runtime::device::{Backend, Device};

@@ -88,21 +88,11 @@ def unpack(data: Tensor, format: str) -> dict[str, Tensor]:
     return parts
 
 
-def decode(w: Quantized, first: int, count: int, dtype: torch.dtype) -> Tensor:
-    """`count` inputs of every output, from input `first` on."""
-    index = w.data.get_device()
-    if w.data.stride(-1) != 1:
-        w = w._replace(data=w.data.contiguous())
-    out = _kernels.new_empty(w.data, (*w.shape[:-1], count), dtype=dtype)
-    _native.decode(
-        _kernels._place(index), _kernels.weight_view("w", *w, index), first, _kernels._view("out", out, index)
-    )
-    return out
-
-
 def _dequantize(data: Tensor, scales: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
-    w = Quantized(data, scales, format)
-    return decode(w, 0, w.shape[-1], dtype)
+    index, w = data.get_device(), Quantized(data if data.stride(-1) == 1 else data.contiguous(), scales, format)
+    out = _kernels.new_empty(data, w.shape, dtype=dtype)
+    _native.decode(_kernels._place(index), _kernels.weight_view("w", *w, index), _kernels._view("out", out, index))
+    return out
 
 
 quantize = _define(

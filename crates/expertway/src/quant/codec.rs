@@ -9,6 +9,9 @@ use crate::numeric::{
 /// The most values that a code can have.
 pub(crate) const CODES: usize = 64;
 
+/// Writes the codes of a group of finite weights, and returns the bits of its scale and zero unless they overflow.
+type QuantizeGroup = fn(Quantizer, &[f32], &mut [u8]) -> Option<[u32; 2]>;
+
 /// The descriptor of a low-bit format.
 pub(crate) struct Codec {
     /// Its name, followed by any aliases.
@@ -17,8 +20,7 @@ pub(crate) struct Codec {
     pub saved_number: i64,
     pub element: Element,
     pub scaling: Scaling,
-    /// Writes the codes of a group of finite weights, and returns the bits of its scale and zero unless they overflow.
-    pub quantize: fn(Quantizer, &[f32], &mut [u8]) -> Option<[u32; 2]>,
+    pub quantize: QuantizeGroup,
     pub decoder: Decoder,
     /// Takes the place of `decoder` when the scales and the activations have different types.
     pub mixed_decoder: Option<Decoder>,

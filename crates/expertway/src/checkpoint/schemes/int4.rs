@@ -16,7 +16,11 @@ use crate::{
             shards::{FLOATS, FileTensor},
         },
     },
-    quant::packed::{LowBit, Packing, Unpacked, Zeros, layout::MIN_GROUP_SIZE},
+    quant::{
+        codec::Zeros,
+        formats::LowBit,
+        packed::{Packing, Unpacked, layout::MIN_GROUP_SIZE},
+    },
 };
 
 const WORD_CODES: usize = 8;

@@ -13,7 +13,10 @@ use crate::{
         scales::read_finite,
         source::shards::FileTensor,
     },
-    quant::packed::{LowBit, Packing, Unpacked},
+    quant::{
+        formats::LowBit,
+        packed::{Packing, Unpacked},
+    },
 };
 
 pub const SCHEME: Scheme =

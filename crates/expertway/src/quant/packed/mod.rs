@@ -11,5 +11,3 @@ mod unpacked;
 
 pub use packing::Packing;
 pub use unpacked::{PARTS, Unpacked};
-
-pub use super::{codec::Zeros, formats::LowBit};

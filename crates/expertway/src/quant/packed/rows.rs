@@ -9,12 +9,13 @@ use std::{
 };
 
 use super::{
-    Packing, Zeros, codes,
+    Packing, codes,
     layout::{Layout, PACKED_K, STRIP_OUTPUTS},
 };
 use crate::{
     base::error::{Result, require},
     numeric::float::widen,
+    quant::codec::Zeros,
     runtime::threads::Team,
 };
 

@@ -1,7 +1,7 @@
 //! Converts between a packed matrix and the form in which it is saved.
 
 use super::{
-    Packing, Zeros, codes,
+    Packing, codes,
     rows::{Row, Shared, in_parallel, read_bits, write_bits},
 };
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
         dtype::DType,
         float::{narrow, widen},
     },
+    quant::codec::Zeros,
 };
 
 /// The names of a saved weight's tensors, in the order of [`Unpacked`].

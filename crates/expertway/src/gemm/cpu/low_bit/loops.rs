@@ -14,9 +14,9 @@ use crate::{
         isa::Simd,
         many_rows::{Ahead, MicroKernel, Strip},
     },
-    quant::packed::{
-        Zeros,
-        layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
+    quant::{
+        codec::Zeros,
+        packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
     },
 };
 
