@@ -24,7 +24,7 @@ import expertway as ew
 import streams
 import timing
 import workloads
-from expertway._runtime import _kernels
+from expertway._runtime import _tensors
 from expertway.distributed import _network
 from streams import ThreadRank
 from workloads import Problem, Shape, Weights, reference
@@ -60,7 +60,7 @@ def join(count: int, shape: Shape, **options: Any) -> list[ew.ExpertGroup]:
 
 @contextmanager
 def sm_budget(sms: int) -> Iterator[None]:
-    with mock.patch.object(_kernels, "sm_budget", sms):
+    with mock.patch.object(_tensors, "sm_budget", sms):
         yield
 
 

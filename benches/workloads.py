@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import expertway as ew
-from expertway._runtime._kernels import multiplies_fp8
+from expertway._runtime._tensors import multiplies_fp8
 from timing import Contender
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from expertway._runtime import _kernels
+from expertway._runtime import _tensors
 from expertway.quantization import _recipe
 from support.memory import Memory
 from support.ranks import Pool
@@ -92,9 +92,9 @@ def casting_device(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def memory(monkeypatch):
     memory = Memory()
-    monkeypatch.setattr(_kernels, "empty_like", lambda like: memory.poison(torch.empty_like(like)))
+    monkeypatch.setattr(_tensors, "empty_like", lambda like: memory.poison(torch.empty_like(like)))
     monkeypatch.setattr(
-        _kernels, "new_empty", lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
+        _tensors, "new_empty", lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
     )
     return memory
 
@@ -108,5 +108,5 @@ def fresh_compiler():
 
 @pytest.fixture(params=[pytest.param(sms, marks=pytest.mark.cuda, id=f"{sms}sms") for sms in (78, 16, 1)])
 def small_gpu(request, monkeypatch):
-    monkeypatch.setattr(_kernels, "sm_budget", request.param)
+    monkeypatch.setattr(_tensors, "sm_budget", request.param)
     return "cuda"

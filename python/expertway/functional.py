@@ -12,8 +12,8 @@ from ._ops._experts import Experts, Spread
 from ._ops._linear import Linear
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
-from ._runtime._kernels import FLOATS
-from ._runtime._library import Operation, _problem
+from ._runtime._library import Operation, unfit_reason
+from ._runtime._tensors import FLOATS
 from ._runtime._torch import any_autocast_enabled
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
@@ -105,7 +105,7 @@ def experts(
 
         source = source.data if isinstance(source, QuantizedWeight) else source
         if not isinstance(source, Tensor):
-            raise TypeError(f"`gate_up` {_problem('Tensor', source)}")
+            raise TypeError(f"`gate_up` {unfit_reason('Tensor', source)}")
         if trains:
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel

@@ -23,7 +23,7 @@ import torch
 from huggingface_hub import constants
 
 import expertway as ew
-from expertway._runtime import _kernels
+from expertway._runtime import _tensors
 from expertway.nn import _loading
 from support.checkpoints import BLOCK, CONFIG, assert_holds_layer_1, decoded_state, make_fp8, make_tensors, write
 from support.mock_hub import COMMIT, NEXT_COMMIT, Proxy, serve, serve_hub
@@ -347,7 +347,7 @@ def test_a_rank_fetches_only_its_share_of_stacked_experts(hub):
     hub.sent.clear()
     want = plain[BLOCK + "experts.down_proj"][1:3].mT
     got = torch.empty(want.shape)
-    stored.read("down", 1, _kernels._view("down", got, -1))
+    stored.read("down", 1, _tensors.view_of("down", got, -1))
     assert torch.equal(got, want)
     assert hub.sent and sorted(hub.sent) == [
         tensors[f"{BLOCK}experts.down_proj_{end}"][1:3].nbytes for end in ("scales", "blocks")

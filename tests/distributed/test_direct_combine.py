@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._runtime._kernels import multiplies_fp8
+from expertway._runtime._tensors import multiplies_fp8
 from support import quantized, reference
 from support.low_bit import ACT_ORDER, INT4, random_weight
 from support.problems import BF16, F16, Data

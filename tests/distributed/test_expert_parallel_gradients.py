@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import expertway as ew
-from expertway._runtime import _kernels
+from expertway._runtime import _tensors
 from support import reference
 from support.problems import BF16, F16, F32, Data
 from support.ranks import UNEQUAL, each_check, on_ranks
@@ -114,7 +114,7 @@ def frozen_parts(rank):
 def repeats(rank):
     with rank.group(E, 40, H, K, sizes="worst") as group:
         step = Step(rank, group, rank.cycle(40, 9))
-        with mock.patch.object(_kernels, "new_empty", torch.Tensor.new_zeros):
+        with mock.patch.object(_tensors, "new_empty", torch.Tensor.new_zeros):
             clean = step.run()
         for _ in range(100 if rank.count == 2 else 2):
             assert_same(step.run(), clean)

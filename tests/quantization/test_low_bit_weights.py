@@ -285,6 +285,6 @@ def test_a_failure_to_decode_keeps_its_own_error(monkeypatch):
         raise torch.OutOfMemoryError("no room")
 
     w = ew.quantize(torch.ones(16, 128), "int4")
-    monkeypatch.setattr(ew._runtime._kernels, "new_empty", exhausted)
+    monkeypatch.setattr(ew._runtime._tensors, "new_empty", exhausted)
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         w.dequantize()

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway._runtime._kernels import multiplies_fp8
+from expertway._runtime._tensors import multiplies_fp8
 from support import reference
 
 E4M3 = torch.float8_e4m3fn

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 import expertway as ew
-from expertway._runtime import _kernels
+from expertway._runtime import _tensors
 from support.memory import Memory
 from support.problems import BF16, Data
 from support.reference import assert_same_bits
@@ -97,7 +97,7 @@ def _serve(rank, store, backend, jobs, results):
     try:
         torch.set_num_threads(1)
         memory = Memory()
-        _kernels.new_empty = lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
+        _tensors.new_empty = lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if rank.spans_nodes:
             # NCCL lets ranks share a GPU only if it takes them for different machines.

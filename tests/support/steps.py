@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from expertway._runtime import _kernels
-from expertway._runtime._kernels import DTYPES, optional_view, steps
+from expertway._runtime import _tensors
+from expertway._runtime._tensors import DTYPES, optional_view, steps
 
 E4M3 = torch.float8_e4m3fn
 
@@ -23,13 +23,13 @@ class Scaled(NamedTuple):
 @contextmanager
 def allocations():
     """The tensors that Expertway allocates meanwhile, in order."""
-    made, new_empty = [], _kernels.new_empty
+    made, new_empty = [], _tensors.new_empty
 
     def recorded(*args, **options):
         made.append(new_empty(*args, **options))
         return made[-1]
 
-    with mock.patch.object(_kernels, "new_empty", recorded):
+    with mock.patch.object(_tensors, "new_empty", recorded):
         yield made
 
 
@@ -90,7 +90,7 @@ def gemm(
 
 def wgrad(grads, inputs, counts, like, *, gather_grads=None, gather_inputs=None):
     """For each group, the sum over its rows of `outer(grads[row], inputs[row])`, in the storage order of `like`."""
-    out = _kernels.new_empty(like, like.shape) if like.stride(-1) == 1 else _kernels.new_empty(like, like.mT.shape).mT
+    out = _tensors.new_empty(like, like.shape) if like.stride(-1) == 1 else _tensors.new_empty(like, like.mT.shape).mT
     steps(like).wgrad(_operand(grads, gather_grads), _operand(inputs, gather_inputs), view(counts), view(out))
     return out
 

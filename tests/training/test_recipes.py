@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import expertway as ew
-from expertway._runtime._kernels import multiplies_fp8
+from expertway._runtime._tensors import multiplies_fp8
 from expertway.quantization import _recipe
 from support import recipe_reference, reference
 from support.problems import BF16, F16, F32, Data, assert_same_step, differentiate, embedded, memcheck

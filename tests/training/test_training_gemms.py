@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._runtime._kernels import multiplies_fp8
+from expertway._runtime._tensors import multiplies_fp8
 from support import reference
 from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, embedded, memcheck
 from support.steps import Scaled, cast_operand, gemm, wgrad

@@ -5,7 +5,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
 use crate::{
     callback::{call_back, waiting},
-    view::Place,
+    view::Context,
 };
 
 /// A function from a position in `DTYPE_CODES` and a shape to a new row-major tensor.
@@ -20,14 +20,14 @@ impl Allocator {
     pub fn run<T: Send>(
         &self,
         py: Python<'_>,
-        place: Place,
+        context: Context,
         pass: impl FnOnce(&Device, Allocate<'_>) -> expertway::Result<T> + Send,
     ) -> PyResult<T> {
-        let device = place.device()?;
-        waiting(py, || pass(&device, &|dtype, shape| self.allocate(place, dtype, shape)))
+        let device = context.device()?;
+        waiting(py, || pass(&device, &|dtype, shape| self.allocate(context, dtype, shape)))
     }
 
-    fn allocate(&self, place: Place, dtype: DType, shape: &[usize]) -> expertway::Result<Buffer> {
+    fn allocate(&self, context: Context, dtype: DType, shape: &[usize]) -> expertway::Result<Buffer> {
         let (tensor, address) = call_back(|py| {
             let tensor = self.0.call1(py, (DTYPE_CODES.iter().position(|&known| known == dtype), shape))?;
             let address = tensor.call_method0(py, pyo3::intern!(py, "data_ptr"))?.extract(py)?;
@@ -35,7 +35,7 @@ impl Allocator {
         })?;
         // SAFETY: the front has just allocated this memory. PyTorch reuses it only in stream order, once the tensor is gone.
         unsafe {
-            let view = TensorMut::from_raw(place.memory(), address, dtype, shape, None)?;
+            let view = TensorMut::from_raw(context.memory(), address, dtype, shape, None)?;
             let layout = layout(view.as_tensor());
             Ok(Buffer::from_raw(view, Owner(tensor, layout)))
         }

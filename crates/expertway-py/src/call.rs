@@ -5,10 +5,10 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::{
     callback::{allocate, call_back, waiting},
-    exception,
+    error::exception,
     group::Group,
     network::device_with,
-    view::{Place, View, optional},
+    view::{Context, View, optional},
     weight::weight,
 };
 
@@ -39,24 +39,24 @@ macro_rules! on_each {
 #[pyclass(frozen, module = "expertway._native")]
 pub struct Call {
     pub operation: Operation,
-    pub place: Place,
+    pub context: Context,
     device: Device,
     #[pyo3(get)]
     scratch_bytes: usize,
 }
 
 impl Call {
-    fn new(operation: Operation, place: Place) -> PyResult<Self> {
-        let device = place.device()?;
+    fn new(operation: Operation, context: Context) -> PyResult<Self> {
+        let device = context.device()?;
         let scratch_bytes = on_each!(&operation, op => op.scratch_bytes(&device)).map_err(exception)?;
-        Ok(Self { operation, place, device, scratch_bytes })
+        Ok(Self { operation, context, device, scratch_bytes })
     }
 }
 
 #[pymethods]
 impl Call {
     fn run(&self, py: Python<'_>, out: View<'_>, scratch: View<'_>) -> PyResult<()> {
-        let (out, scratch) = (out.tensor_mut(self.place)?, scratch.tensor_mut(self.place)?);
+        let (out, scratch) = (out.tensor_mut(self.context)?, scratch.tensor_mut(self.context)?);
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
     }
 
@@ -75,8 +75,8 @@ impl Call {
             return Err(PyValueError::new_err("only experts run across a group"));
         };
         let experts = experts.layer_number(options.0).exchange_sms(options.1);
-        let (out, device) = (out.tensor_mut(self.place)?, device_with(self.place, network_memory)?);
-        let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.place));
+        let (out, device) = (out.tensor_mut(self.context)?, device_with(self.context, network_memory)?);
+        let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes, self.context));
         waiting(py, || experts.run_across(&group.0, &device, out, scratch))
     }
 
@@ -133,7 +133,7 @@ impl CheckedActivation {
 
 #[pyfunction]
 fn experts(
-    place: Place,
+    context: Context,
     tokens: (View<'_>, View<'_>, View<'_>),
     weights: (Bound<'_, PyTuple>, Bound<'_, PyTuple>),
     biases: (Option<View<'_>>, Option<View<'_>>),
@@ -141,25 +141,25 @@ fn experts(
     interleaved: bool,
 ) -> PyResult<Call> {
     let ((x, ids, topk_weights), (gate_up, down), (gate_up_bias, down_bias)) = (tokens, weights, biases);
-    let tensor = |view: View<'_>| view.tensor(place);
-    let (gate_up, down) = (weight(&gate_up, place)?, weight(&down, place)?);
+    let tensor = |view: View<'_>| view.tensor(context);
+    let (gate_up, down) = (weight(&gate_up, context)?, weight(&down, context)?);
     let experts = Experts::new(tensor(x)?, tensor(ids)?, tensor(topk_weights)?, gate_up, down)
         .activation(activation.parse()?)
         .interleaved(interleaved)
-        .gate_up_bias(optional(gate_up_bias, place)?)
-        .down_bias(optional(down_bias, place)?);
-    Call::new(Operation::Experts(experts), place)
+        .gate_up_bias(optional(gate_up_bias, context)?)
+        .down_bias(optional(down_bias, context)?);
+    Call::new(Operation::Experts(experts), context)
 }
 
 #[pyfunction]
 fn linear(
-    place: Place,
+    context: Context,
     x: View<'_>,
     w: Bound<'_, PyTuple>,
     counts: Option<View<'_>>,
     bias: Option<View<'_>>,
 ) -> PyResult<Call> {
-    let (x, w, bias) = (x.tensor(place)?, weight(&w, place)?, optional(bias, place)?);
-    let linear = optional(counts, place)?.map_or(Linear::new(x, w), |counts| *GroupedLinear::new(x, w, counts));
-    Call::new(Operation::Linear(linear.bias(bias)), place)
+    let (x, w, bias) = (x.tensor(context)?, weight(&w, context)?, optional(bias, context)?);
+    let linear = optional(counts, context)?.map_or(Linear::new(x, w), |counts| *GroupedLinear::new(x, w, counts));
+    Call::new(Operation::Linear(linear.bias(bias)), context)
 }

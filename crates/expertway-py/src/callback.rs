@@ -4,8 +4,8 @@ use expertway::TensorMut;
 use pyo3::{exceptions::PyKeyboardInterrupt, prelude::*};
 
 use crate::{
-    exception,
-    view::{Place, View},
+    error::exception,
+    view::{Context, View},
 };
 
 /// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
@@ -31,6 +31,6 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::
 }
 
 /// Asks the front's function for that many bytes.
-pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize, place: Place) -> PyResult<TensorMut<'static>> {
-    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut(place)
+pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize, context: Context) -> PyResult<TensorMut<'static>> {
+    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut(context)
 }

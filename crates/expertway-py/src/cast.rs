@@ -4,8 +4,8 @@ use expertway::{Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, For
 use pyo3::{exceptions::PyValueError, prelude::*, types::IntoPyDict};
 
 use crate::{
-    exception,
-    view::{Place, View, optional, output},
+    error::exception,
+    view::{Context, View, optional, output},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -74,7 +74,7 @@ impl<'py> CodedViews<'py> {
 #[pyclass(frozen, module = "expertway._native")]
 struct CastCall {
     cast: Cast<'static>,
-    place: Place,
+    context: Context,
     device: Device,
     #[pyo3(get)]
     scratch_bytes: usize,
@@ -91,16 +91,16 @@ impl CastCall {
         scratch: View<'_>,
     ) -> PyResult<()> {
         let [plain, transposed] = [plain, transposed]
-            .map(|copy| copy.map(|copy| copy.convert(|view| view.tensor_mut(self.place))).transpose());
-        let out = CastOutputs { plain: plain?, transposed: transposed?, amax: output(amax, self.place)? };
-        let scratch = scratch.tensor_mut(self.place)?;
+            .map(|copy| copy.map(|copy| copy.convert(|view| view.tensor_mut(self.context))).transpose());
+        let out = CastOutputs { plain: plain?, transposed: transposed?, amax: output(amax, self.context)? };
+        let scratch = scratch.tensor_mut(self.context)?;
         py.detach(|| self.cast.run(&self.device, out, scratch)).map_err(exception)
     }
 }
 
 #[pyfunction]
 fn cast(
-    place: Place,
+    context: Context,
     x: View<'_>,
     format: FormatSpec,
     formula: &str,
@@ -116,19 +116,25 @@ fn cast(
             return Err(PyValueError::new_err(message));
         }
     };
-    let cast = Cast::new(x.tensor(place)?, format.parse()?)
+    let cast = Cast::new(x.tensor(context)?, format.parse()?)
         .formula(formula)
         .power_of_two(power_of_two)
         .epsilon(epsilon)
-        .delayed(optional(multiplier, place)?);
-    let device = place.device()?;
+        .delayed(optional(multiplier, context)?);
+    let device = context.device()?;
     let scratch_bytes = cast.scratch_bytes(&device).map_err(exception)?;
-    Ok(CastCall { cast, place, device, scratch_bytes })
+    Ok(CastCall { cast, context, device, scratch_bytes })
 }
 
 #[pyfunction]
-fn dequantize(py: Python<'_>, place: Place, coded: CodedViews<'_>, format: FormatSpec, out: View<'_>) -> PyResult<()> {
-    let dequantize = Dequantize::new(coded.convert(|view| view.tensor(place))?, format.parse()?);
-    let (device, out) = (place.device()?, out.tensor_mut(place)?);
+fn dequantize(
+    py: Python<'_>,
+    context: Context,
+    coded: CodedViews<'_>,
+    format: FormatSpec,
+    out: View<'_>,
+) -> PyResult<()> {
+    let dequantize = Dequantize::new(coded.convert(|view| view.tensor(context))?, format.parse()?);
+    let (device, out) = (context.device()?, out.tensor_mut(context)?);
     py.detach(|| dequantize.run(&device, out)).map_err(exception)
 }

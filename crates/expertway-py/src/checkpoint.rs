@@ -9,8 +9,9 @@ use expertway::{
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::{
-    exception, hub,
-    view::{Place, View},
+    error::exception,
+    hub,
+    view::{Context, View},
     weight::packing,
 };
 
@@ -87,7 +88,7 @@ impl StoredLayer {
 
     /// Fills `out`, which is on the CPU, with the part called `name` from index `first` on. Ctrl-C stops it.
     fn read(&self, py: Python<'_>, name: &str, first: usize, out: View<'_>) -> PyResult<()> {
-        let (part, out) = (self.part(name)?, out.tensor_mut(Place::CPU)?);
+        let (part, out) = (self.part(name)?, out.tensor_mut(Context::CPU)?);
         interruptible(py, |go_on| read_part(&self.0, part, first, out, go_on))
     }
 
@@ -95,14 +96,14 @@ impl StoredLayer {
     fn read_packed(
         &self,
         py: Python<'_>,
-        place: Place,
+        context: Context,
         start: (String, usize),
         format: &str,
         out: View<'_>,
     ) -> PyResult<()> {
-        let (part, packing, out) = (self.part(&start.0)?, packing(format)?, out.tensor_mut(place)?);
+        let (part, packing, out) = (self.part(&start.0)?, packing(format)?, out.tensor_mut(context)?);
         // This sets the quantiser's number of threads.
-        place.device()?;
+        context.device()?;
         interruptible(py, |go_on| read_packed_part(&self.0, part, start.1, packing, out, go_on))
     }
 }
@@ -165,7 +166,7 @@ impl StoredModel {
     }
 
     fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: View<'_>) -> PyResult<()> {
-        let out = out.tensor_mut(Place::CPU)?;
+        let out = out.tensor_mut(Context::CPU)?;
         py.detach(|| self.0.read(module, shape, has_bias, out)).map_err(exception)
     }
 }

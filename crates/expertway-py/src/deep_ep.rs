@@ -6,12 +6,11 @@ use expertway::internal::deep_ep::{self, DispatchLayout, Fetch};
 use pyo3::prelude::*;
 
 use crate::{
-    Error,
     callback::waiting,
-    exception,
+    error::{Error, exception},
     extras::StepView,
     group::{Group, take},
-    view::{Place, View, output},
+    view::{Context, View, output},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -25,18 +24,18 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 #[pyfunction]
 fn get_dispatch_layout(
     py: Python<'_>,
-    place: Place,
+    context: Context,
     ids: View<'_>,
     outputs: (View<'_>, Option<View<'_>>, View<'_>, View<'_>),
 ) -> PyResult<()> {
     let layout = DispatchLayout {
-        per_rank: outputs.0.tensor_mut(place)?,
-        per_node: output(outputs.1, place)?,
-        per_expert: outputs.2.tensor_mut(place)?,
-        destinations: outputs.3.tensor_mut(place)?,
+        per_rank: outputs.0.tensor_mut(context)?,
+        per_node: output(outputs.1, context)?,
+        per_expert: outputs.2.tensor_mut(context)?,
+        destinations: outputs.3.tensor_mut(context)?,
     };
-    let ids = ids.tensor(place)?;
-    waiting(py, || layout.run(&place.open()?, ids))
+    let ids = ids.tensor(context)?;
+    waiting(py, || layout.run(&context.open()?, ids))
 }
 
 #[pyclass(frozen, module = "expertway._native")]
@@ -48,19 +47,19 @@ impl Barrier {
     fn send(
         py: Python<'_>,
         group: &Group,
-        place: Place,
+        context: Context,
         refusal: Option<&str>,
         options: StepView<'_>,
     ) -> PyResult<Self> {
-        let options = options.read(place)?;
+        let options = options.read(context)?;
         // SAFETY: the front keeps the tensors alive.
-        let sent = waiting(py, || unsafe { deep_ep::Barrier::send(&group.0, &place.open()?, refusal, options) })?;
+        let sent = waiting(py, || unsafe { deep_ep::Barrier::send(&group.0, &context.open()?, refusal, options) })?;
         Ok(Self(Mutex::new(Some(sent))))
     }
 
-    fn receive(&self, py: Python<'_>, place: Place) -> PyResult<()> {
+    fn receive(&self, py: Python<'_>, context: Context) -> PyResult<()> {
         let sent = take(&self.0)?;
-        waiting(py, || sent.receive(&place.open()?))
+        waiting(py, || sent.receive(&context.open()?))
     }
 }
 
@@ -79,14 +78,14 @@ impl Pipe {
         self.0.bytes()
     }
 
-    fn send(&self, py: Python<'_>, group: &Group, place: Place, data: View<'_>, peer: usize) -> PyResult<()> {
-        let data = data.tensor(place)?;
-        waiting(py, || self.0.send(&group.0, &place.open()?, data, peer))
+    fn send(&self, py: Python<'_>, group: &Group, context: Context, data: View<'_>, peer: usize) -> PyResult<()> {
+        let data = data.tensor(context)?;
+        waiting(py, || self.0.send(&group.0, &context.open()?, data, peer))
     }
 
-    fn receive(&self, py: Python<'_>, group: &Group, place: Place, data: View<'_>, peer: usize) -> PyResult<()> {
-        let data = data.tensor_mut(place)?;
-        waiting(py, || self.0.receive(&group.0, &place.open()?, data, peer))
+    fn receive(&self, py: Python<'_>, group: &Group, context: Context, data: View<'_>, peer: usize) -> PyResult<()> {
+        let data = data.tensor_mut(context)?;
+        waiting(py, || self.0.receive(&group.0, &context.open()?, data, peer))
     }
 }
 
@@ -107,8 +106,8 @@ impl Table {
 #[pymethods]
 impl Table {
     #[new]
-    fn new(py: Python<'_>, group: &Group, place: Place, entries: usize, row_bytes: usize) -> PyResult<Self> {
-        let table = waiting(py, || deep_ep::Table::new(&group.0, &place.open()?, entries, row_bytes))?;
+    fn new(py: Python<'_>, group: &Group, context: Context, entries: usize, row_bytes: usize) -> PyResult<Self> {
+        let table = waiting(py, || deep_ep::Table::new(&group.0, &context.open()?, entries, row_bytes))?;
         Ok(Self(RwLock::new(Some(table))))
     }
 
@@ -117,13 +116,19 @@ impl Table {
         self.with(py, |table| Ok(table.own_shard()))
     }
 
-    fn fetch(&self, py: Python<'_>, place: Place, views: [View<'_>; 2], scales: Option<[View<'_>; 2]>) -> PyResult<()> {
+    fn fetch(
+        &self,
+        py: Python<'_>,
+        context: Context,
+        views: [View<'_>; 2],
+        scales: Option<[View<'_>; 2]>,
+    ) -> PyResult<()> {
         let scales = match scales {
-            Some([given, out]) => Some((given.tensor(place)?, out.tensor_mut(place)?)),
+            Some([given, out]) => Some((given.tensor(context)?, out.tensor_mut(context)?)),
             None => None,
         };
-        let fetch = Fetch { indices: views[0].tensor(place)?, out: views[1].tensor_mut(place)?, scales };
-        self.with(py, |table| table.fetch(&place.open()?, fetch))
+        let fetch = Fetch { indices: views[0].tensor(context)?, out: views[1].tensor_mut(context)?, scales };
+        self.with(py, |table| table.fetch(&context.open()?, fetch))
     }
 
     fn close(&self, py: Python<'_>) {

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::{
     call::ActivationSpec,
-    view::{Place, View, optional, output},
+    view::{Context, View, optional, output},
 };
 
 #[derive(FromPyObject)]
@@ -19,10 +19,10 @@ pub struct StepView<'py> {
 }
 
 impl StepView<'_> {
-    pub fn read(self, place: Place) -> PyResult<StepOptions<'static>> {
+    pub fn read(self, context: Context) -> PyResult<StepOptions<'static>> {
         Ok(StepOptions {
-            masks: optional(self.masks, place)?,
-            waits: optional(self.waits, place)?,
+            masks: optional(self.masks, context)?,
+            waits: optional(self.waits, context)?,
             one_round: self.one_round,
         })
     }
@@ -43,7 +43,7 @@ pub struct DispatchView<'py> {
 }
 
 impl DispatchView<'_> {
-    pub fn read(self, place: Place) -> PyResult<DispatchExtras<'static>> {
+    pub fn read(self, context: Context) -> PyResult<DispatchExtras<'static>> {
         Ok(DispatchExtras {
             experts: self.experts,
             capacity: self.capacity.map(|[batch, likely_batch, tokens, rows, expert_rows]| Capacity {
@@ -57,13 +57,13 @@ impl DispatchView<'_> {
             layer: self.layer,
             activation: self.activation.map(|activation| activation.parse()).transpose()?,
             rounding: self.rounding,
-            destinations: pair(self.destinations, place)?,
+            destinations: pair(self.destinations, context)?,
             scale_format: match (self.packed, self.power_of_two) {
                 (true, _) => ScaleFormat::Packed,
                 (_, true) => ScaleFormat::PowerOfTwo,
                 _ => ScaleFormat::Plain,
             },
-            options: self.options.read(place)?,
+            options: self.options.read(context)?,
         })
     }
 }
@@ -83,14 +83,14 @@ pub struct ReceivedView<'py> {
 }
 
 impl ReceivedView<'_> {
-    pub fn read(self, place: Place) -> PyResult<ReceivedExtras<'static>> {
+    pub fn read(self, context: Context) -> PyResult<ReceivedExtras<'static>> {
         Ok(ReceivedExtras {
-            tally: output(self.tally, place)?,
-            rank_ends: output(self.rank_ends, place)?,
-            expert_ends: output(self.expert_ends, place)?,
-            spans: output(self.spans, place)?,
-            source_tokens: output(self.source_tokens, place)?,
-            sources: output(self.sources, place)?,
+            tally: output(self.tally, context)?,
+            rank_ends: output(self.rank_ends, context)?,
+            expert_ends: output(self.expert_ends, context)?,
+            spans: output(self.spans, context)?,
+            source_tokens: output(self.source_tokens, context)?,
+            sources: output(self.sources, context)?,
             batch_stride: self.batch_stride,
             scale_block: self.scale_block,
             all_weights: self.all_weights,
@@ -109,17 +109,17 @@ pub struct CombineView<'py> {
 }
 
 impl CombineView<'_> {
-    pub fn read(self, place: Place) -> PyResult<CombineExtras<'static>> {
+    pub fn read(self, context: Context) -> PyResult<CombineExtras<'static>> {
         Ok(CombineExtras {
-            ids: optional(self.ids, place)?,
-            carried: pair(self.carried, place)?,
+            ids: optional(self.ids, context)?,
+            carried: pair(self.carried, context)?,
             selects: self.selects,
             flat: self.flat,
-            options: self.options.read(place)?,
+            options: self.options.read(context)?,
         })
     }
 }
 
-fn pair(views: Option<[View<'_>; 2]>, place: Place) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {
-    views.map(|[first, second]| Ok((first.tensor(place)?, second.tensor(place)?))).transpose()
+fn pair(views: Option<[View<'_>; 2]>, context: Context) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {
+    views.map(|[first, second]| Ok((first.tensor(context)?, second.tensor(context)?))).transpose()
 }

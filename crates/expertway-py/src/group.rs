@@ -13,12 +13,11 @@ use pyo3::{
 };
 
 use crate::{
-    Error,
     callback::{allocate, call_back, waiting},
-    exception,
+    error::{Error, exception},
     extras::{CombineView, DispatchView, ReceivedView},
     network::{FrontTransport, device_with},
-    view::{Place, View, optional, output},
+    view::{Context, View, optional, output},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -84,13 +83,13 @@ impl Group {
     #[new]
     fn join(
         py: Python<'_>,
-        place: Place,
+        context: Context,
         settings: Settings,
         rank: usize,
         all_gather: Py<PyAny>,
         make_transport: Py<PyAny>,
     ) -> PyResult<Self> {
-        let (device, config) = match place.open() {
+        let (device, config) = match context.open() {
             Ok(device) => (device, settings.parse()),
             Err(error) => (expertway::Device::cpu(), Err(error)),
         };
@@ -167,16 +166,16 @@ impl Group {
     }
 
     /// The fields of the front's `Statistics`.
-    fn statistics<'py>(&self, py: Python<'py>, place: Place) -> PyResult<Bound<'py, PyTuple>> {
+    fn statistics<'py>(&self, py: Python<'py>, context: Context) -> PyResult<Bound<'py, PyTuple>> {
         let Statistics { expert_load, wait, masked, nodes, node_bytes, network_bytes, .. } =
-            waiting(py, || self.0.statistics(&place.open()?))?;
+            waiting(py, || self.0.statistics(&context.open()?))?;
         let wait: Vec<f64> = wait.iter().map(Duration::as_secs_f64).collect();
         (expert_load, wait, masked, nodes, node_bytes, network_bytes).into_pyobject(py)
     }
 
     fn send_dispatch(
         &self,
-        place: Place,
+        context: Context,
         inputs: (View<'_>, Routing<'_>, Option<View<'_>>, Option<View<'_>>),
         options: (bool, Option<usize>, Option<DispatchView<'_>>),
         allocator: Bound<'_, PyAny>,
@@ -185,15 +184,15 @@ impl Group {
         let ((x, routing, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
         let (device, dispatch, memory) = self.or_refuse(|| {
             let dispatch = match routing {
-                Routing::Ids(ids) => Dispatch::new(x.tensor(place)?, ids.tensor(place)?),
-                Routing::Route(route) => Dispatch::along(x.tensor(place)?, &route.get().0),
+                Routing::Ids(ids) => Dispatch::new(x.tensor(context)?, ids.tensor(context)?),
+                Routing::Route(route) => Dispatch::along(x.tensor(context)?, &route.get().0),
             };
             let dispatch =
-                dispatch.topk_weights(optional(topk_weights, place)?).scales(optional(scales, place)?).cast(cast);
+                dispatch.topk_weights(optional(topk_weights, context)?).scales(optional(scales, context)?).cast(cast);
             let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert);
-            let dispatch = dispatch.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
-            let memory = allocate(&allocator, dispatch.route_bytes(&self.0), place)?;
-            Ok((device_with(place, network_memory)?, dispatch, memory))
+            let dispatch = dispatch.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
+            let memory = allocate(&allocator, dispatch.route_bytes(&self.0), context)?;
+            Ok((device_with(context, network_memory)?, dispatch, memory))
         })?;
         let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
         Ok(SentDispatch(Mutex::new(Some(sent))))
@@ -201,7 +200,7 @@ impl Group {
 
     fn send_combine(
         &self,
-        place: Place,
+        context: Context,
         inputs: (View<'_>, Bound<'_, Route>, String),
         operands: [Option<View<'_>>; 4],
         extras: Option<CombineView<'_>>,
@@ -209,11 +208,11 @@ impl Group {
     ) -> PyResult<SentCombine> {
         let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
-            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, place));
-            let combine = Combine::new(rows.tensor(place)?, &route.get().0).terms(terms.parse().map_err(exception)?);
-            let combine = combine.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
+            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, context));
+            let combine = Combine::new(rows.tensor(context)?, &route.get().0).terms(terms.parse().map_err(exception)?);
+            let combine = combine.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
             Ok((
-                device_with(place, network_memory)?,
+                device_with(context, network_memory)?,
                 combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?),
             ))
         })?;
@@ -233,19 +232,19 @@ struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>);
 impl SentDispatch {
     /// `outputs` is given the rows, their type, their scales, the tokens and any counts. It returns the rows, scales,
     /// ids, weights, counts and offsets to write, and any extras.
-    fn receive(&self, place: Place, outputs: Bound<'_, PyAny>, allocator: Bound<'_, PyAny>) -> PyResult<Route> {
-        let (py, sent, device) = (outputs.py(), take(&self.0)?, place.device()?);
+    fn receive(&self, context: Context, outputs: Bound<'_, PyAny>, allocator: Bound<'_, PyAny>) -> PyResult<Route> {
+        let (py, sent, device) = (outputs.py(), take(&self.0)?, context.device()?);
         let arrival = waiting(py, || sent.arrive(&device))?;
         let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
         let (tokens, counts) = arrival.tokens_and_counts();
         let (views, extras): ([Option<View<'_>>; 6], Option<ReceivedView<'_>>) =
             outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
-        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view, place));
+        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view, context));
         let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
         let received =
             Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
-        let received = received.extras(extras.map(|extras| extras.read(place)).transpose()?.unwrap_or_default());
-        let memory = allocate(&allocator, arrival.route_bytes(), place)?;
+        let received = received.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
+        let memory = allocate(&allocator, arrival.route_bytes(), context)?;
         waiting(py, || arrival.receive(&device, received, memory)).map(Route)
     }
 }
@@ -255,8 +254,8 @@ struct SentCombine(Mutex<Option<expertway::SentCombine<'static>>>);
 
 #[pymethods]
 impl SentCombine {
-    fn receive(&self, py: Python<'_>, place: Place, out: View<'_>) -> PyResult<()> {
-        let (sent, device, out) = (take(&self.0)?, place.device()?, out.tensor_mut(place)?);
+    fn receive(&self, py: Python<'_>, context: Context, out: View<'_>) -> PyResult<()> {
+        let (sent, device, out) = (take(&self.0)?, context.device()?, out.tensor_mut(context)?);
         waiting(py, || sent.receive(&device, out))
     }
 }

@@ -8,7 +8,7 @@ use expertway::{
 };
 use pyo3::{marker::Ungil, prelude::*, types::PyByteArray};
 
-use crate::Error;
+use crate::error::Error;
 
 /// An `expertway._download.Repository`.
 struct Repository(Py<PyAny>);

@@ -6,6 +6,7 @@ mod callback;
 mod cast;
 mod checkpoint;
 mod deep_ep;
+mod error;
 mod extras;
 mod group;
 mod hub;
@@ -19,27 +20,9 @@ mod weight_format;
 
 use std::{ffi::OsString, path::PathBuf};
 
-use expertway::GroupError;
-use pyo3::{
-    create_exception,
-    exceptions::{PyRuntimeError, PyTypeError, PyValueError},
-    prelude::*,
-};
+use pyo3::prelude::*;
 
-create_exception!(expertway, Error, PyRuntimeError, "Any failure of Expertway other than a bad argument.");
-
-/// The Python exception that stands for `error`.
-fn exception(error: expertway::Error) -> PyErr {
-    match error {
-        expertway::Error::Value(message) => PyValueError::new_err(message),
-        expertway::Error::Type(message) => PyTypeError::new_err(message),
-        expertway::Error::Group(GroupError { message, failed_rank, .. }) => Python::attach(|py| {
-            let error = Error::new_err(message);
-            error.value(py).setattr("failed_rank", failed_rank).err().unwrap_or(error)
-        }),
-        other => Error::new_err(other.to_string()),
-    }
-}
+use crate::error::Error;
 
 /// Names folders in which NVIDIA's wheels may be installed.
 #[pyfunction]

@@ -6,11 +6,11 @@ use expertway::{
 };
 use pyo3::prelude::*;
 
-use crate::{callback::call_back, view::Place};
+use crate::{callback::call_back, view::Context};
 
 /// `allocate` is given a number of bytes and whether they belong to a route, and returns a tensor.
-pub fn device_with(place: Place, allocate: Option<Py<PyAny>>) -> PyResult<Device> {
-    let device = place.device()?;
+pub fn device_with(context: Context, allocate: Option<Py<PyAny>>) -> PyResult<Device> {
+    let device = context.device()?;
     let Some(allocate) = allocate else { return Ok(device) };
     let allocator = move |bytes, for_route| {
         call_back(|py| {

@@ -4,8 +4,8 @@ use expertway::Route;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::{
-    exception,
-    view::{Place, View, optional},
+    error::exception,
+    view::{Context, View, optional},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -25,12 +25,12 @@ struct Options {
 }
 
 impl Options {
-    fn route(&self, logits: View<'_>, place: Place) -> PyResult<Route<'static>> {
+    fn route(&self, logits: View<'_>, context: Context) -> PyResult<Route<'static>> {
         let count = |name, value: i64| {
             usize::try_from(value)
                 .map_err(|_| PyValueError::new_err(format!("`{name}` is {value}, but must be above 0")))
         };
-        Ok(Route::new(logits.tensor(place)?, count("top_k", self.top_k)?)
+        Ok(Route::new(logits.tensor(context)?, count("top_k", self.top_k)?)
             .score(self.score.parse().map_err(exception)?)
             .renormalize(self.renormalize)
             .groups(count("groups", self.groups)?, count("keep_groups", self.keep_groups)?)
@@ -41,29 +41,29 @@ impl Options {
 #[pyfunction]
 fn route(
     py: Python<'_>,
-    place: Place,
+    context: Context,
     options: Options,
     logits: View<'_>,
     bias: Option<View<'_>>,
     ids: View<'_>,
     topk_weights: View<'_>,
 ) -> PyResult<()> {
-    let route = options.route(logits, place)?.bias(optional(bias, place)?);
-    let (device, ids, topk_weights) = (place.device()?, ids.tensor_mut(place)?, topk_weights.tensor_mut(place)?);
+    let route = options.route(logits, context)?.bias(optional(bias, context)?);
+    let (device, ids, topk_weights) = (context.device()?, ids.tensor_mut(context)?, topk_weights.tensor_mut(context)?);
     py.detach(|| route.run(&device, ids, topk_weights)).map_err(exception)
 }
 
 #[pyfunction]
 fn route_backward(
     py: Python<'_>,
-    place: Place,
+    context: Context,
     options: Options,
     logits: View<'_>,
     ids: View<'_>,
     grads: View<'_>,
     out: View<'_>,
 ) -> PyResult<()> {
-    let (route, ids, grads) = (options.route(logits, place)?, ids.tensor(place)?, grads.tensor(place)?);
-    let (device, out) = (place.device()?, out.tensor_mut(place)?);
+    let (route, ids, grads) = (options.route(logits, context)?, ids.tensor(context)?, grads.tensor(context)?);
+    let (device, out) = (context.device()?, out.tensor_mut(context)?);
     py.detach(|| route.backward(&device, ids, grads, out)).map_err(exception)
 }

@@ -13,7 +13,7 @@ use crate::{
     allocator::{Allocated, Allocator},
     call::ActivationSpec,
     cast::FormatSpec,
-    view::{Place, View, optional, output},
+    view::{Context, View, optional, output},
     weight::weight,
 };
 
@@ -41,13 +41,13 @@ struct GemmView<'py> {
 
 /// Each method is that of [`Pass`].
 #[pyclass(frozen, module = "expertway._native")]
-struct Steps(Place, Allocator);
+struct Steps(Context, Allocator);
 
 #[pymethods]
 impl Steps {
     #[new]
-    fn new(place: Place, allocator: Allocator) -> Self {
-        Self(place, allocator)
+    fn new(context: Context, allocator: Allocator) -> Self {
+        Self(context, allocator)
     }
 
     fn sort(&self, py: Python<'_>, ids: View<'_>, experts: usize, rows: usize) -> PyResult<[Allocated; 3]> {
@@ -124,11 +124,11 @@ impl Steps {
         views: [Option<View<'_>>; 3],
         wanted: [bool; 2],
     ) -> PyResult<[Option<[Allocated; 2]>; 2]> {
-        let (place, [gather, counts, history]) = (self.0, views);
-        let cast = Cast::new(x.tensor(place)?, format.parse()?)
+        let (context, [gather, counts, history]) = (self.0, views);
+        let cast = Cast::new(x.tensor(context)?, format.parse()?)
             .power_of_two(power_of_two)
-            .for_training(0, output(history, place)?)
-            .of_rows(optional(gather, place)?, optional(counts, place)?);
+            .for_training(0, output(history, context)?)
+            .of_rows(optional(gather, context)?, optional(counts, context)?);
         Ok(self.run(py, |pass| pass.cast(cast, wanted))?.map(|side| side.map(data_and_scales)))
     }
 }

@@ -8,8 +8,8 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use crate::{
     allocator::{Allocated, Allocator},
     call::{Call, Operation},
-    exception,
-    view::{Place, View},
+    error::exception,
+    view::{Context, View},
 };
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -20,8 +20,8 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 #[pyfunction]
-fn multiplies_fp8(place: Place) -> PyResult<bool> {
-    Ok(place.device()?.multiplies_fp8())
+fn multiplies_fp8(context: Context) -> PyResult<bool> {
+    Ok(context.device()?.multiplies_fp8())
 }
 
 /// The front's record of a recipe, which is read by its fields' names.
@@ -37,9 +37,9 @@ struct RecipeView<'py> {
 }
 
 impl RecipeView<'_> {
-    fn recipe(self, place: Place) -> PyResult<Recipe<'static>> {
+    fn recipe(self, context: Context) -> PyResult<Recipe<'static>> {
         let recipe = match self.history {
-            Some(history) => Recipe::delayed(history.tensor_mut(place)?).map_err(exception)?,
+            Some(history) => Recipe::delayed(history.tensor_mut(context)?).map_err(exception)?,
             None if self.in_blocks => Recipe::block(),
             None => Recipe::current(),
         };
@@ -71,7 +71,7 @@ macro_rules! gradients {
 impl Pass {
     #[new]
     fn new(call: Py<Call>, allocator: Allocator, recipe: Option<RecipeView<'_>>) -> PyResult<Self> {
-        let recipe = recipe.map(|recipe| recipe.recipe(call.get().place)).transpose()?;
+        let recipe = recipe.map(|recipe| recipe.recipe(call.get().context)).transpose()?;
         Ok(Self { call, allocator, recipe })
     }
 
@@ -98,25 +98,25 @@ impl Pass {
         grad: View<'_>,
         wanted: Vec<String>,
     ) -> PyResult<Gradients> {
-        let (experts, place) = (self.experts()?, self.call.get().place);
+        let (experts, context) = (self.experts()?, self.call.get().context);
         // SAFETY: the front keeps these alive during the call, and they are what `experts_forward_saving` gave it.
         let saved = unsafe {
-            let [a, b, c, d] = saved.map(|part| part.tensor_mut(place).map(|view| Buffer::from_raw(view, ())));
+            let [a, b, c, d] = saved.map(|part| part.tensor_mut(context).map(|view| Buffer::from_raw(view, ())));
             Saved::from_parts([a?, b?, c?, d?])
         };
-        let grad = grad.tensor(place)?;
+        let grad = grad.tensor(context)?;
         gradients!(ExpertsGradients { x, topk_weights, gate_up, down, gate_up_bias, down_bias }, wanted, |wanted| {
             self.run(py, |training| experts.backward(training, &saved, grad, wanted))
         })
     }
 
     fn linear_forward(&self, py: Python<'_>, out: View<'_>) -> PyResult<()> {
-        let (linear, out) = (self.linear()?, out.tensor_mut(self.call.get().place)?);
+        let (linear, out) = (self.linear()?, out.tensor_mut(self.call.get().context)?);
         self.run(py, |training| linear.forward(training, out))
     }
 
     fn linear_backward(&self, py: Python<'_>, grad: View<'_>, wanted: Vec<String>) -> PyResult<Gradients> {
-        let (linear, grad) = (self.linear()?, grad.tensor(self.call.get().place)?);
+        let (linear, grad) = (self.linear()?, grad.tensor(self.call.get().context)?);
         gradients!(LinearGradients { x, w, bias }, wanted, |wanted| {
             self.run(py, |training| linear.backward(training, grad, wanted))
         })
@@ -129,8 +129,8 @@ impl Pass {
         py: Python<'_>,
         pass: impl FnOnce(&Training<'_>) -> expertway::Result<T> + Send,
     ) -> PyResult<T> {
-        let place = self.call.get().place;
-        self.allocator.run(py, place, |device, allocate| pass(&Training::new(device, allocate).recipe(self.recipe)))
+        let context = self.call.get().context;
+        self.allocator.run(py, context, |device, allocate| pass(&Training::new(device, allocate).recipe(self.recipe)))
     }
 
     fn experts(&self) -> PyResult<&Experts<'static>> {

@@ -3,7 +3,7 @@
 use expertway::{DType, Device, Memory, Tensor, TensorMut, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
-use crate::exception;
+use crate::error::exception;
 
 const MAX_RANK: usize = 3;
 
@@ -17,15 +17,15 @@ pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Bound
 type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
 
 impl View<'_> {
-    pub fn tensor(&self, place: Place) -> PyResult<Tensor<'static>> {
-        self.convert(place, Tensor::from_raw)
+    pub fn tensor(&self, context: Context) -> PyResult<Tensor<'static>> {
+        self.convert(context, Tensor::from_raw)
     }
 
-    pub fn tensor_mut(&self, place: Place) -> PyResult<TensorMut<'static>> {
-        self.convert(place, TensorMut::from_raw)
+    pub fn tensor_mut(&self, context: Context) -> PyResult<TensorMut<'static>> {
+        self.convert(context, TensorMut::from_raw)
     }
 
-    fn convert<T>(&self, place: Place, from_raw: FromRaw<T>) -> PyResult<T> {
+    fn convert<T>(&self, context: Context, from_raw: FromRaw<T>) -> PyResult<T> {
         let Self(name, address, dtype, shape, strides) = self;
         let rank = shape.len();
         if rank > MAX_RANK {
@@ -38,26 +38,26 @@ impl View<'_> {
             steps[dim] = strides.get_borrowed_item(dim)?.extract()?;
         }
         // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
-        unsafe { from_raw(place.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
+        unsafe { from_raw(context.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
     }
 }
 
 /// An optional argument.
-pub fn optional(view: Option<View<'_>>, place: Place) -> PyResult<Option<Tensor<'static>>> {
-    view.map(|view| view.tensor(place)).transpose()
+pub fn optional(view: Option<View<'_>>, context: Context) -> PyResult<Option<Tensor<'static>>> {
+    view.map(|view| view.tensor(context)).transpose()
 }
 
 /// An optional result.
-pub fn output(view: Option<View<'_>>, place: Place) -> PyResult<Option<TensorMut<'static>>> {
-    view.map(|view| view.tensor_mut(place)).transpose()
+pub fn output(view: Option<View<'_>>, context: Context) -> PyResult<Option<TensorMut<'static>>> {
+    view.map(|view| view.tensor_mut(context)).transpose()
 }
 
-/// `(GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all)`.
+/// Where a call runs: `(GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all)`.
 #[derive(Clone, Copy, FromPyObject)]
-pub struct Place(isize, usize, usize);
+pub struct Context(isize, usize, usize);
 
-impl Place {
+impl Context {
     pub const CPU: Self = Self(-1, 0, 0);
 
     pub fn memory(self) -> Memory {

@@ -8,8 +8,8 @@ use pyo3::{
 };
 
 use crate::{
-    exception,
-    view::{Place, View, optional},
+    error::exception,
+    view::{Context, View, optional},
     weight_format::{WeightFormat, parse},
 };
 
@@ -24,9 +24,9 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 }
 
 /// The weight that `(data, scales or None, the text of its format)` describes.
-pub fn weight(triple: &Bound<'_, PyTuple>, place: Place) -> PyResult<Weight<'static>> {
+pub fn weight(triple: &Bound<'_, PyTuple>, context: Context) -> PyResult<Weight<'static>> {
     let (data, scales, format): (View<'_>, Option<View<'_>>, Bound<'_, PyString>) = triple.extract()?;
-    Weight::new(data.tensor(place)?, optional(scales, place)?, parse(format.to_str()?)?).map_err(exception)
+    Weight::new(data.tensor(context)?, optional(scales, context)?, parse(format.to_str()?)?).map_err(exception)
 }
 
 /// The packing of a low-bit format.
@@ -54,33 +54,33 @@ impl Bytes {
     }
 }
 
-/// Runs `work` on the threads that `place` allows, without the GIL.
-fn on_host(py: Python<'_>, place: Place, work: impl FnOnce() -> expertway::Result<()> + Send) -> PyResult<()> {
-    place.device()?;
+/// Runs `work` on the threads that `context` allows, without the GIL.
+fn on_host(py: Python<'_>, context: Context, work: impl FnOnce() -> expertway::Result<()> + Send) -> PyResult<()> {
+    context.device()?;
     py.detach(work).map_err(exception)
 }
 
 #[pyfunction]
-fn pack(py: Python<'_>, place: Place, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
+fn pack(py: Python<'_>, context: Context, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
     let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::read));
-    on_host(py, place, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
+    on_host(py, context, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
 }
 
 #[pyfunction]
-fn unpack(py: Python<'_>, place: Place, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
+fn unpack(py: Python<'_>, context: Context, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
     let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::write));
-    on_host(py, place, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
+    on_host(py, context, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
 }
 
 #[pyfunction]
-fn quantize(py: Python<'_>, place: Place, format: &str, weight: View<'_>, out: Bytes) -> PyResult<()> {
-    let (packing, weight) = (packing(format)?, weight.tensor(place)?);
-    on_host(py, place, || packing.quantize(weight, out.write()))
+fn quantize(py: Python<'_>, context: Context, format: &str, weight: View<'_>, out: Bytes) -> PyResult<()> {
+    let (packing, weight) = (packing(format)?, weight.tensor(context)?);
+    on_host(py, context, || packing.quantize(weight, out.write()))
 }
 
 #[pyfunction]
-fn decode(py: Python<'_>, place: Place, w: Bound<'_, PyTuple>, out: View<'_>) -> PyResult<()> {
-    let (w, out, device) = (weight(&w, place)?, out.tensor_mut(place)?, place.device()?);
+fn decode(py: Python<'_>, context: Context, w: Bound<'_, PyTuple>, out: View<'_>) -> PyResult<()> {
+    let (w, out, device) = (weight(&w, context)?, out.tensor_mut(context)?, context.device()?);
     py.detach(|| w.dequantize(&device, 0, out)).map_err(exception)
 }
 

@@ -10,7 +10,7 @@ use pyo3::{
     types::{PyBool, PyInt},
 };
 
-use crate::exception;
+use crate::error::exception;
 
 /// The format whose text is `text`.
 pub fn parse(text: &str) -> PyResult<expertway::WeightFormat> {

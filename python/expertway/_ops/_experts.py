@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
-from .._runtime._kernels import _dense, _place, _rows, _view, optional_view, weight_view
+from .._runtime import _tensors
 from .._runtime._library import Operation, writing
+from .._runtime._tensors import dense, execution_context, optional_view, readable_rows, view_of, weight_view
 from .._runtime._weights import Quantized
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -77,12 +77,17 @@ class _Backward(NamedTuple):
 
 def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
     """The native call, and the tensors that it reads, which must be held until it has run. The first is `x`."""
-    index, x, ids, topk_weights = layer.x.get_device(), _rows(layer.x), _dense(layer.ids), _dense(layer.topk_weights)
-    gate_up_bias = None if layer.gate_up_bias is None else _dense(layer.gate_up_bias)
-    down_bias = None if layer.down_bias is None else _dense(layer.down_bias)
+    index, x, ids, topk_weights = (
+        layer.x.get_device(),
+        readable_rows(layer.x),
+        dense(layer.ids),
+        dense(layer.topk_weights),
+    )
+    gate_up_bias = None if layer.gate_up_bias is None else dense(layer.gate_up_bias)
+    down_bias = None if layer.down_bias is None else dense(layer.down_bias)
     call = _native.experts(
-        _place(index),
-        (_view("x", x, index), _view("ids", ids, index), _view("topk_weights", topk_weights, index)),
+        execution_context(index),
+        (view_of("x", x, index), view_of("ids", ids, index), view_of("topk_weights", topk_weights, index)),
         (
             weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
             weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
@@ -94,11 +99,11 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
     return call, (x, ids, topk_weights, gate_up_bias, down_bias)
 
 
-def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None] = _kernels.run) -> Tensor:
+def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None] = _tensors.run) -> Tensor:
     call, held = _checked(layer)
     if layer.recipe or layer.most_rows is not None:
         return start_pass(call, layer.x, layer.recipe).experts_forward(layer.most_rows)
-    out = _kernels.empty_like(held[0]) if out is None else out
+    out = _tensors.empty_like(held[0]) if out is None else out
     run(call, out, layer.x.get_device())
     return out
 
@@ -121,10 +126,15 @@ def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 
 
 def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
-    (call, _held), index, grad, names = _checked(layer), layer.x.get_device(), _rows(given.grad), given.wanted.split()
-    parts = [_rows(part.contiguous()) for part in saved]
-    views = [_view(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
-    gradients = start_pass(call, grad, layer.recipe).experts_backward(views, _view("grad", grad, index), names)
+    (call, _held), index, grad, names = (
+        _checked(layer),
+        layer.x.get_device(),
+        readable_rows(given.grad),
+        given.wanted.split(),
+    )
+    parts = [readable_rows(part.contiguous()) for part in saved]
+    views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
+    gradients = start_pass(call, grad, layer.recipe).experts_backward(views, view_of("grad", grad, index), names)
     return [gradients[name] for name in names]
 
 

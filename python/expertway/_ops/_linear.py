@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
-from .._runtime._kernels import _dense, _place, _rows, _view, optional_view, weight_view
+from .._runtime import _tensors
 from .._runtime._library import Operation, writing
+from .._runtime._tensors import dense, execution_context, optional_view, readable_rows, view_of, weight_view
 from .._runtime._weights import Quantized
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -59,12 +59,12 @@ def _flat(x: Tensor) -> Tensor:
 
 def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
     """The native call, and the tensors that it reads, which must be held until it has run."""
-    index, x = linear.x.get_device(), _rows(_flat(linear.x) if _is_flattened(linear) else linear.x)
-    counts = None if linear.counts is None else _dense(linear.counts)
-    bias = None if linear.bias is None else _dense(linear.bias)
+    index, x = linear.x.get_device(), readable_rows(_flat(linear.x) if _is_flattened(linear) else linear.x)
+    counts = None if linear.counts is None else dense(linear.counts)
+    bias = None if linear.bias is None else dense(linear.bias)
     call = _native.linear(
-        _place(index),
-        _view("x", x, index),
+        execution_context(index),
+        view_of("x", x, index),
         weight_view("w", linear.w, linear.w_scales, linear.w_format, index),
         optional_view("counts", counts, index),
         optional_view("bias", bias, index),
@@ -74,12 +74,12 @@ def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
 
 def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
     (call, _held), index = _checked(linear), linear.x.get_device()
-    out = _result(linear, _kernels.new_empty) if out is None else out
+    out = _result(linear, _tensors.new_empty) if out is None else out
     rows = _flat_out(out, _result_shape(linear)) if _is_flattened(linear) else out
     if linear.recipe:
-        start_pass(call, out, linear.recipe).linear_forward(_view("out", rows, index))
+        start_pass(call, out, linear.recipe).linear_forward(view_of("out", rows, index))
     else:
-        _kernels.run(call, rows, index)
+        _tensors.run(call, rows, index)
     return out
 
 
@@ -93,8 +93,8 @@ def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _backward(given: _Backward, linear: Linear) -> list[Tensor]:
-    (call, _held), grad, names = _checked(linear), _rows(_flat(given.grad)), given.wanted.split()
-    gradients = start_pass(call, grad, linear.recipe).linear_backward(_view("grad", grad, grad.get_device()), names)
+    (call, _held), grad, names = _checked(linear), readable_rows(_flat(given.grad)), given.wanted.split()
+    gradients = start_pass(call, grad, linear.recipe).linear_backward(view_of("grad", grad, grad.get_device()), names)
     if "x" in gradients:
         gradients["x"] = gradients["x"].view(*given.grad.shape[:-1], linear.x.shape[-1])
     return [gradients[name] for name in names]

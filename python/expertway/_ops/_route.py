@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
-from .._runtime._kernels import _dense, _place, _view, optional_view
+from .._runtime import _tensors
 from .._runtime._library import Operation
+from .._runtime._tensors import dense, execution_context, optional_view, view_of
 from ._autograd import refuse_second_order, restore, returned, save
 
 
@@ -39,20 +39,26 @@ def _results(call: Route, new_empty: Any = Tensor.new_empty) -> tuple[Tensor, Te
 def _route(call: Route) -> tuple[Tensor, Tensor]:
     index, logits, bias = (
         call.logits.get_device(),
-        _dense(call.logits),
-        None if call.bias is None else _dense(call.bias),
+        dense(call.logits),
+        None if call.bias is None else dense(call.bias),
     )
-    ids, topk_weights = _results(call, _kernels.new_empty)
-    inputs = _view("logits", logits, index), optional_view("bias", bias, index)
-    _native.route(_place(index), call, *inputs, _view("ids", ids, index), _view("topk_weights", topk_weights, index))
+    ids, topk_weights = _results(call, _tensors.new_empty)
+    inputs = view_of("logits", logits, index), optional_view("bias", bias, index)
+    _native.route(
+        execution_context(index),
+        call,
+        *inputs,
+        view_of("ids", ids, index),
+        view_of("topk_weights", topk_weights, index),
+    )
     return ids, topk_weights
 
 
 def _backward(given: _Backward, call: Route) -> Tensor:
-    index, logits, ids, grads = call.logits.get_device(), _dense(call.logits), _dense(given.ids), _dense(given.grads)
-    out = _kernels.new_empty(logits, logits.shape)
-    inputs = _view("logits", logits, index), _view("ids", ids, index), _view("grads", grads, index)
-    _native.route_backward(_place(index), call, *inputs, _view("out", out, index))
+    index, logits, ids, grads = call.logits.get_device(), dense(call.logits), dense(given.ids), dense(given.grads)
+    out = _tensors.new_empty(logits, logits.shape)
+    inputs = view_of("logits", logits, index), view_of("ids", ids, index), view_of("grads", grads, index)
+    _native.route_backward(execution_context(index), call, *inputs, view_of("out", out, index))
     return out
 
 

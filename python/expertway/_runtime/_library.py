@@ -35,7 +35,7 @@ _PLAIN_KEYS = {
 }
 
 
-def _define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
     for key in ("CPU", "CUDA"):
         _library.impl(name, kernel, key)
@@ -55,7 +55,7 @@ def _raise_no_gradient(grad: Tensor, name: str, shape: list[int], dtype: torch.d
 
 
 # An operation and not a plain `raise`, because torch.compile traces the backward pass before anyone asks for it.
-_no_gradient = _define(
+_no_gradient = define(
     "no_gradient",
     "(Tensor grad, str name, SymInt[] shape, ScalarType dtype) -> Tensor",
     _raise_no_gradient,
@@ -63,18 +63,18 @@ _no_gradient = _define(
 )
 
 
-def _call(op: Any, *args: Any) -> Any:
+def call_op(op: Any, *args: Any) -> Any:
     try:
         return op(*args)
     except (RuntimeError, AttributeError, TypeError):
         # The dispatcher's own complaints name no argument. Looking for the culprit only now keeps good calls cheap.
         for parameter, value in zip(op._schema.arguments, args, strict=True):
-            if problem := _problem(str(parameter.type), value):
+            if problem := unfit_reason(str(parameter.type), value):
                 raise TypeError(f"`{parameter.name}` {problem}") from None
         raise
 
 
-def _problem(schema_type: str, value: object) -> str | None:
+def unfit_reason(schema_type: str, value: object) -> str | None:
     """Why `value` cannot be an argument of this type, if it cannot."""
     kind = schema_type.removeprefix("Optional[").removesuffix("]")
     # Lists come from the library itself.
@@ -127,12 +127,12 @@ class Operation:
         self._ops = {}
         for count, form in {required: f"{name}_plain", len(parameters): name}.items():
             schema = f"({', '.join(parameters[:count])}) -> {returns}"
-            self._ops[count] = _define(form, schema, self._kernel, lambda *args: fake(*self.records(args)))
+            self._ops[count] = define(form, schema, self._kernel, lambda *args: fake(*self.records(args)))
             _library.impl(form, self._autograd, "Autograd", with_keyset=True)
 
     def __call__(self, *args: Any) -> Any:
         """`args` is the records' fields: all of them, or all that have no default."""
-        return _call(self._ops[len(args)], *args)
+        return call_op(self._ops[len(args)], *args)
 
     def records(self, args: Sequence[Any]) -> list[Any]:
         return [record(*args[start:end]) for record, start, end in self._spans]

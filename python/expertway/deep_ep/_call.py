@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import _native
 from .._native import Error
-from .._runtime import _kernels, _streams
+from .._runtime import _streams, _tensors
 from ..distributed._options import CombineOptions, RecvBuffers, SendOptions
 from ._checks import ArgumentError, raise_if_refusal
 from ._link import Link
@@ -22,12 +22,12 @@ from .utils.event import EventOverlap
 
 # It is given how many rows and tokens arrive, and each local expert's count if the host has waited for those.
 RecvAllocator: TypeAlias = Callable[[int, int, list[int]], RecvBuffers]
-_NO_MEMORY: _native.View = "scratch", 0, _kernels._BYTE, (0,), (1,)
+_NO_MEMORY: _native.View = "scratch", 0, _tensors.BYTE_CODE, (0,), (1,)
 
 
 def no_slots(tokens: int) -> _native.View:
     """The ids of tokens that are routed by their destinations, and carry none."""
-    return "topk_idx", 0, _kernels._DTYPE_CODES[torch.int64], (tokens, 0), (1, 1)
+    return "topk_idx", 0, _tensors.DTYPE_CODES[torch.int64], (tokens, 0), (1, 1)
 
 
 @dataclass(eq=False)
@@ -148,8 +148,8 @@ class Call:
         """Sends the rows back along `routing`. Returns what sums them into `out`."""
         scope, route = self.scope, self._route(routing)
         operands = [None, scope.optional("topk_weights", weights), None, None]
-        operands[2 : 2 + len(biases)] = (scope.read("bias", bias, _kernels._rows) for bias in biases)
-        rows, sums = scope.read("x", x, _kernels._rows), scope.describe("out", out)
+        operands[2 : 2 + len(biases)] = (scope.read("bias", bias, _tensors.readable_rows) for bias in biases)
+        rows, sums = scope.read("x", x, _tensors.readable_rows), scope.describe("out", out)
         scope.follow()
         sent = self.link.native.send_combine(
             scope.context, (rows, route, terms), operands, extras, self._network_memory(routing)
@@ -170,7 +170,7 @@ class Call:
         link, scope, runtime = self.link, self.scope, self._runtime
 
         def on_its_stream() -> None:
-            is_there = scope.stream is None or _kernels._place(link.index)[1] == scope.context[1]
+            is_there = scope.stream is None or _tensors.execution_context(link.index)[1] == scope.context[1]
             link.move_to(scope.stream)
             with nullcontext() if is_there else torch.cuda.stream(scope.stream):
                 receive()

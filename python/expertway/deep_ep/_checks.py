@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K
-from .._runtime._library import _problem
+from .._runtime._library import unfit_reason
+from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K
 
 MIB = 2**20
 INDICES = (torch.int64, torch.int32)
@@ -61,7 +61,7 @@ def tensor(
     shape: Sequence[int | str] | None,
 ) -> Tensor:
     """No `dtypes` means any. A size in `shape` that is a name may be anything."""
-    if problem := _problem("Tensor", value):
+    if problem := unfit_reason("Tensor", value):
         raise ArgumentError(f"`{name}` {problem}")
     if device is not None and value.device != device:
         raise ArgumentError(f"`{name}` is on {value.device}, but must be on {device}, where the call runs")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels, _streams
+from .._runtime import _streams, _tensors
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
 from ._link import Link
@@ -31,7 +31,7 @@ class _Table:
 
     def on(self, device: torch.device) -> _native.Table:
         if device not in self.readers:
-            context = _kernels._place(-1 if device == CPU else device.index)
+            context = _tensors.execution_context(-1 if device == CPU else device.index)
             self.readers[device] = _native.Table(self.link.native, context, self.entries, self.row_bytes)
         return self.readers[device]
 
@@ -65,7 +65,7 @@ class Engram(Owner):
                 self._table = _Table(link, *sizes)
             self._table.dtype, self._table.scales = storage.dtype, sf
             address = self._table.on(runtime.ranks.home).own_shard
-            _kernels.host_bytes(address, storage.nbytes).view(storage.dtype).view(storage.shape).copy_(storage.detach())
+            _tensors.host_bytes(address, storage.nbytes).view(storage.dtype).view(storage.shape).copy_(storage.detach())
             runtime.node_link.barrier()
         except BaseException as error:
             self._close_table()

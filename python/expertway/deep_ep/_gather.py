@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ..distributed._options import Capacity, RecvBuffers, SendOptions
 from . import _checks
 from ._call import Call, Routing, barrier, no_slots
@@ -126,7 +126,7 @@ class Gather(Owner):
             whole.view(ranks, size).copy_(gathered[:, :size])
             return
         rows, counts = size // width, own.new_zeros(ranks, dtype=torch.int32)
-        x = scope.read("t", own.view(rows, width), _kernels._rows, BYTES)
+        x = scope.read("t", own.view(rows, width), _tensors.readable_rows, BYTES)
         # One dispatch sends a row to only so many ranks.
         for first in range(0, ranks, _checks.MAX_TOP_K):
             targets = range(first, min(first + _checks.MAX_TOP_K, ranks))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from .. import _native
-from .._runtime import _kernels, _streams
+from .._runtime import _streams, _tensors
 from ..distributed import _network
 from ..distributed._options import StepOptions
 from ._checks import ArgumentError
@@ -34,7 +34,7 @@ class Link:
     ) -> None:
         self.device, self.size = device, size
         self.index = -1 if device.type == "cpu" else device.index
-        settings, context = (size, timeout, masks, within_node), _kernels._place(self.index)
+        settings, context = (size, timeout, masks, within_node), _tensors.execution_context(self.index)
         try:
             self.native = _network.join(
                 context, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
@@ -48,7 +48,7 @@ class Link:
         self.pending: deque[Callable[[], None]] = deque()
         with torch.inference_mode(False):
             self.masks = torch.zeros(ranks.count, dtype=torch.int32, device=device) if masks else None
-        self.options = StepOptions(None if self.masks is None else _kernels._view("masks", self.masks, self.index))
+        self.options = StepOptions(None if self.masks is None else _tensors.view_of("masks", self.masks, self.index))
         self._stream: torch.cuda.Stream | None = None
         _streams.synchronize(device)
 
@@ -67,7 +67,7 @@ class Link:
 
     def barrier(self) -> None:
         """A barrier on the current stream."""
-        context = _kernels._place(self.index)
+        context = _tensors.execution_context(self.index)
         _native.Barrier(self.native, context, None, self.options).receive(context)
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions, StepOptions
 from . import _checks
 from ._call import Call, Routing, barrier, routing_of
@@ -112,7 +112,7 @@ class LowLatencyMode(Owner):
             capacity = Capacity(most, most, share, routing.rows, share)
             power_of_two, packed = bool(use_fp8 and round_scale), bool(use_fp8 and use_ue8m0)
             extras = SendOptions(options, experts, capacity, power_of_two=power_of_two, packed=packed)
-            inputs = scope.read("x", x, _kernels._rows), scope.read("topk_idx", topk_idx), None, None
+            inputs = scope.read("x", x, _tensors.readable_rows), scope.read("topk_idx", topk_idx), None, None
             receive = call.dispatch(routing, inputs, extras, alignment=1, cast=bool(use_fp8))
             hook = _complete(call, lambda: receive(lambda *_: buffers), return_recv_hook)
         spans._routing = routing  # type: ignore[attr-defined]
@@ -171,7 +171,7 @@ class LowLatencyMode(Owner):
         rows, shape = self._next_rows, (*handle[0].shape, handle[3])
         if rows is None or (rows.shape, rows.device) != (shape, handle[0].device):
             with torch.inference_mode(False):
-                rows = self._next_rows = _kernels.new_empty(handle[0], shape, dtype=torch.bfloat16)
+                rows = self._next_rows = _tensors.new_empty(handle[0], shape, dtype=torch.bfloat16)
         return rows
 
     @torch.compiler.disable

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ..distributed._options import RecvBuffers
 from . import _checks
 from ._checks import ArgumentError
@@ -49,7 +49,7 @@ class Payload:
 
     def read(self, scope: StreamScope) -> tuple[_native.View, _native.View | None]:
         scales = None if self.scales is None else scope.read("x[1]", self.scales, dtype=torch.float32)
-        return scope.read("x", self.data, _kernels._rows, self._sent_as), scales
+        return scope.read("x", self.data, _tensors.readable_rows, self._sent_as), scales
 
     def allocate_recv(
         self,

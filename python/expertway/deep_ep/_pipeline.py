@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 from . import _checks
 from ._checks import MIB, ArgumentError, require, up
 from ._runtime import CPU, Owner
@@ -71,7 +71,7 @@ class Pipeline(Owner):
         require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
         with StreamScope(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as scope:
             data, link = t.contiguous(), runtime.links[_PIPELINE, device]
-            view = "t", _kernels._address("t", data), _kernels._BYTE, (data.nbytes,), (1,)
+            view = "t", _tensors.address_of("t", data), _tensors.BYTE_CODE, (data.nbytes,), (1,)
             try:
                 (pipe.send if sends else pipe.receive)(link.native, scope.context, view, peer)
             except _native.Error as error:

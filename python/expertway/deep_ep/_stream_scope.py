@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ._checks import raise_if_refusal
 from .utils.event import EventHandle, EventOverlap
 
@@ -54,7 +54,7 @@ class StreamScope:
         self._caller: torch.cuda.Stream | None = None
         self.stream: torch.cuda.Stream | None = None
         if device.type == "cpu":
-            self.context = _kernels._place(-1)
+            self.context = _tensors.execution_context(-1)
             return
         caller = torch.cuda.current_stream(device.index)
         self.stream = caller if stream is None else stream
@@ -78,7 +78,7 @@ class StreamScope:
         raise_if_refusal(error)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made = _kernels.new_empty(self._like, shape, dtype=dtype)
+        made = _tensors.new_empty(self._like, shape, dtype=dtype)
         self._made.append(made)
         return made
 
@@ -91,7 +91,7 @@ class StreamScope:
         self,
         name: str,
         tensor: Tensor,
-        arrange: Callable[[Tensor], Tensor] = _kernels._dense,
+        arrange: Callable[[Tensor], Tensor] = _tensors.dense,
         dtype: torch.dtype | None = None,
     ) -> _native.View:
         """Describes one of the caller's tensors, or a copy of it in a layout that kernels can read."""
@@ -107,7 +107,7 @@ class StreamScope:
     ) -> _native.View:
         """With `dtype`, as a matrix of that type. With `rows` too, the tensor is contiguous and of any shape."""
         if dtype is None:
-            return _kernels._view(name, tensor, self.context[0])
+            return _tensors.view_of(name, tensor, self.context[0])
         size, step = tensor.element_size(), dtype.itemsize
         if rows is None:
             rows, width = tensor.shape
@@ -115,7 +115,7 @@ class StreamScope:
         else:
             width = pitch = tensor.numel() // rows
         shape, strides = (rows, width * size // step), (pitch * size // step, 1)
-        return name, _kernels._address(name, tensor), _kernels._DTYPE_CODES[dtype], shape, strides
+        return name, _tensors.address_of(name, tensor), _tensors.DTYPE_CODES[dtype], shape, strides
 
     def follow(self) -> None:
         """Comes before each launch, since preparing for it may have queued copies and fills on the caller's stream."""

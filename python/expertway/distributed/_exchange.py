@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ._member import Member
 from ._options import CombineOptions, SendOptions, StepOptions
 from ._route import KeepAlive, Received, Route
@@ -46,16 +46,16 @@ class Dispatch(NamedTuple):
                 raise ValueError(f"`alignment` is {alignment!r}, but applies only with `by_expert=True`")
             routing = held.view("ids", ids) if ids is not None else group._follow(route, context)._native
             weights = held.optional("topk_weights", topk_weights)
-            inputs = held.view("x", x, _kernels._rows), routing, weights, held.optional("scales", scales)
+            inputs = held.view("x", x, _tensors.readable_rows), routing, weights, held.optional("scales", scales)
             sorts = _typed("by_expert", by_expert, bool)
             number, activation = layer or (0, None)
             extras = (
                 SendOptions(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
             )
             options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
-        network_memory = _kernels.network_memory(x, held.tensors, memory.tensors)
+        network_memory = _tensors.network_memory(x, held.tensors, memory.tensors)
         sent = group._native.send_dispatch(
-            context, inputs, options, _kernels.allocator(x, memory.tensors), network_memory
+            context, inputs, options, _tensors.allocator(x, memory.tensors), network_memory
         )
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
@@ -67,22 +67,22 @@ class Dispatch(NamedTuple):
             nonlocal slots
             slots = sum(counts) if counts else slots
             parts = [
-                ((rows, width), _kernels.DTYPES[dtype]),
+                ((rows, width), _tensors.DTYPES[dtype]),
                 ((rows, scale_count), torch.float32) if scale_count else None,
                 None if sorts else ((rows, top_k), torch.int64),
                 None if weights is None else ((rows,) if sorts else (rows, top_k), torch.float32),
                 ((experts,), torch.int32),
                 ((1 + (experts if sorts else group.ranks),), torch.int32),
             ]
-            out.extend(part and _kernels.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            return [None if tensor is None else _kernels._view("out", tensor, group._index) for tensor in out], None
+            out.extend(part and _tensors.new_empty(x, part[0], dtype=part[1]) for part in parts)
+            return [None if tensor is None else _tensors.view_of("out", tensor, group._index) for tensor in out], None
 
         def receive() -> Received:
             with group._refusing():
                 context = group._place()
                 held.use_on(context[1])
                 (route._memory if route else memory).use_on(context[1])
-                made = sent.receive(context, outputs, _kernels.allocator(x, memory.tensors))
+                made = sent.receive(context, outputs, _tensors.allocator(x, memory.tensors))
                 return Received(*out, route or Route(made, memory, tokens, top_k, sorts, slots))  # type: ignore[call-arg]
 
         return receive
@@ -107,14 +107,14 @@ class Combine(NamedTuple):
             if len(biases) > 2:
                 raise ValueError(f"`bias` has {len(biases)} tensors, but may have at most 2")
             operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
-            operands += [held.optional("bias", each, _kernels._rows) for each in [*biases, None, None][:2]]
-            rows_view = held.view("rows", rows, _kernels._rows)
+            operands += [held.optional("bias", each, _tensors.readable_rows) for each in [*biases, None, None][:2]]
+            rows_view = held.view("rows", rows, _tensors.readable_rows)
             inputs = rows_view, group._follow(route, context)._native, _typed("terms", terms, str)
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
             extras = views and CombineOptions(StepOptions(), carried=views, selects=True)
         try:
-            network_memory = _kernels.network_memory(rows, held.tensors, [])
+            network_memory = _tensors.network_memory(rows, held.tensors, [])
             sent = group._native.send_combine(context, inputs, operands, extras, network_memory)
         except _native.Error:
             # Across nodes, a fault can show before the native module has seen where the result goes.
@@ -127,8 +127,8 @@ class Combine(NamedTuple):
                 context = group._place()
                 held.use_on(context[1])
                 group._follow(route, context)
-                result = _kernels.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
-                sent.receive(context, _kernels._view("out", result, group._index))
+                result = _tensors.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
+                sent.receive(context, _tensors.view_of("out", result, group._index))
                 torch.autograd.graph.increment_version(result)
                 return result
 

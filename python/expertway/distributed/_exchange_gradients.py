@@ -16,7 +16,7 @@ from torch import Tensor
 
 from .._native import Error
 from .._ops._autograd import refuse_second_order
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ._exchange import Combine, Dispatch, Layer
 from ._member import Member, Pending
 from ._route import Received, Route
@@ -183,7 +183,7 @@ def _send_back(group: Member, route: Route, rows: Tensor, values: Tensor | None)
     """Each token's sum of `rows`, and each slot's own among `values`, or 0 if it is unused."""
     carried = None
     if values is not None:
-        carried = values, _kernels.new_empty(values, (route._tokens, route._top_k))
+        carried = values, _tensors.new_empty(values, (route._tokens, route._top_k))
     with group._blocking:
         receive = Combine(rows, route).send(group, carried=carried)
         return Pending(group, receive).wait(), carried[1] if carried else None

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import _StopRecomputationError
 
 from .. import _native
 from .._native import Error
-from .._runtime import _kernels, _streams
+from .._runtime import _streams, _tensors
 from ._route import Received, Route
 
 _Result = TypeVar("_Result")
@@ -64,7 +64,7 @@ class Member:
             if route and not route._memory.captured:
                 routes.add(route)
 
-    def _follow(self, route: Route | None, context: _native.Place) -> Route:
+    def _follow(self, route: Route | None, context: _native.Context) -> Route:
         if not isinstance(route, Route):
             raise TypeError(
                 f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
@@ -74,9 +74,9 @@ class Member:
             self._outlive_graphs(route)
         return route
 
-    def _place(self) -> _native.Place:
+    def _place(self) -> _native.Context:
         self._outlive_graphs()
-        index, stream, workers = _kernels._place(self._index)
+        index, stream, workers = _tensors.execution_context(self._index)
         return index, stream, self._sms if index >= 0 and self._sms else workers
 
     def _refuse(self, error: BaseException) -> None:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 
 _POLL_SECONDS = 0.02
 # Every rank of a cluster may be waiting for the same one, and all ask one store.
@@ -58,7 +58,7 @@ def gather_over(value: Any, mesh: dist.DeviceMesh, process_group: dist.ProcessGr
     return gather_objects(value, process_group or mesh.get_group(), torch.empty(0, device=mesh.device_type).device)
 
 
-def join(context: _native.Place, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
+def join(context: _native.Context, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
     """Every rank calls this at once."""
     transports: list[GlooTransport] = []
 
@@ -144,7 +144,7 @@ class GlooTransport:
                 if self._gloo is not None:
                     with suppress(RuntimeError):
                         work = (self._gloo.send if sends else self._gloo.recv)(
-                            [_kernels.host_bytes(address, size)], peer, 0
+                            [_tensors.host_bytes(address, size)], peer, 0
                         )
                 self._peers.add(peer)
                 self._queue.put((peer, work))

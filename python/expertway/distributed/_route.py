@@ -11,8 +11,8 @@ from torch.autograd import forward_ad
 
 from .. import _native
 from .._native import Error
-from .._runtime import _kernels, _streams
-from .._runtime._library import _problem
+from .._runtime import _streams, _tensors
+from .._runtime._library import unfit_reason
 
 
 class KeepAlive:
@@ -22,21 +22,21 @@ class KeepAlive:
         self.device, self.index = device, -1 if device.type == "cpu" else device.index
         self.tensors: list[Tensor] = []
         self.captured = _streams.is_capturing(device)
-        self.streams = {_kernels._place(self.index)[1]}
+        self.streams = {_tensors.execution_context(self.index)[1]}
 
-    def view(self, name: str, tensor: Tensor, arrange: Callable[[Tensor], Tensor] = _kernels._dense) -> _native.View:
+    def view(self, name: str, tensor: Tensor, arrange: Callable[[Tensor], Tensor] = _tensors.dense) -> _native.View:
         """Describes one of the caller's tensors, or a copy of it in a layout that kernels can read."""
-        if problem := _problem("Tensor", tensor):
+        if problem := unfit_reason("Tensor", tensor):
             raise TypeError(f"`{name}` {problem}")
         if tensor.device != self.device:
             raise ValueError(f"`{name}` is on {tensor.device}, but the group is on {self.device}; move it there")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
             raise Error(f"`{name}` has a tangent, but the exchange has no forward-mode gradient; pass it without")
         self.tensors.append(arrange(tensor))
-        return _kernels._view(name, self.tensors[-1], self.index)
+        return _tensors.view_of(name, self.tensors[-1], self.index)
 
     def optional(
-        self, name: str, tensor: Tensor | None, arrange: Callable[[Tensor], Tensor] = _kernels._dense
+        self, name: str, tensor: Tensor | None, arrange: Callable[[Tensor], Tensor] = _tensors.dense
     ) -> _native.View | None:
         return None if tensor is None else self.view(name, tensor, arrange)
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _native
 from .._ops import _experts
-from .._runtime import _kernels, _streams
+from .._runtime import _streams, _tensors
 from . import _data_parallel, _exchange_gradients, _expert_tensor, _network
 from ._exchange import Combine, Dispatch, _count, _typed
 from ._layer_ids import LayerIds
@@ -254,9 +254,9 @@ class ExpertGroup(Member):
             call.run_across(
                 self._native,
                 (self._identify(source), self.sms),
-                _kernels._view("out", out, index),
-                _kernels.allocator(out, []),
-                _kernels.network_memory(out, [], []),
+                _tensors.view_of("out", out, index),
+                _tensors.allocator(out, []),
+                _tensors.network_memory(out, [], []),
             )
 
 

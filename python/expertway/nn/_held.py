@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._native import WeightFormat
-from .._runtime._kernels import FLOATS
+from .._runtime._tensors import FLOATS
 from .._runtime._weights import describe
 from .._runtime._write_through import write_through
 from ..functional import linear

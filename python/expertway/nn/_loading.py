@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .. import _native
-from .._runtime import _kernels
+from .._runtime import _tensors
 from .._runtime._weights import describe
 from ..quantization import _packed
 from ..quantization._quantized import QuantizedWeight, quantize
@@ -76,5 +76,5 @@ def open_layer(
 def read(stored: _native.StoredLayer, name: str, experts: range, format: str, dtype: torch.dtype) -> QuantizedWeight:
     """Some experts of the part called `name`, on the CPU. They are quantised unless they are stored so."""
     data = _packed.empty(torch.empty(0, device="cpu"), [len(experts)], format)
-    stored.read_packed(_kernels._place(-1), (name, experts.start), format, _kernels._view(name, data, -1))
+    stored.read_packed(_tensors.execution_context(-1), (name, experts.start), format, _tensors.view_of(name, data, -1))
     return QuantizedWeight._packed(data, format, dtype)

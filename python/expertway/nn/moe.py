@@ -17,9 +17,9 @@ from torch import Tensor, nn
 from .. import _native
 from .._ops._shards import local_experts, restore_hooks
 from .._pickles import public
-from .._runtime import _kernels
+from .._runtime import _tensors
 from .._runtime._activation import Activation
-from .._runtime._kernels import FLOATS
+from .._runtime._tensors import FLOATS
 from ..distributed import _shard_state
 from ..functional import autocast_dtype, experts, float32_linear, linear, require_group, route
 from ..quantization import _packed, _quantized
@@ -164,7 +164,7 @@ class MoE(nn.Module):
                 continue
             element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
             tensor = torch.empty(shape, dtype=element, device="cpu")
-            stored.read(name, first, _kernels._view(name, tensor, -1))
+            stored.read(name, first, _tensors.view_of(name, tensor, -1))
             tensors[name] = tensor.to(device)
             if quantize and name in _MATRICES and name not in block_rows:
                 weight = _quantized.quantize(tensors[name], quantize)
@@ -247,21 +247,21 @@ class MoE(nn.Module):
         index, token = self.router.get_device(), self.router[:1]
 
         def view(tensor: Tensor | None) -> Any:
-            return _kernels.optional_view("tensor", local_experts("tensor", tensor), index)
+            return _tensors.optional_view("tensor", local_experts("tensor", tensor), index)
 
         def weight(w: Any) -> _native.Weight:
-            return _kernels.weight_view("weights", *as_triple(local_experts("weights", w)), index)
+            return _tensors.weight_view("weights", *as_triple(local_experts("weights", w)), index)
 
         def experts_call(slots: tuple[Tensor, Tensor], gate_up: Any, down: Any, *biases: Tensor | None) -> _native.Call:
             inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
             spec, weights = (gate.kind, gate.limit, gate.alpha), (weight(gate_up), weight(down))
-            return _native.experts(place, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
+            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
 
-        place = _kernels._place(index)
+        context = _tensors.execution_context(index)
         routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
         calls = [
             experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
-            _native.linear(place, view(token), weight(self.router), None, view(self.router_bias)),
+            _native.linear(context, view(token), weight(self.router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))

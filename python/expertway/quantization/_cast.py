@@ -12,9 +12,9 @@ from torch import Tensor
 
 from .._native import MAX_MARGIN
 from .._pickles import public
-from .._runtime import _kernels
-from .._runtime._kernels import FLOATS
-from .._runtime._library import _call
+from .._runtime import _tensors
+from .._runtime._library import call_op
+from .._runtime._tensors import FLOATS
 from . import _cast_kernels
 from ._cast_kernels import FORMATS, TILE
 
@@ -130,7 +130,7 @@ class Cast:
             raise TypeError(f"`dtype` is {dtype!r}, but must be bfloat16, float16 or float32")
         tensors = (t.detach() if isinstance(t, Tensor) else t for t in (self.data, self.scales, self.tensor_scale))
         block_rows = _block_rows(self.format, self.block)
-        return _call(_cast_kernels.dequantize, *tensors, self.format, block_rows, _kernels.DTYPES.index(dtype))
+        return call_op(_cast_kernels.dequantize, *tensors, self.format, block_rows, _tensors.DTYPES.index(dtype))
 
 
 def _block_rows(format: str, block: Any) -> int | None:
@@ -176,7 +176,9 @@ def cast(
         which = "last two dimensions" if transposed else "last dimension"
         raise ValueError(f"`x` has shape {list(x.shape)}, but NVFP4 packs two to a byte, so its {which} must be even")
     if history is None:
-        results = _call(_cast_kernels.cast, x.detach(), format, block_rows, transposed, formula, power_of_two, epsilon)
+        results = call_op(
+            _cast_kernels.cast, x.detach(), format, block_rows, transposed, formula, power_of_two, epsilon
+        )
     else:
         if not isinstance(history, AmaxHistory):
             raise TypeError(f"`history` is of type {type(history).__name__}, but must be an ew.AmaxHistory")
@@ -185,7 +187,7 @@ def cast(
                 '`history` is given, but delayed scaling is for "e4m3" or "e5m2" with no `block`, `power_of_two`, '
                 "`epsilon` or `formula`"
             )
-        results = _call(_cast_kernels.cast_delayed, x.detach(), format, transposed, *history._state_for(x, format))
+        results = call_op(_cast_kernels.cast_delayed, x.detach(), format, transposed, *history._state_for(x, format))
 
     def side(first: int, other: Cast | None) -> Cast:
         tensor_scale = results[first + 2] if format == "nvfp4" else None

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
-from .._runtime._kernels import _place, _view, optional_view
-from .._runtime._library import _define
+from .._runtime import _tensors
+from .._runtime._library import define
+from .._runtime._tensors import execution_context, optional_view, view_of
 
 TILE = _native.WeightFormat.FP8_BLOCK
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
@@ -31,7 +31,7 @@ class Coded(NamedTuple):
 
     def views(self, index: int) -> _native.CodedViews:
         tensor_scale = optional_view("tensor_scale", self.tensor_scale, index)
-        return _view("data", self.data, index), _view("scales", self.scales, index), tensor_scale
+        return view_of("data", self.data, index), view_of("scales", self.scales, index), tensor_scale
 
 
 def _divide_up(size: int, step: int) -> int:
@@ -74,15 +74,17 @@ def _run(
     swap = x.dim() in (2, 3) and x.stride(-1) != 1 and x.stride(-2) == 1
     x, index = _readable(x.mT if swap else x), x.get_device()
     multiplier, amax = (None, None) if delayed is None else (delayed[0], delayed[1][:1])
-    call = _native.cast(_place(index), _view("x", x, index), format, *rule, optional_view("history", multiplier, index))
+    call = _native.cast(
+        execution_context(index), view_of("x", x, index), format, *rule, optional_view("history", multiplier, index)
+    )
     rows, columns = x.shape[-2:]
     copies = [
-        _allocate(x, format, lines, length, _kernels.new_empty) if transposed or is_plain else None
+        _allocate(x, format, lines, length, _tensors.new_empty) if transposed or is_plain else None
         for is_plain, lines, length in ((not swap, rows, columns), (swap, columns, rows))
     ]
-    scratch = _kernels.new_empty(x, call.scratch_bytes, dtype=torch.uint8)
+    scratch = _tensors.new_empty(x, call.scratch_bytes, dtype=torch.uint8)
     by_rows, by_columns = (None if copy is None else copy.views(index) for copy in copies)
-    call.run(by_rows, by_columns, optional_view("history", amax, index), _view("scratch", scratch, index))
+    call.run(by_rows, by_columns, optional_view("history", amax, index), view_of("scratch", scratch, index))
     return _flat(copies[::-1] if swap else copies)
 
 
@@ -128,36 +130,36 @@ def _dequantize(
     data: Tensor, scales: Tensor, tensor_scale: Tensor | None, name: str, block_rows: int | None, dtype: int
 ) -> Tensor:
     index, coded = data.get_device(), Coded(_readable(data), scales, tensor_scale)
-    out = _kernels.new_empty(data, _values_shape(data, name), dtype=_kernels.DTYPES[dtype])
-    _native.dequantize(_place(index), coded.views(index), (name, block_rows), _view("out", out, index))
+    out = _tensors.new_empty(data, _values_shape(data, name), dtype=_tensors.DTYPES[dtype])
+    _native.dequantize(execution_context(index), coded.views(index), (name, block_rows), view_of("out", out, index))
     return out
 
 
 def _fake_dequantize(data: Tensor, scales: Tensor, tensor_scale: Any, name: str, block_rows: Any, dtype: int) -> Tensor:
-    return data.new_empty(_values_shape(data, name), dtype=_kernels.DTYPES[dtype])
+    return data.new_empty(_values_shape(data, name), dtype=_tensors.DTYPES[dtype])
 
 
 # These have no gradients. Their callers detach what they pass.
-cast = _define(
+cast = define(
     "cast",
     "(Tensor x, str format, int? block_rows, bool transposed, str formula, bool power_of_two, float epsilon) "
     "-> Tensor[]",
     _cast,
     _fake_cast,
 )
-cast_delayed = _define(
+cast_delayed = define(
     "cast_delayed",
     "(Tensor x, str format, bool transposed, Tensor multiplier, Tensor(a!) amaxes) -> (Tensor, Tensor, Tensor, Tensor)",
     _cast_delayed,
     lambda x, name, transposed, *_: _four(x, _fake_cast(x, name, None, transposed)),
 )
-update_history = _define(
+update_history = define(
     "update_history",
     "(Tensor(a!) multiplier, Tensor(b!) amaxes, float numerator, bool most_recent) -> ()",
     _update_history,
     lambda *args: None,
 )
-dequantize = _define(
+dequantize = define(
     "dequantize_cast",
     "(Tensor data, Tensor scales, Tensor? tensor_scale, str format, int? block_rows, int dtype) -> Tensor",
     _dequantize,

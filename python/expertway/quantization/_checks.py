@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
-from .._runtime._kernels import FLOATS
-from .._runtime._library import _problem
+from .._runtime._library import unfit_reason
+from .._runtime._tensors import FLOATS
 from .._runtime._torch import is_proxy_tracing
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
@@ -55,7 +55,7 @@ def first_fault(values: Tensor) -> str:
 
 
 def require_plain(name: str, value: Tensor) -> None:
-    if not isinstance(value, FakeTensor) and (problem := _problem("Tensor", value)):
+    if not isinstance(value, FakeTensor) and (problem := unfit_reason("Tensor", value)):
         raise TypeError(f"`{name}` {problem}")
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _kernels
-from .._runtime._library import _define
+from .._runtime import _tensors
+from .._runtime._library import define
 from .._runtime._weights import Quantized, describe
 
 PARTS = _native.WeightFormat.PARTS
@@ -20,17 +20,17 @@ PARTS = _native.WeightFormat.PARTS
 
 def empty(like: Tensor, experts: Sequence[int], format: str) -> Tensor:
     """Room on `like`'s device for one packed matrix, or for as many as `experts` holds."""
-    return _kernels.new_empty(like, (*experts, describe(format).matrix_bytes), dtype=torch.uint8)
+    return _tensors.new_empty(like, (*experts, describe(format).matrix_bytes), dtype=torch.uint8)
 
 
 def span(name: str, tensor: Tensor | None) -> _native.Bytes:
     """The memory of a contiguous CPU tensor."""
-    return (0, 0) if tensor is None else (_kernels._address(name, tensor), tensor.nbytes)
+    return (0, 0) if tensor is None else (_tensors.address_of(name, tensor), tensor.nbytes)
 
 
 def on_host(name: str, tensor: Tensor) -> Tensor:
     """`tensor` itself if it is contiguous and on the CPU, or else such a copy."""
-    _kernels._address(name, tensor)
+    _tensors.address_of(name, tensor)
     return tensor.contiguous().cpu()
 
 
@@ -53,21 +53,21 @@ def matrices(experts: Sequence[int]) -> list[tuple[int, ...]]:
 
 def _quantize(weight: Tensor, format: str) -> Tensor:
     def write(index: tuple[int, ...], out: _native.Bytes) -> None:
-        matrix = _kernels._dense(weight[index]).cpu()
-        _native.quantize(_kernels._place(-1), format, _kernels._view("weight", matrix, -1), out)
+        matrix = _tensors.dense(weight[index]).cpu()
+        _native.quantize(_tensors.execution_context(-1), format, _tensors.view_of("weight", matrix, -1), out)
 
-    _kernels._address("weight", weight)
+    _tensors.address_of("weight", weight)
     return _filled(empty(weight, weight.shape[:-2], format), write)
 
 
 def _pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, format: str) -> Tensor:
     def write(index: tuple[int, ...], out: _native.Bytes) -> None:
         held = {name: on_host(name, part[index]) for name, part in given.items()}
-        _native.pack(_kernels._place(-1), format, [span(name, held.get(name)) for name in PARTS], out)
+        _native.pack(_tensors.execution_context(-1), format, [span(name, held.get(name)) for name in PARTS], out)
 
     given = {name: part for name, part in zip(PARTS, (codes, scales, zeros, groups), strict=True) if part is not None}
     for name, part in given.items():
-        _kernels._address(name, part)
+        _tensors.address_of(name, part)
     return _filled(empty(codes, codes.shape[:-2], format), write)
 
 
@@ -80,34 +80,36 @@ def unpack(data: Tensor, format: str) -> dict[str, Tensor]:
     }
     if not real:
         return parts
-    _kernels._address("data", data)
+    _tensors.address_of("data", data)
     for index in matrices(experts):
         held = on_host("data", data[index])
         outs = [span(name, parts[name][index] if name in parts else None) for name in PARTS]
-        _native.unpack(_kernels._place(-1), format, span("data", held), outs)
+        _native.unpack(_tensors.execution_context(-1), format, span("data", held), outs)
     return parts
 
 
 def _dequantize(data: Tensor, scales: Tensor | None, format: str, dtype: torch.dtype) -> Tensor:
     index, w = data.get_device(), Quantized(data if data.stride(-1) == 1 else data.contiguous(), scales, format)
-    out = _kernels.new_empty(data, w.shape, dtype=dtype)
-    _native.decode(_kernels._place(index), _kernels.weight_view("w", *w, index), _kernels._view("out", out, index))
+    out = _tensors.new_empty(data, w.shape, dtype=dtype)
+    _native.decode(
+        _tensors.execution_context(index), _tensors.weight_view("w", *w, index), _tensors.view_of("out", out, index)
+    )
     return out
 
 
-quantize = _define(
+quantize = define(
     "quantize_packed",
     "(Tensor weight, str format) -> Tensor",
     _quantize,
     lambda weight, format: empty(weight, weight.shape[:-2], format),
 )
-pack = _define(
+pack = define(
     "pack",
     "(Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, str format) -> Tensor",
     _pack,
     lambda codes, *others: empty(codes, codes.shape[:-2], others[-1]),
 )
-dequantize = _define(
+dequantize = define(
     "dequantize_weight",
     "(Tensor data, Tensor? scales, str format, ScalarType dtype) -> Tensor",
     _dequantize,

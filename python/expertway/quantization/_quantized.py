@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .._native import WeightFormat
 from .._pickles import public
-from .._runtime._kernels import FLOATS
-from .._runtime._library import _call
+from .._runtime._library import call_op
+from .._runtime._tensors import FLOATS
 from .._runtime._weights import Quantized, describe, fact, fp8_format
 from . import _packed, _saved, _tiled
 from ._cast import cast
@@ -167,7 +167,7 @@ class QuantizedWeight:
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight's values, worked out in float32 and rounded to `dtype`, by default `self.dtype`."""
         dtype = self.dtype if dtype is None else require_float(dtype)
-        return _call(_packed.dequantize, *as_triple(self), dtype)
+        return call_op(_packed.dequantize, *as_triple(self), dtype)
 
     def to(self, device: torch.device | str | int) -> QuantizedWeight:
         """The same weight on `device`."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import _native
 from .._native import Error
 from .._pickles import public
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ._cast import check_history_options
 
 # Version 2 has the state of an `AmaxHistory` for each role.
@@ -208,9 +208,9 @@ def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.Pass:
         view = _RecipeView(
             in_blocks=recipe._scaling == "block",
             power_of_two=recipe._power_of_two,
-            gradients=_kernels.DTYPES.index(_FORMATS[recipe._gradients]),
+            gradients=_tensors.DTYPES.index(_FORMATS[recipe._gradients]),
             margin=recipe._options["margin"],
-            history=_kernels.optional_view("history", recipe._history(like.device), like.get_device()),
+            history=_tensors.optional_view("history", recipe._history(like.device), like.get_device()),
             emulates_hopper=emulates_hopper,
         )
-    return _native.Pass(call, _kernels.tensor_allocator(like), view)
+    return _native.Pass(call, _tensors.tensor_allocator(like), view)

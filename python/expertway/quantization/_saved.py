@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._native import WeightFormat
-from .._runtime._kernels import FLOATS
+from .._runtime._tensors import FLOATS
 from .._runtime._weights import Quantized, describe, fp8_format
 from . import _packed
 from ._checks import require_plain, require_tensor

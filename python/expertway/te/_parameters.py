@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._native import Error
-from .._runtime._kernels import _VECTOR_BYTES
+from .._runtime._tensors import VECTOR_BYTES
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -23,7 +23,7 @@ def view_as_one(parts: Sequence[Tensor]) -> Tensor | None:
         return None
     storage, start, shape, dtype = first.untyped_storage(), first.storage_offset(), first.shape, first.dtype
     step = parts[1].storage_offset() - start if len(parts) > 1 else first.numel()
-    if step < first.numel() or any(elements * dtype.itemsize % _VECTOR_BYTES for elements in (start, step)):
+    if step < first.numel() or any(elements * dtype.itemsize % VECTOR_BYTES for elements in (start, step)):
         return None
     for index, part in enumerate(parts):
         in_place = part.untyped_storage() is storage and part.storage_offset() == start + index * step

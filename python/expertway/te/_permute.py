@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime._kernels import FLOATS, MAX_TOP_K
+from .._runtime._tensors import FLOATS, MAX_TOP_K
 from . import _rows
 
 _HALVES = (torch.bfloat16, torch.float16)

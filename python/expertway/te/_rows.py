@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._ops._autograd import refuse_second_order
 from .._runtime import _library
-from .._runtime._kernels import MAX_EXPERTS, MAX_TOP_K, _dense, _rows, _view, steps
+from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K, dense, readable_rows, steps, view_of
 
 _WIDTH_STEP = 8
 # Bounds the float32 products that the weights' gradient is summed from.
@@ -36,8 +36,12 @@ def _sum(rows: Tensor, row_of_slot: Tensor, weights: Tensor | None) -> Tensor:
     row_of_slot = torch.where(faulty, 0, row_of_slot[:, :MAX_TOP_K])
     if width % _WIDTH_STEP:
         rows = F.pad(rows, (0, -width % _WIDTH_STEP))
-    tensors = {"rows": _rows(rows.contiguous()), "row_of_slot": _dense(row_of_slot), "topk_weights": _dense(weights)}
-    sums = steps(rows).sum(*(_view(name, tensor, rows.get_device()) for name, tensor in tensors.items()))
+    tensors = {
+        "rows": readable_rows(rows.contiguous()),
+        "row_of_slot": dense(row_of_slot),
+        "topk_weights": dense(weights),
+    }
+    sums = steps(rows).sum(*(view_of(name, tensor, rows.get_device()) for name, tensor in tensors.items()))
     # Autograd would not let the caller change a view in place.
     return sums[:, :width].clone(memory_format=torch.contiguous_format) if width % _WIDTH_STEP else sums
 
@@ -46,17 +50,17 @@ def _sort(ids: Tensor) -> Tensor:
     # On a GPU the sort marks such a slot, and the sum of its token is NaN.
     if ids.is_cpu and ids.numel() and (largest := int(ids.max())) > MAX_EXPERTS:
         raise ValueError(f"`routing_map` has {largest}, but an id must be below {MAX_EXPERTS}; give an unused slot -1")
-    ids = _dense(ids)
-    return steps(ids).sort(_view("ids", ids, ids.get_device()), MAX_EXPERTS, ids.numel())[2]
+    ids = dense(ids)
+    return steps(ids).sort(view_of("ids", ids, ids.get_device()), MAX_EXPERTS, ids.numel())[2]
 
 
-_sum_slots = _library._define(
+_sum_slots = _library.define(
     "te_sum",
     "(Tensor rows, Tensor row_of_slot, Tensor? weights) -> Tensor",
     _sum,
     lambda rows, row_of_slot, weights: rows.new_empty(row_of_slot.shape[0], rows.shape[1]),
 )
-sort = _library._define(
+sort = _library.define(
     "te_sort", "(Tensor ids) -> Tensor", _sort, lambda ids: ids.new_empty(ids.shape, dtype=torch.int32)
 )
 

@@ -13,7 +13,7 @@ import transformers
 from safetensors import safe_open
 
 from .. import _download, _native
-from .._runtime._kernels import FLOATS
+from .._runtime._tensors import FLOATS
 from ..nn import _held, _loading
 from ._quantizer import METHOD, Job, misshapen
 

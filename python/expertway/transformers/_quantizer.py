@@ -26,7 +26,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import _native
 from .._native import Error
-from .._runtime import _kernels
+from .._runtime import _tensors
 from ..nn import _loading
 from ..nn._held import HeldLinear, HeldWeight
 from ..quantization import _packed
@@ -206,7 +206,7 @@ class _Quantizer(HfQuantizer):
 
         def read() -> QuantizedWeight:
             data = _packed.empty(torch.empty(0, device="cpu"), [1], packing)
-            stored.read(source, shape, bias, _kernels._view(source, data, -1))
+            stored.read(source, shape, bias, _tensors.view_of(source, data, -1))
             return QuantizedWeight._packed(data[0], packing, self.dtype)
 
         if self._is_plain_linear(model, name):

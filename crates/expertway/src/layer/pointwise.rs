@@ -130,8 +130,8 @@ impl Strided {
     /// The element at `index` as a matrix of its own, unless it lies outside the shape.
     fn element(&self, index: [i64; 3]) -> Option<Matrix> {
         let (dtype, mut offset) = (DTYPE_CODES[self.dtype as usize], 0);
-        for dim in 0..3 {
-            offset += u64::try_from(index[dim]).ok().filter(|&at| at < self.shape[dim].into())? * self.strides[dim];
+        for (dim, at) in index.into_iter().enumerate() {
+            offset += u64::try_from(at).ok().filter(|&at| at < self.shape[dim].into())? * self.strides[dim];
         }
         Some(Matrix {
             address: self.data as usize + offset as usize * dtype.bytes(),

@@ -14,13 +14,13 @@ from torch import Tensor
 from .. import _native
 
 DTYPES = [getattr(torch, name) for name in _native.DTYPES]
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
-_BYTE = _DTYPE_CODES[torch.uint8]
-_FP8_CODES = {_DTYPE_CODES[torch.float8_e4m3fn], _DTYPE_CODES[torch.float8_e5m2]}
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
+BYTE_CODE = DTYPE_CODES[torch.uint8]
+_FP8_CODES = {DTYPE_CODES[torch.float8_e4m3fn], DTYPE_CODES[torch.float8_e5m2]}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 # The native module's limits, for checks that must name other arguments than it would.
 MAX_EXPERTS, MAX_TOP_K = 2048, 32
-_VECTOR_BYTES = 16
+VECTOR_BYTES = 16
 # Without storage an address is a bare offset. Real ones are seldom this low, which spares most calls the test for that.
 _LOW_ADDRESS = 2**40
 _ALL_MEMORY = ctypes.c_uint8 * 2**47
@@ -31,20 +31,20 @@ empty_like = torch.empty_like
 new_empty = Tensor.new_empty
 
 
-def _place(index: int) -> _native.Place:
+def execution_context(index: int) -> _native.Context:
     if index < 0:
         return index, 0, torch.get_num_threads()
     return index, torch._C._cuda_getCurrentRawStream(index), sm_budget
 
 
-def _address(name: str, tensor: Tensor) -> int:
+def address_of(name: str, tensor: Tensor) -> int:
     address = tensor.data_ptr()
     if address < _LOW_ADDRESS and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError(f"`{name}` has had its storage freed, but must hold its values")
     return address
 
 
-def _view(name: str, tensor: Tensor, index: int) -> _native.View:
+def view_of(name: str, tensor: Tensor, index: int) -> _native.View:
     if tensor.get_device() != index:
         expected = "cpu" if index < 0 else f"cuda:{index}"
         raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
@@ -52,8 +52,8 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
     try:
         return (
             name,
-            address if address >= _LOW_ADDRESS else _address(name, tensor),
-            _DTYPE_CODES[tensor.dtype],
+            address if address >= _LOW_ADDRESS else address_of(name, tensor),
+            DTYPE_CODES[tensor.dtype],
             tensor.shape,
             tensor.stride(),
         )
@@ -64,45 +64,45 @@ def _view(name: str, tensor: Tensor, index: int) -> _native.View:
 
 
 def weight_view(name: str, data: Tensor, scales: Tensor | None, format: str, index: int) -> _native.Weight:
-    view = _view(name, data, index)
+    view = view_of(name, data, index)
     if scales is None and view[2] in _FP8_CODES:
         raise TypeError(
             f"`{name}` is {data.dtype}, which needs its scales; pass ew.QuantizedWeight.fp8({name}, scales)"
         )
-    return view, None if scales is None else _view(f"{name}.scales", scales, index), format
+    return view, None if scales is None else view_of(f"{name}.scales", scales, index), format
 
 
-def _rows(x: Tensor) -> Tensor:
+def readable_rows(x: Tensor) -> Tensor:
     """`x` itself if kernels can read its rows where they lie, or else a copy."""
-    if x.data_ptr() % _VECTOR_BYTES == 0:
+    if x.data_ptr() % VECTOR_BYTES == 0:
         if x.is_contiguous():
             return x
         if x.dim() == 2:
             row_stride, step = x.stride()
-            if step == 1 and row_stride >= x.shape[1] and row_stride * x.element_size() % _VECTOR_BYTES == 0:
+            if step == 1 and row_stride >= x.shape[1] and row_stride * x.element_size() % VECTOR_BYTES == 0:
                 return x
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _dense(tensor: Tensor) -> Tensor:
+def dense(tensor: Tensor) -> Tensor:
     if tensor.is_contiguous() and tensor.data_ptr() % tensor.element_size() == 0:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def optional_view(name: str, tensor: Tensor | None, index: int) -> _native.View | None:
-    return None if tensor is None else _view(name, tensor, index)
+    return None if tensor is None else view_of(name, tensor, index)
 
 
 def multiplies_fp8(like: Tensor) -> bool:
     """Whether `like`'s device multiplies FP8 by FP8."""
-    return _native.multiplies_fp8(_place(like.get_device()))
+    return _native.multiplies_fp8(execution_context(like.get_device()))
 
 
 def run(call: _native.Call, out: Tensor, index: int) -> None:
     size = call.scratch_bytes
     scratch = new_empty(out, size, dtype=torch.uint8)
-    call.run(_view("out", out, index), ("scratch", scratch.data_ptr(), _BYTE, (size,), (1,)))
+    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), (1,)))
 
 
 def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
@@ -112,7 +112,7 @@ def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
 
 def steps(like: Tensor) -> _native.Steps:
     """The steps of training on `like`'s device."""
-    return _native.Steps(_place(like.get_device()), tensor_allocator(like))
+    return _native.Steps(execution_context(like.get_device()), tensor_allocator(like))
 
 
 def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
@@ -120,7 +120,7 @@ def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
 
     def allocate(size: int) -> _native.View:
         owner.append(new_empty(like, size, dtype=torch.uint8))
-        return "scratch", owner[-1].data_ptr(), _BYTE, (size,), (1,)
+        return "scratch", owner[-1].data_ptr(), BYTE_CODE, (size,), (1,)
 
     return allocate
 
