@@ -3,18 +3,16 @@
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{
-    Output, Result, exchange,
-    layer::Layer,
-    limit::{Limit, Speed, Work, three_digits},
-    machine::{Choice, Machine},
-    measure::Stopwatch,
-    models::{self, Model},
-    random::{Slots, Spread},
-    run::{announce, random_tokens, token_count},
-    verify::{self, Check},
-    workload::{DeviceSlots, ExpertsCall},
-};
+use crate::layer::Layer;
+use crate::limit::{Limit, Speed, Work, three_digits};
+use crate::machine::{Choice, Machine};
+use crate::measure::Stopwatch;
+use crate::models::Model;
+use crate::random::{Slots, Spread};
+use crate::run::{announce, random_tokens, token_count};
+use crate::verify::Check;
+use crate::workload::{DeviceSlots, ExpertsCall};
+use crate::{Output, Result, exchange, models, verify};
 
 #[derive(clap::Args)]
 pub struct Arguments {

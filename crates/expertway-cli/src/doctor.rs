@@ -2,20 +2,16 @@
 
 use std::{env, path::PathBuf};
 
-use expertway::{
-    Backend,
-    internal::network::{find_nodes, machine_name},
-};
+use expertway::Backend;
+use expertway::internal::network::{find_nodes, machine_name};
 use expertway_jit::{Arch, Cache, Candidate, DriverReport, Error, GpuReport, NcclReport, Nvrtc, Target, Version};
 use serde_json::{Value, json};
 
-use crate::{
-    Output, Result,
-    layer::Layer,
-    machine::{Choice, Machine},
-    run::{Worker, upload_banks},
-    verify::Check,
-};
+use crate::layer::Layer;
+use crate::machine::{Choice, Machine};
+use crate::run::{Worker, upload_banks};
+use crate::verify::Check;
+use crate::{Output, Result};
 
 const FEATURES: [&str; 5] = ["route", "experts", "grouped_linear", "linear", "exchange"];
 /// No size is a whole number of tiles, and the token counts reach the plans for few and for many rows.

@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use expertway::{DType, LayerConfig, LowBit, Memory, Packing, Part, StoredLayer, Tensor, Weight, WeightFormat, bf16};
 
-use crate::{Result, memory::require_host_memory, models::Model, random};
+use crate::memory::require_host_memory;
+use crate::models::Model;
+use crate::{Result, random};
 
 /// Elements from one random expert's start to the next one's: a 16-byte step that no real row length divides.
 const RANDOM_STEP: usize = 8 * 1031;

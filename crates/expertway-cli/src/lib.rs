@@ -18,10 +18,9 @@ mod verify;
 mod warm_up;
 mod workload;
 
-use std::{
-    ffi::OsString,
-    io::{self, Write},
-};
+use std::ffi::OsString;
+use std::io;
+use std::io::Write;
 
 use clap::{Parser, Subcommand};
 use expertway::HubOptions;

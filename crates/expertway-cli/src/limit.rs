@@ -6,11 +6,9 @@ use expertway::bf16;
 use expertway_jit::GpuInfo;
 use serde::Serialize;
 
-use crate::{
-    layer::{Bank, Stack},
-    measure::{Stopwatch, Timing, sweep},
-    random::Slots,
-};
+use crate::layer::{Bank, Stack};
+use crate::measure::{Stopwatch, Timing, sweep};
+use crate::random::Slots;
 
 /// The arithmetic of a call, and the weights that it cannot avoid reading.
 #[derive(Clone, Copy, Debug, Default)]

@@ -1,21 +1,17 @@
 //! Times a call with cold caches, as a layer runs inside a model that is larger than they are.
 
-use std::{
-    fs,
-    hint::black_box,
-    time::{Duration, Instant},
-};
+use std::fs;
+use std::hint::black_box;
+use std::time::{Duration, Instant};
 
 use expertway_jit::{DeviceBuffer, Event};
 use memmap2::MmapMut;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{
-    Result,
-    machine::{Cuda, Machine},
-    memory::host_memory,
-};
+use crate::Result;
+use crate::machine::{Cuda, Machine};
+use crate::memory::host_memory;
 
 const MIN_FLUSH_BYTES: usize = 256 << 20;
 const MIN_RUNS: usize = 5;

@@ -1,10 +1,8 @@
 //! Host memory whose size the user decides. It is checked before it is taken, since a failed allocation aborts.
 
-use std::{
-    fs,
-    path::Path,
-    sync::atomic::{AtomicUsize, Ordering},
-};
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::{Advice, MmapMut};
 use rustix::process::{Resource, getrlimit};

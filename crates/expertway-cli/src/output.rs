@@ -1,9 +1,8 @@
 //! What a command prints, and how it fails.
 
-use std::{
-    fmt::Display,
-    io::{self, Write},
-};
+use std::fmt::Display;
+use std::io;
+use std::io::Write;
 
 use serde::Serialize;
 

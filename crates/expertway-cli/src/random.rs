@@ -5,7 +5,8 @@ use rand::{distr::weighted::WeightedIndex, prelude::*, rngs::Xoshiro256PlusPlus 
 use rand_distr::StandardNormal;
 use rayon::prelude::*;
 
-use crate::{Result, memory::require_host_memory};
+use crate::Result;
+use crate::memory::require_host_memory;
 
 /// `len` values with mean 0. They are drawn from a table of normal ones, which is several times as fast as sampling each.
 pub fn normal(len: usize, deviation: f64, seed: u64) -> Vec<bf16> {

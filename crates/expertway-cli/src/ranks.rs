@@ -1,26 +1,18 @@
 //! Several ranks in this process: threads on the CPU, or streams spread over the GPUs.
 
-use std::{
-    env, fmt,
-    sync::{Barrier, Mutex, PoisonError},
-    time::Duration,
-};
+use std::sync::{Barrier, Mutex, PoisonError};
+use std::time::Duration;
+use std::{env, fmt};
 
-use expertway::{
-    ExpertGroup, GroupConfig, LayerConfig, Sizes,
-    internal::{
-        MAX_NODE_RANKS,
-        network::{Plan, planned_window_bytes},
-    },
-};
+use expertway::internal::MAX_NODE_RANKS;
+use expertway::internal::network::{Plan, planned_window_bytes};
+use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes};
 use expertway_jit::{Event, Gpu};
 
-use crate::{
-    Result,
-    machine::{Choice, Cuda, Machine, expect_threads, on_threads},
-    measure::{Stopwatch, Timing},
-    memory::{require_mapping, resident_shared_bytes},
-};
+use crate::Result;
+use crate::machine::{Choice, Cuda, Machine, expect_threads, on_threads};
+use crate::measure::{Stopwatch, Timing};
+use crate::memory::{require_mapping, resident_shared_bytes};
 
 /// Streams that share a hardware queue block each other, and a GPU has at most 32 queues.
 const RANKS_PER_GPU: usize = 16;

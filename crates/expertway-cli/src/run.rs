@@ -5,19 +5,17 @@ use std::path::PathBuf;
 use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16};
 use serde_json::json;
 
-use crate::{
-    Output, Result,
-    layer::{Bank, Layer},
-    limit::{Limit, Work, three_digits},
-    machine::{Array, Choice, Machine},
-    measure::Stopwatch,
-    memory::require_host_memory,
-    models::{self, Model},
-    random::{self, Slots},
-    ranks::{Ranks, rank_count},
-    verify::{self, Check},
-    workload::{DeviceSlots, ExpertsCall, RouterCall},
-};
+use crate::layer::{Bank, Layer};
+use crate::limit::{Limit, Work, three_digits};
+use crate::machine::{Array, Choice, Machine};
+use crate::measure::Stopwatch;
+use crate::memory::require_host_memory;
+use crate::models::Model;
+use crate::random::Slots;
+use crate::ranks::{Ranks, rank_count};
+use crate::verify::Check;
+use crate::workload::{DeviceSlots, ExpertsCall, RouterCall};
+use crate::{Output, Result, models, random, verify};
 
 #[derive(clap::Args)]
 pub struct Arguments {

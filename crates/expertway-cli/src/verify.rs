@@ -4,12 +4,10 @@ use expertway::{DType, LayerConfig, Score, Tensor, bf16, internal::reference};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{
-    Result,
-    layer::{Bank, Layer, Stack},
-    memory::require_host_memory,
-    random::Slots,
-};
+use crate::Result;
+use crate::layer::{Bank, Layer, Stack};
+use crate::memory::require_host_memory;
+use crate::random::Slots;
 
 /// The multiplications that each thread spends on the reference: a few tenths of a second.
 const REFERENCE_BUDGET: usize = 1 << 27;
@@ -142,11 +140,9 @@ fn descending(values: &[f64]) -> Vec<f64> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        machine::{Choice, Machine},
-        random,
-        workload::{DeviceSlots, ExpertsCall, RouterCall},
-    };
+    use crate::machine::{Choice, Machine};
+    use crate::random;
+    use crate::workload::{DeviceSlots, ExpertsCall, RouterCall};
 
     #[test]
     fn a_sound_result_passes_and_each_kind_of_fault_fails() -> Result<()> {

@@ -2,13 +2,11 @@
 
 use expertway::{DType, Element, ExpertGroup, LayerConfig, Linear, bf16};
 
-use crate::{
-    Result,
-    layer::{Bank, Layer},
-    machine::{Array, Machine},
-    memory::host_vec,
-    random::Slots,
-};
+use crate::Result;
+use crate::layer::{Bank, Layer};
+use crate::machine::{Array, Machine};
+use crate::memory::host_vec;
+use crate::random::Slots;
 
 /// Each token's experts and their weights.
 pub struct DeviceSlots<'m> {

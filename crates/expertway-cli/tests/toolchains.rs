@@ -2,11 +2,9 @@
 //!
 //! Run with `cargo test --test toolchains -- --ignored`.
 
-use std::{
-    fs,
-    process::{Command, Stdio},
-    sync::LazyLock,
-};
+use std::fs;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 use serde_json::Value;
 

@@ -1,7 +1,6 @@
 //! GPU architectures, CUDA versions, and what a compile produces.
 
-use std::fmt;
-use std::str::FromStr;
+use std::{fmt, str::FromStr};
 
 /// A compute capability as `10 * major + minor`: `Arch(90)` is `sm_90`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -1,8 +1,6 @@
 //! What the machine has, for a report. Nothing here makes a context.
 
-use std::ffi::c_int;
-use std::fs;
-use std::path::PathBuf;
+use std::{ffi::c_int, fs, path::PathBuf};
 
 use crate::driver::api::Driver;
 use crate::{Error, GpuInfo, Origin, Result, Version, locate, nccl};

@@ -2,9 +2,7 @@
 
 mod mocks;
 
-use std::path::PathBuf;
-use std::time::Duration;
-use std::{fs, thread};
+use std::{fs, path::PathBuf, thread, time::Duration};
 
 use expertway_jit::*;
 use mocks::{Machine, WHEEL, pass, passed, role};

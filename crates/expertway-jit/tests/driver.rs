@@ -2,8 +2,7 @@
 
 mod mocks;
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use expertway_jit::*;
 use mocks::{Machine, pass, role};

@@ -3,10 +3,8 @@
 use expertway::{Allocate, Buffer, DType, Device, TensorMut, internal::DTYPE_CODES};
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 
-use crate::{
-    callback::{call_back, waiting},
-    view::Context,
-};
+use crate::callback::{call_back, waiting};
+use crate::view::Context;
 
 /// A function from a position in `DTYPE_CODES` and a shape to a new row-major tensor.
 #[derive(FromPyObject)]

@@ -3,14 +3,12 @@
 use expertway::{Activation, Device, Experts, GroupedLinear, Linear};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
-use crate::{
-    callback::{allocate, call_back, waiting},
-    error::exception,
-    group::Group,
-    network::device_with,
-    view::{Context, View, optional},
-    weight::weight,
-};
+use crate::callback::{allocate, call_back, waiting};
+use crate::error::exception;
+use crate::group::Group;
+use crate::network::device_with;
+use crate::view::{Context, View, optional};
+use crate::weight::weight;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Call>()?;

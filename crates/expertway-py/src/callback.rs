@@ -3,10 +3,8 @@
 use expertway::TensorMut;
 use pyo3::{exceptions::PyKeyboardInterrupt, prelude::*};
 
-use crate::{
-    error::exception,
-    view::{Context, View},
-};
+use crate::error::exception;
+use crate::view::{Context, View};
 
 /// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
 pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result<T> + Send) -> PyResult<T> {

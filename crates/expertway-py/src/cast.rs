@@ -3,10 +3,8 @@
 use expertway::{Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula, internal::steps::ScaleLayout};
 use pyo3::{exceptions::PyValueError, prelude::*, types::IntoPyDict};
 
-use crate::{
-    error::exception,
-    view::{Context, View, optional, output},
-};
+use crate::error::exception;
+use crate::view::{Context, View, optional, output};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let formats = FORMATS.iter().map(|&(name, block_rows, format)| ((name, block_rows), CastFormat::from(format)));

@@ -2,18 +2,15 @@
 
 use std::{collections::BTreeMap, path::PathBuf};
 
-use expertway::{
-    HubOptions, Part, Score, WeightFormat,
-    internal::checkpoint::{self, named_parts, read_packed_part, read_part},
-};
+use expertway::internal::checkpoint;
+use expertway::internal::checkpoint::{named_parts, read_packed_part, read_part};
+use expertway::{HubOptions, Part, Score, WeightFormat};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
-use crate::{
-    error::exception,
-    hub,
-    view::{Context, View},
-    weight::packing,
-};
+use crate::error::exception;
+use crate::hub;
+use crate::view::{Context, View};
+use crate::weight::packing;
 
 #[pyclass(frozen, module = "expertway._native")]
 pub struct StoredLayer(expertway::StoredLayer);

@@ -5,13 +5,11 @@ use std::sync::{Mutex, PoisonError, RwLock};
 use expertway::internal::deep_ep::{self, DispatchLayout, Fetch};
 use pyo3::prelude::*;
 
-use crate::{
-    callback::waiting,
-    error::{Error, exception},
-    extras::StepView,
-    group::{Group, take},
-    view::{Context, View, output},
-};
+use crate::callback::waiting;
+use crate::error::{Error, exception};
+use crate::extras::StepView;
+use crate::group::{Group, take};
+use crate::view::{Context, View, output};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(get_dispatch_layout, module)?)?;

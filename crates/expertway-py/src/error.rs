@@ -1,11 +1,9 @@
 //! The exceptions that stand for the library's errors.
 
 use expertway::GroupError;
-use pyo3::{
-    create_exception,
-    exceptions::{PyRuntimeError, PyTypeError, PyValueError},
-    prelude::*,
-};
+use pyo3::create_exception;
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
 
 create_exception!(expertway, Error, PyRuntimeError, "Any failure of Expertway other than a bad argument.");
 

@@ -1,15 +1,11 @@
 //! What the front's `deep_ep` adds to an exchange. Each struct is read from an object with those attributes.
 
-use expertway::{
-    Tensor,
-    internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions},
-};
+use expertway::Tensor;
+use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions};
 use pyo3::prelude::*;
 
-use crate::{
-    call::ActivationSpec,
-    view::{Context, View, optional, output},
-};
+use crate::call::ActivationSpec;
+use crate::view::{Context, View, optional, output};
 
 #[derive(FromPyObject)]
 pub struct StepView<'py> {

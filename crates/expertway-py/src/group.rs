@@ -2,23 +2,19 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use expertway::{
-    Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, GroupError, Received, Statistics,
-    internal::{DTYPE_CODES, deep_ep::config_in_bytes, join_group, network::HostTransport, refuse, set_interrupt},
-};
-use pyo3::{
-    exceptions::PyValueError,
-    prelude::*,
-    types::{PyBytes, PyTuple},
-};
+use expertway::internal::deep_ep::config_in_bytes;
+use expertway::internal::network::HostTransport;
+use expertway::internal::{DTYPE_CODES, join_group, refuse, set_interrupt};
+use expertway::{Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, GroupError, Received, Statistics};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyTuple};
 
-use crate::{
-    callback::{allocate, call_back, waiting},
-    error::{Error, exception},
-    extras::{CombineView, DispatchView, ReceivedView},
-    network::{FrontTransport, device_with},
-    view::{Context, View, optional, output},
-};
+use crate::callback::{allocate, call_back, waiting};
+use crate::error::{Error, exception};
+use crate::extras::{CombineView, DispatchView, ReceivedView};
+use crate::network::{FrontTransport, device_with};
+use crate::view::{Context, View, optional, output};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     set_interrupt(|| {

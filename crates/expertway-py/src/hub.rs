@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use expertway::{
-    HubOptions,
-    internal::checkpoint::{Answer, Client},
-};
+use expertway::HubOptions;
+use expertway::internal::checkpoint::{Answer, Client};
 use pyo3::{marker::Ungil, prelude::*, types::PyByteArray};
 
 use crate::error::Error;

@@ -1,12 +1,12 @@
 //! What an exchange between nodes takes from the front: memory, and on the CPU a routing to move it.
 
-use expertway::{
-    Device, Result,
-    internal::{jit::Transfer, network::HostTransport},
-};
+use expertway::internal::jit::Transfer;
+use expertway::internal::network::HostTransport;
+use expertway::{Device, Result};
 use pyo3::prelude::*;
 
-use crate::{callback::call_back, view::Context};
+use crate::callback::call_back;
+use crate::view::Context;
 
 /// `allocate` is given a number of bytes and whether they belong to a route, and returns a tensor.
 pub fn device_with(context: Context, allocate: Option<Py<PyAny>>) -> PyResult<Device> {

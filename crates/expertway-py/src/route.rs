@@ -3,10 +3,8 @@
 use expertway::Route;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::{
-    error::exception,
-    view::{Context, View, optional},
-};
+use crate::error::exception;
+use crate::view::{Context, View, optional};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(route, module)?)?;

@@ -1,21 +1,15 @@
 //! The steps of training, one at a time: for `te`'s permutations, and for the tests of each kernel.
 
-use expertway::{
-    Buffer, Cast, Coded,
-    internal::{
-        DTYPE_CODES,
-        steps::{ActivationGradient, GemmCall, Operand, Pass},
-    },
-};
+use expertway::internal::DTYPE_CODES;
+use expertway::internal::steps::{ActivationGradient, GemmCall, Operand, Pass};
+use expertway::{Buffer, Cast, Coded};
 use pyo3::{prelude::*, types::PyTuple};
 
-use crate::{
-    allocator::{Allocated, Allocator},
-    call::ActivationSpec,
-    cast::FormatSpec,
-    view::{Context, View, optional, output},
-    weight::weight,
-};
+use crate::allocator::{Allocated, Allocator};
+use crate::call::ActivationSpec;
+use crate::cast::FormatSpec;
+use crate::view::{Context, View, optional, output};
+use crate::weight::weight;
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Steps>()

@@ -1,16 +1,13 @@
 //! The forward and backward passes of training.
 
-use expertway::{
-    Buffer, Experts, ExpertsGradients, Linear, LinearGradients, Recipe, Saved, Training, internal::DTYPE_CODES,
-};
+use expertway::internal::DTYPE_CODES;
+use expertway::{Buffer, Experts, ExpertsGradients, Linear, LinearGradients, Recipe, Saved, Training};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
-use crate::{
-    allocator::{Allocated, Allocator},
-    call::{Call, Operation},
-    error::exception,
-    view::{Context, View},
-};
+use crate::allocator::{Allocated, Allocator};
+use crate::call::{Call, Operation};
+use crate::error::exception;
+use crate::view::{Context, View};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("HISTORY_HEADER_SHAPE", Recipe::history_shape(0))?;

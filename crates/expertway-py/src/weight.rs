@@ -1,17 +1,13 @@
 //! Weights as the front passes them, and packing, quantising and decoding them.
 
 use expertway::{Packing, Unpacked, Weight, internal::quant::Tiling};
-use pyo3::{
-    exceptions::PyTypeError,
-    prelude::*,
-    types::{PyString, PyTuple},
-};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
 
-use crate::{
-    error::exception,
-    view::{Context, View, optional},
-    weight_format::{WeightFormat, parse},
-};
+use crate::error::exception;
+use crate::view::{Context, View, optional};
+use crate::weight_format::{WeightFormat, parse};
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<WeightFormat>()?;

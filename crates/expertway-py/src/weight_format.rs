@@ -1,14 +1,10 @@
 //! The class through which the front asks about weight formats. Types go by PyTorch's names, such as `bfloat16`.
 
-use expertway::{
-    DType,
-    internal::{DTYPE_CODES, quant},
-};
-use pyo3::{
-    exceptions::{PyTypeError, PyValueError},
-    prelude::*,
-    types::{PyBool, PyInt},
-};
+use expertway::DType;
+use expertway::internal::{DTYPE_CODES, quant};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyInt};
 
 use crate::error::exception;
 

@@ -5,11 +5,9 @@
 //!
 //!     cargo run --release --example own_stream
 
-use std::{
-    error::Error,
-    ffi::{CStr, c_char, c_void},
-    ptr,
-};
+use std::error::Error;
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
 
 use expertway::{DType, Device, Element, Experts, Linear, Memory, Route, Tensor, TensorMut, bf16};
 

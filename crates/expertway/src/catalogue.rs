@@ -2,23 +2,19 @@
 
 use expertway_jit::{GpuInfo, Source};
 
-use crate::{
-    exchange::{
-        deep_ep::{EngramKernel, LayoutKernel, PipeKernel},
-        internode::NetworkKernel,
-        intranode::cuda::{ExchangeKernel, LateKernel},
-    },
-    gemm::{
-        cuda::{GemmKernel, ReorderKernel},
-        epilogue::gradient::ActivationGradientKernel,
-    },
-    groups::schedule::ScheduleKernel,
-    layer::pointwise::PointwiseKernel,
-    permute::cuda::{sort::SortKernel, sum::SumKernel},
-    quant::{cast, dequantize::cuda::DequantizeKernel},
-    route::cuda::{RouteGradientKernel, RouteKernel},
-    runtime::kernel::Kernel,
-};
+use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
+use crate::exchange::internode::NetworkKernel;
+use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
+use crate::gemm::cuda::{GemmKernel, ReorderKernel};
+use crate::gemm::epilogue::gradient::ActivationGradientKernel;
+use crate::groups::ScheduleKernel;
+use crate::layer::pointwise::PointwiseKernel;
+use crate::permute::cuda::sort::SortKernel;
+use crate::permute::cuda::sum::SumKernel;
+use crate::quant::cast;
+use crate::quant::dequantize::cuda::DequantizeKernel;
+use crate::route::cuda::{RouteGradientKernel, RouteKernel};
+use crate::runtime::Kernel;
 
 /// The source of every kernel that can be launched on `gpu`.
 pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {

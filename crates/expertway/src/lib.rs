@@ -20,37 +20,28 @@ mod runtime;
 
 pub use half::{bf16, f16};
 
-pub use crate::base::activation::Activation;
-pub use crate::base::buffer::Buffer;
-pub use crate::base::error::{Error, GroupError, Result};
+pub use crate::base::{Activation, Buffer, Element, Error, GroupError, Memory, Result, Tensor, TensorMut};
 pub use crate::checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
 pub use crate::exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
     Statistics, Terms,
 };
-pub use crate::layer::{
-    Experts,
-    backward::ExpertsGradients,
-    forward::Saved,
-    linear::{GroupedLinear, Linear, LinearGradients},
-    recipe::Recipe,
-    training::Training,
-};
-pub use crate::numeric::fp8::{F8E4M3, F8E5M2};
+pub use crate::layer::Experts;
+pub use crate::layer::backward::ExpertsGradients;
+pub use crate::layer::forward::Saved;
+pub use crate::layer::linear::{GroupedLinear, Linear, LinearGradients};
+pub use crate::layer::recipe::Recipe;
+pub use crate::layer::training::Training;
+pub use crate::numeric::{DType, F8E4M3, F8E5M2};
 pub use crate::quant::cast::{Block, Cast, CastOutputs, Coded, Dequantize, Format, Formula};
-pub use crate::quant::{
-    codec::Zeros,
-    formats::LowBit,
-    packed::{Packing, Unpacked},
-};
-pub use crate::quant::{format::WeightFormat, saved::load::SavedWeight, weight::Weight};
+pub use crate::quant::codec::Zeros;
+pub use crate::quant::format::WeightFormat;
+pub use crate::quant::formats::LowBit;
+pub use crate::quant::packed::{Packing, Unpacked};
+pub use crate::quant::saved::load::SavedWeight;
+pub use crate::quant::weight::Weight;
 pub use crate::route::{Route, Score};
-pub use crate::runtime::device::{Backend, Device};
-pub use crate::runtime::pass::Allocate;
-pub use crate::{
-    base::tensor::{Element, Memory, Tensor, TensorMut},
-    numeric::dtype::DType,
-};
+pub use crate::runtime::{Allocate, Backend, Device};
 
 /// Runs the manual's Rust examples as doc tests.
 #[cfg(doctest)]
@@ -62,9 +53,12 @@ mod manual {}
 pub mod internal {
     pub use expertway_jit as jit;
 
+    pub use crate::base::ACTIVATIONS;
+    pub use crate::catalogue::kernel_sources;
     pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
-    pub use crate::{base::activation::ACTIVATIONS, catalogue::kernel_sources};
-    pub use crate::{gemm::cpu::cpu_isa, numeric::dtype::DTYPE_CODES, runtime::threads::set_cpu_threads};
+    pub use crate::gemm::cpu::cpu_isa;
+    pub use crate::numeric::DTYPE_CODES;
+    pub use crate::runtime::set_cpu_threads;
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.
     pub mod network {
@@ -73,33 +67,27 @@ pub mod internal {
 
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
-        pub use crate::exchange::{
-            CombineExtras, DispatchExtras, ScaleFormat,
-            deep_ep::{
-                Barrier, Capacity, DispatchLayout, Fetch, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
-            },
+        pub use crate::exchange::deep_ep::{
+            Barrier, Capacity, DispatchLayout, Fetch, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
         };
+        pub use crate::exchange::{CombineExtras, DispatchExtras, ScaleFormat};
     }
 
     /// The steps of training, one at a time.
     pub mod steps {
-        pub use crate::{
-            gemm::{GemmCall, Operand, epilogue::gradient::ActivationGradient},
-            quant::cast::ScaleLayout,
-            runtime::pass::Pass,
-        };
+        pub use crate::gemm::epilogue::gradient::ActivationGradient;
+        pub use crate::gemm::{GemmCall, Operand};
+        pub use crate::quant::cast::ScaleLayout;
+        pub use crate::runtime::Pass;
     }
 
     /// The checks and the saved form of quantised weights, and torchao's layout of int4.
     pub mod quant {
-        pub use crate::quant::{
-            formats::fp8::{FP8_BLOCK, FP8_STEP, check_fp8_shapes},
-            packed::{PARTS, tiled::Tiling},
-            saved::{
-                header::{HEADER_FIELDS, read_header, write_header},
-                parts::{PartShapes, packing_of_parts},
-            },
-        };
+        pub use crate::quant::formats::fp8::{FP8_BLOCK, FP8_STEP, check_fp8_shapes};
+        pub use crate::quant::packed::PARTS;
+        pub use crate::quant::packed::tiled::Tiling;
+        pub use crate::quant::saved::header::{HEADER_FIELDS, read_header, write_header};
+        pub use crate::quant::saved::parts::{PartShapes, packing_of_parts};
     }
 
     /// Reading a checkpoint into memory that the caller owns.

@@ -7,18 +7,13 @@ use std::{f64::consts::PI, ptr::with_exposed_provenance};
 
 use half::{bf16, f16};
 
-use crate::{
-    base::{
-        activation::Activation,
-        error::{Result, require},
-        matrix::{Matrix, Scales},
-    },
-    gemm::Projection,
-    layer::Experts,
-    numeric::{dtype::DType, fp8::BLOCK},
-    quant::{dequantize, weights::Weights},
-    runtime::device::Device,
-};
+use crate::base::{Activation, Matrix, Result, Scales, require};
+use crate::gemm::Projection;
+use crate::layer::Experts;
+use crate::numeric::{BLOCK, DType};
+use crate::quant::dequantize;
+use crate::quant::weights::Weights;
+use crate::runtime::Device;
 
 /// The rows that `call`, on host tensors, should give for `tokens` (all of them if `None`), one after another.
 pub fn experts(call: &Experts<'_>, tokens: Option<&[usize]>) -> Result<Vec<f64>> {

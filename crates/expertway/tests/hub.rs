@@ -1,12 +1,9 @@
 //! The options that only Rust has for the hub. `tests/checkpoints/test_hub.py` has the rest, through the command line.
 #![cfg(feature = "hub")]
 
-use std::{
-    env,
-    io::{BufRead, BufReader, Write},
-    net::TcpListener,
-    thread,
-};
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
+use std::{env, thread};
 
 use expertway::{Error, HubOptions, StoredLayer};
 

@@ -1,10 +1,8 @@
 //! Imports point one way: down the library's layers, and round no cycle in any crate.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    fs,
-    path::{Path, PathBuf},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use syn::{Item, UseTree, visit::Visit};
 

@@ -5,7 +5,8 @@ mod mocks;
 
 use std::{env, fs};
 
-use expertway::{DType, DType::*, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut, Weight};
+use expertway::DType::*;
+use expertway::{DType, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut, Weight};
 use mocks::{Machine, pass, role};
 
 /// Each `place` is a terabyte of its own.

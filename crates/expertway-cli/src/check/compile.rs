@@ -1,9 +1,7 @@
 //! Compiles one kernel. Passes can be remembered, so that a later check repeats only those that could end differently.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use expertway_jit::{Arch, Error, Nvrtc, Source};
 use serde::{Deserialize, Serialize};

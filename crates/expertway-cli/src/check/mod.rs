@@ -4,19 +4,15 @@ mod compile;
 mod grid;
 mod sample;
 
-use std::{
-    fs::File,
-    io::Read,
-    path::{Path, PathBuf},
-};
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use expertway::internal::kernel_sources;
 use expertway_jit::{Arch, GpuInfo, Nvrtc, Source, Target, parallel_map};
 
-use self::{
-    compile::{Passes, compile},
-    grid::Cell,
-};
+use self::compile::{Passes, compile};
+use self::grid::Cell;
 use crate::{Output, Result};
 
 const USUAL_ARCHS: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];

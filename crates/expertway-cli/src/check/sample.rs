@@ -1,9 +1,7 @@
 //! A small part of the grid that still reaches every kernel, and every source file in every cell.
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
-};
+use std::collections::{BTreeMap, HashMap};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use expertway_jit::Source;
 

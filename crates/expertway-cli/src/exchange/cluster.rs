@@ -2,14 +2,15 @@
 
 use std::{hint::black_box, time::Instant};
 
-use expertway::{
-    GroupConfig, LayerConfig,
-    internal::network::{Plan, find_nodes, planned_window_bytes},
-};
+use expertway::internal::network::{Plan, find_nodes, planned_window_bytes};
+use expertway::{GroupConfig, LayerConfig};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::{Output, Result, limit::three_digits, memory::require_host_memory, models::Model};
+use crate::limit::three_digits;
+use crate::memory::require_host_memory;
+use crate::models::Model;
+use crate::{Output, Result};
 
 const NODE_RANKS: usize = 8;
 const CLUSTERS: [usize; 8] = [16, 32, 64, 128, 256, 512, 1024, 2048];

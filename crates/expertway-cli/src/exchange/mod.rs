@@ -7,16 +7,14 @@ use serde::Serialize;
 use serde_json::json;
 
 use self::traffic::{Dispatched, Form, Inputs, Sender};
-use crate::{
-    Output, Result,
-    limit::three_digits,
-    machine::{Array, Choice},
-    measure::{Stopwatch, Timing},
-    models::{self, Model},
-    random::Spread,
-    ranks::{Ranks, rank_count},
-    run::announce,
-};
+use crate::limit::three_digits;
+use crate::machine::{Array, Choice};
+use crate::measure::{Stopwatch, Timing};
+use crate::models::Model;
+use crate::random::Spread;
+use crate::ranks::{Ranks, rank_count};
+use crate::run::announce;
+use crate::{Output, Result, models};
 
 /// Up to this many tokens a rank, launching a kernel takes about as long as running it.
 const GRAPH_TOKENS: usize = 512;

@@ -4,14 +4,12 @@ use expertway::{
     Combine, DType, Device, Dispatch, ExchangeRoute, ExpertGroup, F8E4M3, LayerConfig, Received, Tensor, bf16,
 };
 
-use crate::{
-    Result,
-    machine::{Array, Machine},
-    memory::{host_vec, require_host_memory},
-    random::{Slots, Spread},
-    run::random_tokens,
-    verify::evenly_spaced,
-};
+use crate::Result;
+use crate::machine::{Array, Machine};
+use crate::memory::{host_vec, require_host_memory};
+use crate::random::{Slots, Spread};
+use crate::run::random_tokens;
+use crate::verify::evenly_spaced;
 
 const BLOCK: usize = 128;
 const CHECKED_ROWS: usize = 48;

@@ -10,11 +10,9 @@ use memmap2::MmapMut;
 use rayon::prelude::*;
 
 pub use self::threads::{expect_threads, on_threads};
-use crate::{
-    Result,
-    layer::Stack,
-    memory::{host_memory, host_vec, system_field},
-};
+use crate::Result;
+use crate::layer::Stack;
+use crate::memory::{host_memory, host_vec, system_field};
 
 /// The value of `--device`.
 #[derive(Clone, Copy, Debug, PartialEq)]

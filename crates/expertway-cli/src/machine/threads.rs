@@ -1,18 +1,14 @@
 //! The threads of a command. One that the system refuses is an error, and not a panic.
 
-use std::{
-    error::Error,
-    io,
-    sync::OnceLock,
-    thread::{self, Builder},
-};
+use std::error::Error;
+use std::sync::OnceLock;
+use std::thread::Builder;
+use std::{io, thread};
 
 use rayon::{ThreadBuilder, ThreadPoolBuilder};
 
-use crate::{
-    Result,
-    memory::{keep_spare, share_one_heap_if_limited},
-};
+use crate::Result;
+use crate::memory::{keep_spare, share_one_heap_if_limited};
 
 /// A thread's stack, and its buffers for GEMMs.
 const THREAD_BYTES: usize = 3 << 20;

@@ -15,9 +15,9 @@ mod files;
 pub(crate) mod key;
 mod trim;
 
-use std::fs::{self, File, TryLockError};
-use std::io;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use self::key::{Key, Variant};
 use crate::system::{children, variable};

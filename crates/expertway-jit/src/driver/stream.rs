@@ -1,9 +1,6 @@
 //! Streams, events and graphs.
 
-use std::ffi::c_uint;
-use std::ptr;
-use std::sync::Arc;
-use std::time::Duration;
+use std::{ffi::c_uint, ptr, sync::Arc, time::Duration};
 
 use super::api::{Driver, Handle, Stream};
 use crate::{Error, Gpu, Result};

@@ -1,7 +1,6 @@
 //! Descriptors for Hopper's tensor memory accelerator.
 
-use std::ffi::c_uint;
-use std::ptr;
+use std::{ffi::c_uint, ptr};
 
 use crate::{Error, Gpu, Result};
 

@@ -9,7 +9,8 @@ use std::time::Instant;
 use std::{fs, ptr, thread};
 
 use super::choice::Compiler;
-use super::log::{self, Usage};
+use super::log;
+use super::log::Usage;
 use crate::locate::keep_open;
 use crate::system::lock;
 use crate::{Arch, Error, Result, Source, Target, Version, source};

@@ -7,7 +7,7 @@ use std::f32::consts::LOG2_E;
 use expertway_jit::params;
 
 use super::error::{Error, Result, require};
-use crate::numeric::functions::{at_most, exp, normal};
+use crate::numeric::{at_most, exp, normal};
 
 /// What an expert applies to its first projection.
 ///

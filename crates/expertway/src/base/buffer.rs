@@ -2,12 +2,10 @@
 
 use std::{any::Any, fmt, ptr::with_exposed_provenance, slice};
 
-use super::{
-    error::{Error, Result, require},
-    matrix::{Matrix, VECTOR_BYTES},
-    tensor::{Element, Memory, Tensor, TensorMut},
-};
-use crate::numeric::dtype::DType;
+use super::error::{Error, Result, require};
+use super::matrix::{Matrix, VECTOR_BYTES};
+use super::tensor::{Element, Memory, Tensor, TensorMut};
+use crate::numeric::DType;
 
 /// A tensor with the owner of its memory. Training asks an allocator for its results and temporaries in this form.
 pub struct Buffer {

@@ -5,10 +5,7 @@ use std::{ptr::with_exposed_provenance_mut, slice};
 use expertway_jit::params;
 use half::{f16, slice::HalfFloatSliceExt};
 
-use crate::numeric::{
-    dtype::{DType, dtype_code},
-    float::{round_to_bf16, widen_bf16},
-};
+use crate::numeric::{DType, dtype_code, round_to_bf16, widen_bf16};
 
 /// GPU kernels move 16 bytes at a time.
 pub(crate) const VECTOR_BYTES: usize = 16;

@@ -6,3 +6,12 @@ pub(crate) mod error;
 pub(crate) mod matrix;
 pub(crate) mod scratch;
 pub(crate) mod tensor;
+
+pub(crate) use self::activation::ActivationParams;
+pub use self::activation::{ACTIVATIONS, Activation};
+pub use self::buffer::Buffer;
+pub(crate) use self::error::require;
+pub use self::error::{Error, GroupError, Result};
+pub(crate) use self::matrix::{Array, Matrix, Scales, VECTOR_BYTES};
+pub(crate) use self::scratch::Scratch;
+pub use self::tensor::{Element, Memory, Tensor, TensorMut};

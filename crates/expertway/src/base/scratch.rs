@@ -1,6 +1,7 @@
 //! Divides scratch memory among a call's intermediate results.
 
-use crate::{base::matrix::Matrix, numeric::dtype::DType};
+use super::matrix::Matrix;
+use crate::numeric::DType;
 
 /// Hands out aligned parts of the caller's scratch memory.
 pub(crate) struct Scratch {

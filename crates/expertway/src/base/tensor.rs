@@ -4,13 +4,8 @@ use std::{marker::PhantomData, ops::Range};
 
 use half::{bf16, f16};
 
-use crate::{
-    base::error::{Result, require},
-    numeric::{
-        dtype::DType,
-        fp8::{F8E4M3, F8E5M2},
-    },
-};
+use super::error::{Result, require};
+use crate::numeric::{DType, F8E4M3, F8E5M2};
 
 const MAX_RANK: usize = 3;
 

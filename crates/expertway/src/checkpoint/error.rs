@@ -1,6 +1,6 @@
 //! Errors for bad checkpoints, among them sizes that would abort the process if they were simply allocated.
 
-use crate::base::{error::Result, tensor::Element};
+use crate::base::{Element, Result};
 
 /// Returns `Error::Checkpoint` with the formatted message.
 macro_rules! refuse {

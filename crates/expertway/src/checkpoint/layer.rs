@@ -4,33 +4,24 @@ use std::{collections::BTreeMap, ops::Range, path::Path, slice, sync::Mutex};
 
 use half::{bf16, f16};
 
-use super::{
-    error::{refuse, zeroed},
-    families::{
-        assign::assign,
-        config::{self, LayerConfig},
-    },
-    part::{Part, Stored},
-    piece::pack,
-    prefetch::{self, Reading},
-    read::{Job, cores, host_slice, run_jobs},
-    schemes::Quantization,
-    source::{
-        download::Download,
-        files::Source,
-        hub::{HubOptions, Repository},
-        shards::Shards,
-    },
-};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        tensor::{Element, Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    quant::packed::Packing,
-    runtime::argument::FLOATS,
-};
+use super::error::{refuse, zeroed};
+use super::families::assign::assign;
+use super::families::config;
+use super::families::config::LayerConfig;
+use super::part::{Part, Stored};
+use super::piece::pack;
+use super::prefetch;
+use super::prefetch::Reading;
+use super::read::{Job, cores, host_slice, run_jobs};
+use super::schemes::Quantization;
+use super::source::download::Download;
+use super::source::files::Source;
+use super::source::hub::{HubOptions, Repository};
+use super::source::shards::Shards;
+use crate::base::{Element, Error, Result, Tensor, TensorMut, require};
+use crate::numeric::DType;
+use crate::quant::packed::Packing;
+use crate::runtime::FLOATS;
 
 /// One MoE layer of a checkpoint, checked and ready to be read.
 ///

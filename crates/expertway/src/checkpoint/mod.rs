@@ -17,13 +17,9 @@ mod scales;
 mod schemes;
 mod source;
 
-pub use self::{
-    families::config::{LayerConfig, plain_config},
-    layer::{StoredLayer, named_parts, read_packed_part, read_part},
-    model::StoredModel,
-    part::Part,
-    source::{
-        client::{Answer, Client},
-        hub::HubOptions,
-    },
-};
+pub use self::families::config::{LayerConfig, plain_config};
+pub use self::layer::{StoredLayer, named_parts, read_packed_part, read_part};
+pub use self::model::StoredModel;
+pub use self::part::Part;
+pub use self::source::client::{Answer, Client};
+pub use self::source::hub::HubOptions;

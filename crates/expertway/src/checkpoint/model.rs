@@ -1,28 +1,21 @@
 //! The low-bit weights of a whole model, for a loader that knows the model's shapes and reads the rest itself.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::Path,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
-use super::{
-    error::refuse,
-    families::{assign::assign_experts, config::plain_config},
-    layer::{StoredLayer, open_model},
-    piece::{Order, Piece, pack},
-    read::host_slice,
-    schemes::{Quantization, code_suffixes, tensor_suffixes},
-    source::{
-        hub::HubOptions,
-        shards::{Block, Shards, is_recipe_state, routed_name},
-    },
-};
-use crate::{
-    base::{error::Result, tensor::TensorMut},
-    numeric::dtype::DType,
-    quant::packed::Packing,
-    runtime::argument::MAX_EXPERTS,
-};
+use super::error::refuse;
+use super::families::assign::assign_experts;
+use super::families::config::plain_config;
+use super::layer::{StoredLayer, open_model};
+use super::piece::{Order, Piece, pack};
+use super::read::host_slice;
+use super::schemes::{Quantization, code_suffixes, tensor_suffixes};
+use super::source::hub::HubOptions;
+use super::source::shards::{Block, Shards, is_recipe_state, routed_name};
+use crate::base::{Result, TensorMut};
+use crate::numeric::DType;
+use crate::quant::packed::Packing;
+use crate::runtime::MAX_EXPERTS;
 
 /// The suffixes of a module's tensors that are read here. It may have others, such as a router's correction bias.
 fn module_suffixes() -> impl Iterator<Item = &'static str> {

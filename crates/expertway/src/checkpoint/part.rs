@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::piece::{Content, Piece};
-use crate::{numeric::fp8::BLOCK, quant::packed::Packing};
+use crate::numeric::BLOCK;
+use crate::quant::packed::Packing;
 
 /// A tensor of a layer. The letters are the sizes in [`LayerConfig`](crate::LayerConfig).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -2,27 +2,14 @@
 
 use std::{ops::Range, slice, sync::Arc};
 
-use super::{
-    error::{refuse, zeroed},
-    scales::{Scales, widened},
-    source::shards::FileTensor,
-};
-use crate::{
-    base::{
-        error::{Error, Result},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::{
-        dtype::DType,
-        float::{narrow, widen},
-        fp8::{BLOCK, F8E4M3},
-    },
-    quant::{
-        packed::{Packing, Unpacked},
-        weight::Weight,
-    },
-    runtime::{argument::FLOATS, device::Device},
-};
+use super::error::{refuse, zeroed};
+use super::scales::{Scales, widened};
+use super::source::shards::FileTensor;
+use crate::base::{Error, Result, Tensor, TensorMut};
+use crate::numeric::{BLOCK, DType, F8E4M3, narrow, widen};
+use crate::quant::packed::{Packing, Unpacked};
+use crate::quant::weight::Weight;
+use crate::runtime::{Device, FLOATS};
 
 /// Columns copied together when transposing, so that the lines they read stay in the cache from row to row.
 const TILE: usize = 64;

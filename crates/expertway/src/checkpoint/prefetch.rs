@@ -4,17 +4,13 @@
 
 use std::{collections::BTreeMap, mem, ops::Range};
 
-use super::{
-    error::refuse,
-    part::{Part, Stored},
-    piece::{Content, Piece},
-    schemes::code_suffixes,
-    source::{
-        download::{BATCH_BYTES, Download, Span, Spans},
-        shards::Block,
-    },
-};
-use crate::base::error::Result;
+use super::error::refuse;
+use super::part::{Part, Stored};
+use super::piece::{Content, Piece};
+use super::schemes::code_suffixes;
+use super::source::download::{BATCH_BYTES, Download, Span, Spans};
+use super::source::shards::Block;
+use crate::base::Result;
 
 /// The parts of which a rank reads only its own experts. Their scales come with them.
 const ROUTED: [Part; 2] = [Part::GateUp, Part::Down];

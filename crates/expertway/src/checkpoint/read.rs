@@ -1,27 +1,19 @@
 //! Fills the caller's memory from pieces, on all cores.
 
-use std::{
-    ptr, slice,
-    sync::{Mutex, PoisonError},
-    thread,
-};
+use std::sync::{Mutex, PoisonError};
+use std::{ptr, slice, thread};
 
 use expertway_jit::parallel_map;
 
-use super::{
-    error::refuse,
-    piece::Piece,
-    prefetch::{self, Reading},
-    source::{download::Download, progress::Progress},
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::TensorMut,
-    },
-    numeric::dtype::DType,
-    runtime::{argument::Argument, device::Device},
-};
+use super::error::refuse;
+use super::piece::Piece;
+use super::prefetch;
+use super::prefetch::Reading;
+use super::source::download::Download;
+use super::source::progress::Progress;
+use crate::base::{Result, TensorMut, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device};
 
 /// Checks that `out` is contiguous, and fits a tensor of shape `whole` from index `first` on. Returns its length and bytes.
 pub fn host_slice<'a>(

@@ -1,11 +1,10 @@
 //! Reads stored scales, and maps a checkpoint's blocks onto those that the kernels take.
 
-use super::{error::refuse, source::shards::FileTensor};
-use crate::{
-    base::error::Result,
-    numeric::{dtype::DType, float::widen, fp8::BLOCK, scale::mx_value},
-    runtime::argument::MAX_FEATURES,
-};
+use super::error::refuse;
+use super::source::shards::FileTensor;
+use crate::base::Result;
+use crate::numeric::{BLOCK, DType, mx_value, widen};
+use crate::runtime::MAX_FEATURES;
 
 /// Kernels need FP8 matrices' sides, and the rows of a block, to be multiples of this.
 pub const STEP: usize = 16;

@@ -2,29 +2,17 @@
 
 use std::str::FromStr;
 
-use super::{
-    deep_ep::StepOptions,
-    group::{
-        ExpertGroup,
-        call::{Call, PendingExchange},
-    },
-    internode::Granularity,
-    intranode::{cpu, cuda::send_directly},
-    layout::{CARRIED_BYTES, Header, Kind, Operands, Step, TokenLayout, movable_rows},
-    route::ExchangeRoute,
-};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::Matrix,
-        tensor::{Memory, Tensor, TensorMut},
-    },
-    numeric::dtype::{DType, dtype_code},
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, check_top_k, compute_dtypes},
-        device::{Device, Target},
-    },
-};
+use super::deep_ep::StepOptions;
+use super::group::ExpertGroup;
+use super::group::call::{Call, PendingExchange};
+use super::internode::Granularity;
+use super::intranode::cpu;
+use super::intranode::cuda::send_directly;
+use super::layout::{CARRIED_BYTES, Header, Kind, Operands, Step, TokenLayout, movable_rows};
+use super::route::ExchangeRoute;
+use crate::base::{Error, Matrix, Memory, Result, Tensor, TensorMut, require};
+use crate::numeric::{DType, dtype_code};
+use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, check_top_k, compute_dtypes};
 
 /// Which partial sums make up a token's result, and in which order they are added. Across nodes, each node first adds
 /// its ranks' partial sums by the same rule, and rounds the result.

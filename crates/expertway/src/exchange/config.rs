@@ -4,10 +4,8 @@ use std::{str::FromStr, time::Duration};
 
 use expertway_jit::Source;
 
-use crate::{
-    base::error::{Error, Result, require},
-    runtime::argument::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K},
-};
+use crate::base::{Error, Result, require};
+use crate::runtime::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K};
 
 /// Far longer than any real wait, and short enough to count in nanoseconds.
 const MAX_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 3600);

@@ -1,29 +1,15 @@
 //! Sending tokens to the ranks that hold their experts.
 
-use super::{
-    config::{Sizes, check_experts},
-    deep_ep::{Capacity, StepOptions},
-    group::{ExpertGroup, call::Call},
-    layout::{Comm, Header, Kind, Operands, ScaleFormat, Step, Tables, TokenLayout, movable_rows},
-    receive::{SentDispatch, has_exact_sizes},
-    route::ExchangeRoute,
-};
-use crate::{
-    base::{
-        activation::Activation,
-        error::{Result, require},
-        scratch::Scratch,
-        tensor::{Memory, Tensor, TensorMut},
-    },
-    numeric::{
-        dtype::{DType, dtype_code},
-        fp8::BLOCK,
-    },
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes},
-        device::Device,
-    },
-};
+use super::config::{Sizes, check_experts};
+use super::deep_ep::{Capacity, StepOptions};
+use super::group::ExpertGroup;
+use super::group::call::Call;
+use super::layout::{Comm, Header, Kind, Operands, ScaleFormat, Step, Tables, TokenLayout, movable_rows};
+use super::receive::{SentDispatch, has_exact_sizes};
+use super::route::ExchangeRoute;
+use crate::base::{Activation, Memory, Result, Scratch, Tensor, TensorMut, require};
+use crate::numeric::{BLOCK, DType, dtype_code};
+use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes};
 
 /// Far more than any GEMM asks for.
 const MAX_ALIGNMENT: usize = 1 << 16;

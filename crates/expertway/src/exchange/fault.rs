@@ -3,11 +3,9 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use super::layout::{Fault, Header, Kind};
-use crate::{
-    base::{activation::ACTIVATIONS, error::GroupError},
-    numeric::dtype::DTYPE_CODES,
-    runtime::argument::valid_ids,
-};
+use crate::base::{ACTIVATIONS, GroupError};
+use crate::numeric::DTYPE_CODES;
+use crate::runtime::valid_ids;
 
 /// The values of [`Fault::kind`].
 #[derive(Clone, Copy, Debug)]

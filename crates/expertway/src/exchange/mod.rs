@@ -27,16 +27,17 @@ mod route;
 mod transport;
 mod waiter;
 
-pub(crate) use self::{combine::poison, group::admit, receive::Extent};
-pub use self::{
-    combine::{Combine, CombineExtras, SentCombine, Terms},
-    config::{GroupConfig, Sizes},
-    dispatch::{Dispatch, DispatchExtras},
-    group::{ExpertGroup, Statistics, join_group, machine_name, refuse, sizing::planned_window_bytes},
-    internode::{Plan, find_nodes},
-    layout::{MAX_NODE_RANKS, ScaleFormat},
-    receive::{Arrival, Received, SentDispatch},
-    route::ExchangeRoute,
-    transport::HostTransport,
-    waiter::set_interrupt,
-};
+pub(crate) use self::combine::poison;
+pub use self::combine::{Combine, CombineExtras, SentCombine, Terms};
+pub use self::config::{GroupConfig, Sizes};
+pub use self::dispatch::{Dispatch, DispatchExtras};
+pub(crate) use self::group::admit;
+pub use self::group::sizing::planned_window_bytes;
+pub use self::group::{ExpertGroup, Statistics, join_group, machine_name, refuse};
+pub use self::internode::{Plan, find_nodes};
+pub use self::layout::{MAX_NODE_RANKS, ScaleFormat};
+pub(crate) use self::receive::Extent;
+pub use self::receive::{Arrival, Received, SentDispatch};
+pub use self::route::ExchangeRoute;
+pub use self::transport::HostTransport;
+pub use self::waiter::set_interrupt;

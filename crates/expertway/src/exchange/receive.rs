@@ -2,28 +2,15 @@
 
 use std::marker::PhantomData;
 
-use super::{
-    config::Sizes,
-    deep_ep::ReceivedExtras,
-    group::{
-        ExpertGroup,
-        call::{Call, PendingExchange},
-    },
-    layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows},
-    route::ExchangeRoute,
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        scratch::Scratch,
-        tensor::{Memory, Tensor, TensorMut},
-    },
-    numeric::dtype::{DTYPE_CODES, DType},
-    runtime::{
-        argument::{Argument, INDICES},
-        device::Device,
-    },
-};
+use super::config::Sizes;
+use super::deep_ep::ReceivedExtras;
+use super::group::ExpertGroup;
+use super::group::call::{Call, PendingExchange};
+use super::layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows};
+use super::route::ExchangeRoute;
+use crate::base::{Memory, Result, Scratch, Tensor, TensorMut, require};
+use crate::numeric::{DTYPE_CODES, DType};
+use crate::runtime::{Argument, Device, INDICES};
 
 /// With [`Sizes::Auto`], the host does not wait where a row for every slot of every rank would take no more than this.
 const SMALL_BYTES: usize = 256 << 20;

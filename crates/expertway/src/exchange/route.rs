@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
-use super::{internode::InternodeRoute, layout::Tables};
-use crate::base::error::{Result, require};
+use super::internode::InternodeRoute;
+use super::layout::Tables;
+use crate::base::{Result, require};
 
 /// The way that one dispatch's tokens went. It lives in the memory that was given to that dispatch, and can be used any
 /// number of times, in any order with other routes.

@@ -1,11 +1,9 @@
 //! How a host thread waits for other ranks.
 
-use std::{
-    cell::Cell,
-    sync::OnceLock,
-    thread,
-    time::{Duration, Instant},
-};
+use std::cell::Cell;
+use std::sync::OnceLock;
+use std::thread;
+use std::time::{Duration, Instant};
 
 /// A wait shorter than this never sleeps, since waking up takes about as long.
 const EAGER: Duration = Duration::from_micros(300);

@@ -1,23 +1,11 @@
 //! The arguments of a grouped GEMM, and their checks.
 
 use super::{GemmDesc, Projection, cpu, cuda};
-use crate::{
-    base::{
-        activation::Activation,
-        error::{Result, require},
-        matrix::{Matrix, Scales},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::{
-        dtype::DType,
-        scale::{ScaleRule, greatest_finite},
-    },
-    quant::{formats::fp8::FP8_STEP, weight::Weight},
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, compute_dtypes},
-        device::{Device, Target},
-    },
-};
+use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
+use crate::numeric::{DType, ScaleRule, greatest_finite};
+use crate::quant::formats::fp8::FP8_STEP;
+use crate::quant::weight::Weight;
+use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, compute_dtypes};
 
 /// Rows that training multiplies.
 #[derive(Clone, Copy, Debug)]

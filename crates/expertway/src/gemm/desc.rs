@@ -1,14 +1,8 @@
 //! Descriptions of GEMMs whose operands have been checked.
 
-use crate::{
-    base::{
-        activation::Activation,
-        error::Result,
-        matrix::{Matrix, Scales},
-    },
-    numeric::scale::ScaleRule,
-    quant::weights::Weights,
-};
+use crate::base::{Activation, Matrix, Result, Scales};
+use crate::numeric::ScaleRule;
+use crate::quant::weights::Weights;
 
 /// What becomes of a GEMM's FP32 sums, in the order of the fields. The default only stores them.
 #[derive(Clone, Copy, Debug, Default)]

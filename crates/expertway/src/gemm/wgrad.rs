@@ -1,17 +1,9 @@
 //! The gradient of a grouped GEMM's weights, and its checks.
 
 use super::{Operand, WgradDesc, cpu, cuda};
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, INDICES, compute_dtypes},
-        device::{Device, Target},
-    },
-};
+use crate::base::{Result, Tensor, TensorMut, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, INDICES, Target, compute_dtypes};
 
 /// For each group, `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.
 ///

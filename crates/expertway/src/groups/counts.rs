@@ -1,9 +1,6 @@
 //! How many rows each group has.
 
-use crate::base::{
-    error::{Result, require},
-    matrix::Matrix,
-};
+use crate::base::{Matrix, Result, require};
 
 /// # Safety
 /// `counts` must be a readable row of indices.

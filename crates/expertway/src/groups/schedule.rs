@@ -2,19 +2,10 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Array, Matrix},
-        scratch::Scratch,
-    },
-    groups::counts::most_tiles,
-    numeric::fp8::BLOCK,
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use super::counts::most_tiles;
+use crate::base::{Array, Matrix, Result, Scratch};
+use crate::numeric::BLOCK;
+use crate::runtime::{Cuda, Entry, Grid, Kernel};
 
 const ENTRY_BYTES: usize = 16;
 /// A group's extent is one swizzle group of all its rows.

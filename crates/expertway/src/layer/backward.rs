@@ -1,18 +1,15 @@
 //! The layer's backward pass.
 
-use super::{
-    Experts,
-    forward::Saved,
-    gradients::{Grouping, trained},
-    recipe::Role,
-    training::{Held, Training},
-};
-use crate::{
-    base::{buffer::Buffer, error::Result, tensor::Tensor},
-    gemm::{GemmCall, epilogue::gradient::ActivationGradient},
-    numeric::dtype::DType,
-    runtime::{argument::Argument, pass::Pass},
-};
+use super::Experts;
+use super::forward::Saved;
+use super::gradients::{Grouping, trained};
+use super::recipe::Role;
+use super::training::{Held, Training};
+use crate::base::{Buffer, Result, Tensor};
+use crate::gemm::GemmCall;
+use crate::gemm::epilogue::gradient::ActivationGradient;
+use crate::numeric::DType;
+use crate::runtime::{Argument, Pass};
 
 /// Something for each argument of [`Experts`] that has a gradient: whether that is wanted, or the gradient itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -3,11 +3,9 @@
 use std::{ptr::with_exposed_provenance_mut, slice};
 
 use super::desc::Layer;
-use crate::{
-    base::{error::Result, matrix::Matrix},
-    gemm::cpu::{CACHE_LINE, Gemm, Rows, team_for},
-    permute::cpu::{Sum, sort},
-};
+use crate::base::{Matrix, Result};
+use crate::gemm::cpu::{CACHE_LINE, Gemm, Rows, team_for};
+use crate::permute::cpu::{Sum, sort};
 
 /// The sizes of the scratch's parts: the token of each sorted row, the sorted row of each slot, the activations, and
 /// the experts' results.

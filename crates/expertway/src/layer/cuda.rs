@@ -3,23 +3,14 @@
 use expertway_jit::Source;
 
 use super::desc::Layer;
-use crate::{
-    base::{error::Result, matrix::Matrix, scratch::Scratch},
-    gemm::{
-        GemmDesc, Store,
-        cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, Slots, fp8_rows, reserve_table},
-    },
-    numeric::{dtype::DType, scale::ScaleRule},
-    permute::cuda::{
-        sort::{Sort, SortKernel},
-        sum::{self, SumKernel},
-    },
-    runtime::{
-        argument::MAX_ROWS,
-        cuda::Cuda,
-        kernel::{Half, Kernel},
-    },
-};
+use crate::base::{Matrix, Result, Scratch};
+use crate::gemm::cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, Slots, fp8_rows, reserve_table};
+use crate::gemm::{GemmDesc, Store};
+use crate::numeric::{DType, ScaleRule};
+use crate::permute::cuda::sort::{Sort, SortKernel};
+use crate::permute::cuda::sum;
+use crate::permute::cuda::sum::SumKernel;
+use crate::runtime::{Cuda, Half, Kernel, MAX_ROWS};
 
 /// A call's launches but the last, with their intermediate results in scratch memory.
 pub(super) struct Steps {

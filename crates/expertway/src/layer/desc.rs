@@ -1,9 +1,7 @@
 //! A layer, as the back ends are given it.
 
-use crate::{
-    base::matrix::{Matrix, Scales},
-    gemm::Projection,
-};
+use crate::base::{Matrix, Scales};
+use crate::gemm::Projection;
 
 /// An [`Experts`](super::Experts) whose inputs have been checked.
 #[derive(Clone, Copy, Debug)]

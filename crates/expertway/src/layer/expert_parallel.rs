@@ -1,21 +1,13 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
-use super::{Experts, cuda::Steps, desc::Layer};
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::Matrix,
-        scratch::Scratch,
-        tensor::{Tensor, TensorMut},
-    },
-    exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse},
-    gemm::cuda::{ActivationQuant, Operands, fp8_rows},
-    numeric::{dtype::DType, fp8::BLOCK},
-    runtime::{
-        argument::Argument,
-        device::{Backend, Device, Target},
-    },
-};
+use super::Experts;
+use super::cuda::Steps;
+use super::desc::Layer;
+use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require};
+use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
+use crate::gemm::cuda::{ActivationQuant, Operands, fp8_rows};
+use crate::numeric::{BLOCK, DType};
+use crate::runtime::{Argument, Backend, Device, Target};
 
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
 

@@ -1,15 +1,11 @@
 //! The layer's forward pass in training: the steps of inference, with a recipe's casts between them.
 
-use super::{
-    Experts,
-    recipe::Role,
-    training::{Held, Training},
-};
-use crate::{
-    base::{buffer::Buffer, error::Result},
-    gemm::{GemmCall, Operand},
-    permute::steps::Sorted,
-};
+use super::Experts;
+use super::recipe::Role;
+use super::training::{Held, Training};
+use crate::base::{Buffer, Result};
+use crate::gemm::{GemmCall, Operand};
+use crate::permute::steps::Sorted;
 
 /// What [`Experts::forward_saving`] keeps for [`Experts::backward`], besides the layer's own arguments.
 #[derive(Debug)]

@@ -1,20 +1,12 @@
 //! The gradients of one projection: of its input (dgrad), of its weight (wgrad) and of its bias.
 
-use super::{
-    pointwise::WIDTH_STEP,
-    recipe::Role,
-    training::{Held, Training},
-};
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::{Error, Result},
-        tensor::{Tensor, TensorMut},
-    },
-    gemm::{GemmCall, Operand},
-    numeric::{dtype::DType, fp8::BLOCK},
-    quant::weight::Weight,
-};
+use super::pointwise::WIDTH_STEP;
+use super::recipe::Role;
+use super::training::{Held, Training};
+use crate::base::{Buffer, Error, Result, Tensor, TensorMut};
+use crate::gemm::{GemmCall, Operand};
+use crate::numeric::{BLOCK, DType};
+use crate::quant::weight::Weight;
 
 const MOST_DECODED_BYTES: usize = 256 << 20;
 

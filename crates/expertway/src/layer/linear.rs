@@ -2,25 +2,14 @@
 
 use std::ops::Deref;
 
-use super::{
-    gradients::{Grouping, trained},
-    pointwise::WIDTH_STEP,
-    recipe::Role,
-    training::{Held, Training},
-};
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::Result,
-        tensor::{Tensor, TensorMut},
-    },
-    gemm::GemmCall,
-    quant::weight::Weight,
-    runtime::{
-        argument::{Argument, FLOATS},
-        device::Device,
-    },
-};
+use super::gradients::{Grouping, trained};
+use super::pointwise::WIDTH_STEP;
+use super::recipe::Role;
+use super::training::{Held, Training};
+use crate::base::{Buffer, Result, Tensor, TensorMut};
+use crate::gemm::GemmCall;
+use crate::quant::weight::Weight;
+use crate::runtime::{Argument, Device, FLOATS};
 
 /// `x * w^T + bias`, accumulated in FP32.
 #[derive(Clone, Copy, Debug)]

@@ -14,21 +14,11 @@ mod steps;
 pub(crate) mod training;
 
 use self::desc::Layer;
-use crate::{
-    base::{
-        activation::Activation,
-        error::{Result, require},
-        matrix::Matrix,
-        tensor::{Tensor, TensorMut},
-    },
-    gemm::Projection,
-    numeric::dtype::DType,
-    quant::weight::Weight,
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_ROWS, check_top_k, compute_dtypes},
-        device::{Device, Target},
-    },
-};
+use crate::base::{Activation, Matrix, Result, Tensor, TensorMut, require};
+use crate::gemm::Projection;
+use crate::numeric::DType;
+use crate::quant::weight::Weight;
+use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, Target, check_top_k, compute_dtypes};
 
 /// Sends each token through its experts and sums the results by their weights.
 ///

@@ -4,24 +4,9 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::Result,
-        matrix::Matrix,
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::{
-        dtype::{DTYPE_CODES, DType, dtype_code},
-        float::{narrow, widen},
-    },
-    runtime::{
-        cuda::Grid,
-        device::Target,
-        kernel::{Entry, Kernel},
-        pass::Pass,
-    },
-};
+use crate::base::{Buffer, Matrix, Result, Tensor, TensorMut};
+use crate::numeric::{DTYPE_CODES, DType, dtype_code, narrow, widen};
+use crate::runtime::{Entry, Grid, Kernel, Pass, Target};
 
 /// GEMMs take widths in steps of this many elements.
 pub(super) const WIDTH_STEP: usize = 8;

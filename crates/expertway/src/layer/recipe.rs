@@ -1,13 +1,8 @@
 //! How FP8 training scales the operands of its GEMMs.
 
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    quant::cast::{Block, Cast, Format, HISTORY_HEADER},
-};
+use crate::base::{Result, Tensor, TensorMut, require};
+use crate::numeric::DType;
+use crate::quant::cast::{Block, Cast, Format, HISTORY_HEADER};
 
 /// The operands that are cast. Each has its row of a delayed recipe's history, so saved states depend on this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

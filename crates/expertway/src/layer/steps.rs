@@ -2,21 +2,13 @@
 //!
 //! The CPU has no kernel for FP8 rows. Given some, it decodes them to FP32 and rounds the results as a GPU would.
 
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::Result,
-        tensor::{Memory, Tensor, TensorMut},
-    },
-    gemm::{GemmCall, Operand, WgradCall, epilogue::gradient::ActivationGradient},
-    groups::counts::read_counts,
-    numeric::{dtype::DType, fp8::BLOCK},
-    quant::cast::{Block, Cast, Coded, Dequantize, Format},
-    runtime::{
-        argument::{Argument, INDICES},
-        pass::Pass,
-    },
-};
+use crate::base::{Buffer, Memory, Result, Tensor, TensorMut};
+use crate::gemm::epilogue::gradient::ActivationGradient;
+use crate::gemm::{GemmCall, Operand, WgradCall};
+use crate::groups::read_counts;
+use crate::numeric::{BLOCK, DType};
+use crate::quant::cast::{Block, Cast, Coded, Dequantize, Format};
+use crate::runtime::{Argument, INDICES, Pass};
 
 impl Pass<'_> {
     /// The result of `call`, as `dtype`.

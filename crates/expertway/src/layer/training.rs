@@ -3,20 +3,13 @@
 use std::rc::Rc;
 
 use super::recipe::{Recipe, Role};
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::{Error, Result, require},
-        tensor::{Memory, Tensor},
-    },
-    gemm::Operand,
-    numeric::dtype::DType,
-    quant::{cast::Coded, formats::fp8::FP8_STEP, weight::Weight},
-    runtime::{
-        device::Device,
-        pass::{Allocate, Pass},
-    },
-};
+use crate::base::{Buffer, Error, Memory, Result, Tensor, require};
+use crate::gemm::Operand;
+use crate::numeric::DType;
+use crate::quant::cast::Coded;
+use crate::quant::formats::fp8::FP8_STEP;
+use crate::quant::weight::Weight;
+use crate::runtime::{Allocate, Device, Pass};
 
 /// Where and how the passes of training run.
 ///

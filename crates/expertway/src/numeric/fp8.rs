@@ -1,6 +1,7 @@
 //! FP8 numbers, and the cast that gives each block of a row its own scale. `fp8.cuh` is the same on a GPU.
 
-use super::{scale::ScaleRule, small::SmallFloat};
+use super::scale::ScaleRule;
+use super::small::SmallFloat;
 
 /// The elements that share a scale.
 pub(crate) const BLOCK: usize = 128;

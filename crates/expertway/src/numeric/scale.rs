@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::numeric::dtype::DType;
+use super::dtype::DType;
 use expertway_jit::params;
 
 params! {

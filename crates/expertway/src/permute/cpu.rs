@@ -1,12 +1,7 @@
 //! The sort of slots by expert, and the weighted sum that undoes it, on the CPU.
 
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::Matrix,
-    },
-    runtime::argument::{MAX_TOP_K, check_ids},
-};
+use crate::base::{Matrix, Result, require};
+use crate::runtime::{MAX_TOP_K, check_ids};
 
 /// The row of a slot whose id names no expert.
 pub(crate) const UNUSED: u32 = u32::MAX;

@@ -2,25 +2,14 @@
 
 use std::slice;
 
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::{Result, require},
-        matrix::Matrix,
-        scratch::Scratch,
-        tensor::Tensor,
-    },
-    numeric::dtype::DType,
-    permute::{
-        cpu::{self, Sum},
-        cuda::{sort::Sort, sum},
-    },
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, check_top_k, compute_dtypes},
-        device::Target,
-        pass::Pass,
-        threads::Team,
-    },
+use crate::base::{Buffer, Matrix, Result, Scratch, Tensor, require};
+use crate::numeric::DType;
+use crate::permute::cpu;
+use crate::permute::cpu::Sum;
+use crate::permute::cuda::sort::Sort;
+use crate::permute::cuda::sum;
+use crate::runtime::{
+    Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, Pass, Target, Team, check_top_k, compute_dtypes,
 };
 
 /// The used slots in the order of their experts, and within an expert in their own order. All is int32.

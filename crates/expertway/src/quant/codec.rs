@@ -1,10 +1,6 @@
 //! What a low-bit format declares about itself. Packing, saving and the GEMMs work from this alone.
 
-use crate::numeric::{
-    dtype::DType,
-    float::{narrow, widen},
-    small::SmallFloat,
-};
+use crate::numeric::{DType, SmallFloat, narrow, widen};
 
 /// The most values that a code can have.
 pub(crate) const CODES: usize = 64;

@@ -2,16 +2,12 @@
 
 use std::{fmt, str::FromStr};
 
-use super::{
-    codec::{Scaling, Zeros},
-    formats::{LowBit, fp8},
-    packed::Packing,
-};
-use crate::{
-    base::error::{Error, Result},
-    numeric::{dtype::DType, fp8::BLOCK},
-    runtime::argument::FLOATS,
-};
+use super::codec::{Scaling, Zeros};
+use super::formats::{LowBit, fp8};
+use super::packed::Packing;
+use crate::base::{Error, Result};
+use crate::numeric::{BLOCK, DType};
+use crate::runtime::FLOATS;
 
 /// How a weight is stored: its element type, the type and granularity of its scales, its zeros and its layout.
 ///

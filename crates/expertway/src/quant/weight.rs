@@ -1,20 +1,12 @@
 //! Weights as the caller gives them: a tensor, FP8 values with their scales, or packed low-bit values.
 
-use super::{
-    format::WeightFormat,
-    formats::fp8::{FP8_STEP, check_block_rows},
-    packed::Packing,
-    weights::Weights,
-};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::Scales,
-        tensor::Tensor,
-    },
-    numeric::{dtype::DType, fp8::BLOCK},
-    runtime::{argument::Argument, device::Device},
-};
+use super::format::WeightFormat;
+use super::formats::fp8::{FP8_STEP, check_block_rows};
+use super::packed::Packing;
+use super::weights::Weights;
+use crate::base::{Error, Result, Scales, Tensor, require};
+use crate::numeric::{BLOCK, DType};
+use crate::runtime::{Argument, Device};
 
 /// The weights of a GEMM. A [`Tensor`] converts to one.
 #[derive(Clone, Copy, Debug)]

@@ -2,18 +2,12 @@
 
 use std::{ptr::with_exposed_provenance, slice};
 
-use super::{
-    format::WeightFormat,
-    packed::{Packing, cuda::PackedParams},
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::{Matrix, Scales},
-    },
-    numeric::dtype::DType,
-    runtime::argument::{Argument, MAX_EXPERTS, MAX_FEATURES, require_matrices},
-};
+use super::format::WeightFormat;
+use super::packed::Packing;
+use super::packed::cuda::PackedParams;
+use crate::base::{Matrix, Result, Scales, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, MAX_EXPERTS, MAX_FEATURES, require_matrices};
 
 /// One `[outputs, inputs]` matrix for each group.
 #[derive(Clone, Copy, Debug)]

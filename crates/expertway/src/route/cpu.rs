@@ -1,10 +1,8 @@
 //! Routing, and its gradient, on the CPU.
 
 use super::desc::{Backward, Routing, Score};
-use crate::{
-    base::error::Result,
-    runtime::{argument::MAX_TOP_K, threads::Team},
-};
+use crate::base::Result;
+use crate::runtime::{MAX_TOP_K, Team};
 
 /// Logits in one task: enough to pay for waking a thread.
 const TASK_LOGITS: usize = 1 << 11;

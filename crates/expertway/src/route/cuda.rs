@@ -3,13 +3,8 @@
 use expertway_jit::{GpuInfo, params};
 
 use super::desc::{Backward, Routing, Score};
-use crate::{
-    base::{error::Result, matrix::Array},
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use crate::base::{Array, Result};
+use crate::runtime::{Cuda, Entry, Grid, Kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 16;

@@ -1,9 +1,6 @@
 //! Routing and its gradient, as the back ends are given them.
 
-use crate::base::{
-    error::{Error, Result},
-    matrix::Matrix,
-};
+use crate::base::{Error, Matrix, Result};
 
 /// How logits become scores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,23 +4,12 @@ mod cpu;
 pub(crate) mod cuda;
 mod desc;
 
+use self::cuda::RouteKernel;
 pub use self::desc::Score;
-use self::{
-    cuda::RouteKernel,
-    desc::{Backward, Routing},
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_TOP_K, check_top_k},
-        device::{Device, Target},
-        kernel::Kernel,
-    },
-};
+use self::desc::{Backward, Routing};
+use crate::base::{Result, Tensor, TensorMut, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, FLOATS, INDICES, Kernel, MAX_EXPERTS, MAX_TOP_K, Target, check_top_k};
 
 /// Chooses each token's `top_k` experts, in FP32.
 ///

@@ -1,14 +1,8 @@
 //! Turns the caller's tensors into operands that the back ends can trust.
 
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::{Matrix, Scales, VECTOR_BYTES},
-        tensor::{Memory, Tensor},
-    },
-    numeric::{dtype::DType, fp8::BLOCK},
-    runtime::device::Device,
-};
+use super::device::Device;
+use crate::base::{Error, Matrix, Memory, Result, Scales, Tensor, VECTOR_BYTES, require};
+use crate::numeric::{BLOCK, DType};
 
 /// The most experts in one call.
 pub(crate) const MAX_EXPERTS: usize = 2048;

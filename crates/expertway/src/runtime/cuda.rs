@@ -1,15 +1,14 @@
 //! What all GPU code shares: a stream to launch on, and the kernels loaded for it.
 
-use std::{
-    any::{Any, TypeId},
-    collections::HashMap,
-    sync::{Arc, Mutex, PoisonError, RwLock},
-};
+use std::any::{Any, TypeId};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use expertway_jit::{self as jit, Gpu, GpuInfo, Launch, Source, Stream};
 
-use super::{capabilities::Capabilities, kernel::Kernel};
-use crate::base::error::{Error, Result};
+use super::capabilities::Capabilities;
+use super::kernel::Kernel;
+use crate::base::{Error, Result};
 
 impl From<jit::Error> for Error {
     fn from(error: jit::Error) -> Self {

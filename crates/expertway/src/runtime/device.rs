@@ -4,13 +4,9 @@ use std::{ffi::c_void, fmt, sync::Arc};
 
 use expertway_jit::{Gpu, Stream};
 
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        tensor::Memory,
-    },
-    runtime::{capabilities::Capabilities, cuda::Cuda},
-};
+use super::capabilities::Capabilities;
+use super::cuda::Cuda;
+use crate::base::{Error, Memory, Result, require};
 
 /// The family of kernels that a [`Device`] uses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

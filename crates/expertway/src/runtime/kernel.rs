@@ -4,7 +4,7 @@ use std::hash::Hash;
 
 use expertway_jit::{GpuInfo, Header, Params, Source};
 
-use crate::numeric::dtype::DType;
+use crate::numeric::DType;
 
 /// Every CUDA file of the crate.
 pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));

@@ -1,15 +1,8 @@
 //! A forward or backward pass, whose steps allocate their own results.
 
 use super::device::Device;
-use crate::{
-    base::{
-        buffer::Buffer,
-        error::{Result, require},
-        matrix::VECTOR_BYTES,
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-};
+use crate::base::{Buffer, Result, Tensor, TensorMut, VECTOR_BYTES, require};
+use crate::numeric::DType;
 
 /// Gives a row-major [`Buffer`] of a type and a shape, on a 16-byte boundary. Its contents do not matter.
 pub type Allocate<'a> = &'a dyn Fn(DType, &[usize]) -> Result<Buffer>;

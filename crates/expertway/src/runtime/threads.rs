@@ -1,14 +1,9 @@
 //! The threads that CPU operations run on.
 
-use std::{
-    ffi::{c_uint, c_void},
-    hint, io, process, ptr,
-    sync::{
-        Arc, Barrier, Mutex, PoisonError,
-        atomic::{AtomicPtr, AtomicUsize, Ordering},
-    },
-    thread,
-};
+use std::ffi::{c_uint, c_void};
+use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
+use std::sync::{Arc, Barrier, Mutex, PoisonError};
+use std::{hint, io, process, ptr, thread};
 
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuilder};
 

@@ -2,11 +2,9 @@
 
 use expertway::{Activation, DType, Device, Error, GroupedLinear, Linear, Result, Route, internal::reference};
 
-use crate::{
-    array::Array,
-    experts::{Case, Layer},
-    linear::run_grouped,
-};
+use crate::array::Array;
+use crate::experts::{Case, Layer};
+use crate::linear::run_grouped;
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: Result<T>, start: &str) {

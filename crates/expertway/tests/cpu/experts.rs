@@ -1,18 +1,13 @@
 //! The layer against the float64 reference.
 
-use expertway::{
-    Activation, DType, Device, Experts, Weight,
-    internal::{reference, set_cpu_threads},
-};
+use expertway::internal::{reference, set_cpu_threads};
+use expertway::{Activation, DType, Device, Experts, Weight};
 use proptest::prelude::*;
 
-use crate::{
-    FLOATS, Random, any_float, any_index,
-    array::Array,
-    for_all,
-    low_bit::Stack,
-    packed::{Format, any_format},
-};
+use crate::array::Array;
+use crate::low_bit::Stack;
+use crate::packed::{Format, any_format};
+use crate::{FLOATS, Random, any_float, any_index, for_all};
 
 const UNGATED: &[&str] = &["relu2", "silu", "gelu"];
 const KINDS: &[&str] =

@@ -1,12 +1,11 @@
 //! Products of small whole numbers are exact in FP32, so these results must be right to the last bit.
 
-use expertway::{
-    DType, Device, F8E4M3, GroupedLinear, Linear, Result, Weight,
-    internal::training::{Operand, WeightGradient},
-};
+use expertway::internal::training::{Operand, WeightGradient};
+use expertway::{DType, Device, F8E4M3, GroupedLinear, Linear, Result, Weight};
 use proptest::prelude::*;
 
-use crate::{FLOATS, Random, any_float, any_index, array::Array, for_all};
+use crate::array::Array;
+use crate::{FLOATS, Random, any_float, any_index, for_all};
 
 #[derive(Clone, Debug)]
 struct Case {

@@ -6,13 +6,10 @@ use std::cell::Cell;
 use expertway::{DType, Device, GroupedLinear, Linear, Packing, Result, Weight};
 use proptest::prelude::*;
 
-use crate::{
-    FLOATS, Random, any_float,
-    array::Array,
-    for_all,
-    linear::run_grouped,
-    packed::{Format, KINDS, any_format, assert_refused, assert_same, stack},
-};
+use crate::array::Array;
+use crate::linear::run_grouped;
+use crate::packed::{Format, KINDS, any_format, assert_refused, assert_same, stack};
+use crate::{FLOATS, Random, any_float, for_all};
 
 /// The most rows that every instruction set multiplies without a panel.
 const FEW_ROWS: usize = 6;

@@ -15,10 +15,8 @@ mod saved;
 use std::fmt::Debug;
 
 use expertway::DType;
-use proptest::{
-    prelude::*,
-    test_runner::{Config, RngAlgorithm, TestRng, TestRunner},
-};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
 const FLOATS: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
 

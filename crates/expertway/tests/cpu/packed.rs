@@ -3,7 +3,8 @@
 use expertway::{DType, Device, LowBit, Packing, Result, Unpacked, Weight, Zeros, bf16, f16};
 use proptest::prelude::*;
 
-use crate::{FLOATS, Random, any_float, array::Array, for_all};
+use crate::array::Array;
+use crate::{FLOATS, Random, any_float, for_all};
 
 pub const KINDS: [(LowBit, Zeros); 6] = [
     (LowBit::Int4, Zeros::Float),

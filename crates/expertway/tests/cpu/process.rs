@@ -2,12 +2,11 @@
 
 use std::{env, io::Write, process::Command, thread};
 
-use expertway::{
-    DType, Device,
-    internal::{cpu_isa, set_cpu_threads},
-};
+use expertway::internal::{cpu_isa, set_cpu_threads};
+use expertway::{DType, Device};
 
-use crate::{array::Array, experts::Case};
+use crate::array::Array;
+use crate::experts::Case;
 
 /// Runs this program with `EXPERTWAY_CPU` set, and returns whether it passed and what it printed.
 fn run_tests(isa: &str, arguments: &[&str]) -> (bool, String) {

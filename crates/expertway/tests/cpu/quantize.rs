@@ -3,12 +3,9 @@
 use expertway::{DType, LowBit, Packing, Result, Zeros};
 use proptest::prelude::*;
 
-use crate::{
-    FLOATS, Random, any_float,
-    array::Array,
-    for_all,
-    packed::{Format, KINDS, any_format, assert_refused, dequantize, stack},
-};
+use crate::array::Array;
+use crate::packed::{Format, KINDS, any_format, assert_refused, dequantize, stack};
+use crate::{FLOATS, Random, any_float, for_all};
 
 fn quantize(packing: Packing, weight: &Array) -> Result<Vec<u8>> {
     let mut data = vec![0xff; packing.bytes()];

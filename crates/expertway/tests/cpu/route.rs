@@ -3,7 +3,8 @@
 use expertway::{DType, Device, Route, Score};
 use proptest::prelude::*;
 
-use crate::{Random, any_float, any_index, array::Array, for_all};
+use crate::array::Array;
+use crate::{Random, any_float, any_index, for_all};
 
 #[derive(Clone, Debug)]
 struct Router {

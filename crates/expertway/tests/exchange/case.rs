@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use expertway::{DType, F8E4M3, Terms, bf16, f16};
 
-use crate::{Random, ranks::encode};
+use crate::Random;
+use crate::ranks::encode;
 
 /// A source rank, one of its tokens, and one of that token's slots.
 pub type Entry = (usize, usize, usize);

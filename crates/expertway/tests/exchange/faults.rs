@@ -4,11 +4,9 @@ use std::{sync::Barrier, thread, time::Duration};
 
 use expertway::{DType, Device, Error, ExpertGroup, Experts, GroupConfig, Result, Sizes, Tensor, TensorMut, Terms};
 
-use crate::{
-    case::Case,
-    ranks::{Platform, on_ranks, try_ranks},
-    trip::Trip,
-};
+use crate::case::Case;
+use crate::ranks::{Platform, on_ranks, try_ranks};
+use crate::trip::Trip;
 
 on_each_platform!(
     a_late_rank_is_waited_for_and_shows_in_the_statistics,

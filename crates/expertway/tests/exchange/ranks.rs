@@ -1,17 +1,12 @@
 //! Starts ranks as threads, each with memory that both it and its device can reach.
 
-use std::{
-    cell::Cell,
-    ptr::with_exposed_provenance_mut,
-    slice,
-    sync::{Barrier, Mutex, MutexGuard, PoisonError},
-    thread,
-};
+use std::cell::Cell;
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::{Barrier, Mutex, MutexGuard, PoisonError};
+use std::{slice, thread};
 
-use expertway::{
-    DType, Device, ExpertGroup, GroupConfig, Memory, Result, Tensor, TensorMut, bf16, f16,
-    internal::jit::{Gpu, OwnedStream, PinnedBuffer},
-};
+use expertway::internal::jit::{Gpu, OwnedStream, PinnedBuffer};
+use expertway::{DType, Device, ExpertGroup, GroupConfig, Memory, Result, Tensor, TensorMut, bf16, f16};
 
 const ARENA_BYTES: usize = 32 << 20;
 

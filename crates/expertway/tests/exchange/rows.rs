@@ -4,12 +4,10 @@ use std::{thread, time::Duration};
 
 use expertway::{DType, GroupConfig, Sizes, Terms};
 
-use crate::{
-    Random,
-    case::Case,
-    ranks::{Platform, on_ranks},
-    trip::Trip,
-};
+use crate::Random;
+use crate::case::Case;
+use crate::ranks::{Platform, on_ranks};
+use crate::trip::Trip;
 
 on_each_platform!(
     ten_thousand_exchanges_with_random_sizes_and_delays,

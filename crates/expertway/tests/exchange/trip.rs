@@ -2,10 +2,8 @@
 
 use expertway::{Combine, DType, Dispatch, ExchangeRoute, ExpertGroup, Received, Result, SentCombine, SentDispatch};
 
-use crate::{
-    case::Case,
-    ranks::{Array, Rank, encode},
-};
+use crate::case::Case;
+use crate::ranks::{Array, Rank, encode};
 
 #[derive(Clone, Copy)]
 pub struct Trip<'a> {

@@ -4,22 +4,17 @@ use std::collections::BTreeMap;
 
 use safetensors::Dtype;
 
-use super::{config::LayerConfig, descriptors::Family};
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        part::{Part, Stored},
-        piece::{Content, Order, Piece},
-        scales::STEP,
-        schemes::{
-            Quantization,
-            fp8::{Matrices, take_scales},
-        },
-        source::shards::{Block, FileTensor, block_prefix, is_recipe_state},
-    },
-    quant::packed::Packing,
-};
+use super::config::LayerConfig;
+use super::descriptors::Family;
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::part::{Part, Stored};
+use crate::checkpoint::piece::{Content, Order, Piece};
+use crate::checkpoint::scales::STEP;
+use crate::checkpoint::schemes::Quantization;
+use crate::checkpoint::schemes::fp8::{Matrices, take_scales};
+use crate::checkpoint::source::shards::{Block, FileTensor, block_prefix, is_recipe_state};
+use crate::quant::packed::Packing;
 
 /// The two weights of the routed experts, then those of the shared one, each with its scales.
 const BANKS: [[(Part, Part); 2]; 2] = [

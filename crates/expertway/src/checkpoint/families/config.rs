@@ -3,25 +3,12 @@
 use serde_json::{Map, Value};
 
 use super::descriptors::{FAMILIES, Family, Renormalize};
-use crate::{
-    base::{
-        activation::{ACTIVATIONS, Activation},
-        error::{Error, Result},
-        tensor::{Tensor, TensorMut},
-    },
-    checkpoint::{
-        error::refuse,
-        source::{
-            hub::CONFIG,
-            settings::{FLAG, Settings, positive, whole},
-        },
-    },
-    route::{Route, Score},
-    runtime::{
-        argument::{MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K},
-        device::Device,
-    },
-};
+use crate::base::{ACTIVATIONS, Activation, Error, Result, Tensor, TensorMut};
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::source::hub::CONFIG;
+use crate::checkpoint::source::settings::{FLAG, Settings, positive, whole};
+use crate::route::{Route, Score};
+use crate::runtime::{Device, MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K};
 
 /// The sizes of a layer, and the settings of its router and experts.
 #[derive(Clone, Copy, Debug, PartialEq)]

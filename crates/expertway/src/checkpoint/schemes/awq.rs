@@ -1,11 +1,10 @@
 //! AWQ's `gemm` version, which has GPTQ's tensors but packs its words along N.
 
-use super::{
-    gptq,
-    int4::{Int4, Layout, four_bits, group_size},
-    scheme::{Reader, Scheme},
-};
-use crate::{base::error::Result, checkpoint::source::settings::Settings};
+use super::gptq;
+use super::int4::{Int4, Layout, four_bits, group_size};
+use super::scheme::{Reader, Scheme};
+use crate::base::Result;
+use crate::checkpoint::source::settings::Settings;
 
 pub const SCHEME: Scheme = Scheme { method: "awq", configure: |settings, _| configure(settings), ..gptq::SCHEME };
 

@@ -2,18 +2,13 @@
 
 use serde_json::Value;
 
-use super::{
-    int4::{Int4, Layout, four_bits, group_size},
-    scheme::{Reader, Scheme},
-};
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        scales::WHOLE,
-        source::{hub::CONFIG, settings::Settings},
-    },
-};
+use super::int4::{Int4, Layout, four_bits, group_size};
+use super::scheme::{Reader, Scheme};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::scales::WHOLE;
+use crate::checkpoint::source::hub::CONFIG;
+use crate::checkpoint::source::settings::Settings;
 
 pub const SCHEME: Scheme = Scheme {
     method: "compressed-tensors",

@@ -3,18 +3,12 @@
 use safetensors::Dtype;
 
 use super::scheme::{Reader, Scheme};
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        scales::{BlockSize, STEP, Scales, WHOLE},
-        source::{
-            settings::{Settings, whole},
-            shards::{Block, FileTensor},
-        },
-    },
-    numeric::fp8::BLOCK,
-};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::scales::{BlockSize, STEP, Scales, WHOLE};
+use crate::checkpoint::source::settings::{Settings, whole};
+use crate::checkpoint::source::shards::{Block, FileTensor};
+use crate::numeric::BLOCK;
 
 pub const SCHEME: Scheme = Scheme { method: "fp8", tensors: &[], configure: |settings, _| configure(settings) };
 

@@ -1,16 +1,13 @@
 //! GPTQ, in both versions of its format.
 
-use super::{
-    int4::{Int4, Layout, four_bits, group_size},
-    scheme::{Reader, Scheme},
-};
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        source::{files::Source, hub::CONFIG, settings::Settings, shards::Shards},
-    },
-};
+use super::int4::{Int4, Layout, four_bits, group_size};
+use super::scheme::{Reader, Scheme};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::source::files::Source;
+use crate::checkpoint::source::hub::CONFIG;
+use crate::checkpoint::source::settings::Settings;
+use crate::checkpoint::source::shards::Shards;
 
 pub const SCHEME: Scheme =
     Scheme { method: "gptq", tensors: &[LAYOUT.codes, LAYOUT.zeros, LAYOUT.scales, LAYOUT.groups], configure };

@@ -5,23 +5,16 @@ use std::sync::Arc;
 use safetensors::Dtype::{I32, I64};
 
 use super::scheme::{Module, Reader};
-use crate::{
-    base::error::{Error, Result},
-    checkpoint::{
-        error::{refuse, zeroed},
-        piece::{Content, Order, Piece, reordered},
-        scales::{WHOLE, read_finite, widened},
-        source::{
-            settings::{Settings, whole},
-            shards::{FLOATS, FileTensor},
-        },
-    },
-    quant::{
-        codec::Zeros,
-        formats::LowBit,
-        packed::{Packing, Unpacked, layout::MIN_GROUP_SIZE},
-    },
-};
+use crate::base::{Error, Result};
+use crate::checkpoint::error::{refuse, zeroed};
+use crate::checkpoint::piece::{Content, Order, Piece, reordered};
+use crate::checkpoint::scales::{WHOLE, read_finite, widened};
+use crate::checkpoint::source::settings::{Settings, whole};
+use crate::checkpoint::source::shards::{FLOATS, FileTensor};
+use crate::quant::codec::Zeros;
+use crate::quant::formats::LowBit;
+use crate::quant::packed::layout::MIN_GROUP_SIZE;
+use crate::quant::packed::{Packing, Unpacked};
 
 const WORD_CODES: usize = 8;
 const SYMMETRIC_ZERO: u8 = 8;

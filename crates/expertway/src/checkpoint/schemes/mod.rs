@@ -11,18 +11,14 @@ mod scheme;
 use serde_json::{Map, Value};
 
 use self::scheme::{Module, Reader, Scheme};
-use super::{
-    error::refuse,
-    piece::Content,
-    scales::BlockSize,
-    source::{
-        files::Source,
-        hub::CONFIG,
-        settings::Settings,
-        shards::{Block, FileTensor, Shards, block_prefix},
-    },
-};
-use crate::base::error::Result;
+use super::error::refuse;
+use super::piece::Content;
+use super::scales::BlockSize;
+use super::source::files::Source;
+use super::source::hub::CONFIG;
+use super::source::settings::Settings;
+use super::source::shards::{Block, FileTensor, Shards, block_prefix};
+use crate::base::Result;
 
 const SCHEMES: &[Scheme] = &[fp8::SCHEME, gptq::SCHEME, awq::SCHEME, compressed_tensors::SCHEME, mxfp4::SCHEME];
 

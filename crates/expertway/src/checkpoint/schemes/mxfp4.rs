@@ -5,19 +5,13 @@ use std::sync::Arc;
 use safetensors::Dtype::{F8_E8M0, U8};
 
 use super::scheme::{Module, Reader, Scheme};
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        piece::{Content, Piece, reordered},
-        scales::read_finite,
-        source::shards::FileTensor,
-    },
-    quant::{
-        formats::LowBit,
-        packed::{Packing, Unpacked},
-    },
-};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::piece::{Content, Piece, reordered};
+use crate::checkpoint::scales::read_finite;
+use crate::checkpoint::source::shards::FileTensor;
+use crate::quant::formats::LowBit;
+use crate::quant::packed::{Packing, Unpacked};
 
 pub const SCHEME: Scheme =
     Scheme { method: "mxfp4", tensors: &["_blocks", "_scales"], configure: |_, _| Ok(Reader::LowBit(Box::new(take))) };

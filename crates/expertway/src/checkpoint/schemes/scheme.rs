@@ -2,19 +2,13 @@
 
 use safetensors::Dtype;
 
-use crate::{
-    base::error::Result,
-    checkpoint::{
-        error::refuse,
-        piece::Content,
-        scales::BlockSize,
-        source::{
-            files::Source,
-            settings::Settings,
-            shards::{Block, FileTensor},
-        },
-    },
-};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
+use crate::checkpoint::piece::Content;
+use crate::checkpoint::scales::BlockSize;
+use crate::checkpoint::source::files::Source;
+use crate::checkpoint::source::settings::Settings;
+use crate::checkpoint::source::shards::{Block, FileTensor};
 
 pub struct Scheme {
     /// Its `quant_method` in `quantization_config`.

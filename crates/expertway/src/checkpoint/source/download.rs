@@ -1,10 +1,8 @@
 //! Byte ranges of the hub's files: fetches many in few requests, and holds them until they have been read.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    ops::Range,
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::client::{Answer, Client};
 use crate::checkpoint::error::zeroed;

@@ -1,23 +1,17 @@
 //! The files of a model, on disk or on the hub.
 
-use std::{
-    fs,
-    io::ErrorKind,
-    os::unix::fs::FileExt,
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
-use super::{
-    download::Download,
-    hub::{CONFIG, HubOptions, Repository, absent, is_id},
-};
-use crate::{
-    base::error::{Error, Result, require},
-    checkpoint::error::{refuse, zeroed},
-};
+use super::download::Download;
+use super::hub::{CONFIG, HubOptions, Repository, absent, is_id};
+use crate::base::{Error, Result, require};
+use crate::checkpoint::error::{refuse, zeroed};
 
 /// The largest JSON file or safetensors header. The index of a quantised trillion-parameter model has about 20 MB.
 pub const MAX_JSON_BYTES: u64 = 100_000_000;

@@ -2,20 +2,14 @@
 //!
 //! The cache is only read. Requests are made by one of the hub's own libraries, behind [`Client`].
 
-use std::{
-    env, fmt, fs,
-    path::PathBuf,
-    sync::{Arc, OnceLock},
-};
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+use std::{env, fmt, fs};
 
-use super::{
-    client::{Answer, Client},
-    download::Download,
-};
-use crate::{
-    base::error::{Result, require},
-    checkpoint::error::refuse,
-};
+use super::client::{Answer, Client};
+use super::download::Download;
+use crate::base::{Result, require};
+use crate::checkpoint::error::refuse;
 
 /// The one file that every model has.
 pub const CONFIG: &str = "config.json";

@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use crate::{base::error::Result, checkpoint::error::refuse};
+use crate::base::Result;
+use crate::checkpoint::error::refuse;
 
 pub const FLAG: &str = "true or false";
 

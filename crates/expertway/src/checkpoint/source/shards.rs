@@ -1,19 +1,15 @@
 //! Finds the tensors of one layer's MoE block in one safetensors file or many.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::{Component, Path},
-    sync::Arc,
-};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Component, Path};
+use std::sync::Arc;
 
 use safetensors::{Dtype, tensor::Metadata};
 
 use super::files::{File, MAX_JSON_BYTES, Source};
-use crate::{
-    base::error::{Error, Result},
-    checkpoint::error::{refuse, zeroed},
-    numeric::dtype::DType,
-};
+use crate::base::{Error, Result};
+use crate::checkpoint::error::{refuse, zeroed};
+use crate::numeric::DType;
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";

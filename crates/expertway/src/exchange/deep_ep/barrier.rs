@@ -1,14 +1,11 @@
 //! Steps that move no rows: a barrier, or a placeholder for a call whose arguments were refused.
 
 use super::options::StepOptions;
-use crate::{
-    base::error::Result,
-    exchange::{
-        group::{ExpertGroup, call::PendingExchange},
-        layout::{BufferLayout, Header, Kind, Operands, Step, Tables},
-    },
-    runtime::device::Device,
-};
+use crate::base::Result;
+use crate::exchange::group::ExpertGroup;
+use crate::exchange::group::call::PendingExchange;
+use crate::exchange::layout::{BufferLayout, Header, Kind, Operands, Step, Tables};
+use crate::runtime::Device;
 
 /// A step with no rows that has been sent. Dropping it ends the group.
 #[derive(Debug)]

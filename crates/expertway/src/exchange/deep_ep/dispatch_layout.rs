@@ -2,20 +2,11 @@
 
 use expertway_jit::params;
 
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::{Array, Matrix},
-        tensor::{Tensor, TensorMut},
-    },
-    exchange::{config::check_experts, kernels::kernels},
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, INDICES, MAX_ROWS, check_ids, check_top_k},
-        cuda::Grid,
-        device::{Device, Target},
-    },
-};
+use crate::base::{Array, Matrix, Result, Tensor, TensorMut, require};
+use crate::exchange::config::check_experts;
+use crate::exchange::kernels::kernels;
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, Grid, INDICES, MAX_ROWS, Target, check_ids, check_top_k};
 
 /// The ranks that DeepEP counts as a node.
 const NODE_RANKS: usize = 8;

@@ -4,25 +4,14 @@ use std::ptr::with_exposed_provenance;
 
 use expertway_jit::{PinnedRange, params};
 
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::{Array, Matrix},
-        tensor::{Tensor, TensorMut},
-    },
-    exchange::{
-        group::ExpertGroup,
-        intranode::{cpu::fill_rows, window::Window},
-        kernels::kernels,
-        layout::{DEPTH, MAX_NODE_RANKS},
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, INDICES, MAX_FEATURES, MAX_ROWS},
-        cuda::Grid,
-        device::{Device, Target},
-    },
-};
+use crate::base::{Array, Error, Matrix, Result, Tensor, TensorMut, require};
+use crate::exchange::group::ExpertGroup;
+use crate::exchange::intranode::cpu::fill_rows;
+use crate::exchange::intranode::window::Window;
+use crate::exchange::kernels::kernels;
+use crate::exchange::layout::{DEPTH, MAX_NODE_RANKS};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, Grid, INDICES, MAX_FEATURES, MAX_ROWS, Target};
 
 const BLOCK_WARPS: u32 = 32;
 

@@ -8,20 +8,18 @@ mod pipeline;
 
 use expertway_jit::Source;
 
-use super::{
-    config::{GroupConfig, Sizes},
-    intranode::cuda::LateKernel,
-};
-use crate::runtime::{argument::MAX_EXPERTS, kernel::Kernel};
+use super::config::{GroupConfig, Sizes};
+use super::intranode::cuda::LateKernel;
+use crate::runtime::{Kernel, MAX_EXPERTS};
 
-pub use self::{
-    barrier::Barrier,
-    dispatch_layout::DispatchLayout,
-    engram::{Fetch, Table},
-    options::{Capacity, ReceivedExtras, StepOptions},
-    pipeline::Pipe,
-};
-pub(crate) use self::{dispatch_layout::LayoutKernel, engram::EngramKernel, pipeline::PipeKernel};
+pub use self::barrier::Barrier;
+pub use self::dispatch_layout::DispatchLayout;
+pub(crate) use self::dispatch_layout::LayoutKernel;
+pub(crate) use self::engram::EngramKernel;
+pub use self::engram::{Fetch, Table};
+pub use self::options::{Capacity, ReceivedExtras, StepOptions};
+pub use self::pipeline::Pipe;
+pub(crate) use self::pipeline::PipeKernel;
 
 /// The settings of a group that is sized in bytes, like DeepEP's buffers. Each call gives its own shape, and a refused
 /// call does not end the group. With `within_node`, each node forms a group of its own.

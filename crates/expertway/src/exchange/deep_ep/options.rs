@@ -1,17 +1,9 @@
 //! The options of a dispatch or combine that only DeepEP's interfaces have.
 
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Tensor, TensorMut},
-    },
-    exchange::layout::{Comm, Operands, OutputOptions, Records, Step},
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, MAX_ROWS},
-        device::Device,
-    },
-};
+use crate::base::{Result, Tensor, TensorMut, require};
+use crate::exchange::layout::{Comm, Operands, OutputOptions, Records, Step};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, MAX_ROWS};
 
 /// The options of low-latency mode, which any step may have. The step writes to both tensors.
 #[derive(Clone, Copy, Debug, Default)]

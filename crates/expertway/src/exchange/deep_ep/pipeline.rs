@@ -3,33 +3,21 @@
 //! A pipe has a group to itself. Each of a window's two buffers is a ring of slots for one neighbour's messages.
 //! `ready` and `done` count the messages of a pair of ranks, and order their bytes as they order a step's rows.
 
-use std::{
-    ptr::with_exposed_provenance_mut,
-    sync::atomic::Ordering::{Acquire, Relaxed, Release},
-};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use expertway_jit::params;
 
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Memory, Tensor, TensorMut},
-    },
-    exchange::{
-        fault::MESSAGE_SIZE,
-        group::ExpertGroup,
-        intranode::{cpu, notifier::FailureNotifier},
-        kernels::kernels,
-        layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS},
-        protocol::{Word, World},
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::Argument,
-        cuda::Grid,
-        device::{Device, Target},
-    },
-};
+use crate::base::{Memory, Result, Tensor, TensorMut, require};
+use crate::exchange::fault::MESSAGE_SIZE;
+use crate::exchange::group::ExpertGroup;
+use crate::exchange::intranode::cpu;
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::kernels::kernels;
+use crate::exchange::layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS};
+use crate::exchange::protocol::{Word, World};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, Grid, Target};
 
 /// Sizes are multiples of this, and a slot starts with its message's size in such units.
 const PIECE_BYTES: usize = 16;

@@ -1,21 +1,15 @@
 //! The orchestrator: takes an exchange from its send to its receive, within the node and across the network.
 
-use std::{
-    fmt,
-    sync::{Arc, MutexGuard},
-};
+use std::fmt;
+use std::sync::{Arc, MutexGuard};
 
 use super::shared::{Shared, State};
-use crate::{
-    base::error::{Error, Result, require},
-    exchange::{
-        internode::{Granularity, InternodeExchange, InternodeRoute, NetworkKernel},
-        intranode::Node,
-        layout::{Operands, Step, Totals},
-        protocol::Phase,
-    },
-    runtime::device::{Device, Target},
-};
+use crate::base::{Error, Result, require};
+use crate::exchange::internode::{Granularity, InternodeExchange, InternodeRoute, NetworkKernel};
+use crate::exchange::intranode::Node;
+use crate::exchange::layout::{Operands, Step, Totals};
+use crate::exchange::protocol::Phase;
+use crate::runtime::{Device, Target};
 
 /// An exchange in flight. Dropping it unreceived ends the group.
 pub(crate) struct PendingExchange {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::base::error::{Error, GroupError, Result};
+use crate::base::{Error, GroupError, Result};
 
 /// Every message has this size, which suits all-gathers that take only equal parts.
 const MESSAGE_BYTES: usize = 2048;

@@ -2,12 +2,11 @@
 //!
 //! A lock would not do: each rank's threads would take it in a different order, so their calls would not match.
 
-use std::{
-    sync::{Mutex, PoisonError},
-    thread::{self, ThreadId},
-};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+use std::thread::ThreadId;
 
-use crate::base::error::{Error, Result};
+use crate::base::{Error, Result};
 
 const TWO_THREADS: &str =
     "two threads are calling one group at once, so ranks cannot keep their calls in one order; give each its own group";

@@ -7,25 +7,20 @@ mod shared;
 pub(crate) mod sizing;
 mod start;
 
-use std::{
-    fmt,
-    mem::{self, ManuallyDrop, offset_of},
-    ops::Range,
-    slice,
-    sync::Arc,
-    time::Duration,
-};
+use std::mem::{ManuallyDrop, offset_of};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, mem, slice};
 
-use self::{gather::AllGather, guard::Admission, shared::Shared};
-use super::{
-    config::{GroupConfig, check_timeout},
-    layout::{Control, Progress},
-    transport::MakeTransport,
-};
-use crate::{
-    base::error::{Error, GroupError, Result},
-    runtime::{argument::MAX_EXPERTS, device::Device},
-};
+use self::gather::AllGather;
+use self::guard::Admission;
+use self::shared::Shared;
+use super::config::{GroupConfig, check_timeout};
+use super::layout::{Control, Progress};
+use super::transport::MakeTransport;
+use crate::base::{Error, GroupError, Result};
+use crate::runtime::{Device, MAX_EXPERTS};
 
 pub use self::start::machine_name;
 

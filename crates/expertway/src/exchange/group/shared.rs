@@ -1,24 +1,20 @@
 //! The state of a rank's group, which its exchanges in flight keep alive.
 
-use std::{
-    collections::VecDeque,
-    fmt, process,
-    sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError},
-    thread::JoinHandle,
-};
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::thread::JoinHandle;
+use std::{fmt, process};
 
 use super::guard::ThreadGuard;
-use crate::{
-    base::error::{Error, GroupError, Result, require},
-    exchange::{
-        config::GroupConfig,
-        internode::{Network, Plan},
-        intranode::{cuda::StreamOrder, notifier::FailureNotifier, window::Window},
-        layout::{Comm, DEPTH},
-        waiter::is_interrupting,
-    },
-    runtime::device::Device,
-};
+use crate::base::{Error, GroupError, Result, require};
+use crate::exchange::config::GroupConfig;
+use crate::exchange::internode::{Network, Plan};
+use crate::exchange::intranode::cuda::StreamOrder;
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::intranode::window::Window;
+use crate::exchange::layout::{Comm, DEPTH};
+use crate::exchange::waiter::is_interrupting;
+use crate::runtime::Device;
 
 /// What a group has in common with its exchanges in flight.
 pub(crate) struct Shared {

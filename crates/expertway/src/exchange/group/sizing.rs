@@ -1,14 +1,10 @@
 //! How large a window is.
 
-use crate::{
-    base::tensor::Memory,
-    exchange::{
-        config::GroupConfig,
-        internode::Plan,
-        layout::{ALIGNMENT, CARRIED_BYTES, Comm, Control, DEPTH, TokenLayout, counts_bytes},
-    },
-    numeric::{dtype::DType, fp8::BLOCK},
-};
+use crate::base::Memory;
+use crate::exchange::config::GroupConfig;
+use crate::exchange::internode::Plan;
+use crate::exchange::layout::{ALIGNMENT, CARRIED_BYTES, Comm, Control, DEPTH, TokenLayout, counts_bytes};
+use crate::numeric::{BLOCK, DType};
 
 /// A relay rank's buffer grows with the number of its source ranks, up to this size.
 const RELAY_BYTES: usize = 128 << 20;

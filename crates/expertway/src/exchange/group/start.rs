@@ -2,51 +2,31 @@
 //!
 //! Each stage ends in an all-gather that carries its outcome, so a rank that fails takes the others with it.
 
-use std::{
-    env, fs,
-    hash::{DefaultHasher, Hash, Hasher},
-    io,
-    mem::offset_of,
-    os::unix::net::UnixListener,
-    sync::{Arc, LazyLock, Mutex},
-};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::offset_of;
+use std::os::unix::net::UnixListener;
+use std::sync::{Arc, LazyLock, Mutex};
+use std::{env, fs, io};
 
 use expertway_jit::{Nccl, NcclId};
-use rustix::{
-    process::geteuid,
-    rand::{GetRandomFlags, getrandom},
-};
+use rustix::process::geteuid;
+use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    gather::{AllGather, all_succeed, share},
-    guard::ThreadGuard,
-    shared::{InFlight, Shared, State},
-    sizing::window_sizes,
-};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        tensor::Memory,
-    },
-    exchange::{
-        config::GroupConfig,
-        internode::{Network, NetworkKernel, Plan, find_nodes},
-        intranode::{
-            cuda::{ExchangeKernel, StreamOrder},
-            notifier::FailureNotifier,
-            rendezvous::{Contact, Mapped, Rendezvous},
-            socket,
-        },
-        layout::{Comm, Control},
-        transport::{MakeTransport, NcclTransport, Transport},
-    },
-    runtime::{
-        cuda::Cuda,
-        device::{Device, Target},
-        kernel::Kernel,
-    },
-};
+use super::gather::{AllGather, all_succeed, share};
+use super::guard::ThreadGuard;
+use super::shared::{InFlight, Shared, State};
+use super::sizing::window_sizes;
+use crate::base::{Error, Memory, Result, require};
+use crate::exchange::config::GroupConfig;
+use crate::exchange::internode::{Network, NetworkKernel, Plan, find_nodes};
+use crate::exchange::intranode::cuda::{ExchangeKernel, StreamOrder};
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::intranode::rendezvous::{Contact, Mapped, Rendezvous};
+use crate::exchange::intranode::socket;
+use crate::exchange::layout::{Comm, Control};
+use crate::exchange::transport::{MakeTransport, NcclTransport, Transport};
+use crate::runtime::{Cuda, Device, Kernel, Target};
 
 /// A rank's first message. Every release must be able to read it, to report that the versions differ.
 #[derive(Serialize, Deserialize)]

@@ -2,20 +2,14 @@
 
 use std::sync::Arc;
 
-use super::{
-    exchange::{InternodeExchange, InternodeRoute, total, transfers},
-    layout::{Granularity, field_at},
-    network::Network,
-    plan::relayed_span,
-};
-use crate::{
-    base::error::Result,
-    exchange::{
-        intranode::Node,
-        layout::{Operands, OutputOptions, Step, TokenLayout},
-    },
-    numeric::dtype::DType,
-};
+use super::exchange::{InternodeExchange, InternodeRoute, total, transfers};
+use super::layout::{Granularity, field_at};
+use super::network::Network;
+use super::plan::relayed_span;
+use crate::base::Result;
+use crate::exchange::intranode::Node;
+use crate::exchange::layout::{Operands, OutputOptions, Step, TokenLayout};
+use crate::numeric::DType;
 
 impl InternodeExchange {
     /// Gathers the node's partial sums at their relay ranks, and sends them to their source ranks. `summed` holds the

@@ -6,14 +6,10 @@ use super::layout::{
     EXACT, Granularity, Handshake, NetworkContext, NetworkSlot, NetworkState, NetworkStatus, SUMMARY_SIZES,
     padded_sizes, payload_at,
 };
-use crate::{
-    base::matrix::Matrix,
-    exchange::{
-        fault::{Cause, Excess, GRANULARITY},
-        intranode::cpu::{entry, entry_mut, for_each_row, put_row, sum_token},
-        layout::{Fault, Header, Metadata, Operands, StatusBlock, Step},
-    },
-};
+use crate::base::Matrix;
+use crate::exchange::fault::{Cause, Excess, GRANULARITY};
+use crate::exchange::intranode::cpu::{entry, entry_mut, for_each_row, put_row, sum_token};
+use crate::exchange::layout::{Fault, Header, Metadata, Operands, StatusBlock, Step};
 
 pub(super) struct Job<'a> {
     step: &'a Step,

@@ -4,23 +4,17 @@ use std::sync::Arc;
 
 use expertway_jit::Transfer;
 
-use super::{
-    exchange::{InternodeExchange, InternodeRoute, SendBuffers, lengths, total, transfers},
-    kernels::NetworkKernel,
-    layout::{EXACT, Granularity, SUMMARY_SIZES, padded_sizes, payload_at, payload_pitch},
-    network::Network,
-    plan::relayed_span,
-};
-use crate::{
-    base::{error::Result, matrix::Matrix, scratch::Scratch},
-    exchange::{
-        intranode::Node,
-        layout::{Metadata, Operands, Step, Tables, TokenLayout},
-        waiter::call_out,
-    },
-    numeric::dtype::DType,
-    runtime::{argument::MAX_TOP_K, device::Device},
-};
+use super::exchange::{InternodeExchange, InternodeRoute, SendBuffers, lengths, total, transfers};
+use super::kernels::NetworkKernel;
+use super::layout::{EXACT, Granularity, SUMMARY_SIZES, padded_sizes, payload_at, payload_pitch};
+use super::network::Network;
+use super::plan::relayed_span;
+use crate::base::{Matrix, Result, Scratch};
+use crate::exchange::intranode::Node;
+use crate::exchange::layout::{Metadata, Operands, Step, Tables, TokenLayout};
+use crate::exchange::waiter::call_out;
+use crate::numeric::DType;
+use crate::runtime::{Device, MAX_TOP_K};
 
 impl InternodeExchange {
     /// Sends the tokens to their relay ranks, along `route` or a new one. Returns the node's step, and this relay

@@ -4,22 +4,16 @@ use std::{collections::VecDeque, fmt, sync::Arc};
 
 use expertway_jit::{Event, Transfer};
 
-use super::{
-    kernels::NetworkKernel,
-    layout::{EXACT, Granularity, NetworkContext, NetworkState},
-    network::Network,
-    plan::Segment,
-};
-use crate::{
-    base::{error::Result, scratch::Scratch, tensor::Memory},
-    exchange::{
-        intranode::Node,
-        layout::{BufferLayout, Header, Operands, Step, Tables},
-        transport::Mark,
-        waiter::call_out,
-    },
-    runtime::device::{Device, Owner},
-};
+use super::kernels::NetworkKernel;
+use super::layout::{EXACT, Granularity, NetworkContext, NetworkState};
+use super::network::Network;
+use super::plan::Segment;
+use crate::base::{Memory, Result, Scratch};
+use crate::exchange::intranode::Node;
+use crate::exchange::layout::{BufferLayout, Header, Operands, Step, Tables};
+use crate::exchange::transport::Mark;
+use crate::exchange::waiter::call_out;
+use crate::runtime::{Device, Owner};
 
 /// With exact sizes, the most bytes of a send buffer in one transfer, and of a relay rank's batch in one round.
 const CHUNK_BYTES: usize = 4 << 20;

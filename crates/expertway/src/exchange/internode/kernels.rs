@@ -2,22 +2,13 @@
 
 use expertway_jit::{Params, params};
 
-use super::{
-    cpu,
-    layout::{Handshake, NetworkContext, NetworkSlot, NetworkStatus, SUMMARY_SIZES},
-};
-use crate::{
-    base::error::Result,
-    exchange::{
-        intranode::cuda::ExchangeParams,
-        kernels::kernels,
-        layout::{Operands, Step},
-    },
-    runtime::{
-        cuda::Grid,
-        device::{Device, Target},
-    },
-};
+use super::cpu;
+use super::layout::{Handshake, NetworkContext, NetworkSlot, NetworkStatus, SUMMARY_SIZES};
+use crate::base::Result;
+use crate::exchange::intranode::cuda::ExchangeParams;
+use crate::exchange::kernels::kernels;
+use crate::exchange::layout::{Operands, Step};
+use crate::runtime::{Device, Grid, Target};
 
 params! {
     pub(crate) struct NetworkParams {

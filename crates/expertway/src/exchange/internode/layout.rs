@@ -5,11 +5,9 @@
 
 use expertway_jit::params;
 
-use crate::{
-    base::matrix::Matrix,
-    exchange::layout::{Header, Operands, Step},
-    numeric::dtype::{DTYPE_CODES, DType},
-};
+use crate::base::Matrix;
+use crate::exchange::layout::{Header, Operands, Step};
+use crate::numeric::{DTYPE_CODES, DType};
 
 /// The [`Header::batch`] of send buffers that have their exact sizes.
 pub(super) const EXACT: u32 = u32::MAX;

@@ -13,10 +13,8 @@ mod layout;
 mod network;
 mod plan;
 
+pub(crate) use self::exchange::{InternodeExchange, InternodeRoute};
+pub(crate) use self::kernels::NetworkKernel;
+pub(crate) use self::layout::Granularity;
+pub(crate) use self::network::Network;
 pub use self::plan::{Plan, find_nodes};
-pub(crate) use self::{
-    exchange::{InternodeExchange, InternodeRoute},
-    kernels::NetworkKernel,
-    layout::Granularity,
-    network::Network,
-};

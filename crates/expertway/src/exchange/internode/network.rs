@@ -1,36 +1,25 @@
 //! A rank's connection to other nodes: runs handshakes and transfers on the transport, and enforces their deadlines.
 
-use std::{
-    ptr::with_exposed_provenance_mut,
-    sync::{
-        Arc, Mutex, MutexGuard, PoisonError, Weak,
-        atomic::{
-            AtomicBool,
-            Ordering::{Relaxed, SeqCst},
-        },
-    },
-    thread,
-    time::{Duration, Instant},
-};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use expertway_jit::{Communicator, DeviceBuffer, Event, Transfer};
 
-use super::{
-    kernels::NetworkKernel,
-    layout::{Handshake, NetworkContext, NetworkState, NetworkStatus},
-    plan::Plan,
-};
-use crate::{
-    base::error::{Error, GroupError, Result},
-    exchange::{
-        fault::{Cause, late, rank_names},
-        intranode::{notifier::FailureNotifier, status::HostMemory},
-        layout::{Fault, GRACE, Operands, Step},
-        transport::{Mark, Transport, swaps},
-        waiter::{Waiter, call_out},
-    },
-    runtime::device::{Device, Owner, Target},
-};
+use super::kernels::NetworkKernel;
+use super::layout::{Handshake, NetworkContext, NetworkState, NetworkStatus};
+use super::plan::Plan;
+use crate::base::{Error, GroupError, Result};
+use crate::exchange::fault::{Cause, late, rank_names};
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::intranode::status::HostMemory;
+use crate::exchange::layout::{Fault, GRACE, Operands, Step};
+use crate::exchange::transport::{Mark, Transport, swaps};
+use crate::exchange::waiter::{Waiter, call_out};
+use crate::runtime::{Device, Owner, Target};
 
 /// After this long, a wait counts as stalled, and the front checks whether some rank has left.
 const STALL: Duration = Duration::from_millis(50);

@@ -10,14 +10,10 @@ mod tables;
 pub(crate) mod window;
 
 use self::notifier::FailureNotifier;
-use super::{
-    layout::{Comm, Operands, Step},
-    protocol::Phase,
-};
-use crate::{
-    base::error::Result,
-    runtime::device::{Device, Target},
-};
+use super::layout::{Comm, Operands, Step};
+use super::protocol::Phase;
+use crate::base::Result;
+use crate::runtime::{Device, Target};
 
 /// Runs the steps of this rank's node, on either back end, for the length of one call.
 #[derive(Clone, Copy)]

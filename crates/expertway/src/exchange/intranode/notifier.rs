@@ -1,32 +1,23 @@
 //! Failure notification: tells the ranks of a node that one has left, and why, so that none waits out its timeout.
 
-use std::{
-    io::{ErrorKind, Read},
-    net::Shutdown,
-    os::{
-        fd::{AsFd, AsRawFd, OwnedFd},
-        unix::net::UnixStream,
-    },
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak, atomic::Ordering},
-    thread,
-    time::Duration,
-};
+use std::io::{ErrorKind, Read};
+use std::net::Shutdown;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
+use std::thread;
+use std::time::Duration;
 
 use expertway_jit::Event;
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    net::{SendFlags, send},
-};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::net::{SendFlags, send};
 
 use super::status::StatusMemory;
-use crate::{
-    base::error::{Error, GroupError, Result},
-    exchange::{
-        fault::Cause,
-        layout::{Fault, MAX_NODE_RANKS},
-        waiter::Waiter,
-    },
-};
+use crate::base::{Error, GroupError, Result};
+use crate::exchange::fault::Cause;
+use crate::exchange::layout::{Fault, MAX_NODE_RANKS};
+use crate::exchange::waiter::Waiter;
 
 /// How soon a kernel's fault is passed on.
 const WATCH_PERIOD: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };

@@ -1,25 +1,21 @@
 //! The rendezvous, in which the ranks of a node make their windows and map one another's.
 
-use std::{
-    collections::BTreeMap,
-    io,
-    os::{
-        fd::OwnedFd,
-        unix::net::{UnixListener, UnixStream},
-    },
-    sync::{Arc, Mutex, PoisonError, Weak},
-    time::Duration,
-};
+use std::collections::BTreeMap;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    notifier::{FailureNotifier, Link},
-    socket,
-    status::StatusMemory,
-    window::Window,
-};
-use crate::{base::error::Result, exchange::layout::Comm, runtime::device::Device};
+use super::notifier::{FailureNotifier, Link};
+use super::socket;
+use super::status::StatusMemory;
+use super::window::Window;
+use crate::base::Result;
+use crate::exchange::layout::Comm;
+use crate::runtime::Device;
 
 /// How long to wait for a window that was sent before the last all-gather.
 const ALREADY_SENT: Duration = Duration::from_secs(1);

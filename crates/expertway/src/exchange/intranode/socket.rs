@@ -1,24 +1,19 @@
 //! Local sockets with no file name, over which two processes of one user swap their windows.
 
-use std::{
-    io::{self, ErrorKind, IoSlice, IoSliceMut},
-    mem::MaybeUninit,
-    os::{
-        fd::{AsRawFd, BorrowedFd, OwnedFd},
-        linux::net::SocketAddrExt,
-        unix::net::{SocketAddr, UnixListener, UnixStream},
-    },
-    time::Duration,
-};
+use std::io;
+use std::io::{ErrorKind, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::time::Duration;
 
-use rustix::{
-    io::retry_on_intr,
-    net::{
-        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
-        recvmsg, sendmsg,
-    },
-    process::{Pid, PidfdFlags, geteuid, pidfd_open},
+use rustix::io::retry_on_intr;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+    recvmsg, sendmsg,
 };
+use rustix::process::{Pid, PidfdFlags, geteuid, pidfd_open};
 
 fn address(name: u64) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("expertway-{name:016x}"))

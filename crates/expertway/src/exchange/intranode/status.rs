@@ -1,20 +1,16 @@
 //! Host memory that a rank shares with its kernels, such as its status block.
 
-use std::{
-    ptr::with_exposed_provenance_mut,
-    sync::atomic::{AtomicU32, AtomicU64, Ordering},
-    time::Duration,
-};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
 
 use expertway_jit::PinnedBuffer;
 use memmap2::{MmapOptions, MmapRaw};
 
 use super::window::no_memory;
-use crate::{
-    base::error::Result,
-    exchange::layout::{Fault, StatusBlock, Totals},
-    runtime::device::{Device, Target},
-};
+use crate::base::Result;
+use crate::exchange::layout::{Fault, StatusBlock, Totals};
+use crate::runtime::{Device, Target};
 
 /// Zeroed host memory, at an address that is the same for the host and the device.
 pub(crate) enum HostMemory {

@@ -1,10 +1,8 @@
 //! Lays out a route's tables in the caller's memory.
 
 use super::cuda::Placement;
-use crate::{
-    base::scratch::Scratch,
-    exchange::layout::{Comm, Metadata, Origin, Slot, Tables},
-};
+use crate::base::Scratch;
+use crate::exchange::layout::{Comm, Metadata, Origin, Slot, Tables};
 
 impl Tables {
     /// The tables whose sizes are known before anything is sent.

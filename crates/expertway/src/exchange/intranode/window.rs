@@ -2,21 +2,17 @@
 //!
 //! Windows have no name: they are reached only through a file descriptor, and vanish with the last one.
 
-use std::{
-    fs::File,
-    io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
-    ptr::with_exposed_provenance_mut,
-};
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::with_exposed_provenance_mut;
 
 use expertway_jit::SharedBuffer;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
-use crate::{
-    base::error::{Error, Result},
-    runtime::device::{Device, Target},
-};
+use crate::base::{Error, Result};
+use crate::runtime::{Device, Target};
 
 pub(crate) enum Window {
     Host(MmapRaw, OwnedFd),

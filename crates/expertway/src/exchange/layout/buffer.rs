@@ -3,10 +3,8 @@
 use expertway_jit::params;
 
 use super::window::Comm;
-use crate::{
-    base::error::{Result, require},
-    runtime::argument::MAX_TOP_K,
-};
+use crate::base::{Result, require};
+use crate::runtime::MAX_TOP_K;
 
 /// Each part of a window starts on a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;

@@ -4,7 +4,7 @@ use std::{mem::offset_of, ptr};
 
 use expertway_jit::params;
 
-use crate::base::activation::{ACTIVATIONS, Activation};
+use crate::base::{ACTIVATIONS, Activation};
 
 /// The scales that a cast makes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

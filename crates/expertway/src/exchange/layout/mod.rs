@@ -9,5 +9,9 @@ mod status;
 mod step;
 mod window;
 
-pub(crate) use self::{buffer::*, operands::*, status::*, step::*};
-pub use self::{header::*, window::*};
+pub(crate) use self::buffer::*;
+pub use self::header::*;
+pub(crate) use self::operands::*;
+pub(crate) use self::status::*;
+pub(crate) use self::step::*;
+pub use self::window::*;

@@ -2,18 +2,9 @@
 
 use expertway_jit::params;
 
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::Matrix,
-        tensor::Memory,
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, MAX_FEATURES},
-        device::Device,
-    },
-};
+use crate::base::{Matrix, Memory, Result, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, MAX_FEATURES};
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
 #[derive(Clone, Copy, Debug)]

@@ -1,15 +1,13 @@
 //! What a rank's kernels and its host share in host memory.
 
-use std::{
-    ptr::with_exposed_provenance_mut,
-    sync::atomic::{AtomicU32, Ordering},
-    time::Duration,
-};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use expertway_jit::params;
 
 use super::window::MAX_NODE_RANKS;
-use crate::runtime::argument::MAX_EXPERTS;
+use crate::runtime::MAX_EXPERTS;
 
 /// Across nodes, how much longer than the timeout a rank waits for one that may itself be waiting.
 pub(crate) const GRACE: Duration = Duration::from_secs(1);

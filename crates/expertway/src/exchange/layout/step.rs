@@ -2,11 +2,9 @@
 
 use expertway_jit::params;
 
-use super::{
-    buffer::BufferLayout,
-    header::{Header, Kind},
-    window::Comm,
-};
+use super::buffer::BufferLayout;
+use super::header::{Header, Kind};
+use super::window::Comm;
 
 params! {
     /// Where a received token came from.

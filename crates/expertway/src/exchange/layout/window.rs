@@ -5,7 +5,7 @@ use std::{ops::Range, ptr::with_exposed_provenance_mut};
 use expertway_jit::params;
 
 use super::header::Header;
-use crate::runtime::argument::MAX_EXPERTS;
+use crate::runtime::MAX_EXPERTS;
 
 /// The most ranks in a node.
 pub const MAX_NODE_RANKS: usize = 72;

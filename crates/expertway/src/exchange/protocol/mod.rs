@@ -14,15 +14,12 @@
 #[cfg(test)]
 mod model;
 
-use std::{
-    sync::atomic::Ordering::{self, Acquire, Relaxed, Release},
-    time::Duration,
-};
+use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use super::{
-    fault::Cause,
-    layout::{DEPTH, Fault, MAX_NODE_RANKS, Progress},
-};
+use super::fault::Cause;
+use super::layout::{DEPTH, Fault, MAX_NODE_RANKS, Progress};
 
 /// How long a rank's last writes may still arrive after its failure notification.
 const LINGER: Duration = Duration::from_secs(1);

@@ -4,11 +4,9 @@
 
 use std::{collections::HashMap, panic::catch_unwind, sync::Arc};
 
-use loom::{
-    cell::UnsafeCell,
-    sync::atomic::{AtomicU64, fence},
-    thread,
-};
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicU64, fence};
+use loom::thread;
 
 use super::*;
 

@@ -2,7 +2,7 @@
 
 use expertway_jit::Transfer;
 
-use crate::base::error::Result;
+use crate::base::Result;
 
 /// Carries bytes between CPU ranks of different nodes. Those of one pair of ranks arrive in order.
 pub trait HostTransport: Send + Sync {

@@ -7,7 +7,8 @@ mod swap;
 use expertway_jit::Event;
 
 pub use self::host::{HostTransport, MakeTransport};
-pub(crate) use self::{nccl::NcclTransport, swap::swaps};
+pub(crate) use self::nccl::NcclTransport;
+pub(crate) use self::swap::swaps;
 
 pub(crate) enum Transport {
     Nccl(NcclTransport),

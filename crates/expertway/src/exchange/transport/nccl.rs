@@ -1,24 +1,20 @@
 //! NCCL on a stream of its own, and the watchdog that stops it.
 
-use std::{
-    ffi::c_void,
-    sync::{
-        Arc, Mutex, OnceLock, PoisonError,
-        atomic::{AtomicBool, Ordering::SeqCst},
-        mpsc::{self, Receiver},
-    },
-    thread,
-    time::{Duration, Instant},
-};
+use std::ffi::c_void;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::Receiver;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use expertway_jit::{Communicator, DeviceBuffer, Event, Gpu, Nccl, NcclId, OwnedStream, Transfer};
 
 use super::swap::swaps;
-use crate::{
-    base::error::{Error, Result},
-    exchange::{layout::GRACE, waiter::Waiter},
-    runtime::device::Device,
-};
+use crate::base::{Error, Result};
+use crate::exchange::layout::GRACE;
+use crate::exchange::waiter::Waiter;
+use crate::runtime::Device;
 
 const RETRY_PERIOD: Duration = Duration::from_millis(10);
 /// NCCL can take this long to start on a large cluster, however short the group's timeout is.

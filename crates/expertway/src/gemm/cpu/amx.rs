@@ -6,14 +6,13 @@
 
 use std::arch::x86_64::__cpuid_count;
 
+use super::block::WORD_STEP;
+use super::decode::Paired;
+use super::isa::avx512;
+use super::isa::avx512::Avx512;
 #[cfg(emulate_avx512)]
 use super::isa::emulated::tile;
-use super::{
-    block::WORD_STEP,
-    decode::Paired,
-    isa::avx512::{self, Avx512},
-    many_rows::{Ahead, MicroKernel, ROW_STRIDE, Strip},
-};
+use super::many_rows::{Ahead, MicroKernel, ROW_STRIDE, Strip};
 
 /// Rows in a register, and words in each of them.
 const SIDE: usize = 16;

@@ -1,6 +1,7 @@
 //! The piece of a tile that one pass of an inner loop takes.
 
-use super::{decode::Lines, isa::MAX_LANES};
+use super::decode::Lines;
+use super::isa::MAX_LANES;
 
 /// Tiles start on a multiple of this many columns.
 pub(super) const COL_STEP: usize = 32;

@@ -8,7 +8,9 @@ use std::{marker::PhantomData, ptr::with_exposed_provenance};
 use half::{bf16, f16};
 
 use super::isa::{MAX_LANES, Pairs, Simd};
-use crate::{base::matrix::Scales, numeric::fp8::BLOCK, quant::weights::Weights};
+use crate::base::Scales;
+use crate::numeric::BLOCK;
+use crate::quant::weights::Weights;
 
 /// The lines of one group's weights.
 #[derive(Clone, Copy)]

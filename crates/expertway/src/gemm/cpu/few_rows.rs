@@ -1,10 +1,8 @@
 //! The inner loops for few rows. They read each weight once, in the order it is stored, at the speed of memory.
 
-use super::{
-    block::{Block, WORD_STEP},
-    decode::{Decoder, Vector},
-    isa::{CACHE_LINE, Simd, prefetch},
-};
+use super::block::{Block, WORD_STEP};
+use super::decode::{Decoder, Vector};
+use super::isa::{CACHE_LINE, Simd, prefetch};
 
 /// Words from one staged row to the next.
 pub(super) const ROW_STRIDE: usize = 4096 + WORD_STEP;

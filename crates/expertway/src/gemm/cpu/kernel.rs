@@ -2,18 +2,15 @@
 
 use std::cell::Cell;
 
-use super::{
-    block::{COL_STEP, WORD_STEP},
-    decode::Decoder,
-    few_rows,
-    isa::Simd,
-    many_rows::MicroKernel,
-    tile::{
-        Buffers, FEW_ROWS_OUTPUTS, LineLoops, Loops, MANY_ROWS_OUTPUTS, STAGED_WORDS, SUM_WORDS, TILE_ROWS, Tile,
-        compute,
-    },
-    wgrad_tile::{self, WgradTile},
+use super::block::{COL_STEP, WORD_STEP};
+use super::decode::Decoder;
+use super::isa::Simd;
+use super::many_rows::MicroKernel;
+use super::tile::{
+    Buffers, FEW_ROWS_OUTPUTS, LineLoops, Loops, MANY_ROWS_OUTPUTS, STAGED_WORDS, SUM_WORDS, TILE_ROWS, Tile, compute,
 };
+use super::wgrad_tile::WgradTile;
+use super::{few_rows, wgrad_tile};
 
 thread_local! {
     static BUFFERS: Cell<Option<Box<Buffers>>> = const { Cell::new(None) };

@@ -2,11 +2,9 @@
 //!
 //! A panel is two vectors of outputs wide, and holds them word after word, whichever way the weights are stored.
 
-use super::{
-    block::{Block, WORD_STEP},
-    decode::Decoder,
-    isa::{CACHE_LINE, MAX_LANES, Simd, prefetch},
-};
+use super::block::{Block, WORD_STEP};
+use super::decode::Decoder;
+use super::isa::{CACHE_LINE, MAX_LANES, Simd, prefetch};
 
 /// The most words of each row in a block.
 pub(super) const DEPTH: usize = 256;

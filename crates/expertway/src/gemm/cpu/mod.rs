@@ -24,19 +24,16 @@ mod wgrad_tile;
 
 use std::{cmp::Reverse, ops::Range};
 
+use self::block::COL_STEP;
+pub(crate) use self::isa::CACHE_LINE;
+use self::kernel::Kernel;
 pub use self::select::cpu_isa;
-use self::{
-    block::COL_STEP,
-    kernel::Kernel,
-    tasks::{PARALLEL_MULTIPLIES, TASKS_PER_THREAD, even_part, group_rows, read_gather},
-    tile::{TILE_ROWS, Tile},
-};
-pub(crate) use self::{isa::CACHE_LINE, tasks::Rows};
+pub(crate) use self::tasks::Rows;
+use self::tasks::{PARALLEL_MULTIPLIES, TASKS_PER_THREAD, even_part, group_rows, read_gather};
+use self::tile::{TILE_ROWS, Tile};
 use super::desc::{Gating, GemmDesc, Projection};
-use crate::{
-    base::{error::Result, matrix::Matrix},
-    runtime::threads::Team,
-};
+use crate::base::{Matrix, Result};
+use crate::runtime::Team;
 
 /// The threads for putting `rows` through `projection`.
 pub(crate) fn team_for(projection: &Projection, rows: usize) -> Team {

@@ -4,6 +4,12 @@ use std::sync::OnceLock;
 
 use half::{bf16, f16};
 
+use super::decode::{Rescaled, Widened};
+use super::isa::Simd;
+use super::isa::plain::Plain;
+use super::kernel::Kernel;
+use super::low_bit;
+use super::many_rows::Registers;
 #[cfg(target_arch = "x86_64")]
 use super::{
     amx::{self, Amx},
@@ -14,18 +20,9 @@ use super::{
     },
     low_bit::one_row::Int4Loops,
 };
-use super::{
-    decode::{Rescaled, Widened},
-    isa::{Simd, plain::Plain},
-    kernel::Kernel,
-    low_bit,
-    many_rows::Registers,
-};
-use crate::{
-    base::error::{Error, Result},
-    numeric::dtype::DType,
-    quant::packed::Packing,
-};
+use crate::base::{Error, Result};
+use crate::numeric::DType;
+use crate::quant::packed::Packing;
 
 struct Isa {
     name: &'static str,

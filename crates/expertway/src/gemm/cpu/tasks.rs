@@ -2,13 +2,8 @@
 
 use std::slice;
 
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::Matrix,
-    },
-    groups::counts::read_counts,
-};
+use crate::base::{Matrix, Result, require};
+use crate::groups::read_counts;
 
 /// Tiles get narrower until each thread has this many, so that all finish at about the same time.
 pub(super) const TASKS_PER_THREAD: usize = 4;

@@ -2,19 +2,15 @@
 
 use std::{marker::PhantomData, ops::Range, slice};
 
-use super::{
-    block::{Block, COL_STEP, WORD_STEP},
-    decode::{Decoder, Lines},
-    few_rows,
-    isa::Simd,
-    many_rows::{self, Ahead, MicroKernel},
-    tasks::Rows,
-};
-use crate::{
-    base::matrix::Matrix,
-    gemm::desc::{Gating, Projection},
-    quant::packed::layout::MIN_GROUP_SIZE,
-};
+use super::block::{Block, COL_STEP, WORD_STEP};
+use super::decode::{Decoder, Lines};
+use super::isa::Simd;
+use super::many_rows::{Ahead, MicroKernel};
+use super::tasks::Rows;
+use super::{few_rows, many_rows};
+use crate::base::Matrix;
+use crate::gemm::desc::{Gating, Projection};
+use crate::quant::packed::layout::MIN_GROUP_SIZE;
 
 /// The most rows in a tile: a multiple of every row step.
 pub(super) const TILE_ROWS: usize = 192;

@@ -2,19 +2,15 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{
-    block::COL_STEP,
-    isa::MAX_LANES,
-    select,
-    tasks::{PARALLEL_MULTIPLIES, Rows, TASKS_PER_THREAD, even_part, group_rows, read_gather},
-    tile::{MANY_ROWS_OUTPUTS, TILE_ROWS},
-    wgrad_tile::WgradTile,
-};
-use crate::{
-    base::{error::Result, matrix::Matrix},
-    gemm::desc::WgradDesc,
-    runtime::threads::Team,
-};
+use super::block::COL_STEP;
+use super::isa::MAX_LANES;
+use super::select;
+use super::tasks::{PARALLEL_MULTIPLIES, Rows, TASKS_PER_THREAD, even_part, group_rows, read_gather};
+use super::tile::{MANY_ROWS_OUTPUTS, TILE_ROWS};
+use super::wgrad_tile::WgradTile;
+use crate::base::{Matrix, Result};
+use crate::gemm::desc::WgradDesc;
+use crate::runtime::Team;
 
 /// Tiles start on a multiple of this many lines: a multiple of every row step and vector.
 const LINE_STEP: usize = 96;

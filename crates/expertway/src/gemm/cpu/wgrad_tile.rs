@@ -5,15 +5,14 @@
 
 use std::ops::Range;
 
-use super::{
-    block::{COL_STEP, WORD_STEP},
-    decode::{Decoder, Vector},
-    isa::{CACHE_LINE, MAX_LANES, Simd, prefetch},
-    many_rows::{self, Ahead, DEPTH, MicroKernel, Strip},
-    tasks::Rows,
-    tile::Buffers,
-};
-use crate::base::matrix::Matrix;
+use super::block::{COL_STEP, WORD_STEP};
+use super::decode::{Decoder, Vector};
+use super::isa::{CACHE_LINE, MAX_LANES, Simd, prefetch};
+use super::many_rows;
+use super::many_rows::{Ahead, DEPTH, MicroKernel, Strip};
+use super::tasks::Rows;
+use super::tile::Buffers;
+use crate::base::Matrix;
 
 /// Part of one group's result: `out[line][col]` is the sum over `rows` of `left[row][line] * right[row][col]`.
 pub(super) struct WgradTile<'a> {

@@ -2,24 +2,15 @@
 
 use expertway_jit::GpuInfo;
 
-use super::{
-    common::{
-        operands::{ActivationQuant, MainLoop, Operands},
-        params::GemmParams,
-        shape::Shape,
-    },
-    plan::Plan,
-    small_m,
-};
-use crate::{
-    base::activation::ACTIVATIONS,
-    gemm::desc::{Gating, GemmDesc},
-    numeric::dtype::DType,
-    runtime::{
-        capabilities::Capabilities,
-        kernel::{Entry, Half, Kernel},
-    },
-};
+use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::params::GemmParams;
+use super::common::shape::Shape;
+use super::plan::Plan;
+use super::small_m;
+use crate::base::ACTIVATIONS;
+use crate::gemm::desc::{Gating, GemmDesc};
+use crate::numeric::DType;
+use crate::runtime::{Capabilities, Entry, Half, Kernel};
 
 /// The type of the rows. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,31 +2,19 @@
 
 use expertway_jit::Source;
 
-use super::{
-    common::{
-        params::{EpilogueParams, GemmParams, RowParams, Schedule, Slots, SmallMParams, WeightParams},
-        problem::Problem,
-        reorder::{ReorderKernel, ReorderParams},
-        shape::TILE_N,
-    },
-    kernel::GemmKernel,
-    plan::Plan,
-    sm90::tensor_maps::{rows_map, weights_map},
-    small_m,
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::{Array, Matrix},
-    },
-    gemm::desc::{Gating, GemmDesc, Projection},
-    groups::schedule::TileTable,
-    numeric::dtype::DType,
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::Kernel,
-    },
-};
+use super::common::params::{EpilogueParams, GemmParams, RowParams, Schedule, Slots, SmallMParams, WeightParams};
+use super::common::problem::Problem;
+use super::common::reorder::{ReorderKernel, ReorderParams};
+use super::common::shape::TILE_N;
+use super::kernel::GemmKernel;
+use super::plan::Plan;
+use super::sm90::tensor_maps::{rows_map, weights_map};
+use super::small_m;
+use crate::base::{Array, Matrix, Result, require};
+use crate::gemm::desc::{Gating, GemmDesc, Projection};
+use crate::groups::TileTable;
+use crate::numeric::DType;
+use crate::runtime::{Cuda, Grid, Kernel};
 
 /// One launch of the grouped GEMM.
 #[derive(Clone, Copy)]

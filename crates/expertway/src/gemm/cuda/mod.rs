@@ -11,29 +11,19 @@ pub(super) mod wgrad;
 
 use expertway_jit::Source;
 
-pub(crate) use self::{
-    common::{
-        operands::{ActivationQuant, Operands},
-        params::Slots,
-        problem::Problem,
-        reorder::{ReorderKernel, ReorderParams},
-    },
-    kernel::GemmKernel,
-    launch::Gemm,
-    plan::Plan,
-};
+pub(crate) use self::common::operands::{ActivationQuant, Operands};
+pub(crate) use self::common::params::Slots;
+pub(crate) use self::common::problem::Problem;
+pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
+pub(crate) use self::kernel::GemmKernel;
+pub(crate) use self::launch::Gemm;
+pub(crate) use self::plan::Plan;
 use super::desc::GemmDesc;
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Matrix, Scales},
-        scratch::Scratch,
-    },
-    groups::schedule::{ScheduleKernel, TileTable, from_counts},
-    numeric::{dtype::DType, fp8::BLOCK},
-    quant::cast,
-    runtime::{cuda::Cuda, kernel::Kernel},
-};
+use crate::base::{Matrix, Result, Scales, Scratch};
+use crate::groups::{ScheduleKernel, TileTable, from_counts};
+use crate::numeric::{BLOCK, DType};
+use crate::quant::cast;
+use crate::runtime::{Cuda, Kernel};
 
 /// A cast of 16-bit rows, for a plan that reads FP8 rows.
 #[derive(Clone, Copy)]

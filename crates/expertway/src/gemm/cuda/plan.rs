@@ -2,15 +2,11 @@
 
 use expertway_jit::GpuInfo;
 
-use super::{
-    common::{
-        operands::{ActivationQuant, Operands},
-        problem::Problem,
-        shape::Shape,
-    },
-    sm80, sm90, small_m,
-};
-use crate::runtime::capabilities::Capabilities;
+use super::common::operands::{ActivationQuant, Operands};
+use super::common::problem::Problem;
+use super::common::shape::Shape;
+use super::{sm80, sm90, small_m};
+use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Plan {
@@ -81,7 +77,9 @@ mod tests {
     use expertway_jit::Arch;
 
     use super::*;
-    use crate::{catalogue::kernel_sources, gemm::cuda::common::operands::MainLoop, groups::counts::most_tiles};
+    use crate::catalogue::kernel_sources;
+    use crate::gemm::cuda::common::operands::MainLoop;
+    use crate::groups::most_tiles;
 
     fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> [Plan; 2] {
         Plan::candidates(gpu, Operands::new(main_loop, Capabilities::of(gpu)))

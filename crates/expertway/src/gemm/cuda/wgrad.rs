@@ -1,24 +1,18 @@
 //! A weight gradient (wgrad) as a launch of the GEMM. The sorted operand stands for the weights, the other one's
 //! columns are M, and a group's rows are K.
 
-use super::{
-    common::{
-        operands::{MainLoop, Operands},
-        params::WgradParams,
-        problem::Problem,
-    },
-    kernel::GemmKernel,
-    launch::{Gemm, launch},
-    plan::Plan,
-    sm90::tensor_maps::{rows_map, tensor_map, weights_map},
-};
-use crate::{
-    base::{error::Result, matrix::Matrix, scratch::Scratch},
-    gemm::desc::{GemmDesc, Projection, WgradDesc},
-    groups::schedule::{EXTENT_BYTES, TileTable, extents_from_counts},
-    quant::weights::Weights,
-    runtime::cuda::Cuda,
-};
+use super::common::operands::{MainLoop, Operands};
+use super::common::params::WgradParams;
+use super::common::problem::Problem;
+use super::kernel::GemmKernel;
+use super::launch::{Gemm, launch};
+use super::plan::Plan;
+use super::sm90::tensor_maps::{rows_map, tensor_map, weights_map};
+use crate::base::{Matrix, Result, Scratch};
+use crate::gemm::desc::{GemmDesc, Projection, WgradDesc};
+use crate::groups::{EXTENT_BYTES, TileTable, extents_from_counts};
+use crate::quant::weights::Weights;
+use crate::runtime::Cuda;
 
 /// The rows in a k-block of 16-bit operands.
 const BLOCK_K: usize = 64;

@@ -2,18 +2,9 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Array, Matrix},
-        scratch::Scratch,
-    },
-    groups::schedule::TileTable,
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use crate::base::{Array, Matrix, Result, Scratch};
+use crate::groups::TileTable;
+use crate::runtime::{Cuda, Entry, Grid, Kernel};
 
 const BLOCK_WARPS: u32 = 16;
 /// Up to this many slots, one block is quicker than a second launch.

@@ -2,16 +2,8 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Array, Matrix},
-    },
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Half, Kernel},
-    },
-};
+use crate::base::{Array, Matrix, Result};
+use crate::runtime::{Cuda, Entry, Grid, Half, Kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 64;

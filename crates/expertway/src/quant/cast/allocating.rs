@@ -1,10 +1,8 @@
 //! A cast as a step of training, which lays out its own results.
 
 use super::{Cast, CastOutputs, Coded, Format};
-use crate::{
-    base::{buffer::Buffer, error::Result, matrix::VECTOR_BYTES},
-    runtime::pass::Pass,
-};
+use crate::base::{Buffer, Result, VECTOR_BYTES};
+use crate::runtime::Pass;
 
 impl Pass<'_> {
     /// The plain and the transposed result of an FP8 `cast`, as far as each is `wanted`. Their rows start on 16-byte

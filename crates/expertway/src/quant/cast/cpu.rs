@@ -1,26 +1,17 @@
 //! The casts on the CPU. A task widens one tile to FP32, and casts its rows and then those of its transpose.
 
-use std::{
-    array,
-    ptr::with_exposed_provenance_mut,
-    slice,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{array, slice};
 
-use super::{
-    desc::{Casting, TILE},
-    format::{Blocking, Format},
-    operands::{Orientation, Stack},
-};
-use crate::{
-    base::error::Result,
-    groups::counts::read_counts,
-    numeric::{
-        fp8::F8E4M3,
-        scale::{mx_exponent, mx_value},
-    },
-    runtime::threads::Team,
-};
+use super::desc::{Casting, TILE};
+use super::format::{Blocking, Format};
+use super::operands::{Orientation, Stack};
+use crate::base::Result;
+use crate::groups::read_counts;
+use crate::numeric::{F8E4M3, mx_exponent, mx_value};
+use crate::runtime::Team;
 
 /// Below this many values, waking threads costs more than it saves.
 const PARALLEL_VALUES: usize = 1 << 16;

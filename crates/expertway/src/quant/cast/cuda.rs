@@ -2,30 +2,14 @@
 
 use expertway_jit::{GpuInfo, Source, params};
 
-use super::{
-    desc::{Casting, TILE},
-    format::{Blocking, Format},
-    history::History,
-    operands::{Orientation, Stack},
-};
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Matrix, Scales},
-        scratch::Scratch,
-    },
-    groups::schedule::{ScheduleKernel, TileTable, from_counts},
-    numeric::{
-        dtype::{DType, dtype_code},
-        scale::ScaleRule,
-        small::SmallFloat,
-    },
-    runtime::{
-        argument::FLOATS,
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use super::desc::{Casting, TILE};
+use super::format::{Blocking, Format};
+use super::history::History;
+use super::operands::{Orientation, Stack};
+use crate::base::{Matrix, Result, Scales, Scratch};
+use crate::groups::{ScheduleKernel, TileTable, from_counts};
+use crate::numeric::{DType, ScaleRule, SmallFloat, dtype_code};
+use crate::runtime::{Cuda, Entry, FLOATS, Grid, Kernel};
 
 const THREADS: u32 = 256;
 /// A block takes one tile, unless it has to find or to raise the whole tensor's magnitude. Then there are this many.

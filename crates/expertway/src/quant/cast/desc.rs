@@ -1,15 +1,11 @@
 //! A cast, as the back ends are given it.
 
-use super::{
-    format::Blocking,
-    history::History,
-    operands::{Orientation, Stack},
-};
-use crate::{
-    base::matrix::Matrix,
-    groups::counts::most_tiles,
-    numeric::{scale::ScaleRule, small::SmallFloat},
-};
+use super::format::Blocking;
+use super::history::History;
+use super::operands::{Orientation, Stack};
+use crate::base::Matrix;
+use crate::groups::most_tiles;
+use crate::numeric::{ScaleRule, SmallFloat};
 
 /// Both back ends work in tiles of this many rows and columns, which no block crosses.
 pub(super) const TILE: usize = 128;

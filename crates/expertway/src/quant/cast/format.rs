@@ -1,6 +1,6 @@
 //! The formats that values are cast to.
 
-use crate::numeric::{dtype::DType, small::SmallFloat};
+use crate::numeric::{DType, SmallFloat};
 
 /// The values of a matrix that share an FP32 scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

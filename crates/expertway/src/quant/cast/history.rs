@@ -4,17 +4,14 @@
 //! of the next magnitude in the ring, and the ring. A cast checks every prediction, so no result depends on what they
 //! hold, and any number of casts may use them at once.
 
-use std::{
-    ptr::with_exposed_provenance,
-    slice,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
-};
+use std::ptr::with_exposed_provenance;
+use std::slice;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 
-use crate::{
-    base::error::{Result, require},
-    numeric::scale::ScaleRule,
-    runtime::argument::{Argument, MAX_ROWS},
-};
+use crate::base::{Result, require};
+use crate::numeric::ScaleRule;
+use crate::runtime::{Argument, MAX_ROWS};
 
 const EXPECTED: usize = 0;
 const HIT_RATE: usize = 1;

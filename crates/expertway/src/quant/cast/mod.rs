@@ -9,33 +9,17 @@ mod history;
 mod operands;
 mod restore;
 
+use self::desc::{Casting, TILE};
+use self::format::Blocking;
+pub use self::format::{Block, Format, Formula, ScaleLayout};
 pub(crate) use self::history::HISTORY_HEADER;
-use self::{
-    desc::{Casting, TILE},
-    format::Blocking,
-    history::History,
-    operands::{Orientation, Stack, one_float},
-};
-pub use self::{
-    format::{Block, Format, Formula, ScaleLayout},
-    operands::Coded,
-    restore::Dequantize,
-};
-use crate::{
-    base::{
-        error::{Result, require},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::{
-        dtype::DType,
-        scale::{ScaleRule, greatest_finite},
-        small::SmallFloat,
-    },
-    runtime::{
-        argument::{Argument, FLOATS, INDICES, MAX_EXPERTS, MAX_ROWS},
-        device::{Device, Target},
-    },
-};
+use self::history::History;
+pub use self::operands::Coded;
+use self::operands::{Orientation, Stack, one_float};
+pub use self::restore::Dequantize;
+use crate::base::{Result, Tensor, TensorMut, require};
+use crate::numeric::{DType, ScaleRule, SmallFloat, greatest_finite};
+use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_EXPERTS, MAX_ROWS, Target};
 
 /// Tile numbers are 32-bit on the GPU.
 const MAX_TILES: usize = 1 << 30;

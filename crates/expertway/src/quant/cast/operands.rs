@@ -3,18 +3,9 @@
 use std::ptr::with_exposed_provenance_mut;
 
 use super::format::{Blocking, Format};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::{Matrix, Scales},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    runtime::{
-        argument::{Argument, MAX_ROWS},
-        device::Device,
-    },
-};
+use crate::base::{Error, Matrix, Result, Scales, Tensor, TensorMut, require};
+use crate::numeric::DType;
+use crate::runtime::{Argument, Device, MAX_ROWS};
 
 /// The tensors that hold a cast: [`TensorMut`]s to write one, and [`Tensor`]s to read one.
 #[derive(Clone, Copy, Debug)]

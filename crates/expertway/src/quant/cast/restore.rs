@@ -1,20 +1,10 @@
 //! The inverse of a cast.
 
-use super::{
-    cpu, cuda,
-    format::Format,
-    operands::{Coded, Orientation, Stack, require_distinct},
-};
-use crate::{
-    base::{
-        error::Result,
-        tensor::{Tensor, TensorMut},
-    },
-    runtime::{
-        argument::{Argument, FLOATS},
-        device::{Device, Target},
-    },
-};
+use super::format::Format;
+use super::operands::{Coded, Orientation, Stack, require_distinct};
+use super::{cpu, cuda};
+use crate::base::{Result, Tensor, TensorMut};
+use crate::runtime::{Argument, Device, FLOATS, Target};
 
 /// Restores the values of a [`Cast`](super::Cast): each element times its scale, and then the tensor's, in FP32.
 #[derive(Clone, Copy, Debug)]

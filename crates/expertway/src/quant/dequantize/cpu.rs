@@ -1,17 +1,11 @@
 //! Decodes low-bit weights on the CPU.
 
-use crate::{
-    base::{error::Result, matrix::Matrix},
-    numeric::{float::widen, scale::mx_value},
-    quant::{
-        codec::{CODES, Zeros},
-        packed::{
-            Packing,
-            rows::{Row, in_parallel},
-        },
-        weights::Weights,
-    },
-};
+use crate::base::{Matrix, Result};
+use crate::numeric::{mx_value, widen};
+use crate::quant::codec::{CODES, Zeros};
+use crate::quant::packed::Packing;
+use crate::quant::packed::rows::{Row, in_parallel};
+use crate::quant::weights::Weights;
 
 /// # Safety
 /// The operands must be valid host memory, with a row of `out` for each output of each group, and the inputs in range.

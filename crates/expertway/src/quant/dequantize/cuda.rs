@@ -2,17 +2,10 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Array, Matrix},
-    },
-    quant::{packed::cuda::PackedParams, weights::Weights},
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use crate::base::{Array, Matrix, Result};
+use crate::quant::packed::cuda::PackedParams;
+use crate::quant::weights::Weights;
+use crate::runtime::{Cuda, Entry, Grid, Kernel};
 
 params! {
     pub(crate) struct DequantizeParams {

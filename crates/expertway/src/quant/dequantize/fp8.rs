@@ -1,15 +1,9 @@
 //! Decodes FP8 weights as the inverse of a cast, with the same kernel on a GPU.
 
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::{Matrix, Scales},
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::{dtype::DType, fp8::BLOCK},
-    quant::cast::{Block, Coded, Dequantize, Format},
-    runtime::{argument::require_matrices, device::Device},
-};
+use crate::base::{Matrix, Result, Scales, Tensor, TensorMut, require};
+use crate::numeric::{BLOCK, DType};
+use crate::quant::cast::{Block, Coded, Dequantize, Format};
+use crate::runtime::{Device, require_matrices};
 
 /// # Safety
 /// `scales` must be those of `data`. `out` must be dense memory of `device`, with a row for each output of each matrix,

@@ -4,18 +4,10 @@ pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod fp8;
 
-use super::{format::WeightFormat, weight::Weight};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::Matrix,
-        tensor::TensorMut,
-    },
-    runtime::{
-        argument::{Argument, FLOATS, require_matrices},
-        device::{Device, Target},
-    },
-};
+use super::format::WeightFormat;
+use super::weight::Weight;
+use crate::base::{Error, Matrix, Result, TensorMut, require};
+use crate::runtime::{Argument, Device, FLOATS, Target, require_matrices};
 
 impl Weight<'_> {
     /// Writes the values of a quantised weight's inputs from `first_input` on to `out`, which is `[.., outputs,

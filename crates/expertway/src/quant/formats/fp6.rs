@@ -1,12 +1,7 @@
 //! The two FP6 formats, with a scale for each output.
 
-use crate::{
-    numeric::{
-        float::{narrow, widen},
-        small::SmallFloat,
-    },
-    quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, amax, encode},
-};
+use crate::numeric::{SmallFloat, narrow, widen};
+use crate::quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, amax, encode};
 
 pub(super) static E3M2: Codec = Codec {
     names: &["fp6_e3m2", "fp6"],

@@ -4,11 +4,9 @@
 
 use std::fmt::Display;
 
-use crate::{
-    base::error::{Result, require},
-    numeric::fp8::BLOCK,
-    runtime::argument::{check_scales_shape, require_matrices},
-};
+use crate::base::{Result, require};
+use crate::numeric::BLOCK;
+use crate::runtime::{check_scales_shape, require_matrices};
 
 pub(crate) const NAME: &str = "fp8";
 pub(crate) const SAVED_NUMBER: i64 = 0;

@@ -1,9 +1,7 @@
 //! int4, with a scale and optionally a zero for each group of inputs.
 
-use crate::{
-    numeric::dtype::DType,
-    quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, Zeros, encode, extremes, rounded},
-};
+use crate::numeric::DType;
+use crate::quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, Zeros, encode, extremes, rounded};
 
 pub(super) static INT4: Codec = Codec {
     names: &["int4"],

@@ -8,7 +8,7 @@ mod mxfp4;
 use std::{fmt, str::FromStr};
 
 use super::codec::{Codec, Decoder};
-use crate::base::error::{Error, Result};
+use crate::base::{Error, Result};
 
 macro_rules! registry {
     ($($(#[$doc:meta])* $format:ident => $codec:path,)+) => {

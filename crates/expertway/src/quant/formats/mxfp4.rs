@@ -1,9 +1,7 @@
 //! MXFP4: E2M1 codes, with a power of two for each 32 inputs.
 
-use crate::{
-    numeric::{scale::mx_value, small::SmallFloat},
-    quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, amax, encode},
-};
+use crate::numeric::{SmallFloat, mx_value};
+use crate::quant::codec::{Codec, Decoder, Element, Quantizer, Scaling, amax, encode};
 
 pub(super) static MXFP4: Codec = Codec {
     names: &["mxfp4"],

@@ -2,8 +2,9 @@
 
 use expertway_jit::params;
 
-use super::{Packing, layout::MIN_GROUP_SIZE};
-use crate::base::matrix::{Array, Matrix};
+use super::Packing;
+use super::layout::MIN_GROUP_SIZE;
+use crate::base::{Array, Matrix};
 
 params! {
     /// The default is weights that are not packed.

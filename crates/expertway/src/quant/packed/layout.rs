@@ -15,7 +15,7 @@
 //! - 6 bits: in the high bits of byte `eighth % 2 + 2 * odd` of word `eighth / 2`. Word 3 is not stored. The low two
 //!   bits of that byte in words 0, 1 and 2 hold its code, highest bits first.
 
-use crate::numeric::dtype::DType;
+use crate::numeric::DType;
 
 pub(crate) const STRIP_OUTPUTS: usize = 8;
 pub(crate) const PACKED_K: usize = 64;

@@ -1,15 +1,11 @@
 //! The description of a low-bit matrix.
 
 use super::layout::{Layout, MIN_GROUP_SIZE};
-use crate::{
-    base::error::{Error, Result, require},
-    numeric::dtype::DType,
-    quant::{
-        codec::{Decoder, Element, Scaling, Zeros},
-        formats::LowBit,
-    },
-    runtime::argument::{FLOATS, MAX_EXPERTS, MAX_FEATURES, require_matrices},
-};
+use crate::base::{Error, Result, require};
+use crate::numeric::DType;
+use crate::quant::codec::{Decoder, Element, Scaling, Zeros};
+use crate::quant::formats::LowBit;
+use crate::runtime::{FLOATS, MAX_EXPERTS, MAX_FEATURES, require_matrices};
 
 const DEFAULT_GROUP_SIZE: usize = 128;
 

@@ -2,24 +2,13 @@
 
 use std::{ops::Range, ptr::with_exposed_provenance};
 
-use super::{
-    Packing,
-    layout::STRIP_OUTPUTS,
-    rows::{Row, in_parallel},
-};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        matrix::Matrix,
-        tensor::Tensor,
-    },
-    numeric::{dtype::DType, float::widen},
-    quant::codec::{Quantizer, extremes},
-    runtime::{
-        argument::{Argument, FLOATS},
-        device::Device,
-    },
-};
+use super::Packing;
+use super::layout::STRIP_OUTPUTS;
+use super::rows::{Row, in_parallel};
+use crate::base::{Error, Matrix, Result, Tensor, require};
+use crate::numeric::{DType, widen};
+use crate::quant::codec::{Quantizer, extremes};
+use crate::runtime::{Argument, Device, FLOATS};
 
 impl Packing {
     /// Quantises `weight`, which is finite floats on the host with any strides, into `out`, which holds

@@ -1,23 +1,17 @@
 //! Reads and writes a packed matrix in host memory, an output at a time and on every thread.
 
-use std::{
-    marker::PhantomData,
-    ops::Range,
-    ptr::with_exposed_provenance_mut,
-    slice,
-    sync::{Mutex, PoisonError},
-};
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr::with_exposed_provenance_mut;
+use std::slice;
+use std::sync::{Mutex, PoisonError};
 
-use super::{
-    Packing, codes,
-    layout::{Layout, PACKED_K, STRIP_OUTPUTS},
-};
-use crate::{
-    base::error::{Result, require},
-    numeric::float::widen,
-    quant::codec::Zeros,
-    runtime::threads::Team,
-};
+use super::layout::{Layout, PACKED_K, STRIP_OUTPUTS};
+use super::{Packing, codes};
+use crate::base::{Result, require};
+use crate::numeric::widen;
+use crate::quant::codec::Zeros;
+use crate::runtime::Team;
 
 /// About how many weights make a task.
 const TASK_WEIGHTS: usize = 1 << 17;

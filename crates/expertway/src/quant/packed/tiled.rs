@@ -3,7 +3,7 @@
 //! With `t` inner tiles it is little-endian words, `[outputs / 8, inputs / 16t, 32 lanes, t / 2]`. Nibble `p` of word
 //! `[a, b, lane, j]` is output `8a + lane / 4` and input `16t * b + 32j + 2 * (lane % 4) + 8 * (p % 4) + p / 4`.
 
-use crate::base::error::{Result, require};
+use crate::base::{Result, require};
 
 const TILE_OUTPUTS: usize = 8;
 /// The lanes that share an output.

@@ -1,17 +1,10 @@
 //! Converts between a packed matrix and the form in which it is saved.
 
-use super::{
-    Packing, codes,
-    rows::{Row, Shared, in_parallel, read_bits, write_bits},
-};
-use crate::{
-    base::error::{Result, require},
-    numeric::{
-        dtype::DType,
-        float::{narrow, widen},
-    },
-    quant::codec::Zeros,
-};
+use super::rows::{Row, Shared, in_parallel, read_bits, write_bits};
+use super::{Packing, codes};
+use crate::base::{Result, require};
+use crate::numeric::{DType, narrow, widen};
+use crate::quant::codec::Zeros;
 
 /// The names of a saved weight's tensors, in the order of [`Unpacked`].
 pub const PARTS: [&str; 4] = ["codes", "scales", "zeros", "groups"];

@@ -3,16 +3,12 @@
 //! The header repeats what the tensors show, so that a lost or truncated tensor cannot pass for another weight.
 
 use super::parts::{PartShapes, fp8_shape, packing_of_parts};
-use crate::{
-    base::error::{Error, Result, require},
-    numeric::dtype::DType,
-    quant::{
-        codec::Zeros,
-        format::WeightFormat,
-        formats::{LowBit, fp8},
-    },
-    runtime::argument::require_matrices,
-};
+use crate::base::{Error, Result, require};
+use crate::numeric::DType;
+use crate::quant::codec::Zeros;
+use crate::quant::format::WeightFormat;
+use crate::quant::formats::{LowBit, fp8};
+use crate::runtime::require_matrices;
 
 const VERSION: i64 = 1;
 const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];

@@ -2,20 +2,15 @@
 
 use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 
-use super::{header::read_header, parts::E8M0};
-use crate::{
-    base::{
-        error::{Error, Result, require},
-        tensor::{Memory, Tensor},
-    },
-    numeric::{dtype::DType, float::widen, scale::mx_value},
-    quant::{
-        codec::Zeros,
-        format::WeightFormat,
-        packed::{PARTS, Unpacked, rows::read_bits},
-        weight::Weight,
-    },
-};
+use super::header::read_header;
+use super::parts::E8M0;
+use crate::base::{Error, Memory, Result, Tensor, require};
+use crate::numeric::{DType, mx_value, widen};
+use crate::quant::codec::Zeros;
+use crate::quant::format::WeightFormat;
+use crate::quant::packed::rows::read_bits;
+use crate::quant::packed::{PARTS, Unpacked};
+use crate::quant::weight::Weight;
 
 /// A quantised weight that Python's `QuantizedWeight.state_dict` has saved, in host memory and ready to multiply.
 ///

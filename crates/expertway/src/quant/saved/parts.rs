@@ -2,16 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::{
-    base::error::{Error, Result, require},
-    numeric::dtype::DType,
-    quant::{
-        codec::Zeros,
-        formats::{LowBit, fp8::check_fp8_shapes},
-        packed::Packing,
-    },
-    runtime::argument::{FLOATS, require_matrices},
-};
+use crate::base::{Error, Result, require};
+use crate::numeric::DType;
+use crate::quant::codec::Zeros;
+use crate::quant::formats::LowBit;
+use crate::quant::formats::fp8::check_fp8_shapes;
+use crate::quant::packed::Packing;
+use crate::runtime::{FLOATS, require_matrices};
 
 /// PyTorch's name for E8M0, which the library holds as bytes.
 pub(super) const E8M0: &str = "float8_e8m0fnu";

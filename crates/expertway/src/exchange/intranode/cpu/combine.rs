@@ -4,10 +4,8 @@
 //! its experts. With fewer ranks than slots, the token has a row for each rank instead.
 
 use super::job::{Job, copy_row, entry, entry_mut};
-use crate::{
-    base::matrix::Matrix,
-    exchange::layout::{Kind, Metadata, Operands, Origin, Slot, Step},
-};
+use crate::base::Matrix;
+use crate::exchange::layout::{Kind, Metadata, Operands, Origin, Slot, Step};
 
 /// Columns that are summed at a time, on the stack.
 const SUM_COLS: usize = 512;

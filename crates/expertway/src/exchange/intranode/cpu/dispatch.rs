@@ -3,15 +3,10 @@
 use std::{ops::Range, ptr};
 
 use super::job::{Job, copy_row, entry, entry_mut, fill_rows};
-use crate::{
-    base::matrix::Matrix,
-    exchange::layout::{DEPTH, Header, Kind, Metadata, Operands, Origin, ScaleFormat, Slot},
-    numeric::{
-        dtype::{DType, dtype_code},
-        fp8::{BLOCK, cast_block},
-    },
-    runtime::argument::MAX_TOP_K,
-};
+use crate::base::Matrix;
+use crate::exchange::layout::{DEPTH, Header, Kind, Metadata, Operands, Origin, ScaleFormat, Slot};
+use crate::numeric::{BLOCK, DType, cast_block, dtype_code};
+use crate::runtime::MAX_TOP_K;
 
 /// Copies or casts a token's row and scales into `position` of `rows` and `scales`.
 ///

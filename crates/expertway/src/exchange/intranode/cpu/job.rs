@@ -2,11 +2,9 @@
 
 use std::{ops::Range, ptr::with_exposed_provenance_mut, slice};
 
-use crate::{
-    base::matrix::Matrix,
-    exchange::layout::{Kind, Operands, Step},
-    runtime::threads::Team,
-};
+use crate::base::Matrix;
+use crate::exchange::layout::{Kind, Operands, Step};
+use crate::runtime::Team;
 
 /// The bytes that one task moves. Less than this in all is left to the caller's thread.
 const TASK_BYTES: usize = 1 << 18;

@@ -6,18 +6,14 @@ mod job;
 mod records;
 mod wait;
 
+pub(crate) use self::combine::sum_token;
+pub(crate) use self::dispatch::put_row;
 use self::job::Job;
-pub(crate) use self::{
-    combine::sum_token,
-    dispatch::put_row,
-    job::{entry, entry_mut, fill_rows, for_each_row},
-    wait::{open, rank},
-};
+pub(crate) use self::job::{entry, entry_mut, fill_rows, for_each_row};
+pub(crate) use self::wait::{open, rank};
 use super::notifier::FailureNotifier;
-use crate::exchange::{
-    layout::{Operands, Step},
-    protocol::Phase,
-};
+use crate::exchange::layout::{Operands, Step};
+use crate::exchange::protocol::Phase;
 
 /// Moves a phase's rows, and tells the other ranks.
 ///

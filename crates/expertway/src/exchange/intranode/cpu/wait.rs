@@ -1,22 +1,16 @@
 //! What comes before a phase moves rows: the wait, the comparison of headers, and working out a route.
 
-use std::{
-    sync::atomic::{AtomicU64, Ordering, fence},
-    time::Duration,
-};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::time::Duration;
 
 use super::job::{entry, entry_mut};
-use crate::{
-    base::error::Result,
-    exchange::{
-        fault::{Cause, Excess},
-        intranode::notifier::FailureNotifier,
-        layout::{Comm, DEPTH, Fault, GRACE, Header, Operands, Slot, Step, Totals},
-        protocol::{Phase, Rank, Word, World},
-        waiter::Waiter,
-    },
-    runtime::argument::MAX_TOP_K,
-};
+use crate::base::Result;
+use crate::exchange::fault::{Cause, Excess};
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::layout::{Comm, DEPTH, Fault, GRACE, Header, Operands, Slot, Step, Totals};
+use crate::exchange::protocol::{Phase, Rank, Word, World};
+use crate::exchange::waiter::Waiter;
+use crate::runtime::MAX_TOP_K;
 
 pub(crate) struct Windows<'a> {
     comm: &'a Comm,

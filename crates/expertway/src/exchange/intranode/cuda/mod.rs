@@ -7,21 +7,17 @@ mod placement;
 use expertway_jit::{Params, params};
 
 use self::placement::BLOCK_WARPS;
-use crate::{
-    base::{
-        error::{Result, require},
-        matrix::{Array, Matrix},
-    },
-    exchange::{
-        kernels::kernels,
-        layout::{Control, Header, Metadata, Operands, Origin, OutputOptions, Records, Slot, StatusBlock, Step},
-        protocol::Phase,
-    },
-    numeric::dtype::dtype_code,
-    runtime::cuda::{Cuda, Grid},
+use crate::base::{Array, Matrix, Result, require};
+use crate::exchange::kernels::kernels;
+use crate::exchange::layout::{
+    Control, Header, Metadata, Operands, Origin, OutputOptions, Records, Slot, StatusBlock, Step,
 };
+use crate::exchange::protocol::Phase;
+use crate::numeric::dtype_code;
+use crate::runtime::{Cuda, Grid};
 
-pub(crate) use self::{order::StreamOrder, placement::Placement};
+pub(crate) use self::order::StreamOrder;
+pub(crate) use self::placement::Placement;
 
 const THREADS: u32 = 32 * BLOCK_WARPS;
 /// What a worker needs of shared memory besides the pieces of rows.

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use expertway_jit::{Event, Gpu, Stream};
 
-use crate::{base::error::Result, exchange::intranode::notifier::FailureNotifier, runtime::cuda::Cuda};
+use crate::base::Result;
+use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::runtime::Cuda;
 
 pub(crate) struct StreamOrder {
     gpu: Arc<Gpu>,

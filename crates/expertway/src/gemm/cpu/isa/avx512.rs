@@ -7,12 +7,10 @@ use std::mem::transmute;
 
 use half::{bf16, f16};
 
+use super::avx2::Avx2;
 #[cfg(emulate_avx512)]
 use super::emulated::*;
-use super::{
-    MAX_LANES, Pairs, Simd,
-    avx2::{self, Avx2},
-};
+use super::{MAX_LANES, Pairs, Simd, avx2};
 use crate::quant::codec::Element;
 
 pub fn is_available() -> bool {

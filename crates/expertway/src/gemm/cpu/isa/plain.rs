@@ -6,7 +6,7 @@ use std::array::from_fn;
 use half::{bf16, f16};
 
 use super::{MAX_LANES, Simd};
-use crate::numeric::float::widen_bf16;
+use crate::numeric::widen_bf16;
 use crate::quant::codec::Element;
 
 pub struct Plain;

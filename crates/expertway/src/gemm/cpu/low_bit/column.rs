@@ -5,20 +5,12 @@
 
 use half::{bf16, f16};
 
-use crate::{
-    gemm::cpu::{
-        decode::{Decoder, Paired, Vector, Widened},
-        isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch},
-    },
-    numeric::{dtype::DType, scale::mx_value},
-    quant::{
-        codec::{Element, Zeros},
-        packed::{
-            Packing,
-            layout::{Layout, STRIP_OUTPUTS},
-        },
-    },
-};
+use crate::gemm::cpu::decode::{Decoder, Paired, Vector, Widened};
+use crate::gemm::cpu::isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch};
+use crate::numeric::{DType, mx_value};
+use crate::quant::codec::{Element, Zeros};
+use crate::quant::packed::Packing;
+use crate::quant::packed::layout::{Layout, STRIP_OUTPUTS};
 
 /// The GPU lanes of the packed layout. They are called seats here, since "lane" means an element of a vector.
 pub(super) const SEATS: usize = 4;

@@ -6,19 +6,13 @@
 use std::ops::Range;
 
 use super::column::{Column, FromCodes, HALF_EIGHTHS, KBlock, Packed, SEATS, Terms};
-use crate::{
-    gemm::cpu::{
-        block::{Block, WORD_STEP},
-        decode::{Vector, Widened},
-        few_rows::ROW_STRIDE,
-        isa::Simd,
-        many_rows::{Ahead, MicroKernel, Strip},
-    },
-    quant::{
-        codec::Zeros,
-        packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
-    },
-};
+use crate::gemm::cpu::block::{Block, WORD_STEP};
+use crate::gemm::cpu::decode::{Vector, Widened};
+use crate::gemm::cpu::few_rows::ROW_STRIDE;
+use crate::gemm::cpu::isa::Simd;
+use crate::gemm::cpu::many_rows::{Ahead, MicroKernel, Strip};
+use crate::quant::codec::Zeros;
+use crate::quant::packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS};
 
 /// The most groups that a block of few rows can touch.
 pub(super) const BLOCK_GROUPS: usize = 2 * ROW_STRIDE / MIN_GROUP_SIZE;

@@ -8,13 +8,11 @@ pub(super) mod one_row;
 use std::{marker::PhantomData, ptr::with_exposed_provenance};
 
 use self::column::{FromCodes, Packed};
-use super::{
-    block::Block,
-    isa::Simd,
-    kernel::Kernel,
-    many_rows::{Ahead, MicroKernel, PANEL_WORDS},
-    tile::{Loops, Tile},
-};
+use super::block::Block;
+use super::isa::Simd;
+use super::kernel::Kernel;
+use super::many_rows::{Ahead, MicroKernel, PANEL_WORDS};
+use super::tile::{Loops, Tile};
 use crate::quant::packed::Packing;
 
 /// The kernel for weights of this `packing`, or for `D`'s own if there is none.

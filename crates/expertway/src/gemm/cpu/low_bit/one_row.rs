@@ -6,20 +6,15 @@
 
 use std::{arch::x86_64::*, array::from_fn, ops::Range, slice};
 
-use super::{
-    LowBitLoops,
-    column::{Column, Packed},
-};
-use crate::{
-    gemm::cpu::{
-        block::Block,
-        decode::Widened,
-        isa::{CACHE_LINE, Simd, avx2::Avx2, prefetch},
-        many_rows::Registers,
-        tile::{Loops, Tile},
-    },
-    quant::packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS},
-};
+use super::LowBitLoops;
+use super::column::{Column, Packed};
+use crate::gemm::cpu::block::Block;
+use crate::gemm::cpu::decode::Widened;
+use crate::gemm::cpu::isa::avx2::Avx2;
+use crate::gemm::cpu::isa::{CACHE_LINE, Simd, prefetch};
+use crate::gemm::cpu::many_rows::Registers;
+use crate::gemm::cpu::tile::{Loops, Tile};
+use crate::quant::packed::layout::{MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS};
 
 type Floats = Widened<Avx2, f32>;
 const LINE_BYTES: usize = PACKED_K / 2;

@@ -1,11 +1,13 @@
 //! What a kernel multiplies: the weights' format, and apart from it the activations' quantisation.
 
 use super::shape::LINE_BYTES;
-use crate::{
-    numeric::dtype::DType,
-    quant::{codec::Decoder, format::WeightFormat, formats::LowBit, packed::layout::PACKED_K, weights::Weights},
-    runtime::capabilities::Capabilities,
-};
+use crate::numeric::DType;
+use crate::quant::codec::Decoder;
+use crate::quant::format::WeightFormat;
+use crate::quant::formats::LowBit;
+use crate::quant::packed::layout::PACKED_K;
+use crate::quant::weights::Weights;
+use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Operands {

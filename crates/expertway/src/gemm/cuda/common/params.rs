@@ -2,15 +2,10 @@
 
 use expertway_jit::{TensorMap, params};
 
-use crate::{
-    base::{
-        activation::ActivationParams,
-        matrix::{Array, Scales},
-    },
-    groups::schedule::TileTable,
-    numeric::scale::ScaleRule,
-    quant::packed::cuda::PackedParams,
-};
+use crate::base::{ActivationParams, Array, Scales};
+use crate::groups::TileTable;
+use crate::numeric::ScaleRule;
+use crate::quant::packed::cuda::PackedParams;
 
 params! {
     pub(crate) struct Schedule {

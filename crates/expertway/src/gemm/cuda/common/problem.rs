@@ -1,7 +1,9 @@
 //! All that a plan depends on, apart from the GPU.
 
 use super::operands::Operands;
-use crate::{gemm::desc::Projection, numeric::dtype::DType, runtime::capabilities::Capabilities};
+use crate::gemm::desc::Projection;
+use crate::numeric::DType;
+use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {

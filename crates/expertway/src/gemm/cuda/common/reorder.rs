@@ -2,20 +2,11 @@
 
 use expertway_jit::{GpuInfo, params};
 
-use crate::{
-    base::{
-        error::Result,
-        matrix::{Array, Matrix},
-        scratch::Scratch,
-    },
-    gemm::desc::GemmDesc,
-    groups::schedule::TileTable,
-    quant::packed::cuda::PackedParams,
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Kernel},
-    },
-};
+use crate::base::{Array, Matrix, Result, Scratch};
+use crate::gemm::desc::GemmDesc;
+use crate::groups::TileTable;
+use crate::quant::packed::cuda::PackedParams;
+use crate::runtime::{Cuda, Entry, Grid, Kernel};
 
 params! {
     pub(crate) struct ReorderParams {

@@ -4,11 +4,9 @@ pub(super) mod tensor_maps;
 
 use expertway_jit::GpuInfo;
 
-use super::common::{
-    operands::{ActivationQuant, MainLoop, Operands},
-    problem::Problem,
-    shape::{LINE_BYTES, Shape, TILE_N},
-};
+use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::problem::Problem;
+use super::common::shape::{LINE_BYTES, Shape, TILE_N};
 
 /// The epilogue's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);

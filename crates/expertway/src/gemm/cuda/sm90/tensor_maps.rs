@@ -2,13 +2,12 @@
 
 use expertway_jit::{TensorMap, TensorMapSpec};
 
-use crate::{
-    base::{error::Result, matrix::Matrix},
-    gemm::cuda::common::shape::{LINE_BYTES, TILE_N},
-    numeric::dtype::DType,
-    quant::{packed::layout::STRIP_OUTPUTS, weights::Weights},
-    runtime::cuda::Cuda,
-};
+use crate::base::{Matrix, Result};
+use crate::gemm::cuda::common::shape::{LINE_BYTES, TILE_N};
+use crate::numeric::DType;
+use crate::quant::packed::layout::STRIP_OUTPUTS;
+use crate::quant::weights::Weights;
+use crate::runtime::Cuda;
 
 /// Boxes of `box_lines` lines.
 pub fn tensor_map(

@@ -2,12 +2,10 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::{
-    operands::{ActivationQuant, MainLoop, Operands},
-    problem::Problem,
-    shape::Shape,
-};
-use crate::runtime::capabilities::Capabilities;
+use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::problem::Problem;
+use super::common::shape::Shape;
+use crate::runtime::Capabilities;
 
 const TILE_M: u32 = 8;
 /// The outputs that a warp takes.

@@ -1,11 +1,10 @@
 //! The activation's gradient on the CPU.
 
 use super::operands::Operands;
-use crate::{
-    base::error::{Result, require},
-    permute::{cpu::used_row, steps::read_rows},
-    runtime::threads::Team,
-};
+use crate::base::{Result, require};
+use crate::permute::cpu::used_row;
+use crate::permute::steps::read_rows;
+use crate::runtime::Team;
 
 /// Activations in one task: enough to pay for waking a thread.
 const TASK_ELEMENTS: usize = 1 << 14;

@@ -3,13 +3,8 @@
 use expertway_jit::{GpuInfo, params};
 
 use super::operands::Operands;
-use crate::{
-    base::{activation::ActivationParams, error::Result, matrix::Array},
-    runtime::{
-        cuda::{Cuda, Grid},
-        kernel::{Entry, Half, Kernel},
-    },
-};
+use crate::base::{ActivationParams, Array, Result};
+use crate::runtime::{Cuda, Entry, Grid, Half, Kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 256;

@@ -6,19 +6,10 @@ mod operands;
 
 pub(crate) use self::cuda::ActivationGradientKernel;
 use self::operands::Operands;
-use crate::{
-    base::{
-        activation::Activation,
-        error::Result,
-        tensor::{Tensor, TensorMut},
-    },
-    numeric::dtype::DType,
-    permute::steps::{dense_rows, slot_shape},
-    runtime::{
-        argument::{Argument, FLOATS, compute_dtypes},
-        device::{Device, Target},
-    },
-};
+use crate::base::{Activation, Result, Tensor, TensorMut};
+use crate::numeric::DType;
+use crate::permute::steps::{dense_rows, slot_shape};
+use crate::runtime::{Argument, Device, FLOATS, Target, compute_dtypes};
 
 /// Takes gradients back through the routing weights and the activation, which it computes again.
 ///

@@ -1,6 +1,6 @@
 //! What the activation's gradient reads and writes.
 
-use crate::base::{activation::Activation, matrix::Matrix};
+use crate::base::{Activation, Matrix};
 
 /// The inputs and outputs, checked and dense.
 pub(crate) struct Operands {
