@@ -36,6 +36,13 @@ def test_links_resolve(page):
     assert broken == []
 
 
+@pytest.mark.parametrize("page", ["docs/architecture.md", "docs/exchange.md"])
+def test_the_source_files_that_a_page_names_exist(page):
+    roots = ROOT, ROOT / "python/expertway", ROOT / "crates/expertway/src", ROOT / "crates/expertway/src/exchange"
+    paths = [span for span in manual.spans(manual.prose(page)) if re.fullmatch(r"[a-z0-9_/-]+(/|\.(rs|cuh?|py))", span)]
+    assert paths and [path for path in paths if not any((root / path).exists() for root in roots)] == []
+
+
 def test_the_readme_lists_every_page():
     listed = [link for row in manual.rows("README.md", "Group") for link in manual.links(row[1])]
     assert sorted(listed) == [page for page in PAGES if page.startswith("docs/")]
