@@ -270,8 +270,8 @@ def out_of_reach(rank):
     def misleading(messages, own, group):
         gather(messages, own, group)
         for peer in {0, 1} if rank.number == 2 else ():
-            if "hello" in (said := json.loads(messages[peer])):
-                said["hello"][1] ^= 1
+            if "hello" in (said := json.loads(messages[peer]) or ()):
+                said["hello"]["socket"] ^= 1
                 messages[peer] = json.dumps(said).encode().ljust(len(own))
 
     with mock.patch.object(dist, "all_gather_object", misleading):
