@@ -101,28 +101,32 @@ def test_sum_slots(device, dtype, weighted, T, H, k):
 
 def activation_problem(data, T, I, k, activation):
     counts, _, row_of_slot = steps.sort(some_ids(data, T, 4, k), 4)
-    kept, grads = data.normal(T * k, I if activation in UNGATED else 2 * I, std=3), data.normal(T * k, I)
+    pre_activation, grads = data.normal(T * k, I if activation in UNGATED else 2 * I, std=3), data.normal(T * k, I)
     # The clamps' bounds and the corner of relu2, in every position of both layouts.
     for start, value in enumerate([1.5, -1.5, 7.0, -7.0, 0.0]):
-        kept.view(-1)[start::23] = value
+        pre_activation.view(-1)[start::23] = value
     used = int(counts.sum())
-    kept[used:], grads[used:] = math.nan, math.nan
-    return kept, grads, row_of_slot, data.normal(T, k, dtype=F32).where(row_of_slot >= 0, math.nan)
+    pre_activation[used:], grads[used:] = math.nan, math.nan
+    return pre_activation, grads, row_of_slot, data.normal(T, k, dtype=F32).where(row_of_slot >= 0, math.nan)
 
 
 def check_activation_gradient(problem, activation, interleaved):
     results = steps.activation_gradient(*problem, activation, interleaved)
     assert [result.dtype for result in results] == [problem[0].dtype, problem[0].dtype, F32]
-    (kept_grads, weighted, weight_grads), (kept, grads, row_of_slot, weights) = (
+    (pre_activation_grads, weighted, weight_grads), (pre_activation, grads, row_of_slot, weights) = (
         [tensor.cpu() for tensor in tensors] for tensors in (results, problem)
     )
     used = row_of_slot >= 0
     rows = row_of_slot[used].long()
-    assert kept_grads[len(rows) :].isnan().all()
+    assert pre_activation_grads[len(rows) :].isnan().all()
     assert weighted[len(rows) :].isnan().all()
     assert (weight_grads[~used] == 0).all()
 
-    y, w, grads = kept[rows].double().requires_grad_(), weights[used].double().requires_grad_(), grads[rows].double()
+    y, w, grads = (
+        pre_activation[rows].double().requires_grad_(),
+        weights[used].double().requires_grad_(),
+        grads[rows].double(),
+    )
     kind, limit, alpha = activation
     want = w[:, None] * reference.activate(y, ew.Activation(kind, limit=limit, alpha=alpha), interleaved)
     y_grads, w_grads = torch.autograd.grad(want, (y, w), grads)
@@ -135,7 +139,7 @@ def check_activation_gradient(problem, activation, interleaved):
     size = w * grads.abs() * size
     if activation not in UNGATED:
         size = size.repeat_interleave(2, dim=1) if interleaved else size.repeat(1, 2)
-    assert_rounded(kept_grads[rows], y_grads, size)
+    assert_rounded(pre_activation_grads[rows], y_grads, size)
 
 
 @pytest.mark.parametrize(("device", "dtype"), DEVICES_AND_DTYPES)
@@ -161,10 +165,10 @@ def test_activation_gradient_on_few_sms(small_gpu):
 
 @pytest.mark.parametrize("activation", [GATED[1], GATED[6], RELU2, ("situ", None, None)])
 def test_a_nan_stays_in_its_row(device, activation):
-    kept, grads, row_of_slot, weights = activation_problem(Data(device), 19, 72, 3, activation)
-    clean = steps.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
-    kept[5, 3] = math.nan
-    spoilt = steps.activation_gradient(kept, grads, row_of_slot, weights, activation, False)
+    pre_activation, grads, row_of_slot, weights = activation_problem(Data(device), 19, 72, 3, activation)
+    clean = steps.activation_gradient(pre_activation, grads, row_of_slot, weights, activation, False)
+    pre_activation[5, 3] = math.nan
+    spoilt = steps.activation_gradient(pre_activation, grads, row_of_slot, weights, activation, False)
     for got, want, place in zip(spoilt, clean, (5, 5, row_of_slot == 5), strict=True):
         assert got[place].isnan().any()
         got[place] = want[place]
@@ -186,10 +190,10 @@ def test_no_slot_is_used(device):
 def test_a_row_that_does_not_exist(device):
     data = Data(device)
     row_of_slot, weights = torch.tensor([[0], [2]], dtype=torch.int32, device=device), data.normal(2, 1)
-    kept, grads = data.normal(2, 16), data.normal(2, 8)
+    pre_activation, grads = data.normal(2, 16), data.normal(2, 8)
     for call in (
         lambda: steps.sum_slots(grads, row_of_slot, weights),
-        lambda: steps.activation_gradient(kept, grads, row_of_slot, weights, SWIGLU, False)[2],
+        lambda: steps.activation_gradient(pre_activation, grads, row_of_slot, weights, SWIGLU, False)[2],
     ):
         if device == "cpu":
             with pytest.raises(ValueError, match="`row_of_slot` is 2 for token 1"):
@@ -243,7 +247,7 @@ def test_route_gradient_on_few_sms(small_gpu):
 
 def test_bad_arguments(device):
     data = Data(device)
-    ids, kept, grads, weights = data.ids(3, 4, 2), data.normal(6, 16), data.normal(6, 8), data.normal(3, 2)
+    ids, pre_activation, grads, weights = data.ids(3, 4, 2), data.normal(6, 16), data.normal(6, 8), data.normal(3, 2)
     slots = steps.sort(ids, 4)[2]
     for error, message, function, *args in [
         (ValueError, "`experts` is 0", steps.sort, ids, 0),
@@ -253,10 +257,20 @@ def test_bad_arguments(device):
         (TypeError, "`row_of_slot` is int64", steps.sum_slots, grads, slots.long(), None),
         (ValueError, "`rows` has 4 columns", steps.sum_slots, grads[:, :4], slots, None),
         (ValueError, "`topk_weights` has shape", steps.sum_slots, grads, slots, weights[:2]),
-        (ValueError, "`kept` has shape", steps.activation_gradient, kept, grads, slots, weights, RELU2, False),
+        (
+            ValueError,
+            "`pre_activation` has shape",
+            steps.activation_gradient,
+            pre_activation,
+            grads,
+            slots,
+            weights,
+            RELU2,
+            False,
+        ),
         (ValueError, "`interleaved` is set", steps.activation_gradient, grads, grads, slots, weights, RELU2, True),
-        (ValueError, "`grads` has shape", route_gradient, kept[:3], ids, weights[:2], "softmax", True, 1.0),
-        (ValueError, "`scale` is inf", route_gradient, kept[:3], ids, weights, "softmax", True, math.inf),
+        (ValueError, "`grads` has shape", route_gradient, pre_activation[:3], ids, weights[:2], "softmax", True, 1.0),
+        (ValueError, "`scale` is inf", route_gradient, pre_activation[:3], ids, weights, "softmax", True, math.inf),
     ]:
         with pytest.raises(error, match=message):
             function(*args)

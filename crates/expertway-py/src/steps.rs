@@ -98,7 +98,7 @@ impl Steps {
     ) -> PyResult<[Allocated; 3]> {
         let [pre_activation, grads, row_of_slot, topk_weights] = views.map(|view| view.tensor(self.0));
         let step = ActivationGradient {
-            kept: pre_activation?,
+            pre_activation: pre_activation?,
             grads: grads?,
             row_of_slot: row_of_slot?,
             topk_weights: topk_weights?,

@@ -65,7 +65,7 @@ impl Experts<'_> {
         let activation_grads =
             training.dgrad(Role::Down, training.tokens(Role::Grads, grad, row_of_slot)?, by_token, self.down, dtype)?;
         let [pre_activation_grads, weighted, slot_grads] = pass.activation_gradient(ActivationGradient {
-            kept: pre_activation.tensor(),
+            pre_activation: pre_activation.tensor(),
             grads: activation_grads.tensor(),
             row_of_slot,
             topk_weights: self.topk_weights,

@@ -87,8 +87,8 @@ impl Pass<'_> {
 
     /// The gradient of the pre-activation, the activation times its routing weight, and that weight's gradient.
     pub fn activation_gradient(self, step: ActivationGradient<'_>) -> Result<[Buffer; 3]> {
-        let mut pre_activation_grads = self.empty(step.kept.dtype(), step.kept.shape())?;
-        let mut weighted = self.empty(step.kept.dtype(), step.grads.shape())?;
+        let mut pre_activation_grads = self.empty(step.pre_activation.dtype(), step.pre_activation.shape())?;
+        let mut weighted = self.empty(step.pre_activation.dtype(), step.grads.shape())?;
         let mut weight_grads = self.empty(DType::F32, step.row_of_slot.shape())?;
         step.run(self.device, pre_activation_grads.tensor_mut(), weighted.tensor_mut(), weight_grads.tensor_mut())?;
         Ok([pre_activation_grads, weighted, weight_grads])

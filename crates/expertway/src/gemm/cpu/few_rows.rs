@@ -2,7 +2,7 @@
 
 use super::block::{Block, WORD_STEP};
 use super::decode::{Decoder, Vector};
-use super::isa::{CACHE_LINE, Simd, prefetch};
+use super::isa::{CACHE_LINE, Simd, enter, prefetch};
 
 /// Words from one staged row to the next.
 pub(super) const ROW_STRIDE: usize = 4096 + WORD_STEP;
@@ -17,30 +17,15 @@ pub(super) unsafe fn multiply<D: Decoder>(block: &Block) {
     // SAFETY: by this function's contract.
     unsafe {
         if block.transposed {
-            return D::Isa::enter(
-                #[inline(always)]
-                || sweep::<D>(*block),
-            );
+            return enter!(D::Isa, sweep::<D>(*block));
         }
         for output in (0..block.outputs).step_by(DOT_OUTPUTS) {
             for row in (0..block.rows).step_by(4) {
                 match block.rows - row {
-                    1 => D::Isa::enter(
-                        #[inline(always)]
-                        || dot::<D, 1>(block, row, output),
-                    ),
-                    2 => D::Isa::enter(
-                        #[inline(always)]
-                        || dot::<D, 2>(block, row, output),
-                    ),
-                    3 => D::Isa::enter(
-                        #[inline(always)]
-                        || dot::<D, 3>(block, row, output),
-                    ),
-                    _ => D::Isa::enter(
-                        #[inline(always)]
-                        || dot::<D, 4>(block, row, output),
-                    ),
+                    1 => enter!(D::Isa, dot::<D, 1>(block, row, output)),
+                    2 => enter!(D::Isa, dot::<D, 2>(block, row, output)),
+                    3 => enter!(D::Isa, dot::<D, 3>(block, row, output)),
+                    _ => enter!(D::Isa, dot::<D, 4>(block, row, output)),
                 }
             }
         }

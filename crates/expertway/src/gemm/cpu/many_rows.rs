@@ -4,7 +4,7 @@
 
 use super::block::{Block, WORD_STEP};
 use super::decode::Decoder;
-use super::isa::{CACHE_LINE, MAX_LANES, Simd, prefetch};
+use super::isa::{CACHE_LINE, MAX_LANES, Simd, enter, prefetch};
 
 /// The most words of each row in a block.
 pub(super) const DEPTH: usize = 256;
@@ -108,15 +108,9 @@ pub(super) unsafe fn multiply<D: Decoder, P: MicroKernel<D>>(block: &Block, pane
         // SAFETY: by this function's contract.
         unsafe {
             if block.transposed {
-                D::Isa::enter(
-                    #[inline(always)]
-                    || pack_across::<D>(*block, output, steps * WORD_STEP, panel),
-                );
+                enter!(D::Isa, pack_across::<D>(*block, output, steps * WORD_STEP, panel));
             } else {
-                D::Isa::enter(
-                    #[inline(always)]
-                    || pack_along::<D>(*block, output, steps * WORD_STEP, panel),
-                );
+                enter!(D::Isa, pack_along::<D>(*block, output, steps * WORD_STEP, panel));
             }
             let strip = Strip { staged, panel, steps, sums: sums.add(output), sums_stride };
             P::multiply(strip, rows, ahead.spread_over(steps * rows.div_ceil(P::ROW_STEP)));

@@ -4,7 +4,7 @@ use std::{marker::PhantomData, ops::Range, slice};
 
 use super::block::{Block, COL_STEP, WORD_STEP};
 use super::decode::{Decoder, Lines};
-use super::isa::Simd;
+use super::isa::enter;
 use super::many_rows::{Ahead, MicroKernel};
 use super::tasks::Rows;
 use super::{few_rows, many_rows};
@@ -137,10 +137,7 @@ pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>,
         let mut blocks = firsts.flat_map(|first| runs.starts().iter().map(move |run| block(first, run))).peekable();
         while let Some(block) = blocks.next() {
             if block.sums == sums_start {
-                D::Isa::enter(
-                    #[inline(always)]
-                    || stage::<D>(tile, &block, staged, row_stride),
-                );
+                enter!(D::Isa, stage::<D>(tile, &block, staged, row_stride));
                 if few {
                     loops.prepare_few(&block, panel);
                 }
@@ -151,10 +148,7 @@ pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>,
                 loops.multiply_many(&block, panel, blocks.peek());
             }
         }
-        D::Isa::enter(
-            #[inline(always)]
-            || finish(tile, &runs, sums, activated),
-        );
+        enter!(D::Isa, finish(tile, &runs, sums, activated));
     }
 }
 

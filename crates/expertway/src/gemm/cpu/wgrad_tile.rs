@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::block::{COL_STEP, WORD_STEP};
 use super::decode::{Decoder, Vector};
-use super::isa::{CACHE_LINE, MAX_LANES, Simd, prefetch};
+use super::isa::{CACHE_LINE, MAX_LANES, Simd, enter, prefetch};
 use super::many_rows;
 use super::many_rows::{Ahead, DEPTH, MicroKernel, Strip};
 use super::tasks::Rows;
@@ -37,15 +37,9 @@ pub(super) unsafe fn compute<D: Decoder, P: MicroKernel<D>>(tile: &WgradTile<'_>
             let rows = first..rows.end.min(first + DEPTH * D::WORD_INPUTS);
             let steps = rows.len().div_ceil(D::WORD_INPUTS * WORD_STEP);
             let (left, right) = (Slab::new(left, rows.clone(), lines), Slab::new(right, rows, cols));
-            D::Isa::enter(
-                #[inline(always)]
-                || left.stage::<D>(steps * WORD_STEP, staged),
-            );
+            enter!(D::Isa, left.stage::<D>(steps * WORD_STEP, staged));
             for col in (0..cols.len()).step_by(width) {
-                D::Isa::enter(
-                    #[inline(always)]
-                    || right.pack::<D>(col, steps * WORD_STEP, panel),
-                );
+                enter!(D::Isa, right.pack::<D>(col, steps * WORD_STEP, panel));
                 let strip = Strip { staged, panel, steps, sums: sums.add(col), sums_stride };
                 P::multiply(strip, lines.len(), Ahead::NOTHING);
             }

@@ -10,27 +10,7 @@ use super::small_m;
 use crate::base::ACTIVATIONS;
 use crate::gemm::desc::{Gating, GemmDesc};
 use crate::numeric::DType;
-use crate::runtime::{Capabilities, Entry, Half, Kernel};
-
-/// The type of the rows. Each prints as its name in CUDA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Element {
-    BF16,
-    F16,
-    E4M3,
-    E5M2,
-}
-
-impl Element {
-    fn of(dtype: DType) -> Self {
-        match (dtype, Half::of(dtype)) {
-            (DType::F8E4M3, _) => Self::E4M3,
-            (DType::F8E5M2, _) => Self::E5M2,
-            (_, Half::BF16) => Self::BF16,
-            (_, Half::F16) => Self::F16,
-        }
-    }
-}
+use crate::runtime::{Capabilities, Entry, Kernel};
 
 /// What a kernel stores. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +23,8 @@ enum Output {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmKernel {
     pub(super) plan: Plan,
-    element: Element,
+    /// Of the rows.
+    element: DType,
     transposed: bool,
     gathers: bool,
     gating: Gating,
@@ -56,11 +37,11 @@ impl GemmKernel {
     /// `dtype` is what 16-bit values are rounded to.
     pub fn new(plan: Plan, desc: &GemmDesc, out_dtype: DType, dtype: DType) -> Self {
         if plan.is_small_m() {
-            return Self::plain(plan, Element::of(dtype));
+            return Self::plain(plan, dtype);
         }
         Self {
             plan,
-            element: Element::of(desc.x.dtype),
+            element: desc.x.dtype,
             transposed: desc.weights.transposed,
             gathers: desc.gather.is_some(),
             gating: desc.projection().gating(),
@@ -70,7 +51,7 @@ impl GemmKernel {
     }
 
     /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
-    fn plain(plan: Plan, element: Element) -> Self {
+    fn plain(plan: Plan, element: DType) -> Self {
         let (gating, output) = (Gating::None, Output::Half);
         Self { plan, element, transposed: false, gathers: false, gating, other_curves: false, output }
     }
@@ -78,12 +59,12 @@ impl GemmKernel {
     /// `dtype` is that of the rows. The 16-bit loop takes its gather as a parameter.
     pub(super) fn wgrad(plan: Plan, dtype: DType) -> Self {
         let transposed = plan.operands().main_loop == MainLoop::Wgrad;
-        Self { transposed, output: Output::Wgrad, ..Self::plain(plan, Element::of(dtype)) }
+        Self { transposed, output: Output::Wgrad, ..Self::plain(plan, dtype) }
     }
 
     /// Every kernel that a call can choose with this plan and rows of `dtype`.
     fn variants(plan: Plan, dtype: DType) -> Vec<Self> {
-        let (plain, wgrad) = (Self::plain(plan, Element::of(dtype)), Self::wgrad(plan, dtype));
+        let (plain, wgrad) = (Self::plain(plan, dtype), Self::wgrad(plan, dtype));
         let gathered = Self { gathers: true, ..plain };
         let mut kernels = vec![plain, gathered];
         // Only gradients are E5M2, and they meet no activation.
@@ -163,19 +144,20 @@ impl Kernel for GemmKernel {
         ];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         // To keep the kernels few, one that gathers can also activate, and one that does not can also scatter.
-        let curves = match gathers && element != Element::E5M2 {
+        let curves = match gathers && element != DType::F8E5M2 {
             false => "None",
             true if other_curves => "Others",
             true => "Common",
         };
         let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::Half;
         let (Shape { tile_m, tile_n, threads, smem_bytes, .. }, casts_rows) = (shape, quant == ActivationQuant::Fp8);
+        let element = format!("{element:?}").replace("F8", "");
         Entry {
-            name: format!("expertway_{family}_gemm{schedule}_{}_{element:?}{suffix}", shape.cluster_m()).to_lowercase(),
+            name: format!("expertway_{family}_gemm{schedule}_{}_{element}{suffix}", shape.cluster_m()).to_lowercase(),
             file,
             config: format!(
                 "{include}struct Config {{
-    using Element = {element:?};
+    using Element = {element};
     using Decoder = {decoder};
     static constexpr u32 kTileM = {tile_m}, kTileN = {tile_n}, kThreads = {threads}, kSmemBytes = {smem_bytes};
     {own_config}

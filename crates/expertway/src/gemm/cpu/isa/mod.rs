@@ -63,6 +63,17 @@ pub(super) trait Simd {
     }
 }
 
+/// Runs an expression through [`Simd::enter`], so that it is compiled for that instruction set.
+macro_rules! enter {
+    ($isa:ty, $work:expr) => {
+        <$isa as $crate::gemm::cpu::isa::Simd>::enter(
+            #[inline(always)]
+            || $work,
+        )
+    };
+}
+pub(super) use enter;
+
 /// Operations on words that hold two BF16, the first in the low half.
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub(super) trait Pairs: Simd {

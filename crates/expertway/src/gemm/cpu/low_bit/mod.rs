@@ -9,7 +9,7 @@ use std::{marker::PhantomData, ptr::with_exposed_provenance};
 
 use self::column::{FromCodes, Packed};
 use super::block::Block;
-use super::isa::Simd;
+use super::isa::enter;
 use super::kernel::Kernel;
 use super::many_rows::{Ahead, MicroKernel, PANEL_WORDS};
 use super::tile::{Loops, Tile};
@@ -46,10 +46,7 @@ impl<D: FromCodes, P: MicroKernel<D>, const BITS: usize> Loops for LowBitLoops<D
     unsafe fn prepare_few(&self, block: &Block, panel: *mut f32) {
         // SAFETY: by the trait's contract.
         unsafe {
-            D::Isa::enter(
-                #[inline(always)]
-                || loops::prepare_few::<D>(&self.matrix, block, panel),
-            );
+            enter!(D::Isa, loops::prepare_few::<D>(&self.matrix, block, panel));
         }
     }
 

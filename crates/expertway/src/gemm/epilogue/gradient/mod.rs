@@ -17,7 +17,7 @@ use crate::runtime::{Argument, Device, FLOATS, Target, compute_dtypes};
 #[derive(Clone, Copy, Debug)]
 pub struct ActivationGradient<'a> {
     /// `[rows, outputs]`, contiguous: the values before the activation.
-    pub kept: Tensor<'a>,
+    pub pre_activation: Tensor<'a>,
     /// `[rows, intermediate]`, contiguous and of the same type: the gradient of each weighted activation.
     pub grads: Tensor<'a>,
     /// `[tokens, top_k]`.
@@ -26,21 +26,21 @@ pub struct ActivationGradient<'a> {
     pub topk_weights: Tensor<'a>,
     /// As in the forward pass.
     pub activation: Activation,
-    /// Whether gates and ups alternate in `kept`.
+    /// Whether gates and ups alternate in `pre_activation`.
     pub interleaved: bool,
 }
 
 impl ActivationGradient<'_> {
-    /// Writes the row of each used slot in `kept_grads` (like `kept`) and in `weighted` (like `grads`), which is the
+    /// Writes the row of each used slot in `pre_activation_grads` (like `pre_activation`) and in `weighted` (like `grads`), which is the
     /// activation times the slot's weight. `weight_grads` is float32, and gets 0 for an unused slot.
     pub fn run(
         &self,
         device: &Device,
-        kept_grads: TensorMut<'_>,
+        pre_activation_grads: TensorMut<'_>,
         weighted: TensorMut<'_>,
         weight_grads: TensorMut<'_>,
     ) -> Result<()> {
-        let operands = self.check(device, [&kept_grads.0, &weighted.0, &weight_grads.0])?;
+        let operands = self.check(device, [&pre_activation_grads.0, &weighted.0, &weight_grads.0])?;
         match &device.0 {
             _ if operands.row_of_slot.rows == 0 => Ok(()),
             // SAFETY: the operands were checked against views that are borrowed for this call.
@@ -50,32 +50,40 @@ impl ActivationGradient<'_> {
         }
     }
 
-    fn check(&self, device: &Device, [kept_grads, weighted, weight_grads]: [&Tensor<'_>; 3]) -> Result<Operands> {
-        let (Self { activation, interleaved, .. }, dtype) = (*self, [self.kept.dtype()]);
+    fn check(
+        &self,
+        device: &Device,
+        [pre_activation_grads, weighted, weight_grads]: [&Tensor<'_>; 3],
+    ) -> Result<Operands> {
+        let (Self { activation, interleaved, .. }, dtype) = (*self, [self.pre_activation.dtype()]);
         activation.check_interleaved(interleaved)?;
-        let kept = Argument::new("kept", &self.kept, device, compute_dtypes(device))?;
+        let pre_activation = Argument::new("pre_activation", &self.pre_activation, device, compute_dtypes(device))?;
         let grads = Argument::new("grads", &self.grads, device, &dtype)?;
         let row_of_slot = Argument::new("row_of_slot", &self.row_of_slot, device, &[DType::I32])?;
         let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
-        let inputs = [kept, grads, row_of_slot, topk_weights];
+        let inputs = [pre_activation, grads, row_of_slot, topk_weights];
         let output = |name, tensor, dtype: &[DType]| Argument::new(name, tensor, device, dtype)?.apart_from(inputs);
-        let kept_grads = output("kept_grads", kept_grads, &dtype)?;
-        let weighted = output("weighted", weighted, &dtype)?.apart_from([kept_grads])?;
-        let weight_grads = output("weight_grads", weight_grads, &[DType::F32])?.apart_from([kept_grads, weighted])?;
+        let pre_activation_grads = output("pre_activation_grads", pre_activation_grads, &dtype)?;
+        let weighted = output("weighted", weighted, &dtype)?.apart_from([pre_activation_grads])?;
+        let weight_grads =
+            output("weight_grads", weight_grads, &[DType::F32])?.apart_from([pre_activation_grads, weighted])?;
 
         let ([rows, width], slots) = (grads.dims(["rows", "intermediate"])?, slot_shape(row_of_slot)?);
         let wide = [rows, width.saturating_mul(if activation.is_gated() { 2 } else { 1 })];
         Ok(Operands {
             grads: dense_rows(grads, "grads")?,
             pre_activation: dense_rows(
-                kept.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?,
-                "kept",
+                pre_activation.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?,
+                "pre_activation",
             )?,
             row_of_slot: row_of_slot.dense()?,
             topk_weights: topk_weights.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
             activation,
             interleaved,
-            pre_activation_grads: dense_rows(kept_grads.shaped(&wide, "the shape of `kept`")?, "kept_grads")?,
+            pre_activation_grads: dense_rows(
+                pre_activation_grads.shaped(&wide, "the shape of `pre_activation`")?,
+                "pre_activation_grads",
+            )?,
             weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?, "weighted")?,
             weight_grads: weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
         })
