@@ -74,7 +74,7 @@ mod tile {
     }
 
     #[inline(always)]
-    pub(super) unsafe fn configure(config: &super::Config) {
+    pub unsafe fn configure<Config>(config: &Config) {
         instruction!("ldtilecfg [{}]", in(reg) config);
     }
 
