@@ -92,7 +92,20 @@ def experts(
             (gate_up, *gate_up_storage), (down, *down_storage) = as_triple(gate_up), as_triple(down)
             optional = *gate_up_storage, *down_storage, number, None
         # These are the fields of `Experts`. Inference saves the time of making the record.
-        layer = x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved, *optional
+        layer: Any = (
+            x,
+            ids,
+            topk_weights,
+            gate_up,
+            down,
+            gate_up_bias,
+            down_bias,
+            kind,
+            limit,
+            alpha,
+            interleaved,
+            *optional,
+        )
         trains = recipe is not None or (
             out is None
             and torch.is_grad_enabled()

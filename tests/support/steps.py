@@ -54,7 +54,7 @@ def sum_slots(rows, row_of_slot, topk_weights):
 def activation_gradient(pre_activation, grads, row_of_slot, topk_weights, activation, interleaved):
     """The gradient of the pre-activation, the weighted activation, and the gradient of the routing weights."""
     views = [view(tensor) for tensor in (pre_activation, grads, row_of_slot, topk_weights)]
-    return steps(grads).activation_gradient(views, activation, interleaved)
+    return steps(grads).activation_gradient(views, (activation, interleaved))
 
 
 def gemm(
@@ -97,6 +97,6 @@ def wgrad(grads, inputs, counts, like, *, gather_grads=None, gather_inputs=None)
 
 def cast_operand(x, element, block_rows, *, rows, columns, power_of_two, history=None, counts=None, gather=None):
     """The plain and the transposed FP8 operand of a GEMM, as asked for. `block_rows` is None for one scale."""
-    format, views = ("e4m3" if element == E4M3 else "e5m2", block_rows), [view(gather), view(counts), view(history)]
+    format, views = ("e4m3" if element == E4M3 else "e5m2", block_rows), (view(gather), view(counts), view(history))
     sides = steps(x).cast(view(x), format, power_of_two, views, (rows, columns))
     return tuple(side and Scaled(*side, block_rows or 128) for side in sides)

@@ -4,7 +4,7 @@ use expertway::TensorMut;
 use pyo3::{exceptions::PyKeyboardInterrupt, prelude::*};
 
 use crate::error::exception;
-use crate::view::{Context, View};
+use crate::view::View;
 
 /// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
 pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result<T> + Send) -> PyResult<T> {
@@ -29,6 +29,6 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::
 }
 
 /// Asks the front's function for that many bytes.
-pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize, context: Context) -> PyResult<TensorMut<'static>> {
-    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut(context)
+pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize) -> PyResult<TensorMut<'static>> {
+    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut()
 }

@@ -1,18 +1,14 @@
 //! The casts.
 
 use expertway::{Block, Cast, CastOutputs, Coded, Dequantize, Device, Format, Formula, internal::steps::ScaleLayout};
-use pyo3::{exceptions::PyValueError, prelude::*, types::IntoPyDict};
+use pyo3::{
+    exceptions::PyValueError,
+    prelude::*,
+    types::{IntoPyDict, PyDict},
+};
 
 use crate::error::exception;
-use crate::view::{Context, View, optional, output};
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    let formats = FORMATS.iter().map(|&(name, block_rows, format)| ((name, block_rows), CastFormat::from(format)));
-    module.add("CAST_FORMATS", formats.into_py_dict(module.py())?)?;
-    module.add_class::<CastCall>()?;
-    module.add_function(wrap_pyfunction!(cast, module)?)?;
-    module.add_function(wrap_pyfunction!(dequantize, module)?)
-}
+use crate::view::{Context, Input, Output, View, optional};
 
 /// Each format's name, and the rows of its blocks if the caller chooses them.
 const FORMATS: [(&str, Option<usize>, Format); 9] = [
@@ -26,6 +22,11 @@ const FORMATS: [(&str, Option<usize>, Format); 9] = [
     ("mxfp8_e5m2", None, Format::Mxfp8E5M2),
     ("nvfp4", None, Format::Nvfp4),
 ];
+
+/// The entries of [`FORMATS`], by their first two fields.
+pub fn formats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    FORMATS.map(|(name, block_rows, format)| ((name, block_rows), CastFormat::from(format))).into_py_dict(py)
+}
 
 /// What the front allocates for a cast, as a dictionary. It cannot ask for each call, since its sizes may be symbolic.
 #[derive(IntoPyObject)]
@@ -58,21 +59,16 @@ impl FormatSpec {
 }
 
 /// `(data, scales, tensor_scale)`.
-#[derive(FromPyObject)]
-struct CodedViews<'py>(View<'py>, View<'py>, Option<View<'py>>);
+type CodedViews<T> = (T, T, Option<T>);
 
-impl<'py> CodedViews<'py> {
-    fn convert<T>(&self, convert: impl Fn(&View<'py>) -> PyResult<T>) -> PyResult<Coded<T>> {
-        let tensor_scale = self.2.as_ref().map(&convert).transpose()?;
-        Ok(Coded { data: convert(&self.0)?, scales: convert(&self.1)?, tensor_scale })
-    }
+fn coded<T, U>((data, scales, tensor_scale): CodedViews<T>, read: fn(T) -> U) -> Coded<U> {
+    Coded { data: read(data), scales: read(scales), tensor_scale: tensor_scale.map(read) }
 }
 
 /// A cast whose inputs have been checked.
 #[pyclass(frozen, module = "expertway._native")]
-struct CastCall {
+pub struct CastCall {
     cast: Cast<'static>,
-    context: Context,
     device: Device,
     #[pyo3(get)]
     scratch_bytes: usize,
@@ -80,24 +76,22 @@ struct CastCall {
 
 #[pymethods]
 impl CastCall {
+    /// `copies` is the plain result and the transposed one.
     fn run(
         &self,
         py: Python<'_>,
-        plain: Option<CodedViews<'_>>,
-        transposed: Option<CodedViews<'_>>,
-        amax: Option<View<'_>>,
-        scratch: View<'_>,
+        copies: [Option<CodedViews<Output>>; 2],
+        amax: Option<Output>,
+        scratch: Output,
     ) -> PyResult<()> {
-        let [plain, transposed] = [plain, transposed]
-            .map(|copy| copy.map(|copy| copy.convert(|view| view.tensor_mut(self.context))).transpose());
-        let out = CastOutputs { plain: plain?, transposed: transposed?, amax: output(amax, self.context)? };
-        let scratch = scratch.tensor_mut(self.context)?;
-        py.detach(|| self.cast.run(&self.device, out, scratch)).map_err(exception)
+        let [plain, transposed] = copies.map(|copy| copy.map(|copy| coded(copy, |output| output.0)));
+        let out = CastOutputs { plain, transposed, amax: amax.map(|amax| amax.0) };
+        py.detach(|| self.cast.run(&self.device, out, scratch.0)).map_err(exception)
     }
 }
 
 #[pyfunction]
-fn cast(
+pub fn cast(
     context: Context,
     x: View<'_>,
     format: FormatSpec,
@@ -114,25 +108,24 @@ fn cast(
             return Err(PyValueError::new_err(message));
         }
     };
-    let cast = Cast::new(x.tensor(context)?, format.parse()?)
+    let cast = Cast::new(x.tensor()?, format.parse()?)
         .formula(formula)
         .power_of_two(power_of_two)
         .epsilon(epsilon)
-        .delayed(optional(multiplier, context)?);
+        .delayed(optional(multiplier)?);
     let device = context.device()?;
     let scratch_bytes = cast.scratch_bytes(&device).map_err(exception)?;
-    Ok(CastCall { cast, context, device, scratch_bytes })
+    Ok(CastCall { cast, device, scratch_bytes })
 }
 
 #[pyfunction]
-fn dequantize(
+pub fn dequantize(
     py: Python<'_>,
     context: Context,
-    coded: CodedViews<'_>,
+    views: CodedViews<Input>,
     format: FormatSpec,
-    out: View<'_>,
+    out: Output,
 ) -> PyResult<()> {
-    let dequantize = Dequantize::new(coded.convert(|view| view.tensor(context))?, format.parse()?);
-    let (device, out) = (context.device()?, out.tensor_mut(context)?);
-    py.detach(|| dequantize.run(&device, out)).map_err(exception)
+    let dequantize = Dequantize::new(coded(views, |input| input.0), format.parse()?);
+    py.detach(|| dequantize.run(&context.open()?, out.0)).map_err(exception)
 }

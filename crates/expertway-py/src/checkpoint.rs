@@ -9,7 +9,7 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::error::exception;
 use crate::hub;
-use crate::view::{Context, View};
+use crate::view::{Context, Output};
 use crate::weight::packing;
 
 #[pyclass(frozen, module = "expertway._native")]
@@ -84,9 +84,9 @@ impl StoredLayer {
     }
 
     /// Fills `out`, which is on the CPU, with the part called `name` from index `first` on. Ctrl-C stops it.
-    fn read(&self, py: Python<'_>, name: &str, first: usize, out: View<'_>) -> PyResult<()> {
-        let (part, out) = (self.part(name)?, out.tensor_mut(Context::CPU)?);
-        interruptible(py, |go_on| read_part(&self.0, part, first, out, go_on))
+    fn read(&self, py: Python<'_>, name: &str, first: usize, out: Output) -> PyResult<()> {
+        let part = self.part(name)?;
+        interruptible(py, |go_on| read_part(&self.0, part, first, out.0, go_on))
     }
 
     /// The same for packed matrices, which are quantised unless the part has a packing.
@@ -96,12 +96,12 @@ impl StoredLayer {
         context: Context,
         start: (String, usize),
         format: &str,
-        out: View<'_>,
+        out: Output,
     ) -> PyResult<()> {
-        let (part, packing, out) = (self.part(&start.0)?, packing(format)?, out.tensor_mut(context)?);
+        let (part, packing) = (self.part(&start.0)?, packing(format)?);
         // This sets the quantiser's number of threads.
         context.device()?;
-        interruptible(py, |go_on| read_packed_part(&self.0, part, start.1, packing, out, go_on))
+        interruptible(py, |go_on| read_packed_part(&self.0, part, start.1, packing, out.0, go_on))
     }
 }
 
@@ -162,8 +162,7 @@ impl StoredModel {
             .map_err(exception)
     }
 
-    fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: View<'_>) -> PyResult<()> {
-        let out = out.tensor_mut(Context::CPU)?;
-        py.detach(|| self.0.read(module, shape, has_bias, out)).map_err(exception)
+    fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: Output) -> PyResult<()> {
+        py.detach(|| self.0.read(module, shape, has_bias, out.0)).map_err(exception)
     }
 }

@@ -9,35 +9,23 @@ use crate::callback::waiting;
 use crate::error::{Error, exception};
 use crate::extras::StepView;
 use crate::group::{Group, take};
-use crate::view::{Context, View, output};
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(get_dispatch_layout, module)?)?;
-    module.add_class::<Barrier>()?;
-    module.add_class::<Pipe>()?;
-    module.add_class::<Table>()
-}
+use crate::view::{Context, Input, Output};
 
 /// `outputs` has the counts for ranks, nodes and experts, and then each token's destinations.
 #[pyfunction]
-fn get_dispatch_layout(
+pub fn get_dispatch_layout(
     py: Python<'_>,
     context: Context,
-    ids: View<'_>,
-    outputs: (View<'_>, Option<View<'_>>, View<'_>, View<'_>),
+    ids: Input,
+    outputs: (Output, Option<Output>, Output, Output),
 ) -> PyResult<()> {
-    let layout = DispatchLayout {
-        per_rank: outputs.0.tensor_mut(context)?,
-        per_node: output(outputs.1, context)?,
-        per_expert: outputs.2.tensor_mut(context)?,
-        destinations: outputs.3.tensor_mut(context)?,
-    };
-    let ids = ids.tensor(context)?;
-    waiting(py, || layout.run(&context.open()?, ids))
+    let (Output(per_rank), per_node, Output(per_expert), Output(destinations)) = outputs;
+    let layout = DispatchLayout { per_rank, per_node: per_node.map(|counts| counts.0), per_expert, destinations };
+    waiting(py, || layout.run(&context.open()?, ids.0))
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct Barrier(Mutex<Option<deep_ep::Barrier>>);
+pub struct Barrier(Mutex<Option<deep_ep::Barrier>>);
 
 #[pymethods]
 impl Barrier {
@@ -49,7 +37,7 @@ impl Barrier {
         refusal: Option<&str>,
         options: StepView<'_>,
     ) -> PyResult<Self> {
-        let options = options.read(context)?;
+        let options = options.read()?;
         // SAFETY: the front keeps the tensors alive.
         let sent = waiting(py, || unsafe { deep_ep::Barrier::send(&group.0, &context.open()?, refusal, options) })?;
         Ok(Self(Mutex::new(Some(sent))))
@@ -62,7 +50,7 @@ impl Barrier {
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct Pipe(deep_ep::Pipe);
+pub struct Pipe(deep_ep::Pipe);
 
 #[pymethods]
 impl Pipe {
@@ -76,19 +64,17 @@ impl Pipe {
         self.0.bytes()
     }
 
-    fn send(&self, py: Python<'_>, group: &Group, context: Context, data: View<'_>, peer: usize) -> PyResult<()> {
-        let data = data.tensor(context)?;
-        waiting(py, || self.0.send(&group.0, &context.open()?, data, peer))
+    fn send(&self, py: Python<'_>, group: &Group, context: Context, data: Input, peer: usize) -> PyResult<()> {
+        waiting(py, || self.0.send(&group.0, &context.open()?, data.0, peer))
     }
 
-    fn receive(&self, py: Python<'_>, group: &Group, context: Context, data: View<'_>, peer: usize) -> PyResult<()> {
-        let data = data.tensor_mut(context)?;
-        waiting(py, || self.0.receive(&group.0, &context.open()?, data, peer))
+    fn receive(&self, py: Python<'_>, group: &Group, context: Context, data: Output, peer: usize) -> PyResult<()> {
+        waiting(py, || self.0.receive(&group.0, &context.open()?, data.0, peer))
     }
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct Table(RwLock<Option<deep_ep::Table>>);
+pub struct Table(RwLock<Option<deep_ep::Table>>);
 
 impl Table {
     fn with<T: Send>(
@@ -118,14 +104,10 @@ impl Table {
         &self,
         py: Python<'_>,
         context: Context,
-        views: [View<'_>; 2],
-        scales: Option<[View<'_>; 2]>,
+        views: (Input, Output),
+        scales: Option<(Input, Output)>,
     ) -> PyResult<()> {
-        let scales = match scales {
-            Some([given, out]) => Some((given.tensor(context)?, out.tensor_mut(context)?)),
-            None => None,
-        };
-        let fetch = Fetch { indices: views[0].tensor(context)?, out: views[1].tensor_mut(context)?, scales };
+        let fetch = Fetch { indices: views.0.0, out: views.1.0, scales: scales.map(|(given, out)| (given.0, out.0)) };
         self.with(py, |table| table.fetch(&context.open()?, fetch))
     }
 

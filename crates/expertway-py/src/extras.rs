@@ -4,8 +4,8 @@ use expertway::Tensor;
 use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions};
 use pyo3::prelude::*;
 
-use crate::call::ActivationSpec;
-use crate::view::{Context, View, optional, output};
+use crate::activation::ActivationSpec;
+use crate::view::{View, optional, output};
 
 #[derive(FromPyObject)]
 pub struct StepView<'py> {
@@ -15,12 +15,8 @@ pub struct StepView<'py> {
 }
 
 impl StepView<'_> {
-    pub fn read(self, context: Context) -> PyResult<StepOptions<'static>> {
-        Ok(StepOptions {
-            masks: optional(self.masks, context)?,
-            waits: optional(self.waits, context)?,
-            one_round: self.one_round,
-        })
+    pub fn read(self) -> PyResult<StepOptions<'static>> {
+        Ok(StepOptions { masks: optional(self.masks)?, waits: optional(self.waits)?, one_round: self.one_round })
     }
 }
 
@@ -39,7 +35,7 @@ pub struct DispatchView<'py> {
 }
 
 impl DispatchView<'_> {
-    pub fn read(self, context: Context) -> PyResult<DispatchExtras<'static>> {
+    pub fn read(self) -> PyResult<DispatchExtras<'static>> {
         Ok(DispatchExtras {
             experts: self.experts,
             capacity: self.capacity.map(|[batch, likely_batch, tokens, rows, expert_rows]| Capacity {
@@ -53,13 +49,13 @@ impl DispatchView<'_> {
             layer: self.layer,
             activation: self.activation.map(|activation| activation.parse()).transpose()?,
             rounding: self.rounding,
-            destinations: pair(self.destinations, context)?,
+            destinations: pair(self.destinations)?,
             scale_format: match (self.packed, self.power_of_two) {
                 (true, _) => ScaleFormat::Packed,
                 (_, true) => ScaleFormat::PowerOfTwo,
                 _ => ScaleFormat::Plain,
             },
-            options: self.options.read(context)?,
+            options: self.options.read()?,
         })
     }
 }
@@ -79,14 +75,14 @@ pub struct ReceivedView<'py> {
 }
 
 impl ReceivedView<'_> {
-    pub fn read(self, context: Context) -> PyResult<ReceivedExtras<'static>> {
+    pub fn read(self) -> PyResult<ReceivedExtras<'static>> {
         Ok(ReceivedExtras {
-            tally: output(self.tally, context)?,
-            rank_ends: output(self.rank_ends, context)?,
-            expert_ends: output(self.expert_ends, context)?,
-            spans: output(self.spans, context)?,
-            source_tokens: output(self.source_tokens, context)?,
-            sources: output(self.sources, context)?,
+            tally: output(self.tally)?,
+            rank_ends: output(self.rank_ends)?,
+            expert_ends: output(self.expert_ends)?,
+            spans: output(self.spans)?,
+            source_tokens: output(self.source_tokens)?,
+            sources: output(self.sources)?,
             batch_stride: self.batch_stride,
             scale_block: self.scale_block,
             all_weights: self.all_weights,
@@ -105,17 +101,17 @@ pub struct CombineView<'py> {
 }
 
 impl CombineView<'_> {
-    pub fn read(self, context: Context) -> PyResult<CombineExtras<'static>> {
+    pub fn read(self) -> PyResult<CombineExtras<'static>> {
         Ok(CombineExtras {
-            ids: optional(self.ids, context)?,
-            carried: pair(self.carried, context)?,
+            ids: optional(self.ids)?,
+            carried: pair(self.carried)?,
             selects: self.selects,
             flat: self.flat,
-            options: self.options.read(context)?,
+            options: self.options.read()?,
         })
     }
 }
 
-fn pair(views: Option<[View<'_>; 2]>, context: Context) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {
-    views.map(|[first, second]| Ok((first.tensor(context)?, second.tensor(context)?))).transpose()
+fn pair(views: Option<[View<'_>; 2]>) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {
+    views.map(|[first, second]| Ok((first.tensor()?, second.tensor()?))).transpose()
 }

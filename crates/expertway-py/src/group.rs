@@ -16,14 +16,11 @@ use crate::extras::{CombineView, DispatchView, ReceivedView};
 use crate::network::{FrontTransport, device_with};
 use crate::view::{Context, View, optional, output};
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+/// Lets Ctrl-C end a wait for other ranks.
+pub fn stop_waits_on_signals() {
     set_interrupt(|| {
         Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()) == Some(true)
     });
-    module.add_class::<Group>()?;
-    module.add_class::<Route>()?;
-    module.add_class::<SentDispatch>()?;
-    module.add_class::<SentCombine>()
 }
 
 fn seconds(timeout: f64) -> expertway::Result<Duration> {
@@ -59,7 +56,7 @@ impl Settings {
 pub struct Group(pub ExpertGroup);
 
 #[pyclass(frozen, module = "expertway._native")]
-struct Route(ExchangeRoute<'static>);
+pub struct Route(ExchangeRoute<'static>);
 
 #[derive(FromPyObject)]
 enum Routing<'py> {
@@ -180,14 +177,13 @@ impl Group {
         let ((x, routing, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
         let (device, dispatch, memory) = self.or_refuse(|| {
             let dispatch = match routing {
-                Routing::Ids(ids) => Dispatch::new(x.tensor(context)?, ids.tensor(context)?),
-                Routing::Route(route) => Dispatch::along(x.tensor(context)?, &route.get().0),
+                Routing::Ids(ids) => Dispatch::new(x.tensor()?, ids.tensor()?),
+                Routing::Route(route) => Dispatch::along(x.tensor()?, &route.get().0),
             };
-            let dispatch =
-                dispatch.topk_weights(optional(topk_weights, context)?).scales(optional(scales, context)?).cast(cast);
+            let dispatch = dispatch.topk_weights(optional(topk_weights)?).scales(optional(scales)?).cast(cast);
             let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert);
-            let dispatch = dispatch.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
-            let memory = allocate(&allocator, dispatch.route_bytes(&self.0), context)?;
+            let dispatch = dispatch.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
+            let memory = allocate(&allocator, dispatch.route_bytes(&self.0))?;
             Ok((device_with(context, network_memory)?, dispatch, memory))
         })?;
         let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
@@ -204,9 +200,9 @@ impl Group {
     ) -> PyResult<SentCombine> {
         let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
-            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view, context));
-            let combine = Combine::new(rows.tensor(context)?, &route.get().0).terms(terms.parse().map_err(exception)?);
-            let combine = combine.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
+            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view));
+            let combine = Combine::new(rows.tensor()?, &route.get().0).terms(terms.parse().map_err(exception)?);
+            let combine = combine.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
             Ok((
                 device_with(context, network_memory)?,
                 combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?),
@@ -222,7 +218,7 @@ pub fn take<T>(sent: &Mutex<Option<T>>) -> PyResult<T> {
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>);
+pub struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>);
 
 #[pymethods]
 impl SentDispatch {
@@ -235,23 +231,23 @@ impl SentDispatch {
         let (tokens, counts) = arrival.tokens_and_counts();
         let (views, extras): ([Option<View<'_>>; 6], Option<ReceivedView<'_>>) =
             outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
-        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view, context));
+        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view));
         let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
         let received =
             Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
-        let received = received.extras(extras.map(|extras| extras.read(context)).transpose()?.unwrap_or_default());
-        let memory = allocate(&allocator, arrival.route_bytes(), context)?;
+        let received = received.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
+        let memory = allocate(&allocator, arrival.route_bytes())?;
         waiting(py, || arrival.receive(&device, received, memory)).map(Route)
     }
 }
 
 #[pyclass(frozen, module = "expertway._native")]
-struct SentCombine(Mutex<Option<expertway::SentCombine<'static>>>);
+pub struct SentCombine(Mutex<Option<expertway::SentCombine<'static>>>);
 
 #[pymethods]
 impl SentCombine {
     fn receive(&self, py: Python<'_>, context: Context, out: View<'_>) -> PyResult<()> {
-        let (sent, device, out) = (take(&self.0)?, context.device()?, out.tensor_mut(context)?);
+        let (sent, device, out) = (take(&self.0)?, context.device()?, out.tensor_mut()?);
         waiting(py, || sent.receive(&device, out))
     }
 }

@@ -1,5 +1,6 @@
 //! `expertway._native`: addresses, shapes and strides in, exceptions out. It knows nothing of PyTorch.
 
+mod activation;
 mod allocator;
 mod call;
 mod callback;
@@ -22,17 +23,15 @@ use std::{ffi::OsString, path::PathBuf};
 
 use pyo3::prelude::*;
 
-use crate::error::Error;
-
 /// Names folders in which NVIDIA's wheels may be installed.
 #[pyfunction]
-fn add_search_roots(folders: Vec<PathBuf>) {
+pub fn add_search_roots(folders: Vec<PathBuf>) {
     expertway::internal::jit::add_search_roots(folders);
 }
 
 /// The instruction set of the CPU back end.
 #[pyfunction]
-fn cpu_isa() -> &'static str {
+pub fn cpu_isa() -> &'static str {
     expertway::internal::cpu_isa()
 }
 
@@ -47,22 +46,36 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool
 }
 
 #[pymodule]
-fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
-    module.add("Error", module.py().get_type::<Error>())?;
-    module.getattr("Error")?.setattr("failed_rank", None::<usize>)?;
-    module.add("DTYPES", expertway::internal::DTYPE_CODES.map(|dtype| dtype.to_string()))?;
-    module.add_function(wrap_pyfunction!(add_search_roots, module)?)?;
-    module.add_function(wrap_pyfunction!(cpu_isa, module)?)?;
-    module.add_function(wrap_pyfunction!(command_line, module)?)?;
-    module.add_class::<checkpoint::StoredLayer>()?;
-    module.add_class::<checkpoint::StoredModel>()?;
-    group::register(module)?;
-    deep_ep::register(module)?;
-    cast::register(module)?;
-    weight::register(module)?;
-    steps::register(module)?;
-    training::register(module)?;
-    route::register(module)?;
-    call::register(module)
+mod _native {
+    use expertway::{Recipe, internal::DTYPE_CODES};
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        activation::CheckedActivation,
+        add_search_roots,
+        call::{Call, experts, linear},
+        cast::{CastCall, cast, dequantize},
+        checkpoint::{StoredLayer, StoredModel},
+        command_line, cpu_isa,
+        deep_ep::{Barrier, Pipe, Table, get_dispatch_layout},
+        error::Error,
+        group::{Group, Route, SentCombine, SentDispatch},
+        route::{route, route_backward},
+        steps::Steps,
+        training::{Pass, multiplies_fp8},
+        weight::{decode, pack, quantize, tile, unpack, untile},
+        weight_format::WeightFormat,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::group::stop_waits_on_signals();
+        module.getattr("Error")?.setattr("failed_rank", None::<usize>)?;
+        module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+        module.add("DTYPES", DTYPE_CODES.map(|dtype| dtype.to_string()))?;
+        module.add("CAST_FORMATS", crate::cast::formats(module.py())?)?;
+        module.add("HISTORY_HEADER_SHAPE", Recipe::history_shape(0))?;
+        module.add("MAX_MARGIN", Recipe::MAX_MARGIN)
+    }
 }

@@ -3,17 +3,13 @@
 use expertway::Route;
 use pyo3::{exceptions::PyValueError, prelude::*};
 
+use crate::callback::waiting;
 use crate::error::exception;
-use crate::view::{Context, View, optional};
-
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(route, module)?)?;
-    module.add_function(wrap_pyfunction!(route_backward, module)?)
-}
+use crate::view::{Context, Input, Output};
 
 /// The front's record of the options of `ew.route`, which is read by its fields' names.
 #[derive(FromPyObject)]
-struct Options {
+pub struct Options {
     top_k: i64,
     score: String,
     renormalize: bool,
@@ -23,12 +19,12 @@ struct Options {
 }
 
 impl Options {
-    fn route(&self, logits: View<'_>, context: Context) -> PyResult<Route<'static>> {
+    fn route(&self, logits: Input) -> PyResult<Route<'static>> {
         let count = |name, value: i64| {
             usize::try_from(value)
                 .map_err(|_| PyValueError::new_err(format!("`{name}` is {value}, but must be above 0")))
         };
-        Ok(Route::new(logits.tensor(context)?, count("top_k", self.top_k)?)
+        Ok(Route::new(logits.0, count("top_k", self.top_k)?)
             .score(self.score.parse().map_err(exception)?)
             .renormalize(self.renormalize)
             .groups(count("groups", self.groups)?, count("keep_groups", self.keep_groups)?)
@@ -36,32 +32,30 @@ impl Options {
     }
 }
 
+/// `out` is the ids and their weights.
 #[pyfunction]
-fn route(
+pub fn route(
     py: Python<'_>,
     context: Context,
     options: Options,
-    logits: View<'_>,
-    bias: Option<View<'_>>,
-    ids: View<'_>,
-    topk_weights: View<'_>,
+    logits: Input,
+    bias: Option<Input>,
+    out: [Output; 2],
 ) -> PyResult<()> {
-    let route = options.route(logits, context)?.bias(optional(bias, context)?);
-    let (device, ids, topk_weights) = (context.device()?, ids.tensor_mut(context)?, topk_weights.tensor_mut(context)?);
-    py.detach(|| route.run(&device, ids, topk_weights)).map_err(exception)
+    let (route, [ids, topk_weights]) = (options.route(logits)?.bias(bias.map(|bias| bias.0)), out);
+    waiting(py, || route.run(&context.open()?, ids.0, topk_weights.0))
 }
 
+/// `inputs` is the logits, the ids and the gradient of their weights.
 #[pyfunction]
-fn route_backward(
+pub fn route_backward(
     py: Python<'_>,
     context: Context,
     options: Options,
-    logits: View<'_>,
-    ids: View<'_>,
-    grads: View<'_>,
-    out: View<'_>,
+    inputs: [Input; 3],
+    out: Output,
 ) -> PyResult<()> {
-    let (route, ids, grads) = (options.route(logits, context)?, ids.tensor(context)?, grads.tensor(context)?);
-    let (device, out) = (context.device()?, out.tensor_mut(context)?);
-    py.detach(|| route.backward(&device, ids, grads, out)).map_err(exception)
+    let [logits, ids, grads] = inputs;
+    let route = options.route(logits)?;
+    waiting(py, || route.backward(&context.open()?, ids.0, grads.0, out.0))
 }

@@ -7,26 +7,26 @@ use crate::error::exception;
 
 const MAX_RANK: usize = 3;
 
-/// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides)`.
+/// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides, GPU ordinal or -1)`.
 ///
 /// The front vouches for the memory: it is on the call's device, and its owner is kept alive until the call has run.
 /// On a GPU, PyTorch's allocator then reuses it only in stream order.
 #[derive(FromPyObject)]
-pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Bound<'py, PyTuple>);
+pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Bound<'py, PyTuple>, isize);
 
 type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
 
 impl View<'_> {
-    pub fn tensor(&self, context: Context) -> PyResult<Tensor<'static>> {
-        self.convert(context, Tensor::from_raw)
+    pub fn tensor(&self) -> PyResult<Tensor<'static>> {
+        self.convert(Tensor::from_raw)
     }
 
-    pub fn tensor_mut(&self, context: Context) -> PyResult<TensorMut<'static>> {
-        self.convert(context, TensorMut::from_raw)
+    pub fn tensor_mut(&self) -> PyResult<TensorMut<'static>> {
+        self.convert(TensorMut::from_raw)
     }
 
-    fn convert<T>(&self, context: Context, from_raw: FromRaw<T>) -> PyResult<T> {
-        let Self(name, address, dtype, shape, strides) = self;
+    fn convert<T>(&self, from_raw: FromRaw<T>) -> PyResult<T> {
+        let Self(name, address, dtype, shape, strides, ordinal) = self;
         let rank = shape.len();
         if rank > MAX_RANK {
             let shape: Vec<usize> = shape.extract()?;
@@ -38,19 +38,44 @@ impl View<'_> {
             steps[dim] = strides.get_borrowed_item(dim)?.extract()?;
         }
         // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
-        unsafe { from_raw(context.memory(), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
+        unsafe { from_raw(memory(*ordinal), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
     }
 }
 
+fn memory(ordinal: isize) -> Memory {
+    if ordinal < 0 { Memory::Host } else { Memory::Cuda }
+}
+
+/// Declares an argument type that is read from a Python `$given` by `$read`. A `ValueError` from that stays one.
+macro_rules! argument {
+    ($(#[$doc:meta])* $name:ident($value:ty), |$bound:ident: $given:ty| $read:expr) => {
+        $(#[$doc])*
+        pub struct $name(pub $value);
+
+        impl<'py> FromPyObject<'_, 'py> for $name {
+            type Error = PyErr;
+
+            fn extract(given: Borrowed<'_, 'py, PyAny>) -> PyResult<Self> {
+                let $bound: $given = given.extract()?;
+                $read.map(Self)
+            }
+        }
+    };
+}
+pub(crate) use argument;
+
+argument!(Input(Tensor<'static>), |view: View<'_>| view.tensor());
+argument!(Output(TensorMut<'static>), |view: View<'_>| view.tensor_mut());
+
 /// An optional argument.
-pub fn optional(view: Option<View<'_>>, context: Context) -> PyResult<Option<Tensor<'static>>> {
-    view.map(|view| view.tensor(context)).transpose()
+pub fn optional(view: Option<View<'_>>) -> PyResult<Option<Tensor<'static>>> {
+    view.map(|view| view.tensor()).transpose()
 }
 
 /// An optional result.
-pub fn output(view: Option<View<'_>>, context: Context) -> PyResult<Option<TensorMut<'static>>> {
-    view.map(|view| view.tensor_mut(context)).transpose()
+pub fn output(view: Option<View<'_>>) -> PyResult<Option<TensorMut<'static>>> {
+    view.map(|view| view.tensor_mut()).transpose()
 }
 
 /// Where a call runs: `(GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all)`.
@@ -58,10 +83,8 @@ pub fn output(view: Option<View<'_>>, context: Context) -> PyResult<Option<Tenso
 pub struct Context(isize, usize, usize);
 
 impl Context {
-    pub const CPU: Self = Self(-1, 0, 0);
-
     pub fn memory(self) -> Memory {
-        if self.0 < 0 { Memory::Host } else { Memory::Cuda }
+        memory(self.0)
     }
 
     pub fn device(self) -> PyResult<Device> {

@@ -3,27 +3,18 @@
 use expertway::{Packing, Unpacked, Weight, internal::quant::Tiling};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyString, PyTuple};
+use pyo3::pybacked::PyBackedStr;
 
+use crate::callback::waiting;
 use crate::error::exception;
-use crate::view::{Context, View, optional};
-use crate::weight_format::{WeightFormat, parse};
+use crate::view::{Context, Input, Output, argument};
+use crate::weight_format::parse;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_class::<WeightFormat>()?;
-    module.add_function(wrap_pyfunction!(pack, module)?)?;
-    module.add_function(wrap_pyfunction!(unpack, module)?)?;
-    module.add_function(wrap_pyfunction!(quantize, module)?)?;
-    module.add_function(wrap_pyfunction!(decode, module)?)?;
-    module.add_function(wrap_pyfunction!(tile, module)?)?;
-    module.add_function(wrap_pyfunction!(untile, module)?)
-}
-
-/// The weight that `(data, scales or None, the text of its format)` describes.
-pub fn weight(triple: &Bound<'_, PyTuple>, context: Context) -> PyResult<Weight<'static>> {
-    let (data, scales, format): (View<'_>, Option<View<'_>>, Bound<'_, PyString>) = triple.extract()?;
-    Weight::new(data.tensor(context)?, optional(scales, context)?, parse(format.to_str()?)?).map_err(exception)
-}
+argument!(
+    /// `(data, scales or None, the text of the format)`.
+    WeightInput(Weight<'static>),
+    |given: (Input, Option<Input>, PyBackedStr)| Weight::new(given.0.0, given.1.map(|scales| scales.0), parse(&given.2)?).map_err(exception)
+);
 
 /// The packing of a low-bit format.
 pub fn packing(format: &str) -> PyResult<Packing> {
@@ -32,7 +23,7 @@ pub fn packing(format: &str) -> PyResult<Packing> {
 
 /// `(address, size)` of host memory. The front keeps it alive during the call, and has just allocated what is written.
 #[derive(Clone, Copy, FromPyObject)]
-struct Bytes(usize, usize);
+pub struct Bytes(usize, usize);
 
 impl Bytes {
     fn read<'a>(self) -> &'a [u8] {
@@ -57,35 +48,34 @@ fn on_host(py: Python<'_>, context: Context, work: impl FnOnce() -> expertway::R
 }
 
 #[pyfunction]
-fn pack(py: Python<'_>, context: Context, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
+pub fn pack(py: Python<'_>, context: Context, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
     let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::read));
     on_host(py, context, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
 }
 
 #[pyfunction]
-fn unpack(py: Python<'_>, context: Context, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
+pub fn unpack(py: Python<'_>, context: Context, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
     let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::write));
     on_host(py, context, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
 }
 
 #[pyfunction]
-fn quantize(py: Python<'_>, context: Context, format: &str, weight: View<'_>, out: Bytes) -> PyResult<()> {
-    let (packing, weight) = (packing(format)?, weight.tensor(context)?);
-    on_host(py, context, || packing.quantize(weight, out.write()))
+pub fn quantize(py: Python<'_>, context: Context, format: &str, weight: Input, out: Bytes) -> PyResult<()> {
+    let packing = packing(format)?;
+    on_host(py, context, || packing.quantize(weight.0, out.write()))
 }
 
 #[pyfunction]
-fn decode(py: Python<'_>, context: Context, w: Bound<'_, PyTuple>, out: View<'_>) -> PyResult<()> {
-    let (w, out, device) = (weight(&w, context)?, out.tensor_mut(context)?, context.device()?);
-    py.detach(|| w.dequantize(&device, 0, out)).map_err(exception)
+pub fn decode(py: Python<'_>, context: Context, w: WeightInput, out: Output) -> PyResult<()> {
+    waiting(py, || w.0.dequantize(&context.open()?, 0, out.0))
 }
 
 #[pyfunction]
-fn tile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, codes: Bytes, out: Bytes) -> PyResult<()> {
+pub fn tile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, codes: Bytes, out: Bytes) -> PyResult<()> {
     py.detach(|| Tiling::new(shape, inner_k_tiles)?.tile(codes.read(), out.write())).map_err(exception)
 }
 
 #[pyfunction]
-fn untile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, tiled: Bytes, out: Bytes) -> PyResult<()> {
+pub fn untile(py: Python<'_>, shape: [usize; 2], inner_k_tiles: usize, tiled: Bytes, out: Bytes) -> PyResult<()> {
     py.detach(|| Tiling::new(shape, inner_k_tiles)?.untile(tiled.read(), out.write())).map_err(exception)
 }

@@ -56,8 +56,17 @@ impl Visit<'_> for Paths {
         match item {
             Item::Use(item) => self.add(Vec::new(), &item.tree),
             Item::Mod(item) if is_test(item) => {}
+            Item::Mod(item) => {
+                let outside = self.all.len();
+                syn::visit::visit_item_mod(self, item);
+                // In an inline module, the first `super` is this file.
+                self.all[outside..]
+                    .iter_mut()
+                    .filter(|path| path[0] == "super")
+                    .for_each(|path| path[0] = "self".into());
+            }
             _ => {
-                self.defines |= !matches!(item, Item::Mod(_));
+                self.defines = true;
                 syn::visit::visit_item(self, item);
             }
         }

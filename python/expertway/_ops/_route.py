@@ -44,13 +44,8 @@ def _route(call: Route) -> tuple[Tensor, Tensor]:
     )
     ids, topk_weights = _results(call, _tensors.new_empty)
     inputs = view_of("logits", logits, index), optional_view("bias", bias, index)
-    _native.route(
-        execution_context(index),
-        call,
-        *inputs,
-        view_of("ids", ids, index),
-        view_of("topk_weights", topk_weights, index),
-    )
+    results = view_of("ids", ids, index), view_of("topk_weights", topk_weights, index)
+    _native.route(execution_context(index), call, *inputs, results)
     return ids, topk_weights
 
 
@@ -58,7 +53,7 @@ def _backward(given: _Backward, call: Route) -> Tensor:
     index, logits, ids, grads = call.logits.get_device(), dense(call.logits), dense(given.ids), dense(given.grads)
     out = _tensors.new_empty(logits, logits.shape)
     inputs = view_of("logits", logits, index), view_of("ids", ids, index), view_of("grads", grads, index)
-    _native.route_backward(execution_context(index), call, *inputs, view_of("out", out, index))
+    _native.route_backward(execution_context(index), call, inputs, view_of("out", out, index))
     return out
 
 

@@ -48,15 +48,10 @@ def view_of(name: str, tensor: Tensor, index: int) -> _native.View:
     if tensor.get_device() != index:
         expected = "cpu" if index < 0 else f"cuda:{index}"
         raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
-    address = tensor.data_ptr()
+    if (address := tensor.data_ptr()) < _LOW_ADDRESS:
+        address_of(name, tensor)
     try:
-        return (
-            name,
-            address if address >= _LOW_ADDRESS else address_of(name, tensor),
-            DTYPE_CODES[tensor.dtype],
-            tensor.shape,
-            tensor.stride(),
-        )
+        return name, address, DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride(), index
     except KeyError:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"
@@ -102,7 +97,7 @@ def multiplies_fp8(like: Tensor) -> bool:
 def run(call: _native.Call, out: Tensor, index: int) -> None:
     size = call.scratch_bytes
     scratch = new_empty(out, size, dtype=torch.uint8)
-    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), (1,)))
+    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), (1,), index))
 
 
 def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
@@ -120,7 +115,7 @@ def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
 
     def allocate(size: int) -> _native.View:
         owner.append(new_empty(like, size, dtype=torch.uint8))
-        return "scratch", owner[-1].data_ptr(), BYTE_CODE, (size,), (1,)
+        return "scratch", owner[-1].data_ptr(), BYTE_CODE, (size,), (1,), like.get_device()
 
     return allocate
 

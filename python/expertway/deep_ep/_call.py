@@ -22,12 +22,11 @@ from .utils.event import EventOverlap
 
 # It is given how many rows and tokens arrive, and each local expert's count if the host has waited for those.
 RecvAllocator: TypeAlias = Callable[[int, int, list[int]], RecvBuffers]
-_NO_MEMORY: _native.View = "scratch", 0, _tensors.BYTE_CODE, (0,), (1,)
 
 
-def no_slots(tokens: int) -> _native.View:
+def no_slots(tokens: int, index: int) -> _native.View:
     """The ids of tokens that are routed by their destinations, and carry none."""
-    return "topk_idx", 0, _tensors.DTYPE_CODES[torch.int64], (tokens, 0), (1, 1)
+    return "topk_idx", 0, _tensors.DTYPE_CODES[torch.int64], (tokens, 0), (1, 1), index
 
 
 @dataclass(eq=False)
@@ -116,7 +115,9 @@ class Call:
             if size:
                 routing.memory.append(scope.empty((size,), torch.uint8))
             scope.follow()
-            return scope.describe("scratch", routing.memory[-1]) if size else _NO_MEMORY
+            if not size:
+                return "scratch", 0, _tensors.BYTE_CODE, (0,), (1,), scope.context[0]
+            return scope.describe("scratch", routing.memory[-1])
 
         def receive(allocate_recv: RecvAllocator) -> None:
             def buffers(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, object]:

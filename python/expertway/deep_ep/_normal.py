@@ -220,7 +220,7 @@ def _dispatch_uncached(
         one_round = call.link.size // (2 * min(ranks, _checks.MAX_TOP_K) * sum_bytes)
         capacity = Capacity(_ANY_BATCH, max(-(-worst // ranks), one_round), worst, worst)
     rows, scales = payload.read(scope)
-    slots = scope.optional("topk_idx", ids) or no_slots(routing.tokens)
+    slots = scope.optional("topk_idx", ids) or no_slots(routing.tokens, scope.context[0])
     inputs = rows, slots, scope.optional("topk_weights", weights), scales
     routes = scope.read("is_token_in_rank", in_rank, dtype=torch.uint8), scope.read("counts", per_expert)
     ends, found = scope.empty((ranks,), torch.int32), []

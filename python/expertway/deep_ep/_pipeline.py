@@ -71,7 +71,7 @@ class Pipeline(Owner):
         require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
         with StreamScope(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as scope:
             data, link = t.contiguous(), runtime.links[_PIPELINE, device]
-            view = "t", _tensors.address_of("t", data), _tensors.BYTE_CODE, (data.nbytes,), (1,)
+            view = "t", _tensors.address_of("t", data), _tensors.BYTE_CODE, (data.nbytes,), (1,), data.get_device()
             try:
                 (pipe.send if sends else pipe.receive)(link.native, scope.context, view, peer)
             except _native.Error as error:

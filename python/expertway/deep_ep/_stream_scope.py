@@ -115,7 +115,7 @@ class StreamScope:
         else:
             width = pitch = tensor.numel() // rows
         shape, strides = (rows, width * size // step), (pitch * size // step, 1)
-        return name, _tensors.address_of(name, tensor), _tensors.DTYPE_CODES[dtype], shape, strides
+        return name, _tensors.address_of(name, tensor), _tensors.DTYPE_CODES[dtype], shape, strides, self.context[0]
 
     def follow(self) -> None:
         """Comes before each launch, since preparing for it may have queued copies and fills on the caller's stream."""

@@ -83,8 +83,8 @@ def _run(
         for is_plain, lines, length in ((not swap, rows, columns), (swap, columns, rows))
     ]
     scratch = _tensors.new_empty(x, call.scratch_bytes, dtype=torch.uint8)
-    by_rows, by_columns = (None if copy is None else copy.views(index) for copy in copies)
-    call.run(by_rows, by_columns, optional_view("history", amax, index), view_of("scratch", scratch, index))
+    views = [None if copy is None else copy.views(index) for copy in copies]
+    call.run(views, optional_view("history", amax, index), view_of("scratch", scratch, index))
     return _flat(copies[::-1] if swap else copies)
 
 

@@ -1,7 +1,7 @@
 //! Products of small whole numbers are exact in FP32, so these results must be right to the last bit.
 
-use expertway::internal::training::{Operand, WeightGradient};
-use expertway::{DType, Device, F8E4M3, GroupedLinear, Linear, Result, Weight};
+use expertway::internal::steps::{Operand, Pass};
+use expertway::{Buffer, DType, Device, F8E4M3, GroupedLinear, Linear, Result, Weight};
 use proptest::prelude::*;
 
 use crate::array::Array;
@@ -191,15 +191,12 @@ fn weight_gradients_are_exact() {
                     sums.iter_mut().zip(right).for_each(|(sum, right)| *sum += left * right);
                 }
             }
-            let [got, want] = [(); 2].map(|()| Array::stale(dtype, &[counts.len(), outputs, inputs], transposed, 2));
-            let call = WeightGradient {
-                sorted: sorted.tensor().into(),
-                other: Operand { gather: Some(gather.tensor()), ..other.tensor().into() },
-                counts: Some(sizes.tensor()),
-                out: got.tensor(),
-            };
-            // SAFETY: an array's memory is writable.
-            unsafe { call.run(&Device::cpu(), Array::scratch(0).tensor_mut()) }.unwrap();
+            let [mut got, want] =
+                [(); 2].map(|()| Array::stale(dtype, &[counts.len(), outputs, inputs], transposed, 2));
+            let (device, grads) = (Device::cpu(), Operand { gather: Some(gather.tensor()), ..other.tensor().into() });
+            let pass = Pass::new(&device, &Buffer::host);
+            // SAFETY: the CPU checks a gather.
+            unsafe { pass.wgrad(grads, sorted.tensor().into(), Some(sizes.tensor()), got.tensor_mut()) }.unwrap();
             let mut sums = sums.into_iter();
             assert!(got.bytes() == want.filled(|| sums.next().unwrap()).bytes(), "{dtype} {counts:?} {transposed}");
         }
