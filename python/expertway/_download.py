@@ -3,8 +3,6 @@
 The errors of requests quote no URL and nothing that a server sent, since either may hold a secret.
 """
 
-from __future__ import annotations
-
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

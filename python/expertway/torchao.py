@@ -3,11 +3,10 @@
 Every function also takes a leading dimension of experts, and returns its result on its argument's device.
 """
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
+from ._arguments import require_type
 from .quantization import _packed, _tiled
 from .quantization._checks import require_matrices
 from .quantization._quantized import QuantizedWeight
@@ -49,6 +48,5 @@ def export(w: QuantizedWeight, *, inner_k_tiles: int = 8) -> tuple[Tensor, Tenso
     N is padded to a multiple of 8, and K to one of `16 * inner_k_tiles` and of the group size. Pad `x` with zeros.
     """
     _tiled.require_tiles(inner_k_tiles)
-    if not isinstance(w, QuantizedWeight):
-        raise TypeError(f"`w` is of type {type(w).__name__}, but must be an ew.QuantizedWeight")
+    require_type("w", w, QuantizedWeight, "an ew.QuantizedWeight")
     return _tiled.export(w._stored, repr(w), inner_k_tiles, _tiled.TILE_INPUTS * inner_k_tiles)

@@ -252,7 +252,7 @@ def test_an_expert_beyond_4_gib(device, tail):
     stack[-1] = one.data
     x, counts = data.normal(5 + tail, 4096), torch.zeros(1025, dtype=torch.int64, device=device)
     counts[-1] = 5
-    got = ew.grouped_linear(x, ew.QuantizedWeight._packed(stack, one._format, BF16), counts)
+    got = ew.grouped_linear(x, ew.QuantizedWeight._of(stack, None, one._format, BF16), counts)
     assert_matches(got[:5], reference.linear(x[:5], one.dequantize(F32)))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 import expertway as ew
+from expertway.quantization._saved import low_bit_from_parts
 from support.problems import BF16, F16, F32
 
 # Bits of exponent and of mantissa.
@@ -108,8 +109,8 @@ class Parts(NamedTuple):
     def unchecked_weight(self, device="cpu"):
         """As from a pickle, which alone can hold scales that are not finite."""
         kind, codes = self.kind, to_stream(self.codes, self.kind.bits)
-        others = self.zeros, kind.group_size, self.groups
-        return ew.QuantizedWeight._low_bit(kind.format, codes, self.scales, BF16, *others).to(device)
+        parts = {"codes": codes, "scales": self.scales, "zeros": self.zeros, "groups": self.groups}
+        return ew.QuantizedWeight._of(*low_bit_from_parts(kind.format, kind.group_size, **parts), BF16).to(device)
 
     def of_experts(self, experts):
         return Parts(self.kind, *(None if part is None else part[experts] for part in self[1:]))

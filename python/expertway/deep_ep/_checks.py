@@ -1,7 +1,5 @@
 """Checks of arguments, which name them as DeepEP does."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """V1's tuning settings and size hint."""
 
-from __future__ import annotations
-
 from ._checks import integer, up
 
 # A buffer of the hinted size combines this many tokens of each rank in one round.

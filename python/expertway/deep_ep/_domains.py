@@ -1,7 +1,5 @@
 """The ranks' nodes, in DeepEP's terms."""
 
-from __future__ import annotations
-
 import math
 from weakref import WeakKeyDictionary
 

@@ -1,7 +1,5 @@
 """V2's dispatch and combine."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -1,7 +1,5 @@
 """Engram: a table in host memory, of which each rank writes a shard, and any rank reads rows."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """All-gather in sessions, as dispatches that send every row to every rank."""
 
-from __future__ import annotations
-
 import math
 import zlib
 from collections.abc import Iterator, Sequence

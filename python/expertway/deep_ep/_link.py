@@ -1,7 +1,5 @@
 """One native group on one device, and the exchanges that it has sent and not yet received."""
 
-from __future__ import annotations
-
 import weakref
 from collections import deque
 from collections.abc import Callable

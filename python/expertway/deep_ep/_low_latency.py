@@ -1,7 +1,5 @@
 """V1's low-latency mode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeAlias
 

@@ -1,7 +1,5 @@
 """V1's normal mode."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import torch

@@ -1,7 +1,5 @@
 """Pipeline send and receive, between neighbours in the ring of ranks."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

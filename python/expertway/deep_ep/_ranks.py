@@ -1,7 +1,5 @@
 """The ranks of a buffer, and how they pass Python objects to one another."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

@@ -1,7 +1,5 @@
 """What a buffer holds, from its construction to its end."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings
@@ -19,7 +17,6 @@ CPU = torch.device("cpu")
 # The timeout where the interface has no argument for one.
 USUAL_SECONDS = 100
 _TIMEOUT_VARIABLE, _MAX_SECONDS = "EXPERTWAY_DEEP_EP_TIMEOUT", 365 * 24 * 3600
-_never_destroyed: list[Runtime] = []
 
 
 def seconds(name: str, value: object) -> float:
@@ -120,6 +117,9 @@ class Runtime:
 
     def _all(self) -> list[Link]:
         return [self.node_link, *self.links.values()]
+
+
+_never_destroyed: list[Runtime] = []
 
 
 class Owner:

@@ -78,12 +78,10 @@ class StreamScope:
         raise_if_refusal(error)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        made = _tensors.new_empty(self._like, shape, dtype=dtype)
-        self._made.append(made)
-        return made
+        return self.keep(_tensors.new_empty(self._like, shape, dtype=dtype))
 
     def keep(self, made: Tensor) -> Tensor:
-        """For a result that PyTorch has computed during the call."""
+        """For a tensor that has been made during the call."""
         self._made.append(made)
         return made
 

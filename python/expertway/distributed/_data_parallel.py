@@ -4,8 +4,6 @@ Neither may copy or shard such experts. Both take the mean of the ranks' gradien
 sum over the ranks that send it tokens. So the experts are left out of the wrapper, and their mean is taken here.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._arguments import require_count, require_option
 from .._runtime import _tensors
 from ._member import Member
 from ._options import CombineOptions, SendOptions, StepOptions
@@ -47,12 +47,12 @@ class Dispatch(NamedTuple):
             routing = held.view("ids", ids) if ids is not None else group._follow(route, context)._native
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _tensors.readable_rows), routing, weights, held.optional("scales", scales)
-            sorts = _typed("by_expert", by_expert, bool)
+            sorts, cast = require_option("by_expert", by_expert, bool), require_option("cast", cast, bool)
             number, activation = layer or (0, None)
             extras = (
                 SendOptions(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
             )
-            options = _typed("cast", cast, bool), _count("alignment", alignment) if sorts else None, extras
+            options = cast, require_count("alignment", alignment) if sorts else None, extras
         network_memory = _tensors.network_memory(x, held.tensors, memory.tensors)
         sent = group._native.send_dispatch(
             context, inputs, options, _tensors.allocator(x, memory.tensors), network_memory
@@ -109,7 +109,7 @@ class Combine(NamedTuple):
             operands = [held.optional("row_weights", row_weights), held.optional("topk_weights", topk_weights)]
             operands += [held.optional("bias", each, _tensors.readable_rows) for each in [*biases, None, None][:2]]
             rows_view = held.view("rows", rows, _tensors.readable_rows)
-            inputs = rows_view, group._follow(route, context)._native, _typed("terms", terms, str)
+            inputs = rows_view, group._follow(route, context)._native, require_option("terms", terms, str)
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
             extras = views and CombineOptions(StepOptions(), carried=views, selects=True)
@@ -133,17 +133,3 @@ class Combine(NamedTuple):
                 return result
 
         return receive
-
-
-def _typed(name: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"`{name}` is {value!r}, but must be of type {kind.__name__}")
-    return value
-
-
-def _count(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"`{name}` is {value!r}, but must be an integer")
-    if not 0 < value < 2**63:
-        raise ValueError(f"`{name}` is {value}, but must be above 0 and fit in 64 bits")
-    return operator.index(value)

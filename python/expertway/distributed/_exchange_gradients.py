@@ -4,8 +4,6 @@ An exchange runs outside autograd, and its results are tied to its inputs once t
 the labels of their dispatches, so that they cannot differ unnoticed on which backward passes to run.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import weakref
 from collections.abc import Callable

@@ -3,8 +3,6 @@
 Import this only once there is a group, since it brings in torch.compile.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

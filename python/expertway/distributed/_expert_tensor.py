@@ -1,7 +1,5 @@
 """The `DTensor` of experts that are spread over a group. It mends or refuses what a plain `DTensor` would get wrong."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Sequence

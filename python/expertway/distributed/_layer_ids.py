@@ -1,7 +1,5 @@
 """Ids by which ranks notice that they are calling different layers, even of the same shape."""
 
-from __future__ import annotations
-
 import itertools
 from collections import Counter
 from weakref import WeakKeyDictionary

@@ -6,12 +6,13 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch.utils.checkpoint import _StopRecomputationError
 
 from .. import _native
+from .._arguments import require_type
 from .._native import Error
 from .._runtime import _streams, _tensors
 from ._route import Received, Route
@@ -64,11 +65,8 @@ class Member:
             if route and not route._memory.captured:
                 routes.add(route)
 
-    def _follow(self, route: Route | None, context: _native.Context) -> Route:
-        if not isinstance(route, Route):
-            raise TypeError(
-                f"`route` is of type {type(route).__name__}, but must be the `route` of a dispatch's result"
-            )
+    def _follow(self, route: Any, context: _native.Context) -> Route:
+        require_type("route", route, Route, "the `route` of a dispatch's result")
         if route._memory.device == self._device:
             route._memory.use_on(context[1])
             self._outlive_graphs(route)

@@ -4,8 +4,6 @@ PyTorch's optimisers and `clip_grad_norm_` pass all of a model's tensors to one 
 list. Spread experts always have such neighbours.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 

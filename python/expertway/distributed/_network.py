@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 from .. import _native
+from .._arguments import require_option
 from .._runtime import _tensors
 
 _POLL_SECONDS = 0.02
@@ -34,8 +35,7 @@ _reporters: weakref.WeakKeyDictionary[threading.Thread, _native.Group] = weakref
 def membership(process_group: dist.ProcessGroup | None, name: str = "process_group") -> tuple[int, int]:
     if not (dist.is_available() and dist.is_initialized()):
         raise ValueError("torch.distributed has not been started; call torch.distributed.init_process_group first")
-    if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
-        raise TypeError(f"`{name}` is {process_group!r}, but must be a process group that this rank is in")
+    require_option(name, process_group, dist.ProcessGroup | None, "a process group that this rank is in")
     return dist.get_rank(process_group), dist.get_world_size(process_group)
 
 

@@ -47,23 +47,18 @@ class KeepAlive:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
+@dataclass(eq=False, repr=False)
 class Route:
     """Where one dispatch's tokens went. It owns its data, and can be used any number of times."""
 
-    def __init__(
-        self,
-        _native: _native.Route,
-        _memory: KeepAlive,
-        _tokens: int,
-        _top_k: int,
-        _by_expert: bool,
-        _slots: int | None,
-    ) -> None:
-        self._native, self._memory = _native, _memory
-        self._tokens, self._top_k, self._by_expert = _tokens, _top_k, _by_expert
-        # The used slots that have arrived, if the host has been told. Then no rows lie past those in use.
-        self._slots = _slots
-        self._times_followed = 0
+    _native: _native.Route
+    _memory: KeepAlive
+    _tokens: int
+    _top_k: int
+    _by_expert: bool
+    # The used slots that have arrived, if the host has been told. Then no rows lie past those in use.
+    _slots: int | None
+    _times_followed: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,5 @@
 """Finds this rank's experts in the state of a spread layer, or of its optimiser."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any

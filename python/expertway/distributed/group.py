@@ -14,10 +14,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .. import _native
+from .._arguments import require_count, require_option
 from .._ops import _experts
 from .._runtime import _streams, _tensors
 from . import _data_parallel, _exchange_gradients, _expert_tensor, _network
-from ._exchange import Combine, Dispatch, _count, _typed
+from ._exchange import Combine, Dispatch
 from ._layer_ids import LayerIds
 from ._member import Member, Pending
 from ._route import Received, Route
@@ -64,8 +65,9 @@ class ExpertGroup(Member):
             self._device = _group_device(device)
             self._index, self.sms = -1 if self._device.type == "cpu" else self._device.index, sms
             counts = {"num_experts": num_experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
-            options = _typed("sizes", sizes, str), _seconds(timeout), _typed("mask_failed", mask_failed, bool)
-            settings: Any = (*(_count(name, value) for name, value in counts.items()), *options)
+            require_option("sizes", sizes, str)
+            options = sizes, _seconds(timeout), require_option("mask_failed", mask_failed, bool)
+            settings: Any = (*(require_count(name, value) for name, value in counts.items()), *options)
         except Exception as error:
             refusal, settings = error, str(error)
 
@@ -105,7 +107,7 @@ class ExpertGroup(Member):
 
     @sms.setter
     def sms(self, sms: int | None) -> None:
-        self._sms = 0 if sms is None else _count("sms", sms)
+        self._sms = 0 if sms is None else require_count("sms", sms)
 
     def shard(self, local: Tensor) -> Tensor:
         """The `DTensor` of all experts whose part on this rank is `local`, [local experts, ...]. Nothing is copied."""

@@ -44,7 +44,7 @@ class HeldWeight(nn.Module):
     @property
     def weight(self) -> QuantizedWeight:
         data: Any = self.data
-        return QuantizedWeight._packed(data._local_tensor if self._shard else data, self._format, self.dtype)
+        return QuantizedWeight._of(data._local_tensor if self._shard else data, None, self._format, self.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -69,7 +69,7 @@ class HeldWeight(nn.Module):
         data = self.weight.data
         sample, dtype = fn(data.new_empty(0)), fn(data.new_empty(0, dtype=self.dtype)).dtype
         data = fn(data) if sample.dtype == data.dtype else data.to(sample.device)
-        self.hold(QuantizedWeight._packed(data, self._format, dtype if dtype in FLOATS else self.dtype))
+        self.hold(QuantizedWeight._of(data, None, self._format, dtype if dtype in FLOATS else self.dtype))
         return self
 
     def _keys(self) -> list[str]:

@@ -1,13 +1,12 @@
 """What the loaders of a layer and of a whole model share: their options, opening a layer, and reading its experts."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 
 import torch
 
 from .. import _native
+from .._arguments import require_option, require_type
 from .._runtime import _tensors
 from .._runtime._weights import describe
 from ..quantization import _packed
@@ -21,13 +20,9 @@ def unfilled(
     return quantize(torch.empty(shape, dtype=dtype, device="meta"), format, group_size=group_size, zeros=zeros)
 
 
-def require_path(folder_or_hub_id: object) -> None:
-    if not isinstance(folder_or_hub_id, str | os.PathLike):
-        raise TypeError(f"`folder_or_hub_id` is {folder_or_hub_id!r}, but must be a string or a path")
-
-
-def check_options(format: str | None, group_size: int | None, zeros: str | None) -> None:
-    """Checks a loader's `quantize`, `group_size` and `zeros` before anything is read."""
+def check_options(folder_or_hub_id: object, format: str | None, group_size: int | None, zeros: str | None) -> None:
+    """Checks a loader's source, `quantize`, `group_size` and `zeros` before anything is read."""
+    require_option("folder_or_hub_id", folder_or_hub_id, str | os.PathLike, "a string or a path")
     if format is not None:
         _native.WeightFormat.check_name("quantize", format)
         unfilled((16, 2**16), torch.bfloat16, format, group_size, zeros)
@@ -63,10 +58,8 @@ def open_layer(
     agree: Callable[[str, str], str] | None = None,
 ) -> _native.StoredLayer:
     """`agree` takes a name for the revision, and the commit that this rank has found. It gives all ranks' commit."""
-    if not isinstance(revision, str | None):
-        raise TypeError(f"`revision` is {revision!r}, but must be a string: a branch, tag or commit")
-    if not isinstance(token, str | bool | None):
-        raise TypeError(f"`token` is of type {type(token).__name__}, but must be a string, True, False or None")
+    require_option("revision", revision, str | None, "a string: a branch, tag or commit")
+    require_type("token", token, str | bool | None, "a string, True, False or None")
     source = os.path.expanduser(folder_or_hub_id)
     stored = _native.StoredLayer(source, layer, revision, token)
     commit = agree(f"{source}@{revision or 'main'}", stored.commit) if agree and stored.commit else stored.commit
@@ -77,4 +70,4 @@ def read(stored: _native.StoredLayer, name: str, experts: range, format: str, dt
     """Some experts of the part called `name`, on the CPU. They are quantised unless they are stored so."""
     data = _packed.empty(torch.empty(0, device="cpu"), [len(experts)], format)
     stored.read_packed(_tensors.execution_context(-1), (name, experts.start), format, _tensors.view_of(name, data, -1))
-    return QuantizedWeight._packed(data, format, dtype)
+    return QuantizedWeight._of(data, None, format, dtype)

@@ -4,8 +4,6 @@ They are not buffers: DistributedDataParallel would overwrite each rank's with r
 state without them would not load. No result depends on a history, so one that is missing or spare is no error.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 from torch import nn

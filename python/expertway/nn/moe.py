@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import math
-import operator
 import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import _native
+from .._arguments import require_float, require_integer, require_option
 from .._ops._shards import local_experts, restore_hooks
 from .._pickles import public
 from .._runtime import _tensors
@@ -120,21 +120,18 @@ class MoE(nn.Module):
         Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
         others, and `group_size` and `zeros` are as there. `revision` and `token` are as in `huggingface_hub`.
         """
-        _loading.require_path(folder_or_hub_id)
-        if isinstance(layer, bool) or not hasattr(layer, "__index__"):
-            raise TypeError(f"`layer` is {layer!r}, but must be an integer")
+        _loading.check_options(folder_or_hub_id, quantize, group_size, zeros)
+        layer = require_integer("layer", layer)
         if not 0 <= layer < 2**32:
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
-        if dtype is not None and dtype not in FLOATS:
-            raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
-        _loading.check_options(quantize, group_size, zeros)
+        dtype = None if dtype is None else require_float(dtype)
         if ep is not None:
             require_group(ep)
         # A device that does not exist fails here, before anything is downloaded.
         device = torch.empty(0, device=ep.device if ep and device is None else device).device
 
         stored = _loading.open_layer(
-            folder_or_hub_id, operator.index(layer), revision=revision, token=token, agree=ep._agree if ep else None
+            folder_or_hub_id, layer, revision=revision, token=token, agree=ep._agree if ep else None
         )
         if dtype is None:
             dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
@@ -170,7 +167,7 @@ class MoE(nn.Module):
                 weight = _quantized.quantize(tensors[name], quantize)
                 tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
                 block_rows[name] = weight.block_rows
-        number = ep._layers.loaded(operator.index(layer)) if ep else 0
+        number = ep._layers.loaded(layer) if ep else 0
         return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep, _number=number)
 
     @property
@@ -180,8 +177,7 @@ class MoE(nn.Module):
 
     @recipe.setter
     def recipe(self, recipe: Recipe | None) -> None:
-        if recipe is not None and not isinstance(recipe, Recipe):
-            raise TypeError(f"`recipe` is {recipe!r}, but must be None or an ew.Recipe, such as ew.Recipe('block')")
+        require_option("recipe", recipe, Recipe | None, "None or an ew.Recipe, such as ew.Recipe('block')")
         if recipe is not None and self._block_rows:
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
         if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
@@ -217,7 +213,10 @@ class MoE(nn.Module):
             raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
 
         tokens = x.reshape(math.prod(x.shape[:-1]), hidden)
-        logits = self._logits(tokens)
+        if self._float32_logits:
+            logits = float32_linear(tokens, self.router, self.router_bias)
+        else:
+            logits = linear(tokens, self.router, bias=self.router_bias)
         ids, topk_weights = self._route(logits)
         gate_up, down = self._weight("gate_up"), self._weight("down")
         # FSDP's mixed precision casts the other parameters, but not spread experts.
@@ -299,11 +298,6 @@ class MoE(nn.Module):
             with torch.no_grad():
                 weight = local_experts("gate_up", self._weight("gate_up"))
             self._ep._layers.assign(weight if isinstance(weight, Tensor) else weight.data, self._number)
-
-    def _logits(self, tokens: Tensor) -> Tensor:
-        if self._float32_logits:
-            return float32_linear(tokens, self.router, self.router_bias)
-        return linear(tokens, self.router, bias=self.router_bias)
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return route(logits, bias=self.correction_bias, **self._routing)

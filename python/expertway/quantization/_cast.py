@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import require_float, require_tensor, require_type
 from .._native import MAX_MARGIN
 from .._pickles import public
 from .._runtime import _tensors
@@ -63,8 +64,7 @@ class AmaxHistory:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over, in place, the `state_dict` of a history of the same length."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"`state` is of type {type(state).__name__}, but must be a history's state_dict")
+        require_type("state", state, Mapping, "a history's state_dict")
         if set(state) != {"multiplier", "amaxes", "format"}:
             raise ValueError(f"`state` has the keys {list(state)}, but must have multiplier, amaxes and format")
         if state["format"] not in (None, *_LARGEST):
@@ -125,9 +125,7 @@ class Cast:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values, computed in float32 and rounded to `dtype`, which is by default the type that was cast."""
-        dtype = self.dtype if dtype is None else dtype
-        if dtype not in FLOATS:
-            raise TypeError(f"`dtype` is {dtype!r}, but must be bfloat16, float16 or float32")
+        dtype = require_float(self.dtype if dtype is None else dtype)
         tensors = (t.detach() if isinstance(t, Tensor) else t for t in (self.data, self.scales, self.tensor_scale))
         block_rows = _block_rows(self.format, self.block)
         return call_op(_cast_kernels.dequantize, *tensors, self.format, block_rows, _tensors.DTYPES.index(dtype))
@@ -165,8 +163,7 @@ def cast(
     `epsilon`, and may raise it to a `power_of_two`. With `history`, the one scale comes from earlier steps instead.
     With `transposed`, the same read also makes the cast of `x.mT`.
     """
-    if not isinstance(x, Tensor):
-        raise TypeError(f"`x` is of type {type(x).__name__}, but must be a tensor")
+    require_tensor("x", x)
     if x.dtype not in FLOATS:
         raise TypeError(f"`x` is {x.dtype}, but must be bfloat16, float16 or float32")
     if x.dim() not in (2, 3):
@@ -180,8 +177,7 @@ def cast(
             _cast_kernels.cast, x.detach(), format, block_rows, transposed, formula, power_of_two, epsilon
         )
     else:
-        if not isinstance(history, AmaxHistory):
-            raise TypeError(f"`history` is of type {type(history).__name__}, but must be an ew.AmaxHistory")
+        require_type("history", history, AmaxHistory, "an ew.AmaxHistory")
         if format not in _LARGEST or block_rows or power_of_two or epsilon or formula != _TRANSFORMER_ENGINE:
             raise ValueError(
                 '`history` is given, but delayed scaling is for "e4m3" or "e5m2" with no `block`, `power_of_two`, '

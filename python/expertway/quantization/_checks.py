@@ -1,15 +1,13 @@
 """The checks of a quantised weight's tensors that only PyTorch can make."""
 
-from __future__ import annotations
-
 import math
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, is_fake
 
+from .._arguments import require_tensor
 from .._runtime._library import unfit_reason
-from .._runtime._tensors import FLOATS
 from .._runtime._torch import is_proxy_tracing
 
 _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
@@ -31,9 +29,7 @@ def require_finite_scales(name: str, scales: Tensor) -> None:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether Python can look at the values now: not while code is traced, nor while a CUDA graph is captured."""
-    if torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor):
-        return False
-    if is_proxy_tracing():
+    if torch.compiler.is_compiling() or tensor.is_meta or is_fake(tensor) or is_proxy_tracing():
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -57,19 +53,6 @@ def first_fault(values: Tensor) -> str:
 def require_plain(name: str, value: Tensor) -> None:
     if not isinstance(value, FakeTensor) and (problem := unfit_reason("Tensor", value)):
         raise TypeError(f"`{name}` {problem}")
-
-
-def require_float(dtype: torch.dtype) -> torch.dtype:
-    if dtype not in FLOATS:
-        raise TypeError(f"`dtype` is {dtype!r}, but must be torch.bfloat16, torch.float16 or torch.float32")
-    return dtype
-
-
-def require_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...]) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be a tensor")
-    if value.dtype not in dtypes:
-        raise TypeError(f"`{name}` is {value.dtype}, but must be {' or '.join(map(str, dtypes))}")
 
 
 def require_matrices(name: str, value: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:

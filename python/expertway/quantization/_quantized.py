@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import require_float, require_option
 from .._native import WeightFormat
 from .._pickles import public
 from .._runtime._library import call_op
@@ -23,7 +24,6 @@ from ._checks import (
     is_readable,
     require_finite_parts,
     require_finite_scales,
-    require_float,
     require_matrices,
     require_plain,
 )
@@ -82,9 +82,8 @@ class QuantizedWeight:
         `(q - zero) * scale` if they are uint8, and `(q - 8) * scale + zero` if they are of the scales' type.
         A `group_size` of -1 is a whole row. `groups`, int32 [.., K], gives each input's group if groups are not runs.
         """
-        w = QuantizedWeight._low_bit("int4", codes, scales, dtype, zeros, group_size, groups)
-        require_finite_parts("", scales, zeros)
-        return w
+        parts = {"codes": codes, "scales": scales, "zeros": zeros, "groups": groups}
+        return QuantizedWeight._low_bit("int4", dtype, group_size, **parts)
 
     @staticmethod
     def fp6(
@@ -93,30 +92,18 @@ class QuantizedWeight:
         """Packs a copy of uint8 `codes`, [.., N, K * 3 / 4], low bits first. `scales` is [.., N, 1]."""
         if format not in ("fp6_e3m2", "fp6_e2m3"):
             raise ValueError(f"`format` is {format!r}, but must be 'fp6_e3m2' or 'fp6_e2m3'")
-        w = QuantizedWeight._low_bit(format, codes, scales, dtype)
-        require_finite_scales("scales", scales)
-        return w
+        return QuantizedWeight._low_bit(format, dtype, codes=codes, scales=scales)
 
     @staticmethod
     def mxfp4(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> QuantizedWeight:
         """Packs a copy of uint8 `codes`, [.., N, K / 2], low nibbles first. `scales` is E8M0, [.., N, ceil(K / 32)]."""
-        w = QuantizedWeight._low_bit("mxfp4", codes, scales, dtype)
-        require_finite_scales("scales", scales)
-        return w
+        return QuantizedWeight._low_bit("mxfp4", dtype, codes=codes, scales=scales)
 
     @staticmethod
-    def _low_bit(
-        format: str,
-        codes: Tensor,
-        scales: Tensor,
-        dtype: torch.dtype,
-        zeros: Tensor | None = None,
-        group_size: int = -1,
-        groups: Tensor | None = None,
-    ) -> QuantizedWeight:
-        """Packs any low-bit format, whether or not its scales are finite."""
-        parts = {"codes": codes, "scales": scales, "zeros": zeros, "groups": groups}
-        return QuantizedWeight._of(*_saved.low_bit_from_parts(format, group_size, parts), require_float(dtype))
+    def _low_bit(format: str, dtype: torch.dtype, group_size: int = -1, **parts: Any) -> QuantizedWeight:
+        w = QuantizedWeight._of(*_saved.low_bit_from_parts(format, group_size, **parts), require_float(dtype))
+        require_finite_parts("", parts["scales"], parts.get("zeros"))
+        return w
 
     @staticmethod
     def from_torchao(weight: Tensor) -> QuantizedWeight:
@@ -171,8 +158,7 @@ class QuantizedWeight:
 
     def to(self, device: torch.device | str | int) -> QuantizedWeight:
         """The same weight on `device`."""
-        if not isinstance(device, torch.device | str | int):
-            raise TypeError(f"`device` is {device!r}, but must be a device; `dequantize` gives other types")
+        require_option("device", device, (torch.device, str, int), "a device; `dequantize` gives other types")
         scales = None if self._is_packed else self.scales.to(device)
         return QuantizedWeight._of(self.data.to(device), scales, self._format, self.dtype)
 
@@ -213,10 +199,6 @@ class QuantizedWeight:
     def _of(data: Tensor, scales: Tensor | None, format: str, dtype: torch.dtype) -> QuantizedWeight:
         """The inverse of `as_triple`. It checks nothing."""
         return QuantizedWeight(_data=data, _scales=scales, _format=format, _dtype=dtype)
-
-    @staticmethod
-    def _packed(data: Tensor, format: str, dtype: torch.dtype) -> QuantizedWeight:
-        return QuantizedWeight(_data=data, _scales=None, _format=format, _dtype=dtype)
 
     @property
     def _is_packed(self) -> bool:
@@ -260,7 +242,7 @@ def quantize(
     if format != "fp8" or group_size is not None or zeros is not None:
         packed = str(WeightFormat.for_quantizing(format, weight.shape, _saved.name_of(weight.dtype), group_size, zeros))
         require_plain("weight", weight)
-        return QuantizedWeight._packed(_packed.quantize(weight.detach(), packed), packed, weight.dtype)
+        return QuantizedWeight._of(_packed.quantize(weight.detach(), packed), None, packed, weight.dtype)
     values = weight.detach()
     blocks = cast(values, "e4m3", block=(BLOCK, BLOCK))
     if not values.numel():

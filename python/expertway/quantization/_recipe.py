@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._arguments import require_option, require_type
 from .._native import Error
 from .._pickles import public
 from .._runtime import _tensors
@@ -61,8 +62,7 @@ class Recipe:
         algorithm: str = "max",
     ) -> None:
         _require_one_of("scaling", scaling, ("block", "current", "delayed"))
-        if not (power_of_two is None or isinstance(power_of_two, bool)):
-            raise TypeError(f"`power_of_two` is {power_of_two!r}, but must be True, False or None")
+        require_option("power_of_two", power_of_two, (bool, type(None)), "True, False or None")
         if gradients is not None:
             _require_one_of("gradients", gradients, tuple(_FORMATS))
         self._scaling = scaling
@@ -77,14 +77,12 @@ class Recipe:
             # Tensors made in inference mode could not be loaded into outside it.
             with torch.inference_mode(False):
                 self._histories[_CPU] = torch.zeros(_OPERANDS, floats, dtype=torch.float32, device=_CPU)
+            self._number = next(_numbers)
+            _delayed[self._number] = self
         else:
             for name, value in self._options.items():
                 if value != _HISTORY_DEFAULTS[name]:
                     raise ValueError(f"`{name}` is {value!r}, but applies only to 'delayed' scaling")
-        if self._histories:
-            self._number = next(_numbers)
-            _delayed[self._number] = self
-        else:
             self._number = 1 + _STATELESS.index((self._scaling, self._power_of_two, self._gradients))
 
     @property
@@ -99,8 +97,7 @@ class Recipe:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Takes over the state of a recipe that has the same `scaling`. A refused state changes nothing."""
-        if not isinstance(state, Mapping):
-            raise TypeError(f"`state` is of type {type(state).__name__}, but must be a recipe's state_dict")
+        require_type("state", state, Mapping, "a recipe's state_dict")
         if (version := state.get("version")) not in (2, _VERSION):
             raise ValueError(f"`state` has version {version!r}, but must have 2 or {_VERSION}")
         keys = set(self.state_dict())

@@ -1,18 +1,17 @@
 """Makes a quantised weight from its parts, and saves and loads those. The native module owns the saved header."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from .._arguments import require_option, require_tensor, require_type
 from .._native import WeightFormat
 from .._runtime._tensors import FLOATS
 from .._runtime._weights import Quantized, describe, fp8_format
 from . import _packed
-from ._checks import require_plain, require_tensor
+from ._checks import require_plain
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -33,14 +32,14 @@ def fp8_from_parts(data: Tensor, scales: Tensor, block_rows: int) -> Quantized:
     return Quantized(data, scales.float(), format)
 
 
-def low_bit_from_parts(name: str, group_size: int, parts: Mapping[str, Tensor | None]) -> Quantized:
+def low_bit_from_parts(name: str, group_size: int, **parts: Tensor | None) -> Quantized:
     """Packs a copy, in the format called `name`."""
     given = {key: part for key, part in parts.items() if part is not None}
     return _pack(given, str(WeightFormat.of_parts(name, group_size, _shapes(given))))
 
 
 def save(w: Quantized, dtype: torch.dtype, prefix: str) -> dict[str, Tensor]:
-    _require_prefix(prefix)
+    require_option("prefix", prefix, str, "a string")
     if w.scales is None:
         parts = _packed.unpack(w.data, w.format)
     else:
@@ -52,9 +51,8 @@ def save(w: Quantized, dtype: torch.dtype, prefix: str) -> dict[str, Tensor]:
 
 def load(state: Mapping[str, Tensor], prefix: str) -> tuple[Tensor, Tensor | None, str, torch.dtype]:
     """The weight's data, scales and format, and the type that it is decoded to."""
-    _require_prefix(prefix)
-    if not isinstance(state, Mapping):
-        raise TypeError(f"`state` is of type {type(state).__name__}, but must be a mapping from names to tensors")
+    require_option("prefix", prefix, str, "a string")
+    require_type("state", state, Mapping, "a mapping from names to tensors")
     parts = {name.removeprefix(prefix): state[name] for name in state if str(name).startswith(prefix)}
     header, name = parts.pop("header", None), f"`{prefix}header`"
     if header is None:
@@ -93,8 +91,3 @@ def _pack(parts: Mapping[str, Tensor], format: str) -> Quantized:
 def _require_beside(first_name: str, first: Tensor, name: str, part: Tensor) -> None:
     if part.device != first.device:
         raise ValueError(f"`{name}` is on {part.device}, but `{first_name}` is on {first.device}; move it there")
-
-
-def _require_prefix(prefix: object) -> None:
-    if not isinstance(prefix, str):
-        raise TypeError(f"`prefix` is {prefix!r}, but must be a string")

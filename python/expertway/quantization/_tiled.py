@@ -1,7 +1,5 @@
 """Converts int4 weights to and from the tensor-core-tiled layout of torchao, for `expertway.torchao`."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _native
+from .._arguments import require_tensor
 from .._runtime._weights import Quantized, describe
 from . import _packed, _saved
-from ._checks import require_finite_scales, require_plain, require_tensor
+from ._checks import require_finite_scales, require_plain
 
 _INNER_K_TILES = (2, 4, 8)
 _GROUP_SIZES = (32, 64, 128, 256)
@@ -83,8 +82,8 @@ def load(packed: Tensor, scales_and_zeros: Tensor, group_size: int, shape: Seque
     grid = _packed.on_host("scales_and_zeros", scales_and_zeros)[..., : -(-inputs // group_size), :outputs, :]
     require_finite_scales("scales_and_zeros" if shape is None else "weight.scale_and_zero", grid)
     scales, zeros = grid.transpose(-3, -2).unbind(-1)
-    parts = {"codes": codes[..., :outputs, : inputs // 2], "scales": scales, "zeros": zeros}
-    w = _saved.low_bit_from_parts("int4", group_size, parts)
+    codes = codes[..., :outputs, : inputs // 2]
+    w = _saved.low_bit_from_parts("int4", group_size, codes=codes, scales=scales, zeros=zeros)
     return w._replace(data=w.data.to(packed.device))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._arguments import require_tensor
 from .._runtime._torch import any_autocast_enabled
 from ..functional import grouped_linear
 from ..nn import _recipe_state
@@ -114,8 +115,7 @@ class GroupedLinear(nn.Module):
         """`inp` is [rows, in_features], and `m_splits` gives each expert's number of rows."""
         if dgrad_out is not None:
             raise ValueError("`dgrad_out` is given, but must be None: autograd allocates the input's gradient")
-        if not isinstance(inp, Tensor):
-            raise TypeError(f"`inp` is of type {type(inp).__name__}, but must be a tensor")
+        require_tensor("inp", inp)
         if inp.dim() < 2 or inp.shape[-1] != self.in_features:
             raise ValueError(f"`inp` has shape {list(inp.shape)}, but must be [rows, {self.in_features}]")
         if out is not None and inp.dim() != 2:

@@ -1,7 +1,5 @@
 """Shows a parameter for each expert to the kernels as one tensor, and hands its gradient back."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """`moe_permute`, `moe_unpermute`, and the two layouts of their `row_id_map`."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._arguments import require_option, require_tensor
 from .._runtime._tensors import FLOATS, MAX_TOP_K
 from . import _rows
 
@@ -43,7 +42,7 @@ def moe_permute_with_probs(
     inp: Tensor, probs: Tensor, routing_map: Tensor, num_out_tokens: int = -1
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`moe_permute` by a mask. Returns the rows, each row's entry of `probs`, [T, E], and the map."""
-    _require_tensor("probs", probs)
+    require_tensor("probs", probs)
     return _permute_by_mask(inp, probs, routing_map, num_out_tokens)
 
 
@@ -55,8 +54,8 @@ def moe_permute_and_pad_with_probs(
     Also returns the `pad_offsets` that `moe_unpermute` needs (None if nothing was added), and the padded counts.
     It waits for the GPU, since the result's size depends on the counts.
     """
-    _require_tensor("probs", probs)
-    _require_tensor("tokens_per_expert", tokens_per_expert)
+    require_tensor("probs", probs)
+    require_tensor("tokens_per_expert", tokens_per_expert)
     _check_mask(inp, probs, routing_map)
     if (step := _integer("align_size", align_size)) < 1:
         raise ValueError(f"`align_size` is {step}, but must be above 0")
@@ -165,19 +164,12 @@ def _is_index(map_type: str) -> bool:
 
 def _integer(name: str, value: Any) -> int:
     number = value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
-    if not isinstance(number, (int, numbers.Integral)):
-        raise TypeError(f"`{name}` is {value!r}, but must be an integer")
-    return int(number)
-
-
-def _require_tensor(name: str, value: Any) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"`{name}` is of type {type(value).__name__}, but must be a tensor")
+    return int(require_option(name, number, (int, numbers.Integral), "an integer"))
 
 
 def _check(name: str, value: Tensor, inp: Tensor, dtypes: Sequence[torch.dtype], *shape: int | str) -> None:
     """A name in `shape` stands for any size."""
-    _require_tensor(name, value)
+    require_tensor(name, value)
     if value.dtype not in dtypes:
         raise TypeError(f"`{name}` is {value.dtype}, but on {inp.device} must be one of {', '.join(map(str, dtypes))}")
     if value.device != inp.device:
@@ -188,7 +180,7 @@ def _check(name: str, value: Tensor, inp: Tensor, dtypes: Sequence[torch.dtype],
 
 
 def _check_rows(inp: Tensor) -> None:
-    _require_tensor("inp", inp)
+    require_tensor("inp", inp)
     _check("inp", inp, inp, _HALVES if inp.is_cuda else FLOATS, "rows", "hidden")
 
 

@@ -3,8 +3,6 @@
 `row_of_slot`, int32 [T, slots], names each token's rows, with -1 for none. No row is named twice.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
+from .._arguments import require_option, require_type
 from .._runtime._activation import Activation
 from ..functional import autocast_dtype, experts
 from ..nn import _recipe_state
@@ -33,10 +34,8 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
 
     Each experts module gets its own copy of `recipe`, as `expertway_recipe`. A string stands for `Recipe(recipe)`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` is of type {type(model).__name__}, but must be a torch.nn.Module")
-    if not isinstance(recipe, str | Recipe | None):
-        raise TypeError(f"`recipe` is {recipe!r}, but must be an ew.Recipe, a string such as 'block', or None")
+    require_type("model", model, nn.Module, "a torch.nn.Module")
+    require_option("recipe", recipe, str | Recipe | None, "an ew.Recipe, a string such as 'block', or None")
     chosen = Recipe(recipe) if isinstance(recipe, str) else recipe
     modules: list[Any] = list(filter(_probe.has_experts, model.modules()))
     if chosen is not None:

@@ -1,7 +1,5 @@
 """Refuses experts that transformers gave wrong values when it decoded an FP8 checkpoint to 16 bits."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Collection
 from typing import Any

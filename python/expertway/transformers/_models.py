@@ -4,8 +4,6 @@ transformers accepts any registered `experts_implementation` for any model, and 
 three of its methods are wrapped.
 """
 
-from __future__ import annotations
-
 import functools
 import inspect
 import warnings
@@ -18,7 +16,7 @@ from .._native import Error
 from . import _decoded, _order
 from ._probe import has_experts
 
-_NAME = "expertway"
+NAME = "expertway"
 
 
 def watch_models() -> None:
@@ -49,7 +47,7 @@ def watch_models() -> None:
     @functools.wraps(switch)
     def checked_switch(self: Any, experts_implementation: Any) -> None:
         given = experts_implementation
-        chosen = _NAME in (given.values() if isinstance(given, dict) else [given])
+        chosen = NAME in (given.values() if isinstance(given, dict) else [given])
         if chosen:
             require_experts(self)
             _decoded.require_sound(self)
@@ -80,7 +78,7 @@ def require_experts(model: Any) -> None:
 
 def _is_chosen(config: Any) -> bool:
     parts = (getattr(config, name, None) for name in getattr(config, "sub_configs", ()))
-    return getattr(config, "_experts_implementation", None) == _NAME or any(map(_is_chosen, parts))
+    return getattr(config, "_experts_implementation", None) == NAME or any(map(_is_chosen, parts))
 
 
 def _is_complete() -> bool:
@@ -97,7 +95,7 @@ def _is_complete() -> bool:
 
 
 def _runs(module: Any) -> bool:
-    return has_experts(module) and module.config._experts_implementation == _NAME
+    return has_experts(module) and module.config._experts_implementation == NAME
 
 
 def _idle_experts(module: Any, name: str = "") -> Iterator[Any]:
@@ -123,7 +121,7 @@ def _check(model: Any) -> None:
     if not any(map(_runs, model.modules())):
         raise Error(
             f"Expertway would run no part of {name}: the setting does not reach its experts ({idle}). Pass "
-            f'experts_implementation="{_NAME}" for the whole model.'
+            f'experts_implementation="{NAME}" for the whole model.'
         )
     if idle:
         warnings.warn(f"Expertway runs only some experts of {name}; {idle} stay with transformers", stacklevel=3)

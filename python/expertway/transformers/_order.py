@@ -4,8 +4,6 @@ Qwen3-VL is published with inputs first, and saved by transformers with outputs 
 does not fit, and so leaves a square matrix as it is. Both weights are never square, so the pair shows the order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

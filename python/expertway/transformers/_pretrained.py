@@ -1,7 +1,5 @@
 """Loads a whole transformers model with low-bit experts: finds its files, and checks what comes of them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +13,8 @@ from safetensors import safe_open
 from .. import _download, _native
 from .._runtime._tensors import FLOATS
 from ..nn import _held, _loading
-from ._quantizer import METHOD, Job, misshapen
+from ._models import NAME
+from ._quantizer import Job, misshapen
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 # These would choose other files than the ones that were checked, or treat the experts as plain tensors.
@@ -41,8 +40,7 @@ def from_pretrained(
     `quantize` names a low-bit format of `ew.quantize` for experts that are not, and `group_size` and `zeros` are as
     there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
     """
-    _loading.require_path(folder_or_hub_id)
-    _loading.check_options(quantize, group_size, zeros)
+    _loading.check_options(folder_or_hub_id, quantize, group_size, zeros)
     if quantize == "fp8":
         raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:
@@ -161,7 +159,7 @@ def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
         raise _native.Error(f"its files have nothing for `{missing[0]}`{more} of {type(model).__name__}")
     model.hf_quantizer.remove_quantization_config(model)
     if any(isinstance(module, _held.HeldWeight) for module in model.modules()):
-        model.config.quantization_config = {"quant_method": METHOD}
+        model.config.quantization_config = {"quant_method": NAME}
         # This is saved too, so that transformers alone refuses the files, and does not make up the experts.
         model.config.experts_implementation = "expertway"
         # Low-bit weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.

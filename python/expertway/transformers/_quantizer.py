@@ -32,14 +32,13 @@ from ..nn._held import HeldLinear, HeldWeight
 from ..quantization import _packed
 from ..quantization._quantized import QuantizedWeight, quantize
 from . import _unread
-from ._models import require_experts
+from ._models import NAME, require_experts
 from ._probe import has_experts
 
-METHOD = "expertway"
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
-@register_quantization_config(METHOD)
+@register_quantization_config(NAME)
 class Job(QuantizationConfigMixin):
     """One load, in the form in which transformers hands it to a quantiser."""
 
@@ -51,7 +50,7 @@ class Job(QuantizationConfigMixin):
         group_size: int | None,
         zeros: str | None,
     ) -> None:
-        self.quant_method, self.stored, self.open_tensor = METHOD, stored, open_tensor
+        self.quant_method, self.stored, self.open_tensor = NAME, stored, open_tensor
         self.format, self.group_size, self.zeros = format, group_size, zeros
         # What transformers is to load itself.
         self.tensors = {name: open_tensor(name, file) for name, file in stored.other_tensors.items()}
@@ -61,7 +60,7 @@ class Job(QuantizationConfigMixin):
         raise Error("the model was saved with low-bit weights; load it with expertway.transformers.from_pretrained")
 
     def to_dict(self) -> dict[str, Any]:
-        return {"quant_method": METHOD}
+        return {"quant_method": NAME}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Job:
         return self
@@ -89,7 +88,7 @@ def _put(model: nn.Module, name: str, value: nn.Module) -> None:
 
 
 def _require_expertway(module: Any, args: Any) -> None:
-    if module.config._experts_implementation != METHOD:
+    if module.config._experts_implementation != NAME:
         raise Error(
             f"the experts are low-bit, which {module.config._experts_implementation!r} cannot run; "
             "call model.set_experts_implementation('expertway')"
@@ -116,7 +115,7 @@ class _Quantize(ConversionOps):
         return {}
 
 
-@register_quantizer(METHOD)
+@register_quantizer(NAME)
 class _Quantizer(HfQuantizer):
     is_trainable = True
 
@@ -207,7 +206,7 @@ class _Quantizer(HfQuantizer):
         def read() -> QuantizedWeight:
             data = _packed.empty(torch.empty(0, device="cpu"), [1], packing)
             stored.read(source, shape, bias, _tensors.view_of(source, data, -1))
-            return QuantizedWeight._packed(data[0], packing, self.dtype)
+            return QuantizedWeight._of(data[0], None, packing, self.dtype)
 
         if self._is_plain_linear(model, name):
             self._put_placeholder(model, name, _native.WeightFormat(packing).matrix_bytes, read)
@@ -234,7 +233,7 @@ class _Quantizer(HfQuantizer):
                 raise Error(f"`{source}` is {w}, but config.json makes it a low-bit weight of shape {shape}")
             if routed:
                 _loading.require_as_stored(w._format, job.format, job.group_size, job.zeros)
-            return QuantizedWeight._packed(w.data, w._format, self.dtype)
+            return QuantizedWeight._of(w.data, None, w._format, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
         sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in keys]
@@ -274,7 +273,7 @@ class _Quantizer(HfQuantizer):
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
         data = torch.empty_like(unfilled.data, device="meta" if self.fault else "cpu")
-        self._put_placeholder(model, name, 0, partial(QuantizedWeight._packed, data, unfilled._format, self.dtype))
+        self._put_placeholder(model, name, 0, partial(QuantizedWeight._of, data, None, unfilled._format, self.dtype))
         transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:

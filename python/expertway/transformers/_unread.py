@@ -1,7 +1,5 @@
 """Refuses a checkpoint whose tensors transformers would cast or drop, and so load as other values than they mean."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any

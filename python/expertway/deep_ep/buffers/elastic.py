@@ -1,7 +1,5 @@
 """DeepEP's second interface."""
 
-from __future__ import annotations
-
 import functools
 
 import torch

@@ -1,7 +1,5 @@
 """DeepEP's first interface."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
