@@ -133,7 +133,8 @@ class Gather(Owner):
             routes = scope.read("destinations", goes), scope.read("counts", counts)
             extras = SendOptions(call.link.options, ranks, Capacity(rows, rows, count, count), None, routes, label)
             buffers = RecvBuffers(scope.describe("out", whole.view(-1, width)[:count], BYTES))
-            receive = call.dispatch(Routing(ELASTIC, call.device, rows, 0), (x, no_slots(rows), None, None), extras)
+            inputs = x, no_slots(rows, scope.context[0]), None, None
+            receive = call.dispatch(Routing(ELASTIC, call.device, rows, 0), inputs, extras)
             receive(lambda *_, buffers=buffers: buffers)
 
     def _open_session(self) -> tuple[tuple[int, int], tuple[int, int]]:
