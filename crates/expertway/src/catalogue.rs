@@ -9,9 +9,9 @@ use crate::gemm::cuda::{GemmKernel, ReorderKernel};
 use crate::gemm::epilogue::gradient::ActivationGradientKernel;
 use crate::groups::ScheduleKernel;
 use crate::layer::pointwise::PointwiseKernel;
-use crate::permute::cuda::sort::SortKernel;
+use crate::permute::cuda::sort::{CountKernel, SortKernel};
 use crate::permute::cuda::sum::SumKernel;
-use crate::quant::cast;
+use crate::quant::cast::cuda::{CastKernel, RestoreKernel};
 use crate::quant::dequantize::cuda::DequantizeKernel;
 use crate::route::cuda::{RouteGradientKernel, RouteKernel};
 use crate::runtime::Kernel;
@@ -23,6 +23,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
     }
     [
         all::<RouteKernel>,
+        all::<CountKernel>,
         all::<SortKernel>,
         all::<ScheduleKernel>,
         all::<GemmKernel>,
@@ -36,7 +37,8 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<LayoutKernel>,
         all::<EngramKernel>,
         all::<PipeKernel>,
-        cast::cuda::all_sources,
+        all::<CastKernel>,
+        all::<RestoreKernel>,
         all::<ActivationGradientKernel>,
         all::<RouteGradientKernel>,
     ]

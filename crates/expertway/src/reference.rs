@@ -89,8 +89,7 @@ fn project(projection: &Projection, group: usize, x: &[f64]) -> Result<Vec<f64>>
 fn decode(w: &Weights, group: usize) -> Result<Option<Vec<f32>>> {
     let Some(packing) = w.packing() else { return Ok(None) };
     let mut values = vec![0.0; w.outputs * w.inputs];
-    let address = values.as_mut_ptr().expose_provenance();
-    let out = Matrix { address, dtype: DType::F32, rows: w.outputs, cols: w.inputs, row_stride: w.inputs };
+    let out = Matrix::dense(values.as_mut_ptr().expose_provenance(), DType::F32, w.outputs, w.inputs);
     let one = Weights { address: w.address + group * w.group_stride, groups: 1, ..*w };
     // SAFETY: the weights were checked and have this group, and `out` is `values`.
     unsafe { dequantize::cpu::dequantize(&one, packing, 0, &out) }?;

@@ -1,6 +1,6 @@
 //! Tensors that own their memory.
 
-use std::{any::Any, fmt, ptr::with_exposed_provenance, slice};
+use std::{any::Any, ptr::with_exposed_provenance, slice};
 
 use super::error::{Error, Result, require};
 use super::matrix::{Matrix, VECTOR_BYTES};
@@ -8,6 +8,7 @@ use super::tensor::{Element, Memory, Tensor, TensorMut};
 use crate::numeric::DType;
 
 /// A tensor with the owner of its memory. Training asks an allocator for its results and temporaries in this form.
+#[derive(Debug)]
 pub struct Buffer {
     view: Tensor<'static>,
     owner: Box<dyn Any + Send + Sync>,
@@ -72,12 +73,6 @@ impl Buffer {
     /// A new buffer of one or two dimensions, as the back ends take it.
     pub(crate) fn matrix(&self) -> Matrix {
         let ([_, rows, cols], _) = self.view.in_three_dimensions();
-        Matrix { address: self.view.address, dtype: self.view.dtype(), rows, cols, row_stride: cols }
-    }
-}
-
-impl fmt::Debug for Buffer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Buffer").field(&self.view).finish()
+        Matrix::dense(self.view.address, self.view.dtype(), rows, cols)
     }
 }

@@ -22,6 +22,11 @@ pub(crate) struct Matrix {
 }
 
 impl Matrix {
+    /// One with no gaps between its rows.
+    pub fn dense(address: usize, dtype: DType, rows: usize, cols: usize) -> Self {
+        Self { address, dtype, rows, cols, row_stride: cols }
+    }
+
     /// Whether every row starts and ends on a 16-byte boundary.
     pub fn is_vector_aligned(&self) -> bool {
         let bytes = self.dtype.bytes();

@@ -5,6 +5,7 @@ pub(crate) mod buffer;
 pub(crate) mod error;
 pub(crate) mod matrix;
 pub(crate) mod scratch;
+pub(crate) mod setters;
 pub(crate) mod tensor;
 
 pub(crate) use self::activation::ActivationParams;
@@ -14,4 +15,5 @@ pub(crate) use self::error::require;
 pub use self::error::{Error, GroupError, Result};
 pub(crate) use self::matrix::{Array, Matrix, Scales, VECTOR_BYTES};
 pub(crate) use self::scratch::Scratch;
+pub(crate) use self::setters::setters;
 pub use self::tensor::{Element, Memory, Tensor, TensorMut};

@@ -23,7 +23,7 @@ impl Scratch {
     }
 
     pub fn matrix(&mut self, dtype: DType, rows: usize, cols: usize) -> Matrix {
-        Matrix { address: self.take(rows * cols * dtype.bytes()) as usize, dtype, rows, cols, row_stride: cols }
+        Matrix::dense(self.take(rows * cols * dtype.bytes()) as usize, dtype, rows, cols)
     }
 
     pub fn take(&mut self, bytes: usize) -> u64 {

@@ -1,11 +1,11 @@
 //! The table that tells a grouped GEMM which rows belong to which group, and the kernel that makes it from counts.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use super::counts::most_tiles;
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::numeric::BLOCK;
-use crate::runtime::{Cuda, Entry, Grid, Kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 const ENTRY_BYTES: usize = 16;
 /// A group's extent is one swizzle group of all its rows.
@@ -38,13 +38,7 @@ impl TileTable {
 
     /// One group, which needs no memory.
     pub fn dense(tile_rows: u32, rows: usize) -> Self {
-        Self {
-            swizzle_groups: 0,
-            tile_counters: 0,
-            entries: most_tiles(rows, 1, tile_rows) as u32,
-            tile_rows,
-            swizzle_tiles: 0,
-        }
+        Self { entries: most_tiles(rows, 1, tile_rows) as u32, tile_rows, ..Self::default() }
     }
 
     /// The counter by which the table's first or `second` GEMM hands out its tiles. A dense one has none.
@@ -66,24 +60,7 @@ params! {
     nests Array, TileTable
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ScheduleKernel;
-
-impl Kernel for ScheduleKernel {
-    type Params = ScheduleParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        512
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("groups/schedule.cu", "schedule_groups")
-    }
-}
+kernel!(ScheduleKernel for ScheduleParams => ("groups/schedule.cu", "schedule_groups", 512));
 
 /// Fills `table` from the `counts` of `rows` rows, and the rows of `out` that no group owns.
 ///

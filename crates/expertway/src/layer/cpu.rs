@@ -31,7 +31,7 @@ pub(super) unsafe fn run(layer: &Layer, out: &Matrix, scratch: usize) -> Result<
     // SAFETY: these two parts of the scratch are aligned, apart, and hold an index for each slot.
     let [tokens, rows] =
         [tokens, rows].map(|at| unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(at), slots) });
-    let matrix = |address, cols| Matrix { address, dtype: out.dtype, rows: layer.most_rows, cols, row_stride: cols };
+    let matrix = |address, cols| Matrix::dense(address, out.dtype, layer.most_rows, cols);
     let (activations, results) = (matrix(activations, layer.gate_up.width()), matrix(results, out.cols));
 
     // SAFETY: the ids are valid.

@@ -7,7 +7,7 @@ use crate::base::{Matrix, Result, Scratch};
 use crate::gemm::cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, Slots, fp8_rows, reserve_table};
 use crate::gemm::{GemmDesc, Store};
 use crate::numeric::{DType, ScaleRule};
-use crate::permute::cuda::sort::{Sort, SortKernel};
+use crate::permute::cuda::sort::{CountKernel, Sort, SortKernel};
 use crate::permute::cuda::sum;
 use crate::permute::cuda::sum::SumKernel;
 use crate::runtime::{Cuda, Half, Kernel, MAX_ROWS};
@@ -32,8 +32,7 @@ impl Steps {
         let experts = layer.down.weights.groups;
         let table = reserve_table(cuda, if plan.is_small_m() { down_plan } else { plan }, rows, experts, scratch);
         let sort = Sort::lay_out(cuda, &layer.ids, experts, rows, table, scratch);
-        let address = sort.params.token_of_row as usize;
-        let gather = Some(Matrix { address, dtype: DType::I32, rows: 1, cols: rows, row_stride: rows });
+        let gather = Some(Matrix::dense(sort.params.token_of_row as usize, DType::I32, 1, rows));
         let fp8 = plan.reads_fp8_rows().then(|| fp8_rows(scratch, rows, width, false));
         let (activated, scales) =
             fp8.map_or_else(|| (scratch.matrix(dtype, rows, width), None), |(data, scales)| (data, Some(scales)));
@@ -53,24 +52,17 @@ impl Steps {
         let sorts_itself = [gate_up, down].iter().all(|gemm| gemm.plan.is_small_m() && gemm.reorder.is_none())
             && layer.slots() <= Slots::MOST;
         if sorts_itself {
-            let [count, top_k, groups] = [layer.slots(), layer.ids.cols, layer.down.weights.groups].map(|n| n as u32);
+            let [count, top_k, groups] = [layer.slots(), layer.ids.cols, experts].map(|n| n as u32);
             down.slots = Slots { ids: (&layer.ids).into(), rows: 0, count, top_k, groups };
             gate_up.slots = Slots { rows: row_of_slot.address as u64, ..down.slots };
         }
-        Self {
-            cast,
-            sort: (!sorts_itself).then_some(sort),
-            gate_up,
-            down,
-            row_of_slot,
-            has_experts: layer.down.weights.groups > 0,
-        }
+        Self { cast, sort: (!sorts_itself).then_some(sort), gate_up, down, row_of_slot, has_experts: experts > 0 }
     }
 
     fn sources(&self) -> Vec<Source> {
         let sum = SumKernel(Half::of(self.down.dtype)).source();
         let gemms = [self.gate_up, self.down].into_iter().flat_map(|gemm| gemm.sources());
-        let others = [SortKernel::Count.source(), SortKernel::Sort.source(), sum];
+        let others = [CountKernel.source(), SortKernel.source(), sum];
         gemms.chain(others).chain(self.cast.map(|cast| cast.source())).collect()
     }
 

@@ -3,7 +3,7 @@
 use super::Experts;
 use super::cuda::Steps;
 use super::desc::Layer;
-use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require};
+use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
 use crate::gemm::cuda::{ActivationQuant, Operands, fp8_rows};
 use crate::numeric::{BLOCK, DType};
@@ -45,17 +45,12 @@ fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
 }
 
 impl Experts<'_> {
-    /// Tells this layer from the others that use the same group, so that ranks which run different ones get an error.
-    /// 0, the default, agrees with any number.
-    #[must_use]
-    pub fn layer_number(self, number: u32) -> Self {
-        Self { number, ..self }
-    }
-
-    /// Keeps the dispatch and the combine, but not the GEMMs, to at most `sms` multiprocessors.
-    #[must_use]
-    pub fn exchange_sms(self, sms: impl Into<Option<usize>>) -> Self {
-        Self { exchange_sms: sms.into(), ..self }
+    setters! {
+        /// Tells this layer from the others that use the same group, so that ranks which run different ones get an
+        /// error. 0, the default, agrees with any number.
+        pub fn layer_number(number: u32);
+        /// Keeps the dispatch and the combine, but not the GEMMs, to at most this many multiprocessors.
+        pub fn exchange_sms(exchange_sms: impl Into<Option<usize>>);
     }
 
     /// What [`run_across`](Self::run_across) asks for in its two requests, in a group with worst-case sizes.

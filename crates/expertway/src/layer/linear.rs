@@ -89,11 +89,8 @@ impl<'a> Linear<'a> {
         let (rows, columns) = training.rows_and_columns(Role::Grads, grad, grouping, [wanted.x, wanted.w])?;
         gradients.x = rows.map(|rows| training.dgrad(Role::W, rows, grouping, w, dtype)).transpose()?;
         if let Some((weight, columns)) = weight.zip(columns) {
-            gradients.w = Some(training.wgrad(
-                &columns,
-                &training.columns(Role::X, Held::Borrowed(x.data), grouping)?,
-                weight,
-            )?);
+            let x = training.columns(Role::X, Held::Borrowed(x.data), grouping)?;
+            gradients.w = Some(training.wgrad(&columns, &x, weight)?);
         }
         Ok(gradients)
     }

@@ -14,7 +14,7 @@ mod steps;
 pub(crate) mod training;
 
 use self::desc::Layer;
-use crate::base::{Activation, Matrix, Result, Tensor, TensorMut, require};
+use crate::base::{Activation, Matrix, Result, Tensor, TensorMut, require, setters};
 use crate::gemm::Projection;
 use crate::numeric::DType;
 use crate::quant::weight::Weight;
@@ -89,35 +89,19 @@ impl<'a> Experts<'a> {
         }
     }
 
-    /// Replaces plain SwiGLU.
-    #[must_use]
-    pub fn activation(self, activation: Activation) -> Self {
-        Self { activation, ..self }
-    }
-
-    /// Says that even rows of `gate_up` (and of its bias) are gates, and odd rows are ups.
-    #[must_use]
-    pub fn interleaved(self, interleaved: bool) -> Self {
-        Self { interleaved, ..self }
-    }
-
-    /// Adds `bias`, `[E, rows of gate_up]`, before the activation.
-    #[must_use]
-    pub fn gate_up_bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { gate_up_bias: bias.into(), ..self }
-    }
-
-    /// Adds `bias`, `[E, H]`, before the routing weight is applied.
-    #[must_use]
-    pub fn down_bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { down_bias: bias.into(), ..self }
-    }
-
-    /// Says that at most `rows` slots are used, as a rank knows of the tokens that it has received. No token's bits then
-    /// depend on that bound.
-    #[doc(hidden)]
-    pub fn most_rows(self, rows: Option<usize>) -> Self {
-        Self { most_rows: rows, ..self }
+    setters! {
+        /// Replaces plain SwiGLU.
+        pub fn activation(activation: Activation);
+        /// Says that even rows of `gate_up` (and of its bias) are gates, and odd rows are ups.
+        pub fn interleaved(interleaved: bool);
+        /// Adds a bias, `[E, rows of gate_up]`, before the activation.
+        pub fn gate_up_bias(gate_up_bias: impl Into<Option<Tensor<'a>>>);
+        /// Adds a bias, `[E, H]`, before the routing weight is applied.
+        pub fn down_bias(down_bias: impl Into<Option<Tensor<'a>>>);
+        /// Says that at most this many slots are used, as a rank knows of the tokens that it has received. No token's
+        /// bits then depend on that bound.
+        #[doc(hidden)]
+        pub fn most_rows(most_rows: Option<usize>);
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -128,10 +112,7 @@ impl<'a> Experts<'a> {
     /// Compiles now, in parallel, all that these weights need at any number of tokens.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
         let (layer, _) = self.check(device)?;
-        match &device.0 {
-            Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => gpu.load(&cuda::sources(gpu, &layer)),
-        }
+        device.gpu().map_or(Ok(()), |gpu| gpu.load(&cuda::sources(gpu, &layer)))
     }
 
     /// Writes `out`, of `x`'s shape and type. `scratch` is bytes whose contents do not matter.

@@ -2,11 +2,11 @@
 //!
 //! They trust the types and shapes of their arguments, which the layer has checked.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::base::{Buffer, Matrix, Result, Tensor, TensorMut};
 use crate::numeric::{DTYPE_CODES, DType, dtype_code, narrow, widen};
-use crate::runtime::{Entry, Grid, Kernel, Pass, Target};
+use crate::runtime::{Grid, Pass, Target, kernel};
 
 /// GEMMs take widths in steps of this many elements.
 pub(super) const WIDTH_STEP: usize = 8;
@@ -118,13 +118,7 @@ impl Strided {
         for (dim, at) in index.into_iter().enumerate() {
             offset += u64::try_from(at).ok().filter(|&at| at < self.shape[dim].into())? * self.strides[dim];
         }
-        Some(Matrix {
-            address: self.data as usize + offset as usize * dtype.bytes(),
-            dtype,
-            rows: 1,
-            cols: 1,
-            row_stride: 1,
-        })
+        Some(Matrix::dense(self.data as usize + offset as usize * dtype.bytes(), dtype, 1, 1))
     }
 }
 
@@ -174,23 +168,4 @@ impl PointwiseParams {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct PointwiseKernel;
-
-impl Kernel for PointwiseKernel {
-    type Params = PointwiseParams;
-
-    const OVERLAPS: bool = false;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        THREADS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("layer/pointwise.cu", "pointwise")
-    }
-}
+kernel!(PointwiseKernel for PointwiseParams => ("layer/pointwise.cu", "pointwise", THREADS), overlaps: false);

@@ -1,6 +1,6 @@
 //! How FP8 training scales the operands of its GEMMs.
 
-use crate::base::{Result, Tensor, TensorMut, require};
+use crate::base::{Result, Tensor, TensorMut, require, setters};
 use crate::numeric::DType;
 use crate::quant::cast::{Block, Cast, Format, HISTORY_HEADER};
 
@@ -76,10 +76,11 @@ impl<'a> Recipe<'a> {
         [ROLES, length.saturating_add(HISTORY_HEADER)]
     }
 
-    /// Sets whether scales are powers of two.
-    #[must_use]
-    pub fn power_of_two(self, power_of_two: bool) -> Self {
-        Self { power_of_two, ..self }
+    setters! {
+        /// Sets whether scales are powers of two.
+        pub fn power_of_two(power_of_two: bool);
+        /// Has the CPU make every cast that Hopper makes, and multiply the decoded values. It is slow, and for tests.
+        pub fn emulate_hopper(emulates: bool);
     }
 
     /// Sets the type that gradients are cast to.
@@ -94,12 +95,6 @@ impl<'a> Recipe<'a> {
         require!(margin <= Self::MAX_MARGIN, "`margin` is {margin}, but must be 0 to {}", Self::MAX_MARGIN);
         require!(margin == 0 || !self.in_blocks, "`margin` is {margin}, but block scaling takes none; leave it out");
         Ok(Self { margin, ..self })
-    }
-
-    /// Has the CPU make every cast that Hopper makes, and multiply the decoded values. This is for tests, and is slow.
-    #[must_use]
-    pub fn emulate_hopper(self, emulates: bool) -> Self {
-        Self { emulates, ..self }
     }
 
     /// The cast of the operand `x`.

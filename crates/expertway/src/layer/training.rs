@@ -43,11 +43,6 @@ impl Held<'_> {
             Self::Fp8(coded) => Operand { scales: Some(coded.scales.tensor()), ..coded.data.tensor().into() },
         }
     }
-
-    pub fn weight(&self) -> Weight<'_> {
-        let Operand { data, scales, .. } = self.rows();
-        scales.map_or(data.into(), |scales| Weight::fp8(data, scales))
-    }
 }
 
 impl<'a> Training<'a> {
@@ -95,7 +90,8 @@ impl<'a> Training<'a> {
         multiply: impl FnOnce(Weight<'_>) -> Result<T>,
     ) -> Result<T> {
         let Some((recipe, plain)) = self.recipe.as_ref().zip(w.plain()) else { return multiply(w) };
-        multiply(Held::Fp8(self.pass.cast_rows(recipe.cast(role, plain))?.into()).weight())
+        let Coded { data, scales, .. } = self.pass.cast_rows(recipe.cast(role, plain))?;
+        multiply(Weight::fp8(data.tensor(), scales.tensor()))
     }
 
     /// `x` as the rows of a GEMM, of which `counts` says how many are used.

@@ -12,20 +12,18 @@ const TASK_LOGITS: usize = 1 << 11;
 pub(super) unsafe fn run(routing: &Routing) -> Result<()> {
     let (tokens, experts) = (routing.logits.rows, routing.logits.cols);
     let task_tokens = TASK_LOGITS.div_ceil(experts);
-    let tasks = tokens.div_ceil(task_tokens);
     let mut bias = vec![0.0; if routing.ranks_logits() { 0 } else { experts }];
     if let Some(given) = routing.bias {
         // SAFETY: there is a bias for each expert.
         unsafe { given.read_floats(0, 0, &mut bias) };
     }
-    let route_tokens = |task: usize| {
+    Team::new(tokens > task_tokens).run_ranges(tokens, task_tokens, |tokens| {
         let mut buffers = Buffers { scores: vec![0.0; experts], experts: Vec::new(), groups: Vec::new() };
-        for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
+        for token in tokens {
             // SAFETY: the token is in range, and belongs to this task alone.
             unsafe { route_token(routing, &bias, token, &mut buffers) };
         }
-    };
-    Team::new(tasks > 1).run(&[(tasks, &route_tokens)]);
+    });
     Ok(())
 }
 
@@ -121,15 +119,13 @@ fn logits_to_scores(score: Score, values: &mut [f32]) {
 pub(super) unsafe fn run_gradient(backward: &Backward) {
     let (tokens, experts) = (backward.logits.rows, backward.logits.cols);
     let task_tokens = TASK_LOGITS.div_ceil(experts);
-    let tasks = tokens.div_ceil(task_tokens);
-    let differentiate_tokens = |task: usize| {
+    Team::new(tokens > task_tokens).run_ranges(tokens, task_tokens, |tokens| {
         let (mut logits, mut values) = (vec![0.0; experts], vec![0.0; experts]);
-        for token in task * task_tokens..tokens.min((task + 1) * task_tokens) {
+        for token in tokens {
             // SAFETY: the token is in range, and belongs to this task alone.
             unsafe { differentiate_token(backward, token, &mut logits, &mut values) };
         }
-    };
-    Team::new(tasks > 1).run(&[(tasks, &differentiate_tokens)]);
+    });
 }
 
 /// A slot's `pull` is the gradient of the logarithm of its score. A softmax also takes the sum of the pulls, `shared`,

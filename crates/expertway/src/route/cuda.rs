@@ -1,10 +1,10 @@
 //! Routing, and its gradient, on a GPU.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use super::desc::{Backward, Routing, Score};
 use crate::base::{Array, Result};
-use crate::runtime::{Cuda, Entry, Grid, Kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 16;
@@ -28,24 +28,7 @@ params! {
     nests Array
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct RouteKernel;
-
-impl Kernel for RouteKernel {
-    type Params = RouteParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        32 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("route/route.cu", "route_tokens")
-    }
-}
+kernel!(RouteKernel for RouteParams => ("route/route.cu", "route_tokens", 32 * BLOCK_WARPS));
 
 /// # Safety
 /// The operands must be memory of this GPU that stays valid until the stream has run the call.
@@ -89,24 +72,7 @@ params! {
     nests Array
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct RouteGradientKernel;
-
-impl Kernel for RouteGradientKernel {
-    type Params = RouteGradientParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        32 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("route/route.cu", "route_gradient")
-    }
-}
+kernel!(RouteGradientKernel for RouteGradientParams => ("route/route.cu", "route_gradient", 32 * BLOCK_WARPS));
 
 /// # Safety
 /// As for [`run`].

@@ -7,7 +7,7 @@ mod desc;
 use self::cuda::RouteKernel;
 pub use self::desc::Score;
 use self::desc::{Backward, Routing};
-use crate::base::{Result, Tensor, TensorMut, require};
+use crate::base::{Result, Tensor, TensorMut, require, setters};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Device, FLOATS, INDICES, Kernel, MAX_EXPERTS, MAX_TOP_K, Target, check_top_k};
 
@@ -43,52 +43,30 @@ impl<'a> Route<'a> {
         }
     }
 
-    /// Sets how logits become scores.
-    #[must_use]
-    pub fn score(self, score: Score) -> Self {
-        Self { score, ..self }
-    }
-
-    /// Sets whether a token's weights are divided by their sum.
-    #[must_use]
-    pub fn renormalize(self, renormalize: bool) -> Self {
-        Self { renormalize, ..self }
-    }
-
-    /// Adds `bias`, `[experts]`, to the scores for ranking only.
-    #[must_use]
-    pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { bias: bias.into(), ..self }
-    }
-
-    /// Cuts the experts into `groups` equal runs, and chooses only from the `keep_groups` runs whose two best biased
-    /// scores have the largest sums.
-    #[must_use]
-    pub fn groups(self, groups: usize, keep_groups: usize) -> Self {
-        Self { groups, keep_groups, ..self }
-    }
-
-    /// Multiplies every weight by `scale`.
-    #[must_use]
-    pub fn scale(self, scale: f32) -> Self {
-        Self { scale, ..self }
+    setters! {
+        /// Sets how logits become scores.
+        pub fn score(score: Score);
+        /// Sets whether a token's weights are divided by their sum.
+        pub fn renormalize(renormalize: bool);
+        /// Adds `bias`, `[experts]`, to the scores for ranking only.
+        pub fn bias(bias: impl Into<Option<Tensor<'a>>>);
+        /// Cuts the experts into `groups` equal runs, and chooses only from the `keep_groups` runs whose two best
+        /// biased scores have the largest sums.
+        pub fn groups(groups: usize, keep_groups: usize);
+        /// Multiplies every weight by `scale`.
+        pub fn scale(scale: f32);
     }
 
     /// Compiles now what [`run`](Self::run) would compile on its first call.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
-        match &device.0 {
-            Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => gpu.load(&[RouteKernel.source()]),
-        }
+        device.gpu().map_or(Ok(()), |gpu| gpu.load(&[RouteKernel.source()]))
     }
 
     /// Writes `ids` (int32 or int64) and `topk_weights` (float32), both `[tokens, top_k]`.
     pub fn run(&self, device: &Device, ids: TensorMut<'_>, topk_weights: TensorMut<'_>) -> Result<()> {
         let routing = self.check(device, &ids.0, &topk_weights.0)?;
-        if routing.logits.rows == 0 {
-            return Ok(());
-        }
         match &device.0 {
+            _ if routing.logits.rows == 0 => Ok(()),
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::run(&routing) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
@@ -117,15 +95,13 @@ impl<'a> Route<'a> {
             out: out.shaped(&[tokens, experts], "the shape of `logits`")?.distinct_rows()?,
         };
         match &device.0 {
-            _ if tokens == 0 => Ok(()),
-            Target::Cpu => {
-                // SAFETY: the operands were checked against views that are borrowed for this call.
-                unsafe { cpu::run_gradient(&backward) };
-                Ok(())
-            }
+            _ if tokens == 0 => {}
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::run_gradient(&backward) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::run_gradient(gpu, &backward) },
+            Target::Cuda(gpu) => unsafe { cuda::run_gradient(gpu, &backward) }?,
         }
+        Ok(())
     }
 
     fn check(&self, device: &Device, ids: &Tensor<'_>, weights: &Tensor<'_>) -> Result<Routing> {

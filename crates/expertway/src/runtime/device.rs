@@ -121,11 +121,13 @@ impl Device {
         self.capabilities().multiplies_fp8
     }
 
+    /// `None` for the CPU.
+    pub(crate) fn gpu(&self) -> Option<&Cuda> {
+        if let Target::Cuda(cuda) = &self.0 { Some(cuda) } else { None }
+    }
+
     pub(crate) fn capabilities(&self) -> Capabilities {
-        match &self.0 {
-            Target::Cpu => Capabilities::default(),
-            Target::Cuda(cuda) => cuda.capabilities(),
-        }
+        self.gpu().map(Cuda::capabilities).unwrap_or_default()
     }
 
     /// Whether both are the CPU, or streams of one context.
@@ -137,10 +139,7 @@ impl Device {
     }
 
     pub(crate) fn memory(&self) -> Memory {
-        match &self.0 {
-            Target::Cpu => Memory::Host,
-            Target::Cuda(_) => Memory::Cuda,
-        }
+        if self.gpu().is_some() { Memory::Cuda } else { Memory::Host }
     }
 }
 

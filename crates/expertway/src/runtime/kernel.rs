@@ -63,6 +63,33 @@ impl Entry {
     }
 }
 
+/// Declares a kernel that has no variants, with its file, its device function and the threads of a block.
+macro_rules! kernel {
+    ($name:ident for $params:ty => ($file:expr, $function:expr, $threads:expr) $(, overlaps: $overlaps:expr)?) => {
+        #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+        pub(crate) struct $name;
+
+        impl $crate::runtime::kernel::Kernel for $name {
+            type Params = $params;
+
+            $(const OVERLAPS: bool = $overlaps;)?
+
+            fn all(_: &expertway_jit::GpuInfo) -> Vec<Self> {
+                vec![Self]
+            }
+
+            fn threads(&self) -> u32 {
+                $threads
+            }
+
+            fn entry(&self) -> $crate::runtime::kernel::Entry {
+                $crate::runtime::kernel::Entry::plain($file, $function)
+            }
+        }
+    };
+}
+pub(crate) use kernel;
+
 /// The 16-bit types that GPU kernels multiply. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Half {

@@ -1,6 +1,7 @@
 //! The threads that CPU operations run on.
 
 use std::ffi::{c_uint, c_void};
+use std::ops::Range;
 use std::sync::atomic::{AtomicPtr, AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier, Mutex, PoisonError};
 use std::{hint, io, process, ptr, thread};
@@ -63,6 +64,11 @@ impl Team {
             }
         };
         if self.0 > 1 { Process::current().run_on(self.0, &work) } else { work() }
+    }
+
+    /// Cuts `0..items` into ranges of `task_items`, and does `work` on each as a task.
+    pub fn run_ranges(self, items: usize, task_items: usize, work: impl Fn(Range<usize>) + Sync) {
+        self.run(&[(items.div_ceil(task_items), &|task| work(task * task_items..items.min((task + 1) * task_items)))]);
     }
 }
 

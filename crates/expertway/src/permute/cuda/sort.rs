@@ -1,10 +1,10 @@
 //! Launches the sort of the slots by expert.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::groups::TileTable;
-use crate::runtime::{Cuda, Entry, Grid, Kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 16;
 /// Up to this many slots, one block is quicker than a second launch.
@@ -33,27 +33,8 @@ params! {
     nests Array, TileTable
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum SortKernel {
-    Count,
-    Sort,
-}
-
-impl Kernel for SortKernel {
-    type Params = SortParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self::Count, Self::Sort]
-    }
-
-    fn threads(&self) -> u32 {
-        32 * BLOCK_WARPS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("permute/cuda/sort.cu", if *self == Self::Count { "count_slots" } else { "sort_slots" })
-    }
-}
+kernel!(CountKernel for SortParams => ("permute/cuda/sort.cu", "count_slots", 32 * BLOCK_WARPS));
+kernel!(SortKernel for SortParams => ("permute/cuda/sort.cu", "sort_slots", 32 * BLOCK_WARPS));
 
 /// A sort that has its memory.
 pub(crate) struct Sort {
@@ -111,13 +92,9 @@ impl Sort {
         // SAFETY: the caller's promise.
         unsafe {
             if blocks > 1 {
-                cuda.launch(SortKernel::Count, Grid { blocks, smem_bytes: array_bytes }, &params)?;
+                cuda.launch(CountKernel, Grid { blocks, smem_bytes: array_bytes }, &params)?;
             }
-            cuda.launch(
-                SortKernel::Sort,
-                Grid { blocks, smem_bytes: (3 + params.ranking_warps) * array_bytes },
-                &params,
-            )
+            cuda.launch(SortKernel, Grid { blocks, smem_bytes: (3 + params.ranking_warps) * array_bytes }, &params)
         }
     }
 }

@@ -233,7 +233,7 @@ pub(super) unsafe fn restore(copy: &Orientation, format: Format, out: &Stack) {
         }
     };
     let (lines, task_lines) = (out.count * rows, (TILE * TILE).div_ceil(columns));
-    Team::new(lines * columns >= PARALLEL_VALUES).run(&[(lines.div_ceil(task_lines), &|task| {
-        (task * task_lines..lines.min((task + 1) * task_lines)).for_each(|line| restore_row(line / rows, line % rows));
-    })]);
+    Team::new(lines * columns >= PARALLEL_VALUES).run_ranges(lines, task_lines, |lines| {
+        lines.for_each(|line| restore_row(line / rows, line % rows));
+    });
 }

@@ -4,12 +4,12 @@ use expertway_jit::{GpuInfo, Source, params};
 
 use super::desc::{Casting, TILE};
 use super::format::{Blocking, Format};
-use super::history::History;
+use super::history::HistoryParams;
 use super::operands::{Orientation, Stack};
-use crate::base::{Matrix, Result, Scales, Scratch};
+use crate::base::{Matrix, Result, Scales, Scratch, VECTOR_BYTES};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
 use crate::numeric::{DType, ScaleRule, SmallFloat, dtype_code};
-use crate::runtime::{Cuda, Entry, FLOATS, Grid, Kernel};
+use crate::runtime::{Cuda, Entry, FLOATS, Grid, Kernel, kernel};
 
 const THREADS: u32 = 256;
 /// A block takes one tile, unless it has to find or to raise the whole tensor's magnitude. Then there are this many.
@@ -33,10 +33,6 @@ impl Matrices {
         let places = [address, stack.stride * dtype.bytes(), row_stride * dtype.bytes()];
         let [data, matrix_bytes, row_bytes] = places.map(|bytes| bytes as u64);
         Self { data, matrix_bytes, row_bytes, aligned: places.iter().all(|n| n.is_multiple_of(alignment)).into() }
-    }
-
-    fn of_floats(stack: &Stack) -> Self {
-        Self::new(stack, 16)
     }
 }
 
@@ -63,14 +59,7 @@ impl CodedMatrices {
 }
 
 params! {
-    struct HistoryParams {
-        floats: u64,
-        length: u32,
-    }
-}
-
-params! {
-    struct CastParams {
+    pub(crate) struct CastParams {
         x: Matrices,
         copies: [CodedMatrices; 2],
         gather: u64,
@@ -96,7 +85,7 @@ params! {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct CastKernel(DType);
+pub(crate) struct CastKernel(DType);
 
 impl Kernel for CastKernel {
     type Params = CastParams;
@@ -125,7 +114,7 @@ impl Kernel for CastKernel {
 }
 
 params! {
-    struct RestoreParams {
+    pub(crate) struct RestoreParams {
         copy: CodedMatrices,
         out: Matrices,
         element: SmallFloat,
@@ -138,28 +127,7 @@ params! {
     nests CodedMatrices, SmallFloat
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct RestoreKernel;
-
-impl Kernel for RestoreKernel {
-    type Params = RestoreParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        THREADS
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("quant/cast/cast.cu", "restore_values")
-    }
-}
-
-pub(crate) fn all_sources(gpu: &GpuInfo) -> Vec<Source> {
-    CastKernel::all(gpu).iter().map(Kernel::source).chain([RestoreKernel.source()]).collect()
-}
+kernel!(RestoreKernel for RestoreParams => ("quant/cast/cast.cu", "restore_values", THREADS));
 
 /// The kernel that casts values of `dtype`.
 pub(crate) fn source(dtype: DType) -> Source {
@@ -169,10 +137,6 @@ pub(crate) fn source(dtype: DType) -> Source {
 pub(super) fn warm_up(cuda: &Cuda, casting: &Casting) -> Result<()> {
     let schedule = casting.counts.map(|_| ScheduleKernel.source());
     cuda.load(&schedule.into_iter().chain([source(casting.x.first.dtype)]).collect::<Vec<_>>())
-}
-
-pub(super) fn warm_up_restore(cuda: &Cuda) -> Result<()> {
-    cuda.load(&[RestoreKernel.source()])
 }
 
 /// The table of row tiles, and the addresses of each block's greatest magnitude and of the multiplier that it tried.
@@ -203,16 +167,13 @@ pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Resu
     let slab_tiles = column_tiles.div_ceil(slabs);
     let tiles = (slabs * slab_tiles * table.entries as usize * x.count) as u32;
     let params = CastParams {
-        x: Matrices::of_floats(&x),
+        x: Matrices::new(&x, VECTOR_BYTES),
         copies: casting.copies.map(|copy| copy.map(|copy| CodedMatrices::new(&copy, element)).unwrap_or_default()),
         gather: casting.gather.map_or(0, |gather| gather.address as u64),
         table,
         partial_magnitudes,
         tried_multipliers,
-        history: casting.history.map_or_else(HistoryParams::default, |History { address, length }| HistoryParams {
-            floats: address as u64,
-            length: length as u32,
-        }),
+        history: casting.history.unwrap_or_default(),
         delayed_multiplier: casting.multiplier.unwrap_or(0) as u64,
         delayed_magnitude: casting.amax.unwrap_or(0) as u64,
         rule: casting.rule,
@@ -273,7 +234,7 @@ pub(crate) unsafe fn cast_rows(cuda: &Cuda, x: &Matrix, data: &Matrix, scales: &
 pub(super) unsafe fn restore(cuda: &Cuda, copy: &Orientation, format: Format, out: &Stack) -> Result<()> {
     let params = RestoreParams {
         copy: CodedMatrices::new(copy, format.element()),
-        out: Matrices::of_floats(out),
+        out: Matrices::new(out, VECTOR_BYTES),
         element: format.element(),
         blocking: format.blocking() as u32,
         dtype: dtype_code(out.first.dtype),

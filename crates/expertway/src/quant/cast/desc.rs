@@ -1,7 +1,7 @@
 //! A cast, as the back ends are given it.
 
 use super::format::Blocking;
-use super::history::History;
+use super::history::HistoryParams;
 use super::operands::{Orientation, Stack};
 use crate::base::Matrix;
 use crate::groups::most_tiles;
@@ -28,7 +28,7 @@ pub(super) struct Casting {
     pub multiplier: Option<usize>,
     pub amax: Option<usize>,
     /// With one, the pass that measures may cast too, and the second pass runs only if that cast was wrong.
-    pub history: Option<History>,
+    pub history: Option<HistoryParams>,
     /// By rows, and by columns.
     pub copies: [Option<Orientation>; 2],
 }

@@ -9,6 +9,8 @@ use std::slice;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use expertway_jit::params;
+
 use crate::base::{Result, require};
 use crate::numeric::ScaleRule;
 use crate::runtime::{Argument, MAX_ROWS};
@@ -22,14 +24,15 @@ pub(crate) const HISTORY_HEADER: usize = RING;
 /// A hit saves a read, and a miss wastes a write of half that size, so trying pays above a third.
 const LEAST_HIT_RATE: f32 = 0.4;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct History {
-    pub address: usize,
-    /// Of the ring.
-    pub length: usize,
+params! {
+    /// Where a checked history lies, and the length of its ring. The default is none.
+    pub(super) struct HistoryParams {
+        floats: u64,
+        length: u32,
+    }
 }
 
-impl History {
+impl HistoryParams {
     pub fn new(history: Argument<'_>) -> Result<Self> {
         let [floats] = history.dims(["floats"])?;
         require!(
@@ -37,14 +40,15 @@ impl History {
             "`history` has {floats} floats, but must have {} to {MAX_ROWS}",
             RING + 1
         );
-        Ok(Self { address: history.matrix()?.address, length: floats - RING })
+        Ok(Self { floats: history.matrix()?.address as u64, length: (floats - RING) as u32 })
     }
 
     /// # Safety
     /// The history must be host memory that is valid for as long as the result is used.
     pub unsafe fn on_host<'a>(self) -> HostHistory<'a> {
+        let start = with_exposed_provenance(self.floats as usize);
         // SAFETY: by this function's contract.
-        HostHistory(unsafe { slice::from_raw_parts(with_exposed_provenance(self.address), RING + self.length) })
+        HostHistory(unsafe { slice::from_raw_parts(start, RING + self.length as usize) })
     }
 }
 

@@ -13,11 +13,11 @@ use self::desc::{Casting, TILE};
 use self::format::Blocking;
 pub use self::format::{Block, Format, Formula, ScaleLayout};
 pub(crate) use self::history::HISTORY_HEADER;
-use self::history::History;
+use self::history::HistoryParams;
 pub use self::operands::Coded;
 use self::operands::{Orientation, Stack, one_float};
 pub use self::restore::Dequantize;
-use crate::base::{Result, Tensor, TensorMut, require};
+use crate::base::{Result, Tensor, TensorMut, require, setters};
 use crate::numeric::{DType, ScaleRule, SmallFloat, greatest_finite};
 use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_EXPERTS, MAX_ROWS, Target};
 
@@ -56,12 +56,8 @@ pub struct Cast<'a> {
     multiplier: Option<Tensor<'a>>,
     gather: Option<Tensor<'a>>,
     counts: Option<Tensor<'a>>,
-    training: Option<Training<'a>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct Training<'a> {
-    margin: u8,
+    /// Present in training.
+    margin: Option<u8>,
     /// It is written too.
     history: Option<Tensor<'a>>,
 }
@@ -80,51 +76,35 @@ pub struct CastOutputs<'a> {
 impl<'a> Cast<'a> {
     /// `x` is `[rows, columns]` or `[matrices, rows, columns]`, where each matrix has its own blocks.
     pub fn new(x: Tensor<'a>, format: Format) -> Self {
-        let formula = Formula::TransformerEngine;
         Self {
             x,
             format,
-            formula,
+            formula: Formula::TransformerEngine,
             power_of_two: false,
             epsilon: 0.0,
             multiplier: None,
             gather: None,
             counts: None,
-            training: None,
+            margin: None,
+            history: None,
         }
     }
 
-    /// Sets how FP32 scales are found.
-    #[must_use]
-    pub fn formula(self, formula: Formula) -> Self {
-        Self { formula, ..self }
-    }
-
-    /// Sets whether FP32 scales are raised to a power of two.
-    #[must_use]
-    pub fn power_of_two(self, power_of_two: bool) -> Self {
-        Self { power_of_two, ..self }
-    }
-
-    /// Takes the greatest magnitude in a block to be at least `epsilon`.
-    #[must_use]
-    pub fn epsilon(self, epsilon: f32) -> Self {
-        Self { epsilon, ..self }
-    }
-
-    /// Multiplies the whole tensor by `multiplier`, one float32, and not by what its own values call for.
-    #[must_use]
-    pub fn delayed(self, multiplier: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { multiplier: multiplier.into(), ..self }
-    }
-
-    /// Casts the matrix whose row `r` is `x[gather[r]]`, or zeros where `x` has no such row.
-    ///
-    /// With `counts`, only the rows of their groups are read and written. In the transposed result each group starts on
-    /// a multiple of 128 and is padded to one with zeros, and what follows the last is not written.
-    #[doc(hidden)]
-    pub fn of_rows(self, gather: Option<Tensor<'a>>, counts: Option<Tensor<'a>>) -> Self {
-        Self { gather, counts, ..self }
+    setters! {
+        /// Sets how FP32 scales are found.
+        pub fn formula(formula: Formula);
+        /// Sets whether FP32 scales are raised to a power of two.
+        pub fn power_of_two(power_of_two: bool);
+        /// Takes the greatest magnitude in a block to be at least `epsilon`.
+        pub fn epsilon(epsilon: f32);
+        /// Multiplies the whole tensor by `multiplier`, one float32, and not by what its own values call for.
+        pub fn delayed(multiplier: impl Into<Option<Tensor<'a>>>);
+        /// Casts the matrix whose row `r` is `x[gather[r]]`, or zeros where `x` has no such row.
+        ///
+        /// With `counts`, only the rows of their groups are read and written. In the transposed result each group
+        /// starts on a multiple of 128 and is padded to one with zeros, and what follows the last is not written.
+        #[doc(hidden)]
+        pub fn of_rows(gather: Option<Tensor<'a>>, counts: Option<Tensor<'a>>);
     }
 
     /// Casts a GEMM's operand. A block with an infinity gets the scale NaN, and multipliers are 2^`margin` times smaller.
@@ -133,7 +113,7 @@ impl<'a> Cast<'a> {
     /// the scale of the whole tensor, which saves a read whenever it is right, and never changes a bit of the result.
     #[doc(hidden)]
     pub fn for_training(self, margin: u8, history: Option<TensorMut<'a>>) -> Self {
-        Self { training: Some(Training { margin, history: history.map(|history| history.0) }), ..self }
+        Self { margin: Some(margin), history: history.map(|history| history.0), ..self }
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -144,10 +124,7 @@ impl<'a> Cast<'a> {
     /// Compiles now what [`run`](Self::run) would compile on its first call.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
         let (casting, _) = self.check(device)?;
-        match &device.0 {
-            Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => cuda::warm_up(gpu, &casting),
-        }
+        device.gpu().map_or(Ok(()), |gpu| cuda::warm_up(gpu, &casting))
     }
 
     /// Writes `out`. `scratch` is bytes whose contents do not matter.
@@ -197,11 +174,9 @@ impl<'a> Cast<'a> {
             );
             require!(blocking != Blocking::Square, "`counts` is given, but blocks of 128 rows would cross its groups");
         }
-        let history = self.training.as_ref().and_then(|training| training.history.as_ref());
         let inputs = [Some(input), multiplier, gather, counts].into_iter().flatten();
-        let history = history
-            .map(|history| Argument::new("history", history, device, &[DType::F32])?.apart_from(inputs.clone()))
-            .transpose()?;
+        let history = Argument::optional("history", &self.history, device, &[DType::F32])?;
+        let history = history.map(|history| history.apart_from(inputs.clone())).transpose()?;
         require!(
             history.is_none() || (blocking == Blocking::Whole && multiplier.is_none()),
             "`history` is given, but predicts only the one scale that a whole tensor's own values call for"
@@ -216,7 +191,7 @@ impl<'a> Cast<'a> {
             rule: self.rule()?,
             multiplier: self.multiplier.map(|multiplier| multiplier.address),
             amax: None,
-            history: history.map(History::new).transpose()?,
+            history: history.map(HistoryParams::new).transpose()?,
             copies: [None; 2],
         };
         let tiles = casting.most_row_tiles().saturating_mul(x.count).saturating_mul(x.first.cols.div_ceil(TILE));
@@ -255,16 +230,11 @@ impl<'a> Cast<'a> {
         // NVFP4's block scales are E4M3, and take the rest of the range.
         let largest = element.largest * if blocking == Blocking::Nv { SmallFloat::E4M3.largest } else { 1.0 };
         let rule = ScaleRule::transformer_engine(largest, epsilon, overflow, power_of_two);
-        Ok(self.training.map_or(rule, |Training { margin, .. }| ScaleRule {
-            largest: largest / 2f32.powi(margin.into()),
-            ..rule.passing_overflow()
-        }))
+        let Some(margin) = self.margin else { return Ok(rule) };
+        Ok(ScaleRule { largest: largest / 2f32.powi(margin.into()), ..rule.passing_overflow() })
     }
 }
 
 fn scratch_bytes(casting: &Casting, device: &Device) -> usize {
-    match &device.0 {
-        Target::Cpu => 0,
-        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, casting),
-    }
+    device.gpu().map_or(0, |gpu| cuda::scratch_bytes(gpu, casting))
 }

@@ -4,7 +4,7 @@ use super::format::Format;
 use super::operands::{Coded, Orientation, Stack, require_distinct};
 use super::{cpu, cuda};
 use crate::base::{Result, Tensor, TensorMut};
-use crate::runtime::{Argument, Device, FLOATS, Target};
+use crate::runtime::{Argument, Device, FLOATS, Kernel, Target};
 
 /// Restores the values of a [`Cast`](super::Cast): each element times its scale, and then the tensor's, in FP32.
 #[derive(Clone, Copy, Debug)]
@@ -21,10 +21,7 @@ impl<'a> Dequantize<'a> {
 
     /// Compiles now what [`run`](Self::run) would compile on its first call.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
-        match &device.0 {
-            Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => cuda::warm_up_restore(gpu),
-        }
+        device.gpu().map_or(Ok(()), |gpu| gpu.load(&[cuda::RestoreKernel.source()]))
     }
 
     /// Writes `out`, of the values' shape and any float type.
@@ -34,17 +31,13 @@ impl<'a> Dequantize<'a> {
         let copy = Orientation::check(&self.coded, self.format, out.0.shape(), device, &mut inputs, false)?;
         argument.apart_from(inputs)?;
         require_distinct("out", &out.0)?;
-        if out.0.span().is_empty() {
-            return Ok(());
-        }
         match &device.0 {
-            Target::Cpu => {
-                // SAFETY: the operands were checked against views that are borrowed for this call.
-                unsafe { cpu::restore(&copy, self.format, &values) };
-                Ok(())
-            }
+            _ if out.0.span().is_empty() => {}
+            // SAFETY: the operands were checked against views that are borrowed for this call.
+            Target::Cpu => unsafe { cpu::restore(&copy, self.format, &values) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::restore(gpu, &copy, self.format, &values) },
+            Target::Cuda(gpu) => unsafe { cuda::restore(gpu, &copy, self.format, &values) }?,
         }
+        Ok(())
     }
 }

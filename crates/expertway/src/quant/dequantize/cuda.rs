@@ -1,11 +1,11 @@
 //! The kernel that decodes low-bit weights.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::base::{Array, Matrix, Result};
 use crate::quant::packed::cuda::PackedParams;
 use crate::quant::weights::Weights;
-use crate::runtime::{Cuda, Entry, Grid, Kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 params! {
     pub(crate) struct DequantizeParams {
@@ -21,24 +21,7 @@ params! {
     nests PackedParams
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct DequantizeKernel;
-
-impl Kernel for DequantizeKernel {
-    type Params = DequantizeParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        256
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("quant/dequantize/dequantize.cu", "dequantize_weights")
-    }
-}
+kernel!(DequantizeKernel for DequantizeParams => ("quant/dequantize/dequantize.cu", "dequantize_weights", 256));
 
 /// Writes the inputs from `first_input` on to `out`, which has a row for each output of each matrix.
 ///

@@ -24,8 +24,7 @@ impl Weight<'_> {
         let (weight, out) = (self.argument(["weight", "weight.scales"], device, out.0.dtype())?, &out.0);
         let ([groups, outputs, inputs], rank) = (require_matrices("weight", self.shape())?, self.shape().len());
         let count = out.shape().last().copied().unwrap_or(0);
-        let (shape, dense) =
-            (&[groups, outputs, count][3 - rank..], &[outputs.saturating_mul(count), count, 1][3 - rank..]);
+        let shape = &[groups, outputs, count][3 - rank..];
         let stored = [weight.packed.or(Some(weight.data)), weight.scales].into_iter().flatten();
         Argument::new("out", out, device, FLOATS)?.shaped(shape, "[.., outputs, count]")?.apart_from(stored)?;
         require!(
@@ -36,23 +35,17 @@ impl Weight<'_> {
         if shape.contains(&0) {
             return Ok(());
         }
-        require!(
-            shape.iter().zip(dense).zip(out.strides()).all(|((&size, dense), stride)| size == 1 || dense == stride),
-            "`out` has strides {:?}, but must be contiguous",
-            out.strides()
-        );
-        let out =
-            Matrix { address: out.address, dtype: out.dtype(), rows: groups * outputs, cols: count, row_stride: count };
+        require!(out.is_contiguous(), "`out` has strides {:?}, but must be contiguous", out.strides());
         let Some(packing) = self.format().packing() else {
             let scales = weight.fp8_scales()?.ok_or_else(not_quantised)?;
             // SAFETY: the operands were checked against views, which must outlive the device's work.
-            return unsafe { fp8::dequantize(device, weight.data.tensor, scales, first_input, &out) };
+            return unsafe { fp8::dequantize(device, weight.data.tensor, scales, first_input, out) };
         };
         require!(
             (first_input | count).is_multiple_of(8),
             "`first_input` is {first_input} and `out` has {count} columns, but both must be multiples of 8"
         );
-        let weights = weight.weights()?;
+        let (weights, out) = (weight.weights()?, Matrix::dense(out.address, out.dtype(), groups * outputs, count));
         match &device.0 {
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::dequantize(&weights, packing, first_input, &out) },

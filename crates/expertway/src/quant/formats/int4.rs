@@ -9,14 +9,11 @@ pub(super) static INT4: Codec = Codec {
     element: Element::INT4,
     scaling: Scaling::PerGroup,
     quantize,
-    decoder: Decoder { name: "Int4", header: "quant/formats/int4.cuh", code_bits: 4, staged_scale_bytes: 8 },
-    mixed_decoder: Some(Decoder {
-        name: "Int4Mixed",
-        header: "quant/formats/int4.cuh",
-        code_bits: 4,
-        staged_scale_bytes: 16,
-    }),
+    decoder: DECODER,
+    mixed_decoder: Some(Decoder { name: "Int4Mixed", staged_scale_bytes: 16, ..DECODER }),
 };
+const DECODER: Decoder =
+    Decoder { name: "Int4", header: "quant/formats/int4.cuh", code_bits: 4, staged_scale_bytes: 8 };
 
 /// Adding this leaves a small number, rounded to nearest even, in the low bits.
 const ROUNDER: f32 = 1.5 * (1 << 23) as f32;

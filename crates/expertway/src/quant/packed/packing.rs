@@ -1,6 +1,6 @@
 //! The description of a low-bit matrix.
 
-use super::layout::{Layout, MIN_GROUP_SIZE};
+use super::layout::{Layout, MIN_GROUP_SIZE, PACKED_K, STRIP_OUTPUTS};
 use crate::base::{Error, Result, require};
 use crate::numeric::DType;
 use crate::quant::codec::{Decoder, Element, Scaling, Zeros};
@@ -104,8 +104,15 @@ impl Packing {
     }
 
     pub(crate) fn layout(&self) -> Layout {
-        let (shape, has_zeros) = ([self.outputs, self.inputs], self.zeros != Zeros::Symmetric);
-        Layout::new(shape, self.element().bits, self.groups(), self.scale_dtype, has_zeros, self.reordered)
+        let (padded_outputs, k_blocks) = (self.outputs.next_multiple_of(STRIP_OUTPUTS), self.inputs.div_ceil(PACKED_K));
+        let line_bytes = PACKED_K * self.element().bits / 8;
+        let (scale_rows, scale_bytes) =
+            if self.has_mx_scales() { (k_blocks, 2) } else { (self.groups(), self.scale_dtype.bytes()) };
+        let (scales, scale_row_bytes) = (padded_outputs * k_blocks * line_bytes, padded_outputs * scale_bytes);
+        let zeros = scales + scale_rows * scale_row_bytes;
+        let positions = zeros + if self.zeros == Zeros::Symmetric { 0 } else { zeros - scales };
+        let bytes = positions + if self.reordered { 4 * self.inputs } else { 0 };
+        Layout { padded_outputs, k_blocks, line_bytes, scale_row_bytes, scales, zeros, positions, bytes }
     }
 
     pub(crate) fn element(&self) -> &'static Element {

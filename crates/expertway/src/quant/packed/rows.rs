@@ -45,17 +45,16 @@ pub(crate) fn in_parallel(
     let task_outputs = TASK_WEIGHTS.div_ceil(inputs).next_multiple_of(TASK_OUTPUT_STEP);
     let first_failure = Mutex::new((usize::MAX, Ok(())));
     let lock = || first_failure.lock().unwrap_or_else(PoisonError::into_inner);
-    let run = |task: usize| {
-        if lock().0 > task
-            && let Err(error) = work(task * task_outputs..outputs.min((task + 1) * task_outputs))
+    Team::new(outputs > task_outputs).run_ranges(outputs, task_outputs, |run| {
+        if lock().0 > run.start
+            && let Err(error) = work(run.clone())
         {
             let mut first = lock();
-            if task < first.0 {
-                *first = (task, Err(error));
+            if run.start < first.0 {
+                *first = (run.start, Err(error));
             }
         }
-    };
-    Team::new(outputs > task_outputs).run(&[(outputs.div_ceil(task_outputs), &run)]);
+    });
     first_failure.into_inner().unwrap_or_else(PoisonError::into_inner).1
 }
 

@@ -1,12 +1,12 @@
 //! The copy of the rows that weights with reordered inputs need.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::params;
 
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::gemm::desc::GemmDesc;
 use crate::groups::TileTable;
 use crate::quant::packed::cuda::PackedParams;
-use crate::runtime::{Cuda, Entry, Grid, Kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 params! {
     pub(crate) struct ReorderParams {
@@ -50,21 +50,4 @@ impl ReorderParams {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct ReorderKernel;
-
-impl Kernel for ReorderKernel {
-    type Params = ReorderParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        vec![Self]
-    }
-
-    fn threads(&self) -> u32 {
-        256
-    }
-
-    fn entry(&self) -> Entry {
-        Entry::plain("gemm/cuda/common/reorder.cu", "reorder_inputs")
-    }
-}
+kernel!(ReorderKernel for ReorderParams => ("gemm/cuda/common/reorder.cu", "reorder_inputs", 256));
