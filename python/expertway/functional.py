@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._ops import _experts, _linear, _route
-from ._ops._experts import Experts, Spread
+from ._ops._experts import ExpertParallel, Experts
 from ._ops._linear import Linear
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
@@ -82,8 +82,8 @@ def experts(
         if gate_up_bias is not None or down_bias is not None:
             gate_up_bias = local_experts("gate_up_bias", gate_up_bias, ep)
             down_bias = local_experts("down_bias", down_bias, ep)
-        # Unlike a cast of it, this is the same from call to call.
-        source = gate_up
+        # This identifies the layer to the group. It is taken before autocast, whose copy is new in each call.
+        layer_key = gate_up
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         optional: tuple[Any, ...] = ()
@@ -116,15 +116,15 @@ def experts(
                 return _train(Experts(*layer))
             return _experts.experts(*layer) if out is None else _write(_experts.experts_into, out, *layer)
 
-        source = source.data if isinstance(source, QuantizedWeight) else source
-        if not isinstance(source, Tensor):
-            raise TypeError(f"`gate_up` {unfit_reason('Tensor', source)}")
+        layer_key = layer_key.data if isinstance(layer_key, QuantizedWeight) else layer_key
+        if not isinstance(layer_key, Tensor):
+            raise TypeError(f"`gate_up` {unfit_reason('Tensor', layer_key)}")
         if trains:
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel
 
-            return _expert_parallel.train(ep, source, Experts(*layer), _train)
-        args = *Spread(ep._turn, ep._number, source), *layer
+            return _expert_parallel.train(ep, layer_key, Experts(*layer), _train)
+        args = *ExpertParallel(ep._turn, ep._number, layer_key), *layer
         return _experts.expert_parallel(*args) if out is None else _write(_experts.expert_parallel_into, out, *args)
     except Exception as error:
         # A rank that went on instead would meet this call of the others with its next one.
@@ -134,6 +134,7 @@ def experts(
 
 
 def _train(layer: Experts) -> Tensor:
+    """The operation is that of inference. If a gradient is needed, it applies its autograd function by itself."""
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
         return no_experts(layer.x, layer.x.shape, *others)

@@ -52,14 +52,14 @@ class Experts(NamedTuple):
         return shape
 
 
-class Spread(NamedTuple):
+class ExpertParallel(NamedTuple):
     """What expert parallelism adds to a call."""
 
     # Calls write to this, which keeps them in order under torch.compile.
-    turn: Tensor
+    order_token: Tensor
     group: int
     # The weight that identifies the layer.
-    source: Tensor
+    layer_key: Tensor
 
 
 class _Saved(NamedTuple):
@@ -108,11 +108,11 @@ def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None]
     return out
 
 
-def _expert_parallel(spread: Spread, layer: Experts, out: Tensor | None = None) -> Tensor:
-    if (group := groups.get(spread.group)) is None:
+def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
+    if (group := groups.get(parallel.group)) is None:
         raise _native.Error("the expert group of this call no longer exists")
     try:
-        return _experts(layer, out, lambda *call: group._run_layer(spread.source, *call))
+        return _experts(layer, out, lambda *call: group._run_layer(parallel.layer_key, *call))
     except (ValueError, TypeError, RuntimeError) as error:
         # A compiled graph comes straight here, so nobody else would tell the other ranks.
         group._native.refuse(str(error))
@@ -126,12 +126,9 @@ def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 
 
 def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
-    (call, _held), index, grad, names = (
-        _checked(layer),
-        layer.x.get_device(),
-        readable_rows(given.grad),
-        given.wanted.split(),
-    )
+    grad, index, names = readable_rows(given.grad), layer.x.get_device(), given.wanted.split()
+    # `x` is only a stand-in otherwise, and must not be copied a second time.
+    call, _held = _checked(layer if "gate_up" in names else layer._replace(x=grad))
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
     gradients = start_pass(call, grad, layer.recipe).experts_backward(views, view_of("grad", grad, index), names)
@@ -174,7 +171,8 @@ class _Function(torch.autograd.Function):
             return returned(ctx, {})
         layer, parts = restore(ctx)
         saved = _Saved(*parts)
-        # Any tensor of the right shape and type stands in for one whose values are not read.
+        # `x` is read only for the gradient of `gate_up`, and `ids` only with a `down_bias`. Otherwise any tensor of the
+        # right shape and type stands in.
         x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
         found = backward(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
@@ -182,8 +180,8 @@ class _Function(torch.autograd.Function):
 
 experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function)
 experts_into = writing("experts", [Experts], _experts)
-expert_parallel = Operation("expert_parallel", [Spread, Experts], "Tensor", _expert_parallel, _fake)
-expert_parallel_into = writing("expert_parallel", [Spread, Experts], _expert_parallel)
+expert_parallel = Operation("expert_parallel", [ExpertParallel, Experts], "Tensor", _expert_parallel, _fake)
+expert_parallel_into = writing("expert_parallel", [ExpertParallel, Experts], _expert_parallel)
 forward_saving = Operation(
     "experts_forward_saving",
     [Experts],

@@ -27,7 +27,7 @@ _SCHEMA_TYPES = {
     float | None: "float?",
     str: "str",
 }
-_WRITTEN = {"out": "Tensor(a!)", "turn": "Tensor(b!)"}
+_WRITTEN = {"out": "Tensor(a!)", "order_token": "Tensor(b!)"}
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
@@ -102,7 +102,7 @@ class Operation:
     """An operation whose arguments are the fields of named records, one record after another.
 
     The kernel and the fake are given those records. No gradient gets past unnoticed: when one is needed, `function` is
-    applied, and the default one fails in the backward pass. The field named `out`, and any named `turn`, is written to.
+    applied, and the default one fails in the backward pass. Fields named `out` and `order_token` are written to.
     """
 
     def __init__(

@@ -16,8 +16,8 @@ from .group import ExpertGroup
 
 
 @torch.compiler.disable
-def train(group: ExpertGroup, source: Tensor, call: Experts, local: Callable[[Experts], Tensor]) -> Tensor:
-    """`local` runs this rank's experts on the tokens that arrive. `source` is the weight that identifies the layer.
+def train(group: ExpertGroup, layer_key: Tensor, call: Experts, local: Callable[[Experts], Tensor]) -> Tensor:
+    """`local` runs this rank's experts on the tokens that arrive. `layer_key` is the weight that identifies the layer.
 
     Ranks must run the same exchanges in backward, so `local` must use its rows and weights even when there are none.
     """
@@ -27,7 +27,7 @@ def train(group: ExpertGroup, source: Tensor, call: Experts, local: Callable[[Ex
                 f"`gate_up` and `down` hold {held} experts, but must hold this rank's {len(own)}, "
                 f"which are {own.start}..{own.stop}"
             )
-        layer = Layer(group._identify(source), (call.activation, call.limit, call.alpha))
+        layer = Layer(group._identify(layer_key), (call.activation, call.limit, call.alpha))
         received = Pending(
             group, send_dispatch(group, Dispatch(call.x, call.ids, call.topk_weights), layer=layer)
         ).wait()

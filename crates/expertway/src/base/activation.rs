@@ -1,6 +1,6 @@
 //! The function between an expert's two GEMMs: each one's name and parameters, and its value and derivative on the CPU.
 //!
-//! `activation.cuh` has the same curves for GPUs.
+//! `activation.cuh` has the same nonlinearities for GPUs.
 
 use std::f32::consts::LOG2_E;
 
@@ -30,12 +30,12 @@ pub struct Activation {
     pub(crate) name: &'static str,
     /// The values of `hidden_act` that mean it in the config of a model with gated experts.
     pub(crate) hidden_acts: &'static [&'static str],
-    /// If so it is `curve(gate) * (up + up_offset)` with its clamps, and otherwise the curve alone.
+    /// If so it is `nonlinearity(gate) * (up + up_offset)` with its clamps, and otherwise the nonlinearity alone.
     gated: bool,
-    curve: Curve,
+    nonlinearity: Nonlinearity,
     /// Infinite when nothing is clamped.
     pub(crate) limit: f32,
-    /// Whether the limit applies to the curve's result, and not to the gate.
+    /// Whether the limit applies to the nonlinearity's result, and not to the gate.
     clamps_after: bool,
     up_offset: f32,
     pub(crate) alpha: f32,
@@ -49,7 +49,7 @@ const UNGATED: Activation = Activation {
     name: "",
     hidden_acts: &[],
     gated: false,
-    curve: Curve::Sigmoid,
+    nonlinearity: Nonlinearity::Sigmoid,
     limit: f32::INFINITY,
     clamps_after: false,
     up_offset: 0.0,
@@ -63,20 +63,20 @@ pub const ACTIVATIONS: &[Activation] = &[
     Activation { name: "swiglu", hidden_acts: &["silu", "swish"], ..GATED },
     Activation { name: "swiglu_post_clamp", clamps_after: true, ..GATED },
     Activation { name: "swiglu_oai", limit: 7.0, alpha: 1.702, takes_alpha: true, up_offset: 1.0, ..GATED },
-    Activation { name: "geglu", hidden_acts: &["gelu"], curve: Curve::Erf, ..GATED },
+    Activation { name: "geglu", hidden_acts: &["gelu"], nonlinearity: Nonlinearity::Erf, ..GATED },
     // `(1 + tanh(y)) / 2` is `sigmoid(2y)`, so this `alpha` is `2 * sqrt(2 / pi)`.
     Activation { name: "geglu_tanh", hidden_acts: GELU_TANH, alpha: 1.595_769_2, cubic: 0.044_715, ..GATED },
-    Activation { name: "relu2", curve: Curve::Relu2, ..UNGATED },
+    Activation { name: "relu2", nonlinearity: Nonlinearity::Relu2, ..UNGATED },
     // No `hidden_act` means it, since such configs give its two caps under keys of their own.
-    Activation { name: "situ", curve: Curve::Situ, limit: 25.0, alpha: 4.0, takes_alpha: true, ..GATED },
-    Activation { name: "sreglu", hidden_acts: &["relu2"], curve: Curve::Relu2, ..GATED },
+    Activation { name: "situ", nonlinearity: Nonlinearity::Situ, limit: 25.0, alpha: 4.0, takes_alpha: true, ..GATED },
+    Activation { name: "sreglu", hidden_acts: &["relu2"], nonlinearity: Nonlinearity::Relu2, ..GATED },
     Activation { name: "silu", ..UNGATED },
-    Activation { name: "gelu", curve: Curve::Erf, ..UNGATED },
+    Activation { name: "gelu", nonlinearity: Nonlinearity::Erf, ..UNGATED },
 ];
 
 /// In the same order as in `activation.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Curve {
+enum Nonlinearity {
     /// `g * sigmoid(alpha * g * (1 + cubic * g^2))`.
     Sigmoid,
     /// Exact GELU.
@@ -86,15 +86,15 @@ enum Curve {
     Situ,
 }
 
-/// Evaluates `body` with `curve` as a constant, so that each curve gets a loop of its own.
-macro_rules! with_curve {
-    ($activation:expr, $curve:ident => $body:expr) => {
-        with_curve!($activation, $curve => $body; Sigmoid, Erf, Relu2, Situ)
+/// Evaluates `body` with `nonlinearity` as a constant, so that each nonlinearity gets a loop of its own.
+macro_rules! with_nonlinearity {
+    ($activation:expr, $nonlinearity:ident => $body:expr) => {
+        with_nonlinearity!($activation, $nonlinearity => $body; Sigmoid, Erf, Relu2, Situ)
     };
-    ($activation:expr, $curve:ident => $body:expr; $($each:ident),+) => {
-        match $activation.curve {
-            $(Curve::$each => {
-                let $curve = Curve::$each;
+    ($activation:expr, $nonlinearity:ident => $body:expr; $($each:ident),+) => {
+        match $activation.nonlinearity {
+            $(Nonlinearity::$each => {
+                let $nonlinearity = Nonlinearity::$each;
                 $body
             })+
         }
@@ -128,7 +128,10 @@ impl Activation {
     pub fn alpha(self, alpha: f32) -> Result<Self> {
         require!(self.takes_alpha, "`alpha` is {alpha}, but {} takes none; leave it out", self.name);
         require!(alpha.is_finite(), "`alpha` is {alpha}, but must be finite");
-        require!(self.curve != Curve::Situ || alpha > 0.0, "`alpha` is {alpha}, but must be above 0 for situ");
+        require!(
+            self.nonlinearity != Nonlinearity::Situ || alpha > 0.0,
+            "`alpha` is {alpha}, but must be above 0 for situ"
+        );
         Ok(Self { alpha, ..self })
     }
 
@@ -151,36 +154,36 @@ impl Activation {
         Ok(())
     }
 
-    /// Whether its curve is the usual one for its gating, which has GEMM kernels of its own. As in `activation.cuh`.
+    /// Whether its nonlinearity is the usual one for its gating, which has GEMM kernels of its own. As in `activation.cuh`.
     pub(crate) fn is_common(&self) -> bool {
-        self.curve == if self.gated { Curve::Sigmoid } else { Curve::Relu2 }
+        self.nonlinearity == if self.gated { Nonlinearity::Sigmoid } else { Nonlinearity::Relu2 }
     }
 
-    /// The limits on the gate and on the curve's result.
+    /// The limits on the gate and on the nonlinearity's result.
     #[inline(always)]
     fn gate_limits(&self) -> (f32, f32) {
-        let limit = if self.curve == Curve::Situ { f32::INFINITY } else { self.limit };
+        let limit = if self.nonlinearity == Nonlinearity::Situ { f32::INFINITY } else { self.limit };
         if self.clamps_after { (f32::INFINITY, limit) } else { (limit, f32::INFINITY) }
     }
 
-    /// The curve's value and derivative.
+    /// The nonlinearity's value and derivative.
     #[inline(always)]
-    fn curve_at(&self, curve: Curve, g: f32) -> (f32, f32) {
+    fn nonlinearity_at(&self, nonlinearity: Nonlinearity, g: f32) -> (f32, f32) {
         let Self { alpha, cubic, .. } = *self;
-        match curve {
-            Curve::Sigmoid => {
+        match nonlinearity {
+            Nonlinearity::Sigmoid => {
                 // Zero times an infinite gate would be NaN.
                 let bend = if cubic == 0.0 { 0.0 } else { cubic * g * g };
                 let divisor = 1.0 + exp(-(alpha * (1.0 + bend)) * g);
                 let sigmoid = 1.0 / divisor;
                 (g / divisor, sigmoid + g * (sigmoid * (1.0 - sigmoid) * (alpha * (1.0 + 3.0 * bend))))
             }
-            Curve::Erf => {
+            Nonlinearity::Erf => {
                 let (fraction, density) = normal(g);
                 (g * fraction, fraction + g * density)
             }
-            Curve::Relu2 => (if g < 0.0 { 0.0 } else { g * g }, 2.0 * g),
-            Curve::Situ => {
+            Nonlinearity::Relu2 => (if g < 0.0 { 0.0 } else { g * g }, 2.0 * g),
+            Nonlinearity::Situ => {
                 let ((capped, slope), sigmoid) = (soft_cap(g, alpha), 1.0 / (1.0 + exp(-g)));
                 (capped * sigmoid, sigmoid * (slope + capped * (1.0 - sigmoid)))
             }
@@ -190,13 +193,14 @@ impl Activation {
     /// The activation, and the gradients of `gate` and `up` given its own. Without an `up` it is ungated. A clamp
     /// passes a gradient at its bounds, and for a NaN.
     #[inline(always)]
-    fn at(&self, curve: Curve, gate: f32, up: Option<f32>, grad: f32) -> [f32; 3] {
+    fn at(&self, nonlinearity: Nonlinearity, gate: f32, up: Option<f32>, grad: f32) -> [f32; 3] {
         let (limit, (gate_limit, result_limit)) = (self.limit, self.gate_limits());
-        let (value, slope) = self.curve_at(curve, at_most(gate, gate_limit));
-        let is_flat = (gate > gate_limit) | (value > result_limit) | ((curve == Curve::Relu2) & (gate < 0.0));
+        let (value, slope) = self.nonlinearity_at(nonlinearity, at_most(gate, gate_limit));
+        let is_flat =
+            (gate > gate_limit) | (value > result_limit) | ((nonlinearity == Nonlinearity::Relu2) & (gate < 0.0));
         let unless = |is_flat: bool, grad: f32| if is_flat { 0.0 } else { grad };
         let Some(up) = up else { return [value, unless(is_flat, grad * slope), 0.0] };
-        if curve == Curve::Situ {
+        if nonlinearity == Nonlinearity::Situ {
             let (right, up_slope) = soft_cap(up, limit);
             return [value * right, grad * right * slope, grad * value * up_slope];
         }
@@ -208,17 +212,17 @@ impl Activation {
     /// Fills `results` from as many `gates` and `ups`. Without `ups`, a gated activation's alternate in `gates`.
     #[inline(always)]
     pub(crate) fn apply(self, gates: &[f32], ups: Option<&[f32]>, results: &mut [f32]) {
-        with_curve!(self, curve => if !self.gated {
+        with_nonlinearity!(self, nonlinearity => if !self.gated {
             for (result, &gate) in results.iter_mut().zip(gates) {
-                *result = self.at(curve, gate, None, 0.0)[0];
+                *result = self.at(nonlinearity, gate, None, 0.0)[0];
             }
         } else if let Some(ups) = ups {
             for ((result, &gate), &up) in results.iter_mut().zip(gates).zip(ups) {
-                *result = self.at(curve, gate, Some(up), 0.0)[0];
+                *result = self.at(nonlinearity, gate, Some(up), 0.0)[0];
             }
         } else {
             for (result, &[gate, up]) in results.iter_mut().zip(gates.as_chunks().0) {
-                *result = self.at(curve, gate, Some(up), 0.0)[0];
+                *result = self.at(nonlinearity, gate, Some(up), 0.0)[0];
             }
         });
     }
@@ -227,8 +231,8 @@ impl Activation {
     /// is `weight` times `grads`. An ungated activation reads only `gates`.
     pub(crate) fn differentiate(self, grads: &[f32], weight: f32, [gates, ups, results]: [&mut [f32]; 3]) {
         let elements = gates.iter_mut().zip(ups).zip(results).zip(grads);
-        with_curve!(self, curve => for (((gate, up), result), grad) in elements {
-            [*result, *gate, *up] = self.at(curve, *gate, self.gated.then_some(*up), weight * grad);
+        with_nonlinearity!(self, nonlinearity => for (((gate, up), result), grad) in elements {
+            [*result, *gate, *up] = self.at(nonlinearity, *gate, self.gated.then_some(*up), weight * grad);
         });
     }
 }
@@ -254,7 +258,7 @@ params! {
         slope: f32,
         cubic: f32,
         alpha: f32,
-        curve: u32,
+        nonlinearity: u32,
         is_plain_swiglu: u32,
     }
 }
@@ -270,7 +274,7 @@ impl From<Activation> for ActivationParams {
             slope,
             cubic: activation.cubic * slope,
             alpha: activation.alpha,
-            curve: activation.curve as u32,
+            nonlinearity: activation.nonlinearity as u32,
             is_plain_swiglu: (activation == Activation::default()).into(),
         }
     }

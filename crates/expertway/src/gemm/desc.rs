@@ -108,16 +108,16 @@ impl GemmDesc {
     }
 }
 
-/// A weight gradient (wgrad): each group's `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.
+/// A weight gradient (wgrad): each group's `out[i][j]` is the sum over its rows of `a[row][i] * b[row][j]`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WgradDesc {
     /// `[rows, out.inputs]`.
-    pub sorted: Matrix,
+    pub b: Matrix,
     /// `[rows, out.outputs]`, of the same type. Both widths are multiples of 8.
-    pub other: Matrix,
-    /// `[1, rows]`, int32: each row's row of `other`.
+    pub a: Matrix,
+    /// `[1, rows]`, int32: each row's row of `a`.
     pub gather: Option<Matrix>,
-    /// Those of `sorted` and `other`, which are then FP8 and transposed, with each group padded to 128 rows.
+    /// Those of `b` and `a`, which are then FP8 and transposed, with each group padded to 128 rows.
     pub scales: Option<[Scales; 2]>,
     /// As for a [`GemmDesc`].
     pub counts: Option<Matrix>,

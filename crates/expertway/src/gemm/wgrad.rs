@@ -5,15 +5,15 @@ use crate::base::{Result, Tensor, TensorMut, require};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Device, INDICES, Target, compute_dtypes};
 
-/// For each group, `out[i][j]` is the sum over its rows of `other[row][i] * sorted[row][j]`.
+/// For each group, `out[i][j]` is the sum over its rows of `a[row][i] * b[row][j]`.
 ///
 /// FP8 operands are transposed, with each group's rows padded with zeros to a multiple of 128.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WgradCall<'a> {
     /// Never gathered, and E4M3 if it is FP8.
-    pub sorted: Operand<'a>,
+    pub b: Operand<'a>,
     /// Gathered only if it is not FP8.
-    pub other: Operand<'a>,
+    pub a: Operand<'a>,
     /// Each group's rows. Without them there is one group, and `out` is a matrix.
     pub counts: Option<Tensor<'a>>,
     /// In either storage order.
@@ -22,27 +22,26 @@ pub(crate) struct WgradCall<'a> {
 
 impl WgradCall<'_> {
     fn check(&self, device: &Device) -> Result<(WgradDesc, impl Iterator<Item = Argument<'_>>)> {
-        let sorted = self.sorted.check("sorted", device, &[DType::F8E4M3])?;
-        let other = self.other.check("other", device, &[DType::F8E4M3, DType::F8E5M2])?;
+        let b = self.b.check("b", device, &[DType::F8E4M3])?;
+        let a = self.a.check("a", device, &[DType::F8E4M3, DType::F8E5M2])?;
         let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
-        let (left, right, scales) = (other.matrix, sorted.matrix, sorted.scales.zip(other.scales));
+        let (left, right, scales) = (a.matrix, b.matrix, b.scales.zip(a.scales));
         require!(
-            sorted.gather.is_none()
-                && if scales.is_some() { other.gather.is_none() } else { left.dtype == right.dtype },
-            "the operands are {} and {}, but must both be FP8, or be of one type with at most `other` gathered",
+            b.gather.is_none() && if scales.is_some() { a.gather.is_none() } else { left.dtype == right.dtype },
+            "the operands are {} and {}, but must both be FP8, or be of one type with at most `a` gathered",
             right.dtype,
             left.dtype
         );
         let (widths, rows) = match scales {
             Some(_) => ([left.rows, right.rows], [left.cols, right.cols]),
-            None => ([left.cols, right.cols], [other.gather.map_or(left.rows, |gather| gather.cols), right.rows]),
+            None => ([left.cols, right.cols], [a.gather.map_or(left.rows, |gather| gather.cols), right.rows]),
         };
         require!(rows[0] == rows[1], "the operands have {rows:?} rows, but must have as many as each other");
         require!(
             widths.iter().all(|width| width.is_multiple_of(8)),
             "the operands are {widths:?} wide, but both widths must be multiples of 8"
         );
-        let inputs = sorted.arguments.into_iter().chain(other.arguments).chain([counts]).flatten();
+        let inputs = b.arguments.into_iter().chain(a.arguments).chain([counts]).flatten();
         let dtypes = [right.dtype];
         let out =
             Argument::new("out", &self.out, device, if scales.is_some() { compute_dtypes(device) } else { &dtypes })?;
@@ -50,9 +49,9 @@ impl WgradCall<'_> {
         require!(groups != Some([0]), "`counts` has 0 experts, but must have at least 1");
         let shape: Vec<usize> = groups.into_iter().flatten().chain(widths).collect();
         let gradient = WgradDesc {
-            sorted: right,
-            other: left,
-            gather: other.gather,
+            b: right,
+            a: left,
+            gather: a.gather,
             scales: scales.map(Into::into),
             counts: counts.map(Argument::matrix).transpose()?,
             out: out.shaped(&shape, "the shape of the weights")?.apart_from(inputs.clone())?.weights()?,
@@ -66,7 +65,7 @@ impl WgradCall<'_> {
     }
 
     /// # Safety
-    /// `out` must be writable. On a GPU, the `gather` of each row that a group owns must name a row of `other`.
+    /// `out` must be writable. On a GPU, the `gather` of each row that a group owns must name a row of `a`.
     pub unsafe fn run(&self, device: &Device, scratch: TensorMut<'_>) -> Result<()> {
         let (gradient, arguments) = self.check(device)?;
         let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?

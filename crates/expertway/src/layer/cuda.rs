@@ -102,7 +102,7 @@ impl Steps {
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     [&layer.gate_up, &layer.down].map(|projection| {
         let problem = Problem::new(projection, layer.x.dtype, layer.likely_rows, cuda.capabilities());
-        Plan::choose(cuda.info(), cuda.sms, &Problem { batch_invariant: layer.batch_invariant, ..problem })
+        Plan::choose(cuda.info(), cuda.sms, &Problem { allows_small_m: !layer.batch_invariant, ..problem })
     })
 }
 

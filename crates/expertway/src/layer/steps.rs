@@ -76,10 +76,10 @@ impl Pass<'_> {
         if let Some(decoded) = self.decoded_on_cpu(grads)?.zip(self.decoded_on_cpu(inputs)?) {
             return self.wgrad_of_decoded(decoded.into(), counts, out);
         }
-        // The kernels gather only their second operand.
+        // The kernels gather only their first operand.
         let call = match inputs.gather {
-            Some(_) => WgradCall { sorted: grads, other: inputs, counts, out: out.0.transposed() },
-            None => WgradCall { sorted: inputs, other: grads, counts, out: out.0 },
+            Some(_) => WgradCall { a: inputs, b: grads, counts, out: out.0.transposed() },
+            None => WgradCall { a: grads, b: inputs, counts, out: out.0 },
         };
         // SAFETY: the caller's promise, and `out` is writable.
         self.with_scratch(call.scratch_bytes(self.device)?, |scratch| unsafe { call.run(self.device, scratch) })

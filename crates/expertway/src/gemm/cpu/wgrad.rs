@@ -19,18 +19,15 @@ const _: () = assert!(TILE_ROWS.is_multiple_of(LINE_STEP) && LINE_STEP.is_multip
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(crate) unsafe fn run(desc: &WgradDesc) -> Result<()> {
-    let &WgradDesc { sorted, other, gather, counts, out, .. } = desc;
+    let &WgradDesc { b, a, gather, counts, out, .. } = desc;
     // SAFETY: by this function's contract.
-    let counts = unsafe { group_rows(counts, sorted.rows) }?;
+    let counts = unsafe { group_rows(counts, b.rows) }?;
     let used_rows: usize = counts.iter().sum();
     // SAFETY: likewise, and the gather has an index for each row.
-    let gather = unsafe { read_gather(&gather, used_rows, other.rows) }?;
-    let (sorted, other) = (Rows { matrix: sorted, gather: None }, Rows { matrix: other, gather });
-    let (left, right, lines, cols) = if out.transposed {
-        (sorted, other, out.inputs, out.outputs)
-    } else {
-        (other, sorted, out.outputs, out.inputs)
-    };
+    let gather = unsafe { read_gather(&gather, used_rows, a.rows) }?;
+    let (b, a) = (Rows { matrix: b, gather: None }, Rows { matrix: a, gather });
+    let (left, right, lines, cols) =
+        if out.transposed { (b, a, out.inputs, out.outputs) } else { (a, b, out.outputs, out.inputs) };
 
     let ranges = counts.iter().scan(0, |end, count| Some(std::mem::replace(end, *end + count)..*end));
     let mut groups: Vec<(usize, Range<usize>)> = ranges.enumerate().collect();

@@ -15,7 +15,7 @@ use crate::runtime::{Capabilities, Entry, Kernel};
 /// What a kernel stores. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Output {
-    Half,
+    SixteenBit,
     Float,
     Wgrad,
 }
@@ -28,8 +28,8 @@ pub(crate) struct GemmKernel {
     transposed: bool,
     gathers: bool,
     gating: Gating,
-    /// Whether it has code for every curve but the common one.
-    other_curves: bool,
+    /// Whether it has code for every nonlinearity but the common one.
+    other_nonlinearities: bool,
     output: Output,
 }
 
@@ -45,15 +45,15 @@ impl GemmKernel {
             transposed: desc.weights.transposed,
             gathers: desc.gather.is_some(),
             gating: desc.projection().gating(),
-            other_curves: desc.epilogue.activation.is_some_and(|activation| !activation.is_common()),
-            output: if out_dtype == DType::F32 { Output::Float } else { Output::Half },
+            other_nonlinearities: desc.epilogue.activation.is_some_and(|activation| !activation.is_common()),
+            output: if out_dtype == DType::F32 { Output::Float } else { Output::SixteenBit },
         }
     }
 
     /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
     fn plain(plan: Plan, element: DType) -> Self {
-        let (gating, output) = (Gating::None, Output::Half);
-        Self { plan, element, transposed: false, gathers: false, gating, other_curves: false, output }
+        let (gating, output) = (Gating::None, Output::SixteenBit);
+        Self { plan, element, transposed: false, gathers: false, gating, other_nonlinearities: false, output }
     }
 
     /// `dtype` is that of the rows. The 16-bit loop takes its gather as a parameter.
@@ -73,8 +73,11 @@ impl GemmKernel {
             for activation in ACTIVATIONS {
                 let gatings =
                     if activation.is_gated() { &[Gating::Halves, Gating::Interleaved][..] } else { &[Gating::None] };
-                let needed =
-                    gatings.iter().map(|&gating| Self { gating, other_curves: !activation.is_common(), ..gathered });
+                let needed = gatings.iter().map(|&gating| Self {
+                    gating,
+                    other_nonlinearities: !activation.is_common(),
+                    ..gathered
+                });
                 kernels.extend(Vec::from_iter(needed.filter(|kernel| !kernels.contains(kernel))));
             }
         }
@@ -117,7 +120,7 @@ impl Kernel for GemmKernel {
     }
 
     fn entry(&self) -> Entry {
-        let Self { plan, element, transposed, gathers, gating, other_curves, output } = *self;
+        let Self { plan, element, transposed, gathers, gating, other_nonlinearities, output } = *self;
         let (shape, Operands { main_loop, quant }) = (plan.shape(), plan.operands());
         let (family, file, own_config) = match plan {
             Plan::SmallM(_) => ("small_m", "gemm/cuda/small_m/gemm.cu", String::new()),
@@ -126,7 +129,7 @@ impl Kernel for GemmKernel {
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), Some(decoder), format!("_{}", decoder.name)),
-            MainLoop::Scaled if !plan.reads_fp8_rows() => ("Scaled".into(), None, "_fp8".into()),
+            MainLoop::Fp8 if !plan.reads_fp8_rows() => ("Fp8".into(), None, "_fp8".into()),
             other => (format!("{other:?}"), None, String::new()),
         };
         let include = decoder.map_or(String::new(), |decoder| format!("#include \"{}\"\n", decoder.header));
@@ -138,18 +141,18 @@ impl Kernel for GemmKernel {
             (gathers, "_gather"),
             (gating != Gating::None, "_glu"),
             (gating == Gating::Interleaved, "_interleaved"),
-            (other_curves, "_other_curves"),
+            (other_nonlinearities, "_other"),
             (output == Output::Float, "_f32"),
             (output == Output::Wgrad, "_wgrad"),
         ];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         // To keep the kernels few, one that gathers can also activate, and one that does not can also scatter.
-        let curves = match gathers && element != DType::F8E5M2 {
+        let nonlinearities = match gathers && element != DType::F8E5M2 {
             false => "None",
-            true if other_curves => "Others",
+            true if other_nonlinearities => "Others",
             true => "Common",
         };
-        let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::Half;
+        let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::SixteenBit;
         let (Shape { tile_m, tile_n, threads, smem_bytes, .. }, casts_rows) = (shape, quant == ActivationQuant::Fp8);
         let element = format!("{element:?}").replace("F8", "");
         Entry {
@@ -164,7 +167,7 @@ impl Kernel for GemmKernel {
     static constexpr MainLoop kMainLoop = MainLoop::k{main_loop};
     static constexpr bool kTransposed = {transposed}, kGathers = {gathers}, kCastsRows = {casts_rows};
     static constexpr Gating kGating = Gating::k{gating:?};
-    static constexpr Curves kCurves = Curves::k{curves};
+    static constexpr Nonlinearities kNonlinearities = Nonlinearities::k{nonlinearities};
     static constexpr bool kScatters = {scatters};
     static constexpr Output kOutput = Output::k{output:?};
 }};

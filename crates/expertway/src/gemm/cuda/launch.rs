@@ -21,16 +21,17 @@ use crate::runtime::{Cuda, Grid, Kernel};
 pub(crate) struct Gemm {
     pub plan: Plan,
     pub table: TileTable,
-    /// Makes the GEMM's rows, if there is one.
+    /// For act-order weights: the kernel that first permutes the rows' inputs.
     pub reorder: Option<ReorderParams>,
     /// Its counts are not read: the table stands for them.
     pub desc: GemmDesc,
     pub out: Matrix,
     /// What 16-bit values are rounded to.
     pub dtype: DType,
-    /// Whether it follows another GEMM with the same table. That and the weights are then written before it starts.
+    /// Whether the previous kernel is a GEMM with the same table. The table and the weights are then ready, so the
+    /// small-M kernel may read them before its PDL wait.
     pub second: bool,
-    /// Stand for the table and the gather, if there are any.
+    /// If there are any, the small-M kernel sorts these itself, and ignores the table and the gather.
     pub slots: Slots,
 }
 
@@ -94,7 +95,7 @@ impl Gemm {
             },
             epilogue: EpilogueParams {
                 bias: array(epilogue.bias.as_ref()),
-                pre_activation: array(epilogue.activation.map_or(Some(out), |_| epilogue.pre_activation.as_ref())),
+                sums: array(epilogue.activation.map_or(Some(out), |_| epilogue.pre_activation.as_ref())),
                 out: out.into(),
                 row_addresses: epilogue.store.row_addresses(),
                 cast_scales: epilogue.cast.map(|(scales, _)| scales).into(),

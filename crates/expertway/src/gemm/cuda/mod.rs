@@ -57,8 +57,8 @@ impl RowCast {
     }
 }
 
-/// Room for E4M3 rows and their scales. Those that the GEMM reads one after another lie side by side: a row's own if
-/// it is `gathered`, and otherwise a block's of all rows.
+/// Room for E4M3 rows and their scales. The scales are row-major if the rows are `gathered`, and otherwise column-major,
+/// which is the order in which the GEMM reads them.
 pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered: bool) -> (Matrix, Scales) {
     let (data, blocks) = (scratch.matrix(DType::F8E4M3, rows, cols), cols.div_ceil(BLOCK));
     let strides = if gathered { [0, blocks, 1] } else { [0, 1, rows] };
@@ -81,8 +81,8 @@ pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
 fn choose_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Plan {
     let problem = Problem::new(&desc.projection(), desc.x.dtype, rows, cuda.capabilities());
     // The small-M kernel can neither read FP8 rows nor cast its result, which only FP8 training asks for.
-    let batch_invariant = desc.batch_invariant || desc.x_scales.is_some() || desc.epilogue.cast.is_some();
-    Plan::choose(cuda.info(), cuda.sms, &Problem { batch_invariant, ..problem })
+    let allows_small_m = !desc.batch_invariant && desc.x_scales.is_none() && desc.epilogue.cast.is_none();
+    Plan::choose(cuda.info(), cuda.sms, &Problem { allows_small_m, ..problem })
 }
 
 /// Room for the table by which `plan` finds the tiles of `rows` rows in `groups` groups.

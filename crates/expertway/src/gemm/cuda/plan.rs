@@ -87,7 +87,7 @@ mod tests {
 
     fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, (m, groups): (usize, usize)) -> Plan {
         let (operands, [n, k, width]) = (Operands::new(main_loop, Capabilities::of(gpu)), [1024; 3]);
-        Plan::choose(gpu, sms, &Problem { operands, m, n, k, groups, width, transposed: false, batch_invariant: true })
+        Plan::choose(gpu, sms, &Problem { operands, m, n, k, groups, width, transposed: false, allows_small_m: false })
     }
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
     #[test]
     fn only_dense_fp8_gemms_get_clusters() {
         let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
-        let cluster_blocks = |sizes| choose(&gpu, gpu.sms, MainLoop::Scaled, sizes).shape().cluster_blocks;
+        let cluster_blocks = |sizes| choose(&gpu, gpu.sms, MainLoop::Fp8, sizes).shape().cluster_blocks;
         assert_eq!([(128, 1), (129, 1), (65536, 32)].map(cluster_blocks), [1, 2, 1]);
     }
 

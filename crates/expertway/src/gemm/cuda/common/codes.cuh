@@ -6,7 +6,7 @@
 #include "gemm/cuda/common/gemm.cuh"
 
 template <class Cfg>
-constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kBlockN / kStripOutputs;
+constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kSliceN / kStripOutputs;
 // The shared memory of a strip's scales for half a k-block.
 template <class Cfg>
 constexpr u32 kStripScaleBytes = kGroupBytes<Cfg> == 16 ? 32 : 16;

@@ -15,7 +15,7 @@ constexpr bool kIsGated = Cfg::kGating != Gating::kNone;
 // Calls `body` with `activation`, or with the shorter code for plain SwiGLU where that is the same.
 template <class Cfg, Gating kGating, class Function, class Body>
 EW_DEVICE void with_shortcut(const GemmParams& p, const Function& activation, const Body& body) {
-    if constexpr (kGating == Gating::kHalves && Cfg::kCurves == Curves::kCommon) {
+    if constexpr (kGating == Gating::kHalves && Cfg::kNonlinearities == Nonlinearities::kCommon) {
         if (p.epilogue.activation.is_plain_swiglu) return body(PlainSwiglu{p.epilogue.activation});
     }
     body(activation);
@@ -83,7 +83,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
     Destination to[kParts];
 #pragma unroll
     for (u32 part = 0; part < kParts; ++part) {
-        to[part] = kGated ? Destination{out, tile.n_tile * kBlockN, p.epilogue.width}
+        to[part] = kGated ? Destination{out, tile.n_tile * kSliceN, p.epilogue.width}
                           : plain_destination<Cfg>(p, out, tile.n_tile, part);
     }
     RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
@@ -197,7 +197,7 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
         scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);
-    } else if constexpr (Cfg::kOutput == Output::kHalf && Cfg::kCurves == Curves::kNone) {
+    } else if constexpr (Cfg::kOutput == Output::kSixteenBit && Cfg::kNonlinearities == Nonlinearities::kNone) {
         if constexpr (Cfg::kScatters) {
             if (p.epilogue.row_addresses)
                 return store_rows<Cfg, Target::kScattered>(p, tile, acc, staging, p.epilogue.out);
@@ -213,9 +213,9 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
             store_rows<Cfg>(p, tile, acc, staging, out);
         }
     } else {
-        if (p.epilogue.pre_activation.data) store_rows<Cfg>(p, tile, acc, staging, p.epilogue.pre_activation);
+        if (p.epilogue.sums.data) store_rows<Cfg>(p, tile, acc, staging, p.epilogue.sums);
         if (!p.epilogue.activates) return;
-        with_activation<Cfg::kCurves, kIsGated<Cfg>>(p.epilogue.activation, [&](auto activation) {
+        with_activation<Cfg::kNonlinearities, kIsGated<Cfg>>(p.epilogue.activation, [&](auto activation) {
             store_rows<Cfg, Target::kAligned, Cfg::kGating>(p, tile, acc, staging, p.epilogue.out, activation);
         });
     }

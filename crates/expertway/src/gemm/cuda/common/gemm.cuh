@@ -1,15 +1,16 @@
 // What the GEMM kernels share: their configuration, and the layout of a tile in shared memory.
 //
 // They compute `out[M, N] = x[M, K] * weights[N, K]^T`. An index along M is a row, along N an output, and along K an
-// input. Most kernels have `swap_ab`: weights are the MMA's A operand, in two blocks of 64 outputs for each warpgroup,
+// input. Most kernels have `swap_ab`: weights are the MMA's A operand, in two slices of 64 outputs for each warpgroup,
 // and rows are its B operand, whose width each tile chooses. FP8 GEMMs do not swap, since a scale for each column of B
 // would make them a seventh slower.
 //
-// `kernel.rs` writes a kernel's `Cfg`:
+// `kernel.rs` writes the struct `Config`, which templates call `Cfg`:
 // - The plan: `kTileM`, `kTileN`, `kThreads`, `kSmemBytes`, and what its architecture's planner adds.
 // - The operands: `Element`, the type of the rows; `kMainLoop`; `Decoder`, for low-bit weights; `kTransposed`, for
 //   weights stored as [K, N]; `kGathers`; and `kCastsRows`, where the rows are multiplied as FP8.
-// - The epilogue: `kGating`; `kCurves`, the activations that it has code for; `kScatters`; and `kOutput`. The bias, the
+// - The epilogue: `kGating`; `kNonlinearities`, the activations that it has code for; `kScatters`; and `kOutput`. The
+// bias, the
 //   pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
 #pragma once
 #include "gemm/cuda/common/params.cuh"
@@ -18,16 +19,18 @@
 #include "ptx/stream.cuh"
 #include "quant/packed/decoder.cuh"
 
-constexpr u32 kBlockN = 64;
+// A slice is the 64 outputs that one MMA takes. A line is one 128-byte row of a swizzled tile in shared memory, and a
+// piece is 16 bytes of it.
+constexpr u32 kSliceN = 64;
 constexpr u32 kLineBytes = 128;
-constexpr u32 kBlockBytes = kBlockN * kLineBytes;
-constexpr u32 kWeightTileBytes = 2 * kBlockBytes;
+constexpr u32 kSliceBytes = kSliceN * kLineBytes;
+constexpr u32 kWeightTileBytes = 2 * kSliceBytes;
 constexpr u32 kScaleK = 128;
 
-enum class MainLoop { kPlain, kScaled, kWgrad, kPacked };
+enum class MainLoop { kPlain, kFp8, kWgrad, kPacked };
 
 // In a wgrad, each group has its own 16-bit result, and its own extent of K.
-enum class Output { kHalf, kFloat, kWgrad };
+enum class Output { kSixteenBit, kFloat, kWgrad };
 
 // The L2 policy for a tile's weights. Off 256-byte boundaries, an early eviction has some of them fetched twice.
 EW_DEVICE u64 weight_policy(const GemmParams& p, bool sole_reader, bool is_packed) {
@@ -54,25 +57,25 @@ constexpr bool kScalesSums = Cfg::Decoder::kScaling == Scaling::kPerRow;
 template <class Cfg>
 constexpr u32 kBlockK = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
-constexpr u32 kWeightTiles = Cfg::kTileN / (2 * kBlockN);
+constexpr u32 kWeightTiles = Cfg::kTileN / (2 * kSliceN);
 template <class Cfg>
 constexpr u32 kCodeBytes = kIsPacked<Cfg> ? kPackedK * Cfg::Decoder::kBits / 8 : kLineBytes;
 template <class Cfg>
 constexpr u32 kGroupBytes = Cfg::Decoder::kStagedScaleBytes;
 template <class Cfg>
-constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kBlockN * kCodeBytes<Cfg>;
+constexpr u32 kRowsOffset = kWeightTiles<Cfg> * 2 * kSliceN * kCodeBytes<Cfg>;
 template <class Cfg>
 constexpr u32 kGroupsOffset = kRowsOffset<Cfg> + Cfg::kTileM * kLineBytes;
 template <class Cfg>
-constexpr u32 kStageBytes = kGroupsOffset<Cfg> + kWeightTiles<Cfg> * 2 * kBlockN * kGroupBytes<Cfg>;
+constexpr u32 kStageBytes = kGroupsOffset<Cfg> + kWeightTiles<Cfg> * 2 * kSliceN * kGroupBytes<Cfg>;
 
 // Where the 128-byte swizzle puts a line's 16-byte piece, from a base that is a multiple of 1024.
 EW_DEVICE u32 swizzled(u32 line, u32 piece) { return line * kLineBytes + (piece ^ line % 8) * 16; }
 
 template <class Cfg>
 EW_DEVICE u32 first_output(const GemmParams& p, u32 n_tile, u32 block) {
-    if constexpr (Cfg::kGating == Gating::kHalves) return block * p.epilogue.width + n_tile * kBlockN;
-    return (2 * n_tile + block) * kBlockN;
+    if constexpr (Cfg::kGating == Gating::kHalves) return block * p.epilogue.width + n_tile * kSliceN;
+    return (2 * n_tile + block) * kSliceN;
 }
 
 // The part of K that a group's sums run over.

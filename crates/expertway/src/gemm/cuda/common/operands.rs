@@ -31,7 +31,7 @@ impl Operands {
 
     /// This alone decides which weights meet quantised activations.
     pub fn new(main_loop: MainLoop, capabilities: Capabilities) -> Self {
-        let is_fp8 = main_loop == MainLoop::Scaled && capabilities.multiplies_fp8;
+        let is_fp8 = main_loop == MainLoop::Fp8 && capabilities.multiplies_fp8;
         Self { main_loop, quant: if is_fp8 { ActivationQuant::Fp8 } else { ActivationQuant::None } }
     }
 }
@@ -41,7 +41,7 @@ impl Operands {
 pub(crate) enum MainLoop {
     Plain,
     /// FP8 weights. Each k-block's sums are scaled before they are added, which takes a second set of accumulators.
-    Scaled,
+    Fp8,
     /// A 16-bit weight gradient, whose rows lie across the lines of a stage, 64 to a line.
     Wgrad,
     /// Low-bit weights, which are decoded in registers.
@@ -50,13 +50,13 @@ pub(crate) enum MainLoop {
 
 impl MainLoop {
     pub fn all() -> impl Iterator<Item = Self> {
-        [Self::Plain, Self::Scaled, Self::Wgrad].into_iter().chain(LowBit::decoders().into_iter().map(Self::Packed))
+        [Self::Plain, Self::Fp8, Self::Wgrad].into_iter().chain(LowBit::decoders().into_iter().map(Self::Packed))
     }
 
     fn of(weights: &Weights, dtype: DType) -> Self {
         match weights.format {
             WeightFormat::Plain => Self::Plain,
-            WeightFormat::Fp8 { .. } => Self::Scaled,
+            WeightFormat::Fp8 { .. } => Self::Fp8,
             WeightFormat::Packed(packing) => Self::Packed(packing.decoder(dtype)),
         }
     }
@@ -64,7 +64,7 @@ impl MainLoop {
     pub fn weight_bits(self) -> usize {
         match self {
             Self::Plain | Self::Wgrad => 16,
-            Self::Scaled => 8,
+            Self::Fp8 => 8,
             Self::Packed(decoder) => decoder.code_bits as usize,
         }
     }

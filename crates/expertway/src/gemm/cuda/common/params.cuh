@@ -52,7 +52,7 @@ enum class Gating : u32 {
 
 struct EpilogueParams {
     Array bias;
-    Array pre_activation;  // gets the values before the activation, which are the result unless it `activates`
+    Array sums;  // gets the sums plus the bias: the pre-activation if the GEMM `activates`, and otherwise the result
     Array out;
     u8* const* row_addresses;  // if given, rows are scattered to these and not to `out`; a null one is left out
     ScaleArray cast_scales;    // given when the activation is cast to E4M3, by `cast_rule`

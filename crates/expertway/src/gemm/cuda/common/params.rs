@@ -74,7 +74,7 @@ params! {
 params! {
     pub(crate) struct EpilogueParams {
         pub bias: Array,
-        pub pre_activation: Array,
+        pub sums: Array,
         pub out: Array,
         pub row_addresses: u64,
         pub cast_scales: ScaleArray,

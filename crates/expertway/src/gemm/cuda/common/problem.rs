@@ -17,7 +17,7 @@ pub(crate) struct Problem {
     pub width: usize,
     /// Whether the weights are stored as `[K, N]`.
     pub transposed: bool,
-    pub batch_invariant: bool,
+    pub allows_small_m: bool,
 }
 
 impl Problem {
@@ -26,7 +26,7 @@ impl Problem {
         let (weights, width) = (&projection.weights, projection.width());
         let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
         let operands = Operands::of(weights, dtype, capabilities);
-        Self { operands, m, n, k, groups, width, transposed, batch_invariant: false }
+        Self { operands, m, n, k, groups, width, transposed, allows_small_m: true }
     }
 
     /// Whether one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows leaves room for

@@ -51,7 +51,7 @@ struct RowCopier {
 // Here an input is a row of `x`, and the tile's rows are its columns.
 template <class Cfg>
 struct RowCopier<Cfg, true> {
-    static constexpr u32 kLines = kBlockK<Cfg> / kRowStep, kBlocks = Cfg::kTileM / kBlockN;
+    static constexpr u32 kLines = kBlockK<Cfg> / kRowStep, kBlocks = Cfg::kTileM / kSliceN;
     const u8* column;
     const u8* sources[kLines];
     u32 next_rows[kLines];  // a k-block ahead, so that no k-block waits for its indices
@@ -85,8 +85,8 @@ struct RowCopier<Cfg, true> {
 #pragma unroll
         for (u32 i = 0; i < kLines * kBlocks; ++i) {
             const u32 line = i / kBlocks * kRowStep, block = i % kBlocks;
-            if (block * kBlockN >= columns) continue;
-            copy_async(target + block * kBlockBytes + line * kLineBytes, sources[i / kBlocks] + block * kLineBytes,
+            if (block * kSliceN >= columns) continue;
+            copy_async(target + block * kSliceBytes + line * kLineBytes, sources[i / kBlocks] + block * kLineBytes,
                        line + copied_line() < missing ? 0 : 16);
         }
     }

@@ -7,7 +7,7 @@
 
 // FP8 weights fill the first half of each line, and are decoded on their way to the registers.
 template <class Cfg>
-constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kScaled;
+constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kFp8;
 
 // A k-block that `kIsInside` the weights needs no bounds.
 template <class Cfg, bool kIsInside>
@@ -25,9 +25,9 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
         const u32 bytes = kIsInside ? 16 : column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
         const u8* source = weights + (bytes ? column * kBytes : 0);
 #pragma unroll
-        for (u32 i = 0; i < kBlockN; i += kWarpgroupThreads / kPieces) {
+        for (u32 i = 0; i < kSliceN; i += kWarpgroupThreads / kPieces) {
             const bool exists = kIsInside || (kIsWgrad16<Cfg> ? first_line + i >= missing : line + i < lines);
-            copy_async(stage + block * kBlockBytes + swizzled(first_line, piece) + i * kLineBytes,
+            copy_async(stage + block * kSliceBytes + swizzled(first_line, piece) + i * kLineBytes,
                        source + (kIsInside ? u64{line} + i
                                  : exists  ? line + i
                                            : 0) *
@@ -77,7 +77,7 @@ EW_DEVICE void multiply_slice(Accumulators<Cfg>& acc, const u32 (&weights)[2][4]
 #pragma unroll
     for (u32 row = 0; row < kWidth; row += kRowStep) {
         const u32 offset = kIsWgrad16<Cfg>
-                               ? row / 64 * kBlockBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
+                               ? row / 64 * kSliceBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
                                : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
         u32 rows[4];
         load_matrices<kIsWgrad16<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
@@ -96,7 +96,7 @@ EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
     for (u32 k = 0; k < kBlockK<Cfg> / 16; ++k) {
         u32 weights[2][4];
         load_weights<Cfg>(weights[0], stage, k);
-        load_weights<Cfg>(weights[1], stage + kBlockBytes, k);
+        load_weights<Cfg>(weights[1], stage + kSliceBytes, k);
         multiply_slice<Cfg, kWidth>(acc, weights, stage, k);
     }
 }
@@ -135,7 +135,7 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsWgrad<Cfg> ? Cfg::kTileM : Cfg::kTileM / 2;
     const Extent<Cfg> extent(p, tile.group);
     const u32 k_blocks = extent.k_blocks();
-    const bool has_all_outputs = first_output<Cfg>(p, tile.n_tile, 1) + kBlockN <= p.n;
+    const bool has_all_outputs = first_output<Cfg>(p, tile.n_tile, 1) + kSliceN <= p.n;
     const u32 inside_blocks = has_all_outputs ? extent.count / kBlockK<Cfg> : 0;
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);

@@ -26,7 +26,7 @@ impl Plan {
         let tallest = if Capabilities::of(gpu).has_mma_k16 && has_room { 128 } else { 64 };
         let heights = match operands.main_loop {
             MainLoop::Plain => [32, tallest],
-            MainLoop::Scaled => [32, 64],
+            MainLoop::Fp8 => [32, 64],
             MainLoop::Wgrad => [tallest; 2],
             MainLoop::Packed(_) => [64; 2],
         };

@@ -24,9 +24,8 @@ struct DynamicScheduler {
     }
 
     // The tile after number `last`. Every loading thread calls this.
-    EW_DEVICE u32 next(const Schedule& schedule, Smem<Cfg> smem, const Cursor<Cfg>& cursor, u32 last) const {
-        const u32 clusters = gridDim.x / TileScheduler<Cfg>::kBlocks,
-                  word = smem.claim(2 * cursor.stage + cursor.parity);
+    EW_DEVICE u32 next(const Schedule& schedule, Smem<Cfg> smem, const PipelineState<Cfg>& state, u32 last) const {
+        const u32 clusters = gridDim.x / TileScheduler<Cfg>::kBlocks, word = smem.claim(2 * state.stage + state.phase);
         if (!schedule.tile_counter) return last + clusters;
 #pragma unroll
         for (u32 rank = 0; rank < TileScheduler<Cfg>::kBlocks; ++rank) {

@@ -66,7 +66,7 @@ EW_DEVICE float activation_of(const Function& activation, const float* acc, u32 
 template <class T>
 EW_DEVICE void store_cast(const GemmParams& p, const WarpTile& tile, const u32* pairs, u32 first_column, bool shared,
                           u32 buffer) {
-    const u32 end = shared ? min(first_column + kBlockN, p.epilogue.width) : p.epilogue.width,
+    const u32 end = shared ? min(first_column + kSliceN, p.epilogue.width) : p.epilogue.width,
               columns = count_between(first_column, end);
     u32 own[2][kBlockPairs];  // by row
 #pragma unroll
@@ -115,7 +115,7 @@ EW_DEVICE void activate(const GemmParams& p, const Accumulators<Cfg>& acc, u32 f
 #pragma unroll
         for (u32 i = 0; i < 2 * kBlockPairs; ++i) pairs[i] = T::pack(result(2 * i), result(2 * i + 1));
     };
-    with_activation<Cfg::kCurves, kIsGated<Cfg>>(
+    with_activation<Cfg::kNonlinearities, kIsGated<Cfg>>(
         p.epilogue.activation, [&](auto activation) { with_shortcut<Cfg, Cfg::kGating>(p, activation, round); });
 }
 
@@ -136,7 +136,7 @@ EW_DEVICE void store_activations(const GemmParams& p, const WarpTile& tile, cons
         for (u32 block = 0; block < 2; ++block) {
             if (block && shared) break;
             store_lines(pairs + block * kBlockPairs, buffer, lines_of<u16>(p.epilogue.out, tile.first_row, tile.rows),
-                        first_column + block * kBlockN, p.epilogue.width);
+                        first_column + block * kSliceN, p.epilogue.width);
         }
     }
 }
@@ -151,14 +151,14 @@ EW_DEVICE void store_sums(const GemmParams& p, const WarpTile& tile, const Accum
         u32 pairs[kBlockPairs];
 #pragma unroll
         for (u32 i = 0; i < kBlockPairs; ++i) pairs[i] = T::pack(values[2 * i], values[2 * i + 1]);
-        const Destination to = plain_destination<Cfg>(p, p.epilogue.pre_activation, tile.n_tile + block / 2, block % 2);
+        const Destination to = plain_destination<Cfg>(p, p.epilogue.sums, tile.n_tile + block / 2, block % 2);
         store_lines<kAligned>(pairs, buffer, lines, to.first_column, to.end_column);
     }
 }
 
 template <class Cfg, class T>
 EW_DEVICE void store_rounded(const GemmParams& p, const WarpTile& tile, const Accumulators<Cfg>& acc, u32 buffer) {
-    const StridedLines lines = lines_of<u16>(p.epilogue.pre_activation, tile.first_row, tile.rows);
+    const StridedLines lines = lines_of<u16>(p.epilogue.sums, tile.first_row, tile.rows);
     if constexpr (Cfg::kScatters) {
         if (p.epilogue.row_addresses) {
             return store_sums<Cfg, T, true>(p, tile, acc, buffer,
@@ -169,8 +169,8 @@ EW_DEVICE void store_rounded(const GemmParams& p, const WarpTile& tile, const Ac
     if constexpr (!Cfg::kGathers) {
         if (!p.epilogue.out_aligned) return store_sums<Cfg, T, false>(p, tile, acc, buffer, lines);
     }
-    if (p.epilogue.pre_activation.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
-    if constexpr (Cfg::kCurves != Curves::kNone) {
+    if (p.epilogue.sums.data) store_sums<Cfg, T, true>(p, tile, acc, buffer, lines);
+    if constexpr (Cfg::kNonlinearities != Nonlinearities::kNone) {
         if (p.epilogue.activates) store_activations<Cfg, T>(p, tile, acc, buffer);
     }
 }

@@ -1,8 +1,8 @@
 // The sm90 kernel's main loop for FP8 operands.
 //
-// A warpgroup makes two MMAs of 64 by 128 in each k-block. They start afresh, and are then scaled and added in FP32.
-// While one warpgroup does that, the other has the tensor cores. Where an unswapped tile has rows for only one
-// warpgroup, it is split: each makes one of the MMAs.
+// A warpgroup makes two MMAs of 64 by 128 in each k-block. Each starts from zero and is then promoted, as in DeepGEMM:
+// scaled, and added to FP32 accumulators on the CUDA cores. While one warpgroup does that, the other has the tensor
+// cores. Where an unswapped tile has rows for only one warpgroup, it is split: each makes one of the MMAs.
 #pragma once
 #include "gemm/cuda/sm90/pipeline.cuh"
 #include "gemm/cuda/sm90/order.cuh"
@@ -24,7 +24,7 @@ struct Share {
 template <u32 kSpan>
 struct BlockScales {
     float rows[2];
-    float weights[2 * kBlockN / kSpan];
+    float weights[2 * kSliceN / kSpan];
 
     template <class Cfg>
     EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 mma_index) {
@@ -33,8 +33,8 @@ struct BlockScales {
             rows[i] = load_scale(smem.row_scales(stage), share.first_row + own_line() + 8 * i);
         }
 #pragma unroll
-        for (u32 line = 0; line < 2 * kBlockN; line += kSpan) {
-            const u32 output = (share.weight_tile + mma_index) * 2 * kBlockN + line;
+        for (u32 line = 0; line < 2 * kSliceN; line += kSpan) {
+            const u32 output = (share.weight_tile + mma_index) * 2 * kSliceN + line;
             weights[line / kSpan] = load_scale(smem.weight_scales(stage), output / kScaleLines<Cfg>);
         }
     }
@@ -55,7 +55,7 @@ struct WgradScales {
 
     template <class Cfg>
     EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 mma_index) {
-        const u32 line = (2 * share.weight_tile + mma_index) * kBlockN + own_line();
+        const u32 line = (2 * share.weight_tile + mma_index) * kSliceN + own_line();
         weights[0] = load_scale(smem.weight_scales(stage), line);
         weights[1] = load_scale(smem.weight_scales(stage), line + 8);
         rows_address = smem.row_scales(stage) + lane_index() % 4 * 16;
@@ -88,10 +88,10 @@ EW_DEVICE void multiply_slice(float* sums, u64 weights, u64 rows) {
 }
 
 template <class Cfg, class Scales, u32 kMmas = 2>
-EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 k_blocks,
+EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
                                u32 warpgroup) {
     static_assert(Cfg::kCooperative && Cfg::kTileM == 2 * kFp8Sums, "FP8 has one size of tile");
-    constexpr u32 kMmaBytes = !kSwapAB<Cfg> ? kWeightTileBytes : kBlockBytes;
+    constexpr u32 kMmaBytes = !kSwapAB<Cfg> ? kWeightTileBytes : kSliceBytes;
     const Share share = !kSwapAB<Cfg> && kMmas == 2 ? Share{warpgroup * kWarpgroupRows, 0} : Share{0, warpgroup};
     const u32 own_rows = kRowsOffset<Cfg> + share.first_row * kLineBytes,
               own_weights = share.weight_tile * kWeightTileBytes;
@@ -101,16 +101,16 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
     __builtin_assume(k_blocks > 0);
     // Copied rows are admitted while the k-block before them is multiplied.
     constexpr bool kWaitsAhead = kThreadsCopyRows<Cfg>;
-    const auto await = [&](const Cursor<Cfg>& at) {
-        barrier_wait(smem.filled(at.stage), at.parity);
-        admit_rows<Cfg>();
+    const auto await = [&](const PipelineState<Cfg>& at) {
+        barrier_wait(smem.full(at.stage), at.phase);
+        fence_rows_for_wgmma<Cfg>();
     };
-    if constexpr (kWaitsAhead) await(cursor);
+    if constexpr (kWaitsAhead) await(state);
 #pragma unroll 1
-    for (u32 k_block = 0; k_block < k_blocks; ++k_block, cursor.next()) {
-        const u64 rows = swizzled_operand(smem.stage(cursor.stage) + own_rows);
-        const u64 weights = swizzled_operand(smem.stage(cursor.stage) + own_weights);
-        if constexpr (!kWaitsAhead) await(cursor);
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, state.next()) {
+        const u64 rows = swizzled_operand(smem.stage(state.stage) + own_rows);
+        const u64 weights = swizzled_operand(smem.stage(state.stage) + own_weights);
+        if constexpr (!kWaitsAhead) await(state);
         Scales scales;
 #pragma unroll
         for (u32 mma_index = 0; mma_index < kMmas; ++mma_index) {
@@ -123,31 +123,31 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cf
             for (u32 k = 32; k < kLineBytes; k += 32) multiply_slice<Cfg, true>(sums, own + k / 16, rows + k / 16);
             wgmma_close_group();
             Alternation::pass(warpgroup);
-            scales.load(smem, cursor.stage, share, mma_index);
+            scales.load(smem, state.stage, share, mma_index);
             if (kWaitsAhead && mma_index + 1 == kMmas && k_block + 1 < k_blocks) {
-                Cursor<Cfg> next = cursor;
+                PipelineState<Cfg> next = state;
                 next.next();
                 await(next);
             }
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
             // Without `swap_ab` the scales are all in registers by now, so the stage can go before the last additions.
-            if (mma_index + 1 == kMmas && !kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+            if (mma_index + 1 == kMmas && !kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.empty(state.stage));
             scales.add(acc[mma_index], sums);
         }
-        if constexpr (kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.drained(cursor.stage));
+        if constexpr (kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.empty(state.stage));
     }
 }
 
 template <class Cfg, u32 kMmas = 2>
-EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
+EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state,
                             u32 k_blocks, u32 warpgroup) {
     if constexpr (!kSwapAB<Cfg>) {
         if (p.coarse_scales)
-            return multiply_scaled<Cfg, BlockScales<kBlockN>, kMmas>(acc, smem, cursor, k_blocks, warpgroup);
-        multiply_scaled<Cfg, BlockScales<kScaleLines<Cfg>>, kMmas>(acc, smem, cursor, k_blocks, warpgroup);
+            return multiply_scaled<Cfg, BlockScales<kSliceN>, kMmas>(acc, smem, state, k_blocks, warpgroup);
+        multiply_scaled<Cfg, BlockScales<kScaleLines<Cfg>>, kMmas>(acc, smem, state, k_blocks, warpgroup);
     } else {
-        if (p.coarse_scales) return multiply_scaled<Cfg, WgradScales<true>>(acc, smem, cursor, k_blocks, warpgroup);
-        multiply_scaled<Cfg, WgradScales<false>>(acc, smem, cursor, k_blocks, warpgroup);
+        if (p.coarse_scales) return multiply_scaled<Cfg, WgradScales<true>>(acc, smem, state, k_blocks, warpgroup);
+        multiply_scaled<Cfg, WgradScales<false>>(acc, smem, state, k_blocks, warpgroup);
     }
 }

@@ -7,16 +7,16 @@
 //   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
 //   are the smaller operand.
 //
-// filled[s]:  producer -> math, once stage s has landed, and with it the task of any cooperative tile that it starts.
-// drained[s]: math -> every producer of the cluster, once WGMMA has read it.
-// turn[g]:    in ping-pong, the other math warpgroup -> warpgroup g, once it has issued its tile's last MMA.
+// full[s]:  producer -> math, once stage s has landed, and with it the task of any cooperative tile that it starts.
+// empty[s]: math -> every producer of the cluster, once WGMMA has read it.
+// order[g]: in ping-pong, the other math warpgroup -> warpgroup g, once it has issued its tile's last MMA.
 #include "gemm/cuda/sm90/fp8_loop.cuh"
 #include "gemm/cuda/sm90/producer.cuh"
 #include "gemm/cuda/sm90/packed_loop.cuh"
 #include "gemm/cuda/sm90/fp8_epilogue.cuh"
 
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Cursor<Cfg>& cursor, u32 k_blocks,
+EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
                         u32 warpgroup) {
     constexpr u32 kRowAdvance = 16 * (kIsWgrad16<Cfg> ? kLineBytes : 2);
     constexpr u32 kWeightAdvance = 16 * (Cfg::kTransposed ? kLineBytes : 2);
@@ -29,7 +29,7 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Cursor
     const Stagger<Cfg> stagger(k_blocks, warpgroup);
     u32 in_use = 0;
 #pragma unroll 1
-    for (u32 k_block = 0; k_block < k_blocks; ++k_block, cursor.next()) {
+    for (u32 k_block = 0; k_block < k_blocks; ++k_block, state.next()) {
         if (stagger.pauses_before(k_block)) {
             wgmma_wait<0>();
             release<Cfg>(in_use);
@@ -37,27 +37,27 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Cursor
             stagger.pause();
         }
         const u64 rows =
-            swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>, kIsWgrad16<Cfg> ? kBlockBytes : 16);
+            swizzled_operand(smem.stage(state.stage) + kRowsOffset<Cfg>, kIsWgrad16<Cfg> ? kSliceBytes : 16);
         const u64 weights =
-            swizzled_operand(smem.stage(cursor.stage) + warpgroup % kWeightTiles<Cfg> * kWeightTileBytes);
-        barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        admit_rows<Cfg>();
+            swizzled_operand(smem.stage(state.stage) + warpgroup % kWeightTiles<Cfg> * kWeightTileBytes);
+        barrier_wait(smem.full(state.stage), state.phase);
+        fence_rows_for_wgmma<Cfg>();
         wgmma_begin();
 #pragma unroll
         for (u32 k = 0; k < kBlockK<Cfg> / 16; ++k) {
 #pragma unroll
             for (u32 block = 0; block < 2; ++block) {
                 wgmma<typename Cfg::Element, kWidth, Cfg::kTransposed + kIsWgrad16<Cfg>>(
-                    acc[block], weights + (block * kBlockBytes + k * kWeightAdvance) / 16, rows + k * kRowAdvance / 16);
+                    acc[block], weights + (block * kSliceBytes + k * kWeightAdvance) / 16, rows + k * kRowAdvance / 16);
             }
         }
         wgmma_close_group();
         if (!Cfg::kCooperative && lane_index() == 0 && k_block + 1 == k_blocks)
-            barrier_arrive(smem.turn(warpgroup ^ 1));
+            barrier_arrive(smem.order(warpgroup ^ 1));
         stagger.has_issued(k_block);
         wgmma_wait<1>();
         if (in_use) release<Cfg>(in_use);
-        in_use = smem.drained(cursor.stage);
+        in_use = smem.empty(state.stage);
     }
     wgmma_wait<0>();
     release<Cfg>(in_use);
@@ -66,19 +66,19 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Cursor
 }
 
 template <class Cfg>
-EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
+EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>& state, Task task, u32 warpgroup) {
     // A wgrad's rows are features, which seldom leave a tile short.
     constexpr u32 kStep = kIsWgrad<Cfg> ? Cfg::kTileM : kRowStep;
     prefetch_addresses<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
     if constexpr (kIsFp8<Cfg>) {
-        multiply_fp8<Cfg>(p, acc, smem, cursor, task.k_blocks, warpgroup);
+        multiply_fp8<Cfg>(p, acc, smem, state, task.k_blocks, warpgroup);
     } else {
         with_width<Cfg::kTileM, kStep>(task.tile.rows, [&](auto width) {
             if constexpr (kIsPacked<Cfg>) {
-                multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, cursor, task.k_blocks, warpgroup);
+                multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, state, task.k_blocks, warpgroup);
             } else {
-                multiply<Cfg, decltype(width)::value>(acc, smem, cursor, task.k_blocks, warpgroup);
+                multiply<Cfg, decltype(width)::value>(acc, smem, state, task.k_blocks, warpgroup);
             }
         });
     }
@@ -87,14 +87,15 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor
 }
 
 template <class Cfg>
-EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cfg>& cursor, Task task, u32 warpgroup) {
+EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>& state, Task task,
+                                  u32 warpgroup) {
     prefetch_addresses<Cfg>(p, task.tile);
     WarpTile tile = {task.tile, task.tile.rows <= kWarpgroupRows};
     Accumulators<Cfg> acc;
     if (tile.is_split) {
-        multiply_fp8<Cfg, 1>(p, acc, smem, cursor, task.k_blocks, warpgroup);
+        multiply_fp8<Cfg, 1>(p, acc, smem, state, task.k_blocks, warpgroup);
     } else {
-        multiply_fp8<Cfg>(p, acc, smem, cursor, task.k_blocks, warpgroup);
+        multiply_fp8<Cfg>(p, acc, smem, state, task.k_blocks, warpgroup);
     }
     const u32 warp = warp_index(), earlier_rows = (tile.is_split ? warp % kWarpgroupWarps : warp) * kRowStep;
     if (tile.rows <= earlier_rows) return;
@@ -107,13 +108,13 @@ EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, Cursor<Cf
 template <class Cfg>
 EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
-    Cursor<Cfg> cursor;
+    PipelineState<Cfg> state;
     // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
-    for (Task task = take_task(smem, cursor); task.tile.rows; task = take_task(smem, cursor)) {
+    for (Task task = take_task(smem, state); task.tile.rows; task = take_task(smem, state)) {
         if constexpr (!kSwapAB<Cfg>) {
-            run_unswapped_task(p, smem, cursor, task, warpgroup);
+            run_unswapped_task(p, smem, state, task, warpgroup);
         } else {
-            run_task(p, smem, cursor, task, warpgroup);
+            run_task(p, smem, state, task, warpgroup);
         }
     }
     if constexpr (kIsFp8<Cfg>) Alternation::end(warpgroup);
@@ -122,16 +123,16 @@ EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgrou
 template <class Cfg>
 EW_DEVICE void run_ping_pong(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     const u32 k_blocks = Extent<Cfg>(p, 0).k_blocks();
-    Cursor<Cfg> cursor;
-    cursor.skip(warpgroup * k_blocks);
-    u32 parity = warpgroup ^ 1;
+    PipelineState<Cfg> state;
+    state.skip(warpgroup * k_blocks);
+    u32 phase = warpgroup ^ 1;
     for (TileScheduler<Cfg> work(p.schedule, warpgroup); work.remains();
-         work.advance(p.schedule, kMathWarpgroups), parity ^= 1) {
+         work.advance(p.schedule, kMathWarpgroups), phase ^= 1) {
         Tile tile = work.tile(p.schedule);
         tile.rows = __shfl_sync(kAllLanes, tile.rows, 0);
-        barrier_wait(smem.turn(warpgroup), parity);
-        run_task(p, smem, cursor, {tile, k_blocks}, warpgroup);
-        cursor.skip(k_blocks);
+        barrier_wait(smem.order(warpgroup), phase);
+        run_task(p, smem, state, {tile, k_blocks}, warpgroup);
+        state.skip(k_blocks);
     }
 }
 
@@ -143,10 +144,10 @@ EW_DEVICE void sm90_gemm(const GemmParams& p) {
         prefetch_tensor_map(p.weights_map);
         if (!kThreadsCopyRows<Cfg>) prefetch_tensor_map(p.rows_map);
         for (u32 s = 0; s < Cfg::kStages; ++s) {
-            barrier_init(smem.filled(s), kWarpgroupWarps + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
-            barrier_init(smem.drained(s), kWarpgroupWarps * kWeightTiles<Cfg> * TileScheduler<Cfg>::kBlocks);
+            barrier_init(smem.full(s), kWarpgroupWarps + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
+            barrier_init(smem.empty(s), kWarpgroupWarps * kWeightTiles<Cfg> * TileScheduler<Cfg>::kBlocks);
         }
-        for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.turn(g), kWarpgroupWarps);
+        for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.order(g), kWarpgroupWarps);
         publish_barriers();
     }
     if (threadIdx.x < 2 * Cfg::kStages) store_shared_word(smem.claim(threadIdx.x), 0);

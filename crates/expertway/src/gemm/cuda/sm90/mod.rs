@@ -19,7 +19,7 @@ pub(crate) enum KernelSchedule {
     PingPong,
     Cooperative,
     /// Cooperative, in clusters of two blocks.
-    Cluster,
+    Multicast,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,11 +44,11 @@ impl Plan {
         };
         match operands.main_loop {
             // Few rows leave the shared memory to weights in flight. 176 is the most that leaves room for four stages.
-            MainLoop::Plain => [deepest(PingPong, 32, 8, 1), deepest(Cluster, 176, 88, 1)],
+            MainLoop::Plain => [deepest(PingPong, 32, 8, 1), deepest(Multicast, 176, 88, 1)],
             // 160 rows is the most that leaves registers for a k-block's decoded weights.
             MainLoop::Packed(_) => [deepest(Cooperative, 160, 16, 1); 2],
             // Neither is ping-pong, so that a warpgroup has all 128 activations that share a scale.
-            MainLoop::Scaled | MainLoop::Wgrad => [deepest(Cooperative, 128, 16, 2), deepest(Cluster, 128, 64, 2)],
+            MainLoop::Fp8 | MainLoop::Wgrad => [deepest(Cooperative, 128, 16, 2), deepest(Multicast, 128, 64, 2)],
         }
     }
 
@@ -66,14 +66,14 @@ impl Plan {
         let scales = if operands.quant == ActivationQuant::Fp8 { 4 * (tile_n + tile_m) } else { 0 };
         let stage = tile_n * operands.main_loop.output_bytes() + tile_m * LINE_BYTES + scales + TASK_BYTES;
         let smem_bytes = stages * stage + staged_steps * STAGING_BYTES + (2 * stages + 2) * 8;
-        let cluster_blocks = if schedule == KernelSchedule::Cluster { 2 } else { 1 };
+        let cluster_blocks = if schedule == KernelSchedule::Multicast { 2 } else { 1 };
         Shape { tile_m, tile_n, threads: 384, smem_bytes, cluster_blocks }
     }
 
     /// Its own members of the kernel's `Config`.
     pub fn config(&self) -> String {
         let Self { schedule, stages, box_rows, staged_steps, .. } = *self;
-        let (cooperative, cluster) = (schedule != KernelSchedule::PingPong, schedule == KernelSchedule::Cluster);
+        let (cooperative, cluster) = (schedule != KernelSchedule::PingPong, schedule == KernelSchedule::Multicast);
         format!(
             "static constexpr u32 kStages = {stages}, kStagedSteps = {staged_steps}, kBoxRows = {box_rows};
     static constexpr bool kCooperative = {cooperative}, kCluster = {cluster};"

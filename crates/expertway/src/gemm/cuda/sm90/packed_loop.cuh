@@ -23,7 +23,7 @@ EW_DEVICE void multiply_slices(Accumulators<Cfg>& acc, u32 (&weights)[kSlices][2
 // An MMA's weights are written again only once it has been waited for. The compiler serialises all MMAs if one
 // still reads registers at the end of the loop.
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, Cursor<Cfg>& cursor,
+EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state,
                                u32 k_blocks, u32 warpgroup) {
     constexpr bool kInHalves = kWidth > 80;
 #pragma unroll
@@ -33,18 +33,18 @@ EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem
     __builtin_assume(k_blocks > 0);
     CodeReader<Cfg> reader(p, warpgroup);
     const auto fetch = [&] {
-        barrier_wait(smem.filled(cursor.stage), cursor.parity);
-        reader.fetch(smem.stage(cursor.stage));
+        barrier_wait(smem.full(state.stage), state.phase);
+        reader.fetch(smem.stage(state.stage));
     };
     const Stagger<Cfg> stagger(kInHalves ? k_blocks : 0, warpgroup);
     u32 early[kInHalves ? 2 : 4][2][4], late[2][2][4];
     fetch();
     if constexpr (kInHalves) reader.decode(early, 0);
-    admit_rows<Cfg>();
+    fence_rows_for_wgmma<Cfg>();
 #pragma unroll 1
     for (u32 k_block = 0; k_block < k_blocks; ++k_block) {
-        const u64 rows = swizzled_operand(smem.stage(cursor.stage) + kRowsOffset<Cfg>);
-        const u32 drained = smem.drained(cursor.stage);
+        const u64 rows = swizzled_operand(smem.stage(state.stage) + kRowsOffset<Cfg>);
+        const u32 empty = smem.empty(state.stage);
         if constexpr (!kInHalves) reader.decode(early, 0);
         if (stagger.pauses_before(k_block)) stagger.pause();
         multiply_slices<Cfg, kWidth>(acc, early, rows, 0);
@@ -53,14 +53,14 @@ EW_DEVICE void multiply_packed(const GemmParams& p, Accumulators<Cfg>& acc, Smem
             multiply_slices<Cfg, kWidth>(acc, late, rows, 2);
         }
         stagger.has_issued(k_block);
-        cursor.next();
+        state.next();
         if (k_block + 1 < k_blocks) {
             fetch();
             if constexpr (kInHalves) wgmma_wait<1>(), reader.decode(early, 0);
         }
-        admit_rows<Cfg>();
+        fence_rows_for_wgmma<Cfg>();
         wgmma_wait<0>();
-        release<Cfg>(drained);
+        release<Cfg>(empty);
     }
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);

@@ -37,22 +37,22 @@ struct Smem {
     EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileM * 4; }
     EW_DEVICE u32 task(u32 s) const { return base + kTasks + s * 16; }
     EW_DEVICE u32 claim(u32 place) const { return base + kClaims + place * 4; }
-    EW_DEVICE u32 filled(u32 s) const { return base + kBarriers + s * 8; }
-    EW_DEVICE u32 drained(u32 s) const { return filled(Cfg::kStages + s); }
-    EW_DEVICE u32 turn(u32 warpgroup) const { return filled(2 * Cfg::kStages + warpgroup); }
+    EW_DEVICE u32 full(u32 s) const { return base + kBarriers + s * 8; }
+    EW_DEVICE u32 empty(u32 s) const { return full(Cfg::kStages + s); }
+    EW_DEVICE u32 order(u32 warpgroup) const { return full(2 * Cfg::kStages + warpgroup); }
 };
 
 // A place in the ring of stages.
 template <class Cfg>
-struct Cursor {
+struct PipelineState {
     u32 stage = 0;
-    u32 parity = 0;
+    u32 phase = 0;
 
     EW_DEVICE void next() {
-        if (++stage == Cfg::kStages) stage = 0, parity ^= 1;
+        if (++stage == Cfg::kStages) stage = 0, phase ^= 1;
     }
     EW_DEVICE void skip(u32 k_blocks) {
-        parity ^= (stage + k_blocks) / Cfg::kStages % 2;
+        phase ^= (stage + k_blocks) / Cfg::kStages % 2;
         stage = (stage + k_blocks) % Cfg::kStages;
     }
 };
@@ -105,11 +105,11 @@ struct Task {
 
 // Every loading warp calls this before it arrives at the stage's barrier.
 template <class Cfg>
-EW_DEVICE void post_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor, const Task& task) {
+EW_DEVICE void post_task(Smem<Cfg> smem, const PipelineState<Cfg>& state, const Task& task) {
     const Tile& tile = task.tile;
-    barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
+    barrier_wait(smem.empty(state.stage), state.phase ^ 1);
     if (threadIdx.x % kWarpgroupThreads == 0) {
-        store_shared(smem.task(cursor.stage),
+        store_shared(smem.task(state.stage),
                      {tile.group << 16 | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
     }
     __syncwarp();
@@ -117,9 +117,9 @@ EW_DEVICE void post_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor, const Task& 
 
 // The shuffles tell the compiler that the task is the same across the warp.
 template <class Cfg>
-EW_DEVICE Task take_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor) {
-    barrier_wait(smem.filled(cursor.stage), cursor.parity);
-    const uint4 words = load_shared(smem.task(cursor.stage));
+EW_DEVICE Task take_task(Smem<Cfg> smem, const PipelineState<Cfg>& state) {
+    barrier_wait(smem.full(state.stage), state.phase);
+    const uint4 words = load_shared(smem.task(state.stage));
     const auto uniform = [](u32 word) { return __shfl_sync(kAllLanes, word, 0); };
     const u32 first = uniform(words.x);
     return {{first >> 16, uniform(words.y), first & 0xffff, uniform(words.z)}, uniform(words.w)};
@@ -127,16 +127,16 @@ EW_DEVICE Task take_task(Smem<Cfg> smem, const Cursor<Cfg>& cursor) {
 
 // Lets WGMMA read the rows of a stage that the calling thread has waited for. It is slow enough to be worth hiding.
 template <class Cfg>
-EW_DEVICE void admit_rows() {
+EW_DEVICE void fence_rows_for_wgmma() {
     if constexpr (kThreadsCopyRows<Cfg>) fence_shared_for_async_reads();
 }
 
 // Tells every producer that writes to this block that the calling warp has finished with a stage.
 template <class Cfg>
-EW_DEVICE void release(u32 drained) {
+EW_DEVICE void release(u32 empty) {
     if constexpr (!Cfg::kCluster) {
-        if (lane_index() == 0) barrier_arrive(drained);
+        if (lane_index() == 0) barrier_arrive(empty);
     } else {
-        if (lane_index() < TileScheduler<Cfg>::kBlocks) barrier_arrive_in_block(drained, lane_index());
+        if (lane_index() < TileScheduler<Cfg>::kBlocks) barrier_arrive_in_block(empty, lane_index());
     }
 }

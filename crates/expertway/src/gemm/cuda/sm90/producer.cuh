@@ -8,7 +8,7 @@
 // k-blocks.
 template <class Cfg>
 struct BoxCopier {
-    static constexpr u32 kBlocks = TileScheduler<Cfg>::kBlocks, kBoxBytes = kBlockN * kCodeBytes<Cfg>;
+    static constexpr u32 kBlocks = TileScheduler<Cfg>::kBlocks, kBoxBytes = kSliceN * kCodeBytes<Cfg>;
     static constexpr u32 kWeightBoxes = 2 * kWeightTiles<Cfg> / kBlocks, kRowStride = kWarpgroupWarps * Cfg::kBoxRows;
     u32 warp, output, first_row, bytes;
     u64 policy;
@@ -30,7 +30,7 @@ struct BoxCopier {
     // Where this warp's box of weights lies in their map.
     EW_DEVICE uint3 corner(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 k_block) const {
         const u32 first = input(p, extent, k_block);
-        // `wgrad.rs` explains this map.
+        // `gemm/cuda/wgrad.rs` explains this map.
         if (kIsWgrad16<Cfg>) return {output, -extent.missing(k_block), first};
         if (kIsPacked<Cfg>)
             return {k_block * (kStripOutputs * kCodeBytes<Cfg> / 4), output / kStripOutputs, tile.group};
@@ -39,18 +39,18 @@ struct BoxCopier {
 
     // One lane calls this.
     EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 k_block, u32 stage,
-                        u32 filled) const {
-        barrier_arrive_expecting(filled, bytes);
+                        u32 full) const {
+        barrier_arrive_expecting(full, bytes);
         if (warp < kWeightBoxes) {
             const auto start = Cfg::kCluster ? copy_box_to_pair : copy_box;
-            start(stage + block() * kBoxBytes, p.weights_map, corner(p, tile, extent, k_block), filled, policy);
+            start(stage + block() * kBoxBytes, p.weights_map, corner(p, tile, extent, k_block), full, policy);
         }
 #pragma unroll
         for (u32 i = 0; i < divide_up(Cfg::kTileM, kRowStride); ++i) {
             const u32 row = first_row + i * kRowStride;
             if (kThreadsCopyRows<Cfg> || row >= tile.rows) break;
             copy_box(stage + kRowsOffset<Cfg> + row * kLineBytes, p.rows_map,
-                     {input(p, extent, k_block), tile.first_row + row, 0}, filled, evict_normal());
+                     {input(p, extent, k_block), tile.first_row + row, 0}, full, evict_normal());
         }
     }
 
@@ -71,8 +71,8 @@ struct ScaleCopier {
         row_source = p.x.scales.of_row(Cfg::kGathers ? p.x.gather[row] : row);
 #pragma unroll
         for (u32 i = 0; i < kRounds; ++i) {
-            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kBlockN;
-            const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kBlockN;
+            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kSliceN;
+            const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kSliceN;
             weight_source[i] = p.weights.scales.of_output(tile.group, min(output, p.n - 1));
         }
     }
@@ -107,7 +107,7 @@ struct ScaleCopier {
 // TMA cannot gather on this architecture, so threads copy gathered rows and scales.
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
-    Cursor<Cfg> cursor;
+    PipelineState<Cfg> state;
     for (TileScheduler<Cfg> work(p.schedule, 0); work.remains();) {
         const Tile tile = work.tile(p.schedule);
         if constexpr (!Cfg::kCooperative) work.advance(p.schedule, 1);
@@ -117,27 +117,27 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
         DynamicScheduler<Cfg> dynamic;
-        if constexpr (Cfg::kCooperative) post_task(smem, cursor, {tile, extent.k_blocks()});
+        if constexpr (Cfg::kCooperative) post_task(smem, state, {tile, extent.k_blocks()});
 #pragma unroll 1
-        for (u32 k_block = 0; k_block < extent.k_blocks(); ++k_block, cursor.next()) {
+        for (u32 k_block = 0; k_block < extent.k_blocks(); ++k_block, state.next()) {
             if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, k_block);
             if constexpr (kIsFp8<Cfg>) scales.prepare(p, extent, k_block);
-            barrier_wait(smem.drained(cursor.stage), cursor.parity ^ 1);
-            if (elect_lane()) boxes.copy(p, tile, extent, k_block, smem.stage(cursor.stage), smem.filled(cursor.stage));
+            barrier_wait(smem.empty(state.stage), state.phase ^ 1);
+            if (elect_lane()) boxes.copy(p, tile, extent, k_block, smem.stage(state.stage), smem.full(state.stage));
             __syncwarp();
-            if constexpr (kThreadsCopyRows<Cfg>) rows.copy(smem.stage(cursor.stage));
-            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, k_block, smem, cursor.stage);
-            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(cursor.stage), k_block);
-            if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.filled(cursor.stage));
+            if constexpr (kThreadsCopyRows<Cfg>) rows.copy(smem.stage(state.stage));
+            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, k_block, smem, state.stage);
+            if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(state.stage), k_block);
+            if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.full(state.stage));
             if constexpr (Cfg::kCooperative) dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
         }
-        if constexpr (Cfg::kCooperative) work.move_to(p.schedule, dynamic.next(p.schedule, smem, cursor, work.index));
+        if constexpr (Cfg::kCooperative) work.move_to(p.schedule, dynamic.next(p.schedule, smem, state, work.index));
     }
     if constexpr (Cfg::kCooperative) {
         // An empty stage, whose task has no rows, ends the work.
-        post_task(smem, cursor, {});
-        if (lane_index() == 0) barrier_arrive(smem.filled(cursor.stage));
-        if constexpr (kThreadsCopy<Cfg>) barrier_arrive(smem.filled(cursor.stage));
+        post_task(smem, state, {});
+        if (lane_index() == 0) barrier_arrive(smem.full(state.stage));
+        if constexpr (kThreadsCopy<Cfg>) barrier_arrive(smem.full(state.stage));
     }
     if constexpr (kThreadsCopy<Cfg>) {
         close_copy_group();

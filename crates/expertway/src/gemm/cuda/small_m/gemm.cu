@@ -45,25 +45,25 @@ template <class T>
 EW_DEVICE void store_row(const GemmParams& p, const SmallTile& tile, u32 row, u32 output, float value) {
     const bool in_halves = p.epilogue.gating == Gating::kHalves, is_gate = in_halves && lane_index() < kSmallBlockN;
     const bool exists = output < (is_gate ? p.epilogue.width : p.n);
-    if (p.epilogue.pre_activation.data && exists) {
-        if (p.epilogue.pre_activation.dtype == DType::kF32) {
-            p.epilogue.pre_activation.row<float>(row)[output] = value;
+    if (p.epilogue.sums.data && exists) {
+        if (p.epilogue.sums.dtype == DType::kF32) {
+            p.epilogue.sums.row<float>(row)[output] = value;
         } else {
-            p.epilogue.pre_activation.row<u16>(row)[output] = T::pack(value, 0.0f);
+            p.epilogue.sums.row<u16>(row)[output] = T::pack(value, 0.0f);
         }
     }
     if (!p.epilogue.activates) return;
     float result;
     if (p.epilogue.gating == Gating::kNone) {
-        with_activation<Curves::kAll, false>(p.epilogue.activation,
-                                             [&](auto activation) { result = activation(value); });
+        with_activation<Nonlinearities::kAll, false>(p.epilogue.activation,
+                                                     [&](auto activation) { result = activation(value); });
         if (exists) p.epilogue.out.row<u16>(row)[output] = T::pack(result, 0.0f);
         return;
     }
     const u32 distance = in_halves ? kSmallBlockN : 1;
     const float up = __shfl_xor_sync(kAllLanes, value, distance);
-    with_activation<Curves::kAll, true>(p.epilogue.activation,
-                                        [&](auto activation) { result = activation(value, up); });
+    with_activation<Nonlinearities::kAll, true>(p.epilogue.activation,
+                                                [&](auto activation) { result = activation(value, up); });
     if (exists && !(lane_index() & distance))
         p.epilogue.out.row<u16>(row)[in_halves ? output : output / 2] = T::pack(result, 0.0f);
 }
@@ -74,7 +74,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
     if (!p.small_m.starts_early) follow_previous_kernel();
     const u32 lane = lane_index(), warp = warp_index(), split = warp % p.small_m.splits;
     SmallTile tile = p.small_m.slots.count ? tile_of_slots(p) : tile_of_table(p.schedule);
-    // The next kernel waits only for this one, so this one must not end before the last.
+    // The next kernel waits only for this one, so this one must not end before the previous one.
     if (!tile.rows) return follow_previous_kernel();
     tile.n_tile = (tile.n_tile * (Cfg::kThreads / kWarpLanes) + warp) / p.small_m.splits;
 
@@ -85,7 +85,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
     SmallSums sums = {};
     if constexpr (kIsPacked<Cfg>) {
         multiply_split<PackedReader<Cfg>>(p, tile, split, sums);
-    } else if constexpr (Cfg::kMainLoop == MainLoop::kScaled) {
+    } else if constexpr (Cfg::kMainLoop == MainLoop::kFp8) {
         multiply_split<Fp8Reader<Cfg>>(p, tile, split, sums);
     } else {
         multiply_split<HalfReader<Cfg>>(p, tile, split, sums);

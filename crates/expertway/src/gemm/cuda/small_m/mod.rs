@@ -11,7 +11,7 @@ const TILE_M: u32 = 8;
 /// The outputs that a warp takes.
 const WARP_N: u32 = 32;
 const BLOCK_WARPS: u32 = 4;
-/// As many as have registers.
+/// The blocks that the registers of an SM allow.
 pub const SM_BLOCKS: u32 = 4;
 /// What a warp should read, at least, to make up for its start, unless all warps start together.
 const WARP_BYTES: usize = 16 << 10;
@@ -28,14 +28,14 @@ pub fn exists(gpu: &GpuInfo, operands: Operands) -> bool {
 
 /// Whether it is the best kernel on `sms` SMs. Its many blocks would not keep to a budget.
 pub fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
-    let &Problem { operands, m, k, groups, width, transposed, batch_invariant, .. } = problem;
-    let can_run = exists(gpu, operands) && sms == gpu.sms && groups > 0 && !transposed && !batch_invariant;
+    let &Problem { operands, m, k, groups, width, transposed, allows_small_m, .. } = problem;
+    let can_run = exists(gpu, operands) && sms == gpu.sms && groups > 0 && !transposed && allows_small_m;
     // On the H100, TMA reads floats about 5% faster, which in the end makes up for its slower start.
     // Counting a gate and its up as one gives both GEMMs of a layer the same answer.
-    let sm_weights = groups.min(m) * width * k / sms as usize;
+    let weights_per_sm = groups.min(m) * width * k / sms as usize;
     let is_short = match operands.main_loop {
-        MainLoop::Plain if Capabilities::of(gpu).has_tma => sm_weights <= 1 << 19,
-        MainLoop::Scaled if operands.quant == ActivationQuant::Fp8 => sm_weights <= 1 << 21,
+        MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
+        MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
         _ => true,
     };
     can_run && problem.fits(TILE_M, TILE_M / 2) && is_short
@@ -68,7 +68,7 @@ mod tests {
     /// The gate/up and down GEMMs of a layer on an H100.
     fn layer(main_loop: MainLoop, m: usize, [n, k, groups]: [usize; 3]) -> [Problem; 2] {
         let operands = Operands::new(main_loop, Capabilities::of(&gpu(90)));
-        let down = Problem { operands, m, n, k, groups, width: n, transposed: false, batch_invariant: false };
+        let down = Problem { operands, m, n, k, groups, width: n, transposed: false, allows_small_m: true };
         [Problem { n: 2 * k, k: n, width: k, ..down }, down]
     }
 
@@ -79,7 +79,7 @@ mod tests {
     #[test]
     fn both_gemms_of_a_layer_are_small_m_or_neither() {
         let gpu = gpu(90);
-        for main_loop in [MainLoop::Plain, MainLoop::Scaled, INT4] {
+        for main_loop in [MainLoop::Plain, MainLoop::Fp8, INT4] {
             let answer = |m| layer(main_loop, m, [4096, 1536, 128]).map(|problem| is_best(&gpu, gpu.sms, &problem));
             assert!((1..600).map(answer).all(|[first, second]| first == second));
             assert!(answer(1)[0] && !answer(599)[0]);

@@ -14,7 +14,7 @@ const SUM_LANES: usize = 8;
 /// # Safety
 /// The operands must be host memory that is valid for the call, with at least one slot.
 pub(super) unsafe fn run(operands: &Operands) -> Result<()> {
-    let Operands { pre_activation, grads, row_of_slot, weight_grads, .. } = operands;
+    let Operands { pre_activation, grads, row_of_slot, topk_weight_grads, .. } = operands;
     // SAFETY: by this function's contract.
     let row_of_slot = unsafe { read_rows(row_of_slot, pre_activation.rows) }?;
     let mut named = vec![false; pre_activation.rows];
@@ -30,7 +30,7 @@ pub(super) unsafe fn run(operands: &Operands) -> Result<()> {
             // SAFETY: the slot and its row exist, and are this task's alone. Dense slots are all in the first row.
             unsafe {
                 let sum = used_row(row).map_or(0.0, |row| run_slot(operands, slot, row, &mut buffers));
-                weight_grads.write_floats(0, slot, &[sum]);
+                topk_weight_grads.write_floats(0, slot, &[sum]);
             }
         }
     };

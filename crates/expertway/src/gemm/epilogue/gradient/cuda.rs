@@ -17,7 +17,7 @@ params! {
         topk_weights: Array,
         pre_activation_grads: u64,
         weighted: u64,
-        weight_grads: u64,
+        topk_weight_grads: u64,
         activation: ActivationParams,
         gated: u32,
         interleaved: u32,
@@ -31,7 +31,7 @@ params! {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ActivationGradientKernel {
     element: Half,
-    /// Whether it has code for the common curves, or for all others.
+    /// Whether it has code for the common nonlinearities, or for all others.
     is_common: bool,
 }
 
@@ -53,12 +53,12 @@ impl Kernel for ActivationGradientKernel {
 
     fn entry(&self) -> Entry {
         let Self { element, is_common } = *self;
-        let (curves, suffix) = if is_common { ("Common", "") } else { ("Others", "_other_curves") };
+        let (nonlinearities, suffix) = if is_common { ("Common", "") } else { ("Others", "_other") };
         Entry {
             name: format!("expertway_activation_gradient_{element:?}{suffix}").to_lowercase(),
             file: "gemm/epilogue/gradient/gradient.cu",
             config: String::new(),
-            function: format!("activation_gradient<{element:?}, Curves::k{curves}>"),
+            function: format!("activation_gradient<{element:?}, Nonlinearities::k{nonlinearities}>"),
         }
     }
 }
@@ -73,7 +73,7 @@ pub(super) unsafe fn run(cuda: &Cuda, operands: &Operands) -> Result<()> {
         topk_weights: Array::from(&operands.topk_weights),
         pre_activation_grads: operands.pre_activation_grads.address as u64,
         weighted: operands.weighted.address as u64,
-        weight_grads: operands.weight_grads.address as u64,
+        topk_weight_grads: operands.topk_weight_grads.address as u64,
         activation: operands.activation.into(),
         gated: operands.activation.is_gated().into(),
         interleaved: operands.interleaved.into(),

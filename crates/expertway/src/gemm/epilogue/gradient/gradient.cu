@@ -10,7 +10,7 @@ struct ActivationGradientParams {
     Array topk_weights;
     uint4* pre_activation_grads;
     uint4* weighted;
-    float* weight_grads;
+    float* topk_weight_grads;
     ActivationParams activation;
     u32 gated;
     u32 interleaved;
@@ -42,9 +42,9 @@ EW_DEVICE void alternate(uint4& first, uint4& second) {
 }
 
 // Writes this lane's pieces of a row, and returns its part of the weight's gradient.
-template <class T, Curve kCurve, bool kGated>
-EW_DEVICE float differentiate_row(const ActivationGradientParams& p, Activation<kCurve, kGated> activation, u64 row,
-                                  float weight) {
+template <class T, Nonlinearity kNonlinearity, bool kGated>
+EW_DEVICE float differentiate_row(const ActivationGradientParams& p, Activation<kNonlinearity, kGated> activation,
+                                  u64 row, float weight) {
     constexpr u32 kBatch = 3;
     const u64 narrow = row * p.row_pieces, wide = kGated ? 2 * narrow : narrow;
     // Where a piece's gates lie in a row of `pre_activation`, and how much further on its ups do.
@@ -85,7 +85,7 @@ EW_DEVICE float differentiate_row(const ActivationGradientParams& p, Activation<
     return sum;
 }
 
-template <class T, Curves kCurves>
+template <class T, Nonlinearities kNonlinearities>
 EW_DEVICE void activation_gradient(const ActivationGradientParams& p) {
     const u32 block_warps = blockDim.x / kWarpLanes;
     follow_previous_kernel();
@@ -96,13 +96,13 @@ EW_DEVICE void activation_gradient(const ActivationGradientParams& p) {
         if (static_cast<u32>(row) < p.rows) {
             const auto differentiate = [&](auto activation) { sum = differentiate_row<T>(p, activation, row, weight); };
             if (p.gated) {
-                with_activation<kCurves, true>(p.activation, differentiate);
+                with_activation<kNonlinearities, true>(p.activation, differentiate);
             } else {
-                with_activation<kCurves, false>(p.activation, differentiate);
+                with_activation<kNonlinearities, false>(p.activation, differentiate);
             }
         }
 #pragma unroll
         for (u32 distance = kWarpLanes / 2; distance; distance /= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
-        if (lane_index() == 0) p.weight_grads[slot] = sum;
+        if (lane_index() == 0) p.topk_weight_grads[slot] = sum;
     }
 }

@@ -32,15 +32,15 @@ pub struct ActivationGradient<'a> {
 
 impl ActivationGradient<'_> {
     /// Writes the row of each used slot in `pre_activation_grads` (like `pre_activation`) and in `weighted` (like `grads`), which is the
-    /// activation times the slot's weight. `weight_grads` is float32, and gets 0 for an unused slot.
+    /// activation times the slot's weight. `topk_weight_grads` is float32, and gets 0 for an unused slot.
     pub fn run(
         &self,
         device: &Device,
         pre_activation_grads: TensorMut<'_>,
         weighted: TensorMut<'_>,
-        weight_grads: TensorMut<'_>,
+        topk_weight_grads: TensorMut<'_>,
     ) -> Result<()> {
-        let operands = self.check(device, [&pre_activation_grads.0, &weighted.0, &weight_grads.0])?;
+        let operands = self.check(device, [&pre_activation_grads.0, &weighted.0, &topk_weight_grads.0])?;
         match &device.0 {
             _ if operands.row_of_slot.rows == 0 => Ok(()),
             // SAFETY: the operands were checked against views that are borrowed for this call.
@@ -53,7 +53,7 @@ impl ActivationGradient<'_> {
     fn check(
         &self,
         device: &Device,
-        [pre_activation_grads, weighted, weight_grads]: [&Tensor<'_>; 3],
+        [pre_activation_grads, weighted, topk_weight_grads]: [&Tensor<'_>; 3],
     ) -> Result<Operands> {
         let (Self { activation, interleaved, .. }, dtype) = (*self, [self.pre_activation.dtype()]);
         activation.check_interleaved(interleaved)?;
@@ -65,8 +65,8 @@ impl ActivationGradient<'_> {
         let output = |name, tensor, dtype: &[DType]| Argument::new(name, tensor, device, dtype)?.apart_from(inputs);
         let pre_activation_grads = output("pre_activation_grads", pre_activation_grads, &dtype)?;
         let weighted = output("weighted", weighted, &dtype)?.apart_from([pre_activation_grads])?;
-        let weight_grads =
-            output("weight_grads", weight_grads, &[DType::F32])?.apart_from([pre_activation_grads, weighted])?;
+        let topk_weight_grads = output("topk_weight_grads", topk_weight_grads, &[DType::F32])?
+            .apart_from([pre_activation_grads, weighted])?;
 
         let ([rows, width], slots) = (grads.dims(["rows", "intermediate"])?, slot_shape(row_of_slot)?);
         let wide = [rows, width.saturating_mul(if activation.is_gated() { 2 } else { 1 })];
@@ -85,7 +85,7 @@ impl ActivationGradient<'_> {
                 "pre_activation_grads",
             )?,
             weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?, "weighted")?,
-            weight_grads: weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
+            topk_weight_grads: topk_weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
         })
     }
 }

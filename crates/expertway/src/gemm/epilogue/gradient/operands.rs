@@ -12,5 +12,5 @@ pub(crate) struct Operands {
     pub interleaved: bool,
     pub pre_activation_grads: Matrix,
     pub weighted: Matrix,
-    pub weight_grads: Matrix,
+    pub topk_weight_grads: Matrix,
 }
