@@ -63,7 +63,7 @@ mod _native {
         group::{Group, Route, SentCombine, SentDispatch},
         route::{route, route_backward},
         steps::Steps,
-        training::{Pass, multiplies_fp8},
+        training::{TrainingCall, multiplies_fp8},
         weight::{decode, pack, quantize, tile, unpack, untile},
         weight_format::WeightFormat,
     };

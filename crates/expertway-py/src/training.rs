@@ -40,7 +40,7 @@ impl RecipeView {
 
 /// A checked call, with all that one of its passes needs. Gradients go by the names of their arguments.
 #[pyclass(frozen, module = "expertway._native")]
-pub struct Pass {
+pub struct TrainingCall {
     call: Py<Call>,
     allocator: Allocator,
     recipe: Option<Recipe<'static>>,
@@ -58,7 +58,7 @@ macro_rules! gradients {
 }
 
 #[pymethods]
-impl Pass {
+impl TrainingCall {
     #[new]
     fn new(call: Py<Call>, allocator: Allocator, recipe: Option<RecipeView>) -> PyResult<Self> {
         Ok(Self { call, allocator, recipe: recipe.map(RecipeView::recipe).transpose()? })
@@ -108,7 +108,7 @@ impl Pass {
     }
 }
 
-impl Pass {
+impl TrainingCall {
     fn run<T: Send>(
         &self,
         py: Python<'_>,

@@ -1,4 +1,4 @@
-//! Every kernel there is. A launch refuses one that is not listed here.
+//! Every kernel there is, so that `expertway check` and `warm-up` compile all that can run.
 
 use expertway_jit::{GpuInfo, Source};
 
@@ -6,8 +6,8 @@ use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
 use crate::gemm::cuda::{GemmKernel, ReorderKernel};
-use crate::gemm::epilogue::gradient::ActivationGradientKernel;
 use crate::groups::ScheduleKernel;
+use crate::layer::activation_gradient::ActivationGradientKernel;
 use crate::layer::pointwise::PointwiseKernel;
 use crate::permute::cuda::sort::{CountKernel, SortKernel};
 use crate::permute::cuda::sum::SumKernel;

@@ -75,8 +75,8 @@ pub mod internal {
 
     /// The steps of training, one at a time.
     pub mod steps {
-        pub use crate::gemm::epilogue::gradient::ActivationGradient;
         pub use crate::gemm::{GemmCall, Operand};
+        pub use crate::layer::activation_gradient::ActivationGradient;
         pub use crate::quant::cast::ScaleLayout;
         pub use crate::runtime::Pass;
     }

@@ -115,7 +115,11 @@ fn resolve(files: &BTreeMap<Module, Paths>, from: &Module, path: &[String]) -> O
             "self" => {}
             _ if files.contains_key(&child) => at = child,
             _ if index == 0 => return None,
-            _ => return files[&at].used.get(name).map_or(Some(at.clone()), |path| resolve(files, &at, path)),
+            // An inline module may import what its own file defines.
+            _ => {
+                let re_export = files[&at].used.get(name).filter(|target| *target != path);
+                return re_export.map_or(Some(at.clone()), |target| resolve(files, &at, target));
+            }
         }
     }
     Some(at)
@@ -194,4 +198,18 @@ fn a_cycle_is_found_through_re_exports_and_inside_functions() {
     assert_eq!(cycles(&imports(source.path())), [""; 0]);
     write("b.rs", "pub struct B; fn f() { crate::A(B); }");
     assert_eq!(cycles(&imports(source.path())), ["a -> b", "b -> a"]);
+}
+
+/// A launch cannot ask the catalogue, which lies above it. It only refuses a variant that its own type does not list.
+#[test]
+fn the_catalogue_lists_every_type_of_kernel() {
+    let catalogue = fs::read_to_string("src/catalogue.rs").unwrap();
+    for file in files_under(Path::new("src")).iter().filter(|file| file.extension().is_some_and(|end| end == "rs")) {
+        let text = fs::read_to_string(file).unwrap();
+        for name in
+            text.split(|c: char| !c.is_alphanumeric()).filter(|word| word.ends_with("Kernel") && *word != "Kernel")
+        {
+            assert!(catalogue.contains(&format!("all::<{name}>")), "{name} of {} is not listed", file.display());
+        }
+    }
 }

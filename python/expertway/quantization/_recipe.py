@@ -198,7 +198,7 @@ class _RecipeView(NamedTuple):
     emulates_hopper: bool
 
 
-def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.Pass:
+def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.TrainingCall:
     """A forward or backward pass of `call` on `like`'s device, with the recipe that has this `number`."""
     view = None
     if recipe := numbered(number):
@@ -210,4 +210,4 @@ def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.Pass:
             history=_tensors.optional_view("history", recipe._history(like.device), like.get_device()),
             emulates_hopper=emulates_hopper,
         )
-    return _native.Pass(call, _tensors.tensor_allocator(like), view)
+    return _native.TrainingCall(call, _tensors.tensor_allocator(like), view)

@@ -16,7 +16,7 @@ macro_rules! kernels {
         impl $crate::runtime::kernel::Kernel for $name {
             type Params = $params;
 
-            const OVERLAPS: bool = false;
+            const USES_PDL: bool = false;
 
             fn all(_: &expertway_jit::GpuInfo) -> Vec<Self> {
                 vec![$(Self::$kernel),+]

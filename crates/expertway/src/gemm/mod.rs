@@ -4,7 +4,6 @@ mod call;
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 mod desc;
-pub(crate) mod epilogue;
 mod wgrad;
 
 pub use call::{GemmCall, Operand};

@@ -1,13 +1,13 @@
 //! The layer's backward pass.
 
 use super::Experts;
+use super::activation_gradient::ActivationGradient;
 use super::forward::Saved;
 use super::gradients::{Grouping, trained};
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Result, Tensor};
 use crate::gemm::GemmCall;
-use crate::gemm::epilogue::gradient::ActivationGradient;
 use crate::numeric::DType;
 use crate::runtime::{Argument, Pass};
 
@@ -62,9 +62,16 @@ impl Experts<'_> {
             return Ok(gradients);
         }
 
-        let activation_grads =
-            training.dgrad(Role::Down, training.tokens(Role::Grads, grad, row_of_slot)?, by_token, self.down, dtype)?;
-        let [pre_activation_grads, weighted, slot_grads] = pass.activation_gradient(ActivationGradient {
+        // The routing weight commutes with the down GEMM. So it is applied after this dgrad, and the result of the down
+        // GEMM need not be saved.
+        let activation_grads = training.dgrad(
+            Role::Down,
+            training.cast_tokens(Role::Grads, grad, row_of_slot)?,
+            by_token,
+            self.down,
+            dtype,
+        )?;
+        let [pre_activation_grads, weighted, topk_weight_grads] = pass.activation_gradient(ActivationGradient {
             pre_activation: pre_activation.tensor(),
             grads: activation_grads.tensor(),
             row_of_slot,
@@ -74,18 +81,18 @@ impl Experts<'_> {
         })?;
         drop(activation_grads);
         if wanted.topk_weights {
-            gradients.topk_weights = Some(self.topk_weights_gradient(pass, slot_grads, grad)?);
+            gradients.topk_weights = Some(self.topk_weights_gradient(pass, topk_weight_grads, grad)?);
         }
-        let weighted = down.map(|_| training.columns(Role::Weighted, weighted.into(), by_row)).transpose()?;
+        let weighted = down.map(|_| training.cast_columnwise(Role::Weighted, weighted.into(), by_row)).transpose()?;
         if let Some((down, weighted)) = down.zip(weighted) {
-            let grads = training.columns(Role::Grads, Held::Borrowed(grad), by_token)?;
+            let grads = training.cast_columnwise(Role::Grads, Held::Borrowed(grad), by_token)?;
             gradients.down = Some(training.wgrad(&grads, &weighted, down)?);
         }
 
         if let Some(bias) = gate_up_bias {
             gradients.gate_up_bias = Some(training.bias_gradient(pre_activation_grads.tensor(), by_row, None, bias)?);
         }
-        let (rows, columns) = training.rows_and_columns(
+        let (rows, columns) = training.cast_both_ways(
             Role::PreActivationGrads,
             pre_activation_grads.into(),
             by_row,
@@ -97,26 +104,26 @@ impl Experts<'_> {
             gradients.x = Some(pass.sum(rows.tensor(), row_of_slot, None)?);
         }
         if let Some((gate_up, columns)) = gate_up.zip(columns) {
-            let x = training.columns(Role::X, Held::Borrowed(self.x), by_token)?;
+            let x = training.cast_columnwise(Role::X, Held::Borrowed(self.x), by_token)?;
             gradients.gate_up = Some(training.wgrad(&columns, &x, gate_up)?);
         }
         Ok(gradients)
     }
 
-    /// `slot_grads` has all of it but the share of the down bias: its dot product with the token's gradient.
-    fn topk_weights_gradient(&self, pass: Pass<'_>, slot_grads: Buffer, grad: Tensor<'_>) -> Result<Buffer> {
+    /// Adds the down bias's term, `dot(grad[token], down_bias[id])`, to the gradient of the routing weights.
+    fn topk_weights_gradient(&self, pass: Pass<'_>, topk_weight_grads: Buffer, grad: Tensor<'_>) -> Result<Buffer> {
         let dtype = self.topk_weights.dtype();
         let Some(bias) = self.down_bias else {
             return if dtype == DType::F32 {
-                Ok(slot_grads)
+                Ok(topk_weight_grads)
             } else {
-                pass.copy(slot_grads.tensor(), dtype, self.ids.shape())
+                pass.copy(topk_weight_grads.tensor(), dtype, self.ids.shape())
             };
         };
         let bias = pass.copy(bias, grad.dtype(), bias.shape())?;
         let call = GemmCall { batch_invariant: true, ..GemmCall::new(grad.into(), bias.tensor().into()) };
         // SAFETY: nothing is gathered, and nothing but the result is written.
         let dots = unsafe { pass.gemm(call, DType::F32) }?;
-        pass.add_chosen(slot_grads.tensor(), dots.tensor(), self.ids, dtype)
+        pass.add_gathered(topk_weight_grads.tensor(), dots.tensor(), self.ids, dtype)
     }
 }

@@ -12,8 +12,8 @@ use crate::permute::cuda::sum;
 use crate::permute::cuda::sum::SumKernel;
 use crate::runtime::{Cuda, Half, Kernel, MAX_ROWS};
 
-/// A call's launches but the last, with their intermediate results in scratch memory.
-pub(super) struct Steps {
+/// Every launch before the weighted sum, with the intermediate results in scratch memory.
+pub(super) struct Launches {
     cast: Option<RowCast>,
     sort: Option<Sort>,
     /// Writes `[rows, intermediate]`, sorted by expert.
@@ -24,9 +24,9 @@ pub(super) struct Steps {
     has_experts: bool,
 }
 
-impl Steps {
-    /// `dtype` is that of the layer's result. The two plans have the same `cluster_m`, unless a transposed weight
-    /// keeps just one from being small-M.
+impl Launches {
+    /// `dtype` is that of the layer's result. Both GEMMs share one tile table, so their plans have the same `cluster_m`.
+    /// If a transposed weight leaves only one of them small-M, that one subdivides the other's tiles.
     fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
         let (rows, width) = (layer.most_rows, layer.gate_up.width());
         let experts = layer.down.weights.groups;
@@ -45,7 +45,7 @@ impl Steps {
         if layer.scatters {
             second.epilogue.store = Store::Scatter(scratch.take(rows * size_of::<u64>()));
         }
-        let reorder = [&mut first, &mut second].map(|product| ReorderParams::insert(product, table, scratch));
+        let reorder = [&mut first, &mut second].map(|desc| ReorderParams::insert(desc, table, scratch));
         let mut gate_up = Gemm { reorder: reorder[0], ..Gemm::new(plan, table, first, (activated, dtype)) };
         let mut down = Gemm { reorder: reorder[1], second: true, ..Gemm::new(down_plan, table, second, (out, dtype)) };
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
@@ -72,20 +72,20 @@ impl Steps {
     /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
     /// has run the call.
     pub unsafe fn start(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<Self> {
-        let steps = Self::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
+        let launches = Self::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
         if layer.x.rows == 0 {
-            return Ok(steps);
+            return Ok(launches);
         }
-        if [steps.gate_up, steps.down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
+        if [launches.gate_up, launches.down].iter().any(|gemm| cuda.loaded(gemm.kernel()).is_none()) {
             // Left to the launches, they would be compiled one after another.
-            cuda.load(&steps.sources())?;
+            cuda.load(&launches.sources())?;
         }
         // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
         unsafe {
-            steps.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
-            steps.sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
+            launches.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
+            launches.sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
         }
-        Ok(steps)
+        Ok(launches)
     }
 
     /// # Safety
@@ -108,26 +108,27 @@ fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
     // Both 16-bit types take the same room.
-    Scratch::measure(|scratch| Steps::lay_out(cuda, layer, plan(cuda, layer), DType::BF16, scratch))
+    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plan(cuda, layer), DType::BF16, scratch))
 }
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
     let sources = |(likely_rows, batch_invariant)| {
         let plans = plan(cuda, &Layer { likely_rows, batch_invariant, ..*layer });
-        Steps::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
+        Launches::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
     };
     [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()
 }
 
 /// # Safety
-/// As for [`Steps::start`], and likewise for `out`.
+/// As for [`Launches::start`], and likewise for `out`.
 pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
     let _current = cuda.gpu().enter()?;
     // SAFETY: the caller's promise.
     unsafe {
-        let steps = Steps::start(cuda, layer, out.dtype, scratch)?;
-        steps.multiply(cuda)?;
-        sum::launch(cuda, &steps.down.out, &steps.row_of_slot, Some(&layer.topk_weights), out, steps.has_experts)
+        let launches = Launches::start(cuda, layer, out.dtype, scratch)?;
+        launches.multiply(cuda)?;
+        let follows_down_gemm = launches.has_experts;
+        sum::launch(cuda, &launches.down.out, &launches.row_of_slot, Some(&layer.topk_weights), out, follows_down_gemm)
     }
 }

@@ -1,7 +1,7 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
 use super::Experts;
-use super::cuda::Steps;
+use super::cuda::Launches;
 use super::desc::Layer;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
@@ -125,15 +125,15 @@ impl Experts<'_> {
                 layer.run(device, &results, scratch)?;
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
             };
-            let steps = Steps::start(gpu, &layer, results.dtype, scratch)?;
-            let rows = view(if layer.scatters { results } else { steps.down.out })?.0;
-            let combine = Combine::new(rows, &route).of_slots(steps.row_of_slot, layer.topk_weights);
+            let launches = Launches::start(gpu, &layer, results.dtype, scratch)?;
+            let rows = view(if layer.scatters { results } else { launches.down.out })?.0;
+            let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
             if layer.scatters {
-                combine.run_directly(group, exchange, out, steps.down.desc.epilogue.store.row_addresses(), || {
-                    steps.multiply(gpu)
+                combine.run_directly(group, exchange, out, launches.down.desc.epilogue.store.row_addresses(), || {
+                    launches.multiply(gpu)
                 })
             } else {
-                steps.multiply(gpu).and_then(|()| combine.run(group, exchange, out))
+                launches.multiply(gpu).and_then(|()| combine.run(group, exchange, out))
             }
         }
     }

@@ -44,11 +44,12 @@ impl Experts<'_> {
         training.check_weight("gate_up", &self.gate_up)?;
         training.check_weight("down", &self.down)?;
 
-        let (weights, batch_invariant) = (layer.gate_up.weights, layer.batch_invariant);
-        let sorted = pass.sort(self.ids, weights.groups, layer.most_rows)?;
+        let (weights, batch_invariant) = (layer.gate_up.weights, self.most_rows.is_some());
+        let rows = self.most_rows.unwrap_or(layer.slots());
+        let sorted = pass.sort(self.ids, weights.groups, rows)?;
         let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
-        let pre_activation = pass.empty(dtype, &[if saves { layer.most_rows } else { 0 }, weights.outputs])?;
-        let x = training.tokens(Role::X, self.x, row_of_slot)?;
+        let pre_activation = pass.empty(dtype, &[if saves { rows } else { 0 }, weights.outputs])?;
+        let x = training.cast_tokens(Role::X, self.x, row_of_slot)?;
         let activated = training.with_weight(Role::GateUp, self.gate_up, |w| {
             let call = GemmCall {
                 counts,
@@ -57,22 +58,28 @@ impl Experts<'_> {
                 pre_activation: saves.then(|| pre_activation.tensor()),
                 dtype,
                 batch_invariant,
-                ..GemmCall::new(Operand { gather: Some(sorted.token_of_row.tensor()), ..x.rows() }, w)
+                ..GemmCall::new(Operand { gather: Some(sorted.token_of_row.tensor()), ..x.operand() }, w)
             };
             // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
             unsafe {
-                // A tile of the result is a block of scales, so the GEMM can make that cast itself.
-                match training.recipe_of_rows().filter(|recipe| recipe.in_blocks) {
+                // With block scaling the epilogue casts the activation, since a tile spans whole blocks of 128. A scale
+                // for the whole tensor needs its amax first.
+                match training.activation_recipe().filter(|recipe| recipe.in_blocks) {
                     Some(recipe) => Ok(Held::Fp8(pass.gemm_and_cast(call, recipe.power_of_two)?.into())),
                     None => Ok(pass.gemm(call, dtype)?.into()),
                 }
             }
         })?;
         drop(x);
-        let activated = training.rows(Role::Activation, activated, counts)?;
+        let activated = training.cast_rowwise(Role::Activation, activated, counts)?;
         let results = training.with_weight(Role::Down, self.down, |w| {
-            let call =
-                GemmCall { counts, bias: self.down_bias, dtype, batch_invariant, ..GemmCall::new(activated.rows(), w) };
+            let call = GemmCall {
+                counts,
+                bias: self.down_bias,
+                dtype,
+                batch_invariant,
+                ..GemmCall::new(activated.operand(), w)
+            };
             // SAFETY: nothing is gathered, and nothing but the result is written.
             unsafe { pass.gemm(call, dtype) }
         })?;

@@ -35,7 +35,7 @@ pub(super) struct Columns<'a>(Held<'a>, Grouping<'a>);
 
 impl Columns<'_> {
     fn operand(&self) -> Operand<'_> {
-        Operand { gather: self.1.gather, ..self.0.rows() }
+        Operand { gather: self.1.gather, ..self.0.operand() }
     }
 }
 
@@ -47,26 +47,26 @@ pub(super) fn trained<'a>(name: &str, w: &Weight<'a>, wanted: bool) -> Result<Op
 
 impl Training<'_> {
     /// `x` as the rows of a dgrad and as an operand of a wgrad, as far as each is `wanted`. A cast makes both in one read.
-    pub(super) fn rows_and_columns<'x>(
+    pub(super) fn cast_both_ways<'x>(
         &self,
         role: Role,
         x: Held<'x>,
         grouping: Grouping<'x>,
         wanted: [bool; 2],
     ) -> Result<(Option<Held<'x>>, Option<Columns<'x>>)> {
-        let Some(recipe) = self.recipe_of_rows() else {
+        let Some(recipe) = self.activation_recipe() else {
             return Ok((wanted[0].then(|| x.clone()), wanted[1].then_some(Columns(x, grouping))));
         };
         let casts =
-            self.pass.cast(recipe.cast(role, x.rows().data).of_rows(grouping.gather, grouping.counts), wanted)?;
+            self.pass.cast(recipe.cast(role, x.operand().data).of_rows(grouping.gather, grouping.counts), wanted)?;
         let [rows, columns] = casts.map(|coded| coded.map(|coded| Held::Fp8(coded.into())));
         // The cast has done any gathering.
         Ok((rows, columns.map(|columns| Columns(columns, Grouping::new(grouping.counts)))))
     }
 
     /// `x` as an operand of a wgrad.
-    pub(super) fn columns<'x>(&self, role: Role, x: Held<'x>, grouping: Grouping<'x>) -> Result<Columns<'x>> {
-        Ok(self.rows_and_columns(role, x, grouping, [false, true])?.1.expect("the columns were wanted"))
+    pub(super) fn cast_columnwise<'x>(&self, role: Role, x: Held<'x>, grouping: Grouping<'x>) -> Result<Columns<'x>> {
+        Ok(self.cast_both_ways(role, x, grouping, [false, true])?.1.expect("the columns were wanted"))
     }
 
     /// For each group, the sum over its rows of the outer product of `grads` and `inputs`, stored as `w` is.
@@ -89,7 +89,7 @@ impl Training<'_> {
         w: Weight<'_>,
         dtype: DType,
     ) -> Result<Buffer> {
-        let (rows, last) = (Operand { gather: grouping.gather, ..grads.rows() }, w.shape().len() - 1);
+        let (rows, last) = (Operand { gather: grouping.gather, ..grads.operand() }, w.shape().len() - 1);
         let (mut shape, inputs) = (w.shape().to_vec(), w.shape()[last]);
         let result = self.pass.empty(dtype, &[rows.rows(), inputs])?;
         let multiply = |part: Tensor<'_>, first_input| {

@@ -55,10 +55,10 @@ impl<'a> Linear<'a> {
     /// As [`run`](Self::run), with the recipe of `training`. The backward pass needs nothing from it.
     pub fn forward(&self, training: &Training<'_>, out: TensorMut<'_>) -> Result<()> {
         let Self(call) = *self.checked(training)?;
-        let x = training.rows(Role::X, Held::Borrowed(call.x.data), call.counts)?;
+        let x = training.cast_rowwise(Role::X, Held::Borrowed(call.x.data), call.counts)?;
         // SAFETY: nothing is gathered, and nothing but `out` is written.
         training.with_weight(Role::W, call.w, |w| unsafe {
-            training.pass.gemm_into(GemmCall { x: x.rows(), w, ..call }, out)
+            training.pass.gemm_into(GemmCall { x: x.operand(), w, ..call }, out)
         })
     }
 
@@ -84,12 +84,12 @@ impl<'a> Linear<'a> {
         };
 
         let bias =
-            bias.filter(|_| wanted.bias).map(|bias| training.bias_gradient(grad.rows().data, grouping, None, bias));
+            bias.filter(|_| wanted.bias).map(|bias| training.bias_gradient(grad.operand().data, grouping, None, bias));
         let mut gradients = LinearGradients { bias: bias.transpose()?, ..Default::default() };
-        let (rows, columns) = training.rows_and_columns(Role::Grads, grad, grouping, [wanted.x, wanted.w])?;
+        let (rows, columns) = training.cast_both_ways(Role::Grads, grad, grouping, [wanted.x, wanted.w])?;
         gradients.x = rows.map(|rows| training.dgrad(Role::W, rows, grouping, w, dtype)).transpose()?;
         if let Some((weight, columns)) = weight.zip(columns) {
-            let x = training.columns(Role::X, Held::Borrowed(x.data), grouping)?;
+            let x = training.cast_columnwise(Role::X, Held::Borrowed(x.data), grouping)?;
             gradients.w = Some(training.wgrad(&columns, &x, weight)?);
         }
         Ok(gradients)

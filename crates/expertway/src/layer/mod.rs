@@ -1,5 +1,6 @@
 //! The experts of one layer: sort, gate/up GEMM and activation, down GEMM, weighted sum.
 
+pub(crate) mod activation_gradient;
 pub(crate) mod backward;
 mod cpu;
 mod cuda;
@@ -98,8 +99,8 @@ impl<'a> Experts<'a> {
         pub fn gate_up_bias(gate_up_bias: impl Into<Option<Tensor<'a>>>);
         /// Adds a bias, `[E, H]`, before the routing weight is applied.
         pub fn down_bias(down_bias: impl Into<Option<Tensor<'a>>>);
-        /// Says that at most this many slots are used, as a rank knows of the tokens that it has received. No token's
-        /// bits then depend on that bound.
+        /// Bounds the used slots, for training with expert parallelism. It also makes the GEMMs of [`forward`](Self::forward)
+        /// batch-invariant. Inference ignores it.
         #[doc(hidden)]
         pub fn most_rows(most_rows: Option<usize>);
     }
@@ -186,9 +187,9 @@ impl<'a> Experts<'a> {
             x_scales: None,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
-            most_rows: self.most_rows.unwrap_or(tokens * top_k),
+            most_rows: tokens * top_k,
             likely_rows: tokens * top_k,
-            batch_invariant: self.most_rows.is_some(),
+            batch_invariant: false,
             scatters: false,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];

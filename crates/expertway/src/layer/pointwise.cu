@@ -27,7 +27,7 @@ struct Strided {
     }
 };
 
-enum class Step : u32 { kAdd, kAddChosen, kRowFactors, kUsedTokens };
+enum class Step : u32 { kAdd, kAddGathered, kRowFactors, kUsedTokens };
 
 struct PointwiseParams {
     Strided a;
@@ -42,7 +42,7 @@ EW_DEVICE void compute_element(const PointwiseParams& p, u32 i, u32 j, u32 k) {
     if (p.step == Step::kAdd) {
         const float a = p.a.real(i, j, k);
         p.out.set_real(i, j, k, p.b.data ? a + p.b.real(i, j, k) : a);
-    } else if (p.step == Step::kAddChosen) {
+    } else if (p.step == Step::kAddGathered) {
         p.out.set_real(0, j, k, p.a.real(0, j, k) + p.b.real(0, j, p.indices.integer(0, j, k)));
     } else if (p.step == Step::kRowFactors) {
         const i64 row = p.indices.data ? p.indices.integer(0, j, k) : j;
@@ -54,7 +54,7 @@ EW_DEVICE void compute_element(const PointwiseParams& p, u32 i, u32 j, u32 k) {
     } else {
         bool used = false;
         for (u32 slot = 0; slot < p.indices.shape[2]; ++slot) used |= p.indices.integer(0, k, slot) >= 0;
-        p.out.array().set_integer(k, used ? k : -1);
+        p.out.array().set_integer(k, used ? static_cast<int>(k) : -1);
     }
 }
 

@@ -16,7 +16,7 @@ const BLOCKS_PER_SM: u32 = 32;
 #[derive(Clone, Copy)]
 enum Step {
     Add,
-    AddChosen,
+    AddGathered,
     RowFactors,
     UsedTokens,
 }
@@ -33,16 +33,16 @@ impl Pass<'_> {
         self.add(x, None, out.tensor_mut()).map(|()| out)
     }
 
-    /// For each slot, its element of `values`, plus the column of its token's row of `choices` that its id names, if any.
-    pub(super) fn add_chosen(
+    /// For each slot, its element of `values`, plus the column of its token's row of `table` that its id names, if any.
+    pub(super) fn add_gathered(
         self,
         values: Tensor<'_>,
-        choices: Tensor<'_>,
+        table: Tensor<'_>,
         ids: Tensor<'_>,
         dtype: DType,
     ) -> Result<Buffer> {
         let mut out = self.empty(dtype, values.shape())?;
-        self.pointwise(Step::AddChosen, values, [Some(values), Some(choices), Some(ids)], out.tensor_mut())
+        self.pointwise(Step::AddGathered, values, [Some(values), Some(table), Some(ids)], out.tensor_mut())
             .map(|()| out)
     }
 
@@ -149,7 +149,7 @@ impl PointwiseParams {
             let store = |at, value: f32| out.element(at).into_iter().for_each(|out| out.write_floats(0, 0, &[value]));
             match step {
                 Step::Add => store(at, real(a, at).unwrap_or(0.0) + real(b, at).unwrap_or(-0.0)),
-                Step::AddChosen => {
+                Step::AddGathered => {
                     store(at, real(a, at).unwrap_or(0.0) + index(at).and_then(|id| real(b, [0, j, id])).unwrap_or(0.0));
                 }
                 Step::RowFactors => {
@@ -168,4 +168,4 @@ impl PointwiseParams {
     }
 }
 
-kernel!(PointwiseKernel for PointwiseParams => ("layer/pointwise.cu", "pointwise", THREADS), overlaps: false);
+kernel!(PointwiseKernel for PointwiseParams => ("layer/pointwise.cu", "pointwise", THREADS), pdl: false);

@@ -2,8 +2,8 @@
 //!
 //! The CPU has no kernel for FP8 rows. Given some, it decodes them to FP32 and rounds the results as a GPU would.
 
+use super::activation_gradient::ActivationGradient;
 use crate::base::{Buffer, Memory, Result, Tensor, TensorMut};
-use crate::gemm::epilogue::gradient::ActivationGradient;
 use crate::gemm::{GemmCall, Operand, WgradCall};
 use crate::groups::read_counts;
 use crate::numeric::{BLOCK, DType};
@@ -30,6 +30,8 @@ impl Pass<'_> {
                 call.run(self.device, out, scratch)
             });
         };
+        Argument::new("out", &out.0, self.device, &[call.dtype, DType::F32])?
+            .shaped(&call.result_shape(), "[rows, outputs]")?;
         let wide = call.pre_activation.map(|narrow| self.empty(DType::F32, narrow.shape())).transpose()?;
         let x = Operand { gather: call.x.gather, ..decoded.tensor().into() };
         let pre_activation = wide.as_ref().map(Buffer::tensor);
@@ -89,9 +91,14 @@ impl Pass<'_> {
     pub fn activation_gradient(self, step: ActivationGradient<'_>) -> Result<[Buffer; 3]> {
         let mut pre_activation_grads = self.empty(step.pre_activation.dtype(), step.pre_activation.shape())?;
         let mut weighted = self.empty(step.pre_activation.dtype(), step.grads.shape())?;
-        let mut weight_grads = self.empty(DType::F32, step.row_of_slot.shape())?;
-        step.run(self.device, pre_activation_grads.tensor_mut(), weighted.tensor_mut(), weight_grads.tensor_mut())?;
-        Ok([pre_activation_grads, weighted, weight_grads])
+        let mut topk_weight_grads = self.empty(DType::F32, step.row_of_slot.shape())?;
+        step.run(
+            self.device,
+            pre_activation_grads.tensor_mut(),
+            weighted.tensor_mut(),
+            topk_weight_grads.tensor_mut(),
+        )?;
+        Ok([pre_activation_grads, weighted, topk_weight_grads])
     }
 
     /// The values of FP8 rows on the CPU. Any other operand gets `None`.

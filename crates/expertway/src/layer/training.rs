@@ -36,7 +36,7 @@ impl From<Buffer> for Held<'_> {
 }
 
 impl Held<'_> {
-    pub fn rows(&self) -> Operand<'_> {
+    pub fn operand(&self) -> Operand<'_> {
         match self {
             Self::Borrowed(tensor) => (*tensor).into(),
             Self::Owned(buffer) => buffer.tensor().into(),
@@ -58,7 +58,7 @@ impl<'a> Training<'a> {
     }
 
     /// The recipe, if it casts activations and gradients as well as weights on this device.
-    pub(super) fn recipe_of_rows(&self) -> Option<&Recipe<'a>> {
+    pub(super) fn activation_recipe(&self) -> Option<&Recipe<'a>> {
         let device = self.pass.device;
         self.recipe
             .as_ref()
@@ -95,14 +95,14 @@ impl<'a> Training<'a> {
     }
 
     /// `x` as the rows of a GEMM, of which `counts` says how many are used.
-    pub(super) fn rows<'x>(&self, role: Role, x: Held<'x>, counts: Option<Tensor<'_>>) -> Result<Held<'x>> {
-        let Some(recipe) = self.recipe_of_rows().filter(|_| !matches!(x, Held::Fp8(_))) else { return Ok(x) };
-        Ok(Held::Fp8(self.pass.cast_rows(recipe.cast(role, x.rows().data).of_rows(None, counts))?.into()))
+    pub(super) fn cast_rowwise<'x>(&self, role: Role, x: Held<'x>, counts: Option<Tensor<'_>>) -> Result<Held<'x>> {
+        let Some(recipe) = self.activation_recipe().filter(|_| !matches!(x, Held::Fp8(_))) else { return Ok(x) };
+        Ok(Held::Fp8(self.pass.cast_rows(recipe.cast(role, x.operand().data).of_rows(None, counts))?.into()))
     }
 
     /// `x`, `[tokens, hidden]`, as the rows of a GEMM that gathers them.
-    pub(super) fn tokens<'x>(&self, role: Role, x: Tensor<'x>, row_of_slot: Tensor<'_>) -> Result<Held<'x>> {
-        let Some(recipe) = self.recipe_of_rows() else { return Ok(Held::Borrowed(x)) };
+    pub(super) fn cast_tokens<'x>(&self, role: Role, x: Tensor<'x>, row_of_slot: Tensor<'_>) -> Result<Held<'x>> {
+        let Some(recipe) = self.activation_recipe() else { return Ok(Held::Borrowed(x)) };
         // A token without a used slot may hold anything, which must not set the scale of the others.
         let used = (!recipe.in_blocks).then(|| self.pass.used_tokens(row_of_slot)).transpose()?;
         Ok(Held::Fp8(

@@ -40,8 +40,8 @@ EW_DEVICE void sync_warp_pair(u32 id) { asm volatile("bar.sync %0, 64;" ::"r"(id
 EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
 EW_DEVICE void arrive_in_warpgroup_pair(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
 
-// A kernel that may be launched while the one before it still runs calls this before it writes global memory, or
-// reads what may not be written yet. It waits for that one's writes, then lets the next kernel start launching in turn.
+// Programmatic dependent launch (PDL). A kernel that may start while the one before it still runs calls this before it
+// writes global memory, or reads what may not be written yet. It waits for that one, then lets the next one start.
 EW_DEVICE void follow_previous_kernel() {
 #if EW_ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -214,7 +214,7 @@ pub(crate) fn valid_ids(experts: usize) -> String {
     format!("an id must be below the number of experts, {experts}; give an unused slot -1 or {experts}")
 }
 
-/// The types that matrix products take on `device`.
+/// The types that GEMMs take on `device`.
 pub(crate) fn compute_dtypes(device: &Device) -> &'static [DType] {
     if device.memory() == Memory::Host { FLOATS } else { &[DType::BF16, DType::F16] }
 }

@@ -102,7 +102,7 @@ impl Cuda {
     pub unsafe fn launch<K: Kernel>(&self, kernel: K, grid: Grid, params: &K::Params) -> Result<()> {
         let loaded = self.loaded(kernel).map_or_else(|| self.first_use(kernel), Ok)?;
         // A kernel that starts early waits on whichever SM is free, which a budget promises to others.
-        let overlap = K::OVERLAPS && self.sms == self.info().sms;
+        let overlap = K::USES_PDL && self.sms == self.info().sms;
         let launch = Launch {
             blocks: grid.blocks,
             threads: kernel.threads(),

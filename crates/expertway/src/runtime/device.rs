@@ -32,11 +32,11 @@ impl fmt::Display for Backend {
 
 /// The CPU, or a stream of one GPU. Cheap to clone.
 #[derive(Clone)]
-pub struct Device(pub(crate) Target, Option<Arc<Allocate>>);
+pub struct Device(pub(crate) Target, Option<Arc<NetworkAllocate>>);
 
 /// Keeps memory alive.
 pub(crate) type Owner = Box<dyn Send + Sync>;
-type Allocate = dyn Fn(usize, bool) -> Result<(usize, Owner)> + Send + Sync;
+type NetworkAllocate = dyn Fn(usize, bool) -> Result<(usize, Owner)> + Send + Sync;
 
 #[derive(Clone)]
 pub(crate) enum Target {
@@ -77,7 +77,7 @@ impl Device {
         self
     }
 
-    /// The same GPU, with its matrix products and exchanges kept to at most `sms` multiprocessors. The CPU is returned as it is.
+    /// The same GPU, with its GEMMs and exchanges kept to at most `sms` multiprocessors. The CPU is returned as it is.
     pub fn limit_sms(mut self, sms: usize) -> Result<Self> {
         require!(sms > 0, "`sms` is 0, but must be at least 1");
         if let Target::Cuda(cuda) = &mut self.0 {

@@ -13,8 +13,8 @@ pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/heade
 pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
     type Params: Params;
 
-    /// Whether it calls `follow_previous_kernel`, and so may be launched early.
-    const OVERLAPS: bool = true;
+    /// Whether it calls `follow_previous_kernel`, and so may start early, by programmatic dependent launch (PDL).
+    const USES_PDL: bool = true;
 
     /// Every variant that a plan can choose on `gpu`.
     fn all(gpu: &GpuInfo) -> Vec<Self>;
@@ -65,14 +65,14 @@ impl Entry {
 
 /// Declares a kernel that has no variants, with its file, its device function and the threads of a block.
 macro_rules! kernel {
-    ($name:ident for $params:ty => ($file:expr, $function:expr, $threads:expr) $(, overlaps: $overlaps:expr)?) => {
+    ($name:ident for $params:ty => ($file:expr, $function:expr, $threads:expr) $(, pdl: $pdl:expr)?) => {
         #[derive(Clone, Copy, PartialEq, Eq, Hash)]
         pub(crate) struct $name;
 
         impl $crate::runtime::kernel::Kernel for $name {
             type Params = $params;
 
-            $(const OVERLAPS: bool = $overlaps;)?
+            $(const USES_PDL: bool = $pdl;)?
 
             fn all(_: &expertway_jit::GpuInfo) -> Vec<Self> {
                 vec![Self]

@@ -7,7 +7,8 @@ use crate::numeric::DType;
 /// Gives a row-major [`Buffer`] of a type and a shape, on a 16-byte boundary. Its contents do not matter.
 pub type Allocate<'a> = &'a dyn Fn(DType, &[usize]) -> Result<Buffer>;
 
-/// Where the steps of a pass run, and where their memory comes from. Each step is a method, beside its kernels.
+/// Where the steps of a pass run, and where their memory comes from. Each step is a method, in
+/// `permute/steps.rs`, `quant/cast/allocating.rs`, `layer/steps.rs` or `layer/pointwise.rs`.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub(crate) device: &'a Device,

@@ -13,7 +13,7 @@ const MAX_THREADS: usize = 1024;
 const SPINS: usize = 1 << 10;
 /// The addresses that must be free for a thread to start. glibc reserves 64 MiB of them for the thread's heap.
 const START_BYTES: usize = 96 << 20;
-/// What a thread allocates later, for its matrix products.
+/// What a thread allocates later, for its GEMMs.
 const BUFFER_BYTES: usize = 1 << 20;
 
 static REQUESTED: AtomicUsize = AtomicUsize::new(0);

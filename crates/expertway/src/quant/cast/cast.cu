@@ -266,6 +266,7 @@ struct RestoreParams {
     u32 matrices;
     u32 rows;
     u32 columns;
+    u32 block_rows;
 };
 
 // A thread takes a piece.
@@ -283,7 +284,7 @@ EW_DEVICE void restore_values(const RestoreParams& p) {
             const u32 code = p.copy.scale<u8>(matrix, row, block);
             scale = p.blocking == Blocking::kMx ? mx_value(code) : SmallFloat::e4m3_value(code);
         } else if (p.blocking != Blocking::kWhole) {
-            scale = p.copy.scale<float>(matrix, p.blocking == Blocking::kSquare ? row / kTileSide : row, block);
+            scale = p.copy.scale<float>(matrix, row / p.block_rows, block);
         }
         const float tensor_scale = p.copy.tensor_scale ? *p.copy.tensor_scale : 1.0f;
         const u8* codes = p.copy.codes.row(matrix, row) + piece * bits;

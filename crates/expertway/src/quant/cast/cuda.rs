@@ -123,6 +123,7 @@ params! {
         matrices: u32,
         rows: u32,
         columns: u32,
+        block_rows: u32,
     }
     nests CodedMatrices, SmallFloat
 }
@@ -241,6 +242,7 @@ pub(super) unsafe fn restore(cuda: &Cuda, copy: &Orientation, format: Format, ou
         matrices: out.count as u32,
         rows: out.first.rows as u32,
         columns: out.first.cols as u32,
+        block_rows: copy.scales.block_lines as u32,
     };
     let pieces = out.count * out.first.rows * out.first.cols.div_ceil(8);
     let blocks = pieces.div_ceil(THREADS as usize).min((cuda.sms * RESTORE_BLOCKS_PER_SM) as usize) as u32;

@@ -17,6 +17,7 @@ use self::history::HistoryParams;
 pub use self::operands::Coded;
 use self::operands::{Orientation, Stack, one_float};
 pub use self::restore::Dequantize;
+pub(crate) use self::restore::restore_weight;
 use crate::base::{Result, Tensor, TensorMut, require, setters};
 use crate::numeric::{DType, ScaleRule, SmallFloat, greatest_finite};
 use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_EXPERTS, MAX_ROWS, Target};

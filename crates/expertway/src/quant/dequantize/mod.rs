@@ -2,8 +2,8 @@
 
 pub(crate) mod cpu;
 pub(crate) mod cuda;
-mod fp8;
 
+use super::cast::restore_weight;
 use super::format::WeightFormat;
 use super::weight::Weight;
 use crate::base::{Error, Matrix, Result, TensorMut, require};
@@ -39,7 +39,7 @@ impl Weight<'_> {
         let Some(packing) = self.format().packing() else {
             let scales = weight.fp8_scales()?.ok_or_else(not_quantised)?;
             // SAFETY: the operands were checked against views, which must outlive the device's work.
-            return unsafe { fp8::dequantize(device, weight.data.tensor, scales, first_input, out) };
+            return unsafe { restore_weight(device, weight.data.tensor, scales, first_input, out) };
         };
         require!(
             (first_input | count).is_multiple_of(8),

@@ -56,7 +56,7 @@ impl Kernel for ActivationGradientKernel {
         let (nonlinearities, suffix) = if is_common { ("Common", "") } else { ("Others", "_other") };
         Entry {
             name: format!("expertway_activation_gradient_{element:?}{suffix}").to_lowercase(),
-            file: "gemm/epilogue/gradient/gradient.cu",
+            file: "layer/activation_gradient/gradient.cu",
             config: String::new(),
             function: format!("activation_gradient<{element:?}, Nonlinearities::k{nonlinearities}>"),
         }

@@ -1,3 +1,0 @@
-//! What follows a GEMM's sums.
-
-pub(crate) mod gradient;
