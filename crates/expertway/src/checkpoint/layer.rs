@@ -6,18 +6,13 @@ use half::{bf16, f16};
 
 use super::error::{refuse, zeroed};
 use super::families::assign::assign;
-use super::families::config;
-use super::families::config::LayerConfig;
+use super::families::config::{LayerConfig, parse};
 use super::part::{Part, Stored};
 use super::piece::pack;
-use super::prefetch;
-use super::prefetch::Reading;
+use super::prefetch::{Reading, list_tensors};
 use super::read::{Job, cores, host_slice, run_jobs};
 use super::schemes::Quantization;
-use super::source::download::Download;
-use super::source::files::Source;
-use super::source::hub::{HubOptions, Repository};
-use super::source::shards::Shards;
+use super::source::{HubOptions, Repository, Shards, Source};
 use crate::base::{Element, Error, Result, Tensor, TensorMut, require};
 use crate::numeric::DType;
 use crate::quant::packed::Packing;
@@ -51,7 +46,7 @@ impl StoredLayer {
     pub fn open_with(folder_or_hub_id: impl AsRef<Path>, layer: usize, options: &HubOptions) -> Result<Self> {
         open_model(folder_or_hub_id.as_ref(), options, |source| {
             let json = source.config()?;
-            let (family, config) = config::parse(&json)?;
+            let (family, config) = parse(&json)?;
             let shards = Shards::open(&source)?;
             let quantization = Quantization::read(&json, &source, &shards)?;
             if quantization.saved_by_expertway {
@@ -59,7 +54,7 @@ impl StoredLayer {
             }
             let block = shards.moe_block(layer)?;
             if let Some(download) = source.repository().and_then(|repository| repository.download()) {
-                prefetch::list_tensors(download, &block);
+                list_tensors(download, &block);
             }
             Ok(Self { parts: assign(block, family, &config, &quantization)?, config })
         })
@@ -145,8 +140,9 @@ impl StoredLayer {
         self.parts[&Part::Down].pieces[0].tensor.file.repository.as_deref()
     }
 
-    fn download(&self) -> Option<&Download> {
-        self.repository()?.download()
+    fn reading(&self, part: Part, experts: Range<usize>, bytes: usize) -> Reading<'_> {
+        let download = self.repository().and_then(Repository::download);
+        Reading { download, parts: &self.parts, part, experts, bytes }
     }
 
     fn stored(&self, part: Part) -> Result<&Stored> {
@@ -186,7 +182,7 @@ pub fn read_part(
     let (count, out) = host_slice(out, &[FLOATS, fp8.as_slice()].concat(), first, whole)?;
     let step: usize = whole[1..].iter().product();
     let wanted = first * step..(first + count) * step;
-    let reading = Reading { parts: &layer.parts, part, experts: first..first + count, bytes: out.len() };
+    let reading = layer.reading(part, first..first + count, out.len());
 
     let mut jobs = Vec::new();
     let (mut start, mut rest) = (0, out);
@@ -200,9 +196,7 @@ pub fn read_part(
         }
         start = end;
     }
-    run_jobs(layer.download(), &reading, jobs, cores(), go_on, |job, out| {
-        job.pieces[0].read(job.what.clone(), dtype, out)
-    })
+    run_jobs(&reading, jobs, cores(), go_on, |job, out| job.pieces[0].read(job.what.clone(), dtype, out))
 }
 
 /// As [`read_part`], for [`StoredLayer::read_packed`].
@@ -222,14 +216,14 @@ pub fn read_packed_part(
         "`packing` is {packing:?}, but {part:?} is low-bit already, and is never requantised; pass its own packing"
     );
     let (count, out) = host_slice(out, &[DType::U8], first, &[shape[0], packing.bytes()])?;
-    let reading = Reading { parts: &layer.parts, part, experts: first..first + count, bytes: out.len() };
+    let reading = layer.reading(part, first..first + count, out.len());
     let job = |(expert, out)| Job { pieces: stored.pieces_of(expert..expert + 1), what: expert, out: Mutex::new(out) };
     let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes())).map(job).collect();
     if stored.packing.is_some() {
-        return run_jobs(layer.download(), &reading, jobs, cores(), go_on, |job, out| pack(job.pieces, packing, out));
+        return run_jobs(&reading, jobs, cores(), go_on, |job, out| pack(job.pieces, packing, out));
     }
     // The quantiser has threads of its own.
-    run_jobs(layer.download(), &reading, jobs, 1, go_on, |job, out| match packing.scale_dtype {
+    run_jobs(&reading, jobs, 1, go_on, |job, out| match packing.scale_dtype {
         DType::BF16 => layer.quantize::<bf16>(part, job.what, packing, out),
         DType::F16 => layer.quantize::<f16>(part, job.what, packing, out),
         _ => layer.quantize::<f32>(part, job.what, packing, out),

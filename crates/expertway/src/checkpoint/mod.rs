@@ -21,5 +21,4 @@ pub use self::families::config::{LayerConfig, plain_config};
 pub use self::layer::{StoredLayer, named_parts, read_packed_part, read_part};
 pub use self::model::StoredModel;
 pub use self::part::Part;
-pub use self::source::client::{Answer, Client};
-pub use self::source::hub::HubOptions;
+pub use self::source::{Answer, Client, HubOptions};

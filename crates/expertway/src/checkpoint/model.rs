@@ -10,8 +10,7 @@ use super::layer::{StoredLayer, open_model};
 use super::piece::{Order, Piece, pack};
 use super::read::host_slice;
 use super::schemes::{Quantization, code_suffixes, tensor_suffixes};
-use super::source::hub::HubOptions;
-use super::source::shards::{Block, Shards, is_recipe_state, routed_name};
+use super::source::{Block, HubOptions, Select, Shards, is_recipe_state, routed_name};
 use crate::base::{Result, TensorMut};
 use crate::numeric::DType;
 use crate::quant::packed::Packing;
@@ -54,16 +53,16 @@ impl StoredModel {
             let layers: BTreeSet<_> = coded().filter_map(|name| Some(routed_name(name)?.0)).collect();
             let modules = coded().filter(|name| routed_name(name).is_none()).filter_map(module_of);
             let modules: BTreeSet<_> = modules.map(str::to_owned).collect();
-            let wanted = shards.whole_model(&|name| match routed_name(name) {
+            let select: Select<'_> = &|name| match routed_name(name) {
                 _ if is_recipe_state(name) => None,
                 Some((layer, _)) => (layers.contains(&layer) && !name.ends_with("_proj_bias")).then_some(name),
                 None => {
                     let (module, end) = name.split_at(name.rfind('.')?);
                     (modules.contains(module) && module_suffixes().any(|known| known == end)).then_some(name)
                 }
-            })?;
+            };
             let (mut tensors, mut experts) = (Block::new(), BTreeMap::<_, Block>::new());
-            for (name, tensor) in wanted {
+            for (name, tensor) in shards.tensors(|_| true, select)? {
                 let repeated = match routed_name(&name) {
                     Some((layer, within)) => experts.entry(layer).or_default().insert(within.to_owned(), tensor),
                     None => tensors.insert(name.clone(), tensor),
@@ -72,7 +71,7 @@ impl StoredModel {
                     refuse!("`{name}` repeats `{}`", other.name);
                 }
             }
-            let mut files = shards.into_files();
+            let mut files = shards.files;
             files.retain(|name, _| !is_recipe_state(name));
             Ok(Self { quantization, files, modules, tensors, experts })
         })

@@ -4,7 +4,7 @@ use std::{ops::Range, slice, sync::Arc};
 
 use super::error::{refuse, zeroed};
 use super::scales::{Scales, widened};
-use super::source::shards::FileTensor;
+use super::source::FileTensor;
 use crate::base::{Error, Result, Tensor, TensorMut};
 use crate::numeric::{BLOCK, DType, F8E4M3, narrow, widen};
 use crate::quant::packed::{Packing, Unpacked};

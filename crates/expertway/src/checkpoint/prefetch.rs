@@ -2,14 +2,13 @@
 //!
 //! Bytes that this leaves out are still read correctly, with a request of their own.
 
-use std::{collections::BTreeMap, mem, ops::Range};
+use std::{collections::BTreeMap, ops::Range};
 
 use super::error::refuse;
 use super::part::{Part, Stored};
 use super::piece::{Content, Piece};
 use super::schemes::code_suffixes;
-use super::source::download::{BATCH_BYTES, Download, Span, Spans};
-use super::source::shards::Block;
+use super::source::{BATCH_BYTES, Block, Download, Span, Spans};
 use crate::base::Result;
 
 /// The parts of which a rank reads only its own experts. Their scales come with them.
@@ -17,24 +16,13 @@ const ROUTED: [Part; 2] = [Part::GateUp, Part::Down];
 
 /// A read of some experts, or rows, of one part.
 pub struct Reading<'a> {
+    /// Present if any of the layer's files is on the hub.
+    pub download: Option<&'a Download>,
     pub parts: &'a BTreeMap<Part, Stored>,
     pub part: Part,
     pub experts: Range<usize>,
     /// The size of the result.
     pub bytes: usize,
-}
-
-/// Holds the bytes of some jobs until it is dropped.
-pub struct Fetched<'a> {
-    pub jobs: usize,
-    download: &'a Download,
-    spans: Spans,
-}
-
-impl Drop for Fetched<'_> {
-    fn drop(&mut self) {
-        self.download.release(mem::take(&mut self.spans));
-    }
 }
 
 /// Tells `download` where the tensors of `block` lie that are not on disk.
@@ -47,13 +35,13 @@ pub fn list_tensors(download: &Download, block: &Block) {
     download.tensors.get_or_init(|| tensors.collect());
 }
 
-/// Fetches what the first few of `jobs` read.
-pub fn fetch<'a, 'p>(
-    download: &'a Download,
+/// Fetches what the first few of `jobs` read. Returns how many those are, and the spans to release after them.
+pub fn fetch<'p>(
+    download: &Download,
     reading: &Reading<'_>,
     jobs: impl Iterator<Item = &'p [Piece]>,
     go_on: &mut dyn FnMut() -> bool,
-) -> Result<Fetched<'a>> {
+) -> Result<(usize, Spans)> {
     let (mut now, mut bytes, mut count) = (Spans::new(), 0, 0);
     for pieces in jobs {
         for span in pieces.iter().flat_map(|piece| spans(download, piece)) {
@@ -70,7 +58,7 @@ pub fn fetch<'a, 'p>(
     if let Err(why) = download.fetch(&now, || later(download, reading), room, go_on) {
         refuse!("cannot download `{}`: {why}", reading.part.name());
     }
-    Ok(Fetched { jobs: count, download, spans: now })
+    Ok((count, now))
 }
 
 /// The spans that loading the whole layer will need, with only those routed experts that `reading` covers.

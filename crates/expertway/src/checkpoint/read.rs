@@ -7,10 +7,8 @@ use expertway_jit::parallel_map;
 
 use super::error::refuse;
 use super::piece::Piece;
-use super::prefetch;
-use super::prefetch::Reading;
-use super::source::download::Download;
-use super::source::progress::Progress;
+use super::prefetch::{Reading, fetch};
+use super::source::progress;
 use crate::base::{Result, TensorMut, require};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Device};
@@ -51,14 +49,13 @@ pub struct Job<'a, T> {
 
 /// Fills each job's bytes, for `at_once` jobs at a time. What they need from the hub is fetched on the calling thread.
 pub fn run_jobs<T: Sync>(
-    download: Option<&Download>,
     reading: &Reading<'_>,
     mut jobs: Vec<Job<'_, T>>,
     at_once: usize,
     go_on: &mut dyn FnMut() -> bool,
     fill: impl Fn(&Job<'_, T>, &mut [u8]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let progress = Progress::new(reading.part.name(), reading.bytes);
+    let advance = progress(reading.part.name(), reading.bytes);
     let run = |jobs: &[Job<'_, T>], go_on: &mut dyn FnMut() -> bool| {
         for batch in jobs.chunks(at_once) {
             if !go_on() {
@@ -67,20 +64,21 @@ pub fn run_jobs<T: Sync>(
             // Not rayon's global pool: a forked child would wait for ever on its parent's threads.
             let outcomes = parallel_map(batch, |job| {
                 let mut out = job.out.lock().unwrap_or_else(PoisonError::into_inner);
-                fill(job, &mut out).map(|()| progress.advance(out.len()))
+                fill(job, &mut out).map(|()| advance(out.len()))
             });
             outcomes.into_iter().collect::<Result<()>>()?;
         }
         Ok(())
     };
-    let Some(download) = download else { return run(&jobs, go_on) };
+    let Some(download) = reading.download else { return run(&jobs, go_on) };
     // Only neighbours in a file share a request, and files are in alphabetical order, with expert 10 after expert 1.
     jobs.sort_by_key(|job| (&job.pieces[0].tensor.file.name, job.pieces[0].tensor.offset));
     let mut rest = &jobs[..];
     while !rest.is_empty() {
-        let fetched = prefetch::fetch(download, reading, rest.iter().map(|job| job.pieces), go_on)?;
-        run(&rest[..fetched.jobs], go_on)?;
-        rest = &rest[fetched.jobs..];
+        let (count, spans) = fetch(download, reading, rest.iter().map(|job| job.pieces), go_on)?;
+        let outcome = run(&rest[..count], go_on);
+        download.release(spans);
+        rest = outcome.map(|()| &rest[count..])?;
     }
     Ok(())
 }

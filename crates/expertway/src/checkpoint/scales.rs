@@ -1,7 +1,7 @@
 //! Reads stored scales, and maps a checkpoint's blocks onto those that the kernels take.
 
 use super::error::refuse;
-use super::source::shards::FileTensor;
+use super::source::FileTensor;
 use crate::base::Result;
 use crate::numeric::{BLOCK, DType, mx_value, widen};
 use crate::runtime::MAX_FEATURES;

@@ -13,7 +13,7 @@ use crate::checkpoint::piece::{Content, Order, Piece};
 use crate::checkpoint::scales::STEP;
 use crate::checkpoint::schemes::Quantization;
 use crate::checkpoint::schemes::fp8::{Matrices, take_scales};
-use crate::checkpoint::source::shards::{Block, FileTensor, block_prefix, is_recipe_state};
+use crate::checkpoint::source::{Block, FileTensor, block_prefix, is_recipe_state};
 use crate::quant::packed::Packing;
 
 /// The two weights of the routed experts, then those of the shared one, each with its scales.

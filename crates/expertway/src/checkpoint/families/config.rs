@@ -5,8 +5,7 @@ use serde_json::{Map, Value};
 use super::descriptors::{FAMILIES, Family, Renormalize};
 use crate::base::{ACTIVATIONS, Activation, Error, Result, Tensor, TensorMut};
 use crate::checkpoint::error::refuse;
-use crate::checkpoint::source::hub::CONFIG;
-use crate::checkpoint::source::settings::{FLAG, Settings, positive, whole};
+use crate::checkpoint::source::{CONFIG, FLAG, Settings, positive, whole};
 use crate::route::{Route, Score};
 use crate::runtime::{Device, MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K};
 

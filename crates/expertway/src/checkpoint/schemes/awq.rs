@@ -4,7 +4,7 @@ use super::gptq;
 use super::int4::{Int4, Layout, four_bits, group_size};
 use super::scheme::{Reader, Scheme};
 use crate::base::Result;
-use crate::checkpoint::source::settings::Settings;
+use crate::checkpoint::source::Settings;
 
 pub const SCHEME: Scheme = Scheme { method: "awq", configure: |settings, _| configure(settings), ..gptq::SCHEME };
 

@@ -7,8 +7,7 @@ use super::scheme::{Reader, Scheme};
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::scales::WHOLE;
-use crate::checkpoint::source::hub::CONFIG;
-use crate::checkpoint::source::settings::Settings;
+use crate::checkpoint::source::{CONFIG, Settings};
 
 pub const SCHEME: Scheme = Scheme {
     method: "compressed-tensors",

@@ -6,8 +6,7 @@ use super::scheme::{Reader, Scheme};
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::scales::{BlockSize, STEP, Scales, WHOLE};
-use crate::checkpoint::source::settings::{Settings, whole};
-use crate::checkpoint::source::shards::{Block, FileTensor};
+use crate::checkpoint::source::{Block, FileTensor, Settings, whole};
 use crate::numeric::BLOCK;
 
 pub const SCHEME: Scheme = Scheme { method: "fp8", tensors: &[], configure: |settings, _| configure(settings) };

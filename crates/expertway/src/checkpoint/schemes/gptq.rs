@@ -4,10 +4,7 @@ use super::int4::{Int4, Layout, four_bits, group_size};
 use super::scheme::{Reader, Scheme};
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
-use crate::checkpoint::source::files::Source;
-use crate::checkpoint::source::hub::CONFIG;
-use crate::checkpoint::source::settings::Settings;
-use crate::checkpoint::source::shards::Shards;
+use crate::checkpoint::source::{CONFIG, Settings, Shards, Source};
 
 pub const SCHEME: Scheme =
     Scheme { method: "gptq", tensors: &[LAYOUT.codes, LAYOUT.zeros, LAYOUT.scales, LAYOUT.groups], configure };

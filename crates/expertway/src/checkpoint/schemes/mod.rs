@@ -14,10 +14,7 @@ use self::scheme::{Module, Reader, Scheme};
 use super::error::refuse;
 use super::piece::Content;
 use super::scales::BlockSize;
-use super::source::files::Source;
-use super::source::hub::CONFIG;
-use super::source::settings::Settings;
-use super::source::shards::{Block, FileTensor, Shards, block_prefix};
+use super::source::{Block, CONFIG, FileTensor, Settings, Shards, Source, block_prefix};
 use crate::base::Result;
 
 const SCHEMES: &[Scheme] = &[fp8::SCHEME, gptq::SCHEME, awq::SCHEME, compressed_tensors::SCHEME, mxfp4::SCHEME];

@@ -9,7 +9,7 @@ use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::piece::{Content, Piece, reordered};
 use crate::checkpoint::scales::read_finite;
-use crate::checkpoint::source::shards::FileTensor;
+use crate::checkpoint::source::FileTensor;
 use crate::quant::formats::LowBit;
 use crate::quant::packed::{Packing, Unpacked};
 

@@ -6,9 +6,7 @@ use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::piece::Content;
 use crate::checkpoint::scales::BlockSize;
-use crate::checkpoint::source::files::Source;
-use crate::checkpoint::source::settings::Settings;
-use crate::checkpoint::source::shards::{Block, FileTensor};
+use crate::checkpoint::source::{Block, FileTensor, Settings, Source};
 
 pub struct Scheme {
     /// Its `quant_method` in `quantization_config`.

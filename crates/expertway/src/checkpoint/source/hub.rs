@@ -16,6 +16,7 @@ pub const CONFIG: &str = "config.json";
 
 /// How [`StoredLayer::open_with`](crate::StoredLayer::open_with) reaches a model on the hub.
 #[derive(Clone, Default)]
+#[must_use]
 pub struct HubOptions {
     pub(super) revision: Option<String>,
     token: Option<String>,
@@ -29,20 +30,17 @@ impl HubOptions {
     }
 
     /// A branch, tag or commit.
-    #[must_use]
     pub fn revision(self, revision: impl Into<String>) -> Self {
         Self { revision: Some(revision.into()), ..self }
     }
 
     /// The token for a private or gated model.
-    #[must_use]
     pub fn token(self, token: impl Into<String>) -> Self {
         Self { token: Some(token.into()), ..self }
     }
 
     /// Downloads with another library than `hf-hub`. That library finds its own token.
     #[doc(hidden)]
-    #[must_use]
     pub fn client(self, connect: impl Fn(&str) -> Answer<Box<dyn Client>> + Send + Sync + 'static) -> Self {
         Self { connect: Some(Arc::new(connect)), ..self }
     }

@@ -1,9 +1,17 @@
 //! A model's files, on disk or on the hub, and the settings and tensors in them.
 
-pub mod client;
-pub mod download;
-pub mod files;
-pub mod hub;
-pub mod progress;
-pub mod settings;
-pub mod shards;
+mod client;
+mod download;
+mod files;
+mod hub;
+mod progress;
+mod settings;
+mod shards;
+
+pub use self::client::{Answer, Client};
+pub use self::download::{BATCH_BYTES, Download, Span, Spans};
+pub use self::files::Source;
+pub use self::hub::{CONFIG, HubOptions, Repository};
+pub use self::progress::progress;
+pub use self::settings::{FLAG, Settings, positive, whole};
+pub use self::shards::{Block, FLOATS, FileTensor, Select, Shards, block_prefix, is_recipe_state, routed_name};

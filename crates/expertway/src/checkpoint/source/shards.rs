@@ -63,7 +63,7 @@ impl FileTensor {
 }
 
 /// Maps a tensor's name to its key in a [`Block`], or to `None` if it is not wanted.
-type Select<'a> = &'a dyn Fn(&str) -> Option<&str>;
+pub type Select<'a> = &'a dyn Fn(&str) -> Option<&str>;
 
 /// The tensors of one MoE block, by their names within it.
 pub type Block = BTreeMap<String, FileTensor>;
@@ -156,9 +156,9 @@ pub fn is_recipe_state(name: &str) -> bool {
 pub struct Shards<'a> {
     source: &'a Source,
     /// The file of each tensor.
-    files: BTreeMap<String, String>,
+    pub files: BTreeMap<String, String>,
     /// The only file, when there is no index.
-    single: Option<Shard>,
+    single: Option<Arc<Shard>>,
 }
 
 impl<'a> Shards<'a> {
@@ -167,7 +167,7 @@ impl<'a> Shards<'a> {
         if file.name == SINGLE {
             let shard = Shard::new(file)?;
             let files = shard.header.tensors().into_keys().map(|name| (name, SINGLE.to_owned())).collect();
-            return Ok(Self { source, files, single: Some(shard) });
+            return Ok(Self { source, files, single: Some(Arc::new(shard)) });
         }
         let Some(Ok(files)) = file.json()?.remove("weight_map").map(serde_json::from_value) else {
             refuse!("{INDEX} must have a `weight_map` from tensor names to file names");
@@ -183,56 +183,37 @@ impl<'a> Shards<'a> {
         self.files.contains_key(name)
     }
 
-    /// The file of each tensor.
-    pub fn into_files(self) -> BTreeMap<String, String> {
-        self.files
-    }
-
     /// Opens only the files that hold a tensor of the block.
     pub fn moe_block(&self, layer: usize) -> Result<Block> {
         self.require_experts(layer)?;
-        self.tensors(&|name| split_name(name).filter(|(number, _)| *number == layer).map(|(_, within)| within))
+        let select: Select<'_> = &|name| split_name(name).filter(|(n, _)| *n == layer).map(|(_, within)| within);
+        self.tensors(|name| select(name).is_some(), select)
     }
 
-    /// Checks every file, and that it holds what the index says. Returns the tensors that `select` wants.
-    pub fn whole_model(&self, select: Select<'_>) -> Result<Block> {
-        if self.single.is_none() {
-            let mut shards = BTreeMap::new();
-            for (name, file) in &self.files {
-                if !shards.contains_key(file) {
-                    shards.insert(file, self.shard(file)?.header);
-                }
-                if shards[file].info(name).is_none() {
-                    refuse!("{INDEX} puts `{name}` in {file}, which does not hold it");
-                }
-            }
+    /// Checks the file of each `checked` tensor, and that it holds the tensor. Returns those that `select` wants.
+    pub fn tensors(&self, checked: impl Fn(&str) -> bool, select: Select<'_>) -> Result<Block> {
+        let mut listed = BTreeMap::<_, Vec<_>>::new();
+        for (name, file) in self.files.iter().filter(|(name, _)| checked(name)) {
+            listed.entry(file).or_default().push(name);
         }
-        self.tensors(select)
-    }
-
-    fn shard(&self, file: &str) -> Result<Shard> {
-        if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
-            refuse!("{INDEX} names {file:?}, but may only name files inside the model's folder");
-        }
-        Shard::new(self.source.open_first(&[file])?)
-    }
-
-    fn tensors(&self, select: Select<'_>) -> Result<Block> {
         let mut block = Block::new();
-        if let Some(shard) = &self.single {
-            shard.add_tensors(select, &mut block)?;
-            return Ok(block);
-        }
-        let listed = || self.files.iter().filter_map(|(name, file)| Some((name, select(name)?, file)));
-        for file in listed().map(|(_, _, file)| file).collect::<BTreeSet<_>>() {
-            self.shard(file)?.add_tensors(select, &mut block)?;
-        }
-        for (name, within, file) in listed() {
-            if !block.get(within).is_some_and(|tensor| tensor.name == *name && tensor.file.name == *file) {
+        for (file, names) in listed {
+            let shard = self.shard(file)?;
+            if names.iter().any(|name| select(name).is_some()) {
+                shard.add_tensors(select, &mut block)?;
+            }
+            if let Some(name) = names.iter().find(|name| shard.header.info(name).is_none()) {
                 refuse!("{INDEX} puts `{name}` in {file}, which does not hold it");
             }
         }
         Ok(block)
+    }
+
+    fn shard(&self, file: &str) -> Result<Arc<Shard>> {
+        if file.is_empty() || !Path::new(file).components().all(|part| matches!(part, Component::Normal(_))) {
+            refuse!("{INDEX} names {file:?}, but may only name files inside the model's folder");
+        }
+        self.single.clone().map_or_else(|| Shard::new(self.source.open_first(&[file])?).map(Arc::new), Ok)
     }
 
     fn require_experts(&self, layer: usize) -> Result<()> {
