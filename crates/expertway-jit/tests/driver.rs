@@ -132,7 +132,7 @@ fn memory_streams_events_and_graphs_work_and_are_destroyed() {
     }
     let gpu = Gpu::primary(0).unwrap();
     let stream = OwnedStream::new(&gpu).unwrap();
-    assert!(DeviceBuffer::alloc(&gpu, 0).unwrap().is_empty());
+    assert_ne!(DeviceBuffer::alloc(&gpu, 0).unwrap().address(), 0);
     let buffer = DeviceBuffer::alloc(&gpu, 5).unwrap();
     let mut bytes = [0; 4];
     buffer.fill(9, &stream).unwrap();

@@ -152,8 +152,8 @@ entry_points! {
         fill: c_uint
     );
 
-    3020 cuMemAlloc(address: *mut u64, bytes: usize);
-    3020 cuMemFree(address: u64);
+    3020 cuMemAlloc(address: *mut Handle, bytes: usize);
+    3020 cuMemFree(address: Handle);
     3020 cuMemcpyHtoDAsync(to: u64, from: *const c_void, bytes: usize, stream: Handle);
     3020 cuMemcpyDtoHAsync(to: *mut c_void, from: u64, bytes: usize, stream: Handle);
     3020 cuMemcpyDtoDAsync(to: u64, from: u64, bytes: usize, stream: Handle);

@@ -5,6 +5,7 @@ pub(crate) mod device;
 pub(crate) mod gpu;
 pub(crate) mod kernel;
 pub(crate) mod memory;
+mod owned;
 pub(crate) mod shared;
 pub(crate) mod stream;
 pub(crate) mod tensor_map;

@@ -6,6 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::api::{Access, Allocation, Driver, Location};
+use super::owned::Owned;
 use crate::{Error, Gpu, Result, Stream};
 
 const ALLOCATION_PINNED: c_uint = 1;
@@ -159,33 +160,23 @@ impl Drop for SharedBuffer {
 
 /// Host memory that kernels reach at the same address.
 #[derive(Debug)]
-pub struct PinnedBuffer {
-    gpu: Arc<Gpu>,
-    address: usize,
-}
+pub struct PinnedBuffer(Owned);
 
 impl PinnedBuffer {
     /// Allocates `bytes` zeros.
     pub fn zeroed(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
-        let mut memory = ptr::null_mut();
-        // SAFETY: writes one address.
-        gpu.with_context(|driver| unsafe { driver.cuMemHostAlloc(&mut memory, bytes, HOST_PORTABLE_AND_MAPPED) })?;
-        // SAFETY: the allocation has that size.
-        unsafe { memory.cast::<u8>().write_bytes(0, bytes) };
-        Ok(Self { gpu: gpu.clone(), address: memory.expose_provenance() })
+        // SAFETY: the two calls are a pair, and the allocation has that size.
+        unsafe {
+            let alloc = |driver: &Driver, new: &mut _| driver.cuMemHostAlloc(new, bytes, HOST_PORTABLE_AND_MAPPED);
+            let memory = Owned::new(gpu, Driver::cuMemFreeHost, alloc)?;
+            memory.handle.cast::<u8>().write_bytes(0, bytes);
+            Ok(Self(memory))
+        }
     }
 
     /// The address of the first byte.
     pub fn address(&self) -> usize {
-        self.address
-    }
-}
-
-impl Drop for PinnedBuffer {
-    fn drop(&mut self) {
-        let memory = ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: the allocation is ours, and is freed once.
-        let _ = self.gpu.with_context(|driver| unsafe { driver.cuMemFreeHost(memory) });
+        self.0.handle.expose_provenance()
     }
 }
 

@@ -1,8 +1,9 @@
 //! Streams, events and graphs.
 
-use std::{ffi::c_uint, ptr, sync::Arc, time::Duration};
+use std::{ffi::c_uint, sync::Arc, time::Duration};
 
-use super::api::{Driver, Handle, Stream};
+use super::api::{Driver, Stream};
+use super::owned::Owned;
 use crate::{Error, Gpu, Result};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
@@ -38,46 +39,9 @@ impl Gpu {
     }
 }
 
-type Destroy = unsafe fn(&Driver, Handle) -> Result<()>;
-
-/// A driver object that is destroyed, in its context, on drop.
-#[derive(Debug)]
-struct Owned {
-    gpu: Arc<Gpu>,
-    handle: Handle,
-    destroy: Destroy,
-}
-
-// SAFETY: streams, events and graphs may be used from any thread.
-unsafe impl Send for Owned {}
-
-impl Owned {
-    /// # Safety
-    /// If `create` succeeds, it has written a new handle of the kind that `destroy` takes.
-    unsafe fn new(
-        gpu: &Arc<Gpu>,
-        destroy: Destroy,
-        create: impl FnOnce(&Driver, &mut Handle) -> Result<()>,
-    ) -> Result<Self> {
-        let mut handle = ptr::null_mut();
-        gpu.with_context(|driver| create(driver, &mut handle))?;
-        Ok(Self { gpu: gpu.clone(), handle, destroy })
-    }
-}
-
-impl Drop for Owned {
-    fn drop(&mut self) {
-        // SAFETY: the promise made to `new`; the handle is destroyed once.
-        let _ = self.gpu.with_context(|driver| unsafe { (self.destroy)(driver, self.handle) });
-    }
-}
-
 /// A stream of our own, which does not synchronise with the default stream.
 #[derive(Debug)]
 pub struct OwnedStream(Owned);
-
-// SAFETY: several threads may use one stream at once.
-unsafe impl Sync for OwnedStream {}
 
 impl OwnedStream {
     /// Creates a stream in `gpu`'s context.
@@ -210,7 +174,7 @@ impl Graph {
     /// Queues the recorded work.
     ///
     /// # Safety
-    /// All memory that the work uses must stay valid until it ends.
+    /// All memory that the work uses must stay valid until it ends, and no other thread is replaying it.
     pub unsafe fn replay(&self, stream: &OwnedStream) -> Result<()> {
         // SAFETY: both handles are live; the rest is the caller's promise.
         self.0.gpu.with_context(|driver| unsafe { driver.cuGraphLaunch(self.0.handle, stream.0.handle) })
