@@ -7,9 +7,9 @@ use crate::layer::Layer;
 use crate::limit::{Limit, Speed, Work, three_digits};
 use crate::machine::{Choice, Machine};
 use crate::measure::Stopwatch;
-use crate::models::Model;
+use crate::models::{MAX_TOKENS, Model, count_up_to};
 use crate::random::{Slots, Spread};
-use crate::run::{announce, random_tokens, token_count};
+use crate::run::{announce, random_tokens, report};
 use crate::verify::Check;
 use crate::workload::{DeviceSlots, ExpertsCall};
 use crate::{Output, Result, exchange, models, verify};
@@ -23,7 +23,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with_all = ["model", "exchange"])]
     all: bool,
     /// Token counts [default: 1,16,128,1024,8192 on a GPU, 1,16,512 on the CPU]
-    #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = token_count)]
+    #[arg(long, value_name = "T,...", value_delimiter = ',', value_parser = count_up_to::<MAX_TOKENS>)]
     tokens: Vec<usize>,
     /// How tokens choose their experts
     #[arg(long, value_name = "KIND,...", value_delimiter = ',', default_value = "uniform")]
@@ -132,7 +132,7 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         [] => Model::all().filter(|model| arguments.all || default_models.contains(&model.name.as_str())).collect(),
         named => named.to_vec(),
     };
-    let stopwatch = Stopwatch::new(&machine)?;
+    let stopwatch = Stopwatch::new(&machine, 1)?;
     let mut sweep = Sweep {
         machine: &machine,
         stopwatch: &stopwatch,
@@ -157,14 +157,8 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     }
     let wrong = sweep.points.iter().filter(|point| !point.check.matches);
     failures.extend(wrong.map(|point| format!("{} at {} tokens does not match float64", point.model, point.tokens)));
-    output.report(&json!({
-        "backend": machine.device.backend().to_string(),
-        "device": machine.name(),
-        "gpu_problem": machine.gpu_problem,
-        "limit": sweep.limit,
-        "method": stopwatch.method(),
-        "points": sweep.points,
-        "failures": failures,
-    }))?;
+    let facts =
+        json!({ "limit": sweep.limit, "method": stopwatch.method(), "points": sweep.points, "failures": failures });
+    report(&machine, output, facts)?;
     if failures.is_empty() { Ok(()) } else { Err(failures.join("; ").into()) }
 }

@@ -196,13 +196,9 @@ fn describe_cache(output: Output) -> Result<Value> {
     if let Some(problem) = &state.problem {
         output.line(format_args!("          new kernels are kept in memory only: {problem}"))?;
     }
-    Ok(json!({
-        "folder": folder,
-        "entries": state.entries,
-        "bytes": state.bytes,
-        "limit_bytes": state.limit_bytes,
-        "problem": state.problem,
-    }))
+    let mut facts = json!(state);
+    facts["folder"] = json!(folder);
+    Ok(facts)
 }
 
 fn describe_deep_ep(deep_ep: Option<&DeepEp>, output: Output) -> Result<Value> {

@@ -55,13 +55,10 @@ enum Command {
 
 /// Runs the command in `args`, whose first item is the program's name.
 ///
+/// A Python process can tell `doctor` about its `deep_ep`, and has its own way to the hub.
+///
 /// Returns the exit status: 0 for success, 1 for a failure or a wrong result, 2 for bad usage.
-pub fn main(args: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    main_with(args, None, HubOptions::new())
-}
-
-/// Like [`main`], for a Python process, which can tell `doctor` about its `deep_ep` and has its own way to the hub.
-pub fn main_with(
+pub fn main(
     args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
     deep_ep: Option<DeepEp>,
     hub: HubOptions,

@@ -1,6 +1,6 @@
 //! The least time in which the hardware could do a piece of work.
 
-use std::{fmt, hint::black_box, ops::Add, time::Instant};
+use std::{fmt, hint::black_box, time::Instant};
 
 use expertway::bf16;
 use expertway_jit::GpuInfo;
@@ -11,7 +11,7 @@ use crate::measure::{Stopwatch, Timing, sweep};
 use crate::random::Slots;
 
 /// The arithmetic of a call, and the weights that it cannot avoid reading.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Work {
     flops: f64,
     bytes: f64,
@@ -27,12 +27,8 @@ impl Work {
         let active = slots.loads(bank.experts()).iter().filter(|&&rows| rows > 0).count();
         Self { bytes: (active * bank.bytes_each()) as f64, ..Self::gemm(slots.ids.len(), active, bank.weights_each()) }
     }
-}
 
-impl Add for Work {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
+    pub fn and(self, other: Self) -> Self {
         Self { flops: self.flops + other.flops, bytes: self.bytes + other.bytes }
     }
 }

@@ -42,12 +42,8 @@ pub enum Stopwatch<'m> {
 }
 
 impl<'m> Stopwatch<'m> {
-    pub fn new(machine: &'m Machine) -> Result<Self> {
-        Self::for_streams(machine, 1)
-    }
-
     /// With more streams the flush is longer, since it must outlast the host's queueing of their work.
-    pub fn for_streams(machine: &'m Machine, streams: usize) -> Result<Self> {
+    pub fn new(machine: &'m Machine, streams: usize) -> Result<Self> {
         if let Some(cuda) = &machine.cuda {
             let bytes = MIN_FLUSH_BYTES.max(2 * cuda.gpu.info().l2_bytes as usize) * streams.div_ceil(3).min(4);
             return Ok(Self::Gpu(cuda, DeviceBuffer::alloc(&cuda.gpu, bytes)?));

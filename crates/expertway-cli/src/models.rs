@@ -23,6 +23,7 @@ pub const DEEPSEEK_RANK: &str = "deepseek-v3-rank";
 pub const DEEPSEEK: &str = "deepseek-v3";
 const GPT_OSS: &str = "gpt-oss-20b";
 
+pub const MAX_TOKENS: usize = 1 << 20;
 const MAX_WIDTH: usize = 1 << 16;
 const MAX_EXPERTS: usize = 2048;
 const MAX_TOP_K: usize = 32;
@@ -70,6 +71,12 @@ impl FromStr for Model {
         }
         Ok(Self::new(text, [hidden, intermediate, experts, top_k]))
     }
+}
+
+/// Parses a number of tokens or ranks.
+pub fn count_up_to<const MAX: usize>(text: &str) -> Result<usize, String> {
+    let count = text.trim().parse().ok().filter(|count| (1..=MAX).contains(count));
+    count.ok_or_else(|| format!("it must be a whole number from 1 to {MAX}"))
 }
 
 /// The sizes of a layer, for people.

@@ -4,7 +4,6 @@ use std::sync::{Barrier, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, fmt};
 
-use expertway::internal::MAX_NODE_RANKS;
 use expertway::internal::network::{Plan, planned_window_bytes};
 use expertway::{ExpertGroup, GroupConfig, LayerConfig, Sizes};
 use expertway_jit::{Event, Gpu};
@@ -19,11 +18,6 @@ const RANKS_PER_GPU: usize = 16;
 /// A window on the CPU has room for float32 rows, and those here are bfloat16.
 const HOST_WINDOW_FACTOR: usize = 2;
 const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-
-pub fn rank_count(text: &str) -> std::result::Result<usize, String> {
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_NODE_RANKS).contains(count));
-    count.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_NODE_RANKS}"))
-}
 
 pub struct Ranks {
     pub machines: Vec<Machine>,

@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
+use expertway::internal::MAX_NODE_RANKS;
 use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::layer::{Bank, Layer};
 use crate::limit::{Limit, Work, three_digits};
 use crate::machine::{Array, Choice, Machine};
 use crate::measure::Stopwatch;
 use crate::memory::require_host_memory;
-use crate::models::Model;
+use crate::models::{MAX_TOKENS, Model, count_up_to};
 use crate::random::Slots;
-use crate::ranks::{Ranks, rank_count};
+use crate::ranks::Ranks;
 use crate::verify::Check;
 use crate::workload::{DeviceSlots, ExpertsCall, RouterCall};
 use crate::{Output, Result, models, random, verify};
@@ -32,13 +33,13 @@ pub struct Arguments {
     #[arg(long, value_name = "FORMAT", requires = "model")]
     quantize: Option<LowBit>,
     /// How many random tokens go in [default: 1024 on a GPU, 128 on the CPU]
-    #[arg(long, value_name = "T", value_parser = token_count)]
+    #[arg(long, value_name = "T", value_parser = count_up_to::<MAX_TOKENS>)]
     tokens: Option<usize>,
     /// auto, cpu, cuda or cuda:N
     #[arg(long, default_value = "auto")]
     device: Choice,
     /// Spread the experts over this many ranks, each with its own tokens
-    #[arg(long, value_name = "R", value_parser = rank_count)]
+    #[arg(long, value_name = "R", value_parser = count_up_to::<MAX_NODE_RANKS>)]
     ranks: Option<usize>,
 }
 
@@ -56,12 +57,6 @@ fn held_as(stored: &StoredLayer, quantize: Option<LowBit>) -> Result<String> {
     })
 }
 
-pub fn token_count(text: &str) -> std::result::Result<usize, String> {
-    const MAX_TOKENS: usize = 1 << 20;
-    let count = text.trim().parse().ok().filter(|count| (1..=MAX_TOKENS).contains(count));
-    count.ok_or_else(|| format!("it must be a whole number from 1 to {MAX_TOKENS}"))
-}
-
 /// Normal values for `tokens` rows.
 pub fn random_tokens(tokens: usize, hidden: usize, rank: usize) -> Result<Vec<bf16>> {
     // A copy of the output comes back to the host as well.
@@ -75,6 +70,14 @@ pub fn announce(machine: &Machine, output: Output) -> Result<()> {
         output.line(format_args!("no GPU    {problem}"))?;
     }
     output.line(format_args!("back end  {} ({})", machine.device.backend(), machine.name()))
+}
+
+/// Prints the JSON object `facts`, with those that [`announce`] gives as text.
+pub fn report(machine: &Machine, output: Output, mut facts: Value) -> Result<()> {
+    facts["backend"] = json!(machine.device.backend().to_string());
+    facts["device"] = json!(machine.name());
+    facts["gpu_problem"] = json!(machine.gpu_problem);
+    output.report(&facts)
 }
 
 /// One rank's whole layer.
@@ -129,7 +132,7 @@ impl<'m> Worker<'m> {
         for (bank, call) in [&layer.routed].into_iter().chain(&layer.shared).zip(&self.calls) {
             let slots = call.slots.download()?;
             check = check.and(verify::experts(&config, bank, &self.host_x, &slots, &call.out.download()?)?);
-            work = work + Work::experts(bank, &slots);
+            work = work.and(Work::experts(bank, &slots));
         }
         Ok((check, work))
     }
@@ -197,7 +200,7 @@ pub fn main(arguments: &Arguments, hub: HubOptions, output: Output) -> Result<()
         check.sampled_tokens
     ))?;
 
-    let stopwatch = Stopwatch::for_streams(machine, workers.len())?;
+    let stopwatch = Stopwatch::new(machine, workers.len())?;
     let limit = Limit::new(&stopwatch);
     let timing =
         check.matches.then(|| ranks.time(&stopwatch, &groups, &mut workers, true, Worker::queue)).transpose()?;
@@ -216,10 +219,7 @@ pub fn main(arguments: &Arguments, hub: HubOptions, output: Output) -> Result<()
         output.line(format_args!("speed     {bandwidth} GB/s of weights, {rate} TFLOP/s: {} limit", speed.share()))?;
         output.line(format_args!("limit     {limit}"))?;
     }
-    output.report(&json!({
-        "backend": machine.device.backend().to_string(),
-        "device": machine.name(),
-        "gpu_problem": machine.gpu_problem,
+    let facts = json!({
         "limit": limit,
         "method": stopwatch.method(),
         "model": name,
@@ -229,6 +229,7 @@ pub fn main(arguments: &Arguments, hub: HubOptions, output: Output) -> Result<()
         "ranks": arguments.ranks,
         "timing": timing,
         "speed": speed,
-    }))?;
+    });
+    report(machine, output, facts)?;
     if check.matches { Ok(()) } else { Err("the layer does not match float64".into()) }
 }

@@ -42,7 +42,7 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool
     let deep_ep =
         deep_ep.map(|(installed, ours, other)| expertway_cli::DeepEp { installed, ours, other: other.map(Into::into) });
     let hub = hub::options(py.None());
-    hub::detached(py, || expertway_cli::main_with(args, deep_ep, hub))
+    hub::detached(py, || expertway_cli::main(args, deep_ep, hub))
 }
 
 #[pymodule]

@@ -46,8 +46,8 @@ impl Cell {
                 None if kernels.is_empty() => Status::Unsupported,
                 None => Status::Ok,
             },
-            registers: kernels.iter().map(|kernel| kernel.registers).max().unwrap_or(0),
-            spill_bytes: kernels.iter().map(|kernel| kernel.spill_bytes).max().unwrap_or(0),
+            registers: kernels.iter().map(|kernel| kernel.usage.registers).max().unwrap_or(0),
+            spill_bytes: kernels.iter().map(|kernel| kernel.usage.spill_bytes).max().unwrap_or(0),
             first_error,
             kernels,
         }
@@ -76,8 +76,8 @@ impl Cell {
         type Describe = fn(&KernelResult) -> Option<String>;
         const FAULTS: [Describe; 3] = [
             |kernel| Some(format!("fails:\n    {}", kernel.error.as_ref()?.replace('\n', "\n    "))),
-            |kernel| (kernel.spill_bytes > 0).then(|| format!("spills {} bytes", kernel.spill_bytes)),
-            |kernel| Some(format!("warns:\n    {}", kernel.warnings.first()?)),
+            |kernel| (kernel.usage.spill_bytes > 0).then(|| format!("spills {} bytes", kernel.usage.spill_bytes)),
+            |kernel| Some(format!("warns:\n    {}", kernel.usage.warnings.first()?)),
         ];
         FAULTS.into_iter().filter_map(|describe| {
             let mut faults = self.kernels.iter().filter_map(|kernel| Some((&kernel.name, describe(kernel)?)));

@@ -4,14 +4,14 @@ mod compile;
 mod grid;
 mod sample;
 
-use std::fs::File;
+use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use expertway::internal::kernel_sources;
 use expertway_jit::{Arch, GpuInfo, Nvrtc, Source, Target, parallel_map};
 
-use self::compile::{Passes, compile};
+use self::compile::recall_or_compile;
 use self::grid::Cell;
 use crate::{Output, Result};
 
@@ -42,7 +42,9 @@ pub struct Arguments {
 
 pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     let file = arguments.file.as_deref().map(read_source).transpose()?;
-    let passes = arguments.remember.as_deref().map(Passes::at).transpose()?;
+    if let Some(folder) = &arguments.remember {
+        fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
+    }
     let compilers = compilers(&arguments.nvrtc)?;
     let archs = archs(arguments, &compilers);
 
@@ -75,10 +77,7 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     ))?;
     let results = parallel_map(&jobs, |&(cell, kernel)| {
         let ((nvrtc, arch), source) = (cells[cell], &sources[cell][kernel]);
-        match &passes {
-            Some(passes) => passes.recall_or_compile(nvrtc, arch, source),
-            None => compile(nvrtc, arch, source),
-        }
+        recall_or_compile(arguments.remember.as_deref(), nvrtc, arch, source)
     });
     let mut by_cell = vec![Vec::new(); cells.len()];
     for (&(cell, _), result) in jobs.iter().zip(results) {
@@ -99,7 +98,7 @@ fn plural(count: usize, noun: &str) -> String {
 
 fn read_source(path: &Path) -> Result<Source> {
     let mut bytes = Vec::new();
-    File::open(path)
+    fs::File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot read {}: {error}", path.display()))?;
     if bytes.len() as u64 > MAX_FILE_BYTES || bytes.contains(&0) {

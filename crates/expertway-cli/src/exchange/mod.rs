@@ -3,6 +3,7 @@
 mod cluster;
 mod traffic;
 
+use expertway::internal::MAX_NODE_RANKS;
 use serde::Serialize;
 use serde_json::json;
 
@@ -10,10 +11,10 @@ use self::traffic::{Dispatched, Form, Inputs, Sender};
 use crate::limit::three_digits;
 use crate::machine::{Array, Choice};
 use crate::measure::{Stopwatch, Timing};
-use crate::models::Model;
+use crate::models::{Model, count_up_to};
 use crate::random::Spread;
-use crate::ranks::{Ranks, rank_count};
-use crate::run::announce;
+use crate::ranks::Ranks;
+use crate::run::{announce, report};
 use crate::{Output, Result, models};
 
 /// Up to this many tokens a rank, launching a kernel takes about as long as running it.
@@ -27,7 +28,7 @@ pub struct Arguments {
     #[arg(long)]
     pub exchange: bool,
     /// How many ranks exchange tokens [default: 8 on a GPU, 2 on the CPU]
-    #[arg(long, value_name = "R", value_parser = rank_count, requires = "exchange")]
+    #[arg(long, value_name = "R", value_parser = count_up_to::<MAX_NODE_RANKS>, requires = "exchange")]
     ranks: Option<usize>,
     /// The SMs that each rank uses [default: 14]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..), requires = "exchange")]
@@ -37,15 +38,21 @@ pub struct Arguments {
     plan: bool,
 }
 
-#[derive(Clone, Serialize)]
-struct Point {
-    model: String,
+#[derive(Clone, Copy, Serialize)]
+struct Case<'m> {
+    model: &'m str,
     tokens: usize,
     routing: Spread,
     sms: usize,
+    graphs: bool,
+}
+
+#[derive(Serialize)]
+struct Point<'m> {
+    #[serde(flatten)]
+    case: Case<'m>,
     window_bytes: usize,
     operation: &'static str,
-    graphs: bool,
     /// What an average rank receives, its own tokens included.
     bytes: usize,
     /// A wrong result is not timed.
@@ -54,11 +61,10 @@ struct Point {
 
 const HEADING: &str = " tokens  routing  SMs  operation            launch  median us     p90 us  GB/s a rank";
 
-impl Point {
+impl Point<'_> {
     fn row(&self) -> String {
-        let Self { tokens, sms, operation, .. } = *self;
-        let (routing, launch) =
-            (format!("{:?}", self.routing).to_lowercase(), if self.graphs { "graphs" } else { "eager" });
+        let Self { case: Case { tokens, routing, sms, graphs, .. }, operation, .. } = *self;
+        let (routing, launch) = (format!("{routing:?}").to_lowercase(), if graphs { "graphs" } else { "eager" });
         let figures = self.timing.map_or("  IS WRONG".to_owned(), |Timing { median_us, p90_us, .. }| {
             let [median, p90, rate] = [median_us, p90_us, self.bytes as f64 / median_us / 1e3].map(three_digits);
             format!("{median:>11}{p90:>11}{rate:>13}")
@@ -71,12 +77,12 @@ fn all(mut checks: impl Iterator<Item = Result<bool>>) -> Result<bool> {
     checks.try_fold(true, |right, check| Ok(right && check?))
 }
 
-/// Times each operation at the sizes of `point`.
-fn measure(ranks: &Ranks, stopwatch: &Stopwatch<'_>, inputs: &Inputs, point: Point) -> Result<Vec<Point>> {
-    let groups = ranks.join(&inputs.config, point.tokens)?;
-    let (point, mut points) = (Point { window_bytes: groups[0].window_bytes(), ..point }, Vec::new());
+/// Times each operation.
+fn measure<'m>(ranks: &Ranks, stopwatch: &Stopwatch<'_>, inputs: &Inputs, case: Case<'m>) -> Result<Vec<Point<'m>>> {
+    let groups = ranks.join(&inputs.config, case.tokens)?;
+    let (window_bytes, mut points) = (groups[0].window_bytes(), Vec::new());
     let mut add = |operation, form, timing| {
-        points.push(Point { operation, bytes: inputs.bytes_each(&groups, form), timing, ..point.clone() })
+        points.push(Point { case, window_bytes, operation, bytes: inputs.bytes_each(&groups, form), timing })
     };
     for (operation, form) in
         [("dispatch FP8", Form::Fp8), ("dispatch, with cast", Form::Cast), ("dispatch BF16", Form::Bf16)]
@@ -85,12 +91,12 @@ fn measure(ranks: &Ranks, stopwatch: &Stopwatch<'_>, inputs: &Inputs, point: Poi
             .machines
             .iter()
             .zip(&groups)
-            .map(|(machine, group)| Sender::new(machine, group, point.sms, inputs, form));
+            .map(|(machine, group)| Sender::new(machine, group, case.sms, inputs, form));
         let mut senders = senders.collect::<Result<Vec<_>>>()?;
         let dispatch = |sender: &mut Sender<'_>| sender.dispatch().map(drop);
         ranks.run(&groups, &mut senders, dispatch)?;
         let right = all(senders.iter().map(|sender| sender.is_right(inputs)))?;
-        let timing = right.then(|| ranks.time(stopwatch, &groups, &mut senders, point.graphs, dispatch));
+        let timing = right.then(|| ranks.time(stopwatch, &groups, &mut senders, case.graphs, dispatch));
         add(operation, form, timing.transpose()?);
         if form != Form::Bf16 {
             continue;
@@ -100,7 +106,7 @@ fn measure(ranks: &Ranks, stopwatch: &Stopwatch<'_>, inputs: &Inputs, point: Poi
         let combine = |(dispatched, out): &mut (Dispatched<'_>, Array<'_>)| dispatched.combine(out);
         ranks.run(&groups, &mut returns, combine)?;
         let right = all(returns.iter().enumerate().map(|(rank, (_, out))| inputs.is_sum(&groups, rank, out)))?;
-        let timing = right.then(|| ranks.time(stopwatch, &groups, &mut returns, point.graphs, combine));
+        let timing = right.then(|| ranks.time(stopwatch, &groups, &mut returns, case.graphs, combine));
         add("combine", form, timing.transpose()?);
     }
     Ok(points)
@@ -128,7 +134,7 @@ pub fn main(
     let tokens = if tokens.is_empty() { &default_tokens } else { tokens };
     let budgets = if arguments.sms.is_empty() { &[14] } else { &arguments.sms[..] };
     let (machine, count) = (&ranks.machines[0], ranks.machines.len());
-    let stopwatch = Stopwatch::for_streams(machine, count)?;
+    let stopwatch = Stopwatch::new(machine, count)?;
     announce(machine, output)?;
     output.line(format_args!("ranks     {ranks}"))?;
     output.line(
@@ -145,33 +151,16 @@ pub fn main(
             ranks.require_windows(config, tokens)?;
             let inputs = Inputs::new(*config, count, tokens, routing)?;
             for &sms in budgets {
-                let (model, graphs) = (name.clone(), on_gpu && tokens <= GRAPH_TOKENS);
-                let point = Point {
-                    model,
-                    tokens,
-                    routing,
-                    sms: sms.into(),
-                    graphs,
-                    window_bytes: 0,
-                    operation: "",
-                    bytes: 0,
-                    timing: None,
-                };
-                for point in measure(&ranks, &stopwatch, &inputs, point)? {
+                let graphs = on_gpu && tokens <= GRAPH_TOKENS;
+                let case = Case { model: name, tokens, routing, sms: sms.into(), graphs };
+                for point in measure(&ranks, &stopwatch, &inputs, case)? {
                     output.line(point.row())?;
                     points.push(point);
                 }
             }
         }
     }
-    output.report(&json!({
-        "backend": machine.device.backend().to_string(),
-        "device": machine.name(),
-        "gpu_problem": machine.gpu_problem,
-        "ranks": count,
-        "gpus": ranks.gpus,
-        "points": points,
-    }))?;
+    report(machine, output, json!({ "ranks": count, "gpus": ranks.gpus, "points": points }))?;
     if points.iter().all(|point| point.timing.is_some()) {
         Ok(())
     } else {

@@ -34,7 +34,7 @@ pub struct Cache {
 }
 
 /// What a cache holds.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct CacheState {
     /// Compiled kernels.
     pub entries: usize,

@@ -3,7 +3,7 @@
 use crate::Source;
 
 /// What a compiled kernel uses. A file with several kernels reports the largest of each figure.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Deserialize, serde::Serialize)]
 pub struct Usage {
     /// Registers per thread; 0 for PTX, which has not been assembled.
     pub registers: u32,
