@@ -8,7 +8,7 @@ use expertway_jit::parallel_map;
 use super::error::refuse;
 use super::piece::Piece;
 use super::prefetch::{Reading, fetch};
-use super::source::progress;
+use super::source::progress_bar;
 use crate::base::{Result, TensorMut, require};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Device};
@@ -55,7 +55,7 @@ pub fn run_jobs<T: Sync>(
     go_on: &mut dyn FnMut() -> bool,
     fill: impl Fn(&Job<'_, T>, &mut [u8]) -> Result<()> + Sync,
 ) -> Result<()> {
-    let advance = progress(reading.part.name(), reading.bytes);
+    let advance = progress_bar(reading.part.name(), reading.bytes);
     let run = |jobs: &[Job<'_, T>], go_on: &mut dyn FnMut() -> bool| {
         for batch in jobs.chunks(at_once) {
             if !go_on() {

@@ -12,6 +12,6 @@ pub use self::client::{Answer, Client};
 pub use self::download::{BATCH_BYTES, Download, Span, Spans};
 pub use self::files::Source;
 pub use self::hub::{CONFIG, HubOptions, Repository};
-pub use self::progress::progress;
+pub use self::progress::progress_bar;
 pub use self::settings::{FLAG, Settings, positive, whole};
 pub use self::shards::{Block, FLOATS, FileTensor, Select, Shards, block_prefix, is_recipe_state, routed_name};

@@ -2,7 +2,7 @@
 
 /// Shows a bar for `bytes` until the result is dropped. The result advances it by a number of bytes.
 #[cfg(feature = "progress")]
-pub fn progress(label: &'static str, bytes: usize) -> impl Fn(usize) {
+pub fn progress_bar(label: &'static str, bytes: usize) -> impl Fn(usize) {
     use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
     let hidden = super::hub::flag("HF_HUB_DISABLE_PROGRESS_BARS");
@@ -14,6 +14,6 @@ pub fn progress(label: &'static str, bytes: usize) -> impl Fn(usize) {
 }
 
 #[cfg(not(feature = "progress"))]
-pub fn progress(_label: &'static str, _bytes: usize) -> impl Fn(usize) {
+pub fn progress_bar(_label: &'static str, _bytes: usize) -> impl Fn(usize) {
     |_| ()
 }
