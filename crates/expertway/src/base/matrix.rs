@@ -21,6 +21,13 @@ pub(crate) struct Matrix {
     pub row_stride: usize,
 }
 
+/// A matrix with no rows, one vector wide.
+impl Default for Matrix {
+    fn default() -> Self {
+        Self { address: 0, dtype: DType::BF16, rows: 0, cols: 8, row_stride: 8 }
+    }
+}
+
 impl Matrix {
     /// One with no gaps between its rows.
     pub fn dense(address: usize, dtype: DType, rows: usize, cols: usize) -> Self {

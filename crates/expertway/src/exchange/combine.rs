@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use super::deep_ep::StepOptions;
 use super::group::ExpertGroup;
-use super::group::call::{Call, PendingExchange};
+use super::group::call::{Call, Crossing, PendingExchange};
 use super::internode::Granularity;
 use super::intranode::cpu;
 use super::intranode::cuda::send_directly;
@@ -45,6 +45,7 @@ impl FromStr for Terms {
 
 /// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the partial sums.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Combine<'a> {
     rows: Tensor<'a>,
     route: ExchangeRoute<'a>,
@@ -91,31 +92,26 @@ impl<'a> Combine<'a> {
     }
 
     /// Replaces [`Terms::Ranks`].
-    #[must_use]
     pub fn terms(self, terms: Terms) -> Self {
         Self { terms, ..self }
     }
 
     /// Multiplies each row by its weight, `[rows]`, before it is sent. The rows must be sorted by expert.
-    #[must_use]
     pub fn row_weights(self, row_weights: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { row_weights: row_weights.into(), ..self }
     }
 
     /// Multiplies each partial sum by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
-    #[must_use]
     pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { topk_weights: topk_weights.into(), ..self }
     }
 
     /// Starts the sums from up to two tensors of the result's shape and type.
-    #[must_use]
     pub fn biases(self, first: impl Into<Option<Tensor<'a>>>, second: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { biases: [first.into(), second.into()], ..self }
     }
 
     #[doc(hidden)]
-    #[must_use]
     pub fn extras(self, extras: CombineExtras<'a>) -> Self {
         Self { extras, ..self }
     }
@@ -138,10 +134,9 @@ impl<'a> Combine<'a> {
     pub fn send(&self, group: &ExpertGroup, device: &Device) -> Result<SentCombine<'a>> {
         group.0.send(device, |call| {
             let (step, sent, summed) = self.check(call)?;
-            let step = call.assign_ticket(step)?;
+            let (route, granularity) = (self.route.internode.as_ref(), self.granularity());
             // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
-            let pending =
-                unsafe { call.send_combine((step, sent, &summed), self.route.internode.as_ref(), self.granularity()) }?;
+            let pending = unsafe { call.send(step, sent, Crossing::Combine { route, summed: &summed, granularity }) }?;
             Ok(SentCombine { pending, combine: self.clone(), summed })
         })
     }

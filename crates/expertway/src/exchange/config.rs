@@ -24,27 +24,22 @@ pub enum Sizes {
     Worst,
 }
 
-impl Sizes {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Auto => "auto",
-            Self::Exact => "exact",
-            Self::Worst => "worst",
-        }
-    }
-}
-
 impl FromStr for Sizes {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        let found = [Self::Auto, Self::Exact, Self::Worst].into_iter().find(|sizes| sizes.name() == name);
-        found.ok_or_else(|| Error::Value(format!("`sizes` is {name:?}, but must be \"auto\", \"exact\" or \"worst\"")))
+        match name {
+            "auto" => Ok(Self::Auto),
+            "exact" => Ok(Self::Exact),
+            "worst" => Ok(Self::Worst),
+            _ => Err(Error::Value(format!("`sizes` is {name:?}, but must be \"auto\", \"exact\" or \"worst\""))),
+        }
     }
 }
 
 /// The settings of an [`ExpertGroup`](super::ExpertGroup). All but the timeout must be the same on every rank.
 #[derive(Clone, Copy, Debug)]
+#[must_use]
 pub struct GroupConfig {
     pub(crate) experts: usize,
     pub(crate) max_tokens: usize,
@@ -81,20 +76,17 @@ impl GroupConfig {
     }
 
     /// Replaces [`Sizes::Auto`].
-    #[must_use]
     pub fn sizes(self, sizes: Sizes) -> Self {
         Self { sizes, ..self }
     }
 
     /// How long to wait for another rank. The default is ten minutes.
-    #[must_use]
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
     /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
     /// The ranks must form one node.
-    #[must_use]
     pub fn mask_failed(self, mask_failed: bool) -> Self {
         Self { mask_failed, ..self }
     }
@@ -127,7 +119,7 @@ impl GroupConfig {
             ("max_tokens", self.max_tokens.to_string()),
             ("hidden", self.hidden.to_string()),
             ("top_k", self.top_k.to_string()),
-            ("sizes", self.sizes.name().to_owned()),
+            ("sizes", format!("{:?}", self.sizes).to_lowercase()),
             ("mask_failed", self.mask_failed.to_string()),
         ]
     }

@@ -1,9 +1,11 @@
 //! Sending tokens to the ranks that hold their experts.
 
+use std::marker::PhantomData;
+
 use super::config::{Sizes, check_experts};
 use super::deep_ep::{Capacity, StepOptions};
 use super::group::ExpertGroup;
-use super::group::call::Call;
+use super::group::call::{Call, Crossing};
 use super::layout::{Comm, Header, Kind, Operands, ScaleFormat, Step, Tables, TokenLayout, movable_rows};
 use super::receive::{SentDispatch, has_exact_sizes};
 use super::route::ExchangeRoute;
@@ -19,6 +21,7 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 /// By default a token arrives once on each such rank, in the order of source ranks and then of their tokens. A slot is
 /// skipped if its id is negative or equals the number of experts. A larger id is an error.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Dispatch<'a, 'r> {
     x: Tensor<'a>,
     routing: Routing<'a, 'r>,
@@ -77,32 +80,27 @@ impl<'a, 'r> Dispatch<'a, 'r> {
     }
 
     /// Carries a weight for each slot, `[T, k]`. They arrive as `f32`.
-    #[must_use]
     pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { topk_weights: topk_weights.into(), ..self }
     }
 
     /// Carries the scales of an FP8 `x`: `f32`, `[T, any number]`.
-    #[must_use]
     pub fn scales(self, scales: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { scales: scales.into(), ..self }
     }
 
     /// Casts `x` to FP8 on the way, with a scale for each 128 elements of a row.
-    #[must_use]
     pub fn cast(self, cast: bool) -> Self {
         Self { cast, ..self }
     }
 
     /// Gives each slot a row of its own, sorted by expert. Each expert's rows are padded with zeros to a multiple of
     /// `alignment`.
-    #[must_use]
     pub fn by_expert(self, alignment: usize) -> Self {
         Self { alignment: Some(alignment), ..self }
     }
 
     #[doc(hidden)]
-    #[must_use]
     pub fn extras(self, extras: DispatchExtras<'a>) -> Self {
         Self { extras, ..self }
     }
@@ -141,13 +139,12 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         let route_bytes = self.route_bytes(group);
         group.0.send(device, |call| {
             let (step, operands) = self.check(call, &route_memory.0, route_bytes)?;
-            let (step, route) =
-                (call.assign_ticket(step)?, if let Routing::Route(route) = &self.routing { Some(route) } else { None });
+            let route = if let Routing::Route(route) = &self.routing { Some(route) } else { None };
             let exact = route.is_none() && has_exact_sizes(call, &step);
-            let internode = route.and_then(|route| route.internode.as_ref());
+            let crossing = Crossing::Dispatch { route: route.and_then(|route| route.internode.as_ref()), exact };
             // SAFETY: both were checked against views that the result keeps borrowed.
-            let pending = unsafe { call.send_dispatch(step, operands, internode, exact) }?;
-            Ok(SentDispatch::new(pending, route.cloned(), exact))
+            let pending = unsafe { call.send(step, operands, crossing) }?;
+            Ok(SentDispatch { pending, route: route.cloned(), exact, inputs: PhantomData })
         })
     }
 

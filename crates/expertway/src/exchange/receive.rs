@@ -19,17 +19,13 @@ const SMALL_BYTES: usize = 256 << 20;
 #[derive(Debug)]
 #[must_use = "every rank waits until this one has received the exchange"]
 pub struct SentDispatch<'a, 'r> {
-    pending: PendingExchange,
-    route: Option<ExchangeRoute<'r>>,
-    exact: bool,
-    inputs: PhantomData<&'a [u8]>,
+    pub(super) pending: PendingExchange,
+    pub(super) route: Option<ExchangeRoute<'r>>,
+    pub(super) exact: bool,
+    pub(super) inputs: PhantomData<&'a [u8]>,
 }
 
 impl<'a, 'r> SentDispatch<'a, 'r> {
-    pub(crate) fn new(pending: PendingExchange, route: Option<ExchangeRoute<'r>>, exact: bool) -> Self {
-        Self { pending, route, exact, inputs: PhantomData }
-    }
-
     /// Waits, on the device, until every rank has sent. For exact sizes the host waits too.
     pub fn arrive(mut self, device: &Device) -> Result<Arrival<'a, 'r>> {
         let (group, mut counts) = (self.pending.group.clone(), Vec::new());
@@ -41,8 +37,8 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
             let (outer, step) = (*self.pending.outer(), &mut self.pending.step);
             let mut extent = Extent::worst_of(&outer);
             if self.exact {
-                let totals = call.totals()?;
-                counts = call.counts(step);
+                let totals;
+                (totals, counts) = call.totals(step)?;
                 if step.most_tokens == u32::MAX {
                     step.most_tokens = totals.most_tokens;
                 }
@@ -131,6 +127,7 @@ pub struct Arrival<'a, 'r> {
 
 /// Where a dispatch's results go. All are contiguous, and all but the rows are optional.
 #[derive(Debug)]
+#[must_use]
 pub struct Received<'o> {
     x: Tensor<'o>,
     scales: Option<Tensor<'o>>,
@@ -155,38 +152,32 @@ impl<'o> Received<'o> {
     }
 
     /// `f32`, `[rows, scales]`. Required if there are any.
-    #[must_use]
     pub fn scales(self, scales: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { scales: scales.into().map(|view| view.0), ..self }
     }
 
     /// `[rows, k]`: each slot's index among this rank's experts, or -1. Not for rows sorted by expert.
-    #[must_use]
     pub fn ids(self, ids: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { ids: ids.into().map(|view| view.0), ..self }
     }
 
     /// `f32`, `[rows, k]` with 0 where the id is -1; or `[rows]` for rows sorted by expert, with 0 in the padding.
-    #[must_use]
     pub fn topk_weights(self, topk_weights: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { topk_weights: topk_weights.into().map(|view| view.0), ..self }
     }
 
     /// Integers, `[local experts]`: the slots that name each.
-    #[must_use]
     pub fn counts(self, counts: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { counts: counts.into().map(|view| view.0), ..self }
     }
 
     /// Integers: the first row of each source rank, or of each local expert for rows sorted by expert, and then the
     /// number of rows in use.
-    #[must_use]
     pub fn offsets(self, offsets: impl Into<Option<TensorMut<'o>>>) -> Self {
         Self { offsets: offsets.into().map(|view| view.0), ..self }
     }
 
     #[doc(hidden)]
-    #[must_use]
     pub fn extras(self, extras: ReceivedExtras<'o>) -> Self {
         Self { extras, ..self }
     }

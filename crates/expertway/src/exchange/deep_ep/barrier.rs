@@ -3,7 +3,7 @@
 use super::options::StepOptions;
 use crate::base::Result;
 use crate::exchange::group::ExpertGroup;
-use crate::exchange::group::call::PendingExchange;
+use crate::exchange::group::call::{Crossing, PendingExchange};
 use crate::exchange::layout::{BufferLayout, Header, Kind, Operands, Step, Tables};
 use crate::runtime::Device;
 
@@ -29,9 +29,8 @@ impl Barrier {
             let kind = if refusal.is_some() { Kind::Refusal } else { Kind::Barrier };
             let (header, layout) = (Header { kind: kind as u32, ..Header::default() }, BufferLayout::default());
             let step = Step::new(group.0.world, Tables::default(), BufferLayout { capacity: 1, ..layout }, header, 0);
-            let step = call.assign_ticket(options.apply(device, step)?)?;
             // SAFETY: the caller's promise, and there are neither tables nor rows.
-            unsafe { call.send_barrier(step) }.map(Self)
+            unsafe { call.send(options.apply(device, step)?, Operands::default(), Crossing::Barrier) }.map(Self)
         })
     }
 
@@ -40,7 +39,7 @@ impl Barrier {
         self.0.group.clone().with_call(device, |call| {
             call.begin_receive(&mut self.0)?;
             // SAFETY: `begin_receive` has run, and the step has neither tables nor rows.
-            unsafe { call.finish_receive(&mut self.0, &Operands::none()) }
+            unsafe { call.finish_receive(&mut self.0, &Operands::default()) }
         })
     }
 }

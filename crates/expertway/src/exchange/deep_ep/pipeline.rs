@@ -120,11 +120,7 @@ impl Pipe {
         group.notifier.check()?;
         let (Target::Cuda(cuda), Some(stream_order)) = (&device.0, &mut state.stream_order) else {
             // SAFETY: the data was checked against a view, the group has not left, and this thread holds its lock.
-            let outcome = unsafe { on_cpu(&params, &group.notifier) };
-            return outcome.or_else(|fault| {
-                group.notifier.fail(&fault);
-                group.notifier.check()
-            });
+            return unsafe { on_cpu(&params, &group.notifier) }.or_else(|fault| group.notifier.raise(&fault));
         };
         // A receive on one stream must not hold up a send on another.
         stream_order.allow_unordered();

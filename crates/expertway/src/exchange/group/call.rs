@@ -7,7 +7,7 @@ use super::shared::{Shared, State};
 use crate::base::{Error, Result, require};
 use crate::exchange::internode::{Granularity, InternodeExchange, InternodeRoute, NetworkKernel};
 use crate::exchange::intranode::Node;
-use crate::exchange::layout::{Operands, Step, Totals};
+use crate::exchange::layout::{DEPTH, Operands, Step, Totals};
 use crate::exchange::protocol::Phase;
 use crate::runtime::{Device, Target};
 
@@ -43,6 +43,13 @@ impl fmt::Debug for PendingExchange {
     }
 }
 
+/// What a step needs to cross the network, if the group has one. A dispatch without a route makes a new one.
+pub(crate) enum Crossing<'a> {
+    Dispatch { route: Option<&'a InternodeRoute>, exact: bool },
+    Combine { route: Option<&'a InternodeRoute>, summed: &'a Operands, granularity: Granularity },
+    Barrier,
+}
+
 /// Exclusive use of a group that has not failed, for the length of one call.
 pub(crate) struct Call<'g> {
     pub group: &'g Arc<Shared>,
@@ -75,7 +82,7 @@ impl Shared {
     /// The same for a call that sends. The group survives too many exchanges in flight, since every rank refuses that
     /// alike. A group that is sized in bytes survives any refusal, and its caller then tells the other ranks.
     pub fn send<T>(self: &Arc<Self>, device: &Device, body: impl FnOnce(&mut Call<'_>) -> Result<T>) -> Result<T> {
-        self.with_call(device, |call| match call.state.in_flight.require_free_buffer().map(|()| body(call)) {
+        self.with_call(device, |call| match call.require_free_buffer().map(|()| body(call)) {
             Ok(Err(refusal @ (Error::Value(_) | Error::Type(_)))) if self.node.sized_in_bytes != 0 => Ok(Err(refusal)),
             Ok(outcome) => outcome.map(Ok),
             Err(refusal) => Ok(Err(refusal)),
@@ -88,84 +95,62 @@ impl<'g> Call<'g> {
         Node { device: self.device, comm: &self.group.node, notifier: &self.group.notifier, captured: self.captured }
     }
 
+    fn require_free_buffer(&self) -> Result<()> {
+        let count = self.state.in_flight.len();
+        require!(
+            count < DEPTH,
+            "{count} exchanges are in flight, which is the most; receive the first before sending another"
+        );
+        Ok(())
+    }
+
     /// Gives a ticket to a step that is about to be sent. [`Self::track`] then counts it as in flight.
     pub fn assign_ticket(&mut self, step: Step) -> Result<Step> {
-        let in_flight = &mut self.state.in_flight;
         require!(
-            in_flight.exchanges.iter().all(|&(_, alone)| !alone),
+            self.state.in_flight.iter().all(|&(_, alone)| !alone),
             "the exchange in flight goes in rounds, or is half received, and so cannot overlap another; finish it first"
         );
-        in_flight.tickets += 1;
-        Ok(Step { ticket: in_flight.tickets, ..step })
+        self.state.tickets += 1;
+        Ok(Step { ticket: self.state.tickets, ..step })
     }
 
     pub fn track(&mut self, step: Step, sent: Operands, internode: Option<InternodeExchange>) -> PendingExchange {
         let tokens = if step.most_tokens == u32::MAX { step.header.tokens } else { step.most_tokens };
-        self.state.in_flight.exchanges.push_back((step.ticket, internode.is_none() && tokens > step.layout.capacity));
+        self.state.in_flight.push_back((step.ticket, internode.is_none() && tokens > step.layout.capacity));
         PendingExchange { group: self.group.clone(), step, sent, internode, is_received: false }
     }
 
-    /// Sends the first round of a step that has its ticket, in a group of one node.
+    /// Gives a step its ticket, and sends its first round.
     ///
     /// # Safety
     /// The step's tables and the operands are valid on the device until it has run the exchange's last round.
-    unsafe fn send_in_node(&mut self, step: Step, operands: Operands) -> Result<PendingExchange> {
-        // SAFETY: the caller's promise.
-        unsafe { self.node().run(&step, Phase::Send, &operands) }?;
-        Ok(self.track(step, operands, None))
-    }
-
-    /// Sends a dispatch, along `route` or a new one.
-    ///
-    /// # Safety
-    /// As for [`Self::send_in_node`].
-    pub unsafe fn send_dispatch(
-        &mut self,
-        step: Step,
-        operands: Operands,
-        route: Option<&InternodeRoute>,
-        exact: bool,
-    ) -> Result<PendingExchange> {
+    pub unsafe fn send(&mut self, step: Step, sent: Operands, crossing: Crossing<'_>) -> Result<PendingExchange> {
+        let (step, node) = (self.assign_ticket(step)?, self.node());
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(network) = &self.group.network else { return self.send_in_node(step, operands) };
-            let (internode, inner, batch) =
-                InternodeExchange::dispatch(&self.node(), network, (step, &operands), route, exact)?;
-            Ok(self.track(inner, batch, Some(internode)))
+            match (&self.group.network, crossing) {
+                (Some(network), Crossing::Dispatch { route, exact }) => {
+                    let (internode, inner, batch) =
+                        InternodeExchange::dispatch(&node, network, (step, &sent), route, exact)?;
+                    Ok(self.track(inner, batch, Some(internode)))
+                }
+                (Some(network), Crossing::Combine { route: Some(route), summed, granularity }) => {
+                    let internode =
+                        InternodeExchange::combine(&node, network, (step, &sent, summed), route, granularity)?;
+                    Ok(self.track(step, sent, Some(internode)))
+                }
+                (Some(network), Crossing::Barrier) => {
+                    let internode = InternodeExchange::barrier(self.device, network, step)?;
+                    Ok(self.track(Step { comm: self.group.node, ..step }, sent, Some(internode)))
+                }
+                _ => node.run(&step, Phase::Send, &sent).map(|()| self.track(step, sent, None)),
+            }
         }
-    }
-
-    /// # Safety
-    /// As for [`Self::send_in_node`].
-    pub unsafe fn send_combine(
-        &mut self,
-        (step, sent, summed): (Step, Operands, &Operands),
-        route: Option<&InternodeRoute>,
-        granularity: Granularity,
-    ) -> Result<PendingExchange> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let Some((network, route)) = self.group.network.as_ref().zip(route) else {
-                return self.send_in_node(step, sent);
-            };
-            let internode =
-                InternodeExchange::combine(&self.node(), network, (step, &sent, summed), route, granularity)?;
-            Ok(self.track(step, sent, Some(internode)))
-        }
-    }
-
-    /// # Safety
-    /// As for [`Self::send_in_node`].
-    pub unsafe fn send_barrier(&mut self, step: Step) -> Result<PendingExchange> {
-        // SAFETY: the caller's promise.
-        let Some(network) = &self.group.network else { return unsafe { self.send_in_node(step, Operands::none()) } };
-        let internode = InternodeExchange::barrier(self.device, network, step)?;
-        Ok(self.track(Step { comm: self.group.node, ..step }, Operands::none(), Some(internode)))
     }
 
     /// Waits until every rank has sent the first round. Across nodes, a relay rank first passes it on in its node.
     pub fn begin_receive(&mut self, pending: &mut PendingExchange) -> Result<()> {
-        let oldest = self.state.in_flight.exchanges.front_mut().filter(|(ticket, _)| *ticket == pending.step.ticket);
+        let oldest = self.state.in_flight.front_mut().filter(|(ticket, _)| *ticket == pending.step.ticket);
         require!(oldest.is_some(), "an earlier exchange is still in flight; receive them in the order they were sent");
         oldest.into_iter().for_each(|(_, alone)| *alone = true);
         let (node, PendingExchange { step, sent, internode, .. }) = (self.node(), pending);
@@ -189,22 +174,21 @@ impl<'g> Call<'g> {
         }
     }
 
-    /// What a dispatch brings, after [`Self::begin_receive`]. On a GPU this is the only wait of the host.
-    pub fn totals(&self) -> Result<Totals> {
+    /// What a dispatch brings, after [`Self::begin_receive`], and each local expert's slots if the step reports them.
+    /// On a GPU this is the only wait of the host.
+    pub fn totals(&self, step: &Step) -> Result<(Totals, Vec<u32>)> {
         if let Some(stream_order) = &self.state.stream_order {
             stream_order.mark()?;
             stream_order.wait(&self.group.notifier)?;
             self.group.notifier.check()?;
         }
-        // SAFETY: the wait kernel that wrote them has ended, and the next cannot start during this call.
-        Ok(unsafe { self.group.notifier.status.totals().read_volatile() })
-    }
-
-    /// Each local expert's slots, after [`Self::totals`], if the step reports them.
-    pub fn counts(&self, step: &Step) -> Vec<u32> {
+        let block = self.group.notifier.status.block();
         let experts = if step.tells_counts() { step.comm.local_experts as usize } else { 0 };
-        // SAFETY: as for the totals.
-        (0..experts).map(|expert| unsafe { self.group.notifier.status.counts().add(expert).read_volatile() }).collect()
+        // SAFETY: the wait kernel that wrote them has ended, and the next cannot start during this call.
+        unsafe {
+            let counts = (0..experts).map(|expert| (&raw const (*block).counts[expert]).read_volatile());
+            Ok(((&raw const (*block).totals).read_volatile(), counts.collect()))
+        }
     }
 
     /// Receives the first round, and then sends and receives any others.
@@ -213,7 +197,7 @@ impl<'g> Call<'g> {
     /// `begin_receive` has run. The step's tables and `received` are valid on the device until it has run the call.
     pub unsafe fn finish_receive(&mut self, pending: &mut PendingExchange, received: &Operands) -> Result<()> {
         let PendingExchange { step, ref sent, ref mut internode, .. } = *pending;
-        let (node, device, exchanges) = (self.node(), self.device, &mut self.state.in_flight.exchanges);
+        let (node, device, exchanges) = (self.node(), self.device, &mut self.state.in_flight);
         exchanges.pop_front();
         require!(
             step.rounds() == 1 || exchanges.is_empty() || internode.is_some(),

@@ -7,11 +7,11 @@ mod shared;
 pub(crate) mod sizing;
 mod start;
 
-use std::mem::{ManuallyDrop, offset_of};
+use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
-use std::{fmt, mem, slice};
+use std::{fmt, mem};
 
 use self::gather::AllGather;
 use self::guard::Admission;
@@ -32,7 +32,7 @@ pub use self::start::machine_name;
 /// Every rank must make the same [`Dispatch`](crate::Dispatch) and [`Combine`](crate::Combine) calls in the same
 /// order, from one thread at a time. An error in one of them, even a refused argument, ends the group for all. Dropping
 /// the group closes it.
-pub struct ExpertGroup(pub(crate) ManuallyDrop<Arc<Shared>>);
+pub struct ExpertGroup(pub(crate) Arc<Shared>);
 
 /// Totals since the group was made, as one rank has seen them.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,8 +60,7 @@ pub fn join_group(
     all_gather: AllGather<'_>,
     make_transport: MakeTransport<'_>,
 ) -> Result<ExpertGroup> {
-    let shared = start::join(device, config, rank, all_gather, make_transport)?;
-    Ok(ExpertGroup(ManuallyDrop::new(Arc::new(shared))))
+    Ok(ExpertGroup(Arc::new(start::join(device, config, rank, all_gather, make_transport)?)))
 }
 
 /// Ends the group, for a call that its caller has found to be wrong.
@@ -131,22 +130,15 @@ impl ExpertGroup {
             state.windows.get(self.0.node.rank as usize).ok_or_else(|| Error::Group("the group is closed".into()))?;
         // SAFETY: both values are plain numbers. On the CPU only a holder of the lock writes these parts of a window.
         unsafe {
-            let bytes = slice::from_raw_parts_mut((&raw mut progress).cast(), size_of::<Progress>());
-            window.read(device, offset_of!(Control, progress), bytes)?;
-            let bytes = slice::from_raw_parts_mut(load.as_mut_ptr().cast(), size_of_val(&load));
-            window.read(device, offset_of!(Control, expert_load), bytes)?;
+            window.read(device, offset_of!(Control, progress), &mut progress)?;
+            window.read(device, offset_of!(Control, expert_load), &mut load)?;
         }
         let (members, mut wait) = (self.0.plan.members(), vec![Duration::ZERO; self.0.plan.ranks()]);
         members.iter().zip(progress.wait_ns).for_each(|(&rank, ns)| wait[rank] = Duration::from_nanos(ns));
         Ok(Statistics {
             expert_load: load[..self.local_experts().len()].to_vec(),
             wait,
-            masked: members
-                .iter()
-                .zip(progress.masked)
-                .filter(|&(_, masked)| masked != 0)
-                .map(|(&rank, _)| rank)
-                .collect(),
+            masked: (0..members.len()).filter(|&peer| progress.masked[peer] != 0).map(|peer| members[peer]).collect(),
             nodes: self.0.plan.nodes.clone(),
             node_bytes: progress.moved_bytes,
             network_bytes: self.0.network.as_ref().map_or(0, |network| network.sent_bytes()),
@@ -212,7 +204,7 @@ impl ExpertGroup {
             self.0.network.iter().for_each(|network| network.prepare_to_close());
         }
         leave();
-        let _ = stream_order.map(|stream_order| stream_order.gpu().synchronize());
+        let _ = stream_order.map(|stream_order| stream_order.gpu.synchronize());
         self.0.network.iter().for_each(|network| network.close());
         if let Some(watcher) = state.watcher.take() {
             let _ = watcher.join();
@@ -223,12 +215,8 @@ impl ExpertGroup {
 
 impl Drop for ExpertGroup {
     fn drop(&mut self) {
-        // A forked child must touch neither its parent's sockets nor the driver.
-        if !self.0.is_inherited() {
-            self.close();
-            // SAFETY: the field is not used again.
-            mem::drop(unsafe { ManuallyDrop::take(&mut self.0) });
-        }
+        // A forked child must touch neither its parent's sockets nor the driver, so it never frees the state.
+        if self.0.is_inherited() { mem::forget(self.0.clone()) } else { self.close() }
     }
 }
 

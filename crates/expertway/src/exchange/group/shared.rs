@@ -12,7 +12,7 @@ use crate::exchange::internode::{Network, Plan};
 use crate::exchange::intranode::cuda::StreamOrder;
 use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::intranode::window::Window;
-use crate::exchange::layout::{Comm, DEPTH};
+use crate::exchange::layout::Comm;
 use crate::exchange::waiter::is_interrupting;
 use crate::runtime::Device;
 
@@ -37,36 +37,17 @@ pub(crate) struct Shared {
     pub(super) state: Mutex<State>,
 }
 
+#[derive(Default)]
 pub(crate) struct State {
-    pub in_flight: InFlight,
+    /// The exchanges that have been sent and not yet received, oldest first: each one's ticket, and whether it must
+    /// finish before another is sent.
+    pub(super) in_flight: VecDeque<(u64, bool)>,
+    pub(super) tickets: u64,
     /// `None` on the CPU.
     pub stream_order: Option<StreamOrder>,
     /// Empty once the group is closed.
     pub windows: Vec<Arc<Window>>,
     pub(super) watcher: Option<JoinHandle<()>>,
-}
-
-/// The exchanges that have been sent and not yet received.
-#[derive(Default)]
-pub(crate) struct InFlight {
-    /// Oldest first: each one's ticket, and whether it must finish before another is sent.
-    pub(super) exchanges: VecDeque<(u64, bool)>,
-    pub(super) tickets: u64,
-}
-
-impl InFlight {
-    pub fn is_empty(&self) -> bool {
-        self.exchanges.is_empty()
-    }
-
-    pub(super) fn require_free_buffer(&self) -> Result<()> {
-        let count = self.exchanges.len();
-        require!(
-            count < DEPTH,
-            "{count} exchanges are in flight, which is the most; receive the first before sending another"
-        );
-        Ok(())
-    }
 }
 
 impl Shared {

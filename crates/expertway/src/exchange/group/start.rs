@@ -2,7 +2,7 @@
 //!
 //! Each stage ends in an all-gather that carries its outcome, so a rank that fails takes the others with it.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::mem::offset_of;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, LazyLock, Mutex};
@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::gather::{AllGather, all_succeed, share};
 use super::guard::ThreadGuard;
-use super::shared::{InFlight, Shared, State};
+use super::shared::{Shared, State};
 use super::sizing::window_sizes;
 use crate::base::{Error, Memory, Result, require};
 use crate::exchange::config::GroupConfig;
@@ -184,7 +184,7 @@ pub(crate) fn join(
     let (members, ranks) = (plan.members(), if spans_nodes { plan.ranks() } else { plan.members().len() });
     let comm = Comm {
         windows: std::array::from_fn(|peer| windows.get(peer).map_or(0, |window| window.address())),
-        status: notifier.status.address() as u64,
+        status: notifier.status.block().expose_provenance() as u64,
         rank: plan.index() as u32,
         ranks: members.len() as u32,
         masks: config.mask_failed.into(),
@@ -210,13 +210,11 @@ pub(crate) fn join(
     };
     let watcher = notifier.watch(links)?;
     let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[node.rank as usize].bytes());
-    let state = Mutex::new(State { in_flight: InFlight::default(), stream_order, windows, watcher: Some(watcher) });
+    let state = Mutex::new(State { stream_order, windows, watcher: Some(watcher), ..State::default() });
     let guard = ThreadGuard::default();
     Ok(Shared { id, name, config, node, world, plan, network, notifier, guard, home, process, window_bytes, state })
 }
 
 fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }

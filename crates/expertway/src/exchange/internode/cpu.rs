@@ -92,13 +92,8 @@ impl<'a> Job<'a> {
             let granularities =
                 (mine.granularity != theirs.granularity).then_some((GRANULARITY, mine.granularity, theirs.granularity));
             if let Some((field, mine, theirs)) = mine.header.disagreement(&theirs.header).or(granularities) {
-                return self.report(&Fault {
-                    remote: peer + 1,
-                    field,
-                    mine,
-                    theirs,
-                    ..*Fault::new(Cause::Disagreement, [])
-                });
+                let fault = Fault { field, mine, theirs, ..*Fault::new(Cause::Disagreement, []) };
+                return self.report(&Fault { remote: peer + 1, ..fault });
             }
         }
         (status.sent_bytes, status.state) = (status.sent_bytes + self.context.bytes, self.context.next_state);

@@ -46,7 +46,7 @@ impl InternodeExchange {
             Some(route) => {
                 (inner.tables, inner.most_tokens) = (route.tables, route.most_tokens);
                 internode.open(device, false)?;
-                (route.buffers.clone(), Operands::none(), Vec::new())
+                (route.buffers.clone(), Operands::default(), Vec::new())
             }
             // SAFETY: the caller's promise.
             None => unsafe { internode.describe(device, operands, &mut inner) }?,
@@ -128,7 +128,7 @@ impl InternodeExchange {
                 destinations: (!by_ids).then(|| scratch.matrix(DType::U8, tokens, ranks)),
                 counts: (!by_ids).then_some(all),
                 relay_counts: Some(totals),
-                ..Operands::none()
+                ..Operands::default()
             };
             (scratch.take(sources * 4 * summary_words), scratch.take(tokens * metadata_bytes), batch)
         })?;

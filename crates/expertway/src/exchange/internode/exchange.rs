@@ -40,7 +40,7 @@ pub(crate) struct InternodeRoute {
 
 impl fmt::Debug for InternodeRoute {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FarRoute").finish_non_exhaustive()
+        f.debug_struct("InternodeRoute").finish_non_exhaustive()
     }
 }
 
@@ -188,12 +188,8 @@ pub(super) fn transfers(
 ) -> Vec<Transfer> {
     let ends = |segment: &Segment| {
         let end = |position: Option<usize>, start: u64, sends| {
-            Some(Transfer {
-                peer: segment.peer,
-                sends,
-                address: start as usize + position? * unit_bytes,
-                bytes: segment.count * unit_bytes,
-            })
+            let address = start as usize + position? * unit_bytes;
+            Some(Transfer { peer: segment.peer, sends, address, bytes: segment.count * unit_bytes })
         };
         let [own, relayed] = [end(segment.own, own, outward), end(segment.relayed, relayed, !outward)];
         if outward { [own, relayed] } else { [relayed, own] }

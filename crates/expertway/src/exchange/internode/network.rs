@@ -197,14 +197,14 @@ impl Network {
             if let Transport::Nccl(transport) = &self.transport { transport.device(device) } else { device.clone() };
         // SAFETY: the caller's promise. Only one handshake at a time uses the status block.
         unsafe {
-            NetworkKernel::WriteHandshakes.run(&side, step, &Operands::none(), context)?;
+            NetworkKernel::WriteHandshakes.run(&side, step, &Operands::default(), context)?;
             self.transfer(&swaps(self.plan.others(), size_of::<Handshake>(), |peer, sends| {
                 self.handshake_address(peer, sends)
             }))?;
             let mut traffic = self.traffic();
             let context = NetworkContext { bytes: std::mem::take(&mut traffic.bytes), ..*context };
             match self.transport {
-                Transport::Nccl(_) => NetworkKernel::ReadHandshakes.run(&side, step, &Operands::none(), &context)?,
+                Transport::Nccl(_) => NetworkKernel::ReadHandshakes.run(&side, step, &Operands::default(), &context)?,
                 Transport::Host(_) => traffic.unread = Some((traffic.batches, *step, context)),
             }
         }
@@ -246,11 +246,13 @@ impl Network {
                     }
                     self.notifier.check()?;
                 }
-                self.clear_stall();
+                self.stalled.store(false, Relaxed);
                 let unread = self.traffic().unread.take_if(|(needed, ..)| *needed <= batches);
                 if let Some((_, step, context)) = unread {
                     // SAFETY: it reads only the status block, whose handshakes have arrived.
-                    unsafe { NetworkKernel::ReadHandshakes.run(&Device::cpu(), &step, &Operands::none(), &context) }?;
+                    unsafe {
+                        NetworkKernel::ReadHandshakes.run(&Device::cpu(), &step, &Operands::default(), &context)
+                    }?;
                 }
             }
             _ => {}
@@ -263,10 +265,6 @@ impl Network {
         let (Transport::Nccl(transport), network) = (&self.transport, Arc::downgrade(self)) else { return Ok(()) };
         // SAFETY: the loop ends once the rank has left, and no call starts after that.
         unsafe { transport.watch(self.orderly.clone(), move |communicator| watch_until_left(&network, communicator)) }
-    }
-
-    fn clear_stall(&self) {
-        self.stalled.store(false, Relaxed);
     }
 
     /// Leaves the group if a wait has lasted too long.
@@ -321,7 +319,7 @@ fn watch_until_left(network: &Weak<Network>, communicator: &Communicator) {
             || status.state == NetworkState::Idle as u32
         {
             stall = Stall::new();
-            network.clear_stall();
+            network.stalled.store(false, Relaxed);
         } else {
             let suspect = (status.broken as usize).checked_sub(1);
             // SAFETY: only this thread ends the communicator.

@@ -34,7 +34,9 @@ impl Node<'_> {
         // SAFETY: the caller's promise. The windows are mapped, since the group has not left.
         unsafe {
             match &self.device.0 {
-                Target::Cpu => cpu::open(step, phase, operands, self.notifier),
+                Target::Cpu => {
+                    cpu::open(step, phase, operands, self.notifier).or_else(|fault| self.notifier.raise(&fault))
+                }
                 Target::Cuda(cuda) => cuda::open(cuda, step, phase, operands),
             }
         }

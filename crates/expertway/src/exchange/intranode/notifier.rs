@@ -162,6 +162,12 @@ impl FailureNotifier {
         );
     }
 
+    /// Leaves the group for a fault that this thread has met, and returns the reason.
+    pub fn raise(&self, fault: &Fault) -> Result<()> {
+        self.fail(fault);
+        self.check()
+    }
+
     /// Makes the host wait for a GPU. An interrupt makes the rank leave, which ends its kernels' waits.
     pub fn wait_for(&self, event: &Event) -> Result<()> {
         let (mut waiter, mut waited) = (Waiter::for_gpu(), Duration::ZERO);

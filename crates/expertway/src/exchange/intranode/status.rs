@@ -9,7 +9,7 @@ use memmap2::{MmapOptions, MmapRaw};
 
 use super::window::no_memory;
 use crate::base::Result;
-use crate::exchange::layout::{Fault, StatusBlock, Totals};
+use crate::exchange::layout::{Fault, StatusBlock};
 use crate::runtime::{Device, Target};
 
 /// Zeroed host memory, at an address that is the same for the host and the device.
@@ -46,22 +46,18 @@ impl StatusMemory {
         Ok(status)
     }
 
-    pub fn address(&self) -> usize {
-        self.0.address()
-    }
-
-    fn status(&self) -> *mut StatusBlock {
-        with_exposed_provenance_mut(self.address())
+    pub fn block(&self) -> *mut StatusBlock {
+        with_exposed_provenance_mut(self.0.address())
     }
 
     fn timeout_ns(&self) -> &AtomicU64 {
         // SAFETY: the field lives as long as `self`, and is only ever accessed atomically.
-        unsafe { AtomicU64::from_ptr(&raw mut (*self.status()).timeout_ns) }
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.block()).timeout_ns) }
     }
 
     pub fn gone(&self, rank: usize) -> &AtomicU32 {
         // SAFETY: as above.
-        unsafe { AtomicU32::from_ptr(&raw mut (*self.status()).gone[rank]) }
+        unsafe { AtomicU32::from_ptr(&raw mut (*self.block()).gone[rank]) }
     }
 
     pub fn timeout(&self) -> Duration {
@@ -75,21 +71,9 @@ impl StatusMemory {
     pub fn fault(&self) -> Option<Fault> {
         // SAFETY: a fault is written once, before its kind, which is only ever accessed atomically.
         unsafe {
-            let faults = [&raw mut (*self.status()).network_fault, &raw mut (*self.status()).fault];
+            let faults = [&raw mut (*self.block()).network_fault, &raw mut (*self.block()).fault];
             let is_set = |&fault: &*mut Fault| AtomicU32::from_ptr(&raw mut (*fault).kind).load(Ordering::Acquire) != 0;
             faults.into_iter().find(is_set).map(|fault| *fault)
         }
-    }
-
-    /// Where a dispatch's wait kernel leaves its totals.
-    pub fn totals(&self) -> *mut Totals {
-        // SAFETY: the field is inside the allocation.
-        unsafe { &raw mut (*self.status()).totals }
-    }
-
-    /// Where it leaves each local expert's count.
-    pub fn counts(&self) -> *mut u32 {
-        // SAFETY: as above.
-        unsafe { (&raw mut (*self.status()).counts).cast() }
     }
 }

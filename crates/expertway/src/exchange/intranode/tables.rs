@@ -8,23 +8,17 @@ impl Tables {
     /// The tables whose sizes are known before anything is sent.
     pub fn for_sending(scratch: &mut Scratch, comm: &Comm, slots: usize, alignment: usize) -> Self {
         let (ranks, experts) = (comm.ranks as usize, comm.local_experts as usize);
-        let part_counts = scratch.take(Placement::new(comm, slots).scratch_bytes());
-        let slots = scratch.take(slots * size_of::<Slot>());
-        let [id, first_of_rank, counts, first_of_expert, earlier_rows] =
-            [2, ranks + 1, experts, experts + 1, ranks * experts].map(|words| scratch.take(words * size_of::<u32>()));
-        let send_sizes = if comm.spans_nodes() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 };
-        let (alignment, rounding) = (alignment as u32, alignment.max(1) as u32);
         Self {
-            id,
-            slots,
-            part_counts,
-            first_of_rank,
-            counts,
-            first_of_expert,
-            earlier_rows,
-            send_sizes,
-            alignment,
-            rounding,
+            part_counts: scratch.take(Placement::new(comm, slots).scratch_bytes()),
+            slots: scratch.take(slots * size_of::<Slot>()),
+            id: scratch.take(2 * size_of::<u32>()),
+            first_of_rank: scratch.take((ranks + 1) * size_of::<u32>()),
+            counts: scratch.take(experts * size_of::<u32>()),
+            first_of_expert: scratch.take((experts + 1) * size_of::<u32>()),
+            earlier_rows: scratch.take(ranks * experts * size_of::<u32>()),
+            send_sizes: if comm.spans_nodes() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 },
+            alignment: alignment as u32,
+            rounding: alignment.max(1) as u32,
             ..Self::default()
         }
     }

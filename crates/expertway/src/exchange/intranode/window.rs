@@ -3,9 +3,8 @@
 //! Windows have no name: they are reached only through a file descriptor, and vanish with the last one.
 
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::ptr::with_exposed_provenance_mut;
+use std::{io, ptr, slice};
 
 use expertway_jit::SharedBuffer;
 use memmap2::{MmapOptions, MmapRaw};
@@ -76,15 +75,14 @@ impl Window {
     /// Copies part of the control block, after the work that is queued on `device`.
     ///
     /// # Safety
-    /// On the CPU, nothing may be writing to those bytes.
-    pub unsafe fn read(&self, device: &Device, offset: usize, bytes: &mut [u8]) -> Result<()> {
+    /// `value` is plain numbers. On the CPU, nothing may be writing to those bytes.
+    pub unsafe fn read<T: Copy>(&self, device: &Device, offset: usize, value: &mut T) -> Result<()> {
         // SAFETY: the caller's promise, and a device's stream is live whenever it is used.
         unsafe {
+            let bytes = slice::from_raw_parts_mut(ptr::from_mut(value).cast(), size_of::<T>());
             match (self, &device.0) {
                 (Self::Cuda(buffer), Target::Cuda(cuda)) => buffer.download(offset, bytes, cuda.stream)?,
-                _ => bytes
-                    .as_mut_ptr()
-                    .copy_from(with_exposed_provenance_mut(self.address() as usize + offset), bytes.len()),
+                _ => *value = *ptr::with_exposed_provenance(self.address() as usize + offset),
             }
         }
         Ok(())

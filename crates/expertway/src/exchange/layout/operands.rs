@@ -7,7 +7,7 @@ use crate::numeric::DType;
 use crate::runtime::{Argument, Device, MAX_FEATURES};
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Operands {
     pub rows: Matrix,
     pub scales: Option<Matrix>,
@@ -67,27 +67,7 @@ params! {
 
 impl Operands {
     pub fn new(rows: Matrix) -> Self {
-        Self {
-            rows,
-            scales: None,
-            ids: None,
-            weights: None,
-            counts: None,
-            offsets: None,
-            biases: [None; 2],
-            by_rank: false,
-            destinations: None,
-            carried: None,
-            relay_counts: None,
-            slot_rows: None,
-            row_addresses: 0,
-            records: Records::default(),
-            output: OutputOptions::default(),
-        }
-    }
-
-    pub fn none() -> Self {
-        Self::new(Matrix { address: 0, dtype: DType::BF16, rows: 0, cols: 8, row_stride: 8 })
+        Self { rows, ..Self::default() }
     }
 
     pub fn row_bytes(&self) -> usize {

@@ -60,11 +60,9 @@ impl Job<'_> {
             operands.weights.inspect(|given| given.read_floats(token, 0, weights));
             let staged = entry_mut::<Slot>(self.part(own, step.layout.slots), position, step.staged_slots());
             let (staged, meta) = staged.split_at_mut(top_k + step.header.carried as usize);
-            meta.copy_from_slice(entry(
-                if meta.is_empty() { step.tables.slots } else { step.tables.metadata },
-                token,
-                meta.len(),
-            ));
+            if !meta.is_empty() {
+                meta.copy_from_slice(entry(step.tables.metadata, token, meta.len()));
+            }
             staged[..top_k].copy_from_slice(entry(step.tables.slots, token, top_k));
             for (index, carried) in staged[top_k..].iter_mut().enumerate() {
                 carried.expert = step.comm.expert(operands.ids.map_or(-1, |ids| ids.index(token, index)));

@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::time::Duration;
 
 use super::job::{entry, entry_mut};
-use crate::base::Result;
 use crate::exchange::fault::{Cause, Excess};
 use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::layout::{Comm, DEPTH, Fault, GRACE, Header, Operands, Slot, Step, Totals};
@@ -54,7 +53,7 @@ impl World for Windows<'_> {
         self.notifier.status.timeout() + if self.comm.spans_nodes() { GRACE } else { Duration::ZERO }
     }
 
-    fn pause(&mut self, waited: Duration) -> std::result::Result<Duration, Box<Fault>> {
+    fn pause(&mut self, waited: Duration) -> Result<Duration, Box<Fault>> {
         let waited = self.waiter.pause(waited).filter(|_| !self.is_gone(self.comm.rank as usize));
         waited.ok_or_else(|| Fault::new(Cause::Interrupted, []))
     }
@@ -72,24 +71,13 @@ pub(crate) unsafe fn rank<'a>(comm: &'a Comm, notifier: &'a FailureNotifier) -> 
     Rank { world, progress, rank, ranks, masks: comm.masks != 0, table }
 }
 
+type Passed = Result<(), Box<Fault>>;
+
 /// Waits until a phase may use its buffers.
 ///
 /// # Safety
 /// As for [`rank`], and the step's tables and the operands are valid host memory.
-pub(crate) unsafe fn open(step: &Step, phase: Phase, operands: &Operands, notifier: &FailureNotifier) -> Result<()> {
-    // SAFETY: the caller's promise.
-    if let Err(fault) = unsafe { pass(step, phase, operands, notifier) } {
-        notifier.fail(&fault);
-        return notifier.check();
-    }
-    Ok(())
-}
-
-type Passed = std::result::Result<(), Box<Fault>>;
-
-/// # Safety
-/// As for [`open`].
-unsafe fn pass(step: &Step, phase: Phase, operands: &Operands, notifier: &FailureNotifier) -> Passed {
+pub(crate) unsafe fn open(step: &Step, phase: Phase, operands: &Operands, notifier: &FailureNotifier) -> Passed {
     let (comm, own) = (&step.comm, step.comm.rank as usize);
     // SAFETY: the caller's promise. Once the phase is open, this rank may use its buffer and its headers.
     unsafe {
@@ -126,8 +114,8 @@ unsafe fn pass(step: &Step, phase: Phase, operands: &Operands, notifier: &Failur
             entry_mut(step.tables.id, 0, 2).copy_from_slice(&[(number as u32).wrapping_add(1), most_tokens]);
             let totals = Totals { most_tokens, ..lay_out_rows(step, number, &me.progress.masked) };
             let counts = entry(step.tables.counts, 0, comm.local_experts as usize);
-            *notifier.status.totals() = totals;
-            notifier.status.counts().copy_from(counts.as_ptr(), counts.len());
+            (*notifier.status.block()).totals = totals;
+            (&mut (*notifier.status.block()).counts)[..counts.len()].copy_from_slice(counts);
             check_capacity(step, totals, counts)?;
         }
     }

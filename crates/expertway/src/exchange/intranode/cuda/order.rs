@@ -9,7 +9,7 @@ use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::runtime::Cuda;
 
 pub(crate) struct StreamOrder {
-    gpu: Arc<Gpu>,
+    pub gpu: Arc<Gpu>,
     /// The end of the last call that was not captured, and that call's stream.
     end: Event,
     stream: Stream,
@@ -22,10 +22,6 @@ impl StreamOrder {
         let (gpu, stream) = (cuda.gpu().clone(), cuda.stream);
         let stream_order = Self { end: Event::untimed(&gpu)?, gpu, stream, has_unordered: false };
         stream_order.mark().map(|()| stream_order)
-    }
-
-    pub fn gpu(&self) -> &Gpu {
-        &self.gpu
     }
 
     /// Starts a call, and returns whether it is being captured. A graph's order is up to whoever replays it.
