@@ -200,7 +200,7 @@ impl Group {
     ) -> PyResult<SentCombine> {
         let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
-            let [row_weights, topk_weights, first, second] = operands.map(|view| optional(view));
+            let [row_weights, topk_weights, first, second] = operands.map(optional);
             let combine = Combine::new(rows.tensor()?, &route.get().0).terms(terms.parse().map_err(exception)?);
             let combine = combine.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
             Ok((
@@ -231,7 +231,7 @@ impl SentDispatch {
         let (tokens, counts) = arrival.tokens_and_counts();
         let (views, extras): ([Option<View<'_>>; 6], Option<ReceivedView<'_>>) =
             outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
-        let [x, scales, ids, weights, counts, offsets] = views.map(|view| output(view));
+        let [x, scales, ids, weights, counts, offsets] = views.map(output);
         let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
         let received =
             Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
