@@ -3,8 +3,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-# Argument name, address, position in DTYPES, shape, strides, GPU ordinal or -1.
-View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...], int]
+# Argument name, address, position in DTYPES, shape, strides or None for row-major, GPU ordinal or -1.
+View: TypeAlias = tuple[str, int, int, tuple[int, ...], tuple[int, ...] | None, int]
 # GPU ordinal or -1 for the CPU, stream, most threads or SMs to use or 0 for all.
 Context: TypeAlias = tuple[int, int, int]
 # Kind, limit, alpha.

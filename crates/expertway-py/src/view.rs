@@ -7,12 +7,13 @@ use crate::error::exception;
 
 const MAX_RANK: usize = 3;
 
-/// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides, GPU ordinal or -1)`.
+/// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides or None for row-major,
+/// GPU ordinal or -1)`.
 ///
 /// The front vouches for the memory: it is on the call's device, and its owner is kept alive until the call has run.
 /// On a GPU, PyTorch's allocator then reuses it only in stream order.
 #[derive(FromPyObject)]
-pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Bound<'py, PyTuple>, isize);
+pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Option<Bound<'py, PyTuple>>, isize);
 
 type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
 
@@ -35,10 +36,11 @@ impl View<'_> {
         let (mut sizes, mut steps) = ([0; MAX_RANK], [0; MAX_RANK]);
         for dim in 0..rank {
             sizes[dim] = shape.get_borrowed_item(dim)?.extract()?;
-            steps[dim] = strides.get_borrowed_item(dim)?.extract()?;
+            steps[dim] = strides.as_ref().map_or(Ok(0), |strides| strides.get_borrowed_item(dim)?.extract())?;
         }
+        let strides = strides.as_ref().map(|_| &steps[..rank]);
         // SAFETY: the front vouches for the memory (see `View`), and operations check that outputs overlap no input.
-        unsafe { from_raw(memory(*ordinal), *address, DTYPE_CODES[*dtype], &sizes[..rank], Some(&steps[..rank])) }
+        unsafe { from_raw(memory(*ordinal), *address, DTYPE_CODES[*dtype], &sizes[..rank], strides) }
             .map_err(|error| PyValueError::new_err(format!("`{name}` is not backed by usable memory: {error}")))
     }
 }

@@ -18,6 +18,7 @@ from ._autograd import refuse_second_order, restore, returned, save, wanted, wei
 # The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
 groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
+_NO_BIASES: Any = (None, None)
 _WEIGHTS = ("gate_up", "down")
 _DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias")
 
@@ -83,8 +84,10 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
         dense(layer.ids),
         dense(layer.topk_weights),
     )
-    gate_up_bias = None if layer.gate_up_bias is None else dense(layer.gate_up_bias)
-    down_bias = None if layer.down_bias is None else dense(layer.down_bias)
+    biases, bias_views = _NO_BIASES, _NO_BIASES
+    if layer.gate_up_bias is not None or layer.down_bias is not None:
+        biases = tuple(None if bias is None else dense(bias) for bias in (layer.gate_up_bias, layer.down_bias))
+        bias_views = optional_view("gate_up_bias", biases[0], index), optional_view("down_bias", biases[1], index)
     call = _native.experts(
         execution_context(index),
         (view_of("x", x, index), view_of("ids", ids, index), view_of("topk_weights", topk_weights, index)),
@@ -92,11 +95,11 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
             weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
             weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
         ),
-        (optional_view("gate_up_bias", gate_up_bias, index), optional_view("down_bias", down_bias, index)),
+        bias_views,
         (layer.activation, layer.limit, layer.alpha),
         layer.interleaved,
     )
-    return call, (x, ids, topk_weights, gate_up_bias, down_bias)
+    return call, (x, ids, topk_weights, biases)
 
 
 def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None] = _tensors.run) -> Tensor:

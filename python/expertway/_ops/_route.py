@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation
-from .._runtime._tensors import dense, execution_context, optional_view, view_of
+from .._runtime._tensors import dense, execution_context, optional_view, view_of, view_of_new
 from ._autograd import refuse_second_order, restore, returned, save
 
 
@@ -44,7 +44,7 @@ def _route(call: Route) -> tuple[Tensor, Tensor]:
     )
     ids, topk_weights = _results(call, _tensors.new_empty)
     inputs = view_of("logits", logits, index), optional_view("bias", bias, index)
-    results = view_of("ids", ids, index), view_of("topk_weights", topk_weights, index)
+    results = view_of_new("ids", ids, index), view_of_new("topk_weights", topk_weights, index)
     _native.route(execution_context(index), call, *inputs, results)
     return ids, topk_weights
 

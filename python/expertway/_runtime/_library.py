@@ -116,35 +116,31 @@ class Operation:
     ) -> None:
         self.name, self._function = name, function or _NoGradient
         ends = list(itertools.accumulate(len(record._fields) for record in records))
-        self._spans, first = list(zip(records, [0, *ends], ends, strict=False)), records[0]
-        self._writes = first is Out
-        self._kernel = (
-            (lambda *args: kernel(first(*args))) if len(records) == 1 else (lambda *args: kernel(*self.records(args)))
-        )
+        self._spans = list(zip(records, [0, *ends], ends, strict=False))
+        self._kernel, self._writes, self._record = kernel, records[0] is Out, records[0] if len(records) == 1 else None
         parameters = [parameter for record in records for parameter in _parameters(record)]
         # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
         required = len(parameters) - len(records[-1]._field_defaults)
         self._ops = {}
         for count, form in {required: f"{name}_plain", len(parameters): name}.items():
             schema = f"({', '.join(parameters[:count])}) -> {returns}"
-            self._ops[count] = define(form, schema, self._kernel, lambda *args: fake(*self.records(args)))
+            self._ops[count] = define(form, schema, self._given(kernel), self._given(fake))
             _library.impl(form, self._autograd, "Autograd", with_keyset=True)
 
     def __call__(self, *args: Any) -> Any:
         """`args` is the records' fields: all of them, or all that have no default."""
         return call_op(self._ops[len(args)], *args)
 
-    def records(self, args: Sequence[Any]) -> list[Any]:
-        return [record(*args[start:end]) for record, start, end in self._spans]
+    def _given(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes a function of the records into one of their fields."""
+        return lambda *args: function(*[record(*args[start:end]) for record, start, end in self._spans])
 
     def below_autograd(self, keys: Any, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             return self._ops[len(args)].redispatch(keys & _BELOW_AUTOGRAD, *args)
 
     def _autograd(self, keys: Any, *args: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(
-            isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args
-        ):
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             raise Error(f"expertway.{self.name} has no forward-mode gradient; pass tensors without tangents")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
             if self._writes:
@@ -152,8 +148,12 @@ class Operation:
             return self._function.apply(self, keys, *args)
         # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
         if keys.raw_repr() in _PLAIN_KEYS:
-            return self._kernel(*args)
+            return self._kernel(self._record(*args)) if self._record else self._given(self._kernel)(*args)
         return self.below_autograd(keys, *args)
+
+
+def _has_tangent(value: object) -> bool:
+    return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
 class Out(NamedTuple):

@@ -58,6 +58,11 @@ def view_of(name: str, tensor: Tensor, index: int) -> _native.View:
         ) from None
 
 
+def view_of_new(name: str, tensor: Tensor, index: int) -> _native.View:
+    """The same for a contiguous tensor that was just allocated, which needs no checks."""
+    return name, tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, None, index
+
+
 def weight_view(name: str, data: Tensor, scales: Tensor | None, format: str, index: int) -> _native.Weight:
     view = view_of(name, data, index)
     if scales is None and view[2] in _FP8_CODES:
@@ -97,7 +102,7 @@ def multiplies_fp8(like: Tensor) -> bool:
 def run(call: _native.Call, out: Tensor, index: int) -> None:
     size = call.scratch_bytes
     scratch = new_empty(out, size, dtype=torch.uint8)
-    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), (1,), index))
+    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), None, index))
 
 
 def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
