@@ -106,6 +106,9 @@ def experts(
             interleaved,
             *optional,
         )
+        # If a gradient is needed, the operation applies its autograd function by itself.
+        if ep is None and out is None and isinstance(gate_up, Tensor) and gate_up.numel():
+            return _experts.experts(*layer)
         trains = recipe is not None or (
             out is None
             and torch.is_grad_enabled()
@@ -134,7 +137,6 @@ def experts(
 
 
 def _train(layer: Experts) -> Tensor:
-    """The operation is that of inference. If a gradient is needed, it applies its autograd function by itself."""
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
         return no_experts(layer.x, layer.x.shape, *others)

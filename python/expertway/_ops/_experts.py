@@ -1,6 +1,5 @@
 """The layer: its record, kernels, fakes and gradient."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -10,7 +9,15 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import dense, execution_context, optional_view, readable_rows, view_of, weight_view
+from .._runtime._tensors import (
+    dense,
+    execution_context,
+    optional_view,
+    readable_rows,
+    view_of,
+    view_of_new,
+    weight_view,
+)
 from .._runtime._weights import Quantized
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -90,7 +97,7 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
         bias_views = optional_view("gate_up_bias", biases[0], index), optional_view("down_bias", biases[1], index)
     call = _native.experts(
         execution_context(index),
-        (view_of("x", x, index), view_of("ids", ids, index), view_of("topk_weights", topk_weights, index)),
+        (view_of("x", x, index), view_of("ids", ids, index, True), view_of("topk_weights", topk_weights, index, True)),
         (
             weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
             weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
@@ -102,20 +109,23 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
     return call, (x, ids, topk_weights, biases)
 
 
-def _experts(layer: Experts, out: Tensor | None = None, run: Callable[..., None] = _tensors.run) -> Tensor:
-    call, held = _checked(layer)
+def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
+    call, (x, *_held) = _checked(layer)
     if layer.recipe or layer.most_rows is not None:
-        return start_pass(call, layer.x, layer.recipe).experts_forward(layer.most_rows)
-    out = _tensors.empty_like(held[0]) if out is None else out
-    run(call, out, layer.x.get_device())
-    return out
+        return start_pass(call, x, layer.recipe).experts_forward(layer.most_rows)
+    y = _tensors.empty_like(x) if out is None else out
+    _tensors.run(call, (view_of_new if out is None else view_of)("out", y, x.get_device()), y)
+    return y
 
 
 def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
     if (group := groups.get(parallel.group)) is None:
         raise _native.Error("the expert group of this call no longer exists")
     try:
-        return _experts(layer, out, lambda *call: group._run_layer(parallel.layer_key, *call))
+        call, (x, *_held) = _checked(layer)
+        y = _tensors.empty_like(x) if out is None else out
+        group._run_layer(parallel.layer_key, call, y, x.get_device())
+        return y
     except (ValueError, TypeError, RuntimeError) as error:
         # A compiled graph comes straight here, so nobody else would tell the other ranks.
         group._native.refuse(str(error))

@@ -9,7 +9,15 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import dense, execution_context, optional_view, readable_rows, view_of, weight_view
+from .._runtime._tensors import (
+    dense,
+    execution_context,
+    optional_view,
+    readable_rows,
+    view_of,
+    view_of_new,
+    weight_view,
+)
 from .._runtime._weights import Quantized
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -74,13 +82,14 @@ def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
 
 def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
     (call, _held), index = _checked(linear), linear.x.get_device()
-    out = _result(linear, _tensors.new_empty) if out is None else out
-    rows = _flat_out(out, _result_shape(linear)) if _is_flattened(linear) else out
+    y = _result(linear, _tensors.new_empty) if out is None else out
+    rows = _flat_out(y, _result_shape(linear)) if _is_flattened(linear) else y
+    view = (view_of_new if out is None else view_of)("out", rows, index)
     if linear.recipe:
-        start_pass(call, out, linear.recipe).linear_forward(view_of("out", rows, index))
+        start_pass(call, y, linear.recipe).linear_forward(view)
     else:
-        _tensors.run(call, rows, index)
-    return out
+        _tensors.run(call, view, y)
+    return y
 
 
 def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:

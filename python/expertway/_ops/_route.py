@@ -43,7 +43,7 @@ def _route(call: Route) -> tuple[Tensor, Tensor]:
         None if call.bias is None else dense(call.bias),
     )
     ids, topk_weights = _results(call, _tensors.new_empty)
-    inputs = view_of("logits", logits, index), optional_view("bias", bias, index)
+    inputs = view_of("logits", logits, index, True), optional_view("bias", bias, index)
     results = view_of_new("ids", ids, index), view_of_new("topk_weights", topk_weights, index)
     _native.route(execution_context(index), call, *inputs, results)
     return ids, topk_weights

@@ -27,6 +27,7 @@ _SCHEMA_TYPES = {
     float | None: "float?",
     str: "str",
 }
+_COMPLAINTS = (RuntimeError, AttributeError, TypeError)
 _WRITTEN = {"out": "Tensor(a!)", "order_token": "Tensor(b!)"}
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
@@ -66,12 +67,16 @@ _no_gradient = define(
 def call_op(op: Any, *args: Any) -> Any:
     try:
         return op(*args)
-    except (RuntimeError, AttributeError, TypeError):
-        # The dispatcher's own complaints name no argument. Looking for the culprit only now keeps good calls cheap.
-        for parameter, value in zip(op._schema.arguments, args, strict=True):
-            if problem := unfit_reason(str(parameter.type), value):
-                raise TypeError(f"`{parameter.name}` {problem}") from None
+    except _COMPLAINTS:
+        _name_the_culprit(op, args)
         raise
+
+
+def _name_the_culprit(op: Any, args: Sequence[Any]) -> None:
+    """The dispatcher's own complaints name no argument. Looking only after one keeps good calls cheap."""
+    for parameter, value in zip(op._schema.arguments, args, strict=True):
+        if problem := unfit_reason(str(parameter.type), value):
+            raise TypeError(f"`{parameter.name}` {problem}") from None
 
 
 def unfit_reason(schema_type: str, value: object) -> str | None:
@@ -117,23 +122,32 @@ class Operation:
         self.name, self._function = name, function or _NoGradient
         ends = list(itertools.accumulate(len(record._fields) for record in records))
         self._spans = list(zip(records, [0, *ends], ends, strict=False))
-        self._kernel, self._writes, self._record = kernel, records[0] is Out, records[0] if len(records) == 1 else None
+        self._kernel, self._writes = self._given(kernel), records[0] is Out
         parameters = [parameter for record in records for parameter in _parameters(record)]
         # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
         required = len(parameters) - len(records[-1]._field_defaults)
         self._ops = {}
         for count, form in {required: f"{name}_plain", len(parameters): name}.items():
             schema = f"({', '.join(parameters[:count])}) -> {returns}"
-            self._ops[count] = define(form, schema, self._given(kernel), self._given(fake))
+            self._ops[count] = define(form, schema, self._kernel, self._given(fake))
             _library.impl(form, self._autograd, "Autograd", with_keyset=True)
 
     def __call__(self, *args: Any) -> Any:
         """`args` is the records' fields: all of them, or all that have no default."""
-        return call_op(self._ops[len(args)], *args)
+        try:
+            return self._ops[len(args)](*args)
+        except _COMPLAINTS:
+            _name_the_culprit(self._ops[len(args)], args)
+            raise
 
     def _given(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function of the records into one of their fields."""
-        return lambda *args: function(*[record(*args[start:end]) for record, start, end in self._spans])
+        if len(self._spans) > 1:
+            return lambda *args: function(*[record(*args[start:end]) for record, start, end in self._spans])
+        # The commonest calls have one record, and this makes it in less than half the time.
+        record, _, count = self._spans[0]
+        defaults, new = tuple(record._field_defaults.values()), tuple.__new__
+        return lambda *args: function(new(record, args if len(args) == count else args + defaults))
 
     def below_autograd(self, keys: Any, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
@@ -148,7 +162,7 @@ class Operation:
             return self._function.apply(self, keys, *args)
         # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
         if keys.raw_repr() in _PLAIN_KEYS:
-            return self._kernel(self._record(*args)) if self._record else self._given(self._kernel)(*args)
+            return self._kernel(*args)
         return self.below_autograd(keys, *args)
 
 

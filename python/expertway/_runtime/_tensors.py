@@ -44,14 +44,14 @@ def address_of(name: str, tensor: Tensor) -> int:
     return address
 
 
-def view_of(name: str, tensor: Tensor, index: int) -> _native.View:
+def view_of(name: str, tensor: Tensor, index: int, is_dense: bool = False) -> _native.View:
     if tensor.get_device() != index:
         expected = "cpu" if index < 0 else f"cuda:{index}"
         raise ValueError(f"`{name}` is on {tensor.device}, but the first argument is on {expected}; move it there")
     if (address := tensor.data_ptr()) < _LOW_ADDRESS:
         address_of(name, tensor)
     try:
-        return name, address, DTYPE_CODES[tensor.dtype], tensor.shape, tensor.stride(), index
+        return name, address, DTYPE_CODES[tensor.dtype], tensor.shape, None if is_dense else tensor.stride(), index
     except KeyError:
         raise TypeError(
             f"`{name}` is {tensor.dtype}, but values must be bfloat16, float16 or float32, and indices int32 or int64"
@@ -99,10 +99,10 @@ def multiplies_fp8(like: Tensor) -> bool:
     return _native.multiplies_fp8(execution_context(like.get_device()))
 
 
-def run(call: _native.Call, out: Tensor, index: int) -> None:
+def run(call: _native.Call, out: _native.View, like: Tensor) -> None:
     size = call.scratch_bytes
-    scratch = new_empty(out, size, dtype=torch.uint8)
-    call.run(view_of("out", out, index), ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), None, index))
+    scratch = new_empty(like, size, dtype=torch.uint8)
+    call.run(out, ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), None, out[-1]))
 
 
 def tensor_allocator(like: Tensor) -> _native.TensorAllocator:
