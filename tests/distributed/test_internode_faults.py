@@ -85,7 +85,7 @@ class Doomed:
         with takes(1), pytest.raises(ew.Error, match=f"rank {CULPRIT}") as error:
             self.group.dispatch(**self.own)
         # Over NCCL, a rank may be able to say only that one of its peers is missing.
-        assert error.value.failed_rank == (None if " or rank " in str(error.value) else CULPRIT)
+        assert error.value.failed_rank == (None if " or rank " in str(error.value) else CULPRIT), error.value
         with takes(CLOSING):
             self.group.close()
 

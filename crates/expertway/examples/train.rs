@@ -12,7 +12,7 @@ const HIDDEN: usize = 32;
 const INTERMEDIATE: usize = 32;
 const EXPERTS: usize = 4;
 const TOP_K: usize = 2;
-const STEPS: usize = 60;
+const STEPS: usize = 120;
 const LEARNING_RATE: f32 = 0.01;
 
 /// Evenly spread between `-bound` and `bound`, by a hash of the position.

@@ -12,7 +12,6 @@ from .._runtime._library import Operation, writing
 from .._runtime._tensors import (
     dense,
     execution_context,
-    optional_view,
     readable_rows,
     view_of,
     view_of_new,
@@ -44,11 +43,6 @@ class _Backward(NamedTuple):
     wanted: str
 
 
-def _result(linear: Linear, new_empty: Any = Tensor.new_empty) -> Tensor:
-    shape = _result_shape(linear)
-    return new_empty(linear.x, shape, dtype=torch.float32) if linear.float32 else new_empty(linear.x, shape)
-
-
 def _result_shape(linear: Linear) -> tuple[int, ...]:
     shape = Quantized(linear.w, linear.w_scales, linear.w_format).shape if linear.w_format else linear.w.shape
     if len(shape) < 2:
@@ -74,16 +68,18 @@ def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
         execution_context(index),
         view_of("x", x, index),
         weight_view("w", linear.w, linear.w_scales, linear.w_format, index),
-        optional_view("counts", counts, index),
-        optional_view("bias", bias, index),
+        None if counts is None else view_of("counts", counts, index),
+        None if bias is None else view_of("bias", bias, index),
     )
     return call, (x, counts, bias)
 
 
 def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
-    (call, _held), index = _checked(linear), linear.x.get_device()
-    y = _result(linear, _tensors.new_empty) if out is None else out
-    rows = _flat_out(y, _result_shape(linear)) if _is_flattened(linear) else y
+    (call, (x, _counts, _bias)), index = _checked(linear), linear.x.get_device()
+    y, shape = out, _result_shape(linear)
+    if y is None:
+        y = _tensors.new_empty(x, shape, dtype=torch.float32) if linear.float32 else _tensors.new_empty(x, shape)
+    rows = _flat_out(y, shape) if x is not linear.x and _is_flattened(linear) else y
     view = (view_of_new if out is None else view_of)("out", rows, index)
     if linear.recipe:
         start_pass(call, y, linear.recipe).linear_forward(view)
@@ -107,6 +103,10 @@ def _backward(given: _Backward, linear: Linear) -> list[Tensor]:
     if "x" in gradients:
         gradients["x"] = gradients["x"].view(*given.grad.shape[:-1], linear.x.shape[-1])
     return [gradients[name] for name in names]
+
+
+def _fake(linear: Linear) -> Tensor:
+    return linear.x.new_empty(_result_shape(linear), dtype=torch.float32 if linear.float32 else None)
 
 
 def _fake_backward(given: _Backward, linear: Linear) -> list[Tensor]:
@@ -139,6 +139,6 @@ class _Function(torch.autograd.Function):
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
 
 
-linear = Operation("linear", [Linear], "Tensor", _linear, _result, _Function)
+linear = Operation("linear", [Linear], "Tensor", _linear, _fake, _Function)
 linear_into = writing("linear", [Linear], _linear)
 backward = Operation("linear_backward", [_Backward, Linear], "Tensor[]", _backward, _fake_backward)

@@ -284,10 +284,9 @@ impl Network {
         if let Some(suspect) = suspect.filter(|_| broken || !opening || blamed.is_empty()) {
             blamed = vec![suspect];
         }
-        let link = if blamed.is_empty() { " or " } else { ", " };
-        let is_known = !blamed.is_empty() || self.plan.others().count() == 1;
         let blamed = if blamed.is_empty() { self.plan.others().collect() } else { blamed };
-        let (failed_rank, names) = (blamed.first().copied().filter(|_| is_known), rank_names(blamed, link));
+        // One missing rank can hold up the handshakes of the others, so of several suspects none is known to be at fault.
+        let (failed_rank, names) = ((blamed.len() == 1).then(|| blamed[0]), rank_names(blamed, " or "));
         let lost = format!("rank {} has lost its connection to {names}", self.plan.rank);
         self.notifier.leave(GroupError::new(failed_rank, if broken { lost } else { late(&names, timeout) }));
     }
