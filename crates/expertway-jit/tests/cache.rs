@@ -23,7 +23,7 @@ fn played_a_role() -> bool {
             println!("filled: {:?}", filled.map_err(|error| error.to_string()));
         }
         Some(role) => {
-            tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).init();
+            tracing_subscriber::fmt().with_ansi(false).with_max_level(tracing::Level::DEBUG).init();
             for ordinal in 0..Gpu::count().unwrap() {
                 let kernels = Gpu::primary(ordinal).unwrap().load(&[sources(), sources()].concat()).unwrap();
                 assert!(
