@@ -14,7 +14,7 @@ from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
 from ._runtime._library import Operation, unfit_reason
 from ._runtime._tensors import FLOATS
-from ._runtime._torch import any_autocast_enabled
+from ._runtime._torch import any_autocast_enabled, any_requires_grad
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
 
@@ -112,7 +112,7 @@ def experts(
         trains = recipe is not None or (
             out is None
             and torch.is_grad_enabled()
-            and _any_requires_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias)
+            and any_requires_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         )
         if ep is None:
             if trains:
@@ -145,7 +145,7 @@ def _train(layer: Experts) -> Tensor:
 
 def _holds_none(w: Any) -> bool:
     """Whether `w` is the weight of a rank without experts."""
-    return isinstance(w, Tensor | QuantizedWeight) and w.shape[:1] == (0,)
+    return isinstance(w, (Tensor, QuantizedWeight)) and w.shape[:1] == (0,)
 
 
 def require_group(value: Any) -> None:
@@ -206,13 +206,6 @@ def _run_linear(
         data, scales, format = as_triple(w)
         call = Linear(x, data, counts, bias, scales, format, _recipe_number(recipe, out, w))
     return _linear.linear(*call) if out is None else _write(_linear.linear_into, out, *call)
-
-
-def _any_requires_grad(*values: Any) -> bool:
-    for value in values:  # noqa: SIM110 - a generator would take twice as long
-        if isinstance(value, Tensor) and value.requires_grad:
-            return True
-    return False
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:

@@ -237,7 +237,7 @@ def test_weights_are_passed_made_and_decoded_inside_compiled_code(device):
     def run(layer, weight):
         down = fp8(layer["down"].data, layer["down"].scales)
         w = ew.quantize(weight, "fp8")
-        return ew.linear(ew.experts(**layer | {"down": down}), w), w.dequantize()
+        return ew.linear(ew.experts(**dict(layer, down=down)), w), w.dequantize()
 
     compiled = torch.compile(run, fullgraph=True, backend="aot_eager")
     for got, want in zip(compiled(layer, weight), run(layer, weight), strict=True):

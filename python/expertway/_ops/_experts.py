@@ -18,7 +18,7 @@ from .._runtime._tensors import (
     view_of_new,
     weight_view,
 )
-from .._runtime._weights import Quantized
+from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
 
@@ -53,8 +53,7 @@ class Experts(NamedTuple):
 
     def gate_up_shape(self) -> torch.Size:
         """[experts, outputs, hidden], whatever the format."""
-        quantized = Quantized(self.gate_up, self.gate_up_scales, self.gate_up_format)
-        shape = quantized.shape if self.gate_up_format else self.gate_up.shape
+        shape = weight_shape(self.gate_up, self.gate_up_scales, self.gate_up_format)
         if len(shape) != 3:
             raise ValueError(f"`gate_up` has shape {list(shape)}, but must be [experts, outputs, hidden]")
         return shape

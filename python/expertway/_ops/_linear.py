@@ -17,7 +17,7 @@ from .._runtime._tensors import (
     view_of_new,
     weight_view,
 )
-from .._runtime._weights import Quantized
+from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
 
@@ -44,7 +44,7 @@ class _Backward(NamedTuple):
 
 
 def _result_shape(linear: Linear) -> tuple[int, ...]:
-    shape = Quantized(linear.w, linear.w_scales, linear.w_format).shape if linear.w_format else linear.w.shape
+    shape = weight_shape(linear.w, linear.w_scales, linear.w_format)
     if len(shape) < 2:
         expected = "[outputs, inputs]" if linear.counts is None else "[experts, outputs, inputs]"
         raise ValueError(f"`w` has shape {list(shape)}, but must be {expected}")

@@ -29,6 +29,6 @@ class Activation:
         if not isinstance(self.kind, str):
             raise TypeError(f"`kind` is {self.kind!r}, but must be a string such as 'swiglu'")
         for name, value in (("limit", self.limit), ("alpha", self.alpha)):
-            if not isinstance(value, int | float | None):
+            if not isinstance(value, (int, float, type(None))):
                 raise TypeError(f"`{name}` is {value!r}, but must be a number or None")
         _native.Activation((self.kind, self.limit, self.alpha))

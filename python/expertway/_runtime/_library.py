@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .._native import Error
+from ._torch import any_requires_grad
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+# PyTorch 2.7 lacks the faster one.
+_any_requires_grad = getattr(torch._C, "_any_requires_grad", any_requires_grad)
 _PLAIN_DEVICES = ("cpu", "cuda", "meta")
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
@@ -156,7 +159,7 @@ class Operation:
     def _autograd(self, keys: Any, *args: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, args)):
             raise Error(f"expertway.{self.name} has no forward-mode gradient; pass tensors without tangents")
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*args):
+        if torch.is_grad_enabled() and _any_requires_grad(*args):
             if self._writes:
                 raise Error("`out` is given, but an argument requires a gradient; call under torch.no_grad()")
             return self._function.apply(self, keys, *args)

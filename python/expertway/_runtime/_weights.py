@@ -30,10 +30,16 @@ class Quantized(NamedTuple):
 
     @property
     def shape(self) -> torch.Size:
-        """The shape of the weight that this stands for."""
-        if self.scales is not None:
-            return self.data.shape
-        return torch.Size((*self.data.shape[:-1], *fact(self.format, "matrix_shape")))
+        return weight_shape(*self)
+
+
+def weight_shape(data: Tensor, scales: Tensor | None, format: str) -> torch.Size:
+    """The shape of the weight that these stand for. PyTorch 2.7 cannot trace the property of a named tuple."""
+    return (
+        data.shape
+        if scales is not None or not format
+        else torch.Size((*data.shape[:-1], *fact(format, "matrix_shape")))
+    )
 
 
 def _constant(function: _Function) -> _Function:

@@ -81,7 +81,7 @@ def watching(tensors: Iterable[Tensor]) -> Iterator[None]:
 
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     """Those of `values` that are tensors, and those in the lists among them."""
-    lists = (each if isinstance(each, list | tuple) else [each] for each in values)
+    lists = (each if isinstance(each, (list, tuple)) else [each] for each in values)
     return [each for some in lists for each in some if isinstance(each, Tensor)]
 
 

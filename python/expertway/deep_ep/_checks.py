@@ -28,7 +28,7 @@ def require(condition: object, message: str) -> None:
 
 def raise_if_refusal(error: BaseException | None) -> None:
     """Gives the native module's refusals our type."""
-    if isinstance(error, ValueError | TypeError) and not isinstance(error, ArgumentError):
+    if isinstance(error, (ValueError, TypeError)) and not isinstance(error, ArgumentError):
         raise ArgumentError(error) from None
 
 
@@ -99,7 +99,7 @@ def summands(value: Any, device: torch.device, shape: Sequence[int | str]) -> Te
 
 
 def biases(bias: Any, x: Tensor, tokens: int) -> list[Tensor]:
-    given = bias if isinstance(bias, tuple | list) else [bias]
+    given = bias if isinstance(bias, (tuple, list)) else [bias]
     if len(given) > 2:
         raise ArgumentError(f"`bias` has {len(given)} tensors, but may have at most 2")
     return [tensor("bias", each, x.device, (x.dtype,), (tokens, x.shape[1])) for each in given if each is not None]

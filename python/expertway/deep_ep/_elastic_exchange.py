@@ -47,7 +47,7 @@ class EPHandle:
 
 
 def _event(name: str, event: object) -> EventHandle | None:
-    if event is not None and not isinstance(event, EventHandle | EventOverlap):
+    if event is not None and not isinstance(event, (EventHandle, EventOverlap)):
         raise ArgumentError(f"`{name}` is of type {type(event).__name__}, but must be an EventHandle or None")
     return _handle_of(event)
 

@@ -28,7 +28,7 @@ _RESULT_ALIGNMENT = 32
 
 
 def _several(shapes: Any) -> bool:
-    return len(shapes) > 0 and isinstance(shapes[0], tuple | list)
+    return len(shapes) > 0 and isinstance(shapes[0], (tuple, list))
 
 
 class Gather(Owner):

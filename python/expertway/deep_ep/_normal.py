@@ -28,7 +28,7 @@ Dispatched: TypeAlias = tuple[Rows, Tensor | None, Tensor | None, list[int] | No
 
 def second_of(handle: object) -> object:
     """The entry of a V1 handle that carries its routing."""
-    return handle[1] if isinstance(handle, tuple | list) and len(handle) > 1 else None
+    return handle[1] if isinstance(handle, (tuple, list)) and len(handle) > 1 else None
 
 
 def _timing(previous_event: object, async_finish: bool, allocate_on_comm_stream: bool) -> Timing:

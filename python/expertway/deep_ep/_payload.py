@@ -22,7 +22,7 @@ BYTES = torch.float8_e4m3fn
 
 
 def first_of(x: Any) -> Any:
-    return x[0] if isinstance(x, tuple | list) and x else x
+    return x[0] if isinstance(x, (tuple, list)) and x else x
 
 
 @functools.cache
@@ -34,7 +34,7 @@ class Payload:
     received: tuple[Rows, Tensor | None, Tensor | None]
 
     def __init__(self, x: Any, device: torch.device, tokens: int | str = "tokens") -> None:
-        is_pair = isinstance(x, tuple | list)
+        is_pair = isinstance(x, (tuple, list))
         if is_pair and len(x) != 2:
             raise ArgumentError(f"`x` has {len(x)} parts, but must be a tensor or a pair of rows and scales")
         self.data = _checks.tensor("x", first_of(x), device, (), (tokens, "hidden"))

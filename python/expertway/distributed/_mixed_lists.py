@@ -23,7 +23,7 @@ def by_mesh(func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any
     groups = _grouped(getattr(each, "device_mesh", None) for each in args[0])
     # GradScaler's check shares its verdict between the ranks of a mesh, so plain tensors come first.
     for group in sorted(groups, key=lambda group: isinstance(args[0][group[0]], DTensor)):
-        some = [[each[i] for i in group] if isinstance(each, list | tuple) and each else each for each in args]
+        some = [[each[i] for i in group] if isinstance(each, (list, tuple)) and each else each for each in args]
         results.update(zip(group, _call(func, some, kwargs) or (), strict=False))
     return [results[position] for position in sorted(results)] or None
 

@@ -198,7 +198,7 @@ class ExpertGroup(Member):
         out: Tensor | None = None,
     ) -> Pending[Tensor]:
         """The send phase of `combine`."""
-        biases: list[Any] = list(bias) if isinstance(bias, tuple | list) else [bias]
+        biases: list[Any] = list(bias) if isinstance(bias, (tuple, list)) else [bias]
         call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
         with self._caller:
             return Pending(self, _exchange_gradients.send_combine(self, call))

@@ -140,7 +140,7 @@ def _block_rows(format: str, block: Any) -> int | None:
         return None
     if format not in _LARGEST:
         raise ValueError(f'`block` is {block!r}, but "{format}" has blocks of its own; leave it out')
-    if not isinstance(block, tuple | list) or tuple(block) not in ((1, TILE), (TILE, TILE)):
+    if not isinstance(block, (tuple, list)) or tuple(block) not in ((1, TILE), (TILE, TILE)):
         raise ValueError(f"`block` is {block!r}, but must be None, (1, {TILE}) or ({TILE}, {TILE})")
     return 1 if block[0] == 1 else TILE
 

@@ -15,7 +15,7 @@ from .._native import WeightFormat
 from .._pickles import public
 from .._runtime._library import call_op
 from .._runtime._tensors import FLOATS
-from .._runtime._weights import Quantized, describe, fact, fp8_format
+from .._runtime._weights import Quantized, describe, fact, fp8_format, weight_shape
 from . import _packed, _saved, _tiled
 from ._cast import cast
 from ._checks import (
@@ -140,7 +140,7 @@ class QuantizedWeight:
     @property
     def shape(self) -> torch.Size:
         """The shape of the weight that this stands for."""
-        return self._stored.shape
+        return weight_shape(*self._stored)
 
     @property
     def device(self) -> torch.device:
