@@ -1,6 +1,6 @@
 //! The layer against the float64 reference.
 
-use expertway::internal::{reference, set_cpu_threads};
+use expertway::internal::{cpu_isa, reference, set_cpu_threads};
 use expertway::{Activation, DType, Device, Experts, Weight};
 use proptest::prelude::*;
 
@@ -142,7 +142,15 @@ fn check_low_bit(case: Case, formats: [Format; 2]) -> Vec<u8> {
         (layer.call_with(gate_up.weight(), down.weight()), Array::dense(case.dtype, &[tokens, hidden]));
     call.run(&Device::cpu(), out.tensor_mut(), Array::scratch(layer.scratch_bytes()).tensor_mut()).unwrap();
     let want = reference::experts(&call, None).unwrap();
-    let error = reference::worst_error(&out.values(), &want, hidden);
+    let mut error = reference::worst_error(&out.values(), &want, hidden);
+    // With many BF16 rows, these instruction sets round each weight to BF16, as a GPU does. With few they do not.
+    if case.dtype == DType::BF16 && matches!(cpu_isa(), "amx" | "avx512") {
+        [layer.gate_up, layer.down] = [(&gate_up, shapes[0]), (&down, shapes[1])].map(|(stack, [outputs, inputs])| {
+            let mut values = stack.decoded().values().into_iter();
+            Array::dense(DType::BF16, &[experts, outputs, inputs]).filled(|| values.next().unwrap())
+        });
+        error = error.min(layer.error(&out.values(), None));
+    }
     assert!(error <= reference::tolerance(case.dtype), "the error is {error} for {case:?} {formats:?}");
     if case.dtype == DType::F32 {
         (layer.gate_up, layer.down) = (gate_up.decoded(), down.decoded());
