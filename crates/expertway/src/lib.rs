@@ -12,6 +12,7 @@ mod gemm;
 mod groups;
 mod layer;
 mod numeric;
+mod params;
 mod permute;
 mod quant;
 mod reference;

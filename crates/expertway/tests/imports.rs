@@ -8,7 +8,7 @@ use syn::{Item, UseTree, visit::Visit};
 
 /// A module imports only from earlier layers.
 const LAYERS: &[&[&str]] = &[
-    &["ptx"],
+    &["ptx", "params"],
     &["numeric"],
     &["base"],
     &["runtime"],

@@ -6,7 +6,7 @@ enum class Nonlinearity : u32 { kSigmoid, kErf, kRelu2, kSitu, kEnd };
 
 // A gated activation is min(nonlinearity(min(gate, gate_limit)), result_limit) * (clamp(up, up_limit) + up_offset). An
 // ungated one is the nonlinearity alone.
-struct ActivationParams {
+struct EW_REPR_C ActivationParams {
     float gate_limit;
     float result_limit;
     float up_limit;

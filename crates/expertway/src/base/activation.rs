@@ -4,10 +4,9 @@
 
 use std::f32::consts::LOG2_E;
 
-use expertway_jit::params;
-
 use super::error::{Error, Result, require};
 use crate::numeric::{at_most, exp, normal};
+use crate::params::ActivationParams;
 
 /// What an expert applies to its first projection.
 ///
@@ -246,21 +245,6 @@ fn soft_cap(x: f32, cap: f32) -> (f32, f32) {
     let series = 1.0 + z * (-1.0 / 3.0 + z * (2.0 / 15.0 + z * (-17.0 / 315.0 + z * (62.0 / 2835.0))));
     let tanh = if is_near { y * series } else { 1.0 - 2.0 / (1.0 + exp(2.0 * y)) };
     (if is_near { x * series } else { cap * tanh }, 1.0 - tanh * tanh)
-}
-
-params! {
-    /// `activation.cuh` describes each field.
-    pub(crate) struct ActivationParams {
-        gate_limit: f32,
-        result_limit: f32,
-        up_limit: f32,
-        up_offset: f32,
-        slope: f32,
-        cubic: f32,
-        alpha: f32,
-        nonlinearity: u32,
-        is_plain_swiglu: u32,
-    }
 }
 
 impl From<Activation> for ActivationParams {

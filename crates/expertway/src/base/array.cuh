@@ -4,8 +4,8 @@
 
 enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3, kF8E5M2 };
 
-// `data` is null for an operand that was left out.
-struct Array {
+// A matrix whose element type the kernel learns at run time. `data` is null for an operand that was left out.
+struct EW_REPR_C Array {
     void* data;
     u64 row_stride;
     DType dtype;

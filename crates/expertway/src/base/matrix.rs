@@ -2,10 +2,10 @@
 
 use std::{ptr::with_exposed_provenance_mut, slice};
 
-use expertway_jit::params;
 use half::{f16, slice::HalfFloatSliceExt};
 
 use crate::numeric::{DType, dtype_code, round_to_bf16, widen_bf16};
+pub(crate) use crate::params::Array;
 
 /// GPU kernels move 16 bytes at a time.
 pub(crate) const VECTOR_BYTES: usize = 16;
@@ -48,15 +48,6 @@ pub(crate) struct Scales {
     pub block_lines: usize,
     /// Elements to the next group, the next block of lines and the next block of inputs. Where one is 0, they share.
     pub strides: [usize; 3],
-}
-
-params! {
-    /// A matrix whose element type the kernel learns at run time. The default is an operand that was left out.
-    pub(crate) struct Array {
-        data: u64,
-        row_stride: u64,
-        dtype: u32,
-    }
 }
 
 impl From<&Matrix> for Array {

@@ -8,7 +8,6 @@ pub(crate) mod scratch;
 pub(crate) mod setters;
 pub(crate) mod tensor;
 
-pub(crate) use self::activation::ActivationParams;
 pub use self::activation::{ACTIVATIONS, Activation};
 pub use self::buffer::Buffer;
 pub(crate) use self::error::require;

@@ -5,34 +5,8 @@ use std::{collections::BTreeSet, time::Duration};
 use super::layout::{Fault, Header, Kind};
 use crate::base::{ACTIVATIONS, GroupError};
 use crate::numeric::DTYPE_CODES;
+pub(crate) use crate::params::{Cause, Excess};
 use crate::runtime::valid_ids;
-
-/// The values of [`Fault::kind`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Cause {
-    Late = 1,
-    Gone,
-    Disagreement,
-    Evicted,
-    /// A phase ran out of order, which only a graph replay or a second stream can cause.
-    Order,
-    Interrupted,
-    Overflow,
-    /// The step follows a route that was made before a masked rank rejoined.
-    Stale,
-}
-
-/// The values of [`Fault::field`] in an overflow: what there is too much of.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Excess {
-    Tokens,
-    Rows,
-    ExpertRows,
-    Batch,
-    Destinations,
-    /// Only a GPU reports this.
-    Id,
-}
 
 /// The [`Fault::field`] of a disagreement on the size of a pipe's message, in units of 16 bytes.
 pub(crate) const MESSAGE_SIZE: u32 = Header::AGREED_FIELDS as u32;

@@ -2,6 +2,7 @@
 
 use crate::base::{Activation, Matrix, Result, Scales};
 use crate::numeric::ScaleRule;
+pub(crate) use crate::params::Gating;
 use crate::quant::weights::Weights;
 
 /// What becomes of a GEMM's FP32 sums, in the order of the fields. The default only stores them.
@@ -66,14 +67,6 @@ impl Projection {
     pub fn width(&self) -> usize {
         self.weights.outputs / if self.gating() == Gating::None { 1 } else { 2 }
     }
-}
-
-/// Where the gates and their ups lie along N. Each prints as its name in CUDA.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Gating {
-    None,
-    Halves,
-    Interleaved,
 }
 
 /// A grouped GEMM, `out[M, N] = epilogue(x[M, K] * weights[N, K]^T)`. N counts the weights' outputs, and K their inputs.

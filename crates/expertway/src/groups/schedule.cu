@@ -2,7 +2,7 @@
 #include "base/array.cuh"
 #include "groups/schedule.cuh"
 
-struct ScheduleParams {
+struct EW_REPR_C ScheduleParams {
     Array counts;
     Array out;
     TileTable table;

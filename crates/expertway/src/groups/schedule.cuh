@@ -30,7 +30,7 @@ EW_DEVICE SwizzleGroup swizzle_group_of(u32 tile, u32 tile_rows, const SwizzleGr
 
 // One entry for each row tile, holding its swizzle group. Row counts stay on the device, so `entries` is an upper
 // bound.
-struct TileTable {
+struct EW_REPR_C TileTable {
     SwizzleGroup* swizzle_groups;
     u32* tile_counters;  // one for each of two GEMMs, cleared as the table is filled
     u32 entries;
@@ -78,7 +78,7 @@ struct Tile {
 
 // Numbers the tiles of one GEMM. Block `b` takes tiles `b`, `b + gridDim.x` and so on, until a swizzle group has no
 // rows. A cooperative plan takes those after the first by `tile_counter`, if there is such a counter.
-struct Schedule {
+struct EW_REPR_C Schedule {
     TileTable table;  // with no `swizzle_groups`, each of `dense_groups` groups has all the rows
     u32* tile_counter;
     u32 rows;

@@ -1,26 +1,15 @@
 //! The table that tells a grouped GEMM which rows belong to which group, and the kernel that makes it from counts.
 
-use expertway_jit::params;
-
 use super::counts::most_tiles;
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::numeric::BLOCK;
+pub(crate) use crate::params::{ScheduleParams, TileTable};
 use crate::runtime::{Cuda, Grid, kernel};
 
 const ENTRY_BYTES: usize = 16;
 /// A group's extent is one swizzle group of all its rows.
 pub(crate) const EXTENT_BYTES: usize = ENTRY_BYTES;
 const MOST_SWIZZLE_TILES: u32 = 16;
-
-params! {
-    pub(crate) struct TileTable {
-        swizzle_groups: u64,
-        tile_counters: u64,
-        pub entries: u32,
-        pub tile_rows: u32,
-        swizzle_tiles: u32,
-    }
-}
 
 impl TileTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
@@ -45,19 +34,6 @@ impl TileTable {
     pub(crate) fn tile_counter(&self, second: bool) -> u64 {
         if self.tile_counters == 0 { 0 } else { self.tile_counters + u64::from(second) * size_of::<u32>() as u64 }
     }
-}
-
-params! {
-    pub(crate) struct ScheduleParams {
-        counts: Array,
-        out: Array,
-        table: TileTable,
-        extents: u64,
-        groups: u32,
-        rows: u32,
-        width: u32,
-    }
-    nests Array, TileTable
 }
 
 kernel!(ScheduleKernel for ScheduleParams => ("groups/schedule.cu", "schedule_groups", 512));

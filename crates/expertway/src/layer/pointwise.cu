@@ -2,7 +2,7 @@
 #include "base/array.cuh"
 
 // Three dimensions of any type. `data` is null for an operand that was left out.
-struct Strided {
+struct EW_REPR_C Strided {
     void* data;
     u64 strides[3];
     u32 shape[3];
@@ -27,24 +27,24 @@ struct Strided {
     }
 };
 
-enum class Step : u32 { kAdd, kAddGathered, kRowFactors, kUsedTokens };
+enum class EW_REPR_C PointwiseStep : u32 { kAdd, kAddGathered, kRowFactors, kUsedTokens };
 
-struct PointwiseParams {
+struct EW_REPR_C PointwiseParams {
     Strided a;
     Strided b;
     Strided indices;
     Strided out;
     u32 domain[3];
-    Step step;
+    PointwiseStep step;
 };
 
 EW_DEVICE void compute_element(const PointwiseParams& p, u32 i, u32 j, u32 k) {
-    if (p.step == Step::kAdd) {
+    if (p.step == PointwiseStep::kAdd) {
         const float a = p.a.real(i, j, k);
         p.out.set_real(i, j, k, p.b.data ? a + p.b.real(i, j, k) : a);
-    } else if (p.step == Step::kAddGathered) {
+    } else if (p.step == PointwiseStep::kAddGathered) {
         p.out.set_real(0, j, k, p.a.real(0, j, k) + p.b.real(0, j, p.indices.integer(0, j, k)));
-    } else if (p.step == Step::kRowFactors) {
+    } else if (p.step == PointwiseStep::kRowFactors) {
         const i64 row = p.indices.data ? p.indices.integer(0, j, k) : j;
         if (!p.out.holds(0, row, 0)) return;
         const float weight = p.a.data ? p.a.real(0, j, k) : 1.0f;

@@ -2,10 +2,9 @@
 //!
 //! They trust the types and shapes of their arguments, which the layer has checked.
 
-use expertway_jit::params;
-
 use crate::base::{Buffer, Matrix, Result, Tensor, TensorMut};
 use crate::numeric::{DTYPE_CODES, DType, dtype_code, narrow, widen};
+use crate::params::{PointwiseParams, PointwiseStep, Strided};
 use crate::runtime::{Grid, Pass, Target, kernel};
 
 /// GEMMs take widths in steps of this many elements.
@@ -13,18 +12,10 @@ pub(super) const WIDTH_STEP: usize = 8;
 const THREADS: u32 = 256;
 const BLOCKS_PER_SM: u32 = 32;
 
-#[derive(Clone, Copy)]
-enum Step {
-    Add,
-    AddGathered,
-    RowFactors,
-    UsedTokens,
-}
-
 impl Pass<'_> {
     /// `a + b`, rounded to `out`. Elements beyond an operand's shape count as zeros, and those beyond `out`'s are dropped.
     pub(super) fn add(self, a: Tensor<'_>, b: Option<Tensor<'_>>, out: TensorMut<'_>) -> Result<()> {
-        self.pointwise(Step::Add, out.0, [Some(a), b, None], out)
+        self.pointwise(PointwiseStep::Add, out.0, [Some(a), b, None], out)
     }
 
     /// A row-major copy of `x`, padded with zeros or cut to `shape`.
@@ -42,7 +33,7 @@ impl Pass<'_> {
         dtype: DType,
     ) -> Result<Buffer> {
         let mut out = self.empty(dtype, values.shape())?;
-        self.pointwise(Step::AddGathered, values, [Some(values), Some(table), Some(ids)], out.tensor_mut())
+        self.pointwise(PointwiseStep::AddGathered, values, [Some(values), Some(table), Some(ids)], out.tensor_mut())
             .map(|()| out)
     }
 
@@ -52,7 +43,7 @@ impl Pass<'_> {
         let out = self.empty(dtype, &[rows, WIDTH_STEP])?;
         let domain = slots.map_or(out.tensor().narrow(1, 0, 1), |[weights, _]| weights);
         let inputs = [slots.map(|[weights, _]| weights), None, slots.map(|[_, row_of_slot]| row_of_slot)];
-        self.pointwise(Step::RowFactors, domain, inputs, TensorMut(out.tensor()))?;
+        self.pointwise(PointwiseStep::RowFactors, domain, inputs, TensorMut(out.tensor()))?;
         Ok(out)
     }
 
@@ -60,14 +51,14 @@ impl Pass<'_> {
     pub(super) fn used_tokens(self, row_of_slot: Tensor<'_>) -> Result<Buffer> {
         let mut out = self.empty(DType::I32, &row_of_slot.shape()[..1])?;
         let view = out.tensor_mut();
-        self.pointwise(Step::UsedTokens, view.0, [None, None, Some(row_of_slot)], view)?;
+        self.pointwise(PointwiseStep::UsedTokens, view.0, [None, None, Some(row_of_slot)], view)?;
         Ok(out)
     }
 
     /// Runs `step` once for each element of `domain`, of which only the shape matters.
     fn pointwise(
         self,
-        step: Step,
+        step: PointwiseStep,
         domain: Tensor<'_>,
         inputs: [Option<Tensor<'_>>; 3],
         out: TensorMut<'_>,
@@ -95,15 +86,6 @@ impl Pass<'_> {
     }
 }
 
-params! {
-    struct Strided {
-        data: u64,
-        strides: [u64; 3],
-        shape: [u32; 3],
-        dtype: u32,
-    }
-}
-
 impl From<Tensor<'_>> for Strided {
     fn from(tensor: Tensor<'_>) -> Self {
         let ((shape, strides), dtype) = (tensor.in_three_dimensions(), dtype_code(tensor.dtype()));
@@ -122,22 +104,10 @@ impl Strided {
     }
 }
 
-params! {
-    pub(crate) struct PointwiseParams {
-        a: Strided,
-        b: Strided,
-        indices: Strided,
-        out: Strided,
-        domain: [u32; 3],
-        step: u32,
-    }
-    nests Strided
-}
-
 impl PointwiseParams {
     /// # Safety
     /// The operands must be valid host memory, of the types that `step` takes.
-    unsafe fn compute_element(&self, step: Step, at @ [_, j, k]: [i64; 3]) {
+    unsafe fn compute_element(&self, step: PointwiseStep, at @ [_, j, k]: [i64; 3]) {
         let Self { a, b, indices, out, .. } = self;
         // SAFETY: by this function's contract, and `element` gives only what lies within an operand.
         unsafe {
@@ -148,18 +118,18 @@ impl PointwiseParams {
             let index = |at| indices.element(at).map(|element| element.index(0, 0));
             let store = |at, value: f32| out.element(at).into_iter().for_each(|out| out.write_floats(0, 0, &[value]));
             match step {
-                Step::Add => store(at, real(a, at).unwrap_or(0.0) + real(b, at).unwrap_or(-0.0)),
-                Step::AddGathered => {
+                PointwiseStep::Add => store(at, real(a, at).unwrap_or(0.0) + real(b, at).unwrap_or(-0.0)),
+                PointwiseStep::AddGathered => {
                     store(at, real(a, at).unwrap_or(0.0) + index(at).and_then(|id| real(b, [0, j, id])).unwrap_or(0.0));
                 }
-                Step::RowFactors => {
+                PointwiseStep::RowFactors => {
                     let (weight, row, dtype) =
                         (real(a, at).unwrap_or(1.0), index(at).unwrap_or(j), DTYPE_CODES[out.dtype as usize]);
                     let factors =
                         [weight, weight - widen(narrow(weight, dtype), dtype)].into_iter().chain([0.0; WIDTH_STEP - 2]);
                     (0..).zip(factors).for_each(|(col, factor)| store([0, row, col], factor));
                 }
-                Step::UsedTokens => {
+                PointwiseStep::UsedTokens => {
                     let used = (0..).map_while(|slot| index([0, k, slot])).any(|row| row >= 0);
                     out.element(at).into_iter().for_each(|out| out.set_index(0, 0, if used { k as i32 } else { -1 }));
                 }

@@ -4,10 +4,12 @@
 
 constexpr u32 kInfinityBits = 0x7f800000;
 
-struct ScaleRule {
-    float largest;
-    float least_magnitude;
-    float overflow;
+// TransformerEngine's formula, or DeepEP's.
+struct EW_REPR_C ScaleRule {
+    float largest;          // the greatest value of the type that is cast to
+    float least_magnitude;  // a block's magnitude is taken to be at least this
+    float overflow;         // the multiplier in place of one that overflows
+    // The scale of a block that holds an infinity. DeepEP's formula makes that infinite by itself.
     float infinite_scale;
     u32 power_of_two;
     u32 deep_ep;

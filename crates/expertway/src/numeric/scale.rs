@@ -3,24 +3,7 @@
 use half::{bf16, f16};
 
 use super::dtype::DType;
-use expertway_jit::params;
-
-params! {
-    /// TransformerEngine's formula, or DeepEP's.
-    pub(crate) struct ScaleRule {
-        // The greatest value of the type that is cast to.
-        pub largest: f32,
-        // A block's magnitude is taken to be at least this.
-        pub least_magnitude: f32,
-        // The multiplier in place of one that overflows.
-        pub overflow: f32,
-        // The scale of a block that holds an infinity. DeepEP's formula makes that infinite by itself.
-        pub infinite_scale: f32,
-        pub power_of_two: u32,
-        pub deep_ep: u32,
-    }
-}
-
+pub(crate) use crate::params::ScaleRule;
 impl ScaleRule {
     /// DeepEP's cast to E4M3, which is how activations meet FP8 weights outside training.
     pub const fn deep_ep(power_of_two: bool) -> Self {

@@ -4,10 +4,10 @@
 
 constexpr u32 kE4M3DroppedBits = 20, kE5M2DroppedBits = 21;
 
-struct SmallFloat {
+struct EW_REPR_C SmallFloat {
     float largest;
     float least_normal;
-    u32 dropped_bits;
+    u32 dropped_bits;  // how many of FP32's 23 bits of mantissa it lacks
     u32 bits;
 
     // Rounds to nearest even, and saturates. NaN becomes the highest positive code.

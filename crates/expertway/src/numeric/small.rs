@@ -1,17 +1,6 @@
 //! Floats of 8, 6 and 4 bits whose kind is known only at run time. `small.cuh` is the same on a GPU.
 
-use expertway_jit::params;
-
-params! {
-    #[derive(PartialEq)]
-    pub(crate) struct SmallFloat {
-        pub largest: f32,
-        least_normal: f32,
-        // How many of FP32's 23 bits of mantissa it lacks.
-        dropped_bits: u32,
-        pub bits: u32,
-    }
-}
+pub(crate) use crate::params::SmallFloat;
 
 impl SmallFloat {
     pub const E4M3: Self = Self { largest: 448.0, least_normal: 1.0 / 64.0, dropped_bits: 20, bits: 8 };

@@ -3,6 +3,9 @@
 
 #define EW_DEVICE __device__ __forceinline__
 
+// Marks a struct or an enum of which `build.rs` writes a twin in Rust.
+#define EW_REPR_C
+
 // Rust states where it puts each field of a parameter struct. `offsetof` needs a header, and this is what it expands
 // to.
 #define EW_CHECK_FIELD(type, field, offset, bytes)                                                            \

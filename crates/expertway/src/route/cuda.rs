@@ -1,32 +1,12 @@
 //! Routing, and its gradient, on a GPU.
 
-use expertway_jit::params;
-
 use super::desc::{Backward, Routing, Score};
 use crate::base::{Array, Result};
+use crate::params::{RouteGradientParams, RouteParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 16;
-
-params! {
-    pub(crate) struct RouteParams {
-        logits: Array,
-        bias: Array,
-        ids: Array,
-        weights: u64,
-        tokens: u32,
-        experts: u32,
-        top_k: u32,
-        groups: u32,
-        keep_groups: u32,
-        sigmoid: u32,
-        renormalize: u32,
-        ranks_logits: u32,
-        scale: f32,
-    }
-    nests Array
-}
 
 kernel!(RouteKernel for RouteParams => ("route/route.cu", "route_tokens", 32 * BLOCK_WARPS));
 
@@ -54,22 +34,6 @@ pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
     };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(RouteKernel, grid, &params) }
-}
-
-params! {
-    pub(crate) struct RouteGradientParams {
-        logits: Array,
-        ids: Array,
-        grads: Array,
-        out: Array,
-        tokens: u32,
-        experts: u32,
-        top_k: u32,
-        sigmoid: u32,
-        renormalize: u32,
-        scale: f32,
-    }
-    nests Array
 }
 
 kernel!(RouteGradientKernel for RouteGradientParams => ("route/route.cu", "route_gradient", 32 * BLOCK_WARPS));

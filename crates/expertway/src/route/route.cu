@@ -2,7 +2,7 @@
 // each expert in shared memory.
 #include "base/array.cuh"
 
-struct RouteParams {
+struct EW_REPR_C RouteParams {
     Array logits;
     Array bias;
     Array ids;
@@ -118,7 +118,7 @@ EW_DEVICE void route_tokens(const RouteParams& p) {
     }
 }
 
-struct RouteGradientParams {
+struct EW_REPR_C RouteGradientParams {
     Array logits;
     Array ids;
     Array grads;

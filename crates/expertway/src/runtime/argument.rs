@@ -5,7 +5,7 @@ use crate::base::{Error, Matrix, Memory, Result, Scales, Tensor, VECTOR_BYTES, r
 use crate::numeric::{BLOCK, DType};
 
 /// The most experts in one call.
-pub(crate) const MAX_EXPERTS: usize = 2048;
+pub(crate) const MAX_EXPERTS: usize = crate::params::kMaxExperts;
 /// The most experts one token can name.
 pub(crate) const MAX_TOP_K: usize = 32;
 /// The most rows (tokens times top-k) in one call. Row numbers are 32-bit on the GPU.

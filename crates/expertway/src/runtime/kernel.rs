@@ -2,9 +2,10 @@
 
 use std::hash::Hash;
 
-use expertway_jit::{GpuInfo, Header, Params, Source};
+use expertway_jit::{GpuInfo, Header, Source};
 
 use crate::numeric::DType;
+use crate::params::Params;
 
 /// Every CUDA file of the crate.
 pub(crate) static HEADERS: &[Header] = include!(concat!(env!("OUT_DIR"), "/headers.rs"));

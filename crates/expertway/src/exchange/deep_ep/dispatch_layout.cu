@@ -2,7 +2,7 @@
 // a token at a time.
 #include "exchange/layout/layout.cuh"
 
-struct DispatchLayoutParams {
+struct EW_REPR_C DispatchLayoutParams {
     Array ids, per_rank, per_node, per_expert, destinations;
     u32 tokens, top_k, ranks, node_ranks, local_experts;
 };

@@ -1,11 +1,10 @@
 //! DeepEP's `get_dispatch_layout`: counts where a batch's tokens would go, without sending them.
 
-use expertway_jit::params;
-
 use crate::base::{Array, Matrix, Result, Tensor, TensorMut, require};
 use crate::exchange::config::check_experts;
 use crate::exchange::kernels::kernels;
 use crate::numeric::DType;
+use crate::params::DispatchLayoutParams;
 use crate::runtime::{Argument, Device, Grid, INDICES, MAX_ROWS, Target, check_ids, check_top_k};
 
 /// The ranks that DeepEP counts as a node.
@@ -22,22 +21,6 @@ pub struct DispatchLayout<'o> {
     pub per_expert: TensorMut<'o>,
     /// Bytes, `[T, ranks]`: 1 where a token goes, and 0 elsewhere.
     pub destinations: TensorMut<'o>,
-}
-
-params! {
-    pub(crate) struct DispatchLayoutParams {
-        ids: Array,
-        per_rank: Array,
-        per_node: Array,
-        per_expert: Array,
-        destinations: Array,
-        tokens: u32,
-        top_k: u32,
-        ranks: u32,
-        node_ranks: u32,
-        local_experts: u32,
-    }
-    nests Array
 }
 
 impl DispatchLayout<'_> {

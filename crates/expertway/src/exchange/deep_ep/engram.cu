@@ -1,7 +1,7 @@
 // Reads rows of a table in host memory, with a warp for each.
 #include "exchange/intranode/cuda/worker.cuh"
 
-struct FetchParams {
+struct EW_REPR_C FetchParams {
     const u8* shards[kMaxRanks];
     Array indices;
     u8* out;

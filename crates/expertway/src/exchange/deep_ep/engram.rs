@@ -2,7 +2,7 @@
 
 use std::ptr::with_exposed_provenance;
 
-use expertway_jit::{PinnedRange, params};
+use expertway_jit::PinnedRange;
 
 use crate::base::{Array, Error, Matrix, Result, Tensor, TensorMut, require};
 use crate::exchange::group::ExpertGroup;
@@ -11,6 +11,7 @@ use crate::exchange::intranode::window::Window;
 use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{DEPTH, MAX_NODE_RANKS};
 use crate::numeric::DType;
+use crate::params::FetchParams;
 use crate::runtime::{Argument, Device, Grid, INDICES, MAX_FEATURES, MAX_ROWS, Target};
 
 const BLOCK_WARPS: u32 = 32;
@@ -36,25 +37,6 @@ pub struct Fetch<'a> {
     pub out: TensorMut<'a>,
     /// `i32`: every row's scales, `[ranks * entries, S]`, and where they go, `[T, J * S]` with any strides.
     pub scales: Option<(Tensor<'a>, TensorMut<'a>)>,
-}
-
-params! {
-    pub(crate) struct FetchParams {
-        shards: [u64; MAX_NODE_RANKS],
-        indices: Array,
-        out: u64,
-        scales: Array,
-        scales_out: u64,
-        token_step: u64,
-        column_step: u64,
-        count: u32,
-        per_token: u32,
-        ranks: u32,
-        entries: u32,
-        row_bytes: u32,
-        scale_count: u32,
-    }
-    nests Array
 }
 
 impl Table {

@@ -3,12 +3,13 @@
 
 constexpr u32 kHeadBytes = 256;
 
-struct PipeParams {
+struct EW_REPR_C PipeParams {
     Comm comm;
     uint4* data;
     u8* ring;
     u64 slot_bytes;
-    u32 pieces, depth, peer, sends, closes;
+    u32 pieces, depth, peer, sends;
+    u32 closes;  // whether this is the launch after the copy, which tells the peer
 
     // The messages that this rank has sent to the peer, or received from it.
     EW_DEVICE u64* told() const { return &(sends ? comm.windows[peer]->ready : comm.windows[peer]->done)[comm.rank]; }

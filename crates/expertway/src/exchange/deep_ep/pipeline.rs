@@ -6,8 +6,6 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use expertway_jit::params;
-
 use crate::base::{Memory, Result, Tensor, TensorMut, require};
 use crate::exchange::fault::MESSAGE_SIZE;
 use crate::exchange::group::ExpertGroup;
@@ -17,6 +15,7 @@ use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS};
 use crate::exchange::protocol::{Word, World};
 use crate::numeric::DType;
+use crate::params::PipeParams;
 use crate::runtime::{Argument, Device, Grid, Target};
 
 /// Sizes are multiples of this, and a slot starts with its message's size in such units.
@@ -31,22 +30,6 @@ const COPY_THREADS: u32 = 1024;
 pub struct Pipe {
     most_bytes: usize,
     depth: usize,
-}
-
-params! {
-    pub(crate) struct PipeParams {
-        comm: Comm,
-        data: u64,
-        ring: u64,
-        slot_bytes: u64,
-        pieces: u32,
-        depth: u32,
-        peer: u32,
-        sends: u32,
-        // Whether this is the launch after the copy, which tells the peer.
-        closes: u32,
-    }
-    nests Comm
 }
 
 impl Pipe {

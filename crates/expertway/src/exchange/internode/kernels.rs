@@ -1,22 +1,13 @@
 //! The inter-node kernels, and their launch on either back end.
 
-use expertway_jit::{Params, params};
-
 use super::cpu;
-use super::layout::{Handshake, NetworkContext, NetworkSlot, NetworkStatus, SUMMARY_SIZES};
+use super::layout::{Handshake, NetworkContext, NetworkSlot, SUMMARY_SIZES};
 use crate::base::Result;
 use crate::exchange::intranode::cuda::ExchangeParams;
 use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{Operands, Step};
+use crate::params::{NetworkParams, Params};
 use crate::runtime::{Device, Grid, Target};
-
-params! {
-    pub(crate) struct NetworkParams {
-        exchange: ExchangeParams,
-        context: NetworkContext,
-    }
-    nests ExchangeParams, NetworkContext
-}
 
 kernels! {
     /// The first five take the step of the whole group, and the others that of a node.
@@ -33,7 +24,7 @@ kernels! {
         Verify => ("internode/relay.cu", "verify_rows", 1024),
     }
     checks [
-        NetworkStatus::layout_checks(), Handshake::layout_checks(), NetworkSlot::layout_checks(),
+        Handshake::layout_checks(), NetworkSlot::layout_checks(),
         format!("static_assert(kSummarySizes == {SUMMARY_SIZES});"),
     ].concat()
 }

@@ -1,4 +1,4 @@
-// The twins of the structs in `layout.rs`, which says what each field means.
+// The plain structs of an exchange between nodes, which the host and the CPU back end use too.
 #pragma once
 #include "exchange/intranode/cuda/worker.cuh"
 
@@ -6,46 +6,59 @@ constexpr u32 kExact = ~0u;
 constexpr u32 kSummarySizes = 4;
 
 enum Granularity : u32 { kByNode, kByRank, kBySlot };
-enum class NetworkState : u32 { kIdle, kHandshake, kTransferring, kCompleting };
+enum class EW_REPR_C NetworkState : u32 { kIdle, kHandshake, kTransferring, kCompleting };
 
 struct Location {
     u32 node, index, position;
 };
 
-struct alignas(16) NetworkSlot {
-    int expert;
+// One of a token's slots, as its source rank keeps it across nodes, in place of a `Slot`.
+struct alignas(16) EW_REPR_C NetworkSlot {
+    int expert;  // -1 if the slot is unused
+    // For each `Granularity`, where the slot's partial sum lies in the send buffer of its node.
     u32 offsets[3];
 };
 
-struct Handshake {
+// What peers tell each other before the transfers, and again after them as the completion. Its size is fixed, so that
+// ranks which disagree can always find out.
+struct EW_REPR_C Handshake {
     Header header;
     u32 granularity, failed;
-    u32 sizes[3];
+    u32 sizes[3];  // the sizes of the send buffer for the peer's node, when a route is new
 };
 
-struct NetworkStatus {
+// The network's status block: host memory in which the watchdog sees progress. The handshakes to each peer follow it,
+// and then those from each peer.
+struct EW_REPR_C NetworkStatus {
     u64 sent_bytes;
-    u32 number;
+    u32 number;  // the number of the last handshake
     NetworkState state;
-    u32 broken;
+    u32 broken;  // 1 more than the rank of a peer that has reported a failure, or 0
 };
 
-struct NetworkContext {
+// What the inter-node kernels need besides a step and its operands.
+struct EW_REPR_C NetworkContext {
+    // The plan: each rank's location, the ranks node by node, [nodes + 1] offsets into those, and the peers.
     const Location* locations;
     const u32 *members, *first_member, *peers;
     NetworkStatus* status;
+    // Words that are not 0 once this rank has failed on the device, and once it has left.
     const u32 *failed, *gone;
+    // These three point to this rank's send buffers while it sends, and then to those that it relays.
     u32* summaries;
     u8 *metadata, *payload;
-    u64 bytes;
-    u32 nodes, peer_count, summary_words, metadata_bytes, metadata_capacity, pitch;
+    u64 bytes;  // what a completion adds to the bytes sent
+    u32 nodes, peer_count, summary_words, metadata_bytes;
+    u32 metadata_capacity;  // the tokens whose metadata fits in each of this rank's send buffers
+    u32 pitch;              // the bytes from one token's payload, or from one partial sum, to the next
     Granularity granularity;
+    // The `NetworkState` during this handshake, and the state after it.
     NetworkState state, next_state;
 
     EW_DEVICE Handshake* handshakes() const { return reinterpret_cast<Handshake*>(status + 1); }
 };
 
-struct NetworkParams {
+struct EW_REPR_C NetworkParams {
     ExchangeParams exchange;
     NetworkContext context;
 

@@ -1,45 +1,14 @@
 //! How a step divides a buffer, and how many tokens fit.
 
-use expertway_jit::params;
-
 use super::window::Comm;
 use crate::base::{Result, require};
+pub(crate) use crate::params::{BufferLayout, Slot};
 use crate::runtime::MAX_TOP_K;
 
 /// Each part of a window starts on a multiple of this.
 pub(crate) const ALIGNMENT: usize = 256;
 /// The bytes of weights that a partial sum carries after its row: one for each of the most slots.
 pub(crate) const CARRIED_BYTES: usize = MAX_TOP_K * size_of::<f32>();
-params! {
-    /// One of a token's slots, as its source sees it.
-    pub(crate) struct Slot {
-        // -1 if the slot is unused.
-        pub expert: i32,
-        // How many of the source's earlier slots name this expert.
-        pub expert_offset: u32,
-        // How many of the source's earlier tokens go to this expert's rank.
-        pub token_offset: u32,
-        pub weight: f32,
-    }
-}
-
-params! {
-    /// How a step divides a buffer.
-    ///
-    /// A dispatch stages in the sender's buffer: a count for each expert and then for each rank; and for each token its
-    /// slots, those that it carries, any `Metadata`, its scales and its row. A combine pushes `partials` rows for each
-    /// token into its source rank's buffer, each followed by the weights that it carries.
-    pub(crate) struct BufferLayout {
-        pub slots: u64,
-        pub scales: u64,
-        pub rows: u64,
-        pub pitch: u32,
-        pub partials: u32,
-        // The tokens of one rank that fit. A larger batch goes in rounds.
-        pub capacity: u32,
-    }
-}
-
 /// What one token takes up in a buffer.
 #[derive(Clone, Copy)]
 pub(crate) struct TokenLayout {

@@ -2,9 +2,8 @@
 
 use std::{mem::offset_of, ptr};
 
-use expertway_jit::params;
-
 use crate::base::{ACTIVATIONS, Activation};
+pub(crate) use crate::params::{Header, Kind};
 
 /// The scales that a cast makes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -16,58 +15,6 @@ pub enum ScaleFormat {
     PowerOfTwo,
     /// The exponents of those, as bytes, four to a word.
     Packed,
-}
-
-/// What a step does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Dispatch,
-    /// A dispatch along the route of an earlier one.
-    Redispatch,
-    CombineRanks,
-    CombineSlots,
-    Barrier,
-    /// Stands in for a call whose arguments were refused.
-    Refusal,
-}
-
-params! {
-    /// What a rank tells each peer about a step. All fields before `tokens` must agree. Those from `layer` on are
-    /// compared only if neither rank has 0.
-    pub(crate) struct Header {
-        pub kind: u32,
-        pub dtype: u32,
-        pub width: u32,
-        pub scales: u32,
-        pub top_k: u32,
-        pub weighted: u32,
-        pub round: u32,
-        // The id of the route that is followed, which only the device knows.
-        pub route: u32,
-        pub experts: u32,
-        // The slots that travel with each row but do not route it.
-        pub carried: u32,
-        pub scale_format: u32,
-        // The name of the group that made the route.
-        pub route_group: u32,
-        // What the caller says that the rows hold.
-        pub label: u32,
-        // Across nodes, the tokens that every send buffer is padded to. The largest value stands for exact sizes.
-        pub batch: u32,
-        // The low bits of the step's number, which also only the device knows.
-        pub number: u32,
-        // 1 for a dispatch whose rows are sorted by expert. Ranks of a group that is sized in bytes may differ in that.
-        pub by_expert: u32,
-        // For a layer's dispatch: its number, its activation's kind plus 1, and the inverted bits of `limit` and
-        // `alpha`.
-        pub layer: u32,
-        pub activation: u32,
-        pub limit: u32,
-        pub alpha: u32,
-        pub tokens: u32,
-        // Whether this rank's combine sends a row for each slot, which the source rank has yet to weight and sum.
-        pub direct: u32,
-    }
 }
 
 type Agreed = [u32; Header::AGREED_FIELDS];

@@ -1,4 +1,4 @@
-//! The plain structs that Rust and CUDA share. `layout.cuh` has their twins, which the compiler compares with them.
+//! The plain structs that Rust and CUDA share. `layout.cuh` declares them, and says what each field means.
 //!
 //! A window is a [`Control`] block and then [`DEPTH`] buffers. Step `s` of the group uses buffer `s % DEPTH`.
 

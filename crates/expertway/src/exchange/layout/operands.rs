@@ -1,9 +1,8 @@
 //! The caller's tensors for one phase of a step, once checked.
 
-use expertway_jit::params;
-
 use crate::base::{Matrix, Memory, Result, require};
 use crate::numeric::DType;
+pub(crate) use crate::params::{OutputOptions, Records};
 use crate::runtime::{Argument, Device, MAX_FEATURES};
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
@@ -31,38 +30,6 @@ pub(crate) struct Operands {
     pub row_addresses: u64,
     pub records: Records,
     pub output: OutputOptions,
-}
-
-params! {
-    /// The addresses of what `ReceivedExtras` asks for, or 0.
-    pub(crate) struct Records {
-        pub tally: u64,
-        pub rank_ends: u64,
-        pub expert_ends: u64,
-        pub spans: u64,
-        pub source_tokens: u64,
-        pub sources: u64,
-        pub batch_stride: u32,
-    }
-}
-
-params! {
-    /// How a receive phase departs from the usual way to write its outputs.
-    pub(crate) struct OutputOptions {
-        // Unless 0, scales lie column by column within each block of this many rows.
-        pub scale_block: u32,
-        // Whether the weights of other ranks' slots arrive too.
-        pub all_weights: u32,
-        // Whether the rows between experts are left as they are.
-        pub leaves_gaps: u32,
-        // Whether the rows past those in use become zeros.
-        pub clears_spare: u32,
-        // Whether each slot gets the carried weight of its own partial sum, and not the total of all.
-        pub selects: u32,
-        // Unless 0, a relay rank forwards partial sums of this `Granularity` to their source ranks, without adding
-        // them.
-        pub forwards: u32,
-    }
 }
 
 impl Operands {

@@ -2,80 +2,12 @@
 
 use std::{ops::Range, ptr::with_exposed_provenance_mut};
 
-use expertway_jit::params;
-
-use super::header::Header;
-use crate::runtime::MAX_EXPERTS;
+pub(crate) use crate::params::{Comm, Control, Progress};
 
 /// The most ranks in a node.
-pub const MAX_NODE_RANKS: usize = 72;
+pub const MAX_NODE_RANKS: usize = crate::params::kMaxRanks;
 /// How many steps may be sent and not yet received.
-pub(crate) const DEPTH: usize = 2;
-params! {
-    /// How far a rank has come. Only it reads and writes this.
-    pub(crate) struct Progress {
-        pub sent: u64,
-        pub received: u64,
-        // The id of the first route since a masked rank last rejoined, or 0.
-        pub rejoined: u64,
-        // The bytes of rows that it has pulled from other ranks of its node, or pushed to them.
-        pub moved_bytes: u64,
-        pub wait_ns: [u64; MAX_NODE_RANKS],
-        // For each peer, the value of `masked_by` at which this rank last saw itself unmasked.
-        pub admitted: [u64; MAX_NODE_RANKS],
-        pub masked: [u32; MAX_NODE_RANKS],
-    }
-}
-
-params! {
-    /// The start of a window, all zeros at first.
-    pub(crate) struct Control {
-        // Each peer writes its own entry: how many steps it has sent, and how many it has received.
-        pub ready: [u64; MAX_NODE_RANKS],
-        pub done: [u64; MAX_NODE_RANKS],
-        pub headers: [[Header; MAX_NODE_RANKS]; DEPTH],
-        // How often each peer has masked or unmasked this rank. It is odd while the peer masks it.
-        pub masked_by: [u64; MAX_NODE_RANKS],
-        // Written by the owner: whether it is using other ranks' windows.
-        pub busy: u64,
-        // The rest is the owner's alone.
-        pub progress: Progress,
-        pub expert_load: [u64; MAX_EXPERTS],
-        // The ticket of the call that sent each step in flight.
-        pub tickets: [u64; DEPTH],
-        pub finished_blocks: u32,
-        pub failed: u32,
-    }
-    nests Header, Progress
-}
-
-params! {
-    /// A communicator: the ranks of a node, as one of them sees them. In the outer step of an inter-node exchange it
-    /// has the ranks of the whole group, and its windows are not used.
-    pub(crate) struct Comm {
-        pub windows: [u64; MAX_NODE_RANKS],
-        pub status: u64,
-        pub first_buffer: u64,
-        pub buffer_bytes: u64,
-        // The bytes at the end of each buffer that hold a relay rank's counts. It is 0 in a group of one node.
-        pub relay_bytes: u64,
-        // i32[ranks], or 0: the caller's own record of whom to mask, which both it and the wait kernels write.
-        pub mask_table: u64,
-        pub rank: u32,
-        pub ranks: u32,
-        pub experts: u32,
-        // The experts that each rank holds. The last ranks may hold fewer.
-        pub rank_experts: u32,
-        pub first_expert: u32,
-        pub local_experts: u32,
-        pub masks: u32,
-        // Whether the group is sized in bytes. Its ranks may then differ in their bounds on a batch.
-        pub sized_in_bytes: u32,
-        // How many ranks all nodes have, and the number in the group of each rank here.
-        pub world_ranks: u32,
-        pub members: [u16; MAX_NODE_RANKS],
-    }
-}
+pub(crate) const DEPTH: usize = crate::params::kDepth;
 
 impl Comm {
     /// The same ranks, sharing that many experts.

@@ -1,32 +1,14 @@
 //! Launches the activation's gradient.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::GpuInfo;
 
 use super::operands::Operands;
-use crate::base::{ActivationParams, Array, Result};
+use crate::base::{Array, Result};
+use crate::params::ActivationGradientParams;
 use crate::runtime::{Cuda, Entry, Grid, Half, Kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 256;
-
-params! {
-    pub(crate) struct ActivationGradientParams {
-        pre_activation: u64,
-        grads: u64,
-        row_of_slot: u64,
-        topk_weights: Array,
-        pre_activation_grads: u64,
-        weighted: u64,
-        topk_weight_grads: u64,
-        activation: ActivationParams,
-        gated: u32,
-        interleaved: u32,
-        slots: u32,
-        rows: u32,
-        row_pieces: u32,
-    }
-    nests Array, ActivationParams
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct ActivationGradientKernel {

@@ -3,7 +3,7 @@
 #include "base/array.cuh"
 
 // All are dense.
-struct ActivationGradientParams {
+struct EW_REPR_C ActivationGradientParams {
     const uint4* pre_activation;
     const uint4* grads;
     const int* row_of_slot;

@@ -6,7 +6,7 @@
 #include "groups/schedule.cuh"
 #include "permute/cuda/slots.cuh"
 
-struct SortParams {
+struct EW_REPR_C SortParams {
     Array ids;
     TileTable table;
     u32* block_counts;  // [blocks, experts]

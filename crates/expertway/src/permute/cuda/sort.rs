@@ -1,9 +1,8 @@
 //! Launches the sort of the slots by expert.
 
-use expertway_jit::params;
-
-use crate::base::{Array, Matrix, Result, Scratch};
+use crate::base::{Matrix, Result, Scratch};
 use crate::groups::TileTable;
+use crate::params::SortParams;
 use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 16;
@@ -14,24 +13,6 @@ const BLOCK_SLOTS: u32 = 2048;
 const MOST_BLOCKS: u32 = 64;
 /// Each ranking warp keeps a counter for every expert in shared memory.
 const MOST_COUNTERS: u32 = 8192;
-
-params! {
-    pub(crate) struct SortParams {
-        ids: Array,
-        pub table: TileTable,
-        block_counts: u64,
-        pub token_of_row: u64,
-        pub row_of_slot: u64,
-        counts: u64,
-        rows: u32,
-        slots: u32,
-        top_k: u32,
-        experts: u32,
-        ranking_warps: u32,
-        warp_slots: u32,
-    }
-    nests Array, TileTable
-}
 
 kernel!(CountKernel for SortParams => ("permute/cuda/sort.cu", "count_slots", 32 * BLOCK_WARPS));
 kernel!(SortKernel for SortParams => ("permute/cuda/sort.cu", "sort_slots", 32 * BLOCK_WARPS));

@@ -2,7 +2,7 @@
 #include "base/array.cuh"
 #include "permute/cuda/slots.cuh"
 
-struct SumParams {
+struct EW_REPR_C SumParams {
     const uint4* rows;  // dense
     const int* row_of_slot;
     Array topk_weights;  // all 1 if left out

@@ -1,27 +1,13 @@
 //! Launches the weighted sum of each token's expert rows.
 
-use expertway_jit::{GpuInfo, params};
+use expertway_jit::GpuInfo;
 
 use crate::base::{Array, Matrix, Result};
+use crate::params::SumParams;
 use crate::runtime::{Cuda, Entry, Grid, Half, Kernel};
 
 const BLOCK_WARPS: u32 = 4;
 const BLOCKS_PER_SM: u32 = 64;
-
-params! {
-    pub(crate) struct SumParams {
-        rows: u64,
-        row_of_slot: u64,
-        topk_weights: Array,
-        out: Array,
-        tokens: u32,
-        top_k: u32,
-        row_count: u32,
-        row_pieces: u32,
-        starts_early: u32,
-    }
-    nests Array
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct SumKernel(pub Half);

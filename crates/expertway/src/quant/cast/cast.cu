@@ -4,7 +4,7 @@
 #include "numeric/scale.cuh"
 #include "groups/schedule.cuh"
 
-struct CastParams {
+struct EW_REPR_C CastParams {
     Matrices x;
     CodedMatrices copies[2];  // by rows, and by columns
     const int* gather;
@@ -257,7 +257,7 @@ EW_DEVICE void cast_tiles(const CastParams& p) {
     }
 }
 
-struct RestoreParams {
+struct EW_REPR_C RestoreParams {
     CodedMatrices copy;
     Matrices out;
     SmallFloat element;

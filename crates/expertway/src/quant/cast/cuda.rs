@@ -1,14 +1,14 @@
 //! The casts on a GPU.
 
-use expertway_jit::{GpuInfo, Source, params};
+use expertway_jit::{GpuInfo, Source};
 
 use super::desc::{Casting, TILE};
 use super::format::{Blocking, Format};
-use super::history::HistoryParams;
 use super::operands::{Orientation, Stack};
 use crate::base::{Matrix, Result, Scales, Scratch, VECTOR_BYTES};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
 use crate::numeric::{DType, ScaleRule, SmallFloat, dtype_code};
+use crate::params::{CastParams, CodedMatrices, Matrices, RestoreParams};
 use crate::runtime::{Cuda, Entry, FLOATS, Grid, Kernel, kernel};
 
 const THREADS: u32 = 256;
@@ -18,15 +18,6 @@ const RESTORE_BLOCKS_PER_SM: u32 = 64;
 /// A gather reads each row of `x` several times, so it goes by slabs of columns that stay in L2 meanwhile.
 const SLAB_BYTES: usize = 8 << 20;
 
-params! {
-    struct Matrices {
-        data: u64,
-        matrix_bytes: u64,
-        row_bytes: u64,
-        aligned: u32,
-    }
-}
-
 impl Matrices {
     fn new(stack: &Stack, alignment: usize) -> Self {
         let Matrix { address, dtype, row_stride, .. } = stack.first;
@@ -34,16 +25,6 @@ impl Matrices {
         let [data, matrix_bytes, row_bytes] = places.map(|bytes| bytes as u64);
         Self { data, matrix_bytes, row_bytes, aligned: places.iter().all(|n| n.is_multiple_of(alignment)).into() }
     }
-}
-
-params! {
-    struct CodedMatrices {
-        codes: Matrices,
-        scales: u64,
-        scale_strides: [u64; 3],
-        tensor_scale: u64,
-    }
-    nests Matrices
 }
 
 impl CodedMatrices {
@@ -56,32 +37,6 @@ impl CodedMatrices {
             tensor_scale: copy.tensor_scale.unwrap_or(0) as u64,
         }
     }
-}
-
-params! {
-    pub(crate) struct CastParams {
-        x: Matrices,
-        copies: [CodedMatrices; 2],
-        gather: u64,
-        table: TileTable,
-        partial_magnitudes: u64,
-        tried_multipliers: u64,
-        history: HistoryParams,
-        delayed_multiplier: u64,
-        delayed_magnitude: u64,
-        rule: ScaleRule,
-        element: SmallFloat,
-        inverse_of_largest: f32,
-        blocking: u32,
-        measuring: u32,
-        source_rows: u32,
-        rows: u32,
-        columns: u32,
-        slabs: u32,
-        slab_tiles: u32,
-        tiles: u32,
-    }
-    nests CodedMatrices, TileTable, HistoryParams, ScaleRule, SmallFloat
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -111,21 +66,6 @@ impl Kernel for CastKernel {
             function: format!("cast_tiles<DType::k{dtype:?}>"),
         }
     }
-}
-
-params! {
-    pub(crate) struct RestoreParams {
-        copy: CodedMatrices,
-        out: Matrices,
-        element: SmallFloat,
-        blocking: u32,
-        dtype: u32,
-        matrices: u32,
-        rows: u32,
-        columns: u32,
-        block_rows: u32,
-    }
-    nests CodedMatrices, SmallFloat
 }
 
 kernel!(RestoreKernel for RestoreParams => ("quant/cast/cast.cu", "restore_values", THREADS));

@@ -1,6 +1,7 @@
 //! The formats that values are cast to.
 
 use crate::numeric::{DType, SmallFloat};
+pub(crate) use crate::params::Blocking;
 
 /// The values of a matrix that share an FP32 scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,16 +30,6 @@ pub enum Format {
     /// E2M1, two to a byte with the first in the low half, an E4M3 scale for each 16 of a row, and an FP32 scale for
     /// the whole tensor.
     Nvfp4,
-}
-
-/// How a format is scaled. Kernels name each by its position here.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Blocking {
-    Whole,
-    Line,
-    Square,
-    Mx,
-    Nv,
 }
 
 impl Blocking {

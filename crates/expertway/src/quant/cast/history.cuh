@@ -2,7 +2,8 @@
 #pragma once
 #include "numeric/scale.cuh"
 
-struct HistoryParams {
+// Where a checked history lies, and the length of its ring. The default is none.
+struct EW_REPR_C HistoryParams {
     static constexpr u32 kExpected = 0, kHitRate = 1, kNext = 2, kRing = 3;
     static constexpr float kLeastHitRate = 0.4f;
 

@@ -9,10 +9,9 @@ use std::slice;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use expertway_jit::params;
-
 use crate::base::{Result, require};
 use crate::numeric::ScaleRule;
+pub(crate) use crate::params::HistoryParams;
 use crate::runtime::{Argument, MAX_ROWS};
 
 const EXPECTED: usize = 0;
@@ -23,14 +22,6 @@ const RING: usize = 3;
 pub(crate) const HISTORY_HEADER: usize = RING;
 /// A hit saves a read, and a miss wastes a write of half that size, so trying pays above a third.
 const LEAST_HIT_RATE: f32 = 0.4;
-
-params! {
-    /// Where a checked history lies, and the length of its ring. The default is none.
-    pub(super) struct HistoryParams {
-        floats: u64,
-        length: u32,
-    }
-}
 
 impl HistoryParams {
     pub fn new(history: Argument<'_>) -> Result<Self> {
@@ -45,7 +36,7 @@ impl HistoryParams {
 
     /// # Safety
     /// The history must be host memory that is valid for as long as the result is used.
-    pub unsafe fn on_host<'a>(self) -> HostHistory<'a> {
+    pub(super) unsafe fn on_host<'a>(self) -> HostHistory<'a> {
         let start = with_exposed_provenance(self.floats as usize);
         // SAFETY: by this function's contract.
         HostHistory(unsafe { slice::from_raw_parts(start, RING + self.length as usize) })

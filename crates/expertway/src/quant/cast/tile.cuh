@@ -10,10 +10,11 @@ constexpr u32 kTileSide = 128;
 constexpr u32 kLinePieces = kTileSide / 8;
 constexpr u32 kTileThreads = kLinePieces * kLinePieces;
 
-enum class Blocking : u32 { kWhole, kLine, kSquare, kMx, kNv };
+// How a format is scaled.
+enum class EW_REPR_C Blocking : u32 { kWhole, kLine, kSquare, kMx, kNv };
 
 // Matrices with contiguous rows. `data` is null for an operand that was left out.
-struct Matrices {
+struct EW_REPR_C Matrices {
     u8* data;
     u64 matrix_bytes;
     u64 row_bytes;
@@ -23,7 +24,7 @@ struct Matrices {
 };
 
 // One orientation of a cast.
-struct CodedMatrices {
+struct EW_REPR_C CodedMatrices {
     Matrices codes;
     void* scales;
     u64 scale_strides[3];  // to the next matrix, block of lines, and block along a line

@@ -1,25 +1,9 @@
 //! The kernel that decodes low-bit weights.
 
-use expertway_jit::params;
-
-use crate::base::{Array, Matrix, Result};
-use crate::quant::packed::cuda::PackedParams;
+use crate::base::{Matrix, Result};
+use crate::params::DequantizeParams;
 use crate::quant::weights::Weights;
 use crate::runtime::{Cuda, Grid, kernel};
-
-params! {
-    pub(crate) struct DequantizeParams {
-        codes: u64,
-        group_stride: u64,
-        rows: u64,
-        packed: PackedParams,
-        out: Array,
-        outputs: u32,
-        first_input: u32,
-        count: u32,
-    }
-    nests PackedParams
-}
 
 kernel!(DequantizeKernel for DequantizeParams => ("quant/dequantize/dequantize.cu", "dequantize_weights", 256));
 

@@ -1,7 +1,7 @@
 // Decodes a range of the inputs of low-bit matrices, one value to a thread.
 #include "quant/packed/codes.cuh"
 
-struct DequantizeParams {
+struct EW_REPR_C DequantizeParams {
     const u8* codes;
     u64 group_stride;
     u64 rows;  // of `out`: matrices times outputs

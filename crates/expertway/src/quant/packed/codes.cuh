@@ -10,7 +10,7 @@ constexpr u32 kMinGroupSize = kPackedK / 2;
 enum class Zeros : u32 { kSymmetric, kInteger, kFloat };
 
 // What a kernel needs besides the codes.
-struct PackedParams {
+struct EW_REPR_C PackedParams {
     Array scales;          // a row for each matrix. E8M0 scales are bytes.
     u64 zeros_offset;      // in bytes from the scales, as is the next
     u64 positions_offset;  // 0 unless the inputs are reordered

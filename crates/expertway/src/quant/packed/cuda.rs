@@ -1,27 +1,9 @@
 //! What GPU kernels are told of low-bit weights.
 
-use expertway_jit::params;
-
 use super::Packing;
 use super::layout::MIN_GROUP_SIZE;
 use crate::base::{Array, Matrix};
-
-params! {
-    /// The default is weights that are not packed.
-    pub(crate) struct PackedParams {
-        scales: Array,
-        zeros_offset: u64,
-        positions_offset: u64,
-        scale_row_bytes: u32,
-        group_halves: u32,
-        padded_outputs: u32,
-        k_blocks: u32,
-        bits: u32,
-        exponent_bits: u32,
-        zeros: u32,
-    }
-    nests Array
-}
+pub(crate) use crate::params::PackedParams;
 
 impl PackedParams {
     /// For `groups` matrices that start at `address` and lie `group_stride` bytes apart.

@@ -3,7 +3,7 @@
 #include "exchange/intranode/cuda/dispatch.cu"
 #include "exchange/intranode/cuda/headers.cuh"
 
-struct LateParams {
+struct EW_REPR_C LateParams {
     ExchangeParams sent, received;
 };
 

@@ -4,16 +4,13 @@
 mod order;
 mod placement;
 
-use expertway_jit::{Params, params};
-
 use self::placement::BLOCK_WARPS;
 use crate::base::{Array, Matrix, Result, require};
 use crate::exchange::kernels::kernels;
-use crate::exchange::layout::{
-    Control, Header, Metadata, Operands, Origin, OutputOptions, Records, Slot, StatusBlock, Step,
-};
+use crate::exchange::layout::{Header, Operands, Step};
 use crate::exchange::protocol::Phase;
 use crate::numeric::dtype_code;
+pub(crate) use crate::params::{ExchangeParams, LateParams};
 use crate::runtime::{Cuda, Grid};
 
 pub(crate) use self::order::StreamOrder;
@@ -22,37 +19,6 @@ pub(crate) use self::placement::Placement;
 const THREADS: u32 = 32 * BLOCK_WARPS;
 /// What a worker needs of shared memory besides the pieces of rows.
 const WORKER_BYTES: u32 = 3 << 10;
-
-params! {
-    pub(crate) struct ExchangeParams {
-        step: Step,
-        rows: Array,
-        scales: Array,
-        ids: Array,
-        weights: Array,
-        counts: Array,
-        offsets: Array,
-        biases: [Array; 2],
-        destinations: Array,
-        carried: Array,
-        relay_counts: Array,
-        slot_rows: Array,
-        row_addresses: u64,
-        records: Records,
-        output: OutputOptions,
-        row_count: u32,
-        row_bytes: u32,
-        aligned: u32,
-        piece_bytes: u32,
-        placement_blocks: u32,
-        placement_warps: u32,
-        cached_rows: u32,
-        by_rank: u32,
-        relay_words: u32,
-        slot_count: u32,
-    }
-    nests Step, Array, Records, OutputOptions
-}
 
 impl ExchangeParams {
     pub(crate) fn new(step: &Step, operands: &Operands) -> Self {
@@ -103,18 +69,6 @@ kernels! {
         /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
         Forward => ("intranode/cuda/combine.cu", "forward_partials", THREADS),
     }
-    checks [
-        Control::layout_checks(), StatusBlock::layout_checks(), Slot::layout_checks(), Origin::layout_checks(),
-        Metadata::layout_checks(),
-    ].concat()
-}
-
-params! {
-    pub(crate) struct LateParams {
-        sent: ExchangeParams,
-        received: ExchangeParams,
-    }
-    nests ExchangeParams
 }
 
 kernels! {

@@ -8,7 +8,7 @@
 #include "quant/packed/codes.cuh"
 
 // A scale for each `block_lines` lines by `kScaleK` inputs. `data` is null where there are none.
-struct ScaleArray {
+struct EW_REPR_C ScaleArray {
     float* data;
     u64 group_stride;
     u64 line_stride;
@@ -22,7 +22,7 @@ struct ScaleArray {
 };
 
 // A layer's slots, where there are so few that the small-M kernel needs no sort. Otherwise `count` is 0.
-struct Slots {
+struct EW_REPR_C Slots {
     Array ids;
     int* rows;  // given to the GEMM that gathers, which writes each slot's row here
     u32 count;
@@ -30,27 +30,28 @@ struct Slots {
     u32 groups;
 };
 
-struct WeightParams {
+struct EW_REPR_C WeightParams {
     const u8* data;
     u64 stride;  // in bytes, as is the next
     u64 group_stride;
     ScaleArray scales;
 };
 
-struct RowParams {
+struct EW_REPR_C RowParams {
     const u8* data;
     const u32* gather;  // if given, each row's row of `data`
     ScaleArray scales;
     u32 stride;  // in bytes
 };
 
-enum class Gating : u32 {
+// Where the gates and their ups lie along N.
+enum class EW_REPR_C Gating : u32 {
     kNone,
     kHalves,       // block 0 of a tile holds gates, and block 1 their ups
     kInterleaved,  // even outputs are gates, and odd ones their ups
 };
 
-struct EpilogueParams {
+struct EW_REPR_C EpilogueParams {
     Array bias;
     Array sums;  // gets the sums plus the bias: the pre-activation if the GEMM `activates`, and otherwise the result
     Array out;
@@ -65,19 +66,19 @@ struct EpilogueParams {
     Gating gating;       // for the small-M kernel, whose `Cfg` does not say
 };
 
-struct WgradParams {
+struct EW_REPR_C WgradParams {
     const SwizzleGroup* extents;  // each group's part of K, if there is more than one group
     u64 out_group_stride;
     u32 out_transposed;  // whether the result is stored as [N, M]
 };
 
-struct SmallMParams {
+struct EW_REPR_C SmallMParams {
     Slots slots;
     u32 starts_early;  // whether the previous kernel writes only the rows
     u32 splits;        // the warps that share a tile's K
 };
 
-struct GemmParams {
+struct EW_REPR_C GemmParams {
     TensorMap weights_map;
     TensorMap rows_map;
     WeightParams weights;

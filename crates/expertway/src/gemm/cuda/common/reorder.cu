@@ -2,7 +2,7 @@
 #include "groups/schedule.cuh"
 #include "quant/packed/codes.cuh"
 
-struct ReorderParams {
+struct EW_REPR_C ReorderParams {
     Array x;
     Array out;
     const u32* token_of_row;  // may be null

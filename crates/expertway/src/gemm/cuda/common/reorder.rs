@@ -1,26 +1,11 @@
 //! The copy of the rows that weights with reordered inputs need.
 
-use expertway_jit::params;
-
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::gemm::desc::GemmDesc;
 use crate::groups::TileTable;
+pub(crate) use crate::params::ReorderParams;
 use crate::quant::packed::cuda::PackedParams;
 use crate::runtime::{Cuda, Grid, kernel};
-
-params! {
-    pub(crate) struct ReorderParams {
-        x: Array,
-        out: Array,
-        token_of_row: u64,
-        own_rows: u64,
-        packed: PackedParams,
-        table: TileTable,
-        rows: u32,
-        inputs: u32,
-    }
-    nests PackedParams, TileTable
-}
 
 impl ReorderParams {
     /// If `desc` needs the copy, takes its memory and makes it the GEMM's rows.
