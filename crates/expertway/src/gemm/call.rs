@@ -106,11 +106,8 @@ impl<'a> GemmCall<'a> {
     }
 
     pub(crate) fn check(&self, device: &Device) -> Result<(GemmDesc, impl Iterator<Item = Argument<'_>> + Clone)> {
-        let x = self.x.check(
-            "x",
-            device,
-            &[DType::F8E4M3, DType::F8E5M2][..if self.activation.is_some() { 1 } else { 2 }],
-        )?;
+        let fp8: &[DType] = if self.activation.is_some() { &[DType::F8E4M3] } else { &[DType::F8E4M3, DType::F8E5M2] };
+        let x = self.x.check("x", device, fp8)?;
         let w = self.w.argument(["w", "w.scales"], device, self.dtype)?;
         let counts = Argument::optional("counts", &self.counts, device, INDICES)?;
         let bias = Argument::optional("bias", &self.bias, device, FLOATS)?;
@@ -192,10 +189,7 @@ impl<'a> GemmCall<'a> {
     /// Compiles now, in parallel, all that these weights need at any number of rows.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
         let (desc, _) = self.check(device)?;
-        match &device.0 {
-            Target::Cpu => Ok(()),
-            Target::Cuda(gpu) => cuda::warm_up(gpu, &desc),
-        }
+        device.gpu().map_or(Ok(()), |gpu| cuda::warm_up(gpu, &desc))
     }
 
     /// # Safety
@@ -227,8 +221,5 @@ impl<'a> GemmCall<'a> {
 }
 
 fn scratch_bytes(desc: &GemmDesc, device: &Device) -> usize {
-    match &device.0 {
-        Target::Cpu => 0,
-        Target::Cuda(gpu) => cuda::scratch_bytes(gpu, desc),
-    }
+    device.gpu().map_or(0, |gpu| cuda::scratch_bytes(gpu, desc))
 }

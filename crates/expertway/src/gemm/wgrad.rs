@@ -81,8 +81,5 @@ impl WgradCall<'_> {
 }
 
 fn scratch_bytes(gradient: &WgradDesc, device: &Device) -> usize {
-    match &device.0 {
-        Target::Cpu => 0,
-        Target::Cuda(_) => cuda::wgrad::scratch_bytes(gradient),
-    }
+    device.gpu().map_or(0, |_| cuda::wgrad::scratch_bytes(gradient))
 }

@@ -3,36 +3,27 @@
 use std::{ptr::with_exposed_provenance_mut, slice};
 
 use super::desc::Layer;
-use crate::base::{Matrix, Result};
-use crate::gemm::cpu::{CACHE_LINE, Gemm, Rows, team_for};
+use crate::base::{Matrix, Result, Scratch};
+use crate::gemm::cpu::{Gemm, Rows, team_for};
 use crate::permute::cpu::{Sum, sort};
 
-/// The sizes of the scratch's parts: the token of each sorted row, the sorted row of each slot, the activations, and
-/// the experts' results.
-fn part_bytes(layer: &Layer) -> [usize; 4] {
-    let (indices, column) = (layer.slots() * size_of::<u32>(), layer.most_rows * layer.x.dtype.bytes());
-    [indices, indices, layer.gate_up.width() * column, layer.x.cols * column]
-        .map(|bytes| bytes.next_multiple_of(CACHE_LINE))
+/// The token of each sorted row and the sorted row of each slot, then the activations and the experts' results.
+fn lay_out(layer: &Layer, scratch: &mut Scratch) -> ([u64; 2], [Matrix; 2]) {
+    let indices = [(); 2].map(|()| scratch.take(layer.slots() * size_of::<u32>()));
+    (indices, [layer.gate_up.width(), layer.x.cols].map(|cols| scratch.matrix(layer.x.dtype, layer.most_rows, cols)))
 }
 
 pub(super) fn scratch_bytes(layer: &Layer) -> usize {
-    CACHE_LINE + part_bytes(layer).iter().sum::<usize>()
+    Scratch::measure(|scratch| lay_out(layer, scratch))
 }
 
 /// # Safety
 /// The operands must be host memory that is valid for the call, and `scratch` must hold [`scratch_bytes`].
 pub(super) unsafe fn run(layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
-    let mut end = scratch.next_multiple_of(CACHE_LINE);
-    let [tokens, rows, activations, results] = part_bytes(layer).map(|bytes| {
-        end += bytes;
-        end - bytes
-    });
-    let slots = layer.slots();
+    let (indices, [activations, results]) = lay_out(layer, &mut Scratch::at(scratch));
     // SAFETY: these two parts of the scratch are aligned, apart, and hold an index for each slot.
     let [tokens, rows] =
-        [tokens, rows].map(|at| unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(at), slots) });
-    let matrix = |address, cols| Matrix::dense(address, out.dtype, layer.most_rows, cols);
-    let (activations, results) = (matrix(activations, layer.gate_up.width()), matrix(results, out.cols));
+        indices.map(|at| unsafe { slice::from_raw_parts_mut(with_exposed_provenance_mut(at as usize), layer.slots()) });
 
     // SAFETY: the ids are valid.
     let counts = unsafe { sort(&layer.ids, layer.down.weights.groups, tokens, rows) }?;

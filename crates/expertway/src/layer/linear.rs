@@ -119,21 +119,6 @@ impl<'a> GroupedLinear<'a> {
     pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
         Self(self.0.bias(bias))
     }
-
-    /// As [`Linear::scratch_bytes`].
-    pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
-        self.0.scratch_bytes(device)
-    }
-
-    /// As [`Linear::warm_up`].
-    pub fn warm_up(&self, device: &Device) -> Result<()> {
-        self.0.warm_up(device)
-    }
-
-    /// As [`Linear::run`].
-    pub fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
-        self.0.run(device, out, scratch)
-    }
 }
 
 impl<'a> Deref for GroupedLinear<'a> {

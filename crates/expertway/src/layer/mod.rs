@@ -43,10 +43,7 @@ pub struct Experts<'a> {
 
 impl Layer {
     fn scratch_bytes(&self, device: &Device) -> usize {
-        match &device.0 {
-            Target::Cpu => cpu::scratch_bytes(self),
-            Target::Cuda(gpu) => cuda::scratch_bytes(gpu, self),
-        }
+        device.gpu().map_or_else(|| cpu::scratch_bytes(self), |gpu| cuda::scratch_bytes(gpu, self))
     }
 
     /// # Safety

@@ -57,7 +57,7 @@ impl Pass<'_> {
         let weights = Argument::optional("topk_weights", &topk_weights, self.device, FLOATS)?;
         let ([_, hidden], [tokens, top_k]) = (rows.dims(["rows", "hidden"])?, slot_shape(row_of_slot)?);
         let weights = weights.map(|weights| weights.shaped(&[tokens, top_k], "the shape of `row_of_slot`")?.dense());
-        let (weights, row_of_slot, rows) = (weights.transpose()?, row_of_slot.dense()?, dense_rows(rows, "rows")?);
+        let (weights, row_of_slot, rows) = (weights.transpose()?, row_of_slot.dense()?, dense_rows(rows)?);
         let result = self.empty(rows.dtype, &[tokens, hidden])?;
         let out = result.matrix();
         match &self.device.0 {
@@ -101,8 +101,8 @@ pub(crate) fn slot_shape(slots: Argument<'_>) -> Result<[usize; 2]> {
 }
 
 /// Contiguous rows that are whole 16-byte pieces on a GPU.
-pub(crate) fn dense_rows(rows: Argument<'_>, name: &str) -> Result<Matrix> {
-    let cols = rows.matrix()?.cols;
+pub(crate) fn dense_rows(rows: Argument<'_>) -> Result<Matrix> {
+    let (name, cols) = (rows.name, rows.matrix()?.cols);
     require!(
         (1..=MAX_FEATURES).contains(&cols) && cols.is_multiple_of(8),
         "`{name}` has {cols} columns, but must have a multiple of 8, from 8 to {MAX_FEATURES}"

@@ -25,7 +25,6 @@ mod wgrad_tile;
 use std::{cmp::Reverse, ops::Range};
 
 use self::block::COL_STEP;
-pub(crate) use self::isa::CACHE_LINE;
 use self::kernel::Kernel;
 pub use self::select::cpu_isa;
 pub(crate) use self::tasks::Rows;

@@ -71,20 +71,16 @@ impl ActivationGradient<'_> {
         let ([rows, width], slots) = (grads.dims(["rows", "intermediate"])?, slot_shape(row_of_slot)?);
         let wide = [rows, width.saturating_mul(if activation.is_gated() { 2 } else { 1 })];
         Ok(Operands {
-            grads: dense_rows(grads, "grads")?,
+            grads: dense_rows(grads)?,
             pre_activation: dense_rows(
                 pre_activation.shaped(&wide, "[rows, outputs] for these `grads` and this activation")?,
-                "pre_activation",
             )?,
             row_of_slot: row_of_slot.dense()?,
             topk_weights: topk_weights.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
             activation,
             interleaved,
-            pre_activation_grads: dense_rows(
-                pre_activation_grads.shaped(&wide, "the shape of `pre_activation`")?,
-                "pre_activation_grads",
-            )?,
-            weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?, "weighted")?,
+            pre_activation_grads: dense_rows(pre_activation_grads.shaped(&wide, "the shape of `pre_activation`")?)?,
+            weighted: dense_rows(weighted.shaped(&[rows, width], "the shape of `grads`")?)?,
             topk_weight_grads: topk_weight_grads.shaped(&slots, "the shape of `row_of_slot`")?.dense()?,
         })
     }

@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, Simd, operations};
 use crate::quant::codec::Element;
 
 pub fn is_available() -> bool {
@@ -25,24 +25,19 @@ impl Simd for Avx2 {
         work();
     }
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> __m256 {
-        _mm256_set1_ps(word)
-    }
-
-    #[inline(always)]
-    unsafe fn load(at: *const f32) -> __m256 {
-        _mm256_loadu_ps(at)
+    operations! {
+        splat(word: f32) -> __m256 = _mm256_set1_ps(word);
+        load(at: *const f32) -> __m256 = _mm256_loadu_ps(at);
+        load_f16(at: *const f16) -> __m256 = _mm256_cvtph_ps(_mm_loadu_si128(at.cast()));
+        store(at: *mut f32, vector: __m256) = _mm256_storeu_ps(at, vector);
+        add(a: __m256, b: __m256) -> __m256 = _mm256_add_ps(a, b);
+        multiply(a: __m256, b: __m256) -> __m256 = _mm256_mul_ps(a, b);
+        multiply_add(a: __m256, b: __m256, sums: __m256) -> __m256 = _mm256_fmadd_ps(a, b, sums);
     }
 
     #[inline(always)]
     unsafe fn load_bf16(at: *const bf16) -> __m256 {
         _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(_mm_loadu_si128(at.cast()))))
-    }
-
-    #[inline(always)]
-    unsafe fn load_f16(at: *const f16) -> __m256 {
-        _mm256_cvtph_ps(_mm_loadu_si128(at.cast()))
     }
 
     /// A code shifted into an FP16's place is 2^-8 of its value. Widening leaves a copy of the sign in the exponent's
@@ -55,32 +50,12 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn store(at: *mut f32, vector: __m256) {
-        _mm256_storeu_ps(at, vector);
-    }
-
-    #[inline(always)]
     unsafe fn store_transposed(square: &[__m256; MAX_LANES], at: *mut f32, stride: usize) {
         let (top, bottom) = (transpose_quads(&square[..4]), transpose_quads(&square[4..8]));
         for lane in 0..4 {
             Self::store(at.add(lane * stride), _mm256_permute2f128_ps::<0x20>(top[lane], bottom[lane]));
             Self::store(at.add((lane + 4) * stride), _mm256_permute2f128_ps::<0x31>(top[lane], bottom[lane]));
         }
-    }
-
-    #[inline(always)]
-    unsafe fn add(a: __m256, b: __m256) -> __m256 {
-        _mm256_add_ps(a, b)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply(a: __m256, b: __m256) -> __m256 {
-        _mm256_mul_ps(a, b)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply_add(a: __m256, b: __m256, sums: __m256) -> __m256 {
-        _mm256_fmadd_ps(a, b, sums)
     }
 
     #[inline(always)]

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 use super::avx2::Avx2;
 #[cfg(emulate_avx512)]
 use super::emulated::*;
-use super::{MAX_LANES, Pairs, Simd, avx2};
+use super::{MAX_LANES, Pairs, Simd, avx2, operations};
 use crate::quant::codec::Element;
 
 pub fn is_available() -> bool {
@@ -34,24 +34,19 @@ impl Simd for Avx512 {
         work();
     }
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> __m512 {
-        _mm512_set1_ps(word)
-    }
-
-    #[inline(always)]
-    unsafe fn load(at: *const f32) -> __m512 {
-        _mm512_loadu_ps(at)
+    operations! {
+        splat(word: f32) -> __m512 = _mm512_set1_ps(word);
+        load(at: *const f32) -> __m512 = _mm512_loadu_ps(at);
+        load_f16(at: *const f16) -> __m512 = _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()));
+        store(at: *mut f32, vector: __m512) = _mm512_storeu_ps(at, vector);
+        add(a: __m512, b: __m512) -> __m512 = _mm512_add_ps(a, b);
+        multiply(a: __m512, b: __m512) -> __m512 = _mm512_mul_ps(a, b);
+        multiply_add(a: __m512, b: __m512, sums: __m512) -> __m512 = _mm512_fmadd_ps(a, b, sums);
     }
 
     #[inline(always)]
     unsafe fn load_bf16(at: *const bf16) -> __m512 {
         _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast()))))
-    }
-
-    #[inline(always)]
-    unsafe fn load_f16(at: *const f16) -> __m512 {
-        _mm512_cvtph_ps(_mm256_loadu_si256(at.cast()))
     }
 
     /// As on AVX2.
@@ -60,11 +55,6 @@ impl Simd for Avx512 {
         let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(at.cast())));
         let flip = _mm256_and_si256(_mm256_add_epi16(shifted, _mm256_set1_epi16(1 << 7)), _mm256_set1_epi16(1 << 14));
         _mm512_mul_ps(_mm512_cvtph_ps(_mm256_xor_si256(shifted, flip)), Self::splat(256.0))
-    }
-
-    #[inline(always)]
-    unsafe fn store(at: *mut f32, vector: __m512) {
-        _mm512_storeu_ps(at, vector);
     }
 
     #[inline(always)]
@@ -84,21 +74,6 @@ impl Simd for Avx512 {
             Self::store(at.add((8 + i) * stride), _mm512_shuffle_f32x4::<ODD_QUADS>(ab_02, cd_02));
             Self::store(at.add((12 + i) * stride), _mm512_shuffle_f32x4::<ODD_QUADS>(ab_13, cd_13));
         }
-    }
-
-    #[inline(always)]
-    unsafe fn add(a: __m512, b: __m512) -> __m512 {
-        _mm512_add_ps(a, b)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply(a: __m512, b: __m512) -> __m512 {
-        _mm512_mul_ps(a, b)
-    }
-
-    #[inline(always)]
-    unsafe fn multiply_add(a: __m512, b: __m512, sums: __m512) -> __m512 {
-        _mm512_fmadd_ps(a, b, sums)
     }
 
     #[inline(always)]

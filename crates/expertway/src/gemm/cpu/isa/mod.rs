@@ -11,7 +11,7 @@ pub(super) mod plain;
 use crate::quant::codec::Element;
 use half::{bf16, f16};
 
-pub(crate) const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 /// The most words in a vector.
 pub(super) const MAX_LANES: usize = 16;
 
@@ -62,6 +62,17 @@ pub(super) trait Simd {
         unsafe { Self::store(at, Self::add(Self::load(at), vector)) }
     }
 }
+
+/// Implements the operations that map straight onto an instruction or two.
+macro_rules! operations {
+    ($($name:ident($($argument:ident: $type:ty),+) $(-> $result:ty)? = $body:expr;)+) => {$(
+        #[inline(always)]
+        unsafe fn $name($($argument: $type),+) $(-> $result)? {
+            $body
+        }
+    )+};
+}
+use operations;
 
 /// Runs an expression through [`Simd::enter`], so that it is compiled for that instruction set.
 macro_rules! enter {

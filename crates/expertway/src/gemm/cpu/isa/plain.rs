@@ -5,7 +5,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MAX_LANES, Simd};
+use super::{MAX_LANES, Simd, operations};
 use crate::numeric::widen_bf16;
 use crate::quant::codec::Element;
 
@@ -21,14 +21,15 @@ impl Simd for Plain {
         work();
     }
 
-    #[inline(always)]
-    unsafe fn splat(word: f32) -> [f32; 4] {
-        [word; 4]
-    }
-
-    #[inline(always)]
-    unsafe fn load(at: *const f32) -> [f32; 4] {
-        at.cast::<[f32; 4]>().read_unaligned()
+    operations! {
+        splat(word: f32) -> [f32; 4] = [word; 4];
+        load(at: *const f32) -> [f32; 4] = at.cast::<[f32; 4]>().read_unaligned();
+        store(at: *mut f32, vector: [f32; 4]) = at.cast::<[f32; 4]>().write_unaligned(vector);
+        add(a: [f32; 4], b: [f32; 4]) -> [f32; 4] = from_fn(|lane| a[lane] + b[lane]);
+        multiply(a: [f32; 4], b: [f32; 4]) -> [f32; 4] = from_fn(|lane| a[lane] * b[lane]);
+        sum(vector: [f32; 4]) -> f32 = (vector[0] + vector[2]) + (vector[1] + vector[3]);
+        nibble(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] = look_up(table, words, 4 * index);
+        sextet(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] = look_up(table, words, 8 * index + 2);
     }
 
     #[inline(always)]
@@ -50,23 +51,8 @@ impl Simd for Plain {
     }
 
     #[inline(always)]
-    unsafe fn store(at: *mut f32, vector: [f32; 4]) {
-        at.cast::<[f32; 4]>().write_unaligned(vector);
-    }
-
-    #[inline(always)]
     unsafe fn store_transposed(square: &[[f32; 4]; MAX_LANES], at: *mut f32, stride: usize) {
         (0..4).for_each(|lane| Self::store(at.add(lane * stride), from_fn(|vector| square[vector][lane])));
-    }
-
-    #[inline(always)]
-    unsafe fn add(a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
-        from_fn(|lane| a[lane] + b[lane])
-    }
-
-    #[inline(always)]
-    unsafe fn multiply(a: [f32; 4], b: [f32; 4]) -> [f32; 4] {
-        from_fn(|lane| a[lane] * b[lane])
     }
 
     #[inline(always)]
@@ -77,11 +63,6 @@ impl Simd for Plain {
             multiply_add(a[2], b[2], sums[2]),
             multiply_add(a[3], b[3], sums[3]),
         ]
-    }
-
-    #[inline(always)]
-    unsafe fn sum([a, b, c, d]: [f32; 4]) -> f32 {
-        (a + c) + (b + d)
     }
 
     #[inline(always)]
@@ -99,16 +80,6 @@ impl Simd for Plain {
     unsafe fn merge(a: [f32; 4], b: [f32; 4], mask: u8) -> [f32; 4] {
         let mask = u32::from_ne_bytes([mask; 4]);
         from_fn(|lane| f32::from_bits(a[lane].to_bits() & mask | b[lane].to_bits() & !mask))
-    }
-
-    #[inline(always)]
-    unsafe fn nibble(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] {
-        look_up(table, words, 4 * index)
-    }
-
-    #[inline(always)]
-    unsafe fn sextet(table: &Element, words: [f32; 4], index: usize) -> [f32; 4] {
-        look_up(table, words, 8 * index + 2)
     }
 }
 
