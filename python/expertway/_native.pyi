@@ -21,13 +21,10 @@ TensorAllocator: TypeAlias = Callable[[int, list[int]], Tensor]
 FormatSpec: TypeAlias = tuple[str, int | None]
 # Data, scales, and NVFP4's scale of the whole tensor.
 CodedViews: TypeAlias = tuple[View, View, View | None]
-# Gives that many bytes.
-Allocator: TypeAlias = Callable[[int], View]
+# Gives that many bytes for an exchange, and is told whether they belong to a route.
+ExchangeMemory: TypeAlias = Callable[[int, bool], Tensor]
 # From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
-Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[list[View | None], object]]
-
-# Gives that many bytes for an exchange between nodes, and is told whether they belong to a route.
-NetworkMemory: TypeAlias = Callable[[int, bool], Tensor] | None
+Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[Any, ...]]
 
 __version__: str
 DTYPES: list[str]
@@ -41,14 +38,7 @@ class Error(RuntimeError):
 class Call:
     scratch_bytes: int
     def run(self, out: View, scratch: View) -> None: ...
-    def run_across(
-        self,
-        group: Group,
-        options: tuple[int, int | None],
-        out: View,
-        allocator: Allocator,
-        network_memory: NetworkMemory,
-    ) -> None: ...
+    def run_across(self, group: Group, options: tuple[int, int | None], out: View, memory: ExchangeMemory) -> None: ...
     def warm_up(self) -> None: ...
 
 class TrainingCall:
@@ -72,7 +62,7 @@ class CastCall:
 class Route: ...
 
 class SentDispatch:
-    def receive(self, context: Context, outputs: Outputs, allocator: Allocator) -> Route: ...
+    def receive(self, context: Context, outputs: Outputs, memory: ExchangeMemory) -> Route: ...
 
 class SentCombine:
     def receive(self, context: Context, out: View) -> None: ...
@@ -105,8 +95,7 @@ class Group:
         context: Context,
         inputs: tuple[View, View | Route, View | None, View | None],
         options: tuple[bool, int | None, object],
-        allocator: Allocator,
-        network_memory: NetworkMemory,
+        memory: ExchangeMemory,
     ) -> SentDispatch: ...
     def send_combine(
         self,
@@ -114,7 +103,7 @@ class Group:
         inputs: tuple[View, Route, str],
         operands: list[View | None],
         extras: object,
-        network_memory: NetworkMemory,
+        memory: ExchangeMemory,
     ) -> SentCombine: ...
 
 class Barrier:

@@ -4,10 +4,9 @@ use expertway::{Device, Experts, GroupedLinear, Linear};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::activation::ActivationSpec;
-use crate::callback::{allocate, call_back, waiting};
+use crate::callback::{ExchangeMemory, call_back, waiting};
 use crate::error::exception;
 use crate::group::Group;
-use crate::network::device_with;
 use crate::view::{Context, Input, Output, View, optional};
 use crate::weight::WeightInput;
 
@@ -65,7 +64,7 @@ impl Call {
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out.0, scratch.0))).map_err(exception)
     }
 
-    /// Runs a layer across `group`, with scratch memory from the function `allocator`. `options` is the layer's number
+    /// Runs a layer across `group`, with scratch from `memory`. `options` is the layer's number
     /// and the most SMs for its exchanges.
     fn run_across(
         &self,
@@ -73,12 +72,11 @@ impl Call {
         group: &Group,
         options: (u32, Option<usize>),
         out: View<'_>,
-        allocator: Py<PyAny>,
-        network_memory: Option<Py<PyAny>>,
+        memory: ExchangeMemory,
     ) -> PyResult<()> {
         let experts = self.experts()?.layer_number(options.0).exchange_sms(options.1);
-        let (out, device) = (out.tensor_mut()?, device_with(self.context, network_memory)?);
-        let scratch = |bytes| call_back(|py| allocate(allocator.bind(py), bytes));
+        let (out, device) = (out.tensor_mut()?, memory.device(py, self.context)?);
+        let scratch = |bytes| call_back(|py| memory.take(py, self.context, bytes, false));
         waiting(py, || experts.run_across(&group.0, &device, out, scratch))
     }
 

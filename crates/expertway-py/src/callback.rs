@@ -1,10 +1,10 @@
 //! Calls from the library back into Python, and the exceptions that they leave behind.
 
-use expertway::TensorMut;
+use expertway::{DType, Device, TensorMut};
 use pyo3::{exceptions::PyKeyboardInterrupt, prelude::*};
 
 use crate::error::exception;
-use crate::view::View;
+use crate::view::Context;
 
 /// Runs a call that may wait, without the GIL. An exception that Python code raised meanwhile takes precedence.
 pub fn waiting<T: Send>(py: Python<'_>, call: impl FnOnce() -> expertway::Result<T> + Send) -> PyResult<T> {
@@ -28,7 +28,34 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::
     })
 }
 
-/// Asks the front's function for that many bytes.
-pub fn allocate(function: &Bound<'_, PyAny>, bytes: usize) -> PyResult<TensorMut<'static>> {
-    function.call1((bytes,))?.extract::<View<'_>>()?.tensor_mut()
+/// The front's source of an exchange's memory: a function from a number of bytes, and whether they belong to a route, to
+/// a tensor that the front keeps alive.
+#[derive(FromPyObject)]
+pub struct ExchangeMemory(Py<PyAny>);
+
+impl ExchangeMemory {
+    /// The address of that many bytes, and their tensor.
+    fn allocate(&self, py: Python<'_>, bytes: usize, for_route: bool) -> PyResult<(usize, Box<dyn Send + Sync>)> {
+        let tensor = self.0.call1(py, (bytes, for_route))?;
+        Ok((tensor.call_method0(py, pyo3::intern!(py, "data_ptr"))?.extract(py)?, Box::new(tensor)))
+    }
+
+    pub fn take(
+        &self,
+        py: Python<'_>,
+        context: Context,
+        bytes: usize,
+        for_route: bool,
+    ) -> PyResult<TensorMut<'static>> {
+        let (address, _) = self.allocate(py, bytes, for_route)?;
+        // SAFETY: the front vouches for the memory, as it does for a view's.
+        unsafe { TensorMut::from_raw(context.memory(), address, DType::U8, &[bytes], None) }.map_err(exception)
+    }
+
+    /// The call's device, which takes from here what an exchange between nodes needs.
+    pub fn device(&self, py: Python<'_>, context: Context) -> PyResult<Device> {
+        let (device, own) = (context.device()?, Self(self.0.clone_ref(py)));
+        // SAFETY: as above.
+        Ok(unsafe { device.with_allocator(move |bytes, for_route| call_back(|py| own.allocate(py, bytes, for_route))) })
+    }
 }

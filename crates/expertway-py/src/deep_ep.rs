@@ -2,12 +2,12 @@
 
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use expertway::internal::deep_ep::{self, DispatchLayout, Fetch};
+use expertway::internal::deep_ep::{self, DispatchLayout};
 use pyo3::prelude::*;
 
 use crate::callback::waiting;
 use crate::error::{Error, exception};
-use crate::extras::StepView;
+use crate::extras::step_options;
 use crate::group::{Group, take};
 use crate::view::{Context, Input, Output};
 
@@ -35,9 +35,9 @@ impl Barrier {
         group: &Group,
         context: Context,
         refusal: Option<&str>,
-        options: StepView<'_>,
+        options: Bound<'_, PyAny>,
     ) -> PyResult<Self> {
-        let options = options.read()?;
+        let options = step_options(Some(options))?;
         // SAFETY: the front keeps the tensors alive.
         let sent = waiting(py, || unsafe { deep_ep::Barrier::send(&group.0, &context.open()?, refusal, options) })?;
         Ok(Self(Mutex::new(Some(sent))))
@@ -107,8 +107,8 @@ impl Table {
         views: (Input, Output),
         scales: Option<(Input, Output)>,
     ) -> PyResult<()> {
-        let fetch = Fetch { indices: views.0.0, out: views.1.0, scales: scales.map(|(given, out)| (given.0, out.0)) };
-        self.with(py, |table| table.fetch(&context.open()?, fetch))
+        let ends = |(Input(given), Output(out))| (given, out);
+        self.with(py, |table| table.fetch(&context.open()?, ends(views), scales.map(ends)))
     }
 
     fn close(&self, py: Python<'_>) {

@@ -6,15 +6,14 @@ use expertway::internal::deep_ep::config_in_bytes;
 use expertway::internal::network::HostTransport;
 use expertway::internal::{DTYPE_CODES, join_group, refuse, set_interrupt};
 use expertway::{Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, GroupError, Received, Statistics};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
-use crate::callback::{allocate, call_back, waiting};
+use crate::callback::{ExchangeMemory, call_back, waiting};
 use crate::error::{Error, exception};
-use crate::extras::{CombineView, DispatchView, ReceivedView};
-use crate::network::{FrontTransport, device_with};
-use crate::view::{Context, View, optional, output};
+use crate::extras::{combine_extras, dispatch_extras, received_extras};
+use crate::network::FrontTransport;
+use crate::view::{Context, Output, View, optional, output};
 
 /// Lets Ctrl-C end a wait for other ranks.
 pub fn stop_waits_on_signals() {
@@ -168,25 +167,24 @@ impl Group {
 
     fn send_dispatch(
         &self,
+        py: Python<'_>,
         context: Context,
         inputs: (View<'_>, Routing<'_>, Option<View<'_>>, Option<View<'_>>),
-        options: (bool, Option<usize>, Option<DispatchView<'_>>),
-        allocator: Bound<'_, PyAny>,
-        network_memory: Option<Py<PyAny>>,
+        options: (bool, Option<usize>, Option<Bound<'_, PyAny>>),
+        memory: ExchangeMemory,
     ) -> PyResult<SentDispatch> {
         let ((x, routing, topk_weights, scales), (cast, alignment, extras)) = (inputs, options);
-        let (device, dispatch, memory) = self.or_refuse(|| {
+        let (device, dispatch, route_memory) = self.or_refuse(|| {
             let dispatch = match routing {
                 Routing::Ids(ids) => Dispatch::new(x.tensor()?, ids.tensor()?),
                 Routing::Route(route) => Dispatch::along(x.tensor()?, &route.get().0),
             };
             let dispatch = dispatch.topk_weights(optional(topk_weights)?).scales(optional(scales)?).cast(cast);
-            let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert);
-            let dispatch = dispatch.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
-            let memory = allocate(&allocator, dispatch.route_bytes(&self.0))?;
-            Ok((device_with(context, network_memory)?, dispatch, memory))
+            let dispatch = alignment.into_iter().fold(dispatch, Dispatch::by_expert).extras(dispatch_extras(extras)?);
+            let route_memory = memory.take(py, context, dispatch.route_bytes(&self.0), true)?;
+            Ok((memory.device(py, context)?, dispatch, route_memory))
         })?;
-        let sent = waiting(allocator.py(), || dispatch.send(&self.0, &device, memory))?;
+        let sent = waiting(py, || dispatch.send(&self.0, &device, route_memory))?;
         Ok(SentDispatch(Mutex::new(Some(sent))))
     }
 
@@ -195,18 +193,15 @@ impl Group {
         context: Context,
         inputs: (View<'_>, Bound<'_, Route>, String),
         operands: [Option<View<'_>>; 4],
-        extras: Option<CombineView<'_>>,
-        network_memory: Option<Py<PyAny>>,
+        extras: Option<Bound<'_, PyAny>>,
+        memory: ExchangeMemory,
     ) -> PyResult<SentCombine> {
         let (rows, route, terms) = inputs;
         let (device, combine) = self.or_refuse(|| {
             let [row_weights, topk_weights, first, second] = operands.map(optional);
             let combine = Combine::new(rows.tensor()?, &route.get().0).terms(terms.parse().map_err(exception)?);
-            let combine = combine.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
-            Ok((
-                device_with(context, network_memory)?,
-                combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?),
-            ))
+            let combine = combine.row_weights(row_weights?).topk_weights(topk_weights?).biases(first?, second?);
+            Ok((memory.device(route.py(), context)?, combine.extras(combine_extras(extras)?)))
         })?;
         let sent = waiting(route.py(), || combine.send(&self.0, &device))?;
         Ok(SentCombine(Mutex::new(Some(sent))))
@@ -224,20 +219,17 @@ pub struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>
 impl SentDispatch {
     /// `outputs` is given the rows, their type, their scales, the tokens and any counts. It returns the rows, scales,
     /// ids, weights, counts and offsets to write, and any extras.
-    fn receive(&self, context: Context, outputs: Bound<'_, PyAny>, allocator: Bound<'_, PyAny>) -> PyResult<Route> {
+    fn receive(&self, context: Context, outputs: Bound<'_, PyAny>, memory: ExchangeMemory) -> PyResult<Route> {
         let (py, sent, device) = (outputs.py(), take(&self.0)?, context.device()?);
         let arrival = waiting(py, || sent.arrive(&device))?;
         let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
         let (tokens, counts) = arrival.tokens_and_counts();
-        let (views, extras): ([Option<View<'_>>; 6], Option<ReceivedView<'_>>) =
+        let (Output(x), scales, ids, weights, counts, offsets, extras) =
             outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
-        let [x, scales, ids, weights, counts, offsets] = views.map(output);
-        let x = x?.ok_or_else(|| PyValueError::new_err("the rows need a tensor"))?;
-        let received =
-            Received::new(x).scales(scales?).ids(ids?).topk_weights(weights?).counts(counts?).offsets(offsets?);
-        let received = received.extras(extras.map(|extras| extras.read()).transpose()?.unwrap_or_default());
-        let memory = allocate(&allocator, arrival.route_bytes())?;
-        waiting(py, || arrival.receive(&device, received, memory)).map(Route)
+        let received = Received::new(x).scales(output(scales)?).ids(output(ids)?).topk_weights(output(weights)?);
+        let received = received.counts(output(counts)?).offsets(output(offsets)?).extras(received_extras(extras)?);
+        let route_memory = memory.take(py, context, arrival.route_bytes(), true)?;
+        waiting(py, || arrival.receive(&device, received, route_memory)).map(Route)
     }
 }
 

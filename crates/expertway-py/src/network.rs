@@ -1,26 +1,11 @@
-//! What an exchange between nodes takes from the front: memory, and on the CPU a routing to move it.
+//! The transport that the front gives to CPU ranks of several nodes.
 
+use expertway::Result;
 use expertway::internal::jit::Transfer;
 use expertway::internal::network::HostTransport;
-use expertway::{Device, Result};
 use pyo3::prelude::*;
 
 use crate::callback::call_back;
-use crate::view::Context;
-
-/// `allocate` is given a number of bytes and whether they belong to a route, and returns a tensor.
-pub fn device_with(context: Context, allocate: Option<Py<PyAny>>) -> PyResult<Device> {
-    let device = context.device()?;
-    let Some(allocate) = allocate else { return Ok(device) };
-    let allocator = move |bytes, for_route| {
-        call_back(|py| {
-            let tensor = allocate.call1(py, (bytes, for_route))?;
-            Ok((tensor.call_method0(py, "data_ptr")?.extract(py)?, Box::new(tensor) as Box<dyn Send + Sync>))
-        })
-    };
-    // SAFETY: the front vouches for the memory, as it does for a view's.
-    Ok(unsafe { device.with_allocator(allocator) })
-}
 
 /// An object with the methods of the trait.
 pub struct FrontTransport(pub Py<PyAny>);

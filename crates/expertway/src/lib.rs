@@ -69,7 +69,7 @@ pub mod internal {
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
         pub use crate::exchange::deep_ep::{
-            Barrier, Capacity, DispatchLayout, Fetch, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
+            Barrier, Capacity, DispatchLayout, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
         };
         pub use crate::exchange::{CombineExtras, DispatchExtras, ScaleFormat};
     }

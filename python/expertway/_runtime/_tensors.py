@@ -115,18 +115,8 @@ def steps(like: Tensor) -> _native.Steps:
     return _native.Steps(execution_context(like.get_device()), tensor_allocator(like))
 
 
-def allocator(like: Tensor, owner: list[Tensor]) -> _native.Allocator:
-    """A source of scratch memory on `like`'s device, which lives as long as `owner` holds it."""
-
-    def allocate(size: int) -> _native.View:
-        owner.append(new_empty(like, size, dtype=torch.uint8))
-        return "scratch", owner[-1].data_ptr(), BYTE_CODE, (size,), (1,), like.get_device()
-
-    return allocate
-
-
-def network_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) -> _native.NetworkMemory:
-    """The same for an exchange between nodes, which says which of the two lists its memory belongs in."""
+def exchange_memory(like: Tensor, scratch: list[Tensor], of_route: list[Tensor]) -> _native.ExchangeMemory:
+    """A source of bytes on `like`'s device, which live as long as one of the two lists holds them."""
 
     def allocate(size: int, for_route: bool) -> Tensor:
         owner = of_route if for_route else scratch

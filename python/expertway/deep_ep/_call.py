@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -109,29 +109,18 @@ class Call:
         cast: bool = False,
     ) -> Callable[[RecvAllocator], None]:
         """Sends the rows, ids, weights and scales, or with no ids sends along `routing`. Returns what receives them."""
-        scope, (x, ids, weights, scales) = self.scope, inputs
-
-        def allocate(size: int) -> _native.View:
-            if size:
-                routing.memory.append(scope.empty((size,), torch.uint8))
-            scope.follow()
-            if not size:
-                return "scratch", 0, _tensors.BYTE_CODE, (0,), (1,), scope.context[0]
-            return scope.describe("scratch", routing.memory[-1])
+        context, memory, (x, ids, weights, scales) = self.scope.context, self._memory(routing), inputs
 
         def receive(allocate_recv: RecvAllocator) -> None:
-            def buffers(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> tuple[Any, object]:
+            def buffers(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> RecvBuffers:
                 routing.rows = rows
-                *views, more = allocate_recv(rows, tokens, counts)
-                return [*views, None], more
+                return allocate_recv(rows, tokens, counts)
 
-            route = sent.receive(scope.context, buffers, allocate)
+            route = sent.receive(context, buffers, memory)
             routing.route = routing.route or route
 
         routed = x, ids or self._route(routing), weights, scales
-        sent = self.link.native.send_dispatch(
-            scope.context, routed, (cast, alignment, extras), allocate, self._network_memory(routing)
-        )
+        sent = self.link.native.send_dispatch(context, routed, (cast, alignment, extras), memory)
         self._sent = True
         return receive
 
@@ -150,11 +139,9 @@ class Call:
         scope, route = self.scope, self._route(routing)
         operands = [None, scope.optional("topk_weights", weights), None, None]
         operands[2 : 2 + len(biases)] = (scope.read("bias", bias, _tensors.readable_rows) for bias in biases)
-        rows, sums = scope.read("x", x, _tensors.readable_rows), scope.describe("out", out)
+        inputs, sums = (scope.read("x", x, _tensors.readable_rows), route, terms), scope.describe("out", out)
         scope.follow()
-        sent = self.link.native.send_combine(
-            scope.context, (rows, route, terms), operands, extras, self._network_memory(routing)
-        )
+        sent = self.link.native.send_combine(scope.context, inputs, operands, extras, self._memory(routing))
         self._sent = True
         return lambda: sent.receive(scope.context, sums)
 
@@ -179,15 +166,17 @@ class Call:
         link.pending.append(on_its_stream)
         return lambda: _receive_up_to(runtime, link, on_its_stream)
 
-    def _network_memory(self, routing: Routing) -> _native.NetworkMemory:
+    def _memory(self, routing: Routing) -> _native.ExchangeMemory:
+        scope = self.scope
+
         def allocate(size: int, for_route: bool) -> Tensor:
-            memory = scope.empty((size,), torch.uint8)
-            routing.memory += [memory] * for_route
+            memory = scope.empty((size,), torch.uint8) if size else scope.nothing
+            if size and for_route:
+                routing.memory.append(memory)
             scope.follow()
             return memory
 
-        scope = self.scope
-        return allocate if len(self.link.nodes) > 1 else None
+        return allocate
 
     def _route(self, routing: Routing) -> _native.Route:
         if routing.route is None:

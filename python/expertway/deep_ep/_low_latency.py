@@ -108,8 +108,8 @@ class LowLatencyMode(Owner):
             rows_view = scope.describe("recv_x", data, data.dtype, routing.rows)
             buffers = RecvBuffers(rows_view, scale_view, counts=scope.describe("counts", counts), extras=records)
             capacity = Capacity(most, most, share, routing.rows, share)
-            power_of_two, packed = bool(use_fp8 and round_scale), bool(use_fp8 and use_ue8m0)
-            extras = SendOptions(options, experts, capacity, power_of_two=power_of_two, packed=packed)
+            scale_format = bool(use_fp8 and round_scale), bool(use_fp8 and use_ue8m0)
+            extras = SendOptions(options, experts, capacity, scale_format=scale_format)
             inputs = scope.read("x", x, _tensors.readable_rows), scope.read("topk_idx", topk_idx), None, None
             receive = call.dispatch(routing, inputs, extras, alignment=1, cast=bool(use_fp8))
             hook = _complete(call, lambda: receive(lambda *_: buffers), return_recv_hook)

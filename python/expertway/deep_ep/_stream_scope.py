@@ -47,7 +47,7 @@ class StreamScope:
     event: EventOverlap
 
     def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, timing: Timing, sms: int = 0) -> None:
-        self._like, self._timing, self.sms = _nothing_on(device), timing, sms
+        self.nothing, self._timing, self.sms = _nothing_on(device), timing, sms
         self.tensors: list[Tensor] = []
         self._made: list[Tensor] = []
         self._switch: torch.cuda.StreamContext | None = None
@@ -78,7 +78,7 @@ class StreamScope:
         raise_if_refusal(error)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.keep(_tensors.new_empty(self._like, shape, dtype=dtype))
+        return self.keep(_tensors.new_empty(self.nothing, shape, dtype=dtype))
 
     def keep(self, made: Tensor) -> Tensor:
         """For a tensor that has been made during the call."""

@@ -12,15 +12,8 @@ from .. import _native
 from .._arguments import require_count, require_option
 from .._runtime import _tensors
 from ._member import Member
-from ._options import CombineOptions, SendOptions, StepOptions
+from ._options import CombineOptions, SendOptions
 from ._route import KeepAlive, Received, Route
-
-
-class Layer(NamedTuple):
-    """What ranks compare of the layer that a dispatch is for."""
-
-    number: int
-    activation: _native.ActivationSpec
 
 
 class Dispatch(NamedTuple):
@@ -35,8 +28,8 @@ class Dispatch(NamedTuple):
     by_expert: bool = False
     alignment: int = 1
 
-    def send(self, group: Member, *, label: int = 0, layer: Layer | None = None) -> Callable[[], Received]:
-        """Returns the receive phase. Ranks must agree on `label`, and on the `layer` that takes the rows."""
+    def send(self, group: Member, extras: SendOptions | None) -> Callable[[], Received]:
+        """Returns the receive phase. Ranks must agree on the label and the layer of `extras`."""
         x, ids, topk_weights, route, scales, cast, by_expert, alignment = self
         with group._refusing():
             context, held, memory = group._place(), KeepAlive(group.device), KeepAlive(group.device)
@@ -48,15 +41,9 @@ class Dispatch(NamedTuple):
             weights = held.optional("topk_weights", topk_weights)
             inputs = held.view("x", x, _tensors.readable_rows), routing, weights, held.optional("scales", scales)
             sorts, cast = require_option("by_expert", by_expert, bool), require_option("cast", cast, bool)
-            number, activation = layer or (0, None)
-            extras = (
-                SendOptions(StepOptions(), label=label, layer=number, activation=activation) if label or layer else None
-            )
             options = cast, require_count("alignment", alignment) if sorts else None, extras
-        network_memory = _tensors.network_memory(x, held.tensors, memory.tensors)
-        sent = group._native.send_dispatch(
-            context, inputs, options, _tensors.allocator(x, memory.tensors), network_memory
-        )
+        allocate = _tensors.exchange_memory(x, held.tensors, memory.tensors)
+        sent = group._native.send_dispatch(context, inputs, options, allocate)
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
         sorts, slots = (route._by_expert, route._slots) if route else (sorts, None)
@@ -75,14 +62,14 @@ class Dispatch(NamedTuple):
                 ((1 + (experts if sorts else group.ranks),), torch.int32),
             ]
             out.extend(part and _tensors.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            return [None if tensor is None else _tensors.view_of("out", tensor, group._index) for tensor in out], None
+            return *[_tensors.optional_view("out", tensor, group._index) for tensor in out], None
 
         def receive() -> Received:
             with group._refusing():
                 context = group._place()
                 held.use_on(context[1])
                 (route._memory if route else memory).use_on(context[1])
-                made = sent.receive(context, outputs, _tensors.allocator(x, memory.tensors))
+                made = sent.receive(context, outputs, allocate)
                 return Received(*out, route or Route(made, memory, tokens, top_k, sorts, slots))  # type: ignore[call-arg]
 
         return receive
@@ -99,7 +86,7 @@ class Combine(NamedTuple):
     biases: Sequence[Tensor | None] = ()
     out: Tensor | None = None
 
-    def send(self, group: Member, *, carried: tuple[Tensor, Tensor] | None = None) -> Callable[[], Tensor]:
+    def send(self, group: Member, carried: tuple[Tensor, Tensor] | None = None) -> Callable[[], Tensor]:
         """Returns the receive phase. `carried` is a float32 for each slot received, and where they go, [T, k]."""
         rows, route, terms, row_weights, topk_weights, biases, out = self
         with group._refusing():
@@ -112,10 +99,10 @@ class Combine(NamedTuple):
             inputs = rows_view, group._follow(route, context)._native, require_option("terms", terms, str)
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
-            extras = views and CombineOptions(StepOptions(), carried=views, selects=True)
+            extras = views and CombineOptions(carried=views, selects=True)
         try:
-            network_memory = _tensors.network_memory(rows, held.tensors, [])
-            sent = group._native.send_combine(context, inputs, operands, extras, network_memory)
+            allocate = _tensors.exchange_memory(rows, held.tensors, [])
+            sent = group._native.send_combine(context, inputs, operands, extras, allocate)
         except _native.Error:
             # Across nodes, a fault can show before the native module has seen where the result goes.
             if out is not None and out.is_floating_point():

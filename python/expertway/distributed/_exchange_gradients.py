@@ -15,8 +15,9 @@ from torch import Tensor
 from .._native import Error
 from .._ops._autograd import refuse_second_order
 from .._runtime import _tensors
-from ._exchange import Combine, Dispatch, Layer
-from ._member import Member, Pending
+from ._exchange import Combine, Dispatch
+from ._member import Member
+from ._options import SendOptions
 from ._route import Received, Route
 
 # A label's low bits say what needs a gradient. Above them, a backward pass names its call among those along the route.
@@ -24,7 +25,7 @@ _ROWS, _WEIGHTS, _EXPERTS, _CALL = 1, 2, 4, 8
 _CALLS_TOLD_APART = 2**12
 
 
-def send_dispatch(group: Member, call: Dispatch, *, layer: Layer | None = None) -> Callable[[], Received]:
+def send_dispatch(group: Member, call: Dispatch, layer: SendOptions | None = None) -> Callable[[], Received]:
     """`call.send`, with gradients. A `layer` that takes the rows may need some of its own."""
     x, topk_weights = _wanted(call.x), _wanted(call.topk_weights)
     if _wanted(call.scales) is not None or (x is not None and (call.cast is True or x.element_size() == 1)):
@@ -32,7 +33,10 @@ def send_dispatch(group: Member, call: Dispatch, *, layer: Layer | None = None) 
             name = "x" if x is not None else "scales"
             raise Error(f"`{name}` requires a gradient, but FP8 rows have none; send 16-bit rows, or detach it")
     label = _ROWS * (x is not None) | _WEIGHTS * (topk_weights is not None)
-    receive = call.send(group, label=label | _EXPERTS * (layer is not None and torch.is_grad_enabled()), layer=layer)
+    if layer:
+        receive = call.send(group, layer._replace(label=label | _EXPERTS * torch.is_grad_enabled()))
+    else:
+        receive = call.send(group, SendOptions(label=label) if label else None)
     number = _number(call.route)
     if not label:
         return receive
@@ -172,9 +176,7 @@ def _no_rows(group: Member, count: int) -> Tensor:
 
 
 def _send_along(group: Member, route: Route, x: Tensor, topk_weights: Tensor | None, label: int) -> Received:
-    with group._blocking:
-        receive = Dispatch(x, None, topk_weights, route).send(group, label=label)
-        return Pending(group, receive).wait()
+    return group._exchange(Dispatch(x, None, topk_weights, route).send, SendOptions(label=label))
 
 
 def _send_back(group: Member, route: Route, rows: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -182,9 +184,7 @@ def _send_back(group: Member, route: Route, rows: Tensor, values: Tensor | None)
     carried = None
     if values is not None:
         carried = values, _tensors.new_empty(values, (route._tokens, route._top_k))
-    with group._blocking:
-        receive = Combine(rows, route).send(group, carried=carried)
-        return Pending(group, receive).wait(), carried[1] if carried else None
+    return group._exchange(Combine(rows, route).send, carried), carried[1] if carried else None
 
 
 def _leave_on_failure(group: Member) -> None:

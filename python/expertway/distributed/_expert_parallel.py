@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from .._ops._experts import Experts
-from ._exchange import Dispatch, Layer
+from ._exchange import Dispatch
 from ._exchange_gradients import send_dispatch
-from ._member import Pending
+from ._options import SendOptions
 from .group import ExpertGroup
 
 
@@ -21,16 +21,14 @@ def train(group: ExpertGroup, layer_key: Tensor, call: Experts, local: Callable[
 
     Ranks must run the same exchanges in backward, so `local` must use its rows and weights even when there are none.
     """
-    with group._blocking, group._refusing():
+    with group._native, group._refusing():
         if (held := call.gate_up_shape()[0]) != len(own := group.local_experts):
             raise ValueError(
                 f"`gate_up` and `down` hold {held} experts, but must hold this rank's {len(own)}, "
                 f"which are {own.start}..{own.stop}"
             )
-        layer = Layer(group._identify(layer_key), (call.activation, call.limit, call.alpha))
-        received = Pending(
-            group, send_dispatch(group, Dispatch(call.x, call.ids, call.topk_weights), layer=layer)
-        ).wait()
+        layer = SendOptions(layer=group._identify(layer_key), activation=(call.activation, call.limit, call.alpha))
+        received = group._exchange(send_dispatch, Dispatch(call.x, call.ids, call.topk_weights), layer)
         assert received.ids is not None
         slots = received.route._slots
         most_rows = received.ids.numel() if slots is None else slots

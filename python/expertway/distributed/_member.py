@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -47,9 +47,8 @@ class Member:
         return range(*self._native.local_experts)
 
     def _start(self, native: _native.Group) -> None:
+        # Every call enters `_native`, which admits one thread at a time.
         self._native, self._in_flight = native, deque[Pending]()
-        # Every call enters one of these, which admit one thread at a time.
-        self._caller, self._blocking = native, _Blocking(native, self._in_flight)
         # This also runs at exit, so that queued exchanges finish before the process ends.
         weakref.finalize(self, _streams.close_forgotten, native, self._device)
 
@@ -58,6 +57,16 @@ class Member:
         self._native.close()
         self._in_flight.clear()
         _captured.pop(self, None)
+
+    def _receive_in_flight(self) -> None:
+        if self._in_flight:
+            self._in_flight[-1].wait()
+
+    def _exchange(self, send: Callable[..., Callable[[], _Result]], *arguments: object) -> _Result:
+        """Runs both phases of an exchange, after those in flight. `send` is given the group and `arguments`."""
+        with self._native:
+            self._receive_in_flight()
+            return Pending(self, send(self, *arguments)).wait()
 
     def _outlive_graphs(self, route: Route | None = None) -> None:
         if _streams.is_capturing(self._device):
@@ -92,30 +101,11 @@ class Member:
             raise
 
 
-class _Blocking:
-    """Enters the group, and then receives the exchanges that are in flight."""
-
-    def __init__(self, group: _native.Group, in_flight: Sequence[Pending]) -> None:
-        self._group, self._in_flight = group, in_flight
-
-    def __enter__(self) -> None:
-        self._group.__enter__()
-        try:
-            if self._in_flight:
-                self._in_flight[-1].wait()
-        except BaseException:
-            self._group.__exit__()
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        self._group.__exit__()
-
-
 class Pending(Generic[_Result]):
     """An exchange that has been sent. Its inputs must not change until `wait` has been called."""
 
     def __init__(self, _group: Member, _receive: Callable[[], _Result]) -> None:
-        self._queue, self._caller, self._device = _group._in_flight, _group._caller, _group.device
+        self._queue, self._native, self._device = _group._in_flight, _group._native, _group.device
         self._mark: _streams.Mark | None = None
         self._unfinished = True
         self._receive: Callable[[], _Result] | None = _receive
@@ -126,7 +116,7 @@ class Pending(Generic[_Result]):
     def wait(self) -> _Result:
         """Receives it, after any that were sent earlier. The result is ready for use on the current stream."""
         if self._unfinished:
-            with self._caller:
+            with self._native:
                 while self._unfinished and self._queue:
                     self._queue.popleft()._finish()
         if isinstance(self._outcome, BaseException):

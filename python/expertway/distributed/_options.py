@@ -25,14 +25,15 @@ class Capacity(NamedTuple):
 
 
 class SendOptions(NamedTuple):
-    options: StepOptions
+    options: StepOptions | None = None
     experts: int | None = None
     capacity: Capacity | None = None
     rounding: int | None = None
     destinations: tuple[View, View] | None = None
     label: int = 0
-    power_of_two: bool = False
-    packed: bool = False
+    # Whether the scales of a cast are powers of two, and whether they are packed.
+    scale_format: tuple[bool, bool] = (False, False)
+    # What ranks compare of the layer that takes the rows.
     layer: int = 0
     activation: ActivationSpec | None = None
 
@@ -58,11 +59,12 @@ class RecvBuffers(NamedTuple):
     ids: View | None = None
     weights: View | None = None
     counts: View | None = None
+    offsets: View | None = None
     extras: RecvOptions | None = None
 
 
 class CombineOptions(NamedTuple):
-    options: StepOptions
+    options: StepOptions | None = None
     ids: View | None = None
     carried: tuple[View, View] | None = None
     selects: bool = False

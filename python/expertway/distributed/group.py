@@ -140,10 +140,8 @@ class ExpertGroup(Member):
         A token arrives once on each such rank. With `by_expert` each slot gets a row, sorted by expert and padded to
         `alignment`. `scales` goes with an FP8 `x`, and `cast` makes both from 16-bit rows.
         """
-        with self._blocking:
-            return self.start_dispatch(
-                x, ids, topk_weights, route=route, scales=scales, cast=cast, by_expert=by_expert, alignment=alignment
-            ).wait()
+        call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
+        return self._exchange(_exchange_gradients.send_dispatch, call)
 
     @torch.compiler.disable
     def start_dispatch(
@@ -160,7 +158,7 @@ class ExpertGroup(Member):
     ) -> Pending[Received]:
         """The send phase of `dispatch`. Two exchanges may be in flight at once."""
         call = Dispatch(x, ids, topk_weights, route, scales, cast, by_expert, alignment)
-        with self._caller:
+        with self._native:
             return Pending(self, _exchange_gradients.send_dispatch(self, call))
 
     @torch.compiler.disable
@@ -180,10 +178,8 @@ class ExpertGroup(Member):
         `terms` is "ranks", "ranks_by_slot" or "slots". `row_weights`, [rows], multiplies rows that are sorted by expert
         before they are sent, and `topk_weights`, [T, k], the rows of "slots". `bias` is one or two tensors, [T, H].
         """
-        with self._blocking:
-            return self.start_combine(
-                rows, route, terms=terms, row_weights=row_weights, topk_weights=topk_weights, bias=bias, out=out
-            ).wait()
+        call = Combine(rows, route, terms, row_weights, topk_weights, _biases(bias), out)
+        return self._exchange(_exchange_gradients.send_combine, call)
 
     @torch.compiler.disable
     def start_combine(
@@ -198,9 +194,8 @@ class ExpertGroup(Member):
         out: Tensor | None = None,
     ) -> Pending[Tensor]:
         """The send phase of `combine`."""
-        biases: list[Any] = list(bias) if isinstance(bias, (tuple, list)) else [bias]
-        call = Combine(rows, route, terms, row_weights, topk_weights, biases, out)
-        with self._caller:
+        call = Combine(rows, route, terms, row_weights, topk_weights, _biases(bias), out)
+        with self._native:
             return Pending(self, _exchange_gradients.send_combine(self, call))
 
     def check(self) -> None:
@@ -251,15 +246,15 @@ class ExpertGroup(Member):
     def _run_layer(self, source: Tensor, call: _native.Call, out: Tensor, index: int) -> None:
         if index != self._index:
             raise ValueError(f"`x` is on {out.device}, but the group is on {self._device}; move it there")
-        with self._blocking:
+        with self._native:
+            self._receive_in_flight()
             self._outlive_graphs()
-            call.run_across(
-                self._native,
-                (self._identify(source), self.sms),
-                _tensors.view_of("out", out, index),
-                _tensors.allocator(out, []),
-                _tensors.network_memory(out, [], []),
-            )
+            options, view = (self._identify(source), self.sms), _tensors.view_of("out", out, index)
+            call.run_across(self._native, options, view, _tensors.exchange_memory(out, [], []))
+
+
+def _biases(bias: Any) -> list[Any]:
+    return list(bias) if isinstance(bias, (tuple, list)) else [bias]
 
 
 def _group_device(device: torch.device | str | int | None) -> torch.device:

@@ -10,7 +10,7 @@ use super::intranode::cpu;
 use super::intranode::cuda::send_directly;
 use super::layout::{CARRIED_BYTES, Header, Kind, Operands, Step, TokenLayout, movable_rows};
 use super::route::ExchangeRoute;
-use crate::base::{Error, Matrix, Memory, Result, Tensor, TensorMut, require};
+use crate::base::{Error, Matrix, Memory, Result, Tensor, TensorMut, require, setters};
 use crate::numeric::{DType, dtype_code};
 use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, check_top_k, compute_dtypes};
 
@@ -45,7 +45,6 @@ impl FromStr for Terms {
 
 /// Sends rows back along a route, and sums them in FP32 for each token: first the biases, then the partial sums.
 #[derive(Clone, Debug)]
-#[must_use]
 pub struct Combine<'a> {
     rows: Tensor<'a>,
     route: ExchangeRoute<'a>,
@@ -91,29 +90,21 @@ impl<'a> Combine<'a> {
         }
     }
 
-    /// Replaces [`Terms::Ranks`].
-    pub fn terms(self, terms: Terms) -> Self {
-        Self { terms, ..self }
-    }
-
-    /// Multiplies each row by its weight, `[rows]`, before it is sent. The rows must be sorted by expert.
-    pub fn row_weights(self, row_weights: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { row_weights: row_weights.into(), ..self }
-    }
-
-    /// Multiplies each partial sum by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
-    pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { topk_weights: topk_weights.into(), ..self }
+    setters! {
+        /// Replaces [`Terms::Ranks`].
+        pub fn terms(terms: Terms);
+        /// Multiplies each row by its weight, `[rows]`, before it is sent. The rows must be sorted by expert.
+        pub fn row_weights(row_weights: impl Into<Option<Tensor<'a>>>);
+        /// Multiplies each partial sum by its slot's weight, `[T, k]`, as it is summed. This needs [`Terms::Slots`].
+        pub fn topk_weights(topk_weights: impl Into<Option<Tensor<'a>>>);
+        #[doc(hidden)]
+        pub fn extras(extras: CombineExtras<'a>);
     }
 
     /// Starts the sums from up to two tensors of the result's shape and type.
+    #[must_use]
     pub fn biases(self, first: impl Into<Option<Tensor<'a>>>, second: impl Into<Option<Tensor<'a>>>) -> Self {
         Self { biases: [first.into(), second.into()], ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn extras(self, extras: CombineExtras<'a>) -> Self {
-        Self { extras, ..self }
     }
 
     /// Makes each token's partial sum the weighted sum of its slots' rows. `rows` may then have any length.
@@ -192,7 +183,7 @@ impl<'a> Combine<'a> {
     fn check(&self, call: &Call<'_>) -> Result<(Step, Operands, Operands)> {
         let (device, route) = (call.device, &self.route);
         route.check_group(call.group.id)?;
-        let comm = call.group.world.with_experts(route.experts);
+        let comm = call.group.world.with_experts(route.header.experts as usize);
         let (rows, [row_weights, topk_weights, biases @ ..]) = self.inputs(device)?;
         let mut sent = Operands::new(movable_rows("rows", rows, device)?);
         let (width, dtype, per_slot) = (sent.rows.cols, sent.rows.dtype, self.terms == Terms::Slots);
@@ -215,11 +206,12 @@ impl<'a> Combine<'a> {
         }
 
         let mut summed = Operands { by_rank: self.terms == Terms::Ranks, ..Operands::new(sent.rows) };
-        let slots = [route.tokens, route.top_k];
+        let slots = [route.tokens(), route.top_k()];
         summed.weights = topk_weights.map(|weights| weights.shaped(&slots, "[tokens, top_k]")?.dense()).transpose()?;
         for (matrix, bias) in summed.biases.iter_mut().zip(biases) {
-            *matrix =
-                bias.map(|bias| bias.shaped(&[route.tokens, width], "[tokens, hidden]")?.vector_rows()).transpose()?;
+            *matrix = bias
+                .map(|bias| bias.shaped(&[route.tokens(), width], "[tokens, hidden]")?.vector_rows())
+                .transpose()?;
         }
         if let Some(ids) = Argument::optional("ids", &self.extras.ids, device, INDICES)? {
             require!(per_slot, "`ids` is given, but a rank's partial sum holds several slots");
@@ -228,17 +220,12 @@ impl<'a> Combine<'a> {
         let carried = self.check_carried(device, &mut sent, &mut summed)?;
 
         let kind = if per_slot { Kind::CombineSlots } else { Kind::CombineRanks };
-        let header = Header {
-            dtype: dtype_code(dtype),
-            width: width as u32,
-            carried: carried as u32,
-            tokens: route.tokens as u32,
-            ..Header::of(kind, comm.experts, route.top_k, route.route_group)
-        };
+        let header =
+            Header { dtype: dtype_code(dtype), width: width as u32, carried: carried as u32, ..route.header_of(kind) };
         let row_bytes = sent.row_bytes() + if carried > 0 { CARRIED_BYTES } else { 0 };
-        let partials = if per_slot { route.top_k } else { route.top_k.min(comm.ranks as usize) };
+        let partials = if per_slot { route.top_k() } else { route.top_k().min(comm.ranks as usize) };
         let layout = TokenLayout::of_combine(row_bytes, partials).layout(&comm)?;
-        let step = Step::new(comm, route.tables, layout, header, route.most_tokens as u32);
+        let step = Step::new(comm, route.tables, layout, header, route.most_tokens);
         let step = Step { likely_tokens: route.likely_tokens, ..step };
         Ok((self.extras.options.apply(device, step)?, sent, summed))
     }
@@ -251,11 +238,11 @@ impl<'a> Combine<'a> {
             Argument::new("out", out, device, &[DType::F32])?,
         );
         let ([_, columns], by_expert) = (out.dims(["tokens", "top_k"])?, route.tables.alignment != 0);
-        let columns = if by_expert || self.extras.selects { route.top_k } else { columns };
+        let columns = if by_expert || self.extras.selects { route.top_k() } else { columns };
         check_top_k(columns)?;
         let shape = [route.rows, columns];
         sent.carried = Some(given.shaped(&shape[..if by_expert { 1 } else { 2 }], "one for each slot")?.dense()?);
-        summed.carried = Some(out.shaped(&[route.tokens, columns], "[tokens, top_k]")?.dense()?);
+        summed.carried = Some(out.shaped(&[route.tokens(), columns], "[tokens, top_k]")?.dense()?);
         summed.output.selects = self.extras.selects.into();
         Ok(columns)
     }
@@ -289,7 +276,7 @@ impl SentCombine<'_> {
             // The rows of a single round have all been read by now.
             let sent = (!combine.extras.options.one_round).then_some(sent);
             let rows = Argument::new("out", &out.0, device, &[combine.rows.dtype()])?
-                .shaped(&[combine.route.tokens, self.summed.rows.cols], "[tokens, hidden]")?
+                .shaped(&[combine.route.tokens(), self.summed.rows.cols], "[tokens, hidden]")?
                 .apart_from(sent.into_iter().chain(others.into_iter().flatten()))?
                 .vector_rows()?;
             call.begin_receive(&mut self.pending)?;

@@ -4,7 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use expertway_jit::Source;
 
-use crate::base::{Error, Result, require};
+use crate::base::{Error, Result, require, setters};
 use crate::runtime::{MAX_EXPERTS, MAX_FEATURES, MAX_ROWS, MAX_TOP_K};
 
 /// Far longer than any real wait, and short enough to count in nanoseconds.
@@ -39,7 +39,6 @@ impl FromStr for Sizes {
 
 /// The settings of an [`ExpertGroup`](super::ExpertGroup). All but the timeout must be the same on every rank.
 #[derive(Clone, Copy, Debug)]
-#[must_use]
 pub struct GroupConfig {
     pub(crate) experts: usize,
     pub(crate) max_tokens: usize,
@@ -75,20 +74,14 @@ impl GroupConfig {
         }
     }
 
-    /// Replaces [`Sizes::Auto`].
-    pub fn sizes(self, sizes: Sizes) -> Self {
-        Self { sizes, ..self }
-    }
-
-    /// How long to wait for another rank. The default is ten minutes.
-    pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
-    }
-
-    /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
-    /// The ranks must form one node.
-    pub fn mask_failed(self, mask_failed: bool) -> Self {
-        Self { mask_failed, ..self }
+    setters! {
+        /// Replaces [`Sizes::Auto`].
+        pub fn sizes(sizes: Sizes);
+        /// How long to wait for another rank. The default is ten minutes.
+        pub fn timeout(timeout: Duration);
+        /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
+        /// The ranks must form one node.
+        pub fn mask_failed(mask_failed: bool);
     }
 
     pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {

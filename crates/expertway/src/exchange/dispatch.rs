@@ -9,7 +9,7 @@ use super::group::call::{Call, Crossing};
 use super::layout::{Comm, Header, Kind, Operands, ScaleFormat, Step, Tables, TokenLayout, movable_rows};
 use super::receive::{SentDispatch, has_exact_sizes};
 use super::route::ExchangeRoute;
-use crate::base::{Activation, Memory, Result, Scratch, Tensor, TensorMut, require};
+use crate::base::{Activation, Memory, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::numeric::{BLOCK, DType, dtype_code};
 use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, MAX_TOP_K, check_ids, check_top_k, compute_dtypes};
 
@@ -21,7 +21,6 @@ const MAX_ALIGNMENT: usize = 1 << 16;
 /// By default a token arrives once on each such rank, in the order of source ranks and then of their tokens. A slot is
 /// skipped if its id is negative or equals the number of experts. A larger id is an error.
 #[derive(Clone, Debug)]
-#[must_use]
 pub struct Dispatch<'a, 'r> {
     x: Tensor<'a>,
     routing: Routing<'a, 'r>,
@@ -79,30 +78,18 @@ impl<'a, 'r> Dispatch<'a, 'r> {
         Self { x, routing, topk_weights: None, scales: None, cast: false, alignment: None, extras: Default::default() }
     }
 
-    /// Carries a weight for each slot, `[T, k]`. They arrive as `f32`.
-    pub fn topk_weights(self, topk_weights: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { topk_weights: topk_weights.into(), ..self }
-    }
-
-    /// Carries the scales of an FP8 `x`: `f32`, `[T, any number]`.
-    pub fn scales(self, scales: impl Into<Option<Tensor<'a>>>) -> Self {
-        Self { scales: scales.into(), ..self }
-    }
-
-    /// Casts `x` to FP8 on the way, with a scale for each 128 elements of a row.
-    pub fn cast(self, cast: bool) -> Self {
-        Self { cast, ..self }
-    }
-
-    /// Gives each slot a row of its own, sorted by expert. Each expert's rows are padded with zeros to a multiple of
-    /// `alignment`.
-    pub fn by_expert(self, alignment: usize) -> Self {
-        Self { alignment: Some(alignment), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn extras(self, extras: DispatchExtras<'a>) -> Self {
-        Self { extras, ..self }
+    setters! {
+        /// Carries a weight for each slot, `[T, k]`. They arrive as `f32`.
+        pub fn topk_weights(topk_weights: impl Into<Option<Tensor<'a>>>);
+        /// Carries the scales of an FP8 `x`: `f32`, `[T, any number]`.
+        pub fn scales(scales: impl Into<Option<Tensor<'a>>>);
+        /// Casts `x` to FP8 on the way, with a scale for each 128 elements of a row.
+        pub fn cast(cast: bool);
+        /// Gives each slot a row of its own, sorted by expert. Each expert's rows are padded with zeros to a multiple
+        /// of `alignment`.
+        pub fn by_expert(alignment: usize);
+        #[doc(hidden)]
+        pub fn extras(extras: DispatchExtras<'a>);
     }
 
     /// The size of the memory that [`send`](Self::send) needs.
@@ -119,7 +106,7 @@ impl<'a, 'r> Dispatch<'a, 'r> {
     /// The group's ranks with this call's experts.
     fn comm(&self, comm: Comm) -> Result<Comm> {
         let experts = match (&self.routing, self.extras.experts) {
-            (Routing::Route(route), _) => route.experts,
+            (Routing::Route(route), _) => route.header.experts as usize,
             (_, Some(experts)) if comm.sized_in_bytes != 0 => experts,
             _ => return Ok(comm),
         };
@@ -190,9 +177,8 @@ impl<'a, 'r> Dispatch<'a, 'r> {
                     self.alignment.is_none(),
                     "`by_expert` is given, but a route keeps its own layout; leave it out"
                 );
-                x.shaped(&[route.tokens, width], "[tokens of the route, hidden]")?;
-                let header = Header::of(Kind::Redispatch, comm.experts, route.top_k, route.route_group);
-                (header, route.tables, route.most_tokens as u32)
+                x.shaped(&[route.tokens(), width], "[tokens of the route, hidden]")?;
+                (route.header_of(Kind::Redispatch), route.tables, route.most_tokens)
             }
         };
         let slots = [tokens, header.id_columns()];

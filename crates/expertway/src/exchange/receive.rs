@@ -8,7 +8,7 @@ use super::group::ExpertGroup;
 use super::group::call::{Call, PendingExchange};
 use super::layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows};
 use super::route::ExchangeRoute;
-use crate::base::{Memory, Result, Scratch, Tensor, TensorMut, require};
+use crate::base::{Memory, Result, Scratch, TensorMut, require, setters};
 use crate::numeric::{DTYPE_CODES, DType};
 use crate::runtime::{Argument, Device, INDICES};
 
@@ -127,14 +127,13 @@ pub struct Arrival<'a, 'r> {
 
 /// Where a dispatch's results go. All are contiguous, and all but the rows are optional.
 #[derive(Debug)]
-#[must_use]
 pub struct Received<'o> {
-    x: Tensor<'o>,
-    scales: Option<Tensor<'o>>,
-    ids: Option<Tensor<'o>>,
-    topk_weights: Option<Tensor<'o>>,
-    counts: Option<Tensor<'o>>,
-    offsets: Option<Tensor<'o>>,
+    x: TensorMut<'o>,
+    scales: Option<TensorMut<'o>>,
+    ids: Option<TensorMut<'o>>,
+    topk_weights: Option<TensorMut<'o>>,
+    counts: Option<TensorMut<'o>>,
+    offsets: Option<TensorMut<'o>>,
     extras: ReceivedExtras<'o>,
     clears_spare: bool,
 }
@@ -143,7 +142,7 @@ impl<'o> Received<'o> {
     /// `x` is `[rows, H]`. With worst-case sizes, rows past those in use become zeros.
     pub fn new(x: TensorMut<'o>) -> Self {
         let (extras, clears_spare) = (ReceivedExtras::default(), true);
-        Self { x: x.0, scales: None, ids: None, topk_weights: None, counts: None, offsets: None, extras, clears_spare }
+        Self { x, scales: None, ids: None, topk_weights: None, counts: None, offsets: None, extras, clears_spare }
     }
 
     /// For a caller that never reads the rows past those in use.
@@ -151,35 +150,20 @@ impl<'o> Received<'o> {
         Self { clears_spare: false, ..self }
     }
 
-    /// `f32`, `[rows, scales]`. Required if there are any.
-    pub fn scales(self, scales: impl Into<Option<TensorMut<'o>>>) -> Self {
-        Self { scales: scales.into().map(|view| view.0), ..self }
-    }
-
-    /// `[rows, k]`: each slot's index among this rank's experts, or -1. Not for rows sorted by expert.
-    pub fn ids(self, ids: impl Into<Option<TensorMut<'o>>>) -> Self {
-        Self { ids: ids.into().map(|view| view.0), ..self }
-    }
-
-    /// `f32`, `[rows, k]` with 0 where the id is -1; or `[rows]` for rows sorted by expert, with 0 in the padding.
-    pub fn topk_weights(self, topk_weights: impl Into<Option<TensorMut<'o>>>) -> Self {
-        Self { topk_weights: topk_weights.into().map(|view| view.0), ..self }
-    }
-
-    /// Integers, `[local experts]`: the slots that name each.
-    pub fn counts(self, counts: impl Into<Option<TensorMut<'o>>>) -> Self {
-        Self { counts: counts.into().map(|view| view.0), ..self }
-    }
-
-    /// Integers: the first row of each source rank, or of each local expert for rows sorted by expert, and then the
-    /// number of rows in use.
-    pub fn offsets(self, offsets: impl Into<Option<TensorMut<'o>>>) -> Self {
-        Self { offsets: offsets.into().map(|view| view.0), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn extras(self, extras: ReceivedExtras<'o>) -> Self {
-        Self { extras, ..self }
+    setters! {
+        /// `f32`, `[rows, scales]`. Required if there are any.
+        pub fn scales(scales: impl Into<Option<TensorMut<'o>>>);
+        /// `[rows, k]`: each slot's index among this rank's experts, or -1. Not for rows sorted by expert.
+        pub fn ids(ids: impl Into<Option<TensorMut<'o>>>);
+        /// `f32`, `[rows, k]` with 0 where the id is -1; or `[rows]` for rows sorted by expert, with 0 in the padding.
+        pub fn topk_weights(topk_weights: impl Into<Option<TensorMut<'o>>>);
+        /// Integers, `[local experts]`: the slots that name each.
+        pub fn counts(counts: impl Into<Option<TensorMut<'o>>>);
+        /// Integers: the first row of each source rank, or of each local expert for rows sorted by expert, and then the
+        /// number of rows in use.
+        pub fn offsets(offsets: impl Into<Option<TensorMut<'o>>>);
+        #[doc(hidden)]
+        pub fn extras(extras: ReceivedExtras<'o>);
     }
 
     fn check(&self, device: &Device, step: &Step, extent: Extent) -> Result<(Operands, Vec<Argument<'_>>)> {
@@ -187,7 +171,7 @@ impl<'o> Received<'o> {
         let [experts, ranks] = [step.comm.local_experts, step.comm.world_ranks].map(|n| n as usize);
         let [width, scale_count, scale_block] =
             [header.width, header.scales, self.extras.scale_block.max(1)].map(|n| n as usize);
-        let x = Argument::new("out", &self.x, device, &[DTYPE_CODES[header.dtype as usize]])?
+        let x = Argument::new("out", &self.x.0, device, &[DTYPE_CODES[header.dtype as usize]])?
             .shaped(&[rows, width], "[rows that arrive, hidden]")?;
         x.dense()?;
         let (mut operands, mut outputs) = (Operands::new(movable_rows("out", x, device)?), vec![x]);
@@ -208,7 +192,8 @@ impl<'o> Received<'o> {
             ("offsets", &self.offsets, INDICES, &[1 + if by_expert { experts } else { ranks }], &mut operands.offsets),
         ];
         for (name, tensor, dtypes, shape, matrix) in parts {
-            if let Some(output) = Argument::optional(name, tensor, device, dtypes)? {
+            if let Some(TensorMut(tensor)) = tensor {
+                let output = Argument::new(name, tensor, device, dtypes)?;
                 *matrix = Some(output.shaped(shape, "what arrives")?.apart_from(outputs.iter().copied())?.dense()?);
                 outputs.push(output);
             }
@@ -272,20 +257,10 @@ impl<'r> Arrival<'_, 'r> {
             }
             // SAFETY: `begin_receive` has run, and the outputs were checked against views.
             unsafe { call.finish_receive(pending, &operands) }?;
-            let outer = pending.outer();
-            Ok(ExchangeRoute {
-                group: group.id,
-                route_group: outer.header.route_group,
-                tables: outer.tables,
-                experts: outer.comm.experts as usize,
-                tokens: outer.header.tokens as usize,
-                top_k: outer.header.top_k as usize,
-                rows: self.extent.rows,
-                most_tokens: outer.most_tokens as usize,
-                likely_tokens: outer.likely_tokens,
-                internode: pending.internode.as_ref().and_then(|internode| internode.route(&pending.step)),
-                memory: PhantomData,
-            })
+            let Step { header, tables, most_tokens, likely_tokens, .. } = *pending.outer();
+            let internode = pending.internode.as_ref().and_then(|internode| internode.route(&pending.step));
+            let (group, rows, memory) = (group.id, self.extent.rows, PhantomData);
+            Ok(ExchangeRoute { group, header, tables, rows, most_tokens, likely_tokens, internode, memory })
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::internode::InternodeRoute;
-use super::layout::Tables;
+use super::layout::{Header, Kind, Tables};
 use crate::base::{Result, require};
 
 /// The way that one dispatch's tokens went. It lives in the memory that was given to that dispatch, and can be used any
@@ -11,14 +11,12 @@ use crate::base::{Result, require};
 #[derive(Clone, Debug)]
 pub struct ExchangeRoute<'r> {
     pub(crate) group: u64,
-    pub(crate) route_group: u32,
+    /// That of the dispatch.
+    pub(crate) header: Header,
     pub(crate) tables: Tables,
-    pub(crate) experts: usize,
-    pub(crate) tokens: usize,
-    pub(crate) top_k: usize,
     pub(crate) rows: usize,
     /// A bound on every rank's batch.
-    pub(crate) most_tokens: usize,
+    pub(crate) most_tokens: u32,
     pub(crate) likely_tokens: u32,
     pub(crate) internode: Option<InternodeRoute>,
     pub(crate) memory: PhantomData<&'r [u8]>,
@@ -30,9 +28,21 @@ impl ExchangeRoute<'_> {
         Ok(())
     }
 
+    /// The header of a step that follows the route, before its rows are known.
+    pub(crate) fn header_of(&self, kind: Kind) -> Header {
+        Header {
+            tokens: self.header.tokens,
+            ..Header::of(kind, self.header.experts, self.top_k(), self.header.route_group)
+        }
+    }
+
+    pub(crate) fn top_k(&self) -> usize {
+        self.header.top_k as usize
+    }
+
     /// The tokens that this rank sent.
     pub fn tokens(&self) -> usize {
-        self.tokens
+        self.header.tokens as usize
     }
 
     /// The rows of what this rank received.

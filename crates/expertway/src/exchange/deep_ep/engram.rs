@@ -28,16 +28,8 @@ pub struct Table {
     row_bytes: usize,
 }
 
-/// Reads the rows that `indices` name. An index that is out of range gives a row of NaN.
-#[derive(Debug)]
-pub struct Fetch<'a> {
-    /// Integers, `[T, J]`.
-    pub indices: Tensor<'a>,
-    /// Bytes, `[T, J * row bytes]`.
-    pub out: TensorMut<'a>,
-    /// `i32`: every row's scales, `[ranks * entries, S]`, and where they go, `[T, J * S]` with any strides.
-    pub scales: Option<(Tensor<'a>, TensorMut<'a>)>,
-}
+/// What a fetch reads, and what it writes.
+type Ends<'a> = (Tensor<'a>, TensorMut<'a>);
 
 impl Table {
     /// `group` is on the CPU, and sized in bytes for `entries` rows of `row_bytes`. `device` is the one that reads.
@@ -79,8 +71,11 @@ impl Table {
         self.own
     }
 
-    /// Queues the reads on `device`.
-    pub fn fetch(&self, device: &Device, Fetch { indices, out, scales }: Fetch<'_>) -> Result<()> {
+    /// Queues reads of the rows that `indices`, `[T, J]`, name, into the bytes `out`, `[T, J * row bytes]`. An index
+    /// that is out of range gives a row of NaN.
+    ///
+    /// `scales` is `i32`: every row's scales, `[ranks * entries, S]`, and where they go, `[T, J * S]` with any strides.
+    pub fn fetch(&self, device: &Device, (indices, out): Ends<'_>, scales: Option<Ends<'_>>) -> Result<()> {
         require!(self.home.is_on(device), "the call is on {device:?}, but must be on the table's device");
         let (ranks, row_bytes) = (self.windows.len(), self.row_bytes);
         let indices = Argument::new("indices", &indices, device, INDICES)?;

@@ -16,7 +16,7 @@ pub use self::barrier::Barrier;
 pub use self::dispatch_layout::DispatchLayout;
 pub(crate) use self::dispatch_layout::LayoutKernel;
 pub(crate) use self::engram::EngramKernel;
-pub use self::engram::{Fetch, Table};
+pub use self::engram::Table;
 pub use self::options::{Capacity, ReceivedExtras, StepOptions};
 pub use self::pipeline::Pipe;
 pub(crate) use self::pipeline::PipeKernel;
