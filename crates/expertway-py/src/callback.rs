@@ -28,8 +28,8 @@ pub fn call_back<T>(call: impl FnOnce(Python<'_>) -> PyResult<T>) -> expertway::
     })
 }
 
-/// The front's source of an exchange's memory: a function from a number of bytes, and whether they belong to a route, to
-/// a tensor that the front keeps alive.
+/// The front's source of an exchange's memory: a function from a number of bytes, and whether they belong to a route,
+/// to a tensor that the front keeps alive.
 #[derive(FromPyObject)]
 pub struct ExchangeMemory(Py<PyAny>);
 

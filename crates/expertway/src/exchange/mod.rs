@@ -19,7 +19,6 @@ mod fault;
 mod group;
 pub(crate) mod internode;
 pub(crate) mod intranode;
-mod kernels;
 mod layout;
 mod protocol;
 mod receive;

@@ -64,27 +64,42 @@ impl Entry {
     }
 }
 
-/// Declares a kernel that has no variants, with its file, its device function and the threads of a block.
+/// Declares a kernel that has no variants, with its file, its device function and the threads of a block; or an enum of
+/// such kernels that take the same parameters. `checks` is a `String` of `static_assert`s that is compiled with each.
 macro_rules! kernel {
-    ($name:ident for $params:ty => ($file:expr, $function:expr, $threads:expr) $(, pdl: $pdl:expr)?) => {
-        #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-        pub(crate) struct $name;
+    ($name:ident for $params:ty => $entry:tt $(, pdl: $pdl:expr)?) => {
+        $crate::runtime::kernel!(enum $name for $params { Only => $entry, } $(pdl: $pdl,)?);
 
-        impl $crate::runtime::kernel::Kernel for $name {
+        #[allow(non_upper_case_globals, reason = "it is used as a unit struct is")]
+        pub(crate) const $name: $name = $name::Only;
+    };
+    (
+        $(#[$meta:meta])* enum $name:ident for $params:ty {
+            $($(#[$doc:meta])* $kernel:ident => ($file:expr, $function:expr, $threads:expr),)+
+        }
+        $(pdl: $pdl:expr,)?
+        $(checks: $checks:expr,)?
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+        pub(crate) enum $name { $($(#[$doc])* $kernel,)+ }
+
+        impl $crate::runtime::Kernel for $name {
             type Params = $params;
 
             $(const USES_PDL: bool = $pdl;)?
 
             fn all(_: &expertway_jit::GpuInfo) -> Vec<Self> {
-                vec![Self]
+                vec![$(Self::$kernel),+]
             }
 
             fn threads(&self) -> u32 {
-                $threads
+                match self { $(Self::$kernel => $threads,)+ }
             }
 
-            fn entry(&self) -> $crate::runtime::kernel::Entry {
-                $crate::runtime::kernel::Entry::plain($file, $function)
+            fn entry(&self) -> $crate::runtime::Entry {
+                let plain = match self { $(Self::$kernel => $crate::runtime::Entry::plain($file, $function),)+ };
+                $crate::runtime::Entry { $(config: $checks,)? ..plain }
             }
         }
     };

@@ -2,10 +2,9 @@
 
 use crate::base::{Array, Matrix, Result, Tensor, TensorMut, require};
 use crate::exchange::config::check_experts;
-use crate::exchange::kernels::kernels;
 use crate::numeric::DType;
 use crate::params::DispatchLayoutParams;
-use crate::runtime::{Argument, Device, Grid, INDICES, MAX_ROWS, Target, check_ids, check_top_k};
+use crate::runtime::{Argument, Device, Grid, INDICES, MAX_ROWS, Target, check_ids, check_top_k, kernel};
 
 /// The ranks that DeepEP counts as a node.
 const NODE_RANKS: usize = 8;
@@ -63,7 +62,7 @@ impl DispatchLayout<'_> {
         };
         let blocks = (ranks + per_node.map_or(0, |_| nodes)) as u32;
         // SAFETY: likewise.
-        unsafe { cuda.launch(LayoutKernel::Count, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
+        unsafe { cuda.launch(LayoutKernel, Grid { blocks, smem_bytes: 4 * params.local_experts }, &params) }
     }
 }
 
@@ -97,8 +96,7 @@ unsafe fn count(ids: &Matrix, outputs: [Option<Matrix>; 3], destinations: &Matri
     }
 }
 
-kernels! {
-    enum LayoutKernel for DispatchLayoutParams {
-        Count => ("deep_ep/dispatch_layout.cu", "get_dispatch_layout", 1024),
-    }
+kernel! {
+    LayoutKernel for DispatchLayoutParams => ("exchange/deep_ep/dispatch_layout.cu", "get_dispatch_layout", 1024),
+    pdl: false
 }

@@ -8,11 +8,10 @@ use crate::base::{Array, Error, Matrix, Result, Tensor, TensorMut, require};
 use crate::exchange::group::ExpertGroup;
 use crate::exchange::intranode::cpu::fill_rows;
 use crate::exchange::intranode::window::Window;
-use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{DEPTH, MAX_NODE_RANKS};
 use crate::numeric::DType;
 use crate::params::FetchParams;
-use crate::runtime::{Argument, Device, Grid, INDICES, MAX_FEATURES, MAX_ROWS, Target};
+use crate::runtime::{Argument, Device, Grid, INDICES, MAX_FEATURES, MAX_ROWS, Target, kernel};
 
 const BLOCK_WARPS: u32 = 32;
 
@@ -113,7 +112,7 @@ impl Table {
             match &device.0 {
                 Target::Cpu => on_cpu(&params, &indices, all_scales),
                 Target::Cuda(cuda) => {
-                    cuda.launch(EngramKernel::Fetch, Grid { blocks: blocks(cuda.sms), smem_bytes: 0 }, &params)?
+                    cuda.launch(EngramKernel, Grid { blocks: blocks(cuda.sms), smem_bytes: 0 }, &params)?
                 }
             }
         }
@@ -146,8 +145,4 @@ unsafe fn on_cpu(params: &FetchParams, indices: &Matrix, scales: Option<Matrix>)
     }
 }
 
-kernels! {
-    enum EngramKernel for FetchParams {
-        Fetch => ("deep_ep/engram.cu", "fetch_rows", 32 * BLOCK_WARPS),
-    }
-}
+kernel!(EngramKernel for FetchParams => ("exchange/deep_ep/engram.cu", "fetch_rows", 32 * BLOCK_WARPS), pdl: false);

@@ -34,6 +34,6 @@ pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
 
 /// Only a group that is sized in bytes has late rounds.
 fn sources() -> Vec<Source> {
-    let others = [LateKernel::Rounds.source(), LayoutKernel::Count.source(), EngramKernel::Fetch.source()];
+    let others = [LateKernel.source(), LayoutKernel.source(), EngramKernel.source()];
     others.into_iter().chain([PipeKernel::Wait, PipeKernel::Copy].map(|kernel| kernel.source())).collect()
 }

@@ -11,12 +11,11 @@ use crate::exchange::fault::MESSAGE_SIZE;
 use crate::exchange::group::ExpertGroup;
 use crate::exchange::intranode::cpu;
 use crate::exchange::intranode::notifier::FailureNotifier;
-use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{Comm, DEPTH, Fault, MAX_NODE_RANKS};
 use crate::exchange::protocol::{Word, World};
 use crate::numeric::DType;
 use crate::params::PipeParams;
-use crate::runtime::{Argument, Device, Grid, Target};
+use crate::runtime::{Argument, Device, Grid, Target, kernel};
 
 /// Sizes are multiples of this, and a slot starts with its message's size in such units.
 const PIECE_BYTES: usize = 16;
@@ -148,10 +147,11 @@ unsafe fn on_cpu(params: &PipeParams, notifier: &FailureNotifier) -> std::result
     Ok(())
 }
 
-kernels! {
+kernel! {
     enum PipeKernel for PipeParams {
-        Wait => ("deep_ep/pipeline.cu", "pipe_wait", MAX_NODE_RANKS.next_multiple_of(32) as u32),
-        Copy => ("deep_ep/pipeline.cu", "pipe_copy", COPY_THREADS),
+        Wait => ("exchange/deep_ep/pipeline.cu", "pipe_wait", MAX_NODE_RANKS.next_multiple_of(32) as u32),
+        Copy => ("exchange/deep_ep/pipeline.cu", "pipe_copy", COPY_THREADS),
     }
-    checks format!("static_assert(kHeadBytes == {HEAD_BYTES});")
+    pdl: false,
+    checks: format!("static_assert(kHeadBytes == {HEAD_BYTES});"),
 }

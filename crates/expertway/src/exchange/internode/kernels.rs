@@ -4,29 +4,29 @@ use super::cpu;
 use super::layout::{Handshake, NetworkContext, NetworkSlot, SUMMARY_SIZES};
 use crate::base::Result;
 use crate::exchange::intranode::cuda::ExchangeParams;
-use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{Operands, Step};
 use crate::params::{NetworkParams, Params};
-use crate::runtime::{Device, Grid, Target};
+use crate::runtime::{Device, Grid, Target, kernel};
 
-kernels! {
+kernel! {
     /// The first five take the step of the whole group, and the others that of a node.
     enum NetworkKernel for NetworkParams {
-        WriteHandshakes => ("internode/handshake.cu", "write_handshakes", 256),
-        ReadHandshakes => ("internode/handshake.cu", "read_handshakes", 256),
-        DispatchLayout => ("internode/dispatch_layout.cu", "internode_layout", 512),
-        Pack => ("internode/source.cu", "pack_send_buffers", 1024),
-        Sum => ("internode/source.cu", "sum_internode", 1024),
+        WriteHandshakes => ("exchange/internode/handshake.cu", "write_handshakes", 256),
+        ReadHandshakes => ("exchange/internode/handshake.cu", "read_handshakes", 256),
+        DispatchLayout => ("exchange/internode/dispatch_layout.cu", "internode_layout", 512),
+        Pack => ("exchange/internode/source.cu", "pack_send_buffers", 1024),
+        Sum => ("exchange/internode/source.cu", "sum_internode", 1024),
         /// Runs a block for each source rank.
-        Unpack => ("internode/relay.cu", "unpack_metadata", 1024),
-        OrderSources => ("internode/relay.cu", "order_sources", 1024),
+        Unpack => ("exchange/internode/relay.cu", "unpack_metadata", 1024),
+        OrderSources => ("exchange/internode/relay.cu", "order_sources", 1024),
         /// Poisons the rows if a completion has reported a failure after they were received.
-        Verify => ("internode/relay.cu", "verify_rows", 1024),
+        Verify => ("exchange/internode/relay.cu", "verify_rows", 1024),
     }
-    checks [
+    pdl: false,
+    checks: [
         Handshake::layout_checks(), NetworkSlot::layout_checks(),
         format!("static_assert(kSummarySizes == {SUMMARY_SIZES});"),
-    ].concat()
+    ].concat(),
 }
 
 impl NetworkKernel {

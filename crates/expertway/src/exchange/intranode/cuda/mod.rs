@@ -6,12 +6,11 @@ mod placement;
 
 use self::placement::BLOCK_WARPS;
 use crate::base::{Array, Matrix, Result, require};
-use crate::exchange::kernels::kernels;
 use crate::exchange::layout::{Header, Operands, Step};
 use crate::exchange::protocol::Phase;
 use crate::numeric::dtype_code;
 pub(crate) use crate::params::{ExchangeParams, LateParams};
-use crate::runtime::{Cuda, Grid};
+use crate::runtime::{Cuda, Grid, kernel};
 
 pub(crate) use self::order::StreamOrder;
 pub(crate) use self::placement::Placement;
@@ -50,33 +49,30 @@ impl ExchangeParams {
     }
 }
 
-kernels! {
+kernel! {
     enum ExchangeKernel for ExchangeParams {
         /// These two place the slots of a large batch, before its wait kernel.
-        Count => ("intranode/cuda/placement.cu", "count_parts", THREADS),
-        Place => ("intranode/cuda/placement.cu", "place_parts", THREADS),
-        WaitToSend => ("intranode/cuda/wait.cu", "wait_to_send", THREADS),
-        WaitToReceive => ("intranode/cuda/wait.cu", "wait_to_receive", THREADS),
-        Stage => ("intranode/cuda/dispatch.cu", "stage_tokens", THREADS),
-        Pull => ("intranode/cuda/dispatch.cu", "pull_tokens", THREADS),
-        Push => ("intranode/cuda/combine.cu", "push_partials", THREADS),
+        Count => ("exchange/intranode/cuda/placement.cu", "count_parts", THREADS),
+        Place => ("exchange/intranode/cuda/placement.cu", "place_parts", THREADS),
+        WaitToSend => ("exchange/intranode/cuda/wait.cu", "wait_to_send", THREADS),
+        WaitToReceive => ("exchange/intranode/cuda/wait.cu", "wait_to_receive", THREADS),
+        Stage => ("exchange/intranode/cuda/dispatch.cu", "stage_tokens", THREADS),
+        Pull => ("exchange/intranode/cuda/dispatch.cu", "pull_tokens", THREADS),
+        Push => ("exchange/intranode/cuda/combine.cu", "push_partials", THREADS),
         /// A `Push` that first sums each token's rows.
-        PushSums => ("intranode/cuda/combine.cu", "push_sums", THREADS),
+        PushSums => ("exchange/intranode/cuda/combine.cu", "push_sums", THREADS),
         /// The two ends of a direct combine's send phase, between which another kernel writes the rows.
-        Address => ("intranode/cuda/direct.cu", "address_rows", THREADS),
-        Announce => ("intranode/cuda/direct.cu", "announce_rows", THREADS),
-        Sum => ("intranode/cuda/combine.cu", "sum_partials", THREADS),
+        Address => ("exchange/intranode/cuda/direct.cu", "address_rows", THREADS),
+        Announce => ("exchange/intranode/cuda/direct.cu", "announce_rows", THREADS),
+        Sum => ("exchange/intranode/cuda/combine.cu", "sum_partials", THREADS),
         /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
-        Forward => ("intranode/cuda/combine.cu", "forward_partials", THREADS),
+        Forward => ("exchange/intranode/cuda/combine.cu", "forward_partials", THREADS),
     }
+    pdl: false,
 }
 
-kernels! {
-    enum LateKernel for LateParams {
-        /// It has half the threads of the others, since it needs more registers.
-        Rounds => ("intranode/cuda/late.cu", "late_rounds", THREADS / 2),
-    }
-}
+// It has half the threads of the others, since it needs more registers.
+kernel!(LateKernel for LateParams => ("exchange/intranode/cuda/late.cu", "late_rounds", THREADS / 2), pdl: false);
 
 /// Queues the step's round and any later ones that turn out to have tokens.
 ///
@@ -86,7 +82,7 @@ pub(crate) unsafe fn run_late_rounds(cuda: &Cuda, step: &Step, sent: &Operands, 
     require!(sent.slot_rows.is_none(), "a layer's combine needs a bound on every rank's tokens");
     let params = LateParams { sent: ExchangeParams::new(step, sent), received: ExchangeParams::new(step, received) };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(LateKernel::Rounds, Grid { blocks: 1, smem_bytes: 0 }, &params) }
+    unsafe { cuda.launch(LateKernel, Grid { blocks: 1, smem_bytes: 0 }, &params) }
 }
 
 /// Queues a phase's wait kernel.
