@@ -64,8 +64,8 @@ impl Call {
         py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out.0, scratch.0))).map_err(exception)
     }
 
-    /// Runs a layer across `group`, with scratch from `memory`. `options` is the layer's number
-    /// and the most SMs for its exchanges.
+    /// Runs a layer across `group`, with scratch from `memory`. `options` is the layer's number and the most SMs for its
+    /// exchanges.
     fn run_across(
         &self,
         py: Python<'_>,

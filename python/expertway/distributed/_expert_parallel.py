@@ -29,7 +29,7 @@ def train(group: ExpertGroup, layer_key: Tensor, call: Experts, local: Callable[
             )
         layer = SendOptions(layer=group._identify(layer_key), activation=(call.activation, call.limit, call.alpha))
         received = group._exchange(send_dispatch, Dispatch(call.x, call.ids, call.topk_weights), layer)
-        assert received.ids is not None
+        assert received.ids is not None and received.topk_weights is not None
         slots = received.route._slots
         most_rows = received.ids.numel() if slots is None else slots
         rows = local(
