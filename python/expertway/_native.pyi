@@ -160,6 +160,8 @@ class StoredLayer:
     block_rows: dict[str, int]
     activation: ActivationSpec
     packings: dict[str, str]
+    shared_activation: ActivationSpec
+    steps: dict[str, float]
     float32_logits: bool
     routing: dict[str, Any]
     commit: str | None

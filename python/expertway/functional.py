@@ -35,9 +35,10 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Chooses each token's experts from `logits`, [T, E]. Returns int64 ids and float32 weights, both [T, top_k].
 
-    Experts are ranked by `score` ("softmax" or "sigmoid") plus `bias`, [E]. With `groups`, only the `keep_groups`
-    runs of experts whose two best have the largest sums are considered. Slots come best first, and ties go to the
-    lower id. A slot's weight is its unbiased score, divided by the token's sum if `renormalize`, times `scale`.
+    Experts are ranked by `score` ("softmax", "sigmoid" or "sqrtsoftplus") plus `bias`, [E]. With `groups`, only the
+    `keep_groups` runs of experts whose two best have the largest sums are considered. Slots come best first, and ties
+    go to the lower id. A slot's weight is its unbiased score, divided by the token's sum if `renormalize`, times
+    `scale`.
     """
     # The dispatcher would take None for False, the opposite of the default.
     if renormalize is None:

@@ -61,7 +61,7 @@ def test_config_may_have_pythons_infinity_and_nan_where_the_layer_does_not_use_t
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "deepseek_v4"}, 'model type is "deepseek_v4"'),
+        ({"model_type": "deepseek_v9"}, 'model type is "deepseek_v9"'),
         ({"model_type": None}, "no `model_type`"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"quantization_config": []}, "quantised"),
@@ -83,7 +83,8 @@ def test_config_may_have_pythons_infinity_and_nan_where_the_layer_does_not_use_t
         ({"n_group": 3}, "`groups` is 3"),
         ({"n_shared_experts": 2}, r"shared_experts.gate_proj.weight` has shape \[16, 32\], .* \[32, 32\]"),
         ({"n_shared_experts": 0}, "shared_experts.down_proj.weight` has no known role"),
-        ({"model_type": "qwen3_moe"}, "e_score_correction_bias` has no known role"),
+        ({"model_type": "qwen3_moe"}, "`n_group` in config.json is 2, but must be 1 or absent"),
+        ({"model_type": "mistral4"}, "e_score_correction_bias` has no known role"),
     ],
     ids=lambda value: "-".join(value) if isinstance(value, dict) else "",
 )

@@ -89,7 +89,8 @@ def fused(inner, apart=False, inputs_first=False):
         for suffix, parts in zip(("", "_scale_inv"), zip(*pieces, strict=True), strict=True):
             tensor = torch.cat(parts, dim=1)
             tensors[f"{BLOCK}experts.{name}_proj{suffix}"] = tensor.mT.contiguous() if inputs_first else tensor
-    return make_fp8(inner=inner)[0] | {"model_type": "qwen3_vl_moe"}, tensors, want
+    router = dict.fromkeys(("n_group", "topk_group", "routed_scaling_factor"))
+    return make_fp8(inner=inner)[0] | router | {"model_type": "qwen3_vl_moe"}, tensors, want
 
 
 @pytest.mark.parametrize("inputs_first", [False, True])

@@ -42,7 +42,7 @@ def load_layer(folder, config, tensors, *_, **options):
 
 def assert_computes(layer, x):
     y, routing = layer(x, return_routing=True)
-    ids, topk_weights = layer._route(routing.logits)
+    ids, topk_weights = ew.route(routing.logits, bias=layer.correction_bias, **layer._routing)
     state = decoded_state(layer)
     biases = {name: state.get(name) for name in ("gate_up_bias", "down_bias")}
     want = reference.experts(x, ids, topk_weights, state["gate_up"], state["down"], layer._activation, **biases)

@@ -61,7 +61,8 @@ def test_every_moe_model_runs_on_expertway_or_says_that_it_will_not(monkeypatch,
         model = build(cls)
     except (AttributeError, TypeError, ValueError) as error:
         pytest.skip(f"its default config makes no model: {error}")
-    if count := sum(hasattr(module, "is_concatenated") for module in model.modules()):
+    adopted = ("Llama4TextExperts", "Step3p7Experts")
+    if count := sum(hasattr(each, "is_concatenated") or type(each).__name__ in adopted for each in model.modules()):
         model.set_experts_implementation("expertway")
         assert calls(model, monkeypatch) == calls(build(cls, **OURS), monkeypatch) == count
         return
@@ -78,7 +79,7 @@ def test_every_moe_model_runs_on_expertway_or_says_that_it_will_not(monkeypatch,
     [
         ("llama", {}, "it has no experts"),
         ("qwen3_moe", {"mlp_only_layers": [0, 1]}, "it has no experts"),
-        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}, r"its experts \(Llama4TextExperts\)"),
+        ("aria_text", {"moe_num_experts": 2}, r"its experts \(AriaExperts\)"),
     ],
 )
 def test_every_way_to_ask_is_refused(tmp_path, name, settings, reason):

@@ -7,7 +7,7 @@ import torch
 
 import expertway as ew
 from support.problems import BF16, F16, F32, Data, embedded, memcheck
-from support.reference import assert_same_bits, assert_within
+from support.reference import SCORES, assert_same_bits, assert_within
 
 
 def best(values, count):
@@ -22,7 +22,7 @@ def check_route(logits, top_k, **options):
     ids, weights = ew.route(logits, top_k, **options)
     assert (ids.dtype, weights.dtype, ids.device, weights.device) == (torch.int64, F32, logits.device, logits.device)
     ids, logits = ids.cpu(), logits.cpu().double()
-    scores = logits.sigmoid() if options.get("score") == "sigmoid" else logits.softmax(dim=1)
+    scores = SCORES[options.get("score", "softmax")](logits)
     bias, groups, keep_groups = options.get("bias"), options.get("groups", 1), options.get("keep_groups", 1)
 
     ranks, clear_groups = scores if bias is None else scores + bias.cpu().double(), True
@@ -57,7 +57,7 @@ def test_softmax(device, dtype, T, E, k):
     check_route(logits, k, renormalize=False, scale=1.5)
 
 
-@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize(
     ("E", "k", "groups", "keep_groups"),
     [
@@ -73,7 +73,7 @@ def test_softmax(device, dtype, T, E, k):
 )
 def test_bias_and_groups(device, score, E, k, groups, keep_groups):
     data = Data(device, F32)
-    logits, bias = data.normal(67, E), data.normal(E, std=0.1 if score == "sigmoid" else 1 / E)
+    logits, bias = data.normal(67, E), data.normal(E, std=1 / E if score == "softmax" else 0.1)
     options = {"score": score, "groups": groups, "keep_groups": keep_groups}
     check_route(logits, k, bias=bias, scale=2.5, **options)
     check_route(logits.to(BF16), k, bias=bias.to(BF16), renormalize=False, **options)
@@ -95,7 +95,7 @@ def test_ties_go_to_the_lower_id(device, options):
     assert check_route(logits, 8, **options)[:2].tolist() == [list(range(8))] * 2
 
 
-@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("score", SCORES)
 def test_extreme_logits(device, score):
     """Scores that round alike still rank by their logits, and masked experts come last."""
     logits = Data(device, F32).normal(4, 100)
@@ -120,7 +120,7 @@ def test_a_nan_token_affects_only_itself(device, options):
     assert_same_bits(weights, want_weights)
 
 
-@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+@pytest.mark.parametrize("score", SCORES)
 def test_nan_ranks_last(device, score):
     logits = torch.tensor([[math.nan, -math.inf, 1, -math.nan, 2]], device=device)
     assert ew.route(logits, 5, score=score)[0].tolist() == [[4, 2, 1, 0, 3]]

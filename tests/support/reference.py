@@ -9,6 +9,11 @@ import expertway as ew
 
 TOLERANCE = {torch.bfloat16: 2**-5, torch.float16: 2**-8, torch.float32: 2**-14}
 UNGATED = {"relu2": lambda y: y.clamp(min=0) ** 2, "silu": F.silu, "gelu": F.gelu}
+SCORES = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits, threshold=50).sqrt(),
+}
 
 
 def activate(y, activation, interleaved=False):

@@ -258,7 +258,9 @@ def test_a_quantized_linear_passes_gradients_on(device, outputs):
     assert_gradients_match(got, want, TOLERANCE[BF16])
 
 
-@pytest.mark.parametrize(("score", "renormalize"), [("softmax", True), ("softmax", False), ("sigmoid", True)])
+@pytest.mark.parametrize(
+    ("score", "renormalize"), [("softmax", True), ("softmax", False), ("sigmoid", True), ("sqrtsoftplus", True)]
+)
 def test_a_router(device, score, renormalize):
     data = Data(device)
     arguments = {"x": data.normal(200, 72), "w": data.weights(60, 72), "bias": data.normal(60, std=0.1)}
@@ -271,7 +273,7 @@ def test_a_router(device, score, renormalize):
 
     def float64(**arguments):
         logits = reference.linear(**arguments)
-        chosen = (logits.softmax(dim=1) if score == "softmax" else logits.sigmoid()).gather(1, ids.to(logits.device))
+        chosen = reference.SCORES[score](logits).gather(1, ids.to(logits.device))
         return 2.5 * chosen / (chosen.sum(dim=1, keepdim=True) if renormalize else 1)
 
     ids, topk_weights = route(**arguments)

@@ -211,10 +211,11 @@ def check_route_gradient(logits, ids, grads, score, renormalize, scale):
     assert got.dtype == logits.dtype
     x, ids, grads = logits.cpu().double().requires_grad_(), ids.cpu().long(), grads.cpu().double()
     used, index = ids >= 0, ids.clamp(min=0)
-    scores, grads = x.softmax(dim=1) if score == "softmax" else x.sigmoid(), grads.where(used, 0)
+    scores, grads = reference.SCORES[score](x), grads.where(used, 0)
     weights = scores.gather(1, index) * used
     weights = scale * (weights / (weights.sum(dim=1, keepdim=True) + 1e-20) if renormalize else weights)
-    (want,) = torch.autograd.grad(weights, x, grads)
+    # PyTorch's gradient of a square root is NaN at 0.
+    want = torch.autograd.grad(weights, x, grads)[0].where(x > -math.inf, 0)
     # No term is larger than the token's largest gradient times the expert's weight or score.
     shares = scores.detach().scatter_add(1, index, weights.detach() / scale)
     assert_rounded(got, want, scale * grads.abs().amax(dim=1, keepdim=True) * shares)
@@ -222,7 +223,7 @@ def check_route_gradient(logits, ids, grads, score, renormalize, scale):
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32])
 @pytest.mark.parametrize("renormalize", [True, False])
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", reference.SCORES)
 @pytest.mark.parametrize(("T", "E", "k"), [(0, 8, 2), (5, 1, 1), memcheck(37, 33, 4), (70, 128, 1), (3, 2048, 32)])
 def test_route_gradient(device, dtype, renormalize, score, T, E, k):
     data = Data(device, dtype)
@@ -232,7 +233,7 @@ def test_route_gradient(device, dtype, renormalize, score, T, E, k):
 
 
 @pytest.mark.parametrize("renormalize", [True, False])
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("score", reference.SCORES)
 def test_route_gradient_with_masked_experts_and_odd_ids(device, renormalize, score):
     data = Data(device, F32)
     logits, ids = data.normal(40, 6), (some_ids(data, 40, 4, 3)).int()

@@ -104,6 +104,7 @@ fn slot_weights(layer: &Layer, logits: &[f64], ids: &[i32]) -> Option<Vec<f64>> 
     let total: f64 = logits.iter().map(|logit| (logit - highest).exp()).sum();
     let score = |expert: usize| match config.score {
         Score::Sigmoid => 1.0 / (1.0 + (-logits[expert]).exp()),
+        Score::SqrtSoftplus => (logits[expert].max(0.0) + (-logits[expert].abs()).exp().ln_1p()).sqrt(),
         _ => (logits[expert] - highest).exp() / total,
     };
     let bias = |expert: usize| layer.correction_bias.as_ref().map_or(0.0, |bias| f64::from(bias[expert]));

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use expertway::internal::checkpoint;
 use expertway::internal::checkpoint::{named_parts, read_packed_part, read_part};
-use expertway::{HubOptions, Part, Score, WeightFormat};
+use expertway::{HubOptions, Part, WeightFormat};
 use pyo3::{exceptions::PyValueError, prelude::*, types::PyDict};
 
 use crate::error::exception;
@@ -66,6 +66,16 @@ impl StoredLayer {
     }
 
     #[getter]
+    fn shared_activation(&self) -> (&'static str, Option<f32>, Option<f32>) {
+        self.0.config().shared_activation.settings()
+    }
+
+    #[getter]
+    fn steps(&self) -> BTreeMap<&'static str, f32> {
+        self.0.config().steps().collect()
+    }
+
+    #[getter]
     fn float32_logits(&self) -> bool {
         self.0.config().float32_logits
     }
@@ -75,7 +85,7 @@ impl StoredLayer {
     fn routing<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (config, routing) = (self.0.config(), PyDict::new(py));
         routing.set_item("top_k", config.top_k)?;
-        routing.set_item("score", if config.score == Score::Sigmoid { "sigmoid" } else { "softmax" })?;
+        routing.set_item("score", config.score.name())?;
         routing.set_item("renormalize", config.renormalize)?;
         routing.set_item("groups", config.groups)?;
         routing.set_item("keep_groups", config.keep_groups)?;

@@ -21,18 +21,24 @@ from .._runtime import _tensors
 from .._runtime._activation import Activation
 from .._runtime._tensors import FLOATS
 from ..distributed import _shard_state
-from ..functional import autocast_dtype, experts, float32_linear, linear, require_group, route
+from ..functional import autocast_dtype, experts, float32_linear, linear, require_group
 from ..quantization import _packed, _quantized
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
 from ..quantization._recipe import Recipe
-from . import _loading, _recipe_state
+from . import _loading, _recipe_state, _steps
 from ._held import HeldWeight
 
 if TYPE_CHECKING:
     from ..distributed.group import ExpertGroup
 
 _WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
+_PROJECTIONS = ("shared_gate", "to_latent", "from_latent")
+_NORMS = tuple(
+    f"{of}_norm" for of in ("router", "routed_input", "routed_output", "shared_input", "shared_output", "output")
+)
+# The parameters that only some families have.
+_FURTHER = (*_PROJECTIONS, *_NORMS, "expert_factors", "output_bias")
 _MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
 _FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
 _WIDE = (*FLOATS, torch.float64)
@@ -61,6 +67,18 @@ class MoE(nn.Module):
     down_bias: Tensor | None
     shared_gate_up: Tensor | HeldWeight | None
     shared_down: Tensor | HeldWeight | None
+    shared_gate: Tensor | None
+    to_latent: Tensor | None
+    from_latent: Tensor | None
+    router_norm: Tensor | None
+    routed_input_norm: Tensor | None
+    routed_output_norm: Tensor | None
+    shared_input_norm: Tensor | None
+    shared_output_norm: Tensor | None
+    output_norm: Tensor | None
+    expert_factors: Tensor | None
+    output_bias: Tensor | None
+    token_experts: Tensor | None
     shared_recipe: Recipe | None
 
     def __init__(
@@ -77,11 +95,13 @@ class MoE(nn.Module):
         self._ep, self._number = _ep, _number
         tensors = {name: _ep._shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
         self._block_rows = dict(_block_rows)
-        kind, limit, alpha = _stored.activation
-        self._activation = Activation(kind, limit=limit, alpha=alpha)
-        self._routing = _stored.routing
+        self._activation, self._shared_activation = (
+            Activation(kind, limit=limit, alpha=alpha)
+            for kind, limit, alpha in (_stored.activation, _stored.shared_activation)
+        )
+        self._routing, self._steps = _stored.routing, _stored.steps
         self._float32_logits = _stored.float32_logits
-        for name in _WEIGHTS:
+        for name in (*_WEIGHTS, *_FURTHER):
             weight = tensors.get(name)
             if name in _low_bit:
                 self.add_module(name, HeldWeight(_low_bit[name], _ep._shard if _ep and name in _ROUTED else None))
@@ -89,7 +109,7 @@ class MoE(nn.Module):
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
-        for name in _FLOAT32:
+        for name in (*_FLOAT32, "token_experts"):
             self.register_buffer(name, tensors.get(name))
         if _ep is not None:
             self._number_weights()
@@ -144,11 +164,12 @@ class MoE(nn.Module):
                 packings[name] = _loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._format
                 block_rows.pop(name, None)
                 shapes.pop(f"{name}_scales", None)
-        if quantize == "fp8" and any(size % _quantized.STEP for size in shapes["down"][1:]):
-            raise ValueError(
-                f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
-                f"layer's are {shapes['down'][1]} and {shapes['down'][2]}; leave it out"
-            )
+        for name in ("down", "shared_down") if quantize == "fp8" else ():
+            if any(size % _quantized.STEP for size in shapes.get(name, [])[1:]):
+                raise ValueError(
+                    f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
+                    f"layer's are {shapes[name][1]} and {shapes[name][2]}; leave it out"
+                )
         for name, shape in shapes.items():
             first = 0
             if ep and name in _ROUTED:
@@ -160,7 +181,7 @@ class MoE(nn.Module):
                 low_bit[name] = _loading.read(stored, name, own, packings[name], dtype).to(device)
                 continue
             element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
-            tensor = torch.empty(shape, dtype=element, device="cpu")
+            tensor = torch.empty(shape, dtype=torch.int32 if name == "token_experts" else element, device="cpu")
             stored.read(name, first, _tensors.view_of(name, tensor, -1))
             tensors[name] = tensor.to(device)
             if quantize and name in _MATRICES and name not in block_rows:
@@ -185,10 +206,15 @@ class MoE(nn.Module):
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 
-    def forward(self, x: Tensor, *, return_routing: bool = False) -> Tensor | tuple[Tensor, Routing]:
-        """The layer's output for `x`, [..., H], in the same shape. No norm or residual is applied."""
+    def forward(
+        self, x: Tensor, *, token_ids: Tensor | None = None, return_routing: bool = False
+    ) -> Tensor | tuple[Tensor, Routing]:
+        """The layer's output for `x`, [..., H], in the same shape. No residual is added.
+
+        Only a layer that has `token_experts` reads `token_ids`, [...], which are the model's input ids.
+        """
         try:
-            y, logits, ids = self._forward(x)
+            y, logits, ids = self._forward(x, token_ids)
         except Exception as error:
             if self._ep is not None:
                 self._ep._refuse(error)
@@ -199,7 +225,7 @@ class MoE(nn.Module):
         slots = ids.flatten()
         return y, Routing(logits, slots.new_zeros(self.router.shape[0]).scatter_add_(0, slots, torch.ones_like(slots)))
 
-    def _forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self.router.shape[1]
         if isinstance(x, Tensor) and x.dtype in FLOATS and (dtype := autocast_dtype(x)):
             # Once, and not in each of the three operations, which would each keep a copy for the backward pass.
@@ -212,18 +238,39 @@ class MoE(nn.Module):
         if x.device != self.router.device:
             raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
 
-        tokens = x.reshape(math.prod(x.shape[:-1]), hidden)
+        tokens, steps = x.reshape(math.prod(x.shape[:-1]), hidden), self._steps
+        logits, given = self._logits(tokens), _steps.looked_up(self.token_experts, token_ids, x)
+        ids, topk_weights = _steps.slots(logits, self.correction_bias, given, self._routing, steps)
+        if self.expert_factors is not None:
+            topk_weights = topk_weights * self.expert_factors.float()[ids]
+
+        rows = _steps.normalized(tokens, self.routed_input_norm, steps)
+        rows = rows if self.to_latent is None else linear(rows, self.to_latent)
+        y = _steps.routed(self._routed, rows, ids, topk_weights, self.router.shape[0], steps)
+        y = y if self.from_latent is None else linear(y, self.from_latent)
+        y = _steps.normalized(y, self.routed_output_norm, steps)
+        if self.shared_down is not None:
+            y = y + self._shared(tokens)
+        y = y if self.output_bias is None else y + self.output_bias.to(y.dtype)
+        return _steps.normalized(y, self.output_norm, steps).view(x.shape), logits, ids
+
+    def _logits(self, x: Tensor) -> Tensor:
+        if self.router_norm is not None:
+            x = _steps.normalized(x, self.router_norm.float() * self.router.shape[1] ** -0.5, self._steps)
         if self._float32_logits:
-            logits = float32_linear(tokens, self.router, self.router_bias)
+            logits = float32_linear(x, self.router, self.router_bias)
         else:
-            logits = linear(tokens, self.router, bias=self.router_bias)
-        ids, topk_weights = self._route(logits)
+            logits = linear(x, self.router, bias=self.router_bias)
+        cap = self._steps.get("logit_cap")
+        return logits if cap is None else (logits.float() / cap).tanh() * cap
+
+    def _routed(self, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
         gate_up, down = self._weight("gate_up"), self._weight("down")
         # FSDP's mixed precision casts the other parameters, but not spread experts.
         is_wider = self._ep is not None and isinstance(down, Tensor) and down.dtype != x.dtype
         with torch.autocast(x.device.type, x.dtype) if is_wider else nullcontext():
-            y = experts(
-                tokens,
+            return experts(
+                x,
                 ids,
                 topk_weights,
                 gate_up,
@@ -234,16 +281,21 @@ class MoE(nn.Module):
                 recipe=self._recipe,
                 ep=self._ep,
             )
-        if self.shared_down is not None:
-            slots, weights = _first_experts(tokens, 1), (self._weight("shared_gate_up"), self._weight("shared_down"))
-            y = y + experts(tokens, *slots, *weights, activation=self._activation, recipe=self.shared_recipe)
-        return y.view(x.shape), logits, ids
+
+    def _shared(self, x: Tensor) -> Tensor:
+        ids, factors = _first_experts(x, 1, self._steps.get("shared_scale", 1.0))
+        if self.shared_gate is not None:
+            factors = factors * float32_linear(x, self.shared_gate, None).sigmoid()
+        rows = _steps.normalized(x, self.shared_input_norm, self._steps)
+        weights = self._weight("shared_gate_up"), self._weight("shared_down")
+        y = experts(rows, ids, factors, *weights, activation=self._shared_activation, recipe=self.shared_recipe)
+        return _steps.normalized(y, self.shared_output_norm, self._steps)
 
     def warm_up(self) -> None:
         """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
         if self.router.is_meta:
             return
-        index, token = self.router.get_device(), self.router[:1]
+        index = self.router.get_device()
 
         def view(tensor: Tensor | None) -> Any:
             return _tensors.optional_view("tensor", local_experts("tensor", tensor), index)
@@ -251,36 +303,50 @@ class MoE(nn.Module):
         def weight(w: Any) -> _native.Weight:
             return _tensors.weight_view("weights", *as_triple(local_experts("weights", w)), index)
 
-        def experts_call(slots: tuple[Tensor, Tensor], gate_up: Any, down: Any, *biases: Tensor | None) -> _native.Call:
-            inputs, gate = (view(token), view(slots[0]), view(slots[1])), self._activation
-            spec, weights = (gate.kind, gate.limit, gate.alpha), (weight(gate_up), weight(down))
+        def experts_call(token: Tensor, top_k: int, prefix: str, gate: Activation, *biases: Any) -> _native.Call:
+            ids, factors = _first_experts(token, top_k)
+            inputs, spec = (view(token), view(ids), view(factors)), (gate.kind, gate.limit, gate.alpha)
+            weights = weight(self._weight(f"{prefix}gate_up")), weight(self._weight(f"{prefix}down"))
+            kept.extend((ids, factors))
             return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
 
-        context = _tensors.execution_context(index)
-        routed, shared = _first_experts(token, self._routing["top_k"]), _first_experts(token, 1)
+        context, token = _tensors.execution_context(index), self.router[:1]
+        # A call holds only the addresses of its tensors.
+        kept: list[Tensor] = []
+        row = token if self.from_latent is None else self.from_latent[:1]
+        top_k = 1 if "weights_inputs" in self._steps else self._routing["top_k"]
         calls = [
-            experts_call(routed, self._weight("gate_up"), self._weight("down"), self.gate_up_bias, self.down_bias),
+            experts_call(row, top_k, "", self._activation, self.gate_up_bias, self.down_bias),
             _native.linear(context, view(token), weight(self.router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
-            calls.append(experts_call(shared, self._weight("shared_gate_up"), self._weight("shared_down"), None, None))
+            calls.append(experts_call(token, 1, "shared_", self._shared_activation, None, None))
+        for w in (getattr(self, name) for name in _PROJECTIONS):
+            calls += [] if w is None else [_native.linear(context, view(w[:1]), weight(w), None, None)]
         with ThreadPoolExecutor(len(calls)) as pool:
             compiling = [pool.submit(call.warm_up) for call in calls]
             # Routing has one kernel, whatever the number of tokens.
-            self._route(token.new_zeros(1, len(self.router), dtype=torch.float32 if self._float32_logits else None))
+            logits = token.new_zeros(1, len(self.router), dtype=torch.float32 if self._float32_logits else None)
+            _steps.slots(logits, self.correction_bias, None, self._routing, self._steps)
             for job in compiling:
                 job.result()
 
     def extra_repr(self) -> str:
-        count, hidden, intermediate = len(self.router), *self.down.shape[1:]
+        count, hidden, intermediate = *self.router.shape, self.down.shape[2]
+        count -= int(self._steps.get("identity_experts", 0))
         held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
         shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
+        shared += "" if self.to_latent is None else f", latent={len(self.to_latent)}"
         top_k, down = self._routing["top_k"], self._weight("down")
         format = "" if isinstance(down, Tensor) else f", format={down.format}"
         return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{format}{held}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        # A pickle may be older than the parts that only some families have.
+        super().__setstate__({"_steps": {}, "_shared_activation": state["_activation"]} | state)
+        for name in _FURTHER:
+            self._parameters.setdefault(name, None)
+        self._buffers.setdefault("token_experts", None)
         _recipe_state.attach(self, "recipe", "shared_recipe")
 
     def _weight(self, name: str) -> Tensor | QuantizedWeight:
@@ -298,9 +364,6 @@ class MoE(nn.Module):
             with torch.no_grad():
                 weight = local_experts("gate_up", self._weight("gate_up"))
             self._ep._layers.assign(weight if isinstance(weight, Tensor) else weight.data, self._number)
-
-    def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return route(logits, bias=self.correction_bias, **self._routing)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         # Casts only move the buffers: FP8 weights, their scales, and biases whose differences 16 bits cannot hold.
@@ -345,7 +408,7 @@ def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> No
         state[key] = ep._shard(own) if key in whole else own
 
 
-def _first_experts(tokens: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """Slots that all name expert 0, with weight 1."""
+def _first_experts(tokens: Tensor, top_k: int, weight: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Slots that all name expert 0."""
     shape = (tokens.shape[0], top_k)
-    return tokens.new_zeros(shape, dtype=torch.int64), tokens.new_ones(shape, dtype=torch.float32)
+    return tokens.new_zeros(shape, dtype=torch.int64), tokens.new_full(shape, weight, dtype=torch.float32)

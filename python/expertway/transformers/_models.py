@@ -13,20 +13,22 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from .._native import Error
-from . import _decoded, _order
-from ._probe import has_experts
-
-NAME = "expertway"
+from . import _adopted, _decoded, _order
+from ._probe import NAME as NAME
+from ._probe import has_experts, runs
 
 
 def watch_models() -> None:
+    _adopted.hook_classes()
     base: Any = PreTrainedModel
     post_init, load, switch = base.post_init, base._load_pretrained_model, base.set_experts_implementation
 
     @functools.wraps(post_init)
     def checked_post_init(self: Any) -> None:
-        if _is_chosen(self.config) and _is_complete():
-            _check(self)
+        if _is_chosen(self.config):
+            _adopted.adopt(self)
+            if _is_complete():
+                _check(self)
         post_init(self)
 
     @functools.wraps(load)
@@ -52,10 +54,14 @@ def watch_models() -> None:
             require_experts(self)
             _decoded.require_sound(self)
         switch(self, given)
-        # transformers misses a module that has its own copy of the config.
-        for module in filter(has_experts, self.modules()) if isinstance(given, str) else ():
-            if chosen or _runs(module):
-                module.config._experts_implementation = given
+        # transformers misses an adopted module, and one that has its own copy of the config.
+        for module in filter(has_experts, self.modules()):
+            own = given if isinstance(given, str) else None
+            if isinstance(given, dict) and _adopted.is_adopted(module):
+                parts = (name for name in self.config.sub_configs if getattr(self.config, name) is module.config)
+                own = given.get(next(parts, ""))
+            if own == NAME or (own and runs(module)):
+                module.config._experts_implementation = own
         if chosen:
             _check(self)
 
@@ -64,6 +70,7 @@ def watch_models() -> None:
 
 
 def require_experts(model: Any) -> None:
+    _adopted.adopt(model)
     if any(map(has_experts, model.modules())):
         return
     if others := _classes(_idle_experts(model)):
@@ -94,15 +101,11 @@ def _is_complete() -> bool:
     return constructors == 1
 
 
-def _runs(module: Any) -> bool:
-    return has_experts(module) and module.config._experts_implementation == NAME
-
-
 def _idle_experts(module: Any, name: str = "") -> Iterator[Any]:
     """The outermost modules that hold routed experts, to judge by their names, and that Expertway does not run."""
     called = f"{name} {type(module).__name__}".lower()
     if has_experts(module):
-        if not _runs(module):
+        if not runs(module):
             yield module
     elif "experts" in called and "shared" not in called and not any(map(has_experts, module.modules())):
         yield module
@@ -118,7 +121,7 @@ def _classes(modules: Iterator[Any]) -> str:
 def _check(model: Any) -> None:
     require_experts(model)
     name, idle = type(model).__name__, _classes(_idle_experts(model))
-    if not any(map(_runs, model.modules())):
+    if not any(map(runs, model.modules())):
         raise Error(
             f"Expertway would run no part of {name}: the setting does not reach its experts ({idle}). Pass "
             f'experts_implementation="{NAME}" for the whole model.'

@@ -23,6 +23,7 @@ from ..nn._held import HeldWeight
 from ..quantization._checks import is_readable, require_finite_scales
 from ..quantization._quantized import BLOCK, STEP, QuantizedWeight
 
+NAME = "expertway"
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
 _HUGE = 2.0**40
@@ -47,6 +48,11 @@ def operands(module: Any) -> dict[str, Any]:
 def has_experts(module: Any) -> bool:
     """Whether this is a module of routed experts that consults `experts_implementation`."""
     return hasattr(module, "is_concatenated")
+
+
+def runs(module: Any) -> bool:
+    """Whether this is a module of routed experts that is set to run on Expertway."""
+    return has_experts(module) and module.config._experts_implementation == NAME
 
 
 def is_low_bit(module: Any) -> bool:

@@ -12,7 +12,7 @@ use super::piece::pack;
 use super::prefetch::{Reading, list_tensors};
 use super::read::{Job, cores, host_slice, run_jobs};
 use super::schemes::Quantization;
-use super::source::{HubOptions, Repository, Shards, Source};
+use super::source::{FileTensor, HubOptions, Repository, Shards, Source};
 use crate::base::{Element, Error, Result, Tensor, TensorMut, require};
 use crate::numeric::DType;
 use crate::quant::packed::Packing;
@@ -46,17 +46,17 @@ impl StoredLayer {
     pub fn open_with(folder_or_hub_id: impl AsRef<Path>, layer: usize, options: &HubOptions) -> Result<Self> {
         open_model(folder_or_hub_id.as_ref(), options, |source| {
             let json = source.config()?;
-            let (family, config) = parse(&json)?;
+            let described = parse(&json, layer)?;
             let shards = Shards::open(&source)?;
             let quantization = Quantization::read(&json, &source, &shards)?;
             if quantization.saved_by_expertway {
                 refuse!("it was saved by expertway.transformers, which alone reads it; use the model it came from");
             }
-            let block = shards.moe_block(layer)?;
+            let block = shards.moe_block(layer, |name| described.family.tensors.iter().any(|(_, own)| *own == name))?;
             if let Some(download) = source.repository().and_then(|repository| repository.download()) {
                 list_tensors(download, &block);
             }
-            Ok(Self { parts: assign(block, family, &config, &quantization)?, config })
+            Ok(Self { parts: assign(block, &described, &quantization)?, config: described.config })
         })
     }
 
@@ -68,6 +68,16 @@ impl StoredLayer {
     /// What the layer computes.
     pub fn config(&self) -> &LayerConfig {
         &self.config
+    }
+
+    /// What the layer does besides its router, its routed experts and a plain shared expert, which is often nothing.
+    ///
+    /// Each is the name of a field of [`LayerConfig`] or of a [`Part`], in snake case. Refuse any that you do not apply.
+    pub fn extra_steps(&self) -> Vec<&'static str> {
+        let LayerConfig { activation, shared_activation, shared_intermediate, .. } = self.config;
+        let differs = (shared_intermediate > 0 && shared_activation != activation).then_some("shared_activation");
+        let parts = self.parts.range(Part::SharedGate..).map(|(part, _)| part.name());
+        parts.chain(self.config.steps().map(|(name, _)| name)).chain(differs).collect()
     }
 
     /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are.
@@ -178,6 +188,9 @@ pub fn read_part(
 ) -> Result<()> {
     let stored = layer.stored(part)?;
     let (dtype, whole) = (out.0.dtype(), &stored.shape);
+    if part == Part::TokenExperts {
+        return read_ids(&stored.pieces[0].tensor, layer.config.experts, first, out);
+    }
     let fp8 = stored.block_rows.map(|_| DType::F8E4M3);
     let (count, out) = host_slice(out, &[FLOATS, fp8.as_slice()].concat(), first, whole)?;
     let step: usize = whole[1..].iter().product();
@@ -197,6 +210,19 @@ pub fn read_part(
         start = end;
     }
     run_jobs(&reading, jobs, cores(), go_on, |job, out| job.pieces[0].read(job.what.clone(), dtype, out))
+}
+
+/// Fills `out` from row `first` of a table of int32 or int64 ids.
+fn read_ids(table: &FileTensor, experts: usize, first: usize, out: TensorMut<'_>) -> Result<()> {
+    let (bytes, out) = (table.read()?, host_slice(out, &[DType::I32], first, &table.shape)?.1);
+    let ids = bytes.chunks_exact(table.stored.bitsize() / 8).skip(first * table.shape[1]);
+    for (id, to) in ids.zip(out.chunks_exact_mut(4)) {
+        if id.iter().rev().fold(0, |id, &byte| id << 8 | u64::from(byte)) >= experts as u64 {
+            refuse!("`{}` holds an id that is not from 0 to {}", table.name, experts - 1);
+        }
+        to.copy_from_slice(&id[..4]);
+    }
+    Ok(())
 }
 
 /// As [`read_part`], for [`StoredLayer::read_packed`].

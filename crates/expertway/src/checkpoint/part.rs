@@ -10,13 +10,13 @@ use crate::quant::packed::Packing;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Part {
-    /// `[E, H]`, the weight that gives the logits.
+    /// `[E + Z, H]`, the weight that gives the logits.
     Router,
     /// `[E]`, added to the logits. Optional.
     RouterBias,
-    /// `[E]`, added to the scores for ranking only; read it as `f32`. Optional.
+    /// `[E + Z]`, added to the scores for ranking only; read it as `f32`. Optional.
     CorrectionBias,
-    /// `[E, 2I, H]`, gate rows first.
+    /// `[E, 2I, H]`, gate rows first, or `[E, I, H]` if the activation has no gate.
     GateUp,
     /// `[E, 2I]`, gates first. Optional.
     GateUpBias,
@@ -24,7 +24,7 @@ pub enum Part {
     Down,
     /// `[E, H]`. Optional.
     DownBias,
-    /// `[1, 2S, H]`, gate rows first. Optional.
+    /// `[1, 2S, H]` or `[1, S, H]`, likewise. Optional.
     SharedGateUp,
     /// `[1, H, S]`. Optional.
     SharedDown,
@@ -36,6 +36,30 @@ pub enum Part {
     SharedGateUpScales,
     /// `[1, ceil(H / block_rows), ceil(S / 128)]`, likewise.
     SharedDownScales,
+    /// `[1, H]`. The sigmoid of its product with a token is the weight of the shared expert. Optional, as are the rest.
+    SharedGate,
+    /// `[L, H]`, which projects tokens for the routed experts. Those then have L in place of H.
+    ToLatent,
+    /// `[H, L]`, which projects the routed experts' sum back.
+    FromLatent,
+    /// `[E]`, a factor of the weight of each slot that names the expert.
+    ExpertFactors,
+    /// `[vocabulary, top_k]`, the experts of each token id, which the router only weights; read it as `i32`.
+    TokenExperts,
+    /// `[H]`, the weight of an RMS norm on the router's input, which is also divided by the root of H.
+    RouterNorm,
+    /// `[H]`, the weight of an RMS norm on the routed experts' input.
+    RoutedInputNorm,
+    /// `[H]`, the same for their sum.
+    RoutedOutputNorm,
+    /// `[H]`, the same for the shared expert's input.
+    SharedInputNorm,
+    /// `[H]`, the same for its result.
+    SharedOutputNorm,
+    /// `[H]`, the same for the layer's result.
+    OutputNorm,
+    /// `[H]`, added to the layer's result.
+    OutputBias,
 }
 
 impl Part {
@@ -54,6 +78,18 @@ impl Part {
             Self::DownScales => "down_scales",
             Self::SharedGateUpScales => "shared_gate_up_scales",
             Self::SharedDownScales => "shared_down_scales",
+            Self::SharedGate => "shared_gate",
+            Self::ToLatent => "to_latent",
+            Self::FromLatent => "from_latent",
+            Self::ExpertFactors => "expert_factors",
+            Self::TokenExperts => "token_experts",
+            Self::RouterNorm => "router_norm",
+            Self::RoutedInputNorm => "routed_input_norm",
+            Self::RoutedOutputNorm => "routed_output_norm",
+            Self::SharedInputNorm => "shared_input_norm",
+            Self::SharedOutputNorm => "shared_output_norm",
+            Self::OutputNorm => "output_norm",
+            Self::OutputBias => "output_bias",
         }
     }
 }

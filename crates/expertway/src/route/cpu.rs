@@ -102,9 +102,19 @@ unsafe fn route_token(routing: &Routing, bias: &[f32], token: usize, buffers: &m
     unsafe { routing.weights.write_floats(token, 0, &weights[..chosen.len()]) };
 }
 
+fn softplus(logit: f32) -> f32 {
+    logit.max(0.0) + (-logit.abs()).exp().ln_1p()
+}
+
+/// The derivative of the logarithm of `sqrt(softplus(logit))`. Far below 0 it is a half, where its formula gives 0 / 0.
+fn softplus_slope(logit: f32) -> f32 {
+    if logit < -20.0 { 0.5 } else { 0.5 / ((1.0 + (-logit).exp()) * softplus(logit)) }
+}
+
 fn logits_to_scores(score: Score, values: &mut [f32]) {
     match score {
         Score::Sigmoid => values.iter_mut().for_each(|value| *value = 1.0 / (1.0 + (-*value).exp())),
+        Score::SqrtSoftplus => values.iter_mut().for_each(|value| *value = softplus(*value).sqrt()),
         Score::Softmax => {
             let largest = values.iter().copied().fold(f32::NEG_INFINITY, f32::max);
             values.iter_mut().for_each(|value| *value = (*value - largest).exp());
@@ -160,7 +170,11 @@ unsafe fn differentiate_token(backward: &Backward, token: usize, logits: &mut [f
     values.iter_mut().for_each(|value| *value = if score == Score::Softmax { 0.0 - *value * shared } else { 0.0 });
     for &(expert, chosen, grad) in slots {
         let pull = chosen / divisor * if renormalize { grad - mean } else { grad };
-        values[expert] += if score == Score::Softmax { pull } else { pull / (1.0 + logits[expert].exp()) };
+        values[expert] += match score {
+            Score::Softmax => pull,
+            Score::Sigmoid => pull / (1.0 + logits[expert].exp()),
+            Score::SqrtSoftplus => pull * softplus_slope(logits[expert]),
+        };
     }
     // SAFETY: the token is in range, and the caller's alone.
     unsafe { backward.out.write_floats(token, 0, values) };

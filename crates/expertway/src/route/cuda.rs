@@ -1,6 +1,6 @@
 //! Routing, and its gradient, on a GPU.
 
-use super::desc::{Backward, Routing, Score};
+use super::desc::{Backward, Routing};
 use crate::base::{Array, Result};
 use crate::params::{RouteGradientParams, RouteParams};
 use crate::runtime::{Cuda, Grid, kernel};
@@ -23,7 +23,7 @@ pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
         top_k: routing.ids.cols as u32,
         groups: routing.groups as u32,
         keep_groups: routing.keep_groups as u32,
-        sigmoid: (routing.score == Score::Sigmoid).into(),
+        score: routing.score as u32,
         renormalize: routing.renormalize.into(),
         ranks_logits: routing.ranks_logits().into(),
         scale: routing.scale,
@@ -49,7 +49,7 @@ pub(super) unsafe fn run_gradient(cuda: &Cuda, backward: &Backward) -> Result<()
         tokens: backward.logits.rows as u32,
         experts: backward.logits.cols as u32,
         top_k: backward.ids.cols as u32,
-        sigmoid: (backward.score == Score::Sigmoid).into(),
+        score: backward.score as u32,
         renormalize: backward.renormalize.into(),
         scale: backward.scale,
     };

@@ -3,6 +3,7 @@
 use crate::base::{Error, Matrix, Result};
 
 /// How logits become scores.
+// In the same order as in `route.cu`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Score {
@@ -11,17 +12,24 @@ pub enum Score {
     Softmax,
     /// The sigmoid of each logit.
     Sigmoid,
+    /// The square root of each logit's softplus, `sqrt(ln(1 + exp(logit)))`.
+    SqrtSoftplus,
+}
+
+impl Score {
+    /// The name that [`str::parse`] takes.
+    pub fn name(self) -> &'static str {
+        ["softmax", "sigmoid", "sqrtsoftplus"][self as usize]
+    }
 }
 
 impl std::str::FromStr for Score {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        match name {
-            "softmax" => Ok(Self::Softmax),
-            "sigmoid" => Ok(Self::Sigmoid),
-            _ => Err(Error::Value(format!("`score` is {name:?}, but must be \"softmax\" or \"sigmoid\""))),
-        }
+        [Self::Softmax, Self::Sigmoid, Self::SqrtSoftplus].into_iter().find(|score| score.name() == name).ok_or_else(
+            || Error::Value(format!("`score` is {name:?}, but must be \"softmax\", \"sigmoid\" or \"sqrtsoftplus\"")),
+        )
     }
 }
 

@@ -12,11 +12,15 @@ struct EW_REPR_C RouteParams {
     u32 top_k;
     u32 groups;
     u32 keep_groups;
-    u32 sigmoid;
+    u32 score;
     u32 renormalize;
     u32 ranks_logits;
     float scale;
 };
+
+constexpr u32 kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2;
+
+EW_DEVICE float softplus(float logit) { return fmaxf(logit, 0.0f) + log1pf(expf(-fabsf(logit))); }
 
 // Keys order like their values. Below every number comes NaN, and below that whatever can no longer be chosen.
 constexpr u32 kExcluded = 0, kNanKey = 1, kSignBit = 0x80000000, kMinusInfinity = 0xff800000;
@@ -79,13 +83,14 @@ EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* keys) {
         keys[e] = key_of(logit);
         peak = fmaxf(peak, logit);
     }
-    if (!p.sigmoid) {
+    if (p.score == kSoftmax) {
         peak = across_warp(peak, [](float a, float b) { return fmaxf(a, b); });
         for (u32 e = lane; e < p.experts; e += kWarpLanes) total += expf(value_of(keys[e]) - peak);
         total = warp_sum(total);
     }
     const auto score = [&](float logit) {
-        return p.sigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
+        if (p.score == kSqrtSoftplus) return sqrtf(softplus(logit));
+        return p.score == kSigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
     };
     if (!p.ranks_logits) {
         for (u32 e = lane; e < p.experts; e += kWarpLanes) {
@@ -126,7 +131,7 @@ struct EW_REPR_C RouteGradientParams {
     u32 tokens;
     u32 experts;
     u32 top_k;
-    u32 sigmoid;
+    u32 score;
     u32 renormalize;
     float scale;
 };
@@ -139,11 +144,11 @@ EW_DEVICE void store_gradient(const Array& out, u64 token, u32 expert, float val
     }
 }
 
-// A lane takes a slot. `cpu.rs` explains `pull` and `shared`.
+// A lane takes a slot. `cpu.rs` explains `pull`, `shared` and the slope of a softplus.
 EW_DEVICE void differentiate_token(const RouteGradientParams& p, u64 token) {
     const u32 lane = lane_index();
     float peak = __uint_as_float(kMinusInfinity), total = 0.0f;
-    if (!p.sigmoid) {
+    if (p.score == kSoftmax) {
         for (u32 e = lane; e < p.experts; e += kWarpLanes) peak = fmaxf(peak, p.logits.real(token, e));
         peak = across_warp(peak, [](float a, float b) { return fmaxf(a, b); });
         for (u32 e = lane; e < p.experts; e += kWarpLanes) total += expf(p.logits.real(token, e) - peak);
@@ -154,16 +159,18 @@ EW_DEVICE void differentiate_token(const RouteGradientParams& p, u64 token) {
     const u32 expert = used ? static_cast<u32>(id) : p.experts;
     const float logit = used ? p.logits.real(token, expert) : 0.0f;
     const float grad = used ? p.grads.real(token, lane) * p.scale : 0.0f;
-    const float score = !used ? 0.0f : p.sigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
+    float score = !used ? 0.0f : p.score == kSigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
+    if (used && p.score == kSqrtSoftplus) score = sqrtf(softplus(logit));
     const float divisor = p.renormalize ? warp_sum(score) + 1e-20f : 1.0f;
     const float share = score / divisor, mean = warp_sum(grad * share);
     const float shared = p.renormalize ? mean * (1e-20f / divisor) : mean;
     float pull = share * (p.renormalize ? grad - mean : grad);
-    if (p.sigmoid) pull /= 1.0f + expf(logit);
+    if (p.score == kSigmoid) pull /= 1.0f + expf(logit);
+    if (p.score == kSqrtSoftplus) pull *= logit < -20.0f ? 0.5f : 0.5f / ((1.0f + expf(-logit)) * softplus(logit));
 
     for (u32 first = 0; first < p.experts; first += kWarpLanes) {
         const u32 e = min(first + lane, p.experts - 1);
-        float sum = p.sigmoid ? 0.0f : 0.0f - expf(p.logits.real(token, e) - peak) / total * shared;
+        float sum = p.score != kSoftmax ? 0.0f : 0.0f - expf(p.logits.real(token, e) - peak) / total * shared;
         for (u32 slot = 0; slot < p.top_k; ++slot) {
             const float slot_pull = __shfl_sync(kAllLanes, pull, slot);
             if (__shfl_sync(kAllLanes, expert, slot) == e) sum += slot_pull;

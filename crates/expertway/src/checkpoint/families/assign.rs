@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use safetensors::Dtype;
 
-use super::config::LayerConfig;
+use super::config::{Described, LayerConfig};
 use super::descriptors::Family;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
@@ -26,6 +26,8 @@ struct Assignment<'a> {
     prefix: String,
     block: Block,
     quantization: &'a Quantization,
+    /// Whether the experts have a gate projection.
+    gated: bool,
     parts: BTreeMap<Part, Stored>,
 }
 
@@ -52,68 +54,114 @@ impl Assignment<'_> {
         Ok((tensor, Content::Fp8(scales)))
     }
 
-    fn matrix(&mut self, names: &[&str], shape: &[usize]) -> Result<Piece> {
+    /// `halves` says that it is a gate above an up projection.
+    fn matrix(&mut self, names: &[&str], shape: &[usize], halves: bool) -> Result<Piece> {
         let (rows, cols) = (shape[0], shape[1..].iter().product());
-        let matrices = Matrices { count: None, rows, cols, transposed: false, halves: false };
+        let matrices = Matrices { count: None, rows, cols, transposed: false, halves };
         let (tensor, content) = self.take(names, shape, (shape.len() == 2).then_some(matrices))?;
         Ok(Piece { tensor, index: 0, rows, cols, order: Order::default(), content })
     }
 
+    fn has(&self, start: &str) -> bool {
+        self.block.keys().any(|name| name.starts_with(start))
+    }
+
     fn plain(&mut self, part: Part, names: &[&str], shape: &[usize]) -> Result<()> {
-        let pieces = vec![self.matrix(names, shape)?];
+        let pieces = vec![self.matrix(names, shape, false)?];
         self.parts.insert(part, Stored::new(shape, pieces));
         Ok(())
     }
 
     /// One tensor with a matrix or vector for each expert.
-    fn stacked(&mut self, part: Part, names: &[&str], shape: &[usize], order: Order) -> Result<()> {
+    fn stack(&mut self, names: &[&str], shape: &[usize], order: Order, halves: bool) -> Result<Vec<Piece>> {
         // Only a tensor under its plain name is transposed. Low-bit blocks run along K, which is therefore last.
-        let order = Order { transposed: order.transposed && self.block.contains_key(names[0]), ..order };
+        let is_plain = names.iter().any(|name| self.block.contains_key(*name));
+        let order = Order { transposed: order.transposed && is_plain, ..order };
         let mut stored_shape = shape.to_vec();
         if order.transposed {
             stored_shape.swap(1, 2);
         }
         let (rows, cols, transposed) = (shape[1], shape[2..].iter().product(), order.transposed);
-        let matrices = Matrices { count: Some(shape[0]), rows, cols, transposed, halves: part == Part::GateUp };
+        let matrices = Matrices { count: Some(shape[0]), rows, cols, transposed, halves };
         let (tensor, content) =
             self.take(names, &stored_shape, (shape.len() == 3 && !order.interleaved).then_some(matrices))?;
         let first = Piece { tensor, index: 0, rows, cols, order, content };
-        let pieces = (0..shape[0]).map(|index| Piece { index, ..first.clone() }).collect();
+        Ok((0..shape[0]).map(|index| Piece { index, ..first.clone() }).collect())
+    }
+
+    fn stacked(&mut self, part: Part, names: &[&str], shape: &[usize], order: Order) -> Result<()> {
+        let pieces = self.stack(names, shape, order, part == Part::GateUp && self.gated)?;
         self.parts.insert(part, Stored::new(shape, pieces));
         Ok(())
     }
 
-    /// Three tensors in each of `modules`, named by `projections`: gate, up and down.
-    fn separate(
-        &mut self,
-        [gate_up, down]: [Part; 2],
-        modules: &[String],
-        projections: [&str; 3],
-        [hidden, inner]: [usize; 2],
-    ) -> Result<()> {
+    /// A tensor for each projection in each of `modules`, whose names end in a dot.
+    fn separate(&mut self, [gate_up, down]: [Part; 2], modules: &[String], [hidden, inner]: [usize; 2]) -> Result<()> {
+        let known = PROJECTIONS.into_iter().find(|(firsts, _)| self.has(&format!("{}{}.", modules[0], firsts[0])));
+        let (firsts, last) = if self.gated { known.unwrap_or(PROJECTIONS[0]) } else { UNGATED };
+        let (outputs, halves) = (self.outputs(inner), self.gated && firsts.len() == 1);
         let (mut first, mut second) = (Vec::new(), Vec::new());
         for module in modules {
-            let [gate, up, down] = projections.map(|projection| format!("{module}.{projection}.weight"));
-            first.push(self.matrix(&[&gate], &[inner, hidden])?);
-            first.push(self.matrix(&[&up], &[inner, hidden])?);
-            second.push(self.matrix(&[&down], &[hidden, inner])?);
+            for name in firsts {
+                first.push(self.matrix(
+                    &[&format!("{module}{name}.weight")],
+                    &[outputs / firsts.len(), hidden],
+                    halves,
+                )?);
+            }
+            second.push(self.matrix(&[&format!("{module}{last}.weight")], &[hidden, inner], false)?);
         }
-        self.parts.insert(gate_up, Stored::new(&[modules.len(), 2 * inner, hidden], first));
+        self.parts.insert(gate_up, Stored::new(&[modules.len(), outputs, hidden], first));
         self.parts.insert(down, Stored::new(&[modules.len(), hidden, inner], second));
         Ok(())
     }
 
-    /// The routed experts' weights: two tensors in the order given, or else a module for each expert.
+    /// The outputs of an expert's first GEMM.
+    fn outputs(&self, inner: usize) -> usize {
+        if self.gated { 2 * inner } else { inner }
+    }
+
+    /// The routed experts' weights: two tensors in the order given, three, or else a module for each expert.
     fn routed(&mut self, [experts, hidden, inner]: [usize; 3], fused: Option<Order>) -> Result<()> {
+        let (first, second) = ([experts, self.outputs(inner), hidden], [experts, hidden, inner]);
         if let Some(order) = fused {
-            self.stacked(Part::GateUp, &FUSED_GATE_UP, &[experts, 2 * inner, hidden], order)?;
-            let order = Order { interleaved: false, ..order };
-            return self.stacked(Part::Down, &FUSED_DOWN, &[experts, hidden, inner], order);
+            self.stacked(Part::GateUp, if self.gated { &FUSED_GATE_UP } else { &[FUSED_UP] }, &first, order)?;
+            return self.stacked(Part::Down, &FUSED_DOWN, &second, Order { interleaved: false, ..order });
         }
-        let numbered = self.block.keys().any(|name| name.starts_with("experts.0.w1."));
-        let modules: Vec<String> = (0..experts).map(|expert| format!("experts.{expert}")).collect();
-        let projections = if numbered { ["w1", "w3", "w2"] } else { PROJECTIONS };
-        self.separate([Part::GateUp, Part::Down], &modules, projections, [hidden, inner])
+        if self.has("moe.") {
+            let mut half = |name| self.stack(&[name], &[experts, inner, hidden], Order::default(), false);
+            let pairs = half("moe.gate_proj.weight")?.into_iter().zip(half("moe.up_proj.weight")?);
+            self.parts.insert(Part::GateUp, Stored::new(&first, pairs.flat_map(<[Piece; 2]>::from).collect()));
+            return self.stacked(Part::Down, &["moe.down_proj.weight"], &second, Order::default());
+        }
+        let modules: Vec<String> = (0..experts).map(|expert| format!("experts.{expert}.")).collect();
+        self.separate([Part::GateUp, Part::Down], &modules, [hidden, inner])
+    }
+
+    /// One of a family's further tensors.
+    fn further(&mut self, part: Part, name: &str, config: &LayerConfig) -> Result<()> {
+        match part {
+            // Only some layers have a table.
+            Part::TokenExperts => {
+                let Some(tensor) = self.block.remove(name) else { return Ok(()) };
+                tensor.require(&[Dtype::I64, Dtype::I32])?;
+                let (shape, cols) = (tensor.shape.clone(), config.top_k);
+                if !matches!(shape[..], [rows, given] if rows > 0 && given == cols) {
+                    refuse!("`{}` has shape {shape:?}, but must be [vocabulary, {cols}]", tensor.name);
+                }
+                let (order, content) = (Order::default(), Content::Plain);
+                let piece = Piece { tensor, index: 0, rows: shape[0], cols, order, content };
+                self.parts.insert(part, Stored::new(&shape, vec![piece]));
+                Ok(())
+            }
+            Part::SharedGate if config.shared_intermediate == 0 => {
+                self.block.remove(name);
+                Ok(())
+            }
+            Part::SharedGate => self.plain(part, &[name], &[1, config.hidden]),
+            Part::ExpertFactors => self.plain(part, &[name], &[config.experts]),
+            _ => self.plain(part, &[name], &[config.hidden]),
+        }
     }
 
     fn finish(mut self) -> Result<BTreeMap<Part, Stored>> {
@@ -168,9 +216,31 @@ impl Assignment<'_> {
     }
 }
 
-const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-const FUSED_GATE_UP: [&str; 2] = ["experts.gate_up_proj", "input_linear.weight"];
-const FUSED_DOWN: [&str; 2] = ["experts.down_proj", "output_linear.weight"];
+// The names that families have for one tensor or module.
+#[rustfmt::skip]
+const ROUTER: [&str; 8] = [
+    "gate.weight", "router.weight", "router.layer.weight", "router.gate.weight", "router.proj.weight",
+    "router.classifier.weight", "gate.wg.weight", "moe.gate.weight",
+];
+#[rustfmt::skip]
+const CORRECTION_BIAS: [&str; 9] = [
+    "gate.e_score_correction_bias", "e_score_correction_bias", "router.e_score_correction_bias",
+    "experts.e_score_correction_bias", "moe_statics.e_score_correction_bias",
+    "gate.moe_statics.e_score_correction_bias", "gate.bias", "expert_bias", "moe.router_bias",
+];
+const SHARED: [&str; 4] = ["shared_experts.", "shared_expert.", "shared_mlp.", "share_expert."];
+/// Gate and up, apart or together, and then down.
+const PROJECTIONS: [(&[&str], &str); 5] = [
+    (&["gate_proj", "up_proj"], "down_proj"),
+    (&["w1", "w3"], "w2"),
+    (&["linear_gate", "up_proj"], "down_proj"),
+    (&["gate_up_proj"], "down_proj"),
+    (&["input_linear"], "output_linear"),
+];
+const UNGATED: (&[&str], &str) = (&["up_proj"], "down_proj");
+const FUSED_GATE_UP: [&str; 3] = ["experts.gate_up_proj", "input_linear.weight", "experts.fc1.weight"];
+const FUSED_UP: &str = "experts.up_proj";
+const FUSED_DOWN: [&str; 3] = ["experts.down_proj", "output_linear.weight", "experts.fc2.weight"];
 
 fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Order {
     let &LayerConfig { hidden, intermediate, experts, .. } = config;
@@ -181,37 +251,56 @@ fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Order {
     Order { transposed: family.transposed.unwrap_or(looks_transposed), interleaved: family.interleaved }
 }
 
-pub fn assign(
-    mut block: Block,
-    family: &Family,
-    config: &LayerConfig,
-    quantization: &Quantization,
-) -> Result<BTreeMap<Part, Stored>> {
-    let &LayerConfig { hidden, intermediate, experts, shared_intermediate, .. } = config;
-    block.retain(|name, _| !is_recipe_state(name));
-    let is_fused = |name: &String| FUSED_GATE_UP.iter().any(|fused| name.starts_with(fused.trim_end_matches("weight")));
-    let fused = family.interleaved || block.keys().any(is_fused);
+/// Removes what transformers saves but never reads, and dimensions that mean nothing.
+fn tidy(block: &mut Block, config: &LayerConfig) {
+    let (experts, scored) = (config.experts, config.experts + config.identity_experts);
+    let is_identity = |name: &str| {
+        let (expert, rest) = name.strip_prefix("experts.")?.split_once('.')?;
+        Some((experts..scored).contains(&expert.parse().ok()?) && !rest.starts_with("down_proj."))
+    };
+    block.retain(|name, tensor| {
+        if name == FUSED_GATE_UP[0] && tensor.shape.first() == Some(&scored) {
+            tensor.shape[0] = experts;
+        } else if CORRECTION_BIAS.contains(&name.as_str()) && tensor.shape == [1, scored] {
+            tensor.shape.remove(0);
+        }
+        let is_empty = SHARED.iter().any(|module| name.starts_with(module)) && tensor.shape.contains(&0);
+        !(is_recipe_state(name) || is_empty || is_identity(name) == Some(true))
+    });
+}
+
+pub fn assign(mut block: Block, described: &Described, quantization: &Quantization) -> Result<BTreeMap<Part, Stored>> {
+    let Described { family, config, correction_bias } = described;
+    let &LayerConfig { hidden, intermediate, experts, shared_intermediate, latent, .. } = config;
+    let scored = experts + config.identity_experts;
+    tidy(&mut block, config);
     let order = fused_order(&block, family, config);
 
-    let mut found = Assignment { prefix: block_prefix(&block), block, quantization, parts: BTreeMap::new() };
-    found.plain(Part::Router, &["gate.weight", "router.weight", "router.layer.weight"], &[experts, hidden])?;
-    found.routed([experts, hidden, intermediate], fused.then_some(order))?;
+    let (prefix, gated) = (block_prefix(&block), family.gated);
+    let mut found = Assignment { prefix, block, quantization, gated, parts: BTreeMap::new() };
+    let is_fused = FUSED_GATE_UP.iter().chain([&FUSED_UP]).any(|name| found.has(name.trim_end_matches("weight")));
+    found.plain(Part::Router, &ROUTER, &[scored, hidden])?;
+    let routed = [experts, if latent > 0 { latent } else { hidden }, intermediate];
+    found.routed(routed, (family.interleaved || is_fused).then_some(order))?;
+    if latent > 0 {
+        found.plain(Part::ToLatent, &["fc1_latent_proj.weight"], &[latent, hidden])?;
+        found.plain(Part::FromLatent, &["fc2_latent_proj.weight"], &[hidden, latent])?;
+    }
     if family.biases {
         let order = Order { transposed: false, ..order };
         found.plain(Part::RouterBias, &["router.bias"], &[experts])?;
         found.stacked(Part::GateUpBias, &["experts.gate_up_proj_bias"], &[experts, 2 * intermediate], order)?;
         found.plain(Part::DownBias, &["experts.down_proj_bias"], &[experts, hidden])?;
     }
-    if family.grouped {
-        found.plain(Part::CorrectionBias, &["gate.e_score_correction_bias"], &[experts])?;
-    }
-    if family.shared_experts {
-        // transformers saves a shared expert of no width when there is none.
-        found.block.retain(|name, tensor| !(name.starts_with("shared_experts.") && tensor.shape.contains(&0)));
+    family.tensors.iter().try_for_each(|&(part, name)| found.further(part, name, config))?;
+    if *correction_bias && !found.parts.contains_key(&Part::TokenExperts) {
+        found.plain(Part::CorrectionBias, &CORRECTION_BIAS, &[scored])?;
     }
     if shared_intermediate > 0 {
-        let parts = [Part::SharedGateUp, Part::SharedDown];
-        found.separate(parts, &["shared_experts".to_owned()], PROJECTIONS, [hidden, shared_intermediate])?;
+        // Gemma's shared expert is the block itself, and its routed ones lie beside that.
+        let bare = if found.has("up_proj.") { "" } else { SHARED[0] };
+        let module = SHARED.into_iter().find(|module| found.has(module)).unwrap_or(bare);
+        found.separate([Part::SharedGateUp, Part::SharedDown], &[module.to_owned()], [hidden, shared_intermediate])?;
     }
     found.finish()
 }
@@ -223,7 +312,8 @@ pub fn assign_experts(
     fused: bool,
     quantization: &Quantization,
 ) -> Result<BTreeMap<Part, Stored>> {
-    let mut found = Assignment { prefix: block_prefix(&block), block, quantization, parts: BTreeMap::new() };
+    let mut found =
+        Assignment { prefix: block_prefix(&block), block, quantization, gated: true, parts: BTreeMap::new() };
     found.routed(shape, fused.then(Order::default))?;
     found.finish()
 }

@@ -1,79 +1,242 @@
 //! Every known model family, as data. A new one is an entry of [`FAMILIES`].
 
+use self::Setting::{Always, Fixed, Given, GivenOr};
+use crate::checkpoint::part::Part;
 use crate::route::Score;
 
-/// Models whose MoE blocks compute the same function and store it alike.
+/// Where a family takes one of its settings from. `config.rs` lists the keys of config.json that name each.
+#[derive(Clone, Copy)]
+pub enum Setting<T> {
+    /// config.json must have it.
+    Given,
+    /// config.json may have it.
+    GivenOr(T),
+    /// transformers does not read it. The model's own code might, so config.json may not say otherwise.
+    Fixed(T),
+    /// What config.json says does not apply.
+    Always(T),
+}
+
+/// How wide the shared expert is.
+pub enum Shared {
+    None,
+    /// As wide as a given number of routed experts.
+    Counted,
+    /// As these keys say.
+    Wide(&'static [&'static str]),
+}
+
+/// Models whose MoE blocks compute the same function. Fields are as in [`LayerConfig`](crate::LayerConfig).
 pub struct Family {
-    /// The values of `model_type` in config.json.
+    /// The values of `model_type` in config.json, less any `_text` at the end.
     pub model_types: &'static [&'static str],
-    /// The key of an expert's inner width when there is no `moe_intermediate_size`.
-    pub inner_key: &'static str,
-    /// Keys that would change the maths, each with the only value that it may have.
+    /// Keys with the only value that each may have. A model type takes the first of its entries that fits.
     pub assumed: &'static [(&'static str, &'static str)],
-    pub score: Score,
+    pub score: Setting<Score>,
     pub float32_logits: bool,
-    pub renormalize: Renormalize,
-    /// Whether the router has expert groups, a scaling factor and a correction bias.
-    pub grouped: bool,
-    /// Whether `n_shared_experts` gives it a shared expert.
-    pub shared_experts: bool,
+    pub logit_cap: Setting<f32>,
+    pub correction_bias: Setting<bool>,
+    /// Both the number of groups and the number that are kept.
+    pub groups: Setting<usize>,
+    pub groups_by_best: bool,
+    pub renormalize: Setting<bool>,
+    pub sum_offset: f32,
+    pub sum_floor: Setting<f32>,
+    pub scale: Setting<f32>,
+    pub weights_inputs: bool,
+    pub identity_experts: Setting<usize>,
+    pub latent: Setting<usize>,
+    pub gated: bool,
+    pub hidden_act: Setting<&'static str>,
+    /// The kind of activation, if it is not the one that `hidden_act` names.
+    pub activation: Option<&'static str>,
+    pub limit: Setting<f32>,
+    pub shared: Shared,
+    /// With `None`, the shared expert is clamped as the routed ones are.
+    pub shared_limit: Option<Setting<f32>>,
+    /// Whether the routed and shared results are averaged, and not summed.
+    pub averages: Setting<bool>,
     /// Whether the router and both projections have biases.
     pub biases: bool,
-    /// A fixed activation, clamped at `swiglu_limit`. With none, `hidden_act` names one that has no clamp.
-    pub activation: Option<&'static str>,
+    /// Further tensors, by their names in the MoE block or else in the decoder layer.
+    pub tensors: &'static [(Part, &'static str)],
     /// Whether tensors that hold all experts are `[E, K, N]`, and not `[E, N, K]`. With `None` their shapes decide.
     pub transposed: Option<bool>,
     /// Whether gate and up rows alternate. The experts are then always stored in two tensors.
     pub interleaved: bool,
 }
 
-/// When the weights of a token's experts are scaled to sum to 1.
-pub enum Renormalize {
-    Always,
-    /// If `norm_topk_prob` is true. It may be absent.
-    IfSet,
-    /// If `norm_topk_prob` is true. It must be given.
-    AsGiven,
-}
+const UNCLAMPED: f32 = f32::INFINITY;
 
 /// A renormalised softmax, which is also a softmax over the best logits alone.
 const MIXTRAL: Family = Family {
-    model_types: &["mixtral", "granitemoe"],
-    inner_key: "intermediate_size",
-    assumed: &[("scoring_func", "softmax")],
-    score: Score::Softmax,
+    model_types: &["granitemoe", "minimax", "mixtral"],
+    assumed: &[],
+    score: Fixed(Score::Softmax),
     float32_logits: false,
-    renormalize: Renormalize::Always,
-    grouped: false,
-    shared_experts: false,
-    biases: false,
+    logit_cap: Fixed(0.0),
+    correction_bias: Fixed(false),
+    groups: Fixed(1),
+    groups_by_best: false,
+    renormalize: Fixed(true),
+    sum_offset: 0.0,
+    sum_floor: Fixed(0.0),
+    scale: Fixed(1.0),
+    weights_inputs: false,
+    identity_experts: Fixed(0),
+    latent: Fixed(0),
+    gated: true,
+    hidden_act: GivenOr("silu"),
     activation: None,
+    limit: Fixed(UNCLAMPED),
+    shared: Shared::None,
+    shared_limit: None,
+    averages: Fixed(false),
+    biases: false,
+    tensors: &[],
     transposed: Some(false),
     interleaved: false,
 };
 
+const MINIMAX_M2: Family =
+    Family { model_types: &["minimax_m2"], score: Fixed(Score::Sigmoid), correction_bias: Fixed(true), ..MIXTRAL };
+
+const AFMOE: Family = Family { model_types: &["afmoe"], scale: Given, shared: Shared::Counted, ..MINIMAX_M2 };
+
+const GLM: Family = Family {
+    model_types: &[
+        "axk2",
+        "dots1",
+        "exaone_moe",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "glm4v_moe",
+        "glm_moe_dsa",
+        "kimi_linear",
+        "solar_open",
+    ],
+    assumed: &[("topk_method", "noaux_tc"), ("use_grouped_topk", "true")],
+    float32_logits: true,
+    groups: GivenOr(1),
+    renormalize: Given,
+    ..AFMOE
+};
+
+const GLM_5: Family = Family { model_types: &["glm5_next"], hidden_act: Fixed("silu"), limit: Given, ..GLM };
+
+const DEEPSEEK_V2: Family = Family {
+    model_types: &["deepseek_ocr2", "deepseek_v2"],
+    assumed: &[("topk_method", "greedy")],
+    float32_logits: true,
+    groups: Always(1),
+    renormalize: Fixed(false),
+    scale: GivenOr(1.0),
+    shared: Shared::Counted,
+    ..MIXTRAL
+};
+
+const COHERE: Family = Family {
+    model_types: &["cohere2_moe"],
+    assumed: &[("expert_selection_fn", "softmax")],
+    renormalize: Always(true),
+    shared: Shared::Counted,
+    averages: GivenOr(true),
+    ..MIXTRAL
+};
+
+const QWEN2: Family = Family {
+    model_types: &["qwen2_moe"],
+    renormalize: GivenOr(false),
+    shared: Shared::Wide(&["shared_expert_intermediate_size"]),
+    tensors: &[(Part::SharedGate, "shared_expert_gate.weight")],
+    ..MIXTRAL
+};
+
+const GPT_OSS: Family = Family {
+    model_types: &["gpt_oss"],
+    hidden_act: Always("silu"),
+    activation: Some("swiglu_oai"),
+    limit: GivenOr(7.0),
+    biases: true,
+    transposed: Some(true),
+    interleaved: true,
+    ..MIXTRAL
+};
+
+#[rustfmt::skip]
 pub const FAMILIES: &[Family] = &[
+    AFMOE, COHERE, DEEPSEEK_V2, GLM, GLM_5, GPT_OSS, MINIMAX_M2, MIXTRAL, QWEN2,
+    Family { model_types: &["aria"], hidden_act: Fixed("silu"), shared: Shared::Counted, transposed: Some(true), ..MIXTRAL },
+    Family { model_types: &["axk1"], groups: Given, tensors: &[(Part::OutputNorm, "post_mlp_layernorm.weight")], ..GLM },
+    Family { assumed: &[("expert_selection_fn", "sigmoid")], score: Given, renormalize: GivenOr(true), ..COHERE },
+    Family { assumed: &[("topk_method", "group_limited_greedy")], groups: Given, groups_by_best: true, ..DEEPSEEK_V2 },
+    Family { model_types: &["deepseek_v3", "deepseek_v32", "kimi_k2"], groups: Given, ..GLM },
     Family {
-        model_types: &["deepseek_v3", "deepseek_v32", "glm4_moe", "kimi_k2"],
-        inner_key: "moe_intermediate_size",
-        assumed: &[("scoring_func", "sigmoid"), ("topk_method", "noaux_tc")],
-        score: Score::Sigmoid,
-        float32_logits: true,
-        renormalize: Renormalize::AsGiven,
-        grouped: true,
-        shared_experts: true,
+        model_types: &["deepseek_v4"], assumed: GLM.assumed, score: GivenOr(Score::SqrtSoftplus), limit: Given,
+        shared: Shared::Wide(&["moe_intermediate_size"]), tensors: &[(Part::TokenExperts, "gate.tid2eid")], ..AFMOE
+    },
+    Family {
+        model_types: &["diffusion_gemma", "gemma4"], hidden_act: GivenOr("gelu_pytorch_tanh"),
+        shared: Shared::Wide(&["intermediate_size"]),
+        tensors: &[
+            (Part::RouterNorm, "router.scale"),
+            (Part::ExpertFactors, "router.per_expert_scale"),
+            (Part::RoutedInputNorm, "pre_feedforward_layernorm_2.weight"),
+            (Part::RoutedOutputNorm, "post_feedforward_layernorm_2.weight"),
+            (Part::SharedInputNorm, "pre_feedforward_layernorm.weight"),
+            (Part::SharedOutputNorm, "post_feedforward_layernorm_1.weight"),
+        ],
         ..MIXTRAL
     },
     Family {
-        model_types: &["gpt_oss"],
-        biases: true,
-        activation: Some("swiglu_oai"),
-        transposed: Some(true),
-        interleaved: true,
-        ..MIXTRAL
+        model_types: &["ernie4_5_moe"], float32_logits: true, correction_bias: Fixed(true), sum_floor: GivenOr(1e-12),
+        shared: Shared::Counted, ..MIXTRAL
     },
-    MIXTRAL,
-    Family { model_types: &["olmoe", "qwen3_moe"], renormalize: Renormalize::IfSet, ..MIXTRAL },
+    Family { model_types: &["flex_olmo", "olmoe", "qwen3_moe"], renormalize: GivenOr(false), ..MIXTRAL },
+    Family {
+        model_types: &["granitemoe_swa", "granitemoehybrid", "granitemoeshared"],
+        shared: Shared::Wide(&["shared_intermediate_size"]), ..MIXTRAL
+    },
+    Family { model_types: &["hunyuan_v1_moe"], float32_logits: true, shared: Shared::Wide(&["intermediate_size"]), ..MIXTRAL },
+    Family { model_types: &["hy_v3"], assumed: &[("moe_router_use_sigmoid", "true")], float32_logits: true, ..AFMOE },
+    Family { model_types: &["hy_v4"], shared_limit: Some(Fixed(UNCLAMPED)), ..GLM_5 },
+    Family { model_types: &["jamba"], renormalize: Fixed(false), ..MIXTRAL },
+    Family { model_types: &["jetmoe"], tensors: &[(Part::OutputBias, "bias")], ..MIXTRAL },
+    Family { model_types: &["laguna"], logit_cap: GivenOr(0.0), scale: GivenOr(1.0), shared: QWEN2.shared, ..MINIMAX_M2 },
+    Family {
+        model_types: &["lfm2_moe"], correction_bias: GivenOr(true), renormalize: GivenOr(true), sum_offset: 1e-6,
+        scale: GivenOr(1.0), hidden_act: Fixed("silu"), ..MINIMAX_M2
+    },
+    Family {
+        model_types: &["llama4"], score: Fixed(Score::Sigmoid), renormalize: Fixed(false), weights_inputs: true,
+        shared: Shared::Wide(&["intermediate_size"]), transposed: Some(true), ..MIXTRAL
+    },
+    Family {
+        model_types: &["longcat_flash"], assumed: &[("zero_expert_type", "identity")], float32_logits: true,
+        correction_bias: Fixed(true), renormalize: Fixed(false), scale: Given, identity_experts: GivenOr(0), ..MIXTRAL
+    },
+    Family { model_types: &["mellum", "qwen3_omni_moe"], renormalize: GivenOr(true), ..MIXTRAL },
+    Family { model_types: &["mimo_v2_flash"], scale: GivenOr(1.0), shared: Shared::None, ..GLM },
+    Family {
+        model_types: &["minimax_m3_vl"], hidden_act: Always("silu"), activation: Some("swiglu_oai"), limit: GivenOr(7.0),
+        shared: Shared::Wide(&["shared_intermediate_size"]), ..AFMOE
+    },
+    Family {
+        model_types: &["mistral4"], groups: GivenOr(1), renormalize: GivenOr(true), scale: GivenOr(1.0),
+        shared: Shared::Counted, ..MIXTRAL
+    },
+    Family {
+        model_types: &["nemotron_h"], latent: GivenOr(0), gated: false, hidden_act: GivenOr("relu2"),
+        shared: Shared::Wide(&["moe_shared_expert_intermediate_size"]), ..GLM
+    },
+    Family { model_types: &["openai_privacy_filter"], float32_logits: true, limit: Fixed(7.0), interleaved: false, ..GPT_OSS },
+    Family { model_types: &["qwen3_5_moe"], renormalize: Fixed(true), ..QWEN2 },
+    Family { model_types: &["qwen3_next", "qwen4_exp"], renormalize: GivenOr(true), ..QWEN2 },
     // It is published transposed, but transformers 5 saves it the usual way.
-    Family { model_types: &["qwen3_vl_moe", "qwen3_vl_moe_text"], transposed: None, ..MIXTRAL },
+    Family { model_types: &["qwen3_vl_moe"], transposed: None, ..MIXTRAL },
+    Family {
+        model_types: &["step3p5", "step3p7"], scale: GivenOr(1.0), hidden_act: Fixed("silu"),
+        activation: Some("swiglu_post_clamp"), limit: GivenOr(UNCLAMPED), shared_limit: Some(GivenOr(UNCLAMPED)),
+        shared: Shared::Wide(&["share_expert_dim", "share_expert_dims"]), ..MINIMAX_M2
+    },
 ];

@@ -32,12 +32,6 @@ impl<'a> Settings<'a> {
         }
     }
 
-    pub fn count(self, key: &str, min: usize, max: usize) -> Result<usize> {
-        self.required(key, &format!("a whole number from {min} to {max}"), |value| {
-            whole(value).filter(|count| (min..=max).contains(count))
-        })
-    }
-
     pub fn flag(self, key: &str, default: bool) -> Result<bool> {
         Ok(self.optional(key, FLAG, Value::as_bool)?.unwrap_or(default))
     }

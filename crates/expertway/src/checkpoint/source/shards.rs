@@ -129,18 +129,32 @@ impl Shard {
     }
 }
 
-/// Splits the name of a tensor in a language model's feed-forward block into its layer and its name within the block.
-fn split_name(mut name: &str) -> Option<(usize, &str)> {
-    while let Some(rest) = name.strip_prefix("model.").or_else(|| name.strip_prefix("language_model.")) {
+/// What may come before `layers.` in the names of a language model's tensors.
+const WRAPPERS: [&str; 5] = ["model.", "language_model.", "backbone.", "decoder.", "thinker."];
+/// The names of a decoder layer's feed-forward block.
+const BLOCKS: [&str; 5] = ["mlp.", "block_sparse_moe.", "feed_forward.", "ffn.", "mixer."];
+/// Modules that count as part of that block where they lie beside it.
+const BESIDE: [&str; 5] = ["experts.", "router.", "moe.", "shared_mlp.", "share_expert."];
+
+/// Splits the name of a tensor in a language model's decoder layer into its layer and the rest.
+fn split_layer(mut name: &str) -> Option<(usize, &str)> {
+    while let Some(rest) = WRAPPERS.iter().find_map(|wrapper| name.strip_prefix(wrapper)) {
         name = rest;
     }
     let (layer, rest) = name.strip_prefix("layers.")?.split_once('.')?;
-    let (block, within) = rest.split_once('.')?;
-    ["mlp", "block_sparse_moe", "feed_forward", "ffn"].contains(&block).then_some((layer.parse().ok()?, within))
+    Some((layer.parse().ok()?, rest))
+}
+
+/// Splits the name of a tensor in a language model's feed-forward block into its layer and its name within the block.
+fn split_name(name: &str) -> Option<(usize, &str)> {
+    let (layer, rest) = split_layer(name)?;
+    let beside = BESIDE.iter().any(|module| rest.starts_with(module)).then_some(rest);
+    Some((layer, BLOCKS.iter().find_map(|block| rest.strip_prefix(block)).or(beside)?))
 }
 
 fn is_expert(within: &str) -> bool {
-    ["experts.", "input_linear.", "output_linear."].iter().any(|start| within.starts_with(start))
+    let starts = ["experts.", "input_linear.", "output_linear.", "moe.gate_proj.", "moe.up_proj.", "moe.down_proj."];
+    starts.iter().any(|start| within.starts_with(start)) && !within.ends_with("correction_bias")
 }
 
 /// As [`split_name`], if the tensor belongs to a layer's routed experts.
@@ -183,10 +197,13 @@ impl<'a> Shards<'a> {
         self.files.contains_key(name)
     }
 
-    /// Opens only the files that hold a tensor of the block.
-    pub fn moe_block(&self, layer: usize) -> Result<Block> {
+    /// Opens only the files that hold a tensor of the block, or another of the decoder layer that is `wanted`.
+    pub fn moe_block(&self, layer: usize, wanted: impl Fn(&str) -> bool) -> Result<Block> {
         self.require_experts(layer)?;
-        let select: Select<'_> = &|name| split_name(name).filter(|(n, _)| *n == layer).map(|(_, within)| within);
+        let select: Select<'_> = &|name| {
+            let found = split_name(name).or_else(|| split_layer(name).filter(|(_, rest)| wanted(rest)));
+            found.filter(|(n, _)| *n == layer).map(|(_, within)| within)
+        };
         self.tensors(|name| select(name).is_some(), select)
     }
 
