@@ -120,6 +120,55 @@ def test_a_familys_other_settings_match_transformers(tmp_path, family, settings)
     assert_computes(load(tmp_path, dtype=F32), reference)
 
 
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_the_offset_of_lfm2_shows_when_all_scores_are_small(tmp_path):
+    reference, layer = save_tiny(tmp_path, "lfm2_moe"), load(tmp_path, dtype=F32)
+    x = (-13 * layer.router.pinverse().sum(dim=1)).view(1, 1, H)
+    assert_matches(layer(x), run_block(reference, x, None).detach().double())
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("hunyuan_v1_moe", {"n_group": False, "routed_scaling_factor": False, "moe_intermediate_size": [48] * 4}),
+        ("minimax_m2", {"scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0}),
+        ("afmoe", {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_keys_that_only_a_models_authors_write_are_accepted_if_they_change_nothing(tmp_path, family, changes):
+    reference, path = save_tiny(tmp_path, family), tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert_computes(load(tmp_path, dtype=F32), reference)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("published", [True, False], ids=["published", "fused"])
+@pytest.mark.parametrize("family", ["gemma4", "granitemoeshared", "llama4", "minimax_m3_vl", "nemotron_h", "step3p7"])
+def test_each_layout_of_the_experts_is_read_from_fp8(tmp_path, family, published):
+    # Every matrix then fits in one block.
+    save_tiny(tmp_path, family, {"shared_intermediate_size": 48}, save_original_format=published)
+    stored, decoded, generator = {}, {}, torch.Generator().manual_seed(0)
+    for name, tensor in load_file(tmp_path / SINGLE).items():
+        stored[name] = decoded[name] = tensor.clone()
+        if tensor.dim() > 1 and re.search(r"(gate|up|down|latent)_proj|_linear\.|\.w\d\.", name):
+            scales = 2.0 ** torch.randint(-3, 3, (*tensor.shape[:-2], 1, 1), generator=generator)
+            stored |= {name: (tensor / scales).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+            decoded[name] = stored[name].float() * scales
+    save_file(decoded, tmp_path / SINGLE)
+    want, path = load(tmp_path, dtype=F32), tmp_path / "config.json"
+    save_file(stored, tmp_path / SINGLE)
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": quantization}))
+    got, (x, _) = load(tmp_path, dtype=F32), inputs()
+    assert got.gate_up.dtype == got.shared_down.dtype == torch.float8_e4m3fn
+    assert_matches(got(x), want(x).double())
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """Gives the folder and the reference of an entry of `STEPS`, which tests may not change."""

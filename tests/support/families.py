@@ -103,6 +103,8 @@ def save_tiny(folder, family, settings=None, **options):
             state[name] = torch.rand(len(tensor), E, generator=generator).topk(TOP_K).indices
         elif tensor.numel() < 2**18 and re.search(rf"layers\.[{LAYER - 1}{LAYER}]\.", name):
             deviation = 0.125 if tensor.dim() > 1 or "bias" in name else 1
+            # These gates must reach a clamp that no setting moves.
+            deviation *= 4 if family in ("gpt_oss", "openai_privacy_filter") and "gate_up" in name else 1
             state[name] = (torch.randn(tensor.shape, generator=generator) * deviation).bfloat16()
     model.save_pretrained(folder, state_dict=dict(state), **options)
     model.load_state_dict(state, strict=False, assign=True)

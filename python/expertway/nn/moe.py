@@ -101,7 +101,7 @@ class MoE(nn.Module):
         )
         self._routing, self._steps = _stored.routing, _stored.steps
         self._float32_logits = _stored.float32_logits
-        for name in (*_WEIGHTS, *_FURTHER):
+        for name in (*_WEIGHTS, *(name for name in _FURTHER if name in tensors)):
             weight = tensors.get(name)
             if name in _low_bit:
                 self.add_module(name, HeldWeight(_low_bit[name], _ep._shard if _ep and name in _ROUTED else None))
@@ -109,8 +109,9 @@ class MoE(nn.Module):
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
-        for name in (*_FLOAT32, "token_experts"):
+        for name in (*_FLOAT32, *({"token_experts"} & tensors.keys())):
             self.register_buffer(name, tensors.get(name))
+        self._mark_absent()
         if _ep is not None:
             self._number_weights()
             self.register_load_state_dict_post_hook(MoE._number_weights)
@@ -344,10 +345,12 @@ class MoE(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle may be older than the parts that only some families have.
         super().__setstate__({"_steps": {}, "_shared_activation": state["_activation"]} | state)
-        for name in _FURTHER:
-            self._parameters.setdefault(name, None)
-        self._buffers.setdefault("token_experts", None)
+        self._mark_absent()
         _recipe_state.attach(self, "recipe", "shared_recipe")
+
+    def _mark_absent(self) -> None:
+        """Sets the further parts that the layer lacks to None, as plain attributes, which are the quickest to read."""
+        vars(self).update({name: None for name in (*_FURTHER, "token_experts") if not hasattr(self, name)})
 
     def _weight(self, name: str) -> Tensor | QuantizedWeight:
         weight: Tensor | HeldWeight = getattr(self, name)

@@ -72,7 +72,7 @@ impl StoredLayer {
 
     /// What the layer does besides its router, its routed experts and a plain shared expert, which is often nothing.
     ///
-    /// Each is the name of a field of [`LayerConfig`] or of a [`Part`], in snake case. Refuse any that you do not apply.
+    /// Each names a field of [`LayerConfig`] or a [`Part`], in snake case. Refuse any that you do not apply.
     pub fn extra_steps(&self) -> Vec<&'static str> {
         let LayerConfig { activation, shared_activation, shared_intermediate, .. } = self.config;
         let differs = (shared_intermediate > 0 && shared_activation != activation).then_some("shared_activation");

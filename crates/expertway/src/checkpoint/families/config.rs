@@ -76,7 +76,6 @@ impl LayerConfig {
     }
 
     /// The name and value of each field that asks for a step which no [`Route`] or `Experts` call takes.
-    #[doc(hidden)]
     pub fn steps(&self) -> impl Iterator<Item = (&'static str, f32)> {
         let steps = [
             ("shared_scale", self.shared_scale, 1.0),
@@ -161,7 +160,9 @@ pub struct Described {
 struct Reader<'a>(Settings<'a>, usize);
 
 impl<'a> Reader<'a> {
-    /// The value under any of `keys`, which must agree. A list has a value for each layer, and there 0 means none.
+    /// The value under any of `keys`, which must agree. A list has a value for each layer.
+    ///
+    /// Some authors write `false` for a number that does not apply, or 0 in a list.
     fn get<T: Copy + PartialEq + Debug>(
         self,
         setting: Setting<T>,
@@ -171,13 +172,13 @@ impl<'a> Reader<'a> {
     ) -> Result<T> {
         let (mut found, mut what) = match setting {
             Always(value) => return Ok(value),
-            Fixed(value) => (Some(value), format!("{value:?} or absent: no other is supported for this model type")),
+            Fixed(value) => (Some(value), format!("{value:?} or absent for this model type").to_lowercase()),
             Given | GivenOr(_) => (None, what.to_owned()),
         };
         for key in keys {
             let value = self.0.optional(key, &what, |value| {
                 let own = value.as_array().map_or(Some(value), |list| list.get(self.1))?;
-                if value.is_array() && (own.is_null() || own.as_f64() == Some(0.0)) {
+                if own.is_null() || (own == false && read(own).is_none()) || (value.is_array() && own == 0.0) {
                     return Some(None);
                 }
                 read(own).filter(|&value| found.is_none_or(|known| known == value)).map(Some)
@@ -224,10 +225,8 @@ impl<'a> Reader<'a> {
         let name = self.get(family.hidden_act, HIDDEN_ACT, &what, |name| known.iter().copied().find(|n| name == n))?;
         let named = kinds().find(|each| names(each).contains(&name)).copied().unwrap_or_default();
         let mut activation = family.activation.map_or(Ok(named), Activation::new)?;
-        if let (.., Some(alpha)) = activation.settings() {
-            // Only gpt-oss's own kind of block has biases, and there transformers reads no `alpha`.
-            let setting = if family.biases { Fixed(alpha) } else { GivenOr(alpha) };
-            activation = activation.alpha(self.get(setting, &["swiglu_alpha"], POSITIVE, positive)?)?;
+        if let (.., Some(_)) = activation.settings() {
+            activation = activation.alpha(self.get(family.alpha, &["swiglu_alpha"], POSITIVE, positive)?)?;
             self.number(Fixed(1.0), "swiglu_beta")?;
         }
         let limit = self.get(family.limit, &["swiglu_limit", "swiglu_limits"], POSITIVE, positive)?;
@@ -249,9 +248,9 @@ fn find_family(json: &Map<String, Value>) -> Result<(Settings<'_>, &'static Fami
     let model_type = named_by.required("model_type", "a string", Value::as_str)?;
     let mut fault = None;
     for family in FAMILIES.iter().filter(|family| family.model_types.contains(&model_type.trim_end_matches("_text"))) {
-        let fits = family.assumed.iter().try_for_each(|&(key, known)| match known {
-            "true" => Reader(settings, 0).flag(Fixed(true), &[key]).map(drop),
-            _ => settings.only(key, known),
+        let fits = family.assumed.iter().try_for_each(|&(key, known)| match known.parse() {
+            Ok(flag) => Reader(settings, 0).flag(Fixed(flag), &[key]).map(drop),
+            Err(_) => settings.only(key, known),
         });
         match fits {
             Ok(()) => return Ok((settings, family)),

@@ -51,6 +51,8 @@ pub struct Family {
     /// The kind of activation, if it is not the one that `hidden_act` names.
     pub activation: Option<&'static str>,
     pub limit: Setting<f32>,
+    /// For a kind of activation that has one.
+    pub alpha: Setting<f32>,
     pub shared: Shared,
     /// With `None`, the shared expert is clamped as the routed ones are.
     pub shared_limit: Option<Setting<f32>>,
@@ -89,6 +91,7 @@ const MIXTRAL: Family = Family {
     hidden_act: GivenOr("silu"),
     activation: None,
     limit: Fixed(UNCLAMPED),
+    alpha: Fixed(1.702),
     shared: Shared::None,
     shared_limit: None,
     averages: Fixed(false),
@@ -166,8 +169,12 @@ const GPT_OSS: Family = Family {
 #[rustfmt::skip]
 pub const FAMILIES: &[Family] = &[
     AFMOE, COHERE, DEEPSEEK_V2, GLM, GLM_5, GPT_OSS, MINIMAX_M2, MIXTRAL, QWEN2,
-    Family { model_types: &["aria"], hidden_act: Fixed("silu"), shared: Shared::Counted, transposed: Some(true), ..MIXTRAL },
-    Family { model_types: &["axk1"], groups: Given, tensors: &[(Part::OutputNorm, "post_mlp_layernorm.weight")], ..GLM },
+    Family {
+        model_types: &["aria"], hidden_act: Fixed("silu"), shared: Shared::Counted, transposed: Some(true), ..MIXTRAL
+    },
+    Family {
+        model_types: &["axk1"], groups: Given, tensors: &[(Part::OutputNorm, "post_mlp_layernorm.weight")], ..GLM
+    },
     Family { assumed: &[("expert_selection_fn", "sigmoid")], score: Given, renormalize: GivenOr(true), ..COHERE },
     Family { assumed: &[("topk_method", "group_limited_greedy")], groups: Given, groups_by_best: true, ..DEEPSEEK_V2 },
     Family { model_types: &["deepseek_v3", "deepseek_v32", "kimi_k2"], groups: Given, ..GLM },
@@ -197,12 +204,17 @@ pub const FAMILIES: &[Family] = &[
         model_types: &["granitemoe_swa", "granitemoehybrid", "granitemoeshared"],
         shared: Shared::Wide(&["shared_intermediate_size"]), ..MIXTRAL
     },
-    Family { model_types: &["hunyuan_v1_moe"], float32_logits: true, shared: Shared::Wide(&["intermediate_size"]), ..MIXTRAL },
+    Family {
+        model_types: &["hunyuan_v1_moe"], assumed: &[("group_limited_greedy", "false"), ("moe_drop_tokens", "false")],
+        float32_logits: true, groups: Always(1), shared: Shared::Wide(&["intermediate_size"]), ..MIXTRAL
+    },
     Family { model_types: &["hy_v3"], assumed: &[("moe_router_use_sigmoid", "true")], float32_logits: true, ..AFMOE },
     Family { model_types: &["hy_v4"], shared_limit: Some(Fixed(UNCLAMPED)), ..GLM_5 },
     Family { model_types: &["jamba"], renormalize: Fixed(false), ..MIXTRAL },
     Family { model_types: &["jetmoe"], tensors: &[(Part::OutputBias, "bias")], ..MIXTRAL },
-    Family { model_types: &["laguna"], logit_cap: GivenOr(0.0), scale: GivenOr(1.0), shared: QWEN2.shared, ..MINIMAX_M2 },
+    Family {
+        model_types: &["laguna"], logit_cap: GivenOr(0.0), scale: GivenOr(1.0), shared: QWEN2.shared, ..MINIMAX_M2
+    },
     Family {
         model_types: &["lfm2_moe"], correction_bias: GivenOr(true), renormalize: GivenOr(true), sum_offset: 1e-6,
         scale: GivenOr(1.0), hidden_act: Fixed("silu"), ..MINIMAX_M2
@@ -218,8 +230,8 @@ pub const FAMILIES: &[Family] = &[
     Family { model_types: &["mellum", "qwen3_omni_moe"], renormalize: GivenOr(true), ..MIXTRAL },
     Family { model_types: &["mimo_v2_flash"], scale: GivenOr(1.0), shared: Shared::None, ..GLM },
     Family {
-        model_types: &["minimax_m3_vl"], hidden_act: Always("silu"), activation: Some("swiglu_oai"), limit: GivenOr(7.0),
-        shared: Shared::Wide(&["shared_intermediate_size"]), ..AFMOE
+        model_types: &["minimax_m3_vl"], hidden_act: Always("silu"), activation: Some("swiglu_oai"),
+        limit: GivenOr(7.0), alpha: GivenOr(1.702), shared: Shared::Wide(&["shared_intermediate_size"]), ..AFMOE
     },
     Family {
         model_types: &["mistral4"], groups: GivenOr(1), renormalize: GivenOr(true), scale: GivenOr(1.0),
@@ -229,7 +241,9 @@ pub const FAMILIES: &[Family] = &[
         model_types: &["nemotron_h"], latent: GivenOr(0), gated: false, hidden_act: GivenOr("relu2"),
         shared: Shared::Wide(&["moe_shared_expert_intermediate_size"]), ..GLM
     },
-    Family { model_types: &["openai_privacy_filter"], float32_logits: true, limit: Fixed(7.0), interleaved: false, ..GPT_OSS },
+    Family {
+        model_types: &["openai_privacy_filter"], float32_logits: true, limit: Fixed(7.0), interleaved: false, ..GPT_OSS
+    },
     Family { model_types: &["qwen3_5_moe"], renormalize: Fixed(true), ..QWEN2 },
     Family { model_types: &["qwen3_next", "qwen4_exp"], renormalize: GivenOr(true), ..QWEN2 },
     // It is published transposed, but transformers 5 saves it the usual way.
