@@ -64,7 +64,7 @@ def test_config_may_have_pythons_infinity_and_nan_where_the_layer_does_not_use_t
         ({"model_type": "deepseek_v9"}, 'model type is "deepseek_v9"'),
         ({"model_type": None}, "no `model_type`"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
-        ({"quantization_config": []}, "quantised"),
+        ({"quantization_config": []}, "`quantization_config` in config.json is"),
         ({"scoring_func": "softmax"}, '`scoring_func` in config.json is "softmax"'),
         ({"topk_method": "greedy"}, '`topk_method` in config.json is "greedy"'),
         ({"hidden_act": "relu"}, '`hidden_act` in config.json is "relu"'),

@@ -110,15 +110,15 @@ def test_fused_scales_that_fit_two_layouts_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"block": (128, 64)}, {}, r"`weight_block_size` in config.json is \[128,64\], but must be a multiple of 16"),
+        ({"block": (128, 64)}, {}, r"`weight_block_size` in config.json is \[128,64\], but FP8 in blocks that"),
         ({"block": (1, 128)}, {}, "`weight_block_size`"),
         ({"weight_block_size": [0, 0]}, {}, "`weight_block_size`"),
-        ({"weight_block_size": [64, 128]}, {}, r"has shape \[1, 3\], but `weight_block_size` .* \[2, 3\]"),
+        ({"weight_block_size": [64, 128]}, {}, r"has shape \[1, 3\], but .* block size make it \[2, 3\]"),
         ({"weight_block_size": None}, {}, r"has shape \[1, 3\]"),
         ({"fmt": "e5m2"}, {}, '`fmt` in config.json is "e5m2"'),
         ({"activation_scheme": "smooth"}, {}, "`activation_scheme`"),
         ({"inner": 72}, {}, "272 by 72, but both sizes must be multiples of 16"),
-        ({}, {UP + "_scale_inv": None}, "has no `experts.2.up_proj.weight_scale_inv`"),
+        ({}, {UP + "_scale_inv": None}, f"there is no `{UP}_scale_inv`"),
         ({}, {UP + "_scale_inv": torch.ones(3, 1)}, r"has shape \[3, 1\]"),
         ({}, {UP + "_scale_inv": torch.ones(1, 3).to(E4M3)}, "_scale_inv` is F8_E4M3"),
         ({}, {UP: torch.ones(80, 272)}, "weight_scale_inv` has no known role"),

@@ -15,21 +15,12 @@ from support.checkpoints import INDEX, SINGLE
 from support.packed_checkpoints import awq, compressed, gptq
 from support.problems import BF16, F16, F32, Data
 from support.reference import assert_matches, assert_same_bits
-from support.transformers_checkpoints import TOKENS, write_model
+from support.transformers_checkpoints import TOKENS, eager, logits, write_model
 
 transformers = pytest.importorskip("transformers")
 from_pretrained = pytest.importorskip("expertway.transformers").from_pretrained
 
 UP, Q = "model.layers.1.mlp.experts.2.up_proj.", "model.layers.0.self_attn.q_proj."
-
-
-def eager(folder, dtype=F32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
-
-
-def logits(model):
-    with torch.no_grad():
-        return model(TOKENS.to(model.device), use_cache=False).logits
 
 
 def low_bit_names(model):
@@ -133,10 +124,10 @@ def test_the_model_moves_generates_compiles_trains_and_takes_a_state_dict(tmp_pa
     assert_same_bits(logits(other), want)
     model(tokens, labels=tokens).loss.backward()
     assert model.model.embed_tokens.weight.grad.abs().sum() > 0
-    with pytest.raises(TypeError, match="those of `model` are low-bit"):
+    with pytest.raises(TypeError, match="those of `model` are quantised"):
         ew.transformers.set_recipe(model, "block")
     model.set_experts_implementation("eager")
-    with pytest.raises(ew.Error, match="low-bit, which 'eager' cannot run"):
+    with pytest.raises(ew.Error, match="quantised, which 'eager' cannot run"):
         logits(model)
 
 
@@ -165,7 +156,7 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
         ("plain", UP + "weight", None, r"do not make the shape \[4, 192, 64\]"),
         ("plain", UP + "weight", lambda t: t[:8], r"do not make the shape \[4, 192, 64\]"),
         ("plain", UP + "weight", lambda t: t * torch.inf, "cannot quantise expert 2 of"),
-        ("plain", UP + "weight", lambda t: t.to(torch.float8_e4m3fn), "up_proj.weight` is FP8"),
+        ("plain", UP + "weight", lambda t: t.to(torch.float8_e4m3fn), "up_proj.weight` is F8_E4M3"),
         ("saved", "model.layers.1.mlp.experts.down_proj.header", lambda t: t + 1, "has version 2"),
         ("saved", "model.layers.1.mlp.experts.down_proj.header", None, "only one of the two weights"),
         ("saved", "model.layers.1.mlp.experts.down_proj.zeros", None, "that calls for"),
@@ -332,7 +323,6 @@ def test_files_are_checked_before_transformers_sees_them(tmp_path):
     ("options", "error", "message"),
     [
         ({"quantize": "int3"}, ValueError, "`quantize` is 'int3'"),
-        ({"quantize": "fp8"}, ValueError, "must be a low-bit format"),
         ({"dtype": "int8"}, TypeError, "`dtype` is 'int8'"),
         ({"variant": "fp16"}, TypeError, "`variant` is not an option"),
         ({"model_class": "AutoModel"}, TypeError, "`model_class` is 'AutoModel'"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from support.checkpoints import SINGLE
 from support.packed_checkpoints import int4_module, mxfp4_weight
-from support.problems import BF16
+from support.problems import BF16, F32
 
 transformers = pytest.importorskip("transformers")
 
@@ -27,6 +27,15 @@ MODELS = {
     | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
 }
 TOKENS = torch.arange(5, 26)[None]
+
+
+def eager(folder, dtype=F32):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS.to(model.device), use_cache=False).logits
 
 
 def write_model(folder, name, settings=None, quantised=r"_proj\.|\.w\d\.|\.gate\.", **sizes):

@@ -152,12 +152,14 @@ impl StoredModel {
         self.0.other_tensors().collect()
     }
 
-    fn file(&self, name: &str) -> Option<&str> {
-        self.0.file(name)
-    }
-
-    fn experts(&self, module: &str, shape: [usize; 3], interleaved: bool) -> PyResult<Option<StoredLayer>> {
-        Ok(self.0.experts(module, shape, interleaved).map_err(exception)?.map(StoredLayer))
+    fn experts(
+        &self,
+        module: &str,
+        shape: [usize; 3],
+        gated: bool,
+        interleaved: bool,
+    ) -> PyResult<Option<StoredLayer>> {
+        Ok(self.0.experts(module, shape, gated, interleaved).map_err(exception)?.map(StoredLayer))
     }
 
     #[getter]
@@ -165,14 +167,8 @@ impl StoredModel {
         self.0.modules().collect()
     }
 
-    fn packing(&self, module: &str, shape: [usize; 2], has_bias: bool) -> PyResult<String> {
-        self.0
-            .packing(module, shape, has_bias)
-            .map(|packing| WeightFormat::Packed(packing).to_string())
-            .map_err(exception)
-    }
-
-    fn read(&self, py: Python<'_>, module: &str, shape: [usize; 2], has_bias: bool, out: Output) -> PyResult<()> {
-        py.detach(|| self.0.read(module, shape, has_bias, out.0)).map_err(exception)
+    fn module(&self, module: &str, shape: [usize; 2], has_bias: bool) -> PyResult<(StoredLayer, Vec<String>)> {
+        let (weight, tensors) = self.0.module(module, shape, has_bias).map_err(exception)?;
+        Ok((StoredLayer(weight), tensors))
     }
 }

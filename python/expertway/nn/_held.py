@@ -1,4 +1,4 @@
-"""Low-bit weights as parts of modules."""
+"""Quantised weights as parts of modules."""
 
 from __future__ import annotations
 
@@ -21,12 +21,14 @@ _EXPERTS, _DTYPE = map(WeightFormat.HEADER_FIELDS.index, ("experts", "dtype"))
 
 
 class HeldWeight(nn.Module):
-    """A low-bit `QuantizedWeight` that moves with the module that holds it, and is in that module's `state_dict`.
+    """A `QuantizedWeight` that moves with the module that holds it, and is in that module's `state_dict`.
 
-    `shard` is that of an `ExpertGroup`, if the weight holds one rank's experts.
+    `shard` is that of an `ExpertGroup`, if the weight is low-bit and holds one rank's experts.
     """
 
     data: Tensor
+    scales: Tensor
+    _is_fp8: bool
 
     def __init__(self, weight: QuantizedWeight, shard: Callable[[Tensor], Tensor] | None = None) -> None:
         super().__init__()
@@ -34,17 +36,19 @@ class HeldWeight(nn.Module):
         self.hold(weight)
 
     def hold(self, weight: QuantizedWeight) -> None:
-        self._format, self.dtype = weight._format, weight.dtype
+        self._format, self.dtype, self._is_fp8 = weight._format, weight.dtype, not weight._is_packed
         self._buffers.clear()
         self.register_buffer("data", self._shard(weight.data) if self._shard else weight.data, persistent=False)
         # `torch.distributed.checkpoint` looks for an attribute behind each key of a state.
         for name in self._keys():
-            self.register_buffer(name, weight.data.new_empty(0))
+            is_held = self._is_fp8 and name == "scales"
+            self.register_buffer(name, weight.scales if is_held else weight.data.new_empty(0, dtype=torch.uint8))
 
     @property
     def weight(self) -> QuantizedWeight:
         data: Any = self.data
-        return QuantizedWeight._of(data._local_tensor if self._shard else data, None, self._format, self.dtype)
+        scales = self.scales if self._is_fp8 else None
+        return QuantizedWeight._of(data._local_tensor if self._shard else data, scales, self._format, self.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -65,15 +69,19 @@ class HeldWeight(nn.Module):
         HeldWeight.__init__(self, state["weight"])
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> HeldWeight:
-        # Unlike other casts, `type` would convert the bytes.
-        data = self.weight.data
-        sample, dtype = fn(data.new_empty(0)), fn(data.new_empty(0, dtype=self.dtype)).dtype
-        data = fn(data) if sample.dtype == data.dtype else data.to(sample.device)
-        self.hold(QuantizedWeight._of(data, None, self._format, dtype if dtype in FLOATS else self.dtype))
+        def move(tensor: Tensor) -> Tensor:
+            sample = fn(tensor.new_empty(0))
+            return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
+
+        data, scales, format = self.weight._stored
+        dtype = fn(data.new_empty(0, dtype=self.dtype)).dtype
+        moved = move(data), None if scales is None else move(scales)
+        self.hold(QuantizedWeight._of(*moved, format, dtype if dtype in FLOATS else self.dtype))
         return self
 
     def _keys(self) -> list[str]:
-        return [*(name for name, _, _ in describe(self._format).parts), "header"]
+        parts = ("codes", "scales") if self._is_fp8 else (name for name, _, _ in describe(self._format).parts)
+        return [*parts, "header"]
 
     @torch.inference_mode(False)
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -82,6 +90,8 @@ class HeldWeight(nn.Module):
             if name == "header":
                 part[_EXPERTS] = len(self.data) if self._shard else part[_EXPERTS]
                 part = write_through(part, partial(_require_header, prefix + name, part.tolist()))
+            elif self._is_fp8:
+                part = weight.data if name == "codes" else weight.scales
             else:
                 part = write_through(part, partial(_repack, weight, name))
             destination[prefix + name] = self._shard(part) if self._shard and name != "header" else part
@@ -107,12 +117,15 @@ class HeldWeight(nn.Module):
             state_dict[f"{prefix}header"] = header = header.clone()
             header[_EXPERTS] = self.shape[0]
         given, name = QuantizedWeight.from_state_dict(state_dict, prefix=prefix), prefix.removesuffix(".")
-        if given.shape != self.shape or not given._is_packed:
-            raise ValueError(f"`{name}` is {given}, but must be a low-bit weight of shape {list(self.shape)}")
+        if given.shape != self.shape or given._is_packed == self._is_fp8:
+            kind = "an FP8" if self._is_fp8 else "a low-bit"
+            raise ValueError(f"`{name}` is {given}, but must be {kind} weight of shape {list(self.shape)}")
         if local_metadata.get("assign_to_params_buffers"):
             self.hold(given)
         elif given._format == self._format:
             self.weight.data.copy_(given.data)
+            if self._is_fp8:
+                self.scales.copy_(given.scales)
         else:
             raise TypeError(
                 f"`{name}` is {given}, but the module's is {self.weight}, or has scales of another type or order; "
@@ -137,7 +150,7 @@ def _require_header(key: str, own: Sequence[int], header: Tensor, _: range) -> N
 
 
 class HeldLinear(nn.Module):
-    """Takes the place of an `nn.Linear` whose weight is low-bit."""
+    """Takes the place of an `nn.Linear` whose weight is quantised."""
 
     weight: HeldWeight
 

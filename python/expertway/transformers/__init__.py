@@ -46,7 +46,9 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
         if any(map(_probe.is_fp8, modules)):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are FP8; pass None")
         if any(map(_probe.is_low_bit, modules)):
-            raise TypeError("`recipe` is given, but casts 16-bit weights, and those of `model` are low-bit; pass None")
+            raise TypeError(
+                "`recipe` is given, but casts 16-bit weights, and those of `model` are quantised; pass None"
+            )
     for module in modules:
         module.expertway_recipe = copy.deepcopy(chosen)
         _recipe_state.attach(module, "expertway_recipe")

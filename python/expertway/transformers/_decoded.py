@@ -30,6 +30,6 @@ def note_faults(model: Any, quantizer: Any, unread: Collection[str]) -> None:
 def require_sound(model: Any) -> None:
     if fault := next((_faults[module] for module in model.modules() if module in _faults), None):
         raise Error(
-            f"transformers has decoded the FP8 experts to wrong values, since {fault}. Load the model where it stays "
-            "FP8, on a GPU of compute capability 8.9 or later, or load its layers with ew.MoE."
+            f"transformers has decoded the FP8 experts to wrong values, since {fault}. Load the model with "
+            "expertway.transformers.from_pretrained, which keeps them in FP8 on any device."
         )

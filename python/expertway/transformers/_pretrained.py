@@ -1,4 +1,4 @@
-"""Loads a whole transformers model with low-bit experts: finds its files, and checks what comes of them."""
+"""Loads a whole transformers model with quantised weights: finds its files, and checks what comes of them."""
 
 import os
 from collections.abc import Callable
@@ -35,14 +35,12 @@ def from_pretrained(
     model_class: Any = transformers.AutoModelForCausalLM,
     **options: Any,
 ) -> Any:
-    """A model whose routed experts run on Expertway, and stay low-bit if they are stored so.
+    """A model whose routed experts run on Expertway, and whose weights stay quantised if they are stored so.
 
-    `quantize` names a low-bit format of `ew.quantize` for experts that are not, and `group_size` and `zeros` are as
+    `quantize` names a format of `ew.quantize` for experts that are not low-bit, and `group_size` and `zeros` are as
     there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
     """
     _loading.check_options(folder_or_hub_id, quantize, group_size, zeros)
-    if quantize == "fp8":
-        raise ValueError("`quantize` is 'fp8', but must be a low-bit format; for FP8, use transformers' own loader")
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:
         raise TypeError(f"`{refused[0]}` is not an option of this loader; leave it out")
     if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
@@ -131,12 +129,7 @@ def _opener(folder: Path, files: ExitStack) -> Callable[[str, str], Any]:
         if file not in opened:
             # With a mapping, every 16-bit expert that had been read would stay resident.
             opened[file] = files.enter_context(safe_open(folder / file, framework="pt", backend="pread"))
-        found = opened[file].get_slice(name)
-        if found.get_dtype().startswith("F8"):
-            raise _native.Error(
-                f"`{name}` is FP8; use transformers' own loader, with experts_implementation='expertway'"
-            )
-        return found
+        return opened[file].get_slice(name)
 
     return tensor
 
@@ -162,6 +155,6 @@ def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
         model.config.quantization_config = {"quant_method": NAME}
         # This is saved too, so that transformers alone refuses the files, and does not make up the experts.
         model.config.experts_implementation = "expertway"
-        # Low-bit weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.
+        # Such weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.
         model._weight_conversions = []
     return model

@@ -1,11 +1,12 @@
-"""Puts low-bit weights into a model while transformers loads it.
+"""Puts quantised weights into a model while transformers loads it.
 
-Before loading, each weight that is stored low-bit is replaced by a `_Placeholder`. One that is to be quantised is
+Before loading, each weight that is stored quantised is replaced by a `_Placeholder`. One that is to be quantised is
 replaced as it arrives. transformers puts the placeholders on their devices, and they are filled at the end.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,14 +28,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from .. import _native
 from .._native import Error
 from .._runtime import _tensors
+from .._runtime._weights import fp8_format
 from ..nn import _loading
 from ..nn._held import HeldLinear, HeldWeight
 from ..quantization import _packed
-from ..quantization._quantized import QuantizedWeight, quantize
+from ..quantization._quantized import STEP, QuantizedWeight, quantize
 from . import _unread
 from ._models import NAME, require_experts
 from ._probe import has_experts
 
+_E4M3 = torch.float8_e4m3fn
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
@@ -50,14 +53,14 @@ class Job(QuantizationConfigMixin):
         group_size: int | None,
         zeros: str | None,
     ) -> None:
-        self.quant_method, self.stored, self.open_tensor = NAME, stored, open_tensor
+        self.quant_method, self.stored = NAME, stored
         self.format, self.group_size, self.zeros = format, group_size, zeros
         # What transformers is to load itself.
         self.tensors = {name: open_tensor(name, file) for name, file in stored.other_tensors.items()}
 
     @classmethod
     def from_dict(cls, *args: Any, **options: Any) -> Job:
-        raise Error("the model was saved with low-bit weights; load it with expertway.transformers.from_pretrained")
+        raise Error("the model was saved with quantised weights; load it with expertway.transformers.from_pretrained")
 
     def to_dict(self) -> dict[str, Any]:
         return {"quant_method": NAME}
@@ -76,6 +79,28 @@ class _Placeholder(nn.Module):
         self.register_buffer("data", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
 
 
+class _Decoded:
+    """Stands for a tensor in a file, and decodes a stored weight only when transformers asks for its values."""
+
+    def __init__(self, stored: _native.StoredLayer, shape: Sequence[int]) -> None:
+        self.stored, self.shape = stored, list(shape)
+
+    def get_shape(self) -> list[int]:
+        return self.shape
+
+    def get_dtype(self) -> str:
+        return "F32"
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return _read_part(self.stored, "down", torch.float32)[0][index]
+
+
+def _read_part(stored: _native.StoredLayer, part: str, dtype: torch.dtype) -> Tensor:
+    tensor = torch.empty(dict(stored.shapes)[part], dtype=dtype, device="cpu")
+    stored.read(part, 0, _tensors.view_of(part, tensor, -1))
+    return tensor
+
+
 def misshapen(name: str, found: Sequence[int], shape: Sequence[int]) -> Error:
     return Error(f"`{name}` has shape {list(found)}, but config.json makes it {list(shape)}")
 
@@ -90,7 +115,7 @@ def _put(model: nn.Module, name: str, value: nn.Module) -> None:
 def _require_expertway(module: Any, args: Any) -> None:
     if module.config._experts_implementation != NAME:
         raise Error(
-            f"the experts are low-bit, which {module.config._experts_implementation!r} cannot run; "
+            f"the experts are quantised, which {module.config._experts_implementation!r} cannot run; "
             "call model.set_experts_implementation('expertway')"
         )
 
@@ -146,13 +171,12 @@ class _Quantizer(HfQuantizer):
             for name in [name for name in self.job.tensors if name.endswith(".header")]:
                 source = name.removesuffix(".header")
                 self._plan_saved(model, source, rename_source_key(source, [], [], model.base_model_prefix, state)[0])
-            left = dict(self.job.tensors)
             for path, module in modules.items():
                 self._plan_experts(model, path, module)
             for source in self.job.stored.modules:
                 name, pattern = rename_source_key(f"{source}.weight", *kinds, model.base_model_prefix, state)
                 if name in state and pattern is not None:
-                    raise Error(f"`{source}` is int4, but transformers would have to convert it to `{name}`")
+                    raise Error(f"`{source}` is quantised, but transformers would have to convert it to `{name}`")
                 if name in state:
                     self._plan_module(model, source, name)
 
@@ -161,7 +185,7 @@ class _Quantizer(HfQuantizer):
             names = rename_source_key(source, *kinds, prefix, state), rename_source_key(source, [], [], prefix, state)
             return next((state[name] for name, _ in names if name in state), None)
 
-        _unread.require_exact(left, self.job.stored.modules, target)
+        _unread.require_exact(self.job.tensors, self.job.stored.modules, target)
 
     def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
         path = name.rpartition(".")[0]
@@ -171,47 +195,65 @@ class _Quantizer(HfQuantizer):
         else:
             _put(model, name, _Placeholder(nbytes, make))
 
+    def _plan_stored(self, model: Any, name: str, stored: _native.StoredLayer, part: str, packing: str | None) -> None:
+        """The weight called `name` will be `part`, in `packing` or else in FP8."""
+        shapes = dict(stored.shapes)
+        count, index = shapes[part][0], 0 if len(self.shapes[name]) == 2 else ...
+
+        def read() -> QuantizedWeight:
+            if packing:
+                data = _loading.read(stored, part, range(count), packing, self.dtype).data
+                return QuantizedWeight._of(data[index], None, packing, self.dtype)
+            data, scales = _read_part(stored, part, _E4M3), _read_part(stored, f"{part}_scales", torch.float32)
+            return QuantizedWeight._of(data[index], scales[index], fp8_format(stored.block_rows[part]), self.dtype)
+
+        if packing:
+            nbytes = count * _native.WeightFormat(packing).matrix_bytes
+        else:
+            nbytes = math.prod(shapes[part]) + 4 * math.prod(shapes[f"{part}_scales"])
+        self._put_placeholder(model, name, nbytes, read)
+
     def _plan_experts(self, model: Any, path: str, module: Any) -> None:
         job, names = self.job, [f"{path}.{name}" for name in _WEIGHTS if f"{path}.{name}" in self.shapes]
         saved = [isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder) for name in names]
         if any(saved) and not all(saved):
-            raise Error(f"only one of the two weights of `{path}` is saved in low-bit form")
-        stored = job.stored.experts(path, self._shape(model, names[1]), interleaved=not module.is_concatenated)
+            raise Error(f"only one of the two weights of `{path}` is saved in quantised form")
+        stored = job.stored.experts(path, self._shape(model, names[1]), module.has_gate, not module.is_concatenated)
         if stored is not None:
-            if not module.has_gate:
-                raise Error(f"its files have gated experts for `{path}`, which has no gate")
             for part, name in zip(("gate_up", "down"), names, strict=True):
-                packing, count = stored.packings[part], self.shapes[name][0]
-                _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
-                read = partial(_loading.read, stored, part, range(count), packing, self.dtype)
-                self._put_placeholder(model, name, count * _native.WeightFormat(packing).matrix_bytes, read)
+                if packing := stored.packings.get(part):
+                    _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
+                elif job.format and job.format != "fp8":
+                    packing = self._unfilled(model, name, job.format)._format
+                self._plan_stored(model, name, stored, part, packing)
         elif job.format and not any(saved):
-            for name in names:
-                shape = self._shape(model, name)
-                self.unfilled[name] = _loading.unfilled(shape, self.dtype, job.format, job.group_size, job.zeros)
+            hidden, inner = self._shape(model, names[1])[1:]
+            if job.format == "fp8" and (hidden % STEP or inner % STEP):
+                raise ValueError(
+                    f"`quantize` is 'fp8', which needs H and I to be multiples of {STEP}, but those of `{path}` are "
+                    f"{hidden} and {inner}; leave it out"
+                )
+            self.unfilled |= {name: self._unfilled(model, name, job.format) for name in names}
         elif not any(saved):
             return
         module._is_hf_initialized = True
         module.register_forward_pre_hook(_require_expertway)
 
+    def _unfilled(self, model: Any, name: str, format: str) -> QuantizedWeight:
+        return _loading.unfilled(self._shape(model, name), self.dtype, format, self.job.group_size, self.job.zeros)
+
     def _plan_module(self, model: Any, source: str, name: str) -> None:
-        """An int4 module outside the routed experts stays so if it is a plain linear, and is decoded if not."""
-        stored, shape, bias = self.job.stored, self.shapes[name], f"{name.removesuffix('weight')}bias" in self.shapes
+        """A quantised module outside the routed experts stays so if it is a plain linear, and is decoded if not."""
+        shape, has_bias = self.shapes[name], f"{name.removesuffix('weight')}bias" in self.shapes
         if len(shape) != 2:
-            raise Error(f"`{source}` is an int4 matrix, but `{name}` has shape {list(shape)}")
-        packing = stored.packing(source, shape, bias)
-        if bias and (file := stored.file(f"{source}.bias")):
-            self.job.tensors[f"{source}.bias"] = self.job.open_tensor(f"{source}.bias", file)
-
-        def read() -> QuantizedWeight:
-            data = _packed.empty(torch.empty(0, device="cpu"), [1], packing)
-            stored.read(source, shape, bias, _tensors.view_of(source, data, -1))
-            return QuantizedWeight._of(data[0], None, packing, self.dtype)
-
-        if self._is_plain_linear(model, name):
-            self._put_placeholder(model, name, _native.WeightFormat(packing).matrix_bytes, read)
+            raise Error(f"`{source}` is quantised, but `{name}` has shape {list(shape)}, and so is no matrix")
+        stored, taken = self.job.stored.module(source, shape, has_bias)
+        for tensor in taken:
+            del self.job.tensors[tensor]
+        if self._is_plain_linear(model, name) and (stored.packings or stored.block_rows):
+            self._plan_stored(model, name, stored, "down", stored.packings.get("down"))
         else:
-            self.job.tensors[f"{source}.weight"] = read().dequantize(torch.float32)
+            self.job.tensors[f"{source}.weight"] = _Decoded(stored, shape)
 
     def _plan_saved(self, model: Any, source: str, name: str) -> None:
         job = self.job
@@ -221,7 +263,7 @@ class _Quantizer(HfQuantizer):
         path, _, attribute = name.rpartition(".")
         routed = attribute in _WEIGHTS and has_experts(model.get_submodule(path))
         if not routed and not self._is_plain_linear(model, name):
-            raise Error(f"`{source}` is low-bit, but belongs neither to experts nor to a linear")
+            raise Error(f"`{source}` is quantised, but belongs neither to experts nor to a linear")
         parts, shape = {key: job.tensors.pop(key) for key in keys}, self._shape(model, name)
 
         def read() -> QuantizedWeight:
@@ -229,11 +271,11 @@ class _Quantizer(HfQuantizer):
                 w = QuantizedWeight.from_state_dict({key: parts[key][...] for key in keys}, prefix=f"{source}.")
             except (TypeError, ValueError) as error:
                 raise Error(str(error)) from None
-            if list(w.shape) != shape or not w._is_packed:
-                raise Error(f"`{source}` is {w}, but config.json makes it a low-bit weight of shape {shape}")
+            if list(w.shape) != shape:
+                raise Error(f"`{source}` is {w}, but config.json makes its shape {shape}")
             if routed:
                 _loading.require_as_stored(w._format, job.format, job.group_size, job.zeros)
-            return QuantizedWeight._of(w.data, None, w._format, self.dtype)
+            return QuantizedWeight._of(*w._stored, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
         sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in keys]
@@ -272,13 +314,18 @@ class _Quantizer(HfQuantizer):
         # transformers would bury an exception in a report of its own.
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
-        data = torch.empty_like(unfilled.data, device="meta" if self.fault else "cpu")
-        self._put_placeholder(model, name, 0, partial(QuantizedWeight._of, data, None, unfilled._format, self.dtype))
+        place = "meta" if self.fault else "cpu"
+        data = torch.empty_like(unfilled.data, device=place)
+        scales = None if unfilled._is_packed else unfilled.scales.new_empty(unfilled.scales.shape, device=place)
+        self._put_placeholder(model, name, 0, partial(QuantizedWeight._of, data, scales, unfilled._format, self.dtype))
         transposed = model.get_submodule(name.rpartition(".")[0]).is_transposed
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:
                 matrix = matrix.cpu().mT if transposed else matrix.cpu()
-                data[expert] = quantize(matrix, unfilled.format, group_size=job.group_size, zeros=job.zeros).data
+                w = quantize(matrix, unfilled.format, group_size=job.group_size, zeros=job.zeros)
+                data[expert] = w.data
+                if scales is not None:
+                    scales[expert] = w.scales
             except ValueError as error:
                 self.fault = Error(f"cannot quantise expert {expert} of `{name}`: {error}")
                 break

@@ -11,6 +11,8 @@ from .._native import Error
 _FLOATS = ("BF16", "F16", "F32", "F64")
 # What quantisers call the tensors that they store beside a weight.
 _SIDE_TENSOR = re.compile(r"scale|zero|offset|quant|g_idx|absmax|amax|^SCB$|^_?weight_|(^|_)zp$")
+# The KV cache and the attention are not quantised, so their scales are not needed.
+_CACHE_SCALE = re.compile(r"\.([qkv]|kv|prob)_scale$")
 _ADVICE = "the model is quantised in a way that this loader does not read, or that config.json does not describe"
 
 
@@ -24,18 +26,18 @@ def _is_side_tensor(name: str) -> bool:
 
 
 def require_exact(tensors: Mapping[str, Any], modules: Iterable[str], target: Callable[[str], Tensor | None]) -> None:
-    """`tensors` are left to transformers and `modules` are int4. `target` gives the model's tensor for a name."""
+    """`tensors` are left to transformers and `modules` are quantised. `target` gives the model's tensor for a name."""
     targets = {name: target(name) for name in tensors}
     for name, tensor in targets.items():
         if tensor is not None and tensor.is_floating_point() and (dtype := tensors[name].get_dtype()) not in _FLOATS:
             raise Error(f"`{name}` is {dtype}, but must be BF16, F16 or F32; {_ADVICE}")
-    low_bit = {f"{module}.weight": target(f"{module}.weight") for module in modules}
-    targets |= low_bit
+    quantised = {f"{module}.weight": target(f"{module}.weight") for module in modules}
+    targets |= quantised
     read = _owners(name for name, tensor in targets.items() if tensor is not None)
     known = read | _owners(name for name in targets if not _is_side_tensor(name))
-    for name in (name for name in tensors if targets[name] is None):
+    for name in (name for name in tensors if targets[name] is None and not _CACHE_SCALE.search(name)):
         owner = name.rpartition(".")[0]
-        if low_bit.get(f"{owner}.weight") is not None:
+        if quantised.get(f"{owner}.weight") is not None:
             raise Error(f"`{name}` has no known role in a module that is quantised as config.json describes")
         while owner and owner not in known:
             owner = owner.rpartition(".")[0]

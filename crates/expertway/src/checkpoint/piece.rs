@@ -7,12 +7,15 @@ use super::scales::{Scales, widened};
 use super::source::FileTensor;
 use crate::base::{Error, Result, Tensor, TensorMut};
 use crate::numeric::{BLOCK, DType, F8E4M3, narrow, widen};
+use crate::quant::codec::Zeros;
 use crate::quant::packed::{Packing, Unpacked};
 use crate::quant::weight::Weight;
 use crate::runtime::{Device, FLOATS};
 
 /// Columns copied together when transposing, so that the lines they read stay in the cache from row to row.
 const TILE: usize = 64;
+/// The zero point of symmetric int4.
+pub const SYMMETRIC_ZERO: u8 = 8;
 
 /// How a stored matrix differs from the one that is handed out.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -112,19 +115,52 @@ impl Piece {
     }
 }
 
+/// The packing that holds the values of all `pieces`, or else two of them that none can hold together.
+///
+/// Int4 pieces may differ in their zero points, and without act-order in their group sizes.
+pub fn common_packing(pieces: &[Piece]) -> std::result::Result<Option<Packing>, [&Piece; 2]> {
+    pieces.iter().try_fold(pieces[0].packing(), |all, piece| match (all, piece.packing()) {
+        (all, own) if all == own => Ok(all),
+        (Some(all), Some(own))
+            if Packing { group_size: all.group_size, zeros: all.zeros, ..own } == all
+                && (!all.reordered || all.group_size == own.group_size) =>
+        {
+            let divides = |size: &usize| all.group_size.is_multiple_of(*size) && own.group_size.is_multiple_of(*size);
+            let group_size = (1..=all.group_size).rev().find(divides).unwrap_or(1);
+            let zeros = if all.zeros == own.zeros { all.zeros } else { Zeros::Integer };
+            Ok(Some(Packing { group_size, zeros, ..all }))
+        }
+        _ => Err([&pieces[0], piece]),
+    })
+}
+
+/// Repeats the scales or zero points of a matrix in the packing `from`, for the smaller groups of `to`.
+fn regrouped(values: Vec<u8>, from: Packing, to: Packing) -> Vec<u8> {
+    if values.is_empty() || from.group_size == to.group_size {
+        return values;
+    }
+    let size = values.len() / (from.outputs * from.groups());
+    let starts = (0..to.groups()).map(|group| group * to.group_size / from.group_size * size);
+    let rows = values.chunks_exact(from.groups() * size);
+    rows.flat_map(|row| starts.clone().flat_map(move |start| &row[start..start + size])).copied().collect()
+}
+
 /// Packs the matrix whose rows are those of low-bit `pieces`, one after another.
 pub fn pack(pieces: &[Piece], packing: Packing, out: &mut [u8]) -> Result<()> {
     let [mut codes, mut scales, mut zeros] = [const { Vec::new() }; 3];
     let (mut groups, first) = (None, &pieces[0].tensor.name);
     for piece in pieces {
-        let Content::LowBit(_, unpack) = &piece.content else { continue };
-        let own = unpack(piece)?;
+        let &Content::LowBit(stored, ref unpack) = &piece.content else { continue };
+        let mut own = unpack(piece)?;
+        if stored.zeros != packing.zeros {
+            own.zeros = vec![SYMMETRIC_ZERO; stored.outputs * stored.groups()];
+        }
         if *groups.get_or_insert_with(|| own.groups.clone()) != own.groups {
             refuse!("`{first}` and `{}` have different act-orders, but gate and up must share one", piece.tensor.name);
         }
         codes.extend(own.codes);
-        scales.extend(own.scales);
-        zeros.extend(own.zeros);
+        scales.extend(regrouped(own.scales, stored, packing));
+        zeros.extend(regrouped(own.zeros, stored, packing));
     }
     let parts =
         Unpacked::<&[u8]> { codes: &codes, scales: &scales, zeros: &zeros, groups: &groups.unwrap_or_default() };

@@ -37,6 +37,8 @@ impl Scales {
     /// Reads the scales of matrix number `index`, as a function of an element's row and column.
     pub fn read(&self, index: usize) -> Result<impl Fn(usize, usize) -> f32> {
         let &Self { ref tensor, size, run, grid: [down, across], transposed } = self;
+        // One scale may serve a whole stack.
+        let index = if tensor.shape.iter().all(|&side| side == 1) { 0 } else { index };
         let values: Vec<f32> = widened(&read_finite(tensor, index, down * across)?, tensor.dtype()).collect();
         Ok(move |row: usize, col: usize| {
             let (i, j) = (row / run * run.div_ceil(size[0]) + row % run / size[0], col / size[1]);

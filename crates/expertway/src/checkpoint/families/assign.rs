@@ -9,10 +9,9 @@ use super::descriptors::Family;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::part::{Part, Stored};
-use crate::checkpoint::piece::{Content, Order, Piece};
+use crate::checkpoint::piece::{Content, Order, Piece, common_packing};
 use crate::checkpoint::scales::STEP;
-use crate::checkpoint::schemes::Quantization;
-use crate::checkpoint::schemes::fp8::{Matrices, take_scales};
+use crate::checkpoint::schemes::{Matrices, Quantization};
 use crate::checkpoint::source::{Block, FileTensor, block_prefix, is_recipe_state};
 use crate::quant::packed::Packing;
 
@@ -36,22 +35,18 @@ impl Assignment<'_> {
     ///
     /// `matrices` is `None` for a tensor that may not be FP8.
     fn take(&mut self, names: &[&str], shape: &[usize], matrices: Option<Matrices>) -> Result<(FileTensor, Content)> {
-        if let Some(found) = self.quantization.take_low_bit(&mut self.block, names, shape)? {
+        if let Some(found) = self.quantization.take(&mut self.block, names, shape, matrices)? {
             return Ok(found);
         }
-        let Some((name, tensor)) = names.iter().find_map(|name| self.block.remove_entry(*name)) else {
+        let Some(tensor) = names.iter().find_map(|name| self.block.remove(*name)) else {
             refuse!("the MoE block `{}` has no `{}`", self.prefix.trim_end_matches('.'), names.join("` or `"));
         };
-        tensor.require(&[Dtype::BF16, Dtype::F16, Dtype::F32, Dtype::F8_E4M3])?;
+        tensor.require(&[Dtype::BF16, Dtype::F16, Dtype::F32])?;
         if tensor.shape != shape {
             let FileTensor { name, shape: found, .. } = tensor;
             refuse!("`{name}` has shape {found:?}, but config.json and its model type make it {shape:?}");
         }
-        if tensor.stored != Dtype::F8_E4M3 {
-            return Ok((tensor, Content::Plain));
-        }
-        let scales = take_scales(&mut self.block, &name, &tensor, self.quantization.fp8_blocks(), matrices)?;
-        Ok((tensor, Content::Fp8(scales)))
+        Ok((tensor, Content::Plain))
     }
 
     /// `halves` says that it is a gate above an up projection.
@@ -64,6 +59,10 @@ impl Assignment<'_> {
 
     fn has(&self, start: &str) -> bool {
         self.block.keys().any(|name| name.starts_with(start))
+    }
+
+    fn is_fused(&self) -> bool {
+        FUSED_GATE_UP.iter().chain([&FUSED_UP]).any(|name| self.has(name.trim_end_matches("weight")))
     }
 
     fn plain(&mut self, part: Part, names: &[&str], shape: &[usize]) -> Result<()> {
@@ -165,7 +164,8 @@ impl Assignment<'_> {
     }
 
     fn finish(mut self) -> Result<BTreeMap<Part, Stored>> {
-        if let Some(unknown) = self.block.values().next() {
+        // llm-compressor saves an empty tensor beside stacked experts.
+        if let Some(unknown) = self.block.values().find(|tensor| tensor.bytes > 0) {
             refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
         }
         BANKS.into_iter().try_for_each(|bank| self.offer_fp8(bank).and_then(|()| self.offer_low_bit(bank)))?;
@@ -191,13 +191,11 @@ impl Assignment<'_> {
     /// Otherwise a shared expert is decoded. Routed ones are refused, since they would take four times the memory.
     fn offer_low_bit(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
         let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)) else { return Ok(()) };
-        let format = Piece::packing;
-        let odd = [first, second].into_iter().find_map(|stored| {
-            let model = &stored.pieces[0];
-            Some([model, stored.pieces.iter().find(|piece| format(piece) != format(model))?])
-        });
-        let heads = [&first.pieces[0], &second.pieces[0]];
-        let odd = odd.or((format(heads[0]).is_some() != format(heads[1]).is_some()).then_some(heads));
+        let (common, heads) = ([first, second].map(|stored| common_packing(&stored.pieces)), [first, second]);
+        let odd = match common {
+            [Ok(above), Ok(below)] => (above.is_some() != below.is_some()).then(|| heads.map(|part| &part.pieces[0])),
+            [Err(pair), _] | [_, Err(pair)] => Some(pair),
+        };
         if let Some([one, other]) = odd.filter(|_| bank == BANKS[0]) {
             refuse!(
                 "`{}` and `{}` are not quantised alike; a layer whose routed experts mix formats, types of scales or \
@@ -206,7 +204,7 @@ impl Assignment<'_> {
                 other.tensor.name
             );
         }
-        if let (None, [Some(above), Some(below)]) = (odd, heads.map(format)) {
+        if let [Ok(Some(above)), Ok(Some(below))] = common {
             let packings = [Packing { outputs: first.shape[1], ..above }, below];
             for ((part, _), packing) in bank.into_iter().zip(packings) {
                 self.parts.entry(part).and_modify(|stored| stored.packing = Some(packing));
@@ -242,12 +240,14 @@ const FUSED_GATE_UP: [&str; 3] = ["experts.gate_up_proj", "input_linear.weight",
 const FUSED_UP: &str = "experts.up_proj";
 const FUSED_DOWN: [&str; 3] = ["experts.down_proj", "output_linear.weight", "experts.fc2.weight"];
 
-fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Order {
-    let &LayerConfig { hidden, intermediate, experts, .. } = config;
+/// The two fused tensors are never both square, so their shapes tell. A pair that disagrees fails the check of shapes.
+fn looks_transposed(block: &Block, [experts, hidden, inner]: [usize; 3]) -> bool {
     let has_shape = |name: &str, shape: [usize; 3]| block.get(name).is_some_and(|tensor| tensor.shape == shape);
-    // The two tensors are never both square, so their shapes tell. A pair that disagrees fails the check of shapes.
-    let looks_transposed = has_shape(FUSED_GATE_UP[0], [experts, hidden, 2 * intermediate])
-        && has_shape(FUSED_DOWN[0], [experts, intermediate, hidden]);
+    has_shape(FUSED_GATE_UP[0], [experts, hidden, 2 * inner]) && has_shape(FUSED_DOWN[0], [experts, inner, hidden])
+}
+
+fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Order {
+    let looks_transposed = looks_transposed(block, [config.experts, config.hidden, config.intermediate]);
     Order { transposed: family.transposed.unwrap_or(looks_transposed), interleaved: family.interleaved }
 }
 
@@ -278,10 +278,9 @@ pub fn assign(mut block: Block, described: &Described, quantization: &Quantizati
 
     let (prefix, gated) = (block_prefix(&block), family.gated);
     let mut found = Assignment { prefix, block, quantization, gated, parts: BTreeMap::new() };
-    let is_fused = FUSED_GATE_UP.iter().chain([&FUSED_UP]).any(|name| found.has(name.trim_end_matches("weight")));
     found.plain(Part::Router, &ROUTER, &[scored, hidden])?;
     let routed = [experts, if latent > 0 { latent } else { hidden }, intermediate];
-    found.routed(routed, (family.interleaved || is_fused).then_some(order))?;
+    found.routed(routed, (family.interleaved || found.is_fused()).then_some(order))?;
     if latent > 0 {
         found.plain(Part::ToLatent, &["fc1_latent_proj.weight"], &[latent, hidden])?;
         found.plain(Part::FromLatent, &["fc2_latent_proj.weight"], &[hidden, latent])?;
@@ -305,15 +304,15 @@ pub fn assign(mut block: Block, described: &Described, quantization: &Quantizati
     found.finish()
 }
 
-/// For a block that holds only the weights of low-bit routed experts. `shape` is `[E, H, I]`.
+/// For a block that holds only the weights of quantised routed experts. `shape` is `[E, H, I]`.
 pub fn assign_experts(
     block: Block,
     shape: [usize; 3],
-    fused: bool,
+    gated: bool,
     quantization: &Quantization,
 ) -> Result<BTreeMap<Part, Stored>> {
-    let mut found =
-        Assignment { prefix: block_prefix(&block), block, quantization, gated: true, parts: BTreeMap::new() };
-    found.routed(shape, fused.then(Order::default))?;
+    let order = Order { transposed: looks_transposed(&block, shape), interleaved: false };
+    let mut found = Assignment { prefix: block_prefix(&block), block, quantization, gated, parts: BTreeMap::new() };
+    found.routed(shape, found.is_fused().then_some(order))?;
     found.finish()
 }

@@ -1,66 +1,93 @@
-//! compressed-tensors' `pack-quantized` format.
+//! The settings of compressed-tensors, which llm-compressor writes.
 
-use serde_json::Value;
-
-use super::int4::{Int4, Layout, four_bits, group_size};
-use super::scheme::{Reader, Scheme};
+use super::format::Format;
+use super::int4::Layout;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::scales::WHOLE;
-use crate::checkpoint::source::{CONFIG, Settings};
+use crate::checkpoint::source::Settings;
 
-pub const SCHEME: Scheme = Scheme {
-    method: "compressed-tensors",
-    tensors: &[LAYOUT.codes, LAYOUT.scales, LAYOUT.zeros, LAYOUT.groups, LAYOUT.shape.unwrap()],
-    configure: |settings, _| configure(settings),
-};
-
-const LAYOUT: Layout = Layout {
+const PACKED: Layout = Layout {
     codes: ".weight_packed",
     scales: ".weight_scale",
     zeros: ".weight_zero_point",
     groups: ".weight_g_idx",
     shape: Some(".weight_shape"),
+    bytes: false,
     transposed: false,
     words_along_n: false,
     nibbles: [0, 1, 2, 3, 4, 5, 6, 7],
     stores_symmetric_zeros: false,
     zero_offset: 0,
 };
+const UNPACKED: Layout = Layout { codes: ".weight", bytes: true, ..PACKED };
 
-fn configure(settings: Settings<'_>) -> Result<Reader> {
-    const FORMAT: &str = "pack-quantized";
-    settings.required("format", &format!("{FORMAT:?}"), |format| (format == FORMAT).then_some(()))?;
-    settings.absent("transform_config", "transforms are")?;
-    if let Some(sparsity) = settings.optional("sparsity_config", "an object", Value::as_object)? {
-        Settings(sparsity, CONFIG).only("format", "dense")?;
+const MODEL_KEYS: &str = "quant_method config_groups format ignore kv_cache_scheme quantization_status version \
+    global_compression_ratio sparsity_config moe_sparsity_config run_compressed dequantize";
+const GROUP_KEYS: &str = "targets weights input_activations format";
+const WEIGHT_KEYS: &str = "num_bits type symmetric strategy group_size block_structure actorder scale_dtype zp_dtype \
+    observer observer_kwargs";
+
+pub fn configure(settings: Settings<'_>) -> Result<Vec<Format>> {
+    settings.known(MODEL_KEYS)?;
+    settings.absent("moe_sparsity_config", "experts that were pruned or replaced are")?;
+    settings.object("sparsity_config")?.map_or(Ok(()), |sparsity| sparsity.only("format", "dense"))?;
+    let mut formats = Vec::new();
+    for (_, group) in settings.objects("config_groups")? {
+        group.absent("output_activations", "quantised outputs are")?;
+        group.known(GROUP_KEYS)?;
+        if let Some(inputs) = group.object("input_activations")? {
+            let is = |key, value: &str| inputs.get(key).is_some_and(|found| found == value);
+            let is_fp8 = is("type", "float") && inputs.get("num_bits").is_none_or(|bits| bits == 8);
+            if !is_fp8 && inputs.get("dynamic").is_none_or(|dynamic| dynamic == false) {
+                refuse!("`input_activations` in {} have static scales, which only FP8 ones may have", settings.1);
+            }
+        }
+        let named = if group.get("format").is_some() { group } else { settings };
+        formats.extend(group.object("weights")?.map(|weights| format(named, weights)).transpose()?);
     }
-    let groups = settings.required("config_groups", "an object of one or more objects", |groups| {
-        groups.as_object()?.values().map(Value::as_object).collect::<Option<Vec<_>>>().filter(|all| !all.is_empty())
-    })?;
-    let scheme = |group| {
-        let group = Settings(group, CONFIG);
-        group.only("format", FORMAT)?;
-        group.absent("input_activations", "quantised activations are")?;
-        group.absent("output_activations", "quantised activations are")?;
-        let weights = Settings(group.required("weights", "an object", Value::as_object)?, CONFIG);
-        four_bits(weights, "num_bits")?;
-        weights.only("type", "int")?;
-        let strategy = weights.required("strategy", "\"group\" or \"channel\"", |strategy| {
-            strategy.as_str().filter(|name| ["group", "channel"].contains(name))
-        })?;
-        Ok(Int4 {
-            layout: LAYOUT,
-            group_size: if strategy == "group" { group_size(weights)? } else { WHOLE },
-            symmetric: weights.flag("symmetric", true)?,
-            act_order: weights
-                .get("actorder")
-                .is_some_and(|order| order == "group" || order == "dynamic" || order == true),
-        })
+    if formats.is_empty() {
+        refuse!("`config_groups` in {} must have a group with `weights`", settings.1);
+    }
+    Ok(formats)
+}
+
+/// `named` has the name of the layout.
+fn format(named: Settings<'_>, weights: Settings<'_>) -> Result<Format> {
+    let unsupported = |name| Ok(Format::unsupported(name, named, "format"));
+    let is_float = weights.one_of("type", Some("int"), &["int", "float"])? == "float";
+    let supported = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized"];
+    let layout = match named.get("format").and_then(|name| name.as_str()) {
+        Some("nvfp4-pack-quantized") => return unsupported("NVFP4"),
+        Some("mxfp8-quantized") => return unsupported("MXFP8"),
+        Some("mxfp6-pack-quantized") => return unsupported("MXFP6"),
+        _ => named.one_of("format", None, &supported)?,
     };
-    let schemes = groups.into_iter().map(scheme).collect::<Result<Vec<_>>>()?;
-    if schemes.iter().any(|other| *other != schemes[0]) {
-        refuse!("the `config_groups` in {CONFIG} quantise weights in different ways; mixed layers are not supported");
+    weights.known(WEIGHT_KEYS)?;
+    let symmetric = weights.flag("symmetric", true)?;
+    if layout != "naive-quantized" {
+        weights.one_of("type", Some("int"), &[if supported[..2].contains(&layout) { "int" } else { "float" }])?;
     }
-    Ok(schemes[0].reader())
+    if !is_float {
+        let strategy = weights.one_of("strategy", None, &["group", "channel", "tensor"])?;
+        if strategy == "tensor" {
+            return Ok(Format::unsupported("an integer weight with one scale", weights, "strategy"));
+        }
+        let layout = if layout == "pack-quantized" { PACKED } else { UNPACKED };
+        let scattered = weights.get("actorder").is_some_and(|by| by == "group" || by == "dynamic" || by == true);
+        return Ok(
+            Format::integers(weights, "num_bits", strategy == "channel", layout, symmetric)?.with_act_order(scattered)
+        );
+    }
+    weights.optional("symmetric", "true for float codes", |_| symmetric.then_some(()))?;
+    if layout == "mxfp4-pack-quantized" {
+        weights.count("num_bits", 4, 4)?;
+        return weights.count("group_size", 32, 32).map(|_| Format::Mxfp4);
+    }
+    weights.count("num_bits", 8, 8)?;
+    match weights.one_of("strategy", None, &["tensor", "block", "channel", "group"])? {
+        "tensor" => Ok(Format::Fp8([WHOLE; 2])),
+        "block" => Format::fp8_blocks(weights, "block_structure"),
+        other => Ok(Format::unsupported(&format!("FP8 by {other}"), weights, "strategy")),
+    }
 }

@@ -1,81 +1,62 @@
-//! GPTQ, in both versions of its format.
+//! The settings of GPTQ, in both versions of its format, and of AWQ, which has GPTQ's tensors in another layout.
 
-use super::int4::{Int4, Layout, four_bits, group_size};
-use super::scheme::{Reader, Scheme};
+use super::format::{Format, with_rules};
+use super::int4::Layout;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
-use crate::checkpoint::source::{CONFIG, Settings, Shards, Source};
+use crate::checkpoint::source::{Settings, Source};
 
-pub const SCHEME: Scheme =
-    Scheme { method: "gptq", tensors: &[LAYOUT.codes, LAYOUT.zeros, LAYOUT.scales, LAYOUT.groups], configure };
-
-pub const LAYOUT: Layout = Layout {
+pub const GPTQ_V2: Layout = Layout {
     codes: ".qweight",
     scales: ".scales",
     zeros: ".qzeros",
     groups: ".g_idx",
     shape: None,
+    bytes: false,
     transposed: true,
     words_along_n: false,
     nibbles: [0, 1, 2, 3, 4, 5, 6, 7],
     stores_symmetric_zeros: true,
     zero_offset: 0,
 };
+pub const GPTQ_V1: Layout = Layout { zero_offset: 1, ..GPTQ_V2 };
+pub const AWQ: Layout = Layout { words_along_n: true, nibbles: [0, 4, 1, 5, 2, 6, 3, 7], ..GPTQ_V2 };
+
 /// Where older models keep their settings.
-const OWN_FILE: &str = "quantize_config.json";
+pub const OWN_FILE: &str = "quantize_config.json";
 const FORMAT_KEYS: [&str; 2] = ["checkpoint_format", "format"];
 
-/// For a model with no `quantization_config`. `None` if it is not quantised.
-pub fn from_own_file(source: &Source, shards: &Shards<'_>) -> Result<Option<Reader>> {
-    let Some(codes) = shards.names().find(|name| name.ends_with(LAYOUT.codes)) else { return Ok(None) };
-    let Some(file) = source.find_first(&[OWN_FILE])? else {
-        refuse!(
-            "`{codes}` is quantised, but {CONFIG} has no `quantization_config`, and the model has no {OWN_FILE}; one \
-             of them must say how"
-        );
-    };
-    let json = file.json()?;
-    let settings = Settings(&json, OWN_FILE);
-    settings.only("quant_method", "gptq")?;
-    read(settings, None).map(Some)
-}
-
-fn configure(settings: Settings<'_>, source: &Source) -> Result<Reader> {
+pub fn configure(settings: Settings<'_>, source: &Source) -> Result<Vec<Format>> {
     // The version may be only in the second file. That is worth a download unless the zero points are symmetric, in
     // which case a wrong version is noticed when they are read.
-    let safe =
-        settings.get("sym").is_some_and(|sym| sym == true) || FORMAT_KEYS.iter().any(|key| settings.get(key).is_some());
+    let is_symmetric = settings.get("sym").is_some_and(|sym| sym == true) && settings.get("dynamic").is_none();
+    let safe = is_symmetric || settings.1 == OWN_FILE || FORMAT_KEYS.iter().any(|key| settings.get(key).is_some());
     let beside = if safe { source.on_disk(OWN_FILE)? } else { source.find_first(&[OWN_FILE])? };
     let beside = beside.map(|file| file.json()).transpose()?;
-    read(settings, beside.as_ref().map(|json| Settings(json, OWN_FILE)))
-}
-
-/// `beside` is a second file of settings, which may be the only one to give the version.
-fn read(settings: Settings<'_>, beside: Option<Settings<'_>>) -> Result<Reader> {
-    four_bits(settings, "bits")?;
     let mut version = None;
-    for file in [Some(settings), beside].into_iter().flatten() {
-        for key in FORMAT_KEYS {
-            let named = file.optional(key, "\"gptq\" or \"gptq_v2\"", |format| match format.as_str()? {
-                "gptq" => Some(1),
-                "gptq_v2" => Some(2),
-                _ => None,
-            })?;
-            if named.is_some() && version.is_some() && named != version {
+    for file in [Some(settings), beside.as_ref().map(|json| Settings(json, OWN_FILE))].into_iter().flatten() {
+        for key in FORMAT_KEYS.into_iter().filter(|key| file.get(key).is_some()) {
+            let named = file.one_of(key, None, &["gptq", "gptq_v2"])?;
+            if *version.get_or_insert(named) != named {
                 refuse!("`{key}` in {} contradicts another setting of GPTQ's version", file.1);
             }
-            version = version.or(named);
         }
     }
-    settings.only("pack_dtype", "int32")?;
-    settings.absent("is_marlin_format", "Marlin's layout is")?;
-    settings.absent("adapter", "adapters are")?;
-    settings.optional("dynamic", "free of other bit widths: mixed layers are not supported", |rules| {
-        rules.as_object()?.values().all(|rule| rule.get("bits").is_none_or(|bits| bits == 4)).then_some(())
-    })?;
-    // The first version stores each zero point less one.
-    let layout = Layout { zero_offset: u8::from(version != Some(2)), ..LAYOUT };
-    let (group_size, symmetric) = (group_size(settings)?, settings.flag("sym", false)?);
-    let act_order = settings.flag("desc_act", false)? && !settings.flag("static_groups", false)?;
-    Ok(Int4 { layout, group_size, symmetric, act_order }.reader())
+    let layout = if version == Some("gptq_v2") { GPTQ_V2 } else { GPTQ_V1 };
+    with_rules(settings, "dynamic", |settings| {
+        settings.only("pack_dtype", "int32")?;
+        settings.absent("is_marlin_format", "Marlin's layout is")?;
+        let act_order = settings.flag("desc_act", false)? && !settings.flag("static_groups", false)?;
+        let format = Format::integers(settings, "bits", false, layout, settings.flag("sym", false)?)?;
+        Ok(Some(format.with_act_order(act_order)))
+    })
+}
+
+pub fn configure_awq(settings: Settings<'_>) -> Result<Vec<Format>> {
+    with_rules(settings, "dynamic", |settings| {
+        ["version", "format", "checkpoint_format"].iter().try_for_each(|key| settings.only(key, "gemm"))?;
+        let what = "another: llm-awq's layout is not supported";
+        settings.optional("backend", what, |by| (by != "llm-awq").then_some(()))?;
+        Format::integers(settings, "bits", false, AWQ, !settings.flag("zero_point", true)?).map(Some)
+    })
 }

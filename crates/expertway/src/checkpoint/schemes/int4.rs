@@ -1,22 +1,20 @@
-//! Int4 matrices of eight codes to a 32-bit word, as GPTQ, AWQ and compressed-tensors store them.
+//! Int4 matrices as GPTQ, AWQ and compressed-tensors store them, mostly with eight codes to a 32-bit word.
 
 use std::sync::Arc;
 
-use safetensors::Dtype::{I32, I64};
+use safetensors::Dtype::{I8, I32, I64};
 
-use super::scheme::{Module, Reader};
+use super::module::{Matrices, Module};
 use crate::base::{Error, Result};
 use crate::checkpoint::error::{refuse, zeroed};
-use crate::checkpoint::piece::{Content, Order, Piece, reordered};
-use crate::checkpoint::scales::{WHOLE, read_finite, widened};
-use crate::checkpoint::source::{FLOATS, FileTensor, Settings, whole};
+use crate::checkpoint::piece::{Content, Order, Piece, SYMMETRIC_ZERO, reordered};
+use crate::checkpoint::scales::{read_finite, widened};
+use crate::checkpoint::source::{FLOATS, FileTensor};
 use crate::quant::codec::Zeros;
 use crate::quant::formats::LowBit;
-use crate::quant::packed::layout::MIN_GROUP_SIZE;
 use crate::quant::packed::{Packing, Unpacked};
 
 const WORD_CODES: usize = 8;
-const SYMMETRIC_ZERO: u8 = 8;
 const TRANSPOSED: Order = Order { transposed: true, interleaved: false };
 
 /// How one tool lays out a matrix. The strings are the suffixes of its tensors.
@@ -29,6 +27,8 @@ pub struct Layout {
     pub groups: &'static str,
     /// The tool's own record of the matrix's shape.
     pub shape: Option<&'static str>,
+    /// Whether each code and zero point is a signed byte, and not part of a word.
+    pub bytes: bool,
     /// Whether N is the last dimension of the codes, scales and zero points.
     pub transposed: bool,
     /// Whether a word of codes runs along N, and not along K. A word of zero points always does.
@@ -40,11 +40,11 @@ pub struct Layout {
     pub zero_offset: u8,
 }
 
-/// The settings of one model.
+/// The settings of one module.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Int4 {
     pub layout: Layout,
-    /// [`WHOLE`] for a whole row.
+    /// It may be more than a row.
     pub group_size: usize,
     /// Whether every zero point is 8.
     pub symmetric: bool,
@@ -52,47 +52,34 @@ pub struct Int4 {
     pub act_order: bool,
 }
 
-pub fn four_bits(settings: Settings<'_>, key: &str) -> Result<()> {
-    settings.required(key, "4: other bit widths are not supported", |bits| (whole(bits) == Some(4)).then_some(()))
-}
-
-pub fn group_size(settings: Settings<'_>) -> Result<usize> {
-    settings.required("group_size", &format!("a multiple of {MIN_GROUP_SIZE}, or -1 for a whole row"), |size| {
-        let usable = whole(size).filter(|size| *size > 0 && size.is_multiple_of(MIN_GROUP_SIZE));
-        usable.or((size == -1).then_some(WHOLE))
-    })
-}
-
 impl Int4 {
-    pub fn reader(self) -> Reader {
-        Reader::LowBit(Box::new(move |module, shape| self.take(module, shape).map(Some)))
-    }
-
-    fn take(self, module: &mut Module<'_>, shape: &[usize]) -> Result<(FileTensor, Content)> {
-        let Self { layout, group_size, symmetric, act_order } = self;
-        let &[rows, cols] = shape else {
-            refuse!("`{}` holds all experts, but int4 needs a module for each", module.name());
-        };
+    pub fn take(self, module: &mut Module<'_>, matrices: Matrices) -> Result<(FileTensor, Content)> {
+        let (Self { layout, group_size, symmetric, act_order }, Matrices { rows, cols, .. }) = (self, matrices);
+        if matrices.count.is_some() && layout.transposed {
+            refuse!("`{}` holds all experts, but GPTQ's and AWQ's layouts need a module for each", module.name());
+        }
         let packing = Packing::new(LowBit::Int4, [rows, cols])
             .map_err(|why| Error::Checkpoint(format!("`{}` cannot be held in 4 bits: {why}", module.name())))?;
-        let (count, row_words, col_words) = (cols.div_ceil(group_size), rows.div_ceil(WORD_CODES), cols / WORD_CODES);
-        let stored = |n, k| if layout.transposed { [k, n] } else { [n, k] };
+        let (word, word_codes) = if layout.bytes { (&[I8], 1) } else { (&[I32], WORD_CODES) };
+        let (count, row_words, col_words) = (cols.div_ceil(group_size), rows.div_ceil(word_codes), cols / word_codes);
+        let stored = |n, k| matrices.shape(&if layout.transposed { [k, n] } else { [n, k] });
         let code_shape = if layout.words_along_n { stored(row_words, cols) } else { stored(rows, col_words) };
-        let codes = module.required(layout.codes, &[I32], &code_shape)?;
+        let codes = module.required(layout.codes, word, &code_shape)?;
         let scales = module.required(layout.scales, FLOATS, &stored(rows, count))?;
         let has_zeros = !symmetric || layout.stores_symmetric_zeros;
-        let zeros = has_zeros.then(|| module.required(layout.zeros, &[I32], &stored(row_words, count))).transpose()?;
-        let shape = layout.shape.map_or(Ok(None), |end| module.optional(end, &[I32, I64], &[2]))?;
+        let zeros = has_zeros.then(|| module.required(layout.zeros, word, &stored(row_words, count))).transpose()?;
+        let shape = layout.shape.and_then(|end| module.any(end));
+        shape.as_ref().map_or(Ok(()), |shape| shape.require(&[I32, I64]))?;
         let scattered = act_order && count > 1;
         let groups = match scattered {
-            true => Some(module.required(layout.groups, &[I32], &[cols])?),
-            false => module.optional(layout.groups, &[I32], &[cols])?,
+            true => Some(module.required(layout.groups, &[I32], &matrices.shape(&[cols]))?),
+            false => module.optional(layout.groups, &[I32], &matrices.shape(&[cols]))?,
         };
         let packing = packing.group_size(group_size)?.scale_dtype(scales.dtype())?;
         let packing = packing.zeros(if symmetric { Zeros::Symmetric } else { Zeros::Integer })?;
         let packing = if scattered { packing.reordered()? } else { packing };
         let unused_bias = module.optional(".bias", FLOATS, &[rows])?;
-        let matrix = Matrix { layout, packing, scales, zeros, groups, shape, unused_bias };
+        let matrix = Matrix { layout, matrices, packing, scales, zeros, groups, shape, unused_bias };
         Ok((codes, Content::LowBit(packing, Arc::new(move |piece| matrix.unpack(piece)))))
     }
 }
@@ -100,6 +87,7 @@ impl Int4 {
 /// The tensors that go with one matrix's codes.
 struct Matrix {
     layout: Layout,
+    matrices: Matrices,
     packing: Packing,
     scales: FileTensor,
     zeros: Option<FileTensor>,
@@ -111,20 +99,46 @@ struct Matrix {
 
 impl Matrix {
     fn unpack(&self, piece: &Piece) -> Result<Unpacked<Vec<u8>>> {
-        if let Some(tensor) = &self.shape {
-            let (found, shape) = (integers(tensor)?, [piece.rows as i64, piece.cols as i64]);
-            if found != shape {
-                refuse!("`{}` is {found:?}, but the model's sizes make it {shape:?}", tensor.name);
-            }
-        }
+        self.shape.as_ref().map_or(Ok(()), |tensor| self.check_shape(tensor, piece.index))?;
         if let Some(bias) = &self.unused_bias
             && widened(&bias.read()?, bias.dtype()).any(|value| value != 0.0)
         {
             refuse!("`{}` is not all zeros, but this model type has no such bias", bias.name);
         }
-        let (groups, codes) = (self.read_groups()?, self.read_codes(piece)?);
-        let scales = self.row_major(&self.scales, read_finite(&self.scales, 0, self.scales.shape.iter().product())?)?;
-        Ok(Unpacked { codes, scales, zeros: self.read_zeros(piece.rows)?, groups })
+        let (groups, codes) = (self.read_groups(piece.index)?, self.read_codes(piece)?);
+        let scales = read_finite(&self.scales, piece.index, piece.rows * self.packing.groups())?;
+        Ok(Unpacked { codes, scales: self.row_major(&self.scales, scales)?, zeros: self.read_zeros(piece)?, groups })
+    }
+
+    /// A stack's shape is recorded once, or for each expert, or for each expert's gate and up.
+    fn check_shape(&self, tensor: &FileTensor, index: usize) -> Result<()> {
+        let Matrices { count, rows, cols, halves, .. } = self.matrices;
+        let is_each = tensor.shape.len() == 2 && count == Some(tensor.shape[0]);
+        let found = integers(tensor, &if is_each { self.read(tensor, index)? } else { tensor.read()? });
+        let shape = match is_each {
+            true if halves && found.len() == 4 => [rows / 2, cols].repeat(2),
+            true => vec![rows, cols],
+            false => self.matrices.shape(&[rows, cols]),
+        };
+        if !found.iter().copied().eq(shape.iter().map(|&side| side as i64)) {
+            refuse!("`{}` is {:?}, but the model's sizes make it {shape:?}", tensor.name, &found[..found.len().min(8)]);
+        }
+        Ok(())
+    }
+
+    /// The part of `tensor` that belongs to matrix number `index`.
+    fn read(&self, tensor: &FileTensor, index: usize) -> Result<Vec<u8>> {
+        tensor.read_slice(index, tensor.shape[usize::from(self.matrices.count.is_some())..].iter().product())
+    }
+
+    /// The same for signed bytes, which become the numbers 0 to 15.
+    fn read_signed(&self, tensor: &FileTensor, index: usize) -> Result<Vec<u8>> {
+        let mut values = self.read(tensor, index)?;
+        if let Some(value) = values.iter().map(|&byte| byte as i8).find(|value| !(-8..8).contains(value)) {
+            refuse!("`{}` holds {value}, but int4 goes from -8 to 7, and int8 is not supported", tensor.name);
+        }
+        values.iter_mut().for_each(|value| *value = value.wrapping_add(SYMMETRIC_ZERO));
+        Ok(values)
     }
 
     /// The `bytes` of `tensor`, with N as the first dimension.
@@ -136,8 +150,11 @@ impl Matrix {
         }
     }
 
-    fn read_codes(&self, &Piece { ref tensor, rows, cols, .. }: &Piece) -> Result<Vec<u8>> {
-        let words = self.row_major(tensor, tensor.read()?)?;
+    fn read_codes(&self, &Piece { ref tensor, index, rows, cols, .. }: &Piece) -> Result<Vec<u8>> {
+        if self.layout.bytes {
+            return Ok(self.read_signed(tensor, index)?.chunks_exact(2).map(|two| two[0] | two[1] << 4).collect());
+        }
+        let words = self.row_major(tensor, self.read(tensor, index)?)?;
         if !self.layout.words_along_n {
             return Ok(words);
         }
@@ -150,10 +167,12 @@ impl Matrix {
         Ok(codes)
     }
 
-    fn read_zeros(&self, rows: usize) -> Result<Vec<u8>> {
+    fn read_zeros(&self, &Piece { index, rows, .. }: &Piece) -> Result<Vec<u8>> {
         let Some(tensor @ FileTensor { name, .. }) = &self.zeros else { return Ok(Vec::new()) };
-        let words = self.row_major(tensor, tensor.read()?)?;
-        let count = tensor.shape[usize::from(!self.layout.transposed)];
+        if self.layout.bytes {
+            return self.read_signed(tensor, index);
+        }
+        let (words, count) = (self.row_major(tensor, self.read(tensor, index)?)?, self.packing.groups());
         let mut zeros = zeroed::<u8>(rows * count)?;
         for (row, zeros) in zeros.chunks_exact_mut(count).enumerate() {
             let (words, at) = (&words.as_chunks().0[row / WORD_CODES * count..], self.layout.nibbles[row % WORD_CODES]);
@@ -170,21 +189,22 @@ impl Matrix {
         }
         match zeros.iter().find(|&&zero| zero != SYMMETRIC_ZERO) {
             Some(zero) => refuse!(
-                "`{name}` gives a zero point of {zero}, but `sym` is true, which makes all of them {SYMMETRIC_ZERO}; \
-                 either that or `checkpoint_format` is wrong"
+                "`{name}` gives a zero point of {zero}, but `sym` is true or `zero_point` false, which makes all of \
+                 them {SYMMETRIC_ZERO}; either that or the setting of the layout is wrong"
             ),
             None => Ok(Vec::new()),
         }
     }
 
-    fn read_groups(&self) -> Result<Vec<u8>> {
+    fn read_groups(&self, index: usize) -> Result<Vec<u8>> {
         let Some(tensor) = &self.groups else { return Ok(Vec::new()) };
+        let groups = self.read(tensor, index)?;
         if self.packing.reordered {
-            return tensor.read();
+            return Ok(groups);
         }
         let size = self.packing.group_size as i64;
         if let Some((group, input)) =
-            integers(tensor)?.into_iter().zip(0..).find(|(group, input)| *group != input / size)
+            integers(tensor, &groups).into_iter().zip(0..).find(|(group, input)| *group != input / size)
         {
             refuse!(
                 "`{}` puts input {input} in group {group}, but the model's group size and act-order make it {}",
@@ -200,10 +220,10 @@ fn nibble(word: [u8; 4], at: usize) -> u8 {
     (u32::from_le_bytes(word) >> (4 * at)) as u8 & 15
 }
 
-fn integers(tensor: &FileTensor) -> Result<Vec<i64>> {
-    let bytes = tensor.read()?;
-    Ok(match tensor.stored {
+/// The values in `bytes`, which are from `tensor`.
+fn integers(tensor: &FileTensor, bytes: &[u8]) -> Vec<i64> {
+    match tensor.stored {
         I64 => bytes.as_chunks().0.iter().map(|&bytes| i64::from_le_bytes(bytes)).collect(),
         _ => bytes.as_chunks().0.iter().map(|&bytes| i32::from_le_bytes(bytes).into()).collect(),
-    })
+    }
 }

@@ -14,4 +14,4 @@ pub use self::files::Source;
 pub use self::hub::{CONFIG, HubOptions, Repository};
 pub use self::progress::progress_bar;
 pub use self::settings::{FLAG, Settings, positive, whole};
-pub use self::shards::{Block, FLOATS, FileTensor, Select, Shards, block_prefix, is_recipe_state, routed_name};
+pub use self::shards::{Block, FLOATS, FileTensor, Shards, block_prefix, is_recipe_state, routed_name};
