@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torchao import quantization
 from torchao.prototype.mx_formats import mx_tensor
 from torchao.quantization import Int4TilePackedTo4dTensor, Int4WeightOnlyConfig, quant_primitives, quantize_, utils
 
@@ -223,3 +224,42 @@ def export(kind):
 def test_what_does_not_fit_the_layout_is_explained(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def float8(shape, granularity, **options):
+    kind, *sizes = granularity
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    return quantization.Float8Tensor.from_hp(weight, granularity=getattr(quantization, kind)(*sizes), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "granularity"),
+    [
+        ((40, 272), ["PerTensor"]),
+        ((3, 40, 272), ["PerTensor"]),
+        ((256, 384), ["PerBlock", [128, 128]]),
+        ((96, 512), ["PerBlock", [32, 256]]),
+        ((3, 128, 256), ["PerBlock", [1, 64, 128]]),
+    ],
+    ids=str,
+)
+def test_a_float8_tensor_keeps_its_values(shape, granularity):
+    tensor = float8(shape, granularity)
+    w, want = ew.QuantizedWeight.from_torchao(tensor), tensor.dequantize(torch.float32)
+    tensor.qdata.zero_()
+    tensor.scale.zero_()
+    assert (w.format, w.dtype) == ("fp8", torch.bfloat16)
+    torch.testing.assert_close(w.dequantize(torch.float32), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("granularity", "options", "message"),
+    [
+        (["PerRow"], {}, r"`block_size` \[1, 256\], but FP8 by channel is not supported"),
+        (["PerBlock", [64, 64]], {}, r"`block_size` \[64, 64\]"),
+        (["PerTensor"], {"float8_dtype": torch.float8_e5m2}, "`weight.qdata` is torch.float8_e5m2"),
+    ],
+)
+def test_a_float8_tensor_that_does_not_fit_is_refused_by_name(granularity, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ew.QuantizedWeight.from_torchao(float8((64, 256), granularity, **options))

@@ -25,6 +25,12 @@ MODELS = {
     "deepseek_v3": {"n_routed_experts": 8, "moe_intermediate_size": 32, "intermediate_size": 32, "n_group": 2}
     | {"topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32}
     | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    "deepseek_v4": {"n_routed_experts": 4, "moe_intermediate_size": 96, "q_lora_rank": 32, "o_lora_rank": 16}
+    | {"o_groups": 2, "head_dim": 32, "qk_rope_head_dim": 16, "num_key_value_heads": 1, "index_head_dim": 16}
+    | {"layer_types": ["sliding_attention"] * 2, "mlp_layer_types": ["moe"] * 2},
+    "llama4_text": {"num_local_experts": 4, "intermediate_size": 32, "intermediate_size_mlp": 32},
+    "nemotron_h": {"n_routed_experts": 4, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 32}
+    | {"layers_block_type": ["attention", "moe"]},
 }
 TOKENS = torch.arange(5, 26)[None]
 

@@ -88,12 +88,6 @@ def load(packed: Tensor, scales_and_zeros: Tensor, group_size: int, shape: Seque
 
 
 def from_tensor(weight: Any) -> Quantized:
-    # Its name is enough, and spares the import.
-    if not any(kind.__name__ == "Int4TilePackedTo4dTensor" for kind in type(weight).__mro__):
-        raise TypeError(
-            f"`weight` is of type {type(weight).__name__}, but must be torchao's Int4TilePackedTo4dTensor, from "
-            "int4_packing_format='tile_packed_to_4d'"
-        )
     if weight.act_pre_scale is not None:
         raise ValueError("`weight` has an `act_pre_scale`, which cannot be kept; multiply `x` by it and set it to None")
     *others, group_size = weight.block_size
