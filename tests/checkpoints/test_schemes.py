@@ -95,7 +95,7 @@ def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (compressed(top={"smoothing": {"alpha": 1}}), "`smoothing` .* it is unknown"),
+        (compressed(top={"smoothing_config": {"alpha": 1}}), "`smoothing_config` .* it is unknown"),
         (compressed(codebook="nf4"), "`codebook` .* it is unknown"),
         (compressed(top={"moe_sparsity_config": {"method": "novice"}}), "`moe_sparsity_config`"),
         (compressed(top={"config_groups": {}}), "`config_groups` .* must have a group with `weights`"),

@@ -147,6 +147,8 @@ def test_deepseek_v4_loads_as_transformers_decodes_it(tmp_path):
     for name, weight in held(model).items():
         assert_same_bits(weight.dequantize(F32), want.get_parameter(name).detach())
     assert_matches(logits(model), logits(want).double())
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
 
     layer = ew.MoE.from_pretrained(folder, layer=1, dtype=F32)
     assert layer.down.weight.format == "mxfp4" and layer.shared_down.dtype == torch.float8_e4m3fn

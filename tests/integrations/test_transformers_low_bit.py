@@ -104,6 +104,9 @@ def test_at_most_one_layers_experts_are_ever_in_16_bits(tmp_path, name, size):
     with open("/proc/self/maps") as mappings:
         assert str(folder) not in mappings.read()
     assert sum(buffer.nbytes for key, buffer in model.named_buffers() if "experts" in key) < 0.33 * 4 * layer_bytes
+    with Peak(160) as peak:
+        from_pretrained(folder, quantize="fp8")
+    assert layer_bytes / 2 < peak.bytes <= layer_bytes
     with Peak(160) as unquantised:
         from_pretrained(folder)
     assert unquantised.bytes >= 4 * layer_bytes
@@ -272,6 +275,17 @@ def test_float32_hidden_states_are_narrowed_off_the_cpu(tmp_path, monkeypatch, d
     with torch.device("meta"):
         y = model.model.layers[0].mlp.experts(torch.empty(3, 64), torch.empty(3, 2).long(), torch.empty(3, 2))
     assert (seen, y.dtype) == ([narrow], F32)
+
+
+def test_of_two_copies_of_a_tensor_the_index_chooses(tmp_path):
+    folder = write_model(tmp_path, "qwen3_moe", gptq())
+    want, tensors = logits(from_pretrained(folder)), load((folder / SINGLE).read_bytes())
+    stale = {name: tensors[name] * 2 for name in (UP + "scales", "lm_head.weight")}
+    (folder / SINGLE).rename(folder / "a.safetensors")
+    save_file(stale | {"model.norm.weight": tensors["model.norm.weight"]}, folder / "b.safetensors")
+    files = dict.fromkeys(tensors, "a.safetensors") | {"model.norm.weight": "b.safetensors"}
+    (folder / INDEX).write_text(json.dumps({"weight_map": files}))
+    assert_same_bits(logits(from_pretrained(folder)), want)
 
 
 def test_a_part_that_the_model_lacks_may_be_quantised_in_any_way(tmp_path):

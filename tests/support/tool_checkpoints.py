@@ -76,9 +76,13 @@ CASES = {
         "gptq-by-module": (EVEN, {"scheme": "W4A16", "layer_config": BY_MODULE, "format": "auto_gptq"}, {"int4"}),
         "awq-symmetric": (EVEN, {"scheme": "W4A16", "format": "auto_awq"}, {"int4"}),
         "mxfp4": (RAGGED, {"scheme": "MXFP4"}, {"mxfp4"}),
+        "mxfp4-compressed": (RAGGED, {"scheme": "MXFP4", "format": "llm_compressor"}, {"mxfp4"}),
+        "int4-compressed": (EVEN, {"scheme": "W4A16", "format": "llm_compressor"}, {"int4"}),
+        "int4-and-mxfp4": (EVEN, {"scheme": "MXFP4", "layer_config": {"self_attn": "W4A16"}}, {"int4", "mxfp4"}),
         "fp8-block": (RAGGED, {"scheme": "FP8_BLOCK"}, {"fp8"}),
         "fp8-tensor": (RAGGED, {"scheme": "FPW8A16"}, {"fp8"}),
         "int8": (EVEN, {"scheme": "W8A16"}, "`bits` .* is 8, but int8 is not"),
+        "rotated": (EVEN, {"scheme": "MXFP4", "rotation_config": "default"}, "`rotation_config` .* transforms are not"),
         "mxfp8": (EVEN, {"scheme": "MXFP8"}, "`bits` .* is 8, but MXFP8 is not"),
     },
 }

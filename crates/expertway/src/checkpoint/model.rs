@@ -44,7 +44,7 @@ impl StoredModel {
             let json = source.config()?;
             let shards = Shards::open(&source)?;
             let quantization = Quantization::read(&json, &source, &shards)?;
-            let all = shards.tensors(|_| true, &|name| (!is_recipe_state(name)).then_some(name))?;
+            let all = shards.tensors(|_| true, &|name| (shards.has(name) && !is_recipe_state(name)).then_some(name))?;
             let (mut modules, mut experts, mut others) = (BTreeSet::new(), BTreeMap::new(), Block::new());
             for tensor in all.values().filter(|_| !quantization.saved_by_expertway) {
                 match (module_of(tensor, &shards), routed_name(&tensor.name)) {

@@ -22,15 +22,15 @@ const PACKED: Layout = Layout {
 };
 const UNPACKED: Layout = Layout { codes: ".weight", bytes: true, ..PACKED };
 
-const MODEL_KEYS: &str = "quant_method config_groups format ignore kv_cache_scheme quantization_status version \
-    global_compression_ratio sparsity_config moe_sparsity_config run_compressed dequantize";
 const GROUP_KEYS: &str = "targets weights input_activations format";
 const WEIGHT_KEYS: &str = "num_bits type symmetric strategy group_size block_structure actorder scale_dtype zp_dtype \
     observer observer_kwargs";
 
 pub fn configure(settings: Settings<'_>) -> Result<Vec<Format>> {
-    settings.known(MODEL_KEYS)?;
     settings.absent("moe_sparsity_config", "experts that were pruned or replaced are")?;
+    // Each kind of compression has a config of its own. Other keys are notes, which compressed-tensors ignores too.
+    let mut configs = settings.0.keys().filter(|key| key.ends_with("_config") && *key != "sparsity_config");
+    configs.try_for_each(|key| settings.absent(key, "it is unknown, or"))?;
     settings.object("sparsity_config")?.map_or(Ok(()), |sparsity| sparsity.only("format", "dense"))?;
     let mut formats = Vec::new();
     for (_, group) in settings.objects("config_groups")? {

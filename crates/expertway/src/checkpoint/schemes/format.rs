@@ -130,7 +130,9 @@ pub fn with_rules(
     read: impl Fn(Settings<'_>) -> Result<Option<Format>>,
 ) -> Result<Vec<Format>> {
     let mut formats = Vec::from_iter(read(settings)?);
-    let base = settings.0.iter().filter(|(name, _)| *name != key);
+    // The long settings name modules, and `read` does not need them.
+    let is_short = |value: &Value| !value.is_object() && value.as_array().is_none_or(|items| items.len() <= 2);
+    let base = settings.0.iter().filter(|(_, value)| is_short(value));
     for (_, rule) in settings.objects(key)?.into_iter().filter(|(name, _)| !name.starts_with("-:")) {
         let changed = base.clone().chain(rule.0.iter().filter(|(_, value)| !value.is_null()));
         let changed = changed.map(|(name, value)| (name.clone(), value.clone())).collect();

@@ -217,7 +217,9 @@ impl<'a> Shards<'a> {
         for (file, names) in listed {
             let shard = self.shard(file)?;
             if names.iter().any(|name| select(name).is_some()) {
-                shard.add_tensors(select, &mut block)?;
+                // Of a tensor that is in two files, the index says which copy counts.
+                let is_here = |name: &str| self.files.get(name).is_none_or(|listed| listed == file);
+                shard.add_tensors(&|name| select(name).filter(|_| is_here(name)), &mut block)?;
             }
             if let Some(name) = names.iter().find(|name| shard.header.info(name).is_none()) {
                 refuse!("{INDEX} puts `{name}` in {file}, which does not hold it");
