@@ -1,4 +1,4 @@
-"""Has llm-compressor, modelopt or auto-round quantise tiny models: `python tool_checkpoints.py TOOL FOLDER`.
+"""Has a real tool quantise tiny models: `python tool_checkpoints.py TOOL FOLDER [CASE]...`.
 
 Each case becomes a folder with the tool's files in `quantised`, and with the tool's own decoding of them in `plain`.
 This runs in a process of its own, since the tools patch transformers and need another compressed-tensors.
@@ -35,6 +35,7 @@ MIXED = [
 ]
 ATTENTION_IN_INT8 = [group(["re:.*experts"]), group(["re:.*q_proj"], num_bits=8)]
 KV_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+INT_32 = {"data_type": "int", "act_bits": 16}
 UNREAD = {"is_read": False}
 BY_MODULE = {"layers.1.mlp.experts": {"group_size": 64}, "k_proj": {"sym": False}, "q_proj": {"bits": 16}}
 
@@ -63,6 +64,7 @@ CASES = {
         "fp8-block": ((256, 256), {"presets": ["FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"]}, {"fp8"}),
         "fp8-block-ragged": (RAGGED, {"presets": ["FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"]}, {"fp8"}),
         "mxfp4": (RAGGED, {"presets": ["MXFP4_DEFAULT_CFG"]}, {"mxfp4"}),
+        "mxfp4-a8": (EVEN, {"presets": ["W4A8_MXFP4_FP8_CFG"]}, {"mxfp4"}),
         "mixed": (RAGGED, {"presets": ["FP8_DEFAULT_CFG"], "experts": "MXFP4_DEFAULT_CFG"}, {"fp8", "mxfp4"}),
         "fp8-channel": (EVEN, {"presets": ["FP8_PER_CHANNEL_PER_TOKEN_CFG"], **UNREAD}, "FP8 by channel is not"),
         "int8": (EVEN, {"presets": ["INT8_WEIGHT_ONLY_CFG"], **UNREAD}, "`quant_algo` .* int8 is not"),
@@ -78,7 +80,8 @@ CASES = {
         "mxfp4": (RAGGED, {"scheme": "MXFP4"}, {"mxfp4"}),
         "mxfp4-compressed": (RAGGED, {"scheme": "MXFP4", "format": "llm_compressor"}, {"mxfp4"}),
         "int4-compressed": (EVEN, {"scheme": "W4A16", "format": "llm_compressor"}, {"int4"}),
-        "int4-and-mxfp4": (EVEN, {"scheme": "MXFP4", "layer_config": {"self_attn": "W4A16"}}, {"int4", "mxfp4"}),
+        # Its tensors look like those of MXFP4.
+        "mxint4-as-int": (EVEN, {"scheme": "MXFP4", "layer_config": {"self_attn": INT_32}}, "`packing_format`"),
         "fp8-block": (RAGGED, {"scheme": "FP8_BLOCK"}, {"fp8"}),
         "fp8-tensor": (RAGGED, {"scheme": "FPW8A16"}, {"fp8"}),
         "int8": (EVEN, {"scheme": "W8A16"}, "`bits` .* is 8, but int8 is not"),
@@ -152,6 +155,7 @@ def auto_round(model, folder, format="auto_round", **options):
 
     # The tool collects garbage after every module.
     gc.freeze()
+    options |= {"dataset": list(TOKENS[:, None]), "nsamples": 2, "seqlen": 48, "batch_size": 1}
 
     def tool(model):
         return AutoRound(model, tokenizer(), iters=0, disable_opt_rtn=True, device_map="cpu", **copy.deepcopy(options))
