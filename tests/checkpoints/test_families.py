@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 from pathlib import Path
 
@@ -136,6 +137,8 @@ def test_the_offset_of_lfm2_shows_when_all_scores_are_small(tmp_path):
         ("hunyuan_v1_moe", {"n_group": False, "routed_scaling_factor": False, "moe_intermediate_size": [48] * 4}),
         ("minimax_m2", {"scoring_func": "sigmoid", "use_routing_bias": True, "shared_intermediate_size": 0}),
         ("afmoe", {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1}),
+        ("dots1", {"scoring_func": "noaux_tc"}),
+        *((family, {"norm_topk_prob": False}) for family in ("gpt_oss", "granitemoe", "mixtral", "qwen3_vl_moe")),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -309,6 +312,7 @@ def test_a_cuda_graph_captures_each_step(saved, name):
         ("qwen2_moe", {"moe_router_logit_softcapping": 30.0}),
         ("qwen2_moe", {"routed_scaling_factor": 2.0}),
         ("qwen2_moe", {"score_func": "sigmoid"}),
+        ("qwen2_moe", {"norm_topk_prob": None, "model_type": "qwen3_next"}),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -334,7 +338,7 @@ def test_a_table_of_experts_and_its_token_ids_are_checked(tmp_path):
         layer(x)
     with pytest.raises(ValueError, match=r"`token_ids` is \[50\] on cpu, but must be \[1, 50\]"):
         layer(x, token_ids=token_ids[0])
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match="`token_ids` holds an id that is not from 0 to 95"):
         layer(x, token_ids=token_ids - 96)
     tensors, key = load_file(tmp_path / SINGLE), f"model.layers.{LAYER}.ffn.gate.tid2eid"
     tensors = {name: tensor.clone() for name, tensor in tensors.items()}
@@ -344,3 +348,97 @@ def test_a_table_of_experts_and_its_token_ids_are_checked(tmp_path):
         save_file(tensors | {key: table}, tmp_path / SINGLE)
         with pytest.raises(ew.Error, match=f"tid2eid` (holds an id that is not from 0 to {E - 1}|is F32|has shape)"):
             load(tmp_path)
+
+
+def change_tensor(folder, ending, change):
+    """Replaces one tensor of the saved layer, and returns its new value."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / SINGLE).items()}
+    (key,) = (name for name in tensors if f"layers.{LAYER}." in name and name.endswith(ending))
+    tensors[key] = change(tensors[key])
+    save_file(tensors, folder / SINGLE)
+    return tensors[key]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "ending"),
+    [
+        ("ernie4_5_moe", {}, "gate.weight"),
+        pytest.param("hunyuan_v1_moe", {}, "wg.weight", marks=pytest.mark.slow),
+        pytest.param("longcat_flash", {}, "classifier.weight", marks=pytest.mark.slow),
+        pytest.param("step3p7", {"need_fp32_gate": True}, "gate.weight", marks=pytest.mark.slow),
+    ],
+)
+def test_a_float32_router_is_never_rounded(tmp_path, family, settings, ending, device):
+    save_tiny(tmp_path, family, settings)
+    assert load(tmp_path).router.dtype == BF16
+    router = change_tensor(tmp_path, ending, lambda w: Data("cpu", F32).normal(*w.shape) / 8).to(device)
+
+    def check(layer, dtype):
+        x = inputs(device, dtype)[0]
+        y, routing = layer(x, return_routing=True)
+        assert y.dtype == dtype and (routing.logits - x[0].double() @ router.double().T).abs().max() < 1e-5
+        return x[0], routing.logits
+
+    layer = load(tmp_path, device=device).requires_grad_()
+    layer.warm_up()
+    x, logits = check(layer, BF16)
+    logits.sum().backward()
+    assert_matches(layer.router.grad.to(BF16), x.double().sum(dim=0).expand_as(router))
+    check(layer.half(), torch.float16)
+    assert torch.equal(layer.state_dict()["router"], router) and layer.router.grad.dtype == F32
+    with torch.autocast(device, BF16):
+        check(layer.float(), BF16)
+    check(pickle.loads(pickle.dumps(layer.bfloat16())), BF16)
+    check(load(tmp_path, quantize="fp8", device=device), BF16)
+    with pytest.raises(TypeError, match=r"the layer's type, torch\.bfloat16"):
+        layer(x.float())
+
+
+@pytest.mark.slow
+def test_a_float32_router_is_not_rounded_by_inductor(tmp_path, device):
+    save_tiny(tmp_path, "hunyuan_v1_moe")
+    change_tensor(tmp_path, "wg.weight", lambda w: Data("cpu", F32).normal(*w.shape) / 8)
+    layer, (x, _) = load(tmp_path, device=device), inputs(device, BF16)
+    torch.compiler.reset()
+    got, want = (each(x, return_routing=True)[1].logits for each in (torch.compile(layer, fullgraph=True), layer))
+    assert (got - want).abs().max() < 1e-5
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_bias_under_which_transformers_chooses_from_dropped_groups_is_refused(tmp_path):
+    save_tiny(tmp_path, "axk2")
+    change_tensor(tmp_path, "correction_bias", lambda bias: bias - 2)
+    with pytest.raises(ew.Error, match="`e_score_correction_bias` is negative"):
+        load(tmp_path)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STEPS)
+def test_the_comparison_with_transformers_fails_without_any_one_step(saved, name):
+    folder, reference = saved(name)
+    layer, (x, token_ids) = load(folder, dtype=F32), inputs()
+    want = run_block(reference, x, token_ids).detach().double()
+    parts = [part for part in layer.state_dict() if re.search("norm|factors|bias|^shared_gate$|^token", part)]
+    changes = [{"_steps": {key: layer._steps[key] for key in layer._steps.keys() - {step}}} for step in layer._steps]
+    changes += [{part: None} for part in parts]
+    if layer._shared_activation != layer._activation:
+        changes.append({"_shared_activation": layer._activation})
+    assert changes
+    for change in changes:
+        other = copy.deepcopy(layer)
+        vars(other).update(change)
+        with pytest.raises((AssertionError, ValueError)):
+            assert_matches(other(x, token_ids=token_ids), want)
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+def test_a_negative_token_id_is_an_error_under_inductor_too(saved):
+    layer, (x, token_ids) = load(saved("deepseek_v4-hashed")[0], dtype=F32), inputs()
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True)
+    assert_matches(compiled(x, token_ids=token_ids), layer(x, token_ids=token_ids).double())
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        compiled(x, token_ids=token_ids - 96)

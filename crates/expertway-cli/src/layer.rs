@@ -164,12 +164,6 @@ impl Layer {
     }
 
     pub fn read(stored: &StoredLayer, format: Option<LowBit>) -> Result<Self> {
-        if let steps @ [_, ..] = &stored.extra_steps()[..] {
-            let steps = steps.join("`, `");
-            return Err(
-                format!("the layer has `{steps}`, which this command does not run; use ew.MoE in Python").into()
-            );
-        }
         let optional = |part| Stack::read(stored, part);
         let weights = |part| Stack::read_weights(stored, part, format);
         let bank = |gate_up, down| -> Result<Option<Bank<Stack>>> {

@@ -12,6 +12,15 @@ use crate::hub;
 use crate::view::{Context, Output};
 use crate::weight::packing;
 
+/// The extra steps that `ew.MoE` takes.
+#[rustfmt::skip]
+const STEPS: &[&str] = &[
+    "expert_factors", "float32_router", "from_latent", "groups_by_best", "identity_experts", "logit_cap",
+    "norm_epsilon", "output_bias", "output_norm", "routed_input_norm", "routed_output_norm", "router_norm",
+    "shared_activation", "shared_gate", "shared_input_norm", "shared_output_norm", "shared_scale", "sum_floor",
+    "sum_offset", "to_latent", "token_experts", "weights_inputs",
+];
+
 #[pyclass(frozen, module = "expertway._native")]
 pub struct StoredLayer(expertway::StoredLayer);
 
@@ -26,7 +35,7 @@ impl StoredLayer {
         token: Py<PyAny>,
     ) -> PyResult<Self> {
         let options = revision.into_iter().fold(hub::options(token), HubOptions::revision);
-        hub::detached(py, || expertway::StoredLayer::open_with(folder_or_hub_id, layer, &options))?
+        hub::detached(py, || expertway::StoredLayer::open_with_steps(folder_or_hub_id, layer, &options, STEPS))?
             .map(Self)
             .map_err(exception)
     }

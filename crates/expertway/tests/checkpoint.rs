@@ -2,23 +2,33 @@
 
 use std::{fs, path::Path};
 
-use expertway::{DType, Error, Part, Result, StoredLayer, TensorMut, bf16, internal::checkpoint::read_part};
-use serde_json::json;
+use expertway::{
+    DType, Error, HubOptions, Part, Result, StoredLayer, TensorMut, bf16, internal::checkpoint::read_part,
+};
+use serde_json::{Value, json};
 
 /// A gpt-oss layer of 3 experts, with H and I of 8, in which each element holds its own place in its tensor.
 fn write_layer(folder: &Path) {
     let config = json!({"model_type": "gpt_oss", "hidden_size": 8, "intermediate_size": 8,
         "num_local_experts": 3, "num_experts_per_tok": 2});
+    write(
+        folder,
+        &config,
+        &[
+            ("router.weight", &[3, 8][..]),
+            ("router.bias", &[3]),
+            ("experts.gate_up_proj", &[3, 8, 16]),
+            ("experts.gate_up_proj_bias", &[3, 16]),
+            ("experts.down_proj", &[3, 8, 8]),
+            ("experts.down_proj_bias", &[3, 8]),
+        ],
+    );
+}
+
+fn write(folder: &Path, config: &Value, tensors: &[(&str, &[usize])]) {
     fs::write(folder.join("config.json"), config.to_string()).unwrap();
     let (mut header, mut data) = (json!({}), Vec::new());
-    for (name, shape) in [
-        ("router.weight", &[3, 8][..]),
-        ("router.bias", &[3]),
-        ("experts.gate_up_proj", &[3, 8, 16]),
-        ("experts.gate_up_proj_bias", &[3, 16]),
-        ("experts.down_proj", &[3, 8, 8]),
-        ("experts.down_proj_bias", &[3, 8]),
-    ] {
+    for (name, shape) in tensors {
         let start = data.len();
         data.extend((0..shape.iter().product()).flat_map(|place: usize| (place as f32).to_le_bytes()));
         header[format!("model.layers.0.mlp.{name}")] =
@@ -55,5 +65,25 @@ fn parts_come_out_in_one_layout_whole_or_by_expert() -> Result<()> {
 
     fs::write(folder.path().join("model.safetensors"), "").unwrap();
     assert!(layer.read::<f32>(Part::Down).unwrap_err().to_string().contains("cut short"));
+    Ok(())
+}
+
+#[test]
+fn a_layer_opens_only_for_a_caller_that_names_each_of_its_extra_steps() -> Result<()> {
+    let folder = tempfile::tempdir().unwrap();
+    let config = json!({"model_type": "ernie4_5_moe", "hidden_size": 8, "moe_intermediate_size": 8,
+        "moe_num_experts": 3, "moe_k": 2});
+    let tensors: [(&str, &[usize]); 4] = [
+        ("gate.weight", &[3, 8]),
+        ("moe_statics.e_score_correction_bias", &[1, 3]),
+        ("experts.gate_up_proj", &[3, 16, 8]),
+        ("experts.down_proj", &[3, 8, 8]),
+    ];
+    write(folder.path(), &config, &tensors);
+    let open = |steps| StoredLayer::open_with_steps(folder.path(), 0, &HubOptions::new(), steps);
+    let refusal = |opened: Result<StoredLayer>| opened.err().unwrap().to_string();
+    assert!(refusal(StoredLayer::open(folder.path(), 0)).contains("has `float32_router`, `sum_floor`, which"));
+    assert!(refusal(open(&["sum_floor"])).contains("has `float32_router`, which"));
+    assert_eq!(open(&["sum_floor", "shared_gate", "float32_router"])?.extra_steps(), ["float32_router", "sum_floor"]);
     Ok(())
 }

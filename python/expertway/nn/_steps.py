@@ -34,7 +34,23 @@ def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tens
             f"`token_ids` is {list(token_ids.shape)} on {token_ids.device}, but must be {list(x.shape[:-1])} on "
             f"{x.device}, with an id for each token of `x`"
         )
-    return table.index_select(0, token_ids.flatten()).long()
+    try:
+        # Inductor would count a negative id from the end.
+        return table.index_select(0, token_ids.where(token_ids >= 0, len(table)).flatten()).long()
+    except IndexError:
+        raise IndexError(f"`token_ids` holds an id that is not from 0 to {len(table) - 1}") from None
+
+
+def in_thirds(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Three matrices of 16 bits, one above the other, whose sum is a float32 `weight`. The first takes its gradient."""
+
+    def low_bits(w: Tensor) -> Tensor:
+        # Inductor would drop a cast to 16 bits and back.
+        return w - (w.view(torch.int32) & -(2**16)).view(torch.float32)
+
+    rest = low_bits(weight.detach())
+    last = low_bits(rest)
+    return torch.cat([weight - rest, rest - last, last]).to(dtype)
 
 
 def slots(

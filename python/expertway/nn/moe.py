@@ -90,6 +90,7 @@ class MoE(nn.Module):
         _block_rows: Mapping[str, int],
         _ep: ExpertGroup | None = None,
         _number: int = 0,
+        _dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self._ep, self._number = _ep, _number
@@ -101,6 +102,8 @@ class MoE(nn.Module):
         )
         self._routing, self._steps = _stored.routing, _stored.steps
         self._float32_logits = _stored.float32_logits
+        # The layer's type, if its router stays float32. Otherwise the router's type is the layer's.
+        self._dtype = _dtype if "float32_router" in self._steps else None
         for name in (*_WEIGHTS, *(name for name in _FURTHER if name in tensors)):
             weight = tensors.get(name)
             if name in _low_bit:
@@ -158,6 +161,7 @@ class MoE(nn.Module):
             dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
         shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
         packings, low_bit = stored.packings, {}
+        wide = (*_FLOAT32, "router") if "float32_router" in stored.steps else _FLOAT32
         for name in ("gate_up", "down") if "down" in packings else ():
             _loading.require_as_stored(packings[name], quantize, group_size, zeros)
         for name in _MATRICES if quantize not in (None, "fp8") else ():
@@ -181,7 +185,7 @@ class MoE(nn.Module):
                 own = range(first, first + shape[0])
                 low_bit[name] = _loading.read(stored, name, own, packings[name], dtype).to(device)
                 continue
-            element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in _FLOAT32 else dtype
+            element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in wide else dtype
             tensor = torch.empty(shape, dtype=torch.int32 if name == "token_experts" else element, device="cpu")
             stored.read(name, first, _tensors.view_of(name, tensor, -1))
             tensors[name] = tensor.to(device)
@@ -190,7 +194,15 @@ class MoE(nn.Module):
                 tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
                 block_rows[name] = weight.block_rows
         number = ep._layers.loaded(layer) if ep else 0
-        return cls(_stored=stored, _tensors=tensors, _low_bit=low_bit, _block_rows=block_rows, _ep=ep, _number=number)
+        return cls(
+            _stored=stored,
+            _tensors=tensors,
+            _low_bit=low_bit,
+            _block_rows=block_rows,
+            _ep=ep,
+            _number=number,
+            _dtype=dtype,
+        )
 
     @property
     def recipe(self) -> Recipe | None:
@@ -231,9 +243,9 @@ class MoE(nn.Module):
         if isinstance(x, Tensor) and x.dtype in FLOATS and (dtype := autocast_dtype(x)):
             # Once, and not in each of the three operations, which would each keep a copy for the backward pass.
             x = x.to(dtype)
-        elif not isinstance(x, Tensor) or x.dtype != self.router.dtype:
+        elif not isinstance(x, Tensor) or x.dtype != self._own_dtype():
             found = x.dtype if isinstance(x, Tensor) else f"of type {type(x).__name__}"
-            raise TypeError(f"`x` is {found}, but must be a tensor of the layer's type, {self.router.dtype}")
+            raise TypeError(f"`x` is {found}, but must be a tensor of the layer's type, {self._own_dtype()}")
         if x.dim() == 0 or x.shape[-1] != hidden:
             raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., {hidden}]")
         if x.device != self.router.device:
@@ -255,10 +267,23 @@ class MoE(nn.Module):
         y = y if self.output_bias is None else y + self.output_bias.to(y.dtype)
         return _steps.normalized(y, self.output_norm, steps).view(x.shape), logits, ids
 
+    def _own_dtype(self) -> torch.dtype:
+        # FSDP's mixed precision casts even a float32 router.
+        dtype = self.router.dtype
+        return self._dtype if self._dtype is not None and dtype == torch.float32 else dtype
+
+    def _router_for(self, dtype: torch.dtype) -> Tensor:
+        """The weight that tokens of this type are multiplied by."""
+        is_split = self._dtype is not None and self.router.dtype == torch.float32 != dtype
+        return _steps.in_thirds(self.router, dtype) if is_split else self.router
+
     def _logits(self, x: Tensor) -> Tensor:
         if self.router_norm is not None:
             x = _steps.normalized(x, self.router_norm.float() * self.router.shape[1] ** -0.5, self._steps)
-        if self._float32_logits:
+        if self._dtype is not None:
+            logits = float32_linear(x, self._router_for(x.dtype), None).unflatten(1, (-1, len(self.router))).sum(dim=1)
+            logits = logits if self.router_bias is None else logits + self.router_bias
+        elif self._float32_logits:
             logits = float32_linear(x, self.router, self.router_bias)
         else:
             logits = linear(x, self.router, bias=self.router_bias)
@@ -311,14 +336,15 @@ class MoE(nn.Module):
             kept.extend((ids, factors))
             return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
 
-        context, token = _tensors.execution_context(index), self.router[:1]
+        router = self._router_for(self._own_dtype())
+        context, token = _tensors.execution_context(index), router[:1]
         # A call holds only the addresses of its tensors.
         kept: list[Tensor] = []
         row = token if self.from_latent is None else self.from_latent[:1]
         top_k = 1 if "weights_inputs" in self._steps else self._routing["top_k"]
         calls = [
             experts_call(row, top_k, "", self._activation, self.gate_up_bias, self.down_bias),
-            _native.linear(context, view(token), weight(self.router), None, view(self.router_bias)),
+            _native.linear(context, view(token), weight(router), None, view(self.router_bias)),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(token, 1, "shared_", self._shared_activation, None, None))
@@ -344,7 +370,7 @@ class MoE(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A pickle may be older than the parts that only some families have.
-        super().__setstate__({"_steps": {}, "_shared_activation": state["_activation"]} | state)
+        super().__setstate__({"_steps": {}, "_dtype": None, "_shared_activation": state["_activation"]} | state)
         self._mark_absent()
         _recipe_state.attach(self, "recipe", "shared_recipe")
 
@@ -371,6 +397,9 @@ class MoE(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         # Casts only move the buffers: FP8 weights, their scales, and biases whose differences 16 bits cannot hold.
         buffers = {id(buffer) for buffer in self.buffers(recurse=False)}
+        if self._dtype is not None:
+            buffers |= {id(each) for each in (self.router, self.router.grad) if each is not None}
+            self._dtype = fn(torch.empty(0, dtype=self._dtype, device=self.router.device)).dtype
 
         def apply(tensor: Tensor) -> Tensor:
             if id(tensor) in buffers:

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, ops::Range, path::Path, slice, sync::Mutex};
 
 use half::{bf16, f16};
+use safetensors::Dtype;
 
 use super::error::{refuse, zeroed};
 use super::families::assign::assign;
@@ -38,12 +39,26 @@ pub struct StoredLayer {
 
 impl StoredLayer {
     /// Opens layer number `layer` of the model in a folder, or else of the hub's model with that id. Reads no weights.
+    ///
+    /// It refuses a layer that has any [`extra_steps`](Self::extra_steps).
     pub fn open(folder_or_hub_id: impl AsRef<Path>, layer: usize) -> Result<Self> {
         Self::open_with(folder_or_hub_id, layer, &HubOptions::new())
     }
 
     /// As [`open`](Self::open), with a revision or a token for the hub.
     pub fn open_with(folder_or_hub_id: impl AsRef<Path>, layer: usize, options: &HubOptions) -> Result<Self> {
+        Self::open_with_steps(folder_or_hub_id, layer, options, &[])
+    }
+
+    /// As [`open_with`](Self::open_with), for a caller that takes these [`extra_steps`](Self::extra_steps) itself.
+    ///
+    /// It refuses a layer that has any other.
+    pub fn open_with_steps(
+        folder_or_hub_id: impl AsRef<Path>,
+        layer: usize,
+        options: &HubOptions,
+        steps: &[&str],
+    ) -> Result<Self> {
         open_model(folder_or_hub_id.as_ref(), options, |source| {
             let json = source.config()?;
             let described = parse(&json, layer)?;
@@ -56,8 +71,40 @@ impl StoredLayer {
             if let Some(download) = source.repository().and_then(|repository| repository.download()) {
                 list_tensors(download, &block);
             }
-            Ok(Self { parts: assign(block, &described, &quantization)?, config: described.config })
+            let mut opened = Self { parts: assign(block, &described, &quantization)?, config: described.config };
+            opened.config.float32_router &= opened.parts[&Part::Router].pieces[0].tensor.stored == Dtype::F32;
+            let dropped: Vec<_> = opened.extra_steps().into_iter().filter(|step| !steps.contains(step)).collect();
+            if !dropped.is_empty() {
+                refuse!(
+                    "the layer has `{}`, which this program does not apply; use ew.MoE in Python, or in Rust apply \
+                     each yourself and name it in `StoredLayer::open_with_steps`",
+                    dropped.join("`, `")
+                );
+            }
+            if described.family.zeroes_groups {
+                opened.require_positive_scores()?;
+            }
+            Ok(opened)
         })
+    }
+
+    /// Refuses a correction bias under which the kept groups may have fewer than `top_k` biased scores above 0.
+    fn require_positive_scores(&self) -> Result<()> {
+        let LayerConfig { experts, top_k, groups, keep_groups, .. } = self.config;
+        if keep_groups == groups {
+            return Ok(());
+        }
+        let bias = self.read::<f32>(Part::CorrectionBias)?;
+        let positive = |group: &[f32]| group.iter().filter(|&&bias| bias >= 0.0).count();
+        let mut counts: Vec<_> = bias.chunks(experts / groups).map(positive).collect();
+        counts.sort_unstable();
+        if counts[..keep_groups].iter().sum::<usize>() < top_k {
+            refuse!(
+                "so much of `e_score_correction_bias` is negative that transformers may choose experts outside the \
+                 `topk_group` best groups, which is not supported"
+            );
+        }
+        Ok(())
     }
 
     /// For a model on the hub, the commit that all of the layer's files come from.
@@ -72,7 +119,7 @@ impl StoredLayer {
 
     /// What the layer does besides its router, its routed experts and a plain shared expert, which is often nothing.
     ///
-    /// Each names a field of [`LayerConfig`] or a [`Part`], in snake case. Refuse any that you do not apply.
+    /// Each names a field of [`LayerConfig`] or a [`Part`], in snake case.
     pub fn extra_steps(&self) -> Vec<&'static str> {
         let LayerConfig { activation, shared_activation, shared_intermediate, .. } = self.config;
         let differs = (shared_intermediate > 0 && shared_activation != activation).then_some("shared_activation");

@@ -14,7 +14,7 @@ use crate::runtime::{Device, MAX_EXPERTS, MAX_FEATURES, MAX_TOP_K};
 
 /// The sizes of a layer, and the settings of its router and experts.
 ///
-/// The fields from `shared_activation` on matter only if [`extra_steps`](crate::StoredLayer::extra_steps) names them.
+/// The fields from `shared_activation` on matter only after [`open_with_steps`](crate::StoredLayer::open_with_steps).
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LayerConfig {
@@ -46,6 +46,8 @@ pub struct LayerConfig {
     pub shared_activation: Activation,
     /// The factor of the shared expert's result.
     pub shared_scale: f32,
+    /// Whether the router's weight is stored in float32, and must not be rounded to the type of the tokens.
+    pub float32_router: bool,
     /// Unless it is 0, each logit becomes `logit_cap * tanh(logit / logit_cap)`.
     pub logit_cap: f32,
     /// Whether a group is ranked by its best expert, and not by its best two as in [`Route::groups`].
@@ -79,6 +81,7 @@ impl LayerConfig {
     pub fn steps(&self) -> impl Iterator<Item = (&'static str, f32)> {
         let steps = [
             ("shared_scale", self.shared_scale, 1.0),
+            ("float32_router", self.float32_router.into(), 0.0),
             ("logit_cap", self.logit_cap, 0.0),
             ("groups_by_best", self.groups_by_best.into(), 0.0),
             ("sum_offset", self.sum_offset, 0.0),
@@ -108,6 +111,7 @@ pub fn plain_config(hidden: usize, intermediate: usize, experts: usize, top_k: u
         scale: 1.0,
         shared_activation: Activation::default(),
         shared_scale: 1.0,
+        float32_router: false,
         logit_cap: 0.0,
         groups_by_best: false,
         sum_offset: 0.0,
@@ -207,6 +211,11 @@ impl<'a> Reader<'a> {
     }
 
     fn flag(self, setting: Setting<bool>, keys: &[&str]) -> Result<bool> {
+        // transformers takes a null for false, and not for the default.
+        let null = keys.iter().find(|key| self.0.0.get(**key).is_some_and(Value::is_null));
+        if let (GivenOr(true), Some(key)) = (setting, null) {
+            refuse!("`{key}` in {CONFIG} is null, but must be {FLAG}");
+        }
         self.get(setting, keys, FLAG, Value::as_bool)
     }
 
@@ -285,6 +294,7 @@ pub fn parse(json: &Map<String, Value>, layer: usize) -> Result<Described> {
     // A number of groups says nothing of how many are kept.
     let keep_groups = read.count(if groups > 1 { Given } else { family.groups }, &["topk_group"], 1, groups)?;
     let renormalize = read.flag(family.renormalize, RENORMALIZE)?;
+    let float32_gate = read.flag(GivenOr(false), &["need_fp32_gate"])?;
     let has_norms = family.tensors.iter().any(|(part, _)| part.name().ends_with("_norm"));
     let config = LayerConfig {
         hidden,
@@ -292,7 +302,7 @@ pub fn parse(json: &Map<String, Value>, layer: usize) -> Result<Described> {
         experts,
         top_k: read.count(Given, TOP_K, 1, MAX_TOP_K)?,
         shared_intermediate,
-        float32_logits: family.float32_logits,
+        float32_logits: family.float32_logits || float32_gate,
         activation,
         score: read.get(family.score, SCORE, "softmax, sigmoid or sqrtsoftplus", |name| {
             name.as_str()?.to_lowercase().parse().ok()
@@ -303,6 +313,7 @@ pub fn parse(json: &Map<String, Value>, layer: usize) -> Result<Described> {
         scale: shared_scale * read.get(family.scale, SCALE, POSITIVE, positive)?,
         shared_activation,
         shared_scale,
+        float32_router: family.float32_router || float32_gate,
         logit_cap: read.number(family.logit_cap, "moe_router_logit_softcapping")?,
         groups_by_best: family.groups_by_best && keep_groups < groups,
         sum_offset: if renormalize { family.sum_offset } else { 0.0 },

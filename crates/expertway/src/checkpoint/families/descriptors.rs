@@ -34,11 +34,14 @@ pub struct Family {
     pub assumed: &'static [(&'static str, &'static str)],
     pub score: Setting<Score>,
     pub float32_logits: bool,
+    pub float32_router: bool,
     pub logit_cap: Setting<f32>,
     pub correction_bias: Setting<bool>,
     /// Both the number of groups and the number that are kept.
     pub groups: Setting<usize>,
     pub groups_by_best: bool,
+    /// Whether transformers ranks the experts of dropped groups as 0, which may be above the others' biased scores.
+    pub zeroes_groups: bool,
     pub renormalize: Setting<bool>,
     pub sum_offset: f32,
     pub sum_floor: Setting<f32>,
@@ -71,15 +74,17 @@ pub struct Family {
 const UNCLAMPED: f32 = f32::INFINITY;
 
 /// A renormalised softmax, which is also a softmax over the best logits alone.
-const MIXTRAL: Family = Family {
-    model_types: &["granitemoe", "minimax", "mixtral"],
+const PLAIN: Family = Family {
+    model_types: &["minimax"],
     assumed: &[],
     score: Fixed(Score::Softmax),
     float32_logits: false,
+    float32_router: false,
     logit_cap: Fixed(0.0),
     correction_bias: Fixed(false),
     groups: Fixed(1),
     groups_by_best: false,
+    zeroes_groups: false,
     renormalize: Fixed(true),
     sum_offset: 0.0,
     sum_floor: Fixed(0.0),
@@ -101,14 +106,16 @@ const MIXTRAL: Family = Family {
     interleaved: false,
 };
 
+/// Its authors' code is transformers', so a `norm_topk_prob` can only be left over from another model's config.json.
+const MIXTRAL: Family = Family { model_types: &["granitemoe", "mixtral"], renormalize: Always(true), ..PLAIN };
+
 const MINIMAX_M2: Family =
-    Family { model_types: &["minimax_m2"], score: Fixed(Score::Sigmoid), correction_bias: Fixed(true), ..MIXTRAL };
+    Family { model_types: &["minimax_m2"], score: Fixed(Score::Sigmoid), correction_bias: Fixed(true), ..PLAIN };
 
 const AFMOE: Family = Family { model_types: &["afmoe"], scale: Given, shared: Shared::Counted, ..MINIMAX_M2 };
 
 const GLM: Family = Family {
     model_types: &[
-        "axk2",
         "dots1",
         "exaone_moe",
         "glm4_moe",
@@ -135,7 +142,7 @@ const DEEPSEEK_V2: Family = Family {
     renormalize: Fixed(false),
     scale: GivenOr(1.0),
     shared: Shared::Counted,
-    ..MIXTRAL
+    ..PLAIN
 };
 
 const COHERE: Family = Family {
@@ -144,7 +151,7 @@ const COHERE: Family = Family {
     renormalize: Always(true),
     shared: Shared::Counted,
     averages: GivenOr(true),
-    ..MIXTRAL
+    ..PLAIN
 };
 
 const QWEN2: Family = Family {
@@ -152,7 +159,7 @@ const QWEN2: Family = Family {
     renormalize: GivenOr(false),
     shared: Shared::Wide(&["shared_expert_intermediate_size"]),
     tensors: &[(Part::SharedGate, "shared_expert_gate.weight")],
-    ..MIXTRAL
+    ..PLAIN
 };
 
 const GPT_OSS: Family = Family {
@@ -168,13 +175,19 @@ const GPT_OSS: Family = Family {
 
 #[rustfmt::skip]
 pub const FAMILIES: &[Family] = &[
-    AFMOE, COHERE, DEEPSEEK_V2, GLM, GLM_5, GPT_OSS, MINIMAX_M2, MIXTRAL, QWEN2,
+    // It is published with the method's name in place of the score's.
     Family {
-        model_types: &["aria"], hidden_act: Fixed("silu"), shared: Shared::Counted, transposed: Some(true), ..MIXTRAL
+        model_types: &["dots1"], assumed: &[("scoring_func", "noaux_tc"), ("topk_method", "noaux_tc")],
+        score: Always(Score::Sigmoid), ..GLM
+    },
+    AFMOE, COHERE, DEEPSEEK_V2, GLM, GLM_5, GPT_OSS, MINIMAX_M2, MIXTRAL, PLAIN, QWEN2,
+    Family {
+        model_types: &["aria"], hidden_act: Fixed("silu"), shared: Shared::Counted, transposed: Some(true), ..PLAIN
     },
     Family {
         model_types: &["axk1"], groups: Given, tensors: &[(Part::OutputNorm, "post_mlp_layernorm.weight")], ..GLM
     },
+    Family { model_types: &["axk2"], zeroes_groups: true, ..GLM },
     Family { assumed: &[("expert_selection_fn", "sigmoid")], score: Given, renormalize: GivenOr(true), ..COHERE },
     Family { assumed: &[("topk_method", "group_limited_greedy")], groups: Given, groups_by_best: true, ..DEEPSEEK_V2 },
     Family { model_types: &["deepseek_v3", "deepseek_v32", "kimi_k2"], groups: Given, ..GLM },
@@ -193,25 +206,26 @@ pub const FAMILIES: &[Family] = &[
             (Part::SharedInputNorm, "pre_feedforward_layernorm.weight"),
             (Part::SharedOutputNorm, "post_feedforward_layernorm_1.weight"),
         ],
-        ..MIXTRAL
+        ..PLAIN
     },
     Family {
-        model_types: &["ernie4_5_moe"], float32_logits: true, correction_bias: Fixed(true), sum_floor: GivenOr(1e-12),
-        shared: Shared::Counted, ..MIXTRAL
+        model_types: &["ernie4_5_moe"], float32_logits: true, float32_router: true, correction_bias: Fixed(true),
+        sum_floor: GivenOr(1e-12), shared: Shared::Counted, ..PLAIN
     },
-    Family { model_types: &["flex_olmo", "olmoe", "qwen3_moe"], renormalize: GivenOr(false), ..MIXTRAL },
+    Family { model_types: &["flex_olmo", "olmoe", "qwen3_moe"], renormalize: GivenOr(false), ..PLAIN },
     Family {
         model_types: &["granitemoe_swa", "granitemoehybrid", "granitemoeshared"],
-        shared: Shared::Wide(&["shared_intermediate_size"]), ..MIXTRAL
+        shared: Shared::Wide(&["shared_intermediate_size"]), ..PLAIN
     },
     Family {
         model_types: &["hunyuan_v1_moe"], assumed: &[("group_limited_greedy", "false"), ("moe_drop_tokens", "false")],
-        float32_logits: true, groups: Always(1), shared: Shared::Wide(&["intermediate_size"]), ..MIXTRAL
+        float32_logits: true, float32_router: true, groups: Always(1), shared: Shared::Wide(&["intermediate_size"]),
+        ..PLAIN
     },
     Family { model_types: &["hy_v3"], assumed: &[("moe_router_use_sigmoid", "true")], float32_logits: true, ..AFMOE },
     Family { model_types: &["hy_v4"], shared_limit: Some(Fixed(UNCLAMPED)), ..GLM_5 },
-    Family { model_types: &["jamba"], renormalize: Fixed(false), ..MIXTRAL },
-    Family { model_types: &["jetmoe"], tensors: &[(Part::OutputBias, "bias")], ..MIXTRAL },
+    Family { model_types: &["jamba"], renormalize: Fixed(false), ..PLAIN },
+    Family { model_types: &["jetmoe"], tensors: &[(Part::OutputBias, "bias")], ..PLAIN },
     Family {
         model_types: &["laguna"], logit_cap: GivenOr(0.0), scale: GivenOr(1.0), shared: QWEN2.shared, ..MINIMAX_M2
     },
@@ -221,13 +235,14 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["llama4"], score: Fixed(Score::Sigmoid), renormalize: Fixed(false), weights_inputs: true,
-        shared: Shared::Wide(&["intermediate_size"]), transposed: Some(true), ..MIXTRAL
+        shared: Shared::Wide(&["intermediate_size"]), transposed: Some(true), ..PLAIN
     },
     Family {
         model_types: &["longcat_flash"], assumed: &[("zero_expert_type", "identity")], float32_logits: true,
-        correction_bias: Fixed(true), renormalize: Fixed(false), scale: Given, identity_experts: GivenOr(0), ..MIXTRAL
+        float32_router: true, correction_bias: Fixed(true), renormalize: Fixed(false), scale: Given,
+        identity_experts: GivenOr(0), ..PLAIN
     },
-    Family { model_types: &["mellum", "qwen3_omni_moe"], renormalize: GivenOr(true), ..MIXTRAL },
+    Family { model_types: &["mellum", "qwen3_omni_moe"], renormalize: GivenOr(true), ..PLAIN },
     Family { model_types: &["mimo_v2_flash"], scale: GivenOr(1.0), shared: Shared::None, ..GLM },
     Family {
         model_types: &["minimax_m3_vl"], hidden_act: Always("silu"), activation: Some("swiglu_oai"),
@@ -235,7 +250,7 @@ pub const FAMILIES: &[Family] = &[
     },
     Family {
         model_types: &["mistral4"], groups: GivenOr(1), renormalize: GivenOr(true), scale: GivenOr(1.0),
-        shared: Shared::Counted, ..MIXTRAL
+        shared: Shared::Counted, ..PLAIN
     },
     Family {
         model_types: &["nemotron_h"], latent: GivenOr(0), gated: false, hidden_act: GivenOr("relu2"),
