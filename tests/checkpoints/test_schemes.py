@@ -7,7 +7,7 @@ import expertway as ew
 from support.checkpoints import BLOCK, E, assert_holds_layer_1, make_fp8, write
 from support.low_bit import MXFP4, random_parts, to_stream
 from support.packed_checkpoints import awq, compressed, gptq, int4_module, make_int4
-from support.problems import F32
+from support.problems import BF16, F32
 
 UP = BLOCK + "experts.2.up_proj."
 MX = {"type": "float", "top": {"format": "mxfp4-pack-quantized"}}
@@ -45,6 +45,7 @@ def mxfp4_module(generator, settings, shape, order_seed):
         (gptq(64, dynamic={"+:a": {"group_size": 32, "sym": True}, "-:b": {}}), [gptq(64), gptq(sym=True)]),
         (gptq(sym=True, dynamic={"a": {"sym": False}, "b": {"bits": 8}}), [gptq(sym=True), gptq()]),
         (auto_round(bits=8, extra_config={"a": {"bits": 4}, "b": {"bits": 16}}), [gptq(sym=True)]),
+        (gptq(dynamic={"-:a": False, "b": None}), [gptq()]),
         (awq(zero_point=False), [awq(sym=True)]),
         (None, [compressed(), compressed(group_size=96, symmetric=False)]),
         (None, [compressed(strategy="channel", group_size=None), compressed(group_size=64)]),
@@ -79,7 +80,8 @@ def test_experts_may_be_stacked(tmp_path, settings, joint):
 
 @pytest.mark.parametrize(
     ("settings", "block"),
-    [(BLOCKS, (128, 128)), (compressed(**FP8, strategy="tensor"), None), (modelopt("FP8"), None)],
+    [(BLOCKS, (128, 128)), (compressed(**FP8, strategy="tensor"), None), (modelopt("FP8"), None)]
+    + [({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, None)],
 )
 def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
     config, tensors, plain = make_fp8(block=block)
@@ -109,6 +111,10 @@ def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
         (groups(BLOCKS, compressed(top={"format": "nvfp4-pack-quantized"})), "fits none .* NVFP4 is not supported"),
         (groups(compressed(group_size=96), compressed(group_size=128)), "fit two of the block or group sizes"),
         (modelopt("NVFP4"), '`quant_algo` in config.json is "NVFP4", but NVFP4 is not supported'),
+        (modelopt("MXFP4", group_size=16), "`group_size` in config.json is 16, but must be 32"),
+        (modelopt(None, quantization=modelopt("FP8", lora_rank=8)), "`lora_rank` .* adapters are not"),
+        (gptq(dynamic={"a": {"format": "gptq_v2"}}), "`format` .* the same for all modules"),
+        (auto_round(extra_config={"a": {"packing_format": "auto_round"}}), "`packing_format` .* the same for all"),
         (modelopt("W4A16_AWQ"), "`pre_quant_scale`"),
         (modelopt("IQ2_S"), '`quant_algo` in config.json is "IQ2_S", but must be FP8'),
         (modelopt("FP8", pre_quant_scale=True), "`pre_quant_scale` in config.json is true"),
@@ -142,4 +148,30 @@ def test_int4_in_bytes_must_be_within_its_range(tmp_path):
     assert_holds_layer_1(load_layer(tmp_path, config, tensors), plain)
     tensors[UP + "weight"][1, 1] = 8
     with pytest.raises(ew.Error, match=f"`{UP}weight` holds 8, but int4 goes from -8 to 7"):
+        load_layer(tmp_path, config, tensors)
+
+
+@pytest.mark.parametrize("kind", ["an FP8", "an integer"])
+def test_a_stack_may_hold_its_codes_as_wider_floats(tmp_path, kind):
+    """As llm-compressor's do. Weights that were stacked before they were rounded are no codes."""
+
+    def module(generator, settings, shape, order_seed):
+        codes = torch.randint(-8, 8, shape, generator=generator)
+        scales = torch.rand(*((1,) if kind == "an FP8" else (shape[0], 1)), generator=generator)
+        narrow = codes.to(torch.float8_e4m3fn if kind == "an FP8" else torch.int8)
+        return {"weight": narrow, "weight_scale": scales}, codes * scales
+
+    integers = compressed(strategy="channel", top={"format": "int-quantized"})
+    settings = compressed(**FP8, strategy="tensor") if kind == "an FP8" else integers
+    config, tensors, plain = make_int4(settings, hidden=160, inner=96, module=module)
+    for end, dtype in (("", BF16), ("_scale", F32)):
+        for name, projections in (("gate_up", ("gate", "up")), ("down", ("down",))):
+            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight{end}" for p in projections] for e in range(E)]
+            stack = [torch.cat([tensors.pop(key).to(dtype) for key in keys]) for keys in each]
+            tensors[f"{BLOCK}experts.{name}_proj{end}"] = torch.stack(stack)
+    layer = load_layer(tmp_path, config, tensors)
+    assert layer._weight("down").format == ("fp8" if kind == "an FP8" else "int4")
+    assert_holds_layer_1(layer, plain)
+    tensors[f"{BLOCK}experts.down_proj"][2, 1, 1] = 1.0625
+    with pytest.raises(ew.Error, match=f"down_proj` has scales, but holds 1.0625, which is not {kind} code"):
         load_layer(tmp_path, config, tensors)

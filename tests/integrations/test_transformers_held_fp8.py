@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import re
 
 import pytest
@@ -63,6 +64,7 @@ def test_an_fp8_checkpoint_stays_so_and_saves(tmp_path, name, sizes):
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
     model.save_pretrained(tmp_path / "saved")
     assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
+    assert_same_bits(logits(pickle.loads(pickle.dumps(model))), logits(model))
 
 
 def test_the_model_moves_compiles_trains_and_takes_a_state_dict(tmp_path, device):
@@ -104,15 +106,15 @@ def test_what_cannot_stay_fp8_is_refused(tmp_path):
 
 
 def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path):
-    """As modelopt stores Llama 4."""
+    """As modelopt stores Llama 4, with its settings in a file of their own."""
 
     def convert(generator, key, tensor):
         if tensor.dim() == 3:
             data, scale = (tensor * 64).to(torch.float8_e4m3fn), torch.tensor(1 / 61)
             return {key: data, f"{key}_weight_scale": scale, f"{key}_input_scale": scale + 1}, data.float() * scale
 
-    settings = {"quant_method": "modelopt", "quant_algo": "FP8"}
-    folder = rewrite(tmp_path, write_model(tmp_path, "llama4_text"), convert, quantization_config=settings)
+    folder = rewrite(tmp_path, write_model(tmp_path, "llama4_text"), convert, quantization_config=None)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
     model = from_pretrained(folder, dtype=F32)
     assert len(held(model)) == 4
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())

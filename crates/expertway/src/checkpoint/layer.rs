@@ -9,7 +9,7 @@ use super::error::{refuse, zeroed};
 use super::families::assign::assign;
 use super::families::config::{LayerConfig, parse};
 use super::part::{Part, Stored};
-use super::piece::pack;
+use super::piece::{Piece, pack};
 use super::prefetch::{Reading, list_tensors};
 use super::read::{Job, cores, host_slice, run_jobs};
 use super::schemes::Quantization;
@@ -135,7 +135,7 @@ impl StoredLayer {
             return if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 };
         }
         let pieces = [Part::GateUp, Part::Down].into_iter().flat_map(|part| &self.parts[&part].pieces);
-        pieces.map(|piece| piece.tensor.dtype()).find(|&dtype| dtype != DType::F8E4M3).unwrap_or(DType::F8E4M3)
+        pieces.map(Piece::dtype).find(|&dtype| dtype != DType::F8E4M3).unwrap_or(DType::F8E4M3)
     }
 
     /// If `part` can be read as [`F8E4M3`](crate::F8E4M3), the number of its rows that share a scale.

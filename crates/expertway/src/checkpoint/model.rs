@@ -10,7 +10,7 @@ use super::layer::{StoredLayer, open_model};
 use super::part::{Part, Stored};
 use super::piece::{Order, Piece};
 use super::scales::STEP;
-use super::schemes::{CODES, COMPANIONS, Matrices, Quantization, is_narrow};
+use super::schemes::{CODES, COMPANIONS, Matrices, Quantization, STACK_SCALE, is_narrow};
 use super::source::{Block, FileTensor, HubOptions, Shards, is_recipe_state, routed_name};
 use crate::base::Result;
 use crate::runtime::MAX_EXPERTS;
@@ -34,7 +34,8 @@ fn module_of<'a>(tensor: &'a FileTensor, shards: &Shards<'_>) -> Option<&'a str>
     };
     let is_plain = |start: &str| shards.has(start) || shards.has(&format!("{start}.weight"));
     let narrow = || start(&[".weight", ""]).filter(|_| is_narrow(tensor));
-    start(&CODES).or_else(narrow).or_else(|| start(&COMPANIONS).filter(|start| !is_plain(start)))
+    let wide = || name.strip_suffix("_scale").filter(|_| is_routed && name.ends_with(STACK_SCALE));
+    start(&CODES).or_else(narrow).or_else(wide).or_else(|| start(&COMPANIONS).filter(|start| !is_plain(start)))
 }
 
 impl StoredModel {

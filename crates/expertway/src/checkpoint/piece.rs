@@ -59,6 +59,11 @@ impl Piece {
         if let Content::LowBit(packing, _) = self.content { Some(packing) } else { None }
     }
 
+    /// The type of the values that the tensor holds.
+    pub fn dtype(&self) -> DType {
+        if let Content::Fp8(_) = self.content { DType::F8E4M3 } else { self.tensor.dtype() }
+    }
+
     /// Writes `elements`, counted in row-major order, to `out` as `dtype`.
     pub fn read(&self, elements: Range<usize>, dtype: DType, out: &mut [u8]) -> Result<()> {
         let &Self { ref tensor, index, rows, cols, order, ref content } = self;
@@ -73,11 +78,15 @@ impl Piece {
             weight.dequantize(&Device::cpu(), 0, TensorMut::new(&mut values, &[rows, cols])?)?;
             return self.write(values[elements].iter().copied(), dtype, out);
         }
-        let (stored, size, in_order) = (tensor.dtype(), tensor.dtype().bytes(), order == Order::default());
-        if in_order && stored == dtype {
+        let (stored, size, in_order) = (self.dtype(), self.dtype().bytes(), order == Order::default());
+        if in_order && stored == dtype && stored == tensor.dtype() {
             return tensor.file.read_at(tensor.offset + ((index * rows * cols + elements.start) * size) as u64, out);
         }
         let mut bytes = tensor.read_slice(index, rows * cols)?;
+        if stored != tensor.dtype() {
+            let exact = |value| Some(F8E4M3::from_f32(value)).filter(|code| code.to_f32() == value).map(|code| code.0);
+            bytes = narrowed(tensor, bytes, "an FP8", exact)?;
+        }
         if !in_order {
             bytes = reordered(&bytes, [rows, cols], order)?;
         }
@@ -113,6 +122,21 @@ impl Piece {
         }
         Ok(())
     }
+}
+
+/// The codes in `bytes`, one to a byte. If `tensor` holds them as wider floats, `exact` gives the code that each one is.
+pub fn narrowed(tensor: &FileTensor, bytes: Vec<u8>, kind: &str, exact: impl Fn(f32) -> Option<u8>) -> Result<Vec<u8>> {
+    if tensor.dtype().bytes() == 1 {
+        return Ok(bytes);
+    }
+    let code = |value| match exact(value) {
+        Some(code) => Ok(code),
+        None => refuse!(
+            "`{}` has scales, but holds {value}, which is not {kind} code; compress the model before stacking its experts",
+            tensor.name
+        ),
+    };
+    widened(&bytes, tensor.dtype()).map(code).collect()
 }
 
 /// The packing that holds the values of all `pieces`, or else two of them that none can hold together.

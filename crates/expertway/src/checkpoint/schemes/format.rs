@@ -10,7 +10,7 @@ use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::piece::Content;
 use crate::checkpoint::scales::{BlockSize, STEP, WHOLE};
-use crate::checkpoint::source::{FileTensor, Settings, whole};
+use crate::checkpoint::source::{FLOATS, FileTensor, Settings, whole};
 use crate::numeric::BLOCK;
 use crate::quant::packed::layout::MIN_GROUP_SIZE;
 
@@ -70,9 +70,10 @@ impl Format {
 
     /// Whether it can have codes like `codes`. `is_plain` means that they have the weight's own name.
     pub fn may_be(&self, codes: &FileTensor, is_plain: bool) -> bool {
+        let holds = |narrow| is_plain && (codes.stored == narrow || FLOATS.contains(&codes.stored));
         match self {
-            Self::Fp8(_) => is_plain && codes.stored == F8_E4M3,
-            Self::Int4(int4) if int4.layout.bytes => is_plain && codes.stored == I8,
+            Self::Fp8(_) => holds(F8_E4M3),
+            Self::Int4(int4) if int4.layout.bytes => holds(I8),
             Self::Int4(_) | Self::Mxfp4Blocks => !is_plain,
             Self::Mxfp4 => !is_plain || [U8, I8].contains(&codes.stored),
             Self::Unsupported(_) => true,
@@ -133,7 +134,14 @@ pub fn with_rules(
     // The long settings name modules, and `read` does not need them.
     let is_short = |value: &Value| !value.is_object() && value.as_array().is_none_or(|items| items.len() <= 2);
     let base = settings.0.iter().filter(|(_, value)| is_short(value));
-    for (_, rule) in settings.objects(key)?.into_iter().filter(|(name, _)| !name.starts_with("-:")) {
+    let Some(rules) = settings.object(key)? else { return Ok(formats) };
+    for name in rules.0.keys().filter(|name| !name.starts_with("-:")) {
+        let Some(rule) = rules.object(name)? else { continue };
+        // Tensors do not show these, so one module's could not be told from another's.
+        for key in ["packing_format", "checkpoint_format", "format"] {
+            let is_same = |value| (settings.get(key) == Some(value)).then_some(());
+            rule.optional(key, "the same for all modules", is_same)?;
+        }
         let changed = base.clone().chain(rule.0.iter().filter(|(_, value)| !value.is_null()));
         let changed = changed.map(|(name, value)| (name.clone(), value.clone())).collect();
         no_transforms(rule)?;

@@ -7,12 +7,12 @@ use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::piece::Content;
 use crate::checkpoint::scales::{BlockSize, Scales, WHOLE};
-use crate::checkpoint::source::FileTensor;
+use crate::checkpoint::source::{FLOATS, FileTensor};
 
 pub fn take(module: &mut Module<'_>, size: BlockSize, matrices: Matrices) -> Result<(FileTensor, Content)> {
     let Matrices { rows, cols, transposed, halves, .. } = matrices;
     let stored = |[down, across]: [usize; 2]| matrices.shape(&if transposed { [across, down] } else { [down, across] });
-    let weight = module.required(".weight", &[Dtype::F8_E4M3], &stored([rows, cols]))?;
+    let weight = module.required(".weight", &[&[Dtype::F8_E4M3], FLOATS].concat(), &stored([rows, cols]))?;
     let Some(tensor) = module.any(".weight_scale_inv").or_else(|| module.any(".weight_scale")) else {
         refuse!("`{0}` is FP8, but there is no `{0}_scale_inv` or `{0}_scale`", weight.name);
     };

@@ -7,7 +7,7 @@ use safetensors::Dtype::{I8, I32, I64};
 use super::module::{Matrices, Module};
 use crate::base::{Error, Result};
 use crate::checkpoint::error::{refuse, zeroed};
-use crate::checkpoint::piece::{Content, Order, Piece, SYMMETRIC_ZERO, reordered};
+use crate::checkpoint::piece::{Content, Order, Piece, SYMMETRIC_ZERO, narrowed, reordered};
 use crate::checkpoint::scales::{read_finite, widened};
 use crate::checkpoint::source::{FLOATS, FileTensor};
 use crate::quant::codec::Zeros;
@@ -64,7 +64,8 @@ impl Int4 {
         let (count, row_words, col_words) = (cols.div_ceil(group_size), rows.div_ceil(word_codes), cols / word_codes);
         let stored = |n, k| matrices.shape(&if layout.transposed { [k, n] } else { [n, k] });
         let code_shape = if layout.words_along_n { stored(row_words, cols) } else { stored(rows, col_words) };
-        let codes = module.required(layout.codes, word, &code_shape)?;
+        let code_types = [&word[..], if layout.bytes { FLOATS } else { &[] }].concat();
+        let codes = module.required(layout.codes, &code_types, &code_shape)?;
         let scales = module.required(layout.scales, FLOATS, &stored(rows, count))?;
         let has_zeros = !symmetric || layout.stores_symmetric_zeros;
         let zeros = has_zeros.then(|| module.required(layout.zeros, word, &stored(row_words, count))).transpose()?;
@@ -133,7 +134,8 @@ impl Matrix {
 
     /// The same for signed bytes, which become the numbers 0 to 15.
     fn read_signed(&self, tensor: &FileTensor, index: usize) -> Result<Vec<u8>> {
-        let mut values = self.read(tensor, index)?;
+        let exact = |value: f32| (f32::from(value as i8) == value).then_some(value as i8 as u8);
+        let mut values = narrowed(tensor, self.read(tensor, index)?, "an integer", exact)?;
         if let Some(value) = values.iter().map(|&byte| byte as i8).find(|value| !(-8..8).contains(value)) {
             refuse!("`{}` holds {value}, but int4 goes from -8 to 7, and int8 is not supported", tensor.name);
         }

@@ -19,7 +19,7 @@ use serde_json::{Map, Value};
 
 use self::format::{Format, no_transforms};
 use self::int4::Int4;
-pub use self::module::{CODES, COMPANIONS, Matrices, is_narrow};
+pub use self::module::{CODES, COMPANIONS, Matrices, STACK_SCALE, is_narrow};
 use self::module::{INPUT_SCALES, Module};
 use super::error::refuse;
 use super::piece::Content;
@@ -42,7 +42,7 @@ const SCHEMES: [(&str, Configure); 7] = [
 ];
 /// For a model with no `quantization_config`: the suffix of a tensor that reveals a scheme, the scheme, and its file.
 const OWN_FILES: [[&str; 3]; 2] =
-    [[".qweight", "gptq", gptq::OWN_FILE], [".weight_scale", "modelopt", modelopt::OWN_FILE]];
+    [[".qweight", "gptq", gptq::OWN_FILE], ["weight_scale", "modelopt", modelopt::OWN_FILE]];
 
 fn configure_fp8(settings: Settings<'_>) -> Result<Vec<Format>> {
     settings.only("fmt", "e4m3")?;
@@ -69,7 +69,10 @@ impl Quantization {
             return Self::from_own_file(source, shards);
         };
         let settings = settings?;
-        let method = settings.get("quant_method").and_then(Value::as_str).unwrap_or("an unnamed method");
+        // Older versions of modelopt name themselves only as the producer.
+        let producer = || settings.get("producer")?.get("name").filter(|name| *name == "modelopt");
+        let method = settings.get("quant_method").or_else(producer).and_then(Value::as_str);
+        let method = method.unwrap_or("an unnamed method");
         if method == "expertway" {
             return Ok(Self { saved_by_expertway: true, ..Self::default() });
         }

@@ -1,6 +1,6 @@
 //! The settings of NVIDIA's Model Optimizer.
 
-use super::format::{Format, with_rules};
+use super::format::{Format, no_transforms, with_rules};
 use crate::base::Result;
 use crate::checkpoint::scales::WHOLE;
 use crate::checkpoint::source::Settings;
@@ -20,7 +20,9 @@ const UNSUPPORTED: [(&str, &str); 6] = [
 ];
 
 pub fn configure(settings: Settings<'_>) -> Result<Vec<Format>> {
-    with_rules(settings.object("quantization")?.unwrap_or(settings), "quantized_layers", format)
+    let settings = settings.object("quantization")?.unwrap_or(settings);
+    no_transforms(settings)?;
+    with_rules(settings, "quantized_layers", format)
 }
 
 fn format(settings: Settings<'_>) -> Result<Option<Format>> {
@@ -30,7 +32,10 @@ fn format(settings: Settings<'_>) -> Result<Option<Format>> {
         "FP8" => Some(Ok(Some(Format::Fp8([WHOLE; 2])))),
         "FP8_PB_WO" if settings.get("group_size").is_none() => Some(Ok(Some(Format::Fp8([BLOCK; 2])))),
         "FP8_PB_WO" => Some(Format::fp8_blocks(settings, "group_size").map(Some)),
-        "MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8" => Some(Ok(Some(Format::Mxfp4))),
+        "MXFP4" | "W4A16_MXFP4" | "W4A8_MXFP4_FP8" => {
+            let size = settings.get("group_size").map(|_| settings.count("group_size", 32, 32));
+            Some(size.transpose().map(|_| Some(Format::Mxfp4)))
+        }
         other => {
             let (_, name) = UNSUPPORTED.iter().find(|(part, _)| other.contains(part))?;
             Some(Ok(Some(Format::unsupported(name, settings, "quant_algo"))))

@@ -18,6 +18,9 @@ pub fn is_narrow(tensor: &FileTensor) -> bool {
     tensor.stored.bitsize() <= 8 && tensor.stored != Dtype::BOOL
 }
 
+/// llm-compressor's stacks hold FP8 and unpacked int4 codes as wider floats. Only a scale with this suffix shows that.
+pub const STACK_SCALE: &str = "_proj_scale";
+
 /// The tensors of `block` that go with the weight whose key is, or would be, `plain`.
 #[derive(Clone)]
 pub struct Module<'a> {
@@ -51,8 +54,10 @@ impl<'a> Module<'a> {
     /// A tensor that shows the weight to be quantised.
     pub fn evidence(&self) -> Option<&'a FileTensor> {
         let first = |ends: &[&str]| ends.iter().find_map(|end| self.block.get(&format!("{}{end}", self.start())));
+        let scale = self.plain.strip_suffix("_proj").map(|start| format!("{start}{STACK_SCALE}"));
+        let has_scale = scale.is_some_and(|scale| self.block.contains_key(&scale));
         first(&CODES).or_else(|| match self.block.get(self.plain) {
-            Some(plain) => is_narrow(plain).then_some(plain),
+            Some(plain) => (is_narrow(plain) || has_scale).then_some(plain),
             None => first(&COMPANIONS),
         })
     }
