@@ -1,12 +1,14 @@
 """Each tool's settings and spellings, on files written here. test_tool_checkpoints.py has those of the tools."""
 
+import itertools
+
 import pytest
 import torch
 
 import expertway as ew
 from support.checkpoints import BLOCK, E, assert_holds_layer_1, make_fp8, write
 from support.low_bit import MXFP4, random_parts, to_stream
-from support.packed_checkpoints import awq, compressed, gptq, int4_module, make_int4
+from support.packed_checkpoints import MODULES, awq, compressed, gptq, int4_module, make_int4
 from support.problems import BF16, F32
 
 UP = BLOCK + "experts.2.up_proj."
@@ -61,6 +63,41 @@ def test_experts_may_differ_in_their_groups_and_zero_points(tmp_path, settings, 
     layer = load_layer(tmp_path, config, tensors)
     assert layer.gate_up.weight.format == layer.shared_down.weight.format == "int4"
     assert_holds_layer_1(layer, plain)
+
+
+def with_and_without(extra, fuller_targets, other_targets):
+    """A layer in which only the up projections are in the group with the `extra` setting."""
+    kinds = [compressed(group={"targets": fuller_targets}, **extra), compressed(group={"targets": other_targets})]
+    calls = itertools.cycle([1, 0, 1])
+
+    def module(generator, _, shape, order_seed):
+        return int4_module(generator, kinds[next(calls)], shape)
+
+    return make_int4(groups(*kinds), module=module)
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        (["re:.*up_proj"], ["Linear"]),
+        (["Linear"], ["re:.*gate_proj$", "re:.*down"]),
+        ([f"{BLOCK}{name}.up_proj" for name in MODULES], ["re:.*_proj"]),
+    ],
+)
+def test_a_module_that_has_lost_its_zero_points_is_not_read_as_symmetric(tmp_path, targets):
+    config, tensors, plain = with_and_without({"symmetric": False}, *targets)
+    assert_holds_layer_1(load_layer(tmp_path, config, tensors), plain)
+    del tensors[UP + "weight_zero_point"]
+    with pytest.raises(ew.Error, match=f"no `{UP}weight_zero_point`"):
+        load_layer(tmp_path, config, tensors)
+
+
+@pytest.mark.parametrize(("extra", "end"), [({"symmetric": False}, "zero_point"), ({"actorder": "group"}, "g_idx")])
+@pytest.mark.parametrize("fuller", ["re:.*w3", "re:(?!x).*up_proj", "re:.*_proj", "Linear"])
+def test_targets_that_do_not_excuse_a_missing_tensor_are_named(tmp_path, extra, end, fuller):
+    config, tensors, _ = with_and_without(extra, [fuller], ["Linear"])
+    with pytest.raises(ew.Error, match=f"no `.*_proj.weight_{end}`, .*`targets` in config.json do not put"):
+        load_layer(tmp_path, config, tensors)
 
 
 @pytest.mark.parametrize("joint", [".weight_", "_"])

@@ -33,6 +33,7 @@ MIXED = [
     group(["re:.*[qk]_proj"], **FP8, strategy="tensor"),
     group(["re:.*o_proj"], strategy="channel", group_size=None),
 ]
+SOME_ASYMMETRIC = [group(["Linear"]), group([LAYER_1 + ".*down_proj", "re:.*q_proj"], symmetric=False)]
 ATTENTION_IN_INT8 = [group(["re:.*experts"]), group(["re:.*q_proj"], num_bits=8)]
 KV_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
 INT_32 = {"data_type": "int", "act_bits": 16}
@@ -51,6 +52,7 @@ CASES = {
         "mxfp4": (RAGGED, {"scheme": "MXFP4A16"}, {"mxfp4"}),
         "mxfp4-a4": (RAGGED, {"scheme": "MXFP4"}, {"mxfp4"}),
         "mixed": ((192, 96), {"groups": MIXED}, {"fp8", "int4", "mxfp4"}),
+        "some-asymmetric": (RAGGED, {"groups": SOME_ASYMMETRIC}, {"int4"}),
         "int4-stacked": (RAGGED, {"groups": [group(["Linear"], symmetric=False)], "stacked": True}, {"int4"}),
         "mxfp4-stacked": (RAGGED, {"scheme": "MXFP4A16", "stacked": True}, {"mxfp4"}),
         "fp8-block-stacked": ((160, 48), {"scheme": "FP8_BLOCK", "stacked": True}, {"fp8"}),

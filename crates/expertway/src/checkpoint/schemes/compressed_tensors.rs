@@ -1,5 +1,9 @@
 //! The settings of compressed-tensors, which llm-compressor writes.
 
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
 use super::format::Format;
 use super::int4::Layout;
 use crate::base::Result;
@@ -43,13 +47,32 @@ pub fn configure(settings: Settings<'_>) -> Result<Vec<Format>> {
                 refuse!("`input_activations` in {} have static scales, which only FP8 ones may have", settings.1);
             }
         }
-        let named = if group.get("format").is_some() { group } else { settings };
-        formats.extend(group.object("weights")?.map(|weights| format(named, weights)).transpose()?);
+        formats.extend(format_of_group(settings, group)?);
     }
     if formats.is_empty() {
         refuse!("`config_groups` in {} must have a group with `weights`", settings.1);
     }
     Ok(formats)
+}
+
+/// Each group's targets, with its format. There are none if two groups contradict each other.
+pub fn targets<'a>(settings: Settings<'a>) -> Result<BTreeMap<&'a str, Format>> {
+    let names = |all: &'a Value| all.as_array()?.iter().map(Value::as_str).collect::<Option<Vec<_>>>();
+    let mut targets = BTreeMap::new();
+    for (_, group) in settings.objects("config_groups")? {
+        let Some(format) = format_of_group(settings, group)? else { continue };
+        for name in group.required("targets", "a list of strings", names)? {
+            if targets.insert(name, format.clone()).is_some_and(|other| other != format) {
+                return Ok(BTreeMap::new());
+            }
+        }
+    }
+    Ok(targets)
+}
+
+fn format_of_group(settings: Settings<'_>, group: Settings<'_>) -> Result<Option<Format>> {
+    let named = if group.get("format").is_some() { group } else { settings };
+    group.object("weights")?.map(|weights| format(named, weights)).transpose()
 }
 
 /// `named` has the name of the layout.

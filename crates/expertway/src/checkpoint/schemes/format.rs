@@ -80,6 +80,13 @@ impl Format {
         }
     }
 
+    /// Whether its modules have all the kinds of tensor that those of `other` have, and more.
+    pub fn extends(&self, other: &Self) -> bool {
+        let (Self::Int4(own), Self::Int4(other)) = (self, other) else { return false };
+        let [more, fewer] = [own, other].map(|int4| [!int4.symmetric, int4.act_order]);
+        own.layout == other.layout && more != fewer && more.iter().zip(fewer).all(|(&more, fewer)| more || !fewer)
+    }
+
     /// The most rows and columns of a matrix that share a scale.
     pub fn block(&self, Matrices { rows, cols, .. }: Matrices) -> BlockSize {
         match self {

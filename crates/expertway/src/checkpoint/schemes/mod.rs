@@ -1,7 +1,7 @@
 //! Quantisation schemes: how each tool stores a weight.
 //!
 //! A tool's settings give the formats that a model has, and each module's tensors show which of those is its own. The
-//! patterns that name modules are not read: they use the names of the tool's model, which the files often do not.
+//! patterns that name modules are a last resort: they use the names of the tool's model, which the files often do not.
 
 mod auto_round;
 mod compressed_tensors;
@@ -12,6 +12,7 @@ mod int4;
 mod modelopt;
 mod module;
 mod mxfp4;
+mod targets;
 
 use std::cmp::Reverse;
 
@@ -21,6 +22,7 @@ use self::format::{Format, no_transforms};
 use self::int4::Int4;
 pub use self::module::{CODES, COMPANIONS, Matrices, STACK_SCALE, is_narrow};
 use self::module::{INPUT_SCALES, Module};
+use self::targets::Targets;
 use super::error::refuse;
 use super::piece::Content;
 use super::scales::WHOLE;
@@ -56,6 +58,7 @@ fn configure_fp8(settings: Settings<'_>) -> Result<Vec<Format>> {
 pub struct Quantization {
     /// Those that need more tensors come first.
     formats: Vec<Format>,
+    targets: Targets,
     /// Whether `expertway.transformers` saved the model.
     pub saved_by_expertway: bool,
 }
@@ -83,7 +86,12 @@ impl Quantization {
                 (owner.one_of("expert_dtype", Some("fp8"), &["fp8", "fp4"])? == "fp4").then_some(Format::Mxfp4),
             );
         }
-        Self::new(formats)
+        let mut model = Self::new(formats)?;
+        let is_extended = |format| model.formats.iter().any(|other| other.extends(format));
+        if method == "compressed-tensors" && model.formats.iter().any(is_extended) {
+            model.targets = Targets::new(compressed_tensors::targets(settings)?, shards);
+        }
+        Ok(model)
     }
 
     fn from_own_file(source: &Source, shards: &Shards<'_>) -> Result<Self> {
@@ -121,7 +129,7 @@ impl Quantization {
         {
             refuse!("{why}");
         }
-        Ok(Self { formats: distinct(formats), saved_by_expertway: false })
+        Ok(Self { formats: distinct(formats), ..Self::default() })
     }
 
     /// If the weight with one of `names` and of `shape` is quantised, removes its tensors from `block`.
@@ -139,12 +147,20 @@ impl Quantization {
             return Ok(None);
         };
         let is_plain = block.get(module.plain).is_some_and(|plain| plain.name == evidence.name);
-        let (mut found, mut faults) = (None, Vec::new());
+        let (mut found, mut faults) = (None, Vec::<(&Format, String)>::new());
         for format in self.formats.iter().filter(|format| format.may_be(evidence, is_plain)) {
             let (mut module, size) = (module.clone(), matrices.map(|matrices| format.block(matrices)));
             match (format.take(&mut module, shape, matrices), &found) {
-                (Err(why), _) => faults.push(why.to_string()),
-                (Ok(taken), None) => found = Some((taken, module, size)),
+                (Err(why), _) => faults.push((format, why.to_string())),
+                (Ok(taken), None) => {
+                    let is_fuller = |other: &Format| other.extends(format) && matrices.map(|m| other.block(m)) == size;
+                    if let Some((_, why)) = faults.iter().find(|(other, _)| is_fuller(other))
+                        && self.targets.format_of(&module.name()) != Some(format)
+                    {
+                        refuse!("{why}; the `targets` in {CONFIG} do not put that module in a group that needs none");
+                    }
+                    found = Some((taken, module, size));
+                }
                 (Ok(_), Some((_, _, first))) if *first != size => refuse!(
                     "the scales of `{}` fit two of the block or group sizes in {CONFIG}, {:?} and {:?}",
                     module.name(),
@@ -155,7 +171,8 @@ impl Quantization {
             }
         }
         let Some((taken, mut module, _)) = found else {
-            let (FileTensor { name, stored, .. }, faults) = (evidence, distinct(faults));
+            let (FileTensor { name, stored, .. }, faults) =
+                (evidence, distinct(faults.into_iter().map(|(_, why)| why).collect()));
             match &faults[..] {
                 [] => refuse!("`{name}` is {stored}, which no `quantization_config` in {CONFIG} describes"),
                 [only] if only.contains(&module.name()) => refuse!("{only}"),
