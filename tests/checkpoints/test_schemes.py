@@ -80,6 +80,7 @@ def with_and_without(extra, fuller_targets, other_targets):
     "targets",
     [
         (["re:.*up_proj"], ["Linear"]),
+        (["re:.*up_proj"], ["Linear", "re:.*lm_head", "Embedding"]),
         (["Linear"], ["re:.*gate_proj$", "re:.*down"]),
         ([f"{BLOCK}{name}.up_proj" for name in MODULES], ["re:.*_proj"]),
     ],
@@ -93,22 +94,50 @@ def test_a_module_that_has_lost_its_zero_points_is_not_read_as_symmetric(tmp_pat
 
 
 @pytest.mark.parametrize(("extra", "end"), [({"symmetric": False}, "zero_point"), ({"actorder": "group"}, "g_idx")])
-@pytest.mark.parametrize("fuller", ["re:.*w3", "re:(?!x).*up_proj", "re:.*_proj", "Linear"])
-def test_targets_that_do_not_excuse_a_missing_tensor_are_named(tmp_path, extra, end, fuller):
-    config, tensors, _ = with_and_without(extra, [fuller], ["Linear"])
+@pytest.mark.parametrize(
+    ("fuller", "other"),
+    [(fuller, "Linear") for fuller in ("re:.*fc1", "re:(?!x).*up_proj", "re:.*_proj", "Linear")]
+    + [("re:.*fc1", "re:.*experts")],
+)
+def test_targets_that_do_not_excuse_a_missing_tensor_are_named(tmp_path, extra, end, fuller, other):
+    config, tensors, _ = with_and_without(extra, [fuller], [other])
     with pytest.raises(ew.Error, match=f"no `.*_proj.weight_{end}`, .*`targets` in config.json do not put"):
         load_layer(tmp_path, config, tensors)
+
+
+def test_groups_of_another_size_do_not_excuse_a_missing_tensor_if_there_are_as_many(tmp_path):
+    fuller = compressed(group={"targets": ["re:.*_proj"]}, group_size=96, symmetric=False)
+    config, tensors, _ = make_int4(compressed(group_size=96), inner=160)
+    with pytest.raises(ew.Error, match=r"no `.*_proj.weight_zero_point`"):
+        load_layer(tmp_path, config, tensors, groups(fuller, compressed(group_size=128)))
+
+
+def stacked(tensors, joint):
+    """`tensors`, with those of the routed experts in stacks."""
+    tensors = dict(tensors)
+    for role in [name.removeprefix(UP + "weight_") for name in tensors if name.startswith(UP)]:
+        for name, projections in (("gate_up", ("gate", "up")), ("down", ("down",))):
+            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight_{role}" for p in projections] for e in range(E)]
+            stack = torch.stack([torch.cat([tensors.pop(key) for key in keys]) for keys in each])
+            tensors[f"{BLOCK}experts.{name}_proj{joint}{role}"] = stack
+    return tensors
+
+
+def test_a_stack_answers_to_the_targets_of_the_modules_that_it_was_made_of(tmp_path):
+    fuller = compressed(group={"targets": [r"re:.*\.(gate|up|down)_proj$"]}, symmetric=False)
+    config, tensors, plain = make_int4(fuller)
+    tensors, settings = stacked(tensors, "_"), groups(fuller, compressed())
+    assert_holds_layer_1(load_layer(tmp_path, config, tensors, settings), plain)
+    del tensors[f"{BLOCK}experts.gate_up_proj_zero_point"]
+    with pytest.raises(ew.Error, match=r"no `.*gate_up_proj.weight_zero_point`"):
+        load_layer(tmp_path, config, tensors, settings)
 
 
 @pytest.mark.parametrize("joint", [".weight_", "_"])
 @pytest.mark.parametrize("settings", [compressed(symmetric=False), compressed(**MX)], ids=["int4", "mxfp4"])
 def test_experts_may_be_stacked(tmp_path, settings, joint):
     config, tensors, plain = make_int4(settings, module=mxfp4_module if "mx" in settings["format"] else int4_module)
-    for role in [name.removeprefix(UP + "weight_") for name in tensors if name.startswith(UP)]:
-        for name, projections in (("gate_up", ("gate", "up")), ("down", ("down",))):
-            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight_{role}" for p in projections] for e in range(E)]
-            stack = torch.stack([torch.cat([tensors.pop(key) for key in keys]) for keys in each])
-            tensors[f"{BLOCK}experts.{name}_proj{joint}{role}"] = stack
+    tensors = stacked(tensors, joint)
     assert_holds_layer_1(load_layer(tmp_path, config, tensors), plain)
     for codes in (f"{BLOCK}experts.down_proj{joint}{role}" for role in ("packed", "scale")):
         with pytest.raises(ew.Error, match=f"`{codes}` has shape"):
@@ -117,8 +146,12 @@ def test_experts_may_be_stacked(tmp_path, settings, joint):
 
 @pytest.mark.parametrize(
     ("settings", "block"),
-    [(BLOCKS, (128, 128)), (compressed(**FP8, strategy="tensor"), None), (modelopt("FP8"), None)]
-    + [({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, None)],
+    [
+        (BLOCKS, (128, 128)),
+        (compressed(**FP8, strategy="tensor"), None),
+        (modelopt("FP8"), None),
+        ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, None),
+    ],
 )
 def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
     config, tensors, plain = make_fp8(block=block)
@@ -209,6 +242,10 @@ def test_a_stack_may_hold_its_codes_as_wider_floats(tmp_path, kind):
     layer = load_layer(tmp_path, config, tensors)
     assert layer._weight("down").format == ("fp8" if kind == "an FP8" else "int4")
     assert_holds_layer_1(layer, plain)
+    for lost in ("down_proj_scale", "gate_up_proj_scale", "_proj_scale"):
+        rest = {name: tensor for name, tensor in tensors.items() if not name.endswith(lost)}
+        with pytest.raises(ew.Error, match=f"holds codes, but there is no `.*{lost}`"):
+            load_layer(tmp_path, config, rest)
     tensors[f"{BLOCK}experts.down_proj"][2, 1, 1] = 1.0625
     with pytest.raises(ew.Error, match=f"down_proj` has scales, but holds 1.0625, which is not {kind} code"):
         load_layer(tmp_path, config, tensors)

@@ -13,6 +13,7 @@ import expertway as ew
 from expertway.nn._held import HeldWeight
 from support.checkpoints import SINGLE, decoded_state
 from support.low_bit import MXFP4, random_parts, to_stream
+from support.packed_checkpoints import compressed
 from support.problems import BF16, F16, F32
 from support.quantized import decode, random_blocks
 from support.reference import assert_matches, assert_same_bits
@@ -118,6 +119,17 @@ def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path):
     model = from_pretrained(folder, dtype=F32)
     assert len(held(model)) == 4
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
+
+
+def test_stacked_codes_that_have_lost_their_scales_are_not_taken_for_weights(tmp_path):
+    def convert(generator, key, tensor):
+        if tensor.dim() == 3:
+            return {key: (tensor * 64).to(torch.float8_e4m3fn).bfloat16()}, tensor
+
+    settings = compressed(type="float", num_bits=8, strategy="tensor", top={"format": "float-quantized"})
+    folder = rewrite(tmp_path, write_model(tmp_path, "llama4_text"), convert, quantization_config=settings)
+    with pytest.raises(ew.Error, match=r"holds codes, but there is no `.*experts\.down_proj_scale`"):
+        from_pretrained(folder, dtype=F32)
 
 
 def test_experts_may_have_no_gate(tmp_path):

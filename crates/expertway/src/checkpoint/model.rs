@@ -39,7 +39,7 @@ fn module_of<'a>(tensor: &'a FileTensor, shards: &Shards<'_>) -> Option<&'a str>
 }
 
 impl StoredModel {
-    /// Reads no weights.
+    /// Loads no weights.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         open_model(folder.as_ref(), &HubOptions::new(), |source| {
             let json = source.config()?;
@@ -63,6 +63,7 @@ impl StoredModel {
                     refuse!("`{name}` repeats `{}`", other.name);
                 }
             }
+            others.values().try_for_each(|tensor| quantization.check_plain(tensor))?;
             Ok(Self { quantization, modules, experts, others })
         })
     }

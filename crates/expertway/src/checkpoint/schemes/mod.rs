@@ -25,9 +25,10 @@ use self::module::{INPUT_SCALES, Module};
 use self::targets::Targets;
 use super::error::refuse;
 use super::piece::Content;
-use super::scales::WHOLE;
-use super::source::{Block, CONFIG, FileTensor, Settings, Shards, Source};
+use super::scales::{WHOLE, widened};
+use super::source::{Block, CONFIG, FLOATS, FileTensor, Settings, Shards, Source};
 use crate::base::Result;
+use crate::numeric::F8E4M3;
 
 /// Reads a tool's settings, and refuses every one that cannot be honoured.
 type Configure = fn(Settings<'_>, &Source) -> Result<Vec<Format>>;
@@ -59,6 +60,8 @@ pub struct Quantization {
     /// Those that need more tensors come first.
     formats: Vec<Format>,
     targets: Targets,
+    /// Whether a stack of experts may hold its codes as wider floats.
+    has_wide_stacks: bool,
     /// Whether `expertway.transformers` saved the model.
     pub saved_by_expertway: bool,
 }
@@ -86,10 +89,10 @@ impl Quantization {
                 (owner.one_of("expert_dtype", Some("fp8"), &["fp8", "fp4"])? == "fp4").then_some(Format::Mxfp4),
             );
         }
-        let mut model = Self::new(formats)?;
+        let mut model = Self { has_wide_stacks: method == "compressed-tensors", ..Self::new(formats)? };
         let is_extended = |format| model.formats.iter().any(|other| other.extends(format));
         if method == "compressed-tensors" && model.formats.iter().any(is_extended) {
-            model.targets = Targets::new(compressed_tensors::targets(settings)?, shards);
+            model.targets = Targets::new(compressed_tensors::targets(settings)?, &model.formats, shards);
         }
         Ok(model)
     }
@@ -132,6 +135,21 @@ impl Quantization {
         Ok(Self { formats: distinct(formats), ..Self::default() })
     }
 
+    /// Refuses a stack of codes that has lost its scales. No trained weight starts with only FP8 values, some above 1.
+    pub fn check_plain(&self, tensor: &FileTensor) -> Result<()> {
+        const SAMPLE: usize = 1024;
+        let FileTensor { name, stored, shape, .. } = tensor;
+        if !(self.has_wide_stacks && name.ends_with("_proj") && shape.len() == 3 && FLOATS.contains(stored)) {
+            return Ok(());
+        }
+        let start = tensor.read_slice(0, SAMPLE.min(shape.iter().product()))?;
+        let values = || widened(&start, tensor.dtype());
+        if values().all(|value| F8E4M3::from_f32(value).to_f32() == value) && values().any(|value| value.abs() > 1.0) {
+            refuse!("`{name}` holds codes, but there is no `{name}_scale`");
+        }
+        Ok(())
+    }
+
     /// If the weight with one of `names` and of `shape` is quantised, removes its tensors from `block`.
     ///
     /// `matrices` is `None` for a bias or an interleaved weight.
@@ -144,7 +162,11 @@ impl Quantization {
     ) -> Result<Option<(FileTensor, Content)>> {
         let mut modules = names.iter().map(|plain| Module { block, plain, taken: Vec::new() });
         let Some((evidence, module)) = modules.find_map(|module| Some((module.evidence()?, module))) else {
-            return Ok(None);
+            return names
+                .iter()
+                .filter_map(|name| block.get(*name))
+                .try_for_each(|plain| self.check_plain(plain))
+                .map(|()| None);
         };
         let is_plain = block.get(module.plain).is_some_and(|plain| plain.name == evidence.name);
         let (mut found, mut faults) = (None, Vec::<(&Format, String)>::new());
@@ -153,9 +175,10 @@ impl Quantization {
             match (format.take(&mut module, shape, matrices), &found) {
                 (Err(why), _) => faults.push((format, why.to_string())),
                 (Ok(taken), None) => {
-                    let is_fuller = |other: &Format| other.extends(format) && matrices.map(|m| other.block(m)) == size;
+                    let groups = |format: &Format| matrices.map(|each| each.cols.div_ceil(format.block(each)[1]));
+                    let is_fuller = |other: &Format| other.extends(format) && groups(other) == groups(format);
                     if let Some((_, why)) = faults.iter().find(|(other, _)| is_fuller(other))
-                        && self.targets.format_of(&module.name()) != Some(format)
+                        && !self.targets.gives(&module.name(), format)
                     {
                         refuse!("{why}; the `targets` in {CONFIG} do not put that module in a group that needs none");
                     }

@@ -9,6 +9,16 @@ use regex_lite::Regex;
 use super::format::Format;
 use crate::checkpoint::source::Shards;
 
+/// The end of a name in the files, and what llm-compressor may have called that module or its first part.
+const RENAMED: [(&str, &str); 6] = [
+    ("experts.gate_up_proj", "experts.0.gate_proj"),
+    ("experts.up_proj", "experts.0.up_proj"),
+    ("experts.down_proj", "experts.0.down_proj"),
+    (".w1", ".gate_proj"),
+    (".w2", ".down_proj"),
+    (".w3", ".up_proj"),
+];
+
 /// The first of these that names a module gives its format.
 #[derive(Default)]
 pub struct Targets {
@@ -18,11 +28,12 @@ pub struct Targets {
 }
 
 impl Targets {
-    /// They name nothing if a pattern uses syntax that only Python has.
-    pub fn new(mut declared: BTreeMap<&str, Format>, shards: &Shards<'_>) -> Self {
+    /// They name nothing if a pattern has syntax that only Python knows, or if the modules with more tensors cannot be found.
+    pub fn new(mut declared: BTreeMap<&str, Format>, formats: &[Format], shards: &Shards<'_>) -> Self {
         let modules: BTreeSet<_> = shards.names().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
         let mut targets = Self { linear: declared.remove("Linear"), ..Self::default() };
         for (target, format) in declared {
+            let has_more = formats.iter().any(|other| format.extends(other));
             let is_found = if let Some(pattern) = target.strip_prefix("re:") {
                 let Ok(pattern) = Regex::new(&format!("^(?:{pattern})")) else { return Self::default() };
                 let is_found = modules.iter().any(|module| pattern.is_match(module));
@@ -32,14 +43,19 @@ impl Targets {
                 targets.names.insert(target.into(), format);
                 modules.contains(target)
             };
-            // The files may call this target's modules something else, so it is unknown which are left for `Linear`.
-            targets.linear.take_if(|_| !is_found);
+            if has_more && !is_found {
+                return Self::default();
+            }
         }
         targets
     }
 
-    pub fn format_of(&self, module: &str) -> Option<&Format> {
-        let by_pattern = || self.patterns.iter().find(|(pattern, _)| pattern.is_match(module)).map(|(_, found)| found);
-        self.names.get(module).or_else(by_pattern).or(self.linear.as_ref())
+    /// Whether `module` has `format`, under each of its names that a target knows.
+    pub fn gives(&self, module: &str, format: &Format) -> bool {
+        let renamed = RENAMED.iter().find_map(|(end, old)| Some(format!("{}{old}", module.strip_suffix(end)?)));
+        let by_pattern = |name| self.patterns.iter().find(|(pattern, _)| pattern.is_match(name)).map(|(_, own)| own);
+        let names = [Some(module), renamed.as_deref()].into_iter().flatten();
+        let found: Vec<_> = names.filter_map(|name| self.names.get(name).or_else(|| by_pattern(name))).collect();
+        if found.is_empty() { self.linear.as_ref() == Some(format) } else { found.iter().all(|own| *own == format) }
     }
 }
