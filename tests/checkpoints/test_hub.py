@@ -239,6 +239,7 @@ def test_a_revision_is_loaded(hub, way):
         way.load(revision="absent")
 
 
+@pytest.mark.slow
 @every_way
 def test_a_rate_limit_is_waited_out(hub, way):
     way.write(hub.folder)

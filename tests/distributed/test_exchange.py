@@ -13,7 +13,7 @@ from support import checkpoints, exchange
 from support.ranks import Rank, check_echo, check_received, on_ranks
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 6, 8])
+@pytest.mark.parametrize("ranks", [2, 3, 4, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (6, 8))])
 def test_rows_are_exact_and_layers_match_float64(device, ranks):
     on_ranks(ranks, device, exchange.rows_and_layers)
 
@@ -110,6 +110,7 @@ def test_a_graph_keeps_its_route_and_survives_the_end_of_another_group():
     on_ranks(2, "cuda", exchange.forgotten)
 
 
+@pytest.mark.slow
 def test_inductor_keeps_independent_layers_in_order(device):
     """Left to itself it would run the smaller call last on each rank."""
     on_ranks(2, device, exchange.compiled_order)

@@ -169,6 +169,7 @@ del group
 """
 
 
+@pytest.mark.slow
 def test_one_rank_raises_and_the_other_drops_its_group_later(device, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(ew.__file__).parents[1])}
     command = [sys.executable, "-c", EXITS, tmp_path / "store", device]

@@ -193,7 +193,7 @@ SUITES = {
     ],
 }
 # The topologies on which a suite is not marked slow. Only PAIRS gives V2 several ranks in each of several domains.
-QUICK = {"group": [PAIRS, SINGLES, UNEQUAL], "v1": [UNEQUAL], "v2": [PAIRS], "callers": [PAIRS], "refusals": [UNEQUAL]}
+QUICK = {"group": [PAIRS, UNEQUAL], "v1": [UNEQUAL], "v2": [PAIRS], "callers": [PAIRS], "refusals": [UNEQUAL]}
 GPU_SUITES = {
     "group": [*GROUP, several_chunks_and_rounds, exchange.two_streams, exchange.forgotten, group_graph],
     "v1": [
@@ -240,12 +240,14 @@ ON_INTERLEAVED_NODES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @each_check((INTERLEAVED, ON_INTERLEAVED_NODES))
 def test_interleaved_nodes(pool, ranks, check):
     pool(ranks, "cpu", check)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_several_chunks_and_rounds():
     on_ranks(PAIRS, "cpu", several_chunks_and_rounds)
@@ -282,6 +284,7 @@ def test_ranks_that_cannot_share_memory_become_nodes_of_their_own(device):
     on_ranks(UNEQUAL, device, out_of_reach)
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -305,6 +308,7 @@ def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
     assert all(point["network_bytes"] > 15 * 7168 for point in report["points"])
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_a_pretrained_layer_loads_only_its_own_experts_and_compiles(tmp_path):
     on_ranks(UNEQUAL, "cpu", exchange.pretrained, checkpoints.write(tmp_path))
@@ -314,6 +318,7 @@ SLEEP_OR_COMPILE = [*v1.on_a_buffer(v1.under_torch_compile), *v2.on_a_buffer(v2.
 SLEEP_OR_COMPILE += [v2_callers.peers_that_never_come, v1_faults.late_and_silent, v1_faults.destruction]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 @each_check((UNEQUAL, SLEEP_OR_COMPILE))
 def test_checks_that_sleep_or_compile(pool, ranks, check):
@@ -321,6 +326,7 @@ def test_checks_that_sleep_or_compile(pool, ranks, check):
     pool(ranks, "cpu", check)
 
 
+@pytest.mark.slow
 @each_check((PAIRS, [real_clients.megatron, real_clients.torchtitan]))
 def test_the_real_clients(pool, device, ranks, check):
     pool(ranks, device, check, real_clients.fetch())

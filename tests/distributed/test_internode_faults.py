@@ -139,6 +139,7 @@ def test_a_killed_rank_is_named_and_the_survivors_go_on(device, ranks):
     )
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_named_and_the_survivors_go_on(device):
     lose_one(PAIRS, device, "frozen", [("exact", "combine"), ("worst", "dispatch")])
 

@@ -6,7 +6,8 @@ from support.deep_ep_clients import fetch, megatron, torchtitan
 from support.ranks import on_ranks
 
 LAUNCHES = [
-    *(pytest.param("cpu", ranks, marks=pytest.mark.cpu) for ranks in (2, 4)),
+    pytest.param("cpu", 2, marks=pytest.mark.cpu),
+    pytest.param("cpu", 4, marks=[pytest.mark.cpu, pytest.mark.slow]),
     *(pytest.param("cuda", ranks, marks=pytest.mark.cuda) for ranks in (2, 4, 8)),
 ]
 

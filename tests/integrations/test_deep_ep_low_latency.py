@@ -29,7 +29,7 @@ def test_on_a_gpu(pool, ranks, check):
 @each_check(
     *((ranks, on_a_buffer(*CHECKS)) for ranks in (1, 3)),
     *((ranks, on_a_buffer(*BASICS)) for ranks in (8, 9)),
-    (33, on_a_buffer(low_latency.completion)),
+    (33, on_a_buffer(low_latency.completion), pytest.mark.slow),
 )
 def test_between_threads(ranks, check):
     reference.on_threads(ranks, check)

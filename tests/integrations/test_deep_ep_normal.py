@@ -31,7 +31,8 @@ def test_on_a_gpu(pool, ranks, check):
 @each_check(
     *((ranks, on_a_buffer(*CHECKS)) for ranks in (1, 3)),
     (8, on_a_buffer(*BASICS)),
-    *((ranks, on_a_buffer(*BASICS, v1.internode_calls)) for ranks in (9, 33)),
+    (9, on_a_buffer(*BASICS, v1.internode_calls)),
+    (33, on_a_buffer(*BASICS, v1.internode_calls), pytest.mark.slow),
 )
 def test_between_threads(ranks, check):
     reference.on_threads(ranks, check)

@@ -92,6 +92,7 @@ def test_unused_and_repeated_slots(device, T):
     assert_matches(ew.experts(**layer))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("T", [3, 20])
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_training_gives_the_bits_of_inference(device, format, T):

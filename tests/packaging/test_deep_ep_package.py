@@ -24,7 +24,7 @@ OTHER = {
 }
 HAS_PIP = any(importlib.metadata.distributions(name="pip"))
 
-pytestmark = [pytest.mark.cpu, pytest.mark.skipif(not HAS_PIP, reason="needs pip")]
+pytestmark = [pytest.mark.cpu, pytest.mark.slow, pytest.mark.skipif(not HAS_PIP, reason="needs pip")]
 
 
 class Environment:
