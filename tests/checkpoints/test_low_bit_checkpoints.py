@@ -146,7 +146,7 @@ def test_a_shared_expert_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_
         (gptq(64, dynamic={".*down": {"bits": 8}}), r"fits none .* is 8, but int8 is not supported; .*\[3, 96\]"),
         (gptq(dynamic={".*down": {"adapter": {"rank": 8}}}), "adapters are not supported"),
         (gptq(dynamic={".*down": {"group_size": 48}}), "`group_size` in config.json is 48"),
-        (gptq(dynamic=[".*down"]), "`dynamic` in config.json is .*, but must be an object"),
+        (gptq(dynamic=[".*down"]), "`dynamic` in config.json is .*, but must be an object$"),
         (gptq(rotation="hadamard"), "`rotation` .* transforms are not supported"),
         (gptq(adapter={"name": "lora"}), "adapters are not supported"),
         (awq(), r"qweight` has shape \[20, 96\], but .* \[160, 12\]"),

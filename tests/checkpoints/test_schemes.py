@@ -115,11 +115,11 @@ def test_groups_of_another_size_do_not_excuse_a_missing_tensor_if_there_are_as_m
 def stacked(tensors, joint):
     """`tensors`, with those of the routed experts in stacks."""
     tensors = dict(tensors)
-    for role in [name.removeprefix(UP + "weight_") for name in tensors if name.startswith(UP)]:
+    for end in [name.removeprefix(UP + "weight") for name in tensors if name.startswith(UP)]:
         for name, projections in (("gate_up", ("gate", "up")), ("down", ("down",))):
-            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight_{role}" for p in projections] for e in range(E)]
+            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight{end}" for p in projections] for e in range(E)]
             stack = torch.stack([torch.cat([tensors.pop(key) for key in keys]) for keys in each])
-            tensors[f"{BLOCK}experts.{name}_proj{joint}{role}"] = stack
+            tensors[f"{BLOCK}experts.{name}_proj{end.replace('_', joint, 1)}"] = stack
     return tensors
 
 
@@ -234,11 +234,7 @@ def test_a_stack_may_hold_its_codes_as_wider_floats(tmp_path, kind):
     integers = compressed(strategy="channel", top={"format": "int-quantized"})
     settings = compressed(**FP8, strategy="tensor") if kind == "an FP8" else integers
     config, tensors, plain = make_int4(settings, hidden=160, inner=96, module=module)
-    for end, dtype in (("", BF16), ("_scale", F32)):
-        for name, projections in (("gate_up", ("gate", "up")), ("down", ("down",))):
-            each = [[f"{BLOCK}experts.{e}.{p}_proj.weight{end}" for p in projections] for e in range(E)]
-            stack = [torch.cat([tensors.pop(key).to(dtype) for key in keys]) for keys in each]
-            tensors[f"{BLOCK}experts.{name}_proj{end}"] = torch.stack(stack)
+    tensors = {name: each.to(BF16) if name.endswith("_proj") else each for name, each in stacked(tensors, "_").items()}
     layer = load_layer(tmp_path, config, tensors)
     assert layer._weight("down").format == ("fp8" if kind == "an FP8" else "int4")
     assert_holds_layer_1(layer, plain)

@@ -84,8 +84,7 @@ impl Piece {
         }
         let mut bytes = tensor.read_slice(index, rows * cols)?;
         if stored != tensor.dtype() {
-            let exact = |value| Some(F8E4M3::from_f32(value)).filter(|code| code.to_f32() == value).map(|code| code.0);
-            bytes = narrowed(tensor, bytes, "an FP8", exact)?;
+            bytes = narrowed(tensor, bytes, "an FP8", fp8_code)?;
         }
         if !in_order {
             bytes = reordered(&bytes, [rows, cols], order)?;
@@ -122,6 +121,11 @@ impl Piece {
         }
         Ok(())
     }
+}
+
+/// The FP8 code that is exactly `value`.
+pub fn fp8_code(value: f32) -> Option<u8> {
+    Some(F8E4M3::from_f32(value)).filter(|code| code.to_f32() == value).map(|code| code.0)
 }
 
 /// The codes in `bytes`, one to a byte. If `tensor` holds them as wider floats, `exact` gives the code that each one is.

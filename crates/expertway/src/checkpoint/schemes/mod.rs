@@ -24,11 +24,10 @@ pub use self::module::{CODES, COMPANIONS, Matrices, STACK_SCALE, is_narrow};
 use self::module::{INPUT_SCALES, Module};
 use self::targets::Targets;
 use super::error::refuse;
-use super::piece::Content;
+use super::piece::{Content, fp8_code};
 use super::scales::{WHOLE, widened};
 use super::source::{Block, CONFIG, FLOATS, FileTensor, Settings, Shards, Source};
 use crate::base::Result;
-use crate::numeric::F8E4M3;
 
 /// Reads a tool's settings, and refuses every one that cannot be honoured.
 type Configure = fn(Settings<'_>, &Source) -> Result<Vec<Format>>;
@@ -89,10 +88,12 @@ impl Quantization {
                 (owner.one_of("expert_dtype", Some("fp8"), &["fp8", "fp4"])? == "fp4").then_some(Format::Mxfp4),
             );
         }
-        let mut model = Self { has_wide_stacks: method == "compressed-tensors", ..Self::new(formats)? };
-        let is_extended = |format| model.formats.iter().any(|other| other.extends(format));
-        if method == "compressed-tensors" && model.formats.iter().any(is_extended) {
-            model.targets = Targets::new(compressed_tensors::targets(settings)?, &model.formats, shards);
+        let mut model = Self::new(formats)?;
+        if method == "compressed-tensors" {
+            model.has_wide_stacks = true;
+            if model.formats.iter().any(|format| model.formats.iter().any(|other| other.extends(format))) {
+                model.targets = Targets::new(compressed_tensors::targets(settings)?, &model.formats, shards);
+            }
         }
         Ok(model)
     }
@@ -144,8 +145,26 @@ impl Quantization {
         }
         let start = tensor.read_slice(0, SAMPLE.min(shape.iter().product()))?;
         let values = || widened(&start, tensor.dtype());
-        if values().all(|value| F8E4M3::from_f32(value).to_f32() == value) && values().any(|value| value.abs() > 1.0) {
+        if values().all(|value| fp8_code(value).is_some()) && values().any(|value| value.abs() > 1.0) {
             refuse!("`{name}` holds codes, but there is no `{name}_scale`");
+        }
+        Ok(())
+    }
+
+    /// Refuses a module that may fit `format` only because it has lost a tensor. `faults` has the formats that it failed.
+    fn check_complete(
+        &self,
+        module: &Module<'_>,
+        format: &Format,
+        matrices: Option<Matrices>,
+        faults: &[(&Format, String)],
+    ) -> Result<()> {
+        let groups = |format: &Format| matrices.map(|each| each.cols.div_ceil(format.block(each)[1]));
+        if let Some((_, why)) =
+            faults.iter().find(|(other, _)| other.extends(format) && groups(other) == groups(format))
+            && !self.targets.gives(&module.name(), format)
+        {
+            refuse!("{why}; the `targets` in {CONFIG} do not put that module in a group that needs none");
         }
         Ok(())
     }
@@ -162,26 +181,17 @@ impl Quantization {
     ) -> Result<Option<(FileTensor, Content)>> {
         let mut modules = names.iter().map(|plain| Module { block, plain, taken: Vec::new() });
         let Some((evidence, module)) = modules.find_map(|module| Some((module.evidence()?, module))) else {
-            return names
-                .iter()
-                .filter_map(|name| block.get(*name))
-                .try_for_each(|plain| self.check_plain(plain))
-                .map(|()| None);
+            names.iter().filter_map(|name| block.get(*name)).try_for_each(|plain| self.check_plain(plain))?;
+            return Ok(None);
         };
         let is_plain = block.get(module.plain).is_some_and(|plain| plain.name == evidence.name);
-        let (mut found, mut faults) = (None, Vec::<(&Format, String)>::new());
+        let (mut found, mut faults) = (None, Vec::new());
         for format in self.formats.iter().filter(|format| format.may_be(evidence, is_plain)) {
             let (mut module, size) = (module.clone(), matrices.map(|matrices| format.block(matrices)));
             match (format.take(&mut module, shape, matrices), &found) {
                 (Err(why), _) => faults.push((format, why.to_string())),
                 (Ok(taken), None) => {
-                    let groups = |format: &Format| matrices.map(|each| each.cols.div_ceil(format.block(each)[1]));
-                    let is_fuller = |other: &Format| other.extends(format) && groups(other) == groups(format);
-                    if let Some((_, why)) = faults.iter().find(|(other, _)| is_fuller(other))
-                        && !self.targets.gives(&module.name(), format)
-                    {
-                        refuse!("{why}; the `targets` in {CONFIG} do not put that module in a group that needs none");
-                    }
+                    self.check_complete(&module, format, matrices, &faults)?;
                     found = Some((taken, module, size));
                 }
                 (Ok(_), Some((_, _, first))) if *first != size => refuse!(
