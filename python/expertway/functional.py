@@ -57,6 +57,7 @@ def experts(
     interleaved: bool = False,
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
+    input_format: str | None = None,
     recipe: Recipe | None = None,
     ep: ExpertGroup | None = None,
     out: Tensor | None = None,
@@ -66,7 +67,7 @@ def experts(
     `gate_up` is [E, 2I, H], with the gate rows first unless `interleaved` ([E, I, H] for an ungated activation), and
     `down` is [E, H, I]. Both are read in place; pass a transposed view of weights stored the other way round.
     A slot whose id is negative or E is skipped, and a larger id is an error, or on a GPU makes its token NaN. With a
-    `recipe`, the GEMMs run in FP8.
+    `recipe`, the GEMMs run in FP8. With `input_format="fp8"`, Hopper casts the activations that meet 4-bit weights.
 
     With `ep`, all of its ranks call this at once. Ids then count the experts of all ranks, and the weights are those
     of `ep.local_experts`. Of a `DTensor` that is sharded by expert, this rank's part is used.
@@ -88,10 +89,14 @@ def experts(
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         optional: tuple[Any, ...] = ()
-        if recipe is not None or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor)):
+        if (
+            recipe is not None
+            or input_format is not None
+            or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
+        ):
             number = _recipe_number(recipe, out, gate_up, down)
             (gate_up, *gate_up_storage), (down, *down_storage) = as_triple(gate_up), as_triple(down)
-            optional = *gate_up_storage, *down_storage, number, None
+            optional = *gate_up_storage, *down_storage, number, None, _is_fp8(input_format)
         # These are the fields of `Experts`. Inference saves the time of making the record.
         layer: Any = (
             x,
@@ -160,11 +165,12 @@ def linear(
     w: Tensor | QuantizedWeight,
     *,
     bias: Tensor | None = None,
+    input_format: str | None = None,
     recipe: Recipe | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32."""
-    return _run_linear(x, w, None, bias, recipe, out)
+    return _run_linear(x, w, None, bias, input_format, recipe, out)
 
 
 def grouped_linear(
@@ -173,6 +179,7 @@ def grouped_linear(
     counts: Tensor,
     *,
     bias: Tensor | None = None,
+    input_format: str | None = None,
     recipe: Recipe | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -187,7 +194,7 @@ def grouped_linear(
     if _holds_none(w) and len(w.shape) == 3 and isinstance(x, Tensor):
         (x,) = _autocast(x)
         return no_experts(x, (*x.shape[:-1], w.shape[1]), w, bias) if out is None else out.zero_()
-    return _run_linear(x, w, counts, bias, recipe, out)
+    return _run_linear(x, w, counts, bias, input_format, recipe, out)
 
 
 def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -198,14 +205,22 @@ def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _run_linear(
-    x: Tensor, w: Any, counts: Tensor | None, bias: Tensor | None, recipe: Recipe | None, out: Tensor | None
+    x: Tensor,
+    w: Any,
+    counts: Tensor | None,
+    bias: Tensor | None,
+    input_format: str | None,
+    recipe: Recipe | None,
+    out: Tensor | None,
 ) -> Tensor:
     if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
     call: tuple[Any, ...] = x, w, counts, bias
-    if recipe is not None or not isinstance(w, Tensor):
+    if recipe is not None or input_format is not None or not isinstance(w, Tensor):
         data, scales, format = as_triple(w)
-        call = Linear(x, data, counts, bias, scales, format, _recipe_number(recipe, out, w))
+        call = Linear(
+            x, data, counts, bias, scales, format, _recipe_number(recipe, out, w), False, _is_fp8(input_format)
+        )
     return _linear.linear(*call) if out is None else _write(_linear.linear_into, out, *call)
 
 
@@ -223,6 +238,12 @@ def _autocast(x: Any, *weights: Any) -> tuple[Any, ...]:
     return tuple(
         each.to(dtype) if isinstance(each, Tensor) and each.dtype in FLOATS else each for each in (x, *weights)
     )
+
+
+def _is_fp8(input_format: object) -> bool:
+    if input_format is not None and not (isinstance(input_format, str) and input_format == "fp8"):
+        raise ValueError(f"`input_format` is {input_format!r}, but must be 'fp8' or None")
+    return input_format is not None
 
 
 def _recipe_number(recipe: Any, out: Tensor | None, *weights: Any) -> int:

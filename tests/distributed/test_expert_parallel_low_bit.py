@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import expertway as ew
-from support import reference
-from support.low_bit import ACT_ORDER, FP6, INT4, MXFP4, random_parts
+from support import quantized, reference
+from support.low_bit import ACT_ORDER, FP6, INT4, INT8, MXFP4, MXFP8, NVFP4, random_parts
 from support.problems import BF16, Data, differentiate
 from support.ranks import UNEQUAL, on_ranks
 from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_same_bits
@@ -30,9 +30,26 @@ def check_layer(rank, group, kinds):
     return own
 
 
+def check_fp8_inputs(rank, hidden):
+    """Rows travel as FP8 if `hidden` is a multiple of 16. Only a rank's own sum is rounded differently."""
+    data, batches = Data("cpu"), rank.batches(rank.cycle(40, 19, 0), E, hidden, K)
+    parts = {"gate_up": random_parts(data.generator, MXFP4, E, 2 * I, hidden)}
+    parts["down"] = random_parts(data.generator, MXFP4, E, hidden, I)
+    own = rank.own(batches)
+    with rank.group(E, 40, hidden, K, timeout=150) as group:
+        held = {name: each.of_experts(list(group.local_experts)).weight(rank.device) for name, each in parts.items()}
+        got = ew.experts(**own, **held, input_format="fp8", ep=group)
+        group.check()
+    quantized.assert_matches(got, quantized.experts(**own, **{name: each.values() for name, each in parts.items()}))
+    alone = ew.experts(**own, **{name: each.weight(rank.device) for name, each in parts.items()}, input_format="fp8")
+    assert_matches(got, alone.cpu().double(), slack=1 / 4)
+
+
 def layers(rank):
+    for hidden in (H, H + 8):
+        check_fp8_inputs(rank, hidden)
     with rank.group(E, 40, H, K, timeout=150) as group:
-        for kinds in ((MXFP4, ACT_ORDER), (ACT_ORDER, FP6), (INT4, INT4)):
+        for kinds in ((MXFP4, ACT_ORDER), (ACT_ORDER, FP6), (NVFP4, INT8), (MXFP8, NVFP4), (INT4, INT4)):
             own = check_layer(rank, group, kinds)
         # A token's bits depend neither on how sizes are found nor on training.
         few = own | {name: own[name][:1] for name in ("x", "ids", "topk_weights")}
@@ -45,8 +62,8 @@ def layers(rank):
         layer = torch.compile(ew.experts, fullgraph=True, backend="aot_eager") if rank.number == 0 else ew.experts
         assert_same_bits(layer(**own, ep=group), ew.experts(**own, ep=group))
         if rank.number == 0:
-            own["gate_up"] = own["gate_up"].dequantize()
-        with pytest.raises((ValueError, ew.Error), match="both must be low-bit"):
+            own["gate_up"] = own["gate_up"].dequantize(torch.float16)
+        with pytest.raises((TypeError, ew.Error), match="`gate_up` is float16"):
             ew.experts(**own, ep=group)
             group.check()
         # These processes end without `atexit`, which would wait until the other node has been told why.

@@ -269,7 +269,7 @@ DATA, SCALES = torch.zeros(2, 144, 272).to(E4M3), torch.ones(2, 2, 3)
         (lambda: fp8(DATA, SCALES.mT), ValueError, r"`scales` has shape \[2, 3, 2\], but must be \[2, 2, 3\]"),
         (lambda: fp8(DATA, SCALES[0]), ValueError, r"`scales` has shape \[2, 3\]"),
         (lambda: fp8(DATA, SCALES.to("meta")), ValueError, "`scales` is on meta"),
-        (lambda: fp8(DATA, SCALES, block_rows=72), ValueError, "`block_rows` is 72"),
+        (lambda: fp8(DATA, SCALES, block_rows=-16), ValueError, "`block_rows` is -16"),
         (lambda: fp8(DATA, SCALES, block_rows=0), ValueError, "`block_rows` is 0"),
         (lambda: fp8(DATA, SCALES, block_rows=128.0), TypeError, "`block_rows` is 128.0"),
         (lambda: fp8(DATA, SCALES, dtype=E4M3), TypeError, "`dtype` is torch.float8_e4m3fn"),

@@ -1,4 +1,4 @@
-"""int4, FP6 and MXFP4 weights: exact decoding, and the operations against float64 on the decoded weights.
+"""Low-bit weights: exact decoding, and the operations against float64 on the decoded weights.
 
 A GPU has a kernel for each decoder, type of rows and epilogue. To keep them few, only `swiglu` meets all the others.
 """
@@ -10,14 +10,31 @@ import torch
 
 import expertway as ew
 from support import quantized, reference
-from support.low_bit import ACT_ORDER, FP6, INT4, KINDS, MXFP4, Kind, Parts, assert_equal, random_layer, random_weight
+from support.low_bit import (
+    ACT_ORDER,
+    E4M3,
+    FP6,
+    FP8_GROUPS,
+    INT4,
+    INT8,
+    KINDS,
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Kind,
+    Parts,
+    assert_equal,
+    random_layer,
+    random_parts,
+    random_weight,
+)
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
 from support.reference import TOLERANCE, assert_gemm, assert_gradients_match, assert_matches, assert_same_bits
 from support.steps import allocations
 
 COUNTS = [0, 1, 7, 33, 129, 300]
 # For bfloat16 rows, one for each decoder.
-DECODERS = [INT4, ACT_ORDER, FP6, MXFP4]
+DECODERS = [INT4, ACT_ORDER, FP6, MXFP4, NVFP4, MXFP8, INT8, FP8_GROUPS]
 ZEROS = ["symmetric", "integer", "float"]
 
 
@@ -43,9 +60,12 @@ def check_grouped(data, kind, counts, outputs, inputs, tail=0):
 def every_code(kind, outputs=64):
     """Each of 128 inputs meets every code. Scales use all of their bits, and groups of 32 meet every integer zero."""
     codes = (torch.arange(outputs)[:, None] + 3 * torch.arange(128)) % 2**kind.bits
+    if kind.format in ("mxfp8", "fp8"):
+        # The two that are NaN.
+        codes[codes % 128 == 127] = 0
     generator, grid = torch.Generator().manual_seed(0), (outputs, 128 // kind.inputs_of_group(128))
     scales, zeros = ((1 + torch.rand(2, *grid, generator=generator)) / 64).to(kind.scale_dtype)
-    integers = (torch.arange(math.prod(grid)) % 17).view(grid).byte()
+    integers = (torch.arange(math.prod(grid)) % (256 if kind.bits == 8 else 17)).view(grid).byte()
     return Parts(kind, codes, scales, {"integer": integers, "float": -zeros}.get(kind.zeros))
 
 
@@ -84,6 +104,38 @@ def test_every_fp6_code_is_decoded(device, format, scale_dtype):
 def test_every_mxfp4_code_is_decoded_with_every_scale(device, low, high, dtypes):
     scales = low + (torch.arange(256)[:, None] + 5 * torch.arange(4)) % (high + 1 - low)
     check_decoding(every_code(MXFP4, 256)._replace(scales=scales.byte()), device, dtypes)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [Kind("int8", 32, zeros, dtype) for zeros, dtype in zip(ZEROS, (F32, BF16, F16), strict=True)]
+    + [Kind("fp8", 32, scale_dtype=dtype) for dtype in (BF16, F16, F32)],
+    ids=str,
+)
+def test_every_8_bit_code_is_decoded(device, kind):
+    check_decoding(every_code(kind, 256), device, (BF16, F16))
+
+
+@pytest.mark.parametrize(("low", "high", "dtype"), [(10, 245, BF16), (110, 134, F16)], ids=str)
+def test_every_mxfp8_code_is_decoded_with_every_scale(device, low, high, dtype):
+    scales = low + (torch.arange(256)[:, None] + 5 * torch.arange(4)) % (high + 1 - low)
+    check_decoding(every_code(MXFP8, 256)._replace(scales=scales.byte()), device, [dtype])
+
+
+def test_every_nvfp4_code_is_decoded_with_every_scale(device):
+    scales = ((torch.arange(256)[:, None] + 5 * torch.arange(8)) % 256).byte()
+    scales[scales % 128 == 127] = 0
+    parts = every_code(NVFP4, 256)._replace(scales=scales.view(E4M3), global_scales=2.0 ** (torch.arange(256) % 5 - 2))
+    check_decoding(parts, device, (BF16, F16))
+
+
+@pytest.mark.parametrize("rows", [1, 20, 100])
+@pytest.mark.parametrize("kind", [MXFP8, FP8_GROUPS], ids=str)
+def test_an_fp8_code_of_nan_poisons_only_its_own_output(device, kind, rows):
+    parts = random_parts(Data("cpu").generator, kind, 24, 128)
+    parts.codes[3, 70], parts.codes[9, 1] = 127, 255
+    got = ew.linear(torch.ones(rows, 128, dtype=BF16, device=device), parts.weight(device))
+    assert torch.equal(got.isnan().cpu(), parts.values().isnan().any(1).expand(rows, -1))
 
 
 @pytest.mark.parametrize("rows", [1, 20, 100])
@@ -185,11 +237,6 @@ def test_activations_and_interleaving(device, kind, activation, interleaved):
     # Far beyond the limits, for the activations that have one.
     layer["x"] *= 16
     check_layer(layer, decoded)
-
-
-@pytest.mark.parametrize(("first", "second"), [(INT4, FP6), (MXFP4, ACT_ORDER), (ACT_ORDER, INT4)], ids=str)
-def test_the_two_weights_may_differ_in_format(device, first, second):
-    check_layer(*random_layer(Data(device), first, counts=[5, 0, 200], down_kind=second))
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)

@@ -18,6 +18,7 @@ from support.low_bit import (
     INT4,
     KINDS,
     MXFP4,
+    NVFP4,
     Kind,
     Parts,
     assert_equal,
@@ -28,12 +29,13 @@ from support.low_bit import (
     random_parts,
     random_weight,
 )
-from support.problems import BF16, F16, F32, Data
+from support.problems import BF16, F16, F32, Data, draw
 from support.reference import assert_same_bits, assert_within
 
 Weight, TESTS = ew.QuantizedWeight, Path(__file__).parents[1]
 ZEROS = ["symmetric", "integer", "float"]
 SAMPLES = ["fp8", *(f"int4-{name}" for name in (*ZEROS, "reordered")), "fp6_e3m2", "fp6_e2m3", "mxfp4"]
+SAMPLES += ["nvfp4", "mxfp8", "int8-integer", "fp8-groups", "fp8-channel"]
 
 
 def documented_values(state):
@@ -43,9 +45,9 @@ def documented_values(state):
     if format == 0:
         values = quantized.decode(state["codes"], state["scales"], (block, 128))
     else:
-        name = ["int4", "fp6_e3m2", "fp6_e2m3", "mxfp4"][format - 1]
+        name = ["int4", "fp6_e3m2", "fp6_e2m3", "mxfp4", "nvfp4", "mxfp8", "int8", "fp8"][format - 1]
         kind = Kind(name, block or -1, ZEROS[zeros])
-        others = state["zeros"] if zeros else None, state["groups"] if reordered else None
+        others = state["zeros"] if zeros else None, state["groups"] if reordered else None, state.get("global_scales")
         values = Parts(kind, from_stream(state["codes"], kind.bits), state["scales"], *others).values()
     assert values.shape == ((experts,) if experts else ()) + (outputs, inputs)
     return values
@@ -54,18 +56,19 @@ def documented_values(state):
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("zeros", ZEROS)
 @pytest.mark.parametrize("group_size", [32, 96, None, -1])
-def test_int4_is_rounded_to_a_grid_that_spans_each_group(group_size, zeros, dtype):
+@pytest.mark.parametrize(("format", "steps", "default"), [("int4", 15, 128), ("int8", 255, 328)])
+def test_integers_are_rounded_to_a_grid_that_spans_each_group(format, steps, default, group_size, zeros, dtype):
     weight = Data("cpu", dtype).normal(2, 5, 328)
     weight[0, 1], weight[0, 2] = 0, weight[0, 2].abs() + 1
-    w = ew.quantize(weight, "int4", group_size=group_size, zeros=zeros)
-    assert (w.format, w.shape, w.dtype, w.state_dict()["scales"].dtype) == ("int4", weight.shape, dtype, dtype)
-    size = {None: 128, -1: 328}.get(group_size, group_size)
+    w = ew.quantize(weight, format, group_size=group_size, zeros=zeros)
+    assert (w.format, w.shape, w.dtype, w.state_dict()["scales"].dtype) == (format, weight.shape, dtype, dtype)
+    size = {None: default, -1: 328}.get(group_size, group_size)
     for got, group in zip(w.dequantize(F32).split(size, -1), weight.double().split(size, -1), strict=True):
         low, high = group.aminmax(dim=-1, keepdim=True)
         largest = high.maximum(-low)
         spans = {"float": high - low, "integer": high.clamp(min=0) - low.clamp(max=0), "symmetric": 2 * largest}
         # Half of a step, and the roundings of the scale, the zero and torchao's 16-bit arithmetic.
-        assert_within(got, group, spans[zeros] / 30 + 2 * torch.finfo(dtype).eps * largest)
+        assert_within(got, group, spans[zeros] / (2 * steps) + 2 * torch.finfo(dtype).eps * largest)
 
 
 @pytest.mark.parametrize("format", ["fp6", "fp6_e2m3", "mxfp4"])
@@ -79,7 +82,34 @@ def test_floats_are_rounded_to_the_nearest_code(format):
     assert_within(w.dequantize(F32), weight.double(), least)
 
 
-@pytest.mark.parametrize("format", ["int4", "fp6", "mxfp4"])
+@pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+def test_block_scaled_floats_have_the_bits_of_a_cast_of_each_matrix(format, dtype):
+    weight = draw("cpu", 3, 24, 328, dtype=dtype)
+    weight[1], weight[2, 5, 32:64] = 0, 0
+    state = ew.quantize(weight, format).state_dict()
+    for expert, matrix in enumerate(weight):
+        want = ew.cast(matrix, format)
+        assert torch.equal(state["codes"][expert], want.data.view(torch.uint8))
+        assert torch.equal(state["scales"][expert].view(torch.uint8), want.scales.view(torch.uint8))
+        assert format == "mxfp8" or (state["global_scales"][expert] == want.tensor_scale).all()
+
+
+def test_nvfp4_takes_global_scales_by_tensor_expert_or_run_of_outputs():
+    parts, runs = random_parts(Data("cpu").generator, NVFP4, 2, 12, 32), torch.tensor([[0.5, 3], [0.1, 7]])
+    for given, each in ((runs, runs.repeat_interleave(6, 1)), (runs[:, 1], runs[:, 1:]), (runs[1, 0], runs[1, 0])):
+        want = parts._replace(global_scales=each.expand(2, 12)).values()
+        assert_equal(parts._replace(global_scales=given).weight().dequantize(F32), want)
+
+
+def test_int8_takes_signed_codes_and_zeros():
+    codes, zeros = torch.arange(-128, 128).char().view(4, 64), torch.tensor([[-128], [-1], [0], [127]]).char()
+    scales = torch.full((4, 1), 0.5)
+    assert_equal(Weight.int8(codes, scales).dequantize(F32), codes * 0.5)
+    assert_equal(Weight.int8(codes, scales, zeros).dequantize(F32), (codes.float() - zeros) * 0.5)
+
+
+@pytest.mark.parametrize("format", ["int4", "fp6", "mxfp4", "nvfp4"])
 def test_quantize_does_not_depend_on_device_layout_or_threads(device, format):
     weight = Data("cpu").weights(2, 264, 520, transposed=True)
     want, threads = ew.quantize(weight.contiguous(), format), torch.get_num_threads()
@@ -101,6 +131,10 @@ def test_quantize_does_not_depend_on_device_layout_or_threads(device, format):
         ("int4", {"zeros": "symmetric", "group_size": -1}, 4 + 16 / 1024),
         ("fp6", {}, 6 + 16 / 1024),
         ("mxfp4", {}, 4 + 8 / 32),
+        ("nvfp4", {}, 4 + 8 / 16 + 32 / 1024),
+        ("mxfp8", {}, 8 + 8 / 32),
+        ("int8", {}, 8 + 16 / 1024),
+        ("fp8", {"block": (32, 32)}, 8 + 32 / 32),
     ],
     ids=str,
 )
@@ -191,6 +225,10 @@ def int4(codes=CODES, scales=SCALES, zeros=None, **options):
     return Weight.int4(codes, scales, zeros, **{"group_size": 32} | options)
 
 
+def nvfp4(global_scales=ONES[:, 0, 0], scale=56):
+    return Weight.nvfp4(CODES, torch.full((2, 4, 4), scale, dtype=torch.uint8).view(quantized.E4M3), global_scales)
+
+
 def freed(tensor):
     result = tensor.clone()
     result.untyped_storage().resize_(0)
@@ -208,7 +246,7 @@ def restore(field=None, value=None, prefix="", **parts):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: ew.quantize(ONES, "int8"), ValueError, "`format` is 'int8', but must be .*'int4'.*'mxfp4'"),
+        (lambda: ew.quantize(ONES, "int2"), ValueError, "`format` is 'int2', but must be .*'int4'.*'mxfp4'"),
         (lambda: ew.quantize(ONES[..., :12], "fp6"), ValueError, "`weight` has 4 outputs and 12 inputs.*multiple of 8"),
         (lambda: ew.quantize(ONES[:, :0], "int4"), ValueError, "`weight` has 0 outputs"),
         (lambda: ew.quantize(ONES[0, :1].expand(2**40, 64), "int4"), ValueError, r"1 to 2\^24"),
@@ -240,11 +278,20 @@ def restore(field=None, value=None, prefix="", **parts):
         (lambda: Weight.fp6(CODES[..., :24], SCALES), ValueError, r"`scales` has shape .* must be \[2, 4, 1\]"),
         (lambda: Weight.fp6(CODES[..., :24], SCALES, format="e3m2"), ValueError, "`format` is 'e3m2'"),
         (lambda: Weight.mxfp4(CODES, SCALES), TypeError, "`scales` is float32"),
+        (lambda: nvfp4(torch.ones(3)), ValueError, r"`global_scales` has shape \[3\], but must be \[\], \[2\], or"),
+        (lambda: nvfp4(torch.ones(2, 3)), ValueError, "divides the 4 outputs"),
+        (lambda: nvfp4(1.0), TypeError, "`global_scales` is of type float"),
+        (lambda: nvfp4(torch.tensor([1, math.inf])), ValueError, r"`global_scales` is inf at \[1, 0\]"),
+        (lambda: nvfp4(scale=127), ValueError, r"`scales` is NaN at \[0, 0, 0\]"),
+        (lambda: nvfp4(scale=255), ValueError, "127 or 255"),
+        (lambda: Weight.nvfp4(CODES, ONES[..., :4], ONES[:, 0, 0]), TypeError, "`scales` is float32.*float8_e4m3fn"),
+        (lambda: Weight.mxfp8(ONES, SCALES.byte()), TypeError, "`codes` is float32"),
+        (lambda: ew.quantize(ONES, "int8", block="channel"), ValueError, "`block` is 'channel', but applies only"),
         (lambda: Weight.from_state_dict([]), TypeError, "`state` is of type list"),
         (lambda: int4().state_dict(prefix=None), TypeError, "`prefix` is None"),
         (lambda: Weight.from_state_dict(int4().state_dict(), prefix="w."), ValueError, "`state` has no `w.header`"),
         (lambda: restore(0, 2), ValueError, "version 2, but this release reads version 1; load it with a newer"),
-        (lambda: restore(1, 5), ValueError, "`header` has format 5"),
+        (lambda: restore(1, 9), ValueError, "`header` has format 9"),
         (lambda: restore(2, -1), ValueError, "`header` has dtype -1"),
         (lambda: restore(5, 2**62), ValueError, "`header` has inputs 4611686018427387904, but the tensors have 64"),
         (lambda: restore(7, 1), ValueError, "`header` has zeros 1, but the tensors have 2"),
@@ -265,14 +312,12 @@ def test_a_bad_weight_is_explained(call, error, message):
 @pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 def test_weights_that_do_not_fit_a_call_are_explained(device, trains):
     data = Data(device)
-    layer, plain = random_layer(data, INT4)[0], data.layer()
+    layer = random_layer(data, INT4)[0]
     x, w = layer["x"].requires_grad_(trains), random_weight(data, FP6, 24, 64)[0]
     with pytest.raises(ValueError, match=r"`x` has shape \[37, 136\], but must be \[37, 64\]"):
         ew.linear(x, w)
     with pytest.raises(ValueError, match=r"`w` has shape \[6, 144, 136\], but must be \[outputs, inputs\]"):
         ew.linear(x, layer["gate_up"])
-    with pytest.raises(ValueError, match="both must be low-bit, or neither"):
-        ew.experts(**layer | {"down": plain["down"]})
     with pytest.raises(ValueError, match="meta"):
         ew.experts(**layer | {"down": layer["down"].to("meta")})
     with pytest.raises(TypeError, match="`recipe` is given with a QuantizedWeight"):

@@ -36,10 +36,10 @@ def decoded(w):
     return decode(w.data, w.scales, (w.block_rows, 128)) if isinstance(w, ew.QuantizedWeight) else w.cpu().double()
 
 
-def as_multiplied(x, like):
+def as_multiplied(x, like, casts=True):
     """What stands for `x` in a GEMM on `like`'s device: DeepEP's cast of it, where activations are cast."""
     x = x.detach().cpu()
-    if not multiplies_fp8(like):
+    if not (casts and multiplies_fp8(like)):
         return x.double()
     blocks = F.pad(x.to(like.dtype).float(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
     amax = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4)
@@ -48,14 +48,24 @@ def as_multiplied(x, like):
 
 
 def experts(
-    x, ids, topk_weights, gate_up, down, activation="swiglu", interleaved=False, gate_up_bias=None, down_bias=None
+    x,
+    ids,
+    topk_weights,
+    gate_up,
+    down,
+    activation="swiglu",
+    interleaved=False,
+    gate_up_bias=None,
+    down_bias=None,
+    casts=(True, True),
 ):
-    rows, gate_up, down = as_multiplied(x, x), decoded(gate_up), decoded(down)
+    """`casts` says which of the two GEMMs take FP8 activations on Hopper."""
+    rows, gate_up, down = as_multiplied(x, x, casts[0]), decoded(gate_up), decoded(down)
     ids, topk_weights, y = ids.cpu(), topk_weights.detach().cpu().double(), torch.zeros(x.shape, dtype=torch.float64)
     for e in range(len(down)):
         token, slot = (ids == e).nonzero().unbind(1)
         h = rows[token] @ gate_up[e].T + (0 if gate_up_bias is None else gate_up_bias[e].cpu().double())
-        h = as_multiplied(reference.activate(h, activation, interleaved), x)
+        h = as_multiplied(reference.activate(h, activation, interleaved), x, casts[1])
         h = h @ down[e].T + (0 if down_bias is None else down_bias[e].cpu().double())
         y.index_add_(0, token, h * topk_weights[token, slot, None])
     return y

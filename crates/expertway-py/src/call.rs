@@ -1,6 +1,6 @@
 //! The layer and the linear operations. A call is checked first and run second, so that the front can allocate in between.
 
-use expertway::{Device, Experts, GroupedLinear, Linear};
+use expertway::{Device, Experts, GroupedLinear, InputFormat, Linear};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::activation::ActivationSpec;
@@ -93,11 +93,13 @@ pub fn experts(
     biases: (Option<View<'_>>, Option<View<'_>>),
     activation: ActivationSpec<'_>,
     interleaved: bool,
+    fp8_inputs: bool,
 ) -> PyResult<Call> {
     let ((x, ids, topk_weights), (gate_up, down), (gate_up_bias, down_bias)) = (tokens, weights, biases);
     let experts = Experts::new(x.0, ids.0, topk_weights.0, gate_up.0, down.0)
         .activation(activation.parse()?)
         .interleaved(interleaved)
+        .input_format(fp8_inputs.then_some(InputFormat::Fp8))
         .gate_up_bias(optional(gate_up_bias)?)
         .down_bias(optional(down_bias)?);
     Call::new(Operation::Experts(experts), context)
@@ -110,7 +112,9 @@ pub fn linear(
     w: WeightInput,
     counts: Option<Input>,
     bias: Option<Input>,
+    fp8_inputs: bool,
 ) -> PyResult<Call> {
     let linear = counts.map_or(Linear::new(x.0, w.0), |counts| *GroupedLinear::new(x.0, w.0, counts.0));
+    let linear = linear.input_format(fp8_inputs.then_some(InputFormat::Fp8));
     Call::new(Operation::Linear(linear.bias(bias.map(|bias| bias.0))), context)
 }

@@ -64,7 +64,7 @@ mod _native {
         route::{route, route_backward},
         steps::Steps,
         training::{TrainingCall, multiplies_fp8},
-        weight::{decode, pack, quantize, tile, unpack, untile},
+        weight::{decode, pack, pack_on_gpu, quantize, quantize_on_gpu, tile, unpack, untile},
         weight_format::WeightFormat,
     };
 

@@ -1,6 +1,7 @@
 //! Weights as the front passes them, and packing, quantising and decoding them.
 
-use expertway::{Packing, Unpacked, Weight, internal::quant::Tiling};
+use expertway::internal::quant::{GpuParts, Span, Tiling};
+use expertway::{Packing, Weight};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -48,21 +49,46 @@ fn on_host(py: Python<'_>, context: Context, work: impl FnOnce() -> expertway::R
 }
 
 #[pyfunction]
-pub fn pack(py: Python<'_>, context: Context, format: &str, parts: [Bytes; 4], out: Bytes) -> PyResult<()> {
-    let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::read));
-    on_host(py, context, || packing.pack(Unpacked { codes, scales, zeros, groups }, out.write()))
-}
-
-#[pyfunction]
-pub fn unpack(py: Python<'_>, context: Context, format: &str, data: Bytes, parts: [Bytes; 4]) -> PyResult<()> {
-    let (packing, [codes, scales, zeros, groups]) = (packing(format)?, parts.map(Bytes::write));
-    on_host(py, context, || packing.unpack(data.read(), Unpacked { codes, scales, zeros, groups }))
-}
-
-#[pyfunction]
-pub fn quantize(py: Python<'_>, context: Context, format: &str, weight: Input, out: Bytes) -> PyResult<()> {
+pub fn pack(py: Python<'_>, context: Context, format: &str, parts: [Bytes; 5], out: Bytes) -> PyResult<()> {
     let packing = packing(format)?;
-    on_host(py, context, || packing.quantize(weight.0, out.write()))
+    on_host(py, context, || packing.pack_parts(parts.map(Bytes::read), out.write()))
+}
+
+#[pyfunction]
+pub fn unpack(py: Python<'_>, context: Context, format: &str, data: Bytes, parts: [Bytes; 5]) -> PyResult<()> {
+    let packing = packing(format)?;
+    on_host(py, context, || packing.unpack_parts(data.read(), parts.map(Bytes::write)))
+}
+
+#[pyfunction]
+pub fn quantize(
+    py: Python<'_>,
+    context: Context,
+    format: &str,
+    weight: Input,
+    block_rows: usize,
+    out: Bytes,
+) -> PyResult<()> {
+    let packing = packing(format)?;
+    on_host(py, context, || packing.quantize_blocks(weight.0, block_rows, out.write()))
+}
+
+argument!(
+    /// `(the text of the format, parts, scratch, the address of the flag for faults)`, all on the call's GPU.
+    OnGpu(GpuParts),
+    |given: (PyBackedStr, [Span; 5], Span, usize)| packing(&given.0).map(|packing| GpuParts { packing, parts: given.1, scratch: given.2, fault: given.3 })
+);
+
+#[pyfunction]
+pub fn quantize_on_gpu(py: Python<'_>, context: Context, weight: Input, block_rows: usize, out: OnGpu) -> PyResult<()> {
+    // SAFETY: the front vouches for the memory, which PyTorch frees only in the stream's order.
+    waiting(py, || unsafe { out.0.quantize(&context.open()?, weight.0, block_rows) })
+}
+
+#[pyfunction]
+pub fn pack_on_gpu(py: Python<'_>, context: Context, parts: OnGpu, out: Span) -> PyResult<()> {
+    // SAFETY: as for quantising.
+    waiting(py, || unsafe { parts.0.pack(&context.open()?, out) })
 }
 
 #[pyfunction]

@@ -24,7 +24,7 @@ impl WeightFormat {
     #[classattr]
     const FP8_STEP: usize = quant::FP8_STEP;
     #[classattr]
-    const PARTS: [&'static str; 4] = quant::PARTS;
+    const PARTS: [&'static str; 5] = quant::PARTS;
     #[classattr]
     const HEADER_FIELDS: [&'static str; 9] = quant::HEADER_FIELDS;
 
@@ -74,6 +74,11 @@ impl WeightFormat {
             .map_err(exception)
     }
 
+    #[staticmethod]
+    fn fp8_groups(shape: Vec<usize>, group_size: i64) -> PyResult<Self> {
+        expertway::WeightFormat::fp8_groups(&shape, group_size).map(Self).map_err(exception)
+    }
+
     /// That of a low-bit weight with these parts.
     #[staticmethod]
     fn of_parts(name: &str, group_size: &Bound<'_, PyAny>, parts: quant::PartShapes) -> PyResult<Self> {
@@ -105,12 +110,22 @@ impl WeightFormat {
 
     #[getter]
     fn group_size(&self) -> Option<usize> {
-        self.0.groups().map(|(size, _)| size)
+        self.0.group_size()
     }
 
     #[getter]
     fn zeros(&self) -> Option<&'static str> {
-        self.0.groups().map(|(_, zeros)| zeros)
+        self.0.zeros()
+    }
+
+    #[getter]
+    fn takes_fp8_inputs(&self) -> bool {
+        self.0.takes_fp8_inputs()
+    }
+
+    /// What quantising or packing one matrix on a GPU needs.
+    fn scratch_bytes(&self, block_rows: usize) -> usize {
+        self.0.packing().map_or(0, |packing| quant::GpuParts::scratch_bytes(packing, block_rows))
     }
 
     #[getter]

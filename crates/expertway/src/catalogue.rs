@@ -5,7 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
-use crate::gemm::cuda::{GemmKernel, ReorderKernel};
+use crate::gemm::cuda::{GemmKernel, InterleaveKernel, ReorderKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
 use crate::layer::pointwise::PointwiseKernel;
@@ -13,6 +13,7 @@ use crate::permute::cuda::sort::{CountKernel, SortKernel};
 use crate::permute::cuda::sum::SumKernel;
 use crate::quant::cast::cuda::{CastKernel, RestoreKernel};
 use crate::quant::dequantize::cuda::DequantizeKernel;
+use crate::quant::repack::{PackKernel, QuantizeKernel};
 use crate::route::cuda::{RouteGradientKernel, RouteKernel};
 use crate::runtime::Kernel;
 
@@ -28,7 +29,10 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<ScheduleKernel>,
         all::<GemmKernel>,
         all::<ReorderKernel>,
+        all::<InterleaveKernel>,
         all::<DequantizeKernel>,
+        all::<QuantizeKernel>,
+        all::<PackKernel>,
         all::<SumKernel>,
         all::<PointwiseKernel>,
         all::<ExchangeKernel>,

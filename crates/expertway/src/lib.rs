@@ -36,7 +36,7 @@ pub use crate::layer::training::Training;
 pub use crate::numeric::{DType, F8E4M3, F8E5M2};
 pub use crate::quant::cast::{Block, Cast, CastOutputs, Coded, Dequantize, Format, Formula};
 pub use crate::quant::codec::Zeros;
-pub use crate::quant::format::WeightFormat;
+pub use crate::quant::format::{InputFormat, WeightFormat};
 pub use crate::quant::formats::LowBit;
 pub use crate::quant::packed::{Packing, Unpacked};
 pub use crate::quant::saved::load::SavedWeight;
@@ -87,6 +87,7 @@ pub mod internal {
         pub use crate::quant::formats::fp8::{FP8_BLOCK, FP8_STEP, check_fp8_shapes};
         pub use crate::quant::packed::PARTS;
         pub use crate::quant::packed::tiled::Tiling;
+        pub use crate::quant::repack::{GpuParts, Span};
         pub use crate::quant::saved::header::{HEADER_FIELDS, read_header, write_header};
         pub use crate::quant::saved::parts::{PartShapes, packing_of_parts};
     }

@@ -50,6 +50,7 @@ class Experts(NamedTuple):
     recipe: int = 0
     # A bound on the used slots, which a rank knows of the tokens that it has received.
     most_rows: int | None = None
+    fp8_inputs: bool = False
 
     def gate_up_shape(self) -> torch.Size:
         """[experts, outputs, hidden], whatever the format."""
@@ -104,6 +105,7 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
         bias_views,
         (layer.activation, layer.limit, layer.alpha),
         layer.interleaved,
+        layer.fp8_inputs,
     )
     return call, (x, ids, topk_weights, biases)
 

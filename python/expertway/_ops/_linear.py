@@ -35,6 +35,7 @@ class Linear(NamedTuple):
     recipe: int = 0
     # Whether the FP32 sums are returned unrounded.
     float32: bool = False
+    fp8_inputs: bool = False
 
 
 class _Backward(NamedTuple):
@@ -70,6 +71,7 @@ def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
         weight_view("w", linear.w, linear.w_scales, linear.w_format, index),
         None if counts is None else view_of("counts", counts, index),
         None if bias is None else view_of("bias", bias, index),
+        linear.fp8_inputs,
     )
     return call, (x, counts, bias)
 

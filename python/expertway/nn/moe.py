@@ -334,7 +334,7 @@ class MoE(nn.Module):
             inputs, spec = (view(token), view(ids), view(factors)), (gate.kind, gate.limit, gate.alpha)
             weights = weight(self._weight(f"{prefix}gate_up")), weight(self._weight(f"{prefix}down"))
             kept.extend((ids, factors))
-            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False)
+            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False, False)
 
         router = self._router_for(self._own_dtype())
         context, token = _tensors.execution_context(index), router[:1]
@@ -344,12 +344,12 @@ class MoE(nn.Module):
         top_k = 1 if "weights_inputs" in self._steps else self._routing["top_k"]
         calls = [
             experts_call(row, top_k, "", self._activation, self.gate_up_bias, self.down_bias),
-            _native.linear(context, view(token), weight(router), None, view(self.router_bias)),
+            _native.linear(context, view(token), weight(router), None, view(self.router_bias), False),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(token, 1, "shared_", self._shared_activation, None, None))
         for w in (getattr(self, name) for name in _PROJECTIONS):
-            calls += [] if w is None else [_native.linear(context, view(w[:1]), weight(w), None, None)]
+            calls += [] if w is None else [_native.linear(context, view(w[:1]), weight(w), None, None, False)]
         with ThreadPoolExecutor(len(calls)) as pool:
             compiling = [pool.submit(call.warm_up) for call in calls]
             # Routing has one kernel, whatever the number of tokens.

@@ -1,6 +1,8 @@
 """The checks of a quantised weight's tensors that only PyTorch can make."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,17 +16,30 @@ _E8M0 = (torch.uint8, torch.float8_e8m0fnu)
 
 
 def require_finite_scales(name: str, scales: Tensor) -> None:
-    """Refuses NaN and Inf in float or E8M0 `scales`, unless they cannot be read now. It waits for their GPU."""
+    """Refuses NaN and Inf in float, E4M3 or E8M0 `scales`, unless they cannot be read now. It waits for their GPU."""
     if not is_readable(scales):
         return
     scales, e8m0 = scales.detach(), scales.dtype in _E8M0
-    values = scales.view(torch.float8_e8m0fnu).float() if e8m0 else scales
-    if is_readable(finite := values.isfinite().all()) and not finite:
-        repair = "replace each byte of 255 in that tensor with 0" if e8m0 else "call `nan_to_num_(0, 0, 0)` on it"
+    if scales.numel() and is_readable(finite := _all_finite(scales)) and not finite:
+        values = (scales.view(torch.float8_e8m0fnu) if e8m0 else scales).float()
+        bad_bytes = "255" if e8m0 else "127 or 255"
+        repair = (
+            f"replace each byte of {bad_bytes} in that tensor with 0"
+            if scales.itemsize == 1
+            else "call `nan_to_num_(0, 0, 0)` on it"
+        )
         raise ValueError(
             f"`{name}` {first_fault(values)}, but must be finite; quantise the weight again, or, to give up the "
             f"values that it spoils, {repair}"
         )
+
+
+def _all_finite(scales: Tensor) -> Tensor:
+    """Unlike `isfinite`, this makes no tensor of their size."""
+    if scales.itemsize > 1:
+        return scales.amin().isfinite() & scales.amax().isfinite()
+    finite = scales.view(torch.uint8).amax() < 255
+    return finite if scales.dtype in _E8M0 else finite & (scales.view(torch.int8).amax() < 127)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -34,10 +49,11 @@ def is_readable(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def require_finite_parts(prefix: str, scales: Tensor, zeros: Tensor | None) -> None:
-    require_finite_scales(f"{prefix}scales", scales)
-    if zeros is not None and zeros.is_floating_point():
-        require_finite_scales(f"{prefix}zeros", zeros)
+def require_finite_parts(prefix: str, parts: Mapping[str, Any]) -> None:
+    """The names of `parts` start with `prefix`."""
+    for name in ("scales", "zeros", "global_scales"):
+        if (part := parts.get(prefix + name)) is not None and (name == "scales" or part.is_floating_point()):
+            require_finite_scales(prefix + name, part)
 
 
 def first_true(mask: Tensor) -> list[int]:

@@ -1,11 +1,12 @@
 """Quantising, packing and decoding weights on real tensors, and those operations in the dispatcher.
 
-Only decoding runs on a GPU. For the rest, tensors pass through the host one matrix at a time.
+Each works on its tensors' device, a matrix at a time. Unpacking alone is done on the CPU, where its results go.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from .._runtime._library import define
 from .._runtime._weights import Quantized, describe
 
 PARTS = _native.WeightFormat.PARTS
+Index = tuple[int, ...]
 
 
 def empty(like: Tensor, experts: Sequence[int], format: str) -> Tensor:
@@ -24,7 +26,7 @@ def empty(like: Tensor, experts: Sequence[int], format: str) -> Tensor:
 
 
 def span(name: str, tensor: Tensor | None) -> _native.Bytes:
-    """The memory of a contiguous CPU tensor."""
+    """The memory of a contiguous tensor."""
     return (0, 0) if tensor is None else (_tensors.address_of(name, tensor), tensor.nbytes)
 
 
@@ -34,41 +36,129 @@ def on_host(name: str, tensor: Tensor) -> Tensor:
     return tensor.contiguous().cpu()
 
 
-def _filled(data: Tensor, write: Callable[[tuple[int, ...], _native.Bytes], None]) -> Tensor:
-    """`write` is given each matrix's index, and host memory to pack it into."""
-    staged = None if data.is_cpu else torch.empty(data.shape[-1], dtype=torch.uint8, device="cpu")
-    for index in matrices(data.shape[:-1]):
-        try:
-            write(index, span("data", data[index] if staged is None else staged))
-        except ValueError as error:
-            raise ValueError(f"in expert {index[0]}, {error}" if index else str(error)) from None
-        if staged is not None:
-            data[index].copy_(staged)
-    return data
-
-
-def matrices(experts: Sequence[int]) -> list[tuple[int, ...]]:
+def matrices(experts: Sequence[int]) -> list[Index]:
     return [(expert,) for expert in range(experts[0])] if experts else [()]
 
 
-def _quantize(weight: Tensor, format: str) -> Tensor:
-    def write(index: tuple[int, ...], out: _native.Bytes) -> None:
+def _spans(parts: Mapping[str, Tensor]) -> list[_native.Bytes]:
+    return [span(name, parts.get(name)) for name in PARTS]
+
+
+def _empty_parts(like: Tensor, format: str) -> dict[str, Tensor]:
+    parts = describe(format).parts
+    return {name: _tensors.new_empty(like, shape, dtype=getattr(torch, dtype)) for name, shape, dtype in parts}
+
+
+@contextmanager
+def _naming(index: Index) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"in expert {index[0]}, {error}" if index else str(error)) from None
+
+
+class _Gpu:
+    """The scratch memory for the matrices of `like`, and a flag for each that its kernels raise at a bad value."""
+
+    def __init__(self, like: Tensor, format: str, block_rows: int = 1) -> None:
+        self.context, self.format = _tensors.execution_context(like.get_device()), format
+        self.scratch = like.new_empty(describe(format).scratch_bytes(block_rows), dtype=torch.uint8)
+        self.faults = like.new_zeros(like.shape[:-2], dtype=torch.int32)
+
+    def parts(self, index: Index, parts: Mapping[str, Tensor]) -> _native.GpuParts:
+        return self.format, _spans(parts), span("scratch", self.scratch), self.faults[index].data_ptr()
+
+    def explain(self, on_cpu: Callable[[Index, Tensor], None]) -> None:
+        """Waits, and has the CPU repeat any matrix that was refused, to say why."""
+        for place in self.faults.cpu().nonzero().tolist():
+            on_cpu(tuple(place), empty(torch.empty(0, device="cpu"), (), self.format))
+            raise _native.Error("the GPU refused a weight that the CPU accepts")
+
+
+def _quantize_each(
+    weight: Tensor,
+    format: str,
+    block_rows: int,
+    data: Tensor | None,
+    keep: Callable[[Index, dict[str, Tensor]], None] | None = None,
+) -> None:
+    """Packs each matrix into `data`, or else gives its saved parts to `keep`."""
+
+    def on_cpu(index: Index, out: Tensor) -> None:
         matrix = _tensors.dense(weight[index]).cpu()
-        _native.quantize(_tensors.execution_context(-1), format, _tensors.view_of("weight", matrix, -1), out)
+        with _naming(index):
+            view = _tensors.view_of("weight", matrix, -1)
+            _native.quantize(_tensors.execution_context(-1), format, view, block_rows, span("data", out))
 
     _tensors.address_of("weight", weight)
-    return _filled(empty(weight, weight.shape[:-2], format), write)
+    if weight.is_cpu:
+        for index in matrices(weight.shape[:-2]):
+            on_cpu(index, out := empty(weight, (), format) if data is None else data[index])
+            if keep:
+                keep(index, unpack(out, format))
+        return
+    gpu, parts = _Gpu(weight, format, block_rows), _empty_parts(weight, format)
+    for index in matrices(weight.shape[:-2]):
+        gpu.scratch.zero_()
+        view, saved = _tensors.view_of("weight", weight[index], weight.get_device()), gpu.parts(index, parts)
+        _native.quantize_on_gpu(gpu.context, view, block_rows, saved)
+        if data is not None:
+            _native.pack_on_gpu(gpu.context, saved, span("data", data[index]))
+        if keep:
+            keep(index, parts)
+    gpu.explain(on_cpu)
 
 
-def _pack(codes: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None, format: str) -> Tensor:
-    def write(index: tuple[int, ...], out: _native.Bytes) -> None:
+def _quantize(weight: Tensor, format: str, block_rows: int) -> Tensor:
+    data = empty(weight, weight.shape[:-2], format)
+    _quantize_each(weight, format, block_rows, data)
+    return data
+
+
+def _empty_fp8(weight: Tensor, format: str, block_rows: int) -> tuple[Tensor, Tensor]:
+    *experts, outputs, inputs = weight.shape
+    grid = (*experts, -(-outputs // block_rows), -(-inputs // describe(format).group_size))
+    return weight.new_empty(weight.shape, dtype=torch.float8_e4m3fn), weight.new_empty(grid, dtype=torch.float32)
+
+
+def _quantize_fp8(weight: Tensor, format: str, block_rows: int) -> tuple[Tensor, Tensor]:
+    def keep(index: Index, parts: dict[str, Tensor]) -> None:
+        data[index].view(torch.uint8).copy_(parts["codes"])
+        scales[index].copy_(parts["scales"][::block_rows])
+
+    data, scales = _empty_fp8(weight, format, block_rows)
+    _quantize_each(weight, format, block_rows, None, keep)
+    return data, scales
+
+
+def _pack(
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    groups: Tensor | None,
+    global_scales: Tensor | None,
+    format: str,
+) -> Tensor:
+    def on_cpu(index: Index, out: Tensor) -> None:
         held = {name: on_host(name, part[index]) for name, part in given.items()}
-        _native.pack(_tensors.execution_context(-1), format, [span(name, held.get(name)) for name in PARTS], out)
+        with _naming(index):
+            _native.pack(_tensors.execution_context(-1), format, _spans(held), span("data", out))
 
-    given = {name: part for name, part in zip(PARTS, (codes, scales, zeros, groups), strict=True) if part is not None}
+    parts = zip(PARTS, (codes, scales, zeros, groups, global_scales), strict=True)
+    given, data = {name: part for name, part in parts if part is not None}, empty(codes, codes.shape[:-2], format)
     for name, part in given.items():
         _tensors.address_of(name, part)
-    return _filled(empty(codes, codes.shape[:-2], format), write)
+    if codes.is_cpu:
+        for index in matrices(codes.shape[:-2]):
+            on_cpu(index, data[index])
+        return data
+    gpu = _Gpu(codes, format)
+    for index in matrices(codes.shape[:-2]):
+        held = {name: _tensors.dense(part[index]) for name, part in given.items()}
+        _native.pack_on_gpu(gpu.context, gpu.parts(index, held), span("data", data[index]))
+        del held
+    gpu.explain(on_cpu)
+    return data
 
 
 def unpack(data: Tensor, format: str) -> dict[str, Tensor]:
@@ -83,7 +173,7 @@ def unpack(data: Tensor, format: str) -> dict[str, Tensor]:
     _tensors.address_of("data", data)
     for index in matrices(experts):
         held = on_host("data", data[index])
-        outs = [span(name, parts[name][index] if name in parts else None) for name in PARTS]
+        outs = _spans({name: part[index] for name, part in parts.items()})
         _native.unpack(_tensors.execution_context(-1), format, span("data", held), outs)
     return parts
 
@@ -99,13 +189,17 @@ def _dequantize(data: Tensor, scales: Tensor | None, format: str, dtype: torch.d
 
 quantize = define(
     "quantize_packed",
-    "(Tensor weight, str format) -> Tensor",
+    "(Tensor weight, str format, int block_rows) -> Tensor",
     _quantize,
-    lambda weight, format: empty(weight, weight.shape[:-2], format),
+    lambda weight, format, block_rows: empty(weight, weight.shape[:-2], format),
+)
+# Plain E4M3 values, and a scale for each `block_rows` outputs by each group of the format.
+quantize_fp8 = define(
+    "quantize_fp8", "(Tensor weight, str format, int block_rows) -> (Tensor, Tensor)", _quantize_fp8, _empty_fp8
 )
 pack = define(
     "pack",
-    "(Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, str format) -> Tensor",
+    "(Tensor codes, Tensor scales, Tensor? zeros, Tensor? groups, Tensor? global_scales, str format) -> Tensor",
     _pack,
     lambda codes, *others: empty(codes, codes.shape[:-2], others[-1]),
 )

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arguments import require_float, require_option
+from .._arguments import require_float, require_option, require_tensor
 from .._native import WeightFormat
 from .._pickles import public
 from .._runtime._library import call_op
 from .._runtime._tensors import FLOATS
 from .._runtime._weights import Quantized, describe, fact, fp8_format, weight_shape
-from . import _float8_tensor, _packed, _saved, _tiled
-from ._cast import cast
+from . import _float8_tensor, _fp8_blocks, _packed, _saved, _tiled
 from ._checks import (
-    first_fault,
-    first_true,
-    is_readable,
     require_finite_parts,
     require_finite_scales,
     require_matrices,
@@ -35,10 +30,10 @@ BLOCK, STEP = WeightFormat.FP8_BLOCK, WeightFormat.FP8_STEP
 class QuantizedWeight:
     """A weight, [N, K] or [E, N, K], that `experts`, `linear` and `grouped_linear` take in place of a tensor.
 
-    Make one with `quantize`, or wrap tensors that are already quantised with `fp8`, `int4`, `fp6` or `mxfp4`.
+    Make one with `quantize`, or wrap tensors that are already quantised with the method of their format's name.
     """
 
-    # Only an FP8 weight has this. A low-bit weight's `data` is in a private layout, which must never reach a file.
+    # Only a plain FP8 weight has this. A low-bit weight's `data` is in a private layout, which must never reach a file.
     scales: Tensor
 
     def __init__(self, *, _data: Tensor, _scales: Tensor | None, _format: str, _dtype: torch.dtype) -> None:
@@ -48,15 +43,20 @@ class QuantizedWeight:
 
     @staticmethod
     def fp8(
-        data: Tensor, scales: Tensor, *, block_rows: int = BLOCK, dtype: torch.dtype = torch.bfloat16
+        data: Tensor,
+        scales: Tensor,
+        *,
+        block_rows: int = BLOCK,
+        block_columns: int = BLOCK,
+        dtype: torch.dtype = torch.bfloat16,
     ) -> QuantizedWeight:
-        """Wraps E4M3 `data`, whose value at [n, k] is multiplied by `scales[n // block_rows, k // 128]`.
+        """Wraps E4M3 `data`, whose value at [n, k] is multiplied by `scales[n // block_rows, k // block_columns]`.
 
-        `scales` has as many dimensions as `data`, and one of size 1 is shared. Nothing is copied, except that 16-bit
-        and E8M0 scales are widened to float32. `dtype` is what `dequantize` returns by default. Scales on the CPU
-        must be finite. Those on a GPU are not looked at, since that would wait for it.
+        `scales` has as many dimensions as `data`, and one of size 1 is shared. `data` is used in place if each
+        output has one scale, or if blocks are multiples of 16 by 128. Finer blocks pack a copy. `dtype` is what
+        `dequantize` returns by default. Scales must be finite, but on a GPU only a packed copy waits to check them.
         """
-        w = QuantizedWeight._fp8(data, scales, block_rows, dtype)
+        w = QuantizedWeight._of(*_fp8_blocks.wrap(data, scales, block_rows, block_columns), require_float(dtype))
         if scales.is_cpu:
             require_finite_scales("scales", scales)
         return w
@@ -100,9 +100,46 @@ class QuantizedWeight:
         return QuantizedWeight._low_bit("mxfp4", dtype, codes=codes, scales=scales)
 
     @staticmethod
+    def nvfp4(
+        codes: Tensor, scales: Tensor, global_scales: Tensor, *, dtype: torch.dtype = torch.bfloat16
+    ) -> QuantizedWeight:
+        """Packs a copy of uint8 `codes`, [.., N, K / 2], low nibbles first. `scales` is E4M3, [.., N, ceil(K / 16)].
+
+        `global_scales` multiplies them. It has one value, one for each matrix, or with a further dimension one for each
+        equal run of a matrix's outputs, such as its gates and its ups.
+        """
+        return QuantizedWeight._low_bit(
+            "nvfp4", dtype, codes=codes, scales=scales, global_scales=_of_each_output(global_scales, codes)
+        )
+
+    @staticmethod
+    def mxfp8(codes: Tensor, scales: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> QuantizedWeight:
+        """Packs a copy of E4M3 `codes`, [.., N, K]. `scales` is E8M0, [.., N, ceil(K / 32)]."""
+        return QuantizedWeight._low_bit("mxfp8", dtype, codes=_as_bytes(codes, torch.float8_e4m3fn), scales=scales)
+
+    @staticmethod
+    def int8(
+        codes: Tensor,
+        scales: Tensor,
+        zeros: Tensor | None = None,
+        *,
+        group_size: int = -1,
+        groups: Tensor | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> QuantizedWeight:
+        """As `int4`, for `codes` of shape [.., N, K]. They and integer `zeros` are int8, or uint8 and 128 higher."""
+        parts = {
+            "codes": _as_bytes(codes, torch.int8),
+            "scales": scales,
+            "zeros": _as_bytes(zeros, torch.int8),
+            "groups": groups,
+        }
+        return QuantizedWeight._low_bit("int8", dtype, group_size, **parts)
+
+    @staticmethod
     def _low_bit(format: str, dtype: torch.dtype, group_size: int = -1, **parts: Any) -> QuantizedWeight:
         w = QuantizedWeight._of(*_saved.low_bit_from_parts(format, group_size, **parts), require_float(dtype))
-        require_finite_parts("", parts["scales"], parts.get("zeros"))
+        require_finite_parts("", parts)
         return w
 
     @staticmethod
@@ -127,7 +164,7 @@ class QuantizedWeight:
     def from_state_dict(state: Mapping[str, Tensor], *, prefix: str = "") -> QuantizedWeight:
         """The weight whose `state_dict` is the entries that start with `prefix`, on the device of its codes."""
         w = QuantizedWeight._of(*_saved.load(state, prefix))
-        require_finite_parts(prefix, state[f"{prefix}scales"], state.get(f"{prefix}zeros"))
+        require_finite_parts(prefix, state)
         return w
 
     def state_dict(self, *, prefix: str = "") -> dict[str, Tensor]:
@@ -143,7 +180,7 @@ class QuantizedWeight:
     def block_rows(self) -> int:
         """The outputs that share a scale in an FP8 weight."""
         if self._is_packed:
-            raise AttributeError(f"this weight is {self.format}, but only an FP8 weight has `block_rows`")
+            raise AttributeError(f"this {self.format} weight is packed, but only a plain FP8 weight has `block_rows`")
         return fact(self._format, "block_rows")
 
     @property
@@ -235,33 +272,49 @@ def as_triple(w: Tensor | QuantizedWeight) -> tuple[Tensor, Tensor | None, str]:
 
 
 def quantize(
-    weight: Tensor, format: str, *, group_size: int | None = None, zeros: str | None = None
+    weight: Tensor,
+    format: str,
+    *,
+    group_size: int | None = None,
+    zeros: str | None = None,
+    block: str | tuple[int, int] | None = None,
 ) -> QuantizedWeight:
-    """Quantises `weight`, [N, K] or [E, N, K]. The result is on its device, and no gradient flows back to it.
+    """Quantises `weight`, [N, K] or [E, N, K], on its own device. No gradient flows back to it.
 
-    `"fp8"` is E4M3 with a float32 scale for each 128 by 128 block of each matrix. `"fp6"` (or `"fp6_e3m2"`) and
-    `"fp6_e2m3"` have a scale for each row, and `"mxfp4"` a power of two for each 32 inputs. `"int4"` has a scale for
-    each `group_size` inputs (128 by default, or -1 for a whole row), and `zeros` that are "float" (the default),
-    "integer" or "symmetric".
+    `"fp8"` is E4M3 with a float32 scale for each `block` of each matrix: (128, 128) by default, or any (rows, columns),
+    "channel" or "tensor". `"fp6"` (or `"fp6_e3m2"`) and `"fp6_e2m3"` have a scale for each row, `"mxfp4"` and `"mxfp8"`
+    a power of two for each 32 inputs, and `"nvfp4"` an E4M3 scale for each 16. `"int4"` and `"int8"` have a scale for
+    each `group_size` inputs (-1 is a whole row), and `zeros` that are "float", "integer" or "symmetric". The defaults
+    are 128 and "float" for int4, and -1 and "symmetric" for int8.
 
     NaN and Inf are refused. In compiled code or a CUDA graph, they make all of that FP8 matrix's values NaN instead.
     """
     require_matrices("weight", weight, FLOATS)
-    # Plain FP8 stays clear of the native module, which torch.compile cannot trace. With options, that refuses it.
-    if format != "fp8" or group_size is not None or zeros is not None:
-        packed = str(WeightFormat.for_quantizing(format, weight.shape, _saved.name_of(weight.dtype), group_size, zeros))
-        require_plain("weight", weight)
-        return QuantizedWeight._of(_packed.quantize(weight.detach(), packed), None, packed, weight.dtype)
-    values = weight.detach()
-    blocks = cast(values, "e4m3", block=(BLOCK, BLOCK))
-    if not values.numel():
-        return QuantizedWeight._of(blocks.data, blocks.scales, fp8_format(BLOCK), weight.dtype)
-    # The cast saturates. Unlike `isfinite`, these make no tensor of the weight's size.
-    finite = values.amax((-2, -1), keepdim=True).isfinite() & values.amin((-2, -1), keepdim=True).isfinite()
-    if is_readable(finite) and not finite.all():
-        expert = first_true(~finite)[:-2]
-        matrix = values[tuple(expert)]
-        where = f"in expert {expert[0]}, " if expert else ""
-        raise ValueError(f"{where}`weight` {first_fault(matrix)}, but must be finite")
-    scales = blocks.scales.masked_fill(~finite, math.nan)
-    return QuantizedWeight._of(blocks.data, scales, fp8_format(BLOCK), weight.dtype)
+    # With options that are not FP8's, the native module refuses it.
+    if format == "fp8" and group_size is None and zeros is None:
+        return QuantizedWeight._of(*_fp8_blocks.quantize(weight, block), weight.dtype)
+    packed = str(WeightFormat.for_quantizing(format, weight.shape, _saved.name_of(weight.dtype), group_size, zeros))
+    if block is not None:
+        raise ValueError(f"`block` is {block!r}, but applies only to 'fp8', not to {format!r}; leave it out")
+    require_plain("weight", weight)
+    return QuantizedWeight._of(_packed.quantize(weight.detach(), packed, 1), None, packed, weight.dtype)
+
+
+def _as_bytes(part: Any, signed: torch.dtype) -> Any:
+    """Codes or zeros of the type `signed` as they are saved. An int8 is stored 128 higher."""
+    if not isinstance(part, Tensor) or part.dtype != signed:
+        return part
+    return part.view(torch.uint8) ^ 128 if signed == torch.int8 else part.view(torch.uint8)
+
+
+def _of_each_output(global_scales: Tensor, codes: Tensor) -> Tensor:
+    require_matrices("codes", codes, (torch.uint8,))
+    require_tensor("global_scales", global_scales, FLOATS)
+    *experts, outputs, _ = codes.shape
+    runs = global_scales.expand(experts).unsqueeze(-1) if list(global_scales.shape) in ([], experts) else global_scales
+    if list(runs.shape[:-1]) != experts or not runs.shape[-1] or outputs % runs.shape[-1]:
+        raise ValueError(
+            f"`global_scales` has shape {list(global_scales.shape)}, but must be [], {experts}, or that with one more "
+            f"dimension that divides the {outputs} outputs"
+        )
+    return runs.float().repeat_interleave(outputs // runs.shape[-1], -1)

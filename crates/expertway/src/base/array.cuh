@@ -4,6 +4,30 @@
 
 enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3, kF8E5M2 };
 
+// The float of `dtype` in the low bits of `word`.
+EW_DEVICE float widen_float(u32 word, DType dtype) {
+    return dtype == DType::kF32 ? __uint_as_float(word) : dtype == DType::kBF16 ? BF16::low(word) : F16::low(word);
+}
+
+// The bits of the nearest float of `dtype`.
+EW_DEVICE u32 narrow_float(float value, DType dtype) {
+    if (dtype == DType::kF32) return __float_as_uint(value);
+    return dtype == DType::kBF16 ? BF16::pack(value, 0.0f) : F16::pack(value, 0.0f);
+}
+
+// An element of 1, 2 or 4 bytes.
+EW_DEVICE u32 load_bits(const u8* source, u32 bytes) {
+    return bytes == 1   ? *source
+           : bytes == 2 ? *reinterpret_cast<const u16*>(source)
+                        : *reinterpret_cast<const u32*>(source);
+}
+
+EW_DEVICE void store_bits(u8* target, u32 bytes, u32 bits) {
+    if (bytes == 1) *target = bits;
+    if (bytes == 2) *reinterpret_cast<u16*>(target) = bits;
+    if (bytes == 4) *reinterpret_cast<u32*>(target) = bits;
+}
+
 // A matrix whose element type the kernel learns at run time. `data` is null for an operand that was left out.
 struct EW_REPR_C Array {
     void* data;

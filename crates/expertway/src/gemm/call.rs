@@ -3,6 +3,7 @@
 use super::{GemmDesc, Projection, cpu, cuda};
 use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
 use crate::numeric::{DType, ScaleRule, greatest_finite};
+use crate::quant::format::InputFormat;
 use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
 use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, compute_dtypes};
@@ -120,6 +121,7 @@ impl<'a> GemmCall<'a> {
             let [outputs, _] = w.data.dims(["outputs", "inputs"])?;
             bias.map(|bias| bias.shaped(&[outputs], "[outputs] of `w`"))
         };
+        InputFormat::check(self.w.input_format, "`w`", &[self.w.format()])?;
         let weights = w.weights()?;
         if let Some(data) = x.arguments[0] {
             data.shaped(&[x.matrix.rows, weights.inputs], "[rows, inputs of `w`]")?;

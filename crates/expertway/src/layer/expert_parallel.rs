@@ -5,8 +5,9 @@ use super::cuda::Launches;
 use super::desc::Layer;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
-use crate::gemm::cuda::{ActivationQuant, Operands, fp8_rows};
+use crate::gemm::cuda::{Operands, RowOrder, fp8_rows};
 use crate::numeric::{BLOCK, DType};
+use crate::quant::formats::fp8::FP8_STEP;
 use crate::runtime::{Argument, Backend, Device, Target};
 
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
@@ -23,7 +24,7 @@ fn lay_out(
     let (rows, hidden) = (extent.rows, own.x.cols);
     let (x, x_scales) = match casts_in_dispatch(own, device) {
         true => {
-            let (data, scales) = fp8_rows(scratch, rows, hidden, true);
+            let (data, scales) = fp8_rows(scratch, RowOrder::Natural, rows, hidden, true);
             (data, Some(scales))
         }
         false => (scratch.matrix(own.x.dtype, rows, hidden), None),
@@ -39,9 +40,10 @@ fn lay_out(
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }
 
-/// Rows that the GEMM needs as FP8 travel as FP8.
+/// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
 fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
-    Operands::of(&layer.gate_up.weights, layer.x.dtype, device.capabilities()).quant == ActivationQuant::Fp8
+    Operands::of(&layer.gate_up.weights, layer.x.dtype, device.capabilities()).row_order().is_some()
+        && layer.x.cols.is_multiple_of(FP8_STEP)
 }
 
 impl Experts<'_> {

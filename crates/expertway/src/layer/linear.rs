@@ -8,6 +8,7 @@ use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Result, Tensor, TensorMut};
 use crate::gemm::GemmCall;
+use crate::quant::format::InputFormat;
 use crate::quant::weight::Weight;
 use crate::runtime::{Argument, Device, FLOATS};
 
@@ -34,6 +35,13 @@ impl<'a> Linear<'a> {
     #[must_use]
     pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
         Self(GemmCall { bias: bias.into(), ..self.0 })
+    }
+
+    /// Casts `x`, if the weights have 4 bits.
+    #[must_use]
+    pub fn input_format(mut self, input_format: impl Into<Option<InputFormat>>) -> Self {
+        self.0.w.input_format = input_format.into();
+        self
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -118,6 +126,12 @@ impl<'a> GroupedLinear<'a> {
     #[must_use]
     pub fn bias(self, bias: impl Into<Option<Tensor<'a>>>) -> Self {
         Self(self.0.bias(bias))
+    }
+
+    /// Casts `x`, if the weights have 4 bits.
+    #[must_use]
+    pub fn input_format(self, input_format: impl Into<Option<InputFormat>>) -> Self {
+        Self(self.0.input_format(input_format))
     }
 }
 

@@ -18,6 +18,8 @@ use self::desc::Layer;
 use crate::base::{Activation, Matrix, Result, Tensor, TensorMut, require, setters};
 use crate::gemm::Projection;
 use crate::numeric::DType;
+use crate::quant::format::InputFormat;
+use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
 use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, Target, check_top_k, compute_dtypes};
 
@@ -36,6 +38,7 @@ pub struct Experts<'a> {
     interleaved: bool,
     gate_up_bias: Option<Tensor<'a>>,
     down_bias: Option<Tensor<'a>>,
+    input_format: Option<InputFormat>,
     most_rows: Option<usize>,
     number: u32,
     exchange_sms: Option<usize>,
@@ -61,8 +64,8 @@ impl Layer {
 
 impl<'a> Experts<'a> {
     /// `x` is `[T, H]`, `ids` and `topk_weights` are `[T, k]`, `gate_up` is `[E, 2I, H]` with the gate rows first
-    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Weights may be in either storage order,
-    /// both FP8, or both low-bit.
+    /// (`[E, I, H]` for an ungated activation), and `down` is `[E, H, I]`. Each weight may be in either storage
+    /// order, or quantised.
     pub fn new(
         x: Tensor<'a>,
         ids: Tensor<'a>,
@@ -81,6 +84,7 @@ impl<'a> Experts<'a> {
             interleaved: false,
             gate_up_bias: None,
             down_bias: None,
+            input_format: None,
             most_rows: None,
             number: 0,
             exchange_sms: None,
@@ -100,6 +104,16 @@ impl<'a> Experts<'a> {
         /// batch-invariant. Inference ignores it.
         #[doc(hidden)]
         pub fn most_rows(most_rows: Option<usize>);
+    }
+
+    /// Casts the activations that meet 4-bit weights.
+    #[must_use]
+    pub fn input_format(mut self, input_format: impl Into<Option<InputFormat>>) -> Self {
+        self.input_format = input_format.into();
+        for weight in [&mut self.gate_up, &mut self.down] {
+            weight.input_format = self.input_format.filter(|_| weight.format().takes_fp8_inputs());
+        }
+        self
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -154,16 +168,11 @@ impl<'a> Experts<'a> {
             "`x` has {tokens} tokens, but at most {} fit in one call with {top_k} slots each; split it",
             MAX_ROWS / top_k
         );
+        InputFormat::check(self.input_format, "`gate_up` or `down`", &[self.gate_up.format(), self.down.format()])?;
         require!(
-            gate_up.scales.is_some() == down.scales.is_some(),
-            "only `{}` is FP8, but both weights must be, or neither",
-            if down.scales.is_some() { "down" } else { "gate_up" }
-        );
-        require!(
-            gate_up.kind() == down.kind(),
-            "`gate_up` is {} and `down` is {}, but both must be low-bit, or neither",
-            gate_up.kind(),
-            down.kind()
+            gate_up.scales.is_none() || intermediate.is_multiple_of(FP8_STEP),
+            "`down` has shape {:?}, but with an FP8 `gate_up` its last dimension must be a multiple of {FP8_STEP}",
+            down.data.tensor.shape()
         );
         let (projected, meaning) = match self.activation.is_gated() {
             true => (intermediate.saturating_mul(2), "[experts, 2 * intermediate, hidden] for this `x` and `down`"),

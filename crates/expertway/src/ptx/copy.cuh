@@ -23,6 +23,12 @@ EW_DEVICE u32 load_shared_word(u32 address) {
     return word;
 }
 
+EW_DEVICE u32 load_shared_byte(u32 address) {
+    u32 byte;
+    asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");
+    return byte;
+}
+
 EW_DEVICE void store_shared(u32 address, uint4 v) {
     asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w)
                  : "memory");

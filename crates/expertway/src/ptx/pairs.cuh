@@ -37,11 +37,15 @@ EW_DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 others) {
     return bits;
 }
 
-// Bytes 0 and 2 of `word`, or the `odd` ones, each widened to 16 bits with its sign.
-EW_DEVICE u32 widen_signed_bytes(u32 word, bool odd) {
-    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(odd ? 0xb391 : 0xa280));
-    return word;
+// Each of the four low nibbles of `selector` picks a byte of `low` and `high`. With its top bit, it picks that byte's
+// sign, eight times over.
+EW_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+    asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
+    return low;
 }
+
+// Bytes 0 and 2 of `word`, or the `odd` ones, each widened to 16 bits with its sign.
+EW_DEVICE u32 widen_signed_bytes(u32 word, bool odd) { return permute_bytes(word, 0, odd ? 0xb391 : 0xa280); }
 
 // The greatest magnitude in the `kCount` pairs of all four lanes of a quad, NaN aside (sm_86 and later).
 template <class T, u32 kCount>

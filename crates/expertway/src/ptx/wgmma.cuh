@@ -94,6 +94,13 @@ EW_DEVICE void pin_words(u32* a) {
 #define EW_BYTES(types)                                                                            \
     if constexpr (kAdds) EW_SHARED(128, "k32.f32." types, "1, 1, 1");                              \
     else EW_SHARED(128, "k32.f32." types, "0, 1, 1");
+#define EW_HELD_BYTES(n)                                                                           \
+    if constexpr (kWidth == n) {                                                                   \
+        if constexpr (kIsE5M2<A> && kAdds) EW_HELD(n, "k32.f32.e5m2.e4m3", "1, 1, 1");             \
+        else if constexpr (kIsE5M2<A>) EW_HELD(n, "k32.f32.e5m2.e4m3", "0, 1, 1");                 \
+        else if constexpr (kAdds) EW_HELD(n, "k32.f32.e4m3.e4m3", "1, 1, 1");                      \
+        else EW_HELD(n, "k32.f32.e4m3.e4m3", "0, 1, 1");                                           \
+    }
 
 // d += a * b^T, for 64 rows of `a`, `kWidth` rows of `b` and a depth of 16, on `kWidth / 2` accumulators. The first
 // `kTransposed` of the two operands have a line for each step of the depth.
@@ -117,5 +124,13 @@ EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
     if constexpr (kIsE5M2<A>) { EW_BYTES("e5m2.e4m3") }
     else if constexpr (kIsE5M2<B>) { EW_BYTES("e4m3.e5m2") }
     else { EW_BYTES("e4m3.e4m3") }
+}
+
+// The same with `a` in registers, and `kWidth` rows of E4M3 in `b`.
+template <class A, u32 kWidth, bool kAdds>
+EW_DEVICE void wgmma_fp8(float* d, u32 (&a)[4], u64 b) {
+    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 128, "no wrapper for this width");
+    EW_HELD_BYTES(16) EW_HELD_BYTES(32) EW_HELD_BYTES(48) EW_HELD_BYTES(64)
+    EW_HELD_BYTES(80) EW_HELD_BYTES(96) EW_HELD_BYTES(112) EW_HELD_BYTES(128)
 }
 // clang-format on

@@ -3,7 +3,7 @@
 use crate::numeric::{DType, SmallFloat, narrow, widen};
 
 /// The most values that a code can have.
-pub(crate) const CODES: usize = 64;
+pub(crate) const CODES: usize = 256;
 
 /// Writes the codes of a group of finite weights, and returns the bits of its scale and zero unless they overflow.
 type QuantizeGroup = fn(Quantizer, &[f32], &mut [u8]) -> Option<[u32; 2]>;
@@ -20,6 +20,8 @@ pub(crate) struct Codec {
     pub decoder: Decoder,
     /// Takes the place of `decoder` when the scales and the activations have different types.
     pub mixed_decoder: Option<Decoder>,
+    /// Decodes to FP8, for activations that are cast to it.
+    pub fp8_decoder: Option<Decoder>,
 }
 
 /// The type and the granularity of a format's scales.
@@ -27,19 +29,23 @@ pub(crate) struct Codec {
 pub(crate) enum Scaling {
     /// A float for each output.
     PerRow,
-    /// A float for each group of inputs. The caller chooses the group size, the [`Zeros`] and the inputs' order.
+    /// A float for each group of inputs. The caller chooses the group size, and for integers the [`Zeros`] and the
+    /// inputs' order.
     PerGroup,
     /// An E8M0 byte for each 32 inputs, as in the OCP microscaling formats.
     Mx,
+    /// An E4M3 byte for each 16 inputs, and a global scale in FP32. That is kept for each output, since gate and up may
+    /// differ in it.
+    Nv,
 }
 
-/// How an int4 code `q` and its group's scale `s` make a weight.
+/// How an int4 code `q` and its group's scale `s` make a weight. For int8, 128 takes the place of 8.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Zeros {
     /// `(q - 8) * s`.
     Symmetric = 0,
-    /// `(q - zero) * s`, with a whole number from 0 to 16 for each group.
+    /// `(q - zero) * s`, with a whole number for each group: 0 to 16, or for int8 any byte.
     Integer = 1,
     /// `(q - 8) * s + zero`, with a float for each group.
     Float = 2,
@@ -68,31 +74,34 @@ pub(crate) struct Element {
     pub bf16_bits: [u16; CODES],
     /// Twice the value of each 4-bit code.
     pub doubled: [i8; 16],
+    /// `None` for integers.
+    pub kind: Option<SmallFloat>,
     /// 0 for integers.
     pub exponent_bits: u32,
-    /// 4 or 6.
+    /// 4, 6 or 8.
     pub bits: usize,
 }
 
 impl Element {
     /// The integers -8 to 7, stored as 0 to 15.
-    pub const INT4: Self = Self::new(None);
+    pub const INT4: Self = Self::new(4, None);
+    /// The integers -128 to 127, stored as 0 to 255.
+    pub const INT8: Self = Self::new(8, None);
 
     pub const fn float(kind: SmallFloat) -> Self {
-        Self::new(Some(kind))
+        Self::new(kind.bits as usize, Some(kind))
     }
 
-    const fn new(kind: Option<SmallFloat>) -> Self {
-        let (bits, exponent_bits) = match kind {
-            Some(kind) => (kind.bits as usize, kind.exponent_bits()),
-            None => (4, 0),
-        };
-        let mut element = Self { floats: [0.0; CODES], bf16_bits: [0; CODES], doubled: [0; 16], exponent_bits, bits };
+    const fn new(bits: usize, kind: Option<SmallFloat>) -> Self {
+        let exponent_bits = if let Some(kind) = kind { kind.exponent_bits() } else { 0 };
+        let mut element =
+            Self { floats: [0.0; CODES], bf16_bits: [0; CODES], doubled: [0; 16], kind, exponent_bits, bits };
         let mut code = 0;
         while code < CODES {
             let value = match kind {
+                Some(_) if bits == 8 && code & 0x7f == 0x7f => f32::NAN,
                 Some(kind) => kind.finite_value(code as u8),
-                None => (code % 16) as f32 - 8.0,
+                None => (code % (1 << bits)) as f32 - (1 << (bits - 1)) as f32,
             };
             element.floats[code] = value;
             element.bf16_bits[code] = (value.to_bits() >> 16) as u16;
@@ -104,6 +113,12 @@ impl Element {
 
     pub fn is_integer(&self) -> bool {
         self.exponent_bits == 0
+    }
+
+    /// The code of an integer 0.
+    #[inline(always)]
+    pub fn middle(&self) -> u8 {
+        1 << (self.bits - 1)
     }
 }
 
@@ -125,6 +140,8 @@ pub(crate) struct Quantizer {
     pub dtype: DType,
     pub scale_dtype: DType,
     pub zeros: Zeros,
+    /// The greatest magnitude in the block that the group is part of, if several outputs share a scale.
+    pub block_amax: Option<f32>,
 }
 
 impl Quantizer {

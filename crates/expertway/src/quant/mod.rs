@@ -6,6 +6,7 @@ pub(crate) mod dequantize;
 pub(crate) mod format;
 pub(crate) mod formats;
 pub(crate) mod packed;
+pub(crate) mod repack;
 pub(crate) mod saved;
 pub(crate) mod weight;
 pub(crate) mod weights;

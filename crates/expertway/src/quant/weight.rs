@@ -1,7 +1,7 @@
 //! Weights as the caller gives them: a tensor, FP8 values with their scales, or packed low-bit values.
 
-use super::format::WeightFormat;
-use super::formats::fp8::{FP8_STEP, check_block_rows};
+use super::format::{InputFormat, WeightFormat};
+use super::formats::fp8::{FP8_STEP, check_block_rows, check_channels};
 use super::packed::Packing;
 use super::weights::Weights;
 use crate::base::{Error, Result, Scales, Tensor, require};
@@ -16,11 +16,12 @@ pub struct Weight<'a> {
     scales: Option<Tensor<'a>>,
     packed: Option<Tensor<'a>>,
     format: WeightFormat,
+    pub(crate) input_format: Option<InputFormat>,
 }
 
 impl<'a> From<Tensor<'a>> for Weight<'a> {
     fn from(data: Tensor<'a>) -> Self {
-        Self { data, scales: None, packed: None, format: WeightFormat::Plain }
+        Self { data, scales: None, packed: None, format: WeightFormat::Plain, input_format: None }
     }
 }
 
@@ -44,7 +45,8 @@ impl<'a> Weight<'a> {
         Self { scales: Some(scales), format: WeightFormat::Fp8 { block_rows: BLOCK }, ..data.into() }
     }
 
-    /// Gives each `block_rows` outputs of an FP8 weight, a multiple of 16, a row of scales.
+    /// Gives each `block_rows` outputs of an FP8 weight, a multiple of 16, a row of scales. With 1, each output has
+    /// a single scale.
     #[must_use]
     pub fn block_rows(self, block_rows: usize) -> Self {
         if self.scales.is_some() { Self { format: WeightFormat::Fp8 { block_rows }, ..self } } else { self }
@@ -91,7 +93,7 @@ impl<'a> Weight<'a> {
         let dtype = if scales.is_some() { DType::F8E4M3 } else { self.packed.map_or(dtype, |_| DType::U8) };
         let data = Argument::new(name, &self.data, device, &[dtype])?;
         let packed = Argument::optional(name, &self.packed, device, &[dtype])?;
-        Ok(WeightArgument { data, scales, packed, format: self.format })
+        Ok(WeightArgument { data, scales, packed, format: self.format, input_format: self.input_format })
     }
 }
 
@@ -102,25 +104,22 @@ pub(crate) struct WeightArgument<'t> {
     pub scales: Option<Argument<'t>>,
     pub packed: Option<Argument<'t>>,
     format: WeightFormat,
+    input_format: Option<InputFormat>,
 }
 
 impl WeightArgument<'_> {
-    /// How errors name the way it is stored.
-    pub fn kind(&self) -> &'static str {
-        self.scales.map(|_| "FP8").or(self.packed.map(|_| "low-bit")).unwrap_or("a plain tensor")
-    }
-
     /// The scales, if it is FP8. It must have two or three dimensions.
     pub fn fp8_scales(self) -> Result<Option<Scales>> {
         let (Some(scales), WeightFormat::Fp8 { block_rows }) = (self.scales, self.format) else { return Ok(None) };
         let block_rows =
             check_block_rows(block_rows).map_err(|why| Error::Value(format!("in `{}`, {why}", self.data.name)))?;
+        check_channels(scales.name, scales.tensor.shape(), block_rows)?;
         scales.scales(self.data.tensor.shape(), block_rows).map(Some)
     }
 
     pub fn weights(self) -> Result<Weights> {
         if let Some((bytes, packing)) = self.packed.zip(self.format.packing()) {
-            return bytes.packed_weights(packing);
+            return Ok(Weights { input_format: self.input_format, ..bytes.packed_weights(packing)? });
         }
         let Argument { name, tensor } = self.data;
         require!(

@@ -2,7 +2,7 @@
 
 use std::{ptr::with_exposed_provenance, slice};
 
-use super::format::WeightFormat;
+use super::format::{InputFormat, WeightFormat};
 use super::packed::Packing;
 use super::packed::cuda::PackedParams;
 use crate::base::{Matrix, Result, Scales, require};
@@ -27,6 +27,8 @@ pub(crate) struct Weights {
     pub format: WeightFormat,
     /// For FP8, the `address` and `strides` of its [`Scales`].
     pub scales_view: (usize, [usize; 3]),
+    /// What the caller asks of the activations that meet packed weights.
+    pub input_format: Option<InputFormat>,
 }
 
 impl Weights {
@@ -45,6 +47,7 @@ impl Weights {
             group_stride: stride,
             format,
             scales_view,
+            input_format: None,
         }
     }
 

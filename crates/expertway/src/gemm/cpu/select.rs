@@ -22,6 +22,8 @@ use super::{
 };
 use crate::base::{Error, Result};
 use crate::numeric::DType;
+#[cfg(target_arch = "x86_64")]
+use crate::quant::formats::LowBit;
 use crate::quant::packed::Packing;
 
 struct Isa {
@@ -58,7 +60,7 @@ fn avx512_kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
 #[cfg(target_arch = "x86_64")]
 fn avx2_kernel(dtype: DType, packing: Option<Packing>) -> Kernel {
     match packing {
-        Some(packing) if packing.element().is_integer() => Kernel::with_loops::<Int4Loops>(),
+        Some(packing) if packing.format == LowBit::Int4 => Kernel::with_loops::<Int4Loops>(),
         _ => widening_kernel::<Avx2>(dtype, packing),
     }
 }

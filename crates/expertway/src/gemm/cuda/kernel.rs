@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::params::GemmParams;
 use super::common::shape::Shape;
 use super::plan::Plan;
@@ -85,7 +85,7 @@ impl GemmKernel {
             _ if plan.is_small_m() => vec![plain],
             MainLoop::Wgrad => vec![wgrad],
             MainLoop::Plain => kernels.iter().flat_map(|&each| [each, Self { transposed: true, ..each }]).collect(),
-            _ => kernels.into_iter().chain(plan.reads_fp8_rows().then_some(wgrad)).collect(),
+            _ => kernels.into_iter().chain((plan.row_order() == Some(RowOrder::Natural)).then_some(wgrad)).collect(),
         }
     }
 }
@@ -95,14 +95,18 @@ impl Kernel for GemmKernel {
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
         let mut plans = Vec::new();
-        for operands in MainLoop::all().map(|main_loop| Operands::new(main_loop, Capabilities::of(gpu))) {
+        for operands in Operands::all(Capabilities::of(gpu)) {
             plans.extend(Plan::candidates(gpu, operands));
             plans.extend(small_m::exists(gpu, operands).then_some(Plan::SmallM(operands)));
         }
         plans.dedup();
         let variants = |plan: Plan| {
-            let dtypes = if plan.reads_fp8_rows() { [DType::F8E4M3, DType::F8E5M2] } else { [DType::BF16, DType::F16] };
-            dtypes.into_iter().flat_map(move |dtype| Self::variants(plan, dtype))
+            let dtypes = match plan.row_order() {
+                None => &[DType::BF16, DType::F16][..],
+                Some(RowOrder::Natural) => &[DType::F8E4M3, DType::F8E5M2],
+                Some(RowOrder::Interleaved) => &[DType::F8E4M3],
+            };
+            dtypes.iter().flat_map(move |&dtype| Self::variants(plan, dtype))
         };
         plans.into_iter().flat_map(variants).collect()
     }
@@ -112,7 +116,7 @@ impl Kernel for GemmKernel {
     }
 
     fn least_blocks(&self) -> u32 {
-        if self.plan.is_small_m() { small_m::SM_BLOCKS } else { 1 }
+        if self.plan.is_small_m() { small_m::sm_blocks(self.plan.operands()) } else { 1 }
     }
 
     fn cluster(&self) -> u32 {
@@ -129,7 +133,7 @@ impl Kernel for GemmKernel {
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), Some(decoder), format!("_{}", decoder.name)),
-            MainLoop::Fp8 if !plan.reads_fp8_rows() => ("Fp8".into(), None, "_fp8".into()),
+            MainLoop::Fp8 if plan.row_order().is_none() => ("Fp8".into(), None, "_fp8".into()),
             other => (format!("{other:?}"), None, String::new()),
         };
         let include = decoder.map_or(String::new(), |decoder| format!("#include \"{}\"\n", decoder.header));

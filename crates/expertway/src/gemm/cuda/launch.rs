@@ -5,6 +5,7 @@ use expertway_jit::Source;
 use super::common::params::{EpilogueParams, GemmParams, RowParams, Schedule, Slots, SmallMParams, WeightParams};
 use super::common::problem::Problem;
 use super::common::reorder::{ReorderKernel, ReorderParams};
+use super::common::row_cast::RowCast;
 use super::common::shape::TILE_N;
 use super::kernel::GemmKernel;
 use super::plan::Plan;
@@ -21,6 +22,8 @@ use crate::runtime::{Cuda, Grid, Kernel};
 pub(crate) struct Gemm {
     pub plan: Plan,
     pub table: TileTable,
+    /// The kernel that first casts the rows, if that is not done where they are made.
+    pub cast: Option<RowCast>,
     /// For act-order weights: the kernel that first permutes the rows' inputs.
     pub reorder: Option<ReorderParams>,
     /// Its counts are not read: the table stands for them.
@@ -37,7 +40,7 @@ pub(crate) struct Gemm {
 
 impl Gemm {
     pub fn new(plan: Plan, table: TileTable, desc: GemmDesc, (out, dtype): (Matrix, DType)) -> Self {
-        Self { plan, table, reorder: None, desc, out, dtype, second: false, slots: Slots::default() }
+        Self { plan, table, cast: None, reorder: None, desc, out, dtype, second: false, slots: Slots::default() }
     }
 
     pub fn kernel(&self) -> GemmKernel {
@@ -45,7 +48,10 @@ impl Gemm {
     }
 
     pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
-        [self.kernel().source()].into_iter().chain(self.reorder.map(|_| ReorderKernel.source()))
+        [self.kernel().source()]
+            .into_iter()
+            .chain(self.cast.map(|cast| cast.source()))
+            .chain(self.reorder.map(|_| ReorderKernel.source()))
     }
 
     /// # Safety
@@ -61,7 +67,7 @@ impl Gemm {
             }
             Plan::Sm80(_) => {}
             Plan::Sm90(plan) => {
-                params.weights_map = weights_map(cuda, &self.desc.weights)?;
+                params.weights_map = weights_map(cuda, &self.desc.weights, plan.operands.packed_blocks())?;
                 if self.desc.gather.is_none() {
                     params.rows_map = rows_map(cuda, &self.desc.x, plan.box_rows)?;
                 }
@@ -69,6 +75,7 @@ impl Gemm {
         }
         // SAFETY: the caller's promise.
         unsafe {
+            self.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
             self.reorder.map_or(Ok(()), |reorder| reorder.launch(cuda))?;
             launch(cuda, self.kernel(), &params)
         }
@@ -115,9 +122,10 @@ impl Gemm {
                 dense_groups: 1,
             },
             small_m: SmallMParams { slots: self.slots, starts_early: self.second.into(), splits: 0 },
-            k: weights.inputs as u32,
+            k: plan.row_order().map_or(weights.inputs, |order| order.padded(weights.inputs)) as u32,
             n: weights.outputs as u32,
             coarse_scales: has_coarse_scales(&projection).into(),
+            channel_scales: weights.scales().is_some_and(|scales| scales.block_lines == 1).into(),
             ..GemmParams::default()
         }
     }

@@ -9,70 +9,31 @@ mod sm90;
 mod small_m;
 pub(super) mod wgrad;
 
-use expertway_jit::Source;
-
-pub(crate) use self::common::operands::{ActivationQuant, Operands};
+pub(crate) use self::common::operands::{Operands, RowOrder};
 pub(crate) use self::common::params::Slots;
 pub(crate) use self::common::problem::Problem;
 pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
+pub(crate) use self::common::row_cast::{InterleaveKernel, RowCast, fp8_rows};
 pub(crate) use self::kernel::GemmKernel;
 pub(crate) use self::launch::Gemm;
 pub(crate) use self::plan::Plan;
 use super::desc::GemmDesc;
-use crate::base::{Matrix, Result, Scales, Scratch};
+use crate::base::{Matrix, Result, Scratch};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
-use crate::numeric::{BLOCK, DType};
-use crate::quant::cast;
+use crate::numeric::DType;
 use crate::runtime::{Cuda, Kernel};
-
-/// A cast of 16-bit rows, for a plan that reads FP8 rows.
-#[derive(Clone, Copy)]
-pub(crate) struct RowCast {
-    source: Matrix,
-    data: Matrix,
-    scales: Scales,
-}
-
-impl RowCast {
-    /// If `desc` needs one, takes its memory and makes its result the GEMM's rows.
-    pub fn insert(plan: Plan, desc: &mut GemmDesc, scratch: &mut Scratch) -> Option<Self> {
-        let source = desc.x;
-        if !plan.reads_fp8_rows() || desc.x_scales.is_some() {
-            return None;
-        }
-        let (data, scales) = fp8_rows(scratch, source.rows, source.cols, desc.gather.is_some());
-        (desc.x, desc.x_scales) = (data, Some(scales));
-        Some(Self { source, data, scales })
-    }
-
-    pub fn source(&self) -> Source {
-        cast::cuda::source(self.source.dtype)
-    }
-
-    /// # Safety
-    /// The rows and the scratch must be memory of this GPU that stays valid until the stream has run the call.
-    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { cast::cuda::cast_rows(cuda, &self.source, &self.data, &self.scales) }
-    }
-}
-
-/// Room for E4M3 rows and their scales. The scales are row-major if the rows are `gathered`, and otherwise column-major,
-/// which is the order in which the GEMM reads them.
-pub(crate) fn fp8_rows(scratch: &mut Scratch, rows: usize, cols: usize, gathered: bool) -> (Matrix, Scales) {
-    let (data, blocks) = (scratch.matrix(DType::F8E4M3, rows, cols), cols.div_ceil(BLOCK));
-    let strides = if gathered { [0, blocks, 1] } else { [0, 1, rows] };
-    (data, Scales { address: scratch.matrix(DType::F32, rows, blocks).address, block_lines: 1, strides })
-}
 
 pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
     let mut sources = Vec::from_iter(desc.counts.map(|_| ScheduleKernel.source()));
     sources.extend(desc.weights.packing().filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
     let (one_row, dtype) = (choose_plan(cuda, desc, 1), desc.x.dtype);
     let small_m = one_row.is_small_m().then_some(one_row);
-    for plan in Plan::candidates(cuda.info(), one_row.operands()).into_iter().chain(small_m) {
+    for plan in Plan::candidates(cuda.info(), Operands::of(&desc.weights, dtype, cuda.capabilities()))
+        .into_iter()
+        .chain(small_m)
+    {
         let mut desc = *desc;
-        sources.extend(RowCast::insert(plan, &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
+        sources.extend(RowCast::insert(plan.row_order(), &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
         sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &desc, out, dtype).source()));
     }
     cuda.load(&sources)
@@ -102,7 +63,7 @@ fn lay_out(
         Some(_) => reserve_table(cuda, plan, rows, desc.weights.groups, scratch),
         None => TileTable::dense(plan.shape().cluster_m(), rows),
     };
-    (plan, table, RowCast::insert(plan, desc, scratch), ReorderParams::insert(desc, table, scratch))
+    (plan, table, RowCast::insert(plan.row_order(), desc, scratch), ReorderParams::insert(desc, table, scratch))
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, desc: &GemmDesc) -> usize {

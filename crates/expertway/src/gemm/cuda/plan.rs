@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, Operands};
+use super::common::operands::{Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::Shape;
 use super::{sm80, sm90, small_m};
@@ -27,7 +27,7 @@ impl Plan {
     /// The best plan on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
         let plan = if small_m::is_best(gpu, sms, problem) {
-            Self::SmallM(problem.operands)
+            Self::SmallM(problem.small_m_operands)
         } else if Capabilities::of(gpu).has_wgmma {
             Self::Sm90(sm90::Plan::choose(gpu, sms, problem))
         } else {
@@ -49,9 +49,9 @@ impl Plan {
         }
     }
 
-    /// Whether its rows must be cast before it runs. The small-M kernel casts its own.
-    pub fn reads_fp8_rows(&self) -> bool {
-        self.operands().quant == ActivationQuant::Fp8 && !self.is_small_m()
+    /// The order of its rows, if they must be cast to FP8 before it runs. The small-M kernel casts its own.
+    pub fn row_order(&self) -> Option<RowOrder> {
+        self.operands().row_order().filter(|_| !self.is_small_m())
     }
 
     pub fn shape(&self) -> Shape {
@@ -65,7 +65,7 @@ impl Plan {
     /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
     pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
         match self {
-            Self::SmallM(_) => sms * small_m::SM_BLOCKS,
+            Self::SmallM(operands) => sms * small_m::sm_blocks(*operands),
             Self::Sm80(plan) => plan.resident_blocks(gpu, sms),
             Self::Sm90(plan) => sms - sms % plan.shape().cluster_blocks,
         }
@@ -87,7 +87,21 @@ mod tests {
 
     fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, (m, groups): (usize, usize)) -> Plan {
         let (operands, [n, k, width]) = (Operands::new(main_loop, Capabilities::of(gpu)), [1024; 3]);
-        Plan::choose(gpu, sms, &Problem { operands, m, n, k, groups, width, transposed: false, allows_small_m: false })
+        Plan::choose(
+            gpu,
+            sms,
+            &Problem {
+                operands,
+                small_m_operands: operands,
+                m,
+                n,
+                k,
+                groups,
+                width,
+                transposed: false,
+                allows_small_m: false,
+            },
+        )
     }
 
     #[test]

@@ -53,7 +53,7 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
     params.coarse_scales = scales.is_some_and(|[_, scales]| scales.strides[1] == 0).into();
     params.schedule.dense_groups = out.groups as u32;
     if let (Plan::Sm90(plan), Some(_)) = (plan, scales) {
-        params.weights_map = weights_map(cuda, &Weights { group_stride: b.rows * b.row_stride, ..weights })?;
+        params.weights_map = weights_map(cuda, &Weights { group_stride: b.rows * b.row_stride, ..weights }, 1)?;
         params.rows_map = rows_map(cuda, &a, plan.box_rows)?;
     } else if let Plan::Sm90(_) = plan {
         // The box at (x, n - BLOCK_K, row) holds zeros and then n rows from `row` on, wherever a group ends.

@@ -1,8 +1,8 @@
 //! Decodes low-bit weights on the CPU.
 
 use crate::base::{Matrix, Result};
-use crate::numeric::{mx_value, widen};
-use crate::quant::codec::{CODES, Zeros};
+use crate::numeric::{DType, SmallFloat, mx_value, widen};
+use crate::quant::codec::Zeros;
 use crate::quant::packed::Packing;
 use crate::quant::packed::rows::{Row, in_parallel};
 use crate::quant::weights::Weights;
@@ -17,16 +17,13 @@ pub(crate) unsafe fn dequantize(weights: &Weights, packing: Packing, first_input
     let matrices: Vec<_> = (0..weights.groups).map(|group| unsafe { weights.packed_bytes(&packing, group) }).collect();
     let positions = matrices.iter().map(|data| packing.positions(data)).collect::<Result<Vec<_>>>()?;
     in_parallel(out.rows, stored.len(), |rows| {
-        let (mut row, mut table) = (Row::new(packing), [0.0; CODES]);
+        let mut row = Row::new(packing);
         let (mut values, mut natural) = (vec![0.0; stored.len()], Vec::new());
         for index in rows {
             row.read(matrices[index / outputs], index % outputs, stored.clone());
             for group in stored.start / group_size..stored.end.div_ceil(group_size) {
-                fill_table(&packing, row.groups[group], &mut table);
                 let run = stored.start.max(group * group_size)..stored.end.min((group + 1) * group_size);
-                for (value, &code) in values[run.start - stored.start..].iter_mut().zip(&row.codes[run]) {
-                    *value = table[usize::from(code) % CODES];
-                }
+                decode(&packing, &row, group, &row.codes[run.clone()], &mut values[run.start - stored.start..]);
             }
             if reordered {
                 natural.clear();
@@ -39,14 +36,19 @@ pub(crate) unsafe fn dequantize(weights: &Weights, packing: Packing, first_input
     })
 }
 
-/// The weight that each code stands for in a group.
-fn fill_table(packing: &Packing, [scale, zero]: [u32; 2], table: &mut [f32; CODES]) {
-    let scale = if packing.has_mx_scales() { mx_value(scale as u8) } else { widen(scale, packing.scale_dtype) };
-    let zero = widen(zero, packing.scale_dtype);
-    let entries = table[..1 << packing.element().bits].iter_mut().zip(&packing.element().floats);
+/// Gives `weights` the values of some `codes` of a row's `group`.
+fn decode(packing: &Packing, row: &Row, group: usize, codes: &[u8], weights: &mut [f32]) {
+    let ([scale, zero], element) = (row.groups[group], packing.element());
+    let scale = match packing.scale_dtype {
+        DType::U8 => mx_value(scale as u8),
+        DType::F8E4M3 => SmallFloat::E4M3.value(scale as u8) * f32::from_bits(row.global_scale),
+        dtype => widen(scale, dtype),
+    };
+    let (zero, middle) = (widen(zero, packing.scale_dtype), f32::from(element.middle()));
+    let entries = weights.iter_mut().zip(codes.iter().map(|&code| element.floats[usize::from(code)]));
     match packing.zeros {
         Zeros::Symmetric => entries.for_each(|(weight, value)| *weight = value * scale),
-        Zeros::Integer => entries.for_each(|(weight, value)| *weight = (value + 8.0 - zero) * scale),
+        Zeros::Integer => entries.for_each(|(weight, value)| *weight = (value + middle - zero) * scale),
         Zeros::Float => entries.for_each(|(weight, value)| *weight = value.mul_add(scale, zero)),
     }
 }

@@ -1,4 +1,6 @@
 // Decodes a range of the inputs of low-bit matrices, one value to a thread.
+#include "numeric/scale.cuh"
+#include "numeric/small.cuh"
 #include "quant/packed/codes.cuh"
 
 struct EW_REPR_C DequantizeParams {
@@ -12,28 +14,30 @@ struct EW_REPR_C DequantizeParams {
     u32 count;
 };
 
-// `place` counts the inputs in their stored order. This knows three kinds of weight: 6-bit floats with a scale for each
-// output, 4-bit floats with E8M0 scales, and 4-bit integers in groups.
+// `place` counts the inputs in their stored order.
 EW_DEVICE float weight_at(const DequantizeParams& p, u32 matrix, u32 output, u32 place) {
     const PackedParams& packed = p.packed;
-    const u32 k_block = place / kPackedK, eighth = place / 8 % 8, odd = place % 2, words = packed.bits / 2;
-    const u64 line = (u64{output / kStripOutputs} * packed.k_blocks + k_block) * kStripOutputs + output % kStripOutputs;
+    const u32 bits = packed.bits, shift = code_shift(bits, place / 8 % 8, place % 2);
+    const u64 line =
+        (u64{output / kStripOutputs} * packed.k_blocks + place / kPackedK) * kStripOutputs + output % kStripOutputs;
     const u32* own =
-        reinterpret_cast<const u32*>(p.codes + matrix * p.group_stride) + (4 * line + place / 2 % 4) * words;
-    const Minifloat<BF16> small(packed.bits, max(packed.exponent_bits, 1u));
-    if (packed.bits == 6) {
-        const u32 word = eighth < 6 ? own[eighth / 2] : fourth_word(own[0], own[1], own[2]);
-        return BF16::low(small.pair(word >> 8 * (eighth % 2 + 2 * odd), false)) * packed.scales.real(matrix, output);
-    }
-    const u32 code = own[eighth / 4] >> 4 * (eighth % 4 + 4 * odd) & 15;
-    const u64 scale_row = packed.exponent_bits ? k_block : place / kMinGroupSize / packed.group_halves;
-    u8* scales = const_cast<u8*>(packed.scales_of(matrix)) + scale_row * packed.scale_row_bytes;
-    if (packed.exponent_bits) {
-        return BF16::low(small.pair(code << 4, false)) * BF16::low(e8m0_pair(scales[2 * output + eighth / 4], false));
-    }
-    const auto real = [&](u64 offset) { return Array{scales + offset, 0, packed.scales.dtype}.real(0, output); };
-    const float zero = packed.zeros == Zeros::kSymmetric ? 8.0f : real(packed.zeros_offset);
-    return packed.zeros == Zeros::kFloat ? fmaf(code - 8.0f, real(0), zero) : (code - zero) * real(0);
+        reinterpret_cast<const u32*>(p.codes + matrix * p.group_stride) + (4 * line + place / 2 % 4) * (bits / 2);
+    const u32 word = bits == 6 && shift / 32 == 3 ? fourth_word(own[0], own[1], own[2]) : own[shift / 32];
+    const u32 code = word >> shift % 32 & (1 << bits) - 1;
+
+    const u8* source = packed.scales_of(matrix) + packed.scale_offset(output, place);
+    const u32 stored = load_bits(source, packed.scale_bytes());
+    const float scale = packed.scales.dtype == DType::kU8 ? mx_value(stored)
+                        : packed.has_byte_scales()
+                            ? SmallFloat::e4m3_value(stored) * packed.output_scales.real(matrix, output)
+                            : packed.widen(stored);
+    if (packed.exponent_bits && bits == 8) return SmallFloat::e4m3_value(code) * scale;
+    if (packed.exponent_bits)
+        return BF16::low(Minifloat<BF16>(bits, packed.exponent_bits).pair(code << 8 - bits, false)) * scale;
+    const float middle = 1 << bits - 1;
+    if (packed.zeros == Zeros::kSymmetric) return (code - middle) * scale;
+    const float zero = packed.widen(load_bits(source + packed.zeros_offset, packed.scale_bytes()));
+    return packed.zeros == Zeros::kFloat ? fmaf(code - middle, scale, zero) : (code - zero) * scale;
 }
 
 // A warp takes a row.
@@ -50,7 +54,7 @@ EW_DEVICE void dequantize_weights(const DequantizeParams& p) {
             if (p.out.dtype == DType::kF32) {
                 p.out.row<float>(row)[i] = value;
             } else {
-                p.out.row<u16>(row)[i] = p.out.dtype == DType::kBF16 ? BF16::pack(value, 0.0f) : F16::pack(value, 0.0f);
+                p.out.row<u16>(row)[i] = narrow_float(value, p.out.dtype);
             }
         }
     }

@@ -11,6 +11,7 @@ pub(super) static E3M2: Codec = Codec {
     quantize: |quantizer, values, codes| quantize(SmallFloat::E3M2, quantizer, values, codes),
     decoder: Decoder { name: "Fp6", header: "quant/formats/fp6.cuh", code_bits: 6, staged_scale_bytes: 0 },
     mixed_decoder: None,
+    fp8_decoder: None,
 };
 
 pub(super) static E2M3: Codec = Codec {

@@ -1,6 +1,6 @@
 // The int4 decoders. A code is put in the low bits of a float, which makes it a number with no conversion.
 #pragma once
-#include "quant/packed/decoder.cuh"
+#include "quant/packed/fp8_decoder.cuh"
 
 // The last place of this number is worth 1, so a small integer can be put in its low bits.
 template <class T>
@@ -84,7 +84,7 @@ struct Int4MixedDecoder : DecoderBase {
 
     EW_DEVICE void decode_slice(u32 (&pairs)[2], const PackedParams& packed, const u32 (&words)[4], u32, u32, u32 k,
                                 u32 scale_address, u32 zero_offset) const {
-        const auto load = [&](u32 address) { return widen(packed, load_shared_word(address & ~3) >> address % 4 * 8); };
+        const auto load = [&](u32 address) { return widen(packed, load_staged(address)); };
         const float scale = load(scale_address), zero = load(scale_address + zero_offset);
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) pairs[i] = scaled(packed, words[k / 2], k % 2 * 2 + i, scale, zero);
@@ -96,5 +96,28 @@ struct Int4MixedDecoder : DecoderBase {
 
     static EW_DEVICE u32 decode_pair(const PackedParams& packed, const u32* words, u32 eighth, const Group& group) {
         return scaled(packed, words[eighth / 4], eighth % 4, __uint_as_float(group.scale), __uint_as_float(group.zero));
+    }
+};
+
+// The E4M3 codes from 0 to 16 are the multiples of 2^-9, so a code less its zero only needs a sign and a magnitude.
+template <class T>
+struct Int4Fp8Decoder : Fp8DecoderBase {
+    static constexpr u32 kStagedScaleBytes = 16;
+    static constexpr Scaling kScaling = Scaling::kPerGroup;
+    static constexpr float kGain = 512.0f;
+
+    static EW_DEVICE float scale(const PackedParams& packed, u32 address) { return packed.widen(load_staged(address)); }
+
+    static EW_DEVICE u32 group(const PackedParams& packed, u32 address, u32 half_bytes, u32) {
+        if (packed.zeros != Zeros::kInteger) return 8 * kEachByte;
+        return (__float_as_uint(scale(packed, address + 2 * half_bytes) + 0x1p23f) & 0xff) * kEachByte;
+    }
+
+    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 zeros, u32) {
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            const u32 nibbles = word >> 4 * i & 15 * kEachByte;
+            codes[i] = mask_and_set(zeros + 0x7f * kEachByte - nibbles, kSigns, __vabsdiffu4(nibbles, zeros));
+        }
     }
 };

@@ -1,7 +1,9 @@
-// The MXFP4 decoder. It works in BF16, which has the range of E8M0, and then converts to the activations' type `T`.
+// The MXFP4 decoders.
 #pragma once
-#include "quant/packed/decoder.cuh"
+#include "numeric/scale.cuh"
+#include "quant/packed/fp8_decoder.cuh"
 
+// It works in BF16, which has the range of E8M0, and then converts to the activations' type `T`.
 template <class T>
 struct Mxfp4Decoder : DecoderBase {
     static constexpr u32 kBits = 4, kStagedScaleBytes = 8, kGroupWords = 1;
@@ -52,4 +54,34 @@ struct Mxfp4Decoder : DecoderBase {
         const u32 value = Minifloat<BF16>(4, 2).pair(eighth % 2 ? word : word << 4, eighth / 2 % 2);
         return from_bf16(multiply_pairs<BF16>(value, group.scale));
     }
+};
+
+// E5M2 holds every code exactly, and its exponent has room for the scales from 2^-21 to 2^5.
+template <class T>
+struct Mxfp4Fp8Decoder : Fp8DecoderBase {
+    using Weight = E5M2;
+    static constexpr u32 kStagedScaleBytes = 8, kLeastScale = 106, kGreatestScale = 132;
+    static constexpr Scaling kScaling = Scaling::kMx;
+    static constexpr float kGain = 0x1p-8f;
+
+    static EW_DEVICE void decode_scaled(u32 (&codes)[2], u32 word, u32 scale) {
+        // With the least scale, 0.5 is E5M2's least normal number. Each further exponent adds 4 to a code.
+        const u32 low = 0x0a080400 + (scale - kLeastScale) * 0x04040400,
+                  high = 0x12100e0c + (scale - kLeastScale) * 0x04040404;
+        const u32 magnitudes = word & 0x77777777;
+        const u32 first = permute_bytes(low, high, magnitudes), second = permute_bytes(low, high, magnitudes >> 16);
+        codes[0] = mask_and_set(word << 4, kSigns, permute_bytes(first, second, 0x6420));
+        codes[1] = mask_and_set(word, kSigns, permute_bytes(first, second, 0x7531));
+    }
+
+    static EW_DEVICE u32 group(const PackedParams&, u32 address, u32 half_bytes, u32 part) {
+        return address + part * half_bytes;
+    }
+
+    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 scales_address, u32 half) {
+        decode_scaled(codes, word, load_shared_byte(scales_address + half));
+    }
+
+    static EW_DEVICE void decode_alone(u32 (&codes)[2], u32 word, u32) { decode_scaled(codes, word, 127); }
+    static EW_DEVICE float byte_scale(u32 byte) { return mx_value(byte); }
 };

@@ -9,9 +9,12 @@ pub(super) static MXFP4: Codec = Codec {
     element: Element::float(SmallFloat::E2M1),
     scaling: Scaling::Mx,
     quantize,
-    decoder: Decoder { name: "Mxfp4", header: "quant/formats/mxfp4.cuh", code_bits: 4, staged_scale_bytes: 8 },
+    decoder: DECODER,
     mixed_decoder: None,
+    fp8_decoder: Some(Decoder { name: "Mxfp4Fp8", ..DECODER }),
 };
+const DECODER: Decoder =
+    Decoder { name: "Mxfp4", header: "quant/formats/mxfp4.cuh", code_bits: 4, staged_scale_bytes: 8 };
 
 fn quantize(_: Quantizer, values: &[f32], codes: &mut [u8]) -> Option<[u32; 2]> {
     // The greatest magnitude falls in E2M1's last binade, from 4 to 8.

@@ -11,7 +11,8 @@ enum class Zeros : u32 { kSymmetric, kInteger, kFloat };
 
 // What a kernel needs besides the codes.
 struct EW_REPR_C PackedParams {
-    Array scales;          // a row for each matrix. E8M0 scales are bytes.
+    Array scales;          // a row for each matrix. E8M0 scales are `kU8`.
+    Array output_scales;   // what multiplies a whole output, if anything does
     u64 zeros_offset;      // in bytes from the scales, as is the next
     u64 positions_offset;  // 0 unless the inputs are reordered
     u32 scale_row_bytes;
@@ -22,8 +23,18 @@ struct EW_REPR_C PackedParams {
     u32 exponent_bits;  // 0 for integers
     Zeros zeros;
 
-    EW_DEVICE u32 scale_bytes() const { return scales.dtype == DType::kF32 ? 4 : scales.dtype == DType::kU8 ? 1 : 2; }
+    EW_DEVICE u32 scale_bytes() const { return scales.dtype == DType::kF32 ? 4 : has_byte_scales() ? 1 : 2; }
+    EW_DEVICE bool has_byte_scales() const { return scales.dtype >= DType::kU8; }
+    // The float scale or zero in the low bits of `word`.
+    EW_DEVICE float widen(u32 word) const { return widen_float(word, scales.dtype); }
     EW_DEVICE const u8* scales_of(u32 matrix) const { return scales.row<u8>(u64{matrix} * scale_bytes()); }
+    // Where the bits of an output's scale lie, from `scales_of`. `place` counts the inputs in their stored order.
+    EW_DEVICE u64 scale_offset(u32 output, u32 place) const {
+        if (!has_byte_scales())
+            return u64{place / kMinGroupSize / group_halves} * scale_row_bytes + output * scale_bytes();
+        const u32 bytes = scales.dtype == DType::kU8 ? 2 : 4;
+        return u64{place / kPackedK} * scale_row_bytes + output * bytes + place % kPackedK * bytes / kPackedK;
+    }
     EW_DEVICE const u32* positions_of(u32 matrix) const {
         return reinterpret_cast<const u32*>(scales_of(matrix) + positions_offset);
     }
@@ -55,6 +66,12 @@ struct Minifloat {
     EW_DEVICE u32 fields(u32 word, bool odd) const { return widen_signed_bytes(word, odd) * shifter & mask; }
     EW_DEVICE u32 pair(u32 word, bool odd) const { return multiply_pairs<T>(fields(word, odd), factor); }
 };
+
+// Where a lane's words hold one of its codes, in bits. Of 6-bit codes, this counts the word that is not stored.
+EW_DEVICE u32 code_shift(u32 bits, u32 eighth, u32 odd) {
+    if (bits == 4) return 32 * (eighth / 4) + 4 * (eighth % 4 + 4 * odd);
+    return 32 * (eighth / 2) + (bits == 6 ? 8 * (eighth % 2 + 2 * odd) + 2 : 8 * (eighth % 2 * 2 + odd));
+}
 
 // The word of 6-bit codes that is spread over the low bits of the three stored ones.
 EW_DEVICE u32 fourth_word(u32 first, u32 second, u32 third) {

@@ -2,6 +2,8 @@
 //!
 //! Eight codes move at a time, as the bytes of a `u64`: an eighth of a k-block.
 
+use std::array::from_fn;
+
 use super::layout::PACKED_K;
 
 /// Times a byte, this repeats it.
@@ -19,7 +21,7 @@ const fn low_bits(count: usize, width: usize) -> u64 {
 }
 
 /// Gives each code of `stream` a byte.
-pub(super) fn from_stream<const BITS: usize>(stream: &[u8], codes: &mut [u8]) {
+fn from_stream<const BITS: usize>(stream: &[u8], codes: &mut [u8]) {
     for (piece, codes) in stream.as_chunks::<BITS>().0.iter().zip(codes.as_chunks_mut().0) {
         let mut bytes = [0; 8];
         bytes[..BITS].copy_from_slice(piece);
@@ -30,7 +32,7 @@ pub(super) fn from_stream<const BITS: usize>(stream: &[u8], codes: &mut [u8]) {
     }
 }
 
-pub(super) fn to_stream<const BITS: usize>(codes: &[u8], stream: &mut [u8]) {
+fn to_stream<const BITS: usize>(codes: &[u8], stream: &mut [u8]) {
     for (piece, &codes) in stream.as_chunks_mut::<BITS>().0.iter_mut().zip(codes.as_chunks().0) {
         let join = |all: u64, count: usize, mask: u64| all & mask | (all >> (8 * count) & mask) << (count * BITS);
         let twos = join(u64::from_le_bytes(codes), 1, const { low_bits(BITS, 16) });
@@ -39,8 +41,45 @@ pub(super) fn to_stream<const BITS: usize>(codes: &[u8], stream: &mut [u8]) {
     }
 }
 
+/// The four conversions for codes of one width.
+pub(super) struct Moves {
+    pub from_stream: fn(&[u8], &mut [u8]),
+    pub to_stream: fn(&[u8], &mut [u8]),
+    pub from_line: fn(&[u8], &mut [u8; PACKED_K]),
+    pub to_line: fn(&[u8; PACKED_K], &mut [u8]),
+}
+
+impl Moves {
+    pub fn of(bits: usize) -> Self {
+        match bits {
+            4 => Self::narrow::<4>(),
+            6 => Self::narrow::<6>(),
+            _ => Self {
+                from_stream: |stream, codes| codes[..stream.len()].copy_from_slice(stream),
+                to_stream: |codes, stream| stream.copy_from_slice(&codes[..stream.len()]),
+                from_line: |line, codes| *codes = from_fn(|input| line[byte_of(input)]),
+                to_line: |codes, line| (0..PACKED_K).for_each(|input| line[byte_of(input)] = codes[input]),
+            },
+        }
+    }
+
+    fn narrow<const BITS: usize>() -> Self {
+        Self {
+            from_stream: from_stream::<BITS>,
+            to_stream: to_stream::<BITS>,
+            from_line: from_line::<BITS>,
+            to_line: to_line::<BITS>,
+        }
+    }
+}
+
+/// Where a line of 8-bit codes has an input.
+fn byte_of(input: usize) -> usize {
+    input / 2 % LANES * 16 + input / 8 * 2 + input % 2
+}
+
 /// Packs a k-block's codes.
-pub(super) fn to_line<const BITS: usize>(codes: &[u8; PACKED_K], line: &mut [u8]) {
+fn to_line<const BITS: usize>(codes: &[u8; PACKED_K], line: &mut [u8]) {
     let line = &mut line[..PACKED_K * BITS / 8];
     for word in 0..BITS / 2 {
         // The even bytes of this word in all four lanes, or the odd ones.
@@ -56,7 +95,7 @@ pub(super) fn to_line<const BITS: usize>(codes: &[u8; PACKED_K], line: &mut [u8]
     }
 }
 
-pub(super) fn from_line<const BITS: usize>(line: &[u8], codes: &mut [u8; PACKED_K]) {
+fn from_line<const BITS: usize>(line: &[u8], codes: &mut [u8; PACKED_K]) {
     let (line, eighths) = (&line[..PACKED_K * BITS / 8], codes.as_chunks_mut().0);
     for odd in 0..2 {
         let mut scattered = 0;

@@ -3,15 +3,25 @@
 use super::Packing;
 use super::layout::MIN_GROUP_SIZE;
 use crate::base::{Array, Matrix};
+use crate::numeric::DType;
 pub(crate) use crate::params::PackedParams;
+use crate::quant::codec::Scaling;
 
 impl PackedParams {
     /// For `groups` matrices that start at `address` and lie `group_stride` bytes apart.
     pub fn new(packing: Packing, address: usize, groups: usize, group_stride: usize) -> Self {
         let (layout, Packing { scale_dtype: dtype, outputs: cols, .. }) = (packing.layout(), packing);
-        let (address, row_stride) = (address + layout.scales, group_stride / dtype.bytes());
+        let array = |offset, dtype: DType| {
+            let row_stride = group_stride / dtype.bytes();
+            Array::from(&Matrix { address: address + offset, dtype, rows: groups, cols, row_stride })
+        };
         Self {
-            scales: Array::from(&Matrix { address, dtype, rows: groups, cols, row_stride }),
+            scales: array(layout.scales, dtype),
+            output_scales: match packing.scaling() {
+                Scaling::PerRow => array(layout.scales, dtype),
+                Scaling::Nv => array(layout.global_scales, DType::F32),
+                Scaling::PerGroup | Scaling::Mx => Array::default(),
+            },
             zeros_offset: (layout.zeros - layout.scales) as u64,
             positions_offset: if packing.reordered { (layout.positions - layout.scales) as u64 } else { 0 },
             scale_row_bytes: layout.scale_row_bytes as u32,

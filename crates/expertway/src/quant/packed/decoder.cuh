@@ -3,8 +3,14 @@
 #include "ptx/copy.cuh"
 #include "quant/packed/codes.cuh"
 
-// As in `codec.rs`. The GEMMs fetch the scales of each kind, and apply those of `kPerRow` in the epilogue.
-enum class Scaling { kNone, kPerRow, kPerGroup, kMx };
+// As in `codec.rs`. The GEMMs fetch the scales of each kind, and apply a whole output's in the epilogue.
+enum class Scaling { kNone, kPerRow, kPerGroup, kMx, kNv };
+
+// The bytes of an output's scales in a k-block, where each is a byte.
+template <class Decoder>
+constexpr u32 kByteScales = Decoder::kScaling == Scaling::kMx   ? 2
+                            : Decoder::kScaling == Scaling::kNv ? 4
+                                                                : 0;
 
 // The defaults are those of weights that are not packed. A decoder also defines:
 //
@@ -20,6 +26,8 @@ struct DecoderBase {
     static constexpr Scaling kScaling = Scaling::kNone;
     // The shared memory of each output's scales and zeros in a stage. With 16, they may be FP32.
     static constexpr u32 kStagedScaleBytes = 0;
+    // The power of two that the epilogue multiplies the sums by, if the decoded weights are that much too small.
+    static constexpr float kGain = 1.0f;
     // How many fields of a `Group` are used.
     static constexpr u32 kGroupWords = 0;
 
@@ -39,3 +47,6 @@ struct DecoderBase {
     template <u32 kSlices>
     EW_DEVICE void finish(u32 (&weights)[kSlices][2][4], u32 first) const {}
 };
+
+// The staged scale or zero at `address`, in the low bits.
+EW_DEVICE u32 load_staged(u32 address) { return load_shared_word(address & ~3) >> address % 4 * 8; }

@@ -4,7 +4,7 @@ mod codes;
 pub(crate) mod cuda;
 pub(crate) mod layout;
 mod packing;
-mod quantize;
+pub(crate) mod quantize;
 pub(crate) mod rows;
 pub(crate) mod tiled;
 mod unpacked;

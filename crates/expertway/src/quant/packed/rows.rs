@@ -6,11 +6,12 @@ use std::ptr::with_exposed_provenance_mut;
 use std::slice;
 use std::sync::{Mutex, PoisonError};
 
+use super::Packing;
+use super::codes::Moves;
 use super::layout::{Layout, PACKED_K, STRIP_OUTPUTS};
-use super::{Packing, codes};
 use crate::base::{Result, require};
 use crate::numeric::widen;
-use crate::quant::codec::Zeros;
+use crate::quant::codec::{Scaling, Zeros};
 use crate::runtime::Team;
 
 /// About how many weights make a task.
@@ -77,35 +78,46 @@ pub(super) fn write_bits(bits: u32, bytes: &mut [u8]) {
 pub(crate) struct Row {
     packing: Packing,
     layout: Layout,
+    moves: Moves,
     /// A byte each, in the order that they are stored, with room for whole k-blocks.
     pub codes: Vec<u8>,
     /// The bits of each group's scale and zero, both in the scales' type.
     pub groups: Vec<[u32; 2]>,
+    /// The bits of NVFP4's global scale.
+    pub global_scale: u32,
 }
 
 impl Row {
     pub fn new(packing: Packing) -> Self {
-        let layout = packing.layout();
-        Self { packing, layout, codes: vec![0; layout.k_blocks * PACKED_K], groups: vec![[0; 2]; packing.groups()] }
+        let (layout, moves) = (packing.layout(), Moves::of(packing.element().bits));
+        let (codes, groups) = (vec![0; layout.k_blocks * PACKED_K], vec![[0; 2]; packing.groups()]);
+        Self { packing, layout, moves, codes, groups, global_scale: 0 }
     }
 
     /// The offsets of a group's scale and, if it has one, of its zero.
     #[inline(always)]
     fn offsets(&self, output: usize, group: usize) -> impl Iterator<Item = usize> + use<> {
-        let Layout { scales, zeros, scale_row_bytes, .. } = self.layout;
-        let offset = match self.packing.has_mx_scales() {
-            true => group / 2 * scale_row_bytes + 2 * output + group % 2,
-            false => group * scale_row_bytes + output * self.packing.scale_dtype.bytes(),
+        let Layout { scales, zeros, scale_bytes, scale_row_bytes, .. } = self.layout;
+        let (row, within) = if self.packing.has_float_scales() {
+            (group, 0)
+        } else {
+            (group >> scale_bytes.ilog2(), group & (scale_bytes - 1))
         };
+        let offset = row * scale_row_bytes + output * scale_bytes + within;
         [scales + offset, zeros + offset].into_iter().take(if self.packing.zeros == Zeros::Symmetric { 1 } else { 2 })
     }
 
     /// Reads at least the codes that are stored at `positions`, and their groups.
     pub fn read(&mut self, data: &[u8], output: usize, positions: Range<usize>) {
         let Packing { group_size, scale_dtype, .. } = self.packing;
-        let from_line = if self.packing.element().bits == 6 { codes::from_line::<6> } else { codes::from_line::<4> };
+        if self.packing.scaling() == Scaling::Nv {
+            self.global_scale = read_bits(&data[self.layout.global_scales + 4 * output..][..4]);
+        }
         for k_block in positions.start / PACKED_K..positions.end.div_ceil(PACKED_K) {
-            from_line(&data[self.layout.line(output, k_block)..], &mut self.codes.as_chunks_mut().0[k_block]);
+            (self.moves.from_line)(
+                &data[self.layout.line(output, k_block)..],
+                &mut self.codes.as_chunks_mut().0[k_block],
+            );
         }
         for group in positions.start / group_size..positions.end.div_ceil(group_size) {
             for (index, offset) in self.offsets(output, group).enumerate() {
@@ -118,16 +130,22 @@ impl Row {
     /// No other thread may use this output of `data`.
     pub(super) unsafe fn write(&mut self, data: &Shared<'_>, output: usize) {
         let Packing { inputs, scale_dtype, zeros, .. } = self.packing;
+        let element = self.packing.element();
         // The code nearest to zero cannot overflow a 16-bit float, which would make a NaN of a row's padding.
         self.codes[inputs..].fill(match (zeros, self.groups.last()) {
-            (Zeros::Integer, Some(&[_, zero])) => (widen(zero, scale_dtype) as u8).min(15),
-            _ if self.packing.element().is_integer() => 8,
+            (Zeros::Integer, Some(&[_, zero])) => (widen(zero, scale_dtype) as u8).min(u8::MAX >> (8 - element.bits)),
+            _ if element.is_integer() => element.middle(),
             _ => 0,
         });
-        let to_line = if self.packing.element().bits == 6 { codes::to_line::<6> } else { codes::to_line::<4> };
+        if self.packing.scaling() == Scaling::Nv {
+            // SAFETY: the global scale is this output's.
+            write_bits(self.global_scale, unsafe { data.part(self.layout.global_scales + 4 * output, 4) });
+        }
         for (k_block, codes) in self.codes.as_chunks().0.iter().enumerate() {
             // SAFETY: the line is this output's.
-            to_line(codes, unsafe { data.part(self.layout.line(output, k_block), self.layout.line_bytes) });
+            (self.moves.to_line)(codes, unsafe {
+                data.part(self.layout.line(output, k_block), self.layout.line_bytes)
+            });
         }
         for (group, bits) in self.groups.iter().enumerate() {
             for (offset, &bits) in self.offsets(output, group).zip(bits) {
@@ -139,15 +157,15 @@ impl Row {
 }
 
 impl Packing {
-    pub(super) fn check_bytes(&self, name: &str, data: &[u8]) -> Result<()> {
-        let (found, bytes, shape) = (data.len(), self.bytes(), [self.outputs, self.inputs]);
+    pub(crate) fn check_bytes(&self, name: &str, found: usize) -> Result<()> {
+        let (bytes, shape) = (self.bytes(), [self.outputs, self.inputs]);
         require!(found == bytes, "`{name}` holds {found} bytes, but this matrix of {shape:?} packs to {bytes}");
         Ok(())
     }
 
     /// Checks the size of `out`, and clears the padding that no [`Row`] writes.
     pub(super) fn start_writing<'a>(&self, out: &'a mut [u8]) -> Result<Shared<'a>> {
-        self.check_bytes("out", out)?;
+        self.check_bytes("out", out.len())?;
         let layout = self.layout();
         out[layout.line(self.outputs - self.outputs % STRIP_OUTPUTS, 0)..layout.positions].fill(0);
         Ok(Shared::new(out))

@@ -1,15 +1,14 @@
 //! Converts between a packed matrix and the form in which it is saved.
 
+use super::Packing;
+use super::codes::Moves;
 use super::rows::{Row, Shared, in_parallel, read_bits, write_bits};
-use super::{Packing, codes};
 use crate::base::{Result, require};
 use crate::numeric::{DType, narrow, widen};
-use crate::quant::codec::Zeros;
+use crate::quant::codec::{Scaling, Zeros};
 
-/// The names of a saved weight's tensors, in the order of [`Unpacked`].
-pub const PARTS: [&str; 4] = ["codes", "scales", "zeros", "groups"];
-/// GPTQ's first version stores a zero less one, in four bits.
-const MAX_INTEGER_ZERO: u8 = 16;
+/// The names of a saved weight's tensors.
+pub const PARTS: [&str; 5] = ["codes", "scales", "zeros", "groups", "global_scales"];
 
 /// One low-bit matrix as it is saved: row-major, little-endian, with no padding, and the same on every device.
 ///
@@ -18,9 +17,10 @@ const MAX_INTEGER_ZERO: u8 = 16;
 pub struct Unpacked<B> {
     /// `[outputs, inputs * bits / 8]`: a stream of codes along each row, low bits first, in the inputs' natural order.
     pub codes: B,
-    /// `[outputs, groups]`, of the scales' type. FP6 has one group, and MXFP4 has an E8M0 byte for each 32 inputs.
+    /// `[outputs, groups]`, of the scales' type. FP6 has one group, and the MX formats have an E8M0 byte for each 32
+    /// inputs. NVFP4 has an E4M3 byte for each 16, and after all of those an `f32` global scale for each output.
     pub scales: B,
-    /// As the scales, but integer zeros are bytes from 0 to 16. Empty if there are none.
+    /// As the scales, but integer zeros are bytes, for int4 from 0 to 16. Empty if there are none.
     pub zeros: B,
     /// `[inputs]`, `i32`: each input's group, as in GPTQ's `g_idx`. Empty unless the packing is reordered.
     pub groups: B,
@@ -29,34 +29,58 @@ pub struct Unpacked<B> {
 impl Packing {
     /// Packs one matrix into `out`, which holds [`bytes`](Self::bytes).
     pub fn pack(&self, parts: Unpacked<&[u8]>, out: &mut [u8]) -> Result<()> {
-        let [code_bytes, scale_bytes, zero_bytes] = self.check_parts(&parts)?;
-        let groups = self.groups();
+        let (scales, global_scales) = parts.scales.split_at(self.group_scales_end(parts.scales));
+        self.pack_parts([parts.codes, scales, parts.zeros, parts.groups, global_scales], out)
+    }
+
+    /// Gives back the parts that were packed into `data`, bit for bit.
+    pub fn unpack(&self, data: &[u8], parts: Unpacked<&mut [u8]>) -> Result<()> {
+        let (scales, global_scales) = parts.scales.split_at_mut(self.group_scales_end(parts.scales));
+        self.unpack_parts(data, [parts.codes, scales, parts.zeros, parts.groups, global_scales])
+    }
+
+    /// The greatest integer zero. GPTQ's first version stores a zero less one, in four bits.
+    pub(crate) fn most_zero(&self) -> u8 {
+        self.element().middle().saturating_mul(2)
+    }
+
+    fn group_scales_end(&self, scales: &[u8]) -> usize {
+        scales.len().min(if self.scaling() == Scaling::Nv { self.outputs * self.groups() } else { usize::MAX })
+    }
+
+    /// As [`pack`](Self::pack), for the tensors that [`PARTS`] names.
+    #[doc(hidden)]
+    pub fn pack_parts(&self, parts: [&[u8]; 5], out: &mut [u8]) -> Result<()> {
+        let [code_bytes, scale_bytes, zero_bytes, global_bytes] = self.check_parts(parts.map(<[u8]>::len))?;
+        let ([codes, scales, zeros, input_groups, global_scales], groups) = (parts, self.groups());
         if self.zeros == Zeros::Integer {
-            for (index, &zero) in parts.zeros.iter().enumerate() {
+            let most = self.most_zero();
+            for (index, &zero) in zeros.iter().enumerate() {
                 require!(
-                    zero <= MAX_INTEGER_ZERO,
-                    "`zeros` is {zero} at [{}, {}], but must be 0 to {MAX_INTEGER_ZERO}",
+                    zero <= most,
+                    "`zeros` is {zero} at [{}, {}], but must be 0 to {most}",
                     index / groups,
                     index % groups
                 );
             }
         }
-        let positions = self.sort_by_group(parts.groups)?;
+        let positions = self.sort_by_group(input_groups)?;
         let data = self.start_writing(out)?;
-        let from_stream = if self.element().bits == 6 { codes::from_stream::<6> } else { codes::from_stream::<4> };
+        let from_stream = Moves::of(self.element().bits).from_stream;
         in_parallel(self.outputs, self.inputs, |outputs| {
             let (mut row, mut natural) = (Row::new(*self), vec![0; positions.len()]);
             for output in outputs {
-                let stream = &parts.codes[output * code_bytes..][..code_bytes];
+                let stream = &codes[output * code_bytes..][..code_bytes];
                 from_stream(stream, if self.reordered { &mut natural } else { &mut row.codes });
                 positions.iter().zip(&natural).for_each(|(&position, &code)| row.codes[position as usize] = code);
                 for (index, [scale, zero]) in (output * groups..).zip(&mut row.groups) {
-                    *scale = read_bits(&parts.scales[index * scale_bytes..][..scale_bytes]);
-                    *zero = read_bits(&parts.zeros[index * zero_bytes..][..zero_bytes]);
+                    *scale = read_bits(&scales[index * scale_bytes..][..scale_bytes]);
+                    *zero = read_bits(&zeros[index * zero_bytes..][..zero_bytes]);
                     if self.zeros == Zeros::Integer {
                         *zero = narrow(*zero as f32, self.scale_dtype);
                     }
                 }
+                row.global_scale = read_bits(&global_scales[output * global_bytes..][..global_bytes]);
                 // SAFETY: each output belongs to one task.
                 unsafe { row.write(&data, output) };
             }
@@ -66,16 +90,19 @@ impl Packing {
         Ok(())
     }
 
-    /// Gives back the parts that were packed into `data`, bit for bit.
-    pub fn unpack(&self, data: &[u8], parts: Unpacked<&mut [u8]>) -> Result<()> {
-        let [code_bytes, scale_bytes, zero_bytes] = self.check_parts(&parts)?;
-        self.check_bytes("data", data)?;
+    /// The inverse of [`pack_parts`](Self::pack_parts).
+    #[doc(hidden)]
+    pub fn unpack_parts(&self, data: &[u8], parts: [&mut [u8]; 5]) -> Result<()> {
+        let [code_bytes, scale_bytes, zero_bytes, _] = self.check_parts(parts.each_ref().map(|part| part.len()))?;
+        self.check_bytes("data", data.len())?;
+        let [codes, scales, zeros, input_groups, global_scales] = parts;
+        global_scales.copy_from_slice(&data[self.layout().global_scales..][..global_scales.len()]);
         let (positions, groups) = (self.positions(data)?, self.groups());
-        for (bytes, position) in parts.groups.chunks_mut(4).zip(&positions) {
+        for (bytes, position) in input_groups.chunks_mut(4).zip(&positions) {
             write_bits(position / self.group_size as u32, bytes);
         }
-        let [codes, scales, zeros] = [parts.codes, parts.scales, parts.zeros].map(Shared::new);
-        let to_stream = if self.element().bits == 6 { codes::to_stream::<6> } else { codes::to_stream::<4> };
+        let [codes, scales, zeros] = [codes, scales, zeros].map(Shared::new);
+        let to_stream = Moves::of(self.element().bits).to_stream;
         in_parallel(self.outputs, self.inputs, |outputs| {
             let (mut row, mut natural) = (Row::new(*self), vec![0; positions.len()]);
             for output in outputs {
@@ -110,6 +137,7 @@ impl Packing {
             Some((grid.clone(), self.scale_dtype)),
             (self.zeros != Zeros::Symmetric).then_some((grid, zero_dtype)),
             self.reordered.then_some((vec![self.inputs], DType::I32)),
+            (self.scaling() == Scaling::Nv).then_some((vec![self.outputs], DType::F32)),
         ];
         PARTS
             .into_iter()
@@ -118,10 +146,10 @@ impl Packing {
             .collect()
     }
 
-    /// Checks their lengths, and returns the bytes of a row of codes, of a scale and of a zero.
-    fn check_parts(&self, parts: &Unpacked<impl AsRef<[u8]>>) -> Result<[usize; 3]> {
-        let (expected, given) = (self.parts(), [&parts.codes, &parts.scales, &parts.zeros, &parts.groups]);
-        for (name, found) in PARTS.into_iter().zip(given.map(|part| part.as_ref().len())) {
+    /// Checks their lengths, and returns the bytes of a row of codes, of a scale, of a zero and of a global scale.
+    pub(crate) fn check_parts(&self, lengths: [usize; 5]) -> Result<[usize; 4]> {
+        let expected = self.parts();
+        for (name, found) in PARTS.into_iter().zip(lengths) {
             let Some((_, shape, dtype)) = expected.iter().find(|(known, ..)| *known == name) else {
                 require!(found == 0, "`{name}` holds {found} bytes, but must be empty: this packing has none");
                 continue;
@@ -132,8 +160,8 @@ impl Packing {
                 "`{name}` holds {found} bytes, but must hold {bytes}, which is {shape:?} of {dtype}"
             );
         }
-        let (scales, len) = (self.outputs * self.groups(), |part: usize| given[part].as_ref().len());
-        Ok([len(0) / self.outputs, len(1) / scales, len(2) / scales])
+        let scales = self.outputs * self.groups();
+        Ok([lengths[0] / self.outputs, lengths[1] / scales, lengths[2] / scales, lengths[4] / self.outputs])
     }
 
     /// Where to store each input so that every group is contiguous.

@@ -5,14 +5,15 @@
 use super::parts::{PartShapes, fp8_shape, packing_of_parts};
 use crate::base::{Error, Result, require};
 use crate::numeric::DType;
-use crate::quant::codec::Zeros;
+use crate::quant::codec::{Scaling, Zeros};
 use crate::quant::format::WeightFormat;
 use crate::quant::formats::{LowBit, fp8};
 use crate::runtime::require_matrices;
 
 const VERSION: i64 = 1;
 const DTYPES: [DType; 3] = [DType::BF16, DType::F16, DType::F32];
-/// `experts` is 0 for a single matrix. `block` is the inputs of an int4 group or the rows of an FP8 block, or else 0.
+/// `experts` is 0 for a single matrix. `block` is the inputs of a group that the caller chose,
+/// or the rows of an FP8 block, or else 0.
 pub const HEADER_FIELDS: [&str; 9] =
     ["version", "format", "dtype", "experts", "outputs", "inputs", "block", "zeros", "reordered"];
 
@@ -60,12 +61,20 @@ pub fn read_header(prefix: &str, header: &[i64], parts: &PartShapes) -> Result<(
         require!((0..=last).contains(&value), "{name} has {field} {value}, but this release knows only 0 to {last}");
     }
 
-    let needed = [("codes", true), ("groups", reordered != 0), ("scales", true), ("zeros", zeros != 0)];
+    let low_bit = LowBit::ALL.iter().find(|format| format.codec().saved_number == number);
+    let is_nv = low_bit.is_some_and(|format| format.codec().scaling == Scaling::Nv);
+    let needed = [
+        ("codes", true),
+        ("global_scales", is_nv),
+        ("groups", reordered != 0),
+        ("scales", true),
+        ("zeros", zeros != 0),
+    ];
     let needed = Vec::from_iter(needed.into_iter().filter_map(|(part, is_needed)| is_needed.then_some(part)));
     let found = Vec::from_iter(parts.keys());
     require!(found == needed, "`state` has {found:?} beside {name}, but that calls for {needed:?}");
 
-    let described = match LowBit::ALL.iter().find(|format| format.codec().saved_number == number) {
+    let described = match low_bit {
         Some(&format) => packing_of_parts(format, block, parts).map(|(own, shape)| (WeightFormat::Packed(own), shape)),
         None => WeightFormat::fp8(block).and_then(|format| Ok((format, fp8_shape(parts, block as usize)?))),
     };

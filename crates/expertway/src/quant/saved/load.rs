@@ -5,11 +5,11 @@ use safetensors::{Dtype, SafeTensors, tensor::TensorView};
 use super::header::read_header;
 use super::parts::E8M0;
 use crate::base::{Error, Memory, Result, Tensor, require};
-use crate::numeric::{DType, mx_value, widen};
+use crate::numeric::{DType, SmallFloat, mx_value, widen};
 use crate::quant::codec::Zeros;
 use crate::quant::format::WeightFormat;
+use crate::quant::packed::PARTS;
 use crate::quant::packed::rows::read_bits;
-use crate::quant::packed::{PARTS, Unpacked};
 use crate::quant::weight::Weight;
 
 /// A quantised weight that Python's `QuantizedWeight.state_dict` has saved, in host memory and ready to multiply.
@@ -43,6 +43,7 @@ impl SavedWeight {
         let Some(packing) = format.packing() else {
             return Ok(Self { format, data: (bytes[0].to_vec(), shape.clone()), shape, scales });
         };
+        floats("global_scales")?;
         if packing.zeros == Zeros::Float {
             floats("zeros")?;
         }
@@ -50,9 +51,7 @@ impl SavedWeight {
         let count: usize = experts.iter().product();
         let mut data = vec![0; count * packing.bytes()];
         for (expert, out) in data.chunks_mut(packing.bytes()).enumerate() {
-            let [codes, scales, zeros, groups] =
-                bytes.map(|all| &all[all.len() / count * expert..][..all.len() / count]);
-            packing.pack(Unpacked { codes, scales, zeros, groups }, out)?;
+            packing.pack_parts(bytes.map(|all| &all[all.len() / count * expert..][..all.len() / count]), out)?;
         }
         Ok(Self { format, data: (data, [experts, &[packing.bytes()]].concat()), shape, scales: None })
     }
@@ -108,7 +107,11 @@ fn dtype_name(dtype: Dtype) -> String {
 /// The values and the shape of a tensor of floats or of E8M0 bytes.
 fn finite_floats(name: &str, tensor: &TensorView<'_>) -> Result<(Vec<f32>, Vec<usize>)> {
     let dtype = own_dtype(tensor.dtype()).unwrap_or(DType::U8);
-    let value = |bytes: &[u8]| if dtype == DType::U8 { mx_value(bytes[0]) } else { widen(read_bits(bytes), dtype) };
+    let value = |bytes: &[u8]| match dtype {
+        DType::U8 => mx_value(bytes[0]),
+        DType::F8E4M3 => SmallFloat::E4M3.value(bytes[0]),
+        _ => widen(read_bits(bytes), dtype),
+    };
     let values = Vec::from_iter(tensor.data().chunks(dtype.bytes()).map(value));
     for (index, value) in values.iter().enumerate() {
         require!(value.is_finite(), "`{name}` is {value} at element {index}, but must be finite; quantise it again");

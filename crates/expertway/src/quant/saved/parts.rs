@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::base::{Error, Result, require};
 use crate::numeric::DType;
-use crate::quant::codec::Zeros;
+use crate::quant::codec::{Scaling, Zeros};
 use crate::quant::formats::LowBit;
 use crate::quant::formats::fp8::check_fp8_shapes;
 use crate::quant::packed::Packing;
@@ -46,8 +46,11 @@ pub fn packing_of_parts(format: LowBit, group_size: i64, parts: &PartShapes) -> 
     let shape = [experts, &[outputs, (row_bytes / bits).saturating_mul(8)]].concat();
 
     let mut packing = Packing::for_argument("codes", format, &shape)?;
-    if packing.has_mx_scales() {
+    if packing.scaling() == Scaling::Mx {
         part(parts, "scales", &[byte, E8M0])?;
+    } else if packing.scaling() == Scaling::Nv {
+        part(parts, "scales", &[DType::F8E4M3.name()])?;
+        part(parts, "global_scales", &[DType::F32.name()])?;
     } else {
         packing.scale_dtype =
             FLOATS[part(parts, "scales", &Vec::from_iter(FLOATS.iter().map(|dtype| dtype.name())))?.0];

@@ -56,6 +56,20 @@ pub(super) trait Simd {
     /// The value of the 6-bit code at the top of byte `index` of each word.
     unsafe fn sextet(table: &Element, words: Self::Vector, index: usize) -> Self::Vector;
 
+    /// Applies `change` to the bits of each word. With no branch in that, the compiler keeps them in a vector.
+    #[inline(always)]
+    unsafe fn map(words: Self::Vector, change: impl Fn(u32) -> f32) -> Self::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: by the trait's contract.
+        unsafe {
+            Self::store(lanes.as_mut_ptr(), words);
+            for lane in &mut lanes[..Self::LANES] {
+                *lane = change(lane.to_bits());
+            }
+            Self::load(lanes.as_ptr())
+        }
+    }
+
     #[inline(always)]
     unsafe fn add_to(at: *mut f32, vector: Self::Vector) {
         // SAFETY: by the trait's contract.

@@ -6,15 +6,15 @@
 use half::{bf16, f16};
 
 use crate::gemm::cpu::decode::{Decoder, Paired, Vector, Widened};
-use crate::gemm::cpu::isa::{CACHE_LINE, MAX_LANES, Pairs, Simd, prefetch};
-use crate::numeric::{DType, mx_value};
+use crate::gemm::cpu::isa::{CACHE_LINE, Pairs, Simd, prefetch};
+use crate::numeric::{DType, SmallFloat, mx_value};
 use crate::quant::codec::{Element, Zeros};
 use crate::quant::packed::Packing;
 use crate::quant::packed::layout::{Layout, STRIP_OUTPUTS};
 
 /// The GPU lanes of the packed layout. They are called seats here, since "lane" means an element of a vector.
 pub(super) const SEATS: usize = 4;
-/// Eighths in half a k-block, which is the fewest inputs that share a scale.
+/// Eighths in half a k-block, which is the step in which the loops change scales.
 pub(super) const HALF_EIGHTHS: usize = 4;
 
 /// A [`Decoder`] whose words can also be made from codes. The functions need its instruction set.
@@ -39,10 +39,20 @@ impl<S: Simd> FromCodes for Widened<S, f32> {
     unsafe fn codes<const BITS: usize>(table: &Element, word: S::Vector, eighth: usize, odd: usize) -> S::Vector {
         // SAFETY: by the trait's contract.
         unsafe {
-            if BITS == 4 {
-                S::nibble(table, word, eighth + 4 * odd)
-            } else {
-                S::sextet(table, word, eighth % 2 + 2 * odd)
+            let shift = 8 * (eighth % 2 * 2 + odd);
+            match BITS {
+                4 => S::nibble(table, word, eighth + 4 * odd),
+                6 => S::sextet(table, word, eighth % 2 + 2 * odd),
+                _ if table.is_integer() => S::map(
+                    word,
+                    #[inline(always)]
+                    |bits| ((bits >> shift & 0xff) as i32 - 128) as f32,
+                ),
+                _ => S::map(
+                    word,
+                    #[inline(always)]
+                    |bits| e4m3_value(bits >> shift),
+                ),
             }
         }
     }
@@ -65,7 +75,14 @@ impl<S: Pairs> FromCodes for Paired<S> {
     unsafe fn codes<const BITS: usize>(table: &Element, word: S::Vector, eighth: usize, _odd: usize) -> S::Vector {
         // SAFETY: by the trait's contract.
         unsafe {
-            if BITS == 4 { S::nibble_pairs(table, word, eighth) } else { S::sextet_pairs(table, word, eighth % 2) }
+            match BITS {
+                4 => S::nibble_pairs(table, word, eighth),
+                6 => S::sextet_pairs(table, word, eighth % 2),
+                _ => S::round_pairs(
+                    Widened::<S, f32>::codes::<BITS>(table, word, eighth, 0),
+                    Widened::<S, f32>::codes::<BITS>(table, word, eighth, 1),
+                ),
+            }
         }
     }
 
@@ -74,6 +91,16 @@ impl<S: Pairs> FromCodes for Paired<S> {
         // SAFETY: by the trait's contract.
         unsafe { S::store(at, S::round_pairs(even, odd)) }
     }
+}
+
+/// The value of the E4M3 code in the low byte, with no branch.
+#[inline(always)]
+fn e4m3_value(bits: u32) -> f32 {
+    let normal = f32::from_bits(((bits & 0x7f) << 20) + (120 << 23));
+    // Read as a normal number, a subnormal one is the mean of its value and the least normal one.
+    let subnormal = 2.0 * normal - SmallFloat::E4M3.least_normal;
+    let magnitude = if subnormal < normal { subnormal } else { normal };
+    f32::from_bits(magnitude.to_bits() | (bits & 0x80) << 24 | if bits & 0x7f == 0x7f { u32::MAX } else { 0 })
 }
 
 /// One group's packed matrix.
@@ -114,13 +141,15 @@ impl<S: Simd> KBlock<S> {
     #[inline(always)]
     pub fn word<const BITS: usize>(&self, half: usize, eighth: usize, seat: usize) -> S::Vector {
         let word = if BITS == 4 { half } else { 2 * half + eighth / 2 };
-        self.0[if word < 3 { seat * BITS / 2 + word } else { 3 * SEATS + seat }]
+        self.0[if BITS != 6 || word < 3 { seat * BITS / 2 + word } else { 3 * SEATS + seat }]
     }
 }
 
 /// With these, a group's weights are `(value + shift) * scale + offset`.
 pub(super) struct Terms<S: Simd> {
     pub scale: S::Vector,
+    /// For NVFP4, whose groups the loops take in pairs: the scale of the second.
+    pub late_scale: Option<S::Vector>,
     pub shift: Option<S::Vector>,
     pub offset: Option<S::Vector>,
 }
@@ -165,8 +194,7 @@ impl<'a> Column<'a> {
     pub fn new(matrix: &'a Packed, output: usize) -> Self {
         let stored = matrix.layout.padded_outputs - output;
         let second = if stored > STRIP_OUTPUTS { output + STRIP_OUTPUTS } else { output };
-        let scale_bytes = if matrix.packing.scale_dtype == DType::F32 { 4 } else { 2 };
-        let scales = matrix.data.wrapping_add(matrix.layout.scales + output * scale_bytes);
+        let scales = matrix.data.wrapping_add(matrix.layout.scales + output * matrix.layout.scale_bytes);
         Self { matrix, scales, stored, strips: [matrix.line(output, 0), matrix.line(second, 0)] }
     }
 
@@ -205,22 +233,41 @@ impl<'a> Column<'a> {
         let Packed { packing, layout, .. } = self.matrix;
         // SAFETY: see the type.
         unsafe {
-            if packing.has_mx_scales() {
-                let at = self.scales.add(group / 2 * layout.scale_row_bytes);
-                let mut lanes = [0.0; MAX_LANES];
-                S::store(lanes.as_mut_ptr(), self.floats::<S>(at, DType::BF16));
-                for lane in &mut lanes[..S::LANES] {
-                    *lane = mx_value((lane.to_bits() >> (16 + group % 2 * 8)) as u8);
-                }
-                return Terms { scale: S::load(lanes.as_ptr()), shift: None, offset: None };
-            }
             let dtype = packing.scale_dtype;
+            if dtype == DType::U8 {
+                let pairs = self.floats::<S>(self.scales.add(group / 2 * layout.scale_row_bytes), DType::BF16);
+                let scale = S::map(
+                    pairs,
+                    #[inline(always)]
+                    |bits| mx_value((bits >> (16 + group % 2 * 8)) as u8),
+                );
+                return Terms { scale, late_scale: None, shift: None, offset: None };
+            }
+            if dtype == DType::F8E4M3 {
+                let fours = self.floats::<S>(self.scales.add(group / 2 * layout.scale_row_bytes), DType::F32);
+                let global = self.floats::<S>(self.scales.add(layout.global_scales - layout.scales), DType::F32);
+                let early = S::map(
+                    fours,
+                    #[inline(always)]
+                    |bits| e4m3_value(bits >> (group % 2 * 16)),
+                );
+                let late = S::map(
+                    fours,
+                    #[inline(always)]
+                    |bits| e4m3_value(bits >> (group % 2 * 16 + 8)),
+                );
+                let (scale, late_scale) = (S::multiply(early, global), Some(S::multiply(late, global)));
+                return Terms { scale, late_scale, shift: None, offset: None };
+            }
             let at = self.scales.add(group * layout.scale_row_bytes);
-            let mut terms = Terms { scale: self.floats::<S>(at, dtype), shift: None, offset: None };
+            let mut terms = Terms { scale: self.floats::<S>(at, dtype), late_scale: None, shift: None, offset: None };
             if packing.zeros != Zeros::Symmetric {
                 let zero = self.floats::<S>(at.add(layout.zeros - layout.scales), dtype);
                 match packing.zeros {
-                    Zeros::Integer => terms.shift = Some(S::multiply_add(zero, S::splat(-1.0), S::splat(8.0))),
+                    Zeros::Integer => {
+                        terms.shift =
+                            Some(S::multiply_add(zero, S::splat(-1.0), S::splat(self.matrix.table.middle().into())))
+                    }
                     _ => terms.offset = Some(zero),
                 }
             }

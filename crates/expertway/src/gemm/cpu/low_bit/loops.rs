@@ -28,7 +28,7 @@ struct Groups {
 
 impl Groups {
     fn new(matrix: &Packed, block: &Block) -> Self {
-        let size = matrix.packing.group_size;
+        let size = matrix.packing.group_size.max(MIN_GROUP_SIZE);
         Self {
             group: block.first_input / size,
             halves: 0..(size - block.first_input % size) / MIN_GROUP_SIZE,
@@ -99,7 +99,8 @@ pub(super) unsafe fn multiply_few<D: FromCodes, const BITS: usize>(matrix: &Pack
 
 /// Adds the products of `ROWS` rows and one column to their sums, while fetching the next column.
 ///
-/// Each row has `CHAINS` sums that grow side by side, so that a multiplication need not wait for the one before.
+/// Each row has `CHAINS` sums that grow side by side, so that a multiplication need not wait for the one before. The
+/// even ones take the first 16 inputs of each half of a k-block, and the odd ones the rest.
 unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: usize>(
     matrix: &Packed,
     block: &Block,
@@ -128,11 +129,15 @@ unsafe fn dot<D: FromCodes, const BITS: usize, const ROWS: usize, const CHAINS: 
                     }
                     let terms = column.terms::<D::Isa>(group);
                     for (row, sums) in sums.iter_mut().enumerate() {
-                        let mut part = parts[row][0];
-                        for &other in &parts[row][1..] {
-                            part = D::Isa::add(part, other);
+                        let [mut early, mut late] = [parts[row][0], parts[row][1]];
+                        for others in &parts[row].as_chunks::<2>().0[1..] {
+                            (early, late) = (D::Isa::add(early, others[0]), D::Isa::add(late, others[1]));
                         }
-                        *sums = terms.add_scaled(part, totals.add((first_row + row) * BLOCK_GROUPS + index), *sums);
+                        match terms.late_scale {
+                            Some(scale) => *sums = D::Isa::multiply_add(late, scale, *sums),
+                            None => early = D::Isa::add(early, late),
+                        }
+                        *sums = terms.add_scaled(early, totals.add((first_row + row) * BLOCK_GROUPS + index), *sums);
                     }
                 }
                 for (row, sums) in sums.into_iter().enumerate() {
@@ -160,7 +165,7 @@ unsafe fn dot_half<D: FromCodes, const BITS: usize, const ROWS: usize, const CHA
                     let values = D::codes::<BITS>(matrix.table, k_block.word::<BITS>(half, eighth, seat), eighth, odd);
                     let staged = staged.add((8 * eighth + 2 * seat + odd) / D::WORD_INPUTS);
                     for (row, parts) in parts.iter_mut().enumerate() {
-                        let part = &mut parts[eighth % CHAINS];
+                        let part = &mut parts[(eighth / 2 + eighth % 2 * 2) % CHAINS];
                         *part = D::multiply_add(values, D::Isa::splat(*staged.add(row * ROW_STRIDE)), *part);
                     }
                 }
@@ -216,7 +221,8 @@ unsafe fn fill_panel<D: FromCodes, const BITS: usize>(matrix: &Packed, block: &B
                 let unit = D::Isa::splat(if BITS == 4 { 1.0 / D::Isa::NIBBLE_GAIN } else { 1.0 });
                 let (zero, stride) = (D::Isa::splat(0.0), 2 * D::Isa::LANES);
                 for (group, halves) in Groups::new(&matrix, block) {
-                    let Terms { scale, shift, offset } = column.terms::<D::Isa>(group);
+                    let Terms { scale, late_scale, shift, offset } = column.terms::<D::Isa>(group);
+                    let scales = [scale, late_scale.unwrap_or(scale)];
                     let (shift, offset) = (shift.unwrap_or(zero), offset.unwrap_or(zero));
                     for half in halves {
                         if half % 2 == 0 {
@@ -227,8 +233,11 @@ unsafe fn fill_panel<D: FromCodes, const BITS: usize>(matrix: &Packed, block: &B
                                 let (word, mut weights) = (k_block.word::<BITS>(half % 2, eighth, seat), [zero; 2]);
                                 for (odd, weight) in weights.iter_mut().enumerate() {
                                     let value = Widened::<D::Isa, f32>::codes::<BITS>(matrix.table, word, eighth, odd);
-                                    *weight =
-                                        D::Isa::multiply_add(D::Isa::multiply_add(value, unit, shift), scale, offset);
+                                    *weight = D::Isa::multiply_add(
+                                        D::Isa::multiply_add(value, unit, shift),
+                                        scales[eighth / 2],
+                                        offset,
+                                    );
                                 }
                                 let input = half * MIN_GROUP_SIZE + 8 * eighth + 2 * seat;
                                 D::store_weights(weights, panel.add(input / D::WORD_INPUTS * stride), stride);

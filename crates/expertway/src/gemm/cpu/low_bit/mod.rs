@@ -1,4 +1,4 @@
-//! GEMMs with weights of 4 and 6 bits, which are decoded into registers or into one panel.
+//! GEMMs with weights of 4, 6 and 8 bits, which are decoded into registers or into one panel.
 
 mod column;
 mod loops;
@@ -20,6 +20,7 @@ pub(super) fn kernel<D: FromCodes, P: MicroKernel<D>>(packing: Option<Packing>) 
     match packing {
         None => Kernel::new::<D, P>(),
         Some(packing) if packing.element().bits == 6 => Kernel::with_loops::<LowBitLoops<D, P, 6>>(),
+        Some(packing) if packing.element().bits == 8 => Kernel::with_loops::<LowBitLoops<D, P, 8>>(),
         Some(_) => Kernel::with_loops::<LowBitLoops<D, P, 4>>(),
     }
 }

@@ -1,7 +1,7 @@
 // Low-bit weights in a stage: how their scales get there, and how a warp decodes them into registers.
 //
-// Scales follow the rows. Those of groups are `[scales, zeros][half of the k-block][output]`, and E8M0 ones are
-// `[output][half of the k-block]`. A scale for a whole output is not staged, since it multiplies the sums.
+// Scales follow the rows. Those of groups are `[scales, zeros][half of the k-block][output]`, and bytes are
+// `[packed k-block][output][group]`. A scale for a whole output is not staged, since it multiplies the sums.
 #pragma once
 #include "gemm/cuda/common/gemm.cuh"
 
@@ -9,17 +9,22 @@ template <class Cfg>
 constexpr u32 kStageStrips = kWeightTiles<Cfg> * 2 * kSliceN / kStripOutputs;
 // The shared memory of a strip's scales for half a k-block.
 template <class Cfg>
-constexpr u32 kStripScaleBytes = kGroupBytes<Cfg> == 16 ? 32 : 16;
+constexpr u32 kStripScaleBytes = kGroupBytes<Cfg> == 16 || kByteScales<typename Cfg::Decoder> == 4 ? 32 : 16;
 template <class Cfg>
 constexpr u32 kHalfScaleBytes = kStageStrips<Cfg> * kStripScaleBytes<Cfg>;
+
+// FP8 rows make a k-block of two packed ones. It then lies in one group, unless scales are bytes.
+template <class Cfg>
+constexpr u32 kPackedBlocks = kBlockK<Cfg> / kPackedK;
 
 // Whether the halves of a k-block can lie in different groups.
 EW_DEVICE bool splits_k_blocks(const PackedParams& packed) { return packed.group_halves % 2; }
 
-// A thread copies one strip's scales or zeros, for one half of each k-block.
+// A thread copies one strip's scales or zeros, for one half of each k-block. Bytes go by packed k-blocks.
 template <class Cfg>
 struct GroupCopier {
     static constexpr bool kPerGroup = Cfg::Decoder::kScaling == Scaling::kPerGroup;
+    static constexpr u32 kBytes = kByteScales<typename Cfg::Decoder>, kBlocks = kPackedBlocks<Cfg>;
     const u8* source;
     u32 halves_left;  // the half k-blocks before `source` moves to the next group
     u32 k_blocks;     // those with a value to read. For the others, and for absent zeros, it stores 0.
@@ -29,14 +34,14 @@ struct GroupCopier {
         if constexpr (!kGroupBytes<Cfg>) return;
         const u32 strip = thread() % kStageStrips<Cfg>, block = strip / 8;
         const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + strip % 8 * kStripOutputs;
-        const u32 bytes = kPerGroup ? p.packed.scale_bytes() : 2, half = part() % 2;
+        const u32 bytes = kPerGroup ? p.packed.scale_bytes() : kBytes, half = part() % 2;
         const bool exists = part() < 2 || p.packed.zeros != Zeros::kSymmetric;
         source = p.packed.scales_of(tile.group) + min(output, p.packed.padded_outputs - kStripOutputs) * bytes;
         if (part() >= 2 && exists) source += p.packed.zeros_offset;
         halves_left = p.packed.group_halves;
         k_blocks = exists ? (p.k + kPackedK - 1 - half * kMinGroupSize) / kPackedK : 0;
-        is_needed = kPerGroup ? part() < 4 && (!half || splits_k_blocks(p.packed)) : part() == 0;
-        if (half) advance(p);
+        is_needed = kPerGroup ? part() < 4 && (!half || kBlocks == 1 && splits_k_blocks(p.packed)) : part() < kBlocks;
+        if (kPerGroup && half) advance(p);
     }
 
     // K-blocks come in order.
@@ -44,15 +49,21 @@ struct GroupCopier {
         if (!is_needed) return;
         const u32 target = stage + kGroupsOffset<Cfg> + thread() * kStripScaleBytes<Cfg>;
         if constexpr (!kPerGroup) {
-            copy_async(target, source, 16);
-            source += p.packed.scale_row_bytes;
+            // A packed k-block past the last repeats its scales.
+            const bool is_second = kBlocks == 2 && part() == 1 && 2 * k_block + 1 < p.packed.k_blocks;
+            const u8* from = source + (is_second ? p.packed.scale_row_bytes : 0);
+#pragma unroll
+            for (u32 i = 0; i < kStripOutputs * kBytes; i += 16) copy_async(target + i, from + i, 16);
+            source += kBlocks * p.packed.scale_row_bytes;
         } else {
+            k_block *= kBlocks;
             const u8* from = k_block < k_blocks ? source : p.weights.data;
             copy_async(target, from, k_block < k_blocks ? 16 : 0);
             if (kGroupBytes<Cfg> == 16 && p.packed.scales.dtype == DType::kF32) {
                 copy_async(target + 16, from + 16, k_block < k_blocks ? 16 : 0);
             }
-            advance(p), advance(p);
+#pragma unroll
+            for (u32 i = 0; i < 2 * kBlocks; ++i) advance(p);
         }
     }
 
@@ -95,6 +106,9 @@ struct CodeReader {
 #pragma unroll
                 for (u32 word = 0; word < 3; ++word) own[word] = load_shared_word(address + 4 * word);
                 own[3] = fourth_word(own[0], own[1], own[2]);
+            } else if constexpr (Decoder::kBits == 8) {
+                const uint4 four = load_shared(address);
+                own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
             } else {
                 const uint2 pair = load_shared_pair(address);
                 own[0] = pair.x, own[1] = pair.y;
@@ -112,9 +126,8 @@ struct CodeReader {
     }
 
     EW_DEVICE void decode_slice(u32 (&weights)[2][4], u32 k) {
-        // E8M0 scales hold both halves of a k-block side by side.
-        if (k == 2 && Decoder::kScaling != Scaling::kMx && splits_k_blocks(packed))
-            groups_address += kHalfScaleBytes<Cfg>;
+        // Byte scales hold both halves of a k-block side by side.
+        if (k == 2 && !kByteScales<Decoder> && splits_k_blocks(packed)) groups_address += kHalfScaleBytes<Cfg>;
         if constexpr (Decoder::kScaling == Scaling::kPerGroup) {
             if (k == 2) decoder.load_scales(packed, groups_address);
         }

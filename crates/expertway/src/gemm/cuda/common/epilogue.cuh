@@ -70,6 +70,13 @@ EW_DEVICE void finish_step(const GemmParams& p, const Accumulators<Cfg>& acc, u3
     }
 }
 
+// Where this lane stages the matrices of `finish_step`.
+EW_DEVICE u32 staged_offset(Gating gating) {
+    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
+    const u32 column = gating == Gating::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
+    return (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
+}
+
 // Stores the tile as 16-bit rows of `out`, after `activation`. A round is one buffer of one part. Shared memory answers
 // slowly while MMAs run, so four rounds are under way at once: one is stored, the next read back, the next staged and
 // the last computed.
@@ -87,9 +94,7 @@ EW_DEVICE void store_rows(const GemmParams& p, const Tile& tile, const Accumulat
                           : plain_destination<Cfg>(p, out, tile.n_tile, part);
     }
     RowFlusher<Cfg, kParts, kTarget> flusher(p, tile, to);
-    const u32 lane = lane_index(), warp = threadIdx.x / kWarpLanes % 4, odd_matrix = lane / 8 % 2;
-    const u32 column = kGating == Gating::kInterleaved ? odd_matrix * 32 + warp * 8 : warp * 16 + odd_matrix * 8;
-    const u32 offset = (lane / 16 * 8 + lane % 8) * kStagingPitch + column * 2;
+    const u32 offset = staged_offset(kGating);
     const auto buffer = [&](u32 round) { return staging.buffers + round % 2 * kStagingBytes<Cfg> / 2; };
     u32 matrices[Cfg::kStagedSteps][4];
     const auto finish = [&](auto constant) {
@@ -165,7 +170,7 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
         const u32 output = min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1);
-        scales[i] = kScalesSums<Cfg> ? p.packed.scales.real(tile.group, output) : 1.0f;
+        scales[i] = output_scale<Cfg>(p, tile.group, output);
         biases[i] = p.epilogue.bias.data ? p.epilogue.bias.real(tile.group, output) : -0.0f;
     }
 #pragma unroll
@@ -190,10 +195,13 @@ EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumul
     }
 }
 
-template <class Cfg>
-EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
+// `store_activations` takes the activation, and returns false to leave it to be stored in 16 bits.
+template <class Cfg, class Store>
+EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging,
+                          const Store& store_activations) {
     // Outside a branch, the compiler would want a second set of registers for the results.
-    if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (kScalesSums<Cfg> && p.packed.scales.data)))
+    constexpr bool kScales = kScalesSums<Cfg> || Cfg::Decoder::kGain != 1.0f;
+    if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (kScales && p.packed.scales.data)))
         scale_and_shift<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);
@@ -216,7 +224,13 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
         if (p.epilogue.sums.data) store_rows<Cfg>(p, tile, acc, staging, p.epilogue.sums);
         if (!p.epilogue.activates) return;
         with_activation<Cfg::kNonlinearities, kIsGated<Cfg>>(p.epilogue.activation, [&](auto activation) {
-            store_rows<Cfg, Target::kAligned, Cfg::kGating>(p, tile, acc, staging, p.epilogue.out, activation);
+            if (!store_activations(activation))
+                store_rows<Cfg, Target::kAligned, Cfg::kGating>(p, tile, acc, staging, p.epilogue.out, activation);
         });
     }
+}
+
+template <class Cfg>
+EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, Staging staging) {
+    store_tile<Cfg>(p, tile, acc, staging, [](const auto&) { return false; });
 }

@@ -2,16 +2,15 @@
 //
 // They compute `out[M, N] = x[M, K] * weights[N, K]^T`. An index along M is a row, along N an output, and along K an
 // input. Most kernels have `swap_ab`: weights are the MMA's A operand, in two slices of 64 outputs for each warpgroup,
-// and rows are its B operand, whose width each tile chooses. FP8 GEMMs do not swap, since a scale for each column of B
-// would make them a seventh slower.
+// and rows are its B operand, whose width each tile chooses. FP8 weights are not swapped, since a scale for each column
+// of B would make them a seventh slower.
 //
 // `kernel.rs` writes the struct `Config`, which templates call `Cfg`:
 // - The plan: `kTileM`, `kTileN`, `kThreads`, `kSmemBytes`, and what its architecture's planner adds.
 // - The operands: `Element`, the type of the rows; `kMainLoop`; `Decoder`, for low-bit weights; `kTransposed`, for
 //   weights stored as [K, N]; `kGathers`; and `kCastsRows`, where the rows are multiplied as FP8.
-// - The epilogue: `kGating`; `kNonlinearities`, the activations that it has code for; `kScatters`; and `kOutput`. The
-// bias, the
-//   pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
+// - The epilogue: `kGating`; `kNonlinearities`, the activations that it has code for; `kScatters`; and `kOutput`.
+//   The bias, the pre-activation store and the cast to FP8 run wherever `EpilogueParams` gives their arrays.
 #pragma once
 #include "gemm/cuda/common/params.cuh"
 #include "ptx/copy.cuh"
@@ -19,6 +18,15 @@
 #include "ptx/stream.cuh"
 #include "quant/packed/decoder.cuh"
 
+#ifndef EW_ALT
+#define EW_ALT 64
+#endif
+#ifndef EW_AHEAD
+#define EW_AHEAD 112
+#endif
+#ifndef EW_REGS
+#define EW_REGS 40
+#endif
 // A slice is the 64 outputs that one MMA takes. A line is one 128-byte row of a swizzled tile in shared memory, and a
 // piece is 16 bytes of it.
 constexpr u32 kSliceN = 64;
@@ -43,13 +51,19 @@ constexpr bool kIsFp8 = kElementBytes<typename Cfg::Element> == 1;
 template <class Cfg>
 constexpr bool kIsWgrad = Cfg::kOutput == Output::kWgrad;
 template <class Cfg>
-constexpr bool kSwapAB = !kIsFp8<Cfg> || kIsWgrad<Cfg>;
-template <class Cfg>
 constexpr bool kIsWgrad16 = Cfg::kMainLoop == MainLoop::kWgrad;
 template <class Cfg>
 constexpr bool kIsPacked = Cfg::kMainLoop == MainLoop::kPacked;
 template <class Cfg>
-constexpr bool kScalesSums = Cfg::Decoder::kScaling == Scaling::kPerRow;
+constexpr bool kSwapAB = !kIsFp8<Cfg> || kIsWgrad<Cfg> || kIsPacked<Cfg>;
+template <class Cfg>
+constexpr bool kScalesSums = Cfg::Decoder::kScaling == Scaling::kPerRow || Cfg::Decoder::kScaling == Scaling::kNv;
+
+// What multiplies all the sums of an output.
+template <class Cfg, bool kEarly = false>
+EW_DEVICE float output_scale(const GemmParams& p, u32 group, u32 output) {
+    return Cfg::Decoder::kGain * (kScalesSums<Cfg> ? p.packed.output_scales.real<kEarly>(group, output) : 1.0f);
+}
 
 // A stage is one k-block: 128 lines for each tile of weights, then a line for each row. In a 16-bit wgrad the
 // rows are laid out as transposed weights are, in blocks of 64 with a line for each input. Low-bit weights have shorter
@@ -59,7 +73,7 @@ constexpr u32 kBlockK = kLineBytes / kElementBytes<typename Cfg::Element>;
 template <class Cfg>
 constexpr u32 kWeightTiles = Cfg::kTileN / (2 * kSliceN);
 template <class Cfg>
-constexpr u32 kCodeBytes = kIsPacked<Cfg> ? kPackedK * Cfg::Decoder::kBits / 8 : kLineBytes;
+constexpr u32 kCodeBytes = kIsPacked<Cfg> ? kBlockK<Cfg> * Cfg::Decoder::kBits / 8 : kLineBytes;
 template <class Cfg>
 constexpr u32 kGroupBytes = Cfg::Decoder::kStagedScaleBytes;
 template <class Cfg>

@@ -3,7 +3,7 @@
 use super::shape::LINE_BYTES;
 use crate::numeric::DType;
 use crate::quant::codec::Decoder;
-use crate::quant::format::WeightFormat;
+use crate::quant::format::{InputFormat, WeightFormat};
 use crate::quant::formats::LowBit;
 use crate::quant::packed::layout::PACKED_K;
 use crate::quant::weights::Weights;
@@ -23,16 +23,64 @@ pub(crate) enum ActivationQuant {
     Fp8,
 }
 
+/// The order of the inputs in an FP8 row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RowOrder {
+    Natural,
+    /// For 4-bit weights, as `interleave.cuh` has it.
+    Interleaved,
+}
+
+impl RowOrder {
+    /// The length of a row of `inputs`.
+    pub fn padded(self, inputs: usize) -> usize {
+        if self == Self::Interleaved { inputs.next_multiple_of(32) } else { inputs }
+    }
+}
+
 impl Operands {
-    /// For rows of `dtype`.
+    /// For rows of `dtype`. This and [`new`](Self::new) alone decide which weights meet quantised activations.
     pub fn of(weights: &Weights, dtype: DType, capabilities: Capabilities) -> Self {
-        Self::new(MainLoop::of(weights, dtype), capabilities)
+        let is_asked = weights.input_format == Some(InputFormat::Fp8) && capabilities.multiplies_fp8;
+        let decoder = weights.packing().filter(|_| is_asked).and_then(|packing| packing.fp8_decoder());
+        decoder.map_or_else(|| Self::new(MainLoop::of(weights, dtype), capabilities), Self::packed_fp8)
     }
 
-    /// This alone decides which weights meet quantised activations.
+    /// Those that a main loop has unless the caller asks for others.
     pub fn new(main_loop: MainLoop, capabilities: Capabilities) -> Self {
         let is_fp8 = main_loop == MainLoop::Fp8 && capabilities.multiplies_fp8;
         Self { main_loop, quant: if is_fp8 { ActivationQuant::Fp8 } else { ActivationQuant::None } }
+    }
+
+    pub fn all(capabilities: Capabilities) -> impl Iterator<Item = Self> {
+        let asked = LowBit::fp8_decoders().filter(move |_| capabilities.multiplies_fp8).map(Self::packed_fp8);
+        MainLoop::all().map(move |main_loop| Self::new(main_loop, capabilities)).chain(asked)
+    }
+
+    fn packed_fp8(decoder: &'static Decoder) -> Self {
+        Self { main_loop: MainLoop::Packed(decoder), quant: ActivationQuant::Fp8 }
+    }
+
+    /// That of the rows, if they are FP8.
+    pub fn row_order(self) -> Option<RowOrder> {
+        let order =
+            if matches!(self.main_loop, MainLoop::Packed(_)) { RowOrder::Interleaved } else { RowOrder::Natural };
+        (self.quant == ActivationQuant::Fp8).then_some(order)
+    }
+
+    /// The k-blocks of packed weights in one of the GEMM's.
+    pub fn packed_blocks(self) -> u32 {
+        if self.quant == ActivationQuant::Fp8 { 2 } else { 1 }
+    }
+
+    /// What a stage holds for each output: its weights, and low-bit ones' scales.
+    pub fn output_bytes(self) -> u32 {
+        match self.main_loop {
+            MainLoop::Packed(decoder) => {
+                self.packed_blocks() * PACKED_K as u32 * decoder.code_bits / 8 + decoder.staged_scale_bytes
+            }
+            _ => LINE_BYTES,
+        }
     }
 }
 
@@ -53,7 +101,7 @@ impl MainLoop {
         [Self::Plain, Self::Fp8, Self::Wgrad].into_iter().chain(LowBit::decoders().into_iter().map(Self::Packed))
     }
 
-    fn of(weights: &Weights, dtype: DType) -> Self {
+    pub fn of(weights: &Weights, dtype: DType) -> Self {
         match weights.format {
             WeightFormat::Plain => Self::Plain,
             WeightFormat::Fp8 { .. } => Self::Fp8,
@@ -66,14 +114,6 @@ impl MainLoop {
             Self::Plain | Self::Wgrad => 16,
             Self::Fp8 => 8,
             Self::Packed(decoder) => decoder.code_bits as usize,
-        }
-    }
-
-    /// What a stage holds for each output: its weights, and low-bit ones' scales.
-    pub fn output_bytes(self) -> u32 {
-        match self {
-            Self::Packed(decoder) => PACKED_K as u32 * decoder.code_bits / 8 + decoder.staged_scale_bytes,
-            _ => LINE_BYTES,
         }
     }
 }

@@ -90,5 +90,6 @@ struct EW_REPR_C GemmParams {
     SmallMParams small_m;
     u32 k;
     u32 n;
-    u32 coarse_scales;  // whether each 64 lines of the MMA's B operand share their scales
+    u32 coarse_scales;   // whether each 64 lines of the MMA's B operand share their scales
+    u32 channel_scales;  // whether each output of FP8 weights has one scale, its own
 };

@@ -1,6 +1,6 @@
 //! All that a plan depends on, apart from the GPU.
 
-use super::operands::Operands;
+use super::operands::{MainLoop, Operands};
 use crate::gemm::desc::Projection;
 use crate::numeric::DType;
 use crate::runtime::Capabilities;
@@ -8,6 +8,8 @@ use crate::runtime::Capabilities;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
     pub operands: Operands,
+    /// Those of the small-M kernel, for which a cast would only add to the time of 4-bit weights.
+    pub small_m_operands: Operands,
     /// The rows of all groups. Only the device knows how they are spread.
     pub m: usize,
     pub n: usize,
@@ -26,7 +28,8 @@ impl Problem {
         let (weights, width) = (&projection.weights, projection.width());
         let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
         let operands = Operands::of(weights, dtype, capabilities);
-        Self { operands, m, n, k, groups, width, transposed, allows_small_m: true }
+        let small_m_operands = Operands::new(MainLoop::of(weights, dtype), capabilities);
+        Self { operands, small_m_operands, m, n, k, groups, width, transposed, allows_small_m: true }
     }
 
     /// Whether one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows leaves room for

@@ -116,18 +116,18 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
     tile.rows <= kRowStep ? multiply(Constant<kRowStep>()) : multiply(Constant<Cfg::kTileM>());
 }
 
-// The same for FP8 weights, whose products are scaled before they are added.
+// The same for FP8 weights, whose products are scaled before they are added. `sources` are the scales of this thread's
+// two outputs in each block.
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_scaled(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc, u32 stage, u32 k_block) {
+EW_DEVICE void multiply_scaled(const GemmParams& p, const float* const (&sources)[4], Accumulators<Cfg>& acc, u32 stage,
+                               u32 k_block) {
     const u64 offset = k_block * kBlockK<Cfg> / kScaleK * p.weights.scales.k_block_stride;
-    const auto scale = [&](u32 block) {
-        return p.weights.scales.of_output(tile.group, min(output_of<Cfg>(p, tile, block, 0), p.n - 1))[offset];
-    };
-    const float scales[2] = {scale(0), scale(1)};
+    const float scales[4] = {sources[0][offset], sources[1][offset], sources[2][offset], sources[3][offset]};
     Accumulators<Cfg> sums = {};
     multiply_stage<Cfg, kWidth>(sums, stage);
 #pragma unroll
-    for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = fmaf(scales[i % 2], sums[i % 2][i / 2], acc[i % 2][i / 2]);
+    for (u32 i = 0; i < kWidth; ++i)
+        acc[i % 2][i / 2] = fmaf(scales[i % 2 * 2 + i / 4 % 2], sums[i % 2][i / 2], acc[i % 2][i / 2]);
 }
 
 template <class Cfg>
@@ -139,6 +139,11 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     const u32 inside_blocks = has_all_outputs ? extent.count / kBlockK<Cfg> : 0;
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
+    const float* scales[4];
+#pragma unroll
+    for (u32 i = 0; i < 4 && kDecodes<Cfg>; ++i) {
+        scales[i] = p.weights.scales.of_output(tile.group, min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1));
+    }
     const auto stage = [&](u32 k_block) { return base + k_block % Cfg::kStages * kStageBytes<Cfg>; };
 #pragma unroll 1
     for (u32 loading = 0; loading < k_blocks + kAhead; ++loading) {
@@ -165,7 +170,7 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
         } else {
             with_width<Cfg::kTileM, kWidthStep>(tile.rows, [&](auto width) {
                 if constexpr (kDecodes<Cfg>) {
-                    multiply_scaled<Cfg, decltype(width)::value>(p, tile, acc, stage(k_block), k_block);
+                    multiply_scaled<Cfg, decltype(width)::value>(p, scales, acc, stage(k_block), k_block);
                 } else {
                     multiply_stage<Cfg, decltype(width)::value>(acc, stage(k_block));
                 }

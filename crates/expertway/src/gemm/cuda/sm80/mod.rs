@@ -42,7 +42,7 @@ impl Plan {
     }
 
     pub fn shape(&self) -> Shape {
-        let smem_bytes = self.stages * (TILE_N * self.operands.main_loop.output_bytes() + self.tile_m * LINE_BYTES);
+        let smem_bytes = self.stages * (TILE_N * self.operands.output_bytes() + self.tile_m * LINE_BYTES);
         Shape { tile_m: self.tile_m, tile_n: TILE_N, threads: 128, smem_bytes, cluster_blocks: 1 }
     }
 

@@ -45,6 +45,39 @@ struct BlockScales {
     }
 };
 
+// The same where each output has one scale for all of K.
+struct ChannelScales {
+    float rows[2];
+
+    template <class Cfg>
+    EW_DEVICE void load(Smem<Cfg> smem, u32 stage, Share share, u32 mma_index) {
+#pragma unroll
+        for (u32 i = 0; i < 2 && mma_index == 0; ++i) {
+            rows[i] = load_scale(smem.row_scales(stage), share.first_row + own_line() + 8 * i);
+        }
+    }
+
+    EW_DEVICE void add(float* acc, const float* sums) const {
+#pragma unroll
+        for (u32 i = 0; i < kFp8Sums; ++i) acc[i] = fmaf(rows[i / 2 % 2], sums[i], acc[i]);
+    }
+
+    // `scales` are those of a tile of weights, in the last stage.
+    static EW_DEVICE void finish(float* acc, u32 scales) {
+#pragma unroll
+        for (u32 i = 0; i < kFp8Sums; i += 4) {
+            const uint2 pair = load_shared_pair(scales + (2 * i + lane_index() % 4 * 2) * 4);
+#pragma unroll
+            for (u32 j = 0; j < 4; ++j) acc[i + j] *= __uint_as_float(j % 2 ? pair.y : pair.x);
+        }
+    }
+};
+
+template <class Scales>
+constexpr bool kByChannel = false;
+template <>
+constexpr bool kByChannel<ChannelScales> = true;
+
 // Those of a wgrad, whose rows have a scale each unless it is `kCoarse`. Half of those fit in the registers.
 template <bool kCoarse>
 struct WgradScales {
@@ -132,10 +165,18 @@ EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineS
             wgmma_wait<0>();
             pin_accumulators<kFp8Sums>(sums);
             // Without `swap_ab` the scales are all in registers by now, so the stage can go before the last additions.
-            if (mma_index + 1 == kMmas && !kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.empty(state.stage));
+            const bool is_done = !kSwapAB<Cfg> && (!kByChannel<Scales> || k_block + 1 < k_blocks);
+            if (mma_index + 1 == kMmas && is_done) __syncwarp(), release<Cfg>(smem.empty(state.stage));
             scales.add(acc[mma_index], sums);
         }
         if constexpr (kSwapAB<Cfg>) __syncwarp(), release<Cfg>(smem.empty(state.stage));
+    }
+    if constexpr (kByChannel<Scales>) {
+        const u32 last = (state.stage ? state.stage : Cfg::kStages) - 1;
+#pragma unroll
+        for (u32 i = 0; i < kMmas; ++i)
+            Scales::finish(acc[i], smem.weight_scales(last) + (share.weight_tile + i) * 2 * kSliceN * 4);
+        __syncwarp(), release<Cfg>(smem.empty(last));
     }
 }
 
@@ -143,6 +184,7 @@ template <class Cfg, u32 kMmas = 2>
 EW_DEVICE void multiply_fp8(const GemmParams& p, Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state,
                             u32 k_blocks, u32 warpgroup) {
     if constexpr (!kSwapAB<Cfg>) {
+        if (p.channel_scales) return multiply_scaled<Cfg, ChannelScales, kMmas>(acc, smem, state, k_blocks, warpgroup);
         if (p.coarse_scales)
             return multiply_scaled<Cfg, BlockScales<kSliceN>, kMmas>(acc, smem, state, k_blocks, warpgroup);
         multiply_scaled<Cfg, BlockScales<kScaleLines<Cfg>>, kMmas>(acc, smem, state, k_blocks, warpgroup);

@@ -1,7 +1,8 @@
 // The persistent grouped GEMM for sm_90a. One producer warpgroup loads, and two math warpgroups multiply:
 //
 // - Ping-pong, for few 16-bit rows: they alternate whole tiles, so that one's epilogue hides behind the other's MMAs.
-// - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. In an FP8 GEMM each takes
+// - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. With FP8 weights each
+// takes
 //   64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
 // - With many rows, two cooperative blocks form a cluster that splits the rows and multicasts the weights. This reads
 //   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
@@ -14,6 +15,8 @@
 #include "gemm/cuda/sm90/producer.cuh"
 #include "gemm/cuda/sm90/packed_loop.cuh"
 #include "gemm/cuda/sm90/fp8_epilogue.cuh"
+#include "gemm/cuda/sm90/packed_fp8_loop.cuh"
+#include "gemm/cuda/sm90/packed_fp8_epilogue.cuh"
 
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
@@ -71,11 +74,14 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
     constexpr u32 kStep = kIsWgrad<Cfg> ? Cfg::kTileM : kRowStep;
     prefetch_addresses<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
-    if constexpr (kIsFp8<Cfg>) {
+    if constexpr (kIsFp8<Cfg> && !kIsPacked<Cfg>) {
         multiply_fp8<Cfg>(p, acc, smem, state, task.k_blocks, warpgroup);
     } else {
         with_width<Cfg::kTileM, kStep>(task.tile.rows, [&](auto width) {
-            if constexpr (kIsPacked<Cfg>) {
+            if constexpr (kIsFp8<Cfg>) {
+                PackedFp8Loop<Cfg, decltype(width)::value>{{p, warpgroup}, smem, warpgroup}.run(acc, state,
+                                                                                                task.k_blocks);
+            } else if constexpr (kIsPacked<Cfg>) {
                 multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, state, task.k_blocks, warpgroup);
             } else {
                 multiply<Cfg, decltype(width)::value>(acc, smem, state, task.k_blocks, warpgroup);
@@ -83,7 +89,13 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
         });
     }
     task.tile.n_tile += warpgroup % kWeightTiles<Cfg>;
-    store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup});
+    store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup}, [&](const auto& activation) {
+        if constexpr (kIsFp8<Cfg> && kIsPacked<Cfg>) {
+            if (p.epilogue.cast_scales.data)
+                return store_interleaved<Cfg>(p, task.tile, acc, smem, warpgroup, activation), true;
+        }
+        return false;
+    });
 }
 
 template <class Cfg>
@@ -158,12 +170,13 @@ EW_DEVICE void sm90_gemm(const GemmParams& p) {
     }
     follow_previous_kernel();
 
+    constexpr int kProducerRegisters = kIsFp8<Cfg> && kIsPacked<Cfg> ? EW_REGS : 40;
     const u32 warpgroup = warp_index() / kWarpgroupWarps;
     if (warpgroup == kMathWarpgroups) {
-        shrink_registers<40>();
+        shrink_registers<kProducerRegisters>();
         load_tiles<Cfg>(p, smem);
     } else {
-        grow_registers<232>();
+        grow_registers<252 - kProducerRegisters / 2>();
         if constexpr (Cfg::kCooperative) {
             run_cooperative<Cfg>(p, smem, warpgroup);
         } else {

@@ -4,7 +4,7 @@ pub(super) mod tensor_maps;
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::{LINE_BYTES, Shape, TILE_N};
 
@@ -45,6 +45,9 @@ impl Plan {
         match operands.main_loop {
             // Few rows leave the shared memory to weights in flight. 176 is the most that leaves room for four stages.
             MainLoop::Plain => [deepest(PingPong, 32, 8, 1), deepest(Multicast, 176, 88, 1)],
+            MainLoop::Packed(_) if operands.quant == ActivationQuant::Fp8 => {
+                [deepest(Cooperative, std::env::var("EW_TILE").map_or(112, |v| v.parse().unwrap()), 16, 1); 2]
+            }
             // 160 rows is the most that leaves registers for a k-block's decoded weights.
             MainLoop::Packed(_) => [deepest(Cooperative, 160, 16, 1); 2],
             // Neither is ping-pong, so that a warpgroup has all 128 activations that share a scale.
@@ -63,8 +66,9 @@ impl Plan {
     pub fn shape(&self) -> Shape {
         let Self { operands, schedule, tile_m, stages, staged_steps, .. } = *self;
         let tile_n = if schedule == KernelSchedule::PingPong { TILE_N } else { 2 * TILE_N };
-        let scales = if operands.quant == ActivationQuant::Fp8 { 4 * (tile_n + tile_m) } else { 0 };
-        let stage = tile_n * operands.main_loop.output_bytes() + tile_m * LINE_BYTES + scales + TASK_BYTES;
+        let scales =
+            4 * operands.row_order().map_or(0, |order| tile_m + if order == RowOrder::Natural { tile_n } else { 0 });
+        let stage = tile_n * operands.output_bytes() + tile_m * LINE_BYTES + scales + TASK_BYTES;
         let smem_bytes = stages * stage + staged_steps * STAGING_BYTES + (2 * stages + 2) * 8;
         let cluster_blocks = if schedule == KernelSchedule::Multicast { 2 } else { 1 };
         Shape { tile_m, tile_n, threads: 384, smem_bytes, cluster_blocks }

@@ -22,7 +22,7 @@ template <class Cfg>
 struct Smem {
     static constexpr u32 kStaging = Cfg::kStages * kStageBytes<Cfg>;
     static constexpr u32 kScales = kStaging + kMathWarpgroups * kStagingBytes<Cfg>;
-    static constexpr u32 kScaleBytes = kIsFp8<Cfg> ? kStageBytes<Cfg> / kLineBytes * 4 : 0;
+    static constexpr u32 kScaleBytes = kIsFp8<Cfg> ? (Cfg::kTileM + (kIsPacked<Cfg> ? 0 : Cfg::kTileN)) * 4 : 0;
     static constexpr u32 kTasks = kScales + Cfg::kStages * kScaleBytes;
     static constexpr u32 kClaims = kTasks + Cfg::kStages * 16;
     static constexpr u32 kBarriers = kClaims + Cfg::kStages * 8;
@@ -32,7 +32,7 @@ struct Smem {
 
     EW_DEVICE u32 stage(u32 s) const { return base + s * kStageBytes<Cfg>; }
     EW_DEVICE u32 staging(u32 warpgroup) const { return base + kStaging + warpgroup * kStagingBytes<Cfg>; }
-    // In a wgrad, the four of each sixteen rows that a thread accumulates lie together.
+    // With `swap_ab`, the four of each sixteen rows that a thread accumulates lie together.
     EW_DEVICE u32 row_scales(u32 s) const { return base + kScales + s * kScaleBytes; }
     EW_DEVICE u32 weight_scales(u32 s) const { return row_scales(s) + Cfg::kTileM * 4; }
     EW_DEVICE u32 task(u32 s) const { return base + kTasks + s * 16; }

@@ -57,10 +57,10 @@ struct BoxCopier {
     EW_DEVICE u32 block() const { return warp * kBlocks + TileScheduler<Cfg>::rank(); }
 };
 
-// Each thread copies the scale of one row, and those of the weights that have its number.
+// Each thread copies the scale of one row, and those of the weights that have its number, unless they are packed.
 template <class Cfg>
 struct ScaleCopier {
-    static constexpr u32 kWeightScales = kRowsOffset<Cfg> / kLineBytes / kScaleLines<Cfg>;
+    static constexpr u32 kWeightScales = Cfg::kTileN / kScaleLines<Cfg>;
     static constexpr u32 kRounds = divide_up(kWeightScales, kWarpgroupThreads);
     const float *row_source, *weight_source[kRounds];
     const float *row_scale, *weight_scale[kRounds];  // of this k-block
@@ -70,11 +70,15 @@ struct ScaleCopier {
         const u32 row = tile.first_row + min(thread(), tile.rows - 1);
         row_source = p.x.scales.of_row(Cfg::kGathers ? p.x.gather[row] : row);
 #pragma unroll
-        for (u32 i = 0; i < kRounds; ++i) {
-            const u32 line = (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>, block = line / kSliceN;
-            const u32 output = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kSliceN;
-            weight_source[i] = p.weights.scales.of_output(tile.group, min(output, p.n - 1));
+        for (u32 i = 0; i < kRounds && !kIsPacked<Cfg>; ++i) {
+            weight_source[i] = p.weights.scales.of_output(
+                tile.group, output_of_line(p, tile, (i * kWarpgroupThreads + thread()) * kScaleLines<Cfg>));
         }
+    }
+
+    static EW_DEVICE u32 output_of_line(const GemmParams& p, const Tile& tile, u32 line) {
+        const u32 block = line / kSliceN;
+        return min(first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + line % kSliceN, p.n - 1);
     }
 
     static EW_DEVICE bool exists(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block) {
@@ -85,16 +89,29 @@ struct ScaleCopier {
         const u32 block = exists(p, extent, k_block) ? extent.start(k_block) / kScaleK : 0;
         pin_pointer(row_scale = row_source + block * p.x.scales.k_block_stride);
 #pragma unroll
-        for (u32 i = 0; i < kRounds; ++i)
+        for (u32 i = 0; i < kRounds && !kIsPacked<Cfg>; ++i)
             pin_pointer(weight_scale[i] = weight_source[i] + block * p.weights.scales.k_block_stride);
     }
 
-    EW_DEVICE void copy(const GemmParams& p, const Extent<Cfg>& extent, u32 k_block, Smem<Cfg> smem, u32 stage) const {
+    // Scales by channel come once, with the last k-block.
+    EW_DEVICE void copy(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 k_block, Smem<Cfg> smem,
+                        u32 stage) const {
         const u32 row = thread();
         const u32 place = !kSwapAB<Cfg> ? row : row / kRowStep * kRowStep + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
-        copy_word_async(smem.row_scales(stage) + place * 4, row_scale, exists(p, extent, k_block));
+        if (row < Cfg::kTileM)
+            copy_word_async(smem.row_scales(stage) + place * 4, row_scale, exists(p, extent, k_block));
+        if (!kSwapAB<Cfg> && p.channel_scales) {
+            if (k_block + 1 < extent.k_blocks()) return;
+            const float* scales = p.weights.scales.data + tile.group * p.weights.scales.group_stride;
+#pragma unroll 1
+            for (u32 line = thread(); line < Cfg::kTileN; line += kWarpgroupThreads) {
+                copy_word_async(smem.weight_scales(stage) + line * 4,
+                                scales + output_of_line(p, tile, line) * p.weights.scales.line_stride, true);
+            }
+            return;
+        }
 #pragma unroll
-        for (u32 i = 0; i < kRounds; ++i) {
+        for (u32 i = 0; i < kRounds && !kIsPacked<Cfg>; ++i) {
             const u32 index = i * kWarpgroupThreads + thread();
             if (index >= kWeightScales) break;
             copy_word_async(smem.weight_scales(stage) + index * 4, weight_scale[i], exists(p, extent, k_block));
@@ -126,7 +143,7 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             if (elect_lane()) boxes.copy(p, tile, extent, k_block, smem.stage(state.stage), smem.full(state.stage));
             __syncwarp();
             if constexpr (kThreadsCopyRows<Cfg>) rows.copy(smem.stage(state.stage));
-            if constexpr (kIsFp8<Cfg>) scales.copy(p, extent, k_block, smem, state.stage);
+            if constexpr (kIsFp8<Cfg>) scales.copy(p, tile, extent, k_block, smem, state.stage);
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(state.stage), k_block);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.full(state.stage));
             if constexpr (Cfg::kCooperative) dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());

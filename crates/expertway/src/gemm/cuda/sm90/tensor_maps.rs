@@ -27,7 +27,8 @@ pub fn tensor_map(
     })?)
 }
 
-pub fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
+/// `packed_blocks` is how many k-blocks of packed weights make one of the GEMM's.
+pub fn weights_map(cuda: &Cuda, weights: &Weights, packed_blocks: u32) -> Result<TensorMap> {
     let Weights { address, dtype, inputs, outputs, groups, stride, group_stride, .. } = *weights;
     if let Some(layout) = weights.packing().map(|packing| packing.layout()) {
         // A box holds one k-block of eight strips.
@@ -37,7 +38,7 @@ pub fn weights_map(cuda: &Cuda, weights: &Weights) -> Result<TensorMap> {
             element_bytes: 4,
             dims: [layout.k_blocks * strip_bytes / 4, strips, groups].map(|size| size as u64),
             stride_bytes: [layout.k_blocks * strip_bytes, group_stride].map(|stride| stride as u64),
-            box_dims: [strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
+            box_dims: [packed_blocks * strip_bytes as u32 / 4, TILE_N / 2 / STRIP_OUTPUTS as u32, 1],
             swizzled: false,
         })?);
     }

@@ -14,7 +14,7 @@ struct PackedReader {
     static constexpr u32 kWords = kCodeBytes<Cfg> / 16, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
     struct Weights {
         u32 words[kSmallStrips][2][kWords];
-        u32 scales[kQuarters];  // E8M0 has a pair for each k-block
+        u32 scales[kQuarters];  // bytes have a word for each k-block
         u32 zeros[kQuarters];
     };
     using Rows = u32[kInputs / 8];
@@ -31,7 +31,7 @@ struct PackedReader {
             const u64 k_blocks = u64{tile.output(p, i) / kStripOutputs} * p.packed.k_blocks;
             strips[i] = tile.weights(p) + k_blocks * kStripBytes + lane_index() * kWords * 4;
         }
-        const u32 bytes = kMayBeF32 ? p.packed.scale_bytes() : 2;
+        const u32 bytes = kMayBeF32 ? p.packed.scale_bytes() : kByteScales<Decoder> == 4 ? 4 : 2;
         scales = p.packed.scales_of(tile.group) + tile.output(p, lane_index() % 4) * bytes;
     }
 
@@ -41,8 +41,8 @@ struct PackedReader {
     }
 
     EW_DEVICE u32 load_scale(const u8* source) const {
-        const bool is_f32 = kMayBeF32 && p.packed.scales.dtype == DType::kF32;
-        return is_f32 ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
+        const bool is_word = kByteScales<Decoder> == 4 || kMayBeF32 && p.packed.scales.dtype == DType::kF32;
+        return is_word ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
     }
 
     // A k-block past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.
@@ -54,7 +54,7 @@ struct PackedReader {
             for (u32 i = 0; i < kSmallStrips; ++i) {
                 load_once<kWords>(weights.words[i][half], strips[i] + k_block * kStripBytes, policy);
             }
-            if constexpr (Decoder::kScaling == Scaling::kMx) {
+            if constexpr (kByteScales<Decoder> > 0) {
                 const bool exists = 2 * chunk + half == k_block;
                 weights.scales[half] = exists ? load_scale(scales + u64{k_block} * p.packed.scale_row_bytes) : 0;
             }

@@ -78,12 +78,12 @@ struct Fp8Reader : LineReader<1> {
     using T = typename Cfg::Element;
     struct Weights {
         Words words;
-        float scale;  // of the block `lane % 2`
+        float scale;  // of its output in strip `lane % 4`
     };
     const float* weight_scales;
 
     EW_DEVICE Fp8Reader(const GemmParams& params, const SmallTile& tile) : LineReader(params, tile) {
-        weight_scales = p.weights.scales.of_output(tile.group, tile.output(p, lane_index() % 2 * 2));
+        weight_scales = p.weights.scales.of_output(tile.group, tile.output(p, lane_index() % 4));
     }
 
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
@@ -114,7 +114,7 @@ struct Fp8Reader : LineReader<1> {
 
     template <class Arrived>
     EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
-        const float scales[2] = {__shfl_sync(kAllLanes, weights.scale, 0), __shfl_sync(kAllLanes, weights.scale, 1)};
+        const float first_scale = __shfl_sync(kAllLanes, weights.scale, 0, 4);
         arrived();
         SmallSums own = {};
         u32 pairs[16];
@@ -130,9 +130,13 @@ struct Fp8Reader : LineReader<1> {
             multiply_codes<T>(own, weights.words, pairs);
         }
 #pragma unroll
-        for (u32 i = 0; i < 8; ++i) {
-            float& sum = sums[i / 4][i % 4];
-            sum = fmaf(factors[i % 2] * scales[i / 4], own[i / 4][i % 4], sum);
+        for (u32 strip = 0; strip < kSmallStrips; ++strip) {
+            const float scale = strip ? __shfl_sync(kAllLanes, weights.scale, strip, 4) : first_scale;
+#pragma unroll
+            for (u32 i = 0; i < 2; ++i) {
+                float& sum = sums[strip / 2][strip % 2 * 2 + i];
+                sum = fmaf(factors[i] * scale, own[strip / 2][strip % 2 * 2 + i], sum);
+            }
         }
     }
 };

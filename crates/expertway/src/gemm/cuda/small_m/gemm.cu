@@ -80,7 +80,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
 
     const u32 output = tile.first_output(p, lane / kSmallBlockN) + lane % kSmallBlockN;
     const u32 nearest = min(output, p.n - 1);
-    const float scale = kScalesSums<Cfg> ? p.packed.scales.real<true>(tile.group, nearest) : 1.0f;
+    const float scale = output_scale<Cfg, true>(p, tile.group, nearest);
     const float bias = p.epilogue.bias.data ? p.epilogue.bias.real<true>(tile.group, nearest) : -0.0f;
     SmallSums sums = {};
     if constexpr (kIsPacked<Cfg>) {

@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::Shape;
 use crate::runtime::Capabilities;
@@ -11,8 +11,6 @@ const TILE_M: u32 = 8;
 /// The outputs that a warp takes.
 const WARP_N: u32 = 32;
 const BLOCK_WARPS: u32 = 4;
-/// The blocks that the registers of an SM allow.
-pub const SM_BLOCKS: u32 = 4;
 /// What a warp should read, at least, to make up for its start, unless all warps start together.
 const WARP_BYTES: usize = 16 << 10;
 /// With fewer waves of blocks, the last one leaves too much of the GPU idle.
@@ -22,13 +20,20 @@ const WAVES: usize = 4;
 pub const SHAPE: Shape =
     Shape { tile_m: TILE_M, tile_n: BLOCK_WARPS * WARP_N, threads: BLOCK_WARPS * 32, smem_bytes: 0, cluster_blocks: 1 };
 
+/// The blocks that the registers of an SM allow.
+pub fn sm_blocks(operands: Operands) -> u32 {
+    if matches!(operands.main_loop, MainLoop::Packed(decoder) if decoder.code_bits == 8) { 3 } else { 4 }
+}
+
 pub fn exists(gpu: &GpuInfo, operands: Operands) -> bool {
-    Capabilities::of(gpu).has_mma_k16 && operands.main_loop != MainLoop::Wgrad
+    Capabilities::of(gpu).has_mma_k16
+        && operands.main_loop != MainLoop::Wgrad
+        && operands.row_order() != Some(RowOrder::Interleaved)
 }
 
 /// Whether it is the best kernel on `sms` SMs. Its many blocks would not keep to a budget.
 pub fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
-    let &Problem { operands, m, k, groups, width, transposed, allows_small_m, .. } = problem;
+    let &Problem { small_m_operands: operands, m, k, groups, width, transposed, allows_small_m, .. } = problem;
     let can_run = exists(gpu, operands) && sms == gpu.sms && groups > 0 && !transposed && allows_small_m;
     // On the H100, TMA reads floats about 5% faster, which in the end makes up for its slower start.
     // Counting a gate and its up as one gives both GEMMs of a layer the same answer.
@@ -36,15 +41,18 @@ pub fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
     let is_short = match operands.main_loop {
         MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
         MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
+        _ if problem.operands != operands => {
+            weights_per_sm <= std::env::var("EW_SMALL").map_or(1 << 40, |v| v.parse().unwrap())
+        }
         _ => true,
     };
     can_run && problem.fits(TILE_M, TILE_M / 2) && is_short
 }
 
 /// The warps of a block that share the K of one tile.
-pub fn split_k(gpu: &GpuInfo, &Problem { operands, m, n, k, groups, .. }: &Problem) -> u32 {
+pub fn split_k(gpu: &GpuInfo, &Problem { small_m_operands: operands, m, n, k, groups, .. }: &Problem) -> u32 {
     let n_tiles = n.div_ceil(WARP_N as usize);
-    let (tiles, wave) = (groups.min(m) * n_tiles, (gpu.sms * SM_BLOCKS * BLOCK_WARPS) as usize);
+    let (tiles, wave) = (groups.min(m) * n_tiles, (gpu.sms * sm_blocks(operands) * BLOCK_WARPS) as usize);
     let tile_bytes = WARP_N as usize * k * operands.main_loop.weight_bits() / 8;
     let choices = || (0..=BLOCK_WARPS.ilog2()).map(|power| 1 << power);
     let in_one_wave = choices().rfind(|splits| tiles * splits <= wave);
@@ -68,7 +76,17 @@ mod tests {
     /// The gate/up and down GEMMs of a layer on an H100.
     fn layer(main_loop: MainLoop, m: usize, [n, k, groups]: [usize; 3]) -> [Problem; 2] {
         let operands = Operands::new(main_loop, Capabilities::of(&gpu(90)));
-        let down = Problem { operands, m, n, k, groups, width: n, transposed: false, allows_small_m: true };
+        let down = Problem {
+            operands,
+            small_m_operands: operands,
+            m,
+            n,
+            k,
+            groups,
+            width: n,
+            transposed: false,
+            allows_small_m: true,
+        };
         [Problem { n: 2 * k, k: n, width: k, ..down }, down]
     }
 
