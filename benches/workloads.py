@@ -5,7 +5,7 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support import reference
 
 DEVICE = "cuda"
-FORMATS = ("bf16", "fp8", "int4", "fp6", "mxfp4")
+# The arguments of `ew.quantize` for each kind of weights. A name that ends in "-a8" also has FP8 activations.
+QUANTIZED: dict[str, dict[str, Any]] = {
+    **{name: {"format": name} for name in ("fp8", "int4", "fp6", "mxfp4", "nvfp4", "mxfp8", "int8")},
+    "fp8-channel": {"format": "fp8", "block": "channel"},
+    "fp8-32": {"format": "fp8", "block": (32, 32)},
+    "int4-a8": {"format": "int4", "zeros": "symmetric"},
+    "mxfp4-a8": {"format": "mxfp4"},
+}
+FORMATS = ("bf16", *QUANTIZED)
 ROUTINGS = ("uniform", "skewed", "hot")
 HOT_OVER_MEAN = 4
 FP8_BLOCK = 128
@@ -41,12 +49,14 @@ class Shape(NamedTuple):
 SHAPES = {
     "A": Shape(2048, 768, 128, 8),
     "B": Shape(7168, 2048, 32, 8),
+    "C": Shape(2048, 512, 256, 8),
+    "D": Shape(4096, 256, 256, 6),
     "mixtral": Shape(4096, 14336, 8, 2),
     "gpt-oss": Shape(2880, 2880, 32, 4),
     "qwen3-235b": Shape(4096, 1536, 128, 8),
     "granite": Shape(1024, 512, 32, 8),
 }
-SHAPE_HELP = "A (Qwen3-30B-A3B), B (32 experts of DeepSeek-V3), mixtral, gpt-oss, qwen3-235b, granite, or H,I,E,k"
+SHAPE_HELP = f"{', '.join(SHAPES)}, or H,I,E,k"
 
 
 def shape_name(text: str) -> str:
@@ -64,12 +74,13 @@ class Weights:
 
     def __init__(self, gate_up: Tensor, down: Tensor, format: str = "bf16") -> None:
         self.format = format
-        self.stored = [w if format == "bf16" else ew.quantize(w, format) for w in (gate_up, down)]
+        self.stored = [w if format == "bf16" else ew.quantize(w, **QUANTIZED[format]) for w in (gate_up, down)]
+        self.input_format = "fp8" if format.endswith("-a8") else None
 
     @functools.cached_property
     def values(self) -> list[Tensor]:
         """What the stored weights stand for. Low-bit kernels decode to BF16, and FP8 ones scale in float32."""
-        dtype = torch.float32 if self.format == "fp8" else torch.bfloat16
+        dtype = torch.float32 if self.format in ("fp8", "fp8-channel") or self.input_format else torch.bfloat16
         return [w if isinstance(w, Tensor) else w.dequantize(dtype) for w in self.stored]
 
 
@@ -79,6 +90,10 @@ class Problem:
     ids: Tensor
     topk_weights: Tensor
     weights: Weights
+
+    def run(self, input_format: str | None) -> Tensor:
+        gate_up, down = self.weights.stored
+        return ew.experts(self.x, self.ids, self.topk_weights, gate_up, down, input_format=input_format)
 
     def counts(self) -> Tensor:
         return self.ids.flatten().bincount(minlength=self.weights.stored[0].shape[0])
@@ -92,9 +107,12 @@ class Problem:
         # One rounding of an activation can flip its FP8 value.
         reference.assert_matches(y[sample(len(y))], self._sampled_results, 4.0 if self._casts else slack)
 
-    @property
+    @functools.cached_property
     def _casts(self) -> bool:
-        return self.weights.format == "fp8" and multiplies_fp8(self.x)
+        if self.weights.input_format:
+            # The smallest batches keep their activations.
+            return not torch.equal(self.run(self.weights.input_format), self.run(None))
+        return self.weights.format in ("fp8", "fp8-channel") and multiplies_fp8(self.x)
 
     @functools.cached_property
     def _sampled_results(self) -> Tensor:
@@ -114,7 +132,7 @@ class Problem:
 
 
 def expertway_layer(p: Problem) -> Contender:
-    return lambda: ew.experts(p.x, p.ids, p.topk_weights, *p.weights.stored), p.check_layer
+    return functools.partial(p.run, p.weights.input_format), p.check_layer
 
 
 def backend() -> str:

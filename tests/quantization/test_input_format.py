@@ -8,7 +8,7 @@ import torch
 import expertway as ew
 from expertway._runtime._tensors import multiplies_fp8
 from support import quantized, reference
-from support.low_bit import ACT_ORDER, E4M3, FP6, INT4, INT8, MXFP4, NVFP4, Kind, float_values, random_parts
+from support.low_bit import ACT_ORDER, E4M3, FP6, INT4, INT8, MXFP4, NVFP4, Kind, random_parts
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
 from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
 
@@ -20,14 +20,17 @@ KINDS = [*DECODERS, INT4, Kind("int4", 256, "integer", F32), Kind("int4", -1, "i
 COUNTS = [0, 1, 7, 20, 33, 50, 70, 90, 100, 129, 300]
 
 
+def multiplied(parts, device):
+    """FP8 tensor cores take four significant bits of NVFP4, whose global scales are powers of two here."""
+    if parts.kind != NVFP4 or not multiplies_fp8(torch.empty(0, device=device)):
+        return parts.values()
+    mantissas, exponents = parts.values().frexp()
+    return (16 * mantissas).round() / 16 * 2.0 ** exponents.double()
+
+
 def weight(data, kind, *shape):
-    """A weight, and its values as FP8 tensor cores take them."""
     parts = random_parts(data.generator, kind, *shape)
-    w, values = parts.weight(data.device), parts.values()
-    if kind == NVFP4 and multiplies_fp8(w.data):
-        unit = 8 * parts.global_scales.double().unsqueeze(-1)
-        values = (values / unit).float().to(E4M3).double() * unit
-    return w, values
+    return parts.weight(data.device), multiplied(parts, data.device)
 
 
 def layer_of(data, kinds, **options):
@@ -74,8 +77,13 @@ def test_slices_and_a_float32_result(device, kind):
 def picked(parts, device):
     """Each weight, as the GEMM finds it with a row that has only that input."""
     outputs, inputs = parts.codes.shape
-    x, out = 448 * torch.eye(inputs, dtype=BF16, device=device), torch.empty(inputs, outputs, device=device)
-    return ew.linear(x, parts.weight(device), out=out, **FP8).cpu().double().T / 448
+    x, w = 448 * torch.eye(inputs, dtype=BF16, device=device), parts.weight(device)
+    whole, in_parts = torch.empty(2, inputs, outputs, device=device)
+    ew.linear(x, w, out=whole, **FP8)
+    for rows, out in zip(x.split(32), in_parts.split(32), strict=True):
+        ew.linear(rows, w, out=out, **FP8)
+    assert torch.equal(whole, in_parts)
+    return whole.cpu().double().T / 448
 
 
 @pytest.mark.parametrize("span", [(106, 133), (105, 107), (132, 134), (20, 220)], ids=str)
@@ -93,10 +101,7 @@ def test_no_nvfp4_scale_is_flushed_or_clipped(device, span):
     data = Data("cpu")
     parts = random_parts(data.generator, NVFP4, 256, 256)
     parts = parts._replace(scales=torch.randint(*span, (256, 16), generator=data.generator).byte().view(E4M3))
-    got, want = picked(parts, device), parts.values()
-    torch.testing.assert_close(got, want, rtol=2**-4, atol=0)
-    powers = float_values("nvfp4")[parts.codes].abs().log2().frac() == 0
-    torch.testing.assert_close(got[powers], want[powers], rtol=2**-20, atol=0)
+    torch.testing.assert_close(picked(parts, device), multiplied(parts, device), rtol=2**-20, atol=0)
 
 
 @pytest.mark.parametrize("kind", [SYMMETRIC, Kind("int4", 128, "integer", F32)], ids=str)
@@ -122,7 +127,8 @@ def test_the_smallest_batches_keep_their_activations(device, kind):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_layers(device, kind, dtype):
-    check_layer(*layer_of(Data(device, dtype), (kind, kind), counts=COUNTS, H=264, I=328, biases=True), **FP8)
+    for counts in (COUNTS, [0, 1, 17, 70]):
+        check_layer(*layer_of(Data(device, dtype), (kind, kind), counts=counts, H=264, I=328, biases=True), **FP8)
 
 
 @pytest.mark.parametrize("kind", DECODERS, ids=str)
@@ -149,7 +155,8 @@ def test_layer_shapes(device, kind, sizes):
 )
 def test_activations_and_interleaving(device, kind, activation, interleaved):
     options = {"activation": activation, "interleaved": interleaved, "biases": True}
-    check_layer(*layer_of(Data(device), (kind, kind), counts=[3, 0, 170, 100], I=328, **options), **FP8)
+    for counts in ([3, 0, 170, 100], [3, 0, 40]):
+        check_layer(*layer_of(Data(device), (kind, kind), counts=counts, I=328, **options), **FP8)
 
 
 @pytest.mark.parametrize("counts", [[2, 0, 1], memcheck([5, 0, 40]), [5, 0, 700]], ids=str)

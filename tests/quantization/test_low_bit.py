@@ -108,7 +108,7 @@ def test_every_mxfp4_code_is_decoded_with_every_scale(device, low, high, dtypes)
 
 @pytest.mark.parametrize(
     "kind",
-    [Kind("int8", 32, zeros, dtype) for zeros, dtype in zip(ZEROS, (F32, BF16, F16), strict=True)]
+    [Kind("int8", 32, zeros, dtype) for zeros, dtype in (("symmetric", F32), ("integer", BF16), ("integer", F16))]
     + [Kind("fp8", 32, scale_dtype=dtype) for dtype in (BF16, F16, F32)],
     ids=str,
 )
@@ -195,6 +195,7 @@ def test_slices_and_a_float32_result(device, rows):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_layers(device, kind, dtype):
     check_layer(*random_layer(Data(device, dtype), kind, counts=COUNTS, H=264, I=136, biases=True))
+    check_layer(*random_layer(Data(device, dtype), kind, counts=[0, 1, 17, 70], H=392, I=136))
     check_layer(*random_layer(Data(device, dtype), kind, T=1, H=256, I=128, E=3))
 
 

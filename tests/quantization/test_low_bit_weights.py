@@ -54,10 +54,12 @@ def documented_values(state):
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16, F32], ids=str)
-@pytest.mark.parametrize("zeros", ZEROS)
 @pytest.mark.parametrize("group_size", [32, 96, None, -1])
-@pytest.mark.parametrize(("format", "steps", "default"), [("int4", 15, 128), ("int8", 255, 328)])
-def test_integers_are_rounded_to_a_grid_that_spans_each_group(format, steps, default, group_size, zeros, dtype):
+@pytest.mark.parametrize(
+    ("format", "zeros"), [*(("int4", zeros) for zeros in ZEROS), *(("int8", zeros) for zeros in ZEROS[:2])]
+)
+def test_integers_are_rounded_to_a_grid_that_spans_each_group(format, zeros, group_size, dtype):
+    steps, default = (15, 128) if format == "int4" else (255, 328)
     weight = Data("cpu", dtype).normal(2, 5, 328)
     weight[0, 1], weight[0, 2] = 0, weight[0, 2].abs() + 1
     w = ew.quantize(weight, format, group_size=group_size, zeros=zeros)
@@ -278,6 +280,7 @@ def restore(field=None, value=None, prefix="", **parts):
         (lambda: Weight.fp6(CODES[..., :24], SCALES), ValueError, r"`scales` has shape .* must be \[2, 4, 1\]"),
         (lambda: Weight.fp6(CODES[..., :24], SCALES, format="e3m2"), ValueError, "`format` is 'e3m2'"),
         (lambda: Weight.mxfp4(CODES, SCALES), TypeError, "`scales` is float32"),
+        (lambda: ew.quantize(ONES, "int8", zeros="float"), ValueError, "`zeros` is 'float', but for int8 must be"),
         (lambda: nvfp4(torch.ones(3)), ValueError, r"`global_scales` has shape \[3\], but must be \[\], \[2\], or"),
         (lambda: nvfp4(torch.ones(2, 3)), ValueError, "divides the 4 outputs"),
         (lambda: nvfp4(1.0), TypeError, "`global_scales` is of type float"),

@@ -17,6 +17,7 @@ FORMS = [
         (format, {"zeros": zeros, "group_size": size})
         for format in ("int4", "int8")
         for zeros, size in (("float", 128), ("float", 32), ("integer", 96), ("symmetric", -1))
+        if format == "int4" or zeros != "float"
     ),
     *((format, {}) for format in ("fp6_e3m2", "fp6_e2m3", "mxfp4", "nvfp4", "mxfp8")),
     *(("fp8", {"block": block}) for block in ("channel", "tensor", (32, 32), (1, 64), (16, 256))),

@@ -127,7 +127,7 @@ class QuantizedWeight:
         groups: Tensor | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> QuantizedWeight:
-        """As `int4`, for `codes` of shape [.., N, K]. They and integer `zeros` are int8, or uint8 and 128 higher."""
+        """As `int4`, for `codes` of shape [.., N, K]. They and any `zeros` are int8, or uint8 and 128 higher."""
         parts = {
             "codes": _as_bytes(codes, torch.int8),
             "scales": scales,
@@ -284,8 +284,8 @@ def quantize(
     `"fp8"` is E4M3 with a float32 scale for each `block` of each matrix: (128, 128) by default, or any (rows, columns),
     "channel" or "tensor". `"fp6"` (or `"fp6_e3m2"`) and `"fp6_e2m3"` have a scale for each row, `"mxfp4"` and `"mxfp8"`
     a power of two for each 32 inputs, and `"nvfp4"` an E4M3 scale for each 16. `"int4"` and `"int8"` have a scale for
-    each `group_size` inputs (-1 is a whole row), and `zeros` that are "float", "integer" or "symmetric". The defaults
-    are 128 and "float" for int4, and -1 and "symmetric" for int8.
+    each `group_size` inputs (-1 is a whole row), and `zeros` that are "integer", "symmetric" or, for int4, "float". The
+    defaults are 128 and "float" for int4, and -1 and "symmetric" for int8.
 
     NaN and Inf are refused. In compiled code or a CUDA graph, they make all of that FP8 matrix's values NaN instead.
     """

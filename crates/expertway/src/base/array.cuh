@@ -6,7 +6,8 @@ enum class DType : u32 { kBF16, kF16, kF32, kI32, kI64, kU8, kF8E4M3, kF8E5M2 };
 
 // The float of `dtype` in the low bits of `word`.
 EW_DEVICE float widen_float(u32 word, DType dtype) {
-    return dtype == DType::kF32 ? __uint_as_float(word) : dtype == DType::kBF16 ? BF16::low(word) : F16::low(word);
+    const float half = F16::low(word), other = __uint_as_float(word << (dtype == DType::kBF16 ? 16 : 0));
+    return dtype == DType::kF16 ? half : other;
 }
 
 // The bits of the nearest float of `dtype`.

@@ -29,6 +29,9 @@ EW_DEVICE u32 lane_index() { return threadIdx.x % kWarpLanes; }
 // The shuffle tells the compiler that the value is the same across the warp.
 EW_DEVICE u32 warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpLanes, 0); }
 
+// Has the compiler keep `value` in a register. It would otherwise work it out again from the thread's slow index.
+EW_DEVICE u32 kept(u32 value) { return __shfl_xor_sync(kAllLanes, value, 0); }
+
 EW_DEVICE u32 shared_address(const void* pointer) { return static_cast<u32>(__cvta_generic_to_shared(pointer)); }
 
 EW_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }

@@ -23,6 +23,12 @@ EW_DEVICE u32 load_shared_word(u32 address) {
     return word;
 }
 
+EW_DEVICE u32 load_shared_half(u32 address) {
+    u32 half;
+    asm volatile("ld.shared.u16 %0, [%1];" : "=r"(half) : "r"(address) : "memory");
+    return half;
+}
+
 EW_DEVICE u32 load_shared_byte(u32 address) {
     u32 byte;
     asm volatile("ld.shared.u8 %0, [%1];" : "=r"(byte) : "r"(address) : "memory");

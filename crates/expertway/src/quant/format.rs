@@ -178,7 +178,8 @@ fn parse<'a>(fields: &mut impl Iterator<Item = &'a str>) -> Option<WeightFormat>
     }
     if packing.is_grouped() {
         packing = packing.group_size(fields.next()?.parse().ok()?).ok()?;
-        packing.zeros = Zeros::named(fields.next()?)?;
+        let zeros = Zeros::named(fields.next()?)?;
+        packing = if zeros == Zeros::Symmetric { packing } else { packing.zeros(zeros).ok()? };
         packing.reordered = fields.next().map_or(Some(false), |last| (last == "reordered").then_some(true))?;
     }
     Some(WeightFormat::Packed(packing))

@@ -38,14 +38,8 @@ pub(crate) trait Kernel: Copy + Eq + Hash + Send + Sync + 'static {
         let Entry { name, file, config, function } = self.entry();
         let (params, checks) = (Self::Params::NAME, Self::Params::layout_checks());
         let bounds = format!("{}, {}", self.threads(), self.least_blocks());
-        let defs = std::env::var("EW_DEFS")
-            .unwrap_or_default()
-            .split_whitespace()
-            .filter(|_| name.contains("fp8"))
-            .map(|d| format!("#define {}\n", d.replace('=', " ")))
-            .collect::<String>();
         let text = format!(
-            "{defs}#include \"{file}\"\n\n{checks}\n{config}\n\
+            "#include \"{file}\"\n\n{checks}\n{config}\n\
              extern \"C\" __global__ void __launch_bounds__({bounds}) {name}(const __grid_constant__ {params} p) {{\n    \
              {function}(p);\n}}\n"
         );

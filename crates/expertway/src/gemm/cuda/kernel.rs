@@ -116,7 +116,11 @@ impl Kernel for GemmKernel {
     }
 
     fn least_blocks(&self) -> u32 {
-        if self.plan.is_small_m() { small_m::sm_blocks(self.plan.operands()) } else { 1 }
+        match self.plan {
+            Plan::SmallM(operands) => small_m::sm_blocks(operands),
+            Plan::Sm80(_) => 1,
+            Plan::Sm90(plan) => plan.sm_blocks,
+        }
     }
 
     fn cluster(&self) -> u32 {

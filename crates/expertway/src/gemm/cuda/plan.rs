@@ -67,7 +67,7 @@ impl Plan {
         match self {
             Self::SmallM(operands) => sms * small_m::sm_blocks(*operands),
             Self::Sm80(plan) => plan.resident_blocks(gpu, sms),
-            Self::Sm90(plan) => sms - sms % plan.shape().cluster_blocks,
+            Self::Sm90(plan) => plan.resident_blocks(gpu, sms),
         }
     }
 }

@@ -31,7 +31,7 @@ struct Int4Decoder : DecoderBase {
         return lane / 16 * 2 * half_bytes + DecoderBase::lane_offset(packed, lane, half_bytes);
     }
 
-    EW_DEVICE void load_scales(const PackedParams& packed, u32 address) {
+    EW_DEVICE void load_scales(const PackedParams& packed, u32 address, u32) {
         load_matrices<true>(groups, address);
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) offsets[block] = take_integer_zeros(packed, groups[2 + block]);
@@ -102,13 +102,13 @@ struct Int4MixedDecoder : DecoderBase {
 // The E4M3 codes from 0 to 16 are the multiples of 2^-9, so a code less its zero only needs a sign and a magnitude.
 template <class T>
 struct Int4Fp8Decoder : Fp8DecoderBase {
-    static constexpr u32 kStagedScaleBytes = 16;
+    static constexpr u32 kStagedScaleBytes = 16, kGroupSlices = 4;
     static constexpr Scaling kScaling = Scaling::kPerGroup;
     static constexpr float kGain = 512.0f;
 
     static EW_DEVICE float scale(const PackedParams& packed, u32 address) { return packed.widen(load_staged(address)); }
 
-    static EW_DEVICE u32 group(const PackedParams& packed, u32 address, u32 half_bytes, u32) {
+    static EW_DEVICE u32 load_group(const PackedParams& packed, u32 address, u32 half_bytes, u32) {
         if (packed.zeros != Zeros::kInteger) return 8 * kEachByte;
         return (__float_as_uint(scale(packed, address + 2 * half_bytes) + 0x1p23f) & 0xff) * kEachByte;
     }

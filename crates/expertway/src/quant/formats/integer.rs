@@ -35,7 +35,7 @@ const F16_LEAST: f32 = 1.0 / (1 << 24) as f32;
 fn quantize<const MIDDLE: u8>(quantizer: Quantizer, values: &[f32], codes: &mut [u8]) -> Option<[u32; 2]> {
     let ((low, high), last) = (extremes(values), 2.0 * f32::from(MIDDLE) - 1.0);
     let (scale, zero) = match quantizer.zeros {
-        Zeros::Float => return quantizer.stored(with_float_zero::<MIDDLE>(quantizer, [low, high], values, codes)),
+        Zeros::Float => return quantizer.stored(with_float_zero(quantizer, [low, high], values, codes)),
         Zeros::Integer => {
             let (low, high) = (low.min(0.0), high.max(0.0));
             let scale = scale_for(f64::from(high) - f64::from(low), last, quantizer.scale_dtype);
@@ -50,21 +50,15 @@ fn quantize<const MIDDLE: u8>(quantizer: Quantizer, values: &[f32], codes: &mut 
     quantizer.stored([scale, zero.into()])
 }
 
-fn with_float_zero<const MIDDLE: u8>(
-    quantizer: Quantizer,
-    [low, high]: [f32; 2],
-    values: &[f32],
-    codes: &mut [u8],
-) -> [f32; 2] {
-    let (Quantizer { dtype, scale_dtype, .. }, middle) = (quantizer, f32::from(MIDDLE));
+/// For int4.
+fn with_float_zero(quantizer: Quantizer, [low, high]: [f32; 2], values: &[f32], codes: &mut [u8]) -> [f32; 2] {
+    let Quantizer { dtype, scale_dtype, .. } = quantizer;
     let bf16 = |value| rounded(value, DType::BF16);
-    // To give the bits of torchao's int4, BF16 is rounded after every operation.
-    let as_torchao = MIDDLE == 8 && dtype == DType::BF16 && scale_dtype == DType::BF16;
-    let span = if as_torchao { bf16(high - low) } else { high - low };
-    let scale = scale_for(span.into(), 2.0 * middle - 1.0, scale_dtype);
-    let zero = rounded(low + middle * scale, scale_dtype);
-    let range = finite_range(quantizer, [-middle, middle - 1.0], scale, zero).map(|end| end + middle);
-    let least = zero - middle * scale;
+    // To give torchao's bits, BF16 is rounded after every operation.
+    let as_torchao = dtype == DType::BF16 && scale_dtype == DType::BF16;
+    let scale = scale_for(f64::from(if as_torchao { bf16(high - low) } else { high - low }), 15.0, scale_dtype);
+    let zero = rounded(low + 8.0 * scale, scale_dtype);
+    let (range, least) = (finite_range(quantizer, [-8.0, 7.0], scale, zero).map(|end| end + 8.0), zero - 8.0 * scale);
     if as_torchao {
         let least = bf16(least);
         encode(values, codes, |value| nearest(bf16(bf16(value - least) / scale), range));

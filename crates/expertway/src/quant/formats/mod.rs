@@ -46,7 +46,7 @@ registry! {
     Nvfp4 => nvfp4::NVFP4,
     /// An E4M3 float, times the power of two that 32 inputs share.
     Mxfp8 => e4m3::MXFP8,
-    /// 0 to 255, with scales and zeros as for int4.
+    /// 0 to 255, with scales and integer zeros as for int4.
     Int8 => integer::INT8,
     /// An E4M3 float, with a scale for each group of a row's inputs. This holds FP8 in small blocks.
     Fp8Groups => e4m3::GROUPS,

@@ -12,7 +12,7 @@ struct Mxfp4Decoder : DecoderBase {
 
     static EW_DEVICE u32 from_bf16(u32 pair) { return T::kIsBF16 ? pair : T::pack(BF16::low(pair), BF16::high(pair)); }
 
-    EW_DEVICE void load_scales(const PackedParams&, u32 address) { load_matrices<true>(scales, address); }
+    EW_DEVICE void load_scales(const PackedParams&, u32 address, u32) { load_matrices<true>(scales, address); }
 
     // A scale of up to 1 shares a multiplication with the code's own factor. Larger ones are taken as 1 here.
     EW_DEVICE void decode_slice(u32 (&pairs)[2], const PackedParams&, const u32 (&words)[4], u32 block, u32 strip,
@@ -60,28 +60,27 @@ struct Mxfp4Decoder : DecoderBase {
 template <class T>
 struct Mxfp4Fp8Decoder : Fp8DecoderBase {
     using Weight = E5M2;
-    static constexpr u32 kStagedScaleBytes = 8, kLeastScale = 106, kGreatestScale = 132;
+    static constexpr u32 kStagedScaleBytes = 8, kGroupSlices = 2, kLeastScale = 106, kGreatestScale = 132;
     static constexpr Scaling kScaling = Scaling::kMx;
     static constexpr float kGain = 0x1p-8f;
 
-    static EW_DEVICE void decode_scaled(u32 (&codes)[2], u32 word, u32 scale) {
+    static EW_DEVICE u32 load_group(const PackedParams&, u32 address, u32 half_bytes, u32 slice) {
+        return load_shared_half(address + slice / 2 * half_bytes);
+    }
+
+    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 scales, u32 slice) {
         // With the least scale, 0.5 is E5M2's least normal number. Each further exponent adds 4 to a code.
-        const u32 low = 0x0a080400 + (scale - kLeastScale) * 0x04040400,
-                  high = 0x12100e0c + (scale - kLeastScale) * 0x04040404;
+        const u32 scale = permute_bytes(scales, 0, 0x4440 + slice % 2);
+        const u32 low = scale * 0x04040400 + (0x0a080400 - kLeastScale * 0x04040400);
+        const u32 high = scale * 0x04040404 + (0x12100e0c - kLeastScale * 0x04040404);
         const u32 magnitudes = word & 0x77777777;
         const u32 first = permute_bytes(low, high, magnitudes), second = permute_bytes(low, high, magnitudes >> 16);
         codes[0] = mask_and_set(word << 4, kSigns, permute_bytes(first, second, 0x6420));
         codes[1] = mask_and_set(word, kSigns, permute_bytes(first, second, 0x7531));
     }
 
-    static EW_DEVICE u32 group(const PackedParams&, u32 address, u32 half_bytes, u32 part) {
-        return address + part * half_bytes;
+    static EW_DEVICE float decode_alone(u32 (&codes)[2], u32 word, u32 scale, u32) {
+        decode_word(codes, word, 127, 0);
+        return mx_value(scale);
     }
-
-    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 scales_address, u32 half) {
-        decode_scaled(codes, word, load_shared_byte(scales_address + half));
-    }
-
-    static EW_DEVICE void decode_alone(u32 (&codes)[2], u32 word, u32) { decode_scaled(codes, word, 127); }
-    static EW_DEVICE float byte_scale(u32 byte) { return mx_value(byte); }
 };

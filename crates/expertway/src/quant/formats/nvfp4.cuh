@@ -20,7 +20,7 @@ struct Nvfp4Decoder : DecoderBase {
 
     static EW_DEVICE u32 lane_offset(const PackedParams&, u32 lane, u32) { return lane / 4 * 4; }
 
-    EW_DEVICE void load_scales(const PackedParams&, u32 address) {
+    EW_DEVICE void load_scales(const PackedParams&, u32 address, u32) {
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) scales[i] = load_shared_word(address + (i / 2 * 8 + i % 2) * kStripOutputs * 4);
     }
@@ -47,15 +47,15 @@ struct Nvfp4Decoder : DecoderBase {
 // number for the scales from 0.25 on.
 template <class T>
 struct Nvfp4Fp8Decoder : Fp8DecoderBase {
-    static constexpr u32 kStagedScaleBytes = 8, kLeastScale = 0x28, kGreatestScale = 0x7e;
+    static constexpr u32 kStagedScaleBytes = 8, kGroupSlices = 2, kLeastScale = 0x28, kGreatestScale = 0x7e;
     static constexpr Scaling kScaling = Scaling::kNv;
     static constexpr float kGain = 8.0f;
 
-    static EW_DEVICE u32 group(const PackedParams&, u32 address, u32 half_bytes, u32 part) {
-        return load_shared_word(address + part * half_bytes);
+    static EW_DEVICE u32 load_group(const PackedParams&, u32 address, u32 half_bytes, u32 slice) {
+        return load_shared_word(address + slice / 2 * half_bytes);
     }
 
-    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 scales, u32 half) {
+    static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 scales, u32 slice) {
         // One and a half times a number is four codes above it, or five if its mantissa is from 1 to 5.
         const u32 mantissas = scales & 7 * kEachByte;
         const u32 fifth = (mantissas + 7 * kEachByte & ~(mantissas + 2 * kEachByte) & 8 * kEachByte) >> 3;
@@ -64,7 +64,7 @@ struct Nvfp4Fp8Decoder : Fp8DecoderBase {
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
             // The magnitudes are 0, 0.5, 1 and 1.5, and then 2, 3, 4 and 6. Each power of two adds 8 to a code.
-            const u32 byte = (2 * half + i) * 0x1111;
+            const u32 byte = (slice % 2 * 2 + i) * 0x1111;
             const u32 low = permute_bytes(ones, half_again, 0x4008 + byte) - 0x00000800;
             const u32 high = permute_bytes(ones, half_again, 0x4040 + byte) + 0x10100808;
             // The first group of a slice has the even bytes of the word.
@@ -74,10 +74,11 @@ struct Nvfp4Fp8Decoder : Fp8DecoderBase {
         codes[1] = mask_and_set(word, kSigns, permute_bytes(magnitudes[0], magnitudes[1], 0x7351));
     }
 
-    static EW_DEVICE void decode_alone(u32 (&codes)[2], u32 word, u32 group) {
+    // The codes take the scale's mantissa, so that they are rounded as they always are.
+    static EW_DEVICE float decode_alone(u32 (&codes)[2], u32 word, u32 scale, u32 group) {
         constexpr u32 kEight = 0x50;
-        decode_word(codes, word & 0x00ff00ff << 8 * group, kEight * kEachByte, 0);
+        const u32 bits = __float_as_uint(SmallFloat::e4m3_value(scale));
+        decode_word(codes, word & 0x00ff00ff << 8 * group, (kEight | bits >> 20 & 7) * kEachByte, 0);
+        return __uint_as_float(bits & 0xff800000) / kGain;
     }
-
-    static EW_DEVICE float byte_scale(u32 byte) { return SmallFloat::e4m3_value(byte) / kGain; }
 };

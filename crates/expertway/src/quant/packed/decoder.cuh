@@ -42,7 +42,7 @@ struct DecoderBase {
         return (lane / 8 % 2 * 8 + lane % 2) * 16;
     }
     // Runs as a k-block starts, and for `kPerGroup` also as its second half does.
-    EW_DEVICE void load_scales(const PackedParams&, u32 address) {}
+    EW_DEVICE void load_scales(const PackedParams&, u32 address, u32 zero_offset) {}
     // Runs once the slices from `first` on are decoded.
     template <u32 kSlices>
     EW_DEVICE void finish(u32 (&weights)[kSlices][2][4], u32 first) const {}

@@ -9,14 +9,14 @@ constexpr u32 kEachByte = 0x01010101, kSigns = 0x80 * kEachByte;
 
 // A decoder defines:
 //
-// - `group(packed, address, half_bytes, part)`: what the two words of an output share in one packed k-block, the first
-//   or the second `part`. `address` is that of the output's staged scales, whose parts take `half_bytes` each.
-// - `decode_word(codes, word, group, half)`, for one `half` of that packed k-block.
+// - `load_group(packed, address, half_bytes, slice)`: what an output's words share in `kGroupSlices` slices. `address`
+//   is that of its staged scales, of which a packed k-block's take `half_bytes`.
+// - `decode_word(codes, word, group, slice)`.
 // - With `kPerGroup`, `scale(packed, address)`, which multiplies a k-block's sums.
 //
 // Byte scales are instead folded into the codes, if they all lie from `kLeastScale` to `kGreatestScale`. Otherwise each
-// group is multiplied alone. `decode_alone(codes, word, group)` then gives the codes of one `group` of a slice, and
-// zeros for any other. `byte_scale(byte)` multiplies their sums.
+// group is multiplied alone. `decode_alone(codes, word, scale, group)` then gives the codes of one `group` of a slice,
+// and zeros for any other. It returns what multiplies their sums.
 struct Fp8DecoderBase : DecoderBase {
     using Weight = E4M3;
     static constexpr u32 kBits = 4;

@@ -84,9 +84,14 @@ impl Packing {
         Ok(Self { scale_dtype, ..self })
     }
 
-    /// For int4 and int8.
+    /// For int4, and for int8 unless they are floats.
     pub fn zeros(self, zeros: Zeros) -> Result<Self> {
         self.require_option("zeros", self.element().is_integer())?;
+        require!(
+            zeros != Zeros::Float || self.format == LowBit::Int4,
+            "`zeros` is 'float', but for {} must be 'integer' or 'symmetric'",
+            self.format
+        );
         Ok(Self { zeros, ..self })
     }
 

@@ -35,7 +35,7 @@ struct IntegerRounding {
         const DType scale_dtype = packed.scales.dtype;
         const float middle = 1 << packed.bits - 1, last = 2.0f * middle - 1.0f;
         if (packed.zeros == Zeros::kFloat) {
-            as_torchao = packed.bits == 4 && group.dtype == DType::kBF16 && scale_dtype == DType::kBF16;
+            as_torchao = group.dtype == DType::kBF16 && scale_dtype == DType::kBF16;
             scale = scale_for(step(group.high - group.low), last, scale_dtype);
             const float offset = rounded(__fadd_rn(group.low, __fmul_rn(middle, scale)), scale_dtype);
             narrow_range(-middle, middle - 1.0f, offset, group.dtype);

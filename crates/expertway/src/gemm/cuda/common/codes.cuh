@@ -114,7 +114,7 @@ struct CodeReader {
                 own[0] = pair.x, own[1] = pair.y;
             }
         }
-        decoder.load_scales(packed, groups_address);
+        decoder.load_scales(packed, groups_address, 2 * kHalfScaleBytes<Cfg>);
     }
 
     // Gives the first operand of `mma` for each block, and for each slice of sixteen inputs from `first` on.
@@ -129,7 +129,7 @@ struct CodeReader {
         // Byte scales hold both halves of a k-block side by side.
         if (k == 2 && !kByteScales<Decoder> && splits_k_blocks(packed)) groups_address += kHalfScaleBytes<Cfg>;
         if constexpr (Decoder::kScaling == Scaling::kPerGroup) {
-            if (k == 2) decoder.load_scales(packed, groups_address);
+            if (k == 2) decoder.load_scales(packed, groups_address, 2 * kHalfScaleBytes<Cfg>);
         }
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) {

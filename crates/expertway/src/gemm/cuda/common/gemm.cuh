@@ -18,15 +18,6 @@
 #include "ptx/stream.cuh"
 #include "quant/packed/decoder.cuh"
 
-#ifndef EW_ALT
-#define EW_ALT 64
-#endif
-#ifndef EW_AHEAD
-#define EW_AHEAD 112
-#endif
-#ifndef EW_REGS
-#define EW_REGS 40
-#endif
 // A slice is the 64 outputs that one MMA takes. A line is one 128-byte row of a swizzled tile in shared memory, and a
 // piece is 16 bytes of it.
 constexpr u32 kSliceN = 64;

@@ -4,6 +4,8 @@
 pub const TILE_N: u32 = 128;
 /// What a pipeline stage holds of each output and each row: one k-block.
 pub const LINE_BYTES: u32 = 128;
+/// What the system keeps of an SM's shared memory for each block.
+pub const RESERVED_BYTES: u32 = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Shape {

@@ -4,11 +4,8 @@ use expertway_jit::GpuInfo;
 
 use super::common::operands::{MainLoop, Operands};
 use super::common::problem::Problem;
-use super::common::shape::{LINE_BYTES, Shape, TILE_N};
+use super::common::shape::{LINE_BYTES, RESERVED_BYTES, Shape, TILE_N};
 use crate::runtime::Capabilities;
-
-/// What the system keeps of an SM's shared memory for each block.
-const RESERVED_BYTES: u32 = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {

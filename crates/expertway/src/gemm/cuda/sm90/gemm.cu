@@ -4,6 +4,7 @@
 // - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. With FP8 weights each
 // takes
 //   64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
+// - With few rows and low-bit weights, two cooperative blocks share an SM.
 // - With many rows, two cooperative blocks form a cluster that splits the rows and multicasts the weights. This reads
 //   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
 //   are the smaller operand.
@@ -79,8 +80,7 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
     } else {
         with_width<Cfg::kTileM, kStep>(task.tile.rows, [&](auto width) {
             if constexpr (kIsFp8<Cfg>) {
-                PackedFp8Loop<Cfg, decltype(width)::value>{{p, warpgroup}, smem, warpgroup}.run(acc, state,
-                                                                                                task.k_blocks);
+                PackedFp8Loop<Cfg, decltype(width)::value>{{p, warpgroup}, smem}.run(acc, state, task.k_blocks);
             } else if constexpr (kIsPacked<Cfg>) {
                 multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, state, task.k_blocks, warpgroup);
             } else {
@@ -119,7 +119,7 @@ EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, PipelineS
 
 template <class Cfg>
 EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
-    if constexpr (kIsFp8<Cfg>) Alternation::begin(warpgroup);
+    if constexpr (Cfg::kMainLoop == MainLoop::kFp8) Alternation::begin(warpgroup);
     PipelineState<Cfg> state;
     // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
     for (Task task = take_task(smem, state); task.tile.rows; task = take_task(smem, state)) {
@@ -129,7 +129,7 @@ EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgrou
             run_task(p, smem, state, task, warpgroup);
         }
     }
-    if constexpr (kIsFp8<Cfg>) Alternation::end(warpgroup);
+    if constexpr (Cfg::kMainLoop == MainLoop::kFp8) Alternation::end(warpgroup);
 }
 
 template <class Cfg>
@@ -170,13 +170,12 @@ EW_DEVICE void sm90_gemm(const GemmParams& p) {
     }
     follow_previous_kernel();
 
-    constexpr int kProducerRegisters = kIsFp8<Cfg> && kIsPacked<Cfg> ? EW_REGS : 40;
     const u32 warpgroup = warp_index() / kWarpgroupWarps;
     if (warpgroup == kMathWarpgroups) {
-        shrink_registers<kProducerRegisters>();
+        shrink_registers<Cfg::kSmBlocks == 1 ? 40 : 32>();
         load_tiles<Cfg>(p, smem);
     } else {
-        grow_registers<252 - kProducerRegisters / 2>();
+        grow_registers<Cfg::kSmBlocks == 1 ? 232 : 104>();
         if constexpr (Cfg::kCooperative) {
             run_cooperative<Cfg>(p, smem, warpgroup);
         } else {

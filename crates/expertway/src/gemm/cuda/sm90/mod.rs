@@ -6,7 +6,7 @@ use expertway_jit::GpuInfo;
 
 use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
-use super::common::shape::{LINE_BYTES, Shape, TILE_N};
+use super::common::shape::{LINE_BYTES, RESERVED_BYTES, Shape, TILE_N};
 
 /// The epilogue's staging buffers for sixteen rows, two for each of two warpgroups.
 const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
@@ -32,24 +32,29 @@ pub(crate) struct Plan {
     pub box_rows: u32,
     /// The results that are staged at once, in steps of sixteen rows.
     staged_steps: u32,
+    /// The blocks that share an SM.
+    pub sm_blocks: u32,
 }
 
 impl Plan {
     /// The plans for few and for many rows per group.
     pub fn candidates(gpu: &GpuInfo, operands: Operands) -> [Self; 2] {
         use KernelSchedule::*;
-        let deepest = |schedule, tile_m, box_rows, staged_steps| {
-            let plan = |stages| Self { operands, schedule, tile_m, stages, box_rows, staged_steps };
-            (3..=8).rev().map(plan).find(|plan| plan.shape().smem_bytes <= gpu.smem_per_block).unwrap_or(plan(2))
+        let sharing = |sm_blocks, schedule, tile_m, box_rows, staged_steps| {
+            let plan = |stages| Self { operands, schedule, tile_m, stages, box_rows, staged_steps, sm_blocks };
+            let budget = gpu.smem_per_block.min(gpu.smem_per_sm / sm_blocks - RESERVED_BYTES);
+            (3..=8).rev().map(plan).find(|plan| plan.shape().smem_bytes <= budget).unwrap_or(plan(2))
         };
+        let deepest = |schedule, tile_m, box_rows, staged_steps| sharing(1, schedule, tile_m, box_rows, staged_steps);
         match operands.main_loop {
             // Few rows leave the shared memory to weights in flight. 176 is the most that leaves room for four stages.
             MainLoop::Plain => [deepest(PingPong, 32, 8, 1), deepest(Multicast, 176, 88, 1)],
-            MainLoop::Packed(_) if operands.quant == ActivationQuant::Fp8 => {
-                [deepest(Cooperative, std::env::var("EW_TILE").map_or(112, |v| v.parse().unwrap()), 16, 1); 2]
+            // Decoding for few rows is a chain of short waits, which the warps of a second block fill. The taller tiles have the
+            // most rows that leave registers for decoded weights, and with FP8 rows for a k-block's sums.
+            MainLoop::Packed(_) => {
+                let tallest = if operands.quant == ActivationQuant::Fp8 { 112 } else { 160 };
+                [sharing(2, Cooperative, 32, 16, 1), deepest(Cooperative, tallest, 16, 1)]
             }
-            // 160 rows is the most that leaves registers for a k-block's decoded weights.
-            MainLoop::Packed(_) => [deepest(Cooperative, 160, 16, 1); 2],
             // Neither is ping-pong, so that a warpgroup has all 128 activations that share a scale.
             MainLoop::Fp8 | MainLoop::Wgrad => [deepest(Cooperative, 128, 16, 2), deepest(Multicast, 128, 64, 2)],
         }
@@ -59,8 +64,13 @@ impl Plan {
         let [few, many] = Self::candidates(gpu, problem.operands);
         let mean_m = if few.schedule == KernelSchedule::PingPong { few.tile_m / 2 } else { few.tile_m * 3 / 4 };
         // Grouped FP8 uses no clusters: each group's last cluster would be partly idle.
-        let wastes_rows = problem.operands.quant == ActivationQuant::Fp8 && problem.groups > 1;
+        let wastes_rows = problem.operands.row_order() == Some(RowOrder::Natural) && problem.groups > 1;
         if problem.fits(few.tile_m, mean_m) || wastes_rows || sms < many.shape().cluster_blocks { few } else { many }
+    }
+
+    /// Under a budget, a second block for an SM would be placed on another SM.
+    pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
+        (sms - sms % self.shape().cluster_blocks) * if sms < gpu.sms { 1 } else { self.sm_blocks }
     }
 
     pub fn shape(&self) -> Shape {
@@ -76,10 +86,10 @@ impl Plan {
 
     /// Its own members of the kernel's `Config`.
     pub fn config(&self) -> String {
-        let Self { schedule, stages, box_rows, staged_steps, .. } = *self;
+        let Self { schedule, stages, box_rows, staged_steps, sm_blocks, .. } = *self;
         let (cooperative, cluster) = (schedule != KernelSchedule::PingPong, schedule == KernelSchedule::Multicast);
         format!(
-            "static constexpr u32 kStages = {stages}, kStagedSteps = {staged_steps}, kBoxRows = {box_rows};
+            "static constexpr u32 kStages = {stages}, kStagedSteps = {staged_steps}, kBoxRows = {box_rows}, kSmBlocks = {sm_blocks};
     static constexpr bool kCooperative = {cooperative}, kCluster = {cluster};"
         )
     }

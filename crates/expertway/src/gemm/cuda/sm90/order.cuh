@@ -1,5 +1,5 @@
 // How the two math warpgroups of a cooperative plan share the tensor cores. Barriers 1, 2 and 6 to 9 are those of their
-// epilogues.
+// epilogues, and with FP8 rows so is 3.
 #pragma once
 #include "ptx/base.cuh"
 

@@ -4,7 +4,7 @@ use expertway_jit::GpuInfo;
 
 use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
-use super::common::shape::Shape;
+use super::common::shape::{Shape, TILE_N};
 use crate::runtime::Capabilities;
 
 const TILE_M: u32 = 8;
@@ -41,8 +41,10 @@ pub fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
     let is_short = match operands.main_loop {
         MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
         MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
-        _ if problem.operands != operands => {
-            weights_per_sm <= std::env::var("EW_SMALL").map_or(1 << 40, |v| v.parse().unwrap())
+        // Hopper's tiles are faster once they fill the GPU: from the start with FP8 rows, and otherwise from 3 rows a group.
+        MainLoop::Packed(_) if Capabilities::of(gpu).has_tma => {
+            let tiles = groups.min(m) * width.min(k) / (2 * TILE_N as usize);
+            tiles < sms as usize || problem.operands == operands && problem.fits(TILE_M, 2)
         }
         _ => true,
     };
