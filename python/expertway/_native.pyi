@@ -166,6 +166,7 @@ class StoredLayer:
     block_rows: dict[str, int]
     activation: ActivationSpec
     packings: dict[str, str]
+    fp8_inputs: bool
     shared_activation: ActivationSpec
     steps: dict[str, float]
     float32_logits: bool

@@ -25,8 +25,20 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 TOOLS = Path(__file__).parents[2] / "target/quantizers"
 OFFLINE = ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY", "DO_NOT_TRACK")
-# modelopt writes a few codes of NaN where blocks do not divide a matrix.
-assert_equal = functools.partial(torch.testing.assert_close, rtol=0, atol=0, equal_nan=True)
+# The cases whose int4 or MXFP4 experts have quantised inputs.
+FP8_INPUTS = {
+    "llmcompressor": {"int4-a8", "int4-afp8", "mxfp4-a4", "int4-a8-stacked", "attention-in-int8"},
+    "modelopt": {"mxfp4", "mxfp4-a8", "mixed"},
+    "auto_round": {"mxfp4", "mxfp4-compressed"},
+    "torchao": set(),
+}
+
+
+def assert_equal(got, want, case):
+    # auto-round takes the reciprocal of each NVFP4 scale twice, in float32, which can change its last bit.
+    last_bit = 2**-23 if case.parts[-1] == "nvfp4" and "auto_round" in case.parts[-2] else 0
+    # modelopt writes a few codes of NaN where blocks do not divide a matrix.
+    torch.testing.assert_close(got, want, rtol=last_bit, atol=0, equal_nan=True)
 
 
 def cases(kind):
@@ -66,10 +78,11 @@ def test_a_layer_has_the_weights_that_the_tool_decodes(written, tool, case, form
     case = written(tool) / case
     for number in (0, 1):
         layer = ew.MoE.from_pretrained(case / "quantised", layer=number, dtype=F32)
-        assert {layer._weight(name).format for name in ("gate_up", "down")} <= formats
+        assert layer._weight("gate_up").format in formats
+        assert (layer.input_format == "fp8") == (case.name in FP8_INPUTS[tool])
         got = {name: tensor.to(rounding(case)).float() for name, tensor in decoded_state(layer).items()}
         want = ew.MoE.from_pretrained(case / "plain", layer=number, dtype=F32).state_dict()
-        assert_equal(got, dict(want))
+        assert_equal(got, dict(want), case)
 
 
 @pytest.mark.parametrize(("tool", "case", "formats"), cases(set))
@@ -79,11 +92,12 @@ def test_a_model_has_the_weights_that_the_tool_decodes(written, tmp_path, tool, 
     model, want = from_pretrained(case / "quantised", dtype=F32), eager(case / "plain")
     held = {name: module.weight for name, module in model.named_modules() if isinstance(module, HeldWeight)}
     assert {weight.format for weight in held.values()} == formats
+    assert (model.model.layers[1].mlp.experts.input_format == "fp8") == (case.name in FP8_INPUTS[tool])
     source = eager(case / "source").state_dict()
     assert set(held) == {name for name, tensor in want.state_dict().items() if not tensor.equal(source[name])}
     for name, weight in held.items():
-        assert_equal(weight.dequantize(rounding(case)).float(), want.get_parameter(name))
-        if weight.format == "fp8":
+        assert_equal(weight.dequantize(rounding(case)).float(), want.get_parameter(name), case)
+        if not weight._is_packed:
             weight.data.copy_(weight.data.float().nan_to_num())
         want.get_parameter(name).copy_(weight.dequantize(F32))
     assert_matches(logits(model), logits(want).double())
@@ -96,11 +110,8 @@ def test_a_format_that_expertway_lacks_is_named(written, tool, case, message):
     folder = written(tool) / case / "quantised"
     with pytest.raises(ew.Error, match=message):
         from_pretrained(folder)
-    if case == "attention-in-int8":
-        assert ew.MoE.from_pretrained(folder, layer=1).down.weight.format == "int4"
-    else:
-        with pytest.raises(ew.Error, match=message):
-            ew.MoE.from_pretrained(folder, layer=1)
+    with pytest.raises(ew.Error, match=message):
+        ew.MoE.from_pretrained(folder, layer=1)
 
 
 @pytest.mark.parametrize("case", ["fp8-tensor", "mixed"])

@@ -40,13 +40,14 @@ impl Stack {
         Ok(Some(Self { values: layer.read(part)?, shape: shape.to_vec(), step, packing: None }))
     }
 
-    /// Low-bit weights stay as they are. Others are quantised to `format`, if that is given.
+    /// Low-bit weights stay as they are. Others, FP8 among them, are quantised to `format`, if that is given.
     fn read_weights(layer: &StoredLayer, part: Part, format: Option<LowBit>) -> Result<Option<Self>> {
         let Some(shape) = layer.shape(part) else { return Ok(None) };
         let quantized =
             |format: LowBit| WeightFormat::for_quantizing(&format.to_string(), shape, DType::BF16, None, None);
         let asked = format.map(quantized).transpose()?.and_then(WeightFormat::packing);
-        let Some(packing) = layer.packing(part).or(asked) else { return Self::read(layer, part) };
+        let own = layer.packing(part).filter(|own| asked.is_none() || own.format() != LowBit::Fp8Groups);
+        let Some(packing) = own.or(asked) else { return Self::read(layer, part) };
         require_host_memory(2 * shape[0] * packing.bytes())?;
         let bytes = layer.read_packed(part, 0..shape[0], packing)?;
         let values = bytes.as_chunks().0.iter().map(|&pair| bf16::from_ne_bytes(pair)).collect();

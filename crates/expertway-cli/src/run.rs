@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use expertway::internal::MAX_NODE_RANKS;
-use expertway::{DType, ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16};
+use expertway::{ExpertGroup, HubOptions, LowBit, Part, StoredLayer, bf16};
 use serde_json::{Value, json};
 
 use crate::layer::{Bank, Layer};
@@ -29,7 +29,7 @@ pub struct Arguments {
     /// The model's branch, tag or commit on the hub [default: main]
     #[arg(long, requires = "model")]
     revision: Option<String>,
-    /// Quantise the model's experts to a low-bit format, such as int4, while loading them
+    /// Quantise the model's experts to a low-bit format, such as int4, nvfp4 or int8, while loading them
     #[arg(long, value_name = "FORMAT", requires = "model")]
     quantize: Option<LowBit>,
     /// How many random tokens go in [default: 1024 on a GPU, 128 on the CPU]
@@ -45,15 +45,21 @@ pub struct Arguments {
 
 /// How the experts of `stored` will be held, as the end of a sentence about the layer.
 fn held_as(stored: &StoredLayer, quantize: Option<LowBit>) -> Result<String> {
-    let own = stored.packing(Part::GateUp).map(|packing| packing.format());
-    Ok(match (own, quantize) {
-        (Some(own), Some(other)) if own != other => {
-            return Err(format!("`--quantize` is {other}, but the experts are {own} already; leave it out").into());
+    const UNQUANTISED: &str = "in bfloat16";
+    let held = |part| match (stored.packing(part).map(|packing| packing.format()), quantize) {
+        (Some(own), Some(other)) if own != other && own != LowBit::Fp8Groups => {
+            Err(format!("`--quantize` is {other}, but the experts are {own} already; leave it out"))
         }
-        (Some(own), _) => format!(", in {own} as stored"),
-        (None, Some(format)) => format!(", quantised to {format}"),
-        (None, None) if stored.dtype() == DType::F8E4M3 => ", decoded from FP8 to bfloat16".into(),
-        (None, None) => String::new(),
+        (own, Some(format)) if own != quantize => Ok(format!("quantised to {format}")),
+        (Some(LowBit::Fp8Groups), _) => Ok("in FP8 as stored".into()),
+        (Some(own), _) => Ok(format!("in {own} as stored")),
+        _ if stored.block_rows(part).is_some() => Ok("decoded from FP8 to bfloat16".into()),
+        _ => Ok(UNQUANTISED.into()),
+    };
+    Ok(match [held(Part::GateUp)?, held(Part::Down)?] {
+        [first, second] if first != second => format!(", gate and up {first}, down {second}"),
+        [both, _] if both == UNQUANTISED => String::new(),
+        [both, _] => format!(", {both}"),
     })
 }
 

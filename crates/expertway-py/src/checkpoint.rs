@@ -61,12 +61,18 @@ impl StoredLayer {
         named_parts(&self.0).filter_map(|(name, part)| Some((name, self.0.block_rows(part)?))).collect()
     }
 
-    /// For each part that is stored in 4 bits, its format.
+    /// For each part that is kept in packed form, its format.
     #[getter]
     fn packings(&self) -> BTreeMap<&'static str, String> {
         named_parts(&self.0)
             .filter_map(|(name, part)| Some((name, WeightFormat::Packed(self.0.packing(part)?).to_string())))
             .collect()
+    }
+
+    /// Whether the checkpoint asks for `input_format="fp8"`.
+    #[getter]
+    fn fp8_inputs(&self) -> bool {
+        self.0.input_format().is_some()
     }
 
     #[getter]

@@ -22,7 +22,7 @@ from .._runtime._activation import Activation
 from .._runtime._tensors import FLOATS
 from ..distributed import _shard_state
 from ..functional import autocast_dtype, experts, float32_linear, linear, require_group
-from ..quantization import _packed, _quantized
+from ..quantization import _packed
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
 from ..quantization._recipe import Recipe
@@ -80,6 +80,8 @@ class MoE(nn.Module):
     output_bias: Tensor | None
     token_experts: Tensor | None
     shared_recipe: Recipe | None
+    input_format: str | None
+    """As for `ew.experts`. The shared expert follows it if its weights can."""
 
     def __init__(
         self,
@@ -91,9 +93,10 @@ class MoE(nn.Module):
         _ep: ExpertGroup | None = None,
         _number: int = 0,
         _dtype: torch.dtype | None = None,
+        _input_format: str | None = None,
     ) -> None:
         super().__init__()
-        self._ep, self._number = _ep, _number
+        self._ep, self._number, self.input_format = _ep, _number, _input_format
         tensors = {name: _ep._shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
         self._block_rows = dict(_block_rows)
         self._activation, self._shared_activation = (
@@ -130,6 +133,8 @@ class MoE(nn.Module):
         quantize: str | None = None,
         group_size: int | None = None,
         zeros: str | None = None,
+        block: str | tuple[int, int] | None = None,
+        input_format: str | None = "auto",
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
         ep: ExpertGroup | None = None,
@@ -141,10 +146,13 @@ class MoE(nn.Module):
         By default the layer is on PyTorch's default device, in the type that its experts are stored in. With `ep`, it
         is on the group's device and reads only this rank's experts, which become `DTensor`s.
 
-        Experts that are stored as FP8, int4 or MXFP4 stay so. `quantize` names a format of `ew.quantize` for the
-        others, and `group_size` and `zeros` are as there. `revision` and `token` are as in `huggingface_hub`.
+        Experts that are stored quantised stay so. `quantize` names a format of `ew.quantize` for the others, and
+        `group_size`, `zeros` and `block` are as there. `input_format` is as for `ew.experts`, and "auto" is "fp8" if
+        the checkpoint quantises the inputs of int4 or MXFP4 experts. `revision` and `token` are as in
+        `huggingface_hub`.
         """
-        _loading.check_options(folder_or_hub_id, quantize, group_size, zeros)
+        request = _loading.Request(quantize, group_size, zeros, block)
+        _loading.check_options(folder_or_hub_id, request, input_format)
         layer = require_integer("layer", layer)
         if not 0 <= layer < 2**32:
             raise ValueError(f"`layer` is {layer}, but must be the number of a layer, counted from 0")
@@ -158,41 +166,22 @@ class MoE(nn.Module):
             folder_or_hub_id, layer, revision=revision, token=token, agree=ep._agree if ep else None
         )
         if dtype is None:
-            dtype = torch.bfloat16 if "gate_up" in stored.block_rows else getattr(torch, stored.dtype)
-        shapes, block_rows, tensors = dict(stored.shapes), stored.block_rows, {}
-        packings, low_bit = stored.packings, {}
+            dtype = own if (own := getattr(torch, stored.dtype)) in FLOATS else torch.bfloat16
+        shapes = dict(stored.shapes)
+        if ep and shapes["down"][0] != ep._experts:
+            raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shapes['down'][0]}")
+        planned, input_format = _plan(stored, request, input_format, dtype)
+        tensors, low_bit, block_rows = {}, {}, {}
         wide = (*_FLOAT32, "router") if "float32_router" in stored.steps else _FLOAT32
-        for name in ("gate_up", "down") if "down" in packings else ():
-            _loading.require_as_stored(packings[name], quantize, group_size, zeros)
-        for name in _MATRICES if quantize not in (None, "fp8") else ():
-            if quantize and name in shapes and name not in packings:
-                packings[name] = _loading.unfilled(shapes[name], dtype, quantize, group_size, zeros)._format
-                block_rows.pop(name, None)
-                shapes.pop(f"{name}_scales", None)
-        for name in ("down", "shared_down") if quantize == "fp8" else ():
-            if any(size % _quantized.STEP for size in shapes.get(name, [])[1:]):
-                raise ValueError(
-                    f"`quantize` is {quantize!r}, which needs H and I to be multiples of {_quantized.STEP}, but the "
-                    f"layer's are {shapes[name][1]} and {shapes[name][2]}; leave it out"
-                )
-        for name, shape in shapes.items():
-            first = 0
-            if ep and name in _ROUTED:
-                if shape[0] != ep._experts:
-                    raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shape[0]}")
-                first, shape[0] = ep.local_experts.start, len(ep.local_experts)
-            if name in packings:
-                own = range(first, first + shape[0])
-                low_bit[name] = _loading.read(stored, name, own, packings[name], dtype).to(device)
-                continue
-            element = torch.float8_e4m3fn if name in block_rows else torch.float32 if name in wide else dtype
-            tensor = torch.empty(shape, dtype=torch.int32 if name == "token_experts" else element, device="cpu")
-            stored.read(name, first, _tensors.view_of(name, tensor, -1))
-            tensors[name] = tensor.to(device)
-            if quantize and name in _MATRICES and name not in block_rows:
-                weight = _quantized.quantize(tensors[name], quantize)
-                tensors[name], tensors[f"{name}_scales"] = weight.data, weight.scales.contiguous()
-                block_rows[name] = weight.block_rows
+        for name in (name for name in shapes if not name.endswith("_scales")):
+            some = ep.local_experts if ep and name in _ROUTED else None
+            if name not in planned:
+                element = torch.int32 if name == "token_experts" else torch.float32 if name in wide else dtype
+                tensors[name] = _loading.read_tensor(stored, name, element, some).to(device)
+            elif (w := _loading.read_weight(stored, name, request, dtype, device, some))._is_packed:
+                low_bit[name] = w
+            else:
+                tensors[name], tensors[f"{name}_scales"], block_rows[name] = w.data, w.scales.contiguous(), w.block_rows
         number = ep._layers.loaded(layer) if ep else 0
         return cls(
             _stored=stored,
@@ -202,6 +191,7 @@ class MoE(nn.Module):
             _ep=ep,
             _number=number,
             _dtype=dtype,
+            _input_format=input_format,
         )
 
     @property
@@ -293,7 +283,7 @@ class MoE(nn.Module):
     def _routed(self, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
         gate_up, down = self._weight("gate_up"), self._weight("down")
         # FSDP's mixed precision casts the other parameters, but not spread experts.
-        is_wider = self._ep is not None and isinstance(down, Tensor) and down.dtype != x.dtype
+        is_wider = self._ep is not None and any(isinstance(w, Tensor) and w.dtype != x.dtype for w in (gate_up, down))
         with torch.autocast(x.device.type, x.dtype) if is_wider else nullcontext():
             return experts(
                 x,
@@ -304,6 +294,7 @@ class MoE(nn.Module):
                 activation=self._activation,
                 gate_up_bias=self.gate_up_bias,
                 down_bias=self.down_bias,
+                input_format=self.input_format,
                 recipe=self._recipe,
                 ep=self._ep,
             )
@@ -314,8 +305,12 @@ class MoE(nn.Module):
             factors = factors * float32_linear(x, self.shared_gate, None).sigmoid()
         rows = _steps.normalized(x, self.shared_input_norm, self._steps)
         weights = self._weight("shared_gate_up"), self._weight("shared_down")
-        y = experts(rows, ids, factors, *weights, activation=self._shared_activation, recipe=self.shared_recipe)
+        cast, gate = self._input_format_for(weights), self._shared_activation
+        y = experts(rows, ids, factors, *weights, activation=gate, input_format=cast, recipe=self.shared_recipe)
         return _steps.normalized(y, self.shared_output_norm, self._steps)
+
+    def _input_format_for(self, weights: tuple[Tensor | QuantizedWeight, ...]) -> str | None:
+        return self.input_format if self.input_format and _loading.takes_fp8_inputs(weights) else None
 
     def warm_up(self) -> None:
         """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
@@ -332,9 +327,10 @@ class MoE(nn.Module):
         def experts_call(token: Tensor, top_k: int, prefix: str, gate: Activation, *biases: Any) -> _native.Call:
             ids, factors = _first_experts(token, top_k)
             inputs, spec = (view(token), view(ids), view(factors)), (gate.kind, gate.limit, gate.alpha)
-            weights = weight(self._weight(f"{prefix}gate_up")), weight(self._weight(f"{prefix}down"))
+            own = self._weight(f"{prefix}gate_up"), self._weight(f"{prefix}down")
+            weights, casts = (weight(own[0]), weight(own[1])), self._input_format_for(own) == "fp8"
             kept.extend((ids, factors))
-            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False, False)
+            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False, casts)
 
         router = self._router_for(self._own_dtype())
         context, token = _tensors.execution_context(index), router[:1]
@@ -364,13 +360,16 @@ class MoE(nn.Module):
         held = "" if self._ep is None else f", local_experts={self._ep.local_experts}"
         shared = "" if self.shared_down is None else f", shared_intermediate={self.shared_down.shape[2]}"
         shared += "" if self.to_latent is None else f", latent={len(self.to_latent)}"
-        top_k, down = self._routing["top_k"], self._weight("down")
-        format = "" if isinstance(down, Tensor) else f", format={down.format}"
+        formats = [getattr(self._weight(name), "format", "plain") for name in ("gate_up", "down")]
+        format = "" if set(formats) == {"plain"} else f", format={'/'.join(dict.fromkeys(formats))}"
+        format += "" if self.input_format is None else f", input_format={self.input_format}"
+        top_k = self._routing["top_k"]
         return f"hidden={hidden}, intermediate={intermediate}, experts={count}, top_k={top_k}{shared}{format}{held}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle may be older than the parts that only some families have.
-        super().__setstate__({"_steps": {}, "_dtype": None, "_shared_activation": state["_activation"]} | state)
+        # A pickle may be older than these attributes.
+        later = {"_steps": {}, "_dtype": None, "_shared_activation": state["_activation"], "input_format": None}
+        super().__setstate__(later | state)
         self._mark_absent()
         _recipe_state.attach(self, "recipe", "shared_recipe")
 
@@ -429,6 +428,24 @@ class MoE(nn.Module):
             if isinstance(scales := state_dict.get(key), Tensor):
                 require_finite_scales(key, local_experts(key, scales))
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
+
+
+def _plan(
+    stored: _native.StoredLayer, request: _loading.Request, input_format: str | None, dtype: torch.dtype
+) -> tuple[dict[str, QuantizedWeight], str | None]:
+    """Checks the options. Returns each weight that will be quantised, on the meta device, and the `input_format`."""
+    shapes, planned, is_declared = dict(stored.shapes), {}, stored.fp8_inputs
+    for name in (name for name in _MATRICES if name in shapes):
+        w = _loading.as_stored(stored, name, dtype)
+        if request.converts(w):
+            request.require_sizes("the layer's", *shapes[name.replace("gate_up", "down")][1:])
+            w, is_declared = request.unfilled(shapes[name], dtype), False
+        elif w is not None and name in _ROUTED:
+            request.require_as_stored(w)
+        planned |= {} if w is None else {name: w}
+    if input_format == "fp8" and not _loading.takes_fp8_inputs(w for name, w in planned.items() if name in _ROUTED):
+        raise _loading.unfit_input_format()
+    return planned, ("fp8" if is_declared else None) if input_format == "auto" else input_format
 
 
 def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> None:

@@ -15,7 +15,7 @@ from .._pickles import public
 from .._runtime._library import call_op
 from .._runtime._tensors import FLOATS
 from .._runtime._weights import Quantized, describe, fact, fp8_format, weight_shape
-from . import _float8_tensor, _fp8_blocks, _packed, _saved, _tiled
+from . import _fp8_blocks, _packed, _saved, _tiled, _torchao_tensors
 from ._checks import (
     require_finite_parts,
     require_finite_scales,
@@ -144,16 +144,18 @@ class QuantizedWeight:
 
     @staticmethod
     def from_torchao(weight: Tensor) -> QuantizedWeight:
-        """A copy of torchao's `Int4TilePackedTo4dTensor` or `Float8Tensor`, with the same codes, scales and zeros."""
+        """A copy of torchao's `Int4TilePackedTo4dTensor`, `Float8Tensor` or `Int8Tensor`, with the same values."""
         # The names are enough, and spare the import.
         kinds = [kind.__name__ for kind in type(weight).__mro__]
         if "Float8Tensor" in kinds:
-            return QuantizedWeight._of(*_float8_tensor.from_tensor(weight), require_float(weight.dtype))
+            return QuantizedWeight._of(*_torchao_tensors.from_float8(weight), require_float(weight.dtype))
+        if "Int8Tensor" in kinds:
+            return QuantizedWeight._of(*_torchao_tensors.from_int8(weight), require_float(weight.dtype))
         if "Int4TilePackedTo4dTensor" in kinds:
             return QuantizedWeight._of(*_tiled.from_tensor(weight), torch.bfloat16)
         raise TypeError(
             f"`weight` is of type {kinds[0]}, but must be torchao's Int4TilePackedTo4dTensor, from "
-            "int4_packing_format='tile_packed_to_4d', or its Float8Tensor"
+            "int4_packing_format='tile_packed_to_4d', or its Float8Tensor or Int8Tensor"
         )
 
     def to_torchao(self) -> Tensor:

@@ -59,11 +59,13 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     down = operands["down"]
     activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
     # A norm can hand over float32.
-    if not isinstance(down, Tensor):
-        x = down._input(x)
-    elif x.dtype != down.dtype and not autocast_dtype(x):
-        x = x.to(down.dtype)
-    y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, recipe=recipe)
+    w = down if isinstance(down, Tensor) else operands["gate_up"]
+    if not isinstance(w, Tensor):
+        x = w._input(x)
+    elif x.dtype != w.dtype and not autocast_dtype(x):
+        x = x.to(w.dtype)
+    cast = getattr(module, "input_format", None)
+    y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, input_format=cast, recipe=recipe)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 

@@ -13,7 +13,7 @@ _faults: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
 
 def note_faults(model: Any, quantizer: Any, unread: Collection[str]) -> None:
     settings = getattr(quantizer, "quantization_config", None)
-    if getattr(settings, "quant_method", None) != "fp8" or not getattr(settings, "dequantize", False):
+    if getattr(settings, "quant_method", None) not in ("fp8", "mxfp8") or not getattr(settings, "dequantize", False):
         return
     blocks = getattr(settings, "weight_block_size", None) or ()
     for path, module in model.named_modules():

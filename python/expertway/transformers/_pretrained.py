@@ -17,6 +17,7 @@ from ._models import NAME
 from ._quantizer import Job, misshapen
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
+_FP8_INPUTS = "fp8_inputs"
 # These would choose other files than the ones that were checked, or treat the experts as plain tensors.
 _REFUSED_OPTIONS = (
     *("config", "gguf_file", "state_dict", "subfolder", "variant", "quantization_config", "experts_implementation"),
@@ -31,16 +32,20 @@ def from_pretrained(
     quantize: str | None = None,
     group_size: int | None = None,
     zeros: str | None = None,
+    block: str | tuple[int, int] | None = None,
+    input_format: str | None = "auto",
     dtype: torch.dtype | str | None = None,
     model_class: Any = transformers.AutoModelForCausalLM,
     **options: Any,
 ) -> Any:
     """A model whose routed experts run on Expertway, and whose weights stay quantised if they are stored so.
 
-    `quantize` names a format of `ew.quantize` for experts that are not low-bit, and `group_size` and `zeros` are as
-    there. `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
+    `quantize` names a format of `ew.quantize` for experts that are not low-bit, and `group_size`, `zeros` and `block`
+    are as there. `input_format` is as for `ew.MoE.from_pretrained`, and becomes an attribute of each experts module.
+    `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
     """
-    _loading.check_options(folder_or_hub_id, quantize, group_size, zeros)
+    request = _loading.Request(quantize, group_size, zeros, block)
+    _loading.check_options(folder_or_hub_id, request, input_format)
     if refused := [name for name in options if name in _REFUSED_OPTIONS]:
         raise TypeError(f"`{refused[0]}` is not an option of this loader; leave it out")
     if not isinstance(model_class, type) or not hasattr(model_class, "from_pretrained"):
@@ -58,13 +63,14 @@ def from_pretrained(
     folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
     stored = _native.StoredModel(str(folder))
     try:
-        config, options = _config(folder, model_class, options)
+        settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
+        config, options = _config(folder, settings, model_class, options)
         if "generation_config" not in options and (folder / "generation_config.json").is_file():
             options["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
         options["dtype"] = chosen or config.dtype or torch.bfloat16
         model_class, options["config"] = _concrete(model_class, config)
         with ExitStack() as files:
-            job = Job(stored, _opener(folder, files), quantize, group_size, zeros)
+            job = Job(stored, _opener(folder, files), request, input_format, _saved_with_fp8_inputs(settings))
             model = _load(model_class, job, options)
     except _native.Error as error:
         raise _native.Error(f"cannot load {folder_or_hub_id}: {error}") from None
@@ -84,9 +90,19 @@ def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
 
 
-def _config(folder: Path, model_class: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _saved_with_fp8_inputs(settings: dict[str, Any]) -> list[str]:
+    """In a model that this loader has saved, the experts whose `input_format` is "fp8"."""
+    own = settings.get("quantization_config") or {}
+    paths = own.get(_FP8_INPUTS, []) if own.get("quant_method") == NAME else []
+    if not isinstance(paths, list):
+        raise _native.Error(f"`{_FP8_INPUTS}` in config.json is {paths!r}, but must be a list of modules' names")
+    return paths
+
+
+def _config(
+    folder: Path, settings: dict[str, Any], model_class: Any, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
     """The model's config, and the options that are not settings of it."""
-    settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
     model_type, reader = settings.get("model_type"), getattr(model_class, "config_class", None)
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
         reader = reader or transformers.AutoConfig
@@ -152,7 +168,7 @@ def _load(model_class: Any, job: Job, options: dict[str, Any]) -> Any:
         raise _native.Error(f"its files have nothing for `{missing[0]}`{more} of {type(model).__name__}")
     model.hf_quantizer.remove_quantization_config(model)
     if any(isinstance(module, _held.HeldWeight) for module in model.modules()):
-        model.config.quantization_config = {"quant_method": NAME}
+        model.config.quantization_config = {"quant_method": NAME} | ({_FP8_INPUTS: job.casting} if job.casting else {})
         # This is saved too, so that transformers alone refuses the files, and does not make up the experts.
         model.config.experts_implementation = "expertway"
         # Such weights cannot be split into the checkpoint's tensors again, so all are saved under the model's names.

@@ -56,7 +56,7 @@ def runs(module: Any) -> bool:
 
 
 def is_low_bit(module: Any) -> bool:
-    return isinstance(module._modules.get("down_proj"), HeldWeight)
+    return any(isinstance(child, HeldWeight) for child in module._modules.values())
 
 
 def is_fp8(module: Any) -> bool:
@@ -106,9 +106,11 @@ def _fp8_weight(module: Any, name: str, data: Tensor) -> QuantizedWeight:
         block_rows, block_columns, scales = rows, columns, scales.reshape(count, -1, 1)
     else:
         block_rows, block_columns = module.block_size
-        if block_rows % STEP or block_columns % BLOCK:
-            raise _refusal(
-                module, f"its blocks are {block_rows} by {block_columns}, not multiples of {STEP} by {BLOCK}"
+        if block_columns < columns and (block_rows % STEP or block_columns % BLOCK):
+            raise Error(
+                f"Expertway cannot run {type(module).__name__}: its blocks are {block_rows} by {block_columns}, which "
+                f"span neither whole rows nor multiples of {STEP} by {BLOCK}, and so must be packed. Load the model "
+                "with expertway.transformers.from_pretrained."
             )
 
     # transformers joins the scales of gate and up as they are, though a checkpoint cuts each into blocks on its own.
@@ -135,15 +137,18 @@ def _fp8_weight(module: Any, name: str, data: Tensor) -> QuantizedWeight:
         scales, block_rows = scales[:, :, : half // common].flatten(1, 2), common
     if across > 1 and block_columns > BLOCK:
         scales = scales.repeat_interleave(block_columns // BLOCK, dim=2)[:, :, : -(-columns // BLOCK)]
+    if scales.shape[1] > 1 and block_rows > 1 and block_rows % STEP:
+        scales, block_rows = scales.repeat_interleave(block_rows, dim=1)[:, :rows], 1
     return QuantizedWeight._fp8(data, scales, BLOCK if scales.shape[1] == 1 else block_rows, torch.bfloat16)
+
+
+def _as_operand(module: Any, w: Tensor | HeldWeight) -> Tensor | QuantizedWeight:
+    return w.weight if isinstance(w, HeldWeight) else w.transpose(1, 2) if module.is_transposed else w
 
 
 def _plain_operands(module: Any) -> dict[str, Any]:
     gate_up, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if isinstance(down, HeldWeight):
-        gate_up, down = gate_up.weight, down.weight
-    elif module.is_transposed:
-        gate_up, down = gate_up.transpose(1, 2), down.transpose(1, 2)
+    gate_up, down = _as_operand(module, gate_up), _as_operand(module, down)
     found = {"gate_up": gate_up, "down": down, "interleaved": module.has_gate and not module.is_concatenated}
     if module.has_bias:
         found["gate_up_bias"] = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
@@ -160,8 +165,8 @@ def identify(module: Any, count: int, inner: int) -> Activation:
     if is_fp8(module):
         # Activations get their scales as they come, so the ones that were fixed by calibration are not needed.
         known |= {f"{name}_{suffix}" for name in (first, "down_proj") for suffix in _FP8_SUFFIXES}
-    if is_low_bit(module):
-        known |= {f"{name}.{buffer}" for name in (first, "down_proj") for buffer in getattr(module, name)._buffers}
+    for name, child in module.named_children():
+        known |= {f"{name}.{buffer}" for buffer in child._buffers} if isinstance(child, HeldWeight) else set()
     held = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if extra := [name for name in held if name not in known and not name.startswith("parametrizations.")]:
         raise _refusal(module, f"it holds {', '.join(extra)}, which would be ignored")

@@ -6,7 +6,6 @@ replaced as it arrives. transformers puts the placeholders on their devices, and
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -27,18 +26,16 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .. import _native
 from .._native import Error
-from .._runtime import _tensors
-from .._runtime._weights import fp8_format
 from ..nn import _loading
 from ..nn._held import HeldLinear, HeldWeight
 from ..quantization import _packed
-from ..quantization._quantized import STEP, QuantizedWeight, quantize
+from ..quantization._quantized import QuantizedWeight
 from . import _unread
 from ._models import NAME, require_experts
 from ._probe import has_experts
 
-_E4M3 = torch.float8_e4m3fn
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_AS_STORED = _loading.Request(None, None, None, None)
 
 
 @register_quantization_config(NAME)
@@ -49,12 +46,13 @@ class Job(QuantizationConfigMixin):
         self,
         stored: _native.StoredModel,
         open_tensor: Callable[[str, str], Any],
-        format: str | None,
-        group_size: int | None,
-        zeros: str | None,
+        request: _loading.Request,
+        input_format: str | None,
+        casting: list[str],
     ) -> None:
-        self.quant_method, self.stored = NAME, stored
-        self.format, self.group_size, self.zeros = format, group_size, zeros
+        self.quant_method, self.stored, self.request, self.input_format = NAME, stored, request, input_format
+        # The experts whose inputs are cast to FP8, by their names in the base model: first as saved, then as loaded.
+        self.casting = casting
         # What transformers is to load itself.
         self.tensors = {name: open_tensor(name, file) for name, file in stored.other_tensors.items()}
 
@@ -73,7 +71,7 @@ class _Placeholder(nn.Module):
     _is_hf_initialized = True
     data: Tensor
 
-    def __init__(self, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
+    def __init__(self, nbytes: int, make: Callable[[], QuantizedWeight | Tensor]) -> None:
         super().__init__()
         self.make = make
         self.register_buffer("data", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
@@ -92,24 +90,18 @@ class _Decoded:
         return "F32"
 
     def __getitem__(self, index: Any) -> Tensor:
-        return _read_part(self.stored, "down", torch.float32)[0][index]
-
-
-def _read_part(stored: _native.StoredLayer, part: str, dtype: torch.dtype) -> Tensor:
-    tensor = torch.empty(dict(stored.shapes)[part], dtype=dtype, device="cpu")
-    stored.read(part, 0, _tensors.view_of(part, tensor, -1))
-    return tensor
+        return _loading.read_tensor(self.stored, "down", torch.float32)[0][index]
 
 
 def misshapen(name: str, found: Sequence[int], shape: Sequence[int]) -> Error:
     return Error(f"`{name}` has shape {list(found)}, but config.json makes it {list(shape)}")
 
 
-def _put(model: nn.Module, name: str, value: nn.Module) -> None:
+def _put(model: nn.Module, name: str, value: nn.Module | nn.Parameter) -> None:
     path, _, attribute = name.rpartition(".")
     owner = model.get_submodule(path)
     delattr(owner, attribute)
-    owner.add_module(attribute, value)
+    setattr(owner, attribute, value)
 
 
 def _require_expertway(module: Any, args: Any) -> None:
@@ -152,6 +144,8 @@ class _Quantizer(HfQuantizer):
         # For each weight that is to be quantised: what it will be, on the meta device.
         self.unfilled: dict[str, QuantizedWeight] = {}
         self.fault: Exception | None = None
+        # The experts for whose inputs the checkpoint asks for FP8.
+        self.declared: set[str] = set()
 
     def is_serializable(self) -> bool:
         return True
@@ -187,7 +181,7 @@ class _Quantizer(HfQuantizer):
 
         _unread.require_exact(self.job.tensors, self.job.stored.modules, target)
 
-    def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], QuantizedWeight]) -> None:
+    def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], Any]) -> None:
         path = name.rpartition(".")[0]
         if isinstance(owner := model.get_submodule(path), nn.Linear):
             _put(model, path, HeldLinear(owner))
@@ -195,52 +189,49 @@ class _Quantizer(HfQuantizer):
         else:
             _put(model, name, _Placeholder(nbytes, make))
 
-    def _plan_stored(self, model: Any, name: str, stored: _native.StoredLayer, part: str, packing: str | None) -> None:
-        """The weight called `name` will be `part`, in `packing` or else in FP8."""
-        shapes = dict(stored.shapes)
-        count, index = shapes[part][0], 0 if len(self.shapes[name]) == 2 else ...
+    def _plan_stored(
+        self, model: Any, name: str, stored: _native.StoredLayer, part: str, request: _loading.Request
+    ) -> None:
+        """The weight called `name` will be `part`, as it is stored unless `request` converts it."""
+        w, index = _loading.as_stored(stored, part, self.dtype), 0 if len(self.shapes[name]) == 2 else ...
+        if request.converts(w):
+            w = self._unfilled(model, name)
+        elif w is not None:
+            request.require_as_stored(w)
+        transposed = getattr(model.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
 
-        def read() -> QuantizedWeight:
-            if packing:
-                data = _loading.read(stored, part, range(count), packing, self.dtype).data
-                return QuantizedWeight._of(data[index], None, packing, self.dtype)
-            data, scales = _read_part(stored, part, _E4M3), _read_part(stored, f"{part}_scales", torch.float32)
-            return QuantizedWeight._of(data[index], scales[index], fp8_format(stored.block_rows[part]), self.dtype)
+        def read() -> QuantizedWeight | Tensor:
+            if w is None:
+                plain = _loading.read_tensor(stored, part, self.dtype)
+                return plain.mT.contiguous() if transposed else plain
+            data, scales, format = _loading.read_weight(stored, part, request, self.dtype)._stored
+            return QuantizedWeight._of(data[index], None if scales is None else scales[index], format, self.dtype)
 
-        if packing:
-            nbytes = count * _native.WeightFormat(packing).matrix_bytes
-        else:
-            nbytes = math.prod(shapes[part]) + 4 * math.prod(shapes[f"{part}_scales"])
+        nbytes = self.shapes[name].numel() * self.dtype.itemsize if w is None else w.nbytes
         self._put_placeholder(model, name, nbytes, read)
 
     def _plan_experts(self, model: Any, path: str, module: Any) -> None:
         job, names = self.job, [f"{path}.{name}" for name in _WEIGHTS if f"{path}.{name}" in self.shapes]
-        saved = [isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder) for name in names]
-        if any(saved) and not all(saved):
-            raise Error(f"only one of the two weights of `{path}` is saved in quantised form")
+        unsaved = [name for name in names if not isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder)]
         stored = job.stored.experts(path, self._shape(model, names[1]), module.has_gate, not module.is_concatenated)
         if stored is not None:
             for part, name in zip(("gate_up", "down"), names, strict=True):
-                if packing := stored.packings.get(part):
-                    _loading.require_as_stored(packing, job.format, job.group_size, job.zeros)
-                elif job.format and job.format != "fp8":
-                    packing = self._unfilled(model, name, job.format)._format
-                self._plan_stored(model, name, stored, part, packing)
-        elif job.format and not any(saved):
-            hidden, inner = self._shape(model, names[1])[1:]
-            if job.format == "fp8" and (hidden % STEP or inner % STEP):
-                raise ValueError(
-                    f"`quantize` is 'fp8', which needs H and I to be multiples of {STEP}, but those of `{path}` are "
-                    f"{hidden} and {inner}; leave it out"
-                )
-            self.unfilled |= {name: self._unfilled(model, name, job.format) for name in names}
-        elif not any(saved):
+                self._plan_stored(model, name, stored, part, job.request)
+            converts = (
+                job.request.converts(_loading.as_stored(stored, part, self.dtype)) for part in ("gate_up", "down")
+            )
+            self.declared |= {path} if stored.fp8_inputs and not any(converts) else set()
+        elif job.request.format:
+            self.unfilled |= {name: self._unfilled(model, name) for name in unsaved}
+        elif unsaved == names:
             return
         module._is_hf_initialized = True
         module.register_forward_pre_hook(_require_expertway)
 
-    def _unfilled(self, model: Any, name: str, format: str) -> QuantizedWeight:
-        return _loading.unfilled(self._shape(model, name), self.dtype, format, self.job.group_size, self.job.zeros)
+    def _unfilled(self, model: Any, name: str) -> QuantizedWeight:
+        path = name.rpartition(".")[0]
+        self.job.request.require_sizes(f"those of `{path}`", *self._shape(model, f"{path}.down_proj")[1:])
+        return self.job.request.unfilled(self._shape(model, name), self.dtype)
 
     def _plan_module(self, model: Any, source: str, name: str) -> None:
         """A quantised module outside the routed experts stays so if it is a plain linear, and is decoded if not."""
@@ -251,7 +242,7 @@ class _Quantizer(HfQuantizer):
         for tensor in taken:
             del self.job.tensors[tensor]
         if self._is_plain_linear(model, name) and (stored.packings or stored.block_rows):
-            self._plan_stored(model, name, stored, "down", stored.packings.get("down"))
+            self._plan_stored(model, name, stored, "down", _AS_STORED)
         else:
             self.job.tensors[f"{source}.weight"] = _Decoded(stored, shape)
 
@@ -274,7 +265,7 @@ class _Quantizer(HfQuantizer):
             if list(w.shape) != shape:
                 raise Error(f"`{source}` is {w}, but config.json makes its shape {shape}")
             if routed:
-                _loading.require_as_stored(w._format, job.format, job.group_size, job.zeros)
+                job.request.require_as_stored(w)
             return QuantizedWeight._of(*w._stored, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
@@ -310,7 +301,7 @@ class _Quantizer(HfQuantizer):
         return _Quantize(self._quantize)
 
     def _quantize(self, model: Any, name: str, matrices: Sequence[Tensor]) -> None:
-        job, unfilled, shape = self.job, self.unfilled[name], self.shapes[name]
+        unfilled, shape = self.unfilled[name], self.shapes[name]
         # transformers would bury an exception in a report of its own.
         if len(matrices) != shape[0] or any(matrix.shape != shape[1:] for matrix in matrices):
             self.fault = self.fault or Error(f"its tensors for `{name}` do not make the shape {list(shape)}")
@@ -322,7 +313,7 @@ class _Quantizer(HfQuantizer):
         for expert, matrix in enumerate(() if self.fault else matrices):
             try:
                 matrix = matrix.cpu().mT if transposed else matrix.cpu()
-                w = quantize(matrix, unfilled.format, group_size=job.group_size, zeros=job.zeros)
+                w = self.job.request.apply(matrix)
                 data[expert] = w.data
                 if scales is not None:
                     scales[expert] = w.scales
@@ -340,4 +331,19 @@ class _Quantizer(HfQuantizer):
         for name in [name for name, module in model.named_modules() if isinstance(module, _Placeholder)]:
             placeholder = model.get_submodule(name)
             device, placeholder.data = placeholder.data.device, None
-            _put(model, name, HeldWeight(placeholder.make().to(device)))
+            w = placeholder.make().to(device)
+            _put(model, name, nn.Parameter(w) if isinstance(w, Tensor) else HeldWeight(w))
+        self._set_input_formats(model)
+
+    def _set_input_formats(self, model: Any) -> None:
+        job, casting = self.job, []
+        for path, module in ((path, module) for path, module in model.named_modules() if has_experts(module)):
+            name = path.removeprefix(f"{model.base_model_prefix}.")
+            is_declared = path in self.declared or name in job.casting
+            is_wanted = is_declared if job.input_format == "auto" else job.input_format == "fp8"
+            weights = (held.weight for held in module.children() if isinstance(held, HeldWeight))
+            module.input_format = "fp8" if is_wanted and _loading.takes_fp8_inputs(weights) else None
+            casting += [name] if module.input_format else []
+        if job.input_format == "fp8" and not casting:
+            raise _loading.unfit_input_format()
+        job.casting = casting

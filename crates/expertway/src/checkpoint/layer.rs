@@ -8,14 +8,16 @@ use safetensors::Dtype;
 use super::error::{refuse, zeroed};
 use super::families::assign::assign;
 use super::families::config::{LayerConfig, parse};
+use super::join::pack;
 use super::part::{Part, Stored};
-use super::piece::{Piece, pack};
 use super::prefetch::{Reading, list_tensors};
 use super::read::{Job, cores, host_slice, run_jobs};
 use super::schemes::Quantization;
 use super::source::{FileTensor, HubOptions, Repository, Shards, Source};
 use crate::base::{Element, Error, Result, Tensor, TensorMut, require};
 use crate::numeric::DType;
+use crate::quant::format::InputFormat;
+use crate::quant::formats::LowBit;
 use crate::quant::packed::Packing;
 use crate::runtime::FLOATS;
 
@@ -127,15 +129,25 @@ impl StoredLayer {
         parts.chain(self.config.steps().map(|(name, _)| name)).chain(differs).collect()
     }
 
-    /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are.
+    /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are plain FP8.
     ///
-    /// For low-bit experts it is the type of their scales if that has 16 bits, and otherwise bfloat16.
+    /// For packed experts it is the type of their scales if that has 16 bits, and otherwise bfloat16.
     pub fn dtype(&self) -> DType {
-        if let Some(packing) = self.packing(Part::GateUp) {
-            return if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 };
-        }
-        let pieces = [Part::GateUp, Part::Down].into_iter().flat_map(|part| &self.parts[&part].pieces);
-        pieces.map(Piece::dtype).find(|&dtype| dtype != DType::F8E4M3).unwrap_or(DType::F8E4M3)
+        let own = |stored: &Stored| match stored.packing {
+            Some(packing) => Some(if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 }),
+            None => stored.pieces.iter().map(|piece| piece.dtype()).find(|&dtype| dtype != DType::F8E4M3),
+        };
+        [Part::GateUp, Part::Down].iter().find_map(|part| own(self.parts.get(part)?)).unwrap_or(DType::F8E4M3)
+    }
+
+    /// FP8 if the routed experts have int4 or MXFP4 weights, and the checkpoint declares activations of at most 8 bits
+    /// for those and for any 4-bit weight of the shared expert. It is for [`Experts::input_format`](crate::Experts::input_format).
+    ///
+    /// NVFP4 never has it, since FP8 tensor cores would round its weights too.
+    pub fn input_format(&self) -> Option<InputFormat> {
+        let declared = |part| self.parts.get(&part)?.quantises_inputs();
+        let all = [Part::GateUp, Part::Down, Part::SharedGateUp, Part::SharedDown].map(declared);
+        (all[..2].contains(&Some(true)) && !all.contains(&Some(false))).then_some(InputFormat::Fp8)
     }
 
     /// If `part` can be read as [`F8E4M3`](crate::F8E4M3), the number of its rows that share a scale.
@@ -145,7 +157,7 @@ impl StoredLayer {
         self.parts.get(&part)?.block_rows
     }
 
-    /// If `part` is stored in 4 bits, the format in which [`read_packed`](Self::read_packed) gives it unchanged.
+    /// If `part` is quantised but not plain FP8, the format in which [`read_packed`](Self::read_packed) gives it unchanged.
     pub fn packing(&self, part: Part) -> Option<Packing> {
         self.parts.get(&part)?.packing
     }
@@ -285,14 +297,14 @@ pub fn read_packed_part(
     let (shape, given) = (&stored.shape, [packing.outputs, packing.inputs]);
     require!(shape[1..] == given, "`packing` is for matrices of {given:?}, but {part:?} has shape {shape:?}");
     require!(
-        stored.packing.is_none_or(|own| own == packing),
+        stored.packing.is_none_or(|own| own == packing || own.format == LowBit::Fp8Groups),
         "`packing` is {packing:?}, but {part:?} is low-bit already, and is never requantised; pass its own packing"
     );
     let (count, out) = host_slice(out, &[DType::U8], first, &[shape[0], packing.bytes()])?;
     let reading = layer.reading(part, first..first + count, out.len());
     let job = |(expert, out)| Job { pieces: stored.pieces_of(expert..expert + 1), what: expert, out: Mutex::new(out) };
     let jobs: Vec<_> = (first..).zip(out.chunks_mut(packing.bytes())).map(job).collect();
-    if stored.packing.is_some() {
+    if stored.packing == Some(packing) {
         return run_jobs(&reading, jobs, cores(), go_on, |job, out| pack(job.pieces, packing, out));
     }
     // The quantiser has threads of its own.

@@ -8,7 +8,7 @@ use super::families::assign::assign_experts;
 use super::families::config::plain_config;
 use super::layer::{StoredLayer, open_model};
 use super::part::{Part, Stored};
-use super::piece::{Order, Piece};
+use super::piece::{Content, Order, Piece};
 use super::scales::STEP;
 use super::schemes::{CODES, COMPANIONS, Matrices, Quantization, STACK_SCALE, is_narrow};
 use super::source::{Block, FileTensor, HubOptions, Shards, is_recipe_state, routed_name};
@@ -25,9 +25,9 @@ pub struct StoredModel {
     others: Block,
 }
 
-/// The quantised weight that `tensor` belongs to, even if that weight's codes are missing.
-fn module_of<'a>(tensor: &'a FileTensor, shards: &Shards<'_>) -> Option<&'a str> {
-    let (name, is_routed) = (&tensor.name, routed_name(&tensor.name).is_some());
+/// The quantised weight that `tensor`, with the key `name`, belongs to, even if that weight's codes are missing.
+fn module_of<'a>(name: &'a str, tensor: &FileTensor, shards: &Shards<'_>) -> Option<&'a str> {
+    let is_routed = routed_name(name).is_some();
     // A suffix without a dot belongs to a tensor that holds all routed experts.
     let start = |ends: &[&str]| {
         ends.iter().filter(|end| is_routed || end.starts_with('.')).find_map(|end| name.strip_suffix(end))
@@ -46,9 +46,10 @@ impl StoredModel {
             let shards = Shards::open(&source)?;
             let quantization = Quantization::read(&json, &source, &shards)?;
             let all = shards.tensors(|_| true, &|name| (shards.has(name) && !is_recipe_state(name)).then_some(name))?;
+            let all = quantization.respelled(all)?;
             let (mut modules, mut experts, mut others) = (BTreeSet::new(), BTreeMap::new(), Block::new());
-            for tensor in all.values().filter(|_| !quantization.saved_by_expertway) {
-                match (module_of(tensor, &shards), routed_name(&tensor.name)) {
+            for (name, tensor) in all.iter().filter(|_| !quantization.saved_by_expertway) {
+                match (module_of(name, tensor, &shards), routed_name(name)) {
                     (Some(_), Some((layer, _))) => drop(experts.insert(layer, Block::new())),
                     (module, _) => modules.extend(module.map(str::to_owned)),
                 }
@@ -70,7 +71,7 @@ impl StoredModel {
 
     /// The name and file of every tensor that is no part of quantised routed experts or of a recipe's history.
     pub fn other_tensors(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.others.iter().map(|(name, tensor)| (name.as_str(), tensor.file.name.as_str()))
+        self.others.values().map(|tensor| (tensor.name.as_str(), tensor.file.name.as_str()))
     }
 
     /// The routed experts called `module` in the model, if they are quantised. `shape` is `[E, H, I]`.
@@ -93,8 +94,11 @@ impl StoredModel {
             refuse!("`{module}` interleaves gate and up, and so can be quantised only with `quant_method` \"mxfp4\"");
         }
         let parts = assign_experts(block.clone(), shape, gated, &self.quantization)?;
-        if parts[&Part::Down].packing.is_none() && parts[&Part::Down].block_rows.is_none() {
-            refuse!("only some matrices of `{module}` are FP8, but a layer's routed experts must all be, or none");
+        for stored in [Part::GateUp, Part::Down].map(|part| &parts[&part]) {
+            let is_plain = stored.pieces.iter().all(|piece| matches!(piece.content, Content::Plain));
+            if !is_plain && stored.packing.is_none() && stored.block_rows.is_none() {
+                refuse!("only some matrices of `{module}` are FP8, but those of one projection must all be, or none");
+            }
         }
         Ok(Some(StoredLayer { config: plain_config(shape[1], shape[2], shape[0], 1), parts }))
     }
@@ -116,14 +120,11 @@ impl StoredModel {
             refuse!("`{module}` is not one of the model's quantised modules");
         };
         let piece = Piece { tensor, index: 0, rows, cols, order: Order::default(), content };
-        let mut weight = Stored { packing: piece.packing(), ..Stored::new(&[1, rows, cols], vec![piece]) };
-        let mut parts = BTreeMap::new();
-        if let Some((scales, block_rows)) = weight.scales().filter(|_| cols.is_multiple_of(STEP)) {
-            weight.block_rows = Some(block_rows);
-            parts.insert(Part::DownScales, scales);
-        }
-        parts.insert(Part::Down, weight);
-        let taken = own.map(|(name, _)| name.clone()).filter(|name| !left.contains_key(name)).collect();
+        let mut weight = Stored::new(&[1, rows, cols], vec![piece]);
+        // What no format holds is left to be decoded.
+        let scales = weight.keep_codes(cols.is_multiple_of(STEP)).unwrap_or(None);
+        let parts = scales.map(|scales| (Part::DownScales, scales)).into_iter().chain([(Part::Down, weight)]).collect();
+        let taken = own.filter(|(key, _)| !left.contains_key(*key)).map(|(_, tensor)| tensor.name.clone()).collect();
         Ok((StoredLayer { config: plain_config(rows, cols, 1, 1), parts }, taken))
     }
 }

@@ -2,8 +2,13 @@
 
 use std::ops::Range;
 
+use super::error::refuse;
+use super::join::{common_packing, fp8_packing, gcd};
 use super::piece::{Content, Piece};
+use super::scales::STEP;
+use crate::base::Result;
 use crate::numeric::BLOCK;
+use crate::quant::formats::LowBit;
 use crate::quant::packed::Packing;
 
 /// A tensor of a layer. The letters are the sizes in [`LayerConfig`](crate::LayerConfig).
@@ -28,11 +33,13 @@ pub enum Part {
     SharedGateUp,
     /// `[1, H, S]`. Optional.
     SharedDown,
-    /// `[E, ceil(2I / block_rows), ceil(H / 128)]`; read it as `f32`. Present when the routed experts are FP8.
+    /// `[E, ceil(2I / block_rows), ceil(H / 128)]`; read it as `f32`. Present when `GateUp` is plain FP8.
+    ///
+    /// With a `block_rows` of 1, the last size is 1.
     GateUpScales,
     /// `[E, ceil(H / block_rows), ceil(I / 128)]`, likewise.
     DownScales,
-    /// `[1, ceil(2S / block_rows), ceil(H / 128)]`; read it as `f32`. Present when the shared expert is FP8.
+    /// `[1, ceil(2S / block_rows), ceil(H / 128)]`, likewise.
     SharedGateUpScales,
     /// `[1, ceil(H / block_rows), ceil(S / 128)]`, likewise.
     SharedDownScales,
@@ -100,7 +107,7 @@ pub struct Stored {
     pub pieces: Vec<Piece>,
     /// Present if the part can be read as FP8, with its scales as another part.
     pub block_rows: Option<usize>,
-    /// Present if the part can be read in its low-bit form.
+    /// Present if the part can be read in packed form.
     pub packing: Option<Packing>,
 }
 
@@ -115,20 +122,50 @@ impl Stored {
         &self.pieces[experts.start * each..experts.end * each]
     }
 
-    /// The scales of a stack of matrices and the rows that share one, if every piece is FP8.
-    pub fn scales(&self) -> Option<(Self, usize)> {
-        let fp8 = self.pieces.iter().map(|piece| match &piece.content {
-            Content::Fp8(scales) => Some((piece, scales)),
+    /// Lets a stack of matrices be read with its own codes, if one format holds them all. Returns any separate scales.
+    ///
+    /// `is_aligned` says that the kernels for plain FP8 take its shape. A mix of FP8 and wider floats is left to be decoded.
+    pub fn keep_codes(&mut self, is_aligned: bool) -> Result<Option<Self>> {
+        let scales = self.pieces.iter().map(|piece| match &piece.content {
+            Content::Fp8(scales) => Some(scales),
             _ => None,
         });
-        let fp8: Vec<_> = fp8.collect::<Option<_>>()?;
-        let block_rows =
-            fp8.iter().map(|(piece, scales)| scales.block_rows(piece.rows, piece.rows < self.shape[1])).min()?;
-        let cols = self.shape[2].div_ceil(BLOCK);
-        let pieces = fp8.into_iter().map(|(piece, scales)| {
+        let (outputs, inputs) = (self.shape[1], self.shape[2]);
+        let Some(scales) = scales.collect::<Option<Vec<_>>>() else {
+            let common = common_packing(&self.pieces).or_else(|[one, other]| {
+                refuse!(
+                    "`{}` and `{}` are not quantised alike; one projection of the routed experts cannot mix formats, \
+                     types of scales or orders",
+                    one.tensor.name,
+                    other.tensor.name
+                )
+            })?;
+            self.packing = common.map(|packing| Packing { outputs, ..packing });
+            return Ok(None);
+        };
+        let group_size = scales.iter().map(|own| own.size[1]).filter(|&size| size < inputs).reduce(gcd);
+        let packing = fp8_packing(&scales, [outputs, inputs], group_size.unwrap_or(inputs))
+            .or_else(|why| refuse!("`{}` cannot be held in FP8: {why}", self.pieces[0].tensor.name))?;
+        let pairs = || self.pieces.iter().zip(&scales);
+        let rows = pairs().map(|(piece, own)| own.block_rows(piece.rows, piece.rows < outputs)).fold(BLOCK, usize::min);
+        let is_coarse = rows >= STEP && group_size.is_none_or(|size| size.is_multiple_of(BLOCK));
+        if !is_aligned || packing.format == LowBit::Mxfp8 || !is_coarse && group_size.is_some() {
+            self.packing = Some(packing);
+            return Ok(None);
+        }
+        let (block_rows, cols) = if is_coarse { (rows, inputs.div_ceil(BLOCK)) } else { (1, 1) };
+        let pieces = pairs().map(|(piece, &scales)| {
             let content = Content::ScalesOnly { scales: scales.clone(), block_rows };
             Piece { rows: piece.rows.div_ceil(block_rows), cols, content, ..piece.clone() }
         });
-        Some((Self::new(&[self.shape[0], self.shape[1].div_ceil(block_rows), cols], pieces.collect()), block_rows))
+        let separate = Self::new(&[self.shape[0], outputs.div_ceil(block_rows), cols], pieces.collect());
+        self.block_rows = Some(block_rows);
+        Ok(Some(separate))
+    }
+
+    /// If it is kept in 4 bits, whether the checkpoint quantises the inputs of all of its matrices.
+    pub fn quantises_inputs(&self) -> Option<bool> {
+        let declares = |piece: &Piece| matches!(&piece.content, Content::LowBit(codes) if codes.quantises_inputs);
+        self.packing.filter(|packing| packing.element().bits == 4).map(|_| self.pieces.iter().all(declares))
     }
 }

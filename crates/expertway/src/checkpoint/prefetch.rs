@@ -76,7 +76,7 @@ fn later(download: &Download, reading: &Reading<'_>) -> Spans {
 fn spans(download: &Download, piece: &Piece) -> Vec<Span> {
     let (own, Some(tensors)) = (&piece.tensor, download.tensors.get()) else { return Vec::new() };
     // The names of a weight's scales, zero points and groups start as its own does.
-    let mut suffixes = CODES.into_iter().chain([".weight"]);
+    let mut suffixes = CODES.into_iter().chain([".weight", "_qdata"]);
     let stem = suffixes.find_map(|end| own.name.strip_suffix(end.trim_start_matches('.'))).unwrap_or(&own.name);
     let siblings = tensors.range(stem.to_owned()..).take_while(|(name, _)| name.starts_with(stem));
     let read = siblings.filter(|(name, _)| match **name == own.name {

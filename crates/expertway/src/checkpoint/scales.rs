@@ -3,15 +3,17 @@
 use super::error::refuse;
 use super::source::FileTensor;
 use crate::base::Result;
-use crate::numeric::{BLOCK, DType, mx_value, widen};
+use crate::numeric::{BLOCK, DType, F8E4M3, mx_value, widen};
 use crate::runtime::MAX_FEATURES;
 
-/// Kernels need FP8 matrices' sides, and the rows of a block, to be multiples of this.
+/// The sides of a plain FP8 matrix, and the rows of its blocks, are multiples of this.
 pub const STEP: usize = 16;
+/// The inputs that share a scale in MXFP4 and MXFP8.
+pub const MX_BLOCK: usize = 32;
 /// The side of a block that holds any matrix whole.
 pub const WHOLE: usize = 2 * MAX_FEATURES;
 
-/// The rows and columns that share a scale in a checkpoint. Multiples of [`STEP`] and of [`BLOCK`].
+/// The rows and columns that share a scale in a checkpoint. The columns are a multiple of 32.
 pub type BlockSize = [usize; 2];
 
 /// The scales that go with one stored FP8 tensor.
@@ -47,11 +49,12 @@ impl Scales {
     }
 }
 
-/// The values of little-endian floats. Single bytes are E8M0 scales.
+/// The values of little-endian floats. Bytes that are not E4M3 are E8M0 scales.
 pub fn widened(bytes: &[u8], dtype: DType) -> impl Iterator<Item = f32> {
     bytes.chunks_exact(dtype.bytes()).map(move |one| match *one {
         [a, b, c, d] => f32::from_le_bytes([a, b, c, d]),
         [a, b] => widen(u16::from_le_bytes([a, b]).into(), dtype),
+        _ if dtype == DType::F8E4M3 => F8E4M3(one[0]).to_f32(),
         _ => mx_value(one[0]),
     })
 }

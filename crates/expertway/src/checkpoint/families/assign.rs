@@ -9,11 +9,10 @@ use super::descriptors::Family;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::part::{Part, Stored};
-use crate::checkpoint::piece::{Content, Order, Piece, common_packing};
+use crate::checkpoint::piece::{Content, Order, Piece};
 use crate::checkpoint::scales::STEP;
 use crate::checkpoint::schemes::{Matrices, Quantization};
 use crate::checkpoint::source::{Block, FileTensor, block_prefix, is_recipe_state};
-use crate::quant::packed::Packing;
 
 /// The two weights of the routed experts, then those of the shared one, each with its scales.
 const BANKS: [[(Part, Part); 2]; 2] = [
@@ -168,49 +167,17 @@ impl Assignment<'_> {
         if let Some(unknown) = self.block.values().find(|tensor| tensor.bytes > 0) {
             refuse!("`{}` has no known role in this model type as config.json describes it", unknown.name);
         }
-        BANKS.into_iter().try_for_each(|bank| self.offer_fp8(bank).and_then(|()| self.offer_low_bit(bank)))?;
-        Ok(self.parts)
-    }
-
-    /// Lets a bank be read as FP8 if all of its matrices are.
-    fn offer_fp8(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
-        let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)?.scales()) else { return Ok(()) };
-        let [hidden, inner] = [1, 2].map(|dim| self.parts[&bank[1].0].shape[dim]);
-        if !hidden.is_multiple_of(STEP) || !inner.is_multiple_of(STEP) {
-            refuse!("its FP8 experts are {hidden} by {inner}, but both sizes must be multiples of {STEP}");
-        }
-        for ((part, scales_part), (scales, block_rows)) in bank.into_iter().zip([first, second]) {
-            self.parts.entry(part).and_modify(|stored| stored.block_rows = Some(block_rows));
-            self.parts.insert(scales_part, scales);
-        }
-        Ok(())
-    }
-
-    /// Lets a bank be read in low-bit form if each of its two weights has one format throughout.
-    ///
-    /// Otherwise a shared expert is decoded. Routed ones are refused, since they would take four times the memory.
-    fn offer_low_bit(&mut self, bank: [(Part, Part); 2]) -> Result<()> {
-        let [Some(first), Some(second)] = bank.map(|(part, _)| self.parts.get(&part)) else { return Ok(()) };
-        let (common, heads) = ([first, second].map(|stored| common_packing(&stored.pieces)), [first, second]);
-        let odd = match common {
-            [Ok(above), Ok(below)] => (above.is_some() != below.is_some()).then(|| heads.map(|part| &part.pieces[0])),
-            [Err(pair), _] | [_, Err(pair)] => Some(pair),
-        };
-        if let Some([one, other]) = odd.filter(|_| bank == BANKS[0]) {
-            refuse!(
-                "`{}` and `{}` are not quantised alike; a layer whose routed experts mix formats, types of scales or \
-                 orders is not supported",
-                one.tensor.name,
-                other.tensor.name
-            );
-        }
-        if let [Ok(Some(above)), Ok(Some(below))] = common {
-            let packings = [Packing { outputs: first.shape[1], ..above }, below];
-            for ((part, _), packing) in bank.into_iter().zip(packings) {
-                self.parts.entry(part).and_modify(|stored| stored.packing = Some(packing));
+        for bank in BANKS {
+            let Some(down) = self.parts.get(&bank[1].0) else { continue };
+            let is_aligned = down.shape[1..].iter().all(|size| size.is_multiple_of(STEP));
+            for (part, scales_part) in bank {
+                let kept = self.parts.get_mut(&part).map_or(Ok(None), |stored| stored.keep_codes(is_aligned));
+                // A shared expert can be decoded instead. Routed ones would take up to four times the memory.
+                let scales = if bank == BANKS[0] { kept? } else { kept.unwrap_or(None) };
+                self.parts.extend(scales.map(|scales| (scales_part, scales)));
             }
         }
-        Ok(())
+        Ok(self.parts)
     }
 }
 
@@ -241,14 +208,26 @@ const FUSED_UP: &str = "experts.up_proj";
 const FUSED_DOWN: [&str; 3] = ["experts.down_proj", "output_linear.weight", "experts.fc2.weight"];
 
 /// The two fused tensors are never both square, so their shapes tell. A pair that disagrees fails the check of shapes.
-fn looks_transposed(block: &Block, [experts, hidden, inner]: [usize; 3]) -> bool {
-    let has_shape = |name: &str, shape: [usize; 3]| block.get(name).is_some_and(|tensor| tensor.shape == shape);
-    has_shape(FUSED_GATE_UP[0], [experts, hidden, 2 * inner]) && has_shape(FUSED_DOWN[0], [experts, inner, hidden])
+fn looks_transposed(block: &Block, [_, hidden, inner]: [usize; 3]) -> Result<bool> {
+    // Whether each that has its plain name fits the usual order, and whether it fits the other.
+    let fits = [(FUSED_GATE_UP[0], 2 * inner, hidden), (FUSED_DOWN[0], hidden, inner)].map(|(name, rows, cols)| {
+        let tensor = block.get(name)?;
+        let cols = if tensor.stored == Dtype::U8 { cols / 2 } else { cols };
+        Some((tensor, [[rows, cols], [cols, rows]].map(|shape| tensor.shape.ends_with(&shape))))
+    });
+    match fits {
+        [Some((square, [true, true])), None] | [None, Some((square, [true, true]))] => refuse!(
+            "`{}` is square and the other projection is packed, so nothing shows whether its inputs come first or last",
+            square.name
+        ),
+        _ => Ok(fits.iter().flatten().all(|(_, [_, other])| *other) && fits.iter().any(Option::is_some)),
+    }
 }
 
-fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Order {
-    let looks_transposed = looks_transposed(block, [config.experts, config.hidden, config.intermediate]);
-    Order { transposed: family.transposed.unwrap_or(looks_transposed), interleaved: family.interleaved }
+fn fused_order(block: &Block, family: &Family, config: &LayerConfig) -> Result<Order> {
+    let shape = [config.experts, config.hidden, config.intermediate];
+    let transposed = family.transposed.map_or_else(|| looks_transposed(block, shape), Ok)?;
+    Ok(Order { transposed, interleaved: family.interleaved })
 }
 
 /// Removes what transformers saves but never reads, and dimensions that mean nothing.
@@ -269,12 +248,13 @@ fn tidy(block: &mut Block, config: &LayerConfig) {
     });
 }
 
-pub fn assign(mut block: Block, described: &Described, quantization: &Quantization) -> Result<BTreeMap<Part, Stored>> {
+pub fn assign(block: Block, described: &Described, quantization: &Quantization) -> Result<BTreeMap<Part, Stored>> {
     let Described { family, config, correction_bias } = described;
     let &LayerConfig { hidden, intermediate, experts, shared_intermediate, latent, .. } = config;
     let scored = experts + config.identity_experts;
+    let mut block = quantization.respelled(block)?;
     tidy(&mut block, config);
-    let order = fused_order(&block, family, config);
+    let order = fused_order(&block, family, config)?;
 
     let (prefix, gated) = (block_prefix(&block), family.gated);
     let mut found = Assignment { prefix, block, quantization, gated, parts: BTreeMap::new() };
@@ -311,7 +291,7 @@ pub fn assign_experts(
     gated: bool,
     quantization: &Quantization,
 ) -> Result<BTreeMap<Part, Stored>> {
-    let order = Order { transposed: looks_transposed(&block, shape), interleaved: false };
+    let order = Order { transposed: gated && looks_transposed(&block, shape)?, interleaved: false };
     let mut found = Assignment { prefix: block_prefix(&block), block, quantization, gated, parts: BTreeMap::new() };
     found.routed(shape, found.is_fused().then_some(order))?;
     found.finish()

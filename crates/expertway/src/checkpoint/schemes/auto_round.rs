@@ -19,26 +19,25 @@ fn format(settings: Settings<'_>) -> Result<Option<Format>> {
     }
     settings.absent("super_bits", "quantised scales are")?;
     let text = |key| settings.get(key).and_then(|value| value.as_str()).unwrap_or("int");
-    let unsupported = |name: &str, key| Ok(Some(Format::unsupported(name, settings, key)));
-    if text("data_type").starts_with("nv_fp") {
-        return unsupported("NVFP4", "data_type");
-    }
     let act_bits = settings.optional("act_bits", "a whole number", |bits| bits.as_u64())?.unwrap_or(16);
     let is_fp8 = act_bits == 8 && text("act_data_type").starts_with("fp");
     if act_bits < 16 && !is_fp8 && !settings.flag("act_dynamic", true)? {
         refuse!("`act_dynamic` in {} is false, but only FP8 activations may have static scales", settings.1);
     }
-    let kinds = ["int", "fp", "fp8", "mx_fp", "mx_fp4", "mx_fp4e2m1", "mx_fp_rceil", "mx_fp8", "mx_fp8e4m3"];
-    match settings.one_of("data_type", Some("int"), &kinds)? {
-        "int" => integers(settings).map(Some),
+    let kinds =
+        ["int", "fp", "fp8", "nv_fp", "nv_fp4", "mx_fp", "mx_fp4", "mx_fp4e2m1", "mx_fp_rceil", "mx_fp8", "mx_fp8e4m3"];
+    let format = match settings.one_of("data_type", Some("int"), &kinds)? {
+        "int" => integers(settings)?,
         "fp" | "fp8" => match settings.count("bits", 8, 8).map(|_| settings.get("group_size"))? {
-            Some(size) if size == 0 => Ok(Some(Format::Fp8([WHOLE; 2]))),
-            Some(size) if size.is_array() => Format::fp8_blocks(settings, "group_size").map(Some),
-            _ => unsupported("FP8 by channel or group", "group_size"),
+            Some(size) if size == 0 => Format::Fp8([WHOLE; 2]),
+            Some(size) if size.is_array() => Format::fp8_blocks(settings, "group_size")?,
+            _ => Format::fp8_groups(settings)?,
         },
-        _ if bits != 4 => unsupported(&format!("MXFP{bits}"), "bits"),
-        _ => settings.count("group_size", 32, 32).map(|_| Some(Format::Mxfp4)),
-    }
+        "nv_fp" | "nv_fp4" => settings.count("bits", 4, 4).and_then(|_| Format::nvfp4(settings))?,
+        _ if bits != 4 && bits != 8 => Format::unsupported(&format!("MXFP{bits}"), settings, "bits"),
+        _ => settings.count("group_size", 32, 32).map(|_| if bits == 4 { Format::MXFP4 } else { Format::Mxfp8 })?,
+    };
+    Ok(Some(format.with_inputs(act_bits <= 8)))
 }
 
 fn integers(settings: Settings<'_>) -> Result<Format> {

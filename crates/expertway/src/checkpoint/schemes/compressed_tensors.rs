@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::format::Format;
-use super::int4::Layout;
+use super::integers::{Integers, Layout};
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::scales::WHOLE;
-use crate::checkpoint::source::Settings;
+use crate::checkpoint::source::{Settings, whole};
 
 const PACKED: Layout = Layout {
     codes: ".weight_packed",
@@ -20,11 +20,12 @@ const PACKED: Layout = Layout {
     bytes: false,
     transposed: false,
     words_along_n: false,
-    nibbles: [0, 1, 2, 3, 4, 5, 6, 7],
+    places: [0, 1, 2, 3, 4, 5, 6, 7],
+    squeezes_scales: false,
     stores_symmetric_zeros: false,
     zero_offset: 0,
 };
-const UNPACKED: Layout = Layout { codes: ".weight", bytes: true, ..PACKED };
+pub const UNPACKED: Layout = Layout { codes: ".weight", bytes: true, ..PACKED };
 
 const GROUP_KEYS: &str = "targets weights input_activations format";
 const WEIGHT_KEYS: &str = "num_bits type symmetric strategy group_size block_structure actorder scale_dtype zp_dtype \
@@ -61,7 +62,7 @@ pub fn targets<'a>(settings: Settings<'a>) -> Result<BTreeMap<&'a str, Format>> 
     let mut targets = BTreeMap::new();
     for (_, group) in settings.objects("config_groups")? {
         let Some(format) = format_of_group(settings, group)? else { continue };
-        for name in group.required("targets", "a list of strings", names)? {
+        for name in group.optional("targets", "a list of strings", names)?.unwrap_or_default() {
             if targets.insert(name, format.clone()).is_some_and(|other| other != format) {
                 return Ok(BTreeMap::new());
             }
@@ -72,45 +73,55 @@ pub fn targets<'a>(settings: Settings<'a>) -> Result<BTreeMap<&'a str, Format>> 
 
 fn format_of_group(settings: Settings<'_>, group: Settings<'_>) -> Result<Option<Format>> {
     let named = if group.get("format").is_some() { group } else { settings };
-    group.object("weights")?.map(|weights| format(named, weights)).transpose()
+    let is_narrow =
+        |inputs: Settings<'_>| inputs.get("num_bits").is_none_or(|bits| whole(bits).is_some_and(|bits| bits <= 8));
+    let quantises_inputs = group.object("input_activations")?.is_some_and(is_narrow);
+    group.object("weights")?.map(|weights| Ok(format(named, weights)?.with_inputs(quantises_inputs))).transpose()
 }
 
 /// `named` has the name of the layout.
 fn format(named: Settings<'_>, weights: Settings<'_>) -> Result<Format> {
-    let unsupported = |name| Ok(Format::unsupported(name, named, "format"));
+    const LAYOUTS: [&str; 7] = [
+        "pack-quantized",
+        "int-quantized",
+        "float-quantized",
+        "naive-quantized",
+        "mxfp4-pack-quantized",
+        "nvfp4-pack-quantized",
+        "mxfp8-quantized",
+    ];
     let is_float = weights.one_of("type", Some("int"), &["int", "float"])? == "float";
-    let supported = ["pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp4-pack-quantized"];
-    let layout = match named.get("format").and_then(|name| name.as_str()) {
-        Some("nvfp4-pack-quantized") => return unsupported("NVFP4"),
-        Some("mxfp8-quantized") => return unsupported("MXFP8"),
-        Some("mxfp6-pack-quantized") => return unsupported("MXFP6"),
-        _ => named.one_of("format", None, &supported)?,
-    };
+    if named.get("format").is_some_and(|name| name == "mxfp6-pack-quantized") {
+        return Ok(Format::unsupported("MXFP6", named, "format"));
+    }
+    let layout = named.one_of("format", None, &LAYOUTS)?;
     weights.known(WEIGHT_KEYS)?;
     let symmetric = weights.flag("symmetric", true)?;
     if layout != "naive-quantized" {
-        weights.one_of("type", Some("int"), &[if supported[..2].contains(&layout) { "int" } else { "float" }])?;
+        let what = if LAYOUTS[..2].contains(&layout) { "int" } else { "float" };
+        weights.one_of("type", Some("int").filter(|int| *int == what), &[what])?;
     }
     if !is_float {
         let strategy = weights.one_of("strategy", None, &["group", "channel", "tensor"])?;
-        if strategy == "tensor" {
-            return Ok(Format::unsupported("an integer weight with one scale", weights, "strategy"));
-        }
         let layout = if layout == "pack-quantized" { PACKED } else { UNPACKED };
-        let scattered = weights.get("actorder").is_some_and(|by| by == "group" || by == "dynamic" || by == true);
-        return Ok(
-            Format::integers(weights, "num_bits", strategy == "channel", layout, symmetric)?.with_act_order(scattered)
-        );
+        let act_order = weights.get("actorder").is_some_and(|by| by == "group" || by == "dynamic" || by == true);
+        return Ok(match Format::integers(weights, "num_bits", strategy != "group", layout, symmetric)? {
+            Format::Integers(own) => Format::Integers(Integers { one_scale: strategy == "tensor", act_order, ..own }),
+            other => other,
+        });
     }
     weights.optional("symmetric", "true for float codes", |_| symmetric.then_some(()))?;
-    if layout == "mxfp4-pack-quantized" {
-        weights.count("num_bits", 4, 4)?;
-        return weights.count("group_size", 32, 32).map(|_| Format::Mxfp4);
-    }
-    weights.count("num_bits", 8, 8)?;
-    match weights.one_of("strategy", None, &["tensor", "block", "channel", "group"])? {
-        "tensor" => Ok(Format::Fp8([WHOLE; 2])),
-        "block" => Format::fp8_blocks(weights, "block_structure"),
-        other => Ok(Format::unsupported(&format!("FP8 by {other}"), weights, "strategy")),
+    let bits = if layout.contains("fp4") { 4 } else { 8 };
+    weights.count("num_bits", bits, bits)?;
+    match layout {
+        "mxfp4-pack-quantized" => weights.count("group_size", 32, 32).map(|_| Format::MXFP4),
+        "mxfp8-quantized" => weights.count("group_size", 32, 32).map(|_| Format::Mxfp8),
+        "nvfp4-pack-quantized" => Format::nvfp4(weights),
+        _ => match weights.one_of("strategy", None, &["tensor", "block", "channel", "group"])? {
+            "tensor" => Ok(Format::Fp8([WHOLE; 2])),
+            "block" => Format::fp8_blocks(weights, "block_structure"),
+            "channel" => Ok(Format::Fp8([1, WHOLE])),
+            _ => Format::fp8_groups(weights),
+        },
     }
 }

@@ -1,7 +1,7 @@
 //! The settings of GPTQ, in both versions of its format, and of AWQ, which has GPTQ's tensors in another layout.
 
 use super::format::{Format, with_rules};
-use super::int4::Layout;
+use super::integers::Layout;
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::source::{Settings, Source};
@@ -15,12 +15,13 @@ pub const GPTQ_V2: Layout = Layout {
     bytes: false,
     transposed: true,
     words_along_n: false,
-    nibbles: [0, 1, 2, 3, 4, 5, 6, 7],
+    places: [0, 1, 2, 3, 4, 5, 6, 7],
+    squeezes_scales: false,
     stores_symmetric_zeros: true,
     zero_offset: 0,
 };
 pub const GPTQ_V1: Layout = Layout { zero_offset: 1, ..GPTQ_V2 };
-pub const AWQ: Layout = Layout { words_along_n: true, nibbles: [0, 4, 1, 5, 2, 6, 3, 7], ..GPTQ_V2 };
+pub const AWQ: Layout = Layout { words_along_n: true, places: [0, 4, 1, 5, 2, 6, 3, 7], ..GPTQ_V2 };
 
 /// Where older models keep their settings.
 pub const OWN_FILE: &str = "quantize_config.json";

@@ -8,24 +8,25 @@ mod compressed_tensors;
 mod format;
 mod fp8;
 mod gptq;
-mod int4;
+mod integers;
 mod modelopt;
 mod module;
 mod mxfp4;
+mod nvfp4;
 mod targets;
+mod torchao;
 
 use std::cmp::Reverse;
 
 use serde_json::{Map, Value};
 
 use self::format::{Format, no_transforms};
-use self::int4::Int4;
 pub use self::module::{CODES, COMPANIONS, Matrices, STACK_SCALE, is_narrow};
 use self::module::{INPUT_SCALES, Module};
 use self::targets::Targets;
 use super::error::refuse;
-use super::piece::{Content, fp8_code};
-use super::scales::{WHOLE, widened};
+use super::piece::{Content, fp8_code, integer_code};
+use super::scales::{MX_BLOCK, WHOLE, widened};
 use super::source::{Block, CONFIG, FLOATS, FileTensor, Settings, Shards, Source};
 use crate::base::Result;
 
@@ -33,34 +34,52 @@ use crate::base::Result;
 type Configure = fn(Settings<'_>, &Source) -> Result<Vec<Format>>;
 
 /// By their `quant_method`.
-const SCHEMES: [(&str, Configure); 7] = [
-    ("fp8", |settings, _| configure_fp8(settings)),
+const SCHEMES: [(&str, Configure); 9] = [
+    ("fp8", |settings, _| configure_fp8(settings, Format::Fp8([WHOLE; 2]))),
+    ("mxfp8", |settings, _| configure_fp8(settings, Format::Mxfp8)),
     ("gptq", gptq::configure),
     ("awq", |settings, _| gptq::configure_awq(settings)),
     ("compressed-tensors", |settings, _| compressed_tensors::configure(settings)),
     ("modelopt", |settings, _| modelopt::configure(settings)),
     ("auto-round", |settings, _| auto_round::configure(settings)),
     ("mxfp4", |_, _| Ok(vec![Format::Mxfp4Blocks])),
+    ("torchao", |settings, _| torchao::configure(settings)),
 ];
 /// For a model with no `quantization_config`: the suffix of a tensor that reveals a scheme, the scheme, and its file.
 const OWN_FILES: [[&str; 3]; 2] =
     [[".qweight", "gptq", gptq::OWN_FILE], ["weight_scale", "modelopt", modelopt::OWN_FILE]];
 
-fn configure_fp8(settings: Settings<'_>) -> Result<Vec<Format>> {
+/// `default` is the format if there is no block size.
+fn configure_fp8(settings: Settings<'_>, default: Format) -> Result<Vec<Format>> {
     settings.only("fmt", "e4m3")?;
     settings.one_of("activation_scheme", Some("dynamic"), &["dynamic", "static"])?;
     let blocks = settings.get("weight_block_size").map(|_| Format::fp8_blocks(settings, "weight_block_size"));
-    Ok(vec![blocks.unwrap_or(Ok(Format::Fp8([WHOLE; 2])))?])
+    let mut formats = match blocks.transpose()? {
+        Some(blocks) if default != Format::Mxfp8 => vec![blocks],
+        Some(blocks) if blocks != Format::Fp8([1, MX_BLOCK]) => {
+            refuse!("`weight_block_size` in {} must be [1, {MX_BLOCK}] for MXFP8", settings.1)
+        }
+        _ => vec![default],
+    };
+    // Some releases have NVFP4 in their routed experts only.
+    if settings.get("moe_quant_algo").is_some() {
+        settings.only("moe_quant_algo", "NVFP4")?;
+        settings.only("moe_quant_format", "nvfp4-pack-quantized")?;
+        formats.push(Format::nvfp4(settings)?);
+    }
+    Ok(formats)
 }
 
 /// How one model is quantised.
 #[derive(Default)]
 pub struct Quantization {
-    /// Those that need more tensors come first.
+    /// By their [rank](Format::rank), from the greatest.
     formats: Vec<Format>,
     targets: Targets,
     /// Whether a stack of experts may hold its codes as wider floats.
     has_wide_stacks: bool,
+    /// Whether tensors have torchao's names.
+    is_torchao: bool,
     /// Whether `expertway.transformers` saved the model.
     pub saved_by_expertway: bool,
 }
@@ -82,16 +101,15 @@ impl Quantization {
             return Ok(Self { saved_by_expertway: true, ..Self::default() });
         }
         let mut formats = configure(method, settings, source)?;
-        // DeepSeek-V4 is FP8 but for its routed experts.
+        // DeepSeek-V4 is FP8 but for the weights of its routed experts.
         for owner in owners().chain([settings]).filter(|_| method == "fp8") {
-            formats.extend(
-                (owner.one_of("expert_dtype", Some("fp8"), &["fp8", "fp4"])? == "fp4").then_some(Format::Mxfp4),
-            );
+            let is_fp4 = owner.one_of("expert_dtype", Some("fp8"), &["fp8", "fp4"])? == "fp4";
+            formats.extend(is_fp4.then_some(Format::MXFP4.with_inputs(true)));
         }
-        let mut model = Self::new(formats)?;
+        let mut model = Self { is_torchao: method == "torchao", ..Self::new(formats)? };
         if method == "compressed-tensors" {
             model.has_wide_stacks = true;
-            if model.formats.iter().any(|format| model.formats.iter().any(|other| other.extends(format))) {
+            if model.formats.len() > 1 {
                 model.targets = Targets::new(compressed_tensors::targets(settings)?, &model.formats, shards);
             }
         }
@@ -114,20 +132,16 @@ impl Quantization {
         // GPTQ's tensors look the same with any zero points and in any order, so the most general reading is used.
         for other in formats.clone() {
             for format in &mut formats {
-                if let (Format::Int4(own), Format::Int4(other)) = (format, &other)
+                if let (Format::Integers(own), Format::Integers(other)) = (format, &other)
                     && own.layout.stores_symmetric_zeros
-                    && own.group_size == other.group_size
+                    && (own.bits, own.group_size) == (other.bits, other.group_size)
                 {
                     (own.symmetric, own.act_order) =
                         (own.symmetric && other.symmetric, own.act_order || other.act_order);
                 }
             }
         }
-        formats.sort_by_key(|format| match *format {
-            Format::Int4(Int4 { symmetric, act_order, .. }) => Reverse((true, act_order, !symmetric)),
-            Format::Unsupported(_) => Reverse((true, true, true)),
-            _ => Reverse((false, false, false)),
-        });
+        formats.sort_by_key(|format| Reverse(format.rank()));
         if let Some(Format::Unsupported(why)) = formats.first()
             && formats.iter().all(|format| matches!(format, Format::Unsupported(_)))
         {
@@ -136,7 +150,12 @@ impl Quantization {
         Ok(Self { formats: distinct(formats), ..Self::default() })
     }
 
-    /// Refuses a stack of codes that has lost its scales. No trained weight starts with only FP8 values, some above 1.
+    /// `block`, with the keys that a weight's tensors have in every other scheme.
+    pub fn respelled(&self, block: Block) -> Result<Block> {
+        if self.is_torchao { torchao::respelled(block) } else { Ok(block) }
+    }
+
+    /// Refuses a stack of codes that has lost its scales. No trained weight starts with only codes, some above 1.
     pub fn check_plain(&self, tensor: &FileTensor) -> Result<()> {
         const SAMPLE: usize = 1024;
         let FileTensor { name, stored, shape, .. } = tensor;
@@ -145,7 +164,8 @@ impl Quantization {
         }
         let start = tensor.read_slice(0, SAMPLE.min(shape.iter().product()))?;
         let values = || widened(&start, tensor.dtype());
-        if values().all(|value| fp8_code(value).is_some()) && values().any(|value| value.abs() > 1.0) {
+        let is_codes = [fp8_code, integer_code].iter().any(|code| values().all(|value| code(value).is_some()));
+        if is_codes && values().any(|value| value.abs() > 1.0) {
             refuse!("`{name}` holds codes, but there is no `{name}_scale`");
         }
         Ok(())
@@ -185,25 +205,15 @@ impl Quantization {
             return Ok(None);
         };
         let is_plain = block.get(module.plain).is_some_and(|plain| plain.name == evidence.name);
-        let (mut found, mut faults) = (None, Vec::new());
+        let (mut fitting, mut faults) = (Vec::new(), Vec::new());
         for format in self.formats.iter().filter(|format| format.may_be(evidence, is_plain)) {
-            let (mut module, size) = (module.clone(), matrices.map(|matrices| format.block(matrices)));
-            match (format.take(&mut module, shape, matrices), &found) {
-                (Err(why), _) => faults.push((format, why.to_string())),
-                (Ok(taken), None) => {
-                    self.check_complete(&module, format, matrices, &faults)?;
-                    found = Some((taken, module, size));
-                }
-                (Ok(_), Some((_, _, first))) if *first != size => refuse!(
-                    "the scales of `{}` fit two of the block or group sizes in {CONFIG}, {:?} and {:?}",
-                    module.name(),
-                    first.unwrap_or_default(),
-                    size.unwrap_or_default()
-                ),
-                (Ok(_), Some(_)) => {}
+            let mut module = module.clone();
+            match take_as(format, &mut module, shape, matrices) {
+                Ok(taken) => fitting.push((format, taken, module)),
+                Err(why) => faults.push((format, why.to_string())),
             }
         }
-        let Some((taken, mut module, _)) = found else {
+        let Some((first, _, fullest)) = fitting.first() else {
             let (FileTensor { name, stored, .. }, faults) =
                 (evidence, distinct(faults.into_iter().map(|(_, why)| why).collect()));
             match &faults[..] {
@@ -212,9 +222,42 @@ impl Quantization {
                 _ => refuse!("`{name}` is {stored}, and fits none of the model's settings: {}", faults.join("; ")),
             }
         };
+        let sizes = fitting.iter().filter_map(|(format, ..)| Some((first.block(matrices?), format.block(matrices?))));
+        if let Some((size, other)) = sizes.clone().find(|(size, other)| size != other) {
+            refuse!(
+                "the scales of `{}` fit two of the block or group sizes in {CONFIG}, {size:?} and {other:?}",
+                module.name()
+            );
+        }
+        let is_named = |(format, _, own): &(&Format, _, Module<'_>)| {
+            fitting.len() > 1 && own.taken.len() == fullest.taken.len() && self.targets.gives(&own.name(), format)
+        };
+        let (format, taken, mut module) = fitting.swap_remove(fitting.iter().position(is_named).unwrap_or(0));
+        self.check_complete(&module, format, matrices, &faults)?;
         INPUT_SCALES.iter().for_each(|end| drop(module.any(end)));
         module.taken.into_iter().for_each(|key| drop(block.remove(&key)));
         Ok(Some(taken))
+    }
+}
+
+/// Takes the tensors of a weight of `shape`, and returns its codes.
+fn take_as(
+    format: &Format,
+    module: &mut Module<'_>,
+    shape: &[usize],
+    matrices: Option<Matrices>,
+) -> Result<(FileTensor, Content)> {
+    match (format, matrices) {
+        (Format::Unsupported(why), _) => refuse!("{why}"),
+        (Format::Mxfp4Blocks, _) => mxfp4::take_blocks(module, shape),
+        (_, None) => refuse!("a bias or an interleaved weight must be BF16, F16 or F32"),
+        (&Format::Fp8(size), Some(matrices)) => fp8::take(module, size, matrices),
+        (Format::Mxfp8, Some(matrices)) => fp8::take_mx(module, matrices),
+        (Format::Integers(own), Some(matrices)) => own.take(module, matrices),
+        (&Format::Nvfp4(group_size), Some(matrices)) => nvfp4::take(module, group_size, matrices),
+        (Format::Torchao, Some(matrices)) => torchao::take(module, matrices),
+        (_, Some(Matrices { transposed: true, .. })) => refuse!("an MXFP4 weight must have its inputs last"),
+        (&Format::Mxfp4 { quantises_inputs }, Some(matrices)) => mxfp4::take(module, matrices, quantises_inputs),
     }
 }
 

@@ -4,21 +4,26 @@ use safetensors::Dtype;
 
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
-use crate::checkpoint::source::{Block, FileTensor, block_prefix};
+use crate::checkpoint::scales::read_finite;
+use crate::checkpoint::source::{Block, FLOATS, FileTensor, block_prefix};
 
 /// The suffixes of codes that do not have the weight's own name.
 pub const CODES: [&str; 4] = [".qweight", ".weight_packed", "_packed", "_blocks"];
 /// The suffixes of tensors that are always beside such codes, and so reveal that the codes are missing.
 pub const COMPANIONS: [&str; 3] = [".qzeros", ".weight_scale", "_scales"];
 /// Activations are never scaled by what calibration found, so these tensors are not needed.
-pub const INPUT_SCALES: [&str; 2] = [".input_scale", ".activation_scale"];
+pub const INPUT_SCALES: [&str; 3] = [".input_scale", ".input_global_scale", ".activation_scale"];
 
 /// Whether a tensor under a weight's own name holds codes.
 pub fn is_narrow(tensor: &FileTensor) -> bool {
     tensor.stored.bitsize() <= 8 && tensor.stored != Dtype::BOOL
 }
 
-/// llm-compressor's stacks hold FP8 and unpacked int4 codes as wider floats. Only a scale with this suffix shows that.
+pub fn squeezed(shape: &[usize]) -> Vec<usize> {
+    shape.iter().copied().filter(|&side| side != 1).collect()
+}
+
+/// llm-compressor's stacks hold FP8 and unpacked integer codes as wider floats. Only a scale with this suffix shows that.
 pub const STACK_SCALE: &str = "_proj_scale";
 
 /// The tensors of `block` that go with the weight whose key is, or would be, `plain`.
@@ -85,6 +90,14 @@ impl<'a> Module<'a> {
             None => refuse!("there is no `{}{end}`, which its `quantization_config` calls for", self.name()),
         }
     }
+
+    /// Takes a tensor with one value for all matrices, one for each, or one for each gate and each up projection.
+    pub fn per_matrix(&mut self, end: &str, dtypes: &[Dtype], matrices: Matrices) -> Result<FileTensor> {
+        let known = [Vec::new(), matrices.shape(&[]), matrices.shape(&[1 + usize::from(matrices.halves)])];
+        let found = self.find(end).map(|(_, tensor)| &tensor.shape);
+        let fitting = found.filter(|found| known.iter().any(|shape| squeezed(shape) == squeezed(found)));
+        self.required(end, dtypes, fitting.unwrap_or(&known[1]))
+    }
 }
 
 /// The layout of the matrices in a stored tensor.
@@ -107,5 +120,19 @@ impl Matrices {
     /// The shape of a tensor that has `each` for every matrix.
     pub fn shape(&self, each: &[usize]) -> Vec<usize> {
         [self.count.as_slice(), each].concat()
+    }
+
+    /// The same for a grid of outputs by inputs, which is transposed if the matrices are.
+    pub fn stored(&self, [down, across]: [usize; 2]) -> Vec<usize> {
+        self.shape(&if self.transposed { [across, down] } else { [down, across] })
+    }
+
+    /// The value that a tensor from [`Module::per_matrix`] has for each row of matrix number `index`.
+    pub fn of_each_row(&self, tensor: &FileTensor, index: usize) -> Result<Vec<u8>> {
+        let all: usize = tensor.shape.iter().product();
+        let (index, each) = if all == 1 { (0, 1) } else { (index, all / self.count.unwrap_or(1)) };
+        let read = if FLOATS.contains(&tensor.stored) { read_finite } else { FileTensor::read_slice };
+        let values = read(tensor, index, each)?;
+        Ok(values.chunks(values.len() / each).flat_map(|value| value.repeat(self.rows / each)).collect())
     }
 }

@@ -1,20 +1,15 @@
 //! MXFP4: a tensor of codes, two to a byte, and one of E8M0 scales.
 
-use std::sync::Arc;
-
 use safetensors::Dtype::{F8_E8M0, I8, U8};
 
 use super::module::{Matrices, Module};
 use crate::base::Result;
 use crate::checkpoint::error::refuse;
 use crate::checkpoint::piece::{Content, Piece, reordered};
-use crate::checkpoint::scales::read_finite;
+use crate::checkpoint::scales::{MX_BLOCK as BLOCK, read_finite};
 use crate::checkpoint::source::FileTensor;
 use crate::quant::formats::LowBit;
 use crate::quant::packed::{Packing, Unpacked};
-
-/// The inputs that share a scale.
-pub const BLOCK: usize = 32;
 
 /// As gpt-oss stores it, with a dimension for the codes within a block.
 pub fn take_blocks(module: &mut Module<'_>, shape: &[usize]) -> Result<(FileTensor, Content)> {
@@ -26,20 +21,20 @@ pub fn take_blocks(module: &mut Module<'_>, shape: &[usize]) -> Result<(FileTens
     }
     let codes = module.required("_blocks", &[U8, F8_E8M0], &[experts, rows, cols / BLOCK, BLOCK / 2])?;
     let scales = module.required("_scales", &[U8, F8_E8M0], &[experts, rows, cols / BLOCK])?;
-    Ok((codes, content(scales, [rows, cols])?))
+    Ok((codes, content(scales, [rows, cols], false)?))
 }
 
 /// As all others store it.
-pub fn take(module: &mut Module<'_>, matrices: Matrices) -> Result<(FileTensor, Content)> {
+pub fn take(module: &mut Module<'_>, matrices: Matrices, quantises_inputs: bool) -> Result<(FileTensor, Content)> {
     let Matrices { rows, cols, .. } = matrices;
     let end = if module.find(".weight").is_some() { ".weight" } else { ".weight_packed" };
     let codes = module.required(end, &[U8, I8], &matrices.shape(&[rows, cols / 2]))?;
     let end = if module.find(".weight_scale_inv").is_some() { ".weight_scale_inv" } else { ".weight_scale" };
     let scales = module.required(end, &[U8, F8_E8M0], &matrices.shape(&[rows, cols.div_ceil(BLOCK)]))?;
-    Ok((codes, content(scales, [rows, cols])?))
+    Ok((codes, content(scales, [rows, cols], quantises_inputs)?))
 }
 
-fn content(scales: FileTensor, [rows, cols]: [usize; 2]) -> Result<Content> {
+fn content(scales: FileTensor, [rows, cols]: [usize; 2], quantises_inputs: bool) -> Result<Content> {
     let (packing, blocks) = (Packing::new(LowBit::Mxfp4, [rows, cols]), cols.div_ceil(BLOCK));
     let packing = packing.or_else(|why| refuse!("the weight of `{}` cannot be held in 4 bits: {why}", scales.name))?;
     let unpack = move |piece: &Piece| {
@@ -48,5 +43,5 @@ fn content(scales: FileTensor, [rows, cols]: [usize; 2]) -> Result<Content> {
         let scales = reordered(&read_finite(&scales, piece.index, rows * blocks)?, [rows, blocks], piece.order)?;
         Ok(Unpacked { codes, scales, ..Unpacked::default() })
     };
-    Ok(Content::LowBit(packing, Arc::new(unpack)))
+    Ok(Content::low_bit(packing, quantises_inputs, unpack))
 }

@@ -1,6 +1,7 @@
 //! The modules that each of compressed-tensors' groups names.
 //!
-//! They are needed only where tensors cannot tell: an int4 module that has lost its zero points looks symmetric.
+//! They are needed only where tensors cannot tell: an int4 module that has lost its zero points looks symmetric, int4
+//! in bytes looks like int8, and no tensor shows whether activations are quantised.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,22 +29,23 @@ pub struct Targets {
 }
 
 impl Targets {
-    /// They name nothing if a pattern has syntax that only Python knows, or if the modules with more tensors cannot be found.
+    /// They name nothing if a pattern has syntax that only Python knows, or if the modules that tensors cannot tell from
+    /// others cannot be found.
     pub fn new(mut declared: BTreeMap<&str, Format>, formats: &[Format], shards: &Shards<'_>) -> Self {
         let modules: BTreeSet<_> = shards.names().filter_map(|name| Some(name.rsplit_once('.')?.0)).collect();
         let mut targets = Self { linear: declared.remove("Linear"), ..Self::default() };
         for (target, format) in declared {
-            let has_more = formats.iter().any(|other| format.extends(other));
+            let must_be_found = formats.iter().any(|other| format.extends(other) || format.has_weights_of(other));
             let is_found = if let Some(pattern) = target.strip_prefix("re:") {
                 let Ok(pattern) = Regex::new(&format!("^(?:{pattern})")) else { return Self::default() };
-                let is_found = modules.iter().any(|module| pattern.is_match(module));
+                let is_found = must_be_found && modules.iter().any(|module| pattern.is_match(module));
                 targets.patterns.push((pattern, format));
                 is_found
             } else {
                 targets.names.insert(target.into(), format);
                 modules.contains(target)
             };
-            if has_more && !is_found {
+            if must_be_found && !is_found {
                 return Self::default();
             }
         }
