@@ -45,6 +45,8 @@ def assert_computes(layer, x):
         ({"inner": 384, "block": (256, 256)}, (128, 128)),
         ({"inner": 96, "block": (48, 128)}, (16, 16)),
         ({"inner": 160, "block": None}, (32, 128)),
+        ({"inner": 80, "block": (1, 512)}, (1, 1)),
+        ({"inner": 80, "block": (24, 512)}, (1, 1)),
     ],
     ids=str,
 )
@@ -58,6 +60,25 @@ def test_weights_stay_fp8_and_keep_their_values(tmp_path, options, block_rows):
     assert_holds_layer_1(layer, plain)
 
 
+@pytest.mark.parametrize(
+    ("options", "format"),
+    [
+        ({"block": (32, 32)}, "fp8"),
+        ({"block": (32, 32), "scale_dtype": torch.float8_e8m0fnu}, "mxfp8"),
+        ({"block": (128, 64), "scale_dtype": torch.float8_e8m0fnu}, "fp8"),
+        ({"block": (1, 128), "scale_dtype": F16, "inner": 144}, "fp8"),
+        ({"block": (24, 96), "scale_dtype": BF16, "inner": 144}, "fp8"),
+        ({"inner": 72}, "fp8"),
+    ],
+    ids=str,
+)
+def test_finer_blocks_and_odd_sizes_are_packed_and_keep_their_values(tmp_path, options, format):
+    config, tensors, plain = make_fp8(**options)
+    layer = load_layer(tmp_path, config, tensors, dtype=F32)
+    assert layer.gate_up.weight.format == layer.shared_down.weight.format == format
+    assert_holds_layer_1(layer, plain)
+
+
 def test_the_scales_of_static_activations_are_not_needed(tmp_path):
     config, tensors, plain = make_fp8(block=None, activation_scheme="static")
     tensors = {name.removesuffix("_inv"): tensor for name, tensor in tensors.items()}
@@ -65,15 +86,17 @@ def test_the_scales_of_static_activations_are_not_needed(tmp_path):
     assert_holds_layer_1(load_layer(tmp_path, config, tensors, dtype=F32), plain)
 
 
-@pytest.mark.parametrize(("left_out", "fp8"), [("shared_experts", "down"), ("experts.2.up_proj", "shared_down")])
-def test_experts_that_are_not_all_fp8_are_decoded(tmp_path, left_out, fp8):
+@pytest.mark.parametrize(
+    ("left_out", "fp8"), [("shared_experts", ["gate_up", "down"]), ("experts.2.up_proj", ["down", "shared_down"])]
+)
+def test_a_projection_that_is_not_all_fp8_is_decoded(tmp_path, left_out, fp8):
     config, tensors, plain = make_fp8()
     tensors = {name: tensor for name, tensor in tensors.items() if left_out not in name}
     tensors |= {name: tensor for name, tensor in plain.items() if left_out in name}
     router, scales = random_blocks(torch.Generator().manual_seed(0), (E, 272))
     tensors |= {BLOCK + "gate.weight": router, BLOCK + "gate.weight_scale_inv": scales}
     layer = load_layer(tmp_path, config, tensors, dtype=F32)
-    assert [name for name in ("router", "down", "shared_down") if getattr(layer, name).dtype == E4M3] == [fp8]
+    assert [name for name in ("router", "gate_up", "down", "shared_down") if getattr(layer, name).dtype == E4M3] == fp8
     assert_holds_layer_1(layer, plain | {BLOCK + "gate.weight": decode(router, scales).float()})
     assert_computes(layer, Data("cpu", F32).normal(9, 272))
 
@@ -110,14 +133,12 @@ def test_fused_scales_that_fit_two_layouts_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("options", "changes", "message"),
     [
-        ({"block": (128, 64)}, {}, r"`weight_block_size` in config.json is \[128,64\], but FP8 in blocks that"),
-        ({"block": (1, 128)}, {}, "`weight_block_size`"),
+        ({"block": (128, 48)}, {}, r"`weight_block_size` in config.json is \[128,48\], but FP8 in blocks that"),
         ({"weight_block_size": [0, 0]}, {}, "`weight_block_size`"),
         ({"weight_block_size": [64, 128]}, {}, r"has shape \[1, 3\], but .* block size make it \[2, 3\]"),
         ({"weight_block_size": None}, {}, r"has shape \[1, 3\]"),
         ({"fmt": "e5m2"}, {}, '`fmt` in config.json is "e5m2"'),
         ({"activation_scheme": "smooth"}, {}, "`activation_scheme`"),
-        ({"inner": 72}, {}, "272 by 72, but both sizes must be multiples of 16"),
         ({}, {UP + "_scale_inv": None}, f"there is no `{UP}_scale_inv`"),
         ({}, {UP + "_scale_inv": torch.ones(3, 1)}, r"has shape \[3, 1\]"),
         ({}, {UP + "_scale_inv": torch.ones(1, 3).to(E4M3)}, "_scale_inv` is F8_E4M3"),

@@ -334,7 +334,8 @@ def test_a_rank_fetches_only_its_own_experts(hub, kimi):
     hub.sent.clear()
     for name in ("gate_up", "down"):
         got, want = (
-            _loading.read(stored, name, own, stored.packings[name], torch.float16) for stored in (remote, local)
+            _loading.read_weight(stored, name, _loading.AS_STORED, torch.float16, experts=own)
+            for stored in (remote, local)
         )
         assert torch.equal(got.dequantize(), want.dequantize())
     needed = sum(tensor.nbytes for name, tensor in kimi[1].items() if any(f".experts.{e}." in name for e in own))

@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 import expertway as ew
 from support import reference
 from support.checkpoints import BLOCK, SINGLE, E, assert_holds_layer_1, decoded_state, make_fp8, write
-from support.packed_checkpoints import awq, compressed, gptq, make_int4, make_mxfp4, words
+from support.packed_checkpoints import awq, compressed, gptq, make_int4, make_mixed, make_mxfp4, modelopt, words
 from support.problems import BF16, F16, F32, Data
 from support.ranks import on_ranks
 from support.reference import assert_matches, assert_same_bits
@@ -121,12 +121,12 @@ def test_the_version_of_gptq_may_be_in_a_file_of_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("left_out", ["shared_experts", "shared_experts.up_proj"])
-def test_a_shared_expert_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_dropped(tmp_path, left_out):
+def test_a_shared_projection_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_dropped(tmp_path, left_out):
     config, tensors, plain = make_int4(gptq())
     tensors = {name: tensor for name, tensor in tensors.items() if left_out not in name}
     tensors |= {name: tensor for name, tensor in plain.items() if left_out in name} | {UP + "bias": torch.zeros(96)}
     layer = load_layer(tmp_path, config, tensors, dtype=F32)
-    assert layer.down.weight.format == "int4" and isinstance(layer.shared_down, torch.Tensor)
+    assert layer.down.weight.format == "int4" and isinstance(layer.shared_gate_up, torch.Tensor)
     assert_holds_layer_1(layer, plain)
 
 
@@ -134,7 +134,8 @@ def test_a_shared_expert_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_
     ("settings", "message"),
     [
         ({"quant_method": "bitsandbytes"}, "quantised with bitsandbytes"),
-        (gptq(bits=8), "`bits` in config.json is 8"),
+        (gptq(bits=3), "`bits` in config.json is 3"),
+        (gptq(bits=8), r"qweight` has shape \[20, 96\], but .* \[40, 96\]"),
         (gptq(16), "`group_size` in config.json is 16"),
         (gptq(0), "`group_size` in config.json is 0"),
         (gptq(64), r"scales` has shape \[5, 96\], but .* \[3, 96\]"),
@@ -143,7 +144,7 @@ def test_a_shared_expert_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_
         (gptq(checkpoint_format="marlin"), '`checkpoint_format` in config.json is "marlin"'),
         (gptq(is_marlin_format=True), "Marlin's layout is not supported"),
         (gptq(pack_dtype="int16"), '`pack_dtype` in config.json is "int16"'),
-        (gptq(64, dynamic={".*down": {"bits": 8}}), r"fits none .* is 8, but int8 is not supported; .*\[3, 96\]"),
+        (gptq(64, dynamic={".*down": {"bits": 2}}), r"fits none .* is 2, but int2 is not supported; .*\[3, 96\]"),
         (gptq(dynamic={".*down": {"adapter": {"rank": 8}}}), "adapters are not supported"),
         (gptq(dynamic={".*down": {"group_size": 48}}), "`group_size` in config.json is 48"),
         (gptq(dynamic=[".*down"]), "`dynamic` in config.json is .*, but must be an object$"),
@@ -153,11 +154,11 @@ def test_a_shared_expert_that_is_not_all_int4_is_decoded_and_biases_of_zero_are_
         (awq(version="gemv"), '`version` in config.json is "gemv"'),
         (awq(backend="llm-awq"), "llm-awq's layout is not supported"),
         (compressed(), "there is no `.*weight_packed`"),
-        (compressed(num_bits=8), "`num_bits` in config.json is 8"),
+        (compressed(num_bits=6), "`num_bits` in config.json is 6"),
         (compressed(type="float"), '`type` in config.json is "float"'),
         (compressed(strategy="block"), '`strategy` in config.json is "block"'),
         (compressed(group={"input_activations": {"num_bits": 8}}), "`input_activations` .* have static scales"),
-        (compressed(top={"format": "nvfp4-pack-quantized"}), '`format` in config.json is "nvfp4-pack-quantized"'),
+        (compressed(top={"format": "mxfp6-pack-quantized"}), '`format` in config.json is "mxfp6-pack-quantized"'),
         (compressed(top={"transform_config": {"config_groups": {}}}), "transforms are not supported"),
         (compressed(top={"sparsity_config": {"format": "sparse-24-bitmask"}}), "sparse-24-bitmask"),
         ({"quant_method": "mxfp4"}, "is only for stacks of experts"),
@@ -344,6 +345,22 @@ def test_the_command_line_checks_a_low_bit_layer(tmp_path, device, name, options
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     assert report["check"]["matches"] and report["check"]["error"] > 0 and report["model"].endswith(held)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kinds", "format", "held"),
+    [
+        *(([None], format, f"quantised to {format}") for format in ("nvfp4", "mxfp8", "int8")),
+        (["nvfp4", "nvfp4", "channel"], None, "gate and up in nvfp4 as stored, down decoded from FP8 to bfloat16"),
+    ],
+)
+def test_the_command_line_takes_the_8_bit_formats_nvfp4_and_mixes(tmp_path, device, kinds, format, held):
+    settings = modelopt("NVFP4", quantized_layers={"a": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}})
+    done = run(write(tmp_path, *make_mixed(settings, kinds)[:2]), device, *(["--quantize", format] if format else []))
+    assert done.returncode == 0, done.stderr
+    report = json.loads(done.stdout)
+    assert report["check"]["matches"] and report["model"].endswith(held)
 
 
 def test_the_command_line_refuses_to_requantise_and_names_a_cut_off_file(tmp_path):

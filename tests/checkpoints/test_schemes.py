@@ -1,34 +1,32 @@
 """Each tool's settings and spellings, on files written here. test_tool_checkpoints.py has those of the tools."""
 
-import itertools
-
 import pytest
 import torch
 
 import expertway as ew
 from support.checkpoints import BLOCK, E, assert_holds_layer_1, make_fp8, write
-from support.low_bit import MXFP4, random_parts, to_stream
-from support.packed_checkpoints import MODULES, awq, compressed, gptq, int4_module, make_int4
+from support.packed_checkpoints import (
+    FP8,
+    MODULES,
+    MX,
+    NV,
+    auto_round,
+    awq,
+    compressed,
+    gptq,
+    groups,
+    make_int4,
+    make_mixed,
+    modelopt,
+)
 from support.problems import BF16, F32
 
 UP = BLOCK + "experts.2.up_proj."
-MX = {"type": "float", "top": {"format": "mxfp4-pack-quantized"}}
-FP8 = {"type": "float", "num_bits": 8, "top": {"format": "float-quantized"}}
 BLOCKS = compressed(**FP8, strategy="block", block_structure=[128, 128])
 
 
-def modelopt(algorithm, **others):
-    return {"quant_method": "modelopt", "quant_algo": algorithm} | others
-
-
-def auto_round(**others):
-    return {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True} | others
-
-
-def groups(*settings):
-    """One model's settings, from several that have a group each."""
-    own = [each["config_groups"]["group_0"] | {"format": each["format"]} for each in settings]
-    return compressed(top={"format": "mixed-precision", "config_groups": {f"g{n}": g for n, g in enumerate(own)}})
+def torchao(name="Float8WeightOnlyConfig", **data):
+    return {"quant_method": "torchao", "quant_type": {"default": {"_type": name, "_data": data}}}
 
 
 def load_layer(folder, config, tensors, settings=None):
@@ -36,16 +34,11 @@ def load_layer(folder, config, tensors, settings=None):
     return ew.MoE.from_pretrained(write(folder, config, tensors), layer=1, dtype=F32)
 
 
-def mxfp4_module(generator, settings, shape, order_seed):
-    parts = random_parts(generator, MXFP4, *shape)
-    return {"weight_packed": to_stream(parts.codes, 4), "weight_scale": parts.scales}, parts.values().float()
-
-
 @pytest.mark.parametrize(
     ("settings", "kinds"),
     [
         (gptq(64, dynamic={"+:a": {"group_size": 32, "sym": True}, "-:b": {}}), [gptq(64), gptq(sym=True)]),
-        (gptq(sym=True, dynamic={"a": {"sym": False}, "b": {"bits": 8}}), [gptq(sym=True), gptq()]),
+        (gptq(sym=True, dynamic={"a": {"sym": False}, "b": {"bits": 3}}), [gptq(sym=True), gptq()]),
         (auto_round(bits=8, extra_config={"a": {"bits": 4}, "b": {"bits": 16}}), [gptq(sym=True)]),
         (gptq(dynamic={"-:a": False, "b": None}), [gptq()]),
         (awq(zero_point=False), [awq(sym=True)]),
@@ -54,26 +47,81 @@ def mxfp4_module(generator, settings, shape, order_seed):
     ],
 )
 def test_experts_may_differ_in_their_groups_and_zero_points(tmp_path, settings, kinds):
-    calls = iter(range(100))
-
-    def module(generator, _, shape, order_seed):
-        return int4_module(generator, kinds[next(calls) % len(kinds)], shape)
-
-    config, tensors, plain = make_int4(settings or groups(*kinds), hidden=224, inner=160, module=module)
+    config, tensors, plain = make_mixed(settings or groups(*kinds), kinds, hidden=224, inner=160)
     layer = load_layer(tmp_path, config, tensors)
     assert layer.gate_up.weight.format == layer.shared_down.weight.format == "int4"
     assert_holds_layer_1(layer, plain)
 
 
+@pytest.mark.parametrize(
+    ("settings", "kinds", "format"),
+    [
+        (gptq(64, bits=8), None, "int8"),
+        (gptq(bits=8, sym=True, desc_act=True, format="gptq_v2"), None, "int8"),
+        (gptq(bits=8, sym=True, dynamic={"a": {"bits": 4}}), [gptq(sym=True), gptq(bits=8, sym=True)], "int8"),
+        (compressed(num_bits=8, symmetric=False, strategy="channel", group_size=None), None, "int8"),
+        (compressed(**NV), ["nvfp4"], "nvfp4"),
+        (modelopt("W4A16_NVFP4"), ["nvfp4"], "nvfp4"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "NVFP4"}, ["nvfp4"], "nvfp4"),
+        ({"quant_method": "mxfp8", "weight_block_size": [1, 32]}, ["mxfp8"], "mxfp8"),
+        ({"quant_method": "fp8", "weight_block_size": [1, 32]}, ["mxfp8"], "mxfp8"),
+        (compressed(**FP8, strategy="channel"), ["channel"], "fp8"),
+        (modelopt("MXFP8", quantized_layers={"a": modelopt("FP8_PER_CHANNEL_PER_TOKEN")}), ["mxfp8", "channel"], "fp8"),
+    ],
+)
+def test_8_bit_and_nvfp4_weights_stay_so_and_keep_their_values(tmp_path, settings, kinds, format):
+    """No group divides the rows, and NVFP4's gates and ups differ in their global scales."""
+    config, tensors, plain = make_mixed(settings, kinds or [settings], hidden=168, inner=72)
+    layer = load_layer(tmp_path, config, tensors)
+    assert layer._weight("gate_up").format == layer._weight("down").format == format
+    assert_holds_layer_1(layer, plain)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kind", "end", "corrupt", "message"),
+    [
+        (compressed(**NV), "nvfp4", "weight_global_scale", None, f"there is no `{UP}weight_global_scale`"),
+        (compressed(**NV), "nvfp4", "weight_global_scale", lambda t: t * 0, "holds 0, but scales are divided by it"),
+        (compressed(**NV), "nvfp4", "weight_global_scale", lambda t: t.repeat(2), r"scale` has shape \[2\]"),
+        (compressed(**NV), "nvfp4", "weight_scale_2", lambda t: torch.ones(()), "scale_2` has no known role"),
+        (modelopt("NVFP4"), "nvfp4", "weight_scale_2", None, f"there is no `{UP}weight_scale_2`"),
+        (modelopt("NVFP4"), "nvfp4", "weight_scale_2", lambda t: t * torch.inf, "scale_2` is inf"),
+        (modelopt("NVFP4"), "nvfp4", "weight_scale", lambda t: t.fill_(torch.nan), "scale` is NaN"),
+        (modelopt("NVFP4"), "nvfp4", "weight_scale", lambda t: t.view(torch.uint8), "is U8, but must be F8_E4M3"),
+        (modelopt("NVFP4"), "nvfp4", "pre_quant_scale", lambda t: torch.ones(160), "scale` has no known role"),
+        (modelopt("MXFP8"), "mxfp8", "weight_scale", lambda t: t.float(), "scale` is F32, but must be F8_E8M0"),
+        (modelopt("MXFP8"), "mxfp8", "weight_scale", lambda t: t | 255, "scale` is NaN"),
+        (compressed(**FP8, strategy="channel"), "channel", "weight_scale", lambda t: t.T, r"has shape \[1, 96\]"),
+        (gptq(bits=8), None, "qzeros", lambda t: t | 255, "zero point of 255 in GPTQ's first format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_8_bit_or_nvfp4_module_is_named(tmp_path, settings, kind, end, corrupt, message):
+    config, tensors, _ = make_mixed(settings, [kind or settings], hidden=96)
+    old = tensors.pop(UP + end, None)
+    with pytest.raises(ew.Error, match=message):
+        load_layer(tmp_path, config, tensors | ({UP + end: corrupt(old)} if corrupt else {}))
+
+
+def test_torchaos_blocks_are_found_from_the_shape_of_its_scales(tmp_path):
+    config, tensors, plain = make_fp8(hidden=192, inner=96, block=(48, 32))
+    ends = {"_proj.weight_scale_inv": "_proj._weight_scale", "_proj.weight": "_proj._weight_qdata"}
+    for old, new in ends.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    assert_holds_layer_1(load_layer(tmp_path, config, tensors, torchao()), plain)
+    for end, tensor, message in (
+        ("_weight_scale", torch.ones(1, 192), "into equal blocks"),
+        ("_weight_scale", torch.ones(96, 6).byte(), "is U8"),
+        ("_weight_act_pre_scale", torch.ones(192), "has no known role"),
+    ):
+        with pytest.raises(ew.Error, match=f"`{UP}{end}` .*{message}"):
+            load_layer(tmp_path, config, tensors | {UP + end: tensor}, torchao())
+
+
 def with_and_without(extra, fuller_targets, other_targets):
     """A layer in which only the up projections are in the group with the `extra` setting."""
     kinds = [compressed(group={"targets": fuller_targets}, **extra), compressed(group={"targets": other_targets})]
-    calls = itertools.cycle([1, 0, 1])
-
-    def module(generator, _, shape, order_seed):
-        return int4_module(generator, kinds[next(calls)], shape)
-
-    return make_int4(groups(*kinds), module=module)
+    return make_mixed(groups(*kinds), [kinds[1], kinds[0], kinds[1]])
 
 
 @pytest.mark.parametrize(
@@ -134,9 +182,12 @@ def test_a_stack_answers_to_the_targets_of_the_modules_that_it_was_made_of(tmp_p
 
 
 @pytest.mark.parametrize("joint", [".weight_", "_"])
-@pytest.mark.parametrize("settings", [compressed(symmetric=False), compressed(**MX)], ids=["int4", "mxfp4"])
-def test_experts_may_be_stacked(tmp_path, settings, joint):
-    config, tensors, plain = make_int4(settings, module=mxfp4_module if "mx" in settings["format"] else int4_module)
+@pytest.mark.parametrize(
+    ("settings", "kind"),
+    [(compressed(symmetric=False), None), (compressed(**MX), "mxfp4"), (compressed(**NV), "nvfp4")],
+)
+def test_experts_may_be_stacked(tmp_path, settings, kind, joint):
+    config, tensors, plain = make_mixed(settings, [kind or settings])
     tensors = stacked(tensors, joint)
     assert_holds_layer_1(load_layer(tmp_path, config, tensors), plain)
     for codes in (f"{BLOCK}experts.down_proj{joint}{role}" for role in ("packed", "scale")):
@@ -175,12 +226,15 @@ def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
         (compressed(group={"output_activations": {"num_bits": 8}}), "`output_activations`"),
         (compressed(**MX, symmetric=False), "`symmetric` in config.json is false"),
         (compressed(**MX, group_size=16), "`group_size` in config.json is 16, but must be 32"),
-        (compressed(**FP8, strategy="channel"), "FP8 by channel is not supported"),
+        (compressed(**FP8, group_size=16), "`group_size` .* is 16, but FP8 in blocks that are not a multiple of 32"),
+        (compressed(**NV | {"group_size": 24}), "`group_size` in config.json is 24, but must be a multiple of 16"),
+        (compressed(**NV, num_bits=8), "`num_bits` in config.json is 8, but must be 4"),
         (compressed(**FP8, strategy="block"), "has no `block_structure`"),
-        (compressed(**FP8, strategy="block", block_structure=[32, 32]), r"`block_structure` .* is \[32,32\]"),
-        (groups(BLOCKS, compressed(top={"format": "nvfp4-pack-quantized"})), "fits none .* NVFP4 is not supported"),
+        (compressed(**FP8, strategy="block", block_structure=[16, 16]), r"`block_structure` .* is \[16,16\]"),
+        (groups(BLOCKS, compressed(top={"format": "mxfp6-pack-quantized"})), "fits none .* MXFP6 is not supported"),
         (groups(compressed(group_size=96), compressed(group_size=128)), "fit two of the block or group sizes"),
-        (modelopt("NVFP4"), '`quant_algo` in config.json is "NVFP4", but NVFP4 is not supported'),
+        (modelopt("NVFP4_AWQ"), '`quant_algo` in config.json is "NVFP4_AWQ", but .*`pre_quant_scale`'),
+        (modelopt("NVFP4_SVD"), "SVDQuant"),
         (modelopt("MXFP4", group_size=16), "`group_size` in config.json is 16, but must be 32"),
         (modelopt(None, quantization=modelopt("FP8", lora_rank=8)), "`lora_rank` .* adapters are not"),
         (gptq(dynamic={"a": {"format": "gptq_v2"}}), "`format` .* the same for all modules"),
@@ -188,12 +242,18 @@ def test_fp8_is_read_under_each_tools_names(tmp_path, settings, block):
         (modelopt("W4A16_AWQ"), "`pre_quant_scale`"),
         (modelopt("IQ2_S"), '`quant_algo` in config.json is "IQ2_S", but must be FP8'),
         (modelopt("FP8", pre_quant_scale=True), "`pre_quant_scale` in config.json is true"),
-        (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "MXFP8"}}), "MXFP8 is not supported"),
+        (modelopt("MIXED_PRECISION", quantized_layers={"a": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}}), "SmoothQuant"),
         (auto_round(rotation_config={"block_size": 32}), "`rotation_config` .* transforms are not supported"),
         (auto_round(extra_config={"a": {"rotation_config": {"block_size": 32}}}), "`rotation_config`"),
         (auto_round(extra_config={"a": {"data_type": "mx_int"}}), '`data_type` in config.json is "mx_int"'),
-        (auto_round(data_type="nv_fp"), "NVFP4 is not supported"),
-        (auto_round(bits=8, data_type="fp", group_size=-1), "FP8 by channel"),
+        (auto_round(data_type="nvfp4_v2"), '`data_type` in config.json is "nvfp4_v2"'),
+        (auto_round(data_type="mx_fp", bits=6), "MXFP6 is not supported"),
+        (awq(bits=8), "int8 in AWQ's layout is not supported"),
+        ({"quant_method": "mxfp8", "weight_block_size": [32, 32]}, r"`weight_block_size` .* must be \[1, 32\]"),
+        ({"quant_method": "mxfp8", "moe_quant_algo": "W4A8_AWQ"}, '`moe_quant_algo` in config.json is "W4A8_AWQ"'),
+        (torchao("Int4WeightOnlyConfig"), '`_type` in config.json is "Int4WeightOnlyConfig"'),
+        (torchao(activation_value_ub=1200.0), "`activation_value_ub` .* bounds on activations"),
+        (torchao() | {"quant_type": "int8_weight_only"}, "`quant_type` in config.json is"),
         (auto_round(act_bits=8, act_dynamic=False), "`act_dynamic` in config.json is false"),
         (auto_round(sym=False), "has no `packing_format`"),
         (auto_round(packing_format="mlx"), '`packing_format` in config.json is "mlx"'),
@@ -218,6 +278,18 @@ def test_int4_in_bytes_must_be_within_its_range(tmp_path):
     assert_holds_layer_1(load_layer(tmp_path, config, tensors), plain)
     tensors[UP + "weight"][1, 1] = 8
     with pytest.raises(ew.Error, match=f"`{UP}weight` holds 8, but int4 goes from -8 to 7"):
+        load_layer(tmp_path, config, tensors)
+    # Where the settings also have int8, only the targets can show that a module is int4.
+    wider = compressed(strategy="channel", symmetric=False, num_bits=8, top={"format": "int-quantized"})
+    settings["config_groups"]["group_0"]["targets"] = ["re:.*down_proj"]
+    layer = load_layer(tmp_path, config, tensors, groups(settings, wider))
+    assert (layer.gate_up.weight.format, layer.down.weight.format) == ("int8", "int4")
+
+
+def test_int8_in_a_stack_that_has_lost_its_scales_is_not_taken_for_weights(tmp_path):
+    config, _, plain = make_int4(compressed(num_bits=8, top={"format": "int-quantized"}))
+    tensors = {name: each.fill_(37) if name.endswith("_proj") else each for name, each in stacked(plain, "_").items()}
+    with pytest.raises(ew.Error, match="holds codes, but there is no"):
         load_layer(tmp_path, config, tensors)
 
 

@@ -240,6 +240,9 @@ def float8(shape, granularity, **options):
         ((256, 384), ["PerBlock", [128, 128]]),
         ((96, 512), ["PerBlock", [32, 256]]),
         ((3, 128, 256), ["PerBlock", [1, 64, 128]]),
+        ((3, 40, 272), ["PerRow"]),
+        ((40, 72), ["PerRow"]),
+        ((3, 48, 192), ["PerBlock", [1, 24, 64]]),
     ],
     ids=str,
 )
@@ -255,11 +258,29 @@ def test_a_float8_tensor_keeps_its_values(shape, granularity):
 @pytest.mark.parametrize(
     ("granularity", "options", "message"),
     [
-        (["PerRow"], {}, r"`block_size` \[1, 256\], but FP8 by channel is not supported"),
-        (["PerBlock", [64, 64]], {}, r"`block_size` \[64, 64\]"),
+        (["PerRow", 0], {}, r"`block_size` \[64, 1\], but a block must span a whole row or a multiple of 32"),
+        (["PerBlock", [64, 16]], {}, r"`block_size` \[64, 16\]"),
         (["PerTensor"], {"float8_dtype": torch.float8_e5m2}, "`weight.qdata` is torch.float8_e5m2"),
     ],
 )
 def test_a_float8_tensor_that_does_not_fit_is_refused_by_name(granularity, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ew.QuantizedWeight.from_torchao(float8((64, 256), granularity, **options))
+
+
+@pytest.mark.parametrize("mapping", ["SYMMETRIC", "ASYMMETRIC"])
+@pytest.mark.parametrize(
+    ("shape", "granularity"),
+    [((40, 72), ["PerRow"]), ((3, 40, 72), ["PerTensor"]), ((3, 40, 192), ["PerGroup", 64])],
+    ids=str,
+)
+def test_an_int8_tensor_keeps_its_values(shape, granularity, mapping):
+    weight = (torch.randn(shape, generator=torch.Generator().manual_seed(0)) + 1).bfloat16()
+    granularity = getattr(quantization, granularity[0])(*granularity[1:])
+    tensor = quantization.Int8Tensor.from_hp(weight, granularity, getattr(quantization.MappingType, mapping))
+    w = ew.QuantizedWeight.from_torchao(tensor)
+    assert (w.format, w.dtype) == ("int8", BF16)
+    torch.testing.assert_close(w.dequantize(F32), tensor.dequantize(F32), rtol=0, atol=0)
+    tensor.act_pre_scale = torch.ones(shape[-1])
+    with pytest.raises(ValueError, match="`act_pre_scale`"):
+        ew.QuantizedWeight.from_torchao(tensor)

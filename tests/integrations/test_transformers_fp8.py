@@ -65,6 +65,8 @@ def tokens(data):
         {"inner": 144, "block": None, "apart": False},
         {"inner": 256, "block": (64, 256)},
         {"inner": 144, "gated": False},
+        {"inner": 144, "block": (1, 272)},
+        {"inner": 144, "block": (24, 512)},
     ],
     ids=str,
 )

@@ -13,7 +13,7 @@ import expertway as ew
 from expertway.nn._held import HeldWeight
 from support.checkpoints import SINGLE, decoded_state
 from support.low_bit import MXFP4, random_parts, to_stream
-from support.packed_checkpoints import compressed
+from support.packed_checkpoints import A8, MX, compressed, float_module, modelopt
 from support.problems import BF16, F16, F32
 from support.quantized import decode, random_blocks
 from support.reference import assert_matches, assert_same_bits
@@ -58,7 +58,7 @@ def write_fp8(folder, name="qwen3_moe", quantised=r"_proj\.|\.gate\.", **sizes):
     [("qwen3_moe", {"hidden_size": 144, "moe_intermediate_size": 208}), ("deepseek_v3", {"q_lora_rank": 40})],
 )
 def test_an_fp8_checkpoint_stays_so_and_saves(tmp_path, name, sizes):
-    """The router is decoded, and so is a linear whose inputs, 40, are no multiple of 16."""
+    """The router is decoded. A linear whose inputs, 40, are no multiple of 16 is packed."""
     model = from_pretrained(write_fp8(tmp_path, name, **sizes), dtype=F32)
     assert {f"{EXPERTS}.gate_up_proj", "model.layers.0.self_attn.o_proj.weight"} <= set(held(model))
     assert {weight.format for weight in held(model).values()} == {"fp8"}
@@ -121,6 +121,61 @@ def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path):
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
 
 
+@pytest.mark.parametrize(("first", "second"), [("nvfp4", "nvfp4"), ("nvfp4", None), (None, "channel")])
+def test_stacks_with_their_inputs_first_may_have_any_two_formats(tmp_path, first, second):
+    """As modelopt stores Llama 4."""
+
+    def convert(generator, key, tensor):
+        if tensor.dim() == 3 and (kind := first if "gate_up" in key else second):
+            count, inputs, outputs = tensor.shape
+            own, values = float_module(generator, kind, (count * outputs, inputs))
+            own = {end: t.unflatten(0, (count, -1)).mT.contiguous() if t.dim() else t for end, t in own.items()}
+            return {key + f"_{end}" * (end != "weight"): t for end, t in own.items()}, values.view(
+                count, outputs, -1
+            ).mT
+
+    settings = modelopt("NVFP4", quantized_layers={"a": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}})
+    plain = write_model(tmp_path, "llama4_text", intermediate_size=48)
+    model = from_pretrained(rewrite(tmp_path, plain, convert, quantization_config=settings), dtype=F32)
+    assert len(held(model)) == 2 * sum(map(bool, (first, second)))
+    assert_matches(logits(model), logits(eager(plain)).double())
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
+    got, want = (decoded_state(ew.MoE.from_pretrained(folder, layer=1, dtype=F32)) for folder in (tmp_path, plain))
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_a_square_stack_beside_a_packed_one_has_no_known_order(tmp_path):
+    def convert(generator, key, tensor):
+        if key.endswith("experts.down_proj"):
+            own = float_module(generator, "mxfp4", (4 * 64, 32), divides=True)[0]
+            return {f"{key}.{end}": t.unflatten(0, (4, -1)) for end, t in own.items()}, tensor
+
+    folder = rewrite(tmp_path, write_model(tmp_path, "llama4_text"), convert, quantization_config=compressed(**MX))
+    with pytest.raises(ew.Error, match="gate_up_proj` is square"):
+        from_pretrained(folder)
+
+
+def test_input_format_is_chosen_for_each_layer_reaches_the_experts_and_is_saved(tmp_path, monkeypatch):
+    def formats(model):
+        return [layer.mlp.experts.input_format for layer in model.model.layers]
+
+    folder, seen = write_model(tmp_path, "qwen3_moe", compressed(group=A8), quantised=r"1\.mlp\.experts"), []
+    model = from_pretrained(folder)
+    model.save_pretrained(tmp_path / "saved")
+    for same in (model, pickle.loads(pickle.dumps(model)), from_pretrained(tmp_path / "saved")):
+        assert formats(same) == [None, "fp8"]
+    assert formats(from_pretrained(folder, quantize="int4")) == [None, "fp8"]
+    assert formats(from_pretrained(folder, quantize="int4", input_format="fp8")) == ["fp8", "fp8"]
+    assert formats(from_pretrained(tmp_path / "saved", input_format=None)) == [None, None]
+    with pytest.raises(ValueError, match="`input_format` is 'fp8', but the routed experts must then be"):
+        from_pretrained(folder / "plain", input_format="fp8")
+    logits(model)
+    monkeypatch.setattr(ew.transformers, "experts", lambda x, *_, input_format, **__: seen.append(input_format) or x)
+    logits(model)
+    assert seen == [None, "fp8"]
+
+
 def test_stacked_codes_that_have_lost_their_scales_are_not_taken_for_weights(tmp_path):
     def convert(generator, key, tensor):
         if tensor.dim() == 3:
@@ -156,7 +211,7 @@ def test_deepseek_v4_loads_as_transformers_decodes_it(tmp_path):
         folder, dtype=F32, quantization_config=decoding, experts_implementation="eager"
     ).float()
     model = from_pretrained(folder, dtype=F32)
-    assert held(model)[f"{EXPERTS}.down_proj"].format == "mxfp4"
+    assert held(model)[f"{EXPERTS}.down_proj"].format == "mxfp4" and model.get_submodule(EXPERTS).input_format == "fp8"
     assert held(model)["model.layers.1.self_attn.q_a_proj.weight"].format == "fp8"
     for name, weight in held(model).items():
         assert_same_bits(weight.dequantize(F32), want.get_parameter(name).detach())

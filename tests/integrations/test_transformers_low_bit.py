@@ -58,7 +58,16 @@ def test_layers_that_a_checkpoint_leaves_in_16_bits_stay_so_unless_asked(tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "format", "options"),
-    [("qwen2_moe", "int4", {"group_size": 32}), ("granitemoe", "fp6", {}), ("gpt_oss", "mxfp4", {})],
+    [
+        ("qwen2_moe", "int4", {"group_size": 32}),
+        ("granitemoe", "fp6", {}),
+        ("gpt_oss", "mxfp4", {}),
+        ("qwen3_moe", "nvfp4", {}),
+        ("mixtral", "mxfp8", {}),
+        ("gpt_oss", "int8", {}),
+        ("mixtral", "fp8", {"block": "channel"}),
+        ("granitemoe", "fp8", {"block": (32, 32)}),
+    ],
 )
 @torch.no_grad()
 def test_a_16_bit_checkpoint_is_quantised_as_it_loads(tmp_path, name, format, options):
@@ -104,12 +113,20 @@ def test_at_most_one_layers_experts_are_ever_in_16_bits(tmp_path, name, size):
     with open("/proc/self/maps") as mappings:
         assert str(folder) not in mappings.read()
     assert sum(buffer.nbytes for key, buffer in model.named_buffers() if "experts" in key) < 0.33 * 4 * layer_bytes
-    with Peak(160) as peak:
-        from_pretrained(folder, quantize="fp8")
-    assert layer_bytes / 2 < peak.bytes <= layer_bytes
+    for format, block in (("fp8", None), ("fp8", "channel"), ("nvfp4", None)):
+        with Peak(160) as peak:
+            from_pretrained(folder, quantize=format, block=block)
+        assert layer_bytes / 2 < peak.bytes <= layer_bytes
     with Peak(160) as unquantised:
         from_pretrained(folder)
     assert unquantised.bytes >= 4 * layer_bytes
+
+
+def test_experts_that_are_stored_quantised_are_never_in_16_bits(tmp_path):
+    folder = write_model(tmp_path, "qwen3_moe", gptq(bits=8), quantised="experts", moe_intermediate_size=160)
+    with Peak(160) as peak:
+        assert len(low_bit_names(from_pretrained(folder, dtype=BF16))) == 4
+    assert peak.bytes == 0
 
 
 def test_the_model_moves_generates_compiles_trains_and_takes_a_state_dict(tmp_path, device):
@@ -161,7 +178,12 @@ def test_a_saved_model_is_refused_by_loaders_that_would_make_up_its_experts(tmp_
         ("plain", UP + "weight", lambda t: t * torch.inf, "cannot quantise expert 2 of"),
         ("plain", UP + "weight", lambda t: t.to(torch.float8_e4m3fn), "up_proj.weight` is F8_E4M3"),
         ("saved", "model.layers.1.mlp.experts.down_proj.header", lambda t: t + 1, "has version 2"),
-        ("saved", "model.layers.1.mlp.experts.down_proj.header", None, "only one of the two weights"),
+        (
+            "saved",
+            "model.layers.1.mlp.experts.down_proj.header",
+            None,
+            "nothing for `model.layers.1.mlp.experts.down_proj`",
+        ),
         ("saved", "model.layers.1.mlp.experts.down_proj.zeros", None, "that calls for"),
     ],
 )

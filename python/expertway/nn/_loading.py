@@ -70,6 +70,9 @@ class Request(NamedTuple):
                 )
 
 
+AS_STORED = Request(None, None, None, None)
+
+
 def _fp8_grid(w: QuantizedWeight) -> object:
     return describe(w._format).group_size if w._is_packed else (w.block_rows, w.scales.shape[-2:])
 

@@ -35,7 +35,6 @@ from ._models import NAME, require_experts
 from ._probe import has_experts
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
-_AS_STORED = _loading.Request(None, None, None, None)
 
 
 @register_quantization_config(NAME)
@@ -242,7 +241,7 @@ class _Quantizer(HfQuantizer):
         for tensor in taken:
             del self.job.tensors[tensor]
         if self._is_plain_linear(model, name) and (stored.packings or stored.block_rows):
-            self._plan_stored(model, name, stored, "down", _AS_STORED)
+            self._plan_stored(model, name, stored, "down", _loading.AS_STORED)
         else:
             self.job.tensors[f"{source}.weight"] = _Decoded(stored, shape)
 

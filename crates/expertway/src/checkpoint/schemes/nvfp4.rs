@@ -36,7 +36,8 @@ pub fn take(module: &mut Module<'_>, group_size: usize, matrices: Matrices) -> R
         let of_rows = matrices.of_each_row(&global, piece.index)?;
         for (value, row) in widened(&of_rows, global.dtype()).zip(stored.chunks(count)) {
             // auto-round gives a matrix of zeros a divisor of 0.
-            let multiplier = if divides && row.iter().any(|&scale| scale != 0) { value.recip() } else { value };
+            let is_zero = value == 0.0 && row.iter().all(|&scale| scale == 0);
+            let multiplier = if divides && !is_zero { value.recip() } else { value };
             if !multiplier.is_finite() {
                 refuse!("`{}` holds {value}, but scales are divided by it; quantise the model again", global.name);
             }
