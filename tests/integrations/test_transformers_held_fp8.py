@@ -106,16 +106,18 @@ def test_what_cannot_stay_fp8_is_refused(tmp_path):
         from_pretrained(write_model(tmp_path, "qwen3_moe", moe_intermediate_size=40), quantize="fp8", dtype=F16)
 
 
-def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path):
+@pytest.mark.parametrize(("algorithm", "divisors"), [("FP8", 61), ("FP8_PER_CHANNEL_PER_TOKEN", [61, 50, 70, 90])])
+def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path, algorithm, divisors):
     """As modelopt stores Llama 4, with its settings in a file of their own."""
 
     def convert(generator, key, tensor):
         if tensor.dim() == 3:
-            data, scale = (tensor * 64).to(torch.float8_e4m3fn), torch.tensor(1 / 61)
-            return {key: data, f"{key}_weight_scale": scale, f"{key}_input_scale": scale + 1}, data.float() * scale
+            data, scale = (tensor * 64).to(torch.float8_e4m3fn), 1 / torch.tensor(divisors)
+            own = {key: data, f"{key}_weight_scale": scale, f"{key}_input_scale": scale + 1}
+            return own, data.float() * scale.view(-1, 1, 1)
 
     folder = rewrite(tmp_path, write_model(tmp_path, "llama4_text"), convert, quantization_config=None)
-    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
     model = from_pretrained(folder, dtype=F32)
     assert len(held(model)) == 4
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())

@@ -434,7 +434,8 @@ def _plan(
     stored: _native.StoredLayer, request: _loading.Request, input_format: str | None, dtype: torch.dtype
 ) -> tuple[dict[str, QuantizedWeight], str | None]:
     """Checks the options. Returns each weight that will be quantised, on the meta device, and the `input_format`."""
-    shapes, planned, is_declared = dict(stored.shapes), {}, stored.fp8_inputs
+    shapes, is_declared = dict(stored.shapes), stored.fp8_inputs
+    planned: dict[str, QuantizedWeight] = {}
     for name in (name for name in _MATRICES if name in shapes):
         w = _loading.as_stored(stored, name, dtype)
         if request.converts(w):

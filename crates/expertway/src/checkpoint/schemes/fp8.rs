@@ -25,6 +25,9 @@ pub fn take(module: &mut Module<'_>, size: BlockSize, matrices: Matrices) -> Res
         refuse!("`{0}` is FP8, but there is no `{0}_scale_inv` or `{0}_scale`", weight.name);
     };
     tensor.require(&[Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::F8_E8M0, Dtype::U8])?;
+    // modelopt's channels are the first dimension, which in a stack is the experts.
+    let is_by_expert = size == [1, WHOLE] && matrices.count.is_some_and(|count| tensor.shape == [count]);
+    let size = if is_by_expert { [WHOLE; 2] } else { size };
     // In a square matrix, scales by row and by column would look alike.
     if transposed && size[0] != size[1] && (size != [1, WHOLE] || rows == cols) {
         refuse!("`{}` has its inputs first, so its blocks must be square, not {size:?}", weight.name);
