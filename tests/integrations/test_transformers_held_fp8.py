@@ -123,6 +123,7 @@ def test_stacked_experts_may_have_their_inputs_first_and_one_scale(tmp_path, alg
     assert_matches(logits(model), logits(eager(tmp_path / "plain")).double())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), [("nvfp4", "nvfp4"), ("nvfp4", None), (None, "channel")])
 def test_stacks_with_their_inputs_first_may_have_any_two_formats(tmp_path, first, second):
     """As modelopt stores Llama 4."""

@@ -51,6 +51,7 @@ MIXED_8 = [
     group(["re:.*k_proj"], **INT8, strategy="tensor", group_size=None) | BYTES,
     group(["re:.*v_proj"], **MXFP4, **INT8),
 ]
+ONE_SCALE = group(["Linear"], **INT8, strategy="tensor", group_size=None, symmetric=False)
 EXPERTS_IN_A8 = [group(["re:.*experts"]) | BYTES, group(["re:.*q_proj"], **INT8) | BYTES]
 BY_MODULE = {"layers.1.mlp.experts": {"group_size": 64}, "k_proj": {"sym": False}, "q_proj": {"bits": 16}}
 
@@ -77,6 +78,7 @@ CASES = {
         "fp8-channel-stacked": (RAGGED, {"scheme": "FP8_DYNAMIC", "stacked": True}, {"fp8"}),
         "int8": (EVEN, {"scheme": "W8A16"}, {"int8"}),
         "int8-a8-stacked": (RAGGED, {"scheme": "W8A8", "stacked": True}, {"int8"}),
+        "int8-tensor-stacked": (RAGGED, {"groups": [ONE_SCALE], "stacked": True}, {"int8"}),
         "nvfp4": ((144, 80), {"scheme": "NVFP4"}, {"nvfp4"}),
         "nvfp4-stacked": (RAGGED, {"scheme": "NVFP4A16", "stacked": True}, {"nvfp4"}),
         "mxfp8": (RAGGED, {"scheme": "MXFP8"}, {"mxfp8"}),
