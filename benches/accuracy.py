@@ -1,5 +1,6 @@
-"""Measures a model's perplexity and memory with its routed experts in each low-bit format.
+"""Measures a model's perplexity and memory with its routed experts in each quantised format.
 
+A name that ends in `-a8` has FP8 activations. On the CPU, those casts are simulated, for SwiGLU experts.
 torchao's int4 quantiser is measured too. Its codes, scales and zeros run on the same kernels as ours.
 """
 
@@ -7,6 +8,7 @@ import argparse
 import json
 import math
 import platform
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -30,6 +32,15 @@ FORMATS: dict[str, dict[str, Any]] = {
     "int4-128-integer": {"quantize": "int4", "group_size": 128, "zeros": "integer"},
     "int4-128-symmetric": {"quantize": "int4", "group_size": 128, "zeros": "symmetric"},
     "mxfp4": {"quantize": "mxfp4"},
+    "nvfp4": {"quantize": "nvfp4"},
+    "int8": {"quantize": "int8"},
+    "mxfp8": {"quantize": "mxfp8"},
+    "fp8-channel": {"quantize": "fp8", "block": "channel"},
+    "fp8-32": {"quantize": "fp8", "block": (32, 32)},
+    "fp8-channel-a8": {"quantize": "fp8", "block": "channel", "input_format": "fp8"},
+    "int4-128-a8": {"quantize": "int4", "input_format": "fp8"},
+    "mxfp4-a8": {"quantize": "mxfp4", "input_format": "fp8"},
+    "nvfp4-a8": {"quantize": "nvfp4", "input_format": "fp8"},
 }
 BESIDE_TORCHAO = ("int4-32", "int4-128")
 
@@ -55,6 +66,24 @@ def requantize_with_torchao(model: nn.Module, original: nn.Module, group_size: i
             weight = getattr(module, name)
             state = by_torchao(weight.mT.contiguous() if module.is_transposed else weight, group_size).state_dict()
             model.get_submodule(f"{path}.{name}").load_state_dict(state)
+
+
+def rounded_nvfp4(w: ew.QuantizedWeight) -> Tensor:
+    """Its values as FP8 tensor cores take them: each code times its scale has four significant bits."""
+    global_scales = w.state_dict()["global_scales"].unsqueeze(-1)
+    mantissas, exponents = (w.dequantize(torch.float32) / global_scales).bfloat16().float().frexp()
+    return torch.ldexp((16 * mantissas).round() / 16, exponents) * global_scales
+
+
+def experts_as_on_hopper(module: Any, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def gemm(rows: Tensor, w: ew.QuantizedWeight) -> Tensor:
+        rows = ew.cast(rows, "e4m3", block=(1, 128), formula="deep_ep").dequantize(torch.float32)
+        return ew.grouped_linear(rows, rounded_nvfp4(w) if w.format == "nvfp4" else w, counts)
+
+    slots, counts = ids.flatten().argsort(stable=True), ids.flatten().bincount(minlength=module.num_experts)
+    gate, up = gemm(x[slots // ids.shape[1]], module.gate_up_proj.weight).chunk(2, dim=1)
+    rows = gemm((F.silu(gate) * up).to(x.dtype), module.down_proj.weight).to(x.dtype)
+    return (rows[slots.argsort()].unflatten(0, ids.shape) * topk_weights.float()[..., None]).sum(dim=1).to(x.dtype)
 
 
 def predict(model: Any, windows: Tensor) -> list[Tensor]:
@@ -98,6 +127,8 @@ def main() -> None:
     rows = [measure("bfloat16", original, baseline, baseline, windows)]
     for name in args.formats:
         model = from_pretrained(args.model, dtype=torch.bfloat16, **FORMATS[name]).to(args.device)
+        for module in experts_of(model).values() if name.endswith("-a8") and args.device == "cpu" else ():
+            module.forward = partial(experts_as_on_hopper, module)
         rows.append(measure(name, model, predict(model, windows), baseline, windows))
         if name in BESIDE_TORCHAO:
             requantize_with_torchao(model, original, FORMATS[name]["group_size"])

@@ -192,6 +192,7 @@ def grouped_linear(
         raise TypeError("`counts` is None, but must be a tensor")
     w, bias = local_experts("w", w), local_experts("bias", bias)
     if _holds_none(w) and len(w.shape) == 3 and isinstance(x, Tensor):
+        _is_fp8(input_format)
         (x,) = _autocast(x)
         return no_experts(x, (*x.shape[:-1], w.shape[1]), w, bias) if out is None else out.zero_()
     return _run_linear(x, w, counts, bias, input_format, recipe, out)

@@ -101,6 +101,20 @@ def test_a_projection_that_is_not_all_fp8_is_decoded(tmp_path, left_out, fp8):
     assert_computes(layer, Data("cpu", F32).normal(9, 272))
 
 
+def test_a_state_with_both_projections_decoded_loads_into_a_partly_fp8_layer(tmp_path):
+    """Version 0.1.0 held such a checkpoint decoded."""
+    config, tensors, plain = make_fp8()
+    tensors = {name: tensor for name, tensor in tensors.items() if "down_proj" not in name}
+    layer = load_layer(tmp_path, config, tensors | {n: t for n, t in plain.items() if "down_proj" in n}, dtype=F32)
+    assert (layer.gate_up.dtype, layer.shared_gate_up.dtype) == (E4M3, E4M3)
+    old = {name: 2 * tensor.float() for name, tensor in decoded_state(layer).items()}
+    layer.load_state_dict(old)
+    assert layer.state_dict().keys() == old.keys()
+    for name, tensor in layer.state_dict().items():
+        assert_same_bits(tensor, old[name])
+    assert_computes(layer, Data("cpu", F32).normal(9, 272))
+
+
 def fused(inner, apart=False, inputs_first=False):
     """A config and tensors in the form that transformers 5 holds, and the decoded weights."""
     generator, halves = torch.Generator().manual_seed(0), 2 if apart else 1

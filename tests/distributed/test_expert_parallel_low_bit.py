@@ -5,7 +5,7 @@ import torch
 
 import expertway as ew
 from support import quantized, reference
-from support.low_bit import ACT_ORDER, FP6, INT4, INT8, MXFP4, MXFP8, NVFP4, random_parts
+from support.low_bit import ACT_ORDER, FP6, INT4, INT8, MXFP4, MXFP8, NVFP4, Kind, random_parts
 from support.problems import BF16, Data, differentiate
 from support.ranks import UNEQUAL, on_ranks
 from support.reference import TOLERANCE, assert_gradients_match, assert_matches, assert_same_bits
@@ -30,24 +30,24 @@ def check_layer(rank, group, kinds):
     return own
 
 
-def check_fp8_inputs(rank, hidden):
+def check_fp8_inputs(rank, hidden, down_kind):
     """Rows travel as FP8 if `hidden` is a multiple of 16. Only a rank's own sum is rounded differently."""
     data, batches = Data("cpu"), rank.batches(rank.cycle(40, 19, 0), E, hidden, K)
     parts = {"gate_up": random_parts(data.generator, MXFP4, E, 2 * I, hidden)}
-    parts["down"] = random_parts(data.generator, MXFP4, E, hidden, I)
-    own = rank.own(batches)
+    parts["down"] = random_parts(data.generator, down_kind, E, hidden, I)
+    own, values = rank.own(batches), {name: each.values() for name, each in parts.items()}
     with rank.group(E, 40, hidden, K, timeout=150) as group:
         held = {name: each.of_experts(list(group.local_experts)).weight(rank.device) for name, each in parts.items()}
         got = ew.experts(**own, **held, input_format="fp8", ep=group)
         group.check()
-    quantized.assert_matches(got, quantized.experts(**own, **{name: each.values() for name, each in parts.items()}))
+    quantized.assert_matches(got, quantized.experts(**own, **values, casts=(True, down_kind == MXFP4)))
     alone = ew.experts(**own, **{name: each.weight(rank.device) for name, each in parts.items()}, input_format="fp8")
     assert_matches(got, alone.cpu().double(), slack=1 / 4)
 
 
 def layers(rank):
-    for hidden in (H, H + 8):
-        check_fp8_inputs(rank, hidden)
+    for hidden, down_kind in ((H, MXFP4), (H + 8, MXFP4), (H + 8, Kind("int4", 32))):
+        check_fp8_inputs(rank, hidden, down_kind)
     with rank.group(E, 40, H, K, timeout=150) as group:
         for kinds in ((MXFP4, ACT_ORDER), (ACT_ORDER, FP6), (NVFP4, INT8), (MXFP8, NVFP4), (INT4, INT4)):
             own = check_layer(rank, group, kinds)

@@ -96,7 +96,15 @@ def test_narrow_scales_are_widened(device, dtype):
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize(
     ("rows", "outputs", "inputs"),
-    [(0, 16, 16), memcheck(1, 16, 16), (7, 2880, 144), (33, 80, 2880), memcheck(193, 144, 80), (700, 272, 400)],
+    [
+        (0, 16, 16),
+        memcheck(1, 16, 16),
+        (7, 2880, 144),
+        (64, 1, 512),
+        (33, 80, 2880),
+        memcheck(193, 144, 80),
+        (700, 272, 400),
+    ],
 )
 def test_linear(device, dtype, rows, outputs, inputs):
     data = Data(device, dtype)

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -181,7 +182,7 @@ def test_files_of_version_1_keep_their_meaning(device, name):
     assert save(w.state_dict()) == save(state)
 
 
-@pytest.mark.parametrize("kind", [ACT_ORDER, FP6], ids=str)
+@pytest.mark.parametrize("kind", [ACT_ORDER, FP6, NVFP4], ids=str)
 def test_pickles_hold_the_saved_layout_and_copies_behave(device, kind):
     w, file = random_weight(Data(device), kind, 2, 13, 328)[0], io.BytesIO()
     torch.save(w, file)
@@ -191,7 +192,7 @@ def test_pickles_hold_the_saved_layout_and_copies_behave(device, kind):
     deep, shallow = copy.deepcopy(w), copy.copy(w)
     assert [each.device.type for each in (loaded, mapped, deep)] == [device, "cpu", device]
     assert shallow.data.data_ptr() == w.data.data_ptr() != deep.data.data_ptr()
-    for each in (loaded, mapped, deep, shallow):
+    for each in (loaded, mapped, deep, shallow, pickle.loads(pickle.dumps(w))):
         assert_same_state(each, w)
 
 
@@ -284,7 +285,12 @@ def restore(field=None, value=None, prefix="", **parts):
         (lambda: nvfp4(torch.ones(3)), ValueError, r"`global_scales` has shape \[3\], but must be \[\], \[2\], or"),
         (lambda: nvfp4(torch.ones(2, 3)), ValueError, "divides the 4 outputs"),
         (lambda: nvfp4(1.0), TypeError, "`global_scales` is of type float"),
-        (lambda: nvfp4(torch.tensor([1, math.inf])), ValueError, r"`global_scales` is inf at \[1, 0\]"),
+        (lambda: nvfp4(torch.tensor([1, math.inf])), ValueError, r"`global_scales` is inf at \[1\]"),
+        (
+            lambda: nvfp4(torch.tensor(1e37)),
+            ValueError,
+            r"`global_scales` is 1e\+37 at \[\], but must be at most 2\^118",
+        ),
         (lambda: nvfp4(scale=127), ValueError, r"`scales` is NaN at \[0, 0, 0\]"),
         (lambda: nvfp4(scale=255), ValueError, "127 or 255"),
         (lambda: Weight.nvfp4(CODES, ONES[..., :4], ONES[:, 0, 0]), TypeError, "`scales` is float32.*float8_e4m3fn"),

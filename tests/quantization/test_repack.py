@@ -94,3 +94,9 @@ def test_at_most_one_experts_worth_of_memory_is_added(format, options):
     assert peak <= 1.1 * w.nbytes / 32
     state = {name: part.cuda() for name, part in w.state_dict().items()}
     assert extra(lambda: ew.QuantizedWeight.from_state_dict(state))[1] <= w.nbytes / 32
+
+
+def test_a_capture_is_refused_and_survives():
+    weight = torch.ones(8, 64, device="cuda")
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ew.Error, match="make it before the capture"):
+        ew.quantize(weight + 1, "int8")

@@ -412,7 +412,22 @@ class MoE(nn.Module):
         self._number_weights()
         return self
 
+    def _make_room_for_decoded(self, pair: tuple[str, ...], state: Mapping[str, Any], prefix: str) -> None:
+        """Version 0.1.0 decoded a quantised projection whose partner was not quantised. Its states hold it so."""
+        held = {name: self._weight(name) for name in pair}
+        plain = [w for w in held.values() if isinstance(w, Tensor)]
+        for name, w in held.items():
+            if plain and isinstance(w, QuantizedWeight) and getattr(state.get(prefix + name), "dtype", None) in _WIDE:
+                room = torch.zeros(w.shape, dtype=plain[0].dtype, device=w.device)
+                room = self._ep._shard(room) if self._ep and name in _ROUTED else room
+                delattr(self, name)
+                self.register_parameter(name, nn.Parameter(room, requires_grad=plain[0].requires_grad))
+                setattr(self, f"{name}_scales", None)
+                self._block_rows.pop(name, None)
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
+        for pair in (_MATRICES[:2], _MATRICES[2:]):
+            self._make_room_for_decoded(pair, state_dict, prefix)
         # PyTorch would convert to or from FP8 as if there were no scales.
         for name in _MATRICES:
             given, held = state_dict.get(prefix + name), getattr(self, name)

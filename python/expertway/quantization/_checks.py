@@ -49,9 +49,19 @@ def is_readable(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
+def require_global_scales(name: str, scales: Tensor) -> None:
+    """Those of NVFP4 must stay finite when any E4M3 scale multiplies them."""
+    require_finite_scales(name, scales)
+    if is_readable(scales) and is_readable(large := scales.detach().float().abs() > 2.0**118) and large.any():
+        place = first_true(large)
+        raise ValueError(f"`{name}` is {float(scales[tuple(place)]):.3g} at {place}, but must be at most 2^118")
+
+
 def require_finite_parts(prefix: str, parts: Mapping[str, Any]) -> None:
     """The names of `parts` start with `prefix`."""
-    for name in ("scales", "zeros", "global_scales"):
+    if (global_scales := parts.get(f"{prefix}global_scales")) is not None:
+        require_global_scales(f"{prefix}global_scales", global_scales)
+    for name in ("scales", "zeros"):
         if (part := parts.get(prefix + name)) is not None and (name == "scales" or part.is_floating_point()):
             require_finite_scales(prefix + name, part)
 

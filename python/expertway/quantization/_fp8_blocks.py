@@ -20,7 +20,7 @@ _LEAST_COLUMNS = 32
 
 def wrap(data: Tensor, scales: Tensor, rows: int, columns: int) -> Quantized:
     """The weight whose value at [n, k] is multiplied by `scales[n // rows, k // columns]`."""
-    if torch.compiler.is_compiling() and columns == BLOCK:
+    if torch.compiler.is_compiling() and columns == BLOCK and (rows % STEP == 0 or rows == scales.shape[-1] == 1):
         return _saved.fp8_from_parts(data, scales, rows)
     _require_side("`block_rows`", rows, 1)
     _require_side("`block_columns`", columns, _LEAST_COLUMNS)
@@ -43,6 +43,8 @@ def wrap(data: Tensor, scales: Tensor, rows: int, columns: int) -> Quantized:
         if down > 1 and rows > 1 and rows % STEP:
             scales, rows = _repeated(scales.float(), -2, rows, outputs), 1
         return _saved.fp8_from_parts(data, scales, rows if down > 1 else BLOCK)
+    if not outputs or not inputs or inputs % 8:
+        raise ValueError(f"`data` has shape {list(data.shape)}, but must have some rows, of a multiple of 8 values")
     require_finite_scales("scales", scales)
     # Bfloat16 holds every power of two that E8M0 does.
     scales = scales.bfloat16() if scales.dtype == torch.float8_e8m0fnu else scales
@@ -56,7 +58,7 @@ def quantize(weight: Tensor, block: Any) -> Quantized:
         return _cast_in_squares(weight.detach())
     require_plain("weight", weight)
     rows, columns = _sides(block, weight.shape)
-    if (rows, columns) == (BLOCK, BLOCK):
+    if (rows, columns) == (BLOCK, BLOCK) or not weight.numel():
         return _cast_in_squares(weight.detach())
     format = str(WeightFormat.fp8_groups(weight.shape, columns))
     if not _stays_plain(weight.shape, rows, columns):

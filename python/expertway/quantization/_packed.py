@@ -61,6 +61,8 @@ class _Gpu:
     """The scratch memory for the matrices of `like`, and a flag for each that its kernels raise at a bad value."""
 
     def __init__(self, like: Tensor, format: str, block_rows: int = 1) -> None:
+        if torch.cuda.is_current_stream_capturing():
+            raise _native.Error("a CUDA graph cannot capture the making of this weight; make it before the capture")
         self.context, self.format = _tensors.execution_context(like.get_device()), format
         self.scratch = like.new_empty(describe(format).scratch_bytes(block_rows), dtype=torch.uint8)
         self.faults = like.new_zeros(like.shape[:-2], dtype=torch.int32)

@@ -19,6 +19,7 @@ from . import _fp8_blocks, _packed, _saved, _tiled, _torchao_tensors
 from ._checks import (
     require_finite_parts,
     require_finite_scales,
+    require_global_scales,
     require_matrices,
     require_plain,
 )
@@ -219,17 +220,23 @@ class QuantizedWeight:
         )
 
     def __getstate__(self) -> dict[str, Any]:
+        # `pickle` writes an FP8 tensor, but cannot read it back, so those go as bytes.
         if self._is_packed:
+            saved = self.state_dict()
+            if self.format == "nvfp4":
+                saved["scales"] = saved["scales"].view(torch.uint8)
             # The device goes as a tensor, so that `torch.load` can map it.
-            return {"saved": self.state_dict(), "place": self.data.new_empty(0)}
-        # `pickle` writes an FP8 tensor, but cannot read it back.
+            return {"saved": saved, "place": self.data.new_empty(0)}
         state = {name: getattr(self, name) for name in ("format", "data", "dtype", "scales", "block_rows")}
         return state | {"data": self.data.view(torch.uint8)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "saved" in state:
+            saved = dict(state["saved"])
+            if "global_scales" in saved:
+                saved["scales"] = saved["scales"].view(torch.float8_e4m3fn)
             # Its scales are not checked, since a pickle that does not open cannot be repaired.
-            w = QuantizedWeight._of(*_saved.load(state["saved"], "")).to(state["place"].device)
+            w = QuantizedWeight._of(*_saved.load(saved, "")).to(state["place"].device)
         else:
             data = state["data"].view(torch.float8_e4m3fn)
             w = QuantizedWeight._of(data, state["scales"], fp8_format(state["block_rows"]), state["dtype"])
@@ -289,7 +296,8 @@ def quantize(
     each `group_size` inputs (-1 is a whole row), and `zeros` that are "integer", "symmetric" or, for int4, "float". The
     defaults are 128 and "float" for int4, and -1 and "symmetric" for int8.
 
-    NaN and Inf are refused. In compiled code or a CUDA graph, they make all of that FP8 matrix's values NaN instead.
+    NaN and Inf are refused. Only FP8 with the default blocks can be made in compiled code or a CUDA graph, where they
+    make all of that matrix's values NaN instead.
     """
     require_matrices("weight", weight, FLOATS)
     # With options that are not FP8's, the native module refuses it.
@@ -312,6 +320,7 @@ def _as_bytes(part: Any, signed: torch.dtype) -> Any:
 def _of_each_output(global_scales: Tensor, codes: Tensor) -> Tensor:
     require_matrices("codes", codes, (torch.uint8,))
     require_tensor("global_scales", global_scales, FLOATS)
+    require_global_scales("global_scales", global_scales)
     *experts, outputs, _ = codes.shape
     runs = global_scales.expand(experts).unsqueeze(-1) if list(global_scales.shape) in ([], experts) else global_scales
     if list(runs.shape[:-1]) != experts or not runs.shape[-1] or outputs % runs.shape[-1]:

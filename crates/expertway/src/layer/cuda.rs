@@ -28,10 +28,10 @@ pub(super) struct Launches {
 }
 
 impl Launches {
-    /// `dtype` is that of the layer's result. The GEMMs share one tile table if their tiles have the same height, or if one
-    /// is small-M, which subdivides the other's tiles.
-    fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], dtype: DType, scratch: &mut Scratch) -> Self {
-        let (rows, width) = (layer.most_rows, layer.gate_up.width());
+    /// The GEMMs share one tile table if their tiles have the same height, or if one is small-M, which subdivides the
+    /// other's tiles.
+    fn lay_out(cuda: &Cuda, layer: &Layer, [plan, down_plan]: [Plan; 2], scratch: &mut Scratch) -> Self {
+        let (dtype, rows, width) = (layer.dtype, layer.most_rows, layer.gate_up.width());
         let experts = layer.down.weights.groups;
         let table = reserve_table(cuda, if plan.is_small_m() { down_plan } else { plan }, rows, experts, scratch);
         let mut sort = Sort::lay_out(cuda, &layer.ids, experts, rows, table, scratch);
@@ -98,8 +98,8 @@ impl Launches {
     /// # Safety
     /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
     /// has run the call.
-    pub unsafe fn start(cuda: &Cuda, layer: &Layer, dtype: DType, scratch: usize) -> Result<Self> {
-        let launches = Self::lay_out(cuda, layer, plan(cuda, layer), dtype, &mut Scratch::at(scratch));
+    pub unsafe fn start(cuda: &Cuda, layer: &Layer, scratch: usize) -> Result<Self> {
+        let launches = Self::lay_out(cuda, layer, plan(cuda, layer), &mut Scratch::at(scratch));
         if layer.x.rows == 0 {
             return Ok(launches);
         }
@@ -131,21 +131,20 @@ impl Launches {
 
 fn plan(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     [&layer.gate_up, &layer.down].map(|projection| {
-        let problem = Problem::new(projection, layer.x.dtype, layer.likely_rows, cuda.capabilities());
+        let problem = Problem::new(projection, layer.dtype, layer.likely_rows, cuda.capabilities());
         Plan::choose(cuda.info(), cuda.sms, &Problem { allows_small_m: !layer.batch_invariant, ..problem })
     })
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
-    // Both 16-bit types take the same room.
-    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plan(cuda, layer), DType::BF16, scratch))
+    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plan(cuda, layer), scratch))
 }
 
 /// The kernels that these weights need at any number of tokens.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
     let sources = |(likely_rows, batch_invariant)| {
         let plans = plan(cuda, &Layer { likely_rows, batch_invariant, ..*layer });
-        Launches::lay_out(cuda, layer, plans, layer.x.dtype, &mut Scratch::at(0)).sources()
+        Launches::lay_out(cuda, layer, plans, &mut Scratch::at(0)).sources()
     };
     [(1, false), (1, true), (MAX_ROWS, true)].map(sources).concat()
 }
@@ -156,7 +155,7 @@ pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usiz
     let _current = cuda.gpu().enter()?;
     // SAFETY: the caller's promise.
     unsafe {
-        let launches = Launches::start(cuda, layer, out.dtype, scratch)?;
+        let launches = Launches::start(cuda, layer, scratch)?;
         launches.multiply(cuda)?;
         let follows_down_gemm = launches.has_experts;
         sum::launch(cuda, &launches.down.out, &launches.row_of_slot, Some(&layer.topk_weights), out, follows_down_gemm)

@@ -2,11 +2,14 @@
 
 use crate::base::{Matrix, Scales};
 use crate::gemm::Projection;
+use crate::numeric::DType;
 
 /// An [`Experts`](super::Experts) whose inputs have been checked.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layer {
-    /// `[tokens, hidden]`, of the weights' type unless that is FP8.
+    /// The type of the result, of unquantised weights, and of `x` unless that is FP8.
+    pub dtype: DType,
+    /// `[tokens, hidden]`.
     pub x: Matrix,
     /// Present when a dispatch has already cast `x` to FP8.
     pub x_scales: Option<Scales>,

@@ -42,7 +42,7 @@ fn lay_out(
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
 fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
-    Operands::of(&layer.gate_up.weights, layer.x.dtype, device.capabilities()).row_order().is_some()
+    Operands::of(&layer.gate_up.weights, layer.dtype, device.capabilities()).row_order().is_some()
         && layer.x.cols.is_multiple_of(FP8_STEP)
 }
 
@@ -127,7 +127,7 @@ impl Experts<'_> {
                 layer.run(device, &results, scratch)?;
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
             };
-            let launches = Launches::start(gpu, &layer, results.dtype, scratch)?;
+            let launches = Launches::start(gpu, &layer, scratch)?;
             let rows = view(if layer.scatters { results } else { launches.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
             if layer.scatters {

@@ -189,6 +189,7 @@ impl<'a> Experts<'a> {
         let layer = Layer {
             gate_up: first.activated(self.activation, self.interleaved)?,
             down: second,
+            dtype: self.x.dtype(),
             x: x.vector_rows()?,
             x_scales: None,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,

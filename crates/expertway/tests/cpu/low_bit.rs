@@ -3,12 +3,12 @@
 
 use std::cell::Cell;
 
-use expertway::{DType, Device, GroupedLinear, Linear, Packing, Result, Weight};
+use expertway::{DType, Device, GroupedLinear, Linear, LowBit, Packing, Result, Unpacked, Weight, Zeros};
 use proptest::prelude::*;
 
 use crate::array::Array;
 use crate::linear::run_grouped;
-use crate::packed::{Format, KINDS, any_format, assert_refused, assert_same, stack};
+use crate::packed::{Format, KINDS, any_format, assert_refused, assert_same, dequantize, stack};
 use crate::{FLOATS, Random, any_float, for_all};
 
 /// The most rows that every instruction set multiplies without a panel.
@@ -80,6 +80,59 @@ fn every_code_is_multiplied_exactly_in_every_place() {
     for kind in KINDS {
         let w = Stack::new(Format::new(kind, DType::BF16), 1, [64, 64], power_of_two);
         [DType::BF16, DType::F32].into_iter().for_each(|dtype| check_each_weight(&w, dtype, &kind));
+    }
+}
+
+/// Random codes with scales that are powers of two. The tests in Python hold `dequantize` to these formats' definitions.
+fn from_parts(format: LowBit, zeros: Zeros, shape @ [outputs, inputs]: [usize; 2]) -> Stack {
+    let (mut packing, mut random) = (Packing::new(format, shape).unwrap(), Random(inputs as u64));
+    let mut bytes = |count, low, high| Vec::from_iter((0..count).map(|_| random.whole(low, high) as u8));
+    let floats = |exponents: Vec<u8>| exponents.into_iter().flat_map(|byte| (u32::from(byte) << 23).to_le_bytes());
+    let scales: Vec<u8> = match format {
+        LowBit::Nvfp4 => {
+            bytes(outputs * inputs.div_ceil(16), 0, 126).into_iter().chain(floats(bytes(outputs, 125, 129))).collect()
+        }
+        LowBit::Mxfp8 => bytes(outputs * inputs.div_ceil(32), 125, 129),
+        _ => {
+            packing = packing.scale_dtype(DType::F32).unwrap().group_size(96).unwrap();
+            floats(bytes(outputs * inputs.div_ceil(96), 125, 129)).collect()
+        }
+    };
+    let packing = if zeros == Zeros::Integer { packing.zeros(zeros).unwrap() } else { packing };
+    let zeros = bytes(if zeros == Zeros::Integer { scales.len() / 4 } else { 0 }, 0, 255);
+    let mut codes = bytes(outputs * inputs / if format == LowBit::Nvfp4 { 2 } else { 1 }, 0, 255);
+    // As E4M3 these are NaN, which only the first output keeps.
+    codes[inputs..].iter_mut().filter(|code| **code & 127 == 127).for_each(|code| *code -= 1);
+
+    let mut data = vec![0xff; packing.bytes()];
+    packing.pack(Unpacked { codes: &codes, scales: &scales, zeros: &zeros, groups: &[] }, &mut data).unwrap();
+    let mut again = [&codes, &scales, &zeros].map(|part| vec![0xff; part.len()]);
+    let [own_codes, own_scales, own_zeros] = &mut again;
+    packing
+        .unpack(&data, Unpacked { codes: own_codes, scales: own_scales, zeros: own_zeros, groups: &mut [] })
+        .unwrap();
+    assert!(again == [codes, scales, zeros], "{format}");
+
+    let (data, shape) = (stack(&[data], true), [1, outputs, inputs]);
+    let values = dequantize(&data, packing, 0, DType::F32, &shape).unwrap().values();
+    Stack { data, packing, shape, values: values.into_iter().map(|value| value as f32).collect() }
+}
+
+#[test]
+fn every_weight_of_nvfp4_and_of_8_bits_is_multiplied_exactly() {
+    let symmetric =
+        [LowBit::Nvfp4, LowBit::Mxfp8, LowBit::Fp8Groups, LowBit::Int8].map(|format| (format, Zeros::Symmetric));
+    for (format, zeros) in symmetric.into_iter().chain([(LowBit::Int8, Zeros::Integer)]) {
+        let (w, inputs) = (from_parts(format, zeros, [37, 216]), 216);
+        for (dtype, rows) in
+            [DType::BF16, DType::F32].into_iter().flat_map(|dtype| [1, 2, 3, 4, 72].map(|rows| (dtype, rows)))
+        {
+            for first in (0..inputs).step_by(rows) {
+                let mut x = Array::dense(dtype, &[rows, inputs]).filled(|| 0.0);
+                (0..rows).for_each(|row| x.set(row * inputs + first + row, 1.0));
+                assert_same(&w.multiply(&x, &[rows]).unwrap(), &w.want(&x, &[rows]), &(format, dtype, rows));
+            }
+        }
     }
 }
 

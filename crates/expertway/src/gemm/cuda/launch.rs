@@ -125,7 +125,10 @@ impl Gemm {
             k: plan.row_order().map_or(weights.inputs, |order| order.padded(weights.inputs)) as u32,
             n: weights.outputs as u32,
             coarse_scales: has_coarse_scales(&projection).into(),
-            channel_scales: weights.scales().is_some_and(|scales| scales.block_lines == 1).into(),
+            channel_scales: weights
+                .scales()
+                .is_some_and(|scales| scales.block_lines == 1 && scales.strides[2] == 0)
+                .into(),
             ..GemmParams::default()
         }
     }

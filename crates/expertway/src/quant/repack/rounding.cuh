@@ -1,5 +1,5 @@
-// How each format rounds a group of weights, bit for bit as the codecs in `quant/formats` do. Nothing here may be fused
-// unless it is there.
+// How each format rounds a group of weights, bit for bit as the codecs in `quant/formats` do. An operation is fused
+// here only where it is fused there.
 #pragma once
 #include "numeric/scale.cuh"
 #include "numeric/small.cuh"

@@ -2,8 +2,7 @@
 //
 // - Ping-pong, for few 16-bit rows: they alternate whole tiles, so that one's epilogue hides behind the other's MMAs.
 // - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. With FP8 weights each
-// takes
-//   64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
+//   takes 64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
 // - With few rows and low-bit weights, two cooperative blocks share an SM.
 // - With many rows, two cooperative blocks form a cluster that splits the rows and multicasts the weights. This reads
 //   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
