@@ -101,15 +101,39 @@ def test_a_projection_that_is_not_all_fp8_is_decoded(tmp_path, left_out, fp8):
     assert_computes(layer, Data("cpu", F32).normal(9, 272))
 
 
-def test_a_state_with_both_projections_decoded_loads_into_a_partly_fp8_layer(tmp_path):
-    """Version 0.1.0 held such a checkpoint decoded."""
+def partly_fp8(folder, **options):
     config, tensors, plain = make_fp8()
     tensors = {name: tensor for name, tensor in tensors.items() if "down_proj" not in name}
-    layer = load_layer(tmp_path, config, tensors | {n: t for n, t in plain.items() if "down_proj" in n}, dtype=F32)
+    tensors |= {name: tensor for name, tensor in plain.items() if "down_proj" in name}
+    return load_layer(folder, config, tensors, dtype=F32, **options)
+
+
+def test_a_state_that_quantised_a_decoded_projection_again_loads(tmp_path):
+    """Version 0.1.0 did so under `quantize="fp8"`."""
+    config, _, plain = make_fp8()
+    old, layer = load_layer(tmp_path, config, plain, quantize="fp8"), partly_fp8(tmp_path, quantize="fp8")
+    assert layer.gate_up_scales.shape != old.gate_up_scales.shape
+    layer.load_state_dict(old.state_dict())
+    torch.testing.assert_close(decoded_state(layer), decoded_state(old), rtol=0, atol=0)
+
+
+def test_a_refused_state_leaves_a_partly_fp8_layer_as_it_was(tmp_path):
+    layer = partly_fp8(tmp_path)
+    before = {name: tensor.clone() for name, tensor in decoded_state(layer).items()}
+    for change in ({"gate_up": before["gate_up"][:, :16]}, {"shared_down": before["shared_down"].to(E4M3)}):
+        with pytest.raises(TypeError, match="load both layers with the same `quantize`"):
+            layer.load_state_dict(before | change)
+        assert layer.gate_up.dtype == E4M3
+        torch.testing.assert_close(decoded_state(layer), before, rtol=0, atol=0)
+
+
+def test_a_state_with_both_projections_decoded_loads_into_a_partly_fp8_layer(tmp_path):
+    """Version 0.1.0 held such a checkpoint decoded."""
+    layer = partly_fp8(tmp_path, input_format="fp8")
     assert (layer.gate_up.dtype, layer.shared_gate_up.dtype) == (E4M3, E4M3)
     old = {name: 2 * tensor.float() for name, tensor in decoded_state(layer).items()}
     layer.load_state_dict(old)
-    assert layer.state_dict().keys() == old.keys()
+    assert (layer.state_dict().keys(), layer.input_format) == (old.keys(), None)
     for name, tensor in layer.state_dict().items():
         assert_same_bits(tensor, old[name])
     assert_computes(layer, Data("cpu", F32).normal(9, 272))

@@ -85,7 +85,10 @@ def test_input_format_can_be_chosen_reaches_the_experts_and_is_pickled(tmp_path,
         ({"block": "channel"}, "`block` is 'channel', but applies only with quantize='fp8'"),
         ({"block": "channel", "quantize": "int8"}, "applies only to 'fp8'"),
         ({"block": (32, 48), "quantize": "fp8"}, "second side of `block` is 48"),
-        ({"block": "channel", "quantize": "fp8"}, "`block` is 'channel', but the experts are fp8 already"),
+        (
+            {"block": "channel", "quantize": "fp8"},
+            "`block` is 'channel', but the experts are fp8 in blocks of 16 by 128 already",
+        ),
     ],
 )
 def test_an_option_that_does_not_apply_is_named(tmp_path, options, message):
@@ -106,6 +109,38 @@ def test_a_layer_that_is_quantised_as_it_loads_saves_and_pickles(tmp_path, devic
     assert_same_bits(other(x), layer(x))
     torch.save(layer, file := io.BytesIO())
     assert_same_bits(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
+
+
+@pytest.mark.parametrize("rows", [48, 192, 256])
+def test_a_state_is_never_read_with_other_blocks_than_it_was_made_with(tmp_path, rows):
+    config, _, plain = make_fp8(hidden=256, inner=128)
+    layers = [load_layer(tmp_path, config, plain, quantize="fp8", block=(each, 128)) for each in (rows, 128, 64)]
+    wide = load_layer(tmp_path, config, plain)
+    want = ew.quantize(wide.gate_up, "fp8", block=(rows, 128)).dequantize(F32)
+    assert_same_bits(decoded_state(layers[0])["gate_up"], want)
+    for other in layers[1:]:
+        try:
+            other.load_state_dict(layers[0].state_dict())
+        except RuntimeError as error:
+            assert "size mismatch for gate_up_scales" in str(error)
+        else:
+            assert_same_bits(decoded_state(other)["gate_up"], want)
+
+
+@pytest.mark.parametrize("block", [(128, 128), (192, 128), (64, 256)])
+def test_block_may_name_what_is_stored(tmp_path, block):
+    config, tensors, plain = make_fp8(inner=96, block=block)
+    assert_holds_layer_1(load_layer(tmp_path, config, tensors, quantize="fp8", block=block, dtype=F32), plain)
+
+
+def test_the_default_type_is_that_of_an_unquantised_projection(tmp_path):
+    assert load_layer(tmp_path, *of_algorithms("nvfp4", "nvfp4", None)).down.dtype == F32
+
+
+def test_an_empty_shared_expert_may_have_scales(tmp_path):
+    config, tensors, _ = make_fp8(block=None)
+    tensors |= {name: each[:0] for name, each in tensors.items() if "shared" in name and each.dim()}
+    assert load_layer(tmp_path, config | {"n_shared_experts": 0}, tensors).shared_down is None
 
 
 def test_fp8_in_small_blocks_can_become_low_bit_but_mxfp8_cannot(tmp_path):

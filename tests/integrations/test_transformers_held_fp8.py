@@ -159,6 +159,25 @@ def test_a_square_stack_beside_a_packed_one_has_no_known_order(tmp_path):
         from_pretrained(folder)
 
 
+def test_nvfp4_groups_along_the_outputs_are_refused(tmp_path):
+    def convert(generator, key, tensor):
+        if tensor.dim() == 3:
+            own = float_module(generator, "nvfp4", tensor.flatten(0, 1).shape, divides=False)[0]
+            own = {end: t.unflatten(0, (len(tensor), -1)) if t.dim() == 2 else t for end, t in own.items()}
+            return {key if end == "weight" else f"{key}_{end}": t for end, t in own.items()}, tensor
+
+    plain = write_model(tmp_path, "llama4_text", intermediate_size=96)
+    folder = rewrite(tmp_path, plain, convert, quantization_config=modelopt("W4A8_NVFP4_FP8"))
+    with pytest.raises(ew.Error, match="has its groups along the outputs"):
+        from_pretrained(folder)
+
+
+def test_a_quantised_module_with_no_weights_is_refused(tmp_path):
+    folder = write_fp8(tmp_path, "deepseek_v3", quantised=r"shared_experts", n_shared_experts=0)
+    with pytest.raises(ew.Error, match="which holds no weights"):
+        from_pretrained(folder)
+
+
 def test_input_format_is_chosen_for_each_layer_reaches_the_experts_and_is_saved(tmp_path, monkeypatch):
     def formats(model):
         return [layer.mlp.experts.input_format for layer in model.model.layers]

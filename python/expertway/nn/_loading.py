@@ -1,5 +1,6 @@
 """What the loaders of a layer and of a whole model share: their options, opening a layer, and reading its experts."""
 
+import math
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from .._arguments import require_option, require_type
 from .._runtime import _tensors
 from .._runtime._weights import describe, fact, fp8_format
 from ..quantization import _packed
+from ..quantization._fp8_blocks import BLOCK, finer_scales
 from ..quantization._quantized import STEP, QuantizedWeight, quantize
 
 
@@ -40,7 +42,13 @@ class Request(NamedTuple):
             )
 
     def apply(self, weight: Tensor) -> QuantizedWeight:
-        return quantize(weight, str(self.format), group_size=self.group_size, zeros=self.zeros, block=self.block)
+        w = quantize(weight, str(self.format), group_size=self.group_size, zeros=self.zeros, block=self.block)
+        if w._is_packed or BLOCK % w.block_rows == 0:
+            return w
+        # A layer's state does not record `block_rows`. Among the divisors of 128, the shape of the scales shows it.
+        rows = math.gcd(w.block_rows, BLOCK)
+        scales = finer_scales(w.scales, w.shape[-2], w.block_rows, rows)
+        return QuantizedWeight._of(w.data, scales, fp8_format(rows), w.dtype)
 
     def unfilled(self, shape: Sequence[int], dtype: torch.dtype) -> QuantizedWeight:
         """What it would make of a weight, on the meta device."""
@@ -60,10 +68,11 @@ class Request(NamedTuple):
             ("quantize", self.format, other.name == own.name),
             ("group_size", self.group_size, other.group_size == own.group_size),
             ("zeros", self.zeros, other.zeros == own.zeros),
-            ("block", self.block, _fp8_grid(asked) == _fp8_grid(w)),
+            ("block", self.block, other.name == own.name == "fp8" and _is_same_block(asked, w)),
         ):
             if value is not None and not is_same:
                 found = f"{own.name} with {own.zeros} zeros in groups of {own.group_size}" if own.zeros else own.name
+                found += " in blocks of {} by {}".format(*_fp8_block(w)) if name == "block" else ""
                 raise ValueError(
                     f"`{name}` is {value!r}, but the experts are {found} already, and are never requantised; "
                     "leave it out"
@@ -73,8 +82,17 @@ class Request(NamedTuple):
 AS_STORED = Request(None, None, None, None)
 
 
-def _fp8_grid(w: QuantizedWeight) -> object:
-    return describe(w._format).group_size if w._is_packed else (w.block_rows, w.scales.shape[-2:])
+def _fp8_block(w: QuantizedWeight) -> tuple[int, int]:
+    """The rows and columns for which an FP8 weight holds a scale."""
+    if w._is_packed:
+        return 1, describe(w._format).group_size
+    return w.block_rows, w.shape[-1] if w.block_rows == 1 else BLOCK
+
+
+def _is_same_block(asked: QuantizedWeight, w: QuantizedWeight) -> bool:
+    rows, columns = _fp8_block(asked)
+    # Gate and up that were cut apart are joined in smaller blocks.
+    return _fp8_block(w) in ((rows, columns), (math.gcd(rows, w.shape[-2] // 2), columns))
 
 
 def check_options(folder_or_hub_id: object, request: Request, input_format: object) -> None:

@@ -26,7 +26,7 @@ from ..quantization import _packed
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
 from ..quantization._recipe import Recipe
-from . import _loading, _recipe_state, _steps
+from . import _loading, _migrations, _recipe_state, _steps
 from ._held import HeldWeight
 
 if TYPE_CHECKING:
@@ -412,24 +412,22 @@ class MoE(nn.Module):
         self._number_weights()
         return self
 
-    def _make_room_for_decoded(self, pair: tuple[str, ...], state: Mapping[str, Any], prefix: str) -> None:
-        """Version 0.1.0 decoded a quantised projection whose partner was not quantised. Its states hold it so."""
-        held = {name: self._weight(name) for name in pair}
-        plain = [w for w in held.values() if isinstance(w, Tensor)]
-        for name, w in held.items():
-            if plain and isinstance(w, QuantizedWeight) and getattr(state.get(prefix + name), "dtype", None) in _WIDE:
-                room = torch.zeros(w.shape, dtype=plain[0].dtype, device=w.device)
-                room = self._ep._shard(room) if self._ep and name in _ROUTED else room
-                delattr(self, name)
-                self.register_parameter(name, nn.Parameter(room, requires_grad=plain[0].requires_grad))
-                setattr(self, f"{name}_scales", None)
-                self._block_rows.pop(name, None)
+    def _make_room_for_decoded(self, name: str, partner: Tensor) -> None:
+        """Replaces a quantised weight by a parameter like that of the other projection."""
+        held = self._weight(name)
+        room = torch.zeros(held.shape, dtype=partner.dtype, device=held.device)
+        room = self._ep._shard(room) if self._ep and name in _ROUTED else room
+        delattr(self, name)
+        self.register_parameter(name, nn.Parameter(room, requires_grad=partner.requires_grad))
+        setattr(self, f"{name}_scales", None)
+        self._block_rows.pop(name, None)
+        self.input_format = None if name in _ROUTED else self.input_format
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
-        for pair in (_MATRICES[:2], _MATRICES[2:]):
-            self._make_room_for_decoded(pair, state_dict, prefix)
+        weights = {name: self._weight(name) for name in _MATRICES}
+        decoded = _migrations.decoded_weights(weights, state_dict, prefix, self._ep._experts if self._ep else 0)
         # PyTorch would convert to or from FP8 as if there were no scales.
-        for name in _MATRICES:
+        for name in (name for name in _MATRICES if name not in decoded):
             given, held = state_dict.get(prefix + name), getattr(self, name)
             found = "low-bit" if f"{prefix}{name}.header" in state_dict else getattr(given, "dtype", None)
             own = "low-bit" if isinstance(held, HeldWeight) else getattr(held, "dtype", None)
@@ -437,6 +435,9 @@ class MoE(nn.Module):
                 raise TypeError(
                     f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
                 )
+        for name, partner in decoded.items():
+            self._make_room_for_decoded(name, partner)
+        _migrations.refine_scales(weights, state_dict, prefix)
         if self._ep is not None:
             _keep_own_experts(state_dict, prefix, self._ep)
         for key in (f"{prefix}{name}_scales" for name in self._block_rows):

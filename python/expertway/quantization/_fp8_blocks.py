@@ -67,6 +67,11 @@ def quantize(weight: Tensor, block: Any) -> Quantized:
     return wrap(data, scales, rows, -(-columns // _LEAST_COLUMNS) * _LEAST_COLUMNS)
 
 
+def finer_scales(scales: Tensor, outputs: int, rows: int, divisor: int) -> Tensor:
+    """The scales of blocks of `rows`, repeated for blocks of a divisor of that."""
+    return _repeated(scales, -2, rows // divisor, -(-outputs // divisor))
+
+
 def _sides(block: Any, shape: torch.Size) -> tuple[int, int]:
     outputs, inputs = (max(size, 1) for size in shape[-2:])
     if isinstance(block, str) and block in ("channel", "tensor"):

@@ -131,13 +131,13 @@ impl StoredLayer {
 
     /// The type that the routed experts' weights are stored in. It is FP8 only if all of them are plain FP8.
     ///
-    /// For packed experts it is the type of their scales if that has 16 bits, and otherwise bfloat16.
+    /// If neither projection is unquantised and one is packed, it is float16 for float16 scales, and otherwise bfloat16.
     pub fn dtype(&self) -> DType {
-        let own = |stored: &Stored| match stored.packing {
-            Some(packing) => Some(if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 }),
-            None => stored.pieces.iter().map(|piece| piece.dtype()).find(|&dtype| dtype != DType::F8E4M3),
-        };
-        [Part::GateUp, Part::Down].iter().find_map(|part| own(self.parts.get(part)?)).unwrap_or(DType::F8E4M3)
+        let routed = || [Part::GateUp, Part::Down].into_iter().filter_map(|part| self.parts.get(&part));
+        let pieces = routed().filter(|stored| stored.packing.is_none()).flat_map(|stored| &stored.pieces);
+        let plain = pieces.map(|piece| piece.dtype()).find(|&dtype| dtype != DType::F8E4M3);
+        let of_scales = |packing: Packing| if packing.scale_dtype == DType::F16 { DType::F16 } else { DType::BF16 };
+        plain.or_else(|| routed().find_map(|stored| stored.packing.map(of_scales))).unwrap_or(DType::F8E4M3)
     }
 
     /// FP8 if the routed experts have int4 or MXFP4 weights, and the checkpoint declares activations of at most 8 bits

@@ -89,6 +89,9 @@ impl StoredModel {
         if !(1..=MAX_EXPERTS).contains(&shape[0]) {
             refuse!("config.json gives `{module}` {} experts, but it must have 1 to {MAX_EXPERTS}", shape[0]);
         }
+        if shape.contains(&0) {
+            refuse!("config.json makes the experts of `{module}` {} by {}, which holds no weights", shape[1], shape[2]);
+        }
         // Other tools put the gate's rows first, or do not say what they did.
         if interleaved && !block.keys().any(|name| name.ends_with("_blocks")) {
             refuse!("`{module}` interleaves gate and up, and so can be quantised only with `quant_method` \"mxfp4\"");
@@ -112,6 +115,9 @@ impl StoredModel {
     ///
     /// Without `has_bias`, any bias must be zero.
     pub fn module(&self, module: &str, [rows, cols]: [usize; 2], has_bias: bool) -> Result<(StoredLayer, Vec<String>)> {
+        if rows == 0 || cols == 0 {
+            refuse!("`{module}` is quantised, but config.json makes it {rows} by {cols}, which holds no weights");
+        }
         let own = self.others.range(format!("{module}.")..format!("{module}/"));
         let own = own.filter(|(name, _)| !(has_bias && name.ends_with(".bias")));
         let mut left: Block = own.clone().map(|(name, tensor)| (name.clone(), tensor.clone())).collect();

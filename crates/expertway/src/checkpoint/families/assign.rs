@@ -237,14 +237,18 @@ fn tidy(block: &mut Block, config: &LayerConfig) {
         let (expert, rest) = name.strip_prefix("experts.")?.split_once('.')?;
         Some((experts..scored).contains(&expert.parse().ok()?) && !rest.starts_with("down_proj."))
     };
+    let is_shared = |name: &str| SHARED.iter().any(|module| name.starts_with(module));
+    let is_empty = |(name, tensor): (&String, &FileTensor)| is_shared(name) && tensor.shape.contains(&0);
+    // An empty shared expert may still have scales, which are not empty.
+    let drops_shared = config.shared_intermediate == 0 && block.iter().any(is_empty);
     block.retain(|name, tensor| {
         if name == FUSED_GATE_UP[0] && tensor.shape.first() == Some(&scored) {
             tensor.shape[0] = experts;
         } else if CORRECTION_BIAS.contains(&name.as_str()) && tensor.shape == [1, scored] {
             tensor.shape.remove(0);
         }
-        let is_empty = SHARED.iter().any(|module| name.starts_with(module)) && tensor.shape.contains(&0);
-        !(is_recipe_state(name) || is_empty || is_identity(name) == Some(true))
+        let is_idle = is_shared(name) && (tensor.shape.contains(&0) || drops_shared && name.contains("scale"));
+        !(is_recipe_state(name) || is_idle || is_identity(name) == Some(true))
     });
 }
 

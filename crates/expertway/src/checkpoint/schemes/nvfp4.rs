@@ -23,6 +23,10 @@ pub fn take(module: &mut Module<'_>, group_size: usize, matrices: Matrices) -> R
     let packing = packing.or_else(|why| refuse!("`{}` cannot be held in 4 bits: {why}", module.name()))?;
     let (is_plain, count) = (module.find(".weight").is_some(), cols.div_ceil(group_size));
     let end = if is_plain { ".weight" } else { ".weight_packed" };
+    let along_outputs = matrices.shape(&[cols, rows / 2]);
+    if matrices.count.is_some() && module.find(end).is_some_and(|(_, codes)| codes.shape == along_outputs) {
+        refuse!("`{}` has its groups along the outputs, but they must run along the inputs", module.name());
+    }
     let codes = module.required(end, &[U8], &matrices.stored([rows, cols / 2]))?;
     let scales = module.required(".weight_scale", &[F8_E4M3], &matrices.stored([rows, count]))?;
     let divides = module.find(DIVISOR).is_some() || !is_plain && module.find(MULTIPLIER).is_none();
