@@ -27,6 +27,8 @@ from support.deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
 LOW_LATENCY_TOKENS, RUNS = 512, 60
+# A slow host would otherwise still be queueing the replays when the first rank starts.
+LEAD_CYCLES = 2_000_000
 WAITING = "dispatch BF16 that waits"
 
 
@@ -125,7 +127,7 @@ def join(count: int, tokens: int, sms: int, nvl_bytes: int | None) -> list[Rank]
 
 
 def replays(ranks: list[Rank], graphs: list[timing.Graph], runs: int) -> list[float]:
-    times = streams.replay_together([rank.stream for rank in ranks], graphs, runs)
+    times = streams.replay_together([rank.stream for rank in ranks], graphs, runs, LEAD_CYCLES)
     for rank in ranks:
         rank.buffer._live().check()
     return sorted(times)

@@ -1,6 +1,7 @@
 """`ew.MoE`'s `input_format`, `block`, and layers whose two projections have different formats."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -10,6 +11,7 @@ from safetensors.torch import load, save
 
 import expertway as ew
 from expertway.nn import moe
+from support import quantized
 from support.checkpoints import BLOCK, E, assert_holds_layer_1, decoded_state, make_fp8, write
 from support.packed_checkpoints import A8, MX, NV, auto_round, compressed, gptq, groups, make_int4, make_mixed, modelopt
 from support.problems import BF16, F32, Data
@@ -175,12 +177,20 @@ def test_gate_and_up_may_not_mix_4_bit_floats_with_another_format(tmp_path):
         load_layer(tmp_path, *of_algorithms("nvfp4", "mxfp8", None))
 
 
+def assert_computes(layer, state, x):
+    y, routing = layer(x, return_routing=True)
+    is_plain_fp8 = torch.is_tensor(layer.down)
+    run = functools.partial(quantized.experts, x, casts=(is_plain_fp8,) * 2)
+    want = run(*ew.route(routing.logits, bias=layer.correction_bias, **layer._routing), state["gate_up"], state["down"])
+    want += run(torch.zeros(len(x), 1), torch.ones(len(x), 1), state["shared_gate_up"], state["shared_down"])
+    (quantized.assert_matches if is_plain_fp8 else assert_matches)(y, want)
+
+
 def on_a_rank(rank, folder):
-    group = rank.group(E, 20, 272, 2)
-    own, x = (
-        slice(group.local_experts.start, group.local_experts.stop),
-        Data(rank.device, seed=rank.number).normal(5, 272),
-    )
+    group = rank.group(E, 96, 272, 2)
+    own = slice(group.local_experts.start, group.local_experts.stop)
+    # With 96 tokens, a layer on one rank takes the same GEMM as one across ranks, and so rounds to FP8 alike.
+    x, many = (Data(rank.device, seed=rank.number).normal(tokens, 272) for tokens in (5, 96))
     for options in OPTIONS:
         layer, other = (ew.MoE.from_pretrained(folder, layer=1, ep=group, dtype=BF16, **options) for _ in range(2))
         alone = ew.MoE.from_pretrained(folder, layer=1, device=rank.device, dtype=BF16, **options)
@@ -192,7 +202,9 @@ def on_a_rank(rank, folder):
                     buffer.zero_()
             other.load_state_dict(state)
             assert_same_bits(other(x), layer(x))
-        assert_matches(layer(x), alone(x).double())
+        for each in (layer, alone):
+            assert_computes(each, decoded_state(alone), x)
+        assert_matches(layer(many), alone(many).double())
 
 
 @pytest.mark.slow

@@ -98,12 +98,14 @@ def interrupted(rank):
     def closes(*_):
         group.close()
 
+    # Python drops a KeyboardInterrupt that arrives in a finaliser, so no group is left to the garbage collector.
+    kept = []
     for sizes, handler, raised, reason in [
         ("exact", signal.default_int_handler, KeyboardInterrupt, "rank 0 .*was interrupted"),
         ("worst", signal.default_int_handler, KeyboardInterrupt, "rank 0 .*was interrupted"),
         ("exact", closes, ew.Error, "rank 0 has closed"),
     ]:
-        group = rank.group(2, 4, 64, 1, sizes=sizes)
+        kept.append(group := rank.group(2, 4, 64, 1, sizes=sizes))
         if rank.number == 0:
             signal.signal(signal.SIGINT, handler)
             threading.Timer(0.7, os.kill, (os.getpid(), signal.SIGINT)).start()
