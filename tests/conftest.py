@@ -8,6 +8,7 @@ import torch
 
 from expertway._runtime import _tensors
 from expertway.quantization import _recipe
+from support import engines
 from support.memory import Memory
 from support.ranks import Pool
 
@@ -69,6 +70,13 @@ def pytest_sessionfinish():
 def pool():
     """Runs a function on ranks whose processes also serve the test's other cases; see `sharers`."""
     return POOL.run
+
+
+@pytest.fixture(scope="module")
+def in_vllm(tmp_path_factory):
+    """`in_vllm(ranks, body, *arguments)` is as `pool`, with vLLM. Tests in a row with as many ranks share processes."""
+    with engines.processes(tmp_path_factory.mktemp("vllm")) as run:
+        yield run
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)])

@@ -110,6 +110,12 @@ def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
     return call, (x, ids, topk_weights, biases)
 
 
+def warm_up(layer: Experts) -> None:
+    """Compiles every kernel that inference with these weights can need, for any number of tokens."""
+    call, _held = _checked(layer)
+    call.warm_up()
+
+
 def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
     call, (x, *_held) = _checked(layer)
     if layer.recipe or layer.most_rows is not None:

@@ -1,0 +1,166 @@
+"""A layer's quantisation method: vLLM's own creates and loads the parameters, and this one keeps and multiplies them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, all2all_utils
+from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
+from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+
+from ..quantization._quantized import QuantizedWeight, as_triple
+from . import _formats, _refusals
+from ._experts import Experts
+from ._formats import Parts, Weight
+from ._refusals import require
+
+_PREFIXES = ("w13_", "w2_")
+
+
+def _parameter(data: Tensor, loader: Any) -> nn.Parameter:
+    parameter = nn.Parameter(data, requires_grad=False)
+    vars(parameter)["weight_loader"] = loader
+    return parameter
+
+
+def _ignore(param: Tensor, *unused: Any, **options: Any) -> bool:
+    return True
+
+
+class _Stored(NamedTuple):
+    """The names of the parameters that hold a weight. Nothing else does, so EPLB can move experts by their rows."""
+
+    data: str
+    scales: str | None
+    format: str
+
+    def weight(self, layer: Any) -> Weight:
+        data = getattr(layer, self.data).data
+        scales = None if self.scales is None else getattr(layer, self.scales).data
+        return QuantizedWeight._of(data, scales, self.format, layer.params_dtype) if self.format else data
+
+
+class Method(FusedMoEMethodBase):
+    """Making one, or its weights, raises a `Refusal` for a layer that must stay with `stock`."""
+
+    supports_eplb = True
+    moe_kernel: Any
+
+    def __init__(self, layer: Any, stock: Any) -> None:
+        super().__init__(layer.moe_config)
+        _refusals.check_settings(layer)
+        _formats.require_known(stock)
+        self.stock, self.activation = stock, _refusals.activation_of(layer)
+        self.input_format = _formats.input_format(layer, stock)
+        self._stored: dict[str, _Stored] = {}
+        # The layer's own parameters, whose addresses CUDA graphs capture.
+        self._parameters: dict[str, nn.Parameter] = {}
+        # vLLM's loader asks the method for these.
+        self.use_global_sf = getattr(stock, "use_global_sf", False)
+        self.uses_weight_scale_2_pattern = stock.uses_weight_scale_2_pattern
+
+    def create_weights(self, layer: Any, **options: Any) -> None:
+        # Padding would cost time, and vLLM leaves it uninitialised when it loads new weights.
+        hidden, inner = self.moe.hidden_dim_unpadded, _formats.intermediate_size(layer)
+        layer.hidden_size, layer.intermediate_size_per_partition = hidden, inner
+        options |= {"hidden_size": hidden, "intermediate_size_per_partition": inner}
+        before = dict(layer.named_parameters())
+        self.stock.create_weights(layer=layer, **options)
+
+        unknown = [
+            name for name, _ in layer.named_parameters() if name not in before and not name.startswith(_PREFIXES)
+        ]
+        require(not unknown, f"vLLM's method has parameters that Expertway would not apply: {', '.join(unknown)}")
+        experts, outputs = layer.local_num_experts, 2 * inner if self.moe.is_act_and_mul else inner
+        for prefix, shape in zip(_PREFIXES, ([experts, outputs, hidden], [experts, hidden, inner]), strict=True):
+            weight = _formats.rehearse(layer, self.stock, prefix, shape)
+            bias = getattr(layer, f"{prefix}bias", None)
+            found, wanted = None if bias is None else list(bias.shape), shape[:2] if self.moe.has_bias else None
+            require(found == wanted, f"the layer needs `{prefix}bias` to be {wanted}, but vLLM's method has {found}")
+        # An update processes a layer once it has counted enough values. Gate and up share these scales, which would
+        # count twice, and the last expert's tensors would come too late.
+        for name in (prefix + end for prefix in _PREFIXES for end in _formats.INPUT_SCALES):
+            if getattr(layer, name, None) is not None:
+                setattr(layer, name, _parameter(torch.empty(0), _ignore))
+        self.description = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
+        self.description += ", with FP8 activations on Hopper" if self.input_format else ""
+
+    @torch.no_grad()
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """When it is called again, it writes any newly loaded parameters into those of the first call."""
+        for prefix in _PREFIXES:
+            stored = self._stored.get(prefix)
+            if stored is None or getattr(layer, stored.data) is not self._parameters[stored.data]:
+                self._convert(layer, prefix)
+            if (bias := getattr(layer, f"{prefix}bias", None)) is not None:
+                self._keep(layer, f"{prefix}bias", bias.data)
+        if self.moe_kernel is None:
+            config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+            experts = Experts(self.moe, config, self.activation, self.input_format)
+            experts.warm_up(*self.weights(layer))
+            dispatcher = all2all_utils.maybe_make_prepare_finalize(
+                self.moe, config, layer._expert_routing_tables(), allow_new_interface=True
+            )
+            self.moe_kernel = FusedMoEKernel(dispatcher, experts)
+
+    def _convert(self, layer: Any, prefix: str) -> None:
+        parts = Parts(layer, prefix)
+        loaded = [prefix + name for name in parts.left]
+        try:
+            data, scales, format = as_triple(_formats.read(parts, self.stock))
+        except ValueError as error:
+            raise ValueError(f"in `{prefix}*` of {layer.layer_name}, {error}") from None
+        stored = self._stored[prefix] = _Stored(parts.taken[0], None if scales is None else parts.taken[1], format)
+        kept = {stored.data: data, stored.scales: scales}
+        # The others become empty, but stay: loaders look a name up even for the tensors of another rank's expert.
+        for name in loaded:
+            self._keep(layer, name, kept.get(name, data.new_empty(0)))
+
+    def _keep(self, layer: Any, name: str, data: Tensor) -> None:
+        loaded = getattr(layer, name)
+        if name in self._parameters:
+            self._parameters[name].data.copy_(data)
+        elif data.data_ptr() == loaded.data_ptr():
+            # It is used as loaded, and so can keep its loader.
+            loaded.data, self._parameters[name] = data, loaded
+        else:
+            self._parameters[name] = _parameter(data.contiguous(), layer.load_repacked)
+        setattr(layer, name, self._parameters[name])
+
+    def weights(self, layer: Any) -> tuple[Weight, Weight]:
+        return self._stored["w13_"].weight(layer), self._stored["w2_"].weight(layer)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> Any:
+        """It names no format, so that dispatchers leave the rows in 16 bits."""
+        gate_up_bias, down_bias = (getattr(layer, f"{prefix}bias", None) for prefix in _PREFIXES)
+        return FusedMoEQuantConfig.make(w1_bias=gate_up_bias, w2_bias=down_bias)
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Tensor:
+        # The modular kernel reads only the shapes of the weights.
+        return self.moe_kernel.apply(
+            x,
+            *self.weights(layer),
+            topk_weights,
+            topk_ids,
+            layer.activation,
+            layer.global_num_experts,
+            layer.expert_map,
+            layer.apply_router_weight_on_input,
+            shared_experts,
+            shared_experts_input,
+        )
+
+
+@functools.cache
+def named(name: str) -> type[Method]:
+    """`Method` under the name of one of vLLM's. Its loader transposes and places tensors by the class's name."""
+    return type(name, (Method,), {"__module__": __name__})

@@ -1,0 +1,83 @@
+"""The settings under which a layer stays with vLLM, and the activations that need not."""
+
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.platforms import current_platform
+
+from .._runtime._activation import Activation
+
+# These give unsorted rows with their ids, and take back weighted sums.
+_DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
+_MOST_EXPERTS, _MOST_SLOTS = 2048, 32
+
+# For each of vLLM's activations: ours, and the limit, alpha and beta that vLLM's formula has when none is given.
+_ACTIVATIONS: dict[str, tuple[str, float | None, float, float]] = {
+    "silu": ("swiglu", None, 1, 0),
+    "swigluoai": ("swiglu_oai", 7, 1.702, 1),
+    "swigluoai_uninterleave": ("swiglu_oai", None, 1, 0),
+    "swiglustep": ("swiglu_post_clamp", 7, 1, 0),
+    "gelu": ("geglu", None, 1, 0),
+    "gelu_tanh": ("geglu_tanh", None, 1, 0),
+    "silu_no_mul": ("silu", None, 1, 0),
+    "gelu_no_mul": ("gelu", None, 1, 0),
+    "relu2_no_mul": ("relu2", None, 1, 0),
+}
+
+
+class Refusal(Exception):
+    """Says why a layer stays with vLLM."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def check_settings(layer: Any) -> None:
+    config, moe = get_current_vllm_config(), layer.moe_config
+    parallel, offload = moe.moe_parallel_config, config.offload_config
+    on_cpu = current_platform.is_cpu()
+    require(on_cpu or current_platform.is_cuda(), f"the platform is {current_platform.device_name}, not CUDA")
+    require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set, and Expertway is not batch-invariant")
+    require(not moe.is_lora_enabled, "LoRA is enabled, and Expertway does not apply adapters")
+    require(
+        not parallel.use_all2all_kernels or parallel.all2all_backend in _DISPATCHERS,
+        f"the all2all back end is {parallel.all2all_backend}, and Expertway needs one of {', '.join(_DISPATCHERS)}",
+    )
+    require(not config.parallel_config.enable_elastic_ep, "elastic expert parallelism is enabled")
+    require(not offload.uva.cpu_offload_gb and not offload.prefetch.offload_group_size, "weights are offloaded")
+    require(not layer.expert_map_manager.num_fused_shared_experts, "shared experts are fused with the routed ones")
+    require(
+        moe.in_dtype == layer.params_dtype and (on_cpu or moe.in_dtype != torch.float32),
+        f"the activations are {moe.in_dtype} and the parameters {layer.params_dtype}, but both must be bfloat16 or "
+        "both float16",
+    )
+    hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
+    require(hidden % 8 == inner % 8 == 0, f"H is {hidden} and I is {inner} on a rank, but both must be multiples of 8")
+    require(
+        moe.num_experts >= moe.ep_size and -(-moe.num_experts // moe.ep_size) <= _MOST_EXPERTS,
+        f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {_MOST_EXPERTS}",
+    )
+    require(layer.top_k <= _MOST_SLOTS, f"top_k is {layer.top_k}, but must be at most {_MOST_SLOTS}")
+
+
+def activation_of(layer: Any) -> Activation:
+    name = layer.activation.value
+    require(name in _ACTIVATIONS, f"the activation is {name}, but must be one of {', '.join(_ACTIVATIONS)}")
+    kind, *defaults = _ACTIVATIONS[name]
+    given = layer.swiglu_limit, layer.swiglu_alpha, layer.swiglu_beta
+    limit, alpha, beta = (default if value is None else value for value, default in zip(given, defaults, strict=True))
+    if name == "swigluoai_uninterleave":
+        fits = limit is not None and beta == 1
+    else:
+        # Some of vLLM's kernels would apply another value and some would ignore it, so it has no one meaning.
+        fits = [alpha, beta] == defaults[1:] and (limit == defaults[0] or name == "silu")
+    described = "the activation is {} with swiglu_limit={}, swiglu_alpha={} and swiglu_beta={}".format(name, *given)
+    require(fits, f"{described}, for which Expertway has no formula")
+    try:
+        return Activation(kind, limit=limit, alpha=alpha if kind == "swiglu_oai" else None)
+    except ValueError as error:
+        raise Refusal(f"{described}: {error}") from None

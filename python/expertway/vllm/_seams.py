@@ -1,0 +1,57 @@
+"""Checks that vLLM is a release whose private interfaces are those that this package was written for."""
+
+import inspect
+import pkgutil
+
+from .._native import Error
+
+VERSIONS = ("0.26.0",)
+
+_MOE = "vllm.model_executor.layers.fused_moe"
+# What is called or overridden, and all its arguments. One that we do not know could change the maths.
+_ARGUMENTS = {
+    f"{_MOE}:RoutedExperts.__init__": "self layer_name params_dtype moe_config quant_config expert_map_manager "
+    "ckpt_gate_proj_name ckpt_down_proj_name ckpt_up_proj_name renormalize use_grouped_topk num_expert_group "
+    "topk_group custom_routing_function scoring_func routed_scaling_factor swiglu_limit swiglu_alpha swiglu_beta "
+    "e_score_correction_bias apply_router_weight_on_input",
+    f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
+    f"{_MOE}:FusedMoEMethodBase.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
+    f"{_MOE}.all2all_utils:maybe_make_prepare_finalize": "moe quant_config routing_tables allow_new_interface "
+    "use_monolithic eep_stage",
+    f"{_MOE}.modular_kernel:FusedMoEKernel.apply": "self hidden_states w1 w2 topk_weights topk_ids activation "
+    "global_num_experts expert_map apply_router_weight_on_input shared_experts shared_experts_input",
+    f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": "self output hidden_states w1 w2 topk_weights topk_ids "
+    "activation global_num_experts expert_map a1q_scale a2_scale workspace13 workspace2 expert_tokens_meta "
+    "apply_router_weight_on_input",
+}
+
+
+def check() -> None:
+    import vllm
+
+    # What follows a plus names a build, such as that for another CUDA.
+    if vllm.__version__.partition("+")[0] not in VERSIONS:
+        raise _unfit(f"vLLM is version {vllm.__version__}")
+    for name, wanted in _ARGUMENTS.items():
+        try:
+            found = " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters)
+        except (ImportError, AttributeError) as error:
+            raise _unfit(f"this vLLM has no `{name}` ({error})") from error
+        if found != wanted:
+            raise _unfit(f"this vLLM's `{name}` takes ({found}) and not ({wanted})")
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    other = op_registry_oot.get("RoutedExperts")
+    if other is not None and not other.__module__.startswith(f"{__package__}."):
+        raise Error(
+            f"`EXPERTWAY_VLLM` is 1, but another plugin has replaced vLLM's RoutedExperts with {other.__module__}."
+            f"{other.__name__}; leave that plugin out of VLLM_PLUGINS, or unset EXPERTWAY_VLLM"
+        )
+
+
+def _unfit(finding: str) -> Error:
+    return Error(
+        f"`EXPERTWAY_VLLM` is 1, but {finding}; install vLLM {' or '.join(VERSIONS)} as it was released, or unset "
+        "EXPERTWAY_VLLM"
+    )

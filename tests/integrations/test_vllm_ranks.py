@@ -1,0 +1,196 @@
+"""vLLM's own MoE layer on two ranks: its sharding, its dispatchers and EPLB."""
+
+import contextlib
+import importlib
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support import reference, vllm_stand_ins
+from support import vllm_layers as layers
+from support.vllm_formats import FORMATS, native_fp8
+from support.vllm_layers import E
+
+pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+
+TP, EP = {"tensor_parallel_size": 2}, {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+DP = {"data_parallel_size": 2}
+DP_EP = DP | {"enable_expert_parallel": True}
+UNEVEN = "tensor parallelism splits the groups of act-order"
+ZEROS = "places this layer's zero points by tensor parallelism alone"
+REFUSED = {("ct int4 act-order", "tp"): UNEVEN, ("gptq act-order", "tp"): UNEVEN, ("awq ragged", "ep"): ZEROS}
+
+
+def shard(rank, name, kind):
+    format = FORMATS[name]
+    with layers.engine(rank, format.backend, **{"tp": TP, "ep": EP}[kind]):
+        if reason := REFUSED.get((name, kind)):
+            return layers.assert_left_to_vllm(format, reason)
+        layer, weights = layers.loaded(format)
+        half = (E, format.hidden, format.inner // 2) if kind == "tp" else (E // 2, format.hidden, format.inner)
+        assert layer.routed_experts.quant_method.weights(layer.routed_experts)[1].shape == half
+        layers.check(layer, weights)
+        layers.check(layer, layers.update(layer, format))
+
+
+@pytest.mark.parametrize("kind", ["tp", "ep"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_is_sharded_and_updated(in_vllm, name, kind):
+    in_vllm(2, shard, name, kind)
+
+
+def refuse(rank, format, parallel, reason):
+    with layers.engine(rank, format.backend, **parallel):
+        layers.assert_left_to_vllm(format, reason)
+
+
+@pytest.mark.parametrize(
+    ("format", "parallel"),
+    [
+        (FORMATS["ct mxfp4"]._replace(inner=96), TP),
+        (FORMATS["modelopt nvfp4"]._replace(inner=48), TP),
+        (FORMATS["fp8"]._replace(settings=native_fp8([64, 128]), inner=384), DP),
+    ],
+)
+def test_split_groups_are_left_to_vllm(in_vllm, format, parallel):
+    in_vllm(2, refuse, format._replace(module=None), parallel, "splits groups of")
+
+
+@contextlib.contextmanager
+def deep_ep_on_the_cpu(rank):
+    """vLLM's DeepEP dispatchers, which it imports only on a GPU, on Expertway's `deep_ep`."""
+    from vllm.distributed import get_ep_group
+    from vllm.model_executor.layers.fused_moe import all2all_utils
+
+    from expertway import deep_ep
+
+    sys.modules["deep_ep"], buffers = deep_ep, []
+    ht, ll, v2 = (
+        importlib.import_module(f"vllm.model_executor.layers.fused_moe.prepare_finalize.deepep_{name}")
+        for name in ("ht", "ll", "v2")
+    )
+
+    def get_handle(sizes):
+        sizes.pop("num_experts", None)
+        kind, sizes = (deep_ep.ElasticBuffer, sizes) if sizes else (deep_ep.Buffer, {"num_nvl_bytes": 2**22})
+        buffers.append(kind(get_ep_group().cpu_group, **sizes, explicitly_destroy=True))
+        return buffers[-1]
+
+    def global_ids(ids, received, first, experts):
+        """It stands in for a Triton kernel."""
+        is_used = (ids >= 0) & (torch.arange(len(ids)) < received[-1])[:, None]
+        return torch.where(is_used, ids + first, -1)
+
+    def poisoned(self, event, has_scales, rows, ids, experts, counts, weights, received, *others, **options):
+        if ids is not None:
+            assert len(rows) > received[-1]
+            rows[received[-1] :] = weights[received[-1] :] = torch.nan
+        return receive(self, event, has_scales, rows, ids, experts, counts, weights, received, *others, **options)
+
+    manager = SimpleNamespace(get_handle=get_handle, rank=rank.number, world_size=2, dp_world_size=2)
+    classes = ht.DeepEPHTPrepareAndFinalize, ll.DeepEPLLPrepareAndFinalize, v2.DeepEPV2PrepareAndFinalize
+    names, receive = {each.__name__: each for each in classes}, classes[2]._receiver
+    with (
+        mock.patch.multiple(all2all_utils, create=True, get_ep_all2all_manager=lambda _: manager, **names),
+        mock.patch.object(v2, "_globalize_recv_topk_idx", global_ids),
+        mock.patch.object(classes[2], "_receiver", poisoned),
+    ):
+        yield
+    for buffer in buffers:
+        buffer.destroy()
+
+
+class Shared(torch.nn.Module):
+    def forward(self, x):
+        return x.flip(-1) / 4
+
+
+def dispatch(rank, backend, dispatcher, eager, name):
+    """Each rank has tokens of its own. DeepEP pads rows of 384 values to 512."""
+    format, parallel = FORMATS[name]._replace(hidden=384), DP_EP | {"all2all_backend": backend} if backend else DP
+    with (
+        layers.engine(rank, format.backend, **parallel) as config,
+        deep_ep_on_the_cpu(rank) if "DeepEP" in dispatcher else contextlib.nullcontext(),
+    ):
+        config.model_config.enforce_eager = eager
+        scaled = {"routed_scaling_factor": 2.5, "apply_routed_scale_to_output": True}
+        layer, weights = layers.loaded(format, shared_experts=Shared(), **scaled)
+        assert dispatcher in type(layer.routed_experts.quant_method.moe_kernel.prepare_finalize).__name__
+        assert layer.moe_config.hidden_dim == (512 if "DeepEP" in dispatcher else 384)
+        # In the second batch, no token chooses an expert of rank 1.
+        for counts, skew in (([19, 7], 0), ([3, 1], 9)):
+            x, logits = layers.tokens(384, counts[rank.number], seed=rank.number)
+            logits[:, : E // 2] += skew
+            is_idle = skew and rank.number == 1 and "DeepEP" in dispatcher and eager
+            y = layers.run(layer, x, logits, int(not is_idle), num_tokens_across_dp=torch.tensor(counts))
+            reference.assert_matches(y, 2.5 * layers.expected(x, logits, weights) + Shared()(x))
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "ct int4"])
+@pytest.mark.parametrize(
+    ("backend", "dispatcher", "eager"),
+    [
+        (None, "NaiveDPEP", True),
+        ("allgather_reducescatter", "NaiveDPEP", True),
+        ("deepep_high_throughput", "DeepEPHT", True),
+        ("deepep_v2", "DeepEPV2", True),
+        ("deepep_v2", "DeepEPV2", False),
+    ],
+)
+def test_a_dispatcher_with_a_shared_expert(in_vllm, backend, dispatcher, eager, name):
+    in_vllm(2, dispatch, backend, dispatcher, eager, name)
+
+
+def other_dispatcher(rank, backend):
+    with layers.engine(rank, "triton", **DP_EP, all2all_backend=backend), deep_ep_on_the_cpu(rank):
+        layers.assert_left_to_vllm(FORMATS["fp8"]._replace(hidden=384), f"the all2all back end is {backend}")
+
+
+@pytest.mark.parametrize("backend", ["deepep_low_latency", "flashinfer_nvlink_two_sided"])
+def test_other_dispatchers_are_left_to_vllm(in_vllm, backend):
+    in_vllm(2, other_dispatcher, backend)
+
+
+def skip_padding(rank):
+    with layers.engine(rank, **EP), mock.patch.dict("os.environ", VLLM_MOE_SKIP_PADDING="1"):
+        layer, weights = layers.loaded(FORMATS["bf16"])
+        (x, logits), is_padding = layers.tokens(256), torch.arange(19) > 12
+        want = layers.expected(x, logits, weights).masked_fill(is_padding[:, None], 0)
+        x[is_padding] = torch.nan
+        reference.assert_matches(layers.run(layer, x, logits, is_padding=is_padding), want)
+
+
+def test_padding_rows_meet_no_expert(in_vllm):
+    in_vllm(2, skip_padding)
+
+
+def rebalance(rank, name):
+    """vLLM's own rearrangement, with two redundant experts. Only the router's part, a Triton kernel, is left out."""
+    from vllm.distributed import get_ep_group
+    from vllm.distributed.eplb.eplb_communicator import TorchDistGlooStagedEplbCommunicator
+    from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
+
+    format, group = FORMATS[name], dist.group.WORLD
+    with layers.engine(rank, format.backend, **EP) as config:
+        config.parallel_config.enable_eplb = True
+        layer, weights = layers.loaded(format, enable_eplb=True, num_redundant_experts=2)
+        experts, rows = layer.routed_experts, layer.get_expert_weights()
+        old, new = torch.tensor([[0, 1, 2, 3, 0, 1]]), torch.tensor([[3, 3, 0, 2, 1, 2]])
+        buffers, courier = [torch.empty_like(each) for each in rows], TorchDistGlooStagedEplbCommunicator(group)
+        with mock.patch("torch.cuda.current_stream"):
+            rearrange_expert_weights_inplace(old, new, [rows], buffers, group, courier)
+        x, _ = layers.tokens(format.hidden)
+        factors, slots = torch.rand(len(x), 6, generator=torch.Generator().manual_seed(0)).topk(2)
+        vllm_stand_ins.calls.clear()
+        y = get_ep_group().all_reduce(experts.forward_modular(x, factors, slots.int()))
+        assert len(vllm_stand_ins.calls) == 1
+        reference.assert_matches(y, reference.experts(x, new[0][slots], factors, *weights))
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "fp8 tensor", "gptq act-order", "ct nvfp4"])
+def test_eplb_moves_experts_between_ranks(in_vllm, name):
+    in_vllm(2, rebalance, name)
