@@ -36,6 +36,8 @@ NOT_RUN = [
     r"torchrun .*",
     r"cargo run .*",
     r"expertway (warm-up|check|bench --exchange --sms) .*",
+    # It needs vLLM, with which test_vllm_start.py runs it.
+    r"EXPERTWAY_VLLM=1 vllm serve .*",
     # These go with `warm-up`.
     r"(export|chmod) .*EXPERTWAY_CACHE.*",
 ]

@@ -23,7 +23,8 @@ PROMPT, NEW_TOKENS, VOCABULARY = list(range(5, 53)), 4, 96
 COMMON = {"hidden_size": 128, "head_dim": 32, "max_position_embeddings": 128, "initializer_range": 0.0625}
 SIZES = {
     "qwen3_moe": {"moe_intermediate_size": 256, "norm_topk_prob": True},
-    "deepseek_v3": {"moe_intermediate_size": 256, "head_dim": 16, "v_head_dim": 32},
+    "deepseek_v3": {"moe_intermediate_size": 256, "head_dim": 16, "v_head_dim": 32, "topk_method": "noaux_tc"}
+    | {"scoring_func": "sigmoid"},
     # Two ranks get two blocks of MXFP4 and one.
     "gpt_oss": {"intermediate_size": 96, "sliding_window": 16, "max_position_embeddings": 131072},
 }

@@ -19,10 +19,14 @@ stand_ins = support.vllm_stand_ins:install
 """
 
 
-def environment(folder):
-    """The variables of a process that runs vLLM with the stand-ins and with Expertway. It writes only in `folder`."""
+def require_vllm():
     if not (VLLM / ".installed").exists():
         pytest.skip("vLLM is not installed; run scripts/fetch-engines")
+
+
+def environment(folder):
+    """The variables of a process that runs vLLM with the stand-ins and with Expertway. It writes only in `folder`."""
+    require_vllm()
     plugin = folder / "stand_ins-0.dist-info"
     plugin.mkdir(exist_ok=True)
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")

@@ -1,4 +1,4 @@
-"""A vLLM plugin that lets its CUDA wheel run on a CPU: PyTorch stands in for the few compiled operators that it needs."""
+"""A vLLM plugin that lets its CUDA wheel run on a CPU: PyTorch stands in for the compiled operators that it needs."""
 
 import os
 
@@ -81,6 +81,8 @@ def install():
     from vllm.v1.worker.workspace import init_workspace_manager
 
     torch.ops._C.init_cpu_memory_env = lambda *_: None
+    # vLLM looks this up, but uses its own PyTorch code for it.
+    torch.ops._C.silu_and_mul = None
     torch.ops._C.compute_slot_mapping_kernel_impl = _slots
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache, ops.topk_softmax = _store, _attend, _route

@@ -1,4 +1,4 @@
-"""Reads weights from the parameters that vLLM's own methods create and load, before any of them repacks for a kernel."""
+"""Reads weights from the parameters that vLLM's own methods create and load, before they repack for a kernel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -227,7 +227,7 @@ def read(parts: Parts, stock: Any) -> Weight:
 
 
 def rehearse(layer: Any, stock: Any, prefix: str, shape: list[int]) -> Weight:
-    """What `read` will give for one expert, on the meta device. It refuses parameters that make no weight of `shape`."""
+    """What `read` will give for one expert, on the meta device. Parameters that make no such `shape` are refused."""
     parts = Parts(layer, prefix, dry_run=True)
     try:
         weight = read(parts, stock)

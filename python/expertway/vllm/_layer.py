@@ -23,7 +23,7 @@ class ExpertwayRoutedExperts(RoutedExperts):
         except Refusal as refusal:
             _log.note(layer_name, False, str(refusal))
         # A refusal can come once the parameters exist. vLLM's method may pad them, so it starts from nothing.
-        vars(self).clear()
+        self.__dict__.clear()
         vars(moe_config).update(settings)
         self._is_ours = False
         super().__init__(layer_name, params_dtype, moe_config, *args, **options)

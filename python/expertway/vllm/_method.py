@@ -1,4 +1,4 @@
-"""A layer's quantisation method: vLLM's own creates and loads the parameters, and this one keeps and multiplies them."""
+"""A layer's quantisation method: vLLM's own creates and loads the parameters, and this one multiplies them."""
 
 import functools
 from typing import Any, NamedTuple
@@ -112,7 +112,7 @@ class Method(FusedMoEMethodBase):
         except ValueError as error:
             raise ValueError(f"in `{prefix}*` of {layer.layer_name}, {error}") from None
         stored = self._stored[prefix] = _Stored(parts.taken[0], None if scales is None else parts.taken[1], format)
-        kept = {stored.data: data, stored.scales: scales}
+        kept = {stored.data: data} | ({} if scales is None else {parts.taken[1]: scales})
         # The others become empty, but stay: loaders look a name up even for the tensors of another rank's expert.
         for name in loaded:
             self._keep(layer, name, kept.get(name, data.new_empty(0)))
