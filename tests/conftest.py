@@ -72,11 +72,17 @@ def pool():
     return POOL.run
 
 
+@pytest.fixture(scope="module", params=engines.VERSIONS)
+def vllm_version(request):
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def in_vllm(tmp_path_factory):
+def in_vllm(vllm_version, tmp_path_factory):
     """`in_vllm(ranks, body, *arguments)` is as `pool`, with vLLM. Tests in a row with as many ranks share processes."""
-    with engines.processes(tmp_path_factory.mktemp("vllm")) as run:
-        yield run
+    pool = engines.VllmPool(vllm_version, tmp_path_factory.mktemp("vllm"))
+    yield pool
+    pool.kill()
 
 
 @pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("cuda", marks=pytest.mark.cuda)])

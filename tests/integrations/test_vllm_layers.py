@@ -1,6 +1,7 @@
 """vLLM's own MoE layer and loader on one rank, against the float64 reference."""
 
 import contextlib
+import functools
 import gc
 import os
 import weakref
@@ -12,16 +13,16 @@ import torch
 import expertway as ew
 from support import reference, vllm_stand_ins
 from support import vllm_layers as layers
+from support.engines import NEW, OLD
 from support.packed_checkpoints import gptq
-from support.vllm_formats import FORMATS
+from support.vllm_formats import FORMATS, in_release
 from support.vllm_layers import PREFIX, E
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 BF16 = FORMATS["bf16"]
 
 
-def life_of_a_layer(rank, name):
-    format = FORMATS[name]
+def life_of_a_layer(rank, format):
     with layers.engine(rank, format.backend), layers.logged() as lines:
         layer, (tensors, weights) = layers.build(format), layers.checkpoint(format)
         experts = layer.routed_experts
@@ -57,8 +58,8 @@ def life_of_a_layer(rank, name):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_is_loaded_moved_and_updated(in_vllm, name):
-    in_vllm(1, life_of_a_layer, name)
+def test_a_format_is_loaded_moved_and_updated(in_vllm, vllm_version, name):
+    in_vllm(1, life_of_a_layer, in_release(vllm_version, name))
 
 
 def update_in_place(rank, name):
@@ -138,6 +139,20 @@ def test_quantised_experts_may_have_no_gate(in_vllm, name):
     in_vllm(1, ungated, name)
 
 
+def in_float16(rank, name):
+    format = FORMATS[name]
+    with layers.engine(rank, format.backend) as config:
+        config.model_config.dtype = torch.float16
+        layer, weights = layers.loaded(format, params_dtype=torch.float16)
+        x, logits = layers.tokens(format.hidden)
+        reference.assert_matches(layers.run(layer, x.half(), logits), layers.expected(x.half(), logits, weights))
+
+
+@pytest.mark.parametrize("name", ["bf16", "gptq", "awq"])
+def test_a_layer_may_be_float16(in_vllm, name):
+    in_vllm(1, in_float16, name)
+
+
 def weight_inputs(rank):
     with layers.engine(rank):
         layer, weights = layers.loaded(BF16, top_k=1, apply_router_weight_on_input=True)
@@ -186,6 +201,39 @@ def bad_scale(rank, name, key, value):
 @pytest.mark.parametrize("case", [("fp8", "weight_scale_inv", float("nan")), ("ct mxfp4", "weight_scale", 255)])
 def test_a_bad_scale_is_an_error_that_names_its_layer(in_vllm, case):
     in_vllm(1, bad_scale, *case)
+
+
+def missing_global_scale(rank):
+    format = FORMATS["modelopt nvfp4"]
+    with layers.engine(rank, format.backend):
+        layer, (tensors, _) = layers.build(format).eval(), layers.checkpoint(format)
+        del tensors["1.up_proj.weight_scale_2"]
+        list(layer.load_weights(tensors.items()))
+        with pytest.raises(ValueError, match=r"`global_scales` is NaN at \[1, 1\]"):
+            layers.finish(layer)
+
+
+def test_a_global_scale_that_vllm_would_not_miss_is_an_error(in_vllm):
+    in_vllm(1, missing_global_scale)
+
+
+def gptq_biases(rank):
+    format, generator = FORMATS["gptq"], torch.Generator().manual_seed(0)
+    with layers.engine(rank, format.backend):
+        layer, (tensors, weights) = layers.build(format), layers.checkpoint(format)
+        biases = {name: torch.randn(E, 256, generator=generator).bfloat16() for name in ("gate", "up", "down")}
+        tensors |= {f"{e}.{name}_proj.bias": own[e] for name, own in biases.items() for e in range(E)}
+        list(layer.load_weights(tensors.items()))
+        layers.finish(layer)
+        layers.check(
+            layer, weights, gate_up_bias=torch.cat((biases["gate"], biases["up"]), 1), down_bias=biases["down"]
+        )
+
+
+def test_biases_that_only_the_checkpoint_declares_are_applied(in_vllm, vllm_version):
+    if vllm_version == OLD:
+        pytest.skip("this release loads no such biases")
+    in_vllm(1, gptq_biases)
 
 
 def _setting(path, value):
@@ -239,11 +287,22 @@ def _fused_shared_experts(config):
         yield
 
 
+def _built_in(module):
+    """Makes the layer's builder pass for code of that module."""
+    return lambda _: mock.patch.dict(vars(layers), __name__=module)
+
+
+def _gpt_oss_class(config):
+    from vllm.model_executor.models.gpt_oss import GptOssRoutedExperts
+
+    return mock.patch.object(layers, "build", functools.partial(layers.build, routed_experts_cls=GptOssRoutedExperts))
+
+
 FP8, PADDED = FORMATS["fp8"], FORMATS["fp8 mxfp4"]
 # For each part of a reason: the format, the layer's options, and a patch.
 REFUSALS = {
     "VLLM_BATCH_INVARIANT is set": (BF16, {}, lambda _: mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1")),
-    "LoRA is enabled": (FP8, {}, _setting("lora_config", object())),
+    "LoRA is enabled": (FP8, {}, _setting("lora_config", mock.Mock(target_modules=None))),
     "elastic expert parallelism": (BF16, {}, _setting("parallel_config.enable_elastic_ep", True)),
     "weights are offloaded": (BF16, {}, _setting("offload_config.uva.cpu_offload_gb", 1)),
     "are offloaded": (BF16, {}, _setting("offload_config.prefetch.offload_group_size", 2)),
@@ -263,29 +322,46 @@ REFUSALS = {
     "swigluoai with swiglu_limit=5.0": (BF16, {"activation": "swigluoai", "swiglu_limit": 5.0}, None),
     "swiglustep with swiglu_limit=5.0": (BF16, {"activation": "swiglustep", "swiglu_limit": 5.0}, None),
     "swiglu_beta=None, for which": (BF16, {"activation": "swigluoai_uninterleave", "swiglu_limit": 7.0}, None),
-    "has gpt-oss's clamp and alpha": (PADDED._replace(settings={"quant_method": "mxfp4"}), {}, None),
-    "needs `w13_bias` to be [4, 512], but vLLM's method has None": (FORMATS["ct int4"], {"has_bias": True}, None),
-    "drops the act-order": (FORMATS["gptq ragged"]._replace(settings=gptq(64, True, desc_act=True)), {}, None),
+    "has gpt-oss's clamp and alpha": (PADDED._replace(settings={"quant_method": "gpt_oss_mxfp4"}), {}, None),
+    "needs `w13_bias` to be [4, 512], but vLLM's method has None": (FORMATS["ct mxfp8"], {"has_bias": True}, None),
     "cannot read the parameters `w2_*`": (FORMATS["ct mxfp4"]._replace(inner=48), {}, None),
-    "shape [4, 384, 160], but the layer needs [4, 192, 160]": (PADDED, {"activation": "relu2_no_mul"}, None),
-    "the weights of Fp8PerTensorOnlineMoEMethod": (FP8._replace(settings={"quant_method": "online fp8"}), {}, None),
+    "shape [4, 256, 128], but the layer needs [4, 256, 256]": (
+        FORMATS["fp8 tensor"],
+        {},
+        _parameters(lambda it: {"w2_weight": it.w2_weight[..., :128]}),
+    ),
+    "the weights of Int8OnlineMoEMethod": (FP8._replace(settings={"quant_method": "experts_int8"}), {}, None),
     "does not read the weights of Fp8MoEMethod": (FP8, {}, _subclass),
     "would not apply: w2_offset": (FP8, {}, _parameters(lambda _: {"w2_offset": torch.ones(E)})),
     "would not apply: output_scale": (FP8, {}, _parameters(lambda _: {"output_scale": torch.ones(E)})),
     "has no parameter `w2_weight_scale_inv`": (FP8, {}, _parameters(lambda _: {"w2_weight_scale_inv": None})),
     "`w2_weight` is torch.uint8": (FP8, {}, _parameters(lambda it: {"w2_weight": it.w2_weight.view(torch.uint8)})),
 }
+REFUSALS_OF_ONE = {
+    OLD: {"drops the act-order": (FORMATS["gptq ragged"]._replace(settings=gptq(64, True, desc_act=True)), {}, None)},
+    NEW: {
+        "the activation is situ": (BF16, {"activation": "situ", "activation_situ_beta": 4.0}, None),
+        "back end is passthrough": (BF16, {}, _setting("parallel_config.all2all_backend", "passthrough")),
+        "code in vllm.models.ergo may rely": (BF16, {}, _built_in("vllm.models.ergo.nvidia.moe")),
+        "what gpt-oss's loader puts": (FORMATS["ct nvfp4"], {}, _gpt_oss_class),
+    },
+}
 
 
-def refuse(rank, reason):
-    format, options, patch = REFUSALS[reason]
+def refuse(rank, version, reason):
+    format, options, patch = (REFUSALS | REFUSALS_OF_ONE[version])[reason]
     with layers.engine(rank, format.backend) as config, patch(config) if patch else contextlib.nullcontext():
         layers.assert_left_to_vllm(format, reason, **options)
 
 
 @pytest.mark.parametrize("reason", REFUSALS)
-def test_a_layer_is_left_to_vllm(in_vllm, reason):
-    in_vllm(1, refuse, reason)
+def test_a_layer_is_left_to_vllm(in_vllm, vllm_version, reason):
+    in_vllm(1, refuse, vllm_version, reason)
+
+
+def test_a_layer_is_left_to_this_release(in_vllm, vllm_version):
+    for reason in REFUSALS_OF_ONE[vllm_version]:
+        in_vllm(1, refuse, vllm_version, reason)
 
 
 def mixed_model(rank):
@@ -303,7 +379,9 @@ def mixed_model(rank):
             "Expertway runs layers.{0-2,4}.experts (torch.bfloat16).",
             "Expertway leaves layers.3.experts to vLLM",
         ]
-        # vLLM's own kernel still runs a layer that was refused.
+        if vllm_stand_ins.is_new():
+            return
+        # vLLM 0.26 has PyTorch code for the CPU, with which a layer that was refused can be seen to run.
         layer, weights = layers.loaded(BF16._replace(inner=100))
         x, logits = layers.tokens(BF16.hidden)
         reference.assert_matches(layers.run(layer, x, logits, calls=0), layers.expected(x, logits, weights))

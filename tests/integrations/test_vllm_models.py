@@ -30,6 +30,8 @@ SIZES = {
 }
 CASES = [(name, kind) for name in ("qwen3_moe", "deepseek_v3") for kind in ("bf16", "fp8", "ct int4", "ct mxfp4")]
 CASES += [("qwen3_moe", "gptq"), ("gpt_oss", "bf16"), ("gpt_oss", "mxfp4")]
+# An engine that is collected destroys the process group.
+STARTED = []
 
 
 def write(folder, name, kind, seed=0):
@@ -83,6 +85,7 @@ def start(rank, folder, **options):
     assert [line.partition(" (")[0] for line in lines] == ["Expertway runs model.layers.{0-1}.mlp.experts"][
         rank.number :
     ]
+    STARTED.append(llm)
     return llm
 
 

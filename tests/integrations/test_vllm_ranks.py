@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 from support import reference, vllm_stand_ins
 from support import vllm_layers as layers
-from support.vllm_formats import FORMATS, native_fp8
+from support.engines import OLD
+from support.vllm_formats import BY_GROUP, FORMATS, ct_fp8, in_release
 from support.vllm_layers import E
+from support.vllm_stand_ins import is_new
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -25,10 +27,9 @@ ZEROS = "places this layer's zero points by tensor parallelism alone"
 REFUSED = {("ct int4 act-order", "tp"): UNEVEN, ("gptq act-order", "tp"): UNEVEN, ("awq ragged", "ep"): ZEROS}
 
 
-def shard(rank, name, kind):
-    format = FORMATS[name]
+def shard(rank, format, kind, reason):
     with layers.engine(rank, format.backend, **{"tp": TP, "ep": EP}[kind]):
-        if reason := REFUSED.get((name, kind)):
+        if reason:
             return layers.assert_left_to_vllm(format, reason)
         layer, weights = layers.loaded(format)
         half = (E, format.hidden, format.inner // 2) if kind == "tp" else (E // 2, format.hidden, format.inner)
@@ -39,8 +40,8 @@ def shard(rank, name, kind):
 
 @pytest.mark.parametrize("kind", ["tp", "ep"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_is_sharded_and_updated(in_vllm, name, kind):
-    in_vllm(2, shard, name, kind)
+def test_a_format_is_sharded_and_updated(in_vllm, vllm_version, name, kind):
+    in_vllm(2, shard, in_release(vllm_version, name), kind, REFUSED.get((name, kind)))
 
 
 def refuse(rank, format, parallel, reason):
@@ -53,11 +54,25 @@ def refuse(rank, format, parallel, reason):
     [
         (FORMATS["ct mxfp4"]._replace(inner=96), TP),
         (FORMATS["modelopt nvfp4"]._replace(inner=48), TP),
-        (FORMATS["fp8"]._replace(settings=native_fp8([64, 128]), inner=384), DP),
+        (FORMATS["ct fp8 block"]._replace(settings=ct_fp8(BY_GROUP, "block", [64, 128]), inner=384), DP),
     ],
 )
 def test_split_groups_are_left_to_vllm(in_vllm, format, parallel):
-    in_vllm(2, refuse, format._replace(module=None), parallel, "splits groups of")
+    in_vllm(2, refuse, format, parallel, "splits groups of")
+
+
+def split_blocks(rank):
+    format = FORMATS["fp8"]._replace(inner=384)
+    with layers.engine(rank, "auto", **TP):
+        layers.check(*layers.loaded(format))
+    with layers.engine(rank, "deep_gemm", **TP):
+        layers.assert_left_to_vllm(format, "pads each rank's FP8 blocks")
+
+
+def test_fp8_blocks_that_ranks_share_are_refined(in_vllm, vllm_version):
+    if vllm_version == OLD:
+        pytest.skip("this release does not load such a layer")
+    in_vllm(2, split_blocks)
 
 
 @contextlib.contextmanager
@@ -85,17 +100,18 @@ def deep_ep_on_the_cpu(rank):
         is_used = (ids >= 0) & (torch.arange(len(ids)) < received[-1])[:, None]
         return torch.where(is_used, ids + first, -1)
 
-    def poisoned(self, event, has_scales, rows, ids, experts, counts, weights, received, *others, **options):
-        if ids is not None:
-            assert len(rows) > received[-1]
-            rows[received[-1] :] = weights[received[-1] :] = torch.nan
-        return receive(self, event, has_scales, rows, ids, experts, counts, weights, received, *others, **options)
+    def poisoned(*arguments, **options):
+        """Padding rows may hold anything."""
+        rows, *_, ids, weights = received = receive(*arguments, **options)
+        is_padding = (ids < 0).all(-1)
+        rows[is_padding] = weights[is_padding] = torch.nan
+        return received
 
     manager = SimpleNamespace(get_handle=get_handle, rank=rank.number, world_size=2, dp_world_size=2)
     classes = ht.DeepEPHTPrepareAndFinalize, ll.DeepEPLLPrepareAndFinalize, v2.DeepEPV2PrepareAndFinalize
     names, receive = {each.__name__: each for each in classes}, classes[2]._receiver
     with (
-        mock.patch.multiple(all2all_utils, create=True, get_ep_all2all_manager=lambda _: manager, **names),
+        mock.patch.multiple(all2all_utils, create=True, get_ep_all2all_manager=lambda *_: manager, **names),
         mock.patch.object(v2, "_globalize_recv_topk_idx", global_ids),
         mock.patch.object(classes[2], "_receiver", poisoned),
     ):
@@ -116,16 +132,23 @@ def dispatch(rank, backend, dispatcher, eager, name):
         layers.engine(rank, format.backend, **parallel) as config,
         deep_ep_on_the_cpu(rank) if "DeepEP" in dispatcher else contextlib.nullcontext(),
     ):
-        config.model_config.enforce_eager = eager
-        scaled = {"routed_scaling_factor": 2.5, "apply_routed_scale_to_output": True}
-        layer, weights = layers.loaded(format, shared_experts=Shared(), **scaled)
+        # Either release then has DeepEP v2 give a row for each slot, and else rows for each token with padding.
+        config.model_config.enforce_eager = config.kernel_config.deepep_v2_do_expand = eager
+        if is_new():
+            from vllm.model_executor.layers.fused_moe.config import RoutedScaleMode
+        scaled = {"routed_scale_mode": RoutedScaleMode.OUTPUT} if is_new() else {"apply_routed_scale_to_output": True}
+        layer, weights = layers.loaded(format, shared_experts=Shared(), routed_scaling_factor=2.5, **scaled)
         assert dispatcher in type(layer.routed_experts.quant_method.moe_kernel.prepare_finalize).__name__
         assert layer.moe_config.hidden_dim == (512 if "DeepEP" in dispatcher else 384)
         # In the second batch, no token chooses an expert of rank 1.
         for counts, skew in (([19, 7], 0), ([3, 1], 9)):
             x, logits = layers.tokens(384, counts[rank.number], seed=rank.number)
             logits[:, : E // 2] += skew
-            is_idle = skew and rank.number == 1 and "DeepEP" in dispatcher and eager
+            is_idle = (
+                skew
+                and rank.number == 1
+                and (dispatcher == "DeepEPHT" or (dispatcher == "DeepEPV2" and eager and not is_new()))
+            )
             y = layers.run(layer, x, logits, int(not is_idle), num_tokens_across_dp=torch.tensor(counts))
             reference.assert_matches(y, 2.5 * layers.expected(x, logits, weights) + Shared()(x))
 
@@ -155,42 +178,47 @@ def test_other_dispatchers_are_left_to_vllm(in_vllm, backend):
     in_vllm(2, other_dispatcher, backend)
 
 
+def check_experts(layer, x, factors, ids, want):
+    """Calls the experts without the router, and sums the ranks' parts."""
+    vllm_stand_ins.calls.clear()
+    y = layer.routed_experts.forward_modular(x, factors, ids.int())
+    dist.all_reduce(y)
+    assert len(vllm_stand_ins.calls) == 1
+    reference.assert_matches(y, want)
+
+
 def skip_padding(rank):
-    with layers.engine(rank, **EP), mock.patch.dict("os.environ", VLLM_MOE_SKIP_PADDING="1"):
+    with layers.engine(rank, **EP):
         layer, weights = layers.loaded(FORMATS["bf16"])
-        (x, logits), is_padding = layers.tokens(256), torch.arange(19) > 12
-        want = layers.expected(x, logits, weights).masked_fill(is_padding[:, None], 0)
-        x[is_padding] = torch.nan
-        reference.assert_matches(layers.run(layer, x, logits, is_padding=is_padding), want)
+        x, logits = layers.tokens(256)
+        factors, ids = logits.softmax(-1).topk(2)
+        x[13:], ids[13:] = torch.nan, -1
+        check_experts(layer, x, factors, ids, reference.experts(x, ids, factors, *weights))
 
 
 def test_padding_rows_meet_no_expert(in_vllm):
     in_vllm(2, skip_padding)
 
 
-def rebalance(rank, name):
+def rebalance(rank, format):
     """vLLM's own rearrangement, with two redundant experts. Only the router's part, a Triton kernel, is left out."""
-    from vllm.distributed import get_ep_group
     from vllm.distributed.eplb.eplb_communicator import TorchDistGlooStagedEplbCommunicator
     from vllm.distributed.eplb.rebalance_execute import rearrange_expert_weights_inplace
 
-    format, group = FORMATS[name], dist.group.WORLD
+    group = dist.group.WORLD
     with layers.engine(rank, format.backend, **EP) as config:
         config.parallel_config.enable_eplb = True
         layer, weights = layers.loaded(format, enable_eplb=True, num_redundant_experts=2)
-        experts, rows = layer.routed_experts, layer.get_expert_weights()
+        rows = layer.get_expert_weights()
         old, new = torch.tensor([[0, 1, 2, 3, 0, 1]]), torch.tensor([[3, 3, 0, 2, 1, 2]])
         buffers, courier = [torch.empty_like(each) for each in rows], TorchDistGlooStagedEplbCommunicator(group)
-        with mock.patch("torch.cuda.current_stream"):
+        with mock.patch("torch.cuda.current_stream"), mock.patch("torch.accelerator.current_stream"):
             rearrange_expert_weights_inplace(old, new, [rows], buffers, group, courier)
         x, _ = layers.tokens(format.hidden)
         factors, slots = torch.rand(len(x), 6, generator=torch.Generator().manual_seed(0)).topk(2)
-        vllm_stand_ins.calls.clear()
-        y = get_ep_group().all_reduce(experts.forward_modular(x, factors, slots.int()))
-        assert len(vllm_stand_ins.calls) == 1
-        reference.assert_matches(y, reference.experts(x, new[0][slots], factors, *weights))
+        check_experts(layer, x, factors, slots, reference.experts(x, new[0][slots], factors, *weights))
 
 
 @pytest.mark.parametrize("name", ["bf16", "fp8", "fp8 tensor", "gptq act-order", "ct nvfp4"])
-def test_eplb_moves_experts_between_ranks(in_vllm, name):
-    in_vllm(2, rebalance, name)
+def test_eplb_moves_experts_between_ranks(in_vllm, vllm_version, name):
+    in_vllm(2, rebalance, in_release(vllm_version, name))

@@ -48,7 +48,7 @@ def start_up(rank):
     from vllm.model_executor.layers.fused_moe import RoutedExperts, all2all_utils
 
     register, registered = entry_point().load(), dict(op_registry_oot)
-    with mock.patch.object(vllm, "__version__", "0.26.0+cu129"):
+    with mock.patch.object(vllm, "__version__", f"{vllm.__version__}+cu129"):
         register()
     assert op_registry_oot == registered and list(registered) == ["RoutedExperts"]
     assert vllm.envs.compile_factors()["EXPERTWAY_VLLM"] == ew.__version__
@@ -61,13 +61,18 @@ def start_up(rank):
             yield
 
     changes = {
-        r"vLLM is version 0\.36\.0; install vLLM 0\.26\.0": mock.patch.object(vllm, "__version__", "0.36.0"),
+        r"vLLM is version 0\.27\.0; install vLLM 0\.26\.0 or 0\.36\.0": mock.patch.object(
+            vllm, "__version__", "0.27.0"
+        ),
         r"_get_quant_method` takes \(self name\)": mock.patch.object(
             RoutedExperts, "_get_quant_method", lambda self, name: None
         ),
         "has no `.*maybe_make_prepare_finalize`": without_dispatchers(),
         "another plugin has replaced vLLM's RoutedExperts": mock.patch.dict(op_registry_oot, RoutedExperts=dict),
     }
+    if vllm.__version__ == engines.NEW:
+        assert vllm.envs.VLLM_RELOAD_MODE == "layerwise"
+        changes["`VLLM_RELOAD_MODE` is 'direct'"] = mock.patch.dict(os.environ, VLLM_RELOAD_MODE="direct")
     for message, change in changes.items():
         with change, pytest.raises(ew.Error, match=message):
             register()
@@ -77,15 +82,15 @@ def test_start_up_is_repeatable_and_refuses_another_vllm(in_vllm):
     in_vllm(1, start_up)
 
 
-def ask_a_server(folder, model, switch):
+def ask_a_server(version, folder, switch):
     """Its reply in a chat, Expertway's calls for that, log-probabilities of the reply and of a text, and its log."""
-    folder.mkdir()
     calls, log = folder / "calls", folder / "log"
     calls.touch()
-    variables = os.environ | engines.environment(folder) | {"EXPERTWAY_VLLM": switch, "CALLS_FILE": str(calls)}
+    variables = os.environ | engines.environment(version, folder) | {"EXPERTWAY_VLLM": switch, "CALLS_FILE": str(calls)}
+    model = snapshot_download(granite.MODEL, allow_patterns=["*.json", "*.safetensors"])
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [sys.executable, engines.VLLM / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+    command = [sys.executable, engines.home(version) / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
     command += ["--enforce-eager", '--compilation-config={"custom_ops": ["none"]}', f"--kv-cache-memory-bytes={2**26}"]
     command += ["--max-model-len=128", "--max-num-batched-tokens=128", "--max-num-seqs=1"]
     chat = [("system", "You are a helpful assistant."), ("user", "What is the capital of France?")]
@@ -117,16 +122,19 @@ def ask_a_server(folder, model, switch):
     return SimpleNamespace(reply=answer["message"]["content"], calls=count, logprobs=logprobs, log=log.read_text())
 
 
-def test_a_server_answers_as_it_does_without_the_switch(tmp_path):
-    engines.require_vllm()
-    model = snapshot_download(granite.MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
-    ours = ask_a_server(tmp_path / "on", model, "1")
-    assert "Paris" in ours.reply and ours.calls == 24 * len(ours.logprobs[0])
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    """A server without the switch. Only the old release has experts in PyTorch, which need no stand-in."""
+    served = ask_a_server(engines.OLD, tmp_path_factory.mktemp("stock"), "")
+    assert served.calls == 0 and "Expertway" not in served.log
+    return served
+
+
+def test_a_server_answers_as_one_without_the_switch(vllm_version, stock, tmp_path):
+    ours = ask_a_server(vllm_version, tmp_path, "1")
+    assert "Paris" in ours.reply and ours.reply == stock.reply and ours.calls == 24 * len(ours.logprobs[0])
     assert ours.log.count("Expertway") == 1
     assert "Expertway runs model.layers.{0-23}.block_sparse_moe.experts (torch.bfloat16)." in ours.log
-
-    stock = ask_a_server(tmp_path / "off", model, "")
-    assert stock.reply == ours.reply and stock.calls == 0 and "Expertway" not in stock.log
     reply, text = ((got - want).abs() for got, want in zip(ours.logprobs, stock.logprobs, strict=True))
     print(f"the reply differs by at most {reply.max():.4f}, {len(text)} tokens of text by {text.mean():.4f} on average")
     # The logits are bfloat16, whose step is 1/8 from 16 to 32.

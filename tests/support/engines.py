@@ -1,16 +1,16 @@
 """Runs functions in processes that have vLLM, on the CPU and on loopback. scripts/fetch-engines installs it."""
 
-import contextlib
+import multiprocessing
 import os
-import pickle
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from support.ranks import Pool
 
-VLLM = Path(__file__).parents[2] / "target/engines/vllm-0.26.0"
+OLD, NEW = VERSIONS = "0.26.0", "0.36.0"
 _ENTRY_POINTS = """
 [vllm.platform_plugins]
 stand_ins = support.vllm_stand_ins:platform
@@ -19,23 +19,25 @@ stand_ins = support.vllm_stand_ins:install
 """
 
 
-def require_vllm():
-    if not (VLLM / ".installed").exists():
-        pytest.skip("vLLM is not installed; run scripts/fetch-engines")
+def home(version):
+    """The folder that has this version of vLLM. Without one, the test is skipped."""
+    folder = Path(__file__).parents[2] / f"target/engines/vllm-{version}"
+    if not (folder / ".installed").exists():
+        pytest.skip(f"vLLM {version} is not installed; run scripts/fetch-engines")
+    return folder
 
 
-def environment(folder):
+def environment(version, folder):
     """The variables of a process that runs vLLM with the stand-ins and with Expertway. It writes only in `folder`."""
-    require_vllm()
     plugin = folder / "stand_ins-0.dist-info"
     plugin.mkdir(exist_ok=True)
     (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")
     (plugin / "entry_points.txt").write_text(_ENTRY_POINTS)
     return {
-        "PYTHONPATH": os.pathsep.join([str(VLLM), str(folder), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(home(version)), str(folder), *sys.path]),
         "EXPERTWAY_VLLM": "1",
-        # With an empty list, vLLM would expect a GPU to appear, and use Triton.
-        "CUDA_VISIBLE_DEVICES": "-1",
+        # With an empty list, vLLM takes Triton to be usable. The new release needs that; the old would call it.
+        "CUDA_VISIBLE_DEVICES": "" if version == NEW else "-1",
         "TORCHDYNAMO_DISABLE": "1",
         **dict.fromkeys(("VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "HF_HUB_OFFLINE"), "1"),
         **dict.fromkeys(("VLLM_HOST_IP", "VLLM_LOOPBACK_IP", "MASTER_ADDR"), "127.0.0.1"),
@@ -48,25 +50,30 @@ def environment(folder):
     }
 
 
-@contextlib.contextmanager
-def processes(folder):
-    variables, pool = environment(folder), Pool()
-    try:
-        yield lambda ranks, *job: pool.run(ranks, "cpu", _run, variables, pickle.dumps(job))
-    finally:
-        pool.kill()
+class VllmPool(Pool):
+    """Its processes start afresh, since vLLM may bring a PyTorch of its own."""
+
+    context = multiprocessing.get_context("spawn")
+
+    def __init__(self, version, folder):
+        super().__init__()
+        self.variables = environment(version, folder)
+
+    def _start(self, *layout):
+        path = self.variables["PYTHONPATH"].split(os.pathsep)
+        with mock.patch.dict(os.environ, self.variables), mock.patch.object(sys, "path", path):
+            super()._start(*layout)
+
+    def __call__(self, ranks, body, *arguments):
+        self.run(ranks, "cpu", _run, body, *arguments)
 
 
-def _run(rank, variables, job):
-    """The job is unpickled last, since its module may import transformers, which looks for vLLM's dependencies."""
-    if "vllm" not in sys.modules:
-        os.environ |= variables | {"RANK": str(rank.number), "LOCAL_RANK": str(rank.number)}
-        sys.path[:0] = variables["PYTHONPATH"].split(os.pathsep)[:2]
-        from vllm.plugins import load_general_plugins
+def _run(rank, body, *arguments):
+    from vllm.plugins import load_general_plugins
 
-        load_general_plugins()
-        assert "expertway.vllm" in sys.modules, "Expertway's entry point is not installed; run scripts/setup"
-    body, *arguments = pickle.loads(job)
+    os.environ |= {"RANK": str(rank.number), "LOCAL_RANK": str(rank.number)}
+    load_general_plugins()
+    assert "expertway.vllm" in sys.modules, "Expertway's entry point is not installed; run scripts/setup"
     try:
         body(rank, *arguments)
     finally:

@@ -123,6 +123,8 @@ def _leave(rank):
 class Pool:
     """Ranks that are processes, and run one function after another. After a failure, new processes take over."""
 
+    context = _context
+
     def __init__(self):
         self.layout, self.ranks = None, []
 
@@ -158,7 +160,7 @@ class Pool:
         for number in range(len(nodes)):
             (their_jobs, jobs), (results, their_results) = _context.Pipe(duplex=False), _context.Pipe(duplex=False)
             rank, store = Rank(number, len(nodes), device, nodes), f"{self.folder.name}/store"
-            process = _context.Process(target=_serve, args=(rank, store, backend, their_jobs, their_results))
+            process = self.context.Process(target=_serve, args=(rank, store, backend, their_jobs, their_results))
             with their_jobs, their_results:
                 process.start()
             self.ranks.append((process, jobs, results))

@@ -36,7 +36,9 @@ TOKENS = torch.arange(5, 26)[None]
 
 
 def eager(folder, dtype=F32):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, experts_implementation="eager", use_kernels=False
+    )
 
 
 def logits(model):

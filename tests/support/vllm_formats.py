@@ -1,10 +1,13 @@
 """The checkpoints that vLLM loads, written from their formats' definitions, and what must become of each."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
+import pytest
 import torch
 
+from support import engines
 from support.packed_checkpoints import FP8, MX, NV, awq, compressed, float_module, gptq, int4_module, modelopt
 from support.problems import BF16
 from support.quantized import decode, random_blocks
@@ -40,21 +43,23 @@ def plain(generator, shape):
     return {"weight": weight}, weight.float()
 
 
-def fp8(block, name="weight_scale", static=False):
-    def module(generator, shape):
-        data, scales = random_blocks(generator, shape, block or shape)
-        tensors = {"weight": data, name: scales if block else scales.view(())}
-        return tensors | ({"input_scale": torch.tensor(0.02)} if static else {}), decode(data, scales, block).float()
+def _fp8_module(block, name, static, generator, shape):
+    data, scales = random_blocks(generator, shape, block or shape)
+    tensors = {"weight": data, name: scales if block else scales.view(())}
+    return tensors | ({"input_scale": torch.tensor(0.02)} if static else {}), decode(data, scales, block).float()
 
-    return module
+
+def fp8(block, name="weight_scale", static=False):
+    return partial(_fp8_module, block, name, static)
+
+
+def _float_module(kind, divides, others, generator, shape):
+    tensors, values = float_module(generator, kind, shape, divides)
+    return tensors | {name: torch.tensor(value) for name, value in others.items()}, values
 
 
 def floats(kind, divides=False, **others):
-    def module(generator, shape):
-        tensors, values = float_module(generator, kind, shape, divides)
-        return tensors | {name: torch.tensor(value) for name, value in others.items()}, values
-
-    return module
+    return partial(_float_module, kind, divides, others)
 
 
 def int8_bytes(generator, shape):
@@ -87,7 +92,7 @@ _MXFP8 = {"type": "float", "num_bits": 8, "scale_dtype": "torch.uint8", "top": {
 _RAGGED = {"hidden": 192, "inner": 128}
 
 FORMATS = {
-    "bf16": Format(None, plain, "UnquantizedFusedMoEMethod", None, "auto"),
+    "bf16": Format(None, plain, "UnquantizedFusedMoEMethod", None, "triton"),
     "fp8": _fp8(native_fp8([128, 128]), fp8((128, 128), "weight_scale_inv")),
     "fp8 fine": _fp8(native_fp8([32, 32]), fp8((32, 32), "weight_scale_inv")),
     "fp8 tensor": _fp8(native_fp8(None, "static"), fp8(None, static=True)),
@@ -118,6 +123,9 @@ FORMATS = {
     "ct w4a8": Format(ct(BY_TOKEN, group_size=128), None, f"{CT}W4A8Fp8MoEMethod", "int4", "auto", "fp8", inner=512),
     "ct mxfp4": Format(ct(**MX), floats("mxfp4", True), _CT_MX, "mxfp4"),
     "ct mxfp4 a4": Format(ct(MX_INPUTS, **MX), floats("mxfp4", True), _CT_MX, "mxfp4", input_format="fp8"),
+    "ct mxfp4 a8": Format(
+        ct(BY_GROUP, **MX), floats("mxfp4", True), f"{CT}W4A8Mxfp4MoEMethod", "mxfp4", input_format="fp8"
+    ),
     "ct nvfp4": Format(
         ct(NV_INPUTS, **NV), floats("nvfp4", True, input_global_scale=9.0), f"{CT}W4A4Nvfp4MoEMethod", "nvfp4"
     ),
@@ -136,3 +144,14 @@ FORMATS = {
     ),
     "modelopt mxfp8": Format(modelopt("MXFP8"), floats("mxfp8"), "ModelOptMxFp8FusedMoE", "mxfp8"),
 }
+
+
+def in_release(version, name):
+    """The format as this release of vLLM loads it. If it does not, the test is skipped."""
+    format = FORMATS[name]
+    if version == engines.OLD:
+        return format._replace(stock=format.stock.replace("W4A8Mxfp4", "W4A4Mxfp4"))
+    if "act-order" in name:
+        pytest.skip(f"vLLM {version} does not load {name}")
+    stock = "PackedMxfp4MoEMethod" if name == "ct mxfp4" else format.stock.replace("Marlin", "")
+    return format._replace(stock=stock, backend="triton" if "ragged" in name else format.backend)

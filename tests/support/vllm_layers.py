@@ -10,6 +10,7 @@ import torch
 
 from support import reference, vllm_stand_ins
 from support.problems import BF16
+from support.vllm_stand_ins import is_new
 
 E, TOP_K, PREFIX = 4, 2, "model.layers.0.mlp.experts"
 
@@ -17,17 +18,15 @@ E, TOP_K, PREFIX = 4, 2, "model.layers.0.mlp.experts"
 @contextlib.contextmanager
 def logged():
     """The lines that Expertway logs."""
-    lines, handler, logger = [], logging.Handler(), logging.getLogger("vllm.expertway")
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    try:
+    lines, logger = [], logging.getLogger("vllm.expertway")
+    logger.setLevel(logging.INFO)
+    # A handler would be removed when an engine starts.
+    with mock.patch.object(logger, "filters", [lambda record: lines.append(record.getMessage())]):
         yield lines
-    finally:
-        logger.removeHandler(handler)
 
 
 @contextlib.contextmanager
-def engine(rank, backend="auto", **parallel):
+def engine(rank, backend="triton", **parallel):
     """Enters a configuration and its process groups, on what passes for an H100."""
     from vllm.config import KernelConfig, ParallelConfig, VllmConfig, set_current_vllm_config
     from vllm.distributed import ensure_model_parallel_initialized, init_distributed_environment
@@ -39,7 +38,8 @@ def engine(rank, backend="auto", **parallel):
         kernel_config=KernelConfig(moe_backend=backend),
     )
     config.scheduler_config.max_num_batched_tokens = 64
-    config.model_config = SimpleNamespace(dtype=BF16, quantization_config=None, enforce_eager=False, is_moe=True)
+    model = {"dtype": BF16, "quantization": None, "quantization_config": None, "enforce_eager": False, "is_moe": True}
+    config.model_config = SimpleNamespace(**model, hf_config=SimpleNamespace(), hf_text_config=SimpleNamespace())
     hopper = mock.patch.object(type(current_platform), "get_device_capability", return_value=DeviceCapability(9, 0))
     with set_current_vllm_config(config), hopper, torch.no_grad():
         init_distributed_environment(rank.count, rank.number, local_rank=rank.number, backend="gloo")
@@ -52,8 +52,6 @@ def _quant_config(settings):
 
     if settings is None:
         return None
-    if settings["quant_method"] == "online fp8":
-        return get_quantization_config("fp8")(is_checkpoint_fp8_serialized=False)
     names = {"NVFP4": "modelopt_fp4", "MXFP8": "modelopt_mxfp8", "gptq": "auto_gptq", "awq": "auto_awq"}
     name = names.get(settings.get("quant_algo"), settings["quant_method"])
     return get_quantization_config(names.get(name, name)).from_config(dict(settings))
@@ -73,9 +71,14 @@ def build(format, **options):
     get_current_vllm_config().compilation_config.static_forward_context.clear()
     options = {"num_experts": E, "top_k": TOP_K, "params_dtype": BF16, "prefix": PREFIX} | options
     options |= {"hidden_size": format.hidden, "intermediate_size": format.inner, "custom_routing_function": _route}
-    # vLLM has ungated activations only for GPUs.
+    factory = fused_moe.FusedMoEFactory if is_new() else fused_moe.FusedMoE
+    if is_new() and options.get("activation", "").endswith("no_mul"):
+        options["ckpt_names"] = "gate_proj", "down_proj", None
+    if is_new() and "n_shared_experts" in options:
+        options["fuse_shared_experts"] = True
+    # vLLM 0.26 has ungated activations only for GPUs.
     with mock.patch.object(fused_moe.config, "current_platform"):
-        layer = fused_moe.FusedMoE(quant_config=_quant_config(format.settings), **options)
+        layer = factory(quant_config=_quant_config(format.settings), **options)
     record_metadata_for_reloading(layer)
     return layer
 
@@ -87,6 +90,9 @@ def checkpoint(format, seed=0, gated=True):
         for name in values if gated else ("gate", "down"):
             shape = (format.hidden, format.inner) if name == "down" else (format.inner, format.hidden)
             own, weight = format.write(generator, shape, order_seed=seed + expert)
+            if is_new():
+                # Its models leave these out before a layer sees them.
+                own.pop("g_idx", None)
             tensors |= {f"{expert}.{name}_proj.{end}": tensor for end, tensor in own.items()}
             values[name].append(weight)
     gate_up = torch.cat([torch.stack(values[name]) for name in ("gate", "up") if values[name]], dim=1)
@@ -95,9 +101,7 @@ def checkpoint(format, seed=0, gated=True):
 
 def finish(layer):
     """What vLLM's loaders do after the last tensor."""
-    from vllm.model_executor.model_loader.utils import process_weights_after_loading
-
-    process_weights_after_loading(layer, SimpleNamespace(quantization=None), torch.device("cpu"))
+    layer.routed_experts.quant_method.process_weights_after_loading(layer.routed_experts)
     layer.eval()
 
 

@@ -4,8 +4,16 @@ import os
 
 import torch
 
+from support import engines, vllm_runner_stand_ins
+
 # The arguments of each call that Expertway has had in this process.
 calls = []
+
+
+def is_new():
+    import vllm
+
+    return vllm.__version__ == engines.NEW
 
 
 def platform():
@@ -84,9 +92,19 @@ def install():
     # vLLM looks this up, but uses its own PyTorch code for it.
     torch.ops._C.silu_and_mul = None
     torch.ops._C.compute_slot_mapping_kernel_impl = _slots
+    ops.topk_softmax = _route
+    if is_new():
+        import vllm._cpu_ops as ops
+        from vllm.platforms.cpu import CpuPlatform
+
+        vars(ops).update({name: op for name, op in vars(vllm_runner_stand_ins).items() if name.endswith("_cpu")})
+        # The other runner calls Triton.
+        CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
-    ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache, ops.topk_softmax = _store, _attend, _route
-    utils.dispatch_cpu_unquantized_gemm = lambda layer, **_: setattr(layer, "cpu_linear", torch.nn.functional.linear)
+    ops.cpu_attn_reshape_and_cache, ops.cpu_attention_with_kv_cache = _store, _attend
+    utils.dispatch_cpu_unquantized_gemm = lambda layer, *_, **__: setattr(
+        layer, "cpu_linear", torch.nn.functional.linear
+    )
     CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _gather_uneven, _scatter_uneven
     # vLLM's methods then choose whichever kernel `moe_backend` names, and its layout, as they would on a GPU.
     FusedMoEExperts.is_supported_config = staticmethod(lambda *_: (True, None))

@@ -82,7 +82,8 @@ class Experts(FusedMoEExpertsModular):
 
     @staticmethod
     def activation_format() -> Any:
-        return FusedMoEActivationFormat.Standard
+        # Where vLLM has the first, it means the second with rows whose ids are all -1.
+        return getattr(FusedMoEActivationFormat, "PaddedStandard", FusedMoEActivationFormat.Standard)
 
     @staticmethod
     def _is_candidate(*unused: Any) -> bool:

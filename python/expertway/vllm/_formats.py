@@ -13,9 +13,11 @@ from ._refusals import Refusal, require
 
 Weight = Tensor | QuantizedWeight
 
-# These serve only vLLM's own casts of the activations.
-INPUT_SCALES = ("input_scale", "input_global_scale")
-_UNUSED = (*INPUT_SCALES, "weight_shape", "g_idx_sort_indices")
+GPT_OSS = "GptOssRoutedExperts"
+GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
+# Checkpoints hold these, but they are no part of a weight. The scales serve only vLLM's own casts of the activations.
+IGNORED = ("input_scale", "input_global_scale", "weight_shape")
+_UNUSED = (*IGNORED, "g_idx_sort_indices")
 # The place of each of eight outputs in one of AWQ's words.
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -95,7 +97,8 @@ def _fp8(parts: Parts, stock: Any) -> Weight:
     scales = parts.take(getattr(stock, "weight_scale_name", "weight_scale"), torch.float32)
     require(data.shape[2] % STEP == 0, f"an FP8 weight has {data.shape[2]} inputs, but needs a multiple of {STEP}")
     require_finite_scales(parts.taken[1], scales)
-    if block := getattr(stock, "weight_block_size", None):
+    # vLLM 0.36 repeats the scales for finer blocks where a rank's share needs them.
+    if block := getattr(stock, "scale_block_size", None) or getattr(stock, "weight_block_size", None):
         parts.require_whole_groups(block[1])
         return QuantizedWeight.fp8(data, scales, block_rows=block[0], block_columns=block[1])
     # There is a scale for each output, for each of gate and up, or for the whole matrix.
@@ -195,6 +198,7 @@ _READERS: dict[str, Callable[[Parts, Any], Weight]] = {
     "UnquantizedFusedMoEMethod": _unquantized,
     "Fp8MoEMethod": _fp8,
     "Mxfp4MoEMethod": _mxfp4,
+    "PackedMxfp4MoEMethod": _mxfp4,
     "GptOssMxfp4MoEMethod": _gpt_oss_mxfp4,
     "AutoGPTQMoEMethod": _gptq,
     "AutoAWQMoEMethod": _awq,
@@ -206,6 +210,7 @@ _READERS: dict[str, Callable[[Parts, Any], Weight]] = {
     "CompressedTensorsW8A8Mxfp8MoEMethod": _mxfp8,
     "CompressedTensorsW8A8Int8MoEMethod": _compressed_int8,
     "CompressedTensorsW4A4Mxfp4MoEMethod": _mxfp4,
+    "CompressedTensorsW4A8Mxfp4MoEMethod": _mxfp4,
     "CompressedTensorsW4A4Nvfp4MoEMethod": _compressed_nvfp4,
     "CompressedTensorsW4A8Fp8MoEMethod": _compressed_packed,
     "CompressedTensorsWNA16MoEMethod": _compressed_packed,
@@ -213,9 +218,14 @@ _READERS: dict[str, Callable[[Parts, Any], Weight]] = {
 }
 
 
-def require_known(stock: Any) -> None:
+def require_known(layer: Any, stock: Any) -> None:
     module, name = type(stock).__module__, type(stock).__name__
     require(module.startswith("vllm.") and name in _READERS, f"Expertway does not read the weights of {name}")
+    # That loader may fill only the part of a parameter that vLLM's kernel reads.
+    require(
+        not type(layer).__name__.endswith(GPT_OSS) or _READERS[name] in (_unquantized, _gpt_oss_mxfp4),
+        f"Expertway does not read what gpt-oss's loader puts in the weights of {name}",
+    )
 
 
 def read(parts: Parts, stock: Any) -> Weight:
@@ -256,11 +266,12 @@ def _is_gpt_oss(layer: Any) -> bool:
 def input_format(layer: Any, stock: Any) -> str | None:
     """It is "fp8" for int4 and MXFP4 weights whose checkpoint declares activations of 8 bits or fewer."""
     name, config = type(stock).__name__, layer.quant_config
-    if name == "CompressedTensorsW4A4Mxfp4MoEMethod":
+    # vLLM 0.26 chooses this class whatever the activations are.
+    if name == "CompressedTensorsW4A4Mxfp4MoEMethod" and not hasattr(stock, "activation_key"):
         inputs = config.get_scheme_dict(layer, f"{layer.layer_name}.0.down_proj").get("input_activations")
         declared = inputs is not None and inputs.num_bits <= 8
     elif name == "Mxfp4MoEMethod":
         declared = hasattr(config, "activation_scheme")
     else:
-        declared = name == "CompressedTensorsW4A8Fp8MoEMethod"
+        declared = name in (f"CompressedTensors{kind}MoEMethod" for kind in ("W4A8Fp8", "W4A8Mxfp4", "W4A4Mxfp4"))
     return "fp8" if declared else None

@@ -1,6 +1,6 @@
 """The class that vLLM builds in place of its `RoutedExperts`, and its registration."""
 
-import functools
+import os
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,7 +9,10 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from .._native import Error, __version__
 from . import _log, _method
+from ._formats import GPT_OSS
 from ._refusals import Refusal
+
+_RELOAD_MODE = "VLLM_RELOAD_MODE"
 
 
 class ExpertwayRoutedExperts(RoutedExperts):
@@ -58,9 +61,29 @@ def _note_other_class(parent: nn.Module, name: str, module: Any) -> None:
         _log.report_class(type(module).__name__)
 
 
-@functools.cache
+def _replace_gpt_oss(cls: Any) -> None:
+    """From vLLM 0.36, gpt-oss has a subclass for its loader. Importing a model early could initialise CUDA."""
+    if (cls.__module__, cls.__name__) == ("vllm.model_executor.models.gpt_oss", GPT_OSS):
+        cls.register_oot(type(f"Expertway{GPT_OSS}", (ExpertwayRoutedExperts, cls), {"__module__": __name__}))
+
+
+def _reload_layerwise() -> None:
+    """From vLLM 0.36, an update may instead write checkpoints' tensors into the memory of repacked weights."""
+    if _RELOAD_MODE not in envs.environment_variables:
+        return
+    if (mode := getattr(envs, _RELOAD_MODE)) not in ("auto", "layerwise"):
+        raise Error(f"`{_RELOAD_MODE}` is {mode!r}, but with EXPERTWAY_VLLM=1 must be 'layerwise', 'auto' or unset")
+    os.environ[_RELOAD_MODE] = "layerwise"
+
+
 def install(switch: str) -> None:
+    _reload_layerwise()
+    if switch in envs.environment_variables:
+        return
     RoutedExperts.register_oot(ExpertwayRoutedExperts)
+    RoutedExperts.__init_subclass__ = classmethod(_replace_gpt_oss)
+    for subclass in RoutedExperts.__subclasses__():
+        _replace_gpt_oss(subclass)
     nn.modules.module.register_module_module_registration_hook(_note_other_class)
     # vLLM's compile cache is keyed by these variables. A graph that was traced for its own method may pad the rows.
     envs.environment_variables[switch] = lambda: __version__

@@ -16,6 +16,8 @@ from ._formats import Parts, Weight
 from ._refusals import require
 
 _PREFIXES = ("w13_", "w2_")
+# What vLLM's loaders ask a method for.
+_FOR_LOADERS = ("use_global_sf", "uses_weight_scale_2_pattern", "weight_dtype", "weight_scale_refine")
 
 
 def _parameter(data: Tensor, loader: Any) -> nn.Parameter:
@@ -50,15 +52,14 @@ class Method(FusedMoEMethodBase):
     def __init__(self, layer: Any, stock: Any) -> None:
         super().__init__(layer.moe_config)
         _refusals.check_settings(layer)
-        _formats.require_known(stock)
+        _refusals.check_model(layer)
+        _formats.require_known(layer, stock)
         self.stock, self.activation = stock, _refusals.activation_of(layer)
         self.input_format = _formats.input_format(layer, stock)
         self._stored: dict[str, _Stored] = {}
         # The layer's own parameters, whose addresses CUDA graphs capture.
         self._parameters: dict[str, nn.Parameter] = {}
-        # vLLM's loader asks the method for these.
-        self.use_global_sf = getattr(stock, "use_global_sf", False)
-        self.uses_weight_scale_2_pattern = stock.uses_weight_scale_2_pattern
+        vars(self).update({name: getattr(stock, name) for name in _FOR_LOADERS if hasattr(stock, name)})
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         # Padding would cost time, and vLLM leaves it uninitialised when it loads new weights.
@@ -76,11 +77,18 @@ class Method(FusedMoEMethodBase):
         for prefix, shape in zip(_PREFIXES, ([experts, outputs, hidden], [experts, hidden, inner]), strict=True):
             weight = _formats.rehearse(layer, self.stock, prefix, shape)
             bias = getattr(layer, f"{prefix}bias", None)
-            found, wanted = None if bias is None else list(bias.shape), shape[:2] if self.moe.has_bias else None
-            require(found == wanted, f"the layer needs `{prefix}bias` to be {wanted}, but vLLM's method has {found}")
-        # An update processes a layer once it has counted enough values. Gate and up share these scales, which would
+            found = None if bias is None else list(bias.shape)
+            require(
+                found == shape[:2] or (found is None and not self.moe.has_bias),
+                f"the layer needs `{prefix}bias` to be {shape[:2]}, but vLLM's method has {found}",
+            )
+        # vLLM's kernels read only the gate's global scale. A loader that leaves out the other must not pass unnoticed.
+        for end in _formats.GLOBAL_SCALES:
+            if (scales := getattr(layer, f"w13_{end}", None)) is not None:
+                scales.data.fill_(torch.nan)
+        # An update processes a layer once it has counted enough values. Gate and up share these parameters, which would
         # count twice, and the last expert's tensors would come too late.
-        for name in (prefix + end for prefix in _PREFIXES for end in _formats.INPUT_SCALES):
+        for name in (prefix + end for prefix in _PREFIXES for end in _formats.IGNORED):
             if getattr(layer, name, None) is not None:
                 setattr(layer, name, _parameter(torch.empty(0), _ignore))
         self.description = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
@@ -93,8 +101,10 @@ class Method(FusedMoEMethodBase):
             stored = self._stored.get(prefix)
             if stored is None or getattr(layer, stored.data) is not self._parameters[stored.data]:
                 self._convert(layer, prefix)
-            if (bias := getattr(layer, f"{prefix}bias", None)) is not None:
-                self._keep(layer, f"{prefix}bias", bias.data)
+            if (bias := getattr(layer, name := f"{prefix}bias", None)) is not None:
+                # vLLM 0.36 makes biases for GPTQ, in case the checkpoint has some.
+                is_used = self.moe.has_bias or name in layer._loaded_expert_biases
+                self._keep(layer, name, bias.data if is_used else bias.data.new_empty(0))
         if self.moe_kernel is None:
             config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
             experts = Experts(self.moe, config, self.activation, self.input_format)
@@ -133,7 +143,8 @@ class Method(FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """It names no format, so that dispatchers leave the rows in 16 bits."""
-        gate_up_bias, down_bias = (getattr(layer, f"{prefix}bias", None) for prefix in _PREFIXES)
+        biases = (getattr(layer, f"{prefix}bias", None) for prefix in _PREFIXES)
+        gate_up_bias, down_bias = (bias if bias is not None and bias.numel() else None for bias in biases)
         return FusedMoEQuantConfig.make(w1_bias=gate_up_bias, w2_bias=down_bias)
 
     def apply(

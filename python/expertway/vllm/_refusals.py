@@ -1,5 +1,7 @@
 """The settings under which a layer stays with vLLM, and the activations that need not."""
 
+import inspect
+import traceback
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from .._runtime._activation import Activation
 
 # These give unsorted rows with their ids, and take back weighted sums.
 _DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
+# These packages of `vllm.models` only call the layer.
+_PLAIN_MODELS = ("deepseek_v32", "deepseek_v4", "nemotron_h", "qwen3_5", "qwen4_exp")
 _MOST_EXPERTS, _MOST_SLOTS = 2048, 32
 
 # For each of vLLM's activations: ours, and the limit, alpha and beta that vLLM's formula has when none is given.
@@ -44,7 +48,8 @@ def check_settings(layer: Any) -> None:
     require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set, and Expertway is not batch-invariant")
     require(not moe.is_lora_enabled, "LoRA is enabled, and Expertway does not apply adapters")
     require(
-        not parallel.use_all2all_kernels or parallel.all2all_backend in _DISPATCHERS,
+        parallel.all2all_backend in _DISPATCHERS
+        or not (parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"),
         f"the all2all back end is {parallel.all2all_backend}, and Expertway needs one of {', '.join(_DISPATCHERS)}",
     )
     require(not config.parallel_config.enable_elastic_ep, "elastic expert parallelism is enabled")
@@ -55,6 +60,7 @@ def check_settings(layer: Any) -> None:
         f"the activations are {moe.in_dtype} and the parameters {layer.params_dtype}, but both must be bfloat16 or "
         "both float16",
     )
+    require(not getattr(moe, "tp_shard_with_padding", False), "the chosen `moe_backend` pads each rank's FP8 blocks")
     hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
     require(hidden % 8 == inner % 8 == 0, f"H is {hidden} and I is {inner} on a rank, but both must be multiples of 8")
     require(
@@ -62,6 +68,18 @@ def check_settings(layer: Any) -> None:
         f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {_MOST_EXPERTS}",
     )
     require(layer.top_k <= _MOST_SLOTS, f"top_k is {layer.top_k}, but must be at most {_MOST_SLOTS}")
+
+
+def check_model(layer: Any) -> None:
+    """From vLLM 0.36, most models in `vllm.models` hook into the kernel, or read its weights with kernels of their own.
+
+    A draft model or a wrapper hides the class from the configuration, so this looks at who is building the layer.
+    """
+    if hasattr(layer.moe_config, "defer_moe_finalize"):
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            package = ".".join(frame.f_globals.get("__name__", "").split(".")[:3])
+            is_plain = not package.startswith("vllm.models.") or package.removeprefix("vllm.models.") in _PLAIN_MODELS
+            require(is_plain, f"the model's code in {package} may rely on vLLM's own kernels")
 
 
 def activation_of(layer: Any) -> Activation:

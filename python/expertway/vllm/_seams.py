@@ -5,25 +5,32 @@ import pkgutil
 
 from .._native import Error
 
-VERSIONS = ("0.26.0",)
-
 _MOE = "vllm.model_executor.layers.fused_moe"
 # What is called or overridden, and all its arguments. One that we do not know could change the maths.
 _ARGUMENTS = {
     f"{_MOE}:RoutedExperts.__init__": "self layer_name params_dtype moe_config quant_config expert_map_manager "
-    "ckpt_gate_proj_name ckpt_down_proj_name ckpt_up_proj_name renormalize use_grouped_topk num_expert_group "
+    "ckpt_gate_proj_name ckpt_down_proj_name ckpt_up_proj_name {0} renormalize use_grouped_topk num_expert_group "
     "topk_group custom_routing_function scoring_func routed_scaling_factor swiglu_limit swiglu_alpha swiglu_beta "
-    "e_score_correction_bias apply_router_weight_on_input",
+    "e_score_correction_bias apply_router_weight_on_input {1}",
     f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
     f"{_MOE}:FusedMoEMethodBase.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
     f"{_MOE}.all2all_utils:maybe_make_prepare_finalize": "moe quant_config routing_tables allow_new_interface "
-    "use_monolithic eep_stage",
+    "use_monolithic {2}",
     f"{_MOE}.modular_kernel:FusedMoEKernel.apply": "self hidden_states w1 w2 topk_weights topk_ids activation "
     "global_num_experts expert_map apply_router_weight_on_input shared_experts shared_experts_input",
     f"{_MOE}.modular_kernel:FusedMoEExpertsModular.apply": "self output hidden_states w1 w2 topk_weights topk_ids "
     "activation global_num_experts expert_map a1q_scale a2_scale workspace13 workspace2 expert_tokens_meta "
     "apply_router_weight_on_input",
+}
+# For each release, the arguments that fill those gaps.
+_RELEASES = {
+    "0.26.0": ("", "", "eep_stage"),
+    "0.36.0": (
+        "is_fused_checkpoint_transposed",
+        "hash_indices_table",
+        "all2all_manager input_dtype expert_input_alignment",
+    ),
 }
 
 
@@ -31,9 +38,11 @@ def check() -> None:
     import vllm
 
     # What follows a plus names a build, such as that for another CUDA.
-    if vllm.__version__.partition("+")[0] not in VERSIONS:
+    release = vllm.__version__.partition("+")[0]
+    if release not in _RELEASES:
         raise _unfit(f"vLLM is version {vllm.__version__}")
-    for name, wanted in _ARGUMENTS.items():
+    for name, pattern in _ARGUMENTS.items():
+        wanted = " ".join(pattern.format(*_RELEASES[release]).split())
         try:
             found = " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters)
         except (ImportError, AttributeError) as error:
@@ -52,6 +61,6 @@ def check() -> None:
 
 def _unfit(finding: str) -> Error:
     return Error(
-        f"`EXPERTWAY_VLLM` is 1, but {finding}; install vLLM {' or '.join(VERSIONS)} as it was released, or unset "
+        f"`EXPERTWAY_VLLM` is 1, but {finding}; install vLLM {' or '.join(_RELEASES)} as it was released, or unset "
         "EXPERTWAY_VLLM"
     )
