@@ -165,6 +165,16 @@ def update(rank, folder, other):
     assert addresses() == before
 
 
+def with_dummy_weights(rank, folder, backend):
+    _, logprobs, _ = generate(start(rank, folder, moe_backend=backend, load_format="dummy"))
+    assert logprobs.isfinite().all()
+
+
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "ct int4"])
+def test_the_engine_runs_with_dummy_weights(in_vllm, written, kind):
+    in_vllm(1, with_dummy_weights, written("qwen3_moe", kind), FORMATS[kind].backend)
+
+
 def test_the_engine_reloads_weights(in_vllm, written):
     in_vllm(1, update, written("qwen3_moe", "ct int4"), written("qwen3_moe", "ct int4", 1))
 

@@ -59,7 +59,9 @@ class Method(FusedMoEMethodBase):
         self._stored: dict[str, _Stored] = {}
         # The layer's own parameters, whose addresses CUDA graphs capture.
         self._parameters: dict[str, nn.Parameter] = {}
-        vars(self).update({name: getattr(stock, name) for name in _FOR_LOADERS if hasattr(stock, name)})
+        for name in _FOR_LOADERS:
+            if hasattr(stock, name):
+                setattr(self, name, getattr(stock, name))
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         # Padding would cost time, and vLLM leaves it uninitialised when it loads new weights.
