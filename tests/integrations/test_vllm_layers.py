@@ -174,10 +174,15 @@ def warm_up(rank, name):
         layer = layer._replace(x=layer.x.dtype, ids=None, topk_weights=None)
         return [(each.data_ptr(), each.shape, each.dtype) if torch.is_tensor(each) else each for each in layer]
 
-    format, spy = FORMATS[name], mock.patch.object(_experts, "_checked", wraps=_experts._checked)
+    def spied(layer, real=_experts._checked):
+        call, held = real(layer)
+        calls.append(mock.Mock(wraps=call) if not calls else call)
+        return calls[-1], held
+
+    format, calls, spy = FORMATS[name], [], mock.patch.object(_experts, "_checked", side_effect=spied)
     with layers.engine(rank, format.backend), spy as checked:
         layer, _ = layers.loaded(format, activation="swigluoai", has_bias=name != "ct w4a8")
-        assert checked.call_count == 1
+        assert checked.call_count == calls[0].warm_up.call_count == 1
         layers.run(layer, *layers.tokens(format.hidden))
     warmed, called = (described(call.args[0]) for call in checked.call_args_list)
     assert warmed == called
@@ -211,10 +216,68 @@ def missing_global_scale(rank):
         list(layer.load_weights(tensors.items()))
         with pytest.raises(ValueError, match=r"`global_scales` is NaN at \[1, 1\]"):
             layers.finish(layer)
+        with pytest.raises(ValueError, match=r"`global_scales` is NaN at \[1, 1\]"):
+            layers.update(layers.loaded(format)[0], format, without="1.up_proj.weight_scale_2")
 
 
 def test_a_global_scale_that_vllm_would_not_miss_is_an_error(in_vllm):
     in_vllm(1, missing_global_scale)
+
+
+def other_bad_scales(rank):
+    with layers.engine(rank, FORMATS["ct nvfp4"].backend):
+        layer, (tensors, _) = layers.build(FORMATS["ct nvfp4"]).eval(), layers.checkpoint(FORMATS["ct nvfp4"])
+        tensors["2.down_proj.weight_global_scale"].fill_(torch.inf)
+        list(layer.load_weights(tensors.items()))
+        with pytest.raises(ValueError, match=r"`w2_weight_global_scale` is .* at \[2\]"):
+            layers.finish(layer)
+    with layers.engine(rank, FORMATS["fp8"].backend):
+        layer, _ = layers.loaded(FORMATS["fp8"])
+        list(layer.load_weights([("2.down_proj.weight_scale_inv", torch.full((2, 2), torch.nan))]))
+        with pytest.raises(ValueError, match=rf"`{PREFIX}.w2_weight_scale_inv` is NaN at \[2, 0, 0\]"):
+            layers.finish(layer)
+
+
+def test_an_infinite_divisor_and_a_bad_scale_loaded_in_place_are_errors(in_vllm):
+    in_vllm(1, other_bad_scales)
+
+
+def two_orders(rank, format, end):
+    with layers.engine(rank, format.backend):
+        layer, (tensors, _) = layers.build(format).eval(), layers.checkpoint(format)
+        tensors[f"1.up_proj.{end}"] = tensors[f"2.up_proj.{end}"]
+        with pytest.raises(ew.Error, match="gate and up of expert 1 have different act-orders"):
+            list(layer.load_weights(tensors.items()))
+
+
+@pytest.mark.parametrize(("name", "end"), [("gptq act-order", "g_idx"), ("ct int4 act-order", "weight_g_idx")])
+def test_gate_and_up_must_share_an_act_order(in_vllm, vllm_version, name, end):
+    in_vllm(1, two_orders, in_release(vllm_version, name), end)
+
+
+def dummy_weights(rank, format):
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    def all_ones(*sizes, empty=torch.empty, **options):
+        """As memory that has been used before may be."""
+        tensor = empty(*sizes, **options)
+        tensor.view(-1).view(torch.uint8).fill_(255)
+        return tensor
+
+    with layers.engine(rank, format.backend) as config:
+        config.load_config.load_format = "dummy"
+        with mock.patch.object(torch, "empty", all_ones):
+            layer = layers.build(format)
+        DummyModelLoader(config.load_config).load_weights(layer, config.model_config)
+        layers.finish(layer)
+        assert layers.run(layer, *layers.tokens(format.hidden)).isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "name", ["ct mxfp4", "ct nvfp4", "gptq", "gptq act-order", "ct int4 act-order", "ct int4 channel"]
+)
+def test_dummy_weights_are_valid_whatever_the_memory_held(in_vllm, vllm_version, name):
+    in_vllm(1, dummy_weights, in_release(vllm_version, name))
 
 
 def gptq_biases(rank):

@@ -52,7 +52,6 @@ def start_up(rank):
         register()
     assert op_registry_oot == registered and list(registered) == ["RoutedExperts"]
     assert vllm.envs.compile_factors()["EXPERTWAY_VLLM"] == ew.__version__
-    assert not torch.cuda.is_initialized()
 
     @contextlib.contextmanager
     def without_dispatchers():

@@ -113,11 +113,12 @@ def loaded(format, gated=True, **options):
     return layer, weights
 
 
-def update(layer, format):
+def update(layer, format, without=None):
     """Loads other weights as `reload_weights` does, and gives their values."""
     from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
     tensors, weights = checkpoint(format, seed=1)
+    tensors.pop(without, None)
     initialize_layerwise_reload(layer)
     list(layer.load_weights(tensors.items()))
     finalize_layerwise_reload(layer, None)

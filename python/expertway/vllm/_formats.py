@@ -14,7 +14,6 @@ from ._refusals import Refusal, require
 Weight = Tensor | QuantizedWeight
 
 GPT_OSS = "GptOssRoutedExperts"
-GLOBAL_SCALES = ("weight_scale_2", "weight_global_scale")
 # Checkpoints hold these, but they are no part of a weight. The scales serve only vLLM's own casts of the activations.
 IGNORED = ("input_scale", "input_global_scale", "weight_shape")
 _UNUSED = (*IGNORED, "g_idx_sort_indices")
@@ -133,7 +132,9 @@ def _modelopt_nvfp4(parts: Parts, stock: Any) -> Weight:
 def _compressed_nvfp4(parts: Parts, stock: Any) -> Weight:
     parts.require_whole_groups(16)
     codes, scales = parts.take("weight_packed"), parts.take("weight_scale")
-    return QuantizedWeight.nvfp4(codes, scales, 1 / parts.take("weight_global_scale"))
+    divisors = parts.take("weight_global_scale")
+    require_finite_scales(parts.taken[-1], divisors)
+    return QuantizedWeight.nvfp4(codes, scales, 1 / divisors)
 
 
 def _compressed_int8(parts: Parts, stock: Any) -> Weight:

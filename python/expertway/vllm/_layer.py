@@ -8,7 +8,7 @@ from vllm import envs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
 from .._native import Error, __version__
-from . import _log, _method
+from . import _log, _method, _unloaded
 from ._formats import GPT_OSS
 from ._refusals import Refusal
 
@@ -34,6 +34,22 @@ class ExpertwayRoutedExperts(RoutedExperts):
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         stock = super()._get_quant_method(prefix, quant_config, moe_config)
         return _method.named(type(stock).__name__)(self, stock) if self._is_ours else stock
+
+    def weight_loader(
+        self,
+        param: Tensor,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool | None:
+        # An update first runs each loader on the meta device, to count its values.
+        if self._is_ours and shard_id in ("w1", "w3") and not param.is_meta:
+            _unloaded.before_gate_or_up(param, loaded_weight, weight_name, expert_id)
+        return super().weight_loader(param, loaded_weight, weight_name, shard_id, expert_id, return_success)
+
+    vars(weight_loader).update(vars(RoutedExperts.weight_loader))
 
     def load_repacked(
         self, param: Tensor, loaded_weight: Tensor, weight_name: str, shard_id: Any, expert_id: Any, **options: Any

@@ -9,8 +9,9 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, all2all_uti
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
+from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
-from . import _formats, _refusals
+from . import _formats, _refusals, _unloaded
 from ._experts import Experts
 from ._formats import Parts, Weight
 from ._refusals import require
@@ -84,10 +85,7 @@ class Method(FusedMoEMethodBase):
                 found == shape[:2] or (found is None and not self.moe.has_bias),
                 f"the layer needs `{prefix}bias` to be {shape[:2]}, but vLLM's method has {found}",
             )
-        # vLLM's kernels read only the gate's global scale. A loader that leaves out the other must not pass unnoticed.
-        for end in _formats.GLOBAL_SCALES:
-            if (scales := getattr(layer, f"w13_{end}", None)) is not None:
-                scales.data.fill_(torch.nan)
+        _unloaded.preset(layer, self.stock)
         # An update processes a layer once it has counted enough values. Gate and up share these parameters, which would
         # count twice, and the last expert's tensors would come too late.
         for name in (prefix + end for prefix in _PREFIXES for end in _formats.IGNORED):
@@ -103,6 +101,8 @@ class Method(FusedMoEMethodBase):
             stored = self._stored.get(prefix)
             if stored is None or getattr(layer, stored.data) is not self._parameters[stored.data]:
                 self._convert(layer, prefix)
+            elif stored.scales is not None:
+                require_finite_scales(f"{layer.layer_name}.{stored.scales}", getattr(layer, stored.scales))
             if (bias := getattr(layer, name := f"{prefix}bias", None)) is not None:
                 # vLLM 0.36 makes biases for GPTQ, in case the checkpoint has some.
                 is_used = self.moe.has_bias or name in layer._loaded_expert_biases

@@ -13,6 +13,7 @@ _ARGUMENTS = {
     "topk_group custom_routing_function scoring_func routed_scaling_factor swiglu_limit swiglu_alpha swiglu_beta "
     "e_score_correction_bias apply_router_weight_on_input {1}",
     f"{_MOE}:RoutedExperts._get_quant_method": "self prefix quant_config moe_config",
+    f"{_MOE}:RoutedExperts.weight_loader": "self param loaded_weight weight_name shard_id expert_id return_success",
     f"{_MOE}:RoutedExperts._expert_routing_tables": "self",
     f"{_MOE}:FusedMoEMethodBase.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
     f"{_MOE}.all2all_utils:maybe_make_prepare_finalize": "moe quant_config routing_tables allow_new_interface "
