@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .distributed._member import Pending
     from .distributed._route import Received, Route
     from .distributed.group import ExpertGroup
-    from .functional import experts, grouped_linear, linear, route
+    from .functional import experts, grouped_experts, grouped_linear, linear, route, warm_up
     from .nn.moe import MoE
     from .quantization._cast import AmaxHistory, Cast, cast
     from .quantization._quantized import QuantizedWeight, quantize
@@ -38,10 +38,12 @@ __all__ = [
     "cast",
     "experts",
     "fully_shard",
+    "grouped_experts",
     "grouped_linear",
     "linear",
     "quantize",
     "route",
+    "warm_up",
 ]
 
 # NVIDIA's wheels of the run-time compiler are installed beside the other packages.
@@ -56,7 +58,7 @@ _HOMES = {
     ".distributed._member": ["Pending"],
     ".distributed._route": ["Received", "Route"],
     ".distributed.group": ["ExpertGroup"],
-    ".functional": ["experts", "grouped_linear", "linear", "route"],
+    ".functional": ["experts", "grouped_experts", "grouped_linear", "linear", "route", "warm_up"],
     ".nn.moe": ["MoE"],
     ".quantization._cast": ["AmaxHistory", "Cast", "cast"],
     ".quantization._quantized": ["QuantizedWeight", "quantize"],

@@ -11,6 +11,8 @@ Context: TypeAlias = tuple[int, int, int]
 ActivationSpec: TypeAlias = tuple[str, float | None, float | None]
 # Data, the scales of FP8, and the text of a `WeightFormat`.
 Weight: TypeAlias = tuple[View, View | None, str]
+# The weights, their biases, the activation, `interleaved`, FP8 inputs, `output_scale` and `batch_invariant`.
+Mlp: TypeAlias = tuple[tuple[Weight, Weight], tuple[View | None, View | None], ActivationSpec, bool, bool, float, bool]
 # The name of the type, and the shape, of each tensor of a saved weight.
 PartShapes: TypeAlias = Mapping[str, tuple[str, Sequence[int]]]
 # The address and size of a run of memory.
@@ -200,14 +202,9 @@ class Activation:
     def gated(self) -> bool: ...
 
 def cpu_isa() -> str: ...
-def experts(
-    context: Context,
-    tokens: tuple[View, View, View],
-    weights: tuple[Weight, Weight],
-    biases: tuple[View | None, View | None],
-    activation: ActivationSpec,
-    interleaved: bool,
-    fp8_inputs: bool,
+def experts(context: Context, tokens: tuple[View, View, View], expert_map: View | None, mlp: Mlp) -> Call: ...
+def grouped_experts(
+    context: Context, rows: tuple[View, View], scales: View | None, dtype: int, row_weights: View | None, mlp: Mlp
 ) -> Call: ...
 def linear(context: Context, x: View, w: Weight, counts: View | None, bias: View | None, fp8_inputs: bool) -> Call: ...
 def route(context: Context, options: Any, logits: View, bias: View | None, out: tuple[View, View]) -> None: ...

@@ -7,14 +7,17 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._ops import _experts, _linear, _route
+from ._arguments import require_float, require_tensor
+from ._ops import _experts, _grouped, _linear, _route, _slots
 from ._ops._experts import ExpertParallel, Experts
+from ._ops._grouped import GroupedExperts, dtype_code
 from ._ops._linear import Linear
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
 from ._runtime._library import Operation, unfit_reason
 from ._runtime._tensors import FLOATS
 from ._runtime._torch import any_autocast_enabled, any_requires_grad
+from ._runtime._weights import weight_shape
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
 
@@ -58,6 +61,9 @@ def experts(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     input_format: str | None = None,
+    expert_map: Tensor | None = None,
+    output_scale: float = 1.0,
+    batch_invariant: bool = False,
     recipe: Recipe | None = None,
     ep: ExpertGroup | None = None,
     out: Tensor | None = None,
@@ -69,14 +75,13 @@ def experts(
     A slot whose id is negative or E is skipped, and a larger id is an error, or on a GPU makes its token NaN. With a
     `recipe`, the GEMMs run in FP8. With `input_format="fp8"`, Hopper casts the activations that meet 4-bit weights.
 
+    With an `expert_map`, ids count more experts than the weights hold, and it gives each one's id here, or -1.
+    `output_scale` multiplies `topk_weights`. With `batch_invariant`, a token's bits do not depend on its batch.
+
     With `ep`, all of its ranks call this at once. Ids then count the experts of all ranks, and the weights are those
     of `ep.local_experts`. Of a `DTensor` that is sharded by expert, this rank's part is used.
     """
-    kind, limit, alpha = (
-        (activation.kind, activation.limit, activation.alpha)
-        if isinstance(activation, Activation)
-        else (activation, None, None)
-    )
+    kind, limit, alpha = _parts_of(activation)
     if ep is not None:
         require_group(ep)
     try:
@@ -89,14 +94,27 @@ def experts(
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         optional: tuple[Any, ...] = ()
+        adjusts_slots = expert_map is not None or output_scale != 1.0
+        if adjusts_slots and (
+            ep is not None or _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
+        ):
+            ids = ids if expert_map is None else _slots.mapped(ids, expert_map)
+            topk_weights, expert_map, output_scale = (
+                _slots.scaled("topk_weights", topk_weights, output_scale),
+                None,
+                1.0,
+            )
         if (
-            recipe is not None
+            adjusts_slots
+            or batch_invariant is not False
+            or recipe is not None
             or input_format is not None
             or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
         ):
             number = _recipe_number(recipe, out, gate_up, down)
             (gate_up, *gate_up_storage), (down, *down_storage) = as_triple(gate_up), as_triple(down)
-            optional = *gate_up_storage, *down_storage, number, None, _is_fp8(input_format)
+            serving = expert_map, output_scale, batch_invariant
+            optional = *gate_up_storage, *down_storage, number, None, _is_fp8(input_format), *serving
         # These are the fields of `Experts`. Inference saves the time of making the record.
         layer: Any = (
             x,
@@ -115,11 +133,7 @@ def experts(
         # If a gradient is needed, the operation applies its autograd function by itself.
         if ep is None and out is None and isinstance(gate_up, Tensor) and gate_up.numel():
             return _experts.experts(*layer)
-        trains = recipe is not None or (
-            out is None
-            and torch.is_grad_enabled()
-            and any_requires_grad(x, topk_weights, gate_up, down, gate_up_bias, down_bias)
-        )
+        trains = _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         if ep is None:
             if trains:
                 return _train(Experts(*layer))
@@ -140,6 +154,105 @@ def experts(
         if ep is not None:
             ep._refuse(error)
         raise
+
+
+def grouped_experts(
+    rows: Tensor,
+    counts: Tensor,
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    *,
+    scales: Tensor | None = None,
+    row_weights: Tensor | None = None,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    input_format: str | None = None,
+    output_scale: float = 1.0,
+    batch_invariant: bool = False,
+    recipe: Recipe | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Sends each of `rows` through its expert, and multiplies the result by its one of `row_weights`, if there are any.
+
+    `rows` is [M, H] and sorted by expert, or [E, capacity, H]. `counts`, [E] on their device, gives each expert's rows.
+    Sorted rows beyond their sum come out as zeros. Padded rows beyond an expert's count are not read, and their results
+    are undefined. E4M3 rows need float32 `scales`, [.., ceil(H / 128)]. The other options are as for `experts`.
+    """
+    require_tensor("rows", rows, ())
+    gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
+    biases = local_experts("gate_up_bias", gate_up_bias), local_experts("down_bias", down_bias)
+    if not _trains(recipe, out, rows, row_weights, gate_up, down, *biases):
+        if any_autocast_enabled() and out is None:
+            rows, gate_up, down = _autocast(rows, gate_up, down)
+        # FP8 rows do not say what the result is.
+        name, typed = ("rows", rows) if scales is None else ("down", down) if out is None else ("out", out)
+        dtype = dtype_code(name, getattr(typed, "dtype", rows.dtype))
+        weights = *as_triple(gate_up), *as_triple(down), *biases
+        options = *_parts_of(activation), interleaved, _is_fp8(input_format), output_scale, batch_invariant
+        layer = rows, counts, scales, row_weights, dtype, *weights, *options
+        return _grouped.grouped_experts(*layer) if out is None else _write(_grouped.grouped_experts_into, out, *layer)
+
+    if scales is not None:
+        raise TypeError(
+            "`scales` is given, but FP8 rows are for inference; call under torch.no_grad() with no `recipe`"
+        )
+    if not isinstance(down, (Tensor, QuantizedWeight)):
+        raise TypeError(f"`down` {unfit_reason('Tensor', down)}")
+    return experts(
+        rows.flatten(0, -2),
+        *_slots.of_grouped_rows(rows, counts, row_weights, down.shape[0]),
+        gate_up,
+        down,
+        activation=activation,
+        interleaved=interleaved,
+        gate_up_bias=biases[0],
+        down_bias=biases[1],
+        input_format=input_format,
+        output_scale=output_scale,
+        batch_invariant=batch_invariant,
+        recipe=recipe,
+        out=out,
+    ).view(rows.shape)
+
+
+def warm_up(
+    gate_up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    *,
+    dtype: torch.dtype | None = None,
+    activation: str | Activation = "swiglu",
+    interleaved: bool = False,
+    input_format: str | None = None,
+) -> None:
+    """Compiles every kernel that inference by `experts` or `grouped_experts` can need with these weights and options.
+
+    `dtype` is that of the result, by default `down`'s.
+    """
+    first, second = as_triple(local_experts("gate_up", gate_up)), as_triple(local_experts("down", down))
+    require_tensor("gate_up", first[0], ())
+    require_tensor("down", second[0], ())
+    if len(shape := weight_shape(*second)) != 3:
+        raise ValueError(f"`down` has shape {list(shape)}, but must be [experts, hidden, intermediate]")
+    x = second[0].new_empty(1, shape[1], dtype=down.dtype if dtype is None else require_float(dtype))
+    ids, counts = x.new_empty(1, 1, dtype=torch.int32), x.new_empty(shape[0], dtype=torch.int32)
+    options: Any = None, None, *_parts_of(activation), interleaved
+    fp8_inputs, dtype_number = _is_fp8(input_format), dtype_code("down", x.dtype)
+    layer = Experts(x, ids, x[:, :1], first[0], second[0], *options, *first[1:], *second[1:])  # type: ignore[call-arg]
+    _experts.warm_up(layer._replace(fp8_inputs=fp8_inputs))
+    fields: Any = x, counts, None, None, dtype_number, *first, *second, *options, fp8_inputs, 1.0, False
+    _grouped.warm_up(GroupedExperts(*fields))
+
+
+def _parts_of(activation: str | Activation) -> tuple[str, float | None, float | None]:
+    if isinstance(activation, Activation):
+        return activation.kind, activation.limit, activation.alpha
+    return activation, None, None
+
+
+def _trains(recipe: Recipe | None, out: Tensor | None, *inputs: Any) -> bool:
+    return recipe is not None or (out is None and torch.is_grad_enabled() and any_requires_grad(*inputs))
 
 
 def _train(layer: Experts) -> Tensor:

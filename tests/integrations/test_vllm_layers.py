@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import os
 import weakref
 from unittest import mock
@@ -171,7 +172,7 @@ def warm_up(rank, name):
 
     def described(layer):
         """All that chooses a kernel."""
-        layer = layer._replace(x=layer.x.dtype, ids=None, topk_weights=None)
+        layer = layer._replace(x=layer.x.dtype, ids=None, topk_weights=None, gate_up_bias=None, down_bias=None)
         return [(each.data_ptr(), each.shape, each.dtype) if torch.is_tensor(each) else each for each in layer]
 
     def spied(layer, real=_experts._checked):
@@ -253,6 +254,35 @@ def two_orders(rank, format, end):
 @pytest.mark.parametrize(("name", "end"), [("gptq act-order", "g_idx"), ("ct int4 act-order", "weight_g_idx")])
 def test_gate_and_up_must_share_an_act_order(in_vllm, vllm_version, name, end):
     in_vllm(1, two_orders, in_release(vllm_version, name), end)
+
+
+def situ(rank, linear_beta, limit):
+    with layers.engine(rank):
+        options = {"activation": "situ", "activation_situ_beta": 2.0, "activation_situ_linear_beta": linear_beta}
+        layers.check(*layers.loaded(BF16, **options), gain=4, activation=ew.Activation("situ", alpha=2.0, limit=limit))
+
+
+@pytest.mark.parametrize(("linear_beta", "limit"), [(3.0, 3.0), (None, math.inf), (-1.0, math.inf)])
+def test_situ_has_the_models_betas(in_vllm, vllm_version, linear_beta, limit):
+    if vllm_version == OLD:
+        pytest.skip("this release has no such activation")
+    in_vllm(1, situ, linear_beta, limit)
+
+
+def batch_invariant(rank, format):
+    with layers.engine(rank, format.backend), mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1"):
+        layer, weights = layers.loaded(format)
+        layers.check(layer, weights)
+        x, logits = layers.tokens(format.hidden, 60)
+        whole = layers.run(layer, x, logits)
+        for size in (1, 2, 9):
+            reference.assert_same_bits(layers.run(layer, x[:size], logits[:size]), whole[:size])
+        assert vllm_stand_ins.calls[0][1]["batch_invariant"] is True
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp8", "ct int4"])
+def test_batch_invariant_mode(in_vllm, name):
+    in_vllm(1, batch_invariant, FORMATS[name])
 
 
 def dummy_weights(rank, format):
@@ -364,7 +394,6 @@ def _gpt_oss_class(config):
 FP8, PADDED = FORMATS["fp8"], FORMATS["fp8 mxfp4"]
 # For each part of a reason: the format, the layer's options, and a patch.
 REFUSALS = {
-    "VLLM_BATCH_INVARIANT is set": (BF16, {}, lambda _: mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT="1")),
     "LoRA is enabled": (FP8, {}, _setting("lora_config", mock.Mock(target_modules=None))),
     "elastic expert parallelism": (BF16, {}, _setting("parallel_config.enable_elastic_ep", True)),
     "weights are offloaded": (BF16, {}, _setting("offload_config.uva.cpu_offload_gb", 1)),
@@ -403,7 +432,7 @@ REFUSALS = {
 REFUSALS_OF_ONE = {
     OLD: {"drops the act-order": (FORMATS["gptq ragged"]._replace(settings=gptq(64, True, desc_act=True)), {}, None)},
     NEW: {
-        "the activation is situ": (BF16, {"activation": "situ", "activation_situ_beta": 4.0}, None),
+        "gives no activation_situ_beta": (BF16, {"activation": "situ"}, None),
         "back end is passthrough": (BF16, {}, _setting("parallel_config.all2all_backend", "passthrough")),
         "code in vllm.models.ergo may rely": (BF16, {}, _built_in("vllm.models.ergo.nvidia.moe")),
         "what gpt-oss's loader puts": (FORMATS["ct nvfp4"], {}, _gpt_oss_class),

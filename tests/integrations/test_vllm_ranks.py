@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from support import reference, vllm_stand_ins
+from support import quantized, reference, vllm_stand_ins
 from support import vllm_layers as layers
 from support.engines import OLD
 from support.vllm_formats import BY_GROUP, FORMATS, ct_fp8, in_release
@@ -91,7 +91,14 @@ def deep_ep_on_the_cpu(rank):
 
     def get_handle(sizes):
         sizes.pop("num_experts", None)
-        kind, sizes = (deep_ep.ElasticBuffer, sizes) if sizes else (deep_ep.Buffer, {"num_nvl_bytes": 2**22})
+        if "num_ep_ranks" in sizes:
+            needed = deep_ep.Buffer.get_low_latency_rdma_size_hint(*list(sizes.values())[:4])
+            kind, sizes = (
+                deep_ep.Buffer,
+                {"num_rdma_bytes": needed, "low_latency_mode": True},
+            )
+        else:
+            kind, sizes = (deep_ep.ElasticBuffer, sizes) if sizes else (deep_ep.Buffer, {"num_nvl_bytes": 2**22})
         buffers.append(kind(get_ep_group().cpu_group, **sizes, explicitly_destroy=True))
         return buffers[-1]
 
@@ -112,6 +119,7 @@ def deep_ep_on_the_cpu(rank):
     names, receive = {each.__name__: each for each in classes}, classes[2]._receiver
     with (
         mock.patch.multiple(all2all_utils, create=True, get_ep_all2all_manager=lambda *_: manager, **names),
+        mock.patch.object(all2all_utils, "DEEPEP_QUANT_BLOCK_SHAPE", ll.DEEPEP_QUANT_BLOCK_SHAPE, create=True),
         mock.patch.object(v2, "_globalize_recv_topk_idx", global_ids),
         mock.patch.object(classes[2], "_receiver", poisoned),
     ):
@@ -126,7 +134,7 @@ class Shared(torch.nn.Module):
 
 
 def dispatch(rank, backend, dispatcher, eager, name):
-    """Each rank has tokens of its own. DeepEP pads rows of 384 values to 512."""
+    """Each rank has tokens of its own. DeepEP pads rows of 384 values."""
     format, parallel = FORMATS[name]._replace(hidden=384), DP_EP | {"all2all_backend": backend} if backend else DP
     with (
         layers.engine(rank, format.backend, **parallel) as config,
@@ -139,7 +147,7 @@ def dispatch(rank, backend, dispatcher, eager, name):
         scaled = {"routed_scale_mode": RoutedScaleMode.OUTPUT} if is_new() else {"apply_routed_scale_to_output": True}
         layer, weights = layers.loaded(format, shared_experts=Shared(), routed_scaling_factor=2.5, **scaled)
         assert dispatcher in type(layer.routed_experts.quant_method.moe_kernel.prepare_finalize).__name__
-        assert layer.moe_config.hidden_dim == (512 if "DeepEP" in dispatcher else 384)
+        assert layer.moe_config.hidden_dim == {"NaiveDPEP": 384, "DeepEPLL": 2048}.get(dispatcher, 512)
         # In the second batch, no token chooses an expert of rank 1.
         for counts, skew in (([19, 7], 0), ([3, 1], 9)):
             x, logits = layers.tokens(384, counts[rank.number], seed=rank.number)
@@ -160,6 +168,7 @@ def dispatch(rank, backend, dispatcher, eager, name):
         (None, "NaiveDPEP", True),
         ("allgather_reducescatter", "NaiveDPEP", True),
         ("deepep_high_throughput", "DeepEPHT", True),
+        ("deepep_low_latency", "DeepEPLL", True),
         ("deepep_v2", "DeepEPV2", True),
         ("deepep_v2", "DeepEPV2", False),
     ],
@@ -168,14 +177,36 @@ def test_a_dispatcher_with_a_shared_expert(in_vllm, backend, dispatcher, eager, 
     in_vllm(2, dispatch, backend, dispatcher, eager, name)
 
 
+def dispatch_in_fp8(rank, name, casts):
+    """As on Hopper, whose GEMM would cast the rows anyway."""
+    format = FORMATS[name]._replace(hidden=384)
+    with (
+        layers.engine(rank, format.backend, **DP_EP, all2all_backend="deepep_low_latency"),
+        deep_ep_on_the_cpu(rank),
+        mock.patch("expertway.quantization._quantized.multiplies_fp8", return_value=True),
+    ):
+        layer, weights = layers.loaded(format)
+        x, logits = layers.tokens(384, 19 + rank.number, seed=rank.number)
+        y = layers.run(layer, x, logits, num_tokens_across_dp=torch.tensor([19, 20]))
+        (((rows, *_), options),) = vllm_stand_ins.calls
+        assert (rows.dtype == torch.float8_e4m3fn) == (options["scales"] is not None) == casts
+        if casts:
+            x = quantized.decode(*quantized.cast_rows(x), (1, 128))
+        reference.assert_matches(y, layers.expected(x, logits, weights))
+
+
+@pytest.mark.parametrize(("name", "casts"), [("fp8", True), ("fp8 mxfp4", True), ("ct int4", False), ("bf16", False)])
+def test_low_latency_rows_travel_in_fp8_if_the_gemm_would_cast_them(in_vllm, name, casts):
+    in_vllm(2, dispatch_in_fp8, name, casts)
+
+
 def other_dispatcher(rank, backend):
-    with layers.engine(rank, "triton", **DP_EP, all2all_backend=backend), deep_ep_on_the_cpu(rank):
+    with layers.engine(rank, "triton", **DP_EP, all2all_backend=backend):
         layers.assert_left_to_vllm(FORMATS["fp8"]._replace(hidden=384), f"the all2all back end is {backend}")
 
 
-@pytest.mark.parametrize("backend", ["deepep_low_latency", "flashinfer_nvlink_two_sided"])
-def test_other_dispatchers_are_left_to_vllm(in_vllm, backend):
-    in_vllm(2, other_dispatcher, backend)
+def test_another_dispatcher_is_left_to_vllm(in_vllm):
+    in_vllm(2, other_dispatcher, "flashinfer_nvlink_two_sided")
 
 
 def check_experts(layer, x, factors, ids, want):

@@ -6,26 +6,17 @@ import pytest
 import torch
 
 import expertway as ew
-from expertway._runtime._tensors import multiplies_fp8
 from support import quantized, reference
+from support.formats import SYMMETRIC, multiplied
 from support.low_bit import ACT_ORDER, E4M3, FP6, INT4, INT8, MXFP4, NVFP4, Kind, random_parts
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
 from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
 
 FP8 = {"input_format": "fp8"}
-SYMMETRIC = Kind("int4", 128)
 DECODERS = [SYMMETRIC, MXFP4, NVFP4]
 KINDS = [*DECODERS, INT4, Kind("int4", 256, "integer", F32), Kind("int4", -1, "integer", F16)]
 # Every width of tile.
 COUNTS = [0, 1, 7, 20, 33, 50, 70, 90, 100, 129, 300]
-
-
-def multiplied(parts, device):
-    """FP8 tensor cores take four significant bits of NVFP4, whose global scales are powers of two here."""
-    if parts.kind != NVFP4 or not multiplies_fp8(torch.empty(0, device=device)):
-        return parts.values()
-    mantissas, exponents = parts.values().frexp()
-    return (16 * mantissas).round() / 16 * 2.0 ** exponents.double()
 
 
 def weight(data, kind, *shape):

@@ -36,15 +36,21 @@ def decoded(w):
     return decode(w.data, w.scales, (w.block_rows, 128)) if isinstance(w, ew.QuantizedWeight) else w.cpu().double()
 
 
+def cast_rows(x):
+    """DeepEP's cast, on the CPU: the codes, and a scale for each 128 of a row."""
+    blocks = F.pad(x.cpu().float(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
+    amax = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4)
+    codes = (blocks * (torch.full_like(amax, 448) / amax)).to(E4M3)
+    return codes.flatten(-2)[..., : x.shape[-1]].contiguous(), amax[..., 0] * (1 / 448)
+
+
 def as_multiplied(x, like, casts=True):
     """What stands for `x` in a GEMM on `like`'s device: DeepEP's cast of it, where activations are cast."""
     x = x.detach().cpu()
     if not (casts and multiplies_fp8(like)):
         return x.double()
-    blocks = F.pad(x.to(like.dtype).float(), (0, -x.shape[-1] % 128)).unflatten(-1, (-1, 128))
-    amax = blocks.abs().amax(dim=-1, keepdim=True).clamp(min=1e-4)
-    codes = (blocks * (torch.full_like(amax, 448) / amax)).to(E4M3)
-    return (codes.float().double() * (amax * (1 / 448)).double()).flatten(-2)[..., : x.shape[-1]]
+    codes, scales = cast_rows(x.to(like.dtype))
+    return codes.float().double() * scales.double().repeat_interleave(128, -1)[..., : x.shape[-1]]
 
 
 def experts(

@@ -1,5 +1,6 @@
 """A vLLM plugin that lets its CUDA wheel run on a CPU: PyTorch stands in for the compiled operators that it needs."""
 
+import functools
 import os
 
 import torch
@@ -69,15 +70,16 @@ def _count_calls():
     """A server's processes also add a byte for each call to the file that CALLS_FILE names."""
     from expertway import functional
 
-    def counted(*arguments, **options):
+    def counted(operation, *arguments, **options):
         if path := os.environ.get("CALLS_FILE"):
             with open(path, "a") as file:
                 file.write(".")
         else:
             calls.append((arguments, options))
-        return experts(*arguments, **options)
+        return operation(*arguments, **options)
 
-    experts, functional.experts = functional.experts, counted
+    for name in ("experts", "grouped_experts"):
+        setattr(functional, name, functools.partial(counted, getattr(functional, name)))
 
 
 def install():

@@ -1,6 +1,7 @@
 //! The layer and the linear operations. A call is checked first and run second, so that the front can allocate in between.
 
-use expertway::{Device, Experts, GroupedLinear, InputFormat, Linear};
+use expertway::internal::DTYPE_CODES;
+use expertway::{Device, Experts, GroupedExperts, GroupedLinear, InputFormat, Linear};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::activation::ActivationSpec;
@@ -13,6 +14,7 @@ use crate::weight::WeightInput;
 #[allow(clippy::large_enum_variant, reason = "there is one per call, inside a Python object")]
 enum Operation {
     Experts(Experts<'static>),
+    GroupedExperts(GroupedExperts<'static>),
     Linear(Linear<'static>),
 }
 
@@ -21,6 +23,7 @@ macro_rules! on_each {
     ($operation:expr, $name:ident => $body:expr) => {
         match $operation {
             Operation::Experts($name) => $body,
+            Operation::GroupedExperts($name) => $body,
             Operation::Linear($name) => $body,
         }
     };
@@ -45,7 +48,7 @@ impl Call {
 
     pub fn experts(&self) -> PyResult<&Experts<'static>> {
         let Operation::Experts(experts) = &self.operation else {
-            return Err(PyValueError::new_err("the call is linear"));
+            return Err(PyValueError::new_err("the call is not one of `experts`"));
         };
         Ok(experts)
     }
@@ -85,24 +88,49 @@ impl Call {
     }
 }
 
+/// The weights, their biases, the activation, and then `interleaved`, FP8 inputs, `output_scale` and `batch_invariant`.
+type Mlp<'py> =
+    ((WeightInput, WeightInput), (Option<View<'py>>, Option<View<'py>>), ActivationSpec<'py>, bool, bool, f32, bool);
+
+/// Makes `$operation` from some arguments and an `Mlp`.
+macro_rules! with_mlp {
+    ($operation:ident($($argument:expr),+), $mlp:expr) => {{
+        let ((gate_up, down), (gate_up_bias, down_bias), activation, interleaved, fp8_inputs, scale, invariant) = $mlp;
+        $operation::new($($argument.0),+, gate_up.0, down.0)
+            .activation(activation.parse()?)
+            .interleaved(interleaved)
+            .input_format(fp8_inputs.then_some(InputFormat::Fp8))
+            .gate_up_bias(optional(gate_up_bias)?)
+            .down_bias(optional(down_bias)?)
+            .output_scale(scale)
+            .batch_invariant(invariant)
+    }};
+}
+
 #[pyfunction]
 pub fn experts(
     context: Context,
     tokens: (Input, Input, Input),
-    weights: (WeightInput, WeightInput),
-    biases: (Option<View<'_>>, Option<View<'_>>),
-    activation: ActivationSpec<'_>,
-    interleaved: bool,
-    fp8_inputs: bool,
+    expert_map: Option<View<'_>>,
+    mlp: Mlp<'_>,
 ) -> PyResult<Call> {
-    let ((x, ids, topk_weights), (gate_up, down), (gate_up_bias, down_bias)) = (tokens, weights, biases);
-    let experts = Experts::new(x.0, ids.0, topk_weights.0, gate_up.0, down.0)
-        .activation(activation.parse()?)
-        .interleaved(interleaved)
-        .input_format(fp8_inputs.then_some(InputFormat::Fp8))
-        .gate_up_bias(optional(gate_up_bias)?)
-        .down_bias(optional(down_bias)?);
-    Call::new(Operation::Experts(experts), context)
+    let experts = with_mlp!(Experts(tokens.0, tokens.1, tokens.2), mlp);
+    Call::new(Operation::Experts(experts.expert_map(optional(expert_map)?)), context)
+}
+
+/// `dtype`, that of the result, is a position in `DTYPE_CODES`.
+#[pyfunction]
+pub fn grouped_experts(
+    context: Context,
+    rows: (Input, Input),
+    scales: Option<View<'_>>,
+    dtype: usize,
+    row_weights: Option<View<'_>>,
+    mlp: Mlp<'_>,
+) -> PyResult<Call> {
+    let experts = with_mlp!(GroupedExperts(rows.0, rows.1), mlp).row_weights(optional(row_weights)?);
+    let experts = optional(scales)?.map_or(experts, |scales| experts.scales(scales, DTYPE_CODES[dtype]));
+    Call::new(Operation::GroupedExperts(experts), context)
 }
 
 #[pyfunction]

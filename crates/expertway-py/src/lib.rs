@@ -54,7 +54,7 @@ mod _native {
     use crate::{
         activation::CheckedActivation,
         add_search_roots,
-        call::{Call, experts, linear},
+        call::{Call, experts, grouped_experts, linear},
         cast::{CastCall, cast, dequantize},
         checkpoint::{StoredLayer, StoredModel},
         command_line, cpu_isa,

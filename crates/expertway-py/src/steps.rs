@@ -1,7 +1,7 @@
 //! The steps of training, one at a time: for `te`'s permutations, and for the tests of each kernel.
 
 use expertway::internal::DTYPE_CODES;
-use expertway::internal::steps::{ActivationGradient, GemmCall, Operand, Pass};
+use expertway::internal::steps::{ActivationGradient, GemmCall, Invariance, Operand, Pass};
 use expertway::{Buffer, Cast, Coded};
 use pyo3::prelude::*;
 
@@ -112,7 +112,7 @@ impl GemmView<'_> {
             activation: activation.transpose()?,
             pre_activation: optional(self.pre_activation)?,
             dtype: DTYPE_CODES[self.dtype],
-            batch_invariant: self.batch_invariant,
+            invariance: if self.batch_invariant { Invariance::Batch } else { Invariance::None },
             ..GemmCall::new(self.x.0, self.w.0)
         })
     }

@@ -5,9 +5,10 @@ use expertway_jit::{GpuInfo, Source};
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
-use crate::gemm::cuda::{GemmKernel, InterleaveKernel, ReorderKernel};
+use crate::gemm::cuda::{GemmKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
+use crate::layer::grouped::cuda::WeighKernel;
 use crate::layer::pointwise::PointwiseKernel;
 use crate::permute::cuda::sort::{CountKernel, SortKernel};
 use crate::permute::cuda::sum::SumKernel;
@@ -29,11 +30,12 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<ScheduleKernel>,
         all::<GemmKernel>,
         all::<ReorderKernel>,
-        all::<InterleaveKernel>,
+        all::<RowCastKernel>,
         all::<DequantizeKernel>,
         all::<QuantizeKernel>,
         all::<PackKernel>,
         all::<SumKernel>,
+        all::<WeighKernel>,
         all::<PointwiseKernel>,
         all::<ExchangeKernel>,
         all::<LateKernel>,

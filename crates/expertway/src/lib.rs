@@ -1,8 +1,8 @@
 //! The Mixture-of-Experts layer on NVIDIA GPUs and on CPUs, with nothing compiled or linked against CUDA.
 //!
-//! Each operation ([`Route`], [`Experts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
-//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. In [`Training`], each also has
-//! a backward pass. An [`ExpertGroup`] spreads experts over the ranks of one machine or of many.
+//! Each operation ([`Route`], [`Experts`], [`GroupedExperts`], [`GroupedLinear`], [`Linear`]) borrows its inputs as [`Tensor`] views and
+//! runs on a [`Device`], writing to outputs and scratch memory that the caller owns. In [`Training`], all but
+//! [`GroupedExperts`] also have a backward pass. An [`ExpertGroup`] spreads experts over the ranks of one machine or of many.
 
 mod base;
 mod catalogue;
@@ -30,6 +30,7 @@ pub use crate::exchange::{
 pub use crate::layer::Experts;
 pub use crate::layer::backward::ExpertsGradients;
 pub use crate::layer::forward::Saved;
+pub use crate::layer::grouped::GroupedExperts;
 pub use crate::layer::linear::{GroupedLinear, Linear, LinearGradients};
 pub use crate::layer::recipe::Recipe;
 pub use crate::layer::training::Training;
@@ -76,7 +77,7 @@ pub mod internal {
 
     /// The steps of training, one at a time.
     pub mod steps {
-        pub use crate::gemm::{GemmCall, Operand};
+        pub use crate::gemm::{GemmCall, Invariance, Operand};
         pub use crate::layer::activation_gradient::ActivationGradient;
         pub use crate::quant::cast::ScaleLayout;
         pub use crate::runtime::Pass;

@@ -18,7 +18,8 @@ use crate::runtime::Device;
 /// The rows that `call`, on host tensors, should give for `tokens` (all of them if `None`), one after another.
 pub fn experts(call: &Experts<'_>, tokens: Option<&[usize]>) -> Result<Vec<f64>> {
     let layer = call.check(&Device::cpu())?.0;
-    let (hidden, experts) = (layer.x.cols, layer.down.weights.groups);
+    call.refuse_serving_options("the reference")?;
+    let (hidden, experts) = (layer.x.cols, layer.mlp.down.weights.groups);
     let tokens = tokens.map_or_else(|| (0..layer.x.rows).collect(), <[usize]>::to_vec);
     let mut rows = Vec::new();
     for token in tokens {
@@ -27,7 +28,7 @@ pub fn experts(call: &Experts<'_>, tokens: Option<&[usize]>) -> Result<Vec<f64>>
         let mut sums = vec![0.0; hidden];
         for (id, weight) in row(&layer.ids, token).into_iter().zip(row(&layer.topk_weights, token)) {
             if id >= 0.0 && id < experts as f64 {
-                let y = project(&layer.down, id as usize, &project(&layer.gate_up, id as usize, &x)?)?;
+                let y = project(&layer.mlp.down, id as usize, &project(&layer.mlp.gate_up, id as usize, &x)?)?;
                 sums.iter_mut().zip(y).for_each(|(sum, y)| *sum += weight * y);
             }
         }

@@ -51,6 +51,9 @@ class Experts(NamedTuple):
     # A bound on the used slots, which a rank knows of the tokens that it has received.
     most_rows: int | None = None
     fp8_inputs: bool = False
+    expert_map: Tensor | None = None
+    output_scale: float = 1.0
+    batch_invariant: bool = False
 
     def gate_up_shape(self) -> torch.Size:
         """[experts, outputs, hidden], whatever the format."""
@@ -83,31 +86,35 @@ class _Backward(NamedTuple):
     wanted: str
 
 
-def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
-    """The native call, and the tensors that it reads, which must be held until it has run. The first is `x`."""
-    index, x, ids, topk_weights = (
-        layer.x.get_device(),
-        readable_rows(layer.x),
-        dense(layer.ids),
-        dense(layer.topk_weights),
-    )
+def describe_mlp(layer: Any, index: int) -> tuple["_native.Mlp", tuple[Any, ...]]:
+    """The fields that `Experts` shares with `GroupedExperts`, and the copies to hold until the call has run."""
     biases, bias_views = _NO_BIASES, _NO_BIASES
     if layer.gate_up_bias is not None or layer.down_bias is not None:
         biases = tuple(None if bias is None else dense(bias) for bias in (layer.gate_up_bias, layer.down_bias))
         bias_views = optional_view("gate_up_bias", biases[0], index), optional_view("down_bias", biases[1], index)
-    call = _native.experts(
-        execution_context(index),
-        (view_of("x", x, index), view_of("ids", ids, index, True), view_of("topk_weights", topk_weights, index, True)),
-        (
-            weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
-            weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
-        ),
-        bias_views,
-        (layer.activation, layer.limit, layer.alpha),
-        layer.interleaved,
-        layer.fp8_inputs,
+    weights = (
+        weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
+        weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
     )
-    return call, (x, ids, topk_weights, biases)
+    activation = layer.activation, layer.limit, layer.alpha
+    options = layer.interleaved, layer.fp8_inputs, layer.output_scale, layer.batch_invariant
+    return (weights, bias_views, activation, *options), biases
+
+
+def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
+    """The native call, and the tensors that it reads, which must be held until it has run. The first is `x`."""
+    x, ids, topk_weights = readable_rows(layer.x), dense(layer.ids), dense(layer.topk_weights)
+    index, expert_map, map_view = x.get_device(), layer.expert_map, None
+    if expert_map is not None:
+        expert_map = dense(expert_map)
+        map_view = view_of("expert_map", expert_map, index, True)
+    tokens = (
+        view_of("x", x, index),
+        view_of("ids", ids, index, True),
+        view_of("topk_weights", topk_weights, index, True),
+    )
+    mlp, biases = describe_mlp(layer, index)
+    return _native.experts(execution_context(index), tokens, map_view, mlp), (x, ids, topk_weights, expert_map, biases)
 
 
 def warm_up(layer: Experts) -> None:

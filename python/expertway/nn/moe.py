@@ -330,7 +330,8 @@ class MoE(nn.Module):
             own = self._weight(f"{prefix}gate_up"), self._weight(f"{prefix}down")
             weights, casts = (weight(own[0]), weight(own[1])), self._input_format_for(own) == "fp8"
             kept.extend((ids, factors))
-            return _native.experts(context, inputs, weights, (view(biases[0]), view(biases[1])), spec, False, casts)
+            mlp = weights, (view(biases[0]), view(biases[1])), spec, False, casts, 1.0, False
+            return _native.experts(context, inputs, None, mlp)
 
         router = self._router_for(self._own_dtype())
         context, token = _tensors.execution_context(index), router[:1]

@@ -13,7 +13,7 @@ from .._arguments import require_float, require_option, require_tensor
 from .._native import WeightFormat
 from .._pickles import public
 from .._runtime._library import call_op
-from .._runtime._tensors import FLOATS
+from .._runtime._tensors import FLOATS, multiplies_fp8
 from .._runtime._weights import Quantized, describe, fact, fp8_format, weight_shape
 from . import _fp8_blocks, _packed, _saved, _tiled, _torchao_tensors
 from ._checks import (
@@ -211,6 +211,34 @@ class QuantizedWeight:
         scales = None if self._is_packed else self.scales.to(device)
         return QuantizedWeight._of(self.data.to(device), scales, self._format, self.dtype)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """The plain tensors that hold it, not copies. Each has the experts as its first dimension."""
+        return {"data": self.data} if self._is_packed else {"data": self.data, "scales": self.scales}
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
+        """A weight of this one's format, held in place by other `tensors()`, with any number of experts."""
+        own, experts = self.tensors(), len(self.shape) - 2
+        if not isinstance(tensors, Mapping) or tensors.keys() != own.keys():
+            found = list(tensors) if isinstance(tensors, Mapping) else type(tensors).__name__
+            raise ValueError(f"`tensors` is {found}, but must be a mapping with the keys {list(own)}")
+        for name, like in own.items():
+            require_tensor(name, given := tensors[name], (like.dtype,))
+            if given.dim() != like.dim() or given.shape[experts:] != like.shape[experts:]:
+                expected = ", ".join(["experts"] * experts + [str(size) for size in like.shape[experts:]])
+                raise ValueError(f"`{name}` has shape {list(given.shape)}, but must be [{expected}]")
+        return QuantizedWeight._of(tensors["data"], tensors.get("scales"), self._format, self.dtype)
+
+    def copy_(self, source: QuantizedWeight) -> QuantizedWeight:
+        """Overwrites its values in place, where a captured graph sees them. `source` has the same format and shape."""
+        if not isinstance(source, QuantizedWeight):
+            raise TypeError(f"`source` is of type {type(source).__name__}, but must be a QuantizedWeight")
+        layouts = [(w._format, [list(tensor.shape) for tensor in w.tensors().values()]) for w in (source, self)]
+        if layouts[0] != layouts[1]:
+            raise ValueError(f"`source` has the format and shapes {layouts[0]}, but must have {layouts[1]}")
+        for own, new in zip(self.tensors().values(), source.tensors().values(), strict=True):
+            own.detach().copy_(new.detach())
+        return self
+
     def __repr__(self) -> str:
         values = {name: getattr(describe(self._format), name) for name in ("block_rows", "group_size", "zeros")}
         options = "".join(f"{name}={value!r}, " for name, value in values.items() if value is not None)
@@ -278,6 +306,13 @@ def as_triple(w: Tensor | QuantizedWeight) -> tuple[Tensor, Tensor | None, str]:
     if scales is not None and (data.requires_grad or scales.requires_grad):
         data, scales = data.detach(), scales.detach()
     return data, scales, w._format
+
+
+def casts_rows(w: Tensor | QuantizedWeight, input_format: str | None) -> bool:
+    """Whether the rows that meet `w` are cast to FP8 on its device, so that a dispatch may as well cast them."""
+    if not isinstance(w, QuantizedWeight) or not multiplies_fp8(w.data):
+        return False
+    return (input_format == "fp8" and fact(w._format, "takes_fp8_inputs")) if w._is_packed else True
 
 
 def quantize(

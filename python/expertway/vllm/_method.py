@@ -5,14 +5,17 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from vllm import envs
 from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, all2all_utils
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
+from .. import functional
 from ..quantization._checks import require_finite_scales
-from ..quantization._quantized import QuantizedWeight, as_triple
+from ..quantization._quantized import BLOCK, QuantizedWeight, as_triple, casts_rows
 from . import _formats, _refusals, _unloaded
-from ._experts import Experts
+from ._experts import BatchedExperts, Experts
 from ._formats import Parts, Weight
 from ._refusals import require
 
@@ -108,13 +111,24 @@ class Method(FusedMoEMethodBase):
                 is_used = self.moe.has_bias or name in layer._loaded_expert_biases
                 self._keep(layer, name, bias.data if is_used else bias.data.new_empty(0))
         if self.moe_kernel is None:
-            config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-            experts = Experts(self.moe, config, self.activation, self.input_format)
-            experts.warm_up(*self.weights(layer))
-            dispatcher = all2all_utils.maybe_make_prepare_finalize(
-                self.moe, config, layer._expert_routing_tables(), allow_new_interface=True
-            )
-            self.moe_kernel = FusedMoEKernel(dispatcher, experts)
+            self.moe_kernel = self._make_kernel(layer)
+
+    def _make_kernel(self, layer: Any) -> Any:
+        config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
+        interleaved = self.moe.activation.value == "swigluoai"
+        options: Any = {"activation": self.activation, "interleaved": interleaved, "input_format": self.input_format}
+        functional.warm_up(*self.weights(layer), dtype=self.moe.in_dtype, **options)
+        dispatcher = all2all_utils.maybe_make_prepare_finalize(
+            self.moe, config, layer._expert_routing_tables(), allow_new_interface=True
+        )
+        if self.moe.use_deepep_ll_kernels:
+            experts = BatchedExperts(self.moe, config, self.moe.max_num_tokens, dispatcher.num_dispatchers())
+        else:
+            experts = Experts(self.moe, config)
+        biases = {"gate_up_bias": config.w1_bias, "down_bias": config.w2_bias}
+        self._options = experts.options = options | biases | {"batch_invariant": bool(envs.VLLM_BATCH_INVARIANT)}
+        self._has_no_dispatch = type(dispatcher) is MoEPrepareAndFinalizeNoDPEPModular
+        return FusedMoEKernel(dispatcher, experts)
 
     def _convert(self, layer: Any, prefix: str) -> None:
         parts = Parts(layer, prefix)
@@ -144,10 +158,13 @@ class Method(FusedMoEMethodBase):
         return self._stored["w13_"].weight(layer), self._stored["w2_"].weight(layer)
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
-        """It names no format, so that dispatchers leave the rows in 16 bits."""
+        """The format that it names is that in which rows are dispatched. Only `grouped_experts` takes them in FP8."""
         biases = (getattr(layer, f"{prefix}bias", None) for prefix in _PREFIXES)
         gate_up_bias, down_bias = (bias if bias is not None and bias.numel() else None for bias in biases)
-        return FusedMoEQuantConfig.make(w1_bias=gate_up_bias, w2_bias=down_bias)
+        gate_up, _ = self.weights(layer)
+        casts = self.moe.use_deepep_ll_kernels and casts_rows(gate_up, self.input_format)
+        rows = {"quant_dtype": torch.float8_e4m3fn, "block_shape": [BLOCK, BLOCK]} if casts else {}
+        return FusedMoEQuantConfig.make(**rows, w1_bias=gate_up_bias, w2_bias=down_bias)
 
     def apply(
         self,
@@ -158,6 +175,12 @@ class Method(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
+        # With nothing to dispatch, the modular kernel would only add a copy of the result.
+        if self._has_no_dispatch and not layer.apply_router_weight_on_input:
+            gate_up, down = self.weights(layer)
+            return functional.experts(
+                x, topk_ids, topk_weights, gate_up, down, expert_map=layer.expert_map, **self._options
+            )
         # The modular kernel reads only the shapes of the weights.
         return self.moe_kernel.apply(
             x,

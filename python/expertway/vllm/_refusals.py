@@ -1,18 +1,17 @@
 """The settings under which a layer stays with vLLM, and the activations that need not."""
 
 import inspect
+import math
 import traceback
 from typing import Any
 
 import torch
-from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
 from .._runtime._activation import Activation
 
-# These give unsorted rows with their ids, and take back weighted sums.
-_DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
+_DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "deepep_v2")
 # These packages of `vllm.models` only call the layer.
 _PLAIN_MODELS = ("deepseek_v32", "deepseek_v4", "nemotron_h", "qwen3_5", "qwen4_exp")
 _MOST_EXPERTS, _MOST_SLOTS = 2048, 32
@@ -25,6 +24,7 @@ _ACTIVATIONS: dict[str, tuple[str, float | None, float, float]] = {
     "swiglustep": ("swiglu_post_clamp", 7, 1, 0),
     "gelu": ("geglu", None, 1, 0),
     "gelu_tanh": ("geglu_tanh", None, 1, 0),
+    "situ": ("situ", None, 1, 0),
     "silu_no_mul": ("silu", None, 1, 0),
     "gelu_no_mul": ("gelu", None, 1, 0),
     "relu2_no_mul": ("relu2", None, 1, 0),
@@ -45,7 +45,6 @@ def check_settings(layer: Any) -> None:
     parallel, offload = moe.moe_parallel_config, config.offload_config
     on_cpu = current_platform.is_cpu()
     require(on_cpu or current_platform.is_cuda(), f"the platform is {current_platform.device_name}, not CUDA")
-    require(not envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT is set, and Expertway is not batch-invariant")
     require(not moe.is_lora_enabled, "LoRA is enabled, and Expertway does not apply adapters")
     require(
         parallel.all2all_backend in _DISPATCHERS
@@ -96,6 +95,15 @@ def activation_of(layer: Any) -> Activation:
     described = "the activation is {} with swiglu_limit={}, swiglu_alpha={} and swiglu_beta={}".format(name, *given)
     require(fits, f"{described}, for which Expertway has no formula")
     try:
+        if kind == "situ":
+            return _situ(layer.moe_config)
         return Activation(kind, limit=limit, alpha=alpha if kind == "swiglu_oai" else None)
     except ValueError as error:
         raise Refusal(f"{described}: {error}") from None
+
+
+def _situ(moe: Any) -> Activation:
+    """vLLM's kernel leaves the up projection alone unless its second beta is above 0."""
+    beta, linear_beta = moe.activation_situ_beta, moe.activation_situ_linear_beta
+    require(beta is not None, "the activation is situ, but the model gives no activation_situ_beta")
+    return Activation("situ", alpha=beta, limit=linear_beta if linear_beta and linear_beta > 0 else math.inf)

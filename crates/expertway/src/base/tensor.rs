@@ -145,6 +145,24 @@ impl<'a> Tensor<'a> {
         (shape, strides)
     }
 
+    /// The same matrix, or the matrices of three dimensions as one, if their rows are evenly spaced.
+    pub(crate) fn flattened(self) -> Option<Self> {
+        let ([matrices, rows, cols], [outer, inner, step]) = (self.shape, self.strides);
+        if self.rank < MAX_RANK {
+            return Some(self);
+        }
+        let row_stride = if self.span_bytes == 0 {
+            cols
+        } else if rows == 1 {
+            outer
+        } else {
+            inner
+        };
+        let is_even = matrices == 1 || self.span_bytes == 0 || rows.checked_mul(row_stride) == Some(outer);
+        let (shape, strides) = ([matrices.checked_mul(rows)?, cols, 1], [row_stride, step, 1]);
+        is_even.then_some(Self { rank: 2, shape, strides, ..self })
+    }
+
     /// `len` indices of `dim`, from `start` on.
     pub(crate) fn narrow(mut self, dim: usize, start: usize, len: usize) -> Self {
         assert!(start + len <= self.shape()[dim]);

@@ -1,6 +1,6 @@
 //! The arguments of a grouped GEMM, and their checks.
 
-use super::{GemmDesc, Projection, cpu, cuda};
+use super::{GemmDesc, Invariance, Projection, cpu, cuda};
 use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
 use crate::numeric::{DType, ScaleRule, greatest_finite};
 use crate::quant::format::InputFormat;
@@ -79,8 +79,8 @@ pub struct GemmCall<'a> {
     pub cast: Option<(Tensor<'a>, bool)>,
     /// The type that values are rounded to, where `x` is FP8.
     pub dtype: DType,
-    /// Whether a row must get the same bits however many spare rows there are, as in a layer across ranks.
-    pub batch_invariant: bool,
+    /// What a row's bits must not depend on.
+    pub invariance: Invariance,
 }
 
 impl<'a> GemmCall<'a> {
@@ -96,7 +96,7 @@ impl<'a> GemmCall<'a> {
             pre_activation: None,
             cast: None,
             dtype,
-            batch_invariant: false,
+            invariance: Invariance::None,
         }
     }
 
@@ -140,7 +140,7 @@ impl<'a> GemmCall<'a> {
             x_scales: x.scales,
             counts: counts_shaped,
             gather: x.gather,
-            batch_invariant: self.batch_invariant,
+            invariance: self.invariance,
             ..GemmDesc::new(x.matrix, projection)
         };
         let (desc, results) = self.check_activation(device, desc)?;

@@ -26,7 +26,7 @@ pub(crate) enum Store {
     #[default]
     Contiguous,
     /// To the addresses in the `u64[M]` at this address. A row whose address is 0 is left out. The device must be able
-    /// to scatter, and the GEMM be batch-invariant, with a 16-bit result and no gather.
+    /// to scatter, and the GEMM have an [`Invariance`], with a 16-bit result and no gather.
     Scatter(u64),
 }
 
@@ -69,6 +69,18 @@ impl Projection {
     }
 }
 
+/// What a row's bits must not depend on. The kernels for few rows add their sums in an order of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Invariance {
+    /// They may depend on anything in the call.
+    #[default]
+    None,
+    /// The number of spare rows, which across ranks differs between exact and worst-case sizes.
+    SpareRows,
+    /// Any other row.
+    Batch,
+}
+
 /// A grouped GEMM, `out[M, N] = epilogue(x[M, K] * weights[N, K]^T)`. N counts the weights' outputs, and K their inputs.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GemmDesc {
@@ -82,14 +94,13 @@ pub(crate) struct GemmDesc {
     /// `[1, groups]`, int32 or int64, with values not yet checked. `None` puts every row in the one group.
     pub counts: Option<Matrix>,
     pub epilogue: Epilogue,
-    /// Whether a row must get the same bits whatever M is, which rules out the small-M kernel.
-    pub batch_invariant: bool,
+    pub invariance: Invariance,
 }
 
 impl GemmDesc {
     /// One group, with no gather.
     pub fn new(x: Matrix, Projection { weights, epilogue }: Projection) -> Self {
-        Self { x, x_scales: None, gather: None, weights, counts: None, epilogue, batch_invariant: false }
+        Self { x, x_scales: None, gather: None, weights, counts: None, epilogue, invariance: Invariance::None }
     }
 
     pub fn projection(&self) -> Projection {

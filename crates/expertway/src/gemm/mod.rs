@@ -7,5 +7,6 @@ mod desc;
 mod wgrad;
 
 pub use call::{GemmCall, Operand};
+pub use desc::Invariance;
 pub(crate) use desc::{GemmDesc, Projection, Store, WgradDesc};
 pub(crate) use wgrad::WgradCall;

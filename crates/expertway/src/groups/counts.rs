@@ -11,7 +11,7 @@ pub(crate) unsafe fn read_counts(counts: &Matrix, rows: usize) -> Result<Vec<usi
         require!(count >= 0, "`counts` is {count} for expert {group}, but must not be negative");
     }
     let sum: i128 = counts.iter().copied().map(i128::from).sum();
-    require!(sum <= rows as i128, "`counts` sums to {sum}, but must sum to at most the {rows} rows of `x`");
+    require!(sum <= rows as i128, "`counts` sums to {sum}, but must sum to at most the number of rows, {rows}");
     Ok(counts.into_iter().map(|count| count as usize).collect())
 }
 

@@ -4,4 +4,6 @@ pub(crate) mod counts;
 pub(crate) mod schedule;
 
 pub(crate) use self::counts::{most_tiles, read_counts};
-pub(crate) use self::schedule::{EXTENT_BYTES, ScheduleKernel, TileTable, extents_from_counts, from_counts};
+pub(crate) use self::schedule::{
+    EXTENT_BYTES, ScheduleKernel, ScheduleParams, TileTable, UsedRows, extents_from_counts, from_counts,
+};

@@ -28,3 +28,17 @@ EW_DEVICE void scan_groups(u32* rows, u32* tiles, u32 groups, u32 tile_rows) {
     }
     __syncthreads();
 }
+
+// The group that has row or tile `index`, given each group's `first`. The index must be below the total.
+EW_DEVICE u32 group_of(u32 index, const u32* first, u32 groups) {
+    u32 group = 0, after = groups;
+    while (after - group > 1) {
+        const u32 middle = (group + after) / 2;
+        if (first[middle] <= index) {
+            group = middle;
+        } else {
+            after = middle;
+        }
+    }
+    return group;
+}

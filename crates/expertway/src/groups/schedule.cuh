@@ -44,23 +44,17 @@ struct EW_REPR_C TileTable {
     }
 };
 
-// Fills the table from the results of `scan_groups`. The whole grid calls this.
-EW_DEVICE void write_tile_table(const TileTable& table, const u32* first_row, const u32* first_tile, u32 groups) {
+// Fills the table from the results of `scan_groups`. The whole grid calls this. With a `capacity`, groups start that
+// many rows apart.
+EW_DEVICE void write_tile_table(const TileTable& table, const u32* first_row, const u32* first_tile, u32 groups,
+                                u32 capacity = 0) {
     if (table.tile_counters && blockIdx.x == 0 && threadIdx.x < 2) table.tile_counters[threadIdx.x] = 0;
     for (u32 tile = blockIdx.x * blockDim.x + threadIdx.x; tile < table.entries; tile += gridDim.x * blockDim.x) {
         SwizzleGroup swizzle = {};
         if (tile < first_tile[groups]) {
-            u32 group = 0, after = groups;
-            while (after - group > 1) {
-                const u32 middle = (group + after) / 2;
-                if (first_tile[middle] <= tile) {
-                    group = middle;
-                } else {
-                    after = middle;
-                }
-            }
-            const SwizzleGroup whole = {group, first_row[group], first_row[group + 1] - first_row[group],
-                                        first_tile[group]};
+            const u32 group = group_of(tile, first_tile, groups);
+            const SwizzleGroup whole = {group, capacity ? group * capacity : first_row[group],
+                                        first_row[group + 1] - first_row[group], first_tile[group]};
             swizzle = swizzle_group_of(tile - whole.first_tile, table.tile_rows, whole, table.swizzle_tiles);
         }
         table.swizzle_groups[tile] = swizzle;

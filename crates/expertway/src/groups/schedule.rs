@@ -1,9 +1,12 @@
 //! The table that tells a grouped GEMM which rows belong to which group, and the kernel that makes it from counts.
 
+use std::ops::RangeInclusive;
+
 use super::counts::most_tiles;
 use crate::base::{Array, Matrix, Result, Scratch};
 use crate::numeric::BLOCK;
-pub(crate) use crate::params::{ScheduleParams, TileTable};
+use crate::params::RangedTable;
+pub(crate) use crate::params::{ScheduleParams, TileTable, UsedRows};
 use crate::runtime::{Cuda, Grid, kernel};
 
 const ENTRY_BYTES: usize = 16;
@@ -38,10 +41,40 @@ impl TileTable {
 
 kernel!(ScheduleKernel for ScheduleParams => ("groups/schedule.cu", "schedule_groups", 512));
 
+impl ScheduleParams {
+    /// For the `counts` of `rows` rows, with no table yet. The rows of `out` that no group owns are filled.
+    pub fn new(counts: &Matrix, rows: usize, out: Option<&Matrix>) -> Self {
+        let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
+        Self {
+            counts: counts.into(),
+            out: out.map(Array::from).unwrap_or_default(),
+            groups,
+            rows,
+            width,
+            ..Self::default()
+        }
+    }
+
+    /// Adds a table, which stays empty unless the number of rows in use is among `rows`.
+    pub fn add(&mut self, table: TileTable, rows: RangeInclusive<usize>) {
+        let (least_rows, most_rows) = (*rows.start() as u32, *rows.end() as u32);
+        self.tables[self.table_count as usize] = RangedTable { table, least_rows, most_rows };
+        self.table_count += 1;
+    }
+
+    /// # Safety
+    /// All must be memory of this GPU that stays valid until the stream has run the call.
+    pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        let blocks = if self.extents == 0 { self.rows.div_ceil(16).clamp(1, cuda.sms) } else { 1 };
+        // SAFETY: the caller's promise.
+        unsafe { cuda.launch(ScheduleKernel, Grid { blocks, smem_bytes: 3 * (self.groups + 1) * 4 }, self) }
+    }
+}
+
 /// Fills `table` from the `counts` of `rows` rows, and the rows of `out` that no group owns.
 ///
 /// # Safety
-/// All must be memory of this GPU that stays valid until the stream has run the call.
+/// As for [`ScheduleParams::launch`].
 pub(crate) unsafe fn from_counts(
     cuda: &Cuda,
     counts: &Matrix,
@@ -49,25 +82,19 @@ pub(crate) unsafe fn from_counts(
     table: TileTable,
     out: Option<&Matrix>,
 ) -> Result<()> {
-    let (groups, rows, width) = (counts.cols as u32, rows as u32, out.map_or(0, |out| out.cols as u32));
-    let out = out.map(Array::from).unwrap_or_default();
-    let params = ScheduleParams { counts: counts.into(), out, table, extents: 0, groups, rows, width };
+    let mut params = ScheduleParams::new(counts, rows, out);
+    params.add(table, 0..=rows);
     // SAFETY: the caller's promise.
-    unsafe { launch(cuda, rows.div_ceil(16).clamp(1, cuda.sms), &params) }
+    unsafe { params.launch(cuda) }
 }
 
 /// Writes each group's extent, counting tiles of 128 rows.
 ///
 /// # Safety
-/// As for [`from_counts`].
+/// As for [`ScheduleParams::launch`].
 pub(crate) unsafe fn extents_from_counts(cuda: &Cuda, counts: &Matrix, rows: usize, extents: u64) -> Result<()> {
-    let (table, groups, rows) = (TileTable::dense(BLOCK as u32, 0), counts.cols as u32, rows as u32);
-    let params = ScheduleParams { counts: counts.into(), table, extents, groups, rows, ..Default::default() };
+    let mut params = ScheduleParams { extents, ..ScheduleParams::new(counts, rows, None) };
+    params.add(TileTable::dense(BLOCK as u32, 0), 0..=rows);
     // SAFETY: the caller's promise.
-    unsafe { launch(cuda, 1, &params) }
-}
-
-unsafe fn launch(cuda: &Cuda, blocks: u32, params: &ScheduleParams) -> Result<()> {
-    // SAFETY: the callers' promise.
-    unsafe { cuda.launch(ScheduleKernel, Grid { blocks, smem_bytes: 2 * (params.groups + 1) * 4 }, params) }
+    unsafe { params.launch(cuda) }
 }

@@ -7,7 +7,7 @@ use super::gradients::{Grouping, trained};
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Result, Tensor};
-use crate::gemm::GemmCall;
+use crate::gemm::{GemmCall, Invariance};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Pass};
 
@@ -37,23 +37,21 @@ impl Experts<'_> {
     ) -> Result<ExpertsGradients<Option<Buffer>>> {
         let (pass, dtype, Saved { pre_activation, sorted }) = (training.pass, self.x.dtype(), saved);
         let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
-        drop(self.check(pass.device)?);
-        training.check_weight("gate_up", &self.gate_up)?;
-        training.check_weight("down", &self.down)?;
+        self.check_for_training(training)?;
         Argument::new("grad", &grad, pass.device, &[dtype])?
             .shaped(self.x.shape(), "the shape of `x`")?
             .vector_rows()?;
         Argument::new("saved", &row_of_slot, pass.device, &[DType::I32])?
             .shaped(self.ids.shape(), "the shape of `ids`")?;
-        let gate_up = trained("gate_up", &self.gate_up, wanted.gate_up)?;
-        let down = trained("down", &self.down, wanted.down)?;
-        let gate_up_bias = self.gate_up_bias.filter(|_| wanted.gate_up_bias);
+        let gate_up = trained("gate_up", &self.mlp.gate_up, wanted.gate_up)?;
+        let down = trained("down", &self.mlp.down, wanted.down)?;
+        let gate_up_bias = self.mlp.gate_up_bias.filter(|_| wanted.gate_up_bias);
         let by_row = Grouping::new(counts);
         // SAFETY: the sort made the gather from slots of this shape, so it names rows of `x` and of `grad`.
         let by_token = unsafe { by_row.gathered(sorted.token_of_row.tensor()) };
         let mut gradients = ExpertsGradients::default();
 
-        if let Some(bias) = self.down_bias.filter(|_| wanted.down_bias) {
+        if let Some(bias) = self.mlp.down_bias.filter(|_| wanted.down_bias) {
             let factors =
                 pass.row_factors(sorted.token_of_row.matrix().cols, dtype, Some([self.topk_weights, row_of_slot]))?;
             gradients.down_bias = Some(training.bias_gradient(grad, by_token, Some(factors), bias)?);
@@ -68,7 +66,7 @@ impl Experts<'_> {
             Role::Down,
             training.cast_tokens(Role::Grads, grad, row_of_slot)?,
             by_token,
-            self.down,
+            self.mlp.down,
             dtype,
         )?;
         let [pre_activation_grads, weighted, topk_weight_grads] = pass.activation_gradient(ActivationGradient {
@@ -76,8 +74,8 @@ impl Experts<'_> {
             grads: activation_grads.tensor(),
             row_of_slot,
             topk_weights: self.topk_weights,
-            activation: self.activation,
-            interleaved: self.interleaved,
+            activation: self.mlp.activation,
+            interleaved: self.mlp.interleaved,
         })?;
         drop(activation_grads);
         if wanted.topk_weights {
@@ -100,7 +98,7 @@ impl Experts<'_> {
         )?;
         // The [rows, hidden] temporary comes and goes before the largest gradient is made.
         if let Some(rows) = rows {
-            let rows = training.dgrad(Role::GateUp, rows, by_row, self.gate_up, dtype)?;
+            let rows = training.dgrad(Role::GateUp, rows, by_row, self.mlp.gate_up, dtype)?;
             gradients.x = Some(pass.sum(rows.tensor(), row_of_slot, None)?);
         }
         if let Some((gate_up, columns)) = gate_up.zip(columns) {
@@ -113,7 +111,7 @@ impl Experts<'_> {
     /// Adds the down bias's term, `dot(grad[token], down_bias[id])`, to the gradient of the routing weights.
     fn topk_weights_gradient(&self, pass: Pass<'_>, topk_weight_grads: Buffer, grad: Tensor<'_>) -> Result<Buffer> {
         let dtype = self.topk_weights.dtype();
-        let Some(bias) = self.down_bias else {
+        let Some(bias) = self.mlp.down_bias else {
             return if dtype == DType::F32 {
                 Ok(topk_weight_grads)
             } else {
@@ -121,7 +119,7 @@ impl Experts<'_> {
             };
         };
         let bias = pass.copy(bias, grad.dtype(), bias.shape())?;
-        let call = GemmCall { batch_invariant: true, ..GemmCall::new(grad.into(), bias.tensor().into()) };
+        let call = GemmCall { invariance: Invariance::SpareRows, ..GemmCall::new(grad.into(), bias.tensor().into()) };
         // SAFETY: nothing is gathered, and nothing but the result is written.
         let dots = unsafe { pass.gemm(call, DType::F32) }?;
         pass.add_gathered(topk_weight_grads.tensor(), dots.tensor(), self.ids, dtype)

@@ -2,9 +2,10 @@
 
 use super::Experts;
 use super::cuda::Launches;
-use super::desc::Layer;
+use super::desc::{Layer, MlpDesc};
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
+use crate::gemm::Invariance;
 use crate::gemm::cuda::{Operands, RowOrder, fp8_rows};
 use crate::numeric::{BLOCK, DType};
 use crate::quant::formats::fp8::FP8_STEP;
@@ -34,15 +35,15 @@ fn lay_out(
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let scatters =
         device.capabilities().scatters && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
-    let layer =
-        Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, batch_invariant: true, scatters, ..*own };
+    let mlp = MlpDesc { invariance: own.mlp.invariance.max(Invariance::SpareRows), ..own.mlp };
+    let layer = Layer { x, x_scales, ids, topk_weights, mlp, most_rows, likely_rows, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
 fn casts_in_dispatch(layer: &Layer, device: &Device) -> bool {
-    Operands::of(&layer.gate_up.weights, layer.dtype, device.capabilities()).row_order().is_some()
+    Operands::of(&layer.mlp.gate_up.weights, layer.mlp.dtype, device.capabilities()).row_order().is_some()
         && layer.x.cols.is_multiple_of(FP8_STEP)
 }
 
@@ -90,7 +91,8 @@ impl Experts<'_> {
     ) -> Result<()> {
         let _caller = admit(group)?;
         let (own, inputs) = self.check(device)?;
-        let (held, local) = (own.down.weights.groups, group.local_experts());
+        self.refuse_serving_options("expert parallelism")?;
+        let (held, local) = (own.mlp.down.weights.groups, group.local_experts());
         require!(
             held == local.len(),
             "`gate_up` and `down` hold {held} experts, but must hold this rank's {}, which are {local:?}",
@@ -102,7 +104,7 @@ impl Experts<'_> {
         let dispatch = Dispatch::new(self.x, self.ids)
             .topk_weights(self.topk_weights)
             .cast(casts_in_dispatch(&own, device))
-            .extras(DispatchExtras { layer: self.number, activation: Some(self.activation), ..Default::default() });
+            .extras(DispatchExtras { layer: self.number, activation: Some(self.mlp.activation), ..Default::default() });
         let arrival = dispatch.send(group, exchange, allocate(dispatch.route_bytes(group))?)?.arrive(exchange)?;
         let extent = arrival.extent;
         let bytes = Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch));
@@ -128,12 +130,16 @@ impl Experts<'_> {
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
             };
             let launches = Launches::start(gpu, &layer, scratch)?;
-            let rows = view(if layer.scatters { results } else { launches.down.out })?.0;
+            let rows = view(if layer.scatters { results } else { launches.gemms.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
             if layer.scatters {
-                combine.run_directly(group, exchange, out, launches.down.desc.epilogue.store.row_addresses(), || {
-                    launches.multiply(gpu)
-                })
+                combine.run_directly(
+                    group,
+                    exchange,
+                    out,
+                    launches.gemms.down.desc.epilogue.store.row_addresses(),
+                    || launches.multiply(gpu),
+                )
             } else {
                 launches.multiply(gpu).and_then(|()| combine.run(group, exchange, out))
             }

@@ -1,10 +1,11 @@
 //! The layer's forward pass in training: the steps of inference, with a recipe's casts between them.
 
 use super::Experts;
+use super::desc::Layer;
 use super::recipe::Role;
 use super::training::{Held, Training};
-use crate::base::{Buffer, Result};
-use crate::gemm::{GemmCall, Operand};
+use crate::base::{Buffer, Result, require};
+use crate::gemm::{GemmCall, Invariance, Operand};
 use crate::permute::steps::Sorted;
 
 /// What [`Experts::forward_saving`] keeps for [`Experts::backward`], besides the layer's own arguments.
@@ -38,26 +39,36 @@ impl Experts<'_> {
         self.forward_pass(training, true)
     }
 
+    pub(super) fn check_for_training(&self, training: &Training<'_>) -> Result<Layer> {
+        let (layer, _) = self.check(training.pass.device)?;
+        self.refuse_serving_options("training")?;
+        training.check_weight("gate_up", &self.mlp.gate_up)?;
+        training.check_weight("down", &self.mlp.down)?;
+        require!(
+            layer.mlp.invariance != Invariance::Batch || training.recipe.is_none_or(|recipe| recipe.in_blocks),
+            "`batch_invariant` is true, but this `recipe` has one scale for the whole batch; use the block recipe"
+        );
+        Ok(layer)
+    }
+
     fn forward_pass(&self, training: &Training<'_>, saves: bool) -> Result<(Buffer, Saved)> {
         let (pass, dtype) = (training.pass, self.x.dtype());
-        let (layer, _) = self.check(pass.device)?;
-        training.check_weight("gate_up", &self.gate_up)?;
-        training.check_weight("down", &self.down)?;
-
-        let (weights, batch_invariant) = (layer.gate_up.weights, self.most_rows.is_some());
+        let layer = self.check_for_training(training)?;
+        let least = if self.most_rows.is_some() { Invariance::SpareRows } else { Invariance::None };
+        let (weights, invariance) = (layer.mlp.gate_up.weights, layer.mlp.invariance.max(least));
         let rows = self.most_rows.unwrap_or(layer.slots());
         let sorted = pass.sort(self.ids, weights.groups, rows)?;
         let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
         let pre_activation = pass.empty(dtype, &[if saves { rows } else { 0 }, weights.outputs])?;
         let x = training.cast_tokens(Role::X, self.x, row_of_slot)?;
-        let activated = training.with_weight(Role::GateUp, self.gate_up, |w| {
+        let activated = training.with_weight(Role::GateUp, self.mlp.gate_up, |w| {
             let call = GemmCall {
                 counts,
-                bias: self.gate_up_bias,
-                activation: Some((self.activation, self.interleaved)),
+                bias: self.mlp.gate_up_bias,
+                activation: Some((self.mlp.activation, self.mlp.interleaved)),
                 pre_activation: saves.then(|| pre_activation.tensor()),
                 dtype,
-                batch_invariant,
+                invariance,
                 ..GemmCall::new(Operand { gather: Some(sorted.token_of_row.tensor()), ..x.operand() }, w)
             };
             // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
@@ -72,12 +83,12 @@ impl Experts<'_> {
         })?;
         drop(x);
         let activated = training.cast_rowwise(Role::Activation, activated, counts)?;
-        let results = training.with_weight(Role::Down, self.down, |w| {
+        let results = training.with_weight(Role::Down, self.mlp.down, |w| {
             let call = GemmCall {
                 counts,
-                bias: self.down_bias,
+                bias: self.mlp.down_bias,
                 dtype,
-                batch_invariant,
+                invariance,
                 ..GemmCall::new(activated.operand(), w)
             };
             // SAFETY: nothing is gathered, and nothing but the result is written.

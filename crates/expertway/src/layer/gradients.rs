@@ -4,7 +4,7 @@ use super::pointwise::WIDTH_STEP;
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Error, Result, Tensor, TensorMut};
-use crate::gemm::{GemmCall, Operand};
+use crate::gemm::{GemmCall, Invariance, Operand};
 use crate::numeric::{BLOCK, DType};
 use crate::quant::weight::Weight;
 
@@ -96,7 +96,12 @@ impl Training<'_> {
             let out = TensorMut(result.tensor().narrow(1, first_input, part.shape()[last]));
             let padded = padded_shape(part).map(|shape| self.pass.copy(part, dtype, &shape)).transpose()?;
             self.with_weight(role, padded.as_ref().map_or(part, Buffer::tensor).transposed().into(), |w| {
-                let call = GemmCall { counts: grouping.counts, dtype, batch_invariant: true, ..GemmCall::new(rows, w) };
+                let call = GemmCall {
+                    counts: grouping.counts,
+                    dtype,
+                    invariance: Invariance::SpareRows,
+                    ..GemmCall::new(rows, w)
+                };
                 // SAFETY: a grouping vouches for its gather, and nothing but the result is written.
                 unsafe { self.pass.gemm_into(call, out) }
             })

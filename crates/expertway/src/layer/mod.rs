@@ -7,21 +7,25 @@ mod cuda;
 mod desc;
 mod expert_parallel;
 pub(crate) mod forward;
+mod gemms;
 mod gradients;
+pub(crate) mod grouped;
 pub(crate) mod linear;
+mod mlp;
 pub(crate) mod pointwise;
 pub(crate) mod recipe;
 mod steps;
 pub(crate) mod training;
 
 use self::desc::Layer;
-use crate::base::{Activation, Matrix, Result, Tensor, TensorMut, require, setters};
-use crate::gemm::Projection;
+use self::mlp::{Mlp, mlp_setters};
+use crate::base::{Matrix, Result, Tensor, TensorMut, require, setters};
 use crate::numeric::DType;
-use crate::quant::format::InputFormat;
-use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
 use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, Target, check_top_k, compute_dtypes};
+
+/// The most entries in an expert map.
+const MAX_GLOBAL_EXPERTS: usize = 1 << 24;
 
 /// Sends each token through its experts and sums the results by their weights.
 ///
@@ -32,13 +36,8 @@ pub struct Experts<'a> {
     x: Tensor<'a>,
     ids: Tensor<'a>,
     topk_weights: Tensor<'a>,
-    gate_up: Weight<'a>,
-    down: Weight<'a>,
-    activation: Activation,
-    interleaved: bool,
-    gate_up_bias: Option<Tensor<'a>>,
-    down_bias: Option<Tensor<'a>>,
-    input_format: Option<InputFormat>,
+    expert_map: Option<Tensor<'a>>,
+    mlp: Mlp<'a>,
     most_rows: Option<usize>,
     number: u32,
     exchange_sms: Option<usize>,
@@ -73,47 +72,19 @@ impl<'a> Experts<'a> {
         gate_up: impl Into<Weight<'a>>,
         down: impl Into<Weight<'a>>,
     ) -> Self {
-        let activation = Activation::default();
-        Self {
-            x,
-            ids,
-            topk_weights,
-            gate_up: gate_up.into(),
-            down: down.into(),
-            activation,
-            interleaved: false,
-            gate_up_bias: None,
-            down_bias: None,
-            input_format: None,
-            most_rows: None,
-            number: 0,
-            exchange_sms: None,
-        }
+        let mlp = Mlp::new(gate_up.into(), down.into());
+        Self { x, ids, topk_weights, expert_map: None, mlp, most_rows: None, number: 0, exchange_sms: None }
     }
+
+    mlp_setters!();
 
     setters! {
-        /// Replaces plain SwiGLU.
-        pub fn activation(activation: Activation);
-        /// Says that even rows of `gate_up` (and of its bias) are gates, and odd rows are ups.
-        pub fn interleaved(interleaved: bool);
-        /// Adds a bias, `[E, rows of gate_up]`, before the activation.
-        pub fn gate_up_bias(gate_up_bias: impl Into<Option<Tensor<'a>>>);
-        /// Adds a bias, `[E, H]`, before the routing weight is applied.
-        pub fn down_bias(down_bias: impl Into<Option<Tensor<'a>>>);
-        /// Bounds the used slots, for training with expert parallelism. It also makes the GEMMs of [`forward`](Self::forward)
-        /// batch-invariant. Inference ignores it.
+        /// Says that `ids` count more experts than the weights hold. The map gives each of those its id here, or -1.
+        pub fn expert_map(expert_map: impl Into<Option<Tensor<'a>>>);
+        /// Bounds the used slots, for training with expert parallelism. The bits of [`forward`](Self::forward) then do not
+        /// depend on the bound. Inference ignores it.
         #[doc(hidden)]
         pub fn most_rows(most_rows: Option<usize>);
-    }
-
-    /// Casts the activations that meet 4-bit weights.
-    #[must_use]
-    pub fn input_format(mut self, input_format: impl Into<Option<InputFormat>>) -> Self {
-        self.input_format = input_format.into();
-        for weight in [&mut self.gate_up, &mut self.down] {
-            weight.input_format = self.input_format.filter(|_| weight.format().takes_fp8_inputs());
-        }
-        self
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -154,52 +125,46 @@ impl<'a> Experts<'a> {
         let x = Argument::new("x", &self.x, device, compute_dtypes(device))?;
         let ids = Argument::new("ids", &self.ids, device, INDICES)?;
         let topk_weights = Argument::new("topk_weights", &self.topk_weights, device, FLOATS)?;
-        let gate_up = self.gate_up.argument(["gate_up", "gate_up.scales"], device, self.x.dtype())?;
-        let down = self.down.argument(["down", "down.scales"], device, self.x.dtype())?;
-        let gate_up_bias = Argument::optional("gate_up_bias", &self.gate_up_bias, device, FLOATS)?;
-        let down_bias = Argument::optional("down_bias", &self.down_bias, device, FLOATS)?;
+        let expert_map = Argument::optional("expert_map", &self.expert_map, device, INDICES)?;
 
         let [tokens, hidden] = x.dims(["tokens", "hidden"])?;
         let [_, top_k] = ids.dims(["tokens", "top_k"])?;
-        let [experts, _, intermediate] = down.data.dims(["experts", "hidden", "intermediate"])?;
         check_top_k(top_k)?;
         require!(
             tokens <= MAX_ROWS / top_k,
             "`x` has {tokens} tokens, but at most {} fit in one call with {top_k} slots each; split it",
             MAX_ROWS / top_k
         );
-        InputFormat::check(self.input_format, "`gate_up` or `down`", &[self.gate_up.format(), self.down.format()])?;
-        require!(
-            gate_up.scales.is_none() || intermediate.is_multiple_of(FP8_STEP),
-            "`down` has shape {:?}, but with an FP8 `gate_up` its last dimension must be a multiple of {FP8_STEP}",
-            down.data.tensor.shape()
-        );
-        let (projected, meaning) = match self.activation.is_gated() {
-            true => (intermediate.saturating_mul(2), "[experts, 2 * intermediate, hidden] for this `x` and `down`"),
-            false => (intermediate, "[experts, intermediate, hidden] for this `x`, `down` and ungated activation"),
-        };
-        let bias = |bias: Option<Argument<'_>>, width, meaning| {
-            bias.map(|bias| bias.shaped(&[experts, width], meaning)?.matrix()).transpose()
-        };
-        down.data.shaped(&[experts, hidden, intermediate], "[experts, hidden, intermediate] for this `x`")?;
-        let second = Projection::plain(down.weights()?, bias(down_bias, hidden, "[experts, hidden]")?);
-        gate_up.data.shaped(&[experts, projected, hidden], meaning)?;
-        let first =
-            Projection::plain(gate_up.weights()?, bias(gate_up_bias, projected, "[experts, rows of `gate_up`]")?);
+        let (mlp, weights) = self.mlp.check(device, self.x.dtype(), hidden)?;
+        let (slots, mut likely_rows) = (tokens * top_k, tokens * top_k);
+        if let Some(expert_map) = expert_map {
+            let [all] = expert_map.dims(["global experts"])?;
+            require!(
+                (1..=MAX_GLOBAL_EXPERTS).contains(&all),
+                "`expert_map` has {all} entries, but must have 1 to {MAX_GLOBAL_EXPERTS}"
+            );
+            // A dispatch sends a token only where it has a slot.
+            likely_rows = (slots * mlp.experts() / all).clamp(tokens, slots);
+        }
         let layer = Layer {
-            gate_up: first.activated(self.activation, self.interleaved)?,
-            down: second,
-            dtype: self.x.dtype(),
             x: x.vector_rows()?,
             x_scales: None,
             ids: ids.shaped(&[tokens, top_k], "[tokens of `x`, top_k]")?.dense()?,
+            expert_map: expert_map.map(Argument::dense).transpose()?,
             topk_weights: topk_weights.shaped(&[tokens, top_k], "the shape of `ids`")?.dense()?,
-            most_rows: tokens * top_k,
-            likely_rows: tokens * top_k,
-            batch_invariant: false,
+            mlp,
+            most_rows: slots,
+            likely_rows,
             scatters: false,
         };
-        let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];
-        Ok((layer, [x, ids, topk_weights, gate_up.data, down.data].into_iter().chain(optional.into_iter().flatten())))
+        Ok((layer, [x, ids, topk_weights].into_iter().chain(expert_map).chain(weights)))
+    }
+
+    /// Only the kernels of [`run`](Self::run) apply these.
+    pub(crate) fn refuse_serving_options(&self, purpose: &str) -> Result<()> {
+        let scale = self.mlp.output_scale;
+        require!(self.expert_map.is_none(), "`expert_map` is given, but {purpose} takes none; map the `ids` first");
+        require!(scale == 1.0, "`output_scale` is {scale}, but must be 1 in {purpose}; multiply `topk_weights` by it");
+        Ok(())
     }
 }

@@ -1,7 +1,7 @@
 //! The sort of slots by expert, and the weighted sum that undoes it, on the CPU.
 
 use crate::base::{Matrix, Result, require};
-use crate::runtime::{MAX_TOP_K, check_ids};
+use crate::runtime::{MAX_TOP_K, check_ids, valid_ids};
 
 /// The row of a slot whose id names no expert.
 pub(crate) const UNUSED: u32 = u32::MAX;
@@ -18,19 +18,27 @@ pub(crate) fn used_row(row: u32) -> Option<usize> {
 /// Sorts the used slots by expert, and returns how many each expert has.
 ///
 /// # Safety
-/// The ids must be dense and readable, with a slot for each element of `row_of_slot`.
+/// The ids and any map must be dense and readable, with a slot for each element of `row_of_slot`.
 pub(crate) unsafe fn sort(
     ids: &Matrix,
+    expert_map: Option<&Matrix>,
     experts: usize,
     token_of_row: &mut [u32],
     row_of_slot: &mut [u32],
 ) -> Result<Vec<usize>> {
     // SAFETY: the caller's promise.
-    unsafe { check_ids(ids, experts) }?;
+    unsafe { check_ids(ids, expert_map.map_or(experts, |map| map.cols)) }?;
     let mut counts = vec![0; experts];
     for (slot, expert) in row_of_slot.iter_mut().enumerate() {
         // SAFETY: the ids are dense, so a slot is an index into their first row.
-        let id = unsafe { ids.index(0, slot) };
+        let mut id = unsafe { ids.index(0, slot) };
+        if let Some(map) = expert_map {
+            let global = usize::try_from(id).ok().filter(|&id| id < map.cols);
+            // SAFETY: that is an index into the map.
+            let local = global.map_or(-1, |global| unsafe { map.index(0, global) });
+            require!(local <= experts as i64, "`expert_map` has {local} for expert {id}, but {}", valid_ids(experts));
+            id = local;
+        }
         *expert = UNUSED;
         if let Some(count) = usize::try_from(id).ok().and_then(|id| counts.get_mut(id)) {
             *count += 1;
@@ -58,6 +66,8 @@ pub(crate) struct Sum<'a> {
     pub top_k: usize,
     /// Without them, every weight is 1.
     pub weights: Option<Matrix>,
+    /// Multiplies each weight.
+    pub scale: f32,
     pub out: Matrix,
 }
 
@@ -87,6 +97,7 @@ impl Sum<'_> {
             if let Some(given) = self.weights {
                 given.read_floats(token, 0, &mut weights[..top_k]);
             }
+            weights[..top_k].iter_mut().for_each(|weight| *weight *= self.scale);
             for col in (0..out.cols).step_by(SUM_COLS) {
                 let cols = SUM_COLS.min(out.cols - col);
                 let mut sums = [0.0; SUM_COLS];

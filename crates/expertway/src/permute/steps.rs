@@ -65,12 +65,14 @@ impl Pass<'_> {
             Target::Cpu => {
                 // SAFETY: the operands were checked against views that are borrowed for this call.
                 let row_of_slot = unsafe { read_rows(&row_of_slot, rows.rows) }?;
-                let sum = Sum { rows, row_of_slot, top_k, weights, out };
+                let sum = Sum { rows, row_of_slot, top_k, weights, scale: 1.0, out };
                 // SAFETY: likewise, every used slot's row exists, and the team gives each task to one thread.
                 Team::new(sum.tasks() > 1).run(&[(sum.tasks(), &|task| unsafe { sum.run(task) })]);
             }
             // SAFETY: GPU memory that was given or allocated stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { sum::launch(gpu, &rows, &row_of_slot, weights.as_ref(), &out, false) }?,
+            Target::Cuda(gpu) => {
+                unsafe { sum::launch(gpu, &rows, &row_of_slot, (weights.as_ref(), 1.0), &out, false) }?
+            }
         }
         Ok(result)
     }
@@ -85,7 +87,7 @@ unsafe fn sort_on_cpu(ids: &Matrix, outputs: [&Matrix; 3]) -> Result<()> {
         len => unsafe { slice::from_raw_parts_mut(matrix.at::<u32>(0, 0), len) },
     });
     // SAFETY: likewise.
-    let found = unsafe { cpu::sort(ids, counts.len(), token_of_row, row_of_slot) }?;
+    let found = unsafe { cpu::sort(ids, None, counts.len(), token_of_row, row_of_slot) }?;
     token_of_row[found.iter().sum()..].fill(cpu::UNUSED);
     counts.iter_mut().zip(found).for_each(|(count, found)| *count = found as u32);
     Ok(())

@@ -18,5 +18,5 @@ pub use self::device::{Backend, Device};
 pub(crate) use self::device::{Owner, Target};
 pub(crate) use self::kernel::{Entry, Half, Kernel, kernel};
 pub use self::pass::{Allocate, Pass};
-pub(crate) use self::threads::Team;
 pub use self::threads::set_cpu_threads;
+pub(crate) use self::threads::{Phase, Team};

@@ -30,7 +30,7 @@ pub use self::select::cpu_isa;
 pub(crate) use self::tasks::Rows;
 use self::tasks::{PARALLEL_MULTIPLIES, TASKS_PER_THREAD, even_part, group_rows, read_gather};
 use self::tile::{TILE_ROWS, Tile};
-use super::desc::{Gating, GemmDesc, Projection};
+use super::desc::{Gating, GemmDesc, Invariance, Projection};
 use crate::base::{Matrix, Result};
 use crate::runtime::Team;
 
@@ -120,7 +120,8 @@ pub(super) unsafe fn run(desc: &GemmDesc, out: &Matrix) -> Result<()> {
     let x = Rows { matrix: *x, gather: unsafe { read_gather(gather, used_rows, x.rows) }? };
     let team = team_for(projection, used_rows);
     // Counts leave spare rows out. Without them, those too would decide which loops run.
-    let batch_invariant = desc.batch_invariant && desc.counts.is_none();
+    let batch_invariant =
+        desc.invariance >= if desc.counts.is_some() { Invariance::Batch } else { Invariance::SpareRows };
     // SAFETY: the weights are valid, and the counts are theirs.
     let gemm = unsafe { Gemm::new(x, projection, &counts, *out, team, batch_invariant) }?;
     // SAFETY: the counts fit the rows, and the team gives each task to one thread.

@@ -43,6 +43,17 @@ impl Gemm {
         Self { plan, table, cast: None, reorder: None, desc, out, dtype, second: false, slots: Slots::default() }
     }
 
+    /// A second launch of the same GEMM, after this one, for the tiles of another table.
+    pub fn again(&self, plan: Plan, table: TileTable) -> Self {
+        Self {
+            plan,
+            table,
+            cast: None,
+            reorder: self.reorder.map(|reorder| ReorderParams { table, ..reorder }),
+            ..*self
+        }
+    }
+
     pub fn kernel(&self) -> GemmKernel {
         GemmKernel::new(self.plan, &self.desc, self.out.dtype, self.dtype)
     }

@@ -13,11 +13,11 @@ pub(crate) use self::common::operands::{Operands, RowOrder};
 pub(crate) use self::common::params::Slots;
 pub(crate) use self::common::problem::Problem;
 pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
-pub(crate) use self::common::row_cast::{InterleaveKernel, RowCast, fp8_rows};
+pub(crate) use self::common::row_cast::{RowCast, RowCastKernel, fp8_rows};
 pub(crate) use self::kernel::GemmKernel;
 pub(crate) use self::launch::Gemm;
 pub(crate) use self::plan::Plan;
-use super::desc::GemmDesc;
+use super::desc::{GemmDesc, Invariance};
 use crate::base::{Matrix, Result, Scratch};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
 use crate::numeric::DType;
@@ -33,7 +33,8 @@ pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
         .chain(small_m)
     {
         let mut desc = *desc;
-        sources.extend(RowCast::insert(plan.row_order(), &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
+        sources
+            .extend(RowCast::insert(plan.row_order(), dtype, &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
         sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &desc, out, dtype).source()));
     }
     cuda.load(&sources)
@@ -42,7 +43,7 @@ pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
 fn choose_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Plan {
     let problem = Problem::new(&desc.projection(), desc.x.dtype, rows, cuda.capabilities());
     // The small-M kernel can neither read FP8 rows nor cast its result, which only FP8 training asks for.
-    let allows_small_m = !desc.batch_invariant && desc.x_scales.is_none() && desc.epilogue.cast.is_none();
+    let allows_small_m = desc.invariance == Invariance::None && desc.x_scales.is_none() && desc.epilogue.cast.is_none();
     Plan::choose(cuda.info(), cuda.sms, &Problem { allows_small_m, ..problem })
 }
 
@@ -63,7 +64,8 @@ fn lay_out(
         Some(_) => reserve_table(cuda, plan, rows, desc.weights.groups, scratch),
         None => TileTable::dense(plan.shape().cluster_m(), rows),
     };
-    (plan, table, RowCast::insert(plan.row_order(), desc, scratch), ReorderParams::insert(desc, table, scratch))
+    let cast = RowCast::insert(plan.row_order(), desc.x.dtype, desc, scratch);
+    (plan, table, cast, ReorderParams::insert(desc, table, scratch))
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, desc: &GemmDesc) -> usize {

@@ -24,17 +24,33 @@ impl Plan {
         }
     }
 
+    /// Those plans, and the most rows for which the first is the better on `sms` SMs.
+    fn crossover(gpu: &GpuInfo, sms: u32, problem: &Problem) -> ([Self; 2], usize) {
+        if Capabilities::of(gpu).has_wgmma {
+            let plans = sm90::Plan::candidates(gpu, problem.operands);
+            (plans.map(Self::Sm90), sm90::Plan::crossover(plans, sms, problem))
+        } else {
+            let plans = sm80::Plan::candidates(gpu, problem.operands);
+            (plans.map(Self::Sm80), sm80::Plan::crossover(plans, problem))
+        }
+    }
+
     /// The best plan on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
         let plan = if small_m::is_best(gpu, sms, problem) {
             Self::SmallM(problem.small_m_operands)
-        } else if Capabilities::of(gpu).has_wgmma {
-            Self::Sm90(sm90::Plan::choose(gpu, sms, problem))
         } else {
-            Self::Sm80(sm80::Plan::choose(gpu, problem))
+            let ([few, many], most_rows) = Self::crossover(gpu, sms, problem);
+            if problem.m <= most_rows { few } else { many }
         };
         tracing::trace!(?problem, sms, ?plan, "GEMM plan");
         plan
+    }
+
+    /// If this is the plan for many rows: the plan for few, which gives the same bits, and the most rows that it suits.
+    pub fn for_fewer_rows(self, gpu: &GpuInfo, sms: u32, problem: &Problem) -> Option<(Self, usize)> {
+        let ([few, _], most_rows) = Self::crossover(gpu, sms, problem);
+        (!self.is_small_m() && self != few).then_some((few, most_rows))
     }
 
     pub fn is_small_m(&self) -> bool {

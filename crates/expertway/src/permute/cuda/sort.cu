@@ -8,6 +8,7 @@
 
 struct EW_REPR_C SortParams {
     Array ids;
+    ExpertMap expert_map;
     TileTable table;
     u32* block_counts;  // [blocks, experts]
     u32* token_of_row;
@@ -32,11 +33,14 @@ EW_DEVICE void for_each_slot(const SortParams& p, u32 warp, const Visit& visit) 
         i64 ids[kBatch];
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) ids[i] = p.ids.integer(min(first + i * kWarpLanes + lane_index(), end - 1));
+        int experts[kBatch];
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) experts[i] = p.expert_map.expert(ids[i], p.experts);
 #pragma unroll
         for (u32 i = 0; i < kBatch; ++i) {
             if (first + i * kWarpLanes >= end) break;
             const u32 slot = first + i * kWarpLanes + lane_index();
-            visit(slot < end ? static_cast<int>(slot) : -1, slot < end ? expert_of_id(ids[i], p.experts) : -1);
+            visit(slot < end ? static_cast<int>(slot) : -1, slot < end ? experts[i] : -1);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::base::{Matrix, Result, Scratch};
 use crate::groups::TileTable;
-use crate::params::SortParams;
+use crate::params::{ExpertMap, SortParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 16;
@@ -16,6 +16,12 @@ const MOST_COUNTERS: u32 = 8192;
 
 kernel!(CountKernel for SortParams => ("permute/cuda/sort.cu", "count_slots", 32 * BLOCK_WARPS));
 kernel!(SortKernel for SortParams => ("permute/cuda/sort.cu", "sort_slots", 32 * BLOCK_WARPS));
+
+impl From<Option<Matrix>> for ExpertMap {
+    fn from(map: Option<Matrix>) -> Self {
+        map.map_or_else(Self::default, |map| Self { local_ids: (&map).into(), size: map.cols as u32 })
+    }
+}
 
 /// A sort that has its memory.
 pub(crate) struct Sort {

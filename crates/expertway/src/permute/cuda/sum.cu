@@ -7,6 +7,7 @@ struct EW_REPR_C SumParams {
     const int* row_of_slot;
     Array topk_weights;  // all 1 if left out
     Array out;
+    float scale;  // multiplies each weight
     u32 tokens;
     u32 top_k;
     u32 row_count;
@@ -29,7 +30,7 @@ EW_DEVICE void sum_slots(const SumParams& p) {
         // A row that does not exist is not read, and makes the sum NaN.
         const int own_row = static_cast<u32>(named_row) < p.row_count ? named_row : -1;
         const bool is_unused = named_row < 0 && named_row != kInvalidSlot;
-        const float own_weight = own_row >= 0 ? given_weight : is_unused ? 0.0f : __int_as_float(0x7fffffff);
+        const float own_weight = own_row >= 0 ? given_weight * p.scale : is_unused ? 0.0f : __int_as_float(0x7fffffff);
         follow_previous_kernel();
         // Streaming loads leave in L2 the rows that were written last, until their turn comes.
         float sum[8] = {};

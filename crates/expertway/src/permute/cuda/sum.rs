@@ -34,7 +34,7 @@ impl Kernel for SumKernel {
     }
 }
 
-/// `rows` is dense, and `row_of_slot` has each slot's row of it. Without `weights`, every weight is 1. It `starts_early`
+/// `rows` is dense, and `row_of_slot` has each slot's row of it. Without `weights`, every weight is 1; `scale` multiplies each. It `starts_early`
 /// if the previous kernel writes only `rows`, and has waited for those before it.
 ///
 /// # Safety
@@ -43,7 +43,7 @@ pub(crate) unsafe fn launch(
     cuda: &Cuda,
     rows: &Matrix,
     row_of_slot: &Matrix,
-    weights: Option<&Matrix>,
+    (weights, scale): (Option<&Matrix>, f32),
     out: &Matrix,
     starts_early: bool,
 ) -> Result<()> {
@@ -52,6 +52,7 @@ pub(crate) unsafe fn launch(
         row_of_slot: row_of_slot.address as u64,
         topk_weights: weights.map(Array::from).unwrap_or_default(),
         out: out.into(),
+        scale,
         tokens: out.rows as u32,
         top_k: row_of_slot.cols as u32,
         row_count: rows.rows as u32,

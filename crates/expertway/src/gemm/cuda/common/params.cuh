@@ -4,6 +4,7 @@
 #include "base/array.cuh"
 #include "groups/schedule.cuh"
 #include "numeric/scale.cuh"
+#include "permute/cuda/slots.cuh"
 #include "ptx/tma.cuh"
 #include "quant/packed/codes.cuh"
 
@@ -16,14 +17,15 @@ struct EW_REPR_C ScaleArray {
     u32 block_lines;
 
     EW_DEVICE float* of_row(u32 row) const { return data + row * line_stride; }
-    EW_DEVICE float* of_output(u32 group, u32 output) const {
-        return of_row(output / block_lines) + group * group_stride;
-    }
+    // Each group's rows may have their scales in a place of their own.
+    EW_DEVICE float* of_row(u32 group, u32 row) const { return of_row(row) + group * group_stride; }
+    EW_DEVICE float* of_output(u32 group, u32 output) const { return of_row(group, output / block_lines); }
 };
 
 // A layer's slots, where there are so few that the small-M kernel needs no sort. Otherwise `count` is 0.
 struct EW_REPR_C Slots {
     Array ids;
+    ExpertMap expert_map;
     int* rows;  // given to the GEMM that gathers, which writes each slot's row here
     u32 count;
     u32 top_k;

@@ -32,9 +32,13 @@ impl Problem {
         Self { operands, small_m_operands, m, n, k, groups, width, transposed, allows_small_m: true }
     }
 
-    /// Whether one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows leaves room for
-    /// uneven groups.
+    /// The most rows with which one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows
+    /// leaves room for uneven groups.
+    pub fn most_fitting(&self, tile_m: u32, mean_m: u32) -> usize {
+        (self.groups * mean_m as usize).max(tile_m as usize)
+    }
+
     pub fn fits(&self, tile_m: u32, mean_m: u32) -> bool {
-        self.m <= (self.groups * mean_m as usize).max(tile_m as usize)
+        self.m <= self.most_fitting(tile_m, mean_m)
     }
 }

@@ -18,11 +18,11 @@ EW_DEVICE void reorder_inputs(const ReorderParams& p) {
     follow_previous_kernel();
     const u32 tile_rows = p.table.tile_rows;
     for (u32 item = blockIdx.x; item < p.table.entries * tile_rows; item += gridDim.x) {
-        const u32 tile = item % p.table.entries;
+        const u32 tile = item / tile_rows;
         const SwizzleGroup swizzle = p.table.swizzle_groups ? p.table.swizzle_groups[tile]
                                                             : swizzle_group_of(tile, tile_rows, {0, 0, p.rows, 0});
-        const u32 within = (tile - swizzle.first_tile) * tile_rows + item / p.table.entries,
-                  row = swizzle.first_row + within;
+        if (!swizzle.rows) break;
+        const u32 within = item - swizzle.first_tile * tile_rows, row = swizzle.first_row + within;
         if (within >= swizzle.rows) continue;
         const u16* source = p.x.row<u16>(p.token_of_row ? p.token_of_row[row] : row);
         const u32* positions = p.packed.positions_of(swizzle.group);

@@ -30,8 +30,10 @@ impl ReorderParams {
     /// # Safety
     /// As for [`Gemm::launch`](crate::gemm::cuda::Gemm::launch).
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
+        // With an odd number of blocks, the first rows of the tiles fall to different ones.
+        let blocks = self.rows.min(8 * cuda.sms - 1) | 1;
         // SAFETY: the caller's promise.
-        unsafe { cuda.launch(ReorderKernel, Grid { blocks: self.rows.clamp(1, 8 * cuda.sms), smem_bytes: 0 }, self) }
+        unsafe { cuda.launch(ReorderKernel, Grid { blocks, smem_bytes: 0 }, self) }
     }
 }
 

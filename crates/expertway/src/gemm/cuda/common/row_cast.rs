@@ -1,63 +1,85 @@
-//! The cast of a GEMM's rows to the FP8 that its plan reads.
+//! The cast of a GEMM's rows to the type and order that its plan reads.
 
 use expertway_jit::Source;
 
 use super::operands::RowOrder;
 use crate::base::{Array, Matrix, Result, Scales, Scratch};
 use crate::gemm::desc::GemmDesc;
+use crate::groups::UsedRows;
 use crate::numeric::{BLOCK, DType};
-use crate::params::InterleaveParams;
+use crate::params::RowCastParams;
 use crate::quant::cast;
 use crate::runtime::{Cuda, Grid, Kernel, kernel};
 
 const THREADS: u32 = 256;
-/// The inputs that a thread of the interleaving kernel takes.
+/// The inputs that a thread takes.
 const THREAD_INPUTS: usize = 16;
 const BLOCKS_PER_SM: u32 = 64;
+/// Where most rows may be unused, blocks that find none must not come in several waves.
+const RESIDENT_BLOCKS_PER_SM: u32 = 6;
 
-kernel!(InterleaveKernel for InterleaveParams => ("gemm/cuda/common/interleave.cu", "interleave_rows", THREADS));
+kernel!(RowCastKernel for RowCastParams => ("gemm/cuda/common/row_cast.cu", "cast_used_rows", THREADS));
 
 #[derive(Clone, Copy)]
 pub(crate) struct RowCast {
-    order: RowOrder,
+    order: Option<RowOrder>,
     source: Matrix,
     data: Matrix,
     scales: Scales,
+    used: Option<UsedRows>,
 }
 
 impl RowCast {
-    /// If the plan of `desc` reads FP8 rows in some `order`, and those are not what `desc` has, takes memory for them and
-    /// makes them the GEMM's rows. FP8 rows that `desc` already has are in the natural order.
-    pub fn insert(order: Option<RowOrder>, desc: &mut GemmDesc, scratch: &mut Scratch) -> Option<Self> {
-        let (source, order) = (desc.x, order.filter(|&order| desc.x_scales.is_none() || order != RowOrder::Natural)?);
-        let (data, scales) = fp8_rows(scratch, order, source.rows, source.cols, desc.gather.is_some());
-        let scales = desc.x_scales.unwrap_or(scales);
-        (desc.x, desc.x_scales) = (data, Some(scales));
-        Some(Self { order, source, data, scales })
+    /// If the rows of `desc` are not what its plan reads, takes memory for those and makes them the GEMM's rows. The plan
+    /// reads FP8 in some `order`, or else `dtype`. FP8 rows that `desc` already has are in the natural order.
+    pub fn insert(order: Option<RowOrder>, dtype: DType, desc: &mut GemmDesc, scratch: &mut Scratch) -> Option<Self> {
+        let (source, given) = (desc.x, desc.x_scales);
+        let (data, scales) = match (order, given) {
+            (None, None) | (Some(RowOrder::Natural), Some(_)) => return None,
+            (None, Some(scales)) => (scratch.matrix(dtype, source.rows, source.cols), scales),
+            (Some(order), _) => fp8_rows(scratch, order, source.rows, source.cols, desc.gather.is_some()),
+        };
+        let scales = given.unwrap_or(scales);
+        (desc.x, desc.x_scales) = (data, order.map(|_| scales));
+        Some(Self { order, source, data, scales, used: None })
+    }
+
+    /// The same cast of only the `used` rows.
+    pub fn only(self, used: UsedRows) -> Self {
+        Self { used: Some(used), ..self }
+    }
+
+    /// Whether it is a cast that `ew.cast` makes too.
+    fn is_plain(&self) -> bool {
+        self.order == Some(RowOrder::Natural) && self.used.is_none()
     }
 
     pub fn source(&self) -> Source {
-        match self.order {
-            RowOrder::Natural => cast::cuda::source(self.source.dtype),
-            RowOrder::Interleaved => InterleaveKernel.source(),
-        }
+        if self.is_plain() { cast::cuda::source(self.source.dtype) } else { RowCastKernel.source() }
     }
 
     /// # Safety
     /// The rows and the scratch must be memory of this GPU that stays valid until the stream has run the call.
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
-        let Self { order, source, data, scales } = self;
-        if *order == RowOrder::Natural {
+        let Self { order, source, data, scales, used } = self;
+        if self.is_plain() {
             // SAFETY: the caller's promise.
             return unsafe { cast::cuda::cast_rows(cuda, source, data, scales) };
         }
-        let (rows, inputs) = (source.rows as u32, source.cols as u32);
-        let params =
-            InterleaveParams { x: Array::from(source), out: data.into(), scales: Some(*scales).into(), rows, inputs };
+        let params = RowCastParams {
+            x: Array::from(source),
+            out: data.into(),
+            scales: Some(*scales).into(),
+            used: used.unwrap_or_default(),
+            rows: source.rows as u32,
+            inputs: source.cols as u32,
+            interleaves: (*order == Some(RowOrder::Interleaved)).into(),
+        };
         let threads = source.rows * source.cols.next_multiple_of(BLOCK) / THREAD_INPUTS;
-        let blocks = threads.div_ceil(THREADS as usize).clamp(1, (BLOCKS_PER_SM * cuda.sms) as usize) as u32;
+        let most_blocks = cuda.sms * if used.is_some() { RESIDENT_BLOCKS_PER_SM } else { BLOCKS_PER_SM };
+        let blocks = threads.div_ceil(THREADS as usize).clamp(1, most_blocks as usize) as u32;
         // SAFETY: the caller's promise.
-        unsafe { cuda.launch(InterleaveKernel, Grid { blocks, smem_bytes: 0 }, &params) }
+        unsafe { cuda.launch(RowCastKernel, Grid { blocks, smem_bytes: 0 }, &params) }
     }
 }
 

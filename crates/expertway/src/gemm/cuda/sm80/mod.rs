@@ -33,9 +33,9 @@ impl Plan {
         })
     }
 
-    pub fn choose(gpu: &GpuInfo, problem: &Problem) -> Self {
-        let [few, many] = Self::candidates(gpu, problem.operands);
-        if problem.fits(few.tile_m, few.tile_m / 2) { few } else { many }
+    /// The most rows for which the first of these is the better.
+    pub fn crossover([few, many]: [Self; 2], problem: &Problem) -> usize {
+        if few == many { usize::MAX } else { problem.most_fitting(few.tile_m, few.tile_m / 2) }
     }
 
     pub fn shape(&self) -> Shape {

@@ -60,12 +60,16 @@ impl Plan {
         }
     }
 
-    pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
-        let [few, many] = Self::candidates(gpu, problem.operands);
+    /// The most rows for which the first of these is the better.
+    pub fn crossover([few, many]: [Self; 2], sms: u32, problem: &Problem) -> usize {
         let mean_m = if few.schedule == KernelSchedule::PingPong { few.tile_m / 2 } else { few.tile_m * 3 / 4 };
         // Grouped FP8 uses no clusters: each group's last cluster would be partly idle.
         let wastes_rows = problem.operands.row_order() == Some(RowOrder::Natural) && problem.groups > 1;
-        if problem.fits(few.tile_m, mean_m) || wastes_rows || sms < many.shape().cluster_blocks { few } else { many }
+        if wastes_rows || sms < many.shape().cluster_blocks {
+            usize::MAX
+        } else {
+            problem.most_fitting(few.tile_m, mean_m)
+        }
     }
 
     /// Under a budget, a second block for an SM would be placed on another SM.

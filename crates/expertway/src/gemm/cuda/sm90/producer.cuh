@@ -68,7 +68,7 @@ struct ScaleCopier {
     EW_DEVICE ScaleCopier(const GemmParams& p, const Tile& tile) {
         if constexpr (!kIsFp8<Cfg>) return;
         const u32 row = tile.first_row + min(thread(), tile.rows - 1);
-        row_source = p.x.scales.of_row(Cfg::kGathers ? p.x.gather[row] : row);
+        row_source = Cfg::kGathers ? p.x.scales.of_row(tile.group, p.x.gather[row]) : p.x.scales.of_row(row);
 #pragma unroll
         for (u32 i = 0; i < kRounds && !kIsPacked<Cfg>; ++i) {
             weight_source[i] = p.weights.scales.of_output(

@@ -1,7 +1,6 @@
 // Which tile a block of the small-M kernel takes. One that has none gets no rows.
 #pragma once
 #include "gemm/cuda/small_m/tile.cuh"
-#include "permute/cuda/slots.cuh"
 
 // A table for taller tiles serves too: each of its entries then stands for several.
 EW_DEVICE SmallTile tile_of_table(const Schedule& schedule) {
@@ -23,13 +22,12 @@ EW_DEVICE SmallTile tile_of_slots(const GemmParams& p) {
     const u32 lane = lane_index(), slot = blockIdx.x / p.schedule.n_tiles;
     const u32 n_tile = blockIdx.x % p.schedule.n_tiles;
     const i64 id = lane < slots.count ? slots.ids.integer<true>(lane) : -1;
-    const u32 own = id >= 0 && id < slots.groups ? static_cast<u32>(id) : slots.groups;
+    const int expert = slots.expert_map.expert<true>(id, slots.groups);
+    const u32 own = expert >= 0 ? expert : slots.groups;
     const u32 group = __shfl_sync(kAllLanes, own, slot), same = __ballot_sync(kAllLanes, own == group);
     const u32 rank = __popc(same & ((1u << slot) - 1)), row = __popc(__ballot_sync(kAllLanes, own < group)) + rank;
     const bool is_used = group < slots.groups;
-    if (slots.rows && n_tile == 0 && threadIdx.x == slot) {
-        slots.rows[slot] = is_used ? static_cast<int>(row) : expert_of_id(id, slots.groups);
-    }
+    if (slots.rows && n_tile == 0 && threadIdx.x == slot) slots.rows[slot] = is_used ? static_cast<int>(row) : expert;
     u32 rest = same >> slot << slot;
     const u32 rows = is_used && rank % kSmallTileM == 0 ? min(__popc(rest), kSmallTileM) : 0;
 #pragma unroll
