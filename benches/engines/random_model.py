@@ -48,6 +48,8 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 def config(format: str, layers: int) -> dict[str, Any]:
     settings = QUANTIZATION[format]
+    if format == "fp8":
+        settings = settings | {"modules_to_not_convert": [f"model.layers.{n}.mlp.gate" for n in range(layers)]}
     return CONFIG | {"num_hidden_layers": layers} | ({"quantization_config": settings} if settings else {})
 
 

@@ -20,8 +20,8 @@ import random_model
 import torch
 from vllm_engine import Engine
 
-# Of the RMS difference between the two engines' log-probabilities, over their standard deviation. In FP8, a difference in
-# the last bit of an activation can change its cast.
+# Of the RMS difference between the two engines' log-probabilities, over their standard deviation. In FP8, a
+# difference in the last bit of an activation can change its cast.
 TOLERANCES = {"bf16": 2**-4, "int4": 2**-4, "fp8": 2**-3}
 # An engine's cache, activations and context.
 OTHER_GIGABYTES = 6
