@@ -54,7 +54,11 @@ def test_sorted_and_padded_rows(device, format, counts):
     data = Data(device)
     call, rows, want = grouped(format, data, counts, biases=True)
     got = ew.grouped_experts(rows, **call)
-    assert_matches(got, want(rows), format)
+    if counts == TINY and call["input_format"]:
+        # The smallest batches keep their activations in 16 bits.
+        assert_same_bits(got, ew.grouped_experts(rows, **call | {"input_format": None}))
+    else:
+        assert_matches(got, want(rows), format)
 
     weights, mask = data.normal(len(rows), dtype=F32), used(call["counts"])
     got = ew.grouped_experts(rows, **call, row_weights=weights, output_scale=2.5, batch_invariant=True)

@@ -11,6 +11,7 @@ import torch
 import expertway as ew
 from support import quantized, reference
 from support.formats import every_format, layer_in, weights_of
+from support.low_bit import MXFP4, NVFP4, Kind, random_parts
 from support.problems import BF16, DEVICES_AND_DTYPES, F16, F32, Data, assert_same_step, differentiate, memcheck
 from support.reference import assert_same_bits
 
@@ -91,9 +92,34 @@ def test_a_token_has_the_same_bits_in_every_batch(device, format, dtype):
     layer, decoded = layer_in(format, Data(device, dtype), T=most, H=hidden, I=272, E=8, biases=True)
     whole = ew.experts(**layer, batch_invariant=True)
     quantized.assert_matches(whole[:9], quantized.experts(**batch(decoded, slice(9))))
+    # A difference in the last bit of an FP32 sum shows in only one of many results.
+    for first in range(0, 512 * (device == "cuda"), 4):
+        assert_same_bits(
+            ew.experts(**batch(layer, slice(first, first + 4)), batch_invariant=True), whole[first : first + 4]
+        )
     for size in (1, 2, 3, 5, 8, 16, 17, 33, 64, 65, 97, 128, 250, 511, 1000, 2047, 4096):
         for tokens in (slice(size), slice(most - size - 1, most - 1)) if size < most else ():
             assert_same_bits(ew.experts(**batch(layer, tokens), batch_invariant=True), whole[tokens])
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "gelu"])
+@pytest.mark.parametrize(
+    ("kind", "scale"), [(MXFP4, 100), (NVFP4, 0x20), (Kind("int4", -1, "integer", F32), None)], ids=str
+)
+def test_scales_that_cannot_be_folded_keep_a_tokens_bits(device, kind, scale, activation):
+    """One such scale changes how its neighbours' sums are added."""
+    data = Data(device)
+    layer = data.layer(T=200, H=392, I=200, E=4, activation=activation, interleaved=activation == "swiglu_oai")
+    for name in ("gate_up", "down"):
+        parts = random_parts(data.generator, kind, *layer[name].shape)
+        if scale is not None:
+            parts.scales.view(torch.uint8)[torch.rand(parts.scales.shape, generator=data.generator) < 1e-3] = scale
+        layer[name] = parts.weight(device)
+    layer |= {"input_format": "fp8", "batch_invariant": True}
+    whole = ew.experts(**layer)
+    for first in range(0, 200, 4):
+        assert_same_bits(ew.experts(**batch(layer, slice(first, first + 4))), whole[first : first + 4])
 
 
 def test_without_the_option_bits_depend_on_the_batch(device):

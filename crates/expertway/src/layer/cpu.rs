@@ -4,7 +4,6 @@ use std::{ptr::with_exposed_provenance_mut, slice};
 
 use super::desc::{Layer, MlpDesc};
 use crate::base::{Matrix, Result, Scratch};
-use crate::gemm::Invariance;
 use crate::gemm::cpu::{Gemm, Rows, team_for};
 use crate::permute::cpu::{Sum, sort};
 use crate::runtime::Phase;
@@ -52,7 +51,7 @@ pub(super) unsafe fn multiply(
     [activations, results]: [Matrix; 2],
     last: Phase<'_>,
 ) -> Result<()> {
-    let (team, batch_invariant) = (team_for(&mlp.gate_up, counts.iter().sum()), mlp.invariance == Invariance::Batch);
+    let (team, batch_invariant) = (team_for(&mlp.gate_up, counts.iter().sum()), mlp.batch_invariant);
     let activated = Rows { matrix: activations, gather: None };
     // SAFETY: the caller's promise.
     let gate_up = unsafe { Gemm::new(x, &mlp.gate_up, counts, activations, team, batch_invariant) }?;

@@ -68,7 +68,7 @@ impl Launches {
     /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
     /// has run the call.
     pub unsafe fn start(cuda: &Cuda, layer: &Layer, scratch: usize) -> Result<Self> {
-        let launches = Self::lay_out(cuda, layer, layer.mlp.plans(cuda, layer.likely_rows), &mut Scratch::at(scratch));
+        let launches = Self::lay_out(cuda, layer, plans(cuda, layer), &mut Scratch::at(scratch));
         if layer.x.rows == 0 {
             return Ok(launches);
         }
@@ -95,8 +95,12 @@ impl Launches {
     }
 }
 
+fn plans(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
+    layer.mlp.plans(cuda, layer.likely_rows, layer.allows_small_m)
+}
+
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
-    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, layer.mlp.plans(cuda, layer.likely_rows), scratch))
+    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plans(cuda, layer), scratch))
 }
 
 /// The kernels that these weights need at any number of tokens. Between two pairs of plans lies one that mixes them.

@@ -1,7 +1,7 @@
 //! A layer, as the back ends are given it.
 
 use crate::base::{Matrix, Scales};
-use crate::gemm::{Invariance, Projection};
+use crate::gemm::Projection;
 use crate::numeric::DType;
 
 /// An [`Mlp`](super::mlp::Mlp) whose weights have been checked.
@@ -12,7 +12,7 @@ pub(crate) struct MlpDesc {
     pub gate_up: Projection,
     pub down: Projection,
     pub output_scale: f32,
-    pub invariance: Invariance,
+    pub batch_invariant: bool,
 }
 
 impl MlpDesc {
@@ -39,7 +39,9 @@ pub(crate) struct Layer {
     pub most_rows: usize,
     /// About this many are, which only guides the plan.
     pub likely_rows: usize,
-    /// Whether a GPU's down GEMM writes each row to an address of its own, for a direct combine. It needs an invariance.
+    /// Across ranks it is not, since the bits must be the same with exact and with worst-case sizes.
+    pub allows_small_m: bool,
+    /// Whether a GPU's down GEMM writes each row to an address of its own, for a direct combine. That needs tiles.
     pub scatters: bool,
 }
 

@@ -2,10 +2,9 @@
 
 use super::Experts;
 use super::cuda::Launches;
-use super::desc::{Layer, MlpDesc};
+use super::desc::Layer;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
-use crate::gemm::Invariance;
 use crate::gemm::cuda::{Operands, RowOrder, fp8_rows};
 use crate::numeric::{BLOCK, DType};
 use crate::quant::formats::fp8::FP8_STEP;
@@ -35,8 +34,8 @@ fn lay_out(
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let scatters =
         device.capabilities().scatters && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
-    let mlp = MlpDesc { invariance: own.mlp.invariance.max(Invariance::SpareRows), ..own.mlp };
-    let layer = Layer { x, x_scales, ids, topk_weights, mlp, most_rows, likely_rows, scatters, ..*own };
+    let layer =
+        Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
     (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
 }

@@ -45,7 +45,7 @@ impl Experts<'_> {
         training.check_weight("gate_up", &self.mlp.gate_up)?;
         training.check_weight("down", &self.mlp.down)?;
         require!(
-            layer.mlp.invariance != Invariance::Batch || training.recipe.is_none_or(|recipe| recipe.in_blocks),
+            !layer.mlp.batch_invariant || training.recipe.is_none_or(|recipe| recipe.in_blocks),
             "`batch_invariant` is true, but this `recipe` has one scale for the whole batch; use the block recipe"
         );
         Ok(layer)
@@ -55,7 +55,8 @@ impl Experts<'_> {
         let (pass, dtype) = (training.pass, self.x.dtype());
         let layer = self.check_for_training(training)?;
         let least = if self.most_rows.is_some() { Invariance::SpareRows } else { Invariance::None };
-        let (weights, invariance) = (layer.mlp.gate_up.weights, layer.mlp.invariance.max(least));
+        let (weights, invariance) =
+            (layer.mlp.gate_up.weights, if layer.mlp.batch_invariant { Invariance::Batch } else { least });
         let rows = self.most_rows.unwrap_or(layer.slots());
         let sorted = pass.sort(self.ids, weights.groups, rows)?;
         let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());

@@ -4,8 +4,8 @@ use expertway_jit::Source;
 
 use super::desc::MlpDesc;
 use crate::base::{Matrix, Result, Scales, Scratch};
+use crate::gemm::GemmDesc;
 use crate::gemm::cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, fp8_rows};
-use crate::gemm::{GemmDesc, Invariance};
 use crate::groups::TileTable;
 use crate::numeric::ScaleRule;
 use crate::runtime::{Cuda, MAX_ROWS};
@@ -31,22 +31,22 @@ pub(super) struct Gemms {
 
 impl MlpDesc {
     /// The gate/up and the down GEMM of `rows` rows.
-    pub fn problems(&self, cuda: &Cuda, rows: usize) -> [Problem; 2] {
-        let allows_small_m = self.invariance == Invariance::None;
+    pub fn problems(&self, cuda: &Cuda, rows: usize, allows_small_m: bool) -> [Problem; 2] {
         [&self.gate_up, &self.down].map(|projection| Problem {
             allows_small_m,
+            batch_invariant: self.batch_invariant,
             ..Problem::new(projection, self.dtype, rows, cuda.capabilities())
         })
     }
 
-    pub fn plans(&self, cuda: &Cuda, rows: usize) -> [Plan; 2] {
-        self.problems(cuda, rows).map(|problem| Plan::choose(cuda.info(), cuda.sms, &problem))
+    pub fn plans(&self, cuda: &Cuda, rows: usize, allows_small_m: bool) -> [Plan; 2] {
+        self.problems(cuda, rows, allows_small_m).map(|problem| Plan::choose(cuda.info(), cuda.sms, &problem))
     }
 
     /// Pairs of plans that between them have every plan that these weights can get.
-    pub fn all_plans(&self, cuda: &Cuda) -> [[Plan; 2]; 3] {
-        [(1, Invariance::None), (1, Invariance::Batch), (MAX_ROWS, Invariance::Batch)]
-            .map(|(rows, invariance)| Self { invariance, ..*self }.plans(cuda, rows))
+    pub fn all_plans(&self, cuda: &Cuda) -> [[Plan; 2]; 4] {
+        let small_m = |batch_invariant| Self { batch_invariant, ..*self }.plans(cuda, 1, true);
+        [small_m(false), small_m(true), self.plans(cuda, 1, false), self.plans(cuda, MAX_ROWS, false)]
     }
 }
 

@@ -3,7 +3,7 @@
 
 use super::desc::MlpDesc;
 use crate::base::{Activation, Result, Tensor, require};
-use crate::gemm::{Invariance, Projection};
+use crate::gemm::Projection;
 use crate::numeric::DType;
 use crate::quant::format::InputFormat;
 use crate::quant::formats::fp8::FP8_STEP;
@@ -119,7 +119,7 @@ impl<'a> Mlp<'a> {
             gate_up: first.activated(self.activation, self.interleaved)?,
             down: second,
             output_scale,
-            invariance: if self.batch_invariant { Invariance::Batch } else { Invariance::None },
+            batch_invariant: self.batch_invariant,
         };
         let optional = [gate_up.scales, down.scales, gate_up.packed, down.packed, gate_up_bias, down_bias];
         Ok((desc, [gate_up.data, down.data].into_iter().chain(optional.into_iter().flatten())))

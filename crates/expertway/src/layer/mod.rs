@@ -155,6 +155,7 @@ impl<'a> Experts<'a> {
             mlp,
             most_rows: slots,
             likely_rows,
+            allows_small_m: true,
             scatters: false,
         };
         Ok((layer, [x, ids, topk_weights].into_iter().chain(expert_map).chain(weights)))

@@ -97,7 +97,8 @@ impl Kernel for GemmKernel {
         let mut plans = Vec::new();
         for operands in Operands::all(Capabilities::of(gpu)) {
             plans.extend(Plan::candidates(gpu, operands));
-            plans.extend(small_m::exists(gpu, operands).then_some(Plan::SmallM(operands)));
+            let small_m = [false, true].map(|in_order| small_m::Plan { operands, in_order });
+            plans.extend(small_m.into_iter().filter(|plan| plan.exists(gpu)).map(Plan::SmallM));
         }
         plans.dedup();
         let variants = |plan: Plan| {
@@ -117,7 +118,7 @@ impl Kernel for GemmKernel {
 
     fn least_blocks(&self) -> u32 {
         match self.plan {
-            Plan::SmallM(operands) => small_m::sm_blocks(operands),
+            Plan::SmallM(plan) => plan.sm_blocks(),
             Plan::Sm80(_) => 1,
             Plan::Sm90(plan) => plan.sm_blocks,
         }
@@ -131,7 +132,7 @@ impl Kernel for GemmKernel {
         let Self { plan, element, transposed, gathers, gating, other_nonlinearities, output } = *self;
         let (shape, Operands { main_loop, quant }) = (plan.shape(), plan.operands());
         let (family, file, own_config) = match plan {
-            Plan::SmallM(_) => ("small_m", "gemm/cuda/small_m/gemm.cu", String::new()),
+            Plan::SmallM(plan) => ("small_m", "gemm/cuda/small_m/gemm.cu", plan.config()),
             Plan::Sm80(plan) => ("sm80", "gemm/cuda/sm80/gemm.cu", plan.config()),
             Plan::Sm90(plan) => ("sm90", "gemm/cuda/sm90/gemm.cu", plan.config()),
         };
@@ -145,6 +146,7 @@ impl Kernel for GemmKernel {
         let schedule = if let Plan::Sm90(plan) = plan { format!("_{:?}", plan.schedule) } else { String::new() };
         let suffixes = [
             (true, weights.as_str()),
+            (matches!(plan, Plan::SmallM(plan) if plan.in_order), "_in_order"),
             (transposed, "_transposed"),
             (gathers, "_gather"),
             (gating != Gating::None, "_glu"),

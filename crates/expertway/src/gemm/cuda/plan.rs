@@ -10,7 +10,7 @@ use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Plan {
-    SmallM(Operands),
+    SmallM(small_m::Plan),
     Sm80(sm80::Plan),
     Sm90(sm90::Plan),
 }
@@ -37,8 +37,8 @@ impl Plan {
 
     /// The best plan on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
-        let plan = if small_m::is_best(gpu, sms, problem) {
-            Self::SmallM(problem.small_m_operands)
+        let plan = if let Some(plan) = small_m::Plan::choose(gpu, sms, problem) {
+            Self::SmallM(plan)
         } else {
             let ([few, many], most_rows) = Self::crossover(gpu, sms, problem);
             if problem.m <= most_rows { few } else { many }
@@ -59,7 +59,7 @@ impl Plan {
 
     pub fn operands(&self) -> Operands {
         match *self {
-            Self::SmallM(operands)
+            Self::SmallM(small_m::Plan { operands, .. })
             | Self::Sm80(sm80::Plan { operands, .. })
             | Self::Sm90(sm90::Plan { operands, .. }) => operands,
         }
@@ -81,7 +81,7 @@ impl Plan {
     /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
     pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
         match self {
-            Self::SmallM(operands) => sms * small_m::sm_blocks(*operands),
+            Self::SmallM(plan) => sms * plan.sm_blocks(),
             Self::Sm80(plan) => plan.resident_blocks(gpu, sms),
             Self::Sm90(plan) => plan.resident_blocks(gpu, sms),
         }
@@ -116,6 +116,7 @@ mod tests {
                 width,
                 transposed: false,
                 allows_small_m: false,
+                batch_invariant: false,
             },
         )
     }

@@ -7,10 +7,8 @@ use expertway_jit::Source;
 
 use super::desc::GroupedLayer;
 use crate::base::{Array, Matrix, Result, Scales, Scratch};
-use crate::gemm::Invariance;
 use crate::gemm::cuda::{Gemm, Plan, RowCastKernel, reserve_table};
 use crate::groups::{ScheduleKernel, ScheduleParams, UsedRows};
-use crate::layer::desc::MlpDesc;
 use crate::layer::gemms::{Gemms, Input};
 use crate::numeric::DType;
 use crate::params::WeighParams;
@@ -37,7 +35,7 @@ impl Launches {
         let mut schedule = ScheduleParams::new(&layer.counts, rows, Some(out));
         (schedule.used, schedule.own_rows) = (used, gather.address as u64);
 
-        let problems = layer.mlp.problems(cuda, rows);
+        let problems = layer.mlp.problems(cuda, rows, false);
         let fewer =
             [0, 1].map(|i| layer.capacity.and_then(|_| plans[i].for_fewer_rows(cuda.info(), cuda.sms, &problems[i])));
         let mut table = |plan, least, most| {
@@ -67,10 +65,9 @@ impl Launches {
     }
 }
 
-/// The small-M kernel would cast FP8 rows a second time.
+/// The small-M kernel reads only 16-bit rows.
 fn plans(cuda: &Cuda, layer: &GroupedLayer) -> [Plan; 2] {
-    let invariance = if layer.scales.is_some() { Invariance::Batch } else { layer.mlp.invariance };
-    MlpDesc { invariance, ..layer.mlp }.plans(cuda, layer.x.rows)
+    layer.mlp.plans(cuda, layer.x.rows, layer.scales.is_none())
 }
 
 pub(super) fn scratch_bytes(cuda: &Cuda, layer: &GroupedLayer) -> usize {

@@ -108,9 +108,13 @@ struct Int4Fp8Decoder : Fp8DecoderBase {
 
     static EW_DEVICE float scale(const PackedParams& packed, u32 address) { return packed.widen(load_staged(address)); }
 
+    static EW_DEVICE u32 group_of_zero(const PackedParams& packed, u32 zero) {
+        return (packed.zeros == Zeros::kInteger ? __float_as_uint(packed.widen(zero) + 0x1p23f) & 0xff : 8) * kEachByte;
+    }
+
     static EW_DEVICE u32 load_group(const PackedParams& packed, u32 address, u32 half_bytes, u32) {
         if (packed.zeros != Zeros::kInteger) return 8 * kEachByte;
-        return (__float_as_uint(scale(packed, address + 2 * half_bytes) + 0x1p23f) & 0xff) * kEachByte;
+        return group_of_zero(packed, load_staged(address + 2 * half_bytes));
     }
 
     static EW_DEVICE void decode_word(u32 (&codes)[2], u32 word, u32 zeros, u32) {

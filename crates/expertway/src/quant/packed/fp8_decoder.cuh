@@ -12,7 +12,8 @@ constexpr u32 kEachByte = 0x01010101, kSigns = 0x80 * kEachByte;
 // - `load_group(packed, address, half_bytes, slice)`: what an output's words share in `kGroupSlices` slices. `address`
 //   is that of its staged scales, of which a packed k-block's take `half_bytes`.
 // - `decode_word(codes, word, group, slice)`.
-// - With `kPerGroup`, `scale(packed, address)`, which multiplies a k-block's sums.
+// - With `kPerGroup`, `scale(packed, address)`, which multiplies a k-block's sums, and `group_of_zero(packed, bits)`,
+//   which makes from a stored zero what `load_group` gives. Byte scales are their own group.
 //
 // Byte scales are instead folded into the codes, if they all lie from `kLeastScale` to `kGreatestScale`. Otherwise each
 // group is multiplied alone. `decode_alone(codes, word, scale, group)` then gives the codes of one `group` of a slice,
@@ -21,3 +22,9 @@ struct Fp8DecoderBase : DecoderBase {
     using Weight = E4M3;
     static constexpr u32 kBits = 4;
 };
+
+// Has one of `kSigns` set if any of these four byte scales cannot be folded.
+template <class Decoder>
+EW_DEVICE u32 outside_folding(u32 scales) {
+    return scales - Decoder::kLeastScale * kEachByte | Decoder::kGreatestScale * kEachByte - scales;
+}

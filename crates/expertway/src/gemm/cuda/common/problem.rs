@@ -20,6 +20,8 @@ pub(crate) struct Problem {
     /// Whether the weights are stored as `[K, N]`.
     pub transposed: bool,
     pub allows_small_m: bool,
+    /// Whether a row must get the same bits whatever `m` is.
+    pub batch_invariant: bool,
 }
 
 impl Problem {
@@ -29,7 +31,18 @@ impl Problem {
         let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
         let operands = Operands::of(weights, dtype, capabilities);
         let small_m_operands = Operands::new(MainLoop::of(weights, dtype), capabilities);
-        Self { operands, small_m_operands, m, n, k, groups, width, transposed, allows_small_m: true }
+        Self {
+            operands,
+            small_m_operands,
+            m,
+            n,
+            k,
+            groups,
+            width,
+            transposed,
+            allows_small_m: true,
+            batch_invariant: false,
+        }
     }
 
     /// The most rows with which one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows

@@ -40,8 +40,7 @@ struct Fp8CodeReader {
                 const uint4 four = load_shared(stage + kGroupsOffset<Cfg> + checked_offset + i);
                 const u32 all[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
-                for (u32 word : all)
-                    outside |= word - Decoder::kLeastScale * kEachByte | Decoder::kGreatestScale * kEachByte - word;
+                for (u32 word : all) outside |= outside_folding<Decoder>(word);
             }
             return !__any_sync(kAllLanes, outside & kSigns);
         }

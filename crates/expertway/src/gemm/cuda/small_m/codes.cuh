@@ -4,27 +4,22 @@
 #pragma once
 #include "gemm/cuda/small_m/tile.cuh"
 
+// Where a lane's codes and scales lie.
 template <class Cfg>
-struct PackedReader {
-    using T = typename Cfg::Element;
+struct CodeStrips {
     using Decoder = typename Cfg::Decoder;
-    using Group = typename Decoder::Group;
     static constexpr bool kPerGroup = Decoder::kScaling == Scaling::kPerGroup, kMayBeF32 = kGroupBytes<Cfg> == 16;
     static constexpr u32 kInputs = 2 * kPackedK, kQuarters = kInputs / kMinGroupSize;
     static constexpr u32 kWords = kCodeBytes<Cfg> / 16, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
-    struct Weights {
-        u32 words[kSmallStrips][2][kWords];
-        u32 scales[kQuarters];  // bytes have a word for each k-block
-        u32 zeros[kQuarters];
-    };
-    using Rows = u32[kInputs / 8];
+    using Words = u32[kSmallStrips][2][kWords];
 
     const GemmParams& p;
     const u8* strips[kSmallStrips];
     const u8* scales;
     u64 policy;
 
-    EW_DEVICE PackedReader(const GemmParams& params, const SmallTile& tile)
+    // A strip past the last repeats that one.
+    EW_DEVICE CodeStrips(const GemmParams& params, const SmallTile& tile)
         : p(params), policy(weight_policy(p, tile.sole_reader, true)) {
 #pragma unroll
         for (u32 i = 0; i < kSmallStrips; ++i) {
@@ -32,12 +27,19 @@ struct PackedReader {
             strips[i] = tile.weights(p) + k_blocks * kStripBytes + lane_index() * kWords * 4;
         }
         const u32 bytes = kMayBeF32 ? p.packed.scale_bytes() : kByteScales<Decoder> == 4 ? 4 : 2;
-        scales = p.packed.scales_of(tile.group) + tile.output(p, lane_index() % 4) * bytes;
+        const u32 output = tile.output(p, lane_index() % 4) / kStripOutputs * kStripOutputs + lane_index() / 4;
+        scales = p.packed.scales_of(tile.group) + output * bytes;
     }
 
-    // Whether a quarter can start a group.
-    EW_DEVICE bool starts_group(u32 quarter) const {
-        return !kPerGroup || quarter == 0 || p.packed.group_halves % kQuarters;
+    // A k-block past the last repeats that one's codes.
+    EW_DEVICE void load_codes(Words& words, u32 chunk) const {
+#pragma unroll
+        for (u32 half = 0; half < 2; ++half) {
+            const u32 k_block = min(2 * chunk + half, p.packed.k_blocks - 1);
+#pragma unroll
+            for (u32 i = 0; i < kSmallStrips; ++i)
+                load_once<kWords>(words[i][half], strips[i] + k_block * kStripBytes, policy);
+        }
     }
 
     EW_DEVICE u32 load_scale(const u8* source) const {
@@ -45,19 +47,56 @@ struct PackedReader {
         return is_word ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
     }
 
-    // A k-block past the last repeats that one's codes. Past the inputs, scales and zeros are 0, as the rows are.
+    // Each lane of a quad has one strip. Of the quads, four take the scales of each quarter, and four its zeros.
+    template <class Touch>
+    EW_DEVICE void prefetch(u32 chunk, const Touch& touch) const {
+        const u32 quad = lane_index() / 4, offset = 2 * chunk * kStripBytes + quad * 128;
+        if (quad * 128 < 2 * kStripBytes && offset < p.packed.k_blocks * kStripBytes)
+            touch(of_own_strip(strips) - lane_index() * kWords * 4 + offset);
+        if constexpr (kGroupBytes<Cfg> > 0) {
+            const u32 index = chunk * kQuarters + quad % kQuarters;
+            const bool is_zero = quad >= kQuarters, has_zeros = kPerGroup && p.packed.zeros != Zeros::kSymmetric;
+            const u8* row =
+                scales + u64{kPerGroup ? index / p.packed.group_halves : index / 2} * p.packed.scale_row_bytes;
+            const u64 address = reinterpret_cast<u64>(row + (is_zero ? p.packed.zeros_offset : 0));
+            if (index * kMinGroupSize < p.k && (has_zeros || !is_zero))
+                touch(reinterpret_cast<const void*>(address & ~3ull));
+        }
+    }
+};
+
+template <class Cfg>
+struct PackedReader : CodeStrips<Cfg> {
+    using T = typename Cfg::Element;
+    using Decoder = typename Cfg::Decoder;
+    using Group = typename Decoder::Group;
+    using Strips = CodeStrips<Cfg>;
+    using Strips::p, Strips::scales, Strips::load_scale, Strips::kPerGroup, Strips::kInputs, Strips::kQuarters;
+    using Strips::Strips;
+    struct Weights {
+        typename Strips::Words words;
+        u32 scales[kQuarters];  // bytes have a word for each k-block
+        u32 zeros[kQuarters];
+    };
+    using Rows = u32[kInputs / 8];
+
+    static constexpr u32 kRowsLead = 0;
+    static EW_DEVICE u32 own_row(u32 row_of_quad) { return row_of_quad; }
+    EW_DEVICE void start(const u8*) const {}
+
+    // Whether a quarter can start a group.
+    EW_DEVICE bool starts_group(u32 quarter) const {
+        return !kPerGroup || quarter == 0 || p.packed.group_halves % kQuarters;
+    }
+
+    // Past the inputs, scales and zeros are 0, as the rows are.
     EW_DEVICE void load_weights(Weights& weights, u32 chunk) const {
+        this->load_codes(weights.words, chunk);
 #pragma unroll
-        for (u32 half = 0; half < 2; ++half) {
-            const u32 k_block = min(2 * chunk + half, p.packed.k_blocks - 1);
-#pragma unroll
-            for (u32 i = 0; i < kSmallStrips; ++i) {
-                load_once<kWords>(weights.words[i][half], strips[i] + k_block * kStripBytes, policy);
-            }
-            if constexpr (kByteScales<Decoder> > 0) {
-                const bool exists = 2 * chunk + half == k_block;
-                weights.scales[half] = exists ? load_scale(scales + u64{k_block} * p.packed.scale_row_bytes) : 0;
-            }
+        for (u32 half = 0; half < 2 && kByteScales<Decoder>; ++half) {
+            const u32 k_block = 2 * chunk + half;
+            const u8* source = scales + u64{k_block} * p.packed.scale_row_bytes;
+            weights.scales[half] = k_block < p.packed.k_blocks ? load_scale(source) : 0;
         }
 #pragma unroll
         for (u32 quarter = 0; quarter < kQuarters && kPerGroup; ++quarter) {

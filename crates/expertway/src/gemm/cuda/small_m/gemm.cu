@@ -3,9 +3,15 @@
 //
 // A tile is up to eight rows by 32 outputs. Its K is split among `splits` warps of one block, each of which
 // loads a chunk of it while it multiplies another. Their sums meet in shared memory, and are added in the order of K.
+// With `kInOrder`, K is not split, and the result has the bits of the tiled kernels.
 #include "gemm/cuda/small_m/codes.cuh"
 #include "gemm/cuda/small_m/floats.cuh"
+#include "gemm/cuda/small_m/in_order.cuh"
 #include "gemm/cuda/small_m/scheduler.cuh"
+#if EW_ARCH == 90
+#include "gemm/cuda/small_m/fp8_codes.cuh"
+#include "gemm/cuda/small_m/fp8_floats.cuh"
+#endif
 
 constexpr u32 kSmallTileN = 2 * kSmallBlockN;
 // The padding spreads a warp's sums over all banks.
@@ -82,13 +88,13 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
     const u32 nearest = min(output, p.n - 1);
     const float scale = output_scale<Cfg, true>(p, tile.group, nearest);
     const float bias = p.epilogue.bias.data ? p.epilogue.bias.real<true>(tile.group, nearest) : -0.0f;
+    const bool scales_last = Cfg::kInOrder && Cfg::kMainLoop == MainLoop::kFp8 && p.channel_scales;
+    const float channel_scale = scales_last ? __ldcg(p.weights.scales.of_output(tile.group, nearest)) : 1.0f;
     SmallSums sums = {};
-    if constexpr (kIsPacked<Cfg>) {
-        multiply_split<PackedReader<Cfg>>(p, tile, split, sums);
-    } else if constexpr (Cfg::kMainLoop == MainLoop::kFp8) {
-        multiply_split<Fp8Reader<Cfg>>(p, tile, split, sums);
+    if constexpr (Cfg::kInOrder) {
+        multiply_in_order<typename Cfg::template Reader<Cfg>>(p, tile, sums);
     } else {
-        multiply_split<HalfReader<Cfg>>(p, tile, split, sums);
+        multiply_split<typename Cfg::template Reader<Cfg>>(p, tile, split, sums);
     }
 
 #pragma unroll
@@ -99,6 +105,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
         float sum = partial[warp - split][row][lane];
 #pragma unroll 1
         for (u32 i = 1; i < p.small_m.splits; ++i) sum += partial[warp - split + i][row][lane];
-        store_row<typename Cfg::Element>(p, tile, tile.first_row + row, output, fmaf(sum, scale, bias));
+        store_row<typename Cfg::Element>(p, tile, tile.first_row + row, output,
+                                         fmaf(scales_last ? __fmul_rn(sum, channel_scale) : sum, scale, bias));
     }
 }

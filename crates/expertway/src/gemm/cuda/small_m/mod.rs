@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
+use super::common::operands::{ActivationQuant, MainLoop, Operands};
 use super::common::problem::Problem;
 use super::common::shape::{Shape, TILE_N};
 use crate::runtime::Capabilities;
@@ -20,41 +20,75 @@ const WAVES: usize = 4;
 pub const SHAPE: Shape =
     Shape { tile_m: TILE_M, tile_n: BLOCK_WARPS * WARP_N, threads: BLOCK_WARPS * 32, smem_bytes: 0, cluster_blocks: 1 };
 
-/// The blocks that the registers of an SM allow.
-pub fn sm_blocks(operands: Operands) -> u32 {
-    if matches!(operands.main_loop, MainLoop::Packed(decoder) if decoder.code_bits == 8) { 3 } else { 4 }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Plan {
+    pub operands: Operands,
+    /// Whether it adds its sums as the tiled kernels do, and so gives their bits.
+    pub in_order: bool,
 }
 
-pub fn exists(gpu: &GpuInfo, operands: Operands) -> bool {
-    Capabilities::of(gpu).has_mma_k16
-        && operands.main_loop != MainLoop::Wgrad
-        && operands.row_order() != Some(RowOrder::Interleaved)
-}
+impl Plan {
+    /// The blocks that the registers of an SM allow.
+    pub fn sm_blocks(self) -> u32 {
+        let has_bytes = matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.code_bits == 8);
+        if has_bytes || self.in_order { 3 } else { 4 }
+    }
 
-/// Whether it is the best kernel on `sms` SMs. Its many blocks would not keep to a budget.
-pub fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
-    let &Problem { small_m_operands: operands, m, k, groups, width, transposed, allows_small_m, .. } = problem;
-    let can_run = exists(gpu, operands) && sms == gpu.sms && groups > 0 && !transposed && allows_small_m;
-    // On the H100, TMA reads floats about 5% faster, which in the end makes up for its slower start.
-    // Counting a gate and its up as one gives both GEMMs of a layer the same answer.
-    let weights_per_sm = groups.min(m) * width * k / sms as usize;
-    let is_short = match operands.main_loop {
-        MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
-        MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
-        // Hopper's tiles are faster once they fill the GPU: from the start with FP8 rows, and otherwise from 3 rows a group.
-        MainLoop::Packed(_) if Capabilities::of(gpu).has_tma => {
-            let tiles = groups.min(m) * width.min(k) / (2 * TILE_N as usize);
-            tiles < sms as usize || problem.operands == operands && problem.fits(TILE_M, 2)
-        }
-        _ => true,
-    };
-    can_run && problem.fits(TILE_M, TILE_M / 2) && is_short
+    pub fn exists(self, gpu: &GpuInfo) -> bool {
+        let Self { operands: Operands { main_loop, quant }, in_order } = self;
+        Capabilities::of(gpu).has_mma_k16
+            && match main_loop {
+                MainLoop::Plain => !in_order,
+                MainLoop::Fp8 => !in_order || quant == ActivationQuant::Fp8,
+                MainLoop::Packed(_) => in_order || quant == ActivationQuant::None,
+                MainLoop::Wgrad => false,
+            }
+    }
+
+    /// The small-M plan, if that is the best kernel on `sms` SMs. Its many blocks would not keep to a budget.
+    pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Option<Self> {
+        let &Problem { m, k, groups, width, transposed, allows_small_m, batch_invariant: in_order, .. } = problem;
+        let operands = if in_order { problem.operands } else { problem.small_m_operands };
+        let plan = Self { operands, in_order };
+        let can_run = plan.exists(gpu) && sms == gpu.sms && groups > 0 && !transposed && allows_small_m;
+        // On the H100, TMA reads floats about 5% faster, which in the end makes up for its slower start.
+        // Counting a gate and its up as one gives both GEMMs of a layer the same answer.
+        let weights_per_sm = groups.min(m) * width * k / sms as usize;
+        let is_short = match operands.main_loop {
+            MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
+            MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
+            // Hopper's tiles are faster once they fill the GPU: from the start with FP8 rows, and otherwise from 3 rows a
+            // group.
+            MainLoop::Packed(_) if Capabilities::of(gpu).has_tma => {
+                let tiles = groups.min(m) * width.min(k) / (2 * TILE_N as usize);
+                tiles < sms as usize || problem.operands.quant == ActivationQuant::None && problem.fits(TILE_M, 2)
+            }
+            _ => true,
+        };
+        (can_run && problem.fits(TILE_M, TILE_M / 2) && is_short).then_some(plan)
+    }
+
+    /// Its own members of the kernel's `Config`.
+    pub fn config(self) -> String {
+        let reader = match (self.operands.main_loop, self.in_order && self.operands.quant == ActivationQuant::Fp8) {
+            (MainLoop::Packed(_), true) => "PackedWgmmaReader",
+            (MainLoop::Packed(_), false) => "PackedReader",
+            (MainLoop::Fp8, true) => "Fp8WgmmaReader",
+            (MainLoop::Fp8, false) => "Fp8Reader",
+            _ => "HalfReader",
+        };
+        format!(
+            "static constexpr bool kInOrder = {};\n    template <class Cfg> using Reader = {reader}<Cfg>;",
+            self.in_order
+        )
+    }
 }
 
 /// The warps of a block that share the K of one tile.
 pub fn split_k(gpu: &GpuInfo, &Problem { small_m_operands: operands, m, n, k, groups, .. }: &Problem) -> u32 {
     let n_tiles = n.div_ceil(WARP_N as usize);
-    let (tiles, wave) = (groups.min(m) * n_tiles, (gpu.sms * sm_blocks(operands) * BLOCK_WARPS) as usize);
+    let (tiles, wave) =
+        (groups.min(m) * n_tiles, (gpu.sms * Plan { operands, in_order: false }.sm_blocks() * BLOCK_WARPS) as usize);
     let tile_bytes = WARP_N as usize * k * operands.main_loop.weight_bits() / 8;
     let choices = || (0..=BLOCK_WARPS.ilog2()).map(|power| 1 << power);
     let in_one_wave = choices().rfind(|splits| tiles * splits <= wave);
@@ -88,8 +122,13 @@ mod tests {
             width: n,
             transposed: false,
             allows_small_m: true,
+            batch_invariant: false,
         };
         [Problem { n: 2 * k, k: n, width: k, ..down }, down]
+    }
+
+    fn is_best(gpu: &GpuInfo, sms: u32, problem: &Problem) -> bool {
+        Plan::choose(gpu, sms, problem).is_some()
     }
 
     fn gpu(arch: u32) -> GpuInfo {
