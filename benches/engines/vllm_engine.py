@@ -11,7 +11,7 @@ import random_model
 import torch
 
 PROMPT_TOKENS, FIRST_STEPS, TIMED_STEPS = 32, 8, 64
-CHECKED_STEPS, PROFILED_KERNELS = 4, 16
+CHECKED_STEPS, CHECKED_TOKENS, PROFILED_KERNELS = 8, 64, 16
 
 
 class Engine:
@@ -76,18 +76,21 @@ class Engine:
         return 1e3 * (long - short) / TIMED_STEPS
 
     def prefill_logprobs(self, batch: int) -> list[float]:
+        """That of each token of the prompts. Long ones would take gigabytes, and give only the next step's."""
+        if batch < 16:
+            return self._step_logprobs(batch, 8192 // batch, 0)
         _, results = self._generate(batch, 8192 // batch, 1, prompt_logprobs=0)
         pairs = (zip(result.prompt_token_ids[1:], result.prompt_logprobs[1:], strict=True) for result in results)
         return [row[token].logprob for own in pairs for token, row in own]
 
     def decode_logprobs(self, batch: int) -> list[float]:
-        """Those of 64 tokens at each step. Both engines are made to write the same replies."""
-        _, results = self._generate(
-            batch, PROMPT_TOKENS, 1 + CHECKED_STEPS, forces=True, logprob_token_ids=list(range(64))
-        )
-        return [
-            row[token].logprob for result in results for row in result.outputs[0].logprobs[1:] for token in range(64)
-        ]
+        return self._step_logprobs(batch, PROMPT_TOKENS, CHECKED_STEPS)
+
+    def _step_logprobs(self, batch: int, length: int, steps: int) -> list[float]:
+        """Those of some tokens after the prompt and each step. Both engines are made to write the same replies."""
+        tokens = list(range(CHECKED_TOKENS))
+        _, results = self._generate(batch, length, 1 + steps, forces=True, logprob_token_ids=tokens)
+        return [row[token].logprob for result in results for row in result.outputs[0].logprobs for token in tokens]
 
     def profile(self, case: str, batch: int) -> dict[str, float]:
         """The microseconds of the kernels that take longest, in a prefill or in a step."""

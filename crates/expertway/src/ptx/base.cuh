@@ -41,6 +41,7 @@ EW_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.glob
 EW_DEVICE void sync_warpgroup(u32 id) { asm volatile("bar.sync %0, 128;" ::"r"(id) : "memory"); }
 
 EW_DEVICE void sync_warp_pair(u32 id) { asm volatile("bar.sync %0, 64;" ::"r"(id) : "memory"); }
+EW_DEVICE void arrive_in_warp_pair(u32 id) { asm volatile("bar.arrive %0, 64;" ::"r"(id) : "memory"); }
 
 // One warpgroup waits at barrier `id` until another has arrived at it.
 EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }

@@ -97,6 +97,13 @@ EW_DEVICE void pin_pointer(const T*& pointer) {
     asm volatile("" : "+l"(pointer));
 }
 
+// The same for the operand of an MMA.
+template <u32 kCount>
+EW_DEVICE void pin_words(u32* a) {
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+r"(a[i])::"memory");
+}
+
 EW_DEVICE void close_copy_group() {
 #if EW_ARCH >= 80
     asm volatile("cp.async.commit_group;" ::: "memory");

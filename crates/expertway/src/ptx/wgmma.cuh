@@ -1,5 +1,6 @@
 // Warpgroup MMAs and register budgets (sm_90a only).
 #pragma once
+#include "ptx/copy.cuh"
 #include "ptx/e4m3.cuh"
 
 template <int kRegisters>
@@ -36,17 +37,9 @@ EW_DEVICE void pin_accumulators(float* d) {
     for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
 
-// The same for an operand in registers.
-template <u32 kCount>
-EW_DEVICE void pin_words(u32* a) {
-#pragma unroll
-    for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+r"(a[i])::"memory");
-}
-
 // clang-format off
 #define EW_EIGHT(i) \
     "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define EW_VALUES_8 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #define EW_VALUES_16 EW_EIGHT(0)
 #define EW_VALUES_32 EW_VALUES_16, EW_EIGHT(8)
 #define EW_VALUES_48 EW_VALUES_32, EW_EIGHT(16)
@@ -58,8 +51,7 @@ EW_DEVICE void pin_words(u32* a) {
 #define EW_VALUES_144 EW_VALUES_128, EW_EIGHT(64)
 #define EW_VALUES_160 EW_VALUES_144, EW_EIGHT(72)
 #define EW_VALUES_176 EW_VALUES_160, EW_EIGHT(80)
-#define EW_NAMES_8 "%5, %6, %7, %8"
-#define EW_NAMES_16 EW_NAMES_8 ", %9, %10, %11, %12"
+#define EW_NAMES_16 "%5, %6, %7, %8, %9, %10, %11, %12"
 #define EW_NAMES_32 EW_NAMES_16 ", %13, %14, %15, %16, %17, %18, %19, %20"
 #define EW_NAMES_48 EW_NAMES_32 ", %21, %22, %23, %24, %25, %26, %27, %28"
 #define EW_NAMES_64 EW_NAMES_48 ", %29, %30, %31, %32, %33, %34, %35, %36"
@@ -131,8 +123,8 @@ EW_DEVICE void wgmma_fp8(float* d, u64 a, u64 b) {
 // The same with `a` in registers, and `kWidth` rows of E4M3 in `b`.
 template <class A, u32 kWidth, bool kAdds>
 EW_DEVICE void wgmma_fp8(float* d, u32 (&a)[4], u64 b) {
-    static_assert((kWidth == 8 || kWidth % 16 == 0) && kWidth <= 128, "no wrapper for this width");
-    EW_HELD_BYTES(8) EW_HELD_BYTES(16) EW_HELD_BYTES(32) EW_HELD_BYTES(48) EW_HELD_BYTES(64)
+    static_assert(kWidth % 16 == 0 && kWidth >= 16 && kWidth <= 128, "no wrapper for this width");
+    EW_HELD_BYTES(16) EW_HELD_BYTES(32) EW_HELD_BYTES(48) EW_HELD_BYTES(64)
     EW_HELD_BYTES(80) EW_HELD_BYTES(96) EW_HELD_BYTES(112) EW_HELD_BYTES(128)
 }
 // clang-format on

@@ -73,9 +73,7 @@ impl Gemm {
         match self.plan {
             Plan::SmallM(plan) => {
                 let problem = Problem::new(&self.desc.projection(), self.dtype, self.out.rows, cuda.capabilities());
-                params.small_m.splits = if plan.in_order { 1 } else { small_m::split_k(cuda.info(), &problem) };
-                let knob = |name| std::env::var(name).map_or(2, |v| v.parse().unwrap());
-                (params.small_m.ahead, params.small_m.mode) = (knob("EW_AHEAD"), knob("EW_MODE"));
+                params.small_m.splits = plan.split_k(cuda.info(), &problem);
                 params.schedule.n_tiles = params.n.div_ceil(small_m::SHAPE.tile_n / params.small_m.splits);
             }
             Plan::Sm80(_) => {}
@@ -134,7 +132,7 @@ impl Gemm {
                 n_tiles: (weights.outputs as u32).div_ceil(plan.shape().tile_n),
                 dense_groups: 1,
             },
-            small_m: SmallMParams { slots: self.slots, starts_early: self.second.into(), ..Default::default() },
+            small_m: SmallMParams { slots: self.slots, starts_early: self.second.into(), splits: 0 },
             k: plan.row_order().map_or(weights.inputs, |order| order.padded(weights.inputs)) as u32,
             n: weights.outputs as u32,
             coarse_scales: has_coarse_scales(&projection).into(),

@@ -78,8 +78,6 @@ struct EW_REPR_C SmallMParams {
     Slots slots;
     u32 starts_early;  // whether the previous kernel writes only the rows
     u32 splits;        // the warps that share a tile's K
-    u32 ahead;         // the chunks by which an in-order loop prefetches
-    u32 mode;
 };
 
 struct EW_REPR_C GemmParams {

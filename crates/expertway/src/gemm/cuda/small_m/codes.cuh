@@ -46,23 +46,6 @@ struct CodeStrips {
         const bool is_word = kByteScales<Decoder> == 4 || kMayBeF32 && p.packed.scales.dtype == DType::kF32;
         return is_word ? __ldcg(reinterpret_cast<const u32*>(source)) : __ldcg(reinterpret_cast<const u16*>(source));
     }
-
-    // Each lane of a quad has one strip. Of the quads, four take the scales of each quarter, and four its zeros.
-    template <class Touch>
-    EW_DEVICE void prefetch(u32 chunk, const Touch& touch) const {
-        const u32 quad = lane_index() / 4, offset = 2 * chunk * kStripBytes + quad * 128;
-        if (quad * 128 < 2 * kStripBytes && offset < p.packed.k_blocks * kStripBytes)
-            touch(of_own_strip(strips) - lane_index() * kWords * 4 + offset);
-        if constexpr (kGroupBytes<Cfg> > 0) {
-            const u32 index = chunk * kQuarters + quad % kQuarters;
-            const bool is_zero = quad >= kQuarters, has_zeros = kPerGroup && p.packed.zeros != Zeros::kSymmetric;
-            const u8* row =
-                scales + u64{kPerGroup ? index / p.packed.group_halves : index / 2} * p.packed.scale_row_bytes;
-            const u64 address = reinterpret_cast<u64>(row + (is_zero ? p.packed.zeros_offset : 0));
-            if (index * kMinGroupSize < p.k && (has_zeros || !is_zero))
-                touch(reinterpret_cast<const void*>(address & ~3ull));
-        }
-    }
 };
 
 template <class Cfg>
@@ -79,10 +62,6 @@ struct PackedReader : CodeStrips<Cfg> {
         u32 zeros[kQuarters];
     };
     using Rows = u32[kInputs / 8];
-
-    static constexpr u32 kRowsLead = 0;
-    static EW_DEVICE u32 own_row(u32 row_of_quad) { return row_of_quad; }
-    EW_DEVICE void start(const u8*) const {}
 
     // Whether a quarter can start a group.
     EW_DEVICE bool starts_group(u32 quarter) const {
@@ -132,8 +111,9 @@ struct PackedReader : CodeStrips<Cfg> {
         }
     }
 
-    template <class Arrived>
-    EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
+    // Gives `take` the first operand of `mma` for each slice of sixteen inputs and each block.
+    template <class Arrived, class Take>
+    EW_DEVICE void decode(const Weights& weights, const Arrived& arrived, const Take& take) const {
         Group groups[kSmallStrips];
 #pragma unroll
         for (u32 k = 0; k < kInputs / 16; ++k) {
@@ -149,9 +129,34 @@ struct PackedReader : CodeStrips<Cfg> {
                     operand[i] =
                         Decoder::decode_pair(p.packed, weights.words[strip][k / 4], k % 4 * 2 + i / 2, groups[strip]);
                 }
-                mma<T>(sums[block], operand, rows[2 * k], rows[2 * k + 1]);
+                take(k, block, operand);
             }
             if (k == 0) arrived();
         }
+    }
+
+    template <class Arrived>
+    EW_DEVICE void multiply(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived) const {
+        decode(weights, arrived, [&](u32 k, u32 block, const u32(&operand)[4]) {
+            mma<T>(sums[block], operand, rows[2 * k], rows[2 * k + 1]);
+        });
+    }
+
+    // The tiled kernels have the same slices, and on Hopper WGMMA adds one just as `mma` does.
+    template <class Arrived, class UsedRows, class InTurn>
+    EW_DEVICE void multiply_in_turn(SmallSums& sums, const Weights& weights, const Rows& rows, const Arrived& arrived,
+                                    const UsedRows& used_rows, const InTurn& in_turn) const {
+        u32 operands[kInputs / 16][2][4];
+        decode(weights, arrived, [&](u32 k, u32 block, const u32(&operand)[4]) {
+#pragma unroll
+            for (u32 i = 0; i < 4; ++i) operands[k][block][i] = operand[i];
+        });
+        pin_words<kInputs / 2>(operands[0][0]);
+        in_turn([&] {
+#pragma unroll
+            for (u32 i = 0; i < kInputs / 8; ++i)
+                mma<T>(sums[i % 2], operands[i / 2][i % 2], rows[i & ~1], rows[i | 1]);
+        });
+        used_rows();
     }
 };

@@ -46,11 +46,6 @@ struct LineReader {
     }
 };
 
-EW_DEVICE u32 word_of(const uint4* pieces, u32 index) {
-    const uint4& piece = pieces[index / 4];
-    return index % 4 == 0 ? piece.x : index % 4 == 1 ? piece.y : index % 4 == 2 ? piece.z : piece.w;
-}
-
 template <class Cfg>
 struct HalfReader : LineReader<2> {
     using LineReader::LineReader;

@@ -3,7 +3,7 @@
 //
 // A tile is up to eight rows by 32 outputs. Its K is split among `splits` warps of one block, each of which
 // loads a chunk of it while it multiplies another. Their sums meet in shared memory, and are added in the order of K.
-// With `kInOrder`, K is not split, and the result has the bits of the tiled kernels.
+// With `kInOrder`, the warps instead take turns to add, and the result has the bits of the tiled kernels.
 #include "gemm/cuda/small_m/codes.cuh"
 #include "gemm/cuda/small_m/floats.cuh"
 #include "gemm/cuda/small_m/in_order.cuh"
@@ -92,7 +92,7 @@ EW_DEVICE void small_m_gemm(const GemmParams& p) {
     const float channel_scale = scales_last ? __ldcg(p.weights.scales.of_output(tile.group, nearest)) : 1.0f;
     SmallSums sums = {};
     if constexpr (Cfg::kInOrder) {
-        multiply_in_order<typename Cfg::template Reader<Cfg>>(p, tile, sums);
+        multiply_in_order<typename Cfg::template Reader<Cfg>>(p, tile, split, sums);
     } else {
         multiply_split<typename Cfg::template Reader<Cfg>>(p, tile, split, sums);
     }

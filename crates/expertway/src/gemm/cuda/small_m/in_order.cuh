@@ -1,51 +1,59 @@
-// The small-M kernel's loop for results that must have the bits of the tiled kernels. A warp takes all of K, in order.
+// The small-M kernel's loop for results that must have the bits of the tiled kernels, which add along K in order.
 //
-// So few warps cannot keep the memory busy with loads into registers. They prefetch into L2, `ahead` chunks in advance.
-// A reader here also has `prefetch(chunk, touch)`, which calls `touch` with an address in each 128 bytes of the chunk,
-// and `start(row)`. It is given the rows of the chunk that is `kRowsLead` after the weights'.
+// The warps that share a tile take its chunks in rotation. Each loads and decodes by itself. Only the additions wait:
+// the sums are handed from warp to warp. A reader's `multiply_in_turn` passes those additions to `in_turn`.
 #pragma once
 #include "gemm/cuda/small_m/tile.cuh"
 
+// Afterwards the warp that had the last chunk has the sums, and the others have zeros.
 template <class Reader>
-EW_DEVICE void multiply_in_order(const GemmParams& p, const SmallTile& tile, SmallSums& sums) {
-    __shared__ u32 discarded[kWarpgroupThreads];
-    const u32 chunks = divide_up(p.k, Reader::kInputs);
-    Reader reader(p, tile);
-    const auto prefetch = [&](u32 chunk) {
+EW_DEVICE void multiply_in_order(const GemmParams& p, const SmallTile& tile, u32 split, SmallSums& sums) {
+    __shared__ float4 handed[kWarpgroupThreads / kWarpLanes][2][kWarpLanes];
+    const u32 chunks = divide_up(p.k, Reader::kInputs), splits = p.small_m.splits, lane = lane_index();
+    const u32 warp = warp_index(), next_warp = split + 1 == splits ? warp - split : warp + 1;
+    const auto in_turn = [&](u32 chunk, const auto& add) {
         if (chunk >= chunks) return;
-        reader.prefetch(chunk, [&](const void* address) {
-            const u32 target = shared_address(discarded + threadIdx.x);
-            if (p.small_m.mode == 1) prefetch_to_l2(address);
-            if (p.small_m.mode == 2)
-                asm volatile("cp.async.ca.shared.global.L2::cache_hint.L2::128B [%0], [%1], 4, %2;" ::"r"(target),
-                             "l"(address), "l"(reader.policy));
-            if (p.small_m.mode == 3)
-                asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(target), "l"(address));
-        });
+        if (splits > 1 && chunk > 0) {
+            sync_warp_pair(1 + warp);
+#pragma unroll
+            for (u32 i = 0; i < 2; ++i) {
+                const float4 four = handed[warp][i][lane];
+                sums[i][0] = four.x, sums[i][1] = four.y, sums[i][2] = four.z, sums[i][3] = four.w;
+            }
+        }
+        add();
+        if (splits == 1 || chunk + 1 == chunks) return;
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) handed[next_warp][i][lane] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
+        arrive_in_warp_pair(1 + next_warp);
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) sums[i / 4][i % 4] = 0.0f;
     };
+
+    // WGMMA needs all four warps, so one that has no chunk left repeats the last, and adds nothing.
+    const auto own = [&](u32 first) { return min(first + split, chunks - 1); };
+    Reader reader(p, tile);
     typename Reader::Weights weights[2];
-    typename Reader::Rows rows[2];
-    reader.load_weights(weights[0], 0);
-#pragma unroll 1
-    for (u32 chunk = 1; chunk <= p.small_m.ahead; ++chunk) prefetch(chunk);
-    const u8* row = p.x.data + u64{Reader::own_row(tile.source_row(p))} * p.x.stride;
+    typename Reader::Rows rows;
+    reader.load_weights(weights[0], own(0));
+    if (splits < chunks) reader.load_weights(weights[1], own(splits));
+    const u8* row = p.x.data + u64{tile.source_row(p)} * p.x.stride;
     if (p.small_m.starts_early) follow_previous_kernel();
-    reader.load_rows(rows[0], row, Reader::kRowsLead);
-    reader.start(row);
+    reader.load_rows(rows, row, own(0));
 #pragma unroll 1
-    for (u32 first = 0; first < chunks; first += 2) {
+    for (u32 pair = 0; pair < chunks; pair += 2 * splits) {
 #pragma unroll
         for (u32 i = 0; i < 2; ++i) {
-            const u32 next = first + i + 1;
-            if (next > chunks) break;
-            reader.multiply(sums, weights[i], rows[i], [&] {
-                if (next == chunks) return;
-                reader.load_weights(weights[1 - i], next);
-                reader.load_rows(rows[1 - i], row, next + Reader::kRowsLead);
-                prefetch(next + p.small_m.ahead);
-            });
+            const u32 first = pair + i * splits, next = first + splits;
+            if (first >= chunks) break;
+            const auto arrived = [&] {
+                if (first > 0 && next < chunks) reader.load_weights(weights[1 - i], own(next));
+            };
+            const auto used_rows = [&] {
+                if (next < chunks) reader.load_rows(rows, row, own(next));
+            };
+            reader.multiply_in_turn(sums, weights[i], rows, arrived, used_rows,
+                                    [&](const auto& add) { in_turn(first + split, add); });
         }
     }
-    close_copy_group();
-    wait_for_copies<0>();
 }

@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{ActivationQuant, MainLoop, Operands};
+use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::{Shape, TILE_N};
 use crate::runtime::Capabilities;
@@ -28,10 +28,20 @@ pub(crate) struct Plan {
 }
 
 impl Plan {
-    /// The blocks that the registers of an SM allow.
+    /// The blocks that the registers of an SM allow. Waiting for its turn, a warp holds a whole decoded chunk.
     pub fn sm_blocks(self) -> u32 {
-        let has_bytes = matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.code_bits == 8);
-        if has_bytes || self.in_order { 3 } else { 4 }
+        // Those whose scales are bytes also load their neighbours', to see whether all can be folded.
+        let checks_scales = self.is_packed_fp8()
+            && matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.staged_scale_bytes < 16);
+        4 - u32::from(self.in_order) - u32::from(self.has_byte_codes() || checks_scales)
+    }
+
+    fn has_byte_codes(self) -> bool {
+        matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.code_bits == 8)
+    }
+
+    fn is_packed_fp8(self) -> bool {
+        self.operands.row_order() == Some(RowOrder::Interleaved)
     }
 
     pub fn exists(self, gpu: &GpuInfo) -> bool {
@@ -65,7 +75,12 @@ impl Plan {
             }
             _ => true,
         };
-        (can_run && problem.fits(TILE_M, TILE_M / 2) && is_short).then_some(plan)
+        // In order it is slower than Hopper's tiles, apart from their start, unless codes are bytes.
+        let saves_time = !in_order
+            || !Capabilities::of(gpu).has_tma
+            || plan.has_byte_codes()
+            || weights_per_sm <= if plan.is_packed_fp8() { 1 << 18 } else { 1 << 19 };
+        (can_run && problem.fits(TILE_M, TILE_M / 2) && is_short && saves_time).then_some(plan)
     }
 
     /// Its own members of the kernel's `Config`.
@@ -82,22 +97,25 @@ impl Plan {
             self.in_order
         )
     }
-}
 
-/// The warps of a block that share the K of one tile.
-pub fn split_k(gpu: &GpuInfo, &Problem { small_m_operands: operands, m, n, k, groups, .. }: &Problem) -> u32 {
-    let n_tiles = n.div_ceil(WARP_N as usize);
-    let (tiles, wave) =
-        (groups.min(m) * n_tiles, (gpu.sms * Plan { operands, in_order: false }.sm_blocks() * BLOCK_WARPS) as usize);
-    let tile_bytes = WARP_N as usize * k * operands.main_loop.weight_bits() / 8;
-    let choices = || (0..=BLOCK_WARPS.ilog2()).map(|power| 1 << power);
-    let in_one_wave = choices().rfind(|splits| tiles * splits <= wave);
-    // The mean number of groups that have rows, if each row picks one at random.
-    let likely_groups = groups as f64 * (1.0 - (1.0 - 1.0 / groups as f64).powi(m as i32));
-    let likely_tiles = likely_groups * n_tiles as f64;
-    let fills = |&splits: &usize| splits == BLOCK_WARPS as usize || likely_tiles * splits as f64 >= 0.7 * wave as f64;
-    let is_enough = |&splits: &usize| tiles * splits >= WAVES * wave || tile_bytes < 2 * splits * WARP_BYTES;
-    in_one_wave.filter(fills).or(choices().find(is_enough)).map_or(BLOCK_WARPS, |splits| splits as u32)
+    /// The warps of a block that share the K of one tile.
+    pub fn split_k(self, gpu: &GpuInfo, &Problem { m, n, k, groups, .. }: &Problem) -> u32 {
+        let n_tiles = n.div_ceil(WARP_N as usize);
+        let (tiles, wave) = (groups.min(m) * n_tiles, (gpu.sms * self.sm_blocks() * BLOCK_WARPS) as usize);
+        let tile_bytes = WARP_N as usize * k * self.operands.main_loop.weight_bits() / 8;
+        let choices = || (0..=BLOCK_WARPS.ilog2()).map(|power| 1 << power);
+        // Four warps that take turns are faster than two only if they leave SMs idle.
+        let room = |splits| if self.in_order && splits > 2 { (gpu.sms * 2 * BLOCK_WARPS) as usize } else { wave };
+        let in_one_wave = choices().rfind(|&splits| tiles * splits <= room(splits));
+        // The mean number of groups that have rows, if each row picks one at random.
+        let likely_groups = groups as f64 * (1.0 - (1.0 - 1.0 / groups as f64).powi(m as i32));
+        let likely_tiles = likely_groups * n_tiles as f64;
+        let fills = |&splits: &usize| {
+            splits == BLOCK_WARPS as usize || likely_tiles * splits as f64 >= 0.7 * room(2 * splits) as f64
+        };
+        let is_enough = |&splits: &usize| tiles * splits >= WAVES * wave || tile_bytes < 2 * splits * WARP_BYTES;
+        in_one_wave.filter(fills).or(choices().find(is_enough)).map_or(BLOCK_WARPS, |splits| splits as u32)
+    }
 }
 
 #[cfg(test)]
@@ -155,8 +173,23 @@ mod tests {
     }
 
     #[test]
+    fn batch_invariance_keeps_it_only_for_short_gemms_that_it_can_add_in_order() {
+        let in_order = |main_loop, m, sizes| {
+            let problem = Problem { batch_invariant: true, ..layer(main_loop, m, sizes)[0] };
+            Plan::choose(&gpu(90), gpu(90).sms, &problem).map(|plan| (plan.in_order, plan.split_k(&gpu(90), &problem)))
+        };
+        assert_eq!(in_order(INT4, 8, [2048, 768, 128]), Some((true, 2)));
+        assert_eq!(in_order(MainLoop::Fp8, 6, [4096, 256, 256]), Some((true, 4)));
+        assert_eq!(in_order(INT4, 8, [7168, 2048, 32]), None);
+        assert_eq!(in_order(MainLoop::Plain, 8, [2048, 768, 128]), None);
+    }
+
+    #[test]
     fn k_is_split_to_fill_one_wave_or_several() {
-        let splits = |m, sizes| layer(INT4, m, sizes).map(|problem| split_k(&gpu(90), &problem));
+        let splits = |m, sizes| {
+            layer(INT4, m, sizes)
+                .map(|problem| Plan { operands: problem.operands, in_order: false }.split_k(&gpu(90), &problem))
+        };
         assert_eq!(splits(8, [1024, 512, 32]), [4, 4]);
         assert_eq!(splits(8, [7168, 2048, 32]), [2, 1]);
         assert_eq!(splits(8, [4096, 14336, 8]), [2, 4], "eight rows seldom use all of eight groups");

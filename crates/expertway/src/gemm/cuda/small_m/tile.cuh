@@ -35,8 +35,7 @@ struct SmallTile : Tile {
     EW_DEVICE const u8* weights(const GemmParams& p) const { return p.weights.data + group * p.weights.group_stride; }
 };
 
-// That of strip `lane % 4`.
-EW_DEVICE const u8* of_own_strip(const u8* const (&strips)[kSmallStrips]) {
-    const bool is_odd = lane_index() % 2;
-    return lane_index() % 4 < 2 ? is_odd ? strips[1] : strips[0] : is_odd ? strips[3] : strips[2];
+EW_DEVICE u32 word_of(const uint4* pieces, u32 index) {
+    const uint4& piece = pieces[index / 4];
+    return index % 4 == 0 ? piece.x : index % 4 == 1 ? piece.y : index % 4 == 2 ? piece.z : piece.w;
 }
