@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from vllm import envs
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 
+from .._engines._refusal import Refusal
 from .._native import Error, __version__
 from . import _log, _method, _unloaded
 from ._formats import GPT_OSS
-from ._refusals import Refusal
 
 _RELOAD_MODE = "VLLM_RELOAD_MODE"
 

@@ -9,12 +9,12 @@ from vllm.model_executor.layers.fused_moe import FusedMoEMethodBase, all2all_uti
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 
+from .._engines._refusal import require
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import QuantizedWeight, as_triple
 from . import _formats, _refusals, _unloaded
 from ._experts import Experts
 from ._formats import Parts, Weight
-from ._refusals import require
 
 _PREFIXES = ("w13_", "w2_")
 # What vLLM's loaders ask a method for.

@@ -9,13 +9,13 @@ from vllm import envs
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
+from .._engines._refusal import MOST_EXPERTS, MOST_SLOTS, Refusal, require
 from .._runtime._activation import Activation
 
 # These give unsorted rows with their ids, and take back weighted sums.
 _DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_v2")
 # These packages of `vllm.models` only call the layer.
 _PLAIN_MODELS = ("deepseek_v32", "deepseek_v4", "nemotron_h", "qwen3_5", "qwen4_exp")
-_MOST_EXPERTS, _MOST_SLOTS = 2048, 32
 
 # For each of vLLM's activations: ours, and the limit, alpha and beta that vLLM's formula has when none is given.
 _ACTIVATIONS: dict[str, tuple[str, float | None, float, float]] = {
@@ -29,15 +29,6 @@ _ACTIVATIONS: dict[str, tuple[str, float | None, float, float]] = {
     "gelu_no_mul": ("gelu", None, 1, 0),
     "relu2_no_mul": ("relu2", None, 1, 0),
 }
-
-
-class Refusal(Exception):
-    """Says why a layer stays with vLLM."""
-
-
-def require(condition: object, reason: str) -> None:
-    if not condition:
-        raise Refusal(reason)
 
 
 def check_settings(layer: Any) -> None:
@@ -64,10 +55,10 @@ def check_settings(layer: Any) -> None:
     hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
     require(hidden % 8 == inner % 8 == 0, f"H is {hidden} and I is {inner} on a rank, but both must be multiples of 8")
     require(
-        moe.num_experts >= moe.ep_size and -(-moe.num_experts // moe.ep_size) <= _MOST_EXPERTS,
-        f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {_MOST_EXPERTS}",
+        moe.num_experts >= moe.ep_size and -(-moe.num_experts // moe.ep_size) <= MOST_EXPERTS,
+        f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {MOST_EXPERTS}",
     )
-    require(layer.top_k <= _MOST_SLOTS, f"top_k is {layer.top_k}, but must be at most {_MOST_SLOTS}")
+    require(layer.top_k <= MOST_SLOTS, f"top_k is {layer.top_k}, but must be at most {MOST_SLOTS}")
 
 
 def check_model(layer: Any) -> None:

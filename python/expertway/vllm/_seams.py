@@ -1,8 +1,6 @@
 """Checks that vLLM is a release whose private interfaces are those that this package was written for."""
 
-import inspect
-import pkgutil
-
+from .._engines._signatures import first_change
 from .._native import Error
 
 _MOE = "vllm.model_executor.layers.fused_moe"
@@ -25,7 +23,7 @@ _ARGUMENTS = {
     "apply_router_weight_on_input",
 }
 # For each release, the arguments that fill those gaps.
-_RELEASES = {
+RELEASES = {
     "0.26.0": ("", "", "eep_stage"),
     "0.36.0": (
         "is_fused_checkpoint_transposed",
@@ -40,16 +38,11 @@ def check() -> None:
 
     # What follows a plus names a build, such as that for another CUDA.
     release = vllm.__version__.partition("+")[0]
-    if release not in _RELEASES:
+    if release not in RELEASES:
         raise _unfit(f"vLLM is version {vllm.__version__}")
-    for name, pattern in _ARGUMENTS.items():
-        wanted = " ".join(pattern.format(*_RELEASES[release]).split())
-        try:
-            found = " ".join(inspect.signature(pkgutil.resolve_name(name)).parameters)
-        except (ImportError, AttributeError) as error:
-            raise _unfit(f"this vLLM has no `{name}` ({error})") from error
-        if found != wanted:
-            raise _unfit(f"this vLLM's `{name}` takes ({found}) and not ({wanted})")
+    arguments = {name: pattern.format(*RELEASES[release]) for name, pattern in _ARGUMENTS.items()}
+    if change := first_change("vLLM", arguments):
+        raise _unfit(change)
     from vllm.model_executor.custom_op import op_registry_oot
 
     other = op_registry_oot.get("RoutedExperts")
@@ -62,6 +55,6 @@ def check() -> None:
 
 def _unfit(finding: str) -> Error:
     return Error(
-        f"`EXPERTWAY_VLLM` is 1, but {finding}; install vLLM {' or '.join(_RELEASES)} as it was released, or unset "
+        f"`EXPERTWAY_VLLM` is 1, but {finding}; install vLLM {' or '.join(RELEASES)} as it was released, or unset "
         "EXPERTWAY_VLLM"
     )

@@ -1,0 +1,1 @@
+"""What the integrations with inference engines share. Nothing here imports an engine."""
