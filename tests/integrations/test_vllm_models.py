@@ -14,7 +14,7 @@ from support import reference, vllm_stand_ins
 from support.checkpoints import SINGLE
 from support.problems import BF16, F32
 from support.transformers_checkpoints import eager, write_model
-from support.vllm_formats import FORMATS
+from support.engine_formats import FORMATS
 from support.vllm_layers import logged
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support import reference, vllm_stand_ins
 from support import vllm_layers as layers
 from support.engines import OLD
-from support.vllm_formats import BY_GROUP, FORMATS, ct_fp8, in_release
+from support.engine_formats import BY_GROUP, FORMATS, ct_fp8, in_release
 from support.vllm_layers import E
 from support.vllm_stand_ins import is_new
 

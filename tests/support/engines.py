@@ -1,4 +1,4 @@
-"""Runs functions in processes that have vLLM, on the CPU and on loopback. scripts/fetch-engines installs it."""
+"""Runs functions in processes that have an engine, on the CPU and on loopback. scripts/fetch-engines installs them."""
 
 import multiprocessing
 import os
@@ -19,20 +19,24 @@ stand_ins = support.vllm_stand_ins:install
 """
 
 
-def home(version):
-    """The folder that has this version of vLLM. Without one, the test is skipped."""
-    folder = Path(__file__).parents[2] / f"target/engines/vllm-{version}"
+def home(version, engine="vLLM"):
+    """The folder that has this version of the engine. Without one, the test is skipped."""
+    folder = Path(__file__).parents[2] / f"target/engines/{engine.lower()}-{version}"
     if not (folder / ".installed").exists():
-        pytest.skip(f"vLLM {version} is not installed; run scripts/fetch-engines")
+        pytest.skip(f"{engine} {version} is not installed; run scripts/fetch-engines")
     return folder
+
+
+def write_plugins(folder, entry_points):
+    plugin = folder / "stand_ins-0.dist-info"
+    plugin.mkdir(exist_ok=True)
+    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")
+    (plugin / "entry_points.txt").write_text(entry_points)
 
 
 def environment(version, folder):
     """The variables of a process that runs vLLM with the stand-ins and with Expertway. It writes only in `folder`."""
-    plugin = folder / "stand_ins-0.dist-info"
-    plugin.mkdir(exist_ok=True)
-    (plugin / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")
-    (plugin / "entry_points.txt").write_text(_ENTRY_POINTS)
+    write_plugins(folder, _ENTRY_POINTS)
     return {
         "PYTHONPATH": os.pathsep.join([str(home(version)), str(folder), *sys.path]),
         "EXPERTWAY_VLLM": "1",
@@ -50,19 +54,24 @@ def environment(version, folder):
     }
 
 
-class VllmPool(Pool):
-    """Its processes start afresh, since vLLM may bring a PyTorch of its own."""
+class EnginePool(Pool):
+    """Its processes start afresh, since an engine may bring a PyTorch of its own."""
 
     context = multiprocessing.get_context("spawn")
 
-    def __init__(self, version, folder):
+    def __init__(self, variables):
         super().__init__()
-        self.variables = environment(version, folder)
+        self.variables = variables
 
     def _start(self, *layout):
         path = self.variables["PYTHONPATH"].split(os.pathsep)
         with mock.patch.dict(os.environ, self.variables), mock.patch.object(sys, "path", path):
             super()._start(*layout)
+
+
+class VllmPool(EnginePool):
+    def __init__(self, version, folder):
+        super().__init__(environment(version, folder))
 
     def __call__(self, ranks, body, *arguments):
         self.run(ranks, "cpu", _run, body, *arguments)

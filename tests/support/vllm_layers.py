@@ -8,11 +8,11 @@ from unittest import mock
 
 import torch
 
-from support import reference, vllm_stand_ins
+from support import engine_formats, reference, vllm_stand_ins
 from support.problems import BF16
 from support.vllm_stand_ins import is_new
 
-E, TOP_K, PREFIX = 4, 2, "model.layers.0.mlp.experts"
+E, TOP_K, PREFIX = engine_formats.E, 2, "model.layers.0.mlp.experts"
 
 
 @contextlib.contextmanager
@@ -85,18 +85,9 @@ def build(format, **options):
 
 def checkpoint(format, seed=0, gated=True):
     """The experts' tensors by name, and the values of `gate_up` and `down`."""
-    generator, tensors, values = torch.Generator().manual_seed(seed), {}, {"gate": [], "up": [], "down": []}
-    for expert in range(E):
-        for name in values if gated else ("gate", "down"):
-            shape = (format.hidden, format.inner) if name == "down" else (format.inner, format.hidden)
-            own, weight = format.write(generator, shape, order_seed=seed + expert)
-            if is_new():
-                # Its models leave these out before a layer sees them.
-                own.pop("g_idx", None)
-            tensors |= {f"{expert}.{name}_proj.{end}": tensor for end, tensor in own.items()}
-            values[name].append(weight)
-    gate_up = torch.cat([torch.stack(values[name]) for name in ("gate", "up") if values[name]], dim=1)
-    return tensors, (gate_up, torch.stack(values["down"]))
+    tensors, weights = engine_formats.checkpoint(format, seed, gated)
+    # The new release's models leave these out before a layer sees them.
+    return {name: each for name, each in tensors.items() if not (is_new() and name.endswith(".g_idx"))}, weights
 
 
 def finish(layer):

@@ -1,4 +1,4 @@
-"""The checkpoints that vLLM loads, written from their formats' definitions, and what must become of each."""
+"""The checkpoints that engines load, written from their formats' definitions, and what must become of each."""
 
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +12,7 @@ from support.packed_checkpoints import FP8, MX, NV, awq, compressed, float_modul
 from support.problems import BF16
 from support.quantized import decode, random_blocks
 
+E = 4
 CT = "CompressedTensors"
 BY_TOKEN = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
 BY_TENSOR = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False}
@@ -144,6 +145,19 @@ FORMATS = {
     ),
     "modelopt mxfp8": Format(modelopt("MXFP8"), floats("mxfp8"), "ModelOptMxFp8FusedMoE", "mxfp8"),
 }
+
+
+def checkpoint(format, seed=0, gated=True):
+    """The experts' tensors by name, and the values of `gate_up` and `down`."""
+    generator, tensors, values = torch.Generator().manual_seed(seed), {}, {"gate": [], "up": [], "down": []}
+    for expert in range(E):
+        for name in values if gated else ("gate", "down"):
+            shape = (format.hidden, format.inner) if name == "down" else (format.inner, format.hidden)
+            own, weight = format.write(generator, shape, order_seed=seed + expert)
+            tensors |= {f"{expert}.{name}_proj.{end}": tensor for end, tensor in own.items()}
+            values[name].append(weight)
+    gate_up = torch.cat([torch.stack(values[name]) for name in ("gate", "up") if values[name]], dim=1)
+    return tensors, (gate_up, torch.stack(values["down"]))
 
 
 def in_release(version, name):
