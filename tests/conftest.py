@@ -8,7 +8,7 @@ import torch
 
 from expertway._runtime import _tensors
 from expertway.quantization import _recipe
-from support import engines
+from support import engines, sglang_engine
 from support.memory import Memory
 from support.ranks import Pool
 
@@ -81,6 +81,14 @@ def vllm_version(request):
 def in_vllm(vllm_version, tmp_path_factory):
     """`in_vllm(ranks, body, *arguments)` is as `pool`, with vLLM. Tests in a row with as many ranks share processes."""
     pool = engines.VllmPool(vllm_version, tmp_path_factory.mktemp("vllm"))
+    yield pool
+    pool.kill()
+
+
+@pytest.fixture(scope="module")
+def in_sglang(tmp_path_factory):
+    """As `in_vllm`, with SGLang."""
+    pool = sglang_engine.SglangPool(sglang_engine.environment(tmp_path_factory.mktemp("sglang")))
     yield pool
     pool.kill()
 

@@ -16,8 +16,8 @@ from support import sglang_layers as layers
 from support.engine_formats import FORMATS, E, checkpoint, native_fp8
 from support.packed_checkpoints import gptq
 from support.problems import F16, F32
-from support.sglang_engine import in_sglang, scheduler  # noqa: F401
-from support.sglang_layers import LOADED, PREFIX, config  # noqa: F401
+from support.sglang_engine import logged, scheduler
+from support.sglang_layers import LOADED, PREFIX
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -26,7 +26,12 @@ IN_PLACE = ["bf16", "fp8", "fp8 tensor", "ct fp8 block", "ct fp8 channel", "ct f
 
 
 @pytest.fixture
-def on(in_sglang, config):  # noqa: F811
+def config(tmp_path):
+    return layers.write_config(tmp_path)
+
+
+@pytest.fixture
+def on(in_sglang, config):
     """`on(body, *arguments)` calls `body(*arguments)` in a scheduler that has the switch, and `flags` too."""
     return lambda body, *arguments, flags=(): in_sglang(1, switched_on, config, flags, body, arguments)
 
@@ -103,7 +108,11 @@ OAI = {"gemm1_alpha": 1.25, "gemm1_clamp_limit": 3.0}
         ({"swiglu_limit": 2.0}, ew.Activation("swiglu", limit=2.0), False),
         ({"gemm1_clamp_limit": 0.5}, ew.Activation("swiglu_post_clamp", limit=0.5), False),
         (OAI, ew.Activation("swiglu_oai", limit=3.0, alpha=1.25), True),
-        (OAI | {"gate_up_interleaved": False, "gemm1_beta": 1.0}, ew.Activation("swiglu_oai", limit=3, alpha=1.25), False),
+        (
+            OAI | {"gate_up_interleaved": False, "gemm1_beta": 1.0},
+            ew.Activation("swiglu_oai", limit=3, alpha=1.25),
+            False,
+        ),
         (OAI | {"activation": "situ"}, ew.Activation("situ", limit=3.0, alpha=1.25), False),
         ({"activation": "situ"}, ew.Activation("situ", limit=math.inf, alpha=4.0), False),
         ({"activation": "gelu"}, "geglu", False),
@@ -241,7 +250,7 @@ def unexpected_inputs():
     layer, (x, ids, topk_weights) = layers.loaded(PLAIN)[0], layers.tokens(PLAIN.hidden)
     with pytest.raises(ew.Error, match="gives its experts a BypassedTopKOutput in place of ids and weights"):
         layer(x, BypassedTopKOutput(x, topk_weights, None))
-    with pytest.raises(ew.Error, match="gives its experts rows of .* with scales"):
+    with pytest.raises(ew.Error, match=r"gives its experts rows of .* with scales"):
         layer(x, StandardTopKOutput(topk_weights, ids, None), pre_quant_input=GatheredMxfp8Scale(x))
 
 
@@ -285,7 +294,9 @@ REFUSALS = {
     "weight cache": {"context": lambda: _setting("model", weight_cache_mode="client")},
     "the load format is sharded_state": {"context": lambda: _setting("model", load_format="sharded_state")},
     "single-batch overlap": {"context": lambda: _patch(f"{_UTILS}.is_sbo_enabled", True)},
-    "`--moe-a2a-backend` is mori": {"context": lambda: _patch(f"{_UTILS}.get_moe_a2a_backend", mock.Mock(value="mori"))},
+    "`--moe-a2a-backend` is mori": {
+        "context": lambda: _patch(f"{_UTILS}.get_moe_a2a_backend", mock.Mock(value="mori"))
+    },
     "each slot's result": {"no_combine": True, "inplace": False},
     "the model's type is torch.float32": {"params_dtype": F32},
     "routing weights apply to the input": {"apply_router_weight_on_input": True},
@@ -304,7 +315,9 @@ REFUSALS = {
     "zero points": {"format": FORMATS["ct int4 zeros"]},
     "drops the act-order": {"format": LOADED["gptq ragged"]._replace(settings=gptq(64, True, desc_act=True))},
     "needs a multiple of 16": {"format": LOADED["ct fp8 channel"]._replace(inner=72)},
-    "does not read the weights of W8A8Int8MoEMethod": {"format": PLAIN._replace(settings={"quant_method": "w8a8_int8"})},
+    "does not read the weights of W8A8Int8MoEMethod": {
+        "format": PLAIN._replace(settings={"quant_method": "w8a8_int8"})
+    },
     "would not apply: w2_gain": {"context": lambda: _one_more_parameter("w2_gain")},
     "would not apply: gain": {"context": lambda: _one_more_parameter("gain")},
 }
@@ -336,6 +349,22 @@ def refuse_models():
 
 def test_a_model_with_code_of_its_own_is_left_to_sglang(on):
     on(refuse_models)
+
+
+def still_runs():
+    layer = layers.assert_left_to_sglang(PLAIN._replace(inner=36), "multiples of 8")
+    tensors, weights = checkpoint(PLAIN._replace(inner=36))
+    layers.load(layer, tensors)
+    layers.finish(layer)
+    x, ids, topk_weights = layers.tokens(PLAIN.hidden)
+    # SGLang's experts in PyTorch take no padding.
+    ids[1] = ids[0]
+    batch = x, ids.long(), topk_weights
+    reference.assert_matches(layers.run(layer, *batch, call=None), reference.experts(*batch, *weights))
+
+
+def test_a_layer_that_is_left_to_sglang_runs_there(on):
+    on(still_runs)
 
 
 def under_another_runner():
@@ -373,6 +402,18 @@ def test_the_log_has_one_line_for_each_kind_of_layer(on):
     on(mixed_model)
 
 
+def dense_model():
+    from expertway.sglang import _layer
+
+    with logged() as lines:
+        _layer._after_building(torch.nn.Linear(1, 1))
+    assert lines == ["Expertway finds none of SGLang's MoE layers in Linear."]
+
+
+def test_the_log_says_that_a_model_has_no_experts(on):
+    on(dense_model)
+
+
 def drafts(rank, folder):
     for target, draft, want in [
         ("expertway", None, ["expertway", "expertway"]),
@@ -387,5 +428,5 @@ def drafts(rank, folder):
                     assert layers.build(PLAIN).runner_backend.value == name
 
 
-def test_a_draft_model_follows_its_own_switch_or_else_the_targets(in_sglang, config):  # noqa: F811
+def test_a_draft_model_follows_its_own_switch_or_else_the_targets(in_sglang, config):
     in_sglang(1, drafts, config)

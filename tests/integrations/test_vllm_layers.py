@@ -14,9 +14,9 @@ import torch
 import expertway as ew
 from support import reference, vllm_stand_ins
 from support import vllm_layers as layers
+from support.engine_formats import FORMATS, in_release
 from support.engines import NEW, OLD
 from support.packed_checkpoints import gptq
-from support.engine_formats import FORMATS, in_release
 from support.vllm_layers import PREFIX, E
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]

@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from support import quantized, reference, vllm_stand_ins
 from support import vllm_layers as layers
-from support.engines import OLD
 from support.engine_formats import BY_GROUP, FORMATS, ct_fp8, in_release
+from support.engines import OLD
 from support.vllm_layers import E
 from support.vllm_stand_ins import is_new
 

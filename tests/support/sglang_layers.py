@@ -3,7 +3,6 @@
 import json
 from unittest import mock
 
-import pytest
 import torch
 
 from support import reference, sglang_stand_ins
@@ -45,10 +44,8 @@ LOADED |= {
 }
 
 
-@pytest.fixture(scope="module")
-def config(tmp_path_factory):
-    """The folder of a model with no weights, which is all that SGLang's arguments need."""
-    folder = tmp_path_factory.mktemp("config")
+def write_config(folder):
+    """Makes `folder` a model with no weights, which is all that SGLang's arguments need."""
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "num_experts": E, "num_hidden_layers": 1}
     (folder / "config.json").write_text(
         json.dumps({"model_type": "qwen3_moe", "architectures": ["Qwen3MoeForCausalLM"]} | sizes)
@@ -129,12 +126,12 @@ def tokens(hidden, count=19, seed=0, gain=1, top_k=TOP_K, dtype=BF16):
 
 
 def run(layer, x, ids, topk_weights, call="experts"):
-    """The layer's result, for which Expertway must be called once."""
+    """The layer's result, for which Expertway's function `call` must be called once, and no other."""
     from sglang.srt.layers.moe.topk import StandardTopKOutput
 
     sglang_stand_ins.calls.clear()
     y = layer(x.clone(), StandardTopKOutput(topk_weights, ids, None))
-    assert [name for name, _ in sglang_stand_ins.calls] == [call]
+    assert [name for name, _ in sglang_stand_ins.calls] == ([call] if call else [])
     return y
 
 

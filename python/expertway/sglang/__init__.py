@@ -6,7 +6,7 @@ SGLang imports this module in all its processes, whatever the switch says. So it
 import sys
 
 from .._native import Error
-from . import _seams, _switch
+from . import _seams, _start, _switch
 
 __all__ = ["register"]
 
@@ -20,4 +20,4 @@ def register() -> None:
         if _switch.is_in(sys.argv):
             raise SystemExit(f"expertway: {error}") from None
         return
-    _switch.offer()
+    _start.offer()

@@ -18,11 +18,16 @@ from . import _refusals, _seams, _switch
 from ._method import Method
 from ._runner import BACKEND, Core, chosen
 
-_report = Report("SGLang", logging.getLogger(__package__))
+_logger = logging.getLogger(__package__)
+_report = Report("SGLang", _logger)
+
+
+def _is_on() -> bool:
+    return _switch.is_on(get_server_args(), is_draft_moe_model())
 
 
 def _build(initialize: Callable[..., None], layer: Any, *args: Any, **options: Any) -> None:
-    if not _switch.is_on(get_server_args(), is_draft_moe_model()):
+    if not _is_on():
         return initialize(layer, *args, **options)
     given = inspect.signature(initialize).bind(layer, *args, **options)
     given.apply_defaults()
@@ -43,9 +48,15 @@ def _build(initialize: Callable[..., None], layer: Any, *args: Any, **options: A
     initialize(layer, *args, **options)
 
 
-def report(*unused: Any, **options: Any) -> None:
-    """Follows the building of a model. Each pipeline stage has its own lines."""
+def report() -> None:
+    """Each pipeline stage has its own lines."""
     _report.flush(aloud=get_parallel().tp_rank == 0)
+
+
+def _after_building(model: Any, *unused: Any, **options: Any) -> None:
+    if not _report and _is_on() and get_parallel().tp_rank == 0:
+        _logger.warning("Expertway finds none of SGLang's MoE layers in %s.", type(model).__name__)
+    report()
 
 
 @functools.cache
@@ -53,7 +64,7 @@ def install() -> None:
     register_moe_runner_core(BACKEND.value, Core)
     for target, hook, kind in (
         ("sglang.srt.layers.moe.fused_moe_triton.layer.FusedMoE.__init__", _build, HookType.AROUND),
-        ("sglang.srt.model_loader.loader._initialize_model", report, HookType.AFTER),
+        ("sglang.srt.model_loader.loader._initialize_model", _after_building, HookType.AFTER),
     ):
         original = pkgutil.resolve_name(target)
         HookRegistry.register(target, hook, kind)

@@ -17,7 +17,7 @@ from .. import functional
 from .._engines._parts import GLOBAL_SCALES, IGNORED, PREFIXES, Weight, make_dummy_valid, require_one_act_order
 from .._engines._refusal import Refusal, require
 from .._native import Error
-from ..quantization._quantized import BLOCK, QuantizedWeight
+from ..quantization._quantized import BLOCK, QuantizedWeight, casts_rows
 from . import _formats, _refusals
 from ._formats import Parts
 from ._runner import BACKEND, Experts, chosen
@@ -105,14 +105,16 @@ class Method(FusedMoEMethodBase):
         biases = (getattr(layer, prefix + Parts.bias, None) for prefix in PREFIXES)
         gate_up_bias, down_bias = (None if bias is None else bias.data for bias in biases)
         is_deterministic = get_exec().deterministic.enable_deterministic_inference
-        options = {"activation": self._activation, "interleaved": self._interleaved, "input_format": self._input_format}
+        options: Any = {
+            "activation": self._activation,
+            "interleaved": self._interleaved,
+            "input_format": self._input_format,
+        }
         functional.warm_up(gate_up, down, dtype=layer.params_dtype, **options)
         options |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "batch_invariant": is_deterministic}
         self._experts = Experts(gate_up, down, options)
         if get_moe_a2a_backend().is_deepep():
-            self._use_deep_ep(
-                layer, wants_fp8=not is_deterministic and not self._repacked and not torch.is_tensor(down)
-            )
+            self._use_deep_ep(layer, wants_fp8=casts_rows(gate_up, self._input_format) and not is_deterministic)
 
     def _weight(self, layer: Any, prefix: str) -> Weight:
         if prefix in self._repacked:
@@ -121,11 +123,7 @@ class Method(FusedMoEMethodBase):
         loaded = {prefix + name: parameter for name, parameter in parts.left.items() if name not in IGNORED}
         if get_model().load_format == "dummy":
             for name, parameter in loaded.items():
-                make_dummy_valid(
-                    name,
-                    parameter.data,
-                    lambda: getattr(self.stock, "group_size", None) or self.stock.quant_config.group_size,
-                )
+                make_dummy_valid(name, parameter.data, self._group_size)
                 if name.endswith(GLOBAL_SCALES):
                     parameter.data.fill_(1)
         try:
@@ -153,6 +151,9 @@ class Method(FusedMoEMethodBase):
         layer._derived_weight_cache_error = _NO_UPDATES.format(layer.layer_name)
         self._repacked[prefix] = weight
         return weight
+
+    def _group_size(self) -> int | None:
+        return getattr(self.stock, "group_size", None) or self.stock.quant_config.group_size
 
     def _use_deep_ep(self, layer: Any, wants_fp8: bool) -> None:
         # Without this flag, the layer would look for kernels of its own in place of the runner.

@@ -9,7 +9,7 @@ import torch
 from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe import utils
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
-from sglang.srt.utils import is_cuda
+from sglang.srt.utils import is_cuda, is_sail
 
 from .._engines._refusal import MOST_EXPERTS, MOST_SLOTS, Refusal, require
 from .._runtime._activation import Activation
@@ -20,10 +20,10 @@ _LOADERS = (
     *("npcache", "mistral", "runai_streamer", "dummy"),
 )
 _CLASSES = ("FusedMoE", "DeepEPMoE")
-# Modules of `sglang.srt.models` that start so read the experts' weights themselves, keep the loaded tensors for EPLB, or
-# feed a particular kernel.
+# The starts of names in `sglang.srt.models`. These models read the experts' weights themselves, keep the loaded tensors
+# for EPLB, or feed a particular kernel.
 _ENTANGLED_MODELS = (
-    *("bailing_moe", "beam", "dots3", "ergo", "glm5_next", "inkling", "kimi_k3"),
+    *("bailing_moe", "beam", "dots3", "ergo", "ernie55", "glm5_next", "inkling", "kimi_k3"),
     *("longcat_flash", "minimax_m3", "muse_spark", "nemotron_shortcut", "sarvam_moe"),
 )
 # By SGLang's name and whether there is a gate.
@@ -39,10 +39,10 @@ _PLAIN_ACTIVATIONS = {
 
 def check_settings() -> None:
     settings, model, parallel = get_exec(), get_model(), get_parallel()
-    moe, offload = settings.moe, settings.offload
+    moe, offload, lora = settings.moe, settings.offload, get_lora()
     # On other devices, SGLang's models apply the routed scale that on CUDA they leave to the runner.
-    require(is_cuda(), "the device is not one of NVIDIA's GPUs")
-    require(not get_lora().enable_lora, "LoRA is enabled, and Expertway does not apply adapters")
+    require(is_cuda() and not is_sail(), "the device is not one of NVIDIA's GPUs")
+    require(not lora.enable_lora and not lora.lora_paths, "LoRA is enabled, and Expertway does not apply adapters")
     require(not moe.enable_paged_experts and moe.kt_weight_path is None, "some experts are kept off the GPU")
     require(offload.cpu_offload_gb <= 0 and offload.offload_group_size <= 0, "weights are offloaded")
     require(parallel.dwdp_size <= 1, "DWDP is enabled, which fetches the weights of other ranks")
@@ -121,7 +121,9 @@ def activation_of(config: Any) -> tuple[Activation, bool]:
             if alpha is not None and limit is not None and beta in (None, 1) and swiglu_limit is None:
                 return Activation("swiglu_oai", limit=limit, alpha=alpha), config.gate_up_interleaved
         if key == ("situ", True) and beta is None and swiglu_limit is None:
-            return Activation("situ", limit=math.inf if limit is None else limit, alpha=4 if alpha is None else alpha), False
+            return Activation(
+                "situ", limit=math.inf if limit is None else limit, alpha=4 if alpha is None else alpha
+            ), False
     except ValueError as error:
         raise Refusal(f"{described}: {error}") from None
     raise Refusal(f"{described}, for which Expertway has no formula")
