@@ -10,7 +10,7 @@ from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedFusedMoEMethod
-from sglang.srt.runtime_context import get_exec, get_model
+from sglang.srt.runtime_context import get_exec
 from torch import Tensor, nn
 
 from .. import functional
@@ -43,7 +43,7 @@ class Method(FusedMoEMethodBase):
     """Creating its weights raises a `Refusal` for a layer that must stay with SGLang."""
 
     def __init__(self, is_fused: bool) -> None:
-        self._is_fused = is_fused
+        self._is_fused, self._is_dummy = is_fused, _refusals.load_format() == "dummy"
         self._repacked: dict[str, Weight] = {}
 
     def create_weights(self, layer: Any, **options: Any) -> None:
@@ -121,7 +121,7 @@ class Method(FusedMoEMethodBase):
             return self._repacked[prefix]
         parts = Parts(layer, prefix)
         loaded = {prefix + name: parameter for name, parameter in parts.left.items() if name not in IGNORED}
-        if get_model().load_format == "dummy":
+        if self._is_dummy:
             for name, parameter in loaded.items():
                 make_dummy_valid(name, parameter.data, self._group_size)
                 if name.endswith(GLOBAL_SCALES):

@@ -37,6 +37,10 @@ _PLAIN_ACTIVATIONS = {
 }
 
 
+def load_format() -> str:
+    return (utils.is_draft_moe_model() and get_spec().speculative_draft_load_format) or get_model().load_format
+
+
 def check_settings() -> None:
     settings, model, parallel = get_exec(), get_model(), get_parallel()
     moe, offload, lora = settings.moe, settings.offload, get_lora()
@@ -49,7 +53,7 @@ def check_settings() -> None:
     require(moe.elastic_ep_backend is None, "elastic expert parallelism is enabled")
     require(not settings.kernel.enable_nvidia_megakernel, "the megakernel is enabled, which reads the experts' weights")
     require(model.weight_cache_mode == "off", "the weight cache is enabled")
-    loader = (utils.is_draft_moe_model() and get_spec().speculative_draft_load_format) or model.load_format
+    loader = load_format()
     require(loader in _LOADERS, f"the load format is {loader}, and Expertway needs one of {', '.join(_LOADERS)}")
     require(not utils.is_sbo_enabled(), "single-batch overlap is enabled, which needs signals from SGLang's kernels")
     require(not utils.should_use_flashinfer_cutlass_moe_fp4_allgather(), "tokens are gathered for FlashInfer's kernel")
