@@ -12,12 +12,12 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
 from .. import functional
+from .._engines._refusal import require
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import BLOCK, QuantizedWeight, as_triple, casts_rows
 from . import _formats, _refusals, _unloaded
 from ._experts import BatchedExperts, Experts
 from ._formats import Parts, Weight
-from ._refusals import require
 
 _PREFIXES = ("w13_", "w2_")
 # What vLLM's loaders ask a method for.
