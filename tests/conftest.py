@@ -72,7 +72,7 @@ def pool():
     return POOL.run
 
 
-@pytest.fixture(scope="module", params=engines.VERSIONS)
+@pytest.fixture(scope="module", params=[engines.OLD, pytest.param(engines.NEW, marks=pytest.mark.slow)])
 def vllm_version(request):
     return request.param
 

@@ -1,10 +1,19 @@
 """The `expertway` command. It does not import PyTorch."""
 
+import importlib.metadata
 import importlib.util
 import signal
 import sys
 
 from . import _native
+from .sglang._seams import RELEASES as SGLANG_RELEASES
+from .vllm._seams import RELEASES as VLLM_RELEASES
+
+# Each engine's package, its releases, the group of its plugins, and the switch.
+_ENGINES = (
+    ("vllm", list(VLLM_RELEASES), "vllm.general_plugins", "EXPERTWAY_VLLM=1"),
+    ("sglang", list(SGLANG_RELEASES), "sglang.srt.plugins", "--moe-runner-backend expertway"),
+)
 
 
 def _find_deep_ep() -> tuple[bool, bool, str | None]:
@@ -20,11 +29,20 @@ def _find_deep_ep() -> tuple[bool, bool, str | None]:
     return installed, ours, None
 
 
+def _find_engines() -> list[tuple[str, str | None, list[str], bool, str]]:
+    found = []
+    for name, releases, group, switch in _ENGINES:
+        version = next((each.version for each in importlib.metadata.distributions(name=name)), None)
+        has_entry_point = bool(importlib.metadata.entry_points(group=group, name="expertway"))
+        found.append((name, version, releases, has_entry_point, switch))
+    return found
+
+
 def main() -> int:
     # Python's own handler would not act on Ctrl-C until the native code had returned.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    return _native.main(sys.argv, _find_deep_ep() if "doctor" in sys.argv else None)
+    return _native.main(sys.argv, (_find_deep_ep(), _find_engines()) if "doctor" in sys.argv else None)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,9 @@ from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-import httpx
 from huggingface_hub import constants, get_session, hf_hub_url, set_client_factory, snapshot_download
 from huggingface_hub.errors import LocalTokenNotFoundError
-from huggingface_hub.utils import _http, build_hf_headers, http_backoff, http_stream_backoff
+from huggingface_hub.utils import _http, build_hf_headers, http_backoff, http_stream_backoff, httpx
 
 from ._native import Error, __version__
 

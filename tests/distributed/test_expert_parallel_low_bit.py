@@ -58,6 +58,11 @@ def layers(rank):
             for each in (group, exact):
                 assert_same_bits(ew.experts(**few, ep=each), want)
                 assert_same_bits(differentiate(ew.experts, few | {"ep": each}, want)[0], want)
+        # The options for engines. The map here reverses the ids.
+        serving = {"expert_map": torch.arange(E - 1, -1, -1, device=rank.device), "output_scale": 2.0}
+        renamed = own | {"ids": torch.where((own["ids"] >= 0) & (own["ids"] < E), E - 1 - own["ids"], own["ids"])}
+        whole = ew.experts(**renamed, **serving, batch_invariant=True, ep=group)
+        assert_same_bits(2 * ew.experts(**few, batch_invariant=True, ep=group), whole[:1])
         # Compiled and eager ranks run the same exchange, and one compiler is quicker than several.
         layer = torch.compile(ew.experts, fullgraph=True, backend="aot_eager") if rank.number == 0 else ew.experts
         assert_same_bits(layer(**own, ep=group), ew.experts(**own, ep=group))

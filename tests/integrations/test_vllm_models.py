@@ -11,7 +11,8 @@ from support.engine_formats import FORMATS
 from support.engine_models import assert_calls_match, assert_close_to_transformers, write
 from support.vllm_layers import logged
 
-pytestmark = [pytest.mark.cpu, pytest.mark.slow]
+# One worker takes them all, since its processes are slow to start.
+pytestmark = [pytest.mark.cpu, pytest.mark.long, pytest.mark.xdist_group("vllm")]
 
 PROMPT, NEW_TOKENS, VOCABULARY = list(range(5, 53)), 4, 96
 CASES = [(name, kind) for name in ("qwen3_moe", "deepseek_v3") for kind in ("bf16", "fp8", "ct int4", "ct mxfp4")]
@@ -104,17 +105,26 @@ def with_dummy_weights(rank, folder, backend):
     assert logprobs.isfinite().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "ct int4"])
 def test_the_engine_runs_with_dummy_weights(in_vllm, written, kind):
     in_vllm(1, with_dummy_weights, written("qwen3_moe", kind), FORMATS[kind].backend)
 
 
+@pytest.mark.slow
 def test_the_engine_reloads_weights(in_vllm, written):
     in_vllm(1, update, written("qwen3_moe", "ct int4"), written("qwen3_moe", "ct int4", 1))
 
 
-@pytest.mark.parametrize(("name", "kind"), CASES)
-@pytest.mark.parametrize("ranks", ["one rank", "tp", "ep"])
+@pytest.mark.parametrize(
+    ("ranks", "name", "kind"),
+    [
+        # The quick tests have each case once, and start one set of processes.
+        pytest.param(ranks, *case, marks=[] if ranks == ("tp", "ep")[number % 2] else [pytest.mark.slow])
+        for ranks in ("one rank", "tp", "ep")
+        for number, case in enumerate(CASES)
+    ],
+)
 def test_a_model_agrees_with_transformers(in_vllm, written, ranks, name, kind):
     options = {"enable_expert_parallel": ranks == "ep", "moe_backend": FORMATS.get(kind, FORMATS["gptq"]).backend}
     in_vllm(1 if ranks == "one rank" else 2, agree, written(name, kind), options)

@@ -10,9 +10,9 @@ import pytest
 from support import checkpoints
 
 
-def expertway(*args, status=0):
+def expertway(*args, status=0, **variables):
     command = [sys.executable, "-X", "importtime", "-m", "expertway", *map(str, args)]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | variables
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert done.returncode == status, done.stdout + done.stderr
     assert "| expertway" in done.stderr and "torch" not in done.stderr
@@ -24,6 +24,24 @@ def test_run_needs_no_arguments_to_check_and_time_a_layer(device):
     assert (report["backend"] == "cpu") == (device == "cpu")
     assert 0 < report["check"]["error"] <= report["check"]["tolerance"] == 2**-5
     assert report["speed"]["median_us"] > 0 and report["speed"]["share_of_limit"] > 0
+
+
+@pytest.mark.cpu
+def test_doctor_says_whether_each_engine_can_use_expertway(tmp_path):
+    def doctor(versions, *options, **variables):
+        """Only the engines' metadata is installed, so importing one would fail."""
+        for name, version in versions.items():
+            (folder := tmp_path / f"{name}-0.dist-info").mkdir(exist_ok=True)
+            (folder / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        path = os.pathsep.join([str(tmp_path), *sys.path])
+        return expertway("doctor", *options, PYTHONPATH=path, CUDA_VISIBLE_DEVICES="", **variables).stdout
+
+    text = doctor({"vllm": "0.36.0+cu129"})
+    assert "vllm      0.36.0+cu129, which runs its experts on Expertway with EXPERTWAY_VLLM=1" in text
+    assert "sglang    not installed; Expertway works with 1.0.1" in text
+    engines = json.loads(doctor({"vllm": "0.27.0", "sglang": "1.0.1"}, "--json", SGLANG_PLUGINS="other"))["engines"]
+    assert engines["vllm"]["problem"] == "Expertway works only with 0.26.0 and 0.36.0"
+    assert engines["sglang"]["problem"].startswith("SGLANG_PLUGINS leaves out the plugin")
 
 
 def test_run_takes_real_weights(tmp_path, device):

@@ -10,7 +10,7 @@ import pytest
 
 from support.ranks import Pool
 
-OLD, NEW = VERSIONS = "0.26.0", "0.36.0"
+OLD, NEW = "0.26.0", "0.36.0"
 _ENTRY_POINTS = """
 [vllm.platform_plugins]
 stand_ins = support.vllm_stand_ins:platform

@@ -1,12 +1,11 @@
 //! `expertway doctor`: what this machine has, what Expertway makes of it, and whether that works.
 
-use std::{env, path::PathBuf};
-
 use expertway::Backend;
 use expertway::internal::network::{find_nodes, machine_name};
 use expertway_jit::{Arch, Cache, Candidate, DriverReport, Error, GpuReport, NcclReport, Nvrtc, Target, Version};
 use serde_json::{Value, json};
 
+use crate::integrations::{Python, describe_deep_ep, describe_engines};
 use crate::layer::Layer;
 use crate::machine::{Choice, Machine};
 use crate::run::{Worker, upload_banks};
@@ -18,18 +17,7 @@ const FEATURES: [&str; 5] = ["route", "experts", "grouped_linear", "linear", "ex
 const TEST_LAYER: &str = "264x136x8x2";
 const TEST_TOKENS: [usize; 2] = [3, 777];
 
-/// What `import deep_ep` would find in a Python process.
-#[derive(Clone, Debug)]
-pub struct DeepEp {
-    /// Whether the package `expertway-deep-ep` is installed.
-    pub installed: bool,
-    /// Whether the import gives `expertway.deep_ep`.
-    pub ours: bool,
-    /// Where the `deep_ep` is that it gives otherwise.
-    pub other: Option<PathBuf>,
-}
-
-pub fn main(deep_ep: Option<&DeepEp>, output: Output) -> Result<()> {
+pub fn main(python: Option<&Python>, output: Output) -> Result<()> {
     let version = env!("CARGO_PKG_VERSION");
     output.line(format_args!("expertway {version}"))?;
     let gathered = DriverReport::gather();
@@ -40,7 +28,8 @@ pub fn main(deep_ep: Option<&DeepEp>, output: Output) -> Result<()> {
     let nvrtc = describe_compilers(gpus, cuda, output)?;
     let (nccl, cache) = (describe_nccl(output)?, describe_cache(output)?);
     let topology = describe_topology(gpus, output)?;
-    let deep_ep = describe_deep_ep(deep_ep, output)?;
+    let deep_ep = describe_deep_ep(python.map(|python| &python.deep_ep), output)?;
+    let engines = describe_engines(python.map(|python| &python.engines[..]), output)?;
 
     // An old GPU, like no GPU, is a fact about the machine and not a fault to be mended.
     let new_enough = |&ordinal: &usize| !matches!(gpus[ordinal].problem, Some(Error::GpuTooOld { .. }));
@@ -61,6 +50,7 @@ pub fn main(deep_ep: Option<&DeepEp>, output: Output) -> Result<()> {
         "topology": topology,
         "cache": cache,
         "deep_ep": deep_ep,
+        "engines": engines,
         "devices": devices,
     }))?;
     problem.map_or(Ok(()), |problem| Err(problem.into()))
@@ -199,33 +189,6 @@ fn describe_cache(output: Output) -> Result<Value> {
     let mut facts = json!(state);
     facts["folder"] = json!(folder);
     Ok(facts)
-}
-
-fn describe_deep_ep(deep_ep: Option<&DeepEp>, output: Output) -> Result<Value> {
-    let Some(DeepEp { installed, ours, other }) = deep_ep else {
-        output.line("deep_ep   unknown without Python; run `python -m expertway doctor`")?;
-        return Ok(Value::Null);
-    };
-    let other = other.as_ref().map(|path| path.display().to_string());
-    let (active, state) = match (ours, &other) {
-        (true, None) => (Some("expertway"), "Expertway's is active".into()),
-        (true, Some(path)) => (Some("expertway"), format!("Expertway's is active, and hides {path}")),
-        (false, Some(path)) => (Some("other"), format!("another is active: {path}")),
-        (false, None) if *installed => (None, "none is active".into()),
-        (false, None) => (None, "none is installed".into()),
-    };
-    let switch = if *ours {
-        other.is_some().then_some("for that one, set EXPERTWAY_DEEP_EP=0")
-    } else if !installed {
-        Some("for Expertway's, run `pip install ./packages/expertway-deep-ep` in a checkout")
-    } else if env::var_os("EXPERTWAY_DEEP_EP").is_some_and(|value| value == "0") {
-        Some("for Expertway's, unset EXPERTWAY_DEEP_EP")
-    } else {
-        Some("for Expertway's, call `expertway_deep_ep.install()` first: its .pth file has not taken effect")
-    };
-    output.line(format_args!("deep_ep   {state}"))?;
-    switch.iter().try_for_each(|switch| output.line(format_args!("          {switch}")))?;
-    Ok(json!({ "active": active, "other": other, "switch": switch }))
 }
 
 /// Says which back end the features get on a device, and tests them there.

@@ -4,6 +4,7 @@ mod bench;
 mod check;
 mod doctor;
 mod exchange;
+mod integrations;
 mod layer;
 mod limit;
 mod machine;
@@ -25,7 +26,7 @@ use std::io::Write;
 use clap::{Parser, Subcommand};
 use expertway::HubOptions;
 
-pub use crate::doctor::DeepEp;
+pub use crate::integrations::{DeepEp, Engine, Python};
 use crate::output::{Output, Result};
 
 /// The Mixture-of-Experts layer on GPUs and CPUs, with no CUDA build.
@@ -45,7 +46,7 @@ enum Command {
     Run(run::Arguments),
     /// Check and time the experts of named model shapes over token counts, or the exchange between ranks
     Bench(bench::Arguments),
-    /// Report the GPUs, driver, compilers, cache and active deep_ep, and test each device
+    /// Report the GPUs, driver, compilers, cache, active deep_ep and engines, and test each device
     Doctor,
     /// Compile kernels across NVRTC versions and architectures, with no GPU
     Check(check::Arguments),
@@ -55,12 +56,12 @@ enum Command {
 
 /// Runs the command in `args`, whose first item is the program's name.
 ///
-/// A Python process can tell `doctor` about its `deep_ep`, and has its own way to the hub.
+/// A Python process can tell `doctor` about its packages, and has its own way to the hub.
 ///
 /// Returns the exit status: 0 for success, 1 for a failure or a wrong result, 2 for bad usage.
 pub fn main(
     args: impl IntoIterator<Item = impl Into<OsString> + Clone>,
-    deep_ep: Option<DeepEp>,
+    python: Option<Python>,
     hub: HubOptions,
 ) -> u8 {
     let Arguments { command, json } = match Arguments::try_parse_from(args) {
@@ -74,7 +75,7 @@ pub fn main(
     let outcome = match command {
         Command::Run(arguments) => run::main(&arguments, hub, output),
         Command::Bench(arguments) => bench::main(&arguments, output),
-        Command::Doctor => doctor::main(deep_ep.as_ref(), output),
+        Command::Doctor => doctor::main(python.as_ref(), output),
         Command::Check(arguments) => check::main(&arguments, output),
         Command::WarmUp(arguments) => warm_up::main(&arguments, output),
     };

@@ -33,6 +33,7 @@ fn doctor_is_useful_with_no_gpu() {
     assert_eq!(report["devices"][0]["self_test"]["matches"], true);
     assert!(text.contains("no NVIDIA driver") && text.contains("12.4 from wheel"), "{text}");
     assert!(report.get("deep_ep") == Some(&Value::Null) && text.contains("deep_ep   unknown without Python"), "{text}");
+    assert!(report.get("engines") == Some(&Value::Null) && text.contains("engines   unknown without Python"), "{text}");
 }
 
 #[test]

@@ -35,14 +35,27 @@ pub fn cpu_isa() -> &'static str {
     expertway::internal::cpu_isa()
 }
 
+/// The fields of the command line's `DeepEp`, and those of each `Engine`.
+type Packages = ((bool, bool, Option<OsString>), Vec<(String, Option<String>, Vec<String>, bool, String)>);
+
 /// Runs the `expertway` command, and returns its exit status.
 #[pyfunction]
-#[pyo3(name = "main", signature = (args, deep_ep = None))]
-fn command_line(py: Python<'_>, args: Vec<OsString>, deep_ep: Option<(bool, bool, Option<OsString>)>) -> PyResult<u8> {
-    let deep_ep =
-        deep_ep.map(|(installed, ours, other)| expertway_cli::DeepEp { installed, ours, other: other.map(Into::into) });
+#[pyo3(name = "main", signature = (args, packages = None))]
+fn command_line(py: Python<'_>, args: Vec<OsString>, packages: Option<Packages>) -> PyResult<u8> {
+    use expertway_cli::{DeepEp, Engine};
+    let engine = |(name, version, releases, has_entry_point, switch)| Engine {
+        name,
+        version,
+        releases,
+        has_entry_point,
+        switch,
+    };
+    let packages = packages.map(|((installed, ours, other), engines)| expertway_cli::Python {
+        deep_ep: DeepEp { installed, ours, other: other.map(Into::into) },
+        engines: engines.into_iter().map(engine).collect(),
+    });
     let hub = hub::options(py.None());
-    hub::detached(py, || expertway_cli::main(args, deep_ep, hub))
+    hub::detached(py, || expertway_cli::main(args, packages, hub))
 }
 
 #[pymodule]

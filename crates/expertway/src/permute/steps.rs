@@ -69,8 +69,8 @@ impl Pass<'_> {
                 // SAFETY: likewise, every used slot's row exists, and the team gives each task to one thread.
                 Team::new(sum.tasks() > 1).run(&[(sum.tasks(), &|task| unsafe { sum.run(task) })]);
             }
-            // SAFETY: GPU memory that was given or allocated stays valid until the stream is done with it.
             Target::Cuda(gpu) => {
+                // SAFETY: GPU memory that was given or allocated stays valid until the stream is done with it.
                 unsafe { sum::launch(gpu, &rows, &row_of_slot, (weights.as_ref(), 1.0), &out, false) }?
             }
         }

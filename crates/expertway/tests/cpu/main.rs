@@ -11,6 +11,7 @@ mod process;
 mod quantize;
 mod route;
 mod saved;
+mod serving;
 
 use std::fmt::Debug;
 

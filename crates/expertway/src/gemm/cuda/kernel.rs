@@ -141,7 +141,9 @@ impl Kernel for GemmKernel {
             MainLoop::Fp8 if plan.row_order().is_none() => ("Fp8".into(), None, "_fp8".into()),
             other => (format!("{other:?}"), None, String::new()),
         };
-        let include = decoder.map_or(String::new(), |decoder| format!("#include \"{}\"\n", decoder.header));
+        let reader = if let Plan::SmallM(plan) = plan { Some(plan.header()) } else { None };
+        let headers = reader.into_iter().chain(decoder.map(|decoder| decoder.header));
+        let include: String = headers.map(|header| ["#include \"", header, "\"\n"].concat()).collect();
         let decoder = decoder.map_or("DecoderBase".into(), |decoder| format!("{}Decoder<Element>", decoder.name));
         let schedule = if let Plan::Sm90(plan) = plan { format!("_{:?}", plan.schedule) } else { String::new() };
         let suffixes = [

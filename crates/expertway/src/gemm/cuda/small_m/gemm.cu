@@ -4,14 +4,8 @@
 // A tile is up to eight rows by 32 outputs. Its K is split among `splits` warps of one block, each of which
 // loads a chunk of it while it multiplies another. Their sums meet in shared memory, and are added in the order of K.
 // With `kInOrder`, the warps instead take turns to add, and the result has the bits of the tiled kernels.
-#include "gemm/cuda/small_m/codes.cuh"
-#include "gemm/cuda/small_m/floats.cuh"
 #include "gemm/cuda/small_m/in_order.cuh"
 #include "gemm/cuda/small_m/scheduler.cuh"
-#if EW_ARCH == 90
-#include "gemm/cuda/small_m/fp8_codes.cuh"
-#include "gemm/cuda/small_m/fp8_floats.cuh"
-#endif
 
 constexpr u32 kSmallTileN = 2 * kSmallBlockN;
 // The padding spreads a warp's sums over all banks.

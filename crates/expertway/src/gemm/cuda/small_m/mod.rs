@@ -30,10 +30,13 @@ pub(crate) struct Plan {
 impl Plan {
     /// The blocks that the registers of an SM allow. Waiting for its turn, a warp holds a whole decoded chunk.
     pub fn sm_blocks(self) -> u32 {
-        // Those whose scales are bytes also load their neighbours', to see whether all can be folded.
-        let checks_scales = self.is_packed_fp8()
-            && matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.staged_scale_bytes < 16);
-        4 - u32::from(self.in_order) - u32::from(self.has_byte_codes() || checks_scales)
+        4 - u32::from(self.in_order) - u32::from(self.has_byte_codes() || self.folds_scales())
+    }
+
+    /// Whether it folds byte scales into FP8 codes, for which it also loads those of other tiles.
+    fn folds_scales(self) -> bool {
+        self.is_packed_fp8()
+            && matches!(self.operands.main_loop, MainLoop::Packed(decoder) if decoder.staged_scale_bytes < 16)
     }
 
     fn has_byte_codes(self) -> bool {
@@ -75,27 +78,33 @@ impl Plan {
             }
             _ => true,
         };
-        // In order it is slower than Hopper's tiles, apart from their start, unless codes are bytes.
-        let saves_time = !in_order
-            || !Capabilities::of(gpu).has_tma
-            || plan.has_byte_codes()
-            || weights_per_sm <= if plan.is_packed_fp8() { 1 << 18 } else { 1 << 19 };
+        // In order it starts sooner than Hopper's tiles, but unless codes are bytes it then runs more slowly, and more so
+        // for each further step that a chunk needs.
+        let most_in_order = (1 << 19) >> (u32::from(plan.is_packed_fp8()) + u32::from(plan.folds_scales()));
+        let saves_time =
+            !in_order || !Capabilities::of(gpu).has_tma || plan.has_byte_codes() || weights_per_sm <= most_in_order;
         (can_run && problem.fits(TILE_M, TILE_M / 2) && is_short && saves_time).then_some(plan)
+    }
+
+    /// The type that reads its operands, and the header that has it.
+    fn reader(self) -> (&'static str, &'static str) {
+        match (self.operands.main_loop, self.in_order && self.operands.quant == ActivationQuant::Fp8) {
+            (MainLoop::Packed(_), true) => ("PackedWgmmaReader", "gemm/cuda/small_m/fp8_codes.cuh"),
+            (MainLoop::Packed(_), false) => ("PackedReader", "gemm/cuda/small_m/codes.cuh"),
+            (MainLoop::Fp8, true) => ("Fp8WgmmaReader", "gemm/cuda/small_m/fp8_floats.cuh"),
+            (MainLoop::Fp8, false) => ("Fp8Reader", "gemm/cuda/small_m/floats.cuh"),
+            _ => ("HalfReader", "gemm/cuda/small_m/floats.cuh"),
+        }
+    }
+
+    pub fn header(self) -> &'static str {
+        self.reader().1
     }
 
     /// Its own members of the kernel's `Config`.
     pub fn config(self) -> String {
-        let reader = match (self.operands.main_loop, self.in_order && self.operands.quant == ActivationQuant::Fp8) {
-            (MainLoop::Packed(_), true) => "PackedWgmmaReader",
-            (MainLoop::Packed(_), false) => "PackedReader",
-            (MainLoop::Fp8, true) => "Fp8WgmmaReader",
-            (MainLoop::Fp8, false) => "Fp8Reader",
-            _ => "HalfReader",
-        };
-        format!(
-            "static constexpr bool kInOrder = {};\n    template <class Cfg> using Reader = {reader}<Cfg>;",
-            self.in_order
-        )
+        let (in_order, (reader, _)) = (self.in_order, self.reader());
+        format!("static constexpr bool kInOrder = {in_order};\n    template <class Cfg> using Reader = {reader}<Cfg>;")
     }
 
     /// The warps of a block that share the K of one tile.
