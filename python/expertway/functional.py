@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._arguments import require_float, require_tensor
+from ._arguments import require_float, require_option, require_tensor, require_type
 from ._ops import _experts, _grouped, _linear, _route, _slots
 from ._ops._experts import ExpertParallel, Experts
 from ._ops._grouped import GroupedExperts, dtype_code
@@ -17,7 +17,6 @@ from ._runtime._activation import Activation
 from ._runtime._library import Operation, unfit_reason
 from ._runtime._tensors import FLOATS
 from ._runtime._torch import any_autocast_enabled, any_requires_grad
-from ._runtime._weights import weight_shape
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
 
@@ -94,11 +93,17 @@ def experts(
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
         optional: tuple[Any, ...] = ()
+        if type(output_scale) is not float:
+            _require_scale(output_scale)
         adjusts_slots = expert_map is not None or output_scale != 1.0
         if adjusts_slots and (
             ep is not None or _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         ):
-            ids = ids if expert_map is None else _slots.mapped(ids, expert_map)
+            ids = (
+                ids
+                if expert_map is None
+                else _slots.mapped(ids, expert_map, _down_shape(down)[0] if ep is None else ep._experts)
+            )
             topk_weights, expert_map, output_scale = (
                 _slots.scaled("topk_weights", topk_weights, output_scale),
                 None,
@@ -180,7 +185,8 @@ def grouped_experts(
     Sorted rows beyond their sum come out as zeros. Padded rows beyond an expert's count are not read, and their results
     are undefined. E4M3 rows need float32 `scales`, [.., ceil(H / 128)]. The other options are as for `experts`.
     """
-    require_tensor("rows", rows, ())
+    require_tensor("rows", rows)
+    _require_scale(output_scale)
     gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
     biases = local_experts("gate_up_bias", gate_up_bias), local_experts("down_bias", down_bias)
     if not _trains(recipe, out, rows, row_weights, gate_up, down, *biases):
@@ -189,20 +195,20 @@ def grouped_experts(
         # FP8 rows do not say what the result is.
         name, typed = ("rows", rows) if scales is None else ("down", down) if out is None else ("out", out)
         dtype = dtype_code(name, getattr(typed, "dtype", rows.dtype))
-        weights = *as_triple(gate_up), *as_triple(down), *biases
+        stored = *as_triple(gate_up), *as_triple(down), *biases
         options = *_parts_of(activation), interleaved, _is_fp8(input_format), output_scale, batch_invariant
-        layer = rows, counts, scales, row_weights, dtype, *weights, *options
+        layer = rows, counts, scales, row_weights, dtype, *stored, *options
         return _grouped.grouped_experts(*layer) if out is None else _write(_grouped.grouped_experts_into, out, *layer)
 
     if scales is not None:
         raise TypeError(
             "`scales` is given, but FP8 rows are for inference; call under torch.no_grad() with no `recipe`"
         )
-    if not isinstance(down, (Tensor, QuantizedWeight)):
-        raise TypeError(f"`down` {unfit_reason('Tensor', down)}")
+    ids, weights = _slots.of_grouped_rows(rows, counts, row_weights, _down_shape(down)[0])
     return experts(
         rows.flatten(0, -2),
-        *_slots.of_grouped_rows(rows, counts, row_weights, down.shape[0]),
+        ids,
+        weights,
         gate_up,
         down,
         activation=activation,
@@ -230,11 +236,16 @@ def warm_up(
 
     `dtype` is that of the result, by default `down`'s.
     """
-    first, second = as_triple(local_experts("gate_up", gate_up)), as_triple(local_experts("down", down))
-    require_tensor("gate_up", first[0], ())
-    require_tensor("down", second[0], ())
-    if len(shape := weight_shape(*second)) != 3:
-        raise ValueError(f"`down` has shape {list(shape)}, but must be [experts, hidden, intermediate]")
+    gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
+    first, second, (kind, *_) = as_triple(gate_up), as_triple(down), _parts_of(activation)
+    # These calls do not pass the dispatcher, which makes such checks.
+    given = [("gate_up", "Tensor", first[0]), ("down", "Tensor", second[0])]
+    for name, schema_type, value in [*given, ("activation", "str", kind), ("interleaved", "bool", interleaved)]:
+        if reason := unfit_reason(schema_type, value):
+            raise TypeError(f"`{name}` {reason}")
+        if isinstance(value, Tensor) and value.is_meta:
+            raise ValueError(f"`{name}` is on meta, but must be on the device that will run it")
+    shape = _down_shape(down)
     x = second[0].new_empty(1, shape[1], dtype=down.dtype if dtype is None else require_float(dtype))
     ids, counts = x.new_empty(1, 1, dtype=torch.int32), x.new_empty(shape[0], dtype=torch.int32)
     options: Any = None, None, *_parts_of(activation), interleaved
@@ -249,6 +260,20 @@ def _parts_of(activation: str | Activation) -> tuple[str, float | None, float | 
     if isinstance(activation, Activation):
         return activation.kind, activation.limit, activation.alpha
     return activation, None, None
+
+
+def _require_scale(output_scale: object) -> None:
+    """The dispatcher would read a tensor's value, and so lose its gradient."""
+    require_option(
+        "output_scale", output_scale, (int, float), "of type float; a tensor can multiply the weights instead"
+    )
+
+
+def _down_shape(down: Any) -> torch.Size:
+    require_type("down", down, (Tensor, QuantizedWeight), "a tensor")
+    if len(down.shape) != 3:
+        raise ValueError(f"`down` has shape {list(down.shape)}, but must be [experts, hidden, intermediate]")
+    return down.shape
 
 
 def _trains(recipe: Recipe | None, out: Tensor | None, *inputs: Any) -> bool:

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import math
+import os
 import pkgutil
 import weakref
 from unittest import mock
@@ -146,8 +147,49 @@ def test_a_layer_may_be_float16(on, name):
     on(with_options, name, {"params_dtype": F16}, {})
 
 
-def test_a_fused_shared_expert_is_one_more_expert(on):
-    on(with_options, "fp8", {"num_fused_shared_experts": 1}, {})
+def clamp_late():
+    from sglang.srt.model_executor.model_runner_components.weight_exporter import WeightExporter
+
+    layer, (tensors, weights) = layers.build(PLAIN), checkpoint(PLAIN)
+    layers.load(layer, tensors)
+    layer.moe_runner_config.gemm1_clamp_limit = 0.5
+    layers.finish(layer)
+    layers.check(layer, weights, gain=8, activation=ew.Activation("swiglu_post_clamp", limit=0.5))
+    layer.moe_runner_config.swiglu_limit = 2.0
+    with pytest.raises(ew.Error, match=r"swiglu_limit=2\.0, for which Expertway has no formula"):
+        layers.finish(layer)
+    exporter = mock.Mock(get_model=lambda: layer)
+    assert "could not load again" in WeightExporter._weight_export_unsupported_reason(exporter)
+
+
+def test_a_clamp_that_is_set_late_is_applied_and_no_weight_is_exported(on):
+    on(clamp_late)
+
+
+def compile_runner():
+    from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatchOutput
+    from sglang.srt.layers.moe.topk import StandardTopKOutput
+
+    from expertway import functional
+
+    (layer, _), (x, ids, topk_weights) = layers.loaded(LOADED["gptq"]), layers.tokens(PLAIN.hidden)
+    given = StandardDispatchOutput(x, None, StandardTopKOutput(topk_weights, ids, None))
+    with (
+        mock.patch.dict(os.environ, TORCHDYNAMO_DISABLE="0"),
+        mock.patch.object(functional, "experts", functional.experts.__wrapped__),
+    ):
+        graphs = []
+        run = torch.compile(
+            layer.quant_method.apply, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
+        )
+        reference.assert_same_bits(
+            run(layer, given).hidden_states, layer.quant_method.apply(layer, given).hidden_states
+        )
+    assert "expertway.experts_into" in graphs[0].code
+
+
+def test_the_runner_compiles_as_one_graph(on):
+    on(compile_runner)
 
 
 def weight_inputs():

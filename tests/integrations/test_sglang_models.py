@@ -132,6 +132,18 @@ def test_a_model_agrees_with_transformers(in_sglang, written, ranks, name, kind)
     in_sglang(1 if ranks == "one rank" else 2, agree, written(name, kind), ["--ep-size=2"] if ranks == "ep" else [])
 
 
+def agree_with_a_fused_shared_expert(rank, folder, flags):
+    with started(rank, folder, "--enforce-shared-experts-fusion", *flags) as runner:
+        logprobs, calls = predict(runner)
+        assert calls[0][1].shape[1] == json.loads((folder / "config.json").read_text())["num_experts_per_tok"] + 1
+        assert_close_to_transformers(folder, torch.tensor([TOKENS]), logprobs)
+
+
+@pytest.mark.parametrize("flags", [[], ["--ep-size=2"]], ids=["tp", "ep"])
+def test_a_fused_shared_expert_does_not_get_the_routed_scale(in_sglang, written, flags):
+    in_sglang(2, agree_with_a_fused_shared_expert, written("deepseek_v3", "bf16"), flags)
+
+
 def agree_under_deep_ep(rank, folder, mode):
     functions = {"normal": ("experts", "experts"), "auto": ("experts", "grouped_experts")}[mode]
     with started(rank, folder, "--moe-a2a-backend=deepep", f"--deepep-mode={mode}") as runner:

@@ -44,15 +44,15 @@ def test_the_standard_dispatcher_gets_scaled_partial_sums(in_sglang, config, fla
 
 def split_blocks(rank, config):
     with layers.switched_on(rank, config):
-        layers.assert_left_to_sglang(LOADED["fp8"]._replace(inner=384), "is not divisible")
+        layers.check(*layers.loaded(LOADED["fp8"]._replace(inner=384)))
 
 
-def test_fp8_blocks_that_tensor_parallelism_splits_are_left_to_sglang(in_sglang, config):
+def test_fp8_blocks_that_tensor_parallelism_splits_are_refined(in_sglang, config):
     in_sglang(2, split_blocks, config)
 
 
-def exchange(rank, config, name, is_hopper=False, is_deterministic=False):
-    """The model applies the routed scale here. One batch is empty on a rank."""
+def exchange(rank, config, name, is_hopper=False, is_deterministic=False, model="deepseek_v2", scale=1):
+    """DeepSeek's block applies the routed scale itself here. One batch is empty on a rank."""
     from sglang.srt.layers.dp_attention import set_is_extend_in_batch
     from sglang.srt.runtime_context import get_exec
 
@@ -62,6 +62,7 @@ def exchange(rank, config, name, is_hopper=False, is_deterministic=False):
             if is_hopper
             else contextlib.nullcontext(),
             get_exec().deterministic.override(enable_deterministic_inference=is_deterministic),
+            mock.patch.dict(vars(layers), __name__=f"sglang.srt.models.{model}"),
         ):
             layer, weights = layers.loaded(LOADED[name], routed_scaling_factor=2.5)
         for call in ("experts", "grouped_experts"):
@@ -75,12 +76,17 @@ def exchange(rank, config, name, is_hopper=False, is_deterministic=False):
                 if is_fp8:
                     rows, scales = cast(x)
                     x = rows.float() * scales.repeat_interleave(128, dim=1)
-                reference.assert_matches(y, reference.experts(x, ids, topk_weights, *weights))
+                reference.assert_matches(y, scale * reference.experts(x, ids, topk_weights, *weights))
 
 
 @pytest.mark.parametrize("name", [name for name, format in LOADED.items() if format.hidden % 128 == 0])
 def test_deep_ep_gets_unscaled_results_in_both_modes(in_sglang, config, name):
     in_sglang(2, exchange, config, name)
+
+
+@pytest.mark.parametrize("model", ["nemotron_h", "llada2", "kimi_linear", "hunyuan_v4_flash"])
+def test_deep_ep_gets_scaled_results_for_a_model_that_leaves_the_scale_to_the_runner(in_sglang, config, model):
+    in_sglang(2, exchange, config, "bf16", False, False, model, 2.5)
 
 
 @pytest.mark.parametrize(("name", "is_deterministic"), [("fp8", False), ("ct w4a8", False), ("fp8", True)])
@@ -93,6 +99,7 @@ def refuse(rank, config):
         layers.assert_left_to_sglang(LOADED["bf16"], "`--deepep-dispatcher-output-dtype` is fp8")
     with layers.switched_on(rank, config, DEEP_EP):
         layers.assert_left_to_sglang(LOADED["bf16"], "the model's type is torch.float16", params_dtype=F16)
+        layers.assert_left_to_sglang(LOADED["bf16"], "applies its routed scale, 2.5", routed_scaling_factor=2.5)
         layers.assert_left_to_sglang(LOADED["bf16"], "no DeepEP", top_k=1, apply_router_weight_on_input=True)
         with mock.patch("expertway.sglang._refusals.deep_gemm_wrapper.ENABLE_JIT_DEEPGEMM", False):
             layers.assert_left_to_sglang(LOADED["bf16"], "needs DeepGEMM")
@@ -102,13 +109,15 @@ def test_some_layers_are_left_to_sglang_under_deep_ep(in_sglang, config):
     in_sglang(2, refuse, config)
 
 
-def rebalance(rank, config, name):
+def rebalance(rank, config, name, is_filtered):
     from sglang.srt.eplb.expert_location_updater import create_temp_buffers, update_expert_weights_single_layer
     from sglang.srt.models.qwen3_moe import Qwen3MoeSparseMoeBlock
 
     with layers.switched_on(rank, config, "--ep-size=2"):
         layer, weights = layers.loaded(LOADED[name])
         rows, order = Qwen3MoeSparseMoeBlock.get_moe_weights(mock.Mock(experts=layer)), [3, 0, 1, 2]
+        # Some models leave no parameter out.
+        rows = rows if is_filtered else [each.data for each in layer.parameters()]
         update_expert_weights_single_layer(
             rows, create_temp_buffers(rows), list(range(E)), order, E // 2, 2, rank.number, 2
         )
@@ -117,4 +126,4 @@ def rebalance(rank, config, name):
 
 @pytest.mark.parametrize("name", ["bf16", "fp8", "fp8 tensor", "gptq act-order", "ct mxfp4", "modelopt nvfp4"])
 def test_eplb_moves_experts_between_ranks(in_sglang, config, name):
-    in_sglang(2, rebalance, config, name)
+    in_sglang(2, rebalance, config, name, name != "ct mxfp4")

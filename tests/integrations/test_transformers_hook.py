@@ -29,10 +29,10 @@ from support.transformers_models import (
 
 REFUSED = {
     "ErgoExperts": "it normalises each expert's result",
-    "Inkling2Experts": "its gate function",
-    "Inkling2LoopExperts": "its gate function",
     "MuseSparkExperts": "it normalises each expert's result",
 }
+# Later releases give these a gate function that is one of ours.
+REFUSED_IN_SOME_RELEASES = {"Inkling2Experts", "Inkling2LoopExperts"}
 
 
 def hooked_classes():
@@ -60,8 +60,11 @@ def test_every_hooked_module_is_right_or_refused(model, name):
     if name in REFUSED:
         with pytest.raises(ew.Error, match=f"{name}: {REFUSED[name]}"):
             run(module, "expertway", *tokens(data))
-    else:
+        return
+    try:
         check_against_eager(module, data)
+    except ew.Error as error:
+        assert name in REFUSED_IN_SOME_RELEASES and f"{name}: its gate function" in str(error), error
 
 
 def with_gate(gate):

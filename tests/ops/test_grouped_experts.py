@@ -272,3 +272,22 @@ def test_bad_arguments(change, error, message):
     call["rows"] = rows
     with pytest.raises(error, match=message):
         ew.grouped_experts(**call | change(call))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda call: {"rows": call["rows"][0]}, ValueError, r"`rows` has shape \[272\]"),
+        (lambda call: {"rows": call["rows"].to(E4M3)}, TypeError, "`rows` is torch.float8_e4m3fn"),
+        (lambda call: {"rows": call["rows"].to(E4M3), "scales": torch.ones(6, 3)}, TypeError, "`scales` is given"),
+        (lambda call: {"down": call["down"][0]}, ValueError, r"`down` has shape \[272, 144\]"),
+        (lambda call: {"counts": call["counts"][:4]}, ValueError, r"`counts` has shape \[4\]"),
+        (lambda call: {"row_weights": torch.ones(6, 1)}, ValueError, r"`row_weights` has shape \[6, 1\]"),
+        (lambda call: {"output_scale": torch.ones(())}, TypeError, "`output_scale` is tensor"),
+    ],
+)
+def test_bad_arguments_in_training(change, error, message):
+    call, rows, _ = grouped("plain", Data("cpu"), TINY)
+    call |= {"rows": rows, "gate_up": call["gate_up"].requires_grad_()}
+    with pytest.raises(error, match=message):
+        ew.grouped_experts(**call | change(call))

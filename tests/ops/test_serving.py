@@ -56,7 +56,9 @@ def test_an_id_beyond_the_map_or_the_weights(device, culprit, tokens, trains):
     if device == "cuda":
         assert ew.experts(**layer).isnan().all(dim=1).tolist() == [token == 1 for token in range(tokens)]
     else:
-        with pytest.raises(ValueError, match=r"`ids` has 10" if culprit == "ids" else r"` has 5 for"):
+        with pytest.raises(
+            ValueError, match=r"`ids` has 10" if culprit == "ids" else r"`expert_map` has 5 for expert 0"
+        ):
             ew.experts(**layer)
 
 
@@ -71,6 +73,7 @@ def test_an_id_beyond_the_map_or_the_weights(device, culprit, tokens, trains):
         ({"output_scale": math.nan}, ValueError, "`output_scale` is (NaN|nan), but must be finite"),
         ({"output_scale": 1e39}, ValueError, "`output_scale` is .*, but must be finite in float32"),
         ({"output_scale": None}, TypeError, "`output_scale` is None, but must be of type float"),
+        ({"output_scale": torch.tensor(1.0)}, TypeError, r"`output_scale` is tensor\(1.\), but must be of type float"),
         ({"batch_invariant": "yes"}, TypeError, "`batch_invariant` is 'yes', but must be of type bool"),
     ],
 )
@@ -185,7 +188,7 @@ def test_experts_are_moved_and_overwritten_in_place(device, format):
     assert some.data.data_ptr() == layer["down"].data[2].data_ptr()
 
 
-def test_tensors_of_another_format_are_refused():
+def test_tensors_that_do_not_fit_are_refused():
     w = Data("cpu").weights(4, 32, 256)
     floats, integers, fp8 = ew.quantize(w, "int4"), ew.quantize(w, "int4", zeros="integer"), ew.quantize(w, "fp8")
     with pytest.raises(ValueError, match=r"`source` has the format and shapes .*integer.*, but must have .*float"):
@@ -198,6 +201,14 @@ def test_tensors_of_another_format_are_refused():
         fp8.with_tensors(floats.tensors())
     with pytest.raises(ValueError, match=r"`data` has shape .*, but must be \[experts, \d+\]"):
         floats.with_tensors(ew.quantize(w, "fp6").tensors())
+    with pytest.raises(
+        ValueError, match=r"`scales` has shape \[1, 1, 2\] on cpu, but with this `data` must be \[4, 1, 2\]"
+    ):
+        fp8.with_tensors({"data": fp8.data, "scales": fp8.scales[:1]})
+    shared = ew.QuantizedWeight.fp8(fp8.data.clone(), fp8.scales[:1].expand(4, -1, -1))
+    with pytest.raises(ValueError, match="`scales` is expanded"):
+        shared.copy_(ew.quantize(-w, "fp8"))
+    assert torch.equal(shared.data.view(torch.uint8), fp8.data.view(torch.uint8))
 
 
 def test_warm_up_checks_its_arguments():
@@ -209,6 +220,11 @@ def test_warm_up_checks_its_arguments():
         ew.warm_up(**call, dtype=F16)
     with pytest.raises(ValueError, match=r"`down` has shape \[136, 72\]"):
         ew.warm_up(call["gate_up"], call["down"][0])
+    for name, value in (("activation", 3), ("interleaved", "x"), ("down", call["down"].to_sparse())):
+        with pytest.raises(TypeError, match=f"`{name}` is"):
+            ew.warm_up(**call | {name: value})
+    with pytest.raises(ValueError, match="`gate_up` is on meta"):
+        ew.warm_up(call["gate_up"].to("meta"), call["down"].to("meta"))
 
 
 _AFTER_WARM_UP = """

@@ -36,7 +36,7 @@ def _count_calls(name):
         return function(*arguments, **options)
 
     function = getattr(functional, name)
-    setattr(functional, name, counted)
+    setattr(functional, name, functools.wraps(function)(counted))
 
 
 def _on_cuda(module, is_cuda, function):

@@ -54,7 +54,8 @@ def fp8(parts: Parts, scales_name: str, block: Sequence[int] | None) -> Weight:
     require(data.shape[2] % STEP == 0, f"an FP8 weight has {data.shape[2]} inputs, but needs a multiple of {STEP}")
     require_finite_scales(parts.taken[1], scales)
     if block:
-        parts.require_whole_groups(block[1])
+        # Ranks share the outputs of gate and up, and the inputs of down.
+        parts.require_whole_groups(block[0] if parts.prefix == "w13_" else block[1])
         return QuantizedWeight.fp8(data, scales, block_rows=block[0], block_columns=block[1])
     # There is a scale for each output, for each of gate and up, or for the whole matrix.
     require(

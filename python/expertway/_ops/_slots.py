@@ -14,7 +14,7 @@ _INDICES = (torch.int32, torch.int64)
 _INVALID = 2**31 - 1
 
 
-def mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
+def mapped(ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:
     require_tensor("ids", ids, _INDICES)
     require_tensor("expert_map", expert_map, _INDICES)
     if expert_map.dim() != 1 or not len(expert_map) or expert_map.device != ids.device:
@@ -25,13 +25,17 @@ def mapped(ids: Tensor, expert_map: Tensor) -> Tensor:
     size = len(expert_map)
     if _can_read(ids) and (ids > size).any():
         raise ValueError(f"`ids` has {int(ids.max())}, but an id must be below the {size} entries of `expert_map`")
-    return torch.where(ids > size, _INVALID, F.pad(expert_map, (0, 1), value=-1)[ids.clamp(-1, size)])
+    local = F.pad(expert_map, (0, 1), value=-1)[ids.clamp(-1, size)]
+    if _can_read(local) and (wrong := local > experts).any():
+        raise ValueError(
+            f"`expert_map` has {int(local[wrong][0])} for expert {int(ids[wrong][0])}, but an id must be below the "
+            f"number of experts, {experts}; give an expert that is elsewhere -1"
+        )
+    return torch.where(ids > size, _INVALID, local)
 
 
 def scaled(name: str, weights: Tensor, output_scale: float) -> Tensor:
     require_tensor(name, weights, FLOATS)
-    if not isinstance(output_scale, (int, float)):
-        raise TypeError(f"`output_scale` is {output_scale!r}, but must be of type float")
     if not math.fabs(output_scale) <= torch.finfo(torch.float32).max:
         raise ValueError(f"`output_scale` is {output_scale}, but must be finite in float32")
     return weights.float() * output_scale
@@ -39,6 +43,7 @@ def scaled(name: str, weights: Tensor, output_scale: float) -> Tensor:
 
 def of_grouped_rows(rows: Tensor, counts: Tensor, row_weights: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
     """The id and the weight of each row, as one slot."""
+    require_tensor("rows", rows, FLOATS)
     require_tensor("counts", counts, _INDICES)
     leading, is_padded = rows.shape[:-1], rows.dim() == 3
     if rows.dim() != 2 and not (is_padded and len(rows) == experts):

@@ -212,7 +212,7 @@ class QuantizedWeight:
         return QuantizedWeight._of(self.data.to(device), scales, self._format, self.dtype)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The plain tensors that hold it, not copies. Each has the experts as its first dimension."""
+        """The plain tensors that hold it, not copies. Those of a stack are indexed by expert."""
         return {"data": self.data} if self._is_packed else {"data": self.data, "scales": self.scales}
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
@@ -226,7 +226,16 @@ class QuantizedWeight:
             if given.dim() != like.dim() or given.shape[experts:] != like.shape[experts:]:
                 expected = ", ".join(["experts"] * experts + [str(size) for size in like.shape[experts:]])
                 raise ValueError(f"`{name}` has shape {list(given.shape)}, but must be [{expected}]")
-        return QuantizedWeight._of(tensors["data"], tensors.get("scales"), self._format, self.dtype)
+        data, scales = tensors["data"], tensors.get("scales")
+        if scales is not None:
+            is_shared = experts and len(self.scales) < len(self.data)
+            wanted = [1] if is_shared else list(data.shape[:experts])
+            if scales.device != data.device or list(scales.shape[:experts]) != wanted:
+                raise ValueError(
+                    f"`scales` has shape {list(scales.shape)} on {scales.device}, but with this `data` must be "
+                    f"{wanted + list(scales.shape[experts:])} on {data.device}"
+                )
+        return QuantizedWeight._of(data, scales, self._format, self.dtype)
 
     def copy_(self, source: QuantizedWeight) -> QuantizedWeight:
         """Overwrites its values in place, where a captured graph sees them. `source` has the same format and shape."""
@@ -235,6 +244,9 @@ class QuantizedWeight:
         layouts = [(w._format, [list(tensor.shape) for tensor in w.tensors().values()]) for w in (source, self)]
         if layouts[0] != layouts[1]:
             raise ValueError(f"`source` has the format and shapes {layouts[0]}, but must have {layouts[1]}")
+        for name, own in self.tensors().items():
+            if any(size > 1 and not stride for size, stride in zip(own.shape, own.stride(), strict=True)):
+                raise ValueError(f"this weight's `{name}` is expanded, but must have its own values to be overwritten")
         for own, new in zip(self.tensors().values(), source.tensors().values(), strict=True):
             own.detach().copy_(new.detach())
         return self

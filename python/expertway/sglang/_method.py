@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.layers import deep_gemm_wrapper
 from sglang.srt.layers.moe.moe_runner.runner import MoeRunner
 from sglang.srt.layers.moe.utils import MoeRunnerBackend, get_moe_a2a_backend
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
@@ -25,6 +24,10 @@ from ._runner import BACKEND, Experts, chosen
 _NO_UPDATES = (
     "Expertway has repacked the weights of {}, so they cannot be updated; restart with the new checkpoint, or choose "
     "another `--moe-runner-backend`"
+)
+_NO_EXPORTS = (
+    "Expertway holds the weights of {} in a layout that SGLang could not load again; choose another "
+    "`--moe-runner-backend` to export them"
 )
 
 
@@ -48,7 +51,8 @@ class Method(FusedMoEMethodBase):
 
     def create_weights(self, layer: Any, **options: Any) -> None:
         _refusals.check_layer(layer)
-        self._activation, self._interleaved = _refusals.activation_of(layer.moe_runner_config)
+        _refusals.activation_of(layer.moe_runner_config)
+        self._output_scale = _refusals.output_scale(layer.moe_runner_config)
         self._create_as_stock(layer, options)
         unknown = [name for name, _ in layer.named_parameters() if not name.startswith(PREFIXES)]
         require(not unknown, f"SGLang's method has parameters that Expertway would not apply: {', '.join(unknown)}")
@@ -72,16 +76,23 @@ class Method(FusedMoEMethodBase):
                 parameter.data.fill_(torch.nan)
             elif name.startswith("w13_") and name.endswith("g_idx"):
                 parameter.weight_loader = functools.partial(_load_act_order, parameter.weight_loader)
+        # SGLang would load what it exports in the layout of its own kernels.
+        layer._weight_export_error = _NO_EXPORTS.format(layer.layer_name)
         self._input_format = _formats.input_format(layer, self.stock)
         self.description = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
         self.description += ", with FP8 activations on Hopper" if self._input_format else ""
 
     def _create_as_stock(self, layer: Any, options: dict[str, Any]) -> None:
         config = layer.quant_config
+        name, backend = "" if config is None else config.get_name(), BACKEND
         # Before Blackwell, ModelOpt's NVFP4 can be built only for Marlin, which loads it as it is.
-        is_modelopt = config is not None and config.get_name().startswith("modelopt")
+        if name.startswith("modelopt"):
+            backend = MoeRunnerBackend.MARLIN
+        # For Triton, SGLang refines the FP8 blocks that tensor parallelism splits. Or it cuts the last short.
+        elif name == "fp8" and not (config.is_fp4_experts or config.use_mxfp8 or layer.allow_fp8_blockwise_tail):
+            backend = MoeRunnerBackend.TRITON
         try:
-            with chosen(MoeRunnerBackend.MARLIN if is_modelopt else BACKEND):
+            with chosen(backend):
                 method = None if config is None else config.get_quant_method(layer, layer.layer_name)
                 method = UnquantizedFusedMoEMethod() if method is None else method
                 method.moe_runner_config = layer.moe_runner_config
@@ -105,14 +116,15 @@ class Method(FusedMoEMethodBase):
         biases = (getattr(layer, prefix + Parts.bias, None) for prefix in PREFIXES)
         gate_up_bias, down_bias = (None if bias is None else bias.data for bias in biases)
         is_deterministic = get_exec().deterministic.enable_deterministic_inference
-        options: Any = {
-            "activation": self._activation,
-            "interleaved": self._interleaved,
-            "input_format": self._input_format,
-        }
+        try:
+            # A model may change its clamp once the layer is built.
+            activation, interleaved = _refusals.activation_of(layer.moe_runner_config)
+        except Refusal as refusal:
+            raise Error(f"in {layer.layer_name}, {refusal}; choose another `--moe-runner-backend`") from None
+        options: Any = {"activation": activation, "interleaved": interleaved, "input_format": self._input_format}
         functional.warm_up(gate_up, down, dtype=layer.params_dtype, **options)
         options |= {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "batch_invariant": is_deterministic}
-        self._experts = Experts(gate_up, down, options)
+        self._experts = Experts(gate_up, down, options | {"output_scale": self._output_scale})
         if get_moe_a2a_backend().is_deepep():
             self._use_deep_ep(layer, wants_fp8=casts_rows(gate_up, self._input_format) and not is_deterministic)
 
@@ -136,9 +148,9 @@ class Method(FusedMoEMethodBase):
         addresses = {parameter.data_ptr() for parameter in loaded.values()}
         if all(tensor.data_ptr() in addresses for tensor in tensors.values()):
             return weight
-        # EPLB moves the rows of every parameter that has one for each expert. The loaded ones stay, empty, since a
-        # model's loader passes over a name that it does not find.
-        kept = dict.fromkeys(loaded, weight.data.new_empty(0))
+        # The loaded parameters stay, since a model's loader passes over a name that it does not find. Each has a byte
+        # for each expert, because some models give EPLB every parameter to move by its rows.
+        kept = {name: weight.data.new_zeros(len(weight.data), 1, dtype=torch.uint8) for name in loaded}
         kept |= {f"{prefix}expertway_{name}": tensor for name, tensor in tensors.items()}
         for name, tensor in kept.items():
             parameter = nn.Parameter(tensor, requires_grad=False)
@@ -158,8 +170,8 @@ class Method(FusedMoEMethodBase):
     def _use_deep_ep(self, layer: Any, wants_fp8: bool) -> None:
         # Without this flag, the layer would look for kernels of its own in place of the runner.
         layer.deprecate_flag = True
-        # Only the low-latency mode's rows can be FP8. On Blackwell, SGLang would pack their scales as E8M0.
-        is_fp8 = wants_fp8 and layer.hidden_size % BLOCK == 0 and not deep_gemm_wrapper.DEEPGEMM_BLACKWELL
+        # Only the low-latency mode's rows can be FP8.
+        is_fp8 = wants_fp8 and layer.hidden_size % BLOCK == 0
         layer.dispatcher.set_quant_config(
             {"dispatcher_output_dtype": "bf16", "low_latency_dispatcher_output_dtype": "fp8" if is_fp8 else "bf16"}
         )

@@ -21,11 +21,15 @@ _LOADERS = (
 )
 _CLASSES = ("FusedMoE", "DeepEPMoE")
 # The starts of names in `sglang.srt.models`. These models read the experts' weights themselves, keep the loaded tensors
-# for EPLB, or feed a particular kernel.
+# for EPLB, feed a particular kernel, or set two clamps of which each kernel applies another.
 _ENTANGLED_MODELS = (
-    *("bailing_moe", "beam", "dots3", "ergo", "ernie55", "glm5_next", "inkling", "kimi_k3"),
+    *("bailing_moe", "beam", "dots3", "ergo", "ernie55", "gigachat35", "glm5_next", "inkling", "kimi_k3"),
     *("longcat_flash", "minimax_m3", "muse_spark", "nemotron_shortcut", "sarvam_moe"),
 )
+# Under DeepEP, whether the runner must apply the routed scale that a model's block gives the layer. The others apply it
+# themselves.
+_LEAVES_SCALE = dict.fromkeys(("deepseek_v2", "glm4_moe", "glm4_moe_lite", "minicpm5"), False)
+_LEAVES_SCALE |= dict.fromkeys(("hunyuan_v4_flash", "kimi_linear", "llada2", "nemotron_h"), True)
 # By SGLang's name and whether there is a gate.
 _PLAIN_ACTIVATIONS = {
     ("silu", True): "swiglu",
@@ -79,10 +83,27 @@ def check_model(layer: Any, arguments: dict[str, Any]) -> None:
         f"the model has a class of its own for its experts, {kind.__name__}",
     )
     require(arguments["quant_method"] is None, "the model has a method of its own for its experts")
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__", "")
-        is_entangled = module.startswith(tuple(f"sglang.srt.models.{name}" for name in _ENTANGLED_MODELS))
-        require(not is_entangled, f"the model's code in {module} may rely on SGLang's own kernels")
+    for model in _building_models():
+        require(
+            not model.startswith(_ENTANGLED_MODELS),
+            f"the model's code in sglang.srt.models.{model} may rely on SGLang's own kernels",
+        )
+
+
+def _building_models() -> list[str]:
+    """The modules of `sglang.srt.models` that are on the stack, innermost first."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return [name.removeprefix("sglang.srt.models.") for name in modules if name.startswith("sglang.srt.models.")]
+
+
+def output_scale(config: Any) -> float:
+    """The part of the routed scale that the runner must apply, for the layer that is being built."""
+    scale = 1.0 if config.routed_scaling_factor is None else float(config.routed_scaling_factor)
+    if scale == 1 or not utils.get_moe_a2a_backend().is_deepep():
+        return scale
+    model = next(iter(_building_models()), "")
+    require(model in _LEAVES_SCALE, f"with DeepEP, it is not known whether the model applies its routed scale, {scale}")
+    return scale if _LEAVES_SCALE[model] else 1.0
 
 
 def check_layer(layer: Any) -> None:

@@ -8,7 +8,12 @@ import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe.moe_runner.base import DispatchMoeRunnerCore
-from sglang.srt.layers.moe.token_dispatcher.deepep import DeepEPLLCombineInput, DeepEPNormalCombineInput
+from sglang.srt.layers.moe.token_dispatcher.deepep import (
+    DeepEPLLCombineInput,
+    DeepEPLLDispatchOutput,
+    DeepEPNormalCombineInput,
+    DeepEPNormalDispatchOutput,
+)
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardCombineInput
 from sglang.srt.layers.moe.topk import TopKOutputChecker
 from sglang.srt.layers.moe.utils import RegisteredMoeRunnerBackend, current_moe_backends
@@ -43,16 +48,15 @@ class Core(DispatchMoeRunnerCore):
     def run_from_dispatch(
         self, dispatch_output: Any, quant_info: Experts, runner_config: Any, hooks: Any = None
     ) -> Any:
-        given, kind = dispatch_output, dispatch_output.format
-        gate_up, down, options = quant_info
+        given, (gate_up, down, options) = dispatch_output, quant_info
         x, scales = given.hidden_states, given.hidden_states_scale
-        # Under DeepEP, the model applies the routed scale.
-        if kind.is_deepep_ll():
+        # torch.compile cannot trace the methods of `given.format`.
+        if isinstance(given, DeepEPLLDispatchOutput):
             y = functional.grouped_experts(x, given.masked_m, gate_up, down, scales=scales, **options)
             return DeepEPLLCombineInput(y, given.topk_ids, given.topk_weights)
         if scales is not None:
             raise _unexpected(f"rows of {x.dtype} with scales")
-        if kind.is_deepep_normal():
+        if isinstance(given, DeepEPNormalDispatchOutput):
             y = functional.experts(x, given.topk_ids, given.topk_weights, gate_up, down, **options)
             return DeepEPNormalCombineInput(y, given.topk_ids, given.topk_weights)
         if not TopKOutputChecker.format_is_standard(given.topk_output):
@@ -61,17 +65,15 @@ class Core(DispatchMoeRunnerCore):
 
 
 def _weighted_sums(x: Tensor, routing: Any, experts: Experts, config: Any) -> Tensor:
-    """The standard dispatcher has made the ids local, and leaves the routed scale to the runner."""
-    weights, scale = routing.topk_weights, config.routed_scaling_factor
+    """The standard dispatcher has made the ids local."""
+    weights = routing.topk_weights
     if config.apply_router_weight_on_input:
         x, weights = (x * weights).to(x.dtype), torch.ones_like(weights)
     # The all-reduce that follows is faster in this memory.
     with use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric()):
         out = x.new_empty(x.shape)
     gate_up, down, options = experts
-    return functional.experts(
-        x, routing.topk_ids, weights, gate_up, down, output_scale=1.0 if scale is None else scale, out=out, **options
-    )
+    return functional.experts(x, routing.topk_ids, weights, gate_up, down, out=out, **options)
 
 
 def _unexpected(found: str) -> Error:

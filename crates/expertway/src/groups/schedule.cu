@@ -80,9 +80,13 @@ EW_DEVICE void schedule_groups(const ScheduleParams& p) {
 
     if (!p.width || valid && p.used.capacity) return;
     // All ones is a NaN in every float type.
-    const u32 halves_per_element = p.out.dtype == DType::kF32 ? 2 : 1;
+    const u32 halves_per_element = p.out.dtype == DType::kF32 ? 2 : 1, count = p.width * halves_per_element;
+    const u32 word = valid ? 0 : ~0u;
     for (u32 row = first_row[p.groups] + blockIdx.x; row < p.rows; row += gridDim.x) {
         u16* halves = static_cast<u16*>(p.out.data) + row * p.out.row_stride * halves_per_element;
-        for (u32 i = threadIdx.x; i < p.width * halves_per_element; i += blockDim.x) halves[i] = valid ? 0 : 0xffff;
+        const u32 pieces = reinterpret_cast<u64>(halves) % 16 ? 0 : count / 8;
+        for (u32 i = threadIdx.x; i < pieces; i += blockDim.x)
+            reinterpret_cast<uint4*>(halves)[i] = {word, word, word, word};
+        for (u32 i = 8 * pieces + threadIdx.x; i < count; i += blockDim.x) halves[i] = word;
     }
 }

@@ -116,7 +116,7 @@ impl Pass<'_> {
         let rows = operands[0].matrix().cols;
         let counts = Argument::optional("counts", &counts, self.device, INDICES)?.map(Argument::matrix).transpose()?;
         // SAFETY: the counts were checked against a view of host memory.
-        let counts = counts.map(|counts| unsafe { read_counts(&counts, rows) }).transpose()?;
+        let counts = counts.map(|counts| unsafe { read_counts(&counts, rows, None) }).transpose()?;
         let padded =
             counts.map(|counts| Vec::from_iter(counts.iter().map(|count| count.next_multiple_of(BLOCK) as i64)));
         let counts = padded.as_ref().map(|padded| Tensor::new(padded, &[padded.len()])).transpose()?;

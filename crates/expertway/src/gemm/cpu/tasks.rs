@@ -37,7 +37,7 @@ pub(super) fn even_part(total: usize, limit: usize, step: usize) -> usize {
 /// As for [`read_counts`].
 pub(super) unsafe fn group_rows(counts: Option<Matrix>, rows: usize) -> Result<Vec<usize>> {
     // SAFETY: by this function's contract.
-    counts.map_or_else(|| Ok(vec![rows]), |counts| unsafe { read_counts(&counts, rows) })
+    counts.map_or_else(|| Ok(vec![rows]), |counts| unsafe { read_counts(&counts, rows, None) })
 }
 
 /// The first `used` indices, each checked to be one of `rows` rows.

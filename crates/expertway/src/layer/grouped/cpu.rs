@@ -3,7 +3,7 @@
 use std::ptr::with_exposed_provenance;
 
 use super::desc::GroupedLayer;
-use crate::base::{Matrix, Result, Scales, Scratch, require};
+use crate::base::{Matrix, Result, Scales, Scratch};
 use crate::gemm::cpu::{Rows, team_for};
 use crate::groups::read_counts;
 use crate::layer::cpu::{lay_out_results, multiply};
@@ -50,19 +50,13 @@ pub(super) unsafe fn run(layer: &GroupedLayer, out: &Matrix, scratch: usize) -> 
 /// Each expert's number of rows, and those rows.
 unsafe fn used_rows(layer: &GroupedLayer) -> Result<(Vec<usize>, Vec<u32>)> {
     // SAFETY: the caller's counts are valid.
-    let counts = unsafe { read_counts(&layer.counts, layer.capacity.map_or(layer.x.rows, |_| usize::MAX)) }?;
-    let Some(capacity) = layer.capacity else {
-        let used = (0..counts.iter().sum::<usize>() as u32).collect();
-        return Ok((counts, used));
+    let counts = unsafe { read_counts(&layer.counts, layer.x.rows, layer.capacity) }?;
+    let used = match layer.capacity {
+        Some(capacity) => {
+            (0..).zip(&counts).flat_map(|(expert, &count)| (expert * capacity as u32..).take(count)).collect()
+        }
+        None => (0..counts.iter().sum::<usize>() as u32).collect(),
     };
-    let mut used = Vec::new();
-    for (expert, &count) in counts.iter().enumerate() {
-        require!(
-            count <= capacity,
-            "`counts` is {count} for expert {expert}, but must be at most the capacity, {capacity}"
-        );
-        used.extend(((expert * capacity) as u32..).take(count));
-    }
     Ok((counts, used))
 }
 

@@ -1,6 +1,6 @@
 //! Grouped experts on a GPU: a kernel that reads the counts, and two GEMMs in which every row keeps its place.
 //!
-//! Only the GPU knows how many padded rows are in use. So each GEMM is launched with both of its plans, and that kernel
+//! Only the GPU knows how many rows are in use. So each GEMM is launched with both of its plans, and that kernel
 //! leaves the table of the worse one empty.
 
 use expertway_jit::Source;
@@ -36,8 +36,7 @@ impl Launches {
         (schedule.used, schedule.own_rows) = (used, gather.address as u64);
 
         let problems = layer.mlp.problems(cuda, rows, false);
-        let fewer =
-            [0, 1].map(|i| layer.capacity.and_then(|_| plans[i].for_fewer_rows(cuda.info(), cuda.sms, &problems[i])));
+        let fewer = [0, 1].map(|i| plans[i].for_fewer_rows(cuda.info(), cuda.sms, &problems[i]));
         let mut table = |plan, least, most| {
             let table = reserve_table(cuda, plan, most, experts, scratch);
             schedule.add(table, least..=most);

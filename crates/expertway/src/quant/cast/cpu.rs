@@ -43,7 +43,7 @@ fn float_at(address: usize) -> *mut f32 {
 pub(super) unsafe fn run(casting: &Casting) -> Result<()> {
     let Casting { x, rows, counts, rule, blocking, copies, .. } = casting;
     // SAFETY: by this function's contract.
-    let groups = counts.map_or_else(|| Ok(vec![*rows]), |counts| unsafe { read_counts(&counts, *rows) })?;
+    let groups = counts.map_or_else(|| Ok(vec![*rows]), |counts| unsafe { read_counts(&counts, *rows, None) })?;
     let (mut row_tiles, mut start) = (Vec::new(), 0);
     for count in groups {
         let end = start + count;

@@ -62,13 +62,14 @@ struct ChannelScales {
         for (u32 i = 0; i < kFp8Sums; ++i) acc[i] = fmaf(rows[i / 2 % 2], sums[i], acc[i]);
     }
 
-    // `scales` are those of a tile of weights, in the last stage.
+    // `scales` are those of a tile of weights, in the last stage. The product is rounded before any bias is added, as
+    // it is in the small-M kernel.
     static EW_DEVICE void finish(float* acc, u32 scales) {
 #pragma unroll
         for (u32 i = 0; i < kFp8Sums; i += 4) {
             const uint2 pair = load_shared_pair(scales + (2 * i + lane_index() % 4 * 2) * 4);
 #pragma unroll
-            for (u32 j = 0; j < 4; ++j) acc[i + j] *= __uint_as_float(j % 2 ? pair.y : pair.x);
+            for (u32 j = 0; j < 4; ++j) acc[i + j] = __fmul_rn(acc[i + j], __uint_as_float(j % 2 ? pair.y : pair.x));
         }
     }
 };
