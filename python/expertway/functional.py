@@ -99,16 +99,10 @@ def experts(
         if adjusts_slots and (
             ep is not None or _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         ):
-            ids = (
-                ids
-                if expert_map is None
-                else _slots.mapped(ids, expert_map, _down_shape(down)[0] if ep is None else ep._experts)
-            )
-            topk_weights, expert_map, output_scale = (
-                _slots.scaled("topk_weights", topk_weights, output_scale),
-                None,
-                1.0,
-            )
+            if expert_map is not None:
+                ids = _slots.mapped(ids, expert_map, _down_shape(down)[0] if ep is None else ep._experts)
+            topk_weights = _slots.scaled("topk_weights", topk_weights, output_scale)
+            expert_map, output_scale = None, 1.0
         if (
             adjusts_slots
             or batch_invariant is not False
