@@ -36,8 +36,9 @@ NOT_RUN = [
     r"torchrun .*",
     r"cargo run .*",
     r"expertway (warm-up|check|bench --exchange --sms) .*",
-    # It needs vLLM, with which test_vllm_start.py runs it.
+    # These need an engine. test_vllm_start.py and test_sglang_start.py run them.
     r"EXPERTWAY_VLLM=1 vllm serve .*",
+    r"python -m sglang.launch_server .*",
     # These go with `warm-up`.
     r"(export|chmod) .*EXPERTWAY_CACHE.*",
 ]
