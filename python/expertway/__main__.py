@@ -1,19 +1,10 @@
 """The `expertway` command. It does not import PyTorch."""
 
-import importlib.metadata
 import importlib.util
 import signal
 import sys
 
 from . import _native
-from .sglang._seams import RELEASES as SGLANG_RELEASES
-from .vllm._seams import RELEASES as VLLM_RELEASES
-
-# Each engine's package, its releases, the group of its plugins, and the switch.
-_ENGINES = (
-    ("vllm", list(VLLM_RELEASES), "vllm.general_plugins", "EXPERTWAY_VLLM=1"),
-    ("sglang", list(SGLANG_RELEASES), "sglang.srt.plugins", "--moe-runner-backend expertway"),
-)
 
 
 def _find_deep_ep() -> tuple[bool, bool, str | None]:
@@ -30,10 +21,19 @@ def _find_deep_ep() -> tuple[bool, bool, str | None]:
 
 
 def _find_engines() -> list[tuple[str, str | None, list[str], bool, str]]:
+    # Only `doctor` needs these, and they would slow the start of every command.
+    from importlib import metadata
+
+    from .sglang._seams import RELEASES as SGLANG_RELEASES
+    from .vllm._seams import RELEASES as VLLM_RELEASES
+
     found = []
-    for name, releases, group, switch in _ENGINES:
-        version = next((each.version for each in importlib.metadata.distributions(name=name)), None)
-        has_entry_point = bool(importlib.metadata.entry_points(group=group, name="expertway"))
+    for name, releases, plugin_group, switch in (
+        ("vllm", list(VLLM_RELEASES), "vllm.general_plugins", "EXPERTWAY_VLLM=1"),
+        ("sglang", list(SGLANG_RELEASES), "sglang.srt.plugins", "--moe-runner-backend expertway"),
+    ):
+        version = next((each.version for each in metadata.distributions(name=name)), None)
+        has_entry_point = bool(metadata.entry_points(group=plugin_group, name="expertway"))
         found.append((name, version, releases, has_entry_point, switch))
     return found
 
