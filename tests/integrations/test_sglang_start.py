@@ -1,21 +1,16 @@
 """The switch, the errors at start-up, and `python -m sglang.launch_server`."""
 
-import contextlib
 import os
 import pkgutil
-import signal
-import socket
 import subprocess
 import sys
-import time
 from unittest import mock
 
-import httpx
 import pytest
 import torch
 
 import expertway as ew
-from support import sglang_engine
+from support import engine_server, sglang_engine
 from support import sglang_layers as layers
 from support.engine_models import assert_close_to_transformers, write
 from support.sglang_engine import SWITCH, scheduler
@@ -100,27 +95,13 @@ def test_start_up_is_repeatable_and_refuses_another_sglang(in_sglang, tmp_path):
     in_sglang(1, start_up, layers.write_config(tmp_path))
 
 
-@contextlib.contextmanager
 def served(model, folder):
     """A client of a server, which keeps its log and a byte for each of Expertway's calls in `folder`."""
-    variables = os.environ | sglang_engine.environment(folder) | {"CALLS_FILE": str(folder / "calls")}
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    variables = sglang_engine.environment(folder) | {"CALLS_FILE": str(folder / "calls")}
     command = [sys.executable, "-m", "sglang.launch_server", "--model-path", model, "--moe-runner-backend", "expertway"]
-    command += [f"--port={port}", *sglang_engine.ARGUMENTS]
-    log = folder / "log"
-    with log.open("w") as file, httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
-        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file, start_new_session=True)
-        try:
-            deadline = time.monotonic() + 300
-            while "The server is fired up" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.5)
-            yield client
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
+    return engine_server.served(
+        command + sglang_engine.ARGUMENTS, variables, folder / "log", "The server is fired up", 300
+    )
 
 
 @torch.no_grad()

@@ -3,22 +3,18 @@
 import contextlib
 import importlib.metadata
 import os
-import signal
-import socket
 import subprocess
 import sys
-import time
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 from unittest import mock
 
-import httpx
 import pytest
 import torch
 from huggingface_hub import snapshot_download
 
 import expertway as ew
-from support import engines, granite
+from support import engine_server, engines, granite
 
 pytestmark = [pytest.mark.cpu, pytest.mark.slow]
 
@@ -85,11 +81,9 @@ def ask_a_server(version, folder, switch):
     """Its reply in a chat, Expertway's calls for that, log-probabilities of the reply and of a text, and its log."""
     calls, log = folder / "calls", folder / "log"
     calls.touch()
-    variables = os.environ | engines.environment(version, folder) | {"EXPERTWAY_VLLM": switch, "CALLS_FILE": str(calls)}
+    variables = engines.environment(version, folder) | {"EXPERTWAY_VLLM": switch, "CALLS_FILE": str(calls)}
     model = snapshot_download(granite.MODEL, allow_patterns=["*.json", "*.safetensors"])
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    command = [sys.executable, engines.home(version) / "bin/vllm", "serve", model, "--host=127.0.0.1", f"--port={port}"]
+    command = [sys.executable, engines.home(version) / "bin/vllm", "serve", model, "--host=127.0.0.1"]
     command += ["--enforce-eager", '--compilation-config={"custom_ops": ["none"]}', f"--kv-cache-memory-bytes={2**26}"]
     command += ["--max-model-len=128", "--max-num-batched-tokens=128", "--max-num-seqs=1"]
     chat = [("system", "You are a helpful assistant."), ("user", "What is the capital of France?")]
@@ -102,20 +96,10 @@ def ask_a_server(version, folder, switch):
         assert response.is_success, response.text + log.read_text()
         return response.json()["choices"][0]
 
-    with log.open("w") as file, httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False) as client:
-        server = subprocess.Popen(command, env=variables, stdout=file, stderr=file, start_new_session=True)
-        try:
-            deadline = time.monotonic() + 400
-            while "Application startup complete" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.5)
-            before = calls.stat().st_size
-            answer = post("chat/completions", question | {"temperature": 0, "max_tokens": 8})
-            count, scored = calls.stat().st_size - before, post("completions", text)
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
-            server.wait()
+    with engine_server.served(command, variables, log, "Application startup complete", 400) as client:
+        before = calls.stat().st_size
+        answer = post("chat/completions", question | {"temperature": 0, "max_tokens": 8})
+        count, scored = calls.stat().st_size - before, post("completions", text)
     tokens = answer["logprobs"]["content"], [each for place in scored["prompt_logprobs"][1:] for each in place.values()]
     logprobs = [torch.tensor([token["logprob"] for token in own]) for own in tokens]
     return SimpleNamespace(reply=answer["message"]["content"], calls=count, logprobs=logprobs, log=log.read_text())

@@ -1,5 +1,7 @@
 """Runs functions in processes that have an engine, on the CPU and on loopback. scripts/fetch-engines installs them."""
 
+import contextlib
+import logging
 import multiprocessing
 import os
 import sys
@@ -52,6 +54,16 @@ def environment(version, folder):
         # vLLM has no MLA for the CPU.
         "VLLM_MLA_DISABLE": "1",
     }
+
+
+@contextlib.contextmanager
+def logged(name):
+    """The lines that this logger is given."""
+    lines, logger = [], logging.getLogger(name)
+    logger.setLevel(logging.INFO)
+    # A handler would be removed when an engine starts.
+    with mock.patch.object(logger, "filters", [lambda record: lines.append(record.getMessage())]):
+        yield lines
 
 
 class EnginePool(Pool):

@@ -1,11 +1,10 @@
 """Runs functions in processes that have SGLang, and sets such a process up as SGLang sets up a scheduler."""
 
 import contextlib
-import logging
+import functools
 import os
 import sys
 from pathlib import Path
-from unittest import mock
 
 import torch
 
@@ -27,6 +26,7 @@ ARGUMENTS = [
     *("--max-total-tokens=2048", "--max-running-requests=64", "--context-length=128", "--mem-fraction-static=0.5"),
 ]
 SWITCH = "--moe-runner-backend=expertway"
+logged = functools.partial(engines.logged, "expertway.sglang")
 
 
 def entry_point():
@@ -64,15 +64,6 @@ def _run(rank, body, *arguments):
     load_plugins()
     sglang_stand_ins.as_on_a_gpu()
     body(rank, *arguments)
-
-
-@contextlib.contextmanager
-def logged():
-    """The lines that Expertway logs."""
-    lines, logger = [], logging.getLogger("expertway.sglang")
-    logger.setLevel(logging.INFO)
-    with mock.patch.object(logger, "filters", [lambda record: lines.append(record.getMessage())]):
-        yield lines
 
 
 @contextlib.contextmanager

@@ -1,28 +1,20 @@
 """Builds one of vLLM's MoE layers and loads it through vLLM's loader. Only `in_vllm` can run any of this."""
 
 import contextlib
-import logging
+import functools
 import os
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
 
-from support import engine_formats, reference, vllm_stand_ins
+from support import engine_formats, engines, reference, vllm_stand_ins
 from support.problems import BF16
 from support.vllm_stand_ins import is_new
 
 E, TOP_K, PREFIX = engine_formats.E, 2, "model.layers.0.mlp.experts"
 
-
-@contextlib.contextmanager
-def logged():
-    """The lines that Expertway logs."""
-    lines, logger = [], logging.getLogger("vllm.expertway")
-    logger.setLevel(logging.INFO)
-    # A handler would be removed when an engine starts.
-    with mock.patch.object(logger, "filters", [lambda record: lines.append(record.getMessage())]):
-        yield lines
+logged = functools.partial(engines.logged, "vllm.expertway")
 
 
 @contextlib.contextmanager
