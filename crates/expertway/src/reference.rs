@@ -19,7 +19,7 @@ use crate::runtime::Device;
 pub fn experts(call: &Experts<'_>, tokens: Option<&[usize]>) -> Result<Vec<f64>> {
     let layer = call.check(&Device::cpu())?.0;
     call.refuse_serving_options("the reference")?;
-    let (hidden, experts) = (layer.x.cols, layer.mlp.down.weights.groups);
+    let (hidden, experts) = (layer.x.cols, layer.mlp.experts());
     let tokens = tokens.map_or_else(|| (0..layer.x.rows).collect(), <[usize]>::to_vec);
     let mut rows = Vec::new();
     for token in tokens {

@@ -1,6 +1,6 @@
 """The parameters that an engine's own method creates and loads, before it would repack them for a kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -68,18 +68,48 @@ class Parts:
         require(self.sharding()[0] == 1, "tensor parallelism splits the groups of act-order unevenly")
 
     def require_all_read(self) -> None:
-        unread = ", ".join(self.prefix + name for name in self.left if name not in _UNUSED)
-        require(not unread, f"{self.engine}'s method has parameters that Expertway would not apply: {unread}")
+        self.refuse_unapplied(self.prefix + name for name in self.left if name not in _UNUSED)
 
-    def rehearse(self, read: Callable[[Any, Any], Weight], stock: Any, shape: list[int]) -> Weight:
-        """What `read` makes of these parts in a dry run. Parameters that make no such `shape` are refused."""
+    @classmethod
+    def refuse_unapplied(cls, parameters: Iterable[str]) -> None:
+        names = ", ".join(parameters)
+        require(not names, f"{cls.engine}'s method has parameters that Expertway would not apply: {names}")
+
+    @classmethod
+    def rehearse(
+        cls, layer: Any, read: Callable[[Any], Weight], sizes: tuple[int, int, int], is_gated: bool, has_bias: bool
+    ) -> Weight:
+        """What `read` makes of `down` in a dry run. A layer that does not fit `sizes`, (E, H, I), is refused."""
+        experts, hidden, inner = sizes
+        shapes = [experts, 2 * inner if is_gated else inner, hidden], [experts, hidden, inner]
+        for prefix, shape in zip(PREFIXES, shapes, strict=True):
+            parts = cls(layer, prefix, dry_run=True)
+            weight = parts._read_as(read, shape)
+            parts._require_bias(shape[:2], has_bias)
+        return weight
+
+    def _read_as(self, read: Callable[[Any], Weight], shape: list[int]) -> Weight:
         try:
-            weight = read(self, stock)
+            weight = read(self)
         except (TypeError, ValueError) as error:
             raise Refusal(f"Expertway cannot read the parameters `{self.prefix}*`: {error}") from None
         found = [len(getattr(self.layer, self.taken[0])), *weight.shape[1:]]
         require(found == shape, f"`{self.taken[0]}` stands for a weight of shape {found}, but the layer needs {shape}")
         return weight
+
+    def _require_bias(self, shape: list[int], has_bias: bool) -> None:
+        bias = getattr(self.layer, name := self.prefix + self.bias, None)
+        found = None if bias is None else list(bias.shape)
+        require(
+            found == shape or (found is None and not has_bias),
+            f"the layer needs `{name}` to be {shape}, but {self.engine}'s method has {found}",
+        )
+
+
+def describe(weight: Weight, input_format: str | None) -> str:
+    """A layer's format, as the log gives it."""
+    format = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
+    return f"{format}, with FP8 activations on Hopper" if input_format else format
 
 
 def make_dummy_valid(name: str, data: Tensor, group_size: Callable[[], int | None]) -> None:

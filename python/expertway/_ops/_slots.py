@@ -7,16 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .._arguments import require_tensor
-from .._runtime._tensors import FLOATS
+from .._runtime._tensors import FLOATS, INDICES
 
-_INDICES = (torch.int32, torch.int64)
 # Above any number of experts. The layer then fails on the CPU, and gives NaN on a GPU.
 _INVALID = 2**31 - 1
 
 
 def mapped(ids: Tensor, expert_map: Tensor, experts: int) -> Tensor:
-    require_tensor("ids", ids, _INDICES)
-    require_tensor("expert_map", expert_map, _INDICES)
+    require_tensor("ids", ids, INDICES)
+    require_tensor("expert_map", expert_map, INDICES)
     if expert_map.dim() != 1 or not len(expert_map) or expert_map.device != ids.device:
         raise ValueError(
             f"`expert_map` has shape {list(expert_map.shape)} on {expert_map.device}, but must be [global experts] on "
@@ -44,7 +43,7 @@ def scaled(name: str, weights: Tensor, output_scale: float) -> Tensor:
 def of_grouped_rows(rows: Tensor, counts: Tensor, row_weights: Tensor | None, experts: int) -> tuple[Tensor, Tensor]:
     """The id and the weight of each row, as one slot."""
     require_tensor("rows", rows, FLOATS)
-    require_tensor("counts", counts, _INDICES)
+    require_tensor("counts", counts, INDICES)
     leading, is_padded = rows.shape[:-1], rows.dim() == 3
     if rows.dim() != 2 and not (is_padded and len(rows) == experts):
         raise ValueError(

@@ -18,6 +18,7 @@ DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 BYTE_CODE = DTYPE_CODES[torch.uint8]
 _FP8_CODES = {DTYPE_CODES[torch.float8_e4m3fn], DTYPE_CODES[torch.float8_e5m2]}
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+INDICES = (torch.int32, torch.int64)
 # The native module's limits, for checks that must name other arguments than it would.
 MAX_EXPERTS, MAX_TOP_K = 2048, 32
 VECTOR_BYTES = 16

@@ -13,10 +13,18 @@ from sglang.srt.runtime_context import get_exec
 from torch import Tensor, nn
 
 from .. import functional
-from .._engines._parts import GLOBAL_SCALES, IGNORED, PREFIXES, Weight, make_dummy_valid, require_one_act_order
-from .._engines._refusal import Refusal, require
+from .._engines._parts import (
+    GLOBAL_SCALES,
+    IGNORED,
+    PREFIXES,
+    Weight,
+    describe,
+    make_dummy_valid,
+    require_one_act_order,
+)
+from .._engines._refusal import Refusal
 from .._native import Error
-from ..quantization._quantized import BLOCK, QuantizedWeight, casts_rows
+from ..quantization._quantized import BLOCK, casts_rows
 from . import _formats, _refusals
 from ._formats import Parts
 from ._runner import BACKEND, Experts, chosen
@@ -54,22 +62,10 @@ class Method(FusedMoEMethodBase):
         _refusals.activation_of(layer.moe_runner_config)
         self._output_scale = _refusals.output_scale(layer.moe_runner_config)
         self._create_as_stock(layer, options)
-        unknown = [name for name, _ in layer.named_parameters() if not name.startswith(PREFIXES)]
-        require(not unknown, f"SGLang's method has parameters that Expertway would not apply: {', '.join(unknown)}")
-        experts, hidden, inner = (
-            layer.num_local_experts,
-            layer.hidden_size,
-            _formats.intermediate_size(layer, self.stock),
-        )
-        outputs = 2 * inner if layer.moe_runner_config.is_gated else inner
-        for prefix, shape in zip(PREFIXES, ([experts, outputs, hidden], [experts, hidden, inner]), strict=True):
-            weight = Parts(layer, prefix, dry_run=True).rehearse(_formats.read, self.stock, shape)
-            bias = getattr(layer, prefix + Parts.bias, None)
-            found = None if bias is None else list(bias.shape)
-            require(
-                found == shape[:2] or (found is None and not layer.with_bias),
-                f"the layer needs `{prefix}{Parts.bias}` to be {shape[:2]}, but SGLang's method has {found}",
-            )
+        Parts.refuse_unapplied(name for name, _ in layer.named_parameters() if not name.startswith(PREFIXES))
+        sizes = layer.num_local_experts, layer.hidden_size, _formats.intermediate_size(layer, self.stock)
+        read = functools.partial(_formats.read, stock=self.stock)
+        weight = Parts.rehearse(layer, read, sizes, layer.moe_runner_config.is_gated, layer.with_bias)
         for name, parameter in layer.named_parameters():
             # A loader that leaves one out must not pass unnoticed.
             if name.endswith(GLOBAL_SCALES):
@@ -79,8 +75,7 @@ class Method(FusedMoEMethodBase):
         # SGLang would load what it exports in the layout of its own kernels.
         layer._weight_export_error = _NO_EXPORTS.format(layer.layer_name)
         self._input_format = _formats.input_format(layer, self.stock)
-        self.description = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
-        self.description += ", with FP8 activations on Hopper" if self._input_format else ""
+        self.description = describe(weight, self._input_format)
 
     def _create_as_stock(self, layer: Any, options: dict[str, Any]) -> None:
         config = layer.quant_config

@@ -1,8 +1,6 @@
 """The settings under which a layer stays with SGLang, and the activations that need not."""
 
-import inspect
 import math
-import traceback
 from typing import Any
 
 import torch
@@ -11,8 +9,9 @@ from sglang.srt.layers.moe import utils
 from sglang.srt.runtime_context import get_exec, get_lora, get_model, get_parallel, get_spec
 from sglang.srt.utils import is_cuda, is_sail
 
-from .._engines._refusal import MOST_EXPERTS, MOST_SLOTS, Refusal, require
+from .._engines._refusal import Refusal, building_modules, require
 from .._runtime._activation import Activation
+from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K
 
 # The others save, copy or map parameters in the layout of SGLang's own kernels.
 _LOADERS = (
@@ -20,6 +19,7 @@ _LOADERS = (
     *("npcache", "mistral", "runai_streamer", "dummy"),
 )
 _CLASSES = ("FusedMoE", "DeepEPMoE")
+_MODELS = "sglang.srt.models"
 # The starts of names in `sglang.srt.models`. These models read the experts' weights themselves, keep the loaded tensors
 # for EPLB, feed a particular kernel, or set two clamps of which each kernel applies another.
 _ENTANGLED_MODELS = (
@@ -83,17 +83,11 @@ def check_model(layer: Any, arguments: dict[str, Any]) -> None:
         f"the model has a class of its own for its experts, {kind.__name__}",
     )
     require(arguments["quant_method"] is None, "the model has a method of its own for its experts")
-    for model in _building_models():
+    for model in building_modules(_MODELS):
         require(
             not model.startswith(_ENTANGLED_MODELS),
             f"the model's code in sglang.srt.models.{model} may rely on SGLang's own kernels",
         )
-
-
-def _building_models() -> list[str]:
-    """The modules of `sglang.srt.models` that are on the stack, innermost first."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [name.removeprefix("sglang.srt.models.") for name in modules if name.startswith("sglang.srt.models.")]
 
 
 def output_scale(config: Any) -> float:
@@ -101,7 +95,7 @@ def output_scale(config: Any) -> float:
     scale = 1.0 if config.routed_scaling_factor is None else float(config.routed_scaling_factor)
     if scale == 1 or not utils.get_moe_a2a_backend().is_deepep():
         return scale
-    model = next(iter(_building_models()), "")
+    model = next(iter(building_modules(_MODELS)), "")
     require(model in _LEAVES_SCALE, f"with DeepEP, it is not known whether the model applies its routed scale, {scale}")
     return scale if _LEAVES_SCALE[model] else 1.0
 
@@ -120,8 +114,8 @@ def check_layer(layer: Any) -> None:
     )
     hidden, inner, experts = config.hidden_size, config.intermediate_size_per_partition, config.num_local_experts
     require(hidden % 8 == inner % 8 == 0, f"H is {hidden} and I is {inner} on a rank, but both must be multiples of 8")
-    require(1 <= experts <= MOST_EXPERTS, f"a rank has {experts} experts, but must have 1 to {MOST_EXPERTS}")
-    require(1 <= (config.top_k or 0) <= MOST_SLOTS, f"top_k is {config.top_k}, but must be 1 to {MOST_SLOTS}")
+    require(1 <= experts <= MAX_EXPERTS, f"a rank has {experts} experts, but must have 1 to {MAX_EXPERTS}")
+    require(1 <= (config.top_k or 0) <= MAX_TOP_K, f"top_k is {config.top_k}, but must be 1 to {MAX_TOP_K}")
 
 
 def activation_of(config: Any) -> tuple[Activation, bool]:

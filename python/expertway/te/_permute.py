@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from .._arguments import require_option, require_tensor
-from .._runtime._tensors import FLOATS, MAX_TOP_K
+from .._runtime._tensors import FLOATS, INDICES, MAX_TOP_K
 from . import _rows
 
 _HALVES = (torch.bfloat16, torch.float16)
-_INDICES = (torch.int32, torch.int64)
-_MASKS = (torch.bool, torch.uint8, torch.int8, *_INDICES)
+_MASKS = (torch.bool, torch.uint8, torch.int8, *INDICES)
 
 
 def moe_permute(
@@ -28,7 +27,7 @@ def moe_permute(
         rows, _, row_id_map = _permute_by_mask(inp, None, routing_map, num_out_tokens)
         return rows, row_id_map
     _check_rows(inp)
-    _check("routing_map", routing_map, inp, _INDICES, inp.shape[0], "top_k")
+    _check("routing_map", routing_map, inp, INDICES, inp.shape[0], "top_k")
     if not 1 <= routing_map.shape[1] <= MAX_TOP_K:
         raise ValueError(f"`routing_map` has {routing_map.shape[1]} slots a token, but must have 1 to {MAX_TOP_K}")
     count = _integer("num_out_tokens", num_out_tokens)
@@ -93,12 +92,12 @@ def moe_unpermute(
             raise ValueError("`pad_offsets` is given, but must be None when `map_type` is 'index'")
         row_of_slot = _read_index_map(inp, row_id_map, weights, restore_shape)
     else:
-        _check("row_id_map", row_id_map, inp, _INDICES, "tokens", "2 * experts + 1")
+        _check("row_id_map", row_id_map, inp, INDICES, "tokens", "2 * experts + 1")
         tokens, width = row_id_map.shape
         if width < 3 or width % 2 == 0:
             raise ValueError(f"`row_id_map` has shape {[tokens, width]}, but must be [tokens, 2 * experts + 1]")
         if pad_offsets is not None:
-            _check("pad_offsets", pad_offsets, inp, _INDICES, width // 2)
+            _check("pad_offsets", pad_offsets, inp, INDICES, width // 2)
         row_of_slot, experts = _read_mask_map(row_id_map, pad_offsets)
         if weights is not None:
             _check("merging_probs", weights, inp, (*FLOATS, torch.float64), tokens, width // 2)
@@ -142,7 +141,7 @@ def _read_mask_map(row_id_map: Tensor, pad_offsets: Tensor | None) -> tuple[Tens
 
 
 def _read_index_map(inp: Tensor, row_id_map: Tensor, weights: Tensor | None, shape: Sequence[int] | None) -> Tensor:
-    _check("row_id_map", row_id_map, inp, _INDICES, "top_k * tokens")
+    _check("row_id_map", row_id_map, inp, INDICES, "top_k * tokens")
     slots = row_id_map.shape[0]
     if weights is not None:
         _check("merging_probs", weights, inp, (*FLOATS, torch.float64), "tokens", "top_k")

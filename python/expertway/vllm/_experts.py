@@ -11,8 +11,8 @@ from vllm.model_executor.layers.fused_moe.topk_weight_and_reduce import (
 )
 
 from .. import functional
+from .._engines._parts import Weight
 from ..quantization._quantized import BLOCK
-from ._formats import Weight
 
 
 class _Base(FusedMoEExpertsModular):

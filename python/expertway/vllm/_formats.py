@@ -6,11 +6,9 @@ from typing import Any
 import torch
 
 from .._engines import _parts, _readers
-from .._engines._parts import IGNORED, Weight
+from .._engines._parts import Weight
 from .._engines._refusal import require
 from ..quantization._quantized import QuantizedWeight
-
-__all__ = ["IGNORED", "Weight"]
 
 GPT_OSS = "GptOssRoutedExperts"
 
@@ -107,11 +105,6 @@ def read(parts: Parts, stock: Any) -> Weight:
     weight = _READERS[type(stock).__name__](parts, stock)
     parts.require_all_read()
     return weight
-
-
-def rehearse(layer: Any, stock: Any, prefix: str, shape: list[int]) -> Weight:
-    """What `read` will give for one expert, on the meta device. Parameters that make no such `shape` are refused."""
-    return Parts(layer, prefix, dry_run=True).rehearse(read, stock, shape)
 
 
 def intermediate_size(layer: Any) -> int:

@@ -12,14 +12,13 @@ from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import MoEPrepareAndFinalizeNoDPEPModular
 
 from .. import functional
-from .._engines._refusal import require
+from .._engines._parts import IGNORED, PREFIXES, Weight, describe
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import BLOCK, QuantizedWeight, as_triple, casts_rows
 from . import _formats, _refusals, _unloaded
 from ._experts import BatchedExperts, Experts
-from ._formats import Parts, Weight
+from ._formats import Parts
 
-_PREFIXES = ("w13_", "w2_")
 # What vLLM's loaders ask a method for.
 _FOR_LOADERS = ("use_global_sf", "uses_weight_scale_2_pattern", "weight_dtype", "weight_scale_refine")
 
@@ -75,32 +74,22 @@ class Method(FusedMoEMethodBase):
         before = dict(layer.named_parameters())
         self.stock.create_weights(layer=layer, **options)
 
-        unknown = [
-            name for name, _ in layer.named_parameters() if name not in before and not name.startswith(_PREFIXES)
-        ]
-        require(not unknown, f"vLLM's method has parameters that Expertway would not apply: {', '.join(unknown)}")
-        experts, outputs = layer.local_num_experts, 2 * inner if self.moe.is_act_and_mul else inner
-        for prefix, shape in zip(_PREFIXES, ([experts, outputs, hidden], [experts, hidden, inner]), strict=True):
-            weight = _formats.rehearse(layer, self.stock, prefix, shape)
-            bias = getattr(layer, f"{prefix}bias", None)
-            found = None if bias is None else list(bias.shape)
-            require(
-                found == shape[:2] or (found is None and not self.moe.has_bias),
-                f"the layer needs `{prefix}bias` to be {shape[:2]}, but vLLM's method has {found}",
-            )
+        created = (name for name, _ in layer.named_parameters() if name not in before)
+        Parts.refuse_unapplied(name for name in created if not name.startswith(PREFIXES))
+        read, sizes = functools.partial(_formats.read, stock=self.stock), (layer.local_num_experts, hidden, inner)
+        weight = Parts.rehearse(layer, read, sizes, self.moe.is_act_and_mul, self.moe.has_bias)
         _unloaded.preset(layer, self.stock)
         # An update processes a layer once it has counted enough values. Gate and up share these parameters, which would
         # count twice, and the last expert's tensors would come too late.
-        for name in (prefix + end for prefix in _PREFIXES for end in _formats.IGNORED):
+        for name in (prefix + end for prefix in PREFIXES for end in IGNORED):
             if getattr(layer, name, None) is not None:
                 setattr(layer, name, _parameter(torch.empty(0), _ignore))
-        self.description = weight.format if isinstance(weight, QuantizedWeight) else str(weight.dtype)
-        self.description += ", with FP8 activations on Hopper" if self.input_format else ""
+        self.description = describe(weight, self.input_format)
 
     @torch.no_grad()
     def process_weights_after_loading(self, layer: Any) -> None:
         """When it is called again, it writes any newly loaded parameters into those of the first call."""
-        for prefix in _PREFIXES:
+        for prefix in PREFIXES:
             stored = self._stored.get(prefix)
             if stored is None or getattr(layer, stored.data) is not self._parameters[stored.data]:
                 self._convert(layer, prefix)
@@ -159,7 +148,7 @@ class Method(FusedMoEMethodBase):
 
     def get_fused_moe_quant_config(self, layer: Any) -> Any:
         """The format that it names is that in which rows are dispatched. Only `grouped_experts` takes them in FP8."""
-        biases = (getattr(layer, f"{prefix}bias", None) for prefix in _PREFIXES)
+        biases = (getattr(layer, f"{prefix}bias", None) for prefix in PREFIXES)
         gate_up_bias, down_bias = (bias if bias is not None and bias.numel() else None for bias in biases)
         gate_up, _ = self.weights(layer)
         casts = self.moe.use_deepep_ll_kernels and casts_rows(gate_up, self.input_format)

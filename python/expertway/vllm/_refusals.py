@@ -1,16 +1,15 @@
 """The settings under which a layer stays with vLLM, and the activations that need not."""
 
-import inspect
 import math
-import traceback
 from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config
 from vllm.platforms import current_platform
 
-from .._engines._refusal import MOST_EXPERTS, MOST_SLOTS, Refusal, require
+from .._engines._refusal import Refusal, building_modules, require
 from .._runtime._activation import Activation
+from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K
 
 _DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "deepep_v2")
 # These packages of `vllm.models` only call the layer.
@@ -54,10 +53,10 @@ def check_settings(layer: Any) -> None:
     hidden, inner = moe.hidden_dim, moe.intermediate_size_per_partition
     require(hidden % 8 == inner % 8 == 0, f"H is {hidden} and I is {inner} on a rank, but both must be multiples of 8")
     require(
-        moe.num_experts >= moe.ep_size and -(-moe.num_experts // moe.ep_size) <= MOST_EXPERTS,
-        f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {MOST_EXPERTS}",
+        moe.num_experts >= moe.ep_size and -(-moe.num_experts // moe.ep_size) <= MAX_EXPERTS,
+        f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {MAX_EXPERTS}",
     )
-    require(layer.top_k <= MOST_SLOTS, f"top_k is {layer.top_k}, but must be at most {MOST_SLOTS}")
+    require(layer.top_k <= MAX_TOP_K, f"top_k is {layer.top_k}, but must be at most {MAX_TOP_K}")
 
 
 def check_model(layer: Any) -> None:
@@ -66,10 +65,9 @@ def check_model(layer: Any) -> None:
     A draft model or a wrapper hides the class from the configuration, so this looks at who is building the layer.
     """
     if hasattr(layer.moe_config, "defer_moe_finalize"):
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            package = ".".join(frame.f_globals.get("__name__", "").split(".")[:3])
-            is_plain = not package.startswith("vllm.models.") or package.removeprefix("vllm.models.") in _PLAIN_MODELS
-            require(is_plain, f"the model's code in {package} may rely on vLLM's own kernels")
+        for module in building_modules("vllm.models"):
+            model = module.partition(".")[0]
+            require(model in _PLAIN_MODELS, f"the model's code in vllm.models.{model} may rely on vLLM's own kernels")
 
 
 def activation_of(layer: Any) -> Activation:

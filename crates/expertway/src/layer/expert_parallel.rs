@@ -91,7 +91,7 @@ impl Experts<'_> {
         let _caller = admit(group)?;
         let (own, inputs) = self.check(device)?;
         self.refuse_serving_options("expert parallelism")?;
-        let (held, local) = (own.mlp.down.weights.groups, group.local_experts());
+        let (held, local) = (own.mlp.experts(), group.local_experts());
         require!(
             held == local.len(),
             "`gate_up` and `down` hold {held} experts, but must hold this rank's {}, which are {local:?}",
