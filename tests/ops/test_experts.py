@@ -82,12 +82,13 @@ def test_more_tiles_than_blocks(device, T, E):
     check_layer(Data(device).layer(T, 520, 328, E, 4))
 
 
-@pytest.mark.parametrize("slots", [1024, 1025, 2048, 2049, 4096, 4097, 8192, 8193, memcheck(16385), 70001])
-def test_sort_sizes(device, slots):
+@pytest.mark.parametrize("slots", [512, 513, memcheck(1025), 4097, 8192, 8193, memcheck(16385), 32769, 70001])
+@pytest.mark.parametrize("E", [37, 1100])
+def test_sort_sizes(device, slots, E):
     data = Data(device)
-    layer = data.layer(H=8, I=16, E=37)
-    ids = torch.randint(-1, 38, (slots, 1), generator=data.generator).to(device)
-    check_layer(layer | data.tokens(ids, 8) | {"down_bias": data.normal(37, 8)})
+    layer = data.layer(H=8, I=16, E=E)
+    ids = torch.randint(-1, E + 1, (slots, 1), generator=data.generator).to(device)
+    check_layer(layer | data.tokens(ids, 8) | {"down_bias": data.normal(E, 8)})
 
 
 def activation_cases():

@@ -39,6 +39,8 @@ def grouped(data, counts, outputs=136, inputs=72, tail=0, transposed=False):
         memcheck(1, 8, 8),
         (1, 264, 7168),
         (7, 2880, 200),
+        memcheck(17, 136, 2056),
+        (500, 128, 4104),
         (33, 64, 64),
         memcheck(193, 136, 72),
         (3300, 520, 136),

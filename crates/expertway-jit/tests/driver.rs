@@ -26,6 +26,7 @@ const MAP: TensorMapSpec = TensorMapSpec {
     stride_bytes: [144, 1296],
     box_dims: [64, 8, 1],
     swizzled: true,
+    fetches_wide: false,
 };
 
 #[test]
@@ -75,7 +76,7 @@ fn launches_and_tensor_maps_reach_the_driver_as_described() {
         assert!(load(&gpu, "absent").unwrap_err().to_string().starts_with("kernel `absent` did not load"));
         assert_eq!(gpu.loaded_kernels(), 1);
         assert_ne!(gpu.tensor_map(&MAP).unwrap(), TensorMap::default());
-        gpu.tensor_map(&TensorMapSpec { stride_bytes: [2048, 18432], ..MAP }).unwrap();
+        gpu.tensor_map(&TensorMapSpec { stride_bytes: [2048, 18432], fetches_wide: true, ..MAP }).unwrap();
         assert!(gpu.tensor_map(&TensorMapSpec { address: 8, ..MAP }).unwrap_err().to_string().contains("address: 8"));
         return;
     }

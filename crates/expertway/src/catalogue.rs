@@ -5,7 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
-use crate::gemm::cuda::{GemmKernel, ReorderKernel, RowCastKernel};
+use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
 use crate::layer::grouped::cuda::WeighKernel;
@@ -29,6 +29,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<SortKernel>,
         all::<ScheduleKernel>,
         all::<GemmKernel>,
+        all::<NarrowKernel>,
         all::<ReorderKernel>,
         all::<RowCastKernel>,
         all::<DequantizeKernel>,

@@ -6,7 +6,9 @@ mod mocks;
 use std::{env, fs};
 
 use expertway::DType::*;
-use expertway::{DType, Device, Experts, Linear, Memory, Result, Route, Tensor, TensorMut, Weight};
+use expertway::{
+    DType, Device, Experts, InputFormat, Linear, LowBit, Memory, Packing, Result, Route, Tensor, TensorMut, Weight,
+};
 use mocks::{Machine, pass, role};
 
 /// Each `place` is a terabyte of its own.
@@ -25,10 +27,17 @@ fn kernels_loaded() -> usize {
     trace.lines().filter(|line| line.starts_with("load ")).count()
 }
 
-/// FP8 weights have their scales ten places on.
+/// FP8 weights have their scales ten places on. Bytes stand for NVFP4.
 fn weight(place: usize, dtype: DType, shape: [usize; 3]) -> Weight<'static> {
     let (data, blocks) = (input(place, dtype, &shape), [shape[0], shape[1].div_ceil(128), shape[2].div_ceil(128)]);
-    if dtype == F8E4M3 { Weight::fp8(data, input(place + 10, F32, &blocks)) } else { data.into() }
+    match dtype {
+        F8E4M3 => Weight::fp8(data, input(place + 10, F32, &blocks)),
+        U8 => {
+            let packing = Packing::new(LowBit::Nvfp4, [shape[1], shape[2]]).unwrap();
+            Weight::packed(input(place, U8, &[shape[0], packing.bytes()]), packing).unwrap()
+        }
+        _ => data.into(),
+    }
 }
 
 fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], weights: DType, logits: DType) -> Result<()> {
@@ -39,7 +48,8 @@ fn warm_up_and_sweep([hidden, intermediate, experts, top_k]: [usize; 4], weights
         (
             Linear::new(x, input(4, BF16, &[experts, hidden])),
             Route::new(input(5, logits, &[tokens, experts]), top_k),
-            Experts::new(x, input(6, I64, &slots), input(7, F32, &slots), gate_up, down),
+            Experts::new(x, input(6, I64, &slots), input(7, F32, &slots), gate_up, down)
+                .input_format((weights == U8).then_some(InputFormat::Fp8)),
         )
     };
     let device = Device::cuda(0)?;
@@ -67,6 +77,8 @@ fn no_token_count_loads_another_kernel() -> Result<()> {
     match role().as_deref() {
         Some("many experts") => return warm_up_and_sweep([2048, 768, 128, 8], BF16, BF16),
         Some("fp8") => return warm_up_and_sweep([2048, 768, 128, 8], F8E4M3, BF16),
+        Some("one fp8 expert") => return warm_up_and_sweep([2048, 768, 1, 1], F8E4M3, BF16),
+        Some("nvfp4 with fp8 inputs") => return warm_up_and_sweep([2048, 768, 128, 8], U8, BF16),
         Some(_) => return warm_up_and_sweep([2880, 1408, 6, 2], BF16, F32),
         None => {}
     }
@@ -77,6 +89,8 @@ fn no_token_count_loads_another_kernel() -> Result<()> {
         ("many experts", "sm_80"),
         ("fp8", "sm_90"),
         ("fp8", "sm_80"),
+        ("one fp8 expert", "sm_90"),
+        ("nvfp4 with fp8 inputs", "sm_90"),
     ] {
         machine.clear_trace();
         pass(machine.this_test(shape).env("EXPERTWAY_ARCH", arch));

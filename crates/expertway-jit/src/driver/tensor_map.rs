@@ -26,6 +26,8 @@ pub struct TensorMapSpec {
     pub box_dims: [u32; 3],
     /// Whether boxes land with the 128-byte swizzle. Their innermost extent then spans 128 bytes at most.
     pub swizzled: bool,
+    /// Whether L2 fetches 256 bytes at a time, and not 128.
+    pub fetches_wide: bool,
 }
 
 /// A `CUtensorMap`, to be passed in a kernel's `__grid_constant__` parameter.
@@ -53,9 +55,7 @@ impl Gpu {
             4 => 2,
             other => return Err(Error::invalid("element_bytes", other, "1, 2 or 4")),
         };
-        // The wider fetch pays only in long rows that it divides evenly.
-        let pays = spec.stride_bytes[0] >= 2048 && (spec.address | spec.stride_bytes[0]).is_multiple_of(256);
-        let promotion = if pays { L2_PROMOTION_256_BYTES } else { L2_PROMOTION_128_BYTES };
+        let promotion = if spec.fetches_wide { L2_PROMOTION_256_BYTES } else { L2_PROMOTION_128_BYTES };
         let mut map = Aligned(TensorMap::default());
         let _current = self.enter()?;
         // SAFETY: the arrays have the lengths that rank 3 needs, and the address is only recorded.

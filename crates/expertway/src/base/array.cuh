@@ -56,6 +56,14 @@ struct EW_REPR_C Array {
         return dtype == DType::kBF16 ? BF16::low(bits) : F16::low(bits);
     }
 
+    EW_DEVICE void set_real(u64 index, u32 column, float value) const {
+        if (dtype == DType::kF32) {
+            row<float>(index)[column] = value;
+        } else {
+            row<u16>(index)[column] = narrow_float(value, dtype);
+        }
+    }
+
     // Integer operands are dense, so one index reaches every element.
     template <bool kEarly = false>
     EW_DEVICE i64 integer(u64 index) const {

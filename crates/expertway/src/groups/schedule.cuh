@@ -32,7 +32,7 @@ EW_DEVICE SwizzleGroup swizzle_group_of(u32 tile, u32 tile_rows, const SwizzleGr
 // bound.
 struct EW_REPR_C TileTable {
     SwizzleGroup* swizzle_groups;
-    u32* tile_counters;  // one for each of two GEMMs, cleared as the table is filled
+    u32* counters;  // two for the GEMMs' claims, then one for each entry, for their overlap; cleared with the table
     u32 entries;
     u32 tile_rows;
     u32 swizzle_tiles;
@@ -48,7 +48,7 @@ struct EW_REPR_C TileTable {
 // many rows apart.
 EW_DEVICE void write_tile_table(const TileTable& table, const u32* first_row, const u32* first_tile, u32 groups,
                                 u32 capacity = 0) {
-    if (table.tile_counters && blockIdx.x == 0 && threadIdx.x < 2) table.tile_counters[threadIdx.x] = 0;
+    if (table.counters && blockIdx.x == 0 && threadIdx.x < 2) table.counters[threadIdx.x] = 0;
     for (u32 tile = blockIdx.x * blockDim.x + threadIdx.x; tile < table.entries; tile += gridDim.x * blockDim.x) {
         SwizzleGroup swizzle = {};
         if (tile < first_tile[groups]) {
@@ -58,6 +58,7 @@ EW_DEVICE void write_tile_table(const TileTable& table, const u32* first_row, co
             swizzle = swizzle_group_of(tile - whole.first_tile, table.tile_rows, whole, table.swizzle_tiles);
         }
         table.swizzle_groups[tile] = swizzle;
+        if (table.counters) table.counters[2 + tile] = 0;
     }
 }
 
@@ -68,10 +69,21 @@ struct Tile {
     u32 rows;
     u32 n_tile;
     bool sole_reader;  // no other tile of the swizzle group reads these weights
+    u32 row_tile;      // its entry in the table
 };
 
+// The first or the `second` half of a tile's rows. A single `step` cannot be split: both halves have it, and store the
+// same bits.
+EW_DEVICE Tile half_of(Tile tile, bool second, u32 step) {
+    if (tile.rows <= step) return tile;
+    const u32 half = divide_up(tile.rows, 2 * step) * step;
+    tile.first_row += second * half;
+    tile.rows = second ? tile.rows - half : half;
+    return tile;
+}
+
 // Numbers the tiles of one GEMM. Block `b` takes tiles `b`, `b + gridDim.x` and so on, until a swizzle group has no
-// rows. A cooperative plan takes those after the first by `tile_counter`, if there is such a counter.
+// rows. On Hopper it instead claims them by `tile_counter`, if there is one, though usually not its first.
 struct EW_REPR_C Schedule {
     TileTable table;  // with no `swizzle_groups`, each of `dense_groups` groups has all the rows
     u32* tile_counter;
@@ -79,27 +91,27 @@ struct EW_REPR_C Schedule {
     u32 n_tiles;
     u32 dense_groups;
 
-    template <u32 kTileM, bool kManyDense>
-    EW_DEVICE SwizzleGroup swizzle_group(u32 work) const {
+    template <bool kManyDense>
+    EW_DEVICE SwizzleGroup swizzle_group(u32 work, u32 tile_rows) const {
         const u32 row_tile = work / n_tiles;
         if constexpr (kManyDense) {
             const u32 group = row_tile / table.entries, first_tile = group * table.entries;
-            return group < dense_groups ? swizzle_group_of(row_tile - first_tile, kTileM, {group, 0, rows, first_tile})
-                                        : SwizzleGroup{};
+            return group < dense_groups
+                       ? swizzle_group_of(row_tile - first_tile, tile_rows, {group, 0, rows, first_tile})
+                       : SwizzleGroup{};
         } else {
             if (row_tile >= table.entries) return {};
-            return table.swizzle_groups ? table.swizzle_groups[row_tile]
-                                        : swizzle_group_of(row_tile, kTileM, {0, 0, rows, 0});
+            return table.swizzle_groups ? table.read(row_tile) : swizzle_group_of(row_tile, tile_rows, {0, 0, rows, 0});
         }
     }
 
-    // All of a swizzle group's tiles but the last have a multiple of `kStep` rows.
-    template <u32 kTileM, u32 kStep = kRowStep>
-    EW_DEVICE Tile tile(u32 work, const SwizzleGroup& swizzle) const {
-        const u32 row_tiles = divide_up(swizzle.rows, kTileM), steps = divide_up(swizzle.rows, kStep);
+    // All of a swizzle group's tiles but the last have a multiple of `step` rows.
+    EW_DEVICE Tile tile(u32 work, const SwizzleGroup& swizzle, u32 tile_rows, u32 step = kRowStep) const {
+        const u32 row_tiles = divide_up(swizzle.rows, tile_rows), steps = divide_up(swizzle.rows, step);
         const u32 within = work - swizzle.first_tile * n_tiles, row_tile = within % row_tiles;
-        const auto start = [&](u32 tile) { return (kStep == kTileM ? tile : steps * tile / row_tiles) * kStep; };
+        const auto start = [&](u32 tile) { return (step == tile_rows ? tile : steps * tile / row_tiles) * step; };
         const u32 begin = start(row_tile), end = min(start(row_tile + 1), swizzle.rows);
-        return {swizzle.group, swizzle.first_row + begin, end - begin, within / row_tiles, row_tiles == 1};
+        return {swizzle.group,  swizzle.first_row + begin,    end - begin, within / row_tiles,
+                row_tiles == 1, swizzle.first_tile + row_tile};
     }
 };

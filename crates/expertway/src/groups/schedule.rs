@@ -18,8 +18,9 @@ impl TileTable {
     /// Room for the table of `rows` rows in `groups` groups. A kernel has yet to fill it.
     pub fn reserve(scratch: &mut Scratch, tile_rows: u32, rows: usize, groups: usize) -> Self {
         let entries = most_tiles(rows, groups, tile_rows);
-        let (swizzle_groups, tile_counters) = (scratch.take(entries * ENTRY_BYTES), scratch.take(2 * size_of::<u32>()));
-        Self { swizzle_groups, tile_counters, entries: entries as u32, tile_rows, swizzle_tiles: MOST_SWIZZLE_TILES }
+        let swizzle_groups = scratch.take(entries * ENTRY_BYTES);
+        let counters = scratch.take((2 + entries) * size_of::<u32>());
+        Self { swizzle_groups, counters, entries: entries as u32, tile_rows, swizzle_tiles: MOST_SWIZZLE_TILES }
     }
 
     /// With swizzle groups so high that the `resident` tiles which run together form a square, and so read the fewest rows
@@ -35,7 +36,12 @@ impl TileTable {
 
     /// The counter by which the table's first or `second` GEMM hands out its tiles. A dense one has none.
     pub(crate) fn tile_counter(&self, second: bool) -> u64 {
-        if self.tile_counters == 0 { 0 } else { self.tile_counters + u64::from(second) * size_of::<u32>() as u64 }
+        if self.counters == 0 { 0 } else { self.counters + u64::from(second) * size_of::<u32>() as u64 }
+    }
+
+    /// The counters by which a GEMM tells the next what it has finished. There is one for each entry.
+    pub(crate) fn finished_tiles(&self) -> u64 {
+        self.counters + 2 * size_of::<u32>() as u64
     }
 }
 

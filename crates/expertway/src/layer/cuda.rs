@@ -6,7 +6,7 @@ use super::desc::Layer;
 use super::gemms::{Gemms, Input};
 use crate::base::{Matrix, Result, Scratch};
 use crate::gemm::Store;
-use crate::gemm::cuda::{Plan, Slots, reserve_table};
+use crate::gemm::cuda::{Plan, RowCast, Slots, reserve_table};
 use crate::groups::{ScheduleKernel, from_counts};
 use crate::numeric::DType;
 use crate::permute::cuda::sort::{CountKernel, Sort, SortKernel};
@@ -45,6 +45,7 @@ impl Launches {
         let gather = Matrix::dense(sort.params.token_of_row as usize, DType::I32, 1, rows);
         let input = Input { x: layer.x, x_scales: layer.x_scales, gather };
         let mut gemms = Gemms::lay_out(&mlp, input, [(plan, table), (down_plan, down_table)], out, scratch);
+        gemms.gate_up.overlap(cuda, &mut gemms.down);
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
         let sorts_itself = layer.slots() <= Slots::MOST
             && [&gemms.gate_up, &gemms.down].iter().all(|gemm| gemm.plan.is_small_m() && gemm.reorder.is_none());
@@ -75,8 +76,9 @@ impl Launches {
         launches.gemms.load(cuda, || launches.sources())?;
         // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
         unsafe {
-            launches.gemms.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
             launches.sort.as_ref().map_or(Ok(()), |sort| sort.launch(cuda))?;
+            let beside_sort = |cast: RowCast| if launches.sort.is_some() { cast.early() } else { cast };
+            launches.gemms.cast.map_or(Ok(()), |cast| beside_sort(cast).launch(cuda))?;
             if let Some(counts) = &launches.counts {
                 from_counts(cuda, counts, layer.most_rows, launches.gemms.down.table, None)?;
             }
@@ -106,7 +108,7 @@ pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
 /// The kernels that these weights need at any number of tokens. Between two pairs of plans lies one that mixes them.
 pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
     let sources = |plans| Launches::lay_out(cuda, layer, plans, &mut Scratch::at(0)).sources();
-    layer.mlp.all_plans(cuda).into_iter().flat_map(sources).chain([ScheduleKernel.source()]).collect()
+    layer.mlp.all_plans(cuda).flat_map(sources).chain([ScheduleKernel.source()]).collect()
 }
 
 /// # Safety

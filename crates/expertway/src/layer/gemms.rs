@@ -5,10 +5,10 @@ use expertway_jit::Source;
 use super::desc::MlpDesc;
 use crate::base::{Matrix, Result, Scales, Scratch};
 use crate::gemm::GemmDesc;
-use crate::gemm::cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, fp8_rows};
+use crate::gemm::cuda::{Gemm, Plan, Problem, ReorderParams, RowCast, RowCastKernel, fp8_rows};
 use crate::groups::TileTable;
 use crate::numeric::ScaleRule;
-use crate::runtime::{Cuda, MAX_ROWS};
+use crate::runtime::{Cuda, Kernel, MAX_ROWS};
 
 /// What the gate/up GEMM reads.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ pub(super) struct Input {
 
 #[derive(Clone, Copy)]
 pub(super) struct Gemms {
-    /// Of the input. It does not depend on the gather, and so may come before the kernel that makes that.
+    /// Of the input. It does not depend on the gather, and so may run beside the kernel that makes that.
     pub cast: Option<RowCast>,
     /// Writes `[rows, intermediate]`.
     pub gate_up: Gemm,
@@ -44,9 +44,11 @@ impl MlpDesc {
     }
 
     /// Pairs of plans that between them have every plan that these weights can get.
-    pub fn all_plans(&self, cuda: &Cuda) -> [[Plan; 2]; 4] {
-        let small_m = |batch_invariant| Self { batch_invariant, ..*self }.plans(cuda, 1, true);
-        [small_m(false), small_m(true), self.plans(cuda, 1, false), self.plans(cuda, MAX_ROWS, false)]
+    pub fn all_plans(&self, cuda: &Cuda) -> impl Iterator<Item = [Plan; 2]> {
+        let smallest = [(false, 1), (true, 1), (false, Problem::most_uncast(self.experts()))]
+            .map(|(batch_invariant, rows)| Self { batch_invariant, ..*self }.plans(cuda, rows, true));
+        // Every plan serves some power of two of rows.
+        smallest.into_iter().chain((0..=MAX_ROWS.ilog2()).map(|power| self.plans(cuda, 1 << power, false)))
     }
 }
 
@@ -80,7 +82,7 @@ impl Gemms {
     }
 
     pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
-        self.gate_up.sources().chain(self.down.sources()).chain(self.cast.map(|cast| cast.source()))
+        self.gate_up.sources().chain(self.down.sources()).chain(self.cast.map(|_| RowCastKernel.source()))
     }
 
     /// If either GEMM has yet to be loaded, loads all of `sources`. Left to their launches, they would be compiled one

@@ -47,11 +47,19 @@ EW_DEVICE void arrive_in_warp_pair(u32 id) { asm volatile("bar.arrive %0, 64;" :
 EW_DEVICE void sync_warpgroup_pair(u32 id) { asm volatile("bar.sync %0, 256;" ::"r"(id) : "memory"); }
 EW_DEVICE void arrive_in_warpgroup_pair(u32 id) { asm volatile("bar.arrive %0, 256;" ::"r"(id) : "memory"); }
 
+// Lets the next kernel start once every block has called this or ended. Alone, it suits a kernel that needs only what
+// was written before the previous one started. One of its threads must still follow that one before it ends.
+EW_DEVICE void start_next_kernel() {
+#if EW_ARCH >= 90
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Programmatic dependent launch (PDL). A kernel that may start while the one before it still runs calls this before it
 // writes global memory, or reads what may not be written yet. It waits for that one, then lets the next one start.
 EW_DEVICE void follow_previous_kernel() {
 #if EW_ARCH >= 90
     asm volatile("griddepcontrol.wait;" ::: "memory");
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+    start_next_kernel();
 }

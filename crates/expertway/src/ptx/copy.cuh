@@ -44,6 +44,10 @@ EW_DEVICE void store_shared_word(u32 address, u32 word) {
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+EW_DEVICE void store_shared_half(u32 address, u32 half) {
+    asm volatile("st.shared.u16 [%0], %1;" ::"r"(address), "h"(static_cast<u16>(half)) : "memory");
+}
+
 // Spelt as a branch, the store would draw the work for its operands into that branch, where nothing overlaps it.
 EW_DEVICE void store_piece_if(bool wanted, void* target, uint4 v) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(target),
@@ -52,8 +56,9 @@ EW_DEVICE void store_piece_if(bool wanted, void* target, uint4 v) {
 }
 
 // If `wanted`, raises a counter in global memory. Nothing waits for what it was `before` until that is used.
+// Given no limit, the compiler would merge the lanes' increments, and wait for the result at once.
 EW_DEVICE void increment_if(bool wanted, u32* counter, u32& before) {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0xffffffff; }"
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p atom.relaxed.gpu.global.inc.u32 %0, [%1], 0x7fffffff; }"
                  : "+r"(before)
                  : "l"(counter), "r"(static_cast<u32>(wanted))
                  : "memory");

@@ -37,6 +37,12 @@ EW_DEVICE u32 mask_and_set(u32 bits, u32 mask, u32 others) {
     return bits;
 }
 
+// The bits of `chosen` where `mask` is set, and elsewhere those of `others`. It stays one instruction.
+EW_DEVICE u32 select_bits(u32 mask, u32 chosen, u32 others) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xe2;" : "+r"(chosen) : "r"(mask), "r"(others));
+    return chosen;
+}
+
 // Each of the four low nibbles of `selector` picks a byte of `low` and `high`. With its top bit, it picks that byte's
 // sign, eight times over.
 EW_DEVICE u32 permute_bytes(u32 low, u32 high, u32 selector) {

@@ -13,11 +13,11 @@ EW_DEVICE void grow_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Describes an operand stored as 128-byte lines with the 128-byte swizzle, eight lines to every 1024 bytes. Adding
+// Describes an operand stored as 128-byte lines with the 128-byte swizzle, eight lines to every `group_bytes`. Adding
 // `bytes / 16` moves its start. A transposed one that is wider than a line goes on `block_bytes` further.
-EW_DEVICE u64 swizzled_operand(u32 address, u32 block_bytes = 16) {
-    constexpr u64 kSwizzle128 = 1ull << 62, kGroupStride = (1024ull / 16) << 32;
-    return kSwizzle128 | kGroupStride | block_bytes / 16 << 16 | (address & 0x3ffff) / 16;
+EW_DEVICE u64 swizzled_operand(u32 address, u32 block_bytes = 16, u64 group_bytes = 1024) {
+    constexpr u64 kSwizzle128 = 1ull << 62;
+    return kSwizzle128 | group_bytes / 16 << 32 | block_bytes / 16 << 16 | (address & 0x3ffff) / 16;
 }
 
 EW_DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -35,6 +35,13 @@ template <u32 kCount>
 EW_DEVICE void pin_accumulators(float* d) {
 #pragma unroll
     for (u32 i = 0; i < kCount; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+// Gives accumulators whose values do not matter a definition, which costs no instruction.
+template <u32 kCount>
+EW_DEVICE void declare_accumulators(float* d) {
+#pragma unroll
+    for (u32 i = 0; i < kCount; ++i) asm volatile("" : "=f"(d[i])::"memory");
 }
 
 // clang-format off

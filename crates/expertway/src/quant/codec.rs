@@ -131,6 +131,8 @@ pub(crate) struct Decoder {
     pub code_bits: u32,
     /// The shared memory that each output's scales and zeros take in a pipeline stage.
     pub staged_scale_bytes: u32,
+    /// Whether it is quicker in the small-M kernel, whose lanes share their work on scales, than from a stage.
+    pub suits_small_m: bool,
 }
 
 /// The settings that a group is quantised with.

@@ -1,6 +1,7 @@
 // Every router in one kernel, and its gradient in another. A warp takes a token. The router keeps a ranking key for
 // each expert in shared memory.
 #include "base/array.cuh"
+#include "ptx/reduce.cuh"
 
 struct EW_REPR_C RouteParams {
     Array logits;
@@ -18,6 +19,8 @@ struct EW_REPR_C RouteParams {
     float scale;
 };
 
+// The experts that a lane loads at once.
+constexpr u32 kBatch = 8;
 constexpr u32 kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2;
 
 EW_DEVICE float softplus(float logit) { return fmaxf(logit, 0.0f) + log1pf(expf(-fabsf(logit))); }
@@ -32,24 +35,22 @@ EW_DEVICE u32 key_of(float value) {
 
 EW_DEVICE float value_of(u32 key) { return __uint_as_float(key & kSignBit ? key ^ kSignBit : ~key); }
 
-template <class T, class Merge>
-EW_DEVICE T across_warp(T value, const Merge& merge) {
-#pragma unroll
-    for (u32 distance = kWarpLanes / 2; distance; distance /= 2) {
-        value = merge(value, __shfl_xor_sync(kAllLanes, value, distance));
-    }
-    return value;
-}
-
 EW_DEVICE float warp_sum(float value) {
     return across_warp(value, [](float a, float b) { return a + b; });
 }
 
 // Excludes the greatest of `count` keys, the first of them in a tie, and returns its index.
 EW_DEVICE u32 take_best(u32* keys, u32 count) {
-    u64 best = 0;
-    for (u32 i = lane_index(); i < count; i += kWarpLanes) best = max(best, static_cast<u64>(keys[i]) << 32 | ~i);
-    const u32 index = ~static_cast<u32>(across_warp(best, [](u64 a, u64 b) { return max(a, b); }));
+    u32 best = kExcluded, place = ~0u;
+#pragma unroll 1
+    for (u32 first = lane_index(); first < count; first += kBatch * kWarpLanes) {
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            const u32 index = first + i * kWarpLanes, key = index < count ? keys[index] : kExcluded;
+            if (key > best) best = key, place = index;
+        }
+    }
+    const u32 index = ~warp_max(best == warp_max(best) ? ~place : 0);
     if (index % kWarpLanes == lane_index()) keys[index] = kExcluded;
     __syncwarp();
     return index;
@@ -74,17 +75,32 @@ EW_DEVICE void drop_groups(const RouteParams& p, u32* keys, u32* group_keys) {
     __syncwarp();
 }
 
+// Calls `visit(expert, value)` for this lane's experts in a row. The loads of a batch do not wait for each other.
+template <class Visit>
+EW_DEVICE void for_each_expert(const Array& values, u64 row, u32 experts, const Visit& visit) {
+#pragma unroll 1
+    for (u32 first = lane_index(); first < experts; first += kBatch * kWarpLanes) {
+        u32 bits[kBatch];
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            const u32 e = min(first + i * kWarpLanes, experts - 1);
+            bits[i] = values.dtype == DType::kF32 ? values.row<u32>(row)[e] : values.row<u16>(row)[e];
+        }
+#pragma unroll
+        for (u32 i = 0; i < kBatch; ++i) {
+            if (first + i * kWarpLanes < experts) visit(first + i * kWarpLanes, widen_float(bits[i], values.dtype));
+        }
+    }
+}
+
 EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* keys) {
     const u32 lane = lane_index();
     float peak = __uint_as_float(kMinusInfinity), total = 0.0f;
-#pragma unroll 4
-    for (u32 e = lane; e < p.experts; e += kWarpLanes) {
-        const float logit = p.logits.real(token, e);
-        keys[e] = key_of(logit);
-        peak = fmaxf(peak, logit);
-    }
+    for_each_expert(p.logits, token, p.experts,
+                    [&](u32 e, float logit) { keys[e] = key_of(logit), peak = fmaxf(peak, logit); });
     if (p.score == kSoftmax) {
         peak = across_warp(peak, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll 1
         for (u32 e = lane; e < p.experts; e += kWarpLanes) total += expf(value_of(keys[e]) - peak);
         total = warp_sum(total);
     }
@@ -93,14 +109,16 @@ EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* keys) {
         return p.score == kSigmoid ? 1.0f / (1.0f + expf(-logit)) : expf(logit - peak) / total;
     };
     if (!p.ranks_logits) {
+#pragma unroll 1
         for (u32 e = lane; e < p.experts; e += kWarpLanes) {
             keys[e] = key_of(score(value_of(keys[e])) + (p.bias.data ? p.bias.real(0, e) : 0.0f));
         }
     }
     __syncwarp();
-    if (p.groups > 1) drop_groups(p, keys, keys + p.experts);
+    if (__builtin_expect(p.groups > 1, 0)) drop_groups(p, keys, keys + p.experts);
 
     u32 expert = 0;
+#pragma unroll 1
     for (u32 slot = 0; slot < p.top_k; ++slot) {
         const u32 best = take_best(keys, p.experts);
         if (slot == lane) expert = best;
@@ -118,6 +136,8 @@ EW_DEVICE void route_tokens(const RouteParams& p) {
     extern __shared__ u32 words[];
     const u32 warp = warp_index(), block_warps = blockDim.x / kWarpLanes;
     follow_previous_kernel();
+    for (u32 e = 8 * threadIdx.x; p.bias.data && e < p.experts; e += 8 * blockDim.x)
+        prefetch_to_l1(p.bias.dtype == DType::kF32 ? p.bias.row<u16>(0) + 2 * e : p.bias.row<u16>(0) + e);
     for (u32 token = blockIdx.x * block_warps + warp; token < p.tokens; token += gridDim.x * block_warps) {
         route_token(p, token, words + warp * (p.experts + p.groups));
     }
@@ -135,14 +155,6 @@ struct EW_REPR_C RouteGradientParams {
     u32 renormalize;
     float scale;
 };
-
-EW_DEVICE void store_gradient(const Array& out, u64 token, u32 expert, float value) {
-    if (out.dtype == DType::kF32) {
-        out.row<float>(token)[expert] = value;
-    } else {
-        out.row<u16>(token)[expert] = out.dtype == DType::kBF16 ? BF16::pack(value, 0.0f) : F16::pack(value, 0.0f);
-    }
-}
 
 // A lane takes a slot. `cpu.rs` explains `pull`, `shared` and the slope of a softplus.
 EW_DEVICE void differentiate_token(const RouteGradientParams& p, u64 token) {
@@ -175,7 +187,7 @@ EW_DEVICE void differentiate_token(const RouteGradientParams& p, u64 token) {
             const float slot_pull = __shfl_sync(kAllLanes, pull, slot);
             if (__shfl_sync(kAllLanes, expert, slot) == e) sum += slot_pull;
         }
-        if (first + lane < p.experts) store_gradient(p.out, token, e, sum);
+        if (first + lane < p.experts) p.out.set_real(token, e, sum);
     }
 }
 

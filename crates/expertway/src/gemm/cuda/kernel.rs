@@ -6,7 +6,7 @@ use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::params::GemmParams;
 use super::common::shape::Shape;
 use super::plan::Plan;
-use super::small_m;
+use super::{few_rows, small_m};
 use crate::base::ACTIVATIONS;
 use crate::gemm::desc::{Gating, GemmDesc};
 use crate::numeric::DType;
@@ -22,7 +22,7 @@ enum Output {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct GemmKernel {
-    pub(super) plan: Plan,
+    plan: Plan,
     /// Of the rows.
     element: DType,
     transposed: bool,
@@ -31,6 +31,7 @@ pub(crate) struct GemmKernel {
     /// Whether it has code for every nonlinearity but the common one.
     other_nonlinearities: bool,
     output: Output,
+    groups: few_rows::Groups,
 }
 
 impl GemmKernel {
@@ -38,6 +39,11 @@ impl GemmKernel {
     pub fn new(plan: Plan, desc: &GemmDesc, out_dtype: DType, dtype: DType) -> Self {
         if plan.is_small_m() {
             return Self::plain(plan, dtype);
+        }
+        if let Plan::FewRows(plan) = plan {
+            let groups = few_rows::Groups::of(&desc.weights, plan.operands, desc.x.dtype);
+            let plan = Plan::FewRows(few_rows::Plan::compiled(plan.operands));
+            return Self { transposed: desc.weights.transposed, groups, ..Self::plain(plan, desc.x.dtype) };
         }
         Self {
             plan,
@@ -47,13 +53,14 @@ impl GemmKernel {
             gating: desc.projection().gating(),
             other_nonlinearities: desc.epilogue.activation.is_some_and(|activation| !activation.is_common()),
             output: if out_dtype == DType::F32 { Output::Float } else { Output::SixteenBit },
+            groups: few_rows::Groups::default(),
         }
     }
 
     /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
     fn plain(plan: Plan, element: DType) -> Self {
-        let (gating, output) = (Gating::None, Output::SixteenBit);
-        Self { plan, element, transposed: false, gathers: false, gating, other_nonlinearities: false, output }
+        let (gating, output, groups) = (Gating::None, Output::SixteenBit, few_rows::Groups::default());
+        Self { plan, element, transposed: false, gathers: false, gating, other_nonlinearities: false, output, groups }
     }
 
     /// `dtype` is that of the rows. The 16-bit loop takes its gather as a parameter.
@@ -83,6 +90,11 @@ impl GemmKernel {
         }
         match plan.operands().main_loop {
             _ if plan.is_small_m() => vec![plain],
+            MainLoop::Plain if matches!(plan, Plan::FewRows(_)) => vec![plain, Self { transposed: true, ..plain }],
+            _ if matches!(plan, Plan::FewRows(_)) => {
+                let groups = few_rows::Groups::all(plan.operands(), dtype).filter(|_| dtype != DType::F8E5M2);
+                groups.map(|groups| Self { groups, ..plain }).collect()
+            }
             MainLoop::Wgrad => vec![wgrad],
             MainLoop::Plain => kernels.iter().flat_map(|&each| [each, Self { transposed: true, ..each }]).collect(),
             _ => kernels.into_iter().chain((plan.row_order() == Some(RowOrder::Natural)).then_some(wgrad)).collect(),
@@ -100,7 +112,6 @@ impl Kernel for GemmKernel {
             let small_m = [false, true].map(|in_order| small_m::Plan { operands, in_order });
             plans.extend(small_m.into_iter().filter(|plan| plan.exists(gpu)).map(Plan::SmallM));
         }
-        plans.dedup();
         let variants = |plan: Plan| {
             let dtypes = match plan.row_order() {
                 None => &[DType::BF16, DType::F16][..],
@@ -119,8 +130,7 @@ impl Kernel for GemmKernel {
     fn least_blocks(&self) -> u32 {
         match self.plan {
             Plan::SmallM(plan) => plan.sm_blocks(),
-            Plan::Sm80(_) => 1,
-            Plan::Sm90(plan) => plan.sm_blocks,
+            _ => 1,
         }
     }
 
@@ -129,10 +139,14 @@ impl Kernel for GemmKernel {
     }
 
     fn entry(&self) -> Entry {
-        let Self { plan, element, transposed, gathers, gating, other_nonlinearities, output } = *self;
+        let Self { plan, element, transposed, gathers, gating, other_nonlinearities, output, groups } = *self;
         let (shape, Operands { main_loop, quant }) = (plan.shape(), plan.operands());
         let (family, file, own_config) = match plan {
             Plan::SmallM(plan) => ("small_m", "gemm/cuda/small_m/gemm.cu", plan.config()),
+            Plan::FewRows(plan) => ("few_rows", "gemm/cuda/few_rows/gemm.cu", plan.config(groups)),
+            Plan::Sm80(plan) if plan.warpgroups == 2 => {
+                ("sm80_cooperative", "gemm/cuda/sm80/cooperative.cu", plan.config())
+            }
             Plan::Sm80(plan) => ("sm80", "gemm/cuda/sm80/gemm.cu", plan.config()),
             Plan::Sm90(plan) => ("sm90", "gemm/cuda/sm90/gemm.cu", plan.config()),
         };
@@ -144,11 +158,13 @@ impl Kernel for GemmKernel {
         let reader = if let Plan::SmallM(plan) = plan { Some(plan.header()) } else { None };
         let headers = reader.into_iter().chain(decoder.map(|decoder| decoder.header));
         let include: String = headers.map(|header| ["#include \"", header, "\"\n"].concat()).collect();
-        let decoder = decoder.map_or("DecoderBase".into(), |decoder| format!("{}Decoder<Element>", decoder.name));
-        let schedule = if let Plan::Sm90(plan) = plan { format!("_{:?}", plan.schedule) } else { String::new() };
+        let form = if groups.are_symmetric { "SymmetricDecoder" } else { "Decoder<Element>" };
+        let decoder = decoder.map_or("DecoderBase".into(), |decoder| format!("{}{form}", decoder.name));
         let suffixes = [
             (true, weights.as_str()),
             (matches!(plan, Plan::SmallM(plan) if plan.in_order), "_in_order"),
+            (groups.are_symmetric, "_symmetric"),
+            (groups.are_long, "_long"),
             (transposed, "_transposed"),
             (gathers, "_gather"),
             (gating != Gating::None, "_glu"),
@@ -166,9 +182,10 @@ impl Kernel for GemmKernel {
         };
         let scatters = matches!(plan, Plan::Sm90(_)) && !gathers && output == Output::SixteenBit;
         let (Shape { tile_m, tile_n, threads, smem_bytes, .. }, casts_rows) = (shape, quant == ActivationQuant::Fp8);
+        let [tile_m, tile_n] = if let Plan::Sm80(plan) = plan { plan.share() } else { [tile_m, tile_n] };
         let element = format!("{element:?}").replace("F8", "");
         Entry {
-            name: format!("expertway_{family}_gemm{schedule}_{}_{element}{suffix}", shape.cluster_m()).to_lowercase(),
+            name: format!("expertway_{family}_gemm_{}_{element}{suffix}", shape.cluster_m()).to_lowercase(),
             file,
             config: format!(
                 "{include}struct Config {{

@@ -2,15 +2,17 @@
 
 use expertway_jit::Source;
 
-use super::common::params::{EpilogueParams, GemmParams, RowParams, Schedule, Slots, SmallMParams, WeightParams};
+use super::common::params::{
+    EpilogueParams, FewRowsParams, GemmParams, OverlapParams, RowParams, Schedule, Slots, SmallMParams, WeightParams,
+};
 use super::common::problem::Problem;
 use super::common::reorder::{ReorderKernel, ReorderParams};
-use super::common::row_cast::RowCast;
+use super::common::row_cast::{RowCast, RowCastKernel};
 use super::common::shape::TILE_N;
 use super::kernel::GemmKernel;
 use super::plan::Plan;
-use super::sm90::tensor_maps::{rows_map, weights_map};
-use super::small_m;
+use super::sm90::tensor_maps::{rows_map, streamed_weights_map, weights_map};
+use super::{sm90, small_m};
 use crate::base::{Array, Matrix, Result, require};
 use crate::gemm::desc::{Gating, GemmDesc, Projection};
 use crate::groups::TileTable;
@@ -36,11 +38,23 @@ pub(crate) struct Gemm {
     pub second: bool,
     /// If there are any, the small-M kernel sorts these itself, and ignores the table and the gather.
     pub slots: Slots,
+    pub overlap: OverlapParams,
 }
 
 impl Gemm {
     pub fn new(plan: Plan, table: TileTable, desc: GemmDesc, (out, dtype): (Matrix, DType)) -> Self {
-        Self { plan, table, cast: None, reorder: None, desc, out, dtype, second: false, slots: Slots::default() }
+        Self {
+            plan,
+            table,
+            cast: None,
+            reorder: None,
+            desc,
+            out,
+            dtype,
+            second: false,
+            slots: Slots::default(),
+            overlap: OverlapParams::default(),
+        }
     }
 
     /// A second launch of the same GEMM, after this one, for the tiles of another table.
@@ -54,6 +68,24 @@ impl Gemm {
         }
     }
 
+    /// Lets the `next` GEMM start on the rows that this one has finished, if both can. No kernel may come between them.
+    pub fn overlap(&mut self, cuda: &Cuda, next: &mut Self) {
+        let follows = next.cast.is_none() && next.reorder.is_none() && next.table.counters == self.table.counters;
+        let awaited = match (self.plan, next.plan) {
+            (Plan::FewRows(plan), Plan::FewRows(_)) if follows => plan.tiles_across(self.desc.weights.outputs),
+            (Plan::Sm90(_), Plan::Sm90(_)) if follows => {
+                sm90::MATH_WARPS * blocks(cuda, self.plan, self.table.entries.saturating_mul(self.n_tiles()))
+            }
+            _ => return,
+        };
+        self.overlap = OverlapParams { finished: self.table.finished_tiles(), awaited: 0 };
+        next.overlap = OverlapParams { awaited, ..self.overlap };
+    }
+
+    fn n_tiles(&self) -> u32 {
+        (self.desc.weights.outputs as u32).div_ceil(self.plan.shape().tile_n)
+    }
+
     pub fn kernel(&self) -> GemmKernel {
         GemmKernel::new(self.plan, &self.desc, self.out.dtype, self.dtype)
     }
@@ -61,7 +93,7 @@ impl Gemm {
     pub fn sources(&self) -> impl Iterator<Item = Source> + use<> {
         [self.kernel().source()]
             .into_iter()
-            .chain(self.cast.map(|cast| cast.source()))
+            .chain(self.cast.map(|_| RowCastKernel.source()))
             .chain(self.reorder.map(|_| ReorderKernel.source()))
     }
 
@@ -76,6 +108,13 @@ impl Gemm {
                 params.small_m.splits = plan.split_k(cuda.info(), &problem);
                 params.schedule.n_tiles = params.n.div_ceil(small_m::SHAPE.tile_n / params.small_m.splits);
             }
+            Plan::FewRows(plan) => {
+                params.weights_map = streamed_weights_map(cuda, &self.desc.weights)?;
+                params.few_rows = FewRowsParams {
+                    inverse_group_halves: (1u32 << 31).div_ceil(params.packed.group_halves.max(1)),
+                    ..plan.params()
+                };
+            }
             Plan::Sm80(_) => {}
             Plan::Sm90(plan) => {
                 params.weights_map = weights_map(cuda, &self.desc.weights, plan.operands.packed_blocks())?;
@@ -88,7 +127,7 @@ impl Gemm {
         unsafe {
             self.cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
             self.reorder.map_or(Ok(()), |reorder| reorder.launch(cuda))?;
-            launch(cuda, self.kernel(), &params)
+            launch(cuda, self.plan, self.kernel(), &params)
         }
     }
 
@@ -129,10 +168,11 @@ impl Gemm {
                 table: *table,
                 tile_counter: table.tile_counter(self.second),
                 rows: out.rows as u32,
-                n_tiles: (weights.outputs as u32).div_ceil(plan.shape().tile_n),
+                n_tiles: self.n_tiles(),
                 dense_groups: 1,
             },
             small_m: SmallMParams { slots: self.slots, starts_early: self.second.into(), splits: 0 },
+            overlap: self.overlap,
             k: plan.row_order().map_or(weights.inputs, |order| order.padded(weights.inputs)) as u32,
             n: weights.outputs as u32,
             coarse_scales: has_coarse_scales(&projection).into(),
@@ -152,10 +192,16 @@ fn has_coarse_scales(projection: &Projection) -> bool {
     weights.scales().is_some_and(|scales| scales.strides[1] == 0 || (is_whole(scales.block_lines) && starts_whole))
 }
 
+/// The grid of a GEMM that has at most so many tiles.
+fn blocks(cuda: &Cuda, plan: Plan, most_tiles: u32) -> u32 {
+    let most = most_tiles.saturating_mul(plan.shape().cluster_blocks);
+    if plan.is_small_m() { most } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most) }
+}
+
 /// # Safety
 /// As for [`Gemm::launch`].
-pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
-    let (plan, Schedule { table, rows, n_tiles, dense_groups, .. }) = (kernel.plan, params.schedule);
+pub(super) unsafe fn launch(cuda: &Cuda, plan: Plan, kernel: GemmKernel, params: &GemmParams) -> Result<()> {
+    let Schedule { table, rows, n_tiles, dense_groups, .. } = params.schedule;
     let shape = plan.shape();
     let row_tiles = match params.small_m.slots.count {
         0 => u64::from(table.entries) * u64::from(table.tile_rows / shape.cluster_m()),
@@ -167,9 +213,7 @@ pub(super) unsafe fn launch(cuda: &Cuda, kernel: GemmKernel, params: &GemmParams
         "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
         params.n
     );
-    let most_blocks = most_tiles as u32 * shape.cluster_blocks;
-    let blocks =
-        if plan.is_small_m() { most_blocks } else { plan.resident_blocks(cuda.info(), cuda.sms).min(most_blocks) };
+    let blocks = blocks(cuda, plan, most_tiles as u32);
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: shape.smem_bytes }, params) }
 }

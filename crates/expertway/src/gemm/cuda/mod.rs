@@ -1,8 +1,10 @@
 //! The grouped GEMM on a GPU.
 
 mod common;
+pub(crate) mod few_rows;
 mod kernel;
 mod launch;
+mod narrow;
 mod plan;
 mod sm80;
 mod sm90;
@@ -16,6 +18,7 @@ pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
 pub(crate) use self::common::row_cast::{RowCast, RowCastKernel, fp8_rows};
 pub(crate) use self::kernel::GemmKernel;
 pub(crate) use self::launch::Gemm;
+pub(crate) use self::narrow::NarrowKernel;
 pub(crate) use self::plan::Plan;
 use super::desc::{GemmDesc, Invariance};
 use crate::base::{Matrix, Result, Scratch};
@@ -26,15 +29,16 @@ use crate::runtime::{Cuda, Kernel};
 pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
     let mut sources = Vec::from_iter(desc.counts.map(|_| ScheduleKernel.source()));
     sources.extend(desc.weights.packing().filter(|packing| packing.reordered).map(|_| ReorderKernel.source()));
-    let (one_row, dtype) = (choose_plan(cuda, desc, 1), desc.x.dtype);
-    let small_m = one_row.is_small_m().then_some(one_row);
-    for plan in Plan::candidates(cuda.info(), Operands::of(&desc.weights, dtype, cuda.capabilities()))
-        .into_iter()
-        .chain(small_m)
-    {
+    sources.extend(NarrowKernel::choose(cuda, desc, 1).map(|kernel| kernel.source()));
+    // The smallest batches may keep their activations, and then have kernels of other operands.
+    let smallest = [1, Problem::most_uncast(desc.weights.groups)].map(|rows| choose_plan(cuda, desc, rows));
+    let dtype = desc.x.dtype;
+    let others = Plan::candidates(cuda.info(), Operands::of(&desc.weights, dtype, cuda.capabilities()));
+    for plan in others.into_iter().chain(smallest) {
         let mut desc = *desc;
-        sources
-            .extend(RowCast::insert(plan.row_order(), dtype, &mut desc, &mut Scratch::at(0)).map(|cast| cast.source()));
+        sources.extend(
+            RowCast::insert(plan.row_order(), dtype, &mut desc, &mut Scratch::at(0)).map(|_| RowCastKernel.source()),
+        );
         sources.extend([dtype, DType::F32].map(|out| GemmKernel::new(plan, &desc, out, dtype).source()));
     }
     cuda.load(&sources)
@@ -80,6 +84,10 @@ pub(super) fn scratch_bytes(cuda: &Cuda, desc: &GemmDesc) -> usize {
 pub(super) unsafe fn run(cuda: &Cuda, desc: &GemmDesc, (out, dtype): (&Matrix, DType), scratch: usize) -> Result<()> {
     if out.rows == 0 || desc.x.rows == 0 {
         return Ok(());
+    }
+    if let Some(kernel) = NarrowKernel::choose(cuda, desc, out.rows) {
+        // SAFETY: the caller's promise.
+        return unsafe { kernel.launch(cuda, desc, out) };
     }
     let mut desc = *desc;
     let (plan, table, cast, reorder) = lay_out(cuda, &mut desc, &mut Scratch::at(scratch));

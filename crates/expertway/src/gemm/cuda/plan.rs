@@ -5,52 +5,71 @@ use expertway_jit::GpuInfo;
 use super::common::operands::{Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::Shape;
-use super::{sm80, sm90, small_m};
+use super::{few_rows, sm80, sm90, small_m};
 use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Plan {
     SmallM(small_m::Plan),
+    FewRows(few_rows::Plan),
     Sm80(sm80::Plan),
     Sm90(sm90::Plan),
 }
 
 impl Plan {
-    /// The plans for few and for many rows per group, apart from the small-M one.
-    pub fn candidates(gpu: &GpuInfo, operands: Operands) -> [Self; 2] {
-        match Capabilities::of(gpu).has_wgmma {
-            true => sm90::Plan::candidates(gpu, operands).map(Self::Sm90),
-            false => sm80::Plan::candidates(gpu, operands).map(Self::Sm80),
-        }
-    }
-
-    /// Those plans, and the most rows for which the first is the better on `sms` SMs.
-    fn crossover(gpu: &GpuInfo, sms: u32, problem: &Problem) -> ([Self; 2], usize) {
-        if Capabilities::of(gpu).has_wgmma {
-            let plans = sm90::Plan::candidates(gpu, problem.operands);
-            (plans.map(Self::Sm90), sm90::Plan::crossover(plans, sms, problem))
-        } else {
-            let plans = sm80::Plan::candidates(gpu, problem.operands);
-            (plans.map(Self::Sm80), sm80::Plan::crossover(plans, problem))
-        }
+    /// A plan for each kernel that these operands can get, apart from the small-M ones.
+    pub fn candidates(gpu: &GpuInfo, operands: Operands) -> Vec<Self> {
+        let mut plans = match Capabilities::of(gpu).has_wgmma {
+            true => Vec::from(sm90::Plan::candidates(gpu, operands).map(Self::Sm90)),
+            false => Vec::from(sm80::Plan::candidates(gpu, operands).map(Self::Sm80)),
+        };
+        plans.dedup();
+        plans.extend(few_rows::Plan::exists(gpu, operands).then(|| Self::FewRows(few_rows::Plan::compiled(operands))));
+        plans
     }
 
     /// The best plan on `sms` SMs.
     pub fn choose(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
         let plan = if let Some(plan) = small_m::Plan::choose(gpu, sms, problem) {
             Self::SmallM(plan)
+        } else if problem.m <= Self::most_for_few(gpu, sms, problem) {
+            Self::for_few(gpu, sms, problem)
+        } else if Capabilities::of(gpu).has_wgmma {
+            Self::Sm90(sm90::Plan::choose(gpu, sms, problem))
         } else {
-            let ([few, many], most_rows) = Self::crossover(gpu, sms, problem);
-            if problem.m <= most_rows { few } else { many }
+            Self::Sm80(sm80::Plan::candidates(gpu, problem.operands)[1])
         };
         tracing::trace!(?problem, sms, ?plan, "GEMM plan");
         plan
     }
 
-    /// If this is the plan for many rows: the plan for few, which gives the same bits, and the most rows that it suits.
+    /// The plan for few rows in each group.
+    fn for_few(gpu: &GpuInfo, sms: u32, problem: &Problem) -> Self {
+        if !Capabilities::of(gpu).has_wgmma {
+            Self::Sm80(sm80::Plan::candidates(gpu, problem.operands)[0])
+        } else if few_rows::Plan::can_run(gpu, problem) {
+            Self::FewRows(few_rows::Plan::choose(gpu, sms, problem))
+        } else {
+            Self::Sm90(sm90::Plan::choose(gpu, sms, problem))
+        }
+    }
+
+    /// The most rows for which that is the better plan.
+    fn most_for_few(gpu: &GpuInfo, sms: u32, problem: &Problem) -> usize {
+        let lacks_sms = |plan: sm90::Plan| plan.resident_blocks(sms) == 0;
+        match Capabilities::of(gpu).has_wgmma {
+            true if lacks_sms(sm90::Plan::candidates(gpu, problem.operands)[0]) => usize::MAX,
+            true => few_rows::Plan::most_rows(problem),
+            false => sm80::Plan::crossover(sm80::Plan::candidates(gpu, problem.operands), problem),
+        }
+    }
+
+    /// If this is a plan for many rows: the plan for few, which gives the same bits, and the most rows that it suits.
     pub fn for_fewer_rows(self, gpu: &GpuInfo, sms: u32, problem: &Problem) -> Option<(Self, usize)> {
-        let ([few, _], most_rows) = Self::crossover(gpu, sms, problem);
-        (!self.is_small_m() && self != few).then_some((few, most_rows))
+        let most_rows = Self::most_for_few(gpu, sms, problem);
+        let is_for_many = !self.is_small_m() && problem.m > most_rows;
+        let fewer = Problem { m: most_rows, allows_small_m: false, ..*problem };
+        is_for_many.then(|| (Self::for_few(gpu, sms, &fewer), most_rows))
     }
 
     pub fn is_small_m(&self) -> bool {
@@ -60,6 +79,7 @@ impl Plan {
     pub fn operands(&self) -> Operands {
         match *self {
             Self::SmallM(small_m::Plan { operands, .. })
+            | Self::FewRows(few_rows::Plan { operands, .. })
             | Self::Sm80(sm80::Plan { operands, .. })
             | Self::Sm90(sm90::Plan { operands, .. }) => operands,
         }
@@ -73,17 +93,19 @@ impl Plan {
     pub fn shape(&self) -> Shape {
         match self {
             Self::SmallM(_) => small_m::SHAPE,
+            Self::FewRows(plan) => plan.shape(),
             Self::Sm80(plan) => plan.shape(),
             Self::Sm90(plan) => plan.shape(),
         }
     }
 
-    /// The blocks that `sms` SMs run at once. No block waits for one outside its cluster, so this affects only speed.
+    /// The blocks that `sms` SMs run at once. No kernel needs them all to be running, so a smaller GPU is only slower.
     pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {
         match self {
             Self::SmallM(plan) => sms * plan.sm_blocks(),
+            Self::FewRows(_) => sms,
             Self::Sm80(plan) => plan.resident_blocks(gpu, sms),
-            Self::Sm90(plan) => plan.resident_blocks(gpu, sms),
+            Self::Sm90(plan) => plan.resident_blocks(sms),
         }
     }
 }
@@ -97,28 +119,28 @@ mod tests {
     use crate::gemm::cuda::common::operands::MainLoop;
     use crate::groups::most_tiles;
 
-    fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> [Plan; 2] {
+    fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> Vec<Plan> {
         Plan::candidates(gpu, Operands::new(main_loop, Capabilities::of(gpu)))
     }
 
-    fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, (m, groups): (usize, usize)) -> Plan {
-        let (operands, [n, k, width]) = (Operands::new(main_loop, Capabilities::of(gpu)), [1024; 3]);
-        Plan::choose(
-            gpu,
-            sms,
-            &Problem {
-                operands,
-                small_m_operands: operands,
-                m,
-                n,
-                k,
-                groups,
-                width,
-                transposed: false,
-                allows_small_m: false,
-                batch_invariant: false,
-            },
-        )
+    fn problem(operands: Operands, (m, groups): (usize, usize), [n, k]: [usize; 2]) -> Problem {
+        Problem {
+            operands,
+            small_m_operands: operands,
+            m,
+            n,
+            k,
+            groups,
+            width: n,
+            transposed: false,
+            allows_small_m: false,
+            allows_few_rows: true,
+            batch_invariant: false,
+        }
+    }
+
+    fn choose(gpu: &GpuInfo, sms: u32, main_loop: MainLoop, sizes: (usize, usize)) -> Plan {
+        Plan::choose(gpu, sms, &problem(Operands::new(main_loop, Capabilities::of(gpu)), sizes, [1024; 2]))
     }
 
     #[test]
@@ -131,7 +153,7 @@ mod tests {
             {
                 for plan in candidates(&gpu, main_loop) {
                     assert!(plan.shape().smem_bytes <= gpu.smem_per_block, "{plan:?} on {arch}");
-                    assert_eq!(matches!(plan, Plan::Sm90(_)), gpu.source_arch == Arch::HOPPER);
+                    assert_eq!(matches!(plan, Plan::Sm90(_) | Plan::FewRows(_)), gpu.source_arch == Arch::HOPPER);
                 }
                 for sms in [1, 2, 15, 16, 78].into_iter().filter(|&sms| sms < gpu.sms) {
                     for plan in [1, 100_000].map(|rows| choose(&gpu, sms, main_loop, (rows, 8))) {
@@ -151,7 +173,10 @@ mod tests {
             let real = GpuInfo { sms: h100.sms, ..GpuInfo::typical(arch).unwrap() };
             let forced = h100.clone().with_source_arch(arch).unwrap();
             for main_loop in MainLoop::all() {
-                let plans = |gpu| candidates(gpu, main_loop).map(|plan| (plan, plan.resident_blocks(gpu, h100.sms)));
+                let plans = |gpu| {
+                    let with_blocks = |plan: Plan| (plan, plan.resident_blocks(gpu, h100.sms));
+                    Vec::from_iter(candidates(gpu, main_loop).into_iter().map(with_blocks))
+                };
                 assert_eq!(plans(&forced), plans(&real), "{arch}");
             }
             let texts = |gpu| Vec::from_iter(kernel_sources(gpu).into_iter().map(|source| source.text));
@@ -160,14 +185,29 @@ mod tests {
     }
 
     #[test]
-    fn few_rows_per_group_get_the_deep_pipeline() {
+    fn groups_that_fit_one_tile_get_the_few_rows_kernel() {
         let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
-        let [few, many] = candidates(&gpu, MainLoop::Plain);
-        assert!(matches!([few, many], [Plan::Sm90(few), Plan::Sm90(many)] if few.stages > many.stages));
-        assert_eq!(
-            [(8, 128), (32, 1), (33, 1), (8192, 128)].map(|sizes| choose(&gpu, gpu.sms, MainLoop::Plain, sizes)),
-            [few, few, many, many]
-        );
+        let is_for_few = |sms, sizes| matches!(choose(&gpu, sms, MainLoop::Plain, sizes), Plan::FewRows(_));
+        let sizes = [(8, 128), (96, 1), (97, 1), (8192, 128), (16384, 128)];
+        assert_eq!(sizes.map(|sizes| is_for_few(gpu.sms, sizes)), [true, true, false, true, false]);
+        assert!(is_for_few(1, (16384, 128)), "one SM cannot run a cluster");
+    }
+
+    #[test]
+    fn every_few_rows_plan_fits_and_has_a_pipeline() {
+        let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
+        for operands in Operands::all(Capabilities::of(&gpu)).filter(|&each| few_rows::Plan::exists(&gpu, each)) {
+            for (m, groups) in [0, 1, 17, 70, 500, 9000].into_iter().flat_map(|m| [0, 1, 128].map(|groups| (m, groups)))
+            {
+                for matrix in [[8, 8], [4096, 128], [4096, 256], [1536, 2048], [28672, 8192]] {
+                    let plan = few_rows::Plan::choose(&gpu, gpu.sms, &problem(operands, (m, groups), matrix));
+                    let params = plan.params();
+                    assert!(plan.shape().smem_bytes <= gpu.smem_per_block, "{plan:?}");
+                    assert!(params.results.first_buffer >= 3 * params.stages.buffer_bytes, "{plan:?}");
+                    assert!(params.span.is_multiple_of(params.weight_tiles), "{plan:?}");
+                }
+            }
+        }
     }
 
     #[test]
@@ -179,7 +219,7 @@ mod tests {
 
     #[test]
     fn the_bound_on_row_tiles_is_reached_and_never_passed() {
-        let tile_m = candidates(&GpuInfo::typical(Arch::HOPPER).unwrap(), MainLoop::Plain)[0].shape().tile_m;
+        let tile_m = 32;
         let tiles = |rows: usize| rows.div_ceil(tile_m as usize);
         for rows in 0..140 {
             let splits = (0..=rows).flat_map(|a| (0..=rows - a).map(move |b| [a, b, rows - a - b]));

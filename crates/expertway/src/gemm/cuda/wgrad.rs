@@ -41,7 +41,11 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
     let weights = weights.with_scales(scales.map(|[scales, _]| scales));
     let (projection, operands) = (Projection::plain(weights, None), Operands::new(main_loop, cuda.capabilities()));
     let problem = Problem::new(&projection, a.dtype, out.outputs, cuda.capabilities());
-    let plan = Plan::choose(cuda.info(), cuda.sms, &Problem { operands, allows_small_m: false, ..problem });
+    let plan = Plan::choose(
+        cuda.info(),
+        cuda.sms,
+        &Problem { operands, allows_small_m: false, allows_few_rows: false, ..problem },
+    );
     let gemm = GemmDesc { x_scales: scales.map(|[_, scales]| scales), gather, ..GemmDesc::new(a, projection) };
     let matrix =
         Matrix { address: out.address, dtype: out.dtype, rows: out.outputs, cols: out.inputs, row_stride: out.stride };
@@ -65,6 +69,6 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
         if let Some(counts) = &counts {
             extents_from_counts(cuda, counts, rows, extents)?;
         }
-        launch(cuda, GemmKernel::wgrad(plan, a.dtype), &params)
+        launch(cuda, plan, GemmKernel::wgrad(plan, a.dtype), &params)
     }
 }

@@ -42,7 +42,11 @@ impl Launches {
             schedule.add(table, least..=most);
             (plan, table)
         };
-        let main = [0, 1].map(|i| table(plans[i], fewer[i].map_or(0, |(_, most)| most + 1), rows));
+        let mut main_table = |i: usize| table(plans[i], fewer[i].map_or(0, |(_, most)| most + 1), rows);
+        // GEMMs that follow each other and share a table can overlap.
+        let shares = fewer == [None; 2] && plans[0].shape().cluster_m() == plans[1].shape().cluster_m();
+        let first = main_table(0);
+        let main = [first, if shares { (plans[1], first.1) } else { main_table(1) }];
         let fewer = fewer.map(|fewer| fewer.map(|(plan, most)| table(plan, 0, most)));
 
         // Kernels number the rows of all experts together, which already steps over the earlier experts' rows.
@@ -54,6 +58,7 @@ impl Launches {
         for cast in [&mut gemms.cast, &mut gemms.down.cast] {
             *cast = cast.map(|cast| cast.only(used));
         }
+        gemms.gate_up.overlap(cuda, &mut gemms.down);
         let again = |gemm: &Gemm, i: usize| fewer[i].map(|(plan, table)| gemm.again(plan, table));
         Self { schedule, for_few: [again(&gemms.gate_up, 0), again(&gemms.down, 1)], gemms }
     }
@@ -79,7 +84,7 @@ pub(super) fn sources(cuda: &Cuda, layer: &GroupedLayer) -> Vec<Source> {
     let layer = GroupedLayer { x, scales: None, capacity: None, ..*layer };
     let sources = |plans| Launches::lay_out(cuda, &layer, plans, &x, &mut Scratch::at(0)).sources();
     let others = [RowCastKernel.source(), WeighKernel.source()];
-    layer.mlp.all_plans(cuda).into_iter().flat_map(sources).chain(others).collect()
+    layer.mlp.all_plans(cuda).flat_map(sources).chain(others).collect()
 }
 
 /// # Safety

@@ -6,9 +6,8 @@ use crate::params::{ExpertMap, SortParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
 const BLOCK_WARPS: u32 = 16;
-/// Up to this many slots, one block is quicker than a second launch.
-const ONE_BLOCK_SLOTS: u32 = 4096;
-const BLOCK_SLOTS: u32 = 2048;
+/// Up to this many slots, it is quicker for each block to count them all than to wait for a second launch.
+const MOST_RECOUNTED_SLOTS: u32 = 8192;
 /// Every block reads the counts of all the others.
 const MOST_BLOCKS: u32 = 64;
 /// Each ranking warp keeps a counter for every expert in shared memory.
@@ -53,13 +52,12 @@ impl Sort {
 
     fn without_outputs(cuda: &Cuda, ids: &Matrix, experts: usize, rows: usize, scratch: &mut Scratch) -> Self {
         let (slots, experts) = ((ids.rows * ids.cols) as u32, experts as u32);
-        let blocks =
-            if slots <= ONE_BLOCK_SLOTS { 1 } else { slots.div_ceil(BLOCK_SLOTS).min(MOST_BLOCKS).min(cuda.sms) };
+        let blocks = slots.div_ceil(32 * BLOCK_WARPS).clamp(1, MOST_BLOCKS).min(cuda.sms);
         let ranking_warps = slots.div_ceil(32).clamp(1, BLOCK_WARPS).min(MOST_COUNTERS / experts.max(1));
         let params = SortParams {
             ids: ids.into(),
             table: TileTable::dense(1, 0),
-            block_counts: scratch.take((blocks * experts) as usize * 4),
+            block_counts: if slots > MOST_RECOUNTED_SLOTS { scratch.take((blocks * experts) as usize * 4) } else { 0 },
             rows: rows as u32,
             slots,
             top_k: ids.cols as u32,
@@ -78,7 +76,7 @@ impl Sort {
         let array_bytes = (params.experts + 1) * 4;
         // SAFETY: the caller's promise.
         unsafe {
-            if blocks > 1 {
+            if params.block_counts != 0 {
                 cuda.launch(CountKernel, Grid { blocks, smem_bytes: array_bytes }, &params)?;
             }
             cuda.launch(SortKernel, Grid { blocks, smem_bytes: (3 + params.ranking_warps) * array_bytes }, &params)

@@ -1,13 +1,13 @@
 //! The casts on a GPU.
 
-use expertway_jit::{GpuInfo, Source};
+use expertway_jit::GpuInfo;
 
 use super::desc::{Casting, TILE};
-use super::format::{Blocking, Format};
+use super::format::Format;
 use super::operands::{Orientation, Stack};
-use crate::base::{Matrix, Result, Scales, Scratch, VECTOR_BYTES};
+use crate::base::{Matrix, Result, Scratch, VECTOR_BYTES};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
-use crate::numeric::{DType, ScaleRule, SmallFloat, dtype_code};
+use crate::numeric::{DType, SmallFloat, dtype_code};
 use crate::params::{CastParams, CodedMatrices, Matrices, RestoreParams};
 use crate::runtime::{Cuda, Entry, FLOATS, Grid, Kernel, kernel};
 
@@ -70,14 +70,9 @@ impl Kernel for CastKernel {
 
 kernel!(RestoreKernel for RestoreParams => ("quant/cast/cast.cu", "restore_values", THREADS));
 
-/// The kernel that casts values of `dtype`.
-pub(crate) fn source(dtype: DType) -> Source {
-    CastKernel(dtype).source()
-}
-
 pub(super) fn warm_up(cuda: &Cuda, casting: &Casting) -> Result<()> {
     let schedule = casting.counts.map(|_| ScheduleKernel.source());
-    cuda.load(&schedule.into_iter().chain([source(casting.x.first.dtype)]).collect::<Vec<_>>())
+    cuda.load(&schedule.into_iter().chain([CastKernel(casting.x.first.dtype).source()]).collect::<Vec<_>>())
 }
 
 /// The table of row tiles, and the addresses of each block's greatest magnitude and of the multiplier that it tried.
@@ -146,28 +141,6 @@ pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Resu
         }
         cuda.launch(kernel, grid, &params)
     }
-}
-
-/// Casts `x` to E4M3 in blocks of 1 by 128, by DeepEP's formula.
-///
-/// # Safety
-/// All must be memory of this GPU, of matching shapes, that stays valid until the stream has run the call.
-pub(crate) unsafe fn cast_rows(cuda: &Cuda, x: &Matrix, data: &Matrix, scales: &Scales) -> Result<()> {
-    let casting = Casting {
-        x: Stack::of(*x),
-        rows: x.rows,
-        gather: None,
-        counts: None,
-        element: SmallFloat::E4M3,
-        blocking: Blocking::Line,
-        rule: ScaleRule::deep_ep(false),
-        multiplier: None,
-        amax: None,
-        history: None,
-        copies: [Some(Orientation { data: Stack::of(*data), scales: *scales, tensor_scale: None }), None],
-    };
-    // SAFETY: the caller's promise, and this cast needs no scratch.
-    unsafe { run(cuda, &casting, 0) }
 }
 
 /// # Safety

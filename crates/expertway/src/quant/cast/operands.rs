@@ -34,10 +34,6 @@ pub(super) struct Stack {
 }
 
 impl Stack {
-    pub fn of(matrix: Matrix) -> Self {
-        Self { first: matrix, count: 1, stride: 0 }
-    }
-
     pub fn new(name: &str, tensor: &Tensor<'_>) -> Result<Self> {
         let (shape, strides) = (tensor.shape(), tensor.strides());
         require!(

@@ -16,7 +16,13 @@ pub(super) static MXFP8: Codec = Codec {
         encode_finite(quantizer, (mx_value(254 - exponent), mx_value(exponent)), values, codes);
         Some([exponent.into(), 0])
     },
-    decoder: Decoder { name: "Mxfp8", header: "quant/formats/bytes.cuh", code_bits: 8, staged_scale_bytes: 8 },
+    decoder: Decoder {
+        name: "Mxfp8",
+        header: "quant/formats/bytes.cuh",
+        code_bits: 8,
+        staged_scale_bytes: 8,
+        suits_small_m: false,
+    },
     mixed_decoder: None,
     fp8_decoder: None,
 };

@@ -9,7 +9,13 @@ pub(super) static E3M2: Codec = Codec {
     element: Element::float(SmallFloat::E3M2),
     scaling: Scaling::PerRow,
     quantize: |quantizer, values, codes| quantize(SmallFloat::E3M2, quantizer, values, codes),
-    decoder: Decoder { name: "Fp6", header: "quant/formats/fp6.cuh", code_bits: 6, staged_scale_bytes: 0 },
+    decoder: Decoder {
+        name: "Fp6",
+        header: "quant/formats/fp6.cuh",
+        code_bits: 6,
+        staged_scale_bytes: 0,
+        suits_small_m: true,
+    },
     mixed_decoder: None,
     fp8_decoder: None,
 };

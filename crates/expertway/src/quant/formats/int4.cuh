@@ -57,6 +57,41 @@ struct Int4Decoder : DecoderBase {
     }
 };
 
+// For BF16 scales and no zeros. A code that is masked in place is a subnormal number, or nearly one. A multiple of the
+// scale then makes it a weight in one FMA, with the same rounding. That multiple is finite only for small scales.
+struct Int4SymmetricDecoder : Int4Decoder<BF16> {
+    static constexpr bool kHasShortcut = true;
+    static constexpr u32 kPairSigns = 0x8000 * kBothHalves;
+
+    static EW_DEVICE u32 lane_offset(const PackedParams& packed, u32 lane, u32 half_bytes) {
+        return DecoderBase::lane_offset(packed, lane, half_bytes);
+    }
+
+    EW_DEVICE void load_scales(const PackedParams&, u32 address, u32) {
+        load_matrices<true>(groups, address);
+        groups[2] = groups[3] = 0;
+        offsets[0] = offsets[1] = (0x8000 | 8) * kBothHalves | kCarrier<BF16>;
+    }
+
+    // Whether the magnitudes of this lane's scales are below 2^-5.
+    EW_DEVICE bool fits_shortcut() const {
+        constexpr u32 kCarriesOut = kPairSigns - power_pair<BF16>(-5u);
+        return !(((groups[0] & ~kPairSigns) + kCarriesOut | (groups[1] & ~kPairSigns) + kCarriesOut) & kPairSigns);
+    }
+
+    EW_DEVICE void decode_slice_by_shortcut(u32 (&pairs)[2], const u32 (&words)[4], u32 block, u32 strip, u32 k) const {
+        const u32 high =
+            multiply_pairs<BF16>(multiply_pairs<BF16>(groups[block], power_pair<BF16>(127)), power_pair<BF16>(2));
+        const u32 factors[2] = {multiply_pairs<BF16>(high, power_pair<BF16>(4)), high};
+        const u32 offset = fma_pairs<BF16>(groups[block], power_pair<BF16>(3) | kPairSigns, 0);
+#pragma unroll
+        for (u32 i = 0; i < 2; ++i) {
+            pairs[i] = fma_pairs<BF16>(words[k / 2] >> k % 2 * 8 & (15 * kBothHalves << 4 * i),
+                                       repeat_half(factors[i], strip), repeat_half(offset, strip));
+        }
+    }
+};
+
 // For scales of any other float type. Its arithmetic is FP32.
 template <class T>
 struct Int4MixedDecoder : DecoderBase {

@@ -9,12 +9,17 @@ pub(super) static INT4: Codec = Codec {
     element: Element::INT4,
     scaling: Scaling::PerGroup,
     quantize: quantize::<8>,
-    decoder: DECODER,
-    mixed_decoder: Some(Decoder { name: "Int4Mixed", staged_scale_bytes: 16, ..DECODER }),
-    fp8_decoder: Some(Decoder { name: "Int4Fp8", staged_scale_bytes: 16, ..DECODER }),
+    decoder: INT4_DECODER,
+    mixed_decoder: Some(Decoder { name: "Int4Mixed", staged_scale_bytes: 16, suits_small_m: true, ..INT4_DECODER }),
+    fp8_decoder: Some(Decoder { name: "Int4Fp8", staged_scale_bytes: 16, ..INT4_DECODER }),
 };
-const DECODER: Decoder =
-    Decoder { name: "Int4", header: "quant/formats/int4.cuh", code_bits: 4, staged_scale_bytes: 8 };
+pub(crate) const INT4_DECODER: Decoder = Decoder {
+    name: "Int4",
+    header: "quant/formats/int4.cuh",
+    code_bits: 4,
+    staged_scale_bytes: 8,
+    suits_small_m: false,
+};
 
 pub(super) static INT8: Codec = Codec {
     names: &["int8"],
@@ -22,7 +27,13 @@ pub(super) static INT8: Codec = Codec {
     element: Element::INT8,
     scaling: Scaling::PerGroup,
     quantize: quantize::<128>,
-    decoder: Decoder { name: "Int8", header: "quant/formats/bytes.cuh", code_bits: 8, staged_scale_bytes: 16 },
+    decoder: Decoder {
+        name: "Int8",
+        header: "quant/formats/bytes.cuh",
+        code_bits: 8,
+        staged_scale_bytes: 16,
+        suits_small_m: true,
+    },
     mixed_decoder: None,
     fp8_decoder: None,
 };

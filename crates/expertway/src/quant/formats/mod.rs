@@ -7,6 +7,7 @@ mod integer;
 mod mxfp4;
 mod nvfp4;
 
+pub(crate) use self::integer::INT4_DECODER;
 use std::{fmt, str::FromStr};
 
 use super::codec::{Codec, Decoder};

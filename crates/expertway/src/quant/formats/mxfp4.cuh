@@ -1,6 +1,7 @@
 // The MXFP4 decoders.
 #pragma once
 #include "numeric/scale.cuh"
+#include "quant/formats/e2m1.cuh"
 #include "quant/packed/fp8_decoder.cuh"
 
 // It works in BF16, which has the range of E8M0, and then converts to the activations' type `T`.
@@ -8,39 +9,48 @@ template <class T>
 struct Mxfp4Decoder : DecoderBase {
     static constexpr u32 kBits = 4, kStagedScaleBytes = 8, kGroupWords = 1;
     static constexpr Scaling kScaling = Scaling::kMx;
+    static constexpr bool kHasShortcut = true;
     u32 scales[4];  // only the first two are used: each block's. The first strip's are the low halves.
 
     static EW_DEVICE u32 from_bf16(u32 pair) { return T::kIsBF16 ? pair : T::pack(BF16::low(pair), BF16::high(pair)); }
 
     EW_DEVICE void load_scales(const PackedParams&, u32 address, u32) { load_matrices<true>(scales, address); }
 
-    // A scale of up to 1 shares a multiplication with the code's own factor. Larger ones are taken as 1 here.
+    // `powers` are the scales of both strips, and at most 1. Those share a multiplication with the code's own factor.
+    static EW_DEVICE void decode_scaled(u32 (&pairs)[2], u32 word, u32 powers, u32 strip, u32 k) {
+        decode_e2m1(pairs, word, k % 2,
+                    repeat_half(powers + (Minifloat<BF16>(4, 2).factor - power_pair<BF16>(0)), strip));
+    }
+
+    EW_DEVICE bool fits_shortcut() const { return !((scales[0] | scales[1]) & 0x80808080); }
+
+    EW_DEVICE void decode_slice_by_shortcut(u32 (&pairs)[2], const u32 (&words)[4], u32 block, u32 strip, u32 k) const {
+        decode_scaled(pairs, words[k / 2], permute_bytes(scales[block], 0, k / 2 ? 0x4341 : 0x4240) << 7, strip, k);
+        pairs[0] = from_bf16(pairs[0]), pairs[1] = from_bf16(pairs[1]);
+    }
+
+    // Scales above 1 are taken as 1 here.
     EW_DEVICE void decode_slice(u32 (&pairs)[2], const PackedParams&, const u32 (&words)[4], u32 block, u32 strip,
                                 u32 k, u32, u32) const {
-        const Minifloat<BF16> small(4, 2);
-        const u32 word = words[k / 2], one = power_pair<BF16>(0);
-        const u32 factors = __vminu2(exponent_pair(scales[block], k / 2), one) + (small.factor - one);
-#pragma unroll
-        for (u32 i = 0; i < 2; ++i) {
-            pairs[i] = multiply_pairs<BF16>(small.fields(i ? word : word << 4, k % 2), repeat_half(factors, strip));
-        }
+        decode_scaled(pairs, words[k / 2], __vminu2(exponent_pair(scales[block], k / 2), power_pair<BF16>(0)), strip,
+                      k);
     }
 
     // Applies the scales above 1, which real weights seldom have, and converts to `T`.
-    template <u32 kSlices>
-    EW_DEVICE void finish(u32 (&weights)[kSlices][2][4], u32 first) const {
-        if (__any_sync(kAllLanes, (scales[0] | scales[1]) & 0x80808080)) {
+    template <u32 kSlices, u32 kBlocks>
+    EW_DEVICE void finish(u32 (&weights)[kSlices][kBlocks][4], u32 first, u32 first_block) const {
+        if (!__all_sync(kAllLanes, fits_shortcut())) {
 #pragma unroll
-            for (u32 i = 0; i < 8 * kSlices; ++i) {
-                const u32 k = i / 8, block = i / 4 % 2;
-                const u32 large = e8m0_pair(__vmaxu4(scales[block], 0x7f7f7f7f), (first + k) / 2);
+            for (u32 i = 0; i < 4 * kBlocks * kSlices; ++i) {
+                const u32 k = i / 4 / kBlocks, block = i / 4 % kBlocks;
+                const u32 large = e8m0_pair(__vmaxu4(scales[first_block + block], 0x7f7f7f7f), (first + k) / 2);
                 u32& pair = weights[k][block][i % 4];
                 pair = multiply_pairs<BF16>(pair, repeat_half(large, i % 2));
             }
         }
 #pragma unroll
-        for (u32 i = 0; i < 8 * kSlices; ++i) {
-            u32& pair = weights[i / 8][i / 4 % 2][i % 4];
+        for (u32 i = 0; i < 4 * kBlocks * kSlices; ++i) {
+            u32& pair = weights[i / 4 / kBlocks][i / 4 % kBlocks][i % 4];
             pair = from_bf16(pair);
         }
     }

@@ -13,8 +13,13 @@ pub(super) static MXFP4: Codec = Codec {
     mixed_decoder: None,
     fp8_decoder: Some(Decoder { name: "Mxfp4Fp8", ..DECODER }),
 };
-const DECODER: Decoder =
-    Decoder { name: "Mxfp4", header: "quant/formats/mxfp4.cuh", code_bits: 4, staged_scale_bytes: 8 };
+const DECODER: Decoder = Decoder {
+    name: "Mxfp4",
+    header: "quant/formats/mxfp4.cuh",
+    code_bits: 4,
+    staged_scale_bytes: 8,
+    suits_small_m: false,
+};
 
 fn quantize(_: Quantizer, values: &[f32], codes: &mut [u8]) -> Option<[u32; 2]> {
     // The greatest magnitude falls in E2M1's last binade, from 4 to 8.

@@ -1,6 +1,7 @@
 // The NVFP4 decoders. The epilogue applies the global scales.
 #pragma once
 #include "numeric/small.cuh"
+#include "quant/formats/e2m1.cuh"
 #include "quant/packed/fp8_decoder.cuh"
 
 // A code times its scale is exact in `T`. The scale also takes as much of the code's own factor as `T` can hold.
@@ -9,7 +10,9 @@ struct Nvfp4Decoder : DecoderBase {
     static constexpr u32 kBits = 4, kStagedScaleBytes = 8, kGroupWords = 1;
     static constexpr Scaling kScaling = Scaling::kNv;
     static constexpr float kGain = T::kIsBF16 ? 256.0f : 128.0f;
+    static constexpr bool kHasShortcut = T::kIsBF16;
     u32 scales[4];  // by block and strip
+    u32 checked;    // each lane of a quad has another of those
 
     // For the two scales in the low half of `bytes`.
     static EW_DEVICE u32 factors(u32 bytes) {
@@ -21,15 +24,30 @@ struct Nvfp4Decoder : DecoderBase {
     static EW_DEVICE u32 lane_offset(const PackedParams&, u32 lane, u32) { return lane / 4 * 4; }
 
     EW_DEVICE void load_scales(const PackedParams&, u32 address, u32) {
+        const auto load = [&](u32 i) { return load_shared_word(address + (i / 2 * 8 + i % 2) * kStripOutputs * 4); };
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) scales[i] = load_shared_word(address + (i / 2 * 8 + i % 2) * kStripOutputs * 4);
+        for (u32 i = 0; i < 4; ++i) scales[i] = load(i);
+        checked = load(lane_index() % 4);
     }
 
     EW_DEVICE void decode_slice(u32 (&pairs)[2], const PackedParams& packed, const u32 (&words)[4], u32 block,
                                 u32 strip, u32 k, u32, u32) const {
         const Group own = group(packed, scales + 2 * block + strip, nullptr, k / 2);
+        if constexpr (T::kIsBF16) {
+            decode_e2m1(pairs, words[k / 2], k % 2, repeat_half(own.scale, k % 2));
+        } else {
 #pragma unroll
-        for (u32 i = 0; i < 2; ++i) pairs[i] = decode_pair(packed, words, 2 * k + i, own);
+            for (u32 i = 0; i < 2; ++i) pairs[i] = decode_pair(packed, words, 2 * k + i, own);
+        }
+    }
+
+    // Whether those scales are normal, positive and not NaN.
+    EW_DEVICE bool fits_shortcut() const { return !((checked - 8 * kEachByte | checked + kEachByte) & kSigns); }
+
+    // Such a scale's bits only need moving, and a greater exponent.
+    EW_DEVICE void decode_slice_by_shortcut(u32 (&pairs)[2], const u32 (&words)[4], u32 block, u32 strip, u32 k) const {
+        const u32 bytes = permute_bytes(scales[2 * block + strip], 0, k / 2 ? 0x4342 : 0x4140);
+        decode_e2m1(pairs, words[k / 2], k % 2, repeat_half(bytes * 16 + power_pair<BF16>(118 - 7), k % 2));
     }
 
     static EW_DEVICE Group group(const PackedParams&, const u32* scales, const u32*, u32 index) {

@@ -13,8 +13,13 @@ pub(super) static NVFP4: Codec = Codec {
     mixed_decoder: None,
     fp8_decoder: Some(Decoder { name: "Nvfp4Fp8", ..DECODER }),
 };
-const DECODER: Decoder =
-    Decoder { name: "Nvfp4", header: "quant/formats/nvfp4.cuh", code_bits: 4, staged_scale_bytes: 8 };
+const DECODER: Decoder = Decoder {
+    name: "Nvfp4",
+    header: "quant/formats/nvfp4.cuh",
+    code_bits: 4,
+    staged_scale_bytes: 8,
+    suits_small_m: true,
+};
 
 /// The global scale takes the place of a zero in the result.
 fn quantize(quantizer: Quantizer, values: &[f32], codes: &mut [u8]) -> Option<[u32; 2]> {

@@ -28,6 +28,9 @@ struct DecoderBase {
     static constexpr u32 kStagedScaleBytes = 0;
     // The power of two that the epilogue multiplies the sums by, if the decoded weights are that much too small.
     static constexpr float kGain = 1.0f;
+    // Whether it has `fits_shortcut()`, a test of the loaded scales, and if all lanes pass it a quicker
+    // `decode_slice_by_shortcut(pairs, words, block, strip, k)`, which needs no `finish`.
+    static constexpr bool kHasShortcut = false;
     // How many fields of a `Group` are used.
     static constexpr u32 kGroupWords = 0;
 
@@ -43,9 +46,9 @@ struct DecoderBase {
     }
     // Runs as a k-block starts, and for `kPerGroup` also as its second half does.
     EW_DEVICE void load_scales(const PackedParams&, u32 address, u32 zero_offset) {}
-    // Runs once the slices from `first` on are decoded.
-    template <u32 kSlices>
-    EW_DEVICE void finish(u32 (&weights)[kSlices][2][4], u32 first) const {}
+    // Runs once the slices from `first` on are decoded, for the blocks from `first_block` on.
+    template <u32 kSlices, u32 kBlocks>
+    EW_DEVICE void finish(u32 (&weights)[kSlices][kBlocks][4], u32 first, u32 first_block) const {}
 };
 
 // The staged scale or zero at `address`, in the low bits.

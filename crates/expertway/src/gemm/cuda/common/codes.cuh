@@ -77,6 +77,22 @@ struct GroupCopier {
     static EW_DEVICE u32 part() { return thread() / kStageStrips<Cfg>; }
 };
 
+// A lane's codes of one output in one packed k-block.
+template <class Decoder>
+EW_DEVICE void load_codes(u32 (&words)[4], u32 address) {
+    if constexpr (Decoder::kBits == 6) {
+#pragma unroll
+        for (u32 word = 0; word < 3; ++word) words[word] = load_shared_word(address + 4 * word);
+        words[3] = fourth_word(words[0], words[1], words[2]);
+    } else if constexpr (Decoder::kBits == 8) {
+        const uint4 four = load_shared(address);
+        words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
+    } else {
+        const uint2 pair = load_shared_pair(address);
+        words[0] = pair.x, words[1] = pair.y;
+    }
+}
+
 // A warp's two strips of each of two blocks. In each k-block `fetch` comes first, and then `decode` in order.
 template <class Cfg>
 struct CodeReader {
@@ -99,21 +115,8 @@ struct CodeReader {
     EW_DEVICE void fetch(u32 stage) {
         groups_address = stage + groups_offset;
 #pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-            const u32 address = stage + codes_offset + (i / 2 * 8 + i % 2) * kStripBytes;
-            u32(&own)[4] = words[i / 2][i % 2];
-            if constexpr (Decoder::kBits == 6) {
-#pragma unroll
-                for (u32 word = 0; word < 3; ++word) own[word] = load_shared_word(address + 4 * word);
-                own[3] = fourth_word(own[0], own[1], own[2]);
-            } else if constexpr (Decoder::kBits == 8) {
-                const uint4 four = load_shared(address);
-                own[0] = four.x, own[1] = four.y, own[2] = four.z, own[3] = four.w;
-            } else {
-                const uint2 pair = load_shared_pair(address);
-                own[0] = pair.x, own[1] = pair.y;
-            }
-        }
+        for (u32 i = 0; i < 4; ++i)
+            load_codes<Decoder>(words[i / 2][i % 2], stage + codes_offset + (i / 2 * 8 + i % 2) * kStripBytes);
         decoder.load_scales(packed, groups_address, 2 * kHalfScaleBytes<Cfg>);
     }
 
@@ -122,7 +125,7 @@ struct CodeReader {
     EW_DEVICE void decode(u32 (&weights)[kSlices][2][4], u32 first) {
 #pragma unroll
         for (u32 k = 0; k < kSlices; ++k) decode_slice(weights[k], first + k);
-        decoder.finish(weights, first);
+        decoder.finish(weights, first, 0);
     }
 
     EW_DEVICE void decode_slice(u32 (&weights)[2][4], u32 k) {

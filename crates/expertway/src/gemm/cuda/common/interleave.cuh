@@ -25,3 +25,19 @@ EW_DEVICE uint4 cast_interleaved(uint4 first, uint4 second, const ScaleRule& rul
     const auto word = [&](u32 i) { return pair(2 * i) | pair(2 * i + 1) << 16; };
     return make_uint4(word(0), word(1), word(2), word(3));
 }
+
+// Stores this lane's `codes` in a `block` that has `inputs` inputs, or more. They go back into their natural order,
+// unless it is `interleaved`.
+EW_DEVICE void store_block(u8* block, u32 inputs, uint4 codes, bool interleaved) {
+    const u32 input = interleaved_input();
+    if (interleaved) {
+        if (input / 32 * 32 < inputs) reinterpret_cast<uint4*>(block)[lane_index() % 8] = codes;
+        return;
+    }
+#pragma unroll
+    for (u32 i = 0; i < 2; ++i) {
+        const u32 bytes = i ? 0x7531 : 0x6420;
+        const uint2 piece = {__byte_perm(codes.x, codes.y, bytes), __byte_perm(codes.z, codes.w, bytes)};
+        if (input + 16 * i < inputs) *reinterpret_cast<uint2*>(block + input + 16 * i) = piece;
+    }
+}

@@ -80,6 +80,32 @@ struct EW_REPR_C SmallMParams {
     u32 splits;        // the warps that share a tile's K
 };
 
+// Lets a layer's second GEMM start on the rows that its first has finished. Without `finished`, it waits for them all.
+struct EW_REPR_C OverlapParams {
+    u32* finished;  // counters, which the first GEMM raises
+    u32 awaited;    // the count that the second waits for. For the first it is 0.
+};
+
+// Buffers in shared memory, and their slots. All are offsets or sizes in bytes.
+struct EW_REPR_C RingParams {
+    u32 first_buffer;
+    u32 buffer_bytes;
+    u32 first_slot;
+    u32 end_slot;
+};
+
+struct EW_REPR_C FewRowsParams {
+    RingParams stages;
+    RingParams results;
+    u32 rows_offset;  // within a stage, as are the next two
+    u32 weight_scales_offset;
+    u32 row_scales_offset;
+    u32 result_pitch;
+    u32 weight_tiles;          // those of 128 outputs that a block multiplies at once: 1 or 2
+    u32 span;                  // those that it claims at once
+    u32 inverse_group_halves;  // 2^31 over `PackedParams::group_halves`, rounded up
+};
+
 struct EW_REPR_C GemmParams {
     TensorMap weights_map;
     TensorMap rows_map;
@@ -90,6 +116,8 @@ struct EW_REPR_C GemmParams {
     Schedule schedule;
     WgradParams wgrad;
     SmallMParams small_m;
+    FewRowsParams few_rows;
+    OverlapParams overlap;
     u32 k;
     u32 n;
     u32 coarse_scales;   // whether each 64 lines of the MMA's B operand share their scales

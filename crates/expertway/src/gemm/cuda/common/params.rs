@@ -2,7 +2,8 @@
 
 use crate::base::Scales;
 pub(crate) use crate::params::{
-    EpilogueParams, GemmParams, RowParams, ScaleArray, Schedule, Slots, SmallMParams, WeightParams, WgradParams,
+    EpilogueParams, FewRowsParams, GemmParams, OverlapParams, RingParams, RowParams, ScaleArray, Schedule, Slots,
+    SmallMParams, WeightParams, WgradParams,
 };
 
 impl From<Option<Scales>> for ScaleArray {

@@ -8,7 +8,7 @@ use crate::runtime::Capabilities;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
     pub operands: Operands,
-    /// Those of the small-M kernel, for which a cast would only add to the time of 4-bit weights.
+    /// Those that it has if it [`keeps_activations`](Self::keeps_activations).
     pub small_m_operands: Operands,
     /// The rows of all groups. Only the device knows how they are spread.
     pub m: usize,
@@ -20,6 +20,8 @@ pub(crate) struct Problem {
     /// Whether the weights are stored as `[K, N]`.
     pub transposed: bool,
     pub allows_small_m: bool,
+    /// The few-rows kernel reads no E5M2.
+    pub allows_few_rows: bool,
     /// Whether a row must get the same bits whatever `m` is.
     pub batch_invariant: bool,
 }
@@ -41,8 +43,18 @@ impl Problem {
             width,
             transposed,
             allows_small_m: true,
+            allows_few_rows: dtype != DType::F8E5M2,
             batch_invariant: false,
         }
+    }
+
+    /// The most rows of `groups` groups for which a cast would only add to the time of 4-bit weights.
+    pub fn most_uncast(groups: usize) -> usize {
+        (4 * groups).max(8)
+    }
+
+    pub fn keeps_activations(&self) -> bool {
+        self.allows_small_m && !self.batch_invariant && self.m <= Self::most_uncast(self.groups)
     }
 
     /// The most rows with which one tile of `tile_m` rows is likely to hold each group. A mean of at most `mean_m` rows

@@ -13,6 +13,7 @@ struct EW_REPR_C RowCastParams {
     u32 rows;
     u32 inputs;
     u32 interleaves;
+    u32 starts_early;  // whether the previous kernel leaves its operands alone
 };
 
 // A lane's two pieces of eight inputs, which lie 16 apart. The row is `kNoRow` for a lane past the last.
@@ -25,7 +26,8 @@ struct LanePieces {
 
     template <class Piece, class Element>
     EW_DEVICE Piece load(u32 piece) const {
-        return exists(piece) ? *reinterpret_cast<const Piece*>(p.x.row<Element>(row) + input + 16 * piece) : Piece{};
+        return exists(piece) ? __ldcg(reinterpret_cast<const Piece*>(p.x.row<Element>(row) + input + 16 * piece))
+                             : Piece{};
     }
 
     template <class Element, class Piece>
@@ -47,7 +49,8 @@ EW_DEVICE uint4 restore_piece(uint2 codes, float scale) {
 
 EW_DEVICE void restore_block(const RowCastParams& p, const LanePieces& own, u32 block) {
     if (!own.exists(0)) return;
-    const float scale = p.scales.of_row(p.used.padded_group(own.row), own.row)[block * p.scales.k_block_stride];
+    const float scale =
+        __ldcg(p.scales.of_row(p.used.padded_group(own.row), own.row) + block * p.scales.k_block_stride);
     const uint2 codes[2] = {own.load<uint2, u8>(0), own.load<uint2, u8>(1)};
 #pragma unroll
     for (u32 i = 0; i < 2; ++i) {
@@ -73,7 +76,7 @@ EW_DEVICE uint4 codes_of(const RowCastParams& p, const LanePieces& own, u32 bloc
 
 // Eight lanes take a block of a row.
 EW_DEVICE void cast_used_rows(const RowCastParams& p) {
-    follow_previous_kernel();
+    p.starts_early ? start_next_kernel() : follow_previous_kernel();
     const u32 blocks = divide_up(p.inputs, 128);
     const u64 items = u64{p.used.size(p.rows)} * blocks, step = u64{gridDim.x} * blockDim.x / 8;
     for (u64 item = (u64{blockIdx.x} * blockDim.x + threadIdx.x) / 8; item - lane_index() / 8 < items; item += step) {
@@ -86,12 +89,8 @@ EW_DEVICE void cast_used_rows(const RowCastParams& p) {
             continue;
         }
         const uint4 codes = codes_of(p, own, block);
-        const u32 place = block * 128 + lane_index() % 8 * 16;
-        if (!p.interleaves) {
-            own.store<u8>(0, make_uint2(__byte_perm(codes.x, codes.y, 0x6420), __byte_perm(codes.z, codes.w, 0x6420)));
-            own.store<u8>(1, make_uint2(__byte_perm(codes.x, codes.y, 0x7531), __byte_perm(codes.z, codes.w, 0x7531)));
-        } else if (item < items && place / 32 * 32 < p.inputs) {
-            *reinterpret_cast<uint4*>(p.out.row<u8>(own.row) + place) = codes;
-        }
+        if (item < items)
+            store_block(p.out.row<u8>(own.row) + block * 128, p.inputs - block * 128, codes, p.interleaves);
     }
+    if (blockIdx.x == 0) follow_previous_kernel();
 }

@@ -1,15 +1,12 @@
 //! The cast of a GEMM's rows to the type and order that its plan reads.
 
-use expertway_jit::Source;
-
 use super::operands::RowOrder;
 use crate::base::{Array, Matrix, Result, Scales, Scratch};
 use crate::gemm::desc::GemmDesc;
 use crate::groups::UsedRows;
 use crate::numeric::{BLOCK, DType};
 use crate::params::RowCastParams;
-use crate::quant::cast;
-use crate::runtime::{Cuda, Grid, Kernel, kernel};
+use crate::runtime::{Cuda, Grid, kernel};
 
 const THREADS: u32 = 256;
 /// The inputs that a thread takes.
@@ -27,6 +24,7 @@ pub(crate) struct RowCast {
     data: Matrix,
     scales: Scales,
     used: Option<UsedRows>,
+    starts_early: bool,
 }
 
 impl RowCast {
@@ -41,7 +39,7 @@ impl RowCast {
         };
         let scales = given.unwrap_or(scales);
         (desc.x, desc.x_scales) = (data, order.map(|_| scales));
-        Some(Self { order, source, data, scales, used: None })
+        Some(Self { order, source, data, scales, used: None, starts_early: false })
     }
 
     /// The same cast of only the `used` rows.
@@ -49,23 +47,15 @@ impl RowCast {
         Self { used: Some(used), ..self }
     }
 
-    /// Whether it is a cast that `ew.cast` makes too.
-    fn is_plain(&self) -> bool {
-        self.order == Some(RowOrder::Natural) && self.used.is_none()
-    }
-
-    pub fn source(&self) -> Source {
-        if self.is_plain() { cast::cuda::source(self.source.dtype) } else { RowCastKernel.source() }
+    /// The same cast, at once with the kernel before it. That must have waited for the rows, and must leave them alone.
+    pub fn early(self) -> Self {
+        Self { starts_early: true, ..self }
     }
 
     /// # Safety
     /// The rows and the scratch must be memory of this GPU that stays valid until the stream has run the call.
     pub unsafe fn launch(&self, cuda: &Cuda) -> Result<()> {
-        let Self { order, source, data, scales, used } = self;
-        if self.is_plain() {
-            // SAFETY: the caller's promise.
-            return unsafe { cast::cuda::cast_rows(cuda, source, data, scales) };
-        }
+        let Self { order, source, data, scales, used, starts_early } = self;
         let params = RowCastParams {
             x: Array::from(source),
             out: data.into(),
@@ -74,6 +64,7 @@ impl RowCast {
             rows: source.rows as u32,
             inputs: source.cols as u32,
             interleaves: (*order == Some(RowOrder::Interleaved)).into(),
+            starts_early: (*starts_early).into(),
         };
         let threads = source.rows * source.cols.next_multiple_of(BLOCK) / THREAD_INPUTS;
         let most_blocks = cuda.sms * if used.is_some() { RESIDENT_BLOCKS_PER_SM } else { BLOCKS_PER_SM };

@@ -4,6 +4,8 @@
 pub const TILE_N: u32 = 128;
 /// What a pipeline stage holds of each output and each row: one k-block.
 pub const LINE_BYTES: u32 = 128;
+/// The epilogue's staging buffers for sixteen rows, two for each of two warpgroups.
+pub const STAGING_BYTES: u32 = 2 * 2 * 16 * (LINE_BYTES + 16);
 /// What the system keeps of an SM's shared memory for each block.
 pub const RESERVED_BYTES: u32 = 1024;
 

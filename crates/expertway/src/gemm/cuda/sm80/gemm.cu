@@ -3,39 +3,8 @@
 #include "gemm/cuda/common/codes.cuh"
 #include "gemm/cuda/common/epilogue.cuh"
 #include "gemm/cuda/common/rows.cuh"
+#include "gemm/cuda/sm80/fragments.cuh"
 #include "ptx/mma.cuh"
-
-// FP8 weights fill the first half of each line, and are decoded on their way to the registers.
-template <class Cfg>
-constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kFp8;
-
-// A k-block that `kIsInside` the weights needs no bounds.
-template <class Cfg, bool kIsInside>
-EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 k_block) {
-    constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
-    const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x / kPieces, end = extent.first + extent.count;
-    const u32 lines = Cfg::kTransposed ? end : p.n, line_length = Cfg::kTransposed ? p.n : end;
-    const u32 missing = kIsWgrad16<Cfg> ? extent.missing(k_block) : 0;
-    const u8* weights = p.weights.data + (kIsWgrad<Cfg> ? 0 : tile.group * p.weights.group_stride);
-#pragma unroll
-    for (u32 block = 0; block < 2; ++block) {
-        const u32 output = first_output<Cfg>(p, tile.n_tile, block), input = extent.start(k_block);
-        const u32 line = (Cfg::kTransposed ? input : output) + first_line - missing;
-        const u32 column = (Cfg::kTransposed ? output : input) + piece * kPieceWeights;
-        const u32 bytes = kIsInside ? 16 : column < line_length ? min(line_length - column, kPieceWeights) * kBytes : 0;
-        const u8* source = weights + (bytes ? column * kBytes : 0);
-#pragma unroll
-        for (u32 i = 0; i < kSliceN; i += kWarpgroupThreads / kPieces) {
-            const bool exists = kIsInside || (kIsWgrad16<Cfg> ? first_line + i >= missing : line + i < lines);
-            copy_async(stage + block * kSliceBytes + swizzled(first_line, piece) + i * kLineBytes,
-                       source + (kIsInside ? u64{line} + i
-                                 : exists  ? line + i
-                                           : 0) *
-                                    p.weights.stride,
-                       exists ? bytes : 0);
-        }
-    }
-}
 
 template <class Cfg>
 EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 k_block) {
@@ -51,36 +20,14 @@ EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 
     }
 }
 
-// This warp's sixteen outputs of a block, for the inputs from `16 * k` on.
-template <class Cfg>
-EW_DEVICE void load_weights(u32 (&weights)[4], u32 block, u32 k) {
-    const u32 warp = threadIdx.x / kWarpLanes, lane = lane_index();
-    if constexpr (kDecodes<Cfg>) {
-#pragma unroll
-        for (u32 i = 0; i < 4; ++i) {
-            const u32 word =
-                load_shared_word(block + swizzled(16 * warp + lane / 4 + i % 2 * 8, k) + i / 2 * 8 + lane / 2 % 2 * 4);
-            weights[i] = widen_e4m3<typename Cfg::Element>(word >> lane % 2 * 16);
-        }
-    } else if constexpr (Cfg::kTransposed) {
-        load_matrices<true>(weights, block + swizzled(16 * k + lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2));
-    } else {
-        load_matrices<false>(weights, block + swizzled(16 * warp + lane % 16, 2 * k + lane / 16));
-    }
-}
-
 // Multiplies the sixteen inputs from `16 * k` on.
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_slice(Accumulators<Cfg>& acc, const u32 (&weights)[2][4], u32 stage, u32 k) {
     using T = typename Cfg::Element;
-    const u32 lane = lane_index(), odd_matrix = lane / 8 % 2, late_matrix = lane / 16;
 #pragma unroll
     for (u32 row = 0; row < kWidth; row += kRowStep) {
-        const u32 offset = kIsWgrad16<Cfg>
-                               ? row / 64 * kSliceBytes + swizzled(16 * k + lane % 16, row % 64 / 8 + late_matrix)
-                               : row * kLineBytes + swizzled(late_matrix * 8 + lane % 8, 2 * k + odd_matrix);
         u32 rows[4];
-        load_matrices<kIsWgrad16<Cfg>>(rows, stage + kRowsOffset<Cfg> + offset);
+        load_rows<Cfg>(rows, stage, row, k);
 #pragma unroll
         for (u32 block = 0; block < 2; ++block) {
             mma<T>(&acc[block][row / 2], weights[block], rows[0], rows[1]);
@@ -135,8 +82,6 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     constexpr u32 kAhead = Cfg::kStages - 1, kWidthStep = kIsWgrad<Cfg> ? Cfg::kTileM : Cfg::kTileM / 2;
     const Extent<Cfg> extent(p, tile.group);
     const u32 k_blocks = extent.k_blocks();
-    const bool has_all_outputs = first_output<Cfg>(p, tile.n_tile, 1) + kSliceN <= p.n;
-    const u32 inside_blocks = has_all_outputs ? extent.count / kBlockK<Cfg> : 0;
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
     const float* scales[4];
@@ -154,10 +99,10 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
         if (loading < k_blocks) {
             if constexpr (kIsPacked<Cfg>) {
                 copy_codes<Cfg>(p, tile, stage(loading), loading);
-            } else if (loading < inside_blocks) {
-                copy_weights<Cfg, true>(p, tile, extent, stage(loading), loading);
             } else {
-                copy_weights<Cfg, false>(p, tile, extent, stage(loading), loading);
+#pragma unroll
+                for (u32 block = 0; block < 2; ++block)
+                    copy_weights<Cfg>(p, tile, extent, stage(loading), loading, block);
             }
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, stage(loading), loading);
             rows.copy(stage(loading));
@@ -186,9 +131,9 @@ EW_DEVICE void sm80_gemm(const GemmParams& p) {
     extern __shared__ __align__(1024) u8 memory[];
     follow_previous_kernel();
     for (u32 work = blockIdx.x;; work += gridDim.x) {
-        const SwizzleGroup swizzle = p.schedule.swizzle_group<Cfg::kTileM, kIsWgrad<Cfg>>(work);
+        const SwizzleGroup swizzle = p.schedule.swizzle_group<kIsWgrad<Cfg>>(work, Cfg::kTileM);
         if (!swizzle.rows) break;
-        const Tile tile = p.schedule.tile<Cfg::kTileM>(work, swizzle);
+        const Tile tile = p.schedule.tile(work, swizzle, Cfg::kTileM);
         Accumulators<Cfg> acc = {};
         multiply<Cfg>(p, tile, acc, shared_address(memory));
         store_tile<Cfg>(p, tile, acc, {shared_address(memory), 0});

@@ -4,7 +4,7 @@ use expertway_jit::GpuInfo;
 
 use super::common::operands::{MainLoop, Operands};
 use super::common::problem::Problem;
-use super::common::shape::{LINE_BYTES, RESERVED_BYTES, Shape, TILE_N};
+use super::common::shape::{LINE_BYTES, RESERVED_BYTES, STAGING_BYTES, Shape, TILE_N};
 use crate::runtime::Capabilities;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -12,6 +12,8 @@ pub(crate) struct Plan {
     pub operands: Operands,
     tile_m: u32,
     stages: u32,
+    /// The warpgroups of a block. Two share their weights, as `cooperative.cu` describes.
+    pub warpgroups: u32,
 }
 
 impl Plan {
@@ -27,10 +29,13 @@ impl Plan {
             MainLoop::Wgrad => [tallest; 2],
             MainLoop::Packed(_) => [64; 2],
         };
-        heights.map(|tile_m| {
-            let plan = |stages| Self { operands, tile_m, stages };
+        let [few, many] = heights.map(|tile_m| {
+            let plan = |stages| Self { operands, tile_m, stages, warpgroups: 1 };
             [4, 3].map(plan).into_iter().find(|plan| plan.shape().smem_bytes <= budget).unwrap_or(plan(2))
-        })
+        });
+        let cooperative = Self { operands, tile_m: 64, stages: 3, warpgroups: 2 };
+        let fits = operands.main_loop == MainLoop::Plain && cooperative.shape().smem_bytes <= gpu.smem_per_block;
+        [few, if fits { cooperative } else { many }]
     }
 
     /// The most rows for which the first of these is the better.
@@ -38,9 +43,18 @@ impl Plan {
         if few == many { usize::MAX } else { problem.most_fitting(few.tile_m, few.tile_m / 2) }
     }
 
+    /// A warpgroup's share of a tile.
+    pub fn share(&self) -> [u32; 2] {
+        [self.tile_m, TILE_N]
+    }
+
     pub fn shape(&self) -> Shape {
-        let smem_bytes = self.stages * (TILE_N * self.operands.output_bytes() + self.tile_m * LINE_BYTES);
-        Shape { tile_m: self.tile_m, tile_n: TILE_N, threads: 128, smem_bytes, cluster_blocks: 1 }
+        let Self { operands, tile_m, stages, warpgroups, .. } = *self;
+        // A lone warpgroup's epilogue borrows the stages.
+        let staging = if warpgroups == 1 { 0 } else { STAGING_BYTES };
+        let smem_bytes = warpgroups * stages * (TILE_N * operands.output_bytes() + tile_m * LINE_BYTES) + staging;
+        let [tile_m, tile_n, threads] = [tile_m, TILE_N, 128].map(|share| share * warpgroups);
+        Shape { tile_m, tile_n, threads, smem_bytes, cluster_blocks: 1 }
     }
 
     pub fn resident_blocks(&self, gpu: &GpuInfo, sms: u32) -> u32 {

@@ -1,4 +1,4 @@
-// The dynamic tile scheduler: it hands the tiles of a cooperative plan to whichever cluster is ready for one. Tiles
+// The dynamic tile scheduler: it hands the tiles to whichever cluster is ready for one. Tiles
 // differ in cost, so fixed shares would end at different times, and blocks that share weights or rows in L2 would drift
 // apart. A tile's result is the same wherever it is computed.
 #pragma once
@@ -14,8 +14,7 @@ struct DynamicScheduler {
     u32 claimed = 0;
 
     static EW_DEVICE bool is_claimant(const Schedule& schedule) {
-        return Cfg::kCooperative && schedule.tile_counter && threadIdx.x % kWarpgroupThreads == 0 &&
-               TileScheduler<Cfg>::rank() == 0;
+        return schedule.tile_counter && threadIdx.x % kWarpgroupThreads == 0 && TileScheduler<Cfg>::rank() == 0;
     }
 
     EW_DEVICE void at_k_block(const Schedule& schedule, u32 k_block, u32 k_blocks) {

@@ -124,7 +124,7 @@ EW_DEVICE void multiply_slice(float* sums, u64 weights, u64 rows) {
 template <class Cfg, class Scales, u32 kMmas = 2>
 EW_DEVICE void multiply_scaled(Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
                                u32 warpgroup) {
-    static_assert(Cfg::kCooperative && Cfg::kTileM == 2 * kFp8Sums, "FP8 has one size of tile");
+    static_assert(Cfg::kTileM == 2 * kFp8Sums, "FP8 has one size of tile");
     constexpr u32 kMmaBytes = !kSwapAB<Cfg> ? kWeightTileBytes : kSliceBytes;
     const Share share = !kSwapAB<Cfg> && kMmas == 2 ? Share{warpgroup * kWarpgroupRows, 0} : Share{0, warpgroup};
     const u32 own_rows = kRowsOffset<Cfg> + share.first_row * kLineBytes,

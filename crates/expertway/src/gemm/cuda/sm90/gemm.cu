@@ -1,16 +1,13 @@
-// The persistent grouped GEMM for sm_90a. One producer warpgroup loads, and two math warpgroups multiply:
+// The persistent grouped GEMM for many rows in each group, on sm_90a. One producer warpgroup loads, and two math
+// warpgroups multiply the same rows, each by its own tile of weights.
 //
-// - Ping-pong, for few 16-bit rows: they alternate whole tiles, so that one's epilogue hides behind the other's MMAs.
-// - Cooperative, for all else: they multiply the same rows, each by its own tile of weights. With FP8 weights each
-//   takes 64 of the rows and both tiles of weights instead, unless the tile has no more than 64 rows.
-// - With few rows and low-bit weights, two cooperative blocks share an SM.
-// - With many rows, two cooperative blocks form a cluster that splits the rows and multicasts the weights. This reads
-//   the least from L2, and under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they
-//   are the smaller operand.
+// - With FP8 weights each takes 64 of the rows and both tiles of weights instead, unless the tile has no more rows.
+// - Two blocks may form a cluster that splits the rows and multicasts the weights. This reads the least from L2, and
+//   under the GPU's power limit that decides speed. Low-bit weights get no clusters, since they are the smaller
+//   operand.
 //
-// full[s]:  producer -> math, once stage s has landed, and with it the task of any cooperative tile that it starts.
+// full[s]:  producer -> math, once stage s has landed, and with it the task of any tile that it starts.
 // empty[s]: math -> every producer of the cluster, once WGMMA has read it.
-// order[g]: in ping-pong, the other math warpgroup -> warpgroup g, once it has issued its tile's last MMA.
 #include "gemm/cuda/sm90/fp8_loop.cuh"
 #include "gemm/cuda/sm90/producer.cuh"
 #include "gemm/cuda/sm90/packed_loop.cuh"
@@ -41,8 +38,7 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Pipeli
         }
         const u64 rows =
             swizzled_operand(smem.stage(state.stage) + kRowsOffset<Cfg>, kIsWgrad16<Cfg> ? kSliceBytes : 16);
-        const u64 weights =
-            swizzled_operand(smem.stage(state.stage) + warpgroup % kWeightTiles<Cfg> * kWeightTileBytes);
+        const u64 weights = swizzled_operand(smem.stage(state.stage) + warpgroup * kWeightTileBytes);
         barrier_wait(smem.full(state.stage), state.phase);
         fence_rows_for_wgmma<Cfg>();
         wgmma_begin();
@@ -55,8 +51,6 @@ EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, Pipeli
             }
         }
         wgmma_close_group();
-        if (!Cfg::kCooperative && lane_index() == 0 && k_block + 1 == k_blocks)
-            barrier_arrive(smem.order(warpgroup ^ 1));
         stagger.has_issued(k_block);
         wgmma_wait<1>();
         if (in_use) release<Cfg>(in_use);
@@ -79,7 +73,9 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
     } else {
         with_width<Cfg::kTileM, kStep>(task.tile.rows, [&](auto width) {
             if constexpr (kIsFp8<Cfg>) {
-                PackedFp8Loop<Cfg, decltype(width)::value>{{p, warpgroup}, smem}.run(acc, state, task.k_blocks);
+                const u32 strip = warpgroup * 16 + threadIdx.x / kWarpLanes % kWarpgroupWarps * 2;
+                PackedFp8Loop<Cfg, decltype(width)::value>{{p, strip, kGroupsOffset<Cfg>}, smem}.run(acc, state,
+                                                                                                     task.k_blocks);
             } else if constexpr (kIsPacked<Cfg>) {
                 multiply_packed<Cfg, decltype(width)::value>(p, acc, smem, state, task.k_blocks, warpgroup);
             } else {
@@ -87,7 +83,7 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
             }
         });
     }
-    task.tile.n_tile += warpgroup % kWeightTiles<Cfg>;
+    task.tile.n_tile += warpgroup;
     store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup}, [&](const auto& activation) {
         if constexpr (kIsFp8<Cfg> && kIsPacked<Cfg>) {
             if (p.epilogue.cast_scales.data)
@@ -117,34 +113,21 @@ EW_DEVICE void run_unswapped_task(const GemmParams& p, Smem<Cfg> smem, PipelineS
 }
 
 template <class Cfg>
-EW_DEVICE void run_cooperative(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
+EW_DEVICE void multiply_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
     if constexpr (Cfg::kMainLoop == MainLoop::kFp8) Alternation::begin(warpgroup);
     PipelineState<Cfg> state;
+    bool is_early = Cfg::kGathers;
     // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
     for (Task task = take_task(smem, state); task.tile.rows; task = take_task(smem, state)) {
+        if (is_early && task.is_late) finish_early_rows(p), is_early = false;
         if constexpr (!kSwapAB<Cfg>) {
             run_unswapped_task(p, smem, state, task, warpgroup);
         } else {
             run_task(p, smem, state, task, warpgroup);
         }
     }
+    if (is_early) finish_early_rows(p);
     if constexpr (Cfg::kMainLoop == MainLoop::kFp8) Alternation::end(warpgroup);
-}
-
-template <class Cfg>
-EW_DEVICE void run_ping_pong(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup) {
-    const u32 k_blocks = Extent<Cfg>(p, 0).k_blocks();
-    PipelineState<Cfg> state;
-    state.skip(warpgroup * k_blocks);
-    u32 phase = warpgroup ^ 1;
-    for (TileScheduler<Cfg> work(p.schedule, warpgroup); work.remains();
-         work.advance(p.schedule, kMathWarpgroups), phase ^= 1) {
-        Tile tile = work.tile(p.schedule);
-        tile.rows = __shfl_sync(kAllLanes, tile.rows, 0);
-        barrier_wait(smem.order(warpgroup), phase);
-        run_task(p, smem, state, {tile, k_blocks}, warpgroup);
-        state.skip(k_blocks);
-    }
 }
 
 template <class Cfg>
@@ -158,7 +141,6 @@ EW_DEVICE void sm90_gemm(const GemmParams& p) {
             barrier_init(smem.full(s), kWarpgroupWarps + (kThreadsCopy<Cfg> ? kWarpgroupThreads : 0));
             barrier_init(smem.empty(s), kWarpgroupWarps * kWeightTiles<Cfg> * TileScheduler<Cfg>::kBlocks);
         }
-        for (u32 g = 0; g < kMathWarpgroups; ++g) barrier_init(smem.order(g), kWarpgroupWarps);
         publish_barriers();
     }
     if (threadIdx.x < 2 * Cfg::kStages) store_shared_word(smem.claim(threadIdx.x), 0);
@@ -167,19 +149,15 @@ EW_DEVICE void sm90_gemm(const GemmParams& p) {
     } else {
         __syncthreads();
     }
-    follow_previous_kernel();
+    await_early_rows(p);
 
     const u32 warpgroup = warp_index() / kWarpgroupWarps;
     if (warpgroup == kMathWarpgroups) {
-        shrink_registers<Cfg::kSmBlocks == 1 ? 40 : 32>();
+        shrink_registers<40>();
         load_tiles<Cfg>(p, smem);
     } else {
-        grow_registers<Cfg::kSmBlocks == 1 ? 232 : 104>();
-        if constexpr (Cfg::kCooperative) {
-            run_cooperative<Cfg>(p, smem, warpgroup);
-        } else {
-            run_ping_pong<Cfg>(p, smem, warpgroup);
-        }
+        grow_registers<232>();
+        multiply_tiles<Cfg>(p, smem, warpgroup);
     }
     // A block's barriers must outlive its partner's last arrival.
     if constexpr (Cfg::kCluster) sync_cluster();

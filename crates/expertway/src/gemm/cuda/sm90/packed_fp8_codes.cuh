@@ -1,4 +1,4 @@
-// How a warp reads 4-bit weights from a stage, and decodes them to FP8. It has two strips of each of two blocks.
+// How a warp reads 4-bit weights from a stage, and decodes them to FP8. It has two strips of each of its blocks.
 #pragma once
 #include "gemm/cuda/common/codes.cuh"
 #include "quant/packed/fp8_decoder.cuh"
@@ -7,7 +7,8 @@ constexpr u32 kFp8Slices = kScaleK / 32;
 // A block's first operands of `wgmma`, by slice.
 using Fp8Weights = u32[kFp8Slices][4];
 
-template <class Cfg>
+// The second strip is `kGap` after the first.
+template <class Cfg, u32 kGap = 1>
 struct Fp8CodeReader {
     using Decoder = typename Cfg::Decoder;
     static constexpr u32 kBytes = kByteScales<Decoder>, kStripBytes = kStripOutputs * kCodeBytes<Cfg>;
@@ -16,28 +17,40 @@ struct Fp8CodeReader {
     // The block that was fetched last, by strip.
     u32 words[2][kFp8Slices], groups[2][kFp8Slices / Decoder::kGroupSlices];
 
-    EW_DEVICE Fp8CodeReader(const GemmParams& p, u32 warpgroup) : packed(p.packed) {
-        const u32 lane = lane_index(), first = warpgroup * 16, strip = first + threadIdx.x / kWarpLanes % 4 * 2;
+    // `strip` is the warp's first, and `groups_offset` says where a stage has its scales.
+    EW_DEVICE Fp8CodeReader(const GemmParams& p, u32 strip, u32 groups_offset) : packed(p.packed) {
+        const u32 lane = lane_index(), checked = strip / 16 * 16 + lane % 16;
         codes_offset = kept(strip * kStripBytes + lane * 8);
-        scales_offset = kept(strip * kStripScaleBytes<Cfg> + lane / 4 * (kBytes ? kBytes : packed.scale_bytes()));
+        scales_offset =
+            kept(groups_offset + strip * kStripScaleBytes<Cfg> + lane / 4 * (kBytes ? kBytes : packed.scale_bytes()));
         if constexpr (kBytes)
-            checked_offset = kept(lane / 16 * kHalfScaleBytes<Cfg> + (first + lane % 16) * kStripScaleBytes<Cfg>);
+            checked_offset = kept(groups_offset + lane / 16 * kHalfScaleBytes<Cfg> + checked * kStripScaleBytes<Cfg>);
     }
 
     EW_DEVICE u32 codes(u32 stage, u32 block, u32 strip, u32 slice) const {
-        return stage + codes_offset + (block * 8 + strip) * kStripBytes + slice / 2 * kStripBytes / 2 + slice % 2 * 4;
+        return stage + codes_offset + (block * 8 + strip * kGap) * kStripBytes + slice / 2 * kStripBytes / 2 +
+               slice % 2 * 4;
     }
     EW_DEVICE u32 scales(u32 stage, u32 block, u32 strip) const {
-        return stage + kGroupsOffset<Cfg> + scales_offset + (block * 8 + strip) * kStripScaleBytes<Cfg>;
+        return stage + scales_offset + (block * 8 + strip * kGap) * kStripScaleBytes<Cfg>;
     }
 
-    // Whether all the scales of a warpgroup can be folded into their codes. Each of its warps gets the same answer.
+    // The float scales of a block's strips, or with an `offset` their zeros.
+    EW_DEVICE void load_scales(float (&values)[2], u32 stage, u32 block, u32 offset = 0) const {
+        if constexpr (!kBytes) {
+#pragma unroll
+            for (u32 i = 0; i < 2; ++i) values[i] = Decoder::scale(packed, scales(stage, block, i) + offset);
+        }
+    }
+
+    // Whether all the scales of a tile of 128 outputs can be folded into their codes. Each of its warps gets the same
+    // answer.
     EW_DEVICE bool folds(u32 stage) const {
         if constexpr (kBytes) {
             u32 outside = 0;
 #pragma unroll
             for (u32 i = 0; i < kStripOutputs * kBytes; i += 16) {
-                const uint4 four = load_shared(stage + kGroupsOffset<Cfg> + checked_offset + i);
+                const uint4 four = load_shared(stage + checked_offset + i);
                 const u32 all[4] = {four.x, four.y, four.z, four.w};
 #pragma unroll
                 for (u32 word : all) outside |= outside_folding<Decoder>(word);

@@ -68,22 +68,14 @@ struct PackedFp8Loop {
         });
     }
 
-    // The float scales of a block's strips, or with an `offset` their zeros.
-    EW_DEVICE void load_scales(float (&scales)[2], u32 stage, u32 block, u32 offset = 0) const {
-        if constexpr (!kBytes) {
-#pragma unroll
-            for (u32 i = 0; i < 2; ++i)
-                scales[i] = Decoder::scale(reader.packed, reader.scales(smem.stage(stage), block, i) + offset);
-        }
-    }
-
     // Adds each float zero times the sum of a row's inputs, which weights of 1 give.
     EW_DEVICE void add_zeros(Accumulators<Cfg>& acc, u32 stage) {
         u32 ones[1][4] = {{kEachByte, kEachByte, kEachByte, kEachByte}};
         start<kFp8Slices>(ones, stage);
         float zeros[2][2];
 #pragma unroll
-        for (u32 block = 0; block < 2; ++block) load_scales(zeros[block], stage, block, 2 * kHalfScaleBytes<Cfg>);
+        for (u32 block = 0; block < 2; ++block)
+            reader.load_scales(zeros[block], smem.stage(stage), block, 2 * kHalfScaleBytes<Cfg>);
         load_row_scales(stage);
         await_sums();
         for_each_sum(stage, [&](u32 i, float row) {
@@ -132,7 +124,7 @@ struct PackedFp8Loop {
                     start<kFp8Slices>(weights, stage);
                     if (block == 1 && k_blocks) admit();
                     if (block == 0 || kHeld < kSteps) load_row_scales(stage);
-                    load_scales(scales, stage, block);
+                    reader.load_scales(scales, smem.stage(stage), block);
                     reader.fetch(block ? next : smem.stage(stage), 1 - block);
                     await_sums();
                     promote<!kBytes>(acc[block], stage, scales);

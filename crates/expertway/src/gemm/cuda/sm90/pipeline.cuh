@@ -26,8 +26,7 @@ struct Smem {
     static constexpr u32 kTasks = kScales + Cfg::kStages * kScaleBytes;
     static constexpr u32 kClaims = kTasks + Cfg::kStages * 16;
     static constexpr u32 kBarriers = kClaims + Cfg::kStages * 8;
-    static_assert(kBarriers + (2 * Cfg::kStages + kMathWarpgroups) * 8 == Cfg::kSmemBytes,
-                  "plan and kernel disagree on shared memory");
+    static_assert(kBarriers + 2 * Cfg::kStages * 8 == Cfg::kSmemBytes, "plan and kernel disagree on shared memory");
     u32 base;
 
     EW_DEVICE u32 stage(u32 s) const { return base + s * kStageBytes<Cfg>; }
@@ -39,7 +38,6 @@ struct Smem {
     EW_DEVICE u32 claim(u32 place) const { return base + kClaims + place * 4; }
     EW_DEVICE u32 full(u32 s) const { return base + kBarriers + s * 8; }
     EW_DEVICE u32 empty(u32 s) const { return full(Cfg::kStages + s); }
-    EW_DEVICE u32 order(u32 warpgroup) const { return full(2 * Cfg::kStages + warpgroup); }
 };
 
 // A place in the ring of stages.
@@ -51,10 +49,6 @@ struct PipelineState {
     EW_DEVICE void next() {
         if (++stage == Cfg::kStages) stage = 0, phase ^= 1;
     }
-    EW_DEVICE void skip(u32 k_blocks) {
-        phase ^= (stage + k_blocks) / Cfg::kStages % 2;
-        stage = (stage + k_blocks) % Cfg::kStages;
-    }
 };
 
 // The tiles of this block. A cluster takes the schedule's tiles, and splits the rows of each.
@@ -64,17 +58,11 @@ struct TileScheduler {
     u32 index;
     SwizzleGroup swizzle;
 
-    EW_DEVICE TileScheduler(const Schedule& schedule, u32 skipped) : index(blockIdx.x / kBlocks) {
-        advance(schedule, skipped);
-    }
+    EW_DEVICE TileScheduler(const Schedule& schedule) { move_to(schedule, blockIdx.x / kBlocks); }
 
     EW_DEVICE void move_to(const Schedule& schedule, u32 tile) {
         index = tile;
-        swizzle = schedule.swizzle_group<kRows, kIsWgrad<Cfg>>(index);
-    }
-
-    EW_DEVICE void advance(const Schedule& schedule, u32 tiles) {
-        move_to(schedule, index + tiles * (gridDim.x / kBlocks));
+        swizzle = schedule.swizzle_group<kIsWgrad<Cfg>>(index, kRows);
     }
 
     // The shuffle tells the compiler that a branch on this cannot diverge.
@@ -83,24 +71,18 @@ struct TileScheduler {
     static EW_DEVICE u32 rank() { return blockIdx.x % kBlocks; }
 
     EW_DEVICE Tile tile(const Schedule& schedule) const {
-        Tile tile = schedule.tile<kRows, !kSwapAB<Cfg> ? kRows : kRowStep>(index, swizzle);
+        Tile tile = schedule.tile(index, swizzle, kRows, !kSwapAB<Cfg> ? kRows : kRowStep);
         tile.n_tile *= kWeightTiles<Cfg>;
-        // A single step of rows cannot be split: both blocks compute it, and store the same bits.
-        constexpr u32 kStep = !kSwapAB<Cfg> ? kWarpgroupRows : kRowStep;
-        if (Cfg::kCluster && tile.rows > kStep) {
-            const u32 half = divide_up(tile.rows, 2 * kStep) * kStep;
-            tile.first_row += rank() * half;
-            tile.rows = rank() ? tile.rows - half : half;
-        }
-        return tile;
+        return Cfg::kCluster ? half_of(tile, rank(), !kSwapAB<Cfg> ? kWarpgroupRows : kRowStep) : tile;
     }
 };
 
-// A tile, as the producer hands it to the warpgroups of a cooperative plan along with its first stage. Working it out
+// A tile, as the producer hands it to the math warpgroups along with its first stage. Working it out
 // for themselves would keep the tensor cores waiting.
 struct Task {
     Tile tile;
     u32 k_blocks;
+    bool is_late;  // as `overlap.cuh` has it
 };
 
 // Every loading warp calls this before it arrives at the stage's barrier.
@@ -110,7 +92,7 @@ EW_DEVICE void post_task(Smem<Cfg> smem, const PipelineState<Cfg>& state, const 
     barrier_wait(smem.empty(state.stage), state.phase ^ 1);
     if (threadIdx.x % kWarpgroupThreads == 0) {
         store_shared(smem.task(state.stage),
-                     {tile.group << 16 | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
+                     {tile.group << 16 | task.is_late << 15 | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
     }
     __syncwarp();
 }
@@ -122,7 +104,7 @@ EW_DEVICE Task take_task(Smem<Cfg> smem, const PipelineState<Cfg>& state) {
     const uint4 words = load_shared(smem.task(state.stage));
     const auto uniform = [](u32 word) { return __shfl_sync(kAllLanes, word, 0); };
     const u32 first = uniform(words.x);
-    return {{first >> 16, uniform(words.y), first & 0xffff, uniform(words.z)}, uniform(words.w)};
+    return {{first >> 16, uniform(words.y), first & 0x7fff, uniform(words.z)}, uniform(words.w), (first & 0x8000) != 0};
 }
 
 // Lets WGMMA read the rows of a stage that the calling thread has waited for. It is slow enough to be worth hiding.

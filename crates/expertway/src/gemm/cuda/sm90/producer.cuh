@@ -1,6 +1,7 @@
 // The sm90 kernel's producer warpgroup.
 #pragma once
 #include "gemm/cuda/sm90/dynamic_scheduler.cuh"
+#include "gemm/cuda/sm90/overlap.cuh"
 #include "gemm/cuda/common/codes.cuh"
 #include "gemm/cuda/common/rows.cuh"
 
@@ -125,16 +126,18 @@ struct ScaleCopier {
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     PipelineState<Cfg> state;
-    for (TileScheduler<Cfg> work(p.schedule, 0); work.remains();) {
+    bool late = false;
+    for (TileScheduler<Cfg> work(p.schedule); work.remains();) {
         const Tile tile = work.tile(p.schedule);
-        if constexpr (!Cfg::kCooperative) work.advance(p.schedule, 1);
+        if (!Cfg::kGathers && !late && is_late(p, work.swizzle)) await_late_rows(p);
+        late = is_late(p, work.swizzle);
         const Extent<Cfg> extent(p, tile.group);
         ScaleCopier<Cfg> scales(p, tile);
         const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
         DynamicScheduler<Cfg> dynamic;
-        if constexpr (Cfg::kCooperative) post_task(smem, state, {tile, extent.k_blocks()});
+        post_task(smem, state, {tile, extent.k_blocks(), late});
 #pragma unroll 1
         for (u32 k_block = 0; k_block < extent.k_blocks(); ++k_block, state.next()) {
             if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, k_block);
@@ -146,18 +149,17 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             if constexpr (kIsFp8<Cfg>) scales.copy(p, tile, extent, k_block, smem, state.stage);
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, smem.stage(state.stage), k_block);
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.full(state.stage));
-            if constexpr (Cfg::kCooperative) dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
+            dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
         }
-        if constexpr (Cfg::kCooperative) work.move_to(p.schedule, dynamic.next(p.schedule, smem, state, work.index));
+        work.move_to(p.schedule, dynamic.next(p.schedule, smem, state, work.index));
     }
-    if constexpr (Cfg::kCooperative) {
-        // An empty stage, whose task has no rows, ends the work.
-        post_task(smem, state, {});
-        if (lane_index() == 0) barrier_arrive(smem.full(state.stage));
-        if constexpr (kThreadsCopy<Cfg>) barrier_arrive(smem.full(state.stage));
-    }
+    // An empty stage, whose task has no rows, ends the work.
+    post_task(smem, state, {});
+    if (lane_index() == 0) barrier_arrive(smem.full(state.stage));
     if constexpr (kThreadsCopy<Cfg>) {
+        barrier_arrive(smem.full(state.stage));
         close_copy_group();
         wait_for_copies<0>();
     }
+    follow_previous_kernel();
 }

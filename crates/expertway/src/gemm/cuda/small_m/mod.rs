@@ -5,6 +5,8 @@ use expertway_jit::GpuInfo;
 use super::common::operands::{ActivationQuant, MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::{Shape, TILE_N};
+use super::few_rows;
+use crate::quant::codec::Decoder;
 use crate::runtime::Capabilities;
 
 const TILE_M: u32 = 8;
@@ -15,6 +17,8 @@ const BLOCK_WARPS: u32 = 4;
 const WARP_BYTES: usize = 16 << 10;
 /// With fewer waves of blocks, the last one leaves too much of the GPU idle.
 const WAVES: usize = 4;
+/// The most weights for each SM with which its early start beats the few-rows kernel.
+const SHORT_WEIGHTS: usize = 1 << 18;
 
 /// Its `tile_n` is that of a block whose warps do not split K.
 pub const SHAPE: Shape =
@@ -64,20 +68,15 @@ impl Plan {
         let operands = if in_order { problem.operands } else { problem.small_m_operands };
         let plan = Self { operands, in_order };
         let can_run = plan.exists(gpu) && sms == gpu.sms && groups > 0 && !transposed && allows_small_m;
-        // On the H100, TMA reads floats about 5% faster, which in the end makes up for its slower start.
         // Counting a gate and its up as one gives both GEMMs of a layer the same answer.
         let weights_per_sm = groups.min(m) * width * k / sms as usize;
-        let is_short = match operands.main_loop {
-            MainLoop::Plain if Capabilities::of(gpu).has_tma => weights_per_sm <= 1 << 19,
-            MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => weights_per_sm <= 1 << 21,
-            // Hopper's tiles are faster once they fill the GPU: from the start with FP8 rows, and otherwise from 3 rows a
-            // group.
-            MainLoop::Packed(_) if Capabilities::of(gpu).has_tma => {
-                let tiles = groups.min(m) * width.min(k) / (2 * TILE_N as usize);
-                tiles < sms as usize || problem.operands.quant == ActivationQuant::None && problem.fits(TILE_M, 2)
-            }
-            _ => true,
-        };
+        // Hopper's few-rows kernel starts later, but then runs faster. Decoding also needs its tiles to fill the GPU.
+        let tiles = groups.min(m) * width.min(k) / TILE_N as usize;
+        let decodes_sooner =
+            |decoder: &Decoder| 4 * tiles < 3 * sms as usize || decoder.suits_small_m && problem.fits(TILE_M, 2);
+        let is_short = !few_rows::Plan::can_run(gpu, problem)
+            || weights_per_sm <= SHORT_WEIGHTS
+            || matches!(operands.main_loop, MainLoop::Packed(decoder) if decodes_sooner(decoder));
         // In order it starts sooner than Hopper's tiles, but unless codes are bytes it then runs more slowly, and more so
         // for each further step that a chunk needs.
         let most_in_order = (1 << 19) >> (u32::from(plan.is_packed_fp8()) + u32::from(plan.folds_scales()));
@@ -132,9 +131,9 @@ mod tests {
     use expertway_jit::Arch;
 
     use super::*;
-    use crate::quant::codec::Decoder;
+    use crate::quant::formats::INT4_DECODER;
 
-    const INT4: MainLoop = MainLoop::Packed(&Decoder { name: "Int4", header: "", code_bits: 4, staged_scale_bytes: 8 });
+    const INT4: MainLoop = MainLoop::Packed(&INT4_DECODER);
 
     /// The gate/up and down GEMMs of a layer on an H100.
     fn layer(main_loop: MainLoop, m: usize, [n, k, groups]: [usize; 3]) -> [Problem; 2] {
@@ -149,6 +148,7 @@ mod tests {
             width: n,
             transposed: false,
             allows_small_m: true,
+            allows_few_rows: true,
             batch_invariant: false,
         };
         [Problem { n: 2 * k, k: n, width: k, ..down }, down]

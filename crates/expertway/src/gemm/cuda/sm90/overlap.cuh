@@ -1,0 +1,35 @@
+// Lets a layer's down GEMM fill the SMs that the last wave of gate/up leaves idle.
+//
+// Tiles are claimed in order. A math warp of gate/up raises one counter as it leaves the first half of the rows. The
+// down GEMM waits for that counter as it starts, and for the end of gate/up only when it reaches the second half.
+#pragma once
+#include "gemm/cuda/common/gemm.cuh"
+#include "ptx/bulk.cuh"
+#include "ptx/counter.cuh"
+
+EW_DEVICE bool is_late(const GemmParams& p, const SwizzleGroup& swizzle) {
+    return swizzle.first_row > p.schedule.rows / 2;
+}
+
+// Each math warp calls this once.
+EW_DEVICE void finish_early_rows(const GemmParams& p) {
+    __syncwarp();
+    if (p.overlap.finished && !p.overlap.awaited && lane_index() == 0) raise_count(p.overlap.finished);
+}
+
+// Makes what gate/up has published visible to both this thread's loads and TMA's.
+EW_DEVICE void acquire_rows(const GemmParams& p) {
+    await_count(p.overlap.finished, p.overlap.awaited);
+    fence_async_proxy();
+}
+
+// In place of `follow_previous_kernel`, which the producer must still call before it ends.
+EW_DEVICE void await_early_rows(const GemmParams& p) {
+    if (!p.overlap.awaited) return follow_previous_kernel();
+    start_next_kernel();
+    acquire_rows(p);
+}
+
+EW_DEVICE void await_late_rows(const GemmParams& p) {
+    if (p.overlap.awaited) follow_previous_kernel(), acquire_rows(p);
+}

@@ -1,0 +1,15 @@
+// Counters in global memory, by which blocks of one GPU wait for each other's results.
+#pragma once
+#include "ptx/base.cuh"
+
+// Publishes all that this thread has written or seen to whoever awaits the count.
+EW_DEVICE void raise_count(u32* counter) {
+    asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+EW_DEVICE void await_count(const u32* counter, u32 count) {
+    u32 value;
+    do {
+        asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    } while (value < count);
+}
