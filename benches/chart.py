@@ -1,7 +1,6 @@
 """Draws the README's chart from the JSON of benches/layer.py: shapes A and B with uniform routing."""
 
 import argparse
-import itertools
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
@@ -10,26 +9,22 @@ from typing import NamedTuple
 import report
 
 SHAPES = {"A": "Qwen3-30B-A3B", "B": "DeepSeek-V3, 32 experts"}
-TOKENS = (1, 16, 1024, 8192)
-GEMM_PEERS = {"torch": "PyTorch", "deepgemm": "DeepGEMM", "humming": "Humming"}
+TOKENS = (1, 16, 128, 1024, 8192)
+PANELS = ("bf16", "fp8", "int4-symmetric", "mxfp4-a8")
 
 # The chart has a background of its own, so that one set of colours serves light pages and dark ones.
 PAPER, RULE, INK, FAINT_INK = "#ffffff", "#d0d7de", "#1f2328", "#59636e"
 FASTER, SLOWER, PEER = "#0b62c4", "#c2410c", "#dfe4ea"
 
 MARGIN, LABELS_WIDTH, PANEL_WIDTH, RATIO_WIDTH = 20, 88, 188, 52
-PANELS_TOP, SHAPE_HEIGHT, ROW_HEIGHT, BAR_HEIGHT = 128, 26, 36, 14
+PANELS_TOP, SHAPE_HEIGHT, ROW_HEIGHT, BAR_HEIGHT = 116, 26, 36, 14
 DIGIT_WIDTH, BAR_INSET = 7.5, 4
-
-
-class Panel(NamedTuple):
-    weights: str
-    whole_layer: bool
 
 
 class Pair(NamedTuple):
     our_us: float
     peer_us: float
+    limit_us: float
     peer: str
 
     @property
@@ -37,18 +32,17 @@ class Pair(NamedTuple):
         return self.our_us / self.peer_us
 
 
-PANELS = (Panel("bf16", False), Panel("fp8", False), Panel("int4", False), Panel("bf16", True))
-Pairs = dict[tuple[Panel, str, int], Pair]
+Pairs = dict[tuple[str, str, int], Pair]
 
 
 def find_pairs(points: Sequence[report.Point]) -> Pairs:
     pairs = {}
-    for panel, point in itertools.product(PANELS, points):
-        peer = "transformers" if panel.whole_layer else point.get("best_gemms", "")
+    for point in points:
+        peer = point.get("best_layer", "")
         is_drawn = point["shape"] in SHAPES and point["tokens"] in TOKENS and point["routing"] == "uniform"
-        times = [point.get(name, {}).get("us") for name in ("expertway", peer)]
-        if is_drawn and point["weights"] == panel.weights and all(times):
-            pairs[panel, point["shape"], point["tokens"]] = Pair(times[0], times[1], peer)
+        times = [point.get(name, {}).get("us") for name in ("expertway", peer, "limit")]
+        if is_drawn and point["weights"] in PANELS and all(times):
+            pairs[point["weights"], point["shape"], point["tokens"]] = Pair(times[0], times[1], times[2], peer)
     return pairs
 
 
@@ -71,14 +65,20 @@ def draw_pair(x: float, y: float, pair: Pair, peer_width: float) -> Iterator[str
         ratio += f" ({time})"
     yield text(x + width + BAR_INSET, baseline, ratio, 12, colour, bold=True)
     yield box(x, y + BAR_HEIGHT, peer_width, BAR_HEIGHT, PEER)
-    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {GEMM_PEERS.get(pair.peer, '')}".strip(), 11)
+    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {report.TITLES[pair.peer]}", 11)
+    yield box(x + pair.limit_us / pair.peer_us * peer_width - 1, y - 3, 2, BAR_HEIGHT + 3, INK)
 
 
 def draw_heading(gpu: str) -> Iterator[str]:
-    yield text(MARGIN, 34, "Expertway's whole layer against the fastest peer's two bare GEMMs", 18, bold=True)
-    scope = "The layer also sorts, gathers, activates and sums."
-    yield text(MARGIN, 55, f"Microseconds on one {gpu}; shorter is better. {scope}", 13, FAINT_INK)
-    keys = {FASTER: "Expertway, faster", SLOWER: "Expertway, slower", PEER: "Peer, always drawn at one length"}
+    yield text(MARGIN, 34, "Expertway's whole layer against the fastest peer's", 18, bold=True)
+    scope = "The limit is the time of only reading the weights, or of cuBLAS's GEMMs."
+    yield text(MARGIN, 55, f"Microseconds, {gpu}; shorter is better. {scope}", 13, FAINT_INK)
+    keys = {
+        FASTER: "Expertway, faster",
+        SLOWER: "Expertway, slower",
+        INK: "The limit",
+        PEER: "Peer, always drawn at one length",
+    }
     for index, (colour, words) in enumerate(keys.items()):
         yield box(MARGIN + 150 * index, 68, 12, 12, colour)
         yield text(MARGIN + 150 * index + 18, 78, words)
@@ -88,9 +88,7 @@ def draw_panels(pairs: Pairs, width: int) -> Iterator[str]:
     lefts = {panel: MARGIN + LABELS_WIDTH + index * PANEL_WIDTH for index, panel in enumerate(PANELS)}
     peer_width = (PANEL_WIDTH - RATIO_WIDTH) / max(1, *(pair.ratio for pair in pairs.values()))
     for panel, x in lefts.items():
-        yield text(x, PANELS_TOP - 20, report.FORMAT_TITLES[panel.weights], 14, bold=True)
-        against = "against transformers' layer" if panel.whole_layer else "against bare GEMMs"
-        yield text(x, PANELS_TOP - 6, against, 12, FAINT_INK)
+        yield text(x, PANELS_TOP - 8, report.title(panel), 14, bold=True)
     y = PANELS_TOP
     for shape, model in SHAPES.items():
         yield box(MARGIN, y, width - 2 * MARGIN, 1, RULE)

@@ -1,4 +1,4 @@
-"""Checks, then times, the whole layer on a GPU beside its peers.
+"""Checks, then times, the whole layer on a GPU beside its peers and the limit, which `limit.py` defines.
 
 Each figure is the median of CUDA-graph replays with L2 flushed between them, and the contenders at a point take turns.
 `expertway` and `transformers` run the whole layer from BF16 tokens. `torch` (`torch._grouped_mm`), `deepgemm` and
@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+import limit
 import report
 import timing
 import workloads
@@ -44,22 +45,21 @@ def eager_costs(p: Problem, call_us: float) -> dict[str, float]:
 
 
 def rates(p: Problem, call_us: float) -> dict[str, float]:
-    counts, stored = p.counts(), p.weights.stored
-    active = int(counts.count_nonzero()) / len(counts)
     return {
-        "tflops": 2 * p.ids.numel() * sum(w.shape[1:].numel() for w in stored) / call_us / 1e6,
-        "weight_gb_per_s": active * sum(w.nbytes for w in stored) / call_us / 1e3,
+        "tflops": 2 * p.ids.numel() * sum(w.shape[1:].numel() for w in p.weights.stored) / call_us / 1e6,
+        "weight_gb_per_s": p.weight_bytes() / call_us / 1e3,
     }
 
 
-def ratios(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+def ratios(results: Mapping[str, Mapping[str, Any]], limit_us: float) -> dict[str, Any]:
     times = {name: result["us"] for name, result in results.items() if "us" in result}
     if (ours := times.pop("expertway", None)) is None:
         return {}
-    found: dict[str, Any] = {f"over_{name}": ours / us for name, us in times.items() if PEERS[name].whole_layer}
-    if gemms := [name for name in times if not PEERS[name].whole_layer]:
-        best = min(gemms, key=times.__getitem__)
-        found |= {"best_gemms": best, "over_best_gemms": ours / times[best]}
+    found: dict[str, Any] = {"over_limit": ours / limit_us}
+    for kind, whole_layer in (("layer", True), ("gemms", False)):
+        if names := [name for name in times if PEERS[name].whole_layer == whole_layer]:
+            best = min(names, key=times.__getitem__)
+            found |= {f"best_{kind}": best, f"over_best_{kind}": ours / times[best]}
     return found
 
 
@@ -78,12 +78,16 @@ def compare(p: Problem, peers: Mapping[str, Peer], seconds: float) -> dict[str, 
             graphs[name] = timing.checked_graph(contender(p))
         except Exception as error:
             results[name] = note_failure(name, error)
-    for name, figures in timing.time_in_turns(graphs, seconds).items():
+    limits = {name: timing.checked_graph((run, lambda _: None)) for name, run in limit.parts(p).items()}
+    times = timing.time_in_turns(graphs | limits, seconds)
+    limit_us = max(times.pop(name)["us"] for name in limits)
+    for name, figures in times.items():
         results[name] = figures | (peers[name].notes if name in peers else {})
     if "us" in (ours := results["expertway"]):
         ours |= rates(p, ours["us"]) | eager_costs(p, ours["us"])
     counts = p.counts()
-    return {"busiest_over_mean": float(counts.max() / counts.float().mean())} | results | ratios(results)
+    facts = {"busiest_over_mean": float(counts.max() / counts.float().mean()), "limit": {"us": limit_us}}
+    return facts | results | ratios(results, limit_us)
 
 
 def able(names: list[str], format: str) -> list[str]:
@@ -128,8 +132,8 @@ def print_row(label: str, cells: list[str]) -> None:
 
 def print_point(point: report.Point, peers: list[str]) -> None:
     ours = point["expertway"]
-    cells = [report.time_cell(point, name, digits=1) for name in ("expertway", *peers)]
-    cells.append(report.ratio_cell(point, "over_best_gemms") or report.ratio_cell(point, "over_transformers"))
+    cells = [report.time_cell(point, name, digits=1) for name in ("expertway", "limit", *peers)]
+    cells.append(report.ratio_cell(point, "over_limit"))
     if "us" in ours:
         cells += [f"{n:.0f}" for n in (ours["weight_gb_per_s"], ours["tflops"], ours["scratch_bytes"] / 2**20)]
     print_row(f"{point['weights']} {report.label(point)}", cells)
@@ -166,7 +170,7 @@ def main() -> int:
     points: list[report.Point] = []
     run = timing.describe_gpu() | {"backend": workloads.backend(), "forced_arch": os.environ.get("EXPERTWAY_ARCH")}
     print("{gpu}, PyTorch {torch}, {backend} kernels; times in microseconds".format_map(run))
-    print_row("", ["expertway", *args.peers, "/ best peer", "weights GB/s", "TFLOP/s", "scratch MiB"])
+    print_row("", ["expertway", "limit", *args.peers, "/ limit", "weights GB/s", "TFLOP/s", "scratch MiB"])
     for name in args.shapes:
         drawn = workloads.draw_weights(SHAPES[name])
         for format in args.weights:

@@ -9,13 +9,25 @@ from typing import Any
 
 TITLES = {
     "expertway": "Expertway",
+    "limit": "Limit",
     "transformers": "transformers",
     "torch": "`torch._grouped_mm`",
     "deepgemm": "DeepGEMM",
     "humming": "Humming",
+    "flashinfer": "FlashInfer",
+    "vllm": "vLLM",
+    "marlin": "Marlin",
+    "triton_kernels": "triton_kernels",
 }
-FORMAT_TITLES = {"bf16": "BF16", "fp8": "FP8", "int4": "int4", "fp6": "FP6", "mxfp4": "MXFP4"}
-RATIOS = {"over_best_gemms": "the best GEMMs", "over_transformers": "transformers"}
+FORMAT_TITLES = {
+    "bf16": "BF16",
+    "fp8": "FP8",
+    "int4-symmetric": "int4, symmetric",
+    "fp6": "FP6",
+    "mxfp4": "MXFP4",
+    "mxfp4-a8": "MXFP4, FP8 inputs",
+}
+RATIOS = {"over_best_layer": "the best layer", "over_best_gemms": "the best GEMMs", "over_limit": "the limit"}
 
 Point = dict[str, Any]
 
@@ -43,6 +55,10 @@ def parse_reports(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, 
         parser.error(f"a file has no {key}, but must be what benches/layer.py wrote")
     except (OSError, ValueError) as error:
         parser.error(str(error))
+
+
+def title(weights: str) -> str:
+    return FORMAT_TITLES.get(weights, weights)
 
 
 def label(point: Point) -> str:
@@ -108,7 +124,7 @@ def times_table(points: Sequence[Point]) -> str:
 
 def summary_table(points: Sequence[Point]) -> str:
     rows = [
-        [FORMAT_TITLES[row["weights"]], RATIOS[row["ratio"]], f"{row['of']} ({row['points']})"]
+        [title(row["weights"]), RATIOS[row["ratio"]], f"{row['of']} ({row['points']})"]
         + [f"{row[key]:.2f}" for key in ("geometric_mean", "worst")]
         + [row["worst_at"]]
         for row in summarise(points)
@@ -121,7 +137,7 @@ def main() -> None:
     parts = [f"{gpu}; times in microseconds", summary_table(points)]
     for weights, own in by("weights", points).items():
         for routing, group in by("routing", own).items():
-            parts += [f"### {FORMAT_TITLES[weights]}, {routing} routing", times_table(group)]
+            parts += [f"### {title(weights)}, {routing} routing", times_table(group)]
     print(*filter(None, parts), sep="\n\n")
 
 

@@ -22,6 +22,7 @@ DEVICE = "cuda"
 # The arguments of `ew.quantize` for each kind of weights. A name that ends in "-a8" also has FP8 activations.
 QUANTIZED: dict[str, dict[str, Any]] = {
     **{name: {"format": name} for name in ("fp8", "int4", "fp6", "mxfp4", "nvfp4", "mxfp8", "int8")},
+    "int4-symmetric": {"format": "int4", "zeros": "symmetric"},
     "fp8-channel": {"format": "fp8", "block": "channel"},
     "fp8-32": {"format": "fp8", "block": (32, 32)},
     "int4-a8": {"format": "int4", "zeros": "symmetric"},
@@ -77,6 +78,11 @@ class Weights:
         self.stored = [w if format == "bf16" else ew.quantize(w, **QUANTIZED[format]) for w in (gate_up, down)]
         self.input_format = "fp8" if format.endswith("-a8") else None
 
+    @property
+    def multiplies_fp8(self) -> bool:
+        """Whether a large batch meets them in FP8."""
+        return (self.format in ("fp8", "fp8-channel") or self.input_format is not None) and backend() == "hopper"
+
     @functools.cached_property
     def values(self) -> list[Tensor]:
         """What the stored weights stand for. Low-bit kernels decode to BF16, and FP8 ones scale in float32."""
@@ -98,6 +104,11 @@ class Problem:
     def counts(self) -> Tensor:
         return self.ids.flatten().bincount(minlength=self.weights.stored[0].shape[0])
 
+    def weight_bytes(self) -> int:
+        """Of the weights and scales of the experts that have rows."""
+        counts = self.counts()
+        return sum(w.nbytes for w in self.weights.stored) * int(counts.count_nonzero()) // len(counts)
+
     def row_experts(self) -> Tensor:
         """The expert of each row, once rows are sorted."""
         return self.ids.flatten().sort().values
@@ -112,7 +123,7 @@ class Problem:
         if self.weights.input_format:
             # The smallest batches keep their activations.
             return not torch.equal(self.run(self.weights.input_format), self.run(None))
-        return self.weights.format in ("fp8", "fp8-channel") and multiplies_fp8(self.x)
+        return self.weights.multiplies_fp8
 
     @functools.cached_property
     def _sampled_results(self) -> Tensor:

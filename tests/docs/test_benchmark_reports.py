@@ -25,10 +25,12 @@ def point(weights, shape, tokens, ratio, routing="uniform"):
         "tokens": tokens,
         "routing": routing,
         "expertway": {"us": 200 * ratio},
-        "deepgemm": {"us": 200},
-        "best_gemms": "deepgemm",
-        "over_best_gemms": ratio,
-    } | ({"transformers": {"us": 400}, "over_transformers": ratio / 2} if weights == "bf16" else {})
+        "limit": {"us": 100},
+        "vllm": {"us": 200},
+        "best_layer": "vllm",
+        "over_best_layer": ratio,
+        "over_limit": 2 * ratio,
+    }
 
 
 def write(path, points, gpu="A <GPU>"):
@@ -37,7 +39,7 @@ def write(path, points, gpu="A <GPU>"):
 
 
 def test_the_chart_shows_wins_losses_and_gaps(tmp_path):
-    places = itertools.product(["bf16", "fp8", "int4"], "AB", [1, 16, 1024, 8192])
+    places = itertools.product(["bf16", "fp8", "int4-symmetric", "mxfp4-a8"], "AB", [1, 16, 128, 1024, 8192])
     points = [point(*place, 1.25 if place == LOSS else 0.8) for place in places]
     points[-1]["expertway"] = {"failed": "a reason"}
     points.append(point("bf16", "A", 1, 3.0, "hot"))
@@ -45,9 +47,9 @@ def test_the_chart_shows_wins_losses_and_gaps(tmp_path):
 
     texts = ElementTree.parse(tmp_path / "layer.svg").findall("{*}text")
     ratios = [(each.text[:-1], each.get("fill")) for each in texts if each.text.endswith("\N{MULTIPLICATION SIGN}")]
-    assert sorted(ratio for ratio, _ in ratios) == ["0.40"] * 8 + ["0.80"] * 22 + ["1.25"]
+    assert sorted(ratio for ratio, _ in ratios) == ["0.80"] * 38 + ["1.25"]
     colours = dict(ratios)
-    assert colours["0.40"] == colours["0.80"] != colours["1.25"]
+    assert colours["0.80"] != colours["1.25"]
     assert [each.text for each in texts].count("not measured") == 1
 
 
@@ -55,9 +57,10 @@ def test_the_tables_join_runs_and_mark_padded_peers(tmp_path):
     first = write(tmp_path / "first.json", [point("fp8", "A", 1, 9.0), point("fp8", "A", 16, 0.5)])
     padded = point("fp8", "A", 1, 2.0) | {"humming": {"us": 300, "padded_to": [[128, 128]]}}
     lines = run("report.py", first, write(tmp_path / "second.json", [padded])).stdout.splitlines()
-    assert "| FP8 | the best GEMMs | all (2) | 1.00 | 2.00 | A 1 uniform |" in lines
-    assert "| A | 1 | 400 | 200 | 300† | 2.00 |" in lines
-    assert "| A | 16 | 100 | 200 | | 0.50 |" in lines
+    assert "| FP8 | the best layer | all (2) | 1.00 | 2.00 | A 1 uniform |" in lines
+    assert "| FP8 | the limit | all (2) | 2.00 | 4.00 | A 1 uniform |" in lines
+    assert "| A | 1 | 400 | 100 | 300† | 200 | 2.00 |" in lines
+    assert "| A | 16 | 100 | 100 | | 200 | 0.50 |" in lines
 
 
 @pytest.mark.parametrize(
