@@ -52,6 +52,14 @@ def test_symmetric_int4_scales_of_every_size(group_size, rows):
     assert torch.equal(got, 256 * w.dequantize(BF16).T.float())
 
 
+def test_the_last_inputs_of_a_very_long_group_get_its_scale(device):
+    K = 1_485_120
+    w = ew.quantize(torch.ones(8, K, dtype=BF16, device=device), "int8")
+    x = torch.zeros(12, K, dtype=BF16, device=device)
+    x[:, -1] = 1
+    assert_same_bits(ew.linear(x, w), w.dequantize(BF16)[:, -1].expand(12, 8))
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
 @pytest.mark.parametrize(("T", "E"), [(40, 48), (900, 96), (4096, 24)], ids=["few", "some", "many"])

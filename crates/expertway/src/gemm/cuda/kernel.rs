@@ -57,7 +57,7 @@ impl GemmKernel {
         }
     }
 
-    /// The only variant of a small-M kernel, which takes its gather and epilogue as parameters.
+    /// The variant of a small-M or few-rows kernel, which takes its gather and epilogue as parameters.
     fn plain(plan: Plan, element: DType) -> Self {
         let (gating, output, groups) = (Gating::None, Output::SixteenBit, few_rows::Groups::default());
         Self { plan, element, transposed: false, gathers: false, gating, other_nonlinearities: false, output, groups }

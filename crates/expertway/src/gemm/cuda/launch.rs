@@ -12,7 +12,7 @@ use super::common::shape::TILE_N;
 use super::kernel::GemmKernel;
 use super::plan::Plan;
 use super::sm90::tensor_maps::{rows_map, streamed_weights_map, weights_map};
-use super::{sm90, small_m};
+use super::{few_rows, sm90, small_m};
 use crate::base::{Array, Matrix, Result, require};
 use crate::gemm::desc::{Gating, GemmDesc, Projection};
 use crate::groups::TileTable;
@@ -111,7 +111,7 @@ impl Gemm {
             Plan::FewRows(plan) => {
                 params.weights_map = streamed_weights_map(cuda, &self.desc.weights)?;
                 params.few_rows = FewRowsParams {
-                    inverse_group_halves: (1u32 << 31).div_ceil(params.packed.group_halves.max(1)),
+                    inverse_group_halves: few_rows::reciprocal(params.packed.group_halves),
                     ..plan.params()
                 };
             }

@@ -115,9 +115,15 @@ mod tests {
     use expertway_jit::Arch;
 
     use super::*;
+    use crate::base::Matrix;
     use crate::catalogue::kernel_sources;
     use crate::gemm::cuda::common::operands::MainLoop;
+    use crate::gemm::desc::Projection;
     use crate::groups::most_tiles;
+    use crate::numeric::DType;
+    use crate::quant::format::WeightFormat;
+    use crate::quant::weights::Weights;
+    use crate::{LowBit, Packing};
 
     fn candidates(gpu: &GpuInfo, main_loop: MainLoop) -> Vec<Plan> {
         Plan::candidates(gpu, Operands::new(main_loop, Capabilities::of(gpu)))
@@ -208,6 +214,27 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn the_few_rows_kernel_gets_only_rows_whose_groups_it_finds() {
+        let gpu = GpuInfo::typical(Arch::HOPPER).unwrap();
+        let sizes = [(7168, 96), (1 << 24, 96), (1 << 20, 1 << 20), (1_485_120, 1_485_120), (1 << 24, 4_000_000)];
+        let are_for_few = sizes.map(|(k, group_size)| {
+            let packing = Packing::new(LowBit::Int4, [16, k]).unwrap().group_size(group_size).unwrap();
+            let matrix = Matrix { address: 0, dtype: DType::U8, rows: 16, cols: k, row_stride: 0 };
+            let weights = Weights { format: WeightFormat::Packed(packing), ..Weights::plain(&matrix) };
+            let problem = Problem::new(&Projection::plain(weights, None), DType::BF16, 12, Capabilities::of(&gpu));
+            let is_for_few = matches!(Plan::choose(&gpu, gpu.sms, &problem), Plan::FewRows(_));
+
+            // As `scales.cuh` computes it.
+            let (halves, group_halves) = (k as u64 / 32, group_size as u64 / 32);
+            let reciprocal = u64::from(few_rows::reciprocal(group_halves as u32));
+            let is_exact = (0..halves).all(|half| (2 * half * reciprocal) >> 32 == half / group_halves);
+            assert!(is_exact || !is_for_few, "K {k} in groups of {group_size}");
+            is_for_few
+        });
+        assert_eq!(are_for_few, [true, true, true, false, false]);
     }
 
     #[test]

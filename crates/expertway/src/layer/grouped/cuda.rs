@@ -1,7 +1,7 @@
 //! Grouped experts on a GPU: a kernel that reads the counts, and two GEMMs in which every row keeps its place.
 //!
-//! Only the GPU knows how many rows are in use. So each GEMM is launched with both of its plans, and that kernel
-//! leaves the table of the worse one empty.
+//! Only the GPU knows how many rows are in use. So each GEMM is launched with its plans for few and for many rows,
+//! and that kernel leaves the table of the worse one empty.
 
 use expertway_jit::Source;
 

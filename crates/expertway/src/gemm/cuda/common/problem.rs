@@ -3,7 +3,11 @@
 use super::operands::{MainLoop, Operands};
 use crate::gemm::desc::Projection;
 use crate::numeric::DType;
+use crate::quant::packed::layout::MIN_GROUP_SIZE;
 use crate::runtime::Capabilities;
+
+/// The few-rows kernel finds an input's group with a reciprocal. That is exact if K times the group size is at most this.
+const RECIPROCAL_RANGE: usize = (1 << 31) * MIN_GROUP_SIZE * MIN_GROUP_SIZE;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
@@ -20,7 +24,7 @@ pub(crate) struct Problem {
     /// Whether the weights are stored as `[K, N]`.
     pub transposed: bool,
     pub allows_small_m: bool,
-    /// The few-rows kernel reads no E5M2.
+    /// The few-rows kernel reads no E5M2, and no packed weights beyond [`RECIPROCAL_RANGE`].
     pub allows_few_rows: bool,
     /// Whether a row must get the same bits whatever `m` is.
     pub batch_invariant: bool,
@@ -33,6 +37,7 @@ impl Problem {
         let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
         let operands = Operands::of(weights, dtype, capabilities);
         let small_m_operands = Operands::new(MainLoop::of(weights, dtype), capabilities);
+        let finds_groups = weights.packing().is_none_or(|packing| k * packing.group_size <= RECIPROCAL_RANGE);
         Self {
             operands,
             small_m_operands,
@@ -43,7 +48,7 @@ impl Problem {
             width,
             transposed,
             allows_small_m: true,
-            allows_few_rows: dtype != DType::F8E5M2,
+            allows_few_rows: dtype != DType::F8E5M2 && finds_groups,
             batch_invariant: false,
         }
     }

@@ -21,6 +21,11 @@ const CLAIMED_BYTES: usize = 96 << 10;
 /// A tile with no more weights than this ends before the previous one's results have left, and so needs a second buffer.
 const SHORT_TILE_BYTES: usize = 64 << 10;
 
+/// What the kernel multiplies by, in place of dividing by `divisor`.
+pub(super) fn reciprocal(divisor: u32) -> u32 {
+    (1u32 << 31).div_ceil(divisor.max(1))
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Plan {
     pub operands: Operands,
