@@ -115,6 +115,13 @@ def test_the_smallest_batches_keep_their_activations(device, kind):
     assert_same_bits(ew.experts(**layer, **FP8), ew.experts(**layer))
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("kind", DECODERS, ids=str)
+def test_few_rows_keep_their_activations_beyond_the_small_m_gemm(kind):
+    layer = layer_of(Data("cuda"), (kind, kind), T=48, H=1024, I=384, E=128, k=8)[0]
+    assert_same_bits(ew.experts(**layer, **FP8), ew.experts(**layer))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_layers(device, kind, dtype):

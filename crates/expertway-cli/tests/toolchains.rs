@@ -66,6 +66,18 @@ fn a_covering_sample_of_our_kernels_compiles_everywhere() {
     let column = |key| grid.cells.iter().map(|cell| cell[key].as_str().unwrap()).collect::<Vec<_>>();
     assert_eq!(column("arch")[..7], ["sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120"]);
     assert_eq!([0, 7, 14, 21].map(|cell| column("nvrtc")[cell]), ["12.1", "12.4", "12.8", "13.0"]);
+
+    // Their warps share out all of a block's registers. If it started with fewer, they would wait for ever.
+    for cell in grid.cells.iter().filter(|cell| cell["arch"] == "sm_90a") {
+        for (family, registers) in [("expertway_few_rows_", 96), ("expertway_sm90_", 168)] {
+            let is_in_family = |kernel: &&Value| kernel["name"].as_str().unwrap().starts_with(family);
+            let kernels = Vec::from_iter(cell["kernels"].as_array().unwrap().iter().filter(is_in_family));
+            assert!(!kernels.is_empty(), "NVRTC {} compiled no {family}", cell["nvrtc"]);
+            for kernel in kernels {
+                assert_eq!(kernel["registers"], registers, "{} with NVRTC {}", kernel["name"], cell["nvrtc"]);
+            }
+        }
+    }
 }
 
 #[test]
