@@ -1,4 +1,4 @@
-"""Draws the README's chart from the JSON of benches/layer.py: shapes A and B with uniform routing."""
+"""Draws the README's chart from a report with peers' whole layers: shapes A and B, with uniform routing."""
 
 import argparse
 from collections.abc import Iterator, Sequence
@@ -26,6 +26,7 @@ class Pair(NamedTuple):
     peer_us: float
     limit_us: float
     peer: str
+    separate_run: bool
 
     @property
     def ratio(self) -> float:
@@ -42,7 +43,8 @@ def find_pairs(points: Sequence[report.Point]) -> Pairs:
         is_drawn = point["shape"] in SHAPES and point["tokens"] in TOKENS and point["routing"] == "uniform"
         times = [point.get(name, {}).get("us") for name in ("expertway", peer, "limit")]
         if is_drawn and point["weights"] in PANELS and all(times):
-            pairs[point["weights"], point["shape"], point["tokens"]] = Pair(times[0], times[1], times[2], peer)
+            pair = Pair(times[0], times[1], times[2], peer, point[peer].get("separate_run", False))
+            pairs[point["weights"], point["shape"], point["tokens"]] = pair
     return pairs
 
 
@@ -69,8 +71,9 @@ def draw_pair(x: float, y: float, pair: Pair, peer_width: float) -> Iterator[str
     yield box(x + pair.limit_us / pair.peer_us * peer_width - 1, y - 3, 2, BAR_HEIGHT + 3, INK)
 
 
-def draw_heading(gpu: str) -> Iterator[str]:
-    yield text(MARGIN, 34, "Expertway's whole layer against the fastest peer's", 18, bold=True)
+def draw_heading(gpu: str, pairs: Pairs) -> Iterator[str]:
+    caveat = ", from a separate run" * any(pair.separate_run for pair in pairs.values())
+    yield text(MARGIN, 34, f"Expertway's whole layer against the fastest peer's{caveat}", 18, bold=True)
     scope = "The limit is the time of only reading the weights, or of cuBLAS's GEMMs."
     yield text(MARGIN, 55, f"Microseconds, {gpu}; shorter is better. {scope}", 13, FAINT_INK)
     keys = {
@@ -112,7 +115,7 @@ def draw(gpu: str, pairs: Pairs) -> str:
         ' font-family="Helvetica, Arial, sans-serif" role="img">',
         "<title>The time of Expertway's layer beside its peers'</title>",
         f'<rect x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="6" fill="{PAPER}" stroke="{RULE}"/>',
-        *draw_heading(gpu),
+        *draw_heading(gpu, pairs),
         *draw_panels(pairs, width),
         "</svg>\n",
     ]

@@ -25,7 +25,7 @@ FORMAT_TITLES = {
     "int4-symmetric": "int4, symmetric",
     "fp6": "FP6",
     "mxfp4": "MXFP4",
-    "mxfp4-a8": "MXFP4, FP8 inputs",
+    "mxfp4-a8": "MXFP4, FP8 activations",
 }
 RATIOS = {"over_best_layer": "the best layer", "over_best_gemms": "the best GEMMs", "over_limit": "the limit"}
 

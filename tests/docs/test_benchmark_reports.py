@@ -53,6 +53,13 @@ def test_the_chart_shows_wins_losses_and_gaps(tmp_path):
     assert [each.text for each in texts].count("not measured") == 1
 
 
+@pytest.mark.parametrize("separate", [False, True])
+def test_the_chart_says_if_its_peers_are_from_a_separate_run(tmp_path, separate):
+    points = [point("bf16", "A", 1, 0.8) | {"vllm": {"us": 200, "separate_run": separate}}]
+    assert run("chart.py", write(tmp_path / "layer.json", points), "--svg", tmp_path / "layer.svg").returncode == 0
+    assert ("separate run" in (tmp_path / "layer.svg").read_text()) == separate
+
+
 def test_the_tables_join_runs_and_mark_padded_peers(tmp_path):
     first = write(tmp_path / "first.json", [point("fp8", "A", 1, 9.0), point("fp8", "A", 16, 0.5)])
     padded = point("fp8", "A", 1, 2.0) | {"humming": {"us": 300, "padded_to": [[128, 128]]}}
