@@ -10,7 +10,7 @@ import report
 
 SHAPES = {"A": "Qwen3-30B-A3B", "B": "DeepSeek-V3, 32 experts"}
 TOKENS = (1, 16, 128, 1024, 8192)
-PANELS = ("bf16", "fp8", "int4-symmetric", "mxfp4-a8")
+PANELS = {"bf16": "BF16", "fp8": "FP8", "int4-symmetric": "int4, symmetric", "mxfp4-a8": "MXFP4, FP8 activations"}
 
 # The chart has a background of its own, so that one set of colours serves light pages and dark ones.
 PAPER, RULE, INK, FAINT_INK = "#ffffff", "#d0d7de", "#1f2328", "#59636e"
@@ -26,7 +26,6 @@ class Pair(NamedTuple):
     peer_us: float
     limit_us: float
     peer: str
-    separate_run: bool
 
     @property
     def ratio(self) -> float:
@@ -43,8 +42,7 @@ def find_pairs(points: Sequence[report.Point]) -> Pairs:
         is_drawn = point["shape"] in SHAPES and point["tokens"] in TOKENS and point["routing"] == "uniform"
         times = [point.get(name, {}).get("us") for name in ("expertway", peer, "limit")]
         if is_drawn and point["weights"] in PANELS and all(times):
-            pair = Pair(times[0], times[1], times[2], peer, point[peer].get("separate_run", False))
-            pairs[point["weights"], point["shape"], point["tokens"]] = pair
+            pairs[point["weights"], point["shape"], point["tokens"]] = Pair(times[0], times[1], times[2], peer)
     return pairs
 
 
@@ -67,13 +65,12 @@ def draw_pair(x: float, y: float, pair: Pair, peer_width: float) -> Iterator[str
         ratio += f" ({time})"
     yield text(x + width + BAR_INSET, baseline, ratio, 12, colour, bold=True)
     yield box(x, y + BAR_HEIGHT, peer_width, BAR_HEIGHT, PEER)
-    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {report.TITLES[pair.peer]}", 11)
+    yield text(x + BAR_INSET, baseline + BAR_HEIGHT, f"{pair.peer_us:.0f} {report.PEERS[pair.peer][0]}", 11)
     yield box(x + pair.limit_us / pair.peer_us * peer_width - 1, y - 3, 2, BAR_HEIGHT + 3, INK)
 
 
-def draw_heading(gpu: str, pairs: Pairs) -> Iterator[str]:
-    caveat = ", from a separate run" * any(pair.separate_run for pair in pairs.values())
-    yield text(MARGIN, 34, f"Expertway's whole layer against the fastest peer's{caveat}", 18, bold=True)
+def draw_heading(gpu: str) -> Iterator[str]:
+    yield text(MARGIN, 34, "Expertway's whole layer against the fastest peer's", 18, bold=True)
     scope = "The limit is the time of only reading the weights, or of cuBLAS's GEMMs."
     yield text(MARGIN, 55, f"Microseconds, {gpu}; shorter is better. {scope}", 13, FAINT_INK)
     keys = {
@@ -91,7 +88,7 @@ def draw_panels(pairs: Pairs, width: int) -> Iterator[str]:
     lefts = {panel: MARGIN + LABELS_WIDTH + index * PANEL_WIDTH for index, panel in enumerate(PANELS)}
     peer_width = (PANEL_WIDTH - RATIO_WIDTH) / max(1, *(pair.ratio for pair in pairs.values()))
     for panel, x in lefts.items():
-        yield text(x, PANELS_TOP - 8, report.title(panel), 14, bold=True)
+        yield text(x, PANELS_TOP - 8, PANELS[panel], 14, bold=True)
     y = PANELS_TOP
     for shape, model in SHAPES.items():
         yield box(MARGIN, y, width - 2 * MARGIN, 1, RULE)
@@ -115,7 +112,7 @@ def draw(gpu: str, pairs: Pairs) -> str:
         ' font-family="Helvetica, Arial, sans-serif" role="img">',
         "<title>The time of Expertway's layer beside its peers'</title>",
         f'<rect x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="6" fill="{PAPER}" stroke="{RULE}"/>',
-        *draw_heading(gpu, pairs),
+        *draw_heading(gpu),
         *draw_panels(pairs, width),
         "</svg>\n",
     ]

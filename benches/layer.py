@@ -1,18 +1,17 @@
 """Checks, then times, the whole layer on a GPU beside its peers and the limit, which `limit.py` defines.
 
 Each figure is the median of CUDA-graph replays with L2 flushed between them, and the contenders at a point take turns.
-`expertway` and `transformers` run the whole layer from BF16 tokens. `torch` (`torch._grouped_mm`), `deepgemm` and
-`humming` run only the two grouped GEMMs, on rows that are already sorted, and with FP8 weights also cast.
+Every peer runs its whole layer from BF16 tokens, in processes of its own, which first compile side by side.
 """
 
 import argparse
 import itertools
-import json
 import os
+import shutil
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +21,9 @@ import limit
 import report
 import timing
 import workloads
-from peers import PEERS, Peer
-from workloads import SHAPES, Problem, Shape, Weights
+from peers import PEERS, pool
+from peers.entries import Entries
+from workloads import SHAPES, Problem, Weights
 
 MOST_HOST_CALLS, FEWEST_HOST_CALLS, HOST_CALLS_US = 30, 3, 10_000
 
@@ -56,78 +56,47 @@ def ratios(results: Mapping[str, Mapping[str, Any]], limit_us: float) -> dict[st
     if (ours := times.pop("expertway", None)) is None:
         return {}
     found: dict[str, Any] = {"over_limit": ours / limit_us}
-    for kind, whole_layer in (("layer", True), ("gemms", False)):
-        if names := [name for name in times if PEERS[name].whole_layer == whole_layer]:
-            best = min(names, key=times.__getitem__)
-            found |= {f"best_{kind}": best, f"over_best_{kind}": ours / times[best]}
+    if times:
+        best = min(times, key=times.__getitem__)
+        found |= {"best_layer": best, "over_best_layer": ours / times[best]}
     return found
 
 
-def note_failure(name: str, error: Exception) -> dict[str, Any]:
-    result = timing.failure(error)
-    print(f"{name} failed: {result['failed'][:400]}", file=sys.stderr)
-    return result
-
-
-def compare(p: Problem, peers: Mapping[str, Peer], seconds: float) -> dict[str, Any]:
+def compare(p: Problem, entries: Entries, seconds: float) -> dict[str, Any]:
     """A contender that fails, or whose result is wrong, is recorded as such and not timed."""
-    graphs, results = {}, {}
-    contenders = {"expertway": workloads.expertway_layer} | {name: peer.contender for name, peer in peers.items()}
-    for name, contender in contenders.items():
-        try:
-            graphs[name] = timing.checked_graph(contender(p))
-        except Exception as error:
-            results[name] = note_failure(name, error)
+    graphs, ours = {}, {}
+    try:
+        graphs["expertway"] = timing.checked_graph(workloads.expertway_layer(p))
+    except Exception as error:
+        ours = timing.failure(error)
     limits = {name: timing.checked_graph((run, lambda _: None)) for name, run in limit.parts(p).items()}
-    times = timing.time_in_turns(graphs | limits, seconds)
-    limit_us = max(times.pop(name)["us"] for name in limits)
-    for name, figures in times.items():
-        results[name] = figures | (peers[name].notes if name in peers else {})
-    if "us" in (ours := results["expertway"]):
+    torch.cuda.synchronize()
+    turns = {name: timing.turn(graph) for name, graph in (graphs | limits).items()}
+    times = timing.take_turns(turns | entries.turns(), seconds)
+    limit_us = max(statistics.median(times[name]) for name in limits)
+    if graphs:
+        ours = timing.figures(times["expertway"])
         ours |= rates(p, ours["us"]) | eager_costs(p, ours["us"])
-    counts = p.counts()
+    results, counts = {"expertway": ours} | entries.results(times), p.counts()
     facts = {"busiest_over_mean": float(counts.max() / counts.float().mean()), "limit": {"us": limit_us}}
     return facts | results | ratios(results, limit_us)
 
 
-def able(names: list[str], format: str) -> list[str]:
-    return [name for name in names if format in PEERS[name].formats]
-
-
-def measure(
-    shape: Shape, weights: Weights, args: argparse.Namespace, missing: dict[str, str]
-) -> Iterator[report.Point]:
-    """A peer that cannot be imported goes into `missing`, and is not tried again."""
-    peers, refusals = {}, {}
-    for name in able([name for name in args.peers if name not in missing], weights.format):
-        try:
-            peers[name] = PEERS[name](shape, weights)
-        except ImportError as error:
-            missing[name] = str(error)
-        except Exception as error:
-            refusals[name] = note_failure(name, error)
-    for routing, tokens in itertools.product(args.routings, args.tokens):
-        point = {"dims": shape, "weights": weights.format, "tokens": tokens, "routing": routing}
-        yield point | compare(workloads.draw(shape, tokens, routing, weights), peers, args.seconds) | refusals
-
-
-def prepare(args: argparse.Namespace) -> int:
-    failed = False
-    for name, format in itertools.product(args.shapes, args.weights):
-        points = itertools.product(args.tokens, args.routings)
-        routings = [workloads.draw_routing(SHAPES[name], tokens, routing)[0] for tokens, routing in points]
-        for peer in able(args.peers, format):
-            try:
-                PEERS[peer].prepare(SHAPES[name], format, routings)
-                torch.cuda.synchronize()
-            except Exception as error:
-                note_failure(f"{name}, {format}: {peer}", error)
-                failed = True
-    return int(failed)
+def measure(args: argparse.Namespace, workers: Sequence[pool.Worker]) -> Iterator[report.Point]:
+    # These formats go last, since their peers may still be compiling.
+    late = {worker.job.format for worker in workers if PEERS[worker.job.peer].ships_ptx}
+    for format, name in itertools.product(sorted(args.weights, key=late.__contains__), args.shapes):
+        shape = SHAPES[name]
+        weights = Weights(*workloads.draw_weights(shape), format)
+        with pool.loaded(workers, shape, format) as own:
+            for routing, tokens in itertools.product(args.routings, args.tokens):
+                point = {"shape": name, "dims": shape, "weights": format, "tokens": tokens, "routing": routing}
+                entries = Entries(own, tokens, routing)
+                yield point | compare(workloads.draw(shape, tokens, routing, weights), entries, args.seconds)
 
 
 def print_row(label: str, cells: list[str]) -> None:
-    timing.print_row([label, *cells], label_width=30)
+    timing.print_row([label, *(cell[:12] for cell in cells)], label_width=30)
 
 
 def print_point(point: report.Point, peers: list[str]) -> None:
@@ -147,12 +116,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--routings", nargs="+", choices=workloads.ROUTINGS, default=["uniform", "skewed"], help=hot)
     parser.add_argument("--weights", nargs="+", choices=workloads.FORMATS, default=["bf16"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, help="each runs with the weights it takes; by default all")
+    parser.add_argument("--python", default=sys.executable, help="the peers' interpreter, which needs Expertway too")
+    parser.add_argument("--compile-seconds", type=float, default=300, help="how long the peers may compile at first")
+    parser.add_argument("--timeout", type=float, default=120, help="seconds after which a silent peer is given up")
     parser.add_argument("--seconds", type=float, default=0.12, help="time spent on each figure")
-    parser.add_argument("--prepare", action="store_true", help="only compile the peers' kernels, into their caches")
     parser.add_argument("--json", type=Path, default=Path("layer.json"), help="where to write the results")
     args = parser.parse_args()
-    if min(args.tokens) < 1 or not args.seconds > 0:
-        parser.error("--tokens and --seconds must be above 0")
+    if min(args.tokens) < 1 or not all(each > 0 for each in (args.seconds, args.compile_seconds, args.timeout)):
+        parser.error("--tokens, --seconds, --compile-seconds and --timeout must be above 0")
+    if not shutil.which(args.python):
+        parser.error(f"--python is {args.python}, but must be a program")
     useful = [name for name, peer in PEERS.items() if set(peer.formats) & set(args.weights)]
     args.peers = useful if args.peers is None else args.peers
     if not set(args.peers) <= set(useful):
@@ -164,24 +137,18 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> int:
     args = parse_arguments()
-    if args.prepare:
-        return prepare(args)
-    missing: dict[str, str] = {}
     points: list[report.Point] = []
     run = timing.describe_gpu() | {"backend": workloads.backend(), "forced_arch": os.environ.get("EXPERTWAY_ARCH")}
-    print("{gpu}, PyTorch {torch}, {backend} kernels; times in microseconds".format_map(run))
-    print_row("", ["expertway", "limit", *args.peers, "/ limit", "weights GB/s", "TFLOP/s", "scratch MiB"])
-    for name in args.shapes:
-        drawn = workloads.draw_weights(SHAPES[name])
-        for format in args.weights:
-            for point in measure(SHAPES[name], Weights(*drawn, format), args, missing):
-                points.append({"shape": name} | point)
-                print_point(points[-1], args.peers)
-                results = {"missing": missing, "summary": report.summarise(points), "results": points}
-                args.json.write_text(json.dumps(run | results, indent=1))
-    print(report.summary_table(points))
-    for name, reason in missing.items():
-        print(f"{name} is missing: {reason}")
+    print("{gpu}, PyTorch {torch}, {backend} kernels; times in microseconds".format_map(run), flush=True)
+    shapes = list(dict.fromkeys(SHAPES[name] for name in args.shapes))
+    jobs = pool.plan(args.peers, args.weights, shapes, args.tokens, time.time() + args.compile_seconds)
+    with pool.started(jobs, args.python, args.timeout) as workers:
+        print_row("", ["expertway", "limit", *args.peers, "/ limit", "weights GB/s", "TFLOP/s", "scratch MiB"])
+        for point in measure(args, workers):
+            points.append(point)
+            print_point(point, args.peers)
+            report.write(args.json, run, points)
+    print(*filter(None, [report.summary_table(points), report.troubles(points)]), sep="\n\n")
     return int(any("failed" in point["expertway"] for point in points))
 
 

@@ -1,35 +1,48 @@
-"""Prints the JSON of benches/layer.py as Markdown tables."""
+"""Writes and reads the JSON of benches/layer.py, and prints it as Markdown tables."""
 
 import argparse
+import itertools
 import json
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-TITLES = {
-    "expertway": "Expertway",
-    "limit": "Limit",
-    "transformers": "transformers",
-    "torch": "`torch._grouped_mm`",
-    "deepgemm": "DeepGEMM",
-    "humming": "Humming",
-    "flashinfer": "FlashInfer",
-    "vllm": "vLLM",
-    "marlin": "Marlin",
-    "triton_kernels": "triton_kernels",
+# Each peer's name, and the letter that stands for it in a cell.
+PEERS = {
+    "transformers": ("transformers", "X"),
+    "vllm": ("vLLM", "V"),
+    "marlin": ("Marlin", "M"),
+    "humming": ("Humming", "H"),
+    "flashinfer": ("FlashInfer", "F"),
+    "triton_kernels": ("triton_kernels", "T"),
 }
+# In the order of the tables' columns.
 FORMAT_TITLES = {
     "bf16": "BF16",
-    "fp8": "FP8",
-    "int4-symmetric": "int4, symmetric",
-    "fp6": "FP6",
+    "fp8": "Block FP8",
+    "int4-symmetric": "int4",
     "mxfp4": "MXFP4",
-    "mxfp4-a8": "MXFP4, FP8 activations",
+    "fp8-channel": "FP8 by channel",
+    "nvfp4": "NVFP4",
+    "int4-a8": "int4, A8",
+    "mxfp4-a8": "MXFP4, A8",
+    "int4": "int4 with zeros",
+    "fp6": "FP6",
 }
-RATIOS = {"over_best_layer": "the best layer", "over_best_gemms": "the best GEMMs", "over_limit": "the limit"}
+FORMATS_A_TABLE = 4
+RATIOS = {"over_best_layer": "the peer", "over_limit": "the limit"}
+# A larger ratio to the peer is marked as a loss.
+TIE = 1.02
 
 Point = dict[str, Any]
+
+
+def write(path: Path, run: dict[str, Any], points: Sequence[Point]) -> None:
+    """One point to a line, with three decimals."""
+    rounded = json.loads(json.dumps(points), parse_float=lambda text: round(float(text), 3))
+    lines = ",\n".join(map(json.dumps, rounded))
+    path.write_text(f'{json.dumps(run)[:-1]}, "results": [\n{lines}\n]}}\n')
 
 
 def read(paths: Iterable[Path]) -> tuple[str, list[Point]]:
@@ -65,8 +78,8 @@ def label(point: Point) -> str:
     return "{shape} {tokens} {routing}".format_map(point)
 
 
-def by(key: str, points: Iterable[Point]) -> dict[str, list[Point]]:
-    groups: dict[str, list[Point]] = {}
+def by(key: str, points: Iterable[Point]) -> dict[Any, list[Point]]:
+    groups: dict[Any, list[Point]] = {}
     for point in points:
         groups.setdefault(point[key], []).append(point)
     return groups
@@ -93,7 +106,7 @@ def time_cell(point: Point, name: str, digits: int = 0) -> str:
     result = point.get(name, {})
     if "us" not in result:
         return "failed" if result else ""
-    return f"{result['us']:.{digits}f}" + ("†" if "padded_to" in result else "")
+    return f"{result['us']:.{digits}f}"
 
 
 def ratio_cell(point: Point, ratio: str) -> str:
@@ -106,20 +119,42 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: in
     return "\n".join([lines[0], rule, *lines[1:]])
 
 
-def times_table(points: Sequence[Point]) -> str:
-    names = [name for name in TITLES if any(name in point for point in points)]
-    ratios = [ratio for ratio in RATIOS if any(point.get(ratio) for point in points)][:1]
-    header = ["Shape", "Tokens", *(TITLES[name] for name in names), *(f"Over {RATIOS[ratio]}" for ratio in ratios)]
-    rows = [
-        [p["shape"], p["tokens"], *(time_cell(p, name) for name in names), *(ratio_cell(p, ratio) for ratio in ratios)]
-        for p in points
-    ]
-    if not ratios:
-        header.append("Scratch, MiB")
-        for row, point in zip(rows, points, strict=True):
-            row.append(round(point["expertway"]["scratch_bytes"] / 2**20) if "us" in point["expertway"] else "")
-    padded = any("†" in str(cell) for row in rows for cell in row)
-    return table(header, rows, 1) + ("\n\n† With sizes rounded up to the multiples that the peer needs." * padded)
+def point_cell(point: Point) -> str:
+    """Expertway's time, the fastest peer's with its letter, and the limit."""
+    ours, best = time_cell(point, "expertway"), point.get("best_layer")
+    peer = best and f"{time_cell(point, best)} {PEERS[best][1]}"
+    is_loss = point.get("over_best_layer", 0) > TIE
+    return " / ".join(filter(None, [f"**{ours}**" if is_loss else ours, peer, time_cell(point, "limit")]))
+
+
+def mean_cell(points: Sequence[Point], ratio: str) -> str:
+    ratios = [point[ratio] for point in points if point.get(ratio)]
+    return f"{statistics.geometric_mean(ratios):.2f} ({max(ratios):.2f})" if ratios else ""
+
+
+def times_tables(points: Sequence[Point]) -> Iterator[str]:
+    """Of points with one routing: a row for each shape and number of tokens, and a column for each format."""
+    columns = by("weights", points)
+    formats = [name for name in dict.fromkeys([*FORMAT_TITLES, *columns]) if name in columns]
+    cells = {(point["shape"], point["tokens"], point["weights"]): point_cell(point) for point in points}
+    places = [(shape, tokens) for shape, own in by("shape", points).items() for tokens in sorted(by("tokens", own))]
+    for first in range(0, len(formats), FORMATS_A_TABLE):
+        some = formats[first : first + FORMATS_A_TABLE]
+        rows = [[f"{shape} {n}", *(cells.get((shape, n, name), "") for name in some)] for shape, n in places]
+        rows += [[f"Over {over}", *(mean_cell(columns[name], key) for name in some)] for key, over in RATIOS.items()]
+        yield table(["Point", *map(title, some)], [row for row in rows if any(row[1:])], 1)
+
+
+def troubles(points: Sequence[Point]) -> str:
+    """A list of the failures and caveats, since the fastest peer may be among them."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for point, name, key in itertools.product(points, ["expertway", *PEERS], ["failed", "caveat"]):
+        if reason := point.get(name, {}).get(key):
+            places.setdefault((name, reason.splitlines()[0]), []).append(f"{point['weights']} {label(point)}")
+    return "\n".join(
+        f"- {name} at {first}{f' and {len(more)} more' if more else ''}: {reason}"
+        for (name, reason), (first, *more) in places.items()
+    )
 
 
 def summary_table(points: Sequence[Point]) -> str:
@@ -135,9 +170,9 @@ def summary_table(points: Sequence[Point]) -> str:
 def main() -> None:
     _, gpu, points = parse_reports(argparse.ArgumentParser(description=__doc__))
     parts = [f"{gpu}; times in microseconds", summary_table(points)]
-    for weights, own in by("weights", points).items():
-        for routing, group in by("routing", own).items():
-            parts += [f"### {title(weights)}, {routing} routing", times_table(group)]
+    for routing, own in by("routing", points).items():
+        parts += [f"With {routing} routing, as Expertway / peer / limit:", *times_tables(own)]
+    parts.append(troubles(points))
     print(*filter(None, parts), sep="\n\n")
 
 

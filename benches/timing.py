@@ -17,6 +17,8 @@ FEWEST_CALLS_A_TURN = 2
 Run = Callable[[], Any]
 # What to time, and a check of what it returns.
 Contender = tuple[Run, Callable[[Any], None]]
+# Times a run for about that many seconds, and returns each call's microseconds.
+Turn = Callable[[float], list[float]]
 Span = tuple[torch.cuda.Event, torch.cuda.Event]
 
 
@@ -79,18 +81,31 @@ def turns(names: Sequence[str]) -> Iterator[str]:
         yield from reversed(names) if number % 2 else names
 
 
-def time_in_turns(runs: Mapping[str, Run], seconds: float) -> dict[str, dict[str, float]]:
-    """Spends about `seconds` on each run, in turns, so that the power limit treats them alike."""
-    calls = {}
-    for name, run in runs.items():
+def turn(run: Run) -> Turn:
+    @functools.cache
+    def with_flush_us() -> float:
         (_, start), (_, end) = span(run), span(run)
-        (with_flush_us,) = microseconds([(start, end)])
-        calls[name] = max(FEWEST_CALLS_A_TURN, math.ceil(1e6 * seconds / ROUNDS / with_flush_us))
-    spans: dict[str, list[Span]] = {name: [] for name in runs}
-    for name in turns(list(runs)):
+        return microseconds([(start, end)])[0]
+
+    def take(seconds: float) -> list[float]:
+        calls = max(FEWEST_CALLS_A_TURN, math.ceil(1e6 * seconds / with_flush_us()))
         # A turn's first call meets the clock that another run has left, and is not counted.
-        spans[name] += [span(runs[name]) for _ in range(1 + calls[name])][1:]
-    return {name: figures(microseconds(spans[name])) for name in runs}
+        return microseconds([span(run) for _ in range(1 + calls)][1:])
+
+    return take
+
+
+def take_turns(contenders: Mapping[str, Turn], seconds: float) -> dict[str, list[float]]:
+    """Spends about `seconds` on each, in turns, so that the power limit treats them alike."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for name in turns(list(contenders)):
+        times[name] += contenders[name](seconds / ROUNDS)
+    return times
+
+
+def time_in_turns(runs: Mapping[str, Run], seconds: float) -> dict[str, dict[str, float]]:
+    times = take_turns({name: turn(run) for name, run in runs.items()}, seconds)
+    return {name: figures(own) for name, own in times.items()}
 
 
 def measure(contender: Contender, seconds: float) -> dict[str, float]:

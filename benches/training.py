@@ -22,7 +22,7 @@ from torch import Tensor
 import expertway as ew
 import timing
 import workloads
-from peers import transformers_experts
+from peers.transformers import transformers_experts
 from timing import Contender
 from workloads import Problem, Weights, check_gemm, normal, reference, sample
 
@@ -97,7 +97,7 @@ class Step:
 def make_step(name: str, p: Problem, y_grad: Tensor) -> Step:
     x, topk_weights, gate_up, down = (t.detach().requires_grad_() for t in (p.x, p.topk_weights, *p.weights.values))
     if name == "transformers":
-        module = transformers_experts(p.weights, trains=True)
+        module = transformers_experts(p.weights.values, trains=True)
         leaves = x, topk_weights, module.gate_up_proj, module.down_proj
         return Step(lambda: module(x, p.ids, topk_weights), leaves, y_grad)
     recipe = ew.Recipe(name) if name in RECIPES else None

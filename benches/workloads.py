@@ -151,13 +151,11 @@ def backend() -> str:
     return "hopper" if multiplies_fp8(torch.empty(0, device=DEVICE)) else "portable"
 
 
-def check_gemm(got: Tensor, a: Tensor | tuple[Tensor, Tensor], values: Tensor, row_experts: Tensor) -> None:
-    """Checks a grouped GEMM. `row_experts` is sorted but for padding, which is -1. An FP8 `a` has its scales."""
-    rows = (row_experts >= 0).nonzero().flatten()
-    rows = rows[sample(len(rows))]
-    inputs = a[rows].double() if isinstance(a, Tensor) else decode_rows(a[0].view(torch.uint8)[rows], a[1][rows])
+def check_gemm(got: Tensor, a: Tensor, values: Tensor, row_experts: Tensor) -> None:
+    """Checks a grouped GEMM, whose `row_experts` are sorted."""
+    rows = sample(len(a))
     experts, counts = (each.tolist() for each in row_experts[rows].unique_consecutive(return_counts=True))
-    want = [own @ values[e].double().T for e, own in zip(experts, inputs.split(counts), strict=True)]
+    want = [own @ values[e].double().T for e, own in zip(experts, a[rows].double().split(counts), strict=True)]
     reference.assert_matches(got[rows], torch.cat(want))
 
 

@@ -53,21 +53,19 @@ def test_the_chart_shows_wins_losses_and_gaps(tmp_path):
     assert [each.text for each in texts].count("not measured") == 1
 
 
-@pytest.mark.parametrize("separate", [False, True])
-def test_the_chart_says_if_its_peers_are_from_a_separate_run(tmp_path, separate):
-    points = [point("bf16", "A", 1, 0.8) | {"vllm": {"us": 200, "separate_run": separate}}]
-    assert run("chart.py", write(tmp_path / "layer.json", points), "--svg", tmp_path / "layer.svg").returncode == 0
-    assert ("separate run" in (tmp_path / "layer.svg").read_text()) == separate
-
-
-def test_the_tables_join_runs_and_mark_padded_peers(tmp_path):
+def test_the_tables_join_runs_and_mark_losses(tmp_path):
     first = write(tmp_path / "first.json", [point("fp8", "A", 1, 9.0), point("fp8", "A", 16, 0.5)])
-    padded = point("fp8", "A", 1, 2.0) | {"humming": {"us": 300, "padded_to": [[128, 128]]}}
-    lines = run("report.py", first, write(tmp_path / "second.json", [padded])).stdout.splitlines()
-    assert "| FP8 | the best layer | all (2) | 1.00 | 2.00 | A 1 uniform |" in lines
-    assert "| FP8 | the limit | all (2) | 2.00 | 4.00 | A 1 uniform |" in lines
-    assert "| A | 1 | 400 | 100 | 300† | 200 | 2.00 |" in lines
-    assert "| A | 16 | 100 | 100 | | 200 | 0.50 |" in lines
+    second = [point("fp8", "A", 1, 2.0) | {"humming": {"failed": "a reason"}}, point("bf16", "A", 16, 1.01)]
+    lines = run("report.py", first, write(tmp_path / "second.json", second)).stdout.splitlines()
+    assert "| Block FP8 | the peer | all (2) | 1.00 | 2.00 | A 1 uniform |" in lines
+    assert lines[lines.index("| Point | BF16 | Block FP8 |") + 2 :] == [
+        "| A 1 | | **400** / 200 V / 100 |",
+        "| A 16 | 202 / 200 V / 100 | 100 / 200 V / 100 |",
+        "| Over the peer | 1.01 (1.01) | 1.00 (2.00) |",
+        "| Over the limit | 2.02 (2.02) | 2.00 (4.00) |",
+        "",
+        "- humming at fp8 A 1 uniform: a reason",
+    ]
 
 
 @pytest.mark.parametrize(
