@@ -7,7 +7,7 @@ use super::gemms::{Gemms, Input};
 use crate::base::{Matrix, Result, Scratch};
 use crate::gemm::Store;
 use crate::gemm::cuda::{Plan, RowCast, Slots, reserve_table};
-use crate::groups::{ScheduleKernel, from_counts};
+use crate::groups::{ScheduleKernel, UsedRows, from_counts};
 use crate::numeric::DType;
 use crate::permute::cuda::sort::{CountKernel, Sort, SortKernel};
 use crate::permute::cuda::sum;
@@ -45,6 +45,11 @@ impl Launches {
         let gather = Matrix::dense(sort.params.token_of_row as usize, DType::I32, 1, rows);
         let input = Input { x: layer.x, x_scales: layer.x_scales, gather };
         let mut gemms = Gemms::lay_out(&mlp, input, [(plan, table), (down_plan, down_table)], out, scratch);
+        if let Some(cast) = &mut gemms.down.cast {
+            // With an expert map or worst-case sizes, most rows have no slot.
+            sort.params.used_rows = scratch.take(size_of::<u32>());
+            *cast = cast.only(UsedRows { count: sort.params.used_rows, ..UsedRows::default() });
+        }
         gemms.gate_up.overlap(cuda, &mut gemms.down);
         let row_of_slot = Matrix { address: sort.params.row_of_slot as usize, dtype: DType::I32, ..layer.ids };
         let sorts_itself = layer.slots() <= Slots::MOST

@@ -16,6 +16,7 @@ struct EW_REPR_C SortParams {
     u32* token_of_row;
     int* row_of_slot;  // negative for a slot without a row
     u32* counts;       // if wanted, and then the rows that no slot has get the token -1
+    u32* used_rows;    // if wanted, gets the number of rows that have a slot
     u32 rows;          // a slot whose row would lie past these is left unused, but is counted
     u32 slots;
     u32 top_k;
@@ -141,6 +142,7 @@ EW_DEVICE void sort_slots(const SortParams& p) {
         __syncwarp();
     });
     write_tile_table(p.table, first_row, first_tile, p.experts);
+    if (p.used_rows && blockIdx.x == 0 && threadIdx.x == 0) *p.used_rows = min(first_row[p.experts], p.rows);
     if (p.counts) {
         const u32 thread = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
         for (u32 e = thread; e < p.experts; e += threads) p.counts[e] = first_row[e + 1] - first_row[e];
