@@ -64,13 +64,15 @@ EW_DEVICE void increment_if(bool wanted, u32* counter, u32& before) {
                  : "memory");
 }
 
-#if EW_ARCH >= 80
 // As `copy_async`, for 4 bytes, or for a zero unless the word `exists`.
 EW_DEVICE void copy_word_async(u32 target, const void* source, bool exists) {
+#if EW_ARCH >= 80
     asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source), "r"(exists ? 4 : 0)
                  : "memory");
-}
+#else
+    store_shared_word(target, exists ? *static_cast<const u32*>(source) : 0);
 #endif
+}
 
 // Fills 16 bytes of shared memory with the first `bytes` (an even number) at `source`, then zeros. The copy has landed
 // once `wait_for_copies` covers its group.

@@ -1,10 +1,12 @@
-// The warp-wide 16x8x16 MMA, for every GPU from sm_75 on.
+// The warp-wide MMA: 16x8x16 for every GPU from sm_75 on, and 16x8x32 of E4M3 from sm_89 on.
 #pragma once
-#include "ptx/number.cuh"
+#include "ptx/e4m3.cuh"
 
 // How many `mma` steps of a loop are worth unrolling: sm_75 spells a BF16 one out in about 160 instructions.
 template <class T>
 constexpr int kMmaUnroll = EW_ARCH < 80 && T::kIsBF16 ? 1 : 4;
+template <>
+constexpr int kMmaUnroll<E4M3> = 4;
 
 // d += a * b, on the four accumulators at `d`, in the fragment layouts of mma.m16n8k16.
 template <class T>
@@ -45,6 +47,28 @@ EW_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
                 }
             }
         }
+    }
+#endif
+}
+
+// The same for mma.m16n8k32, whose fragments have four inputs wherever those of mma.m16n8k16 have two.
+//
+// NVRTC knows it from 12.4 on, but only sm_89 and sm_120 have it. For other GPUs the compiler spells it out in FP16.
+// For sm_100 that spills registers. For Hopper, which tests sm_89's source, NVRTC 12.4 silently drops the old `d`.
+template <>
+EW_DEVICE void mma<E4M3>(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
+#if (EW_ARCH == 89 || EW_ARCH >= 120) && \
+    100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= (__CUDA_ARCH__ == 890 ? 1204 : 1208)
+    asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+#else
+    // FP16 holds every code exactly, and both operands get the same order.
+#pragma unroll
+    for (u32 shift = 0; shift < 32; shift += 16) {
+        const auto widen = [&](u32 codes) { return widen_e4m3<F16>(codes >> shift); };
+        mma<F16>(d, {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])}, widen(b0), widen(b1));
     }
 #endif
 }
