@@ -13,6 +13,7 @@ from torch import Tensor
 
 import expertway as ew
 from expertway._runtime._tensors import multiplies_fp8
+from expertway.quantization._quantized import casts_rows
 from timing import Contender
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -81,7 +82,7 @@ class Weights:
     @property
     def multiplies_fp8(self) -> bool:
         """Whether a large batch meets them in FP8."""
-        return (self.format in ("fp8", "fp8-channel") or self.input_format is not None) and backend() == "hopper"
+        return casts_rows(self.stored[0], self.input_format)
 
     @functools.cached_property
     def values(self) -> list[Tensor]:
@@ -147,8 +148,8 @@ def expertway_layer(p: Problem) -> Contender:
 
 
 def backend() -> str:
-    """The kernels that Expertway uses on this GPU. Only Hopper's multiply FP8 by FP8."""
-    return "hopper" if multiplies_fp8(torch.empty(0, device=DEVICE)) else "portable"
+    """The kernels that Expertway uses on this GPU. Only Hopper's train in FP8."""
+    return "hopper" if multiplies_fp8(torch.empty(0, device=DEVICE), "training") else "portable"
 
 
 def check_gemm(got: Tensor, a: Tensor, values: Tensor, row_experts: Tensor) -> None:

@@ -48,7 +48,7 @@ def check_bits(rank, format, dtype, top_k):
 
 def formats(rank, format, dtype, top_k):
     layer, *groups = check_bits(rank, format, dtype, top_k)
-    if not multiplies_fp8(layer["x"]):
+    if not multiplies_fp8(layer["x"], "training"):
         return  # only Hopper is direct
     pushing, writing = (peak_bytes(layer, group) for group in groups)
     assert pushing - writing > 0.9 * rank.count * MOST * top_k * H * dtype.itemsize, "the results take no scratch"

@@ -5,6 +5,7 @@ import torch
 
 import expertway as ew
 from support import quantized, reference
+from support.formats import casts_for_4_bit
 from support.low_bit import ACT_ORDER, FP6, INT4, INT8, MXFP4, MXFP8, NVFP4, Kind, random_parts
 from support.problems import BF16, Data, differentiate
 from support.ranks import UNEQUAL, on_ranks
@@ -40,7 +41,8 @@ def check_fp8_inputs(rank, hidden, down_kind):
         held = {name: each.of_experts(list(group.local_experts)).weight(rank.device) for name, each in parts.items()}
         got = ew.experts(**own, **held, input_format="fp8", ep=group)
         group.check()
-    quantized.assert_matches(got, quantized.experts(**own, **values, casts=(True, down_kind == MXFP4)))
+    casts = casts_for_4_bit(rank.device)
+    quantized.assert_matches(got, quantized.experts(**own, **values, casts=(casts, casts and down_kind == MXFP4)))
     alone = ew.experts(**own, **{name: each.weight(rank.device) for name, each in parts.items()}, input_format="fp8")
     assert_matches(got, alone.cpu().double(), slack=1 / 4)
 

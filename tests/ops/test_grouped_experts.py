@@ -85,7 +85,9 @@ def test_fp8_rows_with_scales_in_either_order(device, format, counts, dtype):
     rows = rows * (2 ** data.normal(len(rows), 3, std=0.7)).repeat_interleave(128, 1)[:, : rows.shape[1]]
     codes, scales = to_fp8(rows)
     # A GEMM that casts makes these very codes. Any other gets their values.
-    casts = multiplies_fp8(rows) and format in ("fp8", "channel", "mxfp4-a8")
+    casts = (
+        multiplies_fp8(rows, "4-bit") if format == "mxfp4-a8" else multiplies_fp8(rows) and format in ("fp8", "channel")
+    )
     values = rows if casts else quantized.decode(codes, scales, (1, 128)).float().to(device, dtype)
     call["batch_invariant"], mask = True, used(call["counts"])
     want = ew.grouped_experts(values, **call)

@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import pickle
 
 import pytest
@@ -127,6 +128,36 @@ def test_slices_and_a_float32_result(device, rows):
 @pytest.mark.parametrize("counts", [COUNTS, [9, 0, 11], [2, 0, 5]], ids=["many", "few", "small_m"])
 def test_grouped_linear(device, counts, block_rows):
     check_grouped(Data(device), counts, 272, 144, tail=5, block_rows=block_rows)
+
+
+@pytest.mark.parametrize("rows", [3, 40, 300])
+def test_rows_are_cast_from_sm_89_on(device, rows):
+    """Beside 448, the cast turns 17 into 16. What is expected comes from the GPU, and not from the library."""
+    arch = 0
+    if device == "cuda":
+        own = "sm_{}{}".format(*torch.cuda.get_device_capability())
+        arch = int((os.environ.get("EXPERTWAY_ARCH") or own).removeprefix("sm_").removesuffix("a"))
+    x, value = torch.full((rows, 256), 17.0, dtype=BF16, device=device), 16.0 if arch >= 89 else 17.0
+    x[:, ::128] = 448
+    w = fp8(torch.eye(256).to(E4M3)[None], torch.ones(1, 1, 1)).to(device)
+    want, counts = torch.where(x == 17, value, x), torch.tensor([rows], device=device)
+    assert_same_bits(ew.linear(x, fp8(w.data[0], w.scales[0])), want)
+    assert_same_bits(ew.grouped_linear(x, w, counts), want)
+
+    # SiLU leaves such values as they are, so either GEMM's cast shows alone.
+    plain, ids = torch.eye(256, dtype=BF16, device=device)[None], torch.zeros(rows, 1, dtype=torch.int32, device=device)
+    for weights in ((w, plain), (plain, w), (w, w)):
+        assert_same_bits(ew.experts(x, ids, torch.ones_like(ids, dtype=F32), *weights, activation="silu"), want)
+        assert_same_bits(ew.grouped_experts(x, counts, *weights, activation="silu"), want)
+
+
+@pytest.mark.parametrize("block_rows", [16, 128])
+def test_each_block_of_each_row_has_its_own_scale(device, block_rows):
+    data = Data(device)
+    w, counts = random_weight(data, len(COUNTS), 144, 656, block_rows=block_rows), torch.tensor(COUNTS, device=device)
+    factors = 2 ** data.normal(sum(COUNTS), 6, std=2.0)
+    x = data.normal(sum(COUNTS), 656) * factors.repeat_interleave(128, 1)[:, :656]
+    assert_gemm(ew.grouped_linear(x, w, counts), reference.grouped_linear, x, w, counts)
 
 
 def test_a_scale_is_not_rounded_to_16_bits(device):

@@ -1,5 +1,6 @@
 """`input_format="fp8"` with 4-bit weights, and layers whose two weights differ in format."""
 
+import functools
 import math
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 import expertway as ew
 from support import quantized, reference
-from support.formats import SYMMETRIC, multiplied
+from support.formats import SYMMETRIC, casts_for_4_bit, multiplied
 from support.low_bit import ACT_ORDER, E4M3, FP6, INT4, INT8, MXFP4, NVFP4, Kind, random_parts
 from support.problems import BF16, F16, F32, HALVES, Data, assert_margins_untouched, differentiate, embedded, memcheck
 from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
@@ -17,6 +18,7 @@ DECODERS = [SYMMETRIC, MXFP4, NVFP4]
 KINDS = [*DECODERS, INT4, Kind("int4", 256, "integer", F32), Kind("int4", -1, "integer", F16)]
 # Every width of tile.
 COUNTS = [0, 1, 7, 20, 33, 50, 70, 90, 100, 129, 300]
+assert_gemm = functools.partial(quantized.assert_gemm, use="4-bit")
 
 
 def weight(data, kind, *shape):
@@ -32,7 +34,8 @@ def layer_of(data, kinds, **options):
             layer[name] = ew.quantize(layer[name], "fp8", block="channel" if kind == "channel" else None)
         elif kind != "plain":
             layer[name], values[name] = weight(data, kind, *layer[name].shape)
-    return layer, layer | values | {"casts": [kind in (*KINDS, "fp8", "channel") for kind in kinds]}
+    casts = [kind in ("fp8", "channel") or (kind in KINDS and casts_for_4_bit(data.device)) for kind in kinds]
+    return layer, layer | values | {"casts": casts}
 
 
 def check_layer(layer, decoded, **options):
@@ -49,10 +52,10 @@ def test_linears(device, kind, dtype):
     data = Data(device, dtype)
     for rows, outputs, inputs in [(0, 16, 64), (9, 1, 8), (17, 520, 136), (33, 21, 2880), (400, 264, 328)]:
         x, (w, values), bias = data.normal(rows, inputs), weight(data, kind, outputs, inputs), data.normal(outputs)
-        quantized.assert_gemm(ew.linear(x, w, bias=bias, **FP8), reference.linear, x, values, bias=bias)
+        assert_gemm(ew.linear(x, w, bias=bias, **FP8), reference.linear, x, values, bias=bias)
     x, (w, values) = data.normal(sum(COUNTS) + 5, 1024), weight(data, kind, len(COUNTS), 264, 1024)
     counts = torch.tensor(COUNTS, device=device)
-    quantized.assert_gemm(ew.grouped_linear(x, w, counts, **FP8), reference.grouped_linear, x, values, counts)
+    assert_gemm(ew.grouped_linear(x, w, counts, **FP8), reference.grouped_linear, x, values, counts)
 
 
 @pytest.mark.parametrize("kind", DECODERS, ids=str)
@@ -61,7 +64,7 @@ def test_slices_and_a_float32_result(device, kind):
     x, (w, values) = embedded(data.normal(150, 264)), weight(data, kind, 72, 264)
     for dtype in (BF16, F32):
         out = ew.linear(x, w, out=embedded(torch.empty(150, 72, dtype=dtype, device=device)), **FP8)
-        quantized.assert_gemm(out, reference.linear, x, values)
+        assert_gemm(out, reference.linear, x, values)
         assert_margins_untouched(out)
 
 

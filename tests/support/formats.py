@@ -22,9 +22,14 @@ FORMATS = {
 every_format = pytest.mark.parametrize("format", FORMATS)
 
 
+def casts_for_4_bit(device):
+    """Whether `input_format="fp8"` has any effect there."""
+    return multiplies_fp8(torch.empty(0, device=device), "4-bit")
+
+
 def multiplied(parts, device):
     """FP8 tensor cores take four significant bits of NVFP4, whose global scales are powers of two here."""
-    if parts.kind != NVFP4 or not multiplies_fp8(torch.empty(0, device=device)):
+    if parts.kind != NVFP4 or not casts_for_4_bit(device):
         return parts.values()
     mantissas, exponents = parts.values().frexp()
     return (16 * mantissas).round() / 16 * 2.0 ** exponents.double()
@@ -41,7 +46,8 @@ def layer_in(format, data, **options):
             parts = random_parts(data.generator, kind, *layer[name].shape)
             layer[name] = parts.weight(data.device)
             values[name] = multiplied(parts, data.device) if input_format else parts.values()
-    casts = [kind in ("fp8", "channel") or (input_format is not None and kind in _TAKE_FP8) for kind in kinds]
+    is_asked = input_format is not None and casts_for_4_bit(data.device)
+    casts = [kind in ("fp8", "channel") or (is_asked and kind in _TAKE_FP8) for kind in kinds]
     return layer | {"input_format": input_format}, layer | values | {"casts": casts}
 
 

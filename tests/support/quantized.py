@@ -65,7 +65,7 @@ def experts(
     down_bias=None,
     casts=(True, True),
 ):
-    """`casts` says which of the two GEMMs take FP8 activations on Hopper."""
+    """`casts` says which of the two GEMMs take FP8 activations, on a device that multiplies FP8."""
     rows, gate_up, down = as_multiplied(x, x, casts[0]), decoded(gate_up), decoded(down)
     ids, topk_weights, y = ids.cpu(), topk_weights.detach().cpu().double(), torch.zeros(x.shape, dtype=torch.float64)
     for e in range(len(down)):
@@ -83,10 +83,10 @@ def assert_matches(got, want):
     reference.assert_matches(got, want, slack)
 
 
-def assert_gemm(got, gemm, x, w, *counts, bias=None):
-    """Hopper's FP8 tensor cores keep only about 14 bits of their sums within a block."""
-    rows, w = as_multiplied(x, x), decoded(w)
+def assert_gemm(got, gemm, x, w, *counts, bias=None, use="fp8"):
+    """FP8 tensor cores keep only about 14 bits of their sums within a block. `use` is as for `multiplies_fp8`."""
+    rows, w = as_multiplied(x, x, multiplies_fp8(x, use)), decoded(w)
     want = gemm(rows, w, *counts, bias)
     magnitude = gemm(rows.abs(), w.abs(), *counts, None if bias is None else bias.abs())
-    share = 2**-11 if multiplies_fp8(x) else 2**-18
+    share = 2**-11 if multiplies_fp8(x, use) else 2**-18
     reference.assert_within(got, want, torch.finfo(got.dtype).eps * want.abs() + share * magnitude)

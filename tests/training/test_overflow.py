@@ -130,7 +130,7 @@ def test_ew_cast_still_saturates(device):
 @pytest.mark.parametrize("tokens", [3, 200])
 @pytest.mark.parametrize("dtype", HALVES)
 def test_inference_with_fp8_weights_keeps_an_infinity(device, dtype, tokens):
-    """On Hopper, DeepEP's formula casts the tokens, and the activations in the first GEMM's epilogue."""
+    """From sm_89 on, DeepEP's formula casts the tokens and the activations."""
     layer = Data(device, dtype).layer(tokens, 144, 48, 2, biases=True)
     layer |= {name: ew.quantize(layer[name], "fp8") for name in ("gate_up", "down")}
     x, clean = with_infinity(layer["x"]), ew.experts(**layer)

@@ -38,7 +38,7 @@ def device(casting_device):
 
 def check_step(operation, arguments, grad, recipe, meaning):
     """One step, held to the reference that casts as the back end does. Returns the gradients."""
-    casts = recipe_reference.Casts(grad.dtype, _recipe.emulates_hopper or multiplies_fp8(grad), *meaning)
+    casts = recipe_reference.Casts(grad.dtype, _recipe.emulates_hopper or multiplies_fp8(grad, "training"), *meaning)
     with torch.no_grad():
         inferred = getattr(ew, operation)(**arguments, recipe=recipe)
     with allocations() as made:
@@ -82,6 +82,15 @@ def test_grouped_linear(device, options, meaning, dtype):
         arguments = {"x": data.normal(sum(COUNTS), 272), "w": data.weights(4, 144, 272, transposed=transposed)}
         arguments["counts"] = torch.tensor(COUNTS, device=device)
         check_step("grouped_linear", arguments, data.normal(sum(COUNTS), 144), recipe, meaning)
+
+
+def test_small_gradients_are_not_flushed(device):
+    """The cast that inference makes for FP8 weights would turn them into zeros."""
+    data = Data(device)
+    arguments, grad = {"x": data.normal(150, 144), "w": data.weights(48, 144)}, data.normal(150, 48)
+    for own in ({"recipe": ew.Recipe()}, {"w": ew.quantize(arguments["w"], "fp8")}):
+        large, small = (differentiate(ew.linear, arguments | own, each)[1]["x"] for each in (grad, 2**-40 * grad))
+        assert_same_bits(small, 2**-40 * large)
 
 
 @pytest.mark.parametrize("scaling", SCALINGS)

@@ -35,8 +35,8 @@ def hopper(device):
 
 
 def skip_unless_hopper(device):
-    if not multiplies_fp8(torch.empty(0, device=device)):
-        pytest.skip("needs FP8 tensor cores")
+    if not multiplies_fp8(torch.empty(0, device=device), "training"):
+        pytest.skip("needs Hopper")
 
 
 class Groups:

@@ -10,8 +10,9 @@ use crate::error::exception;
 use crate::view::{Context, Input, Output};
 
 #[pyfunction]
-pub fn multiplies_fp8(context: Context) -> PyResult<bool> {
-    Ok(context.device()?.multiplies_fp8())
+pub fn multiplies_fp8(context: Context) -> PyResult<(bool, bool, bool)> {
+    let device = context.device()?;
+    Ok((device.multiplies_fp8(), device.multiplies_4_bit_in_fp8(), device.trains_in_fp8()))
 }
 
 /// The front's record of a recipe, which is read by its fields' names.

@@ -77,7 +77,7 @@ mod tests {
 
     #[test]
     fn names_are_distinct() {
-        for arch in [75, 80, 86, 90, 100, 120] {
+        for arch in [75, 80, 86, 89, 90, 100, 120] {
             let sources = sources(arch);
             let names: HashSet<&str> = sources.iter().map(|source| source.name.as_str()).collect();
             assert_eq!(names.len(), sources.len(), "sm_{arch}");

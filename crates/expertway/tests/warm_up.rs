@@ -88,6 +88,7 @@ fn no_token_count_loads_another_kernel() -> Result<()> {
         ("few experts", "sm_90"),
         ("many experts", "sm_80"),
         ("fp8", "sm_90"),
+        ("fp8", "sm_89"),
         ("fp8", "sm_80"),
         ("one fp8 expert", "sm_90"),
         ("nvfp4 with fp8 inputs", "sm_90"),

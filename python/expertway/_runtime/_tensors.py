@@ -95,9 +95,9 @@ def optional_view(name: str, tensor: Tensor | None, index: int) -> _native.View 
     return None if tensor is None else view_of(name, tensor, index)
 
 
-def multiplies_fp8(like: Tensor) -> bool:
-    """Whether `like`'s device multiplies FP8 by FP8."""
-    return _native.multiplies_fp8(execution_context(like.get_device()))
+def multiplies_fp8(like: Tensor, use: str = "fp8") -> bool:
+    """Whether `like`'s device multiplies in FP8: with `"fp8"` weights, with `"4-bit"` ones, or in `"training"`."""
+    return _native.multiplies_fp8(execution_context(like.get_device()))[("fp8", "4-bit", "training").index(use)]
 
 
 def run(call: _native.Call, out: _native.View, like: Tensor) -> None:

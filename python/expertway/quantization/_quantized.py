@@ -322,7 +322,7 @@ def as_triple(w: Tensor | QuantizedWeight) -> tuple[Tensor, Tensor | None, str]:
 
 def casts_rows(w: Tensor | QuantizedWeight, input_format: str | None) -> bool:
     """Whether the rows that meet `w` are cast to FP8 on its device, so that a dispatch may as well cast them."""
-    if not isinstance(w, QuantizedWeight) or not multiplies_fp8(w.data):
+    if not isinstance(w, QuantizedWeight) or not multiplies_fp8(w.data, "4-bit" if w._is_packed else "fp8"):
         return False
     return (input_format == "fp8" and fact(w._format, "takes_fp8_inputs")) if w._is_packed else True
 

@@ -45,8 +45,8 @@ impl Operand<'_> {
         let gather = Argument::optional("gather", &self.gather, device, &[DType::I32])?;
         let backend = device.backend();
         require!(
-            scales.is_none() || device.capabilities().multiplies_fp8,
-            "`{name}` is FP8, which {backend} cannot multiply"
+            scales.is_none() || device.trains_in_fp8(),
+            "`{name}` is FP8, which {backend} cannot multiply in training"
         );
         let data =
             Argument::new(name, &self.data, device, if scales.is_some() { fp8 } else { compute_dtypes(device) })?;
@@ -173,7 +173,7 @@ impl<'a> GemmCall<'a> {
             .transpose()?;
         let Some((scales, power_of_two)) = &self.cast else { return Ok((desc, [pre_activation, None])) };
         require!(
-            device.capabilities().multiplies_fp8 && weights.scales().is_some(),
+            device.trains_in_fp8() && weights.scales().is_some(),
             "`cast` is given, but needs FP8 weights on Hopper"
         );
         let scales = Argument::new("cast", scales, device, &[DType::F32])?;

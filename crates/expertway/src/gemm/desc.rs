@@ -15,7 +15,7 @@ pub(crate) struct Epilogue {
     pub activation: Option<Activation>,
     /// For a gated activation: whether gate and up outputs alternate, or all the gates come first.
     pub interleaved: bool,
-    /// Casts the activation to E4M3, and writes its scales here. The device must multiply FP8.
+    /// Casts the activation to E4M3, and writes its scales here. The plan must have such an epilogue.
     pub cast: Option<(Scales, ScaleRule)>,
     pub store: Store,
 }

@@ -62,7 +62,7 @@ impl Gemms {
     ) -> Self {
         let (dtype, rows, width) = (mlp.dtype, gather.cols, mlp.gate_up.width());
         // An epilogue casts only to the order that its own GEMM reads.
-        let fused = plan.row_order().filter(|&order| down_plan.row_order() == Some(order));
+        let fused = plan.cast_order().filter(|&order| down_plan.row_order() == Some(order));
         let fp8 = fused.map(|order| fp8_rows(scratch, order, rows, width, false));
         let (activated, scales) =
             fp8.map_or_else(|| (scratch.matrix(dtype, rows, width), None), |(data, scales)| (data, Some(scales)));

@@ -62,7 +62,7 @@ impl<'a> Training<'a> {
         let device = self.pass.device;
         self.recipe
             .as_ref()
-            .filter(|recipe| device.multiplies_fp8() || recipe.emulates && device.memory() == Memory::Host)
+            .filter(|recipe| device.trains_in_fp8() || recipe.emulates && device.memory() == Memory::Host)
     }
 
     /// Checks that the recipe, if there is one, can cast `w`.
@@ -91,7 +91,10 @@ impl<'a> Training<'a> {
     ) -> Result<T> {
         let Some((recipe, plain)) = self.recipe.as_ref().zip(w.plain()) else { return multiply(w) };
         let Coded { data, scales, .. } = self.pass.cast_rows(recipe.cast(role, plain))?;
-        multiply(Weight::fp8(data.tensor(), scales.tensor()))
+        let mut w = Weight::fp8(data.tensor(), scales.tensor());
+        // Only the recipe may cast the rows. The cast of inference would flush small gradients to zero.
+        w.keeps_rows = !self.pass.device.trains_in_fp8();
+        multiply(w)
     }
 
     /// `x` as the rows of a GEMM, of which `counts` says how many are used.

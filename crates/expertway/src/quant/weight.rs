@@ -17,11 +17,13 @@ pub struct Weight<'a> {
     packed: Option<Tensor<'a>>,
     format: WeightFormat,
     pub(crate) input_format: Option<InputFormat>,
+    /// As in [`Weights`].
+    pub(crate) keeps_rows: bool,
 }
 
 impl<'a> From<Tensor<'a>> for Weight<'a> {
     fn from(data: Tensor<'a>) -> Self {
-        Self { data, scales: None, packed: None, format: WeightFormat::Plain, input_format: None }
+        Self { data, scales: None, packed: None, format: WeightFormat::Plain, input_format: None, keeps_rows: false }
     }
 }
 
@@ -93,7 +95,8 @@ impl<'a> Weight<'a> {
         let dtype = if scales.is_some() { DType::F8E4M3 } else { self.packed.map_or(dtype, |_| DType::U8) };
         let data = Argument::new(name, &self.data, device, &[dtype])?;
         let packed = Argument::optional(name, &self.packed, device, &[dtype])?;
-        Ok(WeightArgument { data, scales, packed, format: self.format, input_format: self.input_format })
+        let Self { format, input_format, keeps_rows, .. } = *self;
+        Ok(WeightArgument { data, scales, packed, format, input_format, keeps_rows })
     }
 }
 
@@ -105,6 +108,7 @@ pub(crate) struct WeightArgument<'t> {
     pub packed: Option<Argument<'t>>,
     format: WeightFormat,
     input_format: Option<InputFormat>,
+    keeps_rows: bool,
 }
 
 impl WeightArgument<'_> {
@@ -133,6 +137,6 @@ impl WeightArgument<'_> {
             "`{name}` has strides {:?}, but the rows of FP8 weights must be contiguous",
             tensor.strides()
         );
-        Ok(weights.with_scales(self.fp8_scales()?))
+        Ok(Weights { keeps_rows: self.keeps_rows, ..weights.with_scales(self.fp8_scales()?) })
     }
 }

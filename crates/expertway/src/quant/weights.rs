@@ -29,6 +29,8 @@ pub(crate) struct Weights {
     pub scales_view: (usize, [usize; 3]),
     /// What the caller asks of the activations that meet packed weights.
     pub input_format: Option<InputFormat>,
+    /// Whether 16-bit rows meet FP8 weights uncast, even on a device that multiplies FP8. It must not train in FP8.
+    pub keeps_rows: bool,
 }
 
 impl Weights {
@@ -48,6 +50,7 @@ impl Weights {
             format,
             scales_view,
             input_format: None,
+            keeps_rows: false,
         }
     }
 

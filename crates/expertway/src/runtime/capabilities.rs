@@ -11,8 +11,12 @@ pub(crate) struct Capabilities {
     pub has_wgmma: bool,
     /// Whether copies can go through TMA.
     pub has_tma: bool,
-    /// Whether its GEMM multiplies FP8 by FP8, and can cast its result to FP8.
+    /// Whether its GEMM multiplies FP8 weights by E4M3 rows.
     pub multiplies_fp8: bool,
+    /// Whether it also multiplies 4-bit weights by them.
+    pub multiplies_4_bit_in_fp8: bool,
+    /// Whether it has the rest of what a recipe needs: E5M2 rows, a wgrad in FP8, and an epilogue that casts.
+    pub trains_in_fp8: bool,
     /// Whether its GEMM can store each row at an address of its own.
     pub scatters: bool,
 }
@@ -21,7 +25,14 @@ impl Capabilities {
     /// Later GPUs run the sm80 kernels, so they get only what those use.
     pub fn of(gpu: &GpuInfo) -> Self {
         let sm90 = gpu.source_arch == Arch::HOPPER;
-        let has_mma_k16 = gpu.source_arch >= Arch(80);
-        Self { has_mma_k16, has_wgmma: sm90, has_tma: sm90, multiplies_fp8: sm90, scatters: sm90 }
+        Self {
+            has_mma_k16: gpu.source_arch >= Arch(80),
+            has_wgmma: sm90,
+            has_tma: sm90,
+            multiplies_fp8: gpu.source_arch >= Arch(89),
+            multiplies_4_bit_in_fp8: sm90,
+            trains_in_fp8: sm90,
+            scatters: sm90,
+        }
     }
 }

@@ -116,9 +116,19 @@ impl Device {
         }
     }
 
-    /// Whether its GEMMs multiply FP8 by FP8. Then rows that meet FP8 weights are cast too.
+    /// Whether it multiplies FP8 weights in FP8. Then the rows that meet them are cast too.
     pub fn multiplies_fp8(&self) -> bool {
         self.capabilities().multiplies_fp8
+    }
+
+    /// Whether it does so with 4-bit weights, if their `input_format` asks for that.
+    pub fn multiplies_4_bit_in_fp8(&self) -> bool {
+        self.capabilities().multiplies_4_bit_in_fp8
+    }
+
+    /// Whether a recipe casts activations and gradients on it, and not only weights.
+    pub fn trains_in_fp8(&self) -> bool {
+        self.capabilities().trains_in_fp8
     }
 
     /// `None` for the CPU.

@@ -69,6 +69,10 @@ impl GemmKernel {
         Self { transposed, output: Output::Wgrad, ..Self::plain(plan, dtype) }
     }
 
+    fn is_for_fp8_training(&self) -> bool {
+        self.element == DType::F8E5M2 || self.element == DType::F8E4M3 && self.output == Output::Wgrad
+    }
+
     /// Every kernel that a call can choose with this plan and rows of `dtype`.
     fn variants(plan: Plan, dtype: DType) -> Vec<Self> {
         let (plain, wgrad) = (Self::plain(plan, dtype), Self::wgrad(plan, dtype));
@@ -107,7 +111,8 @@ impl Kernel for GemmKernel {
 
     fn all(gpu: &GpuInfo) -> Vec<Self> {
         let mut plans = Vec::new();
-        for operands in Operands::all(Capabilities::of(gpu)) {
+        let capabilities = Capabilities::of(gpu);
+        for operands in Operands::all(capabilities) {
             plans.extend(Plan::candidates(gpu, operands));
             let small_m = [false, true].map(|in_order| small_m::Plan { operands, in_order });
             plans.extend(small_m.into_iter().filter(|plan| plan.exists(gpu)).map(Plan::SmallM));
@@ -120,7 +125,8 @@ impl Kernel for GemmKernel {
             };
             dtypes.iter().flat_map(move |&dtype| Self::variants(plan, dtype))
         };
-        plans.into_iter().flat_map(variants).collect()
+        let can_run = |kernel: &Self| capabilities.trains_in_fp8 || !kernel.is_for_fp8_training();
+        plans.into_iter().flat_map(variants).filter(can_run).collect()
     }
 
     fn threads(&self) -> u32 {
@@ -152,7 +158,8 @@ impl Kernel for GemmKernel {
         };
         let (main_loop, decoder, weights) = match main_loop {
             MainLoop::Packed(decoder) => ("Packed".into(), Some(decoder), format!("_{}", decoder.name)),
-            MainLoop::Fp8 if plan.row_order().is_none() => ("Fp8".into(), None, "_fp8".into()),
+            MainLoop::Fp8 if quant == ActivationQuant::None => ("Fp8".into(), None, "_fp8_a16".into()),
+            MainLoop::Fp8 if plan.is_small_m() => ("Fp8".into(), None, "_fp8".into()),
             other => (format!("{other:?}"), None, String::new()),
         };
         let reader = if let Plan::SmallM(plan) = plan { Some(plan.header()) } else { None };

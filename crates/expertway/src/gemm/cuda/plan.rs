@@ -90,6 +90,11 @@ impl Plan {
         self.operands().row_order().filter(|_| !self.is_small_m())
     }
 
+    /// The order in which its epilogue can cast activations to FP8. A gated sm80 tile has only half a block of scales.
+    pub fn cast_order(&self) -> Option<RowOrder> {
+        self.row_order().filter(|_| !matches!(self, Self::Sm80(_)))
+    }
+
     pub fn shape(&self) -> Shape {
         match self {
             Self::SmallM(_) => small_m::SHAPE,
@@ -187,6 +192,24 @@ mod tests {
             }
             let texts = |gpu| Vec::from_iter(kernel_sources(gpu).into_iter().map(|source| source.text));
             assert!(texts(&forced) == texts(&real), "{arch}");
+        }
+    }
+
+    #[test]
+    fn fp8_weights_meet_fp8_rows_from_sm_89_on() {
+        for arch in [75, 80, 86, 87, 89, 100, 120].map(Arch) {
+            let gpu = GpuInfo::typical(arch).unwrap();
+            let operands = Operands::new(MainLoop::Fp8, Capabilities::of(&gpu));
+            let [few, many] = [1, 100_000].map(|m| {
+                let problem = problem(operands, (m, 8), [1024; 2]);
+                Plan::choose(&gpu, gpu.sms, &Problem { allows_small_m: true, batch_invariant: true, ..problem })
+            });
+            assert_eq!(many.row_order(), (arch >= Arch(89)).then_some(RowOrder::Natural), "{arch}");
+            assert_eq!(many.cast_order(), None, "{arch}");
+            if arch >= Arch(89) {
+                assert_eq!(few, many, "{arch}");
+                assert_eq!(many.resident_blocks(&gpu, gpu.sms), 2 * gpu.sms, "{arch}");
+            }
         }
     }
 

@@ -2,8 +2,8 @@
 //
 // They compute `out[M, N] = x[M, K] * weights[N, K]^T`. An index along M is a row, along N an output, and along K an
 // input. Most kernels have `swap_ab`: weights are the MMA's A operand, in two slices of 64 outputs for each warpgroup,
-// and rows are its B operand, whose width each tile chooses. FP8 weights are not swapped, since a scale for each column
-// of B would make them a seventh slower.
+// and rows are its B operand, whose width each tile chooses. On Hopper, FP8 weights are not swapped, since a scale for
+// each column of B would make them a seventh slower.
 //
 // `kernel.rs` writes the struct `Config`, which templates call `Cfg`:
 // - The plan: `kTileM`, `kTileN`, `kThreads`, `kSmemBytes`, and what its architecture's planner adds.

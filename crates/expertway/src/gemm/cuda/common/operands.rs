@@ -39,11 +39,17 @@ impl RowOrder {
 }
 
 impl Operands {
-    /// For rows of `dtype`. This and [`new`](Self::new) alone decide which weights meet quantised activations.
+    /// For rows of `dtype`. These constructors alone decide which weights meet quantised activations.
     pub fn of(weights: &Weights, dtype: DType, capabilities: Capabilities) -> Self {
-        let is_asked = weights.input_format == Some(InputFormat::Fp8) && capabilities.multiplies_fp8;
+        let is_asked = weights.input_format == Some(InputFormat::Fp8) && capabilities.multiplies_4_bit_in_fp8;
         let decoder = weights.packing().filter(|_| is_asked).and_then(|packing| packing.fp8_decoder());
-        decoder.map_or_else(|| Self::new(MainLoop::of(weights, dtype), capabilities), Self::packed_fp8)
+        decoder.map_or_else(|| Self::unasked(weights, dtype, capabilities), Self::packed_fp8)
+    }
+
+    /// The same, were there no `input_format`.
+    pub fn unasked(weights: &Weights, dtype: DType, capabilities: Capabilities) -> Self {
+        let main_loop = MainLoop::of(weights, dtype);
+        if weights.keeps_rows { Self::uncast(main_loop) } else { Self::new(main_loop, capabilities) }
     }
 
     /// Those that a main loop has unless the caller asks for others.
@@ -53,8 +59,13 @@ impl Operands {
     }
 
     pub fn all(capabilities: Capabilities) -> impl Iterator<Item = Self> {
-        let asked = LowBit::fp8_decoders().filter(move |_| capabilities.multiplies_fp8).map(Self::packed_fp8);
-        MainLoop::all().map(move |main_loop| Self::new(main_loop, capabilities)).chain(asked)
+        let asked = LowBit::fp8_decoders().filter(move |_| capabilities.multiplies_4_bit_in_fp8).map(Self::packed_fp8);
+        let kept = (capabilities.multiplies_fp8 && !capabilities.trains_in_fp8).then(|| Self::uncast(MainLoop::Fp8));
+        MainLoop::all().map(move |main_loop| Self::new(main_loop, capabilities)).chain(asked).chain(kept)
+    }
+
+    fn uncast(main_loop: MainLoop) -> Self {
+        Self { main_loop, quant: ActivationQuant::None }
     }
 
     fn packed_fp8(decoder: &'static Decoder) -> Self {

@@ -1,6 +1,6 @@
 //! All that a plan depends on, apart from the GPU.
 
-use super::operands::{MainLoop, Operands};
+use super::operands::Operands;
 use crate::gemm::desc::Projection;
 use crate::numeric::DType;
 use crate::quant::packed::layout::MIN_GROUP_SIZE;
@@ -36,7 +36,7 @@ impl Problem {
         let (weights, width) = (&projection.weights, projection.width());
         let (n, k, groups, transposed) = (weights.outputs, weights.inputs, weights.groups, weights.transposed);
         let operands = Operands::of(weights, dtype, capabilities);
-        let small_m_operands = Operands::new(MainLoop::of(weights, dtype), capabilities);
+        let small_m_operands = Operands::unasked(weights, dtype, capabilities);
         let finds_groups = weights.packing().is_none_or(|packing| k * packing.group_size <= RECIPROCAL_RANGE);
         Self {
             operands,

@@ -2,15 +2,19 @@
 #pragma once
 #include "gemm/cuda/common/gemm.cuh"
 
-// FP8 weights fill the first half of each line, and are decoded on their way to the registers.
 template <class Cfg>
-constexpr bool kDecodes = Cfg::kMainLoop == MainLoop::kFp8;
+constexpr bool kHasFp8Weights = Cfg::kMainLoop == MainLoop::kFp8;
+
+// FP8 weights that meet 16-bit rows fill the first half of each line, and are decoded on their way to the registers.
+template <class Cfg>
+constexpr bool kDecodes = kHasFp8Weights<Cfg> && !kIsFp8<Cfg>;
 
 // Copies one `block` of a k-block. What lies outside the weights is not read, and arrives as zeros.
 template <class Cfg>
 EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<Cfg>& extent, u32 stage, u32 k_block,
                             u32 block) {
-    constexpr u32 kBytes = kDecodes<Cfg> ? 1 : 2, kPieces = 4 * kBytes, kPieceWeights = 16 / kBytes;
+    constexpr u32 kBytes = kHasFp8Weights<Cfg> ? 1 : 2, kPieceWeights = 16 / kBytes,
+                  kPieces = kBlockK<Cfg> / kPieceWeights;
     const u32 piece = threadIdx.x % kPieces, first_line = threadIdx.x % kWarpgroupThreads / kPieces;
     const u32 end = extent.first + extent.count, missing = kIsWgrad16<Cfg> ? extent.missing(k_block) : 0;
     const u32 lines = Cfg::kTransposed ? end : p.n, line_length = Cfg::kTransposed ? p.n : end;
@@ -31,7 +35,7 @@ EW_DEVICE void copy_weights(const GemmParams& p, const Tile& tile, const Extent<
     }
 }
 
-// This warp's sixteen outputs of a block, for the inputs from `16 * k` on.
+// This warp's sixteen outputs of a block, for the inputs of a k-block's MMA `k`: 16 of them, or 32 with FP8 rows.
 template <class Cfg>
 EW_DEVICE void load_weights(u32 (&weights)[4], u32 block, u32 k) {
     const u32 warp = threadIdx.x / kWarpLanes % 4, lane = lane_index();

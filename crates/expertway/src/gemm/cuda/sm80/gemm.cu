@@ -20,7 +20,39 @@ EW_DEVICE void copy_codes(const GemmParams& p, const Tile& tile, u32 stage, u32 
     }
 }
 
-// Multiplies the sixteen inputs from `16 * k` on.
+// The scales of FP8 rows. Each stage has one for each row, and they lie after all the stages.
+template <class Cfg>
+struct RowScales {
+    static constexpr u32 kBytes = kIsFp8<Cfg> ? Cfg::kTileM * sizeof(float) : 0;
+    const float* source;  // of the row that has this thread's number
+    u32 first;
+
+    EW_DEVICE RowScales(const GemmParams& p, const Tile& tile, u32 base)
+        : first(base + Cfg::kStages * kStageBytes<Cfg>) {
+        if constexpr (kIsFp8<Cfg>) {
+            const u32 row = tile.first_row + min(threadIdx.x, tile.rows - 1);
+            source = Cfg::kGathers ? p.x.scales.of_row(tile.group, p.x.gather[row]) : p.x.scales.of_row(row);
+        }
+    }
+
+    EW_DEVICE u32 address(u32 k_block, u32 row) const { return first + k_block % Cfg::kStages * kBytes + row * 4; }
+
+    EW_DEVICE void copy(const GemmParams& p, u32 k_block) const {
+        if constexpr (kIsFp8<Cfg>) {
+            if (threadIdx.x < Cfg::kTileM)
+                copy_word_async(address(k_block, threadIdx.x), source + k_block * p.x.scales.k_block_stride, true);
+        }
+    }
+
+    // Those of this thread's two rows among the eight from `row` on.
+    EW_DEVICE float2 load(u32 k_block, u32 row) const {
+        if (!kIsFp8<Cfg>) return {1.0f, 1.0f};
+        const uint2 bits = load_shared_pair(address(k_block, row + lane_index() % 4 * 2));
+        return {__uint_as_float(bits.x), __uint_as_float(bits.y)};
+    }
+};
+
+// Multiplies the inputs of a k-block's MMA `k`.
 template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_slice(Accumulators<Cfg>& acc, const u32 (&weights)[2][4], u32 stage, u32 k) {
     using T = typename Cfg::Element;
@@ -40,7 +72,7 @@ template <class Cfg, u32 kWidth>
 EW_DEVICE void multiply_stage(Accumulators<Cfg>& acc, u32 stage) {
     constexpr int kUnroll = kMmaUnroll<typename Cfg::Element>;
 #pragma unroll kUnroll
-    for (u32 k = 0; k < kBlockK<Cfg> / 16; ++k) {
+    for (u32 k = 0; k < 4; ++k) {
         u32 weights[2][4];
         load_weights<Cfg>(weights[0], stage, k);
         load_weights<Cfg>(weights[1], stage + kSliceBytes, k);
@@ -66,15 +98,21 @@ EW_DEVICE void multiply_codes(const GemmParams& p, const Tile& tile, Accumulator
 // The same for FP8 weights, whose products are scaled before they are added. `sources` are the scales of this thread's
 // two outputs in each block.
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply_scaled(const GemmParams& p, const float* const (&sources)[4], Accumulators<Cfg>& acc, u32 stage,
-                               u32 k_block) {
+EW_DEVICE void multiply_scaled(const GemmParams& p, const float* const (&sources)[4], const RowScales<Cfg>& row_scales,
+                               Accumulators<Cfg>& acc, u32 stage, u32 k_block) {
     const u64 offset = k_block * kBlockK<Cfg> / kScaleK * p.weights.scales.k_block_stride;
     const float scales[4] = {sources[0][offset], sources[1][offset], sources[2][offset], sources[3][offset]};
     Accumulators<Cfg> sums = {};
     multiply_stage<Cfg, kWidth>(sums, stage);
 #pragma unroll
-    for (u32 i = 0; i < kWidth; ++i)
-        acc[i % 2][i / 2] = fmaf(scales[i % 2 * 2 + i / 4 % 2], sums[i % 2][i / 2], acc[i % 2][i / 2]);
+    for (u32 row = 0; row < kWidth; row += 8) {
+        const float2 pair = row_scales.load(k_block, row);
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+            const u32 block = i / 4, index = row / 2 + i % 4;
+            acc[block][index] = fmaf((i % 2 ? pair.y : pair.x) * scales[i / 2], sums[block][index], acc[block][index]);
+        }
+    }
 }
 
 template <class Cfg>
@@ -84,9 +122,10 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
     const u32 k_blocks = extent.k_blocks();
     GroupCopier<Cfg> groups(p, tile);
     RowCopier<Cfg> rows(p, tile);
+    const RowScales<Cfg> row_scales(p, tile, base);
     const float* scales[4];
 #pragma unroll
-    for (u32 i = 0; i < 4 && kDecodes<Cfg>; ++i) {
+    for (u32 i = 0; i < 4 && kHasFp8Weights<Cfg>; ++i) {
         scales[i] = p.weights.scales.of_output(tile.group, min(output_of<Cfg>(p, tile, i / 2, i % 2 * 2), p.n - 1));
     }
     const auto stage = [&](u32 k_block) { return base + k_block % Cfg::kStages * kStageBytes<Cfg>; };
@@ -106,6 +145,7 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
             }
             if constexpr (kGroupBytes<Cfg> > 0) groups.copy(p, stage(loading), loading);
             rows.copy(stage(loading));
+            row_scales.copy(p, loading);
         }
         close_copy_group();
         if (loading < kAhead) continue;
@@ -114,8 +154,8 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
             multiply_codes<Cfg>(p, tile, acc, stage(k_block));
         } else {
             with_width<Cfg::kTileM, kWidthStep>(tile.rows, [&](auto width) {
-                if constexpr (kDecodes<Cfg>) {
-                    multiply_scaled<Cfg, decltype(width)::value>(p, scales, acc, stage(k_block), k_block);
+                if constexpr (kHasFp8Weights<Cfg>) {
+                    multiply_scaled<Cfg, decltype(width)::value>(p, scales, row_scales, acc, stage(k_block), k_block);
                 } else {
                     multiply_stage<Cfg, decltype(width)::value>(acc, stage(k_block));
                 }
@@ -126,7 +166,8 @@ EW_DEVICE void multiply(const GemmParams& p, const Tile& tile, Accumulators<Cfg>
 
 template <class Cfg>
 EW_DEVICE void sm80_gemm(const GemmParams& p) {
-    static_assert(Cfg::kStages * kStageBytes<Cfg> == Cfg::kSmemBytes, "plan and kernel disagree on shared memory");
+    static_assert(Cfg::kStages * (kStageBytes<Cfg> + RowScales<Cfg>::kBytes) == Cfg::kSmemBytes,
+                  "plan and kernel disagree on shared memory");
     static_assert(2 * kStagingBytes<Cfg> <= Cfg::kSmemBytes, "the epilogue borrows the stages");
     extern __shared__ __align__(1024) u8 memory[];
     follow_previous_kernel();

@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{MainLoop, Operands};
+use super::common::operands::{ActivationQuant, MainLoop, Operands};
 use super::common::problem::Problem;
 use super::common::shape::{LINE_BYTES, RESERVED_BYTES, STAGING_BYTES, Shape, TILE_N};
 use crate::runtime::Capabilities;
@@ -25,6 +25,8 @@ impl Plan {
         let tallest = if Capabilities::of(gpu).has_mma_k16 && has_room { 128 } else { 64 };
         let heights = match operands.main_loop {
             MainLoop::Plain => [32, tallest],
+            // One kernel serves every batch. Two could be cached from compilers whose `mma<E4M3>` differ in their bits.
+            MainLoop::Fp8 if operands.quant == ActivationQuant::Fp8 => [64; 2],
             MainLoop::Fp8 => [32, 64],
             MainLoop::Wgrad => [tallest; 2],
             MainLoop::Packed(_) => [64; 2],
@@ -52,7 +54,8 @@ impl Plan {
         let Self { operands, tile_m, stages, warpgroups, .. } = *self;
         // A lone warpgroup's epilogue borrows the stages.
         let staging = if warpgroups == 1 { 0 } else { STAGING_BYTES };
-        let smem_bytes = warpgroups * stages * (TILE_N * operands.output_bytes() + tile_m * LINE_BYTES) + staging;
+        let row_bytes = LINE_BYTES + if operands.quant == ActivationQuant::Fp8 { size_of::<f32>() as u32 } else { 0 };
+        let smem_bytes = warpgroups * stages * (TILE_N * operands.output_bytes() + tile_m * row_bytes) + staging;
         let [tile_m, tile_n, threads] = [tile_m, TILE_N, 128].map(|share| share * warpgroups);
         Shape { tile_m, tile_n, threads, smem_bytes, cluster_blocks: 1 }
     }

@@ -53,10 +53,11 @@ impl Plan {
 
     pub fn exists(self, gpu: &GpuInfo) -> bool {
         let Self { operands: Operands { main_loop, quant }, in_order } = self;
-        Capabilities::of(gpu).has_mma_k16
+        let Capabilities { has_mma_k16, has_wgmma, .. } = Capabilities::of(gpu);
+        has_mma_k16
             && match main_loop {
                 MainLoop::Plain => !in_order,
-                MainLoop::Fp8 => !in_order || quant == ActivationQuant::Fp8,
+                MainLoop::Fp8 => !in_order || has_wgmma,
                 MainLoop::Packed(_) => in_order || quant == ActivationQuant::None,
                 MainLoop::Wgrad => false,
             }
