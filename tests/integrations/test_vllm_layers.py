@@ -175,12 +175,12 @@ def warm_up(rank, name):
         layer = layer._replace(x=layer.x.dtype, ids=None, topk_weights=None, gate_up_bias=None, down_bias=None)
         return [(each.data_ptr(), each.shape, each.dtype) if torch.is_tensor(each) else each for each in layer]
 
-    def spied(layer, real=_experts._checked):
-        call, held = real(layer)
+    def spied(layer, x, real=_experts.checked):
+        call = real(layer, x)
         calls.append(mock.Mock(wraps=call) if not calls else call)
-        return calls[-1], held
+        return calls[-1]
 
-    format, calls, spy = FORMATS[name], [], mock.patch.object(_experts, "_checked", side_effect=spied)
+    format, calls, spy = FORMATS[name], [], mock.patch.object(_experts, "checked", side_effect=spied)
     with layers.engine(rank, format.backend), spy as checked:
         layer, _ = layers.loaded(format, activation="swigluoai", has_bias=name != "ct w4a8")
         assert checked.call_count == calls[0].warm_up.call_count == 1

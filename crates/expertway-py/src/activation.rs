@@ -7,7 +7,7 @@ use crate::error::exception;
 
 /// `(kind, limit, alpha)`.
 #[derive(FromPyObject)]
-pub struct ActivationSpec<'py>(Bound<'py, PyAny>, Option<f32>, Option<f32>);
+pub struct ActivationSpec<'py>(pub Bound<'py, PyAny>, pub Option<f32>, pub Option<f32>);
 
 impl ActivationSpec<'_> {
     pub fn parse(&self) -> PyResult<Activation> {

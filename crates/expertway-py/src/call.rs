@@ -8,8 +8,8 @@ use crate::activation::ActivationSpec;
 use crate::callback::{ExchangeMemory, call_back, waiting};
 use crate::error::exception;
 use crate::group::Group;
-use crate::view::{Context, Input, Output, View, optional};
-use crate::weight::WeightInput;
+use crate::reader::{Arguments, Reader, field};
+use crate::view::{Context, View};
 
 #[allow(clippy::large_enum_variant, reason = "there is one per call, inside a Python object")]
 enum Operation {
@@ -29,7 +29,7 @@ macro_rules! on_each {
     };
 }
 
-/// An operation whose inputs have been checked.
+/// An operation whose inputs have been checked. It keeps them alive.
 #[pyclass(frozen, module = "expertway._native")]
 pub struct Call {
     operation: Operation,
@@ -37,13 +37,25 @@ pub struct Call {
     device: Device,
     #[pyo3(get)]
     scratch_bytes: usize,
+    reader: Py<Reader>,
+    _given: [Py<PyAny>; 2],
+    _copies: Vec<Py<PyAny>>,
 }
 
 impl Call {
-    fn new(operation: Operation, context: Context) -> PyResult<Self> {
+    /// `read` takes its tensors from `given`.
+    fn new(
+        reader: Py<Reader>,
+        context: Context,
+        given: [&Bound<'_, PyAny>; 2],
+        read: impl FnOnce(&mut Arguments<'_>) -> PyResult<Operation>,
+    ) -> PyResult<Self> {
+        let mut arguments = reader.get().for_call(context);
+        let operation = read(&mut arguments)?;
+        let (_given, _copies) = (given.map(|each| each.clone().unbind()), arguments.copies);
         let device = context.device()?;
         let scratch_bytes = on_each!(&operation, op => op.scratch_bytes(&device)).map_err(exception)?;
-        Ok(Self { operation, context, device, scratch_bytes })
+        Ok(Self { operation, context, device, scratch_bytes, reader, _given, _copies })
     }
 
     pub fn experts(&self) -> PyResult<&Experts<'static>> {
@@ -63,8 +75,10 @@ impl Call {
 
 #[pymethods]
 impl Call {
-    fn run(&self, py: Python<'_>, out: Output, scratch: Output) -> PyResult<()> {
-        py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out.0, scratch.0))).map_err(exception)
+    fn run(&self, py: Python<'_>, out: &Bound<'_, PyAny>, scratch: &Bound<'_, PyAny>) -> PyResult<()> {
+        let arguments = self.reader.get().for_call(self.context);
+        let (out, scratch) = (arguments.output("out", out)?, arguments.output("scratch", scratch)?);
+        py.detach(|| on_each!(&self.operation, op => op.run(&self.device, out, scratch))).map_err(exception)
     }
 
     /// Runs a layer across `group`, with scratch from `memory`. `options` is the layer's number and the most SMs for its
@@ -88,61 +102,65 @@ impl Call {
     }
 }
 
-/// The weights, their biases, the activation, and then `interleaved`, FP8 inputs, `output_scale` and `batch_invariant`.
-type Mlp<'py> =
-    ((WeightInput, WeightInput), (Option<View<'py>>, Option<View<'py>>), ActivationSpec<'py>, bool, bool, f32, bool);
-
-/// Makes `$operation` from some arguments and an `Mlp`.
+/// Makes `$operation` from some inputs, and the fields of `$layer` that the front's two records of experts share.
 macro_rules! with_mlp {
-    ($operation:ident($($argument:expr),+), $mlp:expr) => {{
-        let ((gate_up, down), (gate_up_bias, down_bias), activation, interleaved, fp8_inputs, scale, invariant) = $mlp;
-        $operation::new($($argument.0),+, gate_up.0, down.0)
-            .activation(activation.parse()?)
-            .interleaved(interleaved)
-            .input_format(fp8_inputs.then_some(InputFormat::Fp8))
-            .gate_up_bias(optional(gate_up_bias)?)
-            .down_bias(optional(down_bias)?)
-            .output_scale(scale)
-            .batch_invariant(invariant)
+    ($operation:ident($($input:expr),+), $layer:ident, $arguments:ident) => {{
+        let gate_up = $arguments.weight("gate_up", field!($layer.[gate_up, gate_up_scales, gate_up_format]))?;
+        let down = $arguments.weight("down", field!($layer.[down, down_scales, down_format]))?;
+        let [kind, limit, alpha] = field!($layer.[activation, limit, alpha]);
+        $operation::new($($input),+, gate_up, down)
+            .activation(ActivationSpec(kind, limit.extract()?, alpha.extract()?).parse()?)
+            .interleaved(field!($layer.interleaved).extract()?)
+            .input_format(input_format(&$layer)?)
+            .gate_up_bias($arguments.optional_dense("gate_up_bias", &field!($layer.gate_up_bias))?)
+            .down_bias($arguments.optional_dense("down_bias", &field!($layer.down_bias))?)
+            .output_scale(field!($layer.output_scale).extract()?)
+            .batch_invariant(field!($layer.batch_invariant).extract()?)
     }};
 }
 
-#[pyfunction]
-pub fn experts(
-    context: Context,
-    tokens: (Input, Input, Input),
-    expert_map: Option<View<'_>>,
-    mlp: Mlp<'_>,
-) -> PyResult<Call> {
-    let experts = with_mlp!(Experts(tokens.0, tokens.1, tokens.2), mlp);
-    Call::new(Operation::Experts(experts.expert_map(optional(expert_map)?)), context)
+fn input_format(record: &Bound<'_, PyAny>) -> PyResult<Option<InputFormat>> {
+    Ok(field!(record.fp8_inputs).extract::<bool>()?.then_some(InputFormat::Fp8))
 }
 
-/// `dtype`, that of the result, is a position in `DTYPE_CODES`.
+/// `layer` is the front's record, and `x` stands for its field of that name. So it is with the next two functions.
+#[pyfunction]
+pub fn experts(reader: Py<Reader>, context: Context, x: Bound<'_, PyAny>, layer: Bound<'_, PyAny>) -> PyResult<Call> {
+    Call::new(reader, context, [&x, &layer], |arguments| {
+        let (x, ids) = (arguments.input("x", &x)?, arguments.dense("ids", &field!(layer.ids))?);
+        let topk_weights = arguments.dense("topk_weights", &field!(layer.topk_weights))?;
+        let experts = with_mlp!(Experts(x, ids, topk_weights), layer, arguments);
+        Ok(Operation::Experts(experts.expert_map(arguments.optional_dense("expert_map", &field!(layer.expert_map))?)))
+    })
+}
+
 #[pyfunction]
 pub fn grouped_experts(
+    reader: Py<Reader>,
     context: Context,
-    rows: (Input, Input),
-    scales: Option<View<'_>>,
-    dtype: usize,
-    row_weights: Option<View<'_>>,
-    mlp: Mlp<'_>,
+    rows: Bound<'_, PyAny>,
+    layer: Bound<'_, PyAny>,
 ) -> PyResult<Call> {
-    let experts = with_mlp!(GroupedExperts(rows.0, rows.1), mlp).row_weights(optional(row_weights)?);
-    let experts = optional(scales)?.map_or(experts, |scales| experts.scales(scales, DTYPE_CODES[dtype]));
-    Call::new(Operation::GroupedExperts(experts), context)
+    Call::new(reader, context, [&rows, &layer], |arguments| {
+        let (rows, counts) = (arguments.input("rows", &rows)?, arguments.dense("counts", &field!(layer.counts))?);
+        let mut experts = with_mlp!(GroupedExperts(rows, counts), layer, arguments)
+            .row_weights(arguments.optional_dense("row_weights", &field!(layer.row_weights))?);
+        let scales = field!(layer.scales);
+        if !scales.is_none() {
+            let dtype = DTYPE_CODES[field!(layer.dtype).extract::<usize>()?];
+            experts = experts.scales(arguments.input("scales", &scales)?, dtype);
+        }
+        Ok(Operation::GroupedExperts(experts))
+    })
 }
 
 #[pyfunction]
-pub fn linear(
-    context: Context,
-    x: Input,
-    w: WeightInput,
-    counts: Option<Input>,
-    bias: Option<Input>,
-    fp8_inputs: bool,
-) -> PyResult<Call> {
-    let linear = counts.map_or(Linear::new(x.0, w.0), |counts| *GroupedLinear::new(x.0, w.0, counts.0));
-    let linear = linear.input_format(fp8_inputs.then_some(InputFormat::Fp8));
-    Call::new(Operation::Linear(linear.bias(bias.map(|bias| bias.0))), context)
+pub fn linear(reader: Py<Reader>, context: Context, x: Bound<'_, PyAny>, layer: Bound<'_, PyAny>) -> PyResult<Call> {
+    Call::new(reader, context, [&x, &layer], |arguments| {
+        let (x, w) = (arguments.input("x", &x)?, arguments.weight("w", field!(layer.[w, w_scales, w_format]))?);
+        let counts = arguments.optional_dense("counts", &field!(layer.counts))?;
+        let linear = counts.map_or(Linear::new(x, w), |counts| *GroupedLinear::new(x, w, counts));
+        let bias = arguments.optional_dense("bias", &field!(layer.bias))?;
+        Ok(Operation::Linear(linear.input_format(input_format(&layer)?).bias(bias)))
+    })
 }

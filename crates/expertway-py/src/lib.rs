@@ -1,4 +1,4 @@
-//! `expertway._native`: addresses, shapes and strides in, exceptions out. It knows nothing of PyTorch.
+//! `expertway._native`: tensors or their addresses, shapes and strides in, exceptions out. It links no PyTorch.
 
 mod activation;
 mod allocator;
@@ -7,11 +7,13 @@ mod callback;
 mod cast;
 mod checkpoint;
 mod deep_ep;
+mod dlpack;
 mod error;
 mod extras;
 mod group;
 mod hub;
 mod network;
+mod reader;
 mod route;
 mod steps;
 mod training;
@@ -74,6 +76,7 @@ mod _native {
         deep_ep::{Barrier, Pipe, Table, get_dispatch_layout},
         error::Error,
         group::{Group, Route, SentCombine, SentDispatch},
+        reader::Reader,
         route::{route, route_backward},
         steps::Steps,
         training::{TrainingCall, multiplies_fp8},

@@ -1,10 +1,11 @@
 //! Routing, and its gradient.
 
-use expertway::Route;
+use expertway::{Route, Tensor};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::callback::waiting;
 use crate::error::exception;
+use crate::reader::{Reader, field};
 use crate::view::{Context, Input, Output};
 
 /// The front's record of the options of `ew.route`, which is read by its fields' names.
@@ -19,12 +20,12 @@ pub struct Options {
 }
 
 impl Options {
-    fn route(&self, logits: Input) -> PyResult<Route<'static>> {
+    fn route(&self, logits: Tensor<'static>) -> PyResult<Route<'static>> {
         let count = |name, value: i64| {
             usize::try_from(value)
                 .map_err(|_| PyValueError::new_err(format!("`{name}` is {value}, but must be above 0")))
         };
-        Ok(Route::new(logits.0, count("top_k", self.top_k)?)
+        Ok(Route::new(logits, count("top_k", self.top_k)?)
             .score(self.score.parse().map_err(exception)?)
             .renormalize(self.renormalize)
             .groups(count("groups", self.groups)?, count("keep_groups", self.keep_groups)?)
@@ -32,18 +33,21 @@ impl Options {
     }
 }
 
-/// `out` is the ids and their weights.
+/// `call` is the front's record, and `ids` and `topk_weights` are written.
 #[pyfunction]
 pub fn route(
-    py: Python<'_>,
+    reader: &Reader,
     context: Context,
-    options: Options,
-    logits: Input,
-    bias: Option<Input>,
-    out: [Output; 2],
+    call: &Bound<'_, PyAny>,
+    ids: &Bound<'_, PyAny>,
+    topk_weights: &Bound<'_, PyAny>,
 ) -> PyResult<()> {
-    let (route, [ids, topk_weights]) = (options.route(logits)?.bias(bias.map(|bias| bias.0)), out);
-    waiting(py, || route.run(&context.open()?, ids.0, topk_weights.0))
+    let mut arguments = reader.for_call(context);
+    let logits = arguments.dense("logits", &field!(call.logits))?;
+    let bias = arguments.optional_dense("bias", &field!(call.bias))?;
+    let (ids, topk_weights) = (arguments.output("ids", ids)?, arguments.output("topk_weights", topk_weights)?);
+    let route = call.extract::<Options>()?.route(logits)?.bias(bias);
+    waiting(call.py(), || route.run(&context.open()?, ids, topk_weights))
 }
 
 /// `inputs` is the logits, the ids and the gradient of their weights.
@@ -56,6 +60,6 @@ pub fn route_backward(
     out: Output,
 ) -> PyResult<()> {
     let [logits, ids, grads] = inputs;
-    let route = options.route(logits)?;
+    let route = options.route(logits.0)?;
     waiting(py, || route.backward(&context.open()?, ids.0, grads.0, out.0))
 }

@@ -5,7 +5,7 @@ use pyo3::{exceptions::PyValueError, prelude::*, types::PyTuple};
 
 use crate::error::exception;
 
-const MAX_RANK: usize = 3;
+pub const MAX_RANK: usize = 3;
 
 /// `(argument name, address, position of the type in `DTYPE_CODES`, shape, strides or None for row-major,
 /// GPU ordinal or -1)`.
@@ -15,7 +15,7 @@ const MAX_RANK: usize = 3;
 #[derive(FromPyObject)]
 pub struct View<'py>(Bound<'py, PyAny>, usize, usize, Bound<'py, PyTuple>, Option<Bound<'py, PyTuple>>, isize);
 
-type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
+pub type FromRaw<T> = unsafe fn(Memory, usize, DType, &[usize], Option<&[usize]>) -> expertway::Result<T>;
 
 impl View<'_> {
     pub fn tensor(&self) -> PyResult<Tensor<'static>> {
@@ -45,7 +45,7 @@ impl View<'_> {
     }
 }
 
-fn memory(ordinal: isize) -> Memory {
+pub fn memory(ordinal: isize) -> Memory {
     if ordinal < 0 { Memory::Host } else { Memory::Cuda }
 }
 
@@ -85,6 +85,10 @@ pub fn output(view: Option<View<'_>>) -> PyResult<Option<TensorMut<'static>>> {
 pub struct Context(isize, usize, usize);
 
 impl Context {
+    pub fn ordinal(self) -> isize {
+        self.0
+    }
+
     pub fn memory(self) -> Memory {
         memory(self.0)
     }

@@ -9,15 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import (
-    dense,
-    execution_context,
-    optional_view,
-    readable_rows,
-    view_of,
-    view_of_new,
-    weight_view,
-)
+from .._runtime._tensors import execution_context, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -25,7 +17,6 @@ from ._autograd import refuse_second_order, restore, returned, save, wanted, wei
 # The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
 groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
-_NO_BIASES: Any = (None, None)
 _WEIGHTS = ("gate_up", "down")
 _DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias")
 
@@ -86,57 +77,28 @@ class _Backward(NamedTuple):
     wanted: str
 
 
-def describe_mlp(layer: Any, index: int) -> tuple["_native.Mlp", tuple[Any, ...]]:
-    """The fields that `Experts` shares with `GroupedExperts`, and the copies to hold until the call has run."""
-    biases, bias_views = _NO_BIASES, _NO_BIASES
-    if layer.gate_up_bias is not None or layer.down_bias is not None:
-        biases = tuple(None if bias is None else dense(bias) for bias in (layer.gate_up_bias, layer.down_bias))
-        bias_views = optional_view("gate_up_bias", biases[0], index), optional_view("down_bias", biases[1], index)
-    weights = (
-        weight_view("gate_up", layer.gate_up, layer.gate_up_scales, layer.gate_up_format, index),
-        weight_view("down", layer.down, layer.down_scales, layer.down_format, index),
-    )
-    activation = layer.activation, layer.limit, layer.alpha
-    options = layer.interleaved, layer.fp8_inputs, layer.output_scale, layer.batch_invariant
-    return (weights, bias_views, activation, *options), biases
-
-
-def _checked(layer: Experts) -> tuple[_native.Call, tuple[Any, ...]]:
-    """The native call, and the tensors that it reads, which must be held until it has run. The first is `x`."""
-    x, ids, topk_weights = readable_rows(layer.x), dense(layer.ids), dense(layer.topk_weights)
-    index, expert_map, map_view = x.get_device(), layer.expert_map, None
-    if expert_map is not None:
-        expert_map = dense(expert_map)
-        map_view = view_of("expert_map", expert_map, index, True)
-    tokens = (
-        view_of("x", x, index),
-        view_of("ids", ids, index, True),
-        view_of("topk_weights", topk_weights, index, True),
-    )
-    mlp, biases = describe_mlp(layer, index)
-    return _native.experts(execution_context(index), tokens, map_view, mlp), (x, ids, topk_weights, expert_map, biases)
+def checked(layer: Experts, x: Tensor) -> _native.Call:
+    """The native call. `x` is `readable_rows` of the layer's."""
+    return _native.experts(_tensors.reader, execution_context(x.get_device()), x, layer)
 
 
 def warm_up(layer: Experts) -> None:
     """Compiles every kernel that inference with these weights can need, for any number of tokens."""
-    call, _held = _checked(layer)
-    call.warm_up()
+    checked(layer, readable_rows(layer.x)).warm_up()
 
 
 def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
-    call, (x, *_held) = _checked(layer)
+    call = checked(layer, x := readable_rows(layer.x))
     if layer.recipe or layer.most_rows is not None:
         return start_pass(call, x, layer.recipe).experts_forward(layer.most_rows)
-    y = _tensors.empty_like(x) if out is None else out
-    _tensors.run(call, (view_of_new if out is None else view_of)("out", y, x.get_device()), y)
-    return y
+    return _tensors.run(call, _tensors.empty_like(x) if out is None else out)
 
 
 def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
     if (group := groups.get(parallel.group)) is None:
         raise _native.Error("the expert group of this call no longer exists")
     try:
-        call, (x, *_held) = _checked(layer)
+        call = checked(layer, x := readable_rows(layer.x))
         y = _tensors.empty_like(x) if out is None else out
         group._run_layer(parallel.layer_key, call, y, x.get_device())
         return y
@@ -147,7 +109,7 @@ def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | Non
 
 
 def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
-    call, _held = _checked(layer)
+    call = checked(layer, readable_rows(layer.x))
     y, saved = start_pass(call, layer.x, layer.recipe).experts_forward_saving(layer.most_rows)
     return y, *saved
 
@@ -155,7 +117,7 @@ def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
     grad, index, names = readable_rows(given.grad), layer.x.get_device(), given.wanted.split()
     # `x` is only a stand-in otherwise, and must not be copied a second time.
-    call, _held = _checked(layer if "gate_up" in names else layer._replace(x=grad))
+    call = checked(layer, readable_rows(layer.x) if "gate_up" in names else grad)
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
     gradients = start_pass(call, grad, layer.recipe).experts_backward(views, view_of("grad", grad, index), names)

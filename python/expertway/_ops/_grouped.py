@@ -8,17 +8,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import (
-    DTYPE_CODES,
-    DTYPES,
-    VECTOR_BYTES,
-    dense,
-    execution_context,
-    optional_view,
-    readable_rows,
-    view_of,
-)
-from ._experts import describe_mlp
+from .._runtime._tensors import DTYPE_CODES, DTYPES, VECTOR_BYTES, execution_context, readable_rows
 
 
 class GroupedExperts(NamedTuple):
@@ -61,33 +51,20 @@ def _readable(rows: Tensor) -> Tensor:
     return readable_rows(rows)
 
 
-def _checked(layer: GroupedExperts) -> tuple[_native.Call, tuple[Any, ...]]:
-    """The native call, and the tensors that it reads, which must be held until it has run."""
-    rows, counts, index = _readable(layer.rows), dense(layer.counts), layer.rows.get_device()
-    row_weights = None if layer.row_weights is None else dense(layer.row_weights)
-    mlp, biases = describe_mlp(layer, index)
-    call = _native.grouped_experts(
-        execution_context(index),
-        (view_of("rows", rows, index), view_of("counts", counts, index, True)),
-        optional_view("scales", layer.scales, index),
-        layer.dtype,
-        optional_view("row_weights", row_weights, index),
-        mlp,
-    )
-    return call, (rows, counts, row_weights, biases)
+def _checked(layer: GroupedExperts) -> _native.Call:
+    context = execution_context(layer.rows.get_device())
+    return _native.grouped_experts(_tensors.reader, context, _readable(layer.rows), layer)
 
 
 def warm_up(layer: GroupedExperts) -> None:
     """Compiles every kernel that these weights can need, with any rows."""
-    call, _held = _checked(layer)
-    call.warm_up()
+    _checked(layer).warm_up()
 
 
 def _grouped_experts(layer: GroupedExperts, out: Tensor | None = None) -> Tensor:
-    call, _held = _checked(layer)
+    call = _checked(layer)
     y = _tensors.new_empty(layer.rows, layer.rows.shape, dtype=DTYPES[layer.dtype]) if out is None else out
-    _tensors.run(call, view_of("out", y, layer.rows.get_device()), y)
-    return y
+    return _tensors.run(call, y)
 
 
 def _fake(layer: GroupedExperts) -> Tensor:

@@ -9,14 +9,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import (
-    dense,
-    execution_context,
-    readable_rows,
-    view_of,
-    view_of_new,
-    weight_view,
-)
+from .._runtime._tensors import execution_context, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -60,33 +53,20 @@ def _flat(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def _checked(linear: Linear) -> tuple[_native.Call, tuple[Any, ...]]:
-    """The native call, and the tensors that it reads, which must be held until it has run."""
-    index, x = linear.x.get_device(), readable_rows(_flat(linear.x) if _is_flattened(linear) else linear.x)
-    counts = None if linear.counts is None else dense(linear.counts)
-    bias = None if linear.bias is None else dense(linear.bias)
-    call = _native.linear(
-        execution_context(index),
-        view_of("x", x, index),
-        weight_view("w", linear.w, linear.w_scales, linear.w_format, index),
-        None if counts is None else view_of("counts", counts, index),
-        None if bias is None else view_of("bias", bias, index),
-        linear.fp8_inputs,
-    )
-    return call, (x, counts, bias)
+def checked(linear: Linear) -> _native.Call:
+    x = readable_rows(_flat(linear.x) if _is_flattened(linear) else linear.x)
+    return _native.linear(_tensors.reader, execution_context(x.get_device()), x, linear)
 
 
 def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
-    (call, (x, _counts, _bias)), index = _checked(linear), linear.x.get_device()
-    y, shape = out, _result_shape(linear)
+    call, x, y, shape = checked(linear), linear.x, out, _result_shape(linear)
     if y is None:
         y = _tensors.new_empty(x, shape, dtype=torch.float32) if linear.float32 else _tensors.new_empty(x, shape)
-    rows = _flat_out(y, shape) if x is not linear.x and _is_flattened(linear) else y
-    view = (view_of_new if out is None else view_of)("out", rows, index)
+    rows = _flat_out(y, shape) if _is_flattened(linear) else y
     if linear.recipe:
-        start_pass(call, y, linear.recipe).linear_forward(view)
+        start_pass(call, y, linear.recipe).linear_forward(view_of("out", rows, x.get_device()))
     else:
-        _tensors.run(call, view, y)
+        _tensors.run(call, rows)
     return y
 
 
@@ -100,7 +80,7 @@ def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _backward(given: _Backward, linear: Linear) -> list[Tensor]:
-    (call, _held), grad, names = _checked(linear), readable_rows(_flat(given.grad)), given.wanted.split()
+    call, grad, names = checked(linear), readable_rows(_flat(given.grad)), given.wanted.split()
     gradients = start_pass(call, grad, linear.recipe).linear_backward(view_of("grad", grad, grad.get_device()), names)
     if "x" in gradients:
         gradients["x"] = gradients["x"].view(*given.grad.shape[:-1], linear.x.shape[-1])

@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation
-from .._runtime._tensors import dense, execution_context, view_of, view_of_new
+from .._runtime._tensors import dense, execution_context, view_of
 from ._autograd import refuse_second_order, restore, returned, save
 
 
@@ -37,18 +37,8 @@ def _results(call: Route, new_empty: Any = Tensor.new_empty) -> tuple[Tensor, Te
 
 
 def _route(call: Route) -> tuple[Tensor, Tensor]:
-    index, logits, bias = (
-        call.logits.get_device(),
-        dense(call.logits),
-        None if call.bias is None else dense(call.bias),
-    )
     ids, topk_weights = _results(call, _tensors.new_empty)
-    logits_view, bias_view = (
-        view_of("logits", logits, index, True),
-        None if bias is None else view_of("bias", bias, index),
-    )
-    results = view_of_new("ids", ids, index), view_of_new("topk_weights", topk_weights, index)
-    _native.route(execution_context(index), call, logits_view, bias_view, results)
+    _native.route(_tensors.reader, execution_context(call.logits.get_device()), call, ids, topk_weights)
     return ids, topk_weights
 
 

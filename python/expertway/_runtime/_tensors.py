@@ -1,6 +1,6 @@
 """Describes real tensors to the native module, and allocates for it.
 
-Only PyTorch's dispatcher calls in here, and only with dense CPU or CUDA tensors whose memory holds their values.
+Only an operation's kernel calls in here, and only with dense CPU or CUDA tensors whose memory holds their values.
 Every tensor that has been described stays in a local variable until the call has run, which keeps its address valid.
 """
 
@@ -59,11 +59,6 @@ def view_of(name: str, tensor: Tensor, index: int, is_dense: bool = False) -> _n
         ) from None
 
 
-def view_of_new(name: str, tensor: Tensor, index: int) -> _native.View:
-    """The same for a contiguous tensor that was just allocated, which needs no checks."""
-    return name, tensor.data_ptr(), DTYPE_CODES[tensor.dtype], tensor.shape, None, index
-
-
 def weight_view(name: str, data: Tensor, scales: Tensor | None, format: str, index: int) -> _native.Weight:
     view = view_of(name, data, index)
     if scales is None and view[2] in _FP8_CODES:
@@ -91,6 +86,10 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+# It reads tensors of these types by itself if PyTorch has DLPack's C API. Whatever is unusual goes to the functions.
+reader = _native.Reader((Tensor, torch.nn.Parameter), view_of, weight_view, dense)
+
+
 def optional_view(name: str, tensor: Tensor | None, index: int) -> _native.View | None:
     return None if tensor is None else view_of(name, tensor, index)
 
@@ -100,10 +99,9 @@ def multiplies_fp8(like: Tensor, use: str = "fp8") -> bool:
     return _native.multiplies_fp8(execution_context(like.get_device()))[("fp8", "4-bit", "training").index(use)]
 
 
-def run(call: _native.Call, out: _native.View, like: Tensor) -> None:
-    size = call.scratch_bytes
-    scratch = new_empty(like, size, dtype=torch.uint8)
-    call.run(out, ("scratch", scratch.data_ptr(), BYTE_CODE, (size,), None, out[-1]))
+def run(call: _native.Call, out: Tensor) -> Tensor:
+    call.run(out, new_empty(out, call.scratch_bytes, dtype=torch.uint8))
+    return out
 
 
 def tensor_allocator(like: Tensor) -> _native.TensorAllocator:

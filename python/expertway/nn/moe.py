@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from .. import _native
 from .._arguments import require_float, require_integer, require_option
+from .._ops import _experts, _linear
 from .._ops._shards import local_experts, restore_hooks
 from .._pickles import public
-from .._runtime import _tensors
 from .._runtime._activation import Activation
-from .._runtime._tensors import FLOATS
+from .._runtime._tensors import FLOATS, readable_rows
 from ..distributed import _shard_state
 from ..functional import autocast_dtype, experts, float32_linear, linear, require_group
 from ..quantization import _packed
@@ -316,37 +316,35 @@ class MoE(nn.Module):
         """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
         if self.router.is_meta:
             return
-        index = self.router.get_device()
 
-        def view(tensor: Tensor | None) -> Any:
-            return _tensors.optional_view("tensor", local_experts("tensor", tensor), index)
-
-        def weight(w: Any) -> _native.Weight:
-            return _tensors.weight_view("weights", *as_triple(local_experts("weights", w)), index)
+        def weight(w: Any) -> tuple[Tensor, Tensor | None, str]:
+            return as_triple(local_experts("weights", w))
 
         def experts_call(token: Tensor, top_k: int, prefix: str, gate: Activation, *biases: Any) -> _native.Call:
-            ids, factors = _first_experts(token, top_k)
-            inputs, spec = (view(token), view(ids), view(factors)), (gate.kind, gate.limit, gate.alpha)
             own = self._weight(f"{prefix}gate_up"), self._weight(f"{prefix}down")
-            weights, casts = (weight(own[0]), weight(own[1])), self._input_format_for(own) == "fp8"
-            kept.extend((ids, factors))
-            mlp = weights, (view(biases[0]), view(biases[1])), spec, False, casts, 1.0, False
-            return _native.experts(context, inputs, None, mlp)
+            first, second, x = weight(own[0]), weight(own[1]), readable_rows(local_experts("tensor", token))
+            options = *(local_experts("bias", bias) for bias in biases), gate.kind, gate.limit, gate.alpha, False
+            fields: Any = x, *_first_experts(x, top_k), first[0], second[0], *options, *first[1:], *second[1:]
+            layer = _experts.Experts(*fields)._replace(fp8_inputs=self._input_format_for(own) == "fp8")
+            return _experts.checked(layer, x)
+
+        def linear_call(token: Tensor, w: Any, bias: Tensor | None = None) -> _native.Call:
+            (data, *storage), x = weight(w), local_experts("tensor", token)
+            fields: Any = x, data, None, local_experts("bias", bias), *storage
+            return _linear.checked(_linear.Linear(*fields))
 
         router = self._router_for(self._own_dtype())
-        context, token = _tensors.execution_context(index), router[:1]
-        # A call holds only the addresses of its tensors.
-        kept: list[Tensor] = []
+        token = router[:1]
         row = token if self.from_latent is None else self.from_latent[:1]
         top_k = 1 if "weights_inputs" in self._steps else self._routing["top_k"]
         calls = [
             experts_call(row, top_k, "", self._activation, self.gate_up_bias, self.down_bias),
-            _native.linear(context, view(token), weight(router), None, view(self.router_bias), False),
+            linear_call(token, router, self.router_bias),
         ]
         if self.shared_gate_up is not None:
             calls.append(experts_call(token, 1, "shared_", self._shared_activation, None, None))
         for w in (getattr(self, name) for name in _PROJECTIONS):
-            calls += [] if w is None else [_native.linear(context, view(w[:1]), weight(w), None, None, False)]
+            calls += [] if w is None else [linear_call(w[:1], w)]
         with ThreadPoolExecutor(len(calls)) as pool:
             compiling = [pool.submit(call.warm_up) for call in calls]
             # Routing has one kernel, whatever the number of tokens.
