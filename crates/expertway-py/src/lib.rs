@@ -15,6 +15,7 @@ mod hub;
 mod network;
 mod reader;
 mod route;
+mod signature;
 mod steps;
 mod training;
 mod view;
@@ -78,6 +79,7 @@ mod _native {
         group::{Group, Route, SentCombine, SentDispatch},
         reader::Reader,
         route::{route, route_backward},
+        signature::Signature,
         steps::Steps,
         training::{TrainingCall, multiplies_fp8},
         weight::{decode, pack, pack_on_gpu, quantize, quantize_on_gpu, tile, unpack, untile},

@@ -2,6 +2,7 @@
 
 The dispatcher is what keeps tensors without plain storage (fake, meta, sparse, distributed, lazily negated) away
 from the kernels. The low-level interface is used because `torch.library.custom_op` costs several times as much a call.
+Even that is much of a call's host time, so a call skips the dispatcher if that would only hand it to its kernel.
 """
 
 import itertools
@@ -10,9 +11,11 @@ from typing import Any, NamedTuple, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.autograd import forward_ad, profiler
+from torch.compiler import is_dynamo_compiling
 
-from .._native import Error
+from .._native import Error, Signature
+from ._tensors import reader
 from ._torch import any_requires_grad
 
 _library = torch.library.Library("expertway", "DEF")
@@ -37,6 +40,13 @@ _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
     for backend, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
 }
+# What a thread adds to every call's keys: by default, and in inference mode. Each dispatch mode, functorch transform and
+# tracer adds a key of its own.
+_BACKEND_SELECT = torch._C.DispatchKeySet(_Key.BackendSelect)
+_PLAIN_THREAD_KEYS = {_BACKEND_SELECT.add(_Key.ADInplaceOrView).raw_repr(), _BACKEND_SELECT.raw_repr()}
+_thread_keys = torch._C._dispatch_tls_local_include_set
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_is_profiling = torch._C._autograd._profiler_enabled
 
 
 def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -130,6 +140,7 @@ class Operation:
         # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
         required = len(parameters) - len(records[-1]._field_defaults)
         self._ops = {}
+        self._is_plain = Signature(reader, [_SCHEMA_TYPES[hint] for hint in _hints(records)]).is_plain
         for count, form in {required: f"{name}_plain", len(parameters): name}.items():
             schema = f"({', '.join(parameters[:count])}) -> {returns}"
             self._ops[count] = define(form, schema, self._kernel, self._given(fake))
@@ -137,6 +148,15 @@ class Operation:
 
     def __call__(self, *args: Any) -> Any:
         """`args` is the records' fields: all of them, or all that have no default."""
+        if not (
+            is_dynamo_compiling()
+            or forward_ad._current_level >= 0
+            or profiler._is_profiler_enabled
+            or _is_profiling()
+            or _has_function_mode()
+            or _thread_keys().raw_repr() not in _PLAIN_THREAD_KEYS
+        ) and self._is_plain(args, torch.is_grad_enabled()):
+            return self._kernel(*args)
         try:
             return self._ops[len(args)](*args)
         except _COMPLAINTS:
@@ -184,6 +204,10 @@ def writing(name: str, records: Sequence[Any], kernel: Callable[..., Tensor]) ->
         torch.autograd.graph.increment_version(kernel(*others, first.out))
 
     return Operation(f"{name}_into", (Out, *records), "()", write, lambda *records: None)
+
+
+def _hints(records: Sequence[Any]) -> list[Any]:
+    return [hint for record in records for hint in get_type_hints(record).values()]
 
 
 def _parameters(record: Any) -> list[str]:
