@@ -168,24 +168,27 @@ def test_a_weight_on_the_inputs_is_applied_once(in_vllm):
 
 
 def warm_up(rank, name):
-    from expertway._ops import _experts
+    from expertway import _native
 
     def described(layer):
         """All that chooses a kernel."""
         layer = layer._replace(x=layer.x.dtype, ids=None, topk_weights=None, gate_up_bias=None, down_bias=None)
         return [(each.data_ptr(), each.shape, each.dtype) if torch.is_tensor(each) else each for each in layer]
 
-    def spied(layer, x, real=_experts.checked):
-        call = real(layer, x)
-        calls.append(mock.Mock(wraps=call) if not calls else call)
+    def spied(*args, real=_native.experts):
+        calls.append(mock.Mock(wraps=real(*args)))
         return calls[-1]
 
-    format, calls, spy = FORMATS[name], [], mock.patch.object(_experts, "checked", side_effect=spied)
-    with layers.engine(rank, format.backend), spy as checked:
+    format, calls = FORMATS[name], []
+    with (
+        layers.engine(rank, format.backend),
+        mock.patch.object(_native, "experts", side_effect=spied) as checked,
+        mock.patch.object(_native, "run_experts", wraps=_native.run_experts) as run,
+    ):
         layer, _ = layers.loaded(format, activation="swigluoai", has_bias=name != "ct w4a8")
         assert checked.call_count == calls[0].warm_up.call_count == 1
         layers.run(layer, *layers.tokens(format.hidden))
-    warmed, called = (described(call.args[0]) for call in checked.call_args_list)
+    warmed, called = (described(call.args[3]) for call in checked.call_args_list + run.call_args_list)
     assert warmed == called
 
 

@@ -123,15 +123,40 @@ fn input_format(record: &Bound<'_, PyAny>) -> PyResult<Option<InputFormat>> {
     Ok(field!(record.fp8_inputs).extract::<bool>()?.then_some(InputFormat::Fp8))
 }
 
-/// `layer` is the front's record, and `x` stands for its field of that name. So it is with the next two functions.
+fn read_experts(
+    arguments: &mut Arguments<'_>,
+    x: &Bound<'_, PyAny>,
+    layer: &Bound<'_, PyAny>,
+) -> PyResult<Experts<'static>> {
+    let (x, ids) = (arguments.input("x", x)?, arguments.dense("ids", &field!(layer.ids))?);
+    let topk_weights = arguments.dense("topk_weights", &field!(layer.topk_weights))?;
+    let experts = with_mlp!(Experts(x, ids, topk_weights), layer, arguments);
+    Ok(experts.expert_map(arguments.optional_dense("expert_map", &field!(layer.expert_map))?))
+}
+
+/// `layer` is the front's record, and `x` stands for its field of that name. So it is with the functions below.
 #[pyfunction]
 pub fn experts(reader: Py<Reader>, context: Context, x: Bound<'_, PyAny>, layer: Bound<'_, PyAny>) -> PyResult<Call> {
-    Call::new(reader, context, [&x, &layer], |arguments| {
-        let (x, ids) = (arguments.input("x", &x)?, arguments.dense("ids", &field!(layer.ids))?);
-        let topk_weights = arguments.dense("topk_weights", &field!(layer.topk_weights))?;
-        let experts = with_mlp!(Experts(x, ids, topk_weights), layer, arguments);
-        Ok(Operation::Experts(experts.expert_map(arguments.optional_dense("expert_map", &field!(layer.expert_map))?)))
-    })
+    Call::new(reader, context, [&x, &layer], |arguments| read_experts(arguments, &x, &layer).map(Operation::Experts))
+}
+
+/// Checks, plans and runs the layer at once. `new_scratch` gives a number of bytes on a tensor's device.
+#[pyfunction]
+pub fn run_experts(
+    reader: &Reader,
+    context: Context,
+    x: &Bound<'_, PyAny>,
+    layer: &Bound<'_, PyAny>,
+    out: &Bound<'_, PyAny>,
+    new_scratch: &Bound<'_, PyAny>,
+) -> PyResult<()> {
+    let mut arguments = reader.for_call(context);
+    let (experts, out) = (read_experts(&mut arguments, x, layer)?, arguments.output("out", out)?);
+    let device = context.device()?;
+    let (bytes, run) = experts.prepare(&device, &out).map_err(exception)?;
+    let owner = new_scratch.call1((x, bytes))?;
+    let scratch = arguments.output("scratch", &owner)?;
+    x.py().detach(|| run(scratch)).map_err(exception)
 }
 
 #[pyfunction]

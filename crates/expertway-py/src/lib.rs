@@ -70,7 +70,7 @@ mod _native {
     use crate::{
         activation::CheckedActivation,
         add_search_roots,
-        call::{Call, experts, grouped_experts, linear},
+        call::{Call, experts, grouped_experts, linear, run_experts},
         cast::{CastCall, cast, dequantize},
         checkpoint::{StoredLayer, StoredModel},
         command_line, cpu_isa,

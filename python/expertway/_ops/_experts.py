@@ -88,10 +88,12 @@ def warm_up(layer: Experts) -> None:
 
 
 def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
-    call = checked(layer, x := readable_rows(layer.x))
+    x = readable_rows(layer.x)
     if layer.recipe or layer.most_rows is not None:
-        return start_pass(call, x, layer.recipe).experts_forward(layer.most_rows)
-    return _tensors.run(call, _tensors.empty_like(x) if out is None else out)
+        return start_pass(checked(layer, x), x, layer.recipe).experts_forward(layer.most_rows)
+    y = _tensors.empty_like(x) if out is None else out
+    _native.run_experts(_tensors.reader, execution_context(x.get_device()), x, layer, y, _tensors.new_scratch)
+    return y
 
 
 def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:

@@ -99,8 +99,12 @@ def multiplies_fp8(like: Tensor, use: str = "fp8") -> bool:
     return _native.multiplies_fp8(execution_context(like.get_device()))[("fp8", "4-bit", "training").index(use)]
 
 
+def new_scratch(like: Tensor, size: int) -> Tensor:
+    return new_empty(like, size, dtype=torch.uint8)
+
+
 def run(call: _native.Call, out: Tensor) -> Tensor:
-    call.run(out, new_empty(out, call.scratch_bytes, dtype=torch.uint8))
+    call.run(out, new_scratch(out, call.scratch_bytes))
     return out
 
 

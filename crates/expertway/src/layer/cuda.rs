@@ -71,10 +71,10 @@ impl Launches {
     /// Queues all that comes before the GEMMs.
     ///
     /// # Safety
-    /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream
-    /// has run the call.
-    pub unsafe fn start(cuda: &Cuda, layer: &Layer, scratch: usize) -> Result<Self> {
-        let launches = Self::lay_out(cuda, layer, plans(cuda, layer), &mut Scratch::at(scratch));
+    /// The operands, and the [`scratch_bytes`] of these `plans` at `scratch`, must be memory of this GPU that stays
+    /// valid until the stream has run the call.
+    pub unsafe fn start(cuda: &Cuda, layer: &Layer, plans: [Plan; 2], scratch: usize) -> Result<Self> {
+        let launches = Self::lay_out(cuda, layer, plans, &mut Scratch::at(scratch));
         if layer.x.rows == 0 {
             return Ok(launches);
         }
@@ -102,12 +102,12 @@ impl Launches {
     }
 }
 
-fn plans(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
+pub(super) fn plans(cuda: &Cuda, layer: &Layer) -> [Plan; 2] {
     layer.mlp.plans(cuda, layer.likely_rows, layer.allows_small_m)
 }
 
-pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer) -> usize {
-    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plans(cuda, layer), scratch))
+pub(super) fn scratch_bytes(cuda: &Cuda, layer: &Layer, plans: [Plan; 2]) -> usize {
+    Scratch::measure(|scratch| Launches::lay_out(cuda, layer, plans, scratch))
 }
 
 /// The kernels that these weights need at any number of tokens. Between two pairs of plans lies one that mixes them.
@@ -118,11 +118,11 @@ pub(super) fn sources(cuda: &Cuda, layer: &Layer) -> Vec<Source> {
 
 /// # Safety
 /// As for [`Launches::start`], and likewise for `out`.
-pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, out: &Matrix, scratch: usize) -> Result<()> {
+pub(super) unsafe fn run(cuda: &Cuda, layer: &Layer, plans: [Plan; 2], out: &Matrix, scratch: usize) -> Result<()> {
     let _current = cuda.gpu().enter()?;
     // SAFETY: the caller's promise.
     unsafe {
-        let launches = Launches::start(cuda, layer, scratch)?;
+        let launches = Launches::start(cuda, layer, plans, scratch)?;
         launches.multiply(cuda)?;
         let (weights, follows_down_gemm) = ((Some(&layer.topk_weights), layer.mlp.output_scale), launches.has_experts);
         sum::launch(cuda, &launches.gemms.down.out, &launches.row_of_slot, weights, out, follows_down_gemm)

@@ -1,7 +1,7 @@
 //! A layer whose experts are spread over a group: dispatch, this rank's experts, combine.
 
 use super::Experts;
-use super::cuda::Launches;
+use super::cuda::{Launches, plans};
 use super::desc::Layer;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
@@ -37,7 +37,7 @@ fn lay_out(
     let layer =
         Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, scatters, ..*own };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
-    (layer, results, route, scratch.take(layer.scratch_bytes(device)) as usize)
+    (layer, results, route, scratch.take(layer.plan(device).scratch_bytes()) as usize)
 }
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
@@ -125,10 +125,10 @@ impl Experts<'_> {
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe {
             let Target::Cuda(gpu) = &device.0 else {
-                layer.run(device, &results, scratch)?;
+                layer.plan(device).run(&results, scratch)?;
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
             };
-            let launches = Launches::start(gpu, &layer, scratch)?;
+            let launches = Launches::start(gpu, &layer, plans(gpu, &layer), scratch)?;
             let rows = view(if layer.scatters { results } else { launches.gemms.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
             if layer.scatters {

@@ -20,9 +20,10 @@ pub(crate) mod training;
 use self::desc::Layer;
 use self::mlp::{Mlp, mlp_setters};
 use crate::base::{Matrix, Result, Tensor, TensorMut, require, setters};
+use crate::gemm::cuda::Plan;
 use crate::numeric::DType;
 use crate::quant::weight::Weight;
-use crate::runtime::{Argument, Device, FLOATS, INDICES, MAX_ROWS, Target, check_top_k, compute_dtypes};
+use crate::runtime::{Argument, Cuda, Device, FLOATS, INDICES, MAX_ROWS, check_top_k, compute_dtypes};
 
 /// The most entries in an expert map.
 const MAX_GLOBAL_EXPERTS: usize = 1 << 24;
@@ -43,20 +44,33 @@ pub struct Experts<'a> {
     exchange_sms: Option<usize>,
 }
 
+/// A layer, and on a GPU the plans of its two GEMMs.
+struct Planned<'d> {
+    layer: Layer,
+    gpu: Option<(&'d Cuda, [Plan; 2])>,
+}
+
 impl Layer {
-    fn scratch_bytes(&self, device: &Device) -> usize {
-        device.gpu().map_or_else(|| cpu::scratch_bytes(self), |gpu| cuda::scratch_bytes(gpu, self))
+    fn plan(self, device: &Device) -> Planned<'_> {
+        Planned { gpu: device.gpu().map(|gpu| (gpu, cuda::plans(gpu, &self))), layer: self }
+    }
+}
+
+impl Planned<'_> {
+    fn scratch_bytes(&self) -> usize {
+        let layer = &self.layer;
+        self.gpu.map_or_else(|| cpu::scratch_bytes(layer), |(gpu, plans)| cuda::scratch_bytes(gpu, layer, plans))
     }
 
     /// # Safety
-    /// The operands, and [`Self::scratch_bytes`] at `scratch`, must be valid on `device` until it has run the call.
-    unsafe fn run(&self, device: &Device, out: &Matrix, scratch: usize) -> Result<()> {
-        match &device.0 {
+    /// The operands, and [`Self::scratch_bytes`] at `scratch`, must be valid on the device until it has run the call.
+    unsafe fn run(&self, out: &Matrix, scratch: usize) -> Result<()> {
+        match self.gpu {
             _ if out.rows == 0 => Ok(()),
             // SAFETY: the caller's promise.
-            Target::Cpu => unsafe { cpu::run(self, out, scratch) },
+            None => unsafe { cpu::run(&self.layer, out, scratch) },
             // SAFETY: likewise.
-            Target::Cuda(gpu) => unsafe { cuda::run(gpu, self, out, scratch) },
+            Some((gpu, plans)) => unsafe { cuda::run(gpu, &self.layer, plans, out, scratch) },
         }
     }
 }
@@ -89,7 +103,7 @@ impl<'a> Experts<'a> {
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
     pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
-        Ok(self.check(device)?.0.scratch_bytes(device))
+        Ok(self.check(device)?.0.plan(device).scratch_bytes())
     }
 
     /// Compiles now, in parallel, all that these weights need at any number of tokens.
@@ -100,14 +114,29 @@ impl<'a> Experts<'a> {
 
     /// Writes `out`, of `x`'s shape and type. `scratch` is bytes whose contents do not matter.
     pub fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
+        let (_, run) = self.prepare(device, &out)?;
+        run(scratch)
+    }
+
+    /// [`scratch_bytes`](Self::scratch_bytes), and the rest of [`run`](Self::run), for one check and one plan.
+    #[doc(hidden)]
+    pub fn prepare<'t>(
+        &'t self,
+        device: &'t Device,
+        out: &'t TensorMut<'t>,
+    ) -> Result<(usize, impl FnOnce(TensorMut<'_>) -> Result<()>)> {
         let (layer, inputs) = self.check(device)?;
         let out = self.check_out(device, &out.0, inputs.clone())?;
-        let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?
-            .apart_from(inputs.chain([out]))?
-            .scratch(layer.scratch_bytes(device))?;
-        // SAFETY: the operands were checked against views, which are borrowed for this call and on a GPU promise to
-        // stay valid until the stream is done with them.
-        unsafe { layer.run(device, &out.vector_rows()?, scratch) }
+        let planned = layer.plan(device);
+        let bytes = planned.scratch_bytes();
+        let run = move |scratch: TensorMut<'_>| {
+            let scratch = Argument::new("scratch", &scratch.0, device, &[DType::U8])?;
+            let start = scratch.apart_from(inputs.chain([out]))?.scratch(bytes)?;
+            // SAFETY: the operands were checked against views, which are borrowed for this call and on a GPU promise to
+            // stay valid until the stream is done with them.
+            unsafe { planned.run(&out.vector_rows()?, start) }
+        };
+        Ok((bytes, run))
     }
 
     fn check_out<'t>(

@@ -145,7 +145,7 @@ impl<'t> Argument<'t> {
     }
 
     /// Checks that this argument, which is written to, lies apart from all of `others`.
-    pub fn apart_from(self, others: impl IntoIterator<Item = Self>) -> Result<Self> {
+    pub fn apart_from<'o>(self, others: impl IntoIterator<Item = Argument<'o>>) -> Result<Self> {
         let mine = self.tensor.span();
         for other in others {
             let theirs = other.tensor.span();
