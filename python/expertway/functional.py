@@ -110,25 +110,24 @@ def experts(
             or input_format is not None
             or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
         ):
-            number = _recipe_number(recipe, out, gate_up, down)
-            (gate_up, *gate_up_storage), (down, *down_storage) = as_triple(gate_up), as_triple(down)
-            serving = expert_map, output_scale, batch_invariant
-            optional = *gate_up_storage, *down_storage, number, None, _is_fp8(input_format), *serving
+            number = 0 if recipe is None else _recipe_number(recipe, out, gate_up, down)
+            gate_up, gate_up_scales, gate_up_format = as_triple(gate_up)
+            down, down_scales, down_format = as_triple(down)
+            optional = (
+                gate_up_scales,
+                gate_up_format,
+                down_scales,
+                down_format,
+                number,
+                None,
+                input_format is not None and _is_fp8(input_format),
+                expert_map,
+                output_scale,
+                batch_invariant,
+            )
         # These are the fields of `Experts`. Inference saves the time of making the record.
-        layer: Any = (
-            x,
-            ids,
-            topk_weights,
-            gate_up,
-            down,
-            gate_up_bias,
-            down_bias,
-            kind,
-            limit,
-            alpha,
-            interleaved,
-            *optional,
-        )
+        layer: Any = x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved
+        layer += optional
         # If a gradient is needed, the operation applies its autograd function by itself.
         if ep is None and out is None and isinstance(gate_up, Tensor) and gate_up.numel():
             return _experts.experts(*layer)
