@@ -1,6 +1,6 @@
 """The layer on rows that are already grouped by expert: its record, kernel and fake."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor

@@ -40,12 +40,13 @@ _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
     for backend, autograd in ((_Key.CPU, _Key.AutogradCPU), (_Key.CUDA, _Key.AutogradCUDA))
 }
-# What a thread adds to every call's keys: by default, and in inference mode. Each dispatch mode, functorch transform and
-# tracer adds a key of its own.
+# What a thread adds to every call's keys: by default, and in inference mode. Each dispatch mode, functorch transform
+# and tracer adds a key of its own.
 _BACKEND_SELECT = torch._C.DispatchKeySet(_Key.BackendSelect)
 _PLAIN_THREAD_KEYS = {_BACKEND_SELECT.add(_Key.ADInplaceOrView).raw_repr(), _BACKEND_SELECT.raw_repr()}
 _thread_keys = torch._C._dispatch_tls_local_include_set
 _has_function_mode = torch._C._is_torch_function_mode_enabled
+# This is of one thread, whereas the profiler's Python flag is of all.
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -148,14 +149,15 @@ class Operation:
 
     def __call__(self, *args: Any) -> Any:
         """`args` is the records' fields: all of them, or all that have no default."""
-        if not (
-            is_dynamo_compiling()
-            or forward_ad._current_level >= 0
-            or profiler._is_profiler_enabled
-            or _is_profiling()
-            or _has_function_mode()
-            or _thread_keys().raw_repr() not in _PLAIN_THREAD_KEYS
-        ) and self._is_plain(args, torch.is_grad_enabled()):
+        # The compiler and a function mode would see the questions that are put to the tensors, so they come first.
+        if (
+            not is_dynamo_compiling()
+            and not _has_function_mode()
+            and self._is_plain(args, torch.is_grad_enabled())
+            and _thread_keys().raw_repr() in _PLAIN_THREAD_KEYS
+            and forward_ad._current_level < 0
+            and not (profiler._is_profiler_enabled or _is_profiling())
+        ):
             return self._kernel(*args)
         try:
             return self._ops[len(args)](*args)
