@@ -3,8 +3,8 @@
 use crate::base::{Error, Matrix, Result};
 
 /// How logits become scores.
-// In the same order as in `route.cu`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// In the same order as in `score.cuh`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Score {
     /// A softmax over all experts.
@@ -17,6 +17,8 @@ pub enum Score {
 }
 
 impl Score {
+    pub(super) const ALL: [Self; 3] = [Self::Softmax, Self::Sigmoid, Self::SqrtSoftplus];
+
     /// The name that [`str::parse`] takes.
     pub fn name(self) -> &'static str {
         ["softmax", "sigmoid", "sqrtsoftplus"][self as usize]
@@ -27,9 +29,9 @@ impl std::str::FromStr for Score {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        [Self::Softmax, Self::Sigmoid, Self::SqrtSoftplus].into_iter().find(|score| score.name() == name).ok_or_else(
-            || Error::Value(format!("`score` is {name:?}, but must be \"softmax\", \"sigmoid\" or \"sqrtsoftplus\"")),
-        )
+        Self::ALL.into_iter().find(|score| score.name() == name).ok_or_else(|| {
+            Error::Value(format!("`score` is {name:?}, but must be \"softmax\", \"sigmoid\" or \"sqrtsoftplus\""))
+        })
     }
 }
 

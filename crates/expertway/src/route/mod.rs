@@ -59,7 +59,9 @@ impl<'a> Route<'a> {
 
     /// Compiles now what [`run`](Self::run) would compile on its first call.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
-        device.gpu().map_or(Ok(()), |gpu| gpu.load(&[RouteKernel.source()]))
+        let [_, experts] = logits_shape(Argument::new("logits", &self.logits, device, FLOATS)?)?;
+        let kernel = RouteKernel::new(self.score, self.bias.is_none() && self.keep_groups == self.groups, experts);
+        device.gpu().map_or(Ok(()), |gpu| gpu.load(&[kernel.source()]))
     }
 
     /// Writes `ids` (int32 or int64) and `topk_weights` (float32), both `[tokens, top_k]`.
