@@ -10,24 +10,42 @@
 
 constexpr u32 kStageBarrier = 3;
 
-// A warpgroup's share of a tile, and its copies.
+// A warpgroup's share of a tile, and its copies. Those have three parts: two blocks of weights, and the rows. A thread
+// holds the address of each of its lines, which spares the main loop most of its integer arithmetic.
 template <class Cfg>
 struct Share {
+    static constexpr u32 kLines = kSliceN / kRowStep;
+    static_assert(Cfg::kTileM == kSliceN, "the parts have equally many lines");
     Tile tile;
-    RowCopier<Cfg> rows;
+    const u8* sources[3][kLines];
 
-    EW_DEVICE Share(const GemmParams& p, const Tile& whole, u32 warpgroup)
-        : tile(half_of(whole, warpgroup, kRowStep)), rows(p, tile) {
+    // Lines that do not exist repeat the last. Their results are never stored.
+    EW_DEVICE Share(const GemmParams& p, const Tile& whole, u32 warpgroup) : tile(half_of(whole, warpgroup, kRowStep)) {
         tile.n_tile = 2 * tile.n_tile + warpgroup;
+        const u8* weights = p.weights.data + tile.group * p.weights.group_stride + copied_piece() * 16;
+#pragma unroll
+        for (u32 i = 0; i < kLines; ++i) {
+            const u32 line = i * kRowStep + copied_line(), row = tile.first_row + min(line, tile.rows - 1);
+#pragma unroll
+            for (u32 block = 0; block < 2; ++block)
+                sources[block][i] =
+                    weights + min(first_output<Cfg>(p, tile.n_tile, block) + line, p.n - 1) * p.weights.stride;
+            sources[2][i] = p.x.data + u64{Cfg::kGathers ? p.x.gather[row] : row} * p.x.stride + copied_piece() * 16;
+        }
     }
 
-    // Starts one of the three `part`s of a k-block's copies. Past the last k-block, they give zeros.
+    // Starts one `part` of a k-block's copies. K-blocks come in order, and past the last they give zeros.
     EW_DEVICE void copy(const GemmParams& p, u32 stage, u32 k_block, u32 part) {
-        const Extent<Cfg> extent(p, tile.group);
-        if (part < 2) return copy_weights<Cfg>(p, tile, extent, stage, k_block, part);
-        rows.prepare(p, extent, k_block);
-        rows.copy(stage);
-        close_copy_group();
+        // The bounds of transposed weights leave no registers for their addresses.
+        if (Cfg::kTransposed && part < 2) return copy_weights<Cfg>(p, tile, {p, tile.group}, stage, k_block, part);
+        const u32 target = stage + part * kSliceBytes + swizzled(copied_line(), copied_piece());
+        const u32 bytes = k_block * kBlockK<Cfg> + copied_piece() * 8 < p.k ? 16 : 0;
+#pragma unroll
+        for (u32 i = 0; i < kLines; ++i) {
+            copy_async(target + i * kRowStep * kLineBytes, sources[part][i], bytes);
+            pin_pointer(sources[part][i] += kLineBytes);
+        }
+        if (part == 2) close_copy_group();
     }
 };
 
