@@ -1,11 +1,10 @@
 //! What all GPU code shares: a stream to launch on, and the kernels loaded for it.
 
 use std::any::{Any, TypeId};
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use expertway_jit::{self as jit, Gpu, GpuInfo, Launch, Source, Stream};
+use rustc_hash::FxHashMap;
 
 use super::capabilities::Capabilities;
 use super::kernel::Kernel;
@@ -20,31 +19,11 @@ impl From<jit::Error> for Error {
     }
 }
 
-/// Every launch looks up its kernel, and the standard hasher is slow on keys of many small fields.
-type Map<K, V> = HashMap<K, V, BuildHasherDefault<WordHasher>>;
-
-#[derive(Default)]
-struct WordHasher(u64);
-
-impl Hasher for WordHasher {
-    #[inline]
-    fn write(&mut self, bytes: &[u8]) {
-        for chunk in bytes.chunks(8) {
-            let mut word = [0; 8];
-            word[..chunk.len()].copy_from_slice(chunk);
-            self.0 = (self.0 ^ u64::from_le_bytes(word)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(26);
-        }
-    }
-
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
-/// A CUDA context and its kernels: for each type `K` of [`Kernel`], a `Map<K, jit::Kernel>`.
+/// A CUDA context and its kernels: for each type `K` of [`Kernel`], an `FxHashMap<K, jit::Kernel>`. Every launch looks
+/// one up, and the standard hasher is slow on keys of many small fields.
 struct Context {
     gpu: Arc<Gpu>,
-    kernels: RwLock<Map<TypeId, Box<dyn Any + Send + Sync>>>,
+    kernels: RwLock<FxHashMap<TypeId, Box<dyn Any + Send + Sync>>>,
 }
 
 /// A stream, and how much of its GPU to use.
@@ -98,7 +77,7 @@ impl Cuda {
     /// The kernel, if it has been launched in this context before.
     pub fn loaded<K: Kernel>(&self, kernel: K) -> Option<jit::Kernel> {
         let kernels = self.context.kernels.read().unwrap_or_else(PoisonError::into_inner);
-        kernels.get(&TypeId::of::<K>())?.downcast_ref::<Map<K, jit::Kernel>>()?.get(&kernel).cloned()
+        kernels.get(&TypeId::of::<K>())?.downcast_ref::<FxHashMap<K, jit::Kernel>>()?.get(&kernel).cloned()
     }
 
     #[cold]
@@ -110,8 +89,9 @@ impl Cuda {
         }
         let loaded = self.gpu().load(&[source])?.remove(0);
         let mut kernels = self.context.kernels.write().unwrap_or_else(PoisonError::into_inner);
-        let of_type = kernels.entry(TypeId::of::<K>()).or_insert_with(|| Box::new(Map::<K, jit::Kernel>::default()));
-        if let Some(of_type) = of_type.downcast_mut::<Map<K, jit::Kernel>>() {
+        let of_type =
+            kernels.entry(TypeId::of::<K>()).or_insert_with(|| Box::new(FxHashMap::<K, jit::Kernel>::default()));
+        if let Some(of_type) = of_type.downcast_mut::<FxHashMap<K, jit::Kernel>>() {
             of_type.insert(kernel, loaded.clone());
         }
         Ok(loaded)
