@@ -8,7 +8,7 @@ import torch
 
 from expertway._runtime import _tensors
 from expertway.quantization import _recipe
-from support import engines, sglang_engine
+from support import engines, sglang_engine, trainers
 from support.memory import Memory
 from support.ranks import Pool
 
@@ -89,6 +89,22 @@ def in_vllm(vllm_version, tmp_path_factory):
 def in_sglang(tmp_path_factory):
     """As `in_vllm`, with SGLang."""
     pool = sglang_engine.SglangPool(sglang_engine.environment(tmp_path_factory.mktemp("sglang")))
+    yield pool
+    pool.kill()
+
+
+@pytest.fixture(scope="module")
+def in_megatron():
+    """As `in_vllm`, with Megatron-Core."""
+    pool = trainers.TrainerPool(*trainers.MEGATRON)
+    yield pool
+    pool.kill()
+
+
+@pytest.fixture(scope="module")
+def in_torchtitan():
+    """As `in_vllm`, with torchtitan."""
+    pool = trainers.TrainerPool(*trainers.TORCHTITAN)
     yield pool
     pool.kill()
 

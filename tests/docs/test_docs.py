@@ -15,7 +15,7 @@ import pytest
 from torch import nn
 
 import expertway as ew
-from support import manual
+from support import manual, trainers
 from support.manual import PAGES, ROOT
 
 pytestmark = pytest.mark.cpu
@@ -97,18 +97,27 @@ def test_the_fields_of_a_result_are_described(owner, result):
     assert fields and set(fields) - described_on(owner) == set()
 
 
+def check_module_is_described(rank, name):
+    module, described = importlib.import_module(f"expertway.{name}"), described_on(f"expertway.{name}")
+    public = set(module.__all__)
+    # The members and arguments of the drop-in are DeepEP's.
+    if name != "deep_ep":
+        public = public.union(*(surface(getattr(module, each)) for each in module.__all__))
+    assert public - described == set(), name
+
+
 def test_every_public_module_is_described():
     modules = {path.stem for path in (ROOT / "python/expertway").iterdir() if path.suffix in ("", ".py")}
     # These are only the homes of the names that `expertway` itself exports.
-    for name in sorted(
-        name for name in modules - {"distributed", "functional", "nn", "quantization"} if not name.startswith("_")
-    ):
-        module, described = importlib.import_module(f"expertway.{name}"), described_on(f"expertway.{name}")
-        public = set(module.__all__)
-        # The members and arguments of the drop-in are DeepEP's.
-        if name != "deep_ep":
-            public = public.union(*(surface(getattr(module, each)) for each in module.__all__))
-        assert public - described == set(), name
+    modules -= {"distributed", "functional", "nn", "quantization"}
+    for name in sorted(name for name in modules - set(trainers.NAMES) if not name.startswith("_")):
+        check_module_is_described(None, name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", trainers.NAMES)
+def test_a_module_that_imports_its_framework_is_described(name, request):
+    request.getfixturevalue(f"in_{name}")(1, check_module_is_described, name)
 
 
 def test_the_commands_options_are_described():

@@ -1,7 +1,7 @@
 """Runs the examples of the manual. A fenced block's language decides how.
 
 - `python`: the blocks of one program run in order, in one namespace. A program that starts a process group runs as two
-  ranks, and one that chooses its device runs on the GPU too.
+  ranks, and one that chooses its device runs on the GPU too. One that imports a training framework runs where that is.
 - `python signature`: compared with the function's own.
 - `sh`, `console`: each command is run, unless it matches NOT_RUN.
 - `rust`: the doc tests of the crate.
@@ -23,7 +23,7 @@ import torch
 import torch.distributed as dist
 
 import expertway as ew
-from support import granite, manual
+from support import granite, manual, trainers
 from support.manual import ROOT
 from support.ranks import on_ranks
 
@@ -55,8 +55,12 @@ def source(program):
     return "".join(block.text for block in program)
 
 
+def framework_of(program):
+    return next((name for name in trainers.NAMES if f"from {name}." in source(program)), None)
+
+
 def programs_and_devices():
-    for program in manual.programs():
+    for program in (program for program in manual.programs() if not framework_of(program)):
         place = f"{program[0].page}:{program[0].line}"
         yield pytest.param(program, "cpu", marks=pytest.mark.cpu, id=f"{place}-cpu")
         if "torch.cuda.is_available()" in source(program) and "init_process_group" not in source(program):
@@ -102,6 +106,7 @@ def run_program(program, device):
         exec(compile("\n" * block.line + block.text, ROOT / block.page, "exec"), names)
     if "y" in names:
         assert names["y"].device.type == device and names["y"].isfinite().all() and names["y"].any()
+    return names
 
 
 def run_as_torchrun_would(rank, program, folder, port):
@@ -124,6 +129,23 @@ def test_a_python_example_runs(program, device, enter, monkeypatch):
     else:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
         run_program(program, device)
+
+
+def run_in_framework(rank, program):
+    if framework_of(program) == "megatron":
+        from support import megatron_models
+
+        megatron_models.make_groups()
+        megatron_models.seed(0)
+    model = run_program(program, "cpu")["model"]
+    assert any(type(module).__module__.startswith("expertway.") for module in model.modules())
+
+
+@pytest.mark.cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("program", list(filter(framework_of, manual.programs())), ids=framework_of)
+def test_an_example_runs_in_its_framework(program, request):
+    request.getfixturevalue(f"in_{framework_of(program)}")(1, run_in_framework, program)
 
 
 @pytest.mark.cpu

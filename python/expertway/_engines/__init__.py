@@ -1,1 +1,1 @@
-"""What the integrations with inference engines share. Nothing here imports an engine."""
+"""What the integrations with inference engines and training frameworks share. Nothing here imports one."""
