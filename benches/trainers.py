@@ -73,7 +73,10 @@ def torchtitan_layers(shape, device):
     apply_local_compile(["fused_binary_activation"])
     sizes = {"dim": shape.hidden, "hidden_dim": shape.intermediate, "num_experts": shape.experts, "top_k": shape.top_k}
     stock = make_routed_experts_config(**sizes, param_init={}, enable_ep=False)
-    router, score = torch.nn.Linear(shape.hidden, shape.experts, False, device, torch.bfloat16), Softmax.Config().build()
+    router, score = (
+        torch.nn.Linear(shape.hidden, shape.experts, False, device, torch.bfloat16),
+        Softmax.Config().build(),
+    )
     layers = {}
     for config in stock, fused_experts(stock):
         with torch.device(device):
@@ -109,7 +112,9 @@ def checked_steps(layers, x):
     for name, want, got in zip(("result", "input's gradient"), *map(step, layers.values()), strict=True):
         difference = float((got - want).norm() / want.norm())
         assert difference < TOLERANCE, f"the {name} differs from stock's by {difference:.3f}"
-    return {name: lambda layer=layer: layer(x.detach().requires_grad_()).backward(grad) for name, layer in layers.items()}
+    return {
+        name: lambda layer=layer: layer(x.detach().requires_grad_()).backward(grad) for name, layer in layers.items()
+    }
 
 
 def main(device="cuda"):

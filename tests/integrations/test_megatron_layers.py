@@ -103,7 +103,11 @@ def takes_any_counts(rank, backwards):
     # A dispatcher with a fixed capacity leaves spare rows.
     for counts, spare in ([0, 0, 0, 0], 0), ([3, 0, 17, 1], 0), ([0, 5, 0, 2], 3):
         ids = torch.arange(5).repeat_interleave(torch.tensor([*counts, spare]))[:, None]
-        x, probs, grad = torch.randn(len(ids), 64).bfloat16(), torch.rand(len(ids)), torch.randn(len(ids), 64).bfloat16()
+        x, probs, grad = (
+            torch.randn(len(ids), 64).bfloat16(),
+            torch.rand(len(ids)),
+            torch.randn(len(ids), 64).bfloat16(),
+        )
         experts.zero_grad()
         y, bias = experts(x, torch.tensor(counts), probs)
         y.backward(grad)
@@ -171,7 +175,9 @@ def runs_recipe(rank, settings, scaling, options):
     x, counts, probs = torch.randn(9, 64).bfloat16(), torch.tensor([4, 5]), torch.rand(9)
     weights = [torch.stack(list(each.parameters())) for each in experts.children()]
     y, _ = experts(x, counts, probs)
-    assert_same_bits(y, ew.grouped_experts(x, counts, *weights, row_weights=probs, recipe=ew.Recipe(scaling, **options)))
+    assert_same_bits(
+        y, ew.grouped_experts(x, counts, *weights, row_weights=probs, recipe=ew.Recipe(scaling, **options))
+    )
     assert not torch.equal(y, ew.grouped_experts(x, counts, *weights, row_weights=probs))
 
 
@@ -274,7 +280,10 @@ def edits_specs(rank):
     transformer = config_of({"num_layers": 3, "moe_layer_freq": [0, 1, 1]})
     config = GPTModelConfig(transformer=transformer, vocab_size=32, seq_length=8, transformer_layer_spec=spec)
     model = GPTModelBuilder(config).build_model(ProcessGroupCollection.use_mpu_process_groups())
-    assert [type(getattr(layer.mlp, "experts", None)) for layer in model.decoder.layers] == [type(None), *[GroupedMLP] * 2]
+    assert [type(getattr(layer.mlp, "experts", None)) for layer in model.decoder.layers] == [
+        type(None),
+        *[GroupedMLP] * 2,
+    ]
     with pytest.raises(ValueError, match="`num_moe_experts` is None"):
         spec(SimpleNamespace(transformer=config_of({"num_moe_experts": None, "moe_ffn_hidden_size": None})))
     with mock.patch("megatron.core.__version__", "0.22.0"), pytest.raises(ew.Error, match=r"0\.22\.0, .* need 0\.21"):

@@ -41,6 +41,7 @@ def same_gradients(rank, ep, folder):
         return {name: p.grad.full_tensor() for name, p in named}, calls["forward"] / models.MICROBATCHES / models.LAYERS
 
     (want, _), (got, passes) = gradients(False, activation_remat=None), gradients(True, activation_remat=None)
+    assert not torch.equal(*want["layers.0.feed_forward.routed_experts.w2.weight"].norm(dim=(1, 2)).chunk(2))
     assert passes == 1 and got.keys() == want.keys()
     # The first layer's router has the same input on both sides, so no near-tie can send a token elsewhere.
     for name in (name for name in want if name.startswith("layers.0.feed_forward")):

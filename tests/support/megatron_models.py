@@ -1,4 +1,4 @@
-"""Small Megatron-Core layers and models, with stock experts or Expertway's. Only a rank that has Megatron imports this."""
+"""Small Megatron-Core layers and models, with stock experts or Expertway's. Only ranks import this."""
 
 import torch
 import torch.distributed as dist
@@ -137,6 +137,10 @@ class Run:
         state = dist_checkpointing.load(self._state(metadata, is_loading=True), str(folder), strict="raise_all")
         self.model.module.load_state_dict(state["model"])
         self.optimizer.load_state_dict(state["optimizer"])
+        # Without TransformerEngine or Apex, Megatron loads one count of steps, which every parameter then increments.
+        for optimizer in self.optimizer.chained_optimizers:
+            for own in optimizer.optimizer.state.values():
+                own["step"] = own["step"].clone()
 
 
 def _forward(seeds, model):

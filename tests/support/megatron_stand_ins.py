@@ -1,4 +1,4 @@
-"""Importing this lets Megatron-Core train on the CPU. It replaces CUDA's plumbing, and none of Megatron's arithmetic."""
+"""Importing this lets Megatron-Core train on the CPU. It replaces CUDA's plumbing, and no arithmetic."""
 
 import contextlib
 import functools

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan.components.checkpointer import CheckpointManager
 from torchtitan.components.data.types import TokenizedTrainingMicrobatch
 from torchtitan.components.loss import CrossEntropyLoss
@@ -35,7 +36,9 @@ class CausalAttention(InnerAttention):
 
     def forward(self, q_THK, k_THK, v_THV, *, scale=None, enable_gqa=False, **_):
         heads = (each.transpose(0, 1) for each in (q_THK, k_THK, v_THV))
-        return F.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=enable_gqa).transpose(0, 1)
+        return F.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=enable_gqa).transpose(
+            0, 1
+        )
 
 
 def overridden(config):
@@ -70,7 +73,11 @@ class Run:
     """The model in torchtitan's engine: FSDP, its optimiser and its checkpoints."""
 
     def __init__(self, ours, folder, ep=2, seed=0, **options):
+        # It would give this run's tensors the meshes of an earlier run.
+        _clear_sharding_prop_cache()
         parallelism = ParallelismConfig(expert_parallel_degree=ep)
+        # On the CPU, the shards of a weight would otherwise start equal, and so would the ranks' experts.
+        debug = DebugConfig(seed=2 * seed, distinct_seed_mesh_axes=["dp_shard"])
         sizes = {"max_context_length": LENGTH, "num_tokens_per_microbatch_per_dp_rank": LENGTH}
         config = TrainingEngine.Config(
             parallelism=parallelism,
@@ -81,7 +88,7 @@ class Run:
             ),
             loss=CrossEntropyLoss.Config(global_vocab_size=VOCABULARY),
             checkpointer=CheckpointManager.Config(interval=1, keep_latest_k=0),
-            **{"debug": DebugConfig(seed=seed)} | options,
+            **{"debug": debug} | options,
         )
         model = overridden(qwen3(parallelism)) if ours else qwen3(parallelism)
         self.engine = TrainingEngine(config, model_config=model, max_num_documents=None, output_dir=str(folder))
@@ -92,7 +99,7 @@ class Run:
                 module.set_force_sum_reduction_for_comms(True)
 
     def backward(self):
-        """Leaves the reduced gradients in the model, and returns this rank's part of the loss."""
+        """Leaves the reduced gradients in the model, and returns the loss of all ranks."""
         first = (self.engine.num_completed_steps * dist.get_world_size() + dist.get_rank()) * MICROBATCHES
         tokens = dist.get_world_size() * MICROBATCHES * LENGTH
         result = self.engine.forward_backward(
@@ -100,7 +107,8 @@ class Run:
             global_loss_token_counts=tokens,
             global_routing_token_counts=torch.tensor([tokens]),
         )
-        return result.loss.item()
+        dist.all_reduce(loss := result.loss.detach().clone())
+        return loss.item()
 
     def train(self, steps):
         losses = []

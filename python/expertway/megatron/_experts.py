@@ -21,13 +21,19 @@ class GroupedMLP(TEGroupedMLP):
 
     def __init__(self, num_local_experts: int, config: Any, *, pg_collection: Any, name: str | None = None) -> None:
         MegatronModule.__init__(self, config)
-        self.num_local_experts, self.ep_group, self.tp_group = num_local_experts, pg_collection.ep, pg_collection.expt_tp
+        self.num_local_experts, self.ep_group, self.tp_group = (
+            num_local_experts,
+            pg_collection.ep,
+            pg_collection.expt_tp,
+        )
         _settings.check(config, self.tp_group.size())
         self._activation, self.recipe = _settings.activation_of(config), _settings.recipe_of(config)
 
         hidden, intermediate = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size
         halves = 2 if config.gated_linear_unit else 1
-        self.linear_fc1 = Projection(num_local_experts, (halves * intermediate, hidden), 0, halves, config, pg_collection)
+        self.linear_fc1 = Projection(
+            num_local_experts, (halves * intermediate, hidden), 0, halves, config, pg_collection
+        )
         self.linear_fc2 = Projection(num_local_experts, (hidden, intermediate), 1, 1, config, pg_collection)
         if config.perform_initialization:
             self.linear_fc1.initialize(config.init_method, config.use_cpu_initialization)

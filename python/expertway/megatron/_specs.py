@@ -15,7 +15,7 @@ _Spec = TypeVar("_Spec")
 
 
 def replace_experts(spec: _Spec) -> _Spec:
-    """A copy of the spec of a layer, a block or a stack, in which every MoE layer builds a `GroupedMLP`."""
+    """A copy of the spec of a layer or a block, in which every MoE layer builds a `GroupedMLP`."""
     spec = copy.deepcopy(spec)
     found = list(_moe_submodules(spec))
     # A block is one pipeline stage, which may have only dense layers.
