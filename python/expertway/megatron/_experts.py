@@ -21,11 +21,8 @@ class GroupedMLP(TEGroupedMLP):
 
     def __init__(self, num_local_experts: int, config: Any, *, pg_collection: Any, name: str | None = None) -> None:
         MegatronModule.__init__(self, config)
-        self.num_local_experts, self.ep_group, self.tp_group = (
-            num_local_experts,
-            pg_collection.ep,
-            pg_collection.expt_tp,
-        )
+        self.num_local_experts = num_local_experts
+        self.ep_group, self.tp_group = pg_collection.ep, pg_collection.expt_tp
         _settings.check(config, self.tp_group.size())
         self._activation, self.recipe = _settings.activation_of(config), _settings.recipe_of(config)
 
