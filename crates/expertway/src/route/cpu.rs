@@ -12,7 +12,7 @@ const TASK_LOGITS: usize = 1 << 11;
 pub(super) unsafe fn run(routing: &Routing) -> Result<()> {
     let (tokens, experts) = (routing.logits.rows, routing.logits.cols);
     let task_tokens = TASK_LOGITS.div_ceil(experts);
-    let mut bias = vec![0.0; if routing.ranks_logits() { 0 } else { experts }];
+    let mut bias = vec![0.0; if routing.ranks_logits { 0 } else { experts }];
     if let Some(given) = routing.bias {
         // SAFETY: there is a bias for each expert.
         unsafe { given.read_floats(0, 0, &mut bias) };
@@ -72,11 +72,11 @@ unsafe fn route_token(routing: &Routing, bias: &[f32], token: usize, buffers: &m
     // SAFETY: the token is in range, and there is a score for each logit.
     unsafe { routing.logits.read_floats(token, 0, scores) };
     experts.clear();
-    if routing.ranks_logits() {
+    if routing.ranks_logits {
         experts.extend(scores.iter().enumerate().map(|(expert, &logit)| Ranked::new(logit, expert)));
     }
     logits_to_scores(routing.score, scores);
-    if !routing.ranks_logits() {
+    if !routing.ranks_logits {
         experts.extend(scores.iter().enumerate().map(|(expert, &score)| Ranked::new(score + bias[expert], expert)));
     }
     if routing.groups > 1 {

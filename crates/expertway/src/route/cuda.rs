@@ -40,7 +40,7 @@ impl Kernel for RouteKernel {
     fn entry(&self) -> Entry {
         let Self { score, ranks_logits, room } = *self;
         Entry {
-            name: format!("expertway_route_{room}_{}{}", score.name(), if ranks_logits { "" } else { "_biased" }),
+            name: format!("expertway_route_{room}_{}{}", score.name(), if ranks_logits { "" } else { "_by_score" }),
             file: "route/route.cu",
             config: format!(
                 "struct Config {{
@@ -62,6 +62,7 @@ fn grid(cuda: &Cuda, tokens: u32) -> Grid {
 /// # Safety
 /// The operands must be memory of this GPU that stays valid until the stream has run the call.
 pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
+    let group_size = (routing.logits.cols / routing.groups) as u32;
     let params = RouteParams {
         logits: Array::from(&routing.logits),
         bias: routing.bias.as_ref().map(Array::from).unwrap_or_default(),
@@ -72,10 +73,12 @@ pub(super) unsafe fn run(cuda: &Cuda, routing: &Routing) -> Result<()> {
         top_k: routing.ids.cols as u32,
         groups: routing.groups as u32,
         keep_groups: routing.keep_groups as u32,
+        group_size,
+        inverse_group_size: (1u64 << 32).div_ceil(group_size.into()) as u32,
         renormalize: routing.renormalize.into(),
         scale: routing.scale,
     };
-    let kernel = RouteKernel::new(routing.score, routing.ranks_logits(), routing.logits.cols);
+    let kernel = RouteKernel::new(routing.score, routing.ranks_logits, routing.logits.cols);
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(kernel, grid(cuda, params.tokens), &params) }
 }

@@ -44,6 +44,8 @@ pub(crate) struct Routing {
     pub bias: Option<Matrix>,
     pub score: Score,
     pub renormalize: bool,
+    /// Whether experts are ranked by their logits and not by score plus bias.
+    pub ranks_logits: bool,
     /// 1 whenever no group is dropped.
     pub groups: usize,
     pub keep_groups: usize,
@@ -52,13 +54,6 @@ pub(crate) struct Routing {
     pub ids: Matrix,
     /// `[tokens, top_k]`, dense, float32.
     pub weights: Matrix,
-}
-
-impl Routing {
-    /// Whether experts are ranked by their logits and not by score plus bias.
-    pub fn ranks_logits(&self) -> bool {
-        self.bias.is_none() && self.groups == 1
-    }
 }
 
 /// The checked arguments of a backward pass.

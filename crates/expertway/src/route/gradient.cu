@@ -1,6 +1,8 @@
 // The gradient of every router's logits. A warp takes a token.
 #include "route/score.cuh"
 
+constexpr u32 kMinusInfinity = 0xff800000;
+
 struct EW_REPR_C RouteGradientParams {
     Array logits;
     Array ids;

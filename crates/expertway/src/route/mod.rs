@@ -60,7 +60,7 @@ impl<'a> Route<'a> {
     /// Compiles now what [`run`](Self::run) would compile on its first call.
     pub fn warm_up(&self, device: &Device) -> Result<()> {
         let [_, experts] = logits_shape(Argument::new("logits", &self.logits, device, FLOATS)?)?;
-        let kernel = RouteKernel::new(self.score, self.bias.is_none() && self.keep_groups == self.groups, experts);
+        let kernel = RouteKernel::new(self.score, self.ranks_logits(), experts);
         device.gpu().map_or(Ok(()), |gpu| gpu.load(&[kernel.source()]))
     }
 
@@ -106,6 +106,10 @@ impl<'a> Route<'a> {
         Ok(())
     }
 
+    fn ranks_logits(&self) -> bool {
+        self.bias.is_none() && self.keep_groups == self.groups
+    }
+
     fn check(&self, device: &Device, ids: &Tensor<'_>, weights: &Tensor<'_>) -> Result<Routing> {
         let Self { top_k, score, renormalize, groups, keep_groups, scale, .. } = *self;
         let logits = Argument::new("logits", &self.logits, device, FLOATS)?;
@@ -141,6 +145,7 @@ impl<'a> Route<'a> {
             bias: bias.map(|bias| bias.shaped(&[experts], "[experts]")?.matrix()).transpose()?,
             score,
             renormalize,
+            ranks_logits: self.ranks_logits(),
             groups,
             keep_groups,
             scale,

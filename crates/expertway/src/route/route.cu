@@ -14,6 +14,8 @@ struct EW_REPR_C RouteParams {
     u32 top_k;
     u32 groups;
     u32 keep_groups;
+    u32 group_size;
+    u32 inverse_group_size;  // 2^32 over that, rounded up, which divides any expert's number exactly
     u32 renormalize;
     float scale;
 };
@@ -52,45 +54,53 @@ EW_DEVICE u32 take(u32 (&keys)[kCount], u32 best) {
     return first;
 }
 
-// Excludes the `keys` of the groups that are not kept. Both arrays are in shared memory.
+// Excludes the `held` keys of the groups that are not kept. `keys` has the same ones, in shared memory.
 template <u32 kCount>
-EW_DEVICE void drop_groups(const RouteParams& p, u32* keys, u32* group_keys) {
-    const u32 size = p.experts / p.groups;
+EW_DEVICE void drop_groups(const RouteParams& p, u32 (&held)[kCount], const u32* keys, u32* group_keys) {
+    // A group has at least two experts.
+    constexpr u32 kGroups = kCount / 2;
     __syncwarp();
 #pragma unroll 1
     for (u32 group = lane_index(); group < p.groups; group += kWarpLanes) {
         u32 best = kExcluded, second = kExcluded;
         // Lanes start at different places, and so read different banks.
-#pragma unroll 4
-        for (u32 step = 0, place = min(group, size - 1); step < size; ++step, place = (place ? place : size) - 1) {
-            const u32 key = keys[group * size + place];
+        u32 place = min(group, p.group_size - 1);
+#pragma unroll 8
+        for (u32 step = 0; step < p.group_size; ++step, place = (place ? place : p.group_size) - 1) {
+            const u32 key = keys[group * p.group_size + place];
             second = max(second, min(best, key)), best = max(best, key);
         }
         group_keys[group] = key_of(value_of(best) + value_of(second));
     }
-    u32 held[kCount];
-    for_each_held<kCount>([&](u32 i, u32 group) { held[i] = group < p.groups ? group_keys[group] : kExcluded; });
+    u32 own[kGroups];
+    for_each_held<kGroups>([&](u32 i, u32 group) { own[i] = group < p.groups ? group_keys[group] : kExcluded; });
 #pragma unroll 1
-    for (u32 i = 0; i < p.keep_groups; ++i) take(held, greatest(held));
-    for_each_held<kCount>([&](u32 i, u32 group) { group_keys[group] = held[i]; });
+    for (u32 i = 0; i < p.keep_groups; ++i) take(own, greatest(own));
+    for_each_held<kGroups>([&](u32 i, u32 group) { group_keys[group] = own[i]; });
     __syncwarp();
-#pragma unroll 1
-    for (u32 e = lane_index(); e < p.experts; e += kWarpLanes) {
-        if (group_keys[e / size] != kExcluded) keys[e] = kExcluded;
-    }
+    for_each_held<kCount>([&](u32 i, u32 expert) {
+        if (group_keys[__umulhi(expert, p.inverse_group_size)] != kExcluded) held[i] = kExcluded;
+    });
     __syncwarp();
 }
 
-// Scores take much code, so their loops are not unrolled whole, and find the keys in `shared` memory.
+// The bits of a lane's values in a row. Experts that do not exist repeat the last. No load waits for another.
+template <u32 kCount>
+EW_DEVICE void load_held(u32 (&bits)[kCount], const Array& array, u64 row, u32 experts) {
+    for_each_held<kCount>([&](u32 i, u32 expert) {
+        const u32 nearest = min(expert, experts - 1);
+        bits[i] = array.dtype == DType::kF32 ? array.row<u32>(row)[nearest] : array.row<u16>(row)[nearest];
+    });
+}
+
+// Scores take much code, so their loops are not unrolled whole, and find the logits' keys in `shared` memory.
 template <class Cfg>
 EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* shared) {
     constexpr u32 kCount = Cfg::kLaneExperts;
     const u32 lane = lane_index();
-    u32 keys[kCount];
-    for_each_held<kCount>([&](u32 i, u32 expert) {
-        const u32 nearest = min(expert, p.experts - 1);
-        keys[i] = p.logits.dtype == DType::kF32 ? p.logits.row<u32>(token)[nearest] : p.logits.row<u16>(token)[nearest];
-    });
+    u32 keys[kCount], biases[kCount] = {};
+    load_held(keys, p.logits, token, p.experts);
+    if (!Cfg::kRanksLogits && p.bias.data) load_held(biases, p.bias, 0, p.experts);
     for_each_held<kCount>([&](u32 i, u32 expert) {
         shared[expert] = keys[i] = expert < p.experts ? key_of(widen_float(keys[i], p.logits.dtype)) : kExcluded;
     });
@@ -103,14 +113,14 @@ EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* shared) {
         total = warp_sum(total);
     }
     if constexpr (!Cfg::kRanksLogits) {
-#pragma unroll 1
-        for (u32 e = lane; e < p.experts; e += kWarpLanes) {
-            const float bias = p.bias.data ? p.bias.real(0, e) : 0.0f;
-            shared[e] = key_of(score_of(Cfg::kScore, value_of(shared[e]), peak, total) + bias);
-        }
-        // A group has at least two experts.
-        if (p.groups > 1) drop_groups<kCount / 2>(p, shared, shared + kCount * kWarpLanes);
-        for_each_held<kCount>([&](u32 i, u32 expert) { keys[i] = shared[expert]; });
+#pragma unroll 4
+        for (u32 e = lane, i = 0; i < kCount; ++i, e += kWarpLanes)
+            shared[e] = __float_as_uint(score_of(Cfg::kScore, e < p.experts ? value_of(shared[e]) : peak, peak, total));
+        for_each_held<kCount>([&](u32 i, u32 expert) {
+            const float biased = __uint_as_float(shared[expert]) + widen_float(biases[i], p.bias.dtype);
+            shared[expert] = keys[i] = expert < p.experts ? key_of(biased) : kExcluded;
+        });
+        if (p.groups > 1) drop_groups(p, keys, shared, shared + kCount * kWarpLanes);
     }
 
     u32 expert = 0, key = 0;
@@ -130,11 +140,10 @@ EW_DEVICE void route_token(const RouteParams& p, u64 token, u32* shared) {
 
 template <class Cfg>
 EW_DEVICE void route_tokens(const RouteParams& p) {
-    __shared__ u32 shared[Cfg::kWarps][Cfg::kLaneExperts * kWarpLanes * 3 / 2];
+    constexpr u32 kKeys = Cfg::kLaneExperts * kWarpLanes;
+    __shared__ u32 shared[Cfg::kWarps][kKeys + (Cfg::kRanksLogits ? 0 : kKeys / 2)];
     const u32 warp = warp_index();
     follow_previous_kernel();
-    for (u32 e = 8 * threadIdx.x; !Cfg::kRanksLogits && p.bias.data && e < p.experts; e += 8 * blockDim.x)
-        prefetch_to_l1(p.bias.dtype == DType::kF32 ? p.bias.row<u16>(0) + 2 * e : p.bias.row<u16>(0) + e);
 #pragma unroll 1
     for (u32 token = blockIdx.x * Cfg::kWarps + warp; token < p.tokens; token += gridDim.x * Cfg::kWarps)
         route_token<Cfg>(p, token, shared[warp]);

@@ -4,7 +4,6 @@
 #include "ptx/reduce.cuh"
 
 constexpr u32 kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2;
-constexpr u32 kMinusInfinity = 0xff800000;
 
 EW_DEVICE float softplus(float logit) { return fmaxf(logit, 0.0f) + log1pf(expf(-fabsf(logit))); }
 
