@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import expertway as ew
 from expertway import _native
+from expertway.nn import _steps
 from support.checkpoints import SINGLE
 from support.families import LAYER, TOP_K, E, H, config_class, families, run_block, save_tiny
 from support.problems import BF16, F32, Data
@@ -294,6 +296,18 @@ def test_a_cuda_graph_captures_each_step(saved, name):
     x.copy_(x.flip(2))
     graph.replay()
     assert_same_bits(y, layer(x, token_ids=token_ids))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", STEPS)
+def test_warm_up_routes_as_a_call_does(saved, name):
+    """The router's kernel depends on its options, and on the width of its logits."""
+    layer, (x, token_ids) = load(saved(name)[0]), inputs("cpu", BF16)
+    with mock.patch.object(_steps, "route", wraps=ew.route) as route:
+        layer.warm_up()
+        layer(x, token_ids=token_ids)
+    warmed, called = ((call.args[0].shape[1], call.args[1:], call.kwargs) for call in route.call_args_list)
+    assert str(warmed) == str(called)
 
 
 @pytest.mark.cpu

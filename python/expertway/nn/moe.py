@@ -349,7 +349,8 @@ class MoE(nn.Module):
             compiling = [pool.submit(call.warm_up) for call in calls]
             # Routing has one kernel, whatever the number of tokens.
             logits = token.new_zeros(1, len(self.router), dtype=torch.float32 if self._float32_logits else None)
-            _steps.slots(logits, self.correction_bias, None, self._routing, self._steps)
+            given = None if self.token_experts is None else self.token_experts[:1].long()
+            _steps.slots(logits, self.correction_bias, given, self._routing, self._steps)
             for job in compiling:
                 job.result()
 
