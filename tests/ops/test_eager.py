@@ -1,4 +1,4 @@
-"""An eager call skips PyTorch's dispatcher, but only if nothing could tell."""
+"""An eager call skips PyTorch's dispatcher, but only where it would do no more than call the kernel."""
 
 import contextlib
 from unittest import mock
@@ -99,3 +99,11 @@ def test_copies_of_strided_arguments_last_until_the_call_has_run(device):
     layer = Data(device).layer(biases=True)
     strided = {name: layer[name].T.contiguous().T for name in TENSORS if layer[name].dim() == 2}
     assert_same_bits(ew.experts(**layer | strided), ew.experts(**layer))
+
+
+def test_a_copy_on_write_result_leaves_its_twin_alone(device):
+    layer = Data(device).layer()
+    twin = torch.zeros_like(layer["x"])
+    out = ew.experts(**layer, out=twin._lazy_clone())
+    assert_same_bits(out, ew.experts(**layer))
+    assert not twin.any()

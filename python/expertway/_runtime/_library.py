@@ -159,11 +159,7 @@ class Operation:
             and not (profiler._is_profiler_enabled or _is_profiling())
         ):
             return self._kernel(*args)
-        try:
-            return self._ops[len(args)](*args)
-        except _COMPLAINTS:
-            _name_the_culprit(self._ops[len(args)], args)
-            raise
+        return call_op(self._ops[len(args)], *args)
 
     def _given(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function of the records into one of their fields."""

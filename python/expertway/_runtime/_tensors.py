@@ -1,7 +1,7 @@
 """Describes real tensors to the native module, and allocates for it.
 
 Only an operation's kernel calls in here, and only with dense CPU or CUDA tensors whose memory holds their values.
-Every tensor that has been described stays in a local variable until the call has run, which keeps its address valid.
+A local variable or the native call holds each tensor until the call has run, which keeps its address valid.
 """
 
 from __future__ import annotations

@@ -53,12 +53,11 @@ EW_DEVICE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
 
 // The same for mma.m16n8k32, whose fragments have four inputs wherever those of mma.m16n8k16 have two.
 //
-// NVRTC knows it from 12.4 on, but only sm_89 and sm_120 have it. For other GPUs the compiler spells it out in FP16.
-// For sm_100 that spills registers. For Hopper, which tests sm_89's source, NVRTC 12.4 silently drops the old `d`.
+// Only sm_89 and sm_120 have it. For other GPUs the compiler spells it out in FP16, which for sm_100 spills registers.
+// NVRTC knows it from 12.4 on, but that version silently drops the old `d` for Hopper, so it is trusted from 12.8 on.
 template <>
 EW_DEVICE void mma<E4M3>(float* d, const u32 (&a)[4], u32 b0, u32 b1) {
-#if (EW_ARCH == 89 || EW_ARCH >= 120) && \
-    100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= (__CUDA_ARCH__ == 890 ? 1204 : 1208)
+#if (EW_ARCH == 89 || EW_ARCH >= 120) && 100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__ >= 1208
     asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])

@@ -46,8 +46,6 @@ constexpr bool kIsWgrad16 = Cfg::kMainLoop == MainLoop::kWgrad;
 template <class Cfg>
 constexpr bool kIsPacked = Cfg::kMainLoop == MainLoop::kPacked;
 template <class Cfg>
-constexpr bool kSwapAB = !kIsFp8<Cfg> || kIsWgrad<Cfg> || kIsPacked<Cfg>;
-template <class Cfg>
 constexpr bool kScalesSums = Cfg::Decoder::kScaling == Scaling::kPerRow || Cfg::Decoder::kScaling == Scaling::kNv;
 
 // What multiplies all the sums of an output.

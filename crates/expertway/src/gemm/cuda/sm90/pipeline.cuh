@@ -8,6 +8,9 @@ constexpr u32 kWarpgroupWarps = kWarpgroupThreads / kWarpLanes;
 // The rows that a warpgroup takes of an unswapped tile.
 constexpr u32 kWarpgroupRows = 64;
 
+template <class Cfg>
+constexpr bool kSwapAB = !kIsFp8<Cfg> || kIsWgrad<Cfg> || kIsPacked<Cfg>;
+
 // Whether the producer's threads copy the rows, and whether they copy anything. TMA does the rest.
 template <class Cfg>
 constexpr bool kThreadsCopyRows = Cfg::kGathers || kIsWgrad16<Cfg>;
