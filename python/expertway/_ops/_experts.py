@@ -13,6 +13,7 @@ from .._runtime._tensors import execution_context, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
+from ._flops import per_row, rows_in_use
 
 # The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
 groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -142,6 +143,32 @@ def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tens
     return [weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape) for name, like in inputs]
 
 
+def _flops_per_row(layer: Experts) -> tuple[int, int]:
+    """Of the first GEMM and of the second."""
+    return per_row(layer.gate_up_shape()), per_row(weight_shape(layer.down, layer.down_scales, layer.down_format))
+
+
+def _flops(layer: Experts, experts: int | None = None) -> int:
+    """`experts` is how many the ids count, if the weights hold only some."""
+    ids, experts = layer.ids, layer.gate_up_shape()[0] if experts is None else experts
+    if layer.expert_map is not None:
+        ids = torch.nn.functional.pad(layer.expert_map, (0, 1), value=-1)[ids.clamp(-1, len(layer.expert_map))]
+    most = ids.numel() if layer.most_rows is None else layer.most_rows
+    return rows_in_use((ids >= 0) & (ids < experts), most) * sum(_flops_per_row(layer))
+
+
+def _expert_parallel_flops(parallel: ExpertParallel, layer: Experts) -> int:
+    """Those of this rank's tokens, wherever their experts are."""
+    return _flops(layer, groups[parallel.group]._experts)
+
+
+def _backward_flops(given: _Backward, saved: _Saved, layer: Experts) -> int:
+    names, (first, second) = set(given.wanted.split()), _flops_per_row(layer)
+    # The dgrad of `down` runs for every gradient but that of its bias.
+    flops = first * len(names & {"x", "gate_up"}) + second * (bool(names - {"down_bias"}) + ("down" in names))
+    return rows_in_use(saved.counts, saved.token_of_row.shape[0]) * flops
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
@@ -169,15 +196,20 @@ class _Function(torch.autograd.Function):
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
 
 
-experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function)
-experts_into = writing("experts", [Experts], _experts)
-expert_parallel = Operation("expert_parallel", [ExpertParallel, Experts], "Tensor", _expert_parallel, _fake)
-expert_parallel_into = writing("expert_parallel", [ExpertParallel, Experts], _expert_parallel)
+experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function, flops=_flops)
+experts_into = writing("experts", [Experts], _experts, _flops)
+expert_parallel = Operation(
+    "expert_parallel", [ExpertParallel, Experts], "Tensor", _expert_parallel, _fake, flops=_expert_parallel_flops
+)
+expert_parallel_into = writing("expert_parallel", [ExpertParallel, Experts], _expert_parallel, _expert_parallel_flops)
 forward_saving = Operation(
     "experts_forward_saving",
     [Experts],
     "(Tensor, Tensor, Tensor, Tensor, Tensor)",
     _forward_saving,
     _fake_forward_saving,
+    flops=_flops,
 )
-backward = Operation("experts_backward", [_Backward, _Saved, Experts], "Tensor[]", _backward, _fake_backward)
+backward = Operation(
+    "experts_backward", [_Backward, _Saved, Experts], "Tensor[]", _backward, _fake_backward, flops=_backward_flops
+)

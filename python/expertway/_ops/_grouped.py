@@ -1,5 +1,6 @@
 """The layer on rows that are already grouped by expert: its record, kernel and fake."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
 from .._runtime._tensors import DTYPE_CODES, DTYPES, VECTOR_BYTES, execution_context, readable_rows
+from .._runtime._weights import weight_shape
+from ._flops import per_row, rows_in_use
 
 
 class GroupedExperts(NamedTuple):
@@ -71,5 +74,11 @@ def _fake(layer: GroupedExperts) -> Tensor:
     return layer.rows.new_empty(layer.rows.shape, dtype=DTYPES[layer.dtype])
 
 
-grouped_experts = Operation("grouped_experts", [GroupedExperts], "Tensor", _grouped_experts, _fake)
-grouped_experts_into = writing("grouped_experts", [GroupedExperts], _grouped_experts)
+def _flops(layer: GroupedExperts) -> int:
+    gate_up = weight_shape(layer.gate_up, layer.gate_up_scales, layer.gate_up_format)
+    down = weight_shape(layer.down, layer.down_scales, layer.down_format)
+    return rows_in_use(layer.counts, math.prod(layer.rows.shape[:-1])) * (per_row(gate_up) + per_row(down))
+
+
+grouped_experts = Operation("grouped_experts", [GroupedExperts], "Tensor", _grouped_experts, _fake, flops=_flops)
+grouped_experts_into = writing("grouped_experts", [GroupedExperts], _grouped_experts, _flops)

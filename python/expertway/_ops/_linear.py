@@ -13,6 +13,7 @@ from .._runtime._tensors import execution_context, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
+from ._flops import per_row, rows_in_use
 
 
 class Linear(NamedTuple):
@@ -101,6 +102,20 @@ def _fake_backward(given: _Backward, linear: Linear) -> list[Tensor]:
     return list(map(gradient, given.wanted.split()))
 
 
+def _gemm_flops(linear: Linear, rows_like: Tensor) -> int:
+    rows = math.prod(rows_like.shape[:-1])
+    rows = rows if linear.counts is None else rows_in_use(linear.counts, rows)
+    return rows * per_row(weight_shape(linear.w, linear.w_scales, linear.w_format))
+
+
+def _flops(linear: Linear) -> int:
+    return _gemm_flops(linear, linear.x)
+
+
+def _backward_flops(given: _Backward, linear: Linear) -> int:
+    return _gemm_flops(linear, given.grad) * len({"x", "w"} & set(given.wanted.split()))
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
@@ -121,6 +136,8 @@ class _Function(torch.autograd.Function):
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
 
 
-linear = Operation("linear", [Linear], "Tensor", _linear, _fake, _Function)
-linear_into = writing("linear", [Linear], _linear)
-backward = Operation("linear_backward", [_Backward, Linear], "Tensor[]", _backward, _fake_backward)
+linear = Operation("linear", [Linear], "Tensor", _linear, _fake, _Function, flops=_flops)
+linear_into = writing("linear", [Linear], _linear, _flops)
+backward = Operation(
+    "linear_backward", [_Backward, Linear], "Tensor[]", _backward, _fake_backward, flops=_backward_flops
+)

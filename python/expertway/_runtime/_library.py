@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .._native import Error, Signature
 from ._tensors import reader
@@ -45,6 +46,7 @@ _PLAIN_KEYS = {
 _BACKEND_SELECT = torch._C.DispatchKeySet(_Key.BackendSelect)
 _PLAIN_THREAD_KEYS = {_BACKEND_SELECT.add(_Key.ADInplaceOrView).raw_repr(), _BACKEND_SELECT.raw_repr()}
 _thread_keys = torch._C._dispatch_tls_local_include_set
+_count_dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 # This is of one thread, whereas the profiler's Python flag is of all.
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -120,8 +122,9 @@ def unfit_reason(schema_type: str, value: object) -> str | None:
 class Operation:
     """An operation whose arguments are the fields of named records, one record after another.
 
-    The kernel and the fake are given those records. No gradient gets past unnoticed: when one is needed, `function` is
-    applied, and the default one fails in the backward pass. Fields named `out` and `order_token` are written to.
+    The kernel, the fake and `flops` are given those records. No gradient gets past unnoticed: when one is needed,
+    `function` is applied, and the default one fails in the backward pass. Fields named `out` and `order_token` are
+    written to.
     """
 
     def __init__(
@@ -132,11 +135,14 @@ class Operation:
         kernel: Callable[..., Any],
         fake: Callable[..., Any],
         function: Any = None,
+        *,
+        flops: Callable[..., int] | None = None,
     ) -> None:
         self.name, self._function = name, function or _NoGradient
         ends = list(itertools.accumulate(len(record._fields) for record in records))
         self._spans = list(zip(records, [0, *ends], ends, strict=False))
         self._kernel, self._writes = self._given(kernel), records[0] is Out
+        self._flops = None if flops is None else self._given(flops)
         parameters = [parameter for record in records for parameter in _parameters(record)]
         # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
         required = len(parameters) - len(records[-1]._field_defaults)
@@ -159,6 +165,8 @@ class Operation:
             and not (profiler._is_profiler_enabled or _is_profiling())
         ):
             return self._kernel(*args)
+        if not is_dynamo_compiling() and _count_dispatch_modes():
+            self._teach_flop_counters()
         return call_op(self._ops[len(args)], *args)
 
     def _given(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,7 +178,22 @@ class Operation:
         defaults, new = tuple(record._field_defaults.values()), tuple.__new__
         return lambda *args: function(new(record, args if len(args) == count else args + defaults))
 
+    def _teach_flop_counters(self) -> None:
+        """Gives the formula to each `FlopCounterMode` that is active, unless it has one of the caller's.
+
+        `register_flop_formula` would import Triton, and would miss a counter that was made before our first call.
+        """
+        if (flops := self._flops) is None:
+            return
+        for mode in _get_current_dispatch_mode_stack():
+            if (formulas := getattr(getattr(mode, "counter", None), "flop_registry", None)) is not None:
+                for op in self._ops.values():
+                    formulas.setdefault(op.overloadpacket, lambda *args, out_val: flops(*args))
+
     def below_autograd(self, keys: Any, *args: Any) -> Any:
+        # An exported graph comes here without `__call__`.
+        if _count_dispatch_modes():
+            self._teach_flop_counters()
         with torch._C._AutoDispatchBelowAutograd():
             return self._ops[len(args)].redispatch(keys & _BELOW_AUTOGRAD, *args)
 
@@ -195,13 +218,16 @@ class Out(NamedTuple):
     out: Tensor
 
 
-def writing(name: str, records: Sequence[Any], kernel: Callable[..., Tensor]) -> Operation:
+def writing(name: str, records: Sequence[Any], kernel: Callable[..., Tensor], flops: Callable[..., int]) -> Operation:
     """The form of an operation that takes `out` first, and gives it to `kernel` last."""
 
     def write(first: Out, *others: Any) -> None:
         torch.autograd.graph.increment_version(kernel(*others, first.out))
 
-    return Operation(f"{name}_into", (Out, *records), "()", write, lambda *records: None)
+    def count(_: Out, *others: Any) -> int:
+        return flops(*others)
+
+    return Operation(f"{name}_into", (Out, *records), "()", write, lambda *records: None, flops=count)
 
 
 def _hints(records: Sequence[Any]) -> list[Any]:
