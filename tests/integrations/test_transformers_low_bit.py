@@ -47,6 +47,16 @@ def test_a_low_bit_checkpoint_gives_the_logits_of_its_values_and_saves(tmp_path,
     assert_same_bits(logits(from_pretrained(tmp_path / "saved")), logits(model))
 
 
+@pytest.mark.parametrize(("settings", "options"), [(gptq(), {}), (None, {"quantize": "fp8"})])
+def test_num_parameters_counts_quantised_weights_but_not_as_trainable(tmp_path, settings, options):
+    folder, plain = write_model(tmp_path, "qwen3_moe", settings), eager(tmp_path / "plain")
+    model = from_pretrained(folder, **options)
+    assert model.num_parameters() == sum(each.numel() for each in plain.parameters())
+    assert model.model.num_parameters(exclude_embeddings=True) == plain.model.num_parameters(exclude_embeddings=True)
+    trainable = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    assert model.num_parameters(only_trainable=True) == trainable < plain.num_parameters()
+
+
 def test_layers_that_a_checkpoint_leaves_in_16_bits_stay_so_unless_asked(tmp_path):
     folder = write_model(tmp_path, "qwen3_moe", gptq(), quantised=r"1\.mlp\.experts")
     model = from_pretrained(folder, dtype="float32")

@@ -58,6 +58,10 @@ class HeldWeight(nn.Module):
     def device(self) -> torch.device:
         return self.weight.device
 
+    def numel(self) -> int:
+        """The number of values that it stands for, on all ranks."""
+        return len(self.data) * self.shape[1:].numel() if self._shard else self.shape.numel()
+
     def extra_repr(self) -> str:
         return repr(self.weight)
 

@@ -18,6 +18,7 @@ from ..nn import _recipe_state
 from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
 from . import _probe
+from ._counting import count_held_weights
 from ._models import watch_models
 from ._pretrained import from_pretrained
 
@@ -117,3 +118,4 @@ ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
 # FP8 modules consult a table of their own.
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
 watch_models()
+count_held_weights()
