@@ -1,6 +1,8 @@
 """Checks of arguments that several packages make. Each error names the argument, and says what would work."""
 
+import math
 import operator
+from numbers import Real
 from typing import Any
 
 import torch
@@ -33,6 +35,14 @@ def require_count(name: str, value: Any) -> int:
     if not 0 < (count := require_integer(name, value)) < 2**63:
         raise ValueError(f"`{name}` is {value}, but must be above 0 and fit in 64 bits")
     return count
+
+
+def require_magnitude(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"`{name}` is {value!r}, but must be a number")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"`{name}` is {value}, but must be finite and not negative")
+    return float(value)
 
 
 def require_float(dtype: Any) -> torch.dtype:

@@ -220,6 +220,24 @@ def test_each_step_runs_and_trains_in_bfloat16(saved, name, device):
     assert layer(x[:, :0], token_ids=token_ids[:, :0]).shape == (1, 0, H)
 
 
+@each_step
+def test_each_step_leaves_padding_out(saved, name, device):
+    layer, (x, token_ids) = load(saved(name)[0], device=device).requires_grad_(), inputs(device, BF16)
+    mask = x[..., 0] > 0
+    padded = {"x": x.where(mask[..., None], torch.nan), "token_ids": token_ids.where(mask, -100), "mask": mask}
+    got, routing = layer(**padded, return_routing=True)
+    want, alone = layer(x[mask], token_ids=token_ids[mask], return_routing=True)
+    assert_matches(got[mask], want.detach().double())
+    assert not got[~mask].any() and torch.equal(routing.counts, alone.counts)
+    got.backward(x)
+    assert all(each.grad.isfinite().all() for each in layer.parameters())
+    if layer.token_experts is None:
+        torch.testing.assert_close(layer.balancing_loss(routing), layer.balancing_loss(alone))
+    else:
+        with pytest.raises(ValueError, match="looks its experts up in `token_experts`"):
+            layer.balancing_loss(routing)
+
+
 @pytest.mark.parametrize("quantize", ["fp8", "fp6_e2m3"])
 @each_step
 def test_each_step_is_kept_by_quantising_saving_and_pickling(saved, tmp_path, name, quantize, device):

@@ -14,6 +14,11 @@ def is_proxy_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
+def is_in_backward() -> bool:
+    """Whether this thread is running a backward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
 def any_requires_grad(*values: Any) -> bool:
     for value in values:  # noqa: SIM110 - a generator would take twice as long
         if isinstance(value, Tensor) and value.requires_grad:

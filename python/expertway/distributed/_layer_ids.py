@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._runtime import _streams
 
-# The number of a checkpoint's layer is its index plus a multiple of the first. Those of `shard`'s weights start at the
-# second, and those of plain weights are below it.
+# The number of a checkpoint's layer is its index plus a multiple of the first. Those of new layers and of `shard`'s
+# weights start at the second, and those of plain weights are below it.
 _LOADED, _MADE = 1_000_000, 500_000
 
 
@@ -27,9 +27,13 @@ class LayerIds:
         self._loads[index] += 1
         return (self._loads[index] * _LOADED + index) % 2**32
 
+    def new(self) -> int:
+        """The next number for a new layer or a weight of `ExpertGroup.shard`."""
+        return _MADE + next(self._made) % _MADE
+
     def made(self, weight: Tensor) -> None:
         """Numbers a weight of `ExpertGroup.shard` in the order of their making, unless it has a number."""
-        number = _MADE + next(self._made) % _MADE
+        number = self.new()
         self.assign(weight, self._known(weight) or number)
 
     def assign(self, weight: Tensor, number: int) -> None:

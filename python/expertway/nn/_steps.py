@@ -22,7 +22,7 @@ def normalized(x: Tensor, weight: Tensor | None, steps: Mapping[str, float]) -> 
     )
 
 
-def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tensor | None:
+def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor, is_real: Tensor | None) -> Tensor | None:
     """Each token's experts, in a layer that has a table of them."""
     if table is None:
         return None
@@ -34,6 +34,7 @@ def looked_up(table: Tensor | None, token_ids: Tensor | None, x: Tensor) -> Tens
             f"`token_ids` is {list(token_ids.shape)} on {token_ids.device}, but must be {list(x.shape[:-1])} on "
             f"{x.device}, with an id for each token of `x`"
         )
+    token_ids = token_ids if is_real is None else token_ids.where(is_real.view(token_ids.shape), 0)
     try:
         # Inductor would count a negative id from the end.
         return table.index_select(0, token_ids.where(token_ids >= 0, len(table)).flatten()).long()
@@ -96,3 +97,9 @@ def weighted_inputs(run: Callable[[Tensor, Tensor, Tensor], Tensor], x: Tensor, 
     rows, column = (x[:, None] * weights[:, :, None].to(x.dtype)).flatten(0, 1), ids.reshape(-1, 1)
     y = run(rows, column, torch.ones_like(column, dtype=torch.float32))
     return y if ids.shape[1] == 1 else y.unflatten(0, ids.shape).sum(dim=1, dtype=y.dtype)
+
+
+def first_experts(tokens: Tensor, top_k: int, weight: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Slots that all name expert 0."""
+    shape = (tokens.shape[0], top_k)
+    return tokens.new_zeros(shape, dtype=torch.int64), tokens.new_full(shape, weight, dtype=torch.float32)

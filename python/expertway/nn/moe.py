@@ -1,62 +1,51 @@
-"""A whole MoE layer of a pretrained model."""
+"""A whole MoE layer, new or of a pretrained model."""
 
 from __future__ import annotations
 
 import copy
 import math
 import os
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _native
-from .._arguments import require_float, require_integer, require_option
-from .._ops import _experts, _linear
+from .._arguments import require_float, require_integer, require_magnitude, require_option
 from .._ops._shards import local_experts, restore_hooks
 from .._pickles import public
 from .._runtime._activation import Activation
-from .._runtime._tensors import FLOATS, readable_rows
-from ..distributed import _shard_state
+from .._runtime._tensors import FLOATS
 from ..functional import autocast_dtype, experts, float32_linear, linear, require_group
-from ..quantization import _packed
-from ..quantization._checks import require_finite_scales
-from ..quantization._quantized import QuantizedWeight, as_triple
+from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
-from . import _loading, _migrations, _recipe_state, _steps
+from . import _balancing, _loading, _new, _pretrained, _recipe_state, _state, _steps, _warm_up
 from ._held import HeldWeight
+from ._parts import FLOAT32, FURTHER, MATRICES, ROUTED, WEIGHTS, Parts
 
 if TYPE_CHECKING:
     from ..distributed.group import ExpertGroup
-
-_WEIGHTS = ("router", "router_bias", "gate_up", "gate_up_bias", "down", "down_bias", "shared_gate_up", "shared_down")
-_PROJECTIONS = ("shared_gate", "to_latent", "from_latent")
-_NORMS = tuple(
-    f"{of}_norm" for of in ("router", "routed_input", "routed_output", "shared_input", "shared_output", "output")
-)
-# The parameters that only some families have.
-_FURTHER = (*_PROJECTIONS, *_NORMS, "expert_factors", "output_bias")
-_MATRICES = ("gate_up", "down", "shared_gate_up", "shared_down")
-_FLOAT32 = ("correction_bias", *(f"{name}_scales" for name in _MATRICES))
-_WIDE = (*FLOATS, torch.float64)
-_ROUTED = ("gate_up", "gate_up_bias", "gate_up_scales", "down", "down_bias", "down_scales")
 
 
 class Routing(NamedTuple):
     """What a loss that balances the experts needs, for the T tokens of one call on one rank."""
 
     logits: Tensor
-    """[T, E], which gradients flow through."""
+    """[T, E], which gradients flow through. Those of padding are -inf."""
     counts: Tensor
     """[E], int64: the slots that name each expert."""
 
 
 @public
 class MoE(nn.Module):
-    """The router, routed experts and shared expert of one layer. Make one with `from_pretrained`."""
+    """The router, routed experts and shared expert of one layer. The constructor makes a new, trainable one.
+
+    `score`, `renormalize`, `groups`, `keep_groups` and `scale` are as for `ew.route`. `shared_intermediate` adds a
+    shared expert of that width, and `bias_update_rate` a `correction_bias` for `update_bias`. `init_std` is for
+    `reset_parameters`. With `ep`, all of its ranks make the layer at once, and each holds its own experts.
+    """
 
     router: Tensor
     router_bias: Tensor | None
@@ -83,42 +72,69 @@ class MoE(nn.Module):
     input_format: str | None
     """As for `ew.experts`. The shared expert follows it if its weights can."""
 
+    _init_std: float | None = None
+    _bias_update_rate: float | None = None
+    # The slots that each expert has had since `update_bias`. Were it a buffer, DDP would overwrite it with rank 0's.
+    _load: Tensor | None = None
+
     def __init__(
         self,
+        hidden: int,
+        intermediate: int,
+        num_experts: int,
+        top_k: int,
         *,
-        _stored: _native.StoredLayer,
-        _tensors: Mapping[str, Tensor],
-        _low_bit: Mapping[str, QuantizedWeight],
-        _block_rows: Mapping[str, int],
-        _ep: ExpertGroup | None = None,
-        _number: int = 0,
-        _dtype: torch.dtype | None = None,
-        _input_format: str | None = None,
+        score: str = "softmax",
+        renormalize: bool = True,
+        groups: int = 1,
+        keep_groups: int = 1,
+        scale: float = 1.0,
+        activation: str | Activation = "swiglu",
+        shared_intermediate: int | None = None,
+        bias_update_rate: float | None = None,
+        init_std: float | None = None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        ep: ExpertGroup | None = None,
     ) -> None:
         super().__init__()
-        self._ep, self._number, self.input_format = _ep, _number, _input_format
-        tensors = {name: _ep._shard(each) if _ep and name in _ROUTED else each for name, each in _tensors.items()}
-        self._block_rows = dict(_block_rows)
-        self._activation, self._shared_activation = (
-            Activation(kind, limit=limit, alpha=alpha)
-            for kind, limit, alpha in (_stored.activation, _stored.shared_activation)
+        routing = {"top_k": top_k, "score": score, "renormalize": renormalize, "scale": scale}
+        parts = _new.empty_parts(
+            hidden,
+            intermediate,
+            num_experts,
+            routing=routing | {"groups": groups, "keep_groups": keep_groups},
+            activation=activation,
+            shared_intermediate=shared_intermediate,
+            has_correction_bias=bias_update_rate is not None,
+            device=device,
+            dtype=dtype,
+            ep=ep,
         )
-        self._routing, self._steps = _stored.routing, _stored.steps
-        self._float32_logits = _stored.float32_logits
-        # The layer's type, if its router stays float32. Otherwise the router's type is the layer's.
-        self._dtype = _dtype if "float32_router" in self._steps else None
-        for name in (*_WEIGHTS, *(name for name in _FURTHER if name in tensors)):
+        self._assemble(parts, ep, ep._layers.new() if ep else 0)
+        self._init_std = None if init_std is None else require_magnitude("init_std", init_std)
+        self.bias_update_rate = bias_update_rate
+        self.requires_grad_().reset_parameters()
+
+    def _assemble(self, parts: Parts, ep: ExpertGroup | None, number: int) -> None:
+        """`number` identifies the layer to `ep`."""
+        self._ep, self._number, self.input_format = ep, number, parts.input_format
+        tensors = {name: ep._shard(each) if ep and name in ROUTED else each for name, each in parts.tensors.items()}
+        self._block_rows, self._dtype = parts.block_rows, parts.dtype
+        self._activation, self._shared_activation = parts.activation, parts.shared_activation
+        self._routing, self._steps, self._float32_logits = parts.routing, parts.steps, parts.float32_logits
+        for name in (*WEIGHTS, *(name for name in FURTHER if name in tensors)):
             weight = tensors.get(name)
-            if name in _low_bit:
-                self.add_module(name, HeldWeight(_low_bit[name], _ep._shard if _ep and name in _ROUTED else None))
-            elif name in _block_rows:
+            if name in parts.low_bit:
+                self.add_module(name, HeldWeight(parts.low_bit[name], ep._shard if ep and name in ROUTED else None))
+            elif name in parts.block_rows:
                 self.register_buffer(name, weight)
             else:
                 self.register_parameter(name, None if weight is None else nn.Parameter(weight, requires_grad=False))
-        for name in (*_FLOAT32, *({"token_experts"} & tensors.keys())):
+        for name in (*FLOAT32, *({"token_experts"} & tensors.keys())):
             self.register_buffer(name, tensors.get(name))
         self._mark_absent()
-        if _ep is not None:
+        if ep is not None:
             self._number_weights()
             self.register_load_state_dict_post_hook(MoE._number_weights)
         self.recipe = None
@@ -165,34 +181,24 @@ class MoE(nn.Module):
         stored = _loading.open_layer(
             folder_or_hub_id, layer, revision=revision, token=token, agree=ep._agree if ep else None
         )
-        if dtype is None:
-            dtype = own if (own := getattr(torch, stored.dtype)) in FLOATS else torch.bfloat16
-        shapes = dict(stored.shapes)
-        if ep and shapes["down"][0] != ep._experts:
-            raise ValueError(f"`ep` was made for {ep._experts} experts, but the layer has {shapes['down'][0]}")
-        planned, input_format = _plan(stored, request, input_format, dtype)
-        tensors, low_bit, block_rows = {}, {}, {}
-        wide = (*_FLOAT32, "router") if "float32_router" in stored.steps else _FLOAT32
-        for name in (name for name in shapes if not name.endswith("_scales")):
-            some = ep.local_experts if ep and name in _ROUTED else None
-            if name not in planned:
-                element = torch.int32 if name == "token_experts" else torch.float32 if name in wide else dtype
-                tensors[name] = _loading.read_tensor(stored, name, element, some).to(device)
-            elif (w := _loading.read_weight(stored, name, request, dtype, device, some))._is_packed:
-                low_bit[name] = w
-            else:
-                tensors[name], tensors[f"{name}_scales"], block_rows[name] = w.data, w.scales.contiguous(), w.block_rows
-        number = ep._layers.loaded(layer) if ep else 0
-        return cls(
-            _stored=stored,
-            _tensors=tensors,
-            _low_bit=low_bit,
-            _block_rows=block_rows,
-            _ep=ep,
-            _number=number,
-            _dtype=dtype,
-            _input_format=input_format,
-        )
+        parts = _pretrained.read(stored, request, input_format=input_format, device=device, dtype=dtype, ep=ep)
+        loaded = cls.__new__(cls)
+        nn.Module.__init__(loaded)
+        loaded._assemble(parts, ep, ep._layers.loaded(layer) if ep else 0)
+        return loaded
+
+    def reset_parameters(self) -> None:
+        """Draws each matrix as `nn.Linear` does, or from a normal distribution if the layer has an `init_std`.
+
+        A seed gives the same layer on any number of ranks. Ranks that share it, by `ep` or FSDP, call this at once.
+        """
+        if self.token_experts is not None or any(isinstance(self._weight(name), QuantizedWeight) for name in MATRICES):
+            raise TypeError("a layer with quantised weights or `token_experts` cannot be reset; load a state into it")
+        parameters = {name: getattr(self, name) for name in (*WEIGHTS, *FURTHER)}
+        _new.initialize({name: each for name, each in parameters.items() if each is not None}, self._init_std)
+        for each in (self.correction_bias, self._load):
+            if each is not None:
+                each.zero_()
 
     @property
     def recipe(self) -> Recipe | None:
@@ -204,31 +210,98 @@ class MoE(nn.Module):
         require_option("recipe", recipe, Recipe | None, "None or an ew.Recipe, such as ew.Recipe('block')")
         if recipe is not None and self._block_rows:
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are FP8; leave it None")
-        if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in _MATRICES):
+        if recipe is not None and any(isinstance(getattr(self, name), HeldWeight) for name in MATRICES):
             raise TypeError("`recipe` is given, but casts 16-bit weights, and the layer's are low-bit; leave it None")
         self._recipe = recipe
         self.shared_recipe = None if self.shared_down is None else copy.deepcopy(recipe)
 
+    @property
+    def bias_update_rate(self) -> float | None:
+        """The step of `update_bias`. Unless it is None, calls in training mode count each expert's load."""
+        return self._bias_update_rate
+
+    @bias_update_rate.setter
+    def bias_update_rate(self, rate: float | None) -> None:
+        if rate is None:
+            self._bias_update_rate = self._load = None
+            return
+        rate = require_magnitude("bias_update_rate", rate)
+        if self.correction_bias is None or self.token_experts is not None:
+            raise ValueError(
+                f"`bias_update_rate` is {rate}, but no `correction_bias` chooses this layer's experts; leave it None, "
+                "or pass it to the constructor of a new layer"
+            )
+        self._bias_update_rate, self._load = rate, _balancing.load_beside(self.correction_bias, self._load)
+
+    def update_bias(self, *, process_group: dist.ProcessGroup | None = None) -> Tensor:
+        """Balances without a loss, as DeepSeek-V3 does. Call it after each step of the optimiser, on all ranks.
+
+        It lowers the `correction_bias` of each expert with more than the mean load since the last update, and raises
+        that of each with less. It returns that load, int64 [E]. `process_group` is as for `balancing_loss`.
+        """
+        if self._bias_update_rate is None or self.correction_bias is None:
+            raise ValueError("`bias_update_rate` is None, so no load was counted; set it, to 0.001 for example")
+        ranks = _balancing.ranks_of(process_group, self._ep)
+        self._load = _balancing.load_beside(self.correction_bias, self._load)
+        return _balancing.update_bias(self.correction_bias, self._load, self._bias_update_rate, ranks)
+
+    def balancing_loss(
+        self, routing: Routing, *, process_group: dist.ProcessGroup | None = None, local: bool = False
+    ) -> Tensor:
+        """The Switch Transformer's load-balancing loss for one call's `routing`. It is 1 if the load is even.
+
+        All ranks of `process_group` call this at once, and the mean of their results is the loss of all their tokens
+        as one batch. The group can be left out on one rank, or if `ep` has all ranks. With `local`, it is the loss of
+        this rank's tokens alone.
+        """
+        if self.token_experts is not None:
+            raise ValueError("this layer looks its experts up in `token_experts`, so no loss can balance them")
+        logits, counts = _balancing.checked_routing(routing, self.router)
+        ranks = self._ranks_of_loss(process_group, local)
+        return _balancing.balancing_loss(logits, counts, self._routing["score"], self._routing["top_k"], ranks)
+
+    def z_loss(
+        self, routing: Routing, *, process_group: dist.ProcessGroup | None = None, local: bool = False
+    ) -> Tensor:
+        """ST-MoE's router z-loss, the mean of `logsumexp(logits) ** 2`. The arguments are as for `balancing_loss`."""
+        logits, _ = _balancing.checked_routing(routing, self.router)
+        return _balancing.z_loss(logits, self._ranks_of_loss(process_group, local))
+
+    def _ranks_of_loss(self, process_group: dist.ProcessGroup | None, local: bool) -> dist.ProcessGroup | None:
+        if require_option("local", local, bool) and process_group is not None:
+            raise ValueError("`local` is True, but `process_group` is given too; leave one of them out")
+        return None if local else _balancing.ranks_of(process_group, self._ep)
+
     def forward(
-        self, x: Tensor, *, token_ids: Tensor | None = None, return_routing: bool = False
+        self, x: Tensor, *, mask: Tensor | None = None, token_ids: Tensor | None = None, return_routing: bool = False
     ) -> Tensor | tuple[Tensor, Routing]:
         """The layer's output for `x`, [..., H], in the same shape. No residual is added.
 
+        `mask`, [...], is 0 or False for padding, which reaches no routed expert, loss or count, and comes out as zeros.
         Only a layer that has `token_experts` reads `token_ids`, [...], which are the model's input ids.
         """
         try:
-            y, logits, ids = self._forward(x, token_ids)
+            x = self._checked(x)
+            is_real = None if mask is None else _balancing.real_tokens(mask, x)
+            y, logits, ids = self._forward(x, is_real, token_ids)
         except Exception as error:
             if self._ep is not None:
                 self._ep._refuse(error)
             raise
+        load = self._load if self.training else None
+        if load is None and not return_routing:
+            return y
+        counts = _balancing.count_slots(ids, self.router.shape[0])
+        if load is not None:
+            # FSDP moves a module without `_apply`.
+            if load.device != counts.device:
+                self._load = load = _balancing.load_beside(counts, load)
+            _balancing.add_load(load, counts)
         if not return_routing:
             return y
-        # torch.bincount would wait for the GPU.
-        slots = ids.flatten()
-        return y, Routing(logits, slots.new_zeros(self.router.shape[0]).scatter_add_(0, slots, torch.ones_like(slots)))
+        return y, Routing(logits if is_real is None else logits.where(is_real, -torch.inf), counts)
 
-    def _forward(self, x: Tensor, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _checked(self, x: Tensor) -> Tensor:
         hidden = self.router.shape[1]
         if isinstance(x, Tensor) and x.dtype in FLOATS and (dtype := autocast_dtype(x)):
             # Once, and not in each of the three operations, which would each keep a copy for the backward pass.
@@ -240,12 +313,17 @@ class MoE(nn.Module):
             raise ValueError(f"`x` has shape {list(x.shape)}, but must be [..., {hidden}]")
         if x.device != self.router.device:
             raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
+        return x
 
-        tokens, steps = x.reshape(math.prod(x.shape[:-1]), hidden), self._steps
-        logits, given = self._logits(tokens), _steps.looked_up(self.token_experts, token_ids, x)
+    def _forward(self, x: Tensor, is_real: Tensor | None, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        tokens, steps = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self._steps
+        # Padding may hold NaN, which a gradient of zero would not keep out of the weights' gradients.
+        tokens = tokens if is_real is None else tokens.where(is_real, 0)
+        logits, given = self._logits(tokens), _steps.looked_up(self.token_experts, token_ids, x, is_real)
         ids, topk_weights = _steps.slots(logits, self.correction_bias, given, self._routing, steps)
         if self.expert_factors is not None:
             topk_weights = topk_weights * self.expert_factors.float()[ids]
+        ids = ids if is_real is None else ids.where(is_real, -1)
 
         rows = _steps.normalized(tokens, self.routed_input_norm, steps)
         rows = rows if self.to_latent is None else linear(rows, self.to_latent)
@@ -255,7 +333,8 @@ class MoE(nn.Module):
         if self.shared_down is not None:
             y = y + self._shared(tokens)
         y = y if self.output_bias is None else y + self.output_bias.to(y.dtype)
-        return _steps.normalized(y, self.output_norm, steps).view(x.shape), logits, ids
+        y = _steps.normalized(y, self.output_norm, steps)
+        return (y if is_real is None else y.where(is_real, 0)).view(x.shape), logits, ids
 
     def _own_dtype(self) -> torch.dtype:
         # FSDP's mixed precision casts even a float32 router.
@@ -300,7 +379,7 @@ class MoE(nn.Module):
             )
 
     def _shared(self, x: Tensor) -> Tensor:
-        ids, factors = _first_experts(x, 1, self._steps.get("shared_scale", 1.0))
+        ids, factors = _steps.first_experts(x, 1, self._steps.get("shared_scale", 1.0))
         if self.shared_gate is not None:
             factors = factors * float32_linear(x, self.shared_gate, None).sigmoid()
         rows = _steps.normalized(x, self.shared_input_norm, self._steps)
@@ -314,45 +393,7 @@ class MoE(nn.Module):
 
     def warm_up(self) -> None:
         """Compiles, in parallel, every kernel that inference can need on the layer's device and in its type."""
-        if self.router.is_meta:
-            return
-
-        def weight(w: Any) -> tuple[Tensor, Tensor | None, str]:
-            return as_triple(local_experts("weights", w))
-
-        def experts_call(token: Tensor, top_k: int, prefix: str, gate: Activation, *biases: Any) -> _native.Call:
-            own = self._weight(f"{prefix}gate_up"), self._weight(f"{prefix}down")
-            first, second, x = weight(own[0]), weight(own[1]), readable_rows(local_experts("tensor", token))
-            options = *(local_experts("bias", bias) for bias in biases), gate.kind, gate.limit, gate.alpha, False
-            fields: Any = x, *_first_experts(x, top_k), first[0], second[0], *options, *first[1:], *second[1:]
-            layer = _experts.Experts(*fields)._replace(fp8_inputs=self._input_format_for(own) == "fp8")
-            return _experts.checked(layer, x)
-
-        def linear_call(token: Tensor, w: Any, bias: Tensor | None = None) -> _native.Call:
-            (data, *storage), x = weight(w), local_experts("tensor", token)
-            fields: Any = x, data, None, local_experts("bias", bias), *storage
-            return _linear.checked(_linear.Linear(*fields))
-
-        router = self._router_for(self._own_dtype())
-        token = router[:1]
-        row = token if self.from_latent is None else self.from_latent[:1]
-        top_k = 1 if "weights_inputs" in self._steps else self._routing["top_k"]
-        calls = [
-            experts_call(row, top_k, "", self._activation, self.gate_up_bias, self.down_bias),
-            linear_call(token, router, self.router_bias),
-        ]
-        if self.shared_gate_up is not None:
-            calls.append(experts_call(token, 1, "shared_", self._shared_activation, None, None))
-        for w in (getattr(self, name) for name in _PROJECTIONS):
-            calls += [] if w is None else [linear_call(w[:1], w)]
-        with ThreadPoolExecutor(len(calls)) as pool:
-            compiling = [pool.submit(call.warm_up) for call in calls]
-            # Routing has one kernel, whatever the number of tokens.
-            logits = token.new_zeros(1, len(self.router), dtype=torch.float32 if self._float32_logits else None)
-            given = None if self.token_experts is None else self.token_experts[:1].long()
-            _steps.slots(logits, self.correction_bias, given, self._routing, self._steps)
-            for job in compiling:
-                job.result()
+        _warm_up.compile_kernels(self)
 
     def extra_repr(self) -> str:
         count, hidden, intermediate = *self.router.shape, self.down.shape[2]
@@ -375,7 +416,7 @@ class MoE(nn.Module):
 
     def _mark_absent(self) -> None:
         """Sets the further parts that the layer lacks to None, as plain attributes, which are the quickest to read."""
-        vars(self).update({name: None for name in (*_FURTHER, "token_experts") if not hasattr(self, name)})
+        vars(self).update({name: None for name in (*FURTHER, "token_experts") if not hasattr(self, name)})
 
     def _weight(self, name: str) -> Tensor | QuantizedWeight:
         weight: Tensor | HeldWeight = getattr(self, name)
@@ -392,6 +433,10 @@ class MoE(nn.Module):
             with torch.no_grad():
                 weight = local_experts("gate_up", self._weight("gate_up"))
             self._ep._layers.assign(weight if isinstance(weight, Tensor) else weight.data, self._number)
+
+    def _move_load(self) -> None:
+        if self._load is not None and self.correction_bias is not None:
+            self._load = _balancing.load_beside(self.correction_bias, self._load)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> MoE:
         # Casts only move the buffers: FP8 weights, their scales, and biases whose differences 16 bits cannot hold.
@@ -410,71 +455,10 @@ class MoE(nn.Module):
         for parameter in self.parameters(recurse=False):
             restore_hooks(parameter)
         self._number_weights()
+        self._move_load()
         return self
 
-    def _make_room_for_decoded(self, name: str, partner: Tensor) -> None:
-        """Replaces a quantised weight by a parameter like that of the other projection."""
-        held = self._weight(name)
-        room = torch.zeros(held.shape, dtype=partner.dtype, device=held.device)
-        room = self._ep._shard(room) if self._ep and name in _ROUTED else room
-        delattr(self, name)
-        self.register_parameter(name, nn.Parameter(room, requires_grad=partner.requires_grad))
-        setattr(self, f"{name}_scales", None)
-        self._block_rows.pop(name, None)
-        self.input_format = None if name in _ROUTED else self.input_format
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **options: Any) -> None:
-        weights = {name: self._weight(name) for name in _MATRICES}
-        decoded = _migrations.decoded_weights(weights, state_dict, prefix, self._ep._experts if self._ep else 0)
-        # PyTorch would convert to or from FP8 as if there were no scales.
-        for name in (name for name in _MATRICES if name not in decoded):
-            given, held = state_dict.get(prefix + name), getattr(self, name)
-            found = "low-bit" if f"{prefix}{name}.header" in state_dict else getattr(given, "dtype", None)
-            own = "low-bit" if isinstance(held, HeldWeight) else getattr(held, "dtype", None)
-            if found and own and found != own and not (found in _WIDE and own in _WIDE):
-                raise TypeError(
-                    f"`{prefix}{name}` is {found}, but the layer's is {own}; load both layers with the same `quantize`"
-                )
-        for name, partner in decoded.items():
-            self._make_room_for_decoded(name, partner)
-        _migrations.refine_scales(weights, state_dict, prefix)
-        if self._ep is not None:
-            _keep_own_experts(state_dict, prefix, self._ep)
-        for key in (f"{prefix}{name}_scales" for name in self._block_rows):
-            if isinstance(scales := state_dict.get(key), Tensor):
-                require_finite_scales(key, local_experts(key, scales))
+        _state.prepare(self, state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **options)
-
-
-def _plan(
-    stored: _native.StoredLayer, request: _loading.Request, input_format: str | None, dtype: torch.dtype
-) -> tuple[dict[str, QuantizedWeight], str | None]:
-    """Checks the options. Returns each weight that will be quantised, on the meta device, and the `input_format`."""
-    shapes, is_declared = dict(stored.shapes), stored.fp8_inputs
-    planned: dict[str, QuantizedWeight] = {}
-    for name in (name for name in _MATRICES if name in shapes):
-        w = _loading.as_stored(stored, name, dtype)
-        if request.converts(w):
-            request.require_sizes("the layer's", *shapes[name.replace("gate_up", "down")][1:])
-            w, is_declared = request.unfilled(shapes[name], dtype), False
-        elif w is not None and name in _ROUTED:
-            request.require_as_stored(w)
-        planned |= {} if w is None else {name: w}
-    if input_format == "fp8" and not _loading.takes_fp8_inputs(w for name, w in planned.items() if name in _ROUTED):
-        raise _loading.unfit_input_format()
-    return planned, ("fp8" if is_declared else None) if input_format == "auto" else input_format
-
-
-def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> None:
-    """Leaves a `DTensor` for each routed parameter or buffer, and this rank's experts of each low-bit part."""
-    whole = [prefix + name for name in _ROUTED]
-    parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
-    entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
-    for key, own in _shard_state.own_experts(entries, ep._mesh, ep._experts).items():
-        state[key] = ep._shard(own) if key in whole else own
-
-
-def _first_experts(tokens: Tensor, top_k: int, weight: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Slots that all name expert 0."""
-    shape = (tokens.shape[0], top_k)
-    return tokens.new_zeros(shape, dtype=torch.int64), tokens.new_full(shape, weight, dtype=torch.float32)
+        self._move_load()
