@@ -141,3 +141,7 @@ def test_bad_arguments_are_refused(device):
         layer.balancing_loss(routing, process_group="world", local=True)
     with pytest.raises(ValueError, match=r"`bias_update_rate` is 0\.1, but no `correction_bias` chooses"):
         layer.bias_update_rate = 0.1
+    layer = new(device, bias_update_rate=0.1)
+    layer.load_state_dict({key: each.bfloat16() for key, each in layer.state_dict().items()}, assign=True)
+    with pytest.raises(TypeError, match=r"`correction_bias` is torch\.bfloat16, which would round"):
+        layer.update_bias()

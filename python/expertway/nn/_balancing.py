@@ -135,6 +135,8 @@ def load_beside(bias: Tensor, load: Tensor | None = None) -> Tensor:
 
 @torch.no_grad()
 def update_bias(bias: Tensor, load: Tensor, rate: float, ranks: dist.ProcessGroup | None) -> Tensor:
+    if bias.dtype != torch.float32:
+        raise TypeError(f"`correction_bias` is {bias.dtype}, which would round its updates away; keep it float32")
     total = _total(load, ranks)
     # In integers, since float32 cannot tell counts above 2^24 apart.
     bias.add_((total.sum() - total * len(total)).sign(), alpha=rate)
