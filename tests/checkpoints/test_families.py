@@ -5,6 +5,7 @@ import json
 import pickle
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import expertway as ew
 from expertway import _native
+from expertway.nn import _steps
 from support.checkpoints import SINGLE
 from support.families import LAYER, TOP_K, E, H, config_class, families, run_block, save_tiny
 from support.problems import BF16, F32, Data
@@ -218,6 +220,24 @@ def test_each_step_runs_and_trains_in_bfloat16(saved, name, device):
     assert layer(x[:, :0], token_ids=token_ids[:, :0]).shape == (1, 0, H)
 
 
+@each_step
+def test_each_step_leaves_padding_out(saved, name, device):
+    layer, (x, token_ids) = load(saved(name)[0], device=device).requires_grad_(), inputs(device, BF16)
+    mask = x[..., 0] > 0
+    padded = {"x": x.where(mask[..., None], torch.nan), "token_ids": token_ids.where(mask, -100), "mask": mask}
+    got, routing = layer(**padded, return_routing=True)
+    want, alone = layer(x[mask], token_ids=token_ids[mask], return_routing=True)
+    assert_matches(got[mask], want.detach().double())
+    assert not got[~mask].any() and torch.equal(routing.counts, alone.counts)
+    got.backward(x)
+    assert all(each.grad.isfinite().all() for each in layer.parameters())
+    if layer.token_experts is None:
+        torch.testing.assert_close(layer.balancing_loss(routing), layer.balancing_loss(alone))
+    else:
+        with pytest.raises(ValueError, match="looks its experts up in `token_experts`"):
+            layer.balancing_loss(routing)
+
+
 @pytest.mark.parametrize("quantize", ["fp8", "fp6_e2m3"])
 @each_step
 def test_each_step_is_kept_by_quantising_saving_and_pickling(saved, tmp_path, name, quantize, device):
@@ -294,6 +314,18 @@ def test_a_cuda_graph_captures_each_step(saved, name):
     x.copy_(x.flip(2))
     graph.replay()
     assert_same_bits(y, layer(x, token_ids=token_ids))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", STEPS)
+def test_warm_up_routes_as_a_call_does(saved, name):
+    """The router's kernel depends on its options, and on the width of its logits."""
+    layer, (x, token_ids) = load(saved(name)[0]), inputs("cpu", BF16)
+    with mock.patch.object(_steps, "route", wraps=ew.route) as route:
+        layer.warm_up()
+        layer(x, token_ids=token_ids)
+    warmed, called = ((call.args[0].shape[1], call.args[1:], call.kwargs) for call in route.call_args_list)
+    assert str(warmed) == str(called)
 
 
 @pytest.mark.cpu
