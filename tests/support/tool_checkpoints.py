@@ -211,6 +211,8 @@ def auto_round(model, folder, format="auto_round", **options):
     # The tool collects garbage after every module.
     gc.freeze()
     options |= {"dataset": list(TOKENS[:, None]), "nsamples": 2, "seqlen": 48, "batch_size": 1}
+    # On a processor with BF16 it would save FP8 scales rounded to that, but decode with the unrounded ones.
+    options |= {"amp": False}
 
     def tool(model):
         return AutoRound(model, tokenizer(), iters=0, disable_opt_rtn=True, device_map="cpu", **copy.deepcopy(options))
