@@ -29,7 +29,8 @@ def emptied(layer):
 
 
 def states(rank, folder, experts, quantize):
-    ep = rank.group(experts, TOKENS, H, K)
+    # A rank with fewer experts may compile a GEMM of its own while the others wait.
+    ep = rank.group(experts, TOKENS, H, K, timeout=60)
     options = {"layer": 0, "quantize": quantize, "device": rank.device, "dtype": BF16}
     layer, alone = ew.MoE.from_pretrained(folder, ep=ep, **options), ew.MoE.from_pretrained(folder, **options)
     x = Data(rank.device, seed=rank.number).normal(5, H)

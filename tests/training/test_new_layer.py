@@ -25,7 +25,8 @@ def new(device, seed=0, **options):
 def assert_same_state(got, want):
     assert list(got.state_dict()) == list(want.state_dict())
     for key, entry in want.state_dict().items():
-        assert_same_bits(got.state_dict()[key], entry)
+        # A restored recipe's history moves to the layer's device in the next call.
+        assert_same_bits(got.state_dict()[key].cpu(), entry.cpu())
 
 
 @pytest.mark.parametrize(
