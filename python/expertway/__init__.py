@@ -10,6 +10,7 @@ from ._native import Error
 from ._native import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ._ops._lora import LoRA
     from ._runtime._activation import Activation
     from .distributed._data_parallel import fully_shard
     from .distributed._expert_tensor import ExpertTensor
@@ -29,6 +30,7 @@ __all__ = [
     "Error",
     "ExpertGroup",
     "ExpertTensor",
+    "LoRA",
     "MoE",
     "Pending",
     "QuantizedWeight",
@@ -52,6 +54,7 @@ _pickles.install()
 
 # These modules import PyTorch, which the command line must be able to start without.
 _HOMES = {
+    "._ops._lora": ["LoRA"],
     "._runtime._activation": ["Activation"],
     ".distributed._data_parallel": ["fully_shard"],
     ".distributed._expert_tensor": ["ExpertTensor"],

@@ -12,6 +12,7 @@ from ._ops import _experts, _grouped, _linear, _route, _slots
 from ._ops._experts import ExpertParallel, Experts
 from ._ops._grouped import GroupedExperts, dtype_code
 from ._ops._linear import Linear
+from ._ops._lora import FACTORS, NO_LORA, LoRA, fields_of
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
 from ._runtime._library import Operation, unfit_reason
@@ -63,6 +64,7 @@ def experts(
     expert_map: Tensor | None = None,
     output_scale: float = 1.0,
     batch_invariant: bool = False,
+    lora: LoRA | None = None,
     recipe: Recipe | None = None,
     ep: ExpertGroup | None = None,
     out: Tensor | None = None,
@@ -76,6 +78,7 @@ def experts(
 
     With an `expert_map`, ids count more experts than the weights hold, and it gives each one's id here, or -1.
     `output_scale` multiplies `topk_weights`. With `batch_invariant`, a token's bits do not depend on its batch.
+    `lora` adds a low-rank term to either weight, in any format.
 
     With `ep`, all of its ranks call this at once. Ids then count the experts of all ranks, and the weights are those
     of `ep.local_experts`. Of a `DTensor` that is sharded by expert, this rank's part is used.
@@ -95,9 +98,13 @@ def experts(
         optional: tuple[Any, ...] = ()
         if type(output_scale) is not float:
             _require_scale(output_scale)
+        if lora is not None and out is not None:
+            raise TypeError("`lora` and `out` are both given, but LoRA makes its own result; leave `out` out")
+        # Both run on the passes of training, with or without gradients.
+        needs_passes = recipe is not None or lora is not None
         adjusts_slots = expert_map is not None or output_scale != 1.0
         if adjusts_slots and (
-            ep is not None or _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
+            ep is not None or _trains(needs_passes, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         ):
             if expert_map is not None:
                 ids = _slots.mapped(ids, expert_map, _down_shape(down)[0] if ep is None else ep._experts)
@@ -106,7 +113,7 @@ def experts(
         if (
             adjusts_slots
             or batch_invariant is not False
-            or recipe is not None
+            or needs_passes
             or input_format is not None
             or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
         ):
@@ -124,6 +131,7 @@ def experts(
                 expert_map,
                 output_scale,
                 batch_invariant,
+                *(NO_LORA if lora is None else fields_of(lora, ep)),
             )
         # These are the fields of `Experts`. Inference saves the time of making the record.
         layer: Any = x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved
@@ -131,7 +139,7 @@ def experts(
         # If a gradient is needed, the operation applies its autograd function by itself.
         if ep is None and out is None and isinstance(gate_up, Tensor) and gate_up.numel():
             return _experts.experts(*layer)
-        trains = _trains(recipe, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
+        trains = _trains(needs_passes, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         if ep is None:
             if trains:
                 return _train(Experts(*layer))
@@ -169,6 +177,7 @@ def grouped_experts(
     input_format: str | None = None,
     output_scale: float = 1.0,
     batch_invariant: bool = False,
+    lora: LoRA | None = None,
     recipe: Recipe | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -182,7 +191,7 @@ def grouped_experts(
     _require_scale(output_scale)
     gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
     biases = local_experts("gate_up_bias", gate_up_bias), local_experts("down_bias", down_bias)
-    if not _trains(recipe, out, rows, row_weights, gate_up, down, *biases):
+    if not _trains(recipe is not None or lora is not None, out, rows, row_weights, gate_up, down, *biases):
         if any_autocast_enabled() and out is None:
             rows, gate_up, down = _autocast(rows, gate_up, down)
         # FP8 rows do not say what the result is.
@@ -195,7 +204,7 @@ def grouped_experts(
 
     if scales is not None:
         raise TypeError(
-            "`scales` is given, but FP8 rows are for inference; call under torch.no_grad() with no `recipe`"
+            "`scales` is given, but FP8 rows are for inference; call under torch.no_grad() with no `recipe` or `lora`"
         )
     ids, weights = _slots.of_grouped_rows(rows, counts, row_weights, _down_shape(down)[0])
     return experts(
@@ -211,6 +220,7 @@ def grouped_experts(
         input_format=input_format,
         output_scale=output_scale,
         batch_invariant=batch_invariant,
+        lora=lora,
         recipe=recipe,
         out=out,
     ).view(rows.shape)
@@ -269,14 +279,14 @@ def _down_shape(down: Any) -> torch.Size:
     return down.shape
 
 
-def _trains(recipe: Recipe | None, out: Tensor | None, *inputs: Any) -> bool:
-    return recipe is not None or (out is None and torch.is_grad_enabled() and any_requires_grad(*inputs))
+def _trains(needs_passes: bool, out: Tensor | None, *inputs: Any) -> bool:
+    return needs_passes or (out is None and torch.is_grad_enabled() and any_requires_grad(*inputs))
 
 
 def _train(layer: Experts) -> Tensor:
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
-        return no_experts(layer.x, layer.x.shape, *others)
+        return no_experts(layer.x, layer.x.shape, *others, *(getattr(layer, name) for name in FACTORS))
     return _experts.experts(*layer)
 
 

@@ -113,7 +113,7 @@ def assert_gradients_match(got, want, tolerance):
     for name, gradient in got.items():
         squares = want[name].square()
         mean = squares.mean() if name == "topk_weights" else squares.mean(dim=-1, keepdim=True)
-        if name in ("gate_up", "down"):
+        if name.removesuffix("_a").removesuffix("_b") in ("gate_up", "down"):
             mean = mean.maximum(squares.mean(dim=-2, keepdim=True))
         try:
             assert_within(gradient, want[name], tolerance * (want[name].abs() + mean.sqrt()))

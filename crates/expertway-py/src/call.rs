@@ -1,7 +1,7 @@
 //! The layer and the linear operations. A call is checked first and run second, so that the front can allocate in between.
 
 use expertway::internal::DTYPE_CODES;
-use expertway::{Device, Experts, GroupedExperts, GroupedLinear, InputFormat, Linear};
+use expertway::{Device, Experts, GroupedExperts, GroupedLinear, InputFormat, Linear, Lora};
 use pyo3::{exceptions::PyValueError, prelude::*};
 
 use crate::activation::ActivationSpec;
@@ -131,7 +131,30 @@ fn read_experts(
     let (x, ids) = (arguments.input("x", x)?, arguments.dense("ids", &field!(layer.ids))?);
     let topk_weights = arguments.dense("topk_weights", &field!(layer.topk_weights))?;
     let experts = with_mlp!(Experts(x, ids, topk_weights), layer, arguments);
-    Ok(experts.expert_map(arguments.optional_dense("expert_map", &field!(layer.expert_map))?))
+    let experts = experts.expert_map(arguments.optional_dense("expert_map", &field!(layer.expert_map))?);
+    match field!(layer.adapters).extract()? {
+        0 => Ok(experts),
+        adapters => with_lora(experts, arguments, layer, adapters),
+    }
+}
+
+fn with_lora(
+    experts: Experts<'static>,
+    arguments: &mut Arguments<'_>,
+    layer: &Bound<'_, PyAny>,
+    adapters: usize,
+) -> PyResult<Experts<'static>> {
+    let term = |name, [a, b, scale]: [Bound<'_, PyAny>; 3]| {
+        let read =
+            || Ok(Lora { a: arguments.input(name, &a)?, b: arguments.input(name, &b)?, scale: scale.extract()? });
+        (!a.is_none()).then(read).transpose() as PyResult<_>
+    };
+    let experts = experts.lora(
+        term("lora.gate_up", field!(layer.[gate_up_a, gate_up_b, gate_up_lora_scale]))?,
+        term("lora.down", field!(layer.[down_a, down_b, down_lora_scale]))?,
+    );
+    let ids = arguments.optional_dense("adapter_ids", &field!(layer.adapter_ids))?;
+    Ok(ids.map_or(experts, |ids| experts.adapter_ids(ids, adapters)))
 }
 
 /// `layer` is the front's record, and `x` stands for its field of that name. So it is with the functions below.

@@ -75,7 +75,7 @@ impl TrainingCall {
         &self,
         py: Python<'_>,
         most_rows: Option<usize>,
-    ) -> PyResult<(Allocated, [Allocated; 4])> {
+    ) -> PyResult<(Allocated, [Allocated; 5])> {
         let experts = self.call.get().experts()?.most_rows(most_rows);
         let (y, saved) = self.run(py, |training| experts.forward_saving(training))?;
         Ok((Allocated(y), saved.into_parts().map(Allocated)))
@@ -84,16 +84,29 @@ impl TrainingCall {
     fn experts_backward(
         &self,
         py: Python<'_>,
-        saved: [Output; 4],
+        saved: [Output; 5],
         grad: Input,
         wanted: Vec<String>,
     ) -> PyResult<Gradients> {
         let experts = self.call.get().experts()?;
         // SAFETY: the front keeps these alive during the call, and they are what `experts_forward_saving` gave it.
         let saved = unsafe { Saved::from_parts(saved.map(|part| Buffer::from_raw(part.0, ()))) };
-        gradients!(ExpertsGradients { x, topk_weights, gate_up, down, gate_up_bias, down_bias }, wanted, |wanted| {
-            self.run(py, |training| experts.backward(training, &saved, grad.0, wanted))
-        })
+        gradients!(
+            ExpertsGradients {
+                x,
+                topk_weights,
+                gate_up,
+                down,
+                gate_up_bias,
+                down_bias,
+                gate_up_a,
+                gate_up_b,
+                down_a,
+                down_b
+            },
+            wanted,
+            |wanted| { self.run(py, |training| experts.backward(training, &saved, grad.0, wanted)) }
+        )
     }
 
     fn linear_forward(&self, py: Python<'_>, out: Output) -> PyResult<()> {

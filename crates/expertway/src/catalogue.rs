@@ -9,6 +9,7 @@ use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
 use crate::layer::grouped::cuda::WeighKernel;
+use crate::layer::lora::cuda::{LoraPackKernel, LoraWgradKernel, ShrinkKernel};
 use crate::layer::pointwise::PointwiseKernel;
 use crate::permute::cuda::sort::{CountKernel, SortKernel};
 use crate::permute::cuda::sum::SumKernel;
@@ -48,6 +49,9 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<RestoreKernel>,
         all::<ActivationGradientKernel>,
         all::<RouteGradientKernel>,
+        all::<LoraPackKernel>,
+        all::<ShrinkKernel>,
+        all::<LoraWgradKernel>,
     ]
     .iter()
     .flat_map(|sources| sources(gpu))

@@ -32,6 +32,7 @@ pub use crate::layer::backward::ExpertsGradients;
 pub use crate::layer::forward::Saved;
 pub use crate::layer::grouped::GroupedExperts;
 pub use crate::layer::linear::{GroupedLinear, Linear, LinearGradients};
+pub use crate::layer::lora::Lora;
 pub use crate::layer::recipe::Recipe;
 pub use crate::layer::training::Training;
 pub use crate::numeric::{DType, F8E4M3, F8E5M2};

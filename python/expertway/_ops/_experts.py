@@ -14,12 +14,18 @@ from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
 from ._flops import per_row, rows_in_use
+from ._lora import FACTORS
 
 # The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
 groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 _WEIGHTS = ("gate_up", "down")
-_DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias")
+_DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias", *FACTORS)
+# The gradients that read `x`.
+_NEED_X = {"gate_up", "gate_up_a"}
+
+# Shrunk rows are padded to a multiple of this.
+_RANK_STEP = 16
 
 
 class Experts(NamedTuple):
@@ -46,6 +52,15 @@ class Experts(NamedTuple):
     expert_map: Tensor | None = None
     output_scale: float = 1.0
     batch_invariant: bool = False
+    # The rest is a `LoRA`, with its adapters side by side along the rank. A call without one has 0 `adapters`.
+    gate_up_a: Tensor | None = None
+    gate_up_b: Tensor | None = None
+    gate_up_lora_scale: float = 1.0
+    down_a: Tensor | None = None
+    down_b: Tensor | None = None
+    down_lora_scale: float = 1.0
+    adapter_ids: Tensor | None = None
+    adapters: int = 0
 
     def gate_up_shape(self) -> torch.Size:
         """[experts, outputs, hidden], whatever the format."""
@@ -67,6 +82,7 @@ class ExpertParallel(NamedTuple):
 
 class _Saved(NamedTuple):
     pre_activation: Tensor
+    shrunk: Tensor
     counts: Tensor
     token_of_row: Tensor
     row_of_slot: Tensor
@@ -90,7 +106,7 @@ def warm_up(layer: Experts) -> None:
 
 def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
     x = readable_rows(layer.x)
-    if layer.recipe or layer.most_rows is not None:
+    if layer.recipe or layer.adapters or layer.most_rows is not None:
         return start_pass(checked(layer, x), x, layer.recipe).experts_forward(layer.most_rows)
     y = _tensors.empty_like(x) if out is None else out
     _native.run_experts(_tensors.reader, execution_context(x.get_device()), x, layer, y, _tensors.new_scratch)
@@ -120,7 +136,7 @@ def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
     grad, index, names = readable_rows(given.grad), layer.x.get_device(), given.wanted.split()
     # `x` is only a stand-in otherwise, and must not be copied a second time.
-    call = checked(layer, readable_rows(layer.x) if "gate_up" in names else grad)
+    call = checked(layer, readable_rows(layer.x) if _NEED_X.intersection(names) else grad)
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
     gradients = start_pass(call, grad, layer.recipe).experts_backward(views, view_of("grad", grad, index), names)
@@ -135,7 +151,8 @@ def _fake_forward_saving(layer: Experts) -> tuple[Tensor, ...]:
     x, (experts, outputs, _) = layer.x, layer.gate_up_shape()
     rows = layer.ids.numel() if layer.most_rows is None else layer.most_rows
     indices = (x.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (rows,), layer.ids.shape))
-    return _fake(layer), x.new_empty((rows, outputs)), *indices
+    ranks = sum(-(-a.shape[1] // _RANK_STEP) * _RANK_STEP for a in (layer.gate_up_a, layer.down_a) if a is not None)
+    return _fake(layer), x.new_empty((rows, outputs)), x.new_empty((rows, ranks)), *indices
 
 
 def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
@@ -148,13 +165,21 @@ def _flops_per_row(layer: Experts) -> tuple[int, int]:
     return per_row(layer.gate_up_shape()), per_row(weight_shape(layer.down, layer.down_scales, layer.down_format))
 
 
+def _factor_flops(layer: Experts) -> dict[str, int]:
+    """For a row and each of LoRA's factors."""
+    factors = {name: getattr(layer, name) for name in FACTORS}
+    return {name: 0 if factor is None else per_row(factor.shape) // layer.adapters for name, factor in factors.items()}
+
+
 def _flops(layer: Experts, experts: int | None = None) -> int:
     """`experts` is how many the ids count, if the weights hold only some."""
     ids, experts = layer.ids, layer.gate_up_shape()[0] if experts is None else experts
     if layer.expert_map is not None:
         ids = torch.nn.functional.pad(layer.expert_map, (0, 1), value=-1)[ids.clamp(-1, len(layer.expert_map))]
     most = ids.numel() if layer.most_rows is None else layer.most_rows
-    return rows_in_use((ids >= 0) & (ids < experts), most) * sum(_flops_per_row(layer))
+    return rows_in_use((ids >= 0) & (ids < experts), most) * sum(
+        (*_flops_per_row(layer), *_factor_flops(layer).values())
+    )
 
 
 def _expert_parallel_flops(parallel: ExpertParallel, layer: Experts) -> int:
@@ -164,8 +189,11 @@ def _expert_parallel_flops(parallel: ExpertParallel, layer: Experts) -> int:
 
 def _backward_flops(given: _Backward, saved: _Saved, layer: Experts) -> int:
     names, (first, second) = set(given.wanted.split()), _flops_per_row(layer)
-    # The dgrad of `down` runs for every gradient but that of its bias.
-    flops = first * len(names & {"x", "gate_up"}) + second * (bool(names - {"down_bias"}) + ("down" in names))
+    factors = _factor_flops(layer)
+    flops = sum(count for name, count in ({"gate_up": first, "down": second} | factors).items() if name in names)
+    # These are the dgrads.
+    flops += bool(names - {"down_bias", "down_b"}) * (second + factors["down_a"] + factors["down_b"])
+    flops += ("x" in names) * (first + factors["gate_up_a"]) + bool(names & {"x", "gate_up_a"}) * factors["gate_up_b"]
     return rows_in_use(saved.counts, saved.token_of_row.shape[0]) * flops
 
 
@@ -177,7 +205,7 @@ class _Function(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         # Holding the recipe keeps one alive that the caller made for one call.
         ctx.wanted, ctx.recipe = wanted(layer, _DIFFERENTIABLE), numbered(layer.recipe)
-        x: Any = layer.x if "gate_up" in ctx.wanted else None
+        x: Any = layer.x if _NEED_X.intersection(ctx.wanted) else None
         ids: Any = layer.ids if "topk_weights" in ctx.wanted and layer.down_bias is not None else None
         save(ctx, layer._replace(x=x, ids=ids), *saved)
         return y
@@ -189,8 +217,7 @@ class _Function(torch.autograd.Function):
             return returned(ctx, {})
         layer, parts = restore(ctx)
         saved = _Saved(*parts)
-        # `x` is read only for the gradient of `gate_up`, and `ids` only with a `down_bias`. Otherwise any tensor of the
-        # right shape and type stands in.
+        # Where `x` or `ids` is not read, any tensor of the right shape and type stands in.
         x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
         found = backward(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
         return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
@@ -205,7 +232,7 @@ expert_parallel_into = writing("expert_parallel", [ExpertParallel, Experts], _ex
 forward_saving = Operation(
     "experts_forward_saving",
     [Experts],
-    "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _forward_saving,
     _fake_forward_saving,
     flops=_flops,

@@ -6,6 +6,7 @@ pub(crate) mod error;
 pub(crate) mod matrix;
 pub(crate) mod scratch;
 pub(crate) mod setters;
+pub(crate) mod strided;
 pub(crate) mod tensor;
 
 pub use self::activation::{ACTIVATIONS, Activation};
@@ -15,4 +16,5 @@ pub use self::error::{Error, GroupError, Result};
 pub(crate) use self::matrix::{Array, Matrix, Scales, VECTOR_BYTES};
 pub(crate) use self::scratch::Scratch;
 pub(crate) use self::setters::setters;
+pub(crate) use self::strided::Strided;
 pub use self::tensor::{Element, Memory, Tensor, TensorMut};

@@ -1,11 +1,12 @@
 //! The arguments of a grouped GEMM, and their checks.
 
-use super::{GemmDesc, Invariance, Projection, cpu, cuda};
+use super::{GemmDesc, Invariance, LowRank, Projection, cpu, cuda};
 use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
 use crate::numeric::{DType, ScaleRule, greatest_finite};
 use crate::quant::format::InputFormat;
 use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
+use crate::quant::weights::Weights;
 use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, compute_dtypes};
 
 /// Rows that training multiplies.
@@ -71,6 +72,9 @@ pub struct GemmCall<'a> {
     pub counts: Option<Tensor<'a>>,
     /// Added before the activation.
     pub bias: Option<Tensor<'a>>,
+    /// `[rows, rank]` and `[groups, outputs, rank]`, whose product is added with the bias. It needs `counts`, and a
+    /// result that is not float32 on a GPU.
+    pub low_rank: Option<[Tensor<'a>; 2]>,
     /// And whether its gates are interleaved. It needs gathered rows.
     pub activation: Option<(Activation, bool)>,
     /// Gets the values before the activation.
@@ -92,6 +96,7 @@ impl<'a> GemmCall<'a> {
             w,
             counts: None,
             bias: None,
+            low_rank: None,
             activation: None,
             pre_activation: None,
             cast: None,
@@ -134,7 +139,8 @@ impl<'a> GemmCall<'a> {
             weights.dtype,
             self.dtype
         );
-        let projection = Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?);
+        let mut projection = Projection::plain(weights, bias_shaped.map(|bias| bias?.matrix()).transpose()?);
+        projection.epilogue.low_rank = self.check_low_rank(device, &weights)?;
         let counts_shaped = counts.map(Argument::matrix).transpose()?;
         let desc = GemmDesc {
             x_scales: x.scales,
@@ -147,6 +153,28 @@ impl<'a> GemmCall<'a> {
         let inputs = x.arguments.into_iter().chain([Some(w.data), w.scales, w.packed, counts, bias]).flatten();
         results.into_iter().flatten().try_for_each(|result| result.apart_from(inputs.clone()).map(drop))?;
         Ok((desc, inputs.chain(results.into_iter().flatten())))
+    }
+
+    fn check_low_rank(&self, device: &Device, w: &Weights) -> Result<Option<LowRank>> {
+        let Some([rows, weights]) = &self.low_rank else { return Ok(None) };
+        // The CPU reads any type, which its emulation of FP8 needs.
+        let dtypes = if device.gpu().is_some() { &[self.dtype] } else { FLOATS };
+        let rows = Argument::new("low_rank", rows, device, dtypes)?;
+        let [_, rank] = rows.dims(["rows", "rank"])?;
+        let factor = Argument::new("low_rank", weights, device, dtypes)?
+            .shaped(&[w.groups, w.outputs, rank], "[groups, outputs, rank]")?;
+        let (_, [group_stride, line_stride, step]) = weights.in_three_dimensions();
+        require!(
+            self.counts.is_some() && rank.is_multiple_of(LowRank::RANK_STEP) && [line_stride, step] == [rank, 1],
+            "`low_rank` has rank {rank}, but needs `counts`, and dense lines of a multiple of {}",
+            LowRank::RANK_STEP
+        );
+        factor.require_aligned(&[group_stride])?;
+        Ok(Some(LowRank {
+            rows: rows.shaped(&[self.x.rows(), rank], "[rows, rank]")?.vector_rows()?,
+            weights: Matrix::dense(weights.address, weights.dtype(), w.outputs, rank),
+            group_stride,
+        }))
     }
 
     /// Adds the activation, and returns the two results that can come with it.
@@ -199,7 +227,8 @@ impl<'a> GemmCall<'a> {
     /// a row of `x`.
     pub unsafe fn run(&self, device: &Device, out: TensorMut<'_>, scratch: TensorMut<'_>) -> Result<()> {
         let (desc, inputs) = self.check(device)?;
-        let is_bare = desc.gather.is_none() && desc.x.dtype != DType::F8E5M2 && self.dtype != DType::F32;
+        let is_bare = desc.gather.is_none() && self.low_rank.is_none() && desc.x.dtype != DType::F8E5M2;
+        let is_bare = is_bare && self.dtype != DType::F32;
         let out_dtypes = [if desc.epilogue.cast.is_some() { DType::F8E4M3 } else { self.dtype }, DType::F32];
         let out = Argument::new("out", &out.0, device, &out_dtypes[..1 + usize::from(is_bare)])?
             .shaped(&[desc.rows(), desc.projection().width()], "[rows, outputs]")?

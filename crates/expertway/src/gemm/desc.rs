@@ -10,6 +10,7 @@ use crate::quant::weights::Weights;
 pub(crate) struct Epilogue {
     /// `[groups, N]`, any float type.
     pub bias: Option<Matrix>,
+    pub low_rank: Option<LowRank>,
     /// `[M, N]`: gets the values before the activation.
     pub pre_activation: Option<Matrix>,
     pub activation: Option<Activation>,
@@ -18,6 +19,22 @@ pub(crate) struct Epilogue {
     /// Casts the activation to E4M3, and writes its scales here. The plan must have such an epilogue.
     pub cast: Option<(Scales, ScaleRule)>,
     pub store: Store,
+}
+
+/// A product that is added to a GEMM's sums: `rows * weights^T`. Both are of the type that the GEMM rounds to.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LowRank {
+    /// `[M, rank]`, where the rank is a multiple of [`Self::RANK_STEP`].
+    pub rows: Matrix,
+    /// `[N, rank]`, dense: those of the first group.
+    pub weights: Matrix,
+    /// In elements.
+    pub group_stride: usize,
+}
+
+impl LowRank {
+    /// The ranks that one MMA takes.
+    pub const RANK_STEP: usize = 16;
 }
 
 /// Where result rows go.

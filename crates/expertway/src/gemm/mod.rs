@@ -8,5 +8,5 @@ mod wgrad;
 
 pub use call::{GemmCall, Operand};
 pub use desc::Invariance;
-pub(crate) use desc::{GemmDesc, Projection, Store, WgradDesc};
+pub(crate) use desc::{GemmDesc, LowRank, Projection, Store, WgradDesc};
 pub(crate) use wgrad::WgradCall;

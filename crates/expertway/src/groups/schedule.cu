@@ -2,6 +2,7 @@
 #include "base/array.cuh"
 #include "groups/schedule.cuh"
 #include "groups/used_rows.cuh"
+#include "ptx/reduce.cuh"
 
 constexpr u32 kMostTables = 4;
 
@@ -38,7 +39,9 @@ EW_DEVICE u64 load_counts(const ScheduleParams& p, u32* counts) {
         counts[group] = count <= (p.used.capacity ? p.used.capacity : p.rows) ? count : p.rows + 1;
         own_total += counts[group];
     }
-    if (own_total) atomicAdd(&total, own_total);
+    // Shared memory adds 64 bits by a loop that retries, so only one lane of a warp does it.
+    own_total = across_warp(own_total, [](u64 a, u64 b) { return a + b; });
+    if (own_total && lane_index() == 0) atomicAdd(&total, own_total);
     __syncthreads();
     return total;
 }

@@ -2,6 +2,7 @@
 
 use super::Experts;
 use super::desc::Layer;
+use super::lora::Product;
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Result, require};
@@ -12,19 +13,21 @@ use crate::permute::steps::Sorted;
 #[derive(Debug)]
 pub struct Saved {
     pub(super) pre_activation: Buffer,
+    /// LoRA's shrunk rows.
+    pub(super) shrunk: Buffer,
     pub(super) sorted: Sorted,
 }
 
 impl Saved {
-    /// The pre-activation, each expert's number of rows, each row's token and each slot's row.
-    pub fn into_parts(self) -> [Buffer; 4] {
-        [self.pre_activation, self.sorted.counts, self.sorted.token_of_row, self.sorted.row_of_slot]
+    /// The pre-activation, LoRA's shrunk rows, each expert's number of rows, each row's token and each slot's row.
+    pub fn into_parts(self) -> [Buffer; 5] {
+        [self.pre_activation, self.shrunk, self.sorted.counts, self.sorted.token_of_row, self.sorted.row_of_slot]
     }
 
     /// # Safety
     /// The buffers must hold what [`into_parts`](Self::into_parts) gave.
-    pub unsafe fn from_parts([pre_activation, counts, token_of_row, row_of_slot]: [Buffer; 4]) -> Self {
-        Self { pre_activation, sorted: Sorted { counts, token_of_row, row_of_slot } }
+    pub unsafe fn from_parts([pre_activation, shrunk, counts, token_of_row, row_of_slot]: [Buffer; 5]) -> Self {
+        Self { pre_activation, shrunk, sorted: Sorted { counts, token_of_row, row_of_slot } }
     }
 }
 
@@ -42,6 +45,7 @@ impl Experts<'_> {
     pub(super) fn check_for_training(&self, training: &Training<'_>) -> Result<Layer> {
         let (layer, _) = self.check(training.pass.device)?;
         self.refuse_serving_options("training")?;
+        self.lora.check(training.pass.device, layer.x.rows, [self.mlp.gate_up.shape(), self.mlp.down.shape()])?;
         training.check_weight("gate_up", &self.mlp.gate_up)?;
         training.check_weight("down", &self.mlp.down)?;
         require!(
@@ -61,33 +65,43 @@ impl Experts<'_> {
         let sorted = pass.sort(self.ids, weights.groups, rows)?;
         let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
         let pre_activation = pass.empty(dtype, &[if saves { rows } else { 0 }, weights.outputs])?;
-        let x = training.cast_tokens(Role::X, self.x, row_of_slot)?;
+        let shrunk = pass.empty(dtype, &[rows, self.lora.widths().iter().sum()])?;
+        let (gather, [first, second]) = (Some(sorted.token_of_row.tensor()), self.lora.split(shrunk.tensor()));
+        // SAFETY: the terms have been checked, and the sort is this pass's.
+        let lora = unsafe { self.lora.rows(pass, &sorted, dtype, invariance) };
+
+        let product =
+            self.lora.gate_up.map(|term| lora.product(term, Operand { gather, ..self.x.into() }, Some(first)));
+        let (product, x) = (product.transpose()?, training.cast_tokens(Role::X, self.x, row_of_slot)?);
         let activated = training.with_weight(Role::GateUp, self.mlp.gate_up, |w| {
             let call = GemmCall {
                 counts,
                 bias: self.mlp.gate_up_bias,
+                low_rank: product.as_ref().map(Product::operands),
                 activation: Some((self.mlp.activation, self.mlp.interleaved)),
                 pre_activation: saves.then(|| pre_activation.tensor()),
                 dtype,
                 invariance,
-                ..GemmCall::new(Operand { gather: Some(sorted.token_of_row.tensor()), ..x.operand() }, w)
+                ..GemmCall::new(Operand { gather, ..x.operand() }, w)
             };
             // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
             unsafe {
                 // With block scaling the epilogue casts the activation, since a tile spans whole blocks of 128. A scale
-                // for the whole tensor needs its amax first.
-                match training.activation_recipe().filter(|recipe| recipe.in_blocks) {
+                // for the whole tensor needs its amax first, and LoRA needs the activation uncast.
+                match training.activation_recipe().filter(|recipe| recipe.in_blocks && self.lora.down.is_none()) {
                     Some(recipe) => Ok(Held::Fp8(pass.gemm_and_cast(call, recipe.power_of_two)?.into())),
                     None => Ok(pass.gemm(call, dtype)?.into()),
                 }
             }
         })?;
-        drop(x);
+        drop((x, product));
+        let product = self.lora.down.map(|term| lora.product(term, activated.operand(), Some(second))).transpose()?;
         let activated = training.cast_rowwise(Role::Activation, activated, counts)?;
         let results = training.with_weight(Role::Down, self.mlp.down, |w| {
             let call = GemmCall {
                 counts,
                 bias: self.mlp.down_bias,
+                low_rank: product.as_ref().map(Product::operands),
                 dtype,
                 invariance,
                 ..GemmCall::new(activated.operand(), w)
@@ -95,8 +109,8 @@ impl Experts<'_> {
             // SAFETY: nothing is gathered, and nothing but the result is written.
             unsafe { pass.gemm(call, dtype) }
         })?;
-        drop(activated);
+        drop((activated, product));
         let y = pass.sum(results.tensor(), row_of_slot, Some(self.topk_weights))?;
-        Ok((y, Saved { pre_activation, sorted }))
+        Ok((y, Saved { pre_activation, shrunk, sorted }))
     }
 }

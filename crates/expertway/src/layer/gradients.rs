@@ -1,5 +1,6 @@
 //! The gradients of one projection: of its input (dgrad), of its weight (wgrad) and of its bias.
 
+use super::lora::Product;
 use super::pointwise::WIDTH_STEP;
 use super::recipe::Role;
 use super::training::{Held, Training};
@@ -80,13 +81,13 @@ impl Training<'_> {
         Ok(out)
     }
 
-    /// `grads * w`. The columns of `grads` are padded with zeros to a multiple of 8.
+    /// `grads * w`, plus any low-rank `product`. The columns of `grads` are padded with zeros to a multiple of 8.
     pub(super) fn dgrad(
         &self,
         role: Role,
         grads: Held<'_>,
         grouping: Grouping<'_>,
-        w: Weight<'_>,
+        (w, product): (Weight<'_>, Option<&Product<'_>>),
         dtype: DType,
     ) -> Result<Buffer> {
         let (rows, last) = (Operand { gather: grouping.gather, ..grads.operand() }, w.shape().len() - 1);
@@ -94,10 +95,13 @@ impl Training<'_> {
         let result = self.pass.empty(dtype, &[rows.rows(), inputs])?;
         let multiply = |part: Tensor<'_>, first_input| {
             let out = TensorMut(result.tensor().narrow(1, first_input, part.shape()[last]));
+            let low_rank = product.map(Product::operands);
+            let low_rank = low_rank.map(|[shrunk, factor]| [shrunk, factor.narrow(1, first_input, part.shape()[last])]);
             let padded = padded_shape(part).map(|shape| self.pass.copy(part, dtype, &shape)).transpose()?;
             self.with_weight(role, padded.as_ref().map_or(part, Buffer::tensor).transposed().into(), |w| {
                 let call = GemmCall {
                     counts: grouping.counts,
+                    low_rank,
                     dtype,
                     invariance: Invariance::SpareRows,
                     ..GemmCall::new(rows, w)

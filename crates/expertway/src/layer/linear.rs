@@ -95,7 +95,7 @@ impl<'a> Linear<'a> {
             bias.filter(|_| wanted.bias).map(|bias| training.bias_gradient(grad.operand().data, grouping, None, bias));
         let mut gradients = LinearGradients { bias: bias.transpose()?, ..Default::default() };
         let (rows, columns) = training.cast_both_ways(Role::Grads, grad, grouping, [wanted.x, wanted.w])?;
-        gradients.x = rows.map(|rows| training.dgrad(Role::W, rows, grouping, w, dtype)).transpose()?;
+        gradients.x = rows.map(|rows| training.dgrad(Role::W, rows, grouping, (w, None), dtype)).transpose()?;
         if let Some((weight, columns)) = weight.zip(columns) {
             let x = training.cast_columnwise(Role::X, Held::Borrowed(x.data), grouping)?;
             gradients.w = Some(training.wgrad(&columns, &x, weight)?);

@@ -11,6 +11,7 @@ mod gemms;
 mod gradients;
 pub(crate) mod grouped;
 pub(crate) mod linear;
+pub(crate) mod lora;
 mod mlp;
 pub(crate) mod pointwise;
 pub(crate) mod recipe;
@@ -18,6 +19,7 @@ mod steps;
 pub(crate) mod training;
 
 use self::desc::Layer;
+use self::lora::{Lora, Terms};
 use self::mlp::{Mlp, mlp_setters};
 use crate::base::{Matrix, Result, Tensor, TensorMut, require, setters};
 use crate::gemm::cuda::Plan;
@@ -39,6 +41,7 @@ pub struct Experts<'a> {
     topk_weights: Tensor<'a>,
     expert_map: Option<Tensor<'a>>,
     mlp: Mlp<'a>,
+    lora: Terms<'a>,
     most_rows: Option<usize>,
     number: u32,
     exchange_sms: Option<usize>,
@@ -87,7 +90,8 @@ impl<'a> Experts<'a> {
         down: impl Into<Weight<'a>>,
     ) -> Self {
         let mlp = Mlp::new(gate_up.into(), down.into());
-        Self { x, ids, topk_weights, expert_map: None, mlp, most_rows: None, number: 0, exchange_sms: None }
+        let lora = Terms::default();
+        Self { x, ids, topk_weights, expert_map: None, mlp, lora, most_rows: None, number: 0, exchange_sms: None }
     }
 
     mlp_setters!();
@@ -99,6 +103,22 @@ impl<'a> Experts<'a> {
         /// depend on the bound. Inference ignores it.
         #[doc(hidden)]
         pub fn most_rows(most_rows: Option<usize>);
+    }
+
+    /// Adds a low-rank term to either weight. Only the passes of [`Training`](crate::Training) take them, so inference
+    /// uses [`forward`](Self::forward).
+    #[must_use]
+    pub fn lora(mut self, gate_up: Option<Lora<'a>>, down: Option<Lora<'a>>) -> Self {
+        (self.lora.gate_up, self.lora.down) = (gate_up, down);
+        self
+    }
+
+    /// Says that the ranks of each [`Lora`] are those of so many `adapters`, one after another. `ids`, `[T]`, gives each
+    /// token's adapter, or is negative for none. A larger id is an error on the CPU, and makes its token NaN on a GPU.
+    #[must_use]
+    pub fn adapter_ids(mut self, ids: Tensor<'a>, adapters: usize) -> Self {
+        self.lora.adapter_ids = Some((ids, adapters));
+        self
     }
 
     /// The size of the `scratch` that [`run`](Self::run) needs.
@@ -145,6 +165,7 @@ impl<'a> Experts<'a> {
         out: &'t Tensor<'t>,
         inputs: impl Iterator<Item = Argument<'t>>,
     ) -> Result<Argument<'t>> {
+        require!(self.lora.is_empty(), "`lora` is given, but only `forward` applies it; call that");
         Argument::new("out", out, device, &[self.x.dtype()])?
             .shaped(self.x.shape(), "the shape of `x`")?
             .apart_from(inputs)

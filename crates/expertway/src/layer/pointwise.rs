@@ -2,9 +2,9 @@
 //!
 //! They trust the types and shapes of their arguments, which the layer has checked.
 
-use crate::base::{Buffer, Matrix, Result, Tensor, TensorMut};
-use crate::numeric::{DTYPE_CODES, DType, dtype_code, narrow, widen};
-use crate::params::{PointwiseParams, PointwiseStep, Strided};
+use crate::base::{Buffer, Result, Strided, Tensor, TensorMut};
+use crate::numeric::{DTYPE_CODES, DType, narrow, widen};
+use crate::params::{PointwiseParams, PointwiseStep};
 use crate::runtime::{Grid, Pass, Target, kernel};
 
 /// GEMMs take widths in steps of this many elements.
@@ -47,6 +47,13 @@ impl Pass<'_> {
         Ok(out)
     }
 
+    /// `[rows]`, float32: each used row's routing weight.
+    pub(super) fn row_weights(self, rows: usize, topk_weights: Tensor<'_>, row_of_slot: Tensor<'_>) -> Result<Buffer> {
+        let mut out = self.empty(DType::F32, &[rows])?;
+        let inputs = [Some(topk_weights), None, Some(row_of_slot)];
+        self.pointwise(PointwiseStep::RowWeights, topk_weights, inputs, out.tensor_mut()).map(|()| out)
+    }
+
     /// `[tokens]`: each token's own index, or -1 if none of its slots is used.
     pub(super) fn used_tokens(self, row_of_slot: Tensor<'_>) -> Result<Buffer> {
         let mut out = self.empty(DType::I32, &row_of_slot.shape()[..1])?;
@@ -86,24 +93,6 @@ impl Pass<'_> {
     }
 }
 
-impl From<Tensor<'_>> for Strided {
-    fn from(tensor: Tensor<'_>) -> Self {
-        let ((shape, strides), dtype) = (tensor.in_three_dimensions(), dtype_code(tensor.dtype()));
-        Self { data: tensor.address as u64, strides: strides.map(|n| n as u64), shape: shape.map(|n| n as u32), dtype }
-    }
-}
-
-impl Strided {
-    /// The element at `index` as a matrix of its own, unless it lies outside the shape.
-    fn element(&self, index: [i64; 3]) -> Option<Matrix> {
-        let (dtype, mut offset) = (DTYPE_CODES[self.dtype as usize], 0);
-        for (dim, at) in index.into_iter().enumerate() {
-            offset += u64::try_from(at).ok().filter(|&at| at < self.shape[dim].into())? * self.strides[dim];
-        }
-        Some(Matrix::dense(self.data as usize + offset as usize * dtype.bytes(), dtype, 1, 1))
-    }
-}
-
 impl PointwiseParams {
     /// # Safety
     /// The operands must be valid host memory, of the types that `step` takes.
@@ -129,6 +118,7 @@ impl PointwiseParams {
                         [weight, weight - widen(narrow(weight, dtype), dtype)].into_iter().chain([0.0; WIDTH_STEP - 2]);
                     (0..).zip(factors).for_each(|(col, factor)| store([0, row, col], factor));
                 }
+                PointwiseStep::RowWeights => store([0, 0, index(at).unwrap_or(-1)], real(a, at).unwrap_or(0.0)),
                 PointwiseStep::UsedTokens => {
                     let used = (0..).map_while(|slot| index([0, k, slot])).any(|row| row >= 0);
                     out.element(at).into_iter().for_each(|out| out.set_index(0, 0, if used { k as i32 } else { -1 }));

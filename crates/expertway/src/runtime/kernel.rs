@@ -106,6 +106,39 @@ macro_rules! kernel {
 }
 pub(crate) use kernel;
 
+/// Declares a kernel whose device function is a template of a [`Half`] alone.
+macro_rules! half_kernel {
+    ($name:ident for $params:ty => ($file:expr, $function:expr, $threads:expr), least_blocks: $blocks:expr) => {
+        #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+        pub(crate) struct $name($crate::runtime::Half);
+
+        impl $crate::runtime::Kernel for $name {
+            type Params = $params;
+
+            fn all(_: &expertway_jit::GpuInfo) -> Vec<Self> {
+                $crate::runtime::Half::ALL.map(Self).into()
+            }
+
+            fn threads(&self) -> u32 {
+                $threads
+            }
+
+            fn least_blocks(&self) -> u32 {
+                $blocks
+            }
+
+            fn entry(&self) -> $crate::runtime::Entry {
+                let name = format!("expertway_{}_{:?}", $function, self.0).to_lowercase();
+                $crate::runtime::Entry {
+                    name,
+                    ..$crate::runtime::Entry::plain($file, &format!("{}<{:?}>", $function, self.0))
+                }
+            }
+        }
+    };
+}
+pub(crate) use half_kernel;
+
 /// The 16-bit types that GPU kernels multiply. Each prints as its name in CUDA.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Half {

@@ -16,7 +16,7 @@ pub(crate) use self::capabilities::Capabilities;
 pub(crate) use self::cuda::{Cuda, Grid};
 pub use self::device::{Backend, Device};
 pub(crate) use self::device::{Owner, Target};
-pub(crate) use self::kernel::{Entry, Half, Kernel, kernel};
+pub(crate) use self::kernel::{Entry, Half, Kernel, half_kernel, kernel};
 pub use self::pass::{Allocate, Pass};
 pub use self::threads::set_cpu_threads;
 pub(crate) use self::threads::{Phase, Team};

@@ -1,6 +1,6 @@
 //! One tile of a GEMM: stage its rows, add up their products in FP32, activate, round and store.
 
-use std::{marker::PhantomData, ops::Range, slice};
+use std::{iter::repeat, marker::PhantomData, ops::Range, slice};
 
 use super::block::{Block, COL_STEP, WORD_STEP};
 use super::decode::{Decoder, Lines};
@@ -9,7 +9,7 @@ use super::many_rows::{Ahead, MicroKernel};
 use super::tasks::Rows;
 use super::{few_rows, many_rows};
 use crate::base::Matrix;
-use crate::gemm::desc::{Gating, Projection};
+use crate::gemm::desc::{Gating, LowRank, Projection};
 use crate::quant::packed::layout::MIN_GROUP_SIZE;
 
 /// The most rows in a tile: a multiple of every row step.
@@ -116,11 +116,11 @@ pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>,
     let (few, loops) = (tile.few, L::new(tile));
     let row_stride = if few { few_rows::ROW_STRIDE } else { many_rows::ROW_STRIDE };
     let block_inputs = (row_stride - WORD_STEP) * D::WORD_INPUTS;
-    let Buffers { staged, sums, panel, activated } = buffers;
+    let Buffers { staged: words, sums, panel, activated } = buffers;
     // SAFETY: by this function's contract; `Kernel::with_loops` has checked that such a tile fits the buffers.
     unsafe {
         start_sums(tile, &runs, sums);
-        let (staged, sums_start, panel) = (staged.as_mut_ptr(), sums.as_mut_ptr(), panel.as_mut_ptr());
+        let (staged, sums_start, panel) = (words.as_mut_ptr(), sums.as_mut_ptr(), panel.as_mut_ptr());
         let block = |first_input: usize, &(first_output, first_sum): &(usize, usize)| Block {
             lines: Lines::new(weights, tile.group),
             transposed: weights.transposed,
@@ -147,6 +147,9 @@ pub(super) unsafe fn compute<D: Decoder, L: Loops<Decoder = D>>(tile: &Tile<'_>,
             } else {
                 loops.multiply_many(&block, panel, blocks.peek());
             }
+        }
+        if let Some(low_rank) = &tile.projection.epilogue.low_rank {
+            enter!(D::Isa, add_low_rank(tile, &runs, low_rank, sums, words));
         }
         enter!(D::Isa, finish(tile, &runs, sums, activated));
     }
@@ -191,6 +194,30 @@ unsafe fn stage<D: Decoder>(tile: &Tile<'_>, block: &Block, staged: *mut f32, ro
                     .copy_from_nonoverlapping(matrix.at(row, block.first_input), block.inputs);
             }
             staged[words..].fill(0.0);
+        }
+    }
+}
+
+/// `panel` gets the weights of some ranks at a time, with a line for each rank.
+#[inline(always)]
+unsafe fn add_low_rank(tile: &Tile<'_>, runs: &Runs, low_rank: &LowRank, sums: &mut [f32], panel: &mut [f32]) {
+    const STEP: usize = LowRank::RANK_STEP;
+    const { assert!(STEP * FEW_ROWS_OUTPUTS <= STAGED_WORDS) };
+    let LowRank { rows, weights, group_stride } = *low_rank;
+    let weights = Matrix { address: weights.address + tile.group * group_stride * weights.dtype.bytes(), ..weights };
+    let mut values = [0.0; STEP];
+    for (first, &(output, sum)) in (0..rows.cols).step_by(STEP).flat_map(|first| repeat(first).zip(runs.starts())) {
+        for column in 0..runs.len {
+            // SAFETY: the weights have this group, this output and these ranks.
+            unsafe { weights.read_floats(output + column, first, &mut values) };
+            values.iter().enumerate().for_each(|(rank, &value)| panel[rank * runs.len + column] = value);
+        }
+        for (row, sums) in tile.rows.clone().zip(sums.chunks_mut(runs.sums_stride)) {
+            // SAFETY: the row is the tile's, and has these ranks.
+            unsafe { rows.read_floats(row, first, &mut values) };
+            for (value, line) in values.iter().zip(panel.chunks(runs.len)) {
+                sums[sum..].iter_mut().zip(line).for_each(|(sum, weight)| *sum += value * weight);
+            }
         }
     }
 }

@@ -152,6 +152,7 @@ impl Gemm {
             },
             epilogue: EpilogueParams {
                 bias: array(epilogue.bias.as_ref()),
+                low_rank: epilogue.low_rank.into(),
                 sums: array(epilogue.activation.map_or(Some(out), |_| epilogue.pre_activation.as_ref())),
                 out: out.into(),
                 row_addresses: epilogue.store.row_addresses(),

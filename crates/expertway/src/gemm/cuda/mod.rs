@@ -46,8 +46,9 @@ pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
 
 fn choose_plan(cuda: &Cuda, desc: &GemmDesc, rows: usize) -> Plan {
     let problem = Problem::new(&desc.projection(), desc.x.dtype, rows, cuda.capabilities());
-    // The small-M kernel can neither read FP8 rows nor cast its result, which only FP8 training asks for.
-    let allows_small_m = desc.invariance == Invariance::None && desc.x_scales.is_none() && desc.epilogue.cast.is_none();
+    // The small-M kernel cannot read FP8 rows, cast its result or add a low-rank product.
+    let is_basic = desc.x_scales.is_none() && desc.epilogue.cast.is_none() && desc.epilogue.low_rank.is_none();
+    let allows_small_m = desc.invariance == Invariance::None && is_basic;
     Plan::choose(cuda.info(), cuda.sms, &Problem { allows_small_m, ..problem })
 }
 

@@ -1,37 +1,17 @@
 //! The kernel for dense GEMMs that are too small to give every SM a tile of the other kernels.
 
-use expertway_jit::GpuInfo;
-
 use crate::base::{Array, Matrix, Result};
 use crate::gemm::desc::{GemmDesc, Invariance};
 use crate::params::NarrowParams;
 use crate::quant::format::WeightFormat;
-use crate::runtime::{Cuda, Entry, Grid, Half, Kernel};
+use crate::runtime::{Cuda, Grid, Half, half_kernel};
 
 /// A block's tile, as in `narrow.cu`.
 const TILE: [usize; 2] = [16, 8];
 /// Every block reads its rows and its weights from L2, so with more blocks than this for each SM, larger tiles win.
 const SM_BLOCKS: usize = 4;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct NarrowKernel(Half);
-
-impl Kernel for NarrowKernel {
-    type Params = NarrowParams;
-
-    fn all(_: &GpuInfo) -> Vec<Self> {
-        Half::ALL.map(Self).into()
-    }
-
-    fn threads(&self) -> u32 {
-        512
-    }
-
-    fn entry(&self) -> Entry {
-        let name = format!("expertway_narrow_gemm_{:?}", self.0).to_lowercase();
-        Entry { name, ..Entry::plain("gemm/cuda/narrow.cu", &format!("narrow_gemm<{:?}>", self.0)) }
-    }
-}
+half_kernel!(NarrowKernel for NarrowParams => ("gemm/cuda/narrow.cu", "narrow_gemm", 512), least_blocks: 1);
 
 impl NarrowKernel {
     fn blocks(rows: usize, outputs: usize) -> usize {

@@ -4,6 +4,7 @@
 // `16 * step + 2 * (lane % 4) + i % 2 + 8 * (i / 4)` of the tile. Results are turned the right way round in shared
 // memory, and leave in 16-byte pieces.
 #pragma once
+#include "gemm/cuda/common/low_rank.cuh"
 #include "gemm/cuda/common/staging.cuh"
 
 template <class Cfg>
@@ -181,6 +182,21 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
 }
 
 template <class Cfg>
+EW_DEVICE void add_low_rank(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc) {
+    for_each_low_rank_step<Cfg>(p, tile.group, tile.first_row, tile.rows, [&](const auto& step) {
+        uint2 weights[4];
+#pragma unroll
+        for (u32 i = 0; i < 4; ++i) weights[i] = step.of_output(output_of<Cfg>(p, tile, i / 2, i % 2 * 2));
+#pragma unroll
+        for (u32 first = 0; first < Cfg::kTileM; first += 8) {
+            const uint2 row = step.of_row(first + lane_index() / 4);
+            step.add(acc[0] + first / 2, weights[0], weights[1], row);
+            step.add(acc[1] + first / 2, weights[2], weights[3], row);
+        }
+    });
+}
+
+template <class Cfg>
 EW_DEVICE void store_floats(const GemmParams& p, const Tile& tile, const Accumulators<Cfg>& acc) {
 #pragma unroll
     for (u32 step = 0; step < Cfg::kTileM / kRowStep; ++step) {
@@ -203,6 +219,7 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
     constexpr bool kScales = kScalesSums<Cfg> || Cfg::Decoder::kGain != 1.0f;
     if (!kIsWgrad<Cfg> && (p.epilogue.bias.data || (kScales && p.packed.scales.data)))
         scale_and_shift<Cfg>(p, tile, acc);
+    if constexpr (!kIsWgrad<Cfg> && Cfg::kOutput != Output::kFloat) add_low_rank<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         store_floats<Cfg>(p, tile, acc);
     } else if constexpr (Cfg::kOutput == Output::kSixteenBit && Cfg::kNonlinearities == Nonlinearities::kNone) {

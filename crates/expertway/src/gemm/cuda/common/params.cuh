@@ -53,8 +53,18 @@ enum class EW_REPR_C Gating : u32 {
     kInterleaved,  // even outputs are gates, and odd ones their ups
 };
 
+// `rows[M, rank] * weights[N, rank]^T` is added to the sums. The rank is a multiple of 16, and 0 for no such product.
+struct EW_REPR_C LowRankParams {
+    const u16* rows;
+    const u16* weights;
+    u64 group_stride;
+    u32 row_stride;
+    u32 rank;
+};
+
 struct EW_REPR_C EpilogueParams {
     Array bias;
+    LowRankParams low_rank;
     Array sums;  // gets the sums plus the bias: the pre-activation if the GEMM `activates`, and otherwise the result
     Array out;
     u8* const* row_addresses;  // if given, rows are scattered to these and not to `out`; a null one is left out

@@ -54,6 +54,15 @@ struct WarpEpilogue {
         }
     }
 
+    EW_DEVICE void add_low_rank(Sums& acc) const {
+        for_each_low_rank_step<Cfg>(p, task.group(), task.first_row(), task.rows(), [&](const auto& step) {
+            const uint2 top = step.of_output(output(0)), bottom = step.of_output(output(1));
+#pragma unroll
+            for (u32 first = 0; first < Cfg::kTileM; first += 8)
+                step.add(acc + first / 2, top, bottom, step.of_row(first + lane / 4));
+        });
+    }
+
     // Calls `visit(step, its eight sums)`, from one copy of its code. That uses up `acc`.
     template <class Visit>
     EW_DEVICE void for_each_step(Sums& acc, const Visit& visit) const {
@@ -130,6 +139,7 @@ struct WarpEpilogue {
     EW_DEVICE void store(Sums& acc, Results& results) {
         locate();
         if (p.epilogue.out.dtype == DType::kF32) return store_floats(acc);
+        add_low_rank(acc);
         if (!p.epilogue.activates || p.epilogue.sums.data) {
             fill_results(results, task, [&] {
 #pragma unroll

@@ -44,6 +44,20 @@ EW_DEVICE void for_each_value(const GemmParams& p, const WarpTile& tile, Accumul
     }
 }
 
+template <class Cfg>
+EW_DEVICE void add_low_rank_unswapped(const GemmParams& p, const WarpTile& tile, Accumulators<Cfg>& acc) {
+    for_each_low_rank_step<Cfg>(p, tile.group, tile.first_row, tile.rows, [&](const auto& step) {
+        const uint2 top = step.of_row(lane_index() / 4), bottom = step.of_row(lane_index() / 4 + 8);
+#pragma unroll
+        for (u32 block = 0; block < 4; ++block) {
+            const u32 first = first_output<Cfg>(p, tile.n_tile + block / 2, block % 2) + lane_index() / 4;
+#pragma unroll
+            for (u32 i = 0; i < kBlockValues; i += 4)
+                step.add(&acc[block / 2][block % 2 * kBlockValues + i], top, bottom, step.of_output(first + 2 * i));
+        }
+    });
+}
+
 // Activation `i` of a tile of weights, in the order of accumulators.
 template <class Cfg, class Function>
 EW_DEVICE float activation_of(const Function& activation, const float* acc, u32 i) {
@@ -183,6 +197,7 @@ EW_DEVICE void store_warp_tile(const GemmParams& p, const WarpTile& tile, Accumu
             value += p.epilogue.bias.real(tile.group, min(output, p.n - 1));
         });
     }
+    if constexpr (Cfg::kOutput != Output::kFloat) add_low_rank_unswapped<Cfg>(p, tile, acc);
     if constexpr (Cfg::kOutput == Output::kFloat) {
         for_each_value<Cfg>(p, tile, acc, [&](float value, u32 row, u32 output) {
             if (row < tile.rows && output < p.epilogue.width)

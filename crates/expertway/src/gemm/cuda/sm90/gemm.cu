@@ -66,7 +66,9 @@ template <class Cfg>
 EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>& state, Task task, u32 warpgroup) {
     // A wgrad's rows are features, which seldom leave a tile short.
     constexpr u32 kStep = kIsWgrad<Cfg> ? Cfg::kTileM : kRowStep;
+    task.tile.n_tile += warpgroup;
     prefetch_addresses<Cfg>(p, task.tile);
+    prefetch_low_rank<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
     if constexpr (kIsFp8<Cfg> && !kIsPacked<Cfg>) {
         multiply_fp8<Cfg>(p, acc, smem, state, task.k_blocks, warpgroup);
@@ -83,7 +85,6 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
             }
         });
     }
-    task.tile.n_tile += warpgroup;
     store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup}, [&](const auto& activation) {
         if constexpr (kIsFp8<Cfg> && kIsPacked<Cfg>) {
             if (p.epilogue.cast_scales.data)
