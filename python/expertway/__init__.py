@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .distributed._member import Pending
     from .distributed._route import Received, Route
     from .distributed.group import ExpertGroup
-    from .functional import experts, grouped_experts, grouped_linear, linear, route, warm_up
+    from .functional import cast_weight, experts, grouped_experts, grouped_linear, linear, route, warm_up
     from .nn.moe import MoE
     from .quantization._cast import AmaxHistory, Cast, cast
     from .quantization._quantized import QuantizedWeight, quantize
@@ -38,6 +38,7 @@ __all__ = [
     "Recipe",
     "Route",
     "cast",
+    "cast_weight",
     "experts",
     "fully_shard",
     "grouped_experts",
@@ -61,7 +62,7 @@ _HOMES = {
     ".distributed._member": ["Pending"],
     ".distributed._route": ["Received", "Route"],
     ".distributed.group": ["ExpertGroup"],
-    ".functional": ["experts", "grouped_experts", "grouped_linear", "linear", "route", "warm_up"],
+    ".functional": ["cast_weight", "experts", "grouped_experts", "grouped_linear", "linear", "route", "warm_up"],
     ".nn.moe": ["MoE"],
     ".quantization._cast": ["AmaxHistory", "Cast", "cast"],
     ".quantization._quantized": ["QuantizedWeight", "quantize"],

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ._arguments import require_float, require_option, require_tensor, require_type
-from ._ops import _experts, _grouped, _linear, _route, _slots
+from ._ops import _experts, _grouped, _linear, _main_grad, _route, _slots
 from ._ops._experts import ExpertParallel, Experts
 from ._ops._grouped import GroupedExperts, dtype_code
 from ._ops._linear import Linear
 from ._ops._lora import FACTORS, NO_LORA, LoRA, fields_of
+from ._ops._main_grad import MainGrad
 from ._ops._shards import local_experts, no_experts
 from ._runtime._activation import Activation
 from ._runtime._library import Operation, unfit_reason
@@ -20,6 +22,7 @@ from ._runtime._tensors import FLOATS
 from ._runtime._torch import any_autocast_enabled, any_requires_grad
 from .quantization._quantized import QuantizedWeight, as_triple
 from .quantization._recipe import Recipe
+from .quantization._weight_cast import WeightCast, cast_of, data_of
 
 if TYPE_CHECKING:
     from .distributed.group import ExpertGroup
@@ -66,6 +69,8 @@ def experts(
     batch_invariant: bool = False,
     lora: LoRA | None = None,
     recipe: Recipe | None = None,
+    casts: tuple[WeightCast | None, WeightCast | None] | None = None,
+    main_grads: tuple[MainGrad, MainGrad] | None = None,
     ep: ExpertGroup | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -79,6 +84,9 @@ def experts(
     With an `expert_map`, ids count more experts than the weights hold, and it gives each one's id here, or -1.
     `output_scale` multiplies `topk_weights`. With `batch_invariant`, a token's bits do not depend on its batch.
     `lora` adds a low-rank term to either weight, in any format.
+
+    For microbatches, `casts` has each weight's `cast_weight`, which the recipe then uses. `main_grads` has a float32
+    tensor for each weight, to which the backward pass adds that weight's gradient instead of returning it.
 
     With `ep`, all of its ranks call this at once. Ids then count the experts of all ranks, and the weights are those
     of `ep.local_experts`. Of a `DTensor` that is sharded by expert, this rank's part is used.
@@ -95,6 +103,8 @@ def experts(
         layer_key = gate_up
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
+        if main_grads is not None:
+            _for_each_weight("main_grads", main_grads, _main_grad.check, gate_up, down)
         optional: tuple[Any, ...] = ()
         if type(output_scale) is not float:
             _require_scale(output_scale)
@@ -114,10 +124,14 @@ def experts(
             adjusts_slots
             or batch_invariant is not False
             or needs_passes
+            or casts is not None
             or input_format is not None
             or not (isinstance(gate_up, Tensor) and isinstance(down, Tensor))
         ):
             number = 0 if recipe is None else _recipe_number(recipe, out, gate_up, down)
+            cast_bytes = (
+                (None, None) if casts is None else _for_each_weight("casts", casts, data_of, gate_up, down, recipe)
+            )
             gate_up, gate_up_scales, gate_up_format = as_triple(gate_up)
             down, down_scales, down_format = as_triple(down)
             optional = (
@@ -131,18 +145,19 @@ def experts(
                 expert_map,
                 output_scale,
                 batch_invariant,
+                *cast_bytes,
                 *(NO_LORA if lora is None else fields_of(lora, ep)),
             )
         # These are the fields of `Experts`. Inference saves the time of making the record.
         layer: Any = x, ids, topk_weights, gate_up, down, gate_up_bias, down_bias, kind, limit, alpha, interleaved
         layer += optional
         # If a gradient is needed, the operation applies its autograd function by itself.
-        if ep is None and out is None and isinstance(gate_up, Tensor) and gate_up.numel():
+        if ep is None and out is None and main_grads is None and isinstance(gate_up, Tensor) and gate_up.numel():
             return _experts.experts(*layer)
         trains = _trains(needs_passes, out, x, topk_weights, gate_up, down, gate_up_bias, down_bias)
         if ep is None:
             if trains:
-                return _train(Experts(*layer))
+                return _train(main_grads, Experts(*layer))
             return _experts.experts(*layer) if out is None else _write(_experts.experts_into, out, *layer)
 
         layer_key = layer_key.data if isinstance(layer_key, QuantizedWeight) else layer_key
@@ -152,7 +167,7 @@ def experts(
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel
 
-            return _expert_parallel.train(ep, layer_key, Experts(*layer), _train)
+            return _expert_parallel.train(ep, layer_key, Experts(*layer), partial(_train, main_grads))
         args = *ExpertParallel(ep._turn, ep._number, layer_key), *layer
         return _experts.expert_parallel(*args) if out is None else _write(_experts.expert_parallel_into, out, *args)
     except Exception as error:
@@ -179,6 +194,8 @@ def grouped_experts(
     batch_invariant: bool = False,
     lora: LoRA | None = None,
     recipe: Recipe | None = None,
+    casts: tuple[WeightCast | None, WeightCast | None] | None = None,
+    main_grads: tuple[MainGrad, MainGrad] | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """Sends each of `rows` through its expert, and multiplies the result by its one of `row_weights`, if there are any.
@@ -191,7 +208,9 @@ def grouped_experts(
     _require_scale(output_scale)
     gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
     biases = local_experts("gate_up_bias", gate_up_bias), local_experts("down_bias", down_bias)
-    if not _trains(recipe is not None or lora is not None, out, rows, row_weights, gate_up, down, *biases):
+    if not _trains(
+        recipe is not None or lora is not None or casts is not None, out, rows, row_weights, gate_up, down, *biases
+    ):
         if any_autocast_enabled() and out is None:
             rows, gate_up, down = _autocast(rows, gate_up, down)
         # FP8 rows do not say what the result is.
@@ -222,6 +241,8 @@ def grouped_experts(
         batch_invariant=batch_invariant,
         lora=lora,
         recipe=recipe,
+        casts=casts,
+        main_grads=main_grads,
         out=out,
     ).view(rows.shape)
 
@@ -283,11 +304,19 @@ def _trains(needs_passes: bool, out: Tensor | None, *inputs: Any) -> bool:
     return needs_passes or (out is None and torch.is_grad_enabled() and any_requires_grad(*inputs))
 
 
-def _train(layer: Experts) -> Tensor:
+def _train(main_grads: Any, layer: Experts) -> Tensor:
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
         return no_experts(layer.x, layer.x.shape, *others, *(getattr(layer, name) for name in FACTORS))
+    if main_grads is not None and _trains(False, None, layer.gate_up, layer.down):
+        return _main_grad.experts(main_grads, layer)
     return _experts.experts(*layer)
+
+
+def _for_each_weight(name: str, pair: Any, function: Any, gate_up: Any, down: Any, *others: Any) -> tuple[Any, Any]:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+        raise TypeError(f"`{name}` is of type {type(pair).__name__}, but must be a pair, for `gate_up` and `down`")
+    return function(f"{name}[0]", pair[0], gate_up, *others), function(f"{name}[1]", pair[1], down, *others)
 
 
 def _holds_none(w: Any) -> bool:
@@ -308,10 +337,15 @@ def linear(
     bias: Tensor | None = None,
     input_format: str | None = None,
     recipe: Recipe | None = None,
+    cast: WeightCast | None = None,
+    main_grad: MainGrad = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32."""
-    return _run_linear(x, w, None, bias, input_format, recipe, out)
+    """`x @ w.T + bias` for `x` [..., inputs] and `w` [outputs, inputs]. `out` may be float32.
+
+    `cast` and `main_grad` are as one of the `casts` and `main_grads` of `experts`.
+    """
+    return _run_linear(x, w, None, bias, input_format, (recipe, cast, main_grad), out)
 
 
 def grouped_linear(
@@ -322,6 +356,8 @@ def grouped_linear(
     bias: Tensor | None = None,
     input_format: str | None = None,
     recipe: Recipe | None = None,
+    cast: WeightCast | None = None,
+    main_grad: MainGrad = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """A `linear` for each expert of `w`, [E, outputs, inputs], over rows of `x` that are sorted by expert.
@@ -336,7 +372,15 @@ def grouped_linear(
         _is_fp8(input_format)
         (x,) = _autocast(x)
         return no_experts(x, (*x.shape[:-1], w.shape[1]), w, bias) if out is None else out.zero_()
-    return _run_linear(x, w, counts, bias, input_format, recipe, out)
+    return _run_linear(x, w, counts, bias, input_format, (recipe, cast, main_grad), out)
+
+
+def cast_weight(w: Tensor, recipe: Recipe) -> WeightCast:
+    """The casts that `recipe` makes of `w` in the forward and the backward pass, for calls to share until `w` changes."""
+    require_type("recipe", recipe, Recipe, "an ew.Recipe, such as ew.Recipe('block')")
+    w = local_experts("w", w)
+    require_tensor("w", w)
+    return cast_of(_autocast(w)[0], recipe)
 
 
 def float32_linear(x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
@@ -352,17 +396,21 @@ def _run_linear(
     counts: Tensor | None,
     bias: Tensor | None,
     input_format: str | None,
-    recipe: Recipe | None,
+    training: tuple[Recipe | None, WeightCast | None, MainGrad],
     out: Tensor | None,
 ) -> Tensor:
+    recipe, cast, main_grad = training
     if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
     call: tuple[Any, ...] = x, w, counts, bias
-    if recipe is not None or input_format is not None or not isinstance(w, Tensor):
-        data, scales, format = as_triple(w)
-        call = Linear(
-            x, data, counts, bias, scales, format, _recipe_number(recipe, out, w), False, _is_fp8(input_format)
-        )
+    if recipe is not None or cast is not None or input_format is not None or not isinstance(w, Tensor):
+        (data, scales, format), number = as_triple(w), _recipe_number(recipe, out, w)
+        cast_bytes = data_of("cast", cast, w, recipe)
+        call = Linear(x, data, counts, bias, scales, format, number, False, _is_fp8(input_format), cast_bytes)
+    if main_grad is not None:
+        _main_grad.check("main_grad", main_grad, w)
+        if _trains(False, out, w):
+            return _main_grad.linear(main_grad, Linear(*call))
     return _linear.linear(*call) if out is None else _write(_linear.linear_into, out, *call)
 
 

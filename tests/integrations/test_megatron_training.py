@@ -1,10 +1,12 @@
 """Megatron-Core's GPT model on two ranks, under its own DDP, optimisers, schedule and checkpoints."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
+from expertway._ops import _experts
 from support import trainers
 from support.reference import TOLERANCE, assert_gradients_match
 
@@ -62,9 +64,11 @@ def same_gradients(rank, settings, fused, options):
 
     stock, ours = twins(settings, {"gradient_accumulation_fusion": fused}, **options)
     # The second pass shows that nothing is left of the first. A step between them would leave the weights unequal.
-    for run in stock, ours:
-        run.backward(0)
-        run.backward(1)
+    with mock.patch.object(_experts, "backward_adding", wraps=_experts.backward_adding) as adding:
+        for run in stock, ours:
+            run.backward(0)
+            run.backward(1)
+    assert adding.called == fused and all(total is not None for call in adding.mock_calls for total in call.args[:2])
     want, got = (models.by_stock_name(run.model) for run in (stock, ours))
     assert all(each.grad is None and each.main_grad.dtype == torch.float32 for each in got.values())
     # The distributed optimiser leaves each part of a gradient on one replica. Then the norms and the losses must tell.

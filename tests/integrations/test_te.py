@@ -166,6 +166,22 @@ def test_extra_state_is_never_unpickled(tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+def test_main_grads_in_one_buffer_get_the_unrounded_sums(device, layout):
+    want = check_step(make(device, **layout), device)[2]
+    module, (x, y_grad) = make(device, **layout, fuse_wgrad_accumulation=True), rows(device)
+    weights = [parameter for name, parameter in module.named_parameters() if name.startswith("weight")]
+    total = torch.ones_like(want, dtype=torch.float32)
+    for weight, own in zip(weights, total if len(weights) > 1 else [total], strict=True):
+        weight.main_grad, weight.grad_added_to_main_grad = own, False
+    module(x, SPLITS, True).backward(y_grad)
+    once = total.clone()
+    assert torch.equal(once.to(want.dtype), want) and not torch.equal(once, want.float())
+    module(x, SPLITS, False).backward(y_grad)
+    assert torch.equal(total, 2 * once)
+    assert all(weight.grad_added_to_main_grad and weight.grad is not None for weight in weights)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("megatron", [False, True])
 def test_fused_gradients_go_to_main_grad(device, layout, megatron):
     want = check_step(make(device, **layout), device)[2].float()
@@ -174,7 +190,8 @@ def test_fused_gradients_go_to_main_grad(device, layout, megatron):
         module(x, SPLITS).backward(y_grad)
     weights = [parameter for name, parameter in module.named_parameters() if name.startswith("weight")]
     for weight in weights:
-        weight.main_grad = torch.ones_like(weight, dtype=torch.float32)
+        # No wgrad can add to these, so they get its rounded result.
+        weight.main_grad = torch.ones(weight.mT.shape, device=device).mT
         if megatron:
             weight.grad_added_to_main_grad, weight.zero_out_wgrad = False, True
     for first, total in [(None, want + 1), (True, want), (False, 2 * want)]:

@@ -81,7 +81,7 @@ mod _native {
         route::{route, route_backward},
         signature::Signature,
         steps::Steps,
-        training::{TrainingCall, multiplies_fp8},
+        training::{TrainingCall, cast_weight, multiplies_fp8},
         weight::{decode, pack, pack_on_gpu, quantize, quantize_on_gpu, tile, unpack, untile},
         weight_format::WeightFormat,
     };

@@ -65,7 +65,7 @@ impl Steps {
 
     fn wgrad(&self, py: Python<'_>, grads: Rows, inputs: Rows, counts: Option<Input>, out: Output) -> PyResult<()> {
         // SAFETY: the front vouches for the gather.
-        self.run(py, |pass| unsafe { pass.wgrad(grads.0, inputs.0, counts.map(|counts| counts.0), out.0) })
+        self.run(py, |pass| unsafe { pass.wgrad(grads.0, inputs.0, counts.map(|counts| counts.0), out.0, false) })
     }
 
     fn activation_gradient(

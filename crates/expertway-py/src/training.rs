@@ -1,7 +1,7 @@
 //! The forward and backward passes of training.
 
 use expertway::internal::DTYPE_CODES;
-use expertway::{Buffer, ExpertsGradients, LinearGradients, Recipe, Saved, Training};
+use expertway::{Buffer, ExpertsGradients, LinearGradients, Recipe, Saved, Tensor, Training};
 use pyo3::prelude::*;
 
 use crate::allocator::{Allocated, Allocator};
@@ -17,7 +17,7 @@ pub fn multiplies_fp8(context: Context) -> PyResult<(bool, bool, bool)> {
 
 /// The front's record of a recipe, which is read by its fields' names.
 #[derive(FromPyObject)]
-struct RecipeView {
+pub struct RecipeView {
     in_blocks: bool,
     power_of_two: bool,
     /// A position in `DTYPE_CODES`.
@@ -39,12 +39,27 @@ impl RecipeView {
     }
 }
 
+#[pyfunction]
+pub fn cast_weight(
+    py: Python<'_>,
+    context: Context,
+    allocator: Allocator,
+    recipe: RecipeView,
+    w: Input,
+) -> PyResult<Allocated> {
+    let recipe = recipe.recipe()?;
+    allocator
+        .run(py, context, |device, allocate| Training::new(device, allocate).recipe(recipe).cast_weight(w.0))
+        .map(Allocated)
+}
+
 /// A checked call, with all that one of its passes needs. Gradients go by the names of their arguments.
 #[pyclass(frozen, module = "expertway._native")]
 pub struct TrainingCall {
     call: Py<Call>,
     allocator: Allocator,
     recipe: Option<Recipe<'static>>,
+    casts: [Option<Tensor<'static>>; 2],
 }
 
 type Gradients = std::collections::HashMap<&'static str, Allocated>;
@@ -61,8 +76,14 @@ macro_rules! gradients {
 #[pymethods]
 impl TrainingCall {
     #[new]
-    fn new(call: Py<Call>, allocator: Allocator, recipe: Option<RecipeView>) -> PyResult<Self> {
-        Ok(Self { call, allocator, recipe: recipe.map(RecipeView::recipe).transpose()? })
+    fn new(
+        call: Py<Call>,
+        allocator: Allocator,
+        recipe: Option<RecipeView>,
+        casts: [Option<Input>; 2],
+    ) -> PyResult<Self> {
+        let casts = casts.map(|cast| cast.map(|cast| cast.0));
+        Ok(Self { call, allocator, recipe: recipe.map(RecipeView::recipe).transpose()?, casts })
     }
 
     fn experts_forward(&self, py: Python<'_>, most_rows: Option<usize>) -> PyResult<Allocated> {
@@ -87,7 +108,9 @@ impl TrainingCall {
         saved: [Output; 5],
         grad: Input,
         wanted: Vec<String>,
+        main_grads: [Option<Output>; 2],
     ) -> PyResult<Gradients> {
+        let main_grads = main_grads.map(|main_grad| main_grad.map(|main_grad| main_grad.0));
         let experts = self.call.get().experts()?;
         // SAFETY: the front keeps these alive during the call, and they are what `experts_forward_saving` gave it.
         let saved = unsafe { Saved::from_parts(saved.map(|part| Buffer::from_raw(part.0, ()))) };
@@ -105,7 +128,7 @@ impl TrainingCall {
                 down_b
             },
             wanted,
-            |wanted| { self.run(py, |training| experts.backward(training, &saved, grad.0, wanted)) }
+            |wanted| { self.run(py, |training| experts.backward_adding(training, &saved, grad.0, wanted, main_grads)) }
         )
     }
 
@@ -114,10 +137,17 @@ impl TrainingCall {
         self.run(py, |training| linear.forward(training, out.0))
     }
 
-    fn linear_backward(&self, py: Python<'_>, grad: Input, wanted: Vec<String>) -> PyResult<Gradients> {
+    fn linear_backward(
+        &self,
+        py: Python<'_>,
+        grad: Input,
+        wanted: Vec<String>,
+        main_grad: Option<Output>,
+    ) -> PyResult<Gradients> {
+        let main_grad = main_grad.map(|main_grad| main_grad.0);
         let linear = self.call.get().linear()?;
         gradients!(LinearGradients { x, w, bias }, wanted, |wanted| {
-            self.run(py, |training| linear.backward(training, grad.0, wanted))
+            self.run(py, |training| linear.backward_adding(training, grad.0, wanted, main_grad))
         })
     }
 }
@@ -129,6 +159,9 @@ impl TrainingCall {
         pass: impl FnOnce(&Training<'_>) -> expertway::Result<T> + Send,
     ) -> PyResult<T> {
         let context = self.call.get().context;
-        self.allocator.run(py, context, |device, allocate| pass(&Training::new(device, allocate).recipe(self.recipe)))
+        let [first, second] = self.casts;
+        self.allocator.run(py, context, |device, allocate| {
+            pass(&Training::new(device, allocate).recipe(self.recipe).casts(first, second))
+        })
     }
 }

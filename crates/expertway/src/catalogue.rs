@@ -8,6 +8,7 @@ use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
 use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
+use crate::layer::activation_gradient::fused::CastingGradientKernel;
 use crate::layer::grouped::cuda::WeighKernel;
 use crate::layer::lora::cuda::{LoraPackKernel, LoraWgradKernel, ShrinkKernel};
 use crate::layer::pointwise::PointwiseKernel;
@@ -48,6 +49,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<CastKernel>,
         all::<RestoreKernel>,
         all::<ActivationGradientKernel>,
+        all::<CastingGradientKernel>,
         all::<RouteGradientKernel>,
         all::<LoraPackKernel>,
         all::<ShrinkKernel>,

@@ -1,5 +1,7 @@
 """The layer: its record, kernels, fakes and gradient."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -9,7 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import execution_context, readable_rows, view_of
+from .._runtime._tensors import execution_context, optional_view, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -52,6 +54,9 @@ class Experts(NamedTuple):
     expert_map: Tensor | None = None
     output_scale: float = 1.0
     batch_invariant: bool = False
+    # The bytes of each weight's `WeightCast`.
+    gate_up_cast: Tensor | None = None
+    down_cast: Tensor | None = None
     # The rest is a `LoRA`, with its adapters side by side along the rank. A call without one has 0 `adapters`.
     gate_up_a: Tensor | None = None
     gate_up_b: Tensor | None = None
@@ -94,6 +99,11 @@ class _Backward(NamedTuple):
     wanted: str
 
 
+class _MainGrads(NamedTuple):
+    main_grad: Tensor | None
+    down_main_grad: Tensor | None
+
+
 def checked(layer: Experts, x: Tensor) -> _native.Call:
     """The native call. `x` is `readable_rows` of the layer's."""
     return _native.experts(_tensors.reader, execution_context(x.get_device()), x, layer)
@@ -104,10 +114,14 @@ def warm_up(layer: Experts) -> None:
     checked(layer, readable_rows(layer.x)).warm_up()
 
 
+def _start_pass(layer: Experts, x: Tensor) -> _native.TrainingCall:
+    return start_pass(checked(layer, x), x, layer.recipe, layer.gate_up_cast, layer.down_cast)
+
+
 def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
     x = readable_rows(layer.x)
     if layer.recipe or layer.adapters or layer.most_rows is not None:
-        return start_pass(checked(layer, x), x, layer.recipe).experts_forward(layer.most_rows)
+        return _start_pass(layer, x).experts_forward(layer.most_rows)
     y = _tensors.empty_like(x) if out is None else out
     _native.run_experts(_tensors.reader, execution_context(x.get_device()), x, layer, y, _tensors.new_scratch)
     return y
@@ -128,19 +142,19 @@ def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | Non
 
 
 def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
-    call = checked(layer, readable_rows(layer.x))
-    y, saved = start_pass(call, layer.x, layer.recipe).experts_forward_saving(layer.most_rows)
+    y, saved = _start_pass(layer, readable_rows(layer.x)).experts_forward_saving(layer.most_rows)
     return y, *saved
 
 
-def _backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
+def _backward(given: _Backward, saved: _Saved, layer: Experts, main_grads: Any = (None, None)) -> list[Tensor]:
     grad, index, names = readable_rows(given.grad), layer.x.get_device(), given.wanted.split()
     # `x` is only a stand-in otherwise, and must not be copied a second time.
-    call = checked(layer, readable_rows(layer.x) if _NEED_X.intersection(names) else grad)
+    call = _start_pass(layer, readable_rows(layer.x) if _NEED_X.intersection(names) else grad)
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
-    gradients = start_pass(call, grad, layer.recipe).experts_backward(views, view_of("grad", grad, index), names)
-    return [gradients[name] for name in names]
+    totals = [optional_view("main_grads", total, index) for total in main_grads]
+    gradients = call.experts_backward(views, view_of("grad", grad, index), names, totals)
+    return [gradients[name] for name in names if name in gradients]
 
 
 def _fake(*records: Any) -> Tensor:
@@ -197,30 +211,46 @@ def _backward_flops(given: _Backward, saved: _Saved, layer: Experts) -> int:
     return rows_in_use(saved.counts, saved.token_of_row.shape[0]) * flops
 
 
+def forward_pass(ctx: Any, layer: Experts, run: Callable[..., Any]) -> Tensor:
+    """`run` is `forward_saving`, at some level of the dispatcher."""
+    y, *saved = run(*layer)
+    ctx.set_materialize_grads(False)
+    # Holding the recipe keeps one alive that the caller made for one call.
+    ctx.wanted, ctx.recipe = wanted(layer, _DIFFERENTIABLE), numbered(layer.recipe)
+    x: Any = layer.x if _NEED_X.intersection(ctx.wanted) else None
+    ids: Any = layer.ids if "topk_weights" in ctx.wanted and layer.down_bias is not None else None
+    save(ctx, layer._replace(x=x, ids=ids), *saved)
+    return y
+
+
+def backward_pass(ctx: Any, grad: Tensor | None, main_grads: Any = None) -> Any:
+    refuse_second_order("experts")
+    if grad is None:
+        return returned(ctx, {})
+    layer, parts = restore(ctx)
+    saved = _Saved(*parts)
+    # Where `x` or `ids` is not read, any tensor of the right shape and type stands in.
+    x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
+    args = *_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids)
+    if main_grads is None:
+        return returned(ctx, dict(zip(ctx.wanted, backward(*args), strict=True)))
+    names = _returned_names(ctx.wanted, main_grads)
+    return returned(ctx, dict(zip(names, backward_adding(*main_grads, *args), strict=True)))
+
+
+def _returned_names(names: list[str], main_grads: Any) -> list[str]:
+    added = [name for name, total in zip(_WEIGHTS, main_grads, strict=True) if total is not None]
+    return [name for name in names if name not in added]
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
-        layer = Experts(*args)
-        y, *saved = forward_saving.below_autograd(keys, *layer)
-        ctx.set_materialize_grads(False)
-        # Holding the recipe keeps one alive that the caller made for one call.
-        ctx.wanted, ctx.recipe = wanted(layer, _DIFFERENTIABLE), numbered(layer.recipe)
-        x: Any = layer.x if _NEED_X.intersection(ctx.wanted) else None
-        ids: Any = layer.ids if "topk_weights" in ctx.wanted and layer.down_bias is not None else None
-        save(ctx, layer._replace(x=x, ids=ids), *saved)
-        return y
+        return forward_pass(ctx, Experts(*args), partial(forward_saving.below_autograd, keys))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        refuse_second_order("experts")
-        if (grad := grads[0]) is None:
-            return returned(ctx, {})
-        layer, parts = restore(ctx)
-        saved = _Saved(*parts)
-        # Where `x` or `ids` is not read, any tensor of the right shape and type stands in.
-        x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
-        found = backward(*_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids))
-        return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
+        return backward_pass(ctx, grads[0])
 
 
 experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function, flops=_flops)
@@ -239,4 +269,14 @@ forward_saving = Operation(
 )
 backward = Operation(
     "experts_backward", [_Backward, _Saved, Experts], "Tensor[]", _backward, _fake_backward, flops=_backward_flops
+)
+backward_adding = Operation(
+    "experts_backward_adding",
+    [_MainGrads, _Backward, _Saved, Experts],
+    "Tensor[]",
+    lambda totals, *others: _backward(others[0], others[1], others[2], totals),
+    lambda totals, given, *others: _fake_backward(
+        given._replace(wanted=" ".join(_returned_names(given.wanted.split(), totals))), *others
+    ),
+    flops=lambda _, *others: _backward_flops(*others),
 )

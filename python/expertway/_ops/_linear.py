@@ -1,6 +1,8 @@
 """The linear operations: their record, kernels, fakes and gradient."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from .._runtime._library import Operation, writing
-from .._runtime._tensors import execution_context, readable_rows, view_of
+from .._runtime._tensors import execution_context, optional_view, readable_rows, view_of
 from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
@@ -30,6 +32,12 @@ class Linear(NamedTuple):
     # Whether the FP32 sums are returned unrounded.
     float32: bool = False
     fp8_inputs: bool = False
+    # The bytes of the weight's `WeightCast`.
+    cast: Tensor | None = None
+
+
+class _MainGrad(NamedTuple):
+    main_grad: Tensor | None
 
 
 class _Backward(NamedTuple):
@@ -65,7 +73,7 @@ def _linear(linear: Linear, out: Tensor | None = None) -> Tensor:
         y = _tensors.new_empty(x, shape, dtype=torch.float32) if linear.float32 else _tensors.new_empty(x, shape)
     rows = _flat_out(y, shape) if _is_flattened(linear) else y
     if linear.recipe:
-        start_pass(call, y, linear.recipe).linear_forward(view_of("out", rows, x.get_device()))
+        start_pass(call, y, linear.recipe, linear.cast).linear_forward(view_of("out", rows, x.get_device()))
     else:
         _tensors.run(call, rows)
     return y
@@ -80,12 +88,13 @@ def _flat_out(out: Tensor, shape: tuple[int, ...]) -> Tensor:
         raise ValueError(f"`out` has strides {list(out.stride())}, but its rows must be evenly spaced") from None
 
 
-def _backward(given: _Backward, linear: Linear) -> list[Tensor]:
+def _backward(given: _Backward, linear: Linear, main_grad: Tensor | None = None) -> list[Tensor]:
     call, grad, names = checked(linear), readable_rows(_flat(given.grad)), given.wanted.split()
-    gradients = start_pass(call, grad, linear.recipe).linear_backward(view_of("grad", grad, grad.get_device()), names)
+    view, total = view_of("grad", grad, grad.get_device()), optional_view("main_grad", main_grad, grad.get_device())
+    gradients = start_pass(call, grad, linear.recipe, linear.cast).linear_backward(view, names, total)
     if "x" in gradients:
         gradients["x"] = gradients["x"].view(*given.grad.shape[:-1], linear.x.shape[-1])
-    return [gradients[name] for name in names]
+    return [gradients[name] for name in names if name in gradients]
 
 
 def _fake(linear: Linear) -> Tensor:
@@ -116,28 +125,48 @@ def _backward_flops(given: _Backward, linear: Linear) -> int:
     return _gemm_flops(linear, given.grad) * len({"x", "w"} & set(given.wanted.split()))
 
 
+def forward_pass(ctx: Any, linear: Linear, run: Callable[..., Tensor]) -> Tensor:
+    """`run` is the operation, at some level of the dispatcher."""
+    y = run(*linear)
+    # Holding the recipe keeps one alive that the caller made for one call.
+    ctx.wanted, ctx.recipe = wanted(linear, ("x", "w", "bias")), numbered(linear.recipe)
+    ctx.inputs, ctx.dtype = linear.x.shape[-1], linear.x.dtype
+    save(ctx, linear if "w" in ctx.wanted else linear._replace(x=None))  # type: ignore[arg-type]
+    return y
+
+
+def backward_pass(ctx: Any, grad: Tensor, main_grad: Tensor | None = None) -> Any:
+    linear, _ = restore(ctx)
+    refuse_second_order("linear" if linear.counts is None else "grouped_linear")
+    if linear.x is None:
+        linear = linear._replace(x=grad.new_empty((0, ctx.inputs), dtype=ctx.dtype))
+    args = *_Backward(grad, " ".join(ctx.wanted)), *linear
+    if main_grad is None:
+        return returned(ctx, dict(zip(ctx.wanted, backward(*args), strict=True)))
+    names = [name for name in ctx.wanted if name != "w"]
+    return returned(ctx, dict(zip(names, backward_adding(main_grad, *args), strict=True)))
+
+
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
-        linear, y = Linear(*args), operation.below_autograd(keys, *args)
-        # Holding the recipe keeps one alive that the caller made for one call.
-        ctx.wanted, ctx.recipe = wanted(linear, ("x", "w", "bias")), numbered(linear.recipe)
-        ctx.inputs, ctx.dtype = linear.x.shape[-1], linear.x.dtype
-        save(ctx, linear if "w" in ctx.wanted else linear._replace(x=None))  # type: ignore[arg-type]
-        return y
+        return forward_pass(ctx, Linear(*args), partial(operation.below_autograd, keys))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        (linear, _), grad = restore(ctx), grads[0]
-        refuse_second_order("linear" if linear.counts is None else "grouped_linear")
-        if linear.x is None:
-            linear = linear._replace(x=grad.new_empty((0, ctx.inputs), dtype=ctx.dtype))
-        found = backward(*_Backward(grad, " ".join(ctx.wanted)), *linear)
-        return returned(ctx, dict(zip(ctx.wanted, found, strict=True)))
+        return backward_pass(ctx, grads[0])
 
 
 linear = Operation("linear", [Linear], "Tensor", _linear, _fake, _Function, flops=_flops)
 linear_into = writing("linear", [Linear], _linear, _flops)
 backward = Operation(
     "linear_backward", [_Backward, Linear], "Tensor[]", _backward, _fake_backward, flops=_backward_flops
+)
+backward_adding = Operation(
+    "linear_backward_adding",
+    [_MainGrad, _Backward, Linear],
+    "Tensor[]",
+    lambda total, given, linear: _backward(given, linear, *total),
+    lambda _, given, linear: _fake_backward(given._replace(wanted=given.wanted.replace("w", "")), linear),
+    flops=lambda _, *others: _backward_flops(*others),
 )

@@ -35,7 +35,12 @@ _SCHEMA_TYPES = {
     str: "str",
 }
 _COMPLAINTS = (RuntimeError, AttributeError, TypeError)
-_WRITTEN = {"out": "Tensor(a!)", "order_token": "Tensor(b!)"}
+_WRITTEN = {
+    "out": "Tensor(a!)",
+    "order_token": "Tensor(b!)",
+    "main_grad": "Tensor(c!)?",
+    "down_main_grad": "Tensor(d!)?",
+}
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()

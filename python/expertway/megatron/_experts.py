@@ -25,6 +25,8 @@ class GroupedMLP(TEGroupedMLP):
         self.ep_group, self.tp_group = pg_collection.ep, pg_collection.expt_tp
         _settings.check(config, self.tp_group.size())
         self._activation, self.recipe = _settings.activation_of(config), _settings.recipe_of(config)
+        # Megatron's schedules set this at the start of each step.
+        self.is_first_microbatch = True
 
         hidden, intermediate = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size
         halves = 2 if config.gated_linear_unit else 1
@@ -46,8 +48,13 @@ class GroupedMLP(TEGroupedMLP):
         # Numbering the experts as they lie in memory lets the kernels read them in place.
         if backwards := self.linear_fc1.lies_backwards():
             ids = torch.where(ids < self.num_local_experts, self.num_local_experts - 1 - ids, ids)
-        (gate_up, gate_up_bias), (down, down_bias) = self.linear_fc1(backwards), self.linear_fc2(backwards)
-        options: Any = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "recipe": self.recipe}
+        is_first = None if self.config.disable_parameter_transpose_cache else self.is_first_microbatch
+        self.is_first_microbatch = False
+        projections = [each(backwards, self.recipe, is_first) for each in (self.linear_fc1, self.linear_fc2)]
+        (gate_up, down), biases, casts, main_grads = zip(*projections, strict=True)
+        options: Any = {"gate_up_bias": biases[0], "down_bias": biases[1], "recipe": self.recipe}
+        options |= {"casts": casts} if self.recipe else {}
+        options |= {"main_grads": main_grads} if any(main_grads) else {}
         return experts(rows, ids, row_weights, gate_up, down, activation=self._activation, **options), None
 
     def backward_dw(self) -> None:

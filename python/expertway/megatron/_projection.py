@@ -1,6 +1,7 @@
 """The parameters of one projection of a rank's experts, as Megatron initialises, reduces and saves them."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,8 +11,12 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from .._native import Error
+from .._ops._main_grad import MainGrad
+from ..nn._microbatches import kept_cast
+from ..quantization._recipe import Recipe
+from ..quantization._weight_cast import WeightCast
 from ..te._linear import GroupedLinear
-from ..te._parameters import join
+from ..te._parameters import join, joined_main_grad
 
 # What the two versions of Megatron-FSDP set on a parameter.
 _FSDP_MARKS = ("__fsdp_param__", "_mfsdp_parameter_group")
@@ -27,6 +32,9 @@ class Projection(GroupedLinear):
     Megatron goes by all three: Muon takes only matrices, and some checkpoints of an optimiser go by position.
     `shape` is that of one expert's whole weight. Tensor parallelism splits its dimension `axis`, in `stride` parts.
     """
+
+    # DDP lays out `main_grad` backwards, and a wgrad can add to it only if the weights lie in the same order.
+    _step = -1
 
     def __init__(self, experts: int, shape: tuple[int, int], axis: int, stride: int, config: Any, groups: Any) -> None:
         outputs, inputs = (size // groups.expt_tp.size() if dim == axis else size for dim, size in enumerate(shape))
@@ -86,18 +94,25 @@ class Projection(GroupedLinear):
             )
         return last.storage_offset() < first.storage_offset()
 
-    def forward(self, backwards: bool) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
-        """All the weights as one tensor, and all the biases. `backwards` puts the last expert first.
+    def forward(  # type: ignore[override]
+        self, backwards: bool, recipe: Recipe | None, is_first_microbatch: bool | None
+    ) -> tuple[Tensor, Tensor | None, WeightCast | None, MainGrad]:
+        """All the weights as one tensor, and all the biases, casts and `main_grad`s. `backwards` puts the last expert first.
 
         This is the module's call because DDP waits in its hook for the parameters that it is still gathering.
         """
         order = slice(None, None, -1 if backwards else 1)
         parts = self._parts("weight")[order]
-        # With `fused`, the backward pass of `join` adds to `main_grad`. Otherwise DDP's hook does.
+        # Without `fused`, DDP's hook adds to `main_grad`.
         weight = join(parts, False, fused=self.fuse_wgrad_accumulation)
         if not torch.compiler.is_compiling() and weight.data_ptr() != parts[0].data_ptr():
             warnings.warn(_COPIED, stacklevel=1)
-        return weight, join(self._parts("bias")[order], False) if self.use_bias else None
+        return (
+            weight,
+            join(self._parts("bias")[order], False) if self.use_bias else None,
+            kept_cast(self, f"weight{range(self.num_gemms)[order][0]}", weight, recipe, is_first_microbatch),
+            partial(joined_main_grad, parts, False) if self.fuse_wgrad_accumulation else None,
+        )
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> dict[str, Any]:
         """An entry for each tensor of each expert, with the key and the place that `TEGroupedMLP` expects."""

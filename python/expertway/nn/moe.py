@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
 from . import _balancing, _loading, _new, _pretrained, _recipe_state, _state, _steps, _warm_up
 from ._held import HeldWeight
+from ._microbatches import kept_casts
 from ._parts import FLOAT32, FURTHER, MATRICES, ROUTED, WEIGHTS, Parts
 
 if TYPE_CHECKING:
@@ -273,17 +275,25 @@ class MoE(nn.Module):
         return None if local else _balancing.ranks_of(process_group, self._ep)
 
     def forward(
-        self, x: Tensor, *, mask: Tensor | None = None, token_ids: Tensor | None = None, return_routing: bool = False
+        self,
+        x: Tensor,
+        *,
+        mask: Tensor | None = None,
+        token_ids: Tensor | None = None,
+        return_routing: bool = False,
+        is_first_microbatch: bool | None = None,
     ) -> Tensor | tuple[Tensor, Routing]:
         """The layer's output for `x`, [..., H], in the same shape. No residual is added.
 
         `mask`, [...], is 0 or False for padding, which reaches no routed expert, loss or count, and comes out as zeros.
         Only a layer that has `token_experts` reads `token_ids`, [...], which are the model's input ids.
+        With a recipe, an `is_first_microbatch` of False says that the routed experts are as they were when it was last
+        True, so that their FP8 casts can be reused.
         """
         try:
             x = self._checked(x)
             is_real = None if mask is None else _balancing.real_tokens(mask, x)
-            y, logits, ids = self._forward(x, is_real, token_ids)
+            y, logits, ids = self._forward(x, is_real, token_ids, is_first_microbatch)
         except Exception as error:
             if self._ep is not None:
                 self._ep._refuse(error)
@@ -315,7 +325,9 @@ class MoE(nn.Module):
             raise ValueError(f"`x` is on {x.device}, but the layer is on {self.router.device}; move one of them")
         return x
 
-    def _forward(self, x: Tensor, is_real: Tensor | None, token_ids: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _forward(
+        self, x: Tensor, is_real: Tensor | None, token_ids: Tensor | None, is_first: bool | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         tokens, steps = x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), self._steps
         # Padding may hold NaN, which a gradient of zero would not keep out of the weights' gradients.
         tokens = tokens if is_real is None else tokens.where(is_real, 0)
@@ -327,7 +339,7 @@ class MoE(nn.Module):
 
         rows = _steps.normalized(tokens, self.routed_input_norm, steps)
         rows = rows if self.to_latent is None else linear(rows, self.to_latent)
-        y = _steps.routed(self._routed, rows, ids, topk_weights, self.router.shape[0], steps)
+        y = _steps.routed(partial(self._routed, is_first), rows, ids, topk_weights, self.router.shape[0], steps)
         y = y if self.from_latent is None else linear(y, self.from_latent)
         y = _steps.normalized(y, self.routed_output_norm, steps)
         if self.shared_down is not None:
@@ -359,11 +371,12 @@ class MoE(nn.Module):
         cap = self._steps.get("logit_cap")
         return logits if cap is None else (logits.float() / cap).tanh() * cap
 
-    def _routed(self, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
+    def _routed(self, is_first: bool | None, x: Tensor, ids: Tensor, topk_weights: Tensor) -> Tensor:
         gate_up, down = self._weight("gate_up"), self._weight("down")
         # FSDP's mixed precision casts the other parameters, but not spread experts.
         is_wider = self._ep is not None and any(isinstance(w, Tensor) and w.dtype != x.dtype for w in (gate_up, down))
         with torch.autocast(x.device.type, x.dtype) if is_wider else nullcontext():
+            casts = kept_casts(self, gate_up, down, self._recipe, is_first)
             return experts(
                 x,
                 ids,
@@ -375,6 +388,7 @@ class MoE(nn.Module):
                 down_bias=self.down_bias,
                 input_format=self.input_format,
                 recipe=self._recipe,
+                casts=casts,
                 ep=self._ep,
             )
 

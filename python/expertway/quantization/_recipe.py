@@ -198,16 +198,23 @@ class _RecipeView(NamedTuple):
     emulates_hopper: bool
 
 
-def start_pass(call: _native.Call, like: Tensor, number: int) -> _native.TrainingCall:
-    """A forward or backward pass of `call` on `like`'s device, with the recipe that has this `number`."""
-    view = None
-    if recipe := numbered(number):
-        view = _RecipeView(
-            in_blocks=recipe._scaling == "block",
-            power_of_two=recipe._power_of_two,
-            gradients=_tensors.DTYPES.index(_FORMATS[recipe._gradients]),
-            margin=recipe._options["margin"],
-            history=_tensors.optional_view("history", recipe._history(like.device), like.get_device()),
-            emulates_hopper=emulates_hopper,
-        )
-    return _native.TrainingCall(call, _tensors.tensor_allocator(like), view)
+def recipe_view(number: int, like: Tensor) -> _RecipeView | None:
+    """The recipe that has this `number`, on `like`'s device."""
+    if (recipe := numbered(number)) is None:
+        return None
+    return _RecipeView(
+        in_blocks=recipe._scaling == "block",
+        power_of_two=recipe._power_of_two,
+        gradients=_tensors.DTYPES.index(_FORMATS[recipe._gradients]),
+        margin=recipe._options["margin"],
+        history=_tensors.optional_view("history", recipe._history(like.device), like.get_device()),
+        emulates_hopper=emulates_hopper,
+    )
+
+
+def start_pass(
+    call: _native.Call, like: Tensor, number: int, first: Tensor | None, second: Tensor | None = None
+) -> _native.TrainingCall:
+    """A forward or backward pass of `call` on `like`'s device, with that recipe and any casts of the weights."""
+    casts = [_tensors.optional_view("casts", cast, like.get_device()) for cast in (first, second)]
+    return _native.TrainingCall(call, _tensors.tensor_allocator(like), recipe_view(number, like), casts)

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import numbers
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from .._arguments import require_tensor
 from .._runtime._torch import any_autocast_enabled
 from ..functional import grouped_linear
 from ..nn import _recipe_state
+from ..nn._microbatches import kept_cast
 from ..quantization._recipe import Recipe
-from ._parameters import is_plain, join
+from ._parameters import is_plain, join, joined_main_grad
 
 _INITIAL_STD = 0.023
 
@@ -26,6 +28,9 @@ class GroupedLinear(nn.Module):
 
     The arguments are TransformerEngine's. `recipe`, which is also an attribute, selects FP8.
     """
+
+    # The step from one expert's parameters to the next one's, in the buffer that holds them all.
+    _step = 1
 
     def __init__(
         self,
@@ -72,7 +77,9 @@ class GroupedLinear(nn.Module):
         # An optimizer's state is saved by position, so the order is TransformerEngine's: weight0, bias0, weight1...
         for expert, kind in itertools.product(range(num_gemms), wholes):
             if not self._is_single(kind):
-                self.register_parameter(f"{kind}{expert}", nn.Parameter(wholes[kind][expert]))
+                self.register_parameter(
+                    f"{kind}{expert}", nn.Parameter(wholes[kind][range(num_gemms)[:: self._step][expert]])
+                )
         for kind in filter(self._is_single, wholes):
             self.register_parameter(kind, nn.Parameter(wholes[kind]))
         self.reset_parameters(defer_init=wholes["weight"].is_meta)
@@ -123,11 +130,14 @@ class GroupedLinear(nn.Module):
         rows = inp.flatten(0, -2)
         counts = _counts(m_splits, self.num_gemms, rows)
         fused, overwrite = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
-        weight = join(self._parts("weight"), self.single_grouped_weight, fused=fused, overwrite=overwrite)
+        parts, single = self._parts("weight"), self.single_grouped_weight
+        weight = join(parts, single, fused=fused, overwrite=overwrite)
         if inp.dtype != weight.dtype and not any_autocast_enabled():
             raise TypeError(f"`inp` is {inp.dtype}, but the weights are {weight.dtype}; set `params_dtype` to match")
         bias = join(self._parts("bias"), self.single_grouped_bias) if self.use_bias and not self.return_bias else None
-        y = grouped_linear(rows, weight, counts, bias=bias, recipe=self.recipe, out=out)
+        cast = kept_cast(self, self._names("weight")[0], weight, self.recipe, is_first_microbatch)
+        main_grad = partial(joined_main_grad, parts, single, overwrite) if fused else None
+        y = grouped_linear(rows, weight, counts, bias=bias, recipe=self.recipe, cast=cast, main_grad=main_grad, out=out)
         if inp.dim() != 2:
             y = y.unflatten(0, inp.shape[:-1])
         if not self.return_bias:
@@ -147,7 +157,7 @@ class GroupedLinear(nn.Module):
             parts = self._parts(kind)
             if all(map(is_plain, parts)) and homes.pop(kind) is not parts[0].untyped_storage():
                 whole = parts[0].new_empty(len(parts), *parts[0].shape)
-                for part, place in zip(parts, whole.unbind(), strict=True):
+                for part, place in zip(parts[:: self._step], whole.unbind(), strict=True):
                     part.data = place.copy_(part.data)
         return self
 

@@ -30,21 +30,42 @@ def view_as_one(parts: Sequence[Tensor]) -> Tensor | None:
     return first.as_strided((len(parts), *shape), (step, *first.stride())).detach()
 
 
-def _add_to_main_grad(weight: Any, grad: Tensor, overwrite: bool) -> Tensor | None:
-    """Returns what autograd should put in `weight.grad`."""
-    total = weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
-    if total is None or total.shape != grad.shape:
-        found = "no `main_grad`" if total is None else f"a `main_grad` of shape {list(total.shape)}"
-        raise Error(f"a weight has {found}, but `fuse_wgrad_accumulation` needs one of shape {list(grad.shape)}")
-    if overwrite or getattr(weight, "overwrite_main_grad", False):
-        total.copy_(grad)
-    else:
-        total.add_(grad)
+def _main_grad_of(weight: Any) -> Any:
+    return weight.get_main_grad() if hasattr(weight, "get_main_grad") else getattr(weight, "main_grad", None)
+
+
+def _overwrites(weight: Any, overwrite: bool) -> bool:
+    return overwrite or getattr(weight, "overwrite_main_grad", False)
+
+
+def joined_main_grad(parts: Sequence[Tensor], single: bool, overwrite: bool = False) -> Tensor | None:
+    """The `main_grad` of all `parts` as one tensor, ready for a wgrad to add to, if they are float32 and lie so."""
+    totals = [_main_grad_of(part) for part in parts]
+    for part, total in zip(parts, totals, strict=True):
+        if total is None or not part.requires_grad or (total.shape, total.dtype) != (part.shape, torch.float32):
+            return None
+    if (whole := view_as_one(totals)) is None:
+        return None
+    for part, total in zip(parts, totals, strict=True):
+        if _overwrites(part, overwrite):
+            total.zero_()
+    return whole[0] if single else whole
+
+
+def _add_to_main_grad(weight: Any, grad: Tensor | None, overwrite: bool) -> Tensor | None:
+    """Returns what autograd should put in `weight.grad`. There is no `grad` if the wgrad has added it."""
+    if grad is not None:
+        if (total := _main_grad_of(weight)) is None or total.shape != grad.shape:
+            found = "no `main_grad`" if total is None else f"a `main_grad` of shape {list(total.shape)}"
+            raise Error(f"a weight has {found}, but `fuse_wgrad_accumulation` needs one of shape {list(grad.shape)}")
+        (total.copy_ if _overwrites(weight, overwrite) else total.add_)(grad)
     if not hasattr(weight, "grad_added_to_main_grad"):
         return None
     # Megatron's hook runs only if a gradient arrives, and then discards it unless `zero_out_wgrad` is set.
     weight.grad_added_to_main_grad = True
-    return torch.zeros_like(grad) if getattr(weight, "zero_out_wgrad", False) else grad
+    if getattr(weight, "zero_out_wgrad", False):
+        return torch.zeros_like(weight)
+    return torch.empty_like(weight) if grad is None else grad
 
 
 class _Join(torch.autograd.Function):
@@ -52,16 +73,19 @@ class _Join(torch.autograd.Function):
     def forward(ctx: Any, single: bool, fused: bool, overwrite: bool, *parts: Tensor) -> Tensor:
         # Not saved for backward: hooks on saved tensors would hand back copies, which have no `main_grad`.
         ctx.single, ctx.overwrite, ctx.owners = single, overwrite, parts if fused else None
+        ctx.set_materialize_grads(not fused)
         whole = parts[0].detach() if single else view_as_one(parts)
         # Through the view autograd watches only the first part, and the others may count their changes apart from it.
         ctx.versions = [] if whole is None else [(part, part._version) for part in parts[1:] if not part.is_inference()]
         return torch.stack(parts) if whole is None else whole
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
         if any(part._version != version for part, version in ctx.versions):
             raise Error("a parameter of `GroupedLinear` was modified by an inplace operation before the backward pass")
-        grads: Sequence[Tensor | None] = [grad] if ctx.single else grad.unbind()
+        grads: Sequence[Tensor | None] = (
+            [None] * len(ctx.owners) if grad is None else [grad] if ctx.single else grad.unbind()
+        )
         if ctx.owners is not None:
             triples: Any = zip(ctx.owners, grads, ctx.needs_input_grad[3:], strict=True)
             grads = [_add_to_main_grad(owner, own, ctx.overwrite) if wanted else None for owner, own, wanted in triples]

@@ -93,6 +93,13 @@ struct PlainSwiglu {
     const ActivationParams& p;
 
     EW_DEVICE float operator()(float gate, float up) const { return gate * sigmoid_base2(gate * p.slope) * up; }
+
+    EW_DEVICE float differentiate(float grad, float& gate, float& up) const {
+        const float fraction = sigmoid_base2(gate * p.slope), left = __fmul_rn(gate, fraction), right = up;
+        gate = grad * right * fmaf(left, 1.0f - fraction, fraction);
+        up = grad * left;
+        return left * right;
+    }
 };
 
 // The nonlinearities that a kernel has code for. The common nonlinearity has GEMM kernels of its own, and all others

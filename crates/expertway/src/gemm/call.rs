@@ -1,5 +1,6 @@
 //! The arguments of a grouped GEMM, and their checks.
 
+use super::cuda::Differentiating;
 use super::{GemmDesc, Invariance, LowRank, Projection, cpu, cuda};
 use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
 use crate::numeric::{DType, ScaleRule, greatest_finite};
@@ -7,7 +8,7 @@ use crate::quant::format::InputFormat;
 use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
 use crate::quant::weights::Weights;
-use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, compute_dtypes};
+use crate::runtime::{Argument, Cuda, Device, FLOATS, INDICES, Target, compute_dtypes};
 
 /// Rows that training multiplies.
 #[derive(Clone, Copy, Debug)]
@@ -214,6 +215,11 @@ impl<'a> GemmCall<'a> {
     /// The size of the `scratch` that [`run`](Self::run) needs.
     pub fn scratch_bytes(&self, device: &Device) -> Result<usize> {
         Ok(scratch_bytes(&self.check(device)?.0, device))
+    }
+
+    /// The GEMM with an epilogue for the gradient of an activation, if it can have one on `gpu`.
+    pub(crate) fn differentiating<'d>(&self, device: &Device, gpu: &'d Cuda) -> Result<Option<Differentiating<'d>>> {
+        Ok(Differentiating::new(gpu, self.check(device)?.0))
     }
 
     /// Compiles now, in parallel, all that these weights need at any number of rows.

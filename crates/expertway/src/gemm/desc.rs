@@ -3,6 +3,7 @@
 use crate::base::{Activation, Matrix, Result, Scales};
 use crate::numeric::ScaleRule;
 pub(crate) use crate::params::Gating;
+use crate::params::RowGradientParams;
 use crate::quant::weights::Weights;
 
 /// What becomes of a GEMM's FP32 sums, in the order of the fields. The default only stores them.
@@ -18,6 +19,9 @@ pub(crate) struct Epilogue {
     pub interleaved: bool,
     /// Casts the activation to E4M3, and writes its scales here. The plan must have such an epilogue.
     pub cast: Option<(Scales, ScaleRule)>,
+    /// Takes the sums, which are the gradient of this activation, back through it. The result is then the weighted
+    /// activation. The plan must have such an epilogue.
+    pub gradient: Option<(Activation, RowGradientParams)>,
     pub store: Store,
 }
 
@@ -142,6 +146,8 @@ pub(crate) struct WgradDesc {
     pub scales: Option<[Scales; 2]>,
     /// As for a [`GemmDesc`].
     pub counts: Option<Matrix>,
-    /// In either storage order, and of the operands' type unless that is FP8.
+    /// In either storage order, and of the operands' type unless that is FP8 or it `adds`.
     pub out: Weights,
+    /// Whether the sums are added to `out`, which is then FP32.
+    pub adds: bool,
 }

@@ -18,6 +18,8 @@ pub(crate) struct WgradCall<'a> {
     pub counts: Option<Tensor<'a>>,
     /// In either storage order.
     pub out: Tensor<'a>,
+    /// Whether the sums are added to `out`, which is then float32.
+    pub adds: bool,
 }
 
 impl WgradCall<'_> {
@@ -42,9 +44,9 @@ impl WgradCall<'_> {
             "the operands are {widths:?} wide, but both widths must be multiples of 8"
         );
         let inputs = b.arguments.into_iter().chain(a.arguments).chain([counts]).flatten();
-        let dtypes = [right.dtype];
-        let out =
-            Argument::new("out", &self.out, device, if scales.is_some() { compute_dtypes(device) } else { &dtypes })?;
+        let own = [if self.adds { DType::F32 } else { right.dtype }];
+        let dtypes = if scales.is_some() && !self.adds { compute_dtypes(device) } else { &own };
+        let out = Argument::new("out", &self.out, device, dtypes)?;
         let groups = counts.map(|counts| counts.dims(["experts"])).transpose()?;
         require!(groups != Some([0]), "`counts` has 0 experts, but must have at least 1");
         let shape: Vec<usize> = groups.into_iter().flatten().chain(widths).collect();
@@ -55,6 +57,7 @@ impl WgradCall<'_> {
             scales: scales.map(Into::into),
             counts: counts.map(Argument::matrix).transpose()?,
             out: out.shaped(&shape, "the shape of the weights")?.apart_from(inputs.clone())?.weights()?,
+            adds: self.adds,
         };
         Ok((gradient, inputs.chain([out])))
     }

@@ -70,6 +70,7 @@ struct Tile {
     u32 n_tile;
     bool sole_reader;  // no other tile of the swizzle group reads these weights
     u32 row_tile;      // its entry in the table
+    bool is_repeat;    // the other block of the cluster has the same rows, and stores them
 };
 
 // The first or the `second` half of a tile's rows. A single `step` cannot be split: both halves have it, and store the

@@ -2,14 +2,17 @@
 
 use super::Experts;
 use super::activation_gradient::ActivationGradient;
+use super::activation_gradient::fused::Fused;
 use super::forward::Saved;
-use super::gradients::{Grouping, trained};
+use super::gradients::{Columns, Grouping};
+use super::lora::{Product, Rows};
+use super::mlp::Mlp;
 use super::recipe::Role;
 use super::training::{Held, Training};
-use crate::base::{Buffer, Result, Tensor};
-use crate::gemm::{GemmCall, Invariance, Operand};
+use crate::base::{Buffer, Result, Tensor, TensorMut};
+use crate::gemm::{GemmCall, Invariance};
 use crate::numeric::DType;
-use crate::runtime::{Argument, Pass};
+use crate::runtime::Argument;
 
 /// Something for each argument of [`Experts`] that has a gradient: whether that is wanted, or the gradient itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,117 +43,215 @@ impl Experts<'_> {
         grad: Tensor<'_>,
         wanted: ExpertsGradients<bool>,
     ) -> Result<ExpertsGradients<Option<Buffer>>> {
-        let (pass, dtype, Saved { pre_activation, shrunk, sorted }) = (training.pass, self.x.dtype(), saved);
-        let (counts, row_of_slot) = (Some(sorted.counts.tensor()), sorted.row_of_slot.tensor());
-        self.check_for_training(training)?;
-        Argument::new("grad", &grad, pass.device, &[dtype])?
-            .shaped(self.x.shape(), "the shape of `x`")?
-            .vector_rows()?;
-        Argument::new("saved", &row_of_slot, pass.device, &[DType::I32])?
-            .shaped(self.ids.shape(), "the shape of `ids`")?;
-        Argument::new("saved", &shrunk.tensor(), pass.device, &[dtype])?
-            .shaped(&[sorted.token_of_row.matrix().cols, self.lora.widths().iter().sum()], "[rows, ranks of `lora`]")?;
-        let gate_up = trained("gate_up", &self.mlp.gate_up, wanted.gate_up)?;
-        let down = trained("down", &self.mlp.down, wanted.down)?;
-        let gate_up_bias = self.mlp.gate_up_bias.filter(|_| wanted.gate_up_bias);
-        let by_row = Grouping::new(counts);
-        // SAFETY: the sort made the gather from slots of this shape, so it names rows of `x` and of `grad`.
-        let by_token = unsafe { by_row.gathered(sorted.token_of_row.tensor()) };
-        // SAFETY: likewise, and the terms have been checked.
-        let lora = unsafe { self.lora.rows(pass, sorted, dtype, Invariance::SpareRows) };
-        let gathered = |tokens| Operand { gather: Some(sorted.token_of_row.tensor()), ..Operand::from(tokens) };
-        let [first_shrunk, second_shrunk] = self.lora.split(shrunk.tensor());
-        let mut gradients = ExpertsGradients::default();
+        self.backward_adding(training, saved, grad, wanted, [None, None])
+    }
 
-        if let Some(bias) = self.mlp.down_bias.filter(|_| wanted.down_bias) {
-            let factors =
-                pass.row_factors(sorted.token_of_row.matrix().cols, dtype, Some([self.topk_weights, row_of_slot]))?;
-            gradients.down_bias = Some(training.bias_gradient(grad, by_token, Some(factors), bias)?);
-        }
-        if let Some(term) = self.lora.down.filter(|_| wanted.down_b) {
-            let weights = pass.row_weights(sorted.token_of_row.matrix().cols, self.topk_weights, row_of_slot)?;
-            gradients.down_b =
-                Some(lora.gradient_of_b(term, (second_shrunk, Some(weights.tensor())), gathered(grad))?);
-        }
+    /// As [`backward`](Self::backward), but adds a wanted gradient of `gate_up` or `down` to its one of `main_grads`, if
+    /// that is given, and does not return it. Those are float32, of the weights' shapes. The sums are not rounded on the way.
+    pub fn backward_adding(
+        &self,
+        training: &Training<'_>,
+        saved: &Saved,
+        grad: Tensor<'_>,
+        wanted: ExpertsGradients<bool>,
+        [first_main_grad, second_main_grad]: [Option<TensorMut<'_>>; 2],
+    ) -> Result<ExpertsGradients<Option<Buffer>>> {
+        let mut pass = Backward::new(self, training, saved, grad, wanted)?;
+        let gate_up =
+            training.trained(["gate_up", "main_grads[0]"], &self.mlp.gate_up, wanted.gate_up, first_main_grad)?;
+        let down = training.trained(["down", "main_grads[1]"], &self.mlp.down, wanted.down, second_main_grad)?;
+        pass.after_down()?;
         if (ExpertsGradients { down_bias: false, down_b: false, ..wanted }) == ExpertsGradients::default() {
-            return Ok(gradients);
+            return Ok(pass.found);
         }
 
-        // The routing weight commutes with the down GEMM. So it is applied after this dgrad, and the result of the down
-        // GEMM need not be saved.
-        let product = self.lora.down.map(|term| lora.product(term.transposed(), gathered(grad), None)).transpose()?;
-        let activation_grads = training.dgrad(
-            Role::Down,
-            training.cast_tokens(Role::Grads, grad, row_of_slot)?,
-            by_token,
-            (self.mlp.down, product.as_ref()),
-            dtype,
-        )?;
-        let [pre_activation_grads, weighted, topk_weight_grads] = pass.activation_gradient(ActivationGradient {
-            pre_activation: pre_activation.tensor(),
-            grads: activation_grads.tensor(),
-            row_of_slot,
-            topk_weights: self.topk_weights,
-            activation: self.mlp.activation,
-            interleaved: self.mlp.interleaved,
-        })?;
-        drop(activation_grads);
-        if wanted.topk_weights {
-            gradients.topk_weights = Some(self.topk_weights_gradient(pass, topk_weight_grads, grad)?);
-        }
-        if let Some((term, product)) = self.lora.down.zip(product).filter(|_| wanted.down_a) {
-            gradients.down_a = Some(lora.gradient_of_a(term, product.operands()[0], weighted.tensor().into())?);
-        }
-        let weighted = down.map(|_| training.cast_columnwise(Role::Weighted, weighted.into(), by_row)).transpose()?;
+        let Between { weighted, rows, columns, product } = pass.through_activation()?;
+        let Backward { by_row, by_token, mut found, .. } = pass;
         if let Some((down, weighted)) = down.zip(weighted) {
             let grads = training.cast_columnwise(Role::Grads, Held::Borrowed(grad), by_token)?;
-            gradients.down = Some(training.wgrad(&grads, &weighted, down)?);
+            found.down = training.wgrad(&grads, &weighted, down)?;
         }
-
-        if let Some(bias) = gate_up_bias {
-            gradients.gate_up_bias = Some(training.bias_gradient(pre_activation_grads.tensor(), by_row, None, bias)?);
-        }
-        let grads = Operand::from(pre_activation_grads.tensor());
-        if let Some(term) = self.lora.gate_up.filter(|_| wanted.gate_up_b) {
-            gradients.gate_up_b = Some(lora.gradient_of_b(term, (first_shrunk, None), grads)?);
-        }
-        let term = self.lora.gate_up.filter(|_| wanted.x || wanted.gate_up_a);
-        let product = term.map(|term| lora.product(term.transposed(), grads, None)).transpose()?;
-        if let Some((term, product)) = term.zip(product.as_ref()).filter(|_| wanted.gate_up_a) {
-            gradients.gate_up_a = Some(lora.gradient_of_a(term, product.operands()[0], gathered(self.x))?);
-        }
-        let (rows, columns) = training.cast_both_ways(
-            Role::PreActivationGrads,
-            pre_activation_grads.into(),
-            by_row,
-            [wanted.x, wanted.gate_up],
-        )?;
         // The [rows, hidden] temporary comes and goes before the largest gradient is made.
         if let Some(rows) = rows {
-            let rows = training.dgrad(Role::GateUp, rows, by_row, (self.mlp.gate_up, product.as_ref()), dtype)?;
-            gradients.x = Some(pass.sum(rows.tensor(), row_of_slot, None)?);
+            let rows =
+                training.dgrad(Role::GateUp, rows, by_row, (self.mlp.gate_up, product.as_ref()), grad.dtype())?;
+            found.x = Some(training.pass.sum(rows.tensor(), saved.sorted.row_of_slot.tensor(), None)?);
         }
         if let Some((gate_up, columns)) = gate_up.zip(columns) {
             let x = training.cast_columnwise(Role::X, Held::Borrowed(self.x), by_token)?;
-            gradients.gate_up = Some(training.wgrad(&columns, &x, gate_up)?);
+            found.gate_up = training.wgrad(&columns, &x, gate_up)?;
         }
-        Ok(gradients)
+        Ok(found)
+    }
+}
+
+/// A pass whose arguments have been checked, and the gradients that it has found so far.
+struct Backward<'a> {
+    layer: &'a Experts<'a>,
+    training: &'a Training<'a>,
+    saved: &'a Saved,
+    grad: Tensor<'a>,
+    wanted: ExpertsGradients<bool>,
+    by_row: Grouping<'a>,
+    by_token: Grouping<'a>,
+    lora: Rows<'a>,
+    found: ExpertsGradients<Option<Buffer>>,
+}
+
+/// What the three GEMMs that follow the activation's gradient read, as far as they are wanted.
+struct Between<'a> {
+    /// The activation times its routing weight.
+    weighted: Option<Columns<'a>>,
+    /// The gradient of the pre-activation, as is the next.
+    rows: Option<Held<'a>>,
+    columns: Option<Columns<'a>>,
+    /// LoRA's part of the dgrad of `gate_up`.
+    product: Option<Product<'a>>,
+}
+
+impl<'a> Backward<'a> {
+    fn new(
+        layer: &'a Experts<'a>,
+        training: &'a Training<'a>,
+        saved @ Saved { pre_activation, shrunk, sorted }: &'a Saved,
+        grad: Tensor<'a>,
+        wanted: ExpertsGradients<bool>,
+    ) -> Result<Self> {
+        let (pass, dtype, rows) = (training.pass, layer.x.dtype(), sorted.token_of_row.matrix().cols);
+        let outputs = layer.check_for_training(training)?.mlp.gate_up.weights.outputs;
+        Argument::new("grad", &grad, pass.device, &[dtype])?
+            .shaped(layer.x.shape(), "the shape of `x`")?
+            .vector_rows()?;
+        let parts = [
+            (&sorted.row_of_slot, DType::I32, layer.ids.shape()),
+            (&sorted.counts, DType::I32, &layer.mlp.down.shape()[..1]),
+            (pre_activation, dtype, &[rows, outputs]),
+            (shrunk, dtype, &[rows, layer.lora.widths().iter().sum()]),
+        ];
+        for (part, dtype, shape) in parts {
+            Argument::new("saved", &part.tensor(), pass.device, &[dtype])?.shaped(shape, "what this layer saves")?;
+        }
+        let by_row = Grouping::new(Some(sorted.counts.tensor()));
+        // SAFETY: the sort made the gather from slots of this shape, so it names rows of `x` and of `grad`. The terms of
+        // LoRA have been checked.
+        let (by_token, lora) = unsafe {
+            (by_row.gathered(sorted.token_of_row.tensor()), layer.lora.rows(pass, sorted, dtype, Invariance::SpareRows))
+        };
+        Ok(Self { layer, training, saved, grad, wanted, by_row, by_token, lora, found: ExpertsGradients::default() })
+    }
+
+    /// The gradients of what is added to the result of `down`.
+    fn after_down(&mut self) -> Result<()> {
+        let Self { layer, training, saved, grad, wanted, by_token, .. } = *self;
+        let (pass, rows, row_of_slot) =
+            (training.pass, saved.pre_activation.matrix().rows, saved.sorted.row_of_slot.tensor());
+        if let Some(bias) = layer.mlp.down_bias.filter(|_| wanted.down_bias) {
+            let factors = pass.row_factors(rows, grad.dtype(), Some([layer.topk_weights, row_of_slot]))?;
+            self.found.down_bias = Some(training.bias_gradient(grad, by_token, Some(factors), bias)?);
+        }
+        if let Some(term) = layer.lora.down.filter(|_| wanted.down_b) {
+            let weights = pass.row_weights(rows, layer.topk_weights, row_of_slot)?;
+            let shrunk = (layer.lora.split(saved.shrunk.tensor())[1], Some(weights.tensor()));
+            self.found.down_b = Some(self.lora.gradient_of_b(term, shrunk, by_token.operand(grad.into()))?);
+        }
+        Ok(())
+    }
+
+    /// The dgrad of `down` and the activation's gradient, in as few kernels as the device has.
+    ///
+    /// The routing weight commutes with the down GEMM. So it is applied here, and that GEMM's result need not be saved.
+    fn through_activation(&mut self) -> Result<Between<'a>> {
+        let Self { layer, training, saved, grad, wanted, by_row, by_token, lora, .. } = *self;
+        let Experts { topk_weights, mlp: Mlp { down, activation, interleaved, .. }, .. } = *layer;
+        let (pass, pre_activation, row_of_slot) =
+            (training.pass, saved.pre_activation.tensor(), saved.sorted.row_of_slot.tensor());
+        let fused = Fused { pass, pre_activation, row_of_slot, topk_weights, activation, interleaved };
+        let product = layer.lora.down.map(|term| lora.product(term.transposed(), by_token.operand(grad.into()), None));
+        let product = product.transpose()?;
+
+        if let Some(down) = down.plain().filter(|_| training.recipe.is_none()) {
+            let dgrad = by_token.dgrad(grad.into(), (down.transposed().into(), product.as_ref()), grad.dtype());
+            // SAFETY: the grouping vouches for its gather.
+            if let Some(results) = unsafe { fused.in_dgrad(dgrad) }? {
+                return self.before_activation(results, product);
+            }
+        }
+        let grads = training.cast_tokens(Role::Grads, grad, row_of_slot)?;
+        let grads = training.dgrad(Role::Down, grads, by_token, (down, product.as_ref()), grad.dtype())?;
+        let needs_16_bits = !layer.lora.is_empty() || wanted.gate_up_bias && layer.mlp.gate_up_bias.is_some();
+        if let Some(recipe) =
+            training.activation_recipe().filter(|recipe| recipe.in_blocks && !needs_16_bits && fused.can_cast())
+        {
+            let counts = saved.sorted.counts.tensor();
+            let casts = [(Role::PreActivationGrads, pre_activation), (Role::Weighted, grads.tensor())]
+                .map(|(role, x)| recipe.cast(role, x).of_rows(None, Some(counts)));
+            let ([rows, columns, weighted], topk_weight_grads) =
+                fused.with_casts(casts, counts, [wanted.x, wanted.gate_up, wanted.down])?;
+            self.finish_topk_weights(topk_weight_grads)?;
+            let [columns, weighted] = [columns, weighted].map(|coded| coded.map(|coded| Columns::cast(coded, by_row)));
+            return Ok(Between { weighted, rows: rows.map(|rows| Held::Fp8(rows.into())), columns, product: None });
+        }
+        let step = ActivationGradient {
+            pre_activation,
+            grads: grads.tensor(),
+            row_of_slot,
+            topk_weights,
+            activation,
+            interleaved,
+        };
+        let results = pass.activation_gradient(step)?;
+        drop(grads);
+        self.before_activation(results, product)
+    }
+
+    /// Finds the small gradients that need the activation's results in 16 bits, and then casts those.
+    fn before_activation(
+        &mut self,
+        [grads, weighted, topk_weight_grads]: [Buffer; 3],
+        of_down: Option<Product<'_>>,
+    ) -> Result<Between<'a>> {
+        let Self { layer, training, saved, wanted, by_row, by_token, lora, .. } = *self;
+        self.finish_topk_weights(topk_weight_grads)?;
+        if let Some((term, product)) = layer.lora.down.zip(of_down).filter(|_| wanted.down_a) {
+            self.found.down_a = Some(lora.gradient_of_a(term, product.operands()[0], weighted.tensor().into())?);
+        }
+        let weighted =
+            wanted.down.then(move || training.cast_columnwise(Role::Weighted, weighted.into(), by_row)).transpose()?;
+        if let Some(bias) = layer.mlp.gate_up_bias.filter(|_| wanted.gate_up_bias) {
+            self.found.gate_up_bias = Some(training.bias_gradient(grads.tensor(), by_row, None, bias)?);
+        }
+        if let Some(term) = layer.lora.gate_up.filter(|_| wanted.gate_up_b) {
+            let [shrunk, _] = layer.lora.split(saved.shrunk.tensor());
+            self.found.gate_up_b = Some(lora.gradient_of_b(term, (shrunk, None), grads.tensor().into())?);
+        }
+        let term = layer.lora.gate_up.filter(|_| wanted.x || wanted.gate_up_a);
+        let product = term.map(|term| lora.product(term.transposed(), grads.tensor().into(), None)).transpose()?;
+        if let Some((term, product)) = term.zip(product.as_ref()).filter(|_| wanted.gate_up_a) {
+            let x = by_token.operand(layer.x.into());
+            self.found.gate_up_a = Some(lora.gradient_of_a(term, product.operands()[0], x)?);
+        }
+        let sides = [wanted.x, wanted.gate_up];
+        let (rows, columns) = training.cast_both_ways(Role::PreActivationGrads, grads.into(), by_row, sides)?;
+        Ok(Between { weighted, rows, columns, product })
     }
 
     /// Adds the down bias's term, `dot(grad[token], down_bias[id])`, to the gradient of the routing weights.
-    fn topk_weights_gradient(&self, pass: Pass<'_>, topk_weight_grads: Buffer, grad: Tensor<'_>) -> Result<Buffer> {
-        let dtype = self.topk_weights.dtype();
-        let Some(bias) = self.mlp.down_bias else {
-            return if dtype == DType::F32 {
-                Ok(topk_weight_grads)
-            } else {
-                pass.copy(topk_weight_grads.tensor(), dtype, self.ids.shape())
-            };
+    fn finish_topk_weights(&mut self, sums: Buffer) -> Result<()> {
+        let (layer, grad, pass) = (self.layer, self.grad, self.training.pass);
+        let dtype = layer.topk_weights.dtype();
+        self.found.topk_weights = match layer.mlp.down_bias {
+            _ if !self.wanted.topk_weights => None,
+            None if dtype == DType::F32 => Some(sums),
+            None => Some(pass.copy(sums.tensor(), dtype, layer.ids.shape())?),
+            Some(bias) => {
+                let bias = pass.copy(bias, grad.dtype(), bias.shape())?;
+                let call =
+                    GemmCall { invariance: Invariance::SpareRows, ..GemmCall::new(grad.into(), bias.tensor().into()) };
+                // SAFETY: nothing is gathered, and nothing but the result is written.
+                let dots = unsafe { pass.gemm(call, DType::F32) }?;
+                Some(pass.add_gathered(sums.tensor(), dots.tensor(), layer.ids, dtype)?)
+            }
         };
-        let bias = pass.copy(bias, grad.dtype(), bias.shape())?;
-        let call = GemmCall { invariance: Invariance::SpareRows, ..GemmCall::new(grad.into(), bias.tensor().into()) };
-        // SAFETY: nothing is gathered, and nothing but the result is written.
-        let dots = unsafe { pass.gemm(call, DType::F32) }?;
-        pass.add_gathered(topk_weight_grads.tensor(), dots.tensor(), self.ids, dtype)
+        Ok(())
     }
 }

@@ -73,7 +73,7 @@ impl Experts<'_> {
         let product =
             self.lora.gate_up.map(|term| lora.product(term, Operand { gather, ..self.x.into() }, Some(first)));
         let (product, x) = (product.transpose()?, training.cast_tokens(Role::X, self.x, row_of_slot)?);
-        let activated = training.with_weight(Role::GateUp, self.mlp.gate_up, |w| {
+        let activated = training.with_weight(Role::GateUp, (self.mlp.gate_up, false), |w| {
             let call = GemmCall {
                 counts,
                 bias: self.mlp.gate_up_bias,
@@ -97,7 +97,7 @@ impl Experts<'_> {
         drop((x, product));
         let product = self.lora.down.map(|term| lora.product(term, activated.operand(), Some(second))).transpose()?;
         let activated = training.cast_rowwise(Role::Activation, activated, counts)?;
-        let results = training.with_weight(Role::Down, self.mlp.down, |w| {
+        let results = training.with_weight(Role::Down, (self.mlp.down, false), |w| {
             let call = GemmCall {
                 counts,
                 bias: self.mlp.down_bias,

@@ -7,9 +7,12 @@ use super::training::{Held, Training};
 use crate::base::{Buffer, Error, Result, Tensor, TensorMut};
 use crate::gemm::{GemmCall, Invariance, Operand};
 use crate::numeric::{BLOCK, DType};
+use crate::quant::cast::{Coded, require_distinct};
 use crate::quant::weight::Weight;
+use crate::runtime::Argument;
 
 const MOST_DECODED_BYTES: usize = 256 << 20;
+const TILE_OUTPUTS: usize = 2 * BLOCK;
 
 /// How the rows of a GEMM come from an operand.
 #[derive(Clone, Copy)]
@@ -29,24 +32,60 @@ impl<'a> Grouping<'a> {
     pub unsafe fn gathered(self, gather: Tensor<'a>) -> Self {
         Self { gather: Some(gather), ..self }
     }
+
+    /// `rows` as a GEMM reads them.
+    pub fn operand(&self, rows: Operand<'a>) -> Operand<'a> {
+        Operand { gather: self.gather, ..rows }
+    }
+
+    /// The GEMM of a dgrad, whose weight `w` has been transposed.
+    pub fn dgrad(
+        &self,
+        grads: Operand<'a>,
+        (w, product): (Weight<'a>, Option<&'a Product<'a>>),
+        dtype: DType,
+    ) -> GemmCall<'a> {
+        let (counts, low_rank) = (self.counts, product.map(Product::operands));
+        GemmCall { counts, low_rank, dtype, invariance: Invariance::SpareRows, ..GemmCall::new(self.operand(grads), w) }
+    }
 }
 
 /// An operand of a wgrad, which sums down its columns.
 pub(super) struct Columns<'a>(Held<'a>, Grouping<'a>);
 
-impl Columns<'_> {
+impl<'a> Columns<'a> {
+    /// A cast has done any gathering.
+    pub fn cast(coded: Coded<Buffer>, grouping: Grouping<'a>) -> Self {
+        Self(Held::Fp8(coded.into()), Grouping::new(grouping.counts))
+    }
+
     fn operand(&self) -> Operand<'_> {
-        Operand { gather: self.1.gather, ..self.0.operand() }
+        self.1.operand(self.0.operand())
     }
 }
 
-/// The weight `w`, if its gradient is `wanted`.
-pub(super) fn trained<'a>(name: &str, w: &Weight<'a>, wanted: bool) -> Result<Option<Tensor<'a>>> {
-    let frozen = || Error::Type(format!("the gradient of `{name}` is wanted, but a quantised weight has none"));
-    wanted.then(|| w.plain().ok_or_else(frozen)).transpose()
-}
+/// A weight whose gradient is wanted, and any `main_grad` that it is added to.
+pub(super) struct Trained<'a>(Tensor<'a>, Option<TensorMut<'a>>);
 
 impl Training<'_> {
+    /// `None` unless the gradient of `w` is `wanted`.
+    pub(super) fn trained<'a>(
+        &self,
+        [name, main_name]: [&'static str; 2],
+        w: &Weight<'a>,
+        wanted: bool,
+        main_grad: Option<TensorMut<'a>>,
+    ) -> Result<Option<Trained<'a>>> {
+        let frozen = || Error::Type(format!("the gradient of `{name}` is wanted, but a quantised weight has none"));
+        let Some(w) = wanted.then(|| w.plain().ok_or_else(frozen)).transpose()? else { return Ok(None) };
+        if let Some(TensorMut(main_grad)) = &main_grad {
+            let given = Argument::new(main_name, main_grad, self.pass.device, &[DType::F32])?;
+            given.shaped(w.shape(), "the shape of its weight")?.weights()?;
+            require_distinct(main_name, main_grad)?;
+        }
+        Ok(Some(Trained(w, main_grad)))
+    }
+
     /// `x` as the rows of a dgrad and as an operand of a wgrad, as far as each is `wanted`. A cast makes both in one read.
     pub(super) fn cast_both_ways<'x>(
         &self,
@@ -58,11 +97,9 @@ impl Training<'_> {
         let Some(recipe) = self.activation_recipe() else {
             return Ok((wanted[0].then(|| x.clone()), wanted[1].then_some(Columns(x, grouping))));
         };
-        let casts =
+        let [rows, columns] =
             self.pass.cast(recipe.cast(role, x.operand().data).of_rows(grouping.gather, grouping.counts), wanted)?;
-        let [rows, columns] = casts.map(|coded| coded.map(|coded| Held::Fp8(coded.into())));
-        // The cast has done any gathering.
-        Ok((rows, columns.map(|columns| Columns(columns, Grouping::new(grouping.counts)))))
+        Ok((rows.map(|rows| Held::Fp8(rows.into())), columns.map(|columns| Columns::cast(columns, grouping))))
     }
 
     /// `x` as an operand of a wgrad.
@@ -70,15 +107,22 @@ impl Training<'_> {
         Ok(self.cast_both_ways(role, x, grouping, [false, true])?.1.expect("the columns were wanted"))
     }
 
-    /// For each group, the sum over its rows of the outer product of `grads` and `inputs`, stored as `w` is.
-    pub(super) fn wgrad(&self, grads: &Columns<'_>, inputs: &Columns<'_>, w: Tensor<'_>) -> Result<Buffer> {
-        let (mut out, counts) = (self.pass.empty_like(w)?, grads.1.counts);
-        let mut padded = padded_shape(w).map(|shape| self.pass.empty(w.dtype(), &shape)).transpose()?;
-        let first = padded.as_mut().unwrap_or(&mut out).tensor_mut();
+    /// For each group, the sum over its rows of the outer product of `grads` and `inputs`. It is added to any `main_grad`,
+    /// and otherwise returned, stored as the weight is.
+    pub(super) fn wgrad(
+        &self,
+        grads: &Columns<'_>,
+        inputs: &Columns<'_>,
+        Trained(w, main_grad): Trained<'_>,
+    ) -> Result<Option<Buffer>> {
+        let own = main_grad.is_none().then(|| self.pass.empty_like(w)).transpose()?;
+        let out = main_grad.map(|main_grad| main_grad.0).or(own.as_ref().map(Buffer::tensor)).expect("there is one");
+        let padded = padded_shape(w).map(|shape| self.pass.copy(out, out.dtype(), &shape)).transpose()?;
+        let first = TensorMut(padded.as_ref().map_or(out, Buffer::tensor));
         // SAFETY: a grouping vouches for its gather.
-        unsafe { self.pass.wgrad(grads.operand(), inputs.operand(), counts, first) }?;
-        padded.map_or(Ok(()), |padded| self.pass.add(padded.tensor(), None, out.tensor_mut()))?;
-        Ok(out)
+        unsafe { self.pass.wgrad(grads.operand(), inputs.operand(), grads.1.counts, first, own.is_none()) }?;
+        padded.map_or(Ok(()), |padded| self.pass.add(padded.tensor(), None, TensorMut(out)))?;
+        Ok(own)
     }
 
     /// `grads * w`, plus any low-rank `product`. The columns of `grads` are padded with zeros to a multiple of 8.
@@ -90,22 +134,16 @@ impl Training<'_> {
         (w, product): (Weight<'_>, Option<&Product<'_>>),
         dtype: DType,
     ) -> Result<Buffer> {
-        let (rows, last) = (Operand { gather: grouping.gather, ..grads.operand() }, w.shape().len() - 1);
+        let (rows, last) = (grouping.operand(grads.operand()), w.shape().len() - 1);
         let (mut shape, inputs) = (w.shape().to_vec(), w.shape()[last]);
         let result = self.pass.empty(dtype, &[rows.rows(), inputs])?;
         let multiply = |part: Tensor<'_>, first_input| {
             let out = TensorMut(result.tensor().narrow(1, first_input, part.shape()[last]));
-            let low_rank = product.map(Product::operands);
-            let low_rank = low_rank.map(|[shrunk, factor]| [shrunk, factor.narrow(1, first_input, part.shape()[last])]);
             let padded = padded_shape(part).map(|shape| self.pass.copy(part, dtype, &shape)).transpose()?;
-            self.with_weight(role, padded.as_ref().map_or(part, Buffer::tensor).transposed().into(), |w| {
-                let call = GemmCall {
-                    counts: grouping.counts,
-                    low_rank,
-                    dtype,
-                    invariance: Invariance::SpareRows,
-                    ..GemmCall::new(rows, w)
-                };
+            self.with_weight(role, (padded.as_ref().map_or(part, Buffer::tensor).into(), true), |w| {
+                let mut call = grouping.dgrad(grads.operand(), (w, product), dtype);
+                call.low_rank =
+                    call.low_rank.map(|[shrunk, factor]| [shrunk, factor.narrow(1, first_input, part.shape()[last])]);
                 // SAFETY: a grouping vouches for its gather, and nothing but the result is written.
                 unsafe { self.pass.gemm_into(call, out) }
             })
@@ -132,12 +170,12 @@ impl Training<'_> {
         factors: Option<Buffer>,
         bias: Tensor<'_>,
     ) -> Result<Buffer> {
-        let (pass, dtype, rows) = (self.pass, grads.dtype(), Operand { gather: grouping.gather, ..grads.into() });
+        let (pass, dtype, rows) = (self.pass, grads.dtype(), grouping.operand(grads.into()));
         let factors = factors.map_or_else(|| pass.row_factors(rows.rows(), dtype, None), Ok)?;
         let (rank, mut out) = (bias.shape().len(), pass.empty(bias.dtype(), bias.shape())?);
         let mut sums = pass.empty(dtype, &[&bias.shape()[..rank - 1], &[grads.shape()[1], WIDTH_STEP]].concat())?;
         // SAFETY: a grouping vouches for its gather.
-        unsafe { pass.wgrad(rows, factors.tensor().into(), grouping.counts, sums.tensor_mut()) }?;
+        unsafe { pass.wgrad(rows, factors.tensor().into(), grouping.counts, sums.tensor_mut(), false) }?;
         pass.add(sums.tensor().select(rank, 0), Some(sums.tensor().select(rank, 1)), out.tensor_mut())?;
         Ok(out)
     }
@@ -150,11 +188,11 @@ fn padded_shape(w: Tensor<'_>) -> Option<Vec<usize>> {
     (shape != w.shape()).then_some(shape)
 }
 
-/// How many of a quantised weight's inputs a dgrad decodes at a time: at most a quarter, within a limit in bytes. A range
-/// holds whole blocks of FP8 scales, or lies inside one.
+/// How many of a quantised weight's inputs a dgrad decodes at a time: at most a third, within a limit in bytes. A range
+/// holds whole tiles of the GEMM, and so whole blocks of FP8 scales, or lies inside one.
 fn decoded_inputs(inputs: usize, input_bytes: usize) -> usize {
-    let most = (inputs / 4).min(MOST_DECODED_BYTES / input_bytes.max(1)).max(WIDTH_STEP);
-    if most >= BLOCK { most - most % BLOCK } else { 1 << most.ilog2() }
+    let most = (inputs / 3).min(MOST_DECODED_BYTES / input_bytes.max(1)).max(WIDTH_STEP);
+    if most >= TILE_OUTPUTS { most - most % TILE_OUTPUTS } else { 1 << most.ilog2() }
 }
 
 #[cfg(test)]
@@ -163,7 +201,7 @@ mod tests {
 
     #[test]
     fn a_dgrad_decodes_a_bounded_range_of_inputs() {
-        let ranges = [(16, 96), (272, 96), (1096, 96), (7168, 2 << 20), (7168, 3 << 20), (7168, 1 << 30)];
-        assert_eq!(ranges.map(|(inputs, bytes)| decoded_inputs(inputs, bytes)), [8, 64, 256, 128, 64, 8]);
+        let ranges = [(16, 96), (272, 96), (768, 96), (2048, 96), (7168, 2 << 20), (7168, 3 << 20), (7168, 1 << 30)];
+        assert_eq!(ranges.map(|(inputs, bytes)| decoded_inputs(inputs, bytes)), [8, 64, 256, 512, 128, 64, 8]);
     }
 }

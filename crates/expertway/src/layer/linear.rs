@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use super::gradients::{Grouping, trained};
+use super::gradients::Grouping;
 use super::pointwise::WIDTH_STEP;
 use super::recipe::Role;
 use super::training::{Held, Training};
@@ -65,7 +65,7 @@ impl<'a> Linear<'a> {
         let Self(call) = *self.checked(training)?;
         let x = training.cast_rowwise(Role::X, Held::Borrowed(call.x.data), call.counts)?;
         // SAFETY: nothing is gathered, and nothing but `out` is written.
-        training.with_weight(Role::W, call.w, |w| unsafe {
+        training.with_weight(Role::W, (call.w, false), |w| unsafe {
             training.pass.gemm_into(GemmCall { x: x.operand(), w, ..call }, out)
         })
     }
@@ -80,9 +80,24 @@ impl<'a> Linear<'a> {
         grad: Tensor<'_>,
         wanted: LinearGradients<bool>,
     ) -> Result<LinearGradients<Option<Buffer>>> {
+        self.backward_adding(training, grad, wanted, None)
+    }
+
+    /// As [`backward`](Self::backward), but adds a wanted gradient of `w` to `main_grad`, if that is given, and does not
+    /// return it. That is float32, of the weight's shape. The sums are not rounded on the way.
+    pub fn backward_adding(
+        &self,
+        training: &Training<'_>,
+        grad: Tensor<'_>,
+        wanted: LinearGradients<bool>,
+        main_grad: Option<TensorMut<'_>>,
+    ) -> Result<LinearGradients<Option<Buffer>>> {
         let (pass, Self(GemmCall { x, w, counts, bias, dtype, .. })) = (training.pass, *self.checked(training)?);
-        let (weight, grouping, outputs) =
-            (trained("w", &w, wanted.w)?, Grouping::new(counts), w.shape()[w.shape().len() - 2]);
+        let (weight, grouping, outputs) = (
+            training.trained(["w", "main_grad"], &w, wanted.w, main_grad)?,
+            Grouping::new(counts),
+            w.shape()[w.shape().len() - 2],
+        );
         let given = Argument::new("grad", &grad, pass.device, FLOATS)?;
         let rows = if wanted.w { x.rows() } else { given.dims(["rows", "outputs"])?[0] };
         given.shaped(&[rows, outputs], "[rows, outputs]")?;
@@ -98,7 +113,7 @@ impl<'a> Linear<'a> {
         gradients.x = rows.map(|rows| training.dgrad(Role::W, rows, grouping, (w, None), dtype)).transpose()?;
         if let Some((weight, columns)) = weight.zip(columns) {
             let x = training.cast_columnwise(Role::X, Held::Borrowed(x.data), grouping)?;
-            gradients.w = Some(training.wgrad(&columns, &x, weight)?);
+            gradients.w = training.wgrad(&columns, &x, weight)?;
         }
         Ok(gradients)
     }

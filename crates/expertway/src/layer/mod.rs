@@ -17,6 +17,7 @@ pub(crate) mod pointwise;
 pub(crate) mod recipe;
 mod steps;
 pub(crate) mod training;
+mod weight_cast;
 
 use self::desc::Layer;
 use self::lora::{Lora, Terms};

@@ -1,7 +1,7 @@
 // The small steps of training that take a thread for each element. `pointwise.rs` says what each computes.
 #include "base/strided.cuh"
 
-enum class EW_REPR_C PointwiseStep : u32 { kAdd, kAddGathered, kRowFactors, kRowWeights, kUsedTokens };
+enum class EW_REPR_C PointwiseStep : u32 { kAdd, kAddGathered, kRowFactors, kRowWeights, kSlotSums, kUsedTokens };
 
 struct EW_REPR_C PointwiseParams {
     Strided a;
@@ -28,6 +28,11 @@ EW_DEVICE void compute_element(const PointwiseParams& p, u32 i, u32 j, u32 k) {
     } else if (p.step == PointwiseStep::kRowWeights) {
         const i64 row = p.indices.integer(0, j, k);
         if (p.out.holds(0, 0, row)) p.out.set_real(0, 0, row, p.a.real(0, j, k));
+    } else if (p.step == PointwiseStep::kSlotSums) {
+        const i64 row = p.indices.integer(0, j, k);
+        float sum = row < p.a.shape[1] ? 0.0f : __int_as_float(0x7fffffff);
+        for (u32 column = 0; column < p.a.shape[2]; ++column) sum += p.a.real(0, row, column);
+        p.out.set_real(0, j, k, sum);
     } else {
         bool used = false;
         for (u32 slot = 0; slot < p.indices.shape[2]; ++slot) used |= p.indices.integer(0, k, slot) >= 0;

@@ -54,6 +54,13 @@ impl Pass<'_> {
         self.pointwise(PointwiseStep::RowWeights, topk_weights, inputs, out.tensor_mut()).map(|()| out)
     }
 
+    /// For each slot, the sum of its row of `values`, in float32. An unused slot gets 0.
+    pub(super) fn slot_sums(self, values: Tensor<'_>, row_of_slot: Tensor<'_>) -> Result<Buffer> {
+        let mut out = self.empty(DType::F32, row_of_slot.shape())?;
+        let inputs = [Some(values), None, Some(row_of_slot)];
+        self.pointwise(PointwiseStep::SlotSums, row_of_slot, inputs, out.tensor_mut()).map(|()| out)
+    }
+
     /// `[tokens]`: each token's own index, or -1 if none of its slots is used.
     pub(super) fn used_tokens(self, row_of_slot: Tensor<'_>) -> Result<Buffer> {
         let mut out = self.empty(DType::I32, &row_of_slot.shape()[..1])?;
@@ -119,6 +126,10 @@ impl PointwiseParams {
                     (0..).zip(factors).for_each(|(col, factor)| store([0, row, col], factor));
                 }
                 PointwiseStep::RowWeights => store([0, 0, index(at).unwrap_or(-1)], real(a, at).unwrap_or(0.0)),
+                PointwiseStep::SlotSums => {
+                    let row = index(at).unwrap_or(-1);
+                    store(at, (0..).map_while(|col| real(a, [0, row, col])).fold(0.0, |sum, value| sum + value));
+                }
                 PointwiseStep::UsedTokens => {
                     let used = (0..).map_while(|slot| index([0, k, slot])).any(|row| row >= 0);
                     out.element(at).into_iter().for_each(|out| out.set_index(0, 0, if used { k as i32 } else { -1 }));

@@ -97,17 +97,24 @@ impl<'a> Recipe<'a> {
         Ok(Self { margin, ..self })
     }
 
-    /// The cast of the operand `x`.
-    pub(super) fn cast<'x>(&'x self, role: Role, x: Tensor<'x>) -> Cast<'x> {
+    pub(super) fn format(&self, role: Role) -> Format {
         let block = match role {
             _ if !self.in_blocks => Block::Whole,
             Role::W | Role::GateUp | Role::Down => Block::Square,
             _ => Block::Line,
         };
         let is_e5m2 = matches!(role, Role::Grads | Role::PreActivationGrads) && self.gradients == DType::F8E5M2;
+        if is_e5m2 { Format::E5M2(block) } else { Format::E4M3(block) }
+    }
+
+    /// The cast of the operand `x`.
+    pub(super) fn cast<'x>(&'x self, role: Role, x: Tensor<'x>) -> Cast<'x> {
         let history = self.history.map(|history| TensorMut(history.select(0, role as usize)));
-        Cast::new(x, if is_e5m2 { Format::E5M2(block) } else { Format::E4M3(block) })
-            .power_of_two(self.power_of_two)
-            .for_training(self.margin, history)
+        self.cast_without_history(role, x).for_training(self.margin, history)
+    }
+
+    /// It gives the same bits.
+    pub(super) fn cast_without_history<'x>(&self, role: Role, x: Tensor<'x>) -> Cast<'x> {
+        Cast::new(x, self.format(role)).power_of_two(self.power_of_two).for_training(self.margin, None)
     }
 }

@@ -62,7 +62,8 @@ impl Pass<'_> {
         Ok(Coded { data, scales, tensor_scale: None })
     }
 
-    /// Writes, for each group, the sum over its rows of the outer product of `grads` and `inputs`.
+    /// Writes, for each group, the sum over its rows of the outer product of `grads` and `inputs`. If it `adds`, it adds
+    /// that to a float32 `out`.
     ///
     /// One of them may be gathered. FP8 operands are transposed, with each group padded to 128 rows.
     ///
@@ -74,14 +75,15 @@ impl Pass<'_> {
         inputs: Operand<'_>,
         counts: Option<Tensor<'_>>,
         out: TensorMut<'_>,
+        adds: bool,
     ) -> Result<()> {
         if let Some(decoded) = self.decoded_on_cpu(grads)?.zip(self.decoded_on_cpu(inputs)?) {
-            return self.wgrad_of_decoded(decoded.into(), counts, out);
+            return self.wgrad_of_decoded(decoded.into(), counts, out, adds);
         }
         // The kernels gather only their first operand.
         let call = match inputs.gather {
-            Some(_) => WgradCall { a: inputs, b: grads, counts, out: out.0.transposed() },
-            None => WgradCall { a: grads, b: inputs, counts, out: out.0 },
+            Some(_) => WgradCall { a: inputs, b: grads, counts, out: out.0.transposed(), adds },
+            None => WgradCall { a: grads, b: inputs, counts, out: out.0, adds },
         };
         // SAFETY: the caller's promise, and `out` is writable.
         self.with_scratch(call.scratch_bytes(self.device)?, |scratch| unsafe { call.run(self.device, scratch) })
@@ -112,7 +114,13 @@ impl Pass<'_> {
     }
 
     /// The zeros that pad each group count as rows of it.
-    fn wgrad_of_decoded(self, operands: [Buffer; 2], counts: Option<Tensor<'_>>, out: TensorMut<'_>) -> Result<()> {
+    fn wgrad_of_decoded(
+        self,
+        operands: [Buffer; 2],
+        counts: Option<Tensor<'_>>,
+        out: TensorMut<'_>,
+        adds: bool,
+    ) -> Result<()> {
         let rows = operands[0].matrix().cols;
         let counts = Argument::optional("counts", &counts, self.device, INDICES)?.map(Argument::matrix).transpose()?;
         // SAFETY: the counts were checked against a view of host memory.
@@ -124,7 +132,7 @@ impl Pass<'_> {
             operands.map(|values| self.copy(values.tensor().transposed(), DType::F32, &[rows, values.matrix().rows]));
         let mut sums = self.empty(DType::F32, out.0.shape())?;
         // SAFETY: nothing is gathered.
-        unsafe { self.wgrad(grads?.tensor().into(), inputs?.tensor().into(), counts, sums.tensor_mut()) }?;
-        self.add(sums.tensor(), None, out)
+        unsafe { self.wgrad(grads?.tensor().into(), inputs?.tensor().into(), counts, sums.tensor_mut(), false) }?;
+        self.add(sums.tensor(), adds.then_some(out.0), out)
     }
 }

@@ -19,6 +19,8 @@ use crate::runtime::{Allocate, Device, Pass};
 pub struct Training<'a> {
     pub(super) pass: Pass<'a>,
     pub(super) recipe: Option<Recipe<'a>>,
+    /// Those of the first weight and of the second, if they were cast beforehand.
+    pub(super) casts: [Option<Tensor<'a>>; 2],
 }
 
 /// An operand of a GEMM, which holds its memory for as long as it is needed.
@@ -48,7 +50,7 @@ impl Held<'_> {
 impl<'a> Training<'a> {
     /// Training in the operands' own type.
     pub fn new(device: &'a Device, allocate: Allocate<'a>) -> Self {
-        Self { pass: Pass::new(device, allocate), recipe: None }
+        Self { pass: Pass::new(device, allocate), recipe: None, casts: [None; 2] }
     }
 
     /// Runs the GEMMs in FP8. The weights must be 16-bit, with sides that are multiples of 16.
@@ -82,16 +84,29 @@ impl<'a> Training<'a> {
         Ok(())
     }
 
-    /// Calls `multiply` with `w` as the recipe casts it. A cast has contiguous rows, whichever way `w` is stored.
+    /// Calls `multiply` with `w`, or its transpose, as the recipe casts it. A cast has contiguous rows, whichever way `w`
+    /// is stored. A weight that is `transposed` must be plain.
     pub(super) fn with_weight<T>(
         &self,
         role: Role,
-        w: Weight<'_>,
+        (w, transposed): (Weight<'_>, bool),
         multiply: impl FnOnce(Weight<'_>) -> Result<T>,
     ) -> Result<T> {
-        let Some((recipe, plain)) = self.recipe.as_ref().zip(w.plain()) else { return multiply(w) };
-        let Coded { data, scales, .. } = self.pass.cast_rows(recipe.cast(role, plain))?;
-        let mut w = Weight::fp8(data.tensor(), scales.tensor());
+        let Some(plain) = w.plain() else { return multiply(w) };
+        let (turned, cast) =
+            (if transposed { plain.transposed() } else { plain }, self.casts[usize::from(role == Role::Down)]);
+        let made;
+        let mut w = match (cast, &self.recipe) {
+            (None, None) => return multiply(turned.into()),
+            (None, Some(recipe)) => {
+                made = self.pass.cast_rows(recipe.cast(role, turned))?;
+                Weight::fp8(made.data.tensor(), made.scales.tensor())
+            }
+            (Some(bytes), _) => {
+                let Coded { data, scales, .. } = self.view_casts(bytes, plain)?[usize::from(transposed)];
+                Weight::fp8(data, scales)
+            }
+        };
         // Only the recipe may cast the rows. The cast of inference would flush small gradients to zero.
         w.keeps_rows = !self.pass.device.trains_in_fp8();
         multiply(w)

@@ -55,6 +55,14 @@ EW_DEVICE void store_piece_if(bool wanted, void* target, uint4 v) {
                  : "memory");
 }
 
+// The same for a load, which leaves `v` as it is unless it is `wanted`. It reads from L2.
+EW_DEVICE void load_piece_if(bool wanted, uint4& v, const void* source) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+                 : "l"(source), "r"(static_cast<u32>(wanted))
+                 : "memory");
+}
+
 // If `wanted`, raises a counter in global memory. Nothing waits for what it was `before` until that is used.
 // Given no limit, the compiler would merge the lanes' increments, and wait for the result at once.
 EW_DEVICE void increment_if(bool wanted, u32* counter, u32& before) {

@@ -19,7 +19,7 @@ const _: () = assert!(TILE_ROWS.is_multiple_of(LINE_STEP) && LINE_STEP.is_multip
 /// # Safety
 /// The operands must be host memory that is valid for the call.
 pub(crate) unsafe fn run(desc: &WgradDesc) -> Result<()> {
-    let &WgradDesc { b, a, gather, counts, out, .. } = desc;
+    let &WgradDesc { b, a, gather, counts, out, adds, .. } = desc;
     // SAFETY: by this function's contract.
     let counts = unsafe { group_rows(counts, b.rows) }?;
     let used_rows: usize = counts.iter().sum();
@@ -33,7 +33,7 @@ pub(crate) unsafe fn run(desc: &WgradDesc) -> Result<()> {
     let mut groups: Vec<(usize, Range<usize>)> = ranges.enumerate().collect();
     groups.sort_by_key(|(_, rows)| Reverse(rows.len()));
 
-    let kernel = select::kernel(out.dtype, None)?;
+    let kernel = select::kernel(b.matrix.dtype, None)?;
     let team = Team::new((used_rows + groups.len()).saturating_mul(lines * cols) >= PARALLEL_MULTIPLIES);
     let tile_lines = even_part(lines, TILE_ROWS, LINE_STEP);
     let row_tiles = lines.div_ceil(tile_lines);
@@ -47,7 +47,7 @@ pub(crate) unsafe fn run(desc: &WgradDesc) -> Result<()> {
         let out = Matrix { address, dtype: out.dtype, rows: lines, cols, row_stride: out.stride };
         let (lines, cols) = (line..lines.min(line + tile_lines), col..cols.min(col + tile_cols));
         // SAFETY: the tile lies within the operands and the kernel's limits, and is this task's alone.
-        unsafe { kernel.run_wgrad(&WgradTile { left, right, rows, out, lines, cols }) }
+        unsafe { kernel.run_wgrad(&WgradTile { left, right, rows, out, lines, cols, adds }) }
     };
     team.run(&[(groups.len() * tiles, &run)]);
     Ok(())

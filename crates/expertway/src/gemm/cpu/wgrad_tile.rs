@@ -3,7 +3,7 @@
 //! Each stored line of the result belongs to a column of one operand, which is staged transposed. The other operand's
 //! rows make the panels, as transposed weights do, and [`many_rows`] multiplies the two.
 
-use std::ops::Range;
+use std::{ops::Range, slice};
 
 use super::block::{COL_STEP, WORD_STEP};
 use super::decode::{Decoder, Vector};
@@ -22,12 +22,14 @@ pub(super) struct WgradTile<'a> {
     pub out: Matrix,
     pub lines: Range<usize>,
     pub cols: Range<usize>,
+    /// Whether the sums are added to `out`, which is then FP32.
+    pub adds: bool,
 }
 
 /// # Safety
 /// As for `Kernel::run_wgrad`.
 pub(super) unsafe fn compute<D: Decoder, P: MicroKernel<D>>(tile: &WgradTile<'_>, buffers: &mut Buffers) {
-    let WgradTile { left, right, rows, out, lines, cols } = tile;
+    let WgradTile { left, right, rows, out, lines, cols, adds } = tile;
     let (width, sums_stride) = (2 * D::Isa::LANES, cols.len().next_multiple_of(COL_STEP) + WORD_STEP);
     buffers.sums[..lines.len() * sums_stride].fill(0.0);
     let (staged, panel, sums) = (buffers.staged.as_mut_ptr(), buffers.panel.as_mut_ptr(), buffers.sums.as_mut_ptr());
@@ -48,7 +50,12 @@ pub(super) unsafe fn compute<D: Decoder, P: MicroKernel<D>>(tile: &WgradTile<'_>
             #[inline(always)]
             || {
                 for (line, sums) in lines.clone().zip(buffers.sums.chunks(sums_stride)) {
-                    out.write_floats(line, cols.start, &sums[..cols.len()]);
+                    if *adds {
+                        let totals = slice::from_raw_parts_mut(out.at::<f32>(line, cols.start), cols.len());
+                        totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+                    } else {
+                        out.write_floats(line, cols.start, &sums[..cols.len()]);
+                    }
                 }
             },
         );

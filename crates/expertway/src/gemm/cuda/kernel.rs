@@ -18,6 +18,7 @@ enum Output {
     SixteenBit,
     Float,
     Wgrad,
+    ActivationGradient,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -52,7 +53,11 @@ impl GemmKernel {
             gathers: desc.gather.is_some(),
             gating: desc.projection().gating(),
             other_nonlinearities: desc.epilogue.activation.is_some_and(|activation| !activation.is_common()),
-            output: if out_dtype == DType::F32 { Output::Float } else { Output::SixteenBit },
+            output: match out_dtype {
+                _ if desc.epilogue.gradient.is_some() => Output::ActivationGradient,
+                DType::F32 => Output::Float,
+                _ => Output::SixteenBit,
+            },
             groups: few_rows::Groups::default(),
         }
     }
@@ -92,6 +97,7 @@ impl GemmKernel {
                 kernels.extend(Vec::from_iter(needed.filter(|kernel| !kernels.contains(kernel))));
             }
         }
+        kernels.extend(plan.differentiates().then_some(Self { output: Output::ActivationGradient, ..gathered }));
         match plan.operands().main_loop {
             _ if plan.is_small_m() => vec![plain],
             MainLoop::Plain if matches!(plan, Plan::FewRows(_)) => vec![plain, Self { transposed: true, ..plain }],
@@ -179,6 +185,7 @@ impl Kernel for GemmKernel {
             (other_nonlinearities, "_other"),
             (output == Output::Float, "_f32"),
             (output == Output::Wgrad, "_wgrad"),
+            (output == Output::ActivationGradient, "_dglu"),
         ];
         let suffix: String = suffixes.iter().filter(|(applies, _)| *applies).map(|(_, suffix)| *suffix).collect();
         // To keep the kernels few, one that gathers can also activate, and one that does not can also scatter.

@@ -157,7 +157,7 @@ impl Gemm {
                 out: out.into(),
                 row_addresses: epilogue.store.row_addresses(),
                 cast_scales: epilogue.cast.map(|(scales, _)| scales).into(),
-                activation: epilogue.activation.unwrap_or_default().into(),
+                activation: epilogue.gradient.map(|(own, _)| own).or(epilogue.activation).unwrap_or_default().into(),
                 cast_rule: epilogue.cast.map(|(_, rule)| rule).unwrap_or_default(),
                 width: projection.width() as u32,
                 out_aligned: out.is_vector_aligned().into(),
@@ -165,6 +165,7 @@ impl Gemm {
                 rounds_to_bf16: (*dtype == DType::BF16).into(),
                 gating: projection.gating() as u32,
             },
+            gradient: epilogue.gradient.map(|(_, params)| params).unwrap_or_default(),
             schedule: Schedule {
                 table: *table,
                 tile_counter: table.tile_counter(self.second),

@@ -20,10 +20,11 @@ pub(crate) use self::kernel::GemmKernel;
 pub(crate) use self::launch::Gemm;
 pub(crate) use self::narrow::NarrowKernel;
 pub(crate) use self::plan::Plan;
-use super::desc::{GemmDesc, Invariance};
-use crate::base::{Matrix, Result, Scratch};
+use super::desc::{Epilogue, GemmDesc, Invariance};
+use crate::base::{Activation, Matrix, Result, Scratch};
 use crate::groups::{ScheduleKernel, TileTable, from_counts};
 use crate::numeric::DType;
+use crate::params::RowGradientParams;
 use crate::runtime::{Cuda, Kernel};
 
 pub(super) fn warm_up(cuda: &Cuda, desc: &GemmDesc) -> Result<()> {
@@ -99,5 +100,27 @@ pub(super) unsafe fn run(cuda: &Cuda, desc: &GemmDesc, (out, dtype): (&Matrix, D
             from_counts(cuda, counts, out.rows, table, desc.gather.is_none().then_some(out))?;
         }
         Gemm { reorder, ..Gemm::new(plan, table, desc, (*out, dtype)) }.launch(cuda)
+    }
+}
+
+/// A GEMM of gathered rows, whose epilogue goes on through the gradient of a gated, common activation.
+pub(crate) struct Differentiating<'a>(&'a Cuda, GemmDesc);
+
+impl<'a> Differentiating<'a> {
+    /// `None` if its plan has no such epilogue.
+    pub(super) fn new(cuda: &'a Cuda, desc: GemmDesc) -> Option<Self> {
+        (desc.gather.is_some() && choose_plan(cuda, &desc, desc.rows()).differentiates()).then_some(Self(cuda, desc))
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        scratch_bytes(self.0, &self.1)
+    }
+
+    /// # Safety
+    /// As for [`run`]. `out` and the arrays of `gradient` must be dense, with the rows of the GEMM.
+    pub unsafe fn run(&self, gradient: (Activation, RowGradientParams), out: &Matrix, scratch: usize) -> Result<()> {
+        let desc = GemmDesc { epilogue: Epilogue { gradient: Some(gradient), ..self.1.epilogue }, ..self.1 };
+        // SAFETY: the caller's promise.
+        unsafe { run(self.0, &desc, (out, out.dtype), scratch) }
     }
 }

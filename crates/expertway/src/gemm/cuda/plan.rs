@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::common::operands::{Operands, RowOrder};
+use super::common::operands::{MainLoop, Operands, RowOrder};
 use super::common::problem::Problem;
 use super::common::shape::Shape;
 use super::{few_rows, sm80, sm90, small_m};
@@ -95,6 +95,11 @@ impl Plan {
         self.row_order().filter(|_| !matches!(self, Self::Sm80(_)))
     }
 
+    /// Whether its epilogue can go on through the gradient of an activation.
+    pub fn differentiates(&self) -> bool {
+        matches!(self, Self::Sm90(plan) if plan.operands.main_loop == MainLoop::Plain)
+    }
+
     pub fn shape(&self) -> Shape {
         match self {
             Self::SmallM(_) => small_m::SHAPE,
@@ -122,7 +127,6 @@ mod tests {
     use super::*;
     use crate::base::Matrix;
     use crate::catalogue::kernel_sources;
-    use crate::gemm::cuda::common::operands::MainLoop;
     use crate::gemm::desc::Projection;
     use crate::groups::most_tiles;
     use crate::numeric::DType;

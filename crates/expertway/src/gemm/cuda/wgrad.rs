@@ -29,7 +29,7 @@ pub(in crate::gemm) fn scratch_bytes(desc: &WgradDesc) -> usize {
 /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
 /// run the call.
 pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize) -> Result<()> {
-    let WgradDesc { mut b, mut a, gather, scales, counts, out } = *desc;
+    let WgradDesc { mut b, mut a, gather, scales, counts, out, adds } = *desc;
     let (main_loop, rows) = if scales.is_some() { (MainLoop::Fp8, b.cols) } else { (MainLoop::Wgrad, b.rows) };
     if rows == 0 {
         // Nothing is read, but a tensor map needs an address and a size.
@@ -53,7 +53,7 @@ pub(in crate::gemm) unsafe fn run(cuda: &Cuda, desc: &WgradDesc, scratch: usize)
     let mut params = Gemm::new(plan, table, gemm, (matrix, out.dtype)).params();
     params.k = rows as u32;
     let (extents, out_group_stride) = (extents(desc, &mut Scratch::at(scratch)), out.group_stride as u64);
-    params.wgrad = WgradParams { extents, out_group_stride, out_transposed: out.transposed.into() };
+    params.wgrad = WgradParams { extents, out_group_stride, out_transposed: out.transposed.into(), adds: adds.into() };
     params.coarse_scales = scales.is_some_and(|[_, scales]| scales.strides[1] == 0).into();
     params.schedule.dense_groups = out.groups as u32;
     if let (Plan::Sm90(plan), Some(_)) = (plan, scales) {

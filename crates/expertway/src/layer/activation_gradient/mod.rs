@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+pub(crate) mod fused;
 mod operands;
 
 pub(crate) use self::cuda::ActivationGradientKernel;

@@ -97,7 +97,7 @@ pub(super) fn wgrad(
     })?;
     let mut sums = pass.empty(rows.dtype, &[experts, columns, shrunk.shape()[1]])?;
     // SAFETY: `rows` vouches for the gather.
-    unsafe { pass.wgrad(x, weighted.tensor().into(), Some(rows.counts), sums.tensor_mut()) }?;
+    unsafe { pass.wgrad(x, weighted.tensor().into(), Some(rows.counts), sums.tensor_mut(), false) }?;
     match out.is_contiguous() {
         true => pack(sums.tensor().transposed(), TensorMut(out)),
         false => pack(sums.tensor(), TensorMut(out.transposed())),

@@ -90,11 +90,9 @@ pub(super) fn scratch_bytes(cuda: &Cuda, casting: &Casting) -> usize {
     Scratch::measure(|scratch| lay_out(cuda, casting, scratch))
 }
 
-/// # Safety
-/// The operands and `scratch` must be memory of this GPU that stays valid until the stream has run the call.
-pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Result<()> {
+/// All but the scratch memory of a cast that measures.
+pub(super) fn params(casting: &Casting, table: TileTable) -> CastParams {
     let Casting { x, rows, element, .. } = *casting;
-    let (table, [partial_magnitudes, tried_multipliers]) = lay_out(cuda, casting, &mut Scratch::at(scratch));
     let column_tiles = x.first.cols.div_ceil(TILE);
     let slabs = casting.gather.map_or(1, |_| {
         let tiles_in_l2 = SLAB_BYTES / (x.first.rows * TILE * x.first.dtype.bytes()).max(1);
@@ -102,13 +100,13 @@ pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Resu
     });
     let slab_tiles = column_tiles.div_ceil(slabs);
     let tiles = (slabs * slab_tiles * table.entries as usize * x.count) as u32;
-    let params = CastParams {
+    CastParams {
         x: Matrices::new(&x, VECTOR_BYTES),
         copies: casting.copies.map(|copy| copy.map(|copy| CodedMatrices::new(&copy, element)).unwrap_or_default()),
         gather: casting.gather.map_or(0, |gather| gather.address as u64),
         table,
-        partial_magnitudes,
-        tried_multipliers,
+        partial_magnitudes: 0,
+        tried_multipliers: 0,
         history: casting.history.unwrap_or_default(),
         delayed_multiplier: casting.multiplier.unwrap_or(0) as u64,
         delayed_magnitude: casting.amax.unwrap_or(0) as u64,
@@ -123,7 +121,16 @@ pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Resu
         slabs: slabs as u32,
         slab_tiles: slab_tiles as u32,
         tiles,
-    };
+    }
+}
+
+/// # Safety
+/// The operands and `scratch` must be memory of this GPU that stays valid until the stream has run the call.
+pub(super) unsafe fn run(cuda: &Cuda, casting: &Casting, scratch: usize) -> Result<()> {
+    let Casting { x, rows, .. } = *casting;
+    let (table, [partial_magnitudes, tried_multipliers]) = lay_out(cuda, casting, &mut Scratch::at(scratch));
+    let params @ CastParams { tiles, .. } =
+        CastParams { partial_magnitudes, tried_multipliers, ..params(casting, table) };
     // Even an empty tensor gets its one scale.
     let loops = casting.measures() || casting.multiplier.is_some();
     let blocks = if loops { tiles.clamp(1, cuda.sms * LOOPING_BLOCKS_PER_SM) } else { tiles };

@@ -15,6 +15,7 @@ pub use self::format::{Block, Format, Formula, ScaleLayout};
 pub(crate) use self::history::HISTORY_HEADER;
 use self::history::HistoryParams;
 pub use self::operands::Coded;
+pub(crate) use self::operands::require_distinct;
 use self::operands::{Orientation, Stack, one_float};
 pub use self::restore::Dequantize;
 pub(crate) use self::restore::restore_weight;
@@ -131,15 +132,8 @@ impl<'a> Cast<'a> {
     /// Writes `out`. `scratch` is bytes whose contents do not matter.
     pub fn run(&self, device: &Device, out: CastOutputs<'_>, scratch: TensorMut<'_>) -> Result<()> {
         let copies = [out.plain, out.transposed].map(|copy| copy.map(Coded::views));
-        let (mut casting, mut seen) = self.check(device)?;
+        let (mut casting, mut seen) = self.check_with(device, &copies)?;
         require!(copies.iter().any(Option::is_some), "`out` has neither `plain` nor `transposed`, but needs one");
-        let leading = &self.x.shape()[..self.x.shape().len() - 2];
-        for (side, sizes) in casting.result_sides().iter().enumerate() {
-            if let Some(coded) = &copies[side] {
-                let shape = [leading, sizes].concat();
-                casting.copies[side] = Some(Orientation::check(coded, self.format, &shape, device, &mut seen, true)?);
-            }
-        }
         if let Some(amax) = &out.amax {
             require!(self.multiplier.is_some(), "`amax` is given, but only a delayed cast raises one");
             seen.push(one_float("amax", &amax.0, device)?.apart_from(seen.iter().copied())?);
@@ -154,6 +148,23 @@ impl<'a> Cast<'a> {
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
             Target::Cuda(gpu) => unsafe { cuda::run(gpu, &casting, scratch) },
         }
+    }
+
+    /// The cast with these results, and all its arguments.
+    fn check_with<'t>(
+        &'t self,
+        device: &Device,
+        copies: &'t [Option<Coded<Tensor<'t>>>; 2],
+    ) -> Result<(Casting, Vec<Argument<'t>>)> {
+        let (mut casting, mut seen) = self.check(device)?;
+        let leading = &self.x.shape()[..self.x.shape().len() - 2];
+        for (side, sizes) in casting.result_sides().iter().enumerate() {
+            if let Some(coded) = &copies[side] {
+                let shape = [leading, sizes].concat();
+                casting.copies[side] = Some(Orientation::check(coded, self.format, &shape, device, &mut seen, true)?);
+            }
+        }
+        Ok((casting, seen))
     }
 
     /// The cast with no outputs yet, and its inputs.

@@ -59,7 +59,7 @@ impl Stack {
 }
 
 /// Checks that no two elements of a tensor that is written share memory.
-pub(super) fn require_distinct(name: &str, tensor: &Tensor<'_>) -> Result<()> {
+pub(crate) fn require_distinct(name: &str, tensor: &Tensor<'_>) -> Result<()> {
     let (shape, strides) = (tensor.shape(), tensor.strides());
     let mut dims: Vec<(usize, usize)> = strides.iter().copied().zip(shape.iter().copied()).collect();
     dims.retain(|&(_, size)| size > 1 && !shape.contains(&0));

@@ -15,14 +15,14 @@ pub(crate) unsafe fn dequantize(cuda: &Cuda, weights: &Weights, first_input: usi
     let params = DequantizeParams {
         codes: weights.address as u64,
         group_stride: weights.group_stride as u64,
-        rows: out.rows as u64,
         packed: weights.into(),
         out: out.into(),
+        matrices: weights.groups as u32,
         outputs: weights.outputs as u32,
         first_input: first_input as u32,
-        count: out.cols as u32,
+        pieces: (out.cols / 8) as u32,
     };
-    let blocks = out.rows.div_ceil(8).clamp(1, 8 * cuda.sms as usize) as u32;
+    let blocks = (out.rows.div_ceil(8) * out.cols / 8).div_ceil(256).clamp(1, 256 * cuda.sms as usize) as u32;
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(DequantizeKernel, Grid { blocks, smem_bytes: 0 }, &params) }
 }

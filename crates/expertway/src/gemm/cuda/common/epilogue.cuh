@@ -5,6 +5,7 @@
 // memory, and leave in 16-byte pieces.
 #pragma once
 #include "gemm/cuda/common/low_rank.cuh"
+#include "gemm/cuda/common/main_grad.cuh"
 #include "gemm/cuda/common/staging.cuh"
 
 template <class Cfg>
@@ -184,12 +185,14 @@ EW_DEVICE void scale_and_shift(const GemmParams& p, const Tile& tile, Accumulato
 template <class Cfg>
 EW_DEVICE void add_low_rank(const GemmParams& p, const Tile& tile, Accumulators<Cfg>& acc) {
     for_each_low_rank_step<Cfg>(p, tile.group, tile.first_row, tile.rows, [&](const auto& step) {
+        // The rows' numbers would otherwise be worked out once for all tiles, and take the main loop's registers.
+        const u32 line = kept(lane_index()) / 4;
         uint2 weights[4];
 #pragma unroll
         for (u32 i = 0; i < 4; ++i) weights[i] = step.of_output(output_of<Cfg>(p, tile, i / 2, i % 2 * 2));
 #pragma unroll
         for (u32 first = 0; first < Cfg::kTileM; first += 8) {
-            const uint2 row = step.of_row(first + lane_index() / 4);
+            const uint2 row = step.of_row(first + line);
             step.add(acc[0] + first / 2, weights[0], weights[1], row);
             step.add(acc[1] + first / 2, weights[2], weights[3], row);
         }
@@ -230,6 +233,7 @@ EW_DEVICE void store_tile(const GemmParams& p, const Tile& tile, Accumulators<Cf
         if (p.epilogue.out_aligned) return store_rows<Cfg>(p, tile, acc, staging, p.epilogue.out);
         store_rows<Cfg, Target::kUnaligned>(p, tile, acc, staging, p.epilogue.out);
     } else if constexpr (kIsWgrad<Cfg>) {
+        if (p.wgrad.adds) return add_to_main_grad<Cfg>(p, tile, acc);
         const Array out = {static_cast<u16*>(p.epilogue.out.data) + tile.group * p.wgrad.out_group_stride,
                            p.epilogue.out.row_stride};
         if (p.wgrad.out_transposed) {

@@ -28,8 +28,8 @@ constexpr u32 kScaleK = 128;
 
 enum class MainLoop { kPlain, kFp8, kWgrad, kPacked };
 
-// In a wgrad, each group has its own 16-bit result, and its own extent of K.
-enum class Output { kSixteenBit, kFloat, kWgrad };
+// In a wgrad, each group has its own result, and its own extent of K. `kActivationGradient` is sm90's alone.
+enum class Output { kSixteenBit, kFloat, kWgrad, kActivationGradient };
 
 // The L2 policy for a tile's weights. Off 256-byte boundaries, an early eviction has some of them fetched twice.
 EW_DEVICE u64 weight_policy(const GemmParams& p, bool sole_reader, bool is_packed) {

@@ -1,6 +1,6 @@
 // The GEMM kernels' parameters.
 #pragma once
-#include "base/activation.cuh"
+#include "base/activation_gradient.cuh"
 #include "base/array.cuh"
 #include "groups/schedule.cuh"
 #include "numeric/scale.cuh"
@@ -82,6 +82,7 @@ struct EW_REPR_C WgradParams {
     const SwizzleGroup* extents;  // each group's part of K, if there is more than one group
     u64 out_group_stride;
     u32 out_transposed;  // whether the result is stored as [N, M]
+    u32 adds;            // whether the sums are added to an FP32 result
 };
 
 struct EW_REPR_C SmallMParams {
@@ -125,6 +126,7 @@ struct EW_REPR_C GemmParams {
     EpilogueParams epilogue;
     Schedule schedule;
     WgradParams wgrad;
+    RowGradientParams gradient;
     SmallMParams small_m;
     FewRowsParams few_rows;
     OverlapParams overlap;

@@ -12,17 +12,19 @@
 #include "gemm/cuda/sm90/producer.cuh"
 #include "gemm/cuda/sm90/packed_loop.cuh"
 #include "gemm/cuda/sm90/fp8_epilogue.cuh"
+#include "gemm/cuda/sm90/gradient_epilogue.cuh"
 #include "gemm/cuda/sm90/packed_fp8_loop.cuh"
 #include "gemm/cuda/sm90/packed_fp8_epilogue.cuh"
 
 template <class Cfg, u32 kWidth>
-EW_DEVICE void multiply(float (&acc)[2][Cfg::kTileM / 2], Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
+EW_DEVICE void multiply(Accumulators<Cfg>& acc, Smem<Cfg> smem, PipelineState<Cfg>& state, u32 k_blocks,
                         u32 warpgroup) {
     constexpr u32 kRowAdvance = 16 * (kIsWgrad16<Cfg> ? kLineBytes : 2);
     constexpr u32 kWeightAdvance = 16 * (Cfg::kTransposed ? kLineBytes : 2);
     // Accumulators that start undefined, or a loop that might not run, make CUDA 12 compilers serialise the MMAs.
+    // Those beyond the width would stay live from one tile to the next.
 #pragma unroll
-    for (u32 i = 0; i < kWidth; ++i) acc[i % 2][i / 2] = 0.0f;
+    for (u32 i = 0; i < Cfg::kTileM; ++i) acc[i % 2][i / 2] = 0.0f;
     pin_accumulators<kWidth / 2>(acc[0]);
     pin_accumulators<kWidth / 2>(acc[1]);
     __builtin_assume(k_blocks > 0);
@@ -69,6 +71,7 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
     task.tile.n_tile += warpgroup;
     prefetch_addresses<Cfg>(p, task.tile);
     prefetch_low_rank<Cfg>(p, task.tile);
+    prefetch_main_grad<Cfg>(p, task.tile);
     Accumulators<Cfg> acc;
     if constexpr (kIsFp8<Cfg> && !kIsPacked<Cfg>) {
         multiply_fp8<Cfg>(p, acc, smem, state, task.k_blocks, warpgroup);
@@ -85,13 +88,19 @@ EW_DEVICE void run_task(const GemmParams& p, Smem<Cfg> smem, PipelineState<Cfg>&
             }
         });
     }
-    store_tile<Cfg>(p, task.tile, acc, {smem.staging(warpgroup), 1 + warpgroup}, [&](const auto& activation) {
-        if constexpr (kIsFp8<Cfg> && kIsPacked<Cfg>) {
-            if (p.epilogue.cast_scales.data)
-                return store_interleaved<Cfg>(p, task.tile, acc, smem, warpgroup, activation), true;
-        }
-        return false;
-    });
+    const Staging staging = {smem.staging(warpgroup), 1 + warpgroup};
+    if (kReadsResult<Cfg> && task.tile.is_repeat) return;
+    if constexpr (Cfg::kOutput == Output::kActivationGradient) {
+        store_gradients<Cfg>(p, task.tile, acc, staging);
+    } else {
+        store_tile<Cfg>(p, task.tile, acc, staging, [&](const auto& activation) {
+            if constexpr (kIsFp8<Cfg> && kIsPacked<Cfg>) {
+                if (p.epilogue.cast_scales.data)
+                    return store_interleaved<Cfg>(p, task.tile, acc, smem, warpgroup, activation), true;
+            }
+            return false;
+        });
+    }
 }
 
 template <class Cfg>

@@ -17,6 +17,10 @@ constexpr bool kThreadsCopyRows = Cfg::kGathers || kIsWgrad16<Cfg>;
 template <class Cfg>
 constexpr bool kThreadsCopy = kThreadsCopyRows<Cfg> || kGroupBytes<Cfg> || kIsFp8<Cfg>;
 
+// Whether the epilogue may read what it replaces. Of two blocks that have the same tile, only one may then store it.
+template <class Cfg>
+constexpr bool kReadsResult = kIsWgrad<Cfg> || Cfg::kOutput == Output::kActivationGradient;
+
 // The lines of weights that share a scale in a stage. A wgrad has one for each, and otherwise sixteen share one.
 template <class Cfg>
 constexpr u32 kScaleLines = kIsWgrad<Cfg> ? 1 : 16;
@@ -76,7 +80,9 @@ struct TileScheduler {
     EW_DEVICE Tile tile(const Schedule& schedule) const {
         Tile tile = schedule.tile(index, swizzle, kRows, !kSwapAB<Cfg> ? kRows : kRowStep);
         tile.n_tile *= kWeightTiles<Cfg>;
-        return Cfg::kCluster ? half_of(tile, rank(), !kSwapAB<Cfg> ? kWarpgroupRows : kRowStep) : tile;
+        if constexpr (!Cfg::kCluster) return tile;
+        tile.is_repeat = kReadsResult<Cfg> && rank() && tile.rows <= kRowStep;
+        return half_of(tile, rank(), !kSwapAB<Cfg> ? kWarpgroupRows : kRowStep);
     }
 };
 
@@ -92,10 +98,11 @@ struct Task {
 template <class Cfg>
 EW_DEVICE void post_task(Smem<Cfg> smem, const PipelineState<Cfg>& state, const Task& task) {
     const Tile& tile = task.tile;
+    const u32 flags = task.is_late << 15 | tile.is_repeat << 14;
     barrier_wait(smem.empty(state.stage), state.phase ^ 1);
     if (threadIdx.x % kWarpgroupThreads == 0) {
         store_shared(smem.task(state.stage),
-                     {tile.group << 16 | task.is_late << 15 | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
+                     {tile.group << 16 | flags | tile.rows, tile.first_row, tile.n_tile, task.k_blocks});
     }
     __syncwarp();
 }
@@ -107,7 +114,9 @@ EW_DEVICE Task take_task(Smem<Cfg> smem, const PipelineState<Cfg>& state) {
     const uint4 words = load_shared(smem.task(state.stage));
     const auto uniform = [](u32 word) { return __shfl_sync(kAllLanes, word, 0); };
     const u32 first = uniform(words.x);
-    return {{first >> 16, uniform(words.y), first & 0x7fff, uniform(words.z)}, uniform(words.w), (first & 0x8000) != 0};
+    Tile tile = {first >> 16, uniform(words.y), first & 0x3fff, uniform(words.z)};
+    tile.is_repeat = first >> 14 & 1;
+    return {tile, uniform(words.w), (first & 0x8000) != 0};
 }
 
 // Lets WGMMA read the rows of a stage that the calling thread has waited for. It is slow enough to be worth hiding.
