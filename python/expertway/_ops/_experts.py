@@ -113,9 +113,14 @@ def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
     return y
 
 
-def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
-    if (group := groups.get(parallel.group)) is None:
+def group_numbered(number: int) -> Any:
+    if (group := groups.get(number)) is None:
         raise _native.Error("the expert group of this call no longer exists")
+    return group
+
+
+def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
+    group = group_numbered(parallel.group)
     try:
         call = checked(layer, x := readable_rows(layer.x))
         y = _tensors.empty_like(x) if out is None else out

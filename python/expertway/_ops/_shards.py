@@ -64,5 +64,8 @@ def no_experts(x: Tensor, shape: Sequence[int], *others: Any) -> Tensor:
     y = x.new_zeros(shape)
     for each in (x, *others):
         if isinstance(each, Tensor) and each.requires_grad:
-            y = y + each[:0].sum().to(y.dtype)
+            # A gradient that is not in its `DTensor`'s storage order would be gathered, on this rank alone.
+            stored = each.mT if each.dim() > 1 and each.stride(-1) != 1 else each
+            # Squaring saves a tensor, as experts do, so activation checkpointing repeats the same exchanges here.
+            y = y + stored[:0].sum().square().to(y.dtype)
     return y

@@ -58,6 +58,19 @@ def gather_over(value: Any, mesh: dist.DeviceMesh, process_group: dist.ProcessGr
     return gather_objects(value, process_group or mesh.get_group(), torch.empty(0, device=mesh.device_type).device)
 
 
+def gather_on_first(value: Any, mesh: dist.DeviceMesh) -> list[Any]:
+    """Every rank's `value` on the first rank of `mesh`, and none on the others. A GPU holds one value at a time."""
+    group, values = mesh.get_group(), [value]
+    first, *others = dist.get_process_group_ranks(group)
+    if dist.get_rank() != first:
+        dist.send_object_list(values, first, group)
+        return []
+    for rank in others:
+        dist.recv_object_list(received := [None], rank, group)
+        values += received
+    return values
+
+
 def join(context: _native.Context, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
     """Every rank calls this at once."""
     transports: list[GlooTransport] = []

@@ -1,4 +1,4 @@
-"""Finds this rank's experts in the state of a spread layer, or of its optimiser."""
+"""Finds this rank's experts in the state of a spread layer, or of its optimiser, and gathers those of all."""
 
 import zlib
 from collections.abc import Mapping, Sequence
@@ -26,6 +26,12 @@ def own_experts(entries: Mapping[str, Tensor], mesh: DeviceMesh, experts: int) -
         else:
             unnamed[key] = entry
     return found | (_of_ranks(unnamed, shares, mesh) if unnamed else {})
+
+
+def on_first_rank(entry: Any) -> Tensor | None:
+    """All experts of an `ExpertTensor`, on the CPU of its first rank. Unlike `full_tensor`, this moves any type."""
+    parts = _network.gather_on_first(_bytes(entry._local_tensor).clone(), entry.device_mesh)
+    return torch.cat(parts).view(entry.dtype) if parts else None
 
 
 def _own(counts: Sequence[int], mesh: DeviceMesh) -> range:

@@ -23,7 +23,7 @@ _EXPERTS, _DTYPE = map(WeightFormat.HEADER_FIELDS.index, ("experts", "dtype"))
 class HeldWeight(nn.Module):
     """A `QuantizedWeight` that moves with the module that holds it, and is in that module's `state_dict`.
 
-    `shard` is that of an `ExpertGroup`, if the weight is low-bit and holds one rank's experts.
+    `shard` is that of an `ExpertGroup`, if the weight holds one rank's experts.
     """
 
     data: Tensor
@@ -38,17 +38,20 @@ class HeldWeight(nn.Module):
     def hold(self, weight: QuantizedWeight) -> None:
         self._format, self.dtype, self._is_fp8 = weight._format, weight.dtype, not weight._is_packed
         self._buffers.clear()
-        self.register_buffer("data", self._shard(weight.data) if self._shard else weight.data, persistent=False)
+        shard = self._shard or (lambda whole: whole)
+        self.register_buffer("data", shard(weight.data), persistent=False)
         # `torch.distributed.checkpoint` looks for an attribute behind each key of a state.
         for name in self._keys():
             is_held = self._is_fp8 and name == "scales"
-            self.register_buffer(name, weight.scales if is_held else weight.data.new_empty(0, dtype=torch.uint8))
+            self.register_buffer(name, shard(weight.scales) if is_held else weight.data.new_empty(0, dtype=torch.uint8))
 
     @property
     def weight(self) -> QuantizedWeight:
         data: Any = self.data
-        scales = self.scales if self._is_fp8 else None
-        return QuantizedWeight._of(data._local_tensor if self._shard else data, scales, self._format, self.dtype)
+        scales: Any = self.scales if self._is_fp8 else None
+        if self._shard:
+            data, scales = data._local_tensor, None if scales is None else scales._local_tensor
+        return QuantizedWeight._of(data, scales, self._format, self.dtype)
 
     @property
     def shape(self) -> torch.Size:
@@ -129,7 +132,7 @@ class HeldWeight(nn.Module):
         elif given._format == self._format:
             self.weight.data.copy_(given.data)
             if self._is_fp8:
-                self.scales.copy_(given.scales)
+                self.weight.scales.copy_(given.scales)
         else:
             raise TypeError(
                 f"`{name}` is {given}, but the module's is {self.weight}, or has scales of another type or order; "

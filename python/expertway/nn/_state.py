@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -38,7 +39,7 @@ def prepare(layer: Any, state: dict[str, Any], prefix: str) -> None:
         _make_room_for_decoded(layer, name, partner)
     _migrations.refine_scales(weights, state, prefix)
     if layer._ep is not None:
-        _keep_own_experts(state, prefix, layer._ep)
+        keep_own_experts(state, prefix, layer._ep, ROUTED)
     for key in (f"{prefix}{name}_scales" for name in layer._block_rows):
         if isinstance(scales := state.get(key), Tensor):
             require_finite_scales(key, local_experts(key, scales))
@@ -56,10 +57,10 @@ def _make_room_for_decoded(layer: Any, name: str, partner: Tensor) -> None:
     layer.input_format = None if name in ROUTED else layer.input_format
 
 
-def _keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup) -> None:
-    """Leaves a `DTensor` for each routed parameter or buffer, and this rank's experts of each low-bit part."""
-    whole = [prefix + name for name in ROUTED]
-    parts = [f"{prefix}{name}.{part}" for name in ("gate_up", "down") for part in _packed.PARTS]
+def keep_own_experts(state: dict[str, Any], prefix: str, ep: ExpertGroup, names: Collection[str]) -> None:
+    """Leaves a `DTensor` for each of the tensors `names`, and this rank's experts of each part of a `HeldWeight`."""
+    whole = [prefix + name for name in names]
+    parts = [f"{prefix}{name}.{part}" for name in names for part in _packed.PARTS]
     entries = {key: state[key] for key in whole + parts if isinstance(state.get(key), Tensor) and state[key].dim()}
     for key, own in _shard_state.own_experts(entries, ep._mesh, ep._experts).items():
         state[key] = ep._shard(own) if key in whole else own

@@ -21,8 +21,9 @@ from . import _probe
 from ._counting import count_held_weights
 from ._models import watch_models
 from ._pretrained import from_pretrained
+from ._saving import gather_state
 
-__all__ = ["from_pretrained", "set_recipe"]
+__all__ = ["from_pretrained", "gather_state", "set_recipe"]
 
 # For each module: what it looked like when it was probed, and the answer.
 _probed: weakref.WeakKeyDictionary[Any, tuple[Any, Activation]] = weakref.WeakKeyDictionary()
@@ -57,16 +58,16 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
 
 def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
-    down = operands["down"]
+    down, spread = operands["down"], getattr(module, "_expertway_layer", None)
     activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
     # A norm can hand over float32.
     w = down if isinstance(down, Tensor) else operands["gate_up"]
     if not isinstance(w, Tensor):
         x = w._input(x)
-    elif x.dtype != w.dtype and not autocast_dtype(x):
+    elif x.dtype != w.dtype and not autocast_dtype(x) and not (spread and w.dtype == torch.float32):
         x = x.to(w.dtype)
-    cast = getattr(module, "input_format", None)
-    y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, input_format=cast, recipe=recipe)
+    cast, run = getattr(module, "input_format", None), spread.run if spread else experts
+    y = run(x, top_k_index, top_k_weights, **operands, activation=activation, input_format=cast, recipe=recipe)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
@@ -82,7 +83,7 @@ def _activation(module: Any, down: Tensor | QuantizedWeight) -> Activation:
     if known is None or known[0] != state:
         # PyTorch's modes belong to a thread, so a new one is free of fake tensors, tracing, autocast and the like.
         with ThreadPoolExecutor(1) as thread:
-            found = thread.submit(_probe.identify, module, int(down.shape[0]), int(down.shape[2])).result()
+            found = thread.submit(_probe.identify, module, int(down.shape[0]) or 1, int(down.shape[2])).result()
         known = _probed[module] = state, found
         _unchecked.add(module)
     if _unchecked and module in _unchecked and _probe.check_scales(module):

@@ -73,7 +73,7 @@ def require_experts(model: Any) -> None:
     _adopted.adopt(model)
     if any(map(has_experts, model.modules())):
         return
-    if others := _classes(_idle_experts(model)):
+    if others := idle_classes(model):
         reason = f"its experts ({others}) do not take an `experts_implementation`"
     else:
         reason = "it has no experts that take an `experts_implementation`"
@@ -114,13 +114,13 @@ def _idle_experts(module: Any, name: str = "") -> Iterator[Any]:
             yield from _idle_experts(child, child_name)
 
 
-def _classes(modules: Iterator[Any]) -> str:
-    return ", ".join(sorted({type(module).__name__ for module in modules}))
+def idle_classes(model: Any) -> str:
+    return ", ".join(sorted({type(module).__name__ for module in _idle_experts(model)}))
 
 
 def _check(model: Any) -> None:
     require_experts(model)
-    name, idle = type(model).__name__, _classes(_idle_experts(model))
+    name, idle = type(model).__name__, idle_classes(model)
     if not any(map(runs, model.modules())):
         raise Error(
             f"Expertway would run no part of {name}: the setting does not reach its experts ({idle}). Pass "

@@ -1,10 +1,12 @@
-"""Loads a whole transformers model with quantised weights: finds its files, and checks what comes of them."""
+"""Loads a whole transformers model, quantised or on a group: finds its files, and checks what comes of them."""
+
+from __future__ import annotations
 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -12,9 +14,15 @@ from safetensors import safe_open
 
 from .. import _download, _native
 from .._runtime._tensors import FLOATS
+from ..functional import require_group
 from ..nn import _held, _loading
+from . import _spread
 from ._models import NAME
 from ._quantizer import Job, misshapen
+from ._share import Share
+
+if TYPE_CHECKING:
+    from ..distributed.group import ExpertGroup
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _FP8_INPUTS = "fp8_inputs"
@@ -36,6 +44,7 @@ def from_pretrained(
     input_format: str | None = "auto",
     dtype: torch.dtype | str | None = None,
     model_class: Any = transformers.AutoModelForCausalLM,
+    ep: ExpertGroup | None = None,
     **options: Any,
 ) -> Any:
     """A model whose routed experts run on Expertway, and whose weights stay quantised if they are stored so.
@@ -43,6 +52,8 @@ def from_pretrained(
     `quantize` names a format of `ew.quantize` for experts that are not low-bit, and `group_size`, `zeros` and `block`
     are as there. `input_format` is as for `ew.MoE.from_pretrained`, and becomes an attribute of each experts module.
     `options`, such as `revision` or `device_map`, are those of `model_class.from_pretrained`.
+
+    With `ep`, all of its ranks load the model. Each reads only its own routed experts, which become `DTensor`s.
     """
     request = _loading.Request(quantize, group_size, zeros, block)
     _loading.check_options(folder_or_hub_id, request, input_format)
@@ -59,8 +70,11 @@ def from_pretrained(
             f"`device_map` is {places!r}, but `quantize` needs the weights' values, which 'meta' does not hold; "
             "name a device such as 'cpu' or 'cuda'"
         )
+    if ep is not None:
+        require_group(ep)
+        _require_on(ep.device, places)
 
-    folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options})
+    folder = _folder(folder_or_hub_id, {name: options.pop(name) for name in _HUB_OPTIONS if name in options}, ep)
     stored = _native.StoredModel(str(folder))
     try:
         settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
@@ -70,24 +84,42 @@ def from_pretrained(
         options["dtype"] = chosen or config.dtype or torch.bfloat16
         model_class, options["config"] = _concrete(model_class, config)
         with ExitStack() as files:
-            job = Job(stored, _opener(folder, files), request, input_format, _saved_with_fp8_inputs(settings))
+            share = Share(ep, folder, stored.other_tensors) if ep else None
+            job = Job(stored, _opener(folder, files), request, input_format, _saved_with_fp8_inputs(settings), share)
             model = _load(model_class, job, options)
     except _native.Error as error:
+        # Only this rank may have read what is wrong, and the others would wait for it.
+        if ep:
+            ep._refuse(error)
         raise _native.Error(f"cannot load {folder_or_hub_id}: {error}") from None
+    if ep:
+        _spread.join(model, ep)
     model.name_or_path = model.config.name_or_path = str(folder_or_hub_id)
     return model
 
 
-def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any]) -> Path:
+def _require_on(device: torch.device, device_map: Any) -> None:
+    places = device_map.values() if isinstance(device_map, dict) else [] if device_map is None else [device_map]
+    if any(place not in (device, str(device), device.type, device.index) for place in places):
+        raise ValueError(
+            f"`device_map` is {device_map!r}, but with `ep` the whole model is on the group's device; pass "
+            f"'{device}', or leave it out"
+        )
+
+
+def _folder(folder_or_hub_id: str | os.PathLike[str], hub_options: dict[str, Any], ep: ExpertGroup | None) -> Path:
     name = os.path.expanduser(folder_or_hub_id)
     if os.path.exists(name) or name.count("/") != 1 or not name[0].isalnum():
         return Path(name)
     # Some repositories hold a second copy of the weights, for another library.
     wanted, copies = ["*.json", "*.safetensors"], ["*/*", "consolidated*"]
     try:
-        return Path(_download.snapshot(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
+        folder = Path(_download.snapshot(name, allow_patterns=wanted, ignore_patterns=copies, **hub_options))
     except _native.Error as error:
         raise _native.Error(f"cannot load {name}: there is no such folder, and the download failed: {error}") from error
+    # The folder is named after its commit, and a branch may move while the ranks look it up.
+    commit = ep._agree(f"{name}@{hub_options.get('revision') or 'main'}", folder.name) if ep else folder.name
+    return folder if commit == folder.name else _folder(name, hub_options | {"revision": commit}, None)
 
 
 def _saved_with_fp8_inputs(settings: dict[str, Any]) -> list[str]:

@@ -33,6 +33,7 @@ from ..quantization._quantized import QuantizedWeight
 from . import _unread
 from ._models import NAME, require_experts
 from ._probe import has_experts
+from ._share import Share
 
 _WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
@@ -48,10 +49,13 @@ class Job(QuantizationConfigMixin):
         request: _loading.Request,
         input_format: str | None,
         casting: list[str],
+        share: Share | None,
     ) -> None:
         self.quant_method, self.stored, self.request, self.input_format = NAME, stored, request, input_format
         # The experts whose inputs are cast to FP8, by their names in the base model: first as saved, then as loaded.
         self.casting = casting
+        # With a group, what this rank takes of the experts.
+        self.share = share
         # What transformers is to load itself.
         self.tensors = {name: open_tensor(name, file) for name, file in stored.other_tensors.items()}
 
@@ -106,7 +110,8 @@ def _put(model: nn.Module, name: str, value: nn.Module | nn.Parameter) -> None:
 def _require_expertway(module: Any, args: Any) -> None:
     if module.config._experts_implementation != NAME:
         raise Error(
-            f"the experts are quantised, which {module.config._experts_implementation!r} cannot run; "
+            f"the experts are {'spread over ranks' if hasattr(module, '_expertway_layer') else 'quantised'}, which "
+            f"{module.config._experts_implementation!r} cannot run; "
             "call model.set_experts_implementation('expertway')"
         )
 
@@ -156,6 +161,8 @@ class _Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
         modules = {path: module for path, module in model.named_modules() if has_experts(module)}
         require_experts(model)
+        if self.job.share:
+            self.job.share.narrow_model(model)
         state, conversions = model.state_dict(), get_model_conversion_mapping(model)
         self.shapes = {name: tensor.shape for name, tensor in state.items()}
         kinds = [[each for each in conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)]
@@ -173,12 +180,14 @@ class _Quantizer(HfQuantizer):
                 if name in state:
                     self._plan_module(model, source, name)
 
-        def target(source: str) -> Tensor | None:
+        def target(source: str) -> tuple[str, str | None]:
             prefix = model.base_model_prefix
-            names = rename_source_key(source, *kinds, prefix, state), rename_source_key(source, [], [], prefix, state)
-            return next((state[name] for name, _ in names if name in state), None)
+            found = rename_source_key(source, *kinds, prefix, state)
+            return found if found[0] in state else rename_source_key(source, [], [], prefix, state)
 
-        _unread.require_exact(self.job.tensors, self.job.stored.modules, target)
+        _unread.require_exact(self.job.tensors, self.job.stored.modules, lambda source: state.get(target(source)[0]))
+        if self.job.share:
+            self.job.share.narrow_tensors(self.job.tensors, target, kinds[1])
 
     def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], Any]) -> None:
         path = name.rpartition(".")[0]
@@ -193,6 +202,7 @@ class _Quantizer(HfQuantizer):
     ) -> None:
         """The weight called `name` will be `part`, as it is stored unless `request` converts it."""
         w, index = _loading.as_stored(stored, part, self.dtype), 0 if len(self.shapes[name]) == 2 else ...
+        some = self.job.share.experts if self.job.share and index is ... else None
         if request.converts(w):
             w = self._unfilled(model, name)
         elif w is not None:
@@ -201,18 +211,22 @@ class _Quantizer(HfQuantizer):
 
         def read() -> QuantizedWeight | Tensor:
             if w is None:
-                plain = _loading.read_tensor(stored, part, self.dtype)
+                plain = _loading.read_tensor(stored, part, self.dtype, some)
                 return plain.mT.contiguous() if transposed else plain
-            data, scales, format = _loading.read_weight(stored, part, request, self.dtype)._stored
+            data, scales, format = _loading.read_weight(stored, part, request, self.dtype, experts=some)._stored
             return QuantizedWeight._of(data[index], None if scales is None else scales[index], format, self.dtype)
 
-        nbytes = self.shapes[name].numel() * self.dtype.itemsize if w is None else w.nbytes
+        # `w` may have the experts of all ranks.
+        values = self.shapes[name].numel()
+        nbytes = values * self.dtype.itemsize if w is None else w.nbytes * values // max(w.shape.numel(), 1)
         self._put_placeholder(model, name, nbytes, read)
 
     def _plan_experts(self, model: Any, path: str, module: Any) -> None:
         job, names = self.job, [f"{path}.{name}" for name in _WEIGHTS if f"{path}.{name}" in self.shapes]
         unsaved = [name for name in names if not isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder)]
-        stored = job.stored.experts(path, self._shape(model, names[1]), module.has_gate, not module.is_concatenated)
+        count, *sizes = self._shape(model, names[1])
+        shape = [job.share.count if job.share else count, *sizes]
+        stored = job.stored.experts(path, shape, module.has_gate, not module.is_concatenated)
         if stored is not None:
             for part, name in zip(("gate_up", "down"), names, strict=True):
                 self._plan_stored(model, name, stored, part, job.request)
@@ -222,7 +236,7 @@ class _Quantizer(HfQuantizer):
             self.declared |= {path} if stored.fp8_inputs and not any(converts) else set()
         elif job.request.format:
             self.unfilled |= {name: self._unfilled(model, name) for name in unsaved}
-        elif unsaved == names:
+        elif unsaved == names and not job.share:
             return
         module._is_hf_initialized = True
         module.register_forward_pre_hook(_require_expertway)
@@ -255,6 +269,7 @@ class _Quantizer(HfQuantizer):
         if not routed and not self._is_plain_linear(model, name):
             raise Error(f"`{source}` is quantised, but belongs neither to experts nor to a linear")
         parts, shape = {key: job.tensors.pop(key) for key in keys}, self._shape(model, name)
+        parts = job.share.of_saved(parts) if job.share and routed else parts
 
         def read() -> QuantizedWeight:
             try:
@@ -268,7 +283,8 @@ class _Quantizer(HfQuantizer):
             return QuantizedWeight._of(*w._stored, self.dtype)
 
         # Near enough for a device map: codes are bytes, and the other large parts mostly have 16 bits.
-        sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in keys]
+        large = (key for key in keys if not key.endswith("header"))
+        sizes = [torch.Size(parts[key].get_shape()).numel() * (1 if key.endswith("codes") else 2) for key in large]
         self._put_placeholder(model, name, sum(sizes), read)
 
     def _shape(self, model: Any, name: str) -> list[int]:
@@ -317,7 +333,8 @@ class _Quantizer(HfQuantizer):
                 if scales is not None:
                     scales[expert] = w.scales
             except ValueError as error:
-                self.fault = Error(f"cannot quantise expert {expert} of `{name}`: {error}")
+                first = self.job.share.experts.start if self.job.share else 0
+                self.fault = Error(f"cannot quantise expert {first + expert} of `{name}`: {error}")
                 break
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> None:
