@@ -161,8 +161,16 @@ def _fake_forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
-    inputs = ((name, getattr(layer, name)) for name in given.wanted.split())
-    return [weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape) for name, like in inputs]
+    return [gradient_like(layer, name) for name in given.wanted.split()]
+
+
+def gradient_like(layer: Experts, name: str) -> Tensor:
+    like = getattr(layer, name)
+    return weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape)
+
+
+def reads_x(names: list[str]) -> bool:
+    return "gate_up" in names
 
 
 def _flops_per_row(layer: Experts) -> tuple[int, int]:

@@ -7,6 +7,7 @@ Even that is much of a call's host time, so a call skips the dispatcher if that 
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple, get_type_hints
 
 import torch
@@ -18,6 +19,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from .._native import Error, Signature
 from ._tensors import reader
 from ._torch import any_requires_grad
+from ._tracing import NeverRepeated
 
 _library = torch.library.Library("expertway", "DEF")
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
@@ -36,6 +38,8 @@ _SCHEMA_TYPES = {
 }
 _COMPLAINTS = (RuntimeError, AttributeError, TypeError)
 _WRITTEN = {"out": "Tensor(a!)", "order_token": "Tensor(b!)"}
+# PyTorch 2.7 lacks this tag.
+_UNCAPTURED = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
 _Key = torch._C.DispatchKey
 _PLAIN_KEYS = {
     torch._C.DispatchKeySet(backend).add(autograd).raw_repr()
@@ -52,8 +56,8 @@ _has_function_mode = torch._C._is_torch_function_mode_enabled
 _is_profiling = torch._C._autograd._profiler_enabled
 
 
-def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order))
+def define(name: str, signature: str, kernel: Callable[..., Any], fake: Callable[..., Any], *tags: Any) -> Any:
+    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order, *tags))
     for key in ("CPU", "CUDA"):
         _library.impl(name, kernel, key)
 
@@ -124,7 +128,7 @@ class Operation:
 
     The kernel, the fake and `flops` are given those records. No gradient gets past unnoticed: when one is needed,
     `function` is applied, and the default one fails in the backward pass. Fields named `out` and `order_token` are
-    written to.
+    written to. One that `keeps_memory` between calls is left out of the compiler's CUDA graphs.
     """
 
     def __init__(
@@ -137,6 +141,7 @@ class Operation:
         function: Any = None,
         *,
         flops: Callable[..., int] | None = None,
+        keeps_memory: bool = False,
     ) -> None:
         self.name, self._function = name, function or _NoGradient
         ends = list(itertools.accumulate(len(record._fields) for record in records))
@@ -146,11 +151,11 @@ class Operation:
         parameters = [parameter for record in records for parameter in _parameters(record)]
         # Each argument costs host time, so a call that leaves out the fields with defaults has a form of its own.
         required = len(parameters) - len(records[-1]._field_defaults)
-        self._ops = {}
+        self._ops, self._exchanges = {}, any("order_token" in record._fields for record in records)
         self._is_plain = Signature(reader, [_SCHEMA_TYPES[hint] for hint in _hints(records)]).is_plain
         for count, form in {required: f"{name}_plain", len(parameters): name}.items():
             schema = f"({', '.join(parameters[:count])}) -> {returns}"
-            self._ops[count] = define(form, schema, self._kernel, self._given(fake))
+            self._ops[count] = define(form, schema, self._kernel, self._given(fake), *_UNCAPTURED * keeps_memory)
             _library.impl(form, self._autograd, "Autograd", with_keyset=True)
 
     def __call__(self, *args: Any) -> Any:
@@ -207,7 +212,8 @@ class Operation:
         # A second trip through the dispatcher would add a third to the host time, and here it could only end one way.
         if keys.raw_repr() in _PLAIN_KEYS:
             return self._kernel(*args)
-        return self.below_autograd(keys, *args)
+        with NeverRepeated() if self._exchanges else nullcontext():
+            return self.below_autograd(keys, *args)
 
 
 def _has_tangent(value: object) -> bool:

@@ -34,7 +34,7 @@ def fully_shard(
     means = _means(taken, [dist.group.WORLD] if mesh is None else mesh.get_all_groups())
     result = fsdp.fully_shard(module, mesh=mesh, ignored_params=ignored | {each.tensor for each in spread}, **options)
     for mean in means:
-        mean.install()
+        mean.install(mean.parameter.root)
         mean.fsdp = getattr(roots[0]._get_fsdp_state(), "_fsdp_param_group", None)
     return result
 
@@ -54,7 +54,7 @@ def _before_ddp_starts(wrapper: nn.Module, name: str, module: nn.Module) -> None
     # What the caller has left out keeps its sum, which the caller divides. DDP also leaves out what is frozen.
     taken = [each for each in spread if not ignored & each.names and each.tensor.requires_grad]
     for mean in _means(taken, [wrapper.process_group]):
-        mean.install()
+        mean.install(wrapper)
     for each in spread:
         ignored |= each.names
         each.tensor._ddp_ignored = True
@@ -124,20 +124,26 @@ class _Mean:
         # FSDP's own parameters of the same module, whose divisor the caller can set.
         self.fsdp: Any = None
 
-    def install(self) -> None:
+    def install(self, wrapper: nn.Module) -> None:
+        """`wrapper` is the module that DDP or FSDP runs through, whose hooks are never part of a compiled graph."""
         local = self.parameter.tensor._local_tensor
         if self.copies and not local.is_meta:
             dist.broadcast(local.detach(), group=self.copies, group_src=0)
         self.attach()
         # `to_empty`, a cast, or a load with `assign` leaves the parameter without its hooks.
-        for module in {self.parameter.root, self.parameter.owner}:
-            module.register_forward_pre_hook(self.before_forward)
+        wrapper.register_forward_pre_hook(self.before_forward)
+        for module in {self.parameter.root, self.parameter.owner} - {wrapper}:
+            module.register_forward_pre_hook(self.before_eager_forward)
 
+    @torch.compiler.disable
     def before_forward(self, *_: object) -> None:
         if torch.is_grad_enabled():
             self.attach()
 
-    @torch.compiler.disable
+    def before_eager_forward(self, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self.before_forward()
+
     def attach(self) -> None:
         tensor = self.parameter.tensor
         if not _has_mean(tensor):

@@ -25,6 +25,11 @@ _ROWS, _WEIGHTS, _EXPERTS, _CALL = 1, 2, 4, 8
 _CALLS_TOLD_APART = 2**12
 
 
+def label_of(rows: bool, weights: bool, experts: bool = False) -> int:
+    """That of a dispatch for which these need gradients."""
+    return _ROWS * rows | _WEIGHTS * weights | _EXPERTS * experts
+
+
 def send_dispatch(group: Member, call: Dispatch, layer: SendOptions | None = None) -> Callable[[], Received]:
     """`call.send`, with gradients. A `layer` that takes the rows may need some of its own."""
     x, topk_weights = _wanted(call.x), _wanted(call.topk_weights)
@@ -32,9 +37,10 @@ def send_dispatch(group: Member, call: Dispatch, layer: SendOptions | None = Non
         with group._refusing():
             name = "x" if x is not None else "scales"
             raise Error(f"`{name}` requires a gradient, but FP8 rows have none; send 16-bit rows, or detach it")
-    label = _ROWS * (x is not None) | _WEIGHTS * (topk_weights is not None)
+    needs = x is not None, topk_weights is not None
+    label = label_of(*needs)
     if layer:
-        receive = call.send(group, layer._replace(label=label | _EXPERTS * torch.is_grad_enabled()))
+        receive = call.send(group, layer._replace(label=label_of(*needs, torch.is_grad_enabled())))
     else:
         receive = call.send(group, SendOptions(label=label) if label else None)
     number = _number(call.route)
@@ -64,6 +70,18 @@ def send_combine(group: Member, call: Combine) -> Callable[[], Tensor]:
     return _recording(lambda: _Combined.apply(group, call.route, number, [receive()], *inputs))
 
 
+def of_dispatch(
+    group: Member, route: Route, rows: int, grads: Tensor | None, weight_grads: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The gradients of `x` and `topk_weights`, from those of the `rows` that arrived. None means not needed."""
+    return _send_back(group, route, _no_rows(group, rows) if grads is None else grads, weight_grads)
+
+
+def of_only_combine(group: Member, route: Route, grad: Tensor) -> Tensor:
+    """The gradient of the rows of an unweighted combine by token, which is the only call along its route."""
+    return _send_along(group, route, grad, None, _CALL).x
+
+
 class _Dispatched(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -82,19 +100,18 @@ class _Dispatched(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grads: Tensor | None, weight_grads: Tensor | None) -> Any:
         group, route, (*_, needs_x, needs_weights) = ctx.group, ctx.route, ctx.needs_input_grad
-        _leave_on_failure(group)
+        leave_on_failure(group)
         refuse_second_order("dispatch")
         # What this rank has not used still has to be sent, since the others may have used theirs.
-        if not needs_x:
-            grads = _no_rows(group, ctx.shape[0])
-        elif grads is None:
+        if needs_x and grads is None:
             grads = torch.zeros(ctx.shape, dtype=ctx.dtype, device=group.device)
         if needs_weights and weight_grads is None:
-            weight_grads = grads.new_zeros(ctx.weights_shape, dtype=torch.float32)
+            weight_grads = torch.zeros(ctx.weights_shape, dtype=torch.float32, device=group.device)
         if ctx.number:
             # A combine has no label, and its route alone names only the dispatch that made it.
             _send_along(group, route, _no_rows(group, route._tokens), None, ctx.number)
-        sums, slots = _send_back(group, route, grads, weight_grads if needs_weights else None)
+        sent = grads if needs_x else None, weight_grads if needs_weights else None
+        sums, slots = of_dispatch(group, route, ctx.shape[0], *sent)
         return None, None, None, sums if needs_x else None, slots
 
 
@@ -119,7 +136,7 @@ class _Combined(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         group, route = ctx.group, ctx.route
         needs_rows, needs_row_weights, needs_topk_weights, *needs_biases = ctx.needs_input_grad[4:]
-        _leave_on_failure(group)
+        leave_on_failure(group)
         refuse_second_order("combine")
         rows, row_weights, topk_weights = ctx.saved_tensors
         sent = topk_weights
@@ -187,7 +204,7 @@ def _send_back(group: Member, route: Route, rows: Tensor, values: Tensor | None)
     return group._exchange(Combine(rows, route).send, carried), carried[1] if carried else None
 
 
-def _leave_on_failure(group: Member) -> None:
+def leave_on_failure(group: Member) -> None:
     """Tells the other ranks if the backward pass under way fails, in whichever operation.
 
     Autograd has no hook for that, but then it drops its callbacks without calling them.

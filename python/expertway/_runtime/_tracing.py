@@ -1,0 +1,38 @@
+"""Keeps torch.compile from repeating or reordering an operation that other ranks take part in."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import CheckpointPolicy
+
+_REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
+
+
+class NeverRepeated:
+    """The backward pass gets the results of what is traced within this saved, even under activation checkpointing."""
+
+    # Whether the compiler had been told to repeat it.
+    were_checkpointed = False
+
+    def __enter__(self) -> NeverRepeated:
+        mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        self._nodes = mode.tracer.graph.nodes if mode else ()
+        self._earlier = len(self._nodes)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for node in itertools.islice(reversed(self._nodes), len(self._nodes) - self._earlier):
+            self.were_checkpointed |= node.meta.get("recompute") in _REPEATED
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+
+
+def keep_in_order(overloads: Iterable[Any]) -> None:
+    """For operations of a backward pass, which cannot write to a tensor that later forward passes write to as well."""
+    from torch._higher_order_ops import effects
+
+    for overload in overloads:
+        effects._register_effectful_op(overload, effects._EffectType.ORDERED)

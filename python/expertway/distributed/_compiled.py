@@ -1,0 +1,162 @@
+"""A layer that trains across ranks, as two operations for torch.compile. They make the exchanges of the eager layer.
+
+The number of rows that arrive is known only at run time, and a route is no tensor. So what the forward pass keeps stays
+outside the graph, for as long as its *ticket* lives: a byte that the graph saves for the backward pass.
+
+The compiler orders and repeats operations by their sizes, which differ between ranks. It may do neither with these.
+Under activation checkpointing the ticket is dropped, and the backward operation itself repeats the forward pass.
+"""
+
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from .._native import Error
+from .._ops import _experts
+from .._ops._autograd import refuse_second_order, restore, save, wanted
+from .._ops._experts import ExpertParallel, Experts
+from .._runtime._library import Operation
+from .._runtime._torch import is_in_backward
+from .._runtime._tracing import NeverRepeated, keep_in_order
+from ..quantization._recipe import numbered
+from . import _exchange_gradients
+from ._exchange import Combine, Dispatch
+from ._layer_dispatch import dispatch
+from ._options import SendOptions
+from ._route import Route
+from .group import ExpertGroup
+
+
+class _Forward(NamedTuple):
+    # The names of the fields that need gradients, between spaces.
+    wanted: str
+    is_grad_enabled: bool
+
+
+class _Backward(NamedTuple):
+    grad: Tensor
+    wanted: str
+    # Without one, the forward pass is repeated.
+    ticket: Tensor | None
+    group: int
+    layer_key: Tensor
+
+
+class _Kept(NamedTuple):
+    route: Route
+    # The fields in which the call of this rank's experts differs from the layer's. The graph owns all the others.
+    arrived: dict[str, Any]
+    saved: list[Tensor]
+
+
+_kept: WeakKeyDictionary[torch.UntypedStorage, _Kept] = WeakKeyDictionary()
+
+
+def train(group: ExpertGroup, layer_key: Tensor, call: Experts) -> Tensor:
+    parallel = ExpertParallel(group._turn, group._number, layer_key)
+    return forward(*_Forward("", torch.is_grad_enabled()), *parallel, *call)[0]
+
+
+def _run_experts(group: ExpertGroup, given: _Forward, layer_key: Tensor, layer: Experts) -> tuple[Tensor, _Kept]:
+    """The forward pass up to its combine."""
+    names = given.wanted.split()
+    label = _exchange_gradients.label_of("x" in names, "topk_weights" in names, given.is_grad_enabled)
+
+    def send(group: ExpertGroup, call: Dispatch, options: SendOptions) -> Any:
+        return call.send(group, options._replace(label=label))
+
+    local, route = dispatch(group, layer_key, layer, send)
+    if not group.local_experts:
+        rows, saved = torch.zeros_like(local.x), []
+    else:
+        rows, *saved = _experts._forward_saving(local) if names else [_experts._experts(local)]
+    arrived = {name: getattr(local, name) for name in ("ids", "topk_weights", "most_rows")}
+    return rows, _Kept(route, arrived | ({"x": local.x} if _experts.reads_x(names) else {}), saved)
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def _forward(given: _Forward, parallel: ExpertParallel, layer: Experts) -> tuple[Tensor, Tensor]:
+    group = _experts.group_numbered(parallel.group)
+    with group._native, group._refusing():
+        rows, kept = _run_experts(group, given, parallel.layer_key, layer)
+        ticket = torch.empty_like(parallel.order_token)
+        if given.wanted:
+            _kept[ticket.untyped_storage()] = kept
+        return group._exchange(Combine(rows, kept.route).send), ticket
+
+
+@torch.compiler.disable
+@torch.no_grad()
+def _backward(given: _Backward, layer: Experts) -> list[Tensor]:
+    group, names = _experts.group_numbered(given.group), given.wanted.split()
+    with group._native, group._refusing():
+        if is_in_backward():
+            _exchange_gradients.leave_on_failure(group)
+        if given.ticket is None:
+            kept = _run_experts(group, _Forward(given.wanted, True), given.layer_key, layer)[1]
+        elif (kept := _kept.get(given.ticket.untyped_storage())) is None:  # type: ignore[assignment]
+            raise Error(
+                "a hook has copied the tensors that a compiled layer with `ep` saved, as offloading does; run the "
+                "layer outside that hook, or outside torch.compile"
+            )
+        grads = _exchange_gradients.of_only_combine(group, kept.route, given.grad)
+        local, request = layer._replace(**{"x": grads} | kept.arrived), _experts._Backward(grads, given.wanted)
+        if group.local_experts:
+            found = dict(zip(names, _experts._backward(request, _experts._Saved(*kept.saved), local), strict=True))
+        else:
+            found = {name: _experts.gradient_like(local, name).zero_() for name in names}
+        if "x" in found or "topk_weights" in found:
+            sent = found.get("x"), found.get("topk_weights")
+            found["x"], slots = _exchange_gradients.of_dispatch(group, kept.route, len(grads), *sent)
+            found |= {} if slots is None else {"topk_weights": slots.to(layer.topk_weights.dtype)}
+        return [found[name] for name in names]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
+        parallel, layer = ExpertParallel(*args[2:5]), Experts(*args[5:])
+        ctx.wanted, ctx.group = " ".join(wanted(layer, _experts._DIFFERENTIABLE)), parallel.group
+        with NeverRepeated() as nodes:
+            y, ticket = operation.below_autograd(keys, *_Forward(ctx.wanted, True), *parallel, *layer)
+        ctx.repeats, ctx.recipe = nodes.were_checkpointed, numbered(layer.recipe)
+        ctx.mark_non_differentiable(ticket)
+        # A compiled graph saves only those that its backward pass reads.
+        save(ctx, layer, ticket, parallel.layer_key)
+        return y, ticket
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        refuse_second_order("experts")
+        layer, (ticket, layer_key) = restore(ctx)
+        given = _Backward(grads[0], ctx.wanted, None if ctx.repeats else ticket, ctx.group, layer_key)
+        # Of `x`, only the shape and the type are read otherwise.
+        found = backward(*given, *(layer if ctx.repeats else layer._replace(x=given.grad)))
+        gradients = dict(zip(ctx.wanted.split(), found, strict=True))
+        return *[None] * (len(ctx.needs_input_grad) - len(layer)), *map(gradients.get, layer._fields)
+
+
+def _fake_forward(given: _Forward, parallel: ExpertParallel, layer: Experts) -> tuple[Tensor, Tensor]:
+    return layer.x.new_empty(layer.x.shape), torch.empty_like(parallel.order_token)
+
+
+def _fake_backward(given: _Backward, layer: Experts) -> list[Tensor]:
+    return [_experts.gradient_like(layer, name) for name in given.wanted.split()]
+
+
+forward = Operation(
+    "expert_parallel_forward",
+    [_Forward, ExpertParallel, Experts],
+    "(Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _Function,
+    keeps_memory=True,
+)
+backward = Operation(
+    "expert_parallel_backward", [_Backward, Experts], "Tensor[]", _backward, _fake_backward, keeps_memory=True
+)
+keep_in_order(backward._ops.values())

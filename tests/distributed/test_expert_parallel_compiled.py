@@ -1,0 +1,296 @@
+"""A layer that trains across ranks, compiled with no graph break, against the same layer in eager code."""
+
+import gc
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import expertway as ew
+from expertway.distributed import _compiled
+from expertway.distributed._exchange import Combine, Dispatch
+from support import two_layers
+from support.problems import BF16, Data
+from support.ranks import UNEQUAL, each_check
+from support.reference import assert_same_bits
+
+# Three ranks hold 2, 2 and 0 experts.
+E, H, I, K = 4, 64, 32, 2
+EVERY = ("x", "topk_weights", "gate_up", "down", "gate_up_bias", "down_bias")
+
+
+def compiled(function, backend="aot_eager", **options):
+    from torch._inductor import config
+
+    # A cached graph would hide a change in what the operations declare.
+    config.fx_graph_cache, config.compile_threads = False, 1
+    torch._dynamo.reset()
+    return torch.compile(function, fullgraph=True, backend=backend, **options)
+
+
+def group(rank, **options):
+    return rank.group(E, 40, H, K, **{"timeout": 40} | options)
+
+
+def inputs(rank, ep, tokens, seed=0, biases=True):
+    layer = Data("cpu", BF16, seed).layer(0, H, I, E, 1, biases=biases)
+    own = slice(ep.local_experts.start, ep.local_experts.stop)
+    weights = {name: layer[name][own].to(rank.device) for name in EVERY[2:] if name in layer}
+    return rank.own(rank.batches(tokens, E, H, K, seed=seed)) | weights
+
+
+@contextmanager
+def exchanges():
+    """The kind of each exchange, with the label and the layer of a dispatch."""
+    found, dispatch, combine = [], Dispatch.send, Combine.send
+
+    def send_dispatch(call, group, extras):
+        found.append(("dispatch", extras.label, extras.layer))
+        return dispatch(call, group, extras)
+
+    def send_combine(call, *arguments):
+        found.append(("combine",))
+        return combine(call, *arguments)
+
+    with mock.patch.object(Dispatch, "send", send_dispatch), mock.patch.object(Combine, "send", send_combine):
+        yield found
+
+
+def step(function, layers, trained=EVERY):
+    """The results and the gradients, and the exchanges that gave them."""
+    layers = [
+        {name: tensor.detach().requires_grad_(name in trained) for name, tensor in layer.items()} for layer in layers
+    ]
+    with exchanges() as order:
+        results = function(*layers)
+        torch.autograd.backward(results, [y.detach().flip(-1) for y in results])
+    return [y.detach() for y in results] + [
+        each[name].grad for each in layers for name in trained if name in each
+    ], order
+
+
+def assert_same(got, want):
+    for tensor, wanted in zip(got, want, strict=True):
+        assert_same_bits(tensor, wanted)
+
+
+def assert_as_eager(function, layers, trained=EVERY, fast=None):
+    # Plain weights are told apart from their second call on.
+    step(function, layers, trained)
+    (want, order), (got, own_order) = (step(each, layers, trained) for each in (function, fast or compiled(function)))
+    assert_same(got, want)
+    assert own_order == order
+
+
+def negated(ep, layer, **options):
+    return [-ew.experts(**layer | {"x": -layer["x"]}, ep=ep, **options)]
+
+
+def gradients(rank):
+    """The same compiled function meets other batches, and none."""
+    for sizes in ("exact", "worst"):
+        with group(rank, sizes=sizes) as ep:
+            fast = compiled(function := partial(negated, ep))
+            for tokens in [(40, 0, 9), (1, 33, 0)] if sizes == "exact" else [(0, 7, 9)]:
+                assert_as_eager(function, [inputs(rank, ep, rank.cycle(*tokens))], fast=fast)
+
+
+def frozen_parts(rank):
+    with group(rank) as ep:
+        layer = inputs(rank, ep, rank.cycle(40, 0, 9))
+        layer["topk_weights"], layer["down"] = layer["topk_weights"].to(BF16), layer["down"].mT.contiguous().mT
+        for trained in (["x"], ["topk_weights"], ["down"]):
+            assert_as_eager(partial(negated, ep), [layer], trained)
+
+
+def other_formats(rank):
+    def quantized(layer):
+        return negated(ep, layer | weights)
+
+    def autocast(layer):
+        with torch.autocast(rank.device, BF16):
+            return negated(ep, layer)
+
+    with group(rank) as ep:
+        layer = inputs(rank, ep, rank.cycle(40, 0, 9), biases=False)
+        weights = {name: ew.quantize(layer[name], "int4", group_size=32) for name in ("gate_up", "down")}
+        assert_as_eager(quantized, [layer], EVERY[:2])
+        assert_as_eager(autocast, [{name: each.float() if name in EVERY else each for name, each in layer.items()}])
+        assert_as_eager(function := partial(negated, ep, recipe=ew.Recipe("block")), [layer])
+        with torch.no_grad():
+            assert_same(compiled(function)(layer), function(layer))
+
+
+def beside_eager_ranks(rank):
+    with group(rank) as ep:
+        function = partial(negated, ep)
+        layers = [inputs(rank, ep, rank.cycle(40, 9))]
+        assert_as_eager(function, layers, fast=function if rank.number else compiled(function))
+
+
+def selective(policy):
+    return {"context_fn": partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)}
+
+
+def checkpointed(rank, backend="aot_eager"):
+    """The square needs the layer's result again. Nothing of the rows that arrived is kept until the backward pass."""
+
+    def block(layer):
+        return negated(ep, layer)[0].square()
+
+    def function(layer):
+        return [checkpoint(block, layer, use_reentrant=False, **options)]
+
+    def watched(layer):
+        result = fast(layer)
+        assert len(_compiled._kept) == kept
+        return result
+
+    with group(rank) as ep:
+        layers = [inputs(rank, ep, rank.cycle(40, 0, 9))]
+        want, _ = step(lambda layer: [block(layer)], layers)
+        policies = [(selective(CheckpointPolicy.PREFER_RECOMPUTE), 0), (selective(CheckpointPolicy.MUST_SAVE), 1)]
+        for options, kept in [({}, 0), *policies]:  # noqa: B007 - the functions above read them
+            fast = compiled(function, backend)
+            gc.collect()
+            got, order = step(watched, layers)
+            assert_same(got, want)
+            kinds = ["dispatch", "combine", *["dispatch"] * (1 - kept), "dispatch", "combine"]
+            assert [each[0] for each in order] == kinds and not _compiled._kept
+
+        # Checkpointing outside the graph drops the ticket, and runs the graph again.
+        block, options, kept, fast = compiled(block, backend), {}, 0, function
+        assert_same(step(watched, layers)[0], want)
+
+
+def a_frozen_layer_is_not_repeated(rank):
+    def function(layer, gain):
+        return checkpoint(lambda: negated(ep, layer)[0] * gain, use_reentrant=False)
+
+    with group(rank) as ep:
+        layer, gain = inputs(rank, ep, rank.cycle(40, 9)), torch.ones(H, device=rank.device, requires_grad=True)
+        y = compiled(function)(layer, gain)
+        with mock.patch.object(ep, "_run_layer", side_effect=AssertionError):
+            y.sum().backward()
+        torch.testing.assert_close(gain.grad, y.detach().sum(dim=0))
+
+
+def twice_backward(rank):
+    """Two forward passes are pending, and each graph is kept for a second backward pass."""
+    with group(rank) as ep:
+        fast, layers = compiled(partial(negated, ep)), [inputs(rank, ep, rank.cycle(9), seed) for seed in (0, 1)]
+        found = []
+        for function in (partial(negated, ep), fast):
+            leaves = [layer["x"].clone().requires_grad_() for layer in layers]
+            results = [function(layer | {"x": x})[0] for layer, x in zip(layers, leaves, strict=True)]
+            for y in results * 2:
+                y.backward(y.detach(), retain_graph=True)
+            found.append([x.grad for x in leaves])
+        assert_same(*found)
+
+
+def in_order(rank, recomputes=False, **options):
+    """Independent layers, which Inductor would order by their sizes. The last is frozen, and so is inference."""
+
+    def function(*layers):
+        run = partial(checkpoint, negated, use_reentrant=False) if recomputes else negated
+        with torch.no_grad():
+            frozen = negated(ep, layers[0])[0]
+        first, second, third = (run(ep, layer)[0] for layer in layers)
+        return [first + frozen, second[:4] * 2, third * 2]
+
+    sizes = [[2048, 8, 300], [8, 2048, 9], [300, 9, 2048]]
+    with rank.group(E, 2048, H, K, timeout=180) as ep:
+        layers = [inputs(rank, ep, tokens[: rank.count], seed, biases=False) for seed, tokens in enumerate(sizes)]
+        step(function, layers)
+        want, order = step(function, layers)
+        fast = compiled(function, "inductor", **options)
+        for _ in range(3):
+            got, own_order = step(fast, layers)
+            assert_same(got, want)
+            assert own_order == order
+
+
+def faults(rank):
+    """Rank 0 is at fault."""
+    with group(rank) as ep:
+        layer = inputs(rank, ep, rank.cycle(9))
+        with pytest.raises(ew.Error, match="tracks gradients for"):
+            step(compiled(partial(negated, ep)), [layer], ["x"] if rank.number else ["down"])
+            ep.check()
+        dist.barrier()
+    with group(rank) as ep:
+        fast = compiled(partial(negated, ep))
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach if rank.number else torch.clone, lambda t: t)
+        with pytest.raises(ew.Error, match="a hook has copied the tensors"), hooks:
+            step(fast, [layer])
+            ep.check()
+        dist.barrier()
+
+
+slow = pytest.mark.slow
+
+
+@each_check(
+    (3, [gradients, checkpointed, beside_eager_ranks]),
+    (3, [frozen_parts, other_formats, a_frozen_layer_is_not_repeated, twice_backward, faults], slow),
+    (UNEQUAL, [gradients], slow),
+)
+def test_layers(pool, device, ranks, check):
+    pool(ranks, device, check)
+
+
+@slow
+@pytest.mark.parametrize(
+    "check",
+    [in_order, partial(in_order, recomputes=True), partial(checkpointed, backend="inductor")],
+    ids=["in_order", "in_order_checkpointed", "checkpointed"],
+)
+def test_inductor(pool, device, check):
+    pool(3, device, check)
+
+
+@pytest.mark.cuda
+def test_inductor_leaves_the_layer_out_of_its_cuda_graphs(pool):
+    pool(2, "cuda", partial(in_order, mode="reduce-overhead"))
+
+
+def whole_model(rank, folder, wrapper, backend):
+    """Loading with `assign` takes the hooks that average the experts' gradients away, after the first compiled step."""
+    alone = two_layers.model(folder, rank.device)
+    two_layers.loss(alone, 0, rank.device).backward()
+    with rank.group(E, two_layers.TOKENS, two_layers.H, K, timeout=180) as ep:
+        wrapped = model = two_layers.model(folder, rank.device, ep=ep)
+        if wrapper == "ddp":
+            wrapped = DistributedDataParallel(compiled(model, backend))
+        else:
+            blocks, mesh = [compiled(block, backend) for block in model], init_device_mesh(rank.device, (rank.count,))
+            wrapped = torch.nn.Sequential(*(ew.fully_shard(block, mesh=mesh) for block in blocks))
+            ew.fully_shard(wrapped, mesh=mesh)
+        for _ in range(2):
+            model.zero_grad()
+            two_layers.loss(wrapped, 0, rank.device, rank.number, rank.count).backward()
+            for got, want in zip(model.parameters(), alone.parameters(), strict=True):
+                assert isinstance(got.grad, ew.ExpertTensor) == isinstance(got, ew.ExpertTensor)
+                two_layers.assert_close(two_layers.whole(got.grad), want.grad, rank.device)
+            experts = {key: each.clone() for key, each in model.state_dict().items() if key.endswith("moe.down")}
+            model.load_state_dict(experts, strict=False, assign=True)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "backend"),
+    [
+        ("ddp", "aot_eager"),
+        pytest.param("fsdp", "aot_eager", marks=slow),
+        pytest.param("ddp", "inductor", marks=slow),
+        pytest.param("fsdp", "inductor", marks=slow),
+    ],
+)
+def test_a_model_of_moe_layers_follows_one_process(pool, tmp_path, device, wrapper, backend):
+    pool(3, device, whole_model, two_layers.write(tmp_path, E), wrapper, backend)
