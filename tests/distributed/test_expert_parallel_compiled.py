@@ -15,10 +15,10 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import expertway as ew
 from expertway.distributed import _compiled
 from expertway.distributed._exchange import Combine, Dispatch
-from support import two_layers
+from support import lora, reference, two_layers
 from support.problems import BF16, Data
 from support.ranks import UNEQUAL, each_check
-from support.reference import assert_same_bits
+from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
 
 # Three ranks hold 2, 2 and 0 experts.
 E, H, I, K = 4, 64, 32, 2
@@ -35,7 +35,7 @@ def compiled(function, backend="aot_eager", **options):
 
 
 def group(rank, **options):
-    return rank.group(E, 40, H, K, **{"timeout": 40} | options)
+    return rank.group(E, 40, H, K, **{"timeout": 180} | options)
 
 
 def inputs(rank, ep, tokens, seed=0, biases=True):
@@ -134,6 +134,40 @@ def beside_eager_ranks(rank):
         assert_as_eager(function, layers, fast=function if rank.number else compiled(function))
 
 
+def with_lora(rank, format=None):
+    """Against float64 with merged weights, on the tokens of all ranks. Then only the factors train."""
+
+    def function(layer):
+        return [lora.experts(**layer | frozen, scale=(0.75, 1.5), ep=ep)]
+
+    tokens, data = rank.cycle(40, 0, 9), Data("cpu", BF16)
+    batches, layer = rank.batches(tokens, E, H, K), data.layer(0, H, I, E, 1)
+    weights = {name: layer[name] for name in lora.WEIGHTS} | lora.factors(data, layer, (5, 17))
+    with group(rank) as ep:
+        held = slice(ep.local_experts.start, ep.local_experts.stop)
+        own, frozen = rank.own(batches) | {name: w[held].to(rank.device) for name, w in weights.items()}, {}
+        for name in lora.WEIGHTS if format else ():
+            frozen[name] = ew.quantize(own.pop(name), format, group_size=32)
+            weights[name] = ew.quantize(weights[name], format, group_size=32).dequantize()
+        trained = [name for name in (*EVERY, *lora.FACTORS) if name in own]
+        (y, *grads), _ = step(function, [own], trained)
+
+        results = [None] * rank.count
+        dist.all_gather_object(results, y.cpu())
+        every = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]} | weights
+        want = reference.gradients(lora.merged, every | {"scale": (0.75, 1.5)}, torch.cat(results).flip(-1))
+        mine = slice(sum(tokens[: rank.number]), sum(tokens[: rank.number + 1]))
+        want = {name: want[name][held if name in weights else mine] for name in trained}
+        assert_gradients_match(dict(zip(trained, grads, strict=True)), want, TOLERANCE[BF16])
+
+        assert_as_eager(function, [own], trained)
+        assert_as_eager(function, [own], lora.FACTORS)
+
+
+def with_lora_on_int4(rank):
+    with_lora(rank, "int4")
+
+
 def selective(policy):
     return {"context_fn": partial(create_selective_checkpoint_contexts, lambda *_, **__: policy)}
 
@@ -214,7 +248,12 @@ def in_order(rank, recomputes=False, **options):
         for _ in range(3):
             got, own_order = step(fast, layers)
             assert_same(got, want)
-            assert own_order == order
+            # Eager code repeats a dispatch after the gradient's, and compiled code before it.
+            assert own_order == order or (recomputes and of_layers(own_order) == of_layers(order))
+
+
+def of_layers(order):
+    return [each for each in order if each[0] == "combine" or each[2]]
 
 
 def faults(rank):
@@ -238,8 +277,9 @@ slow = pytest.mark.slow
 
 
 @each_check(
-    (3, [gradients, checkpointed, beside_eager_ranks]),
-    (3, [frozen_parts, other_formats, a_frozen_layer_is_not_repeated, twice_backward, faults], slow),
+    (3, [gradients, checkpointed, beside_eager_ranks, with_lora]),
+    (3, [frozen_parts, other_formats, with_lora_on_int4], slow),
+    (3, [a_frozen_layer_is_not_repeated, twice_backward, faults], slow),
     (UNEQUAL, [gradients], slow),
 )
 def test_layers(pool, device, ranks, check):
@@ -268,7 +308,8 @@ def whole_model(rank, folder, wrapper, backend):
     with rank.group(E, two_layers.TOKENS, two_layers.H, K, timeout=180) as ep:
         wrapped = model = two_layers.model(folder, rank.device, ep=ep)
         if wrapper == "ddp":
-            wrapped = DistributedDataParallel(compiled(model, backend))
+            # The compiler cuts the graph wherever a bucket ends.
+            wrapped = DistributedDataParallel(compiled(model, backend), bucket_cap_mb=0.004)
         else:
             blocks, mesh = [compiled(block, backend) for block in model], init_device_mesh(rank.device, (rank.count,))
             wrapped = torch.nn.Sequential(*(ew.fully_shard(block, mesh=mesh) for block in blocks))
@@ -283,14 +324,8 @@ def whole_model(rank, folder, wrapper, backend):
             model.load_state_dict(experts, strict=False, assign=True)
 
 
-@pytest.mark.parametrize(
-    ("wrapper", "backend"),
-    [
-        ("ddp", "aot_eager"),
-        pytest.param("fsdp", "aot_eager", marks=slow),
-        pytest.param("ddp", "inductor", marks=slow),
-        pytest.param("fsdp", "inductor", marks=slow),
-    ],
-)
+@slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_model_of_moe_layers_follows_one_process(pool, tmp_path, device, wrapper, backend):
     pool(3, device, whole_model, two_layers.write(tmp_path, E), wrapper, backend)

@@ -1,5 +1,6 @@
 """A whole transformers model on an `ExpertGroup`, against the same model in one process."""
 
+import json
 import os
 from contextlib import contextmanager
 from functools import partial
@@ -17,8 +18,9 @@ import expertway as ew
 from support.checkpoints import SINGLE
 from support.packed_checkpoints import gptq
 from support.problems import F16, F32
+from support.quantized import random_blocks
 from support.reference import assert_same_bits
-from support.transformers_checkpoints import write_model
+from support.transformers_checkpoints import COMMON, write_model
 from support.two_layers import assert_close, whole
 
 transformers = pytest.importorskip("transformers")
@@ -97,9 +99,56 @@ def loads_and_saves(rank, folder, name, settings=None, **options):
             assert_same_bits(logits(rank, again), want)
 
 
+def an_fp8_checkpoint(rank, folder):
+    source, generator = write(rank, folder, "qwen3_moe"), torch.Generator().manual_seed(0)
+
+    def to_fp8(tensors):
+        for key in [key for key in tensors if ".experts." in key]:
+            tensors[key], tensors[f"{key}_scale_inv"] = random_blocks(generator, tensors[key].shape, (128, 128))
+        settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+        (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | settings))
+
+    rewrite(rank, source, to_fp8)
+    with group(rank) as ep:
+        for options in ({}, {"quantize": "int4", "group_size": 32}):
+            model, alone = both(rank, source, ep, **options)
+            assert_follows(rank, model, alone)
+            assert_same_state(hook.gather_state(model), alone.state_dict() if rank.number == 0 else {})
+
+
 def case(name, settings=None, marks=(), **options):
     label = "-".join([name, *([settings["quant_method"]] if settings else []), *options.values()])
     return pytest.param(partial(loads_and_saves, name=name, settings=settings, **options), id=label, marks=marks)
+
+
+def vision_models(rank, folder):
+    """Qwen3-VL is published transposed, Step3p7 has a stack for each projection, and ERNIE one list for two modules."""
+    text = COMMON | {"moe_intermediate_size": H, "intermediate_size": 32, "pad_token_id": 0, "eos_token_id": 0}
+    text |= {"num_experts_per_tok": E, "bos_token_id": 0}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1}
+    step = {"n_routed_experts": E, "share_expert_dim": 16, "mlp_layer_types": ["sparse"] * 2, "sliding_window": 8}
+    ernie = {"moe_num_experts": E, "moe_k": 2, "moe_intermediate_size": [32, 16]}
+    configs = {
+        "qwen3_vl_moe": (text | {"num_local_experts": E}, vision | {"deepstack_visual_indexes": []}),
+        "step3p7": (text | step, vision | {"num_hidden_layers": 1, "num_attention_heads": 2}),
+        "ernie4_5_vl_moe": (text | ernie | {"rope_parameters": {"mrope_section": [3, 3, 2]}}, vision),
+    }
+    auto = transformers.AutoModelForImageTextToText
+    for name, (text, vision) in configs.items() if rank.number == 0 else ():
+        config = transformers.AutoConfig.for_model(name, text_config=text, vision_config=vision)
+        auto.from_config(config).save_pretrained(folder / name)
+
+    def transpose(tensors):
+        tensors |= {key: each.mT.contiguous() for key, each in tensors.items() if ".experts." in key}
+
+    with group(rank) as ep:
+        for source in (rewrite(rank, folder / "qwen3_vl_moe", transpose), folder / "step3p7"):
+            model, alone = both(rank, source, ep, model_class=auto)
+            assert_follows(rank, model, alone)
+            assert_same_state(hook.gather_state(model), alone.state_dict() if rank.number == 0 else {})
+        with pytest.raises(ew.Error, match=r"text_moe.* cannot go on an ExpertGroup: .* ErnieFuseAndSplit"):
+            hook.from_pretrained(folder / "ernie4_5_vl_moe", ep=ep, model_class=auto)
+        dist.barrier()
 
 
 def bytes_read():
@@ -150,6 +199,10 @@ def with_fsdp(rank, model, **options):
 
 def with_ddp(rank, model):
     return DistributedDataParallel(model)
+
+
+def compiled_with_ddp(rank, model):
+    return DistributedDataParallel(torch.compile(model, fullgraph=True, backend="aot_eager"))
 
 
 def assert_gradients(rank, model, alone, wrap, precision=None):
@@ -280,7 +333,7 @@ def refusals(rank, folder):
             hook.from_pretrained(source, ep=ep, model_class=model_class)
 
 
-def damage(rank, source, change):
+def rewrite(rank, source, change):
     if rank.number == 0:
         tensors = load((source / SINGLE).read_bytes())
         change(tensors)
@@ -292,14 +345,16 @@ def damage(rank, source, change):
 def damaged_files(rank, folder):
     """Where a missing expert would shift the others, or only one rank reads what is wrong."""
     key, stack = "model.layers.1.block_sparse_moe.experts.{}.w2.weight", "model.layers.0.mlp.experts.down_proj"
-    source = damage(rank, write(rank, folder / "a", "mixtral"), lambda tensors: tensors.pop(key.format(1)))
+    source = rewrite(rank, write(rank, folder / "a", "mixtral"), lambda tensors: tensors.pop(key.format(1)))
     with refused(rank, ew.Error, r"have 3 tensors like `.*w2.weight`, but must have 4") as ep:
         hook.from_pretrained(source, ep=ep)
     source = write(rank, folder / "b", "gpt_oss")
-    damage(rank, source, lambda tensors: tensors.update({stack: tensors[stack].repeat(2, 1, 1)}))
+    rewrite(rank, source, lambda tensors: tensors.update({stack: tensors[stack].repeat(2, 1, 1)}))
     with refused(rank, ew.Error, r"down_proj` has shape \[8, 64, 64\], but config.json gives it 4 experts") as ep:
         hook.from_pretrained(source, ep=ep)
-    source = damage(rank, write(rank, folder / "c", "mixtral"), lambda tensors: tensors[key.format(3)].fill_(torch.nan))
+    source = rewrite(
+        rank, write(rank, folder / "c", "mixtral"), lambda tensors: tensors[key.format(3)].fill_(torch.nan)
+    )
     with refused(rank, ew.Error, "cannot quantise expert 3 of") as ep:
         logits(rank, hook.from_pretrained(source, ep=ep, quantize="int4"))
         ep.check()
@@ -342,6 +397,10 @@ CHECKS = [
     training("qwen2_moe", with_ddp, quantize="fp8"),
     training("llama4_text", with_fsdp, slow),
     training("mixtral", with_fsdp, slow, quantize="int4", reentrant=False),
+    training("gpt_oss", compiled_with_ddp, slow),
+    training("qwen2_moe", compiled_with_ddp, slow, quantize="int4", reentrant=False),
+    pytest.param(vision_models, marks=slow),
+    pytest.param(an_fp8_checkpoint, marks=slow),
     pytest.param(trains_in_mixed_precision, marks=slow),
     reads_and_holds_its_share,
     generates,

@@ -169,10 +169,6 @@ def gradient_like(layer: Experts, name: str) -> Tensor:
     return weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape)
 
 
-def reads_x(names: list[str]) -> bool:
-    return "gate_up" in names
-
-
 def _flops_per_row(layer: Experts) -> tuple[int, int]:
     """Of the first GEMM and of the second."""
     return per_row(layer.gate_up_shape()), per_row(weight_shape(layer.down, layer.down_scales, layer.down_format))

@@ -73,7 +73,7 @@ def _run_experts(group: ExpertGroup, given: _Forward, layer_key: Tensor, layer: 
     else:
         rows, *saved = _experts._forward_saving(local) if names else [_experts._experts(local)]
     arrived = {name: getattr(local, name) for name in ("ids", "topk_weights", "most_rows")}
-    return rows, _Kept(route, arrived | ({"x": local.x} if _experts.reads_x(names) else {}), saved)
+    return rows, _Kept(route, arrived | ({"x": local.x} if _experts._NEED_X.intersection(names) else {}), saved)
 
 
 @torch.compiler.disable

@@ -49,7 +49,7 @@ class HeldWeight(nn.Module):
     def weight(self) -> QuantizedWeight:
         data: Any = self.data
         scales: Any = self.scales if self._is_fp8 else None
-        if self._shard:
+        if self._shard is not None:
             data, scales = data._local_tensor, None if scales is None else scales._local_tensor
         return QuantizedWeight._of(data, scales, self._format, self.dtype)
 

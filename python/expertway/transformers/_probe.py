@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _native
 from .._native import Error
+from .._ops._shards import local_experts
 from .._runtime._activation import Activation
 from ..functional import experts
 from ..nn._held import HeldWeight
@@ -143,7 +144,10 @@ def _fp8_weight(module: Any, name: str, data: Tensor) -> QuantizedWeight:
 
 
 def _as_operand(module: Any, w: Tensor | HeldWeight) -> Tensor | QuantizedWeight:
-    return w.weight if isinstance(w, HeldWeight) else w.transpose(1, 2) if module.is_transposed else w
+    if isinstance(w, HeldWeight):
+        return w.weight
+    # torch.compile cannot read the placements of a `DTensor` that it has transposed.
+    return local_experts("w", w).transpose(1, 2) if module.is_transposed else w
 
 
 def _plain_operands(module: Any) -> dict[str, Any]:

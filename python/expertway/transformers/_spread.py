@@ -75,7 +75,9 @@ def _shard(module: nn.Module, ep: ExpertGroup) -> None:
             delattr(module, name)
             setattr(module, name, HeldWeight(own.weight, ep._shard))
         elif own is not None:
-            setattr(module, name, nn.Parameter(ep.shard(own), own.requires_grad))
+            # They must agree on the strides too, and `contiguous` leaves those of an empty tensor as they are.
+            dense = own if own.numel() else own.new_empty(own.shape)
+            setattr(module, name, nn.Parameter(ep.shard(dense), own.requires_grad))
 
 
 def _keep_own_experts(module: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
