@@ -301,6 +301,7 @@ def test_inductor_leaves_the_layer_out_of_its_cuda_graphs(pool):
     pool(2, "cuda", partial(in_order, mode="reduce-overhead"))
 
 
+@mock.patch.object(dist, "_DEFAULT_FIRST_BUCKET_BYTES", 1024)
 def whole_model(rank, folder, wrapper, backend):
     """Loading with `assign` takes the hooks that average the experts' gradients away, after the first compiled step."""
     alone = two_layers.model(folder, rank.device)

@@ -7,9 +7,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import CheckpointPolicy
-
-_REPEATED = (CheckpointPolicy.MUST_RECOMPUTE, CheckpointPolicy.PREFER_RECOMPUTE)
 
 
 class NeverRepeated:
@@ -26,8 +23,11 @@ class NeverRepeated:
 
     def __exit__(self, *exception: object) -> None:
         for node in itertools.islice(reversed(self._nodes), len(self._nodes) - self._earlier):
-            self.were_checkpointed |= node.meta.get("recompute") in _REPEATED
-            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+            # Programs that compile nothing are spared this import.
+            from torch.utils.checkpoint import CheckpointPolicy as Policy
+
+            self.were_checkpointed |= node.meta.get("recompute") in (Policy.MUST_RECOMPUTE, Policy.PREFER_RECOMPUTE)
+            node.meta["recompute"] = Policy.MUST_SAVE
 
 
 def keep_in_order(overloads: Iterable[Any]) -> None:

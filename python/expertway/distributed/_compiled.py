@@ -103,7 +103,7 @@ def _backward(given: _Backward, layer: Experts) -> list[Tensor]:
                 "layer outside that hook, or outside torch.compile"
             )
         grads = _exchange_gradients.of_only_combine(group, kept.route, given.grad)
-        local, request = layer._replace(**{"x": grads} | kept.arrived), _experts._Backward(grads, given.wanted)
+        local, request = layer._replace(x=grads)._replace(**kept.arrived), _experts._Backward(grads, given.wanted)
         if group.local_experts:
             found = dict(zip(names, _experts._backward(request, _experts._Saved(*kept.saved), local), strict=True))
         else:
