@@ -89,7 +89,7 @@ def assert_as_eager(function, layers, trained=EVERY, fast=None):
 
 
 def negated(ep, layer, **options):
-    return [-ew.experts(**layer | {"x": -layer["x"]}, ep=ep, **options)]
+    return [-ew.experts(**{**layer, "x": -layer["x"]}, ep=ep, **options)]
 
 
 def gradients(rank):
@@ -111,7 +111,7 @@ def frozen_parts(rank):
 
 def other_formats(rank):
     def quantized(layer):
-        return negated(ep, layer | weights)
+        return negated(ep, {**layer, **weights})
 
     def autocast(layer):
         with torch.autocast(rank.device, BF16):
@@ -138,7 +138,7 @@ def with_lora(rank, format=None):
     """Against float64 with merged weights, on the tokens of all ranks. Then only the factors train."""
 
     def function(layer):
-        return [lora.experts(**layer | frozen, scale=(0.75, 1.5), ep=ep)]
+        return [lora.experts(**layer, **frozen, scale=(0.75, 1.5), ep=ep)]
 
     tokens, data = rank.cycle(40, 0, 9), Data("cpu", BF16)
     batches, layer = rank.batches(tokens, E, H, K), data.layer(0, H, I, E, 1)

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._native import Error
 from .._ops import _experts
 from .._ops._autograd import refuse_second_order, restore, save, wanted
-from .._ops._experts import ExpertParallel, Experts
+from .._ops._experts import _DIFFERENTIABLE, ExpertParallel, Experts
 from .._runtime._library import Operation
 from .._runtime._torch import is_in_backward
 from .._runtime._tracing import NeverRepeated, keep_in_order
@@ -90,7 +90,7 @@ def _forward(given: _Forward, parallel: ExpertParallel, layer: Experts) -> tuple
 
 @torch.compiler.disable
 @torch.no_grad()
-def _backward(given: _Backward, layer: Experts) -> list[Tensor]:
+def _backward(given: _Backward, layer: Experts) -> tuple[Tensor, ...]:
     group, names = _experts.group_numbered(given.group), given.wanted.split()
     with group._native, group._refusing():
         if is_in_backward():
@@ -112,14 +112,20 @@ def _backward(given: _Backward, layer: Experts) -> list[Tensor]:
             sent = found.get("x"), found.get("topk_weights")
             found["x"], slots = _exchange_gradients.of_dispatch(group, kept.route, len(grads), *sent)
             found |= {} if slots is None else {"topk_weights": slots.to(layer.topk_weights.dtype)}
-        return [found[name] for name in names]
+        return _results(given, found)
+
+
+def _results(given: _Backward, gradients: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    """One for each field that can have a gradient. PyTorch 2.7 cannot keep in order what returns a list."""
+    names = given.wanted.split()
+    return tuple(gradients[name] if name in names else given.grad.new_empty(0) for name in _DIFFERENTIABLE)
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, operation: Operation, keys: Any, *args: Any) -> Any:
         parallel, layer = ExpertParallel(*args[2:5]), Experts(*args[5:])
-        ctx.wanted, ctx.group = " ".join(wanted(layer, _experts._DIFFERENTIABLE)), parallel.group
+        ctx.wanted, ctx.group = " ".join(wanted(layer, _DIFFERENTIABLE)), parallel.group
         with NeverRepeated() as nodes:
             y, ticket = operation.below_autograd(keys, *_Forward(ctx.wanted, True), *parallel, *layer)
         ctx.repeats, ctx.recipe = nodes.were_checkpointed, numbered(layer.recipe)
@@ -135,7 +141,7 @@ class _Function(torch.autograd.Function):
         given = _Backward(grads[0], ctx.wanted, None if ctx.repeats else ticket, ctx.group, layer_key)
         # Of `x`, only the shape and the type are read otherwise.
         found = backward(*given, *(layer if ctx.repeats else layer._replace(x=given.grad)))
-        gradients = dict(zip(ctx.wanted.split(), found, strict=True))
+        gradients = {name: found[_DIFFERENTIABLE.index(name)] for name in ctx.wanted.split()}
         return *[None] * (len(ctx.needs_input_grad) - len(layer)), *map(gradients.get, layer._fields)
 
 
@@ -143,8 +149,8 @@ def _fake_forward(given: _Forward, parallel: ExpertParallel, layer: Experts) -> 
     return layer.x.new_empty(layer.x.shape), torch.empty_like(parallel.order_token)
 
 
-def _fake_backward(given: _Backward, layer: Experts) -> list[Tensor]:
-    return [_experts.gradient_like(layer, name) for name in given.wanted.split()]
+def _fake_backward(given: _Backward, layer: Experts) -> tuple[Tensor, ...]:
+    return _results(given, {name: _experts.gradient_like(layer, name) for name in given.wanted.split()})
 
 
 forward = Operation(
@@ -157,6 +163,11 @@ forward = Operation(
     keeps_memory=True,
 )
 backward = Operation(
-    "expert_parallel_backward", [_Backward, Experts], "Tensor[]", _backward, _fake_backward, keeps_memory=True
+    "expert_parallel_backward",
+    [_Backward, Experts],
+    f"({', '.join(['Tensor'] * len(_DIFFERENTIABLE))})",
+    _backward,
+    _fake_backward,
+    keeps_memory=True,
 )
 keep_in_order(backward._ops.values())
