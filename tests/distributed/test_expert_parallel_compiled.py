@@ -1,6 +1,7 @@
 """A layer that trains across ranks, compiled with no graph break, against the same layer in eager code."""
 
 import gc
+import itertools
 from contextlib import contextmanager
 from functools import partial
 from unittest import mock
@@ -256,6 +257,30 @@ def of_layers(order):
     return [each for each in order if each[0] == "combine" or each[2]]
 
 
+def chained(rank):
+    """In each pass, every layer depends on the one before it, so no compiler may swap two, whatever their sizes."""
+    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+
+    def inspect(module, _):
+        earlier, calls = {}, []
+        for node in module.graph.nodes:
+            earlier[node] = {each for given in node.all_input_nodes for each in (given, *earlier[given])}
+            calls += [node] if "expertway.expert_parallel" in f"{node.target} {node.args[:2]}" else []
+        found.append([first in earlier[second] for first, second in itertools.pairwise(calls)])
+        return make_boxed_func(module)
+
+    def function(first, second):
+        with torch.no_grad():
+            frozen = negated(ep, first)[0]
+        return [negated(ep, first)[0] + frozen, *checkpoint(negated, ep, second, use_reentrant=False)]
+
+    found, backend = [], aot_autograd(fw_compiler=inspect, partition_fn=min_cut_rematerialization_partition)
+    with group(rank) as ep:
+        step(compiled(function, backend), [inputs(rank, ep, rank.cycle(9, 0), seed) for seed in (0, 1)])
+    assert found == [[True, True], [True]]
+
+
 def faults(rank):
     """Rank 0 is at fault."""
     with group(rank) as ep:
@@ -277,9 +302,9 @@ slow = pytest.mark.slow
 
 
 @each_check(
-    (3, [gradients, checkpointed, beside_eager_ranks, with_lora]),
+    (3, [gradients, checkpointed, chained, with_lora]),
     (3, [frozen_parts, other_formats, with_lora_on_int4], slow),
-    (3, [a_frozen_layer_is_not_repeated, twice_backward, faults], slow),
+    (3, [a_frozen_layer_is_not_repeated, twice_backward, beside_eager_ranks, faults], slow),
     (UNEQUAL, [gradients], slow),
 )
 def test_layers(pool, device, ranks, check):
