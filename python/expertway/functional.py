@@ -167,7 +167,8 @@ def experts(
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel
 
-            return _expert_parallel.train(ep, layer_key, Experts(*layer), partial(_train, main_grads))
+            train = _expert_parallel.train if main_grads is None else _expert_parallel.train_eagerly
+            return train(ep, layer_key, Experts(*layer), partial(_train, main_grads))
         args = *ExpertParallel(ep._turn, ep._number, layer_key), *layer
         return _experts.expert_parallel(*args) if out is None else _write(_experts.expert_parallel_into, out, *args)
     except Exception as error:
@@ -376,7 +377,7 @@ def grouped_linear(
 
 
 def cast_weight(w: Tensor, recipe: Recipe) -> WeightCast:
-    """The casts that `recipe` makes of `w` in the forward and the backward pass, for calls to share until `w` changes."""
+    """The casts that `recipe` makes of `w` in both passes, for calls to share until `w` changes."""
     require_type("recipe", recipe, Recipe, "an ew.Recipe, such as ew.Recipe('block')")
     w = local_experts("w", w)
     require_tensor("w", w)

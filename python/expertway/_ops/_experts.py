@@ -127,9 +127,14 @@ def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
     return y
 
 
-def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
-    if (group := groups.get(parallel.group)) is None:
+def group_numbered(number: int) -> Any:
+    if (group := groups.get(number)) is None:
         raise _native.Error("the expert group of this call no longer exists")
+    return group
+
+
+def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | None = None) -> Tensor:
+    group = group_numbered(parallel.group)
     try:
         call = checked(layer, x := readable_rows(layer.x))
         y = _tensors.empty_like(x) if out is None else out
@@ -170,8 +175,12 @@ def _fake_forward_saving(layer: Experts) -> tuple[Tensor, ...]:
 
 
 def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
-    inputs = ((name, getattr(layer, name)) for name in given.wanted.split())
-    return [weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape) for name, like in inputs]
+    return [gradient_like(layer, name) for name in given.wanted.split()]
+
+
+def gradient_like(layer: Experts, name: str) -> Tensor:
+    like = getattr(layer, name)
+    return weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape)
 
 
 def _flops_per_row(layer: Experts) -> tuple[int, int]:

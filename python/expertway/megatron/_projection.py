@@ -97,7 +97,7 @@ class Projection(GroupedLinear):
     def forward(  # type: ignore[override]
         self, backwards: bool, recipe: Recipe | None, is_first_microbatch: bool | None
     ) -> tuple[Tensor, Tensor | None, WeightCast | None, MainGrad]:
-        """All the weights as one tensor, and all the biases, casts and `main_grad`s. `backwards` puts the last expert first.
+        """The weight, bias, cast and `main_grad` of all the experts as one. `backwards` puts the last expert first.
 
         This is the module's call because DDP waits in its hook for the parameters that it is still gathering.
         """

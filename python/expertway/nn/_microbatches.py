@@ -17,7 +17,7 @@ _kept: WeakKeyDictionary[nn.Module, dict[str, tuple[Any, WeightCast]]] = WeakKey
 def kept_cast(
     module: nn.Module, name: str, w: Tensor, recipe: Recipe | None, is_first_microbatch: bool | None
 ) -> WeightCast | None:
-    """The cast of `w`, which is the parameter `name` of `module`, or starts with it. Only False lets an old one serve."""
+    """The cast of `w`, which is the parameter `name` or starts with it. Only False lets an earlier cast serve."""
     if recipe is None or is_first_microbatch is None:
         if not torch.compiler.is_compiling():
             _kept.pop(module, None)
