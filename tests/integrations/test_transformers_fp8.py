@@ -213,14 +213,18 @@ def save_fp8_model(folder, inner, scale_fmt):
     ]
 
 
+def load_in_fp8(folder, monkeypatch):
+    # Its check asks for accelerate, which this load does not use, and decodes the weights if there is no recent GPU.
+    quantizer = importlib.import_module("transformers.quantizers.quantizer_finegrained_fp8").FineGrainedFP8HfQuantizer
+    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **options: None)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="expertway")
+
+
 @pytest.mark.parametrize(("inner", "scale_fmt"), [(128, "ue8m0"), (144, "float")])
 @torch.no_grad()
 def test_a_checkpoint_through_the_loader(tmp_path, device, monkeypatch, inner, scale_fmt):
     weights = save_fp8_model(tmp_path, inner, scale_fmt)
-    # Its check asks for accelerate, which this load does not use, and decodes the weights if there is no recent GPU.
-    quantizer = importlib.import_module("transformers.quantizers.quantizer_finegrained_fp8").FineGrainedFP8HfQuantizer
-    monkeypatch.setattr(quantizer, "validate_environment", lambda *args, **options: None)
-    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation="expertway").to(device)
+    model = load_in_fp8(tmp_path, monkeypatch).to(device)
     module, calls = model.model.layers[0].mlp.experts, []
     assert module.down_proj.dtype == quantized.E4M3
     module.register_forward_hook(lambda module, inputs, y: calls.append((inputs, y)))
@@ -229,6 +233,29 @@ def test_a_checkpoint_through_the_loader(tmp_path, device, monkeypatch, inner, s
     quantized.assert_matches(y, quantized.experts(*inputs, *weights))
     with pytest.raises(TypeError, match="are FP8"):
         ew.transformers.set_recipe(model, "block")
+
+
+def test_peft_adapts_the_experts_and_never_rounds_an_adapter_to_fp8(tmp_path, device, monkeypatch):
+    peft, models = pytest.importorskip("peft"), importlib.import_module("support.peft_models")
+    weights = save_fp8_model(tmp_path, 144, "float")
+    with pytest.raises(ew.Error, match="down_proj_scale_inv`, which is quantised or a scale"):
+        models.adapted(load_in_fp8(tmp_path, monkeypatch), target_parameters=["down_proj_scale_inv"])
+    first = models.adapted(load_in_fp8(tmp_path, monkeypatch))
+    first.save_pretrained(tmp_path / "adapter")
+    options = {"low_cpu_mem_usage": True, "is_trainable": True}
+    model = peft.PeftModel.from_pretrained(load_in_fp8(tmp_path, monkeypatch), tmp_path / "adapter", **options)
+    outer = model.model.model.layers[0].mlp.experts
+    for index, layer in enumerate((outer.base_layer, outer)):
+        a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
+        assert not torch.equal(a, a.to(quantized.E4M3).to(a.dtype))
+        b.data *= 4
+        weights[index] = weights[index] + layer.get_delta_weight("default").detach().double()
+    inputs = tokens(Data(device))
+    quantized.assert_matches(outer.to(device)(*inputs), quantized.experts(*inputs, *weights))
+    gradients = models.step(model.to(device))
+    assert len(gradients) == 5 and all(gradient.any() for gradient in gradients.values())
+    with pytest.raises(ew.Error, match=r"cannot be merged .* expertway\.transformers\.from_pretrained"):
+        model.merge_and_unload(safe_merge=True)
 
 
 @pytest.mark.parametrize("inner", [48, 256, 192])

@@ -67,6 +67,14 @@ def test_every_hooked_module_is_right_or_refused(model, name):
         assert name in REFUSED_IN_SOME_RELEASES and f"{name}: its gate function" in str(error), error
 
 
+def test_every_hooked_module_orders_its_parameters_as_the_stand_ins_do():
+    """PEFT names the adapter of a weight by its place."""
+    for model, name in (each.values for each in hooked_classes()):
+        names = [key for key, _ in build(load(model, name), config_for(model), Data("cpu")).named_parameters()]
+        order = ew.transformers._plain._ORDER
+        assert [key for key in names if key in order] == [key for key in order if key in names], name
+
+
 def with_gate(gate):
     """A Mixtral module whose eager code and hook both apply `gate(gate, up)`."""
     cls = load("deepseek_v4", "DeepseekV4Experts")

@@ -1,4 +1,4 @@
-"""Experts whose weights are computed on each call, as by LoRA, train as with transformers' own code."""
+"""Experts whose weights are computed on each call train as with transformers' own code."""
 
 import functools
 
@@ -9,7 +9,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import expertway as ew
-from support.problems import BF16, F32, Data
+from support.problems import F32, Data
 from support.reference import assert_matches, assert_same_bits
 from support.transformers_models import gradients, load, mixtral, run, tiny_model, tokens, use_experts_implementation
 
@@ -35,13 +35,6 @@ class DropConnect(nn.Module):
         return nn.functional.dropout(weight * self.gain, 0.25)
 
 
-def with_lora(model):
-    peft = pytest.importorskip("peft")
-    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
-    config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
-    return peft.get_peft_model(model, config)
-
-
 def with_parametrisations(model):
     for layer in model.model.layers:
         parametrizations.weight_norm(layer.mlp.experts, "gate_up_proj")
@@ -49,9 +42,9 @@ def with_parametrisations(model):
     return model
 
 
-def two_steps(name, adapt, implementation, checkpointing, device="cpu", dtype=F32):
+def two_steps(name, implementation, checkpointing):
     """The first is the model's first call."""
-    model, text = tiny_model(name, device, dtype)
+    model, text = tiny_model(name, "cpu", F32)
     model.set_experts_implementation(implementation)
     if checkpointing:
         model.gradient_checkpointing_enable(checkpointing)
@@ -60,28 +53,19 @@ def two_steps(name, adapt, implementation, checkpointing, device="cpu", dtype=F3
         # transformers' loop reads a weight once for each expert.
         for layer in model.model.layers:
             layer.mlp.experts.forward = parametrize.cached()(layer.mlp.experts.forward)
-    model = adapt(model).train()
+    model = with_parametrisations(model).train()
     return [gradients(model, text) for _ in range(2)]
 
 
 @pytest.mark.parametrize("checkpointing", CHECKPOINTING)
-@pytest.mark.parametrize("adapt", [with_lora, with_parametrisations])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
-def test_gradients_match_eager(name, adapt, checkpointing):
+def test_gradients_match_eager(name, checkpointing):
     """In float32, where no rounding turns a near tie in a router."""
-    steps = (two_steps(name, adapt, each, CHECKPOINTING[checkpointing]) for each in ("expertway", "eager"))
+    steps = (two_steps(name, each, CHECKPOINTING[checkpointing]) for each in ("expertway", "eager"))
     for got, want in zip(*steps, strict=True):
         assert got.keys() == want.keys() and sum(".experts." in key for key in got) >= 8
         for key, gradient in got.items():
             assert_matches(gradient.flatten(), want[key].flatten().double())
-
-
-def test_checkpointing_changes_no_gradient_of_lora(device):
-    steps = (two_steps("mixtral", with_lora, "expertway", CHECKPOINTING[k], device, BF16) for k in ("default", "none"))
-    for got, want in zip(*steps, strict=True):
-        assert got.keys() == want.keys() and len(got) == 8
-        for key, gradient in got.items():
-            assert_matches(gradient.flatten().to(BF16), want[key].flatten().cpu().double())
 
 
 def test_a_parametrised_module_that_does_more_is_still_refused():

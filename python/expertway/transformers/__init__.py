@@ -13,13 +13,15 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .._arguments import require_option, require_type
 from .._runtime._activation import Activation
-from ..functional import autocast_dtype, experts
+from ..functional import LoRA, autocast_dtype, experts
 from ..nn import _recipe_state
 from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
 from . import _probe
 from ._counting import count_held_weights
 from ._models import watch_models
+from ._peft import watch_peft
+from ._plain import allow_dequantize
 from ._pretrained import from_pretrained
 
 __all__ = ["from_pretrained", "set_recipe"]
@@ -55,7 +57,9 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
         _recipe_state.attach(module, "expertway_recipe")
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, lora: LoRA | None = None
+) -> Tensor:
     x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
     down = operands["down"]
     activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
@@ -65,7 +69,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         x = w._input(x)
     elif x.dtype != w.dtype and not autocast_dtype(x):
         x = x.to(w.dtype)
-    cast = getattr(module, "input_format", None)
+    cast, operands["lora"] = getattr(module, "input_format", None), lora
     y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, input_format=cast, recipe=recipe)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
@@ -119,3 +123,5 @@ ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
 watch_models()
 count_held_weights()
+allow_dequantize()
+watch_peft()

@@ -63,7 +63,9 @@ def _llama4_gate(self: Any, gate_up: Tensor) -> Any:
 def _llama4_block(own: Any) -> Any:
     @functools.wraps(own)
     def forward(self: Any, hidden_states: Tensor) -> Any:
-        if not (isinstance(self.experts, Llama4TextExperts) and runs(self.experts)):
+        # PEFT puts its layers around the experts.
+        experts = self.experts.get_base_layer() if hasattr(self.experts, "get_base_layer") else self.experts
+        if not (isinstance(experts, Llama4TextExperts) and runs(experts)):
             return own(self, hidden_states)
         x = hidden_states.reshape(-1, self.hidden_dim)
         # The experts that were not chosen have a score of 0.

@@ -8,13 +8,16 @@ from transformers import PreTrainedModel
 from ..nn._held import HeldWeight
 
 
+def held_values(model: Any) -> int:
+    return sum(each.numel() for each in model.modules() if isinstance(each, HeldWeight))
+
+
 def count_held_weights() -> None:
     base: Any = PreTrainedModel
     count = base.num_parameters
 
     @functools.wraps(count)
     def num_parameters(self: Any, only_trainable: bool = False, *args: Any, **options: Any) -> int:
-        held = () if only_trainable else (each for each in self.modules() if isinstance(each, HeldWeight))
-        return count(self, only_trainable, *args, **options) + sum(each.numel() for each in held)
+        return count(self, only_trainable, *args, **options) + (0 if only_trainable else held_values(self))
 
     base.num_parameters = num_parameters

@@ -24,6 +24,7 @@ from ..quantization._checks import is_readable, require_finite_scales
 from ..quantization._quantized import BLOCK, STEP, QuantizedWeight
 
 NAME = "expertway"
+WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
 _HUGE = 2.0**40
@@ -95,8 +96,8 @@ def _fp8_weight(module: Any, name: str, data: Tensor) -> QuantizedWeight:
     """Float32 scales of the usual blocks are read in place. Others are converted on every call, and so never stale."""
     if "parametrizations" in module._modules and name in module.parametrizations:
         raise Error(
-            f"Expertway cannot run {type(module).__name__}: its {name} is FP8 and parametrised, as by LoRA, but FP8 "
-            "weights are frozen and mean nothing without their scales. Adapt other modules, or load 16-bit weights."
+            f"Expertway cannot run {type(module).__name__}: its {name} is FP8 and parametrised, but FP8 weights are "
+            "frozen and mean nothing without their scales. Use PEFT's LoRA, or load 16-bit weights."
         )
     data, scales = data.detach(), getattr(module, f"{name}_scale_inv").detach()
     if data.dtype != torch.float8_e4m3fn:

@@ -183,7 +183,7 @@ class _Quantizer(HfQuantizer):
     def _put_placeholder(self, model: Any, name: str, nbytes: int, make: Callable[[], Any]) -> None:
         path = name.rpartition(".")[0]
         if isinstance(owner := model.get_submodule(path), nn.Linear):
-            _put(model, path, HeldLinear(owner))
+            model.set_submodule(path, HeldLinear(owner))
             model.get_submodule(path).weight = _Placeholder(nbytes, make)
         else:
             _put(model, name, _Placeholder(nbytes, make))
