@@ -135,6 +135,11 @@ def _check_target(config: Any, target: Any, key: str | None, parameter: str | No
 
 
 def _train_whole(own: Any, wrapper: Any, module_to_save: nn.Module, *args: Any, **options: Any) -> None:
+    if any(hasattr(module, "_expertway_layer") for module in module_to_save.modules()):
+        raise Error(
+            f"`modules_to_save` matches a {type(module_to_save).__name__} whose experts are spread over ranks, and so "
+            "cannot be copied. Give them an adapter instead."
+        )
     if _has_quantised(module_to_save):
         raise Error(
             f"`modules_to_save` or `trainable_token_indices` matches a {type(module_to_save).__name__} whose weights "
@@ -159,6 +164,10 @@ def _term(layer: Any, base: Any, adapter: str) -> tuple[Tensor, Tensor, float]:
     """Views of an adapter's weights as the `a` and `b` of `ew.LoRA`, and its scale."""
     a = layer.lora_A[adapter].weight.unflatten(0, (layer.num_experts, -1))
     b = layer.lora_B[adapter].weight.unflatten(1, (-1, layer.num_experts)).permute(2, 0, 1)
+    # Every rank has the whole adapter, like any other parameter that DDP averages.
+    if spread := getattr(base, "_expertway_layer", None):
+        own = spread.ep.local_experts
+        a, b = a[own.start : own.stop], b[own.start : own.stop]
     # PEFT has taken inputs for outputs in Llama 4, and so learns the transposed product.
     if layer._did_swap_in_out_features == base.is_transposed:
         a, b = b.mT, a.mT
@@ -198,6 +207,8 @@ def _merge(own: Any, layer: Any, *args: Any, **options: Any) -> None:
 
 def _require_mergeable(layer: Any) -> None:
     base, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    if layer.lora_A and hasattr(base, "_expertway_layer"):
+        raise Error("an adapter cannot be merged into experts that are spread over ranks; load the model without `ep`")
     if layer.lora_A and _plain.is_quantised(base) and not name.endswith("bias"):
         remedy = "Call" if is_low_bit(base) else "Load the model with expertway.transformers.from_pretrained, and call"
         raise Error(

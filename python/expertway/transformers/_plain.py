@@ -10,8 +10,9 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .._arguments import require_float
+from .._native import Error
 from ..nn._held import HeldLinear, HeldWeight
-from ._probe import NAME, WEIGHTS, is_fp8, is_low_bit, runs
+from ._probe import NAME, WEIGHTS, has_experts, is_fp8, is_low_bit, runs
 from ._quantizer import _require_expertway
 
 # Every experts class of transformers registers its parameters in this order, by which PEFT names their adapters.
@@ -31,8 +32,9 @@ def is_quantised(module: Any) -> bool:
 def stand_in(module: Any, name: str) -> StandIn:
     w = getattr(module, name)
     shape = list(w.shape)
-    if isinstance(w, HeldWeight) and getattr(module, "is_transposed", False):
-        shape[-2:] = shape[-1], shape[-2]
+    if isinstance(w, HeldWeight) and has_experts(module):
+        # Its `shape` counts only this rank's experts.
+        shape = [len(w.data), *(reversed(shape[1:]) if module.is_transposed else shape[1:])]
     dtype = w.dtype if w.dtype.itemsize > 1 else getattr(module.config, "dtype", None) or torch.bfloat16
     nan = torch.full((), torch.nan, dtype=dtype, device=w.device)
     return StandIn(nan.expand(shape), getattr(w, "requires_grad", False))
@@ -72,6 +74,8 @@ def allow_dequantize() -> None:
 
 
 def _decode(model: Any, dtype: torch.dtype | None) -> None:
+    if any(hasattr(module, "_expertway_layer") for module in model.modules()):
+        raise Error("experts that are spread over ranks cannot be decoded in place; load the model without `ep`")
     trains = not hasattr(model, "peft_config")
     for module in list(filter(is_low_bit, model.modules())):
         weights = {name: getattr(module, name).weight.dequantize(dtype) for name in _held(module)}
