@@ -12,8 +12,9 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .._arguments import require_option, require_type
+from .._ops._lora import LoRA
 from .._runtime._activation import Activation
-from ..functional import LoRA, autocast_dtype, experts
+from ..functional import autocast_dtype, experts
 from ..nn import _recipe_state
 from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
@@ -63,13 +64,14 @@ def _forward(
     x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
     down = operands["down"]
     activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
+    operands["lora"] = lora
     # A norm can hand over float32.
     w = down if isinstance(down, Tensor) else operands["gate_up"]
     if not isinstance(w, Tensor):
         x = w._input(x)
     elif x.dtype != w.dtype and not autocast_dtype(x):
         x = x.to(w.dtype)
-    cast, operands["lora"] = getattr(module, "input_format", None), lora
+    cast = getattr(module, "input_format", None)
     y = experts(x, top_k_index, top_k_weights, **operands, activation=activation, input_format=cast, recipe=recipe)
     return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 

@@ -15,7 +15,7 @@ from packaging.version import Version
 from torch import Tensor, nn
 
 from .._native import Error
-from ..functional import LoRA
+from .._ops._lora import LoRA
 from . import _plain
 from ._adopted import is_adopted
 from ._counting import held_values
