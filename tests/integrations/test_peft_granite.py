@@ -11,7 +11,7 @@ from support import granite
 from support.manual import ROOT
 from support.peft_models import from_pretrained, peft
 from support.problems import BF16
-from support.reference import assert_matches
+from support.reference import TOLERANCE, assert_gradients_match
 
 pytestmark = [pytest.mark.slow, pytest.mark.long, pytest.mark.huge, pytest.mark.cpu]
 
@@ -24,10 +24,13 @@ def test_int4_experts_learn_and_their_adapter_matches_stock_and_float64(tmp_path
     assert found["error"] < 1e-3 and found["effect"] > 1
     tokens = found["held_out"][0]["input_ids"][None]
     found.clear()
+    assert_gradients_match_float64(tmp_path, tokens)
 
-    # A middle layer of the trained model, with the inputs and the gradient that the model gives it.
+
+def assert_gradients_match_float64(adapter, tokens):
+    """In a middle layer, with the inputs and the gradient that the model gives it."""
     model = from_pretrained(granite.MODEL, quantize="int4")
-    model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     ours, calls = model.model.model.layers[12].block_sparse_moe.experts, []
     with ours.register_forward_hook(lambda _, inputs, y: calls.append((*inputs, y)) or y.retain_grad()):
         model(tokens, labels=tokens, use_cache=False).loss.backward()
@@ -40,11 +43,11 @@ def test_int4_experts_learn_and_their_adapter_matches_stock_and_float64(tmp_path
     adapters = {key: parameter for key, parameter in ours.named_parameters() if parameter.requires_grad}
     assert len(adapters) == 4
     for key, parameter in adapters.items():
-        got, want = parameter.grad, exact.get_parameter(key).grad
+        got, want = by_expert(key, parameter.grad), by_expert(key, exact.get_parameter(key).grad)
         print(key, f"is off by {(got - want).norm() / want.norm():.2%}")
-        assert_matches(by_expert(key, got).to(BF16), by_expert(key, want))
+        name = "gate_up" if key.startswith("base_layer") else "down"
+        assert_gradients_match({name: got}, {name: want}, TOLERANCE[BF16])
 
 
 def by_expert(key, gradient):
-    """A row for each expert, since their gradients differ much in size."""
-    return gradient.reshape(32, -1) if "lora_A" in key else gradient.reshape(-1, 32).T
+    return gradient.unflatten(0, (32, -1)) if "lora_A" in key else gradient.unflatten(1, (-1, 32)).permute(2, 0, 1)

@@ -34,7 +34,7 @@ def watch_peft() -> None:
     except Exception:
         # PEFT is missing or broken. Whoever needs it will get the same error.
         return
-    wrappers = {
+    wrappers: dict[str, Callable[..., Any]] = {
         "tuners.tuners_utils.BaseTuner.inject_adapter": _inject,
         "tuners.tuners_utils.BaseTuner._check_merge_allowed": _check_merges,
         "tuners.lora.ParamWrapper.forward": _forward,
