@@ -12,6 +12,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from .._arguments import require_option, require_type
+from .._ops._lora import LoRA
 from .._runtime._activation import Activation
 from ..functional import autocast_dtype, experts
 from ..nn import _recipe_state
@@ -20,6 +21,8 @@ from ..quantization._recipe import Recipe
 from . import _probe
 from ._counting import count_held_weights
 from ._models import watch_models
+from ._peft import watch_peft
+from ._plain import allow_dequantize
 from ._pretrained import from_pretrained
 from ._saving import gather_state
 
@@ -56,10 +59,13 @@ def set_recipe(model: nn.Module, recipe: str | Recipe | None) -> None:
         _recipe_state.attach(module, "expertway_recipe")
 
 
-def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+def _forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor, *, lora: LoRA | None = None
+) -> Tensor:
     x, operands, recipe = hidden_states, _probe.operands(module), getattr(module, "expertway_recipe", None)
     down, spread = operands["down"], getattr(module, "_expertway_layer", None)
     activation = (_traced_activation if torch.compiler.is_dynamo_compiling() else _activation)(module, down)
+    operands["lora"] = lora
     # A norm can hand over float32.
     w = down if isinstance(down, Tensor) else operands["gate_up"]
     if not isinstance(w, Tensor):
@@ -120,3 +126,5 @@ ALL_EXPERTS_FUNCTIONS.register("expertway", _forward)
 ALL_FP8_EXPERTS_FUNCTIONS.register("expertway", _forward)
 watch_models()
 count_held_weights()
+allow_dequantize()
+watch_peft()
