@@ -397,7 +397,6 @@ def _gpt_oss_class(config):
 FP8, PADDED = FORMATS["fp8"], FORMATS["fp8 mxfp4"]
 # For each part of a reason: the format, the layer's options, and a patch.
 REFUSALS = {
-    "LoRA is enabled": (FP8, {}, _setting("lora_config", mock.Mock(target_modules=None))),
     "elastic expert parallelism": (BF16, {}, _setting("parallel_config.enable_elastic_ep", True)),
     "weights are offloaded": (BF16, {}, _setting("offload_config.uva.cpu_offload_gb", 1)),
     "are offloaded": (BF16, {}, _setting("offload_config.prefetch.offload_group_size", 2)),

@@ -8,7 +8,7 @@ import torch
 
 from support import vllm_stand_ins
 from support.engine_formats import FORMATS
-from support.engine_models import assert_calls_match, assert_close_to_transformers, write
+from support.engine_models import assert_calls_match, assert_close_to_transformers, write, write_adapter
 from support.vllm_layers import logged
 
 # One worker takes them all, since its processes are slow to start.
@@ -41,11 +41,9 @@ def start(rank, folder, **options):
             enable_prefix_caching=False,
             kv_cache_memory_bytes=2**22,
             max_model_len=64,
-            max_num_batched_tokens=64,
-            max_num_seqs=2,
             max_logprobs=VOCABULARY,
             use_tqdm_on_load=False,
-            **options,
+            **{"max_num_batched_tokens": 64, "max_num_seqs": 2} | options,
         )
     assert [line.partition(" (")[0] for line in lines] == ["Expertway runs model.layers.{0-1}.mlp.experts"][
         rank.number :
@@ -54,9 +52,22 @@ def start(rank, folder, **options):
     return llm
 
 
-def generate(llm):
-    """The tokens, each one's log-probabilities of the next, and the arguments and result of each layer's experts."""
+def complete(llm, adapters):
+    """For a request with each of `adapters`: its tokens, and each one's log-probabilities of the next."""
     from vllm import SamplingParams
+
+    sampling = SamplingParams(
+        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY
+    )
+    prompts = [{"prompt_token_ids": PROMPT} for _ in adapters]
+    for result in llm.generate(prompts, sampling, use_tqdm=False, lora_request=adapters):
+        rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
+        logprobs = torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
+        yield torch.tensor([[*PROMPT, *result.outputs[0].token_ids][:-1]]), logprobs
+
+
+def generate(llm, adapter=None):
+    """The tokens, each one's log-probabilities of the next, and the arguments and result of each layer's experts."""
     from vllm.model_executor.layers.fused_moe import RoutedExperts
 
     def recorded(self, x, topk_weights, topk_ids, **others):
@@ -66,20 +77,15 @@ def generate(llm):
 
     calls, forward = [], RoutedExperts.forward_modular
     vllm_stand_ins.calls.clear()
-    sampling = SamplingParams(
-        temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY
-    )
     with mock.patch.object(RoutedExperts, "forward_modular", recorded):
-        (result,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False)
+        (result,) = complete(llm, [adapter])
     assert len(vllm_stand_ins.calls) == len(calls) == 2 * NEW_TOKENS
-    rows = [*result.prompt_logprobs[1:], *result.outputs[0].logprobs]
-    logprobs = torch.tensor([[row[token].logprob for token in range(VOCABULARY)] for row in rows])
-    return torch.tensor([[*PROMPT, *result.outputs[0].token_ids][:-1]]), logprobs, calls
+    return *result, calls
 
 
 @torch.no_grad()
-def check(llm, folder):
-    tokens, got, calls = generate(llm)
+def check(llm, folder, adapter=None):
+    tokens, got, calls = generate(llm, adapter)
     assert_calls_match(folder, calls)
     assert_close_to_transformers(folder, tokens, got)
 
@@ -128,3 +134,49 @@ def test_the_engine_reloads_weights(in_vllm, written):
 def test_a_model_agrees_with_transformers(in_vllm, written, ranks, name, kind):
     options = {"enable_expert_parallel": ranks == "ep", "moe_backend": FORMATS.get(kind, FORMATS["gptq"]).backend}
     in_vllm(1 if ranks == "one rank" else 2, agree, written(name, kind), options)
+
+
+@torch.no_grad()
+def adapt(rank, folder, adapters, options):
+    from vllm.lora.request import LoRARequest
+
+    limits = {"max_loras": 2, "max_cpu_loras": 3, "max_lora_rank": 8, "max_num_seqs": 4, "max_num_batched_tokens": 256}
+    llm = start(rank, folder, enable_lora=True, **limits, **options)
+    is_3d = options.get("enable_mixed_moe_lora_format", False)
+    requests = [LoRARequest(each.name, n, str(each), is_3d_lora_weight=is_3d) for n, each in enumerate(adapters, 1)]
+    check(llm, adapters[0], requests[0])
+
+    # The last adapter must wait for a slot, and so takes one that another has used.
+    vllm_stand_ins.calls.clear()
+    for merged, result in zip([folder, *adapters], complete(llm, [None, *requests]), strict=True):
+        assert_close_to_transformers(merged, *result)
+    batches = [len(given["lora"].adapter_ids) for _, given in vllm_stand_ins.calls]
+    assert (
+        batches[::2]
+        == batches[1::2]
+        == [3 * len(PROMPT), *[3] * (NEW_TOKENS - 1), len(PROMPT), *[1] * (NEW_TOKENS - 1)]
+    )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "name", "kind", "options"),
+    [
+        (2, "qwen3_moe", "ct int4", {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                (2, "qwen3_moe", "fp8", {"enable_expert_parallel": True}),
+                (2, "qwen3_moe", "bf16", {"fully_sharded_loras": True}),
+                (2, "gpt_oss", "mxfp4", {}),
+                (2, "gpt_oss", "mxfp4", {"enable_mixed_moe_lora_format": True}),
+                (2, "gpt_oss", "bf16", {"enable_expert_parallel": True}),
+                (1, "qwen3_moe", "bf16", {}),
+            ]
+        ),
+    ],
+)
+def test_adapters_agree_with_merged_models(in_vllm, written, tmp_path_factory, ranks, name, kind, options):
+    """The last adapter has nothing for the experts."""
+    folder, settings = written(name, kind), [{"rank": 8}, {"rank": 4}, {"adapts": "o_proj.weight"}]
+    adapters = [write_adapter(tmp_path_factory.mktemp("lora"), folder, n, **own) for n, own in enumerate(settings)]
+    in_vllm(ranks, adapt, folder, adapters, options | {"moe_backend": FORMATS.get(kind, FORMATS["gptq"]).backend})

@@ -177,6 +177,19 @@ def test_a_dispatcher_with_a_shared_expert(in_vllm, backend, dispatcher, eager, 
     in_vllm(2, dispatch, backend, dispatcher, eager, name)
 
 
+def weight_inputs(rank):
+    with layers.engine(rank, **DP):
+        layer, weights = layers.loaded(FORMATS["bf16"], top_k=1, apply_router_weight_on_input=True)
+        x, logits = layers.tokens(256, seed=rank.number)
+        factors, ids = logits.softmax(-1).topk(1)
+        want = reference.experts(x * factors.to(x.dtype), ids, torch.ones_like(factors), *weights)
+        reference.assert_matches(layers.run(layer, x, logits, num_tokens_across_dp=torch.tensor([19, 19])), want)
+
+
+def test_a_weight_that_a_dispatcher_puts_on_the_inputs_is_applied_once(in_vllm):
+    in_vllm(2, weight_inputs)
+
+
 def dispatch_in_fp8(rank, name, casts):
     """As on Hopper, whose GEMM would cast the rows anyway."""
     format = FORMATS[name]._replace(hidden=384)

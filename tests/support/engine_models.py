@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,30 @@ def write(folder, name, kind, seed=0):
     save_file(tensors, folder / SINGLE)
     save_file({key: tensor.clone() for key, tensor in values.items()}, plain / SINGLE)
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_adapter(folder, model, seed, rank=4, adapts=r"\.experts\.(\d|.*proj$)|o_proj.weight"):
+    """A PEFT adapter for the weights of `model` that match. `folder`/plain has the model with it merged, in float32."""
+    generator, values, tensors = torch.Generator().manual_seed(seed), load_file(model / "plain" / SINGLE), {}
+    for key in filter(re.compile(adapts).search, list(values)):
+        # gpt-oss stacks its experts, with the inputs first.
+        weight = values[key].mT if values[key].dim() == 3 else values[key]
+        *experts, outputs, inputs = weight.shape
+        a = (torch.randn(*experts, rank, inputs, generator=generator) / rank**0.5).to(BF16)
+        b = (torch.randn(*experts, outputs, rank, generator=generator) * weight.float().std() / 4).to(BF16)
+        merged, name = weight.float() + 2 * b.float() @ a.float(), key.removesuffix(".weight")
+        values[key] = merged.mT.contiguous() if experts else merged
+        if experts:
+            name = name.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
+            a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+        tensors |= {f"base_model.model.{name}.lora_{side}.weight": each for side, each in (("A", a), ("B", b))}
+    (folder / "plain").mkdir()
+    shutil.copy(model / "plain/config.json", folder / "plain")
+    save_file(values, folder / "plain" / SINGLE)
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"r": rank, "lora_alpha": 2 * rank, "target_modules": sorted({key.split(".")[-3] for key in tensors})}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
     return folder
 
 

@@ -69,6 +69,11 @@ class Experts(_Base):
         return TopKWeightAndReduceNoOP()
 
     @staticmethod
+    def supports_lora() -> bool:
+        """The method applies the adapters. Without `LoRAExpertsMixin`, any wrapper but ours fails as it is set up."""
+        return True
+
+    @staticmethod
     def activation_format() -> Any:
         # Where vLLM has the first, it means the second with rows whose ids are all -1.
         return getattr(FusedMoEActivationFormat, "PaddedStandard", FusedMoEActivationFormat.Standard)

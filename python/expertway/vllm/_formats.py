@@ -107,13 +107,17 @@ def read(parts: Parts, stock: Any) -> Weight:
     return weight
 
 
+def intermediate_step(layer: Any) -> int:
+    """The share of I of each rank but the last. gpt-oss's loader deals out whole blocks, and that gets what is left."""
+    moe = layer.moe_config
+    if _is_gpt_oss(layer):
+        return 32 * -(-moe.intermediate_size // (32 * moe.tp_size))
+    return moe.intermediate_size // moe.tp_size
+
+
 def intermediate_size(layer: Any) -> int:
     """This rank's share of I, with no padding."""
-    moe = layer.moe_config
-    if not _is_gpt_oss(layer):
-        return moe.intermediate_size // moe.tp_size
-    # gpt-oss's loader deals out whole blocks, and the last rank gets what is left.
-    share = 32 * -(-moe.intermediate_size // (32 * moe.tp_size))
+    moe, share = layer.moe_config, intermediate_step(layer)
     require(share * (moe.tp_size - 1) < moe.intermediate_size, "tensor parallelism leaves a rank no block of MXFP4")
     return min(share, moe.intermediate_size - share * moe.tp_rank)
 

@@ -22,6 +22,11 @@ class ExpertwayRoutedExperts(RoutedExperts):
         try:
             super().__init__(layer_name, params_dtype, moe_config, *args, **options)
             _log.note(layer_name, True, self.quant_method.description)
+            if moe_config.is_lora_enabled:
+                # Only workers need vLLM's LoRA package, and other processes must not risk initialising CUDA.
+                from . import _lora
+
+                _lora.install()
             return
         except Refusal as refusal:
             _log.note(layer_name, False, str(refusal))

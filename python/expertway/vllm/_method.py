@@ -16,6 +16,7 @@ from .._engines._parts import IGNORED, PREFIXES, Weight, describe
 from ..quantization._checks import require_finite_scales
 from ..quantization._quantized import BLOCK, QuantizedWeight, as_triple, casts_rows
 from . import _formats, _refusals, _unloaded
+from ._adapters import Adapters
 from ._experts import BatchedExperts, Experts
 from ._formats import Parts
 
@@ -51,14 +52,18 @@ class Method(FusedMoEMethodBase):
 
     supports_eplb = True
     moe_kernel: Any
+    # Set once vLLM has wrapped the layer for LoRA. `check_lora` has then ruled out every dispatcher.
+    adapters: Adapters | None = None
 
     def __init__(self, layer: Any, stock: Any) -> None:
         super().__init__(layer.moe_config)
         _refusals.check_settings(layer)
+        _refusals.check_lora(layer)
         _refusals.check_model(layer)
         _formats.require_known(layer, stock)
         self.stock, self.activation = stock, _refusals.activation_of(layer)
         self.input_format = _formats.input_format(layer, stock)
+        self.is_interleaved = self.moe.activation.value == "swigluoai"
         self._stored: dict[str, _Stored] = {}
         # The layer's own parameters, whose addresses CUDA graphs capture.
         self._parameters: dict[str, nn.Parameter] = {}
@@ -89,6 +94,9 @@ class Method(FusedMoEMethodBase):
     @torch.no_grad()
     def process_weights_after_loading(self, layer: Any) -> None:
         """When it is called again, it writes any newly loaded parameters into those of the first call."""
+        # A LoRA wrapper shows this method as its own. A pass over the model reaches the layer inside it too.
+        if hasattr(layer, "base_layer"):
+            return
         for prefix in PREFIXES:
             stored = self._stored.get(prefix)
             if stored is None or getattr(layer, stored.data) is not self._parameters[stored.data]:
@@ -104,8 +112,8 @@ class Method(FusedMoEMethodBase):
 
     def _make_kernel(self, layer: Any) -> Any:
         config = self.moe_quant_config = self.get_fused_moe_quant_config(layer)
-        interleaved = self.moe.activation.value == "swigluoai"
-        options: Any = {"activation": self.activation, "interleaved": interleaved, "input_format": self.input_format}
+        options: Any = {"activation": self.activation, "interleaved": self.is_interleaved}
+        options["input_format"] = self.input_format
         functional.warm_up(*self.weights(layer), dtype=self.moe.in_dtype, **options)
         dispatcher = all2all_utils.maybe_make_prepare_finalize(
             self.moe, config, layer._expert_routing_tables(), allow_new_interface=True
@@ -165,10 +173,13 @@ class Method(FusedMoEMethodBase):
         shared_experts_input: Tensor | None,
     ) -> Tensor:
         # With nothing to dispatch, the modular kernel would only add a copy of the result.
-        if self._has_no_dispatch and not layer.apply_router_weight_on_input:
+        if self._has_no_dispatch:
+            if layer.apply_router_weight_on_input:
+                x, topk_weights = x * topk_weights.to(x.dtype), torch.ones_like(topk_weights)
             gate_up, down = self.weights(layer)
+            lora = None if self.adapters is None else self.adapters.of_batch(len(x))
             return functional.experts(
-                x, topk_ids, topk_weights, gate_up, down, expert_map=layer.expert_map, **self._options
+                x, topk_ids, topk_weights, gate_up, down, expert_map=layer.expert_map, lora=lora, **self._options
             )
         # The modular kernel reads only the shapes of the weights.
         return self.moe_kernel.apply(

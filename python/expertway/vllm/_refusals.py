@@ -10,6 +10,7 @@ from vllm.platforms import current_platform
 from .._engines._refusal import Refusal, building_modules, require
 from .._runtime._activation import Activation
 from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K
+from ._adapters import require_room
 
 _DISPATCHERS = ("allgather_reducescatter", "deepep_high_throughput", "deepep_low_latency", "deepep_v2")
 # These packages of `vllm.models` only call the layer.
@@ -35,7 +36,6 @@ def check_settings(layer: Any) -> None:
     parallel, offload = moe.moe_parallel_config, config.offload_config
     on_cpu = current_platform.is_cpu()
     require(on_cpu or current_platform.is_cuda(), f"the platform is {current_platform.device_name}, not CUDA")
-    require(not moe.is_lora_enabled, "LoRA is enabled, and Expertway does not apply adapters")
     require(
         parallel.all2all_backend in _DISPATCHERS
         or not (parallel.use_all2all_kernels or parallel.all2all_backend == "passthrough"),
@@ -57,6 +57,26 @@ def check_settings(layer: Any) -> None:
         f"there are {moe.num_experts} experts on {moe.ep_size} ranks, but each must have 1 to {MAX_EXPERTS}",
     )
     require(layer.top_k <= MAX_TOP_K, f"top_k is {layer.top_k}, but must be at most {MAX_TOP_K}")
+
+
+def check_lora(layer: Any) -> None:
+    config, moe = get_current_vllm_config().lora_config, layer.moe_config
+    if not moe.is_lora_enabled:
+        return
+    require(
+        moe.dp_size == moe.pcp_size == 1 and not moe.is_sequence_parallel,
+        "LoRA is enabled and ranks exchange tokens, but Expertway knows only the adapters of a rank's own",
+    )
+    require(not moe.moe_parallel_config.enable_eplb, "LoRA is enabled, and EPLB moves experts without their adapters")
+    require(
+        moe.ep_size == 1 or (moe.num_experts % moe.ep_size == 0 and layer.expert_placement_strategy == "linear"),
+        f"LoRA is enabled, and vLLM deals out adapters in equal runs of experts, but {moe.num_experts} experts have "
+        f"{layer.expert_placement_strategy} placement on {moe.ep_size} ranks",
+    )
+    require(
+        not config.enable_moe_shared_loras, "`enable_moe_shared_loras` is set, but each expert needs its own factors"
+    )
+    require_room(config, moe)
 
 
 def check_model(layer: Any) -> None:
