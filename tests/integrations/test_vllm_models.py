@@ -141,15 +141,20 @@ def adapt(rank, folder, adapters, options):
     from vllm.lora.request import LoRARequest
 
     limits = {"max_loras": 2, "max_cpu_loras": 3, "max_lora_rank": 8, "max_num_seqs": 4, "max_num_batched_tokens": 256}
-    llm = start(rank, folder, enable_lora=True, **limits, **options)
+    # On the CPU, vLLM's wrapper of the head cannot give a prompt's log-probabilities.
+    llm = start(rank, folder, enable_lora=True, lora_target_modules=["experts", "o_proj"], **limits, **options)
     is_3d = options.get("enable_mixed_moe_lora_format", False)
     requests = [LoRARequest(each.name, n, str(each), is_3d_lora_weight=is_3d) for n, each in enumerate(adapters, 1)]
     check(llm, adapters[0], requests[0])
 
     # The last adapter must wait for a slot, and so takes one that another has used.
     vllm_stand_ins.calls.clear()
-    for merged, result in zip([folder, *adapters], complete(llm, [None, *requests]), strict=True):
+    results = list(complete(llm, [None, *requests]))
+    for merged, result in zip([folder, *adapters], results, strict=True):
         assert_close_to_transformers(merged, *result)
+    # The bound would show an adapter that was dropped.
+    with pytest.raises(AssertionError):
+        assert_close_to_transformers(adapters[1], *results[0])
     batches = [len(given["lora"].adapter_ids) for _, given in vllm_stand_ins.calls]
     assert (
         batches[::2]
@@ -176,7 +181,7 @@ def adapt(rank, folder, adapters, options):
     ],
 )
 def test_adapters_agree_with_merged_models(in_vllm, written, tmp_path_factory, ranks, name, kind, options):
-    """The last adapter has nothing for the experts."""
+    """Only the last adapter is for attention, where vLLM on the CPU gives tokens without one that of the last slot."""
     folder, settings = written(name, kind), [{"rank": 8}, {"rank": 4}, {"adapts": "o_proj.weight"}]
     adapters = [write_adapter(tmp_path_factory.mktemp("lora"), folder, n, **own) for n, own in enumerate(settings)]
     in_vllm(ranks, adapt, folder, adapters, options | {"moe_backend": FORMATS.get(kind, FORMATS["gptq"]).backend})

@@ -46,7 +46,7 @@ def write(folder, name, kind, seed=0):
     return folder
 
 
-def write_adapter(folder, model, seed, rank=4, adapts=r"\.experts\.(\d|.*proj$)|o_proj.weight"):
+def write_adapter(folder, model, seed, rank=4, adapts=r"\.experts\.(\d|.*proj$)"):
     """A PEFT adapter for the weights of `model` that match. `folder`/plain has the model with it merged, in float32."""
     generator, values, tensors = torch.Generator().manual_seed(seed), load_file(model / "plain" / SINGLE), {}
     for key in filter(re.compile(adapts).search, list(values)):
