@@ -1,7 +1,8 @@
 """Checks, then times, the layer's forward and backward passes on a GPU beside its peers.
 
-`bf16`, `block`, `current` and `delayed` are Expertway without a recipe and with each. They and `transformers` find the
-gradients of the tokens, the routing weights and both weights. `torch` runs only the six grouped GEMMs, on sorted rows.
+`bf16`, `block`, `current` and `delayed` are Expertway without a recipe and with each. `block-reused` has the weights'
+casts from an earlier microbatch. They and `transformers` find the gradients of the tokens, the routing weights and
+both weights. `torch` runs only the six grouped GEMMs, on sorted rows.
 They take turns. Times are medians with L2 flushed between runs, of CUDA-graph replays where the table says so.
 `saved` is what the forward pass holds besides its inputs and its result. `peak` is the most that a step takes besides
 its inputs.
@@ -26,12 +27,12 @@ from peers.transformers import transformers_experts
 from timing import Contender
 from workloads import Problem, Weights, check_gemm, normal, reference, sample
 
-RECIPES = ("block", "current", "delayed")
+RECIPES = ("block", "block-reused", "current", "delayed")
 OURS = ("bf16", *RECIPES)
 CONTENDERS = (*OURS, "transformers", "torch")
 GRADIENTS = ("x", "topk_weights", "gate_up", "down")
 # Of a row's RMS, against float64 with no casts. The recipes with one scale a tensor cast gradients to E5M2.
-FP8_ERRORS = {"block": 0.15, "current": 0.25, "delayed": 0.25}
+FP8_ERRORS = {"block": 0.15, "block-reused": 0.15, "current": 0.25, "delayed": 0.25}
 # Delayed scaling needs some steps before it trusts its predictions.
 WARM_UP_STEPS = 4
 
@@ -100,9 +101,11 @@ def make_step(name: str, p: Problem, y_grad: Tensor) -> Step:
         module = transformers_experts(p.weights.values, trains=True)
         leaves = x, topk_weights, module.gate_up_proj, module.down_proj
         return Step(lambda: module(x, p.ids, topk_weights), leaves, y_grad)
-    recipe = ew.Recipe(name) if name in RECIPES else None
+    recipe = ew.Recipe(name.removesuffix("-reused")) if name in RECIPES else None
+    reuses = recipe is not None and name.endswith("-reused")
+    casts = (ew.cast_weight(gate_up, recipe), ew.cast_weight(down, recipe)) if reuses else None
     leaves = x, topk_weights, gate_up, down
-    return Step(lambda: ew.experts(x, p.ids, topk_weights, gate_up, down, recipe=recipe), leaves, y_grad)
+    return Step(lambda: ew.experts(x, p.ids, topk_weights, gate_up, down, recipe=recipe, casts=casts), leaves, y_grad)
 
 
 def six_gemms(p: Problem) -> Contender:
