@@ -196,7 +196,8 @@ fn weight_gradients_are_exact() {
             let (device, grads) = (Device::cpu(), Operand { gather: Some(gather.tensor()), ..other.tensor().into() });
             let pass = Pass::new(&device, &Buffer::host);
             // SAFETY: the CPU checks a gather.
-            unsafe { pass.wgrad(grads, sorted.tensor().into(), Some(sizes.tensor()), got.tensor_mut()) }.unwrap();
+            unsafe { pass.wgrad(grads, sorted.tensor().into(), Some(sizes.tensor()), got.tensor_mut(), false) }
+                .unwrap();
             let mut sums = sums.into_iter();
             assert!(got.bytes() == want.filled(|| sums.next().unwrap()).bytes(), "{dtype} {counts:?} {transposed}");
         }

@@ -14,7 +14,7 @@ const WGRAD_COLUMNS: usize = 64;
 
 half_kernel!(LoraPackKernel for LoraPackParams => ("layer/lora/pack.cu", "lora_pack", THREADS), least_blocks: 1);
 half_kernel!(ShrinkKernel for ShrinkParams => ("layer/lora/shrink.cu", "lora_shrink", THREADS), least_blocks: 3);
-half_kernel!(LoraWgradKernel for LoraWgradParams => ("layer/lora/wgrad.cu", "lora_wgrad", THREADS), least_blocks: 4);
+half_kernel!(LoraWgradKernel for LoraWgradParams => ("layer/lora/wgrad.cu", "lora_wgrad", THREADS), least_blocks: 5);
 
 fn array(tensor: Tensor<'_>) -> Array {
     let (_, [_, row_stride, _]) = tensor.in_three_dimensions();

@@ -23,8 +23,9 @@ struct EW_REPR_C SortedRows {
     u32 rows;    // counts that add up to more are cut off here
     u32 pieces;  // of 16 bytes, in a row
 
+    EW_DEVICE u32 source(u32 row) const { return gather ? gather[row] : row; }
     EW_DEVICE const uint4* row(u32 index) const {
-        return reinterpret_cast<const uint4*>(values.row<u16>(gather ? gather[index] : index));
+        return reinterpret_cast<const uint4*>(values.row<u16>(source(index)));
     }
 
     EW_DEVICE RowSpan clipped(u32 expert, u32 first, u32 count) const {

@@ -5,6 +5,7 @@
 // A lane loads a piece of each of four rows, and pairs the rows up for eight MMAs, one for each column of its piece.
 #include "base/strided.cuh"
 #include "layer/lora/rows.cuh"
+#include "ptx/copy.cuh"
 
 struct EW_REPR_C LoraWgradParams {
     SortedRows x;
@@ -20,7 +21,7 @@ EW_DEVICE u32 halves(u32 first, u32 second, bool high) { return __byte_perm(firs
 
 template <class T>
 EW_DEVICE void lora_wgrad(const LoraWgradParams& p) {
-    constexpr u32 kBatch = 2, kOwnRows = 4 * kBatch;
+    constexpr u32 kOwnRows = kWarpLanes / 4;
     __shared__ float partial[kLoraWarps][kRankStep][kWgradColumns + 1];
     const u32 lane = lane_index(), warp = warp_index(), steps = divide_up(p.out.shape[1], kRankStep);
     const u32 strips = divide_up(p.out.shape[2], kWgradColumns), first_rank = blockIdx.x % steps * kRankStep;
@@ -28,19 +29,35 @@ EW_DEVICE void lora_wgrad(const LoraWgradParams& p) {
     follow_previous_kernel();
     const RowSpan span = p.x.of_expert(blockIdx.x / steps / strips);
 
+    // Each lane looks up one of a batch's rows, a batch ahead, so that no batch waits for that.
+    u32 source_row = 0;
+    float row_weight = 1.0f;
+    const auto look_up = [&](u32 first) {
+        if (first + lane >= span.count) return;
+        source_row = p.x.source(span.first + first + lane);
+        if (p.row_weights) row_weight = p.row_weights[span.first + first + lane];
+    };
+    look_up(warp * kWarpLanes);
     float sums[8][4] = {};
 #pragma unroll 1
-    for (u32 first = warp * 16 * kBatch; first < span.count; first += kLoraWarps * 16 * kBatch) {
+    for (u32 first = warp * kWarpLanes; first < span.count; first += kLoraWarps * kWarpLanes) {
         u32 shrunk[kOwnRows];
-        uint4 loaded[kOwnRows];
+        uint4 loaded[kOwnRows] = {};
+        const float own_weight = row_weight;
 #pragma unroll
         for (u32 i = 0; i < kOwnRows; ++i) {
-            const u32 index = first + 4 * i + lane % 4, row = span.first + min(index, span.count - 1);
-            const uint4* source = p.x.row(row);
-            loaded[i] = index < span.count && piece < p.x.pieces ? source[piece] : uint4{};
-            const u32 pair = reinterpret_cast<const u32*>(p.shrunk.row<u16>(row) + first_rank)[lane / 4];
-            const float weight = p.row_weights ? p.row_weights[row] : 1.0f;
-            shrunk[i] = index < span.count ? T::pack(weight * T::low(pair), weight * T::high(pair)) : 0;
+            const u32 index = first + 4 * i + lane % 4;
+            const u16* source = p.x.values.row<u16>(__shfl_sync(kAllLanes, source_row, 4 * i + lane % 4));
+            load_piece_if(index < span.count && piece < p.x.pieces, loaded[i], source + 8 * piece);
+            const u16* ranks = p.shrunk.row<u16>(span.first + min(index, span.count - 1)) + first_rank;
+            shrunk[i] = reinterpret_cast<const u32*>(ranks)[lane / 4];
+        }
+        look_up(first + kLoraWarps * kWarpLanes);
+#pragma unroll
+        for (u32 i = 0; i < kOwnRows; ++i) {
+            const float weight = __shfl_sync(kAllLanes, own_weight, 4 * i + lane % 4);
+            const u32 weighted = T::pack(weight * T::low(shrunk[i]), weight * T::high(shrunk[i]));
+            shrunk[i] = first + 4 * i + lane % 4 < span.count ? weighted : 0;
         }
 #pragma unroll
         for (u32 i = 0; i < kOwnRows; i += 4) {
