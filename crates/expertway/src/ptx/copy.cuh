@@ -63,6 +63,17 @@ EW_DEVICE void load_piece_if(bool wanted, uint4& v, const void* source) {
                  : "memory");
 }
 
+// Has L2 add `v` to four floats, so that the thread need not wait for the old ones. Subnormals may count as zeros.
+EW_DEVICE void add_to_global(float* target, float4 v) {
+#if EW_ARCH >= 90
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x), "f"(v.y),
+                 "f"(v.z), "f"(v.w)
+                 : "memory");
+#else
+    atomicAdd(target, v.x), atomicAdd(target + 1, v.y), atomicAdd(target + 2, v.z), atomicAdd(target + 3, v.w);
+#endif
+}
+
 // If `wanted`, raises a counter in global memory. Nothing waits for what it was `before` until that is used.
 // Given no limit, the compiler would merge the lanes' increments, and wait for the result at once.
 EW_DEVICE void increment_if(bool wanted, u32* counter, u32& before) {

@@ -1,4 +1,6 @@
 // The epilogue of a wgrad that adds its sums to FP32 values. `epilogue.cuh` says where the accumulators lie.
+//
+// Each value has one thread that adds to it, so no order depends on timing.
 #pragma once
 #include "gemm/cuda/common/gemm.cuh"
 
@@ -47,7 +49,6 @@ EW_DEVICE void trade(float& low, float& high, u32 lane, u32 distance) {
 // fours for each lane.
 template <class Cfg, bool kTransposed>
 EW_DEVICE void add_fours(const GemmParams& p, const Tile& tile, const float (&acc)[2][Cfg::kTileM / 2]) {
-    constexpr u32 kFours = Cfg::kTileM / kRowStep * 4, kBatch = 8;
     const MainGradTile<kTransposed> out(p, tile);
     const u32 lane = kept(lane_index()), warp = threadIdx.x / kWarpLanes % 4;
     const u32 own_row = kTransposed ? lane % 2 * 8 + lane / 2 % 2 * 4 : lane % 4 * 2 + lane / 4 % 2;
@@ -55,23 +56,13 @@ EW_DEVICE void add_fours(const GemmParams& p, const Tile& tile, const float (&ac
     const auto row = [&](u32 i) { return own_row + i / 4 * kRowStep + (kTransposed ? 0 : i % 2 * 8); };
     const auto output = [&](u32 i) { return own_output + i / 2 % 2 * kSliceN + (kTransposed ? i % 2 * 8 : 0); };
 #pragma unroll
-    for (u32 first = 0; first < kFours; first += kBatch) {
-        if (first / 4 * kRowStep >= tile.rows) break;
-        uint4 old[kBatch] = {};
-#pragma unroll
-        for (u32 i = first; i < first + kBatch; ++i)
-            load_piece_if(out.has(row(i), output(i)), old[i - first], out.at(row(i), output(i)));
-#pragma unroll
-        for (u32 i = first; i < first + kBatch; ++i) {
-            const float* own = &acc[i / 2 % 2][i / 4 * 8 + i % 2 * (kTransposed ? 2 : 4)];
-            float4 v = {own[0], own[1], own[kTransposed ? 4 : 2], own[kTransposed ? 5 : 3]};
-            if constexpr (!kTransposed) trade(v.x, v.y, lane, 4), trade(v.z, v.w, lane, 4);
-            trade(v.x, v.z, lane, kTransposed ? 1 : 8), trade(v.y, v.w, lane, kTransposed ? 1 : 8);
-            const auto add = [](u32 total, float sum) { return __float_as_uint(__uint_as_float(total) + sum); };
-            const uint4 total = old[i - first];
-            store_piece_if(out.has(row(i), output(i)), out.at(row(i), output(i)),
-                           {add(total.x, v.x), add(total.y, v.y), add(total.z, v.z), add(total.w, v.w)});
-        }
+    for (u32 i = 0; i < Cfg::kTileM / kRowStep * 4; ++i) {
+        if (i % 4 == 0 && i / 4 * kRowStep >= tile.rows) break;
+        const float* own = &acc[i / 2 % 2][i / 4 * 8 + i % 2 * (kTransposed ? 2 : 4)];
+        float4 v = {own[0], own[1], own[kTransposed ? 4 : 2], own[kTransposed ? 5 : 3]};
+        if constexpr (!kTransposed) trade(v.x, v.y, lane, 4), trade(v.z, v.w, lane, 4);
+        trade(v.x, v.z, lane, kTransposed ? 1 : 8), trade(v.y, v.w, lane, kTransposed ? 1 : 8);
+        if (out.has(row(i), output(i))) add_to_global(out.at(row(i), output(i)), v);
     }
 }
 
