@@ -95,6 +95,8 @@ def experts(
     if ep is not None:
         require_group(ep)
     try:
+        if main_grads is not None:
+            _for_each_weight("main_grads", main_grads, _main_grad.check, gate_up, down)
         gate_up, down = local_experts("gate_up", gate_up, ep), local_experts("down", down, ep)
         if gate_up_bias is not None or down_bias is not None:
             gate_up_bias = local_experts("gate_up_bias", gate_up_bias, ep)
@@ -103,8 +105,6 @@ def experts(
         layer_key = gate_up
         if any_autocast_enabled() and out is None:
             x, gate_up, down = _autocast(x, gate_up, down)
-        if main_grads is not None:
-            _for_each_weight("main_grads", main_grads, _main_grad.check, gate_up, down)
         optional: tuple[Any, ...] = ()
         if type(output_scale) is not float:
             _require_scale(output_scale)
@@ -207,6 +207,8 @@ def grouped_experts(
     """
     require_tensor("rows", rows)
     _require_scale(output_scale)
+    if main_grads is not None:
+        _for_each_weight("main_grads", main_grads, _main_grad.check, gate_up, down)
     gate_up, down = local_experts("gate_up", gate_up), local_experts("down", down)
     biases = local_experts("gate_up_bias", gate_up_bias), local_experts("down_bias", down_bias)
     if not _trains(
@@ -302,14 +304,18 @@ def _down_shape(down: Any) -> torch.Size:
 
 
 def _trains(needs_passes: bool, out: Tensor | None, *inputs: Any) -> bool:
-    return needs_passes or (out is None and torch.is_grad_enabled() and any_requires_grad(*inputs))
+    return needs_passes or (out is None and _need_gradients(*inputs))
+
+
+def _need_gradients(*inputs: Any) -> bool:
+    return torch.is_grad_enabled() and any_requires_grad(*inputs)
 
 
 def _train(main_grads: Any, layer: Experts) -> Tensor:
     if _holds_none(layer.gate_up):
         others = layer.topk_weights, layer.gate_up, layer.down, layer.gate_up_bias, layer.down_bias
         return no_experts(layer.x, layer.x.shape, *others, *(getattr(layer, name) for name in FACTORS))
-    if main_grads is not None and _trains(False, None, layer.gate_up, layer.down):
+    if main_grads is not None and _need_gradients(layer.gate_up, layer.down):
         return _main_grad.experts(main_grads, layer)
     return _experts.experts(*layer)
 
@@ -346,7 +352,8 @@ def linear(
 
     `cast` and `main_grad` are as one of the `casts` and `main_grads` of `experts`.
     """
-    return _run_linear(x, w, None, bias, input_format, (recipe, cast, main_grad), out)
+    _main_grad.check("main_grad", main_grad, w)
+    return _run_linear(x, w, None, bias, input_format, recipe, cast, main_grad, out)
 
 
 def grouped_linear(
@@ -368,12 +375,13 @@ def grouped_linear(
     """
     if counts is None:
         raise TypeError("`counts` is None, but must be a tensor")
+    _main_grad.check("main_grad", main_grad, w)
     w, bias = local_experts("w", w), local_experts("bias", bias)
     if _holds_none(w) and len(w.shape) == 3 and isinstance(x, Tensor):
         _is_fp8(input_format)
         (x,) = _autocast(x)
         return no_experts(x, (*x.shape[:-1], w.shape[1]), w, bias) if out is None else out.zero_()
-    return _run_linear(x, w, counts, bias, input_format, (recipe, cast, main_grad), out)
+    return _run_linear(x, w, counts, bias, input_format, recipe, cast, main_grad, out)
 
 
 def cast_weight(w: Tensor, recipe: Recipe) -> WeightCast:
@@ -397,10 +405,11 @@ def _run_linear(
     counts: Tensor | None,
     bias: Tensor | None,
     input_format: str | None,
-    training: tuple[Recipe | None, WeightCast | None, MainGrad],
+    recipe: Recipe | None,
+    cast: WeightCast | None,
+    main_grad: MainGrad,
     out: Tensor | None,
 ) -> Tensor:
-    recipe, cast, main_grad = training
     if any_autocast_enabled() and out is None:
         x, w = _autocast(x, w)
     call: tuple[Any, ...] = x, w, counts, bias
@@ -408,10 +417,8 @@ def _run_linear(
         (data, scales, format), number = as_triple(w), _recipe_number(recipe, out, w)
         cast_bytes = data_of("cast", cast, w, recipe)
         call = Linear(x, data, counts, bias, scales, format, number, False, _is_fp8(input_format), cast_bytes)
-    if main_grad is not None:
-        _main_grad.check("main_grad", main_grad, w)
-        if _trains(False, out, w):
-            return _main_grad.linear(main_grad, Linear(*call))
+    if main_grad is not None and out is None and _need_gradients(w):
+        return _main_grad.linear(main_grad, Linear(*call))
     return _linear.linear(*call) if out is None else _write(_linear.linear_into, out, *call)
 
 

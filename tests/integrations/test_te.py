@@ -178,7 +178,7 @@ def test_main_grads_in_one_buffer_get_the_unrounded_sums(device, layout):
     assert torch.equal(once.to(want.dtype), want) and not torch.equal(once, want.float())
     module(x, SPLITS, False).backward(y_grad)
     assert torch.equal(total, 2 * once)
-    assert all(weight.grad_added_to_main_grad and weight.grad is not None for weight in weights)
+    assert all(weight.grad_added_to_main_grad and not weight.grad.any() for weight in weights)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -7,6 +7,7 @@ import torch
 
 import expertway as ew
 from expertway import te
+from expertway.nn import _microbatches
 from support import reference
 from support.problems import (
     BF16,
@@ -146,6 +147,24 @@ def test_only_a_trained_weight_with_a_main_grad_is_added_to(device, fresh_compil
         assert not total.any()
 
 
+@pytest.mark.parametrize("operation", ["experts", "linear"])
+def test_a_pass_that_does_not_ask_for_the_weights_adds_nothing(device, operation):
+    layer, grad = problem(device, I=272)
+    total = torch.zeros_like(layer["down"], dtype=F32)
+    if operation == "experts":
+        name, given, options = "down", layer, {"main_grads": (None, total)}
+    else:
+        name, given, total = "w", {"x": layer["x"], "w": layer["down"][0]}, total[0]
+        options = {"main_grad": total}
+    _, want = differentiate(getattr(ew, operation), given, grad)
+    given = leaves(given)
+    y = getattr(ew, operation)(**given, **options)
+    assert_same_bits(torch.autograd.grad(y, given["x"], grad, retain_graph=True)[0], want["x"])
+    assert not total.any()
+    y.backward(grad, inputs=[given[name]])
+    assert torch.equal(total.to(BF16), want[name])
+
+
 def test_a_main_grad_that_does_not_fit_is_refused():
     layer, grad = problem("cpu")
     total = torch.zeros_like(layer["down"], dtype=F32)
@@ -153,7 +172,7 @@ def test_a_main_grad_that_does_not_fit_is_refused():
         ({"main_grads": total}, TypeError, "`main_grads` is of type Tensor, but must be a pair"),
         ({"main_grads": (total, None)}, ValueError, r"`main_grads\[0\]` .* must be float32 of shape \[4, 288, 272\]"),
         ({"main_grads": (None, total.to(BF16))}, ValueError, r"`main_grads\[1\]` is torch.bfloat16"),
-        ({"main_grads": (None, total), "down": ew.quantize(layer["down"], "fp8")}, TypeError, "is quantised"),
+        ({"main_grads": (None, total), "down": ew.quantize(layer["down"], "fp8")}, TypeError, "QuantizedWeight"),
         ({"main_grads": (None, total[:1].expand(4, -1, -1))}, ValueError, r"`main_grads\[1\]` has strides"),
     ]:
         with pytest.raises(error, match=message):
@@ -192,3 +211,4 @@ def test_modules_reuse_casts_only_when_told(device, kind):
         for weight in weights:
             weight.zero_()
     assert not run(False).any()
+    assert module in _microbatches._kept and module.to("meta") not in _microbatches._kept

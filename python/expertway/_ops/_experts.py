@@ -178,6 +178,10 @@ def _fake_backward(given: _Backward, saved: _Saved, layer: Experts) -> list[Tens
     return [gradient_like(layer, name) for name in given.wanted.split()]
 
 
+def _fake_backward_adding(totals: _MainGrads, given: _Backward, saved: _Saved, layer: Experts) -> list[Tensor]:
+    return [gradient_like(layer, name) for name in _returned_names(given.wanted.split(), totals)]
+
+
 def gradient_like(layer: Experts, name: str) -> Tensor:
     like = getattr(layer, name)
     return weight_gradient_like(like) if name in _WEIGHTS else like.new_empty(like.shape)
@@ -232,7 +236,8 @@ def forward_pass(ctx: Any, layer: Experts, run: Callable[..., Any]) -> Tensor:
     return y
 
 
-def backward_pass(ctx: Any, grad: Tensor | None, main_grads: Any = None) -> Any:
+def backward_pass(ctx: Any, grad: Tensor | None, names: list[str], main_grads: Any = None) -> Any:
+    """`names` are the fields whose gradients it finds."""
     refuse_second_order("experts")
     if grad is None:
         return returned(ctx, {})
@@ -240,10 +245,10 @@ def backward_pass(ctx: Any, grad: Tensor | None, main_grads: Any = None) -> Any:
     saved = _Saved(*parts)
     # Where `x` or `ids` is not read, any tensor of the right shape and type stands in.
     x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
-    args = *_Backward(grad, " ".join(ctx.wanted)), *saved, *layer._replace(x=x, ids=ids)
+    args = *_Backward(grad, " ".join(names)), *saved, *layer._replace(x=x, ids=ids)
     if main_grads is None:
-        return returned(ctx, dict(zip(ctx.wanted, backward(*args), strict=True)))
-    names = _returned_names(ctx.wanted, main_grads)
+        return returned(ctx, dict(zip(names, backward(*args), strict=True)))
+    names = _returned_names(names, main_grads)
     return returned(ctx, dict(zip(names, backward_adding(*main_grads, *args), strict=True)))
 
 
@@ -259,7 +264,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return backward_pass(ctx, grads[0])
+        return backward_pass(ctx, grads[0], ctx.wanted)
 
 
 experts = Operation("experts", [Experts], "Tensor", _experts, _fake, _Function, flops=_flops)
@@ -283,9 +288,7 @@ backward_adding = Operation(
     "experts_backward_adding",
     [_MainGrads, _Backward, _Saved, Experts],
     "Tensor[]",
-    lambda totals, *others: _backward(others[0], others[1], others[2], totals),
-    lambda totals, given, *others: _fake_backward(
-        given._replace(wanted=" ".join(_returned_names(given.wanted.split(), totals))), *others
-    ),
+    lambda totals, given, saved, layer: _backward(given, saved, layer, totals),
+    _fake_backward_adding,
     flops=lambda _, *others: _backward_flops(*others),
 )

@@ -101,14 +101,14 @@ def _fake(linear: Linear) -> Tensor:
     return linear.x.new_empty(_result_shape(linear), dtype=torch.float32 if linear.float32 else None)
 
 
-def _fake_backward(given: _Backward, linear: Linear) -> list[Tensor]:
+def _fake_backward(given: _Backward, linear: Linear, main_grad: Tensor | None = None) -> list[Tensor]:
     def gradient(name: str) -> Tensor:
         like = getattr(linear, name)
         if name == "x":
             return like.new_empty((*given.grad.shape[:-1], like.shape[-1]))
         return weight_gradient_like(like) if name == "w" else like.new_empty(like.shape)
 
-    return list(map(gradient, given.wanted.split()))
+    return [gradient(name) for name in given.wanted.split() if name != "w" or main_grad is None]
 
 
 def _gemm_flops(linear: Linear, rows_like: Tensor) -> int:
@@ -135,15 +135,16 @@ def forward_pass(ctx: Any, linear: Linear, run: Callable[..., Tensor]) -> Tensor
     return y
 
 
-def backward_pass(ctx: Any, grad: Tensor, main_grad: Tensor | None = None) -> Any:
+def backward_pass(ctx: Any, grad: Tensor, names: list[str], main_grad: Tensor | None = None) -> Any:
+    """`names` are the fields whose gradients it finds."""
     linear, _ = restore(ctx)
     refuse_second_order("linear" if linear.counts is None else "grouped_linear")
     if linear.x is None:
         linear = linear._replace(x=grad.new_empty((0, ctx.inputs), dtype=ctx.dtype))
-    args = *_Backward(grad, " ".join(ctx.wanted)), *linear
+    args = *_Backward(grad, " ".join(names)), *linear
     if main_grad is None:
-        return returned(ctx, dict(zip(ctx.wanted, backward(*args), strict=True)))
-    names = [name for name in ctx.wanted if name != "w"]
+        return returned(ctx, dict(zip(names, backward(*args), strict=True)))
+    names = [name for name in names if name != "w"]
     return returned(ctx, dict(zip(names, backward_adding(main_grad, *args), strict=True)))
 
 
@@ -154,7 +155,7 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
-        return backward_pass(ctx, grads[0])
+        return backward_pass(ctx, grads[0], ctx.wanted)
 
 
 linear = Operation("linear", [Linear], "Tensor", _linear, _fake, _Function, flops=_flops)
@@ -167,6 +168,6 @@ backward_adding = Operation(
     [_MainGrad, _Backward, Linear],
     "Tensor[]",
     lambda total, given, linear: _backward(given, linear, *total),
-    lambda _, given, linear: _fake_backward(given._replace(wanted=given.wanted.replace("w", "")), linear),
+    lambda total, given, linear: _fake_backward(given, linear, *total),
     flops=lambda _, *others: _backward_flops(*others),
 )

@@ -24,3 +24,8 @@ def any_requires_grad(*values: Any) -> bool:
         if isinstance(value, Tensor) and value.requires_grad:
             return True
     return False
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is under way will reach `node`, which is no leaf."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]

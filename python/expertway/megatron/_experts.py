@@ -50,12 +50,21 @@ class GroupedMLP(TEGroupedMLP):
             ids = torch.where(ids < self.num_local_experts, self.num_local_experts - 1 - ids, ids)
         is_first = None if self.config.disable_parameter_transpose_cache else self.is_first_microbatch
         self.is_first_microbatch = False
-        projections = [each(backwards, self.recipe, is_first) for each in (self.linear_fc1, self.linear_fc2)]
-        (gate_up, down), biases, casts, main_grads = zip(*projections, strict=True)
-        options: Any = {"gate_up_bias": biases[0], "down_bias": biases[1], "recipe": self.recipe}
-        options |= {"casts": casts} if self.recipe else {}
-        options |= {"main_grads": main_grads} if any(main_grads) else {}
-        return experts(rows, ids, row_weights, gate_up, down, activation=self._activation, **options), None
+        first, second = (each(backwards, self.recipe, is_first) for each in (self.linear_fc1, self.linear_fc2))
+        results = experts(
+            rows,
+            ids,
+            row_weights,
+            first.weight,
+            second.weight,
+            activation=self._activation,
+            gate_up_bias=first.bias,
+            down_bias=second.bias,
+            recipe=self.recipe,
+            casts=(first.cast, second.cast),
+            main_grads=None if first.main_grad is None else (first.main_grad, second.main_grad),
+        )
+        return results, None
 
     def backward_dw(self) -> None:
         """Nothing is left for it, because the settings that delay the weights' gradients are refused."""

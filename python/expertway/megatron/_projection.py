@@ -2,12 +2,12 @@
 
 import warnings
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
 from megatron.core.tensor_parallel import layers
-from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+from megatron.core.transformer.utils import ensure_metadata_has_dp_cp_group, make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
 from .._native import Error
@@ -24,6 +24,13 @@ _COPIED = (
     "Expertway copies the experts' weights in every call, because they do not lie at even steps in one buffer. If "
     "the padding of DDP's buckets lies between them, turn off `overlap_grad_reduce`, which leaves one bucket."
 )
+
+
+class Joined(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    cast: WeightCast | None
+    main_grad: MainGrad
 
 
 class Projection(GroupedLinear):
@@ -96,8 +103,8 @@ class Projection(GroupedLinear):
 
     def forward(  # type: ignore[override]
         self, backwards: bool, recipe: Recipe | None, is_first_microbatch: bool | None
-    ) -> tuple[Tensor, Tensor | None, WeightCast | None, MainGrad]:
-        """The weight, bias, cast and `main_grad` of all the experts as one. `backwards` puts the last expert first.
+    ) -> Joined:
+        """All the experts as one. `backwards` puts the last expert first.
 
         This is the module's call because DDP waits in its hook for the parameters that it is still gathering.
         """
@@ -107,7 +114,7 @@ class Projection(GroupedLinear):
         weight = join(parts, False, fused=self.fuse_wgrad_accumulation)
         if not torch.compiler.is_compiling() and weight.data_ptr() != parts[0].data_ptr():
             warnings.warn(_COPIED, stacklevel=1)
-        return (
+        return Joined(
             weight,
             join(self._parts("bias")[order], False) if self.use_bias else None,
             kept_cast(self, f"weight{range(self.num_gemms)[order][0]}", weight, recipe, is_first_microbatch),
@@ -116,7 +123,7 @@ class Projection(GroupedLinear):
 
     def sharded_state_dict(self, prefix: str = "", sharded_offsets: tuple = (), metadata: Any = None) -> dict[str, Any]:
         """An entry for each tensor of each expert, with the key and the place that `TEGroupedMLP` expects."""
-        groups, entries = self._groups, {}
+        groups, entries, metadata = self._groups, {}, ensure_metadata_has_dp_cp_group(metadata)
         for local in range(self.num_gemms):
             expert, experts = groups.ep.rank() * self.num_gemms + local, groups.ep.size() * self.num_gemms
             if metadata.get("singleton_local_shards"):

@@ -14,13 +14,17 @@ from ..quantization._weight_cast import WeightCast
 _kept: WeakKeyDictionary[nn.Module, dict[str, tuple[Any, WeightCast]]] = WeakKeyDictionary()
 
 
+def drop_casts(module: nn.Module) -> None:
+    if not torch.compiler.is_compiling():
+        _kept.pop(module, None)
+
+
 def kept_cast(
     module: nn.Module, name: str, w: Tensor, recipe: Recipe | None, is_first_microbatch: bool | None
 ) -> WeightCast | None:
     """The cast of `w`, which is the parameter `name` or starts with it. Only False lets an earlier cast serve."""
     if recipe is None or is_first_microbatch is None:
-        if not torch.compiler.is_compiling():
-            _kept.pop(module, None)
+        drop_casts(module)
         return None
     return _cast(module, name, w, recipe, is_first_microbatch)
 
@@ -28,6 +32,7 @@ def kept_cast(
 def kept_casts(layer: nn.Module, gate_up: Any, down: Any, recipe: Recipe | None, is_first: bool | None) -> Any:
     """The `casts` for a layer's weights."""
     if recipe is None or not isinstance(down, Tensor):
+        drop_casts(layer)
         return None
     return kept_cast(layer, "gate_up", gate_up, recipe, is_first), kept_cast(layer, "down", down, recipe, is_first)
 

@@ -24,7 +24,7 @@ from ..quantization._quantized import QuantizedWeight
 from ..quantization._recipe import Recipe
 from . import _balancing, _loading, _new, _pretrained, _recipe_state, _state, _steps, _warm_up
 from ._held import HeldWeight
-from ._microbatches import kept_casts
+from ._microbatches import drop_casts, kept_casts
 from ._parts import FLOAT32, FURTHER, MATRICES, ROUTED, WEIGHTS, Parts
 
 if TYPE_CHECKING:
@@ -291,6 +291,8 @@ class MoE(nn.Module):
         True, so that their FP8 casts can be reused.
         """
         try:
+            if is_first_microbatch is not None:
+                require_option("is_first_microbatch", is_first_microbatch, bool, "True, False or None")
             x = self._checked(x)
             is_real = None if mask is None else _balancing.real_tokens(mask, x)
             y, logits, ids = self._forward(x, is_real, token_ids, is_first_microbatch)
@@ -465,6 +467,7 @@ class MoE(nn.Module):
                 return fn(tensor) if sample.dtype == tensor.dtype else tensor.to(sample.device)
             return fn(tensor)
 
+        drop_casts(self)
         super()._apply(apply, recurse)
         for parameter in self.parameters(recurse=False):
             restore_hooks(parameter)

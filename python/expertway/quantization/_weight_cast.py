@@ -53,6 +53,6 @@ def data_of(name: str, cast: Any, w: Any, recipe: Recipe | None) -> Tensor | Non
         raise TypeError(f"`{name}` is of type {type(cast).__name__}, but must come from ew.cast_weight, or be None")
     if recipe is None or _settings(recipe) != cast._settings:
         raise ValueError(f"`{name}` is given with the recipe {recipe!r}, but needs the one that it was made with")
-    if cast._shape != tuple(w.shape):
-        raise ValueError(f"`{name}` is of a weight of shape {list(cast._shape)}, but must be of one of {list(w.shape)}")
+    if cast._shape != (shape := tuple(getattr(w, "shape", ()))):
+        raise ValueError(f"`{name}` is of a weight of shape {list(cast._shape)}, but must be of one of {list(shape)}")
     return cast._data

@@ -16,7 +16,7 @@ from .._arguments import require_tensor
 from .._runtime._torch import any_autocast_enabled
 from ..functional import grouped_linear
 from ..nn import _recipe_state
-from ..nn._microbatches import kept_cast
+from ..nn._microbatches import drop_casts, kept_cast
 from ..quantization._recipe import Recipe
 from ._parameters import is_plain, join, joined_main_grad
 
@@ -151,6 +151,7 @@ class GroupedLinear(nn.Module):
         """`.to()` and its like give each parameter a buffer of its own, so those that moved are put back into one."""
         firsts = {kind: self._parts(kind)[0] for kind in self._kinds() if not self._is_single(kind)}
         homes = {kind: first.untyped_storage() for kind, first in firsts.items() if is_plain(first)}
+        drop_casts(self)
         super()._apply(fn, recurse)
         del firsts
         for kind in list(homes):

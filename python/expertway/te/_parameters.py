@@ -52,20 +52,22 @@ def joined_main_grad(parts: Sequence[Tensor], single: bool, overwrite: bool = Fa
     return whole[0] if single else whole
 
 
-def _add_to_main_grad(weight: Any, grad: Tensor | None, overwrite: bool) -> Tensor | None:
-    """Returns what autograd should put in `weight.grad`. There is no `grad` if the wgrad has added it."""
-    if grad is not None:
-        if (total := _main_grad_of(weight)) is None or total.shape != grad.shape:
-            found = "no `main_grad`" if total is None else f"a `main_grad` of shape {list(total.shape)}"
-            raise Error(f"a weight has {found}, but `fuse_wgrad_accumulation` needs one of shape {list(grad.shape)}")
-        (total.copy_ if _overwrites(weight, overwrite) else total.add_)(grad)
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
+def _add_to_main_grad(weight: Any, grad: Tensor, overwrite: bool) -> None:
+    if (total := _main_grad_of(weight)) is None or total.shape != grad.shape:
+        found = "no `main_grad`" if total is None else f"a `main_grad` of shape {list(total.shape)}"
+        raise Error(f"a weight has {found}, but `fuse_wgrad_accumulation` needs one of shape {list(grad.shape)}")
+    (total.copy_ if _overwrites(weight, overwrite) else total.add_)(grad)
+
+
+def _placeholders(weights: Sequence[Any]) -> list[Tensor | None]:
+    """What autograd should put in each `grad`, once the gradients are in `main_grad`."""
+    if not any(hasattr(weight, "grad_added_to_main_grad") for weight in weights):
+        return [None] * len(weights)
     # Megatron's hook runs only if a gradient arrives, and then discards it unless `zero_out_wgrad` is set.
-    weight.grad_added_to_main_grad = True
-    if getattr(weight, "zero_out_wgrad", False):
-        return torch.zeros_like(weight)
-    return torch.empty_like(weight) if grad is None else grad
+    shared = torch.zeros_like(weights[0])
+    for weight in weights:
+        weight.grad_added_to_main_grad = True
+    return [shared.clone() if getattr(weight, "zero_out_wgrad", False) else shared.detach() for weight in weights]
 
 
 class _Join(torch.autograd.Function):
@@ -83,13 +85,15 @@ class _Join(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> Any:
         if any(part._version != version for part, version in ctx.versions):
             raise Error("a parameter of `GroupedLinear` was modified by an inplace operation before the backward pass")
-        grads: Sequence[Tensor | None] = (
-            [None] * len(ctx.owners) if grad is None else [grad] if ctx.single else grad.unbind()
-        )
-        if ctx.owners is not None:
-            triples: Any = zip(ctx.owners, grads, ctx.needs_input_grad[3:], strict=True)
-            grads = [_add_to_main_grad(owner, own, ctx.overwrite) if wanted else None for owner, own, wanted in triples]
-        return None, None, None, *grads
+        # With `fused`, there is no `grad` if the wgrad has added it.
+        grads = () if grad is None else [grad] if ctx.single else grad.unbind()
+        if ctx.owners is None:
+            return None, None, None, *grads
+        for owner, own in zip(ctx.owners, grads, strict=False):
+            if owner.requires_grad:
+                _add_to_main_grad(owner, own, ctx.overwrite)
+        placeholders = iter(_placeholders([owner for owner in ctx.owners if owner.requires_grad]))
+        return None, None, None, *(next(placeholders) if owner.requires_grad else None for owner in ctx.owners)
 
 
 @torch._disable_dynamo

@@ -22,8 +22,9 @@ from ._counting import held_values
 from ._probe import WEIGHTS, has_experts, is_fp8, is_low_bit, runs
 
 _OLDEST = (0, 22)
-# These values of `init_lora_weights` neither read nor change the weight. PEFT has the last two only for linears.
-_INITS = (True, False, "gaussian", "eva", "nora", "orthogonal")
+# These values of `init_lora_weights` neither read nor change the weight.
+_STACK_INITS = (True, False, "gaussian", "eva")
+_LINEAR_INITS = (*_STACK_INITS, "nora", "orthogonal")
 
 
 def watch_peft() -> None:
@@ -125,7 +126,7 @@ def _check_target(config: Any, target: Any, key: str | None, parameter: str | No
             return
         remedy = "name the experts' weights" if has_experts(base) else "name its module in `target_modules`"
         raise Error(f"`target_parameters` matches `{key}`, which is quantised or a scale; {remedy} instead")
-    init, inits = config.init_lora_weights, _INITS[:-2] if is_stack else _INITS
+    init, inits = config.init_lora_weights, _STACK_INITS if is_stack else _LINEAR_INITS
     if (init.lower() if isinstance(init, str) else init) not in inits:
         raise Error(f"`init_lora_weights` is {init!r}, but for `{key}` must be one of {', '.join(map(repr, inits))}")
     variants = [field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")]

@@ -68,8 +68,8 @@ EW_DEVICE void lora_shrink(const ShrinkParams& p) {
 #pragma unroll
         for (u32 i = 0; i < kBatch * kLines; ++i) {
             const u32 block = i / 2 % (kLines / 2);
-            const uint4 *own = loaded[i / kLines], top = own[2 * block], bottom = own[2 * block + 1],
-                        factor = own[kLines + i % 2];
+            const uint4* own = loaded[i / kLines];
+            const uint4 top = own[2 * block], bottom = own[2 * block + 1], factor = own[kLines + i % 2];
             mma<T>(sums[block][i % 2], {top.x, bottom.x, top.y, bottom.y}, factor.x, factor.y);
             mma<T>(sums[block][i % 2], {top.z, bottom.z, top.w, bottom.w}, factor.z, factor.w);
         }
