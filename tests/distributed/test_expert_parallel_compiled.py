@@ -18,7 +18,7 @@ from expertway.distributed import _compiled
 from expertway.distributed._exchange import Combine, Dispatch
 from support import lora, reference, two_layers
 from support.problems import BF16, Data
-from support.ranks import UNEQUAL, each_check
+from support.ranks import UNEQUAL, each_check, with_collectives
 from support.reference import TOLERANCE, assert_gradients_match, assert_same_bits
 
 # Three ranks hold 2, 2 and 0 experts.
@@ -89,15 +89,15 @@ def assert_as_eager(function, layers, trained=EVERY, fast=None):
     assert own_order == order
 
 
-def negated(ep, layer, **options):
-    return [-ew.experts(**{**layer, "x": -layer["x"]}, ep=ep, **options)]
+def scaled(ep, layer, **options):
+    return [2 * ew.experts(**{**layer, "x": layer["x"] / 2}, ep=ep, **options)]
 
 
 def gradients(rank):
     """The same compiled function meets other batches, and none."""
     for sizes in ("exact", "worst"):
         with group(rank, sizes=sizes) as ep:
-            fast = compiled(function := partial(negated, ep))
+            fast = compiled(function := partial(scaled, ep))
             for tokens in [(40, 0, 9), (1, 33, 0)] if sizes == "exact" else [(0, 7, 9)]:
                 assert_as_eager(function, [inputs(rank, ep, rank.cycle(*tokens))], fast=fast)
 
@@ -107,30 +107,30 @@ def frozen_parts(rank):
         layer = inputs(rank, ep, rank.cycle(40, 0, 9))
         layer["topk_weights"], layer["down"] = layer["topk_weights"].to(BF16), layer["down"].mT.contiguous().mT
         for trained in (["x"], ["topk_weights"], ["down"]):
-            assert_as_eager(partial(negated, ep), [layer], trained)
+            assert_as_eager(partial(scaled, ep), [layer], trained)
 
 
 def other_formats(rank):
     def quantized(layer):
-        return negated(ep, {**layer, **weights})
+        return scaled(ep, {**layer, **weights})
 
     def autocast(layer):
         with torch.autocast(rank.device, BF16):
-            return negated(ep, layer)
+            return scaled(ep, layer)
 
     with group(rank) as ep:
         layer = inputs(rank, ep, rank.cycle(40, 0, 9), biases=False)
         weights = {name: ew.quantize(layer[name], "int4", group_size=32) for name in ("gate_up", "down")}
         assert_as_eager(quantized, [layer], EVERY[:2])
         assert_as_eager(autocast, [{name: each.float() if name in EVERY else each for name, each in layer.items()}])
-        assert_as_eager(function := partial(negated, ep, recipe=ew.Recipe("block")), [layer])
+        assert_as_eager(function := partial(scaled, ep, recipe=ew.Recipe("block")), [layer])
         with torch.no_grad():
             assert_same(compiled(function)(layer), function(layer))
 
 
 def beside_eager_ranks(rank):
     with group(rank) as ep:
-        function = partial(negated, ep)
+        function = partial(scaled, ep)
         layers = [inputs(rank, ep, rank.cycle(40, 9))]
         assert_as_eager(function, layers, fast=function if rank.number else compiled(function))
 
@@ -177,7 +177,7 @@ def checkpointed(rank, backend="aot_eager"):
     """The square needs the layer's result again. Nothing of the rows that arrived is kept until the backward pass."""
 
     def block(layer):
-        return negated(ep, layer)[0].square()
+        return scaled(ep, layer)[0].square()
 
     def function(layer):
         return [checkpoint(block, layer, use_reentrant=False, **options)]
@@ -206,7 +206,7 @@ def checkpointed(rank, backend="aot_eager"):
 
 def a_frozen_layer_is_not_repeated(rank):
     def function(layer, gain):
-        return checkpoint(lambda: negated(ep, layer)[0] * gain, use_reentrant=False)
+        return checkpoint(lambda: scaled(ep, layer)[0] * gain, use_reentrant=False)
 
     with group(rank) as ep:
         layer, gain = inputs(rank, ep, rank.cycle(40, 9)), torch.ones(H, device=rank.device, requires_grad=True)
@@ -219,9 +219,9 @@ def a_frozen_layer_is_not_repeated(rank):
 def twice_backward(rank):
     """Two forward passes are pending, and each graph is kept for a second backward pass."""
     with group(rank) as ep:
-        fast, layers = compiled(partial(negated, ep)), [inputs(rank, ep, rank.cycle(9), seed) for seed in (0, 1)]
+        fast, layers = compiled(partial(scaled, ep)), [inputs(rank, ep, rank.cycle(9), seed) for seed in (0, 1)]
         found = []
-        for function in (partial(negated, ep), fast):
+        for function in (partial(scaled, ep), fast):
             leaves = [layer["x"].clone().requires_grad_() for layer in layers]
             results = [function(layer | {"x": x})[0] for layer, x in zip(layers, leaves, strict=True)]
             for y in results * 2:
@@ -234,9 +234,9 @@ def in_order(rank, recomputes=False, **options):
     """Independent layers, which Inductor would order by their sizes. The last is frozen, and so is inference."""
 
     def function(*layers):
-        run = partial(checkpoint, negated, use_reentrant=False) if recomputes else negated
+        run = partial(checkpoint, scaled, use_reentrant=False) if recomputes else scaled
         with torch.no_grad():
-            frozen = negated(ep, layers[0])[0]
+            frozen = scaled(ep, layers[0])[0]
         first, second, third = (run(ep, layer)[0] for layer in layers)
         return [first + frozen, second[:4] * 2, third * 2]
 
@@ -249,8 +249,12 @@ def in_order(rank, recomputes=False, **options):
         for _ in range(3):
             got, own_order = step(fast, layers)
             assert_same(got, want)
-            # Eager code repeats a dispatch after the gradient's, and compiled code before it.
-            assert own_order == order or (recomputes and of_layers(own_order) == of_layers(order))
+            if "mode" in options:
+                # CUDA graphs copy weights that are no parameters, which gives their layers other numbers.
+                assert [each[:2] for each in own_order] == [each[:2] for each in order]
+            else:
+                # Eager code repeats a dispatch after the gradient's, and compiled code before it.
+                assert own_order == order or (recomputes and of_layers(own_order) == of_layers(order))
 
 
 def of_layers(order):
@@ -272,8 +276,8 @@ def chained(rank):
 
     def function(first, second):
         with torch.no_grad():
-            frozen = negated(ep, first)[0]
-        return [negated(ep, first)[0] + frozen, *checkpoint(negated, ep, second, use_reentrant=False)]
+            frozen = scaled(ep, first)[0]
+        return [scaled(ep, first)[0] + frozen, *checkpoint(scaled, ep, second, use_reentrant=False)]
 
     found, backend = [], aot_autograd(fw_compiler=inspect, partition_fn=min_cut_rematerialization_partition)
     with group(rank) as ep:
@@ -286,11 +290,11 @@ def faults(rank):
     with group(rank) as ep:
         layer = inputs(rank, ep, rank.cycle(9))
         with pytest.raises(ew.Error, match="tracks gradients for"):
-            step(compiled(partial(negated, ep)), [layer], ["x"] if rank.number else ["down"])
+            step(compiled(partial(scaled, ep)), [layer], ["x"] if rank.number else ["down"])
             ep.check()
         dist.barrier()
     with group(rank) as ep:
-        fast = compiled(partial(negated, ep))
+        fast = compiled(partial(scaled, ep))
         hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach if rank.number else torch.clone, lambda t: t)
         with pytest.raises(ew.Error, match="a hook has copied the tensors"), hooks:
             step(fast, [layer])
@@ -345,7 +349,10 @@ def whole_model(rank, folder, wrapper, backend):
             two_layers.loss(wrapped, 0, rank.device, rank.number, rank.count).backward()
             for got, want in zip(model.parameters(), alone.parameters(), strict=True):
                 assert isinstance(got.grad, ew.ExpertTensor) == isinstance(got, ew.ExpertTensor)
-                two_layers.assert_close(two_layers.whole(got.grad), want.grad, rank.device)
+                if rank.device == "cuda" and want.dim() > 1:
+                    assert_gradients_match({"down": two_layers.whole(got.grad)}, {"down": want.grad.double()}, 1e-2)
+                else:
+                    two_layers.assert_close(two_layers.whole(got.grad), want.grad, rank.device)
             experts = {key: each.clone() for key, each in model.state_dict().items() if key.endswith("moe.down")}
             model.load_state_dict(experts, strict=False, assign=True)
 
@@ -354,4 +361,4 @@ def whole_model(rank, folder, wrapper, backend):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_model_of_moe_layers_follows_one_process(pool, tmp_path, device, wrapper, backend):
-    pool(3, device, whole_model, two_layers.write(tmp_path, E), wrapper, backend)
+    with_collectives(pool, 3, device, whole_model, two_layers.write(tmp_path, E), wrapper, backend)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 import expertway as ew
 from support import two_layers
 from support.problems import F32, Data
-from support.ranks import on_ranks
+from support.ranks import on_ranks, with_collectives
 from support.two_layers import TOKENS, H, I, K, assert_close, whole
 
 # Shard(0) gives 3, 3, 1 on three ranks and 2, 2, 2, 1 on four; and 2, 2, 0 and 1, 1, 1, 1.
@@ -80,21 +80,13 @@ def resume(rank, folders):
         assert_close(got, want[len(FIRST) :], rank.device)
 
 
-def launch(ranks, device, body, folders):
-    """PyTorch's own collectives on a GPU need NCCL, and that needs each rank to pass for a machine."""
-    if device == "cuda":
-        on_ranks(list(range(ranks)), device, body, folders, backend="cpu:gloo,cuda:nccl")
-    else:
-        on_ranks(ranks, device, body, folders)
-
-
 @pytest.mark.long
 def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp_path, device):
     # In float16, a rounding can send a token to another expert, unless it goes to all.
     folders = {n: two_layers.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}
-    launch(3, device, start, folders)
+    with_collectives(on_ranks, 3, device, start, folders)
     for ranks in (1, 2, 4) if device == "cpu" else (2,):
-        launch(ranks, device, resume, folders)
+        with_collectives(on_ranks, ranks, device, resume, folders)
 
 
 def assert_gradients(model, folder, rank, factor=1, others=1):

@@ -15,10 +15,12 @@ from torch.distributed.tensor import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 
 import expertway as ew
+from support import quantized
 from support.checkpoints import SINGLE
 from support.packed_checkpoints import gptq
 from support.problems import F16, F32
 from support.quantized import random_blocks
+from support.ranks import with_collectives
 from support.reference import assert_same_bits
 from support.transformers_checkpoints import COMMON, write_model
 from support.two_layers import assert_close, whole
@@ -63,8 +65,13 @@ def logits(rank, model):
     return model(batch(rank), use_cache=False).logits
 
 
-def assert_follows(rank, model, alone):
-    assert_close(logits(rank, model).float(), logits(rank, alone).float(), rank.device)
+def assert_follows(rank, model, alone, is_fp8=False):
+    """A GPU casts the activations that meet FP8 weights, so the suite's measure for such layers applies there."""
+    got, want = logits(rank, model), logits(rank, alone)
+    if is_fp8 and rank.device == "cuda":
+        quantized.assert_matches(got, want.double())
+    else:
+        assert_close(got.float(), want.float(), rank.device)
 
 
 def assert_same_state(got, want):
@@ -78,7 +85,7 @@ def loads_and_saves(rank, folder, name, settings=None, **options):
     source = write(rank, folder, name, settings)
     with group(rank, 8 if name == "deepseek_v3" else E) as ep:
         model, alone = both(rank, source, ep, **options)
-        assert_follows(rank, model, alone)
+        assert_follows(rank, model, alone, options.get("quantize") == "fp8")
         assert model.num_parameters() == alone.num_parameters()
 
         state = hook.gather_state(model)
@@ -112,7 +119,7 @@ def an_fp8_checkpoint(rank, folder):
     with group(rank) as ep:
         for options in ({}, {"quantize": "int4", "group_size": 32}):
             model, alone = both(rank, source, ep, **options)
-            assert_follows(rank, model, alone)
+            assert_follows(rank, model, alone, is_fp8=not options)
             assert_same_state(hook.gather_state(model), alone.state_dict() if rank.number == 0 else {})
 
 
@@ -416,4 +423,9 @@ CHECKS = [
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_model_on_three_ranks(pool, tmp_path, device, check):
-    pool(3, device, check, tmp_path)
+    if getattr(check, "func", check) in (trains, trains_in_mixed_precision):
+        with_collectives(pool, 3, device, check, tmp_path)
+    elif device == "cuda" and getattr(check, "keywords", {}).get("name") == "deepseek_v4":
+        pytest.skip("transformers cannot run this model in float16")
+    else:
+        pool(3, device, check, tmp_path)

@@ -245,13 +245,14 @@ def test_peft_adapts_the_experts_and_never_rounds_an_adapter_to_fp8(tmp_path, de
     options = {"low_cpu_mem_usage": True, "is_trainable": True}
     model = peft.PeftModel.from_pretrained(load_in_fp8(tmp_path, monkeypatch), tmp_path / "adapter", **options)
     outer = model.model.model.layers[0].mlp.experts
-    for index, layer in enumerate((outer.base_layer, outer)):
+    terms = []
+    for layer in (outer.base_layer, outer):
         a, b = layer.lora_A.default.weight, layer.lora_B.default.weight
         assert not torch.equal(a, a.to(quantized.E4M3).to(a.dtype))
         b.data *= 4
-        weights[index] = weights[index] + layer.get_delta_weight("default").detach().double()
+        terms.append(layer.get_delta_weight("default").detach())
     inputs = tokens(Data(device))
-    quantized.assert_matches(outer.to(device)(*inputs), quantized.experts(*inputs, *weights))
+    quantized.assert_matches(outer.to(device)(*inputs), quantized.experts(*inputs, *weights, terms=terms))
     gradients = models.step(model.to(device))
     assert len(gradients) == 5 and all(gradient.any() for gradient in gradients.values())
     with pytest.raises(ew.Error, match=r"cannot be merged .* expertway\.transformers\.from_pretrained"):

@@ -64,15 +64,24 @@ def experts(
     gate_up_bias=None,
     down_bias=None,
     casts=(True, True),
+    terms=None,
 ):
-    """`casts` says which of the two GEMMs take FP8 activations, on a device that multiplies FP8."""
+    """`casts` says which of the two GEMMs take FP8 activations, on a device that multiplies FP8.
+
+    `terms` are what LoRA adds to the two weights. Their activations are never cast.
+    """
+
+    def adapted(index, e, rows):
+        return 0 if terms is None else rows.detach().cpu().double() @ terms[index][e].cpu().double().T
+
     rows, gate_up, down = as_multiplied(x, x, casts[0]), decoded(gate_up), decoded(down)
     ids, topk_weights, y = ids.cpu(), topk_weights.detach().cpu().double(), torch.zeros(x.shape, dtype=torch.float64)
     for e in range(len(down)):
         token, slot = (ids == e).nonzero().unbind(1)
         h = rows[token] @ gate_up[e].T + (0 if gate_up_bias is None else gate_up_bias[e].cpu().double())
-        h = as_multiplied(reference.activate(h, activation, interleaved), x, casts[1])
-        h = h @ down[e].T + (0 if down_bias is None else down_bias[e].cpu().double())
+        h = reference.activate(h + adapted(0, e, x.cpu()[token]), activation, interleaved)
+        h = as_multiplied(h, x, casts[1]) @ down[e].T + adapted(1, e, h)
+        h = h + (0 if down_bias is None else down_bias[e].cpu().double())
         y.index_add_(0, token, h * topk_weights[token, slot, None])
     return y
 

@@ -185,6 +185,14 @@ def on_ranks(ranks, device, body, *arguments, **options):
     Pool().run(ranks, device, body, *arguments, last=True, **options)
 
 
+def with_collectives(pool, ranks, device, body, *arguments):
+    """PyTorch's own collectives on a GPU need NCCL, and that needs each rank to pass for a machine."""
+    if device == "cuda":
+        pool(list(range(ranks)), device, body, *arguments, backend="cpu:gloo,cuda:nccl")
+    else:
+        pool(ranks, device, body, *arguments)
+
+
 def label(value):
     """The part of a test's id for a topology or a check."""
     if isinstance(value, list):

@@ -70,15 +70,16 @@ def test_small_gpus(small_gpu):
 def test_every_format(device, format, counts):
     data = Data(device)
     layer, values = layer_in(format, data, counts=counts, H=256, I=128, biases=True)
-    casts = any(values.pop("casts")) and multiplies_fp8(layer["x"])
+    casts = values.pop("casts")
     values |= {name: quantized.decoded(values[name]) for name in lora.WEIGHTS}
     terms, grad = factors(data, layer, (16, 3)), data.normal(*layer["x"].shape)
-    if not casts:
+    if not (any(casts) and multiplies_fp8(layer["x"])):
         check(layer | terms, grad, ["x", "topk_weights", *FACTORS], values | terms)
         return
     y, got = differentiate(lora.experts, layer | terms, grad, ["x", *FACTORS])
-    want = reference.gradients(lora.merged, values | terms, grad) | {"y": lora.merged(**values | terms)}
-    assert_close_as_fp8(got | {"y": y}, want)
+    products = [terms[f"{name}_b"].double() @ terms[f"{name}_a"].double() for name in lora.WEIGHTS]
+    quantized.assert_matches(y, quantized.experts(**values, casts=casts, terms=products))
+    assert_close_as_fp8(got, reference.gradients(lora.merged, values | terms, grad))
 
 
 def assert_close_as_fp8(got, want):
