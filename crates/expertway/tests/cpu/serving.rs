@@ -1,7 +1,8 @@
 //! The options for engines, and experts on grouped rows, against the plain layer.
 
-use expertway::{Buffer, DType, Device, Experts, GroupedExperts, Tensor, TensorMut, Training};
+use expertway::{Buffer, DType, Device, Experts, GroupedExperts, Lora, Tensor, TensorMut, Training};
 
+use crate::Random;
 use crate::array::Array;
 use crate::experts::{Case, Layer};
 
@@ -62,4 +63,28 @@ fn padded_rows_get_their_tokens_results_and_the_rest_is_left_alone() {
         (vec![7.0f32; want.len()], Array::scratch(call.scratch_bytes(&Device::cpu()).unwrap()));
     call.run(&Device::cpu(), TensorMut::new(&mut out, &shape).unwrap(), scratch.tensor_mut()).unwrap();
     assert_eq!(out, want);
+}
+
+#[test]
+fn lora_acts_as_the_merged_weight_and_only_in_a_pass() {
+    let (layer, device, allocate) = (layer(), Device::cpu(), Buffer::host);
+    let (inputs, mut random) = (layer.down.tensor().shape()[2], Random(5));
+    let [a, b] = [[EXPERTS, 1, inputs], [EXPERTS, HIDDEN, 1]]
+        .map(|shape| Array::dense(DType::F32, &shape).filled(|| random.within(0.5)));
+    let mut merged = Array::dense(DType::F32, &[EXPERTS, HIDDEN, inputs]);
+    for at in 0..merged.len() {
+        let term = b.get(at / inputs) * a.get(at / (HIDDEN * inputs) * inputs + at % inputs);
+        merged.set(at, layer.down.get(at) + 2.0 * term);
+    }
+    let with = |down| {
+        Experts::new(layer.x.tensor(), layer.ids.tensor(), layer.topk_weights.tensor(), layer.gate_up.tensor(), down)
+    };
+    let call = with(layer.down.tensor()).lora(None, Some(Lora { a: a.tensor(), b: b.tensor(), scale: 2.0 }));
+    let (got, want) = (call.forward(&Training::new(&device, &allocate)).unwrap(), run(with(merged.tensor())));
+    let largest = want.iter().fold(0.0, |most, value| value.abs().max(most));
+    assert!(got.as_slice::<f32>().unwrap().iter().zip(&want).all(|(got, want)| (got - want).abs() <= 1e-5 * largest));
+
+    let (mut out, mut scratch) = (Array::dense(DType::F32, &[TOKENS, HIDDEN]), Array::scratch(1 << 20));
+    let refusal = call.run(&device, out.tensor_mut(), scratch.tensor_mut()).unwrap_err().to_string();
+    assert!(refusal.starts_with("`lora` is given, but only `forward` applies it"), "{refusal}");
 }
