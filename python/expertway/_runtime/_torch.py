@@ -28,4 +28,4 @@ def any_requires_grad(*values: Any) -> bool:
 
 def will_run(node: Any) -> bool:
     """Whether the backward pass that is under way will reach `node`, which is no leaf."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
