@@ -26,7 +26,9 @@ class NeverRepeated:
             # Programs that compile nothing are spared this import.
             from torch.utils.checkpoint import CheckpointPolicy as Policy
 
-            self.were_checkpointed |= node.meta.get("recompute") in (Policy.MUST_RECOMPUTE, Policy.PREFER_RECOMPUTE)
+            # A selective policy is never asked about a detach, whose tag therefore says nothing.
+            if node.target is not torch.ops.aten.detach.default:
+                self.were_checkpointed |= node.meta.get("recompute") in (Policy.MUST_RECOMPUTE, Policy.PREFER_RECOMPUTE)
             node.meta["recompute"] = Policy.MUST_SAVE
 
 
