@@ -26,8 +26,8 @@ class NeverRepeated:
             # Programs that compile nothing are spared this import.
             from torch.utils.checkpoint import CheckpointPolicy as Policy
 
-            # A selective policy is never asked about a detach, whose tag therefore says nothing.
-            if node.target is not torch.ops.aten.detach.default:
+            # A selective policy is never asked about PyTorch's aliases of the results, so their tags say nothing.
+            if getattr(node.target, "namespace", None) != "aten":
                 self.were_checkpointed |= node.meta.get("recompute") in (Policy.MUST_RECOMPUTE, Policy.PREFER_RECOMPUTE)
             node.meta["recompute"] = Policy.MUST_SAVE
 
