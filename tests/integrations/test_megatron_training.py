@@ -59,6 +59,29 @@ def test_fifty_steps_track_stock(in_megatron, settings, ours_only, options, boun
     in_megatron(2, tracks_stock, settings | {"ep": 2, "moe_aux_loss_coeff": 0.01}, ours_only, options, bound)
 
 
+def casts_once_a_step(rank):
+    from expertway.nn import _microbatches
+    from support import megatron_models as models
+
+    def run(is_told):
+        _, ours = twins({"bf16": True, "ep": 2}, {"fp8": "e4m3", "fp8_recipe": "blockwise"})
+        losses = []
+        with mock.patch.object(_microbatches, "cast_weight", wraps=_microbatches.cast_weight) as cast_weight:
+            for step in range(3):
+                # The schedule does this only if the whole model's config has `fp8`, which needs TransformerEngine.
+                for layer in ours.model.module.module.decoder.layers if is_told else ():
+                    layer.mlp.experts.set_is_first_microbatch()
+                losses += ours.train([step])
+        return losses, cast_weight.call_count
+
+    (got, casts), (want, none) = run(True), run(False)
+    assert got == want and (casts, none) == (3 * 2 * models.LAYERS, 0)
+
+
+def test_fp8_weights_are_kept_only_for_a_loop_that_marks_its_steps(in_megatron):
+    in_megatron(2, casts_once_a_step)
+
+
 def same_gradients(rank, settings, fused, options):
     from support import megatron_models as models
 
@@ -68,7 +91,9 @@ def same_gradients(rank, settings, fused, options):
         for run in stock, ours:
             run.backward(0)
             run.backward(1)
-    assert adding.called == fused and all(total is not None for call in adding.mock_calls for total in call.args[:2])
+    totals = [total for call in adding.mock_calls for total in call.args[:2]]
+    # Padded buckets space the gradients unevenly, so that no wgrad can add to them.
+    assert adding.called == fused and (settings.get("add_bias_linear") or all(total is not None for total in totals))
     want, got = (models.by_stock_name(run.model) for run in (stock, ours))
     assert all(each.grad is None and each.main_grad.dtype == torch.float32 for each in got.values())
     # The distributed optimiser leaves each part of a gradient on one replica. Then the norms and the losses must tell.

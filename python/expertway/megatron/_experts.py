@@ -25,8 +25,8 @@ class GroupedMLP(TEGroupedMLP):
         self.ep_group, self.tp_group = pg_collection.ep, pg_collection.expt_tp
         _settings.check(config, self.tp_group.size())
         self._activation, self.recipe = _settings.activation_of(config), _settings.recipe_of(config)
-        # Megatron's schedules set this at the start of each step.
-        self.is_first_microbatch = True
+        # Megatron's schedules set this at the start of each step. Under a loop that never does, no cast is kept.
+        self.is_first_microbatch: bool | None = None
 
         hidden, intermediate = config.moe_latent_size or config.hidden_size, config.moe_ffn_hidden_size
         halves = 2 if config.gated_linear_unit else 1
@@ -49,7 +49,7 @@ class GroupedMLP(TEGroupedMLP):
         if backwards := self.linear_fc1.lies_backwards():
             ids = torch.where(ids < self.num_local_experts, self.num_local_experts - 1 - ids, ids)
         is_first = None if self.config.disable_parameter_transpose_cache else self.is_first_microbatch
-        self.is_first_microbatch = False
+        self.is_first_microbatch = None if is_first is None else False
         first, second = (each(backwards, self.recipe, is_first) for each in (self.linear_fc1, self.linear_fc2))
         results = experts(
             rows,
