@@ -16,7 +16,7 @@ from .._runtime._weights import weight_shape
 from ..quantization._recipe import numbered, start_pass
 from ._autograd import refuse_second_order, restore, returned, save, wanted, weight_gradient_like
 from ._flops import per_row, rows_in_use
-from ._lora import FACTORS
+from ._lora import FACTORS, RANK_STEP
 
 # The dispatcher passes only plain values, so an operation names its `ExpertGroup` by number.
 groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
@@ -25,9 +25,6 @@ _WEIGHTS = ("gate_up", "down")
 _DIFFERENTIABLE = ("x", "topk_weights", *_WEIGHTS, "gate_up_bias", "down_bias", *FACTORS)
 # The gradients that read `x`.
 _NEED_X = {"gate_up", "gate_up_a"}
-
-# Shrunk rows are padded to a multiple of this.
-_RANK_STEP = 16
 
 
 class Experts(NamedTuple):
@@ -170,7 +167,7 @@ def _fake_forward_saving(layer: Experts) -> tuple[Tensor, ...]:
     x, (experts, outputs, _) = layer.x, layer.gate_up_shape()
     rows = layer.ids.numel() if layer.most_rows is None else layer.most_rows
     indices = (x.new_empty(shape, dtype=torch.int32) for shape in ((experts,), (rows,), layer.ids.shape))
-    ranks = sum(-(-a.shape[1] // _RANK_STEP) * _RANK_STEP for a in (layer.gate_up_a, layer.down_a) if a is not None)
+    ranks = sum(-(-a.shape[1] // RANK_STEP) * RANK_STEP for a in (layer.gate_up_a, layer.down_a) if a is not None)
     return _fake(layer), x.new_empty((rows, outputs)), x.new_empty((rows, ranks)), *indices
 
 

@@ -10,6 +10,8 @@ from .._pickles import public
 from ._shards import local_experts
 
 FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
+# The kernels pad the ranks of all adapters together to a multiple of this.
+RANK_STEP = 16
 # The record's fields for a call without LoRA.
 NO_LORA = (None, None, 1.0, None, None, 1.0, None, 0)
 

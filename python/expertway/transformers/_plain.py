@@ -12,11 +12,11 @@ from transformers import PreTrainedModel
 from .._arguments import require_float
 from .._native import Error
 from ..nn._held import HeldLinear, HeldWeight
-from ._probe import NAME, WEIGHTS, has_experts, is_fp8, is_low_bit, runs
+from ._probe import NAME, STACKS, WEIGHTS, has_experts, is_fp8, is_low_bit, runs
 from ._quantizer import _require_expertway
 
 # Every experts class of transformers registers its parameters in this order, by which PEFT names their adapters.
-_ORDER = ["weight", *(name + end for name in WEIGHTS for end in ("", "_bias"))]
+_ORDER = ["weight", *STACKS]
 
 
 class StandIn(nn.Parameter):

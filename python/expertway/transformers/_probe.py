@@ -26,6 +26,8 @@ from ..quantization._quantized import BLOCK, STEP, QuantizedWeight
 
 NAME = "expertway"
 WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+# The tensors of an experts module, whose first dimension counts the experts.
+STACKS = tuple(name + end for name in WEIGHTS for end in ("", "_bias"))
 # The two closest activations that differ where it matters, exact and tanh GELU, are ten times this far apart.
 _TOLERANCE = 1e-5
 _HUGE = 2.0**40

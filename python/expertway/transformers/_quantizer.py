@@ -32,10 +32,8 @@ from ..quantization import _packed
 from ..quantization._quantized import QuantizedWeight
 from . import _unread
 from ._models import NAME, require_experts
-from ._probe import has_experts
+from ._probe import WEIGHTS, has_experts
 from ._share import Share
-
-_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
 
 
 @register_quantization_config(NAME)
@@ -222,7 +220,7 @@ class _Quantizer(HfQuantizer):
         self._put_placeholder(model, name, nbytes, read)
 
     def _plan_experts(self, model: Any, path: str, module: Any) -> None:
-        job, names = self.job, [f"{path}.{name}" for name in _WEIGHTS if f"{path}.{name}" in self.shapes]
+        job, names = self.job, [f"{path}.{name}" for name in WEIGHTS if f"{path}.{name}" in self.shapes]
         unsaved = [name for name in names if not isinstance(getattr(module, name.rpartition(".")[2]), _Placeholder)]
         count, *sizes = self._shape(model, names[1])
         shape = [job.share.count if job.share else count, *sizes]
@@ -265,7 +263,7 @@ class _Quantizer(HfQuantizer):
         if name not in self.shapes:
             return
         path, _, attribute = name.rpartition(".")
-        routed = attribute in _WEIGHTS and has_experts(model.get_submodule(path))
+        routed = attribute in WEIGHTS and has_experts(model.get_submodule(path))
         if not routed and not self._is_plain_linear(model, name):
             raise Error(f"`{source}` is quantised, but belongs neither to experts nor to a linear")
         parts, shape = {key: job.tensors.pop(key) for key in keys}, self._shape(model, name)

@@ -19,13 +19,11 @@ from transformers.core_model_loading import Concatenate, Interleave, MergeModule
 
 from .._native import Error, WeightFormat
 from ._models import idle_classes
-from ._probe import has_experts
+from ._probe import STACKS, has_experts
 
 if TYPE_CHECKING:
     from ..distributed.group import ExpertGroup
 
-# The tensors of an experts module, whose first dimension counts the experts.
-STACKS = tuple(name + end for name in ("gate_up_proj", "up_proj", "down_proj") for end in ("", "_bias"))
 _DTYPES = {
     **{"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64", "U8": "uint8", "I8": "int8"},
     **{"I16": "int16", "I32": "int32", "I64": "int64", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"},

@@ -14,9 +14,8 @@ from ..distributed._roll_call import roll_call
 from ..functional import autocast_dtype, experts
 from ..nn import _state
 from ..nn._held import HeldWeight
-from ._probe import has_experts
+from ._probe import STACKS, has_experts
 from ._saving import save_pretrained
-from ._share import STACKS
 
 if TYPE_CHECKING:
     from ..distributed.group import ExpertGroup

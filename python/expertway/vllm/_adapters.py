@@ -7,11 +7,9 @@ import torch
 from torch import Tensor
 
 from .._engines._refusal import require
-from .._ops._lora import LoRA
+from .._ops._lora import RANK_STEP, LoRA
 
-# The layer copies factors unless the ranks of all adapters add up to a multiple of this.
-_RANK_STEP = 16
-# Its limits on that sum, and on the elements of one expert's factor.
+# The layer's limits on the sum of all adapters' ranks, and on the elements of one expert's factor.
 _MAX_RANK, _MAX_ELEMENTS = 2**14, 2**30
 
 
@@ -21,7 +19,8 @@ def rank_of(config: Any) -> int:
 
 
 def _padded(rank: int, slots: int) -> int:
-    return rank + -rank % (_RANK_STEP // math.gcd(_RANK_STEP, slots))
+    """The layer copies factors that it would have to pad."""
+    return rank + -rank % (RANK_STEP // math.gcd(RANK_STEP, slots))
 
 
 def require_room(config: Any, moe: Any) -> None:
