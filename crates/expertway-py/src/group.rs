@@ -2,10 +2,9 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use expertway::internal::deep_ep::config_in_bytes;
 use expertway::internal::network::HostTransport;
 use expertway::internal::{DTYPE_CODES, join_group, refuse, set_interrupt};
-use expertway::{Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, GroupError, Received, Statistics};
+use expertway::{Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupError, Received, Statistics};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 
@@ -13,6 +12,7 @@ use crate::callback::{ExchangeMemory, call_back, waiting};
 use crate::error::{Error, exception};
 use crate::extras::{combine_extras, dispatch_extras, received_extras};
 use crate::network::FrontTransport;
+use crate::settings::{Settings, seconds};
 use crate::view::{Context, Output, View, optional, output};
 
 /// Lets Ctrl-C end a wait for other ranks.
@@ -20,35 +20,6 @@ pub fn stop_waits_on_signals() {
     set_interrupt(|| {
         Python::try_attach(|py| py.check_signals().map_err(|error| error.restore(py)).is_err()) == Some(true)
     });
-}
-
-fn seconds(timeout: f64) -> expertway::Result<Duration> {
-    Duration::try_from_secs_f64(timeout)
-        .map_err(|_| expertway::Error::Value(format!("`timeout` is {timeout}, but must be above 0 and at most a year")))
-}
-
-/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or `(bytes, timeout, mask_failed, within_node)`, or why
-/// the front has refused them.
-#[derive(FromPyObject)]
-enum Settings {
-    Given(usize, usize, usize, usize, String, f64, bool),
-    Bytes(usize, f64, bool, bool),
-    Refused(String),
-}
-
-impl Settings {
-    fn parse(self) -> expertway::Result<GroupConfig> {
-        match self {
-            Self::Given(experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed) => {
-                let config = GroupConfig::new(experts, max_tokens, hidden, top_k);
-                Ok(config.sizes(sizes.parse()?).timeout(seconds(timeout)?).mask_failed(mask_failed))
-            }
-            Self::Bytes(bytes, timeout, masks, within_node) => {
-                Ok(config_in_bytes(bytes, within_node).timeout(seconds(timeout)?).mask_failed(masks))
-            }
-            Self::Refused(reason) => Err(expertway::Error::Value(reason)),
-        }
-    }
 }
 
 #[pyclass(frozen, module = "expertway._native")]

@@ -15,6 +15,7 @@ mod hub;
 mod network;
 mod reader;
 mod route;
+mod settings;
 mod signature;
 mod steps;
 mod training;

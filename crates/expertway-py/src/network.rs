@@ -1,8 +1,7 @@
 //! The transport that the front gives to CPU ranks of several nodes.
 
 use expertway::Result;
-use expertway::internal::jit::Transfer;
-use expertway::internal::network::HostTransport;
+use expertway::internal::network::{Chunk, HostTransport};
 use pyo3::prelude::*;
 
 use crate::callback::call_back;
@@ -11,8 +10,8 @@ use crate::callback::call_back;
 pub struct FrontTransport(pub Py<PyAny>);
 
 impl HostTransport for FrontTransport {
-    fn start(&self, transfers: &[Transfer]) -> Result<()> {
-        let plain: Vec<_> = transfers.iter().map(|each| (each.peer, each.sends, each.address, each.bytes)).collect();
+    fn start(&self, chunks: &[Chunk]) -> Result<()> {
+        let plain: Vec<_> = chunks.iter().map(|each| (each.peer, each.sends, each.address, each.bytes)).collect();
         call_back(|py| self.0.call_method1(py, "start", (plain,)).map(drop))
     }
 

@@ -65,7 +65,7 @@ pub mod internal {
 
     /// What an exchange between nodes needs of the front, and what the command line reports of one.
     pub mod network {
-        pub use crate::exchange::{HostTransport, Plan, find_nodes, machine_name, planned_window_bytes};
+        pub use crate::exchange::{Chunk, HostTransport, Plan, find_nodes, machine_name, planned_window_bytes};
     }
 
     /// What the drop-in for DeepEP needs.

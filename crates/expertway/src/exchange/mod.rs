@@ -38,5 +38,5 @@ pub use self::layout::{MAX_NODE_RANKS, ScaleFormat};
 pub(crate) use self::receive::Extent;
 pub use self::receive::{Arrival, Received, SentDispatch};
 pub use self::route::ExchangeRoute;
-pub use self::transport::HostTransport;
+pub use self::transport::{Chunk, HostTransport};
 pub use self::waiter::set_interrupt;

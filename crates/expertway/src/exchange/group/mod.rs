@@ -1,6 +1,7 @@
 //! A rank's membership of a group, from its start to its end.
 
 pub(crate) mod call;
+mod connect;
 mod gather;
 mod guard;
 mod shared;

@@ -3,29 +3,27 @@
 //! Each stage ends in an all-gather that carries its outcome, so a rank that fails takes the others with it.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
-use std::mem::offset_of;
 use std::os::unix::net::UnixListener;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::{env, fs, io};
 
-use expertway_jit::{Nccl, NcclId};
 use rustix::process::geteuid;
 use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
+use super::connect::connect;
 use super::gather::{AllGather, all_succeed, share};
 use super::guard::ThreadGuard;
 use super::shared::{Shared, State};
 use super::sizing::window_sizes;
 use crate::base::{Error, Memory, Result, require};
 use crate::exchange::config::GroupConfig;
-use crate::exchange::internode::{Network, NetworkKernel, Plan, find_nodes};
+use crate::exchange::internode::{NetworkKernel, Plan, find_nodes};
 use crate::exchange::intranode::cuda::{ExchangeKernel, StreamOrder};
-use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::intranode::rendezvous::{Contact, Mapped, Rendezvous};
 use crate::exchange::intranode::socket;
-use crate::exchange::layout::{Comm, Control};
-use crate::exchange::transport::{MakeTransport, NcclTransport, Transport};
+use crate::exchange::layout::Comm;
+use crate::exchange::transport::MakeTransport;
 use crate::runtime::{Cuda, Device, Kernel, Target};
 
 /// A rank's first message. Every release must be able to read it, to report that the versions differ.
@@ -127,35 +125,6 @@ fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<
     StreamOrder::new(cuda)
 }
 
-/// Connects the nodes. Every rank calls this at once, with the `Comm` of its node.
-fn connect(
-    device: &Device,
-    (plan, comm, notifier): (&Arc<Plan>, &Comm, &Arc<FailureNotifier>),
-    name: u64,
-    all_gather: AllGather<'_>,
-    make_transport: MakeTransport<'_>,
-) -> Result<Arc<Network>> {
-    let transport = match (&device.0, make_transport) {
-        (Target::Cuda(cuda), _) => {
-            let id = Nccl::get().and_then(|nccl| (plan.rank == 0).then(|| nccl.new_id()).transpose());
-            let id = id.map(|id| ((), id.map_or(Vec::new(), |id| id.0.to_vec())));
-            let ((), ids) = share(all_gather, id.map_err(Error::from))?;
-            let id = NcclId(std::array::from_fn(|index| ids[0].get(index).copied().unwrap_or(0)));
-            let (peers, timeout) = (plan.others().collect(), notifier.status.timeout());
-            NcclTransport::open(cuda.gpu(), id, plan.rank, plan.ranks(), peers, timeout).map(Transport::Nccl)
-        }
-        (Target::Cpu, Some(make_transport)) => make_transport(name, plan.ranks()).map(Transport::Host),
-        (Target::Cpu, None) => Err(Error::Value(format!(
-            "the ranks form {} nodes, but CPU ranks cross nodes only over PyTorch's Gloo; keep them on one machine",
-            plan.nodes.len()
-        ))),
-    };
-    let failed = comm.windows[comm.rank as usize] + offset_of!(Control, failed) as u64;
-    let network =
-        transport.and_then(|transport| Network::new(device, plan.clone(), notifier.clone(), failed, transport));
-    all_succeed(all_gather, network.map(Arc::new).and_then(|network| network.watch().map(|()| network)))
-}
-
 /// `config` is an error on a rank that has refused its arguments already, and only has to tell the others.
 pub(crate) fn join(
     device: &Device,
@@ -200,7 +169,7 @@ pub(crate) fn join(
     let node = if spans_nodes { comm.within(&world, plan.node_experts(config.experts)) } else { world };
     let name = hash(contacts[0].password);
     let network = spans_nodes
-        .then(|| connect(device, (&plan, &node, &notifier), name, all_gather, make_transport))
+        .then(|| connect(device, (&plan, &node, &notifier), (name, &config), all_gather, make_transport))
         .transpose()?;
     // Groups that are sized in bytes and have the same nodes accept one another's routes. Ranks compare `route_group`.
     let id = if sized_in_bytes {

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use expertway_jit::Transfer;
-
 use super::exchange::{InternodeExchange, InternodeRoute, SendBuffers, lengths, total, transfers};
 use super::kernels::NetworkKernel;
 use super::layout::{EXACT, Granularity, SUMMARY_SIZES, padded_sizes, payload_at, payload_pitch};
@@ -12,6 +10,7 @@ use super::plan::relayed_span;
 use crate::base::{Matrix, Result, Scratch};
 use crate::exchange::intranode::Node;
 use crate::exchange::layout::{Metadata, Operands, Step, Tables, TokenLayout};
+use crate::exchange::transport::Chunk;
 use crate::exchange::waiter::call_out;
 use crate::numeric::DType;
 use crate::runtime::{Device, MAX_TOP_K};
@@ -85,7 +84,7 @@ impl InternodeExchange {
         device: &Device,
         operands: &Operands,
         inner: &mut Step,
-    ) -> Result<(Arc<SendBuffers>, Operands, Vec<Transfer>)> {
+    ) -> Result<(Arc<SendBuffers>, Operands, Vec<Chunk>)> {
         let (outer, plan, by_ids) = (self.outer, self.network.plan.clone(), operands.destinations.is_none());
         let (nodes, sources, widest) = (plan.nodes.len(), plan.sources.len(), plan.widest());
         let columns = (if by_ids { outer.header.top_k } else { outer.header.carried }) as usize;

@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, fmt, sync::Arc};
 
-use expertway_jit::{Event, Transfer};
+use expertway_jit::Event;
 
 use super::kernels::NetworkKernel;
 use super::layout::{EXACT, Granularity, NetworkContext, NetworkState};
@@ -11,7 +11,7 @@ use super::plan::Segment;
 use crate::base::{Memory, Result, Scratch};
 use crate::exchange::intranode::Node;
 use crate::exchange::layout::{BufferLayout, Header, Operands, Step, Tables};
-use crate::exchange::transport::Mark;
+use crate::exchange::transport::{Chunk, Mark};
 use crate::exchange::waiter::call_out;
 use crate::runtime::{Device, Owner};
 
@@ -130,7 +130,7 @@ impl InternodeExchange {
     }
 
     /// Starts transfers of scratch memory, once the device has reached the event `after`.
-    pub(super) fn transfer(&self, after: Option<&Event>, transfers: &[Transfer]) -> Result<()> {
+    pub(super) fn transfer(&self, after: Option<&Event>, transfers: &[Chunk]) -> Result<()> {
         self.network.follow(after)?;
         // SAFETY: the network keeps the memory alive if the exchange fails.
         unsafe { self.network.transfer(transfers) }
@@ -185,11 +185,11 @@ pub(super) fn transfers(
     [own, relayed]: [u64; 2],
     unit_bytes: usize,
     outward: bool,
-) -> Vec<Transfer> {
+) -> Vec<Chunk> {
     let ends = |segment: &Segment| {
         let end = |position: Option<usize>, start: u64, sends| {
             let address = start as usize + position? * unit_bytes;
-            Some(Transfer { peer: segment.peer, sends, address, bytes: segment.count * unit_bytes })
+            Some(Chunk { peer: segment.peer, sends, address, bytes: segment.count * unit_bytes, used: None })
         };
         let [own, relayed] = [end(segment.own, own, outward), end(segment.relayed, relayed, !outward)];
         if outward { [own, relayed] } else { [relayed, own] }

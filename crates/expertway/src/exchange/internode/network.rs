@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use expertway_jit::{Communicator, DeviceBuffer, Event, Transfer};
+use expertway_jit::{DeviceBuffer, Event};
 
 use super::kernels::NetworkKernel;
 use super::layout::{Handshake, NetworkContext, NetworkState, NetworkStatus};
@@ -17,7 +17,7 @@ use crate::exchange::fault::{Cause, late, rank_names};
 use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::intranode::status::HostMemory;
 use crate::exchange::layout::{Fault, GRACE, Operands, Step};
-use crate::exchange::transport::{Mark, Transport, swaps};
+use crate::exchange::transport::{Chunk, GpuTransport, Mark, Transport, swaps};
 use crate::exchange::waiter::{Waiter, call_out};
 use crate::runtime::{Device, Owner, Target};
 
@@ -77,7 +77,7 @@ impl Network {
         let lists = [plan.nodes.concat(), [0].into_iter().chain(first_members).collect(), plan.peers.clone()];
         let tables: Vec<u32> =
             plan.locations.concat().into_iter().chain(lists.concat().iter().map(|&n| n as u32)).collect();
-        let on_gpu = if let Transport::Nccl(transport) = &transport { Some(transport.upload(&tables)?) } else { None };
+        let on_gpu = if let Transport::Gpu(transport) = &transport { Some(transport.upload(&tables)?) } else { None };
         let locations = on_gpu.as_ref().map_or(tables.as_ptr().expose_provenance() as u64, DeviceBuffer::address);
         let (ranks, nodes) = (plan.ranks() as u64, plan.nodes.len() as u64);
         let status =
@@ -144,7 +144,7 @@ impl Network {
     /// Makes later transfers wait for the event `after`.
     pub(super) fn follow(&self, after: Option<&Event>) -> Result<()> {
         match (&self.transport, after) {
-            (Transport::Nccl(transport), Some(event)) => transport.follow(event),
+            (Transport::Gpu(transport), Some(event)) => transport.follow(event),
             _ => Ok(()),
         }
     }
@@ -153,8 +153,8 @@ impl Network {
     ///
     /// # Safety
     /// Their memory is valid until they have ended, or until the network has been closed.
-    pub(super) unsafe fn transfer(&self, transfers: &[Transfer]) -> Result<()> {
-        // The communicator ends once the rank has left.
+    pub(super) unsafe fn transfer(&self, transfers: &[Chunk]) -> Result<()> {
+        // The transport ends once the rank has left.
         self.notifier.check()?;
         let some = transfers.iter().copied().filter(|transfer| transfer.bytes > 0);
         let (own, others): (Vec<_>, Vec<_>) = some.partition(|transfer| transfer.peer == self.plan.rank);
@@ -166,7 +166,7 @@ impl Network {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.transport {
-                Transport::Nccl(transport) => transport.transfer(copies, &others).or_else(|error| self.explain(error)),
+                Transport::Gpu(transport) => transport.deliver(copies, &others).or_else(|error| self.explain(error)),
                 Transport::Host(host) => {
                     let at = with_exposed_provenance_mut::<u8>;
                     copies.for_each(|(from, to, bytes)| at(to).copy_from_nonoverlapping(at(from), bytes));
@@ -194,7 +194,7 @@ impl Network {
         let earlier = self.traffic().unread.as_ref().map(|&(batches, ..)| Mark::Batches(batches));
         earlier.map_or(Ok(()), |earlier| self.join(device, &earlier))?;
         let side =
-            if let Transport::Nccl(transport) = &self.transport { transport.device(device) } else { device.clone() };
+            if let Transport::Gpu(transport) = &self.transport { transport.device(device) } else { device.clone() };
         // SAFETY: the caller's promise. Only one handshake at a time uses the status block.
         unsafe {
             NetworkKernel::WriteHandshakes.run(&side, step, &Operands::default(), context)?;
@@ -204,7 +204,7 @@ impl Network {
             let mut traffic = self.traffic();
             let context = NetworkContext { bytes: std::mem::take(&mut traffic.bytes), ..*context };
             match self.transport {
-                Transport::Nccl(_) => NetworkKernel::ReadHandshakes.run(&side, step, &Operands::default(), &context)?,
+                Transport::Gpu(_) => NetworkKernel::ReadHandshakes.run(&side, step, &Operands::default(), &context)?,
                 Transport::Host(_) => traffic.unread = Some((traffic.batches, *step, context)),
             }
         }
@@ -214,7 +214,7 @@ impl Network {
     /// The end of the transfers that have been started.
     pub(super) fn mark(&self) -> Result<Mark> {
         match &self.transport {
-            Transport::Nccl(transport) => transport.mark().map(Mark::Event),
+            Transport::Gpu(transport) => transport.mark().map(Mark::Event),
             Transport::Host(_) => Ok(Mark::Batches(self.traffic().batches)),
         }
     }
@@ -262,9 +262,8 @@ impl Network {
 
     /// On a GPU, starts the watchdog that checks the deadlines of waits until this rank has left.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
-        let (Transport::Nccl(transport), network) = (&self.transport, Arc::downgrade(self)) else { return Ok(()) };
-        // SAFETY: the loop ends once the rank has left, and no call starts after that.
-        unsafe { transport.watch(self.orderly.clone(), move |communicator| watch_until_left(&network, communicator)) }
+        let (Transport::Gpu(transport), network) = (&self.transport, Arc::downgrade(self)) else { return Ok(()) };
+        transport.watch(self.orderly.clone(), move |transport| watch_until_left(&network, transport))
     }
 
     /// Leaves the group if a wait has lasted too long.
@@ -303,14 +302,14 @@ impl Network {
     /// Call this after the rank has left.
     pub fn close(&self) {
         match &self.transport {
-            Transport::Nccl(transport) => transport.close(),
+            Transport::Gpu(transport) => transport.close(),
             Transport::Host(host) => host.close(),
         }
         self.traffic().orphans.clear();
     }
 }
 
-fn watch_until_left(network: &Weak<Network>, communicator: &Communicator) {
+fn watch_until_left(network: &Weak<Network>, transport: &dyn GpuTransport) {
     let (mut stall, mut seen) = (Stall::new(), (0, 0));
     while let Some(network) = network.upgrade().filter(|network| network.notifier.why_left().is_none()) {
         let status = network.status();
@@ -321,8 +320,7 @@ fn watch_until_left(network: &Weak<Network>, communicator: &Communicator) {
             network.stalled.store(false, Relaxed);
         } else {
             let suspect = (status.broken as usize).checked_sub(1);
-            // SAFETY: only this thread ends the communicator.
-            network.check_deadline(&mut stall, suspect, suspect.is_some() || unsafe { communicator.check() }.is_err());
+            network.check_deadline(&mut stall, suspect, suspect.is_some() || transport.is_broken());
         }
         drop(network);
         thread::sleep(WATCH_PERIOD);

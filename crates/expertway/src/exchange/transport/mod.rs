@@ -1,21 +1,24 @@
-//! What carries bytes between nodes. A transport runs batches of sends and receives, and knows nothing of tokens.
+//! What carries bytes between nodes. A transport delivers batches of chunks, and knows nothing of tokens.
 
+mod chunk;
+mod gpu;
 mod host;
 mod nccl;
-mod swap;
 
 use expertway_jit::Event;
 
+pub use self::chunk::Chunk;
+pub(crate) use self::chunk::swaps;
+pub(crate) use self::gpu::{GpuTransport, SideStream};
 pub use self::host::{HostTransport, MakeTransport};
 pub(crate) use self::nccl::NcclTransport;
-pub(crate) use self::swap::swaps;
 
 pub(crate) enum Transport {
-    Nccl(NcclTransport),
+    Gpu(SideStream),
     Host(Box<dyn HostTransport>),
 }
 
-/// The end of some transfers.
+/// The signal that a batch has ended here: its chunks from other ranks have arrived, and its own may be overwritten.
 pub(crate) enum Mark {
     Event(Event),
     Batches(u64),
