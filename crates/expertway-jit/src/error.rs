@@ -39,6 +39,12 @@ pub enum Error {
     #[error("NVRTC {nvrtc} could not compile `{kernel}` for {target}: {first_error}")]
     Compile { kernel: String, nvrtc: Version, target: Target, first_error: String, log: String },
 
+    #[error("the NVSHMEM transport needs {needed}, and none was found{}; {remedy}", in_brackets(rejected))]
+    NoNvshmem { needed: String, rejected: Vec<String>, remedy: String },
+
+    #[error("nvJitLink {linker} could not link `{kernel}` to NVSHMEM for {target}: {reason}")]
+    Link { kernel: String, linker: Version, target: Target, reason: String },
+
     #[error("kernel `{kernel}` {action}: {cause}")]
     Kernel { kernel: String, action: String, cause: Box<Error> },
 

@@ -1,7 +1,7 @@
 //! Where NVIDIA's libraries are looked for, in order of preference.
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, c_int};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use std::{env, fmt, fs, thread};
 
 use libloading::Library;
+use libloading::os::unix;
 
 use crate::system::{children, lock, user_id, variable};
 
@@ -33,6 +34,8 @@ pub fn add_search_roots(roots: impl IntoIterator<Item = impl Into<PathBuf>>) {
 pub enum Origin {
     /// Named by `EXPERTWAY_NVRTC`.
     Variable,
+    /// In the folder that `EXPERTWAY_NVSHMEM` names.
+    NvshmemFolder,
     /// Loaded already, by PyTorch for example.
     Process,
     /// In one of NVIDIA's wheels.
@@ -51,6 +54,7 @@ impl fmt::Display for Origin {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Variable => "EXPERTWAY_NVRTC",
+            Self::NvshmemFolder => "EXPERTWAY_NVSHMEM",
             Self::Process => "this process",
             Self::Wheel => "wheel",
             Self::Conda => "conda",
@@ -72,11 +76,27 @@ pub(crate) fn libraries(stem: &'static str) -> impl Iterator<Item = (Origin, Pat
         (Origin::System, system_files),
         (Origin::Python, || if lock(&ROOTS).is_empty() { wheel_files(python_path()) } else { Vec::new() }),
     ];
+    copies(stem, PLACES.into_iter().flat_map(|(origin, files)| files().into_iter().map(move |file| (origin, file))))
+}
+
+/// The folder that holds NVSHMEM and its compilers apart from PyTorch's, if the user has named one.
+pub(crate) fn nvshmem_folder() -> Option<PathBuf> {
+    variable("EXPERTWAY_NVSHMEM")
+}
+
+/// The copies in [`nvshmem_folder`], which is the target of a `pip install` or the prefix of an installation.
+pub(crate) fn in_nvshmem_folder(stem: &'static str) -> impl Iterator<Item = (Origin, PathBuf)> {
+    let files = nvshmem_folder().into_iter().flat_map(|folder| [prefix_files(&folder), wheel_files(&[folder])]);
+    copies(stem, files.flatten().map(|file| (Origin::NvshmemFolder, file)))
+}
+
+/// Those of `files` that are the library called `stem`, each once.
+pub(crate) fn copies(
+    stem: &'static str,
+    files: impl Iterator<Item = (Origin, PathBuf)>,
+) -> impl Iterator<Item = (Origin, PathBuf)> {
     let mut seen = HashSet::new();
-    PLACES
-        .into_iter()
-        .flat_map(|(origin, files)| files().into_iter().map(move |file| (origin, file)))
-        .filter(move |(_, file)| is_library(file, stem) && file.canonicalize().is_ok_and(|real| seen.insert(real)))
+    files.filter(move |(_, file)| is_library(file, stem) && file.canonicalize().is_ok_and(|real| seen.insert(real)))
 }
 
 /// Whether the file is named `stem.so`, with or without version numbers.
@@ -88,13 +108,18 @@ fn is_library(file: &Path, stem: &str) -> bool {
 
 /// Opens a library for the life of the process, with its symbols kept out of the global scope.
 pub(crate) fn keep_open(path: &Path) -> Result<&'static Library, libloading::Error> {
+    keep_open_with(path, libc::RTLD_LAZY)
+}
+
+/// As [`keep_open`], with `dlopen`'s flags for how the library's symbols are bound.
+pub(crate) fn keep_open_with(path: &Path, binding: c_int) -> Result<&'static Library, libloading::Error> {
     if let Ok(real) = path.canonicalize()
         && !loaded().contains(&real)
     {
         lock(&OPENED_BY_US).push(real);
     }
     // SAFETY: the user or the search named this as one of NVIDIA's libraries, whose initialisers have no preconditions.
-    Ok(Box::leak(Box::new(unsafe { Library::new(path) }?)))
+    Ok(Box::leak(Box::new(unsafe { unix::Library::open(Some(path), binding | libc::RTLD_LOCAL) }?.into())))
 }
 
 fn loaded() -> Vec<PathBuf> {

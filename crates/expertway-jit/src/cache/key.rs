@@ -16,6 +16,7 @@ pub(crate) struct Key<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Variant {
     pub target: Target,
+    /// For a linked image, the version of nvJitLink, which makes its machine code.
     pub nvrtc: Version,
 }
 

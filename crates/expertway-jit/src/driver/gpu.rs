@@ -11,7 +11,7 @@ use super::api::{Driver, Handle};
 use crate::cache::key::Key;
 use crate::source::Digest256;
 use crate::system::lock;
-use crate::{Error, GpuInfo, Kernel, Result, Source, build};
+use crate::{Error, GpuInfo, Kernel, Result, Source, Version, build};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
 
@@ -119,6 +119,20 @@ impl Gpu {
             }
         }
         Ok(keys.iter().map(|key| kernels[&key.fingerprint].clone()).collect())
+    }
+
+    /// Loads a kernel that [`Gpu::load`] does not make, and does not keep track of.
+    ///
+    /// # Safety
+    /// `image` is a whole cubin.
+    pub(crate) unsafe fn load_image(&self, name: &str, image: &[u8]) -> Result<Kernel> {
+        // SAFETY: the caller's promise, with the context current.
+        self.with_context(|_| unsafe { Kernel::load(self.driver, &self.info, name, image) })
+    }
+
+    /// The newest CUDA version that the driver supports.
+    pub(crate) fn driver_version(&self) -> Version {
+        self.driver.version
     }
 
     /// How many distinct kernels are loaded. While it stays the same, nothing is being compiled for this GPU.

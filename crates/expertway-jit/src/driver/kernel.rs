@@ -32,6 +32,7 @@ pub struct Launch {
 #[derive(Clone)]
 pub struct Kernel {
     driver: &'static Driver,
+    pub(crate) module: Handle,
     function: Handle,
     can_overlap: bool,
     name: Arc<str>,
@@ -64,7 +65,7 @@ impl Kernel {
                 .inspect_err(|_| drop(driver.cuModuleUnload(module)))
                 .map_err(failed)?;
         }
-        Ok(Self { driver, function, can_overlap: gpu.source_arch >= Arch::HOPPER, name: name.into() })
+        Ok(Self { driver, module, function, can_overlap: gpu.source_arch >= Arch::HOPPER, name: name.into() })
     }
 
     /// The name of its entry point.

@@ -1,13 +1,14 @@
 //! One copy of NVRTC, opened at run time.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
-use std::{fs, ptr, thread};
+use std::{fs, ptr};
 
+use super::calls::{CStrings, Output, Program, Strings, on_large_stack};
 use super::choice::Compiler;
 use super::log;
 use super::log::Usage;
@@ -15,18 +16,7 @@ use crate::locate::keep_open;
 use crate::system::lock;
 use crate::{Arch, Error, Result, Source, Target, Version, source};
 
-/// The compiler recurses as deep as templates nest, and expects a main thread's stack or more.
-const STACK_BYTES: usize = 64 << 20;
-
-type Program = *mut c_void;
-type Strings = *const *const c_char;
-
-/// The pair of functions that fetches one of a program's outputs.
-#[derive(Clone, Copy, Debug)]
-struct Output {
-    size: unsafe extern "C" fn(Program, *mut usize) -> c_int,
-    read: unsafe extern "C" fn(Program, *mut c_char) -> c_int,
-}
+pub(crate) const LTO_OPTIONS: [&str; 2] = ["-dlto", "-rdc=true"];
 
 /// An open NVRTC library. Several versions can be open at once, and none is ever closed.
 #[derive(Debug)]
@@ -40,6 +30,7 @@ pub struct Nvrtc {
     log: Output,
     cubin: Output,
     ptx: Output,
+    ltoir: Option<Output>,
 }
 
 /// The result of a compile.
@@ -102,12 +93,7 @@ impl Nvrtc {
             library.get::<Query>(b"nvrtcGetNumSupportedArchs")?(&mut count);
             let mut archs = vec![0; count.max(0) as usize];
             library.get::<Query>(b"nvrtcGetSupportedArchs")?(archs.as_mut_ptr());
-            let output = |name: &str| -> Result<Output, libloading::Error> {
-                Ok(Output {
-                    size: *library.get(format!("{name}Size").as_bytes())?,
-                    read: *library.get(name.as_bytes())?,
-                })
-            };
+            let output = |name| Output::bind(library, name);
             Ok(Self {
                 path: path.into(),
                 compiler: Compiler {
@@ -121,6 +107,7 @@ impl Nvrtc {
                 log: output("nvrtcGetProgramLog")?,
                 cubin: output("nvrtcGetCUBIN")?,
                 ptx: output("nvrtcGetPTX")?,
+                ltoir: output("nvrtcGetLTOIR").ok(),
             })
         }
     }
@@ -155,21 +142,29 @@ impl Nvrtc {
 
     /// Compiles the source path of `source_arch` for `target`.
     pub fn compile_for(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
-        thread::scope(|scope| {
-            thread::Builder::new()
-                .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, || self.compile_here(source, source_arch, target))
-                .map_err(|error| Error::system("start a thread to compile on", error))?
-                .join()
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
+        on_large_stack(|| self.compile_here(source, source_arch, target, &[], output))
     }
 
-    fn compile_here(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
-        let output = if matches!(target, Target::Cubin(_)) { self.cubin } else { self.ptx };
+    /// Compiles to LTO-IR, in which device functions may be left for a linker to supply.
+    pub(crate) fn compile_to_link(&self, source: &Source, source_arch: Arch, target: Target) -> Result<Compiled> {
+        let lacking = || Error::BadNvrtc { path: self.path.clone(), reason: "it makes no LTO-IR".into() };
+        let output = self.ltoir.ok_or_else(lacking)?;
+        on_large_stack(|| self.compile_here(source, source_arch, target, &LTO_OPTIONS, output))
+    }
+
+    fn compile_here(
+        &self,
+        source: &Source,
+        source_arch: Arch,
+        target: Target,
+        more_options: &[&str],
+        output: Output,
+    ) -> Result<Compiled> {
+        let arch = format!("-arch={target}");
         let start = Instant::now();
         let Run { status, log, output: image } =
-            self.run(source, source_arch, &[&format!("-arch={target}")], output)?;
+            self.run(source, source_arch, &[&[arch.as_str()], more_options].concat(), output)?;
         if status == 0 && !image.is_empty() {
             let (usage, took) = (Usage::parse(&log), start.elapsed());
             tracing::info!(kernel = source.name, %target, nvrtc = %self.version(), ?took, ?usage, "compiled");
@@ -230,41 +225,4 @@ struct Run {
     status: c_int,
     log: String,
     output: Vec<u8>,
-}
-
-impl Output {
-    /// Empty if the program has no such output.
-    ///
-    /// # Safety
-    /// `program` is live, and from the same library.
-    unsafe fn fetch(self, program: Program) -> Vec<u8> {
-        let mut size = 0;
-        // SAFETY: the caller's promise; the buffer has the size that the library asks for.
-        unsafe {
-            if (self.size)(program, &mut size) != 0 || size == 0 {
-                return Vec::new();
-            }
-            let mut bytes = vec![0; size];
-            if (self.read)(program, bytes.as_mut_ptr().cast()) == 0 { bytes } else { Vec::new() }
-        }
-    }
-}
-
-/// An array of C strings.
-struct CStrings {
-    pointers: Vec<*const c_char>,
-    _owned: Vec<CString>,
-}
-
-impl CStrings {
-    fn new<'a>(texts: impl IntoIterator<Item = &'a str>) -> Result<Self> {
-        let owned = texts.into_iter().map(CString::new).collect::<Result<Vec<_>, _>>().map_err(|error| {
-            Error::invalid("source", format!("text with a NUL at byte {}", error.nul_position()), "free of them")
-        })?;
-        Ok(Self { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned })
-    }
-
-    fn len(&self) -> c_int {
-        self.pointers.len() as c_int
-    }
 }
