@@ -52,6 +52,8 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("nvshmem") and not os.environ.get("EXPERTWAY_NVSHMEM"):
+        pytest.skip("needs EXPERTWAY_NVSHMEM")
 
 
 @pytest.hookimpl(trylast=True)

@@ -1,4 +1,5 @@
-"""The checks of the exchange and of `deep_ep`, between ranks on several nodes. Gloo or NCCL joins them over loopback.
+"""The checks of the exchange and of `deep_ep`, between ranks on several nodes. Gloo or NCCL joins them over loopback,
+or else NVSHMEM or its simulation. All of them must give the bits of the same references.
 
 What does not run here, and why:
 - `a_send_waits_for_nobody`, and the stream checks that a call waits for no peer: a send to another node may wait.
@@ -47,6 +48,7 @@ from support.ranks import (
     each_check,
     label,
     on_ranks,
+    one_sided,
 )
 
 CHUNK = 4 * MIB
@@ -85,7 +87,12 @@ def every_kind_of_sum(rank):
                     (by_token, "ranks_by_slot", elastic.outputs(), elastic.combined(PLAIN, *added)),
                     (by_expert, "ranks", expanded, normal.combined(*added, partial_sum=sum_of_experts)),
                     (by_expert, "ranks_by_slot", expanded, elastic.combined(EXPANDED, *added)),
-                    (by_expert, "slots", expanded, elastic.combined(EXPANDED, *added, multiple_reduction=False)),
+                    (
+                        by_expert,
+                        "slots",
+                        expanded,
+                        elastic.combined(EXPANDED, *added, multiple_reduction=False, by_node=False),
+                    ),
                 ]:
                     y = group.combine(padded(rows, len(received.x)), received.route, terms=kind, bias=added)
                     group.check()
@@ -127,7 +134,10 @@ def group_graph(rank):
         same(y, fresh.combined(), f"replay {seed}")
         sent.append(group.statistics().network_bytes)
     gains = {after - before for before, after in itertools.pairwise(sent)}
-    assert len(gains) == 1 and gains.pop() >= 40 * 264, sent
+    if os.environ.get("EXPERTWAY_TRANSPORT") == "nvshmem":
+        assert len(gains) > 1, f"the bytes do not depend on the routing: {sent}"
+    else:
+        assert len(gains) == 1 and gains.pop() >= 40 * 264, sent
     group.close()
 
 
@@ -209,11 +219,11 @@ GPU_SUITES = {
 }
 
 
-def each_suite(suites, is_slow=lambda suite, ranks: False):
+def each_suite(suites, is_slow=lambda suite, ranks: False, topologies=(PAIRS, SINGLES, UNEQUAL)):
     cases = [
         pytest.param(suite, ranks, check, marks=[pytest.mark.slow] * is_slow(suite, ranks))
         for suite, checks in suites.items()
-        for ranks in (PAIRS, SINGLES, UNEQUAL)
+        for ranks in topologies
         for check in checks
     ]
     return pytest.mark.parametrize(("suite", "ranks", "check"), cases, ids=label)
@@ -229,6 +239,19 @@ def test_over_gloo(pool, suite, ranks, check):
 @each_suite(GPU_SUITES)
 def test_over_nccl(pool, suite, ranks, check):
     pool(ranks, "cuda", check)
+
+
+@pytest.mark.cpu
+@each_suite(SUITES, is_slow=lambda suite, ranks: (suite, ranks) not in [("group", UNEQUAL), ("v2", PAIRS)])
+def test_over_the_simulated_network(pool, suite, ranks, check):
+    pool(ranks, "cpu", one_sided, check)
+
+
+@pytest.mark.cuda
+@pytest.mark.nvshmem
+@each_suite(GPU_SUITES, topologies=([0, 1], PAIRS, UNEQUAL))
+def test_over_nvshmem(pool, suite, ranks, check):
+    pool(ranks, "cuda", one_sided, check)
 
 
 ON_INTERLEAVED_NODES = [

@@ -216,8 +216,13 @@ class Elastic(Case):
             rows = merged(rows, torch.tensor([*self.rank.nodes, -1])[owners])
         return rows
 
-    def combined(self, mode=PLAIN, *biases, multiple_reduction=True):
-        addends = [bias.cpu().float() for bias in biases] + list(self.addends(mode, multiple_reduction).unbind(1))
+    def combined(self, mode=PLAIN, *biases, multiple_reduction=True, by_node=True):
+        """With `by_node`, terms that no node has rounded are added node by node."""
+        terms = self.addends(mode, multiple_reduction).unbind(1)
+        if by_node and self.rank.spans_nodes and not (self.hybrid and multiple_reduction):
+            nodes = [torch.isin(self.own.ids // self.held, torch.tensor(members)) for members in self.rank.members]
+            terms = [sum(torch.where(here[:, k, None], term, 0) for k, term in enumerate(terms)) for here in nodes]
+        addends = [bias.cpu().float() for bias in biases] + list(terms)
         return sum(addends, torch.zeros_like(addends[0])).to(BF16)
 
     def check_combine(self, buffer, handle, mode=PLAIN):

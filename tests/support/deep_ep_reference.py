@@ -386,10 +386,14 @@ class LowLatency(Case):
         ids, weights, rows = self.own.ids, self.own.weights, self.partial_sum(self.rank.number)
         used = (ids >= 0) & ~torch.isin(ids // self.held, torch.tensor(list(masked), dtype=torch.int64))
         used = used if dropped is None else used & ~dropped
-        total = torch.zeros(len(ids), self.hidden)
-        for k in order or range(ids.shape[1]):
-            total = torch.where(used[:, k, None], fused_multiply_add(weights[:, k, None], rows[:, k], total), total)
-        return total.to(BF16)
+
+        def of_node(members):
+            total, here = torch.zeros(len(ids), self.hidden), used & torch.isin(ids // self.held, torch.tensor(members))
+            for k in order or range(ids.shape[1]):
+                total = torch.where(here[:, k, None], fused_multiply_add(weights[:, k, None], rows[:, k], total), total)
+            return total
+
+        return sum(map(of_node, self.rank.members)).to(BF16)
 
     def there_and_back(self, buffer, masked=(), **formats):
         result = self.dispatch(buffer, **formats)

@@ -10,6 +10,7 @@ import time
 import traceback
 from contextlib import ExitStack
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -28,6 +29,9 @@ PATIENCE = 200
 # Topologies: the node of each rank.
 PAIRS, SINGLES, UNEQUAL, INTERLEAVED = [0, 0, 1, 1], [0, 1, 2, 3], [0, 0, 1], [0, 1, 0, 1, 1]
 _NCCL_OVER_LOOPBACK = {"NCCL_IB_DISABLE": "1", "NCCL_NET": "Socket", "NCCL_NET_PLUGIN": "none", "NCCL_RAS_ENABLE": "0"}
+
+_NVSHMEM_ON_ONE_GPU = {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
+_NVSHMEM_ON_ONE_GPU |= {"NVSHMEM_DISABLE_NCCL": "1", "NVSHMEM_DISABLE_NVLS": "1"}
 
 
 class Rank:
@@ -101,7 +105,7 @@ def _serve(rank, store, backend, jobs, results):
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if rank.spans_nodes:
             # NCCL lets ranks share a GPU only if it takes them for different machines.
-            os.environ |= _NCCL_OVER_LOOPBACK | {"NCCL_HOSTID": f"rank-{rank.number}"}
+            os.environ |= _NCCL_OVER_LOOPBACK | _NVSHMEM_ON_ONE_GPU | {"NCCL_HOSTID": f"rank-{rank.number}"}
             os.environ["EXPERTWAY_NODE"] = str(rank.nodes[rank.number])
         patience = datetime.timedelta(seconds=PATIENCE)
         dist.init_process_group(backend, f"file://{store}", patience, world_size=rank.count, rank=rank.number)
@@ -191,6 +195,12 @@ def with_collectives(pool, ranks, device, body, *arguments):
         pool(list(range(ranks)), device, body, *arguments, backend="cpu:gloo,cuda:nccl")
     else:
         pool(ranks, device, body, *arguments)
+
+
+def one_sided(rank, body, *arguments):
+    """Runs `body` with NVSHMEM as the default transport or, on the CPU, with its simulation."""
+    with mock.patch.dict(os.environ, EXPERTWAY_TRANSPORT="nvshmem" if rank.device == "cuda" else "simulated"):
+        body(rank, *arguments)
 
 
 def label(value):

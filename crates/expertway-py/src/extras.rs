@@ -23,7 +23,7 @@ macro_rules! reader {
 }
 
 reader!(step_options -> StepOptions { masks: optional, waits: optional, one_round });
-reader!(combine_extras -> CombineExtras { options: step_options, ids: optional, carried: pair, selects, flat });
+reader!(combine_extras -> CombineExtras { options: step_options, ids: optional, carried: pair, selects, flat, by_node });
 reader!(dispatch_extras -> DispatchExtras {
     options: step_options, experts, capacity: bounds, rounding, destinations: pair, label, scale_format: format_of,
     layer, activation: parsed,

@@ -11,11 +11,11 @@ pub fn seconds(timeout: f64) -> expertway::Result<Duration> {
         .map_err(|_| expertway::Error::Value(format!("`timeout` is {timeout}, but must be above 0 and at most a year")))
 }
 
-/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed)`, or `(bytes, timeout, mask_failed, within_node)`, or why
+/// `(num_experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed, transport)`, or `(bytes, timeout, mask_failed, within_node)`, or why
 /// the front has refused them.
 #[derive(FromPyObject)]
 pub enum Settings {
-    Given(usize, usize, usize, usize, String, f64, bool),
+    Given(usize, usize, usize, usize, String, f64, bool, Option<String>),
     Bytes(usize, f64, bool, bool),
     Refused(String),
 }
@@ -23,8 +23,9 @@ pub enum Settings {
 impl Settings {
     pub fn parse(self) -> expertway::Result<GroupConfig> {
         match self {
-            Self::Given(experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed) => {
-                let config = GroupConfig::new(experts, max_tokens, hidden, top_k);
+            Self::Given(experts, max_tokens, hidden, top_k, sizes, timeout, mask_failed, transport) => {
+                let config = GroupConfig::new(experts, max_tokens, hidden, top_k)
+                    .transport(transport.map(|name| name.parse()).transpose()?);
                 Ok(config.sizes(sizes.parse()?).timeout(seconds(timeout)?).mask_failed(mask_failed))
             }
             Self::Bytes(bytes, timeout, masks, within_node) => {

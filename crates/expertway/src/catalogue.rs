@@ -5,6 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
+use crate::exchange::transport::nvshmem::MailboxKernel;
 use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
 use crate::layer::activation_gradient::ActivationGradientKernel;
@@ -60,6 +61,11 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
     .collect()
 }
 
+/// The kernels that call NVSHMEM, and so have to be linked to it.
+pub fn nvshmem_sources() -> Vec<Source> {
+    vec![MailboxKernel.source()]
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
@@ -75,7 +81,7 @@ mod tests {
 
     #[test]
     fn every_cu_file_is_some_kernels_source() {
-        let sources = [sources(80), sources(90)].concat();
+        let sources = [sources(80), sources(90), nvshmem_sources()].concat();
         for file in HEADERS.iter().filter(|header| header.name.ends_with(".cu")) {
             assert!(sources.iter().any(|source| source.text.contains(file.name)), "{} is unused", file.name);
         }

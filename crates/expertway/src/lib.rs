@@ -25,7 +25,7 @@ pub use crate::base::{Activation, Buffer, Element, Error, GroupError, Memory, Re
 pub use crate::checkpoint::{HubOptions, LayerConfig, Part, StoredLayer};
 pub use crate::exchange::{
     Arrival, Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupConfig, Received, SentCombine, SentDispatch, Sizes,
-    Statistics, Terms,
+    Statistics, Terms, Transport,
 };
 pub use crate::layer::Experts;
 pub use crate::layer::backward::ExpertsGradients;
@@ -57,7 +57,7 @@ pub mod internal {
     pub use expertway_jit as jit;
 
     pub use crate::base::ACTIVATIONS;
-    pub use crate::catalogue::kernel_sources;
+    pub use crate::catalogue::{kernel_sources, nvshmem_sources};
     pub use crate::exchange::{MAX_NODE_RANKS, join_group, refuse, set_interrupt};
     pub use crate::gemm::cpu::cpu_isa;
     pub use crate::numeric::DTYPE_CODES;

@@ -208,7 +208,7 @@ class ElasticExchange(Owner):
                 carried = given, scope.describe("combined_topk_weights", selected)
             flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
             terms = "slots" if per_slot else "ranks_by_slot"
-            extras = CombineOptions(call.link.options, carried=carried, selects=True, flat=flat)
+            extras = CombineOptions(call.link.options, carried=carried, selects=True, flat=flat, by_node=True)
             receive = call.combine(routing, _with_rows(scope, x, routing.rows), out, terms, extras, biases=biases)
             if epilogue:
                 epilogue._make_wait(scope.stream)

@@ -154,7 +154,7 @@ class LowLatencyMode(Owner):
             else:
                 scope.tensors.append(out)
                 torch.autograd.graph.increment_version(out)
-            extras = CombineOptions(options, scope.read("topk_idx", topk_idx))
+            extras = CombineOptions(options, scope.read("topk_idx", topk_idx), by_node=True)
             receive = call.combine(routing, rows.flatten(0, 1), out, "slots", extras, weights=topk_weights)
             hook = _complete(call, receive, return_recv_hook)
             if zero_copy:

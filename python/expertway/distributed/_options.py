@@ -69,3 +69,4 @@ class CombineOptions(NamedTuple):
     carried: tuple[View, View] | None = None
     selects: bool = False
     flat: bool = False
+    by_node: bool = False

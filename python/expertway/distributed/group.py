@@ -58,6 +58,7 @@ class ExpertGroup(Member):
         device: torch.device | str | int | None = None,
         sms: int | None = None,
         mask_failed: bool = False,
+        transport: str | None = None,
     ) -> None:
         self._rank, self._ranks = _network.membership(process_group)
         refusal: Exception | None = None
@@ -66,7 +67,8 @@ class ExpertGroup(Member):
             self._index, self.sms = -1 if self._device.type == "cpu" else self._device.index, sms
             counts = {"num_experts": num_experts, "max_tokens": max_tokens, "hidden": hidden, "top_k": top_k}
             require_option("sizes", sizes, str)
-            options = sizes, _seconds(timeout), require_option("mask_failed", mask_failed, bool)
+            require_option("transport", transport, str | None, '"nccl", "nvshmem" or None')
+            options = sizes, _seconds(timeout), require_option("mask_failed", mask_failed, bool), transport
             settings: Any = (*(require_count(name, value) for name, value in counts.items()), *options)
         except Exception as error:
             refusal, settings = error, str(error)

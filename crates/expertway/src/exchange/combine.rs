@@ -70,6 +70,9 @@ pub struct CombineExtras<'a> {
     pub selects: bool,
     /// Across nodes, sends each rank's partial sum to its source, in place of each node's sum.
     pub flat: bool,
+    /// Across nodes, with `flat` or [`Terms::Slots`]: adds each node's terms first, in FP32, and then the nodes' sums in
+    /// the order of nodes. That still rounds only once, and lets a relay rank send one sum in place of padded terms.
+    pub by_node: bool,
     /// Masks, wait statistics and the limit on rounds.
     pub options: StepOptions<'a>,
 }
@@ -126,8 +129,9 @@ impl<'a> Combine<'a> {
         group.0.send(device, |call| {
             let (step, sent, summed) = self.check(call)?;
             let (route, granularity) = (self.route.internode.as_ref(), self.granularity());
+            let terms = (granularity, self.extras.by_node && granularity != Granularity::Node);
             // SAFETY: the operands were checked against views that the result keeps borrowed, as it does the route.
-            let pending = unsafe { call.send(step, sent, Crossing::Combine { route, summed: &summed, granularity }) }?;
+            let pending = unsafe { call.send(step, sent, Crossing::Combine { route, summed: &summed, terms }) }?;
             Ok(SentCombine { pending, combine: self.clone(), summed })
         })
     }

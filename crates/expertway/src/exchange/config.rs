@@ -1,6 +1,6 @@
 //! What every rank of a group must agree on.
 
-use std::{str::FromStr, time::Duration};
+use std::{env, str::FromStr, time::Duration};
 
 use expertway_jit::Source;
 
@@ -37,6 +37,38 @@ impl FromStr for Sizes {
     }
 }
 
+/// What carries rows between the GPUs of different nodes. CPU ranks use Gloo with either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Transport {
+    /// NCCL's sends and receives. Unless the host waits for the sizes, they include padding.
+    Nccl,
+    /// Puts that kernels start through NVSHMEM, of real rows only.
+    Nvshmem,
+    /// For tests on CPU ranks of one machine: NVSHMEM's protocol, over a simulated network.
+    #[doc(hidden)]
+    Simulated,
+}
+
+impl Transport {
+    fn named(argument: &str, name: &str) -> Result<Self> {
+        match name {
+            "nccl" => Ok(Self::Nccl),
+            "nvshmem" => Ok(Self::Nvshmem),
+            "simulated" => Ok(Self::Simulated),
+            _ => Err(Error::Value(format!("`{argument}` is {name:?}, but must be \"nccl\" or \"nvshmem\""))),
+        }
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::named("transport", name)
+    }
+}
+
 /// The settings of an [`ExpertGroup`](super::ExpertGroup). All but the timeout must be the same on every rank.
 #[derive(Clone, Copy, Debug)]
 pub struct GroupConfig {
@@ -47,6 +79,9 @@ pub struct GroupConfig {
     pub(crate) sizes: Sizes,
     pub(crate) timeout: Duration,
     pub(crate) mask_failed: bool,
+    pub(crate) transport: Option<Transport>,
+    /// Ranks with the same number try to form a node, whatever their machines.
+    pub(crate) node: Option<u64>,
     /// The size of both buffers, in a group whose calls each bring their own shape.
     pub(crate) bytes: Option<usize>,
     /// Whether each node forms a group of its own.
@@ -68,6 +103,8 @@ impl GroupConfig {
             sizes,
             timeout,
             mask_failed: false,
+            transport: None,
+            node: None,
             bytes: None,
             within_node: false,
             more_kernels: None,
@@ -82,6 +119,17 @@ impl GroupConfig {
         /// Goes on without a rank that is late or has left, in place of failing. Its experts then contribute nothing.
         /// The ranks must form one node.
         pub fn mask_failed(mask_failed: bool);
+        /// Replaces the one that `EXPERTWAY_TRANSPORT` names, or else [`Transport::Nccl`].
+        pub fn transport(transport: impl Into<Option<Transport>>);
+        #[doc(hidden)]
+        pub fn node(node: impl Into<Option<u64>>);
+    }
+
+    pub(crate) fn with_default_transport(self) -> Result<Self> {
+        const VARIABLE: &str = "EXPERTWAY_TRANSPORT";
+        let name = env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or_else(|| "nccl".into());
+        let transport = self.transport.map_or_else(|| Transport::named(VARIABLE, &name.to_string_lossy()), Ok)?;
+        Ok(self.transport(transport))
     }
 
     pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {
@@ -105,7 +153,7 @@ impl GroupConfig {
     }
 
     /// The settings that ranks compare, by name.
-    pub(crate) fn agreed(&self) -> [(&'static str, String); 7] {
+    pub(crate) fn agreed(&self) -> [(&'static str, String); 8] {
         [
             ("num_bytes", self.bytes.map_or("not given".into(), |bytes| bytes.to_string())),
             ("num_experts", self.experts.to_string()),
@@ -114,6 +162,7 @@ impl GroupConfig {
             ("top_k", self.top_k.to_string()),
             ("sizes", format!("{:?}", self.sizes).to_lowercase()),
             ("mask_failed", self.mask_failed.to_string()),
+            ("transport", format!("{:?}", self.transport.unwrap_or(Transport::Nccl)).to_lowercase()),
         ]
     }
 }

@@ -154,6 +154,9 @@ fn header_field(field: u32, value: u32) -> String {
         18 => format!("clamps its activation at {}", f32::from_bits(!value)),
         19 => format!("has an `alpha` of {}", f32::from_bits(!value)),
         MESSAGE_SIZE => format!("has a message of {} bytes", 16 * u64::from(value)),
-        _ => format!("wants a partial sum for each {}", ["node", "rank", "slot"].get(value as usize).unwrap_or(&"?")),
+        _ => format!(
+            "wants a partial sum for each {}",
+            ["node", "rank", "slot", "node, in FP32"].get(value as usize).unwrap_or(&"?")
+        ),
     }
 }

@@ -23,12 +23,12 @@ mod layout;
 mod protocol;
 mod receive;
 mod route;
-mod transport;
+pub(crate) mod transport;
 mod waiter;
 
 pub(crate) use self::combine::poison;
 pub use self::combine::{Combine, CombineExtras, SentCombine, Terms};
-pub use self::config::{GroupConfig, Sizes};
+pub use self::config::{GroupConfig, Sizes, Transport};
 pub use self::dispatch::{Dispatch, DispatchExtras};
 pub(crate) use self::group::admit;
 pub use self::group::sizing::planned_window_bytes;

@@ -21,6 +21,21 @@ EW_DEVICE u64 load_relaxed_sys(const u64* address) {
     return value;
 }
 
+EW_DEVICE u32 load_relaxed_sys(const u32* address) {
+    u32 value;
+    asm volatile("ld.relaxed.sys.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+    return value;
+}
+
+EW_DEVICE uint4 load_relaxed_sys(const uint4* address) {
+    uint4 value;
+    asm volatile("ld.relaxed.sys.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(address)
+                 : "memory");
+    return value;
+}
+
 EW_DEVICE void store_release_sys(u64* address, u64 value) {
     asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }

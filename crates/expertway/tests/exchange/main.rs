@@ -26,6 +26,7 @@ mod case;
 mod faults;
 mod ranks;
 mod rows;
+mod traffic;
 mod trip;
 
 /// SplitMix64.

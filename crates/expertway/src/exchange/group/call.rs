@@ -46,7 +46,7 @@ impl fmt::Debug for PendingExchange {
 /// What a step needs to cross the network, if the group has one. A dispatch without a route makes a new one.
 pub(crate) enum Crossing<'a> {
     Dispatch { route: Option<&'a InternodeRoute>, exact: bool },
-    Combine { route: Option<&'a InternodeRoute>, summed: &'a Operands, granularity: Granularity },
+    Combine { route: Option<&'a InternodeRoute>, summed: &'a Operands, terms: (Granularity, bool) },
     Barrier,
 }
 
@@ -134,9 +134,8 @@ impl<'g> Call<'g> {
                         InternodeExchange::dispatch(&node, network, (step, &sent), route, exact)?;
                     Ok(self.track(inner, batch, Some(internode)))
                 }
-                (Some(network), Crossing::Combine { route: Some(route), summed, granularity }) => {
-                    let internode =
-                        InternodeExchange::combine(&node, network, (step, &sent, summed), route, granularity)?;
+                (Some(network), Crossing::Combine { route: Some(route), summed, terms }) => {
+                    let internode = InternodeExchange::combine(&node, network, (step, &sent, summed), route, terms)?;
                     Ok(self.track(step, sent, Some(internode)))
                 }
                 (Some(network), Crossing::Barrier) => {
@@ -210,7 +209,7 @@ impl<'g> Call<'g> {
         unsafe {
             if let Some(internode) = internode.as_mut().filter(|_| step.combines()) {
                 internode.end(device)?;
-                internode.run(NetworkKernel::Sum, device, &step, received)?;
+                internode.run(internode.sum, device, &step, received)?;
             } else {
                 let next = step.layout.capacity as usize;
                 let mut await_next =

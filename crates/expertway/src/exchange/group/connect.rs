@@ -3,15 +3,16 @@
 use std::mem::offset_of;
 use std::sync::Arc;
 
-use expertway_jit::{Nccl, NcclId};
+use expertway_jit::{Gpu, Nccl, NcclId, OwnedStream};
 
-use super::gather::{AllGather, all_succeed, share};
+use super::gather::{AllGather, all_succeed};
+use super::one_sided::{self, first_id};
 use crate::base::{Error, Result};
-use crate::exchange::config::GroupConfig;
+use crate::exchange::config::{GroupConfig, Transport};
 use crate::exchange::internode::{Network, Plan};
 use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::layout::{Comm, Control};
-use crate::exchange::transport::{MakeTransport, NcclTransport, SideStream, Transport};
+use crate::exchange::transport::{AnyTransport, GpuTransport, MakeTransport, NcclTransport, SideStream};
 use crate::runtime::{Device, Target};
 
 /// Every rank calls this at once, with the `Comm` of its node.
@@ -22,18 +23,23 @@ pub(super) fn connect(
     all_gather: AllGather<'_>,
     make_transport: MakeTransport<'_>,
 ) -> Result<Arc<Network>> {
-    let transport = match (&device.0, make_transport) {
-        (Target::Cuda(cuda), _) => {
-            let id = Nccl::get().and_then(|nccl| (plan.rank == 0).then(|| nccl.new_id()).transpose());
-            let id = id.map(|id| ((), id.map_or(Vec::new(), |id| id.0.to_vec())));
-            let ((), ids) = share(all_gather, id.map_err(Error::from))?;
-            let id = NcclId(std::array::from_fn(|index| ids[0].get(index).copied().unwrap_or(0)));
-            let (gpu, place, peers) = (cuda.gpu(), (plan.rank, plan.ranks()), plan.others().collect());
-            SideStream::new(gpu, |stream| NcclTransport::open((gpu, stream), id, place, peers, config.timeout))
-                .map(Transport::Gpu)
+    // An error that `?` returns has reached every rank. One in `transport` has yet to be shared.
+    let transport = match (&device.0, config.transport, make_transport) {
+        (Target::Cuda(_), Some(Transport::Simulated), _) => {
+            Err(Error::Value("`transport` is \"simulated\", but GPUs need \"nccl\" or \"nvshmem\"".into()))
         }
-        (Target::Cpu, Some(make_transport)) => make_transport(name, plan.ranks()).map(Transport::Host),
-        (Target::Cpu, None) => Err(Error::Value(format!(
+        (Target::Cuda(cuda), transport, _) => {
+            let gpu = cuda.gpu();
+            let stream = Arc::new(all_succeed(all_gather, OwnedStream::urgent(gpu).map_err(Error::from))?);
+            let transport = match transport {
+                Some(Transport::Nvshmem) => Ok(one_sided::nvshmem((gpu, &stream), plan, (name, config), all_gather)?),
+                _ => nccl((gpu, &stream), plan, config, all_gather)?,
+            };
+            transport.map(|transport| AnyTransport::Gpu(SideStream::new(gpu.clone(), stream, transport)))
+        }
+        (Target::Cpu, Some(Transport::Simulated), _) => Ok(AnyTransport::Host(one_sided::simulated(plan, all_gather)?)),
+        (Target::Cpu, _, Some(make_transport)) => make_transport(name, plan.ranks()).map(AnyTransport::Host),
+        (Target::Cpu, _, None) => Err(Error::Value(format!(
             "the ranks form {} nodes, but CPU ranks cross nodes only over PyTorch's Gloo; keep them on one machine",
             plan.nodes.len()
         ))),
@@ -42,4 +48,16 @@ pub(super) fn connect(
     let network =
         transport.and_then(|transport| Network::new(device, plan.clone(), notifier.clone(), failed, transport));
     all_succeed(all_gather, network.map(Arc::new).and_then(|network| network.watch().map(|()| network)))
+}
+
+fn nccl(
+    place: (&Arc<Gpu>, &Arc<OwnedStream>),
+    plan: &Plan,
+    config: &GroupConfig,
+    all_gather: AllGather<'_>,
+) -> Result<Result<Arc<dyn GpuTransport>>> {
+    let id = Nccl::get().and_then(|nccl| (plan.rank == 0).then(|| nccl.new_id()).transpose());
+    let id = NcclId(first_id(all_gather, id.map(|id| id.map(|id| id.0)).map_err(Error::from))?);
+    let opened = NcclTransport::open(place, id, (plan.rank, plan.ranks()), plan.others().collect(), config.timeout);
+    Ok(opened.map(|transport| Arc::new(transport) as _))
 }

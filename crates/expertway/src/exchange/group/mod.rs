@@ -4,6 +4,7 @@ pub(crate) mod call;
 mod connect;
 mod gather;
 mod guard;
+mod one_sided;
 mod shared;
 pub(crate) mod sizing;
 mod start;

@@ -66,7 +66,12 @@ fn compare_settings(
         let kind = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
         let build = [("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", kind.into())];
         let agreed = build.into_iter().chain(config.agreed()).map(|(name, value)| (name.into(), value)).collect();
-        let contact = Contact { process: process_id(), socket, password, machine: hash(machine_name()) };
+        let contact = Contact {
+            process: process_id(),
+            socket,
+            password,
+            machine: config.node.unwrap_or_else(|| hash(machine_name())),
+        };
         Ok(((config, listener), Hello { agreed, rank, contact }))
     };
     let ((config, listener), hellos) = share(all_gather, prepare())?;
@@ -117,7 +122,9 @@ fn form_nodes(
 }
 
 fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<StreamOrder> {
-    let needed = |&kernel: &ExchangeKernel| spans_nodes || kernel != ExchangeKernel::Forward;
+    let needed = |&kernel: &ExchangeKernel| {
+        spans_nodes || !matches!(kernel, ExchangeKernel::Forward | ExchangeKernel::SumToFloats)
+    };
     let mut sources: Vec<_> = ExchangeKernel::all(cuda.info()).into_iter().filter(needed).map(|k| k.source()).collect();
     sources.extend(config.more_kernels.into_iter().flat_map(|more| more()));
     sources.extend(NetworkKernel::all(cuda.info()).iter().filter(|_| spans_nodes).map(Kernel::source));
@@ -134,7 +141,7 @@ pub(crate) fn join(
     make_transport: MakeTransport<'_>,
 ) -> Result<Shared> {
     // All that can be checked without the number of ranks.
-    let config = config.and_then(|config| config.check(0, 1).map(|()| config));
+    let config = config.and_then(|config| config.check(0, 1).and_then(|()| config.with_default_transport()));
     let (config, listener, contacts) = compare_settings(device, config, rank, all_gather)?;
     let (plan, sizes, Mapped { windows, notifier, links }) =
         form_nodes(device, (&config, rank), (&listener, &contacts), all_gather)?;

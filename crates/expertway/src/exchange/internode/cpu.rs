@@ -4,12 +4,12 @@ use std::slice;
 
 use super::layout::{
     EXACT, Granularity, Handshake, NetworkContext, NetworkSlot, NetworkState, NetworkStatus, SUMMARY_SIZES,
-    padded_sizes, payload_at,
+    USED_TOKENS, field_at, padded_sizes, payload_at,
 };
-use crate::base::Matrix;
 use crate::exchange::fault::{Cause, Excess, GRANULARITY};
 use crate::exchange::intranode::cpu::{entry, entry_mut, for_each_row, put_row, sum_token};
-use crate::exchange::layout::{Fault, Header, Metadata, Operands, StatusBlock, Step};
+use crate::exchange::layout::{Fault, Header, Kind, Metadata, Operands, StatusBlock, Step};
+use crate::numeric::DType;
 
 pub(super) struct Job<'a> {
     step: &'a Step,
@@ -39,6 +39,10 @@ impl<'a> Job<'a> {
 
     unsafe fn send_sizes<'m>(&self) -> &'m mut [[u32; 3]] {
         entry_mut(self.step.tables.send_sizes, 0, self.context.nodes as usize)
+    }
+
+    unsafe fn used_sizes<'m>(&self) -> &'m mut [[u32; 3]] {
+        entry_mut(self.step.tables.used_sizes, 0, 2 * self.locations.len())
     }
 
     unsafe fn net_slots<'m>(&self, token: usize) -> &'m mut [NetworkSlot] {
@@ -76,9 +80,9 @@ impl<'a> Job<'a> {
         }
         for (index, &peer) in peers.iter().enumerate() {
             let node = self.locations[peer as usize][0] as usize;
-            let sizes = if has_route && step.starts_route() { self.send_sizes()[node] } else { [0; 3] };
+            let sizes = if has_route && step.starts_route() { self.used_sizes()[node] } else { [0; 3] };
             // A CPU rank that has failed sends nothing more.
-            to[index] = Handshake { header, granularity: self.context.granularity, failed: 0, sizes };
+            to[index] = Handshake { header, granularity: self.context.format(), failed: 0, sizes };
             if peer == step.comm.rank {
                 from[index] = to[index];
             }
@@ -94,6 +98,9 @@ impl<'a> Job<'a> {
             if let Some((field, mine, theirs)) = mine.header.disagreement(&theirs.header).or(granularities) {
                 let fault = Fault { field, mine, theirs, ..*Fault::new(Cause::Disagreement, []) };
                 return self.report(&Fault { remote: peer + 1, ..fault });
+            }
+            if self.step.starts_route() && self.context.state == NetworkState::Handshake as u32 {
+                self.used_sizes()[self.locations.len() + peer as usize] = theirs.sizes;
             }
         }
         (status.sent_bytes, status.state) = (status.sent_bytes + self.context.bytes, self.context.next_state);
@@ -115,7 +122,8 @@ impl<'a> Job<'a> {
         let experts: Vec<usize> = members.iter().flat_map(|&rank| comm.experts_of(rank as usize)).collect();
         let summary = entry_mut::<u32>(self.context.summaries, node, self.context.summary_words as usize);
         summary.fill(0);
-        let (of_expert, of_member) = summary[SUMMARY_SIZES..].split_at_mut(experts.len());
+        let (summary_sizes, counts) = summary.split_at_mut(SUMMARY_SIZES);
+        let (of_expert, of_member) = counts.split_at_mut(experts.len());
         let (first_meta, mut sizes) = (node * self.context.metadata_capacity as usize, [0; 3]);
         for token in 0..self.step.header.tokens as usize {
             let expert = |slot| given.ids.map_or(-1, |ids| comm.expert(ids.index(token, slot)));
@@ -150,18 +158,14 @@ impl<'a> Job<'a> {
             }
             (sizes[0], sizes[1]) = (sizes[0] + 1, sizes[1] + visited.count_ones());
         }
+        (self.used_sizes()[node], summary_sizes[USED_TOKENS]) = (sizes, sizes[0]);
         if self.step.header.batch != EXACT {
-            for position in sizes[0]..self.step.header.batch {
-                let (_, ids, goes) = self.meta(first_meta + position as usize);
-                ids.fill(-1);
-                goes.fill(0);
-            }
             sizes = padded_sizes(&self.step.header, members.len());
         }
         if let Some(counts) = given.counts {
             of_expert.iter_mut().zip(&experts).for_each(|(count, &expert)| *count = counts.index(0, expert) as u32);
         }
-        summary[..3].copy_from_slice(&sizes);
+        summary_sizes[..3].copy_from_slice(&sizes);
         self.send_sizes()[node] = sizes;
     }
 
@@ -190,16 +194,46 @@ impl<'a> Job<'a> {
         });
     }
 
-    pub unsafe fn sum(&self) {
-        let (comm, out, position_of) = (&self.step.comm, self.operands, self.offsets());
-        let row_stride = self.context.pitch as usize / out.rows.dtype.bytes();
-        let partials = Matrix { address: self.context.payload as usize, row_stride, ..out.rows };
-        let by_node = self.context.granularity == Granularity::Node as u32;
+    pub unsafe fn pack_terms(&self) {
+        let (comm, given, Header { top_k, batch, .. }) = (&self.step.comm, self.operands, self.step.header);
+        let (top_k, slots) = (top_k as usize, (self.context.nodes * batch * top_k) as usize);
+        let (ids, weights) = (entry_mut::<i32>(self.context.terms, 0, slots), entry_mut(self.context.terms, 1, slots));
+        ids.fill(-1);
+        weights.fill(1.0);
+        let position_of = self.offsets();
+        for token in 0..self.step.header.tokens as usize {
+            let net_slots = &*self.net_slots(token);
+            for (sent, position) in net_slots.iter().filter_map(|sent| Some((sent, position_of(sent)?))) {
+                let record = position * top_k..(position + 1) * top_k;
+                given.weights.inspect(|given| given.read_floats(token, 0, &mut weights[record.clone()]));
+                for (slot, id) in ids[record].iter_mut().enumerate() {
+                    let expert = given.ids.map_or(net_slots[slot].expert, |ids| comm.expert(ids.index(token, slot)));
+                    let rank = comm.rank_of(expert).filter(|_| self.node_of(expert) == self.node_of(sent.expert));
+                    let shift = |rank: usize| (self.locations[rank][1] as i32 - rank as i32) * comm.rank_experts as i32;
+                    *id = rank.map_or(-1, |rank| expert + shift(rank));
+                }
+            }
+        }
+    }
+
+    /// With `by_node`, each node's terms are added first, in FP32, unless its relay rank has done that.
+    pub unsafe fn sum(&self, by_node: bool) {
+        let (comm, position_of) = (&self.step.comm, self.offsets());
+        let (mut step, mut out) = (*self.step, *self.operands);
+        let mut dtype = out.rows.dtype;
+        if self.context.float_sums != 0 {
+            (step.header.kind, out.weights, out.by_rank, dtype) = (Kind::CombineRanks as u32, None, true, DType::F32);
+        }
+        let shape = [out.rows.rows, out.rows.cols];
+        let partials = field_at(self.context.payload as usize, self.context.pitch as usize, dtype, shape);
+        let are_sums = self.context.granularity == Granularity::Node as u32;
+        let node_of = |rank: usize| self.locations[rank][0] as usize;
         for_each_row(0..self.step.header.tokens as usize, out.row_bytes(), |token| {
             let net_slots = &*self.net_slots(token);
             let sent: Vec<i32> = net_slots.iter().map(|net_slot| net_slot.expert).collect();
-            let owner = |expert| if by_node { self.node_of(expert) } else { comm.rank_of(expert) };
-            sum_token(self.step, out, token, &partials, &sent, owner, |_, slot| {
+            let owner = |expert| if are_sums { self.node_of(expert) } else { comm.rank_of(expert) };
+            let group_of = (by_node && !are_sums).then_some(&node_of as &dyn Fn(usize) -> usize);
+            sum_token(&step, &out, token, &partials, &sent, (owner, group_of), |_, slot| {
                 position_of(&net_slots[slot]).unwrap_or(0)
             });
         });
@@ -217,6 +251,11 @@ impl<'a> Job<'a> {
             }
             for position in starts[0] as usize..(starts[0] + summary[0]) as usize {
                 let (meta, ids, goes) = self.meta(position);
+                // Padding has no ids and no destinations, and may not have been sent.
+                if position >= (starts[0] + summary[USED_TOKENS]) as usize {
+                    ids.fill(-1);
+                    goes.fill(0);
+                }
                 let offsets = [1, 2].map(|granularity| meta.offsets[granularity - 1].wrapping_add(starts[granularity]));
                 entry_mut(self.step.tables.metadata, position, 1)[0] = Metadata { offsets, ..*meta };
                 batch.ids.inspect(|to| to.at::<i32>(position, 0).copy_from(ids.as_ptr(), to.cols));

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::exchange::{InternodeExchange, InternodeRoute, SendBuffers, lengths, total, transfers};
+use super::exchange::{InternodeExchange, InternodeRoute, SendBuffers, lengths, total};
 use super::kernels::NetworkKernel;
 use super::layout::{EXACT, Granularity, SUMMARY_SIZES, padded_sizes, payload_at, payload_pitch};
 use super::network::Network;
@@ -63,7 +63,7 @@ impl InternodeExchange {
         unsafe { internode.run(NetworkKernel::Pack, device, &outer, operands) }?;
         let packed = network.record(device)?;
         for stage in internode.stages(&buffers, Granularity::Node) {
-            together.extend(transfers(&stage, payload, pitch, true));
+            together.extend(internode.chunks(&stage, payload, (pitch, Some(Granularity::Node)), true));
             internode.transfer(packed.as_ref(), &std::mem::take(&mut together))?;
             internode.marks.push_back((relayed_span(&stage).start, network.mark()?));
         }
@@ -132,12 +132,17 @@ impl InternodeExchange {
             (scratch.take(sources * 4 * summary_words), scratch.take(tokens * metadata_bytes), batch)
         })?;
         let one_each = plan.send_buffers(&vec![1; nodes], &vec![1; sources]);
-        let mut described = transfers(&one_each, [summaries, their_summaries], 4 * summary_words, true);
+        let mut described = self.chunks(&one_each, [summaries, their_summaries], (4 * summary_words, None), true);
         let mut buffers = plan.send_buffers(&lengths(&own, Granularity::Node), &lengths(&relayed, Granularity::Node));
         for segment in &mut buffers {
             segment.own = segment.own.map(|_| plan.node_of(segment.peer) * capacity);
         }
-        described.extend(transfers(&buffers, [metadata, their_metadata], metadata_bytes, true));
+        described.extend(self.chunks(
+            &buffers,
+            [metadata, their_metadata],
+            (metadata_bytes, Some(Granularity::Node)),
+            true,
+        ));
         (self.context.summaries, self.context.metadata) = (their_summaries, their_metadata);
         Ok((Arc::new(SendBuffers { own, relayed, batch: outer.header.batch, _memory }), batch, described))
     }

@@ -148,14 +148,6 @@ EW_DEVICE void internode_layout(const NetworkParams& p) {
         write_destination_slots(p, node, token, goes, position);
     }
 
-    if (header.batch != kExact) {
-        // Padding has no ids and no destinations.
-        const u32 words = p.context.metadata_bytes / 4, id_end = sizeof(Metadata) / 4 + columns;
-        for (u64 i = threadIdx.x; i < u64{header.batch - records} * words; i += blockDim.x) {
-            reinterpret_cast<int*>(meta_at(records))[i] = i % words < id_end ? -1 : 0;
-        }
-        records = header.batch, visits = records * min(header.top_k, node.ranks), slots = records * header.top_k;
-    }
     if (!by_ids && grid_thread() == 0 && given.counts.integer(0) == kInvalidCount) {
         p.report_network_fault(Cause::kOverflow, 0, static_cast<u32>(Excess::kId), comm.experts, 0);
     }
@@ -166,8 +158,11 @@ EW_DEVICE void internode_layout(const NetworkParams& p) {
     __syncthreads();
     u32* summary = p.context.summaries + blockIdx.x * p.context.summary_words;
     for (u32 i = threadIdx.x; i < node.experts + node.ranks; i += blockDim.x) summary[kSummarySizes + i] = counts[i];
-    if (threadIdx.x < 3) {
-        const u32 size = threadIdx.x == kByNode ? records : threadIdx.x == kByRank ? visits : slots;
-        summary[threadIdx.x] = given.step.tables.send_sizes[3 * blockIdx.x + threadIdx.x] = size;
-    }
+    if (threadIdx.x >= 3) return;
+    const u32 used = threadIdx.x == kByNode ? records : threadIdx.x == kByRank ? visits : slots;
+    const u32 most = threadIdx.x == kByNode ? 1 : threadIdx.x == kByRank ? min(header.top_k, node.ranks) : header.top_k;
+    const u32 size = header.batch == kExact ? used : most * header.batch;
+    summary[threadIdx.x] = given.step.tables.send_sizes[3 * blockIdx.x + threadIdx.x] = size;
+    given.step.tables.used_sizes[3 * blockIdx.x + threadIdx.x] = used;
+    if (threadIdx.x == kByNode) summary[kUsedTokens] = used;
 }

@@ -57,6 +57,8 @@ pub(crate) struct InternodeExchange {
     pub(super) network: Arc<Network>,
     pub(super) context: NetworkContext,
     pub(super) buffers: Option<Arc<SendBuffers>>,
+    /// The kernel that ends a combine.
+    pub sum: NetworkKernel,
     /// Transfers that the device has not waited for, each with the first of the relay rank's tokens that needs it.
     pub(super) marks: VecDeque<(usize, Mark)>,
     scratch: Vec<Owner>,
@@ -76,7 +78,16 @@ impl InternodeExchange {
         let (context, (marks, scratch)) =
             (NetworkContext { granularity: granularity as u32, ..network.context }, Default::default());
         let outer = Step { header: Header { batch, ..outer.header }, ..outer };
-        Self { outer, network: network.clone(), context, buffers: None, marks, scratch, has_ended: false }
+        Self {
+            outer,
+            network: network.clone(),
+            context,
+            buffers: None,
+            sum: NetworkKernel::Sum,
+            marks,
+            scratch,
+            has_ended: false,
+        }
     }
 
     /// Sends a step that moves no rows.
@@ -151,6 +162,29 @@ impl InternodeExchange {
         if self.is_exact() { plan.stages(&whole, chunk) } else { vec![whole] }
     }
 
+    /// This rank's chunks for `segments`, each send before its receive. `own` and `relayed` are the buffers' addresses.
+    /// Their units are those of `granularity`, unless they have no padding.
+    pub(super) fn chunks(
+        &self,
+        segments: &[Segment],
+        [own, relayed]: [u64; 2],
+        (unit_bytes, granularity): (usize, Option<Granularity>),
+        outward: bool,
+    ) -> Vec<Chunk> {
+        let (plan, padded) = (&self.network.plan, granularity.filter(|_| !self.is_exact()));
+        let ends = |&Segment { peer, count, own: own_at, relayed: relayed_at }: &Segment| {
+            let end = |position: Option<usize>, start: u64, buffer: usize, sends| {
+                let size = |granularity| self.outer.tables.used_sizes + 4 * (3 * buffer + granularity as usize) as u64;
+                let (address, used) = (start as usize + position? * unit_bytes, padded.map(|g| (size(g), unit_bytes)));
+                Some(Chunk { peer, sends, address, bytes: count * unit_bytes, used })
+            };
+            let own = end(own_at, own, plan.node_of(peer), outward);
+            let relayed = end(relayed_at, relayed, plan.ranks() + peer, !outward);
+            if outward { [own, relayed] } else { [relayed, own] }
+        };
+        segments.iter().flat_map(ends).flatten().collect()
+    }
+
     /// Makes the device wait until the relay rank's first `tokens` have arrived.
     pub fn await_tokens(&mut self, device: &Device, tokens: usize) -> Result<()> {
         let needed = self.marks.iter().rposition(|&(first, _)| first < tokens);
@@ -177,22 +211,4 @@ impl InternodeExchange {
         let Step { tables, header, most_tokens, .. } = *inner;
         Some(InternodeRoute { buffers: self.buffers.clone()?, tables, top_k: header.top_k, most_tokens })
     }
-}
-
-/// This rank's transfers for `segments`, each send before its receive. `own` and `relayed` are the buffers' addresses.
-pub(super) fn transfers(
-    segments: &[Segment],
-    [own, relayed]: [u64; 2],
-    unit_bytes: usize,
-    outward: bool,
-) -> Vec<Chunk> {
-    let ends = |segment: &Segment| {
-        let end = |position: Option<usize>, start: u64, sends| {
-            let address = start as usize + position? * unit_bytes;
-            Some(Chunk { peer: segment.peer, sends, address, bytes: segment.count * unit_bytes, used: None })
-        };
-        let [own, relayed] = [end(segment.own, own, outward), end(segment.relayed, relayed, !outward)];
-        if outward { [own, relayed] } else { [relayed, own] }
-    };
-    segments.iter().flat_map(ends).flatten().collect()
 }

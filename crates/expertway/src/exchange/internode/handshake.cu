@@ -7,14 +7,14 @@ constexpr u64 kBrokenNs = 10000000000;
 EW_DEVICE void write_handshakes(const NetworkParams& p) {
     const Step& step = p.exchange.step;
     const NetworkContext& context = p.context;
-    Handshake handshake = {step.header, context.granularity, p.block_has_failed()};
+    Handshake handshake = {step.header, context.format(), p.block_has_failed()};
     handshake.header.number = context.status->number + 1;
     // After a failure, the route's memory may have been given to something else.
     const bool has_route = step.tables.id && context.state == NetworkState::kHandshake && !handshake.failed;
     if (has_route && !step.starts_route()) handshake.header.route = *step.tables.id;
     for (u32 i = threadIdx.x; i < context.peer_count; i += blockDim.x) {
         if (has_route && step.starts_route()) {
-            const u32* sizes = step.tables.send_sizes + 3 * context.locations[context.peers[i]].node;
+            const u32* sizes = step.tables.used_sizes + 3 * context.locations[context.peers[i]].node;
 #pragma unroll
             for (u32 granularity = 0; granularity < 3; ++granularity) handshake.sizes[granularity] = sizes[granularity];
         }
@@ -36,6 +36,12 @@ EW_DEVICE void read_handshakes(const NetworkParams& p) {
     const auto words = [&](u32 index) { return reinterpret_cast<const u32*>(context.handshakes() + index); };
     if (threadIdx.x == 0) first_wrong = ~0u, broken = 0;
     if (p.block_has_failed()) return;
+    const Step& step = p.exchange.step;
+    const bool has_sizes = step.tables.id && step.starts_route() && context.state == NetworkState::kHandshake;
+    for (u32 i = threadIdx.x; has_sizes && i < 3 * context.peer_count; i += blockDim.x) {
+        const u32 size = context.handshakes()[context.peer_count + i / 3].sizes[i % 3];
+        step.tables.used_sizes[3 * (step.comm.ranks + context.peers[i / 3]) + i % 3] = size;
+    }
     for (u32 i = threadIdx.x; i < context.peer_count * kWords; i += blockDim.x) {
         const u32 peer = i / kWords, word = i % kWords;
         if (word == kSkipped) {

@@ -1,7 +1,7 @@
 //! The inter-node kernels, and their launch on either back end.
 
 use super::cpu;
-use super::layout::{Handshake, NetworkContext, NetworkSlot, SUMMARY_SIZES};
+use super::layout::{Handshake, NetworkContext, NetworkSlot, SUMMARY_SIZES, USED_TOKENS};
 use crate::base::Result;
 use crate::exchange::intranode::cuda::ExchangeParams;
 use crate::exchange::layout::{Operands, Step};
@@ -9,13 +9,16 @@ use crate::params::{NetworkParams, Params};
 use crate::runtime::{Device, Grid, Target, kernel};
 
 kernel! {
-    /// The first five take the step of the whole group, and the others that of a node.
+    /// The first seven take the step of the whole group, and the others that of a node.
     enum NetworkKernel for NetworkParams {
         WriteHandshakes => ("exchange/internode/handshake.cu", "write_handshakes", 256),
         ReadHandshakes => ("exchange/internode/handshake.cu", "read_handshakes", 256),
         DispatchLayout => ("exchange/internode/dispatch_layout.cu", "internode_layout", 512),
         Pack => ("exchange/internode/source.cu", "pack_send_buffers", 1024),
         Sum => ("exchange/internode/source.cu", "sum_internode", 1024),
+        /// These two are for a combine that adds each node's terms first, in FP32.
+        PackTerms => ("exchange/internode/node_sums.cu", "pack_terms", 1024),
+        SumNodes => ("exchange/internode/node_sums.cu", "sum_nodes", 1024),
         /// Runs a block for each source rank.
         Unpack => ("exchange/internode/relay.cu", "unpack_metadata", 1024),
         OrderSources => ("exchange/internode/relay.cu", "order_sources", 1024),
@@ -25,7 +28,7 @@ kernel! {
     pdl: false,
     checks: [
         Handshake::layout_checks(), NetworkSlot::layout_checks(),
-        format!("static_assert(kSummarySizes == {SUMMARY_SIZES});"),
+        format!("static_assert(kSummarySizes == {SUMMARY_SIZES} && kUsedTokens == {USED_TOKENS});"),
     ].concat(),
 }
 
@@ -42,7 +45,8 @@ impl NetworkKernel {
                     Self::ReadHandshakes => job.read_handshakes(),
                     Self::DispatchLayout => job.dispatch_layout(),
                     Self::Pack => job.pack(),
-                    Self::Sum => job.sum(),
+                    Self::Sum | Self::SumNodes => job.sum(self == Self::SumNodes),
+                    Self::PackTerms => job.pack_terms(),
                     // On the CPU, a failure has already been returned as an error.
                     Self::Verify => {}
                     Self::Unpack => job.unpack(),
@@ -55,7 +59,8 @@ impl NetworkKernel {
             Self::WriteHandshakes | Self::ReadHandshakes => (1, 0),
             Self::Verify => (cuda.sms.min(8), 0),
             Self::DispatchLayout => (context.nodes, 0),
-            Self::Pack | Self::Sum => (step.header.tokens.clamp(1, cuda.sms), 0),
+            Self::Pack | Self::Sum | Self::SumNodes => (step.header.tokens.clamp(1, cuda.sms), 0),
+            Self::PackTerms => (step.header.batch.div_ceil(32).clamp(1, cuda.sms), 0),
             Self::Unpack => (operands.relay_counts.map_or(1, |counts| counts.rows as u32 - 1), 0),
             Self::OrderSources => (1, 4 * step.comm.world_ranks * (1 + step.comm.local_experts)),
         };

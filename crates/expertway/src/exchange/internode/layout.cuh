@@ -3,7 +3,8 @@
 #include "exchange/intranode/cuda/worker.cuh"
 
 constexpr u32 kExact = ~0u;
-constexpr u32 kSummarySizes = 4;
+// A summary starts with the three sizes of its send buffer, and then the tokens that are not padding.
+constexpr u32 kSummarySizes = 4, kUsedTokens = 3;
 
 enum Granularity : u32 { kByNode, kByRank, kBySlot };
 enum class EW_REPR_C NetworkState : u32 { kIdle, kHandshake, kTransferring, kCompleting };
@@ -24,7 +25,7 @@ struct alignas(16) EW_REPR_C NetworkSlot {
 struct EW_REPR_C Handshake {
     Header header;
     u32 granularity, failed;
-    u32 sizes[3];  // the sizes of the send buffer for the peer's node, when a route is new
+    u32 sizes[3];  // the send buffer's sizes without padding, for the peer's node, when a route is new
 };
 
 // The network's status block: host memory in which the watchdog sees progress. The handshakes to each peer follow it,
@@ -47,14 +48,18 @@ struct EW_REPR_C NetworkContext {
     // These three point to this rank's send buffers while it sends, and then to those that it relays.
     u32* summaries;
     u8 *metadata, *payload;
-    u64 bytes;  // what a completion adds to the bytes sent
+    int* terms;  // [2][nodes][batch][top_k]: the ids and weights that `pack_terms` sends to the relay ranks
+    u64 bytes;   // what a completion adds to the bytes sent
     u32 nodes, peer_count, summary_words, metadata_bytes;
     u32 metadata_capacity;  // the tokens whose metadata fits in each of this rank's send buffers
     u32 pitch;              // the bytes from one token's payload, or from one partial sum, to the next
     Granularity granularity;
+    u32 float_sums;  // whether the partial sum of a node is in FP32
     // The `NetworkState` during this handshake, and the state after it.
     NetworkState state, next_state;
 
+    // How ranks compare the two.
+    EW_DEVICE u32 format() const { return float_sums ? kBySlot + 1 : granularity; }
     EW_DEVICE Handshake* handshakes() const { return reinterpret_cast<Handshake*>(status + 1); }
 };
 

@@ -12,6 +12,8 @@ pub(crate) use crate::params::{Handshake, NetworkContext, NetworkSlot, NetworkSt
 pub(super) const EXACT: u32 = u32::MAX;
 /// A summary's counts start after this many words.
 pub(super) const SUMMARY_SIZES: usize = 4;
+/// The word of a summary that counts the tokens which are not padding.
+pub(super) const USED_TOKENS: usize = 3;
 
 /// Whether a combine sends back a partial sum for each node, rank or slot. A send buffer has a size in each unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +21,13 @@ pub(crate) enum Granularity {
     Node,
     Rank,
     Slot,
+}
+
+impl NetworkContext {
+    /// The granularity and `float_sums`, as ranks compare them.
+    pub(super) fn format(&self) -> u32 {
+        if self.float_sums != 0 { Granularity::Slot as u32 + 1 } else { self.granularity }
+    }
 }
 
 /// The sizes of a send buffer that is padded to the header's batch, for a node of `ranks`.

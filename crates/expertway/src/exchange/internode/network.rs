@@ -17,7 +17,7 @@ use crate::exchange::fault::{Cause, late, rank_names};
 use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::intranode::status::HostMemory;
 use crate::exchange::layout::{Fault, GRACE, Operands, Step};
-use crate::exchange::transport::{Chunk, GpuTransport, Mark, Transport, swaps};
+use crate::exchange::transport::{AnyTransport, Chunk, GpuTransport, Mark, swaps};
 use crate::exchange::waiter::{Waiter, call_out};
 use crate::runtime::{Device, Owner, Target};
 
@@ -39,7 +39,7 @@ struct Traffic {
 pub(crate) struct Network {
     pub plan: Arc<Plan>,
     notifier: Arc<FailureNotifier>,
-    transport: Transport,
+    transport: AnyTransport,
     pub(super) context: NetworkContext,
     _tables: (Vec<u32>, Option<DeviceBuffer>),
     status: HostMemory,
@@ -68,7 +68,7 @@ impl Network {
         plan: Arc<Plan>,
         notifier: Arc<FailureNotifier>,
         failed: u64,
-        transport: Transport,
+        transport: AnyTransport,
     ) -> Result<Self> {
         let first_members = plan.nodes.iter().scan(0, |end, node| {
             *end += node.len();
@@ -77,7 +77,8 @@ impl Network {
         let lists = [plan.nodes.concat(), [0].into_iter().chain(first_members).collect(), plan.peers.clone()];
         let tables: Vec<u32> =
             plan.locations.concat().into_iter().chain(lists.concat().iter().map(|&n| n as u32)).collect();
-        let on_gpu = if let Transport::Gpu(transport) = &transport { Some(transport.upload(&tables)?) } else { None };
+        let on_gpu =
+            if let AnyTransport::Gpu(transport) = &transport { Some(transport.upload(&tables)?) } else { None };
         let locations = on_gpu.as_ref().map_or(tables.as_ptr().expose_provenance() as u64, DeviceBuffer::address);
         let (ranks, nodes) = (plan.ranks() as u64, plan.nodes.len() as u64);
         let status =
@@ -109,7 +110,12 @@ impl Network {
 
     /// The bytes that this rank has sent to other nodes, in exchanges that have ended.
     pub fn sent_bytes(&self) -> u64 {
-        self.status().sent_bytes
+        self.transport.real_bytes().unwrap_or_else(|| self.status().sent_bytes)
+    }
+
+    /// Whether the padding of a send buffer crosses the network.
+    pub(super) fn sends_padding(&self) -> bool {
+        self.transport.real_bytes().is_none()
     }
 
     pub fn is_stalled(&self) -> bool {
@@ -144,7 +150,7 @@ impl Network {
     /// Makes later transfers wait for the event `after`.
     pub(super) fn follow(&self, after: Option<&Event>) -> Result<()> {
         match (&self.transport, after) {
-            (Transport::Gpu(transport), Some(event)) => transport.follow(event),
+            (AnyTransport::Gpu(transport), Some(event)) => transport.follow(event),
             _ => Ok(()),
         }
     }
@@ -166,8 +172,8 @@ impl Network {
         // SAFETY: the caller's promise.
         unsafe {
             match &self.transport {
-                Transport::Gpu(transport) => transport.deliver(copies, &others).or_else(|error| self.explain(error)),
-                Transport::Host(host) => {
+                AnyTransport::Gpu(transport) => transport.deliver(copies, &others).or_else(|error| self.explain(error)),
+                AnyTransport::Host(host) => {
                     let at = with_exposed_provenance_mut::<u8>;
                     copies.for_each(|(from, to, bytes)| at(to).copy_from_nonoverlapping(at(from), bytes));
                     call_out(|| host.start(&others))
@@ -194,7 +200,7 @@ impl Network {
         let earlier = self.traffic().unread.as_ref().map(|&(batches, ..)| Mark::Batches(batches));
         earlier.map_or(Ok(()), |earlier| self.join(device, &earlier))?;
         let side =
-            if let Transport::Gpu(transport) = &self.transport { transport.device(device) } else { device.clone() };
+            if let AnyTransport::Gpu(transport) = &self.transport { transport.device(device) } else { device.clone() };
         // SAFETY: the caller's promise. Only one handshake at a time uses the status block.
         unsafe {
             NetworkKernel::WriteHandshakes.run(&side, step, &Operands::default(), context)?;
@@ -204,8 +210,10 @@ impl Network {
             let mut traffic = self.traffic();
             let context = NetworkContext { bytes: std::mem::take(&mut traffic.bytes), ..*context };
             match self.transport {
-                Transport::Gpu(_) => NetworkKernel::ReadHandshakes.run(&side, step, &Operands::default(), &context)?,
-                Transport::Host(_) => traffic.unread = Some((traffic.batches, *step, context)),
+                AnyTransport::Gpu(_) => {
+                    NetworkKernel::ReadHandshakes.run(&side, step, &Operands::default(), &context)?
+                }
+                AnyTransport::Host(_) => traffic.unread = Some((traffic.batches, *step, context)),
             }
         }
         Ok(())
@@ -214,8 +222,8 @@ impl Network {
     /// The end of the transfers that have been started.
     pub(super) fn mark(&self) -> Result<Mark> {
         match &self.transport {
-            Transport::Gpu(transport) => transport.mark().map(Mark::Event),
-            Transport::Host(_) => Ok(Mark::Batches(self.traffic().batches)),
+            AnyTransport::Gpu(transport) => transport.mark().map(Mark::Event),
+            AnyTransport::Host(_) => Ok(Mark::Batches(self.traffic().batches)),
         }
     }
 
@@ -232,7 +240,7 @@ impl Network {
     pub(super) fn wait(&self, mark: &Mark) -> Result<()> {
         match (mark, &self.transport) {
             (Mark::Event(event), _) => self.notifier.wait_for(event)?,
-            (&Mark::Batches(batches), Transport::Host(host)) => {
+            (&Mark::Batches(batches), AnyTransport::Host(host)) => {
                 let (mut waiter, mut stall, mut last) = (Waiter::new(), Stall::new(), None);
                 while let Some((peer, broken)) = call_out(|| host.wait(batches))? {
                     if last.replace(peer).is_some_and(|last| last != peer)
@@ -262,7 +270,7 @@ impl Network {
 
     /// On a GPU, starts the watchdog that checks the deadlines of waits until this rank has left.
     pub fn watch(self: &Arc<Self>) -> Result<()> {
-        let (Transport::Gpu(transport), network) = (&self.transport, Arc::downgrade(self)) else { return Ok(()) };
+        let (AnyTransport::Gpu(transport), network) = (&self.transport, Arc::downgrade(self)) else { return Ok(()) };
         transport.watch(self.orderly.clone(), move |transport| watch_until_left(&network, transport))
     }
 
@@ -302,8 +310,8 @@ impl Network {
     /// Call this after the rank has left.
     pub fn close(&self) {
         match &self.transport {
-            Transport::Gpu(transport) => transport.close(),
-            Transport::Host(host) => host.close(),
+            AnyTransport::Gpu(transport) => transport.close(),
+            AnyTransport::Host(host) => host.close(),
         }
         self.traffic().orphans.clear();
     }
@@ -319,8 +327,10 @@ fn watch_until_left(network: &Weak<Network>, transport: &dyn GpuTransport) {
             stall = Stall::new();
             network.stalled.store(false, Relaxed);
         } else {
-            let suspect = (status.broken as usize).checked_sub(1);
-            network.check_deadline(&mut stall, suspect, suspect.is_some() || transport.is_broken());
+            // A peer's completion may be late because of a third rank, but its chunks may not.
+            let awaited = transport.awaited().filter(|_| status.state == NetworkState::Transferring as u32);
+            let failed = (status.broken as usize).checked_sub(1);
+            network.check_deadline(&mut stall, failed.or(awaited), failed.is_some() || transport.is_broken());
         }
         drop(network);
         thread::sleep(WATCH_PERIOD);

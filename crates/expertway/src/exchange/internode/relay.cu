@@ -20,16 +20,19 @@ EW_DEVICE void unpack_metadata(const NetworkParams& p) {
         batch.relay_counts.row<u32>(blockIdx.x + 1)[i] = sum(blockIdx.x + 1, kSummarySizes + i);
     }
     const u32 first_visit = sum(blockIdx.x, kByRank), first_slot = sum(blockIdx.x, kBySlot);
-    const u32 end = min(sum(blockIdx.x + 1, kByNode), header.tokens);
-    for (u32 position = sum(blockIdx.x, kByNode) + threadIdx.x; position < end; position += blockDim.x) {
+    const u32 begin = sum(blockIdx.x, kByNode), end = min(sum(blockIdx.x + 1, kByNode), header.tokens);
+    const u32 used = p.context.summaries[blockIdx.x * p.context.summary_words + kUsedTokens];
+    for (u32 position = begin + threadIdx.x; position < end; position += blockDim.x) {
+        // Padding has no ids and no destinations, and may not have been sent.
+        const bool is_used = position - begin < used;
         const u8* sent = p.context.metadata + static_cast<u64>(position) * p.context.metadata_bytes;
-        const Metadata meta = *reinterpret_cast<const Metadata*>(sent);
+        const Metadata meta = is_used ? *reinterpret_cast<const Metadata*>(sent) : Metadata{};
         const int* ids = reinterpret_cast<const int*>(sent + sizeof(Metadata));
         batch.step.tables.metadata[position] = {
             meta.rank, meta.token, {meta.offsets[0] + first_visit, meta.offsets[1] + first_slot}};
-        for (u32 slot = 0; slot < columns; ++slot) batch.ids.row<int>(position)[slot] = ids[slot];
+        for (u32 slot = 0; slot < columns; ++slot) batch.ids.row<int>(position)[slot] = is_used ? ids[slot] : -1;
         for (u32 rank = 0; batch.destinations.data && rank < comm.ranks; ++rank) {
-            batch.destinations.row<u8>(position)[rank] = reinterpret_cast<const u8*>(ids + columns)[rank];
+            batch.destinations.row<u8>(position)[rank] = is_used && reinterpret_cast<const u8*>(ids + columns)[rank];
         }
     }
 }

@@ -1,4 +1,5 @@
 // A source rank's workers: packing its tokens into send buffers, and adding the partial sums that come back.
+#pragma once
 #include "exchange/intranode/cuda/cast.cuh"
 #include "exchange/intranode/cuda/sums.cuh"
 #include "exchange/internode/layout.cuh"
@@ -66,6 +67,27 @@ EW_DEVICE void pack_send_buffers(const NetworkParams& p) {
     });
 }
 
+// This lane's part in a token's sum. `lanes` are those that stand for a partial sum each.
+struct Term {
+    int expert, owner;
+    const u8* row;
+    float weight;
+    u32 lanes;
+
+    // Unless it `weighs`, a weight is 1, or NaN for an expert that the token was not dispatched to.
+    EW_DEVICE Term(const NetworkParams& p, const u32* starts, u32 token, bool weighs = true) {
+        const ExchangeParams& out = p.exchange;
+        const LaneSlot lane(p, starts, token);
+        const u32 own = lane_index();
+        expert = lane.expert;
+        weight = weighs && out.weights.data && own < out.step.header.top_k ? out.weights.real(token, own) : 1.0f;
+        row = pointer_of_lane(lane.record, out.ids.data ? follow_ids(out, token, expert, weight) : own);
+        owner = p.context.granularity == kByNode ? p.node_of(expert) : out.step.comm.rank_of(expert);
+        const u32 last = p.context.granularity == kBySlot ? own : highest_lane(__match_any_sync(kAllLanes, owner));
+        lanes = __ballot_sync(kAllLanes, owner >= 0 && last == own);
+    }
+};
+
 EW_DEVICE void sum_internode(const NetworkParams& p) {
     const ExchangeParams& out = p.exchange;
     const Header& header = out.step.header;
@@ -73,16 +95,10 @@ EW_DEVICE void sum_internode(const NetworkParams& p) {
     const u32* starts = buffer_starts(p);
     const u32 pieces = out.row_bytes / 16;
     for_each_item(header.tokens, divide_up(pieces, kPartPieces), [&](u32 token, u32 part) {
-        LaneSlot lane(p, starts, token);
-        const u32 own = lane_index();
-        float weight = out.weights.data && own < header.top_k ? out.weights.real(token, own) : 1.0f;
-        const u32 slot = out.ids.data ? follow_ids(out, token, lane.expert, weight) : own;
-        const u8* row = pointer_of_lane(lane.record, slot);
-        const int owner = p.context.granularity == kByNode ? lane.node : out.step.comm.rank_of(lane.expert);
-        const u32 last = p.context.granularity == kBySlot ? own : highest_lane(__match_any_sync(kAllLanes, owner));
-        const u32 lanes = __ballot_sync(kAllLanes, owner >= 0 && last == own);
-        const Partials partials = Partials::sorted(row, weight, lanes, out.by_rank ? owner : own);
-        if (header.carried && part == 0) sum_carried(out, token, partials, owner >= 0 ? row : nullptr);
+        const Term term(p, starts, token);
+        const Partials partials =
+            Partials::sorted(term.row, term.weight, term.lanes, out.by_rank ? term.owner : lane_index());
+        if (header.carried && part == 0) sum_carried(out, token, partials, term.owner >= 0 ? term.row : nullptr);
         sum_row(out, token, partials, out.row(token), part * kPartPieces, min((part + 1) * kPartPieces, pieces));
     });
 }

@@ -17,6 +17,7 @@ impl Tables {
             first_of_expert: scratch.take((experts + 1) * size_of::<u32>()),
             earlier_rows: scratch.take(ranks * experts * size_of::<u32>()),
             send_sizes: if comm.spans_nodes() { scratch.take(3 * ranks * size_of::<u32>()) } else { 0 },
+            used_sizes: if comm.spans_nodes() { scratch.take(6 * ranks * size_of::<u32>()) } else { 0 },
             alignment: alignment as u32,
             rounding: alignment.max(1) as u32,
             ..Self::default()

@@ -193,6 +193,9 @@ struct EW_REPR_C Tables {
     int* rows;
     // Across nodes, in the outer tables: [nodes][3], the sizes of the send buffers. `slots` holds `NetworkSlot`s.
     u32* send_sizes;
+    // Also there: [2][ranks][3], the sizes without padding. First come this rank's own buffers, by node, and then those
+    // that it relays, by source rank.
+    u32* used_sizes;
     Metadata* metadata;  // in the inner tables: [tokens of the relay rank's batch]
     // [sources + 1][1 + local experts]: the tokens, and each expert's rows, from all lower sources.
     u32* starts;

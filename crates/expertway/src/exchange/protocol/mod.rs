@@ -12,7 +12,7 @@
 //! all go on from the furthest step.
 
 #[cfg(test)]
-mod model;
+pub(crate) mod model;
 
 use std::sync::atomic::Ordering;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -2,7 +2,8 @@
 //!
 //! Buffers are cells that report any two accesses, one of them a write, that the protocol fails to order.
 
-use std::{collections::HashMap, panic::catch_unwind, sync::Arc};
+use std::panic::{UnwindSafe, catch_unwind};
+use std::{collections::HashMap, sync::Arc};
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicU64, fence};
@@ -108,28 +109,33 @@ fn act(windows: Arc<Windows>, rank: usize, script: &str, masks: bool) {
 
 /// Whether no execution with at most `preemptions` has a race.
 fn is_sound(ranks: usize, script: &'static str, masks: bool, preemptions: usize, flaw: Flaw) -> bool {
+    has_no_race(preemptions, move || {
+        let pairs = (0..ranks).flat_map(|at| (0..ranks).map(move |of| (at, of)));
+        let flags =
+            pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }, Word::MaskedBy { at, of }]);
+        let words = flags.chain((0..ranks).map(Word::Busy));
+        let cells = || (0..ranks).map(|_| UnsafeCell::new(0)).collect();
+        let windows = Arc::new(Windows {
+            words: words.map(|word| (word, AtomicU64::new(0))).collect(),
+            buffers: (0..ranks).map(|_| [(); DEPTH].map(|()| cells())).collect(),
+            flaw,
+        });
+        let spawn = |rank| {
+            let windows = windows.clone();
+            thread::spawn(move || act(windows, rank, script, masks))
+        };
+        let others: Vec<_> = (1..ranks).map(spawn).collect();
+        act(windows.clone(), 0, script, masks);
+        others.into_iter().for_each(|other| other.join().unwrap());
+    })
+}
+
+/// Whether `model` passes in every execution with at most `preemptions`.
+pub(crate) fn has_no_race(preemptions: usize, model: impl Fn() + Send + Sync + UnwindSafe + 'static) -> bool {
     let explore = move || {
         let mut builder = loom::model::Builder::new();
         (builder.preemption_bound, builder.max_branches) = (Some(preemptions), 100_000);
-        builder.check(move || {
-            let pairs = (0..ranks).flat_map(|at| (0..ranks).map(move |of| (at, of)));
-            let flags =
-                pairs.flat_map(|(at, of)| [Word::Ready { at, of }, Word::Done { at, of }, Word::MaskedBy { at, of }]);
-            let words = flags.chain((0..ranks).map(Word::Busy));
-            let cells = || (0..ranks).map(|_| UnsafeCell::new(0)).collect();
-            let windows = Arc::new(Windows {
-                words: words.map(|word| (word, AtomicU64::new(0))).collect(),
-                buffers: (0..ranks).map(|_| [(); DEPTH].map(|()| cells())).collect(),
-                flaw,
-            });
-            let spawn = |rank| {
-                let windows = windows.clone();
-                thread::spawn(move || act(windows, rank, script, masks))
-            };
-            let others: Vec<_> = (1..ranks).map(spawn).collect();
-            act(windows.clone(), 0, script, masks);
-            others.into_iter().for_each(|other| other.join().unwrap());
-        });
+        builder.check(model);
     };
     let Err(panic) = catch_unwind(explore) else { return true };
     let message = panic.downcast_ref::<String>().map_or("", String::as_str);

@@ -28,7 +28,19 @@ pub(crate) trait GpuTransport: Send + Sync {
     unsafe fn deliver(&self, chunks: &[Chunk], stream: Stream) -> Result<()>;
 
     /// Whether a connection is known to have broken.
-    fn is_broken(&self) -> bool;
+    fn is_broken(&self) -> bool {
+        false
+    }
+
+    /// A peer that a batch is waiting for, if that is known.
+    fn awaited(&self) -> Option<usize> {
+        None
+    }
+
+    /// The bytes that it has sent, if it leaves out padding.
+    fn real_bytes(&self) -> Option<u64> {
+        None
+    }
 
     /// Lets what has been sent arrive if `orderly`, and otherwise stops every batch. Later batches are refused.
     fn end(&self, orderly: bool);
@@ -43,7 +55,7 @@ pub(super) fn spawn<T: Send + 'static>(body: impl FnOnce() -> T + Send + 'static
 
 /// Runs a step of `library` that waits for every rank. It gets a thread, so that it has a deadline and can be
 /// interrupted.
-pub(super) fn connect_in_time<T: Send + 'static>(
+pub(crate) fn connect_in_time<T: Send + 'static>(
     library: &str,
     timeout: Duration,
     step: impl FnOnce() -> Result<T> + Send + 'static,
@@ -64,7 +76,7 @@ pub(super) fn connect_in_time<T: Send + 'static>(
 pub(crate) struct SideStream {
     gpu: Arc<Gpu>,
     stream: Arc<OwnedStream>,
-    transport: Arc<dyn GpuTransport>,
+    pub(super) transport: Arc<dyn GpuTransport>,
     /// Tells when the watchdog has ended the transport.
     ended: OnceLock<Mutex<Receiver<()>>>,
 }
@@ -79,13 +91,8 @@ impl Drop for SideStream {
 }
 
 impl SideStream {
-    /// `open` is given the stream.
-    pub fn new<T: GpuTransport + 'static>(
-        gpu: &Arc<Gpu>,
-        open: impl FnOnce(&Arc<OwnedStream>) -> Result<T>,
-    ) -> Result<Self> {
-        let stream = Arc::new(OwnedStream::urgent(gpu)?);
-        Ok(Self { gpu: gpu.clone(), transport: Arc::new(open(&stream)?), stream, ended: OnceLock::new() })
+    pub fn new(gpu: Arc<Gpu>, stream: Arc<OwnedStream>, transport: Arc<dyn GpuTransport>) -> Self {
+        Self { gpu, stream, transport, ended: OnceLock::new() }
     }
 
     pub fn upload(&self, words: &[u32]) -> Result<DeviceBuffer> {

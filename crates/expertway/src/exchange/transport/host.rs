@@ -12,6 +12,10 @@ pub trait HostTransport: Send + Sync {
     fn wait(&self, batches: u64) -> Result<Option<(usize, bool)>>;
     /// Ends all transfers.
     fn close(&self);
+    /// The bytes that it has sent, if it leaves out padding.
+    fn real_bytes(&self) -> Option<u64> {
+        None
+    }
 }
 
 /// Makes a CPU group's transport, given the group's unique name and its number of ranks. Every rank calls it at once.

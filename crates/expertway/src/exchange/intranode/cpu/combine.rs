@@ -6,6 +6,7 @@
 use super::job::{Job, copy_row, entry, entry_mut};
 use crate::base::Matrix;
 use crate::exchange::layout::{Kind, Metadata, Operands, Origin, Slot, Step};
+use crate::numeric::DType;
 
 /// Columns that are summed at a time, on the stack.
 const SUM_COLS: usize = 512;
@@ -77,7 +78,7 @@ impl Job<'_> {
                 entry::<Slot>(step.tables.slots, token, self.top_k()).iter().map(|slot| slot.expert).collect();
             let owner = |expert| step.comm.rank_of(expert).filter(|&rank| self.masked[rank] == 0);
             let position_of = |rank, slot| position * step.layout.partials as usize + step.partial_position(rank, slot);
-            sum_token(step, self.operands, token, &buffer, &sent, owner, position_of);
+            sum_token(step, self.operands, token, &buffer, &sent, (owner, None), position_of);
         });
     }
 }
@@ -93,7 +94,7 @@ unsafe fn carried_at<'m>(step: &Step, buffer: &Matrix, position: usize) -> &'m m
 
 /// Adds or forwards the partial sums of a token whose slots were dispatched to the experts `sent`. Slots whose experts
 /// have the same `owner` share a partial sum. `position_of` gives its row in `buffer`, from that owner and its last
-/// slot.
+/// slot. With `group_of`, the partial sums of each group of owners are added first, in FP32, group by group.
 ///
 /// # Safety
 /// The operands and the partial sums are valid, and no other thread has this token.
@@ -103,7 +104,7 @@ pub(crate) unsafe fn sum_token(
     token: usize,
     buffer: &Matrix,
     sent: &[i32],
-    owner: impl Fn(i32) -> Option<usize>,
+    (owner, group_of): (impl Fn(i32) -> Option<usize>, Option<&dyn Fn(usize) -> usize>),
     position_of: impl Fn(usize, usize) -> usize,
 ) {
     let top_k = sent.len();
@@ -124,6 +125,8 @@ pub(crate) unsafe fn sum_token(
         if operands.by_rank {
             slots.sort_by_key(|&slot| owners[slot]);
         }
+        let group = |&slot: &usize| group_of.zip(owners[slot]).map(|(group_of, owner)| group_of(owner));
+        slots.sort_by_key(group);
         if let Some(granularity) = (operands.output.forwards as usize).checked_sub(1) {
             let first = entry::<Metadata>(step.tables.metadata, token, 1)[0].offsets[granularity] as usize;
             for (index, position) in slots.into_iter().filter_map(position_of).enumerate() {
@@ -133,11 +136,20 @@ pub(crate) unsafe fn sum_token(
             return;
         }
         let biases = operands.biases.iter().flatten().map(|bias| (bias, token, 1.0));
-        let partials = slots.iter().map(|&slot| match position_of(slot) {
+        let partial = |&slot: &usize| match position_of(slot) {
             Some(position) => (buffer, position, weight(operands.weights.as_ref(), token, slot)),
             None => (buffer, 0, f32::NAN),
-        });
-        sum_rows(&biases.chain(partials).collect::<Vec<_>>(), &operands.rows, token);
+        };
+        let groups: Vec<_> = slots.chunk_by(|a, b| group(a) == group(b)).filter(|_| group_of.is_some()).collect();
+        let mut memory = vec![0f32; groups.len() * buffer.cols];
+        let sums = Matrix::dense(memory.as_mut_ptr().expose_provenance(), DType::F32, groups.len(), buffer.cols);
+        let mut terms: Vec<_> = biases.collect();
+        for (row, slots) in groups.iter().enumerate() {
+            sum_rows(&slots.iter().map(partial).collect::<Vec<_>>(), &sums, row);
+            terms.push((&sums, row, 1.0));
+        }
+        terms.extend(slots.iter().filter(|_| group_of.is_none()).map(partial));
+        sum_rows(&terms, &operands.rows, token);
 
         let Some(out) = &operands.carried else { return };
         for column in 0..out.cols {

@@ -4,6 +4,7 @@ use std::{ops::Range, ptr::with_exposed_provenance_mut, slice};
 
 use crate::base::Matrix;
 use crate::exchange::layout::{Kind, Operands, Step};
+use crate::numeric::DTYPE_CODES;
 use crate::runtime::Team;
 
 /// The bytes that one task moves. Less than this in all is left to the caller's thread.
@@ -33,7 +34,7 @@ impl Job<'_> {
 
     /// The rows of `rank`'s buffer, as a matrix like the operands' own.
     pub fn buffer_rows(&self, rank: usize) -> Matrix {
-        let Matrix { dtype, cols, .. } = self.operands.rows;
+        let (dtype, cols) = (DTYPE_CODES[self.step.header.dtype as usize], self.operands.rows.cols);
         let (address, layout) = (self.part(rank, self.step.layout.rows) as usize, &self.step.layout);
         let rows = layout.capacity as usize * layout.partials as usize;
         Matrix { address, dtype, rows, cols, row_stride: layout.pitch as usize / dtype.bytes() }

@@ -126,6 +126,20 @@ EW_DEVICE void sum_partials(const ExchangeParams& p) {
     });
 }
 
+// A relay rank's sums in FP32. `row_bytes` is that of the partial sums.
+EW_DEVICE void sum_to_floats(const ExchangeParams& p) {
+    if (p.step.comm.own().failed) return;
+    for_each_sum(p, [&](u32 token, u32 part, const Partials& partials, const u8* own_partial) {
+        // The source reads no sum of a token that has no term here.
+        if (!partials.count) return;
+        if (p.step.header.carried && part == 0) sum_carried(p, token, partials, own_partial);
+        const u32 begin = part * kPartPieces, end = min(begin + kPartPieces, p.row_bytes / 16);
+        float* out = p.rows.row<float>(token);
+        p.step.header.dtype == DType::kBF16 ? sum_pieces<BF16, true>(p, token, partials, out, begin, end)
+                                            : sum_pieces<F16, true>(p, token, partials, out, begin, end);
+    });
+}
+
 EW_DEVICE void forward_partials(const ExchangeParams& p) {
     if (p.step.comm.own().failed) return;
     for_each_sum(p, [&](u32 token, u32 part, const Partials& partials, const u8*) {

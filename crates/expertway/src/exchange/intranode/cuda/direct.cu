@@ -50,22 +50,6 @@ EW_DEVICE bool has_direct_partials(const Comm& comm) {
     return __syncthreads_or(threadIdx.x < comm.ranks && received_headers(comm)[threadIdx.x].direct);
 }
 
-// As `AddPartial`, but first adds rows into a partial sum and rounds it. Bit `i` of `ends` is set if row `i` ends one.
-template <class T>
-struct AddRow {
-    static constexpr u32 kBatch = 4;
-    u32 ends;
-    float partial[8];
-
-    EW_DEVICE void operator()(float (&sums)[8], u32 row, float weight, uint4 piece) {
-        add_piece<T>(partial, weight, piece);
-        if (!(ends >> row & 1)) return;
-        add_piece<T>(sums, 1.0f, pack_piece<T>(partial));
-#pragma unroll
-        for (float& value : partial) value = 0.0f;
-    }
-};
-
 // A rank that is not direct has pushed its partial sum as usual, which then counts as a sum of one row.
 EW_DEVICE void sum_direct_partials(const ExchangeParams& p) {
     const Step& step = p.step;

@@ -8,7 +8,7 @@ use self::placement::BLOCK_WARPS;
 use crate::base::{Array, Matrix, Result, require};
 use crate::exchange::layout::{Header, Operands, Step};
 use crate::exchange::protocol::Phase;
-use crate::numeric::dtype_code;
+use crate::numeric::{DType, dtype_code};
 pub(crate) use crate::params::{ExchangeParams, LateParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
@@ -67,6 +67,8 @@ kernel! {
         Sum => ("exchange/intranode/cuda/combine.cu", "sum_partials", THREADS),
         /// A relay rank's `Sum`, which passes each partial sum on in place of adding them.
         Forward => ("exchange/intranode/cuda/combine.cu", "forward_partials", THREADS),
+        /// A relay rank's `Sum`, which does not round.
+        SumToFloats => ("exchange/intranode/cuda/combine.cu", "sum_to_floats", THREADS),
     }
     pdl: false,
 }
@@ -123,9 +125,15 @@ pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, phase: Phase, operands: &Ope
         (true, Phase::Send) if operands.slot_rows.is_some() => (ExchangeKernel::PushSums, step.most_tokens),
         (true, Phase::Send) => (ExchangeKernel::Push, step.most_tokens),
         (true, Phase::Receive) if operands.output.forwards != 0 => (ExchangeKernel::Forward, step.header.tokens),
+        (true, Phase::Receive) if operands.rows.dtype == DType::F32 => {
+            (ExchangeKernel::SumToFloats, step.header.tokens)
+        }
         (true, Phase::Receive) => (ExchangeKernel::Sum, step.header.tokens),
     };
     let mut params = ExchangeParams::new(step, operands);
+    if kernel == ExchangeKernel::SumToFloats {
+        params.row_bytes /= 2;
+    }
     let copies = matches!(kernel, ExchangeKernel::Stage | ExchangeKernel::Pull | ExchangeKernel::Push)
         && step.header.dtype == dtype_code(operands.rows.dtype);
     if copies && params.aligned != 0 && cuda.capabilities().has_tma {

@@ -84,18 +84,44 @@ struct AddPartial {
     EW_DEVICE void operator()(float (&sums)[8], u32, float weight, uint4 value) { add_piece<T>(sums, weight, value); }
 };
 
-// A warp writes pieces `begin` to `end` of the sum of the token's biases and the partial sums.
-template <class T, class Add = AddPartial<T>>
+// As `AddPartial`, but first adds rows into a partial sum, and with `kRounds` rounds it. Bit `i` of `ends` is set if
+// row `i` ends one.
+template <class T, bool kRounds = true>
+struct AddRow {
+    static constexpr u32 kBatch = 4;
+    u32 ends;
+    float partial[8];
+
+    EW_DEVICE void operator()(float (&sums)[8], u32 row, float weight, uint4 piece) {
+        add_piece<T>(partial, weight, piece);
+        if (!(ends >> row & 1)) return;
+        if constexpr (kRounds) add_piece<T>(sums, 1.0f, pack_piece<T>(partial));
+#pragma unroll
+        for (u32 i = 0; i < 8; ++i) {
+            if constexpr (!kRounds) sums[i] += partial[i];
+            partial[i] = 0.0f;
+        }
+    }
+};
+
+template <class T>
+EW_DEVICE void add_biases(const ExchangeParams& p, u32 token, u32 piece, float (&sums)[8]) {
+#pragma unroll
+    for (const Array& bias : p.biases) {
+        if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
+    }
+}
+
+// A warp writes pieces `begin` to `end` of the sum of the token's biases and the partial sums. With `kFloats` it writes
+// them in FP32.
+template <class T, bool kFloats = false, class Add = AddPartial<T>>
 EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Partials& partials, void* out, u32 begin, u32 end,
                           const Add& fresh = {}) {
     for (; begin < end; begin += kWarpLanes) {
         const u32 piece = min(begin + lane_index(), end - 1);
         float sums[8] = {};
         Add add = fresh;
-#pragma unroll
-        for (const Array& bias : p.biases) {
-            if (bias.data) add_piece<T>(sums, 1.0f, reinterpret_cast<const uint4*>(bias.row<u16>(token))[piece]);
-        }
+        add_biases<T>(p, token, piece, sums);
         for (u32 first = 0; first < partials.count; first += Add::kBatch) {
             uint4 values[Add::kBatch];
             partials.load(values, first, piece);
@@ -105,7 +131,13 @@ EW_DEVICE void sum_pieces(const ExchangeParams& p, u32 token, const Partials& pa
                 add(sums, first + i, __shfl_sync(kAllLanes, partials.weight, first + i), values[i]);
             }
         }
-        if (begin + lane_index() < end) static_cast<uint4*>(out)[piece] = pack_piece<T>(sums);
+        if (begin + lane_index() >= end) continue;
+        if constexpr (kFloats) {
+            static_cast<float4*>(out)[2 * piece] = {sums[0], sums[1], sums[2], sums[3]};
+            static_cast<float4*>(out)[2 * piece + 1] = {sums[4], sums[5], sums[6], sums[7]};
+        } else {
+            static_cast<uint4*>(out)[piece] = pack_piece<T>(sums);
+        }
     }
 }
 
