@@ -402,5 +402,7 @@ def test_two_level_references_differ_from_flat_ones(nodes):
     flat, nested = (Elastic(rank, **sizes) for rank in ranks)
     for mode in (PLAIN, EXPANDED):
         assert (flat.combined(mode) != nested.combined(mode)).sum() > 20
-        same(Elastic(ranks[1], **sizes, hybrid=False).combined(mode), flat.combined(mode))
-        same(*(case.combined(mode, multiple_reduction=False) for case in (nested, flat)))
+        unrounded = Elastic(ranks[1], **sizes, hybrid=False)
+        same(unrounded.combined(mode, by_node=False), flat.combined(mode))
+        assert all((unrounded.combined(mode) != other.combined(mode)).sum() > 20 for other in (flat, nested))
+        same(*(case.combined(mode, multiple_reduction=False, by_node=False) for case in (nested, flat)))
