@@ -49,6 +49,35 @@ impl Machine {
         library
     }
 
+    pub fn install_nvjitlink(&self, folder: &str, major: u32, minor: u32) -> PathBuf {
+        let library = self.path(folder).join(format!("libnvJitLink.so.{major}"));
+        build(include_str!("nvjitlink.c"), &[&format!("-DMAJOR={major}"), &format!("-DMINOR={minor}")], &library);
+        library
+    }
+
+    /// NVSHMEM 3.`minor`.1, with LTO-IR for `archs` that nvJitLink 13.5 or later can read.
+    pub fn install_nvshmem(&self, folder: &str, minor: u32, archs: &[u32]) -> PathBuf {
+        let (library, flag) = (self.path(folder).join("libnvshmem_host.so.3"), format!("-DMINOR={minor}"));
+        build(include_str!("nvshmem.c"), &[&flag, "-Wl,-rpath,$ORIGIN"], &library);
+        let plugin =
+            "int plugin_minor() { return MINOR; } int nvshmemi_bootstrap_plugin_init() { return plugin_minor(); }";
+        build(plugin, &[&flag], &library.with_file_name("nvshmem_bootstrap_uid.so.3"));
+        for arch in archs {
+            let ltoir = library.with_file_name(format!("libnvshmem_device_sm_{arch}.ltoir"));
+            fs::write(ltoir, format!("1305 for sm_{arch}")).unwrap();
+        }
+        library
+    }
+
+    /// PyTorch's NVRTC, nvJitLink and NVSHMEM in the virtual environment, and the newer ones in the folder `apart`.
+    pub fn install_nvshmem_apart(&self) {
+        self.install_nvrtc(WHEEL, 13, 0);
+        self.install_nvjitlink(WHEEL, 13, 0);
+        self.install_nvshmem(WHEEL, 4, &[]);
+        self.install_nvjitlink(APART, 13, 5);
+        self.install_nvshmem(APART, 9, &[75, 80, 89, 90, 100, 107, 120]);
+    }
+
     /// The variables that give a program a faulty file system.
     pub fn file_system(&self, fault: &str) -> [(&'static str, PathBuf); 2] {
         build(include_str!("file_system.c"), &[], &self.path("file_system.so"));
@@ -86,6 +115,8 @@ impl Machine {
 }
 
 pub const WHEEL: &str = "venv/lib/python3.11/site-packages/nvidia/cuda_nvrtc/lib";
+/// Where `pip install --target apart` puts libraries.
+pub const APART: &str = "apart/nvidia/cu13/lib";
 
 /// `None` in the test itself.
 pub fn role() -> Option<String> {

@@ -49,4 +49,5 @@ int nvrtcCompileProgram(Program* program, int count, const char** options) {
 
 OUTPUT(CUBIN, program->image)
 OUTPUT(PTX, program->image)
+OUTPUT(LTOIR, program->image)
 OUTPUT(ProgramLog, "ptxas info    : Used 32 registers\n")
