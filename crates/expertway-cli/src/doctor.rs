@@ -10,7 +10,7 @@ use crate::layer::Layer;
 use crate::machine::{Choice, Machine};
 use crate::run::{Worker, upload_banks};
 use crate::verify::Check;
-use crate::{Output, Result};
+use crate::{Output, Result, nvshmem};
 
 const FEATURES: [&str; 5] = ["route", "experts", "grouped_linear", "linear", "exchange"];
 /// No size is a whole number of tiles, and the token counts reach the plans for few and for many rows.
@@ -26,7 +26,9 @@ pub fn main(python: Option<&Python>, output: Output) -> Result<()> {
     let gpu_facts = gpus.iter().enumerate().map(|(ordinal, gpu)| describe_gpu(ordinal, gpu, output));
     let gpu_facts = gpu_facts.collect::<Result<Vec<_>>>()?;
     let nvrtc = describe_compilers(gpus, cuda, output)?;
-    let (nccl, cache) = (describe_nccl(output)?, describe_cache(output)?);
+    let nccl = describe_nccl(output)?;
+    let nvshmem = nvshmem::describe(&archs_to_serve(gpus).0, cuda, output)?;
+    let cache = describe_cache(output)?;
     let topology = describe_topology(gpus, output)?;
     let deep_ep = describe_deep_ep(python.map(|python| &python.deep_ep), output)?;
     let engines = describe_engines(python.map(|python| &python.engines[..]), output)?;
@@ -47,6 +49,7 @@ pub fn main(python: Option<&Python>, output: Output) -> Result<()> {
         "gpus": gpu_facts,
         "nvrtc": nvrtc,
         "nccl": nccl,
+        "nvshmem": nvshmem,
         "topology": topology,
         "cache": cache,
         "deep_ep": deep_ep,
@@ -95,15 +98,17 @@ fn describe_gpu(ordinal: usize, GpuReport { info, problem, peers }: &GpuReport, 
     }))
 }
 
-/// Every copy found, with its verdict for each kind of GPU present, or for an H100 if there is none.
-fn describe_compilers(gpus: &[GpuReport], driver: Option<Version>, output: Output) -> Result<Value> {
+/// Each kind of GPU present, or an H100 if there is none; and the words that say so.
+fn archs_to_serve(gpus: &[GpuReport]) -> (Vec<Arch>, &'static str) {
     let mut archs: Vec<_> = gpus.iter().map(|gpu| gpu.info.arch).filter(|&arch| arch >= Arch::OLDEST).collect();
     archs.sort();
     archs.dedup();
-    let supposing = if archs.is_empty() { "if there were an " } else { "" };
-    if archs.is_empty() {
-        archs.push(Arch::HOPPER);
-    }
+    if archs.is_empty() { (vec![Arch::HOPPER], "if there were an ") } else { (archs, "") }
+}
+
+/// Every copy found, with its verdict for each kind of GPU.
+fn describe_compilers(gpus: &[GpuReport], driver: Option<Version>, output: Output) -> Result<Value> {
+    let (archs, supposing) = archs_to_serve(gpus);
     let choices: Vec<_> = archs.iter().map(|&arch| Nvrtc::find(arch, driver).map(|(nvrtc, _)| nvrtc)).collect();
 
     let mut found = Vec::new();

@@ -11,6 +11,7 @@ mod machine;
 mod measure;
 mod memory;
 mod models;
+mod nvshmem;
 mod output;
 mod random;
 mod ranks;

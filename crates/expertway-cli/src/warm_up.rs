@@ -2,10 +2,11 @@
 
 use std::path::PathBuf;
 
-use expertway::internal::kernel_sources;
-use expertway_jit::{Arch, Cache, DriverReport, GpuInfo, Nvrtc, Version};
-use serde_json::json;
+use expertway::internal::{kernel_sources, nvshmem_sources};
+use expertway_jit::{Arch, Cache, DriverReport, GpuInfo, Nvrtc, NvshmemLinker, Version};
+use serde_json::{Value, json};
 
+use crate::nvshmem::Need;
 use crate::{Output, Result};
 
 /// Kernels depend on the architecture alone, so a name is only a way to spell one.
@@ -32,6 +33,9 @@ pub struct Arguments {
     /// The NVRTC library file to compile with [default: the one a layer call would choose]
     #[arg(long, value_name = "LIB")]
     nvrtc: Option<PathBuf>,
+    /// What to do about the kernels that are linked to NVSHMEM
+    #[arg(long, value_enum, default_value_t, value_name = "WHEN")]
+    nvshmem: Need,
 }
 
 fn named_gpu(text: &str) -> std::result::Result<Arch, String> {
@@ -68,34 +72,70 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
         return Err(format!("`--driver` is {driver}, but must be {expected}").into());
     }
     let cache = Cache::from_env();
-    let mut filled = Vec::new();
-    for gpu in gpus {
-        let (nvrtc, target) = match &arguments.nvrtc {
-            None => Nvrtc::find(gpu.arch, driver)?,
-            Some(path) => {
-                let nvrtc = Nvrtc::open(path)?;
-                let unfit = |why| format!("`--nvrtc` {} cannot serve {}: {why}", path.display(), gpu.arch);
-                (nvrtc, nvrtc.target(gpu.arch, driver).map_err(unfit)?)
-            }
-        };
-        let sources = kernel_sources(&gpu);
-        let compiled = cache.fill(&sources, gpu.source_arch, nvrtc, target)?;
-        let (version, oldest_driver) = (nvrtc.version(), target.oldest_driver(nvrtc.version()));
-        output.line(format_args!(
-            "{:<9} {} kernels ({compiled} new) as {target} by NVRTC {version}, for drivers from CUDA {oldest_driver} on",
-            gpu.arch,
-            sources.len(),
-        ))?;
-        filled.push(json!({
-            "arch": gpu.arch.to_string(),
-            "target": target.to_string(),
-            "nvrtc": version.to_string(),
-            "oldest_driver": oldest_driver.to_string(),
-            "kernels": sources.len(),
-            "compiled": compiled,
-        }));
+    let archs: Vec<_> = gpus.iter().map(|gpu| gpu.arch).collect();
+    let linkers = arguments.nvshmem.linkers(&archs, driver, output)?;
+    let (mut filled, mut linked) = (Vec::new(), Vec::new());
+    for (gpu, linker) in gpus.iter().zip(&linkers) {
+        if arguments.nvshmem != Need::Only {
+            filled.push(compile(arguments, &cache, gpu, driver, output)?);
+        }
+        if let Ok(linker) = linker {
+            linked.push(link(linker, &cache, gpu, output)?);
+        }
     }
     let folder = cache.folder().map(|folder| folder.display().to_string());
     output.line(format_args!("cache     {}", folder.as_deref().unwrap_or_default()))?;
-    output.report(&json!({ "cache": folder, "gpus": filled }))
+    let nvshmem = json!({ "gpus": linked, "problem": linkers.iter().find_map(|linker| linker.as_ref().err()) });
+    output.report(&json!({ "cache": folder, "gpus": filled, "nvshmem": nvshmem }))
+}
+
+fn compile(
+    arguments: &Arguments,
+    cache: &Cache,
+    gpu: &GpuInfo,
+    driver: Option<Version>,
+    output: Output,
+) -> Result<Value> {
+    let (nvrtc, target) = match &arguments.nvrtc {
+        None => Nvrtc::find(gpu.arch, driver)?,
+        Some(path) => {
+            let nvrtc = Nvrtc::open(path)?;
+            let unfit = |why| format!("`--nvrtc` {} cannot serve {}: {why}", path.display(), gpu.arch);
+            (nvrtc, nvrtc.target(gpu.arch, driver).map_err(unfit)?)
+        }
+    };
+    let sources = kernel_sources(gpu);
+    let compiled = cache.fill(&sources, gpu.source_arch, nvrtc, target)?;
+    let (version, oldest_driver) = (nvrtc.version(), target.oldest_driver(nvrtc.version()));
+    output.line(format_args!(
+        "{:<9} {} kernels ({compiled} new) as {target} by NVRTC {version}, for drivers from CUDA {oldest_driver} on",
+        gpu.arch,
+        sources.len(),
+    ))?;
+    Ok(json!({
+        "arch": gpu.arch.to_string(),
+        "target": target.to_string(),
+        "nvrtc": version.to_string(),
+        "oldest_driver": oldest_driver.to_string(),
+        "kernels": sources.len(),
+        "compiled": compiled,
+    }))
+}
+
+fn link(linker: &NvshmemLinker, cache: &Cache, gpu: &GpuInfo, output: Output) -> Result<Value> {
+    let (sources, target, version) = (nvshmem_sources(), linker.target, linker.version());
+    let (linked, oldest_driver) = (linker.fill(cache, &sources, gpu.source_arch)?, target.oldest_driver(version));
+    output.line(format_args!(
+        "{:<9} {} linked to NVSHMEM ({linked} new) as {target} by nvJitLink {version}, for drivers from CUDA {oldest_driver} on",
+        gpu.arch,
+        sources.len(),
+    ))?;
+    Ok(json!({
+        "arch": gpu.arch.to_string(),
+        "target": target.to_string(),
+        "nvjitlink": version.to_string(),
+        "oldest_driver": oldest_driver.to_string(),
+        "kernels": sources.len(),
+        "linked": linked,
+    }))
 }

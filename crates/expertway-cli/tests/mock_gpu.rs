@@ -5,9 +5,10 @@ mod mocks;
 
 use std::{fs, path::Path};
 
+use expertway::internal::nvshmem_sources;
 use expertway::{DType, Device, Experts, Memory, Tensor, TensorMut};
-use expertway_jit::Gpu;
-use mocks::{Machine, WHEEL, pass, role};
+use expertway_jit::{Gpu, Nvshmem};
+use mocks::{APART, Machine, WHEEL, pass, role};
 use serde_json::{Value, json};
 
 /// The exit status, the report, and all that the same command prints without `--json`.
@@ -95,6 +96,71 @@ fn a_cache_filled_for_a_named_gpu_serves_it_with_no_compiler() {
     assert_eq!(report["devices"][0]["self_test"]["matches"], false, "{text}");
     let loaded = server.trace("load");
     assert!(loaded.len() > 4 && loaded.iter().all(|image| image.ends_with("sm_90a by 12.4")), "{loaded:?}");
+}
+
+const NVSHMEM: [(&str, &str); 1] = [("EXPERTWAY_NVSHMEM", "apart")];
+
+#[test]
+fn without_nvshmem_commands_say_what_to_install_and_fail_only_if_it_is_required() {
+    let machine = Machine::without_driver();
+    machine.install_nvshmem_apart();
+    for (arguments, want_status) in [
+        ("doctor", 0),
+        ("check --arch sm_75", 0),
+        ("warm-up --gpu t4", 0),
+        ("check --arch sm_75 --nvshmem required", 1),
+        ("check --nvshmem only", 1),
+        ("warm-up --gpu t4 --nvshmem required", 1),
+    ] {
+        let (status, report, text) = expertway(&machine, arguments, &[]);
+        assert_eq!((status, text.matches("--target $HOME/expertway-nvshmem").count()), (want_status, 1), "{text}");
+        assert_eq!(report["nvshmem"]["problem"].is_string(), want_status == 0, "{arguments}");
+    }
+}
+
+#[test]
+fn doctor_names_nvshmem_and_its_linker() {
+    let machine = Machine::without_driver();
+    machine.install_nvshmem_apart();
+    let (_, report, text) = expertway(&machine, "doctor", &NVSHMEM);
+    assert!(text.contains("3.9.1 from EXPERTWAY_NVSHMEM") && text.contains("NVRTC 13.0 and nvJitLink 13.5"), "{text}");
+    assert_eq!(
+        [&report["nvshmem"]["linkers"][0]["version"], &report["nvshmem"]["problem"]],
+        [&json!("13.5"), &Value::Null]
+    );
+    machine.install_nvjitlink(APART, 13, 4);
+    let (status, report, text) = expertway(&machine, "doctor", &NVSHMEM);
+    assert!(status == 0 && report["nvshmem"]["problem"].as_str().unwrap().contains("it is 13.4, and cannot"), "{text}");
+}
+
+#[test]
+fn check_links_for_each_architecture_and_fails_where_the_link_does() {
+    let machine = Machine::without_driver();
+    machine.install_nvshmem_apart();
+    let statuses = |report: &Value| {
+        Value::from_iter(report["nvshmem"]["cells"].as_array().unwrap().iter().map(|cell| cell["status"].clone()))
+    };
+    let (status, report, text) = expertway(&machine, "check --arch sm_75,sm_999", &NVSHMEM);
+    assert_eq!((status, statuses(&report)), (0, json!(["ok", "unsupported"])), "{text}");
+    fs::write(machine.path(APART).join("libnvshmem_device_sm_80.ltoir"), "damaged").unwrap();
+    let (status, report, text) = expertway(&machine, "check --arch sm_86,sm_90 --nvshmem only", &NVSHMEM);
+    assert_eq!((status, statuses(&report), &report["cells"]), (1, json!(["failed", "ok"]), &json!([])), "{text}");
+    assert!(text.contains("NVSHMEM, sm_86: ") && text.contains("undefined reference"), "{text}");
+}
+
+#[test]
+fn nvshmem_kernels_stored_for_a_named_gpu_serve_it_with_no_linker() -> expertway_jit::Result<()> {
+    if role().is_some() {
+        return nvshmem_sources().iter().try_for_each(|source| Nvshmem::get()?.prepare(&*Gpu::primary(0)?, source));
+    }
+    let machine = Machine::with_driver(&[]);
+    machine.install_nvshmem_apart();
+    let (status, report, text) = expertway(&machine, "warm-up --gpu h200 --nvshmem only", &NVSHMEM);
+    assert_eq!((status, &report["nvshmem"]["gpus"][0]["target"]), (0, &json!("sm_90a")), "{text}");
+    fs::remove_file(machine.path(APART).join("libnvJitLink.so.13")).unwrap();
+    pass(machine.this_test("rank").envs(NVSHMEM));
+    assert_eq!(machine.trace("link").len(), nvshmem_sources().len());
+    Ok(())
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! `expertway check` with real compilers, which `scripts/fetch-nvrtc` downloads.
+//! `expertway check` with real compilers, which `scripts/fetch-nvrtc` and `scripts/fetch-nvshmem` download.
 //!
 //! Run with `cargo test --test toolchains -- --ignored`.
 
@@ -9,12 +9,16 @@ use std::sync::LazyLock;
 use serde_json::Value;
 
 /// NVRTC 12.1, 12.4, 12.8, 13.0 and the newest.
-static COMPILERS: LazyLock<String> = LazyLock::new(|| {
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../scripts/fetch-nvrtc");
+static COMPILERS: LazyLock<String> = LazyLock::new(|| fetch("nvrtc"));
+/// The folder with NVSHMEM and its compilers.
+static NVSHMEM: LazyLock<String> = LazyLock::new(|| fetch("nvshmem"));
+
+fn fetch(what: &str) -> String {
+    let script = format!("{}/../../scripts/fetch-{what}", env!("CARGO_MANIFEST_DIR"));
     let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
     assert!(output.status.success());
-    String::from_utf8(output.stdout).unwrap()
-});
+    String::from_utf8(output.stdout).unwrap().trim_end().into()
+}
 
 /// Where the sample keeps its passes. Delete it to compile everything again.
 const PASSES: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/passed-compiles");
@@ -28,9 +32,20 @@ impl Grid {
         let mut command = Command::new(env!("CARGO_BIN_EXE_expertway"));
         // With no environment there is no host compiler, header or library path to lean on.
         command.env_clear().args(["check", "--json"]).args(arguments);
-        let output = command.args(COMPILERS.lines().flat_map(|path| ["--nvrtc", path])).output().unwrap();
+        Self::from_report(command.args(COMPILERS.lines().flat_map(|path| ["--nvrtc", path])), "/cells")
+    }
+
+    /// The row of the kernels that are linked to NVSHMEM.
+    fn linked(arguments: &[&str]) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_expertway"));
+        command.env_clear().env("EXPERTWAY_NVSHMEM", &*NVSHMEM).args(["check", "--json", "--nvshmem", "only"]);
+        Self::from_report(command.args(arguments), "/nvshmem/cells")
+    }
+
+    fn from_report(command: &mut Command, cells: &str) -> Self {
+        let output = command.output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).unwrap_or_else(|_| panic!("{output:?}"));
-        let grid = Self { cells: report["cells"].as_array().unwrap().clone() };
+        let grid = Self { cells: report.pointer(cells).unwrap().as_array().unwrap().clone() };
         assert_eq!(output.status.code(), Some(i32::from(!grid.errors().is_empty())));
         grid
     }
@@ -166,4 +181,24 @@ fn the_first_error_is_the_real_one() {
         assert_eq!(grid.picture(), "X X X X X");
         assert!(grid.errors().iter().all(|error| error.contains(want)), "{:?}", grid.errors());
     }
+}
+
+#[test]
+#[ignore = "downloads NVSHMEM"]
+fn our_kernels_link_to_nvshmem_everywhere() {
+    let grid = Grid::linked(&["--remember", PASSES]);
+    assert_eq!(grid.picture(), ".......", "{}", grid.errors().join("\n"));
+}
+
+#[test]
+#[ignore = "downloads NVSHMEM"]
+fn a_call_that_nvshmem_lacks_fails_to_link() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("planted.cu");
+    let kernel = r#"extern "C" __device__ void nvshmem_silence();
+extern "C" __global__ void planted() { nvshmem_silence(); }"#;
+    fs::write(&file, kernel).unwrap();
+    let grid = Grid::linked(&[file.to_str().unwrap(), "--arch", "sm_90a"]);
+    assert_eq!(grid.picture(), "X");
+    assert!(grid.errors()[0].contains("nvshmem_silence"), "{:?}", grid.errors());
 }

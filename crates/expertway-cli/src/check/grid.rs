@@ -2,7 +2,7 @@
 
 use std::io::{self, IsTerminal};
 
-use expertway_jit::{Nvrtc, Target};
+use expertway_jit::{Nvrtc, NvshmemLinker, Target};
 use serde::Serialize;
 
 use super::compile::KernelResult;
@@ -23,7 +23,12 @@ enum Status {
 /// One compiler and one architecture.
 #[derive(Serialize)]
 pub struct Cell {
+    #[serde(skip)]
+    label: String,
     nvrtc: String,
+    /// The version of the linker, for kernels that call NVSHMEM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    nvjitlink: Option<String>,
     library: String,
     arch: String,
     status: Status,
@@ -38,7 +43,9 @@ impl Cell {
     pub fn new(nvrtc: &Nvrtc, target: Target, kernels: Vec<KernelResult>) -> Self {
         let first_error = kernels.iter().find_map(|kernel| kernel.error.clone());
         Self {
+            label: format!("NVRTC {}", nvrtc.version()),
             nvrtc: nvrtc.version().to_string(),
+            nvjitlink: None,
             library: nvrtc.path().display().to_string(),
             arch: target.to_string(),
             status: match first_error {
@@ -51,6 +58,11 @@ impl Cell {
             first_error,
             kernels,
         }
+    }
+
+    pub fn linked(linker: &NvshmemLinker, target: Target, kernels: Vec<KernelResult>) -> Self {
+        let nvjitlink = Some(linker.version().to_string());
+        Self { label: "NVSHMEM".into(), nvjitlink, ..Self::new(linker.nvrtc, target, kernels) }
     }
 
     pub fn failed(&self) -> bool {
@@ -86,7 +98,7 @@ impl Cell {
                 0 => String::new(),
                 count => format!(" (like {count} more)"),
             };
-            Some(format!("NVRTC {}, {}: {name}{others} {fault}", self.nvrtc, self.arch))
+            Some(format!("{}, {}: {name}{others} {fault}", self.label, self.arch))
         })
     }
 }
@@ -98,7 +110,7 @@ pub fn print(cells: &[Cell], columns: usize, output: Output) -> Result<()> {
     output.line(format_args!("{:LABEL_WIDTH$}{heading}", ""))?;
     for row in cells.chunks(columns) {
         let summaries: String = row.iter().map(|cell| cell.summary(in_colour)).collect();
-        output.line(format_args!("{:LABEL_WIDTH$}{summaries}", format!("NVRTC {}", row[0].nvrtc)))?;
+        output.line(format_args!("{:LABEL_WIDTH$}{summaries}", row[0].label))?;
     }
     output.line("\nmost registers/most spilled bytes of any kernel; - where the compiler does not know the GPU")?;
     cells.iter().flat_map(Cell::notes).try_for_each(|note| output.line(format_args!("\n{note}")))

@@ -2,17 +2,20 @@
 
 mod compile;
 mod grid;
+mod link;
 mod sample;
 
 use std::fs;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use expertway::internal::kernel_sources;
+use expertway::internal::{kernel_sources, nvshmem_sources};
 use expertway_jit::{Arch, GpuInfo, Nvrtc, Source, Target, parallel_map};
+use serde_json::json;
 
-use self::compile::recall_or_compile;
+use self::compile::recall_or_build;
 use self::grid::Cell;
+use crate::nvshmem::Need;
 use crate::{Output, Result};
 
 const USUAL_ARCHS: [u32; 7] = [75, 80, 86, 89, 90, 100, 120];
@@ -35,6 +38,9 @@ pub struct Arguments {
     /// Compile each kernel in one cell only, and in each cell a kernel of every source file
     #[arg(long, conflicts_with = "file")]
     sample: bool,
+    /// What to do about the kernels that are linked to NVSHMEM
+    #[arg(long, value_enum, default_value_t, value_name = "WHEN")]
+    nvshmem: Need,
     /// Keep passing results in this folder, and reuse them while nothing that decides them changes
     #[arg(long, value_name = "FOLDER", hide = true)]
     remember: Option<PathBuf>,
@@ -45,13 +51,43 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     if let Some(folder) = &arguments.remember {
         fs::create_dir_all(folder).map_err(|error| format!("cannot create {}: {error}", folder.display()))?;
     }
-    let compilers = compilers(&arguments.nvrtc)?;
+    let compiles = arguments.nvshmem != Need::Only;
+    let compilers = if compiles || arguments.all_archs { compilers(&arguments.nvrtc)? } else { Vec::new() };
     let archs = archs(arguments, &compilers);
+    // A file is taken for one that calls NVSHMEM only if the option says so.
+    let links = file.is_none() || arguments.nvshmem != Need::Auto;
+    let linkers = if links { arguments.nvshmem.linkers(&archs, None, output)? } else { Vec::new() };
 
+    let mut cells =
+        if compiles { compile_rows(arguments, file.as_ref(), &compilers, &archs, output)? } else { Vec::new() };
+    let compiled_cells = cells.len();
+    if let Some(linker) = linkers.iter().flatten().next() {
+        let sources = file.map_or_else(nvshmem_sources, |file| vec![file]);
+        let times = plural(sources.len() * linkers.iter().flatten().count(), "time");
+        output.line(format_args!("linking to NVSHMEM {times} with nvJitLink {}\n", linker.version()))?;
+        cells.extend(link::row(&archs, &linkers, &sources, arguments.remember.as_deref()));
+    }
+
+    let failed = cells.iter().filter(|cell| cell.failed()).count();
+    grid::print(&cells, archs.len(), output)?;
+    let (compiled, linked) = cells.split_at(compiled_cells);
+    let nvshmem = json!({ "cells": linked, "problem": linkers.iter().find_map(|linker| linker.as_ref().err()) });
+    output.report(&json!({ "ok": failed == 0, "cells": compiled, "nvshmem": nvshmem }))?;
+    if failed == 0 { Ok(()) } else { Err(format!("{} failed", plural(failed, "cell")).into()) }
+}
+
+/// For each compiler, a cell for each architecture.
+fn compile_rows(
+    arguments: &Arguments,
+    file: Option<&Source>,
+    compilers: &[&'static Nvrtc],
+    archs: &[Arch],
+    output: Output,
+) -> Result<Vec<Cell>> {
     let (mut cells, mut sources) = (Vec::new(), Vec::new());
-    for &nvrtc in &compilers {
-        for &arch in &archs {
-            let kernels = match &file {
+    for &nvrtc in compilers {
+        for &arch in archs {
+            let kernels = match file {
                 Some(file) => vec![file.clone()],
                 None => kernel_sources(&GpuInfo::typical(arch)?),
             };
@@ -77,19 +113,15 @@ pub fn main(arguments: &Arguments, output: Output) -> Result<()> {
     ))?;
     let results = parallel_map(&jobs, |&(cell, kernel)| {
         let ((nvrtc, arch), source) = (cells[cell], &sources[cell][kernel]);
-        recall_or_compile(arguments.remember.as_deref(), nvrtc, arch, source)
+        let passes = arguments.remember.as_deref();
+        recall_or_build(passes, source, || nvrtc.fingerprint(source, arch), || nvrtc.compile(source, arch))
     });
     let mut by_cell = vec![Vec::new(); cells.len()];
     for (&(cell, _), result) in jobs.iter().zip(results) {
         by_cell[cell].push(result);
     }
     let cell = |((nvrtc, arch), kernels)| Cell::new(nvrtc, Target::Cubin(arch), kernels);
-    let cells: Vec<_> = cells.into_iter().zip(by_cell).map(cell).collect();
-
-    let failed = cells.iter().filter(|cell| cell.failed()).count();
-    grid::print(&cells, archs.len(), output)?;
-    output.report(&serde_json::json!({ "ok": failed == 0, "cells": cells }))?;
-    if failed == 0 { Ok(()) } else { Err(format!("{} failed", plural(failed, "cell")).into()) }
+    Ok(cells.into_iter().zip(by_cell).map(cell).collect())
 }
 
 fn plural(count: usize, noun: &str) -> String {
