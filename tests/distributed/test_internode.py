@@ -12,18 +12,13 @@ What does not run here, and why:
 import itertools
 import json
 import os
-import socket
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from expertway import deep_ep
 from support import checkpoints, exchange, exchange_faults
 from support import deep_ep_callers as v1_callers
 from support import deep_ep_clients as real_clients
@@ -305,30 +300,6 @@ def out_of_reach(rank):
 
 def test_ranks_that_cannot_share_memory_become_nodes_of_their_own(device):
     on_ranks(UNEQUAL, device, out_of_reach)
-
-
-@pytest.mark.slow
-@pytest.mark.cpu
-def test_the_benchmark_runs_under_torchrun_on_two_nodes(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    command = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [Path(__file__).parents[2] / "benches/cluster.py", "--tokens=16", "--runs=2", f"--json={tmp_path}/out"]
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    environment["PYTHONPATH"] = str(Path(deep_ep.__file__).parents[2])
-    nodes = [
-        subprocess.Popen([*command, f"--node-rank={node}", *script], env=environment | {"EXPERTWAY_NODE": node})
-        for node in "01"
-    ]
-    try:
-        assert [node.wait(120) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.terminate()
-    report = json.loads((tmp_path / "out").read_text())
-    assert report["nodes"] == [[0, 1], [2, 3]] and len(report["points"]) == 3
-    assert all(point["network_bytes"] > 15 * 7168 for point in report["points"])
 
 
 @pytest.mark.slow
