@@ -3,12 +3,13 @@
 The ranks are streams, and each has a share of the SMs, the tokens and the experts. The single rank has them all.
 A figure is the median time from when all ranks may start until the last has ended, after a flush of L2. Each rank
 replays a CUDA graph, except with `--sizes exact`. This measures the exchange's work and memory traffic, and says
-nothing of a link.
+nothing of a link. With `--link`, each rank's rows are slowed to that rate, and the exchanges are also timed alone.
 """
 
 import argparse
 import itertools
 import json
+import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -77,17 +78,22 @@ class Rank:
         (x, ids, topk_weights), (gate_up, down) = self.batch, self.weights
         return ew.experts(x, ids, topk_weights, gate_up, down, ep=self.group, out=self.y)
 
+    def exchange(self) -> Tensor:
+        received = self.group.dispatch(*self.batch)
+        return self.group.combine(received.x, received.route)
+
 
 class Comparison:
     """A problem on one rank, and spread over the ranks of `groups` with `sms` SMs each."""
 
-    def __init__(self, p: Problem, groups: list[ew.ExpertGroup], sms: int, graphs: bool) -> None:
+    def __init__(self, p: Problem, groups: list[ew.ExpertGroup], sms: int, graphs: bool, is_paced: bool) -> None:
         self.p, self.sms, self.streams = p, sms, streams.for_ranks(len(groups))
         self.ranks = [Rank(group, p) for group in groups]
         self.single = timing.checked_graph(workloads.expertway_layer(p))
         # Capturing loads every kernel before any rank waits for another, which a load could otherwise wait for.
         with sm_budget(sms):
             self.graphs = [timing.Graph(rank) for rank in self.ranks] if graphs else []
+            self.exchanges = [timing.Graph(rank.exchange) for rank in self.ranks] if is_paced else []
 
     def run_single(self, runs: int) -> list[float]:
         return streams.replay_together(self.streams[:1], [self.single], runs)
@@ -112,12 +118,15 @@ class Comparison:
         self.run_spread(2)
         self.check()
         sides = {"one_rank": self.run_single, "ranks": self.run_spread}
+        if self.exchanges:
+            sides["exchange"] = lambda runs: streams.replay_together(self.streams, self.exchanges, runs)
         times: dict[str, list[float]] = {name: [] for name in sides}
         for name in timing.turns(list(sides)):
             times[name] += sides[name](1 + -(-runs // timing.ROUNDS))[1:]
         self.check()
-        single, spread = (timing.figures(times[name]) for name in sides)
-        return {"one_rank": single, "ranks": spread, "over_one_rank": spread["us"] / single["us"]}
+        figures = {name: timing.figures(times[name]) for name in sides}
+        slower = max(figures[name]["us"] for name in sides if name != "ranks")
+        return figures | {"ratio": figures["ranks"]["us"] / slower}
 
     def timelines(self) -> list[list[dict[str, Any]]]:
         """The kernels in a replay of each rank's graph, and last in one of the single rank's."""
@@ -164,6 +173,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--exchange-sms", type=int, help="the group's `sms`")
     parser.add_argument("--max-tokens", type=int, help="the group's, which sizes its window; by default --tokens")
     parser.add_argument("--sizes", choices=["worst", "exact"], default="worst", help="the group's")
+    parser.add_argument("--link", type=float, default=0, metavar="GB/S", help="for each rank, in each direction")
     parser.add_argument("--runs", type=int, default=40, help="for each figure")
     parser.add_argument("--profile", nargs="?", type=int, const=0, metavar="RANK", help="also print a rank's kernels")
     parser.add_argument("--json", type=Path, default=Path("expert-parallel.json"), help="where to write the results")
@@ -174,6 +184,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--max-tokens can be below --tokens only with --sizes exact")
     if args.profile is not None and (args.sizes == "exact" or not 0 <= args.profile < args.ranks):
         parser.error("--profile needs one of the ranks, and the graphs of --sizes worst")
+    if args.link < 0 or (args.link and args.sizes == "exact"):
+        parser.error("--link must be above 0, and needs the graphs of --sizes worst")
     if workloads.SHAPES[args.shape].experts < args.ranks:
         parser.error("--shape must have an expert for each rank")
     if not torch.cuda.is_available():
@@ -184,24 +196,25 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     streams.give_each_stream_a_queue()
     args = parse_arguments()
+    os.environ["EXPERTWAY_LINK_MB_PER_S"] = str(round(1000 * args.link))
     shape, all_sms = workloads.SHAPES[args.shape], torch.cuda.get_device_properties(0).multi_processor_count
     weights = Weights(*workloads.draw_weights(shape))
     results: list[dict[str, Any]] = []
     report = timing.describe_gpu() | {"backend": workloads.backend(), "gpu_sms": all_sms, "dims": shape}
-    report |= {name: vars(args)[name] for name in ("shape", "ranks", "routing", "sizes", "exchange_sms")}
+    report |= {name: vars(args)[name] for name in ("shape", "ranks", "routing", "sizes", "exchange_sms", "link")}
     print(f"{report['gpu']}, shape {args.shape} over {args.ranks} ranks; times in microseconds")
-    timing.print_row(["tokens a rank", "SMs a rank", "ranks", "one rank", "ratio", "window MiB"])
+    timing.print_row(["tokens a rank", "SMs a rank", "ranks", "one rank", "exchange", "ratio", "window MiB"])
     profiled = {}
     for tokens, sms in itertools.product(args.tokens, args.sms or [all_sms // args.ranks]):
         max_tokens = args.max_tokens or tokens
         groups = join(args.ranks, shape, max_tokens=max_tokens, sizes=args.sizes, sms=args.exchange_sms)
         p = workloads.draw(shape, args.ranks * tokens, args.routing, weights)
-        comparison = Comparison(p, groups, sms, graphs=args.sizes == "worst")
+        comparison = Comparison(p, groups, sms, graphs=args.sizes == "worst", is_paced=args.link > 0)
         result, window_bytes = comparison.measure(args.runs), groups[0].window_bytes
         results.append({"tokens": tokens, "sms": sms, "max_tokens": max_tokens, "window_bytes": window_bytes} | result)
         args.json.write_text(json.dumps(report | {"results": results}, indent=1))
-        times = [f"{result[side]['us']:.1f}" for side in ("ranks", "one_rank")]
-        timing.print_row([tokens, sms, *times, f"{result['over_one_rank']:.2f}", window_bytes >> 20])
+        times = [f"{result[side]['us']:.1f}" if side in result else "" for side in ("ranks", "one_rank", "exchange")]
+        timing.print_row([tokens, sms, *times, f"{result['ratio']:.2f}", window_bytes >> 20])
         if args.profile is not None:
             profiled[f"{tokens} tokens, {sms} SMs"] = comparison
     # The profiler slows every launch after its first use, so it comes last.

@@ -5,22 +5,15 @@ import torch
 
 import expertway as ew
 from expertway._runtime._tensors import multiplies_fp8
-from support import quantized, reference
-from support.low_bit import ACT_ORDER, INT4, random_weight
+from support import reference
+from support.low_bit import ACT_ORDER, INT4
+from support.own_weights import own_weights
 from support.problems import BF16, F16, Data
 from support.ranks import Rank, on_ranks
 from support.reference import assert_matches, assert_same_bits
 
 pytestmark = pytest.mark.cuda
 E, H, I, K, MOST = 9, 400, 144, 3, 700
-
-
-def own_weights(rank, group, format, dtype):
-    data, held = Data(rank.device, dtype, seed=rank.number), len(group.local_experts)
-    draw = {"plain": data.weights, "fp8": lambda *shape: quantized.random_weight(data, *shape, block_rows=16)}.get(
-        format, lambda *shape: random_weight(data, format, *shape)[0]
-    )
-    return {"gate_up": draw(held, 2 * I, H), "down": draw(held, H, I), "down_bias": data.normal(held, H)}
 
 
 def peak_bytes(layer, group):
@@ -35,7 +28,7 @@ def check_bits(rank, format, dtype, top_k):
         direct, exact = (rank.group(E, most, H, top_k, sizes=sizes, timeout=150) for sizes in ("worst", "exact"))
         masking = rank.group(E, most, H, top_k, sizes="worst", mask_failed=True, timeout=150)
         in_rounds = rank.group(E, most // 3, H, top_k, sizes="exact", timeout=150)
-        weights = own_weights(rank, direct, format, dtype)
+        weights = own_weights(rank, direct, format, dtype, H, I)
         for tokens in ([most, 0, most - 7], [0, 1, 0], [0, 0, 0]):
             layer = rank.own(rank.batches(tokens, E, H, top_k, dtype)) | weights
             want = ew.experts(**layer, ep=masking)
@@ -96,7 +89,7 @@ def test_some_ranks_take_the_steps_one_by_one():
 
 def one_is_killed(rank):
     group, own = rank.group(E, 40, H, K, timeout=150), rank.own(rank.batches([40] * 3, E, H, K))
-    layer, graph = own | own_weights(rank, group, "plain", BF16), torch.cuda.CUDAGraph()
+    layer, graph = own | own_weights(rank, group, "plain", BF16, H, I), torch.cuda.CUDAGraph()
     want = ew.experts(**layer, ep=group)
     with torch.cuda.graph(graph):
         y = ew.experts(**layer, ep=group)

@@ -4,7 +4,7 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
-use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
+use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel, OverlapKernel};
 use crate::exchange::transport::nvshmem::MailboxKernel;
 use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
@@ -43,6 +43,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<PointwiseKernel>,
         all::<ExchangeKernel>,
         all::<LateKernel>,
+        all::<OverlapKernel>,
         all::<NetworkKernel>,
         all::<LayoutKernel>,
         all::<EngramKernel>,

@@ -7,12 +7,12 @@ use super::group::ExpertGroup;
 use super::group::call::{Call, Crossing, PendingExchange};
 use super::internode::Granularity;
 use super::intranode::cpu;
-use super::intranode::cuda::send_directly;
-use super::layout::{CARRIED_BYTES, Header, Kind, Operands, Step, TokenLayout, movable_rows};
+use super::intranode::cuda::{push_rows, send_directly};
+use super::layout::{CARRIED_BYTES, Header, Kind, Operands, RowProgress, Step, TokenLayout, movable_rows};
 use super::route::ExchangeRoute;
 use crate::base::{Error, Matrix, Memory, Result, Tensor, TensorMut, require, setters};
 use crate::numeric::{DType, dtype_code};
-use crate::runtime::{Argument, Device, FLOATS, INDICES, Target, check_top_k, compute_dtypes};
+use crate::runtime::{Argument, Cuda, Device, FLOATS, INDICES, check_top_k, compute_dtypes};
 
 /// Which partial sums make up a token's result, and in which order they are added. Across nodes, each node first adds
 /// its ranks' partial sums by the same rule, and rounds the result.
@@ -150,13 +150,46 @@ impl<'a> Combine<'a> {
         row_addresses: u64,
         write: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let Target::Cuda(cuda) = &device.0 else { return Err(Error::Value("only a GPU combines directly".into())) };
-        let sent = group.0.send(device, |call| {
-            let (mut step, sent, summed) = self.check(call)?;
+        self.run_with_gemm(group, device, out, |cuda, step, sent| {
             step.header.direct = 1;
-            let (step, sent) = (call.assign_ticket(step)?, Operands { row_addresses, ..sent });
             // SAFETY: the caller's promise, and the route is borrowed.
-            unsafe { send_directly(cuda, &step, &sent, write) }?;
+            unsafe { send_directly(cuda, step, &Operands { row_addresses, ..sent }, write) }
+        })
+    }
+
+    /// As [`run`](Self::run), where [`Extent::allows_overlap`](super::Extent::allows_overlap). `multiply` queues the GEMM
+    /// that makes `rows`, and `blocks` blocks send them as it goes.
+    ///
+    /// # Safety
+    /// This is a combine [of slots](Self::of_slots). `overlap` describes that GEMM, and is valid on `device` until it has
+    /// run the exchange.
+    pub(crate) unsafe fn run_behind(
+        &self,
+        group: &ExpertGroup,
+        device: &Device,
+        out: TensorMut<'_>,
+        (overlap, blocks): (RowProgress, u32),
+        multiply: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and the route is borrowed.
+        self.run_with_gemm(group, device, out, |cuda, step, sent| unsafe {
+            push_rows(cuda, (step, &Operands { overlap, ..sent }), blocks, multiply)
+        })
+    }
+
+    /// `send` queues the whole send phase.
+    fn run_with_gemm(
+        &self,
+        group: &ExpertGroup,
+        device: &Device,
+        out: TensorMut<'_>,
+        send: impl FnOnce(&Cuda, &mut Step, Operands) -> Result<()>,
+    ) -> Result<()> {
+        let cuda = device.gpu().ok_or_else(|| Error::Value("only a GPU combines as it multiplies".into()))?;
+        let sent = group.0.send(device, |call| {
+            let (step, sent, summed) = self.check(call)?;
+            let mut step = call.assign_ticket(step)?;
+            send(cuda, &mut step, sent)?;
             Ok(SentCombine { pending: call.track(step, sent, None), combine: self.clone(), summed })
         });
         sent?.receive(device, out)

@@ -82,6 +82,8 @@ pub struct GroupConfig {
     pub(crate) transport: Option<Transport>,
     /// Ranks with the same number try to form a node, whatever their machines.
     pub(crate) node: Option<u64>,
+    /// As in `Comm`.
+    pub(crate) link_mb_per_s: u32,
     /// The size of both buffers, in a group whose calls each bring their own shape.
     pub(crate) bytes: Option<usize>,
     /// Whether each node forms a group of its own.
@@ -105,6 +107,7 @@ impl GroupConfig {
             mask_failed: false,
             transport: None,
             node: None,
+            link_mb_per_s: 0,
             bytes: None,
             within_node: false,
             more_kernels: None,
@@ -125,11 +128,16 @@ impl GroupConfig {
         pub fn node(node: impl Into<Option<u64>>);
     }
 
-    pub(crate) fn with_default_transport(self) -> Result<Self> {
-        const VARIABLE: &str = "EXPERTWAY_TRANSPORT";
-        let name = env::var_os(VARIABLE).filter(|name| !name.is_empty()).unwrap_or_else(|| "nccl".into());
-        let transport = self.transport.map_or_else(|| Transport::named(VARIABLE, &name.to_string_lossy()), Ok)?;
-        Ok(self.transport(transport))
+    /// The same, with what environment variables add.
+    pub(crate) fn with_variables(self) -> Result<Self> {
+        let read =
+            |name| env::var_os(name).map(|text| text.to_string_lossy().into_owned()).filter(|text| !text.is_empty());
+        let default =
+            || Transport::named("EXPERTWAY_TRANSPORT", read("EXPERTWAY_TRANSPORT").as_deref().unwrap_or("nccl"));
+        let rate = read("EXPERTWAY_LINK_MB_PER_S").unwrap_or("0".into());
+        let wrong = |_| Error::Value(format!("`EXPERTWAY_LINK_MB_PER_S` is {rate:?}, but must be a whole number"));
+        let transport = Some(self.transport.map_or_else(default, Ok)?);
+        Ok(Self { transport, link_mb_per_s: rate.parse().map_err(wrong)?, ..self })
     }
 
     pub(crate) fn check(&self, rank: usize, ranks: usize) -> Result<()> {

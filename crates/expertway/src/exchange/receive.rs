@@ -6,7 +6,8 @@ use super::config::Sizes;
 use super::deep_ep::ReceivedExtras;
 use super::group::ExpertGroup;
 use super::group::call::{Call, PendingExchange};
-use super::layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows};
+use super::layout::{Comm, Operands, RowProgress, Step, Tables, TokenLayout, movable_rows};
+use super::overlap::LateRows;
 use super::route::ExchangeRoute;
 use crate::base::{Memory, Result, Scratch, TensorMut, require, setters};
 use crate::numeric::{DTYPE_CODES, DType};
@@ -101,14 +102,26 @@ impl Extent {
         Self::worst(&group.0.world, group.0.config.max_tokens, top_k, 0)
     }
 
-    /// Whether a combine can be direct. It needs one node, one round and a buffer row for each slot. With fewer ranks
-    /// than slots it would send much more than a partial sum for each rank. With masking, a rank would hold its peers'
+    /// Whether both of a layer's exchanges have one node and one round. With masking, a rank would hold its peers'
     /// buffers for as long as its experts run.
-    pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
+    fn is_simple(&self, group: &ExpertGroup, rows: TokenLayout) -> bool {
         let comm = &group.0.world;
-        let layout = TokenLayout::of_combine(row_bytes, top_k).layout(comm);
         let is_plain = group.0.network.is_none() && comm.masks == 0 && comm.sized_in_bytes == 0;
-        is_plain && top_k <= comm.ranks as usize && layout.is_ok_and(|layout| self.batch <= layout.capacity as usize)
+        is_plain && rows.layout(comm).is_ok_and(|layout| self.batch <= layout.capacity as usize)
+    }
+
+    /// Whether a combine can be direct, which needs a buffer row for each slot. With fewer ranks than slots it would
+    /// send much more than a partial sum for each rank. A GEMM's stores cannot be paced.
+    pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
+        let is_worthwhile = top_k <= group.ranks() && group.0.world.link_mb_per_s == 0;
+        is_worthwhile && self.is_simple(group, TokenLayout::of_combine(row_bytes, top_k))
+    }
+
+    /// Whether rows of 16-bit values can move beside a layer's GEMMs.
+    pub fn allows_overlap(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
+        let back = TokenLayout::of_combine(row_bytes, top_k.min(group.ranks()));
+        let there = TokenLayout { rows: 1, slots: top_k, ..back };
+        group.ranks() > 1 && self.is_simple(group, there) && self.is_simple(group, back)
     }
 }
 
@@ -237,17 +250,28 @@ impl<'r> Arrival<'_, 'r> {
     }
 
     /// Writes the results. `route_memory` is bytes whose contents do not matter, and holds the rest of the route.
-    pub fn receive(
+    pub fn receive(self, device: &Device, out: Received<'_>, route_memory: TensorMut<'r>) -> Result<ExchangeRoute<'r>> {
+        // SAFETY: there is no progress to keep.
+        Ok(unsafe { self.receive_ahead(device, out, route_memory, RowProgress::default()) }?.0)
+    }
+
+    /// The same but, if `overlap` has any `progress`, without the rows and their scales.
+    ///
+    /// # Safety
+    /// Then [`Extent::allows_overlap`] holds, `out` has ids and weights, and the progress is memory of `device` that stays
+    /// valid until the rows have been read. It has a word for each block that is to pull them.
+    pub(crate) unsafe fn receive_ahead(
         mut self,
         device: &Device,
         out: Received<'_>,
         route_memory: TensorMut<'r>,
-    ) -> Result<ExchangeRoute<'r>> {
+        overlap: RowProgress,
+    ) -> Result<(ExchangeRoute<'r>, LateRows)> {
         let (group, route_bytes, pending) =
             (self.sent.pending.group.clone(), self.route_bytes(), &mut self.sent.pending);
         group.with_call(device, |call| {
             let (operands, outputs) = out.check(device, &pending.step, self.extent)?;
-            let top_k = pending.step.header.top_k as usize;
+            let (operands, top_k) = (Operands { overlap, ..operands }, pending.step.header.top_k as usize);
             if self.sent.route.is_none() {
                 let memory = Argument::new("route_memory", &route_memory.0, device, &[DType::U8])?
                     .apart_from(outputs)?
@@ -260,7 +284,8 @@ impl<'r> Arrival<'_, 'r> {
             let Step { header, tables, most_tokens, likely_tokens, .. } = *pending.outer();
             let internode = pending.internode.as_ref().and_then(|internode| internode.route(&pending.step));
             let (group, rows, memory) = (group.id, self.extent.rows, PhantomData);
-            Ok(ExchangeRoute { group, header, tables, rows, most_tokens, likely_tokens, internode, memory })
+            let route = ExchangeRoute { group, header, tables, rows, most_tokens, likely_tokens, internode, memory };
+            Ok((route, LateRows { step: pending.step, operands }))
         })
     }
 }

@@ -63,6 +63,16 @@ impl Launches {
         Self { sort: (!sorts_itself).then_some(sort), counts, gemms, row_of_slot, has_experts: experts > 0 }
     }
 
+    /// With no memory, to see which kernels a layer gets.
+    pub fn planned(cuda: &Cuda, layer: &Layer) -> Self {
+        Self::lay_out(cuda, layer, plans(cuda, layer), &mut Scratch::at(0))
+    }
+
+    /// The address of each row's token.
+    pub fn token_of_row(&self) -> u64 {
+        self.gemms.gate_up.desc.gather.map_or(0, |gather| gather.address as u64)
+    }
+
     fn sources(&self) -> Vec<Source> {
         let others = [CountKernel.source(), SortKernel.source(), SumKernel(Half::of(self.gemms.down.dtype)).source()];
         self.gemms.sources().chain(others).chain(self.counts.map(|_| ScheduleKernel.source())).collect()

@@ -3,6 +3,7 @@
 use super::Experts;
 use super::cuda::{Launches, plans};
 use super::desc::Layer;
+use super::overlap::Overlap;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
 use crate::gemm::cuda::{Operands, RowOrder, fp8_rows};
@@ -12,15 +13,26 @@ use crate::runtime::{Argument, Backend, Device, Target};
 
 type Allocate<'f, 's> = &'f mut dyn FnMut(usize) -> Result<TensorMut<'s>>;
 
-/// The layer on the tokens that arrive, its results, the rest of the route, and the layer's own scratch. A GPU keeps no
-/// results, since it sends the experts' rows, or their sums, as it makes them.
+/// A call's second piece of memory.
+struct Parts {
+    /// On the tokens that arrive.
+    layer: Layer,
+    /// A GPU keeps none, since it sends the experts' rows, or their sums, as it makes them.
+    results: Matrix,
+    /// The rest of the route.
+    route: Matrix,
+    overlap: Option<Overlap>,
+    scratch: usize,
+}
+
+/// `exchange` is `device`, with the SMs that the exchanges may use.
 fn lay_out(
     own: &Layer,
     group: &ExpertGroup,
-    device: &Device,
+    [device, exchange]: [&Device; 2],
     extent: Extent,
     scratch: &mut Scratch,
-) -> (Layer, Matrix, Matrix, usize) {
+) -> Parts {
     let (rows, hidden) = (extent.rows, own.x.cols);
     let (x, x_scales) = match casts_in_dispatch(own, device) {
         true => {
@@ -32,12 +44,14 @@ fn lay_out(
     let results = scratch.matrix(own.x.dtype, if device.backend() == Backend::Cpu { rows } else { 0 }, hidden);
     let [ids, topk_weights] = [DType::I32, DType::F32].map(|dtype| scratch.matrix(dtype, rows, own.ids.cols));
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
-    let scatters =
-        device.capabilities().scatters && extent.allows_direct(group, ids.cols, hidden * own.x.dtype.bytes());
-    let layer =
-        Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, scatters, ..*own };
+    let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, ..*own };
+    let row_bytes = hidden * own.x.dtype.bytes();
+    let gpus = device.gpu().zip(exchange.gpu()).filter(|_| extent.allows_overlap(group, ids.cols, row_bytes));
+    let overlap = gpus.and_then(|(cuda, exchange)| Overlap::lay_out(cuda, &layer, exchange.sms, scratch));
+    let is_direct = device.capabilities().scatters && extent.allows_direct(group, ids.cols, row_bytes);
+    let layer = Layer { scatters: is_direct && overlap.is_none(), ..layer };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
-    (layer, results, route, scratch.take(layer.plan(device).scratch_bytes()) as usize)
+    Parts { layer, results, route, overlap, scratch: scratch.take(layer.plan(device).scratch_bytes()) as usize }
 }
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
@@ -58,10 +72,10 @@ impl Experts<'_> {
     /// What [`run_across`](Self::run_across) asks for in its two requests, in a group with worst-case sizes.
     pub fn scratch_bytes_across(&self, group: &ExpertGroup, device: &Device) -> Result<[usize; 2]> {
         let (own, _) = self.check(device)?;
-        let extent = Extent::worst_by_token(group, own.ids.cols);
+        let (extent, exchange) = (Extent::worst_by_token(group, own.ids.cols), &self.for_exchange(device)?);
         Ok([
             Dispatch::new(self.x, self.ids).route_bytes(group),
-            Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch)),
+            Scratch::measure(|scratch| lay_out(&own, group, [device, exchange], extent, scratch)),
         ])
     }
 
@@ -79,6 +93,10 @@ impl Experts<'_> {
             refuse(group, &error.to_string());
             poison(device, &out.0, error);
         })
+    }
+
+    fn for_exchange(&self, device: &Device) -> Result<Device> {
+        self.exchange_sms.map_or_else(|| Ok(device.clone()), |sms| device.clone().limit_sms(sms))
     }
 
     fn exchange_and_run(
@@ -99,17 +117,18 @@ impl Experts<'_> {
         );
         self.check_out(device, out, inputs)?;
 
-        let exchange = &self.exchange_sms.map_or_else(|| Ok(device.clone()), |sms| device.clone().limit_sms(sms))?;
+        let exchange = &self.for_exchange(device)?;
         let dispatch = Dispatch::new(self.x, self.ids)
             .topk_weights(self.topk_weights)
             .cast(casts_in_dispatch(&own, device))
             .extras(DispatchExtras { layer: self.number, activation: Some(self.mlp.activation), ..Default::default() });
         let arrival = dispatch.send(group, exchange, allocate(dispatch.route_bytes(group))?)?.arrive(exchange)?;
         let extent = arrival.extent;
-        let bytes = Scratch::measure(|scratch| lay_out(&own, group, device, extent, scratch));
+        let bytes = Scratch::measure(|scratch| lay_out(&own, group, [device, exchange], extent, scratch));
         let memory = allocate(bytes)?;
         let start = Argument::new("scratch", &memory.0, device, &[DType::U8])?.scratch(bytes)?;
-        let (layer, results, route_memory, scratch) = lay_out(&own, group, device, extent, &mut Scratch::at(start));
+        let Parts { layer, results, route: route_memory, overlap, scratch } =
+            lay_out(&own, group, [device, exchange], extent, &mut Scratch::at(start));
 
         // SAFETY: each matrix is a separate part of `memory`.
         let view = |part: Matrix| unsafe {
@@ -120,10 +139,10 @@ impl Experts<'_> {
         let scales =
             layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
         let received = received.scales(scales.transpose()?).leaving_spare();
-        let route = arrival.receive(exchange, received, view(route_memory)?)?;
-        let out = TensorMut(*out);
+        let (out, progress) = (TensorMut(*out), overlap.map(|overlap| overlap.of_dispatch()).unwrap_or_default());
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe {
+            let (route, late_rows) = arrival.receive_ahead(exchange, received, view(route_memory)?, progress)?;
             let Target::Cuda(gpu) = &device.0 else {
                 layer.plan(device).run(&results, scratch)?;
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
@@ -131,7 +150,12 @@ impl Experts<'_> {
             let launches = Launches::start(gpu, &layer, plans(gpu, &layer), scratch)?;
             let rows = view(if layer.scatters { results } else { launches.gemms.down.out })?.0;
             let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
-            if layer.scatters {
+            if let Some(overlap) = overlap {
+                late_rows.pull(group, exchange, launches.token_of_row(), launches.row_of_slot)?;
+                overlap.gate_up(gpu, &launches)?;
+                let (down, gpu, progress) = overlap.down(gpu, &launches);
+                combine.run_behind(group, exchange, out, (progress, overlap.blocks), || down.launch(&gpu))
+            } else if layer.scatters {
                 combine.run_directly(
                     group,
                     exchange,

@@ -13,6 +13,7 @@ pub(crate) mod grouped;
 pub(crate) mod linear;
 pub(crate) mod lora;
 mod mlp;
+mod overlap;
 pub(crate) mod pointwise;
 pub(crate) mod recipe;
 mod steps;

@@ -7,6 +7,18 @@ EW_DEVICE void raise_count(u32* counter) {
     asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
+// The same, for a counter that only this thread raises.
+EW_DEVICE void publish_count(u32* counter, u32 count) {
+    asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(counter), "r"(count) : "memory");
+}
+
+// A fence must follow before what it publishes is read.
+EW_DEVICE u32 peek_count(const u32* counter) {
+    u32 value;
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
+    return value;
+}
+
 EW_DEVICE void await_count(const u32* counter, u32 count) {
     u32 value;
     do {

@@ -64,6 +64,11 @@ impl Cuda {
         self.gpu().info()
     }
 
+    /// The same, with so many SMs left to another kernel.
+    pub fn sparing(&self, sms: u32) -> Self {
+        Self { sms: self.sms - sms, ..self.clone() }
+    }
+
     pub fn capabilities(&self) -> Capabilities {
         Capabilities::of(self.info())
     }
@@ -102,9 +107,24 @@ impl Cuda {
     /// # Safety
     /// `params` must describe memory of this GPU that stays valid until the kernel has finished.
     pub unsafe fn launch<K: Kernel>(&self, kernel: K, grid: Grid, params: &K::Params) -> Result<()> {
-        let loaded = self.loaded(kernel).map_or_else(|| self.first_use(kernel), Ok)?;
         // A kernel that starts early waits on whichever SM is free, which a budget promises to others.
-        let overlap = K::USES_PDL && self.sms == self.info().sms;
+        // SAFETY: the caller's promise.
+        unsafe { self.start(kernel, grid, params, K::USES_PDL && self.sms == self.info().sms) }
+    }
+
+    /// The same for a kernel that is to run beside the one before it, which has left it room.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub unsafe fn launch_beside<K: Kernel>(&self, kernel: K, grid: Grid, params: &K::Params) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.start(kernel, grid, params, true) }
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn start<K: Kernel>(&self, kernel: K, grid: Grid, params: &K::Params, overlap: bool) -> Result<()> {
+        let loaded = self.loaded(kernel).map_or_else(|| self.first_use(kernel), Ok)?;
         let launch = Launch {
             blocks: grid.blocks,
             threads: kernel.threads(),

@@ -19,7 +19,7 @@ use super::sizing::window_sizes;
 use crate::base::{Error, Memory, Result, require};
 use crate::exchange::config::GroupConfig;
 use crate::exchange::internode::{NetworkKernel, Plan, find_nodes};
-use crate::exchange::intranode::cuda::{ExchangeKernel, StreamOrder};
+use crate::exchange::intranode::cuda::{ExchangeKernel, OverlapKernel, StreamOrder};
 use crate::exchange::intranode::rendezvous::{Contact, Mapped, Rendezvous};
 use crate::exchange::intranode::socket;
 use crate::exchange::layout::Comm;
@@ -126,6 +126,8 @@ fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<
         spans_nodes || !matches!(kernel, ExchangeKernel::Forward | ExchangeKernel::SumToFloats)
     };
     let mut sources: Vec<_> = ExchangeKernel::all(cuda.info()).into_iter().filter(needed).map(|k| k.source()).collect();
+    let may_overlap = !spans_nodes && config.bytes.is_none();
+    sources.extend(OverlapKernel::all(cuda.info()).iter().filter(|_| may_overlap).map(Kernel::source));
     sources.extend(config.more_kernels.into_iter().flat_map(|more| more()));
     sources.extend(NetworkKernel::all(cuda.info()).iter().filter(|_| spans_nodes).map(Kernel::source));
     cuda.load(&sources)?;
@@ -141,7 +143,7 @@ pub(crate) fn join(
     make_transport: MakeTransport<'_>,
 ) -> Result<Shared> {
     // All that can be checked without the number of ranks.
-    let config = config.and_then(|config| config.check(0, 1).and_then(|()| config.with_default_transport()));
+    let config = config.and_then(|config| config.check(0, 1).and_then(|()| config.with_variables()));
     let (config, listener, contacts) = compare_settings(device, config, rank, all_gather)?;
     let (plan, sizes, Mapped { windows, notifier, links }) =
         form_nodes(device, (&config, rank), (&listener, &contacts), all_gather)?;
@@ -165,6 +167,7 @@ pub(crate) fn join(
         ranks: members.len() as u32,
         masks: config.mask_failed.into(),
         sized_in_bytes: sized_in_bytes.into(),
+        link_mb_per_s: config.link_mb_per_s,
         world_ranks: ranks as u32,
         members: std::array::from_fn(|peer| {
             members.get(peer).filter(|_| spans_nodes).map_or(peer, |&rank| rank) as u16

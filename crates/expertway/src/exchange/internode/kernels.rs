@@ -18,7 +18,7 @@ kernel! {
         Sum => ("exchange/internode/source.cu", "sum_internode", 1024),
         /// These two are for a combine that adds each node's terms first, in FP32.
         PackTerms => ("exchange/internode/node_sums.cu", "pack_terms", 1024),
-        SumNodes => ("exchange/internode/node_sums.cu", "sum_nodes", 1024),
+        SumNodes => ("exchange/internode/node_sums.cu", "sum_nodes", 512),
         /// Runs a block for each source rank.
         Unpack => ("exchange/internode/relay.cu", "unpack_metadata", 1024),
         OrderSources => ("exchange/internode/relay.cu", "order_sources", 1024),

@@ -1,6 +1,7 @@
 // The plain structs of an exchange, which the host and the CPU back end use too.
 #pragma once
 #include "base/array.cuh"
+#include "groups/schedule.cuh"
 
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
@@ -82,6 +83,7 @@ struct EW_REPR_C Control {
     Progress progress;
     u64 expert_load[kMaxExperts];
     u64 tickets[kDepth];  // the ticket of the call that sent each step in flight
+    u64 link_free_ns;     // when a paced link will have carried the rows that are on it
     u32 finished_blocks, failed;
 };
 
@@ -146,6 +148,7 @@ struct EW_REPR_C Comm {
     u32 first_expert, local_experts, masks;
     // Whether the group is sized in bytes. Its ranks may then differ in their bounds on a batch.
     u32 sized_in_bytes;
+    u32 link_mb_per_s;       // unless 0, the rate to which a GPU slows the rows of other ranks, for benchmarks
     u32 world_ranks;         // how many ranks all nodes have
     u16 members[kMaxRanks];  // the number in the group of each rank here
 
@@ -265,6 +268,15 @@ struct EW_REPR_C OutputOptions {
     u32 forwards;
 };
 
+// How a worker and a layer's GEMM tell each other how far they have come, if they run at once. `overlap.cu` explains
+// it.
+struct EW_REPR_C RowProgress {
+    u32* progress;  // or null
+    const u32* token_of_row;
+    TileTable table;
+    u32 words, is_early;
+};
+
 // A step, and the operands of one of its phases as `operands.rs` has them.
 struct EW_REPR_C ExchangeParams {
     Step step;
@@ -272,6 +284,7 @@ struct EW_REPR_C ExchangeParams {
     Array biases[2];
     Array destinations, carried, relay_counts, slot_rows;
     u8** row_addresses;
+    RowProgress overlap;
     Records records;
     OutputOptions output;
     u32 row_count, row_bytes;

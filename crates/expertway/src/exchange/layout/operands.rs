@@ -2,7 +2,7 @@
 
 use crate::base::{Matrix, Memory, Result, require};
 use crate::numeric::DType;
-pub(crate) use crate::params::{OutputOptions, Records};
+pub(crate) use crate::params::{OutputOptions, Records, RowProgress};
 use crate::runtime::{Argument, Device, MAX_FEATURES};
 
 /// Inputs when sending and outputs when receiving, except for a combine's weights and biases.
@@ -28,6 +28,7 @@ pub(crate) struct Operands {
     pub slot_rows: Option<Matrix>,
     /// For a direct combine, `u64[rows]`: gets the address in a window of each row that `slot_rows` names. Otherwise 0.
     pub row_addresses: u64,
+    pub overlap: RowProgress,
     pub records: Records,
     pub output: OutputOptions,
 }

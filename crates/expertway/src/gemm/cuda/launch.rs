@@ -73,13 +73,21 @@ impl Gemm {
         let follows = next.cast.is_none() && next.reorder.is_none() && next.table.counters == self.table.counters;
         let awaited = match (self.plan, next.plan) {
             (Plan::FewRows(plan), Plan::FewRows(_)) if follows => plan.tiles_across(self.desc.weights.outputs),
-            (Plan::Sm90(_), Plan::Sm90(_)) if follows => {
-                sm90::MATH_WARPS * blocks(cuda, self.plan, self.table.entries.saturating_mul(self.n_tiles()))
-            }
+            (Plan::Sm90(_), Plan::Sm90(_)) if follows => self.math_warps(cuda),
             _ => return,
         };
-        self.overlap = OverlapParams { finished: self.table.finished_tiles(), awaited: 0 };
+        self.overlap = OverlapParams { finished: self.table.finished_tiles(), ..OverlapParams::default() };
         next.overlap = OverlapParams { awaited, ..self.overlap };
+    }
+
+    /// Whether it can start on gathered rows as an exchange brings them, and tell an exchange which rows it has stored.
+    pub fn runs_beside_exchange(&self) -> bool {
+        matches!(self.plan, Plan::Sm90(_)) && (self.desc.gather.is_none() || self.reorder.is_none())
+    }
+
+    /// Those of all blocks of the sm90 kernel.
+    pub fn math_warps(&self, cuda: &Cuda) -> u32 {
+        sm90::MATH_WARPS * blocks(cuda, self.plan, self.table.entries.saturating_mul(self.n_tiles()))
     }
 
     fn n_tiles(&self) -> u32 {
@@ -215,7 +223,13 @@ pub(super) unsafe fn launch(cuda: &Cuda, plan: Plan, kernel: GemmKernel, params:
         "the result has {rows} rows of {} outputs, which is more than 2^31 tiles; split it",
         params.n
     );
-    let blocks = blocks(cuda, plan, most_tiles as u32);
+    let grid = Grid { blocks: blocks(cuda, plan, most_tiles as u32), smem_bytes: shape.smem_bytes };
     // SAFETY: the caller's promise.
-    unsafe { cuda.launch(kernel, Grid { blocks, smem_bytes: shape.smem_bytes }, params) }
+    unsafe {
+        if params.overlap.pullers > 0 {
+            cuda.launch_beside(kernel, grid, params)
+        } else {
+            cuda.launch(kernel, grid, params)
+        }
+    }
 }

@@ -12,7 +12,7 @@ mod small_m;
 pub(super) mod wgrad;
 
 pub(crate) use self::common::operands::{Operands, RowOrder};
-pub(crate) use self::common::params::Slots;
+pub(crate) use self::common::params::{OverlapParams, Slots};
 pub(crate) use self::common::problem::Problem;
 pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
 pub(crate) use self::common::row_cast::{RowCast, RowCastKernel, fp8_rows};

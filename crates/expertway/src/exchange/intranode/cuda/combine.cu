@@ -1,4 +1,5 @@
 // A combine's workers: pushing partial sums into their source ranks' buffers, and adding them there.
+#pragma once
 #include "exchange/intranode/cuda/direct.cu"
 
 // `index` counts the tokens that this rank has received.
@@ -80,6 +81,7 @@ EW_DEVICE void push_partials(const ExchangeParams& p) {
     for_each_item(most, comm.ranks, [&](u32 index, u32 part) {
         const u32 source = peer_for(comm, part);
         if (index >= counts[source]) return;
+        pace(comm, source, p.row_bytes);
         if constexpr (kOfSlots) {
             push_slots(p, comm.buffer(source, number), firsts[source] + index);
         } else {

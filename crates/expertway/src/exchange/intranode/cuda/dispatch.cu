@@ -1,4 +1,5 @@
 // A dispatch's workers: staging tokens in the sender's buffer, and pulling them from there. Lane `s` has slot `s`.
+#pragma once
 #include "exchange/intranode/cuda/cast.cuh"
 #include "exchange/intranode/cuda/records.cuh"
 
@@ -104,6 +105,7 @@ EW_DEVICE void pull_token(const ExchangeParams& p, RowCopier& copier, const Stag
     const int expert = comm.local(slot.expert);
     const u32 here = __ballot_sync(kAllLanes, expert >= 0);
     if (!here) return;
+    pace(comm, origin.rank, p.row_bytes);
     // The tables order tokens by relay rank, and the results order them by source rank.
     const u32 recv_index = first_token + __shfl_sync(kAllLanes, slot.token_offset, lowest_lane(here));
     if (lane == 0 && p.step.header.kind == Kind::kDispatch) tables.origins[recv_index] = origin;
@@ -210,18 +212,21 @@ EW_DEVICE void clear_masked(const ExchangeParams& p) {
     }
 }
 
+// The whole grid calls this in place of pulling.
+EW_DEVICE void poison_results(const ExchangeParams& p) {
+    poison_rows(p);
+    const u64 scaled_rows = divide_up(p.row_count, scale_step(p)) * scale_step(p);
+    fill(p.scales.data, scaled_rows * p.step.header.scales, ~0u, grid_thread(), grid_threads());
+    clear_slots(p, 0, p.row_count, grid_thread(), grid_threads());
+    write_counts(p, false);
+}
+
 EW_DEVICE void pull_tokens(const ExchangeParams& p) {
     __shared__ u32 shares[kMaxRanks], first_tokens[kMaxRanks], most;
     const Step& step = p.step;
     const Comm& comm = step.comm;
     const u64 number = step_number(comm, Phase::kReceive);
-    if (comm.own().failed) {
-        poison_rows(p);
-        const u64 scaled_rows = divide_up(p.row_count, scale_step(p)) * scale_step(p);
-        fill(p.scales.data, scaled_rows * step.header.scales, ~0u, grid_thread(), grid_threads());
-        clear_slots(p, 0, p.row_count, grid_thread(), grid_threads());
-        return write_counts(p, false);
-    }
+    if (comm.own().failed) return poison_results(p);
     if (step.is_idle_round()) return;
     if (threadIdx.x == 0) most = 0;
     __syncthreads();

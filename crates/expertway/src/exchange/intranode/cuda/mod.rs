@@ -2,6 +2,7 @@
 //! never waits. A large dispatch starts with two more. In a direct combine, the down GEMM is the send phase's worker.
 
 mod order;
+mod overlap;
 mod placement;
 
 use self::placement::BLOCK_WARPS;
@@ -13,6 +14,7 @@ pub(crate) use crate::params::{ExchangeParams, LateParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
 pub(crate) use self::order::StreamOrder;
+pub(crate) use self::overlap::{OverlapKernel, pull_rows, push_rows};
 pub(crate) use self::placement::Placement;
 
 const THREADS: u32 = 32 * BLOCK_WARPS;
@@ -37,6 +39,7 @@ impl ExchangeParams {
             slot_rows: array(operands.slot_rows),
             row_addresses: operands.row_addresses,
             relay_words: operands.relay_counts.map_or(0, |totals| (totals.rows * totals.cols) as u32),
+            overlap: operands.overlap,
             records: operands.records,
             output: operands.output,
             row_count: operands.rows.rows as u32,
@@ -113,11 +116,16 @@ pub(crate) unsafe fn open(cuda: &Cuda, step: &Step, phase: Phase, operands: &Ope
     }
 }
 
-/// Queues a phase's worker.
+/// Queues a phase's worker. That of a dispatch whose rows come late leaves the phase open, for [`pull_rows`].
 ///
 /// # Safety
 /// As for [`open`], which came just before.
 pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
+    if operands.overlap.progress != 0 {
+        let grid = Grid { blocks: cuda.sms, smem_bytes: 0 };
+        // SAFETY: the caller's promise.
+        return unsafe { cuda.launch(OverlapKernel::PullSlots, grid, &ExchangeParams::new(step, operands)) };
+    }
     let (kernel, tokens) = match (step.combines(), phase) {
         (_, Phase::Receive) if step.is_barrier() => (ExchangeKernel::Sum, 0),
         (false, Phase::Send) => (ExchangeKernel::Stage, step.header.tokens),

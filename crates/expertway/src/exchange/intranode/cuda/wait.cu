@@ -15,6 +15,7 @@ EW_DEVICE void wait_to_send(const ExchangeParams& p) {
     const Comm& comm = step.comm;
     prefetch_control(comm);
     if (step.is_idle_round()) return;
+    for (u32 i = threadIdx.x; i < p.overlap.words; i += blockDim.x) p.overlap.progress[i] = 0;
     bool too_many = false;
     const u32* counts = step.starts_route() ? place_batch(p, too_many) : nullptr;
     u64 number;

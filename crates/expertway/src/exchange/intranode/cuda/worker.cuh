@@ -142,6 +142,17 @@ EW_DEVICE void count_moved_bytes(const ExchangeParams& p) {
     if (rows) atomicAdd(&comm.own().progress.moved_bytes, u64{rows} * (p.row_bytes + 4 * p.step.header.scales));
 }
 
+// A warp calls this before it moves a token to `peer` or from it. Where ranks share a GPU, it stands in for a link.
+EW_DEVICE void pace(const Comm& comm, u32 peer, u32 bytes) {
+    if (!comm.link_mb_per_s || peer == comm.rank) return;
+    if (lane_index() == 0) {
+        const u64 time = u64{bytes} * 1000 / comm.link_mb_per_s;
+        atomicMax(&comm.own().link_free_ns, now_ns());
+        for (const u64 end = atomicAdd(&comm.own().link_free_ns, time) + time; now_ns() < end;) __nanosleep(100);
+    }
+    __syncwarp();
+}
+
 // Sets every bit of the rows, which is NaN in each float type. The whole grid calls this.
 EW_DEVICE void poison_rows(const ExchangeParams& p) {
     for (u32 row = grid_warp(); row < p.row_count; row += grid_warps()) {

@@ -11,7 +11,7 @@ use crate::base::{Result, require};
 use crate::params::MailboxParams;
 use crate::runtime::{Kernel as _, kernel};
 
-pub(super) const THREADS: u32 = 512;
+pub(super) const THREADS: u32 = 256;
 pub(super) const REGION_BYTES: usize = 15 << 20;
 pub(crate) const REGIONS: usize = 16;
 

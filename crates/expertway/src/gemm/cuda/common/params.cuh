@@ -95,6 +95,11 @@ struct EW_REPR_C SmallMParams {
 struct EW_REPR_C OverlapParams {
     u32* finished;  // counters, which the first GEMM raises
     u32 awaited;    // the count that the second waits for. For the first it is 0.
+    // The rest is for an exchange that runs beside the sm90 kernel. `arrived` has `pullers` words, and the gathered
+    // rows below all of them are there.
+    u32 pullers;
+    const u32* arrived;
+    u32* reached;  // if given, gets a row of the swizzle group that each math warp has reached, and at the end ~0
 };
 
 // Buffers in shared memory, and their slots. All are offsets or sizes in bytes.

@@ -130,6 +130,7 @@ EW_DEVICE void multiply_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup
     // With its test in the middle, the compiler would take this for a loop that can diverge, and slow all within it.
     for (Task task = take_task(smem, state); task.tile.rows; task = take_task(smem, state)) {
         if (is_early && task.is_late) finish_early_rows(p), is_early = false;
+        if (Cfg::kScatters && task.publishes) publish_reached(p, task.tile.first_row);
         if constexpr (!kSwapAB<Cfg>) {
             run_unswapped_task(p, smem, state, task, warpgroup);
         } else {
@@ -137,6 +138,7 @@ EW_DEVICE void multiply_tiles(const GemmParams& p, Smem<Cfg> smem, u32 warpgroup
         }
     }
     if (is_early) finish_early_rows(p);
+    if (Cfg::kScatters && p.overlap.reached) publish_reached(p, ~0u);
     if constexpr (Cfg::kMainLoop == MainLoop::kFp8) Alternation::end(warpgroup);
 }
 

@@ -1,4 +1,4 @@
-// Lets a layer's down GEMM fill the SMs that the last wave of gate/up leaves idle.
+// Lets a layer's down GEMM fill the SMs that the last wave of gate/up leaves idle, and an exchange run beside either.
 //
 // Tiles are claimed in order. A math warp of gate/up raises one counter as it leaves the first half of the rows. The
 // down GEMM waits for that counter as it starts, and for the end of gate/up only when it reaches the second half.
@@ -25,9 +25,23 @@ EW_DEVICE void acquire_rows(const GemmParams& p) {
 
 // In place of `follow_previous_kernel`, which the producer must still call before it ends.
 EW_DEVICE void await_early_rows(const GemmParams& p) {
-    if (!p.overlap.awaited) return follow_previous_kernel();
+    if (!p.overlap.awaited && !p.overlap.pullers) return follow_previous_kernel();
     start_next_kernel();
-    acquire_rows(p);
+    if (p.overlap.awaited) acquire_rows(p);
+}
+
+// Each warp of the producer calls this before it gathers a tile's rows.
+EW_DEVICE void await_arrival(const GemmParams& p, const Tile& tile) {
+    if (!p.overlap.pullers) return;
+    if (lane_index() < p.overlap.pullers) await_count(p.overlap.arrived + lane_index(), tile.first_row + tile.rows);
+    __syncwarp();
+}
+
+// A math warp has stored all its tiles before the swizzle group of `row`.
+EW_DEVICE void publish_reached(const GemmParams& p, u32 row) {
+    constexpr u32 kMathWarps = 2 * kWarpgroupThreads / kWarpLanes;
+    __syncwarp();
+    if (lane_index() == 0) publish_count(p.overlap.reached + blockIdx.x * kMathWarps + threadIdx.x / kWarpLanes, row);
 }
 
 EW_DEVICE void await_late_rows(const GemmParams& p) {

@@ -91,14 +91,15 @@ struct TileScheduler {
 struct Task {
     Tile tile;
     u32 k_blocks;
-    bool is_late;  // as `overlap.cuh` has it
+    bool is_late;    // as `overlap.cuh` has it
+    bool publishes;  // whether the math warps are to say that they have reached its swizzle group
 };
 
 // Every loading warp calls this before it arrives at the stage's barrier.
 template <class Cfg>
 EW_DEVICE void post_task(Smem<Cfg> smem, const PipelineState<Cfg>& state, const Task& task) {
     const Tile& tile = task.tile;
-    const u32 flags = task.is_late << 15 | tile.is_repeat << 14;
+    const u32 flags = task.is_late << 15 | tile.is_repeat << 14 | task.publishes << 13;
     barrier_wait(smem.empty(state.stage), state.phase ^ 1);
     if (threadIdx.x % kWarpgroupThreads == 0) {
         store_shared(smem.task(state.stage),
@@ -114,9 +115,9 @@ EW_DEVICE Task take_task(Smem<Cfg> smem, const PipelineState<Cfg>& state) {
     const uint4 words = load_shared(smem.task(state.stage));
     const auto uniform = [](u32 word) { return __shfl_sync(kAllLanes, word, 0); };
     const u32 first = uniform(words.x);
-    Tile tile = {first >> 16, uniform(words.y), first & 0x3fff, uniform(words.z)};
+    Tile tile = {first >> 16, uniform(words.y), first & 0x1fff, uniform(words.z)};
     tile.is_repeat = first >> 14 & 1;
-    return {tile, uniform(words.w), (first & 0x8000) != 0};
+    return {tile, uniform(words.w), (first & 0x8000) != 0, (first & 0x2000) != 0};
 }
 
 // Lets WGMMA read the rows of a stage that the calling thread has waited for. It is slow enough to be worth hiding.

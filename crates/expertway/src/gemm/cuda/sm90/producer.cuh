@@ -126,18 +126,19 @@ struct ScaleCopier {
 template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     PipelineState<Cfg> state;
-    bool late = false;
+    bool late = false, publishes = false;
     for (TileScheduler<Cfg> work(p.schedule); work.remains();) {
         const Tile tile = work.tile(p.schedule);
         if (!Cfg::kGathers && !late && is_late(p, work.swizzle)) await_late_rows(p);
         late = is_late(p, work.swizzle);
+        if constexpr (Cfg::kGathers && !kIsWgrad<Cfg>) await_arrival(p, tile);
         const Extent<Cfg> extent(p, tile.group);
         ScaleCopier<Cfg> scales(p, tile);
         const BoxCopier<Cfg> boxes(p, tile);
         GroupCopier<Cfg> groups(p, tile);
         RowCopier<Cfg> rows(p, tile);
         DynamicScheduler<Cfg> dynamic;
-        post_task(smem, state, {tile, extent.k_blocks(), late});
+        post_task(smem, state, {tile, extent.k_blocks(), late, publishes});
 #pragma unroll 1
         for (u32 k_block = 0; k_block < extent.k_blocks(); ++k_block, state.next()) {
             if constexpr (kThreadsCopyRows<Cfg>) rows.prepare(p, extent, k_block);
@@ -151,7 +152,9 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             if constexpr (kThreadsCopy<Cfg>) barrier_arrive_after_copies(smem.full(state.stage));
             dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
         }
+        const u32 first_row = work.swizzle.first_row;
         work.move_to(p.schedule, dynamic.next(p.schedule, smem, state, work.index));
+        if constexpr (Cfg::kScatters) publishes = p.overlap.reached && work.swizzle.first_row != first_row;
     }
     // An empty stage, whose task has no rows, ends the work.
     post_task(smem, state, {});
