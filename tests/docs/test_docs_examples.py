@@ -30,6 +30,7 @@ from support.ranks import on_ranks
 NOT_RUN = [
     # These install something, or run the tests themselves.
     r"pip install .*",
+    r"export EXPERTWAY_NVSHMEM=.*",
     r"scripts/.*",
     # These need a GPU or several machines, or take minutes.
     r"python benches/.*",
