@@ -145,12 +145,13 @@ EW_DEVICE void count_moved_bytes(const ExchangeParams& p) {
 // A warp calls this before it moves a token to `peer` or from it. Where ranks share a GPU, it stands in for a link.
 EW_DEVICE void pace(const Comm& comm, u32 peer, u32 bytes) {
     if (!comm.link_mb_per_s || peer == comm.rank) return;
+    u64 end = 0;
     if (lane_index() == 0) {
-        const u64 time = u64{bytes} * 1000 / comm.link_mb_per_s;
+        const u32 time = __float2uint_ru(__fdividef(1000.0f * bytes, comm.link_mb_per_s));
         atomicMax(&comm.own().link_free_ns, now_ns());
-        for (const u64 end = atomicAdd(&comm.own().link_free_ns, time) + time; now_ns() < end;) __nanosleep(100);
+        end = atomicAdd(&comm.own().link_free_ns, u64{time}) + time;
     }
-    __syncwarp();
+    while (__any_sync(kAllLanes, now_ns() < end)) __nanosleep(100);
 }
 
 // Sets every bit of the rows, which is NaN in each float type. The whole grid calls this.
