@@ -5,6 +5,7 @@ use expertway_jit::{GpuInfo, Source};
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel, OverlapKernel};
+use crate::exchange::intranode::proof::ProofKernel;
 use crate::exchange::transport::nvshmem::MailboxKernel;
 use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};
 use crate::groups::ScheduleKernel;
@@ -44,6 +45,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<ExchangeKernel>,
         all::<LateKernel>,
         all::<OverlapKernel>,
+        all::<ProofKernel>,
         all::<NetworkKernel>,
         all::<LayoutKernel>,
         all::<EngramKernel>,

@@ -128,6 +128,7 @@ entry_points! {
     2000 cuDeviceGetCount(count: *mut c_int);
     2000 cuDeviceGet(device: *mut c_int, ordinal: c_int);
     2000 cuDeviceGetName(name: *mut c_char, capacity: c_int, device: c_int);
+    11040 cuDeviceGetUuid(uuid: *mut [u8; 16], device: c_int);
     2000 cuDeviceGetAttribute(value: *mut c_int, attribute: c_uint, device: c_int);
     3020 cuDeviceTotalMem(bytes: *mut usize, device: c_int);
     4000 cuDeviceCanAccessPeer(can: *mut c_int, device: c_int, peer: c_int);
@@ -167,8 +168,8 @@ entry_points! {
     10020 cuMemGetAllocationGranularity(bytes: *mut usize, allocation: *const Allocation, option: c_uint);
     10020 cuMemCreate(handle: *mut u64, bytes: usize, allocation: *const Allocation, flags: u64);
     10020 cuMemRelease(handle: u64);
-    10020 cuMemExportToShareableHandle(file: *mut c_int, handle: u64, kind: c_uint, flags: u64);
-    10020 cuMemImportFromShareableHandle(handle: *mut u64, file: usize, kind: c_uint);
+    10020 cuMemExportToShareableHandle(shared: *mut c_void, handle: u64, kind: c_uint, flags: u64);
+    10020 cuMemImportFromShareableHandle(handle: *mut u64, shared: usize, kind: c_uint);
     10020 cuMemAddressReserve(address: *mut u64, bytes: usize, alignment: usize, hint: u64, flags: u64);
     10020 cuMemAddressFree(address: u64, bytes: usize);
     10020 cuMemMap(address: u64, bytes: usize, offset: usize, handle: u64, flags: u64);

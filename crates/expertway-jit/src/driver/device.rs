@@ -1,9 +1,9 @@
-//! Questions about devices that need no context.
+//! Questions about devices.
 
 use std::ffi::{CStr, c_int, c_uint};
 
 use super::api::Driver;
-use crate::{Arch, Error, GpuInfo, Result};
+use crate::{Arch, Error, Gpu, GpuInfo, Result};
 
 /// `CUdevice_attribute`.
 #[derive(Clone, Copy)]
@@ -17,6 +17,23 @@ enum Attribute {
     ComputeCapabilityMinor = 76,
     MaxSharedMemoryPerMultiprocessor = 81,
     MaxSharedMemoryPerBlockOptin = 97,
+    HandleTypeFabricSupported = 128,
+}
+
+impl Gpu {
+    /// The device's name in every process. Its ordinal depends on `CUDA_VISIBLE_DEVICES`.
+    pub fn uuid(&self) -> Result<u128> {
+        let mut uuid = [0; 16];
+        // SAFETY: writes one UUID.
+        self.with_context(|driver| unsafe { driver.cuDeviceGetUuid(&mut uuid, driver.current_device()?) })?;
+        Ok(u128::from_be_bytes(uuid))
+    }
+
+    /// Whether the device knows fabric handles. A driver before CUDA 12.3 does not know the question.
+    pub(crate) fn offers_fabric(&self) -> bool {
+        let offers = |driver: &Driver| driver.attribute(driver.current_device()?, Attribute::HandleTypeFabricSupported);
+        self.with_context(offers).is_ok_and(|offers| offers != 0)
+    }
 }
 
 impl Driver {
@@ -40,6 +57,19 @@ impl Driver {
         Ok(device)
     }
 
+    /// The device of the current context.
+    pub(super) fn current_device(&self) -> Result<c_int> {
+        let mut device = 0;
+        // SAFETY: writes one integer.
+        unsafe { self.cuCtxGetDevice(&mut device) }.map(|()| device)
+    }
+
+    fn attribute(&self, device: c_int, attribute: Attribute) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: writes one integer.
+        unsafe { self.cuDeviceGetAttribute(&mut value, attribute as c_uint, device) }.map(|()| value as u32)
+    }
+
     pub(crate) fn can_map(&self, device: c_int, peer: c_int) -> bool {
         let mut can = 0;
         // SAFETY: writes one integer.
@@ -48,11 +78,7 @@ impl Driver {
 
     /// The device as it is, however old, and whatever `EXPERTWAY_ARCH` says.
     pub(crate) fn device_info(&self, device: c_int) -> Result<GpuInfo> {
-        let get = |attribute: Attribute| {
-            let mut value = 0;
-            // SAFETY: writes one integer.
-            unsafe { self.cuDeviceGetAttribute(&mut value, attribute as c_uint, device) }.map(|()| value as u32)
-        };
+        let get = |attribute| self.attribute(device, attribute);
         let mut name = [0u8; 256];
         let mut memory_bytes = 0;
         // SAFETY: each writes no more than the room it is given.

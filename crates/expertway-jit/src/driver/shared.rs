@@ -11,6 +11,7 @@ use crate::{Error, Gpu, Result, Stream};
 
 const ALLOCATION_PINNED: c_uint = 1;
 const HANDLE_FILE_DESCRIPTOR: c_uint = 1;
+const HANDLE_FABRIC: c_uint = 8;
 const LOCATION_DEVICE: c_uint = 1;
 const ACCESS_READ_WRITE: c_uint = 3;
 const GRANULARITY_MINIMUM: c_uint = 0;
@@ -19,18 +20,16 @@ const HOST_PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 impl Location {
     /// The device of the current context.
     fn current(driver: &Driver) -> Result<Self> {
-        let mut device = 0;
-        // SAFETY: writes one integer.
-        unsafe { driver.cuCtxGetDevice(&mut device) }.map(|()| Self { kind: LOCATION_DEVICE, device })
+        Ok(Self { kind: LOCATION_DEVICE, device: driver.current_device()? })
     }
 }
 
 impl Allocation {
     /// An allocation on the current device, and the size that holds `bytes` there.
-    fn for_bytes(driver: &Driver, bytes: usize) -> Result<(Self, usize)> {
+    fn for_bytes(driver: &Driver, bytes: usize, on_fabric: bool) -> Result<(Self, usize)> {
         let location = Location::current(driver)?;
-        let allocation =
-            Self { kind: ALLOCATION_PINNED, handle_kinds: HANDLE_FILE_DESCRIPTOR, location, unused: [0; 2] };
+        let handle_kinds = HANDLE_FILE_DESCRIPTOR | if on_fabric { HANDLE_FABRIC } else { 0 };
+        let allocation = Self { kind: ALLOCATION_PINNED, handle_kinds, location, unused: [0; 2] };
         let mut step = 0;
         // SAFETY: writes one size.
         unsafe { driver.cuMemGetAllocationGranularity(&mut step, &allocation, GRANULARITY_MINIMUM) }?;
@@ -38,13 +37,19 @@ impl Allocation {
     }
 }
 
-/// Device memory that another process can map through a file descriptor. It lives until all have let go of it.
+/// What a process on any machine of an NVLink domain needs to import a buffer, `CUmemFabricHandle`.
+pub type FabricHandle = [u8; 64];
+
+/// Device memory that another process can map, through a file descriptor or a fabric handle. It lives until all have
+/// let go of it.
 ///
 /// Dropping one does not wait for the kernels that use it.
 #[derive(Debug)]
 pub struct SharedBuffer {
     gpu: Arc<Gpu>,
-    file: OwnedFd,
+    handle: u64,
+    file: Option<OwnedFd>,
+    fabric: Option<FabricHandle>,
     address: u64,
     bytes: usize,
 }
@@ -52,18 +57,31 @@ pub struct SharedBuffer {
 impl SharedBuffer {
     /// At least `bytes` on `gpu`, with arbitrary contents.
     pub fn alloc(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        Self::create(gpu, bytes, false)
+    }
+
+    /// The same, with a fabric handle as well as a file descriptor.
+    pub fn alloc_on_fabric(gpu: &Arc<Gpu>, bytes: usize) -> Result<Self> {
+        Self::create(gpu, bytes, true)
+    }
+
+    fn create(gpu: &Arc<Gpu>, bytes: usize, on_fabric: bool) -> Result<Self> {
         let create = |driver: &Driver| {
-            let ((allocation, bytes), mut handle, mut file) = (Allocation::for_bytes(driver, bytes)?, 0, -1);
-            // SAFETY: each call writes one value. The exported file is ours, and a mapping holds its own reference.
+            let (allocation, bytes) = Allocation::for_bytes(driver, bytes, on_fabric)?;
+            let (mut handle, mut file, mut fabric) = (0, -1, [0; _]);
+            // SAFETY: each call writes one value, of the kind that it is asked for. The exported file is ours.
             unsafe {
                 driver.cuMemCreate(&mut handle, bytes, &allocation, 0)?;
-                let exported = driver.cuMemExportToShareableHandle(&mut file, handle, HANDLE_FILE_DESCRIPTOR, 0);
-                let buffer = exported.and_then(|()| {
-                    // Unlike the original, the copy is sure to be closed by `exec`.
-                    let file = OwnedFd::from_raw_fd(file).try_clone();
-                    Self::map(gpu, handle, file.map_err(|error| Error::system("open a file", error))?, bytes)
-                });
-                driver.cuMemRelease(handle).and(buffer)
+                let mut buffer = Self::map(gpu, handle, bytes)?;
+                driver.cuMemExportToShareableHandle((&raw mut file).cast(), handle, HANDLE_FILE_DESCRIPTOR, 0)?;
+                // Unlike the original, the copy is sure to be closed by `exec`.
+                let file = OwnedFd::from_raw_fd(file).try_clone();
+                buffer.file = Some(file.map_err(|error| Error::system("open a file", error))?);
+                if on_fabric {
+                    driver.cuMemExportToShareableHandle((&raw mut fabric).cast(), handle, HANDLE_FABRIC, 0)?;
+                    buffer.fabric = Some(fabric);
+                }
+                Ok(buffer)
             }
         };
         let action = || format!("allocate {bytes} shareable bytes on {}", gpu.info().name);
@@ -72,30 +90,40 @@ impl SharedBuffer {
 
     /// Maps, for `gpu`, the buffer that another process allocated with the same `bytes`.
     pub fn import(gpu: &Arc<Gpu>, file: OwnedFd, bytes: usize) -> Result<Self> {
+        // SAFETY: the file is open.
+        let mut buffer = unsafe { Self::import_as(gpu, HANDLE_FILE_DESCRIPTOR, file.as_raw_fd() as usize, bytes) }?;
+        buffer.file = Some(file);
+        Ok(buffer)
+    }
+
+    /// The same, for a process that may be on another machine.
+    pub fn import_from_fabric(gpu: &Arc<Gpu>, fabric: &FabricHandle, bytes: usize) -> Result<Self> {
+        // SAFETY: this kind is passed by its address.
+        unsafe { Self::import_as(gpu, HANDLE_FABRIC, fabric.as_ptr().expose_provenance(), bytes) }
+    }
+
+    /// # Safety
+    /// `shared` is what the driver takes for that kind of handle.
+    unsafe fn import_as(gpu: &Arc<Gpu>, kind: c_uint, shared: usize, bytes: usize) -> Result<Self> {
         gpu.with_context(|driver| {
-            let ((_, bytes), mut handle) = (Allocation::for_bytes(driver, bytes)?, 0);
-            // SAFETY: writes one handle, and a mapping holds its own reference.
+            let ((_, bytes), mut handle) = (Allocation::for_bytes(driver, bytes, kind == HANDLE_FABRIC)?, 0);
+            // SAFETY: the caller's promise; it writes one handle.
             unsafe {
-                driver.cuMemImportFromShareableHandle(
-                    &mut handle,
-                    file.as_raw_fd() as usize,
-                    HANDLE_FILE_DESCRIPTOR,
-                )?;
-                let buffer = Self::map(gpu, handle, file, bytes);
-                driver.cuMemRelease(handle).and(buffer)
+                driver.cuMemImportFromShareableHandle(&mut handle, shared, kind)?;
+                Self::map(gpu, handle, bytes)
             }
         })
     }
 
     /// # Safety
-    /// `gpu`'s context is current, and `handle` is live.
-    unsafe fn map(gpu: &Arc<Gpu>, handle: u64, file: OwnedFd, bytes: usize) -> Result<Self> {
-        let mut address = 0;
-        // SAFETY: writes one address.
-        unsafe { gpu.driver.cuMemAddressReserve(&mut address, bytes, 0, 0, 0) }?;
-        let buffer = Self { gpu: gpu.clone(), file, address, bytes };
-        // SAFETY: the range has just been reserved.
-        unsafe { gpu.driver.cuMemMap(address, bytes, 0, handle, 0) }?;
+    /// `gpu`'s context is current, and `handle` is live. This takes it over, even if it fails.
+    unsafe fn map(gpu: &Arc<Gpu>, handle: u64, bytes: usize) -> Result<Self> {
+        let mut buffer = Self { gpu: gpu.clone(), handle, file: None, fabric: None, address: 0, bytes };
+        // SAFETY: the first writes one address, and the second maps the range that the first has reserved.
+        unsafe {
+            gpu.driver.cuMemAddressReserve(&mut buffer.address, bytes, 0, 0, 0)?;
+            gpu.driver.cuMemMap(buffer.address, bytes, 0, handle, 0)?;
+        }
         buffer.admit(gpu).map(|()| buffer)
     }
 
@@ -108,9 +136,14 @@ impl SharedBuffer {
         })
     }
 
-    /// What another process needs to import the buffer.
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
+    /// What another process of this machine needs to import the buffer. One that came from the fabric has none.
+    pub fn file(&self) -> Option<BorrowedFd<'_>> {
+        self.file.as_ref().map(AsFd::as_fd)
+    }
+
+    /// The handle of a buffer that was allocated on the fabric.
+    pub fn fabric_handle(&self) -> Option<&FabricHandle> {
+        self.fabric.as_ref()
     }
 
     /// The device address of the first byte.
@@ -150,10 +183,11 @@ impl SharedBuffer {
 
 impl Drop for SharedBuffer {
     fn drop(&mut self) {
-        // SAFETY: the range is ours, and is freed once. Unmapping one that was never mapped only fails.
+        // SAFETY: the range and the handle are ours, and are freed once. Freeing what was never made only fails.
         let _ = self.gpu.with_context(|driver| unsafe {
             let _ = driver.cuMemUnmap(self.address, self.bytes);
-            driver.cuMemAddressFree(self.address, self.bytes)
+            let _ = driver.cuMemAddressFree(self.address, self.bytes);
+            driver.cuMemRelease(self.handle)
         });
     }
 }

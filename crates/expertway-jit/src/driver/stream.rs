@@ -32,6 +32,15 @@ impl Gpu {
         self.with_context(|driver| unsafe { driver.cuMemcpyDtoDAsync(to, from, bytes, stream.0) })
     }
 
+    /// Waits for the work that is queued on `stream`.
+    ///
+    /// # Safety
+    /// `stream` is live, and of this context.
+    pub unsafe fn wait_for(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.with_context(|driver| unsafe { driver.cuStreamSynchronize(stream.0) })
+    }
+
     /// Waits for every stream of the context.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the context is current.

@@ -24,13 +24,15 @@ typedef struct {
     unsigned count;
 } Config;
 typedef struct {
-    int max_dynamic_smem;
+    int max_dynamic_smem, probes_windows;
 } Function;
 
 static int archs[kMaxGpus], gpus, capturing;
 static __thread int *stack[8], depth, capture_mode;
 
 static const char* setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
+
+static int probe_windows(const void* params);
 
 static int trace(const char* format, ...) {
     static FILE* file;
@@ -94,6 +96,8 @@ int cuDeviceGetAttribute_v2000(int* value, int attribute, int device) {
             GIVE(value, 228 << 10);
         case 97:
             GIVE(value, 227 << 10);
+        case 128:
+            GIVE(value, getenv("MOCK_DOMAINS") != NULL);
         default:
             return kInvalidValue;
     }
@@ -116,7 +120,8 @@ int cuModuleLoadData_v2000(void** module, const char* image) {
 int cuModuleUnload_v2000(void* module) { IN_CONTEXT(trace("unload\n")); }
 int cuModuleGetFunction_v2000(Function** function, void* module, const char* name) {
     if (!strcmp(name, "absent")) return kNotFound;
-    GIVE(function, calloc(1, sizeof(Function)));
+    *function = calloc(1, sizeof(Function));
+    GIVE(&(*function)->probes_windows, !strcmp(name, "expertway_probe_windows"));
 }
 int cuFuncGetAttribute_v2020(int* value, int attribute, Function* function) {
     return attribute == 1 ? *value = kStaticSmem, 0 : kInvalidValue;
@@ -127,6 +132,7 @@ int cuFuncSetAttribute_v9000(Function* function, int attribute, int value) {
 }
 int cuLaunchKernelEx_v11060(const Config* config, Function* function, uint64_t** params, void** extra) {
     if ((int)config->smem > function->max_dynamic_smem || extra) return kInvalidValue;
+    if (function->probes_windows) IN_CONTEXT(probe_windows(params[0]));
     trace("launch %ux%ux%u of %ux%ux%u, smem %u, stream %zu, param %lu", config->grid[0], config->grid[1],
           config->grid[2], config->block[0], config->block[1], config->block[2], config->smem, (size_t)config->stream,
           *params[0]);

@@ -27,7 +27,7 @@ impl Machine {
 
     pub fn with_driver(flags: &[&str]) -> Self {
         let machine = Self::without_driver();
-        build(include_str!("cuda.c"), flags, &machine.path("driver/libcuda.so.1"));
+        build(concat!(include_str!("cuda.c"), include_str!("sharing.c")), flags, &machine.path("driver/libcuda.so.1"));
         machine
     }
 
@@ -35,6 +35,14 @@ impl Machine {
     pub fn usual() -> Self {
         let machine = Self::with_driver(&[]);
         machine.install_nvrtc(WHEEL, 12, 4);
+        machine
+    }
+
+    /// The usual machine, with NVML and NCCL too.
+    pub fn in_cluster() -> Self {
+        let machine = Self::usual();
+        build(include_str!("nvml.c"), &[], &machine.path("driver/libnvidia-ml.so.1"));
+        build(include_str!("nccl.c"), &[], &machine.path(WHEEL).join("libnccl.so.2"));
         machine
     }
 

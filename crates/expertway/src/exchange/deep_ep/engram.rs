@@ -47,7 +47,7 @@ impl Table {
         require!(entries * row_bytes <= DEPTH * comm.buffer_bytes as usize, "the group is too small for the table");
         // Ranks that are threads share a mapping, which only one of them could pin.
         let map = |window: &Window| {
-            let file = window.file().try_clone_to_owned();
+            let file = window.file().and_then(|file| file.try_clone_to_owned());
             let file =
                 file.map_err(|error| Error::Group(format!("cannot open a shard of the table: {error}").into()))?;
             Window::open(&cpu, file, window.bytes())

@@ -4,6 +4,8 @@ pub(crate) mod call;
 mod connect;
 mod gather;
 mod guard;
+mod identity;
+mod nodes;
 mod one_sided;
 mod shared;
 pub(crate) mod sizing;
@@ -24,7 +26,7 @@ use super::transport::MakeTransport;
 use crate::base::{Error, GroupError, Result};
 use crate::runtime::{Device, MAX_EXPERTS};
 
-pub use self::start::machine_name;
+pub use self::identity::machine_name;
 
 /// Ranks that each hold some of a layer's experts. They may be processes or threads.
 ///

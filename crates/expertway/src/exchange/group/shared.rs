@@ -34,6 +34,8 @@ pub(crate) struct Shared {
     pub(super) home: Device,
     pub(super) process: u32,
     pub(super) window_bytes: usize,
+    /// Why a node was split, as a clause that ends a message. It is empty if none was.
+    pub(super) why_split: String,
     pub(super) state: Mutex<State>,
 }
 
@@ -85,7 +87,8 @@ impl Shared {
     }
 
     pub fn require_one_node(&self, what: &str) -> Result<()> {
-        require!(self.network.is_none(), "{what} stays within a node, but the ranks form {}", self.plan.nodes.len());
+        let (nodes, why_split) = (self.plan.nodes.len(), &self.why_split);
+        require!(self.network.is_none(), "{what} stays within a node, but the ranks form {nodes}{why_split}");
         Ok(())
     }
 

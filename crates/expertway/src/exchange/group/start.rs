@@ -2,26 +2,22 @@
 //!
 //! Each stage ends in an all-gather that carries its outcome, so a rank that fails takes the others with it.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::os::unix::net::UnixListener;
-use std::sync::{Arc, LazyLock, Mutex};
-use std::{env, fs, io};
+use std::sync::{Arc, Mutex};
 
-use rustix::process::geteuid;
-use rustix::rand::{GetRandomFlags, getrandom};
 use serde::{Deserialize, Serialize};
 
 use super::connect::connect;
 use super::gather::{AllGather, all_succeed, share};
 use super::guard::ThreadGuard;
+use super::identity::{hash, introduce};
+use super::nodes::{Nodes, form_nodes};
 use super::shared::{Shared, State};
-use super::sizing::window_sizes;
-use crate::base::{Error, Memory, Result, require};
+use crate::base::{Error, GroupError, Memory, Result, require};
 use crate::exchange::config::GroupConfig;
-use crate::exchange::internode::{NetworkKernel, Plan, find_nodes};
+use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, OverlapKernel, StreamOrder};
-use crate::exchange::intranode::rendezvous::{Contact, Mapped, Rendezvous};
-use crate::exchange::intranode::socket;
+use crate::exchange::intranode::rendezvous::{Contact, Mapped};
 use crate::exchange::layout::Comm;
 use crate::exchange::transport::MakeTransport;
 use crate::runtime::{Cuda, Device, Kernel, Target};
@@ -36,18 +32,6 @@ struct Hello {
     contact: Contact,
 }
 
-fn random() -> io::Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty())?;
-    Ok(u64::from_le_bytes(bytes))
-}
-
-/// A number that no other process has, not even a forked child or one in another container.
-fn process_id() -> u64 {
-    static SALT: LazyLock<u64> = LazyLock::new(|| random().unwrap_or_default());
-    *SALT ^ u64::from(std::process::id())
-}
-
 /// Returns every rank's contact details, once their settings are known to agree.
 fn compare_settings(
     device: &Device,
@@ -57,21 +41,10 @@ fn compare_settings(
 ) -> Result<(GroupConfig, UnixListener, Vec<Contact>)> {
     let prepare = || {
         let config = config?;
-        let open = || -> io::Result<_> {
-            let name = random()?;
-            Ok((socket::listen(name)?, name, random()?))
-        };
-        let (listener, socket, password) =
-            open().map_err(|error| Error::Group(format!("cannot open a local socket: {error}").into()))?;
+        let (listener, contact) = introduce(device, config.node)?;
         let kind = if device.memory() == Memory::Host { "cpu" } else { "cuda" };
         let build = [("expertway.__version__", env!("CARGO_PKG_VERSION").into()), ("device", kind.into())];
         let agreed = build.into_iter().chain(config.agreed()).map(|(name, value)| (name.into(), value)).collect();
-        let contact = Contact {
-            process: process_id(),
-            socket,
-            password,
-            machine: config.node.unwrap_or_else(|| hash(machine_name())),
-        };
         Ok(((config, listener), Hello { agreed, rank, contact }))
     };
     let ((config, listener), hellos) = share(all_gather, prepare())?;
@@ -82,43 +55,7 @@ fn compare_settings(
         }
     }
     config.check(rank, hellos.len())?;
-    Ok((config, listener, hellos.iter().map(|hello| hello.contact).collect()))
-}
-
-/// Ranks of one name try to share memory. It is `EXPERTWAY_NODE`, or else the kernel, network namespace and user.
-pub fn machine_name() -> String {
-    env::var("EXPERTWAY_NODE").ok().filter(|name| !name.is_empty()).unwrap_or_else(|| {
-        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-        let network = fs::read_link("/proc/self/ns/net").unwrap_or_default();
-        format!("{} {} uid:{}", boot.trim(), network.display(), geteuid().as_raw())
-    })
-}
-
-/// Holds a rendezvous on each machine. Where two ranks cannot share memory, it splits their node and tries again.
-fn form_nodes(
-    device: &Device,
-    (config, rank): (&GroupConfig, usize),
-    (listener, contacts): (&UnixListener, &[Contact]),
-    all_gather: AllGather<'_>,
-) -> Result<(Plan, Comm, Mapped)> {
-    let mut nodes = find_nodes(contacts.len(), |a, b| contacts[a].machine == contacts[b].machine);
-    loop {
-        let plan = Plan::new(nodes, rank);
-        let sizes = window_sizes(config, &plan, device.memory());
-        let own: Vec<Contact> = plan.members().iter().map(|&member| contacts[member]).collect();
-        let rendezvous = Rendezvous::offer(device, (plan.index(), plan.members()), own, &sizes, config.timeout);
-        let mapped = all_succeed(all_gather, rendezvous)?.collect(listener, config.timeout);
-        let missed: Vec<usize> =
-            mapped.as_ref().err().into_iter().flatten().map(|&peer| plan.members()[peer]).collect();
-        let (mapped, missed) = share(all_gather, Ok((mapped, missed)))?;
-        match mapped {
-            Ok(mapped) if missed.iter().all(Vec::is_empty) => return Ok((plan, sizes, mapped)),
-            _ => {}
-        }
-        let is_apart = |a: usize, b: usize| missed[a].contains(&b) || missed[b].contains(&a);
-        nodes = find_nodes(contacts.len(), |a, b| plan.node_of(a) == plan.node_of(b) && !is_apart(a, b));
-        require!(nodes != plan.nodes, "`all_gather` must return every rank's bytes unchanged");
-    }
+    Ok((config, listener, hellos.into_iter().map(|hello| hello.contact).collect()))
 }
 
 fn load_kernels(cuda: &Cuda, config: &GroupConfig, spans_nodes: bool) -> Result<StreamOrder> {
@@ -145,12 +82,12 @@ pub(crate) fn join(
     // All that can be checked without the number of ranks.
     let config = config.and_then(|config| config.check(0, 1).and_then(|()| config.with_variables()));
     let (config, listener, contacts) = compare_settings(device, config, rank, all_gather)?;
-    let (plan, sizes, Mapped { windows, notifier, links }) =
+    let Nodes { plan, sizes, mapped: Mapped { windows, notifier, links }, why_split } =
         form_nodes(device, (&config, rank), (&listener, &contacts), all_gather)?;
     let (plan, spans_nodes, sized_in_bytes) = (Arc::new(plan), sizes.spans_nodes(), config.bytes.is_some());
     require!(
         !spans_nodes || !config.mask_failed,
-        "`mask_failed` is set, but the ranks form {} nodes; only those of one node can go on without each other",
+        "`mask_failed` is set, but the ranks form {} nodes{why_split}; only those of one node can go on without each other",
         plan.nodes.len()
     );
     // The driver may wait for running kernels when it loads one, or first uses a stream or an event. Doing that later
@@ -180,7 +117,8 @@ pub(crate) fn join(
     let name = hash(contacts[0].password);
     let network = spans_nodes
         .then(|| connect(device, (&plan, &node, &notifier), (name, &config), all_gather, make_transport))
-        .transpose()?;
+        .transpose()
+        .map_err(|error| explain(error, &why_split))?;
     // Groups that are sized in bytes and have the same nodes accept one another's routes. Ranks compare `route_group`.
     let id = if sized_in_bytes {
         hash((device.memory() == Memory::Host, &plan.nodes, rank))
@@ -191,9 +129,28 @@ pub(crate) fn join(
     let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[node.rank as usize].bytes());
     let state = Mutex::new(State { stream_order, windows, watcher: Some(watcher), ..State::default() });
     let guard = ThreadGuard::default();
-    Ok(Shared { id, name, config, node, world, plan, network, notifier, guard, home, process, window_bytes, state })
+    Ok(Shared {
+        id,
+        name,
+        config,
+        node,
+        world,
+        plan,
+        network,
+        notifier,
+        guard,
+        home,
+        process,
+        window_bytes,
+        why_split,
+        state,
+    })
 }
 
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
+/// Adds to an error of the network why the group has needed one.
+fn explain(mut error: Error, why_split: &str) -> Error {
+    if let Error::Value(message) | Error::Gpu(message) | Error::Group(GroupError { message, .. }) = &mut error {
+        message.push_str(why_split);
+    }
+    error
 }

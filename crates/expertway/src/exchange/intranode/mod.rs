@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod notifier;
+pub(crate) mod proof;
 pub(crate) mod rendezvous;
 pub(crate) mod socket;
 pub(crate) mod status;

@@ -1,4 +1,7 @@
 //! Failure notification: tells the ranks of a node that one has left, and why, so that none waits out its timeout.
+//!
+//! It reaches only the ranks of this machine. Those that share a node through an NVLink fabric wait until their deadline,
+//! and then name the rank that they were waiting for.
 
 use std::io::{ErrorKind, Read};
 use std::net::Shutdown;
@@ -127,7 +130,7 @@ impl FailureNotifier {
                 self.read_from(rank, socket);
             }
         }
-        self.message(rank, 1).unwrap_or_default()
+        self.message(rank, 1).unwrap_or_else(|| "its own error says why".into())
     }
 
     fn mark_gone(&self, peer: usize, reason: GroupError) {

@@ -1,12 +1,13 @@
 //! Memory that other ranks map.
 //!
-//! Windows have no name: they are reached only through a file descriptor, and vanish with the last one.
+//! Windows have no name: they are reached only through a file descriptor or a fabric handle, and vanish with their last
+//! user.
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::{io, ptr, slice};
 
-use expertway_jit::SharedBuffer;
+use expertway_jit::{FabricHandle, SharedBuffer};
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 
@@ -25,13 +26,13 @@ pub(crate) fn no_memory(bytes: usize, error: impl Into<io::Error>) -> Error {
 }
 
 impl Window {
-    /// At least `bytes`, of which the first `zeroed` are zeros.
-    pub fn new(device: &Device, bytes: usize, zeroed: usize) -> Result<Self> {
+    /// At least `bytes`, of which the first `zeroed` are zeros. Only a GPU's can be `on_fabric`.
+    pub fn new(device: &Device, bytes: usize, zeroed: usize, on_fabric: bool) -> Result<Self> {
         if let Target::Cuda(cuda) = &device.0 {
-            let buffer = SharedBuffer::alloc(cuda.gpu(), bytes)?;
-            // SAFETY: the range is within the buffer, and a device's stream is live whenever it is used.
-            unsafe { buffer.clear(zeroed.min(bytes), cuda.stream) }?;
-            return Ok(Self::Cuda(buffer));
+            let alloc = if on_fabric { SharedBuffer::alloc_on_fabric } else { SharedBuffer::alloc };
+            let window = Self::Cuda(alloc(cuda.gpu(), bytes)?);
+            // SAFETY: the range is within the window, which nothing else knows yet.
+            return unsafe { window.clear(device, zeroed.min(bytes)) }.map(|()| window);
         }
         let create = || -> io::Result<File> {
             let file = File::from(memfd_create("expertway-window", MemfdFlags::CLOEXEC)?);
@@ -50,6 +51,12 @@ impl Window {
         Ok(Self::Host(MmapOptions::new().len(bytes).map_raw(&file).map_err(|error| no_memory(bytes, error))?, file))
     }
 
+    /// Maps the window that a process of another machine made with the same `bytes`.
+    pub fn open_on_fabric(device: &Device, handle: &FabricHandle, bytes: usize) -> Result<Self> {
+        let cuda = device.gpu().ok_or_else(|| Error::Group("only a GPU can map a fabric handle".into()))?;
+        Ok(Self::Cuda(SharedBuffer::import_from_fabric(cuda.gpu(), handle, bytes)?))
+    }
+
     /// Lets `device` reach a window that another thread of this process made.
     pub fn admit(&self, device: &Device) -> Result<()> {
         match (self, &device.0) {
@@ -58,10 +65,18 @@ impl Window {
         }
     }
 
-    pub fn file(&self) -> BorrowedFd<'_> {
+    pub fn file(&self) -> io::Result<BorrowedFd<'_>> {
         match self {
-            Self::Host(_, file) => file.as_fd(),
-            Self::Cuda(buffer) => buffer.file(),
+            Self::Host(_, file) => Ok(file.as_fd()),
+            Self::Cuda(buffer) => buffer.file().ok_or_else(|| io::Error::other("the window is on another machine")),
+        }
+    }
+
+    /// Empty if it has none.
+    pub fn fabric_handle(&self) -> &[u8] {
+        match self {
+            Self::Cuda(buffer) => buffer.fabric_handle().map_or(&[], |handle| handle),
+            Self::Host(..) => &[],
         }
     }
 
@@ -70,6 +85,21 @@ impl Window {
             Self::Host(memory, _) => memory.as_mut_ptr().expose_provenance() as u64,
             Self::Cuda(buffer) => buffer.address(),
         }
+    }
+
+    /// Zeroes the first `bytes`, after the work that is queued on `device`, and waits for that.
+    ///
+    /// # Safety
+    /// They are within the window, and nothing else is using them.
+    pub unsafe fn clear(&self, device: &Device, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise, and a device's stream is live whenever it is used.
+        unsafe {
+            match (self, &device.0) {
+                (Self::Cuda(buffer), Target::Cuda(cuda)) => buffer.clear(bytes, cuda.stream)?,
+                _ => ptr::with_exposed_provenance_mut::<u8>(self.address() as usize).write_bytes(0, bytes),
+            }
+        }
+        Ok(())
     }
 
     /// Copies part of the control block, after the work that is queued on `device`.
