@@ -4,7 +4,8 @@ use expertway_jit::{GpuInfo, Source};
 
 use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
 use crate::exchange::internode::NetworkKernel;
-use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel, OverlapKernel};
+use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel};
+use crate::exchange::intranode::overlap::OverlapKernel;
 use crate::exchange::intranode::proof::ProofKernel;
 use crate::exchange::transport::nvshmem::MailboxKernel;
 use crate::gemm::cuda::{GemmKernel, NarrowKernel, ReorderKernel, RowCastKernel};

@@ -209,7 +209,9 @@ fn the_catalogue_lists_every_type_of_kernel() {
         for name in
             text.split(|c: char| !c.is_alphanumeric()).filter(|word| word.ends_with("Kernel") && *word != "Kernel")
         {
-            assert!(catalogue.contains(&format!("all::<{name}>")), "{name} of {} is not listed", file.display());
+            let is_listed =
+                [format!("all::<{name}>"), format!("[{name}.source()]")].iter().any(|entry| catalogue.contains(entry));
+            assert!(is_listed, "{name} of {} is not listed", file.display());
         }
     }
 }

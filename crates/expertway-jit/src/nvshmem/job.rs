@@ -3,12 +3,12 @@
 //! It is never finalised, since that waits for every PE. Its handler at exit only closes the bootstrap's sockets.
 
 use std::collections::HashMap;
-use std::ffi::{c_int, c_uint, c_void};
-use std::ptr;
+use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::isolate;
+use super::structs::{InitAttributes, UniqueId, version_of};
 use crate::source::Digest256;
 use crate::system::lock;
 use crate::{Error, Gpu, Kernel, Nvshmem, Result, Source};
@@ -16,65 +16,11 @@ use crate::{Error, Gpu, Kernel, Nvshmem, Result, Source};
 const INIT_WITH_UNIQUE_ID: c_uint = 1 << 3;
 const STATUS_NOT_INITIALIZED: c_int = 0;
 const STATUS_BOOTSTRAPPED: c_int = 1;
-const UNSET: c_int = -1;
 const SEE_ITS_LOG: &str = "NVSHMEM has written why to stderr, and says more with NVSHMEM_DEBUG=INFO";
 
 /// What the PEs of one job have in common, `nvshmemx_uniqueid_t`.
 #[derive(Clone, Copy, Debug)]
 pub struct NvshmemId(pub [u8; 128]);
-
-/// The id as the library takes it: it begins with an `int`, its version.
-#[repr(C, align(4))]
-pub(super) struct UniqueId([u8; 128]);
-
-/// `nvshmemx_uniqueid_args_v1`.
-#[repr(C)]
-struct UniqueIdArgs {
-    version: c_int,
-    id: *const UniqueId,
-    pe: c_int,
-    pes: c_int,
-}
-
-/// `nvshmemx_init_args_v2`.
-#[repr(C)]
-struct InitArgs {
-    version: c_int,
-    unique_id: UniqueIdArgs,
-    /// Unset, it is the device of the current context.
-    cuda_device: c_int,
-    reserved: [u8; 92],
-}
-
-/// `nvshmemx_init_attr_v2`.
-#[repr(C)]
-pub(super) struct InitAttributes {
-    version: c_int,
-    mpi_comm: *mut c_void,
-    args: InitArgs,
-}
-
-const _: () = assert!(size_of::<UniqueIdArgs>() == 24 && size_of::<InitArgs>() == 128);
-const _: () = assert!(size_of::<InitAttributes>() == 144);
-
-/// What a struct's `version` field holds.
-const fn version_of<T>(revision: c_int) -> c_int {
-    (revision << 16) + size_of::<T>() as c_int
-}
-
-impl InitAttributes {
-    /// `NVSHMEMX_INIT_ATTR_INITIALIZER`.
-    const INITIAL: Self = Self {
-        version: version_of::<Self>(2),
-        mpi_comm: ptr::null_mut(),
-        args: InitArgs {
-            version: version_of::<InitArgs>(2),
-            unique_id: UniqueIdArgs { version: version_of::<UniqueIdArgs>(1), id: ptr::null(), pe: UNSET, pes: UNSET },
-            cuda_device: UNSET,
-            reserved: [0; 92],
-        },
-    };
-}
 
 /// Whether this process has called the library's init. Even one that fails leaves state behind.
 static STARTED: AtomicBool = AtomicBool::new(false);

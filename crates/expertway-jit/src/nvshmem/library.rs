@@ -5,7 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use super::job::{InitAttributes, UniqueId};
+use super::structs::{InitAttributes, UniqueId};
 use super::{install, isolate};
 use crate::system::children;
 use crate::{Arch, Error, Origin, Result};

@@ -7,3 +7,4 @@ mod jitlink;
 pub(crate) mod job;
 pub(crate) mod library;
 pub(crate) mod link;
+mod structs;

@@ -1,7 +1,7 @@
 //! A dispatch whose rows arrive while the GEMM that reads them runs.
 
 use super::group::ExpertGroup;
-use super::intranode::cuda::pull_rows;
+use super::intranode::overlap::pull_rows;
 use super::layout::{Operands, RowProgress, Step};
 use crate::base::{Error, Matrix, Result};
 use crate::runtime::Device;

@@ -50,11 +50,13 @@ impl Overlap {
     /// # Safety
     /// As for [`Launches::multiply`], and the kernel that pulls the rows came just before.
     pub unsafe fn gate_up(&self, cuda: &Cuda, launches: &Launches) -> Result<()> {
-        let overlap = OverlapParams { pullers: self.blocks, arrived: self.arrived, ..OverlapParams::default() };
-        // Blocks that find no SM start once the rows are in. Under a budget they would take another's SMs at once.
-        let spared = if cuda.sms == cuda.info().sms || std::env::var("EW_FULL").is_ok() { 0 } else { self.blocks };
+        let (gemm, most) = (launches.gemms.gate_up, cuda.sparing(self.blocks));
+        let rest = cuda.sparing(most.sms);
+        let both = OverlapParams { pullers: self.blocks, arrived: self.arrived, ..OverlapParams::default() };
+        let first = Gemm { overlap: OverlapParams { later_blocks: gemm.blocks(&rest), ..both }, ..gemm };
+        let second = Gemm { overlap: OverlapParams { first_block: gemm.blocks(&most), ..both }, ..gemm };
         // SAFETY: the caller's promise.
-        unsafe { Gemm { overlap, ..launches.gemms.gate_up }.launch(&cuda.sparing(spared)) }
+        unsafe { first.launch(&most).and_then(|()| second.launch(&rest)) }
     }
 
     /// The down GEMM, the SMs that it gets, and what the combine needs to follow it.

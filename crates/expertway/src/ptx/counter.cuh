@@ -19,9 +19,11 @@ EW_DEVICE u32 peek_count(const u32* counter) {
     return value;
 }
 
-EW_DEVICE void await_count(const u32* counter, u32 count) {
+// Returns the count that it has seen.
+EW_DEVICE u32 await_count(const u32* counter, u32 count) {
     u32 value;
     do {
         asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(counter) : "memory");
     } while (value < count);
+    return value;
 }

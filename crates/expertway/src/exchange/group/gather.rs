@@ -6,8 +6,8 @@ use crate::base::{Error, GroupError, Result};
 
 /// Every message has this size, which suits all-gathers that take only equal parts.
 const MESSAGE_BYTES: usize = 2048;
-/// The most characters of an error that fit in a message, however JSON escapes them.
-const ERROR_CHARS: usize = 320;
+/// The most bytes of an error that fit in a message, if JSON escapes every one.
+const ERROR_BYTES: usize = 1000;
 
 pub(crate) type AllGather<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<u8>>;
 
@@ -18,6 +18,16 @@ enum Outcome<M> {
     Succeeded(M),
 }
 
+/// A long error loses its middle, since its remedy comes last.
+fn shortened(error: &str) -> String {
+    let error = error.replace(char::is_control, " ");
+    if error.len() <= ERROR_BYTES {
+        return error;
+    }
+    let [start, end] = [0, error.len() - ERROR_BYTES / 2].map(|at| &error.as_bytes()[at..at + ERROR_BYTES / 2]);
+    format!("{} ... {}", String::from_utf8_lossy(start), String::from_utf8_lossy(end))
+}
+
 /// Shares an outcome, which has a value to keep and a message for all ranks. If every rank has succeeded, returns that
 /// value and every rank's message.
 pub(crate) fn share<T, M: Serialize + DeserializeOwned>(
@@ -26,7 +36,7 @@ pub(crate) fn share<T, M: Serialize + DeserializeOwned>(
 ) -> Result<(T, Vec<M>)> {
     let said = match &outcome {
         Ok((_, message)) => Outcome::Succeeded(message),
-        Err(error) => Outcome::Failed { error: error.to_string().chars().take(ERROR_CHARS).collect() },
+        Err(error) => Outcome::Failed { error: shortened(&error.to_string()) },
     };
     let mut sent = serde_json::to_vec(&said).map_err(|error| Error::Group(error.to_string().into()))?;
     sent.resize(MESSAGE_BYTES, b' ');

@@ -3,6 +3,7 @@
 pub(crate) mod cpu;
 pub(crate) mod cuda;
 pub(crate) mod notifier;
+pub(crate) mod overlap;
 pub(crate) mod proof;
 pub(crate) mod rendezvous;
 pub(crate) mod socket;
@@ -52,6 +53,7 @@ impl Node<'_> {
         unsafe {
             match &self.device.0 {
                 Target::Cpu => cpu::work(step, phase, operands, self.notifier),
+                Target::Cuda(cuda) if operands.overlap.progress != 0 => overlap::pull_slots(cuda, step, operands)?,
                 Target::Cuda(cuda) => cuda::work(cuda, step, phase, operands)?,
             }
         }

@@ -85,9 +85,13 @@ impl Gemm {
         matches!(self.plan, Plan::Sm90(_)) && (self.desc.gather.is_none() || self.reorder.is_none())
     }
 
-    /// Those of all blocks of the sm90 kernel.
+    /// Those of the sm90 kernel, as are the next.
+    pub fn blocks(&self, cuda: &Cuda) -> u32 {
+        blocks(cuda, self.plan, self.table.entries.saturating_mul(self.n_tiles()))
+    }
+
     pub fn math_warps(&self, cuda: &Cuda) -> u32 {
-        sm90::MATH_WARPS * blocks(cuda, self.plan, self.table.entries.saturating_mul(self.n_tiles()))
+        sm90::MATH_WARPS * self.blocks(cuda)
     }
 
     fn n_tiles(&self) -> u32 {

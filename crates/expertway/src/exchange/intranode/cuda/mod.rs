@@ -2,7 +2,6 @@
 //! never waits. A large dispatch starts with two more. In a direct combine, the down GEMM is the send phase's worker.
 
 mod order;
-mod overlap;
 mod placement;
 
 use self::placement::BLOCK_WARPS;
@@ -14,10 +13,9 @@ pub(crate) use crate::params::{ExchangeParams, LateParams};
 use crate::runtime::{Cuda, Grid, kernel};
 
 pub(crate) use self::order::StreamOrder;
-pub(crate) use self::overlap::{OverlapKernel, pull_rows, push_rows};
 pub(crate) use self::placement::Placement;
 
-const THREADS: u32 = 32 * BLOCK_WARPS;
+pub(super) const THREADS: u32 = 32 * BLOCK_WARPS;
 /// What a worker needs of shared memory besides the pieces of rows.
 const WORKER_BYTES: u32 = 3 << 10;
 
@@ -116,16 +114,11 @@ pub(crate) unsafe fn open(cuda: &Cuda, step: &Step, phase: Phase, operands: &Ope
     }
 }
 
-/// Queues a phase's worker. That of a dispatch whose rows come late leaves the phase open, for [`pull_rows`].
+/// Queues a phase's worker.
 ///
 /// # Safety
 /// As for [`open`], which came just before.
 pub(crate) unsafe fn work(cuda: &Cuda, step: &Step, phase: Phase, operands: &Operands) -> Result<()> {
-    if operands.overlap.progress != 0 {
-        let grid = Grid { blocks: cuda.sms, smem_bytes: 0 };
-        // SAFETY: the caller's promise.
-        return unsafe { cuda.launch(OverlapKernel::PullSlots, grid, &ExchangeParams::new(step, operands)) };
-    }
     let (kernel, tokens) = match (step.combines(), phase) {
         (_, Phase::Receive) if step.is_barrier() => (ExchangeKernel::Sum, 0),
         (false, Phase::Send) => (ExchangeKernel::Stage, step.header.tokens),
@@ -177,7 +170,7 @@ pub(crate) unsafe fn send_directly(
 }
 
 /// Cuts a row into the fewest equal pieces of which each warp can hold one.
-fn piece_bytes(row_bytes: u32, smem_bytes: u32) -> u32 {
+pub(super) fn piece_bytes(row_bytes: u32, smem_bytes: u32) -> u32 {
     let most = (smem_bytes - WORKER_BYTES) / BLOCK_WARPS / 128 * 128;
     row_bytes.div_ceil(row_bytes.div_ceil(most)).next_multiple_of(128)
 }

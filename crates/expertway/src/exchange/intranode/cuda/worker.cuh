@@ -82,6 +82,12 @@ class RowCopier {
 
     // As `copy_values`, for a row.
     EW_DEVICE void copy(const u8* source, u8* target, u32 targets) {
+        copy(source, target, targets, [] {});
+    }
+
+    // The same, and calls `meanwhile` before any of the row is stored.
+    template <class Meanwhile>
+    EW_DEVICE void copy(const u8* source, u8* target, u32 targets, const Meanwhile& meanwhile) {
         if constexpr (kHasBulkCopies) {
             if (p.piece_bytes) {
                 for (u32 offset = 0; offset < p.row_bytes; offset += p.piece_bytes, parity ^= 1) {
@@ -93,6 +99,7 @@ class RowCopier {
                         load_bulk(piece, source + offset, bytes, barrier);
                     }
                     __syncwarp();
+                    if (offset == 0) meanwhile();
                     barrier_wait(barrier, parity);
                     if (targets >> lane_index() & 1) store_bulk(target + offset, piece, bytes, policy);
                 }
@@ -100,6 +107,7 @@ class RowCopier {
                 return;
             }
         }
+        meanwhile();
         if (p.aligned) return copy_values<uint4>(source, p.row_bytes / 16, target, targets);
         copy_values<uint2>(source, p.row_bytes / 8, target, targets);
     }

@@ -98,6 +98,8 @@ struct EW_REPR_C OverlapParams {
     // The rest is for an exchange that runs beside the sm90 kernel. `arrived` has `pullers` words, and the gathered
     // rows below all of them are there.
     u32 pullers;
+    // The GEMM is then launched twice. The second launch has its last `pullers` blocks, and takes over their SMs.
+    u32 first_block, later_blocks;
     const u32* arrived;
     u32* reached;  // if given, gets a row of the swizzle group that each math warp has reached, and at the end ~0
 };

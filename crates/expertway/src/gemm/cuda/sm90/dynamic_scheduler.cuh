@@ -23,8 +23,10 @@ struct DynamicScheduler {
     }
 
     // The tile after number `last`. Every loading thread calls this.
-    EW_DEVICE u32 next(const Schedule& schedule, Smem<Cfg> smem, const PipelineState<Cfg>& state, u32 last) const {
-        const u32 clusters = gridDim.x / TileScheduler<Cfg>::kBlocks, word = smem.claim(2 * state.stage + state.phase);
+    EW_DEVICE u32 next(const GemmParams& p, Smem<Cfg> smem, const PipelineState<Cfg>& state, u32 last) const {
+        const Schedule& schedule = p.schedule;
+        const u32 clusters = (p.overlap.first_block + gridDim.x + p.overlap.later_blocks) / TileScheduler<Cfg>::kBlocks,
+                  word = smem.claim(2 * state.stage + state.phase);
         if (!schedule.tile_counter) return last + clusters;
 #pragma unroll
         for (u32 rank = 0; rank < TileScheduler<Cfg>::kBlocks; ++rank) {

@@ -25,15 +25,18 @@ EW_DEVICE void acquire_rows(const GemmParams& p) {
 
 // In place of `follow_previous_kernel`, which the producer must still call before it ends.
 EW_DEVICE void await_early_rows(const GemmParams& p) {
-    if (!p.overlap.awaited && !p.overlap.pullers) return follow_previous_kernel();
+    if (p.overlap.pullers) return;
+    if (!p.overlap.awaited) return follow_previous_kernel();
     start_next_kernel();
-    if (p.overlap.awaited) acquire_rows(p);
+    acquire_rows(p);
 }
 
-// Each warp of the producer calls this before it gathers a tile's rows.
+// Each warp of the producer calls this before it gathers a tile's rows. Once all have arrived, the second launch
+// starts.
 EW_DEVICE void await_arrival(const GemmParams& p, const Tile& tile) {
     if (!p.overlap.pullers) return;
-    if (lane_index() < p.overlap.pullers) await_count(p.overlap.arrived + lane_index(), tile.first_row + tile.rows);
+    const u32* word = p.overlap.arrived + lane_index() % p.overlap.pullers;
+    if (__all_sync(kAllLanes, await_count(word, tile.first_row + tile.rows) == ~0u)) start_next_kernel();
     __syncwarp();
 }
 

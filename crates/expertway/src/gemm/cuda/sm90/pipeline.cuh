@@ -65,7 +65,9 @@ struct TileScheduler {
     u32 index;
     SwizzleGroup swizzle;
 
-    EW_DEVICE TileScheduler(const Schedule& schedule) { move_to(schedule, blockIdx.x / kBlocks); }
+    EW_DEVICE TileScheduler(const GemmParams& p) {
+        move_to(p.schedule, (p.overlap.first_block + blockIdx.x) / kBlocks);
+    }
 
     EW_DEVICE void move_to(const Schedule& schedule, u32 tile) {
         index = tile;

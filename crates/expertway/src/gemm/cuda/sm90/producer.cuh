@@ -127,7 +127,7 @@ template <class Cfg>
 EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
     PipelineState<Cfg> state;
     bool late = false, publishes = false;
-    for (TileScheduler<Cfg> work(p.schedule); work.remains();) {
+    for (TileScheduler<Cfg> work(p); work.remains();) {
         const Tile tile = work.tile(p.schedule);
         if (!Cfg::kGathers && !late && is_late(p, work.swizzle)) await_late_rows(p);
         late = is_late(p, work.swizzle);
@@ -153,7 +153,7 @@ EW_DEVICE void load_tiles(const GemmParams& p, Smem<Cfg> smem) {
             dynamic.at_k_block(p.schedule, k_block, extent.k_blocks());
         }
         const u32 first_row = work.swizzle.first_row;
-        work.move_to(p.schedule, dynamic.next(p.schedule, smem, state, work.index));
+        work.move_to(p.schedule, dynamic.next(p, smem, state, work.index));
         if constexpr (Cfg::kScatters) publishes = p.overlap.reached && work.swizzle.first_row != first_row;
     }
     // An empty stage, whose task has no rows, ends the work.

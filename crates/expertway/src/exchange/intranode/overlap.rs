@@ -2,7 +2,7 @@
 
 use expertway_jit::GpuInfo;
 
-use super::{BLOCK_WARPS, ExchangeParams, THREADS, open, piece_bytes};
+use super::cuda::{ExchangeParams, THREADS, open, piece_bytes};
 use crate::base::Result;
 use crate::exchange::layout::{Operands, Step};
 use crate::exchange::protocol::Phase;
@@ -25,7 +25,8 @@ impl Kernel for OverlapKernel {
     }
 
     fn threads(&self) -> u32 {
-        THREADS
+        // It holds a row's terms in registers.
+        if *self == Self::PushRows { THREADS * 5 / 8 } else { THREADS }
     }
 
     /// Blocks come in pairs, so that the SMs which they leave can hold the GEMM's clusters.
@@ -39,6 +40,16 @@ impl Kernel for OverlapKernel {
     }
 }
 
+/// Queues the worker of a dispatch whose rows come late. It leaves the receive phase open, for [`pull_rows`].
+///
+/// # Safety
+/// As for [`open`], which came just before.
+pub(crate) unsafe fn pull_slots(cuda: &Cuda, step: &Step, operands: &Operands) -> Result<()> {
+    let grid = Grid { blocks: cuda.sms, smem_bytes: 0 };
+    // SAFETY: the caller's promise.
+    unsafe { cuda.launch(OverlapKernel::PullSlots, grid, &ExchangeParams::new(step, operands)) }
+}
+
 /// Queues the worker that pulls a dispatch's rows and closes its receive phase. The GEMM that reads them comes next.
 ///
 /// # Safety
@@ -46,7 +57,7 @@ impl Kernel for OverlapKernel {
 pub(crate) unsafe fn pull_rows(cuda: &Cuda, step: &Step, operands: &Operands) -> Result<()> {
     let mut params = ExchangeParams::new(step, operands);
     params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
-    let grid = Grid { blocks: operands.overlap.words, smem_bytes: BLOCK_WARPS * params.piece_bytes };
+    let grid = Grid { blocks: operands.overlap.words, smem_bytes: THREADS / 32 * params.piece_bytes };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(OverlapKernel::PullRows, grid, &params) }
 }
