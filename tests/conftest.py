@@ -136,6 +136,7 @@ def memory(monkeypatch):
     monkeypatch.setattr(
         _tensors, "new_empty", lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
     )
+    monkeypatch.setattr(_tensors, "strided_allocator", memory.strided_allocator)
     return memory
 
 

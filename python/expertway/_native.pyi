@@ -1,6 +1,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import torch
 from torch import Tensor
 
 # Argument name, address, position in DTYPES, shape, strides or None for row-major, GPU ordinal or -1.
@@ -19,13 +20,17 @@ Bytes: TypeAlias = tuple[int, int]
 GpuParts: TypeAlias = tuple[str, Sequence[Bytes], Bytes, int]
 # From a position in DTYPES and a shape, gives a new contiguous tensor.
 TensorAllocator: TypeAlias = Callable[[int, list[int]], Tensor]
+# From a shape, strides and a type, gives a new tensor.
+StridedAllocator: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+# What a dispatch of `deep_ep` brings: the rows or those and their scales, the ids and the weights.
+Results: TypeAlias = tuple[Tensor | tuple[Tensor, Tensor], Tensor | None, Tensor | None]
 # A format's name, and the rows of a block with a float32 scale.
 FormatSpec: TypeAlias = tuple[str, int | None]
 # Data, scales, and NVFP4's scale of the whole tensor.
 CodedViews: TypeAlias = tuple[View, View, View | None]
 # Gives that many bytes for an exchange, and is told whether they belong to a route.
 ExchangeMemory: TypeAlias = Callable[[int, bool], Tensor]
-# From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes, and any extras.
+# From the rows, their type, their scales, the tokens and any counts, gives what a dispatch writes.
 Outputs: TypeAlias = Callable[[int, int, int, int, list[int]], tuple[Any, ...]]
 
 __version__: str
@@ -45,6 +50,9 @@ class Reader:
         weight_view: Callable[[str, Tensor, Tensor | None, str, int], Weight],
         dense: Callable[[Tensor], Tensor],
     ) -> None: ...
+    def fits(
+        self, value: object, device: object, dtypes: tuple[torch.dtype, ...], shape: tuple[int | str, ...]
+    ) -> bool: ...
 
 class Signature:
     def __init__(self, reader: Reader, types: Sequence[str]) -> None: ...
@@ -124,6 +132,51 @@ class Group:
         extras: object,
         memory: ExchangeMemory,
     ) -> SentCombine: ...
+
+# Each `scope` is a `StreamScope` of `deep_ep`.
+class DispatchOutputs:
+    def __init__(self, rows: View) -> None: ...
+    @staticmethod
+    def normal(
+        scope: object, payload: object, rows: int, top_k: int, ranks: int | None
+    ) -> tuple[DispatchOutputs, Results, Any, Any]: ...
+    @staticmethod
+    def elastic(
+        scope: object, payload: object, rows: int, tokens: int, layout: object
+    ) -> tuple[DispatchOutputs, Results, list[Tensor]]: ...
+    @staticmethod
+    def low_latency(
+        scope: object,
+        sizes: tuple[int, int, int, int],
+        dtype: int,
+        scales: tuple[int, torch.dtype] | None,
+        tally: Tensor | None,
+    ) -> tuple[DispatchOutputs, Tensor | tuple[Tensor, Tensor], Tensor, Tensor, Tensor]: ...
+
+class Dispatching:
+    def __init__(
+        self,
+        scope: object,
+        group: Group,
+        rows: tuple[Tensor, int, Tensor | None],
+        slots: tuple[Tensor | Route | None, Tensor | None, tuple[Tensor, Tensor] | None],
+        options: tuple[bool, int | None, object],
+    ) -> None: ...
+    def receive(self, scope: object, outputs: DispatchOutputs) -> Route: ...
+    def arrive(self) -> tuple[int, int, list[int]]: ...
+
+class Combining:
+    out: Tensor
+    carried: Tensor | None
+    def __init__(
+        self,
+        scope: object,
+        group: Group,
+        inputs: tuple[Tensor, Route, str, Tensor | None],
+        operands: tuple[Sequence[Tensor], tuple[Tensor, Tensor] | None, tuple[Tensor, int] | None],
+        extras: object,
+    ) -> None: ...
+    def receive(self) -> None: ...
 
 class Barrier:
     def __init__(self, group: Group, context: Context, refusal: str | None, options: object) -> None: ...
@@ -233,7 +286,13 @@ def pack_on_gpu(context: Context, parts: GpuParts, out: Bytes) -> None: ...
 def decode(context: Context, w: Weight, out: View) -> None: ...
 def tile(shape: tuple[int, int], inner_k_tiles: int, codes: Bytes, out: Bytes) -> None: ...
 def untile(shape: tuple[int, int], inner_k_tiles: int, tiled: Bytes, out: Bytes) -> None: ...
-def get_dispatch_layout(context: Context, ids: View, outputs: tuple[View, View | None, View, View]) -> None: ...
+def get_dispatch_layout(
+    scope: object, ids: Tensor, sizes: tuple[int, int | None, int], boolean: torch.dtype
+) -> tuple[Tensor, Tensor | None, Tensor, Tensor]: ...
+def wait_for_signals(
+    group: Group, context: Context, values: View, rows: tuple[View, int] | None, threshold: int
+) -> None: ...
+def wait_stream(context: Context, stream: int, until: int) -> None: ...
 def multiplies_fp8(context: Context) -> tuple[bool, bool, bool]: ...
 def cast(
     context: Context,

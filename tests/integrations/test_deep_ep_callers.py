@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -53,7 +54,9 @@ SIGNATURES = {
     " cumulative_local_expert_recv_stats=None, dispatch_wait_recv_cost_stats=None, use_fp8=True, round_scale=False,"
     " use_ue8m0=False, async_finish=False, return_recv_hook=False",
     "Buffer.low_latency_combine": "self, x, topk_idx, topk_weights, handle, use_logfmt=False, zero_copy=False,"
-    " async_finish=False, return_recv_hook=False, out=None, combine_wait_recv_cost_stats=None",
+    " async_finish=False, return_recv_hook=False, out=None, combine_wait_recv_cost_stats=None, overlap=False,"
+    " packed_recv_count=None, comp_signal=None, block_m=64, threshold=0, num_sms=None, src_signals=None,"
+    " src_signal_expect_value=0",
     "Buffer.get_next_low_latency_combine_buffer": "self, handle",
     "Buffer.clean_low_latency_buffer": "self, num_max_dispatch_tokens_per_rank, hidden, num_experts",
     "Buffer.low_latency_update_mask_buffer": "self, rank_to_mask, mask=False",
@@ -69,7 +72,9 @@ def test_signatures(path):
     function = getattr(getattr(deep_ep, owner), member) if member else getattr(deep_ep, owner)
     parameters = inspect.signature(function).parameters.values()
     assert ", ".join(p.name + f"={p.default!r}" * (p.default is not p.empty) for p in parameters) == SIGNATURES[path]
-    assert all(p.kind == p.POSITIONAL_OR_KEYWORD for p in parameters if p.name != "use_fabric")
+    # What forks of DeepEP add comes last, and is given by name.
+    upstream = itertools.takewhile(lambda p: p.name not in ("use_fabric", "overlap"), parameters)
+    assert all(p.kind == p.POSITIONAL_OR_KEYWORD for p in upstream)
 
 
 @pytest.mark.cpu

@@ -2,6 +2,10 @@
 
 import torch
 
+from expertway._runtime import _tensors
+
+_STRIDED_ALLOCATOR = _tensors.strided_allocator
+
 
 class Memory:
     """Stands in for the allocator of outputs and scratch, and hands out memory that is not clean."""
@@ -16,3 +20,11 @@ class Memory:
         if tensor.numel():
             tensor.view(-1).view(torch.uint8).fill_(self.byte)
         return tensor
+
+    def strided_allocator(self, index):
+        def allocate(shape, strides, dtype):
+            tensor = _STRIDED_ALLOCATOR(index)(shape, strides, dtype)
+            self.poison(tensor.as_strided((tensor.untyped_storage().nbytes() // dtype.itemsize,), (1,)))
+            return tensor
+
+        return allocate

@@ -102,6 +102,7 @@ def _serve(rank, store, backend, jobs, results):
         torch.set_num_threads(1)
         memory = Memory()
         _tensors.new_empty = lambda like, shape, **dtype: memory.poison(like.new_empty(shape, **dtype))
+        _tensors.strided_allocator = memory.strided_allocator
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
         if rank.spans_nodes:
             # NCCL lets ranks share a GPU only if it takes them for different machines.

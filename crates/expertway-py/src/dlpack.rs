@@ -12,6 +12,7 @@ const CAPSULE_NAME: &CStr = c"dlpack_exchange_api";
 const MAJOR_VERSION: u32 = 1;
 const DEVICE_CPU: i32 = 1;
 const DEVICE_CUDA: i32 = 2;
+const VECTOR_BYTES: usize = 16;
 /// Without storage an address is a bare offset. Real ones are seldom this low, which spares most the test for that.
 const LOW_ADDRESS: usize = 1 << 40;
 
@@ -61,10 +62,11 @@ impl Exchange {
     }
 
     /// `None` unless the tensor is strided memory of the CPU or a GPU, of a type and a rank that the library has.
+    /// With `any_type`, another type counts as one of the library's that has its size.
     ///
     /// # Safety
     /// `tensor` is an instance of the type that this was made from.
-    pub unsafe fn layout(self, tensor: &Bound<'_, PyAny>) -> Option<Layout> {
+    pub unsafe fn layout(self, tensor: &Bound<'_, PyAny>, any_type: bool) -> Option<Layout> {
         let mut raw = MaybeUninit::uninit();
         // SAFETY: the caller's promise.
         if unsafe { self.0(tensor.as_ptr(), raw.as_mut_ptr()) } != 0 {
@@ -85,7 +87,8 @@ impl Exchange {
             DEVICE_CUDA if raw.device_id >= 0 => raw.device_id as isize,
             _ => return None,
         };
-        let (dtype, address) = (raw.dtype()?, raw.data.expose_provenance() + raw.byte_offset as usize);
+        let dtype = raw.dtype().or_else(|| raw.dtype_of_its_size().filter(|_| any_type))?;
+        let address = raw.data.expose_provenance() + raw.byte_offset as usize;
         let layout = Layout { ordinal, address, dtype, rank, shape, strides };
         let offset = || tensor.call_method0(intern!(tensor.py(), "storage_offset")).ok()?.extract::<usize>().ok();
         (address >= LOW_ADDRESS || layout.is_empty() || address > offset()? * dtype.bytes()).then_some(layout)
@@ -107,6 +110,11 @@ impl RawTensor {
             _ => return None,
         })
     }
+
+    fn dtype_of_its_size(&self) -> Option<DType> {
+        let is_as_large = |dtype: &DType| self.lanes == 1 && 8 * dtype.bytes() == usize::from(self.bits);
+        [DType::U8, DType::F16, DType::I32, DType::I64].into_iter().find(is_as_large)
+    }
 }
 
 /// Where a tensor's elements lie.
@@ -124,6 +132,21 @@ pub struct Layout {
 impl Layout {
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape[..self.rank]
+    }
+
+    pub fn is_vector_aligned(&self) -> bool {
+        self.address.is_multiple_of(VECTOR_BYTES)
+    }
+
+    /// The rows of a contiguous tensor, with their bytes taken for `dtype`.
+    pub fn as_matrix(&self, dtype: DType) -> Self {
+        let (&last, outer) = self.shape().split_last().unwrap_or((&1, &[]));
+        let (rows, width) = (outer.iter().product(), last * self.dtype.bytes() / dtype.bytes());
+        Self { dtype, rank: 2, shape: [rows, width, 1], strides: [width, 1, 1], ..*self }
     }
 
     pub fn is_contiguous(&self) -> bool {

@@ -1,14 +1,14 @@
 //! What the front's `deep_ep` and backward passes add to an exchange.
 
-use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ReceivedExtras, ScaleFormat, StepOptions};
+use expertway::internal::deep_ep::{Capacity, CombineExtras, DispatchExtras, ScaleFormat, StepOptions};
 use expertway::{Activation, Tensor};
 use pyo3::prelude::*;
 
 use crate::activation::ActivationSpec;
-use crate::view::{Input, optional, output};
+use crate::view::{Input, optional};
 
 /// Declares a function that reads a struct from an object's attributes of the same names, or gives its default for
-/// `None`. A field may name a function that converts it.
+/// `None`. A field may name a function that converts it. Fields that are not listed keep their defaults.
 macro_rules! reader {
     ($name:ident -> $type:ident { $($field:ident $(: $convert:ident)?),+ $(,)? }) => {
         pub fn $name(given: Option<Bound<'_, PyAny>>) -> PyResult<$type<'static>> {
@@ -17,20 +17,17 @@ macro_rules! reader {
                 let $field = given.getattr(pyo3::intern!(given.py(), stringify!($field)))?.extract()?;
                 $(let $field = $convert($field)?;)?
             )+
-            Ok($type { $($field),+ })
+            #[allow(clippy::needless_update, reason = "some readers list every field")]
+            Ok($type { $($field,)+ ..$type::default() })
         }
     };
 }
 
 reader!(step_options -> StepOptions { masks: optional, waits: optional, one_round });
-reader!(combine_extras -> CombineExtras { options: step_options, ids: optional, carried: pair, selects, flat, by_node });
+reader!(combine_extras -> CombineExtras { options: step_options, carried: pair, selects, flat, by_node });
 reader!(dispatch_extras -> DispatchExtras {
-    options: step_options, experts, capacity: bounds, rounding, destinations: pair, label, scale_format: format_of,
+    options: step_options, experts, capacity: bounds, rounding, label, scale_format: format_of,
     layer, activation: parsed,
-});
-reader!(received_extras -> ReceivedExtras {
-    tally: output, rank_ends: output, expert_ends: output, spans: output, source_tokens: output, sources: output,
-    batch_stride, scale_block, all_weights, leaves_gaps,
 });
 
 fn pair(given: Option<(Input, Input)>) -> PyResult<Option<(Tensor<'static>, Tensor<'static>)>> {

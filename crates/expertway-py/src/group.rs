@@ -10,7 +10,7 @@ use pyo3::types::{PyBytes, PyTuple};
 
 use crate::callback::{ExchangeMemory, call_back, waiting};
 use crate::error::{Error, exception};
-use crate::extras::{combine_extras, dispatch_extras, received_extras};
+use crate::extras::{combine_extras, dispatch_extras};
 use crate::network::FrontTransport;
 use crate::settings::{Settings, seconds};
 use crate::view::{Context, Output, View, optional, output};
@@ -26,7 +26,7 @@ pub fn stop_waits_on_signals() {
 pub struct Group(pub ExpertGroup);
 
 #[pyclass(frozen, module = "expertway._native")]
-pub struct Route(ExchangeRoute<'static>);
+pub struct Route(pub ExchangeRoute<'static>);
 
 #[derive(FromPyObject)]
 enum Routing<'py> {
@@ -189,16 +189,16 @@ pub struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>
 #[pymethods]
 impl SentDispatch {
     /// `outputs` is given the rows, their type, their scales, the tokens and any counts. It returns the rows, scales,
-    /// ids, weights, counts and offsets to write, and any extras.
+    /// ids, weights, counts and offsets to write.
     fn receive(&self, context: Context, outputs: Bound<'_, PyAny>, memory: ExchangeMemory) -> PyResult<Route> {
         let (py, sent, device) = (outputs.py(), take(&self.0)?, context.device()?);
         let arrival = waiting(py, || sent.arrive(&device))?;
         let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
         let (tokens, counts) = arrival.tokens_and_counts();
-        let (Output(x), scales, ids, weights, counts, offsets, extras) =
+        let (Output(x), scales, ids, weights, counts, offsets) =
             outputs.call1((arrival.rows(), dtype, arrival.scales(), tokens, counts))?.extract()?;
         let received = Received::new(x).scales(output(scales)?).ids(output(ids)?).topk_weights(output(weights)?);
-        let received = received.counts(output(counts)?).offsets(output(offsets)?).extras(received_extras(extras)?);
+        let received = received.counts(output(counts)?).offsets(output(offsets)?);
         let route_memory = memory.take(py, context, arrival.route_bytes(), true)?;
         waiting(py, || arrival.receive(&device, received, route_memory)).map(Route)
     }

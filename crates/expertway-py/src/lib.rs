@@ -75,7 +75,10 @@ mod _native {
         cast::{CastCall, cast, dequantize},
         checkpoint::{StoredLayer, StoredModel},
         command_line, cpu_isa,
-        deep_ep::{Barrier, Pipe, Table, get_dispatch_layout},
+        deep_ep::{
+            Barrier, Combining, DispatchOutputs, Dispatching, Pipe, Table, get_dispatch_layout, wait_for_signals,
+            wait_stream,
+        },
         error::Error,
         group::{Group, Route, SentCombine, SentDispatch},
         reader::Reader,

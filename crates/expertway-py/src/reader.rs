@@ -3,7 +3,8 @@
 //! An ordinary tensor is read here. Any other goes to the front's own functions, which describe, copy or refuse it.
 
 use expertway::{DType, Tensor, TensorMut, Weight};
-use pyo3::{prelude::*, types::PyString};
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
 
 use crate::dlpack::{Exchange, Layout};
 use crate::error::exception;
@@ -35,14 +36,44 @@ impl Reader {
         let exchange = types.first().and_then(|base| Exchange::of(base.bind(py)));
         Self { exchange, types, view_of, weight_view, dense }
     }
+
+    /// Whether `value` is an ordinary tensor that holds its own values on `device`, with one of `dtypes` unless there
+    /// are none, and with `shape`, in which a size that is a name may be anything.
+    fn fits(
+        &self,
+        value: &Bound<'_, PyAny>,
+        device: &Bound<'_, PyAny>,
+        dtypes: &Bound<'_, PyTuple>,
+        shape: &Bound<'_, PyTuple>,
+    ) -> PyResult<bool> {
+        let Some(layout) = self.layout_of_any_type(value) else { return Ok(false) };
+        let agrees = |(wanted, &size): (Borrowed<'_, '_, PyAny>, &usize)| {
+            wanted.is_instance_of::<PyString>() || wanted.extract::<usize>().is_ok_and(|wanted| wanted == size)
+        };
+        let dtype = field!(value.dtype);
+        Ok(shape.len() == layout.shape().len()
+            && shape.iter_borrowed().zip(layout.shape()).all(agrees)
+            && (dtypes.is_empty() || dtypes.iter_borrowed().any(|allowed| allowed.is(&dtype)))
+            && field!(value.device).eq(device)?
+            && !value.call_method0(pyo3::intern!(value.py(), "is_neg"))?.is_truthy()?)
+    }
 }
 
 impl Reader {
     /// That of an ordinary tensor.
     pub fn layout(&self, value: &Bound<'_, PyAny>) -> Option<Layout> {
+        self.describe(value, false)
+    }
+
+    /// The same where only its bytes matter.
+    pub fn layout_of_any_type(&self, value: &Bound<'_, PyAny>) -> Option<Layout> {
+        self.describe(value, true)
+    }
+
+    fn describe(&self, value: &Bound<'_, PyAny>, any_type: bool) -> Option<Layout> {
         let is_known = self.types.iter().any(|known| known.as_ptr() == value.get_type_ptr().cast());
         // SAFETY: its type is the one that `exchange` is of, or a subclass.
-        self.exchange.filter(|_| is_known).and_then(|exchange| unsafe { exchange.layout(value) })
+        self.exchange.filter(|_| is_known).and_then(|exchange| unsafe { exchange.layout(value, any_type) })
     }
 
     pub fn for_call(&self, context: Context) -> Arguments<'_> {

@@ -89,6 +89,10 @@ impl Context {
         self.0
     }
 
+    pub fn stream(self) -> usize {
+        self.1
+    }
+
     pub fn memory(self) -> Memory {
         memory(self.0)
     }

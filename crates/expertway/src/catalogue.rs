@@ -2,7 +2,7 @@
 
 use expertway_jit::{GpuInfo, Source};
 
-use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel};
+use crate::exchange::deep_ep::{EngramKernel, LayoutKernel, PipeKernel, SignalKernel};
 use crate::exchange::internode::NetworkKernel;
 use crate::exchange::intranode::cuda::{ExchangeKernel, LateKernel, OverlapKernel};
 use crate::exchange::intranode::proof::ProofKernel;
@@ -50,6 +50,7 @@ pub fn kernel_sources(gpu: &GpuInfo) -> Vec<Source> {
         all::<LayoutKernel>,
         all::<EngramKernel>,
         all::<PipeKernel>,
+        all::<SignalKernel>,
         all::<CastKernel>,
         all::<RestoreKernel>,
         all::<ActivationGradientKernel>,

@@ -71,7 +71,7 @@ pub mod internal {
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
         pub use crate::exchange::deep_ep::{
-            Barrier, Capacity, DispatchLayout, Pipe, ReceivedExtras, StepOptions, Table, config_in_bytes,
+            Barrier, Capacity, DispatchLayout, Pipe, ReceivedExtras, Signals, StepOptions, Table, config_in_bytes,
         };
         pub use crate::exchange::{CombineExtras, DispatchExtras, ScaleFormat};
     }

@@ -15,11 +15,27 @@ from .. import _native
 # A wait this short never sleeps, since waking up takes about as long.
 _EAGER_SECONDS = 1e-3
 _unclosed: list[_native.Group] = []
+_known: dict[tuple[int, int], torch.cuda.Stream] = {}
+
+
+def current(index: int) -> torch.cuda.Stream:
+    """As `torch.cuda.current_stream`, which takes several microseconds to make a new object."""
+    key = index, torch._C._cuda_getCurrentRawStream(index)
+    return _known[key] if key in _known else _known.setdefault(key, torch.cuda.current_stream(index))
 
 
 def is_capturing(device: torch.device) -> bool:
     # A forked child counts as not having initialised CUDA.
     return device.type == "cuda" and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def follow_in_capture(stream: torch.cuda.Stream, earlier: torch.cuda.Stream) -> None:
+    """Puts `stream` after `earlier`, if that and the current stream are both being captured."""
+    if is_capturing(stream.device):
+        with torch.cuda.stream(earlier):
+            is_captured_too = torch.cuda.is_current_stream_capturing()
+        if is_captured_too:
+            stream.wait_stream(earlier)
 
 
 def synchronize(device: torch.device) -> None:

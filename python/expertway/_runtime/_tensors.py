@@ -7,6 +7,8 @@ A local variable or the native call holds each tensor until the call has run, wh
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,6 +32,19 @@ _ALL_MEMORY = ctypes.c_uint8 * 2**47
 sm_budget = 0
 empty_like = torch.empty_like
 new_empty = Tensor.new_empty
+
+# These are what Inductor's code calls. They skip the dispatcher, which halves their time.
+_direct: Any = torch._C._dynamo.guards
+reinterpret: Callable[[Tensor, tuple[int, ...], tuple[int, ...]], Tensor] = _direct._reinterpret_tensor
+
+
+def strided_allocator(index: int) -> _native.StridedAllocator:
+    """A source of tensors on that device, until the current GPU changes. Tests replace this too."""
+    if index < 0:
+        return _direct._empty_strided_cpu
+    if torch._C._cuda_getDevice() == index:
+        return _direct._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=index)
 
 
 def execution_context(index: int) -> _native.Context:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,20 +12,12 @@ from torch import Tensor
 from .. import _native
 from .._native import Error
 from .._runtime import _streams, _tensors
-from ..distributed._options import CombineOptions, RecvBuffers, SendOptions
+from ..distributed._options import CombineOptions, SendOptions
 from ._checks import ArgumentError, raise_if_refusal
 from ._link import Link
 from ._runtime import Runtime
-from ._stream_scope import StreamScope, Timing
+from ._stream_scope import AT_ONCE, StreamScope, Timing
 from .utils.event import EventOverlap
-
-# It is given how many rows and tokens arrive, and each local expert's count if the host has waited for those.
-RecvAllocator: TypeAlias = Callable[[int, int, list[int]], RecvBuffers]
-
-
-def no_slots(tokens: int, index: int) -> _native.View:
-    """The ids of tokens that are routed by their destinations, and carry none."""
-    return "topk_idx", 0, _tensors.DTYPE_CODES[torch.int64], (tokens, 0), (1, 1), index
 
 
 @dataclass(eq=False)
@@ -92,58 +83,53 @@ class Call:
 
     def start(self, timing: Timing, sms: int = 0, *, here: bool = False, overlaps: bool = False) -> StreamScope:
         """`here` means on the current stream. With `overlaps`, one earlier exchange may stay unreceived."""
-        self.link = self._runtime.switch(self._mode, self.device)
-        self.link.receive_pending(keep=overlaps)
-        self.scope = StreamScope(self.device, None if here else self._runtime.stream, timing, sms)
+        self.link = link = self._runtime.switch(self._mode, self.device)
+        if link.pending:
+            link.receive_pending(keep=overlaps)
+        self.scope = scope = StreamScope(link.index, None if here else self._runtime.stream, timing, sms)
         self._started = True
-        self.link.move_to(self.scope.stream)
-        return self.scope
+        link.move_to(scope.stream)
+        return scope
 
     def dispatch(
         self,
         routing: Routing,
-        inputs: tuple[_native.View, _native.View | None, _native.View | None, _native.View | None],
+        rows: tuple[Tensor, int, Tensor | None],
         extras: SendOptions,
+        ids: Tensor | None = None,
+        weights: Tensor | None = None,
+        destinations: tuple[Tensor, Tensor] | None = None,
         *,
         alignment: int | None = None,
         cast: bool = False,
-    ) -> Callable[[RecvAllocator], None]:
-        """Sends the rows, ids, weights and scales, or with no ids sends along `routing`. Returns what receives them."""
-        context, memory, (x, ids, weights, scales) = self.scope.context, self._memory(routing), inputs
-
-        def receive(allocate_recv: RecvAllocator) -> None:
-            def buffers(rows: int, _dtype: int, _scales: int, tokens: int, counts: list[int]) -> RecvBuffers:
-                routing.rows = rows
-                return allocate_recv(rows, tokens, counts)
-
-            route = sent.receive(context, buffers, memory)
-            routing.route = routing.route or route
-
-        routed = x, ids or self._route(routing), weights, scales
-        sent = self.link.native.send_dispatch(context, routed, (cast, alignment, extras), memory)
+    ) -> _native.Dispatching:
+        """`rows` is the data, its type's code and any scales. With no ids or destinations they follow `routing`."""
+        slots = self._route(routing) if ids is None and destinations is None else ids, weights, destinations
+        self.scope.route_memory = routing.memory
+        sent = _native.Dispatching(self.scope, self.link.native, rows, slots, (cast, alignment, extras))
         self._sent = True
-        return receive
+        return sent
 
     def combine(
         self,
         routing: Routing,
         x: Tensor,
-        out: Tensor,
         terms: str,
         extras: CombineOptions,
         *,
+        out: Tensor | None = None,
         biases: Sequence[Tensor] = (),
-        weights: Tensor | None = None,
-    ) -> Callable[[], None]:
-        """Sends the rows back along `routing`. Returns what sums them into `out`."""
-        scope, route = self.scope, self._route(routing)
-        operands = [None, scope.optional("topk_weights", weights), None, None]
-        operands[2 : 2 + len(biases)] = (scope.read("bias", bias, _tensors.readable_rows) for bias in biases)
-        inputs, sums = (scope.read("x", x, _tensors.readable_rows), route, terms), scope.describe("out", out)
-        scope.follow()
-        sent = self.link.native.send_combine(scope.context, inputs, operands, extras, self._memory(routing))
+        slots: tuple[Tensor, Tensor] | None = None,
+        carried: tuple[Tensor, int] | None = None,
+    ) -> _native.Combining:
+        """Sends the rows back along `routing`. `slots` is the ids and weights to sum by.
+
+        `carried` is weights that go with the rows, and how many of them each token gets.
+        """
+        inputs = x, self._route(routing), terms, out
+        sent = _native.Combining(self.scope, self.link.native, inputs, (biases, slots, carried), extras)
         self._sent = True
-        return lambda: sent.receive(scope.context, sums)
+        return sent
 
     def send_barrier(self, refusal: str | None = None) -> Callable[[], None]:
         """With a `refusal`, the barrier stands in for a refused call. Returns what receives it."""
@@ -161,22 +147,11 @@ class Call:
             is_there = scope.stream is None or _tensors.execution_context(link.index)[1] == scope.context[1]
             link.move_to(scope.stream)
             with nullcontext() if is_there else torch.cuda.stream(scope.stream):
+                scope.new_strided = _tensors.strided_allocator(link.index)
                 receive()
 
         link.pending.append(on_its_stream)
         return lambda: _receive_up_to(runtime, link, on_its_stream)
-
-    def _memory(self, routing: Routing) -> _native.ExchangeMemory:
-        scope = self.scope
-
-        def allocate(size: int, for_route: bool) -> Tensor:
-            memory = scope.empty((size,), torch.uint8) if size else scope.nothing
-            if size and for_route:
-                routing.memory.append(memory)
-            scope.follow()
-            return memory
-
-        return allocate
 
     def _route(self, routing: Routing) -> _native.Route:
         if routing.route is None:
@@ -194,7 +169,7 @@ class Call:
             return
         on_cpu = self.device.type == "cpu"
         with suppress(Error):
-            scope = self.start(Timing(), overlaps=on_cpu)
+            scope = self.start(AT_ONCE, overlaps=on_cpu)
             receive = self.send_barrier(reason)
             if on_cpu:
                 self.link.pending.append(receive)
@@ -218,5 +193,5 @@ def _receive_up_to(runtime: Runtime, link: Link, receive: Callable[[], None]) ->
 @torch.compiler.disable
 def barrier(runtime: Runtime, mode: str, *, here: bool) -> None:
     with Call(runtime, mode) as call:
-        call.start(Timing(), here=here)
+        call.start(AT_ONCE, here=here)
         call.send_barrier()()

@@ -1,20 +1,22 @@
 """Checks of arguments, which name them as DeepEP does."""
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._runtime._library import unfit_reason
-from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K
+from .._runtime._tensors import MAX_EXPERTS, MAX_TOP_K, reader
 
 MIB = 2**20
 INDICES = (torch.int64, torch.int32)
 HALVES = (torch.bfloat16, torch.float16)
 FLOAT32, INT32 = (torch.float32,), (torch.int32,)
 SCALES = (torch.float32, torch.int32)
+_FLOATS = HALVES + FLOAT32
+CPU = torch.device("cpu")
 
 
 class ArgumentError(AssertionError, RuntimeError, ValueError):
@@ -55,10 +57,12 @@ def tensor(
     name: str,
     value: Any,
     device: torch.device | None,
-    dtypes: Collection[torch.dtype],
-    shape: Sequence[int | str] | None,
+    dtypes: tuple[torch.dtype, ...],
+    shape: tuple[int | str, ...] | None,
 ) -> Tensor:
     """No `dtypes` means any. A size in `shape` that is a name may be anything."""
+    if shape is not None and reader.fits(value, device, dtypes, shape):
+        return value
     if problem := unfit_reason("Tensor", value):
         raise ArgumentError(f"`{name}` {problem}")
     if device is not None and value.device != device:
@@ -75,30 +79,32 @@ def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
     return len(sizes) == len(shape) and all(a == b or isinstance(b, str) for a, b in zip(sizes, shape, strict=True))
 
 
-def written(name: str, value: Any, device: torch.device, dtype: torch.dtype, shape: Sequence[int]) -> Tensor | None:
+def written(name: str, value: Any, device: torch.device, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor | None:
     """An optional tensor that is written in place."""
     if value is not None and not tensor(name, value, device, (dtype,), shape).is_contiguous():
         raise ArgumentError(f"`{name}` has strides {list(value.stride())}, but must be contiguous")
     return value
 
 
-def slots(name: str, value: Any, device: torch.device, tokens: int | str) -> Tensor:
-    """Experts' ids, [tokens, top_k]."""
+def slots(name: str, value: Any, device: torch.device, tokens: int | str) -> int:
+    """The top-k of experts' ids, [tokens, top_k]."""
     top_k = tensor(name, value, device, INDICES, (tokens, "top_k")).shape[1]
     if not 1 <= top_k <= MAX_TOP_K:
         raise ArgumentError(f"`{name}` has {top_k} slots a token, but must have 1 to {MAX_TOP_K}")
-    return value
+    return top_k
 
 
-def summands(value: Any, device: torch.device, shape: Sequence[int | str]) -> Tensor:
-    """`x`, where its values are computed with and not only copied."""
-    hidden = tensor("x", value, device, HALVES + FLOAT32 * (device.type == "cpu"), shape).shape[-1]
-    if not hidden or hidden % 8:
+def summands(value: Any, device: torch.device, shape: tuple[int | str, ...]) -> torch.Size:
+    """The shape of `x`, where its values are computed with and not only copied."""
+    sizes = tensor("x", value, device, _FLOATS if device == CPU else HALVES, shape).shape
+    if not (hidden := sizes[-1]) or hidden % 8:
         raise ArgumentError(f"`x` has rows of {hidden} elements, but must have a positive multiple of 8")
-    return value
+    return sizes
 
 
 def biases(bias: Any, x: Tensor, tokens: int) -> list[Tensor]:
+    if bias is None:
+        return []
     given = bias if isinstance(bias, (tuple, list)) else [bias]
     if len(given) > 2:
         raise ArgumentError(f"`bias` has {len(given)} tensors, but may have at most 2")

@@ -1,16 +1,20 @@
 """V2's dispatch and combine."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._runtime import _streams
-from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions
+from .._runtime._tensors import reinterpret
+from ..distributed._options import Capacity, CombineOptions, SendOptions
 from . import _checks
 from ._call import Call, Routing
 from ._checks import ArgumentError, require, up
@@ -38,12 +42,24 @@ class EPHandle:
     num_unaligned_recv_tokens_per_expert: Tensor
     dst_buffer_slot_idx: Tensor
     _routing: Routing
-    num_recv_tokens: int = field(init=False)
-    num_expanded_tokens: int = field(init=False)
-    num_recv_tokens_per_expert_list: list[int] = field(init=False)
-    recv_src_metadata: Tensor = field(init=False)
+    num_recv_tokens: int
+    num_expanded_tokens: int
+    num_recv_tokens_per_expert_list: list[int]
+    recv_src_metadata: Tensor
     token_metadata_at_forward: Tensor | None = None
     channel_linked_list: Tensor | None = None
+
+
+class _Layout(NamedTuple):
+    """How a dispatch lays out its results. The native module reads it by name."""
+
+    top_k: int
+    expands: bool
+    has_weights: bool
+    zero_padding: bool
+    column_major: bool
+    # For a new handle: the ranks, the local experts, the most tokens of a rank, and any tally.
+    records: tuple[int, int, int, Tensor | None] | None
 
 
 def _event(name: str, event: object) -> EventHandle | None:
@@ -61,8 +77,8 @@ def _timing(previous_event: object, is_async: bool, allocate_on_comm_stream: boo
 
 def _with_rows(scope: StreamScope, tensor: Tensor, rows: int) -> Tensor:
     """`tensor` with that many rows. Any that it lacks are NaN, in case they are not the unused ones."""
-    if len(tensor) >= rows:
-        return tensor if len(tensor) == rows else tensor[:rows]
+    if (given := tensor.shape[0]) >= rows:
+        return tensor if given == rows else tensor[:rows]
     whole = scope.empty((rows, *tensor.shape[1:]), tensor.dtype)
     scope.tensors.append(tensor)
     whole[: len(tensor)], whole[len(tensor) :] = tensor.detach(), torch.nan
@@ -116,7 +132,7 @@ class ElasticExchange(Owner):
             syncs, expands = (handle is None) if do_cpu_sync is None else bool(do_cpu_sync), bool(do_expand)
             if handle is None:
                 payload = Payload(x, device)
-                ids = _checks.slots("topk_idx", topk_idx, device, payload.tokens)
+                top_k = _checks.slots("topk_idx", topk_idx, device, payload.tokens)
                 experts, most, alignment = self._resolve(payload.tokens, **sizes)
                 held = experts // self.num_ranks
                 _checks.written("cumulative_local_expert_recv_stats", stats, device, torch.int32, (held,))
@@ -124,9 +140,10 @@ class ElasticExchange(Owner):
                     not (syncs and _streams.is_capturing(device)),
                     "`do_cpu_sync` is on, but a CUDA graph cannot wait for the counts; set it to False",
                 )
-                routing = Routing(ELASTIC, device, payload.tokens, ids.shape[1], by_expert=expands)
+                routing = Routing(ELASTIC, device, payload.tokens, top_k, by_expert=expands)
+                records = self.num_ranks, held, most, stats
             else:
-                routing = call.routing_of(handle)
+                routing, records = call.routing_of(handle), None
                 _check_cached(
                     handle, sizes, expands, syncs, topk_idx=topk_idx, cumulative_local_expert_recv_stats=stats
                 )
@@ -138,35 +155,30 @@ class ElasticExchange(Owner):
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
             scope = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            rows, scales = payload.read(scope)
-            inputs = rows, scope.optional("topk_idx", topk_idx), scope.optional("topk_weights", topk_weights), scales
-
-            def allocate_recv(count: int, *_: object) -> RecvBuffers:
-                shape = (count,) if expands else (count, routing.top_k)
-                block = up(count, 4) if use_tma_aligned_col_major_sf and scales else None
-                buffers = payload.allocate_recv(
-                    scope, count, ids=None if expands else shape, weights=inputs[2] and shape, scale_block=block
-                )
-                style = RecvOptions(scale_block=block or 0, all_weights=not expands, leaves_gaps=not do_zero_padding)
-                if epilogue:
-                    epilogue._make_wait(scope.stream)
-                return buffers._replace(extras=style)
-
+            column_major = bool(use_tma_aligned_col_major_sf) and payload.scales is not None
+            layout = _Layout(
+                routing.top_k, expands, topk_weights is not None, bool(do_zero_padding), column_major, records
+            )
             if handle is not None:
-                call.dispatch(routing, inputs, SendOptions(call.link.options, label=payload.label))(allocate_recv)
+                extras = SendOptions(call.link.options, label=payload.label)
+                sent = call.dispatch(routing, payload.sent, extras, weights=topk_weights)
+                received = _receive(sent, scope, routing, (payload, layout), epilogue)[0]
             else:
-                own_ids = scope.keep(ids.to(torch.int64, copy=True)) if do_handle_copy else ids
-                handle = self._new_handle(scope, routing, (experts, alignment, most, sms), own_ids)
-                worst = handle.num_recv_tokens
-                worst_rows = handle.num_expanded_tokens if expands else worst
-                capacity = None if syncs else Capacity(most, most, worst, worst_rows)
-                extras = SendOptions(call.link.options, experts, capacity, alignment, label=payload.label)
+                assert topk_idx is not None
+                own_ids = scope.keep(topk_idx.to(torch.int64, copy=True)) if do_handle_copy else topk_idx
+                worst = self.num_ranks * most
+                worst_rows = up(worst * min(top_k, held) + (alignment - 1) * held, alignment)
+                capacity = None if syncs else Capacity(most, most, worst, worst_rows if expands else worst)
+                extras = SendOptions(call.link.options, experts, capacity, alignment, payload.label)
                 with self._waiting_on_the_host(call) if syncs else nullcontext():
-                    receive = call.dispatch(routing, inputs, extras, alignment=alignment if expands else None)
-                    receive(lambda rows, *arrived: _record(scope, handle, allocate_recv(rows), stats, *arrived))
+                    sent = call.dispatch(
+                        routing, payload.sent, extras, topk_idx, topk_weights, alignment=alignment if expands else None
+                    )
+                    received, recorded, counts = _receive(sent, scope, routing, (payload, layout), epilogue)
+                handle = _new_handle(routing, (experts, alignment, most, sms), own_ids, recorded, counts, worst_rows)
                 if self.num_scaleup_ranks < self.num_ranks:
                     _fold_by_position(scope, handle, self.num_scaleup_ranks)
-        return *payload.received, handle, call.event
+        return *received, handle, call.event
 
     @torch.compiler.disable
     def combine(
@@ -186,10 +198,10 @@ class ElasticExchange(Owner):
         with Call(self._live(), ELASTIC, x) as call:
             routing = call.routing_of(handle)
             rows = "rows" if routing.by_expert else routing.rows
-            hidden = _checks.summands(x, call.device, (rows, "hidden")).shape[1]
+            _checks.summands(x, call.device, (rows, "hidden"))
             if routing.by_expert and x.shape[0] < (used := routing.used_rows):
                 raise ArgumentError(f"`x` has {len(x)} rows, but must have the {used} that the `handle` uses")
-            biases, selected, carried = _checks.biases(bias, x, routing.tokens), None, None
+            biases, carried = _checks.biases(bias, x, routing.tokens), None
             per_slot = routing.by_expert and not self.allow_multiple_reduction
             if topk_weights is not None:
                 require(
@@ -201,19 +213,18 @@ class ElasticExchange(Owner):
             epilogue = _event("previous_event_before_epilogue", previous_event_before_epilogue)
 
             scope = call.start(_timing(previous_event, async_with_compute_stream, allocate_on_comm_stream), sms)
-            out = scope.empty((routing.tokens, hidden), x.dtype)
             if topk_weights is not None:
-                selected = scope.empty((routing.tokens, routing.top_k), torch.float32)
-                given = scope.read("topk_weights", _with_rows(scope, topk_weights, routing.rows))
-                carried = given, scope.describe("combined_topk_weights", selected)
+                carried = _with_rows(scope, topk_weights, routing.rows), routing.top_k
             flat = not (self.allow_hybrid_mode and self.allow_multiple_reduction)
             terms = "slots" if per_slot else "ranks_by_slot"
-            extras = CombineOptions(call.link.options, carried=carried, selects=True, flat=flat, by_node=True)
-            receive = call.combine(routing, _with_rows(scope, x, routing.rows), out, terms, extras, biases=biases)
+            extras = CombineOptions(call.link.options, selects=True, flat=flat, by_node=True)
+            sent = call.combine(
+                routing, _with_rows(scope, x, routing.rows), terms, extras, biases=biases, carried=carried
+            )
             if epilogue:
                 epilogue._make_wait(scope.stream)
-            receive()
-        return out, selected, call.event
+            sent.receive()
+        return sent.out, sent.carried, call.event
 
     def _resolve(
         self, tokens: int, num_experts: int | None, num_max_tokens_per_rank: int | None, expert_alignment: int | None
@@ -225,19 +236,6 @@ class ElasticExchange(Owner):
             _checks.integer("num_max_tokens_per_rank", most, tokens, 2**31 // self.num_ranks - 1),
             _checks.integer("expert_alignment", alignment, most=_MAX_ALIGNMENT),
         )
-
-    def _new_handle(
-        self, scope: StreamScope, routing: Routing, sizes: tuple[int, int, int, int], ids: Tensor
-    ) -> EPHandle:
-        """With worst-case counts."""
-        (experts, alignment, most, _), ranks = sizes, self.num_ranks
-        held = experts // ranks
-        rank_ends, expert_ends, counts = (scope.empty((size,), torch.int32) for size in (ranks, held, held))
-        places = rank_ends.as_strided(ids.shape, (0, 0))
-        handle = EPHandle(routing.by_expert, *sizes, ids, rank_ends, expert_ends, counts, places, routing)
-        handle.num_recv_tokens = ranks * most
-        handle.num_expanded_tokens = up(ranks * most * min(routing.top_k, held) + (alignment - 1) * held, alignment)
-        return handle
 
     @contextmanager
     def _waiting_on_the_host(self, call: Call) -> Iterator[None]:
@@ -270,24 +268,37 @@ def _fold_by_position(scope: StreamScope, handle: EPHandle, positions: int) -> N
     handle.psum_num_recv_tokens_per_scaleup_rank = folded
 
 
-def _record(
-    scope: StreamScope, handle: EPHandle, buffers: RecvBuffers, tally: Tensor | None, tokens: int, counts: list[int]
-) -> RecvBuffers:
-    """Completes a new handle, and has its tensors written. `counts` is empty unless the host has waited."""
-    handle.num_recv_tokens, end = tokens, 0
-    handle.num_recv_tokens_per_expert_list = [up(count, handle.expert_alignment) for count in counts]
-    for count, padded in zip(counts, handle.num_recv_tokens_per_expert_list, strict=True):
-        handle._routing.used_rows = end + count if count else handle._routing.used_rows
-        handle.num_expanded_tokens = end = end + padded
-    handle.recv_src_metadata = scope.empty((tokens, handle._routing.top_k + 2), torch.int32)
-    assert buffers.extras is not None
-    records = buffers.extras._replace(
-        tally=scope.optional("tally", tally),
-        rank_ends=scope.describe("rank_ends", handle.psum_num_recv_tokens_per_scaleup_rank),
-        expert_ends=scope.describe("expert_ends", handle.psum_num_recv_tokens_per_expert),
-        sources=scope.describe("sources", handle.recv_src_metadata),
-        batch_stride=handle.num_max_tokens_per_rank,
-    )
-    return buffers._replace(
-        counts=scope.describe("counts", handle.num_unaligned_recv_tokens_per_expert), extras=records
-    )
+def _receive(
+    sent: _native.Dispatching,
+    scope: StreamScope,
+    routing: Routing,
+    like: tuple[Payload, _Layout],
+    epilogue: EventHandle | None,
+) -> tuple[_native.Results, list[Tensor], list[int]]:
+    """The results, the tensors of a new handle, and each local expert's count if the host has waited."""
+    routing.rows, tokens, counts = sent.arrive()
+    outputs, received, recorded = _native.DispatchOutputs.elastic(scope, like[0], routing.rows, tokens, like[1])
+    if epilogue:
+        epilogue._make_wait(scope.stream)
+    route = sent.receive(scope, outputs)
+    routing.route = routing.route or route
+    return received, recorded, counts
+
+
+def _new_handle(
+    routing: Routing,
+    sizes: tuple[int, int, int, int],
+    ids: Tensor,
+    recorded: list[Tensor],
+    counts: list[int],
+    worst_rows: int,
+) -> EPHandle:
+    """`counts` is empty unless the host has waited."""
+    (rank_ends, expert_ends, unaligned, sources), alignment, end = recorded, sizes[1], 0
+    padded = counts if alignment == 1 else [up(count, alignment) for count in counts]
+    for count, rows in zip(counts, padded, strict=True):
+        if count:
+            routing.used_rows, end = end + count, end + rows
+    tensors = ids, rank_ends, expert_ends, unaligned, reinterpret(rank_ends, (routing.tokens, routing.top_k), (0, 0))
+    arrived = sources.shape[0], end if counts else worst_rows, padded, sources
+    return EPHandle(routing.by_expert, *sizes, *tensors, routing, *arrived)

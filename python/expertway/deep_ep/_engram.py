@@ -9,10 +9,10 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _streams, _tensors
 from . import _checks
-from ._checks import MIB, ArgumentError, require, up
+from ._checks import CPU, MIB, ArgumentError, require, up
 from ._link import Link
-from ._runtime import CPU, Owner
-from ._stream_scope import StreamScope, Timing
+from ._runtime import Owner
+from ._stream_scope import AT_ONCE, StreamScope
 
 _ENGRAM = "Engram"
 _MAX_ROW_BYTES = 2**20
@@ -79,7 +79,7 @@ class Engram(Owner):
         if table is None:
             raise ArgumentError("there is no table to fetch from; call `engram_write` first")
         tokens, each = _checks.tensor("indices", indices, device, _checks.INDICES, ("tokens", "rows")).shape
-        scope = StreamScope(device, None, Timing())
+        scope = StreamScope(indices.get_device(), None, AT_ONCE)
         data = scope.empty((tokens, each * table.row_bytes // table.dtype.itemsize), table.dtype)
         scales, scale_views = None, None
         if table.scales is not None:

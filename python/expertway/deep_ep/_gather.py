@@ -10,13 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._runtime import _tensors
-from ..distributed._options import Capacity, RecvBuffers, SendOptions
+from .. import _native
+from ..distributed._options import Capacity, SendOptions
 from . import _checks
-from ._call import Call, Routing, barrier, no_slots
+from ._call import Call, Routing, barrier
 from ._checks import MIB, ArgumentError, require, up
 from ._elastic_exchange import ELASTIC
-from ._payload import BYTES, first_of
+from ._payload import BYTES, BYTES_CODE, first_of
 from ._ranks import group_size
 from ._runtime import Owner
 from ._stream_scope import Timing
@@ -124,18 +124,16 @@ class Gather(Owner):
             whole.view(ranks, size).copy_(gathered[:, :size])
             return
         rows, counts = size // width, own.new_zeros(ranks, dtype=torch.int32)
-        x = scope.read("t", own.view(rows, width), _tensors.readable_rows, BYTES)
+        x = own.view(rows, width), BYTES_CODE, None
         # One dispatch sends a row to only so many ranks.
         for first in range(0, ranks, _checks.MAX_TOP_K):
             targets = range(first, min(first + _checks.MAX_TOP_K, ranks))
             goes, count = own.new_zeros(rows, ranks), ranks * rows * (self.rank_idx in targets)
             goes[:, targets.start : targets.stop] = 1
-            routes = scope.read("destinations", goes), scope.read("counts", counts)
-            extras = SendOptions(call.link.options, ranks, Capacity(rows, rows, count, count), None, routes, label)
-            buffers = RecvBuffers(scope.describe("out", whole.view(-1, width)[:count], BYTES))
-            inputs = x, no_slots(rows, scope.context[0]), None, None
-            receive = call.dispatch(Routing(ELASTIC, call.device, rows, 0), inputs, extras)
-            receive(lambda *_, buffers=buffers: buffers)
+            extras = SendOptions(call.link.options, ranks, Capacity(rows, rows, count, count), label=label)
+            outputs = _native.DispatchOutputs(scope.describe("out", whole.view(-1, width)[:count], BYTES))
+            sent = call.dispatch(Routing(ELASTIC, call.device, rows, 0), x, extras, destinations=(goes, counts))
+            sent.receive(scope, outputs)
 
     def _open_session(self) -> tuple[tuple[int, int], tuple[int, int]]:
         """What it has used, and its limits."""

@@ -1,5 +1,6 @@
 """One native group on one device, and the exchanges that it has sent and not yet received."""
 
+import functools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -12,6 +13,13 @@ from ..distributed import _network
 from ..distributed._options import StepOptions
 from ._checks import ArgumentError
 from ._ranks import Ranks
+
+
+@functools.cache
+def filler_on(index: int) -> torch.Tensor:
+    """An int32 whose value means nothing. A link makes it, so that it is in no graph's memory."""
+    with torch.inference_mode(False):
+        return torch.empty(1, dtype=torch.int32, device="cpu" if index < 0 else torch.device("cuda", index))
 
 
 class Link:
@@ -35,7 +43,7 @@ class Link:
         settings, context = (size, timeout, masks, within_node), _tensors.execution_context(self.index)
         try:
             self.native = _network.join(
-                context, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message))
+                context, settings, ranks.rank, lambda message: b"".join(ranks.all_gather(message)), store=ranks.store
             )
         except ValueError as error:
             # The native module names this option as `ExpertGroup` does.
@@ -47,7 +55,9 @@ class Link:
         with torch.inference_mode(False):
             self.masks = torch.zeros(ranks.count, dtype=torch.int32, device=device) if masks else None
         self.options = StepOptions(None if self.masks is None else _tensors.view_of("masks", self.masks, self.index))
+        self.in_one_round = self.options._replace(one_round=True)
         self._stream: torch.cuda.Stream | None = None
+        filler_on(self.index)
         _streams.synchronize(device)
 
     def receive_pending(self, keep: int = 0) -> None:
@@ -57,11 +67,8 @@ class Link:
     def move_to(self, stream: torch.cuda.Stream | None) -> None:
         """Puts `stream` after the last call's inside a graph capture. Outside one, the native group does that."""
         last, self._stream = self._stream, stream
-        if stream is not None and last is not None and last != stream and _streams.is_capturing(self.device):
-            with torch.cuda.stream(last):
-                is_captured_too = torch.cuda.is_current_stream_capturing()
-            if is_captured_too:
-                stream.wait_stream(last)
+        if last is not stream and stream is not None and last is not None and last != stream:
+            _streams.follow_in_capture(stream, last)
 
     def barrier(self) -> None:
         """A barrier on the current stream."""

@@ -1,21 +1,24 @@
 """V1's low-latency mode."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._runtime import _tensors
-from ..distributed._options import Capacity, CombineOptions, RecvBuffers, RecvOptions, SendOptions, StepOptions
+from ..distributed._options import Capacity, CombineOptions, SendOptions, StepOptions
 from . import _checks
 from ._call import Call, Routing, barrier, routing_of
 from ._checks import ArgumentError, require, up
 from ._link import Link
-from ._normal import Handle, second_of
-from ._payload import BYTES, Rows
+from ._normal import Handle
+from ._payload import BYTES_CODE, Rows
 from ._runtime import Owner, Runtime
-from ._stream_scope import Timing
+from ._signals import Signals, signals_of
+from ._stream_scope import AT_ONCE, Timing
 from .utils.event import EventOverlap
 
 LOW_LATENCY = "low-latency"
@@ -23,21 +26,33 @@ _MOST = "num_max_dispatch_tokens_per_rank"
 # With DeepSeek-V3's decoding shape on an H100, all SMs save a rank 4 us, and would hold up whatever runs beside it.
 _SMS = 32
 _SCALE_CHANNELS, _SLOT_BYTES = 128, 16
+_ASYNC = Timing(is_async=True, holds=True)
 
 Hook: TypeAlias = Callable[[], None]
 
 
+@functools.lru_cache(64)
 def _needed_bytes(most: int, hidden: int, top_k: int) -> int:
     """Two exchanges may be in flight, and each must go in one round."""
     row = up(2 * hidden, 16)
     return 2 * most * max(top_k * row, row + top_k * _SLOT_BYTES + 4 * -(-hidden // _SCALE_CHANNELS))
 
 
-def _start(call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None) -> StepOptions:
+def _holder(handle: object) -> object:
+    """The entry of a handle that carries its routing."""
+    return handle[1] if isinstance(handle, (tuple, list)) and len(handle) > 1 else None
+
+
+def _start(
+    call: Call, async_finish: bool, return_recv_hook: bool, waits: Tensor | None, signals: Signals | None = None
+) -> StepOptions:
     require(not (async_finish and return_recv_hook), "`async_finish` and `return_recv_hook` are both set; choose one")
     later = bool(return_recv_hook)
-    scope = call.start(Timing(is_async=bool(async_finish), holds=True), _SMS, here=later, overlaps=later)
-    return StepOptions(call.link.options.masks, scope.optional("waits", waits), one_round=True)
+    scope = call.start(_ASYNC if async_finish else AT_ONCE, _SMS, here=later, overlaps=later)
+    if signals is not None:
+        signals.wait(call.link, scope)
+    options = call.link.in_one_round
+    return options if waits is None else options._replace(waits=scope.read("waits", waits))
 
 
 class LowLatencyMode(Owner):
@@ -76,8 +91,8 @@ class LowLatencyMode(Owner):
         """
         with Call(self._low_latency(), LOW_LATENCY, x) as call:
             device, ranks = call.device, self.group_size
-            tokens, hidden = _checks.summands(x, device, ("tokens", "hidden")).shape
-            top_k = _checks.slots("topk_idx", topk_idx, device, tokens).shape[1]
+            tokens, hidden = _checks.summands(x, device, ("tokens", "hidden"))
+            top_k = _checks.slots("topk_idx", topk_idx, device, tokens)
             most = _checks.integer(_MOST, num_max_dispatch_tokens_per_rank, max(tokens, 1))
             experts = _checks.expert_count(num_experts, ranks)
             self._require_capacity(most, hidden, top_k)
@@ -89,30 +104,23 @@ class LowLatencyMode(Owner):
 
             options = _start(call, async_finish, return_recv_hook, waits)
             scope, routing = call.scope, Routing(LOW_LATENCY, device, tokens, top_k, held * share, True)
-            data = scope.empty((held, share, hidden), BYTES if use_fp8 else x.dtype)
-            counts, sources = scope.empty((held,), torch.int32), scope.empty((held, share), torch.int32)
-            spans = scope.empty((held, ranks), torch.int64)
-            received: Rows = data
-            scale_view = None
+            code, scales = _tensors.DTYPE_CODES[x.dtype], None
             if use_fp8:
                 count = -(-hidden // (_SCALE_CHANNELS * (4 if use_ue8m0 else 1)))
-                scales = scope.empty((held, count, share), torch.int32 if use_ue8m0 else torch.float32)
-                received, scale_view = (data, scales.mT), scope.describe("scales", scales, torch.float32, routing.rows)
-            records = RecvOptions(
-                tally=scope.optional("tally", tally),
-                spans=scope.describe("spans", spans),
-                source_tokens=scope.describe("sources", sources.view(-1)),
-                scale_block=share,
-                leaves_gaps=True,
+                scales = count, torch.int32 if use_ue8m0 else torch.float32
+            outputs, received, counts, sources, spans = _native.DispatchOutputs.low_latency(
+                scope, (held, share, hidden, ranks), BYTES_CODE if use_fp8 else code, scales, tally
             )
-            rows_view = scope.describe("recv_x", data, data.dtype, routing.rows)
-            buffers = RecvBuffers(rows_view, scale_view, counts=scope.describe("counts", counts), extras=records)
-            capacity = Capacity(most, most, share, routing.rows, share)
             scale_format = bool(use_fp8 and round_scale), bool(use_fp8 and use_ue8m0)
-            extras = SendOptions(options, experts, capacity, scale_format=scale_format)
-            inputs = scope.read("x", x, _tensors.readable_rows), scope.read("topk_idx", topk_idx), None, None
-            receive = call.dispatch(routing, inputs, extras, alignment=1, cast=bool(use_fp8))
-            hook = _complete(call, lambda: receive(lambda *_: buffers), return_recv_hook)
+            extras = SendOptions(
+                options, experts, Capacity(most, most, share, routing.rows, share), None, 0, scale_format
+            )
+            sent = call.dispatch(routing, (x, code, None), extras, topk_idx, alignment=1, cast=bool(use_fp8))
+
+            def receive() -> None:
+                routing.route = sent.receive(scope, outputs)
+
+            hook = _complete(call, receive, return_recv_hook)
         spans._routing = routing  # type: ignore[attr-defined]
         return received, counts, (sources, spans, most, hidden, experts), _holding(call.event), hook
 
@@ -129,13 +137,27 @@ class LowLatencyMode(Owner):
         return_recv_hook: bool = False,
         out: Tensor | None = None,
         combine_wait_recv_cost_stats: Tensor | None = None,
+        *,
+        overlap: bool = False,
+        packed_recv_count: Tensor | None = None,
+        comp_signal: Tensor | None = None,
+        block_m: int = 64,
+        threshold: int = 0,
+        num_sms: int | None = None,
+        src_signals: Tensor | None = None,
+        src_signal_expect_value: int = 0,
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
-        """Sends the experts' rows back, and sums them for each token by `topk_weights`, in slot order."""
+        """Sends the experts' rows back, and sums them for each token by `topk_weights`, in slot order.
+
+        With `overlap`, a GEMM on another stream may still be writing `x`, and the rows leave once it has signalled them
+        all. The keywords are those of SGLang's single-batch overlap. `num_sms` has no effect.
+        """
         with Call(self._low_latency(), LOW_LATENCY, x) as call:
-            device, routing = call.device, call.routing_of(second_of(handle))
-            hidden = _checks.summands(x, device, (*handle[0].shape, "hidden")).shape[2]
-            _checks.tensor("topk_idx", topk_idx, device, _checks.INDICES, (routing.tokens, routing.top_k))
-            _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, topk_idx.shape)
+            device, routing = call.device, call.routing_of(_holder(handle))
+            shape = _checks.summands(x, device, (*handle[0].shape, "hidden"))
+            hidden, slots = shape[2], (routing.tokens, routing.top_k)
+            _checks.tensor("topk_idx", topk_idx, device, _checks.INDICES, slots)
+            _checks.tensor("topk_weights", topk_weights, device, _checks.FLOAT32, slots)
             self._require_capacity(handle[2], hidden, routing.top_k)
             _checks.written("out", out, device, x.dtype, (routing.tokens, hidden))
             require(out is None or out.data_ptr() % 16 == 0, "`out` must start at a multiple of 16 bytes")
@@ -143,29 +165,31 @@ class LowLatencyMode(Owner):
             waits = _checks.written("combine_wait_recv_cost_stats", stats, device, torch.int64, (self.group_size,))
             require(not (use_logfmt and zero_copy), "`use_logfmt` and `zero_copy` are both set; choose one")
             rows = self._next_rows if zero_copy else x
-            if rows is None or (rows.shape, rows.dtype, rows.device) != (x.shape, x.dtype, device):
+            if rows is None or (zero_copy and (rows.shape, rows.dtype, rows.device) != (shape, x.dtype, device)):
                 raise ArgumentError(
                     "`zero_copy` needs `get_next_low_latency_combine_buffer(handle)`, with rows like `x`"
                 )
+            signals = None
+            if overlap:
+                by_block = comp_signal, packed_recv_count, block_m, threshold
+                signals = signals_of(device, shape, by_block, (src_signals, src_signal_expect_value))
+            if num_sms is not None:
+                _checks.integer("num_sms", num_sms, 0)
 
-            options, scope = _start(call, async_finish, return_recv_hook, waits), call.scope
-            if out is None:
-                out = scope.empty((routing.tokens, hidden), x.dtype)
-            else:
-                scope.tensors.append(out)
+            extras = CombineOptions(_start(call, async_finish, return_recv_hook, waits, signals), by_node=True)
+            if out is not None:
                 torch.autograd.graph.increment_version(out)
-            extras = CombineOptions(options, scope.read("topk_idx", topk_idx), by_node=True)
-            receive = call.combine(routing, rows.flatten(0, 1), out, "slots", extras, weights=topk_weights)
-            hook = _complete(call, receive, return_recv_hook)
+            sent = call.combine(routing, rows, "slots", extras, out=out, slots=(topk_idx, topk_weights))
+            hook = _complete(call, sent.receive, return_recv_hook)
             if zero_copy:
                 self._next_rows = None
-        return out, _holding(call.event), hook
+        return sent.out, _holding(call.event), hook
 
     @torch.compiler.disable
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """The BF16 rows that the next combine with `zero_copy` sends."""
         self._low_latency()
-        routing_of(second_of(handle), LOW_LATENCY)
+        routing_of(_holder(handle), LOW_LATENCY)
         rows, shape = self._next_rows, (*handle[0].shape, handle[3])
         if rows is None or (rows.shape, rows.device) != (shape, handle[0].device):
             with torch.inference_mode(False):

@@ -6,9 +6,9 @@ from torch import Tensor
 from .. import _native
 from .._runtime import _tensors
 from . import _checks
-from ._checks import MIB, ArgumentError, require, up
-from ._runtime import CPU, Owner
-from ._stream_scope import StreamScope, Timing
+from ._checks import CPU, MIB, ArgumentError, require, up
+from ._runtime import Owner
+from ._stream_scope import AT_ONCE, StreamScope
 
 _PIPELINE = "pipeline"
 _MAX_BYTES, _MAX_MESSAGES = 2**35, 2**16
@@ -67,7 +67,7 @@ class Pipeline(Owner):
         device = runtime.device_of(t)
         _checks.tensor("t", t, device, (), None)
         require(sends or t.is_contiguous(), f"`t` has strides {list(t.stride())}, but must be contiguous")
-        with StreamScope(device, None, Timing(), _checks.integer("num_sms", num_sms, 0)) as scope:
+        with StreamScope(t.get_device(), None, AT_ONCE, _checks.integer("num_sms", num_sms, 0)) as scope:
             data, link = t.contiguous(), runtime.links[_PIPELINE, device]
             view = "t", _tensors.address_of("t", data), _tensors.BYTE_CODE, (data.nbytes,), (1,), data.get_device()
             try:

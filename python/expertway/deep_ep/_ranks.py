@@ -14,6 +14,9 @@ _Value = TypeVar("_Value")
 
 
 def group_size(group: dist.ProcessGroup) -> int:
+    # torch.distributed knows no rank of a group that is not registered with it, as those of vLLM's elastic EP are not.
+    if isinstance(group, dist.ProcessGroup):
+        return group.size()
     try:
         return membership(group, "group")[1]
     except (TypeError, ValueError) as error:
@@ -27,7 +30,9 @@ class Ranks:
         require(group is not None or comm is not None, "`group` and `comm` are both None, but one must be given")
         self._group, self._comm = group, comm
         self.count: int = comm.Get_size() if group is None else group_size(group)
-        self.rank: int = comm.Get_rank() if group is None else dist.get_rank(group)
+        self.rank: int = comm.Get_rank() if group is None else group.rank()
+        # The ranks of such a group may each have another default group, or none.
+        self.store = None if group is None else group.get_group_store()
         has_gpu = torch.cuda.is_available()
         self.home = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 

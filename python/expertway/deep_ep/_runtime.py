@@ -9,11 +9,10 @@ import torch
 
 from .._native import Error
 from .._runtime import _streams
-from ._checks import ArgumentError, require
+from ._checks import CPU, ArgumentError, require
 from ._link import Link
 from ._ranks import Ranks
 
-CPU = torch.device("cpu")
 # The timeout where the interface has no argument for one.
 USUAL_SECONDS = 100
 _TIMEOUT_VARIABLE, _MAX_SECONDS = "EXPERTWAY_DEEP_EP_TIMEOUT", 365 * 24 * 3600

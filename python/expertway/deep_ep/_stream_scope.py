@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from .._runtime import _tensors
+from .._runtime import _streams, _tensors
 from ._checks import raise_if_refusal
+from ._link import filler_on
 from .utils.event import EventHandle, EventOverlap
-
-_of_this_thread = threading.local()
 
 
 class Timing(NamedTuple):
@@ -28,46 +26,48 @@ class Timing(NamedTuple):
     holds: bool = False
 
 
-@functools.cache
-def _nothing_on(device: torch.device) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=device)
-
-
-def _make_wait(stream: torch.cuda.Stream, until: torch.cuda.Stream) -> None:
-    """As `wait_stream`, without the cost of a new event."""
-    events, gpu = vars(_of_this_thread), str(until.device_index)
-    event = events.get(gpu) or events.setdefault(gpu, torch.cuda.Event())
-    event.record(until)
-    event.wait(stream)
+AT_ONCE = Timing()
 
 
 class StreamScope:
-    """Work for `stream`, or for the caller's own if that is None. It ends with `leave`, or its `with` block."""
+    """Work for `stream`, or for the caller's own if that is None. It ends with `leave`, or its `with` block.
+
+    `index` is the GPU's, or -1. The native module reads the public attributes by name, and adds to the lists.
+    """
 
     event: EventOverlap
+    # That of the dispatch's handle.
+    route_memory: list[Tensor]
+    reader, dtypes = _tensors.reader, _tensors.DTYPES
+    stream: torch.cuda.Stream | None = None
+    # The caller's stream, if memory and copies come from there and each launch must wait for it.
+    follows: int | None = None
+    # The caller's stream, if it is another.
+    _caller: torch.cuda.Stream | None = None
+    _switch: torch.cuda.StreamContext | None = None
+    _scratch: tuple[Tensor, ...] = ()
 
-    def __init__(self, device: torch.device, stream: torch.cuda.Stream | None, timing: Timing, sms: int = 0) -> None:
-        self.nothing, self._timing, self.sms = _nothing_on(device), timing, sms
+    def __init__(self, index: int, stream: torch.cuda.Stream | None, timing: Timing, sms: int = 0) -> None:
+        self._timing, self.new_strided = timing, _tensors.strided_allocator(index)
         self.tensors: list[Tensor] = []
-        self._made: list[Tensor] = []
-        self._switch: torch.cuda.StreamContext | None = None
-        self._caller: torch.cuda.Stream | None = None
-        self.stream: torch.cuda.Stream | None = None
-        if device.type == "cpu":
-            self.context = _tensors.execution_context(-1)
+        self.made: list[Tensor] = []
+        if index < 0:
+            self.context = _tensors.execution_context(index)
             return
-        caller = torch.cuda.current_stream(device.index)
-        self.stream = caller if stream is None else stream
-        self._caller = None if self.stream == caller else caller
-        self.context = device.index, self.stream.cuda_stream, sms
+        caller = _streams.current(index)
+        self.stream = stream = caller if stream is None else stream
+        own, theirs = stream.cuda_stream, caller.cuda_stream
+        self.context = index, own, sms
+        if own != theirs:
+            self._caller, self.follows = caller, theirs
         if timing.previous is not None:
-            timing.previous._make_wait(self.stream)
+            timing.previous._make_wait(stream)
         elif timing.allocates_on_comm_stream:
             self.follow()
         else:
             return
         # The caller's stream may be busy, so copies and allocations must not be queued behind it.
-        self._switch = torch.cuda.stream(self.stream)
+        self._switch, self.follows = torch.cuda.stream(stream), None
         self._switch.__enter__()
 
     def __enter__(self) -> StreamScope:
@@ -78,60 +78,64 @@ class StreamScope:
         raise_if_refusal(error)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        return self.keep(_tensors.new_empty(self.nothing, shape, dtype=dtype))
+        return self.keep(_tensors.new_empty(filler_on(self.context[0]), shape, dtype=dtype))
 
     def keep(self, made: Tensor) -> Tensor:
         """For a tensor that has been made during the call."""
-        self._made.append(made)
+        self.made.append(made)
         return made
 
-    def read(
-        self,
-        name: str,
-        tensor: Tensor,
-        arrange: Callable[[Tensor], Tensor] = _tensors.dense,
-        dtype: torch.dtype | None = None,
-    ) -> _native.View:
+    def allocate(self, size: int, for_route: bool) -> Tensor:
+        """Memory for an exchange between nodes. The native module holds it until the exchange's last launch.
+
+        Scratch never gets `record_stream`, which would keep it from reuse until a capture ends, so that a graph held
+        that of every layer. It belongs to the exchange's stream, or else is held until the caller's has waited.
+        """
+        new = functools.partial(_tensors.new_empty, filler_on(self.context[0]), (size,), dtype=torch.uint8)
+        if not for_route and self.follows is not None and self._timing.is_async:
+            with torch.cuda.stream(self.stream):
+                return new()
+        memory = new()
+        if for_route:
+            self.route_memory.append(self.keep(memory))
+        elif self.follows is not None:
+            self._scratch += (memory,)
+        self.follow()
+        return memory
+
+    def read(self, name: str, tensor: Tensor, as_rows: bool = False, dtype: torch.dtype | None = None) -> _native.View:
         """Describes one of the caller's tensors, or a copy of it in a layout that kernels can read."""
-        arranged = arrange(tensor)
+        arranged = _tensors.readable_rows(tensor.flatten(0, -2)) if as_rows else _tensors.dense(tensor)
         self.tensors += (tensor,) if arranged is tensor else (tensor, arranged)
         return self.describe(name, arranged, dtype)
 
-    def optional(self, name: str, tensor: Tensor | None) -> _native.View | None:
-        return None if tensor is None else self.read(name, tensor)
-
-    def describe(
-        self, name: str, tensor: Tensor, dtype: torch.dtype | None = None, rows: int | None = None
-    ) -> _native.View:
-        """With `dtype`, as a matrix of that type. With `rows` too, the tensor is contiguous and of any shape."""
+    def describe(self, name: str, tensor: Tensor, dtype: torch.dtype | None = None) -> _native.View:
+        """With `dtype`, as a matrix of that type."""
         if dtype is None:
             return _tensors.view_of(name, tensor, self.context[0])
-        size, step = tensor.element_size(), dtype.itemsize
-        if rows is None:
-            rows, width = tensor.shape
-            pitch = width if tensor.is_contiguous() else tensor.stride(0)
-        else:
-            width = pitch = tensor.numel() // rows
+        (rows, width), size, step = tensor.shape, tensor.element_size(), dtype.itemsize
+        pitch = width if tensor.is_contiguous() else tensor.stride(0)
         shape, strides = (rows, width * size // step), (pitch * size // step, 1)
         return name, _tensors.address_of(name, tensor), _tensors.DTYPE_CODES[dtype], shape, strides, self.context[0]
 
     def follow(self) -> None:
         """Comes before each launch, since preparing for it may have queued copies and fills on the caller's stream."""
-        if self._caller is not None and self.stream is not None and self._switch is None:
-            _make_wait(self.stream, self._caller)
+        if self.follows is not None:
+            _native.wait_stream(self.context, self.context[1], self.follows)
 
     def leave(self) -> EventOverlap:
         timing, stream, caller = self._timing, self.stream, self._caller
         if self._switch is not None:
             self._switch.__exit__(None, None, None)
             if caller is not None and not timing.holds:
-                for tensor in self._made:
+                for tensor in self.made:
                     tensor.record_stream(caller)
         if not timing.is_async:
-            if stream is not None and caller is not None:
-                _make_wait(caller, stream)
+            if caller is not None:
+                _native.wait_stream(self.context, caller.cuda_stream, self.context[1])
+                self._scratch = ()
             return EventOverlap()
-        tensors = self.tensors + self._made
+        tensors = self.tensors + self.made
         if stream is not None and not timing.holds:
             for tensor in tensors:
                 tensor.record_stream(stream)

@@ -13,7 +13,7 @@ from .._arguments import require_count, require_option
 from .._runtime import _tensors
 from ._member import Member
 from ._options import CombineOptions, SendOptions
-from ._route import KeepAlive, Received, Route
+from ._route import KeepAlive, Received, Route, Scratch
 
 
 class Dispatch(NamedTuple):
@@ -42,7 +42,8 @@ class Dispatch(NamedTuple):
             inputs = held.view("x", x, _tensors.readable_rows), routing, weights, held.optional("scales", scales)
             sorts, cast = require_option("by_expert", by_expert, bool), require_option("cast", cast, bool)
             options = cast, require_count("alignment", alignment) if sorts else None, extras
-        allocate = _tensors.exchange_memory(x, held.tensors, memory.tensors)
+            scratch = Scratch(group.device, group._left_scratch)
+        allocate = _tensors.exchange_memory(x, scratch.tensors, memory.tensors)
         sent = group._native.send_dispatch(context, inputs, options, allocate)
         tokens, width = x.shape
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
@@ -62,12 +63,13 @@ class Dispatch(NamedTuple):
                 ((1 + (experts if sorts else group.ranks),), torch.int32),
             ]
             out.extend(part and _tensors.new_empty(x, part[0], dtype=part[1]) for part in parts)
-            return *[_tensors.optional_view("out", tensor, group._index) for tensor in out], None
+            return tuple(_tensors.optional_view("out", tensor, group._index) for tensor in out)
 
         def receive() -> Received:
             with group._refusing():
                 context = group._place()
                 held.use_on(context[1])
+                scratch.receive_here()
                 (route._memory if route else memory).use_on(context[1])
                 made = sent.receive(context, outputs, allocate)
                 return Received(*out, route or Route(made, memory, tokens, top_k, sorts, slots))  # type: ignore[call-arg]
@@ -100,8 +102,9 @@ class Combine(NamedTuple):
             held.optional("out", out, lambda out: out)
             views = carried and (held.view("carried", carried[0]), held.view("carried", carried[1]))
             extras = views and CombineOptions(carried=views, selects=True)
+            scratch = Scratch(group.device, group._left_scratch)
         try:
-            allocate = _tensors.exchange_memory(rows, held.tensors, [])
+            allocate = _tensors.exchange_memory(rows, scratch.tensors, [])
             sent = group._native.send_combine(context, inputs, operands, extras, allocate)
         except _native.Error:
             # Across nodes, a fault can show before the native module has seen where the result goes.
@@ -113,6 +116,7 @@ class Combine(NamedTuple):
             with group._refusing():
                 context = group._place()
                 held.use_on(context[1])
+                scratch.receive_here()
                 group._follow(route, context)
                 result = _tensors.new_empty(rows, (route._tokens, rows.shape[1])) if out is None else out
                 sent.receive(context, _tensors.view_of("out", result, group._index))

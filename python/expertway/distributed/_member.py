@@ -15,7 +15,7 @@ from .. import _native
 from .._arguments import require_type
 from .._native import Error
 from .._runtime import _streams, _tensors
-from ._route import Received, Route
+from ._route import Received, Route, Scratch
 
 _Result = TypeVar("_Result")
 # A graph keeps alive neither its group nor the routes that were made outside it, and must not outlive them.
@@ -49,6 +49,7 @@ class Member:
     def _start(self, native: _native.Group) -> None:
         # Every call enters `_native`, which admits one thread at a time.
         self._native, self._in_flight = native, deque[Pending]()
+        self._left_scratch: list[Scratch] = []
         # This also runs at exit, so that queued exchanges finish before the process ends.
         weakref.finalize(self, _streams.close_forgotten, native, self._device)
 
@@ -56,6 +57,7 @@ class Member:
         """Lets this rank's queued work finish, leaves the group and frees its window, without waiting for others."""
         self._native.close()
         self._in_flight.clear()
+        self._left_scratch.clear()
         _captured.pop(self, None)
 
     def _receive_in_flight(self) -> None:

@@ -71,30 +71,37 @@ def gather_on_first(value: Any, mesh: dist.DeviceMesh) -> list[Any]:
     return values
 
 
-def join(context: _native.Context, settings: Any, rank: int, all_gather: Callable[[bytes], bytes]) -> _native.Group:
-    """Every rank calls this at once."""
+def join(
+    context: _native.Context,
+    settings: Any,
+    rank: int,
+    all_gather: Callable[[bytes], bytes],
+    *,
+    store: dist.Store | None = None,
+) -> _native.Group:
+    """Every rank calls this at once. `store` is one that they all share, if the default group's may not be."""
     transports: list[GlooTransport] = []
 
     def make_transport(name: int, ranks: int) -> GlooTransport:
-        if (store := _store(name)) is None:
+        if (own := _store(name, store)) is None:
             raise ValueError("CPU ranks of several nodes need torch.distributed; call `init_process_group` first")
-        transports.append(GlooTransport(store, rank, ranks))
+        transports.append(GlooTransport(own, rank, ranks))
         return transports[0]
 
     group = _native.Group(context, settings, rank, all_gather, make_transport)
-    if group.network is not None and (store := _store(group.network[0])) is not None:
+    if group.network is not None and (own := _store(group.network[0], store)) is not None:
         reporter = threading.Thread(
-            target=_report, args=(group, store, transports), name="expertway-failures", daemon=True
+            target=_report, args=(group, own, transports), name="expertway-failures", daemon=True
         )
         _reporters[reporter] = group
         reporter.start()
     return group
 
 
-def _store(name: int) -> dist.Store | None:
-    if not (dist.is_available() and dist.is_initialized()):
-        return None
-    return dist.PrefixStore(f"expertway/{name}", dist.distributed_c10d._get_default_store())
+def _store(name: int, shared: dist.Store | None = None) -> dist.Store | None:
+    if shared is None and dist.is_available() and dist.is_initialized():
+        shared = dist.distributed_c10d._get_default_store()
+    return None if shared is None else dist.PrefixStore(f"expertway/{name}", shared)
 
 
 def _why_left(group: _native.Group) -> tuple[int | None, str] | None:

@@ -29,7 +29,6 @@ class SendOptions(NamedTuple):
     experts: int | None = None
     capacity: Capacity | None = None
     rounding: int | None = None
-    destinations: tuple[View, View] | None = None
     label: int = 0
     # Whether the scales of a cast are powers of two, and whether they are packed.
     scale_format: tuple[bool, bool] = (False, False)
@@ -38,34 +37,8 @@ class SendOptions(NamedTuple):
     activation: ActivationSpec | None = None
 
 
-class RecvOptions(NamedTuple):
-    tally: View | None = None
-    rank_ends: View | None = None
-    expert_ends: View | None = None
-    spans: View | None = None
-    source_tokens: View | None = None
-    sources: View | None = None
-    batch_stride: int = 0
-    scale_block: int = 0
-    all_weights: bool = False
-    leaves_gaps: bool = False
-
-
-class RecvBuffers(NamedTuple):
-    """Where a dispatch's results go."""
-
-    rows: View
-    scales: View | None = None
-    ids: View | None = None
-    weights: View | None = None
-    counts: View | None = None
-    offsets: View | None = None
-    extras: RecvOptions | None = None
-
-
 class CombineOptions(NamedTuple):
     options: StepOptions | None = None
-    ids: View | None = None
     carried: tuple[View, View] | None = None
     selects: bool = False
     flat: bool = False

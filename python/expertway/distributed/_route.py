@@ -47,6 +47,37 @@ class KeepAlive:
                 tensor.record_stream(torch.cuda.current_stream(self.device))
 
 
+class Scratch:
+    """The private memory of an exchange between nodes, which belongs to the stream that it is sent on.
+
+    `record_stream` would keep a block from reuse until its capture ends, so a graph would hold that of every layer.
+    Scratch that a capture has received on another stream is therefore left with the group, until the next send
+    on its own stream.
+    """
+
+    def __init__(self, device: torch.device, left: list[Scratch]) -> None:
+        self.tensors: list[Tensor] = []
+        self._left = left
+        self._sender = self._receiver = _streams.current(device.index) if device.type == "cuda" else None
+        for earlier in [each for each in left if each._sender == self._sender]:
+            assert earlier._sender is not None and earlier._receiver is not None
+            _streams.follow_in_capture(earlier._sender, earlier._receiver)
+            left.remove(earlier)
+
+    def receive_here(self) -> None:
+        """Lets the current stream run the receive phase."""
+        if not self.tensors or self._sender is None:
+            return
+        self._receiver = _streams.current(self._sender.device_index)
+        if self._receiver == self._sender:
+            return
+        if _streams.is_capturing(self._sender.device):
+            self._left.append(self)
+        else:
+            for tensor in self.tensors:
+                tensor.record_stream(self._receiver)
+
+
 @dataclass(eq=False, repr=False)
 class Route:
     """Where one dispatch's tokens went. It owns its data, and can be used any number of times."""

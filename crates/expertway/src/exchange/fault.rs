@@ -73,6 +73,12 @@ impl Fault {
                 format!("rank {rank} {}", excess(self.field, self.mine, self.theirs))
             } else if is(Cause::Stale) {
                 format!("rank {rank} follows a route from before a masked rank came back; dispatch again")
+            } else if is(Cause::Unsignalled) {
+                format!(
+                    "rank {rank} combines with `overlap`, but a signal of its expert {} is {} after {timeout:?}, and \
+                     must reach {}",
+                    self.field, self.theirs, self.mine
+                )
             } else {
                 format!("rank {rank} was interrupted")
             };

@@ -5,6 +5,7 @@ mod dispatch_layout;
 mod engram;
 mod options;
 mod pipeline;
+mod signals;
 
 use expertway_jit::Source;
 
@@ -20,6 +21,8 @@ pub use self::engram::Table;
 pub use self::options::{Capacity, ReceivedExtras, StepOptions};
 pub use self::pipeline::Pipe;
 pub(crate) use self::pipeline::PipeKernel;
+pub(crate) use self::signals::SignalKernel;
+pub use self::signals::Signals;
 
 /// The settings of a group that is sized in bytes, like DeepEP's buffers. Each call gives its own shape, and a refused
 /// call does not end the group. With `within_node`, each node forms a group of its own.
@@ -34,6 +37,6 @@ pub fn config_in_bytes(bytes: usize, within_node: bool) -> GroupConfig {
 
 /// Only a group that is sized in bytes has late rounds.
 fn sources() -> Vec<Source> {
-    let others = [LateKernel.source(), LayoutKernel.source(), EngramKernel.source()];
+    let others = [LateKernel.source(), LayoutKernel.source(), EngramKernel.source(), SignalKernel.source()];
     others.into_iter().chain([PipeKernel::Wait, PipeKernel::Copy].map(|kernel| kernel.source())).collect()
 }

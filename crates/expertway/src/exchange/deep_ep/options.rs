@@ -1,7 +1,7 @@
 //! The options of a dispatch or combine that only DeepEP's interfaces have.
 
-use crate::base::{Result, Tensor, TensorMut, require};
-use crate::exchange::layout::{Comm, Operands, OutputOptions, Records, Step};
+use crate::base::{Result, Scratch, Tensor, TensorMut, require};
+use crate::exchange::layout::{Comm, Operands, OutputOptions, Records, Step, Tables};
 use crate::numeric::DType;
 use crate::runtime::{Argument, Device, MAX_ROWS};
 
@@ -48,6 +48,11 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The route memory that the receive phase needs, if no more than `slots` route a token.
+    pub fn route_bytes(&self, slots: usize) -> usize {
+        Scratch::measure(|scratch| Tables::default().for_receiving(scratch, self.tokens.min(MAX_ROWS), slots))
+    }
+
     pub(crate) fn apply(&self, mut step: Step) -> Result<Step> {
         let Self { batch, likely_batch, tokens, rows, expert_rows } = *self;
         let slots = step.header.id_columns().max(step.header.top_k as usize);

@@ -14,6 +14,7 @@ constexpr int kInvalidCount = -0x7fffffff - 1;
 enum class EW_REPR_C Kind : u32 { kDispatch, kRedispatch, kCombineRanks, kCombineSlots, kBarrier, kRefusal };
 // The values of `Fault::kind`. `kOrder` is a phase out of order, which only a graph replay or a second stream can
 // cause. `kStale` is a step whose route was made before a masked rank rejoined.
+// `kUnsignalled` is a GEMM that has not signalled the rows of local expert `Fault::field`.
 enum class EW_REPR_C Cause : u32 {
     kNone,
     kLate,
@@ -23,7 +24,8 @@ enum class EW_REPR_C Cause : u32 {
     kOrder,
     kInterrupted,
     kOverflow,
-    kStale
+    kStale,
+    kUnsignalled
 };
 // The values of `Fault::field` in an overflow: what there is too much of. Only a GPU reports `kId`.
 enum class EW_REPR_C Excess : u32 { kTokens, kRows, kExpertRows, kBatch, kDestinations, kId };

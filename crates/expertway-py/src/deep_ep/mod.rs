@@ -1,27 +1,61 @@
-//! What the front's `deep_ep` offers beside dispatch and combine.
+//! What the front's `deep_ep` calls. Its dispatches and combines read tensors and allocate results here, to save the
+//! host's time.
+
+mod combine;
+mod dispatch;
+mod scope;
 
 use std::sync::{Mutex, PoisonError, RwLock};
 
-use expertway::internal::deep_ep::{self, DispatchLayout};
+use expertway::internal::deep_ep::{self, DispatchLayout, Signals};
+use expertway::{DType, TensorMut};
 use pyo3::prelude::*;
 
+use self::scope::Scope;
 use crate::callback::waiting;
 use crate::error::{Error, exception};
 use crate::extras::step_options;
 use crate::group::{Group, take};
 use crate::view::{Context, Input, Output};
 
-/// `outputs` has the counts for ranks, nodes and experts, and then each token's destinations.
+pub use self::combine::Combining;
+pub use self::dispatch::{DispatchOutputs, Dispatching};
+pub use self::scope::wait_stream;
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// `sizes` is the numbers of ranks, of any nodes and of experts. It gives the counts for those, and each token's
+/// destinations, which have the type `boolean`.
 #[pyfunction]
-pub fn get_dispatch_layout(
+pub fn get_dispatch_layout<'py>(
+    scope: Scope<'py>,
+    ids: Object<'py>,
+    sizes: (usize, Option<usize>, usize),
+    boolean: Object<'py>,
+) -> PyResult<(Object<'py>, Option<Object<'py>>, Object<'py>, Object<'py>)> {
+    let ((ranks, nodes, experts), ids, place) = (sizes, scope.dense("topk_idx", &ids, None)?, scope.place);
+    let (per_rank, per_expert) = (scope.empty(DType::I32, &[ranks])?, scope.empty(DType::I32, &[experts])?);
+    let (per_node, shape) = (scope.empty_if(nodes.is_some(), DType::I32, nodes.as_slice())?, [ids.shape()[0], ranks]);
+    let in_rank = scope.allocate(&boolean, &shape, None)?;
+    // SAFETY: a boolean is a byte.
+    let destinations = unsafe { in_rank.view(TensorMut::from_raw, DType::U8, &shape) }?;
+    let layout = DispatchLayout { per_rank: per_rank.1, per_node: per_node.1, per_expert: per_expert.1, destinations };
+    waiting(scope.py(), || place.follow().and_then(|()| layout.run(&place.context.open()?, ids)))?;
+    Ok((per_rank.0, per_node.0, per_expert.0, in_rank.tensor))
+}
+
+/// `rows` is each expert's count, and the rows that a signal stands for.
+#[pyfunction]
+pub fn wait_for_signals(
     py: Python<'_>,
+    group: &Group,
     context: Context,
-    ids: Input,
-    outputs: (Output, Option<Output>, Output, Output),
+    values: Input,
+    rows: Option<(Input, usize)>,
+    threshold: u32,
 ) -> PyResult<()> {
-    let (Output(per_rank), per_node, Output(per_expert), Output(destinations)) = outputs;
-    let layout = DispatchLayout { per_rank, per_node: per_node.map(|counts| counts.0), per_expert, destinations };
-    waiting(py, || layout.run(&context.open()?, ids.0))
+    let signals = Signals { values: values.0, rows: rows.map(|(counts, block)| (counts.0, block)), threshold };
+    waiting(py, || signals.wait(&group.0, &context.open()?))
 }
 
 #[pyclass(frozen, module = "expertway._native")]
