@@ -8,19 +8,26 @@ import importlib
 import os
 import subprocess
 import sys
+import typing
 import warnings
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+import typing_extensions
 
 from expertway import deep_ep
 from support.problems import BF16, F32
 
 ROOT = Path(__file__).parents[2]
 LOCAL, TOP_K, MOST = 3, 3, 24
+# The folder of Megatron-Core 0.21, within that of the other clients.
+NEWER_MEGATRON = "megatron-core-0.21.0"
+MEGATRON_MODES = [{}, {"async_finish": True}, {"async_finish": True, "allocate_on_comm_stream": True}]
 
 
 @functools.cache
@@ -38,6 +45,7 @@ def load(rank, clients, module):
     os.environ["EXPERTWAY_DEEP_EP_TIMEOUT"] = "10" if rank.device == "cuda" else "60"
     sys.path[:0] = [clients, str(ROOT / "packages/expertway-deep-ep")]
     importlib.import_module("expertway_deep_ep").install()
+    typing.override = typing_extensions.override
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         client = importlib.import_module(module)
@@ -135,6 +143,19 @@ def train(case, layers, forward):
         layer.check(f"{case}, layer {number}", *result)
 
 
+def late(x):
+    """On a GPU, the rows are not there yet when the dispatch is enqueued."""
+    if x.is_cuda:
+        torch.cuda._sleep(20_000_000)
+    return x * 1
+
+
+def weighted_sums(layer, rows, ids, scores):
+    row, slot = (ids >= 0).nonzero().T
+    outputs = through(rows[row].float(), layer.weights[ids[row, slot]]) * scores[row, slot, None]
+    return torch.zeros_like(rows, dtype=F32).index_add(0, row, outputs).to(BF16)
+
+
 def megatron(rank, clients):
     client = load(rank, clients, "megatron.core.transformer.moe.fused_a2a")
     assert client.HAVE_DEEP_EP
@@ -142,21 +163,12 @@ def megatron(rank, clients):
     assert client.Buffer is deep_ep.Buffer
 
     def forward(layer, group=dist.group.WORLD, **flags):
-        x = layer.x
-        if x.is_cuda:
-            # The rows are not there yet when the dispatch is enqueued.
-            torch.cuda._sleep(20_000_000)
-            x = x * 1
         rows, ids, scores, counts, handle = client.fused_dispatch(
-            x, layer.ids, layer.scores, layer.experts, group, **flags
+            late(layer.x), layer.ids, layer.scores, layer.experts, group, **flags
         )
-        row, slot = (ids >= 0).nonzero().T
-        outputs = through(rows[row].float(), layer.weights[ids[row, slot]]) * scores[row, slot, None]
-        summed = torch.zeros_like(rows, dtype=F32).index_add(0, row, outputs)
-        return client.fused_combine(summed.to(BF16), group, handle, **flags)[0], counts
+        return client.fused_combine(weighted_sums(layer, rows, ids, scores), group, handle, **flags)[0], counts
 
-    modes = [{}, {"async_finish": True}, {"async_finish": True, "allocate_on_comm_stream": True}]
-    for step, flags in enumerate(modes):
+    for step, flags in enumerate(MEGATRON_MODES):
         layers = [Layer(rank, 10 * step + n, tokens) for n, tokens in enumerate(batch_sizes(rank))]
         train(f"flags {flags}", layers, lambda layer, flags=flags: forward(layer, **flags))
 
@@ -167,6 +179,34 @@ def megatron(rank, clients):
     train("replaced buffers", layers, lambda layer: forward(layer, next(groups), async_finish=True))
     assert client._buffer is not first()
     finish(client)
+
+
+def megatron_v2(rank, clients):
+    client = load(rank, clients, "megatron.core.transformer.moe.fused_a2a")
+    assert client.HAVE_DEEP_EP_V2 and client.ElasticBuffer is deep_ep.ElasticBuffer
+
+    def zeros(size, device):
+        """The client first reduces a tensor on "cuda", to start NCCL."""
+        return torch.zeros(size, device=rank.device)
+
+    def forward(layer, most=MOST, **flags):
+        with mock.patch.object(client, "torch", SimpleNamespace(distributed=dist, zeros=zeros)):
+            buffer = client.get_elastic_buffer(dist.group.WORLD, most, layer.x.shape[1], TOP_K)
+        rows, ids, scores, counts, handle = client.deepepv2_dispatch(
+            buffer, late(layer.x), layer.ids, layer.scores, layer.experts, most, **flags
+        )
+        return client.deepepv2_combine(buffer, weighted_sums(layer, rows, ids, scores), handle, **flags)[0], counts
+
+    for step, flags in enumerate(MEGATRON_MODES):
+        layers = [Layer(rank, 10 * step + n, tokens) for n, tokens in enumerate(batch_sizes(rank))]
+        train(f"flags {flags}", layers, lambda layer, flags=flags: forward(layer, **flags))
+
+    # A larger batch replaces the buffer, while the first layer keeps the old one for its backward pass.
+    layers, bounds = [Layer(rank, 50 + n, batch_sizes(rank)[0]) for n in range(2)], iter([MOST, 2 * MOST])
+    train("replaced buffers", layers, lambda layer: forward(layer, next(bounds), num_sms=8))
+    assert client._elastic_buffer.num_max_tokens_per_rank == 2 * MOST
+    client._elastic_buffer.runtime.check()
+    dist.barrier()
 
 
 def torchtitan(rank, clients):
