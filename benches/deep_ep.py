@@ -5,8 +5,10 @@ all ranks may start until the last has ended, after a flush of L2, as in `expert
 """
 
 import argparse
+import cProfile
 import json
 import os
+import pstats
 import statistics
 import sys
 import time
@@ -26,7 +28,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
-LOW_LATENCY_TOKENS, RUNS = 512, 60
+LOW_LATENCY_TOKENS, RUNS, HOST_RUNS = 512, 60, 300
 # A slow host would otherwise still be queueing the replays when the first rank starts.
 LEAD_CYCLES = 2_000_000
 WAITING = "dispatch BF16 that waits"
@@ -163,17 +165,30 @@ def stall(rank: Rank) -> float:
     return medians[0] - medians[1]
 
 
-def host_times(sms: int) -> dict[str, float]:
+def profile(name: str, call: Callable[[], None]) -> None:
+    """Prints where the host's time goes. The profiler itself adds to that of each function."""
+    profiler = cProfile.Profile()
+    for _ in range(1000):
+        torch.cuda.synchronize()
+        profiler.runcall(call)
+    print(f"{name}: a total of 0.001 s is a microsecond in each call")
+    pstats.Stats(profiler).strip_dirs().sort_stats("tottime").print_stats(12)
+
+
+def host_times(sms: int, profiles: bool) -> dict[str, float]:
     """The host's time in a call outside a graph, with one rank and a small batch."""
     (rank,), times = join(1, 16, sms, None), {}
-    for name, call, _ in operations(rank.tokens):
+    for name, call, check in operations(rank.tokens):
         samples = []
-        for _ in range(RUNS):
+        for _ in range(HOST_RUNS):
             torch.cuda.synchronize()
             start = time.perf_counter()
             call(rank)
             samples.append(1e6 * (time.perf_counter() - start))
         times[name] = statistics.median(samples)
+        check(rank, [rank])
+        if profiles:
+            profile(name, partial(call, rank))
     return times | {"the GPU's stall in a wait": stall(rank)}
 
 
@@ -183,6 +198,8 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[128, 4096], help="on each rank")
     parser.add_argument("--sms", type=int, default=14, help="for each rank in normal mode")
     parser.add_argument("--nvl-bytes", type=int, help="in place of the size hint")
+    parser.add_argument("--host-only", action="store_true", help="measure only the host's times, which is quick")
+    parser.add_argument("--profile", action="store_true", help="also print where the host's time goes")
     parser.add_argument("--json", type=Path, default=Path("deep-ep.json"), help="where to write the results")
     args = parser.parse_args()
     streams.give_each_stream_a_queue()
@@ -194,11 +211,11 @@ def main() -> None:
 
     gpu, points = torch.cuda.get_device_name(), []
     print(f"{gpu}, {args.ranks} ranks; median and 90th percentile in microseconds")
-    for tokens in args.tokens:
+    for tokens in [] if args.host_only else args.tokens:
         for name, times in device_times(join(args.ranks, tokens, args.sms, args.nvl_bytes)):
             points.append({"tokens": tokens, "operation": name} | times)
             print(f"{tokens:>6}  {name:<28}{times['median_us']:>9.1f}{times['p90_us']:>9.1f}", flush=True)
-    host = host_times(args.sms)
+    host = host_times(args.sms, args.profile)
     print("\n".join(f"{'host':>6}  {name:<28}{us:>9.1f}" for name, us in host.items()))
     report = {"gpu": gpu, "torch": torch.__version__, "ranks": args.ranks, "sms": args.sms, "points": points}
     args.json.write_text(json.dumps(report | {"host_us": host}, indent=1))
