@@ -2,9 +2,13 @@
 
 import os
 import sys
+from contextlib import nullcontext
+from pathlib import Path
+from tempfile import gettempdir
 
 import pytest
 import torch
+from filelock import FileLock
 
 from expertway._runtime import _tensors
 from expertway.quantization import _recipe
@@ -54,6 +58,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("nvshmem") and not os.environ.get("EXPERTWAY_NVSHMEM"):
         pytest.skip("needs EXPERTWAY_NVSHMEM")
+
+
+@pytest.fixture(autouse=True)
+def one_nvshmem_job_at_a_time(request):
+    """Where processes share a GPU, NVSHMEM starts them through a file in /dev/shm whose name is the same in every job."""
+    with (
+        FileLock(Path(gettempdir(), "expertway-nvshmem.lock"))
+        if request.node.get_closest_marker("nvshmem")
+        else nullcontext()
+    ):
+        yield
 
 
 @pytest.hookimpl(trylast=True)

@@ -17,6 +17,14 @@ from support.reference import assert_same_bits
 
 pytestmark = pytest.mark.cuda
 H, I, K, MOST = 1040, 272, 4, 3000
+# In MB/s. Over the slow link, the GEMMs wait for their rows.
+FAST, SLOW = 10**9, 5000
+
+
+def paced(rank, experts, sizes, rate):
+    """Ranks that share a GPU overlap only over a paced link."""
+    with mock.patch.dict(os.environ, EXPERTWAY_LINK_MB_PER_S=str(rate)):
+        return rank.group(experts, MOST, H, K, sizes=sizes, timeout=150)
 
 
 def overlaps(layer, group):
@@ -27,10 +35,7 @@ def overlaps(layer, group):
 
 
 def same_bits(rank, format, dtype, experts):
-    groups = [rank.group(experts, MOST, H, K, sizes=sizes, timeout=150) for sizes in ("worst", "exact")]
-    # Rows then arrive and leave much more slowly than the GEMMs run.
-    with mock.patch.dict(os.environ, EXPERTWAY_LINK_MB_PER_S="5000"):
-        groups.append(rank.group(experts, MOST, H, K, sizes="worst", timeout=150))
+    groups = [paced(rank, experts, sizes, rate) for sizes, rate in [("worst", FAST), ("exact", FAST), ("worst", SLOW)]]
     in_steps = rank.group(experts, MOST, H, K, sizes="worst", mask_failed=True, timeout=150)
     weights = own_weights(rank, in_steps, format, dtype, H, I)
     for seed, tokens in enumerate(([MOST, MOST - 7, MOST], [MOST, 0, 5], [0, 0, 0])):
@@ -55,7 +60,7 @@ def test_the_bits_are_those_of_one_step_after_another(format, dtype, experts):
 
 
 def one_is_killed(rank):
-    group, graph = rank.group(9, MOST, H, K, sizes="worst", timeout=150), torch.cuda.CUDAGraph()
+    group, graph = paced(rank, 9, "worst", FAST), torch.cuda.CUDAGraph()
     layer = rank.own(rank.batches([MOST] * 3, 9, H, K)) | own_weights(rank, group, "plain", BF16, H, I)
     ew.experts(**layer, ep=group)
     with torch.cuda.graph(graph):

@@ -117,11 +117,12 @@ impl Extent {
         is_worthwhile && self.is_simple(group, TokenLayout::of_combine(row_bytes, top_k))
     }
 
-    /// Whether rows of 16-bit values can move beside a layer's GEMMs.
+    /// Whether rows of 16-bit values can move beside a layer's GEMMs. With no link to wait for, that would only take
+    /// SMs from them.
     pub fn allows_overlap(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
         let back = TokenLayout::of_combine(row_bytes, top_k.min(group.ranks()));
         let there = TokenLayout { rows: 1, slots: top_k, ..back };
-        group.ranks() > 1 && self.is_simple(group, there) && self.is_simple(group, back)
+        group.0.has_link && group.ranks() > 1 && self.is_simple(group, there) && self.is_simple(group, back)
     }
 }
 

@@ -154,7 +154,7 @@ impl Experts<'_> {
                 late_rows.pull(group, exchange, launches.token_of_row(), launches.row_of_slot)?;
                 overlap.gate_up(gpu, &launches)?;
                 let (down, gpu, progress) = overlap.down(gpu, &launches);
-                combine.run_behind(group, exchange, out, (progress, overlap.blocks), || down.launch(&gpu))
+                combine.run_behind(group, exchange, out, (progress, overlap.pushers), || down.launch(&gpu))
             } else if layer.scatters {
                 combine.run_directly(
                     group,

@@ -10,17 +10,20 @@ use crate::runtime::Cuda;
 
 /// With less than this to move, the further kernels cost about what they hide.
 const LEAST_BYTES: usize = 16 << 20;
-/// The exchange gets one SM in so many, which can keep an NVLink busy.
-const SHARE: u32 = 8;
+/// One SM in so many pulls rows, which can keep an NVLink busy.
+const PULL_SHARE: u32 = 8;
+/// To push a row takes an SM as long as to multiply it by this many 16-bit inputs, on an H200.
+const PUSH_INPUTS: usize = 256;
 /// A warp of gate/up has a lane for each block that pulls.
-const MOST_BLOCKS: u32 = 32;
+const MOST_PULLERS: u32 = 32;
 /// More than a GEMM has on one SM.
 const SM_WARPS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) struct Overlap {
-    /// Those of the exchange, each of which takes an SM.
-    pub blocks: u32,
+    /// The blocks of each exchange, which take an SM each.
+    pullers: u32,
+    pub pushers: u32,
     arrived: u64,
     /// The combine's word, and then those of the down GEMM.
     progress: u64,
@@ -29,30 +32,35 @@ pub(super) struct Overlap {
 impl Overlap {
     /// `None` if the layer is too small, or its kernels do not allow it. The exchange may use `exchange_sms`.
     pub fn lay_out(cuda: &Cuda, layer: &Layer, exchange_sms: u32, scratch: &mut Scratch) -> Option<Self> {
-        let blocks = (cuda.sms / SHARE).min(exchange_sms).min(MOST_BLOCKS) / 2 * 2;
-        let blocks = std::env::var("EW_SIDE").map_or(blocks, |n| n.parse().unwrap());
+        let pullers = (cuda.sms / PULL_SHARE).min(exchange_sms).min(MOST_PULLERS) / 2 * 2;
         let bytes = layer.likely_rows * layer.x.cols * layer.mlp.dtype.bytes();
-        if blocks == 0 || bytes < LEAST_BYTES || layer.mlp.experts() == 0 || !cuda.capabilities().has_tma {
+        if pullers == 0 || bytes < LEAST_BYTES || layer.mlp.experts() == 0 || !cuda.capabilities().has_tma {
             return None;
         }
         let gemms = Launches::planned(cuda, layer).gemms;
-        (gemms.cast.is_none() && gemms.gate_up.runs_beside_exchange() && gemms.down.runs_beside_exchange()).then(|| {
-            let [arrived, progress] =
-                [blocks as usize, 1 + SM_WARPS * cuda.sms as usize].map(|words| scratch.take(4 * words));
-            Self { blocks, arrived, progress }
-        })
+        if gemms.cast.is_some() || !gemms.gate_up.runs_beside_exchange() || !gemms.down.runs_beside_exchange() {
+            return None;
+        }
+        // Enough to keep up with the down GEMM, in which FP8 inputs take half as long.
+        let inputs = gemms.down.desc.weights.inputs * gemms.down.desc.x.dtype.bytes() / 2;
+        let wanted = (cuda.sms as usize * PUSH_INPUTS / (PUSH_INPUTS + inputs)) as u32;
+        let pushers = wanted.clamp(2, exchange_sms.min(cuda.sms / 4)) / 2 * 2;
+        let pushers = std::env::var("EW_PUSH").map_or(pushers, |n| n.parse().unwrap());
+        let [arrived, progress] =
+            [pullers as usize, 1 + SM_WARPS * cuda.sms as usize].map(|words| scratch.take(4 * words));
+        Some(Self { pullers, pushers, arrived, progress })
     }
 
     pub fn of_dispatch(&self) -> RowProgress {
-        RowProgress { progress: self.arrived, words: self.blocks, ..RowProgress::default() }
+        RowProgress { progress: self.arrived, words: self.pullers, ..RowProgress::default() }
     }
 
     /// # Safety
     /// As for [`Launches::multiply`], and the kernel that pulls the rows came just before.
     pub unsafe fn gate_up(&self, cuda: &Cuda, launches: &Launches) -> Result<()> {
-        let (gemm, most) = (launches.gemms.gate_up, cuda.sparing(self.blocks));
+        let (gemm, most) = (launches.gemms.gate_up, cuda.sparing(self.pullers));
         let rest = cuda.sparing(most.sms);
-        let both = OverlapParams { pullers: self.blocks, arrived: self.arrived, ..OverlapParams::default() };
+        let both = OverlapParams { pullers: self.pullers, arrived: self.arrived, ..OverlapParams::default() };
         let first = Gemm { overlap: OverlapParams { later_blocks: gemm.blocks(&rest), ..both }, ..gemm };
         let second = Gemm { overlap: OverlapParams { first_block: gemm.blocks(&most), ..both }, ..gemm };
         // SAFETY: the caller's promise.
@@ -62,7 +70,7 @@ impl Overlap {
     /// The down GEMM, the SMs that it gets, and what the combine needs to follow it.
     pub fn down(&self, cuda: &Cuda, launches: &Launches) -> (Gemm, Cuda, RowProgress) {
         let overlap = OverlapParams { reached: self.progress + 4, ..OverlapParams::default() };
-        let (down, cuda) = (Gemm { overlap, ..launches.gemms.down }, cuda.sparing(self.blocks));
+        let (down, cuda) = (Gemm { overlap, ..launches.gemms.down }, cuda.sparing(self.pushers));
         let (token_of_row, words) = (launches.token_of_row(), 1 + down.math_warps(&cuda));
         (down, cuda, RowProgress { progress: self.progress, token_of_row, table: down.table, words, is_early: 0 })
     }

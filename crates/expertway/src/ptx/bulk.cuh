@@ -12,6 +12,10 @@ EW_DEVICE void load_bulk(u32 target, const void* source, u32 bytes, u32 barrier)
         : "memory");
 }
 
+EW_DEVICE void prefetch_bulk(const void* source, u32 bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes) : "memory");
+}
+
 EW_DEVICE void store_bulk(void* target, u32 source, u32 bytes, u64 policy) {
     asm volatile(
         "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;\n"

@@ -27,6 +27,8 @@ pub(crate) struct Shared {
     pub node: Comm,
     pub world: Comm,
     pub plan: Arc<Plan>,
+    /// Whether rows cross a link, real or paced. They do not where all ranks share one GPU.
+    pub has_link: bool,
     /// `None` in a group of one node.
     pub network: Option<Arc<Network>>,
     pub notifier: Arc<FailureNotifier>,

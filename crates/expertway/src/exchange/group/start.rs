@@ -130,6 +130,7 @@ pub(crate) fn join(
     let (home, process, window_bytes) = (device.clone(), std::process::id(), windows[node.rank as usize].bytes());
     let state = Mutex::new(State { stream_order, windows, watcher: Some(watcher), ..State::default() });
     let guard = ThreadGuard::default();
+    let has_link = config.link_mb_per_s != 0 || contacts.iter().any(|contact| contact.gpu != contacts[rank].gpu);
     Ok(Shared {
         id,
         name,
@@ -137,6 +138,7 @@ pub(crate) fn join(
         node,
         world,
         plan,
+        has_link,
         network,
         notifier,
         guard,
