@@ -62,7 +62,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def one_nvshmem_job_at_a_time(request):
-    """Where processes share a GPU, NVSHMEM starts them through a file in /dev/shm whose name is the same in every job."""
+    """Where processes share a GPU, NVSHMEM starts them through a file whose name is the same in every job."""
     with (
         FileLock(Path(gettempdir(), "expertway-nvshmem.lock"))
         if request.node.get_closest_marker("nvshmem")
