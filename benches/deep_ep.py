@@ -7,6 +7,7 @@ all ranks may start until the last has ended, after a flush of L2, as in `expert
 import argparse
 import cProfile
 import json
+import math
 import os
 import pstats
 import statistics
@@ -28,7 +29,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
-LOW_LATENCY_TOKENS, RUNS, HOST_RUNS = 512, 60, 300
+LOW_LATENCY_TOKENS, RUNS, HOST_TURNS = 10
+HOST_RUNS = 512, 60, 300
 # A slow host would otherwise still be queueing the replays when the first rank starts.
 LEAD_CYCLES = 2_000_000
 WAITING = "dispatch BF16 that waits"
@@ -176,19 +178,24 @@ def profile(name: str, call: Callable[[], None]) -> None:
 
 
 def host_times(sms: int, profiles: bool) -> dict[str, float]:
-    """The host's time in a call outside a graph, with one rank and a small batch."""
-    (rank,), times = join(1, 16, sms, None), {}
-    for name, call, check in operations(rank.tokens):
-        samples = []
-        for _ in range(HOST_RUNS):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            call(rank)
-            samples.append(1e6 * (time.perf_counter() - start))
-        times[name] = statistics.median(samples)
-        check(rank, [rank])
-        if profiles:
-            profile(name, partial(call, rank))
+    """The host's time in a call outside a graph, with one rank and a small batch.
+
+    A shared host has slow spells, so the calls take turns, and a figure is the lowest of the turns' medians.
+    """
+    (rank,), times = join(1, 16, sms, None), dict[str, float]()
+    for turn in range(HOST_TURNS):
+        for name, call, check in operations(rank.tokens):
+            samples = []
+            for _ in range(HOST_RUNS):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                call(rank)
+                samples.append(1e6 * (time.perf_counter() - start))
+            times[name] = min(times.get(name, math.inf), statistics.median(samples))
+            if turn == 0:
+                check(rank, [rank])
+                if profiles:
+                    profile(name, partial(call, rank))
     return times | {"the GPU's stall in a wait": stall(rank)}
 
 

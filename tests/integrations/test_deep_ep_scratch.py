@@ -31,11 +31,11 @@ def vllm_layer(buffer, case, rows, is_async=True):
 
 def async_layer(buffer, case, rows):
     """As torchtitan's inference, which leaves `allocate_on_comm_stream` off."""
-    *_, handle, event = case.dispatch(buffer, Mode(do_cpu_sync=False), async_with_compute_stream=True)
+    received, *_, handle, event = case.dispatch(buffer, Mode(do_cpu_sync=False), async_with_compute_stream=True)
     event.current_stream_wait()
     y, _, event = buffer.combine(rows, handle, async_with_compute_stream=True)
     with event:
-        return y, handle, event
+        return y, handle, event, (received,)
 
 
 def low_latency_layer(buffer, case, rows, **mode):
@@ -104,17 +104,21 @@ def pool_bytes(layer, count):
     return sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) == tuple(graph.pool()))
 
 
-def check_pools(layer):
-    """Results and routes may get `record_stream`, as in DeepEP. Those of all layers take less than one's scratch."""
+def check_pools(layer, is_async=False):
+    """Results and routes may get `record_stream`, as in DeepEP. Those of all layers take less than one's scratch, apart
+    from the rows that an asynchronous dispatch has received."""
+    received = layer()[-1][0].untyped_storage().nbytes() * (LAYERS - 2) if is_async else 0
     # A dispatch has a send buffer and a receive buffer for each node, and a combine at least as much.
     scratch, few, many = 8 * MOST * HIDDEN * 2, pool_bytes(layer, 2), pool_bytes(layer, LAYERS)
-    assert few > scratch / 2 and many - few < scratch, f"2 layers take {few >> 20} MiB, and {LAYERS} {many >> 20}"
+    assert few > scratch / 2 and many - few - received < scratch, (
+        f"2 layers take {few >> 20} MiB, and {LAYERS} {many >> 20}"
+    )
 
 
 def a_model_holds_the_scratch_of_two_layers(rank):
     for name, layer in each_layer(rank, HIDDEN, MOST):
         with named(name):
-            check_pools(layer)
+            check_pools(layer, is_async=name == "async" or "async_finish" in name)
 
 
 def so_does_a_group_that_receives_on_another_stream(rank):

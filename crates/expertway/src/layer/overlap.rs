@@ -45,7 +45,6 @@ impl Overlap {
         let inputs = gemms.down.desc.weights.inputs * gemms.down.desc.x.dtype.bytes() / 2;
         let wanted = (cuda.sms as usize * PUSH_INPUTS / (PUSH_INPUTS + inputs)) as u32;
         let pushers = wanted.clamp(2, exchange_sms.min(cuda.sms / 4)) / 2 * 2;
-        let pushers = std::env::var("EW_PUSH").map_or(pushers, |n| n.parse().unwrap());
         let [arrived, progress] =
             [pullers as usize, 1 + SM_WARPS * cuda.sms as usize].map(|words| scratch.take(4 * words));
         Some(Self { pullers, pushers, arrived, progress })

@@ -75,7 +75,6 @@ pub(crate) unsafe fn push_rows(
     let late = ExchangeParams::new(step, operands);
     let mut early = late;
     early.overlap.is_early = 1;
-    early.by_rank = std::env::var("EW_NOPRE").is_ok().into();
     // SAFETY: the caller's promise.
     unsafe {
         open(cuda, step, Phase::Send, operands)?;

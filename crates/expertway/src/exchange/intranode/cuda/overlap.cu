@@ -197,7 +197,7 @@ EW_DEVICE void push_rows(const ExchangeParams& p) {
                                      highest_lane(terms) % top_k);
         while (finished < end) __nanosleep(kWatchPeriodNs);
         __threadfence_block();
-        if (is_last && own_row >= 0 && !p.by_rank) prefetch_bulk(p.row(own_row), p.row_bytes);
+        if (is_last && own_row >= 0) prefetch_bulk(p.row(own_row), p.row_bytes);
         for (u32 rest = __ballot_sync(kAllLanes, terms && is_last && !lanes.slot); rest; rest &= rest - 1) {
             const u32 leader = lowest_lane(rest), used = __shfl_sync(kAllLanes, terms, leader);
             const Partials partials = Partials::in_order(p.row(max(own_row, 0)), weight, used);
