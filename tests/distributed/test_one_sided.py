@@ -1,12 +1,15 @@
 """What is particular to `transport="nvshmem"`. On the CPU, its protocol runs over the simulated network."""
 
 import os
+import time
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from support.deep_ep_reference import capture
+from support.exchange_faults import there_and_back
 from support.internode_faults import (
     CULPRIT,
     EXPERTS,
@@ -125,6 +128,25 @@ def many_groups(rank):
 @pytest.mark.nvshmem
 def test_a_closed_group_makes_room_for_another():
     on_ranks([0, 1], "cuda", one_sided, many_groups)
+
+
+def replays_after_a_failure(rank):
+    failed, own = healthy(rank)
+    graph, y = capture(lambda: there_and_back(failed, own))
+    with pytest.raises(ValueError, match="60 elements"):
+        failed.dispatch(own["x"][:, :60], own["ids"])
+    time.sleep(0.5)  # until the watchdog has freed the region
+    group, own = healthy(rank)
+    for _ in range(3 * rank.number):
+        graph.replay()
+        assert y.isnan().all()
+    check_echo(there_and_back(group, own), group, own, EXPERTS)
+
+
+@pytest.mark.cuda
+@pytest.mark.nvshmem
+def test_a_failed_groups_graph_leaves_the_next_group_alone():
+    on_ranks([0, 1], "cuda", one_sided, replays_after_a_failure)
 
 
 def part_first(rank):

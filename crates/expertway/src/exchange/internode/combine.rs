@@ -20,7 +20,10 @@ const MOST_TERM_BYTES: usize = 1 << 30;
 fn relays_add(network: &Network, outer: &Step, batch: u32, granularity: Granularity) -> bool {
     let (top_k, plan) = (outer.header.top_k as usize, &network.plan);
     let terms = if granularity == Granularity::Slot { top_k } else { top_k.min(plan.widest()) };
-    let room = plan.nodes.len() * batch as usize * terms * outer.layout.pitch as usize;
+    // A rank of the smallest node relays the most send buffers.
+    let narrowest = plan.nodes.iter().map(Vec::len).min().unwrap_or(1);
+    let buffers: usize = plan.nodes.iter().map(|node| node.len().div_ceil(narrowest)).sum();
+    let room = buffers * batch as usize * terms * outer.layout.pitch as usize;
     // One sum in FP32 takes the room of two terms.
     batch != EXACT && terms > 2 && (network.sends_padding() || room > MOST_TERM_BYTES)
 }

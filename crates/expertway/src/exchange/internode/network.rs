@@ -327,10 +327,8 @@ fn watch_until_left(network: &Weak<Network>, transport: &dyn GpuTransport) {
             stall = Stall::new();
             network.stalled.store(false, Relaxed);
         } else {
-            // A peer's completion may be late because of a third rank, but its chunks may not.
-            let awaited = transport.awaited().filter(|_| status.state == NetworkState::Transferring as u32);
-            let failed = (status.broken as usize).checked_sub(1);
-            network.check_deadline(&mut stall, failed.or(awaited), failed.is_some() || transport.is_broken());
+            let suspect = (status.broken as usize).checked_sub(1);
+            network.check_deadline(&mut stall, suspect, suspect.is_some() || transport.is_broken());
         }
         drop(network);
         thread::sleep(WATCH_PERIOD);

@@ -32,11 +32,6 @@ pub(crate) trait GpuTransport: Send + Sync {
         false
     }
 
-    /// A peer that a batch is waiting for, if that is known.
-    fn awaited(&self) -> Option<usize> {
-        None
-    }
-
     /// The bytes that it has sent, if it leaves out padding.
     fn real_bytes(&self) -> Option<u64> {
         None

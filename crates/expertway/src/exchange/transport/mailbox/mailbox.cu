@@ -16,7 +16,7 @@ constexpr u32 kLaunchChunks = 96;
 constexpr u64 kStopPeriodNs = 100000;
 
 // `kStore` keeps a launch's chunks for the `kDeliver` that follows, if a batch has too many for one launch.
-enum class EW_REPR_C MailboxTask : u32 { kDeliver, kStore, kDrain, kQuiet, kClear };
+enum class EW_REPR_C MailboxTask : u32 { kDeliver, kStore, kDrain, kDrainAndQuiet, kQuiet, kClear };
 
 // The offsets in a rank's region, which starts with the `filled` signals. Each part has an entry for each mailbox, and
 // `counts` has two.
@@ -40,8 +40,7 @@ struct EW_REPR_C MailboxChunk {
 
 // Host memory. The bytes that have been sent to each peer follow it.
 struct EW_REPR_C MailboxStatus {
-    u32 stop;     // set by the host, to end every wait
-    u32 awaited;  // 1 more than the index of a peer that has lately kept a warp waiting
+    u64 stop;  // set by the host, to end every batch
 };
 
 struct EW_REPR_C MailboxParams {
@@ -115,8 +114,6 @@ class Cursor {
         seek();
     }
 
-    EW_DEVICE u32 peer() const { return channel / 2; }
-
     // Only NVSHMEM's own test makes what came before a signal visible. A plain load does not.
     EW_DEVICE bool is_ready() const {
         if (!piece.bytes) return false;
@@ -168,6 +165,9 @@ EW_DEVICE void move_piece(const MailboxParams& p, const Piece& piece) {
 }
 
 EW_DEVICE void deliver(const MailboxParams& p) {
+    // A batch that was cut short has left its counts behind, and the region may now be another group's.
+    const auto is_stopped = [&] { return __any_sync(kAllLanes, load_relaxed_sys(&p.status->stop)); };
+    if (is_stopped()) return;
     const u32 warps = gridDim.x * blockDim.x / kWarpLanes;
     Cursor cursor(p, lane_index() * warps + warp_index() * gridDim.x + blockIdx.x);
     for (u64 next_look = now_ns() + kStopPeriodNs; __any_sync(kAllLanes, cursor.piece.bytes);) {
@@ -182,9 +182,7 @@ EW_DEVICE void deliver(const MailboxParams& p) {
         }
         if (is_ready) cursor.advance();
         if (ready || !__any_sync(kAllLanes, now_ns() >= next_look)) continue;
-        if (lane_index() + 1 == __ffs(__ballot_sync(kAllLanes, cursor.piece.bytes)))
-            p.status->awaited = cursor.peer() + 1;
-        if (__any_sync(kAllLanes, load_relaxed_sys(&p.status->stop))) return;
+        if (is_stopped()) return;
         next_look = now_ns() + kStopPeriodNs;
     }
 }
@@ -212,7 +210,7 @@ EW_DEVICE void serve_mailboxes(const MailboxParams& p) {
         for (u32 i = threadIdx.x; i < p.count; i += blockDim.x) p.stored[p.first + i] = p.chunks[i];
     } else if (p.task == MailboxTask::kClear) {
         for (u32 i = threadIdx.x; i < p.layout.inboxes / sizeof(u64); i += blockDim.x) p.words(0)[i] = 0;
-    } else if ((p.task == MailboxTask::kQuiet || drain(p)) && threadIdx.x == 0) {
-        nvshmem_quiet();
+    } else if (p.task == MailboxTask::kQuiet || drain(p)) {
+        if (p.task != MailboxTask::kDrain && threadIdx.x == 0) nvshmem_quiet();
     }
 }

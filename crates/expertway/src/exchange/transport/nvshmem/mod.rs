@@ -3,8 +3,8 @@
 mod job;
 
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use expertway_jit::{DeviceBuffer, Launch, OwnedStream, PinnedBuffer, Stream};
@@ -101,10 +101,10 @@ impl NvshmemTransport {
         }
     }
 
-    /// Ends every wait for a piece, now and later.
+    /// Ends every batch, now and later.
     pub fn stop(&self) {
         // SAFETY: the status is live, and the host accesses this field only atomically.
-        unsafe { AtomicU32::from_ptr(&raw mut (*self.status()).stop) }.store(1, SeqCst);
+        unsafe { AtomicU64::from_ptr(&raw mut (*self.status()).stop) }.store(1, SeqCst);
     }
 
     fn status(&self) -> *mut MailboxStatus {
@@ -139,14 +139,8 @@ impl GpuTransport for NvshmemTransport {
         Ok(())
     }
 
-    fn awaited(&self) -> Option<usize> {
-        // SAFETY: the status is live, and its fields are each written whole.
-        let index = unsafe { (&raw const (*self.status()).awaited).read_volatile() };
-        self.peers.get((index as usize).checked_sub(1)?).copied()
-    }
-
     fn real_bytes(&self) -> Option<u64> {
-        // SAFETY: as above, and a count for each peer follows it.
+        // SAFETY: the status is live, and a count for each peer follows it, which is written whole.
         Some(
             (0..self.peers.len())
                 .map(|peer| unsafe { self.status().add(1).cast::<u64>().add(peer).read_volatile() })
@@ -156,8 +150,12 @@ impl GpuTransport for NvshmemTransport {
 
     fn end(&self, orderly: bool) {
         self.stop();
+        // A quiet covers every PE, and never ends if an earlier group has put to a dead one.
+        static ANY_HAS_FAILED: AtomicBool = AtomicBool::new(false);
+        let task =
+            if ANY_HAS_FAILED.fetch_or(!orderly, SeqCst) { MailboxTask::Drain } else { MailboxTask::DrainAndQuiet };
         // An error means that the context is lost, and with it every kernel.
-        let _ = orderly.then(|| self.run(MailboxTask::Drain));
+        let _ = orderly.then(|| self.run(task));
         let lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
         let _ = lease.as_ref().map(|_| self.stream.synchronize());
     }
