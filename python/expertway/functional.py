@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -167,8 +166,7 @@ def experts(
             # It imports the compiler, which takes a second.
             from .distributed import _expert_parallel
 
-            train = _expert_parallel.train if main_grads is None else _expert_parallel.train_eagerly
-            return train(ep, layer_key, Experts(*layer), partial(_train, main_grads))
+            return _expert_parallel.train(ep, layer_key, Experts(*layer), main_grads, _train)
         args = *ExpertParallel(ep._turn, ep._number, layer_key), *layer
         return _experts.expert_parallel(*args) if out is None else _write(_experts.expert_parallel_into, out, *args)
     except Exception as error:

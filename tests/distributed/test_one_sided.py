@@ -132,7 +132,12 @@ def test_a_closed_group_makes_room_for_another():
 
 def replays_after_a_failure(rank):
     failed, own = healthy(rank)
-    graph, y = capture(lambda: there_and_back(failed, own))
+
+    def exchange():
+        received = failed.dispatch(own["x"], own["ids"])
+        return failed.combine(received.x, received.route)
+
+    graph, y = capture(exchange)
     with pytest.raises(ValueError, match="60 elements"):
         failed.dispatch(own["x"][:, :60], own["ids"])
     time.sleep(0.5)  # until the watchdog has freed the region

@@ -6,6 +6,8 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import expertway as ew
 from expertway._runtime import _tensors
@@ -15,7 +17,6 @@ from support.problems import BF16, F16
 from support.ranks import on_ranks
 from support.reference import assert_same_bits
 
-pytestmark = pytest.mark.cuda
 H, I, K, MOST = 1040, 272, 4, 3000
 # In MB/s. Over the slow link, the GEMMs wait for their rows.
 FAST, SLOW = 10**9, 5000
@@ -27,9 +28,9 @@ def paced(rank, experts, sizes, rate):
         return rank.group(experts, MOST, H, K, sizes=sizes, timeout=150)
 
 
-def overlaps(layer, group):
+def overlaps(run, group):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        ew.experts(**layer, ep=group)
+        run()
         group.check()
     return {"expertway_pull_rows", "expertway_push_rows"} <= {event.name for event in profile.events()}
 
@@ -48,15 +49,83 @@ def same_bits(rank, format, dtype, experts):
                     assert_same_bits(ew.experts(**layer, ep=group), want)
                 group.check()
     is_hopper = _tensors.multiplies_fp8(layer["x"], "training")
-    assert overlaps(layer, groups[0]) == (is_hopper and len(in_steps.local_experts) > 0)
-    assert not overlaps(layer, in_steps)
+    assert overlaps(lambda: ew.experts(**layer, ep=groups[0]), groups[0]) == (
+        is_hopper and len(in_steps.local_experts) > 0
+    )
+    assert not overlaps(lambda: ew.experts(**layer, ep=in_steps), in_steps)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize(
     ("format", "dtype", "experts"), [("plain", BF16, 22), ("plain", F16, 4), ("fp8", BF16, 9), (INT4, BF16, 9)], ids=str
 )
 def test_the_bits_are_those_of_one_step_after_another(format, dtype, experts):
     on_ranks(3, "cuda", same_bits, format, dtype, experts)
+
+
+def step(layer, wanted, group, run=ew.experts, adds=False, **options):
+    """The result of a forward pass, and the gradients of the arguments that are `wanted`."""
+    leaves = {name: layer[name].detach().requires_grad_() for name in wanted}
+    totals = [torch.ones_like(layer[name], dtype=torch.float32) for name in ("gate_up", "down") if adds]
+    y = run(**layer | leaves, **options, ep=group, main_grads=totals or None)
+    y.backward(layer["x"].flip(0))
+    return [y.detach(), *(leaf.grad for leaf in leaves.values() if leaf.grad is not None), *totals]
+
+
+def checkpointed(**arguments):
+    return checkpoint(ew.experts, **arguments, use_reentrant=False)
+
+
+def offloaded(**arguments):
+    with torch.autograd.graph.save_on_cpu():
+        return ew.experts(**arguments)
+
+
+def same_gradients(rank, experts):
+    """The CPU runs the same passes, whose exchanges have nothing to run beside."""
+    is_gpu = rank.device == "cuda"
+    groups = [paced(rank, experts, "worst", FAST), paced(rank, experts, "exact", SLOW if is_gpu else FAST)][
+        not is_gpu :
+    ]
+    in_steps = rank.group(experts, MOST, H, K, sizes="exact", mask_failed=True, timeout=150)
+    assert all(group._native.may_overlap for group in groups) and not in_steps._native.may_overlap
+    plain, low_bit = (own_weights(rank, in_steps, format, BF16, H, I) for format in ("plain", INT4))
+    unbiased, most = plain | {"down_bias": None}, MOST if is_gpu else 9
+    inputs, weights = ["x", "topk_weights"], ["gate_up", "down"]
+    cases = [
+        (unbiased, inputs + weights, {}),
+        (plain, [*inputs, *weights, "down_bias"], {"run": checkpointed}),
+        (unbiased, inputs + weights, {"adds": True, "run": offloaded}),
+        (unbiased, inputs + weights, {"run": torch.compile(ew.experts, backend="aot_eager")}),
+        (unbiased, inputs + weights, {"recipe": ew.Recipe("block")}),
+        (low_bit | {"down_bias": None}, inputs, {}),
+        *((unbiased, [name], {}) for name in inputs + weights),
+        (plain, ["down_bias"], {}),
+    ]
+    for seed, tokens in enumerate(([most, most - 7, most], [most, 0, 5], [0, 0, 0])):
+        batch = rank.own(rank.batches(tokens, experts, H, K, seed=seed))
+        for held, wanted, options in cases[: 3 if seed else None]:
+            want = step(batch | held, wanted, in_steps, **options)
+            for group in groups:
+                for got, expected in zip(step(batch | held, wanted, group, **options), want, strict=True):
+                    assert expected.isfinite().all()
+                    assert_same_bits(got, expected)
+                group.check()
+
+    layer = rank.own(rank.batches([most] * 3, experts, H, K)) | unbiased
+    with FlopCounterMode(display=False) as counter:
+        step(layer, weights, groups[0])
+    assert (counter.get_total_flops() > 0) == bool(in_steps.local_experts)
+    if is_gpu:
+        expected = _tensors.multiplies_fp8(layer["x"], "training") and bool(in_steps.local_experts)
+        x, results = layer["x"].requires_grad_(), []
+        assert overlaps(lambda: results.append(ew.experts(**layer, ep=groups[0])), groups[0]) == expected
+        assert overlaps(lambda: results[0].backward(x.detach()), groups[0]) == expected
+
+
+@pytest.mark.parametrize("experts", [9, pytest.param(4, marks=pytest.mark.slow)])
+def test_training_has_the_bits_of_one_step_after_another(device, experts):
+    on_ranks(3, device, same_gradients, experts)
 
 
 def one_is_killed(rank):
@@ -79,5 +148,6 @@ def one_is_killed(rank):
     assert y.isnan().all()
 
 
+@pytest.mark.cuda
 def test_a_graph_replays_until_a_rank_is_killed():
     on_ranks(3, "cuda", one_is_killed, killed=[2])

@@ -3,7 +3,7 @@
 use std::{sync::Mutex, time::Duration};
 
 use expertway::internal::network::HostTransport;
-use expertway::internal::{DTYPE_CODES, join_group, refuse, set_interrupt};
+use expertway::internal::{DTYPE_CODES, across, join_group, refuse, set_interrupt};
 use expertway::{Combine, Dispatch, ExchangeRoute, ExpertGroup, GroupError, Received, Statistics};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
@@ -27,6 +27,10 @@ pub struct Group(pub ExpertGroup);
 
 #[pyclass(frozen, module = "expertway._native")]
 pub struct Route(pub ExchangeRoute<'static>);
+
+/// The rows that a dispatch has left to a pass of the layer.
+#[pyclass(frozen, module = "expertway._native")]
+pub struct LateRows(pub Mutex<Option<across::LateRows>>);
 
 #[derive(FromPyObject)]
 enum Routing<'py> {
@@ -97,6 +101,11 @@ impl Group {
     #[getter]
     fn local_experts(&self) -> (usize, usize) {
         (self.0.local_experts().start, self.0.local_experts().end)
+    }
+
+    #[getter]
+    fn may_overlap(&self) -> bool {
+        self.0.may_overlap()
     }
 
     #[getter]
@@ -189,8 +198,14 @@ pub struct SentDispatch(Mutex<Option<expertway::SentDispatch<'static, 'static>>>
 #[pymethods]
 impl SentDispatch {
     /// `outputs` is given the rows, their type, their scales, the tokens and any counts. It returns the rows, scales,
-    /// ids, weights, counts and offsets to write.
-    fn receive(&self, context: Context, outputs: Bound<'_, PyAny>, memory: ExchangeMemory) -> PyResult<Route> {
+    /// ids, weights, counts and offsets to write. If it is given the group, the rows may be late.
+    fn receive(
+        &self,
+        context: Context,
+        outputs: Bound<'_, PyAny>,
+        memory: ExchangeMemory,
+        group: Option<Py<Group>>,
+    ) -> PyResult<(Route, Option<LateRows>)> {
         let (py, sent, device) = (outputs.py(), take(&self.0)?, context.device()?);
         let arrival = waiting(py, || sent.arrive(&device))?;
         let dtype = DTYPE_CODES.iter().position(|&dtype| dtype == arrival.dtype());
@@ -200,7 +215,12 @@ impl SentDispatch {
         let received = Received::new(x).scales(output(scales)?).ids(output(ids)?).topk_weights(output(weights)?);
         let received = received.counts(output(counts)?).offsets(output(offsets)?);
         let route_memory = memory.take(py, context, arrival.route_bytes(), true)?;
-        waiting(py, || arrival.receive(&device, received, route_memory)).map(Route)
+        let (route, late_rows) = waiting(py, || match &group {
+            // SAFETY: the front keeps the results until it has run the pass that pulls the rows.
+            Some(group) => unsafe { arrival.receive_ahead((&group.get().0, &device), received, route_memory) },
+            None => arrival.receive(&device, received, route_memory).map(|route| (route, None)),
+        })?;
+        Ok((Route(route), late_rows.map(|rows| LateRows(Mutex::new(Some(rows))))))
     }
 }
 

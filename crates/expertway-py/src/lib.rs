@@ -80,7 +80,7 @@ mod _native {
             wait_stream,
         },
         error::Error,
-        group::{Group, Route, SentCombine, SentDispatch},
+        group::{Group, LateRows, Route, SentCombine, SentDispatch},
         reader::Reader,
         route::{route, route_backward},
         signature::Signature,

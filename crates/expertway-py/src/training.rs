@@ -1,12 +1,13 @@
 //! The forward and backward passes of training.
 
-use expertway::internal::DTYPE_CODES;
+use expertway::internal::{DTYPE_CODES, across::Across};
 use expertway::{Buffer, ExpertsGradients, LinearGradients, Recipe, Saved, Tensor, Training};
 use pyo3::prelude::*;
 
 use crate::allocator::{Allocated, Allocator};
 use crate::call::Call;
 use crate::error::exception;
+use crate::group::{Group, LateRows, Route, take};
 use crate::view::{Context, Input, Output};
 
 #[pyfunction]
@@ -53,6 +54,10 @@ pub fn cast_weight(
         .map(Allocated)
 }
 
+/// The exchanges at the ends of a pass across ranks. The context is theirs.
+#[derive(FromPyObject)]
+struct AcrossView(Py<Group>, Context, Py<Route>, Option<Py<LateRows>>);
+
 /// A checked call, with all that one of its passes needs. Gradients go by the names of their arguments.
 #[pyclass(frozen, module = "expertway._native")]
 pub struct TrainingCall {
@@ -60,6 +65,7 @@ pub struct TrainingCall {
     allocator: Allocator,
     recipe: Option<Recipe<'static>>,
     casts: [Option<Tensor<'static>>; 2],
+    across: Option<AcrossView>,
 }
 
 type Gradients = std::collections::HashMap<&'static str, Allocated>;
@@ -81,9 +87,10 @@ impl TrainingCall {
         allocator: Allocator,
         recipe: Option<RecipeView>,
         casts: [Option<Input>; 2],
+        across: Option<AcrossView>,
     ) -> PyResult<Self> {
         let casts = casts.map(|cast| cast.map(|cast| cast.0));
-        Ok(Self { call, allocator, recipe: recipe.map(RecipeView::recipe).transpose()?, casts })
+        Ok(Self { call, allocator, recipe: recipe.map(RecipeView::recipe).transpose()?, casts, across })
     }
 
     fn experts_forward(&self, py: Python<'_>, most_rows: Option<usize>) -> PyResult<Allocated> {
@@ -160,8 +167,17 @@ impl TrainingCall {
     ) -> PyResult<T> {
         let context = self.call.get().context;
         let [first, second] = self.casts;
-        self.allocator.run(py, context, |device, allocate| {
-            pass(&Training::new(device, allocate).recipe(self.recipe).casts(first, second))
+        let ends = self.across.as_ref().map(|AcrossView(group, exchange, route, late_rows)| {
+            let late_rows = late_rows.as_ref().map(|rows| take(&rows.get().0)).transpose()?;
+            PyResult::Ok((&group.get().0, exchange.device()?, &route.get().0, late_rows))
+        });
+        let mut ends = ends.transpose()?;
+        self.allocator.run(py, context, move |device, allocate| {
+            // SAFETY: the front gives a pass the results of the dispatch that these come from.
+            let across = ends.as_mut().map(|(group, exchange, route, late_rows)| unsafe {
+                Across::new((group, exchange), route, late_rows.take())
+            });
+            pass(&Training::new(device, allocate).recipe(self.recipe).casts(first, second).across(across.as_ref()))
         })
     }
 }

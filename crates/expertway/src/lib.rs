@@ -68,6 +68,12 @@ pub mod internal {
         pub use crate::exchange::{Chunk, HostTransport, Plan, find_nodes, machine_name, planned_window_bytes};
     }
 
+    /// Training across ranks, with the exchanges beside the GEMMs.
+    pub mod across {
+        pub use crate::exchange::LateRows;
+        pub use crate::layer::across::Across;
+    }
+
     /// What the drop-in for DeepEP needs.
     pub mod deep_ep {
         pub use crate::exchange::deep_ep::{

@@ -111,14 +111,15 @@ def warm_up(layer: Experts) -> None:
     checked(layer, readable_rows(layer.x)).warm_up()
 
 
-def _start_pass(layer: Experts, x: Tensor) -> _native.TrainingCall:
-    return start_pass(checked(layer, x), x, layer.recipe, layer.gate_up_cast, layer.down_cast)
+def _start_pass(layer: Experts, x: Tensor, across: Any = None) -> _native.TrainingCall:
+    """With `across`, the pass ends in a combine, and its results are those of this rank's own tokens."""
+    return start_pass(checked(layer, x), x, layer.recipe, layer.gate_up_cast, layer.down_cast, across)
 
 
-def _experts(layer: Experts, out: Tensor | None = None) -> Tensor:
+def _experts(layer: Experts, out: Tensor | None = None, across: Any = None) -> Tensor:
     x = readable_rows(layer.x)
     if layer.recipe or layer.adapters or layer.most_rows is not None:
-        return _start_pass(layer, x).experts_forward(layer.most_rows)
+        return _start_pass(layer, x, across).experts_forward(layer.most_rows)
     y = _tensors.empty_like(x) if out is None else out
     _native.run_experts(_tensors.reader, execution_context(x.get_device()), x, layer, y, _tensors.new_scratch)
     return y
@@ -143,15 +144,17 @@ def _expert_parallel(parallel: ExpertParallel, layer: Experts, out: Tensor | Non
         raise
 
 
-def _forward_saving(layer: Experts) -> tuple[Tensor, ...]:
-    y, saved = _start_pass(layer, readable_rows(layer.x)).experts_forward_saving(layer.most_rows)
+def _forward_saving(layer: Experts, across: Any = None) -> tuple[Tensor, ...]:
+    y, saved = _start_pass(layer, readable_rows(layer.x), across).experts_forward_saving(layer.most_rows)
     return y, *saved
 
 
-def _backward(given: _Backward, saved: _Saved, layer: Experts, main_grads: Any = (None, None)) -> list[Tensor]:
+def _backward(
+    given: _Backward, saved: _Saved, layer: Experts, main_grads: Any = (None, None), across: Any = None
+) -> list[Tensor]:
     grad, index, names = readable_rows(given.grad), layer.x.get_device(), given.wanted.split()
     # `x` is only a stand-in otherwise, and must not be copied a second time.
-    call = _start_pass(layer, readable_rows(layer.x) if _NEED_X.intersection(names) else grad)
+    call = _start_pass(layer, readable_rows(layer.x) if _NEED_X.intersection(names) else grad, across)
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
     totals = [optional_view("main_grads", total, index) for total in main_grads]

@@ -21,11 +21,7 @@ from .._runtime._library import Operation
 from .._runtime._torch import is_in_backward
 from .._runtime._tracing import NeverRepeated, keep_in_order
 from ..quantization._recipe import numbered
-from . import _exchange_gradients
-from ._exchange import Combine, Dispatch
-from ._layer_dispatch import dispatch
-from ._options import SendOptions
-from ._route import Route
+from . import _exchange_gradients, _layer_passes
 from .group import ExpertGroup
 
 
@@ -44,14 +40,7 @@ class _Backward(NamedTuple):
     layer_key: Tensor
 
 
-class _Kept(NamedTuple):
-    route: Route
-    # The fields in which the call of this rank's experts differs from the layer's. The graph owns all the others.
-    arrived: dict[str, Any]
-    saved: list[Tensor]
-
-
-_kept: WeakKeyDictionary[torch.UntypedStorage, _Kept] = WeakKeyDictionary()
+_kept: WeakKeyDictionary[torch.UntypedStorage, _layer_passes.Kept] = WeakKeyDictionary()
 
 
 def train(group: ExpertGroup, layer_key: Tensor, call: Experts) -> Tensor:
@@ -59,33 +48,18 @@ def train(group: ExpertGroup, layer_key: Tensor, call: Experts) -> Tensor:
     return forward(*_Forward("", torch.is_grad_enabled()), *parallel, *call)[0]
 
 
-def _run_experts(group: ExpertGroup, given: _Forward, layer_key: Tensor, layer: Experts) -> tuple[Tensor, _Kept]:
-    """The forward pass up to its combine."""
-    names = given.wanted.split()
-    label = _exchange_gradients.label_of("x" in names, "topk_weights" in names, given.is_grad_enabled)
-
-    def send(group: ExpertGroup, call: Dispatch, options: SendOptions) -> Any:
-        return call.send(group, options._replace(label=label))
-
-    local, route = dispatch(group, layer_key, layer, send)
-    if not group.local_experts:
-        rows, saved = torch.zeros_like(local.x), []
-    else:
-        rows, *saved = _experts._forward_saving(local) if names else [_experts._experts(local)]
-    arrived = {name: getattr(local, name) for name in ("ids", "topk_weights", "most_rows")}
-    return rows, _Kept(route, arrived | ({"x": local.x} if _experts._NEED_X.intersection(names) else {}), saved)
-
-
 @torch.compiler.disable
 @torch.no_grad()
 def _forward(given: _Forward, parallel: ExpertParallel, layer: Experts) -> tuple[Tensor, Tensor]:
     group = _experts.group_numbered(parallel.group)
     with group._native, group._refusing():
-        rows, kept = _run_experts(group, given, parallel.layer_key, layer)
+        y, kept = _layer_passes.Forward(group, parallel.layer_key, given.wanted.split(), given.is_grad_enabled).run(
+            layer
+        )
         ticket = torch.empty_like(parallel.order_token)
         if given.wanted:
             _kept[ticket.untyped_storage()] = kept
-        return group._exchange(Combine(rows, kept.route).send), ticket
+        return y, ticket
 
 
 @torch.compiler.disable
@@ -96,22 +70,15 @@ def _backward(given: _Backward, layer: Experts) -> tuple[Tensor, ...]:
         if is_in_backward():
             _exchange_gradients.leave_on_failure(group)
         if given.ticket is None:
-            kept = _run_experts(group, _Forward(given.wanted, True), given.layer_key, layer)[1]
+            kept = _layer_passes.Forward(group, given.layer_key, names, True).repeat(layer)
         elif (kept := _kept.get(given.ticket.untyped_storage())) is None:  # type: ignore[assignment]
             raise Error(
                 "a hook has copied the tensors that a compiled layer with `ep` saved, as offloading does; run the "
                 "layer outside that hook, or outside torch.compile"
             )
-        grads = _exchange_gradients.of_only_combine(group, kept.route, given.grad)
-        local, request = layer._replace(x=grads)._replace(**kept.arrived), _experts._Backward(grads, given.wanted)
-        if group.local_experts:
-            found = dict(zip(names, _experts._backward(request, _experts._Saved(*kept.saved), local), strict=True))
-        else:
-            found = {name: _experts.gradient_like(local, name).zero_() for name in names}
-        if "x" in found or "topk_weights" in found:
-            sent = found.get("x"), found.get("topk_weights")
-            found["x"], slots = _exchange_gradients.of_dispatch(group, kept.route, len(grads), *sent)
-            found |= {} if slots is None else {"topk_weights": slots.to(layer.topk_weights.dtype)}
+        found = _layer_passes.backward(group, kept, layer, given.grad, names)
+        if "topk_weights" in found:
+            found["topk_weights"] = found["topk_weights"].to(layer.topk_weights.dtype)
         return _results(given, found)
 
 

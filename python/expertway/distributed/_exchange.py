@@ -71,8 +71,11 @@ class Dispatch(NamedTuple):
                 held.use_on(context[1])
                 scratch.receive_here()
                 (route._memory if route else memory).use_on(context[1])
-                made = sent.receive(context, outputs, allocate)
-                return Received(*out, route or Route(made, memory, tokens, top_k, sorts, slots))  # type: ignore[call-arg]
+                deferring = group._native if extras and extras.defers_rows else None
+                made, late_rows = sent.receive(context, outputs, allocate, deferring)
+                followed = route or Route(made, memory, tokens, top_k, sorts, slots)
+                followed._late_rows = late_rows
+                return Received(*out, followed)  # type: ignore[call-arg]
 
         return receive
 

@@ -77,9 +77,9 @@ def of_dispatch(
     return _send_back(group, route, _no_rows(group, rows) if grads is None else grads, weight_grads)
 
 
-def of_only_combine(group: Member, route: Route, grad: Tensor) -> Tensor:
+def of_only_combine(group: Member, route: Route, grad: Tensor, defers_rows: bool) -> Tensor:
     """The gradient of the rows of an unweighted combine by token, which is the only call along its route."""
-    return _send_along(group, route, grad, None, _CALL).x
+    return group._exchange(Dispatch(grad, route=route).send, SendOptions(label=_CALL, defers_rows=defers_rows)).x
 
 
 class _Dispatched(torch.autograd.Function):

@@ -35,6 +35,8 @@ class SendOptions(NamedTuple):
     # What ranks compare of the layer that takes the rows.
     layer: int = 0
     activation: ActivationSpec | None = None
+    # Whether the rows may be left for a pass of that layer to pull.
+    defers_rows: bool = False
 
 
 class CombineOptions(NamedTuple):

@@ -90,6 +90,8 @@ class Route:
     # The used slots that have arrived, if the host has been told. Then no rows lie past those in use.
     _slots: int | None
     _times_followed: int = 0
+    # Those of the latest dispatch along it, if that has deferred them.
+    _late_rows: _native.LateRows | None = None
 
 
 @dataclass(frozen=True, eq=False)

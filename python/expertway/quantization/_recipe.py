@@ -213,8 +213,13 @@ def recipe_view(number: int, like: Tensor) -> _RecipeView | None:
 
 
 def start_pass(
-    call: _native.Call, like: Tensor, number: int, first: Tensor | None, second: Tensor | None = None
+    call: _native.Call,
+    like: Tensor,
+    number: int,
+    first: Tensor | None,
+    second: Tensor | None = None,
+    across: Any = None,
 ) -> _native.TrainingCall:
     """A forward or backward pass of `call` on `like`'s device, with that recipe and any casts of the weights."""
     casts = [_tensors.optional_view("casts", cast, like.get_device()) for cast in (first, second)]
-    return _native.TrainingCall(call, _tensors.tensor_allocator(like), recipe_view(number, like), casts)
+    return _native.TrainingCall(call, _tensors.tensor_allocator(like), recipe_view(number, like), casts, across)

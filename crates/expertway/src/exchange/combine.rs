@@ -55,7 +55,7 @@ pub struct Combine<'a> {
     biases: [Option<Tensor<'a>>; 2],
     extras: CombineExtras<'a>,
     /// Each received slot's row and weight, if the rows have yet to be summed for each token.
-    slots: Option<[Matrix; 2]>,
+    slots: Option<(Matrix, Option<Matrix>)>,
 }
 
 /// Internal options of a [`Combine`], for backward passes and `deep_ep`.
@@ -115,9 +115,10 @@ impl<'a> Combine<'a> {
     ///
     /// # Safety
     /// The route has a row for each token. Both are `[those rows, top_k]`, and valid on a GPU until it has run the
-    /// exchange. `row_of_slot` is int32, and names only rows that exist, or -1.
-    pub(crate) unsafe fn of_slots(self, row_of_slot: Matrix, weights: Matrix) -> Self {
-        Self { slots: Some([row_of_slot, weights]), ..self }
+    /// exchange. `row_of_slot` is int32, and names only rows that exist, or -1. Only [`Self::run_behind`] can do without
+    /// weights, or carry any.
+    pub(crate) unsafe fn of_slots(self, row_of_slot: Matrix, weights: Option<Matrix>) -> Self {
+        Self { slots: Some((row_of_slot, weights)), ..self }
     }
 
     /// Sends and receives. `out` is `[T, width of the rows]`.
@@ -239,8 +240,8 @@ impl<'a> Combine<'a> {
              `row_weights`"
         );
         sent.weights = row_weights.map(|weights| weights.shaped(&[route.rows], "[rows]")?.dense()).transpose()?;
-        if let Some([row_of_slot, weights]) = self.slots {
-            (sent.slot_rows, sent.weights) = (Some(row_of_slot), Some(weights));
+        if let Some((row_of_slot, weights)) = self.slots {
+            (sent.slot_rows, sent.weights) = (Some(row_of_slot), weights);
         }
 
         let mut summed = Operands { by_rank: self.terms == Terms::Ranks, ..Operands::new(sent.rows) };

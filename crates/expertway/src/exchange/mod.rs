@@ -37,6 +37,7 @@ pub use self::group::{ExpertGroup, Statistics, join_group, machine_name, refuse}
 pub use self::internode::{Plan, find_nodes};
 pub(crate) use self::layout::RowProgress;
 pub use self::layout::{MAX_NODE_RANKS, ScaleFormat};
+pub use self::overlap::LateRows;
 pub(crate) use self::receive::Extent;
 pub use self::receive::{Arrival, Received, SentDispatch};
 pub use self::route::ExchangeRoute;

@@ -6,7 +6,7 @@ use super::config::Sizes;
 use super::deep_ep::ReceivedExtras;
 use super::group::ExpertGroup;
 use super::group::call::{Call, PendingExchange};
-use super::layout::{Comm, Operands, RowProgress, Step, Tables, TokenLayout, movable_rows};
+use super::layout::{Comm, Operands, Step, Tables, TokenLayout, movable_rows};
 use super::overlap::LateRows;
 use super::route::ExchangeRoute;
 use crate::base::{Memory, Result, Scratch, TensorMut, require, setters};
@@ -33,7 +33,7 @@ impl<'a, 'r> SentDispatch<'a, 'r> {
         let extent = group.with_call(device, |call| {
             call.begin_receive(&mut self.pending)?;
             if let Some(route) = &self.route {
-                return Ok(Extent { rows: route.rows, ..Extent::default() });
+                return Ok(Extent { rows: route.rows, batch: route.most_tokens as usize, ..Extent::default() });
             }
             let (outer, step) = (*self.pending.outer(), &mut self.pending.step);
             let mut extent = Extent::worst_of(&outer);
@@ -102,27 +102,15 @@ impl Extent {
         Self::worst(&group.0.world, group.0.config.max_tokens, top_k, 0)
     }
 
-    /// Whether both of a layer's exchanges have one node and one round. With masking, a rank would hold its peers'
-    /// buffers for as long as its experts run.
-    fn is_simple(&self, group: &ExpertGroup, rows: TokenLayout) -> bool {
-        let comm = &group.0.world;
-        let is_plain = group.0.network.is_none() && comm.masks == 0 && comm.sized_in_bytes == 0;
-        is_plain && rows.layout(comm).is_ok_and(|layout| self.batch <= layout.capacity as usize)
-    }
-
     /// Whether a combine can be direct, which needs a buffer row for each slot. With fewer ranks than slots it would
     /// send much more than a partial sum for each rank. A GEMM's stores cannot be paced.
     pub fn allows_direct(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
         let is_worthwhile = top_k <= group.ranks() && group.0.world.link_mb_per_s == 0;
-        is_worthwhile && self.is_simple(group, TokenLayout::of_combine(row_bytes, top_k))
+        is_worthwhile && group.is_simple(self.batch, TokenLayout::of_combine(row_bytes, top_k))
     }
 
-    /// Whether rows of 16-bit values can move beside a layer's GEMMs. With no link to wait for, that would only take
-    /// SMs from them.
     pub fn allows_overlap(&self, group: &ExpertGroup, top_k: usize, row_bytes: usize) -> bool {
-        let back = TokenLayout::of_combine(row_bytes, top_k.min(group.ranks()));
-        let there = TokenLayout { rows: 1, slots: top_k, ..back };
-        group.0.has_link && group.ranks() > 1 && self.is_simple(group, there) && self.is_simple(group, back)
+        group.allows_overlap(self.batch, top_k, row_bytes)
     }
 }
 
@@ -252,27 +240,45 @@ impl<'r> Arrival<'_, 'r> {
 
     /// Writes the results. `route_memory` is bytes whose contents do not matter, and holds the rest of the route.
     pub fn receive(self, device: &Device, out: Received<'_>, route_memory: TensorMut<'r>) -> Result<ExchangeRoute<'r>> {
-        // SAFETY: there is no progress to keep.
-        Ok(unsafe { self.receive_ahead(device, out, route_memory, RowProgress::default()) }?.0)
+        Ok(self.receive_with(device, out, route_memory, false)?.0)
     }
 
-    /// The same but, if `overlap` has any `progress`, without the rows and their scales.
+    /// The same but, where the exchange can run beside a GEMM, without the rows and their scales. That needs a row for
+    /// each token, and ids and weights exactly if the route is new.
     ///
     /// # Safety
-    /// Then [`Extent::allows_overlap`] holds, `out` has ids and weights, and the progress is memory of `device` that stays
-    /// valid until the rows have been read. It has a word for each block that is to pull them.
-    pub(crate) unsafe fn receive_ahead(
+    /// The results stay valid until any late rows have been pulled.
+    #[doc(hidden)]
+    pub unsafe fn receive_ahead(
+        self,
+        (group, device): (&ExpertGroup, &Device),
+        out: Received<'_>,
+        route_memory: TensorMut<'r>,
+    ) -> Result<(ExchangeRoute<'r>, Option<LateRows>)> {
+        let Step { header, tables, .. } = *self.step();
+        let has_slots = [out.ids.is_some(), out.topk_weights.is_some()];
+        let is_plain = tables.alignment == 0
+            && (has_slots == [true; 2] && self.step().starts_route()
+                || has_slots == [false; 2] && self.sent.route.is_some());
+        let defers = is_plain
+            && device.capabilities().has_tma
+            && self.extent.allows_overlap(group, header.top_k as usize, 2 * header.width as usize);
+        self.receive_with(device, out, route_memory, defers).map(|(route, rows)| (route, defers.then_some(rows)))
+    }
+
+    fn receive_with(
         mut self,
         device: &Device,
         out: Received<'_>,
         route_memory: TensorMut<'r>,
-        overlap: RowProgress,
+        defers: bool,
     ) -> Result<(ExchangeRoute<'r>, LateRows)> {
         let (group, route_bytes, pending) =
             (self.sent.pending.group.clone(), self.route_bytes(), &mut self.sent.pending);
         group.with_call(device, |call| {
-            let (operands, outputs) = out.check(device, &pending.step, self.extent)?;
-            let (operands, top_k) = (Operands { overlap, ..operands }, pending.step.header.top_k as usize);
+            let (mut operands, outputs) = out.check(device, &pending.step, self.extent)?;
+            operands.output.defers_rows = defers.into();
+            let top_k = pending.step.header.top_k as usize;
             if self.sent.route.is_none() {
                 let memory = Argument::new("route_memory", &route_memory.0, device, &[DType::U8])?
                     .apart_from(outputs)?

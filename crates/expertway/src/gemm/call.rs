@@ -1,7 +1,7 @@
 //! The arguments of a grouped GEMM, and their checks.
 
 use super::cuda::Differentiating;
-use super::{GemmDesc, Invariance, LowRank, Projection, cpu, cuda};
+use super::{GemmDesc, Invariance, Launcher, LowRank, Projection, cpu, cuda};
 use crate::base::{Activation, Matrix, Result, Scales, Tensor, TensorMut, require};
 use crate::numeric::{DType, ScaleRule, greatest_finite};
 use crate::quant::format::InputFormat;
@@ -86,6 +86,8 @@ pub struct GemmCall<'a> {
     pub dtype: DType,
     /// What a row's bits must not depend on.
     pub invariance: Invariance,
+    /// On a GPU, queues the kernel.
+    pub launcher: Launcher<'a>,
 }
 
 impl<'a> GemmCall<'a> {
@@ -103,6 +105,7 @@ impl<'a> GemmCall<'a> {
             cast: None,
             dtype,
             invariance: Invariance::None,
+            launcher: Launcher::default(),
         }
     }
 
@@ -218,8 +221,8 @@ impl<'a> GemmCall<'a> {
     }
 
     /// The GEMM with an epilogue for the gradient of an activation, if it can have one on `gpu`.
-    pub(crate) fn differentiating<'d>(&self, device: &Device, gpu: &'d Cuda) -> Result<Option<Differentiating<'d>>> {
-        Ok(Differentiating::new(gpu, self.check(device)?.0))
+    pub(crate) fn differentiating(&self, device: &Device, gpu: &'a Cuda) -> Result<Option<Differentiating<'a>>> {
+        Ok(Differentiating::new(gpu, self.check(device)?.0, self.launcher))
     }
 
     /// Compiles now, in parallel, all that these weights need at any number of rows.
@@ -252,7 +255,7 @@ impl<'a> GemmCall<'a> {
             // SAFETY: the operands were checked against views that are borrowed for this call.
             Target::Cpu => unsafe { cpu::run(&desc, &out) },
             // SAFETY: a view of GPU memory promises that it stays valid until the stream is done with it.
-            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &desc, (&out, self.dtype), scratch) },
+            Target::Cuda(gpu) => unsafe { cuda::run(gpu, &desc, (&out, self.dtype), scratch, self.launcher) },
         }
     }
 }

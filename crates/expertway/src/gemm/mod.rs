@@ -7,6 +7,7 @@ mod desc;
 mod wgrad;
 
 pub use call::{GemmCall, Operand};
+pub use cuda::Launcher;
 pub use desc::Invariance;
 pub(crate) use desc::{GemmDesc, LowRank, Projection, Store, WgradDesc};
 pub(crate) use wgrad::WgradCall;

@@ -1,6 +1,7 @@
 //! The layer's backward pass.
 
 use super::Experts;
+use super::across::{Summands, with_arriving_rows};
 use super::activation_gradient::ActivationGradient;
 use super::activation_gradient::fused::Fused;
 use super::forward::Saved;
@@ -10,7 +11,7 @@ use super::mlp::Mlp;
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Result, Tensor, TensorMut};
-use crate::gemm::{GemmCall, Invariance};
+use crate::gemm::{GemmCall, Invariance, Launcher};
 use crate::numeric::DType;
 use crate::runtime::Argument;
 
@@ -60,12 +61,14 @@ impl Experts<'_> {
         let gate_up =
             training.trained(["gate_up", "main_grads[0]"], &self.mlp.gate_up, wanted.gate_up, first_main_grad)?;
         let down = training.trained(["down", "main_grads[1]"], &self.mlp.down, wanted.down, second_main_grad)?;
+        training.pull_rows_if(self.mlp.down_bias.is_some() || self.lora.down.is_some(), &saved.sorted)?;
         pass.after_down()?;
         if (ExpertsGradients { down_bias: false, down_b: false, ..wanted }) == ExpertsGradients::default() {
-            return Ok(pass.found);
+            return training.pull_rows_if(true, &saved.sorted).map(|()| pass.found);
         }
 
-        let Between { weighted, rows, columns, product } = pass.through_activation()?;
+        let Between { weighted, rows, columns, product } =
+            with_arriving_rows(training.across, &saved.sorted, |launcher| pass.through_activation(launcher))?;
         let Backward { by_row, by_token, mut found, .. } = pass;
         if let Some((down, weighted)) = down.zip(weighted) {
             let grads = training.cast_columnwise(Role::Grads, Held::Borrowed(grad), by_token)?;
@@ -73,9 +76,18 @@ impl Experts<'_> {
         }
         // The [rows, hidden] temporary comes and goes before the largest gradient is made.
         if let Some(rows) = rows {
-            let rows =
-                training.dgrad(Role::GateUp, rows, by_row, (self.mlp.gate_up, product.as_ref()), grad.dtype())?;
-            found.x = Some(training.pass.sum(rows.tensor(), saved.sorted.row_of_slot.tensor(), None)?);
+            let summands = Summands {
+                sorted: &saved.sorted,
+                topk_weights: None,
+                carried: found.topk_weights.as_ref().map(Buffer::tensor),
+            };
+            let (x, returned) =
+                summands.sum(training.pass, training.across, (grad.dtype(), grad.shape()[1]), |launcher| {
+                    // A quantised weight is decoded and multiplied a part at a time.
+                    let by_row = self.mlp.gate_up.plain().map_or(by_row, |_| by_row.launched_by(launcher));
+                    training.dgrad(Role::GateUp, rows, by_row, (self.mlp.gate_up, product.as_ref()), grad.dtype())
+                })?;
+            (found.x, found.topk_weights) = (Some(x), returned.or(found.topk_weights));
         }
         if let Some((gate_up, columns)) = gate_up.zip(columns) {
             let x = training.cast_columnwise(Role::X, Held::Borrowed(self.x), by_token)?;
@@ -160,7 +172,7 @@ impl<'a> Backward<'a> {
     /// The dgrad of `down` and the activation's gradient, in as few kernels as the device has.
     ///
     /// The routing weight commutes with the down GEMM. So it is applied here, and that GEMM's result need not be saved.
-    fn through_activation(&mut self) -> Result<Between<'a>> {
+    fn through_activation(&mut self, launcher: Launcher<'_>) -> Result<Between<'a>> {
         let Self { layer, training, saved, grad, wanted, by_row, by_token, lora, .. } = *self;
         let Experts { topk_weights, mlp: Mlp { down, activation, interleaved, .. }, .. } = *layer;
         let (pass, pre_activation, row_of_slot) =
@@ -170,14 +182,24 @@ impl<'a> Backward<'a> {
         let product = product.transpose()?;
 
         if let Some(down) = down.plain().filter(|_| training.recipe.is_none()) {
-            let dgrad = by_token.dgrad(grad.into(), (down.transposed().into(), product.as_ref()), grad.dtype());
+            let dgrad = by_token.launched_by(launcher).dgrad(
+                grad.into(),
+                (down.transposed().into(), product.as_ref()),
+                grad.dtype(),
+            );
             // SAFETY: the grouping vouches for its gather.
             if let Some(results) = unsafe { fused.in_dgrad(dgrad) }? {
                 return self.before_activation(results, product);
             }
         }
         let grads = training.cast_tokens(Role::Grads, grad, row_of_slot)?;
-        let grads = training.dgrad(Role::Down, grads, by_token, (down, product.as_ref()), grad.dtype())?;
+        let grads = training.dgrad(
+            Role::Down,
+            grads,
+            by_token.launched_by(launcher),
+            (down, product.as_ref()),
+            grad.dtype(),
+        )?;
         let needs_16_bits = !layer.lora.is_empty() || wanted.gate_up_bias && layer.mlp.gate_up_bias.is_some();
         if let Some(recipe) =
             training.activation_recipe().filter(|recipe| recipe.in_blocks && !needs_16_bits && fused.can_cast())

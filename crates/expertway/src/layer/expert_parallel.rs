@@ -6,7 +6,7 @@ use super::desc::Layer;
 use super::overlap::Overlap;
 use crate::base::{Matrix, Result, Scratch, Tensor, TensorMut, require, setters};
 use crate::exchange::{Combine, Dispatch, DispatchExtras, ExpertGroup, Extent, Received, admit, poison, refuse};
-use crate::gemm::cuda::{Operands, RowOrder, fp8_rows};
+use crate::gemm::cuda::{Gemm, Operands, RowOrder, fp8_rows};
 use crate::numeric::{BLOCK, DType};
 use crate::quant::formats::fp8::FP8_STEP;
 use crate::runtime::{Argument, Backend, Device, Target};
@@ -21,7 +21,8 @@ struct Parts {
     results: Matrix,
     /// The rest of the route.
     route: Matrix,
-    overlap: Option<Overlap>,
+    /// Set if the exchanges run beside the GEMMs.
+    progress: Option<u64>,
     scratch: usize,
 }
 
@@ -46,12 +47,15 @@ fn lay_out(
     let (most_rows, likely_rows) = (extent.most_slots, extent.likely_slots);
     let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, ..*own };
     let row_bytes = hidden * own.x.dtype.bytes();
-    let gpus = device.gpu().zip(exchange.gpu()).filter(|_| extent.allows_overlap(group, ids.cols, row_bytes));
-    let overlap = gpus.and_then(|(cuda, exchange)| Overlap::lay_out(cuda, &layer, exchange.sms, scratch));
+    let (overlap, is_large) = (Overlap { group, exchange }, extent.allows_overlap(group, ids.cols, row_bytes));
+    let progress = device.gpu().filter(|_| is_large && layer.mlp.experts() > 0 && rows > 0).and_then(|cuda| {
+        let pushers = overlap.pushers(cuda, &Launches::planned(cuda, &layer).gemms.down);
+        (pushers > 0).then(|| scratch.take(Overlap::progress_bytes(cuda)))
+    });
     let is_direct = device.capabilities().scatters && extent.allows_direct(group, ids.cols, row_bytes);
-    let layer = Layer { scatters: is_direct && overlap.is_none(), ..layer };
+    let layer = Layer { scatters: is_direct && progress.is_none(), ..layer };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
-    Parts { layer, results, route, overlap, scratch: scratch.take(layer.plan(device).scratch_bytes()) as usize }
+    Parts { layer, results, route, progress, scratch: scratch.take(layer.plan(device).scratch_bytes()) as usize }
 }
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
@@ -127,7 +131,7 @@ impl Experts<'_> {
         let bytes = Scratch::measure(|scratch| lay_out(&own, group, [device, exchange], extent, scratch));
         let memory = allocate(bytes)?;
         let start = Argument::new("scratch", &memory.0, device, &[DType::U8])?.scratch(bytes)?;
-        let Parts { layer, results, route: route_memory, overlap, scratch } =
+        let Parts { layer, results, route: route_memory, progress, scratch } =
             lay_out(&own, group, [device, exchange], extent, &mut Scratch::at(start));
 
         // SAFETY: each matrix is a separate part of `memory`.
@@ -139,22 +143,29 @@ impl Experts<'_> {
         let scales =
             layer.x_scales.map(|scales| view(Matrix { address: scales.address, dtype: DType::F32, cols, ..layer.x }));
         let received = received.scales(scales.transpose()?).leaving_spare();
-        let (out, progress) = (TensorMut(*out), overlap.map(|overlap| overlap.of_dispatch()).unwrap_or_default());
+        let (out, route_memory) = (TensorMut(*out), view(route_memory)?);
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe {
-            let (route, late_rows) = arrival.receive_ahead(exchange, received, view(route_memory)?, progress)?;
+            let reads_first = |gpu| Launches::planned(gpu, &layer).gemms.cast.is_some();
+            let (route, late_rows) = match device.gpu().filter(|&gpu| progress.is_some() && !reads_first(gpu)) {
+                Some(_) => arrival.receive_ahead((group, exchange), received, route_memory)?,
+                None => (arrival.receive(exchange, received, route_memory)?, None),
+            };
             let Target::Cuda(gpu) = &device.0 else {
                 layer.plan(device).run(&results, scratch)?;
                 return Combine::new(view(results)?.0, &route).run(group, device, out);
             };
             let launches = Launches::start(gpu, &layer, plans(gpu, &layer), scratch)?;
             let rows = view(if layer.scatters { results } else { launches.gemms.down.out })?.0;
-            let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, layer.topk_weights);
-            if let Some(overlap) = overlap {
-                late_rows.pull(group, exchange, launches.token_of_row(), launches.row_of_slot)?;
-                overlap.gate_up(gpu, &launches)?;
-                let (down, gpu, progress) = overlap.down(gpu, &launches);
-                combine.run_behind(group, exchange, out, (progress, overlap.pushers), || down.launch(&gpu))
+            let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, Some(layer.topk_weights));
+            if let Some(progress) = progress {
+                let (overlap, token_of_row) = (Overlap { group, exchange }, launches.token_of_row());
+                let gate_up = Gemm { overlap: Default::default(), ..launches.gemms.gate_up };
+                match late_rows {
+                    Some(rows) => overlap.pull(gpu, gate_up, rows, (token_of_row, launches.row_of_slot)),
+                    None => gate_up.launch(gpu),
+                }?;
+                overlap.push(gpu, launches.gemms.down, (&combine, out), [token_of_row, progress])
             } else if layer.scatters {
                 combine.run_directly(
                     group,

@@ -1,6 +1,7 @@
 //! The layer's forward pass in training: the steps of inference, with a recipe's casts between them.
 
 use super::Experts;
+use super::across::{Summands, with_arriving_rows};
 use super::desc::Layer;
 use super::lora::Product;
 use super::recipe::Role;
@@ -70,47 +71,53 @@ impl Experts<'_> {
         // SAFETY: the terms have been checked, and the sort is this pass's.
         let lora = unsafe { self.lora.rows(pass, &sorted, dtype, invariance) };
 
+        training.pull_rows_if(self.lora.gate_up.is_some(), &sorted)?;
         let product =
             self.lora.gate_up.map(|term| lora.product(term, Operand { gather, ..self.x.into() }, Some(first)));
         let (product, x) = (product.transpose()?, training.cast_tokens(Role::X, self.x, row_of_slot)?);
-        let activated = training.with_weight(Role::GateUp, (self.mlp.gate_up, false), |w| {
-            let call = GemmCall {
-                counts,
-                bias: self.mlp.gate_up_bias,
-                low_rank: product.as_ref().map(Product::operands),
-                activation: Some((self.mlp.activation, self.mlp.interleaved)),
-                pre_activation: saves.then(|| pre_activation.tensor()),
-                dtype,
-                invariance,
-                ..GemmCall::new(Operand { gather, ..x.operand() }, w)
-            };
-            // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
-            unsafe {
-                // With block scaling the epilogue casts the activation, since a tile spans whole blocks of 128. A scale
-                // for the whole tensor needs its amax first, and LoRA needs the activation uncast.
-                match training.activation_recipe().filter(|recipe| recipe.in_blocks && self.lora.down.is_none()) {
-                    Some(recipe) => Ok(Held::Fp8(pass.gemm_and_cast(call, recipe.power_of_two)?.into())),
-                    None => Ok(pass.gemm(call, dtype)?.into()),
+        let activated = with_arriving_rows(training.across, &sorted, |launcher| {
+            training.with_weight(Role::GateUp, (self.mlp.gate_up, false), |w| {
+                let call = GemmCall {
+                    counts,
+                    bias: self.mlp.gate_up_bias,
+                    low_rank: product.as_ref().map(Product::operands),
+                    activation: Some((self.mlp.activation, self.mlp.interleaved)),
+                    pre_activation: saves.then(|| pre_activation.tensor()),
+                    dtype,
+                    invariance,
+                    launcher,
+                    ..GemmCall::new(Operand { gather, ..x.operand() }, w)
+                };
+                // SAFETY: the sort has made the gather, and the pre-activation is this pass's own.
+                unsafe {
+                    // With block scaling the epilogue casts the activation, since a tile spans whole blocks of 128. A scale
+                    // for the whole tensor needs its amax first, and LoRA needs the activation uncast.
+                    match training.activation_recipe().filter(|recipe| recipe.in_blocks && self.lora.down.is_none()) {
+                        Some(recipe) => Ok(Held::Fp8(pass.gemm_and_cast(call, recipe.power_of_two)?.into())),
+                        None => Ok(pass.gemm(call, dtype)?.into()),
+                    }
                 }
-            }
+            })
         })?;
         drop((x, product));
         let product = self.lora.down.map(|term| lora.product(term, activated.operand(), Some(second))).transpose()?;
         let activated = training.cast_rowwise(Role::Activation, activated, counts)?;
-        let results = training.with_weight(Role::Down, (self.mlp.down, false), |w| {
-            let call = GemmCall {
-                counts,
-                bias: self.mlp.down_bias,
-                low_rank: product.as_ref().map(Product::operands),
-                dtype,
-                invariance,
-                ..GemmCall::new(activated.operand(), w)
-            };
-            // SAFETY: nothing is gathered, and nothing but the result is written.
-            unsafe { pass.gemm(call, dtype) }
+        let summands = Summands { sorted: &sorted, topk_weights: Some(self.topk_weights), carried: None };
+        let (y, _) = summands.sum(pass, training.across, (dtype, layer.x.cols), move |launcher| {
+            training.with_weight(Role::Down, (self.mlp.down, false), |w| {
+                let call = GemmCall {
+                    counts,
+                    bias: self.mlp.down_bias,
+                    low_rank: product.as_ref().map(Product::operands),
+                    dtype,
+                    invariance,
+                    launcher,
+                    ..GemmCall::new(activated.operand(), w)
+                };
+                // SAFETY: nothing is gathered, and nothing but the result is written.
+                unsafe { pass.gemm(call, dtype) }
+            })
         })?;
-        drop((activated, product));
-        let y = pass.sum(results.tensor(), row_of_slot, Some(self.topk_weights))?;
         Ok((y, Saved { pre_activation, shrunk, sorted }))
     }
 }

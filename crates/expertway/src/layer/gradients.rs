@@ -5,7 +5,7 @@ use super::pointwise::WIDTH_STEP;
 use super::recipe::Role;
 use super::training::{Held, Training};
 use crate::base::{Buffer, Error, Result, Tensor, TensorMut};
-use crate::gemm::{GemmCall, Invariance, Operand};
+use crate::gemm::{GemmCall, Invariance, Launcher, Operand};
 use crate::numeric::{BLOCK, DType};
 use crate::quant::cast::{Coded, require_distinct};
 use crate::quant::weight::Weight;
@@ -20,11 +20,17 @@ pub(super) struct Grouping<'a> {
     /// Each group's number of rows. Without them there is one group.
     counts: Option<Tensor<'a>>,
     gather: Option<Tensor<'a>>,
+    launcher: Launcher<'a>,
 }
 
 impl<'a> Grouping<'a> {
     pub fn new(counts: Option<Tensor<'a>>) -> Self {
-        Self { counts, gather: None }
+        Self { counts, gather: None, launcher: Launcher::default() }
+    }
+
+    /// The same, with what queues its dgrads.
+    pub fn launched_by(self, launcher: Launcher<'a>) -> Self {
+        Self { launcher, ..self }
     }
 
     /// # Safety
@@ -46,7 +52,14 @@ impl<'a> Grouping<'a> {
         dtype: DType,
     ) -> GemmCall<'a> {
         let (counts, low_rank) = (self.counts, product.map(Product::operands));
-        GemmCall { counts, low_rank, dtype, invariance: Invariance::SpareRows, ..GemmCall::new(self.operand(grads), w) }
+        GemmCall {
+            counts,
+            low_rank,
+            dtype,
+            invariance: Invariance::SpareRows,
+            launcher: self.launcher,
+            ..GemmCall::new(self.operand(grads), w)
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! The experts of one layer: sort, gate/up GEMM and activation, down GEMM, weighted sum.
 
+pub(crate) mod across;
 pub(crate) mod activation_gradient;
 pub(crate) mod backward;
 mod cpu;

@@ -2,10 +2,12 @@
 
 use std::rc::Rc;
 
+use super::across::Across;
 use super::recipe::{Recipe, Role};
 use crate::base::{Buffer, Error, Memory, Result, Tensor, require};
 use crate::gemm::Operand;
 use crate::numeric::DType;
+use crate::permute::steps::Sorted;
 use crate::quant::cast::Coded;
 use crate::quant::formats::fp8::FP8_STEP;
 use crate::quant::weight::Weight;
@@ -21,6 +23,7 @@ pub struct Training<'a> {
     pub(super) recipe: Option<Recipe<'a>>,
     /// Those of the first weight and of the second, if they were cast beforehand.
     pub(super) casts: [Option<Tensor<'a>>; 2],
+    pub(super) across: Option<&'a Across<'a>>,
 }
 
 /// An operand of a GEMM, which holds its memory for as long as it is needed.
@@ -50,7 +53,22 @@ impl Held<'_> {
 impl<'a> Training<'a> {
     /// Training in the operands' own type.
     pub fn new(device: &'a Device, allocate: Allocate<'a>) -> Self {
-        Self { pass: Pass::new(device, allocate), recipe: None, casts: [None; 2] }
+        Self { pass: Pass::new(device, allocate), recipe: None, casts: [None; 2], across: None }
+    }
+
+    /// Makes a pass of [`Experts`](crate::Experts) end in a combine. The result, and with the gradient of `x` that of
+    /// `topk_weights`, are then those of this rank's own tokens.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn across(self, across: Option<&'a Across<'a>>) -> Self {
+        Self { across, ..self }
+    }
+
+    /// Has any late rows pulled now, if a step other than a GEMM is to read them first.
+    pub(super) fn pull_rows_if(&self, is_read: bool, sorted: &Sorted) -> Result<()> {
+        self.across
+            .filter(|_| is_read || self.activation_recipe().is_some())
+            .map_or(Ok(()), |across| across.pull(sorted))
     }
 
     /// Runs the GEMMs in FP8. The weights must be 16-bit, with sides that are multiples of 16.

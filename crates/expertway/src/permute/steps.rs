@@ -23,6 +23,13 @@ pub struct Sorted {
     pub row_of_slot: Buffer,
 }
 
+impl Sorted {
+    /// The address of each row's token, and each slot's row.
+    pub(crate) fn order(&self) -> (u64, Matrix) {
+        (self.token_of_row.matrix().address as u64, self.row_of_slot.matrix())
+    }
+}
+
 impl Pass<'_> {
     /// Sorts the slots of `ids`, `[tokens, top_k]`, into `rows` rows. Ids are as for [`Experts`](crate::Experts).
     ///

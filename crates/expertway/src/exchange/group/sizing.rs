@@ -15,10 +15,10 @@ pub(crate) fn window_sizes(config: &GroupConfig, plan: &Plan, memory: Memory) ->
     let widest = if memory == Memory::Host { DType::F32 } else { DType::BF16 };
     let row = TokenLayout::of_combine(config.hidden * widest.bytes(), 1);
     let dispatch = TokenLayout { slots: config.top_k, scales: config.hidden.div_ceil(BLOCK), ..row };
-    let [there, back] =
-        [dispatch, TokenLayout { rows: config.top_k, ..row }].map(|load| load.part_bytes().iter().sum::<usize>());
-    // A backward pass carries weights with its partial sums. It may go in rounds, but one token must fit.
-    let own = (config.max_tokens * there.max(back)).max(back + config.top_k * CARRIED_BYTES);
+    // A backward pass carries weights with its partial sums.
+    let combine = TokenLayout::of_combine(row.row_bytes + CARRIED_BYTES, config.top_k);
+    let [there, back] = [dispatch, combine].map(|load| load.part_bytes().iter().sum::<usize>());
+    let own = config.max_tokens * there.max(back);
     let tokens = config.bytes.map_or(own, |bytes| bytes.div_ceil(DEPTH));
     let (sources, experts) = (if config.within_node { 1 } else { plan.most_sources }, config.experts);
     let tokens = tokens.max(RELAY_BYTES.min(tokens * sources)).next_multiple_of(ALIGNMENT);
@@ -53,7 +53,7 @@ mod tests {
 
     #[test]
     fn a_window_hardly_grows_with_the_nodes() {
-        for (tokens, most_mib) in [(128, 260), (4096, 900)] {
+        for (tokens, most_mib) in [(128, 260), (4096, 908)] {
             let config = GroupConfig::new(2048, tokens, 7168, 8);
             assert!(planned_window_bytes(&config, &nodes_of(8, 2048)) < most_mib << 20);
         }

@@ -53,7 +53,7 @@ impl Node<'_> {
         unsafe {
             match &self.device.0 {
                 Target::Cpu => cpu::work(step, phase, operands, self.notifier),
-                Target::Cuda(cuda) if operands.overlap.progress != 0 => overlap::pull_slots(cuda, step, operands)?,
+                Target::Cuda(cuda) if operands.output.defers_rows != 0 => overlap::pull_slots(cuda, step, operands)?,
                 Target::Cuda(cuda) => cuda::work(cuda, step, phase, operands)?,
             }
         }

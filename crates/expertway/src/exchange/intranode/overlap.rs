@@ -57,7 +57,8 @@ pub(crate) unsafe fn pull_slots(cuda: &Cuda, step: &Step, operands: &Operands) -
 pub(crate) unsafe fn pull_rows(cuda: &Cuda, step: &Step, operands: &Operands) -> Result<()> {
     let mut params = ExchangeParams::new(step, operands);
     params.piece_bytes = piece_bytes(params.row_bytes, cuda.info().smem_per_block);
-    let grid = Grid { blocks: operands.overlap.words, smem_bytes: THREADS / 32 * params.piece_bytes };
+    let blocks = if operands.overlap.words > 0 { operands.overlap.words } else { cuda.sms.max(2) / 2 * 2 };
+    let grid = Grid { blocks, smem_bytes: THREADS / 32 * params.piece_bytes };
     // SAFETY: the caller's promise.
     unsafe { cuda.launch(OverlapKernel::PullRows, grid, &params) }
 }

@@ -6,6 +6,8 @@
 constexpr u32 kMaxRanks = 72;
 constexpr u32 kMaxExperts = 2048;
 constexpr u32 kDepth = 2;
+// A warp of a GEMM has a lane for each block that pulls its rows.
+constexpr u32 kMostPullers = 32;
 constexpr u32 kAgreedFields = 20, kFirstOptional = 16;
 // Stands for each expert's count if an id is above the number of experts. The dispatch that takes them reports it.
 constexpr int kInvalidCount = -0x7fffffff - 1;
@@ -84,8 +86,9 @@ struct EW_REPR_C Control {
     // The rest is the owner's alone.
     Progress progress;
     u64 expert_load[kMaxExperts];
-    u64 tickets[kDepth];  // the ticket of the call that sent each step in flight
-    u64 link_free_ns;     // when a paced link will have carried the rows that are on it
+    u64 tickets[kDepth];        // the ticket of the call that sent each step in flight
+    u64 link_free_ns;           // when a paced link will have carried the rows that are on it
+    u32 arrived[kMostPullers];  // how far each of them has come
     u32 finished_blocks, failed;
 };
 
@@ -268,15 +271,17 @@ struct EW_REPR_C OutputOptions {
     u32 selects;
     // Unless 0, a relay rank forwards partial sums of this `Granularity` to their source ranks, without adding them.
     u32 forwards;
+    u32 defers_rows;  // whether a dispatch leaves its rows to `pull_rows`
 };
 
 // How a worker and a layer's GEMM tell each other how far they have come, if they run at once. `overlap.cu` explains
 // it.
 struct EW_REPR_C RowProgress {
-    u32* progress;  // or null
+    u32* progress;  // of a combine
     const u32* token_of_row;
     TileTable table;
-    u32 words, is_early;
+    u32 words;  // those of `progress`, or those of `Control::arrived` that are in use
+    u32 is_early;
 };
 
 // A step, and the operands of one of its phases as `operands.rs` has them.

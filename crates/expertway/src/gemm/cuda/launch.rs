@@ -1,5 +1,7 @@
 //! Turns a planned GEMM into a kernel launch.
 
+use std::fmt;
+
 use expertway_jit::Source;
 
 use super::common::params::{
@@ -82,7 +84,8 @@ impl Gemm {
 
     /// Whether it can start on gathered rows as an exchange brings them, and tell an exchange which rows it has stored.
     pub fn runs_beside_exchange(&self) -> bool {
-        matches!(self.plan, Plan::Sm90(_)) && (self.desc.gather.is_none() || self.reorder.is_none())
+        let reads_first = self.cast.is_some() || self.reorder.is_some();
+        matches!(self.plan, Plan::Sm90(_)) && (self.desc.gather.is_none() || !reads_first)
     }
 
     /// Those of the sm90 kernel, as are the next.
@@ -196,6 +199,31 @@ impl Gemm {
                 .into(),
             ..GemmParams::default()
         }
+    }
+}
+
+type Launch<'a> = &'a (dyn Fn(&Cuda, Gemm) -> Result<()> + Sync);
+
+/// What queues a GEMM on a GPU once its table is ready: by default [`Gemm::launch`].
+#[derive(Clone, Copy, Default)]
+pub struct Launcher<'a>(Option<Launch<'a>>);
+
+impl<'a> Launcher<'a> {
+    pub(crate) fn new(launch: Launch<'a>) -> Self {
+        Self(Some(launch))
+    }
+
+    /// # Safety
+    /// As for [`Gemm::launch`].
+    pub(super) unsafe fn launch(self, cuda: &Cuda, gemm: Gemm) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.0.map_or_else(|| unsafe { gemm.launch(cuda) }, |launch| launch(cuda, gemm))
+    }
+}
+
+impl fmt::Debug for Launcher<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Launcher").finish_non_exhaustive()
     }
 }
 

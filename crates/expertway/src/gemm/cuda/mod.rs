@@ -18,6 +18,7 @@ pub(crate) use self::common::reorder::{ReorderKernel, ReorderParams};
 pub(crate) use self::common::row_cast::{RowCast, RowCastKernel, fp8_rows};
 pub(crate) use self::kernel::GemmKernel;
 pub(crate) use self::launch::Gemm;
+pub use self::launch::Launcher;
 pub(crate) use self::narrow::NarrowKernel;
 pub(crate) use self::plan::Plan;
 use super::desc::{Epilogue, GemmDesc, Invariance};
@@ -83,7 +84,13 @@ pub(super) fn scratch_bytes(cuda: &Cuda, desc: &GemmDesc) -> usize {
 /// # Safety
 /// The operands, and [`scratch_bytes`] at `scratch`, must be memory of this GPU that stays valid until the stream has
 /// run the call.
-pub(super) unsafe fn run(cuda: &Cuda, desc: &GemmDesc, (out, dtype): (&Matrix, DType), scratch: usize) -> Result<()> {
+pub(super) unsafe fn run(
+    cuda: &Cuda,
+    desc: &GemmDesc,
+    (out, dtype): (&Matrix, DType),
+    scratch: usize,
+    launcher: Launcher<'_>,
+) -> Result<()> {
     if out.rows == 0 || desc.x.rows == 0 {
         return Ok(());
     }
@@ -95,21 +102,21 @@ pub(super) unsafe fn run(cuda: &Cuda, desc: &GemmDesc, (out, dtype): (&Matrix, D
     let (plan, table, cast, reorder) = lay_out(cuda, &mut desc, &mut Scratch::at(scratch));
     // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
     unsafe {
-        cast.map_or(Ok(()), |cast| cast.launch(cuda))?;
         if let Some(counts) = &desc.counts {
             from_counts(cuda, counts, out.rows, table, desc.gather.is_none().then_some(out))?;
         }
-        Gemm { reorder, ..Gemm::new(plan, table, desc, (*out, dtype)) }.launch(cuda)
+        launcher.launch(cuda, Gemm { cast, reorder, ..Gemm::new(plan, table, desc, (*out, dtype)) })
     }
 }
 
 /// A GEMM of gathered rows, whose epilogue goes on through the gradient of a gated, common activation.
-pub(crate) struct Differentiating<'a>(&'a Cuda, GemmDesc);
+pub(crate) struct Differentiating<'a>(&'a Cuda, GemmDesc, Launcher<'a>);
 
 impl<'a> Differentiating<'a> {
     /// `None` if its plan has no such epilogue.
-    pub(super) fn new(cuda: &'a Cuda, desc: GemmDesc) -> Option<Self> {
-        (desc.gather.is_some() && choose_plan(cuda, &desc, desc.rows()).differentiates()).then_some(Self(cuda, desc))
+    pub(super) fn new(cuda: &'a Cuda, desc: GemmDesc, launcher: Launcher<'a>) -> Option<Self> {
+        (desc.gather.is_some() && choose_plan(cuda, &desc, desc.rows()).differentiates())
+            .then_some(Self(cuda, desc, launcher))
     }
 
     pub fn scratch_bytes(&self) -> usize {
@@ -121,6 +128,6 @@ impl<'a> Differentiating<'a> {
     pub unsafe fn run(&self, gradient: (Activation, RowGradientParams), out: &Matrix, scratch: usize) -> Result<()> {
         let desc = GemmDesc { epilogue: Epilogue { gradient: Some(gradient), ..self.1.epilogue }, ..self.1 };
         // SAFETY: the caller's promise.
-        unsafe { run(self.0, &desc, (out, out.dtype), scratch) }
+        unsafe { run(self.0, &desc, (out, out.dtype), scratch, self.2) }
     }
 }

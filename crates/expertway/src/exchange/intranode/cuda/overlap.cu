@@ -35,17 +35,17 @@ struct SlotLanes {
           of_token(kAllLanes >> (kWarpLanes - top_k) << index * top_k) {}
 };
 
-// Does all that `pull_tokens` does for a new route, but leaves the rows and their scales to `pull_rows`.
+// Does all that `pull_tokens` does, but leaves the rows and their scales to `pull_rows`.
 EW_DEVICE void pull_slots(const ExchangeParams& p) {
     constexpr u32 kBatch = 4;
     const Step& step = p.step;
     const Comm& comm = step.comm;
-    fill(p.overlap.progress, p.overlap.words, 0u, grid_thread(), grid_threads());
+    fill(comm.own().arrived, kMostPullers, 0u, grid_thread(), grid_threads());
     if (comm.own().failed) return poison_results(p);
     const u64 number = step_number(comm, Phase::kReceive);
     const u32 top_k = step.header.top_k;
     const SlotLanes lanes(top_k);
-    const u32 parts = divide_up(step.tables.id[1], kBatch * lanes.tokens);
+    const u32 parts = step.starts_route() ? divide_up(step.tables.id[1], kBatch * lanes.tokens) : 0;
     for (u32 item = grid_warp(); item < comm.ranks * parts; item += grid_warps()) {
         const u32 source = item % comm.ranks, first = item / comm.ranks * kBatch * lanes.tokens + lanes.index;
         const u32 tokens = lanes.index < lanes.tokens ? received_headers(comm)[source].tokens : 0;
@@ -72,7 +72,7 @@ EW_DEVICE void pull_slots(const ExchangeParams& p) {
     fill_the_rest(p);
 }
 
-// Each block keeps a word of `progress` at a row below which it has nothing left to pull. The GEMM waits for all those.
+// Each block keeps a word of `arrived` at a row below which it has nothing left to pull. The GEMM waits for all those.
 EW_DEVICE void pull_rows(const ExchangeParams& p) {
     __shared__ volatile u32 next_rows[kBlockWarps];
     const Step& step = p.step;
@@ -83,11 +83,11 @@ EW_DEVICE void pull_rows(const ExchangeParams& p) {
     if (threadIdx.x < kBlockWarps) next_rows[threadIdx.x] = threadIdx.x ? 0 : kAllRows;
     RowCopier copier(p);
     __syncthreads();
-    for (u32 reached = 0; warp == 0 && reached != kAllRows; __nanosleep(kWatchPeriodNs)) {
+    for (u32 reached = 0; warp == 0 && p.overlap.words && reached != kAllRows; __nanosleep(kWatchPeriodNs)) {
         const u32 least = __reduce_min_sync(kAllLanes, next_rows[lane]);
         __threadfence();
         __syncwarp();
-        if (least > reached && lane == 0) publish_count(p.overlap.progress + blockIdx.x, least);
+        if (least > reached && lane == 0) publish_count(comm.own().arrived + blockIdx.x, least);
         reached = least;
     }
     // Says that this warp has nothing left below `row`, once its copies have landed.
@@ -189,12 +189,15 @@ EW_DEVICE void push_rows(const ExchangeParams& p) {
         const u32 end = min(first + lanes.tokens, rows), row = first + lanes.index;
         const u32 token = p.overlap.token_of_row[min(row, end - 1)];
         const int own_row = row < end ? p.slot_rows.row<int>(token)[lanes.slot] : -1;
-        const float weight = p.weights.row<float>(token)[lanes.slot];
+        const float weight = p.weights.data ? p.weights.row<float>(token)[lanes.slot] : 1.0f;
         const Origin origin = step.tables.origins[token];
         const u32 terms = __ballot_sync(kAllLanes, own_row >= 0) & lanes.of_token;
         const bool is_last = !(__ballot_sync(kAllLanes, own_row > static_cast<int>(row)) & lanes.of_token);
         u8* target = partial_address(step, comm.buffer(origin.rank, number), origin.token, comm.rank,
                                      highest_lane(terms) % top_k);
+        if (terms && is_last && step.header.carried) {
+            reinterpret_cast<float*>(target + p.row_bytes)[lanes.slot] = p.carried.row<float>(token)[lanes.slot];
+        }
         while (finished < end) __nanosleep(kWatchPeriodNs);
         __threadfence_block();
         if (is_last && own_row >= 0) prefetch_bulk(p.row(own_row), p.row_bytes);
