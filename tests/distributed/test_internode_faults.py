@@ -1,12 +1,15 @@
 """Across nodes: ranks that die, freeze, are late, refuse or disagree, what is not offered, and the bytes sent."""
 
+import re
 import time
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from expertway.distributed import _network
 from support import deep_ep_experimental as experimental
 from support import deep_ep_reference as reference
 from support.deep_ep_reference import MIB
@@ -151,3 +154,28 @@ def counted_bytes(rank):
 @topologies(PAIRS, SINGLES, UNEQUAL)
 def test_exact_sizes_send_within_3_percent_of_the_least(device, ranks):
     on_ranks(ranks, device, counted_bytes)
+
+
+def split_unasked(rank):
+    """Rank 0 is told a wrong password for rank 1, and so does not accept its window."""
+    join = _network.join
+
+    def misinformed(context, settings, number, all_gather, **options):
+        def gather(message):
+            gathered = all_gather(message)
+            own, theirs = gathered[: len(message)], gathered[len(message) :]
+            wrong = re.sub(rb'("password":\d*)(\d)', lambda m: m[1] + b"%d" % (int(m[2]) ^ 1), theirs)
+            return own + wrong if number == 0 else gathered
+
+        return join(context, settings, number, gather, **options)
+
+    with mock.patch.object(_network, "join", misinformed):
+        buffer = experimental.make(rank, dist.group.WORLD, 4 * MIB, num_cpu_bytes=2 * MIB)
+    with pytest.raises(ValueError, match=r"they form 2 \(a node was split because rank . cannot share memory"):
+        buffer.pp_set_config(64, 2)
+    buffer.destroy()
+
+
+@pytest.mark.cpu
+def test_a_call_that_needs_one_node_says_why_the_node_was_split():
+    on_ranks(2, "cpu", split_unasked)

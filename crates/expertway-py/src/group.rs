@@ -81,6 +81,23 @@ impl Group {
         self.0.network()
     }
 
+    #[getter]
+    fn why_split(&self) -> &str {
+        self.0.why_split()
+    }
+
+    fn uses_fabric(&self, py: Python<'_>) -> PyResult<bool> {
+        waiting(py, || self.0.uses_fabric())
+    }
+
+    fn departed(&self) -> Vec<usize> {
+        self.0.departed()
+    }
+
+    fn notify_departure(&self, rank: usize, failed_rank: Option<usize>, message: String) -> PyResult<()> {
+        self.0.notify_departure(rank, GroupError::new(failed_rank, message)).map_err(exception)
+    }
+
     fn notify_failure(&self, failed_rank: Option<usize>, message: String) {
         self.0.notify_failure(GroupError::new(failed_rank, message));
     }

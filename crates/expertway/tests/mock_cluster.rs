@@ -158,6 +158,16 @@ fn each_nvlink_domain_forms_one_node() {
 }
 
 #[test]
+fn only_a_node_that_spans_machines_uses_the_fabric() {
+    if let Some(role) = role() {
+        let uses = on_ranks(role.split_once(' ').unwrap(), config(), |_, _, group| group?.uses_fabric());
+        return println!("outcome: {:?}", uses.into_iter().collect::<Result<Vec<_>>>().unwrap());
+    }
+    let outcome = run(&Machine::in_cluster(), "0145 abcc", &[TWO_DOMAINS]).outcome;
+    assert_eq!(outcome, "[true, true, false, false]");
+}
+
+#[test]
 fn without_a_fabric_each_machine_silently_forms_a_node() {
     if form_groups() {
         return;

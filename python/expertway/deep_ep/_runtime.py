@@ -88,8 +88,9 @@ class Runtime:
         return link
 
     def require_one_node(self, call: str) -> None:
-        nodes = max(len(link.nodes) for link in self._all())
-        require(nodes == 1, f"`{call}` needs ranks of one node, but they form {nodes}")
+        link = max(self._all(), key=lambda link: len(link.nodes))
+        nodes = len(link.nodes)
+        require(nodes == 1, f"`{call}` needs ranks of one node, but they form {nodes}{link.native.why_split}")
 
     def device_of(self, first: object) -> torch.device:
         """Where a call with this first argument runs."""

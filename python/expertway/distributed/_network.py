@@ -1,6 +1,7 @@
 """What a group takes from torch.distributed.
 
-That is the process group to start with and, across nodes, Gloo for CPU ranks and the store for failure notifications.
+That is the process group to start with, Gloo for CPU ranks of several nodes, and the store for failure notifications
+between machines.
 """
 
 from __future__ import annotations
@@ -29,6 +30,10 @@ _POLLS_PER_LOOK = 8
 _START_TIME, _FOREVER = timedelta(seconds=120), timedelta(days=400)
 # Gloo resets its connections when it ends, which would drop what is still on its way.
 _LINGER_SECONDS = 0.1
+# A wait within a node is hidden in a kernel, so ranks on a fabric ask the store all the time, and must do so seldom.
+_FABRIC_LOOK_SECONDS, _FABRIC_LOOKS_PER_SECOND = 1.0, 100
+_exiting = threading.Event()
+_fabric_reporters: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 _reporters: weakref.WeakKeyDictionary[threading.Thread, _native.Group] = weakref.WeakKeyDictionary()
 
 
@@ -95,7 +100,19 @@ def join(
         )
         _reporters[reporter] = group
         reporter.start()
+    if group.uses_fabric() and (own := _store(group.name, store)) is not None:
+        watch_fabric(group, own, rank)
     return group
+
+
+def watch_fabric(group: _native.Group, store: dist.Store, rank: int) -> threading.Thread:
+    """Starts a thread that does, for a node that spans machines, what sockets do within a machine."""
+    reporter = threading.Thread(
+        target=_report_on_fabric, args=(group, store, rank), name="expertway-fabric", daemon=True
+    )
+    _fabric_reporters.add(reporter)
+    reporter.start()
+    return reporter
 
 
 def _store(name: int, shared: dist.Store | None = None) -> dist.Store | None:
@@ -132,8 +149,42 @@ def _report(group: _native.Group, store: dist.Store, transports: list[GlooTransp
             store.compare_set("reason", "", json.dumps(reason))
 
 
+def _report_on_fabric(group: _native.Group, store: dist.Store, rank: int) -> None:
+    """Follows the node's list of the ranks that have left, and adds this rank to it in the end.
+
+    A dead rank cannot add itself. So it also adds those that a socket has reported and that the next look misses.
+    """
+    key = next(f"departed/{node[0]}" for node in group.nodes if rank in node)
+    period = max(_FABRIC_LOOK_SECONDS, sum(map(len, group.nodes)) / _FABRIC_LOOKS_PER_SECOND)
+    listed, reported, next_look = {rank}, set[int](), time.monotonic() + period
+
+    def post(departed: int, reason: tuple[int | None, str] | None) -> None:
+        if reason is None or departed not in (rank, reason[0]):
+            reason = departed, f"rank {departed} has left the group, or its process has ended"
+        store.append(key, json.dumps([departed, *reason]) + "\n")  # type: ignore[attr-defined]
+
+    with suppress(RuntimeError):
+        while _why_left(group) is None and not _exiting.wait(_POLL_SECONDS):
+            if time.monotonic() < next_look:
+                continue
+            for departed, *why in map(json.loads, store.get(key).splitlines() if store.check([key]) else []):
+                if departed not in listed:
+                    listed.add(departed)
+                    group.notify_departure(departed, *why)
+            for departed in reported - listed:
+                post(departed, None)
+            reported, next_look = set(group.departed()), time.monotonic() + period
+        reason = _why_left(group)
+        for departed in [*(set(group.departed()) - listed), *([rank] if reason else [])]:
+            post(departed, reason)
+
+
 @atexit.register
 def _finish_reports() -> None:
+    # A thread that is in a call of the store when the interpreter ends would abort the process.
+    _exiting.set()
+    for reporter in list(_fabric_reporters):
+        reporter.join(1)
     for reporter, group in list(_reporters.items()):
         if _why_left(group) is not None:
             reporter.join(1)

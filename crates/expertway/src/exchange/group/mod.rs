@@ -14,6 +14,7 @@ mod start;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fmt, mem};
 
@@ -158,6 +159,32 @@ impl ExpertGroup {
     #[doc(hidden)]
     pub fn nodes(&self) -> &[Vec<usize>] {
         &self.0.plan.nodes
+    }
+
+    /// Why a node was split, as a clause that ends a message. It is empty if none was.
+    #[doc(hidden)]
+    pub fn why_split(&self) -> &str {
+        &self.0.why_split
+    }
+
+    /// Whether this rank's node spans machines, whose ranks have no socket to tell one another that they have left.
+    #[doc(hidden)]
+    pub fn uses_fabric(&self) -> Result<bool> {
+        let state = self.0.lock()?;
+        Ok(state.windows.get(self.0.node.rank as usize).is_some_and(|window| !window.fabric_handle().is_empty()))
+    }
+
+    /// The ranks of this node that are known to have left.
+    #[doc(hidden)]
+    pub fn departed(&self) -> Vec<usize> {
+        let is_gone = |peer| self.0.notifier.status.gone(peer).load(Ordering::Acquire) != 0;
+        self.0.plan.members().iter().enumerate().filter_map(|(peer, &rank)| is_gone(peer).then_some(rank)).collect()
+    }
+
+    /// Learns that `rank` has left this node. Only a wait for that rank then fails, or masks it.
+    #[doc(hidden)]
+    pub fn notify_departure(&self, rank: usize, reason: GroupError) -> Result<()> {
+        self.0.notify_departure(rank, reason)
     }
 
     /// Across nodes: the group's name, whether the network keeps this rank waiting, and whether it has closed with

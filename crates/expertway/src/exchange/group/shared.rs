@@ -10,7 +10,8 @@ use crate::base::{Error, GroupError, Result, require};
 use crate::exchange::config::GroupConfig;
 use crate::exchange::internode::{Network, Plan};
 use crate::exchange::intranode::cuda::StreamOrder;
-use crate::exchange::intranode::notifier::FailureNotifier;
+use crate::exchange::intranode::notifier::{FailureNotifier, Link};
+use crate::exchange::intranode::status::StatusMemory;
 use crate::exchange::intranode::window::Window;
 use crate::exchange::layout::Comm;
 use crate::exchange::waiter::is_interrupting;
@@ -91,6 +92,21 @@ impl Shared {
     pub fn require_one_node(&self, what: &str) -> Result<()> {
         let (nodes, why_split) = (self.plan.nodes.len(), &self.why_split);
         require!(self.network.is_none(), "{what} stays within a node, but the ranks form {nodes}{why_split}");
+        Ok(())
+    }
+
+    /// A stand-in for `rank` leaves, as that rank would if it were a thread of this process. The first reason stands.
+    pub(super) fn notify_departure(&self, rank: usize, reason: GroupError) -> Result<()> {
+        let members = self.plan.members();
+        let Some(peer) = members.iter().position(|&member| member == rank && rank != self.plan.rank) else {
+            return Err(Error::Value(format!(
+                "`rank` is {rank}, but must be another of the node's ranks, {members:?}"
+            )));
+        };
+        let status = StatusMemory::new(&Device::cpu(), self.notifier.status.timeout())?;
+        let stand_in = Arc::new(FailureNotifier::new(peer, members.to_vec(), status));
+        stand_in.watch(vec![Link::Thread(Arc::downgrade(&self.notifier))])?;
+        stand_in.leave(reason);
         Ok(())
     }
 
