@@ -66,34 +66,48 @@ def sm_budget(sms: int) -> Iterator[None]:
 
 
 class Rank:
-    """One rank's share of a problem."""
+    """One rank's share of a problem, or without a group all of it."""
 
-    def __init__(self, group: ew.ExpertGroup, p: Problem) -> None:
-        self.group, own = group, slice(group.local_experts.start, group.local_experts.stop)
-        self.batch = [tensor.chunk(group.ranks)[group.rank] for tensor in (p.x, p.ids, p.topk_weights)]
-        self.weights = [values[own] for values in p.weights.values]
-        self.y = torch.full_like(self.batch[0], torch.nan)
+    def __init__(self, group: ew.ExpertGroup | None, p: Problem, trains: bool) -> None:
+        self.group, self.trains = group, trains
+        self.batch, self.weights = [p.x, p.ids, p.topk_weights], list(p.weights.values)
+        if group:
+            self.batch = [tensor.chunk(group.ranks)[group.rank] for tensor in self.batch]
+            self.weights = [values[group.local_experts.start : group.local_experts.stop] for values in self.weights]
+        # The layer's output, and in training the gradient of `x`.
+        self.results = [torch.full_like(self.batch[0], torch.nan)]
 
     def __call__(self) -> Tensor:
-        (x, ids, topk_weights), (gate_up, down) = self.batch, self.weights
-        return ew.experts(x, ids, topk_weights, gate_up, down, ep=self.group, out=self.y)
+        if not self.trains:
+            return ew.experts(*self.batch, *self.weights, ep=self.group, out=self.results[0])
+        x, ids, topk_weights = self.batch
+        leaves = [tensor.detach().requires_grad_() for tensor in (x, topk_weights, *self.weights)]
+        y = ew.experts(leaves[0], ids, *leaves[1:], ep=self.group)
+        self.results = [y.detach(), torch.autograd.grad(y, leaves, x)[0]]
+        return self.results[0]
 
     def exchange(self) -> Tensor:
+        assert self.group
         received = self.group.dispatch(*self.batch)
-        return self.group.combine(received.x, received.route)
+        y = self.group.combine(received.x, received.route)
+        if self.trains:
+            y = self.group.combine(self.group.dispatch(y, route=received.route).x, received.route)
+        return y
 
 
 class Comparison:
     """A problem on one rank, and spread over the ranks of `groups` with `sms` SMs each."""
 
-    def __init__(self, p: Problem, groups: list[ew.ExpertGroup], sms: int, graphs: bool, is_paced: bool) -> None:
+    def __init__(self, p: Problem, groups: list[ew.ExpertGroup], sms: int, args: argparse.Namespace) -> None:
         self.p, self.sms, self.streams = p, sms, streams.for_ranks(len(groups))
-        self.ranks = [Rank(group, p) for group in groups]
-        self.single = timing.checked_graph(workloads.expertway_layer(p))
+        self.groups, self.ranks = groups, [Rank(group, p, args.train) for group in groups]
+        self.whole = Rank(None, p, args.train)
+        self.whole()
+        self.single = timing.Graph(self.whole)
         # Capturing loads every kernel before any rank waits for another, which a load could otherwise wait for.
         with sm_budget(sms):
-            self.graphs = [timing.Graph(rank) for rank in self.ranks] if graphs else []
-            self.exchanges = [timing.Graph(rank.exchange) for rank in self.ranks] if is_paced else []
+            self.graphs = [timing.Graph(rank) for rank in self.ranks] if args.sizes == "worst" else []
+            self.exchanges = [timing.Graph(rank.exchange) for rank in self.ranks] if args.link else []
 
     def run_single(self, runs: int) -> list[float]:
         return streams.replay_together(self.streams[:1], [self.single], runs)
@@ -104,17 +118,19 @@ class Comparison:
         else:
             with sm_budget(self.sms):
                 times = streams.call_on_threads(self.streams, self.ranks, runs)
-        for rank in self.ranks:
-            rank.group.check()
+        for group in self.groups:
+            group.check()
         return times
 
     def check(self) -> None:
         """Sampled tokens against float64, and all of them against the single rank, whose error adds to theirs."""
-        y = torch.cat([rank.y for rank in self.ranks])
-        self.p.check_layer(y)
-        reference.assert_matches(y, self.single.result.float(), slack=2.0)
+        results = [torch.cat(parts) for parts in zip(*(rank.results for rank in self.ranks), strict=True)]
+        self.p.check_layer(results[0])
+        for got, want in zip(results, self.whole.results, strict=True):
+            reference.assert_matches(got, want.float(), slack=2.0)
 
     def measure(self, runs: int) -> dict[str, Any]:
+        self.run_single(2)
         self.run_spread(2)
         self.check()
         sides = {"one_rank": self.run_single, "ranks": self.run_spread}
@@ -174,6 +190,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-tokens", type=int, help="the group's, which sizes its window; by default --tokens")
     parser.add_argument("--sizes", choices=["worst", "exact"], default="worst", help="the group's")
     parser.add_argument("--link", type=float, default=0, metavar="GB/S", help="for each rank, in each direction")
+    parser.add_argument("--train", action="store_true", help="time a forward and a backward pass")
     parser.add_argument("--runs", type=int, default=40, help="for each figure")
     parser.add_argument("--profile", nargs="?", type=int, const=0, metavar="RANK", help="also print a rank's kernels")
     parser.add_argument("--json", type=Path, default=Path("expert-parallel.json"), help="where to write the results")
@@ -186,6 +203,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--profile needs one of the ranks, and the graphs of --sizes worst")
     if args.link < 0 or (args.link and args.sizes == "exact"):
         parser.error("--link must be above 0, and needs the graphs of --sizes worst")
+    if args.train and args.sizes == "exact":
+        parser.error("--train needs the graphs of --sizes worst, since autograd runs all ranks on one thread")
     if workloads.SHAPES[args.shape].experts < args.ranks:
         parser.error("--shape must have an expert for each rank")
     if not torch.cuda.is_available():
@@ -201,7 +220,9 @@ def main() -> None:
     weights = Weights(*workloads.draw_weights(shape))
     results: list[dict[str, Any]] = []
     report = timing.describe_gpu() | {"backend": workloads.backend(), "gpu_sms": all_sms, "dims": shape}
-    report |= {name: vars(args)[name] for name in ("shape", "ranks", "routing", "sizes", "exchange_sms", "link")}
+    report |= {
+        name: vars(args)[name] for name in ("shape", "ranks", "routing", "sizes", "exchange_sms", "link", "train")
+    }
     print(f"{report['gpu']}, shape {args.shape} over {args.ranks} ranks; times in microseconds")
     timing.print_row(["tokens a rank", "SMs a rank", "ranks", "one rank", "exchange", "ratio", "window MiB"])
     profiled = {}
@@ -209,7 +230,7 @@ def main() -> None:
         max_tokens = args.max_tokens or tokens
         groups = join(args.ranks, shape, max_tokens=max_tokens, sizes=args.sizes, sms=args.exchange_sms)
         p = workloads.draw(shape, args.ranks * tokens, args.routing, weights)
-        comparison = Comparison(p, groups, sms, graphs=args.sizes == "worst", is_paced=args.link > 0)
+        comparison = Comparison(p, groups, sms, args)
         result, window_bytes = comparison.measure(args.runs), groups[0].window_bytes
         results.append({"tokens": tokens, "sms": sms, "max_tokens": max_tokens, "window_bytes": window_bytes} | result)
         args.json.write_text(json.dumps(report | {"results": results}, indent=1))

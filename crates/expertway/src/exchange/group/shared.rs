@@ -10,8 +10,7 @@ use crate::base::{Error, GroupError, Result, require};
 use crate::exchange::config::GroupConfig;
 use crate::exchange::internode::{Network, Plan};
 use crate::exchange::intranode::cuda::StreamOrder;
-use crate::exchange::intranode::notifier::{FailureNotifier, Link};
-use crate::exchange::intranode::status::StatusMemory;
+use crate::exchange::intranode::notifier::FailureNotifier;
 use crate::exchange::intranode::window::Window;
 use crate::exchange::layout::Comm;
 use crate::exchange::waiter::is_interrupting;
@@ -95,7 +94,7 @@ impl Shared {
         Ok(())
     }
 
-    /// A stand-in for `rank` leaves, as that rank would if it were a thread of this process. The first reason stands.
+    /// Records that `rank` has left, as its socket would. The first reason stands.
     pub(super) fn notify_departure(&self, rank: usize, reason: GroupError) -> Result<()> {
         let members = self.plan.members();
         let Some(peer) = members.iter().position(|&member| member == rank && rank != self.plan.rank) else {
@@ -103,10 +102,7 @@ impl Shared {
                 "`rank` is {rank}, but must be another of the node's ranks, {members:?}"
             )));
         };
-        let status = StatusMemory::new(&Device::cpu(), self.notifier.status.timeout())?;
-        let stand_in = Arc::new(FailureNotifier::new(peer, members.to_vec(), status));
-        stand_in.watch(vec![Link::Thread(Arc::downgrade(&self.notifier))])?;
-        stand_in.leave(reason);
+        self.notifier.mark_gone(peer, reason);
         Ok(())
     }
 

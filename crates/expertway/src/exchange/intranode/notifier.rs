@@ -1,7 +1,7 @@
 //! Failure notification: tells the ranks of a node that one has left, and why, so that none waits out its timeout.
 //!
-//! It reaches only the ranks of this machine. Those that share a node through an NVLink fabric wait until their deadline,
-//! and then name the rank that they were waiting for.
+//! It reaches only the ranks of this machine. Those that share a node through an NVLink fabric are told by the
+//! PyTorch front. In a Rust program they wait until their deadline, and then name the rank that they were waiting for.
 
 use std::io::{ErrorKind, Read};
 use std::net::Shutdown;
@@ -133,7 +133,7 @@ impl FailureNotifier {
         self.message(rank, 1).unwrap_or_else(|| "its own error says why".into())
     }
 
-    fn mark_gone(&self, peer: usize, reason: GroupError) {
+    pub fn mark_gone(&self, peer: usize, reason: GroupError) {
         self.reasons[peer].get_or_init(|| reason);
         self.status.gone(peer).store(1, Ordering::Release);
     }
