@@ -49,6 +49,7 @@ class Dispatch(NamedTuple):
         top_k = ids.shape[1] if ids is not None else route._top_k if route else 0
         sorts, slots = (route._by_expert, route._slots) if route else (sorts, None)
         experts = len(group.local_experts)
+        deferring = group._native if extras and extras.defers_rows else None
         out: list[Any] = []
 
         def outputs(rows: int, dtype: int, scale_count: int, _: int, counts: list[int]) -> Any:
@@ -57,7 +58,7 @@ class Dispatch(NamedTuple):
             parts = [
                 ((rows, width), _tensors.DTYPES[dtype]),
                 ((rows, scale_count), torch.float32) if scale_count else None,
-                None if sorts else ((rows, top_k), torch.int64),
+                None if sorts or (route and deferring) else ((rows, top_k), torch.int64),
                 None if weights is None else ((rows,) if sorts else (rows, top_k), torch.float32),
                 ((experts,), torch.int32),
                 ((1 + (experts if sorts else group.ranks),), torch.int32),
@@ -71,7 +72,6 @@ class Dispatch(NamedTuple):
                 held.use_on(context[1])
                 scratch.receive_here()
                 (route._memory if route else memory).use_on(context[1])
-                deferring = group._native if extras and extras.defers_rows else None
                 made, late_rows = sent.receive(context, outputs, allocate, deferring)
                 followed = route or Route(made, memory, tokens, top_k, sorts, slots)
                 followed._late_rows = late_rows

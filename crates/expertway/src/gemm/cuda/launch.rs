@@ -204,13 +204,18 @@ impl Gemm {
 
 type Launch<'a> = &'a (dyn Fn(&Cuda, Gemm) -> Result<()> + Sync);
 
-/// What queues a GEMM on a GPU once its table is ready: by default [`Gemm::launch`].
+/// What queues a GEMM on a GPU once its table is ready: by default [`Gemm::launch`]. With any other, the rows past the
+/// counts are left as they are.
 #[derive(Clone, Copy, Default)]
 pub struct Launcher<'a>(Option<Launch<'a>>);
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(launch: Launch<'a>) -> Self {
         Self(Some(launch))
+    }
+
+    pub(super) fn is_default(self) -> bool {
+        self.0.is_none()
     }
 
     /// # Safety

@@ -103,7 +103,8 @@ pub(super) unsafe fn run(
     // SAFETY: the caller's promise. Each step reads only what earlier ones wrote on the same stream.
     unsafe {
         if let Some(counts) = &desc.counts {
-            from_counts(cuda, counts, out.rows, table, desc.gather.is_none().then_some(out))?;
+            let spare = (desc.gather.is_none() && launcher.is_default()).then_some(out);
+            from_counts(cuda, counts, out.rows, table, spare)?;
         }
         launcher.launch(cuda, Gemm { cast, reorder, ..Gemm::new(plan, table, desc, (*out, dtype)) })
     }
