@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use loom::cell::UnsafeCell;
@@ -14,6 +15,8 @@ use loom::thread;
 use super::flaws::{Flaw, Flawed};
 use super::*;
 use crate::exchange::protocol::model::has_no_race;
+
+const MOST_PAUSES: usize = 1;
 
 /// A piece is one byte.
 struct Region {
@@ -48,6 +51,8 @@ struct Model {
     puts: Vec<thread::JoinHandle<()>>,
     /// False for a plain load of a signal, in place of NVSHMEM's test.
     acquires: bool,
+    /// Since a signal was last found to be ready.
+    pauses: usize,
 }
 
 impl Shmem for Model {
@@ -72,7 +77,10 @@ impl Shmem for Model {
     }
 
     fn test(&mut self, (signal, value): (u64, u64)) -> bool {
-        self.regions[self.pe].signals[&signal].load(if self.acquires { Acquire } else { Relaxed }) >= value
+        let order = if self.acquires { Acquire } else { Relaxed };
+        let is_ready = self.regions[self.pe].signals[&signal].load(order) >= value;
+        self.pauses = if is_ready { 0 } else { self.pauses };
+        is_ready
     }
 
     fn fence(&mut self) {
@@ -83,9 +91,11 @@ impl Shmem for Model {
         self.puts.drain(..).for_each(|put| put.join().unwrap());
     }
 
+    /// Two ranks could take turns at waiting for ever, while a put does not run. A longer wait shows nothing new.
     fn pause(&mut self, _: usize) -> bool {
         thread::yield_now();
-        true
+        self.pauses += 1;
+        self.pauses <= MOST_PAUSES
     }
 }
 
@@ -103,39 +113,43 @@ const ONE_LANE: Case = Case { lanes: 1, batches: &[&[1, 2], &[3]], follows_failu
 const TWO_LANES: Case = Case { lanes: 2, batches: &[&[1], &[2, 3]], ..ONE_LANE };
 const REUSED: Case = Case { batches: &[&[1, 2]], follows_failure: true, ..ONE_LANE };
 
-fn pass(mailboxes: &mut Mailboxes<Flawed<Model>>, bytes: &mut [u8], sends: bool) {
+fn pass(mailboxes: &mut Mailboxes<Flawed<Model>>, bytes: &mut [u8], sends: bool) -> bool {
     let chunk =
         Chunk { peer: 0, sends, address: bytes.as_mut_ptr().expose_provenance(), bytes: bytes.len(), used: None };
     // SAFETY: the bytes are borrowed.
-    assert!(unsafe { mailboxes.deliver(&[chunk]) });
+    unsafe { mailboxes.deliver(&[chunk]) }
 }
 
 fn is_sound(case: Case, flaw: Flaw) -> bool {
-    has_no_race(2, move || {
+    let has_finished = Arc::new(AtomicBool::new(false));
+    let finished = has_finished.clone();
+    let is_sound = has_no_race(2, move || {
         let layout = MailboxLayout::new(1, case.lanes, 1);
         let regions = Arc::new([(); 2].map(|()| Region::new(&layout)));
         let start = |pe: usize| {
-            let model = Model { regions: regions.clone(), pe, puts: Vec::new(), acquires: case.acquires };
+            let model = Model { regions: regions.clone(), pe, puts: Vec::new(), acquires: case.acquires, pauses: 0 };
             Mailboxes::new(Flawed(model, flaw, layout), layout, vec![MailboxPeer { pe: 1 - pe as u32, index: 0 }])
         };
         if case.follows_failure {
             let mut failed = start(0);
-            pass(&mut failed, &mut [9], true);
+            assert!(pass(&mut failed, &mut [9], true));
             failed.shmem.quiet();
             regions[1].signals.values().for_each(|signal| signal.store(0, Relaxed));
         }
         let (mut sender, mut receiver) = (start(0), start(1));
         let receiving = thread::spawn(move || {
-            for &sent in case.batches {
+            case.batches.iter().all(|&sent| {
                 let mut bytes = vec![0; sent.len()];
-                pass(&mut receiver, &mut bytes, false);
-                assert!(bytes == sent, "Causality violation: {bytes:?} have arrived in place of {sent:?}");
-            }
+                let arrived = pass(&mut receiver, &mut bytes, false);
+                assert!(!arrived || bytes == sent, "Causality violation: {bytes:?} have arrived in place of {sent:?}");
+                arrived
+            })
         });
-        case.batches.iter().for_each(|sent| pass(&mut sender, &mut sent.to_vec(), true));
-        assert!(sender.drain());
-        receiving.join().unwrap();
-    })
+        let sent = case.batches.iter().all(|sent| pass(&mut sender, &mut sent.to_vec(), true)) && sender.drain();
+        finished.fetch_or(receiving.join().unwrap() && sent, Relaxed);
+    });
+    assert!(!is_sound || has_finished.load(Relaxed), "no run has delivered every batch");
+    is_sound
 }
 
 #[test]
