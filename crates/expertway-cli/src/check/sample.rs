@@ -60,10 +60,9 @@ mod tests {
         let chosen = cover(&cells);
         assert_eq!(reach(&chosen), reach(&all));
         let files: BTreeSet<_> = reach(&chosen).1.into_iter().map(|(_, file)| file).collect();
-        assert_eq!(
-            files,
-            cells[0][0].headers.iter().map(|file| file.name).filter(|name| name.ends_with(".cu")).collect()
-        );
+        // The kernel that is linked to NVSHMEM is checked apart from the cells.
+        let is_compiled = |name: &&str| name.ends_with(".cu") && !name.ends_with("mailbox.cu");
+        assert_eq!(files, cells[0][0].headers.iter().map(|file| file.name).filter(is_compiled).collect());
         // A file needs a compilation for each of its kernels, and one for each of its cells.
         let needs = |file: &str| {
             let own: Vec<_> = all.iter().copied().filter(|&(cell, at)| file_of(&cells[cell][at]) == file).collect();

@@ -6,8 +6,7 @@ use expertway::internal::deep_ep::CombineExtras;
 use expertway::{Combine, DType, Device, SentCombine, Tensor, TensorMut};
 use pyo3::{prelude::*, pybacked::PyBackedStr};
 
-use super::Object;
-use super::scope::Scope;
+use super::scope::{Object, Scope};
 use crate::callback::waiting;
 use crate::error::exception;
 use crate::extras::combine_extras;

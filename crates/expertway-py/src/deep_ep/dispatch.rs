@@ -6,8 +6,7 @@ use expertway::internal::deep_ep::{DispatchExtras, ReceivedExtras};
 use expertway::{Arrival, DType, Device, Dispatch, Received, SentDispatch, Tensor, TensorMut};
 use pyo3::prelude::*;
 
-use super::Object;
-use super::scope::{Bytes, Code, Scope};
+use super::scope::{Bytes, Code, Object, Scope};
 use crate::callback::waiting;
 use crate::error::exception;
 use crate::extras::dispatch_extras;

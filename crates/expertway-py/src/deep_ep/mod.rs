@@ -11,7 +11,7 @@ use expertway::internal::deep_ep::{self, DispatchLayout, Signals};
 use expertway::{DType, TensorMut};
 use pyo3::prelude::*;
 
-use self::scope::Scope;
+use self::scope::{Object, Scope};
 use crate::callback::waiting;
 use crate::error::{Error, exception};
 use crate::extras::step_options;
@@ -21,8 +21,6 @@ use crate::view::{Context, Input, Output};
 pub use self::combine::Combining;
 pub use self::dispatch::{DispatchOutputs, Dispatching};
 pub use self::scope::wait_stream;
-
-type Object<'py> = Bound<'py, PyAny>;
 
 /// `sizes` is the numbers of ranks, of any nodes and of experts. It gives the counts for those, and each token's
 /// destinations, which have the type `boolean`.

@@ -15,6 +15,8 @@ use crate::group::Group;
 use crate::reader::{Reader, field};
 use crate::view::{Context, FromRaw, Input, MAX_RANK, argument};
 
+pub type Object<'py> = Bound<'py, PyAny>;
+
 /// Makes the later work of `stream` wait for the present end of `until`. Both are PyTorch's, on the GPU of `context`.
 fn make_wait(context: Context, stream: usize, until: usize) -> expertway::Result<()> {
     static SPARE: Mutex<Vec<(isize, Event)>> = Mutex::new(Vec::new());
