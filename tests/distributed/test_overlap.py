@@ -81,6 +81,15 @@ def offloaded(**arguments):
         return ew.experts(**arguments)
 
 
+def counted_in_backward(layer, group):
+    """Only the second forward pass runs under the counter."""
+    y = checkpointed(**layer | {"x": layer["x"].detach().requires_grad_()}, ep=group)
+    with FlopCounterMode(display=False) as counter:
+        y.sum().backward()
+    assert (counter.get_total_flops() > 0) == bool(group.local_experts)
+    return counter.get_total_flops()
+
+
 def same_gradients(rank, experts):
     """The CPU runs the same passes, whose exchanges have nothing to run beside."""
     is_gpu = rank.device == "cuda"
@@ -113,14 +122,17 @@ def same_gradients(rank, experts):
                 group.check()
 
     layer = rank.own(rank.batches([most] * 3, experts, H, K)) | unbiased
-    with FlopCounterMode(display=False) as counter:
-        step(layer, weights, groups[0])
-    assert (counter.get_total_flops() > 0) == bool(in_steps.local_experts)
+    assert counted_in_backward(layer, groups[0]) == counted_in_backward(layer, in_steps)
+    negated = layer | {"down": torch._neg_view(layer["down"])}
+    for got, expected in zip(step(negated, inputs, groups[0]), step(negated, inputs, in_steps), strict=True):
+        assert_same_bits(got, expected)
     if is_gpu:
         expected = _tensors.multiplies_fp8(layer["x"], "training") and bool(in_steps.local_experts)
         x, results = layer["x"].requires_grad_(), []
         assert overlaps(lambda: results.append(ew.experts(**layer, ep=groups[0])), groups[0]) == expected
         assert overlaps(lambda: results[0].backward(x.detach()), groups[0]) == expected
+        compiled = torch.compile(ew.experts, backend="aot_eager")
+        assert overlaps(lambda: compiled(**layer, ep=groups[0]), groups[0]) == expected
 
 
 @pytest.mark.parametrize("experts", [9, pytest.param(4, marks=pytest.mark.slow)])

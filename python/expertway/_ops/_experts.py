@@ -158,8 +158,8 @@ def _backward(
     parts = [readable_rows(part.contiguous()) for part in saved]
     views = [view_of(name, part, index) for name, part in zip(saved._fields, parts, strict=True)]
     totals = [optional_view("main_grads", total, index) for total in main_grads]
-    gradients = call.experts_backward(views, view_of("grad", grad, index), names, totals)
-    return [gradients[name] for name in names if name in gradients]
+    found = call.experts_backward(views, view_of("grad", grad, index), names, totals)
+    return [found[name] for name in names if name in found]
 
 
 def _fake(*records: Any) -> Tensor:
@@ -245,11 +245,21 @@ def backward_pass(ctx: Any, grad: Tensor | None, names: list[str], main_grads: A
     saved = _Saved(*parts)
     # Where `x` or `ids` is not read, any tensor of the right shape and type stands in.
     x, ids = grad if layer.x is None else layer.x, saved.row_of_slot if layer.ids is None else layer.ids
-    args = *_Backward(grad, " ".join(names)), *saved, *layer._replace(x=x, ids=ids)
-    if main_grads is None:
-        return returned(ctx, dict(zip(names, backward(*args), strict=True)))
-    names = _returned_names(names, main_grads)
-    return returned(ctx, dict(zip(names, backward_adding(*main_grads, *args), strict=True)))
+    return returned(ctx, gradients(grad, names, saved, layer._replace(x=x, ids=ids), main_grads))
+
+
+def gradients(
+    grad: Tensor, names: list[str], saved: _Saved, layer: Experts, main_grads: Any, across: Any = None
+) -> dict[str, Tensor]:
+    """Those of `names`, except for any that are added to `main_grads`. With `across`, no operation is dispatched."""
+    given = _Backward(grad, " ".join(names))
+    if across:
+        found = _backward(given, saved, layer, main_grads or (None, None), across)
+    elif main_grads is None:
+        found = backward(*given, *saved, *layer)
+    else:
+        found = backward_adding(*main_grads, *given, *saved, *layer)
+    return dict(zip(_returned_names(names, main_grads or (None, None)), found, strict=True))
 
 
 def _returned_names(names: list[str], main_grads: Any) -> list[str]:

@@ -179,6 +179,10 @@ class Operation:
             self._teach_flop_counters()
         return call_op(self._ops[len(args)], *args)
 
+    def is_plain(self, args: tuple[Any, ...]) -> bool:
+        """Whether the dispatcher would hand these straight to the kernel, with no gradient and no mode to see them."""
+        return self._is_plain(args, torch.is_grad_enabled()) and _thread_keys().raw_repr() in _PLAIN_THREAD_KEYS
+
     def _given(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Makes a function of the records into one of their fields."""
         if len(self._spans) > 1:

@@ -14,11 +14,6 @@ def is_proxy_tracing() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
-def is_dispatch_observed() -> bool:
-    """Whether a `TorchDispatchMode` is active."""
-    return torch._C._len_torch_dispatch_stack() > 0
-
-
 def is_in_backward() -> bool:
     """Whether this thread is running a backward pass."""
     return torch._C._current_graph_task_id() != -1

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .._ops import _main_grad
 from .._ops._autograd import refuse_second_order, restore, returned, save, wanted
 from .._ops._experts import _DIFFERENTIABLE, Experts
-from .._runtime._torch import is_dispatch_observed
 from ..quantization._recipe import numbered
 from . import _compiled, _layer_passes
 from ._exchange_gradients import leave_on_failure, send_dispatch
@@ -35,8 +35,8 @@ def train(group: ExpertGroup, layer_key: Tensor, call: Experts, main_grads: Any,
 @torch.compiler.disable
 def _train_eagerly(group: ExpertGroup, layer_key: Tensor, call: Experts, main_grads: Any, local: _Local) -> Tensor:
     with group._native, group._refusing():
-        # A FLOP counter or selective checkpointing has to see the experts as an operation.
-        if group._native.may_overlap and not is_dispatch_observed():
+        # The other way refuses tangents by name.
+        if group._native.may_overlap and forward_ad._current_level < 0:
             sums = None
             if main_grads is not None and group.local_experts and wanted(call, ("gate_up", "down")):
                 sums, call = _main_grad._with_sums(call, gate_up=main_grads[0], down=main_grads[1])
@@ -57,7 +57,8 @@ class _Overlapped(torch.autograd.Function):
         y, kept = forward.run(layer)
         ctx.group, ctx.wanted, ctx.sums, ctx.route = forward.group, forward.wanted, sums, kept.route
         ctx.recipe = numbered(layer.recipe)
-        save(ctx, layer._replace(**{"x": None} | kept.arrived), *kept.saved)
+        arrived: dict[str, Any] = {"x": None} | kept.arrived
+        save(ctx, layer._replace(**arrived), *kept.saved)
         return y
 
     @staticmethod
@@ -68,5 +69,5 @@ class _Overlapped(torch.autograd.Function):
             refuse_second_order("experts")
             local, saved = restore(ctx)
             kept = _layer_passes.Kept(ctx.route, {} if local.x is None else {"x": local.x}, saved)
-            request = _main_grad._resolve(ctx) if ctx.sums else (ctx.wanted, (None, None))
+            request = _main_grad._resolve(ctx) if ctx.sums else (ctx.wanted, None)
             return returned(ctx, _layer_passes.backward(group, kept, local, grads[0], *request))

@@ -37,7 +37,7 @@ class Forward(NamedTuple):
     is_grad_enabled: bool
 
     def run(self, layer: Experts) -> tuple[Tensor, Kept]:
-        overlaps = _overlaps(self.group)
+        overlaps = _overlaps(self.group, layer)
         rows, kept = self._run_experts(layer, overlaps)
         return rows if overlaps else self.group._exchange(Combine(rows, kept.route).send), kept
 
@@ -53,31 +53,30 @@ class Forward(NamedTuple):
             return call.send(group, options._replace(label=label, defers_rows=overlaps))
 
         local, route = dispatch(group, layer_key, layer, send)
-        across = _across(group, route) if overlaps else None
         if not group.local_experts:
             rows, saved = torch.zeros_like(local.x), []
+        elif not overlaps:
+            rows, *saved = _experts.forward_saving(*local) if wanted else [_experts.experts(*local)]
+        elif wanted:
+            rows, *saved = _experts._forward_saving(local, _across(group, route))
         else:
-            rows, *saved = (
-                _experts._forward_saving(local, across) if wanted else [_experts._experts(local, across=across)]
-            )
+            rows, saved = _experts._experts(local, across=_across(group, route)), []
         arrived = {name: getattr(local, name) for name in ("ids", "topk_weights", "most_rows")}
         return rows, Kept(route, arrived | ({"x": local.x} if _experts._NEED_X.intersection(wanted) else {}), saved)
 
 
 def backward(
-    group: ExpertGroup, kept: Kept, layer: Experts, grad: Tensor, wanted: list[str], main_grads: Any = (None, None)
+    group: ExpertGroup, kept: Kept, layer: Experts, grad: Tensor, wanted: list[str], main_grads: Any = None
 ) -> dict[str, Tensor]:
     """The `wanted` gradients by name, except for those that are added to `main_grads`."""
-    overlaps = _overlaps(group)
+    overlaps = _overlaps(group, layer._replace(x=grad))
     grads = _exchange_gradients.of_only_combine(group, kept.route, grad, defers_rows=overlaps)
-    local, request = layer._replace(x=grads)._replace(**kept.arrived), _experts._Backward(grads, " ".join(wanted))
-    names = _experts._returned_names(wanted, main_grads)
+    local = layer._replace(x=grads)._replace(**kept.arrived)
     if group.local_experts:
         across = _across(group, kept.route) if overlaps else None
-        results = _experts._backward(request, _experts._Saved(*kept.saved), local, main_grads, across)
-        found = dict(zip(names, results, strict=True))
+        found = _experts.gradients(grads, wanted, _experts._Saved(*kept.saved), local, main_grads, across)
     else:
-        found = {name: _experts.gradient_like(local, name).zero_() for name in names}
+        found = {name: _experts.gradient_like(local, name).zero_() for name in wanted}
     # A pass that overlaps has sent both back with the gradient of `x`.
     if ("x" in found or "topk_weights" in found) and not (overlaps and "x" in found):
         sent = found.get("x"), found.get("topk_weights")
@@ -90,8 +89,9 @@ def backward(
     return found
 
 
-def _overlaps(group: ExpertGroup) -> bool:
-    return group._native.may_overlap and bool(group.local_experts)
+def _overlaps(group: ExpertGroup, layer: Experts) -> bool:
+    """Such a pass is no operation, so it cannot serve a FLOP counter, or arguments that need the dispatcher."""
+    return group._native.may_overlap and bool(group.local_experts) and _experts.experts.is_plain(layer)
 
 
 def _across(group: ExpertGroup, route: Route) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .. import _native
-from .._native import Error
+from .._native import Error, LateRows
 from .._runtime import _streams, _tensors
 from .._runtime._library import unfit_reason
 
@@ -91,7 +91,7 @@ class Route:
     _slots: int | None
     _times_followed: int = 0
     # Those of the latest dispatch along it, if that has deferred them.
-    _late_rows: _native.LateRows | None = None
+    _late_rows: LateRows | None = None
 
 
 @dataclass(frozen=True, eq=False)
