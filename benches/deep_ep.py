@@ -29,8 +29,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.deep_ep_reference import cast_as, goes_to
 
 HIDDEN, EXPERTS, TOP_K = 7168, 256, 8
-LOW_LATENCY_TOKENS, RUNS, HOST_TURNS = 10
-HOST_RUNS = 512, 60, 300
+LOW_LATENCY_TOKENS, RUNS, HOST_TURNS, HOST_RUNS = 512, 60, 10, 40
 # A slow host would otherwise still be queueing the replays when the first rank starts.
 LEAD_CYCLES = 2_000_000
 WAITING = "dispatch BF16 that waits"

@@ -131,7 +131,7 @@ fn narrow_rows_cross_without_padding() {
 }
 
 #[test]
-#[ignore = "needs 16 GB of memory"]
+#[ignore = "needs 20 GB of memory"]
 fn deepseek_v3_crosses_without_padding() {
     [16, 32, 64, 128, 256].into_iter().for_each(|ranks| sends_only_real_rows(ranks, 7168));
 }
