@@ -237,7 +237,7 @@ def test_over_nccl(pool, suite, ranks, check):
 
 
 @pytest.mark.cpu
-@each_suite(SUITES, is_slow=lambda suite, ranks: (suite, ranks) not in [("group", UNEQUAL), ("v2", PAIRS)])
+@each_suite(SUITES, is_slow=lambda suite, ranks: (suite, ranks) != ("group", UNEQUAL))
 def test_over_the_simulated_network(pool, suite, ranks, check):
     pool(ranks, "cpu", one_sided, check)
 
