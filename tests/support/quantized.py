@@ -65,10 +65,12 @@ def experts(
     down_bias=None,
     casts=(True, True),
     terms=None,
+    activated=None,
 ):
     """`casts` says which of the two GEMMs take FP8 activations, on a device that multiplies FP8.
 
     `terms` are what LoRA adds to the two weights. Their activations are never cast.
+    `activated`, [T, k, I], is what the down GEMM takes in place of the activations that are computed here.
     """
 
     def adapted(index, e, rows):
@@ -80,6 +82,7 @@ def experts(
         token, slot = (ids == e).nonzero().unbind(1)
         h = rows[token] @ gate_up[e].T + (0 if gate_up_bias is None else gate_up_bias[e].cpu().double())
         h = reference.activate(h + adapted(0, e, x.cpu()[token]), activation, interleaved)
+        h = h if activated is None else activated.cpu()[token, slot]
         h = as_multiplied(h, x, casts[1]) @ down[e].T + adapted(1, e, h)
         h = h + (0 if down_bias is None else down_bias[e].cpu().double())
         y.index_add_(0, token, h * topk_weights[token, slot, None])

@@ -77,9 +77,28 @@ def test_every_format(device, format, counts):
         check(layer | terms, grad, ["x", "topk_weights", *FACTORS], values | terms)
         return
     y, got = differentiate(lora.experts, layer | terms, grad, ["x", *FACTORS])
-    products = [terms[f"{name}_b"].double() @ terms[f"{name}_a"].double() for name in lora.WEIGHTS]
-    quantized.assert_matches(y, quantized.experts(**values, casts=casts, terms=products))
+    assert_each_gemm_matches(y, layer | terms, values, casts)
     assert_close_as_fp8(got, reference.gradients(lora.merged, values | terms, grad))
+
+
+def assert_each_gemm_matches(y, layer, values, casts):
+    """One at a time, since the last bit of a block's amax decides how the cast between them rounds the whole block.
+
+    An identity for `down` shows the activations of a slot.
+    """
+    products = [layer[f"{name}_b"].double() @ layer[f"{name}_a"].double() for name in lora.WEIGHTS]
+    (experts, H, I), slots = values["down"].shape, []
+    eye = {"down": torch.eye(H, I).repeat(experts, 1, 1).to(y), "down_bias": None}
+    first = {name: value for name, value in layer.items() if name not in ("down_a", "down_b")}
+    for slot in range(layer["ids"].shape[1]):
+        weights = torch.zeros_like(layer["topk_weights"])
+        weights[:, slot] = 1
+        probe = eye | {"topk_weights": weights}
+        slots.append(lora.experts(**first | probe)[:, :I])
+        want = quantized.experts(**values | probe, casts=(casts[0], False), terms=[products[0], 0 * products[1]])
+        reference.assert_matches(slots[-1], want[:, :I])
+    activated = torch.stack(slots, dim=1)
+    reference.assert_matches(y, quantized.experts(**values, casts=casts, terms=products, activated=activated))
 
 
 def assert_close_as_fp8(got, want):
