@@ -6,6 +6,7 @@ import torch
 import expertway as ew
 from expertway._runtime._tensors import multiplies_fp8
 from support import reference
+from support.exchange_faults import replay_without_the_last_rank
 from support.low_bit import ACT_ORDER, INT4
 from support.own_weights import own_weights
 from support.problems import BF16, F16, Data
@@ -95,13 +96,7 @@ def one_is_killed(rank):
         y = ew.experts(**layer, ep=group)
     graph.replay()
     assert_same_bits(y, want)
-    torch.distributed.barrier()
-    if rank.number == 2:
-        rank.dies()
-    graph.replay()
-    with pytest.raises(ew.Error, match="the process of rank 2 has ended"):
-        group.check()
-    assert y.isnan().all()
+    replay_without_the_last_rank(rank, group, graph, y)
 
 
 def test_a_replay_without_a_rank_gives_nan():

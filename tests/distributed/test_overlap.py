@@ -5,12 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import expertway as ew
 from expertway._runtime import _tensors
+from support.exchange_faults import replay_without_the_last_rank
 from support.low_bit import INT4
 from support.own_weights import own_weights
 from support.problems import BF16, F16
@@ -151,13 +151,7 @@ def one_is_killed(rank):
             layer[name].copy_(tensor)
         graph.replay()
         assert_same_bits(y, ew.experts(**layer, ep=group))
-    dist.barrier()
-    if rank.number == 2:
-        rank.dies()
-    graph.replay()
-    with pytest.raises(ew.Error, match="the process of rank 2 has ended"):
-        group.check()
-    assert y.isnan().all()
+    replay_without_the_last_rank(rank, group, graph, y)
 
 
 @pytest.mark.cuda

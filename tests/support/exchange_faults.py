@@ -18,6 +18,18 @@ def there_and_back(group, own, out=None):
     return y
 
 
+def replay_without_the_last_rank(rank, group, graph, y):
+    """`graph` writes `y`."""
+    last = rank.count - 1
+    dist.barrier()
+    if rank.number == last:
+        rank.dies()
+    graph.replay()
+    with pytest.raises(ew.Error, match=f"the process of rank {last} has ended"):
+        group.check()
+    assert y.isnan().all()
+
+
 def disagreements(rank):
     odd, usual = rank.number == 1, {"experts": 6, "max_tokens": 8, "hidden": 64, "top_k": 2}
     for name, value, message in [

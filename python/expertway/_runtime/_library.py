@@ -169,8 +169,7 @@ class Operation:
         if (
             not is_dynamo_compiling()
             and not _has_function_mode()
-            and self._is_plain(args, torch.is_grad_enabled())
-            and _thread_keys().raw_repr() in _PLAIN_THREAD_KEYS
+            and self.is_plain(args)
             and forward_ad._current_level < 0
             and not (profiler._is_profiler_enabled or _is_profiling())
         ):

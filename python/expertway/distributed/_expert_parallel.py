@@ -57,8 +57,7 @@ class _Overlapped(torch.autograd.Function):
         y, kept = forward.run(layer)
         ctx.group, ctx.wanted, ctx.sums, ctx.route = forward.group, forward.wanted, sums, kept.route
         ctx.recipe = numbered(layer.recipe)
-        arrived: dict[str, Any] = {"x": None} | kept.arrived
-        save(ctx, layer._replace(**arrived), *kept.saved)
+        save(ctx, layer._replace(**kept.arrived), *kept.saved)
         return y
 
     @staticmethod
@@ -68,6 +67,6 @@ class _Overlapped(torch.autograd.Function):
             leave_on_failure(group)
             refuse_second_order("experts")
             local, saved = restore(ctx)
-            kept = _layer_passes.Kept(ctx.route, {} if local.x is None else {"x": local.x}, saved)
+            kept = _layer_passes.Kept(ctx.route, {}, saved)
             request = _main_grad._resolve(ctx) if ctx.sums else (ctx.wanted, None)
             return returned(ctx, _layer_passes.backward(group, kept, local, grads[0], *request))

@@ -24,7 +24,7 @@ class Kept(NamedTuple):
     """What the forward pass leaves for the backward pass."""
 
     route: Route
-    # The fields in which the call of this rank's experts differs from the layer's.
+    # The fields in which the call of this rank's experts differs from the layer's. `x` is None if no gradient needs it.
     arrived: dict[str, Any]
     saved: Sequence[Tensor]
 
@@ -62,7 +62,7 @@ class Forward(NamedTuple):
         else:
             rows, saved = _experts._experts(local, across=_across(group, route)), []
         arrived = {name: getattr(local, name) for name in ("ids", "topk_weights", "most_rows")}
-        return rows, Kept(route, arrived | ({"x": local.x} if _experts._NEED_X.intersection(wanted) else {}), saved)
+        return rows, Kept(route, arrived | {"x": local.x if _experts._NEED_X.intersection(wanted) else None}, saved)
 
 
 def backward(
@@ -71,7 +71,9 @@ def backward(
     """The `wanted` gradients by name, except for those that are added to `main_grads`."""
     overlaps = _overlaps(group, layer._replace(x=grad))
     grads = _exchange_gradients.of_only_combine(group, kept.route, grad, defers_rows=overlaps)
-    local = layer._replace(x=grads)._replace(**kept.arrived)
+    local = layer._replace(**kept.arrived)
+    if local.x is None:
+        local = local._replace(x=grads)
     if group.local_experts:
         across = _across(group, kept.route) if overlaps else None
         found = _experts.gradients(grads, wanted, _experts._Saved(*kept.saved), local, main_grads, across)

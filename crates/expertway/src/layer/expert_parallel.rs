@@ -23,6 +23,8 @@ struct Parts {
     route: Matrix,
     /// Set if the exchanges run beside the GEMMs.
     progress: Option<u64>,
+    /// Whether they do, and no kernel reads all rows before the first GEMM.
+    defers_rows: bool,
     scratch: usize,
 }
 
@@ -48,14 +50,16 @@ fn lay_out(
     let layer = Layer { x, x_scales, ids, topk_weights, most_rows, likely_rows, allows_small_m: false, ..*own };
     let row_bytes = hidden * own.x.dtype.bytes();
     let (overlap, is_large) = (Overlap { group, exchange }, extent.allows_overlap(group, ids.cols, row_bytes));
-    let progress = device.gpu().filter(|_| is_large && layer.mlp.experts() > 0 && rows > 0).and_then(|cuda| {
-        let pushers = overlap.pushers(cuda, &Launches::planned(cuda, &layer).gemms.down);
-        (pushers > 0).then(|| scratch.take(Overlap::progress_bytes(cuda)))
+    let beside = device.gpu().filter(|_| is_large && layer.mlp.experts() > 0 && rows > 0).and_then(|cuda| {
+        let gemms = Launches::planned(cuda, &layer).gemms;
+        (overlap.pushers(cuda, &gemms.down) > 0).then(|| (Overlap::progress_bytes(cuda), gemms.cast.is_none()))
     });
+    let (progress, defers_rows) = (beside.map(|(bytes, _)| scratch.take(bytes)), matches!(beside, Some((_, true))));
     let is_direct = device.capabilities().scatters && extent.allows_direct(group, ids.cols, row_bytes);
     let layer = Layer { scatters: is_direct && progress.is_none(), ..layer };
     let route = scratch.matrix(DType::U8, 1, extent.route_bytes);
-    Parts { layer, results, route, progress, scratch: scratch.take(layer.plan(device).scratch_bytes()) as usize }
+    let scratch = scratch.take(layer.plan(device).scratch_bytes()) as usize;
+    Parts { layer, results, route, progress, defers_rows, scratch }
 }
 
 /// Rows that the GEMM needs as FP8 travel as FP8, if that keeps them aligned.
@@ -131,7 +135,7 @@ impl Experts<'_> {
         let bytes = Scratch::measure(|scratch| lay_out(&own, group, [device, exchange], extent, scratch));
         let memory = allocate(bytes)?;
         let start = Argument::new("scratch", &memory.0, device, &[DType::U8])?.scratch(bytes)?;
-        let Parts { layer, results, route: route_memory, progress, scratch } =
+        let Parts { layer, results, route: route_memory, progress, defers_rows, scratch } =
             lay_out(&own, group, [device, exchange], extent, &mut Scratch::at(start));
 
         // SAFETY: each matrix is a separate part of `memory`.
@@ -146,10 +150,9 @@ impl Experts<'_> {
         let (out, route_memory) = (TensorMut(*out), view(route_memory)?);
         // SAFETY: the weights were checked against views, and all else lies in `memory`.
         unsafe {
-            let reads_first = |gpu| Launches::planned(gpu, &layer).gemms.cast.is_some();
-            let (route, late_rows) = match device.gpu().filter(|&gpu| progress.is_some() && !reads_first(gpu)) {
-                Some(_) => arrival.receive_ahead((group, exchange), received, route_memory)?,
-                None => (arrival.receive(exchange, received, route_memory)?, None),
+            let (route, late_rows) = match defers_rows {
+                true => arrival.receive_ahead((group, exchange), received, route_memory)?,
+                false => (arrival.receive(exchange, received, route_memory)?, None),
             };
             let Target::Cuda(gpu) = &device.0 else {
                 layer.plan(device).run(&results, scratch)?;
@@ -160,6 +163,7 @@ impl Experts<'_> {
             let combine = Combine::new(rows, &route).of_slots(launches.row_of_slot, Some(layer.topk_weights));
             if let Some(progress) = progress {
                 let (overlap, token_of_row) = (Overlap { group, exchange }, launches.token_of_row());
+                // The down GEMM does not follow this one tile by tile, so its finished tiles need no count.
                 let gate_up = Gemm { overlap: Default::default(), ..launches.gemms.gate_up };
                 match late_rows {
                     Some(rows) => overlap.pull(gpu, gate_up, rows, (token_of_row, launches.row_of_slot)),
