@@ -28,8 +28,9 @@ fn be_a_rank() {
         job.load(&source())?;
         job.load(&source()).map(|_| nvshmem.version())
     };
+    let before = Vec::from_iter(std::env::vars_os());
     println!("outcome: {}", run().unwrap_or_else(|error| error.to_string()));
-    assert_eq!(std::env::var_os("NVSHMEM_BOOTSTRAP_UID_PLUGIN"), None);
+    assert_eq!(Vec::from_iter(std::env::vars_os()), before);
 }
 
 fn machine() -> Machine {
@@ -63,6 +64,24 @@ fn a_rank_links_starts_and_loads_once() {
     // The values of the initialisers in 3.9.1's headers.
     assert_eq!(machine.trace("id"), ["version 10080, host 3.9, plugin 3.9"]);
     assert_eq!(machine.trace("init"), ["job as 1 of 3, flags 8, versions 20090 20080 10018, device -1, plugin 3.9"]);
+}
+
+#[test]
+fn ibgda_is_on_and_collectives_are_off_unless_the_user_has_chosen() {
+    if role().is_some() {
+        return be_a_rank();
+    }
+    let machine = machine();
+    for (name, value, options) in [
+        ("NVSHMEM_DEBUG", "INFO", "1 1 1"),
+        ("NVSHMEM_IB_ENABLE_IBGDA", "0", "0 1 1"),
+        ("NVSHMEM_REMOTE_TRANSPORT", "libfabric", "- 1 1"),
+        ("NVSHMEM_DISABLE_NVLS", "0", "1 1 0"),
+    ] {
+        machine.clear_trace();
+        assert_says(rank(&machine).env(name, value), &["outcome: 3.9.1"]);
+        assert_eq!(machine.trace("options"), [options; 2], "{name}");
+    }
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::path::Path;
 use libloading::Library;
 use libloading::os::unix;
 
+use super::settings::with_variables;
 use crate::locate::keep_open_with;
 
 /// The name by which the host library opens its bootstrap plugin. The transport plugins' names hold the version of
@@ -46,14 +47,8 @@ pub(super) fn with_own_plugin<T>(folder: &Path, call: impl FnOnce() -> T) -> Res
     if entry(BOOTSTRAP_PLUGIN.as_ref()) == entry(&path) {
         return Ok(call());
     }
-    // Another NVSHMEM has started. It reads this variable too, so that is set for no longer than the call.
-    // SAFETY: as safe as any change to `os.environ`: the hazard is a thread in C's `getenv` at this instant. NVSHMEM
-    // has no other way to be given a plugin's path.
-    unsafe { env::set_var(PLUGIN_VARIABLE, &path) };
-    let result = call();
-    // SAFETY: as above.
-    unsafe { env::remove_var(PLUGIN_VARIABLE) };
-    Ok(result)
+    // Another NVSHMEM has started.
+    Ok(with_variables(&[PLUGIN_VARIABLE], path.as_os_str(), call))
 }
 
 /// The library that the loader would give for a name or path, if it is in the process already.

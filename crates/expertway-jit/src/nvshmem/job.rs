@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::isolate;
+use super::settings::with_defaults;
 use super::structs::{InitAttributes, UniqueId, version_of};
 use crate::source::Digest256;
 use crate::system::lock;
@@ -45,7 +46,7 @@ impl Nvshmem {
         id.0[..4].copy_from_slice(&version_of::<UniqueId>(1).to_ne_bytes());
         // SAFETY: writes one id.
         let call = || unsafe { (self.calls.get_unique_id)(&mut id) };
-        match isolate::with_own_plugin(self.folder(), call).map_err(failure)? {
+        match isolate::with_own_plugin(self.folder(), || with_defaults(call)).map_err(failure)? {
             0 => Ok(NvshmemId(id.0)),
             status => Err(failure(format!("nvshmemx_get_uniqueid returned {status}; {SEE_ITS_LOG}"))),
         }
@@ -83,7 +84,7 @@ impl Nvshmem {
                 status => status,
             }
         };
-        let status = isolate::with_own_plugin(self.folder(), init).map_err(failure)?;
+        let status = isolate::with_own_plugin(self.folder(), || with_defaults(init)).map_err(failure)?;
         if status != 0 {
             return Err(failure(format!("nvshmemx_hostlib_init_attr returned {status}; {SEE_ITS_LOG}")));
         }

@@ -7,4 +7,5 @@ mod jitlink;
 pub(crate) mod job;
 pub(crate) mod library;
 pub(crate) mod link;
+mod settings;
 mod structs;

@@ -51,7 +51,14 @@ static int plugin_minor(void) {
     return ((int (*)(void))dlsym(plugin, "nvshmemi_bootstrap_plugin_init"))();
 }
 
+static void trace_options(void) {
+    const char *ibgda = getenv("NVSHMEM_IB_ENABLE_IBGDA"), *nccl = getenv("NVSHMEM_DISABLE_NCCL"),
+               *nvls = getenv("NVSHMEM_DISABLE_NVLS");
+    TRACE("options %s %s %s\n", ibgda ? ibgda : "-", nccl ? nccl : "-", nvls ? nvls : "-");
+}
+
 int nvshmemx_get_uniqueid(Id* id) {
+    trace_options();
     TRACE("id version %x, host 3.%d, plugin 3.%d\n", id->version, nvshmem_minor(), plugin_minor());
     return strcpy(id->internal, "job"), 0;
 }
@@ -61,6 +68,7 @@ int nvshmemx_set_attr_uniqueid_args(int pe, int pes, const Id* id, Attributes* a
 }
 
 int nvshmemx_hostlib_init_attr(unsigned flags, Attributes* a) {
+    trace_options();
     TRACE("init %s as %d of %d, flags %u, versions %x %x %x, device %d, plugin 3.%d\n", a->args.uid.id->internal,
           a->args.uid.pe, a->args.uid.pes, flags, a->version, a->args.version, a->args.uid.version, a->args.device,
           plugin_minor());
