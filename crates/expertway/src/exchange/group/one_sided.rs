@@ -8,10 +8,10 @@ use super::gather::{AllGather, all_succeed, share};
 use crate::base::{Error, Result, require};
 use crate::exchange::config::GroupConfig;
 use crate::exchange::internode::Plan;
-use crate::exchange::transport::nvshmem::{Job, NvshmemTransport, REGIONS};
+use crate::exchange::transport::mailbox::first_steps;
+use crate::exchange::transport::nvshmem::{Job, NvshmemTransport, REGIONS, choose_region};
 use crate::exchange::transport::simulated::{Region, SimulatedTransport};
 use crate::exchange::transport::{GpuTransport, HostTransport, connect_in_time};
-use crate::params::MailboxTask;
 
 type Step = Box<dyn FnOnce(&NvshmemTransport) -> Result<()> + Send>;
 
@@ -77,8 +77,8 @@ pub(super) fn nvshmem(
 ) -> Result<Arc<dyn GpuTransport>> {
     let (job, pes) = join_job(gpu, plan, (name, config), all_gather)?;
     let (most_peers, peers) = find_peers(plan, all_gather)?;
-    let ((), free) = share(all_gather, Ok(((), job.free_regions(&pes))))?;
-    let Some(region) = (0..REGIONS).find(|&region| free.iter().all(|free| free[region])) else {
+    let ((), offers) = share(all_gather, Ok(((), job.offer(&pes))))?;
+    let Some(region) = choose_region(&offers) else {
         return Err(Error::Value(format!(
             "NVSHMEM's heap has room for {REGIONS} groups, and all of it is taken, by open groups or by closed ones \
              with other ranks; close one on all its ranks, or set `transport` to \"nccl\""
@@ -95,8 +95,7 @@ pub(super) fn nvshmem(
         all_succeed(all_gather, connect_in_time("NVSHMEM", config.timeout, move || step(&own)))
             .inspect_err(|_| transport.stop())
     };
-    step(Box::new(move |own| if was_used { own.run(MailboxTask::Quiet) } else { Ok(()) }))?;
-    step(Box::new(|own| own.run(MailboxTask::Clear)))?;
+    first_steps(was_used).try_for_each(|task| step(Box::new(move |own| own.run(task))))?;
     let (gpu, rank, bytes) = (gpu.clone(), plan.rank, 2 * plan.ranks() * size_of::<u64>());
     step(Box::new(move |own| own.prove(&PinnedBuffer::zeroed(&gpu, bytes)?, rank, name)))?;
     Ok(transport)

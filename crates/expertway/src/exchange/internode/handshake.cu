@@ -1,4 +1,4 @@
-// The kernels before and after NCCL carries handshakes. Each is one block, with threads for peers.
+// The kernels before and after the transport carries handshakes. Each is one block, with threads for peers.
 #include "exchange/internode/layout.cuh"
 
 // How long to wait for the watchdog to learn why a peer has failed.

@@ -83,7 +83,7 @@ struct EW_REPR_C NetworkParams {
     // The same, for the whole block.
     EW_DEVICE bool block_has_failed() const { return __syncthreads_or(threadIdx.x == 0 && has_failed()); }
 
-    // One thread calls this. The watchdog then stops NCCL.
+    // One thread calls this. The watchdog then stops the transport.
     EW_DEVICE void report_network_fault(Cause cause, u32 rank, u32 field, u32 mine, u32 theirs) const {
         Fault& fault = exchange.step.comm.status->network_fault;
         if (load_acquire_sys(&fault.kind)) return;

@@ -16,6 +16,9 @@ use crate::runtime::{Device, Grid, Target, kernel};
 
 const _: () = assert!(size_of::<Proof>() <= size_of::<Control>());
 
+/// The transports would otherwise take the same path.
+const REMEDY: &str = "set NCCL_P2P_DISABLE=1, or NVSHMEM_DISABLE_P2P=1";
+
 /// A rank of this node whose memory this rank cannot share, and why.
 pub(crate) type Miss = (usize, String);
 
@@ -74,7 +77,7 @@ pub(crate) fn check(
             (_, Some(found)) => format!("the window of rank {own} holds {found:#x} after a store by rank {other}"),
             _ => return None,
         };
-        Some((peer, format!("{what} instead of {secret:#x}, so the mapping carries no data")))
+        Some((peer, format!("{what} instead of {secret:#x}, so the mapping carries no data; {REMEDY}")))
     };
     Ok((0..members.len()).filter(|&peer| peer != rank).filter_map(miss).collect())
 }

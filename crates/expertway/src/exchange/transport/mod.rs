@@ -3,7 +3,7 @@
 mod chunk;
 mod gpu;
 mod host;
-mod mailbox;
+pub(crate) mod mailbox;
 mod nccl;
 pub(crate) mod nvshmem;
 pub(crate) mod simulated;

@@ -19,11 +19,17 @@ mod model;
 use std::time::Duration;
 
 use super::chunk::Chunk;
-pub(crate) use crate::params::{MailboxLayout, MailboxPeer};
+pub(crate) use crate::params::{MailboxLayout, MailboxPeer, MailboxTask};
 
 /// How long a rank that closes waits for its peers to empty their inboxes.
 pub(super) const DRAIN_TIME: Duration = Duration::from_secs(1);
 const WORD: u64 = size_of::<u64>() as u64;
+
+/// What readies a region for a new group. Each step ends on every rank before the next starts on any.
+pub(crate) fn first_steps(was_used: bool) -> impl Iterator<Item = MailboxTask> {
+    // A group that failed may have left puts under way, whose signals would undo the clearing.
+    was_used.then_some(MailboxTask::Quiet).into_iter().chain([MailboxTask::Clear])
+}
 
 impl MailboxLayout {
     /// The same on every rank, so `peers` is the most that any has.

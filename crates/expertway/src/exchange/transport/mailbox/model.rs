@@ -133,8 +133,13 @@ fn is_sound(case: Case, flaw: Flaw) -> bool {
         if case.follows_failure {
             let mut failed = start(0);
             assert!(pass(&mut failed, &mut [9], true));
-            failed.shmem.quiet();
-            regions[1].signals.values().for_each(|signal| signal.store(0, Relaxed));
+            for step in first_steps(true) {
+                match step {
+                    MailboxTask::Quiet => failed.shmem.quiet(),
+                    MailboxTask::Clear => regions[1].signals.values().for_each(|signal| signal.store(0, Relaxed)),
+                    _ => unreachable!("the model has no such step"),
+                }
+            }
         }
         let (mut sender, mut receiver) = (start(0), start(1));
         let receiving = thread::spawn(move || {

@@ -3,6 +3,7 @@
 //! NVSHMEM's allocations and its end are collective, and would wait for a dead rank. So the heap is allocated once, and
 //! lasts as long as the process.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use expertway_jit::{Gpu, Kernel, Nvshmem, NvshmemId};
@@ -27,6 +28,17 @@ pub(crate) struct Job {
     pub(super) kernel: Kernel,
     heap: u64,
     regions: Mutex<[Tenant; REGIONS]>,
+    /// Whether any group has failed. A quiet covers every PE, and never ends if that group has put to a dead one.
+    pub(super) has_failed: AtomicBool,
+}
+
+/// For each region, whether a rank can give it to a new group, and whether the quiet that comes first might never end.
+type Offer = [(bool, bool); REGIONS];
+
+/// The first region that every rank offers, and if possible one that is no risk to any.
+pub(crate) fn choose_region(offers: &[Offer]) -> Option<usize> {
+    let free = (0..REGIONS).filter(|&region| offers.iter().all(|offer| offer[region].0));
+    free.min_by_key(|&region| offers.iter().any(|offer| offer[region].1))
 }
 
 /// The group that has a region, or that had it last.
@@ -59,7 +71,8 @@ impl Job {
     pub fn start(gpu: Arc<Gpu>, id: NvshmemId, name: u64, (pe, pes): (usize, usize)) -> Result<&'static Self> {
         let job = Nvshmem::get()?.start(&gpu, id, pe, pes, REGIONS * REGION_BYTES)?;
         let (kernel, heap) = (job.load(&MailboxKernel.source())?, job.heap());
-        Ok(JOB.get_or_init(|| Self { name, pe: pe as u32, gpu, kernel, heap, regions: Mutex::default() }))
+        let (regions, has_failed) = Default::default();
+        Ok(JOB.get_or_init(|| Self { name, pe: pe as u32, gpu, kernel, heap, regions, has_failed }))
     }
 
     fn regions(&self) -> MutexGuard<'_, [Tenant; REGIONS]> {
@@ -68,8 +81,10 @@ impl Job {
 
     /// Which regions a group of `pes` may take here. All that may still write to one must be in the group, since only
     /// they can complete their operations first.
-    pub fn free_regions(&self, pes: &[u32]) -> [bool; REGIONS] {
-        self.regions().each_ref().map(|last| !last.is_open && last.pes.iter().all(|pe| pes.contains(pe)))
+    pub fn offer(&self, pes: &[u32]) -> Offer {
+        let has_failed = self.has_failed.load(SeqCst);
+        let is_free = |last: &Tenant| !last.is_open && last.pes.iter().all(|pe| pes.contains(pe));
+        self.regions().each_ref().map(|last| (is_free(last), has_failed && !last.pes.is_empty()))
     }
 
     pub fn lease(&'static self, index: usize, pes: &[u32]) -> Result<Lease> {
@@ -89,5 +104,20 @@ impl Lease {
 impl Drop for Lease {
     fn drop(&mut self) {
         self.job.regions()[self.index].is_open = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn after_a_failure_a_used_region_is_the_last_choice() {
+        let (taken, safe, risky) = ((false, false), (true, false), (true, true));
+        let offer = |first: &[(bool, bool)]| std::array::from_fn(|region| *first.get(region).unwrap_or(&taken));
+        assert_eq!(choose_region(&[offer(&[taken, safe, safe]), offer(&[safe; 3])]), Some(1));
+        assert_eq!(choose_region(&[offer(&[safe; 3]), offer(&[risky, risky, safe])]), Some(2));
+        assert_eq!(choose_region(&[offer(&[safe; 2]), offer(&[taken, risky, safe])]), Some(1));
+        assert_eq!(choose_region(&[offer(&[safe]), offer(&[taken, safe])]), None);
     }
 }

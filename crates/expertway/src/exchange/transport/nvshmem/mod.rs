@@ -3,8 +3,8 @@
 mod job;
 
 use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use expertway_jit::{DeviceBuffer, Launch, OwnedStream, PinnedBuffer, Stream};
@@ -16,7 +16,7 @@ use super::mailbox::{DRAIN_TIME, MailboxLayout};
 use crate::base::{Error, Result, require};
 use crate::params::{MailboxChunk, MailboxParams, MailboxStatus, MailboxTask};
 
-pub(crate) use self::job::{Job, Lease, MailboxKernel, REGIONS};
+pub(crate) use self::job::{Job, Lease, MailboxKernel, REGIONS, choose_region};
 
 /// A piece is long enough to use a link well, and short enough that many warps share a small batch.
 const PIECE_BYTES: usize = 16 << 10;
@@ -150,10 +150,8 @@ impl GpuTransport for NvshmemTransport {
 
     fn end(&self, orderly: bool) {
         self.stop();
-        // A quiet covers every PE, and never ends if an earlier group has put to a dead one.
-        static ANY_HAS_FAILED: AtomicBool = AtomicBool::new(false);
-        let task =
-            if ANY_HAS_FAILED.fetch_or(!orderly, SeqCst) { MailboxTask::Drain } else { MailboxTask::DrainAndQuiet };
+        let has_failed = Job::current().is_some_and(|job| job.has_failed.fetch_or(!orderly, SeqCst));
+        let task = if has_failed { MailboxTask::Drain } else { MailboxTask::DrainAndQuiet };
         // An error means that the context is lost, and with it every kernel.
         let _ = orderly.then(|| self.run(task));
         let lease = self.lease.lock().unwrap_or_else(PoisonError::into_inner).take();
