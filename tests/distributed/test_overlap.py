@@ -1,6 +1,7 @@
 """Expert-parallel layers whose rows move beside their GEMMs, against those that take one step after another."""
 
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -29,10 +30,16 @@ def paced(rank, experts, sizes, rate):
 
 
 def overlaps(run, group):
+    """A GEMM that starts beside the pull has a second launch, which takes over the pull's SMs."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run()
         group.check()
-    return {"expertway_pull_rows", "expertway_push_rows"} <= {event.name for event in profile.events()}
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    names = [event.name for event in events if event.name.startswith("expertway_")]
+    if not {"expertway_pull_rows", "expertway_push_rows"} <= set(names):
+        return False
+    first, second = names[names.index("expertway_pull_rows") + 1 :][:2]
+    return first == second and first.startswith("expertway_sm90_")
 
 
 def same_bits(rank, format, dtype, experts):
@@ -48,10 +55,10 @@ def same_bits(rank, format, dtype, experts):
                 with mock.patch.object(_tensors, "sm_budget", budget):
                     assert_same_bits(ew.experts(**layer, ep=group), want)
                 group.check()
-    is_hopper = _tensors.multiplies_fp8(layer["x"], "training")
-    assert overlaps(lambda: ew.experts(**layer, ep=groups[0]), groups[0]) == (
-        is_hopper and len(in_steps.local_experts) > 0
-    )
+    layer = rank.own(rank.batches([MOST] * 3, experts, H, K, dtype)) | weights
+    expected = _tensors.multiplies_fp8(layer["x"], "training") and bool(in_steps.local_experts)
+    for group in groups:
+        assert overlaps(partial(ew.experts, **layer, ep=group), group) == expected
     assert not overlaps(lambda: ew.experts(**layer, ep=in_steps), in_steps)
 
 
@@ -129,8 +136,9 @@ def same_gradients(rank, experts):
     if is_gpu:
         expected = _tensors.multiplies_fp8(layer["x"], "training") and bool(in_steps.local_experts)
         x, results = layer["x"].requires_grad_(), []
-        assert overlaps(lambda: results.append(ew.experts(**layer, ep=groups[0])), groups[0]) == expected
-        assert overlaps(lambda: results[0].backward(x.detach()), groups[0]) == expected
+        for group in groups:
+            assert overlaps(lambda group=group: results.append(ew.experts(**layer, ep=group)), group) == expected
+            assert overlaps(lambda: results.pop().backward(x.detach()), group) == expected
         compiled = torch.compile(ew.experts, backend="aot_eager")
         assert overlaps(lambda: compiled(**layer, ep=groups[0]), groups[0]) == expected
 

@@ -54,7 +54,10 @@ impl LateRows {
     pub(crate) const MOST_BLOCKS: u32 = kMostPullers as u32;
 
     /// Queues the kernel that pulls them, in the order of each row's token and each slot's row. Unless `blocks` is 0, it
-    /// has that many, and the next kernel may run beside it. Returns the address at which they say how far they have come.
+    /// has that many, and the next kernel may run beside it.
+    ///
+    /// `read` is given the address at which those blocks say how far they have come. It queues every kernel that looks
+    /// there, since the group's next call resets it, and may come on another stream.
     ///
     /// # Safety
     /// The sort of the received ids fills both tables first. They and the dispatch's results are valid until the stream
@@ -65,13 +68,14 @@ impl LateRows {
         device: &Device,
         (token_of_row, row_of_slot): (u64, Matrix),
         blocks: u32,
-    ) -> Result<u64> {
+        read: impl FnOnce(u64) -> Result<()>,
+    ) -> Result<()> {
         let comm = &self.step.comm;
         let overlap = RowProgress { token_of_row, words: blocks, ..RowProgress::default() };
         let operands = Operands { overlap, slot_rows: Some(row_of_slot), ..self.operands };
         let cuda = device.gpu().ok_or_else(|| Error::Value("only a GPU pulls rows beside a GEMM".into()))?;
+        let arrived = comm.windows[comm.rank as usize] + offset_of!(Control, arrived) as u64;
         // SAFETY: the caller's promise.
-        group.0.with_call(device, |_| unsafe { pull_rows(cuda, &self.step, &operands) })?;
-        Ok(comm.windows[comm.rank as usize] + offset_of!(Control, arrived) as u64)
+        group.0.with_call(device, |_| unsafe { pull_rows(cuda, &self.step, &operands) }.and_then(|()| read(arrived)))
     }
 }

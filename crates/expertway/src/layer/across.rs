@@ -41,7 +41,8 @@ impl<'a> Across<'a> {
     pub(super) fn pull(&self, sorted: &Sorted) -> Result<()> {
         let Overlap { group, exchange } = self.overlap;
         // SAFETY: the promise made to `new`.
-        self.take_late_rows().map_or(Ok(()), |rows| unsafe { rows.pull(group, exchange, sorted.order(), 0) }.map(drop))
+        self.take_late_rows()
+            .map_or(Ok(()), |rows| unsafe { rows.pull(group, exchange, sorted.order(), 0, |_| Ok(())) })
     }
 
     /// Sends each token's sum of `rows` to its source, with any `carried` value of each slot.
@@ -89,7 +90,8 @@ impl Summands<'_> {
         let Self { sorted, topk_weights, carried } = self;
         let sum = |rows: Buffer| pass.sum(rows.tensor(), sorted.row_of_slot.tensor(), topk_weights);
         let Some(across @ Across { overlap, route, .. }) = across else {
-            return Ok((sum(step(Launcher::default())?)?, None));
+            // The sum reads only the rows that have a slot, and with worst-case sizes most have none.
+            return Ok((sum(step(Launcher::leaving_spare())?)?, None));
         };
         let out = pass.empty(dtype, &[route.tokens(), width])?;
         let returned = carried.map(|given| pass.empty(DType::F32, &[route.tokens(), given.shape()[1]])).transpose()?;

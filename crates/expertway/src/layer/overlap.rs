@@ -48,8 +48,7 @@ impl Overlap<'_> {
     pub unsafe fn pull(&self, cuda: &Cuda, gemm: Gemm, rows: LateRows, order: (u64, Matrix)) -> Result<()> {
         let pullers = self.pullers(cuda, &gemm);
         // SAFETY: the caller's promise.
-        unsafe {
-            let arrived = rows.pull(self.group, self.exchange, order, pullers)?;
+        let multiply = |arrived| unsafe {
             if pullers == 0 {
                 return gemm.launch(cuda);
             }
@@ -58,7 +57,9 @@ impl Overlap<'_> {
             let rest = cuda.sparing(most.sms);
             Gemm { overlap: OverlapParams { later_blocks: gemm.blocks(&rest), ..both }, ..gemm }.launch(&most)?;
             Gemm { overlap: OverlapParams { first_block: gemm.blocks(&most), ..both }, ..gemm }.launch(&rest)
-        }
+        };
+        // SAFETY: the caller's promise.
+        unsafe { rows.pull(self.group, self.exchange, order, pullers, multiply) }
     }
 
     /// Queues `gemm`, which has [`pushers`](Self::pushers), and the combine of its rows.

@@ -214,6 +214,12 @@ impl<'a> Launcher<'a> {
         Self(Some(launch))
     }
 
+    /// As the default, for a caller that never reads the rows past the counts.
+    pub(crate) fn leaving_spare() -> Self {
+        // SAFETY: only `Self::launch` calls it, with the same promise.
+        Self::new(&|cuda, gemm| unsafe { gemm.launch(cuda) })
+    }
+
     pub(super) fn is_default(self) -> bool {
         self.0.is_none()
     }
