@@ -47,4 +47,6 @@ def every_mode(rank, folder, has_default):
 @topologies(2, UNEQUAL)
 @pytest.mark.parametrize("has_default", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_group_that_is_not_registered(tmp_path, device, ranks, has_default):
+    if ranks == UNEQUAL and not hasattr(dist.ProcessGroup, "get_group_store"):
+        pytest.skip("across nodes, such a group needs PyTorch 2.9")
     on_ranks(ranks, device, every_mode, str(tmp_path), has_default)

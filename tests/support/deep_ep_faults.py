@@ -58,7 +58,7 @@ def refused_by_all(rank):
     x, ids, weights, rows, packed = normal.x, normal.ids, normal.weights, normal.outputs(), low.outputs()
     handle, low_handle, route = normal.there_and_back(buffer), low.there_and_back(buffer), normal.here(normal.route)
     fp8, counts = x.view(FP8), normal.layout["num_tokens_per_expert"]
-    dispatch = [{"x": wrong} for wrong in ([1.0], x[None], x[:, :71], x.to("meta"))]
+    dispatch = [{"x": wrong} for wrong in ([1.0], x[None], x[:, :71], x.to("meta"), x.float().cfloat().conj())]
     dispatch += [{name: None} for name in ("num_tokens_per_rank", "is_token_in_rank", "num_tokens_per_expert")]
     dispatch += [{"is_token_in_rank": wrong} for wrong in (route[1:], route[:, 1:], route.float())]
     dispatch += [{"topk_idx": wrong} for wrong in (None, weights, ids[1:])]

@@ -50,12 +50,13 @@ impl Reader {
         let agrees = |(wanted, &size): (Borrowed<'_, '_, PyAny>, &usize)| {
             wanted.is_instance_of::<PyString>() || wanted.extract::<usize>().is_ok_and(|wanted| wanted == size)
         };
-        let dtype = field!(value.dtype);
+        let (py, dtype) = (value.py(), field!(value.dtype));
         Ok(shape.len() == layout.shape().len()
             && shape.iter_borrowed().zip(layout.shape()).all(agrees)
             && (dtypes.is_empty() || dtypes.iter_borrowed().any(|allowed| allowed.is(&dtype)))
             && field!(value.device).eq(device)?
-            && !value.call_method0(pyo3::intern!(value.py(), "is_neg"))?.is_truthy()?)
+            && !value.call_method0(pyo3::intern!(py, "is_neg"))?.is_truthy()?
+            && !(dtypes.is_empty() && value.call_method0(pyo3::intern!(py, "is_conj"))?.is_truthy()?))
     }
 }
 

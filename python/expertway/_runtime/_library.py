@@ -118,8 +118,8 @@ def unfit_reason(schema_type: str, value: object) -> str | None:
         return f"is {value}, but must fit in 64 bits" if isinstance(value, int) and value.bit_length() > 63 else None
     if not isinstance(value, Tensor):
         return f"is of type {type(value).__name__}, but must be a tensor"
-    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_neg():
-        return "is sparse, nested, quantized or lazily negated, but must be a plain dense tensor"
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_neg() or value.is_conj():
+        return "is sparse, nested, quantized, or lazily negated or conjugated, but must be a plain dense tensor"
     if value.device.type not in _PLAIN_DEVICES:
         return f"is on {value.device}, but must be on the CPU or a CUDA device"
     if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__ and not torch.compiler.is_compiling():

@@ -31,8 +31,8 @@ class Ranks:
         self._group, self._comm = group, comm
         self.count: int = comm.Get_size() if group is None else group_size(group)
         self.rank: int = comm.Get_rank() if group is None else group.rank()
-        # The ranks of such a group may each have another default group, or none.
-        self.store = None if group is None else group.get_group_store()
+        # The ranks of such a group may each have another default group, or none. PyTorch 2.7 lacks this method.
+        self.store = group.get_group_store() if group is not None and hasattr(group, "get_group_store") else None
         has_gpu = torch.cuda.is_available()
         self.home = torch.device("cuda", torch.cuda.current_device()) if has_gpu else torch.device("cpu")
 
