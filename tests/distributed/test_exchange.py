@@ -145,6 +145,7 @@ def test_a_group_starts_from_nccl():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_the_example_runs_under_torchrun(tmp_path):
     example = Path(__file__).parents[2] / "examples/expert_parallel.py"
     command = [

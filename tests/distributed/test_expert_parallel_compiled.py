@@ -306,8 +306,8 @@ slow = pytest.mark.slow
 
 
 @each_check(
-    (3, [gradients, checkpointed, chained, with_lora]),
-    (3, [frozen_parts, other_formats, with_lora_on_int4], slow),
+    (3, [gradients, checkpointed, with_lora]),
+    (3, [chained, frozen_parts, other_formats, with_lora_on_int4], slow),
     (3, [a_frozen_layer_is_not_repeated, twice_backward, beside_eager_ranks, faults], slow),
     (UNEQUAL, [gradients], slow),
 )

@@ -80,7 +80,7 @@ def resume(rank, folders):
         assert_close(got, want[len(FIRST) :], rank.device)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_training_on_three_ranks_follows_one_and_resumes_on_one_two_and_four(tmp_path, device):
     # In float16, a rounding can send a token to another expert, unless it goes to all.
     folders = {n: two_layers.write(tmp_path / str(n), n, K if device == "cpu" else n) for n in EXPERTS}

@@ -198,7 +198,7 @@ SUITES = {
     ],
 }
 # The topologies on which a suite is not marked slow. Only PAIRS gives V2 several ranks in each of several domains.
-QUICK = {"group": [PAIRS, UNEQUAL], "v1": [UNEQUAL], "v2": [PAIRS], "callers": [PAIRS], "refusals": [UNEQUAL]}
+QUICK = {"group": [UNEQUAL], "v1": [UNEQUAL], "v2": [PAIRS], "callers": [PAIRS], "refusals": [UNEQUAL]}
 GPU_SUITES = {
     "group": [*GROUP, several_chunks_and_rounds, exchange.two_streams, exchange.forgotten, group_graph],
     "v1": [

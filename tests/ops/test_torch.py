@@ -32,7 +32,7 @@ def block_arguments(device, T):
     return layer["x"], data.weights(6, 136), layer["gate_up"], layer["down"], torch.zeros_like(layer["x"])
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_one_compiled_graph_serves_every_token_count(device, backend):
     if backend == "inductor" and not shutil.which("g++"):
         pytest.skip("inductor needs a C++ compiler")
